@@ -1,0 +1,1 @@
+"""Configs, the rank mesh, parameter geometry and collectives."""

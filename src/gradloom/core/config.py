@@ -1,0 +1,67 @@
+"""How a model is spread over ranks. Imports no torch, so the command line can use it."""
+
+from dataclasses import dataclass
+
+from gradloom.core.errors import UsageError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """Which state is sharded, and over which ranks.
+
+    Rank order, innermost first: `tp`, weight shards, data shards, replicas.
+    """
+
+    zero: int = 1
+    """0 replicates everything, 1 shards optimizer state, 2 also gradients, 3 also weights."""
+    replicas: int = 1
+    """Whole copies of the sharded state (hybrid sharding)."""
+    tp: int = 1
+    """Tensor-parallel ranks."""
+    sequence_parallel: bool = False
+    """Split the activations between tensor-parallel layers along the sequence."""
+    weight_shards: int = 1
+    """Ranks over which each large weight is sharded by itself (GTP). Needs `zero` 0 or 1."""
+
+    def __post_init__(self) -> None:
+        if type(self.zero) is not int or self.zero not in range(4):
+            raise UsageError(f"zero must be 0, 1, 2 or 3, not {self.zero!r}.")
+        for name in ("replicas", "tp", "weight_shards"):
+            value = getattr(self, name)
+            if type(value) is not int or value < 1:
+                raise UsageError(f"{name} must be a whole number of at least 1, not {value!r}.")
+        if self.sequence_parallel and self.tp == 1:
+            raise UsageError("sequence_parallel splits activations over tensor-parallel ranks: set tp to 2 or more.")
+        if self.weight_shards > 1 and self.zero > 1:
+            raise UsageError(
+                f"weight_shards={self.weight_shards} works with zero 0 or 1, not zero={self.zero}. "
+                "Use one of the two ways to shard weights."
+            )
+
+    def data_shards(self, world_size: int) -> int:
+        """The ranks over which `zero` shards, in a job of `world_size` ranks."""
+        fixed = self.tp * self.weight_shards * self.replicas
+        if world_size < 1 or world_size % fixed:
+            raise UsageError(
+                f"tp={self.tp} x weight_shards={self.weight_shards} x replicas={self.replicas} needs a multiple of "
+                f"{fixed} ranks, but the job has {world_size}."
+            )
+        return world_size // fixed
+
+
+@dataclass(frozen=True, kw_only=True)
+class Overlap:
+    """Which tensor-parallel transfers hide behind which GEMMs."""
+
+    split_ag: bool = True
+    """Pipeline a ring all-gather with the GEMM (column forward, row backward)."""
+    split_rs: bool = True
+    """Pipeline the GEMM with its reduce-scatter (row forward)."""
+    bulk_dgrad: bool = True
+    """Gather the saved input behind the dgrad GEMM (column backward)."""
+    bulk_wgrad: bool = True
+    """Reduce dgrad behind the wgrad GEMM (column backward)."""
+    atomic_gemm_ag: bool = False
+    """Replace `split_ag` with one GEMM launch that waits for each chunk."""
+    atomic_gemm_rs: bool = False
+    """Replace `split_rs` with one GEMM launch that signals each chunk."""

@@ -1,0 +1,1 @@
+"""parallelize() and the Engine."""

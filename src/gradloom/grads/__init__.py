@@ -1,0 +1,1 @@
+"""Where weight gradients go: the ledger and the layers that write into it."""

@@ -1,0 +1,1 @@
+"""Hugging Face models: loading, the chunked loss and multi-token prediction."""

@@ -1,0 +1,1 @@
+"""Optimizers and clipping over sharded masters."""

@@ -1,0 +1,1 @@
+"""Flat buffers, and the schedule that gathers weights and reduces gradients."""

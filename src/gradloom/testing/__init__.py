@@ -1,0 +1,1 @@
+"""A pool of ranks and a one-process oracle."""
