@@ -1,0 +1,48 @@
+"""What to train on. Imports nothing heavy, so the command line can use it."""
+
+import codecs
+from dataclasses import dataclass
+
+from gradloom.core.errors import UsageError
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataConfig:
+    """The training and held-out data, and how to read it."""
+
+    data: tuple[str, ...] = ()
+    """Files, folders or globs: text, JSON Lines, JSON, CSV, TSV, Parquet, any of the text formats in gzip or zstd, or
+    Megatron .bin/.idx. PATH:WEIGHT blends them by weight. Default: the text of Python's own help."""
+    text_field: str | None = None
+    """The field or column to train on; a.b for a nested one. Default: messages, prompt and completion, or text."""
+    eval_data: tuple[str, ...] = ()
+    """Held-out files, folders or globs."""
+    eval_fraction: float = 0.0
+    """Hold out this share of the training data instead of naming eval_data."""
+    pack: bool = True
+    """Put several conversations in one sample. They never attend to each other."""
+    chat_template: str | None = None
+    """A Jinja file that replaces the tokenizer's chat template, and is saved with the model."""
+    data_encoding: str | None = None
+    """The encoding of files that have no byte-order mark, such as cp1252. Default: UTF-8."""
+    skip_bad_records: bool = False
+    """Count and skip the records that can't be read, instead of stopping at the first."""
+    cache_dir: str | None = None
+    """Where tokenised data is kept. Default: ~/.cache/gradloom."""
+
+    def __post_init__(self) -> None:
+        for name in ("data", "eval_data"):
+            value = getattr(self, name)
+            many = isinstance(value, list | tuple)
+            object.__setattr__(self, name, tuple(str(item) for item in (value if many else [value])))
+        if not 0 <= self.eval_fraction < 1:
+            raise UsageError(f"--eval-fraction must be at least 0 and below 1, such as 0.05, not {self.eval_fraction}.")
+        if self.eval_fraction and self.eval_data:
+            raise UsageError("--eval-data and --eval-fraction both choose the held-out data. Give one of them.")
+        if self.data_encoding is not None:
+            try:
+                b"a".decode(codecs.lookup(self.data_encoding).name, "ignore")
+            except (LookupError, ValueError):
+                raise UsageError(
+                    f"--data-encoding {self.data_encoding!r} is not a text encoding. Try utf-8, cp1252 or utf-16-le."
+                ) from None
