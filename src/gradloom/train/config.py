@@ -1,0 +1,253 @@
+"""Everything that `gradloom train` can be told. Imports no torch, so that `--help` is quick.
+
+`TrainConfig` is flat: each field is one flag and one YAML key. Its base classes are the groups of the help page.
+A field left at None gets a value that suits the model and the device; see `gradloom.train.job`.
+"""
+
+import math
+from dataclasses import dataclass, fields
+from typing import Any, Literal, TypeVar
+
+from gradloom.core.config import Layout, Overlap
+from gradloom.core.errors import UsageError
+from gradloom.data.config import DataConfig
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions:
+    """The model to train."""
+
+    model: str | None = None
+    """A hub name, a folder, or a config.json (random weights). Default: a small Llama with random weights."""
+    tokenizer: str | None = None
+    """A hub name, a folder, or `bytes`. Default: the model's own; `bytes` for random weights."""
+    dropout: bool = True
+    """Keep the model's dropout. Without it, every layout gives the same losses."""
+    mtp_num_layers: int = 0
+    """Multi-token prediction depths to add."""
+    mtp_loss_scaling_factor: float = 0.1
+    """The weight of the mean of the depths' losses."""
+    lora_rank: int = 0
+    """Freeze the model and train LoRA adapters of this rank. Needs peft."""
+    lora_alpha: float | None = None
+    """Adapters are scaled by alpha / rank. Default: twice the rank."""
+    lora_dropout: float = 0.0
+    """Dropout on the adapters' inputs."""
+    lora_targets: tuple[str, ...] = ()
+    """Layers to adapt, such as q_proj v_proj. Default: every linear layer but the head."""
+    lora_merge: bool = False
+    """Write a whole model with the adapters merged in, instead of an adapter."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchOptions:
+    """How long to train, and on how much at once."""
+
+    steps: int | None = None
+    """Optimizer steps. Default: one epoch, or a short demonstration without --data."""
+    epochs: float | None = None
+    """Passes over the data, instead of --steps."""
+    seq_len: int | None = None
+    """Tokens in a sample. Default: 1024, or the model's limit if lower; 128 for the built-in model."""
+    global_batch_size: int | None = None
+    """Samples in a step, over all ranks. Default: 8; 24 for the built-in model."""
+    micro_batch_size: int | None = None
+    """Samples in one forward pass of one rank. Default: as many as fit in 4096 tokens."""
+    seed: int = 0
+    """Decides the initial weights, the order of the data, and dropout."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerOptions:
+    """AdamW and its learning-rate schedule."""
+
+    lr: float | None = None
+    """The peak rate. Default: 2e-5 for trained weights, 3e-4 for random weights or LoRA, 3e-3 for the built-in
+    model."""
+    schedule: Literal["cosine", "constant", "wsd"] = "cosine"
+    """What follows the warm-up. wsd holds the peak rate, then falls in a straight line."""
+    warmup_steps: int | None = None
+    """Steps over which the rate rises to its peak. Default: a twentieth of the run, at most 2000."""
+    decay_fraction: float = 0.2
+    """The share of the run, at its end, in which wsd decays."""
+    min_lr_ratio: float = 0.1
+    """The last step's rate, as a share of the peak."""
+    weight_decay: float = 0.1
+    """Applies to matrices, not to biases and norms."""
+    adam_beta1: float = 0.9
+    """The decay of the gradient's running mean."""
+    adam_beta2: float = 0.95
+    """The decay of the squared gradient's running mean."""
+    adam_eps: float = 1e-8
+    """Added to AdamW's denominator."""
+    clip_grad: float = 1.0
+    """The largest global gradient norm; 0 turns clipping off."""
+    max_skipped_steps: int = 5
+    """Stop after this many steps in a row with a non-finite gradient."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    """The ranks, and how each computes."""
+
+    nproc: int | None = None
+    """Local ranks to start. Default: one for each GPU, or 2 on a CPU, rounded up to fit the layout. Under torchrun,
+    torchrun starts the ranks."""
+    device: Literal["cpu", "cuda"] | None = None
+    """Default: cuda if there is a GPU."""
+    dtype: Literal["fp32", "bf16"] | None = None
+    """The compute dtype; masters and gradients are fp32. Default: bf16 on a GPU that has it, else fp32."""
+    reduce_dtype: Literal["fp32", "bf16"] = "fp32"
+    """The dtype in which gradients travel. They are always summed in fp32."""
+    fuse_wgrad: bool = True
+    """Write weight gradients straight into the gradient buffer."""
+    recompute: Literal["none", "full", "selective"] = "none"
+    """Recompute activations in backward; selective keeps attention and GEMM outputs. --recompute alone is full."""
+    compile: bool | None = None
+    """Compile each block. Default: on a GPU."""
+    cuda_graph: bool = False
+    """Replay each step's forward and backward as one CUDA graph."""
+    kernels: bool = False
+    """Use gradloom's Triton kernels."""
+    keep_gathered: bool = False
+    """Keep sharded weights whole between forward and backward: less traffic, more memory."""
+    bucket_mib: float | None = None
+    """The size of a gradient bucket. Default: the engine's."""
+    deterministic: bool = False
+    """Use only deterministic kernels, for equal bits on a GPU."""
+    timeout: float = 600.0
+    """Seconds after which a rank that the others wait for counts as stalled."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class OverlapOptions:
+    """Hiding tensor-parallel transfers behind GEMMs. The switches need --tp-comm-overlap."""
+
+    tp_comm_overlap: bool = False
+    """Turn overlap on, with the switches below."""
+    tp_comm_split_ag: bool = True
+    """Pipeline a ring all-gather with the GEMM (column forward, row backward)."""
+    tp_comm_split_rs: bool = True
+    """Pipeline the GEMM with its reduce-scatter (row forward)."""
+    tp_comm_bulk_dgrad: bool = True
+    """Gather the saved input behind the dgrad GEMM (column backward)."""
+    tp_comm_bulk_wgrad: bool = True
+    """Reduce dgrad behind the wgrad GEMM (column backward)."""
+    tp_comm_atomic_gemm_ag: bool = False
+    """Replace the split all-gather with one GEMM launch that waits for each chunk."""
+    tp_comm_atomic_gemm_rs: bool = False
+    """Replace the split reduce-scatter with one GEMM launch that signals each chunk."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutputOptions:
+    """What the run writes."""
+
+    out: str | None = None
+    """The run's folder. A run that finds checkpoints there resumes. Default: a new folder under runs/."""
+    save_interval: int | None = None
+    """Steps between checkpoints; 0 saves only when stopped by a signal. Default: every 15 minutes."""
+    keep_checkpoints: int = 2
+    """How many of the newest checkpoints to keep; 0 keeps all."""
+    eval_interval: int | None = None
+    """Steps between evaluations on held-out data; 0 for only before and after. Default: a tenth of the run."""
+    eval_samples: int | None = None
+    """Evaluate on at most this many held-out samples. Default: all."""
+    log_interval: int | None = None
+    """Steps between printed lines when not on a terminal. metrics.jsonl has every step. Default: by time."""
+    save_wgrads_interval: int = 0
+    """Save weight gradients every this many steps, for `gradloom diff` and `gradloom show`."""
+    save_dgrads_interval: int = 0
+    """Save activation gradients every this many steps."""
+    save_grads_include: tuple[str, ...] = ()
+    """Save only the gradients whose names match one of these patterns."""
+    save_grads_exclude: tuple[str, ...] = ()
+    """Leave out the gradients whose names match one of these patterns."""
+    save_grads_stats_only: bool = False
+    """Save each gradient's statistics instead of its values."""
+    save_grads_eager: bool = False
+    """Run the saved steps uncompiled, to see inside the blocks. The run's bits then change."""
+    tensorboard: bool = False
+    """Also log to tensorboard/ in the run's folder."""
+    profile: bool = False
+    """Write each rank's trace of three early steps to profile/ in the run's folder."""
+    sample_tokens: int | None = None
+    """The length of the text sample at the end; 0 for none. Default: 200 for the built-in model, 32 for others, and
+    none for sharded weights of over 2 billion parameters."""
+
+
+_AT_LEAST = {
+    0: "mtp_num_layers mtp_loss_scaling_factor lora_rank seed lr warmup_steps weight_decay clip_grad save_interval "
+    "keep_checkpoints eval_interval save_wgrads_interval save_dgrads_interval sample_tokens",
+    1: "steps global_batch_size micro_batch_size max_skipped_steps nproc eval_samples log_interval",
+    2: "seq_len",
+}
+_POSITIVE = "epochs lora_alpha adam_eps bucket_mib timeout"
+_BELOW_ONE = "lora_dropout adam_beta1 adam_beta2"
+_UP_TO_ONE = "decay_fraction min_lr_ratio"
+
+
+def flag(name: str) -> str:
+    """The flag that sets a field."""
+    return "--" + name.replace("_", "-")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig(
+    ModelOptions, DataConfig, BatchOptions, OptimizerOptions, Layout, EngineOptions, OverlapOptions, OutputOptions
+):
+    """Train or fine-tune a Hugging Face language model. With no flags, trains a small one on text that ships with
+    Python."""
+
+    def __post_init__(self) -> None:
+        DataConfig.__post_init__(self)
+        Layout.__post_init__(self)
+        for lowest, names in _AT_LEAST.items():
+            self._check(names, lambda value, lowest=lowest: value >= lowest, f"at least {lowest}")
+        self._check(_POSITIVE, lambda value: value > 0, "above 0")
+        self._check(_BELOW_ONE, lambda value: 0 <= value < 1, "at least 0 and below 1")
+        self._check(_UP_TO_ONE, lambda value: 0 <= value <= 1, "from 0 to 1")
+        self._check("seed", lambda value: value < 2**63, "below 2**63")
+        for name in ("model", "tokenizer", "out"):
+            if getattr(self, name) == "":
+                raise UsageError(f"{flag(name)} is empty. Give it a value, or leave it out.")
+        if self.steps is not None and self.epochs is not None:
+            raise UsageError("--steps and --epochs both set the length of the run. Give one of them.")
+        if self.tp_comm_overlap and self.tp == 1:
+            raise UsageError("--tp-comm-overlap hides tensor-parallel transfers: set --tp to 2 or more.")
+        self._needs("tp_comm_", self.tp_comm_overlap, "--tp-comm-overlap")
+        self._needs("lora_", self.lora_rank, "--lora-rank")
+        self._needs("mtp_", self.mtp_num_layers, "--mtp-num-layers")
+        saves = self.save_wgrads_interval or self.save_dgrads_interval
+        self._needs("save_grads_", saves, "--save-wgrads-interval or --save-dgrads-interval")
+        self._needs("decay_fraction", self.schedule == "wsd", "--schedule wsd")
+        self._needs("eval_interval", self.eval_data or self.eval_fraction, "--eval-data or --eval-fraction")
+        self._needs("eval_samples", self.eval_data or self.eval_fraction, "--eval-data or --eval-fraction")
+
+    def _check(self, names: str, holds: Any, wanted: str) -> None:
+        for name in names.split():
+            value = getattr(self, name)
+            if value is not None and not (abs(value) < math.inf and holds(value)):
+                raise UsageError(f"{flag(name)} must be {wanted}, not {value}.")
+
+    def _needs(self, prefix: str, enabled: object, switch: str) -> None:
+        """Refuse settings that would silently do nothing."""
+        for field in fields(self):
+            if not enabled and field.name.startswith(prefix) and getattr(self, field.name) != field.default:
+                raise UsageError(f"{flag(field.name)} has no effect without {switch}.")
+
+    def part(self, group: type[T]) -> T:
+        """The fields of one base class, such as `Layout` or `DataConfig`, as an instance of it."""
+        return group(**{field.name: getattr(self, field.name) for field in fields(group)})  # type: ignore[arg-type]
+
+    @property
+    def layout(self) -> Layout:
+        return self.part(Layout)
+
+    @property
+    def overlap(self) -> Overlap | None:
+        if not self.tp_comm_overlap:
+            return None
+        return Overlap(**{field.name: getattr(self, f"tp_comm_{field.name}") for field in fields(Overlap)})

@@ -1,0 +1,94 @@
+"""A config as a YAML file: the same names as the flags, checked against the same types."""
+
+import difflib
+from dataclasses import asdict, fields
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+
+import yaml
+
+from gradloom.core.errors import UsageError
+
+_LARGEST_FILE = 1 << 20
+_WANTED = {bool: "true or false", int: "a whole number", float: "a number", str: "one piece of text"}
+_TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+def dump_settings(config: Any) -> str:
+    values = {key: list(value) if isinstance(value, tuple) else value for key, value in asdict(config).items()}
+    order = [name for base in type(config).__mro__ for name in vars(base).get("__annotations__", {})] or list(values)
+    return yaml.safe_dump({key: values[key] for key in order}, sort_keys=False, allow_unicode=True)
+
+
+def read_settings(path: str, cls: Any) -> dict[str, Any]:
+    """The values that the file gives to fields of `cls`.
+
+    Each is read from its text by the field's type. YAML's own guesses would make `3e-4` a string and `010` eight.
+    """
+    root = _compose(path)
+    if root is None:
+        return {}
+    if not isinstance(root, yaml.MappingNode):
+        raise UsageError(f"{path} must hold lines of `name: value`, such as `seq_len: 1024`.")
+    hints = get_type_hints(cls)
+    types = {field.name: hints[field.name] for field in fields(cls)}
+    settings: dict[str, Any] = {}
+    for key, node in root.value:
+        where = f"{path}, line {key.start_mark.line + 1}"
+        written = key.value if isinstance(key, yaml.ScalarNode) else "?"
+        name = written.lstrip("-").replace("-", "_")
+        if name not in types:
+            close = difflib.get_close_matches(name.lower(), types, n=1)
+            hint = f"Did you mean {close[0]!r}?" if close else "Keys are the flags' names, not nested; see --help."
+            raise UsageError(f"{where}: there is no setting {written!r}. {hint}")
+        if name in settings:
+            raise UsageError(f"{where}: {name} is set twice. Keep one.")
+        settings[name] = _value(node, types[name], f"{where}: {name}")
+    return settings
+
+
+def _compose(path: str) -> yaml.Node | None:
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            content = file.read(_LARGEST_FILE + 1)
+    except OSError as error:
+        raise UsageError(f"Can't read the config file {path}: {error.strerror}.") from None
+    if len(content) > _LARGEST_FILE:
+        raise UsageError(f"{path} is over 1 MiB, too large for a config file. Was it meant for --data?")
+    try:
+        return yaml.compose(content, Loader=yaml.SafeLoader)
+    except RecursionError:
+        raise UsageError(f"{path} is nested too deeply. A config file holds lines of `name: value`.") from None
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f"{path}, line {mark.line + 1}" if mark else path
+        problem = getattr(error, "problem", None) or getattr(error, "reason", "")
+        raise UsageError(f"{where} is not valid YAML: {problem}.") from None
+
+
+def _value(node: yaml.Node, kind: Any, what: str) -> Any:
+    null = node.tag.endswith(":null")
+    if get_origin(kind) in (Union, UnionType):
+        inner = next(arg for arg in get_args(kind) if arg is not NoneType)
+        return None if null else _value(node, inner, what)
+    if get_origin(kind) is tuple:
+        items = node.value if isinstance(node, yaml.SequenceNode) else [] if null else [node]
+        return tuple(_value(item, get_args(kind)[0], f"{what} (each item)") for item in items)
+    choices = get_args(kind) if get_origin(kind) is Literal else ()
+    wanted = "one of " + ", ".join(map(str, choices)) if choices else _WANTED[kind]
+    if null or not isinstance(node, yaml.ScalarNode):
+        found = "nothing" if null else "a list" if isinstance(node, yaml.SequenceNode) else "nested keys"
+        raise UsageError(f"{what} must be {wanted}, but the file has {found}.")
+    try:
+        return _scalar(node.value, kind, choices)
+    except (KeyError, ValueError):
+        raise UsageError(f"{what} must be {wanted}, not {node.value[:80]!r}.") from None
+
+
+def _scalar(text: str, kind: Any, choices: tuple[Any, ...]) -> Any:
+    if "full" in choices and text.lower() in _TRUTH:
+        return "full" if _TRUTH[text.lower()] else "none"
+    if choices:
+        return {str(choice): choice for choice in choices}[text]
+    return _TRUTH[text.lower()] if kind is bool else kind(text)
