@@ -1,0 +1,112 @@
+"""Every call into torch's private or version-dependent interfaces."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# torch 2.13 renamed these two, and warns on the old names.
+all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+
+def graph_task_id() -> int:
+    """The running backward pass, or -1 outside of one. A nested backward has an id of its own."""
+    return torch._C._current_graph_task_id()
+
+
+def will_get_gradient(param: Tensor) -> bool:
+    """Whether the running backward pass reaches this leaf."""
+    with no_torch_function(), torch.enable_grad():
+        return param.requires_grad and torch._C._will_engine_execute_node(  # type: ignore[attr-defined]
+            torch.autograd.graph.get_gradient_edge(param).node
+        )
+
+
+def no_torch_function() -> AbstractContextManager[None]:
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def has_tensor_hooks(tensor: Tensor) -> bool:
+    with no_torch_function():
+        return bool(tensor._backward_hooks)
+
+
+def version(tensor: Tensor) -> int:
+    """Goes up with each in-place change that autograd sees."""
+    return tensor._version
+
+
+def storage_id(tensor: Tensor) -> int:
+    return torch._C._storage_id(tensor)  # type: ignore[attr-defined]
+
+
+def storage_users(tensor: Tensor) -> int:
+    """Goes up by one for each live view of this tensor's memory."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+
+
+def saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:
+    """The innermost active (pack, unpack) pair."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def profiling() -> bool:
+    return torch.autograd._profiler_enabled()
+
+
+def own_parameter(module: nn.Module, name: str) -> Tensor | None:
+    """What the module itself registers under `name`, bypassing properties and parametrizations."""
+    return module._parameters.get(name)
+
+
+def guard_conversions(module: nn.Module, check: Callable[[Callable[[Tensor], Tensor]], None]) -> None:
+    """Show `check` the function that `.to()`, `.half()` and the like are about to apply, then apply it to buffers only."""
+
+    def apply(fn: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
+        check(fn)
+        own, module._parameters = module._parameters, {}
+        try:
+            return type(module)._apply(module, fn, recurse)
+        finally:
+            module._parameters = own
+
+    module._apply = apply  # type: ignore[method-assign]
+
+
+def group_store(group: dist.ProcessGroup) -> dist.Store:
+    return dist.distributed_c10d._get_process_group_store(group)
+
+
+def never_compiled(fn: F) -> F:
+    """`torch.compiler.disable`, without importing the compiler until `fn` first runs."""
+    return torch._disable_dynamo(fn)  # type: ignore[return-value]
+
+
+def ordered_op(name: str, mutates_args: Sequence[str] = ()) -> Callable[[Callable[..., Any]], Any]:
+    """Define a custom op that torch.compile keeps, opaque and in program order, even if it returns nothing."""
+
+    def define(fn: Callable[..., Any]) -> Any:
+        from torch._library.effects import EffectType
+
+        op = torch.library.custom_op(name, fn, mutates_args=mutates_args)
+        op.register_effect(EffectType.ORDERED)
+        return op
+
+    return define
+
+
+def in_functorch() -> bool:
+    """Whether a torch.func transform is running."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def spin_device(cycles: int) -> None:
+    """Keep the current CUDA stream busy."""
+    if torch.cuda.is_initialized():
+        torch.cuda._sleep(cycles)

@@ -1,0 +1,199 @@
+"""How bytes move on each back end.
+
+Each method starts a collective and returns the function that finishes it. `key` is a hash of all that the group has
+launched so far. With `wire`, values travel in that dtype and are summed in their own, so each rank's part rounds once.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from datetime import timedelta
+from typing import Protocol
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from gradloom.core import private
+
+Finish = Callable[[], None]
+Transfers = Sequence[tuple[Tensor, int]]
+
+_SMALL = 1 << 14
+
+
+class Transport(Protocol):
+    def all_reduce(self, key: int, tensor: Tensor, op: str, wire: torch.dtype | None) -> Finish: ...
+    def all_gather(self, key: int, out: Tensor, part: Tensor) -> Finish: ...
+    def reduce_scatter(self, key: int, out: Tensor, whole: Tensor, wire: torch.dtype | None) -> Finish: ...
+    def broadcast(self, key: int, tensor: Tensor, src: int) -> Finish: ...
+    def exchange(self, key: int, sends: Transfers, receives: Transfers) -> Finish: ...
+
+
+def _combine(out: Tensor, parts: Sequence[Tensor], op: str = "sum") -> None:
+    """Fold `parts` into `out` in order. Only the first two may alias it."""
+    fold = torch.add if op == "sum" else torch.maximum
+    if len(parts) > 1 and parts[0].dtype == out.dtype:
+        fold(parts[0], parts[1], out=out)
+        rest = parts[2:]
+    else:
+        out.copy_(parts[0])
+        rest = parts[1:]
+    for part in rest:
+        fold(out, part, out=out)
+
+
+class Gloo:
+    """Collectives as tagged sends and receives.
+
+    That is three times faster than gloo's own reduce-scatter and all-gather, and safe: gloo aborts the process when
+    sizes differ, but ranks that disagree use different tags, so no payload moves. A group is only a list of ranks.
+    """
+
+    def __init__(
+        self, backend: "dist.ProcessGroupGloo | None", ranks: Sequence[int], rank: int, patience: float
+    ) -> None:
+        self._backend, self._ranks, self._rank = backend, ranks, rank
+        self._patience = timedelta(seconds=patience)
+        self._peers = [peer for peer in range(len(ranks)) if peer != rank]
+
+    def exchange(self, key: int, sends: Transfers, receives: Transfers) -> Finish:
+        for (source, _), (target, _) in zip(*(self._with_self(side) for side in (sends, receives)), strict=True):
+            target.copy_(source)
+        works = self._post("recv", key, receives) + self._post("send", key, sends)
+
+        def finish() -> None:
+            for work in works:
+                work.wait(self._patience)
+
+        return finish
+
+    def _with_self(self, transfers: Transfers) -> Transfers:
+        return [transfer for transfer in transfers if transfer[1] == self._rank]
+
+    def _post(self, verb: str, key: int, transfers: Transfers) -> list[dist.Work]:
+        works, earlier = [], [0] * len(self._ranks)
+        for tensor, peer in transfers:
+            if peer != self._rank and tensor.numel():
+                tag = (key + earlier[peer]) & 0x7FFFFFFF
+                works.append(getattr(self._backend, verb)([tensor], self._ranks[peer], tag))
+                earlier[peer] += 1
+        return works
+
+    def all_gather(self, key: int, out: Tensor, part: Tensor) -> Finish:
+        return self._share(key, out.view(len(self._ranks), part.numel()).unbind(), part.view(-1))
+
+    def _share(self, key: int, parts: Sequence[Tensor], mine: Tensor) -> Finish:
+        finish = self.exchange(key, [(mine, p) for p in self._peers], [(parts[p], p) for p in self._peers])
+        if parts[self._rank].data_ptr() != mine.data_ptr():
+            parts[self._rank].copy_(mine)
+        return finish
+
+    def reduce_scatter(self, key: int, out: Tensor, whole: Tensor, wire: torch.dtype | None) -> Finish:
+        parts = whole.to(wire or whole.dtype).view(len(self._ranks), out.numel()).unbind()
+        return self._sum_into(key, out.view(-1), parts, "sum")
+
+    def _sum_into(self, key: int, out: Tensor, parts: Sequence[Tensor], op: str) -> Finish:
+        mine = parts[self._rank]
+        arrived = [(torch.empty_like(mine), peer) for peer in self._peers]
+        moved = self.exchange(key, [(parts[peer], peer) for peer in self._peers], arrived)
+
+        def finish() -> None:
+            moved()
+            _combine(out, [mine, *(tensor for tensor, _ in arrived)], op)
+
+        return finish
+
+    def all_reduce(self, key: int, tensor: Tensor, op: str, wire: torch.dtype | None) -> Finish:
+        flat, size = tensor.view(-1), len(self._ranks)
+        sent = flat.to(wire or flat.dtype)
+        if size <= 2 or flat.numel() <= _SMALL:
+            # All ranks add in rank order, so that their results are bit-equal.
+            own = self._rank < 2 or sent.dtype != flat.dtype
+            parts = [torch.empty_like(sent) for _ in self._peers]
+            parts.insert(self._rank, sent if own else sent.clone())
+            moved = self._share(key, parts, parts[self._rank])
+
+            def finish() -> None:
+                moved()
+                _combine(flat, parts, op)
+
+            return finish
+
+        slices = flat.tensor_split(size)
+        summed = self._sum_into(key, slices[self._rank], sent.tensor_split(size), op)
+
+        def finish_both() -> None:
+            summed()
+            self._share(key + 1, slices, slices[self._rank])()
+
+        return finish_both
+
+    def broadcast(self, key: int, tensor: Tensor, src: int) -> Finish:
+        if self._rank == src:
+            return self.exchange(key, [(tensor, peer) for peer in self._peers], [])
+        return self.exchange(key, [], [(tensor, src)])
+
+
+class Native:
+    """The back end's own collectives: NCCL on a stream of the group's own, and the fake group.
+
+    Scratch is allocated on the caller's stream, and all operands stay referenced until the caller has waited for the
+    closing event, so the allocator never hands out memory that a transfer still uses.
+    """
+
+    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
+        self._group, self._size = group, group.size()
+        self._stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
+        self.last_event: torch.cuda.Event | None = None
+
+    def _run(self, work: Callable[[], object]) -> Finish:
+        stream = self._stream
+        if stream is not None:
+            stream.wait_stream(torch.cuda.current_stream(stream.device))
+        with nullcontext() if stream is None else torch.cuda.stream(stream):
+            work()
+        event = self.last_event = None if stream is None else stream.record_event()
+
+        def finish(_operands: object = work) -> None:
+            if stream is not None and event is not None:
+                torch.cuda.current_stream(stream.device).wait_event(event)
+
+        return finish
+
+    def all_gather(self, key: int, out: Tensor, part: Tensor) -> Finish:
+        return self._run(lambda: private.all_gather_single(out.view(-1), part.view(-1), group=self._group))
+
+    def reduce_scatter(self, key: int, out: Tensor, whole: Tensor, wire: torch.dtype | None) -> Finish:
+        return self._run(self._scatter_sum(out.view(-1), whole.view(-1), wire))
+
+    def _scatter_sum(self, out: Tensor, whole: Tensor, wire: torch.dtype | None) -> Callable[[], object]:
+        if wire is None:
+            return lambda: private.reduce_scatter_single(out, whole, group=self._group)
+        sent, arrived = torch.empty_like(whole, dtype=wire), torch.empty_like(whole, dtype=wire)
+
+        def work() -> None:
+            dist.all_to_all_single(arrived, sent.copy_(whole), group=self._group)
+            torch.sum(arrived.view(self._size, -1), 0, dtype=out.dtype, out=out)
+
+        return work
+
+    def all_reduce(self, key: int, tensor: Tensor, op: str, wire: torch.dtype | None) -> Finish:
+        if wire is None:
+            kind = dist.ReduceOp.SUM if op == "sum" else dist.ReduceOp.MAX
+            return self._run(lambda: dist.all_reduce(tensor, kind, group=self._group))
+        flat = tensor.view(-1)
+        mine = flat.view(self._size, -1)[self._group.rank()]
+        scatter = self._scatter_sum(mine, flat, wire)
+        return self._run(lambda: (scatter(), private.all_gather_single(flat, mine, group=self._group)))
+
+    def broadcast(self, key: int, tensor: Tensor, src: int) -> Finish:
+        return self._run(lambda: dist.broadcast(tensor, group=self._group, group_src=src))
+
+    def exchange(self, key: int, sends: Transfers, receives: Transfers) -> Finish:
+        ops = [
+            dist.P2POp(verb, tensor, group=self._group, group_peer=peer)
+            for verb, transfers in ((dist.irecv, receives), (dist.isend, sends))
+            for tensor, peer in transfers
+            if tensor.numel()
+        ]
+        return self._run(lambda: [work.wait() for work in dist.batch_isend_irecv(ops)] if ops else None)

@@ -1,0 +1,37 @@
+"""An embedding whose backward adds only the rows that it used."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from gradloom.core import private
+from gradloom.grads.sink import gradient_sink
+
+
+def embedding_forward(self: nn.Embedding, input: Tensor) -> Tensor:
+    weight = self.weight
+    trains = torch.is_grad_enabled() and weight.requires_grad
+    if not trains or self.scale_grad_by_freq or torch.compiler.is_compiling() or private.in_functorch():
+        return nn.Embedding.forward(self, input)
+    return _Embedding.apply(input, weight, self.padding_idx)
+
+
+class _Embedding(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, indices: Tensor, weight: Tensor, padding: int | None) -> Tensor:
+        ctx.save_for_backward(indices)
+        ctx.sink, ctx.shape, ctx.padding = gradient_sink(weight), weight.shape, padding
+        return F.embedding(indices, weight).detach()
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        indices = ctx.saved_tensors[0].reshape(-1)
+        rows = dy.reshape(len(indices), ctx.shape[1])
+        if ctx.padding is not None:
+            rows = rows.masked_fill((indices == ctx.padding)[:, None], 0)
+        if ctx.sink.open:
+            ctx.sink.add_rows(indices, rows)
+            return None, None, None
+        return None, rows.new_zeros(ctx.shape).index_add(0, indices, rows), None

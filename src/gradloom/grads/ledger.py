@@ -1,0 +1,187 @@
+"""Where each gradient goes, whether the next write overwrites or adds, and when it is complete.
+
+Autograd decides completion: a parameter's post-accumulate hook fires once, after all its uses, also when every use
+wrote through the sink and returned None. The hook folds in whatever ordinary gradient there is. Nothing here
+communicates.
+"""
+
+import warnings
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import count
+
+import torch
+from torch import Tensor, nn
+
+from gradloom.core import private
+from gradloom.core.errors import GradloomError
+from gradloom.core.ranges import named_range
+from gradloom.grads.sink import Sink
+
+_FOLD_BYTES = 32 << 20
+
+
+class Page:
+    """The gradients of one unit. `staging` returns their destinations, and may allocate them."""
+
+    def __init__(
+        self,
+        ledger: "Ledger",
+        name: str,
+        params: Sequence[tuple[str, nn.Parameter]],
+        staging: Callable[[], Sequence[Tensor]],
+    ) -> None:
+        self.sinks = {Sink(param, param_name, self): i for i, (param_name, param) in enumerate(params)}
+        self.finished_at = 0
+        """When a gradient last arrived, on the ledger's clock."""
+        self.is_open = ledger.is_open
+        self._ledger, self._staging = ledger, staging
+        self._range = named_range(f"backward {name}")
+        self._active = self._sealed = self._narrowed = False
+        self._written: set[Sink] = set()
+        self._pending: set[Sink] = set()
+        self._loose: list[tuple[Sink, Tensor]] = []
+        self._loose_bytes = 0
+
+    def begin(self) -> None:
+        """A backward pass starts."""
+        self._pending = set(self.sinks)
+        self._sealed = self._narrowed = False
+
+    def claim(self, sink: Sink) -> tuple[Tensor, bool]:
+        self._touch(sink)
+        overwrite = sink not in self._written
+        self._written.add(sink)
+        self._ledger.used.add(sink)
+        return self._staging()[self.sinks[sink]], overwrite
+
+    def _touch(self, sink: Sink) -> None:
+        if self._sealed:
+            raise GradloomError(
+                f"A gradient for {sink.name} arrived after it had been sent for reduction. With activation "
+                "checkpointing, pass use_reentrant=False; in a custom autograd function, pass the weight to apply()."
+            )
+        if not self._active:
+            self._active = True
+            self._range.start()
+
+    def arrived(self, sink: Sink, gradient: Tensor | None) -> None:
+        if gradient is not None:
+            self._touch(sink)
+            gradient = gradient.to_dense() if gradient.is_sparse else gradient
+            self._loose.append((sink, gradient))
+            self._loose_bytes += gradient.nbytes
+        self._pending.discard(sink)
+        if not self._pending or self._loose_bytes > _FOLD_BYTES or self._ledger.reentrant:
+            self.fold()
+
+    def complete(self, overtaken: bool) -> bool:
+        """Whether nothing more will arrive in this pass. Once `overtaken` by another page, ask autograd."""
+        if self._pending and overtaken and not self._narrowed:
+            self._narrowed = True
+            self._pending = {s for s in self._pending if s.param is not None and private.will_get_gradient(s.param)}
+        return not self._pending
+
+    def fold(self) -> None:
+        """Move the ordinary gradients that have arrived into staging, all at once."""
+        if self._loose:
+            batches: dict[bool, tuple[list[Tensor], list[Tensor]]] = {True: ([], []), False: ([], [])}
+            for sink, gradient in self._loose:
+                buffer, overwrite = self.claim(sink)
+                batches[overwrite][0].append(buffer)
+                batches[overwrite][1].append(gradient)
+            self._loose, self._loose_bytes = [], 0
+            with torch.no_grad():
+                if batches[True][0]:
+                    torch._foreach_copy_(*batches[True])
+                if batches[False][0]:
+                    torch._foreach_add_(*batches[False])
+        if not self._pending:
+            self._rest()
+
+    def end(self) -> None:
+        """The backward pass is over."""
+        self._pending = set()
+        self.fold()
+
+    def _rest(self) -> None:
+        if self._active:
+            self._active = False
+            self._range.stop()
+
+    def seal(self) -> None:
+        """Make all of staging valid, for a reduction. The first write after it overwrites."""
+        self.end()
+        if len(self._written) < len(self.sinks):
+            buffers = self._staging()
+            torch._foreach_zero_([buffers[i] for sink, i in self.sinks.items() if sink not in self._written])
+        self._written.clear()
+        self._sealed = True
+
+
+class Ledger:
+    """All of an engine's pages. `on_progress` is told of each page that has got a gradient."""
+
+    def __init__(self) -> None:
+        self.pages: list[Page] = []
+        self.used: set[Sink] = set()
+        """The sinks written in this step."""
+        self.reentrant = False
+        """Reentrant checkpointing hides uses from autograd, so nothing is complete before the pass ends."""
+        self.on_progress: Callable[[Page], None] = lambda page: None
+        self._running = False
+        self._task: int | None = None
+        self._clock = count(1)
+        self._hooks: list[torch.utils.hooks.RemovableHandle] = []
+
+    def add_page(
+        self, name: str, params: Sequence[tuple[str, nn.Parameter]], staging: Callable[[], Sequence[Tensor]]
+    ) -> Page:
+        page = Page(self, name, params, staging)
+        self.pages.append(page)
+        for sink, (_, param) in zip(page.sinks, params, strict=True):
+            self._hooks.append(param.register_post_accumulate_grad_hook(partial(self._accumulated, page, sink)))
+        return page
+
+    def begin(self) -> None:
+        self._running, self._task = True, None
+        for page in self.pages:
+            page.begin()
+
+    def enter(self) -> None:
+        """Call first thing inside the engine's own autograd pass, to tell it from any nested one."""
+        self._task = private.graph_task_id()
+
+    def end(self) -> None:
+        self._running, self._task = False, None
+        for page in self.pages:
+            page.end()
+
+    def is_open(self) -> bool:
+        return self._task == private.graph_task_id()
+
+    def _accumulated(self, page: Page, sink: Sink, param: Tensor) -> None:
+        with private.no_torch_function():
+            gradient = param.grad
+            if gradient is not None:
+                param.grad = None
+        if not self._running:
+            raise GradloomError(
+                f"A backward pass reached {sink.name}, whose engine didn't start it. Call engine.backward(loss) "
+                "instead of loss.backward(), or gradloom.backward(loss, engines) with every engine that the loss crosses."
+            )
+        if not self.reentrant and not self.is_open():
+            self.reentrant = True
+            warnings.warn(
+                f"{sink.name} is under reentrant activation checkpointing, so gradients are reduced only when backward "
+                "ends, which costs time and memory. Pass use_reentrant=False, or use recompute=True.",
+                stacklevel=1,
+            )
+        page.arrived(sink, gradient)
+        page.finished_at = next(self._clock)
+        if not self.reentrant:
+            self.on_progress(page)
+
+    def retire(self) -> None:
+        for hook in self._hooks:
+            hook.remove()

@@ -1,0 +1,100 @@
+"""Linear layers whose weight-gradient GEMM writes straight into the engine's buffer."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from gradloom.core import private
+from gradloom.grads.sink import Sink, gradient_sink, sink_handle, sink_of
+
+
+def linear_forward(self: nn.Linear, input: Tensor) -> Tensor:
+    return _forward(self, input, self.weight, self.bias, False)
+
+
+def conv1d_forward(self: Any, x: Tensor) -> Tensor:
+    """For Hugging Face's Conv1D, a linear layer with its weight transposed."""
+    return _forward(self, x, self.weight, self.bias, True)
+
+
+def _forward(module: nn.Module, x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
+    handle = sink_handle(module)
+    if handle is None or not (torch.is_grad_enabled() and weight.requires_grad) or x.is_nested or x.is_sparse:
+        return F.linear(x, weight.t() if transposed else weight, bias)
+    if torch.compiler.is_compiling():
+        return _TracedLinear.apply(x, weight, bias, transposed, handle)
+    if private.in_functorch():
+        return F.linear(x, weight.t() if transposed else weight, bias)
+    return _Linear.apply(x, weight, bias, transposed, gradient_sink(weight))
+
+
+def rows(x: Tensor) -> Tensor:
+    """All leading dimensions as one."""
+    return x.reshape(-1, x.shape[-1]) if x.numel() else x.new_empty(0, x.shape[-1])
+
+
+def project(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool = False) -> Tensor:
+    """A linear layer's output, for the forward of a custom function."""
+    # Detached, because autograd forbids in-place changes to a view that a custom function returns.
+    return F.linear(x, weight.t() if transposed else weight, bias).detach()
+
+
+def wgrad_operands(dy: Tensor, x: Tensor, transposed: bool) -> tuple[Tensor, Tensor]:
+    """The two matrices whose product is the weight gradient."""
+    dy, x = rows(dy), rows(x).to(dy.dtype)
+    return (x.t(), dy) if transposed else (dy.t(), x)
+
+
+def _input_gradients(ctx: Any, dy: Tensor, weight: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    # Under autocast, dy is narrower than the weight.
+    weight = weight.to(dy.dtype)
+    dx = dy.matmul(weight.t() if ctx.transposed else weight) if ctx.needs_input_grad[0] else None
+    return dx, rows(dy).sum(0) if ctx.needs_input_grad[2] else None
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, sink: Sink) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.transposed, ctx.sink = transposed, sink
+        return project(x, weight, bias, transposed)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        dx, dbias = _input_gradients(ctx, dy, weight)
+        a, b = wgrad_operands(dy, x, ctx.transposed)
+        if ctx.sink.open:
+            ctx.sink.add_matmul(a, b)
+            return dx, None, dbias, None, None
+        return dx, a @ b, dbias, None, None
+
+
+class _TracedLinear(torch.autograd.Function):
+    """The same for torch.compile. Whether a write overwrites is decided inside the op: as a traced flag it would be
+    baked into the graph."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, handle: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight, handle)
+        ctx.transposed = transposed
+        return project(x, weight, bias, transposed)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, handle = ctx.saved_tensors
+        dx, dbias = _input_gradients(ctx, dy, weight)
+        write_wgrad(handle, dy, x, ctx.transposed)
+        return dx, None, dbias, None, None
+
+
+@private.ordered_op("gradloom::write_wgrad")
+def write_wgrad(handle: Tensor, dy: Tensor, x: Tensor, transposed: bool) -> None:
+    sink = sink_of(handle)
+    if sink.open:
+        sink.add_matmul(*wgrad_operands(dy, x, transposed))
+
+
+write_wgrad.register_fake(lambda handle, dy, x, transposed: None)

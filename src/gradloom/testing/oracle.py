@@ -1,0 +1,52 @@
+"""Plain PyTorch in one process: the answer that every layout must give."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def plain_gradients(
+    model: nn.Module, loss_fn: Callable[[nn.Module, Any], Any], microbatches: Iterable[Any]
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """The loss and gradients of one step over all ranks' micro-batches, on a model that no engine has changed.
+
+    The gradients are also left in `.grad`, for an optimizer.
+    """
+    model.zero_grad()
+    total, count = torch.zeros((), dtype=torch.float64), 0.0
+    for batch in microbatches:
+        result = loss_fn(model, batch)
+        loss, scored = result[:2] if isinstance(result, tuple) else (result, 1)
+        if loss.requires_grad:
+            loss.backward()
+        total += loss.detach().cpu().reshape(())
+        count += float(scored)
+    scale = 1 / count if count else 0.0
+    gradients = {
+        name: p.grad.mul_(scale).to_dense().cpu().clone() for name, p in model.named_parameters() if p.grad is not None
+    }
+    return total * scale, gradients
+
+
+def assert_gradients_equal(
+    ours: Mapping[str, Tensor], plain: Mapping[str, Tensor], *, rtol: float = 1e-5, floor: float = 1e-7
+) -> None:
+    """For each tensor, ‖ours - plain‖ <= rtol ‖plain‖ + floor ‖all of plain‖."""
+    if set(ours) != set(plain):
+        raise AssertionError(
+            f"Missing: {sorted(set(plain) - set(ours))}. Unexpected: {sorted(set(ours) - set(plain))}."
+        )
+    norms = {name: float(tensor.detach().double().norm()) for name, tensor in plain.items()}
+    whole = sum(norm**2 for norm in norms.values()) ** 0.5
+    wrong = []
+    for name, expected in plain.items():
+        if ours[name].shape != expected.shape:
+            wrong.append(f"{name}: shape {tuple(ours[name].shape)}, not {tuple(expected.shape)}")
+            continue
+        error = float((ours[name].detach().double().cpu() - expected.detach().double().cpu()).norm())
+        if not error <= rtol * norms[name] + floor * whole:
+            wrong.append(f"{name}: off by {error:.3g}, of a norm of {norms[name]:.3g}")
+    if wrong:
+        raise AssertionError("Differences from plain PyTorch:\n  " + "\n  ".join(wrong))
