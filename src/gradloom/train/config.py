@@ -152,23 +152,26 @@ class OutputOptions:
     keep_checkpoints: int = 2
     """How many of the newest checkpoints to keep; 0 keeps all."""
     eval_interval: int | None = None
-    """Steps between evaluations on held-out data; 0 for only before and after. Default: a tenth of the run."""
+    """Steps between evaluations on held-out data; 0 for only before and after. Default: a tenth of the run, at
+    least 10."""
     eval_samples: int | None = None
     """Evaluate on at most this many held-out samples. Default: all."""
     log_interval: int | None = None
-    """Steps between printed lines when not on a terminal. metrics.jsonl has every step. Default: by time."""
+    """Steps between printed lines. metrics.jsonl has every step. Default: a line every few seconds."""
     save_wgrads_interval: int = 0
     """Save weight gradients every this many steps, for `gradloom diff` and `gradloom show`."""
     save_dgrads_interval: int = 0
     """Save activation gradients every this many steps."""
     save_grads_include: tuple[str, ...] = ()
-    """Save only the gradients whose names match one of these patterns."""
+    """Save only the gradients whose tensor or module names match one of these globs."""
     save_grads_exclude: tuple[str, ...] = ()
-    """Leave out the gradients whose names match one of these patterns."""
+    """Leave out the gradients whose names match one of these globs."""
     save_grads_stats_only: bool = False
     """Save each gradient's statistics instead of its values."""
     save_grads_eager: bool = False
     """Run the saved steps uncompiled, to see inside the blocks. The run's bits then change."""
+    export_dtype: Literal["fp32", "bf16"] = "fp32"
+    """The dtype of the weights in model/."""
     tensorboard: bool = False
     """Also log to tensorboard/ in the run's folder."""
     profile: bool = False
@@ -217,6 +220,8 @@ class TrainConfig(
             raise UsageError("--steps and --epochs both set the length of the run. Give one of them.")
         if self.tp_comm_overlap and self.tp == 1:
             raise UsageError("--tp-comm-overlap hides tensor-parallel transfers: set --tp to 2 or more.")
+        if self.lora_rank and self.tp > 1:
+            raise UsageError("LoRA does not work with --tp. Shard the frozen weights with --zero 3 or --weight-shards.")
         self._needs("tp_comm_", self.tp_comm_overlap, "--tp-comm-overlap")
         self._needs("lora_", self.lora_rank, "--lora-rank")
         self._needs("mtp_", self.mtp_num_layers, "--mtp-num-layers")

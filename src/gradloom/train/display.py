@@ -1,0 +1,90 @@
+"""What a run shows: a live bar on a terminal, plain lines anywhere else, and the same lines in log.txt."""
+
+import contextlib
+import math
+import re
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Column
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_SECONDS_BETWEEN_LINES = 3.0
+
+
+def printable(text: str) -> str:
+    """Names and samples are the user's or the model's text: never let them steer the terminal."""
+    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def describe(record: dict[str, Any], *, brief: bool = False) -> str:
+    parts = [f"loss {record['loss']:.4f}"]
+    if not brief:
+        parts += [f"{key} {value:.4f}" for key, value in record.items() if re.fullmatch(r"mtp_\d+_loss", key)]
+        parts += [f"grad norm {record['grad_norm']:.3g}", f"lr {record['lr']:.2e}"]
+    parts += [f"{record['tokens_per_s']:,.0f} tokens/s", f"{record['memory_gib']:.2f} GiB"]
+    if "mfu" in record:
+        parts.append(f"MFU {record['mfu']:.1%}")
+    return "  ".join(parts)
+
+
+class Display:
+    def __init__(self, log: Path, steps: int, interval: int | None) -> None:
+        self._log, self._steps, self._interval = log, steps, interval
+        self._progress: Progress | None = None
+        self._last_line = -math.inf
+
+    def say(self, text: str) -> None:
+        self._record(text)
+        encoding = sys.stdout.encoding or "utf-8"
+        text = printable(text).encode(encoding, "backslashreplace").decode(encoding)
+        # A closed pipe or terminal is no reason to lose a run.
+        with contextlib.suppress(OSError):
+            if self._progress is not None:
+                self._progress.console.out(text, highlight=False)
+            else:
+                print(text, flush=True)
+
+    def _record(self, text: str) -> None:
+        with contextlib.suppress(OSError), self._log.open("a", encoding="utf-8", errors="backslashreplace") as log:
+            log.write(printable(text) + "\n")
+
+    def start(self, done: int) -> None:
+        console = Console()
+        if not sys.stdout.isatty() or console.is_dumb_terminal or done >= self._steps:
+            return
+        self._progress = Progress(
+            MofNCompleteColumn(),
+            BarColumn(bar_width=None, table_column=Column(ratio=1)),
+            TextColumn("{task.description}", markup=False),
+            TimeRemainingColumn(),
+            console=console,
+            expand=True,
+            transient=True,
+            refresh_per_second=4,
+            speed_estimate_period=600,
+        )
+        self._task = self._progress.add_task("starting", total=self._steps, completed=done)
+        self._progress.start()
+
+    def step(self, record: dict[str, Any]) -> None:
+        step, now = record["step"], time.monotonic()
+        if self._progress is not None:
+            self._progress.update(self._task, completed=step, description=describe(record, brief=True))
+        if self._interval:
+            due = step % self._interval == 0
+        else:
+            due = self._steps <= 20 or now - self._last_line >= _SECONDS_BETWEEN_LINES
+        if due or step in (1, self._steps):
+            self._last_line = now
+            self.say(f"step {step:>{len(str(self._steps))}}/{self._steps}  {describe(record)}")
+
+    def stop(self) -> None:
+        if self._progress is not None:
+            with contextlib.suppress(OSError):
+                self._progress.stop()
+            self._progress = None

@@ -1,0 +1,217 @@
+"""Starts ranks and watches them. Imports torch late, so that the fork server can be importing it meanwhile."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from multiprocessing import forkserver, resource_tracker
+from multiprocessing.connection import Connection, wait
+from typing import TYPE_CHECKING, Any
+
+from gradloom.core.errors import GradloomError, RankError, UsageError
+from gradloom.train.config import TrainConfig
+from gradloom.train.signals import StopRequest, stop_requests
+
+if TYPE_CHECKING:
+    from gradloom.train.job import Job
+
+_LOOPBACK = "127.0.0.1"
+_GRACE_SECONDS = 3.0
+"""How long the other ranks get to say what they were waiting for, once one has failed."""
+
+
+def under_torchrun() -> bool:
+    return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"))
+
+
+def _context() -> Any:
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["gradloom.train.preload"])
+    return context
+
+
+@contextlib.contextmanager
+def rank_server(config: TrainConfig) -> Iterator[None]:
+    """For a command: has the process that ranks are forked from do its imports while the input is checked."""
+    if under_torchrun() or config.nproc == 1:
+        yield
+        return
+    server: Any = forkserver._forkserver
+    ours = server._forkserver_pid is None
+    _context()
+    forkserver.ensure_running()
+    try:
+        yield
+    finally:
+        # Left alone, both helpers would outlive the command by a moment. The standard library has no public stop.
+        if ours:
+            with contextlib.suppress(OSError, AttributeError, TypeError):
+                os.kill(server._forkserver_pid, signal.SIGKILL)
+                server._stop()
+                resource_tracker._resource_tracker._stop()  # type: ignore[attr-defined]
+
+
+def launch(function: Callable[..., Any], job: "Job", *args: Any) -> Any:
+    """Runs `function(job, *args)` on every rank, with a default process group, and returns rank 0's result.
+
+    Under torchrun this process is one of the ranks, and gets its own result.
+    """
+    import torch.distributed as dist
+
+    from gradloom.train.rendezvous import process_group, torchrun_store
+
+    if under_torchrun():
+        store, rank = torchrun_store(job.config.timeout)
+        with process_group(job, store, rank, int(os.environ.get("LOCAL_RANK", 0))):
+            return function(job, *args)
+    if job.world_size == 1:
+        with process_group(job, dist.HashStore(), 0, 0):
+            return function(job, *args)
+    # The store lives here so that it outlasts any rank. Given no socket, it would listen on every interface.
+    listener = socket.create_server((_LOOPBACK, 0), backlog=1024)
+    port = listener.getsockname()[1]
+    store = dist.TCPStore(_LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+    ranks = _Ranks()
+    try:
+        with stop_requests(ranks.terminate) as stop:
+            for rank in range(job.world_size):
+                ranks.start(rank, port, function, job, args)
+            return ranks.result(stop)
+    finally:
+        ranks.kill()
+        del store
+
+
+@dataclass(frozen=True)
+class _Failure:
+    rank: int
+    error: GradloomError | None
+    """None if the rank died without a word."""
+    is_echo: bool = False
+    """It only follows from another rank's failure."""
+
+
+@dataclass
+class _Ranks:
+    """The local ranks. A rank's pipe, not the fork server, tells that it has ended: a signal may end the server."""
+
+    processes: list[Any] = field(default_factory=list)
+    running: dict[Any, int] = field(default_factory=dict)
+
+    def start(self, rank: int, *args: Any) -> None:
+        context = _context()
+        reader, writer = context.Pipe(duplex=False)
+        process = context.Process(target=_rank_main, args=(writer, dict(os.environ), rank, *args), name=f"rank {rank}")
+        process.start()
+        writer.close()
+        self.processes.append(process)
+        self.running[reader] = rank
+
+    def terminate(self, number: int = signal.SIGTERM) -> None:
+        for rank in list(self.running.values()):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.processes[rank].pid, number)
+
+    def kill(self) -> None:
+        self.terminate(signal.SIGKILL)
+        if self.running and sys.stdout.isatty():
+            print("\x1b[?25h", flush=True)  # Rank 0's display had hidden the cursor.
+        for process in self.processes:
+            process.join(10)
+        for reader in self.running:
+            reader.close()
+
+    def result(self, stop: StopRequest) -> Any:
+        results: dict[int, Any] = {}
+        failures: list[_Failure] = []
+        deadline = None
+        while self.running and (deadline is None or time.monotonic() < deadline):
+            for reader in wait(list(self.running), timeout=0.2):
+                rank = self.running[reader]
+                try:
+                    message = reader.recv()  # type: ignore[union-attr]
+                except (EOFError, OSError):
+                    del self.running[reader]
+                    reader.close()  # type: ignore[union-attr]
+                    if rank in results or any(failure.rank == rank for failure in failures):
+                        continue
+                    message = _Failure(rank, None)
+                if not isinstance(message, _Failure):
+                    results[rank] = message
+                    continue
+                failures.append(message)
+                explained = message.error is not None and not message.is_echo
+                deadline = 0.0 if explained else deadline or time.monotonic() + _GRACE_SECONDS
+        if failures:
+            raise self._cause(failures, stop)
+        return results[0]
+
+    def _cause(self, failures: list[_Failure], stop: StopRequest) -> BaseException:
+        """The error that started it all, out of each rank's own account."""
+        for failure in failures:
+            if failure.error is not None and not failure.is_echo:
+                return failure.error
+        echoes = sorted((f.error for f in failures if f.error), key=lambda error: not isinstance(error, RankError))
+        dead = next((failure.rank for failure in failures if failure.error is None), None)
+        if dead is None:
+            return echoes[0]
+        self.processes[dead].join(1)
+        code = self.processes[dead].exitcode
+        if stop.signal and code in (-signal.SIGTERM, 255):
+            return KeyboardInterrupt()  # It came before the first step, when there is nothing to save.
+        how = f"was killed by {signal.Signals(-code).name}" if code and code < 0 else f"ended with exit code {code}"
+        hint = " (the kernel does that when memory runs out)" if code == -signal.SIGKILL else ""
+        return RankError(f"Rank {dead} {how}{hint}. {echoes[0] if echoes else ''}".strip())
+
+
+def _rank_main(
+    pipe: Connection, environ: dict[str, str], rank: int, port: int, function: Any, job: "Job", args: tuple[Any, ...]
+) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The launcher hears Ctrl-C, and passes it on.
+    threading.Thread(target=_die_with_launcher, daemon=True).start()
+    os.environ.clear()
+    os.environ.update(environ)
+    if sys.platform == "linux":
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    try:
+        import torch
+        import torch.distributed as dist
+
+        from gradloom.train.rendezvous import process_group
+
+        if "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(max(1, torch.get_num_threads() // job.world_size))
+        with process_group(job, dist.TCPStore(_LOOPBACK, port), rank, rank):
+            result = function(job, *args)
+        sys.stdout.flush()
+        pipe.send(result if rank == 0 else None)
+    except BaseException as error:
+        with contextlib.suppress(OSError):
+            sys.stdout.flush()
+        pipe.send(_describe(rank, error))
+        os._exit(1)  # A stuck collective's thread would never be joined.
+
+
+def _describe(rank: int, error: BaseException) -> _Failure:
+    if isinstance(error, GradloomError):
+        kind = next(kind for kind in (UsageError, RankError, GradloomError) if isinstance(error, kind))
+        return _Failure(rank, kind(str(error)), is_echo=kind is RankError)
+    text = "".join(traceback.format_exception(error)).rstrip()
+    if "out of memory" in str(error).lower() or "can't allocate memory" in str(error):
+        text += "\nTry a smaller --micro-batch-size, --recompute, or a higher --zero."
+    is_echo = any(sign in str(error) for sign in ("closed by peer", "reset by peer", "Broken pipe"))
+    return _Failure(rank, GradloomError(f"Rank {rank} failed.\n{text}"), is_echo=is_echo)
+
+
+def _die_with_launcher() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    wait([parent.sentinel])
+    os._exit(1)

@@ -1,0 +1,204 @@
+"""The training loop. A steady step reads nothing from the device; see `Meter`."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import gradloom
+from gradloom.core.errors import GradloomError
+from gradloom.train.build import build_loss, held_out_batches, microbatches, to_device
+from gradloom.train.folder import RunFolder
+from gradloom.train.job import Job
+from gradloom.train.meter import Mark, Meter
+from gradloom.train.profile import Profile
+from gradloom.train.report import Silence
+from gradloom.train.resume import Position, checkpoint_extra
+from gradloom.train.schedule import is_due, learning_rate, step_seed
+from gradloom.train.signals import StopRequest
+
+_SECONDS_BETWEEN_SAVES = 15 * 60
+_HELD_OUT_BATCHES_AT_ONCE = 64
+
+
+@dataclass
+class Loop:
+    job: Job
+    engine: Any
+    optimizer: Any
+    folder: RunFolder
+    report: Silence
+    identity: dict[str, Any]
+    position: Position
+
+    def __post_init__(self) -> None:
+        self.config = self.job.config
+        self.device = self.engine.device
+        self.loss_fn = build_loss(self.job)
+        self.meter = Meter(self.device)
+        self.saving: Any = None
+        self.saved_step, self.saved_at = self.position.step, time.monotonic()
+        self.save_wanted = False
+        self.diverged: str | None = None
+
+    def run(self, stop: StopRequest) -> int:
+        """Trains to the last step and returns 0, or to the first boundary after a signal and returns its number."""
+        position, config, stopped_by = self.position, self.config, 0
+        self.report.start(position.step)
+        profile = Profile(config, self.folder, self.engine.rank, position.step, self.report.say)
+        held_out = self.job.data.eval_samples > 0
+        values = {"initial_eval_loss": self.evaluate()} if held_out and position.step == 0 else {}
+        start = Mark(self.device)
+        while position.step < config.steps and not stopped_by:
+            with profile.step(position.step + 1):
+                known, trained = self.step()
+                end = Mark(self.device)
+            values = trained | values
+            paused = profile.has_written(position.step)
+            if held_out and (is_due(position.step, config.eval_interval) or position.step == config.steps):
+                values["eval_loss"], paused = self.evaluate(), True
+            self.meter.submit(known, values, start, end)
+            self.take_readings()
+            stopped_by = self.agree(stop)
+            if self.save_wanted and not stopped_by and position.step < config.steps:
+                self.save(last=False)
+                paused = True
+            values, start = {}, Mark(self.device) if paused else end
+        profile.finish()
+        stopped_by = stopped_by if position.step < config.steps else 0
+        self.settle()
+        if self.saved_step != position.step and (stopped_by or config.save_interval != 0):
+            self.save(last=True)
+        self.finish_saving()
+        self.report.close()
+        return stopped_by
+
+    def step(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        """One optimizer step. Returns what the host knows of it, and what the device will."""
+        engine, config, step = self.engine, self.config, self.position.step + 1
+        seed = step_seed(config.seed, step, engine.data_rank)
+        torch.default_generator.manual_seed(seed)
+        if self.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+        lr = learning_rate(config, step)
+        for group in self.optimizer.param_groups:
+            if isinstance(group["lr"], Tensor):
+                group["lr"].fill_(lr)
+            else:
+                group["lr"] = lr
+        batches = microbatches(self.job, self.position.samples, engine.data_rank, engine.data_size)
+        with self.capturing(step):
+            result = engine.forward_backward(self.loss_fn, [to_device(batch, self.device) for batch in batches])
+        norm = engine.clip_grad_norm_(config.clip_grad or float("inf"))
+        self.optimizer.step()
+        values = {"loss": result.loss, "grad_norm": norm, "scored_tokens": result.count, **result.metrics}
+        if "lm_loss" in values:
+            values["total_loss"], values["loss"] = result.loss, values.pop("lm_loss")
+        values |= {"skipped": engine.step_skipped.clone(), "first_nonfinite": engine.nonfinite_index}
+        self.optimizer.zero_grad()
+        self.position.step = step
+        self.position.samples += config.global_batch_size
+        return {"step": step, "lr": lr, "samples": self.position.samples}, values
+
+    @contextlib.contextmanager
+    def capturing(self, step: int) -> Iterator[None]:
+        config = self.config
+        wgrads, dgrads = is_due(step, config.save_wgrads_interval), is_due(step, config.save_dgrads_interval)
+        if not (wgrads or dgrads):
+            yield
+            return
+        with gradloom.capture(
+            self.engine,
+            self.folder.gradients(step),
+            wgrads=wgrads,
+            dgrads=dgrads,
+            include=config.save_grads_include,
+            exclude=config.save_grads_exclude,
+            statistics_only=config.save_grads_stats_only,
+            eager=config.save_grads_eager,
+        ):
+            yield
+
+    def evaluate(self) -> Tensor:
+        """The held-out loss: the sum over all scored tokens, divided once by their number."""
+        engine = self.engine
+        rows = held_out_batches(self.job, engine.data_rank, engine.data_size)
+        total, count = torch.zeros(2, dtype=torch.float64, device=self.device)
+        engine.model.eval()
+        for at in range(0, len(rows), _HELD_OUT_BATCHES_AT_ONCE):
+            some = rows[at : at + _HELD_OUT_BATCHES_AT_ONCE]
+            result = engine.evaluate(self.loss_fn, [to_device(self.job.data.eval_batch(r), self.device) for r in some])
+            total = total + result.metrics.get("lm_loss", result.loss).double() * result.count
+            count = count + result.count
+        engine.model.train()
+        return total / count
+
+    def take_readings(self, *, wait: bool = False) -> None:
+        position = self.position
+        for reading in self.meter.arrived(wait=wait):
+            skipped, index = bool(reading.pop("skipped")), int(reading.pop("first_nonfinite"))
+            position.skipped_in_a_row = position.skipped_in_a_row + 1 if skipped else 0
+            if skipped:
+                culprit = self.engine.entries[index].spec.name if index >= 0 else "the norm of them all"
+                reading |= {"skipped": True, "first_nonfinite": culprit}
+                if position.skipped_in_a_row >= min(self.config.max_skipped_steps, self.config.steps):
+                    self.diverged = self.diverged or (
+                        f"{position.skipped_in_a_row} steps in a row, up to step {reading['step']}, had a non-finite "
+                        f"gradient, the last one first in {culprit}."
+                    )
+            self.report.step(reading)
+
+    def agree(self, stop: StopRequest) -> int:
+        """Signals, clocks and readings reach the ranks at different steps, and all must act at the same one."""
+        by_clock = self.config.save_interval is None and time.monotonic() - self.saved_at > _SECONDS_BETWEEN_SAVES
+        still_saving = self.saving is not None and not self.saving.done()
+        votes = torch.tensor([stop.signal, self.diverged is not None, by_clock, still_saving], dtype=torch.int64)
+        self.engine.mesh.host.all_reduce(votes, f"the end of step {self.position.step}", op="max").wait()
+        number, diverged, by_clock, still_saving = votes.tolist()
+        if diverged:
+            self.settle()
+        if not still_saving:
+            self.finish_saving()
+        self.save_wanted |= bool(by_clock) or is_due(self.position.step, self.config.save_interval)
+        return number
+
+    def settle(self) -> None:
+        """Waits for every reading, after which all ranks know the same, and ends a run that has diverged."""
+        self.take_readings(wait=True)
+        if self.diverged is None:
+            return
+        self.finish_saving()
+        self.report.close()
+        self.engine.mesh.host.barrier("the end of the run")
+        kept = f"The last good checkpoint is {self.folder.checkpoint(self.saved_step)}. " if self.saved_step else ""
+        raise GradloomError(f"{self.diverged} The run has stopped. {kept}Try a lower --lr or a longer warm-up.")
+
+    def save(self, *, last: bool) -> None:
+        self.settle()
+        # Weights that give non-finite gradients may be past saving: they must never push out a good checkpoint.
+        in_doubt = self.position.skipped_in_a_row > 0
+        if in_doubt and not last:
+            return
+        self.finish_saving()
+        self.report.sync()
+        self.saving = self.engine.save(
+            self.folder.checkpoint(self.position.step),
+            self.optimizer,
+            checkpoint_extra(self.identity, self.position),
+            background=not last,
+            keep=None if in_doubt else self.config.keep_checkpoints or None,
+            tokenizer=self.job.tokenizer,
+        )
+        self.saved_step, self.saved_at, self.save_wanted = self.position.step, time.monotonic(), False
+        if last:
+            self.report.say(f"Saved {self.folder.checkpoint(self.saved_step)}.")
+
+    def finish_saving(self) -> None:
+        if self.saving is not None:
+            self.saving.wait()
+            self.saving = None
+            self.report.say(f"Saved {self.folder.checkpoint(self.saved_step)}.")

@@ -1,0 +1,49 @@
+"""`--profile`: each rank's trace of a few steady steps."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import profiler
+
+from gradloom.train.folder import RunFolder, writing
+
+_WARM_UP_STEPS = 4
+"""Compiling, learning the order of the units and capturing a graph are over by then."""
+_TRACED_STEPS = 3
+
+
+class Profile:
+    def __init__(self, config: Any, folder: RunFolder, rank: int, done: int, say: Callable[[str], None]) -> None:
+        last = min(config.steps, done + _WARM_UP_STEPS + _TRACED_STEPS)
+        self._steps = range(max(done, last - _TRACED_STEPS) + 1, last + 1) if config.profile else range(0)
+        self._kinds = [profiler.ProfilerActivity.CPU] + [profiler.ProfilerActivity.CUDA] * (config.device == "cuda")
+        self._file = folder.path / "profile" / f"rank_{rank}.json"
+        self._say = say
+        self._running: Any = None
+
+    @contextmanager
+    def step(self, step: int) -> Iterator[None]:
+        if step not in self._steps:
+            yield
+            return
+        if self._running is None:
+            self._running = profiler.profile(activities=self._kinds, record_shapes=True, acc_events=True)
+            self._running.start()
+        with profiler.record_function(f"step {step}"):
+            yield
+        if self.has_written(step):
+            self.finish()
+
+    def has_written(self, step: int) -> bool:
+        return step in self._steps[-1:]
+
+    def finish(self) -> None:
+        if self._running is None:
+            return
+        self._running.stop()
+        with writing(self._file):
+            self._file.parent.mkdir(exist_ok=True)
+            self._running.export_chrome_trace(str(self._file))
+        self._running = None
+        self._say(f"Wrote each rank's trace to {self._file.parent}. Perfetto and chrome://tracing open them.")

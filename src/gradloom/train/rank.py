@@ -1,0 +1,158 @@
+"""One rank's part in a run: set up, train, write the model."""
+
+import contextlib
+import hashlib
+import json
+import os
+import signal
+import time
+from dataclasses import fields
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from gradloom.core.config import Layout
+from gradloom.core.errors import UsageError
+from gradloom.models.loading import first_line, quiet_transformers
+from gradloom.train.build import DTYPES, adamw_options, build_engine, parameter_groups
+from gradloom.train.config import flag
+from gradloom.train.folder import RunFolder
+from gradloom.train.job import Job
+from gradloom.train.launch import under_torchrun
+from gradloom.train.loop import Loop
+from gradloom.train.report import Report, Silence
+from gradloom.train.resume import resume
+from gradloom.train.signals import stop_requests
+
+_MAY_DIFFER_BY_NODE = ("model", "tokenizer", "data", "eval_data", "chat_template", "cache_dir", "out", "nproc")
+
+
+def train_rank(job: Job, identity: dict[str, Any]) -> int:
+    config, folder = job.config, RunFolder(job.config.out)
+    with contextlib.ExitStack() as stack:
+        report = Silence()
+        if dist.get_rank() == 0:
+            stack.enter_context(folder.locked())
+            report = stack.enter_context(contextlib.closing(Report(job, folder)))
+        if under_torchrun():
+            _check_ranks_agree(job, identity, folder)
+        for line in _introduction(job):
+            report.say(line)
+        engine = build_engine(job)
+        optimizer = engine.optimizer(torch.optim.AdamW, parameter_groups(engine.model, config), **adamw_options(config))
+        position = resume(engine, optimizer, folder, identity, report.say)
+        if engine.rank == 0:
+            folder.write_config(config)
+        # Until here a signal simply ends the job, which has nothing to save yet.
+        stop = stack.enter_context(stop_requests())
+        number = Loop(job, engine, optimizer, folder, report, identity, position).run(stop)
+        if number:
+            report.say(
+                f"Stopped by {signal.Signals(number).name} after step {position.step}, with a checkpoint. "
+                f"To go on, run the same command with --out {config.out}."
+            )
+        else:
+            _write_model(job, engine, folder, report)
+        engine.close()
+    return 128 + number if number else 0
+
+
+def _introduction(job: Job) -> list[str]:
+    config = job.config
+    weights = "" if job.source.weights else ", random weights"
+    trained = f", {job.trainable:,} trained" if job.trainable != job.parameters else ""
+    where = torch.cuda.get_device_name() if config.device == "cuda" else "CPU"
+    layout = [
+        f"{field.name}={value}"
+        for field in fields(Layout)
+        if (value := getattr(config, field.name)) != field.default or field.name == "zero"
+    ]
+    options = [name for name in ("compile", "cuda_graph", "kernels", "tp_comm_overlap") if getattr(config, name)]
+    options += [] if config.recompute == "none" else [f"recompute={config.recompute}"]
+    count = config.global_batch_size // (job.world_size // config.tp) // config.micro_batch_size
+    epochs = config.steps * config.global_batch_size / job.data.samples_per_epoch
+    data = job.data.summary()
+    return [
+        f"model   {job.source.name}: {job.parameters:,} parameters{trained}{weights}",
+        *(f"{'' if index else 'data':<8}{line}" for index, line in enumerate(data)),
+        f"ranks   {job.world_size} x {where}, {', '.join([config.dtype, *layout, *options])}",
+        f"steps   {config.steps:,} of {config.global_batch_size} x {config.seq_len} tokens ({epochs:.2f} epochs), "
+        f"micro-batches {count} x {config.micro_batch_size} a rank, peak lr {config.lr:g}",
+        f"out     {config.out}",
+        *(f"Note: {note}" for note in job.notes),
+    ]
+
+
+def _check_ranks_agree(job: Job, identity: dict[str, Any], folder: RunFolder) -> None:
+    """Under torchrun each rank has read the flags and files for itself, and nodes may hold different ones."""
+    mine = {flag(f.name): getattr(job.config, f.name) for f in fields(job.config) if f.name not in _MAY_DIFFER_BY_NODE}
+    mine["the model"] = _digest([identity["model"], identity["weights"]])
+    mine["the data"] = _digest([job.data.samples_per_epoch, job.data.eval_samples, _first_sample(job)])
+    first = [mine]
+    dist.broadcast_object_list(first)
+    for name, value in first[0].items():
+        if mine.get(name) != value:
+            raise UsageError(
+                f"Rank {dist.get_rank()} and rank 0 differ in {name} ({mine.get(name)} and {value}). "
+                "Give every node the same command and the same files."
+            )
+    deadline = time.monotonic() + min(job.config.timeout, 60)
+    # A network file system may take a while to show a new file; listing the folder hurries it.
+    while not (folder.path.is_dir() and folder.lock_file.name in os.listdir(folder.path)):
+        if time.monotonic() > deadline:
+            raise UsageError(
+                f"Rank {dist.get_rank()} can't see rank 0's files in {folder.path}. "
+                "--out must be on a file system that all nodes share."
+            )
+        time.sleep(0.2)
+
+
+def _first_sample(job: Job) -> list[int]:
+    return job.data.batch([0])["input_ids"].tolist()
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
+
+
+def _write_model(job: Job, engine: Any, folder: RunFolder, report: Silence) -> None:
+    config = job.config
+    adapter = bool(config.lora_rank) and not config.lora_merge
+    with quiet_transformers():
+        engine.export(
+            folder.model,
+            tokenizer=job.tokenizer,
+            dtype=DTYPES[config.export_dtype],
+            lora="adapter" if adapter else "merged",
+        )
+    report.say(f"The {'adapter' if adapter else 'model'} is in {folder.model}.")
+    if config.sample_tokens:
+        try:
+            report.say(f"\nA sample:\n{_sample(job, engine)}")
+        except (ValueError, NotImplementedError) as error:  # The run has succeeded, whatever generate() makes of it.
+            report.say(f"No text sample: {first_line(error)}.")
+
+
+def _sample(job: Job, engine: Any) -> str:
+    """Collective. All ranks draw the same tokens, since tensor-parallel ones must feed the model the same."""
+    room = min(job.config.sample_tokens, job.config.seq_len - 1)
+    prompt = job.data.sample_prompt()
+    limit = getattr(job.source.config.get_text_config(), "max_position_embeddings", None) or 0
+    if limit > 0:
+        prompt = prompt[-(limit - room) :]
+    if not job.data.chat:
+        room = min(room, max(1, job.config.seq_len - len(prompt))) if job.source.weights is None else room
+    ids = torch.tensor([prompt], device=engine.device)
+    torch.manual_seed(job.config.seed)
+    engine.model.eval()
+    with engine.gathered(), engine.eager(), torch.no_grad(), quiet_transformers():
+        tokens = engine.model.generate(
+            input_ids=ids,
+            attention_mask=torch.ones_like(ids),
+            max_new_tokens=room,
+            do_sample=True,
+            temperature=0.6,
+            top_k=10,
+        )
+    return job.tokenizer.decode([token for token in tokens[0].tolist() if token < len(job.tokenizer)])
