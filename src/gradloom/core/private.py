@@ -110,3 +110,91 @@ def spin_device(cycles: int) -> None:
     """Keep the current CUDA stream busy."""
     if torch.cuda.is_initialized():
         torch.cuda._sleep(cycles)
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """Check a value without making the host wait. On a GPU, a failure is a device-side assertion."""
+    torch._assert_async(condition, message)
+
+
+def map_instances(kind: type, fn: Callable[[Any], Any], tree: Any) -> Any:
+    """Apply `fn` to each instance of `kind` in nested containers."""
+    from torch.utils._pytree import tree_map_only
+
+    return tree_map_only(kind, fn, tree)
+
+
+def output_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    """The hooks, global ones too, that see this module's output or its gradient."""
+    shared = nn.modules.module
+    tables = (
+        *(module._forward_hooks, module._backward_hooks, module._backward_pre_hooks),
+        *(shared._global_forward_hooks, shared._global_backward_hooks, shared._global_backward_pre_hooks),
+    )
+    return [getattr(hook, "hook", hook) for table in tables for hook in table.values()]
+
+
+def stand_in(module: nn.Module, parameters: dict[str, Tensor], children: dict[str, nn.Module]) -> nn.Module:
+    """A module of the same class and attributes, without its hooks, and with these parameters and children replaced."""
+    twin = object.__new__(type(module))
+    vars(twin).update({**vars(module), **vars(nn.Module())})
+    twin._parameters = {**module._parameters, **parameters}  # type: ignore[dict-item]
+    twin._modules = {**module._modules, **children}
+    twin._buffers = dict(module._buffers)
+    return twin
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_pre_hooks or output_hooks(module))
+
+
+def dcp_storage_info(file: str, offset: int, length: int) -> Any:
+    """How a distributed checkpoint's index points at a range of a file."""
+    from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+    return _StorageInfo(file, offset, length)
+
+
+def next_sequence_nr() -> int:
+    """The number that this thread's next autograd node will get."""
+    return torch.autograd._get_sequence_nr()
+
+
+def sequence_nr(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def running_node() -> Any:
+    """The autograd node that this thread is running, or None."""
+    return torch._C._current_autograd_node()
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def wrapped_name(module: nn.Module) -> str | None:
+    """The attribute under which a torch.compile or activation-checkpoint wrapper keeps the real module."""
+    return next((name for name in ("_orig_mod", "_checkpoint_wrapped_module") if name in module._modules), None)
+
+
+def compiles_children(module: nn.Module) -> bool:
+    """Whether this is the wrapper that `torch.compile(module)` returns."""
+    return "_orig_mod" in module._modules
+
+
+def compiles_own_call(module: nn.Module) -> bool:
+    """Whether `module.compile()` was called, which compiles the module's hooks too."""
+    return module._compiled_call_impl is not None
+
+
+def fsdp_groups(module: Any) -> list[tuple[float | None, torch.dtype | None]]:
+    """The custom gradient divisor and the reduction dtype of each parameter group of an FSDP2 module."""
+    state = module._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+    return [(group.gradient_divide_factor, group.mp_policy.reduce_dtype) for group in groups if group is not None]
+
+
+def registered_children(module: nn.Module) -> list[tuple[str, nn.Module]]:
+    """Like `named_children`, but a child that is registered twice comes under both names."""
+    return [(name, child) for name, child in module._modules.items() if child is not None]
