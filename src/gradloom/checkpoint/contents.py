@@ -1,0 +1,171 @@
+"""What a rank has to save, under the keys of PyTorch's own state dicts."""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from gradloom.checkpoint.index import Key
+from gradloom.checkpoint.plain import encode_checked
+from gradloom.core.boxes import Box
+from gradloom.core.entry import Entry, ModelState
+from gradloom.core.errors import UsageError
+
+Optimizers = Optimizer | Mapping[str, Optimizer] | None
+
+CHUNK_BYTES = 64 << 20
+"""The most that is copied or read at once."""
+
+# torch.optim's one-number states, which a 0-d parameter's shape can't tell from its moments.
+_COUNTERS = frozenset({"step", "mu_product", "eta", "mu"})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Item:
+    """This rank's parts of one tensor or, without a dtype, one serialised Python value."""
+
+    key: Key
+    shape: tuple[int, ...] = ()
+    dtype: torch.dtype | None = None
+    parts: list[tuple[Box, Tensor | bytes]]
+    replicated: bool = False
+    """Every rank has its own whole copy. Rank 0's is saved, and the others' where they differ from it."""
+
+    def digest(self) -> bytes:
+        found = hashlib.sha256(f"{self.shape}{self.dtype}".encode())
+        for _, part in self.parts:
+            found.update(part if isinstance(part, bytes) else raw_bytes(part))
+        return found.digest()[:16]
+
+    def of_rank(self, rank: int) -> "Item":
+        return replace(self, key=rank_key(rank, self.key))
+
+
+def rank_key(rank: int, key: Key) -> Key:
+    return ("ranks", str(rank), *key)
+
+
+def raw_bytes(tensor: Tensor) -> memoryview:
+    flat = tensor.detach().cpu().reshape(-1)
+    flat = flat if flat.stride() == (1,) else flat.clone(memory_format=torch.contiguous_format)
+    return flat.view(torch.uint8).numpy().data
+
+
+def split(box: Box, tensor: Tensor) -> Iterator[tuple[Box, Tensor]]:
+    """Cuts a box into chunks of at most CHUNK_BYTES."""
+    if tensor.nbytes <= CHUNK_BYTES:
+        yield from [(box, tensor)] if tensor.numel() else []
+        return
+    dim = next(dim for dim, size in enumerate(box.size) if size > 1)
+    rows = max(1, CHUNK_BYTES // (tensor.nbytes // box.size[dim]))
+    for start in range(0, box.size[dim], rows):
+        size = min(rows, box.size[dim] - start)
+        yield from split(box.along(dim, box.offset[dim] + start, size), tensor.narrow(dim, start, size))
+
+
+def sharded_item(key: Key, entry: Entry, stored: Tensor) -> Item:
+    pieces = entry.spec.owned(stored.contiguous())
+    parts = [part for piece in pieces for part in split(piece.box, piece.tensor)]
+    return Item(key=key, shape=tuple(entry.spec.shape), dtype=stored.dtype, parts=list(parts))
+
+
+def value_item(key: Key, value: Any) -> Item:
+    return Item(key=key, parts=[(Box.whole(()), encode_checked(value, ".".join(key)))], replicated=True)
+
+
+def whole_item(key: Key, value: Any) -> Item:
+    if not isinstance(value, Tensor):
+        return value_item(key, value)
+    parts = split(Box.whole(value.shape), value.detach())
+    return Item(key=key, shape=tuple(value.shape), dtype=value.dtype, parts=list(parts), replicated=True)
+
+
+def model_items(state: ModelState) -> Iterator[Item]:
+    for entry in state.entries:
+        yield sharded_item(("model", entry.spec.name), entry, entry.master)
+    for name, buffer in state.buffers.items():
+        yield whole_item(("model", name), buffer)
+    for name, module in with_extra_state(state.model).items():
+        yield value_item(("model", name), module.get_extra_state())
+
+
+def with_extra_state(model: nn.Module) -> dict[str, nn.Module]:
+    """The modules that define `get_extra_state`, by its key in the model's state dict."""
+    return {
+        f"{name}._extra_state" if name else "_extra_state": module
+        for name, module in model.named_modules()
+        if type(module).get_extra_state is not nn.Module.get_extra_state
+    }
+
+
+def partition(state: ModelState) -> str:
+    """A digest of which elements this rank stores."""
+    specs = [(entry.spec.name, entry.spec.slicing, entry.spec.span) for entry in state.entries]
+    return hashlib.sha256(repr(specs).encode()).hexdigest()
+
+
+def named_optimizers(state: ModelState, given: Optimizers) -> dict[Key, Any]:
+    """Each optimizer by the key that it is saved under."""
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping):
+        found: dict[Key, Any] = {("optimizer",): given}
+    elif all(isinstance(name, str) for name in given):
+        found = {("optimizers", name): optimizer for name, optimizer in given.items()}
+    else:
+        raise UsageError(f"The names of optimizers must be strings, not {list(given)}.")
+    ours = {id(entry) for entry in state.entries}
+    for key, optimizer in found.items():
+        entries = getattr(optimizer, "entries", None)
+        if not isinstance(optimizer, Optimizer) or entries is None or not {*map(id, entries.values())} <= ours:
+            raise UsageError(
+                f"{'.'.join(key)} is a {type(optimizer).__name__} that this engine did not make. Pass what "
+                "engine.optimizer() returned, or a mapping of names to those. Put other state in `extra`."
+            )
+    return found
+
+
+def optimizer_kind(optimizer: Optimizer) -> str:
+    """The name of the class that the user asked for."""
+    # The engine's subclass has the engine's own class among its bases.
+    theirs = (cls for cls in type(optimizer).__mro__ if not any(_is_ours(base) for base in cls.__mro__))
+    return next(theirs).__name__
+
+
+def _is_ours(cls: type) -> bool:
+    return cls.__module__.startswith("gradloom.")
+
+
+def optimizer_items(key: Key, optimizer: Any) -> tuple[list[Item], set[str]]:
+    """An optimizer's state, and the names of those states that have one element for each of the parameter's."""
+    entries = optimizer.entries
+    items, elementwise = [], set()
+    known = [(master, states) for master, states in optimizer.state.items() if isinstance(master, Tensor)]
+    counters = _COUNTERS | {
+        name for master, states in known if master.ndim for name, value in states.items() if _shape(value) == ()
+    }
+    for master, states in known:
+        entry = entries[master]
+        for name, value in states.items():
+            if not isinstance(name, str):
+                raise UsageError(f"The optimizer's state of {entry.spec.name} has the key {name!r}: use strings.")
+            at = (*key, "state", entry.spec.name, name)
+            if _shape(value) == master.shape and (master.ndim or name not in counters):
+                elementwise.add(name)
+                items.append(sharded_item(at, entry, value))
+            else:
+                items.append(whole_item(at, value))
+    shared = {name: value for name, value in optimizer.state.items() if not isinstance(name, Tensor)}
+    groups = [group | {"params": [entries[m].spec.name for m in group["params"]]} for group in optimizer.param_groups]
+    items.append(whole_item((*key, "param_groups"), groups))
+    if shared:
+        items.append(whole_item((*key, "shared_state"), shared))
+    return items, elementwise
+
+
+def _shape(value: Any) -> torch.Size | None:
+    return value.shape if isinstance(value, Tensor) else None

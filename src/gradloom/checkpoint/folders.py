@@ -1,0 +1,207 @@
+"""Publishing, listing and pruning checkpoint folders.
+
+A folder is written under a hidden name, synced, and renamed. To replace one, the two swap names in a single system
+call. File systems without that call (NFS, Lustre) take two renames, between which the old folder is whole under the
+name `.NAME.previous`, where `locate` finds it.
+"""
+
+import ctypes
+import errno
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Callable
+from itertools import count
+from pathlib import Path
+
+from gradloom.checkpoint.manifest import MANIFEST
+from gradloom.core.errors import UsageError
+
+StrPath = str | os.PathLike[str]
+EXTRA_FILE = "extra.distcp"
+RECIPE_FILE = "export.json"
+TOKENIZER_FOLDER = "tokenizer"
+INDEX_FILE = ".metadata"
+
+_DATA_FILE = re.compile(r"rank\d+_\d+\.distcp")
+_NUMBERED = re.compile(r"(.*?)(\d+)")
+_STEP = re.compile(r"step_\d+")
+_PARTIAL = re.compile(r"\.(.*)\.[0-9a-f]{12}\.partial")
+_PREVIOUS = re.compile(r"\.(.*)\.previous")
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+
+def data_file(rank: int, number: int) -> str:
+    return f"rank{rank:05}_{number:03}.distcp"
+
+
+def is_checkpoint(path: Path) -> bool:
+    """Whether gradloom wrote this folder, even if it has lost files since."""
+    return path.is_dir() and any(name == MANIFEST or _DATA_FILE.fullmatch(name) for name in os.listdir(path))
+
+
+def locate(path: StrPath) -> Path:
+    """The folder that holds the checkpoint called `path`."""
+    path = Path(path)
+    for candidate in (path, _previous(path.resolve())):
+        if is_checkpoint(candidate):
+            return candidate
+    if not path.exists():
+        raise UsageError(f"There is no checkpoint at {path}.")
+    inside = list_checkpoints(path) or list_checkpoints(path / "checkpoints")
+    hint = f"The newest one in it is {inside[-1]}." if inside else f"It has no {MANIFEST}."
+    raise UsageError(f"{path} is not a gradloom checkpoint. {hint}")
+
+
+def list_checkpoints(folder: StrPath, prefix: str = "step_") -> list[Path]:
+    """The published checkpoints in `folder` whose names are `prefix` and a number, oldest first."""
+    folder, found = Path(folder), {}
+    for child in folder.iterdir() if folder.is_dir() else ():
+        hidden = _PREVIOUS.fullmatch(child.name)
+        name = hidden[1] if hidden else child.name
+        if (match := _NUMBERED.fullmatch(name)) and match[1] == prefix and is_checkpoint(child):
+            found[name] = int(match[2])
+    return [folder / name for name in sorted(found, key=lambda name: (found[name], name))]
+
+
+def series(path: Path, keep: int) -> tuple[str, int]:
+    """The prefix and the number of a checkpoint's name, for pruning."""
+    if type(keep) is not int or keep < 1:
+        raise UsageError(f"keep must be a whole number of at least 1, not {keep!r}.")
+    if not (match := _NUMBERED.fullmatch(path.name)):
+        raise UsageError(f"keep needs checkpoints whose names end in a number, such as step_10, not {path.name!r}.")
+    return match[1], int(match[2])
+
+
+def prune(newest: StrPath, keep: int) -> list[Path]:
+    """Deletes older checkpoints beside `newest` until `keep` are left, counting it. Returns those deleted.
+
+    Checkpoints with higher numbers, which a run has gone back from, are neither counted nor deleted.
+    """
+    newest = Path(newest)
+    prefix, number = series(newest, keep)
+    locate(newest)
+    older = [path for path in list_checkpoints(newest.parent, prefix) if series(path, keep)[1] < number]
+    doomed = older[: max(0, len(older) - keep + 1)]
+    for path in doomed:
+        _discard(_previous(path))
+        _discard(path)
+    return doomed
+
+
+def set_aside(path: StrPath) -> Path:
+    """Renames a damaged checkpoint, so that it is neither listed nor counted when pruning. Returns its new name."""
+    path = Path(path)
+    names = (path.with_name(f"{path.name}.damaged" + (f"-{n}" if n > 1 else "")) for n in count(1))
+    return locate(path).rename(next(name for name in names if not name.exists()))
+
+
+def staging_for(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{secrets.token_hex(6)}.partial")
+
+
+def begin(path: Path) -> Path:
+    """Checks that a checkpoint may go to `path`, and makes the folder to write it in."""
+    if path.exists() and not is_checkpoint(path) and (not path.is_dir() or any(path.iterdir())):
+        raise UsageError(f"{path} exists and is not a gradloom checkpoint, so it is left alone. Save to another path.")
+    if not can_rename(path):
+        raise UsageError(
+            f"A checkpoint is published by renaming a folder, and {path} is a mount point or holds the working "
+            f"directory. Save to a folder inside it, such as {path / 'step_1'}."
+        )
+    staging = staging_for(path)
+    make_folder(staging)
+    return staging
+
+
+def can_rename(path: Path) -> bool:
+    return not os.path.ismount(path) and not Path.cwd().is_relative_to(path)
+
+
+def make_folder(path: Path) -> None:
+    missing = [folder for folder in path.parents if not folder.exists()]
+    path.mkdir(parents=True)
+    for folder in missing:
+        sync(folder.parent)
+
+
+def sweep(path: Path, staging: Path) -> None:
+    """Deletes what killed saves left of `path` and, if it is called step_N, of other steps.
+
+    Other numbered names may be the work of jobs that run side by side (seed1, seed2).
+    """
+    for child in path.parent.glob(".*.partial"):
+        if child == staging or not (match := _PARTIAL.fullmatch(child.name)):
+            continue
+        if match[1] == path.name or (_STEP.fullmatch(match[1]) and _STEP.fullmatch(path.name)):
+            shutil.rmtree(child, ignore_errors=True)
+
+
+def publish(staging: Path, path: Path, outdated: Callable[[str], object] = _DATA_FILE.fullmatch) -> None:
+    """Gives a finished folder its name. If `path` exists, the old or the new one is whole at every moment.
+
+    Files that someone added to the old folder, which are those neither replaced nor `outdated`, are kept.
+    """
+    previous = _previous(path)
+    if not path.exists() and previous.is_dir():
+        previous.rename(path)
+    _discard(previous)
+    for child in path.iterdir() if path.exists() else ():
+        if not outdated(child.name) and not (staging / child.name).exists():
+            _carry_over(child, staging / child.name)
+    sync(staging)
+    if not path.exists():
+        staging.rename(path)
+    elif not _exchange(staging, path):
+        path.rename(previous)
+        staging.rename(path)
+    sync(path.parent)
+    shutil.rmtree(staging, ignore_errors=True)
+    _discard(previous)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if not (path.is_dir() and error.errno in (errno.EINVAL, errno.ENOTSUP)):  # Some mounts can't sync a folder.
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def _previous(path: Path) -> Path:
+    return path.parent / f".{path.name}.previous"
+
+
+def _discard(path: Path) -> None:
+    """Takes the name away first, so that a kill never leaves half a checkpoint under it."""
+    if path.is_symlink():
+        path.unlink()
+    elif path.exists():
+        hidden = _PREVIOUS.fullmatch(path.name)
+        shutil.rmtree(path.rename(staging_for(path.with_name(hidden[1]) if hidden else path)), ignore_errors=True)
+
+
+def _carry_over(old: Path, new: Path) -> None:
+    if old.is_dir() and not old.is_symlink():
+        shutil.copytree(old, new, symlinks=True, copy_function=_link)
+    else:
+        _link(old, new)
+
+
+def _link(source: StrPath, target: StrPath) -> None:
+    try:
+        os.link(source, target, follow_symlinks=False)
+    except OSError:
+        shutil.copy2(source, target, follow_symlinks=False)
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """Swaps two names atomically. False, with nothing changed, where the system can't."""
+    rename = getattr(ctypes.CDLL(None), "renameat2", None) if os.name == "posix" else None
+    if rename is None:
+        return False
+    return rename(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE) == 0

@@ -1,0 +1,209 @@
+"""Initial values for a model on the meta device, one block or module at a time.
+
+The work happens on a copy of the module tree whose tensors are all meta. One part of it at a time gets real memory,
+and the initialisers of that part's modules run, children first, and then those of its ancestors, which may write
+into it too. What they write to other parts falls on meta tensors and costs nothing.
+"""
+
+import copy
+import hashlib
+import inspect
+import random
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from gradloom.core.blocks import repeated_blocks
+from gradloom.core.errors import UsageError
+
+_UNWRITTEN_BYTE = 0xA5
+_REMEDY = "Build that module on a real device, or pass its values in `weights`."
+
+
+class _Slot(NamedTuple):
+    """One place where a module registers a tensor."""
+
+    owner: str
+    table: dict[str, Any]
+    key: str
+    meta: Tensor
+
+
+def initial_values(model: nn.Module, seed: int, only: Collection[str] | None = None) -> Iterator[tuple[str, Tensor]]:
+    """Whole CPU values for the model's meta parameters and buffers, or for those of them named in `only`.
+
+    The model's structure is copied by this call, so it may change before the iteration. A tied tensor comes once,
+    under its first name. Values depend on `seed` and the names alone.
+    """
+    tensors = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
+    first: dict[int, str] = {}
+    for name, tensor in tensors:
+        first.setdefault(id(tensor), name)
+    wanted = {first[id(tensor)] for name, tensor in tensors if tensor.is_meta and (only is None or name in only)}
+    if not wanted:
+        return iter(())
+    memo: dict[int, Any] = {id(tensor): _like(tensor, "meta") for _, tensor in tensors}
+    return _Skeleton(_copy(model, memo), seed, list(repeated_blocks(model))).values(wanted)
+
+
+def _like(tensor: Tensor, device: str) -> Tensor:
+    data = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+    return nn.Parameter(data, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else data
+
+
+def _copy(value: Any, memo: dict[int, Any]) -> Any:
+    """Copies modules and the containers between them. Unlike deepcopy, it shares whatever else they refer to."""
+    if id(value) in memo:
+        return memo[id(value)]
+    if isinstance(value, nn.Module):
+        clone = memo[id(value)] = object.__new__(type(value))
+        for key, item in vars(value).items():
+            if key == "config" and id(item) not in memo:
+                memo[id(item)] = copy.deepcopy(item)
+            vars(clone)[key] = _copy(item, memo)
+        return clone
+    if isinstance(value, Tensor):
+        return value.detach().clone()
+    if isinstance(value, dict) and type(value).__name__ in ("dict", "OrderedDict"):
+        return type(value)((key, _copy(item, memo)) for key, item in value.items())
+    if type(value) in (list, tuple):
+        return type(value)(_copy(item, memo) for item in value)
+    return value
+
+
+def _blank(meta: Tensor) -> Tensor:
+    tensor = _like(meta, "cpu")
+    if tensor.is_floating_point() or tensor.is_complex():
+        tensor.detach().fill_(torch.nan)
+    else:
+        tensor.detach().view(-1).view(torch.uint8).fill_(_UNWRITTEN_BYTE)
+    return tensor
+
+
+def _unwritten(tensor: Tensor | None) -> bool:
+    if tensor is None or tensor.is_meta or not tensor.numel():
+        return False
+    if tensor.is_floating_point() or tensor.is_complex():
+        return bool(tensor.isnan().any())
+    return bool((tensor.contiguous().view(-1).view(torch.uint8) == _UNWRITTEN_BYTE).all())
+
+
+def _lineage(name: str) -> list[str]:
+    """A module's name, then those of its ancestors up to the root."""
+    words = name.split(".") if name else []
+    return [".".join(words[:count]) for count in range(len(words), -1, -1)]
+
+
+@contextmanager
+def _private_randomness() -> Iterator[None]:
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]), torch.no_grad(), torch.device("cpu"):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+class _Skeleton:
+    def __init__(self, model: nn.Module, seed: int, blocks: list[str]) -> None:
+        self.seed = seed
+        self.modules = dict(model.named_modules())
+        self.slots: dict[int, list[_Slot]] = {}
+        self.parts: dict[str, dict[str, _Slot]] = {}
+        for owner, module in self.modules.items():
+            part = next((name for name in _lineage(owner) if name in blocks), owner)
+            for table in (module._parameters, module._buffers):
+                for key, tensor in table.items():
+                    if tensor is None:
+                        continue
+                    slot = _Slot(owner, table, key, tensor)
+                    if id(tensor) not in self.slots:
+                        self.parts.setdefault(part, {})[f"{owner}.{key}" if owner else key] = slot
+                    self.slots.setdefault(id(tensor), []).append(slot)
+
+    def values(self, wanted: set[str]) -> Iterator[tuple[str, Tensor]]:
+        for part, slots in self.parts.items():
+            chosen = {name: slot for name, slot in slots.items() if name in wanted}
+            if not chosen:
+                continue
+            values = self._initialise(part, chosen, chosen)
+            if len(chosen) < len(slots) and any(map(_unwritten, values.values())):
+                values = self._initialise(part, slots, chosen)  # They derive from the tensors that were left out.
+            for name, slot in chosen.items():
+                if _unwritten(values[name]) or values[name].is_meta:
+                    kind = type(self.modules[slot.owner]).__name__
+                    raise UsageError(
+                        f"{name} is on the meta device and no initialiser gave it a value. Set it in "
+                        f"{kind}.reset_parameters(), build that module on a real device, or pass it in `weights`."
+                    )
+                yield name, values.pop(name)
+
+    def _initialise(self, part: str, needed: dict[str, _Slot], returned: dict[str, _Slot]) -> dict[str, Tensor]:
+        """Gives `part` memory, runs the initialisers that can reach `needed`, and takes the memory away again."""
+        for slot in self.parts[part].values():
+            self._bind(slot, _blank(slot.meta))
+        names = {name for slot in needed.values() for name in _lineage(slot.owner)}
+        try:
+            with _private_randomness():
+                for name in sorted(names, key=lambda name: (-len(_lineage(name)), name)):
+                    self._run(name, part)
+            return {name: slot.table[slot.key].detach() for name, slot in returned.items()}
+        finally:
+            for slots in self.slots.values():
+                self._bind(slots[0], slots[0].meta)
+
+    def _bind(self, slot: _Slot, tensor: Tensor) -> None:
+        for place in self.slots[id(slot.meta)]:
+            place.table[place.key] = tensor
+
+    def _run(self, name: str, part: str) -> None:
+        module = self.modules[name]
+        # The part is in the seed too, or an ancestor would draw the same numbers for every block.
+        seed = int.from_bytes(hashlib.sha256(f"{self.seed}/{part}/{name}".encode()).digest()[:4], "little")
+        torch.default_generator.manual_seed(seed)
+        random.seed(seed)
+        np.random.seed(seed)
+        reset = getattr(type(module), "reset_parameters", None) or getattr(type(module), "_reset_parameters", None)
+        scheme = self._scheme(name)
+        try:
+            if hasattr(type(module), "reset_lora_parameters"):
+                self._reset_adapters(name, module)
+                return
+            if scheme:
+                scheme(module)
+            own = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+            if reset and (not scheme or any(map(_unwritten, own))):
+                reset(module)
+                if scheme:
+                    scheme(module)  # It has the last word, as it does after a constructor.
+        except UsageError:
+            raise
+        except Exception as error:
+            raise UsageError(
+                f"Initialising {part or 'the model'} by itself failed in the initialiser of {name or 'the model'} "
+                f"({type(module).__name__}): {error}. {_REMEDY}"
+            ) from error
+
+    def _scheme(self, name: str) -> Callable[[nn.Module], None] | None:
+        """The `_init_weights(module)` of the nearest enclosing model."""
+        if any(word.startswith("lora_") for word in name.split(".")):
+            return None
+        for ancestor in _lineage(name):
+            model: Any = self.modules[ancestor]
+            if hasattr(type(model), "_init_weights") and inspect.signature(model._init_weights).parameters:
+                return model._init_weights
+        return None
+
+    def _reset_adapters(self, name: str, layer: Any) -> None:
+        """peft adds its layers to a finished model, whose own scheme would make them start as a random change."""
+        configs = next((c for at in _lineage(name) if (c := getattr(self.modules[at], "peft_config", None))), {})
+        for adapter in (*layer.lora_A, *layer.lora_embedding_A):
+            how = getattr(configs.get(adapter), "init_lora_weights", True)
+            if how not in (True, False, "gaussian"):
+                raise UsageError(f"{name}: init_lora_weights={how!r} needs the base model's values. {_REMEDY}")
+            layer.reset_lora_parameters(adapter, how)

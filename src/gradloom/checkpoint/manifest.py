@@ -1,0 +1,92 @@
+"""`gradloom.json`: a checkpoint's format version, its origin, and the size and checksum of each of its files."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from gradloom.core.errors import GradloomError, UsageError
+
+MANIFEST = "gradloom.json"
+FORMAT = "gradloom-checkpoint"
+VERSION = 1
+
+
+class DamagedCheckpoint(GradloomError):
+    """A file of a checkpoint is missing or is not what was written. Nothing has been loaded."""
+
+
+def damaged(file: Path, problem: str) -> DamagedCheckpoint:
+    return DamagedCheckpoint(
+        f"The checkpoint is damaged: {file} {problem}. Restore that file from a copy, or use an earlier checkpoint."
+    )
+
+
+def fingerprint(file: Path) -> dict[str, Any]:
+    """A file's line in the manifest."""
+    with file.open("rb") as stream:
+        return {"sha256": hashlib.file_digest(stream, "sha256").hexdigest(), "bytes": stream.tell()}
+
+
+def is_inside(name: str) -> bool:
+    """Whether a name from a checkpoint stays in the folder that it is joined to."""
+    path = PurePosixPath(name)
+    return bool(path.parts) and not path.is_absolute() and ".." not in path.parts
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    """What a checkpoint needs beyond PyTorch's own index."""
+
+    layout: dict[str, Any]
+    world_size: int
+    partition: str
+    """A digest of which rank stored what. State that can't be resharded loads only where it is the same."""
+    ties: dict[str, str]
+    """The first name of each tied parameter, by its other names."""
+    optimizers: dict[str, dict[str, Any]]
+    files: dict[str, dict[str, Any]]
+
+    def encode(self) -> bytes:
+        return _encode({"format": FORMAT, "version": VERSION, **asdict(self)})
+
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest":
+        file = folder / MANIFEST
+        try:
+            raw = file.read_bytes()
+            fields = json.loads(raw)
+            del fields["sha256"]
+        except FileNotFoundError:
+            raise damaged(file, "is missing") from None
+        except (ValueError, KeyError, TypeError):
+            raise damaged(file, "is not a whole manifest") from None
+        if _encode(fields) != raw:
+            raise damaged(file, "does not match its checksum")
+        found = fields.pop("format", None), fields.pop("version", None)
+        if found != (FORMAT, VERSION):
+            raise UsageError(
+                f"{folder} has the format {found[0]} version {found[1]}, and this gradloom reads version {VERSION}. "
+                "Upgrade gradloom."
+            )
+        manifest = cls(**fields)
+        if not all(map(is_inside, manifest.files)):
+            raise damaged(file, "lists a file outside its folder")
+        return manifest
+
+    def verify(self, folder: Path, name: str, *, size_only: bool = False) -> None:
+        file, expected = folder / name, self.files.get(name)
+        if expected is None:
+            raise damaged(folder / MANIFEST, f"does not list {name}")
+        if not file.is_file():
+            raise damaged(file, "is missing")
+        if (size := file.stat().st_size) != expected["bytes"]:
+            raise damaged(file, f"has {size} bytes, but was written with {expected['bytes']}")
+        if not size_only and fingerprint(file) != expected:
+            raise damaged(file, "does not match its checksum")
+
+
+def _encode(fields: dict[str, Any]) -> bytes:
+    checksum = hashlib.sha256(json.dumps(fields).encode()).hexdigest()
+    return json.dumps(fields | {"sha256": checksum}, indent=1).encode() + b"\n"

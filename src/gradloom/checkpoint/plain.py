@@ -1,0 +1,56 @@
+"""Python values that load without running code: tensors, numbers, text and plain containers."""
+
+import io
+from collections import Counter, OrderedDict, defaultdict
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gradloom.core.errors import UsageError
+
+_LEAVES = (type(None), bool, int, float, complex, str, bytes, torch.Size, torch.dtype, torch.device)
+
+
+def plain(value: Any, where: str) -> Any:
+    """A copy of `value`, with its tensors on the CPU, or an error that names the part that could not be loaded."""
+    kind = type(value)
+    if kind in _LEAVES:
+        return value
+    if isinstance(value, Tensor):
+        return value.detach().to("cpu", copy=True)
+    if isinstance(value, np.number | np.bool_ | np.str_):
+        return value.item()
+    if kind in (list, tuple, set):
+        return kind(plain(item, f"{where}[{at}]") for at, item in enumerate(value))
+    if kind in (dict, OrderedDict, Counter, defaultdict):
+        items = {plain(key, f"a key of {where}"): plain(item, f"{where}[{key!r}]") for key, item in value.items()}
+        return items if kind is defaultdict else kind(items)
+    raise UsageError(
+        f"{where} is a {kind.__module__}.{kind.__qualname__}, which a checkpoint can't hold because loading it would "
+        "run code. Use tensors, numbers, strings, bytes, lists, tuples, sets and dicts, such as a `state_dict()`."
+    )
+
+
+def encode(value: Any) -> memoryview:
+    buffer = io.BytesIO()
+    torch.save(value, buffer)
+    return buffer.getbuffer()
+
+
+def decode(data: bytes | memoryview) -> Any:
+    return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+
+
+def encode_checked(value: Any, where: str) -> bytes:
+    """Serialises a user's value now, and finds out now whether it will load."""
+    data = bytes(encode(plain(value, where)))
+    try:
+        decode(data)
+    except Exception as error:
+        raise UsageError(
+            f"{where} holds a value that torch.load(weights_only=True) refuses, so it could not be loaded again. "
+            f"Store it as a plain tensor, number or string. PyTorch says: {error}"
+        ) from error
+    return data

@@ -1,0 +1,270 @@
+"""Saving a checkpoint.
+
+Each rank writes the boxes that it owns into a hidden folder and syncs them. Rank 0 then adds the index and the
+manifest, and publishes the folder. A background save first copies the state to host memory, and does the same from a
+thread, over connections of its own.
+"""
+
+import hashlib
+import json
+import logging
+import shutil
+import threading
+import weakref
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from gradloom.checkpoint import contents, folders, index
+from gradloom.checkpoint.contents import Item, Optimizers
+from gradloom.checkpoint.folders import EXTRA_FILE, INDEX_FILE, RECIPE_FILE, StrPath
+from gradloom.checkpoint.index import Key, Stored
+from gradloom.checkpoint.manifest import MANIFEST, Manifest, fingerprint
+from gradloom.checkpoint.recipe import check_tokenizer, recipes
+from gradloom.checkpoint.snapshot import Snapshots
+from gradloom.checkpoint.team import Team
+from gradloom.checkpoint.writer import Written, share_out, write_file, write_parts
+from gradloom.core.entry import ModelState
+from gradloom.core.errors import GradloomError, UsageError
+
+_log = logging.getLogger("gradloom")
+_THREADS = 4
+
+
+class SaveHandle:
+    """A save that runs in the background. The process does not exit before it ends."""
+
+    def __init__(self, path: Path, work: Callable[[], None]) -> None:
+        self.path = path
+        self._failures: list[BaseException] = []
+        self._thread = threading.Thread(target=_keep_failure, args=(work, self._failures), name="gradloom-save")
+        self._unheard = weakref.finalize(self, _report, self._failures)
+        self._thread.start()
+
+    def done(self) -> bool:
+        """Whether `wait` would return at once. Ranks may see the end at slightly different moments."""
+        return not self._thread.is_alive()
+
+    def wait(self) -> None:
+        """Returns once the checkpoint is durable. If any rank failed to write it, raises on every rank."""
+        self._thread.join()
+        self._unheard.detach()
+        if self._failures:
+            raise self._failures[0]
+
+    def _settle(self) -> None:
+        if self._unheard.alive:
+            self.wait()
+
+
+def _keep_failure(work: Callable[[], None], failures: list[BaseException]) -> None:
+    try:
+        work()
+    except BaseException as error:
+        failures.append(error)
+
+
+def _report(failures: list[BaseException]) -> None:
+    for error in failures:
+        _log.error("A background save that nothing waited for has failed. %s", error)
+
+
+def finish(state: ModelState) -> None:
+    """Waits for the engine's background save, and raises its failure unless that has been raised already."""
+    if handle := state.scratch.get("save"):
+        handle._settle()
+        del state.scratch["save"]
+
+
+@dataclass(kw_only=True)
+class _Job:
+    """All that a save needs, with no reference to the live model."""
+
+    path: Path
+    keep: int | None
+    items: list[Item]
+    partition: str
+    optimizers: dict[str, dict[str, Any]]
+    layout: dict[str, Any]
+    ties: dict[str, str]
+    # Rank 0's only:
+    extra: Item | None = None
+    recipes: dict[str, Any] = field(default_factory=dict)
+    tokenizer: Any = None
+
+
+def save(
+    state: ModelState,
+    path: StrPath,
+    optimizer: Optimizers = None,
+    extra: Any = None,
+    background: bool = False,
+    *,
+    keep: int | None = None,
+    tokenizer: Any = None,
+) -> SaveHandle | None:
+    """Saves weights, buffers, optimizer state and rank 0's `extra`. Collective.
+
+    `keep` deletes older checkpoints with the same prefix once this one is published. `tokenizer` is stored for
+    `gradloom export`.
+    """
+    team = Team(group=state.mesh.host, task=f"Saving {path}", aftermath="Earlier checkpoints are untouched.")
+    team.each("the previous save", partial(finish, state))
+
+    def prepare() -> _Job:
+        job = _collect(state, Path(path), optimizer, keep)
+        if team.rank == 0:
+            check_tokenizer(tokenizer)
+            job.extra, job.recipes, job.tokenizer = contents.value_item(("extra",), extra), recipes(state), tokenizer
+        if background:
+            job.items = state.scratch.setdefault("snapshots", Snapshots(state.mesh.device)).take(job.items)
+        elif state.mesh.device.type == "cuda":
+            torch.cuda.current_stream(state.mesh.device).synchronize()  # The writers' threads use another stream.
+        return job
+
+    job = team.each("a save", prepare)
+    target = job.path.resolve()
+    staging = target.with_name(team.first("a save's folder", lambda: folders.begin(target).name))
+    if not background:
+        _write(team, job, staging, _THREADS)
+        return None
+    if "group" not in state.scratch:
+        state.scratch["group"] = state.mesh.new_host_group()
+    # One thread leaves the cores to training, and a pool can't start once the interpreter is exiting.
+    work = partial(_write, replace(team, group=state.scratch["group"]), job, staging, 1)
+    handle = state.scratch["save"] = SaveHandle(Path(path), work)
+    return handle
+
+
+def _collect(state: ModelState, path: Path, optimizers: Optimizers, keep: int | None) -> _Job:
+    if keep is not None:
+        folders.series(path, keep)
+    items, described = list(contents.model_items(state)), {}
+    for key, optimizer in contents.named_optimizers(state, optimizers).items():
+        states, elementwise = contents.optimizer_items(key, optimizer)
+        items += states
+        described[".".join(key)] = {
+            "class": contents.optimizer_kind(optimizer),
+            "elementwise": sorted(elementwise),
+            "cut": any(entry.cut for entry in optimizer.entries.values()),
+        }
+    return _Job(
+        path=path.absolute(),
+        keep=keep,
+        items=items,
+        partition=contents.partition(state),
+        optimizers=described,
+        layout=asdict(state.mesh.layout),
+        ties={name: entry.spec.name for entry in state.entries for name in entry.spec.names[1:]},
+    )
+
+
+def _write(team: Team, job: _Job, staging: Path, threads: int) -> None:
+    target = job.path.resolve()
+    try:
+        team.first("clearing old saves", partial(folders.sweep, target, staging))
+        items = _to_write(team, job, staging)
+        files = [(folders.data_file(team.rank, number), parts) for number, parts in enumerate(share_out(items))]
+        if job.extra:
+            items.append(job.extra)
+            files.append((EXTRA_FILE, share_out([job.extra])[0]))
+        written = team.rounds(
+            "writing", [partial(write_parts, staging / name, parts) for name, parts in files], threads
+        )
+        reports = team.share("a save's index", partial(_Report.of, job, items, written))
+        team.first("sealing a save", partial(_seal, job, staging, reports))
+        team.first("publishing a save", partial(folders.publish, staging, target))
+    except BaseException:
+        if team.rank == 0:
+            shutil.rmtree(staging, ignore_errors=True)
+        raise
+    if job.keep is not None:
+        team.first("pruning", partial(_prune, job.path, job.keep))
+
+
+def _to_write(team: Team, job: _Job, staging: Path) -> list[Item]:
+    """This rank's own parts, and its copies of replicated values where they differ from rank 0's."""
+    digests: dict[Key, bytes] = {}
+
+    def look() -> dict[Key, bytes]:
+        if not staging.is_dir():
+            raise UsageError(
+                f"Rank {team.rank} can't see the folder that rank 0 made in {staging.parent}. Every rank must save to "
+                "the same path, on a file system that all machines share."
+            )
+        digests.update({item.key: item.digest() for item in job.items if item.replicated and team.size > 1})
+        return digests if team.rank == 0 else {}
+
+    first = team.share("comparing replicated state", look)[0]
+    if team.rank == 0:
+        return list(job.items)
+    own = [item for item in job.items if item.parts and not item.replicated]
+    return own + [
+        item.of_rank(team.rank) for item in job.items if digests.get(item.key) not in (None, first.get(item.key))
+    ]
+
+
+@dataclass(frozen=True)
+class _Report:
+    """What one rank wrote."""
+
+    index: dict[Key, Stored]
+    files: dict[str, dict[str, Any]]
+    partition: str
+    optimizers: list[str]
+
+    @classmethod
+    def of(cls, job: _Job, items: list[Item], written: list[Written]) -> "_Report":
+        stored = {item.key: Stored(item.shape, item.dtype) for item in items}
+        for file in written:
+            for key, chunk in file.chunks:
+                stored[key].chunks.append(chunk)
+        return cls(stored, {file.name: file.fingerprint for file in written}, job.partition, sorted(job.optimizers))
+
+
+def _seal(job: _Job, staging: Path, reports: list[_Report]) -> None:
+    """Adds the files that describe the checkpoint."""
+    for rank, report in enumerate(reports):
+        if report.optimizers != reports[0].optimizers:
+            raise UsageError(
+                f"Rank {rank} saves {report.optimizers or 'no optimizer'}, and rank 0 "
+                f"{reports[0].optimizers or 'no optimizer'}. Every rank must pass the same optimizers."
+            )
+    stored = index.merge(report.index for report in reports)
+    stored |= {("model", name): stored["model", first] for name, first in job.ties.items()}
+    files = {name: found for report in reports for name, found in report.files.items()}
+    files[INDEX_FILE] = write_file(staging / INDEX_FILE, [index.encode(stored)])
+    files[RECIPE_FILE] = write_file(staging / RECIPE_FILE, [json.dumps(job.recipes).encode()])
+    if job.tokenizer is not None:
+        job.tokenizer.save_pretrained(folder := staging / folders.TOKENIZER_FOLDER)
+        for file in (*sorted(folder.rglob("*")), folder):
+            folders.sync(file)
+            if file.is_file():
+                files[file.relative_to(staging).as_posix()] = fingerprint(file)
+    manifest = Manifest(
+        layout=job.layout,
+        world_size=len(reports),
+        partition=joint_partition([report.partition for report in reports]),
+        ties=job.ties,
+        optimizers=job.optimizers,
+        files=files,
+    )
+    for name, found in files.items():
+        if not (staging / name).is_file() or (staging / name).stat().st_size != found["bytes"]:
+            raise GradloomError(f"{staging / name} is not as it was written. Is another job saving to this folder?")
+    write_file(staging / MANIFEST, [manifest.encode()])
+
+
+def joint_partition(of_ranks: list[str]) -> str:
+    return hashlib.sha256("".join(of_ranks).encode()).hexdigest()
+
+
+def _prune(path: Path, keep: int) -> None:
+    try:
+        folders.prune(path, keep)
+    except OSError as error:
+        _log.warning("%s is saved, but an older checkpoint could not be deleted: %s", path, error)

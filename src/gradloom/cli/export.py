@@ -1,0 +1,78 @@
+"""`gradloom export CHECKPOINT OUT`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import tyro
+
+from gradloom.core.errors import UsageError
+
+_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportConfig:
+    """Turn a checkpoint into a folder that from_pretrained loads. Needs no GPU, and memory for one tensor."""
+
+    checkpoint: tyro.conf.Positional[str]
+    """A checkpoint, or a run's folder for its newest one."""
+    out: tyro.conf.Positional[str]
+    """The folder to write. An earlier export there is replaced."""
+    dtype: Literal["stored", "fp32", "bf16", "fp16"] = "stored"
+    """The weights' type. As stored, trained weights are fp32."""
+    max_shard_size: str = "5GB"
+    """The largest weights file."""
+    lora: Literal["merged", "adapter"] = "merged"
+    """For a LoRA run: add the adapters into the weights, or write them alone for peft."""
+    tokenizer: str | None = None
+    """A hub name or a folder. By default, the tokenizer in the checkpoint."""
+    exclude: tuple[str, ...] = ()
+    """Patterns of tensor names to leave out, such as 'mtp.*'."""
+    overwrite: bool = False
+    """Replace the model in a folder that is not an earlier export."""
+
+
+def main(argv: list[str]) -> int:
+    markers = (tyro.conf.DisallowNone, tyro.conf.FlagCreatePairsOff)
+    config = tyro.cli(ExportConfig, args=argv, prog="gradloom export", config=markers)
+
+    import torch
+
+    from gradloom.checkpoint.export import export_checkpoint
+
+    checkpoint = _newest(Path(config.checkpoint))
+    sizes = export_checkpoint(
+        checkpoint,
+        config.out,
+        tokenizer=_tokenizer(config.tokenizer),
+        dtype=getattr(torch, _DTYPES[config.dtype]) if config.dtype in _DTYPES else None,
+        max_shard_size=config.max_shard_size,
+        lora=config.lora,
+        exclude=config.exclude,
+        overwrite=config.overwrite,
+    )
+    print(f"Exported {checkpoint} to {config.out}: {len(sizes)} files, {sum(sizes.values()) / 1e6:,.1f} MB.")
+    if "config.json" in sizes and "tokenizer_config.json" not in sizes:
+        print("The checkpoint holds no tokenizer. Add one with --tokenizer.")
+    return 0
+
+
+def _newest(path: Path) -> Path:
+    from gradloom.checkpoint.folders import list_checkpoints
+
+    try:
+        return (list_checkpoints(path) or list_checkpoints(path / "checkpoints") or [path])[-1]
+    except OSError as error:
+        raise UsageError(f"{path} can't be read: {error.strerror}.") from error
+
+
+def _tokenizer(name: str | None) -> Any:
+    if name is None:
+        return None
+    from transformers import AutoTokenizer
+
+    try:
+        return AutoTokenizer.from_pretrained(name)
+    except Exception as error:
+        raise UsageError(f"--tokenizer {name} is not a tokenizer's hub name or folder: {error}") from error
