@@ -1,1 +1,31 @@
-"""From users' files to batches of tokens."""
+"""From files to batches: find, read, tokenise once into a cache, then serve any sample by its number.
+
+`pipeline.prepare` runs the stages: `sources` lists files, `readers` and `records` turn them into documents, `build`
+tokenises those into the `cache`, `rows` cuts or packs tokens into samples, and `order` shuffles and blends them.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from gradloom.data.config import DataConfig as DataConfig
+    from gradloom.data.dataset import Dataset as Dataset
+    from gradloom.data.fingerprint import fingerprint_changes as fingerprint_changes
+    from gradloom.data.pipeline import prepare as prepare
+    from gradloom.data.tokenizer import byte_tokenizer as byte_tokenizer
+
+# Imported on first use, so that the command line can read `config` without waiting for numpy.
+_EXPORTS = {
+    "DataConfig": "config",
+    "Dataset": "dataset",
+    "byte_tokenizer": "tokenizer",
+    "fingerprint_changes": "fingerprint",
+    "prepare": "pipeline",
+}
+__all__ = sorted(_EXPORTS)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _EXPORTS:
+        raise AttributeError(f"module 'gradloom.data' has no attribute {name!r}")
+    return getattr(import_module(f"gradloom.data.{_EXPORTS[name]}"), name)

@@ -1,0 +1,209 @@
+"""Tokenise files into one cache entry, a batch at a time.
+
+The entry's files, all little-endian and without headers:
+
+    text.bin    the tokens of all text documents, end to end
+    chat.bin    the tokens of all chat examples, end to end
+    mask.bin    one byte for each token of chat.bin: 1 if it is scored
+    index.bin   three int64 for each chat example: its start in chat.bin, its length, its first scored position
+"""
+
+import hashlib
+import os
+from array import array
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gradloom.core.errors import UsageError
+from gradloom.data.chat import Example, Renderer
+from gradloom.data.config import DataConfig
+from gradloom.data.encode import PIECE, Cutter, Encoder, Piece
+from gradloom.data.limits import BadRecord
+from gradloom.data.readers.documents import read_documents
+from gradloom.data.records import Document, Text
+from gradloom.data.sources import DataFile
+
+_FILES = ("text.bin", "chat.bin", "mask.bin", "index.bin")
+_IN_FLIGHT = 2  # The tokenizer frees the GIL, so one batch is read while others are tokenised.
+Place = tuple[int, int]  # file number, line
+
+
+def describe_place(file: DataFile, line: int) -> str:
+    return f"{file.name}, {'row' if file.format == 'parquet' else 'line'} {line}" if line else file.name
+
+
+@dataclass
+class _Batch:
+    pieces: list[Piece] = field(default_factory=list)
+    piece_places: list[Place] = field(default_factory=list)
+    examples: list[Example] = field(default_factory=list)
+    example_places: list[Place] = field(default_factory=list)
+    weight: int = 0
+    """Characters, and some more for each item."""
+
+
+@dataclass
+class _Tokens:
+    text: np.ndarray
+    chat: np.ndarray
+    mask: np.ndarray
+    index: np.ndarray
+    largest: tuple[int, Place]
+
+
+class _Reader:
+    """Turns files into batches of strings, and counts what it meets."""
+
+    def __init__(self, encoder: Encoder, config: DataConfig) -> None:
+        self._config = config
+        self._cutter, self._renderer = Cutter(encoder), Renderer(encoder.tokenizer)
+        self._batch_weight = min(os.cpu_count() or 1, 16) << 17
+        self._batch = _Batch()
+        self.counts: Counter[str] = Counter()
+        self.fields: set[str] = set()
+        self.first_bad: list[tuple[int, int, str]] = []
+        self.empty_files: list[int] = []
+
+    def batches(self, files: Sequence[DataFile], update: Callable[[int], None]) -> Iterator[_Batch]:
+        done = 0
+        for number, file in enumerate(files):
+            before = self.counts["documents"] + self.counts["conversations"]
+            with file.path.open("rb") as raw:
+                for line, document in read_documents(raw, file, self._config):
+                    try:
+                        if isinstance(document, BadRecord):
+                            raise document
+                        yield from self._add(document, file, (number, line))
+                    except BadRecord as error:
+                        self._bad(error, file, (number, line))
+                    if not self._batch.weight:
+                        update(done + raw.tell())
+            done += file.size
+            if before == self.counts["documents"] + self.counts["conversations"]:
+                self.empty_files.append(number)
+        yield self._batch
+
+    def _add(self, document: Document, file: DataFile, place: Place) -> Iterator[_Batch]:
+        self.fields.add(document.field)
+        if not isinstance(document, Text):
+            if not document.scored:
+                self.counts["unanswered"] += 1
+                return
+            examples = self._renderer.examples(document, describe_place(file, place[1]))
+            self.counts["conversations"] += 1
+            self._batch.examples += examples
+            self._batch.example_places += [place] * len(examples)
+            self._batch.weight += sum(len(example.text) + 32 for example in examples)
+            if self._batch.weight >= self._batch_weight:
+                yield self._take()
+            return
+        whole = self._cutter.idle and not document.more
+        if whole and (not document.text or document.text.isspace()):
+            self.counts["empty"] += 1
+            return
+        self.counts["documents"] += not document.more
+        short = whole and len(document.text) <= PIECE
+        pieces = [Piece(document.text, 0, True, True)] if short else self._cutter.feed(document.text, not document.more)
+        for piece in pieces:
+            self._batch.pieces.append(piece)
+            self._batch.piece_places.append(place)
+            self._batch.weight += len(piece.text) + 32
+            if self._batch.weight >= self._batch_weight:
+                yield self._take()
+
+    def _take(self) -> _Batch:
+        batch, self._batch = self._batch, _Batch()
+        return batch
+
+    def _bad(self, error: BadRecord, file: DataFile, place: Place) -> None:
+        if not self._config.skip_bad_records:
+            raise UsageError(
+                f"{describe_place(file, place[1])}: {error}\nTo go on without such records, add --skip-bad-records."
+            ) from None
+        self.counts["bad"] += 1
+        if len(self.first_bad) < 3:
+            self.first_bad.append((*place, str(error)))
+
+
+def _tokenise(batch: _Batch, encoder: Encoder) -> _Tokens:
+    text, text_ends = array("I"), []
+    for piece, ids in zip(batch.pieces, encoder.encode([piece.text for piece in batch.pieces]), strict=True):
+        if piece.first:
+            text.fromlist(encoder.prefix)
+        text.fromlist(ids[piece.skip :] if piece.skip else ids)
+        if piece.last:
+            text.fromlist(encoder.suffix)
+        text_ends.append(len(text))
+
+    chat, masks, index = array("I"), [np.zeros(0, np.uint8)], []
+    encoded = encoder.encode_spans([e.text for e in batch.examples], [e.spans for e in batch.examples])
+    for example, (ids, spans) in zip(batch.examples, encoded, strict=True):
+        if example.framed:
+            ids = [*encoder.prefix, *ids, *encoder.suffix]
+            spans = [(spans[0][0] + len(encoder.prefix), len(ids))]
+        mask = np.zeros(len(ids), np.uint8)
+        for start, end in spans:
+            mask[max(start, 1) : end] = 1  # Nothing comes before the first token to predict it from.
+        index.append((len(chat), len(ids), int(mask.argmax()) if mask.any() else np.iinfo(np.int64).max))
+        chat.fromlist(ids)
+        masks.append(mask)
+
+    largest: tuple[int, Place] = (-1, (0, 0))
+    chat_ends = [start + length for start, length, _ in index]
+    for flat, ends, places in ((text, text_ends, batch.piece_places), (chat, chat_ends, batch.example_places)):
+        if flat and flat[at := int(np.asarray(flat).argmax())] > largest[0]:
+            largest = flat[at], places[np.searchsorted(ends, at, "right")]
+    return _Tokens(
+        np.asarray(text).astype(encoder.dtype),
+        np.asarray(chat).astype(encoder.dtype),
+        np.concatenate(masks),
+        np.array(index, "<i8").reshape(-1, 3),
+        largest,
+    )
+
+
+def _tokenised(batches: Iterator[_Batch], encoder: Encoder) -> Iterator[_Tokens]:
+    with ThreadPoolExecutor(_IN_FLIGHT) as pool:
+        waiting: deque[Future[_Tokens]] = deque()
+        for batch in batches:
+            waiting.append(pool.submit(_tokenise, batch, encoder))
+            if len(waiting) > _IN_FLIGHT:
+                yield waiting.popleft().result()
+        for future in waiting:
+            yield future.result()
+
+
+def tokenise_files(
+    folder: Path, files: Sequence[DataFile], encoder: Encoder, config: DataConfig, update: Callable[[int], None]
+) -> dict[str, Any]:
+    reader = _Reader(encoder, config)
+    hashes = [hashlib.sha256() for _ in _FILES]
+    totals: Counter[str] = Counter(text_tokens=0, chat_tokens=0, examples=0)
+    largest: tuple[int, Place] = (-1, (0, 0))
+    with ExitStack() as stack:
+        outputs = [stack.enter_context((folder / name).open("wb")) for name in _FILES]
+        for tokens in _tokenised(reader.batches(files, update), encoder):
+            tokens.index[:, 0] += totals["chat_tokens"]
+            arrays = (tokens.text, tokens.chat, tokens.mask, tokens.index.reshape(-1))
+            for output, digest, values in zip(outputs, hashes, arrays, strict=True):
+                output.write(values.data)
+                digest.update(values.data)
+            totals.update(text_tokens=len(tokens.text), chat_tokens=len(tokens.chat), examples=len(tokens.index))
+            largest = max(largest, tokens.largest, key=lambda pair: pair[0])
+    return {
+        **totals,
+        "dtype": encoder.dtype,
+        "digest": hashlib.sha256(b"".join(digest.digest() for digest in hashes)).hexdigest()[:32],
+        "largest": largest,
+        "counts": dict(reader.counts),
+        "fields": sorted(reader.fields - {""}),
+        "first_bad": reader.first_bad,
+        "empty_files": reader.empty_files,
+    }

@@ -1,0 +1,92 @@
+"""Folders that are built once and never change.
+
+An entry is built under a lock in a scratch folder, synced, and renamed into place, so it is whole or absent whenever
+a run is killed. Reading a finished entry takes no lock and writes nothing.
+"""
+
+import hashlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from gradloom.core.errors import UsageError
+
+VERSION = 1  # Raise it when the files, or the tokens that some input gives, change.
+_META = "entry.json"
+
+
+def digest_of(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+@dataclass(frozen=True)
+class Entry:
+    folder: Path
+    meta: dict[str, Any]
+
+
+class Cache:
+    def __init__(self, folder: str | None, on_wait: Callable[[], None] = lambda: None) -> None:
+        default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "gradloom")
+        self.root = Path(folder or default).expanduser().absolute() / f"data-v{VERSION}"
+        self._on_wait = on_wait
+
+    def entry(self, kind: str, key: Any, build: Callable[[Path], dict[str, Any]]) -> Entry:
+        """The entry for `key`. If there is none, `build` fills an empty folder and returns what to note about it."""
+        folder = self.root / f"{kind}-{digest_of(key)}"
+        if (found := _read(folder)) is not None:
+            return found
+        try:
+            self.root.mkdir(parents=True, exist_ok=True)
+            lock = FileLock(f"{folder}.lock")
+            try:
+                lock.acquire(timeout=1)
+            except Timeout:
+                self._on_wait()
+                lock.acquire()
+            try:
+                return _read(folder) or self._build(folder, build)
+            finally:
+                lock.release()
+        except OSError as error:
+            raise UsageError(
+                f"Can't write the data cache in {self.root.parent}: {error.strerror or error}. "
+                "Make room there, or choose another folder with --cache-dir."
+            ) from None
+
+    def _build(self, folder: Path, build: Callable[[Path], dict[str, Any]]) -> Entry:
+        for stale in [folder, *self.root.glob(f"{folder.name}.partial-*")]:
+            shutil.rmtree(stale, ignore_errors=True)
+        scratch = self.root / f"{folder.name}.partial-{uuid.uuid4().hex[:8]}"
+        scratch.mkdir()
+        try:
+            meta = build(scratch)
+            sizes = {path.name: path.stat().st_size for path in scratch.iterdir()}
+            (scratch / _META).write_text(json.dumps({"sizes": sizes, "meta": meta}))
+            for path in scratch.iterdir():
+                with path.open("rb+") as file:
+                    os.fsync(file.fileno())
+            scratch.rename(folder)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+        entry = _read(folder)
+        assert entry is not None
+        return entry
+
+
+def _read(folder: Path) -> Entry | None:
+    """None also for an entry that has lost a file or part of one, which is then built again."""
+    try:
+        stored = json.loads((folder / _META).read_bytes())
+        if all((folder / name).stat().st_size == size for name, size in stored["sizes"].items()):
+            return Entry(folder, stored["meta"])
+    except (OSError, ValueError, KeyError, TypeError):
+        pass
+    return None

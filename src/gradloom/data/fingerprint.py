@@ -1,0 +1,51 @@
+"""Whether two runs see the same samples, and if not, why."""
+
+from typing import Any
+
+from gradloom.data.sources import abridged
+
+VERSION = 1  # Raise it when the same tokens and seed would give other samples.
+_FLAGS = {"seq_len": "--seq-len", "seed": "--seed", "eval_fraction": "--eval-fraction", "pack": "--pack"}
+_READING = {
+    "tokenizer": "the tokenizer",
+    "chat_template": "the chat template",
+    "text_field": "--text-field",
+    "data_encoding": "--data-encoding",
+}
+
+
+def fingerprint_changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    """Sentences that name what differs; none if the training samples are the same.
+
+    Only tokens count. Moving a file, or saving it with other line ends, changes nothing.
+    """
+    if old.get("version") != new["version"]:
+        return [f"The order of samples has changed from version {old.get('version')} to {new['version']}."]
+    changes = [
+        f"{flag} was {old[key]} and is now {new[key]}."
+        for key, flag in _FLAGS.items()
+        if old[key] != new[key] and None not in (old[key], new[key])
+    ]
+    if [source["tokens"] for source in old["sources"]] != [source["tokens"] for source in new["sources"]]:
+        return changes + _token_changes(old, new)
+    for before, after in zip(old["sources"], new["sources"], strict=True):
+        if before["share"] != after["share"]:
+            changes.append(f"{after['name']} was {before['share']} of the blend and is now {after['share']}.")
+    return changes
+
+
+def _token_changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    changes = [
+        f"{name[0].upper()}{name[1:]} has changed."
+        for key, name in _READING.items()
+        if old["reading"][key] != new["reading"][key]
+    ]
+    before, after = ({name: digest for s in side["sources"] for name, digest in s["files"]} for side in (old, new))
+    old_contents, new_contents = set(before.values()), set(after.values())
+    groups = {
+        "Changed": [name for name in after if name in before and before[name] != after[name]],
+        "Added": [name for name in after if name not in before and after[name] not in old_contents],
+        "Removed": [name for name in before if name not in after and before[name] not in new_contents],
+    }
+    changes += [f"{verb} data: {abridged(names)}." for verb, names in groups.items() if names]
+    return changes or ["The same files are in another order or blend, or now give other tokens."]

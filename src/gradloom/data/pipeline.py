@@ -1,0 +1,234 @@
+"""Check and tokenise the data, and make a `Dataset` of it."""
+
+from collections import Counter
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+from gradloom.core.errors import UsageError
+from gradloom.data import fingerprint
+from gradloom.data.build import describe_place
+from gradloom.data.cache import digest_of
+from gradloom.data.config import DataConfig
+from gradloom.data.dataset import Dataset
+from gradloom.data.progress import Progress
+from gradloom.data.report import counted, describe_losses, describe_source
+from gradloom.data.rows import Chain, Packs, Windows, held_out_count, plan_packs
+from gradloom.data.shards import Shard, Shards
+from gradloom.data.sources import Source, abridged, find_sources
+
+_COUNTS = ("documents", "conversations", "tokens", "truncated", "dropped", "unanswered", "empty", "bad")
+_NAMED_FILES = 100  # A fingerprint names the files of a shard up to this many; it goes into every checkpoint.
+
+
+@dataclass(frozen=True)
+class _Loaded:
+    shards: list[Shard]
+    rows: Chain
+    held_out: Chain
+    stats: dict[str, Any]
+
+
+def prepare(
+    config: DataConfig,
+    tokenizer: Any,
+    *,
+    seq_len: int,
+    vocab_size: int | None = None,
+    seed: int = 0,
+    min_samples: int = 1,
+    progress: bool = True,
+) -> Dataset:
+    """Read, check and tokenise the data, or find it in the cache. Any number of processes may call this at once.
+
+    `vocab_size` is the model's, by default the tokenizer's. Fewer than `min_samples` samples, like any bad input,
+    raise a `UsageError`. `config.chat_template` is set on `tokenizer`, so that it is saved with it.
+    """
+    if seq_len < 2:
+        raise UsageError(f"--seq-len must be at least 2, a token and the next one to predict, not {seq_len}.")
+    if config.chat_template is not None:
+        tokenizer.chat_template = _read_template(Path(config.chat_template).expanduser())
+    vocab_size = len(tokenizer) if vocab_size is None else vocab_size
+    loader = _Loader(config, tokenizer, seq_len, vocab_size, Progress(progress))
+    try:
+        sources, eval_sources = loader.find()
+        train = [loader.load(source, config.eval_fraction, keep_tail=False) for source in sources]
+        held = [loader.load(source, 0.0, keep_tail=True) for source in eval_sources]
+    except OSError as error:
+        raise UsageError(f"Can't read {error.filename or 'the data'}: {error.strerror or error}.") from None
+    held_out = held[0].rows if held else Chain([run for loaded in train for run in loaded.held_out.runs])
+    _check_enough(train, held, seq_len, min_samples)
+    if config.eval_fraction and not len(held_out):
+        raise UsageError(f"--eval-fraction {config.eval_fraction} leaves no sample to hold out. Raise it, or add data.")
+
+    weights = [source.weight or Fraction(1) for source in sources]
+    shares = [weight / sum(weights) for weight in weights]
+    for loaded, share in zip(train, shares, strict=True):
+        loaded.stats["share"] = float(share) if len(train) > 1 else None
+    pads = [token for token in (tokenizer.pad_token_id, tokenizer.eos_token_id) if token is not None]
+    return Dataset(
+        sources=[loaded.rows for loaded in train],
+        weights=shares,
+        held_out=held_out,
+        seq_len=seq_len,
+        seed=int(seed),
+        pack=config.pack,
+        pad_id=next((token for token in pads if token < vocab_size), 0),
+        stats={"seq_len": seq_len, "train": [one.stats for one in train], "eval": [one.stats for one in held]},
+        fingerprint={
+            "version": fingerprint.VERSION,
+            "seq_len": seq_len,
+            "seed": int(seed),
+            "eval_fraction": config.eval_fraction,
+            "pack": config.pack if any(loaded.rows.has_chat for loaded in train) else None,
+            "reading": loader.shards.reading,
+            "sources": [_source_fingerprint(loaded, share) for loaded, share in zip(train, shares, strict=True)],
+        },
+    )
+
+
+class _Loader:
+    def __init__(self, config: DataConfig, tokenizer: Any, seq_len: int, vocab_size: int, progress: Progress) -> None:
+        self._config, self._seq_len, self._vocab_size = config, seq_len, vocab_size
+        self._tokenizer_size = len(tokenizer)
+        self.shards = Shards(config, tokenizer, progress)
+
+    def find(self) -> tuple[list[Source], list[Source]]:
+        config, root = self._config, self.shards.cache.root
+        if config.data:
+            sources = find_sources(config.data, "--data", root)
+        else:
+            file = self.shards.built_in()
+            sources = [Source(file.name, None, [file])]
+        eval_sources = find_sources(config.eval_data, "--eval-data", root) if config.eval_data else []
+        if any(source.weight is not None for source in eval_sources):
+            raise UsageError("--eval-data takes no weights: all of it is scored, once. Remove them.")
+        held = {file.path.resolve() for source in eval_sources for file in source.files}
+        for source in sources if held else []:
+            both = [file for file in source.files if file.path.resolve() in held]
+            others = [file for file in source.files if file.named or file not in both]
+            if others and len(others) < len(source.files):
+                source.notes.append(f"Not trained on, as held out: {abridged([f.name for f in both if not f.named])}.")
+                source.files = others
+            if still := [file.name for file in both if file in source.files]:
+                source.notes.append(f"Both trained on and held out, which flatters the result: {abridged(still)}.")
+        if config.text_field and all(f.format in ("text", "megatron") for s in sources + eval_sources for f in s.files):
+            raise UsageError(f"--text-field is {config.text_field!r}, but {sources[0].name} has no fields. Remove it.")
+        return sources, eval_sources
+
+    def load(self, source: Source, fraction: float, keep_tail: bool) -> _Loaded:
+        shards, seq_len = self.shards.load(source.files), self._seq_len
+        runs: dict[str, list[Windows | Packs]] = {"train": [], "eval": []}
+        counts: Counter[str] = Counter()
+        for shard in shards:
+            self._check_vocabulary(shard, source)
+            meta = shard.entry.meta
+            counts.update(meta["counts"], tokens=meta["text_tokens"] + meta["chat_tokens"])
+            windows = meta["text_tokens"] // seq_len
+            held = held_out_count(windows, fraction)
+            cut = meta["text_tokens"] if keep_tail else (windows - held) * seq_len
+            runs["train"].append(Windows(shard.text_path, meta["dtype"], 0, cut, seq_len))
+            runs["eval"].append(Windows(shard.text_path, meta["dtype"], cut, cut + held * seq_len, seq_len))
+            counts["train_filled"] += cut
+            if meta["examples"]:
+                counts.update(self._pack(shard, fraction, runs))
+        rows, held_out = Chain(runs["train"]), Chain(runs["eval"])
+        stats = {
+            "name": source.name,
+            "files": len(source.files),
+            "fields": sorted({name for shard in shards for name in shard.entry.meta["fields"]}),
+            **{name: counts[name] for name in _COUNTS},
+            "samples": len(rows),
+            "held_out_samples": len(held_out),
+            "padding": max(0.0, 1 - counts["train_filled"] / max(len(rows) * seq_len, 1)),
+            "share": None,
+            "notes": source.notes + _notes(shards),
+        }
+        return _Loaded(shards, rows, held_out, stats)
+
+    def _pack(self, shard: Shard, fraction: float, runs: dict[str, list[Windows | Packs]]) -> dict[str, int]:
+        tokens, meta = shard.entry.folder, shard.entry.meta
+        settings = (self._seq_len, self._config.pack, fraction)
+        plan = self.shards.cache.entry(
+            "packs", [meta["digest"], settings], lambda folder: plan_packs(folder, tokens, meta["examples"], *settings)
+        )
+        for split, chain in runs.items():
+            chain.append(Packs(tokens, plan.folder, split, meta["dtype"], plan.meta[f"{split}_rows"], self._seq_len))
+        return plan.meta
+
+    def _check_vocabulary(self, shard: Shard, source: Source) -> None:
+        token, (number, line) = shard.entry.meta["largest"]
+        file = shard.files[number]
+        if token >= self._vocab_size:
+            if file.format == "megatron":
+                where, remedy = f"{file.paths[1]}, document {line}", "The data was made with another tokenizer."
+            else:
+                where, remedy = describe_place(file, line), f"The tokenizer has {self._tokenizer_size:,} tokens."
+            raise UsageError(
+                f"{where}: the token {token:,} is outside the model's vocabulary of {self._vocab_size:,}. {remedy} "
+                f"Use a model and tokenizer that match the data, or set vocab_size to {token + 1} or more."
+            )
+        note = "The tokens are not this tokenizer's. Name theirs with --tokenizer, so that it is saved with the model."
+        if file.format == "megatron" and token >= self._tokenizer_size and note not in source.notes:
+            source.notes.append(note)
+
+
+def _notes(shards: list[Shard]) -> list[str]:
+    notes = [
+        f"Skipped {describe_place(shard.files[number], line)}: {problem}"
+        for shard in shards
+        for number, line, problem in shard.entry.meta["first_bad"]
+    ][:3]
+    if empty := [shard.files[number].name for shard in shards for number in shard.entry.meta["empty_files"]]:
+        notes.append(f"Nothing to train on in {abridged(empty)}.")
+    return notes
+
+
+def _check_enough(train: list[_Loaded], held: list[_Loaded], seq_len: int, min_samples: int) -> None:
+    total = sum(len(loaded.rows) for loaded in train)
+    for loaded in [*train, *held]:
+        if len(loaded.rows) and total >= min_samples:
+            continue
+        stats = loaded.stats
+        lines = [f"Too little data in {stats['name']}: {describe_source(stats, seq_len)}"]
+        lines += describe_losses(stats, seq_len)
+        if stats["dropped"] and not stats["samples"]:
+            lines.append("Raise --seq-len, so that the answers fit.")
+        elif stats["samples"]:
+            lines.append(
+                f"A step needs {counted(min_samples, 'sample')}, and there are {total:,} in all. "
+                f"Add data, or lower --global-batch-size or --seq-len{', or add --no-pack' * loaded.rows.has_chat}."
+            )
+        elif stats["tokens"]:
+            lines.append("Add data, or lower --seq-len.")
+        raise UsageError("\n".join(lines))
+
+
+def _source_fingerprint(loaded: _Loaded, share: Fraction) -> dict[str, Any]:
+    files: list[list[str]] = []
+    for shard in loaded.shards:
+        names = [file.name for file in shard.files]
+        if len(names) <= _NAMED_FILES:
+            files += map(list, zip(names, shard.contents, strict=True))
+        else:
+            files.append([f"the files from {names[0]} to {names[-1]}", digest_of(shard.contents)])
+    tokens = digest_of([shard.entry.meta["digest"] for shard in loaded.shards])
+    return {"name": loaded.stats["name"], "share": str(share), "tokens": tokens, "files": files}
+
+
+def _read_template(path: Path) -> str:
+    from jinja2 import TemplateSyntaxError
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    try:
+        template = path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise UsageError(f"--chat-template must name a Jinja file in UTF-8: {error}.") from None
+    if "messages" not in template:
+        raise UsageError(f"--chat-template {path} never mentions `messages`, so it is not a chat template.")
+    try:
+        render_jinja_template(conversations=[], chat_template=template)
+    except TemplateSyntaxError as error:
+        raise UsageError(f"--chat-template {path}, line {error.lineno}: {error.message}") from None
+    return template

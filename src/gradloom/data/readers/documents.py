@@ -1,0 +1,54 @@
+"""Any file of text or records, as documents."""
+
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+from gradloom.data.config import DataConfig
+from gradloom.data.limits import BadRecord
+from gradloom.data.readers.json_records import parse_json, read_json
+from gradloom.data.readers.streams import open_text, text_blocks
+from gradloom.data.readers.tables import read_csv, read_parquet
+from gradloom.data.records import Document, Fields, Text
+from gradloom.data.sources import DataFile
+
+
+def read_documents(raw: BinaryIO, file: DataFile, config: DataConfig) -> Iterator[tuple[int, Document | BadRecord]]:
+    """Each document with its line (in Parquet, its row). A text file comes in parts, with line 0."""
+    fields = Fields(config.text_field)
+    if file.format == "parquet":
+        yield from _documents(read_parquet(raw, file.name, fields), fields)
+        return
+    kind = _sniff(file, config) if file.format == "unknown" else file.format
+    with open_text(raw, file.name, config.data_encoding) as stream:
+        if kind in ("csv", "tsv"):
+            yield from _documents(read_csv(stream, file.name, fields, "," if kind == "csv" else "\t"), fields)
+        elif kind in ("json", "jsonl"):
+            yield from _documents(read_json(stream, file.name, lines_expected=kind == "jsonl"), fields)
+        else:
+            # In parts, so that an error in reading the file is still raised inside `open_text`.
+            blocks = text_blocks(stream, file.name)
+            previous = next(blocks, "")
+            for block in blocks:
+                yield 0, Text(previous, "", more=True)
+                previous = block
+            yield 0, Text(previous, "")
+
+
+def _documents(records: Iterator[tuple[int, Any]], fields: Fields) -> Iterator[tuple[int, Document | BadRecord]]:
+    for line, record in records:
+        document: Document | BadRecord
+        try:
+            document = record if isinstance(record, BadRecord) else fields.document(record)
+        except BadRecord as error:
+            document = error
+        yield line, document
+
+
+def _sniff(file: DataFile, config: DataConfig) -> str:
+    """A file without a known suffix is JSON Lines if its first line is an object, and otherwise text."""
+    with file.path.open("rb") as raw, open_text(raw, file.name, config.data_encoding) as stream:
+        first = stream.readline(1 << 24)
+    try:
+        return "jsonl" if isinstance(parse_json(first), dict) else "text"
+    except BadRecord:
+        return "text"

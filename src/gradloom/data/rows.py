@@ -1,0 +1,135 @@
+"""Samples of one length: windows cut from a stream of text, or conversations packed side by side."""
+
+from bisect import bisect_left, bisect_right, insort
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradloom.data.order import permute, shuffle_key
+
+Open = Callable[[Path, str], np.ndarray]
+"""Maps a file into memory as an array of a dtype."""
+
+_PACK_AMONG = 8192  # examples
+
+
+class Segment(NamedTuple):
+    """Tokens that attend to each other, and which of them are scored (None: all but the first)."""
+
+    tokens: np.ndarray
+    scored: np.ndarray | None
+
+
+@dataclass(frozen=True)
+class Windows:
+    """Tokens `start` to `stop` of a file, cut every `seq_len`. The last window may be short."""
+
+    path: Path
+    dtype: str
+    start: int
+    stop: int
+    seq_len: int
+
+    def __len__(self) -> int:
+        whole, rest = divmod(self.stop - self.start, self.seq_len)
+        return whole + (rest > 1)
+
+    def row(self, index: int, open_: Open) -> list[Segment]:
+        at = self.start + index * self.seq_len
+        return [Segment(open_(self.path, self.dtype)[at : min(at + self.seq_len, self.stop)], None)]
+
+
+@dataclass(frozen=True)
+class Packs:
+    """The rows that `plan_packs` wrote for one split."""
+
+    tokens: Path
+    plan: Path
+    split: str
+    dtype: str
+    count: int
+    seq_len: int
+
+    def __len__(self) -> int:
+        return self.count
+
+    def row(self, index: int, open_: Open) -> list[Segment]:
+        first, stop = open_(self.plan / f"{self.split}-rows.bin", "<i8")[index : index + 2]
+        members = open_(self.plan / f"{self.split}-members.bin", "<i8")[first:stop]
+        examples = open_(self.tokens / "index.bin", "<i8").reshape(-1, 3)[members]
+        tokens, mask = open_(self.tokens / "chat.bin", self.dtype), open_(self.tokens / "mask.bin", "u1")
+        cuts = [slice(start, start + min(length, self.seq_len)) for start, length, _ in examples.tolist()]
+        return [Segment(tokens[cut], mask[cut]) for cut in cuts]
+
+
+class Chain:
+    """Several runs of rows, numbered as one."""
+
+    def __init__(self, runs: Sequence[Windows | Packs]) -> None:
+        self.runs = [run for run in runs if len(run)]
+        self._starts = [0, *accumulate(len(run) for run in self.runs)]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    @property
+    def has_chat(self) -> bool:
+        return any(isinstance(run, Packs) for run in self.runs)
+
+    def row(self, index: int, open_: Open) -> list[Segment]:
+        at = bisect_right(self._starts, index) - 1
+        return self.runs[at].row(index - self._starts[at], open_)
+
+
+def held_out_count(total: int, fraction: float) -> int:
+    """At least one on each side, where there are two."""
+    return min(max(round(total * fraction), 1), total - 1) if fraction and total > 1 else 0
+
+
+def best_fit(lengths: Sequence[int], capacity: int) -> list[list[int]]:
+    """Best-fit decreasing: the positions in `lengths` that share each row."""
+    rows: list[list[int]] = []
+    free: list[tuple[int, int]] = []  # (room, row), sorted
+    for item in sorted(range(len(lengths)), key=lambda item: -lengths[item]):
+        at = bisect_left(free, (lengths[item], 0))
+        if at == len(free):
+            room, row = capacity, len(rows)
+            rows.append([])
+        else:
+            room, row = free.pop(at)
+        rows[row].append(item)
+        insort(free, (room - lengths[item], row))
+    return rows
+
+
+def plan_packs(folder: Path, tokens: Path, total: int, seq_len: int, pack: bool, fraction: float) -> dict[str, Any]:
+    """Assign an entry's chat examples to the rows of the splits "train" and "eval"."""
+    counts: Counter[str] = Counter()
+    for split in ("train", "eval"):
+        _append(folder / f"{split}-rows.bin", [0])
+    held = held_out_count(total, fraction)
+    for start in range(0, total, _PACK_AMONG):
+        stop = min(start + _PACK_AMONG, total)
+        index = np.fromfile(tokens / "index.bin", "<i8", 3 * (stop - start), offset=24 * start).reshape(-1, 3)
+        lengths, kept = np.minimum(index[:, 1], seq_len), index[:, 2] < seq_len
+        counts.update(dropped=int((~kept).sum()), truncated=int((kept & (index[:, 1] > seq_len)).sum()))
+        is_held = np.zeros(len(index), bool)
+        key = shuffle_key("held out", start)
+        is_held[[permute(i, len(index), key) for i in range(stop * held // total - start * held // total)]] = True
+        for split, chosen in (("train", np.flatnonzero(kept & ~is_held)), ("eval", np.flatnonzero(kept & is_held))):
+            rows = best_fit(lengths[chosen].tolist(), seq_len) if pack else [[i] for i in range(len(chosen))]
+            _append(folder / f"{split}-members.bin", start + chosen[[item for row in rows for item in row]])
+            _append(folder / f"{split}-rows.bin", counts[f"{split}_members"] + np.cumsum([len(row) for row in rows]))
+            counts.update({f"{split}_members": len(chosen), f"{split}_rows": len(rows)})
+            counts[f"{split}_filled"] += int(lengths[chosen].sum())
+    return dict(counts)
+
+
+def _append(path: Path, values: Any) -> None:
+    with path.open("ab") as file:
+        file.write(np.asarray(values, "<i8").tobytes())

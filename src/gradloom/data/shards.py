@@ -1,0 +1,147 @@
+"""Groups of files, each tokenised into one cache entry that is found again by content."""
+
+import hashlib
+import json
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from gradloom.core.errors import UsageError
+from gradloom.data.build import tokenise_files
+from gradloom.data.cache import Cache, Entry, digest_of
+from gradloom.data.config import DataConfig
+from gradloom.data.encode import Encoder
+from gradloom.data.megatron import IndexedDataset
+from gradloom.data.progress import Progress
+from gradloom.data.sources import DataFile, abridged
+
+# A large file has an entry to itself, so a killed run or one changed file costs only that file. Small ones share.
+_ALONE_BYTES = 16 << 20
+_SHARED_BYTES = 64 << 20
+_SETTLED_NS = 2_000_000_000  # A file this fresh could change again within its clock's tick.
+
+
+@dataclass(frozen=True)
+class Shard:
+    files: Sequence[DataFile]
+    contents: Sequence[str]
+    """A digest of each file."""
+    entry: Entry
+
+    @property
+    def text_path(self) -> Path:
+        first = self.files[0]
+        return first.paths[1].absolute() if first.format == "megatron" else self.entry.folder / "text.bin"
+
+
+class Shards:
+    def __init__(self, config: DataConfig, tokenizer: Any, progress: Progress) -> None:
+        self._config, self._progress = config, progress
+        self._encoder = Encoder(tokenizer)
+        self.cache = Cache(config.cache_dir, lambda: progress.say("Waiting for another process to prepare the data."))
+
+    @cached_property
+    def reading(self) -> dict[str, Any]:
+        """Everything but the files that decides the tokens."""
+        return {
+            "tokenizer": self._encoder.digest[:32],
+            "chat_template": digest_of(self._encoder.tokenizer.chat_template),
+            "text_field": self._config.text_field,
+            "data_encoding": self._config.data_encoding,
+        }
+
+    def load(self, files: Sequence[DataFile]) -> list[Shard]:
+        return [self._scan(g[0]) if g[0].format == "megatron" else self._tokenise(g) for g in _groups(files)]
+
+    def built_in(self) -> DataFile:
+        from pydoc_data.topics import topics
+
+        text = "".join(json.dumps(topic) + "\n" for topic in dict.fromkeys(topics[name] for name in sorted(topics)))
+
+        def write(folder: Path) -> dict[str, Any]:
+            (folder / "topics.jsonl").write_text(text, encoding="ascii")
+            return {}
+
+        return DataFile(self.cache.entry("help", text, write).folder / "topics.jsonl", "jsonl", "Python's help text")
+
+    def _tokenise(self, files: Sequence[DataFile]) -> Shard:
+        marks = _marks(files)
+        if _settled(files):
+            contents = self.cache.entry("digests", marks, lambda _: {"of": self._digests(files)}).meta["of"]
+        else:
+            contents = self._digests(files)
+
+        def build(folder: Path) -> dict[str, Any]:
+            with self._progress.task(f"Tokenising {_label(files)}", sum(file.size for file in files)) as update:
+                meta = tokenise_files(folder, files, self._encoder, self._config, update)
+            _check_unchanged(files, marks)
+            return meta
+
+        key = [contents, [file.format for file in files], self.reading, self._config.skip_bad_records]
+        return Shard(files, contents, self.cache.entry("tokens", key, build))
+
+    def _scan(self, file: DataFile) -> Shard:
+        marks = _marks([file])
+
+        def scan(_: Path | None = None) -> dict[str, Any]:
+            with self._progress.task(f"Checking {file.name}", file.size) as update:
+                meta = IndexedDataset(file.path).scan(update)
+            _check_unchanged([file], marks)
+            return meta
+
+        entry = self.cache.entry("megatron", marks, scan) if _settled([file]) else Entry(file.path.parent, scan())
+        return Shard([file], [entry.meta["digest"]], entry)
+
+    def _digests(self, files: Sequence[DataFile]) -> list[str]:
+        digests, done = [], 0
+        with self._progress.task(f"Reading {_label(files)}", sum(file.size for file in files)) as update:
+            for file in files:
+                digest = hashlib.sha256()
+                with file.path.open("rb") as raw:
+                    while block := raw.read(1 << 22):
+                        digest.update(block)
+                        update(done := done + len(block))
+                digests.append(digest.hexdigest()[:32])
+        return digests
+
+
+def _groups(files: Sequence[DataFile]) -> Iterator[list[DataFile]]:
+    small: list[DataFile] = []
+    size = 0
+    for file in files:
+        if file.format == "megatron" or file.size >= _ALONE_BYTES:
+            yield [file]
+            continue
+        small.append(file)
+        if (size := size + file.size) >= _SHARED_BYTES:
+            yield small
+            small, size = [], 0
+    if small:
+        yield small
+
+
+def _label(files: Sequence[DataFile]) -> str:
+    return abridged([file.name for file in files], 1)
+
+
+def _marks(files: Sequence[DataFile]) -> list[Any]:
+    """What the file system knows of each file. While it stays the same, so does the content."""
+    marks = []
+    for path in (path for file in files for path in file.paths):
+        path.open("rb").close()  # An unreadable file is reported here as that, not later as a fault of the cache.
+        stat = path.stat()
+        marks.append([str(path.absolute()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino])
+    return marks
+
+
+def _settled(files: Sequence[DataFile]) -> bool:
+    return all(abs(time.time_ns() - path.stat().st_ctime_ns) > _SETTLED_NS for file in files for path in file.paths)
+
+
+def _check_unchanged(files: Sequence[DataFile], marks: list[Any]) -> None:
+    for before, now in zip(marks, _marks(files), strict=True):
+        if before != now:
+            raise UsageError(f"{now[0]} changed while it was being read. Wait until it is written, and run again.")

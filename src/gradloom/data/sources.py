@@ -1,0 +1,181 @@
+"""From the words after --data to lists of files with weights."""
+
+import difflib
+import glob
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from fractions import Fraction
+from pathlib import Path
+
+from gradloom.core.errors import UsageError
+
+_FORMATS = {
+    **dict.fromkeys([".txt", ".text", ".md", ".rst"], "text"),
+    **dict.fromkeys([".jsonl", ".ndjson"], "jsonl"),
+    **dict.fromkeys([".parquet", ".pq"], "parquet"),
+    **dict.fromkeys([".bin", ".idx"], "megatron"),
+    ".json": "json",
+    ".csv": "csv",
+    ".tsv": "tsv",
+}
+_COMPRESSED = {".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz"}
+_NOT_DATA = re.compile(r"(readme|license|licence)(\.\w+)?|(dataset_infos?|dataset_dict|state)\.json", re.IGNORECASE)
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,2})?")
+FORMAT_NAMES = ".txt, .md, .jsonl, .json, .csv, .tsv, .parquet, or Megatron .bin and .idx"
+
+
+@dataclass(frozen=True)
+class DataFile:
+    path: Path
+    """For Megatron's pair, the .idx."""
+    format: str
+    """One of `_FORMATS`' values, or "unknown"."""
+    name: str
+    """What messages call it."""
+    named: bool = True
+    """The user gave this very file, not a folder or glob that holds it."""
+
+    @property
+    def paths(self) -> tuple[Path, ...]:
+        return (self.path, self.path.with_suffix(".bin")) if self.format == "megatron" else (self.path,)
+
+    @property
+    def size(self) -> int:
+        return sum(path.stat().st_size for path in self.paths)
+
+
+@dataclass
+class Source:
+    """Files that are shuffled together. Without weights, all the data is one source."""
+
+    name: str
+    weight: Fraction | None
+    files: list[DataFile]
+    notes: list[str] = field(default_factory=list)
+
+
+def find_sources(arguments: Sequence[str], flag: str, cache_dir: Path) -> list[Source]:
+    weighted = _split_weights(arguments, flag)
+    groups = [([path], weight) for path, weight in weighted if weight is not None]
+    sources = []
+    for paths, weight in groups or [([path for path, _ in weighted], None)]:
+        passed_over: list[Path] = []
+        files: dict[Path, DataFile] = {}
+        for path in paths:
+            for file in _expand(path, flag, passed_over, cache_dir.resolve()):
+                files.setdefault(file.path.resolve(), file)
+        source = Source(abridged(paths), weight, list(files.values()))
+        if passed_over:
+            source.notes.append(f"Not read, as their names are not those of data files: {abridged(passed_over)}.")
+        sources.append(source)
+    return sources
+
+
+def abridged(items: Sequence[object], limit: int = 3) -> str:
+    shown = ", ".join(str(item) for item in items[:limit])
+    return f"{shown} and {len(items) - limit:,} more" if len(items) > limit else shown
+
+
+def _split_weights(arguments: Sequence[str], flag: str) -> list[tuple[str, Fraction | None]]:
+    """Reads `a:0.7 b:0.3`, and Megatron's `0.7 a 0.3 b`. A name that exists is never taken apart."""
+    pairs: list[tuple[str, Fraction | None]] = []
+    if len(arguments) % 2 == 0 and all(_NUMBER.fullmatch(w) and not os.path.exists(w) for w in arguments[::2]):
+        pairs = [(path, Fraction(weight)) for weight, path in zip(arguments[::2], arguments[1::2], strict=True)]
+    else:
+        for argument in arguments:
+            path, _, number = argument.rpartition(":")
+            has_weight = path and _NUMBER.fullmatch(number) and not os.path.exists(argument)
+            pairs.append((path, Fraction(number)) if has_weight else (argument, None))
+    bare = [path for path, weight in pairs if weight is None]
+    if bare and len(bare) < len(pairs):
+        raise UsageError(f"{flag}: {abridged(bare)} has no weight, but others do. Give every PATH:WEIGHT, or none.")
+    for path, weight in pairs:
+        if weight is not None and weight <= 0:
+            raise UsageError(f"{flag}: the weight of {path} is {float(weight):g}. Weights must be above 0.")
+    return pairs
+
+
+def _expand(argument: str, flag: str, passed_over: list[Path], cache_dir: Path) -> list[DataFile]:
+    if not argument.strip():
+        raise UsageError(f"{flag} has an empty path. Name a file, a folder or a glob.")
+    text = os.path.expanduser(argument)
+    if os.path.isfile(text):
+        return [_data_file(Path(text), named=True)]
+    if os.path.isfile(text + ".idx") or os.path.isfile(text + ".bin"):
+        return [_data_file(Path(text + ".idx"), named=True)]
+    if os.path.exists(text) and not os.path.isdir(text):
+        raise UsageError(f"{flag}: {argument} is a pipe or a device. The data is read twice, so save it to a file.")
+    matches = [text] if os.path.isdir(text) else sorted(glob.glob(text, recursive=True))
+    if not matches:
+        raise UsageError(f"{flag}: {_not_found(argument, Path(text))}")
+    files = []
+    before = len(passed_over)
+    any_suffix = not Path(text).suffix or glob.has_magic(Path(text).suffix)
+    for match in map(Path, matches):
+        in_folder = match.is_dir()
+        for path in _walk(match, cache_dir) if in_folder else [match]:
+            # A glob that spells out its suffix, as *.py does, means just those files.
+            if (in_folder or any_suffix) and not _looks_like_data(path):
+                passed_over.append(path)
+            else:
+                files.append(_data_file(path, named=False))
+    if not files:
+        held = f" It has {abridged(passed_over[before:])}." if passed_over[before:] else ""
+        raise UsageError(
+            f"{flag}: {argument} has no data files ({FORMAT_NAMES}).{held} "
+            "To read other files as text, name them, or give a glob with their suffix, such as 'src/**/*.py'."
+        )
+    return files
+
+
+def _walk(folder: Path, cache_dir: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    real = folder.resolve()
+    if real in above or real == cache_dir:
+        return
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith((".", "~$")) or path.name in ("__MACOSX", "__pycache__"):
+            continue
+        if path.is_dir():
+            yield from _walk(path, cache_dir, above | {real})
+        else:
+            yield path
+
+
+def _format(path: Path) -> str:
+    if path.suffix.lower() in _COMPRESSED:
+        inner = _FORMATS.get(Path(path.stem).suffix.lower(), "unknown")
+        if inner in ("parquet", "megatron"):
+            raise UsageError(f"{path} is read in place, so it can't be compressed. Decompress it first.")
+        return inner
+    return _FORMATS.get(path.suffix.lower(), "unknown")
+
+
+def _looks_like_data(path: Path) -> bool:
+    if path.suffix == ".bin":
+        return path.with_suffix(".idx").exists()
+    return _format(path) != "unknown" and not _NOT_DATA.fullmatch(path.name)
+
+
+def _data_file(path: Path, named: bool) -> DataFile:
+    kind = _format(path)
+    if kind == "megatron":
+        path = path.with_suffix(".idx")
+    file = DataFile(path, kind, str(path), named)
+    for part in file.paths:
+        if not part.is_file():
+            reason = "A Megatron data set is a .bin and an .idx of the same name." if kind == "megatron" else ""
+            raise UsageError(f"{part} is missing or is not an ordinary file. {reason}".strip())
+    return file
+
+
+def _not_found(argument: str, path: Path) -> str:
+    if glob.has_magic(argument):
+        return f"no file matches {argument}."
+    if "://" in argument:
+        return f"{argument} is an address. Download the data, and name the files."
+    siblings = os.listdir(path.parent) if os.path.isdir(path.parent) else []
+    close = difflib.get_close_matches(path.name, siblings[:10_000], n=1)
+    hint = f" Did you mean {path.parent / close[0]}?" if close else ""
+    return f"{argument} does not exist.{hint}"
