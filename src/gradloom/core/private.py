@@ -43,7 +43,10 @@ def version(tensor: Tensor) -> int:
 
 
 def storage_id(tensor: Tensor) -> int:
-    return torch._C._storage_id(tensor)  # type: ignore[attr-defined]
+    try:
+        return torch._C._storage_id(tensor)  # type: ignore[attr-defined]
+    except RuntimeError:  # Sparse tensors have none.
+        return 0
 
 
 def storage_users(tensor: Tensor) -> int:
@@ -66,7 +69,7 @@ def own_parameter(module: nn.Module, name: str) -> Tensor | None:
 
 
 def guard_conversions(module: nn.Module, check: Callable[[Callable[[Tensor], Tensor]], None]) -> None:
-    """Show `check` the function that `.to()`, `.half()` and the like are about to apply, then apply it to buffers only."""
+    """Show `check` the function that `.to()` and the like are about to apply, then apply it to buffers only."""
 
     def apply(fn: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
         check(fn)
@@ -198,3 +201,15 @@ def fsdp_groups(module: Any) -> list[tuple[float | None, torch.dtype | None]]:
 def registered_children(module: nn.Module) -> list[tuple[str, nn.Module]]:
     """Like `named_children`, but a child that is registered twice comes under both names."""
     return [(name, child) for name, child in module._modules.items() if child is not None]
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Whether torch.compile traces this module's call: as a wrapper, in place, or through its forward."""
+    forward = vars(module).get("forward")
+    wrapped = hasattr(forward, "_torchdynamo_orig_callable") and not getattr(forward, "_torchdynamo_disable", False)
+    return wrapped or "_orig_mod" in module._modules or module._compiled_call_impl is not None
+
+
+def in_function_forward() -> bool:
+    """Whether gradients are off only because the forward of a custom autograd function is running."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()

@@ -1,0 +1,38 @@
+"""Where the Triton kernels can run, and what their launchers share. Importing this does not import Triton."""
+
+import contextlib
+import importlib
+import importlib.util
+from types import ModuleType
+
+import torch
+
+from gradloom.core.errors import UsageError
+
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+"""The kernels compute in fp32, so fp64 tensors take PyTorch's path."""
+
+
+def device_code() -> ModuleType:
+    return importlib.import_module("gradloom.kernels.device_code")
+
+
+def require(device: torch.device) -> None:
+    """Raise unless the kernels can run on `device`: a GPU, or a CPU under Triton's own interpreter."""
+    if importlib.util.find_spec("triton") is None:
+        raise UsageError("kernels=True needs Triton, which is not installed. Install triton, or leave kernels off.")
+    if device.type != "cuda" and not device_code().INTERPRETED:
+        raise UsageError(f"kernels=True needs a CUDA device, but the model is on {device}. Leave kernels off.")
+
+
+def on(device: torch.device) -> contextlib.AbstractContextManager:
+    """Triton launches on the current device, whichever its arguments are on."""
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
+def power_of_two(size: int) -> int:
+    return 1 << max(size - 1, 0).bit_length()
+
+
+def warps(block: int) -> int:
+    return min(max(block // 512, 1), 16)

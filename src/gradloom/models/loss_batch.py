@@ -1,0 +1,83 @@
+"""Which positions of a batch are scored, and against which tokens. Reads no device values."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from gradloom.core.errors import UsageError
+
+IGNORED = -100
+_REFUSED = ("shift_labels", "num_items_in_batch", "logits_to_keep")
+
+
+def ahead(values: Tensor, steps: int, fill: int) -> Tensor:
+    """`values[:, t + steps]` at position t, and `fill` past the end."""
+    return F.pad(values[:, steps:], (0, min(steps, values.shape[1])), value=fill)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tokens:
+    """A checked batch. All tensors are [batch, sequence]."""
+
+    input_ids: Tensor
+    labels: Tensor
+    """Unshifted. The first token of each packed document is ignored."""
+    follows: Tensor | None
+    """Whether a token continues the one before it: both real, and in one document. None if all do."""
+    inputs: dict[str, Any]
+    """The model's other keyword arguments."""
+
+    @classmethod
+    def read(cls, batch: Mapping[str, Any]) -> "Tokens":
+        _check(batch)
+        inputs = {key: value for key, value in batch.items() if value is not None}
+        input_ids, labels = inputs.pop("input_ids"), inputs.pop("labels", None)
+        mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
+        follows = None if positions is None else (positions != 0).expand_as(input_ids)
+        scored = follows
+        if mask is not None and mask.ndim == 2:
+            real = mask != 0
+            both_real = real & real.roll(1, dims=1)
+            follows = both_real if follows is None else follows & both_real
+            scored = follows if labels is None else scored
+            # A router's loss divides by the number of real tokens, so show it a batch of pure padding unmasked.
+            inputs["attention_mask"] = mask.masked_fill(~real.any(), 1)
+        labels = (input_ids if labels is None else labels).long()
+        if scored is not None:
+            labels = labels.masked_fill(~scored, IGNORED)
+        return cls(input_ids=input_ids, labels=labels, follows=follows, inputs=inputs)
+
+    def reaches(self, steps: int) -> Tensor:
+        """Whether positions t to t + steps are one unbroken run of a document's tokens."""
+        follows = torch.ones_like(self.labels, dtype=torch.bool) if self.follows is None else self.follows
+        return torch.stack([ahead(follows, step, False) for step in range(1, steps + 1)]).all(dim=0)
+
+
+def _check(batch: Mapping[str, Any]) -> None:
+    if not isinstance(batch, Mapping) or batch.get("input_ids") is None:
+        found = f"the keys {list(batch)}" if isinstance(batch, Mapping) else f"a {type(batch).__name__}"
+        raise UsageError(f"causal_lm_loss needs a mapping with 'input_ids' as its batch, but got {found}.")
+    for key in _REFUSED:
+        if batch.get(key) is not None:
+            raise UsageError(f"causal_lm_loss shifts and counts the labels itself. Remove {key!r} from the batch.")
+    for key in ("input_ids", "labels", "attention_mask", "position_ids"):
+        value = batch.get(key)
+        if value is None:
+            continue
+        if not isinstance(value, Tensor):
+            raise UsageError(f"batch[{key!r}] is a {type(value).__name__}. Make it a tensor.")
+        if key != "attention_mask" and (value.is_floating_point() or value.dtype == torch.bool):
+            raise UsageError(f"batch[{key!r}] has dtype {value.dtype}. Make it an integer tensor.")
+        shape = batch["input_ids"].shape
+        if len(shape) != 2 or 0 in shape:
+            raise UsageError(f"batch['input_ids'] has shape {tuple(shape)}. It must be [batch, sequence], not empty.")
+        broadcast = key == "position_ids" and value.shape == (1, shape[1])
+        if value.shape != shape and not broadcast and not (key == "attention_mask" and value.ndim == 4):
+            raise UsageError(
+                f"batch[{key!r}] has shape {tuple(value.shape)}, but 'input_ids' has {tuple(shape)}. Make them equal"
+                + (": labels are not shifted." if key == "labels" else ".")
+            )

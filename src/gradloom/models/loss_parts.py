@@ -1,0 +1,81 @@
+"""Finding the parts of a language model, and telling a user's changes to them from gradloom's own."""
+
+import functools
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+
+from gradloom.core import private
+
+
+def language_model(model: nn.Module) -> nn.Module:
+    """The transformers model inside any wrappers (peft, `torch.compile`, DDP), else `model` itself."""
+    return next((module for module in model.modules() if hasattr(type(module), "get_output_embeddings")), model)
+
+
+def output_head(lm: nn.Module) -> nn.Module | None:
+    head = lm.get_output_embeddings() if hasattr(lm, "get_output_embeddings") else None  # type: ignore[operator]
+    head = getattr(lm, "lm_head", None) if head is None else head
+    return head if isinstance(head, nn.Module) else None
+
+
+def calls_loss_function(lm: nn.Module) -> bool:
+    """Whether the model's forward hands its logits and unshifted labels to transformers' `loss_function`."""
+    if not isinstance(getattr(type(lm), "loss_function", None), property):
+        return False
+    forwards = [inspect.unwrap(vars(cls)["forward"]) for cls in type(lm).__mro__ if "forward" in vars(cls)]
+    return "labels" in inspect.signature(forwards[0]).parameters and any(
+        "loss_function" in forward.__code__.co_names for forward in forwards if inspect.isfunction(forward)
+    )
+
+
+def is_ours(function: Any) -> bool:
+    """Whether a hook, or a forward set on an instance, is gradloom's own code."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    function = getattr(function, "__func__", function)
+    # `__module__` won't do for a function, since functools.wraps copies it.
+    module = function.__globals__.get("__name__", "") if inspect.isfunction(function) else type(function).__module__
+    return module.startswith("gradloom.")
+
+
+def is_plain_linear(head: nn.Module) -> bool:
+    """Whether calling `head.forward` is certain to compute `x @ weight.T + bias`."""
+    if not isinstance(head, nn.Linear) or not (type(head).forward is nn.Linear.forward or is_ours(type(head).forward)):
+        return False
+    if "forward" in vars(head) and not is_ours(head.forward):
+        return False
+    return all(type(param) is nn.Parameter for param in (head.weight, head.bias) if param is not None)
+
+
+def is_watched(model: nn.Module, head: nn.Module) -> bool:
+    """Whether anyone but gradloom has a hook that would see the head's output or its gradient."""
+    return not all(is_ours(hook) for module in _lineage(model, head) for hook in private.output_hooks(module))
+
+
+def is_traced(model: nn.Module, part: nn.Module) -> bool:
+    """Whether `part` runs under torch.compile, which does not notice hooks and attributes that come and go."""
+    return any(map(private.is_compiled, _lineage(model, part)))
+
+
+def _lineage(model: nn.Module, part: nn.Module) -> list[nn.Module]:
+    path = next((name for name, module in model.named_modules() if module is part), "").split(".")
+    return [model.get_submodule(".".join(path[:depth])) for depth in range(len(path) + 1)]
+
+
+@contextmanager
+def overridden(target: object, name: str, value: Any) -> Iterator[None]:
+    """Set an instance's attribute for a while, and leave no trace."""
+    state, missing = vars(target), object()
+    before = state.get(name, missing)
+    state[name] = value
+    try:
+        yield
+    finally:
+        if before is missing:
+            del state[name]
+        else:
+            state[name] = before

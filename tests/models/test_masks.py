@@ -1,0 +1,93 @@
+"""Padding, packed documents and windows, for each decoder whose masks gradloom builds."""
+
+import pytest
+import torch
+
+from gradloom import UsageError, causal_lm_loss
+from gradloom.models.loss_masks import DECODERS, known_decoder
+from gradloom.models.mtp import add_mtp
+from tests.models.test_loss import rows_of_logits
+from tests.models.tiny import assert_same, loss_by_document, own_loss, packed, padded, text, tiny
+
+KINDS = """
+apertus arcee cohere cohere2 deepseek_v3 exaone4 gemma gemma2 gemma3_text glm glm4 gpt2 gpt_bigcode gpt_neox gpt_oss
+granite granitemoe helium llama ministral ministral3 mistral mixtral nemotron olmo olmo2 olmo3 olmoe phi phi3 phimoe
+qwen2 qwen2_moe qwen3 qwen3_moe smollm3 stablelm starcoder2
+""".split()  # noqa: SIM905
+
+
+def windowed(kind, attention=None):
+    """Every config gets the window's keys: a decoder that ignores them must be treated so."""
+    layer_types = ["sliding_attention", "full_attention"]
+    return tiny(kind, attention=attention, sliding_window=3, use_sliding_window=True, layer_types=layer_types)
+
+
+def packed_and_padded():
+    mask = torch.ones(2, 9, dtype=torch.long)
+    mask[1, 7:] = 0
+    batch = packed()
+    return {**batch, "attention_mask": mask, "labels": batch["labels"].masked_fill(mask == 0, -100)}
+
+
+def test_every_listed_decoder_is_tested():
+    from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
+
+    assert sorted(MODEL_MAPPING_NAMES[kind] for kind in KINDS) == sorted(DECODERS)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_listed_decoder(kind):
+    model = windowed(kind).eval()  # PhiMoE samples its experts in training
+    assert known_decoder(model) is model.base_model
+    assert_same(model, causal_lm_loss, loss_by_document, text(), text(length=3), packed_and_padded())
+    assert rows_of_logits(model, text()) == 4
+
+    add_mtp(model)
+    _, _, together = causal_lm_loss(model, packed())
+    pieces = [(0, slice(0, 5)), (0, slice(6, 9)), (1, slice(0, 2)), (1, slice(2, 9))]
+    apart = [{key: packed()[key][row, None, span] for key in ("input_ids", "labels")} for row, span in pieces]
+    expected = sum(causal_lm_loss(model, batch)[2]["mtp_1_loss"][0] for batch in apart)
+    torch.testing.assert_close(together["mtp_1_loss"][0], expected)
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "mistral"])
+def test_padding_and_packing(kind, attention):
+    assert_same(windowed(kind, attention), causal_lm_loss, loss_by_document, text(), padded(), packed())
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_given_labels_are_scored_as_the_model_scores_them(attention):
+    assert_same(tiny(attention=attention), causal_lm_loss, own_loss, {**padded(), "labels": text(3)["input_ids"]})
+
+
+@pytest.mark.parametrize("capturing", [False, True])
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "qwen3", "mistral"])
+def test_a_plain_batch_gets_no_mask_even_in_a_graph_capture(kind, capturing, monkeypatch):
+    model, masks, attend = tiny(kind, sliding_window=9), [], torch.nn.functional.scaled_dot_product_attention
+
+    def spy(*args, attn_mask=None, is_causal=False, **kwargs):
+        masks.append((attn_mask, is_causal))
+        return attend(*args, attn_mask=attn_mask, is_causal=is_causal, **kwargs)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", spy)
+    monkeypatch.setattr("transformers.utils.import_utils.is_cuda_stream_capturing", lambda: capturing)
+    causal_lm_loss(model, text())
+    assert masks == [(None, True)] * 2
+
+
+def test_a_mask_of_four_dimensions_is_the_callers_own():
+    mask = torch.ones(2, 1, 9, 9, dtype=torch.bool).tril().triu(-2)
+    assert_same(tiny(), causal_lm_loss, own_loss, {**text(), "attention_mask": mask})
+
+
+def test_an_unlisted_model_works_but_refuses_packed_documents():
+    model = tiny("opt", ffn_dim=24, word_embed_proj_dim=16, dropout=0.0)
+    assert_same(model, causal_lm_loss, own_loss, {**text(), "position_ids": torch.arange(9)[None]})
+    with pytest.raises(UsageError, match="how OPTForCausalLM mixes positions"):
+        causal_lm_loss(model, packed())
+
+
+def test_a_model_whose_own_loss_does_not_shift():
+    sizes = {"d_model": 16, "decoder_layers": 1, "decoder_attention_heads": 2, "decoder_ffn_dim": 8, "dropout": 0.0}
+    assert_same(tiny("bart", **sizes), causal_lm_loss, loss_by_document, text())
