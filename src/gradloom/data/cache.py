@@ -19,7 +19,9 @@ from filelock import FileLock, Timeout
 from gradloom.core.errors import UsageError
 
 VERSION = 1  # Raise it when the files, or the tokens that some input gives, change.
-_META = "entry.json"
+_META = "entry"
+# Backup programs pass over a folder that has this tag, and so does --data.
+_TAG = "Signature: 8a477f597d28d172789f06886806bc55\n"
 
 
 def digest_of(value: Any) -> str:
@@ -45,6 +47,8 @@ class Cache:
             return found
         try:
             self.root.mkdir(parents=True, exist_ok=True)
+            if not (tag := self.root / "CACHEDIR.TAG").exists():
+                tag.write_text(_TAG)
             lock = FileLock(f"{folder}.lock")
             try:
                 lock.acquire(timeout=1)

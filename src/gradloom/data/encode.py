@@ -59,6 +59,7 @@ class Encoder:
         rules = json.loads(self._backend_json)
         rules.update(truncation=None, padding=None, post_processor=None)  # A post-processor would trim offsets.
         backend = Tokenizer.from_str(json.dumps(rules))
+        backend.model = self.tokenizer.backend_tokenizer.model  # JSON rounds Unigram scores, which break ties.
         backend.encode_special_tokens = self._splits_special
         return backend
 

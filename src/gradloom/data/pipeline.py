@@ -95,13 +95,13 @@ class _Loader:
         self.shards = Shards(config, tokenizer, progress)
 
     def find(self) -> tuple[list[Source], list[Source]]:
-        config, root = self._config, self.shards.cache.root
+        config = self._config
         if config.data:
-            sources = find_sources(config.data, "--data", root)
+            sources = find_sources(config.data, "--data")
         else:
             file = self.shards.built_in()
             sources = [Source(file.name, None, [file])]
-        eval_sources = find_sources(config.eval_data, "--eval-data", root) if config.eval_data else []
+        eval_sources = find_sources(config.eval_data, "--eval-data") if config.eval_data else []
         if any(source.weight is not None for source in eval_sources):
             raise UsageError("--eval-data takes no weights: all of it is scored, once. Remove them.")
         held = {file.path.resolve() for source in eval_sources for file in source.files}

@@ -56,7 +56,7 @@ class Source:
     notes: list[str] = field(default_factory=list)
 
 
-def find_sources(arguments: Sequence[str], flag: str, cache_dir: Path) -> list[Source]:
+def find_sources(arguments: Sequence[str], flag: str) -> list[Source]:
     weighted = _split_weights(arguments, flag)
     groups = [([path], weight) for path, weight in weighted if weight is not None]
     sources = []
@@ -64,7 +64,7 @@ def find_sources(arguments: Sequence[str], flag: str, cache_dir: Path) -> list[S
         passed_over: list[Path] = []
         files: dict[Path, DataFile] = {}
         for path in paths:
-            for file in _expand(path, flag, passed_over, cache_dir.resolve()):
+            for file in _expand(path, flag, passed_over):
                 files.setdefault(file.path.resolve(), file)
         source = Source(abridged(paths), weight, list(files.values()))
         if passed_over:
@@ -97,7 +97,7 @@ def _split_weights(arguments: Sequence[str], flag: str) -> list[tuple[str, Fract
     return pairs
 
 
-def _expand(argument: str, flag: str, passed_over: list[Path], cache_dir: Path) -> list[DataFile]:
+def _expand(argument: str, flag: str, passed_over: list[Path]) -> list[DataFile]:
     if not argument.strip():
         raise UsageError(f"{flag} has an empty path. Name a file, a folder or a glob.")
     text = os.path.expanduser(argument)
@@ -115,7 +115,7 @@ def _expand(argument: str, flag: str, passed_over: list[Path], cache_dir: Path) 
     any_suffix = not Path(text).suffix or glob.has_magic(Path(text).suffix)
     for match in map(Path, matches):
         in_folder = match.is_dir()
-        for path in _walk(match, cache_dir) if in_folder else [match]:
+        for path in _walk(match) if in_folder else [match]:
             # A glob that spells out its suffix, as *.py does, means just those files.
             if (in_folder or any_suffix) and not _looks_like_data(path):
                 passed_over.append(path)
@@ -130,15 +130,15 @@ def _expand(argument: str, flag: str, passed_over: list[Path], cache_dir: Path) 
     return files
 
 
-def _walk(folder: Path, cache_dir: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+def _walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
     real = folder.resolve()
-    if real in above or real == cache_dir:
+    if real in above or (folder / "CACHEDIR.TAG").exists():
         return
     for path in sorted(folder.iterdir()):
         if path.name.startswith((".", "~$")) or path.name in ("__MACOSX", "__pycache__"):
             continue
         if path.is_dir():
-            yield from _walk(path, cache_dir, above | {real})
+            yield from _walk(path, above | {real})
         else:
             yield path
 
