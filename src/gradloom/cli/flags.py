@@ -30,7 +30,7 @@ def parse_config(cls: type[T], argv: Sequence[str], *, prog: str, leave_out: Seq
     """
     groups = [base for base in cls.__mro__ if is_dataclass(base) and base.__bases__ == (object,)]
     groups = [FileOptions, *(group for group in groups if group not in leave_out)]
-    page = make_dataclass("Flags", [(_title(group), group) for group in groups])
+    page = make_dataclass("Flags", [(_title(group), _unchecked(group)) for group in groups])
     args = _complete(list(argv))
     parsed: Any = tyro.cli(
         page, args=args, prog=prog, description=" ".join((cls.__doc__ or "").split()), config=_MARKERS
@@ -48,6 +48,14 @@ def parse_config(cls: type[T], argv: Sequence[str], *, prog: str, leave_out: Seq
     if given.keys() & {"steps", "epochs"}:
         settings = {key: value for key, value in settings.items() if key not in ("steps", "epochs")}
     return cls(**settings | given)
+
+
+def _unchecked(group: type) -> type:
+    """The flags alone may be invalid: --sequence-parallel needs the `tp` that the file sets."""
+    summary = (group.__doc__ or "").split("\n")[0]
+    return dataclass(frozen=True, kw_only=True)(
+        type(group.__name__, (group,), {"__doc__": summary, "__post_init__": lambda self: None})
+    )
 
 
 def _title(group: type) -> str:

@@ -4,6 +4,7 @@ import copy
 import json
 import logging
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -46,8 +47,8 @@ def find_model(name: str) -> ModelSource:
 
 
 def _looks_like_a_path(name: str) -> bool:
-    local_parent = "/" in name and os.path.isdir(name.split("/")[0]) and name.endswith("/model")
-    return name.startswith((".", "/", "~")) or name.endswith((".json", "/")) or name.count("/") > 1 or local_parent
+    run_folder = name.endswith("/model") and os.path.isdir(name.removesuffix("/model"))
+    return name.startswith((".", "/", "~")) or name.endswith((".json", "/")) or name.count("/") > 1 or run_folder
 
 
 def _from_folder(name: str, folder: Path) -> ModelSource:
@@ -178,6 +179,12 @@ def load_tokenizer(name: str) -> Any:
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise UsageError(f"{name} holds no tokenizer. {remedy}")
     return tokenizer
+
+
+def position_limit(source: ModelSource) -> int:
+    """The longest sequence that the model takes."""
+    limit = getattr(source.config.get_text_config(), "max_position_embeddings", None)
+    return limit if limit and limit > 0 else sys.maxsize
 
 
 def model_config(source: ModelSource, *, dropout: bool = True) -> Any:

@@ -64,8 +64,7 @@ class OptimizerOptions:
     """AdamW and its learning-rate schedule."""
 
     lr: float | None = None
-    """The peak rate. Default: 2e-5 for trained weights, 3e-4 for random weights or LoRA, 3e-3 for the built-in
-    model."""
+    """The peak rate. Default: 2e-5 for trained weights, 3e-4 for random ones or LoRA, 3e-3 for the built-in model."""
     schedule: Literal["cosine", "constant", "wsd"] = "cosine"
     """What follows the warm-up. wsd holds the peak rate, then falls in a straight line."""
     warmup_steps: int | None = None
@@ -93,8 +92,7 @@ class EngineOptions:
     """The ranks, and how each computes."""
 
     nproc: int | None = None
-    """Local ranks to start. Default: one for each GPU, or 2 on a CPU, rounded up to fit the layout. Under torchrun,
-    torchrun starts the ranks."""
+    """Local ranks to start, unless under torchrun. Default: one a GPU, or 2 on a CPU, rounded up to fit the layout."""
     device: Literal["cpu", "cuda"] | None = None
     """Default: cuda if there is a GPU."""
     dtype: Literal["fp32", "bf16"] | None = None
@@ -152,8 +150,7 @@ class OutputOptions:
     keep_checkpoints: int = 2
     """How many of the newest checkpoints to keep; 0 keeps all."""
     eval_interval: int | None = None
-    """Steps between evaluations on held-out data; 0 for only before and after. Default: a tenth of the run, at
-    least 10."""
+    """Steps between held-out evaluations; 0 for only before and after. Default: a tenth of the run, at least 10."""
     eval_samples: int | None = None
     """Evaluate on at most this many held-out samples. Default: all."""
     log_interval: int | None = None
@@ -177,8 +174,7 @@ class OutputOptions:
     profile: bool = False
     """Write each rank's trace of three early steps to profile/ in the run's folder."""
     sample_tokens: int | None = None
-    """The length of the text sample at the end; 0 for none. Default: 200 for the built-in model, 32 for others, and
-    none for sharded weights of over 2 billion parameters."""
+    """The length of the closing text sample. Default: a line or two; 0 for over 2 billion sharded parameters."""
 
 
 _AT_LEAST = {

@@ -82,6 +82,8 @@ class Display:
         if due or step in (1, self._steps):
             self._last_line = now
             self.say(f"step {step:>{len(str(self._steps))}}/{self._steps}  {describe(record)}")
+        if step == self._steps:
+            self.stop()
 
     def stop(self) -> None:
         if self._progress is not None:

@@ -11,7 +11,7 @@ import torch
 from gradloom.core.errors import UsageError
 from gradloom.data import byte_tokenizer, prepare
 from gradloom.data.config import DataConfig
-from gradloom.models.loading import ModelSource, find_model, load_tokenizer, quiet_transformers
+from gradloom.models.loading import ModelSource, find_model, load_tokenizer, position_limit, quiet_transformers
 from gradloom.train.build import assemble_model
 from gradloom.train.config import TrainConfig
 from gradloom.train.launch import under_torchrun
@@ -151,8 +151,7 @@ def _resolve_for_model(config: Any, source: ModelSource, world_size: int) -> Any
             "An adapter is of no use without its base model, and this one has random weights. "
             "Give --model trained weights, or add --lora-merge."
         )
-    limit = getattr(source.config.get_text_config(), "max_position_embeddings", None)
-    limit = limit if limit and limit > 0 else math.inf
+    limit = position_limit(source)
     built_in = config.model is None
     config = _fill(
         config,
@@ -177,7 +176,8 @@ def _resolve_length(config: Any, samples_per_epoch: int, parameters: int) -> Any
         steps = math.ceil((config.epochs or 1) * samples_per_epoch / config.global_batch_size - 1e-9)
         config = replace(config, steps=_DEMO_STEPS if demo else max(1, steps), epochs=None)
     sharded = config.zero == 3 or config.weight_shards > 1
-    sample = 200 if config.model is None else 0 if sharded and parameters > _LARGEST_GATHERED_FOR_SAMPLE else 32
+    too_large = sharded and parameters > _LARGEST_GATHERED_FOR_SAMPLE
+    sample = 0 if too_large else min(112 if config.model is None else 32, config.seq_len)
     config = _fill(config, warmup_steps=min(2000, config.steps // 20), sample_tokens=sample)
     if config.eval_data or config.eval_fraction:
         config = _fill(config, eval_interval=max(10, config.steps // 10))

@@ -1,6 +1,7 @@
 """Starts ranks and watches them. Imports torch late, so that the fork server can be importing it meanwhile."""
 
 import contextlib
+import math
 import multiprocessing
 import os
 import signal
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
     from gradloom.train.job import Job
 
 _LOOPBACK = "127.0.0.1"
-_GRACE_SECONDS = 3.0
+_GRACE_SECONDS = 10.0
 """How long the other ranks get to say what they were waiting for, once one has failed."""
 
 
@@ -131,8 +132,8 @@ class _Ranks:
     def result(self, stop: StopRequest) -> Any:
         results: dict[int, Any] = {}
         failures: list[_Failure] = []
-        deadline = None
-        while self.running and (deadline is None or time.monotonic() < deadline):
+        deadline = math.inf
+        while self.running and time.monotonic() < deadline:
             for reader in wait(list(self.running), timeout=0.2):
                 rank = self.running[reader]
                 try:
@@ -147,8 +148,9 @@ class _Ranks:
                     results[rank] = message
                     continue
                 failures.append(message)
-                explained = message.error is not None and not message.is_echo
-                deadline = 0.0 if explained else deadline or time.monotonic() + _GRACE_SECONDS
+                # An echo can overtake its cause, but not by much.
+                grace = _GRACE_SECONDS if message.error is None else 1.0 if message.is_echo else 0.0
+                deadline = min(deadline, time.monotonic() + grace)
         if failures:
             raise self._cause(failures, stop)
         return results[0]

@@ -74,7 +74,6 @@ class Loop:
         if self.saved_step != position.step and (stopped_by or config.save_interval != 0):
             self.save(last=True)
         self.finish_saving()
-        self.report.close()
         return stopped_by
 
     def step(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -156,14 +155,16 @@ class Loop:
         """Signals, clocks and readings reach the ranks at different steps, and all must act at the same one."""
         by_clock = self.config.save_interval is None and time.monotonic() - self.saved_at > _SECONDS_BETWEEN_SAVES
         still_saving = self.saving is not None and not self.saving.done()
-        votes = torch.tensor([stop.signal, self.diverged is not None, by_clock, still_saving], dtype=torch.int64)
-        self.engine.mesh.host.all_reduce(votes, f"the end of step {self.position.step}", op="max").wait()
-        number, diverged, by_clock, still_saving = votes.tolist()
+        number, diverged, by_clock, still_saving = self.engine.mesh.host.combine(
+            (stop.signal, self.diverged is not None, by_clock, still_saving),
+            lambda ours, theirs: tuple(map(max, ours, theirs)),
+            f"the end of step {self.position.step}",
+        )
         if diverged:
             self.settle()
         if not still_saving:
             self.finish_saving()
-        self.save_wanted |= bool(by_clock) or is_due(self.position.step, self.config.save_interval)
+        self.save_wanted |= by_clock or is_due(self.position.step, self.config.save_interval)
         return number
 
     def settle(self) -> None:

@@ -14,7 +14,8 @@ import torch.distributed as dist
 
 from gradloom.core.config import Layout
 from gradloom.core.errors import UsageError
-from gradloom.models.loading import first_line, quiet_transformers
+from gradloom.data import fingerprint_changes
+from gradloom.models.loading import first_line, position_limit, quiet_transformers
 from gradloom.train.build import DTYPES, adamw_options, build_engine, parameter_groups
 from gradloom.train.config import flag
 from gradloom.train.folder import RunFolder
@@ -88,15 +89,16 @@ def _check_ranks_agree(job: Job, identity: dict[str, Any], folder: RunFolder) ->
     """Under torchrun each rank has read the flags and files for itself, and nodes may hold different ones."""
     mine = {flag(f.name): getattr(job.config, f.name) for f in fields(job.config) if f.name not in _MAY_DIFFER_BY_NODE}
     mine["the model"] = _digest([identity["model"], identity["weights"]])
-    mine["the data"] = _digest([job.data.samples_per_epoch, job.data.eval_samples, _first_sample(job)])
-    first = [mine]
+    mine["held-out samples"] = job.data.eval_samples
+    first = [mine, identity["data"]]
     dist.broadcast_object_list(first)
-    for name, value in first[0].items():
-        if mine.get(name) != value:
-            raise UsageError(
-                f"Rank {dist.get_rank()} and rank 0 differ in {name} ({mine.get(name)} and {value}). "
-                "Give every node the same command and the same files."
-            )
+    found = fingerprint_changes(first[1], identity["data"])
+    found += [f"{name}: {mine.get(name)}, not {value}." for name, value in first[0].items() if mine.get(name) != value]
+    if found:
+        raise UsageError(
+            f"Rank {dist.get_rank()} differs from rank 0. {' '.join(found)} "
+            "Give every node the same command and the same files."
+        )
     deadline = time.monotonic() + min(job.config.timeout, 60)
     # A network file system may take a while to show a new file; listing the folder hurries it.
     while not (folder.path.is_dir() and folder.lock_file.name in os.listdir(folder.path)):
@@ -106,10 +108,6 @@ def _check_ranks_agree(job: Job, identity: dict[str, Any], folder: RunFolder) ->
                 "--out must be on a file system that all nodes share."
             )
         time.sleep(0.2)
-
-
-def _first_sample(job: Job) -> list[int]:
-    return job.data.batch([0])["input_ids"].tolist()
 
 
 def _digest(value: Any) -> str:
@@ -136,13 +134,8 @@ def _write_model(job: Job, engine: Any, folder: RunFolder, report: Silence) -> N
 
 def _sample(job: Job, engine: Any) -> str:
     """Collective. All ranks draw the same tokens, since tensor-parallel ones must feed the model the same."""
-    room = min(job.config.sample_tokens, job.config.seq_len - 1)
     prompt = job.data.sample_prompt()
-    limit = getattr(job.source.config.get_text_config(), "max_position_embeddings", None) or 0
-    if limit > 0:
-        prompt = prompt[-(limit - room) :]
-    if not job.data.chat:
-        room = min(room, max(1, job.config.seq_len - len(prompt))) if job.source.weights is None else room
+    room = min(job.config.sample_tokens, position_limit(job.source) - len(prompt))
     ids = torch.tensor([prompt], device=engine.device)
     torch.manual_seed(job.config.seed)
     engine.model.eval()
