@@ -213,3 +213,42 @@ def is_compiled(module: nn.Module) -> bool:
 def in_function_forward() -> bool:
     """Whether gradients are off only because the forward of a custom autograd function is running."""
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+COMPILER_WRAPPERS = ("torch._compile", "torch._dynamo.eval_frame")
+"""The modules whose wrappers only say whether the function inside them is compiled."""
+
+
+def autograd_clock() -> int:
+    """Goes up with each autograd node that this thread makes."""
+    return torch.autograd._get_sequence_nr()
+
+
+def node_time(node: Any) -> int:
+    """The `autograd_clock` at which a node was made."""
+    return node._sequence_nr()
+
+
+def node_function(node: Any) -> type | None:
+    """The custom autograd function that made a node."""
+    return getattr(node, "_forward_cls", None)
+
+
+def node_dims(node: Any) -> tuple[list[int], tuple[int, ...], tuple[int, ...]]:
+    """The dimensions along which a node's op acted, and the shapes of its input (if kept, else output) and output."""
+    dims: list[int] = []
+    for name in ("_saved_dim", "_saved_dims", "_saved_dim0", "_saved_dim1"):
+        saved = getattr(node, name, None)
+        dims += [saved] if isinstance(saved, int) else saved or []
+    output = tuple(node._input_metadata[0].shape)
+    shape = tuple(getattr(node, "_saved_self_sym_sizes", output))
+    # Negative dimensions come back as unsigned 64-bit numbers.
+    return [(dim - (1 << 64) if dim >> 62 > 0 else dim) % max(len(shape), 1) for dim in dims], shape, output
+
+
+def symmetric_buffer(nbytes: int, device: torch.device, group: dist.ProcessGroup) -> tuple[Tensor, Any]:
+    """Bytes that the group's other GPUs can read, and the handle with `get_buffer` and `barrier`. Collective."""
+    from torch.distributed import _symmetric_memory
+
+    buffer = _symmetric_memory.empty(nbytes, dtype=torch.uint8, device=device)
+    return buffer, _symmetric_memory.rendezvous(buffer, group)
