@@ -1,0 +1,250 @@
+"""Applies a plan to a model. Classes, names and parameters stay as they are; the engine cuts the parameters."""
+
+import functools
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+from torch import Tensor, nn
+
+from gradloom.core import private
+from gradloom.core.errors import GradloomError
+from gradloom.core.mesh import Mesh
+from gradloom.core.spec import Strip
+from gradloom.kernels import atomic_gemm
+from gradloom.tensor_parallel import heads, links
+from gradloom.tensor_parallel.alarm import Alarm
+from gradloom.tensor_parallel.atomic import Atomic
+from gradloom.tensor_parallel.dropout import GRAPH_BLOCKER, Streams, has_dropout
+from gradloom.tensor_parallel.functions import MAX_SIBLINGS, SAVED_OPS, Column, Site
+from gradloom.tensor_parallel.graph_check import FEATURES, HEADS, GraphCheck
+from gradloom.tensor_parallel.layers import (
+    BlockForward,
+    ColumnForward,
+    EmbeddingForward,
+    OnStream,
+    RegionForward,
+    RowForward,
+    Scope,
+    Siblings,
+)
+from gradloom.tensor_parallel.placement import Locator, Placement, Side
+from gradloom.tensor_parallel.plan import Plan, resolve
+from gradloom.tensor_parallel.same_data import SameData
+from gradloom.tensor_parallel.schedules import NO_OVERLAP, Schedule
+from gradloom.tensor_parallel.sequence import Stacks
+from gradloom.tensor_parallel.structure import Layer, Region, Stage, parent
+from gradloom.tensor_parallel.styles import COLUMNS, EMBEDDINGS, Style, is_conv1d, within
+from gradloom.tensor_parallel.switches import OverlapArgument, Switches
+
+_CHECK_EVERY = 16
+
+
+def apply(
+    model: nn.Module,
+    mesh: Mesh,
+    *,
+    plan: Mapping[str, str] | None = None,
+    overlap: OverlapArgument = None,
+    deterministic: bool = False,
+) -> "TensorParallel":
+    """Make `model` run on its share of each cut layer. Collective. If it raises, the model is unchanged.
+
+    Every schedule here adds in a fixed order, so `deterministic` needs nothing more.
+    """
+    resolved = resolve(model, mesh.tp.size, mesh.tp.rank, sequence_parallel=mesh.layout.sequence_parallel, plan=plan)
+    switches = Switches(overlap, [name for name, _ in model.named_modules()], [x.name for x in resolved.layers()])
+    return TensorParallel(model, mesh, resolved, switches)
+
+
+def _families(stage: Stage) -> list[list[Layer]]:
+    """The columns that may read the same input."""
+    alike: dict[tuple[int, bool], list[Layer]] = {}
+    for column in stage.columns:
+        alike.setdefault((column.other, is_conv1d(column.module)), []).append(column)
+    return [found[at : at + MAX_SIBLINGS] for found in alike.values() for at in range(0, len(found), MAX_SIBLINGS)]
+
+
+class TensorParallel:
+    """A model's tensor parallelism, as `engine.tensor_parallel`."""
+
+    saved_ops = SAVED_OPS
+
+    def __init__(self, model: nn.Module, mesh: Mesh, plan: Plan, switches: Switches) -> None:
+        self.plan, self.group, self.slicings = plan, mesh.tp, plan.slicings
+        self._mesh, self._switches = mesh, switches
+        self._alarm, self._streams = Alarm(mesh.device), Streams(mesh)
+        self._scope = Scope(self._streams, sharded_weights=mesh.layout.weight_shards > 1)
+        self._same_data, self._locator = SameData(mesh, self._alarm), Locator(model, plan)
+        self._graph_check = GraphCheck(model, plan, self._scope)
+        self._model, self._random, self._depth, self._losses = model, has_dropout(model), 0, 0
+        self._columns: dict[nn.Module, ColumnForward] = {}
+        self._connect()
+        self._stacks = Stacks(self._scope, self._site("the hidden states"))
+        self._install(model)
+
+    def vocabulary(self, head: nn.Module) -> Strip | None:
+        """The rows of the vocabulary that this rank's head holds before its padding. None if it is not cut so."""
+        for layer in self.plan.alone:
+            if layer.module is head and layer.style is Style.GATHERED_COLUMN and layer.dim == 0:
+                return layer.cut.strips[0] if layer.cut.strips else Strip(local=0, whole=layer.total, length=0)
+        return None
+
+    @property
+    def graph_blocker(self) -> str | None:
+        """Why a CUDA graph can't capture this model, if it can't."""
+        return GRAPH_BLOCKER if self._streams.drew or (self._random and self._model.training) else None
+
+    def check(self) -> None:
+        """Raise for a fault that the GPU has found. Never waits for it."""
+        self._alarm.check()
+
+    def check_same(self, name: str, value: Any) -> None:
+        """Raise unless all tensor-parallel ranks hold the same tensors in `value`. Collective."""
+        self._same_data.check(name, value, None)
+
+    def check_loss(self, loss: Tensor) -> None:
+        """Raise if a cut tensor reaches `loss` around its layers. Looks at the first losses, then now and again."""
+        if self._losses < _CHECK_EVERY or self._losses % _CHECK_EVERY == 0:
+            self._graph_check.run(loss, self._streams.private_draws)
+        self._losses += 1
+
+    def locate(self, module: nn.Module, side: Side, tensor: Tensor) -> Placement | None:
+        """How the gradient of a module's input or output merges into the whole one. Call it from a forward hook."""
+        tokens = self._scope.tokens or self._stacks.tokens_of(tensor)
+        return self._locator.locate(module, side, tensor, tokens, self.is_column(module))
+
+    def is_column(self, module: nn.Module) -> bool:
+        """Whether the layer may share an autograd node with its siblings, so that `watch_input` is needed."""
+        return module in self._columns
+
+    def watch_input(self, module: nn.Module, output: Tensor, callback: Callable[[Tensor], None]) -> None:
+        """Have backward pass `callback` this rank's part of what the call that gave `output` sends to its input."""
+        node: Any = output.grad_fn
+        index = output.output_nr
+        while node is not None and private.node_function(node) is not Column:
+            node, index = node.next_functions[0] if node.next_functions else (None, 0)
+        if node is not None:
+            if node.site.modules[index] is not module:
+                raise GradloomError("watch_input needs the output that this column layer itself returned.")
+            node.taps.append((index, callback))
+
+    def _connect(self) -> None:
+        """Choose the link, and say once what was asked for and can't be done."""
+        plan, mesh = self.plan, self._mesh
+        settings = [
+            (plan.splits_sequence(region), self._switches.of([layer.name for layer in layers]))
+            for region in plan.regions
+            for stage in region.stages
+            for layers in (*_families(stage), *([row] for row in stage.rows))
+        ]
+        for layer in plan.alone:
+            self._switches.of([layer.name])
+        atomic = [split for split, overlap in settings if overlap.atomic_gemm_ag or overlap.atomic_gemm_rs]
+        pipelined = any(atomic) or any(split and (overlap.split_ag or overlap.split_rs) for split, overlap in settings)
+        self._link = links.connect(mesh) if pipelined else links.Link(mesh.tp)
+        self._atomic = None
+        if atomic and not any(atomic):
+            self._say("atomic_gemm_ag and atomic_gemm_rs do nothing without sequence_parallel.")
+        elif atomic and (reason := atomic_gemm.unavailable(mesh.device)):
+            self._say(f"The atomic GEMM can't run here ({reason}), so its split form is used instead.")
+        elif atomic:
+            self._atomic = Atomic(self._link, self._alarm, mesh.device, mesh.timeout)
+        if plan.sequence_parallel and not plan.blocks:
+            self._say(
+                "sequence_parallel splits nothing, because no cut layer is in a ModuleList or Sequential of blocks."
+            )
+
+    def _say(self, text: str) -> None:
+        if self._mesh.rank == 0:
+            warnings.warn(text, stacklevel=1)
+
+    def _site(self, name: str, layers: Sequence[Layer] = (), like: Sequence[Layer] = ()) -> Site:
+        """A site for `layers`, with the switches of those in `like`."""
+        overlap = self._switches.of([layer.name for layer in like]) if like else NO_OVERLAP
+        schedule = Schedule(name=name or "the model", overlap=overlap, link=self._link, atomic=self._atomic)
+        return Site(schedule, [layer.module for layer in layers], bool(layers) and is_conv1d(layers[0].module))
+
+    def _install(self, model: Any) -> None:
+        plan, modules = self.plan, dict(model.named_modules())
+        random = {item.module: has_dropout(item.module) for item in (*plan.blocks, *plan.regions)}
+        for layer in plan.alone:
+            if layer.style in EMBEDDINGS:
+                layer.module.forward = EmbeddingForward(layer, self._site(layer.name), self._scope).forward
+            else:
+                self._install_layer(layer, [layer], FEATURES, split=False)
+        if plan.sequence_parallel:
+            for block in plan.blocks:
+                self._stacks.attach(block, self._site(block.name))
+        for region in plan.regions:
+            self._install_region(region, random[region.module])
+        for block in plan.blocks:
+            block.module.forward = BlockForward(block.module, self._scope, random[block.module]).forward  # type: ignore[method-assign]
+        callers = {""} | {parent(b.name) for b in plan.blocks} | {parent(parent(b.name)) for b in plan.blocks}
+        for name in callers:
+            inside = any(within(name, block.name) for block in plan.blocks)
+            if not inside and type(modules[name]).forward is not nn.Module.forward:
+                modules[name].forward = self._entry(modules[name].forward)
+
+    def _install_region(self, region: Region, random: bool) -> None:
+        split, families = self.plan.splits_sequence(region), []
+        for stage in region.stages:
+            state = HEADS if stage.heads else FEATURES
+            for layers in _families(stage):
+                site = self._site(layers[0].name if len(layers) == 1 else _family_name(layers), layers, layers)
+                families.append(Siblings(site, self._scope, state))
+                for layer in layers:
+                    self._install_layer(layer, layers, state, split and not region.closed, families[-1])
+            for row in stage.rows:
+                self._install_layer(row, [row], state, split)
+        for name, value in heads.local_attributes(region, self.plan.tp).items():
+            setattr(region.module, name, value)
+        styles = self.plan.styles
+        prepares = any(style is Style.REPLICATED and within(name, region.name) for name, style in styles.items())
+        width = region.stages[0].columns[0].other if region.stages and not prepares else -1
+        gathers = self._site(region.name) if split and region.closed else None
+        region.module.forward = RegionForward(region.module, self._scope, random, families, gathers, width).forward  # type: ignore[method-assign]
+
+    def _install_layer(
+        self, layer: Layer, like: list[Layer], state: str, split: bool, family: Siblings | None = None
+    ) -> None:
+        for part in (layer, *layer.adapters()):
+            site = self._site(part.name, [part], like)
+            if layer.style in COLUMNS:
+                shared = family if part is layer else None
+                column = ColumnForward(part, Siblings(site, self._scope, state), shared, like.index(layer), split)
+                part.module.forward = column.forward
+                if shared is not None:
+                    self._columns[part.module] = column
+            else:
+                part.module.forward = RowForward(part, site, self._scope, state, split).forward
+        if layer.lora is not None:
+            own = split if layer.style in COLUMNS else layer.style is Style.ROW
+            for dropout in layer.lora.lora_dropout.values():
+                dropout.forward = OnStream(dropout, self._streams, own).forward
+
+    def _entry(self, forward: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap the forward of the model, or of a part of it that calls blocks."""
+
+        @functools.wraps(forward)
+        def entered(*args: Any, **kwargs: Any) -> Any:
+            seeds = self._streams.seeds()
+            if not self._depth:
+                seeds = self._same_data.check("input", {"input": args, **kwargs}, seeds)
+            self._depth += 1
+            try:
+                with (
+                    self._streams.shared(seeds),
+                    self._stacks.running() if self.plan.sequence_parallel else nullcontext(),
+                ):
+                    result = forward(*args, **kwargs)
+                return self._stacks.make_whole(result) if self.plan.sequence_parallel else result
+            finally:
+                self._depth -= 1
+
+        return entered
+
+
+def _family_name(layers: list[Layer]) -> str:
+    return "+".join([layers[0].name, *(layer.name.rpartition(".")[2] for layer in layers[1:])])

@@ -1,0 +1,104 @@
+"""Random numbers: equal on all tensor-parallel ranks where activations are whole, and different where they are cut.
+
+Both streams live in the default generator, and each seed is a hash of the state before it. So recompute, which
+restores only that generator, draws the same masks, and a checkpoint has nothing else to save.
+"""
+
+import hashlib
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from gradloom.core import private
+from gradloom.core.errors import GradloomError
+from gradloom.core.mesh import Mesh
+
+GRAPH_BLOCKER = (
+    "the model draws random numbers (dropout) under tensor parallelism, which reseeds the generator from the host"
+)
+
+
+def has_dropout(module: nn.Module) -> bool:
+    """Whether it has a dropout layer, or a rate in an attribute, that is not zero."""
+    return any(
+        type(value) is float and 0 < value <= 1 and ("drop" in name or (name == "p" and "Drop" in type(inner).__name__))
+        for inner in module.modules()
+        for name, value in vars(inner).items()
+    )
+
+
+def _seed(*parts: Tensor | int | str) -> int:
+    data = b"/".join(p.numpy().tobytes() if isinstance(p, Tensor) else str(p).encode() for p in parts)
+    return int.from_bytes(hashlib.sha256(data).digest()[:8], "little") >> 1
+
+
+class Streams:
+    def __init__(self, mesh: Mesh) -> None:
+        self._rank, self._data_rank, self._cuda = mesh.tp.rank, mesh.data_rank, mesh.device.type == "cuda"
+        self._generators = [torch.default_generator]
+        if self._cuda:
+            torch.cuda.init()
+            self._generators.insert(0, torch.cuda.default_generators[mesh.device.index])
+        self.switching: bool | None = None
+        """Whether `use` acts in the running block. None outside of any."""
+        self.own = False
+        self.drew = False
+        """Whether the model has ever drawn a number on the device."""
+        self.private_draws: deque[range] = deque(maxlen=4096)
+        """When, on autograd's clock, this rank drew from its own stream."""
+        self._shared = self._seeded = torch.empty(0, device="cpu")
+        self._since = 0
+
+    def _capturing(self) -> bool:
+        return self._cuda and torch.cuda.is_current_stream_capturing()
+
+    def seeds(self) -> list[int]:
+        """What this rank proposes for `shared`."""
+        if self._capturing():
+            if self.drew:
+                raise GradloomError(f"Can't capture a CUDA graph: {GRAPH_BLOCKER}.")
+            return []
+        return [_seed(generator.get_state()) for generator in self._generators]
+
+    @contextmanager
+    def shared(self, seeds: Sequence[int]) -> Iterator[None]:
+        """Run a model on the stream that its ranks agreed on. The user's generator moves only if the model draws."""
+        generators = self._generators[: len(seeds)]
+        before = [generator.get_state() for generator in generators]
+        for generator, seed in zip(generators, seeds, strict=True):
+            generator.manual_seed(_seed(seed, self._data_rank) if generator is generators[0] else seed)
+        seeded = [generator.get_state() for generator in generators]
+        try:
+            yield
+        finally:
+            for generator, state, untouched in zip(generators, before, seeded, strict=True):
+                drew = not torch.equal(generator.get_state(), untouched)
+                generator.set_state(state)
+                if drew:
+                    torch.rand(1, device=generator.device, generator=generator)
+                    self.drew |= generator is generators[0]
+
+    def use(self, own: bool) -> None:
+        """Draw from this rank's own stream from now on, or from the shared one."""
+        if self.switching and own != self.own:
+            _switch(self, own)
+
+    def switch(self, own: bool) -> None:
+        if self._capturing():
+            return
+        generator, self.own = self._generators[0], own
+        if own:
+            self._shared, self._since = generator.get_state(), private.autograd_clock()
+            self._seeded = generator.manual_seed(_seed(self._shared, self._rank)).get_state()
+        elif torch.equal(generator.get_state(), self._seeded):
+            generator.set_state(self._shared)
+        else:
+            generator.manual_seed(_seed(self._shared, "next"))
+            if private.graph_task_id() < 0:
+                self.private_draws.append(range(self._since, private.autograd_clock()))
+
+
+_switch = private.never_compiled(Streams.switch)

@@ -1,0 +1,143 @@
+"""Cuts the layers of each stage so that they fit together: by whole heads in attention, by features elsewhere."""
+
+import re
+from typing import Any
+
+from torch import nn
+
+from gradloom.core.errors import UsageError
+from gradloom.tensor_parallel import cuts
+from gradloom.tensor_parallel.structure import Layer, Region, Stage
+from gradloom.tensor_parallel.styles import Style
+
+_HEAD_SIZE = re.compile(r"(attention_)?head_(dim|size)|(d|dim)_head|d_k|key_value_proj_dim")
+_HEADS = re.compile(r"((n|num)_?)?((attention|attn|q|query|local)_)?heads?|nh")
+_KV_HEADS = re.compile(r"((n|num)_?)?(local_)?((kv|key_value)_heads?|heads?_kv)")
+_GROUPS = re.compile(r"num_(key_value|kv)_groups|num_queries_per_kv|n_rep")
+_WIDTH = re.compile(r"split_size|all_head_size|inner_dim")
+
+
+def _numbers(module: nn.Module, pattern: re.Pattern[str]) -> dict[str, int]:
+    return {k: v for k, v in vars(module).items() if type(v) is int and v > 0 and pattern.fullmatch(k)}
+
+
+def measure(region: Region, stage: Stage, trusted: set[str]) -> None:
+    """Find the stage's heads, and refuse layers whose widths don't fit their style.
+
+    `trusted` names the layers that the model's own plan calls "colwise", so that contiguous runs are known to work.
+    """
+    if region.gathered:
+        return
+    width = stage.rows[0].total
+    size = next(iter(_numbers(region.module, _HEAD_SIZE).values()), 0)
+    count = next(iter(_numbers(region.module, _HEADS).values()), 0)
+    size = size or (width // count if count and width % count == 0 else 0)
+    if size and width % size == 0 and not (len(region.stages) > 1 and count and count * size != width):
+        stage.head_size, stage.heads = size, width // size
+        stage.kv_heads = min(_kv_heads(stage, column) for column in stage.columns)
+    for row in stage.rows:
+        if row.total != width:
+            raise _misfit(row, stage)
+    for column in stage.columns:
+        if column.style is not Style.COLUMN or column.name in trusted:
+            continue
+        fused_kv = stage.heads and len(region.stages) == 1 and len(stage.columns) == 2 and column is stage.columns[1]
+        if column.total > width or fused_kv:
+            raise UsageError(
+                f"{column.name!r} has {column.total} outputs for the {width} inputs of {stage.rows[0].name!r}, so it "
+                "seems to hold several projections, which 'colwise' would mix up. In tp_plan, call it "
+                "'packed_colwise' if they lie end to end, or 'interleaved_colwise' if they alternate by head or unit."
+            )
+
+
+def _kv_heads(stage: Stage, column: Layer) -> int:
+    if column.style is not Style.PACKED_COLUMN:
+        features = column.total
+    else:
+        features = (column.total - (stage.rows[0].total if len(stage.columns) == 1 else 0)) // 2
+    if features > 0 and features % (stage.heads * stage.head_size) == 0 and column.style is not Style.PACKED_COLUMN:
+        return stage.heads
+    if features <= 0 or features % stage.head_size or stage.heads % (features // stage.head_size):
+        raise _misfit(column, stage)
+    return features // stage.head_size
+
+
+def _misfit(layer: Layer, stage: Stage) -> UsageError:
+    heads = f" ({stage.heads} heads of {stage.head_size})" if stage.heads else ""
+    return UsageError(
+        f"Can't cut the {layer.total} features of {layer.name!r} as {layer.style.value!r} to fit the "
+        f"{stage.rows[0].total} inputs{heads} of {stage.rows[0].name!r}. In tp_plan, use 'colwise_gather_output' and "
+        "'rowwise_split_input' for these layers, or leave them out."
+    )
+
+
+def check_sizes(regions: list[Region], tp: int) -> None:
+    attention = [(region, stage) for region in regions for stage in region.stages if stage.heads]
+    for region, stage in attention:
+        if not cuts.splits_heads(stage.heads, stage.kv_heads, tp):
+            able = [
+                str(size)
+                for size in range(1, stage.heads + 1)
+                if all(cuts.splits_heads(other.heads, other.kv_heads, size) for _, other in attention)
+            ]
+            raise UsageError(
+                f"tp={tp} can't split the {stage.heads} attention heads and {stage.kv_heads} key-value heads of "
+                f"{region.name or 'the model'}. Sizes that can: {', '.join(able)}."
+            )
+
+
+def cut_stage(region: Region, stage: Stage, tp: int, rank: int) -> None:
+    if region.gathered:
+        for layer in (*stage.columns, *stage.rows):
+            layer.cut = cuts.even_cut(layer.total, tp, rank)
+        return
+    width, size = stage.rows[0].total, stage.head_size
+    whole = cuts.even_cut(width, tp, rank, unit=size or 1)
+    for row in stage.rows:
+        row.cut = whole
+    for column in stage.columns:
+        if column.style is Style.PACKED_COLUMN and size:
+            kv_heads = _kv_heads(stage, column)
+            kv = (kv_heads * size, cuts.head_cut(kv_heads, size, tp, rank))
+            column.cut = cuts.packed_cut([(width, whole), kv, kv] if len(stage.columns) == 1 else [kv, kv])
+        elif column.total < width and size:
+            column.cut = cuts.head_cut(column.total // size, size, tp, rank)
+        elif column.total % width:
+            raise _misfit(column, stage)
+        elif column.style is Style.PACKED_COLUMN:
+            column.cut = cuts.packed_cut([(width, whole)] * (column.total // width))
+        else:
+            column.cut = cuts.even_cut(column.total, tp, rank, unit=column.total // width * (size or 1))
+
+
+class LocalConfig:
+    """The model's config as one attention module sees it: with this rank's head counts, and otherwise live."""
+
+    def __init__(self, config: Any, heads: int, kv_heads: int) -> None:
+        self.whole_config, self.num_attention_heads, self.num_key_value_heads = config, heads, kv_heads
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "whole_config":
+            raise AttributeError(name)
+        return getattr(self.whole_config, name)
+
+
+def local_attributes(region: Region, tp: int) -> dict[str, Any]:
+    """New values for the attributes from which an attention module takes its shapes."""
+    stage = next((stage for stage in region.stages if stage.heads), None)
+    if stage is None:
+        return {}
+    module, width = region.module, stage.heads * stage.head_size
+    heads, kv_heads = stage.heads // tp, max(stage.kv_heads // tp, 1)
+    found: dict[str, Any] = {}
+    for pattern, whole, local in (
+        (_HEADS, stage.heads, heads),
+        (_KV_HEADS, stage.kv_heads, kv_heads),
+        (_GROUPS, stage.heads // stage.kv_heads, heads // kv_heads),
+        (_WIDTH, width, width // tp),
+    ):
+        found |= {name: local for name, value in _numbers(module, pattern).items() if value == whole}
+    config = vars(module).get("config")
+    if region.closed and stage.columns[0].style is Style.PACKED_COLUMN and hasattr(config, "num_key_value_heads"):
+        found["config"] = LocalConfig(config, heads, kv_heads)
+    return found

@@ -1,0 +1,328 @@
+"""The forwards that replace those of cut layers, and of the regions and blocks around them.
+
+All of this may be traced by torch.compile. Names are read only in eager mode, or each block would get its own graph.
+"""
+
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from gradloom.core import private
+from gradloom.core.errors import GradloomError
+from gradloom.grads.sink import using
+from gradloom.tensor_parallel.cuts import ceil_div, real_length
+from gradloom.tensor_parallel.dropout import Streams
+from gradloom.tensor_parallel.functions import MAX_SIBLINGS, Column, Gather, Lookup, Row, Site, Split
+from gradloom.tensor_parallel.graph_check import FEATURES, TOKENS, WHOLE, is_eager, mark
+from gradloom.tensor_parallel.structure import Layer
+from gradloom.tensor_parallel.styles import Style
+
+_CHECKPOINT = "_gradient_checkpointing_func"
+
+
+class Scope:
+    """What the layers of one model share."""
+
+    def __init__(self, streams: Streams, sharded_weights: bool) -> None:
+        self.streams, self.sharded_weights = streams, sharded_weights
+        self.tokens: tuple[int, ...] | None = None
+        """The whole leading shape of the running block's input, while that is split."""
+
+    def need_tokens(self, site: Site) -> tuple[int, ...]:
+        if self.tokens is None:
+            raise GradloomError(
+                f"{site.schedule.name} ran outside its block's call, where sequence_parallel can't tell how its input "
+                "is split. Call the whole model, and checkpoint whole blocks (recompute=True), not parts of them."
+            )
+        return self.tokens
+
+
+def _autocast(x: Tensor) -> Tensor:
+    if torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
+        return x.to(torch.get_autocast_dtype(x.device.type))
+    return x
+
+
+def split_tokens(whole: Tensor, site: Site, scope: Scope) -> Tensor:
+    tokens = math.prod(whole.shape[:-1])
+    part = Split.apply(whole.reshape(1, tokens, whole.shape[-1]), site, 1, ceil_div(tokens, site.size))
+    if is_eager():
+        mark(part, scope, site.schedule.name, WHOLE, [TOKENS])
+    return part
+
+
+def gather_tokens(part: Tensor, tokens: Sequence[int], site: Site, scope: Scope) -> Tensor:
+    whole = Gather.apply(part, site, 1, math.prod(tokens))
+    if is_eager():
+        mark(whole, scope, site.schedule.name, TOKENS, [WHOLE])
+    return whole.view(*tokens, part.shape[-1])
+
+
+def is_split(x: Any, tokens: Sequence[int], size: int) -> bool:
+    return (
+        isinstance(x, Tensor) and x.dim() == 3 and x.shape[0] == 1 and x.shape[1] == ceil_div(math.prod(tokens), size)
+    )
+
+
+def _gather_features(part: Tensor, total: int, site: Site, scope: Scope) -> Tensor:
+    whole = Gather.apply(part, site, part.dim() - 1, total)
+    if is_eager():
+        mark(whole, scope, site.schedule.name, FEATURES, [WHOLE])
+    return whole
+
+
+class Siblings:
+    """Column layers that read one input, such as q, k and v. The first call computes all, with one transfer."""
+
+    def __init__(self, site: Site, scope: Scope, state: str) -> None:
+        self.site, self.scope, self.state = site, scope, state
+        self.source: Tensor | None = None
+        self.outputs: list[Tensor | None] = []
+        self.version = 0
+
+    def project(self, x: Tensor, split: bool) -> tuple[Tensor, ...]:
+        if self.scope.sharded_weights or is_eager():
+            return _project_eagerly(self, x, split)
+        return self.compute(x, split)
+
+    def compute(self, x: Tensor, split: bool) -> tuple[Tensor, ...]:
+        weights = [module.weight for module in self.site.modules]
+        tokens = self.scope.need_tokens(self.site) if split else None
+        return Column.apply(_autocast(x), *weights, *[None] * (MAX_SIBLINGS - len(weights)), self.site, tokens)
+
+    def keep(self, source: Tensor | None, outputs: Sequence[Tensor] = ()) -> None:
+        self.source, self.outputs = source, list(outputs)
+        if source is not None and is_eager():
+            self.version = _version(source)
+
+    def take(self, x: Tensor, index: int) -> Tensor | None:
+        """The layer's output, if it has been computed from this very input."""
+        if self.source is not x or (is_eager() and self.version != _version(x)):
+            return None
+        out, self.outputs[index] = self.outputs[index], None
+        return out
+
+
+def _version(x: Tensor) -> int:
+    return 0 if x.is_inference() else private.version(x)
+
+
+@private.never_compiled
+def _project_eagerly(siblings: Siblings, x: Tensor, split: bool) -> tuple[Tensor, ...]:
+    site = siblings.site
+    with using(*(module.weight for module in site.modules)):
+        outs = siblings.compute(x, split)
+    states = [siblings.state] * len(site.modules) + [WHOLE]
+    mark(outs[0], siblings.scope, site.schedule.name, TOKENS if split else WHOLE, states)
+    return outs
+
+
+class ColumnForward:
+    def __init__(self, layer: Layer, alone: Siblings, family: Siblings | None, index: int, split: bool) -> None:
+        self.module, self.total, self.gathers = layer.module, layer.total, layer.style is Style.GATHERED_COLUMN
+        self.alone, self.family, self.index, self.split = alone, family, index, split
+
+    def forward(self, input: Tensor) -> Tensor:
+        family, scope, site = self.family, self.alone.scope, self.alone.site
+        out = None
+        # Outside the region's call nothing would release what the family keeps.
+        if family is not None and scope.streams.switching is not None:
+            if family.source is None:
+                family.keep(input, family.project(input, self.split)[: len(family.site.modules)])
+            out = family.take(input, self.index)
+        if out is None:
+            out = self.alone.project(input, self.split)[0]
+        if self.module.bias is not None:
+            out = out + self.module.bias.to(out.dtype)
+            if is_eager():
+                mark(out, scope, site.schedule.name, self.alone.state, [self.alone.state])
+        scope.streams.use(not self.gathers)
+        return _gather_features(out, self.total, site, scope) if self.gathers else out
+
+
+class RowForward:
+    def __init__(self, layer: Layer, site: Site, scope: Scope, state: str, split: bool) -> None:
+        self.module, self.site, self.scope, self.state, self.split = layer.module, site, scope, state, split
+        self.size, self.length, self.splits_input = layer.cut.size, real_length(layer.cut), layer.style is not Style.ROW
+        self.width = layer.total if self.splits_input else self.size
+        self.padded = self.size * site.size != layer.total
+
+    def forward(self, input: Tensor) -> Tensor:
+        x, site, scope = _autocast(input), self.site, self.scope
+        if x.shape[-1] != self.width or (self.split and math.prod(x.shape[:-1]) != math.prod(scope.need_tokens(site))):
+            raise GradloomError(
+                f"{site.schedule.name} got an input of shape {tuple(x.shape)}, but on this rank it takes "
+                f"{self.width} features of every token. Its module must take shapes from its column layers' outputs."
+            )
+        if self.splits_input:
+            x = Split.apply(x, site, x.dim() - 1, self.size)
+            if is_eager():
+                mark(x, scope, site.schedule.name, WHOLE, [self.state])
+        elif self.padded:
+            # Not every activation maps 0 to 0, and the padding of the weights must get no gradient.
+            x = F.pad(x[..., : self.length], (0, self.size - self.length))
+        scope.streams.use(self.split)
+        out = Row.apply(x, self.module.weight, site, self.split)
+        if is_eager():
+            mark(out, scope, site.schedule.name, self.state, [TOKENS if self.split else WHOLE])
+        return out if self.module.bias is None else out + self.module.bias.to(out.dtype)
+
+
+class EmbeddingForward:
+    def __init__(self, layer: Layer, site: Site, scope: Scope) -> None:
+        self.layer, self.site, self.scope, self.inner = layer, site, scope, layer.module.forward
+
+    @private.never_compiled
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        # A subclass may do more than look up rows. Gemma's scales them.
+        with _Lookups(self):
+            return self.inner(*args, **kwargs)
+
+    def lookup(self, ids: Tensor, weight: Tensor, padding: int | None) -> Tensor:
+        layer = self.layer
+        trains = torch.ones_like(ids, dtype=torch.bool) if padding is None else ids != padding
+        if layer.style is Style.EMBEDDING_COLUMN:
+            out = Lookup.apply(ids, weight, self.site, None, trains)
+            mark(out, self.scope, layer.name, WHOLE, [FEATURES])
+            return _gather_features(out, layer.total, self.site, self.scope)
+        local = ids - (layer.cut.strips[0].whole if layer.cut.strips else 0)
+        mine = (local >= 0) & (local < real_length(layer.cut))
+        # An id outside the vocabulary stays out of range, and fails on every rank as it would in one process.
+        index = (local * mine).masked_fill_((ids < 0) | (ids >= layer.total), -1)
+        out = Lookup.apply(index, weight, self.site, mine, trains & mine)
+        mark(out, self.scope, layer.name, WHOLE, [WHOLE])
+        return out
+
+
+class _Lookups(TorchFunctionMode):
+    def __init__(self, embedding: EmbeddingForward) -> None:
+        super().__init__()
+        self._embedding = embedding
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.embedding and args[1] is self._embedding.layer.module.weight:
+            return self._embedding.lookup(args[0], args[1], kwargs["padding_idx"])
+        return func(*args, **kwargs or {})
+
+
+class OnStream:
+    """For LoRA's dropout, which runs after its base layer has chosen the stream for what follows that."""
+
+    def __init__(self, module: nn.Module, streams: Streams, own: bool) -> None:
+        self.inner, self.streams, self.own = module.forward, streams, own
+
+    def forward(self, input: Tensor) -> Tensor:
+        self.streams.use(self.own)
+        return self.inner(input)
+
+
+def input_name(module: nn.Module) -> str:
+    return next(iter(inspect.signature(module.forward).parameters), "")
+
+
+class Enclosure:
+    """The forward of a block or a region. It leaves the random stream as it found it, whatever happens inside."""
+
+    def __init__(self, module: nn.Module, scope: Scope, random: bool) -> None:
+        self.module: Any = module
+        self.inner, self.scope, self.random = module.forward, scope, random
+
+    def enclose(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        streams = self.scope.streams
+        switching, own = streams.switching, streams.own
+        if switching is None:
+            # Reseeding breaks a compiled graph, so there it is done only for dropout that we know of.
+            streams.switching = is_eager() or (self.random and self.module.training)
+        try:
+            return fn(*args, **kwargs)
+        finally:
+            streams.use(own)
+            streams.switching = switching
+
+
+class RegionForward(Enclosure):
+    """With a `site`, the region gets a split input, but its own code sees the whole one."""
+
+    def __init__(
+        self, module: nn.Module, scope: Scope, random: bool, families: list[Siblings], site: Site | None, width: int
+    ) -> None:
+        super().__init__(module, scope, random)
+        self.families, self.site, self.input_name = families, site, input_name(module)
+        self.width = width
+        """The input width of the first family, if it reads the region's input so that its GEMMs can hide the gather."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return self.enclose(self.inner if self.site is None else self._on_whole, args, kwargs)
+        finally:
+            for family in self.families:
+                family.keep(None)
+
+    def _on_whole(self, *args: Any, **kwargs: Any) -> Any:
+        site, scope = self.site, self.scope
+        assert site is not None
+        tokens, part = scope.need_tokens(site), args[0] if args else kwargs.get(self.input_name)
+        if not isinstance(part, Tensor) or not is_split(part, tokens, site.size):
+            raise GradloomError(
+                f"sequence_parallel needs the first argument of {site.schedule.name} to be its block's hidden state, "
+                "with the tokens left as they are. Turn sequence_parallel off."
+            )
+        scope.streams.use(False)
+        if part.shape[-1] == self.width:
+            *outs, whole = self.families[0].project(part, True)
+            self.families[0].keep(whole, outs)
+        else:
+            whole = gather_tokens(part, tokens, site, scope)
+        result = self.inner(
+            *[whole if arg is part else arg for arg in args],
+            **{name: whole if arg is part else arg for name, arg in kwargs.items()},
+        )
+        out = result[0] if isinstance(result, tuple) else result
+        if not self.families and isinstance(out, Tensor) and tuple(out.shape[:-1]) == tokens:
+            out = split_tokens(out, site, scope)
+            return (out, *result[1:]) if isinstance(result, tuple) else out
+        if not is_split(out, tokens, site.size):
+            raise GradloomError(
+                f"sequence_parallel needs {site.schedule.name} to return its last layer's output, alone or first in a "
+                "tuple, without reshaping it or adding the module's input. Turn sequence_parallel off."
+            )
+        return result
+
+
+class BlockForward(Enclosure):
+    """The whole shape of a split input comes as an argument, so that recompute sees the right one."""
+
+    def forward(self, *args: Any, gradloom_tokens: tuple[int, ...] | None = None, **kwargs: Any) -> Any:
+        block = self.module
+        if gradloom_tokens is None or not (getattr(block, "gradient_checkpointing", False) and block.training):
+            return self._with_tokens(gradloom_tokens, self.inner, *args, **kwargs)
+        # Hugging Face's own checkpointing would recompute only what lies below us.
+        checkpoint = getattr(block, _CHECKPOINT, None)
+        setattr(block, _CHECKPOINT, partial(self._checkpoint, checkpoint, gradloom_tokens))
+        try:
+            return self._with_tokens(gradloom_tokens, self.inner, *args, **kwargs)
+        finally:
+            setattr(block, _CHECKPOINT, checkpoint)
+
+    def _checkpoint(self, checkpoint: Any, tokens: tuple[int, ...], fn: Any, *args: Any, **kwargs: Any) -> Any:
+        self.scope.streams.use(False)
+        return checkpoint(partial(self._with_tokens, tokens, fn), *args, **kwargs)
+
+    def _with_tokens(self, tokens: tuple[int, ...] | None, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        outer, self.scope.tokens = self.scope.tokens, tokens
+        try:
+            return self.enclose(self._run, (fn, args, kwargs), {})
+        finally:
+            self.scope.tokens = outer
+
+    def _run(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if self.scope.tokens is not None:
+            self.scope.streams.use(True)
+        return fn(*args, **kwargs)

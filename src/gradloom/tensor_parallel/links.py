@@ -1,0 +1,156 @@
+"""How the chunks of a pipelined gather or scatter travel: by send and receive, or through symmetric memory."""
+
+import math
+import socket
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradloom.core import private
+from gradloom.core.comm import Group
+from gradloom.core.mesh import Mesh
+
+_FIRST_BYTES = 1 << 20
+
+
+class Link:
+    """Send and receive, on any back end. Buffers hold one chunk for each rank along their first dimension."""
+
+    def __init__(self, group: Group) -> None:
+        self.group = group
+
+    def gather(self, whole: Tensor, tag: str) -> Iterator[int]:
+        """Fill in the other ranks' chunks. Yields chunks rank, rank - 1, ..., each while the next is on its way."""
+        rank, size = self.group.rank, self.group.size
+        for step in range(size - 1):
+            here, coming = (rank - step) % size, (rank - step - 1) % size
+            moving = self.group.exchange([(whole[here], (rank + 1) % size)], [(whole[coming], (rank - 1) % size)], tag)
+            yield here
+            moving.wait()
+        yield (rank + 1) % size
+
+    def outbox(self, shape: tuple[int, ...], like: Tensor) -> Tensor:
+        """The buffer for the next `scatter`."""
+        return like.new_empty(shape)
+
+    def scatter(self, parts: Tensor, arrived: Tensor, produce: Callable[[int], None], tag: str) -> None:
+        """Have `produce` fill chunks rank + 1, rank + 2, ... of `parts`, and send each to its rank meanwhile.
+
+        This rank's own chunk comes last. What the others computed for it lands in `arrived`.
+        """
+        rank, size = self.group.rank, self.group.size
+        moving = []
+        for step in range(1, size):
+            target, source = (rank + step) % size, (rank - step) % size
+            produce(target)
+            moving.append(self.group.exchange([(parts[target], target)], [(arrived[step - 1], source)], tag))
+        produce(rank)
+        for handle in moving:
+            handle.wait()
+
+
+class SymmetricLink(Link):
+    """Each GPU copies chunks straight out of its peers' memory, with a copy engine, so the GEMM keeps all its cores.
+
+    A barrier before a read says that the chunk is written. One after the last read lets its owner write again.
+    """
+
+    def __init__(self, group: Group, device: torch.device, timeout: float) -> None:
+        super().__init__(group)
+        self._device, self._timeout_ms = device, min(int(timeout * 1000), 2**31 - 1)
+        self._stream = torch.cuda.Stream(device, priority=-1)
+        # Outgrown buffers stay, because a CUDA graph may refer to them. Each is at least twice the one before.
+        self._buffers: list[tuple[Tensor, Any]] = []
+
+    def _reserve(self, nbytes: int) -> bool:
+        have = self._buffers[-1][0].numel() if self._buffers else 0
+        if nbytes > have and not torch.cuda.is_current_stream_capturing():
+            assert self.group.process_group is not None
+            have = max(nbytes, 2 * have, _FIRST_BYTES)
+            self._buffers.append(private.symmetric_buffer(have, self._device, self.group.process_group))
+        return 0 < nbytes <= have
+
+    def _at(self, rank: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return self._buffers[-1][1].get_buffer(rank, shape, dtype)
+
+    def _barrier(self) -> None:
+        self._buffers[-1][1].barrier(0, self._timeout_ms)
+
+    def gather(self, whole: Tensor, tag: str) -> Iterator[int]:
+        rank, size, shape = self.group.rank, self.group.size, tuple(whole.shape[1:])
+        if not self._reserve(whole[0].nbytes):
+            yield from super().gather(whole, tag)
+            return
+        current, landed = torch.cuda.current_stream(self._device), []
+        self._stream.wait_stream(current)
+        with torch.cuda.stream(self._stream):
+            self._at(rank, shape, whole.dtype).copy_(whole[rank])
+            self._barrier()
+            for step in range(1, size):
+                source = (rank - step) % size
+                whole[source].copy_(self._at(source, shape, whole.dtype))
+                landed.append((source, self._stream.record_event()))
+            self._barrier()
+        yield rank
+        for source, event in landed:
+            current.wait_event(event)
+            yield source
+        current.wait_stream(self._stream)
+
+    def outbox(self, shape: tuple[int, ...], like: Tensor) -> Tensor:
+        if not self._reserve(math.prod(shape) * like.element_size()):
+            return super().outbox(shape, like)
+        return self._at(self.group.rank, shape, like.dtype)
+
+    def scatter(self, parts: Tensor, arrived: Tensor, produce: Callable[[int], None], tag: str) -> None:
+        rank, size = self.group.rank, self.group.size
+        if not self._reserve(parts.nbytes):
+            return super().scatter(parts, arrived, produce, tag)
+        current = torch.cuda.current_stream(self._device)
+        for step in range(1, size):
+            produce((rank + step) % size)
+            self._stream.wait_stream(current)
+            with torch.cuda.stream(self._stream):
+                self._barrier()
+                arrived[step - 1].copy_(self._at((rank - step) % size, tuple(parts.shape), parts.dtype)[rank])
+                if step == size - 1:
+                    self._barrier()
+        produce(rank)
+        current.wait_stream(self._stream)
+
+    def works(self) -> bool:
+        """Whether a trial gather brings the right values. Collective."""
+        expected = torch.arange(1, self.group.size + 1, device=self._device).repeat_interleave(64).view(-1, 64)
+        whole = expected * (expected == self.group.rank + 1)
+        list(self.gather(whole, "a trial of symmetric memory"))
+        return torch.equal(whole, expected)
+
+
+def connect(mesh: Mesh) -> Link:
+    """The best link between this rank's tensor-parallel peers. Collective over them."""
+    if mesh.device.type != "cuda" or mesh.simulated:
+        return Link(mesh.tp)
+    count = torch.cuda.device_count()
+    reachable = {
+        str(torch.cuda.get_device_properties(index).uuid)
+        for index in range(count)
+        if index == mesh.device.index or torch.cuda.can_device_access_peer(mesh.device, index)
+    }
+    mine = (socket.gethostname(), str(torch.cuda.get_device_properties(mesh.device).uuid), reachable)
+    peers = mesh.host_tp.all_gather_object(mine, "the choice of a link")
+    hosts, cards = {host for host, _, _ in peers}, {card for _, card, _ in peers}
+    if len(hosts) > 1 or len(cards) < len(peers) or not all(cards <= seen for _, _, seen in peers):
+        return Link(mesh.tp)
+    link = SymmetricLink(mesh.tp, mesh.device, mesh.timeout)
+    try:
+        problem = None if link.works() else "a trial gave wrong values"
+    except (RuntimeError, ImportError) as error:
+        problem = str(error)
+    problems = [found for found in mesh.host_tp.all_gather_object(problem, "the choice of a link") if found]
+    if problems:
+        warnings.warn(f"Symmetric memory is not usable ({problems[0]}), so chunks go by NCCL.", stacklevel=1)
+        return Link(mesh.tp)
+    return link

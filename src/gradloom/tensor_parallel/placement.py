@@ -1,0 +1,124 @@
+"""Where a rank's part of an activation, and so of its gradient, lies in the whole one."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from torch import Tensor, nn
+
+from gradloom.core.boxes import Box
+from gradloom.core.spec import Slicing
+from gradloom.tensor_parallel import cuts
+from gradloom.tensor_parallel.layers import is_split
+from gradloom.tensor_parallel.plan import Plan
+from gradloom.tensor_parallel.structure import Layer, Region, Stage, ancestors
+from gradloom.tensor_parallel.styles import COLUMNS, Style
+
+Side = Literal["input", "output"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Placement:
+    """The whole gradient is zeros of shape `view`, plus all tensor-parallel ranks' pieces, reshaped to `shape`."""
+
+    kind: Literal["replicated", "features", "sequence", "partial"]
+    shape: tuple[int, ...]
+    """The activation's shape in one process."""
+    slicing: Slicing
+    """This rank's part of `view`."""
+    rank: int
+
+    @property
+    def view(self) -> tuple[int, ...]:
+        return (math.prod(self.shape[:-1]), self.shape[-1]) if self.kind == "sequence" else self.shape
+
+    @property
+    def summed(self) -> bool:
+        """Whether the pieces of different ranks overlap."""
+        return any(strip.partial for strip in self.slicing.strips)
+
+    def pieces(self, local: Tensor) -> list[tuple[Box, Tensor]]:
+        """Views of a local gradient, without padding and without copies that another rank answers for."""
+        dim, whole = self.slicing.dim, Box.whole(self.view)
+        local = local.reshape(self.slicing.local_shape(self.view))
+        strips = [strip for strip in self.slicing.strips if strip.partial or self.rank % strip.copies == 0]
+        if not self.view:
+            return [(whole, local) for _ in strips]
+        return [(whole.along(dim, s.whole, s.length), local.narrow(dim, s.local, s.length)) for s in strips]
+
+
+class Locator:
+    def __init__(self, model: nn.Module, plan: Plan) -> None:
+        self._plan = plan
+        self._names = {module: name for name, module in model.named_modules()}
+        self._regions = {region.name: region for region in plan.regions}
+        self._blocks = {block.name for block in plan.blocks}
+        self._layers: dict[nn.Module, Layer] = {}
+        self._halves: dict[nn.Module, Layer] = {}
+        for layer in (x for region in plan.regions for stage in region.stages for x in (*stage.columns, *stage.rows)):
+            self._layers |= {part.module: part for part in (layer, *layer.adapters())}
+            if layer.lora is not None:
+                uncut = layer.lora.lora_A if layer.style in COLUMNS else layer.lora.lora_B
+                self._halves |= dict.fromkeys(uncut.values(), layer)
+
+    def locate(
+        self, module: nn.Module, side: Side, x: Tensor, tokens: tuple[int, ...] | None, shares_input: bool
+    ) -> Placement | None:
+        """`tokens` is the whole leading shape of the running block's input, if that is split."""
+        name = self._names.get(module, "")
+        region = next((self._regions[above] for above in ancestors(name) if above in self._regions), None)
+        if name in self._blocks or region is None or module is region.module:
+            return self._outside(x, tokens)
+        # A closed region works on the whole sequence until its row layer.
+        entering = None if region.closed else tokens
+        layer = self._layers.get(module)
+        if layer is not None:
+            if (layer.style in COLUMNS) == (side == "output"):
+                return self._outside(x, None) if region.gathered else self._cut(x, x.dim() - 1, layer.total, layer.cut)
+            if shares_input:
+                shape = (*(entering or x.shape[:-1]), x.shape[-1])
+                slicing = Slicing.replicated(shape, self._plan.tp, partial=True)
+                return Placement(kind="partial", shape=shape, slicing=slicing, rank=self._plan.rank)
+            return self._outside(x, entering if layer.style in COLUMNS else tokens)
+        if module in self._halves:
+            return self._outside(x, entering if self._halves[module].style in COLUMNS else tokens)
+        return self._within(region, name, module, x, tokens)
+
+    def _within(
+        self, region: Region, name: str, module: nn.Module, x: Tensor, tokens: tuple[int, ...] | None
+    ) -> Placement | None:
+        style = next((self._plan.styles[n] for n in ancestors(name) if n in self._plan.styles), None)
+        if not region.closed or style is Style.SEQUENCE:
+            if style is not Style.PARTIAL:
+                return self._outside(x, tokens) if next(module.parameters(), None) is not None else None
+        elif style is Style.REPLICATED or (region.gathered and next(module.parameters(), None) is not None):
+            return self._outside(x, None)
+        if style is Style.PARTIAL and len(region.stages) == 1 and region.stages[0].heads:
+            return self._heads(region.stages[0], name.rpartition(".")[2], x)
+        return None
+
+    def _outside(self, x: Tensor, tokens: tuple[int, ...] | None) -> Placement | None:
+        tp, rank = self._plan.tp, self._plan.rank
+        if tokens is None:
+            return Placement(
+                kind="replicated", shape=tuple(x.shape), slicing=Slicing.replicated(x.shape, tp), rank=rank
+            )
+        if not is_split(x, tokens, tp):
+            return None
+        slicing = cuts.even_cut(math.prod(tokens), tp, rank)
+        return Placement(kind="sequence", shape=(*tokens, x.shape[-1]), slicing=slicing, rank=rank)
+
+    def _cut(self, x: Tensor, dim: int, total: int, cut: Slicing) -> Placement:
+        shape = (*x.shape[:dim], total, *x.shape[dim + 1 :])
+        return Placement(kind="features", shape=shape, slicing=replace(cut, dim=dim), rank=self._plan.rank)
+
+    def _heads(self, stage: Stage, name: str, x: Tensor) -> Placement | None:
+        """For a norm of each query or key head, whose input is (batch, sequence, heads, size) or that transposed."""
+        heads = {"q": stage.heads, "k": stage.kv_heads, "v": stage.kv_heads}.get(name[:1])
+        if heads is None or x.dim() != 4 or x.shape[-1] != stage.head_size:
+            return None
+        cut = cuts.head_cut(heads, 1, self._plan.tp, self._plan.rank)
+        dims = [dim for dim in (1, 2) if x.shape[dim] == cut.size]
+        if len(dims) == 2:
+            dims = [dim for dim in dims if x.stride(dim) == stage.head_size]
+        return self._cut(x, dims[0], heads, cut) if len(dims) == 1 else None

@@ -1,0 +1,137 @@
+"""The GEMMs and transfers of column and row layers, in the order that each overlap switch asks for.
+
+Activations are matrices of tokens by features. A split one holds this rank's chunk of ceil(tokens / tp) tokens, and
+the last chunks end in padding. No GEMM reads the padding, and its gradient is zero.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gradloom.core.config import Overlap
+from gradloom.core.ranges import named_range
+from gradloom.kernels.runtime import DTYPES
+from gradloom.tensor_parallel.atomic import Atomic
+from gradloom.tensor_parallel.cuts import ceil_div
+from gradloom.tensor_parallel.links import Link
+
+NO_OVERLAP = Overlap(split_ag=False, split_rs=False, bulk_dgrad=False, bulk_wgrad=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Schedule:
+    """How one layer, or the sibling layers that share an input, compute and communicate."""
+
+    name: str
+    overlap: Overlap
+    link: Link
+    atomic: Atomic | None = None
+
+    def gather_matmul(
+        self, part: Tensor, matrices: Sequence[Tensor], tokens: int, what: str
+    ) -> tuple[Tensor, list[Tensor]]:
+        """All ranks' tokens, and their product with each matrix."""
+        group, tag, rows = self.link.group, f"{self.name} {what}", len(part)
+        whole = part.new_empty(group.size, *part.shape)
+        flat = whole.flatten(0, 1)[:tokens]
+        outs = [part.new_empty(tokens, matrix.shape[1]) for matrix in matrices]
+
+        def multiply(chunk: slice) -> None:
+            for matrix, out in zip(matrices, outs, strict=True):
+                torch.mm(flat[chunk], matrix, out=out[chunk])
+
+        with named_range(tag):
+            if not matrices or not (self.overlap.split_ag or self.overlap.atomic_gemm_ag):
+                group.all_gather(whole, part.contiguous(), tag).wait()
+                multiply(slice(None))
+                return flat, outs
+            whole[group.rank].copy_(part)
+            if self.overlap.atomic_gemm_ag and self.atomic is not None and part.dtype in DTYPES:
+                self.atomic.gather_matmul(whole, matrices, outs, tag)
+            else:
+                for index in self.link.gather(whole, tag):
+                    multiply(slice(index * rows, (index + 1) * rows))
+        return flat, outs
+
+    def matmul_scatter(self, x: Tensor, matrix: Tensor) -> Tensor:
+        """This rank's chunk of the sum over ranks of `x @ matrix`."""
+        group, tag = self.link.group, f"{self.name} output"
+        rows, width = ceil_div(len(x), group.size), matrix.shape[1]
+        pipelined = self.overlap.split_rs or self.overlap.atomic_gemm_rs
+        parts = self.link.outbox((group.size, rows, width), x) if pipelined else x.new_empty(group.size, rows, width)
+        flat = _without_padding(parts, len(x))
+
+        def multiply(index: int) -> None:
+            chunk = slice(index * rows, (index + 1) * rows)
+            torch.mm(x[chunk], matrix, out=flat[chunk])
+
+        with named_range(tag):
+            if not pipelined:
+                torch.mm(x, matrix, out=flat)
+                out = x.new_empty(rows, width)
+                group.reduce_scatter(out, parts, tag).wait()
+                return out
+            arrived = x.new_empty(group.size if group.size > 2 else 1, rows, width)
+            if self.overlap.atomic_gemm_rs and self.atomic is not None and x.dtype in DTYPES:
+                self.atomic.matmul_scatter(x, matrix, parts, arrived, tag)
+            else:
+                self.link.scatter(parts, arrived, multiply, tag)
+            if group.size == 2:
+                return arrived[0] + parts[group.rank]
+            # One sum, which accumulates in fp32 and rounds once.
+            arrived[-1].copy_(parts[group.rank])
+            return arrived.sum(0, dtype=x.dtype)
+
+    def matmul_reduce(self, x: Tensor, matrix: Tensor) -> Tensor:
+        """The sum over ranks of `x @ matrix`."""
+        out = torch.mm(x, matrix, out=x.new_empty(len(x), matrix.shape[1]))
+        self.link.group.all_reduce(out, f"{self.name} output").wait()
+        return out
+
+    def column_backward(
+        self,
+        x: Tensor | None,
+        factors: Sequence[tuple[Tensor, Tensor]],
+        wgrads: Callable[[Tensor], None],
+        tokens: int,
+        split: bool,
+    ) -> Tensor | None:
+        """The input's gradient, which is the sum of the `factors`' products over layers and ranks, if there are any.
+
+        `x` is the saved input, or None if no weight trains. `wgrads` runs the weight-gradient GEMMs on the whole one.
+        """
+        group, gathering, reducing, dx = self.link.group, None, None, None
+        if x is not None and split:
+            whole = x.new_empty(group.size, *x.shape)
+            gathering = group.all_gather(whole, x.contiguous(), f"{self.name} saved input")
+            x = whole.flatten(0, 1)[:tokens]
+            if not self.overlap.bulk_dgrad:
+                gathering.wait()
+        if factors:
+            like, width = factors[0][0], factors[0][1].shape[1]
+            chunks, rows = (group.size, ceil_div(tokens, group.size)) if split else (1, tokens)
+            parts = like.new_empty(chunks, rows, width)
+            flat = torch.mm(*factors[0], out=_without_padding(parts, tokens))
+            for dy, matrix in factors[1:]:
+                torch.addmm(flat, dy, matrix, out=flat)
+            tag, dx = f"{self.name} input gradient", like.new_empty(rows, width) if split else flat
+            reducing = group.reduce_scatter(dx, parts, tag) if split else group.all_reduce(dx, tag)
+            if not self.overlap.bulk_wgrad:
+                reducing.wait()
+        if gathering is not None:
+            gathering.wait()
+        if x is not None:
+            wgrads(x)
+        if reducing is not None:
+            reducing.wait()
+        return dx
+
+
+def _without_padding(parts: Tensor, tokens: int) -> Tensor:
+    """Zero the padding at the end of `parts`, and return the rest as one matrix."""
+    flat = parts.flatten(0, 1)
+    if tokens < len(flat):
+        flat[tokens:].zero_()
+    return flat[:tokens]

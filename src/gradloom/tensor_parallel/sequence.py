@@ -1,0 +1,115 @@
+"""Splits the hidden state where it enters a stack of blocks, and gathers it where it leaves.
+
+These are hooks on the blocks, so they stay outside compile and recompute, and all blocks run the same code. A split
+tensor is known by its memory, which views and detached copies share.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from torch import Tensor, UntypedStorage
+
+from gradloom.core import private
+from gradloom.core.errors import GradloomError
+from gradloom.tensor_parallel.functions import Site
+from gradloom.tensor_parallel.layers import Scope, gather_tokens, input_name, is_split, split_tokens
+from gradloom.tensor_parallel.structure import Block
+
+_ARGUMENT = "gradloom_tokens"
+
+
+class Stacks:
+    def __init__(self, scope: Scope, site: Site) -> None:
+        self._scope, self._site = scope, site
+        self._tokens: WeakKeyDictionary[UntypedStorage, tuple[int, ...]] = WeakKeyDictionary()
+        self._running = False
+        self._unfinished: str | None = None
+        """The block whose split output no block has taken yet."""
+
+    def attach(self, block: Block, site: Site) -> None:
+        before = partial(private.never_compiled(self._before), block, site, input_name(block.module))
+        block.module.register_forward_pre_hook(before, with_kwargs=True, prepend=True)
+        after = partial(private.never_compiled(self._after), block, site)
+        block.module.register_forward_hook(after, with_kwargs=True, prepend=True)
+
+    def tokens_of(self, x: Tensor) -> tuple[int, ...] | None:
+        """The whole leading shape of a block's split input or output. None for a whole tensor."""
+        return self._tokens.get(x.untyped_storage()) if type(x) is Tensor and not x.is_sparse else None
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Around the forward of a module that calls blocks."""
+        outer = self._running, self._unfinished
+        self._running, self._unfinished = True, None
+        try:
+            yield
+            if self._unfinished is not None:
+                raise _broken_chain(self._unfinished, "the last block of its stack did not run after it")
+        finally:
+            self._running, self._unfinished = outer
+
+    def make_whole(self, value: Any) -> Any:
+        """Gather the split tensors in a model's result, such as those of `output_hidden_states`."""
+        if isinstance(value, Tensor):
+            tokens = self.tokens_of(value)
+            return value if tokens is None else gather_tokens(value, tokens, self._site, self._scope)
+        if type(value) in (tuple, list):
+            return type(value)(self.make_whole(item) for item in value)
+        if isinstance(value, dict):
+            for key in list(value):
+                value[key] = self.make_whole(value[key])
+        return value
+
+    def _before(self, block: Block, site: Site, name: str, _: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        x = args[0] if args else kwargs.get(name)
+        if not isinstance(x, Tensor) or x.dim() < 2 or not x.is_floating_point():
+            raise GradloomError(
+                f"sequence_parallel needs the first argument of {block.name} to be a tensor of hidden states, but it "
+                f"is a {type(x).__name__}. Turn sequence_parallel off."
+            )
+        tokens, recomputing = self.tokens_of(x), private.graph_task_id() >= 0
+        if recomputing and tokens is None and not block.first:
+            raise GradloomError(
+                f"{block.name} is recomputed from a copy of its input, so sequence_parallel can't tell how that is "
+                "split. Use recompute=True instead of this kind of checkpointing."
+            )
+        if not (recomputing or self._running or block.last):
+            raise GradloomError(
+                f"{block.name} was called outside its model's forward. Under sequence_parallel it returns only this "
+                "rank's tokens: call the model, with output_hidden_states=True if you need them."
+            )
+        if tokens is None and self._unfinished is not None:
+            raise _broken_chain(self._unfinished, f"it was changed or dropped before {block.name} ran")
+        if tokens is None:
+            tokens, x = tuple(x.shape[:-1]), split_tokens(x, site, self._scope)
+            self._tokens[x.untyped_storage()] = tokens
+        elif not is_split(x, tokens, site.size):
+            raise _broken_chain(self._unfinished or "a block", f"it was reshaped before {block.name} ran")
+        kwargs = {**kwargs, _ARGUMENT: tokens}
+        return ((x, *args[1:]), kwargs) if args else (args, {**kwargs, name: x})
+
+    def _after(self, block: Block, site: Site, _: Any, args: tuple, kwargs: dict[str, Any], result: Any) -> Any:
+        tokens, several = kwargs[_ARGUMENT], type(result) in (tuple, list)
+        out = result[0] if several else result
+        if not is_split(out, tokens, site.size):
+            raise GradloomError(
+                f"sequence_parallel needs {block.name} to return hidden states for the tokens that it was given, "
+                "alone or first in a tuple. Turn sequence_parallel off."
+            )
+        if self._running:
+            self._unfinished = None if block.last else block.name
+        if not block.last:
+            self._tokens[out.untyped_storage()] = tokens
+            return result
+        out = gather_tokens(out, tokens, site, self._scope)
+        return type(result)((out, *result[1:])) if several else out
+
+
+def _broken_chain(name: str, what: str) -> GradloomError:
+    return GradloomError(
+        f"Under sequence_parallel the output of {name} holds only this rank's tokens, and must go straight to another "
+        f"block, but {what}. Turn sequence_parallel off."
+    )

@@ -1,0 +1,238 @@
+"""Finds, from the styles, the stretches of a model in which activations are cut.
+
+A *stage* is some column layers and the row layers that close them. A *region* is the smallest module that holds a
+whole stage: an attention or an MLP. A *block* is the element of a list of modules that holds regions.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from gradloom.core.errors import UsageError
+from gradloom.core.spec import Slicing
+from gradloom.tensor_parallel import styles as kinds
+from gradloom.tensor_parallel.styles import COLUMNS, EMBEDDINGS, ROWS, UNCUT, Style, join, within
+
+_CONTAINERS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
+
+
+@dataclass(eq=False, kw_only=True)
+class Layer:
+    """A linear layer or an embedding whose weight is cut."""
+
+    name: str
+    module: Any
+    style: Style
+    lora: Any = None
+    """The peft layer around `module`, if there is one."""
+    cut: Slicing = field(init=False)
+    """This rank's part of the cut dimension."""
+
+    @property
+    def dim(self) -> int:
+        first = self.style in COLUMNS or self.style is Style.VOCABULARY
+        return int(first == kinds.is_conv1d(self.module))
+
+    def __post_init__(self) -> None:
+        # Read now: the engine later gives the weight its local shape.
+        self.total: int = self.module.weight.shape[self.dim]
+        self.other: int = self.module.weight.shape[1 - self.dim]
+        self._adapters = [] if self.lora is None else self._find_adapters()
+
+    def _find_adapters(self) -> list["Layer"]:
+        half = "lora_B" if self.style in COLUMNS else "lora_A"
+        found = getattr(self.lora, half).items()
+        return [Layer(name=join(self.name, half, key), module=module, style=self.style) for key, module in found]
+
+    def adapters(self) -> list["Layer"]:
+        """The halves of this layer's LoRA adapters that share its cut dimension."""
+        for adapter in self._adapters:
+            adapter.cut = self.cut
+        return self._adapters
+
+    def cut_parameters(self) -> list[nn.Parameter]:
+        parts = [part.module for part in (self, *self.adapters())]
+        biases = [part.bias for part in parts if self.style in COLUMNS and part.bias is not None]
+        return [part.weight for part in parts] + biases
+
+
+@dataclass(eq=False, kw_only=True)
+class Stage:
+    columns: list[Layer] = field(default_factory=list)
+    rows: list[Layer] = field(default_factory=list)
+    head_size: int = 0
+    heads: int = 0
+    kv_heads: int = 0
+
+
+@dataclass(eq=False, kw_only=True)
+class Block:
+    name: str
+    module: nn.Module
+    chained: bool
+    """Whether it is one of a stack whose blocks hand each other the split sequence."""
+    first: bool = True
+    last: bool = True
+
+
+@dataclass(eq=False, kw_only=True)
+class Region:
+    name: str
+    module: nn.Module
+    stages: list[Stage]
+    block: Block | None
+
+    @property
+    def closed(self) -> bool:
+        """Whether it holds little but its stages, unlike a block or a whole model that holds layers directly."""
+        return self.block is not None and self.block.module is not self.module
+
+    @property
+    def gathered(self) -> bool:
+        """Whether the activations between its layers are whole."""
+        return all(row.style is Style.SPLITTING_ROW for stage in self.stages for row in stage.rows)
+
+
+def parent(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def ancestors(name: str) -> list[str]:
+    """`name` itself and each module above it, nearest first."""
+    parts = name.split(".") if name else []
+    return [".".join(parts[:length]) for length in range(len(parts), -1, -1)]
+
+
+def find_layers(modules: dict[str, nn.Module], styles: dict[str, Style]) -> list[Layer]:
+    """The layers to cut, in the order in which the model registers them."""
+    order = {name: index for index, name in enumerate(modules)}
+    found = []
+    for name in sorted((name for name in styles if styles[name] not in UNCUT), key=lambda name: order.get(name, -1)):
+        style, module, lora = styles[name], modules.get(name), None
+        if module is not None and style not in EMBEDDINGS and kinds.is_lora(module):
+            lora, module = module, module.get_submodule("base_layer")
+            _check_lora(name, lora)
+        if module is None or not (kinds.is_embedding if style in EMBEDDINGS else kinds.is_linear)(module):
+            wanted = "nn.Embedding without sparse, max_norm or scale_grad_by_freq"
+            raise UsageError(
+                f"The tensor-parallel plan cuts {name!r} as {style.value!r}, which needs a plain "
+                f"{wanted if style in EMBEDDINGS else 'nn.Linear or Conv1D'} whose forward has not been replaced, "
+                f"but it is a {'parameter' if module is None else type(module).__name__}. Leave it out of tp_plan."
+            )
+        found.append(Layer(name=name, module=module, style=style, lora=lora))
+    return found
+
+
+def _check_lora(name: str, lora: Any) -> None:
+    adapters = [*lora.lora_A.values(), *lora.lora_B.values()]
+    known = {p for layer in (lora.base_layer, *adapters) for p in layer.parameters()}
+    if getattr(lora, "lora_variant", None) or set(lora.parameters()) - known or not all(map(kinds.is_linear, adapters)):
+        raise UsageError(
+            f"{name!r} has a variant of LoRA (such as DoRA) that tensor parallelism can't cut. Use plain LoRA, or tp=1."
+        )
+
+
+def group_layers(layers: list[Layer], modules: dict[str, nn.Module]) -> tuple[dict[str, list[Stage]], list[Layer]]:
+    """The stages of each region by its name, and the layers that stand alone with whole inputs and outputs."""
+    members: dict[str, list[Layer]] = {}
+    alone = []
+    for layer in layers:
+        partners = [other for other in layers if other.style in _PARTNERS.get(layer.style, ())]
+        above = ancestors(parent(layer.name))
+        if layer.style in (Style.GATHERED_COLUMN, Style.SPLITTING_ROW):
+            home = above[0] if any(parent(other.name) == above[0] for other in partners) else None
+        else:
+            home = next((name for name in above if any(within(other.name, name) for other in partners)), None)
+        if home is not None:
+            members.setdefault(home, []).append(layer)
+        elif layer.style in (Style.GATHERED_COLUMN, Style.SPLITTING_ROW, *EMBEDDINGS):
+            alone.append(layer)
+        else:
+            raise _unpaired(layer)
+    return {name: _stages(members[name]) for name in modules if name in members}, alone
+
+
+_CUT_COLUMNS = (Style.COLUMN, Style.PACKED_COLUMN, Style.INTERLEAVED_COLUMN)
+_PARTNERS: dict[Style, tuple[Style, ...]] = dict.fromkeys(_CUT_COLUMNS, (Style.ROW,)) | {
+    Style.ROW: _CUT_COLUMNS,
+    Style.GATHERED_COLUMN: (Style.SPLITTING_ROW,),
+    Style.SPLITTING_ROW: (Style.GATHERED_COLUMN,),
+}
+
+
+def _unpaired(layer: Layer) -> UsageError:
+    needs, instead = ("colwise", Style.SPLITTING_ROW) if layer.style in ROWS else ("rowwise", Style.GATHERED_COLUMN)
+    return UsageError(
+        f"The tensor-parallel plan cuts {layer.name!r} as {layer.style.value!r}, but no {needs!r} layer beside it "
+        f"pairs with it. Add one to tp_plan, or use {instead.value!r} for a layer that stands alone."
+    )
+
+
+def _stages(layers: list[Layer]) -> list[Stage]:
+    columns, rows = [x for x in layers if x.style in COLUMNS], [x for x in layers if x.style in ROWS]
+    if not columns or not rows:
+        raise _unpaired(layers[0])
+    if len({row.style for row in rows}) > 1:
+        raise UsageError(
+            f"{parent(rows[0].name) or 'The model'} has both 'rowwise' and 'rowwise_split_input' layers. "
+            "Give all of them one of the two styles in tp_plan."
+        )
+    if len(rows) == 1:
+        return [Stage(columns=columns, rows=rows)]
+    stages = [Stage()]
+    for layer in layers:
+        if layer.style in COLUMNS and stages[-1].rows:
+            stages.append(Stage())
+        (stages[-1].columns if layer.style in COLUMNS else stages[-1].rows).append(layer)
+    for stage in stages:
+        if not stage.columns or not stage.rows:
+            raise UsageError(
+                f"Can't tell which layers pair with {[*stage.columns, *stage.rows][0].name!r}. In a module with "
+                "several 'rowwise' layers, define each right after its 'colwise' layers."
+            )
+    return stages
+
+
+def block_name(region: str, modules: dict[str, nn.Module]) -> str | None:
+    return next((n for n in ancestors(region) if n and isinstance(modules[parent(n)], _CONTAINERS)), None)
+
+
+def spread_to_copies(blocks: list[str], modules: dict[str, nn.Module], styles: dict[str, Style]) -> list[str]:
+    """Give the plan of a stack's blocks to other instances of their class, such as MTP's. Returns their names."""
+    models = {type(modules[name]): name for name in blocks if not type(modules[name]).__module__.startswith("torch.")}
+    stacks = {parent(name) for name in blocks}
+    copies = []
+    for name, module in modules.items():
+        source = models.get(type(module))
+        if source is None or parent(name) in stacks or any(within(other, name) for other in styles):
+            continue
+        if any(styles.get(above) in UNCUT for above in ancestors(name)):
+            continue
+        inner = {other[len(source) + 1 :]: style for other, style in styles.items() if within(other, source)}
+        present = {n for n, _ in module.named_modules()} | {n for n, _ in module.named_parameters()}
+        if inner.keys() <= present:
+            styles.update({join(name, other): style for other, style in inner.items()})
+            copies.append(name)
+    return copies
+
+
+def link_blocks(names: list[str], modules: dict[str, nn.Module], styles: dict[str, Style]) -> dict[str, Block]:
+    """Chain neighbouring blocks where it is known that each one's output is the next one's input."""
+    blocks = {}
+    for name in names:
+        stack, siblings = modules[parent(name)], [n for n in modules if n and parent(n) == parent(name)]
+        chained = (
+            type(stack).forward is nn.Sequential.forward
+            or styles.get(parent(name)) is Style.SEQUENCE
+            or kinds.is_pretrained(modules[parent(parent(name))])
+        )
+        index = siblings.index(name)
+        blocks[name] = Block(
+            name=name,
+            module=modules[name],
+            chained=chained,
+            first=not chained or index == 0 or siblings[index - 1] not in names,
+            last=not chained or index + 1 == len(siblings) or siblings[index + 1] not in names,
+        )
+    return blocks

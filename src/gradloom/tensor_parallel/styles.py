@@ -1,0 +1,169 @@
+"""Plans are data: patterns of module names, and the style in which each module is cut."""
+
+import re
+import sys
+from collections.abc import Iterable, Mapping
+from enum import Enum
+from typing import Any
+
+from torch import nn
+
+from gradloom.core.errors import UsageError
+
+
+class Style(Enum):
+    COLUMN = "colwise"
+    PACKED_COLUMN = "packed_colwise"
+    INTERLEAVED_COLUMN = "interleaved_colwise"
+    GATHERED_COLUMN = "colwise_gather_output"
+    ROW = "rowwise"
+    SPLITTING_ROW = "rowwise_split_input"
+    VOCABULARY = "embedding_rowwise"
+    EMBEDDING_COLUMN = "embedding_colwise"
+    PARTIAL = "replicated_with_grad_allreduce"
+    SEQUENCE = "sequence_parallel"
+    REPLICATED = "replicate"
+
+
+COLUMNS = (Style.COLUMN, Style.PACKED_COLUMN, Style.INTERLEAVED_COLUMN, Style.GATHERED_COLUMN)
+ROWS = (Style.ROW, Style.SPLITTING_ROW)
+EMBEDDINGS = (Style.VOCABULARY, Style.EMBEDDING_COLUMN)
+UNCUT = (Style.PARTIAL, Style.SEQUENCE, Style.REPLICATED)
+
+_SPELLINGS = {style.value: style for style in Style} | {
+    "colwise_rep": Style.GATHERED_COLUMN,
+    "rowwise_rep": Style.SPLITTING_ROW,
+    "unit_colwise": Style.COLUMN,
+    "unit_rowwise": Style.ROW,
+}
+
+# GPT-2 has no plan. Phi-3's gathers its fused outputs, so that every rank would compute every head.
+_PLANS = {
+    "gpt2": {
+        "h.*.attn.c_attn": "packed_colwise",
+        "h.*.attn.c_proj": "rowwise",
+        "h.*.mlp.c_fc": "colwise",
+        "h.*.mlp.c_proj": "rowwise",
+    },
+    "phi3": {
+        "layers.*.self_attn.qkv_proj": "packed_colwise",
+        "layers.*.self_attn.o_proj": "rowwise",
+        "layers.*.mlp.gate_up_proj": "packed_colwise",
+        "layers.*.mlp.down_proj": "rowwise",
+    },
+}
+
+
+def join(*names: str) -> str:
+    return ".".join(name for name in names if name)
+
+
+def within(name: str, ancestor: str) -> bool:
+    return not ancestor or name == ancestor or name.startswith(ancestor + ".")
+
+
+def matching(pattern: str, names: Iterable[str], *, anywhere: bool = True) -> list[str]:
+    """The names that fit `pattern`, in which `*` stays within one component. Failing that, those that end in it."""
+    body = "[^.]*".join(re.escape(part) for part in pattern.split("*"))
+    names = [name for name in names if name]
+    found = list(filter(re.compile(body).fullmatch, names))
+    return found or (list(filter(re.compile(rf".*\.{body}").fullmatch, names)) if anywhere else [])
+
+
+def is_pretrained(module: nn.Module) -> bool:
+    loaded = sys.modules.get("transformers.modeling_utils")
+    return loaded is not None and isinstance(module, loaded.PreTrainedModel)
+
+
+def is_conv1d(module: nn.Module) -> bool:
+    """GPT-2's linear layer, which stores its weight transposed."""
+    loaded = sys.modules.get("transformers.pytorch_utils")
+    return loaded is not None and type(module).forward is loaded.Conv1D.forward
+
+
+def is_linear(module: nn.Module) -> bool:
+    return (type(module).forward is nn.Linear.forward or is_conv1d(module)) and _is_untouched(module)
+
+
+def is_embedding(module: nn.Module) -> bool:
+    return (
+        isinstance(module, nn.Embedding)
+        and module.max_norm is None
+        and not (module.sparse or module.scale_grad_by_freq)
+        and _is_untouched(module)
+    )
+
+
+def _is_untouched(module: nn.Module) -> bool:
+    names = {name for name, _ in module.named_parameters()}
+    return "forward" not in vars(module) and "weight" in names and names <= {"weight", "bias"}
+
+
+def is_lora(module: nn.Module) -> bool:
+    return all(hasattr(module, name) for name in ("base_layer", "lora_A", "lora_B", "lora_dropout"))
+
+
+def declared_styles(model: nn.Module) -> dict[str, Any]:
+    """What the Hugging Face models inside `model` say about their own layers, unchecked."""
+    names = [name for name, _ in model.named_modules()] + [name for name, _ in model.named_parameters()]
+    found = {}
+    for prefix, module in model.named_modules():
+        if is_pretrained(module):
+            config: Any = module.config
+            plan = _PLANS.get(config.model_type) or getattr(config, "base_model_tp_plan", None) or {}
+            for pattern, style in plan.items():
+                found.update(dict.fromkeys(matching(join(prefix, pattern), names, anywhere=False), style))
+    return found
+
+
+def read_styles(model: nn.Module, plan: Mapping[str, str] | None) -> dict[str, Style]:
+    """The style of each module or parameter that `plan` names, or else the model's own plan."""
+    if plan is None:
+        return _own_styles(model)
+    if not isinstance(plan, Mapping) or not plan or not all(isinstance(pattern, str) for pattern in plan):
+        raise UsageError(
+            f"tp_plan must map patterns of module names to styles, such as {{'blocks.*.up': 'colwise', "
+            f"'blocks.*.down': 'rowwise'}}, not {plan!r}."
+        )
+    modules = [name for name, _ in model.named_modules()]
+    parameters = [name for name, _ in model.named_parameters()]
+    found = {}
+    for pattern, spelling in plan.items():
+        style = _parse(spelling, pattern)
+        names = matching(pattern, modules) or matching(pattern, parameters)
+        if not names:
+            layers = [name for name, module in model.named_modules() if is_linear(module)]
+            raise UsageError(
+                f"tp_plan names {pattern!r}, which matches nothing in the model. Its first linear layers are: "
+                f"{', '.join(layers[:8])}."
+            )
+        found.update(dict.fromkeys(names, style))
+    return found
+
+
+def _parse(spelling: Any, name: str) -> Style:
+    if not isinstance(spelling, str) or spelling not in _SPELLINGS:
+        raise UsageError(
+            f"The tensor-parallel plan gives {name!r} the style {spelling!r}, which gradloom doesn't have (experts "
+            f"and latent attention can't be cut yet). Pass a tp_plan that uses only: "
+            f"{', '.join(style.value for style in Style)}."
+        )
+    return _SPELLINGS[spelling]
+
+
+def _own_styles(model: nn.Module) -> dict[str, Style]:
+    found = {name: _parse(style, name) for name, style in declared_styles(model).items()}
+    if not found:
+        raise UsageError(
+            f"{type(model).__name__} has no tensor-parallel plan of its own. Pass one, such as "
+            "tp_plan={'blocks.*.up': 'colwise', 'blocks.*.down': 'rowwise'}, or use tp=1."
+        )
+    names = {module: name for name, module in model.named_modules()}
+    owner: Any = next(module for module in model.modules() if is_pretrained(module))
+    embedding, head = owner.get_input_embeddings(), owner.get_output_embeddings()
+    ends = [(embedding, Style.VOCABULARY, is_embedding), (head, Style.GATHERED_COLUMN, is_linear)]
+    able = {module: style for module, style, test in ends if module in names and test(module)}
+    found.pop(names.get(embedding, ""), None)
+    # An end that we can't cut (wrapped by an adapter, say) stays whole, and so does whatever shares its weight.
+    elsewhere = {p for module in names if module not in able for p in module.parameters(recurse=False)}
+    return found | {names[module]: style for module, style in able.items() if module.weight not in elsewhere}
