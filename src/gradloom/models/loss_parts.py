@@ -34,11 +34,13 @@ def calls_loss_function(lm: nn.Module) -> bool:
 
 def is_ours(function: Any) -> bool:
     """Whether a hook, or a forward set on an instance, is gradloom's own code."""
-    while isinstance(function, functools.partial):
-        function = function.func
+    if isinstance(function, functools.partial):
+        return is_ours(function.func)
     function = getattr(function, "__func__", function)
     # `__module__` won't do for a function, since functools.wraps copies it.
     module = function.__globals__.get("__name__", "") if inspect.isfunction(function) else type(function).__module__
+    if module in private.COMPILER_WRAPPERS and hasattr(function, "__wrapped__"):
+        return is_ours(function.__wrapped__)
     return module.startswith("gradloom.")
 
 
@@ -48,7 +50,8 @@ def is_plain_linear(head: nn.Module) -> bool:
         return False
     if "forward" in vars(head) and not is_ours(head.forward):
         return False
-    return all(type(param) is nn.Parameter for param in (head.weight, head.bias) if param is not None)
+    # By name, because the engine gives a parameter that isn't gathered a subclass of the same name.
+    return all(type(param).__name__ == "Parameter" for param in (head.weight, head.bias) if param is not None)
 
 
 def is_watched(model: nn.Module, head: nn.Module) -> bool:

@@ -1,0 +1,212 @@
+"""The Triton kernels. Their launchers and PyTorch references are in the modules named after them.
+
+This is the one module here that imports Triton at the top, so launchers load it through `runtime.device_code()`. Row
+and block numbers become 64-bit before they are multiplied, since buffers pass 2^31 elements. Arithmetic is fp32.
+"""
+
+# mypy: disable-error-code="no-untyped-def"
+# (Triton reads a kernel's annotations as its own types.)
+
+import triton
+import triton.language as tl
+
+INTERPRETED = bool(triton.knobs.runtime.interpret)
+
+
+@triton.jit
+def _tanh(x):
+    # Neither Triton's core language nor its interpreter has one. Near zero, the series avoids a cancellation.
+    e = tl.exp(-2.0 * tl.abs(x))
+    far = (1.0 - e) / (1.0 + e)
+    s = x * x
+    near = x * (1.0 + s * (-1.0 / 3 + s * (2.0 / 15 + s * (-17.0 / 315 + s * (62.0 / 2835)))))
+    return tl.where(s < 0.0625, near, tl.where(x < 0, -far, far))
+
+
+@triton.jit
+def _squash(x, scale, cap, CAPPED: tl.constexpr):
+    z = x.to(tl.float32) * scale
+    if CAPPED:
+        z = cap * _tanh(z)
+    return z
+
+
+@triton.jit
+def cross_entropy(
+    logits,
+    targets,
+    weights,
+    found,
+    rows,
+    columns,
+    row_stride,
+    scale,
+    cap,
+    CAPPED: tl.constexpr,
+    STATISTICS: tl.constexpr,
+    GRADIENT: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """One program a row. `found` is [2, rows]: the log-sum-exp, then the target's logit."""
+    row = tl.program_id(0).to(tl.int64)
+    logits += row * row_stride
+    target = tl.load(targets + row)
+    lanes = tl.arange(0, BLOCK)
+    if STATISTICS:
+        top = tl.full((), -3.0e38, tl.float32)  # finite, so that a block of -inf gives no NaN
+        total = tl.zeros((), tl.float32)
+        for start in range(0, columns, BLOCK):
+            inside = start + lanes < columns
+            z = _squash(tl.load(logits + start + lanes, mask=inside, other=0.0), scale, cap, CAPPED)
+            z = tl.where(inside, z, float("-inf"))
+            new_top = tl.maximum(top, tl.max(z, axis=0))
+            total = total * tl.exp(top - new_top) + tl.sum(tl.exp(z - new_top), axis=0)
+            top = new_top
+        log_sum = top + tl.log(total)
+        here = (target >= 0) & (target < columns)
+        tl.store(found + row, log_sum)
+        tl.store(found + rows + row, _squash(tl.load(logits + target, mask=here, other=0.0), scale, cap, CAPPED))
+    else:
+        log_sum = tl.load(found + row)
+    if GRADIENT:
+        tl.debug_barrier()  # every thread has read the target's logit before any overwrites it
+        factor = tl.load(weights + row) * scale
+        for start in range(0, columns, BLOCK):
+            inside = start + lanes < columns
+            z = _squash(tl.load(logits + start + lanes, mask=inside, other=0.0), scale, cap, CAPPED)
+            grad = (tl.exp(tl.where(inside, z - log_sum, 0.0)) - (start + lanes == target).to(tl.float32)) * factor
+            if CAPPED:
+                grad *= cap - z * z / cap
+            tl.store(logits + start + lanes, grad, mask=inside)
+
+
+@triton.jit
+def rms_norm_forward(x, weight, y, width, eps, offset, BLOCK: tl.constexpr):
+    """One program a row."""
+    lanes = tl.arange(0, BLOCK)
+    inside = lanes < width
+    at = tl.program_id(0).to(tl.int64) * width + lanes
+    values = tl.load(x + at, mask=inside, other=0.0).to(tl.float32)
+    gain = tl.load(weight + lanes, mask=inside, other=0.0).to(tl.float32) + offset
+    tl.store(y + at, values * tl.rsqrt(tl.sum(values * values, axis=0) / width + eps) * gain, mask=inside)
+
+
+@triton.jit
+def rms_norm_backward(dy, x, weight, dx, partial_dw, rows, width, eps, offset, TILE: tl.constexpr, BLOCK: tl.constexpr):
+    """Each program takes every n-th tile of rows, and writes its own part of the weight's gradient: no atomics."""
+    program = tl.program_id(0).to(tl.int64)
+    lanes = tl.arange(0, BLOCK)
+    gain = tl.load(weight + lanes, mask=lanes < width, other=0.0).to(tl.float32) + offset
+    dw = tl.zeros((TILE, BLOCK), tl.float32)
+    for first in range(program * TILE, rows, tl.num_programs(0) * TILE):
+        row = (first + tl.arange(0, TILE)).to(tl.int64)[:, None]
+        inside = (row < rows) & (lanes < width)[None, :]
+        at = row * width + lanes[None, :]
+        values = tl.load(x + at, mask=inside, other=0.0).to(tl.float32)
+        upstream = tl.load(dy + at, mask=inside, other=0.0).to(tl.float32)
+        variance = tl.sum(values * values, axis=1)[:, None] / width + eps
+        inverse = tl.rsqrt(tl.where(row < rows, variance, 1.0))
+        normed = values * inverse
+        dw += upstream * normed
+        upstream *= gain[None, :]
+        tl.store(dx + at, (upstream - normed * (tl.sum(upstream * normed, axis=1)[:, None] / width)) * inverse, inside)
+    tl.store(partial_dw + program * width + lanes, tl.sum(dw, axis=0), mask=lanes < width)
+
+
+@triton.jit
+def swiglu_forward(gate, up, y, width, gate_stride, up_stride, BLOCK: tl.constexpr):
+    """The grid is rows by blocks of a row. The inputs may be columns of a wider matrix."""
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = column < width
+    g = tl.load(gate + row * gate_stride + column, mask=inside, other=0.0).to(tl.float32)
+    u = tl.load(up + row * up_stride + column, mask=inside, other=0.0).to(tl.float32)
+    tl.store(y + row * width + column, g * tl.sigmoid(g) * u, mask=inside)
+
+
+@triton.jit
+def swiglu_backward(dy, gate, up, dgate, dup, width, gate_stride, up_stride, BLOCK: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = column < width
+    at = row * width + column
+    g = tl.load(gate + row * gate_stride + column, mask=inside, other=0.0).to(tl.float32)
+    u = tl.load(up + row * up_stride + column, mask=inside, other=0.0).to(tl.float32)
+    upstream = tl.load(dy + at, mask=inside, other=0.0).to(tl.float32)
+    sigmoid = tl.sigmoid(g)
+    tl.store(dgate + at, upstream * u * sigmoid * (1.0 + g * (1.0 - sigmoid)), mask=inside)
+    tl.store(dup + at, upstream * g * sigmoid, mask=inside)
+
+
+@triton.jit
+def _one_minus_exp(x):
+    # Adam's bias correction is 1 - 0.999 at first, so subtracting in fp32 would keep only four digits.
+    near = -x * (1.0 + x * (1.0 / 2 + x * (1.0 / 6 + x * (1.0 / 24 + x * (1.0 / 120 + x * (1.0 / 720))))))
+    return tl.where(x > -0.25, near, 1.0 - tl.exp(x))
+
+
+@triton.jit
+def _address(entry, start, dtype: tl.constexpr, ALIGNED: tl.constexpr):
+    pointer = tl.load(entry).to(tl.pointer_type(dtype)) + start
+    if ALIGNED:
+        pointer = tl.multiple_of(pointer, 16)
+    return pointer
+
+
+@triton.jit
+def _adamw_block(row, start, lanes, inside, numbers, WEIGHT: tl.constexpr, ALIGNED: tl.constexpr):
+    scale, decay, step_size, correction, rest1, beta2, rest2, eps = numbers
+    master = _address(row, start, tl.float32, ALIGNED) + lanes
+    first = _address(row + 2, start, tl.float32, ALIGNED) + lanes
+    second = _address(row + 3, start, tl.float32, ALIGNED) + lanes
+    grad = tl.load(_address(row + 1, start, tl.float32, ALIGNED) + lanes, inside) * scale
+    m, v, weight = tl.load(first, inside), tl.load(second, inside), tl.load(master, inside)
+    m += (grad - m) * rest1
+    v = v * beta2 + grad * grad * rest2
+    weight = weight * decay - step_size * tl.div_rn(m, tl.sqrt_rn(v) * correction + eps)
+    tl.store(first, m, inside)
+    tl.store(second, v, inside)
+    tl.store(master, weight, inside)
+    if WEIGHT:
+        # Round to nearest even by hand: the interpreter's cast truncates, and tests should see the GPU's bits.
+        bits = weight.to(tl.uint32, bitcast=True)
+        rounded = tl.where(weight == weight, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
+        tl.store(_address(row + 4, start, tl.uint16, ALIGNED) + lanes, rounded.to(tl.uint16), inside)
+
+
+@triton.jit
+def adamw(
+    table,
+    owners,
+    scale,
+    skip,
+    lr,
+    weight_decay,
+    rest1,
+    beta2,
+    rest2,
+    log_beta1,
+    log_beta2,
+    eps,
+    LR_ON_DEVICE: tl.constexpr,
+    WEIGHT: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """One program a block of one tensor. `owners` gives each program its row of `table`, which holds the addresses of
+    the master, the gradient, the two moments, the bf16 weight and the step, then the size and the first program."""
+    if tl.load(skip) == 0:
+        row = table + tl.load(owners + tl.program_id(0)) * 8
+        start = (tl.program_id(0).to(tl.int64) - tl.load(row + 7)) * BLOCK
+        left = tl.load(row + 6) - start
+        step = tl.load(tl.load(row + 5).to(tl.pointer_type(tl.float32))) + 1.0
+        rate = tl.load(lr).to(tl.float32) if LR_ON_DEVICE else lr
+        step_size = tl.div_rn(rate, _one_minus_exp(step * log_beta1))
+        correction = tl.div_rn(1.0, tl.sqrt_rn(_one_minus_exp(step * log_beta2)))
+        factor = tl.load(scale).to(tl.float32)
+        numbers = (factor, 1.0 - rate * weight_decay, step_size, correction, rest1, beta2, rest2, eps)
+        lanes = tl.arange(0, BLOCK)
+        if left >= BLOCK:  # without a mask, loads and stores are 16 bytes wide
+            _adamw_block(row, start, lanes, None, numbers, WEIGHT, ALIGNED)
+        else:
+            _adamw_block(row, start, lanes, lanes < left, numbers, WEIGHT, ALIGNED)

@@ -1,0 +1,138 @@
+"""Putting the norm and SwiGLU kernels into a model.
+
+No class or name is trusted. A candidate's own `forward` runs on a stand-in, with small CPU tensors, and the module
+gets a kernel only if values and gradients equal the kernel's reference. So a clamp, a dropout, a mean subtraction or
+another activation each leave a module as it is. The model's own weights are not read, and may be on the meta device.
+"""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradloom.core import private
+from gradloom.kernels import rms_norm, runtime, swiglu
+
+_MAGNITUDES = (1e-6, 1e-4, 1e-3, 1e-2, 1.0, 30.0, 1e4)  # small ones show the epsilon, and large ones any clamp
+
+
+def install_kernels(model: nn.Module, device: torch.device) -> dict[str, str]:
+    """Give each RMSNorm and SwiGLU MLP a forward that uses our kernels. Returns each one's kernel by module name."""
+    runtime.require(device)
+    installed = {}
+    for name, module in model.named_modules():
+        if "forward" in vars(module) or len(inspect.signature(module.forward).parameters) != 1:
+            continue
+        if settings := _norm_settings(module):
+            module.forward = partial(_norm_forward, module, *settings)
+            installed[name] = "rms_norm"
+        elif _is_swiglu(module):
+            module.forward = MethodType(_mlp_forward, module)
+            installed[name] = "swiglu"
+    return installed
+
+
+def _norm_forward(module: Any, eps: float, offset: float, *args: Tensor, **kwargs: Tensor) -> Tensor:
+    (x,) = (*args, *kwargs.values())
+    weight = module.weight
+    if x.dtype == weight.dtype and x.dtype in runtime.DTYPES and x.shape[-1:] == weight.shape and x.numel():
+        return rms_norm.rms_norm(x, weight, eps, offset)
+    return type(module).forward(module, x)  # norms differ in what they make of mixed dtypes
+
+
+def _mlp_forward(module: Any, *args: Tensor, **kwargs: Tensor) -> Tensor:
+    (x,) = (*args, *kwargs.values())
+    gate, up = _projections(module, x)
+    suits = gate.dtype == up.dtype and gate.dtype in runtime.DTYPES and gate.shape == up.shape
+    return module.down_proj((swiglu.swiglu if suits else swiglu.reference)(gate, up))
+
+
+def _projections(module: Any, x: Tensor) -> tuple[Tensor, Tensor]:
+    if hasattr(module, "gate_up_proj"):
+        return module.gate_up_proj(x).chunk(2, dim=-1)
+    return module.gate_proj(x), module.up_proj(x)
+
+
+def _norm_settings(module: nn.Module) -> tuple[float, float] | None:
+    """The epsilon and the weight's offset, if the module is an RMSNorm."""
+    parameters = dict(module.named_parameters())
+    if list(parameters) != ["weight"] or list(module.children()) or list(module.buffers()):
+        return None
+    shape = parameters["weight"].shape
+    found = [vars(module).get(name) for name in ("variance_epsilon", "eps", "epsilon")]
+    eps = next((value for value in found if isinstance(value, float)), None)
+    if len(shape) != 1 or not 0 < shape[0] <= rms_norm.MAX_WIDTH or eps is None:
+        return None
+
+    def own(training: bool, x: Tensor, weight: Tensor) -> Tensor:
+        return private.stand_in(module, {"weight": weight}, {}).train(training).forward(x)
+
+    for offset in (0.0, 1.0):
+        if _agree(own, partial(rms_norm.reference, eps=eps, offset=offset), shape[0], [shape]):
+            return eps, offset
+    return None
+
+
+class _Projection(nn.Module):
+    def __init__(self, matrix: Tensor) -> None:
+        super().__init__()
+        self.matrix = matrix
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x @ self.matrix
+
+
+def _is_swiglu(module: nn.Module) -> bool:
+    children, width, inner = dict(module.named_children()), 6, 10
+    shapes = {"gate_proj": (width, inner), "up_proj": (width, inner), "down_proj": (inner, width)}
+    if "gate_up_proj" in children:
+        shapes = {"gate_up_proj": (width, 2 * inner), "down_proj": (inner, width)}
+    others = {name: child for name, child in children.items() if name not in shapes}
+    if not shapes.keys() <= children.keys() or list(module.parameters(recurse=False)):
+        return False
+    # The new forward calls only the projections, so the rest must have nothing to train and no one watching.
+    if any(list(child.parameters()) or list(child.children()) or private.has_hooks(child) for child in others.values()):
+        return False
+
+    def twin(matrices: tuple[Tensor, ...]) -> Any:
+        parts = {name: private.stand_in(child, {}, {}) for name, child in others.items()}
+        return private.stand_in(module, {}, parts | dict(zip(shapes, map(_Projection, matrices), strict=True)))
+
+    def expected(x: Tensor, *matrices: Tensor) -> Tensor:
+        mlp = twin(matrices)
+        return mlp.down_proj(swiglu.reference(*_projections(mlp, x)))
+
+    def own(training: bool, x: Tensor, *matrices: Tensor) -> Tensor:
+        return twin(matrices).train(training).forward(x)
+
+    return _agree(own, expected, width, list(shapes.values()))
+
+
+def _agree(own: Callable[..., Tensor], expected: Callable[..., Tensor], width: int, shapes: list[Any]) -> bool:
+    """Whether `own(training, x, *weights)` is `expected(x, *weights)`, with the same gradients and dtype."""
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.enable_grad():
+        torch.default_generator.manual_seed(0)
+        random = partial(torch.randn, dtype=torch.float32)
+        weights = [random(shape).requires_grad_() for shape in shapes]
+        for training, leading in ((True, (2, 3)), (False, (2,))):
+            x = torch.stack([random(*leading, width) * size for size in _MAGNITUDES]).requires_grad_()
+            upstream = random(x.shape)
+            try:
+                results = [own(training, x, *weights), expected(x, *weights)]
+                found = [[y, *torch.autograd.grad(y, [x, *weights], upstream)] for y in results]
+                low = own(training, *(tensor.bfloat16() for tensor in (x, *weights)))
+            except Exception:  # whatever a forward can't do with these inputs, it is not the function that we look for
+                return False
+            if low.dtype != torch.bfloat16 or not all(_close(*pair) for pair in zip(*found, strict=True)):
+                return False
+    return True
+
+
+def _close(a: Tensor, b: Tensor) -> bool:
+    """Each slice by itself, as their magnitudes differ."""
+    a, b = (x.detach().double().reshape(len(x) if x.ndim > 2 else 1, -1) for x in (a, b))
+    return a.shape == b.shape and bool(((a - b).norm(dim=1) <= 1e-5 * b.norm(dim=1)).all())

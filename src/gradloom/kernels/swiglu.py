@@ -1,0 +1,61 @@
+"""SwiGLU's pointwise part, one pass in each direction."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.nn import functional as F
+
+from gradloom.kernels import runtime
+
+
+def reference(gate: Tensor, up: Tensor) -> Tensor:
+    """`silu(gate) * up`, rounded once."""
+    precise = torch.promote_types(gate.dtype, torch.float32)
+    return (F.silu(gate.to(precise)) * up.to(precise)).to(gate.dtype)
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    """`reference` on the kernels, for inputs of one shape and dtype. It saves only those, not `silu(gate)`."""
+    return _SwiGLU.apply(gate, up)
+
+
+class _SwiGLU(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate, up)
+        if torch.compiler.is_compiling():
+            return reference(gate, up)
+        y = gate.new_empty(gate.shape)
+        _launch(runtime.device_code().swiglu_forward, [], gate, up, [y])
+        return y
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor]:
+        return _backward(dy, *ctx.saved_tensors)
+
+
+@torch.library.custom_op("gradloom::swiglu_backward", mutates_args=())
+def _backward(dy: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+    dgate, dup = gate.new_empty(gate.shape), up.new_empty(up.shape)
+    _launch(runtime.device_code().swiglu_backward, [dy.contiguous()], gate, up, [dgate, dup])
+    return dgate, dup
+
+
+@_backward.register_fake
+def _(dy: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+    return gate.new_empty(gate.shape), up.new_empty(up.shape)
+
+
+def _launch(kernel: Any, inputs: list[Tensor], gate: Tensor, up: Tensor, outputs: list[Tensor]) -> None:
+    if gate.numel() == 0:
+        return
+    width = gate.shape[-1]
+    gate, up = (x if x.stride(1) == 1 else x.contiguous() for x in (gate.reshape(-1, width), up.reshape(-1, width)))
+    block = min(runtime.power_of_two(width), 1024)
+    with runtime.on(gate.device):
+        kernel[len(gate), -(-width // block)](
+            *inputs, gate, up, *outputs, width, gate.stride(0), up.stride(0), BLOCK=block, num_warps=4
+        )

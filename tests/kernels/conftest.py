@@ -1,0 +1,1 @@
+from tests.kernels.interpreter import interpreter, on_kernels  # noqa: F401

@@ -1,0 +1,35 @@
+"""Each kernel compiles for an H100, which needs no GPU. The interpreter accepts code that the compiler does not."""
+
+import pytest
+
+from gradloom.kernels import runtime
+
+triton = pytest.importorskip("triton")
+
+LOGITS = "*bf16 *i64 *fp32 *fp32 i32 i32 i32 fp32 fp32"
+ADAMW = "*i64 *i32 *fp32 *i1 {} " + "fp32 " * 7
+CASES = [
+    ("adamw", ADAMW.format("fp32"), {"LR_ON_DEVICE": False, "WEIGHT": True, "ALIGNED": True, "BLOCK": 2048}, 8),
+    ("adamw", ADAMW.format("*fp32"), {"LR_ON_DEVICE": True, "WEIGHT": False, "ALIGNED": False, "BLOCK": 2048}, 8),
+    ("cross_entropy", LOGITS, {"CAPPED": False, "STATISTICS": True, "GRADIENT": True, "BLOCK": 8192}, 16),
+    ("cross_entropy", LOGITS, {"CAPPED": True, "STATISTICS": True, "GRADIENT": False, "BLOCK": 64}, 1),
+    ("cross_entropy", LOGITS, {"CAPPED": True, "STATISTICS": False, "GRADIENT": True, "BLOCK": 64}, 1),
+    ("rms_norm_forward", "*bf16 " * 3 + "i32 fp32 fp32", {"BLOCK": 2048}, 4),
+    ("rms_norm_backward", "*bf16 " * 4 + "*fp32 i32 i32 fp32 fp32", {"TILE": 16, "BLOCK": 128}, 4),
+    ("swiglu_forward", "*bf16 " * 3 + "i32 " * 3, {"BLOCK": 1024}, 4),
+    ("swiglu_backward", "*bf16 " * 5 + "i32 " * 3, {"BLOCK": 1024}, 4),
+]
+
+
+@pytest.mark.parametrize(("name", "types", "constants", "warps"), CASES, ids=[case[0] for case in CASES])
+def test_compiles_for_sm_90(name, types, constants, warps):
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+
+    kernel = getattr(runtime.device_code(), name)
+    signature = dict(zip(kernel.arg_names, [*types.split(), *["constexpr"] * len(constants)], strict=True))
+    source = ASTSource(kernel, signature, constants)
+    compiled = triton.compile(source, target=GPUTarget("cuda", 90, 32), options={"num_warps": warps})
+    assert compiled.asm["cubin"]
+    if name == "adamw":
+        assert ("ld.global.v4" in compiled.asm["ptx"]) == constants["ALIGNED"]
