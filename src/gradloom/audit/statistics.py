@@ -1,0 +1,106 @@
+"""Summaries of tensors that add up over shards, and chunked passes that keep memory near one tensor's size."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+SKETCH_SIZE = 32
+CHUNK = 1 << 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Statistics:
+    """A tensor in a few numbers. `norm` and `max_abs` cover the finite elements."""
+
+    norm: float
+    max_abs: float
+    nonzeros: int
+    nonfinite: int
+    sketch: tuple[float, ...] = ()
+    """Projections on fixed random signs. The distance between two sketches estimates that between their tensors."""
+
+    def __add__(self, other: "Statistics") -> "Statistics":
+        """The statistics of two disjoint parts together."""
+        return Statistics(
+            norm=math.hypot(self.norm, other.norm),
+            max_abs=max(self.max_abs, other.max_abs),
+            nonzeros=self.nonzeros + other.nonzeros,
+            nonfinite=self.nonfinite + other.nonfinite,
+            sketch=tuple(x + y for x, y in zip(self.sketch, other.sketch, strict=True)),
+        )
+
+    def divided(self, divisor: float) -> "Statistics":
+        return Statistics(
+            norm=self.norm / abs(divisor),
+            max_abs=self.max_abs / abs(divisor),
+            nonzeros=self.nonzeros,
+            nonfinite=self.nonfinite,
+            sketch=tuple(value / divisor for value in self.sketch),
+        )
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """At least fp32."""
+    return tensor if tensor.dtype == torch.float64 else tensor.float()
+
+
+def chunks(tensor: Tensor) -> Iterator[Tensor]:
+    """The flattened tensor in fp64, a little at a time."""
+    for chunk in tensor.reshape(-1).split(CHUNK):
+        if chunk.numel():
+            yield chunk.double()
+
+
+def finite_part(tensor: Tensor) -> Tensor:
+    return tensor.nan_to_num(0.0, 0.0, 0.0)
+
+
+def summarise(tensor: Tensor) -> Statistics:
+    """Everything but the sketch."""
+    squares, max_abs, nonzeros, nonfinite = 0.0, 0.0, 0, 0
+    for chunk in chunks(tensor):
+        nonzeros += int(chunk.count_nonzero())
+        if not math.isfinite(chunk.sum()):
+            nonfinite += chunk.numel() - int(chunk.isfinite().sum())
+            chunk = finite_part(chunk)
+        squares += float(chunk @ chunk)
+        max_abs = max(max_abs, float(chunk.abs().max()))
+    return Statistics(norm=math.sqrt(squares), max_abs=max_abs, nonzeros=nonzeros, nonfinite=nonfinite)
+
+
+def signs(dim: int, start: int, length: int) -> Tensor:
+    """(length, SKETCH_SIZE) of +1 and -1 that depend only on the dimension and the index. Part of the format."""
+    state = torch.arange(start, start + length) + (dim + 1) * 0x3C6EF372
+    for _ in range(3):
+        state = state & 0xFFFFFFFF
+        state = (state ^ (state >> 16)) * 0x45D9F3B
+    state = state & 0xFFFFFFFF
+    bits = ((state ^ (state >> 16))[:, None] >> torch.arange(SKETCH_SIZE)) & 1
+    return (2 * bits - 1).double()
+
+
+def project(tensor: Tensor, offset: Sequence[int], keep: int = 0) -> Tensor:
+    """One sketch for each index of dimension `keep`, of a box that starts at `offset` in a larger tensor."""
+    if tensor.ndim == 0:
+        tensor, offset = tensor[None], (0,)
+    factors = [signs(dim, offset[dim], size).to(tensor.device) for dim, size in enumerate(tensor.shape) if dim != keep]
+    rows, found = tensor.movedim(keep, 0), []
+    for part in rows.split(max(1, CHUNK // max(1, math.prod(rows.shape[1:])))):
+        part = finite_part(part.double())
+        part = part @ factors[-1] if factors else part[:, None].expand(-1, SKETCH_SIZE)
+        for factor in reversed(factors[:-1]):
+            part = (part * factor).sum(-2)
+        found.append(part.cpu())
+    return torch.cat(found)
+
+
+def fold(rows: Tensor, dim: int, start: int) -> tuple[float, ...]:
+    """Finish `project`, once it is known where the box starts in the dimension that it kept."""
+    return tuple((rows * signs(dim, start, len(rows))).sum(0).tolist())
+
+
+def sketch(tensor: Tensor) -> tuple[float, ...]:
+    return fold(project(tensor, (0,) * tensor.ndim), 0, 0)
