@@ -14,7 +14,8 @@ def _wait(counter, failed, wanted, spins):
     left = spins
     while (seen < wanted) & (left > 0):
         seen = tl.atomic_add(counter, 0, sem="acquire")
-        left = tl.where(tl.load(failed, volatile=True) != 0, 0, left - 1)
+        # An atomic is read once for the whole program, so its threads can't disagree about leaving the loop.
+        left = tl.where(tl.atomic_add(failed, 0, sem="relaxed") != 0, 0, left - 1)
     if seen < wanted:
         tl.store(failed, 1)
     return seen >= wanted

@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor, nn
@@ -17,7 +17,7 @@ from gradloom.tensor_parallel import heads, links
 from gradloom.tensor_parallel.alarm import Alarm
 from gradloom.tensor_parallel.atomic import Atomic
 from gradloom.tensor_parallel.dropout import GRAPH_BLOCKER, Streams, has_dropout
-from gradloom.tensor_parallel.functions import MAX_SIBLINGS, SAVED_OPS, Column, Site
+from gradloom.tensor_parallel.functions import MAX_SIBLINGS, Column, Site
 from gradloom.tensor_parallel.graph_check import FEATURES, HEADS, GraphCheck
 from gradloom.tensor_parallel.layers import (
     BlockForward,
@@ -68,8 +68,6 @@ def _families(stage: Stage) -> list[list[Layer]]:
 
 class TensorParallel:
     """A model's tensor parallelism, as `engine.tensor_parallel`."""
-
-    saved_ops = SAVED_OPS
 
     def __init__(self, model: nn.Module, mesh: Mesh, plan: Plan, switches: Switches) -> None:
         self.plan, self.group, self.slicings = plan, mesh.tp, plan.slicings
@@ -227,23 +225,31 @@ class TensorParallel:
     def _entry(self, forward: Callable[..., Any]) -> Callable[..., Any]:
         """Wrap the forward of the model, or of a part of it that calls blocks."""
 
-        @functools.wraps(forward)
         def entered(*args: Any, **kwargs: Any) -> Any:
-            seeds = self._streams.seeds()
-            if not self._depth:
-                seeds = self._same_data.check("input", {"input": args, **kwargs}, seeds)
-            self._depth += 1
+            stack = self._enter({"input": args, **kwargs})
             try:
-                with (
-                    self._streams.shared(seeds),
-                    self._stacks.running() if self.plan.sequence_parallel else nullcontext(),
-                ):
-                    result = forward(*args, **kwargs)
-                return self._stacks.make_whole(result) if self.plan.sequence_parallel else result
+                result = forward(*args, **kwargs)
+                return self._stacks.finish(result) if self.plan.sequence_parallel else result
             finally:
-                self._depth -= 1
+                self._leave(stack)
 
-        return entered
+        return functools.wraps(forward)(private.never_compiled(entered, recursive=False))
+
+    @private.never_compiled
+    def _enter(self, inputs: dict[str, Any]) -> ExitStack:
+        seeds = self._streams.seeds()
+        if not self._depth:
+            seeds = self._same_data.check("input", inputs, seeds)
+        self._depth += 1
+        stack = ExitStack()
+        stack.enter_context(self._streams.shared(seeds))
+        stack.enter_context(self._stacks.running())
+        return stack
+
+    @private.never_compiled
+    def _leave(self, stack: ExitStack) -> None:
+        self._depth -= 1
+        stack.close()
 
 
 def _family_name(layers: list[Layer]) -> str:

@@ -316,5 +316,5 @@ class Lookup(torch.autograd.Function):
         return None, None, None, None, None
 
 
-SAVED_OPS = (torch.ops.gradloom.tp_column.default, torch.ops.gradloom.tp_row.default)
+saved_ops = (torch.ops.gradloom.tp_column.default, torch.ops.gradloom.tp_row.default)
 """The GEMMs with their transfers, whose results selective recompute keeps."""

@@ -30,9 +30,9 @@ class Stacks:
         """The block whose split output no block has taken yet."""
 
     def attach(self, block: Block, site: Site) -> None:
-        before = partial(private.never_compiled(self._before), block, site, input_name(block.module))
+        before = partial(self._before, block, site, input_name(block.module))
         block.module.register_forward_pre_hook(before, with_kwargs=True, prepend=True)
-        after = partial(private.never_compiled(self._after), block, site)
+        after = partial(self._after, block, site)
         block.module.register_forward_hook(after, with_kwargs=True, prepend=True)
 
     def tokens_of(self, x: Tensor) -> tuple[int, ...] | None:
@@ -46,23 +46,28 @@ class Stacks:
         self._running, self._unfinished = True, None
         try:
             yield
-            if self._unfinished is not None:
-                raise _broken_chain(self._unfinished, "the last block of its stack did not run after it")
         finally:
             self._running, self._unfinished = outer
 
-    def make_whole(self, value: Any) -> Any:
-        """Gather the split tensors in a model's result, such as those of `output_hidden_states`."""
+    @private.never_compiled
+    def finish(self, result: Any) -> Any:
+        """Gather the split tensors in that module's result, such as those of `output_hidden_states`."""
+        if self._unfinished is not None:
+            raise _broken_chain(self._unfinished, "the last block of its stack did not run after it")
+        return self._whole(result)
+
+    def _whole(self, value: Any) -> Any:
         if isinstance(value, Tensor):
             tokens = self.tokens_of(value)
             return value if tokens is None else gather_tokens(value, tokens, self._site, self._scope)
         if type(value) in (tuple, list):
-            return type(value)(self.make_whole(item) for item in value)
+            return type(value)(self._whole(item) for item in value)
         if isinstance(value, dict):
             for key in list(value):
-                value[key] = self.make_whole(value[key])
+                value[key] = self._whole(value[key])
         return value
 
+    @private.never_compiled
     def _before(self, block: Block, site: Site, name: str, _: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         x = args[0] if args else kwargs.get(name)
         if not isinstance(x, Tensor) or x.dim() < 2 or not x.is_floating_point():
@@ -91,6 +96,7 @@ class Stacks:
         kwargs = {**kwargs, _ARGUMENT: tokens}
         return ((x, *args[1:]), kwargs) if args else (args, {**kwargs, name: x})
 
+    @private.never_compiled
     def _after(self, block: Block, site: Site, _: Any, args: tuple, kwargs: dict[str, Any], result: Any) -> Any:
         tokens, several = kwargs[_ARGUMENT], type(result) in (tuple, list)
         out = result[0] if several else result
