@@ -181,13 +181,13 @@ def test_two_nodes_lose_one_and_the_other_goes_on_alone(settings, tmp_path):
     with command(config, tmp_path, *torchrun("1:2", 1, port), name="first") as first:
         until(listening)
         with command(config, tmp_path, *torchrun("1:2", 1, port), name="second") as second:
-            both = until(lambda: checkpoints(config) and "ranks   2 x" in log(config), lambda: first.poll() is None)
+            both = until(lambda: checkpoints(config) and "Ranks: 2 x" in log(config), lambda: first.poll() is None)
             assert both, first.output.read_text()
-            until(lambda: "Saved" in log(config).partition("ranks   2 x")[2])
+            until(lambda: "Saved" in log(config).partition("Ranks: 2 x")[2])
             send([*descendants(second.pid), second.pid], signal.SIGKILL)
         assert first.wait(600) == 0, first.output.read_text()
-    afterwards = log(config).partition("ranks   2 x")[2]
-    assert "ranks   1 x" in afterwards and "Resuming" in afterwards
+    afterwards = log(config).partition("Ranks: 2 x")[2]
+    assert "Ranks: 1 x" in afterwards and "Resuming" in afterwards
     whole = replace(config, out=str(tmp_path / "whole"), nproc=1)
     assert train(whole) == 0
     for key in ("step", "loss"):

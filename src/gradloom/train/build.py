@@ -63,12 +63,12 @@ def build_engine(job: "Job") -> Any:
     config = job.config
     with quiet_transformers():
         model, stored = assemble_model(config, job.source)
-    sizes = {} if config.bucket_mib is None else {"bucket_mib": config.bucket_mib}
     return gradloom.parallelize(
         model,
         config.layout,
         dtype=DTYPES[config.dtype],
         reduce_dtype=DTYPES[config.reduce_dtype],
+        bucket_mib=config.bucket_mib,
         fuse_wgrad=config.fuse_wgrad,
         keep_gathered=config.keep_gathered,
         tp_overlap=config.overlap,
@@ -81,7 +81,6 @@ def build_engine(job: "Job") -> Any:
         seed=config.seed,
         device=torch.device("cuda", torch.cuda.current_device()) if config.device == "cuda" else torch.device("cpu"),
         timeout=config.timeout,
-        **sizes,
     )
 
 

@@ -134,13 +134,14 @@ class _Ranks:
         failures: list[_Failure] = []
         deadline = math.inf
         while self.running and time.monotonic() < deadline:
-            for reader in wait(list(self.running), timeout=0.2):
+            ready: list[Any] = wait(list(self.running), timeout=0.2)
+            for reader in ready:
                 rank = self.running[reader]
                 try:
-                    message = reader.recv()  # type: ignore[union-attr]
+                    message = reader.recv()
                 except (EOFError, OSError):
                     del self.running[reader]
-                    reader.close()  # type: ignore[union-attr]
+                    reader.close()
                     if rank in results or any(failure.rank == rank for failure in failures):
                         continue
                     message = _Failure(rank, None)

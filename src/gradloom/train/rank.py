@@ -73,14 +73,13 @@ def _introduction(job: Job) -> list[str]:
     options += [] if config.recompute == "none" else [f"recompute={config.recompute}"]
     count = config.global_batch_size // (job.world_size // config.tp) // config.micro_batch_size
     epochs = config.steps * config.global_batch_size / job.data.samples_per_epoch
-    data = job.data.summary()
     return [
-        f"model   {job.source.name}: {job.parameters:,} parameters{trained}{weights}",
-        *(f"{'' if index else 'data':<8}{line}" for index, line in enumerate(data)),
-        f"ranks   {job.world_size} x {where}, {', '.join([config.dtype, *layout, *options])}",
-        f"steps   {config.steps:,} of {config.global_batch_size} x {config.seq_len} tokens ({epochs:.2f} epochs), "
+        f"Model: {job.source.name}: {job.parameters:,} parameters{trained}{weights}",
+        *job.data.summary(),
+        f"Ranks: {job.world_size} x {where}, {', '.join([config.dtype, *layout, *options])}",
+        f"Steps: {config.steps:,} of {config.global_batch_size} x {config.seq_len} tokens ({epochs:.2f} epochs), "
         f"micro-batches {count} x {config.micro_batch_size} a rank, peak lr {config.lr:g}",
-        f"out     {config.out}",
+        f"Out: {config.out}",
         *(f"Note: {note}" for note in job.notes),
     ]
 
