@@ -40,7 +40,7 @@ class Handle:
             except RuntimeError as error:
                 raise self._group.failure(f"the {self.kind} of {self.tag}", error) from error
             finally:
-                del self._group.in_flight[self]
+                self._group.in_flight.pop(self, None)
 
 
 class Group:
@@ -117,8 +117,11 @@ class HostGroup(Group):
     """On torch's fake process group there are no peers: they are taken to say what this rank says."""
     _round = 0
 
-    def combine(self, value: T, merge: Callable[[T, T], T], tag: str) -> T:
-        """Fold all ranks' values in rank order, and return the result on all. Raises if their tags differ."""
+    def combine(self, value: T, merge: Callable[[T, T], T], tag: str, detail: str | None = None) -> T:
+        """Fold all ranks' values in rank order, and return the result on all. Raises if their tags differ.
+
+        `detail` says what this rank waits for, should the others not come.
+        """
         if self.size == 1:
             return value
         if self.simulated:
@@ -132,7 +135,7 @@ class HostGroup(Group):
         try:
             tags, result = self._fold(({tag: self.ranks[self.rank]}, value), checked)
         except RuntimeError as error:
-            raise self.failure(tag, error) from error
+            raise self.failure(detail or tag, error) from error
         if len(tags) > 1:
             where = "; ".join(f"rank {rank} is at {name}" for name, rank in sorted(tags.items(), key=lambda x: x[1]))
             raise RankError(f"The ranks are out of step: {where}. Every rank must make the same collective calls.")

@@ -1,6 +1,7 @@
 """What a rank stores of a model, in the form that optimizers, checkpoints and capture read."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -37,3 +38,5 @@ class ModelState:
     """This rank's persistent buffers."""
     dtype: torch.dtype
     """The compute dtype."""
+    scratch: dict[str, Any] = field(default_factory=dict)
+    """What checkpointing keeps between calls. The same dict for the life of an engine."""

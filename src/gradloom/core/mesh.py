@@ -21,7 +21,7 @@ _MIN_CONNECT_S = 60.0
 
 
 class Mesh:
-    """Making one is collective. It has connections of its own, so it never gets in the way of another, or of the user."""
+    """Making one is collective. It has its own connections, so it gets in the way of no other, nor of the user."""
 
     def __init__(
         self,
@@ -81,6 +81,15 @@ class Mesh:
     def digests(self) -> dict[tuple[str, int], int]:
         """A hash of each of this rank's groups' collectives so far."""
         return {(group.name, group.ranks[0]): group.digest for group in self._groups.values() if group.size > 1}
+
+    def marks(self) -> list[tuple[Group, int, int]]:
+        return [(group, group.digest, group.launched) for group in self._groups.values()]
+
+    def rewind(self, marks: list[tuple[Group, int, int]]) -> None:
+        """Forget the collectives since `marks`, which were captured in a graph that will never run."""
+        for group, digest, launched in marks:
+            group.digest, group.launched = digest, launched
+            group.in_flight.clear()
 
     def divergence(self, name: str, first_rank: int) -> RankError:
         """Name the first collective on which a group's ranks differed. Collective."""

@@ -86,9 +86,9 @@ def group_store(group: dist.ProcessGroup) -> dist.Store:
     return dist.distributed_c10d._get_process_group_store(group)
 
 
-def never_compiled(fn: F) -> F:
+def never_compiled(fn: F, recursive: bool = True) -> F:
     """`torch.compiler.disable`, without importing the compiler until `fn` first runs."""
-    return torch._disable_dynamo(fn)  # type: ignore[return-value]
+    return torch._disable_dynamo(fn, recursive)  # type: ignore[return-value]
 
 
 def ordered_op(name: str, mutates_args: Sequence[str] = ()) -> Callable[[Callable[..., Any]], Any]:
@@ -252,3 +252,26 @@ def symmetric_buffer(nbytes: int, device: torch.device, group: dist.ProcessGroup
 
     buffer = _symmetric_memory.empty(nbytes, dtype=torch.uint8, device=device)
     return buffer, _symmetric_memory.rendezvous(buffer, group)
+
+
+def own_buffers(module: nn.Module) -> list[Tensor | None]:
+    return list(module._buffers.values())
+
+
+def hook_count(module: nn.Module) -> int:
+    return len(module._forward_pre_hooks) + len(module._forward_hooks) + len(module._backward_hooks)
+
+
+def dispatch_mode(handler: Callable[[Any, Any, dict[str, Any]], Any]) -> AbstractContextManager[Any]:
+    """Within it, `handler(op, args, kwargs)` runs in place of each operator, below autograd."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Mode(TorchDispatchMode):
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            return handler(func, args, kwargs or {})
+
+    return Mode()
+
+
+def no_dispatch_modes() -> AbstractContextManager[None]:
+    return torch._C._DisableTorchDispatch()

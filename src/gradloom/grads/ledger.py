@@ -34,7 +34,7 @@ class Page:
         self.sinks = {Sink(param, param_name, self): i for i, (param_name, param) in enumerate(params)}
         self.finished_at = 0
         """When a gradient last arrived, on the ledger's clock."""
-        self.is_open = ledger.is_open
+        self.is_open, self.is_running = ledger.is_open, ledger.is_running
         self._ledger, self._staging = ledger, staging
         self._range = named_range(f"backward {name}")
         self._active = self._sealed = self._narrowed = False
@@ -42,6 +42,11 @@ class Page:
         self._pending: set[Sink] = set()
         self._loose: list[tuple[Sink, Tensor]] = []
         self._loose_bytes = 0
+
+    def forget(self) -> None:
+        self._written.clear()
+        self._loose, self._loose_bytes, self.finished_at = [], 0, 0
+        self._rest()
 
     def begin(self) -> None:
         """A backward pass starts."""
@@ -132,7 +137,6 @@ class Ledger:
         self._running = False
         self._task: int | None = None
         self._clock = count(1)
-        self._hooks: list[torch.utils.hooks.RemovableHandle] = []
 
     def add_page(
         self, name: str, params: Sequence[tuple[str, nn.Parameter]], staging: Callable[[], Sequence[Tensor]]
@@ -140,8 +144,13 @@ class Ledger:
         page = Page(self, name, params, staging)
         self.pages.append(page)
         for sink, (_, param) in zip(page.sinks, params, strict=True):
-            self._hooks.append(param.register_post_accumulate_grad_hook(partial(self._accumulated, page, sink)))
+            param.register_post_accumulate_grad_hook(partial(self._accumulated, page, sink))
         return page
+
+    def begin_step(self) -> None:
+        self.used.clear()
+        for page in self.pages:
+            page.forget()
 
     def begin(self) -> None:
         self._running, self._task = True, None
@@ -152,10 +161,17 @@ class Ledger:
         """Call first thing inside the engine's own autograd pass, to tell it from any nested one."""
         self._task = private.graph_task_id()
 
-    def end(self) -> None:
+    def stop(self) -> None:
+        """Accept no more writes."""
         self._running, self._task = False, None
+
+    def end(self) -> None:
+        self.stop()
         for page in self.pages:
             page.end()
+
+    def is_running(self) -> bool:
+        return self._running
 
     def is_open(self) -> bool:
         return self._task == private.graph_task_id()
@@ -168,7 +184,7 @@ class Ledger:
         if not self._running:
             raise GradloomError(
                 f"A backward pass reached {sink.name}, whose engine didn't start it. Call engine.backward(loss) "
-                "instead of loss.backward(), or gradloom.backward(loss, engines) with every engine that the loss crosses."
+                "instead of loss.backward(), or gradloom.backward(loss, engines) with all engines that it crosses."
             )
         if not self.reentrant and not self.is_open():
             self.reentrant = True
@@ -181,7 +197,3 @@ class Ledger:
         page.finished_at = next(self._clock)
         if not self.reentrant:
             self.on_progress(page)
-
-    def retire(self) -> None:
-        for hook in self._hooks:
-            hook.remove()

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from gradloom.core import private
+from gradloom.core.errors import GradloomError
 
 HANDLE = "_gradloom_sink"
 
@@ -18,6 +19,7 @@ class Keeper(Protocol):
     """What a sink needs of the ledger."""
 
     def is_open(self) -> bool: ...
+    def is_running(self) -> bool: ...
     def claim(self, sink: "Sink") -> tuple[Tensor, bool]: ...
 
 
@@ -71,10 +73,6 @@ class Sink:
             buffer.zero_()
         buffer.index_add_(0, indices.reshape(-1), rows.reshape(-1, *buffer.shape[1:]).to(buffer.dtype))
 
-    def retire(self) -> None:
-        _by_param.pop(id(self.param), None)
-        self.keeper, self.gather = None, nullcontext
-
 
 _keys = count()
 # Lookups only: each sink belongs to its engine, and goes with it.
@@ -114,7 +112,13 @@ def sink_handle(module: nn.Module) -> Tensor | None:
 
 def sink_of(handle: Tensor) -> Sink:
     """For the body of an opaque op, at run time."""
-    return _by_key.get(int(handle.numpy()), _CLOSED)
+    sink = _by_key.get(int(handle.numpy()), _CLOSED)
+    if sink.keeper is not None and sink.keeper.is_running() and not sink.open:
+        raise GradloomError(
+            f"Compiled code can't pass on the gradient of {sink.name}, which has a tensor hook or is under reentrant "
+            "activation checkpointing. Pass use_reentrant=False, or fuse_wgrad=False to parallelize."
+        )
+    return sink
 
 
 def using(*weights: Tensor) -> AbstractContextManager[object]:

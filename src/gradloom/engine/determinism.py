@@ -1,0 +1,31 @@
+"""torch's deterministic mode, for only as long as one engine's model runs."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+
+class Determinism:
+    """A context manager that may nest."""
+
+    def __init__(self, enabled: bool) -> None:
+        self._enabled = enabled
+        self._saved: list[tuple[int, bool]] = []
+
+    def __enter__(self) -> None:
+        if self._enabled:
+            self._saved.append((torch.get_deterministic_debug_mode(), torch.backends.cudnn.benchmark))
+            torch.use_deterministic_algorithms(True)
+            torch.backends.cudnn.benchmark = False
+
+    def __exit__(self, *_: Any) -> None:
+        if self._saved:
+            mode, torch.backends.cudnn.benchmark = self._saved.pop()
+            torch.use_deterministic_algorithms(mode > 0, warn_only=mode == 1)
+
+    def attach(self, model: nn.Module) -> None:
+        """Forward picks the kernels that backward runs, also in a hand-written loop."""
+        if self._enabled:
+            model.register_forward_pre_hook(lambda *_: self.__enter__(), prepend=True)
+            model.register_forward_hook(lambda *_: self.__exit__(), always_call=True)

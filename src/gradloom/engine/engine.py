@@ -1,0 +1,357 @@
+"""The Engine: what `parallelize` returns."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from os import PathLike
+from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor, nn
+
+from gradloom.core.entry import Entry, ModelState
+from gradloom.core.errors import GradloomError, UsageError
+from gradloom.core.mesh import Mesh
+from gradloom.core.spec import ParamSpec
+from gradloom.engine.blocks import Blocks
+from gradloom.engine.determinism import Determinism
+from gradloom.engine.fill import from_rank0
+from gradloom.engine.graphs import Graphs
+from gradloom.engine.options import Options
+from gradloom.engine.protect import check_unchanged
+from gradloom.engine.step import Steps
+from gradloom.engine.totals import Metrics, Number, StepResult, Totals, split_result
+from gradloom.engine.trees import map_leaves
+from gradloom.engine.whole import whole_tensors
+from gradloom.grads.sink import using
+from gradloom.optim.optimizer import make_optimizer
+from gradloom.sharding.sharder import Sharder
+
+if TYPE_CHECKING:
+    from gradloom.checkpoint.save import SaveHandle
+
+LossFn = Callable[[Any, Any], Any]
+Optimizers = torch.optim.Optimizer | Mapping[str, torch.optim.Optimizer] | None
+Path = str | PathLike[str]
+
+_engines: "WeakValueDictionary[int, Engine]" = WeakValueDictionary()
+
+
+class Engine:
+    """Trains one model on all ranks. Made by `parallelize`. Unless it says otherwise, a method is collective."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        mesh: Mesh,
+        options: Options,
+        sharder: Sharder,
+        *,
+        dtype: torch.dtype,
+        blocks: dict[str, nn.Module],
+        runner: Blocks,
+        tensor_parallel: Any,
+        state_names: Sequence[str],
+    ) -> None:
+        self.model, self.mesh, self.options, self.dtype = model, mesh, options, dtype
+        self.layout, self.device = mesh.layout, mesh.device
+        self.rank, self.world_size = mesh.rank, mesh.size
+        self.data_rank, self.data_size = mesh.data_rank, mesh.data_size
+        self.blocks, self.tensor_parallel = blocks, tensor_parallel
+        self.entries: list[Entry] = sharder.entries
+        self._sharder, self._runner, self._state_names = sharder, runner, state_names
+        self._steps = Steps(sharder, mesh, options.negotiate)
+        self.observers = self._steps.observers
+        self._determinism = Determinism(options.deterministic)
+        self._determinism.attach(model)
+        blocker = getattr(tensor_parallel, "graph_blocker", None)
+        self._graphs = Graphs(model, mesh, sharder, self._steps, options, blocker) if options.cuda_graph else None
+        self._entry_of = {id(entry.param): entry for entry in self.entries}
+        self._scratch: dict[str, Any] = {}
+        self._eager = self._shut = False
+        _engines.update(dict.fromkeys(self._entry_of, self))
+        model.zero_grad = self.zero_grad  # type: ignore[method-assign]
+
+    @staticmethod
+    def of(owned: nn.Module | Tensor) -> "Engine | None":
+        """The engine that has this parameter or module, if any. Not collective."""
+        params = owned.parameters() if isinstance(owned, nn.Module) else [owned]
+        return next((engine for param in params if (engine := _engines.get(id(param))) is not None), None)
+
+    def spec(self, param: Tensor) -> ParamSpec:
+        return self._entry_of[id(param)].spec
+
+    # Steps
+
+    def backward(self, loss: Tensor, *, count: Number = 1, last: bool = True) -> StepResult | None:
+        """One micro-batch of a hand-written loop. Pass `last=False` on all but the final one, which has the result."""
+        return backward(loss, [self], count=count, last=last)[0]
+
+    def forward_backward(self, loss_fn: LossFn, microbatches: Iterable[Any], *, last: bool = True) -> Any:
+        """Run a step's micro-batches, moved to the device. Returns a `StepResult`, or None with `last=False`.
+
+        `loss_fn(model, batch)` returns a loss, `(loss_sum, count)` or `(loss_sum, count, {name: (sum, count)})`.
+        """
+        batches = _listed(microbatches)
+        self._check_can_start()
+        whole_step = last and not (self._steps.is_open or self.observers or self._eager)
+        if self._graphs is not None and whole_step:
+            return self._graphs.run(loss_fn, batches, self._passes)
+        self._passes(loss_fn, batches, last)
+        return self._steps.close() if last else None
+
+    def _passes(self, loss_fn: LossFn, batches: Sequence[Any], last: bool = True) -> None:
+        for i, batch in enumerate(batches):
+            loss, count, metrics = self._forward(loss_fn, batch)
+            _run_backward([self], loss, count, metrics, last and i == len(batches) - 1)
+            del loss, metrics
+        if last and not batches:
+            self._steps.finish_passes()
+
+    def _forward(self, loss_fn: LossFn, batch: Any) -> tuple[Tensor, Number, Metrics]:
+        batch = map_leaves(batch, lambda x: x.to(self.device, non_blocking=x.is_cpu) if isinstance(x, Tensor) else x)
+        with self._determinism, self._sharder.scopes.holding(()):
+            return split_result(loss_fn(self.model, batch))
+
+    def _check_can_start(self) -> None:
+        if self._shut:
+            raise GradloomError("This engine has been closed.")
+        if not torch.is_grad_enabled():
+            raise GradloomError("A backward pass needs gradients enabled. To only compute losses, use engine.evaluate.")
+        self._steps.check_can_start()
+        if not self._steps.is_open:
+            check_unchanged(self.model, self.entries)
+            if self.tensor_parallel is not None:
+                self.tensor_parallel.check()
+
+    def evaluate(self, loss_fn: LossFn, microbatches: Iterable[Any]) -> StepResult:
+        """The global loss and metrics without gradients, in the model's current mode. Ranks may have different numbers
+        of micro-batches, or none."""
+        totals, schedule = Totals(self.mesh), self._sharder.schedule
+        negotiating, disagreed = schedule.negotiating, schedule.disagreed
+        schedule.negotiating = self._steps.can_negotiate
+        try:
+            with torch.no_grad():
+                for batch in _checked(microbatches):
+                    totals.add(*self._forward(loss_fn, batch))
+                result = self._steps.close_evaluation(totals)
+        finally:
+            schedule.negotiating, schedule.disagreed = negotiating, disagreed
+        self._sharder.gathers.release_all()
+        return result
+
+    def optimizer(
+        self,
+        cls: type[torch.optim.Optimizer],
+        params: Iterable[Any] | None = None,
+        *,
+        elementwise: bool = False,
+        **kwargs: Any,
+    ) -> torch.optim.Optimizer:
+        """An instance of `cls` that updates this rank's masters. `params`: the model's parameters, or groups of them.
+
+        `elementwise=True` promises that an optimizer we don't know treats each element by itself.
+        """
+        if isinstance(params, Tensor | set):
+            raise UsageError(f"Give the optimizer its parameters in a list, not a {type(params).__name__}.")
+        chosen = list(self.model.parameters() if params is None else params)
+        optimizer = make_optimizer(cls, chosen, self._sharder, self._steps, elementwise, kwargs)
+        if not optimizer.entries:
+            raise UsageError("The optimizer got no trainable parameter.")
+        self._steps.optimizers.add(optimizer)
+        return optimizer
+
+    def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
+        """Clip the global gradient, and return its norm before clipping. torch's function would see no gradient."""
+        gradient = self._steps.gradient("clip_grad_norm_")
+        if gradient is None:
+            raise GradloomError("There is no gradient to clip. Call clip_grad_norm_ between backward and zero_grad().")
+        return gradient.clip(max_norm, norm_type)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Forget the step's gradient, as `model.zero_grad()` does. Collective only in the middle of a step."""
+        self._steps.clear(self.entries)
+
+    @property
+    def count(self) -> Tensor | None:
+        """The closed step's global count."""
+        return self._steps.closed.count if self._steps.closed is not None else None
+
+    @property
+    def step_skipped(self) -> Tensor:
+        """Whether the latest step's loss or gradient is not finite, so that every optimizer on every rank skips it."""
+        latest = self._steps.latest
+        return latest.skipped if latest is not None else torch.zeros((), dtype=torch.bool, device=self.device)
+
+    @property
+    def nonfinite_index(self) -> Tensor:
+        """The index in `entries` of the latest step's first non-finite gradient, or -1. Stays on the device."""
+        latest = self._steps.latest
+        return latest.nonfinite_index if latest is not None else torch.full((), -1, device=self.device)
+
+    def first_nonfinite(self) -> str | None:
+        """The first parameter whose gradient in the latest step is not finite. Not collective; waits for the device."""
+        index = int(self.nonfinite_index)
+        return self.entries[index].spec.name if index >= 0 else None
+
+    # Looking at weights and gradients
+
+    def iter_gradients(self, *, rank0_only: bool = False) -> Iterator[tuple[str, Tensor]]:
+        """`full_gradients`, a few tensors at a time. Every rank must run it to its end."""
+        gradient = self._steps.gradient("Reading gradients")
+        if gradient is not None:
+            self._steps.check_in_step("full_gradients")
+            scale = 1 if gradient.scale is None else gradient.scale
+            used = [entry for entry in self.entries if entry.used]
+            for entry, whole in whole_tensors(used, lambda entry: entry.grad * scale, self.mesh, rank0_only):
+                yield entry.spec.name, whole
+
+    def full_gradients(self, *, rank0_only: bool = False) -> dict[str, Tensor]:
+        """Whole CPU gradients, normalised and clipped so far. A parameter without one is absent."""
+        return dict(self.iter_gradients(rank0_only=rank0_only))
+
+    def iter_state_dict(self, *, rank0_only: bool = False) -> Iterator[tuple[str, Tensor]]:
+        """`full_state_dict`, a few tensors at a time. Every rank must run it to its end."""
+        state = self._state("full_state_dict")
+        for entry, whole in whole_tensors(self.entries, lambda entry: entry.master, self.mesh, rank0_only):
+            whole = whole.to(torch.promote_types(whole.dtype, torch.float32)) if whole.is_floating_point() else whole
+            yield from ((name, whole) for name in entry.spec.names)
+        for name, buffer in state.buffers.items():
+            value = from_rank0(buffer, name, self.mesh)
+            if self.rank == 0 or not rank0_only:
+                yield name, value.to("cpu", copy=True)
+
+    def full_state_dict(self, *, rank0_only: bool = False) -> dict[str, Tensor]:
+        """Whole CPU weights at master precision, and rank 0's buffers, under the original names."""
+        found = dict(self.iter_state_dict(rank0_only=rank0_only))
+        return {name: found[name] for name in self._state_names if name in found} | found
+
+    @contextmanager
+    def gathered(self) -> Iterator[None]:
+        """Have all weights whole, but for tensor parallelism: for `generate()`, inspection, or the same in-place change
+        on every rank. Inside, data ranks need not run alike."""
+        self._steps.check_in_step("engine.gathered()")
+        with self._sharder.scopes.holding_all(self._sharder.units):
+            yield
+
+    def using(self, *params: Tensor) -> AbstractContextManager[object]:
+        """Gather these weights once for a `with` block that uses them outside their modules."""
+        return using(*params)
+
+    @contextmanager
+    def eager(self) -> Iterator[None]:
+        """Run without compiled blocks and CUDA graphs."""
+        before = self._eager, self._runner.compiling
+        self._eager, self._runner.compiling = True, False
+        try:
+            yield
+        finally:
+            self._eager, self._runner.compiling = before
+
+    @property
+    def compiled_blocks(self) -> dict[str, nn.Module]:
+        return (self.blocks or {"": self.model}) if self._runner.compiling else {}
+
+    def memory(self) -> dict[str, int]:
+        """Bytes in this rank's buffers, by kind; for the passing kinds, the peak. Not collective."""
+        states = (
+            value for optimizer in self._steps.optimizers for s in optimizer.state.values() for value in s.values()
+        )
+        return self._sharder.memory() | {"optimizer": sum(v.nbytes for v in states if isinstance(v, Tensor))}
+
+    # Checkpoints
+
+    def _state(self, action: str | None) -> ModelState:
+        if action is not None:
+            self._steps.check_in_step(action)
+        self._sharder.settle()
+        persistent = set(self._state_names)
+        buffers = {name: b for name, b in self.model.named_buffers(remove_duplicate=False) if name in persistent}
+        return ModelState(
+            model=self.model,
+            mesh=self.mesh,
+            entries=self.entries,
+            buffers=buffers,
+            dtype=self.dtype,
+            scratch=self._scratch,
+        )
+
+    def save(self, path: Path, optimizer: Optimizers = None, extra: Any = None, **options: Any) -> "SaveHandle | None":
+        """Write a checkpoint that loads under any layout. See docs/checkpoints.md for the options."""
+        from gradloom.checkpoint.save import save
+
+        return save(self._state("engine.save"), path, optimizer, extra, **options)
+
+    def load(self, path: Path, optimizer: Optimizers = None) -> Any:
+        """Load a checkpoint in place, and return its `extra`."""
+        from gradloom.checkpoint.load import load
+
+        state = self._state("engine.load")
+        with self._sharder.updating(self.entries):
+            extra = load(state, path, optimizer)
+        self._sharder.settle()
+        return extra
+
+    def export(self, path: Path, **options: Any) -> None:
+        """Write a Hugging Face folder. See docs/checkpoints.md for the options."""
+        from gradloom.checkpoint.export import export
+
+        export(self._state("engine.export"), path, **options)
+
+    def close(self) -> None:
+        """Wait for a background save and for transfers in flight, and free the engine's graphs and communicators."""
+        if not self._shut:
+            self._shut, self._graphs = True, None
+            if self._scratch:
+                from gradloom.checkpoint.save import finish
+
+                finish(self._state(None))
+            self._sharder.settle()
+            self.mesh.close()
+
+
+def backward(
+    loss: Tensor, engines: Iterable[Engine], *, count: Number = 1, last: bool = True
+) -> list[StepResult | None]:
+    """`Engine.backward` for a loss that crosses several engines. Returns each one's result."""
+    named = [engines] if isinstance(engines, Engine) else list(dict.fromkeys(engines))
+    if not named:
+        raise UsageError("gradloom.backward needs at least one engine.")
+    loss, count, metrics = split_result((loss, count))
+    for engine in named:
+        engine._check_can_start()
+    _run_backward(named, loss, count, metrics, last)
+    return [engine._steps.close() if last else None for engine in named]
+
+
+def _run_backward(engines: Sequence[Engine], loss: Tensor, count: Number, metrics: Metrics, last: bool) -> None:
+    def enter(_: Tensor) -> None:
+        for engine in engines:
+            engine._sharder.ledger.enter()
+
+    for engine in engines:
+        if engine.tensor_parallel is not None:
+            engine.tensor_parallel.check_loss(loss)
+    with ExitStack() as stack:
+        for engine in engines:
+            stack.enter_context(engine._determinism)
+            stack.callback(engine._sharder.ledger.stop)
+            engine._steps.totals.add(loss, count, metrics)
+            engine._steps.detached |= not loss.requires_grad and not isinstance(count, Tensor) and count > 0
+            engine._steps.begin_pass(last)
+        if loss.requires_grad:
+            stack.callback(loss.register_hook(enter).remove)
+            loss.backward()
+        with torch.no_grad():
+            for engine in engines:
+                engine._steps.end_pass()
+
+
+def _checked(microbatches: Iterable[Any]) -> Iterable[Any]:
+    if isinstance(microbatches, Tensor | Mapping):
+        raise UsageError(f"Pass a list of micro-batches, not a {type(microbatches).__name__}: for just one, [batch].")
+    return microbatches
+
+
+def _listed(microbatches: Iterable[Any]) -> list[Any]:
+    return list(_checked(microbatches))

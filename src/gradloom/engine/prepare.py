@@ -1,0 +1,98 @@
+"""Reading a model before anything changes it: its ties, its dtypes, and whether all ranks have the same one."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Sequence
+from itertools import pairwise, zip_longest
+
+import torch
+from torch import nn
+
+from gradloom.core.errors import RankError, UsageError
+from gradloom.core.mesh import Mesh
+
+
+def find_ties(model: nn.Module) -> dict[nn.Parameter, tuple[str, ...]]:
+    """Each parameter's names. Parameters that are the same memory, as `load_state_dict(assign=True)` leaves tied
+    ones, become one."""
+    first: dict[object, nn.Parameter] = {}
+    names: dict[nn.Parameter, list[str]] = {}
+    for name, param in list(model.named_parameters(remove_duplicate=False)):
+        _check_parameter(name, param)
+        if not param.is_meta and param.numel():
+            same = first.setdefault((param.device, param.data_ptr(), param.shape, param.stride(), param.dtype), param)
+            if same is not param:
+                parent, _, leaf = name.rpartition(".")
+                setattr(model.get_submodule(parent), leaf, param := same)
+        names.setdefault(param, []).append(name)
+    extents = sorted(
+        (str(p.device), p.data_ptr(), p.data_ptr() + p.nbytes, names[p][0])
+        for p in first.values()
+        if p.permute(p.dim_order()).is_contiguous()
+    )
+    for (device, _, end, one), (other_device, start, _, other) in pairwise(extents):
+        if device == other_device and start < end:
+            raise UsageError(f"{one} and {other} overlap in memory. Tie them as one parameter, or clone one of them.")
+    if not names:
+        raise UsageError("The model has no parameters.")
+    return {param: tuple(found) for param, found in names.items()}
+
+
+def _check_parameter(name: str, param: nn.Parameter) -> None:
+    if isinstance(param, nn.UninitializedParameter):
+        raise UsageError(f"{name} has no shape yet. Run the lazy module once before parallelize.")
+    if not issubclass(type(param), nn.Parameter) or param.layout != torch.strided or param.is_complex():
+        raise UsageError(f"{name} is a {type(param).__name__} of {param.dtype}; gradloom needs plain real parameters.")
+
+
+def main_dtype(model: nn.Module) -> torch.dtype:
+    sizes: Counter[torch.dtype] = Counter()
+    for param in model.parameters():
+        sizes[param.dtype] += param.numel() * param.is_floating_point()
+    return sizes.most_common(1)[0][0]
+
+
+def compute_dtypes(model: nn.Module, dtype: torch.dtype | None) -> dict[nn.Parameter, torch.dtype]:
+    """Batch norms, and modules that the model keeps in fp32, aren't narrowed."""
+    kept = {
+        part
+        for module in model.modules()
+        for attribute in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
+        for part in getattr(module, attribute, None) or ()
+    }
+    norms = {p for m in model.modules() if isinstance(m, nn.modules.batchnorm._NormBase) for p in m.parameters()}
+    # A model that is mostly in `dtype` already has the rest in another on purpose.
+    cast = dtype is not None and dtype != main_dtype(model)
+    dtypes = {}
+    for name, param in model.named_parameters():
+        chosen = dtype if dtype is not None and cast and param.is_floating_point() else param.dtype
+        if chosen.itemsize < 4 and (param in norms or any(f".{part}." in f".{name}." for part in kept)):
+            chosen = torch.promote_types(chosen, param.dtype)
+        if chosen == torch.float16:
+            raise UsageError(f"{name} is fp16, which needs loss scaling. Pass dtype=torch.bfloat16 or torch.float32.")
+        dtypes[param] = chosen
+    return dtypes
+
+
+def check_modules(model: nn.Module, mesh: Mesh) -> None:
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None and mesh.size > 1:
+            raise UsageError(f"{name} has max_norm, which would change its weight differently on each rank. Remove it.")
+
+
+def agree(model: nn.Module, settings: Sequence[str], mesh: Mesh) -> None:
+    """Raise on every rank unless all have the same model and settings."""
+    lines = [
+        *settings,
+        *(
+            f"{name} of shape {tuple(t.shape)}, {t.dtype}{', frozen' * (not t.requires_grad)}{', meta' * t.is_meta}"
+            for name, t in model.named_parameters(remove_duplicate=False)
+        ),
+        f"{len(list(model.parameters()))} distinct parameters",
+        *(f"{name} of shape {tuple(t.shape)}, {t.dtype}{', meta' * t.is_meta}" for name, t in model.named_buffers()),
+    ]
+    digests = mesh.host.all_gather_object(hashlib.sha256("\n".join(lines).encode()).digest(), "parallelize")
+    if (other := next((rank for rank, digest in enumerate(digests) if digest != digests[0]), None)) is not None:
+        both = mesh.host.all_gather_object(lines if mesh.rank in (0, other) else [], "parallelize")
+        a, b = next((a, b) for a, b in zip_longest(both[0], both[other], fillvalue="nothing") if a != b)
+        raise RankError(f"The ranks differ: rank 0 has {a}, where rank {other} has {b}. Build the same model on all.")

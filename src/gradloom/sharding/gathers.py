@@ -1,0 +1,80 @@
+"""Making weights whole for their use, and letting go of them afterwards."""
+
+from collections.abc import Callable, Sequence
+
+from gradloom.core import private
+from gradloom.core.ranges import named_range
+from gradloom.sharding.pool import Pool
+from gradloom.sharding.prefetch import Forecast
+from gradloom.sharding.unit import Unit
+
+
+class Gathers:
+    """Which units are whole depends only on the sequence of uses, so ranks that run alike gather alike."""
+
+    def __init__(self, units: Sequence[Unit], pool: Pool, depth_bytes: float, keep: bool) -> None:
+        self._units, self._pool, self._keep = units, pool, keep
+        passing = sorted((unit for unit in units if unit.plan.passing), key=lambda unit: min(unit.plan.params))
+        self._forecast = Forecast([unit.nbytes for unit in units], [unit.index for unit in passing], depth_bytes)
+        self._here: dict[Unit, None] = {}
+        self._current: tuple[Unit, bool] | None = None
+        self.request: Callable[[Sequence[Unit]], object] = lambda wanted: [self.launch(unit) for unit in wanted]
+        """Gets the gathers launched, on all the ranks that must take part."""
+
+    def need(self, unit: Unit, training: bool) -> None:
+        """Have the unit's weights in `unit.whole`, and start on those that come next."""
+        backward = private.graph_task_id() != -1
+        if self._current == (unit, backward):
+            return
+        self._forecast.visit(unit.index, backward, training or backward)
+        wanted = [unit, *(self._units[i] for i in self._forecast.upcoming())]
+        if missing := [other for other in dict.fromkeys(wanted) if other.whole is None]:
+            later = self._forecast.later() if self._keep else ()
+            for other in list(self._here):
+                if not other.holds and other not in wanted and other.index not in later:
+                    self._release(other)
+            self.request(missing)
+        self._arrive(unit)
+        self._current = unit, backward
+
+    def fetch(self, units: Sequence[Unit]) -> None:
+        """Have these units whole, outside of any order."""
+        if missing := [unit for unit in units if unit.whole is None]:
+            self.request(missing)
+        for unit in units:
+            self._arrive(unit)
+
+    def launch(self, unit: Unit, for_peer: bool = False) -> None:
+        bucket = unit.bucket
+        bucket.await_weights()
+        slot = self._pool.take(unit.plan.numel, bucket.dtype, unit)
+        with named_range(f"gather {unit.name}"):
+            handle = unit.gather_group.all_gather(slot.tensor, bucket.weights[unit.span], unit.name)
+        if for_peer:
+            handle.wait()
+            self._pool.give(slot)
+        else:
+            unit.whole, unit.arriving = slot, handle
+            self._here[unit] = None
+
+    def _arrive(self, unit: Unit) -> None:
+        if unit.arriving is not None:
+            handle, unit.arriving = unit.arriving, None
+            handle.wait()
+
+    def _release(self, unit: Unit) -> None:
+        self._arrive(unit)
+        slot, unit.whole = unit.whole, None
+        assert slot is not None
+        del self._here[unit]
+        self._current = None
+        self._pool.give(slot)
+
+    def release_all(self) -> None:
+        for unit in list(self._here):
+            if not unit.holds:
+                self._release(unit)
+
+    def end_pass(self) -> None:
+        self.release_all()
+        self._forecast.restart()

@@ -1,0 +1,61 @@
+"""Catching every use of a weight that isn't there: gathered away, or still arriving.
+
+Meanwhile the parameter is an instance of a subclass with a `__torch_function__`. It keeps its identity, and costs
+nothing once it has its own class back.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+from torch import Tensor, nn
+
+from gradloom.core import private
+
+OnUse = Callable[[list[nn.Parameter], str], AbstractContextManager[object]]
+
+_NEEDS_NO_DATA = frozenset(
+    """shape dtype device layout ndim itemsize nbytes names requires_grad requires_grad_ grad grad_fn grad_dtype is_leaf
+    is_cpu is_cuda is_meta is_sparse is_sparse_csr is_nested is_quantized is_mkldnn is_xla is_mps is_xpu is_mtia size dim
+    ndimension numel nelement element_size is_floating_point is_complex is_inference get_device __len__ __hash__ __dir__
+    register_hook register_post_accumulate_grad_hook retains_grad output_nr _backward_hooks _post_accumulate_grad_hooks
+    _version _base _is_view new_zeros new_ones new_empty new_full new_tensor""".split()  # noqa: SIM905
+)
+
+
+class Guard:
+    """`on_use(parameters, operation)` returns a context in which those parameters are unguarded."""
+
+    def __init__(self, on_use: OnUse) -> None:
+        self._on_use = on_use
+        self._classes: dict[type, type] = {}
+
+    def guarded_class(self, original: type) -> type:
+        if original not in self._classes:
+
+            def torch_function(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+                return self._intercept(func, args, kwargs or {})
+
+            members = {"__torch_function__": classmethod(private.never_compiled(torch_function)), "__slots__": ()}
+            self._classes[original] = type(original)(original.__name__, (original,), members)
+        return self._classes[original]
+
+    def _intercept(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in ("__get__", "__set__", "__delete__"):
+            attribute = getattr(func.__self__, "__name__", "")
+            name = "data=" if (attribute, name) == ("data", "__set__") else attribute
+        params = [] if name in _NEEDS_NO_DATA else list(self._guarded((args, tuple(kwargs.values()))))
+        if not params:
+            with private.no_torch_function():
+                return func(*args, **kwargs)
+        with self._on_use(params, name):
+            return func(*args, **kwargs)
+
+    def _guarded(self, value: Any) -> Iterator[nn.Parameter]:
+        if isinstance(value, Tensor):
+            if type(value) in self._classes.values():
+                yield value  # type: ignore[misc]
+        elif isinstance(value, list | tuple):
+            for item in value:
+                yield from self._guarded(item)

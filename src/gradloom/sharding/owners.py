@@ -1,0 +1,96 @@
+"""Which module each parameter is gathered with."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
+
+import torch
+from torch import nn
+
+from gradloom.core.blocks import repeated_blocks
+from gradloom.core.config import Layout
+from gradloom.core.errors import UsageError
+from gradloom.grads.fuse import is_weight_layer
+from gradloom.sharding.placement import Param
+
+Modules = Iterable[nn.Module | type[nn.Module] | str] | nn.Module | type[nn.Module] | str
+"""Modules, their classes, or patterns for their names."""
+
+
+def select(model: nn.Module, wanted: Modules, option: str) -> dict[str, nn.Module]:
+    """The modules that an option names, in the model's order."""
+    container = isinstance(wanted, nn.ModuleList | nn.ModuleDict)
+    single = isinstance(wanted, nn.Module | type | str) and not container
+    items = [wanted] if single else list(wanted.children() if container else wanted)  # type: ignore[arg-type, union-attr]
+    named = dict(model.named_modules())
+    found: set[str] = set()
+    for item in items:
+        matches = {name for name, module in named.items() if _matches(item, name, module)}
+        if not matches:
+            shown = item if isinstance(item, type | str) else f"a {type(item).__name__}"
+            raise UsageError(f"{option}= names {shown!r}, but the model has no such module.")
+        found |= matches
+    return {name: module for name, module in named.items() if name in found}
+
+
+def _matches(item: object, name: str, module: nn.Module) -> bool:
+    if isinstance(item, str):
+        return fnmatchcase(name, item)
+    return isinstance(module, item) if isinstance(item, type) else module is item
+
+
+def describe(
+    model: nn.Module,
+    layout: Layout,
+    local_shapes: Mapping[nn.Parameter, Sequence[int]],
+    dtypes: Mapping[nn.Parameter, torch.dtype],
+    units: Modules | None = None,
+    conditional: Modules = (),
+) -> list[Param]:
+    """The model's parameters, in `named_parameters` order, for `placement.place`."""
+    skipped = set(select(model, conditional, "conditional").values())
+    if layout.weight_shards > 1:
+        owners = _weight_owners(model, skipped)
+    else:
+        chosen = repeated_blocks(model) if units is None else select(model, units, "units")
+        owners = _block_owners(model, chosen, skipped)
+    return [
+        Param(
+            name=name,
+            numel=math.prod(local_shapes.get(param, param.shape)),
+            dtype=dtypes.get(param, param.dtype),
+            itemsize=dtypes.get(param, param.dtype).itemsize,
+            trainable=param.requires_grad,
+            matrix=param.ndim > 1,
+            owner=owners.get(param),
+        )
+        for name, param in model.named_parameters()
+    ]
+
+
+def _block_owners(model: nn.Module, units: dict[str, nn.Module], skipped: set[nn.Module]) -> dict[nn.Parameter, str]:
+    """The innermost unit around all of a parameter's places in the model. The root is always a unit."""
+    names = {module: name for name, module in units.items()}
+    paths: dict[nn.Parameter, tuple[str, ...]] = {}
+
+    def visit(module: nn.Module, path: tuple[str, ...], conditional: bool) -> None:
+        conditional = conditional or module in skipped
+        if module in names and not conditional:
+            path = (*path, names[module])
+        for param in module.parameters(recurse=False):
+            earlier = paths.get(param, path)
+            paths[param] = tuple(a for a, b in zip(earlier, path, strict=False) if a == b)
+        for child in module.children():
+            visit(child, path, conditional)
+
+    visit(model, ("",), False)
+    return {param: path[-1] for param, path in paths.items()}
+
+
+def _weight_owners(model: nn.Module, skipped: set[nn.Module]) -> dict[nn.Parameter, str]:
+    whole = {param for module in skipped for param in module.parameters()}
+    owners: dict[nn.Parameter, str] = {}
+    for name, module in model.named_modules():
+        if is_weight_layer(module) and module.weight not in whole:
+            owners.setdefault(module.weight, name)  # type: ignore[arg-type]
+    return owners

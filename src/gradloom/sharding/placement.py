@@ -1,0 +1,199 @@
+"""Where each parameter lives under a layout. Pure arithmetic.
+
+State is cut at two levels, and every strategy is a choice of axes for the two.
+
+A *unit* lays whole parameters end to end. If it has axes, it is *split* over them: its gradient is reduce-scattered in
+every micro-batch, and under `zero=3` or `weight_shards` its weights are gathered for each use.
+
+A *bucket* lays this rank's parts of units end to end, and is reduced once a step: scattered over its shard axes, where
+the masters are cut, and summed over its replica axes.
+
+    strategy        unit axes    bucket shard axes    bucket replica axes
+    zero=0          -            -                    all
+    zero=1          -            shard                replica
+    zero=2, 3       shard        -                    replica
+    weight_shards   weight       as for zero=0 or 1
+"""
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+from gradloom.core.axes import DATA, Axes, Grid
+
+# In elements. GEMMs need 16-byte alignment, and run best on 128.
+_ALIGN, _WIDE_ALIGN, _WIDE_FROM = 8, 64, 1 << 14
+
+
+@dataclass(frozen=True, kw_only=True)
+class Param:
+    """What placement needs to know of a parameter."""
+
+    name: str
+    numel: int
+    """After tensor parallelism."""
+    dtype: Hashable
+    itemsize: int
+    trainable: bool
+    matrix: bool
+    owner: str | None
+    """The module with which it is gathered. Under `weight_shards`, None for one that stays whole."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class UnitPlan:
+    name: str
+    params: tuple[int, ...]
+    """Indices into the list of parameters."""
+    offsets: tuple[int, ...]
+    numel: int
+    axes: Axes
+    ways: int
+    passing: bool
+    """Whether the weights are whole only while they are used."""
+
+    @property
+    def shard_numel(self) -> int:
+        return self.numel // self.ways
+
+
+@dataclass(frozen=True, kw_only=True)
+class BucketPlan:
+    name: str
+    units: tuple[UnitPlan, ...]
+    offsets: tuple[int, ...]
+    numel: int
+    itemsize: int
+    trainable: bool
+    shard_axes: Axes
+    shard_ways: int
+    replica_axes: Axes
+    replica_ways: int
+
+    @property
+    def master_itemsize(self) -> int:
+        return max(4, self.itemsize)
+
+    @property
+    def master_numel(self) -> int:
+        return self.numel // self.shard_ways
+
+    def lasting_bytes(self) -> dict[str, int]:
+        """Per rank. Masters of the weights' own dtype are the weights themselves."""
+        whole = sum(unit.numel - unit.shard_numel for unit in self.units if not unit.passing)
+        separate = self.trainable and self.master_itemsize != self.itemsize
+        return {
+            "weights": (self.numel + whole) * self.itemsize,
+            "gradients": self.numel * self.master_itemsize * self.trainable,
+            "masters": self.master_numel * self.master_itemsize * separate,
+        }
+
+
+def default_bucket_mib(device_type: str) -> float:
+    return 4.0 if device_type == "cpu" else 160.0
+
+
+def place(params: Sequence[Param], grid: Grid, bucket_bytes: float) -> list[BucketPlan]:
+    """The buckets, roughly in forward order. They hold each parameter once."""
+    layout = grid.layout
+    unit_axes: Axes = ("weight",) if layout.weight_shards > 1 else ("shard",) if layout.zero > 1 else ()
+    passing = layout.zero == 3 or layout.weight_shards > 1
+    owned: dict[Hashable, list[int]] = {}
+    loose: dict[Hashable, list[int]] = {}
+    for i, param in enumerate(params):
+        if grid.ways(unit_axes) > 1 and param.owner is not None and (param.trainable or passing):
+            owned.setdefault((param.owner, param.dtype, param.trainable), []).append(i)
+        else:
+            loose.setdefault((param.dtype, param.trainable), []).append(i)
+
+    buckets: list[BucketPlan] = []
+    for members in loose.values():
+        for run in _runs(members, [_bytes(params[i], params[i].numel) for i in members], bucket_bytes):
+            name = params[run[0]].name + (f" to {params[run[-1]].name}" if len(run) > 1 else "")
+            buckets.append(_bucket([_unit(name, run, params, grid, (), False)], params, grid))
+
+    kinds: dict[Hashable, list[UnitPlan]] = {}
+    for members in owned.values():
+        first = params[members[0]]
+        name = (first.owner or "the model's root") + ("" if first.trainable else " (frozen)")
+        kinds.setdefault((first.dtype, first.trainable), []).append(
+            _unit(name, members, params, grid, unit_axes, passing)
+        )
+    for units in kinds.values():
+        # Only one-weight units are small enough to need sharing a bucket.
+        limit = bucket_bytes if layout.weight_shards > 1 else 0
+        sizes = [_bytes(params[unit.params[0]], unit.shard_numel) for unit in units]
+        buckets += [_bucket([units[i] for i in run], params, grid) for run in _runs(range(len(units)), sizes, limit)]
+    return sorted(buckets, key=lambda bucket: min(bucket.units[0].params))
+
+
+def _bytes(param: Param, numel: int) -> int:
+    return numel * max(4, param.itemsize)
+
+
+def _runs(items: Sequence[int], sizes: Sequence[int], limit: float) -> Iterator[list[int]]:
+    """Consecutive items of at most `limit` bytes together, filled from the end, where backward starts."""
+    run: list[int] = []
+    total = 0
+    for item, size in zip(reversed(items), reversed(sizes), strict=True):
+        if run and total + size > limit:
+            yield run[::-1]
+            run, total = [], 0
+        run.append(item)
+        total += size
+    yield run[::-1]
+
+
+def _round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+def _padded(numel: int, ways: int) -> int:
+    return _round_up(max(numel, 1), ways * (_WIDE_ALIGN if numel >= ways * _WIDE_FROM else _ALIGN))
+
+
+def _unit(name: str, members: list[int], params: Sequence[Param], grid: Grid, axes: Axes, passing: bool) -> UnitPlan:
+    # Matrices first, so that q, k and v lie side by side even if they have biases.
+    members = sorted(members, key=lambda i: not params[i].matrix)
+    offsets, end = [], 0
+    for i in members:
+        offsets.append(_round_up(end, _WIDE_ALIGN if params[i].numel >= _WIDE_FROM else _ALIGN))
+        end = offsets[-1] + params[i].numel
+    ways = grid.ways(axes)
+    numel = _padded(end, ways)
+    return UnitPlan(
+        name=name, params=tuple(members), offsets=tuple(offsets), numel=numel, axes=axes, ways=ways, passing=passing
+    )
+
+
+def _bucket(units: list[UnitPlan], params: Sequence[Param], grid: Grid) -> BucketPlan:
+    first = params[units[0].params[0]]
+    rest = DATA[DATA.index(units[0].axes[-1]) + 1 :] if units[0].axes else DATA
+    shard_axes = rest[:-1] if grid.layout.zero and first.trainable else ()
+    replica_axes = rest[len(shard_axes) :]
+    *offsets, end = accumulate((unit.shard_numel for unit in units), initial=0)
+    # A bf16 wire scatters over the first axes that reduce, be they replica axes.
+    scattered = grid.ways(shard_axes) if grid.ways(shard_axes) > 1 or units[0].axes else grid.ways(replica_axes)
+    return BucketPlan(
+        name=units[0].name + (f" to {units[-1].name}" if len(units) > 1 else ""),
+        units=tuple(units),
+        offsets=tuple(offsets),
+        numel=_padded(end, scattered) if scattered > 1 and first.trainable else end,
+        itemsize=first.itemsize,
+        trainable=first.trainable,
+        shard_axes=shard_axes,
+        shard_ways=grid.ways(shard_axes),
+        replica_axes=replica_axes,
+        replica_ways=grid.ways(replica_axes),
+    )
+
+
+def locate(
+    bucket: BucketPlan, unit: int, member: int, numel: int, unit_index: int, shard_index: int
+) -> tuple[int, int, int]:
+    """A parameter's span `start:stop` in one rank's masters, and where that begins in the rank's bucket."""
+    plan = bucket.units[unit]
+    origin = bucket.offsets[unit] + plan.offsets[member] - unit_index * plan.shard_numel
+    low = max(origin, bucket.offsets[unit], shard_index * bucket.master_numel)
+    high = min(origin + numel, bucket.offsets[unit] + plan.shard_numel, (shard_index + 1) * bucket.master_numel)
+    return (low - origin, high - origin, low) if low < high else (0, 0, shard_index * bucket.master_numel)
