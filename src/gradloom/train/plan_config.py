@@ -1,0 +1,128 @@
+"""What `gradloom plan` can be told, and the GPUs that it knows. Imports no torch."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from gradloom.core.config import Layout
+from gradloom.core.errors import UsageError
+from gradloom.train.config import flag
+
+Recompute = Literal["none", "selective", "full"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hardware:
+    """Nominal figures for one GPU. Link speeds are for one direction."""
+
+    name: str
+    memory_gib: float
+    memory_gb_per_s: float
+    node_gb_per_s: float
+    network_gbit_per_s: float
+
+
+_GPUS = {
+    "a100-40gb": Hardware(
+        name="A100", memory_gib=39.5, memory_gb_per_s=1555, node_gb_per_s=300, network_gbit_per_s=200
+    ),
+    "a100": Hardware(name="A100", memory_gib=79, memory_gb_per_s=2039, node_gb_per_s=300, network_gbit_per_s=200),
+    "h100": Hardware(name="H100", memory_gib=79, memory_gb_per_s=3350, node_gb_per_s=450, network_gbit_per_s=400),
+    "h200": Hardware(name="H200", memory_gib=139, memory_gb_per_s=4800, node_gb_per_s=450, network_gbit_per_s=400),
+    "b200": Hardware(name="B200", memory_gib=178, memory_gb_per_s=8000, node_gb_per_s=900, network_gbit_per_s=400),
+    "l40s": Hardware(name="L40S", memory_gib=44, memory_gb_per_s=864, node_gb_per_s=32, network_gbit_per_s=50),
+}
+_POSITIVE = "gpus gpus_per_node gpu_memory_gib network_gbit_per_s global_batch_size micro_batch_size"
+_MOST_GPUS = 1 << 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlanConfig:
+    """Estimate each layout's memory, traffic and speed, and print the flags of the fastest that fits.
+
+    Needs no GPU and no weights. A layout flag that you give is kept; the others are searched.
+    """
+
+    model: str
+    """A hub name, a folder, or a config.json. Only the config is read."""
+    gpus: int = 8
+    """GPUs in the whole job."""
+    gpu: str = "h100"
+    """a100, a100-40gb, h100, h200, b200 or l40s."""
+    gpus_per_node: int = 8
+    """GPUs that share the fast link."""
+    gpu_memory_gib: float | None = None
+    """Default: that GPU's."""
+    network_gbit_per_s: float | None = None
+    """Between nodes, for each GPU. Default: what is usual for that GPU."""
+
+    seq_len: int | None = None
+    """Tokens in a sample. Default: 4096, or the model's limit if lower."""
+    global_batch_size: int | None = None
+    """Samples in a step. Default: about half a million tokens, and at least one sample for each GPU."""
+    dtype: Literal["fp32", "bf16"] = "bf16"
+    """The compute dtype."""
+    reduce_dtype: Literal["fp32", "bf16"] = "fp32"
+    """The dtype in which gradients travel."""
+    compile: bool = True
+    """Compiled blocks keep fewer activations."""
+    lora_rank: int = 0
+    """Plan for LoRA adapters of this rank on a frozen model."""
+    lora_targets: tuple[str, ...] = ()
+    """Layers to adapt. Default: every linear layer but the head."""
+    bucket_mib: float | None = None
+    """The size of a gradient bucket. Default: the engine's."""
+
+    zero: Literal[0, 1, 2, 3] | None = None
+    """Default: searched."""
+    replicas: int | None = None
+    """Default: searched, without weight shards."""
+    tp: int | None = None
+    """Default: searched, within a node."""
+    sequence_parallel: bool | None = None
+    """Default: searched."""
+    weight_shards: int | None = None
+    """Default: searched."""
+    micro_batch_size: int | None = None
+    """Default: searched."""
+    recompute: Recompute | None = None
+    """Default: searched."""
+
+    all: bool = False
+    """Show every layout, not just the best of each kind."""
+    json: bool = False
+    """Print every layout as JSON, in bytes and seconds."""
+
+    def __post_init__(self) -> None:
+        if not self.model:
+            raise UsageError("--model is empty. Give a hub name, a folder, or a config.json.")
+        if self.gpu.lower() not in _GPUS:
+            raise UsageError(
+                f"--gpu {self.gpu!r} is not known. Take the nearest of {', '.join(_GPUS)}, and set --gpu-memory-gib."
+            )
+        for name in [*_POSITIVE.split(), "bucket_mib", "replicas", "tp", "weight_shards"]:
+            value = getattr(self, name)
+            if value is not None and not 0 < value < math.inf:
+                raise UsageError(f"{flag(name)} must be above 0, not {value}.")
+        if self.gpus > _MOST_GPUS:
+            raise UsageError(f"--gpus {self.gpus:,} is beyond the limit of {_MOST_GPUS:,}.")
+        if self.seq_len is not None and self.seq_len < 2:
+            raise UsageError(f"--seq-len must be at least 2, not {self.seq_len}.")
+        if self.lora_rank < 0 or (self.lora_targets and not self.lora_rank):
+            raise UsageError("LoRA needs a --lora-rank of at least 1.")
+        if self.lora_rank and ((self.tp or 1) > 1 or self.sequence_parallel):
+            raise UsageError("LoRA does not work with --tp. Leave out --tp and --sequence-parallel.")
+        if self.recompute == "selective" and self.compile and max(self.tp or 1, self.weight_shards or 1) > 1:
+            raise UsageError("--recompute selective needs --no-compile under --tp or --weight-shards. Or use full.")
+        Layout(
+            zero=self.zero or 0,
+            replicas=self.replicas or 1,
+            tp=self.tp or (2 if self.sequence_parallel else 1),
+            sequence_parallel=bool(self.sequence_parallel),
+            weight_shards=self.weight_shards or 1,
+        ).data_shards(self.gpus)
+
+    @property
+    def hardware(self) -> Hardware:
+        given = {"memory_gib": self.gpu_memory_gib, "network_gbit_per_s": self.network_gbit_per_s}
+        return replace(_GPUS[self.gpu.lower()], **{k: v for k, v in given.items() if v is not None})  # type: ignore[arg-type]
