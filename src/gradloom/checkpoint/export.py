@@ -134,7 +134,7 @@ class _Plan:
             shape, dtype = weights.describe(output["source"])
             slot = Slot(output["name"], shape, self.dtype if self.dtype and output["cast"] else dtype)
             groups.setdefault(output["file"], {})[slot] = output
-        files = {}
+        files: dict[str, list[tuple[Slot, Output]]] = {}
         for side, outputs in groups.items():
             named = {side: list(outputs)} if side else shards.model_files(list(outputs), self.limit)
             files |= {name: [(slot, outputs[slot]) for slot in shards.in_file_order(named[name])] for name in named}

@@ -144,7 +144,7 @@ def publish(staging: Path, path: Path, outdated: Callable[[str], object] = _DATA
     Files that someone added to the old folder, which are those neither replaced nor `outdated`, are kept.
     """
     previous = _previous(path)
-    if not path.exists() and previous.is_dir():
+    if previous.is_dir() and not (path.exists() and any(path.iterdir())):
         previous.rename(path)
     _discard(previous)
     for child in path.iterdir() if path.exists() else ():

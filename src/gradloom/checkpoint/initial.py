@@ -201,7 +201,7 @@ class _Skeleton:
 
     def _reset_adapters(self, name: str, layer: Any) -> None:
         """peft adds its layers to a finished model, whose own scheme would make them start as a random change."""
-        configs = next((c for at in _lineage(name) if (c := getattr(self.modules[at], "peft_config", None))), {})
+        configs: Any = next((c for at in _lineage(name) if (c := getattr(self.modules[at], "peft_config", None))), {})
         for adapter in (*layer.lora_A, *layer.lora_embedding_A):
             how = getattr(configs.get(adapter), "init_lora_weights", True)
             if how not in (True, False, "gaussian"):

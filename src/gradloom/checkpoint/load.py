@@ -17,7 +17,7 @@ from gradloom.checkpoint.contents import Optimizers
 from gradloom.checkpoint.folders import StrPath
 from gradloom.checkpoint.index import Key
 from gradloom.checkpoint.reader import Reader
-from gradloom.checkpoint.save import finish, joint_partition
+from gradloom.checkpoint.save import finish_together, joint_partition
 from gradloom.checkpoint.team import Team
 from gradloom.core.boxes import Box
 from gradloom.core.entry import Entry, ModelState
@@ -33,9 +33,9 @@ _NOT_STATE = frozenset({"params", "param_names", "foreach", "fused", "capturable
 def load(state: ModelState, path: StrPath, optimizer: Optimizers = None) -> Any:
     """Restores weights, buffers and the given optimizers, and returns the checkpoint's `extra`. Collective."""
     team = Team(group=state.mesh.host, task=f"Loading {path}", aftermath="Nothing has been changed.")
-    team.each("the previous save", partial(finish, state))
+    finish_together(state)
     reader = team.each("a load", partial(Reader, path))
-    seen = team.share("comparing checkpoints", lambda: (reader.manifest.files[".metadata"], contents.partition(state)))
+    seen = team.share("comparing checkpoints", lambda: (reader.manifest.identity, contents.partition(state)))
     if other := next((rank for rank, (mark, _) in enumerate(seen) if mark != seen[0][0]), None):
         raise UsageError(f"Rank {other} and rank 0 see different checkpoints at {path}. Load the same one everywhere.")
     plan = _Plan(reader, state, same_partition=joint_partition([part for _, part in seen]) == reader.manifest.partition)

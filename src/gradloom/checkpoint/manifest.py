@@ -48,6 +48,11 @@ class Manifest:
     optimizers: dict[str, dict[str, Any]]
     files: dict[str, dict[str, Any]]
 
+    @property
+    def identity(self) -> str:
+        """Equal only for checkpoints with the same contents."""
+        return hashlib.sha256(json.dumps(self.files).encode()).hexdigest()
+
     def encode(self) -> bytes:
         return _encode({"format": FORMAT, "version": VERSION, **asdict(self)})
 

@@ -15,7 +15,7 @@ _LEAVES = (type(None), bool, int, float, complex, str, bytes, torch.Size, torch.
 
 def plain(value: Any, where: str) -> Any:
     """A copy of `value`, with its tensors on the CPU, or an error that names the part that could not be loaded."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind in _LEAVES:
         return value
     if isinstance(value, Tensor):

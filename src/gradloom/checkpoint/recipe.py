@@ -51,7 +51,6 @@ def recipes(state: ModelState) -> dict[str, Recipe | str]:
     for kind in ("merged", "adapter"):
         try:
             found[kind] = recipe(state, kind)
-            json.dumps(found[kind]["documents"])
         except Exception as error:
             found[kind] = str(error) if isinstance(error, UsageError) else f"The model can't be exported: {error!r}."
     return found
@@ -62,7 +61,7 @@ def recipe(state: ModelState, kind: str) -> Recipe:
     if kind == "adapter" and not adapters.present(model):
         raise UsageError("The model has no peft adapter, so there is none to export. Export it whole.")
     sides: dict[str, Any] = {name: module for name, module in model.named_modules() if _has_own_file(module)}
-    metadata = {m.gradloom_export_file: dict(getattr(m, "gradloom_export_metadata", {})) for m in sides.values()}
+    metadata = {m.gradloom_export_file: _header_of(m) for m in sides.values()}
     tensors = [(e.spec.names, e.param.dtype == state.dtype and e.master.is_floating_point()) for e in state.entries]
     tensors += [((name,), False) for name in state.buffers]
     main, aside = [], []
@@ -86,6 +85,10 @@ def recipe(state: ModelState, kind: str) -> Recipe:
 def _has_own_file(module: nn.Module) -> bool:
     # hasattr would be answered by the module that a wrapper forwards to.
     return "gradloom_export_file" in vars(module) or hasattr(type(module), "gradloom_export_file")
+
+
+def _header_of(module: nn.Module) -> dict[str, str]:
+    return {str(key): str(value) for key, value in getattr(module, "gradloom_export_metadata", {}).items()}
 
 
 def _side_of(name: str, sides: dict[str, nn.Module]) -> str | None:

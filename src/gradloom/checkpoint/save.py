@@ -41,7 +41,7 @@ class SaveHandle:
     def __init__(self, path: Path, work: Callable[[], None]) -> None:
         self.path = path
         self._failures: list[BaseException] = []
-        self._thread = threading.Thread(target=_keep_failure, args=(work, self._failures), name="gradloom-save")
+        self._thread = threading.Thread(target=self._run, args=(work,), name="gradloom-save")
         self._unheard = weakref.finalize(self, _report, self._failures)
         self._thread.start()
 
@@ -60,12 +60,11 @@ class SaveHandle:
         if self._unheard.alive:
             self.wait()
 
-
-def _keep_failure(work: Callable[[], None], failures: list[BaseException]) -> None:
-    try:
-        work()
-    except BaseException as error:
-        failures.append(error)
+    def _run(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+        except BaseException as error:
+            self._failures.append(error)
 
 
 def _report(failures: list[BaseException]) -> None:
@@ -78,6 +77,11 @@ def finish(state: ModelState) -> None:
     if handle := state.scratch.get("save"):
         handle._settle()
         del state.scratch["save"]
+
+
+def finish_together(state: ModelState) -> None:
+    """`finish`, which raises on all ranks even if some of them have heard of the failure already."""
+    Team(group=state.mesh.host, task="").each("the previous save", partial(finish, state))
 
 
 @dataclass(kw_only=True)
@@ -113,7 +117,7 @@ def save(
     `gradloom export`.
     """
     team = Team(group=state.mesh.host, task=f"Saving {path}", aftermath="Earlier checkpoints are untouched.")
-    team.each("the previous save", partial(finish, state))
+    finish_together(state)
 
     def prepare() -> _Job:
         job = _collect(state, Path(path), optimizer, keep)

@@ -11,7 +11,7 @@ from gradloom.checkpoint.manifest import DamagedCheckpoint
 from gradloom.core.errors import GradloomError, RankError, UsageError
 
 if TYPE_CHECKING:
-    from gradloom.core.comm import Group
+    from gradloom.core.comm import HostGroup
 
 T = TypeVar("T")
 
@@ -28,9 +28,9 @@ _ADVICE = {
 class Team:
     """The ranks of a host group, or one process alone, at one task."""
 
-    group: "Group | None"
+    group: "HostGroup | None"
     task: str
-    """What they do, as the start of a sentence."""
+    """What they do, as the start of a sentence. Without one, failures keep their own words."""
     aftermath: str = ""
     """What is true after a failure."""
 
@@ -51,6 +51,7 @@ class Team:
             raise
         except Exception as error:
             failure, cause = self._describe(error), error
+        outcomes: list[Any]
         outcomes = self.group.all_gather_object((result, failure), tag) if self.group else [(result, failure)]
         for _, found in outcomes:
             if found:
@@ -92,5 +93,7 @@ class Team:
             problem = f"{error.strerror}{place}. {_ADVICE.get(error.errno, '')}".strip()
         else:
             problem = str(error) if isinstance(error, GradloomError) else f"{error!r}."
+        if not self.task:
+            return GradloomError, problem
         where = f" on rank {self.rank}" if self.size > 1 else ""
         return GradloomError, f"{self.task} failed{where}: {problem} {self.aftermath}".strip()

@@ -1,0 +1,104 @@
+"""Small models, a training step, and views of a rank's state."""
+
+import tempfile
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import gradloom
+
+
+class Block(nn.Module):
+    def __init__(self, norm):
+        super().__init__()
+        self.up, self.down = nn.Linear(6, 11), nn.Linear(11, 6)
+        self.norm = nn.BatchNorm1d(6) if norm else nn.Identity()
+
+    def forward(self, x):
+        return x + self.down(F.dropout(self.up(self.norm(x)).tanh(), 0.1, self.training))
+
+
+class Net(nn.Module):
+    """Has a tie, a 0-d parameter, a frozen weight, an unused one and a buffer."""
+
+    def __init__(self, seed=0, norm=False, blocks=2):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.embed = nn.Embedding(13, 6)
+        self.blocks = nn.ModuleList(Block(norm) for _ in range(blocks))
+        self.head = nn.Linear(6, 13, bias=False)
+        self.head.weight = self.embed.weight
+        self.scale = nn.Parameter(torch.rand(()))
+        self.unused = nn.Parameter(torch.rand(2, 3, 2))
+        self.blocks[0].up.weight.requires_grad_(False)
+        self.register_buffer("shift", torch.rand(6))
+
+    def forward(self, ids):
+        x = self.embed(ids) + self.shift.to(self.scale.dtype)
+        for block in self.blocks:
+            x = block(x)
+        return self.head(x) * self.scale
+
+
+def net_loss(model, ids):
+    return F.cross_entropy(model(ids).float(), ids.roll(1))
+
+
+def llama(seed=0, **changes):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(seed)
+    sizes = {"vocab_size": 37, "hidden_size": 16, "intermediate_size": 22, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 1, "tie_word_embeddings": True}
+    return LlamaForCausalLM(LlamaConfig(**sizes | heads | changes))
+
+
+def llama_loss(model, ids):
+    return model(input_ids=ids.view(2, -1), labels=ids.view(2, -1), use_cache=False).loss
+
+
+def batch(step, data_rank):
+    return torch.randint(13, (8,), generator=torch.Generator().manual_seed(100 * step + data_rank))
+
+
+def train(engine, optimizers, steps, loss_fn=net_loss, scheduler=None):
+    losses = []
+    for step in steps:
+        torch.manual_seed(100 * step + engine.data_rank)
+        losses.append(engine.forward_backward(loss_fn, [batch(step, engine.data_rank).to(engine.device)]).loss.item())
+        for optimizer in optimizers.values() if isinstance(optimizers, dict) else [optimizers]:
+            optimizer.step()
+        engine.model.zero_grad()
+        if scheduler:
+            scheduler.step()
+    return losses
+
+
+def setup(model=None, cls=torch.optim.AdamW, dtype=None, **layout):
+    engine = gradloom.parallelize(model or Net(), gradloom.Layout(**layout), dtype=dtype, bucket_mib=3e-4, timeout=60)
+    return engine, engine.optimizer(cls, lr=1e-2)
+
+
+def local_state(engine, optimizer):
+    """Copies of all that this rank holds."""
+    found = {entry.spec.name: entry.master.clone() for entry in engine.entries}
+    found |= {name: buffer.clone() for name, buffer in engine.model.named_buffers()}
+    for master, states in optimizer.state.items():
+        for key, value in states.items():
+            found[f"{optimizer.entries[master].spec.name}/{key}"] = torch.as_tensor(value).clone()
+    return found
+
+
+def assert_same(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def read_with_torch(checkpoint):
+    """The whole checkpoint, as PyTorch's own converter sees it."""
+    from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+
+    with tempfile.TemporaryDirectory() as folder:
+        dcp_to_torch_save(checkpoint, Path(folder) / "whole.pt")
+        return torch.load(Path(folder) / "whole.pt")
