@@ -44,22 +44,22 @@ class RankIndex:
 
 
 def _stored(
-    name: str, kind: Kind, shape: tuple[int, ...], parts: Sequence[tuple[Written, str]], dim: int, divisor: float
+    name: str, kind: Kind, shape: tuple[int, ...], parts: Sequence[tuple[Written, str]], dim: int, scale: float
 ) -> StoredTensor:
     dtype = "float64" if any(part.double for part, _ in parts) else "float32"
     tensor = StoredTensor(name=name, kind=kind, shape=shape, dtype=dtype, batch_dim=dim)
     if not any(part.statistics for part, _ in parts):
         pieces = [StoredPiece(file=p.file, key=p.key, offset=p.offset, size=p.size, owner=owner) for p, owner in parts]
-        return replace(tensor, pieces=tuple(pieces), divisor=divisor)
+        return replace(tensor, pieces=tuple(pieces), scale=scale)
     found = [
         replace(part.statistics, sketch=fold(rows, dim, part.offset[dim] if part.offset else 0))
         for part, _ in parts
         if part.statistics and len(rows := torch.tensor(part.rows, dtype=torch.float64, device="cpu"))
     ]
-    return replace(tensor, statistics=reduce(Statistics.__add__, found, _NOTHING).divided(divisor))
+    return replace(tensor, statistics=reduce(Statistics.__add__, found, _NOTHING).scaled(scale))
 
 
-def whole_wgrads(ranks: Sequence[RankIndex], divisor: float) -> list[StoredTensor]:
+def whole_wgrads(ranks: Sequence[RankIndex], scale: float) -> list[StoredTensor]:
     by_name: dict[str, list[tuple[int, WgradRecord]]] = defaultdict(list)
     for index in ranks:
         for record in index.wgrads:
@@ -69,7 +69,7 @@ def whole_wgrads(ranks: Sequence[RankIndex], divisor: float) -> list[StoredTenso
         parts = [(part, f"rank {rank}'s shard") for rank, record in found for part in record.written]
         if not parts:
             continue
-        tensor = _stored(name, "wgrad", found[0][1].shape, parts, 0, divisor)
+        tensor = _stored(name, "wgrad", found[0][1].shape, parts, 0, scale)
         tensors.append(replace(tensor, aliases=found[0][1].names[1:], warning=_disagreement(found)))
     return tensors
 
@@ -84,7 +84,7 @@ def _disagreement(found: Iterable[tuple[int, WgradRecord]]) -> str | None:
     return None
 
 
-def whole_dgrads(ranks: Sequence[RankIndex], divisor: float, left_out: dict[str, str]) -> list[StoredTensor]:
+def whole_dgrads(ranks: Sequence[RankIndex], scale: float, left_out: dict[str, str]) -> list[StoredTensor]:
     """Join micro-batches in global sample order: by data rank, then by micro-batch. Shorter ones get zeros."""
     by_name: dict[str, dict[tuple[int, int], list[Record]]] = defaultdict(lambda: defaultdict(list))
     for index in ranks:
@@ -107,7 +107,7 @@ def whole_dgrads(ranks: Sequence[RankIndex], divisor: float, left_out: dict[str,
                 parts.append((replace(part, offset=moved.offset), f"data rank {data_rank}'s micro-batch {microbatch}"))
             start += 0 if add_up else found[0].shape[dim]
         largest = Box.whole([max(sizes) for sizes in zip(*(record.shape for record in records), strict=True)])
-        tensor = _stored(name, "dgrad", largest.along(dim, 0, 1 if add_up else start).size, parts, dim, divisor)
+        tensor = _stored(name, "dgrad", largest.along(dim, 0, 1 if add_up else start).size, parts, dim, scale)
         tensors.append(replace(tensor, microbatches=1 if add_up else len(microbatches)))
     return tensors
 

@@ -8,13 +8,14 @@ import shutil
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
 from gradloom.audit.assemble import RankIndex, WgradRecord, backward_order, whole_dgrads, whole_wgrads
+from gradloom.audit.engine_source import EngineSource
 from gradloom.audit.gradients import Origin
 from gradloom.audit.manifest import manifest_text
 from gradloom.audit.modules import clean_modules
@@ -24,9 +25,7 @@ from gradloom.audit.sources import Source, Wgrad, torch_source
 from gradloom.audit.statistics import summarise
 from gradloom.audit.writer import Writer, check_target, publish
 from gradloom.core.errors import GradloomError, UsageError
-
-if TYPE_CHECKING:
-    from gradloom.engine.engine import Engine
+from gradloom.engine.engine import Engine
 
 T = TypeVar("T")
 NOT_CALLED = "the module was never called, though its weights may have been used"
@@ -34,7 +33,7 @@ NOT_CALLED = "the module was never called, though its weights may have been used
 
 @contextlib.contextmanager
 def capture(
-    target: "Engine | nn.Module",
+    target: Engine | nn.Module,
     path: str | os.PathLike[str],
     *,
     wgrads: bool = True,
@@ -82,8 +81,19 @@ def capture(
         raise
 
 
-def _source(target: "Engine | nn.Module", group: dist.ProcessGroup | None, loss_scale: float) -> Source:
-    return torch_source(target, group, loss_scale)
+def _source(target: Engine | nn.Module, group: dist.ProcessGroup | None, loss_scale: float) -> Source:
+    if not isinstance(target, Engine | nn.Module):
+        raise UsageError(f"capture takes an engine or an nn.Module, not a {type(target).__name__}.")
+    engine = target if isinstance(target, Engine) else Engine.of(target)
+    if engine is None:
+        return torch_source(cast(nn.Module, target), group, loss_scale)
+    if target not in (engine, engine.model):
+        raise UsageError(
+            "This module is a part of an engine's model, or holds one. Capture the engine, and choose with include=."
+        )
+    if group is not None or loss_scale != 1:
+        raise UsageError("group and loss_scale are for models without an engine. An engine knows its ranks and scale.")
+    return EngineSource(engine)
 
 
 class _Step:
@@ -172,8 +182,8 @@ class _Step:
         spans = {name: calls for index in reversed(ranks) for name, calls in index.spans.items()}
         left_out = self._not_called(set(spans)) | {key: why for index in ranks for key, why in index.left_out.items()}
         left_out = {key: why for key, why in left_out.items() if "dgrad" in self.kinds and self._asked_for(key)}
-        tensors = whole_wgrads(ranks, self.source.wgrad_divisor)
-        tensors += whole_dgrads(ranks, self.source.dgrad_divisor, left_out)
+        tensors = whole_wgrads(ranks, self.source.wgrad_scale)
+        tensors += whole_dgrads(ranks, self.source.dgrad_scale, left_out)
         self._check_found({tensor.kind for tensor in tensors}, left_out)
         origin = Origin(
             source=self.source.name,

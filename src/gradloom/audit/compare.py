@@ -32,7 +32,7 @@ class Rules:
     """By default the coarser of the two steps'."""
     relative: float | None = None
     allowed: Mapping[str, float] = field(default_factory=dict)
-    """Distances to allow for single tensors, on top of the precision's tolerance."""
+    """Distances to allow for single tensors, in place of the precision's tolerance."""
     labels: tuple[str, str] = ("A", "B")
 
 
@@ -54,7 +54,7 @@ def compare(a: Gradients, b: Gradients, rules: Rules) -> StepDiff:
             continue
         found = distances[x.name][1]
         scale = typical[x.name] if x.kind in ("wgrad", "dgrad") else 0.0
-        allowed = tolerance.allowance(found, scale) + rules.allowed.get(x.name, 0.0)
+        allowed = rules.allowed.get(x.name, tolerance.allowance(found, scale))
         sizes = a.origin.sizes, b.origin.sizes
         case = Suspect(a=x, b=y, found=found, tolerance=tolerance, allowed=allowed, sizes=sizes, labels=rules.labels)
         tensors.append(_judged(case, cause if diagnosed < _DIAGNOSED else quick_cause))
@@ -94,7 +94,7 @@ def _check_same_model(a: Gradients, b: Gradients) -> None:
 
 
 def _pairs(a: Gradients, b: Gradients, rules: Rules) -> tuple[list[tuple[Saved | None, Saved | None]], dict[str, str]]:
-    in_a, in_b = ({s.name: s for s in each.saved if rules.names.keeps(s.name, *s.aliases)} for each in (a, b))
+    in_a, in_b = ({s.name: s for s in each.saved if _wanted(s, rules.names)} for each in (a, b))
     pairs: list[tuple[Saved | None, Saved | None]] = []
     not_compared = {}
     for name in _merged_order(list(in_a), list(in_b)):
@@ -114,6 +114,10 @@ def _pairs(a: Gradients, b: Gradients, rules: Rules) -> tuple[list[tuple[Saved |
         else:
             pairs.append((x, y))
     return pairs, not_compared
+
+
+def _wanted(saved: Saved, names: NameFilter) -> bool:
+    return saved.kind == "scalar" or names.keeps(saved.name, *saved.aliases)
 
 
 def _merged_order(a: list[str], b: list[str]) -> list[str]:

@@ -1,6 +1,6 @@
 """The dump format: a folder of safetensors files, and a manifest that says where each piece belongs.
 
-A tensor is the sum of its pieces, each placed at its offset in zeros of the whole shape, over its divisor. That one
+A tensor is the sum of its pieces, each placed at its offset in zeros of the whole shape, times its scale. That one
 rule joins shards, samples and micro-batches of unequal length, and adds up partial gradients.
 """
 
@@ -43,7 +43,7 @@ class StoredTensor:
     kind: Kind
     shape: tuple[int, ...]
     dtype: str
-    divisor: float = 1.0
+    scale: float = 1.0
     aliases: tuple[str, ...] = ()
     batch_dim: int = 0
     microbatches: int = 1
@@ -161,4 +161,4 @@ def _read(folder: Path, tensor: StoredTensor) -> Tensor:
                 f"{folder / piece.file} is damaged: reading {tensor.name} failed ({error}). "
                 "Copy or capture the step again."
             ) from None
-    return whole if tensor.divisor == 1 else whole.div_(tensor.divisor)
+    return whole.mul_(tensor.scale)

@@ -131,8 +131,9 @@ def _shards(files: _Files, grid: dict[str, list[Path]]) -> dict[str, list[_Shard
     named: dict[str, list[_Shard]] = defaultdict(list)
     content = {outer: files.chunks(row[0]) for outer, row in grid.items()}
     keys = {outer: {key for chunk in chunks.values() for key in chunk} for outer, chunks in content.items()}
-    # A lone suffix is the expert rank if those files all hold the same tensors, and else the pipeline rank.
-    experts_only = len({frozenset(found) for found in keys.values()}) == 1
+    # A lone suffix is the expert rank if those files all hold the same experts, and else the pipeline rank.
+    alike = len({frozenset(found) for found in keys.values()}) == 1
+    experts_only = len(grid) == 1 or (alike and any(".experts." in key for found in keys.values() for key in found))
     stages = {outer: "" if experts_only else outer.split("_")[1] for outer in grid}
     first_layer = 0
     for chunk in sorted({name for chunks in content.values() for name in chunks}, key=lambda name: int(name[11:])):

@@ -19,6 +19,7 @@ from gradloom.audit.sources import Place, Source
 from gradloom.audit.statistics import widened
 from gradloom.audit.writer import Writer, Written
 from gradloom.core import private
+from gradloom.models.mtp import find_mtp
 
 COMPILED = "inside compiled code; capture with eager=True to see it"
 DEFERRED = "the chunked loss never holds the whole logits"
@@ -69,6 +70,7 @@ class Recorder:
         self.spans: dict[str, list[tuple[int, int]]] = {}
         """When each call of a module began and ended, in the first forward that called it."""
         self.forwards = 0
+        self._predicts_ahead = find_mtp(source.model) is not None
         self._new_spans: set[str] = set()
         self._tick = self._made = 0
         self._samples: int | None = None
@@ -140,9 +142,10 @@ class Recorder:
         self, module: nn.Module, call: _Call, entered: _Entered, output: Any, outputs: list[tuple[str, Tensor]]
     ) -> None:
         if getattr(output, "is_deferred", False):
-            # The loss takes over the head's work, and is the only user of its input.
-            self.left_out[dgrad_name(call.module, "output0")] = DEFERRED
-            for slot, edge, _, whole in entered.inputs:
+            # The loss takes over the head's work. Without multi-token prediction, only it uses the head's input.
+            alone = not self._predicts_ahead
+            self.left_out[dgrad_name(call.module, "output0") if alone else call.module] = DEFERRED
+            for slot, edge, _, whole in entered.inputs if alone else ():
                 watch_edge(edge, self._receiver(module, call, slot, whole))
             return
         outputs = [(slot, tensor) for slot, tensor in outputs if tensor.grad_fn is not None]
@@ -222,7 +225,7 @@ class Recorder:
             seen[call.task, call.module] += 1
             for record in call.records:
                 record.microbatch, record.call = microbatches[call.task], seen[call.task, call.module]
-                if dgrad_name(record.module, record.slot) not in self.left_out:
+                if not {record.module, dgrad_name(record.module, record.slot)} & self.left_out.keys():
                     found.append(record)
         return found
 

@@ -54,7 +54,7 @@ class Source:
         self.model, self.group = model, group
         self.rank = self.data_rank = 0 if group is None else dist.get_rank(group)
         self.size = 1 if group is None else dist.get_world_size(group)
-        self.wgrad_divisor, self.dgrad_divisor = loss_scale, loss_scale * self.size
+        self.wgrad_scale, self.dgrad_scale = 1 / loss_scale, 1 / (loss_scale * self.size)
         self.dtypes: set[torch.dtype] = set()
         self.has_copies = self.size > 1
 
@@ -123,7 +123,7 @@ class FsdpSource(Source):
                 f"This model's FSDP2 units divide their gradients by {sorted(divisors)}, so its activation gradients "
                 "have no one scale. Call set_gradient_divide_factor on every unit."
             )
-        self.dgrad_divisor = loss_scale * min(divisors, default=self.size)
+        self.dgrad_scale = 1 / (loss_scale * min(divisors, default=self.size))
         self.dtypes |= {dtype for _, dtype in settings if dtype is not None}
 
     def _parts(self, name: str, grad: Any) -> list[Part]:

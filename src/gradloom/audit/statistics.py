@@ -32,13 +32,13 @@ class Statistics:
             sketch=tuple(x + y for x, y in zip(self.sketch, other.sketch, strict=True)),
         )
 
-    def divided(self, divisor: float) -> "Statistics":
+    def scaled(self, scale: float) -> "Statistics":
         return Statistics(
-            norm=self.norm / abs(divisor),
-            max_abs=self.max_abs / abs(divisor),
-            nonzeros=self.nonzeros,
+            norm=self.norm * scale,
+            max_abs=self.max_abs * scale,
+            nonzeros=self.nonzeros if scale else 0,
             nonfinite=self.nonfinite,
-            sketch=tuple(value / divisor for value in self.sketch),
+            sketch=tuple(value * scale for value in self.sketch),
         )
 
 

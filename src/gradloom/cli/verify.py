@@ -1,0 +1,92 @@
+"""`gradloom verify`"""
+
+import sys
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gradloom.cli.flags import parse_config
+from gradloom.cli.reports import ReportOptions
+from gradloom.train.config import OutputOptions, TrainConfig, flag
+
+if TYPE_CHECKING:
+    from gradloom.audit.report import Report
+    from gradloom.train.job import Job
+
+_LENGTH_AND_SCHEDULE = ("steps", "epochs", "schedule", "warmup_steps", "decay_fraction", "min_lr_ratio")
+
+
+@dataclass(frozen=True, kw_only=True)
+class VerifyOptions:
+    """What to compare."""
+
+    include: tuple[str, ...] = ()
+    """Only gradients whose name, or that of a module around them, matches one of these globs."""
+    exclude: tuple[str, ...] = ()
+    """Skip the gradients that match one of these globs."""
+    keep: Path | None = None
+    """Keep both sides' dumps in this folder. On several machines, give one that they share."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class VerifyConfig(VerifyOptions, ReportOptions, TrainConfig):
+    """Run two steps under a layout and in plain PyTorch in one process, with dropout off, and compare the loss, the
+    norm, all gradients and the updated weights. Takes train's flags; those for the length of a run, its schedule and
+    its output have no effect. Exit codes: 0 equal, 1 different, 2 bad usage or input."""
+
+
+def main(argv: list[str]) -> int:
+    config = parse_config(VerifyConfig, argv, prog="gradloom verify")
+    config.check_html()
+    defaults = TrainConfig()
+    unused = (*_LENGTH_AND_SCHEDULE, *(field.name for field in fields(OutputOptions)))
+    if given := [flag(name) for name in unused if getattr(config, name) != getattr(defaults, name)]:
+        print(f"gradloom verify runs two steps and writes no run, so it ignores {', '.join(given)}.", file=sys.stderr)
+    from gradloom.train.launch import launch, rank_server
+
+    with rank_server(config):
+        from gradloom.train.job import prepare_job
+
+        job = prepare_job(replace(config, steps=2, epochs=None, warmup_steps=0, dropout=False))
+        report = launch(_verify_rank, job)
+    if isinstance(report, bool):
+        return 0 if report else 1
+    return config.deliver(report)
+
+
+def _verify_rank(job: "Job") -> "Report | bool":
+    """Rank 0 returns the report, and the others its verdict."""
+    import contextlib
+
+    import torch
+
+    from gradloom.audit.names import NameFilter
+    from gradloom.audit.plain import plain_causal_lm_loss, without_dropout
+    from gradloom.audit.verify import Trial, check
+    from gradloom.train import build
+
+    config = job.config
+    with contextlib.closing(build.build_engine(job)) as engine:
+        without_dropout(engine.model.train())
+        plain = without_dropout(build.build_plain_model(job).train()) if engine.rank == 0 else None
+        # What the checkpoint holds was loaded by transformers itself. Random weights have to be the engine's.
+        stored = build.assemble_model(config, job.source)[1].tensors
+        random = {entry.spec.name for entry in engine.entries if not any(name in stored for name in entry.spec.names)}
+        for name, tensor in engine.iter_state_dict(rank0_only=True) if random else ():
+            if plain is not None and name in random:
+                plain.get_parameter(name).detach().copy_(tensor)
+        trial = Trial(
+            loss_fn=build.build_loss(job),
+            plain_loss_fn=plain_causal_lm_loss,
+            batches=lambda step: build.microbatches(
+                job, (step - 1) * config.global_batch_size, engine.data_rank, engine.data_size
+            ),
+            optimizer=torch.optim.AdamW,
+            groups=lambda model: build.parameter_groups(model, config),
+            optimizer_options=build.adamw_options(config),
+            max_norm=config.clip_grad,
+            names=NameFilter.of(config.include, config.exclude),
+            keep=config.keep,
+        )
+        report = check(engine, plain, trial)
+        return report if engine.rank == 0 else report.ok

@@ -1,0 +1,134 @@
+import json
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import gradloom
+from gradloom import Layout, UsageError, diff, verify
+from gradloom.cli.main import main
+from tests.models.tiny import text, tiny
+
+from .models import Net, batches, loss_fn
+
+
+def own_model(layout, options):
+    model = Net(seed=dist.get_rank())
+    model.blocks[0].up = nn.Sequential(model.blocks[0].up, nn.Dropout(0.5))
+    before = [param.clone() for param in model.parameters()]
+    report = verify(model, loss_fn, batches(dist.get_rank(), sizes=(2, 1)), layout, **options)
+    assert all(map(torch.equal, before, model.parameters())) and model.blocks[0].up[1].p == 0.5
+    return report
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
+def test_a_users_model_passes_on_every_rank(ranks, tmp_path, dtype):
+    for report in ranks.run(2, own_model, Layout(zero=3), {"dtype": dtype, "keep": tmp_path}):
+        assert report.ok and len(report.steps) == 2, report
+        assert {"loss", "gradient norm", "embed.weight", "blocks.0/input0", "norm.bias/update"} <= set(report.tensors)
+    assert diff(tmp_path / "plain", tmp_path / "ours").ok
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("cuda_graph", [False, True])
+def test_on_gpus(gpu_ranks, cuda_graph):
+    options = {"dtype": torch.bfloat16, "cuda_graph": "auto" if cuda_graph else False}
+    report = gpu_ranks.run(2, own_model, Layout(zero=3), options)[0]
+    assert report.ok and len(report.steps) == (6 if cuda_graph else 2), report
+
+
+class WrongGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, factor):
+        ctx.factor = factor
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.factor, None
+
+
+def with_fault(fault, dtype=None, **options):
+    """The fault shows only on the engine's side."""
+
+    class Unsteady(torch.optim.SGD):
+        def step(self):
+            for group in self.param_groups if fault == "optimizer" and hasattr(self, "entries") else ():
+                group["lr"] = 0.11
+            super().step()
+
+    steps = []
+
+    def faulty_loss(model, batch):
+        steps.append(None)
+        late = fault == "second step" and len(steps) > 4
+        factor = 1.05 if fault == "backward" or late else 1.0
+        with model.blocks[1].down.register_forward_pre_hook(lambda _, args: WrongGradient.apply(*args, factor)):
+            loss, count = loss_fn(model, batch)
+        return loss, count + (fault == "count")
+
+    if fault == "optimizer":
+        options |= {"optimizer": Unsteady, "lr": 0.1}
+    return verify(Net(), faulty_loss, batches(), plain_loss_fn=loss_fn, dtype=dtype, **options)
+
+
+@pytest.mark.parametrize(
+    ("fault", "dtype", "step", "first"),
+    [
+        ("backward", None, 1, "blocks.1.up/output0"),
+        ("backward", torch.bfloat16, 1, "blocks.1.up/output0"),
+        ("second step", None, 2, "blocks.1.up/output0"),
+        ("count", torch.bfloat16, 1, "count"),
+        ("optimizer", None, 1, "embed.weight/update"),
+    ],
+)
+def test_faults_are_located(ranks, fault, dtype, step, first):
+    (report,) = ranks.run(1, with_fault, fault, dtype)
+    assert (report.ok, report.step, report.first.name) == (False, step, first), report
+
+
+def healthy_seeds(seeds, dtype):
+    reports = (verify(Net(seed), loss_fn, batches(seed), dtype=dtype) for seed in seeds)
+    return [str(report) for report in reports if not report.ok]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
+def test_twenty_healthy_seeds_raise_no_alarm(ranks, dtype):
+    assert ranks.run(2, healthy_seeds, range(20), dtype) == [[], []]
+
+
+def language_model():
+    model = tiny("qwen2")
+    gradloom.add_mtp(model, 1)
+    return verify(model, gradloom.causal_lm_loss, [text(0), text(1)], Layout(tp=2, sequence_parallel=True))
+
+
+def test_a_language_model(ranks):
+    report = ranks.run(2, language_model)[0]
+    assert report.ok and "mtp.depths.0.block/input0" in report.tensors, report
+
+
+def test_a_model_on_the_meta_device_is_refused():
+    with pytest.raises(UsageError, match="Load its weights first"):
+        verify(Net().to("meta"), loss_fn, batches())
+
+
+def test_the_command(tmp_path, capsys):
+    tiny(vocab_size=260).save_pretrained(tmp_path / "model")
+    (tmp_path / "text.txt").write_text("All that is wanted of this text is its length. " * 40)
+    flags = ["--model", tmp_path / "model", "--tokenizer", "bytes", "--data", tmp_path / "text.txt", "--seq-len", 16]
+    flags += ["--cache-dir", tmp_path / "cache", "--nproc", 1, "--device", "cpu", "--mtp-num-layers", 1]
+    flags += ["--out", tmp_path / "run", "--json", "--html", tmp_path / "page.html"]
+    assert main(["verify", *map(str, flags)]) == 0
+    output = capsys.readouterr()
+    assert [step["ok"] for step in json.loads(output.out)["steps"]] == [True, True]
+    assert "ignores --out" in output.err and not (tmp_path / "run").exists()
+    assert "lm_head.weight/update" in (tmp_path / "page.html").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["--nproc 2 --zero 3", "--nproc 3 --tp 3 --sequence-parallel --tp-comm-overlap"])
+def test_a_real_model(layout):
+    assert main(["verify", "--model", "HuggingFaceTB/SmolLM2-135M", "--seq-len", "64", *layout.split()]) == 0
