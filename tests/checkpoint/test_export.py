@@ -158,6 +158,23 @@ def test_lora_exports_compute_what_the_model_did(tmp_path, case, inject):
     torch.testing.assert_close(logits(peft.PeftModel.from_pretrained(base, tmp_path / "adapter")), expected)
 
 
+@pytest.mark.parametrize("kind", ["plain", "merged", "adapter"])
+def test_prediction_depths_go_beside_the_model(tmp_path, kind):
+    from gradloom.models.mtp import add_mtp, find_mtp
+
+    if kind != "plain":
+        pytest.importorskip("peft")
+    model = llama() if kind == "plain" else with_lora("linear")
+    add_mtp(model, 2)
+    expected = {name: tensor.clone() for name, tensor in find_mtp(model).state_dict().items()}
+    engine, _ = setup(model)
+    engine.save(tmp_path / "c")
+    export_checkpoint(tmp_path / "c", tmp_path / "out", lora="adapter" if kind == "adapter" else "merged")
+    later = llama(seed=1) if kind == "adapter" else pretrained(tmp_path / "out")
+    add_mtp(later, 2, weights=tmp_path / "out")
+    assert_same(find_mtp(later).state_dict(), expected)
+
+
 def test_lora_exports_that_would_lose_something_are_refused(tmp_path):
     pytest.importorskip("peft")
     model = with_lora("dora")

@@ -59,7 +59,7 @@ def in_one_process(checkpoint):
 
 
 def save_llama(folder, layout, background=False):
-    engine, optimizer = setup(llama(), **layout)
+    engine, optimizer = setup(llama(num_hidden_layers=1), **layout)
     train(engine, optimizer, range(2), llama_loss)
     if handle := engine.save(folder, optimizer, background=background):
         handle.wait()
@@ -69,11 +69,11 @@ def save_llama(folder, layout, background=False):
 
 
 def load_each(saved, layout):
-    engine, optimizer = setup(llama(seed=1), **layout)
+    engine, optimizer = setup(llama(seed=1, num_hidden_layers=1), **layout)
     for folder, whole in saved.items():
         engine.load(folder, optimizer)
         assert_holds(engine, optimizer, whole)
-    plain = llama(seed=2).to(engine.device)
+    plain = llama(seed=2, num_hidden_layers=1).to(engine.device)
     plain.load_state_dict(whole["model"])
     expected = sum(llama_loss(plain, batch(5, rank).to(engine.device)).item() for rank in range(engine.data_size))
     assert train(engine, optimizer, [5], llama_loss)[0] == pytest.approx(expected / engine.data_size, rel=1e-5)

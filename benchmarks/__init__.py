@@ -1,0 +1,1 @@
+"""gradloom against its peers. Run `python -m benchmarks --help`."""

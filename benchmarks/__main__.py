@@ -1,0 +1,52 @@
+"""`python -m benchmarks [SUITE ...]`"""
+
+import json
+import os
+import platform
+import sys
+from dataclasses import asdict
+from functools import partial
+
+import tyro
+
+from benchmarks.options import CPU_SUITES, GPU_SUITES, Options
+
+
+def main(argv: list[str] | None = None) -> int:
+    """Returns 1 if a row could not run. A missed target is a result, not a failure."""
+    options = tyro.cli(Options, args=argv, prog="python -m benchmarks", config=(tyro.conf.DisallowNone,))
+
+    import torch
+    import transformers
+
+    from benchmarks import cpu, gpu
+
+    has_gpu = torch.cuda.is_available()
+    names = options.suites or (GPU_SUITES if has_gpu else CPU_SUITES)
+    if not has_gpu and not options.tiny and (wanting := [name for name in names if name in GPU_SUITES]):
+        print(f"The suite {wanting[0]} needs a GPU. Add --tiny for a dry run on the CPU.", file=sys.stderr)
+        return 2
+    if has_gpu and options.nproc > torch.cuda.device_count():
+        print(f"--nproc {options.nproc} is more than the {torch.cuda.device_count()} GPUs here.", file=sys.stderr)
+        return 2
+    suites = {"cpu": cpu.throughput, "overhead": cpu.overhead, "memory": cpu.memory, "save": cpu.save_pause}
+    for size in ("135m", "1b"):
+        suites |= {size: partial(gpu.throughput, size, 0), f"{size}-fake8": partial(gpu.throughput, size, 8)}
+    suites["curve"] = gpu.curve
+
+    card = f", {torch.cuda.get_device_name()}" if has_gpu else ""
+    machine = f"{os.cpu_count()} {platform.machine()} cores{card}"
+    machine += f"; torch {torch.__version__}, transformers {transformers.__version__}"
+    print(machine + (". A dry run: the numbers mean nothing." if options.tiny else ""))
+    reports = {}
+    for name in names:
+        report = reports[name] = suites[name](options)
+        report.show(verdicts=not options.tiny)
+        if options.json:
+            results = {"machine": machine, "tiny": options.tiny, "suites": {n: asdict(r) for n, r in reports.items()}}
+            options.json.write_text(json.dumps(results, indent=1))
+    return int(any(report.failures or not report.rows for report in reports.values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
