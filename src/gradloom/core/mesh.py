@@ -124,7 +124,7 @@ class Mesh:
         if self._store is None:
             return None
         store = dist.PrefixStore(f"gloo{next(self._connections)}", self._store)
-        return dist.ProcessGroupGloo(store, self.rank, self.size, timedelta(seconds=max(self.timeout, _MIN_CONNECT_S)))
+        return private.new_gloo(store, self.rank, self.size, timedelta(seconds=max(self.timeout, _MIN_CONNECT_S)))
 
     def _new_native(self, axes: Axes, purpose: str) -> dist.ProcessGroup:
         mine = self.grid.peers(axes, self.rank)

@@ -1,7 +1,9 @@
 """Every call into torch's private or version-dependent interfaces."""
 
+import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -275,3 +277,17 @@ def dispatch_mode(handler: Callable[[Any, Any, dict[str, Any]], Any]) -> Abstrac
 
 def no_dispatch_modes() -> AbstractContextManager[None]:
     return torch._C._DisableTorchDispatch()
+
+
+_gloo_devices: dict[int, list[Any]] = {}
+
+
+def new_gloo(store: dist.Store, rank: int, size: int, timeout: timedelta) -> "dist.ProcessGroupGloo":
+    """A gloo connection that torch doesn't register. All share one polling thread, instead of each starting its own."""
+    if os.getpid() not in _gloo_devices:
+        backend = dist.ProcessGroupGloo(store, rank, size, timeout)
+        _gloo_devices[os.getpid()] = backend.options._devices  # type: ignore[attr-defined]
+        return backend
+    options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
+    options._devices, options._timeout, options._threads = _gloo_devices[os.getpid()], timeout, 1
+    return dist.ProcessGroupGloo(store, rank, size, options)  # type: ignore[arg-type]

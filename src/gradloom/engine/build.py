@@ -24,6 +24,8 @@ from gradloom.engine.fill import Filler
 from gradloom.engine.options import Options
 from gradloom.engine.protect import cast_inputs, protect
 from gradloom.grads.fuse import fuse_layers
+from gradloom.kernels import runtime
+from gradloom.kernels.install import install_kernels
 from gradloom.sharding import owners
 from gradloom.sharding.owners import Modules
 from gradloom.sharding.placement import default_bucket_mib
@@ -87,6 +89,8 @@ def parallelize(
     options.check(layout)
     _check_model(model, layout, units, tp_plan)
     mesh = Mesh(layout, group, device, timeout)
+    if kernels:
+        runtime.require(mesh.device)
     names = prepare.find_ties(model)
     unit_names = owners.select(model, units, "units") if units is not None else {}
     skipped = list(owners.select(model, conditional, "conditional"))
@@ -173,6 +177,8 @@ def _wire_up(
     model: nn.Module, blocks: dict[str, nn.Module], sharder: Sharder, options: Options, layout: Layout
 ) -> Blocks:
     """Give the modules their forwards and hooks."""
+    if options.kernels:
+        install_kernels(model, sharder.entries[0].master.device)
     if options.fuse_wgrad:
         fuse_layers(model)
     wrapped = (blocks or {"": model}) if options.recompute or options.compile else {}

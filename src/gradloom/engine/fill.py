@@ -31,9 +31,8 @@ class Filler:
             key = next((name for name in aliases if name in stored), None)
             if key is not None:
                 if tuple(stored[key].shape) != tuple(tensor.shape):
-                    raise UsageError(
-                        f"{key} has shape {tuple(stored[key].shape)} in `weights`, but {tuple(tensor.shape)} in the model."
-                    )
+                    found, wanted = tuple(stored[key].shape), tuple(tensor.shape)
+                    raise UsageError(f"{key} has shape {found} in `weights`, but {wanted} in the model.")
                 self._stored[aliases[0]] = stored[key]
             elif tensor.is_meta:
                 if weights is not None and not isinstance(weights, Mapping) and tensor in names:

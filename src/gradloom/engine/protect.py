@@ -56,7 +56,7 @@ def _check_conversion(entries: Sequence[Entry], fn: Callable[[Tensor], Tensor]) 
         converted = fn(probe)
         if (converted.dtype, converted.device) != (probe.dtype, probe.device):
             raise GradloomError(
-                f"{entry.spec.name} lives in the engine's buffers and can't be moved or cast. Pass device= or dtype= to "
+                f"{entry.spec.name} is in the engine's buffers and can't be moved or cast. Pass device= or dtype= to "
                 "parallelize, or load engine.full_state_dict() into another model."
             )
 

@@ -75,7 +75,7 @@ class Steps:
             raise GradloomError("The last backward pass failed, so its gradient is incomplete. Call zero_grad() first.")
         if self.closed is not None or self._uncleared:
             raise GradloomError(
-                "This step's gradient is closed: a backward with last=True has run. Call zero_grad() on every optimizer "
+                "The gradient is closed: a backward with last=True has run. Call zero_grad() on every optimizer "
                 "or on the model before the next step; to accumulate, pass last=False on all but the final backward."
             )
 

@@ -6,9 +6,11 @@ communicates.
 """
 
 import warnings
+import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import count
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -144,7 +146,7 @@ class Ledger:
         page = Page(self, name, params, staging)
         self.pages.append(page)
         for sink, (_, param) in zip(page.sinks, params, strict=True):
-            param.register_post_accumulate_grad_hook(partial(self._accumulated, page, sink))
+            param.register_post_accumulate_grad_hook(partial(_notify, *map(weakref.ref, (self, page, sink))))
         return page
 
     def begin_step(self) -> None:
@@ -176,7 +178,7 @@ class Ledger:
     def is_open(self) -> bool:
         return self._task == private.graph_task_id()
 
-    def _accumulated(self, page: Page, sink: Sink, param: Tensor) -> None:
+    def accumulated(self, page: Page, sink: Sink, param: Tensor) -> None:
         with private.no_torch_function():
             gradient = param.grad
             if gradient is not None:
@@ -197,3 +199,9 @@ class Ledger:
         page.finished_at = next(self._clock)
         if not self.reentrant:
             self.on_progress(page)
+
+
+def _notify(ledger: Any, page: Any, sink: Any, param: Tensor) -> None:
+    # Weak references, because the garbage collector can't see a cycle that runs through a tensor's hook.
+    if (alive := ledger()) is not None:
+        alive.accumulated(page(), sink(), param)

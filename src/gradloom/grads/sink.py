@@ -53,7 +53,9 @@ class Sink:
     def add(self, gradient: Tensor, scale: Tensor | float | None = None) -> None:
         """Add `gradient * scale`."""
         buffer, overwrite = self.claim()
-        if overwrite:
+        if overwrite and scale is not None and gradient.dtype == buffer.dtype:
+            torch.mul(gradient, scale, out=buffer)
+        elif overwrite:
             buffer.copy_(gradient)
             if scale is not None:
                 buffer.mul_(scale)

@@ -1,5 +1,6 @@
 """Running a function on several ranks without paying for their start each time."""
 
+import gc
 import multiprocessing
 import pickle
 import tempfile
@@ -92,6 +93,8 @@ class RankPool:
 
 def _serve(pipe: Connection, rank: int, backend: str) -> None:
     torch.set_num_threads(1)
+    # So that collecting after each job only looks at what the jobs made.
+    gc.freeze()
     if backend == "nccl":
         # NCCL refuses two ranks on one GPU unless it takes them for different hosts.
         environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
@@ -112,6 +115,8 @@ def _serve(pipe: Connection, rank: int, backend: str) -> None:
             except BaseException as error:
                 reply = pickle.dumps((_portable(error), traceback.format_exc()))
             pipe.send_bytes(reply)
+            # Engines are cycles, and hold sockets.
+            gc.collect()
 
 
 def _meet(store: dist.Store, key: str, size: int) -> None:
