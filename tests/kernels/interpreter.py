@@ -1,6 +1,8 @@
 """Running a check in Triton's interpreter, which must be chosen before Triton is imported."""
 
+import functools
 import multiprocessing
+import multiprocessing.util
 import os
 from concurrent.futures import ProcessPoolExecutor
 
@@ -25,3 +27,25 @@ def on_kernels(request):
         return lambda check, *args: check("cuda", *args)
     pool = request.getfixturevalue("interpreter")
     return lambda check, *args: pool.submit(check, "cpu", *args).result()
+
+
+@functools.cache
+def _rank_pool():
+    from gradloom.testing import RankPool
+
+    pool = RankPool(preload=["tests.kernels.test_engine"])
+    multiprocessing.util.Finalize(pool, pool.close, exitpriority=1)
+    return pool
+
+
+def _on_two_ranks(check, *args):
+    return _rank_pool().run(2, check, "cpu", *args)
+
+
+@pytest.fixture(params=["interpreter", pytest.param("gpu", marks=pytest.mark.gpu)])
+def on_kernel_ranks(request):
+    """The same on two ranks, which the interpreter's process starts so that they inherit its choice."""
+    if request.param == "gpu":
+        return lambda check, *args: request.getfixturevalue("gpu_ranks").run(2, check, "cuda", *args)
+    pool = request.getfixturevalue("interpreter")
+    return lambda check, *args: pool.submit(_on_two_ranks, check, *args).result()

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 from gradloom import GradloomError, UsageError, causal_lm_loss
 from tests.models.tiny import VOCABULARY, assert_same, loss_by_document, own_loss, packed, padded, text, tiny
@@ -285,6 +286,19 @@ def test_checkpointed_blocks():
     model = tiny()
     (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)()
     assert_same(model, in_fours, loss_by_document, text(), packed())
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpointed_head(reentrant):
+    class Checkpointed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed, self.norm, self.lm_head = nn.Embedding(VOCABULARY, 8), nn.LayerNorm(8), nn.Linear(8, VOCABULARY)
+
+        def forward(self, tokens):
+            return checkpoint(lambda x: self.lm_head(self.norm(x)).tanh(), self.embed(tokens), use_reentrant=reentrant)
+
+    assert_same(Checkpointed(), in_fours, partial(causal_lm_loss, chunked=False), text())
 
 
 @pytest.mark.parametrize("wrap", [lambda x: x, lambda x: (x,), lambda x: {"logits": x}])

@@ -70,7 +70,7 @@ class _LossCall:
         engine = Engine.of(self.model)
         if engine is not None and engine.tensor_parallel is not None:
             engine.tensor_parallel.check_same("labels", self.tokens.labels)
-        with ExitStack() as stack:
+        with self.gathered, ExitStack() as stack:
             stack.enter_context(attention_masks(self.model, self.lm, self.tokens))
             if self.gives_labels and _has_standard_loss(self.lm) and not is_traced(self.model, self.lm):
                 stack.enter_context(overridden(self.lm, "_loss_function", self._loss_function))
@@ -85,7 +85,7 @@ class _LossCall:
             elif self.mtp is not None and self.head is not None:
                 stack.enter_context(following(self.head))
             output = self.model(self.tokens.input_ids, **self._arguments())
-        return output if self.chunked is not None else self._finish(output)
+        return self._finish(output) if self.chunked is None or output is None else output
 
     def _arguments(self) -> dict[str, Any]:
         arguments = dict(self.tokens.inputs)

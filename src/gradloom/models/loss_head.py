@@ -36,7 +36,7 @@ def chunked_head(model: nn.Module, head: nn.Module | None, chunk_tokens: int | N
     if engine is not None:
         if engine.options.kernels and dtype in runtime.DTYPES:
             kernel = cross_entropy.TRITON
-        elif engine.options.compile:
+        elif engine.compiled_blocks:
             kernel = cross_entropy.compiled()
         if engine.tensor_parallel is not None:
             strip = engine.tensor_parallel.vocabulary(head)
@@ -59,11 +59,18 @@ def deferring(chunked: ChunkedHead, gathered: ExitStack) -> Iterator[None]:
     """Make the head return DeferredLogits. From its first call, a sharded head stays whole until `gathered` closes."""
     head, forward, calls = chunked.module, chunked.module.forward, []
 
+    def modes() -> tuple[bool, bool]:
+        return torch.is_grad_enabled(), torch.is_autocast_enabled(head.weight.device.type)
+
+    outside = modes()
+
     def gather(*_: Any) -> None:
         gathered.enter_context(using(*head.parameters()))
 
     @private.never_compiled
     def defer(input: Tensor) -> Tensor:  # named as in nn.Linear, for callers that use the keyword
+        if modes() != outside:  # as in a reentrant checkpoint, where the input has no graph
+            return forward(input)
         compute = torch.set_grad_enabled(torch.is_grad_enabled())(lambda: forward(input))
         call = HeadCall(hidden=input, compute=compute)
         calls.append(call)

@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from gradloom.core import private
+from gradloom.engine.engine import Engine
 
 
 def language_model(model: nn.Module) -> nn.Module:
@@ -34,21 +35,29 @@ def calls_loss_function(lm: nn.Module) -> bool:
 
 def is_ours(function: Any) -> bool:
     """Whether a hook, or a forward set on an instance, is gradloom's own code."""
+    return _home(_innermost(function)).startswith("gradloom.")
+
+
+def _innermost(function: Any) -> Any:
+    """The function behind partials, bound methods and the compiler's wrappers."""
     if isinstance(function, functools.partial):
-        return is_ours(function.func)
+        return _innermost(function.func)
     function = getattr(function, "__func__", function)
+    if _home(function) in private.COMPILER_WRAPPERS and hasattr(function, "__wrapped__"):
+        return _innermost(function.__wrapped__)
+    return function
+
+
+def _home(function: Any) -> str:
     # `__module__` won't do for a function, since functools.wraps copies it.
-    module = function.__globals__.get("__name__", "") if inspect.isfunction(function) else type(function).__module__
-    if module in private.COMPILER_WRAPPERS and hasattr(function, "__wrapped__"):
-        return is_ours(function.__wrapped__)
-    return module.startswith("gradloom.")
+    return function.__globals__.get("__name__", "") if inspect.isfunction(function) else type(function).__module__
 
 
-def is_plain_linear(head: nn.Module) -> bool:
+def is_plain_linear(head: nn.Linear) -> bool:
     """Whether calling `head.forward` is certain to compute `x @ weight.T + bias`."""
-    if not isinstance(head, nn.Linear) or not (type(head).forward is nn.Linear.forward or is_ours(type(head).forward)):
+    if type(head).forward is not nn.Linear.forward:
         return False
-    if "forward" in vars(head) and not is_ours(head.forward):
+    if not (is_ours(head.forward) or _innermost(head.forward) is nn.Linear.forward):
         return False
     # By name, because the engine gives a parameter that isn't gathered a subclass of the same name.
     return all(type(param).__name__ == "Parameter" for param in (head.weight, head.bias) if param is not None)
@@ -60,13 +69,21 @@ def is_watched(model: nn.Module, head: nn.Module) -> bool:
 
 
 def is_traced(model: nn.Module, part: nn.Module) -> bool:
-    """Whether `part` runs under torch.compile, which does not notice hooks and attributes that come and go."""
-    return any(map(private.is_compiled, _lineage(model, part)))
+    """Whether `part` is compiled or recomputed, and so would miss hooks and attributes that come and go."""
+    engine, wrapped = Engine.of(model), set()
+    if engine is not None and (engine.options.compile or engine.options.recompute):
+        wrapped = set(engine.blocks.values()) or {engine.model}
+    return any(module in wrapped or private.is_compiled(module) for module in _lineage(model, part))
 
 
 def _lineage(model: nn.Module, part: nn.Module) -> list[nn.Module]:
-    path = next((name for name, module in model.named_modules() if module is part), "").split(".")
-    return [model.get_submodule(".".join(path[:depth])) for depth in range(len(path) + 1)]
+    """The modules from `model` down to `part`. Breadth first, as this runs for every micro-batch and heads lie high."""
+    paths = [[model]]
+    for path in paths:
+        if path[-1] is part:
+            return path
+        paths += [[*path, child] for child in path[-1].children()]
+    return [model, part]
 
 
 @contextmanager

@@ -37,7 +37,9 @@ class FusedAdamW:
         scale = gradient.skipped.new_ones((), dtype=torch.float32) if gradient.scale is None else gradient.scale
         with self._sharder.updating(active.values(), cast=False):
             for index, group in enumerate(optimizer.param_groups):
-                slots = [self._slot(optimizer, master, active[master]) for master in group["params"] if master in active]
+                slots = [
+                    self._slot(optimizer, master, active[master]) for master in group["params"] if master in active
+                ]
                 settings = Settings(group["lr"], group["betas"], group["eps"], group["weight_decay"])
                 for cast in (False, True):
                     if alike := [slot for slot in slots if (slot.weight is not None) == cast]:
