@@ -1,6 +1,8 @@
 """Small models, and the comparison of a parallel step with plain PyTorch's."""
 
 import copy
+from contextlib import contextmanager
+from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
@@ -48,6 +50,19 @@ def check_parity(model, loss_fn=own_loss, data=None, oracle=None, **options):
     check_step(engine, plain, loss_fn, data, oracle)
     engine.model.zero_grad()
     return engine
+
+
+@contextmanager
+def compiled_with(backend):
+    """Makes the engine compile with `backend`. Yields a function that gives the graphs and the breaks so far."""
+    from torch._dynamo.testing import CompileCounterWithBackend
+    from torch._dynamo.utils import counters
+
+    torch.compiler.reset()
+    counters.clear()
+    counter, compile = CompileCounterWithBackend(backend), torch.compile
+    with patch.object(torch, "compile", lambda fn, **given: compile(fn, **{**given, "backend": counter})):
+        yield lambda: (counter.frame_count, list(counters["graph_break"]))
 
 
 class MLP(nn.Module):

@@ -109,9 +109,6 @@ def test_computes_a_chunk_while_the_next_is_missing(interpreter):  # noqa: F811
 
 
 def interpreted_step():
-    from triton import knobs
-
-    knobs.runtime.interpret = True
     with (
         patch.object(atomic_gemm, "unavailable", lambda device: None),
         patch.object(atomic_gemm, "matmul", wraps=atomic_gemm.matmul) as launches,
@@ -120,10 +117,13 @@ def interpreted_step():
     return [call.kwargs["waits"] for call in launches.call_args_list]
 
 
-def test_a_step_on_the_interpreted_kernel_equals_plain():
-    pytest.importorskip("triton")
+def on_two_ranks(fn):
     with RankPool() as pool:
-        assert pool.run(2, interpreted_step) == [[True, False, True]] * 2
+        return pool.run(2, fn)
+
+
+def test_a_step_on_the_interpreted_kernel_equals_plain(interpreter):  # noqa: F811
+    assert interpreter.submit(on_two_ranks, interpreted_step).result() == [[True, False, True]] * 2
 
 
 @pytest.mark.parametrize(("matrices", "waits"), [pytest.param(3, True, marks=pytest.mark.slow), (1, True), (1, False)])

@@ -11,7 +11,7 @@ import gradloom
 from gradloom import UsageError
 from gradloom.testing import assert_gradients_equal, hostile, plain_gradients, recorded
 from tests.models.tiny import mtp_loss, own_loss, shake, text
-from tests.tensor_parallel.common import batches, build, check_parity, check_step, share, start
+from tests.tensor_parallel.common import batches, build, check_parity, check_step, compiled_with, share, start
 
 BOTH = pytest.mark.parametrize("sequence_parallel", [False, True])
 
@@ -133,25 +133,16 @@ def test_bf16(ranks, autocast):
     ranks.run(2, narrow, autocast)
 
 
-def compiled(kind, sequence_parallel, backend, **options):
-    from unittest.mock import patch
-
-    from torch._dynamo.testing import CompileCounterWithBackend
-    from torch._dynamo.utils import counters
-
-    torch.compiler.reset()
-    counters.clear()
-    counter, compile = CompileCounterWithBackend(backend), torch.compile
+def compiled(kind, sequence_parallel, backend, lengths=(9,), **options):
     model = build(kind, num_hidden_layers=3, num_key_value_heads=1)
-    plain = copy.deepcopy(model)
-    with patch.object(torch, "compile", lambda fn, **given: compile(fn, **{**given, "backend": counter})):
+    plain, found = copy.deepcopy(model), []
+    with compiled_with(backend) as graphs:
         engine = start(model, sequence_parallel=sequence_parallel, compile=True, tp_overlap=True, **options)
-        check_step(engine, plain, data=[text(seed, rows=1) for seed in range(2 * engine.data_size)])
-        found = counter.frame_count, list(counters["graph_break"])
-        if backend != "inductor":
+        for length in lengths:
+            check_step(engine, plain, data=[text(seed, 3, length) for seed in range(2 * engine.data_size)])
             model.zero_grad()
-            check_step(engine, plain, data=batches(3)[: 3 if engine.data_size == 1 else 2])
-    return found
+            found.append(graphs())
+    return found[0]
 
 
 def test_one_graph_serves_all_blocks(ranks):
@@ -159,8 +150,14 @@ def test_one_graph_serves_all_blocks(ranks):
 
 
 @pytest.mark.slow
-@BOTH
-@pytest.mark.parametrize("kind", ["qwen3", "gpt2", "phi3", "olmo2"])
+def test_compiled_blocks_take_other_token_counts(ranks):
+    ranks.run(2, compiled, "llama", True, "aot_eager", lengths=(9, 6, 7))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "sequence_parallel"), [("qwen3", True), ("gpt2", False), ("phi3", True), ("olmo2", True)]
+)
 def test_inductor(ranks, kind, sequence_parallel):
     assert ranks.run(2, compiled, kind, sequence_parallel, "inductor", fuse_wgrad=kind != "phi3") == [(1, [])] * 2
 

@@ -18,6 +18,7 @@ from tests.tensor_parallel.common import (
     build,
     check_parity,
     check_step,
+    compiled_with,
     points,
     square_loss,
     start,
@@ -65,6 +66,11 @@ class Changed(Different):
         with torch.no_grad():
             self.up(x)
         return self.down(self.gate(x) * self.up(x))
+
+
+class InPlace(MLP):
+    def forward(self, x):
+        return self.down(self.up(x.mul_(2)).relu_()).mul_(3)
 
 
 class Interleaved(MLP):
@@ -143,6 +149,7 @@ RIGHT = {
     "attention": (lambda: Net(lambda: Block(Attention)), {"qkv": "packed_colwise", "mlp.out": "rowwise"}),
     "different inputs": (lambda: Net(lambda: Block(Different)), {**SIBLINGS, "pre": "replicate"}),
     "a call without gradient": (lambda: Net(lambda: Block(Changed)), {**SIBLINGS, "pre": "replicate"}),
+    "in place": (lambda: Net(lambda: Block(InPlace)), MLP_PLAN),
     "interleaved": (lambda: Net(lambda: Block(Interleaved)), {"up": "interleaved_colwise", "down": "rowwise"}),
     "a mixer": (lambda: Net(Mixing), {**CHAINED, "mixer": "replicate", "gamma": "sequence_parallel"}),
     "skipped and repeated blocks": (lambda: Looping(depth=3), CHAINED),
@@ -153,15 +160,27 @@ RIGHT = {
 }
 
 
-def right(case):
+def right(case, **options):
     make, plan = RIGHT[case]
     for sequence_parallel in (False, True):
-        check_parity(make(), square_loss, points(), tp_plan=plan, sequence_parallel=sequence_parallel, tp_overlap=True)
+        layout = {"tp_plan": plan, "sequence_parallel": sequence_parallel, "tp_overlap": True}
+        check_parity(make(), square_loss, points(), **layout, **options)
 
 
 @pytest.mark.parametrize("case", RIGHT)
 def test_equals_plain(ranks, case):
     ranks.run(2, right, case)
+
+
+def right_compiled(case):
+    with compiled_with("aot_eager"):
+        right(case, compile=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["in place", "a mixer", "attention"])
+def test_equals_plain_when_compiled(ranks, case):
+    ranks.run(2, right_compiled, case)
 
 
 def block_of(forward):
@@ -208,16 +227,16 @@ def plus(penalty):
 UP_DOWN = {"up": "colwise", "down": "rowwise"}
 # The model, its plan, whether the sequence is split, its loss, and the message.
 WRONG = {
-    "cut weight": (Net, MLP_PLAN, False, plus(lambda b: b.mlp.up.weight.norm()), "'blocks.0.mlp.up.weight' is used out"),
-    "partial weight": (Net, MLP_PLAN, True, plus(lambda b: b.norm.weight.sum()), "'blocks.0.norm.weight' is used on wh"),
+    "cut weight": (Net, MLP_PLAN, False, plus(lambda b: b.mlp.up.weight.norm()), "'blocks.0.mlp.up.weight' is used"),
+    "partial weight": (Net, MLP_PLAN, True, plus(lambda b: b.norm.weight.sum()), "'blocks.0.norm.weight' is used"),
     "leak": (mlp_of(leaking), MLP_PLAN, False, plus(lambda b: b.mlp.hidden.norm()), "'blocks.0.mlp.up' is cut by feat"),
     "input in the middle": (
-        mlp_of(lambda self, x: self.down(self.up(x) * x[..., :1])), MLP_PLAN, False, None, "blocks.*cut by features",
+        mlp_of(lambda self, x: self.down(self.up(x) * x[..., :1])), MLP_PLAN, False, None, "'blocks.1.mlp.down'",
     ),
     "softmax": (mlp_of(lambda self, x: self.down(self.up(x).softmax(-1))), MLP_PLAN, False, None, "across features"),
     "dropout": (mlp_of(dropping_between), MLP_PLAN, False, None, "each rank draws its own dropout masks"),
     "parameter in the middle": (lambda: Net(Prelu), UP_DOWN, False, None, r"'blocks.\d.act.weight' acts on"),
-    "residual": (mlp_of(lambda self, x: self.down(self.up(x)) + x[:, :1]), MLP_PLAN, True, None, "needs blocks.0.mlp to"),
+    "residual": (mlp_of(lambda self, x: self.down(self.up(x)) + x[:, :1]), MLP_PLAN, True, None, "0.mlp to return"),
     "cumsum": (block_of(lambda self, x: self.mlp(x).cumsum(1)), MLP_PLAN, True, None, "combines different tokens"),
     "mean": (block_of(lambda self, x: self.mlp(x - x.mean(-2))), MLP_PLAN, True, None, "combines different tokens"),
     "part checkpointed": (

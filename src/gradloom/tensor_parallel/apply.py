@@ -191,15 +191,15 @@ class TensorParallel:
             state = HEADS if stage.heads else FEATURES
             for layers in _families(stage):
                 site = self._site(layers[0].name if len(layers) == 1 else _family_name(layers), layers, layers)
-                families.append(Siblings(site, self._scope, state))
+                families.append(Siblings(site, self._scope, state, shared=True))
                 for layer in layers:
                     self._install_layer(layer, layers, state, split and not region.closed, families[-1])
             for row in stage.rows:
                 self._install_layer(row, [row], state, split)
         for name, value in heads.local_attributes(region, self.plan.tp).items():
             setattr(region.module, name, value)
-        styles = self.plan.styles
-        prepares = any(style is Style.REPLICATED and within(name, region.name) for name, style in styles.items())
+        inner = [name for name, _ in region.module.named_modules(prefix=region.name)]
+        prepares = any(self.plan.styles.get(name) is Style.REPLICATED for name in inner)
         width = region.stages[0].columns[0].other if region.stages and not prepares else -1
         gathers = self._site(region.name) if split and region.closed else None
         region.module.forward = RegionForward(region.module, self._scope, random, families, gathers, width).forward  # type: ignore[method-assign]

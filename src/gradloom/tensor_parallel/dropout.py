@@ -23,11 +23,12 @@ GRAPH_BLOCKER = (
 
 def has_dropout(module: nn.Module) -> bool:
     """Whether it has a dropout layer, or a rate in an attribute, that is not zero."""
-    return any(
-        type(value) is float and 0 < value <= 1 and ("drop" in name or (name == "p" and "Drop" in type(inner).__name__))
-        for inner in module.modules()
-        for name, value in vars(inner).items()
-    )
+    for inner in module.modules():
+        is_layer = any("Drop" in kind.__name__ for kind in type(inner).__mro__)
+        rates = [value for name, value in vars(inner).items() if "drop" in name or (is_layer and name == "p")]
+        if any(type(rate) is float and rate > 0 for rate in rates):
+            return True
+    return False
 
 
 def _seed(*parts: Tensor | int | str) -> int:

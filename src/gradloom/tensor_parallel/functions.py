@@ -264,7 +264,9 @@ def _(handle: Tensor, part: Tensor, dim: int, total: int) -> Tensor:
 def _own_part(whole: Tensor, dim: int, size: int, rank: int) -> Tensor:
     """A copy of this rank's `size` indices, padded with zeros."""
     mine = whole[(slice(None),) * dim + (slice(rank * size, (rank + 1) * size),)]
-    return F.pad(mine, (0, 0) * (whole.dim() - 1 - dim) + (0, size - mine.shape[dim])).contiguous()
+    mine = F.pad(mine, (0, 0) * (whole.dim() - 1 - dim) + (0, size - mine.shape[dim]))
+    # Also resets the strides of dimensions of size one, for which the first block would be compiled apart.
+    return mine.reshape(-1).view(mine.shape).detach()
 
 
 class Gather(torch.autograd.Function):
@@ -314,6 +316,23 @@ class Lookup(torch.autograd.Function):
             return None, dy.new_zeros(ctx.shape).index_add_(0, index.reshape(-1), dy), None, None, None
         ctx.sink.add_rows(index, dy)
         return None, None, None, None, None
+
+
+@torch.library.custom_op("gradloom::tp_version", mutates_args=())
+def _version(x: Tensor) -> Tensor:
+    return _as_shape(x)
+
+
+@_version.register_fake
+def _as_shape(x: Tensor) -> Tensor:
+    return x.new_empty(0 if x.is_inference() else private.version(x), 0, dtype=torch.uint8)
+
+
+def version_of(x: Tensor) -> int:
+    """Goes up when `x` is changed in place. Traced code can branch on a shape, though not on the counter itself."""
+    if torch.compiler.is_compiling():
+        return _version(x).shape[0]
+    return 0 if x.is_inference() else private.version(x)
 
 
 saved_ops = (torch.ops.gradloom.tp_column.default, torch.ops.gradloom.tp_row.default)

@@ -6,6 +6,7 @@ All of this may be traced by torch.compile. Names are read only in eager mode, o
 import inspect
 import math
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -19,7 +20,7 @@ from gradloom.core.errors import GradloomError
 from gradloom.grads.sink import using
 from gradloom.tensor_parallel.cuts import ceil_div, real_length
 from gradloom.tensor_parallel.dropout import Streams
-from gradloom.tensor_parallel.functions import MAX_SIBLINGS, Column, Gather, Lookup, Row, Site, Split
+from gradloom.tensor_parallel.functions import MAX_SIBLINGS, Column, Gather, Lookup, Row, Site, Split, version_of
 from gradloom.tensor_parallel.graph_check import FEATURES, TOKENS, WHOLE, is_eager, mark
 from gradloom.tensor_parallel.structure import Layer
 from gradloom.tensor_parallel.styles import Style
@@ -81,11 +82,12 @@ def _gather_features(part: Tensor, total: int, site: Site, scope: Scope) -> Tens
 class Siblings:
     """Column layers that read one input, such as q, k and v. The first call computes all, with one transfer."""
 
-    def __init__(self, site: Site, scope: Scope, state: str) -> None:
-        self.site, self.scope, self.state = site, scope, state
+    def __init__(self, site: Site, scope: Scope, state: str, shared: bool = False) -> None:
+        self.site, self.scope, self.state, self.shared = site, scope, state, shared
         self.source: Tensor | None = None
         self.outputs: list[Tensor | None] = []
-        self.version = 0
+        self.conditions: tuple[int, bool, bool] | None = None
+        self.held: ExitStack | None = None
 
     def project(self, x: Tensor, split: bool) -> tuple[Tensor, ...]:
         if self.scope.sharded_weights or is_eager():
@@ -99,26 +101,41 @@ class Siblings:
 
     def keep(self, source: Tensor | None, outputs: Sequence[Tensor] = ()) -> None:
         self.source, self.outputs = source, list(outputs)
-        if source is not None and is_eager():
-            self.version = _version(source)
+        self.conditions = None if source is None else _conditions(source)
+        if source is None and self.held is not None:
+            _let_go(self)
 
     def take(self, x: Tensor, index: int) -> Tensor | None:
         """The layer's output, if it has been computed from this very input."""
-        if self.source is not x or (is_eager() and self.version != _version(x)):
+        if self.source is not x or self.conditions != _conditions(x):
             return None
         out, self.outputs[index] = self.outputs[index], None
+        if self.held is not None and all(other is None for other in self.outputs):
+            _let_go(self)
         return out
 
 
-def _version(x: Tensor) -> int:
-    return 0 if x.is_inference() else private.version(x)
+def _conditions(x: Tensor) -> tuple[int, bool, bool]:
+    """What else a layer's output depends on."""
+    return version_of(x), torch.is_grad_enabled(), torch.is_autocast_enabled(x.device.type)
+
+
+@private.never_compiled
+def _let_go(siblings: Siblings) -> None:
+    held, siblings.held = siblings.held, None
+    if held is not None:
+        held.close()
 
 
 @private.never_compiled
 def _project_eagerly(siblings: Siblings, x: Tensor, split: bool) -> tuple[Tensor, ...]:
     site = siblings.site
-    with using(*(module.weight for module in site.modules)):
+    with ExitStack() as stack:
+        stack.enter_context(using(*(module.weight for module in site.modules)))
         outs = siblings.compute(x, split)
+        if siblings.shared and siblings.scope.sharded_weights:
+            # Until each layer has had its own call, which would otherwise gather its weight again.
+            siblings.held = stack.pop_all()
     states = [siblings.state] * len(site.modules) + [WHOLE]
     mark(outs[0], siblings.scope, site.schedule.name, TOKENS if split else WHOLE, states)
     return outs

@@ -137,13 +137,10 @@ def group_layers(layers: list[Layer], modules: dict[str, nn.Module]) -> tuple[di
     """The stages of each region by its name, and the layers that stand alone with whole inputs and outputs."""
     members: dict[str, list[Layer]] = {}
     alone = []
+    held = {(name, layer.style) for layer in layers for name in _homes(layer)}
     for layer in layers:
-        partners = [other for other in layers if other.style in _PARTNERS.get(layer.style, ())]
-        above = ancestors(parent(layer.name))
-        if layer.style in (Style.GATHERED_COLUMN, Style.SPLITTING_ROW):
-            home = above[0] if any(parent(other.name) == above[0] for other in partners) else None
-        else:
-            home = next((name for name in above if any(within(other.name, name) for other in partners)), None)
+        partners = _PARTNERS.get(layer.style, ())
+        home = next((name for name in _homes(layer) if any((name, style) in held for style in partners)), None)
         if home is not None:
             members.setdefault(home, []).append(layer)
         elif layer.style in (Style.GATHERED_COLUMN, Style.SPLITTING_ROW, *EMBEDDINGS):
@@ -159,6 +156,12 @@ _PARTNERS: dict[Style, tuple[Style, ...]] = dict.fromkeys(_CUT_COLUMNS, (Style.R
     Style.GATHERED_COLUMN: (Style.SPLITTING_ROW,),
     Style.SPLITTING_ROW: (Style.GATHERED_COLUMN,),
 }
+
+
+def _homes(layer: Layer) -> list[str]:
+    """Where its region may be. A layer with whole inputs and outputs pairs only within its own module."""
+    above = ancestors(parent(layer.name))
+    return above[:1] if layer.style in (Style.GATHERED_COLUMN, Style.SPLITTING_ROW) else above
 
 
 def _unpaired(layer: Layer) -> UsageError:
@@ -219,9 +222,11 @@ def spread_to_copies(blocks: list[str], modules: dict[str, nn.Module], styles: d
 
 def link_blocks(names: list[str], modules: dict[str, nn.Module], styles: dict[str, Style]) -> dict[str, Block]:
     """Chain neighbouring blocks where it is known that each one's output is the next one's input."""
-    blocks = {}
+    blocks, children = {}, {parent(name): list[str]() for name in names}
+    for name in filter(None, modules):
+        children.get(parent(name), []).append(name)
     for name in names:
-        stack, siblings = modules[parent(name)], [n for n in modules if n and parent(n) == parent(name)]
+        stack, siblings = modules[parent(name)], children[parent(name)]
         chained = (
             type(stack).forward is nn.Sequential.forward
             or styles.get(parent(name)) is Style.SEQUENCE
