@@ -76,9 +76,9 @@ def with_fault(fault, dtype=None, **options):
 @pytest.mark.parametrize(
     ("fault", "dtype", "step", "first"),
     [
-        ("backward", None, 1, "blocks.1.up/output0"),
-        ("backward", torch.bfloat16, 1, "blocks.1.up/output0"),
-        ("second step", None, 2, "blocks.1.up/output0"),
+        ("backward", None, 1, "blocks.1.down/input0"),
+        ("backward", torch.bfloat16, 1, "blocks.1.down/input0"),
+        ("second step", None, 2, "blocks.1.down/input0"),
         ("count", torch.bfloat16, 1, "count"),
         ("optimizer", None, 1, "embed.weight/update"),
     ],
@@ -86,6 +86,22 @@ def with_fault(fault, dtype=None, **options):
 def test_faults_are_located(ranks, fault, dtype, step, first):
     (report,) = ranks.run(1, with_fault, fault, dtype)
     assert (report.ok, report.step, report.first.name) == (False, step, first), report
+
+
+def ill_conditioned(factor):
+    """The loss is off by a large constant that it takes away again, which costs fp32 four digits."""
+
+    def loss(model, batch, offset=16000.0, factor=1.0):
+        logits = (WrongGradient.apply(model(batch["ids"]), factor).float() + offset) - offset
+        return logits.square().sum()
+
+    return verify(Net(), lambda model, batch: loss(model, batch, 0.0, factor), batches(), plain_loss_fn=loss)
+
+
+def test_a_near_miss_in_fp32_is_measured_against_fp64(ranks):
+    (report,) = ranks.run(1, ill_conditioned, 1.0)
+    assert report.ok and max(t.error for t in report.tensors.values() if t.kind == "dgrad") > 2e-4, report
+    assert not ranks.run(1, ill_conditioned, 1.007)[0].ok
 
 
 def healthy_seeds(seeds, dtype):

@@ -52,9 +52,9 @@ def _stored(
         pieces = [StoredPiece(file=p.file, key=p.key, offset=p.offset, size=p.size, owner=owner) for p, owner in parts]
         return replace(tensor, pieces=tuple(pieces), scale=scale)
     found = [
-        replace(part.statistics, sketch=fold(rows, dim, part.offset[dim] if part.offset else 0))
+        stats if part.rows is None else replace(stats, sketch=fold(torch.tensor(part.rows), dim, part.offset[dim]))
         for part, _ in parts
-        if part.statistics and len(rows := torch.tensor(part.rows, dtype=torch.float64, device="cpu"))
+        if (stats := part.statistics)
     ]
     return replace(tensor, statistics=reduce(Statistics.__add__, found, _NOTHING).scaled(scale))
 

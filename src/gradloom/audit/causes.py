@@ -130,7 +130,7 @@ def _sources(a: Tensor, b: Tensor, dim: int) -> Tensor:
     x, y = (project(tensor, (0,) * a.ndim, dim) for tensor in (a, b))
     moved = ((x - y).norm(dim=1) > 0.1 * torch.maximum(x.norm(dim=1), y.norm(dim=1))).nonzero().flatten()
     candidates = x[moved]
-    for part in moved.split(max(1, CHUNK // max(1, len(moved)))) if len(moved) else ():
+    for part in moved.split(max(1, 32 * CHUNK // max(1, len(moved)))) if len(moved) else ():
         source[part] = moved[torch.cdist(y[part], candidates).argmin(1)]
     return source
 

@@ -15,6 +15,7 @@ from gradloom.audit.measure import (
     comparable,
     distance,
     per_microbatch,
+    tolerance_for,
     typical_norms,
 )
 from gradloom.audit.names import EVERYTHING, NameFilter
@@ -39,7 +40,7 @@ class Rules:
 def compare(a: Gradients, b: Gradients, rules: Rules) -> StepDiff:
     _check_same_model(a, b)
     precision = rules.precision or max((a.origin.precision, b.origin.precision), key=_coarseness)
-    tolerance = TOLERANCES[precision]
+    tolerance = tolerance_for(precision, sum(map(math.prod, _shapes(a).values())))
     if rules.relative is not None:
         tolerance = tolerance.scaled_to(rules.relative)
     pairs, not_compared = _pairs(a, b, rules)
@@ -75,12 +76,16 @@ def _coarseness(precision: str) -> int:
     return list(TOLERANCES).index(precision)
 
 
+def _shapes(step: Gradients) -> Mapping[str, Sequence[int]]:
+    return step.origin.parameters or {name: step.wgrads.shape(name) for name in step.wgrads}
+
+
 def _check_same_model(a: Gradients, b: Gradients) -> None:
     def refuse(fact: str) -> UsageError:
         return UsageError(f"{a.path} and {b.path} are dumps of different models: {fact}. Compare runs of one model.")
 
     listed = a.origin.parameters is not None and b.origin.parameters is not None
-    x, y = (each.origin.parameters or {name: each.wgrads.shape(name) for name in each.wgrads} for each in (a, b))
+    x, y = _shapes(a), _shapes(b)
     for name, shape in x.items():
         if tuple(y.get(name, shape)) != tuple(shape):
             raise refuse(f"{name} has shape {tuple(shape)} in the first and {tuple(y[name])} in the second")
@@ -97,11 +102,12 @@ def _pairs(a: Gradients, b: Gradients, rules: Rules) -> tuple[list[tuple[Saved |
     in_a, in_b = ({s.name: s for s in each.saved if _wanted(s, rules.names)} for each in (a, b))
     pairs: list[tuple[Saved | None, Saved | None]] = []
     not_compared = {}
+    same_samples = any(s.kind == "dgrad" and name in in_b and s.shape == in_b[name].shape for name, s in in_a.items())
     for name in _merged_order(list(in_a), list(in_b)):
         x, y = in_a.get(name), in_b.get(name)
         if x and y:
-            if not comparable(x, y) and x.kind == "dgrad" and per_microbatch(x, y) and 1 in (x.shape[0], y.shape[0]):
-                not_compared[name] = "summed over each micro-batch's samples, which statistics can't undo"
+            if same_samples and not comparable(x, y) and x.kind == "dgrad" and per_microbatch(x, y):
+                not_compared[name] = "one for each micro-batch, and statistics can't add those up"
             else:
                 pairs.append((x, y))
             continue
@@ -208,11 +214,7 @@ def _hint(tensors: Sequence[TensorDiff]) -> str | None:
     if dgrads and not dgrads[0].ok and (wrong[0].cause is None or wrong[0].cause.kind == "unrelated"):
         return "Backward is different from its start, so look at the forward pass: the data, stale weights, dropout."
     right = list(takewhile(lambda tensor: tensor.ok, dgrads))
-    return (
-        f"The last activation gradient that agrees before the first that doesn't is {right[-1].name}."
-        if right
-        else None
-    )
+    return f"Activation gradients agree as far as {right[-1].name}." if right else None
 
 
 def _heat_maps(tensors: Sequence[TensorDiff], pairs: Mapping[str, tuple[Saved, Saved]]) -> tuple[HeatMap, ...]:

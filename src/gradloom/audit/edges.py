@@ -5,7 +5,7 @@ and so changes the run's last bits. These hooks only read.
 """
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -71,13 +71,16 @@ def watch_tensor(tensor: Tensor, receive: Receiver) -> None:
     watch_edge(get_gradient_edge(base), from_base)
 
 
-def nodes_since(outputs: Iterable[Tensor], first: int) -> list[Node]:
-    """The nodes behind `outputs` that were made from sequence number `first` on: those of one module call."""
+def nodes_since(outputs: Iterable[Tensor], first: int, inputs: Container[Node | None]) -> list[Node]:
+    """The nodes behind `outputs` that were made from sequence number `first` on: those of one module call.
+
+    Each thread counts for itself, and a recompute runs in autograd's, so the walk also stops at the call's `inputs`.
+    """
     found: dict[Node, None] = {}
     waiting = [output.grad_fn for output in outputs]
     while waiting:
         node = waiting.pop()
-        if node is not None and node not in found and private.sequence_nr(node) >= first:
+        if node is not None and node not in found and node not in inputs and private.sequence_nr(node) >= first:
             found[node] = None
             waiting += [following for following, _ in node.next_functions]
     return list(found)

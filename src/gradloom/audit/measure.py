@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -43,6 +43,13 @@ TOLERANCES = {
     "bfloat16": Tolerance(relative=1e-1, floor=5e-3, zero=1e-2),
 }
 """From fine to coarse."""
+
+
+def tolerance_for(precision: str, parameters: int) -> Tolerance:
+    """Long sums and deep stacks magnify rounding: correct fp32 runs of a 135M-parameter model differ by 6e-4."""
+    usual = TOLERANCES[precision]
+    growth = min(max(math.sqrt(parameters / 300_000), 1.0), 20.0) if precision in ("float64", "float32") else 1.0
+    return replace(usual, relative=usual.relative * growth)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,8 +107,8 @@ def distance(a: Saved, b: Saved) -> Distance:
 
 def per_microbatch(a: Saved, b: Saved) -> bool:
     """Whether two activations have a fixed size per micro-batch, not per sample, as a table of positions does."""
-    dim = a.batch_dim
-    return a.shape[dim] != b.shape[dim] and a.shape[dim] * b.microbatches == b.shape[dim] * a.microbatches
+    rows_a, rows_b = a.shape[a.batch_dim], b.shape[b.batch_dim]
+    return rows_a != rows_b and rows_a * b.microbatches == rows_b * a.microbatches
 
 
 def comparable(a: Saved, b: Saved) -> bool:

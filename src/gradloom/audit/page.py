@@ -144,7 +144,7 @@ def _picture(found: HeatMap) -> dict[str, Any]:
     cells = np.array(found.cells)
     finite = np.isfinite(cells)
     peak = float(cells[finite].max(initial=0.0))
-    level = np.where(finite, cells, 0.0) / (peak or 1.0)
+    level = np.sqrt(np.where(finite, cells, 0.0) / (peak or 1.0))
     stops = np.linspace(0, 1, len(_COLOURS))
     pixels = np.stack([np.interp(level, stops, channel) for channel in _COLOURS.T], axis=-1)
     pixels[~finite] = _NOT_FINITE

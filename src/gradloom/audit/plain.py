@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from gradloom.audit.capture import capture
 from gradloom.audit.gradients import Gradients
@@ -67,6 +68,23 @@ class _Cast:
 
     def hook(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return mapped((args, kwargs), lambda tensor: tensor.to(self.dtype) if tensor.is_floating_point() else tensor)
+
+
+class _NeverNarrower(TorchFunctionMode):
+    """Models cast to fp32 to gain precision, as transformers' loss does. In an fp64 run that would lose it."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def widen(value: Any) -> Any:
+            return torch.float64 if value is torch.float32 else value
+
+        if func is not Tensor.view:
+            args, kwargs = map(widen, args), {key: widen(value) for key, value in (kwargs or {}).items()}
+        return (Tensor.double if func is Tensor.float else func)(*args, **(kwargs or {}))
+
+
+def in_fp64(loss_fn: LossFn, model: nn.Module, batch: Any) -> Any:
+    with _NeverNarrower():
+        return loss_fn(model, mapped(batch, lambda tensor: tensor.double() if tensor.is_floating_point() else tensor))
 
 
 def plain_step(

@@ -57,6 +57,7 @@ class _Call:
 class _Entered:
     tick: int
     first_node: int
+    nodes: set[Any]
     inputs: list[tuple[str, GradientEdge, Place | None, Place]]
 
 
@@ -96,6 +97,8 @@ class Recorder:
         if self._after_backward and not recomputing:
             self.end_microbatch()
         tensors = list(_inputs(module, args, kwargs))
+        if tensors and torch.is_autocast_enabled(device := tensors[0][1].device.type):
+            self.source.dtypes.add(torch.get_autocast_dtype(device))
         if self._samples is None and tensors and tensors[0][1].ndim > self.batch_dim:
             self._samples = tensors[0][1].shape[self.batch_dim]
         inputs = [
@@ -104,7 +107,8 @@ class Recorder:
             if self._wants(module, slot) and tensor.requires_grad
         ]
         self._tick += not recomputing
-        self._entered[module].append(_Entered(tick=self._tick, first_node=private.next_sequence_nr(), inputs=inputs))
+        nodes, first = {tensor.grad_fn for _, tensor in tensors if inputs}, private.next_sequence_nr()
+        self._entered[module].append(_Entered(tick=self._tick, first_node=first, nodes=nodes, inputs=inputs))
 
     def _after(self, module: nn.Module, _args: Any, _kwargs: Any, output: Any) -> None:
         if torch.compiler.is_compiling() or not self._entered[module]:
@@ -152,7 +156,9 @@ class Recorder:
         for slot, tensor in outputs:
             if self._wants(module, slot):
                 watch_tensor(tensor, self._receiver(module, call, slot, self.source.locate(module, "output", tensor)))
-        nodes = nodes_since((tensor for _, tensor in outputs), entered.first_node) if entered.inputs else []
+        nodes = (
+            nodes_since((tensor for _, tensor in outputs), entered.first_node, entered.nodes) if entered.inputs else []
+        )
         for slot, edge, place, _ in entered.inputs:
             receive = self._receiver(module, call, slot, place)
             if self.source.watch_fused_input(module, output, receive):

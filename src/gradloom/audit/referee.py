@@ -15,7 +15,7 @@ from gradloom.audit.compare import Rules, compare
 from gradloom.audit.gradients import Gradients, Saved
 from gradloom.audit.measure import TOLERANCES, comparable, distance
 from gradloom.audit.names import Kind, NameFilter
-from gradloom.audit.plain import LossFn, in_dtypes, plain_step, plain_update
+from gradloom.audit.plain import LossFn, in_dtypes, in_fp64, plain_step, plain_update
 from gradloom.audit.report import StepDiff
 from gradloom.audit.statistics import summarise
 
@@ -62,7 +62,11 @@ class Referee:
         if result.precision == "float32" and result.different and all(t.excess < _NEAR_MISS for t in result.different):
             # A deep model can magnify fp32's rounding beyond the usual tolerance. Measure how far.
             double = in_dtypes(self.model, dict.fromkeys(self.dtypes, torch.float64), torch.float64)
-            allowed = _calibrated(plain, self._run(double, ours, folder / "plain-fp64"), TOLERANCES["float32"].relative)
+            exact = replace(self, loss_fn=partial(in_fp64, self.loss_fn))._run(double, ours, folder / "plain-fp64")
+            usual = {t.name: (t.tolerance or 0) * max(t.norm_a or 0, t.norm_b or 0) for t in result.tensors}
+            allowed = {
+                name: usual[name] + more for name, more in _calibrated(plain, exact, 0.0).items() if name in usual
+            }
             result = compare(plain, found, replace(rules, allowed=allowed))
         if not result.ok:
             return result

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 SKETCH_SIZE = 32
-CHUNK = 1 << 20
+CHUNK = 1 << 17
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,10 +63,11 @@ def summarise(tensor: Tensor) -> Statistics:
     squares, max_abs, nonzeros, nonfinite = 0.0, 0.0, 0, 0
     for chunk in chunks(tensor):
         nonzeros += int(chunk.count_nonzero())
-        if not math.isfinite(chunk.sum()):
+        if not math.isfinite(square := float(chunk @ chunk)):
             nonfinite += chunk.numel() - int(chunk.isfinite().sum())
             chunk = finite_part(chunk)
-        squares += float(chunk @ chunk)
+            square = float(chunk @ chunk)
+        squares += square
         max_abs = max(max_abs, float(chunk.abs().max()))
     return Statistics(norm=math.sqrt(squares), max_abs=max_abs, nonzeros=nonzeros, nonfinite=nonfinite)
 

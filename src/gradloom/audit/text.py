@@ -96,7 +96,7 @@ def diff_text(report: Report, *, every_tensor: bool = False) -> str:
 
 def show_heading(summary: Summary) -> list[tuple[str, str]]:
     origin = summary.origin
-    sizes = [f"{key} {size:,g}" for key, size in origin.sizes.items() if size > 1]
+    sizes = [f"{key} {size:,g}" for key, size in origin.sizes.items() if size > 1 and "per rank" not in key]
     lines = [("Saved by", ", ".join([origin.source, origin.precision, *sizes]))]
     lines += [("Weight gradient norm", number(summary.norm))] if summary.norm is not None else []
     return [*lines, ("First non-finite in backward order", summary.first_nonfinite or "none")]

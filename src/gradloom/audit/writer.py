@@ -3,16 +3,17 @@
 import os
 import re
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
 from gradloom.audit.manifest import MANIFEST, is_dump
-from gradloom.audit.statistics import Statistics, project, summarise
+from gradloom.audit.statistics import Statistics, fold, project, summarise
 from gradloom.core.errors import GradloomError, UsageError
 
 FILE_BYTES = 256 << 20
@@ -29,8 +30,8 @@ class Written:
     file: str = ""
     key: str = ""
     statistics: Statistics | None = None
-    rows: list[list[float]] | None = None
-    """Sketches along the batch dimension, whose offset is known only when all ranks have finished."""
+    rows: np.ndarray | None = None
+    """An activation's sketch of each sample, whose place in the batch is known only when all ranks have finished."""
 
 
 class Writer:
@@ -46,11 +47,14 @@ class Writer:
         self._waiting: dict[str, Tensor] = {}
         self._bytes = 0
 
-    def add(self, tensor: Tensor, offset: tuple[int, ...], batch_dim: int = 0) -> Written:
+    def add(self, tensor: Tensor, offset: tuple[int, ...], batch_dim: int | None = None) -> Written:
         tensor, size, double = tensor.detach(), tuple(tensor.shape), tensor.dtype == torch.float64
         if self.statistics_only:
-            rows = project(tensor, offset, batch_dim).tolist()
-            return Written(offset=offset, size=size, double=double, statistics=summarise(tensor), rows=rows)
+            found, rows = summarise(tensor), project(tensor, offset, batch_dim or 0)
+            if batch_dim is not None:
+                return Written(offset=offset, size=size, double=double, statistics=found, rows=rows.numpy())
+            found = replace(found, sketch=fold(rows, 0, offset[0] if offset else 0))
+            return Written(offset=offset, size=size, double=double, statistics=found)
         written = Written(offset=offset, size=size, double=double, file=self._file, key=str(len(self._waiting)))
         self._waiting[written.key] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
         self._bytes += tensor.nbytes
