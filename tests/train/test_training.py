@@ -184,6 +184,7 @@ def test_watching_a_run_changes_no_bit_of_it(settings):
         ({"nproc": 3, "tp": 2}, "multiple of 2 ranks"),
         ({"nproc": 3, "tp": 3}, "heads"),
         ({"cuda_graph": True}, "needs a GPU"),
+        ({"kernels": True}, "GPU"),
         ({"lora_rank": 2, "lora_targets": ("q_proj", "vproj")}, "no layer named 'vproj'"),
     ],
 )

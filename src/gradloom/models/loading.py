@@ -5,7 +5,7 @@ import json
 import logging
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +21,7 @@ _WEIGHT_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+_GENERATION_FILE = "generation_config.json"
 _MODEL_FORMS = "--model takes a hub name such as HuggingFaceTB/SmolLM2-135M, a folder, or a config.json."
 
 
@@ -34,8 +35,8 @@ class ModelSource:
     """A weights file or an index of them. None means random weights."""
 
 
-def find_model(name: str) -> ModelSource:
-    """Reads a hub name, a folder or a config.json. Weights are downloaded if need be, but not loaded."""
+def find_model(name: str, *, side_files: Sequence[str] = ()) -> ModelSource:
+    """Reads a hub name, a folder or a config.json. Weights and any `side_files` are downloaded, but not loaded."""
     path = Path(name).expanduser()
     if os.path.isfile(path):
         return ModelSource(name=name, config=_read_config(path))
@@ -43,7 +44,7 @@ def find_model(name: str) -> ModelSource:
         return _from_folder(name, path)
     if _looks_like_a_path(name):
         raise UsageError(f"The model {name} does not exist. {_MODEL_FORMS}")
-    return _from_hub(name)
+    return _from_hub(name, side_files)
 
 
 def _looks_like_a_path(name: str) -> bool:
@@ -70,35 +71,43 @@ def _from_folder(name: str, folder: Path) -> ModelSource:
     )
 
 
-def _from_hub(name: str) -> ModelSource:
-    config_file = _download(name, "config.json")
-    if config_file is None:
-        raise UsageError(f"The hub model {name} has no config.json, so it is not a transformers model.")
+def _from_hub(name: str, side_files: Sequence[str]) -> ModelSource:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        config_file = Path(hf_hub_download(name, "config.json"))
+    except Exception as error:
+        raise UsageError(
+            f"Can't find the model {name}: there is no such file or folder, and the hub did not give its config.json "
+            f"({first_line(error)}). Check the name, the network and, for a gated model, `hf auth login`."
+        ) from None
     config = _read_config(config_file)
-    for file in _WEIGHT_FILES:
-        weights = _download(name, file)
-        if weights is not None:
-            for shard in shard_names(weights):
-                _download(name, shard)
-            for optional in ("generation_config.json", "mtp.safetensors"):
-                _download(name, optional, optional=True)
-            return ModelSource(name=name, config=config, weights=weights)
+    snapshot = config_file.parent
+    # What is here already comes first, so that a machine without a network asks for nothing more.
+    for file in sorted(_WEIGHT_FILES, key=lambda file: not (snapshot / file).exists()):
+        if _download(name, snapshot, file):
+            for other in (*shard_names(snapshot / file), _GENERATION_FILE, *side_files):
+                _download(name, snapshot, other)
+            return ModelSource(name=name, config=config, weights=snapshot / file)
     raise UsageError(f"The hub model {name} has no PyTorch weights ({_WEIGHT_FILES[0]} or its index).")
 
 
-def _download(name: str, file: str, *, optional: bool = False) -> Path | None:
+def _download(name: str, snapshot: Path, file: str) -> bool:
+    """Fetches a file of the snapshot's own commit. False if the model has none of that name."""
     from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError
+    from huggingface_hub.errors import RemoteEntryNotFoundError
 
     try:
-        return Path(hf_hub_download(name, file))
+        hf_hub_download(name, file, revision=snapshot.name)
+    except RemoteEntryNotFoundError:
+        return False
     except Exception as error:
-        if optional or (isinstance(error, EntryNotFoundError) and file != "config.json"):
-            return None
+        if file == _GENERATION_FILE:
+            return False
         raise UsageError(
-            f"Can't find the model {name}: there is no such file or folder, and the hub did not give its {file} "
-            f"({first_line(error)}). Check the name, the network and, for a gated model, `hf auth login`."
+            f"Can't download {file} of {name} ({first_line(error)}). Check the network and the disk."
         ) from None
+    return True
 
 
 def shard_names(weights: Path) -> list[str]:
@@ -211,7 +220,7 @@ def empty_model(source: ModelSource, *, dropout: bool = True, device: str = "met
             )
     except Exception as error:
         raise UsageError(f"Can't build the model that {source.name} describes: {first_line(error)}.") from error
-    if source.weights is not None and source.weights.with_name("generation_config.json").is_file():
+    if source.weights is not None and source.weights.with_name(_GENERATION_FILE).is_file():
         model.generation_config = GenerationConfig.from_pretrained(source.weights.parent)
     return model.train()
 

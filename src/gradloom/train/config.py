@@ -174,7 +174,7 @@ class OutputOptions:
     profile: bool = False
     """Write each rank's trace of three early steps to profile/ in the run's folder."""
     sample_tokens: int | None = None
-    """The length of the closing text sample. Default: a line or two; 0 for over 2 billion sharded parameters."""
+    """The length of the closing text sample. 0 for none. Default: a line or two."""
 
 
 _AT_LEAST = {

@@ -11,14 +11,15 @@ import torch
 from gradloom.core.errors import UsageError
 from gradloom.data import byte_tokenizer, prepare
 from gradloom.data.config import DataConfig
+from gradloom.kernels.runtime import require as require_kernels
 from gradloom.models.loading import ModelSource, find_model, load_tokenizer, position_limit, quiet_transformers
+from gradloom.models.mtp import MTP_FILE
 from gradloom.train.build import assemble_model
 from gradloom.train.config import TrainConfig
 from gradloom.train.launch import under_torchrun
 
 _DEMO_STEPS = 150
 _MICRO_BATCH_TOKENS = 4096
-_LARGEST_GATHERED_FOR_SAMPLE = 2e9
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,14 +61,13 @@ def prepare_job(config: TrainConfig) -> Job:
             min_samples=config.global_batch_size,
             progress=not under_torchrun() or os.environ["RANK"] == "0",
         )
-    parameters = sum(param.numel() for param in model.parameters())
     return Job(
-        config=_resolve_length(config, data.samples_per_epoch, parameters),
+        config=_resolve_length(config, data.samples_per_epoch),
         world_size=world_size,
         source=source,
         tokenizer=tokenizer,
         data=data,
-        parameters=parameters,
+        parameters=sum(param.numel() for param in model.parameters()),
         trainable=sum(param.numel() for param in model.parameters() if param.requires_grad),
         notes=tuple(stored.notes),
     )
@@ -85,6 +85,8 @@ def _resolve_machine(config: Any) -> tuple[Any, int]:
     on_gpu = config.device == "cuda"
     if config.cuda_graph and not on_gpu:
         raise UsageError("--cuda-graph needs a GPU, and this run is on the CPU. Leave the flag out.")
+    if config.kernels:
+        require_kernels(torch.device(config.device))
     has_bf16 = on_gpu and torch.cuda.get_device_capability(0) >= (8, 0)
     config = _fill(config, dtype="bf16" if has_bf16 else "fp32", compile=on_gpu)
     if under_torchrun():
@@ -133,7 +135,8 @@ def _built_in_model(vocabulary: int) -> ModelSource:
 
 
 def _model_and_tokenizer(config: TrainConfig) -> tuple[ModelSource, Any]:
-    source = find_model(config.model) if config.model else None
+    side_files = [MTP_FILE] if config.mtp_num_layers else []
+    source = find_model(config.model, side_files=side_files) if config.model else None
     name = config.tokenizer or (source.name if source and source.weights else "bytes")
     tokenizer = byte_tokenizer() if name == "bytes" else load_tokenizer(name)
     source = source or _built_in_model(len(tokenizer))
@@ -169,15 +172,13 @@ def _resolve_for_model(config: Any, source: ModelSource, world_size: int) -> Any
     return _fill(config, micro_batch_size=max(size for size in range(1, most + 1) if share % size == 0))
 
 
-def _resolve_length(config: Any, samples_per_epoch: int, parameters: int) -> Any:
+def _resolve_length(config: Any, samples_per_epoch: int) -> Any:
     if config.steps is None:
         demo = config.epochs is None and not config.data
         # The margin keeps 1.1 * 100 from becoming 111.
         steps = math.ceil((config.epochs or 1) * samples_per_epoch / config.global_batch_size - 1e-9)
         config = replace(config, steps=_DEMO_STEPS if demo else max(1, steps), epochs=None)
-    sharded = config.zero == 3 or config.weight_shards > 1
-    too_large = sharded and parameters > _LARGEST_GATHERED_FOR_SAMPLE
-    sample = 0 if too_large else min(112 if config.model is None else 32, config.seq_len)
+    sample = min(112 if config.model is None else 32, config.seq_len)
     config = _fill(config, warmup_steps=min(2000, config.steps // 20), sample_tokens=sample)
     if config.eval_data or config.eval_fraction:
         config = _fill(config, eval_interval=max(10, config.steps // 10))

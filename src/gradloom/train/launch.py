@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from gradloom.train.job import Job
 
 _LOOPBACK = "127.0.0.1"
+_GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd")
 _GRACE_SECONDS = 10.0
 """How long the other ranks get to say what they were waiting for, once one has failed."""
 
@@ -32,7 +33,10 @@ def under_torchrun() -> bool:
     return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"))
 
 
-def _context() -> Any:
+def _context(*, has_gpu: bool) -> Any:
+    # If any import so much as counts the GPUs, CUDA is unusable in a forked child.
+    if has_gpu:
+        return multiprocessing.get_context("spawn")
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["gradloom.train.preload"])
     return context
@@ -45,18 +49,21 @@ def rank_server(config: TrainConfig) -> Iterator[None]:
         yield
         return
     server: Any = forkserver._forkserver
-    ours = server._forkserver_pid is None
-    _context()
-    forkserver.ensure_running()
+    tracker: Any = resource_tracker._resource_tracker
+    ours = server._forkserver_pid is None and tracker._pid is None
+    if not any(map(os.path.exists, _GPU_DRIVERS)):
+        _context(has_gpu=False)
+        forkserver.ensure_running()
     try:
         yield
     finally:
         # Left alone, both helpers would outlive the command by a moment. The standard library has no public stop.
         if ours:
-            with contextlib.suppress(OSError, AttributeError, TypeError):
-                os.kill(server._forkserver_pid, signal.SIGKILL)
-                server._stop()
-                resource_tracker._resource_tracker._stop()  # type: ignore[attr-defined]
+            with contextlib.suppress(OSError):
+                if server._forkserver_pid is not None:
+                    os.kill(server._forkserver_pid, signal.SIGKILL)
+                    server._stop()
+                tracker._stop()
 
 
 def launch(function: Callable[..., Any], job: "Job", *args: Any) -> Any:
@@ -64,6 +71,7 @@ def launch(function: Callable[..., Any], job: "Job", *args: Any) -> Any:
 
     Under torchrun this process is one of the ranks, and gets its own result.
     """
+    import torch
     import torch.distributed as dist
 
     from gradloom.train.rendezvous import process_group, torchrun_store
@@ -79,7 +87,7 @@ def launch(function: Callable[..., Any], job: "Job", *args: Any) -> Any:
     listener = socket.create_server((_LOOPBACK, 0), backlog=1024)
     port = listener.getsockname()[1]
     store = dist.TCPStore(_LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
-    ranks = _Ranks()
+    ranks = _Ranks(_context(has_gpu=torch.cuda.is_available()))
     try:
         with stop_requests(ranks.terminate) as stop:
             for rank in range(job.world_size):
@@ -103,13 +111,15 @@ class _Failure:
 class _Ranks:
     """The local ranks. A rank's pipe, not the fork server, tells that it has ended: a signal may end the server."""
 
+    context: Any
     processes: list[Any] = field(default_factory=list)
     running: dict[Any, int] = field(default_factory=dict)
 
     def start(self, rank: int, *args: Any) -> None:
-        context = _context()
-        reader, writer = context.Pipe(duplex=False)
-        process = context.Process(target=_rank_main, args=(writer, dict(os.environ), rank, *args), name=f"rank {rank}")
+        reader, writer = self.context.Pipe(duplex=False)
+        process = self.context.Process(
+            target=_rank_main, args=(writer, dict(os.environ), rank, *args), name=f"rank {rank}"
+        )
         process.start()
         writer.close()
         self.processes.append(process)
@@ -169,7 +179,7 @@ class _Ranks:
         code = self.processes[dead].exitcode
         if stop.signal and code in (-signal.SIGTERM, 255):
             return KeyboardInterrupt()  # It came before the first step, when there is nothing to save.
-        how = f"was killed by {signal.Signals(-code).name}" if code and code < 0 else f"ended with exit code {code}"
+        how = f"was killed by {signal.Signals(-code).name}" if code and code < 0 else f"exited with code {code}"
         hint = " (the kernel does that when memory runs out)" if code == -signal.SIGKILL else ""
         return RankError(f"Rank {dead} {how}{hint}. {echoes[0] if echoes else ''}".strip())
 

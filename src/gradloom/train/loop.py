@@ -142,7 +142,7 @@ class Loop:
             skipped, index = bool(reading.pop("skipped")), int(reading.pop("first_nonfinite"))
             position.skipped_in_a_row = position.skipped_in_a_row + 1 if skipped else 0
             if skipped:
-                culprit = self.engine.entries[index].spec.name if index >= 0 else "the norm of them all"
+                culprit = self.engine.entries[index].spec.name if index >= 0 else "the loss or the total norm"
                 reading |= {"skipped": True, "first_nonfinite": culprit}
                 if position.skipped_in_a_row >= min(self.config.max_skipped_steps, self.config.steps):
                     self.diverged = self.diverged or (

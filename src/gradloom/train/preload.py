@@ -10,6 +10,10 @@ signal.signal(signal.SIGINT, signal.SIG_IGN)
 for _module in (
     "gradloom.train.rank",
     "gradloom.engine.build",
+    "gradloom.checkpoint.save",
+    "gradloom.checkpoint.load",
+    "gradloom.checkpoint.export",
+    "gradloom.models.loss",
     "transformers.models.auto.modeling_auto",
     "transformers.models.auto.tokenization_auto",
     "transformers.models.llama.modeling_llama",

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from gradloom.core.config import Layout
-from gradloom.core.errors import UsageError
+from gradloom.core.errors import RankError, UsageError
 from gradloom.data import fingerprint_changes
 from gradloom.models.loading import first_line, position_limit, quiet_transformers
 from gradloom.train.build import DTYPES, adamw_options, build_engine, parameter_groups
@@ -43,6 +43,8 @@ def train_rank(job: Job, identity: dict[str, Any]) -> int:
         engine = build_engine(job)
         optimizer = engine.optimizer(torch.optim.AdamW, parameter_groups(engine.model, config), **adamw_options(config))
         position = resume(engine, optimizer, folder, identity, report.say)
+        if position.step == config.steps:
+            report.say("This run has finished. Ask for more --steps to go on, or name another --out to start again.")
         if engine.rank == 0:
             folder.write_config(config)
         # Until here a signal simply ends the job, which has nothing to save yet.
@@ -127,18 +129,26 @@ def _write_model(job: Job, engine: Any, folder: RunFolder, report: Silence) -> N
     if config.sample_tokens:
         try:
             report.say(f"\nA sample:\n{_sample(job, engine)}")
-        except (ValueError, NotImplementedError) as error:  # The run has succeeded, whatever generate() makes of it.
+        except RankError:
+            raise
+        except Exception as error:  # The run has succeeded, whatever generate() makes of it.
             report.say(f"No text sample: {first_line(error)}.")
 
 
 def _sample(job: Job, engine: Any) -> str:
-    """Collective. All ranks draw the same tokens, since tensor-parallel ones must feed the model the same."""
+    """Collective. Sharded weights stay sharded, so all ranks must draw the same tokens and stop together."""
+
+    def rank0_scores(_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        scores = scores.contiguous()
+        engine.mesh.world.broadcast(scores, "the text sample's scores").wait()
+        return scores
+
     prompt = job.data.sample_prompt()
     room = min(job.config.sample_tokens, position_limit(job.source) - len(prompt))
     ids = torch.tensor([prompt], device=engine.device)
     torch.manual_seed(job.config.seed)
     engine.model.eval()
-    with engine.gathered(), engine.eager(), torch.no_grad(), quiet_transformers():
+    with engine.eager(), torch.no_grad(), quiet_transformers():
         tokens = engine.model.generate(
             input_ids=ids,
             attention_mask=torch.ones_like(ids),
@@ -146,5 +156,6 @@ def _sample(job: Job, engine: Any) -> str:
             do_sample=True,
             temperature=0.6,
             top_k=10,
+            logits_processor=[rank0_scores],
         )
     return job.tokenizer.decode([token for token in tokens[0].tolist() if token < len(job.tokenizer)])
