@@ -3,7 +3,13 @@ import torch
 
 from gradloom.testing import RankPool
 
-PRELOAD = ["pytest", "gradloom.engine.build", "transformers.models.llama.modeling_llama"]
+PRELOAD = [
+    "pytest",
+    "gradloom.engine.build",
+    "gradloom.checkpoint.load",
+    "gradloom.checkpoint.export",
+    "transformers.models.llama.modeling_llama",
+]
 
 
 def pytest_collection_modifyitems(items):

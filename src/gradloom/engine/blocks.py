@@ -37,6 +37,8 @@ class Blocks:
     def wrap(self, name: str, block: nn.Module, scope: Scope) -> None:
         plain, options = block.forward, self._options
         inside = bool(options.recompute) and self._traceable and next(block.buffers(), None) is None
+        if options.recompute == "selective" and options.compile and not inside:
+            warnings.warn("Compiled blocks with buffers or inner units are recomputed in full.", stacklevel=1)
         compiled = torch.compile(plain) if options.compile else plain
         recomputing = torch.compile(partial(_checkpointed, plain, self._checkpoint)) if options.compile else plain
         fused = [(m, private.own_parameter(m, "weight")) for m in block.modules() if sink_handle(m) is not None]

@@ -24,6 +24,7 @@ from gradloom.engine.fill import Filler
 from gradloom.engine.options import Options
 from gradloom.engine.protect import cast_inputs, protect
 from gradloom.grads.fuse import fuse_layers
+from gradloom.grads.merged import merge_layers
 from gradloom.kernels import runtime
 from gradloom.kernels.install import install_kernels
 from gradloom.sharding import owners
@@ -47,6 +48,7 @@ def parallelize(
     keep_gathered: bool = False,
     negotiate: bool | None = None,
     fuse_wgrad: bool = True,
+    merge_gemms: bool = False,
     tp_plan: Any = None,
     tp_overlap: Any = None,
     recompute: bool | Literal["selective"] = False,
@@ -73,6 +75,7 @@ def parallelize(
         negotiate: Whether ranks agree on each gather first, which lets them run different modules. By default they
             do on a CPU, and on a GPU until they have run alike for two steps.
         fuse_wgrad: Have weight-gradient GEMMs write straight into the fp32 buffers.
+        merge_gemms: Run q, k and v, and gate and up, as one GEMM each.
         tp_plan, tp_overlap: See docs/tensor-parallel.md.
         recompute: Recompute each block in backward. "selective" keeps GEMM and attention outputs.
         compile: Compile each block.
@@ -104,6 +107,8 @@ def parallelize(
     state_names = list(model.state_dict(keep_vars=True))
     blocks = repeated_blocks(model) or _outermost(unit_names)
 
+    if kernels:
+        install_kernels(model, mesh.device)  # First, since tensor parallelism wraps the forwards that it finds.
     tensor_parallel = _split_layers(model, mesh, tp_plan, options)
     specs = _specs(names, tensor_parallel.slicings if tensor_parallel else {}, mesh)
     shapes = {param: spec.local_shape for param, spec in specs.items()}
@@ -177,10 +182,10 @@ def _wire_up(
     model: nn.Module, blocks: dict[str, nn.Module], sharder: Sharder, options: Options, layout: Layout
 ) -> Blocks:
     """Give the modules their forwards and hooks."""
-    if options.kernels:
-        install_kernels(model, sharder.entries[0].master.device)
     if options.fuse_wgrad:
         fuse_layers(model)
+    if options.merge_gemms and not merge_layers(model):
+        warnings.warn("merge_gemms found no trainable q, k, v or gate, up layers of a known family.", stacklevel=3)
     wrapped = (blocks or {"": model}) if options.recompute or options.compile else {}
     if options.recompute and not blocks:
         warnings.warn("recompute saves nothing: the model has no repeated blocks. Name some in units=.", stacklevel=3)
@@ -194,7 +199,7 @@ def _wire_up(
 
         kept_ops = list(saved_ops)
     nested = any(inner in scoped for block in wrapped.values() for inner in block.modules() if inner is not block)
-    runner = Blocks(options, layout.tp == 1 and not nested, kept_ops)
+    runner = Blocks(options, layout.tp == 1 and not (nested or options.merge_gemms), kept_ops)
     for name, block in wrapped.items():
         runner.wrap(name, block, partial(sharder.scopes.holding, scoped[block]))
     if options.dtype is not None:

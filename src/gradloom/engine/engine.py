@@ -155,7 +155,7 @@ class Engine:
         if isinstance(params, Tensor | set):
             raise UsageError(f"Give the optimizer its parameters in a list, not a {type(params).__name__}.")
         chosen = list(self.model.parameters() if params is None else params)
-        optimizer = make_optimizer(cls, chosen, self._sharder, self._steps, elementwise, kwargs)
+        optimizer = make_optimizer(cls, chosen, self._sharder, self._steps, elementwise, self.options.kernels, kwargs)
         if not optimizer.entries:
             raise UsageError("The optimizer got no trainable parameter.")
         self._steps.optimizers.add(optimizer)
@@ -171,6 +171,11 @@ class Engine:
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Forget the step's gradient, as `model.zero_grad()` does. Collective only in the middle of a step."""
         self._steps.clear(self.entries)
+
+    @property
+    def step_open(self) -> bool:
+        """Whether a step has begun and its last backward has not yet run."""
+        return self._steps.is_open
 
     @property
     def count(self) -> Tensor | None:
@@ -302,12 +307,15 @@ class Engine:
         """Wait for a background save and for transfers in flight, and free the engine's graphs and communicators."""
         if not self._shut:
             self._shut, self._graphs = True, None
-            if self._scratch:
-                from gradloom.checkpoint.save import finish
+            try:
+                if self._scratch:
+                    from gradloom.checkpoint.save import finish
 
-                finish(self._state(None))
-            self._sharder.settle()
-            self.mesh.close()
+                    finish(self._state(None))
+            finally:
+                self._scratch.clear()
+                self._sharder.settle()
+                self.mesh.close()
 
 
 def backward(

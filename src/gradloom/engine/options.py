@@ -20,6 +20,7 @@ class Options:
     keep_gathered: bool
     negotiate: bool | None
     fuse_wgrad: bool
+    merge_gemms: bool
     tp_overlap: Any
     recompute: bool | Literal["selective"]
     compile: bool
@@ -40,7 +41,9 @@ class Options:
             "recompute": (False, True, "selective"),
             "cuda_graph": (False, True, "auto"),
             "negotiate": (None, False, True),
-            **dict.fromkeys(("keep_gathered", "fuse_wgrad", "compile", "kernels", "deterministic"), (False, True)),
+            **dict.fromkeys(
+                ("keep_gathered", "fuse_wgrad", "merge_gemms", "compile", "kernels", "deterministic"), (False, True)
+            ),
         }
         for name, values in allowed.items():
             if getattr(self, name) not in values:
@@ -52,8 +55,11 @@ class Options:
                 raise UsageError(f"{name} must be a positive number, not {value!r}.")
         if self.tp_overlap and layout.tp == 1:
             raise UsageError("tp_overlap hides tensor-parallel transfers, and there are none: set tp to 2 or more.")
-        if self.recompute == "selective" and self.compile and (layout.tp > 1 or layout.weight_shards > 1):
+        cut = layout.tp > 1 or layout.weight_shards > 1
+        if self.merge_gemms and (cut or not self.fuse_wgrad):
+            raise UsageError("merge_gemms needs fuse_wgrad=True, and does not work with tp or weight_shards.")
+        if self.recompute == "selective" and self.compile and (cut or self.merge_gemms):
             raise UsageError(
-                'recompute="selective" with compile=True does not work with tp or weight_shards. '
+                'recompute="selective" with compile=True does not work with tp, weight_shards or merge_gemms. '
                 "Use recompute=True, or one of the two."
             )

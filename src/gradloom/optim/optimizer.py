@@ -11,6 +11,7 @@ from torch import Tensor, optim
 from gradloom.core.entry import Entry
 from gradloom.core.errors import GradloomError, UsageError
 from gradloom.core.ranges import named_range
+from gradloom.optim.fused_adamw import FusedAdamW
 from gradloom.optim.gradient import Gradient
 from gradloom.sharding.sharder import Sharder
 
@@ -36,6 +37,7 @@ class ShardedOptimizer(optim.Optimizer):
     entries: dict[Tensor, Entry]
     _base: type[optim.Optimizer]
     _elementwise: bool
+    _fused: FusedAdamW | None
     _sharder: Sharder
     _steps: Steps
 
@@ -86,6 +88,8 @@ class ShardedOptimizer(optim.Optimizer):
         return loss
 
     def _update(self, gradient: Gradient, active: dict[Tensor, Entry]) -> None:
+        if self._fused is not None and self._fused.update(self, gradient, active):
+            return
         # torch's fused Adam can skip on the device. For any other, the host has to look.
         on_device = self._base in (optim.Adam, optim.AdamW) and all(group["fused"] for group in self.param_groups)
         if not on_device and gradient.skipped:
@@ -134,6 +138,7 @@ def make_optimizer(
     sharder: Sharder,
     steps: Steps,
     elementwise: bool,
+    kernels: bool,
     kwargs: dict[str, Any],
 ) -> ShardedOptimizer:
     if not (isinstance(cls, type) and issubclass(cls, optim.Optimizer)):
@@ -149,5 +154,6 @@ def make_optimizer(
     optimizer: ShardedOptimizer = object.__new__(type(cls.__name__, (ShardedOptimizer, cls), {}))
     optimizer.entries, optimizer._base, optimizer._elementwise = {}, cls, elementwise or known
     optimizer._sharder, optimizer._steps = sharder, steps
+    optimizer._fused = FusedAdamW(sharder) if kernels and cls is optim.AdamW else None
     cls.__init__(optimizer, list(params) if groups else [{"params": params}], **kwargs)
     return optimizer

@@ -1,0 +1,154 @@
+"""q, k and v, and gate and up, as one GEMM each.
+
+Their weights lie side by side in the flat buffer, and so do their gradients. The first layer's call computes all the
+outputs and parks the others on their layers. Modules, names and checkpoints stay as they are.
+"""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from types import MethodType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from gradloom.core import private
+from gradloom.grads.linear import linear_forward, rows
+from gradloom.grads.sink import Sink, gradient_sink, matmul_into, sink_handle, sink_of
+
+# These always call all the layers of a set, in this order, on one tensor.
+_FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3", "Gemma", "Gemma2", "Gemma3", "Olmo2", "Granite", "SmolLM3")
+_SETS = {
+    f"{family}{kind}": names
+    for family in _FAMILIES
+    for kind, names in (("Attention", ("q_proj", "k_proj", "v_proj")), ("MLP", ("gate_proj", "up_proj")))
+}
+
+
+def merge_layers(model: nn.Module) -> int:
+    """Merge the sets whose layers are all fused and trainable. Returns how many."""
+    merged = 0
+    for parent in model.modules():
+        names = _SETS.get(type(parent).__name__) if type(parent).__module__.startswith("transformers.") else None
+        layers: list[Any] = [getattr(parent, name, None) for name in names or ()]
+        if layers and all(map(_is_fused, layers)) and len({layer.bias is None for layer in layers}) == 1:
+            for layer in layers:
+                layer._gradloom_parked = None
+                layer.forward = MethodType(_first_forward if layer is layers[0] else _later_forward, layer)
+            layers[0]._gradloom_set = tuple(layers)
+            merged += 1
+    return merged
+
+
+def is_merged(module: nn.Module) -> bool:
+    return hasattr(module, "_gradloom_parked")
+
+
+def _is_fused(layer: Any) -> bool:
+    return sink_handle(layer) is not None and getattr(layer.forward, "__func__", None) is linear_forward
+
+
+def _first_forward(self: Any, input: Tensor) -> Tensor:
+    layers = self._gradloom_set
+    weights = [layer.weight for layer in layers]
+    ordinary = torch.is_autocast_enabled(input.device.type) or not all(weight.requires_grad for weight in weights)
+    if ordinary or not torch.is_grad_enabled():
+        return linear_forward(self, input)
+    bias = None if self.bias is None else torch.cat([layer.bias for layer in layers])
+    if torch.compiler.is_compiling():
+        whole = _TracedMerged.apply(input, bias, *weights, *(sink_handle(layer) for layer in layers))
+    else:
+        whole = _Merged.apply(input, bias, *weights)
+    first, *others = whole.split([layer.out_features for layer in layers], dim=-1)
+    for layer, output in zip(layers[1:], others, strict=True):
+        layer._gradloom_parked = input, output
+    return first
+
+
+def _later_forward(self: Any, input: Tensor) -> Tensor:
+    parked, self._gradloom_parked = self._gradloom_parked, None
+    return parked[1] if parked is not None and parked[0] is input else linear_forward(self, input)
+
+
+def _stacked(matrices: Sequence[Tensor]) -> Tensor | None:
+    """The matrices as one, if they lie end to end."""
+    for a, b in pairwise(matrices):
+        if a.data_ptr() + a.nbytes != b.data_ptr() or private.storage_id(a) != private.storage_id(b):
+            return None
+    first = matrices[0]
+    return first.as_strided((sum(len(matrix) for matrix in matrices), first.shape[1]), (first.shape[1], 1))
+
+
+def _one_weight(weights: Sequence[Tensor]) -> Tensor:
+    # A bucket's end may fall inside a set; and a view of one weight would hide the others from a double backward.
+    stacked = None if torch.is_grad_enabled() else _stacked(weights)
+    return torch.cat(list(weights)) if stacked is None else stacked
+
+
+def _write(sinks: Sequence[Sink], dy: Tensor, x: Tensor) -> None:
+    buffers, overwrites = zip(*(sink.claim() for sink in sinks), strict=True)
+    dy, x = rows(dy), rows(x)
+    if len(set(overwrites)) == 1 and (whole := _stacked(buffers)) is not None:
+        matmul_into(whole, overwrites[0], dy.t(), x)
+    else:
+        for buffer, overwrite, part in zip(buffers, overwrites, dy.split([len(b) for b in buffers], 1), strict=True):
+            matmul_into(buffer, overwrite, part.t(), x)
+
+
+class _Merged(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bias: Tensor | None, *weights: Tensor) -> Tensor:
+        whole = _one_weight(weights)
+        ctx.save_for_backward(x, *weights)
+        ctx.sinks = [gradient_sink(weight) for weight in weights]
+        return F.linear(x, whole, bias).detach()
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        x, *weights = ctx.saved_tensors
+        dx = dy.matmul(_one_weight(weights)) if ctx.needs_input_grad[0] else None
+        dbias = rows(dy).sum(0) if ctx.needs_input_grad[1] else None
+        if all(sink.open for sink in ctx.sinks):
+            _write(ctx.sinks, dy, x)
+            return dx, dbias, *(None for _ in weights)
+        return dx, dbias, *(rows(dy).t() @ rows(x)).split([len(weight) for weight in weights])
+
+
+class _TracedMerged(torch.autograd.Function):
+    """The compiler can't know where weights lie, so the GEMMs are opaque to it."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bias: Tensor | None, *weights_and_handles: Tensor) -> Tensor:
+        ctx.save_for_backward(x, *weights_and_handles)
+        return merged_linear(x, list(weights_and_handles[: len(weights_and_handles) // 2]), bias)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        x, *rest = ctx.saved_tensors
+        weights, handles = rest[: len(rest) // 2], rest[len(rest) // 2 :]
+        dx = merged_dgrad(dy, weights) if ctx.needs_input_grad[0] else None
+        write_merged_wgrad(handles, dy, x)
+        return dx, rows(dy).sum(0) if ctx.needs_input_grad[1] else None, *(None for _ in rest)
+
+
+@torch.library.custom_op("gradloom::merged_linear", mutates_args=())
+def merged_linear(x: Tensor, weights: list[Tensor], bias: Tensor | None) -> Tensor:
+    return F.linear(x, _one_weight(weights), bias).contiguous()
+
+
+@torch.library.custom_op("gradloom::merged_dgrad", mutates_args=())
+def merged_dgrad(dy: Tensor, weights: list[Tensor]) -> Tensor:
+    return dy.matmul(_one_weight(weights)).contiguous()
+
+
+@private.ordered_op("gradloom::write_merged_wgrad")
+def write_merged_wgrad(handles: list[Tensor], dy: Tensor, x: Tensor) -> None:
+    sinks = [sink_of(handle) for handle in handles]
+    if all(sink.open for sink in sinks):
+        _write(sinks, dy, x)
+
+
+merged_linear.register_fake(lambda x, weights, bias: x.new_empty(*x.shape[:-1], sum(w.shape[0] for w in weights)))
+merged_dgrad.register_fake(lambda dy, weights: dy.new_empty(*dy.shape[:-1], weights[0].shape[1]))
+write_merged_wgrad.register_fake(lambda handles, dy, x: None)

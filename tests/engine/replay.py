@@ -1,0 +1,114 @@
+"""A stand-in for CUDA graphs on a CPU, with the same rules.
+
+Capture records operations and collectives with the memory that they use. Replay runs them again on that memory, and
+runs no Python of the engine or the model. Reading a value on the host is an error.
+"""
+
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map
+
+from gradloom.core.comm import Group
+from gradloom.engine import graphs
+
+HOST_READS = {torch.ops.aten._local_scalar_dense.default, torch.ops.aten.nonzero.default, torch.ops.aten.equal.default}
+
+
+class NoHostReads(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func in HOST_READS:
+            raise RuntimeError("called a synchronizing operation")
+        return func(*args, **(kwargs or {}))
+
+
+def _memory(value):
+    """An alias that stays with the memory, as a kernel's pointer does, and that the engine can't see."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        whole = value.untyped_storage()
+        borrowed = torch._C._construct_storage_from_data_pointer(whole.data_ptr(), whole.device, whole.nbytes())
+        return torch.empty(0, dtype=value.dtype).set_(borrowed, value.storage_offset(), value.shape, value.stride())
+
+
+class _Tape(NoHostReads):
+    def __init__(self):
+        super().__init__()
+        self.steps, self.own, self.outside = [], {}, {}
+
+    def note(self, value):
+        for tensor in (leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)):
+            with torch._C.DisableTorchFunction():
+                storage = tensor.untyped_storage()
+            if storage._cdata not in self.own:
+                self.outside[storage._cdata] = torch.multiprocessing.reductions.StorageWeakRef(storage)
+        return tree_map(_memory, value)
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = super().__torch_dispatch__(func, types, args, kwargs)
+        if func.is_view or func.namespace == "profiler":
+            return result
+        call = self.note((args, kwargs or {}))
+        fresh = [] if func._schema.is_mutable else [t for t in tree_leaves(result) if isinstance(t, torch.Tensor)]
+        for tensor in fresh:
+            if tensor.untyped_storage()._cdata not in self.outside:
+                self.own[tensor.untyped_storage()._cdata] = tensor.untyped_storage()
+        targets = [_memory(tensor) for tensor in fresh]
+
+        def again():
+            values = [t for t in tree_leaves(func(*call[0], **call[1])) if isinstance(t, torch.Tensor)]
+            for target, value in zip(targets, values, strict=False):
+                target.copy_(value)
+
+        self.steps.append(again)
+        return result
+
+
+class TapeRecorder:
+    def __init__(self):
+        self.captures = self.replays = 0
+
+    def capture(self, fn):
+        tape, start = _Tape(), Group._start
+
+        def record(group, kind, tag, nbytes, args):
+            key, operands, finish = group.digest, tape.note(args), []
+            tape.steps.append(lambda: finish.append(getattr(group._transport, kind)(key, *operands)))
+            return lambda: tape.steps.append(lambda: finish.pop()())
+
+        with torch.random.fork_rng(), patch.object(Group, "_start", record), tape:
+            result = fn()
+        assert Group._start is start
+        self.captures += 1
+
+        def replay():
+            assert not any(ref.expired() for ref in tape.outside.values()), "The graph refers to freed memory."
+            self.replays += 1
+            with torch.no_grad():
+                for step in tape.steps:
+                    step()
+
+        return replay, result
+
+
+@contextmanager
+def taped():
+    """Use the stand-in on a CPU, and real graphs on a GPU. Yields an object that counts captures and replays."""
+    recorder, make = TapeRecorder(), graphs.make_recorder
+
+    def make_recorder(mesh):
+        if (real := make(mesh)) is not None:
+
+            def capture(fn):
+                replay, result = real.capture(fn)
+                recorder.captures += 1
+                return lambda: (setattr(recorder, "replays", recorder.replays + 1), replay()), result
+
+            recorder.capture = capture
+        return recorder
+
+    with patch.object(graphs, "make_recorder", make_recorder):
+        yield recorder

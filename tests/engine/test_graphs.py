@@ -1,0 +1,221 @@
+"""Each test runs on the CPU's stand-in for graphs, and on a GPU with real ones."""
+
+import gc
+import random
+
+import pytest
+import torch
+from torch import nn
+
+import gradloom
+from gradloom import GradloomError, Layout
+from gradloom.testing import assert_gradients_equal
+from tests.engine.replay import NoHostReads, taped
+from tests.engine.zoo import LAYOUTS, Block, batch, build, loss_fn, on, two_batches
+from tests.models.tiny import text, tiny
+
+
+@pytest.fixture(params=["ranks", pytest.param("gpu_ranks", marks=pytest.mark.gpu)])
+def pool(request):
+    return request.getfixturevalue(request.param)
+
+
+def follow(layout, make, loss_fn, batches, steps=5, between=lambda engine, optimizer, step: None, **options):
+    """Train with and without graphs. Returns the counts of captures and replays."""
+    with taped() as recorder:
+        engines = [gradloom.parallelize(make(), layout, cuda_graph=on, **options) for on in (True, False)]
+        optimizers = [engine.optimizer(torch.optim.AdamW, lr=0.01) for engine in engines]
+        kept = []
+        for step in range(steps):
+            seen = []
+            for engine, optimizer in zip(engines, optimizers, strict=True):
+                torch.manual_seed(step)
+                result = engine.forward_backward(loss_fn, batches(engine.data_rank, step))
+                norm = engine.clip_grad_norm_(0.5)
+                seen.append((result, norm, engine.full_gradients()))
+                optimizer.param_groups[0]["lr"] = 0.01 / (step + 1)
+                optimizer.step()
+                optimizer.zero_grad(set_to_none=True)
+                between(engine, optimizer, step)
+            assert_gradients_equal(seen[0][2], seen[1][2])
+            kept.append(seen)
+        for (ours, our_norm, _), (eager, eager_norm, _) in kept:
+            torch.testing.assert_close(vars(ours) | {"norm": our_norm}, vars(eager) | {"norm": eager_norm})
+    return recorder.captures, recorder.replays
+
+
+class Dropping(Block):
+    def forward(self, x):
+        return nn.functional.dropout(super().forward(x), 0.2)
+
+
+def _counted(model, batch):
+    total, count = loss_fn(model, batch)
+    return total, (batch["ids"] > 2).sum(), {"tokens": (count, 1)}
+
+
+def _with_dropout(layout):
+    assert follow(layout, lambda: build(block=Dropping), _counted, two_batches, bucket_mib=2e-4) == (1, 3)
+    assert follow(layout, build, loss_fn, two_batches, recompute=True) == (1, 3)
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_replays_equal_eager_steps(pool, name):
+    on(pool, name, _with_dropout)
+
+
+def _with_mtp(layout):
+    def make():
+        model = tiny(tie_word_embeddings=True)
+        gradloom.add_mtp(model, 1)
+        return model
+
+    def spoil_freed_memory(engine, optimizer, step):
+        gc.collect()
+        engine._sharder.weight_pool.trim(everything=True)
+        engine._sharder.staging_pool.trim(everything=True)
+        return [torch.full((size,), float("nan"), device=engine.device) for size in range(1, 2000, 7)]
+
+    def batches(rank, step):
+        return [text(100 * step + 2 * rank + i) for i in range(2)]
+
+    assert follow(layout, make, gradloom.causal_lm_loss, batches, between=spoil_freed_memory) == (1, 3)
+
+
+@pytest.mark.parametrize(
+    ("size", "layout"),
+    [(1, Layout()), (2, Layout(zero=3)), (4, Layout(weight_shards=2)), (2, Layout(tp=2, sequence_parallel=True))],
+    ids=str,
+)
+def test_a_tied_head_with_mtp_uses_no_freed_memory(pool, size, layout):
+    pool.run(size, _with_mtp, layout)
+
+
+def _one_then_ten(layout):
+    with taped() as recorder:
+        engine = gradloom.parallelize(nn.Linear(1, 1, bias=False), layout, cuda_graph=True)
+        for _ in range(4):
+            engine.forward_backward(lambda m, x: (m(x).sum(), 0.5), [torch.ones(1, 1), torch.full((1, 1), 10.0)])
+            assert engine.full_gradients()["weight"] == 11
+            engine.zero_grad()
+    assert recorder.replays == 2
+
+
+def _interrupted(layout, path):
+    def between(engine, optimizer, step):
+        engine.evaluate(loss_fn, two_batches(engine.data_rank, 9))
+        folder = path / str(engine.options.cuda_graph)
+        if step == 1:
+            engine.save(folder, optimizer)
+        if step == 3:
+            engine.load(folder, optimizer)
+
+    assert follow(layout, build, loss_fn, two_batches, steps=6, between=between) == (1, 4)
+
+
+@pytest.mark.parametrize("name", ["one", "zero1", "zero3", "gtp"])
+def test_microbatches_evaluation_and_loads_between_replays(pool, name, tmp_path):
+    on(pool, name, _one_then_ten)
+    on(pool, name, _interrupted, tmp_path)
+
+
+def _changing(layout):
+    def batches(rank, step):
+        return [{"ids": batch(rank, 0, step)["ids"][:, : 3 + step % 2]}]
+
+    assert follow(layout, build, loss_fn, batches, steps=8) == (2, 4)
+
+    weight = {"now": 1.0}
+
+    def weighted(model, batch):
+        return loss_fn(model, batch)[0] * weight["now"] * model.temperature
+
+    def make():
+        model = build()
+        model.temperature = 1.0
+        return model
+
+    def between(engine, optimizer, step):
+        engine.model.temperature = 2.0 if step >= 3 else 1.0
+        if not engine.options.cuda_graph:
+            weight["now"] = 3.0 if step >= 6 else 1.0
+
+    assert follow(layout, make, weighted, two_batches, steps=10, between=between) == (3, 4)
+
+
+def _shapes_differ_between_ranks(layout):
+    def batches(rank, step):
+        return [{"ids": batch(rank, 0, step)["ids"][:, : 3 + (rank == 1 and step == 3)]}]
+
+    assert follow(layout, build, loss_fn, batches, steps=6) == (1, 3)
+
+
+@pytest.mark.parametrize("case", [_changing, _shapes_differ_between_ranks])
+def test_new_shapes_and_python_state_never_replay_an_old_graph(pool, case):
+    on(pool, "zero3", case)
+
+
+def _reads_the_host(model, batch):
+    total, count = loss_fn(model, batch)
+    return total * (1 if total.item() > 0 else 2), count
+
+
+def _draws_on_the_host(model, batch):
+    return loss_fn(model, batch)[0] * (random.random() * 0 + 1)
+
+
+def _uncapturable(layout, fn, cause):
+    from tests.engine.zoo import check
+
+    with taped(), pytest.raises(GradloomError, match=cause):
+        check(build(), layout, fn, steps=3, cuda_graph=True)
+    with taped() as recorder, pytest.warns(UserWarning, match=cause):
+        check(build(), layout, fn, steps=4, cuda_graph="auto")
+    assert recorder.replays == 0
+
+
+@pytest.mark.parametrize("name", ["zero1", "zero3"])
+@pytest.mark.parametrize(("fn", "cause"), [(_reads_the_host, r"total\.item"), (_draws_on_the_host, "random numbers")])
+def test_a_step_that_cannot_be_captured_names_the_cause(pool, name, fn, cause):
+    on(pool, name, _uncapturable, fn, cause)
+
+
+def _no_host_reads(layout):
+    engine = gradloom.parallelize(tiny(), layout, dtype=torch.bfloat16)
+    optimizer = engine.optimizer(torch.optim.AdamW)
+    addresses = []
+    for step in range(4):
+        with NoHostReads() if step else torch.enable_grad():
+            engine.forward_backward(gradloom.causal_lm_loss, [text(step), text(step + 1)])
+            engine.clip_grad_norm_(1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+        pools = engine._sharder.weight_pool, engine._sharder.staging_pool
+        lasting = [t.data_ptr() for entry in engine.entries for t in (entry.master, entry.grad)]
+        addresses.append((lasting, {slot.tensor.data_ptr() for pool in pools for slot in pool.slots.values()}))
+    assert addresses[-1][0] == addresses[0][0]
+    assert layout.weight_shards > 1 or addresses[-1][1] == addresses[-2][1]
+
+
+@pytest.mark.parametrize("name", ["zero1", "zero3", "gtp"])
+def test_a_steady_step_reads_nothing_on_the_host_and_keeps_its_addresses(pool, name):
+    on(pool, name, _no_host_reads)
+
+
+def _compiled(layout):
+    def batches(rank, step):
+        return [text(100 * step + 2 * rank + i) for i in range(2)]
+
+    options = {"compile": True, "recompute": True, "deterministic": True}
+    assert follow(layout, lambda: tiny(attention_dropout=0.1), gradloom.causal_lm_loss, batches, **options) == (1, 3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["one", "zero1", "zero3x4", "gtp-zero1"])
+def test_graphs_hold_compiled_blocks(gpu_ranks, name):
+    on(gpu_ranks, name, _compiled)
+
+
+def test_without_a_gpu_the_user_is_told():
+    with pytest.warns(UserWarning, match="needs a GPU"):
+        gradloom.parallelize(build(), cuda_graph=True, device="cpu")
