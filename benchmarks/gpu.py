@@ -116,7 +116,6 @@ def _through_the_command(report: Report, workload: Workload, place: Place, optio
             "dtype": "bf16",
             "export-dtype": "bf16",
             "save-interval": 0,
-            "eval-interval": 0,
             "sample-tokens": 0,
         }
         words = [str(word) for flag, value in flags.items() for word in (f"--{flag}", value)]

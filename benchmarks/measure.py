@@ -1,6 +1,7 @@
 """Running setups on ranks, and timing their steps."""
 
 import math
+import os
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -48,11 +49,16 @@ class Timing:
 def on_ranks(place: Place, fn: Callable[..., T], *args: Any) -> list[T]:
     """Calls `fn(device, *args)` in fresh processes, so that no cache or allocator state carries over."""
     backend = "nccl" if place.device == "cuda" and not place.fake else "gloo"
-    with RankPool(backend=backend, preload=["benchmarks.setups"], timeout=_TIMEOUT_S) as pool:
+    # An import that so much as looks for a GPU would spoil CUDA for the processes forked after it.
+    preload = [] if torch.cuda.is_available() else ["benchmarks.setups"]
+    with RankPool(backend=backend, preload=preload, timeout=_TIMEOUT_S) as pool:
         return pool.run(place.ranks, _enter, place, fn, *args)
 
 
 def _enter(place: Place, fn: Callable[..., T], *args: Any) -> T:
+    # The pool lets test ranks share a GPU by sending through sockets. Ours have a GPU each, and its real links.
+    for name in ("NCCL_HOSTID", "NCCL_IB_DISABLE"):
+        os.environ.pop(name, None)
     if place.fake:
         from torch.testing._internal.distributed.fake_pg import FakeStore
 

@@ -77,7 +77,9 @@ def train(engine, optimizers, steps, loss_fn=net_loss, scheduler=None):
 
 
 def setup(model=None, cls=torch.optim.AdamW, dtype=None, **layout):
-    engine = gradloom.parallelize(model or Net(), gradloom.Layout(**layout), dtype=dtype, bucket_mib=3e-4, timeout=60)
+    device = None if torch.distributed.is_initialized() else "cpu"
+    options = {"dtype": dtype, "device": device, "bucket_mib": 3e-4, "timeout": 60}
+    engine = gradloom.parallelize(model or Net(), gradloom.Layout(**layout), **options)
     return engine, engine.optimizer(cls, lr=1e-2)
 
 

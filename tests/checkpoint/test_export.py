@@ -11,10 +11,12 @@ from safetensors import safe_open
 from safetensors.torch import load_file, load_model
 from torch import nn
 
+import gradloom
 from gradloom.checkpoint.export import export_checkpoint
 from gradloom.checkpoint.sources import open_weights
 from gradloom.cli.main import main
 from gradloom.core.errors import GradloomError, UsageError
+from gradloom.testing import hostile
 from tests.checkpoint.common import Net, assert_same, batch, llama, llama_loss, setup, train
 
 
@@ -61,6 +63,29 @@ def test_both_exports_load_with_transformers(ranks, tmp_path, capsys, size, layo
     assert main(["export", str(tmp_path), str(tmp_path / "later"), "--max-shard-size", "5KB"]) == 0
     assert "step_2" in capsys.readouterr().out
     assert files(tmp_path / "later") == files(tmp_path / "live")
+
+
+def build_on_meta(folder, layout):
+    def build(**options):
+        with torch.device("meta"):
+            model = llama()
+        return gradloom.parallelize(model, gradloom.Layout(**layout), dtype=torch.bfloat16, **options)
+
+    with hostile():
+        first = build(seed=3)
+        first.export(folder)
+        second = build(weights=folder)
+        for engine in (first, second):
+            assert_same(engine.model.model.rotary_emb.inv_freq, llama().model.rotary_emb.inv_freq)
+        assert_same(second.full_state_dict(), first.full_state_dict())
+
+
+def test_a_tied_model_from_the_meta_device_does_not_depend_on_the_layout(ranks, tmp_path):
+    ranks.run(3, build_on_meta, tmp_path / "a", {"zero": 3})
+    ranks.run(2, build_on_meta, tmp_path / "b", {"tp": 2})
+    assert files(tmp_path / "a") == files(tmp_path / "b")
+    model = pretrained(tmp_path / "a")
+    assert model.lm_head.weight is model.model.embed_tokens.weight
 
 
 @pytest.mark.gpu
@@ -241,6 +266,7 @@ def test_the_command_never_holds_the_model(tmp_path):
     engine.save(tmp_path / "c")
     script = """
 import re, sys, pathlib
+import gradloom
 from gradloom.checkpoint.export import export_checkpoint
 peak = lambda: int(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
 before = peak()

@@ -197,7 +197,7 @@ def test_loading_is_in_place_and_forgets_later_state(ranks, tmp_path):
 
 
 def two_optimizers(seed, zero):
-    engine = gradloom.parallelize(Net(seed), gradloom.Layout(zero=zero))
+    engine = gradloom.parallelize(Net(seed), gradloom.Layout(zero=zero), device="cpu")
     params = {name: p for name, p in engine.model.named_parameters() if p.requires_grad}
     inner = [params.pop(name) for name in list(params) if name.startswith("blocks")]
     return engine, {
@@ -281,7 +281,13 @@ def test_extra_and_a_modules_extra_state(tmp_path):
     engine, _ = setup(nn.Sequential(Counting(2, 2)))
     engine.model[0].calls = 7
     view = torch.arange(100_000.0)[:2]
-    extra = {"view": view, "rng": random.getstate(), "big": 2**100, "np": np.float64(0.5), 3: [{1}, None, b"\xff"]}
+    extra = {
+        "view": view,
+        "rng": random.getstate(),
+        "big": 2**100,
+        "np": np.float64(0.5),
+        3: [{1}, None, b"\xff", b"", 1j],
+    }
     handle = engine.save(tmp_path / "c", extra=extra, background=True)
     view += 1
     engine.model[0].calls = 0

@@ -273,7 +273,7 @@ def bad_steps():
         return F.linear(model.model(**batch).last_hidden_state, model.lm_head.weight).logsumexp(-1).sum()
 
     for error, loss_fn, batch, message in [
-        (RankError, own_loss, swapped, "Ranks 0 and 1 were given different values for input_ids.*data_rank"),
+        (RankError, own_loss, swapped, "Ranks 0 and 1 have different values for input_ids.*data_rank"),
         (RankError, own_loss, text(length=8 + rank), "different shapes"),
         (RankError, gradloom.causal_lm_loss, {**text(), "labels": swapped["input_ids"]}, "labels"),
         (GradloomError, own_head, text(), "'model.embed_tokens.weight' is used outside its own layer"),
@@ -285,6 +285,12 @@ def bad_steps():
     net = start(Net(), tp_plan=MLP_PLAN)
     with pytest.raises(RankError, match="different values for input 0"):
         net.forward_backward(square_loss, [points(1)[0].roll(rank, 0)])
+    net.model.zero_grad()
+    with pytest.raises(RankError, match="different values for the loss"):
+        net.forward_backward(lambda model, x: F.mse_loss(model(x), x[..., :2].roll(rank, 0)), points(1))
+    net.model.zero_grad()
+    net.forward_backward(lambda model, x: square_loss(model, x) * (torch.nan if rank else 1), points(1))
+    assert net.step_skipped
     check_step(engine, build(tie_word_embeddings=True))
 
 

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from gradloom import RankError
 from gradloom.testing import assert_gradients_equal, plain_gradients
 from tests.models.tiny import own_loss, text
 from tests.tensor_parallel.common import MLP, MLP_PLAN, Block, Net, build, points, square_loss, start
@@ -120,3 +121,17 @@ def generator_is_all_the_state():
 
 def test_the_default_generator_is_all_the_state(ranks):
     ranks.run(2, generator_is_all_the_state)
+
+
+def block_by_itself():
+    model, x = dropping_net(), torch.ones(2, 3, 6)
+    start(model, tp_plan=MLP_PLAN)
+    torch.manual_seed(dist.get_rank())
+    with pytest.raises(RankError, match="outside the model's forward"):
+        model.blocks[0](x)
+    torch.manual_seed(0)
+    return model.blocks[0](x).detach()
+
+
+def test_a_block_called_by_itself_needs_equal_seeds(ranks):
+    assert torch.equal(*ranks.run(2, block_by_itself))

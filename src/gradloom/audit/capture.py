@@ -106,8 +106,9 @@ class _Step:
         self._writer: Writer | None = None
 
     def start(self, stack: contextlib.ExitStack, *, statistics_only: bool, eager: bool, batch_dim: int) -> None:
-        staging = self._together(self._prepare)[0]
-        self._writer = writer = Writer(staging, self.source.rank, statistics_only=statistics_only)
+        token = self._together(self._prepare)[0]
+        staging = self.path.with_name(f".{self.path.name}.{token}.partial")
+        self._writer = writer = Writer(staging, token, self.source.rank, statistics_only=statistics_only)
         self._recorder = Recorder(self.source, writer, self.names if "dgrad" in self.kinds else None, batch_dim, eager)
         self._recorder.attach(stack)
         self.source.attach(stack, self._recorder.end_microbatch, self._write_wgrads)
@@ -137,12 +138,12 @@ class _Step:
                 raise found
         return results
 
-    def _prepare(self) -> Path:
+    def _prepare(self) -> str:
         if self.source.rank == 0:
             check_target(self.path)
             for stale in self.path.parent.glob(f".{glob.escape(self.path.name)}.{'?' * 12}.partial"):
                 shutil.rmtree(stale, ignore_errors=True)
-        return self.path.with_name(f".{self.path.name}.{uuid.uuid4().hex[:12]}.partial")
+        return uuid.uuid4().hex[:12]
 
     def _write_wgrads(self) -> None:
         assert self._writer is not None
@@ -188,6 +189,7 @@ class _Step:
         origin = Origin(
             source=self.source.name,
             precision=_precision({dtype for index in ranks for dtype in index.dtypes}, self.source.model),
+            wire=str(self.source.wire).removeprefix("torch.") if self.source.wire else None,
             sizes=self.source.sizes() | _microbatch_counts(ranks),
             kinds=self.kinds,
             names=self.names,
@@ -195,7 +197,8 @@ class _Step:
         )
         ordered = backward_order(tensors, [name for name, _ in clean_modules(self.source.model)], spans)
         files = {name: size for index in ranks for name, size in index.files.items()}
-        publish(self._writer.folder, self.path, manifest_text(origin, ordered, files, left_out), files)
+        manifest = manifest_text(self._writer.token, origin, ordered, files, left_out)
+        publish(self._writer.folder, self.path, manifest, files)
 
     def _asked_for(self, key: str) -> bool:
         names = [key] if "/" in key else [dgrad_name(key, "input0"), dgrad_name(key, "output0")]

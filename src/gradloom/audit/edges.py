@@ -8,6 +8,7 @@ import dataclasses
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
@@ -29,7 +30,7 @@ def members(value: Any) -> list[Any] | None:
 
 
 def tensors_in(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
-    if isinstance(value, Tensor):
+    if isinstance(value, Tensor) and value.layout == torch.strided and not (value.is_nested or value.is_complex()):
         yield name, value
     for index, item in enumerate(members(value) or ()):
         yield from tensors_in(item, f"{name}.{index}")

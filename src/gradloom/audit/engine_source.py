@@ -26,6 +26,7 @@ class EngineSource(Source):
         self.engine, self.tp = engine, engine.tensor_parallel
         self.rank, self.size, self.data_rank = engine.rank, engine.world_size, engine.data_rank
         self.has_copies = self.size > 1
+        self.wire = torch.bfloat16 if engine.options.reduce_dtype == torch.bfloat16 else None
         self._first_of_tp = engine.mesh.tp.rank == 0
         self._in_backward = False
         self._count: float | None = None
@@ -112,8 +113,6 @@ class EngineSource(Source):
 
     def wgrads(self) -> Iterator[Wgrad]:
         self.dtypes |= {entry.param.dtype for entry in self.engine.entries}
-        if self.engine.data_size > 1 and self.engine.options.reduce_dtype is not None:
-            self.dtypes.add(self.engine.options.reduce_dtype)
         for entry in self.engine.entries:
             spec, parts = entry.spec, None
             if entry.trainable and entry.used:

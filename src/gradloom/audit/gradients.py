@@ -54,7 +54,9 @@ class Origin:
     source: str
     """gradloom, torch, ddp, fsdp2 or megatron."""
     precision: str
-    """The coarsest arithmetic that the step used: float64, float32, tf32, float16 or bfloat16."""
+    """The coarsest arithmetic of forward and backward: float64, float32, tf32, float16 or bfloat16."""
+    wire: str | None = None
+    """The dtype in which ranks sent their wgrads, if that is coarser."""
     sizes: Mapping[str, float] = field(default_factory=dict)
     """Group sizes and counts, by the words that a report uses for them."""
     kinds: tuple[Kind, ...] = ("wgrad", "dgrad")

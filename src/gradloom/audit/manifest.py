@@ -53,10 +53,10 @@ class StoredTensor:
 
 
 def manifest_text(
-    origin: Origin, tensors: Sequence[StoredTensor], files: Mapping[str, int], left_out: Mapping[str, str]
+    token: str, origin: Origin, tensors: Sequence[StoredTensor], files: Mapping[str, int], left_out: Mapping[str, str]
 ) -> str:
-    head = {"format": FORMAT, "version": VERSION, "origin": asdict(origin), "files": files, "left_out": left_out}
-    return json.dumps({**head, "tensors": [asdict(tensor) for tensor in tensors]})
+    head = {"format": FORMAT, "version": VERSION, "id": token, "origin": asdict(origin), "files": files}
+    return json.dumps({**head, "left_out": left_out, "tensors": [asdict(tensor) for tensor in tensors]})
 
 
 def is_dump(folder: Path) -> bool:
@@ -83,7 +83,7 @@ def read_dump(folder: Path, step: int | None) -> Gradients:
     try:
         for name, size in manifest["files"].items():
             _check_file(folder, name, size)
-        saved = [_saved(folder, _stored(entry, manifest["files"])) for entry in manifest["tensors"]]
+        saved = [_saved(folder, manifest["id"], _stored(entry, manifest["files"])) for entry in manifest["tensors"]]
         origin, left_out = _origin(manifest["origin"]), dict(manifest["left_out"])
     except UsageError:
         raise
@@ -107,6 +107,7 @@ def _origin(given: dict[str, Any]) -> Origin:
     return Origin(
         source=str(given["source"]),
         precision=str(given["precision"]),
+        wire=given["wire"] and str(given["wire"]),
         sizes={key: float(value) for key, value in given["sizes"].items()},
         kinds=tuple(given["kinds"]),
         names=NameFilter.of(**given["names"]),
@@ -134,12 +135,12 @@ def _stored(given: dict[str, Any], files: Mapping[str, int]) -> StoredTensor:
     return tensor
 
 
-def _saved(folder: Path, tensor: StoredTensor) -> Saved:
+def _saved(folder: Path, token: str, tensor: StoredTensor) -> Saved:
     return Saved(
         name=tensor.name,
         kind=tensor.kind,
         shape=tensor.shape,
-        read=None if tensor.statistics else partial(_read, folder.absolute(), tensor),
+        read=None if tensor.statistics else partial(_read, folder.absolute(), token, tensor),
         aliases=tensor.aliases,
         regions=tuple(Region(owner=piece.owner, box=Box(piece.offset, piece.size)) for piece in tensor.pieces),
         batch_dim=tensor.batch_dim,
@@ -149,12 +150,14 @@ def _saved(folder: Path, tensor: StoredTensor) -> Saved:
     )
 
 
-def _read(folder: Path, tensor: StoredTensor) -> Tensor:
+def _read(folder: Path, token: str, tensor: StoredTensor) -> Tensor:
     whole = torch.zeros(tensor.shape, dtype=DTYPES[tensor.dtype], device="cpu")
     for piece in tensor.pieces:
         # Opened for each piece: the pages of a file that stays mapped would pile up in memory.
         try:
             with safe_open(folder / piece.file, "pt") as file:
+                if (file.metadata() or {}).get("id", token) != token:
+                    raise OSError("the file is from another capture than the manifest")
                 whole[Box(piece.offset, piece.size).slices].add_(file.get_tensor(piece.key).view(piece.size))
         except (OSError, RuntimeError, SafetensorError) as error:
             raise UsageError(

@@ -43,6 +43,8 @@ TOLERANCES = {
     "bfloat16": Tolerance(relative=1e-1, floor=5e-3, zero=1e-2),
 }
 """From fine to coarse."""
+ROUNDED_ONCE = TOLERANCES["float16"]
+"""For wgrads that were computed finely and sent in 16 bits."""
 
 
 def tolerance_for(precision: str, parameters: int) -> Tolerance:

@@ -180,7 +180,7 @@ class Recorder:
         return partial(self._receive, call, record, place)
 
     def _receive(self, call: _Call, record: Record, place: Place, grad: Tensor) -> None:
-        if not self._open or not self.source.in_step_backward() or grad.is_complex():
+        if not self._open or not self.source.in_step_backward():
             return
         self._after_backward = True
         self._join(call, record)
@@ -237,8 +237,8 @@ class Recorder:
 
 
 @cache
-def _positions(kind: type[nn.Module]) -> dict[str, int]:
-    parameters = list(inspect.signature(kind.forward).parameters.values())[1:]
+def _positions(forward: Any) -> dict[str, int]:
+    parameters = list(inspect.signature(forward).parameters.values())[1:]
     return {each.name: at for at, each in enumerate(parameters) if each.kind is each.POSITIONAL_OR_KEYWORD}
 
 
@@ -247,4 +247,4 @@ def _inputs(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     for index, value in enumerate(args):
         yield from tensors_in(value, f"input{index}")
     for key, value in kwargs.items():
-        yield from tensors_in(value, f"input{_positions(type(module)).get(key, f'.{key}')}")
+        yield from tensors_in(value, f"input{_positions(type(module).forward).get(key, f'.{key}')}")

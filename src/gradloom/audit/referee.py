@@ -59,7 +59,7 @@ class Referee:
             rough = self._run(in_dtypes(self.model, self.dtypes, coarsest), ours, folder / "plain-bf16")
             rules = replace(rules, allowed=_calibrated(plain, rough, torch.finfo(coarsest).eps / 2))
         result = compare(plain, found, rules)
-        if result.precision == "float32" and result.different and all(t.excess < _NEAR_MISS for t in result.different):
+        if coarsest == torch.float32 and result.different and all(t.excess < _NEAR_MISS for t in result.different):
             # A deep model can magnify fp32's rounding beyond the usual tolerance. Measure how far.
             double = in_dtypes(self.model, dict.fromkeys(self.dtypes, torch.float64), torch.float64)
             exact = replace(self, loss_fn=partial(in_fp64, self.loss_fn))._run(double, ours, folder / "plain-fp64")
@@ -79,7 +79,7 @@ class Referee:
         return _with_scalars(*plain_step(model, self.loss_fn, ours.batches, path, ours.scalars["count"], self.names))
 
     def _updates(self, ours: Outcome, like: Gradients) -> StepDiff:
-        """Both optimizers get the engine's gradients, which have just passed, and the next step starts from its weights.
+        """Both optimizers get the engine's gradients, which have just passed. The next step starts from its weights.
 
         Adam turns the rounding error of a gradient near zero into a full-size step, so two runs that each used their
         own gradients would drift apart without a fault in either.

@@ -56,6 +56,7 @@ class Source:
         self.size = 1 if group is None else dist.get_world_size(group)
         self.wgrad_scale, self.dgrad_scale = 1 / loss_scale, 1 / (loss_scale * self.size)
         self.dtypes: set[torch.dtype] = set()
+        self.wire: torch.dtype | None = None
         self.has_copies = self.size > 1
 
     def attach(self, stack: ExitStack, end_microbatch: Callable[[], None], write_wgrads: Callable[[], None]) -> None:
@@ -124,7 +125,7 @@ class FsdpSource(Source):
                 "have no one scale. Call set_gradient_divide_factor on every unit."
             )
         self.dgrad_scale = 1 / (loss_scale * min(divisors, default=self.size))
-        self.dtypes |= {dtype for _, dtype in settings if dtype is not None}
+        self.wire = next((dtype for _, dtype in settings if dtype is not None and dtype.itemsize < 4), None)
 
     def _parts(self, name: str, grad: Any) -> list[Part]:
         if not hasattr(grad, "device_mesh"):

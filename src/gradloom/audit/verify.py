@@ -6,7 +6,7 @@ import math
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -71,6 +71,8 @@ def verify(
         raise UsageError("verify needs the model as it was before parallelize, which it calls itself on a copy.")
     if any(param.is_meta for param in model.parameters()) or options.get("weights") is not None:
         raise UsageError("verify's reference runs the model as it is. Load its weights first, and leave out weights=.")
+    if isinstance(microbatches, torch.Tensor | Mapping):
+        raise UsageError(f"Pass a list of micro-batches, not a {type(microbatches).__name__}: for just one, [batch].")
     batches = list(microbatches)
     trial = Trial(
         loss_fn=loss_fn,
@@ -180,8 +182,8 @@ def _unsaved(engine: Engine, gradients: dict[str, torch.Tensor], step: int) -> G
         Saved(name=name, kind="wgrad", shape=tuple(tensor.shape), read=tensor.clone, aliases=names[name][1:])
         for name, tensor in gradients.items()
     ]
-    rounded = torch.bfloat16 in {engine.options.reduce_dtype, *(entry.param.dtype for entry in engine.entries)}
-    origin = Origin(source="gradloom", precision="bfloat16" if rounded else "float32", kinds=("wgrad",))
+    wire = "bfloat16" if engine.options.reduce_dtype == torch.bfloat16 else None
+    origin = Origin(source="gradloom", precision=str(engine.dtype).removeprefix("torch."), wire=wire, kinds=("wgrad",))
     return Gradients(path="the engine", step=step, origin=origin, saved=saved)
 
 

@@ -40,8 +40,8 @@ class Writer:
     It runs inside backward, where raising would strand the other ranks, so it keeps a failure for the end.
     """
 
-    def __init__(self, folder: Path, rank: int, *, statistics_only: bool) -> None:
-        self.folder, self.rank, self.statistics_only = folder, rank, statistics_only
+    def __init__(self, folder: Path, token: str, rank: int, *, statistics_only: bool) -> None:
+        self.folder, self.token, self.rank, self.statistics_only = folder, token, rank, statistics_only
         self.files: dict[str, int] = {}
         self.failure: str | None = None
         self._waiting: dict[str, Tensor] = {}
@@ -73,7 +73,7 @@ class Writer:
         file = self.folder / self._file
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            save_file(waiting, file)
+            save_file(waiting, file, {"id": self.token})
             # safetensors makes files that only their owner can read.
             file.chmod(self.folder.stat().st_mode & 0o666)
             _sync(file)

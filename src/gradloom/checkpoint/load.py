@@ -180,7 +180,7 @@ class _Plan:
                 new[name] = _room(old.get(name), master.shape, dtype, master.device)
                 self._fill_span(key, optimizer.entries[master], new[name])
             else:
-                on_host = name == "step" and not (group.get("capturable") or group.get("fused"))
+                on_host = name in ("step", "mu_product") and not (group.get("capturable") or group.get("fused"))
                 new[name] = _room(old.get(name), stored.shape, stored.dtype, "cpu" if on_host else master.device)
                 self.reader.read_into(key, [(Box.whole(stored.shape), new[name])])
         if new:

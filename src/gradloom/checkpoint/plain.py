@@ -1,5 +1,6 @@
 """Python values that load without running code: tensors, numbers, text and plain containers."""
 
+import codecs
 import io
 from collections import Counter, OrderedDict, defaultdict
 from typing import Any
@@ -13,11 +14,18 @@ from gradloom.core.errors import UsageError
 _LEAVES = (type(None), bool, int, float, complex, str, bytes, torch.Size, torch.dtype, torch.device)
 
 
+class _EmptyBytes:
+    """Loads as b"". pickle's own spelling of that is one that the restricted loader refuses."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return codecs.encode, ("", "latin1")
+
+
 def plain(value: Any, where: str) -> Any:
     """A copy of `value`, with its tensors on the CPU, or an error that names the part that could not be loaded."""
     kind: Any = type(value)
     if kind in _LEAVES:
-        return value
+        return _EmptyBytes() if kind is bytes and not value else value
     if isinstance(value, Tensor):
         return value.detach().to("cpu", copy=True)
     if isinstance(value, np.number | np.bool_ | np.str_):
@@ -51,6 +59,6 @@ def encode_checked(value: Any, where: str) -> bytes:
     except Exception as error:
         raise UsageError(
             f"{where} holds a value that torch.load(weights_only=True) refuses, so it could not be loaded again. "
-            f"Store it as a plain tensor, number or string. PyTorch says: {error}"
+            "Store tensor subclasses as plain tensors."
         ) from error
     return data

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import tyro
 
@@ -15,9 +15,9 @@ _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 class ExportConfig:
     """Turn a checkpoint into a folder that from_pretrained loads. Needs no GPU, and memory for one tensor."""
 
-    checkpoint: tyro.conf.Positional[str]
+    checkpoint: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="CHECKPOINT")]
     """A checkpoint, or a run's folder for its newest one."""
-    out: tyro.conf.Positional[str]
+    out: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="OUT")]
     """The folder to write. An earlier export there is replaced."""
     dtype: Literal["stored", "fp32", "bf16", "fp16"] = "stored"
     """The weights' type. As stored, trained weights are fp32."""

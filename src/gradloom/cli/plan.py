@@ -3,7 +3,7 @@
 import json
 import sys
 import textwrap
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
 import tyro
@@ -24,8 +24,16 @@ _GROUPS = {
 }
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Flags(PlanConfig):
+    def __post_init__(self) -> None:
+        """Checked afterwards, so that its errors read like all others."""
+
+
 def main(argv: list[str]) -> int:
-    config = tyro.cli(PlanConfig, args=argv, prog="gradloom plan", config=(tyro.conf.DisallowNone,))
+    about = " ".join((PlanConfig.__doc__ or "").split())
+    flags = tyro.cli(_Flags, args=argv, prog="gradloom plan", description=about, config=(tyro.conf.DisallowNone,))
+    config = PlanConfig(**vars(flags))
     from gradloom.train.plan import make_plan
 
     plan = make_plan(config)

@@ -58,7 +58,9 @@ class Source:
 
 def find_sources(arguments: Sequence[str], flag: str) -> list[Source]:
     weighted = _split_weights(arguments, flag)
-    groups = [([path], weight) for path, weight in weighted if weight is not None]
+    groups: list[tuple[list[str], Fraction | None]] = [
+        ([path], weight) for path, weight in weighted if weight is not None
+    ]
     sources = []
     for paths, weight in groups or [([path for path, _ in weighted], None)]:
         passed_over: list[Path] = []

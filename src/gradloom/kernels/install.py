@@ -60,7 +60,7 @@ def _projections(module: Any, x: Tensor) -> tuple[Tensor, Tensor]:
 def _norm_settings(module: nn.Module) -> tuple[float, float] | None:
     """The epsilon and the weight's offset, if the module is an RMSNorm."""
     parameters = dict(module.named_parameters())
-    if list(parameters) != ["weight"] or list(module.children()) or list(module.buffers()):
+    if list(parameters) != ["weight"] or [*module.children(), *module.buffers()]:
         return None
     shape = parameters["weight"].shape
     found = [vars(module).get(name) for name in ("variance_epsilon", "eps", "epsilon")]

@@ -18,7 +18,7 @@ from gradloom.engine.engine import Engine
 from gradloom.models.loss_batch import IGNORED, Tokens, ahead
 from gradloom.models.loss_deferred import DeferredLogits, real
 from gradloom.models.loss_head import chunked_head, chunked_losses, deferring, following, plain_loss
-from gradloom.models.loss_masks import attention_masks
+from gradloom.models.loss_masks import attention_masks, known_decoder
 from gradloom.models.loss_parts import calls_loss_function, is_traced, language_model, output_head, overridden
 from gradloom.models.mtp import BlockCall, find_mtp, last_block_call
 
@@ -54,7 +54,7 @@ class _LossCall:
         self.head = output_head(self.lm)
         self.chunked = chunked_head(model, self.head, chunk_tokens) if chunked else None
         self.mtp = find_mtp(self.lm)
-        if self.mtp is not None and is_traced(model, self.lm.base_model):
+        if self.mtp is not None and is_traced(model, known_decoder(self.lm)):
             raise UsageError(
                 "Multi-token prediction doesn't work on a model that is compiled whole. Use parallelize(compile=True)."
             )

@@ -72,11 +72,11 @@ class TensorParallel:
     def __init__(self, model: nn.Module, mesh: Mesh, plan: Plan, switches: Switches) -> None:
         self.plan, self.group, self.slicings = plan, mesh.tp, plan.slicings
         self._mesh, self._switches = mesh, switches
-        self._alarm, self._streams = Alarm(mesh.device), Streams(mesh)
+        self._alarm, self._streams = Alarm(mesh.device), Streams(mesh, self._has_dropout)
         self._scope = Scope(self._streams, sharded_weights=mesh.layout.weight_shards > 1)
         self._same_data, self._locator = SameData(mesh, self._alarm), Locator(model, plan)
         self._graph_check = GraphCheck(model, plan, self._scope)
-        self._model, self._random, self._depth, self._losses = model, has_dropout(model), 0, 0
+        self._model, self._random, self._losses = model, has_dropout(model), 0
         self._columns: dict[nn.Module, ColumnForward] = {}
         self._connect()
         self._stacks = Stacks(self._scope, self._site("the hidden states"))
@@ -92,7 +92,10 @@ class TensorParallel:
     @property
     def graph_blocker(self) -> str | None:
         """Why a CUDA graph can't capture this model, if it can't."""
-        return GRAPH_BLOCKER if self._streams.drew or (self._random and self._model.training) else None
+        return GRAPH_BLOCKER if self._streams.drew or self._has_dropout() else None
+
+    def _has_dropout(self) -> bool:
+        return self._random and self._model.training
 
     def check(self) -> None:
         """Raise for a fault that the GPU has found. Never waits for it."""
@@ -103,9 +106,13 @@ class TensorParallel:
         self._same_data.check(name, value, None)
 
     def check_loss(self, loss: Tensor) -> None:
-        """Raise if a cut tensor reaches `loss` around its layers. Looks at the first losses, then now and again."""
+        """Raise if a cut tensor reaches `loss` around its layers, or the ranks' losses differ. Collective.
+
+        It looks at the first losses, and then now and again.
+        """
         if self._losses < _CHECK_EVERY or self._losses % _CHECK_EVERY == 0:
             self._graph_check.run(loss, self._streams.private_draws)
+            self.check_same("the loss", loss)
         self._losses += 1
 
     def locate(self, module: nn.Module, side: Side, tensor: Tensor) -> Placement | None:
@@ -238,9 +245,8 @@ class TensorParallel:
     @private.never_compiled
     def _enter(self, inputs: dict[str, Any]) -> ExitStack:
         seeds = self._streams.seeds()
-        if not self._depth:
+        if not self._streams.depth:
             seeds = self._same_data.check("input", inputs, seeds)
-        self._depth += 1
         stack = ExitStack()
         stack.enter_context(self._streams.shared(seeds))
         stack.enter_context(self._stacks.running())
@@ -248,7 +254,6 @@ class TensorParallel:
 
     @private.never_compiled
     def _leave(self, stack: ExitStack) -> None:
-        self._depth -= 1
         stack.close()
 
 

@@ -6,14 +6,14 @@ restores only that generator, draws the same masks, and a checkpoint has nothing
 
 import hashlib
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
 
 from gradloom.core import private
-from gradloom.core.errors import GradloomError
+from gradloom.core.errors import GradloomError, RankError
 from gradloom.core.mesh import Mesh
 
 GRAPH_BLOCKER = (
@@ -37,7 +37,11 @@ def _seed(*parts: Tensor | int | str) -> int:
 
 
 class Streams:
-    def __init__(self, mesh: Mesh) -> None:
+    def __init__(self, mesh: Mesh, expected: Callable[[], bool]) -> None:
+        """`expected` says whether the model, as it is now, is known to draw."""
+        self._host, self._expected = mesh.host_tp, expected
+        self.depth = 0
+        """How many `shared` blocks are open."""
         self._rank, self._data_rank, self._cuda = mesh.tp.rank, mesh.data_rank, mesh.device.type == "cuda"
         self._generators = [torch.default_generator]
         if self._cuda:
@@ -72,9 +76,11 @@ class Streams:
         for generator, seed in zip(generators, seeds, strict=True):
             generator.manual_seed(_seed(seed, self._data_rank) if generator is generators[0] else seed)
         seeded = [generator.get_state() for generator in generators]
+        self.depth += 1
         try:
             yield
         finally:
+            self.depth -= 1
             for generator, state, untouched in zip(generators, before, seeded, strict=True):
                 drew = not torch.equal(generator.get_state(), untouched)
                 generator.set_state(state)
@@ -90,6 +96,8 @@ class Streams:
     def switch(self, own: bool) -> None:
         if self._capturing():
             return
+        if own and not self.depth and private.graph_task_id() < 0 and self._expected():
+            self._check_alike()
         generator, self.own = self._generators[0], own
         if own:
             self._shared, self._since = generator.get_state(), private.autograd_clock()
@@ -100,6 +108,13 @@ class Streams:
             generator.manual_seed(_seed(self._shared, "next"))
             if private.graph_task_id() < 0:
                 self.private_draws.append(range(self._since, private.autograd_clock()))
+
+    def _check_alike(self) -> None:
+        if len(set(self._host.all_gather_object(self.seeds()[0], "the check of random states"))) > 1:
+            raise RankError(
+                "A block with dropout was called outside the model's forward, and the tensor-parallel ranks' random "
+                "states differ, so their masks would. Call the model itself, or seed those ranks alike."
+            )
 
 
 _switch = private.never_compiled(Streams.switch)

@@ -84,6 +84,8 @@ class Siblings:
 
     def __init__(self, site: Site, scope: Scope, state: str, shared: bool = False) -> None:
         self.site, self.scope, self.state, self.shared = site, scope, state, shared
+        self.active = False
+        """Whether its region is running, whose end releases what is kept here."""
         self.source: Tensor | None = None
         self.outputs: list[Tensor | None] = []
         self.conditions: tuple[int, bool, bool] | None = None
@@ -149,8 +151,7 @@ class ColumnForward:
     def forward(self, input: Tensor) -> Tensor:
         family, scope, site = self.family, self.alone.scope, self.alone.site
         out = None
-        # Outside the region's call nothing would release what the family keeps.
-        if family is not None and scope.streams.switching is not None:
+        if family is not None and family.active:
             if family.source is None:
                 family.keep(input, family.project(input, self.split)[: len(family.site.modules)])
             out = family.take(input, self.index)
@@ -276,10 +277,13 @@ class RegionForward(Enclosure):
         """The input width of the first family, if it reads the region's input so that its GEMMs can hide the gather."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        for family in self.families:
+            family.active = True
         try:
             return self.enclose(self.inner if self.site is None else self._on_whole, args, kwargs)
         finally:
             for family in self.families:
+                family.active = False
                 family.keep(None)
 
     def _on_whole(self, *args: Any, **kwargs: Any) -> Any:

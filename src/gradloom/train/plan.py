@@ -102,7 +102,9 @@ def make_plan(config: PlanConfig) -> Plan:
                 f"Can't plan for {type(model).__name__}: its forward does not run without data ({first_line(error)}). "
                 "Measure it instead: `gradloom train --steps 3` reports peak memory."
             ) from error
-    machine, estimates, left_out = Machine(config), [], {}
+    machine = Machine(config)
+    estimates: list[Estimate] = []
+    left_out: dict[str, str] = {}
     for tp in _tp_sizes(config):
         placed: dict[Layout, State] = {}
         replays: dict[Any, Any] = {}
@@ -240,7 +242,7 @@ class _Estimator:
         by_link = {"node": 0, "network": 0}
         for item, links in routed:
             times = microbatches if item.when == "micro-batch" else 1
-            name = "+".join(axis for axis in item.axes if state.grid.sizes[axis] > 1)
+            name = "+".join(axis for axis in item.axes if state.grid.ways((axis,)) > 1)
             by_axes[name] = by_axes.get(name, 0) + round(times * item.sent)
             by_link["node"] += round(times * links.node)
             by_link["network"] += round(times * links.network)

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -68,7 +68,7 @@ class RankModel:
         self.shapes = {param: cut.local_shape(tuple(param.shape)) for param, cut in self._slicings.items()}
         self._stages = [(r, stage) for r in self.plan.regions for stage in r.stages] if self.plan else []
         self._layers = [layer for _, stage in self._stages for layer in (*stage.columns, *stage.rows)]
-        self._head: Any = output_head(language_model(model))
+        self._head = cast(nn.Linear, output_head(language_model(model)))
         self._vocabulary, self._hidden = self.shapes.get(self._head.weight, self._head.weight.shape)
         self._itemsize = self._head.weight.element_size()
         self._params: dict[bool, list[Param]] = {}
@@ -142,8 +142,8 @@ class RankModel:
 
     def _chunk_tokens(self, tokens: int, compiled: bool) -> int:
         head = nn.Linear(1, self._vocabulary, bias=False, device="meta") if self.tp > 1 else self._head
-        kernel = {"kernel": cross_entropy.TRITON} if compiled else {}
-        chunked = ChunkedHead(module=head, dtype=self._head.weight.dtype, rows=slice(None), **kernel)
+        kernel = cross_entropy.TRITON if compiled else cross_entropy.REFERENCE  # Fused kernels take larger chunks.
+        chunked = ChunkedHead(module=head, dtype=self._head.weight.dtype, rows=slice(None), kernel=kernel)
         return chunked.chunk_size(tokens, torch.device("cuda"))
 
     @cached_property

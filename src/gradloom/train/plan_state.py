@@ -1,8 +1,8 @@
 """A rank's buffers and data-parallel traffic, from the engine's own placement and prefetcher."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from types import SimpleNamespace
 from typing import Any, Literal, NamedTuple
 
@@ -30,11 +30,14 @@ def sent(nbytes: float, ways: int) -> float:
 
 
 class CachedGrid(Grid):
-    """Placement asks for the sizes several times for each parameter."""
+    """Placement asks for the ways several times for each parameter."""
 
     @cached_property
-    def sizes(self) -> dict[str, int]:  # type: ignore[override]
-        return super().sizes
+    def _ways(self) -> Callable[[Axes], int]:
+        return cache(Grid(self.layout, self.world_size).ways)
+
+    def ways(self, axes: Axes) -> int:
+        return self._ways(axes)
 
 
 @dataclass(frozen=True)

@@ -120,8 +120,9 @@ class _Recorder:
         found = (self._values.get(private.storage_id(tensor)) for tensor in _tensors(things))
         return list(dict.fromkeys(entry[0] for entry in found if entry))
 
-    def save(self, tensor: Tensor) -> None:
+    def save(self, tensor: Tensor) -> Tensor:
         self.sections[self.block].saved.update(dict.fromkeys(self.values(tensor)))
+        return torch.empty(0)  # No backward will ask for it.
 
     def note(self, tensor: Tensor, sources: list[Value], costly: bool = False, fusible: bool = True) -> None:
         key = private.storage_id(tensor)
@@ -140,8 +141,11 @@ class _Recorder:
         self._values[key] = value, tensor
 
     def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        result = func(*args, **kwargs)
         name = func.overloadpacket.__name__
+        if name == "_grouped_mm":  # On the meta device it takes only bf16.
+            result = func(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs).to(args[0].dtype)
+        else:
+            result = func(*args, **kwargs)
         if name in _GEMMS:
             self.sections[self.block].gemm_flops[self.layer] += _flops(name, args, result)
         if not name.startswith("new_empty"):
@@ -210,7 +214,11 @@ def _trace(model: nn.Module, blocks: dict[str, nn.Module], seq_len: int) -> dict
     with ExitStack() as stack:
         stack.enter_context(_watching(model, blocks, recorder))
         stack.enter_context(attention_masks(model, lm, tokens))
-        for mode in (torch.enable_grad(), saved_tensors_hooks(recorder.save, lambda _: None), _AsOnGpu(recorder)):
+        for mode in (
+            torch.enable_grad(),
+            saved_tensors_hooks(recorder.save, lambda nothing: nothing),
+            _AsOnGpu(recorder),
+        ):
             stack.enter_context(mode)
         with private.dispatch_mode(recorder.run):
             lm.get_decoder()(tokens.input_ids, use_cache=False)

@@ -1,0 +1,152 @@
+import json
+import shlex
+import subprocess
+import sys
+from itertools import product
+
+import pytest
+
+from gradloom import Layout
+from gradloom.cli.flags import parse_config
+from gradloom.cli.main import main
+from gradloom.core.axes import Grid
+from gradloom.core.errors import UsageError
+from gradloom.train.config import TrainConfig
+from gradloom.train.plan import make_plan
+from gradloom.train.plan_config import PlanConfig
+from gradloom.train.plan_model import RankModel, find_config, meta_model
+from gradloom.train.plan_state import Traffic
+from gradloom.train.plan_time import Machine
+from gradloom.train.plan_trace import Trace
+from tests.plan.real import write_config
+
+LLAMA_8B = {
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "max_position_embeddings": 131072,
+}
+LLAMA_405B = LLAMA_8B | {
+    "hidden_size": 16384,
+    "intermediate_size": 53248,
+    "num_hidden_layers": 126,
+    "num_attention_heads": 128,
+}
+
+
+def run(capsys, *argv):
+    code = main(["plan", *map(str, argv)])
+    return code, *capsys.readouterr()
+
+
+def test_the_printed_flags_are_the_fastest_layout_that_fits_and_train_takes_them(tmp_path, capsys):
+    folder = tmp_path / "my [model]"
+    folder.mkdir()
+    model = write_config(folder, **LLAMA_8B)
+    code, out, _ = run(capsys, "--model", model, "--gpus", 4, "--json")
+    plan = json.loads(out)
+    fitting = [layout for layout in plan["layouts"] if layout["fits"]]
+    assert code == 0 and plan["parameters"] == 8_030_261_248 and 0 < len(fitting) < len(plan["layouts"])
+    assert all(layout["fits"] == (sum(layout["memory"].values()) <= 0.9 * 79 * 2**30) for layout in plan["layouts"])
+    assert plan["best"] == min(fitting, key=lambda layout: layout["step_seconds"])["flags"]
+    for layout in plan["layouts"]:
+        config = parse_config(TrainConfig, shlex.split(layout["flags"]), prog="gradloom train")
+        assert (config.model, config.nproc, config.layout) == (model, 4, Layout(**layout["layout"]))
+        assert (config.micro_batch_size, config.recompute) == (layout["micro_batch_size"], layout["recompute"])
+        assert config.global_batch_size % (4 // config.tp * config.micro_batch_size) == 0
+
+    code, out, _ = run(capsys, "--model", model, "--gpus", 4)
+    assert code == 0 and out.splitlines()[-1] == f"  gradloom train {plan['best']}"
+    assert "Assumptions:" in out and max(map(len, out.splitlines()[1:-1])) <= 120
+
+
+def test_every_distinct_layout_is_listed_once_and_refused_ones_are_explained(tmp_path):
+    plan = make_plan(PlanConfig(model=write_config(tmp_path, num_attention_heads=2), gpus=4, global_batch_size=8))
+    expected = [Layout(zero=zero) for zero in range(4)] + [Layout(zero=zero, replicas=2) for zero in (1, 2, 3)]
+    expected += [Layout(zero=0, weight_shards=4), *(Layout(zero=zero, weight_shards=2) for zero in (0, 1))]
+    for split, (zero, shards) in product((False, True), [(0, 1), (1, 1), (2, 1), (3, 1), (0, 2)]):
+        expected.append(Layout(zero=zero, weight_shards=shards, tp=2, sequence_parallel=split))
+    assert sorted(map(repr, expected)) == sorted(repr(estimate.layout) for estimate in plan.estimates)
+    assert len(plan.left_out) == 1 and plan.left_out[0].startswith("--tp 4: ")
+
+
+def test_less_memory_is_answered_with_recompute_and_then_with_a_refusal(tmp_path, capsys):
+    flags = ["--model", write_config(tmp_path, **LLAMA_8B), "--zero", 3, "--tp", 1, "--replicas", 1]
+    flags += ["--seq-len", 16384, "--json", "--gpu-memory-gib"]
+    assert json.loads(run(capsys, *flags, 200)[1])["layouts"][0]["recompute"] == "none"
+    assert json.loads(run(capsys, *flags, 40)[1])["layouts"][0]["recompute"] == "full"
+    code, out, err = run(capsys, *flags, 16)
+    assert code == 1 and json.loads(out)["best"] is None and "No layout fits" in err
+
+
+def test_flops_are_the_textbook_count(tmp_path):
+    config = PlanConfig(model=write_config(tmp_path))
+    model = meta_model(find_config(config.model), config)
+    trace = Trace(model, 32)
+    in_blocks = sum(param.numel() for param in model.model.layers.parameters() if param.ndim == 2)
+    expected = {"forward": 2 * 32 * in_blocks, "attention": 2 * 5 * 64 * 32 * 32, "head": 6 * 32 * 500 * 64}
+    for tp in (1, 2):
+        flops = RankModel(model, trace, tp, False).flops
+        assert flops == {name: count / tp for name, count in (expected | {"weights": expected["forward"]}).items()}
+
+
+@pytest.mark.parametrize(
+    ("gpus", "layout", "axes", "network"),
+    [
+        (8, Layout(), ("shard",), 0),
+        (64, Layout(), ("shard",), 100),
+        (64, Layout(tp=8), ("tp",), 0),
+        (64, Layout(tp=8), ("shard",), 800),
+        (64, Layout(tp=2), ("shard",), 200),
+        (64, Layout(replicas=8), ("shard",), 0),
+        (64, Layout(replicas=8), ("replica",), 800),
+    ],
+)
+def test_which_link_carries_a_collective(gpus, layout, axes, network):
+    links = Machine(PlanConfig(model="m", gpus=gpus)).links(Grid(layout, gpus), Traffic(axes, 800, 1, "micro-batch"))
+    assert (links.node, links.network) == (800 - network, network)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--gpu rtx", "is not known. Take the nearest of"),
+        ("--gpus 0", "--gpus must be above 0"),
+        ("--gpus 6 --tp 4", "needs a multiple of 4 ranks"),
+        ("--gpus 3 --tp 3", "No layout is valid"),
+        ("--gpus 8 --global-batch-size 3", "does not divide among 8 data ranks"),
+        ("--seq-len 65", "more than the 64 positions"),
+        ("--zero 3 --weight-shards 2", "works with zero 0 or 1"),
+        ("--lora-rank 8 --sequence-parallel", "LoRA does not work with --tp"),
+        ("--tp 2 --recompute selective", "needs --no-compile"),
+        ("--model ./missing.json", "does not exist"),
+    ],
+)
+def test_bad_input(tmp_path, capsys, flags, message):
+    write_config(tmp_path)
+    code, out, err = run(capsys, "--model", tmp_path, *flags.split())
+    assert (code, out) == (2, "") and message in err
+
+
+def test_a_model_that_needs_data_to_run_is_refused_by_name(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.models.llama.modeling_llama.LlamaMLP.forward", lambda self, x: x.tolist())
+    with pytest.raises(UsageError, match="Can't plan for LlamaForCausalLM"):
+        make_plan(PlanConfig(model=write_config(tmp_path)))
+
+
+def test_the_flags_need_no_torch():
+    code = "import sys, gradloom.cli.plan; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.slow
+def test_405b_on_16384_gpus(tmp_path):
+    plan = make_plan(PlanConfig(model=write_config(tmp_path, **LLAMA_405B), gpus=16384))
+    assert plan.parameters == 405_853_388_800 and plan.estimates[0].fits
+    (sharded,) = (estimate for estimate in plan.estimates if estimate.layout == Layout(zero=3))
+    state = sum(sharded.memory[kind] for kind in ("weights", "gradients", "masters", "moments"))
+    assert state == pytest.approx(18 * plan.parameters / 16384, rel=0.001)
