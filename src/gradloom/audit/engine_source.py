@@ -6,14 +6,16 @@ from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from gradloom.audit.edges import Receiver
+from gradloom.audit.edges import Receiver, watch_tensor
 from gradloom.audit.modules import compiled_modules, inside
 from gradloom.audit.sources import Part, Place, Source, Wgrad
 from gradloom.core.boxes import Box, flat_boxes
 from gradloom.core.errors import UsageError
 from gradloom.engine.engine import Engine
+from gradloom.grads.merged import is_merged
 
 
 class EngineSource(Source):
@@ -102,10 +104,18 @@ class EngineSource(Source):
         return found and Place(shape=found.shape, pieces=partial(_pieces, found), summed=found.summed)
 
     def watch_fused_input(self, module: nn.Module, output: Any, receive: Receiver) -> bool:
+        if is_merged(module):
+            # The merged GEMM gives only the sum of its layers' parts.
+            watch_tensor(output, partial(self._send_back, module, receive))
+            return True
         fused = self.tp is not None and self.tp.is_column(module)
         if fused and self.tp is not None:
             self.tp.watch_input(module, output, receive)
         return fused
+
+    def _send_back(self, linear: Any, receive: Receiver, grad: Tensor) -> None:
+        with torch.no_grad(), self.engine.using(linear.weight):
+            receive(grad @ linear.weight.to(grad.dtype))
 
     def sum_parts(self, tensor: Tensor) -> Tensor | None:
         self.engine.mesh.host_tp.all_reduce(tensor, "capture statistics").wait()

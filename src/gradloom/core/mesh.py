@@ -40,6 +40,8 @@ class Mesh:
         self.data_rank, self.data_size = self.grid.index(DATA, self.rank), self.grid.ways(DATA)
         self._store = self._own_store(backend) if self.size > 1 and not self.simulated else None
         self.watchdog = Watchdog(self._store, self.rank, self.size, timeout)
+        self.in_graph = False
+        """Set while the engine captures a step."""
         self._connections = count()
         self._groups: dict[tuple[Axes, str], Group] = {}
         self._native: dict[tuple[range, str], dist.ProcessGroup] = {}
@@ -48,6 +50,11 @@ class Mesh:
         self._payload = self._connect() if self.device.type == "cpu" else None
         self.host, self.host_tp = self.host_group(ALL), self.host_group(("tp",))
         self.world, self.tp = self.group(ALL), self.group(("tp",))
+
+    @property
+    def capturing(self) -> bool:
+        """Whether work is being recorded into a CUDA graph, by the engine or by the user, and not run."""
+        return self.in_graph or (self.device.type == "cuda" and torch.cuda.is_current_stream_capturing())
 
     def group(self, axes: Axes, purpose: str = "") -> Group:
         """The group along `axes`, for device tensors. Collectives with another `purpose` may run beside its own.

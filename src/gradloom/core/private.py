@@ -4,6 +4,8 @@ import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
+from functools import partial, update_wrapper
+from types import MethodType
 from typing import Any, TypeVar
 
 import torch
@@ -25,7 +27,7 @@ def graph_task_id() -> int:
 def will_get_gradient(param: Tensor) -> bool:
     """Whether the running backward pass reaches this leaf."""
     with no_torch_function(), torch.enable_grad():
-        return param.requires_grad and torch._C._will_engine_execute_node(  # type: ignore[attr-defined]
+        return param.requires_grad and torch._C._will_engine_execute_node(
             torch.autograd.graph.get_gradient_edge(param).node
         )
 
@@ -90,7 +92,9 @@ def group_store(group: dist.ProcessGroup) -> dist.Store:
 
 def never_compiled(fn: F, recursive: bool = True) -> F:
     """`torch.compiler.disable`, without importing the compiler until `fn` first runs."""
-    return torch._disable_dynamo(fn, recursive)  # type: ignore[return-value]
+    # torch keeps a cache in an attribute of `fn`, which a bound method can't take.
+    target = update_wrapper(partial(fn), fn) if isinstance(fn, MethodType) else fn
+    return torch._disable_dynamo(target, recursive)  # type: ignore[return-value]
 
 
 def ordered_op(name: str, mutates_args: Sequence[str] = ()) -> Callable[[Callable[..., Any]], Any]:
@@ -290,4 +294,4 @@ def new_gloo(store: dist.Store, rank: int, size: int, timeout: timedelta) -> "di
         return backend
     options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
     options._devices, options._timeout, options._threads = _gloo_devices[os.getpid()], timeout, 1
-    return dist.ProcessGroupGloo(store, rank, size, options)  # type: ignore[arg-type]
+    return dist.ProcessGroupGloo(store, rank, size, options)

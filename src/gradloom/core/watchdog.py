@@ -48,7 +48,7 @@ class Watchdog:
             return
         deadline = time.monotonic() + self._grace
         with suppress(RuntimeError):
-            self._store.append("waiting", f"{self._rank} {waiting[self._rank]}\n")
+            self._store.append("waiting", f"{self._rank} {waiting[self._rank]}\n")  # type: ignore[attr-defined]
             while len(waiting) < self._size and time.monotonic() < deadline:
                 for line in self._store.get("waiting").decode().splitlines():
                     rank, _, what = line.partition(" ")

@@ -11,7 +11,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -167,10 +167,13 @@ class Graphs:
         self._quiesce()
         marks, failure = self._mesh.marks(), None
         with sharder.capturing():
+            self._mesh.in_graph = True
             try:
                 replay, result = self._recorder.capture(step)
             except Exception as error:
                 failure = _describe(error)
+            finally:
+                self._mesh.in_graph = False
         failure = self._mesh.host.combine(failure, lambda a, b: a or b, "a graph's capture")
         if failure is not None:
             self._mesh.rewind(marks)
@@ -242,5 +245,6 @@ def _describe(error: BaseException) -> str:
         error = error.__context__
     ours = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(ours)]
+    frames = list(takewhile(lambda frame: frame.name != "__torch_dispatch__", frames))
     where = f" at {frames[-1].filename}:{frames[-1].lineno} (`{frames[-1].line}`)" if frames else ""
     return f"{(str(error).splitlines() or [type(error).__name__])[0]}{where}"

@@ -68,7 +68,8 @@ class _Reader:
         if inner is None:
             self.referenced.append(value)
             return id(value)
-        return getattr(value, "__code__", type(value)), *(self.value(item, depth - 1) for item in inner)
+        kind: Any = getattr(value, "__code__", type(value))
+        return kind, *(self.value(item, depth - 1) for item in inner)
 
     @staticmethod
     def _on_host(tensor: Tensor) -> bool:

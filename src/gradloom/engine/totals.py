@@ -30,7 +30,8 @@ def split_result(result: Any) -> tuple[Tensor, Number, Metrics]:
     parts = result if isinstance(result, tuple) else (result,)
     if not 1 <= len(parts) <= 3:
         raise UsageError("A loss function returns a loss, (loss_sum, count) or (loss_sum, count, metrics).")
-    loss, count, metrics = (*parts, *(None, 1, {})[len(parts) :])
+    defaults: list[Any] = [None, 1, {}]
+    loss, count, metrics = list(parts) + defaults[len(parts) :]
     if not isinstance(loss, Tensor) or loss.numel() != 1:
         found = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
         raise UsageError(f"The loss must be a tensor with one element, not {found}.")

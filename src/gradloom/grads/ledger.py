@@ -146,7 +146,8 @@ class Ledger:
         page = Page(self, name, params, staging)
         self.pages.append(page)
         for sink, (_, param) in zip(page.sinks, params, strict=True):
-            param.register_post_accumulate_grad_hook(partial(_notify, *map(weakref.ref, (self, page, sink))))
+            notify = partial(_notify, weakref.ref(self), weakref.ref(page), weakref.ref(sink))
+            param.register_post_accumulate_grad_hook(notify)
         return page
 
     def begin_step(self) -> None:

@@ -83,7 +83,7 @@ class DeferredLogits(Tensor):
                 first.call.steps.append((first.place, lambda value: func(value, *rest)))
                 return cls.of(first.call, first.shape, torch.float32 if func is Tensor.float else first.dtype, squash)
         args, kwargs = private.map_instances(cls, real, (args, kwargs or {}))
-        return func(*args, **kwargs)  # type: ignore[arg-type]
+        return func(*args, **kwargs)
 
 
 def real(logits: Tensor) -> Tensor:

@@ -40,6 +40,8 @@ class ShardedOptimizer(optim.Optimizer):
     _fused: FusedAdamW | None
     _sharder: Sharder
     _steps: Steps
+    found_inf: Tensor | None
+    """Read by torch's fused Adam."""
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         params = param_group["params"]

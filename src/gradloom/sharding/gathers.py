@@ -18,7 +18,7 @@ class Gathers:
         self._forecast = Forecast([unit.nbytes for unit in units], [unit.index for unit in passing], depth_bytes)
         self._here: dict[Unit, None] = {}
         self._current: tuple[Unit, bool] | None = None
-        self.request: Callable[[Sequence[Unit]], object] = lambda wanted: [self.launch(unit) for unit in wanted]
+        self.request: Callable[[Sequence[Unit]], object] = self._launch_all
         """Gets the gathers launched, on all the ranks that must take part."""
 
     def need(self, unit: Unit, training: bool) -> None:
@@ -43,6 +43,10 @@ class Gathers:
             self.request(missing)
         for unit in units:
             self._arrive(unit)
+
+    def _launch_all(self, units: Sequence[Unit]) -> None:
+        for unit in units:
+            self.launch(unit)
 
     def launch(self, unit: Unit, for_peer: bool = False) -> None:
         bucket = unit.bucket

@@ -19,9 +19,11 @@ Modules = Iterable[nn.Module | type[nn.Module] | str] | nn.Module | type[nn.Modu
 
 def select(model: nn.Module, wanted: Modules, option: str) -> dict[str, nn.Module]:
     """The modules that an option names, in the model's order."""
-    container = isinstance(wanted, nn.ModuleList | nn.ModuleDict)
-    single = isinstance(wanted, nn.Module | type | str) and not container
-    items = [wanted] if single else list(wanted.children() if container else wanted)  # type: ignore[arg-type, union-attr]
+    items: list[object]
+    if isinstance(wanted, nn.ModuleList | nn.ModuleDict):
+        items = list(wanted.children())
+    else:
+        items = [wanted] if isinstance(wanted, nn.Module | type | str) else list(wanted)
     named = dict(model.named_modules())
     found: set[str] = set()
     for item in items:
@@ -92,5 +94,5 @@ def _weight_owners(model: nn.Module, skipped: set[nn.Module]) -> dict[nn.Paramet
     owners: dict[nn.Parameter, str] = {}
     for name, module in model.named_modules():
         if is_weight_layer(module) and module.weight not in whole:
-            owners.setdefault(module.weight, name)  # type: ignore[arg-type]
+            owners.setdefault(module.weight, name)
     return owners

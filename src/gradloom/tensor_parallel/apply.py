@@ -173,7 +173,8 @@ class TensorParallel:
 
     def _install(self, model: Any) -> None:
         plan, modules = self.plan, dict(model.named_modules())
-        random = {item.module: has_dropout(item.module) for item in (*plan.blocks, *plan.regions)}
+        holders = [block.module for block in plan.blocks] + [region.module for region in plan.regions]
+        random = {module: has_dropout(module) for module in holders}
         for layer in plan.alone:
             if layer.style in EMBEDDINGS:
                 layer.module.forward = EmbeddingForward(layer, self._site(layer.name), self._scope).forward
@@ -185,7 +186,7 @@ class TensorParallel:
         for region in plan.regions:
             self._install_region(region, random[region.module])
         for block in plan.blocks:
-            block.module.forward = BlockForward(block.module, self._scope, random[block.module]).forward  # type: ignore[method-assign]
+            block.module.forward = BlockForward(block.module, self._scope, random[block.module]).forward
         callers = {""} | {parent(b.name) for b in plan.blocks} | {parent(parent(b.name)) for b in plan.blocks}
         for name in callers:
             inside = any(within(name, block.name) for block in plan.blocks)
@@ -209,7 +210,7 @@ class TensorParallel:
         prepares = any(self.plan.styles.get(name) is Style.REPLICATED for name in inner)
         width = region.stages[0].columns[0].other if region.stages and not prepares else -1
         gathers = self._site(region.name) if split and region.closed else None
-        region.module.forward = RegionForward(region.module, self._scope, random, families, gathers, width).forward  # type: ignore[method-assign]
+        region.module.forward = RegionForward(region.module, self._scope, random, families, gathers, width).forward
 
     def _install_layer(
         self, layer: Layer, like: list[Layer], state: str, split: bool, family: Siblings | None = None

@@ -39,12 +39,12 @@ def _seed(*parts: Tensor | int | str) -> int:
 class Streams:
     def __init__(self, mesh: Mesh, expected: Callable[[], bool]) -> None:
         """`expected` says whether the model, as it is now, is known to draw."""
-        self._host, self._expected = mesh.host_tp, expected
+        self._mesh, self._host, self._expected = mesh, mesh.host_tp, expected
         self.depth = 0
         """How many `shared` blocks are open."""
-        self._rank, self._data_rank, self._cuda = mesh.tp.rank, mesh.data_rank, mesh.device.type == "cuda"
+        self._rank, self._data_rank = mesh.tp.rank, mesh.data_rank
         self._generators = [torch.default_generator]
-        if self._cuda:
+        if mesh.device.type == "cuda":
             torch.cuda.init()
             self._generators.insert(0, torch.cuda.default_generators[mesh.device.index])
         self.switching: bool | None = None
@@ -57,12 +57,9 @@ class Streams:
         self._shared = self._seeded = torch.empty(0, device="cpu")
         self._since = 0
 
-    def _capturing(self) -> bool:
-        return self._cuda and torch.cuda.is_current_stream_capturing()
-
     def seeds(self) -> list[int]:
         """What this rank proposes for `shared`."""
-        if self._capturing():
+        if self._mesh.capturing:
             if self.drew:
                 raise GradloomError(f"Can't capture a CUDA graph: {GRAPH_BLOCKER}.")
             return []
@@ -94,7 +91,7 @@ class Streams:
             _switch(self, own)
 
     def switch(self, own: bool) -> None:
-        if self._capturing():
+        if self._mesh.capturing:
             return
         if own and not self.depth and private.graph_task_id() < 0 and self._expected():
             self._check_alike()

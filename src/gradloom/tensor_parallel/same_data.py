@@ -48,9 +48,9 @@ class SameData:
         """Raise on all ranks unless the tensors in `value` agree. Returns the first rank's `passenger`."""
         self._alarm.check()
         mesh, found = self._mesh, list(tensors_in(value, name))
-        if mesh.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        if mesh.capturing:
             # The warm-up has compared the shapes, and a replay runs nothing on the host.
-            self._compare_on_device([tensor for _, tensor in found if tensor.is_cuda], name)
+            self._compare_on_device([tensor for _, tensor in found if tensor.device == mesh.device], name)
             return passenger
         # A GPU is read only at first, when a mistake is likeliest to show. Later, it raises the alarm by itself.
         self._calls += 1

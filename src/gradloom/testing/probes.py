@@ -80,7 +80,11 @@ def hostile() -> Iterator[None]:
         return wait
 
     def delayed(transport: Native, work: Any) -> Finish:
-        return run(transport, lambda: (private.spin_device(_DELAY_CYCLES), work()))
+        def spin_first() -> None:
+            private.spin_device(_DELAY_CYCLES)
+            work()
+
+        return run(transport, spin_first)
 
     def poisoned(self: pool.Pool, slot: pool.Slot) -> None:
         if not slot.referenced:

@@ -70,6 +70,7 @@ def build_engine(job: "Job") -> Any:
         reduce_dtype=DTYPES[config.reduce_dtype],
         bucket_mib=config.bucket_mib,
         fuse_wgrad=config.fuse_wgrad,
+        merge_gemms=config.merge_gemms,
         keep_gathered=config.keep_gathered,
         tp_overlap=config.overlap,
         recompute={"none": False, "full": True, "selective": "selective"}[config.recompute],

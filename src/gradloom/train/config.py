@@ -101,6 +101,8 @@ class EngineOptions:
     """The dtype in which gradients travel. They are always summed in fp32."""
     fuse_wgrad: bool = True
     """Write weight gradients straight into the gradient buffer."""
+    merge_gemms: bool = False
+    """Run q, k and v, and gate and up, as one GEMM each."""
     recompute: Literal["none", "full", "selective"] = "none"
     """Recompute activations in backward; selective keeps attention and GEMM outputs. --recompute alone is full."""
     compile: bool | None = None

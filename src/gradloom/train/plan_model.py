@@ -69,7 +69,8 @@ class RankModel:
         self._stages = [(r, stage) for r in self.plan.regions for stage in r.stages] if self.plan else []
         self._layers = [layer for _, stage in self._stages for layer in (*stage.columns, *stage.rows)]
         self._head = cast(nn.Linear, output_head(language_model(model)))
-        self._vocabulary, self._hidden = self.shapes.get(self._head.weight, self._head.weight.shape)
+        weight = cast(nn.Parameter, self._head.weight)
+        self._vocabulary, self._hidden = self.shapes.get(weight, tuple(weight.shape))
         self._itemsize = self._head.weight.element_size()
         self._params: dict[bool, list[Param]] = {}
 
