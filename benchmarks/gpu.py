@@ -39,6 +39,7 @@ def _setups(name: str, place: Place) -> dict[str, Setup]:
         PEER: partial(fsdp2, compile=True),
         OURS: partial(ours, layout=layout, compile=True),
         TUNED: partial(ours, layout=layout, **_TUNING),
+        f"{TUNED}, merged GEMMs": partial(ours, layout=layout, merge_gemms=True, **_TUNING),
         "gradloom + compile, kernels": partial(ours, layout=layout, compile=True, kernels=True),
         "gradloom + compile, graph": partial(ours, layout=layout, compile=True, cuda_graph=True),
         "Megatron-FSDP + compile": megatron_fsdp,

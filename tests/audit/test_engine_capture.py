@@ -70,6 +70,7 @@ CASES = {
     "zero 1, bf16 on the wire": (2, Layout(zero=1), {}, BF16),
     "zero 2, GPT-2": (2, Layout(zero=2), {"kind": "gpt2"}, {}),
     "zero 3, recompute": (2, Layout(zero=3), {}, {"recompute": True}),
+    "zero 3, merged GEMMs": (2, Layout(zero=3), {"kind": "qwen2"}, {"merge_gemms": True}),
     "hybrid": (4, Layout(zero=3, replicas=2), {}, {"fuse_wgrad": False}),
     "weight shards, MTP": (2, Layout(weight_shards=2), {"mtp": 2}, {"recompute": "selective"}),
     "tp, one KV head, q and k norms": (2, TP, {"kind": "qwen3", "num_key_value_heads": 1}, {}),

@@ -39,19 +39,23 @@ class _Tape(NoHostReads):
         super().__init__()
         self.steps, self.own, self.outside = [], {}, {}
 
-    def note(self, value):
+    def note(self, value, user):
         for tensor in (leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)):
             with torch._C.DisableTorchFunction():
                 storage = tensor.untyped_storage()
             if storage._cdata not in self.own:
-                self.outside[storage._cdata] = torch.multiprocessing.reductions.StorageWeakRef(storage)
+                self.outside[storage._cdata] = torch.multiprocessing.reductions.StorageWeakRef(storage), user
         return tree_map(_memory, value)
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.namespace == "gradloom":
+            # A graph holds the kernels that an opaque op launches, not its Python.
+            with self:
+                return func.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args, **(kwargs or {}))
         result = super().__torch_dispatch__(func, types, args, kwargs)
         if func.is_view or func.namespace == "profiler":
             return result
-        call = self.note((args, kwargs or {}))
+        call = self.note((args, kwargs or {}), func)
         fresh = [] if func._schema.is_mutable else [t for t in tree_leaves(result) if isinstance(t, torch.Tensor)]
         for tensor in fresh:
             if tensor.untyped_storage()._cdata not in self.outside:
@@ -75,7 +79,7 @@ class TapeRecorder:
         tape, start = _Tape(), Group._start
 
         def record(group, kind, tag, nbytes, args):
-            key, operands, finish = group.digest, tape.note(args), []
+            key, operands, finish = group.digest, tape.note(args, tag), []
             tape.steps.append(lambda: finish.append(getattr(group._transport, kind)(key, *operands)))
             return lambda: tape.steps.append(lambda: finish.pop()())
 
@@ -85,7 +89,8 @@ class TapeRecorder:
         self.captures += 1
 
         def replay():
-            assert not any(ref.expired() for ref in tape.outside.values()), "The graph refers to freed memory."
+            freed = [user for ref, user in tape.outside.values() if ref.expired()]
+            assert not freed, f"The graph refers to freed memory in {freed}."
             self.replays += 1
             with torch.no_grad():
                 for step in tape.steps:

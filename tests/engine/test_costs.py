@@ -41,14 +41,14 @@ def _launches(layout, **options):
     return [event for event in launches if event.tag != _BOOKKEEPING], numel
 
 
-# Whole fp32 models a step. The last block stays whole from forward to backward, which saves 1/DEPTH of a gather.
+# Whole fp32 models a step. The last two blocks are still whole when backward starts.
 TRAFFIC = {
     "zero0": {"all_reduce": 1},
     "zero1": {"reduce_scatter": 1, "all_gather": 1},
     "zero2": {"reduce_scatter": MICROBATCHES, "all_gather": 1},
-    "zero3": {"reduce_scatter": MICROBATCHES, "all_gather": MICROBATCHES * (2 - 1 / DEPTH)},
+    "zero3": {"reduce_scatter": MICROBATCHES, "all_gather": MICROBATCHES * (2 - 2 / DEPTH)},
     "hybrid1": {"reduce_scatter": 1, "all_gather": 1, "all_reduce": 1 / 2},
-    "hybrid3": {"reduce_scatter": MICROBATCHES, "all_gather": MICROBATCHES * (2 - 1 / DEPTH), "all_reduce": 1 / 2},
+    "hybrid3": {"reduce_scatter": MICROBATCHES, "all_gather": MICROBATCHES * (2 - 2 / DEPTH), "all_reduce": 1 / 2},
 }
 
 
@@ -74,8 +74,8 @@ def _per_microbatch(launches, kind, tags):
 @pytest.mark.parametrize(
     ("options", "gathers"),
     [
-        ({}, [2] * (DEPTH - 1) + [1]),
-        ({"recompute": True}, [2] * (DEPTH - 1) + [1]),
+        ({}, [2] * (DEPTH - 2) + [1, 1]),
+        ({"recompute": True}, [2] * (DEPTH - 2) + [1, 1]),
         ({"keep_gathered": True}, [1] * DEPTH),
     ],
     ids=str,
@@ -89,8 +89,8 @@ def test_zero3_gathers_a_block_once_in_each_direction(ranks, options, gathers):
 def test_weight_shards_gather_a_weight_once_in_each_direction(ranks):
     launches, _ = on(ranks, "gtp-zero1", _launches)[0]
     layers = [f"{block}.{layer}" for block in BLOCKS for layer in ("up", "down")]
-    assert _per_microbatch(launches, "all_gather", layers) == [2] * len(layers)
-    # The embedding's backward needs no weight, and the head is still whole.
+    assert _per_microbatch(launches, "all_gather", layers) == [2] * (len(layers) - 1) + [1]
+    # The embedding's backward needs no weight, and the head and the layer before it are still whole.
     assert _per_microbatch(launches, "all_gather", ["embed", "head"]) == [1, 1]
     assert set(_per_microbatch(launches, "reduce_scatter", ["embed", *layers, "head"])) == {1}
     outer = Counter((event.kind, event.tag) for event in launches if "step" in event.group)

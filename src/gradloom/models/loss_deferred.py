@@ -18,7 +18,8 @@ from gradloom.kernels.cross_entropy import Squash
 
 _METADATA = {
     *(getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "requires_grad", "is_cuda")),
-    *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, torch.is_floating_point),
+    *(getattr(Tensor, name).__get__ for name in ("layout", "is_nested", "is_sparse")),
+    *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, torch.is_floating_point, Tensor.is_complex),
 }
 _MULTIPLY = {torch.mul, Tensor.mul, Tensor.__mul__, Tensor.__rmul__}
 _DIVIDE = {torch.div, Tensor.div, Tensor.__truediv__}

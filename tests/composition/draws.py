@@ -1,0 +1,219 @@
+"""A seed's model, data and two runs: one that saves a checkpoint, and one under another layout that loads it."""
+
+import random
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import gradloom
+from gradloom import Layout, Overlap
+from tests.models.tiny import loss_by_document, mtp_loss, shake, tiny
+
+FAMILIES = ["llama", "qwen2", "qwen3", "gemma2", "gpt2", "gpt_neox", "phi3", "olmo2"]
+MAX_RANKS = 8
+
+
+class MLP(nn.Module):
+    def __init__(self, width, inner, bias):
+        super().__init__()
+        self.up, self.down = nn.Linear(width, inner, bias), nn.Linear(inner, width, bias)
+
+    def forward(self, x):
+        return self.down(self.up(x).tanh())
+
+
+class Block(nn.Module):
+    def __init__(self, width, inner, bias):
+        super().__init__()
+        self.norm, self.mlp = nn.LayerNorm(width), MLP(width, inner, bias)
+        self.gain, self.unused = nn.Parameter(torch.tensor(0.7)), nn.Parameter(torch.randn(3))
+
+    def forward(self, x):
+        return x + self.gain * self.mlp(self.norm(x))
+
+
+class Net(nn.Module):
+    def __init__(self, vocabulary, width, inners, bias):
+        super().__init__()
+        self.embed = nn.Embedding(vocabulary, width)
+        self.blocks = nn.ModuleList(Block(width, inner, bias) for inner in inners)
+        self.head = nn.Linear(width, vocabulary, bias)
+        nn.init.normal_(self.embed.weight, std=0.5)
+
+    def forward(self, ids, order):
+        x = self.embed(ids)
+        for i in order:
+            x = self.blocks[i](x)
+        return self.head(x)
+
+
+NET_PLAN = {
+    "mlp.up": "colwise",
+    "mlp.down": "rowwise",
+    "embed": "embedding_rowwise",
+    "head": "colwise_gather_output",
+    "gain": "sequence_parallel",
+    "unused": "sequence_parallel",
+}
+
+
+def net_loss(model, batch):
+    logits = model(batch["input_ids"], batch["order"])
+    return F.cross_entropy(logits.flatten(0, 1), batch["labels"].flatten(), reduction="sum"), batch["labels"].ge(
+        0
+    ).sum()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    size: int
+    layout: Layout
+    options: dict
+    capture: bool
+    steps: list
+    """For each step and data rank, its micro-batches."""
+
+    @property
+    def refused(self):
+        """The combinations that docs/layouts.md lists as unsupported."""
+        options, cut = self.options, self.layout.tp > 1 or self.layout.weight_shards > 1
+        merged = options["merge_gemms"]
+        selective = options["compile"] and options["recompute"] == "selective"
+        return (merged and (cut or not options["fuse_wgrad"])) or (selective and (cut or merged))
+
+
+class Draw:
+    def __init__(self, seed):
+        self.seed, self._rng = seed, (rng := random.Random(seed))
+        self.family = rng.choice(FAMILIES) if rng.random() < 0.5 else None
+        self.vocabulary, self.depth = rng.randint(9, 41), rng.randint(2, 3 if self.family else 5)
+        self.mtp = rng.choice([0, 0, 0, 1, 2]) if self.family not in (None, "gemma2") else 0
+        self.frozen = rng.choice([0, 0, 0.2, 0.7])
+        self.optimizer = rng.choice(
+            [
+                (torch.optim.SGD, {"lr": 0.05, "momentum": 0.9, "weight_decay": 0.1}),
+                # A large eps, or Adam would turn the rounding of a gradient near zero into a full-size step.
+                (torch.optim.AdamW, {"lr": 0.01, "eps": 0.1, "weight_decay": 0.1}),
+            ]
+        )
+        self.max_norm = rng.choice([0.1, 100.0])
+        self.runs = [self._run(last=False), self._run(last=True)]
+
+    def __repr__(self):
+        runs = "".join(f"\n  {run.size} ranks, {run.layout}, {run.options}, capture={run.capture}" for run in self.runs)
+        return f"seed {self.seed}: {self.family or 'Net'}, mtp={self.mtp}, frozen={self.frozen}{runs}"
+
+    @property
+    def losses(self):
+        """Ours, and the oracle's."""
+        if self.family is None:
+            return net_loss, net_loss
+        return gradloom.causal_lm_loss, mtp_loss if self.mtp else loss_by_document
+
+    def model(self, values=0):
+        """`values` seeds the weights."""
+        rng = random.Random(f"model {self.seed}")
+        torch.manual_seed(values)
+        tied = rng.random() < 0.5
+        model = self._decoder(rng, tied, values) if self.family else self._net(rng, tied)
+        params = list(model.parameters())
+        for param in params[1:]:
+            param.requires_grad_(rng.random() >= self.frozen)
+        params[0].requires_grad_(rng.random() >= self.frozen or not any(p.requires_grad for p in params[1:]))
+        return model
+
+    def _decoder(self, rng, tied, values):
+        sizes = {
+            "vocab_size": self.vocabulary,
+            "intermediate_size": rng.randint(5, 27),
+            "num_hidden_layers": self.depth,
+            "num_key_value_heads": rng.choice([1, 2, 4]),
+        }
+        model = tiny(self.family, values, tie_word_embeddings=tied, initializer_range=0.1, **sizes)
+        if self.mtp:
+            shake(gradloom.add_mtp(model, self.mtp))
+        return model
+
+    def _net(self, rng, tied):
+        inners = [rng.choice([4, 7, 13]) for _ in range(self.depth)]
+        model = shake(Net(self.vocabulary, rng.randint(4, 11), inners, rng.random() < 0.5))
+        if tied:
+            model.head.weight = model.embed.weight
+        a, b = rng.sample(list(model.blocks), 2)
+        if rng.random() < 0.3:
+            a.norm.weight = b.norm.weight
+        if rng.random() < 0.5 and a.mlp.up.weight.shape == b.mlp.up.weight.shape:
+            a.mlp.up.weight = b.mlp.up.weight
+        return model
+
+    def _layout(self):
+        rng = self._rng
+        while True:
+            tp, shards = rng.choice([1, 1, 1, 2, 2, 4 if self.family else 3]), rng.choice([1, 1, 1, 2, 3])
+            replicas, data = rng.choice([1, 1, 1, 2, 3]), rng.choice([1, 2, 2, 3, 4, 5, 7, 8])
+            if (size := tp * shards * replicas * data) <= MAX_RANKS:
+                zero, split = rng.randint(0, 1 if shards > 1 else 3), tp > 1 and rng.random() < 0.6
+                return size, Layout(zero=zero, replicas=replicas, tp=tp, sequence_parallel=split, weight_shards=shards)
+
+    def _run(self, last):
+        rng, (size, layout) = self._rng, self._layout()
+        options = {
+            "fuse_wgrad": rng.random() < 0.8,
+            "merge_gemms": self.family in ("llama", "qwen2", "qwen3") and rng.random() < 0.25,
+            "recompute": rng.choice([False, False, True, "selective"]),
+            "compile": size <= 4 and rng.random() < 0.04,
+            "cuda_graph": "auto" if size <= 4 and rng.random() < 0.1 else False,
+            "bucket_mib": rng.choice([0, 1e-3, 1e-2, 10]),
+            "prefetch_mib": rng.choice([0, 0, 5e-3, 10]),
+            "keep_gathered": rng.random() < 0.2,
+            "negotiate": rng.choice([None, None, False]),
+            "reduce_dtype": torch.bfloat16 if last and rng.random() < 0.15 else None,
+        }
+        if layout.weight_shards == 1 and rng.random() < 0.15:
+            options["units"] = rng.choice([nn.Linear, "*.mlp", []])
+        if layout.tp > 1:
+            options["tp_plan"] = None if self.family else NET_PLAN
+            switches = {name: rng.random() < 0.6 for name in ("split_ag", "split_rs", "bulk_dgrad", "bulk_wgrad")}
+            options["tp_overlap"] = rng.choice([None, Overlap(**switches)])
+        steady = options["cuda_graph"] or options["compile"]
+        alike = steady or options["negotiate"] is False
+        shape = self._shape(True) if alike else None
+        count = 1 if options["reduce_dtype"] else 4 if options["cuda_graph"] else 2
+        steps = [
+            [[self._batch(*each) for each in shape or self._shape(rank == 0)] for rank in range(size // layout.tp)]
+            for _ in range(count)
+        ]
+        return Run(size=size, layout=layout, options=options, capture=rng.random() < 0.1, steps=steps)
+
+    def _shape(self, needed):
+        """One rank's micro-batches: their rows, length, form and order of blocks."""
+        rng = self._rng
+        return [
+            (
+                rng.randint(1, 3),
+                rng.randint(5, 9),
+                rng.choice(["plain", "padded", "packed"]),
+                tuple(rng.choices(range(self.depth), k=rng.randint(1, 5))),
+            )
+            for _ in range(rng.randint(int(needed), 3))
+        ]
+
+    def _batch(self, rows, length, form, order):
+        rng = self._rng
+        generator = torch.Generator().manual_seed(rng.getrandbits(32))
+        ids = torch.randint(self.vocabulary, (rows, length), generator=generator)
+        labels = ids.masked_fill(torch.rand(rows, length, generator=generator) < rng.choice([0, 0, 0.3]), -100)
+        at, cut = torch.arange(length), torch.randint(4, length + 1, (rows, 1), generator=generator)
+        if self.family is None:
+            return {"input_ids": ids, "labels": labels.roll(1, 1), "order": order}
+        if form == "padded":
+            return {
+                "input_ids": ids,
+                "labels": labels.masked_fill(at >= cut, -100),
+                "attention_mask": at.lt(cut).long(),
+            }
+        if form == "packed":
+            return {"input_ids": ids, "labels": labels, "position_ids": torch.where(at < cut, at, at - cut)}
+        return {"input_ids": ids, "labels": labels}
