@@ -1,3 +1,6 @@
+import zlib
+from collections import Counter, defaultdict
+
 import pytest
 import torch
 
@@ -12,11 +15,31 @@ PRELOAD = [
 ]
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    if not torch.cuda.is_available():
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+    matrices = defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))
+        elif (mark := item.get_closest_marker("sampled")) and not item.get_closest_marker("slow"):
+            matrices[item.function, *mark.args].append(item)
+    for (_, count), cases in matrices.items():
+        for item in _left_out(cases, count):
+            item.add_marker(pytest.mark.slow)
+
+
+def _left_out(cases, count):
+    """All but `count` cases, which are always the same ones and use each argument's values as evenly as they can."""
+    rest, used = sorted(cases, key=lambda item: zlib.crc32(item.name.encode())), Counter()
+
+    def values(item):
+        return [(name, id(value)) for name, value in item.callspec.params.items()]
+
+    for _ in range(min(count, len(rest))):
+        chosen = min(rest, key=lambda item: sum(used[value] for value in values(item)))
+        rest.remove(chosen)
+        used.update(values(chosen))
+    return rest
 
 
 @pytest.fixture(scope="session")

@@ -1,19 +1,16 @@
 """Ways in which training libraries have given wrong gradients. Each runs under every layout."""
 
 import copy
-import dataclasses
-from collections import namedtuple
 
 import pytest
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-import gradloom
 from gradloom import GradloomError, RankError
 from gradloom.testing import assert_gradients_equal, hostile, plain_gradients
+from tests.engine.cases import CASES, branches_in_opposite_orders, ranks_skip_blocks
 from tests.engine.zoo import (
     BASIC,
     LAYOUTS,
@@ -26,208 +23,10 @@ from tests.engine.zoo import (
     check,
     loss_fn,
     on,
+    start,
     summed_loss,
     two_batches,
 )
-
-
-def tied_weight_also_in_the_loss(layout, **options):
-    def penalised(model, batch):
-        loss, count = loss_fn(model, batch)
-        return loss + 0.1 * model.embed.weight.pow(2).sum() + model.blocks[2].up.weight.sin().sum(), count
-
-    check(build(), layout, penalised, **options)
-
-
-def block_called_twice(layout, **options):
-    check(build(), layout, batches=lambda r, s: [batch(r, i, s, order=(0, 1, 1, 2, 0)) for i in range(2)], **options)
-
-
-class Checkpointed(Net):
-    def forward(self, ids):
-        x = self.embed(ids)
-        x = checkpoint(self.blocks[0], x, use_reentrant=False)
-        x = checkpoint(lambda x: self.blocks[0](self.blocks[1](x)), x, use_reentrant=False)
-        return self.head(self.blocks[2](x))
-
-
-class CheckpointedInside(Block):
-    def __init__(self, width):
-        super().__init__(width)
-        self.gain = nn.Parameter(torch.randn(width), requires_grad=False)
-
-    def forward(self, x):
-        return x + checkpoint(lambda x: self.down(self.up(self.norm(x) * self.gain).tanh()), x, use_reentrant=False)
-
-
-def users_own_checkpointing(layout, **options):
-    check(build(Checkpointed, block=CheckpointedInside), layout, **options)
-
-
-class Experts(nn.Module):
-    def __init__(self, width):
-        super().__init__()
-        self.a, self.b, self.c = (nn.Linear(width, width) for _ in range(3))
-
-    def forward(self, x, name):
-        return getattr(self, name)(x).tanh()
-
-
-class Routed(Net):
-    def forward(self, ids, expert):
-        x = self.embed(ids)
-        for block in self.blocks:
-            x = block(x, expert)
-        return self.head(x)
-
-
-def ranks_use_different_experts(layout, **options):
-    model = build(Routed, 2, block=Experts)
-    engine = check(model, layout, batches=lambda r, s: [batch(r, 0, s, expert="ab"[(r + s) % 2])], **options)
-    assert torch.equal(
-        engine.full_state_dict()["blocks.0.c.weight"], build(Routed, 2, block=Experts).blocks[0].c.weight
-    )
-
-
-def ranks_skip_blocks(layout, **options):
-    def batches(rank, step):
-        skipped = (None if rank == 0 else 1) if step == 0 else (rank + step) % 3
-        return [batch(rank, i, step, order=[b for b in range(3) if b != skipped]) for i in range(2)]
-
-    check(build(), layout, batches=batches, steps=3, **options)
-
-
-class Branches(Net):
-    def forward(self, ids, order):
-        x = self.embed(ids)
-        return self.head(sum(self.blocks[i](x) for i in order))
-
-
-def branches_in_opposite_orders(layout, **options):
-    orders = list(range(6)), list(range(6))[::-1]
-    check(build(Branches, 6), layout, batches=lambda r, s: [batch(r, 0, s, order=orders[r % 2])], **options)
-
-
-def unequal_numbers_of_microbatches(layout, **options):
-    def batches(rank, step):
-        return [batch(rank, i, step) for i in range((3, 2, 0, 1)[(rank + 2 * step) % 4] or layout == LAYOUTS["one"][1])]
-
-    engine = check(build(), layout, batches=batches, **options)
-    plain = build()
-    plain.load_state_dict(engine.full_state_dict())
-    result = engine.evaluate(loss_fn, batches(engine.data_rank, 0))
-    everyone = [b for rank in range(engine.data_size) for b in batches(rank, 0)]
-    torch.testing.assert_close(result.loss.cpu(), plain_gradients(plain, loss_fn, everyone)[0].float())
-    assert result.count == 10 * len(everyone)
-
-
-def uneven_counts(layout, **options):
-    def scored(model, batch):
-        logits = model(batch["ids"]).flatten(0, 1)
-        labels = batch["ids"].flatten().masked_fill(torch.arange(10, device=logits.device) >= batch["scored"], -100)
-        return F.cross_entropy(logits, labels, reduction="sum"), (labels >= 0).sum()
-
-    def batches(rank, step):
-        return [batch(rank, i, step, scored=(1, 7, 0, 4)[(2 * rank + i) % 4] * (step != 1)) for i in range(2)]
-
-    check(build(), layout, scored, batches, steps=3, **options)
-
-
-@dataclasses.dataclass
-class Carried:
-    x: torch.Tensor
-
-
-Pair = namedtuple("Pair", "x note")
-
-
-class Wrapping(Block):
-    def forward(self, carried):
-        result = super().forward(carried.x)
-        # A result that leaves by the back door, and is computed after the one that is returned.
-        self.aside = (result * self.norm.weight).sum()
-        return Pair(result, "kept") if isinstance(carried, Pair) else type(carried)(x=result)
-
-
-class Wrapped(Net):
-    def forward(self, ids):
-        from transformers.utils import ModelOutput
-
-        x = self.embed(ids)
-        for block, carried in zip(self.blocks, (Carried, lambda x: Pair(x, "kept"), ModelOutput), strict=True):
-            given = carried(x=x)
-            result = block(given)
-            assert type(result) is type(given)
-            x = result.x + 0.01 * block.aside
-        return self.head(x)
-
-
-def blocks_pass_containers(layout, **options):
-    check(build(Wrapped, block=Wrapping), layout, **options)
-
-
-class Attending(nn.Module):
-    def __init__(self, width):
-        super().__init__()
-        self.attention = nn.MultiheadAttention(width, 2, batch_first=True)
-
-    def forward(self, x):
-        return x + self.attention(x, x, x)[0]
-
-
-class Borrowing(Net):
-    def forward(self, ids):
-        x = self.embed(ids)
-        for block in self.blocks:
-            x = block(x)
-        x = x + F.linear(x, self.blocks[0].attention.out_proj.weight)
-        return F.linear(x, self.head.weight)
-
-
-def weights_used_outside_their_modules(layout, **options):
-    check(build(Borrowing, tied=False, block=Attending), layout, **options)
-
-
-class Adapted(Block):
-    def __init__(self, width):
-        super().__init__(width)
-        self.requires_grad_(False)
-        self.a, self.b = nn.Linear(width, 2, bias=False), nn.Linear(2, width, bias=False)
-
-    def forward(self, x):
-        return super().forward(x) + self.b(self.a(x))
-
-
-def frozen_base_with_adapters(layout, **options):
-    model = build(block=Adapted)
-    model.embed.requires_grad_(False)
-    before = copy.deepcopy(model)
-    engine = check(model, layout, **options)
-    after = engine.full_state_dict()
-    assert all(torch.equal(after[name], p) for name, p in before.named_parameters() if not p.requires_grad)
-    assert not any(entry.grad.numel() for entry in engine.entries if not entry.trainable)
-
-
-def weight_tied_across_blocks(layout, **options):
-    model = build()
-    model.blocks[2].up.weight = model.blocks[0].up.weight
-    check(model, layout, **options)
-
-
-CASES = [
-    tied_weight_also_in_the_loss,
-    block_called_twice,
-    users_own_checkpointing,
-    ranks_use_different_experts,
-    ranks_skip_blocks,
-    branches_in_opposite_orders,
-    unequal_numbers_of_microbatches,
-    uneven_counts,
-    blocks_pass_containers,
-    weights_used_outside_their_modules,
-    frozen_base_with_adapters,
-    weight_tied_across_blocks,
-]
 
 
 def _variants(layout, case):
@@ -269,7 +68,7 @@ class Scalar(nn.Module):
 
 
 def _accumulates(layout):
-    engine = gradloom.parallelize(Scalar(), layout)
+    engine = start(Scalar(), layout)
     for _ in range(2):
         for x in (1.0, 10.0, 100.0):
             engine.backward((engine.model.w * x).sum(), last=x == 100)
@@ -291,14 +90,14 @@ class Exact(nn.Module):
 
 
 def _sums_exactly(layout, wire):
-    size = dist.get_world_size()
+    size = dist.get_world_size() // layout.tp
     for across_ranks, fuse in ((False, True), (True, True), (False, False)):
         with hostile():
-            engine = gradloom.parallelize(Exact(), layout, dtype=torch.bfloat16, reduce_dtype=wire, fuse_wgrad=fuse)
+            engine = start(Exact(), layout, dtype=torch.bfloat16, reduce_dtype=wire, fuse_wgrad=fuse)
             if across_ranks and size > 1:
-                values = [{0: 256.0, size - 1: 1.0}.get(engine.rank, 0.0)]
+                values = [{0: 256.0, size - 1: 1.0}.get(engine.data_rank, 0.0)]
             elif wire is None:
-                values = [256.0, 1.0] if engine.rank == 0 else [0.0, 0.0]
+                values = [256.0, 1.0] if engine.data_rank == 0 else [0.0, 0.0]
             else:
                 continue
             batches = [torch.full((1, 1), value) for value in values]
@@ -310,19 +109,21 @@ def _different_seeds_and_shapes(layout):
     rank = dist.get_rank()
     model = build(seed=rank)
     model.register_buffer("mark", torch.tensor([float(rank)]))
-    engine = gradloom.parallelize(model, layout)
+    engine = start(model, layout)
+    weights = engine.full_state_dict()
+    assert all(torch.equal(weights[name], param) for name, param in build().named_parameters())
     with engine.gathered():
-        assert all(torch.equal(a, b) for a, b in zip(model.parameters(), build().parameters(), strict=True))
+        assert torch.equal(model.blocks[0].up.weight.cpu(), weights["blocks.0.up.weight"])
     assert model.mark == 0
     if engine.world_size > 1:
         model = build()
         model.blocks[1].down = nn.Linear(2 * WIDTH + 1, WIDTH + (rank == 1), bias=False)
         with pytest.raises(RankError, match=r"blocks\.1\.down\.weight of shape \(6, 13\).*rank 1 has .*\(7, 13\)"):
-            gradloom.parallelize(model, layout)
+            start(model, layout)
 
 
 def _nan_on_one_rank(layout):
-    engine = gradloom.parallelize(build(), layout)
+    engine = start(build(), layout)
     adam = engine.optimizer(torch.optim.AdamW, engine.model.blocks.parameters())
     sgd = engine.optimizer(torch.optim.SGD, [engine.model.embed.weight], lr=0.1, momentum=0.9)
 
@@ -354,7 +155,7 @@ def _exception_in_backward(layout):
         raise ValueError("boom")
 
     with hostile():
-        engine = gradloom.parallelize(model, layout, bucket_mib=0, timeout=60)
+        engine = start(model, layout, bucket_mib=0, timeout=60)
         optimizer = engine.optimizer(torch.optim.SGD, lr=0.1)
         for last in (True, False):
             hook = model.blocks[1].register_forward_hook(lambda m, x, y: y.register_hook(explode) and None)
@@ -376,7 +177,7 @@ def _tied_on_meta(layout):
         streamed, assigned = Net(), Net()
     assigned.load_state_dict(copy.deepcopy(plain.state_dict()), assign=True)
     for model, weights in ((streamed, plain.state_dict()), (assigned, None)):
-        engine = gradloom.parallelize(model, layout, weights=weights)
+        engine = start(model, layout, weights=weights)
         assert model.head.weight is model.embed.weight
         engine.forward_backward(loss_fn, [batch(engine.data_rank)])
         expected = plain_gradients(plain, loss_fn, [batch(rank) for rank in range(engine.data_size)])[1]
@@ -416,7 +217,7 @@ def test_reentrant_checkpointing_is_right_but_warns(ranks, name):
 
 
 def _diverging_without_negotiation(layout):
-    engine = gradloom.parallelize(build(), layout, negotiate=False, timeout=3)
+    engine = start(build(), layout, negotiate=False, timeout=3)
     with pytest.raises(RankError, match=r"blocks\.[012]"):
         engine.forward_backward(loss_fn, [batch(0, order=(0, 1, 2) if engine.rank else (2, 1, 0))])
 
@@ -449,7 +250,7 @@ def _gradient_penalty(layout):
 
 def _tensor_hook(layout):
     model, plain = build(), build()
-    engine = gradloom.parallelize(model, layout)
+    engine = start(model, layout)
     for each in (model, plain):
         each.blocks[0].up.weight.register_hook(lambda gradient: gradient * 3)
     engine.forward_backward(loss_fn, [batch(0)])
@@ -463,7 +264,7 @@ def _two_forwards_then_two_backwards(layout):
         return loss_fn(model, batch)[0] + (model.blocks[1].norm.weight * model.blocks[0].norm.weight).sum()
 
     with hostile():
-        engine = gradloom.parallelize(model, layout)
+        engine = start(model, layout)
         first, second = (loss(model, batch(0, i)) for i in range(2))
         engine.backward(first, last=False)
         engine.backward(second)
@@ -477,7 +278,7 @@ def _autocast_and_in_place(layout):
                 return x + self.down(self.up(self.norm(x)).relu_())
 
     model, plain = build(block=InPlace), build(block=InPlace)
-    engine = gradloom.parallelize(model, layout)
+    engine = start(model, layout)
     engine.forward_backward(loss_fn, [batch(0)])
     # Plain PyTorch rounds each weight gradient to bf16, and we don't.
     assert_gradients_equal(engine.full_gradients(), plain_gradients(plain, loss_fn, [batch(0)])[1], rtol=2**-8)

@@ -2,6 +2,7 @@
 
 import gc
 import random
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ import gradloom
 from gradloom import GradloomError, Layout
 from gradloom.testing import assert_gradients_equal
 from tests.engine.replay import NoHostReads, taped
-from tests.engine.zoo import LAYOUTS, Block, batch, build, loss_fn, on, two_batches
+from tests.engine.zoo import LAYOUTS, Block, batch, build, loss_fn, on, start, two_batches
 from tests.models.tiny import text, tiny
 
 
@@ -23,7 +24,7 @@ def pool(request):
 def follow(layout, make, loss_fn, batches, steps=5, between=lambda engine, optimizer, step: None, **options):
     """Train with and without graphs. Returns the counts of captures and replays."""
     with taped() as recorder:
-        engines = [gradloom.parallelize(make(), layout, cuda_graph=on, **options) for on in (True, False)]
+        engines = [start(make(), layout, cuda_graph=on, **options) for on in (True, False)]
         optimizers = [engine.optimizer(torch.optim.AdamW, lr=0.01) for engine in engines]
         kept = []
         for step in range(steps):
@@ -55,7 +56,8 @@ def _counted(model, batch):
 
 
 def _with_dropout(layout):
-    assert follow(layout, lambda: build(block=Dropping), _counted, two_batches, bucket_mib=2e-4) == (1, 3)
+    with pytest.raises(GradloomError, match=r"\(dropout\) under tensor") if layout.tp > 1 else nullcontext():
+        assert follow(layout, lambda: build(block=Dropping), _counted, two_batches, bucket_mib=2e-4) == (1, 3)
     assert follow(layout, build, loss_fn, two_batches, recompute=True) == (1, 3)
 
 

@@ -11,7 +11,7 @@ from gradloom.testing import assert_gradients_equal, hostile, plain_gradients
 
 WIDTH, VOCAB = 6, 11
 
-# Every kind of layout without tensor parallelism, with its number of ranks.
+# Every kind of layout, with its number of ranks.
 LAYOUTS = {
     "one": (1, Layout()),
     "zero0": (2, Layout(zero=0)),
@@ -31,6 +31,7 @@ LAYOUTS = {
     "gtpx3": (3, Layout(weight_shards=3)),
     "gtp-zero0": (4, Layout(zero=0, weight_shards=2)),
     "gtp-zero1": (4, Layout(zero=1, weight_shards=2)),
+    "gtp-tp": (4, Layout(weight_shards=2, tp=2)),
 }
 BASIC = ["zero0", "zero1", "zero2", "zero3", "gtp"]
 
@@ -84,11 +85,26 @@ def loss_fn(model, batch):
     return summed_loss(model(**batch), batch["ids"]), batch["ids"].numel()
 
 
+# The cases use other weights outside their layers, which tensor parallelism refuses for a cut one.
+_PLANS = [
+    {"blocks.1.up": "colwise", "blocks.1.down": "rowwise"},
+    {"blocks.1.a": "colwise_gather_output"},
+    {"embed": "embedding_rowwise"},
+]
+
+
+def start(model, layout, **options):
+    if layout.tp > 1:
+        names = dict(model.named_modules()).keys()
+        options["tp_plan"] = next((plan for plan in _PLANS if plan.keys() <= names), {"w": "replicate"})
+    return gradloom.parallelize(model, layout, **options)
+
+
 def check(model, layout, loss_fn=loss_fn, batches=two_batches, steps=2, **options):
     """Train `model` and a plain copy. `batches(data rank, step)` gives one rank's micro-batches."""
     plain = copy.deepcopy(model)
     with hostile():
-        engine = gradloom.parallelize(model, layout, **{"bucket_mib": 2e-4, "timeout": 60, **options})
+        engine = start(model, layout, **{"bucket_mib": 2e-4, "timeout": 60, **options})
         settings = {"lr": 0.05, "momentum": 0.9, "weight_decay": 0.1}
         optimizers = engine.optimizer(torch.optim.SGD, **settings), torch.optim.SGD(plain.parameters(), **settings)
         for step in range(steps):

@@ -191,7 +191,9 @@ def _extent(saved: Saved, boxes: Sequence[Box], shape: tuple[int, ...] | None = 
 
 
 def _sample_factors(case: Suspect, a: Tensor, b: Tensor) -> Cause | None:
-    if case.a.kind != "dgrad" or a.numel() < 8 * a.shape[case.a.batch_dim]:
+    # A factor fits a few elements by chance, the more easily the coarser the arithmetic.
+    fewest = 3 if case.tolerance.relative < 1e-2 else 8
+    if case.a.kind != "dgrad" or a.numel() < fewest * a.shape[case.a.batch_dim]:
         return None
     factors, squares = [], 0.0
     for x, y in zip(a.unbind(case.a.batch_dim), b.unbind(case.a.batch_dim), strict=True):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from os import PathLike
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
@@ -64,7 +65,7 @@ class Engine:
         self.observers = self._steps.observers
         self._determinism = Determinism(options.deterministic)
         self._determinism.attach(model)
-        blocker = getattr(tensor_parallel, "graph_blocker", None)
+        blocker = partial(getattr, tensor_parallel, "graph_blocker", None)
         self._graphs = Graphs(model, mesh, sharder, self._steps, options, blocker) if options.cuda_graph else None
         self._entry_of = {id(entry.param): entry for entry in self.entries}
         self._scratch: dict[str, Any] = {}
@@ -281,11 +282,23 @@ class Engine:
             scratch=self._scratch,
         )
 
-    def save(self, path: Path, optimizer: Optimizers = None, extra: Any = None, **options: Any) -> "SaveHandle | None":
-        """Write a checkpoint that loads under any layout. See docs/checkpoints.md for the options."""
+    def save(
+        self,
+        path: Path,
+        optimizer: Optimizers = None,
+        extra: Any = None,
+        *,
+        background: bool = False,
+        keep: int | None = None,
+        tokenizer: Any = None,
+    ) -> "SaveHandle | None":
+        """Write a checkpoint that loads under any layout. Returns once it is durable, or with `background` a handle.
+
+        `keep` prunes older checkpoints to that many. `tokenizer` is stored for `gradloom export`.
+        """
         from gradloom.checkpoint.save import save
 
-        return save(self._state("engine.save"), path, optimizer, extra, **options)
+        return save(self._state("engine.save"), path, optimizer, extra, background, keep=keep, tokenizer=tokenizer)
 
     def load(self, path: Path, optimizer: Optimizers = None) -> Any:
         """Load a checkpoint in place, and return its `extra`."""

@@ -89,12 +89,19 @@ class _Graph:
 
 class Graphs:
     def __init__(
-        self, model: nn.Module, mesh: Mesh, sharder: Sharder, steps: Steps, options: Options, blocker: str | None
+        self,
+        model: nn.Module,
+        mesh: Mesh,
+        sharder: Sharder,
+        steps: Steps,
+        options: Options,
+        model_blocker: Callable[[], str | None],
     ) -> None:
         self._model, self._mesh, self._sharder, self._steps = model, mesh, sharder, steps
         self._optional = options.cuda_graph == "auto"
         self._recorder = make_recorder(mesh)
-        self._blocker = blocker
+        self._model_blocker = model_blocker
+        self._blocker: str | None = None
         if options.negotiate and steps.can_negotiate:
             self._blocker = "negotiate=True lets ranks differ from step to step"
         self._graphs: OrderedDict[Hashable, _Graph] = OrderedDict()
@@ -114,7 +121,7 @@ class Graphs:
         if self._sharder.schedule.disagreed:
             self._blocker = "the ranks run different modules or numbers of micro-batches"
         # A graph holds collectives, so all ranks replay the same one, or none does.
-        plan = (graph.serial if graph else "capture" if warm else None, self._blocker)
+        plan = (graph.serial if graph else "capture" if warm else None, self._blocker or self._model_blocker())
         action, blocker = self._mesh.host.combine(plan, _common, "the start of a step")
         if blocker is None and action == "capture":
             blocker = self._capture(key, referenced, loss_fn, batches, passes)

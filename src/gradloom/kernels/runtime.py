@@ -22,7 +22,7 @@ def require(device: torch.device) -> None:
     if importlib.util.find_spec("triton") is None:
         raise UsageError("kernels=True needs Triton, which is not installed. Install triton, or leave kernels off.")
     if device.type != "cuda" and not device_code().INTERPRETED:
-        raise UsageError(f"kernels=True needs a CUDA device, but the model is on {device}. Leave kernels off.")
+        raise UsageError(f"kernels=True needs a CUDA GPU, but the model is on {device}. Leave kernels off.")
 
 
 def on(device: torch.device) -> contextlib.AbstractContextManager:

@@ -15,7 +15,7 @@ def add_lora(model: Any, *, base: str, rank: int, alpha: float, dropout: float, 
     try:
         from peft import LoraConfig, get_peft_model
     except ImportError:
-        raise UsageError("LoRA needs peft: pip install 'gradloom[lora]'.") from None
+        raise UsageError("LoRA needs peft: pip install peft.") from None
 
     layers = {
         name: module

@@ -110,8 +110,8 @@ def _sweep(
     weight_grad = hidden.new_empty(weight.shape, dtype=precise) if needs[1] else None
     bias_grad = hidden.new_zeros(weight.shape[0], dtype=precise) if needs[2] else None
     if weight_grad is not None and len(matrix) < len(weight_grad):
-        weight_grad[: rows.start] = 0
-        weight_grad[rows.stop :] = 0
+        weight_grad[: rows.start].zero_()
+        weight_grad[rows.stop :].zero_()
 
     size, columns = head.chunk_size(len(hidden), hidden.device), len(matrix)
     buffer = hidden.new_empty(size, columns + -columns % _ROW_ALIGNMENT)

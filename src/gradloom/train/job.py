@@ -43,7 +43,7 @@ def prepare_job(config: TrainConfig) -> Job:
     config, world_size = _resolve_machine(config)
     config = _resolve_batch(config, world_size)
     if config.tensorboard and importlib.util.find_spec("tensorboard") is None:
-        raise UsageError("--tensorboard needs TensorBoard: pip install 'gradloom[tensorboard]'.")
+        raise UsageError("--tensorboard needs TensorBoard: pip install tensorboard.")
     with quiet_transformers():
         source, tokenizer = _model_and_tokenizer(config)
         config = _resolve_for_model(config, source, world_size)
