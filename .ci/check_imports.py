@@ -43,9 +43,9 @@ def faults(path: Path) -> Iterator[str]:
     for line, parts in imports(ast.walk(tree)):
         target = parts[1] if len(parts) > 1 else ""
         # The top of the package exports everything up to audit.
-        if parts[0] == "gradloom" and target not in (folder, "__version__"):
-            if LEVEL.get(target, LEVEL["audit"]) >= LEVEL[folder]:
-                yield f"{path}:{line}: {folder} may not import {'.'.join(parts)}"
+        later = LEVEL.get(target, LEVEL["audit"]) >= LEVEL[folder]
+        if parts[0] == "gradloom" and target not in (folder, "__version__") and later:
+            yield f"{path}:{line}: {folder} may not import {'.'.join(parts)}"
     for line, parts in imports(iter(tree.body)):
         if parts[0] in LAZY and name.as_posix() not in DEVICE_CODE:
             yield f"{path}:{line}: import {parts[0]} inside the function that needs it"

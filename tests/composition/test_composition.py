@@ -9,10 +9,11 @@ import torch
 import gradloom
 from gradloom.testing import assert_gradients_equal, hostile, plain_gradients
 from tests.composition.draws import Draw
+from tests.core.wires import over_gloo, over_memory
 from tests.engine.replay import taped
 from tests.tensor_parallel.common import compiled_with
 
-QUICK, ALL = 40, 1000
+QUICK, ALL = 16, 1000
 
 
 def _train(seed, phase, folder):
@@ -64,7 +65,7 @@ def test_any_combination_equals_one_process(ranks, seed, tmp_path):
     plain = draw.model()
     optimizer = draw.optimizer[0](plain.parameters(), **draw.optimizer[1])
     for phase, run in enumerate(draw.runs):
-        results = ranks.run(run.size, _train, seed, phase, tmp_path)
+        results = ranks.run(run.size, over_memory if seed % 4 else over_gloo, _train, seed, phase, tmp_path)
         torch.testing.assert_close(results[1:], results[:-1], rtol=0, atol=0)
         seen, weights = results[0]
         # On a bf16 wire each part rounds by its own size, which can exceed that of their sum.

@@ -6,6 +6,9 @@ import torch.distributed as dist
 
 from gradloom import Layout, RankError
 from gradloom.core.mesh import Mesh
+from tests.core.wires import over_gloo, over_memory
+
+pytestmark = pytest.mark.parametrize("over", [over_memory, over_gloo])
 
 
 def _collectives(numel, wire):
@@ -40,8 +43,8 @@ def _collectives(numel, wire):
 
 @pytest.mark.parametrize("size", [1, 2, 3, 7])
 @pytest.mark.parametrize(("numel", "wire"), [(3, None), (9000, None), (3, torch.bfloat16), (9000, torch.bfloat16)])
-def test_collectives_give_the_sum_and_the_same_bits_everywhere(ranks, size, numel, wire):
-    first, *others = ranks.run(size, _collectives, numel, wire)
+def test_collectives_give_the_sum_and_the_same_bits_everywhere(ranks, over, size, numel, wire):
+    first, *others = ranks.run(size, over, _collectives, numel, wire)
     assert all(torch.equal(first, other) for other in others)
 
 
@@ -51,8 +54,8 @@ def _unequal_sizes():
         mesh.world.all_reduce(torch.ones(4 + mesh.rank), f"a{mesh.rank}").wait()
 
 
-def test_unequal_sizes_raise_instead_of_aborting(ranks):
-    ranks.run(2, _unequal_sizes)
+def test_unequal_sizes_raise_instead_of_aborting(ranks, over):
+    ranks.run(2, over, _unequal_sizes)
 
 
 def _stalled():
@@ -65,8 +68,8 @@ def _stalled():
     dist.barrier()
 
 
-def test_a_stalled_rank_is_named(ranks):
-    ranks.run(3, _stalled)
+def test_a_stalled_rank_is_named(ranks, over):
+    ranks.run(3, over, _stalled)
 
 
 def _different_calls():
@@ -77,5 +80,5 @@ def _different_calls():
         mesh.world.all_reduce(torch.ones(4, 4)[:, 0], "t")
 
 
-def test_different_calls_are_named_at_once(ranks):
-    ranks.run(5, _different_calls)
+def test_different_calls_are_named_at_once(ranks, over):
+    ranks.run(5, over, _different_calls)

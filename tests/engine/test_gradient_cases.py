@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from gradloom import GradloomError, RankError
 from gradloom.testing import assert_gradients_equal, hostile, plain_gradients
+from tests.core.wires import over_gloo
 from tests.engine.cases import CASES, branches_in_opposite_orders, ranks_skip_blocks
 from tests.engine.zoo import (
     BASIC,
@@ -32,7 +33,7 @@ from tests.engine.zoo import (
 def _variants(layout, case):
     case(layout)
     case(layout, fuse_wgrad=False, recompute=True, bucket_mib=0)
-    case(layout, recompute=True, bucket_mib=100)
+    over_gloo(case, layout, recompute=True, bucket_mib=100)
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
@@ -64,7 +65,7 @@ def test_equals_plain_on_nccl(gpu_ranks, name, case):
 class Scalar(nn.Module):
     def __init__(self):
         super().__init__()
-        self.w = nn.Parameter(torch.tensor(2.0))
+        self.w, self.embed = nn.Parameter(torch.tensor(2.0)), nn.Embedding(2, 2)
 
 
 def _accumulates(layout):

@@ -9,12 +9,12 @@ from itertools import count
 import torch
 import torch.distributed as dist
 
-from gradloom.core import private
+from gradloom.core import local, private
 from gradloom.core.axes import ALL, DATA, Axes, Grid
 from gradloom.core.comm import Group, HostGroup
 from gradloom.core.config import Layout
 from gradloom.core.errors import RankError, UsageError
-from gradloom.core.transport import Gloo, Native
+from gradloom.core.transport import Connection, Native, Pairwise
 from gradloom.core.watchdog import DIVERGED, Watchdog
 
 _MIN_CONNECT_S = 60.0
@@ -45,9 +45,11 @@ class Mesh:
         self._connections = count()
         self._groups: dict[tuple[Axes, str], Group] = {}
         self._native: dict[tuple[range, str], dist.ProcessGroup] = {}
-        # Messages get their own sockets, so that they don't queue behind payloads.
-        self._control = self._connect()
-        self._payload = self._connect() if self.device.type == "cpu" else None
+        on_cpu = self.device.type == "cpu"
+        nearby = self._connect_locally() if on_cpu else None
+        # On gloo, messages get their own sockets, so that they don't queue behind payloads.
+        self._control = nearby or self._connect()
+        self._payload = (nearby or self._connect()) if on_cpu else None
         self.host, self.host_tp = self.host_group(ALL), self.host_group(("tp",))
         self.world, self.tp = self.group(ALL), self.group(("tp",))
 
@@ -66,7 +68,7 @@ class Mesh:
             name = " ".join((*axes, purpose)).strip()
             native = self._new_native(axes, purpose) if len(ranks) > 1 and self._payload is None else None
             transport = (
-                Native(native, self.device) if native else Gloo(self._payload, ranks, index, self.watchdog.patience)
+                Native(native, self.device) if native else Pairwise(self._payload, ranks, index, self.watchdog.patience)
             )
             self._groups[axes, purpose] = Group(name, ranks, index, transport, self.watchdog, native)
         return self._groups[axes, purpose]
@@ -78,9 +80,9 @@ class Mesh:
         """All ranks, on a new connection that a background thread may use. Collective."""
         return self._host_group(ALL, "background", self._connect())
 
-    def _host_group(self, axes: Axes, purpose: str, backend: "dist.ProcessGroupGloo | None") -> HostGroup:
+    def _host_group(self, axes: Axes, purpose: str, backend: Connection) -> HostGroup:
         ranks, index = self.grid.peers(axes, self.rank), self.grid.index(axes, self.rank)
-        transport = Gloo(backend, ranks, index, self.watchdog.patience)
+        transport = Pairwise(backend, ranks, index, self.watchdog.patience)
         group = HostGroup(" ".join(("host", *axes, purpose)), ranks, index, transport, self.watchdog)
         group.simulated = self.simulated
         return group
@@ -127,7 +129,14 @@ class Mesh:
         dist.broadcast(token, group=self._parent, group_src=0)
         return dist.PrefixStore(f"gradloom/{token.item()}", private.group_store(self._parent))
 
-    def _connect(self) -> "dist.ProcessGroupGloo | None":
+    def _connect_locally(self) -> Connection:
+        if self._store is None:
+            return None
+        return local.connect(
+            dist.PrefixStore("local", self._store), self.rank, self.size, max(self.timeout, _MIN_CONNECT_S)
+        )
+
+    def _connect(self) -> Connection:
         if self._store is None:
             return None
         store = dist.PrefixStore(f"gloo{next(self._connections)}", self._store)

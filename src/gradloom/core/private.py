@@ -1,10 +1,11 @@
 """Every call into torch's private or version-dependent interfaces."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from functools import partial, update_wrapper
+from operator import attrgetter
 from types import MethodType
 from typing import Any, TypeVar
 
@@ -19,9 +20,18 @@ all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tens
 reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
-def graph_task_id() -> int:
-    """The running backward pass, or -1 outside of one. A nested backward has an id of its own."""
-    return torch._C._current_graph_task_id()
+graph_task_id: Callable[[], int] = torch._C._current_graph_task_id
+"""The running backward pass, or -1 outside of one. A nested backward has an id of its own."""
+
+no_torch_function: Callable[[], AbstractContextManager[None]] = torch._C.DisableTorchFunctionSubclass
+
+version: Callable[[Tensor], int] = attrgetter("_version")
+"""Goes up with each in-place change that autograd sees."""
+
+
+def lean_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its checks for torch.func, which cost as much as a small GEMM."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def will_get_gradient(param: Tensor) -> bool:
@@ -32,18 +42,9 @@ def will_get_gradient(param: Tensor) -> bool:
         )
 
 
-def no_torch_function() -> AbstractContextManager[None]:
-    return torch._C.DisableTorchFunctionSubclass()
-
-
 def has_tensor_hooks(tensor: Tensor) -> bool:
     with no_torch_function():
         return bool(tensor._backward_hooks)
-
-
-def version(tensor: Tensor) -> int:
-    """Goes up with each in-place change that autograd sees."""
-    return tensor._version
 
 
 def storage_id(tensor: Tensor) -> int:
@@ -97,15 +98,23 @@ def never_compiled(fn: F, recursive: bool = True) -> F:
     return torch._disable_dynamo(target, recursive)  # type: ignore[return-value]
 
 
-def ordered_op(name: str, mutates_args: Sequence[str] = ()) -> Callable[[Callable[..., Any]], Any]:
-    """Define a custom op that torch.compile keeps, opaque and in program order, even if it returns nothing."""
+_library = torch.library.Library("gradloom", "FRAGMENT")
+
+
+def ordered_op(name: str) -> Callable[[Callable[..., Any]], Any]:
+    """Define an op that torch.compile keeps, opaque and in program order, even if it returns nothing.
+
+    Call it only with gradients off. `torch.library.custom_op` would check that, at twice the cost for each call.
+    """
 
     def define(fn: Callable[..., Any]) -> Any:
         from torch._library.effects import EffectType
 
-        op = torch.library.custom_op(name, fn, mutates_args=mutates_args)
-        op.register_effect(EffectType.ORDERED)
-        return op
+        _library.define(name + torch.library.infer_schema(fn, mutates_args=()))
+        _library.impl(name, never_compiled(fn), "CompositeExplicitAutograd")
+        _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+        _library._register_effectful_op(f"gradloom::{name}", EffectType.ORDERED)
+        return getattr(torch.ops.gradloom, name).default
 
     return define
 

@@ -7,16 +7,18 @@ launched so far. With `wire`, values travel in that dtype and are summed in thei
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from datetime import timedelta
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from gradloom.core import private
+from gradloom.core.local import Local
 
 Finish = Callable[[], None]
 Transfers = Sequence[tuple[Tensor, int]]
+Connection: TypeAlias = "dist.ProcessGroupGloo | Local | None"
 
 _SMALL = 1 << 14
 
@@ -27,6 +29,10 @@ class Transport(Protocol):
     def reduce_scatter(self, key: int, out: Tensor, whole: Tensor, wire: torch.dtype | None) -> Finish: ...
     def broadcast(self, key: int, tensor: Tensor, src: int) -> Finish: ...
     def exchange(self, key: int, sends: Transfers, receives: Transfers) -> Finish: ...
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    return tensor if tensor.ndim == 1 else tensor.view(-1)
 
 
 def _combine(out: Tensor, parts: Sequence[Tensor], op: str = "sum") -> None:
@@ -42,16 +48,14 @@ def _combine(out: Tensor, parts: Sequence[Tensor], op: str = "sum") -> None:
         fold(out, part, out=out)
 
 
-class Gloo:
-    """Collectives as tagged sends and receives.
+class Pairwise:
+    """Collectives as tagged sends and receives, on gloo or through shared memory.
 
     That is three times faster than gloo's own reduce-scatter and all-gather, and safe: gloo aborts the process when
     sizes differ, but ranks that disagree use different tags, so no payload moves. A group is only a list of ranks.
     """
 
-    def __init__(
-        self, backend: "dist.ProcessGroupGloo | None", ranks: Sequence[int], rank: int, patience: float
-    ) -> None:
+    def __init__(self, backend: Connection, ranks: Sequence[int], rank: int, patience: float) -> None:
         self._backend, self._ranks, self._rank = backend, ranks, rank
         self._patience = timedelta(seconds=patience)
         self._peers = [peer for peer in range(len(ranks)) if peer != rank]
@@ -77,7 +81,7 @@ class Gloo:
                 tag = (key + earlier[peer]) & 0x7FFFFFFF
                 works.append(getattr(self._backend, verb)([tensor], self._ranks[peer], tag))
                 earlier[peer] += 1
-        return works
+        return [work for work in works if work is not None]
 
     def all_gather(self, key: int, out: Tensor, part: Tensor) -> Finish:
         return self._share(key, out.view(len(self._ranks), part.numel()).unbind(), part.view(-1))
@@ -129,9 +133,11 @@ class Gloo:
         return finish_both
 
     def broadcast(self, key: int, tensor: Tensor, src: int) -> Finish:
+        # The answers keep the source from running ahead, and piling up a whole model in shared memory.
+        answers = torch.zeros(len(self._ranks), 1, dtype=torch.uint8, device="cpu")
         if self._rank == src:
-            return self.exchange(key, [(tensor, peer) for peer in self._peers], [])
-        return self.exchange(key, [], [(tensor, src)])
+            return self.exchange(key, [(tensor, p) for p in self._peers], [(answers[p], p) for p in self._peers])
+        return self.exchange(key, [(answers[0], src)], [(tensor, src)])
 
 
 class Native:
@@ -161,10 +167,10 @@ class Native:
         return finish
 
     def all_gather(self, key: int, out: Tensor, part: Tensor) -> Finish:
-        return self._run(lambda: private.all_gather_single(out.view(-1), part.view(-1), group=self._group))
+        return self._run(lambda: private.all_gather_single(_flat(out), _flat(part), group=self._group))
 
     def reduce_scatter(self, key: int, out: Tensor, whole: Tensor, wire: torch.dtype | None) -> Finish:
-        return self._run(self._scatter_sum(out.view(-1), whole.view(-1), wire))
+        return self._run(self._scatter_sum(_flat(out), _flat(whole), wire))
 
     def _scatter_sum(self, out: Tensor, whole: Tensor, wire: torch.dtype | None) -> Callable[[], object]:
         if wire is None:

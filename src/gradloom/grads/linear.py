@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gradloom.core import private
-from gradloom.grads.sink import Sink, gradient_sink, sink_handle, sink_of
+from gradloom.grads.sink import Sink, cast, gradient_sink, sink_handle, sink_of
 
 
 def linear_forward(self: nn.Linear, input: Tensor) -> Tensor:
@@ -27,12 +27,12 @@ def _forward(module: nn.Module, x: Tensor, weight: Tensor, bias: Tensor | None, 
         return _TracedLinear.apply(x, weight, bias, transposed, handle)
     if private.in_functorch():
         return F.linear(x, weight.t() if transposed else weight, bias)
-    return _Linear.apply(x, weight, bias, transposed, gradient_sink(weight))
+    return _linear(x, weight, bias, transposed, gradient_sink(weight))
 
 
 def rows(x: Tensor) -> Tensor:
     """All leading dimensions as one."""
-    return x.reshape(-1, x.shape[-1]) if x.numel() else x.new_empty(0, x.shape[-1])
+    return x.flatten(0, -2) if x.ndim > 1 else x[None]
 
 
 def project(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool = False) -> Tensor:
@@ -43,15 +43,15 @@ def project(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool = F
 
 def wgrad_operands(dy: Tensor, x: Tensor, transposed: bool) -> tuple[Tensor, Tensor]:
     """The two matrices whose product is the weight gradient."""
-    dy, x = rows(dy), rows(x).to(dy.dtype)
+    dy, x = rows(dy), cast(rows(x), dy.dtype)
     return (x.t(), dy) if transposed else (dy.t(), x)
 
 
 def _input_gradients(ctx: Any, dy: Tensor, weight: Tensor) -> tuple[Tensor | None, Tensor | None]:
     # Under autocast, dy is narrower than the weight.
-    weight = weight.to(dy.dtype)
-    dx = dy.matmul(weight.t() if ctx.transposed else weight) if ctx.needs_input_grad[0] else None
-    return dx, rows(dy).sum(0) if ctx.needs_input_grad[2] else None
+    weight, (needs_dx, _, needs_dbias, _, _) = cast(weight, dy.dtype), ctx.needs_input_grad
+    dx = dy.matmul(weight.t() if ctx.transposed else weight) if needs_dx else None
+    return dx, rows(dy).sum(0) if needs_dbias else None
 
 
 class _Linear(torch.autograd.Function):
@@ -72,6 +72,9 @@ class _Linear(torch.autograd.Function):
         return dx, a @ b, dbias, None, None
 
 
+_linear = private.lean_apply(_Linear)
+
+
 class _TracedLinear(torch.autograd.Function):
     """The same for torch.compile. Whether a write overwrites is decided inside the op: as a traced flag it would be
     baked into the graph."""
@@ -90,11 +93,11 @@ class _TracedLinear(torch.autograd.Function):
         return dx, None, dbias, None, None
 
 
-@private.ordered_op("gradloom::write_wgrad")
+@private.ordered_op("write_wgrad")
 def write_wgrad(handle: Tensor, dy: Tensor, x: Tensor, transposed: bool) -> None:
     sink = sink_of(handle)
     if sink.open:
         sink.add_matmul(*wgrad_operands(dy, x, transposed))
 
 
-write_wgrad.register_fake(lambda handle, dy, x, transposed: None)
+torch.library.register_fake(write_wgrad, lambda handle, dy, x, transposed: None)

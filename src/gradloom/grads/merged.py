@@ -142,7 +142,7 @@ def merged_dgrad(dy: Tensor, weights: list[Tensor]) -> Tensor:
     return dy.matmul(_one_weight(weights)).contiguous()
 
 
-@private.ordered_op("gradloom::write_merged_wgrad")
+@private.ordered_op("write_merged_wgrad")
 def write_merged_wgrad(handles: list[Tensor], dy: Tensor, x: Tensor) -> None:
     sinks = [sink_of(handle) for handle in handles]
     if all(sink.open for sink in sinks):
@@ -151,4 +151,4 @@ def write_merged_wgrad(handles: list[Tensor], dy: Tensor, x: Tensor) -> None:
 
 merged_linear.register_fake(lambda x, weights, bias: x.new_empty(*x.shape[:-1], sum(w.shape[0] for w in weights)))
 merged_dgrad.register_fake(lambda dy, weights: dy.new_empty(*dy.shape[:-1], weights[0].shape[1]))
-write_merged_wgrad.register_fake(lambda handles, dy, x: None)
+torch.library.register_fake(write_merged_wgrad, lambda handles, dy, x: None)

@@ -88,6 +88,11 @@ def gradient_sink(weight: Tensor) -> Sink:
     return _by_param.get(id(weight), _CLOSED)
 
 
+def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    # Even a `.to` that does nothing takes microseconds, and this runs several times for each layer.
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
 def matmul_into(out: Tensor, overwrite: bool, a: Tensor, b: Tensor) -> None:
     """`out = a @ b` or `out += a @ b`, with no temporary of `out`'s size."""
     if not a.shape[1]:
@@ -98,7 +103,7 @@ def matmul_into(out: Tensor, overwrite: bool, a: Tensor, b: Tensor) -> None:
     if out.is_cuda and out.dtype == torch.float32 and a.dtype == b.dtype != out.dtype:
         torch.addmm(out, a, b, beta=beta, out_dtype=out.dtype, out=out)
     else:
-        torch.addmm(out, a.to(out.dtype), b.to(out.dtype), beta=beta, out=out)
+        torch.addmm(out, cast(a, out.dtype), cast(b, out.dtype), beta=beta, out=out)
 
 
 def attach_handle(module: nn.Module) -> None:
@@ -112,10 +117,15 @@ def sink_handle(module: nn.Module) -> Tensor | None:
     return getattr(module, HANDLE, None)
 
 
+def handle_key(handle: Tensor) -> int:
+    # `item()` would go through the dispatcher, and count as a read of the device under its modes.
+    return handle.tolist()  # type: ignore[return-value]
+
+
 def sink_of(handle: Tensor) -> Sink:
     """For the body of an opaque op, at run time."""
-    sink = _by_key.get(int(handle.numpy()), _CLOSED)
-    if sink.keeper is not None and sink.keeper.is_running() and not sink.open:
+    sink = _by_key.get(handle_key(handle), _CLOSED)
+    if not sink.open and sink.keeper is not None and sink.keeper.is_running():
         raise GradloomError(
             f"Compiled code can't pass on the gradient of {sink.name}, which has a tensor hook or is under reentrant "
             "activation checkpointing. Pass use_reentrant=False, or fuse_wgrad=False to parallelize."

@@ -53,7 +53,7 @@ class Gathers:
         bucket.await_weights()
         slot = self._pool.take(unit.plan.numel, bucket.dtype, unit)
         with named_range(f"gather {unit.name}"):
-            handle = unit.gather_group.all_gather(slot.tensor, bucket.weights[unit.span], unit.name)
+            handle = unit.gather_group.all_gather(slot.tensor, unit.shard, unit.name)
         if for_peer:
             handle.wait()
             self._pool.give(slot)

@@ -47,6 +47,9 @@ class Reductions:
         self.split = [unit for unit in order if unit.split]
         # After the split ones, because these get ready at moments that the ranks have not agreed on.
         self.plain = [unit for unit in order if not unit.split]
+        for units in (self.split, self.plain):
+            for place, unit in enumerate(units):
+                unit.place = place
         self._buckets = list(dict.fromkeys(unit.bucket for unit in reversed(self.split + self.plain)))[::-1]
 
     def begin_step(self) -> None:
@@ -71,12 +74,14 @@ class Reductions:
             unit.page.seal()
             self.land()
             staging, group = unit.take_staging(), unit.reduce_group
-            target = unit.bucket.accumulator[unit.span]
             # The step's first result goes straight to the accumulator; later ones are reduced in place, then added.
-            addend = staging.tensor.chunk(group.size)[group.rank] if unit.accumulated else None
+            addend = staging.tensor[unit.own] if unit.accumulated else None
             with named_range(f"reduce {unit.name}"):
                 handle = group.reduce_scatter(
-                    target if addend is None else addend, staging.tensor, unit.name, self._wire_for(unit.bucket)
+                    unit.gradient_shard if addend is None else addend,
+                    staging.tensor,
+                    unit.name,
+                    self._wire_for(unit.bucket),
                 )
             self._scatter = _Scatter(handle, unit, staging, addend, final)
             unit.accumulated = True
@@ -88,7 +93,7 @@ class Reductions:
         if scatter is not None:
             scatter.handle.wait()
             if scatter.addend is not None:
-                scatter.unit.bucket.accumulator[scatter.unit.span].add_(scatter.addend)
+                scatter.unit.gradient_shard.add_(scatter.addend)
             unit, staging, final = scatter.unit, scatter.staging, scatter.final
             del scatter
             self._pool.give(staging)
@@ -143,11 +148,8 @@ class Reductions:
 
 
 def _complete_run(units: Sequence[Unit], start: int, active: Unit | None) -> int:
+    """`active` has just got a gradient. Those before it in the order may be waiting for one that never comes."""
     end = start
-    while end < len(units) and units[end].page.complete(active is not None and _overtakes(active, units[end])):
+    while end < len(units) and units[end].page.complete(active is not None and active.place > end):
         end += 1
     return end - start
-
-
-def _overtakes(active: Unit, unit: Unit) -> bool:
-    return active is not unit and active.split == unit.split

@@ -6,6 +6,7 @@ again when it reads the note. So no use can be missed, however a module passes i
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -29,16 +30,12 @@ GATHER_ADVICE = (
 )
 
 
-class _Note(NamedTuple):
+@dataclass(slots=True)
+class _Note:
     unit: Unit
     updates: int
-    dtype: torch.dtype
-    view: tuple[torch.Size, tuple[int, ...], int]
-
-
-class _Kept(NamedTuple):
-    tensor: Tensor
-    version: int
+    place: int | tuple[torch.dtype, torch.Size, tuple[int, ...], int]
+    """Which of the unit's parameters it is, or else how it views the unit."""
 
 
 class _Passed(NamedTuple):
@@ -168,34 +165,33 @@ class Scopes:
         slot = self._pool.slots.get(private.storage_id(tensor))
         if slot is None:
             return None
-        view = tensor.shape, tensor.stride(), int(tensor.storage_offset())
-        return _Note(slot.holder, slot.holder.updates, tensor.dtype, view)
+        place = tensor.dtype, tensor.shape, tensor.stride(), int(tensor.storage_offset())
+        return _Note(slot.holder, slot.holder.updates, place)
 
     def _pack(self, tensor: Tensor) -> Any:
-        if (
-            type(tensor) is not Tensor
-            and (unit := self.unit_of.get(id(tensor)))
-            and unit.plan.passing
-            and not unit.holds
-        ):
-            # A custom function saves a weight from outside its module.
-            with self.holding([unit]):
-                return self._note(tensor)
-        return self._note(tensor) or _Kept(_plain(tensor), private.version(tensor))
+        # This runs for every tensor that a block saves, so it does as little as it can.
+        if type(tensor) is not Tensor and (unit := self.unit_of.get(id(tensor))) and unit.plan.passing:
+            return _Note(unit, unit.updates, unit.members[id(tensor)])
+        if private.storage_id(tensor) in self._pool.slots:
+            return self._note(tensor)
+        return tensor.detach(), private.version(tensor)
 
     def _unpack(self, saved: Any) -> Tensor:
-        if type(saved) is _Kept:
+        if type(saved) is tuple:
             # Autograd leaves this check to whoever hooks saved tensors.
-            if private.version(saved.tensor) != saved.version:
-                raise RuntimeError(_modified(f"a tensor of shape {tuple(saved.tensor.shape)}"))
-            return saved.tensor
+            if private.version(saved[0]) != saved[1]:
+                raise RuntimeError(_modified(f"a tensor of shape {tuple(saved[0].shape)}"))
+            return saved[0]
         if type(saved) is _Passed:
             return saved.unpack(saved.packed)
         unit = saved.unit
         if unit.updates != saved.updates:
             raise RuntimeError(_modified(f"a weight of {unit.name}"))
         self._gathers.need(unit, training=True)
-        return unit.whole.tensor.view(saved.dtype).as_strided(*saved.view)
+        if type(saved.place) is int:
+            # Autograd makes an alias of it, by which the pool knows that the slot is in use.
+            return unit.views(unit.whole)[saved.place]
+        return unit.whole.tensor.view(saved.place[0]).as_strided(*saved.place[1:])
 
 
 def _plain(tensor: Tensor) -> Tensor:

@@ -20,6 +20,8 @@ class Unit:
 
     page: Page
     index: int
+    place: int
+    """In the order of reductions."""
 
     def __init__(self, plan: UnitPlan, bucket: "Bucket", offset: int, mesh: Mesh, staging_pool: pool.Pool) -> None:
         self.plan, self.bucket, self.name = plan, bucket, plan.name
@@ -30,6 +32,8 @@ class Unit:
         """Its part of the bucket."""
         self.gather_group = mesh.group(plan.axes, "gather")
         self.reduce_group = mesh.group(plan.axes, "reduce")
+        self.own = slice(self.gather_group.rank * plan.shard_numel, (self.gather_group.rank + 1) * plan.shard_numel)
+        """This rank's part of it."""
         self.whole: pool.Slot | None = None
         """The whole weights, while they are here."""
         self.arriving: Handle | None = None
@@ -46,6 +50,8 @@ class Unit:
         """Take over the parameters. `classes` has each one's own class and its guarded one."""
         self.entries, self._classes = entries, classes
         self.params: list[nn.Parameter] = [entry.param for entry in entries]
+        self.members = {id(param): i for i, param in enumerate(self.params)}
+        self.shard, self.gradient_shard = self.bucket.weights[self.span], self.bucket.accumulator[self.span]
         self._shapes = tuple(entry.spec.local_shape for entry in entries)
         # Blocks of one kind share their views into a slot.
         self._views_key = repr((self._shapes, self.plan.offsets))
@@ -105,15 +111,14 @@ class Unit:
     def unbind(self, edited: bool = False) -> None:
         if edited or self.was_edited():
             assert self.whole is not None
-            mine = self.whole.tensor.chunk(self.plan.ways)[self.gather_group.rank]
-            self.bucket.weights[self.span].copy_(mine)
+            self.shard.copy_(self.whole.tensor[self.own])
             self.bucket.adopt_edits()
         for param, absent in zip(self.params, self._absent, strict=True):
             param.data = absent
         self.guard()
 
     def note_versions(self) -> None:
-        self._versions = [private.version(param) for param in self.params]
+        self._versions = list(map(private.version, self.params))
 
     def reclaim(self) -> bool:
         """For weights that stay whole: whether the user changed them, in place or by assigning `.data`."""
@@ -125,7 +130,7 @@ class Unit:
 
     def was_edited(self) -> bool:
         """Whether the user changed a parameter in place since `note_versions`."""
-        return self._versions != [private.version(param) for param in self.params]
+        return self._versions != list(map(private.version, self.params))
 
 
 class Bucket:

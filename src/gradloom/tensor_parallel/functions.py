@@ -17,7 +17,7 @@ from torch import Tensor
 from gradloom.core import private
 from gradloom.core.errors import GradloomError
 from gradloom.grads.linear import rows, wgrad_operands
-from gradloom.grads.sink import Sink, gradient_sink, sink_handle
+from gradloom.grads.sink import Sink, gradient_sink, handle_key, sink_handle
 from gradloom.tensor_parallel.cuts import ceil_div
 from gradloom.tensor_parallel.schedules import Schedule
 
@@ -39,7 +39,7 @@ class Site:
 
 
 def _site(handle: Tensor) -> Site:
-    return _sites[int(handle.numpy())]
+    return _sites[handle_key(handle)]
 
 
 def _matrix(weight: Tensor, transposed: bool, like: Tensor) -> Tensor:
@@ -78,7 +78,7 @@ def _mode(ctx: Any, index: int) -> int:
     return _FUSE if ctx.fusable[index] and (ctx.traced or ctx.sinks[index].open) else _RETURN
 
 
-@private.ordered_op("gradloom::tp_column")
+@private.ordered_op("tp_column")
 def _column(
     handle: Tensor, x: Tensor, weights: list[Tensor], shape: list[int], transposed: bool, split: bool
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -90,7 +90,7 @@ def _column(
     return _padded([None if t is None else _unfold(t, shape) for t in (whole, *outs)], x, 1 + MAX_SIBLINGS)
 
 
-@_column.register_fake
+@torch.library.register_fake(_column)
 def _(handle: Tensor, x: Tensor, weights: list[Tensor], shape: list[int], transposed: bool, split: bool) -> Any:
     outs = [x.new_empty(*shape, weight.shape[int(transposed)]) for weight in weights]
     return _padded([x.new_empty(*shape, x.shape[-1]) if split else None, *outs], x, 1 + MAX_SIBLINGS)
@@ -121,7 +121,7 @@ def _column_gradients(
     return [None if dx is None else dx.view(x.shape), *dws]
 
 
-@private.ordered_op("gradloom::tp_column_backward")
+@private.ordered_op("tp_column_backward")
 def _column_backward(
     handle: Tensor, x: Tensor, weights: list[Tensor], dys: list[Tensor], modes: list[int], split: bool, needs_dx: bool
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -130,7 +130,7 @@ def _column_backward(
     return _padded(_column_gradients(site, sinks, x, weights, dys, modes, split, needs_dx), x, 1 + MAX_SIBLINGS)
 
 
-@_column_backward.register_fake
+@torch.library.register_fake(_column_backward)
 def _(
     handle: Tensor, x: Tensor, weights: list[Tensor], dys: list[Tensor], modes: list[int], split: bool, needs_dx: bool
 ) -> Any:
@@ -187,7 +187,7 @@ def _refuse_double_backward(site: Site) -> None:
         )
 
 
-@private.ordered_op("gradloom::tp_row")
+@private.ordered_op("tp_row")
 def _row(handle: Tensor, x: Tensor, weight: Tensor, transposed: bool, chunks: int) -> Tensor:
     schedule, matrix = _site(handle).schedule, _matrix(weight, transposed, x)
     if chunks > 1:
@@ -195,7 +195,7 @@ def _row(handle: Tensor, x: Tensor, weight: Tensor, transposed: bool, chunks: in
     return _unfold(schedule.matmul_reduce(rows(x), matrix), x.shape[:-1])
 
 
-@_row.register_fake
+@torch.library.register_fake(_row)
 def _(handle: Tensor, x: Tensor, weight: Tensor, transposed: bool, chunks: int) -> Tensor:
     shape = (1, ceil_div(math.prod(x.shape[:-1]), chunks)) if chunks > 1 else x.shape[:-1]
     return x.new_empty(*shape, weight.shape[int(transposed)])
@@ -212,7 +212,7 @@ def _row_gradients(
     return [dxs[0].view(x.shape) if dxs else None, _wgrad(sink, mode, dy, x, site.transposed)]
 
 
-@private.ordered_op("gradloom::tp_row_backward")
+@private.ordered_op("tp_row_backward")
 def _row_backward(
     handle: Tensor, x: Tensor, weight: Tensor, dy: Tensor, mode: int, split: bool, needs_dx: bool
 ) -> tuple[Tensor, Tensor]:
@@ -221,7 +221,7 @@ def _row_backward(
     return _padded(_row_gradients(site, sink, x, weight, dy, mode, split, needs_dx), x, 2)
 
 
-@_row_backward.register_fake
+@torch.library.register_fake(_row_backward)
 def _(handle: Tensor, x: Tensor, weight: Tensor, dy: Tensor, mode: int, split: bool, needs_dx: bool) -> Any:
     return x.new_empty(x.shape if needs_dx else 0), x.new_empty(weight.shape if mode == _RETURN else 0)
 
@@ -248,7 +248,7 @@ class Row(torch.autograd.Function):
         return dx if needs_dx else None, dw if mode == _RETURN else None, None, None
 
 
-@private.ordered_op("gradloom::tp_gather")
+@private.ordered_op("tp_gather")
 def _gather(handle: Tensor, part: Tensor, dim: int, total: int) -> Tensor:
     schedule = _site(handle).schedule
     parts = part.new_empty(schedule.link.group.size, *part.shape)
@@ -256,7 +256,7 @@ def _gather(handle: Tensor, part: Tensor, dim: int, total: int) -> Tensor:
     return parts.movedim(0, dim).flatten(dim, dim + 1).narrow(dim, 0, total).contiguous()
 
 
-@_gather.register_fake
+@torch.library.register_fake(_gather)
 def _(handle: Tensor, part: Tensor, dim: int, total: int) -> Tensor:
     return part.new_empty(*part.shape[:dim], total, *part.shape[dim + 1 :])
 
