@@ -46,4 +46,4 @@ microbatches = [torch.randn(4, 16) for _ in range(2)]
 report = gradloom.verify(model, lambda m, x: m(x).square().mean(), microbatches, gradloom.Layout(zero=3), units=Scaled)
 if os.environ.get("RANK", "0") == "0":
     print(report)
-raise SystemExit(0 if report.ok else 1)
+assert report.ok

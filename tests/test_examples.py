@@ -1,10 +1,15 @@
 """The examples and the README's code, run as a user would."""
 
+import io
+import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -17,46 +22,49 @@ from tests.models.tiny import tiny
 ROOT = Path(__file__).parents[1]
 
 
-def run(script, *args, ranks=1):
-    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
-    command = [sys.executable, *(launcher if ranks > 1 else []), ROOT / script, *args]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+def _example(name, *args):
+    """What the script prints on this rank. The pool's warm ranks spare each script torchrun's start."""
+    path = str(ROOT / "examples" / name)
+    with (
+        patch.object(sys, "argv", [path, *map(str, args)]),
+        patch.dict(os.environ, RANK=str(torch.distributed.get_rank())),
+        redirect_stdout(io.StringIO()) as printed,
+    ):
+        runpy.run_path(path)
+    return printed.getvalue()
 
 
-pytestmark = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="two ranks need two GPUs, or none")
-
-
+@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="two ranks need two GPUs, or none")
 def test_the_readmes_loop(tmp_path):
     (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL)
     tiny(vocab_size=256).save_pretrained(tmp_path / "model")
     assert "HuggingFaceTB/SmolLM2-135M" in code
     code = code.replace("HuggingFaceTB/SmolLM2-135M", str(tmp_path / "model"))
     (tmp_path / "loop.py").write_text(f"{code}\nassert result.loss > 0 and result.count == 2 * 2 * 2 * 63")
-    run(tmp_path / "loop.py", ranks=2)
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    subprocess.run([*torchrun, "--nproc-per-node=2", tmp_path / "loop.py"], check=True, timeout=600)
 
 
-def test_train_and_resume(tmp_path):
-    unbroken = run("examples/train_and_resume.py", tmp_path, ranks=2)
+def test_train_and_resume(ranks, tmp_path):
+    unbroken = ranks.run(2, _example, "train_and_resume.py", tmp_path)[0]
     losses = [float(loss) for loss in re.findall(r"loss ([\d.]+)", unbroken)]
     assert len(losses) == 4 and losses[-1] < losses[0] - 0.5
     expected = {name: weight.clone() for name, weight in load_file(tmp_path / "model/model.safetensors").items()}
     shutil.rmtree(gradloom.list_checkpoints(tmp_path / "checkpoints")[-1])
-    assert re.findall(r"step (\d+)", run("examples/train_and_resume.py", tmp_path)) == ["20"]
+    assert re.findall(r"step (\d+)", ranks.run(3, _example, "train_and_resume.py", tmp_path)[0]) == ["20"]
     assert_gradients_equal(load_file(tmp_path / "model/model.safetensors"), expected)
 
 
-def test_classifier():
-    assert "accuracy 1.00 on 200 samples" in run("examples/classifier.py", ranks=2)
+def test_classifier(ranks):
+    assert "accuracy 1.00 on 200 samples" in ranks.run(2, _example, "classifier.py")[0]
 
 
-def test_custom_layer():
-    assert "equal" in run("examples/custom_layer.py", ranks=2).lower()
+def test_custom_layer(ranks):
+    assert ranks.run(2, _example, "custom_layer.py")[0].startswith("EQUAL")
 
 
-def test_find_a_bug(tmp_path):
-    assert "mean of means" in run("examples/find_a_bug.py", tmp_path)
+def test_find_a_bug(ranks, tmp_path):
+    assert "mean of means" in ranks.run(1, _example, "find_a_bug.py", tmp_path)[0]
 
 
 def test_the_docs_link_to_what_exists_and_list_every_public_name():

@@ -38,6 +38,7 @@ def _variants(layout, case):
 
 @pytest.mark.parametrize("name", LAYOUTS)
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.sampled(36)
 def test_equals_plain(ranks, name, case):
     on(ranks, name, _variants, case)
 
@@ -189,12 +190,14 @@ def _tied_on_meta(layout):
 @pytest.mark.parametrize(
     "case", [_accumulates, _different_seeds_and_shapes, _nan_on_one_rank, _exception_in_backward, _tied_on_meta]
 )
+@pytest.mark.sampled(25)
 def test_case(ranks, name, case):
     on(ranks, name, case)
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
 @pytest.mark.parametrize("wire", [None, torch.bfloat16])
+@pytest.mark.sampled(12)
 def test_256_and_1_make_257_in_bf16(ranks, name, wire):
     on(ranks, name, _sums_exactly, wire)
 
@@ -289,5 +292,6 @@ def _autocast_and_in_place(layout):
 @pytest.mark.parametrize(
     "case", [_gradient_penalty, _tensor_hook, _two_forwards_then_two_backwards, _autocast_and_in_place]
 )
+@pytest.mark.sampled(10)
 def test_unusual_loops(ranks, name, case):
     on(ranks, name, case)

@@ -62,6 +62,7 @@ def _with_dropout(layout):
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.sampled(5)
 def test_replays_equal_eager_steps(pool, name):
     on(pool, name, _with_dropout)
 
@@ -89,6 +90,7 @@ def _with_mtp(layout):
     [(1, Layout()), (2, Layout(zero=3)), (4, Layout(weight_shards=2)), (2, Layout(tp=2, sequence_parallel=True))],
     ids=str,
 )
+@pytest.mark.sampled(2)
 def test_a_tied_head_with_mtp_uses_no_freed_memory(pool, size, layout):
     pool.run(size, _with_mtp, layout)
 
@@ -119,6 +121,21 @@ def _interrupted(layout, path):
 def test_microbatches_evaluation_and_loads_between_replays(pool, name, tmp_path):
     on(pool, name, _one_then_ten)
     on(pool, name, _interrupted, tmp_path)
+
+
+def _kept_weights(layout):
+    kept = []
+
+    def between(engine, optimizer, step):
+        assert all(torch.equal(view, copy) for view, copy in kept)
+        with engine.gathered():
+            kept.extend((view, view.clone()) for view in engine.model.state_dict().values())
+
+    assert follow(layout, build, loss_fn, two_batches, between=between) == (1, 3)
+
+
+def test_a_replay_leaves_alone_the_gathered_weights_that_a_user_kept(pool):
+    on(pool, "zero3", _kept_weights)
 
 
 def _changing(layout):

@@ -96,7 +96,7 @@ _PLANS = [
 def start(model, layout, **options):
     if layout.tp > 1:
         names = dict(model.named_modules()).keys()
-        options["tp_plan"] = next(plan for plan in _PLANS if plan.keys() <= names)
+        options["tp_plan"] = next((plan for plan in _PLANS if plan.keys() <= names), None)
     return gradloom.parallelize(model, layout, **options)
 
 

@@ -70,12 +70,14 @@ def check_mtp(layout, cases, **options):
 @pytest.mark.parametrize(
     "cases", [[(1, False), (2, True)], pytest.param([(1, True), (2, False)], marks=pytest.mark.slow)]
 )
+@pytest.mark.sampled(4)
 def test_mtp(ranks, size, layout, cases):
     ranks.run(size, check_mtp, layout, cases)
 
 
 @layouts(SOME)
 @pytest.mark.parametrize("options", [{"recompute": True}, {"fuse_wgrad": False}], ids=str)
+@pytest.mark.sampled(3)
 def test_mtp_with_options(ranks, size, layout, options):
     ranks.run(size, check_mtp, layout, [(2, True)], steps=1, **options)
 

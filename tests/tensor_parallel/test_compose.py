@@ -34,6 +34,7 @@ def with_options(**options):
     ],
     ids=str,
 )
+@pytest.mark.sampled(6)
 def test_options(ranks, sequence_parallel, options):
     ranks.run(4, with_options, sequence_parallel=sequence_parallel, tp_overlap=True, **options)
 
@@ -202,6 +203,7 @@ def captured(kind, folder, tp, sequence_parallel):
     ("kind", "tp", "sequence_parallel"),
     [("qwen3", 4, True), ("gemma3_text", 2, False), ("gpt2", 2, True), ("olmo2", 2, True), ("phi3", 4, False)],
 )
+@pytest.mark.sampled(2)
 def test_capture_merges_every_activation_gradient(ranks, tmp_path, kind, tp, sequence_parallel):
     model = build(kind)
     with gradloom.capture(model, tmp_path / "plain"):

@@ -21,6 +21,8 @@ class Slot:
         self.tensor = tensor
         self.holder: Any = None
         """Whose data it holds, or held last."""
+        self.in_graph = False
+        """A CUDA graph's replay writes to it, whoever is looking."""
         self._views: dict[Hashable, list[Tensor]] = {}
         self._own_users = private.storage_users(tensor)
 
@@ -47,13 +49,15 @@ class Pool:
         self.nbytes = self.peak_bytes = 0
         self.keep_all = False
         """Set while a CUDA graph is captured, which goes on using every slot that it has seen."""
+        self.for_user = False
+        """Set while slots are taken whose views the user may keep."""
         self._device = device
         self._idle: list[Slot] = []
         self._largest = 0
 
     def take(self, numel: int, dtype: torch.dtype, holder: object) -> Slot:
         fitting = (s for s in reversed(self._idle) if s.tensor.numel() == numel and s.tensor.dtype == dtype)
-        slot = next((slot for slot in fitting if not slot.referenced), None)
+        slot = next((slot for slot in fitting if not (slot.referenced or (self.for_user and slot.in_graph))), None)
         if slot is None:
             self._largest = max(self._largest, numel * dtype.itemsize)
             self.trim()
@@ -64,6 +68,7 @@ class Pool:
         else:
             self._idle.remove(slot)
         slot.holder = holder
+        slot.in_graph |= self.keep_all
         return slot
 
     def give(self, slot: Slot) -> None:

@@ -104,7 +104,12 @@ class Scopes:
     def holding_all(self, units: Sequence[Unit]) -> Iterator[None]:
         """For inspection. Any change to the weights is kept."""
         passing = [unit for unit in units if unit.plan.passing]
-        self._gathers.fetch(passing)
+        self._gathers.release_all()
+        self._pool.for_user = True
+        try:
+            self._gathers.fetch(passing)
+        finally:
+            self._pool.for_user = False
         hooks = self.enter(units, training=False)
         try:
             yield

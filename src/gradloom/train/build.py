@@ -73,7 +73,7 @@ def build_engine(job: "Job") -> Any:
         merge_gemms=config.merge_gemms,
         keep_gathered=config.keep_gathered,
         tp_overlap=config.overlap,
-        recompute={"none": False, "full": True, "selective": "selective"}[config.recompute],
+        recompute="selective" if config.recompute == "selective" else config.recompute == "full",
         compile=config.compile,
         cuda_graph=config.cuda_graph,
         kernels=config.kernels,

@@ -190,10 +190,10 @@ class _Unit:
 
     def __init__(self, index: int, plan: UnitPlan, itemsize: int, first: int, log: list[int]) -> None:
         self.index, self.plan, self.name, self.first = index, plan, plan.name, first
-        self.nbytes, self.span, self.holds = plan.numel * itemsize, 0, 0
+        self.nbytes, self.shard, self.holds = plan.numel * itemsize, None, 0
         self.whole, self.arriving = None, None
         dtype = torch.bfloat16 if itemsize == 2 else torch.float32
-        self.bucket = SimpleNamespace(await_weights=lambda: None, dtype=dtype, weights=[None])
+        self.bucket = SimpleNamespace(await_weights=lambda: None, dtype=dtype)
         self.gather_group = SimpleNamespace(all_gather=lambda *_: log.append(first))
 
 
