@@ -87,7 +87,7 @@ class Run:
 class Draw:
     def __init__(self, seed):
         self.seed, self._rng = seed, (rng := random.Random(seed))
-        self.family = rng.choice(FAMILIES) if rng.random() < 0.5 else None
+        self.family = rng.choice(FAMILIES) if rng.random() < 0.4 else None
         self.vocabulary, self.depth = rng.randint(9, 41), rng.randint(2, 3 if self.family else 5)
         self.mtp = rng.choice([0, 0, 0, 1, 2]) if self.family not in (None, "gemma2") else 0
         self.frozen = rng.choice([0, 0, 0.2, 0.7])
@@ -153,7 +153,8 @@ class Draw:
         while True:
             tp, shards = rng.choice([1, 1, 1, 2, 2, 4 if self.family else 3]), rng.choice([1, 1, 1, 2, 3])
             replicas, data = rng.choice([1, 1, 1, 2, 3]), rng.choice([1, 2, 2, 3, 4, 5, 7, 8])
-            if (size := tp * shards * replicas * data) <= MAX_RANKS:
+            # Large jobs are rarer, as they take the most time.
+            if (size := tp * shards * replicas * data) <= (MAX_RANKS if rng.random() < 0.25 else 4):
                 zero, split = rng.randint(0, 1 if shards > 1 else 3), tp > 1 and rng.random() < 0.6
                 return size, Layout(zero=zero, replicas=replicas, tp=tp, sequence_parallel=split, weight_shards=shards)
 
@@ -163,8 +164,8 @@ class Draw:
             "fuse_wgrad": rng.random() < 0.8,
             "merge_gemms": self.family in ("llama", "qwen2", "qwen3") and rng.random() < 0.25,
             "recompute": rng.choice([False, False, True, "selective"]),
-            "compile": size <= 4 and rng.random() < 0.04,
-            "cuda_graph": "auto" if size <= 4 and rng.random() < 0.1 else False,
+            "compile": size <= 4 and rng.random() < 0.04 / size,
+            "cuda_graph": "auto" if size <= 4 and rng.random() < 0.05 else False,
             "bucket_mib": rng.choice([0, 1e-3, 1e-2, 10]),
             "prefetch_mib": rng.choice([0, 0, 5e-3, 10]),
             "keep_gathered": rng.random() < 0.2,

@@ -37,9 +37,8 @@ def _train(seed, phase, folder):
         seen = [_step(draw, run, engine, optimizer, step, folder) for step in range(len(run.steps))]
         if not phase:
             engine.save(folder / "checkpoint", optimizer)
-        weights = engine.full_state_dict()
         engine.close()
-    return seen, weights
+    return seen
 
 
 def _step(draw, run, engine, optimizer, step, folder):
@@ -53,7 +52,7 @@ def _step(draw, run, engine, optimizer, step, folder):
     norm = engine.clip_grad_norm_(draw.max_norm)
     optimizer.step()
     optimizer.zero_grad()
-    return result.loss, norm, gradients
+    return result.loss, norm, gradients, engine.full_state_dict()
 
 
 @pytest.mark.parametrize(
@@ -67,14 +66,15 @@ def test_any_combination_equals_one_process(ranks, seed, tmp_path):
     for phase, run in enumerate(draw.runs):
         results = ranks.run(run.size, over_memory if seed % 4 else over_gloo, _train, seed, phase, tmp_path)
         torch.testing.assert_close(results[1:], results[:-1], rtol=0, atol=0)
-        seen, weights = results[0]
         # On a bf16 wire each part rounds by its own size, which can exceed that of their sum.
         rounding = {"rtol": 2**-8, "floor": 2**-9} if run.options["reduce_dtype"] else {}
-        for step, (loss, norm, gradients) in zip(run.steps, seen, strict=True):
+        for step, (loss, norm, gradients, weights) in zip(run.steps, results[0], strict=True):
             expected_loss, expected = plain_gradients(plain, draw.losses[1], [b for mine in step for b in mine])
             assert_gradients_equal(gradients, expected, **rounding)
             assert float(loss) == pytest.approx(float(expected_loss), rel=1e-5)
             expected_norm = torch.nn.utils.clip_grad_norm_(plain.parameters(), draw.max_norm)
             assert float(norm) == pytest.approx(float(expected_norm), rel=rounding.get("rtol", 1e-5))
             optimizer.step()
-        assert_gradients_equal(weights, plain.state_dict(), **rounding)
+            assert_gradients_equal(weights, plain.state_dict(), **rounding)
+            # Both start the next step from the same bits, since training magnifies any rounding.
+            plain.load_state_dict(weights)

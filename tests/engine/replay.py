@@ -34,6 +34,11 @@ def _memory(value):
         return torch.empty(0, dtype=value.dtype).set_(borrowed, value.storage_offset(), value.shape, value.stride())
 
 
+def _same_memory(a, b):
+    with torch._C.DisableTorchFunction():
+        return a.untyped_storage()._cdata == b.untyped_storage()._cdata
+
+
 class _Tape(NoHostReads):
     def __init__(self):
         super().__init__()
@@ -53,7 +58,7 @@ class _Tape(NoHostReads):
             with self:
                 return func.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args, **(kwargs or {}))
         result = super().__torch_dispatch__(func, types, args, kwargs)
-        if func.is_view or func.namespace == "profiler":
+        if func.namespace == "profiler" or (func.is_view and _same_memory(tree_leaves(result)[0], args[0])):
             return result
         call = self.note((args, kwargs or {}), func)
         fresh = [] if func._schema.is_mutable else [t for t in tree_leaves(result) if isinstance(t, torch.Tensor)]

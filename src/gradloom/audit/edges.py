@@ -81,7 +81,7 @@ def nodes_since(outputs: Iterable[Tensor], first: int, inputs: Container[Node | 
     waiting = [output.grad_fn for output in outputs]
     while waiting:
         node = waiting.pop()
-        if node is not None and node not in found and node not in inputs and private.sequence_nr(node) >= first:
+        if node is not None and node not in found and node not in inputs and private.node_time(node) >= first:
             found[node] = None
             waiting += [following for following, _ in node.next_functions]
     return list(found)

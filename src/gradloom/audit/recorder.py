@@ -107,7 +107,7 @@ class Recorder:
             if self._wants(module, slot) and tensor.requires_grad
         ]
         self._tick += not recomputing
-        nodes, first = {tensor.grad_fn for _, tensor in tensors if inputs}, private.next_sequence_nr()
+        nodes, first = {tensor.grad_fn for _, tensor in tensors if inputs}, private.autograd_clock()
         self._entered[module].append(_Entered(tick=self._tick, first_node=first, nodes=nodes, inputs=inputs))
 
     def _after(self, module: nn.Module, _args: Any, _kwargs: Any, output: Any) -> None:
@@ -127,7 +127,7 @@ class Recorder:
             self.source.dtypes.update(tensor.dtype for _, tensor in outputs)
             self._made += 1
             node = private.running_node() if task != -1 else None
-            order = (entered.first_node if node is None else private.sequence_nr(node), self._made)
+            order = (entered.first_node if node is None else private.node_time(node), self._made)
             self._watch(module, _Call(module=name, order=order, task=task), entered, output, outputs)
 
     def _note_span(self, name: str, began: int) -> None:

@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from gradloom.core import private
 from gradloom.core.blocks import repeated_blocks
 from gradloom.core.errors import UsageError
 
@@ -117,7 +118,7 @@ class _Skeleton:
         self.parts: dict[str, dict[str, _Slot]] = {}
         for owner, module in self.modules.items():
             part = next((name for name in _lineage(owner) if name in blocks), owner)
-            for table in (module._parameters, module._buffers):
+            for table in private.tensor_tables(module):
                 for key, tensor in table.items():
                     if tensor is None:
                         continue

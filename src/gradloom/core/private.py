@@ -173,12 +173,13 @@ def dcp_storage_info(file: str, offset: int, length: int) -> Any:
     return _StorageInfo(file, offset, length)
 
 
-def next_sequence_nr() -> int:
-    """The number that this thread's next autograd node will get."""
+def autograd_clock() -> int:
+    """Goes up with each autograd node that this thread makes."""
     return torch.autograd._get_sequence_nr()
 
 
-def sequence_nr(node: Any) -> int:
+def node_time(node: Any) -> int:
+    """The `autograd_clock` at which a node was made."""
     return node._sequence_nr()
 
 
@@ -234,16 +235,6 @@ COMPILER_WRAPPERS = ("torch._compile", "torch._dynamo.eval_frame")
 """The modules whose wrappers only say whether the function inside them is compiled."""
 
 
-def autograd_clock() -> int:
-    """Goes up with each autograd node that this thread makes."""
-    return torch.autograd._get_sequence_nr()
-
-
-def node_time(node: Any) -> int:
-    """The `autograd_clock` at which a node was made."""
-    return node._sequence_nr()
-
-
 def node_function(node: Any) -> type | None:
     """The custom autograd function that made a node."""
     return getattr(node, "_forward_cls", None)
@@ -267,6 +258,11 @@ def symmetric_buffer(nbytes: int, device: torch.device, group: dist.ProcessGroup
 
     buffer = _symmetric_memory.empty(nbytes, dtype=torch.uint8, device=device)
     return buffer, _symmetric_memory.rendezvous(buffer, group)
+
+
+def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The dicts in which a module keeps its own parameters and its buffers."""
+    return module._parameters, module._buffers
 
 
 def own_buffers(module: nn.Module) -> list[Tensor | None]:

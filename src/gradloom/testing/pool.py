@@ -3,6 +3,7 @@
 import gc
 import multiprocessing
 import pickle
+import sys
 import tempfile
 import time
 import traceback
@@ -95,6 +96,7 @@ def _serve(pipe: Connection, rank: int, backend: str) -> None:
     torch.set_num_threads(1)
     # So that collecting after each job only looks at what the jobs made.
     gc.freeze()
+    imported = len(sys.modules)
     if backend == "nccl":
         # NCCL refuses two ranks on one GPU unless it takes them for different hosts.
         environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
@@ -117,6 +119,9 @@ def _serve(pipe: Connection, rank: int, backend: str) -> None:
             pipe.send_bytes(reply)
             # Engines are cycles, and hold sockets.
             gc.collect()
+            if len(sys.modules) > imported:
+                imported = len(sys.modules)
+                gc.freeze()
 
 
 def _meet(store: dist.Store, key: str, size: int) -> None:
