@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from gradloom.testing import plain_gradients
 from tests.engine.zoo import (
     LAYOUTS,
+    WIDTH,
     Block,
     Net,
     batch,
@@ -204,6 +205,33 @@ def weight_tied_across_blocks(layout, **options):
     check(model, layout, **options)
 
 
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, *weights):
+        ctx.save_for_backward(*weights)
+        return x @ torch.stack(weights).prod(0)
+
+    @staticmethod
+    def backward(ctx, dy):
+        return dy @ torch.stack(ctx.saved_tensors).prod(0).t(), *(None for _ in ctx.saved_tensors)
+
+
+class Multiplying(Net):
+    def forward(self, ids):
+        x = self.embed(ids)
+        for block in self.blocks:
+            x = block(x)
+        return self.head(Product.apply(x, *(block.extra.weight for block in self.blocks)))
+
+
+def one_function_saves_the_frozen_weights_of_many_units(layout, **options):
+    model = build(Multiplying, 5)
+    for block in model.blocks:
+        block.extra = nn.Linear(WIDTH, WIDTH, bias=False).requires_grad_(False)
+        block.extra.weight.add_(1.0)
+    check(model, layout, **options)
+
+
 CASES = [
     tied_weight_also_in_the_loss,
     block_called_twice,
@@ -217,4 +245,5 @@ CASES = [
     weights_used_outside_their_modules,
     frozen_base_with_adapters,
     weight_tied_across_blocks,
+    one_function_saves_the_frozen_weights_of_many_units,
 ]

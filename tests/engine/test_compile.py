@@ -31,7 +31,7 @@ def _one_graph(layout, **options):
 
 
 def test_one_graph_serves_all_blocks(ranks):
-    on(ranks, "zero3", _one_graph)
+    on(ranks, "zero3", _one_graph, recompute=True)
 
 
 @pytest.mark.slow

@@ -11,7 +11,12 @@ from torch.utils.checkpoint import checkpoint
 from gradloom import GradloomError, RankError
 from gradloom.testing import assert_gradients_equal, hostile, plain_gradients
 from tests.core.wires import over_gloo
-from tests.engine.cases import CASES, branches_in_opposite_orders, ranks_skip_blocks
+from tests.engine.cases import (
+    CASES,
+    branches_in_opposite_orders,
+    one_function_saves_the_frozen_weights_of_many_units,
+    ranks_skip_blocks,
+)
 from tests.engine.zoo import (
     BASIC,
     LAYOUTS,
@@ -49,6 +54,11 @@ def test_equals_plain(ranks, name, case):
 @pytest.mark.parametrize("recompute", [False, True])
 def test_equals_plain_when_compiled(ranks, name, case, recompute):
     on(ranks, name, _compiled, case, recompute)
+
+
+@pytest.mark.parametrize("name", ["zero3", "gtp"])
+def test_a_weight_that_backward_has_unpacked_keeps_its_slot(ranks, name):
+    on(ranks, name, one_function_saves_the_frozen_weights_of_many_units)
 
 
 def _compiled(layout, case, recompute):

@@ -165,7 +165,7 @@ def test_inductor(ranks, kind, sequence_parallel):
 
 @pytest.mark.slow
 @BOTH
-@pytest.mark.parametrize("options", [{"weight_shards": 2}, {"zero": 3, "recompute": "selective"}], ids=str)
+@pytest.mark.parametrize("options", [{"weight_shards": 2}, {"zero": 3, "recompute": True}], ids=str)
 def test_compile_with_sharded_weights(ranks, sequence_parallel, options):
     ranks.run(4, compiled, "llama", sequence_parallel, "aot_eager", **options)
 

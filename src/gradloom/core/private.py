@@ -98,6 +98,13 @@ def never_compiled(fn: F, recursive: bool = True) -> F:
     return torch._disable_dynamo(target, recursive)  # type: ignore[return-value]
 
 
+def side_effects_once() -> AbstractContextManager[Any]:
+    """Let the compiler trace a checkpoint whose function has Python side effects. They happen in forward only."""
+    from torch._dynamo import config
+
+    return config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
+
+
 _library = torch.library.Library("gradloom", "FRAGMENT")
 
 

@@ -59,7 +59,9 @@ class Blocks:
             if not (training and options.recompute):
                 return fn(*args, **kwargs)
             if compile_ and inside:
-                return recomputing(args, kwargs)
+                # Hugging Face blocks set a context variable, for which the whole block would run uncompiled.
+                with private.side_effects_once():
+                    return recomputing(args, kwargs)
             settings = {"use_reentrant": False} if compile_ else self._checkpoint
             return checkpoint(_repeatable(fn, block, scope, kwargs), *args, *_tensors(kwargs), **settings)
 

@@ -194,8 +194,8 @@ class Scopes:
             raise RuntimeError(_modified(f"a weight of {unit.name}"))
         self._gathers.need(unit, training=True)
         if type(saved.place) is int:
-            # Autograd makes an alias of it, by which the pool knows that the slot is in use.
-            return unit.views(unit.whole)[saved.place]
+            # A new alias, by which the pool knows that the slot is in use.
+            return unit.views(unit.whole)[saved.place].detach()
         return unit.whole.tensor.view(saved.place[0]).as_strided(*saved.place[1:])
 
 
