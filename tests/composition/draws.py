@@ -28,7 +28,7 @@ class Block(nn.Module):
     def __init__(self, width, inner, bias):
         super().__init__()
         self.norm, self.mlp = nn.LayerNorm(width), MLP(width, inner, bias)
-        self.gain, self.unused = nn.Parameter(torch.tensor(0.7)), nn.Parameter(torch.randn(3))
+        self.gain, self.unused = nn.Parameter(torch.full((width,), 0.7)), nn.Parameter(torch.randn(3))
 
     def forward(self, x):
         return x + self.gain * self.mlp(self.norm(x))
@@ -40,13 +40,14 @@ class Net(nn.Module):
         self.embed = nn.Embedding(vocabulary, width)
         self.blocks = nn.ModuleList(Block(width, inner, bias) for inner in inners)
         self.head = nn.Linear(width, vocabulary, bias)
+        self.sharpness = nn.Parameter(torch.tensor(1.5))
         nn.init.normal_(self.embed.weight, std=0.5)
 
     def forward(self, ids, order):
         x = self.embed(ids)
         for i in order:
             x = self.blocks[i](x)
-        return self.head(x)
+        return self.head(x) * self.sharpness
 
 
 NET_PLAN = {

@@ -41,10 +41,11 @@ def plain(value: Any, where: str) -> Any:
     )
 
 
-def encode(value: Any) -> memoryview:
+def encode(value: Any) -> bytes:
     buffer = io.BytesIO()
     torch.save(value, buffer)
-    return buffer.getbuffer()
+    # Not getbuffer(): Python 3.12 crashes when it collects that view in a cycle, such as a failed save's traceback.
+    return buffer.getvalue()
 
 
 def decode(data: bytes | memoryview) -> Any:

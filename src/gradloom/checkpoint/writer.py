@@ -26,7 +26,7 @@ class Written(NamedTuple):
     chunks: list[tuple[Key, Chunk]]
 
 
-def write_file(file: Path, blocks: Iterable[bytes | memoryview]) -> dict[str, Any]:
+def write_file(file: Path, blocks: Iterable[bytes]) -> dict[str, Any]:
     """Writes a new file. Returns its line in the manifest."""
     checksum = hashlib.sha256()
     try:
@@ -60,7 +60,7 @@ def share_out(items: Iterable[Item]) -> list[list[Part]]:
 def write_parts(file: Path, parts: list[Part]) -> Written:
     chunks: list[tuple[Key, Chunk]] = []
 
-    def blocks() -> Iterable[bytes | memoryview]:
+    def blocks() -> Iterable[bytes]:
         offset = 0
         for key, box, part in parts:
             block = plain.encode(_compact(part)) if isinstance(part, Tensor) else part
