@@ -6,6 +6,9 @@ import torch
 
 from gradloom.testing import RankPool
 
+# The models are tiny, and idle OpenMP threads would spin on the cores that the ranks need.
+torch.set_num_threads(1)
+
 PRELOAD = [
     "pytest",
     "gradloom.engine.build",

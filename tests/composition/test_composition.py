@@ -5,6 +5,7 @@ from contextlib import ExitStack
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 import gradloom
 from gradloom.testing import assert_gradients_equal, hostile, plain_gradients
@@ -65,7 +66,7 @@ def test_any_combination_equals_one_process(ranks, seed, tmp_path):
     optimizer = draw.optimizer[0](plain.parameters(), **draw.optimizer[1])
     for phase, run in enumerate(draw.runs):
         results = ranks.run(run.size, over_memory if seed % 4 else over_gloo, _train, seed, phase, tmp_path)
-        torch.testing.assert_close(results[1:], results[:-1], rtol=0, atol=0)
+        assert all(all(map(torch.equal, tree_leaves(result), tree_leaves(results[0]))) for result in results[1:])
         # On a bf16 wire each part rounds by its own size, which can exceed that of their sum.
         rounding = {"rtol": 2**-8, "floor": 2**-9} if run.options["reduce_dtype"] else {}
         for step, (loss, norm, gradients, weights) in zip(run.steps, results[0], strict=True):

@@ -11,6 +11,21 @@ import pytest
 
 def _choose_interpreter():
     os.environ["TRITON_INTERPRET"] = "1"
+    _mend_old_triton()
+
+
+@functools.cache
+def _mend_old_triton():
+    """Triton 3.6's interpreter turns a loop's bounds into ints in a way that NumPy 2.4 refuses."""
+    import triton
+    from triton.runtime import interpreter
+
+    def patch(tensor, scope, original=interpreter._patch_lang_tensor):
+        original(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.squeeze()))
+
+    if triton.__version__.startswith("3.6."):
+        interpreter._patch_lang_tensor = patch
 
 
 @pytest.fixture(scope="session")
@@ -39,6 +54,7 @@ def _rank_pool():
 
 
 def _on_two_ranks(check, *args):
+    _rank_pool().run(2, _mend_old_triton)
     return _rank_pool().run(2, check, "cpu", *args)
 
 

@@ -91,7 +91,9 @@ def test_flops_are_the_textbook_count(tmp_path):
     expected = {"forward": 2 * 32 * in_blocks, "attention": 2 * 5 * 64 * 32 * 32, "head": 6 * 32 * 500 * 64}
     for tp in (1, 2):
         flops = RankModel(model, trace, tp, False).flops
-        assert flops == {name: count / tp for name, count in (expected | {"weights": expected["forward"]}).items()}
+        textbook = {name: count / tp for name, count in (expected | {"weights": expected["forward"]}).items()}
+        # Some versions of transformers compute the rotary angles with a matmul, of 512 FLOPs here.
+        assert flops == pytest.approx(textbook, abs=512)
 
 
 @pytest.mark.parametrize(

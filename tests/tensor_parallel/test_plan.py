@@ -108,7 +108,7 @@ REFUSED = [
     (tied, FIRST_ONLY, "'blocks.0.mlp.up.weight' and 'blocks.1.mlp.up.weight' are one tied parameter"),
     (lambda: build(tie_word_embeddings=True), {"lm_head": "colwise_gather_output"}, "one tied parameter"),
     (lambda: build("gpt2"), {"attn.c_attn": "colwise", "attn.c_proj": "rowwise"}, "packed_colwise"),
-    (lambda: build("mixtral"), None, "'model.layers.0.mlp.*would see only this rank's tokens"),
+    (lambda: build("mixtral"), None, "'model.layers.0.mlp.*(would see only this rank's tokens|can't be cut yet)"),
 ]
 
 
