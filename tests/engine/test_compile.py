@@ -6,6 +6,7 @@ import gradloom
 from gradloom import GradloomError, Layout
 from tests.engine.zoo import build, check, on
 from tests.models.tiny import own_loss, text, tiny
+from tests.tensor_parallel.common import compiled_with
 
 
 def _texts(rank, step):
@@ -73,6 +74,15 @@ def _merged(layout, kind, **options):
 )
 def test_merged_gemms_equal_plain(ranks, name, kind, options):
     on(ranks, name, _merged, kind, **options)
+
+
+def _merged_and_compiled(layout):
+    with compiled_with("aot_eager"):
+        check(tiny("qwen2"), layout, own_loss, _texts, merge_gemms=True, compile=True)
+
+
+def test_merged_gemms_equal_plain_when_compiled(ranks):
+    on(ranks, "one", _merged_and_compiled)
 
 
 def test_a_cache_that_recompute_left_empty_cannot_be_used():

@@ -11,11 +11,11 @@ import pytest
 
 def _choose_interpreter():
     os.environ["TRITON_INTERPRET"] = "1"
-    _mend_old_triton()
+    mend_old_triton()
 
 
 @functools.cache
-def _mend_old_triton():
+def mend_old_triton():
     """Triton 3.6's interpreter turns a loop's bounds into ints in a way that NumPy 2.4 refuses."""
     import triton
     from triton.runtime import interpreter
@@ -54,7 +54,7 @@ def _rank_pool():
 
 
 def _on_two_ranks(check, *args):
-    _rank_pool().run(2, _mend_old_triton)
+    _rank_pool().run(2, mend_old_triton)
     return _rank_pool().run(2, check, "cpu", *args)
 
 

@@ -11,7 +11,7 @@ from gradloom.core.errors import RankError
 from gradloom.kernels import atomic_gemm
 from gradloom.tensor_parallel.alarm import Alarm, Fault
 from gradloom.testing import RankPool
-from tests.kernels.interpreter import interpreter, on_kernels  # noqa: F401
+from tests.kernels.interpreter import interpreter, mend_old_triton, on_kernels  # noqa: F401
 from tests.tensor_parallel.common import MLP_PLAN, Net, check_parity, points, square_loss
 
 ATOMIC = gradloom.Overlap(atomic_gemm_ag=True, atomic_gemm_rs=True)
@@ -119,6 +119,7 @@ def interpreted_step():
 
 def on_two_ranks(fn):
     with RankPool() as pool:
+        pool.run(2, mend_old_triton)
         return pool.run(2, fn)
 
 

@@ -31,7 +31,7 @@ class _RMSNorm(torch.autograd.Function):
         ctx.save_for_backward(x, weight)
         ctx.eps, ctx.offset = eps, offset
         if torch.compiler.is_compiling():  # the compiler fuses this with the residual addition before it
-            return reference(x, weight, eps, offset)
+            return reference(x, weight, eps, offset).detach()  # detached for torch 2.11, as in swiglu
         x, width = x.contiguous(), x.shape[-1]
         y, block = torch.empty_like(x), runtime.power_of_two(width)
         with runtime.on(x.device):

@@ -26,7 +26,8 @@ class _SwiGLU(torch.autograd.Function):
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
         ctx.save_for_backward(gate, up)
         if torch.compiler.is_compiling():
-            return reference(gate, up)
+            # Detached: torch 2.11 zeroes the gradients if a traced result comes from a cast that did nothing.
+            return reference(gate, up).detach()
         y = gate.new_empty(gate.shape)
         _launch(runtime.device_code().swiglu_forward, [], gate, up, [y])
         return y
