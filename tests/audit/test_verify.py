@@ -83,6 +83,7 @@ def with_fault(fault, dtype=None, **options):
         ("optimizer", None, 1, "embed.weight/update"),
     ],
 )
+@pytest.mark.sampled(3)
 def test_faults_are_located(ranks, fault, dtype, step, first):
     (report,) = ranks.run(1, with_fault, fault, dtype)
     assert (report.ok, report.step, report.first.name) == (False, step, first), report

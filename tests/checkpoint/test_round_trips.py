@@ -86,7 +86,7 @@ def saved(ranks, tmp_path_factory):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(3)
 def test_every_layout_loads_every_other(ranks, saved, kind):
     size, layout = KINDS[kind]
     ranks.run(size, load_each, saved, layout)

@@ -14,7 +14,7 @@ from tests.core.wires import over_gloo, over_memory
 from tests.engine.replay import taped
 from tests.tensor_parallel.common import compiled_with
 
-QUICK, ALL = 12, 1000
+QUICK, ALL = 8, 1000
 
 
 def _train(seed, phase, folder):

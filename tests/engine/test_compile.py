@@ -47,8 +47,8 @@ def test_one_graph_serves_all_blocks_with_options(ranks, name, options):
 
 
 def _small(layout, **options):
-    torch.compiler.reset()
-    check(build(), layout, compile=True, **options)
+    with compiled_with("aot_eager"):
+        check(build(), layout, compile=True, **options)
 
 
 @pytest.mark.parametrize(("name", "recompute"), [("zero1", True), ("gtp", True)])

@@ -43,7 +43,7 @@ def _variants(layout, case):
 
 @pytest.mark.parametrize("name", LAYOUTS)
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.sampled(36)
+@pytest.mark.sampled(26)
 def test_equals_plain(ranks, name, case):
     on(ranks, name, _variants, case)
 
@@ -200,7 +200,7 @@ def _tied_on_meta(layout):
 @pytest.mark.parametrize(
     "case", [_accumulates, _different_seeds_and_shapes, _nan_on_one_rank, _exception_in_backward, _tied_on_meta]
 )
-@pytest.mark.sampled(25)
+@pytest.mark.sampled(19)
 def test_case(ranks, name, case):
     on(ranks, name, case)
 

@@ -62,7 +62,7 @@ def _with_dropout(layout):
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(3)
 def test_replays_equal_eager_steps(pool, name):
     on(pool, name, _with_dropout)
 

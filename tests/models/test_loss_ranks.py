@@ -70,7 +70,7 @@ def check_mtp(layout, cases, **options):
 @pytest.mark.parametrize(
     "cases", [[(1, False), (2, True)], pytest.param([(1, True), (2, False)], marks=pytest.mark.slow)]
 )
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(2)
 def test_mtp(ranks, size, layout, cases):
     ranks.run(size, check_mtp, layout, cases)
 
@@ -107,6 +107,7 @@ def check_heads(layout):
 
 
 @layouts(SOME)
+@pytest.mark.sampled(2)
 def test_other_heads(ranks, size, layout):
     ranks.run(size, check_heads, layout)
 

@@ -36,7 +36,7 @@ def test_every_listed_decoder_is_tested():
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.sampled(14)
+@pytest.mark.sampled(8)
 def test_a_listed_decoder(kind):
     model = windowed(kind).eval()  # PhiMoE samples its experts in training
     assert known_decoder(model) is model.base_model

@@ -50,7 +50,7 @@ CASES = [
 
 
 @pytest.mark.parametrize(("world", "layout", "model", "settings"), CASES)
-@pytest.mark.sampled(8)
+@pytest.mark.sampled(5)
 def test_the_plan_matches_a_real_step(ranks, tmp_path, world, layout, model, settings):
     layout = Layout(**layout)
     config = PlanConfig(

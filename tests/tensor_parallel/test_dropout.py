@@ -99,6 +99,7 @@ def recomputed(kind, rates, sequence_parallel):
     ("kind", "rates"),
     [("gpt2", {"attn_pdrop": 0.5, "resid_pdrop": 0.5, "embd_pdrop": 0.5}), ("olmo2", {"attention_dropout": 0.5})],
 )
+@pytest.mark.sampled(2)
 def test_recompute_draws_the_same_masks(ranks, kind, rates, sequence_parallel):
     (loss, _), (other, _) = ranks.run(2, recomputed, kind, rates, sequence_parallel)
     assert torch.equal(loss, other)

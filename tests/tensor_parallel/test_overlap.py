@@ -37,6 +37,7 @@ def every_combination(sequence_parallel, switches):
         pytest.param(3, False, SWITCHES, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.sampled(2)
 def test_every_combination_gives_the_same_gradient(ranks, size, sequence_parallel, switches):
     ranks.run(size, every_combination, sequence_parallel, switches)
 

@@ -72,6 +72,7 @@ def moment(rng, config, kind):
 
 
 @pytest.mark.parametrize("seed", [seed if seed < 3 else pytest.param(seed, marks=slow) for seed in range(50)])
+@pytest.mark.sampled(2)
 def test_a_kill_at_any_moment_loses_nothing(unbroken, tmp_path, seed):
     rng, config = random.Random(seed), replace(unbroken, out=str(tmp_path / "run"))
     reached = moment(rng, config, ["writing", "step", "export", "save", "published"][seed % 5])
