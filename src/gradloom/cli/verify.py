@@ -63,6 +63,7 @@ def _verify_rank(job: "Job") -> "Report | bool":
     from gradloom.audit.names import NameFilter
     from gradloom.audit.plain import plain_causal_lm_loss, without_dropout
     from gradloom.audit.verify import Trial, check
+    from gradloom.models.loss import causal_lm_loss
     from gradloom.train import build
 
     config = job.config
@@ -76,7 +77,7 @@ def _verify_rank(job: "Job") -> "Report | bool":
             if plain is not None and name in random:
                 plain.get_parameter(name).detach().copy_(tensor)
         trial = Trial(
-            loss_fn=build.build_loss(job),
+            loss_fn=causal_lm_loss,
             plain_loss_fn=plain_causal_lm_loss,
             batches=lambda step: build.microbatches(
                 job, (step - 1) * config.global_batch_size, engine.data_rank, engine.data_size

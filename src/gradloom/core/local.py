@@ -2,7 +2,7 @@
 
 Over loopback, gloo costs a handshake and several thread switches for each message, which per-weight sharding can't
 hide. Here a sender copies its payload into memory that both ranks map and says where on a socket. The receiver copies
-it out when it waits. No other thread takes part.
+it out when it waits. Another thread takes part only when a socket is full.
 """
 
 import ctypes

@@ -13,6 +13,7 @@ from gradloom.grads.sink import attach_handle
 
 
 def is_conv1d(module: nn.Module) -> bool:
+    """GPT-2's linear layer, which stores its weight transposed."""
     forward = type(module).forward
     return forward.__qualname__ == "Conv1D.forward" and forward.__module__.startswith("transformers.")
 

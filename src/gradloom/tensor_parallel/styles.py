@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from gradloom.core.errors import UsageError
+from gradloom.grads.fuse import is_conv1d
 
 
 class Style(Enum):
@@ -73,12 +74,6 @@ def matching(pattern: str, names: Iterable[str], *, anywhere: bool = True) -> li
 def is_pretrained(module: nn.Module) -> bool:
     loaded = sys.modules.get("transformers.modeling_utils")
     return loaded is not None and isinstance(module, loaded.PreTrainedModel)
-
-
-def is_conv1d(module: nn.Module) -> bool:
-    """GPT-2's linear layer, which stores its weight transposed."""
-    loaded = sys.modules.get("transformers.pytorch_utils")
-    return loaded is not None and type(module).forward is loaded.Conv1D.forward
 
 
 def is_linear(module: nn.Module) -> bool:

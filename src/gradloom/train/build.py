@@ -1,6 +1,5 @@
 """The model, engine, optimizer settings and batches that a job describes."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -83,11 +82,6 @@ def build_engine(job: "Job") -> Any:
         device=torch.device("cuda", torch.cuda.current_device()) if config.device == "cuda" else torch.device("cpu"),
         timeout=config.timeout,
     )
-
-
-def build_loss(job: "Job") -> Callable[..., Any]:
-    """The loss function for `engine.forward_backward`. It finds multi-token prediction by itself."""
-    return gradloom.causal_lm_loss
 
 
 def parameter_groups(model: nn.Module, config: Any) -> list[dict[str, Any]]:

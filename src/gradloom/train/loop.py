@@ -11,7 +11,7 @@ from torch import Tensor
 
 import gradloom
 from gradloom.core.errors import GradloomError
-from gradloom.train.build import build_loss, held_out_batches, microbatches, to_device
+from gradloom.train.build import held_out_batches, microbatches, to_device
 from gradloom.train.folder import RunFolder
 from gradloom.train.job import Job
 from gradloom.train.meter import Mark, Meter
@@ -38,7 +38,7 @@ class Loop:
     def __post_init__(self) -> None:
         self.config = self.job.config
         self.device = self.engine.device
-        self.loss_fn = build_loss(self.job)
+        self.loss_fn = gradloom.causal_lm_loss
         self.meter = Meter(self.device)
         self.saving: Any = None
         self.saved_step, self.saved_at = self.position.step, time.monotonic()
