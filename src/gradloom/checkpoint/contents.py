@@ -91,6 +91,12 @@ def model_items(state: ModelState) -> Iterator[Item]:
         yield value_item(("model", name), module.get_extra_state())
 
 
+def engine_items(state: ModelState) -> list[Item]:
+    """Only rank 0 has any."""
+    found = state.engine_state.items() if state.mesh.rank == 0 else ()
+    return [replace(whole_item(("engine", name), tensor), replicated=False) for name, tensor in found]
+
+
 def with_extra_state(model: nn.Module) -> dict[str, nn.Module]:
     """The modules that define `get_extra_state`, by its key in the model's state dict."""
     return {

@@ -96,6 +96,16 @@ class _Plan:
         for name, buffer in state.buffers.items():
             targets = [(Box.whole(buffer.shape), buffer)]
             self.changes.append(partial(self.reader.read_into, self._own(("model", name)), targets))
+        for name, tensor in state.engine_state.items():
+            self._add_engine_state(("engine", name), tensor)
+
+    def _add_engine_state(self, key: Key, tensor: Tensor) -> None:
+        if (stored := self.reader.index.get(key)) is None:
+            self.changes.append(tensor.zero_)
+        elif stored.shape != tuple(tensor.shape):
+            raise self._misfit(f"the engine's {key[1]} has the shape {list(stored.shape)}, not {list(tensor.shape)}")
+        else:
+            self.changes.append(partial(self.reader.read_into, key, [(Box.whole(tensor.shape), tensor)]))
 
     def complete(self, optimizers: Optimizers) -> Any:
         """Adds all that needs the files' contents, and returns `extra`."""

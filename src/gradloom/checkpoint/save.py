@@ -158,7 +158,7 @@ def _collect(
 ) -> _Job:
     if keep is not None:
         folders.series(path, keep)
-    items, described = list(contents.model_items(state)), {}
+    items, described = [*contents.model_items(state), *contents.engine_items(state)], {}
     for key, optimizer in optimizers.items():
         states, elementwise = contents.optimizer_items(key, optimizer, forms)
         items += states

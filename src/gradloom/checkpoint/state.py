@@ -38,5 +38,8 @@ class ModelState:
     """By id."""
     tuning: dict[str, Any] | None = None
     """What tuning chose, and under which conditions."""
+    engine_state: dict[str, Tensor] = field(default_factory=dict)
+    """Small live tensors that are the same on all ranks and no part of the model, so never exported. Rank 0's are
+    saved. A load fills them in place, with zeros where the checkpoint has none."""
     scratch: dict[str, Any] = field(default_factory=dict)
     """What checkpointing keeps between calls. The same dict for the life of an engine."""
