@@ -85,12 +85,23 @@ class ContextParallel:
         finally:
             self._documents, self._kept = before
 
+    def own_tokens(self, real: Tensor | None) -> Tensor | None:
+        """Which of the running module's tokens are `real`, a mask of whole rows or None for all."""
+        if (share := self._share()) is None:
+            return real
+        whole = share.rows, share.length
+        if real is None or real.shape != whole:
+            real = torch.ones(whole, dtype=torch.bool, device=self._mesh.device)
+        return chunks.own(real, self.group.size, self.group.rank)
+
+    def _share(self) -> Share | None:
+        kept = self._kept if self._kept is not None and self._kept.group else None
+        return self._running or kept or (self._latest if torch_compat.graph_task_id() != -1 else None)
+
     def locate(self, shape: tuple[int, ...], stride: tuple[int, ...]) -> tuple[int, int, list[Run]] | bool:
         """For an activation of the running module: the dimension of its tokens, the whole size of that, and which
         this rank has. Else whether it is whole."""
-        kept = self._kept if self._kept is not None and self._kept.group else None
-        share = self._running or kept or (self._latest if torch_compat.graph_task_id() != -1 else None)
-        if share is None or not shape:
+        if (share := self._share()) is None or not shape:
             return True
         size, length = self.group.size, share.length
         local, runs = 2 * chunks.chunk_length(length, size), chunks.runs(length, size, self.group.rank)

@@ -11,12 +11,18 @@ Axes = tuple[str, ...]
 """Any of the grid's axes, innermost first."""
 
 ALL: Axes = ("tp", "cp", "weight", "shard", "replica")
+EXPERTS: Axes = ("ep", "expert_shard", "expert_replica")
+"""The same ranks as another grid, on which experts lie under `ep`. No set of axes mixes the two."""
 _OPTIONAL: Axes = ("cp",)
 """Users see the names of groups, and those of layouts without these axes must stay as they are."""
 
 
 def without(axes: Axes, dropped: Axes) -> Axes:
     return tuple(axis for axis in axes if axis not in dropped)
+
+
+def _grid_of(axes: Axes) -> Axes:
+    return EXPERTS if axes and axes[0] in EXPERTS else ALL
 
 
 class ParamAxes(NamedTuple):
@@ -37,10 +43,12 @@ def param_axes(layout: Layout, *, in_unit: bool, trainable: bool, cut: Axes = ()
     """`in_unit`: whether some module's call gathers and reduces it. Along the axes that `cut` it, ranks hold different
     elements, which are never summed."""
     summed = without(layout.loss_axes, cut)
-    splitting = ("weight",) if layout.weight_shards > 1 else ("cp", "shard") if layout.zero > 1 else ()
+    splitting: Axes = ("weight",) if layout.weight_shards > 1 else ("cp", "shard") if layout.zero > 1 else ()
+    if _grid_of(cut) is EXPERTS:  # Every rank brings them other tokens, those of `tp` too.
+        summed, splitting = without(EXPERTS, cut), ("expert_shard",) * (layout.zero > 1)
     transient = in_unit and layout.gathers_weights
     unit = without(splitting, cut) if in_unit and (trainable or transient) else ()
-    shard = without(summed, (*unit, "replica")) if layout.zero and trainable else ()
+    shard = without(summed, (*unit, "replica", "expert_replica")) if layout.zero and trainable else ()
     return ParamAxes(unit, shard, without(summed, unit + shard), transient and bool(unit))
 
 
@@ -53,7 +61,11 @@ class Grid:
     def sizes(self) -> dict[str, int]:
         layout = self.layout
         sizes = (layout.tp, layout.cp, layout.weight_shards, layout.data_shards(self.world_size), layout.replicas)
-        return dict(zip(ALL, sizes, strict=True))
+        in_replica = self.world_size // layout.replicas
+        shards = in_replica // math.gcd(in_replica, layout.ep)
+        return dict(
+            zip(ALL + EXPERTS, (*sizes, layout.ep, shards, self.world_size // layout.ep // shards), strict=True)
+        )
 
     def present(self, axes: Axes) -> Axes:
         return tuple(axis for axis in axes if axis not in _OPTIONAL or self.sizes[axis] > 1)
@@ -63,7 +75,8 @@ class Grid:
 
     def stride(self, axes: Axes) -> int:
         """The distance between neighbours along the innermost of `axes`."""
-        return self.ways(ALL[: ALL.index(axes[0])]) if axes else 1
+        grid = _grid_of(axes)
+        return self.ways(grid[: grid.index(axes[0])]) if axes else 1
 
     def index(self, axes: Axes, rank: int) -> int:
         """The place of `rank` among its `peers`."""
@@ -79,7 +92,7 @@ class Grid:
 
     def groups(self, axes: Axes) -> list[tuple[int, ...]]:
         """Every rank's `peers`, each set once."""
-        return [self.peers(axes, first) for first in self.peers(without(ALL, axes), 0)]
+        return [self.peers(axes, first) for first in self.peers(without(_grid_of(axes), axes), 0)]
 
     def is_first(self, axes: Axes, rank: int) -> bool:
         """Whether `rank` speaks for those that have its place along `axes`, and so have the same data or loss."""

@@ -1,5 +1,6 @@
 """How a model is spread over ranks. Imports no torch, so the command line can use it."""
 
+import math
 from dataclasses import dataclass
 
 from gradloom.core.errors import UsageError
@@ -9,7 +10,8 @@ from gradloom.core.errors import UsageError
 class Layout:
     """Which state is sharded, and over which ranks.
 
-    Rank order, innermost first: `tp`, `cp`, weight shards, data shards, replicas.
+    Rank order, innermost first: `tp`, `cp`, weight shards, data shards, replicas. Each `ep` consecutive ranks hold
+    all experts between them.
     """
 
     zero: int = 1
@@ -22,13 +24,15 @@ class Layout:
     """Split the activations between tensor-parallel layers along the sequence."""
     cp: int = 1
     """Context-parallel ranks, over which each sample's tokens are cut. `zero` shards over them too."""
+    ep: int = 1
+    """Ranks over which each layer's experts are spread. They are among the other ranks, and add none."""
     weight_shards: int = 1
     """Ranks over which each large weight is sharded by itself (GTP). Needs `zero` 0 or 1."""
 
     def __post_init__(self) -> None:
         if type(self.zero) is not int or self.zero not in range(4):
             raise UsageError(f"zero must be 0, 1, 2 or 3, not {self.zero!r}.")
-        for name in ("replicas", "tp", "cp", "weight_shards"):
+        for name in ("replicas", "tp", "cp", "ep", "weight_shards"):
             value = getattr(self, name)
             if type(value) is not int or value < 1:
                 raise UsageError(f"{name} must be a whole number of at least 1, not {value!r}.")
@@ -63,16 +67,22 @@ class Layout:
     @property
     def least_ranks(self) -> int:
         """A job has a multiple of this many."""
+        return math.lcm(self._fixed_ranks, self.ep)
+
+    @property
+    def _fixed_ranks(self) -> int:
         return self.tp * self.cp * self.weight_shards * self.replicas
 
     def data_shards(self, world_size: int) -> int:
         """The ranks that read different batches and over which `zero` shards, in a job of `world_size` ranks."""
-        fixed, cp = self.least_ranks, f" x cp={self.cp}" * (self.cp > 1)
+        fixed, cp = self._fixed_ranks, f" x cp={self.cp}" * (self.cp > 1)
         if world_size < 1 or world_size % fixed:
             raise UsageError(
                 f"tp={self.tp}{cp} x weight_shards={self.weight_shards} x replicas={self.replicas} needs a multiple "
                 f"of {fixed} ranks, but the job has {world_size}."
             )
+        if world_size % self.ep:
+            raise UsageError(f"ep={self.ep} needs a multiple of {self.ep} ranks, but the job has {world_size}.")
         return world_size // fixed
 
 

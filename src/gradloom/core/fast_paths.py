@@ -17,7 +17,7 @@ class FastPaths:
     merge_gemms: bool = False
     tp_overlap: bool = False
     layer_kernels: bool = False
-    """RMSNorm and SwiGLU."""
+    """RMSNorm, SwiGLU and the experts' weight gradients."""
     cross_entropy_kernel: bool = False
     adamw_kernel: bool = False
     heads: set[tuple[int, torch.dtype]] = field(default_factory=set)

@@ -288,6 +288,10 @@ def _flash_arguments(*arguments: Any) -> tuple[list[Any], dict[str, Any]]:
     return [*positional, not window], {"scale": scale, "window_size_left": window - 1, "window_size_right": 0}
 
 
+def grouped_mm(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
+    return torch._grouped_mm(a, b, ends)
+
+
 def gemms_use_tf32() -> bool:
     return torch.backends.cuda.matmul.fp32_precision == "tf32"
 

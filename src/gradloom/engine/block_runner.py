@@ -17,21 +17,21 @@ from gradloom.core.errors import GradloomError
 from gradloom.core.fast_paths import FastPaths
 from gradloom.engine.options import Options
 from gradloom.engine.recompute import repeatable
+from gradloom.grads.grouped import grouped_matmul
 from gradloom.grads.ledger import Sink, gradient_sink
 from gradloom.grads.linear import fused_of, merged_linear
+from gradloom.modules.experts import find_experts
 from gradloom.modules.patches import Patches, is_ours
 
 Scope = Callable[[], AbstractContextManager[object]]
 
 
 class BlockRunner:
-    """`traceable` says that a block's whole call, recomputation included, can be one compiled graph."""
-
-    def __init__(self, options: Options, fast: FastPaths, traceable: bool, more_kept_ops: Sequence[object]) -> None:
+    def __init__(self, options: Options, fast: FastPaths, more_kept_ops: Sequence[object]) -> None:
         self.eager = False
         """Set while blocks must run uncompiled."""
         self.recomputing = bool(options.recompute)
-        self._options, self._fast, self._traceable = options, fast, traceable
+        self._options, self._fast = options, fast
         self._dropped: WeakKeyDictionary[Any, set[nn.Module]] = WeakKeyDictionary()
         self._checkpoint: dict[str, Any] = {"use_reentrant": False}
         if options.recompute == "selective":
@@ -58,11 +58,13 @@ class BlockRunner:
         # The compiler recomputes attention with random generators of its own, which a capture doesn't know.
         return not self._fast.cuda_graph or self._options.recompute == "selective"
 
-    def wrap(self, name: str, block: nn.Module, scope: Scope, patches: Patches) -> None:
+    def wrap(self, name: str, block: nn.Module, scope: Scope, patches: Patches, *, traceable: bool) -> None:
+        """`traceable` says that the block's whole call, recomputation included, can be one compiled graph."""
         plain, options = block.forward, self._options
-        inside = bool(options.recompute) and self._traceable and next(block.buffers(), None) is None
+        inside = bool(options.recompute) and traceable and next(block.buffers(), None) is None
+        inside = inside and not find_experts(block)
         if options.recompute == "selective" and options.compile and not inside:
-            warnings.warn("Compiled blocks with buffers or inner units are recomputed in full.", stacklevel=1)
+            warnings.warn("Compiled blocks with buffers, experts or inner units are recomputed in full.", stacklevel=1)
         compiled = torch.compile(plain) if options.may("compile") else plain
         whole = partial(_checkpointed, plain, self._checkpoint)
         recomputing = torch.compile(whole) if options.may("compile") else whole
@@ -134,4 +136,9 @@ def _costly_ops() -> list[Any]:
     """What selective recompute keeps the outputs of."""
     attention = ("flash_attention", "flash_attention_for_cpu", "efficient_attention", "cudnn_attention")
     names = ("mm", "addmm", *(f"_scaled_dot_product_{kind}" for kind in attention))
-    return [merged_linear, document_attention, *(getattr(torch.ops.aten, name).default for name in names)]
+    return [
+        merged_linear,
+        grouped_matmul,
+        document_attention,
+        *(getattr(torch.ops.aten, name).default for name in names),
+    ]

@@ -28,6 +28,9 @@ from gradloom.engine.fill import Filler
 from gradloom.engine.install_kernels import install_kernels
 from gradloom.engine.options import Options, idle_options, traces_whole_blocks
 from gradloom.engine.protect import protect
+from gradloom.expert_parallel import apply as experts
+from gradloom.expert_parallel.balancing import Balancing, check_method, widen_biases
+from gradloom.expert_parallel.layers import Layer, find_layers
 from gradloom.grads import linear
 from gradloom.grads.fuse import fuse_layers
 from gradloom.grads.merged import merge_layers
@@ -66,6 +69,8 @@ def parallelize(
     cuda_graph: bool | Literal["auto"] | None = None,
     kernels: bool | None = None,
     tune: bool = False,
+    balance: Literal["global", "bias"] | None = None,
+    balance_rate: float | None = None,
     deterministic: bool = False,
     weights: str | PathLike[str] | Mapping[str, Any] | None = None,
     seed: int = 0,
@@ -94,6 +99,7 @@ def parallelize(
         kernels: Use gradloom's Triton kernels.
         tune: Before the first step, try each of `compile`, `merge_gemms`, `kernels`, `tp_overlap` and `cuda_graph`
             that is left at None, and turn on those that pass their checks and pay. Without it, None is off.
+        balance, balance_rate: How a mixture's experts are kept evenly loaded. See docs/experts.md.
         deterministic: Use only deterministic kernels.
         weights: A safetensors file or folder, or a mapping, of which each rank reads its own part.
         seed: For initialising parameters that are on the meta device.
@@ -118,13 +124,25 @@ def parallelize(
     dtypes, compute = prepare.compute_dtypes(model, dtype), dtype or prepare.main_dtype(model)
     if reduce_dtype == torch.float64 and compute != torch.float64:
         raise UsageError("reduce_dtype=torch.float64 needs an fp64 model: gradients are otherwise summed in fp32.")
+    mixture = experts.spreadable_layers(model) if layout.ep > 1 else find_layers(model)
+    check_method(model, mixture, balance)
+    if balance == "bias":
+        widen_biases(mixture, dtypes)
     filler = Filler(model, names, weights, mesh.host.all_gather_object(seed, "parallelize")[0])
     blocks = repeated_blocks(model) or _outermost(unit_names)
     decoder = cuttable_decoder(model) if layout.cp > 1 else None
     state_names = list(model.state_dict(keep_vars=True))
 
     fast, patches = options.fast_paths(), Patches()
+    runner = BlockRunner(options, fast, [*saved_ops, cp_attention])
+    expert_parallel = None
     try:
+        if layout.ep > 1:
+            expert_parallel = experts.ExpertParallel(
+                model, mixture, mesh, fast, patches, linear.GEMM, lambda: runner.compiling, fused=fuse_wgrad
+            )
+        elif fuse_wgrad:
+            experts.group_experts(mixture, fast, patches, linear.GEMM, lambda: runner.compiling)
         if options.may("kernels") and runtime.unavailable(mesh.device) is None:
             install_kernels(model, mesh.device, fast, patches)
         overlap = options.is_open("tp_overlap") or tp_overlap
@@ -133,14 +151,19 @@ def parallelize(
         patches.undo()
         raise
     context_parallel = None if decoder is None else ContextParallel(decoder, mesh, patches)
+    spread = expert_parallel.cuts if expert_parallel else {}
     specs = {
-        param: ParamSpec(names=aliases, shape=tuple(param.shape), cuts=(tp.cut_of(param, mesh, tensor_parallel),))
+        param: ParamSpec(
+            names=aliases,
+            shape=tuple(param.shape),
+            cuts=(spread.get(param) or tp.cut_of(param, mesh, tensor_parallel),),
+        )
         for param, aliases in names.items()
     }
     shapes = {param: spec.local_shape for param, spec in specs.items()}
     sharder = Sharder(
         list(specs.items()),
-        owners.describe(model, layout, shapes, dtypes, units, conditional),
+        owners.describe(model, layout, shapes, dtypes, units, conditional, spread),
         mesh,
         partial(filler.fill, mesh=mesh),
         bucket_bytes=(default_bucket_mib(mesh.device.type) if bucket_mib is None else bucket_mib) * _MIB,
@@ -152,7 +175,10 @@ def parallelize(
     can_merge = fuse_wgrad and _fuse(model, options, fast, layout, tensor_parallel, patches)
     if dtype is not None:
         follow_inputs(model, dtype, lambda weight: not specs[weight].is_cut, patches)  # type: ignore[index]
-    runner = _wrap_blocks(model, blocks, sharder, options, fast, layout, patches)
+    if expert_parallel is not None:
+        expert_parallel.connect(sharder.schedule)
+    balancing = _balancing(model, mixture, mesh, sharder, context_parallel, options, patches) if mixture else None
+    _wrap_blocks(model, blocks, sharder, options, runner, layout, patches)
     if dtype is not None:
         cast_inputs(model, dtype)
     protect(model, sharder, patches)
@@ -167,6 +193,8 @@ def parallelize(
         runner=runner,
         tensor_parallel=tensor_parallel,
         context_parallel=context_parallel,
+        expert_parallel=expert_parallel,
+        balancing=balancing,
         state_names=state_names,
         patches=patches,
         can_merge=can_merge,
@@ -179,7 +207,7 @@ def _check_model(model: nn.Module) -> None:
     if Engine.of(model) is not None:
         raise UsageError(
             "This model, or a part of it, already has an engine. Close that first, inside `with engine.gathered():` "
-            "if its weights are sharded. Under tp, export the model and load it again."
+            "if its weights are sharded. Under tp or ep, export the model and load it again."
         )
     if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
         raise UsageError(f"Pass the model itself, not its {type(model).__name__} wrapper.")
@@ -201,15 +229,37 @@ def _fuse(
     return can_merge
 
 
+def _balancing(
+    model: nn.Module,
+    layers: list[Layer],
+    mesh: Mesh,
+    sharder: Sharder,
+    cut: ContextParallel | None,
+    options: Options,
+    patches: Patches,
+) -> Balancing:
+    return Balancing(
+        model,
+        layers,
+        mesh,
+        patches,
+        options.balance,
+        options.balance_rate,
+        own_tokens=cut.own_tokens if cut else lambda mask: mask,
+        in_pass=lambda: sharder.ledger.running is not None,
+        add_to=sharder.add_to,
+    )
+
+
 def _wrap_blocks(
     model: nn.Module,
     blocks: dict[str, nn.Module],
     sharder: Sharder,
     options: Options,
-    fast: FastPaths,
+    runner: BlockRunner,
     layout: Layout,
     patches: Patches,
-) -> BlockRunner:
+) -> None:
     wrapped = (blocks or {"": model}) if options.recompute or options.may("compile") else {}
     if options.recompute and not blocks:
         warnings.warn("recompute saves nothing: the model has no repeated blocks. Name some in units=.", stacklevel=3)
@@ -218,7 +268,6 @@ def _wrap_blocks(
         for module in scoped.keys() - {model, *wrapped.values()}:
             patches.forward(module, torch_compat.never_compiled(module.forward))
     nested = any(inner in scoped for block in wrapped.values() for inner in block.modules() if inner is not block)
-    runner = BlockRunner(options, fast, traces_whole_blocks(layout) and not nested, [*saved_ops, cp_attention])
+    traceable = traces_whole_blocks(layout) and not nested
     for name, block in wrapped.items():
-        runner.wrap(name, block, partial(sharder.scopes.holding, scoped[block]), patches)
-    return runner
+        runner.wrap(name, block, partial(sharder.scopes.holding, scoped[block]), patches, traceable=traceable)

@@ -33,6 +33,8 @@ from gradloom.engine.step import Phase, Step
 from gradloom.engine.totals import LossFn, Metrics, Number, StepResult, Totals, split_result
 from gradloom.engine.tuning.choices import Tuning
 from gradloom.engine.tuning.trials import Trials
+from gradloom.expert_parallel.apply import ExpertParallel
+from gradloom.expert_parallel.balancing import Balancing
 from gradloom.modules.patches import Patches
 from gradloom.modules.using import in_loss, using
 from gradloom.optim.adoption import AdoptedOptimizer, adopt
@@ -66,6 +68,8 @@ class Engine:
         runner: BlockRunner,
         tensor_parallel: TensorParallel | None,
         context_parallel: ContextParallel | None,
+        expert_parallel: ExpertParallel | None,
+        balancing: Balancing | None,
         state_names: Sequence[str],
         patches: Patches,
         can_merge: bool,
@@ -77,7 +81,8 @@ class Engine:
         self.blocks, self.tensor_parallel, self.context_parallel = blocks, tensor_parallel, context_parallel
         self.entries: list[ParamState] = sharder.entries
         self._sharder, self._runner, self._state_names, self.patches = sharder, runner, state_names, patches
-        self._step = Step(sharder, mesh, [axis for axis in (tensor_parallel, context_parallel) if axis])
+        self._balancing, axes = balancing, (tensor_parallel, context_parallel, expert_parallel)
+        self._step = Step(sharder, mesh, [axis for axis in axes if axis], balancing)
         self.observers = self._step.observers
         self._determinism = Determinism(options.deterministic)
         self._determinism.attach(model, patches)
@@ -304,6 +309,13 @@ class Engine:
         latest = self._step.latest
         return latest.nonfinite_index if latest is not None else torch.full((), -1, device=self.device)
 
+    @property
+    def expert_load(self) -> dict[str, Tensor]:
+        """For each layer of experts, the tokens that each got in the latest step, over all ranks. Stays on the
+        device."""
+        latest = self._step.latest
+        return self._balancing.load(latest.tally) if self._balancing is not None and latest is not None else {}
+
     def first_nonfinite(self) -> str | None:
         """The first parameter whose gradient in the latest step is not finite. Not collective; waits for the device."""
         index = int(self.nonfinite_index)
@@ -350,15 +362,15 @@ class Engine:
 
     @contextmanager
     def gathered(self) -> Iterator[None]:
-        """Have all weights whole, but for tensor parallelism: for `generate()`, inspection, or the same in-place change
-        on every rank. Inside, data ranks need not run alike."""
+        """Have all weights whole, but for `tp` and `ep`: for `generate()`, inspection, or the same in-place change on
+        every rank. Inside, data ranks need not run alike."""
         self._step.check_in_step("engine.gathered()")
         with self._sharder.gathered():
             yield
 
     @property
     def weights_are_whole(self) -> bool:
-        """But for tensor parallelism. Not collective."""
+        """But for `tp` and `ep`. Not collective."""
         return self._sharder.all_whole
 
     def using(self, *params: Tensor) -> AbstractContextManager[object]:
@@ -418,6 +430,7 @@ class Engine:
             dtype=self.dtype,
             tuning=self._tuning.record(),
             scratch=self._scratch,
+            engine_state=self._balancing.state if self._balancing is not None else {},
         )
 
     def save(

@@ -17,7 +17,8 @@ from torch import Tensor, nn
 from gradloom.core import torch_compat
 from gradloom.core.fast_paths import FastPaths
 from gradloom.grads.gated import swiglu_then
-from gradloom.kernels import checks, rms_norm, runtime, swiglu
+from gradloom.kernels import checks, grouped_wgrad, rms_norm, runtime, swiglu
+from gradloom.modules.experts import find_experts, projections
 from gradloom.modules.patches import Patches, has_own_forward
 
 _MAGNITUDES = (1e-6, 1e-4, 1e-3, 1e-2, 1.0, 30.0, 1e4)  # small ones show the epsilon, and large ones any clamp
@@ -56,8 +57,12 @@ def kernel_checks(
             norms.add((module.weight.shape[0], *module._gradloom_norm))
         elif hasattr(module, "_gradloom_fast") and hasattr(module, "down_proj"):
             widths.add(module.down_proj.weight.shape[1])
-    return [partial(checks.check_rms_norm, device, dtype, rows, *norm) for norm in sorted(norms)] + [
-        partial(checks.check_swiglu, device, dtype, rows, width) for width in sorted(widths)
+    experts = find_experts(model).values() if grouped_wgrad.takes(dtype) else ()
+    matrices = {getattr(module, name).shape[1:] for module in experts for name in projections(module)}
+    return [
+        *(partial(checks.check_rms_norm, device, dtype, rows, *norm) for norm in sorted(norms)),
+        *(partial(checks.check_swiglu, device, dtype, rows, width) for width in sorted(widths)),
+        *(partial(checks.check_grouped_wgrad, device, dtype, rows, *shape) for shape in sorted(matrices)),
     ]
 
 

@@ -1,5 +1,6 @@
 """The settings of an engine. `parallelize` documents them."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -30,6 +31,8 @@ class Options:
     cuda_graph: bool | Literal["auto"] | None
     kernels: bool | None
     tune: bool
+    balance: Literal["global", "bias"] | None
+    balance_rate: float | None
     deterministic: bool
     seed: int
     timeout: float
@@ -56,6 +59,7 @@ class Options:
             "dtype": (None, *_COMPUTE),
             "reduce_dtype": (None, *_COMPUTE),
             "recompute": (False, True, "selective"),
+            "balance": (None, "global", "bias"),
             "cuda_graph": (None, False, True, "auto"),
             **dict.fromkeys(("negotiate", "merge_gemms", "compile", "kernels"), (None, False, True)),
             **dict.fromkeys(("keep_gathered", "fuse_wgrad", "deterministic", "tune"), (False, True)),
@@ -68,6 +72,14 @@ class Options:
             number = isinstance(value, int | float) and (value > 0 if name == "timeout" else value >= 0)
             if not number and (name, value) != ("bucket_mib", None):
                 raise UsageError(f"{name} must be a positive number, not {value!r}.")
+        if self.balance_rate is not None and not (
+            isinstance(self.balance_rate, int | float) and 0 <= self.balance_rate < math.inf
+        ):
+            raise UsageError(f"balance_rate must be a number that isn't negative, not {self.balance_rate!r}.")
+        if self.balance_rate is not None and self.balance is None:
+            raise UsageError('balance_rate has no effect without balance="global" or "bias".')
+        if self.cuda_graph is True and layout.ep > 1:
+            raise UsageError("Under ep the host reads how many tokens each expert gets, so cuda_graph can't be True.")
         if self.tp_overlap and layout.tp == 1:
             raise UsageError("tp_overlap hides tensor-parallel transfers, and there are none: set tp to 2 or more.")
         if self.merge_gemms and (layout.weight_shards > 1 or not self.fuse_wgrad):
@@ -92,7 +104,11 @@ def idle_options(layout: Layout, data_shards: int, given: Mapping[str, Any]) -> 
         ("tp_plan", given["tp_plan"] is not None and layout.tp == 1, "with tp=1"),
         ("keep_gathered", given["keep_gathered"] and not gathers, "where weights stay whole"),
         ("prefetch_mib", given["prefetch_mib"] and not gathers, "where weights stay whole"),
-        ("negotiate", given["negotiate"] is not None and not splits, "where ranks may always differ"),
+        (
+            "negotiate",
+            given["negotiate"] is not None and not splits and layout.ep == 1,
+            "where ranks may always differ",
+        ),
         ("conditional", given["conditional"] and not splits, "where ranks may always differ"),
         (
             "bucket_mib",

@@ -85,7 +85,7 @@ def _check_whole(entries: Sequence[ParamState], sharder: Sharder, *_: Any) -> No
     for entry in entries:
         if entry.spec.is_cut:
             raise GradloomError(
-                f"This rank has only its tensor-parallel part of {entry.spec.name}. On all ranks, call "
+                f"This rank has only its tensor- or expert-parallel part of {entry.spec.name}. On all ranks, call "
                 "engine.full_state_dict(), engine.export() or engine.load()."
             )
         if not sharder.is_whole(entry):

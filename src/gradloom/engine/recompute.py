@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from gradloom.core import torch_compat
 from gradloom.core.errors import GradloomError
+from gradloom.modules.replay import Replay
 
 Table = dict[str, Any]
 
@@ -23,18 +24,23 @@ def repeatable(
     with torch_compat.no_torch_function():
         params = [(param, param.requires_grad, torch_compat.version(param)) for param in block.parameters()]
     edited: list[Tensor] | None = None
+    replay = Replay()
+
+    def again(*args: Any) -> Any:
+        with replay.running(again=True):
+            return fn(*args)
 
     def call(*args: Any) -> Any:
         nonlocal edited
         if edited is None:
-            with scope():
+            with scope(), replay.running(again=False):
                 result = fn(*args)
             with torch_compat.no_torch_function():
                 edited = [param for param, _, version in params if torch_compat.version(param) != version]
             return result
         then = _copies(before) if torch_compat.keeps_graph() else before
         with scope(), _as_before(tables, then), _trainable_as_before(params), _unchanged(edited, name):
-            return fn(*args)
+            return again(*args)
 
     return call
 

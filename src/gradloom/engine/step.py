@@ -46,6 +46,14 @@ class AxisRuntime(Protocol):
     def check_same(self, name: str, value: Any) -> None: ...
 
 
+class Tally(Protocol):
+    """Counts that the ranks add up with a step's loss, and that take effect with its update."""
+
+    def begin(self) -> None: ...
+    def sums(self) -> Tensor: ...
+    def update(self, sums: Tensor, count: Tensor, skipped: Tensor) -> None: ...
+
+
 @dataclass(frozen=True, kw_only=True)
 class StepMetadata:
     """What the ranks tell each other once a step, on the host."""
@@ -89,7 +97,8 @@ class Step:
     when the gradient is next needed.
     """
 
-    def __init__(self, sharder: Sharder, mesh: Mesh, axes: Sequence[AxisRuntime]) -> None:
+    def __init__(self, sharder: Sharder, mesh: Mesh, axes: Sequence[AxisRuntime], tally: Tally | None) -> None:
+        self._tally = tally
         self.phase, self.plain, self._updates = Phase.IDLE, False, 0
         self.observers: list[Observer] = []
         self.optimizers: WeakSet[ShardedOptimizer] = WeakSet()
@@ -181,6 +190,7 @@ class Step:
     ) -> Iterator[None]:
         """Any autograd call that starts from `roots` may run inside. `seed` is a 1 that it starts with, and it is
         `selective` if it has `inputs=`. With `defer_wgrads`, the GEMMs for weight gradients run when the block ends."""
+        self._begin_tally()
         self.phase = Phase.BACKWARD
         try:
             for observer in self.observers:
@@ -205,9 +215,14 @@ class Step:
     @torch.no_grad()
     def finish_passes(self) -> None:
         """For a rank whose last micro-batch has already run with last=False, or has failed, or that has none."""
+        self._begin_tally()
         self.phase = Phase.FAILED
         self._schedule.finish()
         self.phase = Phase.ACCUMULATING
+
+    def _begin_tally(self) -> None:
+        if self._tally is not None and self.phase is Phase.IDLE:
+            self._tally.begin()
 
     def pause(self) -> None:
         """Before the user gets control, also by an exception."""
@@ -259,15 +274,18 @@ class Step:
         return {entry for i, entry in enumerate(self._trainable) if i not in metadata.unused}
 
     def reduce(self, names: Iterable[str]) -> Tensor:
-        """The device's part of closing a step. Returns the global totals, and each gradient's squared norm."""
+        """The device's part of closing a step. Returns the global totals, each gradient's squared norm, and the
+        tally."""
         self._schedule.wait_reductions()
         self.layout.sum_partial()
-        return self._totals.reduce(sorted(names), self.layout.squares())
+        squares = self.layout.squares()
+        return self._totals.reduce(sorted(names), torch.cat([squares, self._tally.sums()]) if self._tally else squares)
 
     def accept(self, metadata: StepMetadata, vector: Tensor) -> StepResult:
         result = read_totals(vector, sorted(metadata.names), self.layout.dtype)
         used, self._zeros = self._used(metadata) | self._zeros, set()
-        self.latest = Gradient(self.layout, used, vector[0], result.count, vector[2 + 2 * len(metadata.names) :])
+        squares, tally = vector[2 + 2 * len(metadata.names) :].tensor_split([len(self.layout.entries)])
+        self.latest = Gradient(self.layout, used, vector[0], result.count, squares, tally)
         self._schedule.count_step(metadata.disagreed)
         self.reset(metadata.order)
         self.phase = Phase.CLOSED
@@ -312,6 +330,10 @@ class Step:
     def for_update(self) -> Gradient | None:
         gradient = self.gradient("optimizer.step()")
         self._updates += self.plain
+        if gradient is not None and self._tally is not None and not gradient.has_updated:
+            gradient.has_updated = True
+            gradient.judge(None)
+            self._tally.update(gradient.tally, gradient.count, gradient.skipped)
         return gradient
 
     def gradient(self, action: str) -> Gradient | None:

@@ -4,7 +4,7 @@ Plain, merged, gated and tensor-parallel layers, eager or compiled, all get thei
 `weight_gradients`, and run their GEMMs through a `Gemm`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -110,6 +110,14 @@ def weight_gradients(
             "after its forward. Run that forward inside `with engine.eager():`, or pass fuse_wgrad=False."
         )
     return [None]
+
+
+def send_gradient(sink: Sink, write: Callable[[], None]) -> None:
+    """Run `write`, which fills an open sink, now or with the pass's deferred GEMMs."""
+    if (running := sink.running) is None or running.deferred is None:
+        write()
+    else:
+        running.deferred.append(write)
 
 
 def _write(gemm: Gemm, sinks: Sequence[Sink], a: Tensor, b: Tensor) -> None:

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from gradloom.kernels import adamw, cross_entropy, rms_norm, swiglu
+from gradloom.kernels import adamw, cross_entropy, grouped_wgrad, rms_norm, swiglu
 
 # The references keep several fp32 copies, beside a model that may already fill the device.
 _MOST_ELEMENTS = 1 << 25
@@ -32,6 +32,19 @@ def check_swiglu(device: torch.device, dtype: torch.dtype, rows: int, width: int
     found.append(swiglu.backward(upstream, *inputs, with_result=True)[2])
     names = ("result", "gate's gradient", "other input's gradient", "result in backward")
     return _compare(f"SwiGLU of width {width}", names, found, [*expected, expected[0]])
+
+
+def check_grouped_wgrad(device: torch.device, dtype: torch.dtype, rows: int, height: int, width: int) -> str | None:
+    random, rows = _random(device, dtype), _rows(rows, max(height, width))
+    a, b = random(rows, height), random(rows, width)
+    ends = torch.tensor([rows // 3, rows // 3, rows], dtype=torch.int32).to(device)
+    found, expected = (torch.full((3, height, width), torch.nan, device=device) for _ in range(2))
+    for overwrite in (True, False):
+        grouped_wgrad.add(found, overwrite, a, b, ends)
+        grouped_wgrad.reference(expected, overwrite, a, b, ends)
+    # Tensor cores cut off their sums' low bits, so this is compared to the operands' precision.
+    found, expected = (tensor.flatten(0, 1).to(dtype) for tensor in (found, expected))
+    return _compare(f"the grouped GEMM of {height} x {width}", ("result",), [found], [expected])
 
 
 def check_cross_entropy(device: torch.device, dtype: torch.dtype, rows: int, columns: int) -> str | None:

@@ -222,3 +222,34 @@ def adamw(
             _adamw_block(row, start, lanes, None, numbers, WEIGHT, ALIGNED)
         else:
             _adamw_block(row, start, lanes, lanes < left, numbers, WEIGHT, ALIGNED)
+
+
+@triton.jit
+def grouped_wgrad(
+    a,
+    b,
+    ends,
+    out,
+    height,
+    width,
+    OVERWRITE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+):
+    """One program for each tile of each group's `a.T @ b`. A group's tiles run together, and share its rows in L2."""
+    tile, group = tl.program_id(0), tl.program_id(1)
+    across = tl.cdiv(width, COLUMNS)
+    rows, columns = tile // across * ROWS + tl.arange(0, ROWS), tile % across * COLUMNS + tl.arange(0, COLUMNS)
+    start, end = tl.load(ends + group - 1, mask=group > 0, other=0), tl.load(ends + group)
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for first in range(start, end, DEPTH):
+        tokens = (first + tl.arange(0, DEPTH)).to(tl.int64)[:, None]
+        left = tl.load(a + tokens * height + rows[None, :], mask=(tokens < end) & (rows < height)[None, :], other=0.0)
+        right = tl.load(b + tokens * width + columns[None, :], (tokens < end) & (columns < width)[None, :], other=0.0)
+        total = tl.dot(tl.trans(left), right, total)
+    places = out + (group.to(tl.int64) * height + rows[:, None]) * width + columns[None, :]
+    inside = (rows < height)[:, None] & (columns < width)[None, :]
+    if not OVERWRITE:
+        total += tl.load(places, mask=inside, other=0.0)
+    tl.store(places, total, mask=inside)

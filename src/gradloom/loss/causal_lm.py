@@ -16,6 +16,7 @@ from gradloom.attention.probe import find_decoder
 from gradloom.context_parallel.ends import Share
 from gradloom.core import torch_compat
 from gradloom.core.errors import GradloomError, UsageError
+from gradloom.engine.totals import LossAndCount
 from gradloom.loss.batch import IGNORED, Tokens, ahead
 from gradloom.loss.call import has_standard_loss, model_arguments, output_field, output_logits, read_tokens
 from gradloom.loss.deferred import DeferredLogits, real
@@ -36,7 +37,8 @@ def causal_lm_loss(
 
     `batch` has `input_ids`, and may have `labels` (unshifted, -100 ignored), `attention_mask` and `position_ids`.
     Positions that restart at 0 mark packed documents. A 0 in `loss_mask`, `completion_mask` or `assistant_masks`
-    ignores that label. Other keys go to the model. A model's own auxiliary loss is included, weighted by the count.
+    ignores that label. Other keys go to the model. A model's own auxiliary loss is included, weighted by the count,
+    and an engine then reports the metrics `lm_loss` and `router_loss`.
     After `add_mtp`, so are the depths, and a third value holds the metrics `lm_loss` and `mtp_1_loss` onwards.
 
     `chunked=False` uses the model's real logits and own attention. `chunk_tokens` limits the tokens whose logits exist
@@ -45,7 +47,11 @@ def causal_lm_loss(
     tokens = read_tokens(model, batch)
     call = _LossCall(model, tokens, chunked, chunk_tokens)
     loss = call.run()
-    return (loss, call.count) if call.mtp is None else (loss, call.count, call.metrics)
+    if call.mtp is not None:
+        return loss, call.count, call.metrics
+    result = LossAndCount((loss, call.count))
+    result.metrics = call.metrics
+    return result
 
 
 class _LossCall:
@@ -117,6 +123,9 @@ class _LossCall:
         total, mean, handed = self.scored
         if output["loss"] is handed and not handed.is_inference() and not torch_compat.version(handed):
             return total
+        if isinstance(router_loss := output_field(output, "aux_loss"), Tensor):
+            self.metrics.setdefault("lm_loss", (total.detach(), self.count))
+            self.metrics["router_loss"] = router_loss.detach() * self.count, self.count
         return total + (output["loss"] - mean) * self.count
 
     def _score(self, logits: Tensor, targets: Tensor) -> Tensor:

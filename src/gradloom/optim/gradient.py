@@ -11,7 +11,7 @@ from torch import Tensor
 from gradloom.comm.group import Group
 from gradloom.comm.mesh import Mesh
 from gradloom.core import torch_compat
-from gradloom.core.axes import ALL
+from gradloom.core.axes import ALL, EXPERTS
 from gradloom.core.errors import GradloomError, UsageError
 from gradloom.core.param_state import ParamState
 
@@ -32,7 +32,7 @@ class GradientLayout:
         self._parts = [part for parts in self.owned.values() for part in parts]
         owners = [self.index[entry] for entry, parts in self.owned.items() for _ in parts]
         self._owners = torch.tensor(owners, dtype=torch.int64, device=mesh.device)
-        partial: dict[str, list[tuple[Tensor, int]]] = {axis: [] for axis in ALL}
+        partial: dict[str, list[tuple[Tensor, int]]] = {axis: [] for axis in ALL + EXPERTS}
         for entry in trainable:
             for piece in entry.spec.pieces(entry.grad):
                 for cut, strip in zip(entry.spec.cuts, piece.strips, strict=True):
@@ -110,9 +110,17 @@ class Gradient:
     """
 
     def __init__(
-        self, layout: GradientLayout, used: set[ParamState], loss_sum: Tensor, count: Tensor, squares: Tensor
+        self,
+        layout: GradientLayout,
+        used: set[ParamState],
+        loss_sum: Tensor,
+        count: Tensor,
+        squares: Tensor,
+        tally: Tensor,
     ) -> None:
         self._layout, self.count = layout, count
+        self.tally, self.has_updated = tally, False
+        """What else the step has counted, and whether an optimizer has stepped with it."""
         self._divisor = count * layout.mesh.loss_copies
         self.used = used
         """The entries that have a gradient: some rank gave them one, and it has not been set to None."""

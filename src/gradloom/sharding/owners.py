@@ -1,7 +1,7 @@
 """Which module each parameter is gathered with."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 import torch
 from torch import nn
@@ -20,8 +20,9 @@ def describe(
     dtypes: Mapping[nn.Parameter, torch.dtype],
     units: Modules | None = None,
     conditional: Modules = (),
+    spread: Container[nn.Parameter] = (),
 ) -> list[Param]:
-    """The model's parameters, in `named_parameters` order, for `placement.place`."""
+    """The model's parameters, in `named_parameters` order, for `placement.place`. `ep` cuts those `spread`."""
     skipped = set(select(model, conditional, "conditional").values())
     if layout.weight_shards > 1:
         owners = _weight_owners(model, skipped)
@@ -37,6 +38,7 @@ def describe(
             trainable=param.requires_grad,
             matrix=param.ndim > 1,
             owner=owners.get(param),
+            cut=("ep",) * (param in spread),
         )
         for name, param in model.named_parameters()
     ]

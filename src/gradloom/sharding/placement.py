@@ -13,13 +13,15 @@ the masters are cut, and summed over its replica axes.
     zero=1          -            shard                replica
     zero=2, 3       shard        -                    replica
     weight_shards   weight       as for zero=0 or 1
+
+Under `ep`, experts have units and buckets of their own, with `expert_shard` and `expert_replica` for those axes.
 """
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from gradloom.core.axes import Axes, Grid, ParamAxes, param_axes
+from gradloom.core.axes import EXPERTS, Axes, Grid, ParamAxes, param_axes
 
 # In elements. GEMMs need 16-byte alignment, and run best on 128.
 _ALIGN, _WIDE_ALIGN, _WIDE_FROM = 8, 64, 1 << 14
@@ -113,8 +115,9 @@ def place(params: Sequence[Param], grid: Grid, bucket_bytes: float) -> list[Buck
             name = params[run[0]].name + (f" to {params[run[-1]].name}" if len(run) > 1 else "")
             buckets.append(_bucket([_unit(name, run, params, grid, axes)], params, grid, axes))
     for (axes, _, trainable), owners in owned.items():
+        note = " (experts)" * (axes.unit[0] in EXPERTS) + " (frozen)" * (not trainable)
         units = [
-            _unit((owner or "the model's root") + ("" if trainable else " (frozen)"), members, params, grid, axes)
+            _unit((owner or "the model's root") + note, members, params, grid, axes)
             for owner, members in owners.items()
         ]
         # Only one-weight units are small enough to need sharing a bucket.
@@ -123,6 +126,15 @@ def place(params: Sequence[Param], grid: Grid, bucket_bytes: float) -> list[Buck
         runs = _runs(range(len(units)), sizes, limit)
         buckets += [_bucket([units[i] for i in run], params, grid, axes) for run in runs]
     return sorted(buckets, key=lambda bucket: min(bucket.units[0].params))
+
+
+def least_prefetch_bytes(buckets: Sequence[BucketPlan]) -> int:
+    """A block whose experts are a unit of their own needs both of its units at once, so both must be on their way."""
+    largest: dict[Axes, int] = {}
+    for bucket in buckets:
+        for unit in (unit for unit in bucket.units if unit.transient):
+            largest[unit.axes] = max(largest.get(unit.axes, 0), unit.numel * bucket.itemsize)
+    return sum(largest.values()) if len(largest) > 1 else 0
 
 
 def _bytes(param: Param, numel: int) -> int:

@@ -10,12 +10,15 @@ they don't, their hashes differ at the end of the step, or the watchdog fires.
 
 An evaluation has no reductions, so one round can do for a whole forward: the ranks *promise* the gathers that they all
 expect. A rank that then wants something else first makes good its promises, and asks again.
+
+Experts that are spread over ranks have collectives of their own. Ranks *meet* for each, with a request that means
+nothing here but for its order: the greatest goes first, and a rank that waits for something else serves it meanwhile.
 """
 
 from collections import deque
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
@@ -44,6 +47,9 @@ class Vote(NamedTuple):
     """This rank waits outside of any micro-batch."""
     promises: tuple[int, ...] | None
     """The gathers that should follow. None from an idle rank, which serves any."""
+    request: tuple[Any, ...] = ()
+    met: bool = True
+    """Whether all ranks have this same request."""
     unanimous: bool = True
 
 
@@ -55,6 +61,8 @@ def _merge(a: Vote, b: Vote) -> Vote:
         blocked=a.blocked and b.blocked,
         idle=a.idle and b.idle,
         promises=b.promises if a.promises is None else a.promises if b.promises in (None, a.promises) else (),
+        request=max(a.request, b.request),
+        met=a.met and b.met and a.request == b.request,
         unanimous=a.unanimous and a == b,
     )
 
@@ -74,6 +82,7 @@ class Schedule:
         self._units, self._ledger, self._gathers, self._reductions = units, ledger, gathers, reductions
         # One vote for all units, whatever their own axes: a rank that waits in one vote could answer no other.
         axes = tuple(axis for axis in ALL if any(axis in unit.plan.axes for unit in units))
+        axes = ALL if mesh.layout.ep > 1 else axes
         self._mesh, self._peers = mesh, mesh.host_group(axes, "schedule")
         self._able = bool(axes) and not mesh.simulated and negotiate is not False
         self._may_stop = negotiate is None and mesh.runs_ahead
@@ -84,6 +93,9 @@ class Schedule:
         self._steps = 0
         self._uneven = self._in_pass = self._last = self._all_last = self._evaluating = False
         self._promised: deque[int] = deque()
+        self._serve: Callable[[Any], None] | None = None
+        self._forget_served: Callable[[], None] = lambda: None
+        self._serving = 0
 
     # Weights
 
@@ -103,6 +115,27 @@ class Schedule:
             wanted = wanted[1:]
         if wanted:
             self._round(wanted)
+
+    # Other collectives
+
+    def serve_with(self, serve: Callable[[Any], None], forget: Callable[[], None]) -> None:
+        """`serve` does this rank's part for another's request. `forget` is called after each step."""
+        self._serve, self._forget_served = serve, forget
+
+    def meet(self, request: tuple[Any, ...]) -> None:
+        """Return once all ranks are here with this request."""
+        while self.negotiating and not self._round(request=request).met:
+            pass
+
+    @contextmanager
+    def serving_all(self) -> Iterator[None]:
+        """Around code in which each rank may call the model as it likes."""
+        if self._serve is None:
+            yield
+            return
+        with self.apart(negotiate=True):
+            yield
+            self.drain()
 
     # Steps
 
@@ -179,6 +212,7 @@ class Schedule:
         self.negotiating = self._able and (self.disagreed or not self._may_stop or self._steps < _TRIAL_STEPS)
 
     def begin_step(self, order: Sequence[int] = ()) -> None:
+        self._forget_served()
         self._ledger.begin_step()
         self._reductions.begin_step(order)
 
@@ -212,12 +246,20 @@ class Schedule:
         finally:
             self._steps, self.negotiating, self.disagreed, self._evaluating = before
 
-    def _round(self, wanted: Sequence[int] = (), *, ready: int = 0, blocked: bool = False, idle: bool = False) -> Vote:
+    def _round(
+        self,
+        wanted: Sequence[int] = (),
+        *,
+        ready: int = 0,
+        blocked: bool = False,
+        idle: bool = False,
+        request: tuple[Any, ...] = (),
+    ) -> Vote:
         while self._promised:
             self._gathers.launch(self._promised.popleft(), for_peer=True)
-        expected = self._gathers.expected() if self._evaluating else ()
+        expected = self._gathers.expected() if self._evaluating and self._serve is None else ()
         promises = None if idle else tuple(index for index in expected if index not in wanted)
-        agreed = mine = Vote(tuple(wanted), ready, self._last, blocked, idle, promises)
+        agreed = mine = Vote(tuple(wanted), ready, self._last, blocked, idle, promises, request)
         if self.negotiating:
             agreed = self._negotiate(mine)
         for index in agreed.gathers:
@@ -226,10 +268,17 @@ class Schedule:
         if agreed.ready:
             self._all_last = agreed.last
             self._reductions.scatter(agreed.ready, agreed.last)
+        if self._serve is not None and (blocked or request) and agreed.request != request:
+            self._serving += 1
+            try:
+                self._serve(agreed.request)
+            finally:
+                self._serving -= 1
         return agreed
 
     def _negotiate(self, mine: Vote) -> Vote:
-        if self._in_pass and not mine.ready and self._ledger.reports_progress:
+        # What is being served may yet add to a gradient.
+        if self._in_pass and not (mine.ready or self._serving) and self._ledger.reports_progress:
             mine = mine._replace(ready=self._reductions.ready(None))
         about = self._units[mine.gathers[0]].name if mine.gathers else None
         agreed = self._peers.combine(mine, _merge, "a micro-batch", f"the gather of {about}" if about else None)

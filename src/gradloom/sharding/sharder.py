@@ -19,7 +19,7 @@ from gradloom.modules.patches import Patches
 from gradloom.modules.using import holders
 from gradloom.sharding.gathers import Gathers
 from gradloom.sharding.guard import Guard
-from gradloom.sharding.placement import Param, place
+from gradloom.sharding.placement import Param, least_prefetch_bytes, place
 from gradloom.sharding.pool import Pool
 from gradloom.sharding.reductions import Reductions
 from gradloom.sharding.schedule import Schedule
@@ -62,6 +62,7 @@ class Sharder:
             unit.take_over()
         self.pools = self._weight_pool, self._staging_pool = Pool(mesh.device), Pool(mesh.device)
         self.ledger = Ledger()
+        prefetch_bytes = max(prefetch_bytes, least_prefetch_bytes([bucket.plan for bucket in self.buckets]))
         self._gathers = Gathers(self.units, self._weight_pool, prefetch_bytes, keep_gathered)
         reductions = Reductions(self.units, self.ledger, self._staging_pool, comm_dtype, mesh.runs_ahead)
         self.schedule = Schedule(self.units, self.ledger, self._gathers, reductions, mesh, negotiate)
@@ -134,7 +135,8 @@ class Sharder:
         try:
             with self.scopes.holding(self.units, inspecting=True):
                 versions = [list(map(torch_compat.version, unit.params)) for unit in self.units]
-                yield
+                with self.schedule.serving_all():
+                    yield
                 self.publish_edits()
                 self.wait_weights()
                 changed = [
@@ -176,6 +178,18 @@ class Sharder:
                 self.wait_weights()
                 for entry in edited:
                     entry.weight.copy_(entry.master)
+
+    def add_to(self, changes: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
+        """Add whole tensors to buffers or parameters. All ranks add the same."""
+        for tensor, change in changes:
+            if (unit := self.scopes.unit_of.get(id(tensor))) is None:
+                tensor.add_(change)
+                continue
+            entry = unit.entries[unit.members[id(tensor)]]
+            self.wait_weights([unit.bucket])
+            with self.updating([entry]):
+                for piece in entry.spec.pieces(entry.master):
+                    piece.tensor.add_(change[piece.box.slices])
 
     def adopt_edits(self, entries: Iterable[ParamState]) -> None:
         """Before these masters are read."""

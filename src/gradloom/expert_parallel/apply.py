@@ -1,0 +1,229 @@
+"""Giving a mixture's experts their new forwards. Classes and names stay as they are; the engine cuts the parameters."""
+
+from collections.abc import Callable, Sequence
+from functools import partial, wraps
+from itertools import count
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from gradloom.comm.mesh import Mesh
+from gradloom.core import torch_compat
+from gradloom.core.errors import GradloomError, UsageError
+from gradloom.core.fast_paths import FastPaths
+from gradloom.core.spec import Cut, Slicing
+from gradloom.expert_parallel.dispatch import Homes, slicing_of
+from gradloom.expert_parallel.layers import Layer, find_layers
+from gradloom.expert_parallel.local import LocalExperts, Work
+from gradloom.expert_parallel.serving import Request, Server
+from gradloom.expert_parallel.shared import Early, SharedAfter, SharedBefore, find_order
+from gradloom.expert_parallel.spread import SpreadLayer, Started, cut_adapters
+from gradloom.grads.grouped import TAKE_EXPERTS_WEIGHTS, Grouped
+from gradloom.grads.ledger import cast
+from gradloom.grads.linear import Gemm
+from gradloom.modules import replay
+from gradloom.modules.experts import projections
+from gradloom.modules.patches import Patches
+
+EP = ("ep",)
+_CHECK_EVERY = 16
+
+
+class Negotiator(Protocol):
+    def serve_with(self, serve: Callable[[Any], None], forget: Callable[[], None]) -> None: ...
+    def meet(self, request: Any) -> None: ...
+
+
+def spreadable_layers(model: nn.Module) -> list[Layer]:
+    """Raises unless `ep` works for this model, which may be on the meta device."""
+    if not (layers := find_layers(model)):
+        raise UsageError(
+            f"ep spreads experts over ranks, and {type(model).__name__} has none that use transformers' experts "
+            "interface. Use ep=1."
+        )
+    for layer in layers:
+        if reason := layer.unknown_forward():
+            raise UsageError(f"ep can't tell what {layer.name} computes: {reason}. Undo that, or use ep=1.")
+        if other := next((a for a in layer.adapters if not hasattr(a, "get_delta_weight")), None):
+            raise UsageError(f"ep can't spread {layer.name}, which is inside a {type(other).__name__}. Use ep=1.")
+    inside = {p for layer in layers for p in layer.experts.parameters()}
+    parts = {module for layer in layers for module in layer.experts.modules()}
+    for name, module in model.named_modules():
+        if module not in parts and not inside.isdisjoint(module.parameters(recurse=False)):
+            raise UsageError(f"ep can't spread experts that share a parameter with {name}. Untie them, or use ep=1.")
+    return layers
+
+
+def slicings(layers: Sequence[Layer], ranks: int, rank: int) -> dict[nn.Parameter, Slicing]:
+    """Of every parameter in the experts' modules. Those that aren't projections see only this rank's rows."""
+    found = {}
+    for layer in layers:
+        cut = {f"{name}{end}" for name in projections(layer.experts) for end in ("", "_bias")}
+        for name, param in layer.experts.named_parameters():
+            whole = Slicing.replicated(tuple(param.shape), ranks, partial=True)
+            found[param] = slicing_of(layer.count, ranks, rank) if name in cut else whole
+    return found
+
+
+def _compute_dtype(layer: Layer, x: Tensor) -> torch.dtype:
+    dtype = getattr(layer.experts, projections(layer.experts)[1]).dtype
+    lowered = torch.is_autocast_enabled(x.device.type) and dtype != torch.float64
+    return torch.get_autocast_dtype(x.device.type) if lowered else dtype
+
+
+def _install(layer: Layer, run: Callable[[Tensor, Tensor, Tensor], Tensor], patches: Patches, whole: bool) -> None:
+    """Outside of compiled graphs, since sizes depend on the data. Unless `whole`, what `run` calls may be compiled."""
+    own, arguments = layer.experts.forward, torch_compat.never_compiled(layer.arguments)
+
+    @wraps(own)
+    def forward(*args: Any, **kwargs: Any) -> Tensor:
+        if whole and torch_compat.in_functorch():
+            return own(*args, **kwargs)
+        return run(*arguments(args, kwargs))
+
+    patches.forward(layer.experts, torch_compat.never_compiled(forward, recursive=whole))
+
+
+def group_experts(
+    layers: Sequence[Layer], fast: FastPaths, patches: Patches, gemm: Gemm, compiling: Callable[[], bool]
+) -> None:
+    """Without `ep`. Experts that may compute something else stay as they are."""
+    for layer in layers:
+        if layer.unknown_forward() is None:
+            grouped = Grouped(gemm, fast, layer.experts.is_transposed, fused=True)
+            local = LocalExperts(layer.experts, grouped, 0, compiling)
+            _install(layer, partial(_run_here, layer, local), patches, whole=True)
+
+
+def _run_here(layer: Layer, local: LocalExperts, x: Tensor, index: Tensor, weights: Tensor) -> Tensor:
+    # A choice of no expert goes to the last with no weight, so that the host needn't count those.
+    work = replay.once(lambda: Work.of(index.clamp(max=layer.count - 1), layer.count))
+    weights = weights.masked_fill(index >= layer.count, 0)
+    return cast(local(cast(x, _compute_dtype(layer, x)), weights, work), x.dtype)
+
+
+class _SpreadCall:
+    """One layer's forward under `ep`."""
+
+    def __init__(self, layer: Layer, spread: SpreadLayer) -> None:
+        self._layer, self._spread = layer, spread
+        self._early: Early[Started] = Early()
+        self.shared: SharedAfter | None = None
+
+    @partial(torch_compat.never_compiled, recursive=False)
+    def run(self, x: Tensor, index: Tensor, weights: Tensor) -> Tensor:
+        started = self._started(x, index, weights)
+        if self.shared is not None:
+            self.shared.meanwhile(x)
+        return self._finish(started, x)
+
+    @torch_compat.never_compiled
+    def start_early(self, x: Tensor, index: Tensor, weights: Tensor) -> None:
+        self._early.put(self._started(x, index, weights), x, index, weights)
+
+    @torch_compat.never_compiled
+    def _started(self, x: Tensor, index: Tensor, weights: Tensor) -> Started:
+        waiting = self._early.result
+        if (started := self._early.take(x, index, weights)) is not None:
+            return started
+        if waiting is not None:
+            waiting.transfer.arrive()
+        return self._spread.start(cast(x, _compute_dtype(self._layer, x)), index, weights)
+
+    @torch_compat.never_compiled
+    def _finish(self, started: Started, x: Tensor) -> Tensor:
+        return cast(self._spread.finish(started), x.dtype)
+
+
+class ExpertParallel:
+    """A model's expert parallelism. Making one is collective."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        layers: Sequence[Layer],
+        mesh: Mesh,
+        fast: FastPaths,
+        patches: Patches,
+        gemm: Gemm,
+        compiling: Callable[[], bool],
+        *,
+        fused: bool,
+    ) -> None:
+        self.group, self._layers, self._patches, self._losses = mesh.group(EP), layers, patches, 0
+        found = slicings(layers, self.group.size, self.group.rank)
+        self.cuts = {param: Cut(EP[0], self.group.rank, slicing) for param, slicing in found.items()}
+        cut = (param for param, slicing in found.items() if not any(strip.partial for strip in slicing.strips))
+        names = {param: name for name, param in model.named_parameters()}
+        self._cut = {id(param): names[param] for param in cut}
+        self._negotiator: Negotiator | None = None
+        # Under tp the shared experts have transfers of their own, and other tokens than the routed ones.
+        self._orders = [find_order(layer, _width(layer)) if mesh.layout.tp == 1 else None for layer in layers]
+        self._calls: list[_SpreadCall] = []
+        trips, served = count(), []
+        for number, layer in enumerate(layers):
+            slicing = slicing_of(layer.count, self.group.size, self.group.rank)
+            grouped = Grouped(gemm, fast, layer.experts.is_transposed, fused)
+            local = LocalExperts(layer.experts, grouped, sum(strip.whole for strip in slicing.strips), compiling)
+            served.append(
+                SpreadLayer(layer, number, Homes(layer.count, self.group, mesh.device), local, trips, self._meet)
+            )
+            self._calls.append(_SpreadCall(layer, served[-1]))
+            _install(layer, self._calls[-1].run, patches, whole=False)
+            cut_adapters(layer, slicing, patches)
+        self._server = Server(served, mesh.device, self._meet)
+
+    def connect(self, negotiator: Negotiator) -> None:
+        """Once the layers inside the shared experts and routers have their final forwards."""
+        self._negotiator = negotiator
+        negotiator.serve_with(self._server.serve, self._server.forget)
+        for layer, call, order in zip(self._layers, self._calls, self._orders, strict=True):
+            if isinstance(order, str):
+                call.shared = SharedAfter(layer, order, self._patches)
+            elif order is not None:
+                SharedBefore(layer, order, call.start_early, self._patches)
+
+    def _meet(self, request: Request) -> None:
+        assert self._negotiator is not None
+        self._negotiator.meet(request)
+
+    # In a step
+
+    def before_step(self) -> None:
+        pass
+
+    def before_backward(self, loss: Tensor) -> None:
+        """Raise if experts' weights reach `loss` around their layer. It looks at the first losses, and then now and
+        again."""
+        if self._losses < _CHECK_EVERY or self._losses % _CHECK_EVERY == 0:
+            self._check_graph(loss)
+        self._losses += 1
+
+    def _check_graph(self, loss: Tensor) -> None:
+        nodes: list[Any] = [loss.grad_fn] if loss.grad_fn is not None else []
+        seen = set(nodes)
+        for node in nodes:
+            for source, _ in node.next_functions:
+                name = self._cut.get(id(getattr(source, "variable", None)))
+                if name and torch_compat.node_function(node) not in TAKE_EXPERTS_WEIGHTS:
+                    raise GradloomError(
+                        f"{name} is used outside its own layer, but ep leaves each rank only some of its experts. For "
+                        "a penalty on weights, use the optimizer's weight decay. Or use ep=1."
+                    )
+                if source is not None and source not in seen:
+                    seen.add(source)
+                    nodes.append(source)
+
+    def after_passes(self) -> None:
+        pass
+
+    def graph_blocker(self) -> str | None:
+        return "under ep, the host reads how many tokens each expert gets"
+
+    def check_same(self, name: str, value: Any) -> None:
+        """Its ranks may all have different data."""
+
+
+def _width(layer: Layer) -> int:
+    return layer.experts.down_proj.shape[2 if layer.experts.is_transposed else 1]

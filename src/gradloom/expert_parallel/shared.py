@@ -1,0 +1,170 @@
+"""Running a layer's shared experts while its tokens travel.
+
+Models call them before their router or after their experts, never in between. So one of the calls is made early, and
+its result handed out when the model comes to it, if that is with the very same tensors. A dry run on the meta device
+shows which call that must be.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial, wraps
+from typing import Any, Generic, Literal, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from gradloom.core import torch_compat
+from gradloom.core.trees import tensors_in
+from gradloom.expert_parallel.layers import Layer
+from gradloom.modules.patches import Patches, foreign_forward, foreign_hooks
+
+T = TypeVar("T")
+
+
+class Early(Generic[T]):
+    """The result of a call that the model has yet to make."""
+
+    def __init__(self) -> None:
+        self.result: T | None = None
+        self._given: Sequence[tuple[Tensor, int]] = ()
+
+    def put(self, result: T, *given: Tensor) -> None:
+        self.result, self._given = result, [(tensor, _version(tensor)) for tensor in given]
+
+    def take(self, *given: object) -> T | None:
+        """None unless it was for these."""
+        same = len(given) == len(self._given) and all(
+            now is then and _version(then) == version for now, (then, version) in zip(given, self._given, strict=True)
+        )
+        result, self.result, self._given = self.result, None, ()
+        return result if same else None
+
+
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else torch_compat.version(tensor)
+
+
+class SharedAfter:
+    """For a block that calls its shared experts last, on its own input or on the experts'."""
+
+    def __init__(self, layer: Layer, source: Literal["block", "experts"], patches: Patches) -> None:
+        assert layer.shared is not None
+        self._shared, self._forward, self._source = layer.shared, layer.shared.forward, source
+        self._input: Tensor | None = None
+        self._early: Early[Tensor] = Early()
+        _wrap(layer.block, self._block, patches)
+        _wrap(layer.shared, partial(_early_or_now, self._early), patches)
+
+    @partial(torch_compat.never_compiled, recursive=False)
+    def _block(self, inner: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._input = next(iter((*args, *kwargs.values())), None)
+        try:
+            return inner(*args, **kwargs)
+        finally:
+            self._input = None
+            self._early.take()
+
+    @partial(torch_compat.never_compiled, recursive=False)
+    def meanwhile(self, x: Tensor) -> None:
+        if self._input is not None and not _watched(self._shared):
+            given = self._input if self._source == "block" else x
+            self._early.put(self._forward(given), given)
+
+
+class SharedBefore:
+    """For a block that calls its shared experts, its router and its experts in that order, all on one tensor.
+
+    `start` sends the tokens off. `places` are those of the index and the weights in the router's result.
+    """
+
+    def __init__(self, layer: Layer, places: Sequence[int], start: Callable[..., None], patches: Patches) -> None:
+        assert layer.shared is not None and layer.router is not None
+        self._router, self._route, self._places, self._start = layer.router, layer.router.forward, places, start
+        self._in_block = False
+        self._early: Early[Sequence[Tensor]] = Early()
+        _wrap(layer.block, self._block, patches)
+        _wrap(layer.shared, self._shared, patches)
+        _wrap(layer.router, partial(_early_or_now, self._early), patches)
+
+    @partial(torch_compat.never_compiled, recursive=False)
+    def _block(self, inner: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._in_block = True
+        try:
+            return inner(*args, **kwargs)
+        finally:
+            self._in_block = False
+            self._early.take()
+
+    @partial(torch_compat.never_compiled, recursive=False)
+    def _shared(self, inner: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._in_block and len(args) == 1 and not _watched(self._router):
+            self._early.put(routing := self._route(*args), *args)
+            self._start(*args, routing[self._places[0]], routing[self._places[1]])
+        return inner(*args, **kwargs)
+
+
+@partial(torch_compat.never_compiled, recursive=False)
+def _early_or_now(early: Early[Any], inner: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    result = torch_compat.never_compiled(early.take)(*args, *kwargs.values())
+    return inner(*args, **kwargs) if result is None else result
+
+
+@torch_compat.never_compiled
+def _watched(module: nn.Module) -> bool:
+    """A hook of the user's must run before the forward does."""
+    return bool(foreign_hooks(module))
+
+
+def _wrap(module: nn.Module, outer: Callable[..., Any], patches: Patches) -> None:
+    inner = module.forward
+
+    @wraps(inner)
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return outer(inner, *args, **kwargs)
+
+    patches.forward(module, torch_compat.never_compiled(forward, recursive=False))
+
+
+def find_order(layer: Layer, width: int) -> Literal["block", "experts"] | list[int] | None:
+    """The `source` of a `SharedAfter`, or the `places` of a `SharedBefore`. Call it before the model is patched."""
+    if layer.shared is None or layer.router is None or any(map(foreign_forward, layer.block.modules())):
+        return None
+    calls: dict[str, tuple[tuple[Any, ...], Any]] = {}
+
+    def noted(name: str, forward: Callable[..., Any], *args: Any) -> Any:
+        if name in calls:
+            raise NotImplementedError
+        calls[name] = args, forward(*args)
+        return calls[name][1]
+
+    twins: dict[nn.Module, Any] = {}
+    block, x = _on_meta(layer.block, twins), torch.empty(2, 3, width, device="meta")
+    for name, module in (("shared", layer.shared), ("experts", layer.called)):
+        twins[module].forward = partial(noted, name, lambda hidden, *_: torch.empty_like(hidden))
+    twins[layer.router].forward = partial(noted, "router", twins[layer.router].forward)
+    try:
+        with torch.no_grad():
+            block.forward(x)
+    except Exception:  # Whatever it can't do here, its shared experts then run where the model calls them.
+        return None
+    if calls.keys() != {"shared", "router", "experts"} or len(calls["shared"][0]) != 1:
+        return None
+    (given,), (hidden, *choices) = calls["shared"][0], calls["experts"][0]
+    if list(calls)[-1] == "shared":
+        return "block" if given is x else "experts" if given is hidden else None
+    routed, routing = calls["router"]
+    places = [i for choice in choices for i, value in enumerate(tensors_in(routing)) if value is choice]
+    alike = given is hidden and len(routed) == 1 and routed[0] is given and isinstance(routing, tuple)
+    return places if next(iter(calls)) == "shared" and alike and len(places) == 2 else None
+
+
+def _on_meta(module: nn.Module, twins: dict[nn.Module, Any]) -> Any:
+    def blank(tensor: Tensor) -> Tensor:
+        return torch.empty(
+            tensor.shape, dtype=torch.float32 if tensor.is_floating_point() else tensor.dtype, device="meta"
+        )
+
+    params = {name: blank(param) for name, param in module.named_parameters(recurse=False)}
+    children = {name: _on_meta(child, twins) for name, child in module.named_children()}
+    twins[module] = twin = torch_compat.stand_in(module, params, children)
+    torch_compat.tensor_tables(twin)[1].update({name: blank(b) for name, b in module.named_buffers(recurse=False)})
+    return twin
