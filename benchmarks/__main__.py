@@ -19,7 +19,7 @@ def main(argv: list[str] | None = None) -> int:
     import torch
     import transformers
 
-    from benchmarks import cpu, gpu, long_context, trainers
+    from benchmarks import cpu, gpu, long_context, mixtures, trainers
     from tests.cuda import null
 
     has_gpu = torch.cuda.is_available()
@@ -37,11 +37,18 @@ def main(argv: list[str] | None = None) -> int:
     for size in ("135m", "1b"):
         suites |= {size: partial(gpu.throughput, size, 0), f"{size}-fake8": partial(gpu.throughput, size, 8)}
     suites |= {"curve": gpu.curve, "trainer": trainers.throughput, "packed": long_context.packed_on_cpu}
+    suites["mixture"] = mixtures.throughput
     if null.LOADED:
         from benchmarks import modelled
 
         found = modelled.calibration, modelled.throughput, modelled.idle, modelled.host, modelled.dpo
-        suites |= dict(zip(MODELLED_SUITES, (*found, long_context.packed, long_context.context), strict=True))
+        suites |= dict(
+            zip(
+                MODELLED_SUITES,
+                (*found, long_context.packed, long_context.context, mixtures.modelled_experts),
+                strict=True,
+            )
+        )
 
     card = f", {torch.cuda.get_device_name()}" if has_gpu else ""
     machine = f"{os.cpu_count()} {platform.machine()} cores{card}"

@@ -9,12 +9,12 @@ import tyro
 
 T = TypeVar("T")
 Suite = Literal[
-    *("cpu", "trainer", "overhead", "memory", "save", "packed"),
+    *("cpu", "trainer", "overhead", "memory", "save", "packed", "mixture"),
     *("135m", "135m-fake8", "1b", "1b-fake8", "curve"),
-    *("calibration", "1b-modelled", "idle", "host", "dpo", "packed-gpu", "context"),
+    *("calibration", "1b-modelled", "idle", "host", "dpo", "packed-gpu", "context", "experts"),
 ]
-MODELLED_SUITES = ("calibration", "1b-modelled", "idle", "host", "dpo", "packed-gpu", "context")
-CPU_SUITES = ("cpu", "trainer", "overhead", "memory", "save", "packed")
+MODELLED_SUITES = ("calibration", "1b-modelled", "idle", "host", "dpo", "packed-gpu", "context", "experts")
+CPU_SUITES = ("cpu", "trainer", "overhead", "memory", "save", "packed", "mixture")
 GPU_SUITES = ("135m", "135m-fake8", "1b", "1b-fake8", "curve")
 
 

@@ -1,6 +1,7 @@
 """Each way to train, set up as someone who knows it well would. A setup returns a `Trainer`."""
 
 import inspect
+import tempfile
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -132,6 +134,19 @@ def fsdp2(
         return nullcontext()
 
     return _loop(model, lambda ids: loss_fn(model, ids), device, graph=graph, around=around)
+
+
+def transformers_ep(workload: Workload, device: torch.device) -> Trainer:
+    """transformers' own expert parallelism over all ranks, with its FSDP2 for the rest."""
+    from transformers.distributed import DistributedConfig
+
+    size, whole = dist.get_world_size(), workload.model(device)
+    with tempfile.TemporaryDirectory() as folder:
+        whole.config.to_json_file(f"{folder}/config.json")
+        save_file(whole.state_dict(), f"{folder}/model.safetensors")
+        spread = DistributedConfig(fsdp_size=size, ep_size=size)
+        model = type(whole).from_pretrained(folder, distributed_config=spread, dtype=workload.dtype).train()
+    return _loop(model, lambda ids: plain_loss(model, ids), device)
 
 
 def megatron_fsdp(workload: Workload, device: torch.device) -> Trainer:

@@ -1,10 +1,18 @@
 """The models and batches that are measured."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface, LlamaConfig, LlamaForCausalLM
+from transformers import (
+    AttentionInterface,
+    LlamaConfig,
+    LlamaForCausalLM,
+    PreTrainedModel,
+    Qwen3MoeConfig,
+    Qwen3MoeForCausalLM,
+)
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 # transformers builds a dense mask while a CUDA graph is captured, but none for an attention that it has no mask for.
@@ -26,6 +34,10 @@ class Workload:
     count: int = 4
     tied: bool = True
     dtype: torch.dtype = torch.bfloat16
+    experts: int = 0
+    """If any, it is a Qwen3 mixture, in which `ffn` is the width of each."""
+    top_k: int = 0
+    head_size: int | None = None
 
     @property
     def tokens(self) -> int:
@@ -34,10 +46,12 @@ class Workload:
 
     def tiny(self) -> "Workload":
         sizes = {"hidden": 32, "ffn": 64, "layers": min(self.layers, 3), "heads": 4, "kv_heads": 2}
-        return replace(self, **sizes, vocabulary=288, sequence=8, micro_batch=1, count=2)
+        return replace(self, **sizes, vocabulary=288, sequence=8, micro_batch=1, count=2, head_size=None)
 
-    def config(self, attention: str = "sdpa") -> LlamaConfig:
-        return LlamaConfig(
+    def config(self, attention: str = "sdpa") -> LlamaConfig | Qwen3MoeConfig:
+        mixture = {"num_experts": self.experts, "num_experts_per_tok": self.top_k, "moe_intermediate_size": self.ffn}
+        return (partial(Qwen3MoeConfig, **mixture) if self.experts else LlamaConfig)(
+            head_dim=self.head_size or self.hidden // self.heads,
             hidden_size=self.hidden,
             intermediate_size=self.ffn,
             num_hidden_layers=self.layers,
@@ -50,10 +64,10 @@ class Workload:
             attn_implementation=attention,
         )
 
-    def model(self, device: torch.device, attention: str = "sdpa", seed: int = 0) -> LlamaForCausalLM:
+    def model(self, device: torch.device, attention: str = "sdpa", seed: int = 0) -> PreTrainedModel:
         torch.manual_seed(seed)
         with device:
-            return LlamaForCausalLM(self.config(attention))
+            return (Qwen3MoeForCausalLM if self.experts else LlamaForCausalLM)(self.config(attention))
 
     def batches(self, device: torch.device, rank: int) -> list[Tensor]:
         generator = torch.Generator().manual_seed(rank)
@@ -82,6 +96,33 @@ WORKLOADS = {
     ),
     "cpu": Workload(
         hidden=256, ffn=688, layers=8, heads=4, kv_heads=4, vocabulary=2048, sequence=128, micro_batch=2, **_FP32
+    ),
+    "moe-cpu": Workload(
+        hidden=256,
+        ffn=128,
+        layers=4,
+        heads=4,
+        kv_heads=4,
+        vocabulary=2048,
+        sequence=128,
+        micro_batch=2,
+        experts=32,
+        top_k=4,
+        **_FP32,
+    ),
+    "30b-a3b": Workload(
+        hidden=2048,
+        ffn=768,
+        layers=48,
+        heads=32,
+        kv_heads=4,
+        head_size=128,
+        vocabulary=151936,
+        sequence=4096,
+        micro_batch=1,
+        tied=False,
+        experts=128,
+        top_k=8,
     ),
     "narrow": Workload(
         hidden=16, ffn=32, layers=32, heads=2, kv_heads=2, vocabulary=64, sequence=8, micro_batch=1, **_FP32

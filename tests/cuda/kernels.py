@@ -42,6 +42,7 @@ _WRITTEN = {
     "cross_entropy": ("logits", "found"),
     "rms_norm_forward": ("y",),
     "rms_norm_backward": ("dx", "partial_dw"),
+    "grouped_wgrad": ("out",),
     "swiglu_forward": ("y",),
     "swiglu_backward": ("both", "y"),
 }
@@ -98,7 +99,7 @@ def _operator(signature, args, kwargs, result):
     most = max(tensor.numel() for tensor in _tensors(args[1:] if written else result)) if indexed else math.inf
     uses = _uses([value for key, value in given.items() if key not in unread], False, most)
     uses += _uses([given.get(key) for key in written] if written else result, True, most)
-    if name in ("mm", "addmm", "bmm"):
+    if name in ("mm", "addmm", "bmm", "_grouped_mm"):
         a, b = args[name == "addmm" :][:2]
         return Kernel(name, "gemm", uses, 2 * a.numel() * b.shape[-1])
     if "attention" in name:
@@ -174,7 +175,10 @@ def _our_own(function, args):
     read = [value for key, value in given.items() if key not in _WRITTEN[name]]
     # Cross-entropy goes over its logits twice, and they are too large for the cache.
     read += [given["logits"]] * 2 if "logits" in given else []
-    return Kernel(name, "triton", _uses(read, False) + _uses([given[key] for key in _WRITTEN[name]], True))
+    uses = _uses(read, False) + _uses([given[key] for key in _WRITTEN[name]], True)
+    if name == "grouped_wgrad":  # Charged as if it always added.
+        return Kernel(name, "gemm", uses + _uses(given["out"], False), 2 * given["a"].numel() * given["width"])
+    return Kernel(name, "triton", uses)
 
 
 def _adamw(slots):

@@ -4,6 +4,7 @@ import ctypes
 from collections import Counter
 from contextlib import ExitStack, contextmanager
 from ctypes import c_bool, c_char_p, c_double, c_size_t, c_void_p
+from functools import partialmethod
 from unittest.mock import patch
 
 import torch
@@ -51,17 +52,24 @@ def devices_with_a_context():
 def first_rank_of(size, nodes=1, **options):
     """A default NCCL group of `size` ranks. On the host, its other ranks say whatever this one says.
 
-    With several `nodes`, the groups of all ranks and of one rank from each node use the link between nodes.
+    With several `nodes`, an engine's groups that leave the first use the link between nodes.
     """
     with ExitStack() as stack:
-        for crossing in (size, nodes) if nodes > 1 else ():
-            library.null_between_nodes(crossing, True)
-            stack.callback(library.null_between_nodes, crossing, False)
+        stack.enter_context(patch.object(Mesh, "_new_native", partialmethod(_placed, Mesh._new_native, size // nodes)))
         stack.enter_context(patch.object(Mesh, "_connect", lambda mesh: None))
         stack.enter_context(patch.object(HostGroup, "_fold", _echo))
         dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=size, **options)
         stack.callback(dist.destroy_process_group)
         yield
+
+
+def _placed(mesh, new_native, per_node, axes, purpose):
+    ranks = mesh.grid.peers(axes, 0)
+    library.null_between_nodes(sum(rank < per_node for rank in ranks) * (max(ranks) >= per_node))
+    try:
+        return new_native(mesh, axes, purpose)
+    finally:
+        library.null_between_nodes(0)
 
 
 def _echo(group, value, merge):

@@ -29,7 +29,9 @@ def build(kind="mixtral", experts=5, **changes):
 def oracle_of(model):
     """It loops over its experts, one by one."""
     plain = copy.deepcopy(model)
-    next(module for module in plain.modules() if hasattr(module, "config")).set_experts_implementation("eager")
+    for module in plain.modules():
+        if hasattr(module, "has_gate"):
+            module.config._experts_implementation = "eager"
     return plain
 
 

@@ -16,6 +16,12 @@ CASES = [
     ("cross_entropy", LOGITS, {"CAPPED": True, "STATISTICS": False, "GRADIENT": True, "BLOCK": 64}, 1),
     ("rms_norm_forward", "*bf16 " * 3 + "i32 fp32 fp32", {"BLOCK": 2048}, 4),
     ("rms_norm_backward", "*bf16 " * 4 + "*fp32 i32 i32 fp32 fp32", {"TILE": 16, "BLOCK": 128}, 4),
+    (
+        "grouped_wgrad",
+        "*bf16 *bf16 *i32 *fp32 i32 i32",
+        {"OVERWRITE": False, "ROWS": 128, "COLUMNS": 128, "DEPTH": 32},
+        8,
+    ),
     ("swiglu_forward", "*bf16 " * 3 + "i32 " * 3, {"BLOCK": 1024}, 4),
     ("swiglu_backward", "*bf16 " * 5 + "i32 " * 3, {"BLOCK": 1024, "RESULT": True}, 4),
 ]

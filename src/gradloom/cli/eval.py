@@ -63,7 +63,18 @@ def _for_scoring(config: EvalConfig) -> EvalConfig:
         raise UsageError(f"--json {config.json} must be a file in a folder that exists.")
     usual = vars(TrainConfig())
     # A stored adapter is merged in, and prediction depths are no part of the language loss.
-    unused = ("lora_", "mtp_", "freeze", "continue_from", "out", "steps", "epochs", "recompute", "cuda_graph")
+    unused = (
+        "lora_",
+        "mtp_",
+        "balance",
+        "freeze",
+        "continue_from",
+        "out",
+        "steps",
+        "epochs",
+        "recompute",
+        "cuda_graph",
+    )
     changes: dict[str, Any] = {name: value for name, value in usual.items() if name.startswith(unused)}
     if not config.eval_fraction:
         changes |= dict.fromkeys(("data", "eval_data"), config.eval_data or config.data)
@@ -77,10 +88,6 @@ def _score(job: "Job") -> dict[str, Any]:
     from gradloom.train.held_out import held_out_loss
 
     with contextlib.closing(build_engine(job, frozen=True)) as engine:
-        model: Any = engine.model
-        config = model.config.get_text_config()
-        if getattr(config, "output_router_logits", False):
-            config.output_router_logits = False  # A router's loss is no part of perplexity.
         loss, tokens = map(float, held_out_loss(job, engine))
     samples = min(job.data.eval_samples, job.config.eval_samples or job.data.eval_samples)
     return {"loss": loss, "scored_tokens": int(tokens), "samples": samples, "seq_len": job.config.seq_len}

@@ -42,6 +42,9 @@ def main(argv: list[str]) -> int:
     unused = (*_LENGTH_AND_SCHEDULE, *(field.name for field in fields(OutputOptions)))
     if given := [flag(name) for name in unused if getattr(config, name) != getattr(defaults, name)]:
         print(f"gradloom verify runs two steps and writes no run, so it ignores {', '.join(given)}.", file=sys.stderr)
+    if config.balance in ("global", "bias"):
+        print(f"Plain PyTorch has no --balance {config.balance}, so gradloom verify runs without.", file=sys.stderr)
+        config = replace(config, balance=None, balance_rate=None)
     from gradloom.train.launch import launch, rank_server
 
     with rank_server(config):

@@ -288,6 +288,11 @@ def _flash_arguments(*arguments: Any) -> tuple[list[Any], dict[str, Any]]:
     return [*positional, not window], {"scale": scale, "window_size_left": window - 1, "window_size_right": 0}
 
 
+def mark_rows_dynamic(tensor: Tensor) -> None:
+    """Have one compiled graph serve any length."""
+    torch._dynamo.maybe_mark_dynamic(tensor, 0)
+
+
 def grouped_mm(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     return torch._grouped_mm(a, b, ends)
 

@@ -35,23 +35,25 @@ class Negotiator(Protocol):
     def meet(self, request: Any) -> None: ...
 
 
-def spreadable_layers(model: nn.Module) -> list[Layer]:
+def spreadable_layers(model: nn.Module, option: str = "ep=") -> list[Layer]:
     """Raises unless `ep` works for this model, which may be on the meta device."""
     if not (layers := find_layers(model)):
         raise UsageError(
             f"ep spreads experts over ranks, and {type(model).__name__} has none that use transformers' experts "
-            "interface. Use ep=1."
+            f"interface. Use {option}1."
         )
     for layer in layers:
         if reason := layer.unknown_forward():
-            raise UsageError(f"ep can't tell what {layer.name} computes: {reason}. Undo that, or use ep=1.")
+            raise UsageError(f"ep can't tell what {layer.name} computes: {reason}. Undo that, or use {option}1.")
         if other := next((a for a in layer.adapters if not hasattr(a, "get_delta_weight")), None):
-            raise UsageError(f"ep can't spread {layer.name}, which is inside a {type(other).__name__}. Use ep=1.")
+            raise UsageError(f"ep can't spread {layer.name}, which is inside a {type(other).__name__}. Use {option}1.")
     inside = {p for layer in layers for p in layer.experts.parameters()}
     parts = {module for layer in layers for module in layer.experts.modules()}
     for name, module in model.named_modules():
         if module not in parts and not inside.isdisjoint(module.parameters(recurse=False)):
-            raise UsageError(f"ep can't spread experts that share a parameter with {name}. Untie them, or use ep=1.")
+            raise UsageError(
+                f"ep can't spread experts that share a parameter with {name}. Untie them, or use {option}1."
+            )
     return layers
 
 
@@ -159,7 +161,7 @@ class ExpertParallel:
         self._cut = {id(param): names[param] for param in cut}
         self._negotiator: Negotiator | None = None
         # Under tp the shared experts have transfers of their own, and other tokens than the routed ones.
-        self._orders = [find_order(layer, _width(layer)) if mesh.layout.tp == 1 else None for layer in layers]
+        self._orders = [find_order(layer) if mesh.layout.tp == 1 else None for layer in layers]
         self._calls: list[_SpreadCall] = []
         trips, served = count(), []
         for number, layer in enumerate(layers):
@@ -223,7 +225,3 @@ class ExpertParallel:
 
     def check_same(self, name: str, value: Any) -> None:
         """Its ranks may all have different data."""
-
-
-def _width(layer: Layer) -> int:
-    return layer.experts.down_proj.shape[2 if layer.experts.is_transposed else 1]

@@ -18,6 +18,7 @@ from gradloom.core import torch_compat
 from gradloom.core.errors import GradloomError
 from gradloom.core.spec import Slicing, Strip
 from gradloom.expert_parallel.local import Work
+from gradloom.grads.grouped import start_reading
 from gradloom.grads.rows import Copies
 
 
@@ -76,8 +77,9 @@ class Homes:
 def read_counts(counts: Tensor, rank: int, index: Tensor) -> tuple[list[int], list[int], list[int]]:
     """From [sender, receiver, rows and each expert's pairs], the first three fields of this rank's route."""
     size = len(counts)
-    values = torch.cat([counts[rank, :, 0], counts[:, rank, 0], counts[:, rank, 1:].sum(0)]).tolist()
-    return values[:size], values[size : 2 * size], values[2 * size :]
+    values = torch.cat([counts[rank, :, 0], counts[:, rank, 0], counts[:, rank, 1:].sum(0)])
+    found = start_reading(values)()
+    return found[:size], found[size : 2 * size], found[2 * size :]
 
 
 class Route(NamedTuple):
@@ -126,7 +128,12 @@ class Trip:
 def _all_to_all(group: Group, outs: Any, parts: Any, coming: Any, leaving: Any, tag: str) -> Any:
     sends = [(piece, peer) for part in parts for peer, piece in enumerate(part.split(leaving))]
     receives = [(piece, peer) for out in outs for peer, piece in enumerate(out.split(coming))]
-    return group.exchange(sends, receives, tag, even=False)
+    for (out, peer), (part, _) in zip(receives, sends, strict=True):
+        if peer == group.rank:
+            out.copy_(part)
+    return group.exchange(
+        [x for x in sends if x[1] != group.rank], [x for x in receives if x[1] != group.rank], tag, even=False
+    )
 
 
 class Transfer:

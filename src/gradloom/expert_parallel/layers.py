@@ -31,6 +31,10 @@ class Layer:
         return self.adapters[0] if self.adapters else self.experts
 
     @property
+    def width(self) -> int:
+        return self.experts.down_proj.shape[2 if self.experts.is_transposed else 1]
+
+    @property
     def router(self) -> nn.Module | None:
         return self._beside(_ROUTERS)
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gradloom.core import torch_compat
 from gradloom.grads.grouped import Grouped, Groups
 from gradloom.grads.ledger import cast
 from gradloom.grads.rows import Copies
@@ -45,14 +46,16 @@ class LocalExperts:
         self._experts, self._grouped, self._first, self._compiling = experts, grouped, first, compiling
         self._compiled: Callable[..., Tensor] | None = None
 
-    def __call__(self, x: Tensor, weights: Tensor, work: Work) -> Tensor:
+    def __call__(self, x: Tensor, weights: Tensor, work: Work, may_compile: bool = True) -> Tensor:
         """For each row, the weighted sum of its experts' results."""
         experts, grouped, (up, down) = self._experts, self._grouped, projections(self._experts)
         normed = getattr(experts, "has_post_expert_norm", False)
         weights = weights.reshape(-1, 1).index_select(0, work.pairs)
         inner = grouped.linear(x, getattr(experts, up), work.groups, work.rows)
         # Weighted ahead of the second GEMM, whose much wider result backward then doesn't need.
-        active = self._activation(len(inner))(experts, inner, self._bias(up, work), None if normed else weights)
+        # The compiler would make a graph of its own for no row, and for one.
+        activate = self._compiled_activation if may_compile and len(inner) > 1 and self._compiling() else _activate
+        active = activate(experts, inner, self._bias(up, work), None if normed else weights)
         out = grouped.linear(active, getattr(experts, down), work.groups)
         if (bias := self._bias(down, work)) is not None:
             out = out + cast(bias if normed else bias * weights, out.dtype)
@@ -65,9 +68,8 @@ class LocalExperts:
             return None
         return self._grouped.biases(getattr(self._experts, f"{projection}_bias"), work.experts)
 
-    def _activation(self, rows: int) -> Callable[..., Tensor]:
-        if rows < 2 or not self._compiling():  # The compiler would make a graph for each of those sizes.
-            return _activate
-        if self._compiled is None:
-            self._compiled = torch.compile(_activate, dynamic=True)
-        return self._compiled
+    def _compiled_activation(self, experts: Any, *tensors: Tensor | None) -> Tensor:
+        self._compiled = self._compiled or torch.compile(_activate)
+        for tensor in (tensor for tensor in tensors if tensor is not None):
+            torch_compat.mark_rows_dynamic(tensor)
+        return self._compiled(experts, *tensors)

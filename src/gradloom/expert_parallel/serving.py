@@ -21,7 +21,7 @@ from gradloom.grads.ledger import gradient_sink
 from gradloom.modules.using import using
 
 NEW = -1
-_FORWARD, _UNDER_WAY, _RECOMPUTED, _REFUSED = range(4)
+_BACKWARD, _FORWARD, _RESULTS, _REFUSED = range(4)
 
 
 class Tokens(NamedTuple):
@@ -43,7 +43,8 @@ class Tokens(NamedTuple):
 
 
 class Request(NamedTuple):
-    """The greatest goes first: backward before forward, and within each, what comes first there."""
+    """The greatest goes first. Ranks must go back through a trip together, so backward waits for all forwards, and then
+    takes the latest trip first."""
 
     urgency: tuple[int, int]
     layer: int
@@ -56,13 +57,15 @@ class Request(NamedTuple):
     """In forward, whether a backward may follow. In backward, whether it adds to the weights' gradients."""
 
     @classmethod
-    def new(cls, layer: int, tokens: Tokens, keep: bool, trains: bool) -> "Request":
-        urgency = (_FORWARD, -layer) if torch_compat.graph_task_id() == -1 else (_RECOMPUTED, layer)
+    def new(cls, layer: int, tokens: Tokens, keep: bool, trains: bool, latest: int) -> "Request":
+        """In backward, the model's own checkpointing is repeating this rank's `latest` trip through the layer."""
+        urgency = (_FORWARD, -layer) if torch_compat.graph_task_id() == -1 else (_BACKWARD, latest)
         return cls(urgency, layer, NEW, Move.TOKENS, tokens, keep, trains)
 
     @classmethod
     def of(cls, trip: Trip, layer: int, move: Move, tokens: Tokens, trains: bool = False) -> "Request":
-        return cls((_UNDER_WAY, trip.number), layer, trip.number, move, tokens, trains=trains)
+        urgency = _RESULTS if move is Move.RESULTS else _BACKWARD
+        return cls((urgency, trip.number), layer, trip.number, move, tokens, trains=trains)
 
 
 class Served(Protocol):

@@ -124,7 +124,7 @@ def _wrap(module: nn.Module, outer: Callable[..., Any], patches: Patches) -> Non
     patches.forward(module, torch_compat.never_compiled(forward, recursive=False))
 
 
-def find_order(layer: Layer, width: int) -> Literal["block", "experts"] | list[int] | None:
+def find_order(layer: Layer) -> Literal["block", "experts"] | list[int] | None:
     """The `source` of a `SharedAfter`, or the `places` of a `SharedBefore`. Call it before the model is patched."""
     if layer.shared is None or layer.router is None or any(map(foreign_forward, layer.block.modules())):
         return None
@@ -137,7 +137,7 @@ def find_order(layer: Layer, width: int) -> Literal["block", "experts"] | list[i
         return calls[name][1]
 
     twins: dict[nn.Module, Any] = {}
-    block, x = _on_meta(layer.block, twins), torch.empty(2, 3, width, device="meta")
+    block, x = _on_meta(layer.block, twins), torch.empty(2, 3, layer.width, device="meta")
     for name, module in (("shared", layer.shared), ("experts", layer.called)):
         twins[module].forward = partial(noted, name, lambda hidden, *_: torch.empty_like(hidden))
     twins[layer.router].forward = partial(noted, "router", twins[layer.router].forward)

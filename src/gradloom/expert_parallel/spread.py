@@ -40,7 +40,7 @@ class SpreadLayer:
     ) -> None:
         self.name, self._layer, self._number = layer.name, layer, number
         self._homes, self._local, self._trips, self._meet = homes, local, trips, meet
-        self._params = list(layer.called.parameters())
+        self._params, self._latest = list(layer.called.parameters()), 0
 
     def start(self, x: Tensor, index: Tensor, weights: Tensor) -> Started:
         tokens = Tokens.like(x, weights)
@@ -61,8 +61,10 @@ class SpreadLayer:
 
     def _new_trip(self, index: Tensor, tokens: Tokens) -> Trip:
         trains = torch.is_grad_enabled()
-        self._meet(Request.new(self._number, tokens, trains and not replay.will_repeat(), trains))
-        return self.plan(index)
+        self._meet(Request.new(self._number, tokens, trains and not replay.will_repeat(), trains, self._latest))
+        trip = self.plan(index)
+        self._latest = trip.number
+        return trip
 
     def _ask(self, trip: Trip, tokens: Tokens, move: Move) -> None:
         adds = move is Move.RESULTS_GRADIENT and any(
@@ -80,7 +82,7 @@ class SpreadLayer:
 
     def compute(self, x: Tensor, weights: Tensor, trip: Trip) -> Tensor:
         """Through any adapters, which change the weights for the length of their call."""
-        with overridden(self._layer.experts, "forward", self._local):
+        with overridden(self._layer.experts, "forward", partial(self._local, may_compile=False)):
             return self._layer.called.forward(x, weights, trip.work)
 
 

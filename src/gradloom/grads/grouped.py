@@ -1,6 +1,6 @@
 """The linear primitive for experts: each run of rows meets a matrix of its own, and all lie in one parameter."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -16,12 +16,25 @@ from gradloom.grads.rows import Copies
 from gradloom.kernels import grouped_wgrad
 
 
+def start_reading(numbers: Tensor) -> Callable[[], list[int]]:
+    """Returns a function that waits for the work that is queued now, and no later work, and gives them."""
+    if not numbers.is_cuda:
+        return numbers.tolist
+    on_host, copied = numbers.to("cpu", non_blocking=True), torch.cuda.current_stream(numbers.device).record_event()
+
+    def read() -> list[int]:
+        copied.synchronize()
+        return on_host.tolist()
+
+    return read
+
+
 class Groups:
     """How many consecutive rows each matrix gets. `ends` is their running sum, as int32 on the rows' device."""
 
     def __init__(self, ends: Tensor, sizes: Sequence[int] | None = None) -> None:
         self.ends, self._sizes = ends, sizes
-        self._on_host, self._copied = ends, None
+        self._read: Callable[[], list[int]] | None = None
 
     @property
     def known(self) -> bool:
@@ -29,16 +42,12 @@ class Groups:
         return self._sizes is not None
 
     def start_reading(self) -> None:
-        """So that a later `sizes` waits only for the work that is queued now."""
-        if not self.known and self._on_host.is_cuda:
-            self._on_host = self.ends.to("cpu", non_blocking=True)
-            self._copied = torch.cuda.current_stream(self.ends.device).record_event()
+        if not self.known and self._read is None:
+            self._read = start_reading(self.ends)
 
     def sizes(self, rows: int) -> Sequence[int]:
         if self._sizes is None:
-            if self._copied is not None:
-                self._copied.synchronize()
-            ends = [0, *self._on_host.tolist()[:-1], rows]
+            ends = [0, *(self._read or self.ends.tolist)()[:-1], rows]
             self._sizes = [end - start for start, end in pairwise(ends)]
         return self._sizes
 

@@ -116,7 +116,7 @@ def _with_new_adapter(model: Any, source: ModelSource, lora: Lora, dropout: bool
         dropout=lora.dropout if dropout else 0.0,
         targets=lora.targets,
         tokens=source.new_tokens,
-        spare_towers=not source.legacy,
+        spare=not source.legacy,
     )
 
 

@@ -10,6 +10,7 @@ from torch import nn
 from gradloom.core.errors import UsageError
 from gradloom.hf.files import first_line
 from gradloom.hf.towers import towers
+from gradloom.modules.experts import find_routers
 from gradloom.modules.layers import is_conv1d
 
 
@@ -30,14 +31,18 @@ def add_lora(
     dropout: float,
     targets: Sequence[str],
     tokens: Sequence[int] = (),
-    spare_towers: bool = True,
+    spare: bool = True,
 ) -> Any:
     """Freezes `model` and wraps it in a PeftModel. `base` is the name under which the adapter will look for it.
 
-    The rows of `tokens` in the embedding and in the head are trained too. With `spare_towers`, only the language model
-    of a multimodal model gets adapters.
+    The rows of `tokens` in the embedding and in the head are trained too. With `spare`, only the language model
+    of a multimodal model gets adapters, and a mixture's routers only if they are `targets`.
     """
-    spared = _outside_language_model(model) if spare_towers else ""
+    spared = _outside_language_model(model) if spare else ""
+    routers = list(find_routers(model)) if spare and not targets else []
+    if routers:
+        anywhere = sorted({re.sub(r"\d+", r"\\d+", re.escape(name)) for name in routers})
+        spared = "|".join(filter(None, (spared, *(rf"{name}(\..*)?" for name in anywhere))))
     layers = [
         name
         for name, module in model.named_modules()
@@ -54,12 +59,27 @@ def add_lora(
         r=rank,
         lora_alpha=alpha,
         lora_dropout=dropout,
-        target_modules=list(targets) or "all-linear",
+        target_modules=_all_but_routers(model, layers) if routers else list(targets) or "all-linear",
         exclude_modules=spared or None,
         trainable_token_indices=_token_rows(model, tokens, targets) if tokens else None,
         base_model_name_or_path=base,
     )
-    return wrap(model, config)
+    wrapped = wrap(model, config)
+    if routers:
+        used = wrapped.peft_config["default"]
+        used.target_modules = {name for name in used.target_modules if any(_matches(layer, name) for layer in layers)}
+    return wrapped
+
+
+def _all_but_routers(model: Any, layers: Sequence[str]) -> list[str]:
+    """peft's "all-linear" takes a router that isn't a linear layer whatever is excluded. It finds fused experts by the
+    names that their layers once had."""
+    modules = {name: model.get_submodule(name) for name in layers}
+    head = model.get_output_embeddings()
+    linear = (name for name, module in modules.items() if module is not head and not isinstance(module, nn.Embedding))
+    return sorted(
+        {name.rpartition(".")[2] for name in linear} | {"gate_proj", "up_proj", "down_proj", "w1", "w2", "w3"}
+    )
 
 
 def wrap(model: Any, config: Any) -> Any:

@@ -23,5 +23,15 @@ def projections(experts: Any) -> tuple[str, str]:
     return "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
 
 
+def find_routers(model: nn.Module) -> dict[str, nn.Module]:
+    """Of any mixture, whatever its experts are."""
+    return {
+        f"{prefix}.{name}".lstrip("."): child
+        for prefix, module in model.named_modules()
+        for name, child in module.named_children()
+        if name == "router" or (name == "gate" and hasattr(module, "experts"))
+    }
+
+
 def find_experts(model: nn.Module) -> dict[str, nn.Module]:
     return {name: module for name, module in model.named_modules() if is_experts(module)}

@@ -69,7 +69,7 @@ class PlanConfig:
     lora_rank: int = 0
     """Plan for LoRA adapters of this rank on a frozen model."""
     lora_targets: tuple[str, ...] = ()
-    """Layers to adapt. Default: every linear layer but the head."""
+    """Layers to adapt. Default: every linear layer but the head and a mixture's routers."""
     bucket_mib: float | None = None
     """The size of a gradient bucket. Default: the engine's."""
 
@@ -83,6 +83,8 @@ class PlanConfig:
     """Default: searched."""
     cp: int = 1
     """Context-parallel ranks. Not searched."""
+    ep: int = 1
+    """Ranks over which a mixture's experts are spread. Not searched."""
     weight_shards: int | None = None
     """Default: searched."""
     micro_batch_size: int | None = None
@@ -102,7 +104,7 @@ class PlanConfig:
             raise UsageError(
                 f"--gpu {self.gpu!r} is not known. Take the nearest of {', '.join(_GPUS)}, and set --gpu-memory-gib."
             )
-        for name in [*_POSITIVE.split(), "bucket_mib", "replicas", "tp", "cp", "weight_shards"]:
+        for name in [*_POSITIVE.split(), "bucket_mib", "replicas", "tp", "cp", "ep", "weight_shards"]:
             value = getattr(self, name)
             if value is not None and not 0 < value < math.inf:
                 raise UsageError(f"{flag(name)} must be above 0, not {value}.")
@@ -122,6 +124,7 @@ class PlanConfig:
             tp=self.tp or (2 if self.sequence_parallel else 1),
             sequence_parallel=bool(self.sequence_parallel),
             cp=self.cp,
+            ep=self.ep,
             weight_shards=self.weight_shards or 1,
         ).data_shards(self.gpus)
 

@@ -15,6 +15,8 @@ from gradloom.context_parallel import chunks, route
 from gradloom.core.config import Layout
 from gradloom.core.errors import UsageError
 from gradloom.engine.prepare import compute_dtypes
+from gradloom.expert_parallel import apply as experts
+from gradloom.expert_parallel.layers import find_layers
 from gradloom.hf.loading import ModelSource, empty_model, find_model, first_line
 from gradloom.hf.lora import add_lora
 from gradloom.kernels import cross_entropy
@@ -64,13 +66,18 @@ def meta_model(source: ModelSource, config: PlanConfig) -> nn.Module:
 class RankModel:
     """Rank 0's part, which is never smaller than another's. Raises UsageError if the model can't be cut that way."""
 
-    def __init__(self, model: nn.Module, trace: Trace, tp: int, sequence_parallel: bool, cp: int = 1) -> None:
+    def __init__(
+        self, model: nn.Module, trace: Trace, tp: int, sequence_parallel: bool, cp: int = 1, ep: int = 1
+    ) -> None:
         self.model, self.trace, self.tp, self.sequence_parallel, self.cp = model, trace, tp, sequence_parallel, cp
         self.tokens = 2 * chunks.chunk_length(trace.seq_len, cp) if cp > 1 else trace.seq_len
         """Its share of a sample."""
         self.plan = resolve(model, tp, 0, sequence_parallel=sequence_parallel, plan=None) if tp > 1 else None
         self._slicings = self.plan.slicings if self.plan else {}
-        self.shapes = {param: cut.local_shape(tuple(param.shape)) for param, cut in self._slicings.items()}
+        self._ep, self._mixture = ep, find_layers(model)
+        self._spread = experts.slicings(self._mixture, ep, 0) if ep > 1 else {}
+        cuts = self._slicings | self._spread
+        self.shapes = {param: cut.local_shape(tuple(param.shape)) for param, cut in cuts.items()}
         self._pairs = [(r, pair) for r in self.plan.regions for pair in r.pairs] if self.plan else []
         self._layers = [layer for _, pair in self._pairs for layer in (*pair.columns, *pair.rows)]
         self._head = cast(nn.Linear, output_head(language_model(model)))
@@ -82,7 +89,7 @@ class RankModel:
     def params(self, layout: Layout) -> list[Param]:
         by_weight = layout.weight_shards > 1
         if by_weight not in self._params:
-            self._params[by_weight] = describe(self.model, layout, self.shapes, {})
+            self._params[by_weight] = describe(self.model, layout, self.shapes, {}, spread=self._spread)
         return self._params[by_weight]
 
     @cached_property
@@ -204,7 +211,22 @@ class RankModel:
 
     def traffic(self, tokens: int, recompute: str) -> list[Traffic]:
         """A micro-batch's."""
-        return [*self._tp_traffic(tokens, recompute), *self._cp_traffic(tokens, recompute)]
+        return [
+            *self._tp_traffic(tokens, recompute),
+            *self._cp_traffic(tokens, recompute),
+            *self._ep_traffic(tokens, recompute),
+        ]
+
+    def _ep_traffic(self, tokens: int, recompute: str) -> list[Traffic]:
+        """If routing is even. A token goes to each other rank that has any of its experts."""
+        if self._ep == 1:
+            return []
+        moves, features = 4 if recompute == "none" else 6, 0.0
+        for layer in self._mixture:
+            missed = math.comb(layer.count - layer.count // self._ep, self.trace.top_k)
+            features += layer.width * (self._ep - 1) * (1 - missed / math.comb(layer.count, self.trace.top_k))
+        nbytes = moves * features * tokens / self.tp * self._itemsize
+        return [Traffic(experts.EP, nbytes, (moves + 1) * len(self._mixture), "micro-batch")]
 
     def _cp_traffic(self, tokens: int, recompute: str) -> list[Traffic]:
         features, again = 0.0, recompute != "none"

@@ -1,7 +1,7 @@
 """Estimates memory, traffic and time for each layout of a model on a number of GPUs.
 
 `state` gets a rank's buffers from the engine's placement, `trace` its activations from the model's own forward, `model`
-its part under tensor and context parallelism, and `timing` turns those into seconds.
+its part under tensor, context and expert parallelism, and `timing` turns those into seconds.
 """
 
 import math
@@ -15,6 +15,7 @@ from gradloom.context_parallel.checks import cuttable_decoder
 from gradloom.core.axes import Grid
 from gradloom.core.config import Layout
 from gradloom.core.errors import UsageError
+from gradloom.expert_parallel.apply import spreadable_layers
 from gradloom.hf.loading import first_line, position_limit, quiet_transformers
 from gradloom.planner.config import PlanConfig, Recompute
 from gradloom.planner.model import RankModel, find_config, meta_model
@@ -80,6 +81,7 @@ class Shortlist:
             "replicas": 1,
             "tp": 1,
             "cp": 1,
+            "ep": 1,
             "weight_shards": 1,
             "recompute": "none",
             "reduce_dtype": "fp32",
@@ -100,6 +102,8 @@ def make_plan(config: PlanConfig) -> Shortlist:
         assert config.seq_len is not None
         if config.cp > 1:
             cuttable_decoder(model)
+        if config.ep > 1:
+            spreadable_layers(model, "--ep ")
         try:
             trace = Trace(model, config.seq_len)
         except Exception as error:
@@ -116,7 +120,9 @@ def make_plan(config: PlanConfig) -> Shortlist:
         for split in _choices(config.sequence_parallel, [False, True]) if tp > 1 else [False]:
             try:
                 _check_batch(config, tp)
-                estimator = _Estimator(config, machine, RankModel(model, trace, tp, split, config.cp), placed, replays)
+                estimator = _Estimator(
+                    config, machine, RankModel(model, trace, tp, split, config.cp, config.ep), placed, replays
+                )
             except UsageError as error:
                 left_out.setdefault(str(error), f"--tp {tp}{' --sequence-parallel' * split}: {error}")
                 continue
@@ -181,7 +187,12 @@ def _layouts(config: PlanConfig, tp: int, sequence_parallel: bool) -> Iterator[L
                 same = config.zero is None and zero > 0 and ways * config.cp == 1
                 same |= config.replicas is None and replicas > 1 and (zero == 0 or ways * config.cp == 1)
                 if not rest and not same and (shards == 1 or zero < 2):
-                    cuts: dict[str, Any] = {"tp": tp, "sequence_parallel": sequence_parallel, "cp": config.cp}
+                    cuts: dict[str, Any] = {
+                        "tp": tp,
+                        "sequence_parallel": sequence_parallel,
+                        "cp": config.cp,
+                        "ep": config.ep,
+                    }
                     yield Layout(zero=zero, replicas=replicas, weight_shards=shards, **cuts)
 
 
@@ -221,7 +232,7 @@ class _Estimator:
     def _replay(self, state: State, recompute: Recompute) -> tuple[Gathering, list[int]]:
         """Which buffers are needed depends on the order of use, and hardly on the number of ranks."""
         by_weight = state.grid.layout.weight_shards > 1
-        key = by_weight, state.split, state.transient, by_weight and recompute != "none"
+        key = by_weight, len(state.units) * state.split, state.transient, by_weight and recompute != "none"
         if key not in self._replays:
             uses = self._part.uses(by_weight, recompute != "none")
             gathering = state.gathering(uses) if state.transient else Gathering([], [], [])

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from gradloom.core.axes import Axes, Grid
-from gradloom.sharding.placement import BucketPlan, Param, place
+from gradloom.sharding.placement import BucketPlan, Param, least_prefetch_bytes, place
 from gradloom.sharding.pool import Pool, Slot
 from gradloom.sharding.prefetch import PrefetchOrder
 
@@ -134,20 +134,24 @@ class State:
         return [*found, (bucket.shard_axes, sent(bucket.numel * bucket.itemsize, bucket.shard_ways), "before forward")]
 
     def gather_traffic(self, gathering: Gathering) -> list[Traffic]:
-        if not (gathered := gathering.gathers + gathering.at_start):
-            return []
-        unit = self.units[gathered[0]][0]
         parts: list[tuple[list[int], Any]] = [
             (gathering.gathers, "micro-batch"),
             (gathering.at_start, "before forward"),
         ]
-        return [Traffic(unit.axes, sent(self._whole_bytes(got), unit.ways), len(got), when) for got, when in parts]
+        found = []
+        for axes in dict.fromkeys(self.units[first][0].axes for gathered, _ in parts for first in gathered):
+            for gathered, when in parts:
+                alike = [first for first in gathered if self.units[first][0].axes == axes]
+                found.append(Traffic(axes, sent(self._whole_bytes(alike), self.grid.ways(axes)), len(alike), when))
+        return found
 
     def gathering(self, uses: Uses) -> Gathering:
         """Replays the uses against the engine's prefetcher, with buffers on the meta device."""
         firsts = sorted(first for first, (unit, _) in self.units.items() if unit.transient)
         unit_of = {param: index for index, first in enumerate(firsts) for param in self.units[first][0].params}
-        order = PrefetchOrder([self._sizes[first] for first in firsts], range(len(firsts)), depth_bytes=0)
+        order = PrefetchOrder(
+            [self._sizes[first] for first in firsts], range(len(firsts)), least_prefetch_bytes(self.buckets)
+        )
         pool, slots, log = _WatchedPool(), dict[int, Slot](), Counter[int]()
 
         def release(units: list[int]) -> None:

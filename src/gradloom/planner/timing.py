@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from gradloom.core.axes import Grid
+from gradloom.expert_parallel.apply import EP
 from gradloom.planner.config import PlanConfig
 from gradloom.planner.state import Traffic
 from gradloom.train.meter import peak_flops
@@ -50,6 +51,8 @@ class Machine:
         inside = self._gpus <= self._per_node or self._per_node % (ways * stride) == 0
         together = max(1, min(ways, self._per_node // stride))
         network = 0.0 if inside else traffic.sent / together
+        if traffic.axes == EP and not inside:  # An all-to-all sends to each peer directly.
+            network = traffic.sent * (ways - together) / (ways - 1)
         node = traffic.sent - network
         speeds = self.hardware.node_gb_per_s * 1e9, self.hardware.network_gbit_per_s * 1e9 / 8
         latency = traffic.calls * math.log2(ways) * (_NODE_LATENCY if inside else _NETWORK_LATENCY)
@@ -62,7 +65,7 @@ class Machine:
         compute += moved / memory_speed
         seconds = dict.fromkeys(("tp", "micro-batch", "after backward", "before forward"), 0.0)
         for item, links in traffic:
-            seconds["tp" if item.axes == ("tp",) and item.when == "micro-batch" else item.when] += links.seconds
+            seconds["tp" if item.axes in (("tp",), EP) and item.when == "micro-batch" else item.when] += links.seconds
         busy = max(compute + seconds["tp"], work.blocks * _HOST_PER_BLOCK)
         ends = _exposed(seconds["after backward"], busy * 2 / 3) + _exposed(seconds["before forward"], busy / 3)
         optimizer = _OPTIMIZER_BYTES * work.master_elements / memory_speed
@@ -80,7 +83,7 @@ class Machine:
             f"and of {hardware.network_gbit_per_s:g} Gbit/s a GPU between nodes, plus {_NODE_LATENCY * 1e6:g} or "
             f"{_NETWORK_LATENCY * 1e6:g} microseconds for each doubling of the ranks.",
             f"Up to {1 - _NEVER_HIDDEN:.0%} of data-parallel traffic hides behind the compute that it can overlap. "
-            "So does context-parallel traffic, but tensor-parallel traffic does not.",
+            "So does context-parallel traffic, but tensor- and expert-parallel traffic does not.",
         ]
 
 

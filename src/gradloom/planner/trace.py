@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 from gradloom.attention.documents import Scores
 from gradloom.core import torch_compat
 from gradloom.core.trees import tensors_in
+from gradloom.expert_parallel.layers import find_layers
 from gradloom.loss.batch import Tokens
 from gradloom.loss.masks import attending
 from gradloom.modules.blocks import repeated_blocks
@@ -96,7 +97,15 @@ class Kept:
 class Trace:
     def __init__(self, model: nn.Module, seq_len: int) -> None:
         self.blocks, self.seq_len = repeated_blocks(model), seq_len
-        self.sections = _trace(model, self.blocks, seq_len)
+        self.top_k = 0
+        """How many experts a token has, in a mixture."""
+        with ExitStack() as stack:
+            for layer in find_layers(model):
+                stack.enter_context(layer.experts.register_forward_pre_hook(ours(self._note_choices)))
+            self.sections = _trace(model, self.blocks, seq_len)
+
+    def _note_choices(self, _: nn.Module, args: tuple[Tensor, ...]) -> None:
+        self.top_k = max(self.top_k, args[1].shape[-1] if args[1:] else 1)
 
     def kept(self, cuts: Cuts, recompute: str, compiled: bool) -> Kept:
         shared = dict.fromkeys(self.sections[None].saved)

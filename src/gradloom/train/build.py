@@ -7,13 +7,14 @@ from torch import Tensor, nn
 
 import gradloom
 from gradloom.checkpoint.export.documents import add_stop_tokens
+from gradloom.core.trees import map_tensors
 from gradloom.hf.loading import quiet_transformers
 from gradloom.train.config import TrainConfig
 from gradloom.train.job import Job
 from gradloom.train.model import assemble_model
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
-Batch = dict[str, Tensor]
+Batch = dict[str, Any]
 
 
 def build_plain_model(job: Job) -> Any:
@@ -46,6 +47,8 @@ def build_engine(job: Job, *, frozen: bool = False) -> gradloom.Engine:
         cuda_graph=config.cuda_graph,
         kernels=config.kernels,
         tune=config.tune,
+        balance=None if config.balance == "model" else config.balance,
+        balance_rate=config.balance_rate,
         deterministic=config.deterministic,
         weights=stored.tensors or None,
         seed=config.seed,
@@ -82,9 +85,10 @@ def microbatches(job: Job, first_sample: int, data_rank: int, data_size: int) ->
     """One data rank's part of the global batch that starts at `first_sample`."""
     share, size = job.config.global_batch_size // data_size, job.config.micro_batch_size
     start = first_sample + data_rank * share
-    return [job.data.batch(range(at, at + size), **job.padding) for at in range(start, start + share, size)]
+    asked = {"output_router_logits": True} if job.config.balance == "model" else {}
+    return [job.data.batch(range(at, at + size), **job.padding) | asked for at in range(start, start + share, size)]
 
 
 def pinned(batch: Batch, device: torch.device) -> Batch:
     """The engine moves it. From pageable memory, that copy would make the host wait for the device's queue."""
-    return {name: tensor.pin_memory() for name, tensor in batch.items()} if device.type == "cuda" else batch
+    return map_tensors(batch, Tensor.pin_memory) if device.type == "cuda" else batch

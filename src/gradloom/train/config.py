@@ -36,6 +36,11 @@ class ModelOptions:
     """Multi-token prediction depths to add."""
     mtp_loss_scaling_factor: float = 0.1
     """The weight of the mean of the depths' losses."""
+    balance: Literal["model", "global", "bias"] | None = None
+    """Keep a mixture's experts evenly loaded: by the model's own router loss, by a loss over the global batch, or by
+    its routers' bias. Default: only what the model's config turns on."""
+    balance_rate: float | None = None
+    """The weight of the global loss, by default 0.01, or the bias's step, by default 0.001."""
     lora_rank: int = 0
     """Freeze the model and train LoRA adapters of this rank. Needs peft."""
     lora_alpha: float | None = None
@@ -43,7 +48,7 @@ class ModelOptions:
     lora_dropout: float = 0.0
     """Dropout on the adapters' inputs."""
     lora_targets: tuple[str, ...] = ()
-    """Layers to adapt, such as q_proj v_proj. Default: every linear layer but the head."""
+    """Layers to adapt, such as q_proj v_proj. Default: every linear layer but the head and a mixture's routers."""
     lora_merge: bool = False
     """Write a whole model with the adapters merged in, instead of an adapter."""
 
@@ -195,7 +200,7 @@ class OutputOptions:
 
 _AT_LEAST = {
     0: "mtp_num_layers mtp_loss_scaling_factor lora_rank seed lr warmup_steps weight_decay clip_grad save_interval "
-    "keep_checkpoints eval_interval save_wgrads_interval save_dgrads_interval sample_tokens",
+    "balance_rate keep_checkpoints eval_interval save_wgrads_interval save_dgrads_interval sample_tokens",
     1: "steps global_batch_size micro_batch_size max_skipped_steps nproc eval_samples log_interval",
     2: "seq_len",
 }
@@ -234,6 +239,9 @@ class TrainConfig(
             raise UsageError("--tp-comm-overlap hides tensor-parallel transfers: set --tp to 2 or more.")
         if self.lora_rank and self.tp > 1:
             raise UsageError("LoRA does not work with --tp. Shard the frozen weights with --zero 3 or --weight-shards.")
+        if self.cuda_graph and self.ep > 1:
+            raise UsageError("--cuda-graph does not work with --ep, under which the host reads each expert's tokens.")
+        self._needs("balance_rate", self.balance in ("global", "bias"), "--balance global or --balance bias")
         self._needs("tp_comm_", self.tp_comm_overlap, "--tp-comm-overlap")
         self._needs("lora_", self.lora_rank, "--lora-rank")
         self._needs("mtp_", self.mtp_num_layers, "--mtp-num-layers")

@@ -102,6 +102,10 @@ class Loop:
         values = {"loss": result.loss, "grad_norm": norm, "scored_tokens": result.count, **result.metrics}
         if "lm_loss" in values:
             values["total_loss"], values["loss"] = result.loss, values.pop("lm_loss")
+        if loads := {
+            f"load/{name}": load.max() / load.mean().clamp(min=1e-30) for name, load in engine.expert_load.items()
+        }:
+            values |= {"max_load": torch.stack(list(loads.values())).max(), **loads}
         values |= {"skipped": engine.step_skipped.clone(), "first_nonfinite": engine.nonfinite_index}
         self.optimizer.zero_grad()
         self.position.step = step

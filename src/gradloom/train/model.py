@@ -1,12 +1,19 @@
 """The model that a config describes."""
 
+import inspect
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import gradloom
+from gradloom.core.errors import UsageError
+from gradloom.expert_parallel.apply import spreadable_layers
+from gradloom.expert_parallel.balancing import check_method, find_bias
+from gradloom.expert_parallel.layers import find_layers
 from gradloom.hf.assembly import Lora, assemble
 from gradloom.hf.loading import ModelSource
 from gradloom.hf.stored import StoredWeights
+from gradloom.modules.layers import language_model
 from gradloom.train.config import TrainConfig
 
 
@@ -25,7 +32,7 @@ def assemble_model(config: TrainConfig, source: ModelSource, *, whole: bool = Fa
         loss_scaling_factor=config.mtp_loss_scaling_factor,
         weights=source.weights.parent if source.weights else None,
     )
-    return assemble(
+    model, stored = assemble(
         source,
         dropout=config.dropout,
         lora=lora if config.lora_rank else None,
@@ -33,3 +40,25 @@ def assemble_model(config: TrainConfig, source: ModelSource, *, whole: bool = Fa
         freeze=config.freeze,
         whole=whole,
     )
+    return model, replace(stored, notes=[*stored.notes, *_check_mixture(config, source, model)])
+
+
+def _check_mixture(config: TrainConfig, source: ModelSource, model: Any) -> list[str]:
+    """Returns what the user should hear."""
+    if config.ep > 1:
+        spreadable_layers(model, "--ep ")
+    layers, lm, text = find_layers(model), language_model(model), source.config.get_text_config()
+    has_loss = "output_router_logits" in inspect.signature(lm.forward).parameters
+    has_loss = has_loss and any(getattr(text, name, 0) for name in ("router_aux_loss_coef", "aux_loss_coef"))
+    if config.balance != "model":
+        check_method(model, layers, config.balance, "--balance ")
+    elif not has_loss:
+        raise UsageError(
+            f"--balance model needs a router loss of the model's own, and {type(lm).__name__} has none, or its "
+            "router_aux_loss_coef is 0." + " Use --balance global." * bool(layers)
+        )
+    balanced = config.balance or (has_loss and getattr(text, "output_router_logits", False))
+    if source.weights is not None or balanced or not (layers or has_loss):
+        return []
+    method = "bias" if any(map(find_bias, layers)) else "global" if layers else "model"
+    return [f"Warning: nothing balances this mixture, so a few experts may get all tokens. Add --balance {method}."]

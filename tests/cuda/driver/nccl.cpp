@@ -1,6 +1,5 @@
 // NCCL for one rank whose peers always answer. A transfer touches its buffers, and occupies its link for a while.
 #include <map>
-#include <set>
 
 #include "null.h"
 
@@ -26,10 +25,11 @@ struct Link {
 
 Link& within_node = *new Link{360, 10000};
 Link& between_nodes = *new Link{45, 20000};
-auto& sizes_between_nodes = forever<std::set<int>>();
+int next_ports = 0;
 
 struct Communicator {
     int size, rank;
+    int ports = next_ports;  // If it crosses nodes: its ranks in each, whose ports its rings share.
     std::shared_ptr<char> in_use = std::make_shared<char>();  // Each graph that holds a collective shares this.
 };
 
@@ -59,12 +59,13 @@ size_t bytes_of(size_t elements, int type) {
 
 int transfer(const char* kind, Communicator* communicator, void* stream, double sent, std::vector<Buffer> buffers) {
     LOCKED;
-    Link* link = sizes_between_nodes.count(communicator->size) ? &between_nodes : &within_node;
+    Link* link = communicator->ports ? &between_nodes : &within_node;
+    double carried = sent / std::max(communicator->ports, 1);
     keep_in_graph(stream, communicator->in_use);
     count("bytes sent", sent);
     launch(stream, kind, [=](Lane& lane) {
         for (const Buffer& buffer : buffers) touch(lane, buffer.start, buffer.bytes, buffer.written, kind);
-        lane.time = link->carry(lane.time, sent);
+        lane.time = link->carry(lane.time, carried);
     });
     return 0;
 }
@@ -96,13 +97,10 @@ int open(Communicator** communicator, int size, int rank) {
 
 }  // namespace
 
-EXPORT void null_between_nodes(int communicator_size, bool crosses) {
+// For the communicators that are opened from now on. With 0 they stay inside a node.
+EXPORT void null_between_nodes(int ports) {
     LOCKED;
-    if (crosses) {
-        sizes_between_nodes.insert(communicator_size);
-    } else {
-        sizes_between_nodes.erase(communicator_size);
-    }
+    next_ports = ports;
 }
 
 // For a copy engine that reads a peer's memory.

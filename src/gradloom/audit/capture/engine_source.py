@@ -84,10 +84,15 @@ class EngineSource(Source):
             "data-parallel size": self.engine.data_size,
             "tensor-parallel size": layout.tp,
             "context-parallel size": layout.cp,
+            "expert-parallel size": layout.ep,
             "number of weight shards": layout.weight_shards,
             "number of replicas": layout.replicas,
             "loss count": self._count or 0,
-        } | ({"world size": self.size} if self.size not in (layout.tp, layout.cp, self.engine.data_size) else {})
+        } | (
+            {"world size": self.size}
+            if self.size not in (layout.tp, layout.cp, layout.ep, self.engine.data_size)
+            else {}
+        )
 
     def compiled(self) -> set[nn.Module]:
         return inside(self.engine.compiled_blocks.values()) | compiled_modules(self.model)
