@@ -108,7 +108,10 @@ REFUSED = [
     (tied, FIRST_ONLY, "'blocks.0.mlp.up.weight' and 'blocks.1.mlp.up.weight' are one tied parameter"),
     (lambda: build(tie_word_embeddings=True), {"lm_head": "colwise_gather_output"}, "one tied parameter"),
     (lambda: build("gpt2"), {"attn.c_attn": "colwise", "attn.c_proj": "rowwise"}, "packed_colwise"),
-    (lambda: build("mixtral"), None, "'model.layers.0.mlp.*(would see only this rank's tokens|can't be cut yet)"),
+    (Net, {**MLP_PLAN, "mlp": "mixture"}, "the style 'mixture'"),
+    (Net, {**MLP_PLAN, "norm": "moe_tp_experts"}, "'blocks.0.norm'.*experts interface"),
+    (Net, {**MLP_PLAN, "inp": "mla_kv_a_proj"}, "'inp'.*must lie in a block's attention"),
+    (lambda: Net(lambda: Block(Scaled)), {**MLP_PLAN, "scale": "headwise"}, "'blocks.0.mlp.scale' by heads"),
 ]
 
 

@@ -1,4 +1,4 @@
-"""A narrow twin of a transformers model, with all of its layers and random weights, on which to try its behaviour."""
+"""A narrow twin of a transformers model, with random weights, on which to try its behaviour."""
 
 import copy
 import re
@@ -10,13 +10,15 @@ from torch import nn
 VOCABULARY = 64
 _MOST_PARAMETERS = 200_000_000
 _HEADS = r"(\w+_)?(n_head|n_heads|attention_heads)|num_heads"
+_KV_HEADS = r"(\w+_)?(key_value_heads|kv_heads|kv_n_heads)"
+_DEPTH = r"num_hidden_layers|n_layers?|num_layers|decoder_layers"
 # Upper limits by the names of a config's fields. A head keeps its width, on which rotary embeddings depend.
 _LIMITS = {
     r"\w*vocab_size\w*": VOCABULARY,
     r"\w*(intermediate_size|ffn_dim|ffn_hidden_size|mlp_dim)\w*|n_inner|d_ff|dff|\w+_lora_rank": 16,
     r"\w*(num|n|routed|local)_experts": 4,
     r"num_experts_per_tok(en)?|moe_topk|moe_k|top_k_experts": 2,
-    r"n_group|topk_group|num_expert_groups?|(\w+_)?(key_value_heads|kv_heads|kv_n_heads)": 1,
+    r"n_group|topk_group|num_expert_groups?": 1,
     r"linear_num_\w*heads": 2,
     r"linear_\w*head_dim|mamba_d_state|(ssm_)?state_size|(mamba_)?chunk_size": 8,
     r"\w*(sliding_window|window_size|attention_chunk_size|index_topk)\w*": 4,
@@ -28,12 +30,14 @@ class NoMiniature(Exception):
     pass
 
 
-def miniature(model: Any, attention: str) -> nn.Module:
-    """In fp32 on the CPU, in evaluation mode. It draws from torch's generator."""
+def miniature(
+    model: Any, attention: str | None, *, heads: int = 2, kv_heads: int = 1, depth: int | None = None
+) -> nn.Module:
+    """In fp32 on the CPU, in evaluation mode. It draws from torch's generator. With `depth`, only the first layers."""
     problem = ""
-    for heads in (2, None):  # Some layers' sizes are tied to the model's width, which then stays.
+    for count in (heads, None):  # Some layers' sizes are tied to the model's width, which then stays.
         try:
-            config = _shrunk(model.config, heads, attention)
+            config = _shrunk(model.config, count, kv_heads, depth, attention)
             with torch.device("meta"):
                 size = sum(param.numel() for param in type(model)(config).parameters())
             if size <= _MOST_PARAMETERS:
@@ -44,24 +48,29 @@ def miniature(model: Any, attention: str) -> nn.Module:
     raise NoMiniature(problem)
 
 
-def _shrunk(config: Any, heads: int | None, attention: str) -> Any:
+def _shrunk(config: Any, heads: int | None, kv_heads: int, depth: int | None, attention: str | None) -> Any:
     small = copy.deepcopy(config)
-    _shrink(small, heads, getattr(config, "num_attention_heads", None))
+    _shrink(small, heads, kv_heads, getattr(config, "num_attention_heads", None))
+    for key, value in vars(small).items():
+        if depth is not None and re.fullmatch(_DEPTH, key):
+            vars(small)[key] = _at_most(value, depth)
     small._attn_implementation, small._experts_implementation = attention, "eager"
     small.output_attentions = small.output_hidden_states = False
     return small
 
 
-def _shrink(config: Any, heads: int | None, had: Any) -> None:
+def _shrink(config: Any, heads: int | None, kv_heads: int, had: Any) -> None:
     values, (width, count) = vars(config), _NARROW
     narrows = heads is not None and type(had) is int and had > heads
     for key, value in list(values.items()):
         if hasattr(value, "sub_configs"):
-            _shrink(value, heads, getattr(value, "num_attention_heads", had))
+            _shrink(value, heads, kv_heads, getattr(value, "num_attention_heads", had))
         elif key.endswith("token_id") and type(value) is int:
             values[key] = min(value, VOCABULARY - 1)
         elif "key_value_heads" in key and (value == had or not narrows):  # Latent attention needs one for each head.
             values[key] = heads if narrows else value
+        elif re.fullmatch(_KV_HEADS, key):
+            values[key] = _at_most(value, kv_heads)
         elif narrows and re.fullmatch(width, key) and type(value) is int:
             values[key] = value // had * heads
         elif narrows and re.fullmatch(count, key) and not key.startswith("mamba"):

@@ -2,49 +2,44 @@
 
 import functools
 import warnings
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor, nn
 
+from gradloom.attention.probe import find_decoder
 from gradloom.comm.device_errors import DeviceErrorFlags
 from gradloom.comm.mesh import Mesh
 from gradloom.comm.same_data import SameData
 from gradloom.core import torch_compat
-from gradloom.core.errors import GradloomError
+from gradloom.core.errors import GradloomError, RankError
 from gradloom.core.fast_paths import FastPaths
 from gradloom.core.spec import Cut, Slicing, Strip
 from gradloom.grads.linear import Gemm
 from gradloom.kernels import atomic_gemm
-from gradloom.modules.layers import is_conv1d
-from gradloom.modules.names import within
+from gradloom.modules.blocks import repeated_blocks
+from gradloom.modules.layers import language_model
 from gradloom.modules.patches import Patches
-from gradloom.tensor_parallel import heads, links
+from gradloom.tensor_parallel import links
 from gradloom.tensor_parallel.atomic import Atomic
 from gradloom.tensor_parallel.cuts import TP
 from gradloom.tensor_parallel.dropout import GRAPH_BLOCKER, RngTracker, has_dropout
-from gradloom.tensor_parallel.functions import MAX_SIBLINGS, Column, Site
-from gradloom.tensor_parallel.graph_check import FEATURES, HEADS, GraphCheck
-from gradloom.tensor_parallel.layers import (
-    BlockForward,
-    ColumnForward,
-    Columns,
-    Context,
-    EmbeddingForward,
-    OnRngStream,
-    RegionForward,
-    RowForward,
-)
+from gradloom.tensor_parallel.functions import Column
+from gradloom.tensor_parallel.graph_check import GraphCheck
+from gradloom.tensor_parallel.install import Installation, families
+from gradloom.tensor_parallel.layers import Context
 from gradloom.tensor_parallel.placement import Locator, Placement, Side
-from gradloom.tensor_parallel.plan import Plan, resolve
+from gradloom.tensor_parallel.plan import resolve
+from gradloom.tensor_parallel.resolved import Plan
 from gradloom.tensor_parallel.schedules import NO_OVERLAP, OverlapSchedule
-from gradloom.tensor_parallel.sequence import Stacks
-from gradloom.tensor_parallel.structure import ColumnRowPair, Layer, Region, parent
-from gradloom.tensor_parallel.styles import COLUMNS, EMBEDDINGS, Style
+from gradloom.tensor_parallel.structure import Layer
+from gradloom.tensor_parallel.styles import Style
 from gradloom.tensor_parallel.switches import OverlapArgument, Switches
 
 _CHECK_EVERY = 16
+_MOSTLY = 0.5
 
 
 def apply(
@@ -56,12 +51,27 @@ def apply(
     *,
     plan: Mapping[str, str] | None = None,
     overlap: OverlapArgument = None,
+    spread_experts: bool = False,
 ) -> "TensorParallel | None":
-    """Make `model` run on its share of each cut layer. Collective. If it raises, the model is unchanged."""
+    """Make `model` run on its share of each cut layer. Collective. If it raises, the model is unchanged.
+
+    With `spread_experts` the experts aren't cut. Each rank hands them other tokens, and the caller sums their
+    gradients over the ranks.
+    """
     layout = mesh.layout
     if layout.tp == 1:
         return None
-    resolved = resolve(model, layout.tp, mesh.index(TP), sequence_parallel=layout.sequence_parallel, plan=plan)
+    resolved = resolve(
+        model,
+        layout.tp,
+        mesh.index(TP),
+        sequence_parallel=layout.sequence_parallel,
+        plan=plan,
+        spread_experts=spread_experts,
+    )
+    _agree(resolved, mesh)
+    if plan is None and mesh.rank == 0:
+        _warn_of_whole_weights(model, resolved)
     switches = Switches(overlap, [name for name, _ in model.named_modules()], [x.name for x in resolved.layers()])
     return TensorParallel(model, mesh, resolved, switches, fast, patches, gemm)
 
@@ -71,12 +81,29 @@ def cut_of(param: nn.Parameter, mesh: Mesh, parallel: "TensorParallel | None") -
     return Cut(TP[0], mesh.index(TP), slicing or Slicing.replicated(tuple(param.shape), mesh.layout.tp))
 
 
-def _families(pair: ColumnRowPair) -> list[list[Layer]]:
-    """The columns that may read the same input."""
-    alike: dict[tuple[int, bool], list[Layer]] = {}
-    for column in pair.columns:
-        alike.setdefault((column.other, is_conv1d(column.module)), []).append(column)
-    return [found[at : at + MAX_SIBLINGS] for found in alike.values() for at in range(0, len(found), MAX_SIBLINGS)]
+def _warn_of_whole_weights(model: nn.Module, plan: Plan) -> None:
+    decoder = find_decoder(language_model(model))
+    inside = {param for block in repeated_blocks(decoder or model).values() for param in block.parameters()}
+    sizes = {name: param.numel() for name, param in model.named_parameters() if param in inside}
+    whole = {name: sizes[name] for name, param in model.named_parameters() if param in inside and plan.is_whole(param)}
+    if sum(whole.values()) > _MOSTLY * sum(sizes.values()):
+        warnings.warn(
+            f"Tensor parallelism leaves {sum(whole.values()) / sum(sizes.values()):.0%} of the blocks' weights whole "
+            f"on every rank, such as {max(whole, key=whole.__getitem__)}. zero=3 shards them over the data ranks.",
+            stacklevel=1,
+        )
+
+
+def _agree(plan: Plan, mesh: Mesh) -> None:
+    """Each rank has derived the plan by itself."""
+    styles = sorted((name, style.value) for name, style in plan.styles.items())
+    digests = mesh.host.all_gather_object(zlib.crc32(repr(styles).encode()), "the tensor-parallel plan")
+    if len(set(digests)) > 1:
+        other = next(rank for rank, digest in enumerate(digests) if digest != digests[0])
+        raise RankError(
+            f"Ranks 0 and {other} have different tensor-parallel plans. Give all ranks the same tp_plan, and the same "
+            "version of transformers."
+        )
 
 
 class TensorParallel:
@@ -92,17 +119,17 @@ class TensorParallel:
         patches: Patches,
         gemm: Gemm,
     ) -> None:
-        self.plan, self.group, self.host, self._patches = plan, mesh.group(TP), mesh.host_group(TP), patches
+        self.plan, self.group, self.host = plan, mesh.group(TP), mesh.host_group(TP)
         self._mesh, self._switches, self._fast, self._gemm = mesh, switches, fast, gemm
         self._errors, self._rng = DeviceErrorFlags(mesh.device), RngTracker(mesh, self._has_dropout)
         self._context = Context(self._rng, sharded_weights=mesh.layout.weight_shards > 1)
         self._same_data, self._locator = SameData(mesh, TP, self._errors), Locator(model, plan)
         self._graph_check = GraphCheck(model, plan, self._context)
         self._model, self._random, self._losses = model, has_dropout(model), 0
-        self._columns: dict[nn.Module, ColumnForward] = {}
         self._connect()
-        self._stacks = Stacks(self._context, self._site("the hidden states"))
-        self._install(model)
+        installation = Installation(plan, self._context, self._schedule, patches)
+        self._stacks, self._columns = installation.stacks, installation.columns
+        installation.install(model, self._entry)
 
     def vocabulary(self, head: nn.Module) -> Strip | None:
         """The rows of the vocabulary that this rank's head holds before its padding. None if it is not cut so."""
@@ -172,7 +199,7 @@ class TensorParallel:
             (plan.splits_sequence(region), self._switches.of([layer.name for layer in layers]))
             for region in plan.regions
             for pair in region.pairs
-            for layers in (*_families(pair), *([row] for row in pair.rows))
+            for layers in (*families(region, pair), *([row] for row in pair.rows))
         ]
         for layer in plan.alone:
             self._switches.of([layer.name])
@@ -195,86 +222,26 @@ class TensorParallel:
             self._say(
                 "sequence_parallel splits nothing, because no cut layer is in a ModuleList or Sequential of blocks."
             )
+        elif mesh.layout.sequence_parallel and not plan.sequence_parallel:
+            self._say(
+                f"sequence_parallel splits nothing, because {plan.blocks[0].name} and the blocks like it need all "
+                "tokens. Their layers are still cut."
+            )
 
     def _say(self, text: str) -> None:
         if self._mesh.rank == 0:
             warnings.warn(text, stacklevel=1)
 
-    def _site(self, name: str, layers: Sequence[Layer] = (), like: Sequence[Layer] = ()) -> Site:
-        """A site for `layers`, with the switches of those in `like`."""
-        overlap = self._switches.of([layer.name for layer in like]) if like else NO_OVERLAP
-        schedule = OverlapSchedule(
-            name=name or "the model",
-            switches=overlap,
+    def _schedule(self, name: str, like: Sequence[Layer], sums: bool) -> OverlapSchedule:
+        return OverlapSchedule(
+            name=name,
+            switches=self._switches.of([layer.name for layer in like]) if like else NO_OVERLAP,
             fast=self._fast,
             link=self._link,
             atomic=self._atomic,
             gemm=self._gemm,
+            sums=sums,
         )
-        return Site(schedule, [layer.module for layer in layers], bool(layers) and is_conv1d(layers[0].module))
-
-    def _install(self, model: Any) -> None:
-        plan, modules = self.plan, dict(model.named_modules())
-        holders = [block.module for block in plan.blocks] + [region.module for region in plan.regions]
-        random = {module: has_dropout(module) for module in holders}
-        for layer in plan.alone:
-            if layer.style in EMBEDDINGS:
-                self._patches.forward(
-                    layer.module, EmbeddingForward(layer, self._site(layer.name), self._context).forward
-                )
-            else:
-                self._install_layer(layer, [layer], FEATURES, split=False)
-        if plan.sequence_parallel:
-            for block in plan.blocks:
-                self._stacks.attach(block, self._site(block.name), self._patches)
-        for region in plan.regions:
-            self._install_region(region, random[region.module])
-        for block in plan.blocks:
-            self._patches.forward(block.module, BlockForward(block.module, self._context, random[block.module]).forward)
-        callers = {""} | {parent(b.name) for b in plan.blocks} | {parent(parent(b.name)) for b in plan.blocks}
-        for name in callers:
-            inside = any(within(name, block.name) for block in plan.blocks)
-            if not inside and type(modules[name]).forward is not nn.Module.forward:
-                self._patches.forward(modules[name], self._entry(modules[name].forward))
-
-    def _install_region(self, region: Region, random: bool) -> None:
-        split, families = self.plan.splits_sequence(region), []
-        for pair in region.pairs:
-            state = HEADS if pair.heads else FEATURES
-            for layers in _families(pair):
-                site = self._site(layers[0].name if len(layers) == 1 else _family_name(layers), layers, layers)
-                families.append(Columns(site, self._context, state, shared=True))
-                for layer in layers:
-                    self._install_layer(layer, layers, state, split and not region.closed, families[-1])
-            for row in pair.rows:
-                self._install_layer(row, [row], state, split)
-        for name, value in heads.local_attributes(region, self.plan.tp).items():
-            self._patches.set(region.module, name, value)
-        inner = [name for name, _ in region.module.named_modules(prefix=region.name)]
-        prepares = any(self.plan.styles.get(name) is Style.REPLICATED for name in inner)
-        width = region.pairs[0].columns[0].other if region.pairs and not prepares else -1
-        gathers = self._site(region.name) if split and region.closed else None
-        self._patches.forward(
-            region.module, RegionForward(region.module, self._context, random, families, gathers, width).forward
-        )
-
-    def _install_layer(
-        self, layer: Layer, like: list[Layer], state: str, split: bool, family: Columns | None = None
-    ) -> None:
-        for part in (layer, *layer.adapters()):
-            site = self._site(part.name, [part], like)
-            if layer.style in COLUMNS:
-                shared = family if part is layer else None
-                column = ColumnForward(part, Columns(site, self._context, state), shared, like.index(layer), split)
-                self._patches.forward(part.module, column.forward)
-                if shared is not None:
-                    self._columns[part.module] = column
-            else:
-                self._patches.forward(part.module, RowForward(part, site, self._context, state, split).forward)
-        if layer.lora is not None:
-            own = split if layer.style in COLUMNS else layer.style is Style.ROW
-            for dropout in layer.lora.lora_dropout.values():
-                self._patches.forward(dropout, OnRngStream(dropout, self._rng, own).forward)
 
     def _entry(self, forward: Callable[..., Any]) -> Callable[..., Any]:
         """Wrap the forward of the model, or of a part of it that calls blocks."""
@@ -307,7 +274,3 @@ class TensorParallel:
     @torch_compat.never_compiled
     def _leave(self, stack: ExitStack) -> None:
         stack.close()
-
-
-def _family_name(layers: list[Layer]) -> str:
-    return "+".join([layers[0].name, *(layer.name.rpartition(".")[2] for layer in layers[1:])])

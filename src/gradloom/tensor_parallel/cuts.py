@@ -1,6 +1,9 @@
 """Which features and which tokens each rank takes. Pure arithmetic."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+
+from torch import Tensor
 
 from gradloom.core.spec import Slicing, Strip
 
@@ -49,6 +52,26 @@ def packed_cut(parts: Sequence[tuple[int, Slicing]]) -> Slicing:
         ]
         local, whole = local + cut.size, whole + total
     return Slicing(dim=0, size=local, strips=tuple(strips))
+
+
+def widened(cut: Slicing, factor: int) -> Slicing:
+    """The cut of a dimension that has `factor` indices in a row for each of `cut`'s."""
+    strips = [replace(s, local=s.local * factor, whole=s.whole * factor, length=s.length * factor) for s in cut.strips]
+    return Slicing(dim=cut.dim, size=cut.size * factor, strips=tuple(strips))
+
+
+def partial(shape: Sequence[int], tp: int) -> Slicing:
+    """For a whole parameter of which each rank gets a part of the gradient."""
+    return Slicing.replicated(tuple(shape), tp, partial=True)
+
+
+def local_part(whole: Tensor, cut: Slicing, padding: float = 0.0) -> Tensor:
+    if not whole.ndim:
+        return whole.clone()
+    local = whole.new_full(cut.local_shape(tuple(whole.shape)), padding)
+    for strip in cut.strips:
+        local.narrow(cut.dim, strip.local, strip.length).copy_(whole.narrow(cut.dim, strip.whole, strip.length))
+    return local
 
 
 def real_length(cut: Slicing) -> int:

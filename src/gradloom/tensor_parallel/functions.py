@@ -203,7 +203,7 @@ class Column(torch.autograd.Function):
                 if grads[index] is not None:
                     callback(grads[index] @ ctx.site.matrix([weights[index]], x))
         if ctx.split and needs[0] and grads[-1] is not None:
-            mine = _own_part(grads[-1].flatten(0, -2), 0, x.shape[-2], ctx.rank).view(x.shape)
+            mine = own_part(grads[-1].flatten(0, -2), 0, x.shape[-2], ctx.rank).view(x.shape)
             dx = mine if dx is None else dx + mine
         return dx, *dws, *[None] * (MAX_SIBLINGS - len(weights)), None, None, None
 
@@ -276,19 +276,19 @@ class Row(torch.autograd.Function):
 
 
 @torch_compat.ordered_op("tp_gather")
-def _gather(handle: Tensor, part: Tensor, dim: int, total: int) -> Tensor:
+def all_gather(handle: Tensor, part: Tensor, dim: int, total: int) -> Tensor:
     schedule = _site(handle).schedule
     parts = part.new_empty(schedule.link.group.size, *part.shape)
     schedule.link.group.all_gather(parts, part.contiguous(), schedule.name).wait()
     return parts.movedim(0, dim).flatten(dim, dim + 1).narrow(dim, 0, total).contiguous()
 
 
-@torch.library.register_fake(_gather)
+@torch.library.register_fake(all_gather)
 def _(handle: Tensor, part: Tensor, dim: int, total: int) -> Tensor:
     return part.new_empty(*part.shape[:dim], total, *part.shape[dim + 1 :])
 
 
-def _own_part(whole: Tensor, dim: int, size: int, rank: int) -> Tensor:
+def own_part(whole: Tensor, dim: int, size: int, rank: int) -> Tensor:
     """A copy of this rank's `size` indices, padded with zeros."""
     mine = whole[(slice(None),) * dim + (slice(rank * size, (rank + 1) * size),)]
     mine = F.pad(mine, (0, 0) * (whole.dim() - 1 - dim) + (0, size - mine.shape[dim]))
@@ -302,11 +302,11 @@ class Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, part: Tensor, site: Site, dim: int, total: int) -> Tensor:
         ctx.dim, ctx.size, ctx.rank = dim, part.shape[dim], site.rank
-        return _gather(site.handle, part, dim, total).detach()
+        return all_gather(site.handle, part, dim, total).detach()
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        return _own_part(dy, ctx.dim, ctx.size, ctx.rank), None, None, None
+        return own_part(dy, ctx.dim, ctx.size, ctx.rank), None, None, None
 
 
 class Split(torch.autograd.Function):
@@ -315,11 +315,11 @@ class Split(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, whole: Tensor, site: Site, dim: int, size: int) -> Tensor:
         ctx.handle, ctx.dim, ctx.total = site.handle, dim, whole.shape[dim]
-        return _own_part(whole, dim, size, site.rank)
+        return own_part(whole, dim, size, site.rank)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        return _gather(ctx.handle, dy, ctx.dim, ctx.total), None, None, None
+        return all_gather(ctx.handle, dy, ctx.dim, ctx.total), None, None, None
 
 
 @takes_cut_weights

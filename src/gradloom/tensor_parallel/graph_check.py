@@ -13,9 +13,11 @@ from torch import Tensor, nn
 
 from gradloom.core import torch_compat
 from gradloom.core.errors import GradloomError
-from gradloom.tensor_parallel.plan import Plan
+from gradloom.tensor_parallel.resolved import Plan
 
 WHOLE, FEATURES, HEADS, TOKENS, UNSEEN = "whole", "cut by features", "cut by heads", "split by tokens", "unseen"
+TERMS = "one term of a sum"
+"""In a summing region: of the gradient, and after a mixture's experts of the activation too."""
 
 T = TypeVar("T")
 
@@ -54,6 +56,9 @@ class GraphCheck:
         self._assumed = {id(param) for param in plan.assumed}
         cut = {p for layer in plan.layers() for p in layer.cut_parameters()}
         self._cut = {id(param) for param in cut}
+        self._by_head = {id(param) for param in plan.by_head}
+        inner = {param for experts in plan.experts for param in experts.module.parameters()}
+        self._experts = {id(param) for param in inner}
         self._partial = {id(param) for param in plan.slicings if param not in cut}
         self._owner = owner
 
@@ -91,8 +96,14 @@ class GraphCheck:
                     "used. In tp_plan, call it 'replicate' if it acts on whole activations, or "
                     "'replicated_with_grad_allreduce' if it acts on each head alike."
                 )
-        elif id(leaf) in self._cut:
-            if torch_compat.node_function(user) not in _TAKE_CUT_WEIGHTS:
+        elif id(leaf) in self._by_head:
+            if state not in (HEADS, FEATURES):
+                raise GradloomError(
+                    f"{name} is used outside its attention, but tensor parallelism leaves each rank only its own "
+                    "heads' part of it. For a penalty on it, use the optimizer's weight decay."
+                )
+        elif id(leaf) in self._cut or id(leaf) in self._experts:
+            if id(leaf) in self._experts or torch_compat.node_function(user) not in _TAKE_CUT_WEIGHTS:
                 raise GradloomError(
                     f"{name} is used outside its own layer, but tensor parallelism leaves each rank only a part of "
                     "it. Call the layer instead (for a penalty on weights, use the optimizer's weight decay), or "
@@ -115,7 +126,9 @@ class GraphCheck:
 
 def _check_crossing(crossing: Crossing, index: int, state: str, feeds: str) -> None:
     actual = crossing.outputs[index]
-    if state not in (actual, UNSEEN) and {state, actual} != {FEATURES, HEADS}:
+    # What a summing region takes in may go straight to its heads.
+    feeds_heads = actual == TERMS and crossing.input in (WHOLE, TOKENS) and state in (FEATURES, HEADS)
+    if UNSEEN not in (state, actual) and state != actual and {state, actual} != {FEATURES, HEADS} and not feeds_heads:
         raise GradloomError(
             f"The result of {crossing.name!r} is {actual} on each rank, but on the way to {feeds} it is used as if it "
             f"were {state}, which gives a wrong gradient. Between a column layer and its row layer, activations must "

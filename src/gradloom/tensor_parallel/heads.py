@@ -6,8 +6,9 @@ from typing import Any
 from torch import nn
 
 from gradloom.core.errors import UsageError
+from gradloom.core.spec import Slicing
 from gradloom.tensor_parallel import cuts
-from gradloom.tensor_parallel.structure import ColumnRowPair, Layer, Region
+from gradloom.tensor_parallel.structure import ColumnRowPair, Layer, Region, parent
 from gradloom.tensor_parallel.styles import Style
 
 _HEAD_SIZE = re.compile(r"(attention_)?head_(dim|size)|(d|dim)_head|d_k|key_value_proj_dim")
@@ -21,6 +22,35 @@ def _numbers(module: nn.Module, pattern: re.Pattern[str]) -> dict[str, int]:
     return {k: v for k, v in vars(module).items() if type(v) is int and v > 0 and pattern.fullmatch(k)}
 
 
+def head_numbers(module: nn.Module) -> tuple[int, int]:
+    """The size and the number of its heads, as far as its attributes tell. Otherwise 0."""
+    size, count = (next(iter(_numbers(module, pattern).values()), 0) for pattern in (_HEAD_SIZE, _HEADS))
+    return size, count
+
+
+def _attention(region: Region, pair: ColumnRowPair) -> nn.Module:
+    """The module that knows the heads: the region, or as in BERT, a part of it that holds the column layers."""
+    if any(head_numbers(region.module)):
+        return region.module
+    return region.module.get_submodule(parent(pair.columns[0].name)[len(region.name) :].lstrip("."))
+
+
+def _by_query_head(region: Region, column: Layer) -> bool:
+    return column.style is Style.HEADWISE or region.latent
+
+
+def parameter_cut(name: str, param: nn.Parameter, region: Region | None, tp: int, rank: int) -> Slicing:
+    """For a parameter with an entry, or a run of entries, for each query head, as attention sinks have."""
+    heads = next((pair.heads for pair in region.pairs if pair.heads), 0) if region else 0
+    if not heads or not param.ndim or len(param) % heads:
+        raise UsageError(
+            f"The tensor-parallel plan cuts the parameter {name!r} by heads, but "
+            + (f"its shape is {tuple(param.shape)}, for {heads} heads" if heads else "no attention around it is cut")
+            + ". Leave it out of tp_plan."
+        )
+    return cuts.even_cut(len(param), tp, rank, unit=len(param) // heads)
+
+
 def measure(region: Region, pair: ColumnRowPair, trusted: set[str]) -> None:
     """Find the pair's heads, and refuse layers whose widths don't fit their style.
 
@@ -28,18 +58,22 @@ def measure(region: Region, pair: ColumnRowPair, trusted: set[str]) -> None:
     """
     if region.gathered:
         return
-    width = pair.rows[0].total
-    size = next(iter(_numbers(region.module, _HEAD_SIZE).values()), 0)
-    count = next(iter(_numbers(region.module, _HEADS).values()), 0)
+    width, module = pair.rows[0].total, _attention(region, pair)
+    size, count = head_numbers(module)
+    size = 0 if region.latent and count else size  # Its queries and keys are wider than its values.
     size = size or (width // count if count and width % count == 0 else 0)
     if size and width % size == 0 and not (len(region.pairs) > 1 and count and count * size != width):
         pair.head_size, pair.heads = size, width // size
-        pair.kv_heads = min(_kv_heads(pair, column) for column in pair.columns)
+        grouped = [column for column in pair.columns if not _by_query_head(region, column)]
+        pair.kv_heads = min((_kv_heads(pair, column) for column in grouped), default=pair.heads)
+    for column in pair.columns:
+        if _by_query_head(region, column) and (not pair.heads or column.total % pair.heads):
+            raise _misfit(column, pair)
     for row in pair.rows:
         if row.total != width:
             raise _misfit(row, pair)
     for column in pair.columns:
-        if column.style is not Style.COLUMN or column.name in trusted:
+        if column.style is not Style.COLUMN or column.name in trusted or region.latent:
             continue
         fused_kv = pair.heads and len(region.pairs) == 1 and len(pair.columns) == 2 and column is pair.columns[1]
         if column.total > width or fused_kv:
@@ -96,7 +130,9 @@ def cut_stage(region: Region, pair: ColumnRowPair, tp: int, rank: int) -> None:
     for row in pair.rows:
         row.cut = whole
     for column in pair.columns:
-        if column.style is Style.PACKED_COLUMN and size:
+        if _by_query_head(region, column):
+            column.cut = cuts.even_cut(column.total, tp, rank, unit=column.total // pair.heads)
+        elif column.style is Style.PACKED_COLUMN and size:
             kv_heads = _kv_heads(pair, column)
             kv = (kv_heads * size, cuts.head_cut(kv_heads, size, tp, rank))
             column.cut = cuts.packed_cut([(width, whole), kv, kv] if len(pair.columns) == 1 else [kv, kv])
@@ -122,12 +158,12 @@ class LocalConfig:
         return getattr(self.whole_config, name)
 
 
-def local_attributes(region: Region, tp: int) -> dict[str, Any]:
+def local_attributes(region: Region, tp: int) -> list[tuple[nn.Module, str, Any]]:
     """New values for the attributes from which an attention module takes its shapes."""
     pair = next((pair for pair in region.pairs if pair.heads), None)
     if pair is None:
-        return {}
-    module, width = region.module, pair.heads * pair.head_size
+        return []
+    module, width = _attention(region, pair), pair.heads * pair.head_size
     heads, kv_heads = pair.heads // tp, max(pair.kv_heads // tp, 1)
     found: dict[str, Any] = {}
     for pattern, whole, local in (
@@ -140,4 +176,4 @@ def local_attributes(region: Region, tp: int) -> dict[str, Any]:
     config = vars(module).get("config")
     if region.closed and pair.columns[0].style is Style.PACKED_COLUMN and hasattr(config, "num_key_value_heads"):
         found["config"] = LocalConfig(config, heads, kv_heads)
-    return found
+    return [(module, name, value) for name, value in found.items()]

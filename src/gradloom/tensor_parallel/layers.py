@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 import torch.nn.functional as F
@@ -23,7 +23,7 @@ from gradloom.modules.using import using
 from gradloom.tensor_parallel.cuts import ceil_div, real_length
 from gradloom.tensor_parallel.dropout import RngTracker
 from gradloom.tensor_parallel.functions import MAX_SIBLINGS, Column, Gather, Lookup, Row, Site, Split
-from gradloom.tensor_parallel.graph_check import FEATURES, TOKENS, WHOLE, is_eager, mark
+from gradloom.tensor_parallel.graph_check import FEATURES, TERMS, TOKENS, WHOLE, is_eager, mark
 from gradloom.tensor_parallel.structure import Layer
 from gradloom.tensor_parallel.styles import Style
 
@@ -60,6 +60,11 @@ def _autocast(x: Tensor) -> Tensor:
     return x
 
 
+def _outside(site: Site, split: bool) -> str:
+    """The state of a column layer's input, or of a row layer's output."""
+    return TOKENS if split else WHOLE if site.schedule.sums else TERMS
+
+
 def split_tokens(whole: Tensor, site: Site, context: Context) -> Tensor:
     tokens = math.prod(whole.shape[:-1])
     part = Split.apply(whole.reshape(1, tokens, whole.shape[-1]), site, 1, ceil_div(tokens, site.size))
@@ -79,6 +84,10 @@ def is_split(x: Any, tokens: Sequence[int], size: int) -> bool:
     return (
         isinstance(x, Tensor) and x.dim() == 3 and x.shape[0] == 1 and x.shape[1] == ceil_div(math.prod(tokens), size)
     )
+
+
+def has_all_tokens(x: Any, tokens: tuple[int, ...]) -> TypeGuard[Tensor]:
+    return isinstance(x, Tensor) and tuple(x.shape[:-1]) in (tokens, (math.prod(tokens),))
 
 
 def _gather_features(part: Tensor, total: int, site: Site, context: Context) -> Tensor:
@@ -141,7 +150,7 @@ class Columns(Siblings):
                 # Until each layer has had its own call, which would otherwise gather its weight again.
                 self._held = stack.pop_all()
         states = [self.state] * len(site.modules) + [WHOLE]
-        mark(outs[0], self.context, site.schedule.name, TOKENS if split else WHOLE, states)
+        mark(outs[0], self.context, site.schedule.name, _outside(site, split), states)
         return outs
 
     def drop(self) -> None:
@@ -182,7 +191,7 @@ class RowForward:
         self.module, self.site, self.context, self.state, self.split = layer.module, site, context, state, split
         self.size, self.length, self.splits_input = layer.cut.size, real_length(layer.cut), layer.style is not Style.ROW
         self.width = layer.total if self.splits_input else self.size
-        self.padded = self.size * site.size != layer.total
+        self.padded, self.sums = self.size * site.size != layer.total, site.schedule.sums
 
     def forward(self, input: Tensor) -> Tensor:
         x, site, context = _autocast(input), self.site, self.context
@@ -203,8 +212,11 @@ class RowForward:
         context.rng.use(self.split)
         out = Row.apply(x, self.module.weight, site, self.split)
         if is_eager():
-            mark(out, context, site.schedule.name, self.state, [TOKENS if self.split else WHOLE])
-        return out if self.module.bias is None else out + self.module.bias.to(out.dtype)
+            mark(out, context, site.schedule.name, self.state, [_outside(site, self.split)])
+        if self.module.bias is None:
+            return out
+        # In a term of a sum over ranks, only the first adds the bias.
+        return out + (self.module.bias if self.sums else self.module.bias * int(site.rank == 0)).to(out.dtype)
 
 
 class EmbeddingForward:
@@ -275,9 +287,18 @@ class RegionForward(Enclosure):
     """With a `site`, the region gets a split input, but its own code sees the whole one."""
 
     def __init__(
-        self, module: nn.Module, context: Context, random: bool, families: list[Columns], site: Site | None, width: int
+        self,
+        module: nn.Module,
+        context: Context,
+        random: bool,
+        families: list[Columns],
+        site: Site | None,
+        width: int,
+        whole: bool = False,
     ) -> None:
         super().__init__(module, context, random)
+        self.whole = whole
+        """Whether its own code also returns the whole sequence."""
         self.families, self.site, self.input_name = families, site, input_name(module)
         self.width = width
         """The input width of the first family, if it reads the region's input so that its GEMMs can hide the gather."""
@@ -291,15 +312,27 @@ class RegionForward(Enclosure):
             for family in self.families:
                 family.close()
 
+    def split_input(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
+        assert self.site is not None
+        tokens, part = self.context.need_tokens(self.site), args[0] if args else kwargs.get(self.input_name)
+        if not isinstance(part, Tensor) or not is_split(part, tokens, self.site.size):
+            raise GradloomError(
+                f"sequence_parallel needs the first argument of {self.site.schedule.name} to be its block's hidden "
+                "state, with the tokens left as they are. Turn sequence_parallel off."
+            )
+        return part
+
+    def bad_output(self) -> GradloomError:
+        assert self.site is not None
+        return GradloomError(
+            f"sequence_parallel needs {self.site.schedule.name} to return its last layer's output, alone or first in "
+            "a tuple, without reshaping it or adding the module's input. Turn sequence_parallel off."
+        )
+
     def _on_whole(self, *args: Any, **kwargs: Any) -> Any:
         site, context = self.site, self.context
         assert site is not None
-        tokens, part = context.need_tokens(site), args[0] if args else kwargs.get(self.input_name)
-        if not isinstance(part, Tensor) or not is_split(part, tokens, site.size):
-            raise GradloomError(
-                f"sequence_parallel needs the first argument of {site.schedule.name} to be its block's hidden state, "
-                "with the tokens left as they are. Turn sequence_parallel off."
-            )
+        part, tokens = self.split_input(args, kwargs), context.need_tokens(site)
         context.rng.use(False)
         whole = self.families[0].gather_input(part) if part.shape[-1] == self.width else None
         if whole is None:
@@ -309,14 +342,11 @@ class RegionForward(Enclosure):
             **{name: whole if arg is part else arg for name, arg in kwargs.items()},
         )
         out = result[0] if isinstance(result, tuple) else result
-        if not self.families and isinstance(out, Tensor) and tuple(out.shape[:-1]) == tokens:
+        if self.whole and has_all_tokens(out, tokens):
             out = split_tokens(out, site, context)
             return (out, *result[1:]) if isinstance(result, tuple) else out
         if not is_split(out, tokens, site.size):
-            raise GradloomError(
-                f"sequence_parallel needs {site.schedule.name} to return its last layer's output, alone or first in a "
-                "tuple, without reshaping it or adding the module's input. Turn sequence_parallel off."
-            )
+            raise self.bad_output()
         return result
 
 

@@ -8,9 +8,11 @@ from torch import Tensor, nn
 
 from gradloom.core.boxes import Box
 from gradloom.core.spec import Slicing
+from gradloom.modules.names import within
 from gradloom.tensor_parallel import cuts
+from gradloom.tensor_parallel.experts import Experts
 from gradloom.tensor_parallel.layers import is_split
-from gradloom.tensor_parallel.plan import Plan
+from gradloom.tensor_parallel.resolved import Plan
 from gradloom.tensor_parallel.structure import ColumnRowPair, Layer, Region, ancestors
 from gradloom.tensor_parallel.styles import COLUMNS, Style
 
@@ -53,6 +55,7 @@ class Locator:
         self._names = {module: name for name, module in model.named_modules()}
         self._regions = {region.name: region for region in plan.regions}
         self._blocks = {block.name for block in plan.blocks}
+        self._experts = {experts.name: experts for experts in plan.experts}
         self._layers: dict[nn.Module, Layer] = {}
         self._halves: dict[nn.Module, Layer] = {}
         for layer in (x for region in plan.regions for pair in region.pairs for x in (*pair.columns, *pair.rows)):
@@ -67,35 +70,62 @@ class Locator:
         """`tokens` is the whole leading shape of the running block's input, if that is split."""
         name = self._names.get(module, "")
         region = next((self._regions[above] for above in ancestors(name) if above in self._regions), None)
-        if name in self._blocks or region is None or module is region.module:
+        if (experts := next((self._experts[n] for n in ancestors(name) if n in self._experts), None)) is not None:
+            return self._at_experts(experts, region, module, side, x)
+        if name in self._blocks or region is None:
             return self._outside(x, tokens)
-        # A closed region works on the whole sequence until its row layer.
+        if module is region.module:
+            if region.outer is not None and region.in_mixture and side == "input":
+                return self._term(x)
+            return self._outside(x, None if region.outer else tokens)
+        # A closed region works on the whole sequence until its row layer, and a whole one to its end.
         entering = None if region.closed else tokens
+        leaving = tokens if self._plan.splits_sequence(region) else None
         layer = self._layers.get(module)
-        if layer is not None:
-            if (layer.style in COLUMNS) == (side == "output"):
-                return self._outside(x, None) if region.gathered else self._cut(x, x.dim() - 1, layer.total, layer.cut)
-            if shares_input:
-                shape = (*(entering or x.shape[:-1]), x.shape[-1])
-                slicing = Slicing.replicated(shape, self._plan.tp, partial=True)
-                return Placement(kind="partial", shape=shape, slicing=slicing, rank=self._plan.rank)
-            return self._outside(x, entering if layer.style in COLUMNS else tokens)
-        if module in self._halves:
-            return self._outside(x, entering if self._halves[module].style in COLUMNS else tokens)
-        return self._within(region, name, module, x, tokens)
+        if layer is not None and (layer.style in COLUMNS) == (side == "output"):
+            return self._outside(x, None) if region.gathered else self._cut(x, x.dim() - 1, layer.total, layer.cut)
+        if layer is not None and shares_input:
+            return self._term(x, entering)
+        if (layer := layer or self._halves.get(module)) is not None:
+            if layer.style in COLUMNS and region.gradients_in_terms:
+                return self._term(x)
+            return self._outside(x, entering if layer.style in COLUMNS else leaving)
+        if region.mixture:
+            router = next((router for router in region.routers if within(name, router)), None)
+            return self._term(x) if router is None or (router == name and side == "input") else self._outside(x, None)
+        return self._within(region, name, module, x, leaving)
+
+    def _at_experts(
+        self, experts: Experts, region: Region | None, module: nn.Module, side: Side, x: Tensor
+    ) -> Placement | None:
+        if module is not experts.module and module not in experts.wrappers:
+            return None
+        if side == "input":  # The other input is the routing weights.
+            partial = experts.summed_later and x.shape[-1] == experts.hidden
+        else:
+            partial = region is not None and region.own_tokens and self._plan.gathers_sequence(region)
+        return self._term(x) if partial else self._outside(x, None)
 
     def _within(
         self, region: Region, name: str, module: nn.Module, x: Tensor, tokens: tuple[int, ...] | None
     ) -> Placement | None:
-        style = next((self._plan.styles[n] for n in ancestors(name) if n in self._plan.styles), None)
+        below = (n for n in ancestors(name) if len(n) > len(region.name))
+        style = next((self._plan.styles[n] for n in below if n in self._plan.styles), None)
+        weighted = next(module.parameters(), None) is not None
+        if region.latent and style in (Style.LATENT, Style.REPLICATED, None):
+            return self._term(x) if weighted and x.dim() < 4 else None
         if not region.closed or style is Style.SEQUENCE:
             if style is not Style.PARTIAL:
-                return self._outside(x, tokens) if next(module.parameters(), None) is not None else None
-        elif style is Style.REPLICATED or (region.gathered and next(module.parameters(), None) is not None):
+                return self._outside(x, tokens) if weighted else None
+        elif style is Style.REPLICATED or not region.pairs or (region.gathered and weighted):
             return self._outside(x, None)
         if style is Style.PARTIAL and len(region.pairs) == 1 and region.pairs[0].heads:
             return self._heads(region.pairs[0], name.rpartition(".")[2], x)
         return None
+
+    def _term(self, x: Tensor, tokens: tuple[int, ...] | None = None) -> Placement:
+        shape = (*(tokens or x.shape[:-1]), x.shape[-1])
+        return Placement(kind="partial", shape=shape, slicing=cuts.partial(shape, self._plan.tp), rank=self._plan.rank)
 
     def _outside(self, x: Tensor, tokens: tuple[int, ...] | None) -> Placement | None:
         tp, rank = self._plan.tp, self._plan.rank

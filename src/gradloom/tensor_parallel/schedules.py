@@ -31,6 +31,8 @@ class OverlapSchedule:
     link: Link
     atomic: Atomic | None = None
     gemm: Gemm = GEMM
+    sums: bool = True
+    """False in a region that sums outputs, or inputs' gradients, over the ranks once for all its layers."""
 
     @property
     def overlap(self) -> Overlap:
@@ -95,7 +97,8 @@ class OverlapSchedule:
     def matmul_reduce(self, x: Tensor, matrix: Tensor) -> Tensor:
         """The sum over ranks of the layer's output."""
         out = self.gemm.forward(x, matrix, out=x.new_empty(len(x), len(matrix)))
-        self.link.group.all_reduce(out, f"{self.name} output").wait()
+        if self.sums:
+            self.link.group.all_reduce(out, f"{self.name} output").wait()
         return out
 
     def column_backward(
@@ -125,8 +128,9 @@ class OverlapSchedule:
             for dy, matrix in factors[1:]:
                 self.gemm.dgrad(dy, matrix, out=flat, add=True)
             tag, dx = f"{self.name} input gradient", like.new_empty(rows, width) if split else flat
-            reducing = group.reduce_scatter(dx, parts, tag) if split else group.all_reduce(dx, tag)
-            if not self.overlap.bulk_wgrad:
+            if self.sums:
+                reducing = group.reduce_scatter(dx, parts, tag) if split else group.all_reduce(dx, tag)
+            if reducing is not None and not self.overlap.bulk_wgrad:
                 reducing.wait()
         if gathering is not None:
             gathering.wait()

@@ -17,6 +17,8 @@ from gradloom.tensor_parallel import styles as kinds
 from gradloom.tensor_parallel.styles import COLUMNS, EMBEDDINGS, ROWS, UNCUT, Style
 
 _CONTAINERS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
+BY_HEAD = (Style.HEADWISE, Style.COLUMN)
+"""The styles that a bare parameter of an attention may have, to be cut by heads."""
 
 
 @dataclass(eq=False, kw_only=True)
@@ -84,6 +86,26 @@ class Region:
     module: nn.Module
     pairs: list[ColumnRowPair]
     block: Block | None
+    whole: bool = False
+    """Its layers work as without sequence parallelism, and it splits its output itself."""
+    outer: "Region | None" = None
+    """The whole region that it lies in."""
+    latent: bool = False
+    """Layers that aren't cut feed its heads."""
+    mixture: bool = False
+    """It is whole, and sums the outputs of its routed and shared experts over the ranks at once."""
+    routers: list[str] = field(default_factory=list)
+    own_tokens: bool = False
+    """It is a mixture in which a rank computes only for its own tokens."""
+
+    @property
+    def in_mixture(self) -> bool:
+        return self.mixture or (self.outer is not None and self.outer.mixture)
+
+    @property
+    def gradients_in_terms(self) -> bool:
+        """Whether each rank has only one term of the gradients of the whole activations in it."""
+        return self.latent or self.in_mixture
 
     @property
     def closed(self) -> bool:
@@ -110,8 +132,10 @@ def find_layers(modules: dict[str, nn.Module], styles: dict[str, Style]) -> list
     """The layers to cut, in the order in which the model registers them."""
     order = {name: index for index, name in enumerate(modules)}
     found = []
-    for name in sorted((name for name in styles if styles[name] not in UNCUT), key=lambda name: order.get(name, -1)):
+    for name in sorted(styles, key=lambda name: order.get(name, -1)):
         style, module, lora = styles[name], modules.get(name), None
+        if style in (*UNCUT, Style.EXPERTS) or (module is None and style in BY_HEAD):
+            continue
         if module is not None and style not in EMBEDDINGS and kinds.is_lora(module):
             lora, module = module, module.get_submodule("base_layer")
             _check_lora(name, lora)
@@ -154,7 +178,7 @@ def group_layers(
     return {name: _pairs(members[name]) for name in modules if name in members}, alone
 
 
-_CUT_COLUMNS = (Style.COLUMN, Style.PACKED_COLUMN, Style.INTERLEAVED_COLUMN)
+_CUT_COLUMNS = (Style.COLUMN, Style.PACKED_COLUMN, Style.INTERLEAVED_COLUMN, Style.HEADWISE)
 _PARTNERS: dict[Style, tuple[Style, ...]] = dict.fromkeys(_CUT_COLUMNS, (Style.ROW,)) | {
     Style.ROW: _CUT_COLUMNS,
     Style.GATHERED_COLUMN: (Style.SPLITTING_ROW,),
@@ -201,8 +225,11 @@ def _pairs(layers: list[Layer]) -> list[ColumnRowPair]:
     return pairs
 
 
-def block_name(region: str, modules: dict[str, nn.Module]) -> str | None:
-    return next((n for n in ancestors(region) if n and isinstance(modules[parent(n)], _CONTAINERS)), None)
+def block_name(region: str, modules: dict[str, nn.Module], styles: dict[str, Style]) -> str | None:
+    """The nearest element of a list of modules. A list that the plan names goes before one that it doesn't."""
+    listed = [n for n in ancestors(region) if n and isinstance(modules[parent(n)], _CONTAINERS)]
+    named = [n for n in listed if styles.get(parent(n)) in (Style.SEQUENCE, Style.REPLICATED)]
+    return next(iter(named[-1:] or listed), None)
 
 
 def spread_to_copies(blocks: list[str], modules: dict[str, nn.Module], styles: dict[str, Style]) -> list[str]:
