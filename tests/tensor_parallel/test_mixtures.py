@@ -272,8 +272,7 @@ def test_spread_experts_get_each_token_once(ranks, kind, tp, variant):
 def with_ep(kind, sequence_parallel, ep):
     model = mixture(kind)
     plain, layout = copy.deepcopy(model), gradloom.Layout(tp=2, ep=ep, sequence_parallel=sequence_parallel)
-    with patch.object(apply, "resolve", lambda *args, **kwargs: resolve(*args, **kwargs | {"spread_experts": True})):
-        engine = gradloom.parallelize(model, layout, recompute=sequence_parallel, timeout=120)
+    engine = gradloom.parallelize(model, layout, recompute=sequence_parallel, timeout=120)
     for length in (7, 2):
         check_step(engine, plain, data=[text(seed, 1, length) for seed in range(engine.data_size)])
         model.zero_grad()

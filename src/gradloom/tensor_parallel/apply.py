@@ -55,12 +55,13 @@ def apply(
 ) -> "TensorParallel | None":
     """Make `model` run on its share of each cut layer. Collective. If it raises, the model is unchanged.
 
-    With `spread_experts` the experts aren't cut. Each rank hands them other tokens, and the caller sums their
-    gradients over the ranks.
+    With `spread_experts`, as under `ep`, the experts aren't cut. Each rank hands them other tokens, and the caller sums
+    their gradients over the ranks.
     """
     layout = mesh.layout
     if layout.tp == 1:
         return None
+    spread_experts = spread_experts or layout.ep > 1
     resolved = resolve(
         model,
         layout.tp,
