@@ -12,6 +12,7 @@ from gradloom import Layout, Overlap
 from tests.models.tiny import loss_by_document, mtp_loss, shake, tiny
 
 FAMILIES = ["llama", "qwen2", "qwen3", "gemma2", "gpt2", "gpt_neox", "phi3", "olmo2"]
+MIXTURES = ["mixtral", "qwen2_moe", "qwen3_moe"]
 MAX_RANKS = 8
 MOVES = ["edit", "hook", "watch", "drop", "scale", "clamp", "torch clips", "keep zeros"]
 
@@ -90,6 +91,9 @@ class Draw:
     def __init__(self, seed):
         self.seed, self._rng = seed, (rng := random.Random(seed))
         self.family = rng.choice(FAMILIES) if rng.random() < 0.4 else None
+        self._moe = random.Random(f"mixture {seed}")
+        if self.family and self._moe.random() < 0.35:
+            self.family = self._moe.choice(MIXTURES)
         self.vocabulary, self.depth = rng.randint(9, 41), rng.randint(2, 3 if self.family else 5)
         self.mtp = rng.choice([0, 0, 0, 1, 2]) if self.family not in (None, "gemma2") else 0
         self.frozen = rng.choice([0, 0, 0.2, 0.7])
@@ -143,6 +147,9 @@ class Draw:
             "num_hidden_layers": self.depth,
             "num_key_value_heads": rng.choice([1, 2, 4]),
         }
+        if self.family in MIXTURES:  # The oracle is the model's own loop over its experts.
+            sizes |= {"num_local_experts" if self.family == "mixtral" else "num_experts": rng.randint(2, 7)}
+            sizes |= {"experts_implementation": "eager"}
         model = tiny(self.family, values, tie_word_embeddings=tied, initializer_range=0.1, **sizes)
         if self.mtp:
             shake(gradloom.add_mtp(model, self.mtp))
@@ -170,6 +177,8 @@ class Draw:
             if (size := tp * cp * shards * replicas * data) <= (MAX_RANKS if rng.random() < 0.25 else 4):
                 zero, split = rng.randint(0, 1 if shards > 1 else 3), tp > 1 and rng.random() < 0.6
                 cuts = {"tp": tp, "sequence_parallel": split, "cp": cp}
+                if self.family in MIXTURES:
+                    cuts["ep"] = self._moe.choice([ep for ep in range(1, size + 1) if size % ep == 0])
                 return size, Layout(zero=zero, replicas=replicas, weight_shards=shards, **cuts)
 
     def _run(self, last):

@@ -97,6 +97,7 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.sampled(len(LAYOUTS))
 @pytest.mark.parametrize("method", ["global", "bias"])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_no_layout_changes_it(ranks, layout, method):

@@ -9,6 +9,7 @@ def parity(kind, options, counts=(None,), **changes):
     check_parity(build(kind, **changes), counts, **options).close()
 
 
+@pytest.mark.sampled(8)
 @pytest.mark.parametrize("kind", [*FAMILIES, "qwen2_moe"])
 @pytest.mark.parametrize("size", [1, 2, 3, 4])
 def test_families(ranks, kind, size):
@@ -26,6 +27,9 @@ LAYOUTS = {
     "weight-shards": (4, {"ep": 2, "weight_shards": 2}),
     "cp": (2, {"cp": 2}),
     "cp-zero3": (4, {"ep": 2, "cp": 2, "zero": 3}),
+    "tp": (2, {"tp": 2}),
+    "sequence": (4, {"tp": 2, "sequence_parallel": True, "zero": 3, "recompute": True}),
+    "inside-tp": (4, {"ep": 2, "tp": 2, "sequence_parallel": True, "zero": 2}),
     "recompute": (4, {"ep": 2, "zero": 3, "recompute": True}),
     "selective": (2, {"recompute": "selective"}),
     "selective-alone": (1, {"recompute": "selective"}),
@@ -33,6 +37,7 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.sampled(len(LAYOUTS))
 @pytest.mark.parametrize("kind", ["mixtral", "deepseek_v3", "qwen2_moe"])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_layouts_with_any_numbers_of_micro_batches(ranks, layout, kind):

@@ -148,6 +148,7 @@ def _other_blocks(options):
         check_step(start(model, **options), plain, data, _call)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("recompute", [False, True])
 @pytest.mark.parametrize(("size", "options"), [(2, {}), (4, {"ep": 2, "zero": 3}), (4, {"ep": 2, "zero": 2})])
 def test_ranks_skip_repeat_and_reorder_blocks(ranks, size, options, recompute):
@@ -236,8 +237,9 @@ def _lora(options, names):
     check_parity(peft.get_peft_model(build("qwen3_moe"), settings), (None, 1), **options)
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("names", [[], ["experts.gate_up_proj", "experts.down_proj"]], ids=["attention", "experts"])
-@pytest.mark.parametrize(("size", "options"), [(1, {}), (2, {"recompute": True}), (4, {"ep": 2, "zero": 3})])
+@pytest.mark.parametrize(("size", "options"), [(1, {}), (2, {"recompute": True}), (4, {"ep": 2, "zero": 3}), (4, {"tp": 2})])
 def test_lora(ranks, size, options, names):
     ranks.run(size, _lora, options, names)
 

@@ -44,7 +44,7 @@ class LocalExperts:
 
     def __init__(self, experts: Any, grouped: Grouped, first: int, compiling: Callable[[], bool]) -> None:
         self._experts, self._grouped, self._first, self._compiling = experts, grouped, first, compiling
-        self._compiled: Callable[..., Tensor] | None = None
+        self._compiled: Any = None
 
     def __call__(self, x: Tensor, weights: Tensor, work: Work, may_compile: bool = True) -> Tensor:
         """For each row, the weighted sum of its experts' results."""
@@ -69,7 +69,8 @@ class LocalExperts:
         return self._grouped.biases(getattr(self._experts, f"{projection}_bias"), work.experts)
 
     def _compiled_activation(self, experts: Any, *tensors: Tensor | None) -> Tensor:
-        self._compiled = self._compiled or torch.compile(_activate)
+        if self._compiled is None:
+            self._compiled = torch.compile(_activate)
         for tensor in (tensor for tensor in tensors if tensor is not None):
             torch_compat.mark_rows_dynamic(tensor)
         return self._compiled(experts, *tensors)

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import groupby
 from operator import attrgetter
 from pathlib import Path
@@ -72,7 +72,8 @@ class RankModel:
         self.model, self.trace, self.tp, self.sequence_parallel, self.cp = model, trace, tp, sequence_parallel, cp
         self.tokens = 2 * chunks.chunk_length(trace.seq_len, cp) if cp > 1 else trace.seq_len
         """Its share of a sample."""
-        self.plan = resolve(model, tp, 0, sequence_parallel=sequence_parallel, plan=None) if tp > 1 else None
+        cut = partial(resolve, model, tp, 0, sequence_parallel=sequence_parallel, plan=None, spread_experts=ep > 1)
+        self.plan = cut() if tp > 1 else None
         self._slicings = self.plan.slicings if self.plan else {}
         self._ep, self._mixture = ep, find_layers(model)
         self._spread = experts.slicings(self._mixture, ep, 0) if ep > 1 else {}
