@@ -8,6 +8,7 @@ from pathlib import Path
 
 from gradloom.checkpoint.manifest import MANIFEST
 from gradloom.core import files
+from gradloom.core.claims import check_owned
 from gradloom.core.errors import UsageError
 from gradloom.core.files import PREVIOUS, discard, previous_of, staging_for, sync
 
@@ -109,12 +110,15 @@ def prune(newest: StrPath, keep: int) -> list[Path]:
 def set_aside(path: StrPath) -> Path:
     """Renames a damaged checkpoint, so that it is neither listed nor counted when pruning. Returns its new name."""
     path = Path(path)
+    check_owned(path)
     names = (path.with_name(f"{path.name}.damaged" + (f"-{n}" if n > 1 else "")) for n in count(1))
     return locate(path).rename(next(name for name in names if not name.exists()))
 
 
 def begin(path: Path) -> Path:
     """Checks that a checkpoint may go to `path`, and makes the folder to write it in."""
+    check_owned(path)
+    path = path.resolve()
     if path.exists() and not is_checkpoint(path) and (not path.is_dir() or any(path.iterdir())):
         raise UsageError(f"{path} exists and is not a gradloom checkpoint, so it is left alone. Save to another path.")
     if not can_rename(path):
@@ -132,6 +136,7 @@ def can_rename(path: Path) -> bool:
 
 
 def make_folder(path: Path) -> None:
+    check_owned(path)
     missing = [folder for folder in path.parents if not folder.exists()]
     path.mkdir(parents=True)
     for folder in missing:
@@ -147,6 +152,7 @@ def sweep(path: Path, staging: Path) -> None:
         if child == staging or not (match := _PARTIAL.fullmatch(child.name)):
             continue
         if match[1] == path.name or (_STEP.fullmatch(match[1]) and _STEP.fullmatch(path.name)):
+            check_owned(child)
             shutil.rmtree(child, ignore_errors=True)
 
 

@@ -141,7 +141,7 @@ def save(
 
     job = ranks.each("a save", prepare)
     target = job.path.resolve()
-    staging = target.with_name(ranks.first("a save's folder", lambda: folders.begin(target).name))
+    staging = target.with_name(ranks.first("a save's folder", lambda: folders.begin(job.path).name))
     if not background:
         _write(ranks, job, staging, _THREADS)
         return None

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from gradloom import __version__
-from gradloom.core.errors import GradloomError, UsageError
+from gradloom.core.errors import GradloomError, UsageError, printable
 
 COMMANDS = {
     "train": "Train or fine-tune a Hugging Face language model.",
@@ -43,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return _command(args[0], args[1:])
     except GradloomError as error:
-        print(f"gradloom: error: {error}", file=sys.stderr)
+        print(f"gradloom: error: {printable(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
         print("gradloom: interrupted.", file=sys.stderr)

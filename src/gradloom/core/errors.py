@@ -1,5 +1,14 @@
 """The errors that gradloom raises on purpose."""
 
+import re
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """Names and samples are the user's or the model's text: never let them steer the terminal."""
+    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
 
 class GradloomError(RuntimeError):
     """Something that gradloom can't do correctly. The message says what was found, where, and what to do."""

@@ -13,6 +13,8 @@ import secrets
 import shutil
 from pathlib import Path
 
+from gradloom.core.claims import check_owned
+
 PREVIOUS = re.compile(r"\.(.*)\.previous")
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
@@ -26,6 +28,7 @@ def publish(staging: Path, path: Path, own: re.Pattern[str]) -> None:
 
     What someone has added to the old folder is kept: all but the files whose names match `own`.
     """
+    check_owned(path)
     previous = previous_of(path)
     if previous.is_dir() and not (path.exists() and any(path.iterdir())):
         previous.rename(path)
@@ -61,6 +64,7 @@ def previous_of(path: Path) -> Path:
 
 def discard(path: Path) -> None:
     """Takes the name away first, so that a kill never leaves half a checkpoint under it."""
+    check_owned(path)
     if path.is_symlink():
         path.unlink()
     elif path.exists():

@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from gradloom.core.errors import printable
+
 _QUIET_SECONDS = 0.5
 _LINE_SECONDS = 10.0
 
@@ -15,7 +17,7 @@ class Progress:
 
     def say(self, text: str) -> None:
         if self._enabled:
-            print(text, file=sys.stderr, flush=True)
+            print(printable(text), file=sys.stderr, flush=True)
 
     @contextmanager
     def task(self, label: str, total_bytes: int) -> Iterator[Callable[[int], None]]:
@@ -34,7 +36,7 @@ class Progress:
             transient=True,
             refresh_per_second=4,
         )
-        row = bar.add_task(label, total=total_bytes)
+        row = bar.add_task(printable(label), total=total_bytes)
         started = said = time.monotonic()
 
         def update(done: int) -> None:

@@ -14,14 +14,11 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Column
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+from gradloom.core.claims import check_owned
+from gradloom.core.errors import GradloomError, printable
+
 _SECONDS_BETWEEN_LINES = 3.0
 _STEPS_REMEMBERED = 5000
-
-
-def printable(text: str) -> str:
-    """Names and samples are the user's or the model's text: never let them steer the terminal."""
-    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
 def describe(record: dict[str, Any], *, brief: bool = False) -> str:
@@ -68,8 +65,10 @@ class Display:
                 print(text, flush=True)
 
     def _record(self, text: str) -> None:
-        with contextlib.suppress(OSError), self._log.open("a", encoding="utf-8", errors="backslashreplace") as log:
-            log.write(printable(text) + "\n")
+        with contextlib.suppress(OSError, GradloomError):
+            check_owned(self._log)
+            with self._log.open("a", encoding="utf-8", errors="backslashreplace") as log:
+                log.write(printable(text) + "\n")
 
     def start(self, done: int) -> None:
         console = Console()

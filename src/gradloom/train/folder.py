@@ -13,6 +13,7 @@ from filelock import FileLock, Timeout
 
 from gradloom.checkpoint.export.destination import check_destination
 from gradloom.checkpoint.folders import list_checkpoints, local_folder
+from gradloom.core.claims import Claim, check_owned, holding
 from gradloom.core.errors import GradloomError, UsageError
 from gradloom.train.config import under_torchrun
 from gradloom.train.settings import dump_settings
@@ -44,10 +45,18 @@ class RunFolder:
         return self.checkpoints / f"step_{step:07d}"
 
     def gradients(self, step: int) -> Path:
+        check_owned(self.path)  # A capture makes any folder that it finds missing.
         return self.path / "gradients" / f"step_{step:07d}"
 
     def check(self) -> None:
         """Refuses a folder that can't be written, that is in use, or whose files a new run would destroy."""
+        try:
+            str(self.path.resolve()).encode()
+        except UnicodeEncodeError:
+            raise UsageError(
+                f"--out {self.path.resolve()} is not valid UTF-8, and tokenizers and safetensors can't open such a "
+                "path. Name another folder."
+            ) from None
         existing = next(path for path in (self.path, *self.path.absolute().parents) if os.path.exists(path))
         if not existing.is_dir():
             raise UsageError(f"--out {self.path}: {existing} is a file. Name a folder.")
@@ -83,6 +92,15 @@ class RunFolder:
         finally:
             lock.release()
 
+    @contextmanager
+    def owned(self) -> Iterator[Claim]:
+        """Locks the folder, and guards every write against its being deleted or taken over meanwhile."""
+        with self.locked():
+            with writing(self.path):
+                claim = Claim.take(self.path)
+            with holding(claim):
+                yield claim
+
     def _config_file(self) -> Path:
         """The user may keep a config.yaml of their own here."""
         file = self.path / "config.yaml"
@@ -107,6 +125,7 @@ def _is_ours(file: Path) -> bool:
 
 @contextmanager
 def writing(file: Path) -> Iterator[None]:
+    check_owned(file)
     try:
         yield
     except OSError as error:

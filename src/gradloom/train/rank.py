@@ -6,7 +6,7 @@ import json
 import os
 import signal
 import time
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any, cast
 
 import torch
@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 import gradloom
 from gradloom.checkpoint.export.destination import free_destination
+from gradloom.core.claims import holding
 from gradloom.core.config import Layout
 from gradloom.core.errors import RankError, UsageError
 from gradloom.data import fingerprint_changes
@@ -44,15 +45,18 @@ def train_rank(job: Job, identity: dict[str, Any]) -> int:
     assert job.config.out is not None
     config, folder = job.config, RunFolder(job.config.out)
     with contextlib.ExitStack() as stack:
-        report = NullReporter()
+        report, claim = NullReporter(), None
         if dist.get_rank() == 0:
-            stack.enter_context(folder.locked())
+            claim = stack.enter_context(folder.owned())
             report = stack.enter_context(contextlib.closing(Reporter(job, folder)))
         if under_torchrun():
             _check_ranks_agree(job, identity, folder)
         for line in introduction(job):
             report.say(line)
         engine = build_engine(job)
+        claim = engine.broadcast_object(claim, "the run's folder")
+        if engine.rank and claim:
+            stack.enter_context(holding(replace(claim, folder=folder.path.absolute())))
         optimizer = engine.optimizer(torch.optim.AdamW, parameter_groups(engine.model, job), **adamw_options(config))
         position = resume(job, engine, optimizer, identity, report.say)
         if position.step == config.steps:

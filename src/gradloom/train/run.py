@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from rich.console import Console
 
+from gradloom.core.errors import printable
 from gradloom.data import preview_samples
 from gradloom.train.config import TrainConfig
-from gradloom.train.display import printable
 from gradloom.train.folder import RunFolder, default_folder
 from gradloom.train.job import Job, prepare_job
 from gradloom.train.launch import launch

@@ -11,6 +11,7 @@ from gradloom.checkpoint.export import switch
 from gradloom.checkpoint.export.shards import read_mark
 from gradloom.checkpoint.folders import StrPath
 from gradloom.checkpoint.manifest import is_inside
+from gradloom.core.claims import check_owned
 from gradloom.core.errors import UsageError
 from gradloom.core.files import sync
 
@@ -78,6 +79,7 @@ class Destination:
     """Stages an export, and then puts it in place of the earlier one. Files that no export wrote stay."""
 
     def __init__(self, path: Path, overwrite: bool) -> None:
+        check_owned(path)
         self.path = path = path.resolve()
         remedy = "Choose another folder, or pass overwrite=True (--overwrite) to replace the model in it."
         self._outdated = _inspect(path, overwrite, remedy)
@@ -95,6 +97,7 @@ class Destination:
     def publish(self) -> None:
         for file in (*self.staging.rglob("*"), self.staging):
             sync(file)
+        check_owned(self.path)
         if self._work is None:
             self.staging.rename(self.path)
             sync(self.path.parent)
