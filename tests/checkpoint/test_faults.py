@@ -248,6 +248,7 @@ def test_loading_runs_no_code_even_with_right_checksums(tmp_path, name):
         torch.save(MakesFolder(tmp_path / "ran"), folder / name)
     old = Manifest.read(folder)
     files = old.files | {name: manifest.fingerprint(folder / name)}
+    del files["index.bin"]  # As in older checkpoints, so that PyTorch's index is read.
     (folder / "gradloom.json").write_bytes(replace(old, files=files).encode())
     with pytest.raises(DamagedCheckpoint, match=name):
         engine.load(folder)

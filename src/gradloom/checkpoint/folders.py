@@ -17,7 +17,8 @@ EXTRA_FILE = "extra.distcp"
 RECIPE_FILE = "export.json"
 TOKENIZER_FOLDER = "tokenizer"
 CARRIED_FILE = "carried.safetensors"
-INDEX_FILE = ".metadata"
+DCP_INDEX_FILE = ".metadata"
+INDEX_FILE = "index.bin"
 TUNING_FILE = "tuning.json"
 
 _DATA_FILE = re.compile(r"rank\d+_\d+\.distcp")

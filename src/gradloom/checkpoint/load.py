@@ -7,7 +7,7 @@ then copied into the tensors that are already there, so their addresses stay the
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -40,10 +40,7 @@ def load(state: ModelState, path: StrPath, optimizer: Optimizers = None) -> tupl
     ranks = AllRanks(group=state.mesh.host, task=f"Loading {path}", aftermath="Nothing has been changed.")
     finish_together(state)
     reader = ranks.each("a load", partial(Reader, path))
-    seen = ranks.share("comparing checkpoints", lambda: (reader.manifest.identity, contents.partition(state)))
-    if other := next((rank for rank, (mark, _) in enumerate(seen) if mark != seen[0][0]), None):
-        raise UsageError(f"Rank {other} and rank 0 see different checkpoints at {path}. Load the same one everywhere.")
-    plan = _Plan(reader, state, same_partition=joint_partition([part for _, part in seen]) == reader.manifest.partition)
+    plan = _Plan(reader, state, same_partition=_compare(state, reader, ranks, path))
     ranks.each("matching the model", plan.add_model)
 
     files = sorted(reader.manifest.files, key=lambda name: -reader.manifest.files[name]["bytes"])
@@ -53,6 +50,20 @@ def load(state: ModelState, path: StrPath, optimizer: Optimizers = None) -> tupl
     ranks = replace(ranks, aftermath="The model and its optimizers are partly loaded: load again before training.")
     ranks.rounds("reading", [partial(_apply, plan.changes[at : at + 64]) for at in range(0, len(plan.changes), 64)])
     return extra, tuning
+
+
+def _compare(state: ModelState, reader: Reader, ranks: AllRanks, path: StrPath) -> bool:
+    """Checks that all ranks see one checkpoint. Returns whether each stores the same elements as when it was saved."""
+    seen = state.mesh.host.gather((reader.manifest.identity, contents.partition(state)), "comparing checkpoints")
+
+    def judge() -> bool:
+        if other := next((rank for rank, (mark, _) in enumerate(seen) if mark != seen[0][0]), None):
+            raise UsageError(
+                f"Rank {other} and rank 0 see different checkpoints at {path}. Load the same one everywhere."
+            )
+        return joint_partition([part for _, part in seen]) == reader.manifest.partition
+
+    return ranks.first("comparing checkpoints", judge)
 
 
 def _tuning(reader: Reader) -> dict[str, Any] | None:
@@ -117,13 +128,16 @@ class _Plan:
 
     def _own(self, key: Key) -> Key:
         """Where ranks' copies differed: the copy of the rank that read the same data as this one, else rank 0's."""
+        own = contents.rank_key(self._saved_rank, key)
+        return own if own in self.reader.index else key
+
+    @cached_property
+    def _saved_rank(self) -> int:
         saved, mesh = Grid(Layout(**self.reader.manifest.layout), self.reader.manifest.world_size), self.state.mesh
         batch_axes = saved.layout.batch_axes
         if saved.ways(batch_axes) != mesh.data_size:
-            return key
-        rank = mesh.rank if saved.world_size == mesh.size else saved.peers(batch_axes, 0)[mesh.data_rank]
-        own = contents.rank_key(rank, key)
-        return own if own in self.reader.index else key
+            return 0
+        return mesh.rank if saved.world_size == mesh.size else saved.peers(batch_axes, 0)[mesh.data_rank]
 
     def _fill_span(self, key: Key, entry: ParamState, stored: Tensor) -> None:
         pieces = entry.spec.pieces(stored)

@@ -1,14 +1,14 @@
 """Reading a checkpoint in one process: checking its files, and copying any box of any tensor out of them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradloom.checkpoint import index, plain
-from gradloom.checkpoint.folders import EXTRA_FILE, INDEX_FILE, StrPath, locate
-from gradloom.checkpoint.index import Chunk, Key
+from gradloom.checkpoint import dcp, plain
+from gradloom.checkpoint.folders import DCP_INDEX_FILE, EXTRA_FILE, INDEX_FILE, StrPath, locate
+from gradloom.checkpoint.index import Chunk, Index, Key
 from gradloom.checkpoint.manifest import Manifest, damaged
 from gradloom.core.boxes import Box
 
@@ -19,14 +19,24 @@ class Reader:
     def __init__(self, path: StrPath) -> None:
         self.folder = locate(path)
         self.manifest = Manifest.read(self.folder)
-        self.verify(INDEX_FILE)
-        data = (self.folder / INDEX_FILE).read_bytes()
+        # Only PyTorch's is in every checkpoint, but it is slow to read.
+        index = self._index(INDEX_FILE, Index.decode) if INDEX_FILE in self.manifest.files else None
+        index = self._index(DCP_INDEX_FILE, dcp.decode) if index is None else index
+        assert index is not None
+        self.index: Index = index
+
+    def _index(self, name: str, decode: Callable[[bytes], Index | None]) -> Index | None:
+        self.verify(name)
+        data = (self.folder / name).read_bytes()
         try:
-            self.index = index.decode(data)
+            index = decode(data)
+        except MemoryError:
+            raise
         except Exception as error:
-            raise damaged(self.folder / INDEX_FILE, f"is not a checkpoint index ({error})") from error
-        if not {chunk.file for stored in self.index.values() for chunk in stored.chunks} <= self.manifest.files.keys():
-            raise damaged(self.folder / INDEX_FILE, "refers to a file that is not part of the checkpoint")
+            raise damaged(self.folder / name, f"is not a checkpoint index ({error})") from error
+        if index is not None and not set(index.files) <= self.manifest.files.keys():
+            raise damaged(self.folder / name, "refers to a file that is not part of the checkpoint")
+        return index
 
     def verify(self, file: str) -> None:
         self.manifest.verify(self.folder, file)
@@ -42,7 +52,7 @@ class Reader:
 
     def read_into(self, key: Key, targets: Sequence[tuple[Box, Tensor]]) -> None:
         """Fills each tensor with its box of the stored one, reading only the chunks that overlap."""
-        for chunk in self.index[key].chunks:
+        for chunk in self.index[key].overlapping(box for box, _ in targets):
             overlaps = [(box, tensor, common) for box, tensor in targets if (common := intersect(box, chunk.box))]
             if overlaps:
                 values = self._load(chunk)

@@ -1,8 +1,8 @@
 """Saving a checkpoint.
 
-Each rank writes the boxes that it owns into a hidden folder and syncs them. Rank 0 then adds the index and the
-manifest, and publishes the folder. A background save first copies the state to host memory, and does the same from a
-thread, over connections of its own.
+Each rank writes the boxes that it owns into a hidden folder and syncs them. It leaves a report of them there too,
+so that no rank but the first ever handles the others'. Rank 0 makes the index and the manifest of the reports, and
+publishes the folder. A background save first copies the state to host memory, and does the same from a thread.
 """
 
 import hashlib
@@ -19,18 +19,28 @@ from typing import Any
 
 import torch
 
-from gradloom.checkpoint import contents, folders, index
+from gradloom.checkpoint import contents, dcp, folders, index
 from gradloom.checkpoint.contents import Item, Optimizers
 from gradloom.checkpoint.export.companions import write_companions
 from gradloom.checkpoint.export.origin import Origin
 from gradloom.checkpoint.export.recipe import check_tokenizer, recipes
-from gradloom.checkpoint.folders import CARRIED_FILE, EXTRA_FILE, INDEX_FILE, RECIPE_FILE, TUNING_FILE, StrPath
-from gradloom.checkpoint.index import Key, Stored
+from gradloom.checkpoint.folders import (
+    CARRIED_FILE,
+    DCP_INDEX_FILE,
+    EXTRA_FILE,
+    INDEX_FILE,
+    RECIPE_FILE,
+    TUNING_FILE,
+    StrPath,
+)
+from gradloom.checkpoint.index import Key
 from gradloom.checkpoint.manifest import MANIFEST, Manifest, fingerprint
+from gradloom.checkpoint.reports import Report, hand_in
 from gradloom.checkpoint.snapshot import Snapshots
 from gradloom.checkpoint.state import ModelState, OptimizerState
-from gradloom.checkpoint.writer import Written, share_out, write_file, write_parts
+from gradloom.checkpoint.writer import share_out, write_file, write_parts
 from gradloom.comm.all_ranks import AllRanks
+from gradloom.core.axes import ALL
 from gradloom.core.errors import GradloomError, UsageError
 from gradloom.core.files import sync
 
@@ -145,10 +155,8 @@ def save(
     if not background:
         _write(ranks, job, staging, _THREADS)
         return None
-    if "group" not in state.scratch:
-        state.scratch["group"] = state.mesh.new_host_group()
     # One thread leaves the cores to training, and a pool can't start once the interpreter is exiting.
-    work = partial(_write, replace(ranks, group=state.scratch["group"]), job, staging, 1)
+    work = partial(_write, replace(ranks, group=state.mesh.host_group(ALL, "background")), job, staging, 1)
     handle = state.scratch["save"] = SaveHandle(Path(path), work)
     return handle
 
@@ -191,8 +199,9 @@ def _write(ranks: AllRanks, job: _Job, staging: Path, threads: int) -> None:
         written = ranks.rounds(
             "writing", [partial(write_parts, staging / name, parts) for name, parts in files], threads
         )
-        reports = ranks.share("a save's index", partial(_Report.of, job, items, written))
-        ranks.first("sealing a save", partial(_seal, job, staging, reports))
+        report = partial(Report.of, items, written, job.partition, sorted(job.optimizers))
+        collect = hand_in(ranks, staging, report)
+        ranks.first("sealing a save", lambda: _seal(job, staging, collect()))
         ranks.first("publishing a save", partial(folders.publish, staging, target))
     except BaseException:
         if ranks.rank == 0:
@@ -215,7 +224,7 @@ def _to_write(ranks: AllRanks, job: _Job, staging: Path) -> list[Item]:
         digests.update({item.key: item.digest() for item in job.items if item.replicated and ranks.size > 1})
         return digests if ranks.rank == 0 else {}
 
-    first = ranks.share("comparing replicated state", look)[0]
+    first = ranks.fold("comparing replicated state", look, lambda former, _: former)
     if ranks.rank == 0:
         return list(job.items)
     own = [item for item in job.items if item.parts and not item.replicated]
@@ -224,25 +233,7 @@ def _to_write(ranks: AllRanks, job: _Job, staging: Path) -> list[Item]:
     ]
 
 
-@dataclass(frozen=True)
-class _Report:
-    """What one rank wrote."""
-
-    index: dict[Key, Stored]
-    files: dict[str, dict[str, Any]]
-    partition: str
-    optimizers: list[str]
-
-    @classmethod
-    def of(cls, job: _Job, items: list[Item], written: list[Written]) -> "_Report":
-        stored = {item.key: Stored(item.shape, item.dtype) for item in items}
-        for file in written:
-            for key, chunk in file.chunks:
-                stored[key].chunks.append(chunk)
-        return cls(stored, {file.name: file.fingerprint for file in written}, job.partition, sorted(job.optimizers))
-
-
-def _seal(job: _Job, staging: Path, reports: list[_Report]) -> None:
+def _seal(job: _Job, staging: Path, reports: list[Report]) -> None:
     """Adds the files that describe the checkpoint."""
     for rank, report in enumerate(reports):
         if report.optimizers != reports[0].optimizers:
@@ -250,10 +241,11 @@ def _seal(job: _Job, staging: Path, reports: list[_Report]) -> None:
                 f"Rank {rank} saves {report.optimizers or 'no optimizer'}, and rank 0 "
                 f"{reports[0].optimizers or 'no optimizer'}. Every rank must pass the same optimizers."
             )
-    stored = index.merge(report.index for report in reports)
-    stored |= {("model", name): stored["model", first] for name, first in job.ties.items()}
+    ties: dict[Key, Key] = {("model", name): ("model", first) for name, first in job.ties.items()}
+    stored = index.merge([report.index for report in reports]).with_aliases(ties)
     files = {name: found for report in reports for name, found in report.files.items()}
-    files[INDEX_FILE] = write_file(staging / INDEX_FILE, [index.encode(stored)])
+    files[DCP_INDEX_FILE] = write_file(staging / DCP_INDEX_FILE, dcp.encode(stored))
+    files[INDEX_FILE] = write_file(staging / INDEX_FILE, [stored.encode()])
     files |= _write_for_export(job, staging)
     if job.tuning is not None:
         files[TUNING_FILE] = write_file(staging / TUNING_FILE, [json.dumps(job.tuning, indent=1).encode()])

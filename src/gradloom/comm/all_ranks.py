@@ -1,12 +1,14 @@
 """Work that all ranks do together, so that a failure on one of them is raised on all."""
 
 import errno
+import operator
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from typing import Any, Protocol, TypeVar
 
+from gradloom.comm.group import HostGroup
 from gradloom.core.errors import DamagedCheckpoint, GradloomError, RankError, UsageError
 
 T = TypeVar("T")
@@ -45,8 +47,8 @@ class AllRanks:
     def size(self) -> int:
         return self.group.size if self.group else 1
 
-    def share(self, tag: str, work: Callable[[], T]) -> list[T]:
-        """Runs `work` on every rank and returns all their results. Raises the lowest rank's failure everywhere."""
+    def fold(self, tag: str, work: Callable[[], T], merge: Callable[[T, T], T]) -> T:
+        """Runs `work` on every rank and merges their results. Raises the lowest rank's failure everywhere."""
         result, failure, cause = None, None, None
         try:
             result = work()
@@ -54,22 +56,32 @@ class AllRanks:
             raise
         except Exception as error:
             failure, cause = self._describe(error), error
-        outcomes: list[Any]
-        outcomes = self.group.all_gather_object((result, failure), tag) if self.group else [(result, failure)]
-        for _, found in outcomes:
-            if found:
-                raise found[0](found[1]) from cause
-        return [value for value, _ in outcomes]
+
+        def both(a: tuple[Any, Any], b: tuple[Any, Any]) -> tuple[Any, Any]:
+            return a if a[1] else b if b[1] else (merge(a[0], b[0]), None)
+
+        outcome: tuple[Any, Any] = result, failure
+        if isinstance(self.group, HostGroup):
+            outcome = self.group.combine(outcome, both, tag)
+        elif self.group:
+            outcome = reduce(both, self.group.all_gather_object(outcome, tag))
+        if outcome[1]:
+            raise outcome[1][0](outcome[1][1]) from cause
+        return outcome[0]
+
+    def share(self, tag: str, work: Callable[[], T]) -> list[T]:
+        """All ranks' results, on all. That costs each of them bytes for every rank."""
+        return self.fold(tag, lambda: [work()], operator.add)
 
     def each(self, tag: str, work: Callable[[], T]) -> T:
-        """Like `share`, but each rank keeps its result to itself."""
+        """Each rank keeps its result to itself."""
         kept: list[T] = []
-        self.share(tag, lambda: kept.append(work()))
+        self.fold(tag, lambda: kept.append(work()), _former)
         return kept[0]
 
     def first(self, tag: str, work: Callable[[], T]) -> T:
         """Runs `work` on rank 0, and returns its result on every rank."""
-        return self.share(tag, work if self.rank == 0 else type(None))[0]  # type: ignore[return-value]
+        return self.fold(tag, work if self.rank == 0 else type(None), _former)  # type: ignore[return-value]
 
     def rounds(self, tag: str, jobs: Sequence[Callable[[], T]], threads: int = 1) -> list[T]:
         """Runs this rank's jobs. Ranks meet after every few, so that a long task is not taken for a stalled rank."""
@@ -83,7 +95,7 @@ class AllRanks:
                 results.extend(job() for job in batch)
             return len(results) < len(jobs)
 
-        while any(self.share(tag, partial(run, jobs[len(results) : len(results) + threads]))):
+        while self.fold(tag, partial(run, jobs[len(results) : len(results) + threads]), operator.or_):
             pass
         return results
 
@@ -100,3 +112,7 @@ class AllRanks:
             return GradloomError, problem
         where = f" on rank {self.rank}" if self.size > 1 else ""
         return GradloomError, f"{self.task} failed{where}: {problem} {self.aftermath}".strip()
+
+
+def _former(a: T, _: T) -> T:
+    return a

@@ -23,17 +23,23 @@ class FullTensors:
     ) -> None:
         self._entries, self._mesh, self._stored = entries, mesh, stored
         mine = boxes_of({entry.spec.name: _owned(entry, entry.master) for entry in entries})
-        self._held = mesh.host.all_gather_object(mine, "the boxes of whole tensors")
+        # Only rank 0 receives, or each rank would open a connection to every other. So only it needs the boxes.
+        self._held = mesh.host.gather(mine, "the boxes of whole tensors")
+        self._holders: dict[str, list[int]] = {}
+        for rank, boxes in enumerate(self._held):
+            for name in boxes:
+                self._holders.setdefault(name, []).append(rank)
 
     def read(self, batch: Sequence[ParamState], rank0_only: bool = True) -> list[Tensor]:
         """On the CPU. With `rank0_only`, the other ranks get none."""
         mesh, first = self._mesh, batch[0].spec.name
         sources = {entry.spec.name: _owned(entry, self._stored(entry)) for entry in batch}
-        # Only rank 0 receives, or each rank would open a connection to every other.
-        wanted = [{e.spec.name: [Box.whole(e.spec.shape)] for e in batch}, *[{}] * (mesh.size - 1)]
+        held = {rank: self._held[rank] for name in sources for rank in self._holders.get(name, ())}
+        wanted = {0: {e.spec.name: [Box.whole(e.spec.shape)] for e in batch}}
         wholes = [e.master.new_empty(e.spec.shape) for e in batch] if mesh.rank == 0 or not rank0_only else []
-        targets = {name: [(box, t)] for (name, (box,)), t in zip(wanted[mesh.rank].items(), wholes, strict=False)}
-        redistribute(mesh.world, sources, self._held, targets, wanted, mesh.device, f"the whole of {first}")
+        receiving = zip(batch, wholes, strict=True) if mesh.rank == 0 else ()
+        targets = {entry.spec.name: [(Box.whole(entry.spec.shape), whole)] for entry, whole in receiving}
+        redistribute(mesh.world, sources, held, targets, wanted, mesh.device, f"the whole of {first}")
         for whole in () if rank0_only or mesh.size == 1 else wholes:
             mesh.world.broadcast(whole.view(-1).view(torch.uint8), f"the whole of {first}").wait()
         return [whole.cpu() for whole in wholes]

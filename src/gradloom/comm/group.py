@@ -5,20 +5,26 @@ import zlib
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from gradloom.comm.connection import CLOSED
 from gradloom.comm.transport import Finish, NcclTransport, Transfers, Transport
 from gradloom.comm.watchdog import Watchdog
-from gradloom.core.errors import RankError
+from gradloom.core.errors import GradloomError, RankError
 
 T = TypeVar("T")
 
+ALL_PAIRS = 4
+"""Groups up to this size save the tree's second leg: each rank tells every other."""
+_GATHER_IN_TREE = 16
 _FRAME = 512
-_ALL_PAIRS = 4
+_STORED_BYTES = 4 << 20  # A TCPStore refuses values over 8 MiB.
+
+_Runs = list[tuple[bytes, int]]
 
 
 class Handle:
@@ -61,6 +67,11 @@ class Handle:
                 self._group.in_flight.pop(self, None)
             while self._followers:
                 self._followers.pop(0)()
+
+
+class _Closed:
+    def __getattr__(self, name: str) -> NoReturn:
+        raise GradloomError(CLOSED)
 
 
 class Group:
@@ -136,6 +147,11 @@ class Group:
         self.digest, self.launched = self._mark
         self.in_flight.clear()
 
+    def close(self) -> None:
+        """Lets go of the torch group, which keeps its sockets for as long as anything refers to it."""
+        if self.process_group is not None:
+            self.process_group, self._transport = None, cast(Transport, _Closed())
+
     def _launch(
         self, kind: str, tag: str, tensors: list[Tensor], nbytes: int, *args: Any, after: Handle | None = None
     ) -> Handle:
@@ -163,16 +179,42 @@ class Group:
 
     def failure(self, what: str, error: RuntimeError) -> RuntimeError:
         """The error to raise for one that the back end raised."""
-        message = str(error).lower()
-        if isinstance(error, dist.DistError) or any(word in message for word in ("gloo", "timed out", "connection")):
-            return RankError(self._watchdog.explain(what))
-        return error
+        return self._watchdog.failure(what, error)
+
+
+def tree(rank: int, size: int) -> tuple[list[int], list[int]]:
+    """A rank's parent, unless it is the first, and its children."""
+    reach = rank & -rank or size
+    steps = (1 << i for i in range(size.bit_length()))
+    return [rank - reach] * (rank > 0), [rank + step for step in steps if step < reach and rank + step < size]
+
+
+def neighbours(rank: int, size: int) -> list[int]:
+    """The ranks that one exchanges messages with."""
+    if size <= ALL_PAIRS:
+        return [peer for peer in range(size) if peer != rank]
+    parents, children = tree(rank, size)
+    return parents + children
 
 
 class HostGroup(Group):
-    """A group for CPU tensors and small Python objects. It never waits for the device."""
+    """A group for CPU tensors and small Python objects. It never waits for the device.
 
-    _round = 0
+    Values go up and down a binomial tree, so a rank talks to at most log2(size) others. Its bytes grow no faster as
+    long as merged values stay small: what only the first rank needs of everyone goes through `gather`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        ranks: Sequence[int],
+        rank: int,
+        transport: Transport,
+        watchdog: Watchdog,
+        store: dist.Store | None = None,
+    ) -> None:
+        super().__init__(name, ranks, rank, transport, watchdog)
+        self._store, self._round = store, 0
 
     def combine(self, value: T, merge: Callable[[T, T], T], tag: str, detail: str | None = None) -> T:
         """Fold all ranks' values in rank order, and return the result on all. Raises if their tags differ.
@@ -197,25 +239,56 @@ class HostGroup(Group):
         return result
 
     def all_gather_object(self, value: T, tag: str) -> list[T]:
-        return self.combine([value], lambda a, b: a + b, tag)
+        """Neighbours' equal values travel once."""
+        if self.size == 1:
+            return [value]
+        runs = self.combine([(pickle.dumps(value), 1)], _join_runs, tag)
+        return [pickle.loads(data) for data, count in runs for _ in range(count)]
+
+    def gather(self, value: T, tag: str) -> list[T]:
+        """All ranks' values on the first, and none on the others.
+
+        In a large group they go through the job's store. In the tree, the rank in the middle would carry half of them.
+        """
+        store = self._store
+        if store is None or self.size <= _GATHER_IN_TREE:
+            return self.all_gather_object(value, tag) * (self.rank == 0)
+        data, prefix = pickle.dumps(value), f"{self.name}{self.ranks[0]}:{self._round}"
+        count = self.combine(-(-len(data) // _STORED_BYTES), max, tag)
+
+        def keys(rank: int) -> list[str]:
+            return [f"{prefix}/{rank}/{part}" for part in range(count)]
+
+        def leave() -> None:
+            for part, key in enumerate(keys(self.rank)):
+                # A store takes no empty value.
+                store.set(key, b"." + data[part * _STORED_BYTES : (part + 1) * _STORED_BYTES])  # type: ignore[arg-type]
+
+        def collect() -> list[bytes]:
+            found = [b"".join(store.get(key)[1:] for key in keys(rank)) for rank in range(1, self.size)]
+            for key in (key for rank in range(1, self.size) for key in keys(rank)):
+                store.delete_key(key)
+            return found
+
+        if self.rank:
+            self._watchdog.within(tag, leave)
+        self.barrier(tag)
+        return [] if self.rank else [value, *map(pickle.loads, self._watchdog.within(tag, collect))]
 
     def barrier(self, tag: str) -> None:
         self.combine(None, lambda a, b: None, tag)
 
     def _fold(self, value: T, merge: Callable[[T, T], T]) -> T:
-        if self.size <= _ALL_PAIRS:
-            peers = [peer for peer in range(self.size) if peer != self.rank]
+        if self.size <= ALL_PAIRS:
+            peers = neighbours(self.rank, self.size)
             values = self._swap(value, peers, peers, 0)
             values.insert(self.rank, value)
             return reduce(merge, values)
-        # A binomial tree, up and then down.
-        reach = self.rank & -self.rank or self.size
-        children = [self.rank + step for step in (1 << i for i in range(self.size.bit_length())) if step < reach]
-        children = [child for child in children if child < self.size]
+        parents, children = tree(self.rank, self.size)
         value = reduce(merge, self._swap(None, [], children, 0), value)
-        if self.rank:
-            self._swap(value, [self.rank - reach], [], 0)
-            (value,) = self._swap(None, [], [self.rank - reach], 1)
+        if parents:
+            self._swap(value, parents, [], 0)
+            (value,) = self._swap(None, [], parents, 1)
         self._swap(value, children, [], 1)
         return value
 
@@ -242,6 +315,10 @@ class SimulatedHostGroup(HostGroup):
 
     def _fold(self, value: T, merge: Callable[[T, T], T]) -> T:
         return reduce(merge, [value] * self.size)
+
+
+def _join_runs(a: _Runs, b: _Runs) -> _Runs:
+    return [*a[:-1], (b[0][0], a[-1][1] + b[0][1]), *b[1:]] if a[-1][0] == b[0][0] else a + b
 
 
 def _bytes(tensor: Tensor, comm_dtype: torch.dtype | None) -> int:

@@ -1,25 +1,25 @@
 """An engine's place among the ranks, and its groups."""
 
-import atexit
-import os
-import secrets
+import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
-from itertools import count
+from functools import partial
 
 import torch
 import torch.distributed as dist
 
-from gradloom.comm.group import Group, HostGroup, SimulatedHostGroup
-from gradloom.comm.transport import Connection, NcclTransport, P2PTransport
+from gradloom.comm.connection import Connection
+from gradloom.comm.group import ALL_PAIRS, Group, HostGroup, SimulatedHostGroup, neighbours
+from gradloom.comm.start import default_group, own_store, pick_device, watchdog_for
+from gradloom.comm.transport import NcclTransport, P2PTransport
 from gradloom.comm.watchdog import DIVERGED, Watchdog
 from gradloom.core import torch_compat
 from gradloom.core.axes import ALL, Axes, Grid
 from gradloom.core.config import Layout
-from gradloom.core.errors import RankError, UsageError
+from gradloom.core.errors import RankError
 
-_MIN_CONNECT_S = 60.0
+_Digests = dict[tuple[str, int], int | None]
 
 
 def runs_ahead(device: torch.device) -> bool:
@@ -38,12 +38,12 @@ class Mesh:
         device: torch.device | str | None = None,
         timeout: float = 600.0,
     ) -> None:
-        self._parent = parent = group or _default_group(device, timeout)
+        self._parent = parent = group or default_group(device, timeout)
         self.layout, self.timeout = layout, timeout
         self.rank, self.size = (parent.rank(), parent.size()) if parent else (0, 1)
         backend = str(dist.get_backend(parent)) if parent else "none"
         self.simulated = "fake" in backend
-        self.device = _pick_device(device, backend)
+        self.device = pick_device(device, backend)
         self.runs_ahead = runs_ahead(self.device)
         self.grid = Grid(layout, self.size)
         self.data_rank, self.data_size = self.index(layout.batch_axes), self.grid.ways(layout.batch_axes)
@@ -51,17 +51,23 @@ class Mesh:
         """Ranks that have the same loss count it once."""
         self.loss_copies = self.grid.ways(layout.loss_axes) // self.data_size
         """How often each loss is in the summed gradient."""
-        self._store = self._own_store(backend) if self.size > 1 and not self.simulated else None
-        self.watchdog = Watchdog(self._store, self.rank, self.size, timeout, self.device)
+        self._store: dist.Store | None = None
+        if parent is None or self.size == 1 or self.simulated:
+            self.watchdog = Watchdog(None, self.rank, self.size, timeout, self.device)
+        else:
+            self.watchdog = watchdog_for(parent, timeout, self.device)
+            self._store = self.watchdog.within("the other ranks to start", partial(own_store, parent, self.device))
         self._in_graph = False
-        self._connections = count()
         self._groups: dict[tuple[Axes, str], Group] = {}
         self._native: dict[tuple[tuple[int, ...], str], dist.ProcessGroup] = {}
         self.streams: list[torch.cuda.Stream] = []
         """All that run beside the caller's."""
         # Messages get their own sockets, so that they don't queue behind payloads.
         self._control = self._connect()
-        self._payload = None if self.runs_ahead else self._connect()
+        self._payload = None
+        if self._store is not None and self._control is not None and not self.runs_ahead:
+            store = dist.PrefixStore("payload", self._store)
+            self._payload = Connection(store, self.rank, self.size, self.watchdog, everyone=True)
         self._host_groups: dict[tuple[Axes, str], HostGroup] = {}
         self.host, self.world = self.host_group(ALL), self.group(ALL)
 
@@ -110,24 +116,33 @@ class Mesh:
         return group is self._parent or any(group is native for native in self._native.values())
 
     def host_group(self, axes: Axes, purpose: str = "") -> HostGroup:
+        """The group along `axes`, for Python values. Another thread may use one with another `purpose`.
+
+        The first request for a group is collective over its ranks.
+        """
         axes = self.grid.present(axes)
         if (axes, purpose) not in self._host_groups:
-            self._host_groups[axes, purpose] = self._host_group(axes, purpose, self._control)
+            ranks, index, control = self.grid.peers(axes, self.rank), self.index(axes), self._control
+            if control is not None:  # Now, so that training and saving don't depend on the store.
+                control.reach(ranks[peer] for peer in neighbours(index, len(ranks)))
+            transport = P2PTransport(control, ranks, index, self.watchdog.patience)
+            kind, name = SimulatedHostGroup if self.simulated else HostGroup, " ".join(("host", *axes, purpose))
+            store = None if control is None else control.store
+            self._host_groups[axes, purpose] = kind(name, ranks, index, transport, self.watchdog, store)
         return self._host_groups[axes, purpose]
-
-    def new_host_group(self) -> HostGroup:
-        """All ranks, on a new connection that a background thread may use. Collective."""
-        return self._host_group(self.grid.present(ALL), "background", self._connect())
-
-    def _host_group(self, axes: Axes, purpose: str, backend: Connection) -> HostGroup:
-        ranks, index = self.grid.peers(axes, self.rank), self.index(axes)
-        transport = P2PTransport(backend, ranks, index, self.watchdog.patience)
-        kind = SimulatedHostGroup if self.simulated else HostGroup
-        return kind(" ".join(("host", *axes, purpose)), ranks, index, transport, self.watchdog)
 
     def digests(self) -> dict[tuple[str, int], int]:
         """A hash of each of this rank's groups' collectives so far."""
         return {(group.name, group.ranks[0]): group.digest for group in self._groups.values() if group.size > 1}
+
+    def balance(self) -> int:
+        """`digests` in one number. All ranks' add up to 0 if each group's are the same, and otherwise all but never."""
+        total = 0
+        for group in () if self.simulated else self._groups.values():
+            text = f"{group.name} {group.ranks[0]} {group.digest}".encode()
+            share = 1 if group.rank else 1 - group.size
+            total += share * int.from_bytes(hashlib.blake2b(text, digest_size=8).digest())
+        return total
 
     def mark(self) -> None:
         for group in self._groups.values():
@@ -137,6 +152,16 @@ class Mesh:
         """Forget the collectives since `mark`, which were captured in a graph that will never run."""
         for group in self._groups.values():
             group.rewind()
+
+    def check_digests(self) -> None:
+        """Raise if some group's ranks ran different collectives. Collective, and costs bytes for every group."""
+
+        def merge(a: _Digests, b: _Digests) -> _Digests:
+            return a | b | {key: None for key, digest in b.items() if a.get(key, digest) != digest}
+
+        digests = self.host.combine(_Digests(self.digests()), merge, "a diagnosis")
+        if clash := next((key for key, digest in digests.items() if digest is None), None):
+            raise self.divergence(*clash)
 
     def divergence(self, name: str, first_rank: int) -> RankError:
         """Name the first collective on which a group's ranks differed. Collective."""
@@ -152,47 +177,50 @@ class Mesh:
         return RankError(f"The collectives of the {name} ranks differed in size. {DIVERGED}")
 
     def close(self) -> None:
-        for group in self._groups.values():
-            for handle in list(group.in_flight):
-                handle.wait()
-        if dist.is_initialized():
-            for native in self._native.values():
-                dist.destroy_process_group(native)
-        self._native.clear()
+        """Frees the sockets, threads and communicators, even if a transfer in flight fails."""
+        try:
+            for group in self._groups.values():
+                for handle in list(group.in_flight):
+                    handle.wait()
+            if dist.is_initialized():
+                for native in self._native.values():
+                    dist.destroy_process_group(native)
+            self._native.clear()
+            for group in self._groups.values():
+                group.close()
+        finally:
+            for connection in filter(None, (self._control, self._payload)):
+                connection.close()
 
-    def _own_store(self, backend: str) -> dist.Store:
-        # A fresh prefix, because a store outlives engines, and restarts of the job too.
-        assert self._parent is not None
-        token = torch.tensor([secrets.randbits(62)], device="cpu" if "gloo" in backend else self.device)
-        dist.broadcast(token, group=self._parent, group_src=0)
-        return dist.PrefixStore(f"gradloom/{token.item()}", torch_compat.group_store(self._parent))
-
-    def _connect(self) -> Connection:
+    def _connect(self) -> Connection | None:
         if self._store is None:
             return None
-        store = dist.PrefixStore(f"gloo{next(self._connections)}", self._store)
-        return torch_compat.new_gloo(store, self.rank, self.size, timedelta(seconds=max(self.timeout, _MIN_CONNECT_S)))
+        return Connection(self._store, self.rank, self.size, self.watchdog, everyone=self.size <= ALL_PAIRS)
 
     def _new_native(self, axes: Axes, purpose: str) -> dist.ProcessGroup:
         mine = self.grid.peers(axes, self.rank)
         if (mine, purpose) not in self._native:
-            members = dist.get_process_group_ranks(self._parent)
-            # Within a part of the job, the other ranks aren't here to join in.
-            partial = len(members) < dist.get_world_size()
-            every = [mine] if partial else self.grid.groups(axes)
-            for ranks in every:
-                with torch_compat.without_splitting() if partial else nullcontext():
-                    group = dist.new_group(
-                        [members[rank] for rank in ranks],
-                        # Later than our own watchdog, whose message is better.
-                        timeout=timedelta(seconds=2 * self.timeout + _MIN_CONNECT_S),
-                        backend="fake" if self.simulated else "nccl" if self.device.type == "cuda" else "gloo",
-                        use_local_synchronization=partial,
-                    )
-                if ranks == mine:
-                    self._native[mine, purpose] = group
-            _open(self._native[mine, purpose], self.device)
+            what = f"the {' '.join((*axes, purpose)).strip()} ranks to connect"
+            self._native[mine, purpose] = self.watchdog.within(what, partial(self._make_native, axes, mine))
         return self._native[mine, purpose]
+
+    def _make_native(self, axes: Axes, mine: tuple[int, ...]) -> dist.ProcessGroup:
+        members = dist.get_process_group_ranks(self._parent)
+        # Within a part of the job, the other ranks aren't here to join in.
+        in_part = len(members) < dist.get_world_size()
+        with torch_compat.without_splitting() if in_part else nullcontext():
+            made = {
+                ranks: dist.new_group(
+                    [members[rank] for rank in ranks],
+                    # Later than our own watchdog, whose message is better.
+                    timeout=timedelta(seconds=2 * self.timeout + 60),
+                    backend="fake" if self.simulated else "nccl" if self.device.type == "cuda" else "gloo",
+                    use_local_synchronization=in_part,
+                )
+                for ranks in ([mine] if in_part else self.grid.groups(axes))
+            }
+        _open(made[mine], self.device)
+        return made[mine]
 
 
 def _open(group: dist.ProcessGroup, device: torch.device) -> None:
@@ -202,31 +230,3 @@ def _open(group: dist.ProcessGroup, device: torch.device) -> None:
     dist.all_reduce(whole, group=group)
     torch_compat.all_gather_single(whole, part, group=group)
     torch_compat.reduce_scatter_single(part, whole, group=group)
-
-
-def _default_group(device: torch.device | str | None, timeout: float) -> dist.ProcessGroup | None:
-    if not dist.is_initialized():
-        if int(os.environ.get("WORLD_SIZE", "1")) == 1:
-            return None
-        cuda = torch.device(device).type == "cuda" if device is not None else torch.cuda.is_available()
-        if cuda:
-            _pick_device(device, "nccl")
-        wait = timedelta(seconds=max(timeout, _MIN_CONNECT_S))
-        dist.init_process_group("cpu:gloo,cuda:nccl" if cuda else "gloo", timeout=wait)
-        atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
-    return dist.group.WORLD
-
-
-def _pick_device(wanted: torch.device | str | None, backend: str) -> torch.device:
-    if wanted is None:
-        wanted = "cuda" if torch.cuda.is_available() and backend != "gloo" else "cpu"
-    device = torch.device(wanted)
-    if device.type == "cpu":
-        return torch.device("cpu")
-    if device.type != "cuda" or not torch.cuda.is_available():
-        raise UsageError(f"device={str(device)!r} is not available. gradloom runs on CPUs and CUDA GPUs.")
-    if device.index is None:
-        local = os.environ.get("LOCAL_RANK")
-        device = torch.device("cuda", int(local) % torch.cuda.device_count() if local else torch.cuda.current_device())
-    torch.cuda.set_device(device)
-    return device

@@ -10,8 +10,9 @@ from gradloom.core.boxes import Box
 
 Parts = Mapping[str, Sequence[tuple[Box, Tensor]]]
 """For each tensor's name, some of its boxes, each with the memory that holds it on this rank."""
-Boxes = Sequence[Mapping[str, Sequence[Box]]]
-"""Those boxes, for every rank."""
+_OfRank = Mapping[str, Sequence[Box]]
+Boxes = Sequence[_OfRank] | Mapping[int, _OfRank]
+"""Those boxes, for every rank, or by rank for at least those that this one deals with."""
 
 
 def boxes_of(parts: Parts) -> dict[str, list[Box]]:
@@ -27,18 +28,19 @@ def redistribute(
     """
     sends, receives = [], []
     arrivals: list[tuple[Tensor, Tensor]] = []
-    for peer in range(group.size):
+    held, wanted = (boxes if isinstance(boxes, Mapping) else dict(enumerate(boxes)) for boxes in (held, wanted))
+    for peer in sorted(held.keys() | wanted.keys()):
         leaving = [
             tensor[shared.within(box)]
             for name, parts in sources.items()
             for box, tensor in parts
-            for theirs in wanted[peer].get(name, ())
+            for theirs in wanted.get(peer, {}).get(name, ())
             if (shared := box.overlap(theirs)).numel
         ]
         places = [
             tensor[shared.within(box)]
             for name in sources
-            for theirs in held[peer].get(name, ())
+            for theirs in held.get(peer, {}).get(name, ())
             for box, tensor in targets.get(name, ())
             if (shared := box.overlap(theirs)).numel
         ]

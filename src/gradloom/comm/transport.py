@@ -7,17 +7,18 @@ once. A reduce-scatter with `add` adds its result to `out`, and may spoil `whole
 
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any, Protocol, TypeAlias
+from functools import cached_property
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from gradloom.comm.connection import Connection
 from gradloom.core import torch_compat
 
 Finish = Callable[[], None]
 Transfers = Sequence[tuple[Tensor, int]]
-Connection: TypeAlias = "dist.ProcessGroupGloo | None"
 
 _SMALL = 1 << 14
 
@@ -56,15 +57,18 @@ class P2PTransport:
     sizes differ, but ranks that disagree use different tags, so no payload moves. A group is only a list of ranks.
     """
 
-    def __init__(self, backend: Connection, ranks: Sequence[int], rank: int, patience: float) -> None:
-        self._backend, self._ranks, self._rank = backend, ranks, rank
+    def __init__(self, connection: Connection | None, ranks: Sequence[int], rank: int, patience: float) -> None:
+        self._connection, self._ranks, self._rank = connection, ranks, rank
         self._patience = timedelta(seconds=patience)
-        self._peers = [peer for peer in range(len(ranks)) if peer != rank]
+
+    @cached_property
+    def _peers(self) -> list[int]:
+        return [peer for peer in range(len(self._ranks)) if peer != self._rank]
 
     def exchange(self, key: int, sends: Transfers, receives: Transfers) -> Finish:
         for (source, _), (target, _) in zip(*(self._with_self(side) for side in (sends, receives)), strict=True):
             target.copy_(source)
-        works = self._post("recv", key, receives) + self._post("send", key, sends)
+        works = self._post(key, sends, receives)
 
         def finish() -> None:
             for work in works:
@@ -75,13 +79,23 @@ class P2PTransport:
     def _with_self(self, transfers: Transfers) -> Transfers:
         return [transfer for transfer in transfers if transfer[1] == self._rank]
 
-    def _post(self, verb: str, key: int, transfers: Transfers) -> list[dist.Work]:
-        works, earlier = [], [0] * len(self._ranks)
-        for tensor, peer in transfers:
-            if peer != self._rank and tensor.numel():
-                tag = (key + earlier[peer]) & 0x7FFFFFFF
-                works.append(getattr(self._backend, verb)([tensor], self._ranks[peer], tag))
-                earlier[peer] += 1
+    def _post(self, key: int, sends: Transfers, receives: Transfers) -> list[dist.Work]:
+        posts = [
+            (verb, tensor, self._ranks[peer])
+            for verb, transfers in (("recv", receives), ("send", sends))
+            for tensor, peer in transfers
+            if peer != self._rank and tensor.numel()
+        ]
+        if not posts:
+            return []
+        assert self._connection is not None
+        if new := [peer for _, _, peer in posts if peer not in self._connection.routes]:
+            self._connection.reach(new)
+        works, earlier = [], dict[tuple[str, int], int]()
+        for verb, tensor, peer in posts:
+            backend, place = self._connection.routes[peer]
+            number = earlier[verb, peer] = earlier.get((verb, peer), -1) + 1
+            works.append(getattr(backend, verb)([tensor], place, (key + number) & 0x7FFFFFFF))
         return works
 
     def all_gather(self, key: int, out: Tensor, part: Tensor) -> Finish:

@@ -2,12 +2,18 @@
 
 import re
 
+_MAX_RANKS_NAMED = 8
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def printable(text: str) -> str:
     """Names and samples are the user's or the model's text: never let them steer the terminal."""
     return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def name_ranks(ranks: list[int]) -> str:
+    more = f" and {len(ranks) - _MAX_RANKS_NAMED} more" if len(ranks) > _MAX_RANKS_NAMED else ""
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:_MAX_RANKS_NAMED]))}{more}"
 
 
 class GradloomError(RuntimeError):

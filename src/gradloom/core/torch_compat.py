@@ -362,11 +362,11 @@ def has_own_hooks(module: nn.Module) -> bool:
     )
 
 
-def dcp_storage_info(file: str, offset: int, length: int) -> Any:
+def dcp_storage_info_class() -> type:
     """How a distributed checkpoint's index points at a range of a file."""
     from torch.distributed.checkpoint.filesystem import _StorageInfo
 
-    return _StorageInfo(file, offset, length)
+    return _StorageInfo
 
 
 def autograd_clock() -> int:
@@ -492,11 +492,14 @@ _gloo_devices: dict[int, list[Any]] = {}
 
 
 def new_gloo(store: dist.Store, rank: int, size: int, timeout: timedelta) -> "dist.ProcessGroupGloo":
-    """A gloo connection that torch doesn't register. All share one polling thread, instead of each starting its own."""
+    """A gloo connection that torch doesn't register. All share one polling thread, instead of each starting its own.
+
+    It is for sends and receives, which need none of the threads that run collectives.
+    """
     if os.getpid() not in _gloo_devices:
         backend = dist.ProcessGroupGloo(store, rank, size, timeout)
         _gloo_devices[os.getpid()] = backend.options._devices  # type: ignore[attr-defined]
         return backend
     options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
-    options._devices, options._timeout, options._threads = _gloo_devices[os.getpid()], timeout, 1
+    options._devices, options._timeout, options._threads = _gloo_devices[os.getpid()], timeout, 0
     return dist.ProcessGroupGloo(store, rank, size, options)

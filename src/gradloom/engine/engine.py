@@ -493,8 +493,10 @@ class Engine:
                     finish(self._state(None))
             finally:
                 self._scratch.clear()
-                self._sharder.wait_weights()
-                self.mesh.close()
+                try:
+                    self._sharder.wait_weights()
+                finally:
+                    self.mesh.close()
             if not self._step.is_open and self._sharder.hand_back():
                 self._step.stop_watching()
                 self._plain.close()

@@ -62,7 +62,8 @@ class StepMetadata:
     """The trainable entries that got no gradient."""
     names: frozenset[str] = frozenset()
     order: tuple[int, ...] = ()
-    digests: dict[tuple[str, int], int | None]
+    balance: int
+    """See `Mesh.balance`."""
     disagreed: bool = False
     detached: bool = False
     abandoned: frozenset[bool] = frozenset()
@@ -70,12 +71,11 @@ class StepMetadata:
     """In a plain loop, how often `optimizer.step()` has been called."""
 
     def merge(self, other: "StepMetadata") -> "StepMetadata":
-        clashes = {key: None for key, digest in other.digests.items() if self.digests.get(key, digest) != digest}
         return StepMetadata(
             unused=self.unused & other.unused,
             names=self.names | other.names,
             order=self.order,
-            digests=self.digests | other.digests | clashes,
+            balance=self.balance + other.balance,
             disagreed=self.disagreed or other.disagreed,
             detached=self.detached or other.detached,
             abandoned=self.abandoned | other.abandoned,
@@ -265,9 +265,9 @@ class Step:
 
     def _exchange(self, tag: str, **fields: Any) -> StepMetadata:
         mesh = self._mesh
-        metadata = mesh.host.combine(StepMetadata(digests=dict(mesh.digests()), **fields), StepMetadata.merge, tag)
-        if clash := next((key for key, digest in metadata.digests.items() if digest is None), None):
-            raise mesh.divergence(*clash)
+        metadata = mesh.host.combine(StepMetadata(balance=mesh.balance(), **fields), StepMetadata.merge, tag)
+        if metadata.balance:
+            mesh.check_digests()
         return metadata
 
     def _used(self, metadata: StepMetadata) -> set[ParamState]:

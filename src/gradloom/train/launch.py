@@ -4,6 +4,8 @@ import contextlib
 import math
 import multiprocessing
 import os
+import pickle
+import queue
 import signal
 import socket
 import sys
@@ -12,11 +14,13 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from multiprocessing import forkserver, resource_tracker
 from multiprocessing.connection import Connection, wait
 from typing import TYPE_CHECKING, Any
 
-from gradloom.core.errors import GradloomError, RankError, UsageError
+from gradloom.core.deadlines import in_background, within
+from gradloom.core.errors import GradloomError, RankError, UsageError, name_ranks
 from gradloom.train.config import TrainConfig, under_torchrun
 from gradloom.train.signals import StopRequest, stop_requests
 
@@ -27,6 +31,10 @@ _LOOPBACK = "127.0.0.1"
 _GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd")
 _GRACE_SECONDS = 10.0
 """How long the other ranks get to say what they were waiting for, once one has failed."""
+_IMPORT_SECONDS = 300.0
+"""The least that the fork server gets for its imports, however quick the steps are."""
+_POLL_SECONDS = 0.2
+_ENDED = object()
 
 
 def _context(*, has_gpu: bool) -> Any:
@@ -83,11 +91,12 @@ def launch(function: Callable[..., Any], job: "Job", *args: Any) -> Any:
     listener = socket.create_server((_LOOPBACK, 0), backlog=1024)
     port = listener.getsockname()[1]
     store = dist.TCPStore(_LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
-    ranks = _Ranks(_context(has_gpu=torch.cuda.is_available()))
+    ranks = _Ranks(_context(has_gpu=torch.cuda.is_available()), job.config.timeout)
+    work = pickle.dumps((function, job, args))
     try:
         with stop_requests(ranks.terminate) as stop:
             for rank in range(job.world_size):
-                ranks.start(rank, port, function, job, args)
+                ranks.start(rank, port, work)
             return ranks.result(stop)
     finally:
         ranks.kill()
@@ -108,21 +117,35 @@ class _Ranks:
     """The local ranks. A rank's pipe, not the fork server, tells that it has ended: a signal may end the server."""
 
     context: Any
+    timeout: float
     processes: list[Any] = field(default_factory=list)
-    running: dict[Any, int] = field(default_factory=dict)
+    running: set[int] = field(default_factory=set)
+    messages: "queue.SimpleQueue[tuple[int, Any]]" = field(default_factory=queue.SimpleQueue)
 
-    def start(self, rank: int, *args: Any) -> None:
-        reader, writer = self.context.Pipe(duplex=False)
+    def start(self, rank: int, port: int, work: bytes) -> None:
+        ours, theirs = self.context.Pipe()
         process = self.context.Process(
-            target=_rank_main, args=(writer, dict(os.environ), rank, *args), name=f"rank {rank}"
+            target=_rank_main, args=(theirs, dict(os.environ), rank, port), name=f"rank {rank}"
         )
-        process.start()
-        writer.close()
+        seconds = max(self.timeout, _IMPORT_SECONDS)
+        within(seconds, process.start, f"Rank {rank}'s process did not start within {seconds:g} s.")
+        theirs.close()
         self.processes.append(process)
-        self.running[reader] = rank
+        self.running.add(rank)
+        in_background(partial(self._talk, rank, ours, work))
+
+    def _talk(self, rank: int, pipe: Connection, work: bytes) -> None:
+        """In a thread, since a rank can stall in the middle of a message."""
+        try:
+            with pipe:
+                pipe.send_bytes(work)
+                while True:
+                    self.messages.put((rank, pipe.recv()))
+        finally:
+            self.messages.put((rank, _ENDED))
 
     def terminate(self, number: int = signal.SIGTERM) -> None:
-        for rank in list(self.running.values()):
+        for rank in list(self.running):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self.processes[rank].pid, number)
 
@@ -130,36 +153,40 @@ class _Ranks:
         self.terminate(signal.SIGKILL)
         if self.running and sys.stdout.isatty():
             print("\x1b[?25h", flush=True)  # Rank 0's display had hidden the cursor.
+        deadline = time.monotonic() + _GRACE_SECONDS
         for process in self.processes:
-            process.join(10)
-        for reader in self.running:
-            reader.close()
+            process.join(max(0.0, deadline - time.monotonic()))
 
     def result(self, stop: StopRequest) -> Any:
         results: dict[int, Any] = {}
         failures: list[_Failure] = []
-        deadline = math.inf
-        while self.running and time.monotonic() < deadline:
-            ready: list[Any] = wait(list(self.running), timeout=0.2)
-            for reader in ready:
-                rank = self.running[reader]
-                try:
-                    message = reader.recv()
-                except (EOFError, OSError):
-                    del self.running[reader]
-                    reader.close()
-                    if rank in results or any(failure.rank == rank for failure in failures):
-                        continue
-                    message = _Failure(rank, None)
-                if not isinstance(message, _Failure):
-                    results[rank] = message
+        left = math.inf
+        while self.running and left > 0:
+            try:
+                rank, message = self.messages.get(timeout=_POLL_SECONDS)
+            except queue.Empty:
+                left -= _POLL_SECONDS  # Not by the clock, which also runs while this process is suspended.
+                continue
+            if message is _ENDED:
+                self.running.remove(rank)
+                if rank in results or any(failure.rank == rank for failure in failures):
                     continue
+                message = _Failure(rank, None)
+            if isinstance(message, _Failure):
                 failures.append(message)
                 # An echo can overtake its cause, but not by much.
                 grace = _GRACE_SECONDS if message.error is None else 1.0 if message.is_echo else 0.0
-                deadline = min(deadline, time.monotonic() + grace)
+                left = min(left, grace * min(1.0, self.timeout / 25))
+            else:
+                results[rank] = message
+                left = min(left, 0.8 * self.timeout)  # No rank waits for the others any more.
         if failures:
             raise self._cause(failures, stop)
+        if late := sorted(self.running - results.keys()):
+            raise RankError(
+                f"No answer from {name_ranks(late)}, which stalled after the others had finished. All the work was "
+                "done by then, and whatever was to be saved is saved."
+            )
         return results[0]
 
     def _cause(self, failures: list[_Failure], stop: StopRequest) -> BaseException:
@@ -180,9 +207,7 @@ class _Ranks:
         return RankError(f"Rank {dead} {how}{hint}. {echoes[0] if echoes else ''}".strip())
 
 
-def _rank_main(
-    pipe: Connection, environ: dict[str, str], rank: int, port: int, function: Any, job: "Job", args: tuple[Any, ...]
-) -> None:
+def _rank_main(pipe: Connection, environ: dict[str, str], rank: int, port: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The launcher hears Ctrl-C, and passes it on.
     threading.Thread(target=_die_with_launcher, daemon=True).start()
     os.environ.clear()
@@ -190,14 +215,15 @@ def _rank_main(
     if sys.platform == "linux":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     try:
+        work = pipe.recv_bytes()
         import torch
-        import torch.distributed as dist
 
-        from gradloom.train.rendezvous import process_group
+        from gradloom.train.rendezvous import local_store, process_group
 
+        function, job, args = pickle.loads(work)
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(max(1, torch.get_num_threads() // job.world_size))
-        with process_group(job, dist.TCPStore(_LOOPBACK, port), rank, rank):
+        with process_group(job, local_store(_LOOPBACK, port, job.config.timeout), rank, rank):
             result = function(job, *args)
         sys.stdout.flush()
         pipe.send(result if rank == 0 else None)

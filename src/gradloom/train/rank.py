@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 import gradloom
 from gradloom.checkpoint.export.destination import free_destination
+from gradloom.comm.start import watchdog_for
 from gradloom.core.claims import holding
 from gradloom.core.config import Layout
 from gradloom.core.errors import RankError, UsageError
@@ -110,7 +111,9 @@ def _check_ranks_agree(job: Job, identity: dict[str, Any], folder: RunFolder) ->
     mine["the model"] = _digest([identity["model"], identity["weights"]])
     mine["held-out samples"] = job.data.eval_samples
     first = [mine, identity["data"]]
-    dist.broadcast_object_list(first)
+    device = torch.device("cuda", torch.cuda.current_device()) if job.config.device == "cuda" else torch.device("cpu")
+    watchdog = watchdog_for(cast(Any, dist.group.WORLD), job.config.timeout, device)
+    watchdog.within("rank 0's settings", lambda: dist.broadcast_object_list(first))
     found = fingerprint_changes(first[1], identity["data"])
     found += [f"{name}: {mine.get(name)}, not {value}." for name, value in first[0].items() if mine.get(name) != value]
     if found:
@@ -118,7 +121,7 @@ def _check_ranks_agree(job: Job, identity: dict[str, Any], folder: RunFolder) ->
             f"Rank {dist.get_rank()} differs from rank 0. {' '.join(found)} "
             "Give every node the same command and the same files."
         )
-    deadline = time.monotonic() + min(job.config.timeout, 60)
+    deadline = time.monotonic() + min(job.config.timeout / 2, 60)
     # A network file system may take a while to show a new file; listing the folder hurries it.
     while not (folder.path.is_dir() and folder.lock_file.name in os.listdir(folder.path)):
         if time.monotonic() > deadline:
@@ -161,7 +164,8 @@ def _sample(job: Job, engine: gradloom.Engine) -> str:
 
     def rank0_scores(_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         scores = scores.contiguous()
-        dist.broadcast(scores, 0)
+        if engine.world_size > 1:
+            engine.mesh.world.broadcast(scores, "the sample's scores").wait()
         return scores
 
     prompt = job.data.sample_prompt()

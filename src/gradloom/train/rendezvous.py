@@ -5,40 +5,50 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from gradloom.comm.start import root_of
+from gradloom.comm.watchdog import Watchdog
+from gradloom.core.deadlines import within
 from gradloom.core.errors import RankError, UsageError
 from gradloom.hf.loading import first_line
 from gradloom.train.job import Job
-
-_LEAST_START_SECONDS = 120.0
-"""Ranks finish their imports at very different times, however quick their steps are."""
 
 
 @contextmanager
 def process_group(job: Job, store: Any, rank: int, local_rank: int) -> Iterator[None]:
     """The default process group. After an error it is left standing, since closing it may wait for a dead rank."""
-    timeout = timedelta(seconds=max(job.config.timeout, _LEAST_START_SECONDS))
-    options = {"store": store, "rank": rank, "world_size": job.world_size, "timeout": timeout}
+    timeout, device = timedelta(seconds=job.config.timeout), torch.device("cpu")
+    options = {"backend": "gloo", "store": store, "rank": rank, "world_size": job.world_size, "timeout": timeout}
     if job.config.device == "cuda":
         # Slurm can show each task only its own GPU.
-        index = 0 if torch.cuda.device_count() == 1 else local_rank
-        if index >= torch.cuda.device_count():
+        device = torch.device("cuda", 0 if torch.cuda.device_count() == 1 else local_rank)
+        if device.index >= torch.cuda.device_count():
             raise UsageError(f"Local rank {local_rank} has no GPU: this node shows {torch.cuda.device_count()}.")
-        torch.cuda.set_device(index)
-        dist.init_process_group("nccl", device_id=torch.device("cuda", index), **options)
-    else:
-        dist.init_process_group("gloo", **options)
+        torch.cuda.set_device(device)
+        options |= {"backend": "nccl", "device_id": device}
+    shared = root_of(store) if job.world_size > 1 else None
+    watchdog = Watchdog(shared, rank, job.world_size, job.config.timeout, device)
+    watchdog.within("the other ranks to start", partial(dist.init_process_group, **options))
     try:
         yield
     except BaseException:
         if job.world_size == 1:
             dist.destroy_process_group()
         raise
-    dist.destroy_process_group()
+    if job.world_size > 1:  # torchrun would wait for ever for a rank that stalls once the others have left.
+        watchdog.within("the other ranks to finish", dist.barrier)
+    within(job.config.timeout, dist.destroy_process_group, f"Rank {rank} has finished, but can't close its group.")
+
+
+def local_store(host: str, port: int, timeout: float) -> Any:
+    """The launcher's."""
+    connect = partial(dist.TCPStore, host, port, timeout=timedelta(seconds=timeout))
+    return within(timeout, connect, f"The launcher did not answer within {timeout:g} s.")
 
 
 def torchrun_store(timeout: float) -> tuple[Any, int]:
@@ -47,13 +57,18 @@ def torchrun_store(timeout: float) -> tuple[Any, int]:
     The store outlives a restart, and gloo would dial the dead ranks' addresses that it finds there. Restart counts
     differ between nodes, so the ranks agree on a fresh prefix instead.
     """
-    timeout = max(timeout, _LEAST_START_SECONDS)
-    try:
+
+    def join() -> tuple[Any, int]:
         store, rank, size = next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout)))
         store.set_timeout(timedelta(seconds=timeout))
-        return dist.PrefixStore(fresh_prefix(store, rank, size, timeout), store), rank
+        # Rank 0 gives up first, since it knows who is missing.
+        return dist.PrefixStore(fresh_prefix(store, rank, size, 0.8 * timeout), store), rank
+
+    late = f"This rank could not reach rank 0 or torchrun's store within {timeout:g} s"
+    try:
+        return within(timeout, join, f"{late}.")
     except dist.DistError as error:
-        raise RankError(f"This rank could not reach rank 0 within {timeout:g} s: {first_line(error)}.") from None
+        raise RankError(f"{late}: {first_line(error)}.") from None
 
 
 def fresh_prefix(store: Any, rank: int, size: int, timeout: float) -> str:

@@ -32,7 +32,8 @@ class SavedModel:
     @property
     def files(self) -> list[str]:
         """Those that an export reads."""
-        weights = {chunk.file for key, each in self.reader.index.items() if key[0] == "model" for chunk in each.chunks}
+        index = self.reader.index
+        weights = {index.files[n] for key in index if key[0] == "model" for n in set(index[key].places[:, 0].tolist())}
         others = [name for name in self._listed if name.startswith(f"{TOKENIZER_FOLDER}/") or name == CARRIED_FILE]
         return [*others, *sorted(weights)]
 

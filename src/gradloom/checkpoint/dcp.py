@@ -1,0 +1,153 @@
+"""The index as PyTorch's distributed checkpoints have it, in `.metadata`: a pickle with several objects for each box.
+
+Making and pickling those for a thousand ranks takes many seconds, in which a background save would hold the GIL against
+training. They differ only in their numbers, so their opcodes are laid out here as rows of an array.
+"""
+
+import io
+import pickle
+from typing import Any
+
+import numpy as np
+import torch
+from torch.distributed.checkpoint.metadata import (
+    BytesStorageMetadata,
+    ChunkStorageMetadata,
+    Metadata,
+    MetadataIndex,
+    TensorProperties,
+    TensorStorageMetadata,
+)
+
+from gradloom.checkpoint.index import Chunk, Entry, Index, Stored
+from gradloom.core.boxes import Box
+from gradloom.core.errors import GradloomError
+from gradloom.core.torch_compat import dcp_storage_info_class
+
+_DCP = "torch.distributed.checkpoint"
+_CLASSES = ("Metadata", "MetadataIndex", "TensorProperties", "_MEM_FORMAT_ENCODING")
+_ALLOWED = {
+    *((f"{_DCP}.metadata", name) for name in _CLASSES),
+    *((f"{_DCP}.metadata", f"{kind}StorageMetadata") for kind in ("Bytes", "Chunk", "Tensor")),
+    (f"{_DCP}.filesystem", "_StorageInfo"),
+    ("torch", "Size"),
+    ("torch.serialization", "_get_layout"),
+}
+
+
+_PROTOCOL = 3  # The last without frames, so that pickles can be joined.
+_Piece = bytes | np.ndarray
+"""Opcodes that all rows share, or each row's own."""
+
+
+def encode(index: Index) -> list[bytes]:
+    """The file, in blocks."""
+    keys: dict[str, tuple[str, ...]] = {}
+    for key in index:
+        if keys.setdefault(name := ".".join(key), key) != key:
+            raise GradloomError(f"two values would both be called {name}. Rename a parameter or an optimizer.")
+    writer = _Writer(index)
+    described = [_push(name) + writer.description(index[key]) + pickle.SETITEM for name, key in keys.items()]
+    places = [writer.places(name, index[key]) for name, key in keys.items()]
+    return [
+        pickle.PROTO + bytes([_PROTOCOL]),
+        _push(Metadata({}, planner_data=keys, version="1.0.0")),
+        writer.preamble,
+        pickle.EMPTY_DICT + _push("state_dict_metadata") + pickle.EMPTY_DICT,
+        *described,
+        pickle.SETITEM + _push("storage_data") + pickle.EMPTY_DICT,
+        *places,
+        pickle.SETITEM + pickle.BUILD + pickle.STOP,
+    ]
+
+
+class _Writer:
+    """Puts what every box repeats in the pickle's memo, above the few places that the pickles from `_push` use."""
+
+    _FIRST, _NAME = 128, 255
+
+    def __init__(self, index: Index) -> None:
+        self._storage_info = dcp_storage_info_class()
+        shared: list[Any] = [torch.Size, ChunkStorageMetadata, MetadataIndex, self._storage_info]
+        shared += ["offsets", "sizes", "fqn", "index", "offset", "relative_path", "length"]
+        self._get = {value: pickle.BINGET + bytes([place]) for place, value in enumerate(shared, self._FIRST)}
+        memo = (*enumerate(shared, self._FIRST), *enumerate(index.files, self._NAME + 1))
+        self.preamble = b"".join(_remember(value, place) for place, value in memo)
+
+    def description(self, stored: Stored) -> bytes:
+        if stored.dtype is None:
+            return _push(BytesStorageMetadata())
+        box = self._object(ChunkStorageMetadata, offsets=self._size(stored.offsets), sizes=self._size(stored.sizes))
+        boxes = pickle.EMPTY_LIST + pickle.MARK + _rows(len(stored.rows), box) + pickle.APPENDS
+        tensor = TensorStorageMetadata(TensorProperties(dtype=stored.dtype), torch.Size(stored.shape), [])
+        return _push(tensor) + pickle.EMPTY_DICT + _push("chunks") + boxes + pickle.SETITEM + pickle.BUILD
+
+    def places(self, name: str, stored: Stored) -> bytes:
+        count, (file, offset, length) = len(stored.rows), stored.places.T
+        fields: dict[str, list[_Piece]] = {"index": [pickle.NONE]}
+        if stored.dtype is not None:
+            fields = {"index": _integers(np.arange(count)), "offset": self._size(stored.offsets)}
+        where = self._object(MetadataIndex, fqn=[pickle.BINGET + bytes([self._NAME])], **fields)
+        path: list[_Piece] = [pickle.LONG_BINGET, _little_endian(file + self._NAME + 1, 4)]
+        place = self._object(self._storage_info, relative_path=path, offset=_integers(offset), length=_integers(length))
+        return _remember(name, self._NAME) + _rows(count, [*where, *place, pickle.SETITEM])
+
+    def _object(self, cls: type, **fields: list[_Piece]) -> list[_Piece]:
+        start = self._get[cls] + pickle.EMPTY_TUPLE + pickle.NEWOBJ + pickle.EMPTY_DICT + pickle.MARK
+        items = [piece for name, value in fields.items() for piece in (self._get[name], *value)]
+        return [start, *items, pickle.SETITEMS + pickle.BUILD]
+
+    def _size(self, columns: np.ndarray) -> list[_Piece]:
+        numbers = [piece for column in columns.T for piece in _integers(column)]
+        return [self._get[torch.Size] + pickle.MARK, *numbers, pickle.TUPLE + pickle.TUPLE1 + pickle.REDUCE]
+
+
+def _push(value: Any) -> bytes:
+    return pickle.dumps(value, _PROTOCOL)[2:-1]
+
+
+def _remember(value: Any, place: int) -> bytes:
+    return _push(value) + pickle.LONG_BINPUT + place.to_bytes(4, "little") + pickle.POP
+
+
+def _integers(column: np.ndarray) -> list[_Piece]:
+    if column.max(initial=0) <= np.iinfo(np.int32).max:
+        return [pickle.BININT, _little_endian(column, 4)]
+    return [pickle.LONG1 + bytes([8]), _little_endian(column, 8)]
+
+
+def _little_endian(column: np.ndarray, size: int) -> np.ndarray:
+    return np.array(column, dtype=f"<i{size}").view(np.uint8).reshape(-1, size)
+
+
+def _rows(count: int, pieces: list[_Piece]) -> bytes:
+    arrays = [np.frombuffer(piece, np.uint8) if isinstance(piece, bytes) else piece for piece in pieces]
+    return np.hstack([np.broadcast_to(array, (count, array.shape[-1])) for array in arrays]).tobytes()
+
+
+class _Unpickler(pickle.Unpickler):
+    """Builds the index's own dataclasses and nothing else."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) in _ALLOWED or (module == "torch" and isinstance(vars(torch).get(name), torch.dtype)):
+            return super().find_class(module, name)
+        raise pickle.UnpicklingError(f"it asks for {module}.{name}")
+
+
+def decode(data: bytes) -> Index:
+    metadata = _Unpickler(io.BytesIO(data)).load()
+
+    def chunk(box: Box, where: MetadataIndex) -> Chunk:
+        place = metadata.storage_data[where]
+        return Chunk(box, place.relative_path, place.offset, place.length)
+
+    chunks = {}
+    for name, found in metadata.state_dict_metadata.items():
+        key = tuple(metadata.planner_data[name])
+        if isinstance(found, BytesStorageMetadata):
+            chunks[Entry(key, (), None)] = [chunk(Box.whole(()), MetadataIndex(name))]
+        else:
+            boxes = [Box(tuple(part.offsets), tuple(part.sizes)) for part in found.chunks]
+            entry = Entry(key, tuple(found.size), found.properties.dtype)
+            chunks[entry] = [chunk(box, MetadataIndex(name, box.offset)) for box in boxes]
+    return Index.of(chunks)
