@@ -1,10 +1,13 @@
 import os
+import signal
 import subprocess
 import sys
+import time
 import tracemalloc
 
 import pytest
 
+from gradloom.core.errors import RankError
 from gradloom.data import build, shards
 from gradloom.data.cache import Cache
 from tests.data.helpers import byte_tokens, chat, stream, write_jsonl
@@ -50,6 +53,22 @@ def test_a_killed_build_leaves_nothing_that_is_used(tmp_path, builder):
 def test_a_second_process_waits_for_the_first_and_uses_its_work(tmp_path, builder):
     entry = Cache(str(tmp_path), on_wait=builder.stdin.close).entry("test", 1, build_here)
     assert entry.meta == {"by": "the other process"} and (entry.folder / "values").read_text() == "whole"
+
+
+def test_the_wait_lasts_while_the_builder_lives_and_names_one_that_has_stalled(tmp_path, builder):
+    beats = set()
+    while len(beats - {""}) < 3:
+        beats.update(file.read_text() for file in tmp_path.glob("*/*.alive"))
+        time.sleep(0.05)
+    while True:
+        builder.send_signal(signal.SIGSTOP)
+        os.waitpid(builder.pid, os.WUNTRACED)
+        if next(tmp_path.glob("*/*.alive")).read_text():  # Not stopped in the middle of a beat.
+            break
+        builder.send_signal(signal.SIGCONT)
+        time.sleep(0.05)
+    with pytest.raises(RankError, match=f"No sign of life for 1 s from .*process {builder.pid} on "):
+        Cache(str(tmp_path), timeout=1).entry("test", 1, build_here)
 
 
 def test_a_warm_cache_neither_reads_nor_tokenises(load, tmp_path, monkeypatch):

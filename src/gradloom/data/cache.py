@@ -16,10 +16,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from gradloom.core.errors import UsageError
 from gradloom.core.files import sync
+from gradloom.data.lock import locked
 
 VERSION = 2  # Raise it when the files, or the tokens that some input gives, change.
 _META = "entry"
@@ -38,10 +37,10 @@ class Entry:
 
 
 class Cache:
-    def __init__(self, folder: str | None, on_wait: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, folder: str | None, on_wait: Callable[[], None] = lambda: None, timeout: float = 600.0) -> None:
         default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "gradloom")
         self.root = Path(folder or default).expanduser().absolute() / f"data-v{VERSION}"
-        self._on_wait = on_wait
+        self._on_wait, self._timeout = on_wait, timeout
 
     def entry(self, kind: str, key: Any, build: Callable[[Path], dict[str, Any]]) -> Entry:
         """The entry for `key`. If there is none, `build` fills an empty folder and returns what to note about it."""
@@ -52,16 +51,8 @@ class Cache:
             self.root.mkdir(parents=True, exist_ok=True)
             if not (tag := self.root / "CACHEDIR.TAG").exists():
                 tag.write_text(_TAG)
-            lock = FileLock(f"{folder}.lock")
-            try:
-                lock.acquire(timeout=1)
-            except Timeout:
-                self._on_wait()
-                lock.acquire()
-            try:
+            with locked(folder, self._timeout, self._on_wait):
                 return _read(folder) or self._build(folder, build)
-            finally:
-                lock.release()
         except OSError as error:
             raise UsageError(
                 f"Can't write the data cache in {self.root.parent}: {error.strerror or error}. "

@@ -1,18 +1,40 @@
 """What counts as a bad record, and the sizes beyond which one is refused."""
 
+import re
 from typing import Any
 
 MAX_RECORD_CHARACTERS = 64_000_000
+MAX_VALUES = 5_000_000
 MAX_NESTING = 100
 MAX_MESSAGES = 2_000
 MAX_CONVERSATION_CHARACTERS = 8_000_000
 
 TOO_LONG = f"the record is longer than the limit of {MAX_RECORD_CHARACTERS:,} characters. Split it."
 TOO_DEEP = f"the record is nested deeper than the limit of {MAX_NESTING} levels."
+TOO_MANY = f"the record holds more than the limit of {MAX_VALUES:,} values. Split it, or drop fields that aren't read."
+
+_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 
 
 class BadRecord(Exception):
     """One record can't be used, but the next can be read. Whoever catches it adds the file and line."""
+
+
+def check_values(text: str, start: int, stop: int) -> None:
+    """For JSON, before it is parsed: a value of three characters can take a hundred bytes."""
+
+    def marks(start: int, stop: int) -> int:
+        return sum(text.count(mark, start, stop) for mark in ",[{")
+
+    if stop - start <= MAX_VALUES or marks(start, stop) <= MAX_VALUES:
+        return
+    found = 0
+    for number, string in enumerate(_STRING.finditer(text, start, stop)):
+        found, start = found + marks(start, string.start()), string.end()
+        if found > MAX_VALUES or number > 2 * MAX_VALUES:
+            raise BadRecord(TOO_MANY)
+    if found + marks(start, stop) > MAX_VALUES:
+        raise BadRecord(TOO_MANY)
 
 
 def check_nesting(value: Any) -> None:

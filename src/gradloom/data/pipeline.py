@@ -39,18 +39,20 @@ def prepare(
     seed: int = 0,
     min_samples: int = 1,
     progress: bool = True,
+    timeout: float = 600.0,
 ) -> Dataset:
     """Read, check and tokenise the data, or find it in the cache. Any number of processes may call this at once.
 
     `vocab_size` is the model's, by default the tokenizer's. Fewer than `min_samples` samples, like any bad input,
-    raise a `UsageError`. `config.chat_template` is set on `tokenizer`, so that it is saved with it.
+    raise a `UsageError`. `config.chat_template` is set on `tokenizer`, so that it is saved with it. The wait for
+    another process that builds the same cache ends once that has been silent for `timeout` seconds.
     """
     if seq_len < 2:
         raise UsageError(f"--seq-len must be at least 2, a token and the next one to predict, not {seq_len}.")
     if config.chat_template is not None:
         tokenizer.chat_template = _read_template(Path(config.chat_template).expanduser())
     vocab_size = len(tokenizer) if vocab_size is None else vocab_size
-    loader = _Loader(config, tokenizer, seq_len, vocab_size, Progress(progress))
+    loader = _Loader(config, tokenizer, seq_len, vocab_size, Shards(config, tokenizer, Progress(progress), timeout))
     try:
         sources, eval_sources = loader.find()
         train = [loader.load(source, config.eval_fraction, keep_tail=False) for source in sources]
@@ -90,10 +92,10 @@ def prepare(
 
 
 class _Loader:
-    def __init__(self, config: DataConfig, tokenizer: Any, seq_len: int, vocab_size: int, progress: Progress) -> None:
+    def __init__(self, config: DataConfig, tokenizer: Any, seq_len: int, vocab_size: int, shards: Shards) -> None:
         self._config, self._seq_len, self._vocab_size = config, seq_len, vocab_size
         self._tokenizer_size = len(tokenizer)
-        self.shards = Shards(config, tokenizer, progress)
+        self.shards = shards
 
     def find(self) -> tuple[list[Source], list[Source]]:
         config = self._config

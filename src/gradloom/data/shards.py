@@ -5,7 +5,7 @@ import json
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -38,10 +38,11 @@ class Shard:
 
 
 class Shards:
-    def __init__(self, config: DataConfig, tokenizer: Any, progress: Progress) -> None:
+    def __init__(self, config: DataConfig, tokenizer: Any, progress: Progress, timeout: float) -> None:
         self._config, self._progress = config, progress
         self._encoder = Encoder(tokenizer)
-        self.cache = Cache(config.cache_dir, lambda: progress.say("Waiting for another process to prepare the data."))
+        waiting = partial(progress.say, "Waiting for another process to prepare the data.")
+        self.cache = Cache(config.cache_dir, waiting, timeout)
 
     @cached_property
     def reading(self) -> dict[str, Any]:

@@ -101,6 +101,7 @@ def prepare_job(given: TrainConfig, *, held_out_only: bool = False) -> Job:
             seed=config.seed,
             min_samples=0 if held_out_only else config.global_batch_size,
             progress=not under_torchrun() or os.environ["RANK"] == "0",
+            timeout=config.timeout,
         )
     notes = list(stored.notes)
     if data.chat and config.pack and unpacked:

@@ -4,6 +4,8 @@ A column has one type, so every object in it gets the fields of all the others, 
 """
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import islice
 from typing import Any, BinaryIO
 
 from gradloom.core.errors import UsageError
@@ -27,12 +29,20 @@ def read_parquet(raw: BinaryIO, name: str, fields: Fields) -> Iterator[tuple[int
     try:
         table = pyarrow.parquet.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
         columns = _columns(table.schema_arrow, name, fields)
-        groups = map(table.metadata.row_group, range(table.num_row_groups))
-        row_bytes = max((group.total_byte_size // max(group.num_rows, 1) for group in groups), default=0)
-        batches = table.iter_batches(_batch_rows(row_bytes), columns=columns, use_threads=False)
-        yield from enumerate(_records(batches, table.schema_arrow, columns), 1)
+        yield from enumerate(_records(_batches(table, columns), table.schema_arrow, columns), 1)
+    except MemoryError:
+        raise
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
         raise UsageError(f"{name} is not a whole Parquet file ({error}). Copy or download it again.") from None
+
+
+def _batches(table: Any, columns: list[str]) -> Iterator[Any]:
+    for number in range(table.num_row_groups):
+        group = table.metadata.row_group(number)
+        read = partial(table.iter_batches, row_groups=[number], columns=columns, use_threads=False)
+        # A value that repeats is stored once, so a row can be far larger than its share of the file.
+        first = max((batch.nbytes for batch in islice(read(1), 1)), default=0)
+        yield from read(_batch_rows(max(first, group.total_byte_size // max(group.num_rows, 1))))
 
 
 def read_arrow(raw: BinaryIO, name: str, fields: Fields) -> Iterator[tuple[int, Any]]:
@@ -41,6 +51,8 @@ def read_arrow(raw: BinaryIO, name: str, fields: Fields) -> Iterator[tuple[int, 
     try:
         stream = pyarrow.ipc.open_stream(raw)
         yield from enumerate(_records(stream, stream.schema, _columns(stream.schema, name, fields)), 1)
+    except MemoryError:
+        raise
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
         raise UsageError(f"{name} is not a whole Arrow file ({error}). Save or download it again.") from None
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
+from gradloom.core.errors import UsageError
 from gradloom.data.config import DataConfig
 from gradloom.data.limits import BadRecord
 from gradloom.data.readers.columns import read_arrow, read_parquet
@@ -15,6 +16,16 @@ from gradloom.data.sources import DataFile
 
 def read_documents(raw: BinaryIO, file: DataFile, config: DataConfig) -> Iterator[tuple[int, Document | BadRecord]]:
     """Each document with its line (in Parquet and Arrow, its row). A text file comes in parts, with line 0."""
+    line = 0
+    try:
+        for line, document in _read(raw, file, config):
+            yield line, document
+    except MemoryError:
+        where = f", after its record at {line}" if line else ""
+        raise UsageError(f"Out of memory while reading {file.name}{where}. Split its largest records.") from None
+
+
+def _read(raw: BinaryIO, file: DataFile, config: DataConfig) -> Iterator[tuple[int, Document | BadRecord]]:
     fields = Fields(config.text_field)
     if file.format in ("parquet", "arrow"):
         read = read_parquet if file.format == "parquet" else read_arrow

@@ -7,7 +7,7 @@ from itertools import chain
 from typing import IO, Any
 
 from gradloom.core.errors import UsageError
-from gradloom.data.limits import MAX_RECORD_CHARACTERS, TOO_DEEP, TOO_LONG, BadRecord, check_nesting
+from gradloom.data.limits import MAX_RECORD_CHARACTERS, TOO_DEEP, TOO_LONG, BadRecord, check_nesting, check_values
 from gradloom.data.readers.streams import bounded_lines
 
 _BLOCK = 1 << 18
@@ -45,6 +45,7 @@ def is_conversation(value: Any) -> bool:
 
 
 def parse_json(text: str) -> Any:
+    check_values(text, 0, len(text))
     try:
         value = _DECODER.decode(text.lstrip("\ufeff"))
     except (ValueError, RecursionError) as error:
@@ -114,6 +115,10 @@ class _Values:
         rest = self._buffer[self._at :]
         if len(rest) > MAX_RECORD_CHARACTERS:
             raise self._error(TOO_LONG)
+        try:
+            check_values(rest, 0, len(rest))
+        except BadRecord as error:
+            raise self._error(str(error)) from None
         # Doubling keeps the retries of a long record linear in all.
         more = self._stream.read(min(max(_BLOCK, len(rest)), MAX_RECORD_CHARACTERS + 1 - len(rest)))
         if more:
@@ -139,9 +144,10 @@ class _Values:
                     raise self._error(_describe(error), self._buffer.count("\n", self._at, error.pos)) from None
             except (ValueError, RecursionError) as error:
                 raise self._error(_describe(error)) from None
-        line = self._line
+        line, start = self._line, self._at
         self._advance(end)
         try:
+            check_values(self._buffer, start, end)
             check_nesting(value)
         except BadRecord as error:
             return line, error

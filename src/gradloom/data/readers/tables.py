@@ -4,7 +4,7 @@ import csv
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain
 from typing import IO, Any
 
 from gradloom.core.errors import UsageError
@@ -13,7 +13,11 @@ from gradloom.data.readers.streams import bounded_lines
 from gradloom.data.records import Fields
 
 _HEADER_WITHIN = 30  # lines
-_MAX_PARTS = 2_000_000  # Separators in a line, and lines in a row. Each takes far more memory than its characters.
+_HEADER_WITHIN_CHARACTERS = 1 << 20
+_MAX_PARTS = 2_000_000  # Separators, and lines, in a row. Each takes far more memory than its characters.
+_MAX_REREADS = 8  # Of the whole file, on average. Each quote that is never closed has all after it read again.
+_UNCLOSED = f"a double quote is never closed, or {TOO_LONG}"
+_TOO_WIDE = f"over {_MAX_PARTS:,} separators. Save such records as JSON Lines."
 
 
 @dataclass(frozen=True)
@@ -40,8 +44,12 @@ def read_csv(stream: IO[str], name: str, fields: Fields, delimiter: str) -> Iter
     lines = _checked_lines(stream, name)
     previous_limit = csv.field_size_limit(MAX_RECORD_CHARACTERS)  # The csv module has no setting per reader.
     try:
-        top = list(islice(lines, _HEADER_WITHIN))
-        if not any(line.strip() for line in top) and len(top) < _HEADER_WITHIN:
+        top: list[str] = []
+        size = 0
+        while len(top) < _HEADER_WITHIN and size < _HEADER_WITHIN_CHARACTERS and (text := next(lines, "")):
+            top.append(text)
+            size += len(text)
+        if not text and not any(line.strip() for line in top):
             return
         header = _find_header(top, name, fields, delimiter)
         names = header.names
@@ -72,7 +80,7 @@ def _checked_lines(stream: IO[str], name: str) -> Iterator[str]:
         if line is None:
             raise UsageError(f"{name}, line {number}: {TOO_LONG}")
         if len(line) > _MAX_PARTS and max(map(line.count, ",;\t|")) > _MAX_PARTS:
-            raise UsageError(f"{name}, line {number}: over {_MAX_PARTS:,} separators. Save such records as JSON Lines.")
+            raise UsageError(f"{name}, line {number}: {_TOO_WIDE}")
         yield line
 
 
@@ -100,32 +108,66 @@ def _find_header(top: list[str], name: str, fields: Fields, usual: str) -> _Head
     return found
 
 
-def _rows(lines: Iterator[str], header: _Header, name: str) -> Iterator[tuple[int, list[str] | BadRecord]]:
-    again: deque[str] = deque()
-    taken: list[str] = []
+class _Feed:
+    """Lines for the csv module, which keeps those of the current row, so that reading can go back to its second."""
 
-    def feed() -> Iterator[str]:
-        while line := (again.popleft() if again else next(lines, "")):
-            taken.append(line)
-            if len(taken) > _MAX_PARTS:
-                raise UsageError(f"{name}, line {number}: a double quote is not closed within {_MAX_PARTS:,} lines.")
+    def __init__(self, lines: Iterator[str], header: _Header, name: str) -> None:
+        self._lines, self._delimiter, self._name = lines, header.delimiter, name
+        self._again: deque[str] = deque()
+        self._rereads_left = _HEADER_WITHIN_CHARACTERS
+        self._characters = self._separators = 0
+        self.number = header.index + 2
+        """The current row's first line."""
+        self.taken: list[str] = []
+
+    def __iter__(self) -> Iterator[str]:
+        while line := (self._again.popleft() if self._again else self._fresh()):
+            self.taken.append(line)
+            if len(self.taken) > 1:
+                self._check_row(line)
             yield line
 
-    number = header.index + 2
+    def _fresh(self) -> str:
+        line = next(self._lines, "")
+        self._rereads_left += _MAX_REREADS * len(line)
+        return line
+
+    def _check_row(self, line: str) -> None:
+        self._characters += len(self.taken[-2])
+        self._separators += line.count(self._delimiter)
+        if len(self.taken) > _MAX_PARTS:
+            raise self._error(f"a double quote is not closed within {_MAX_PARTS:,} lines.")
+        if self._characters > MAX_RECORD_CHARACTERS:
+            raise self._error(_UNCLOSED)
+        if self._separators > _MAX_PARTS:
+            raise self._error(f"a double quote is never closed, or the row has {_TOO_WIDE}")
+
+    def end_row(self, *, after_one_line: bool = False) -> None:
+        if after_one_line:
+            self._again.extendleft(reversed(self.taken[1:]))
+            self._rereads_left -= sum(map(len, self.taken[1:]))
+            if self._rereads_left < 0:
+                raise self._error("row after row opens a double quote that is never closed. Check the file's quoting.")
+        self.number += 1 if after_one_line else len(self.taken)
+        self.taken, self._characters, self._separators = [], 0, 0
+
+    def _error(self, problem: str) -> UsageError:
+        return UsageError(f"{self._name}, line {self.number}: {problem}")
+
+
+def _rows(lines: Iterator[str], header: _Header, name: str) -> Iterator[tuple[int, list[str] | BadRecord]]:
+    feed = _Feed(lines, header, name)
     while True:
         try:
-            for cells in csv.reader(feed(), delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True):
-                yield number, cells
-                number += len(taken)
-                taken.clear()
+            for cells in csv.reader(feed, delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True):
+                yield feed.number, cells
+                feed.end_row()
             return
         except csv.Error as error:
             if "field limit" in str(error):
-                yield number, BadRecord(f"a double quote is never closed, or {TOO_LONG}")
+                yield feed.number, BadRecord(_UNCLOSED)
             elif header.delimiter == "\t":  # Many TSV writers quote nothing, so a text may begin with a quote.
-                yield number, taken[0].rstrip("\n").split("\t")
+                yield feed.number, feed.taken[0].rstrip("\n").split("\t")
             else:
-                yield number, BadRecord('a quoted cell is not closed properly. Inside quotes, write a " as "".')
-            again.extendleft(reversed(taken[1:]))
-            number += 1
-            taken.clear()
+                yield feed.number, BadRecord('a quoted cell is not closed properly. Inside quotes, write a " as "".')
+            feed.end_row(after_one_line=True)
