@@ -122,6 +122,7 @@ def check(engine: Engine, plain: nn.Module | None, config: VerifyConfig) -> Repo
         with _folder(engine, config.keep) as folder:
             outcome = _engine_step(engine, optimizer, config, step, folder)
             steps.append(_on_rank_zero(engine, _judge, reference, outcome, folder))
+            del outcome  # Its whole gradients and weights would stay beside the next step's.
         if not steps[-1].ok:
             break
     notes = [f"The dumps are in {config.keep}."] if config.keep else []
@@ -174,7 +175,7 @@ def _engine_step(
         if engine.mesh.grid.is_first(engine.layout.batch_axes, engine.rank)
         else []
     )
-    shares = engine.mesh.host.all_gather_object(own, "verify's batches")
+    shares = engine.mesh.host.gather(own, "verify's batches")
     if engine.rank != 0:
         return None
     return Outcome(
