@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch.distributed as dist
+from transformers import MixtralConfig
 
 from gradloom.core.errors import GradloomError, RankError
 from gradloom.train.config import TrainConfig
@@ -17,6 +18,7 @@ from gradloom.train.job import prepare_job
 from gradloom.train.launch import launch
 from gradloom.train.run import train
 from tests.train.support import (
+    TINY,
     assert_same_run,
     checkpoints,
     command,
@@ -37,6 +39,8 @@ LAYOUTS = {
     "tp": {"nproc": 2, "tp": 2, "sequence_parallel": True},
     "cp": {"nproc": 2, "cp": 2, "zero": 3},
     "weight_shards": {"nproc": 2, "weight_shards": 2, "zero": 1},
+    "ep": {"nproc": 2, "ep": 2, "zero": 3},
+    "replicas": {"nproc": 2, "replicas": 2, "zero": 0},
     # Enough ranks for host messages to go through a tree.
     "five": {"nproc": 5, "zero": 2, "global_batch_size": 5},
 }
@@ -58,8 +62,12 @@ def unbroken(files, tmp_path_factory):
     def run(layout):
         if layout not in runs:
             settings = {"steps": 8, "seq_len": 16, "global_batch_size": 4, "lr": 1e-2, "sample_tokens": 0}
+            model = files / "model"
+            if layout == "ep":
+                model = tmp_path_factory.mktemp("mixture") / "config.json"
+                MixtralConfig(**TINY, num_local_experts=4).to_json_file(model)
             config = TrainConfig(
-                model=str(files / "model"),
+                model=str(model),
                 data=(str(files / "text.jsonl"),),
                 cache_dir=str(files / "cache"),
                 out=str(tmp_path_factory.mktemp(layout)),

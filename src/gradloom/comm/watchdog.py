@@ -70,9 +70,10 @@ class Watchdog:
         try:
             return running.result()
         except RuntimeError as error:
-            if (failure := self.failure(what, error)) is error:
+            # NCCL's own refusals, such as of two ranks on one GPU, are no sign of a late rank.
+            if isinstance(error, dist.DistBackendError) or (failure := self.failure(what, error)) is error:
                 raise
-            raise failure from error
+            raise RankError(f"{failure} The back end said: {str(error).partition(chr(10))[0]}") from error
 
     def failure(self, what: str, error: RuntimeError) -> RuntimeError:
         """The error to raise for one that the back end raised."""
@@ -88,9 +89,7 @@ class Watchdog:
         waiting, heard = {self._rank: stuck}, threading.Event()
         # In a thread, because the store may live in the very process that stalled.
         asking = in_background(lambda: self._ask(waiting, heard))
-        for alarm in self.alarms:
-            alarm()
-        wait([asking], self._grace * 1.5)
+        wait([asking, *map(in_background, self.alarms)], self._grace * 1.5)
         if not heard.is_set():
             return (
                 "The job's store doesn't answer, so the process that holds it is dead or stalled: the launcher, or "
