@@ -175,8 +175,8 @@ class _Ranks:
             if isinstance(message, _Failure):
                 failures.append(message)
                 # An echo can overtake its cause, but not by much.
-                grace = _GRACE_SECONDS if message.error is None else 1.0 if message.is_echo else 0.0
-                left = min(left, grace * min(1.0, self.timeout / 25))
+                echo = min(1.0, self.timeout / 25) if message.is_echo else 0.0
+                left = min(left, min(_GRACE_SECONDS, self.timeout) if message.error is None else echo)
             else:
                 results[rank] = message
                 left = min(left, 0.8 * self.timeout)  # No rank waits for the others any more.
