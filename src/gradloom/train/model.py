@@ -1,6 +1,5 @@
 """The model that a config describes."""
 
-import inspect
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -48,8 +47,7 @@ def _check_mixture(config: TrainConfig, source: ModelSource, model: Any) -> list
     if config.ep > 1:
         spreadable_layers(model, "--ep ")
     layers, lm, text = find_layers(model), language_model(model), source.config.get_text_config()
-    has_loss = "output_router_logits" in inspect.signature(lm.forward).parameters
-    has_loss = has_loss and any(getattr(text, name, 0) for name in ("router_aux_loss_coef", "aux_loss_coef"))
+    has_loss = any(getattr(lm, name, 0) for name in ("router_aux_loss_coef", "aux_loss_coef"))
     if config.balance != "model":
         check_method(model, layers, config.balance, "--balance ")
     elif not has_loss:
