@@ -1,5 +1,6 @@
 """gloo's sockets between the ranks of one mesh."""
 
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from datetime import timedelta
@@ -11,9 +12,7 @@ import torch.distributed as dist
 
 from gradloom.comm.watchdog import Watchdog
 from gradloom.core import torch_compat
-from gradloom.core.errors import GradloomError
 
-CLOSED = "This engine is closed, so it can't reach the other ranks. Call close() last."
 _UNANSWERED_TAG = 0x7FFFFFFF
 
 
@@ -23,7 +22,7 @@ class Connection:
 
     def __init__(self, store: dist.Store, rank: int, size: int, watchdog: Watchdog, *, everyone: bool) -> None:
         self.store = store
-        self._rank, self._watchdog, self._closed = rank, watchdog, False
+        self._rank, self._watchdog, self._reached = rank, watchdog, Counter[int]()
         self.routes: dict[int, tuple[Any, int]] = {}
         """For each rank that has been reached, a gloo group, and its place in that."""
         if everyone:
@@ -34,9 +33,9 @@ class Connection:
     def reach(self, peers: Iterable[int]) -> None:
         """Each of them must ask for this rank too. In order, so that no ranks wait for each other in a circle."""
         for peer in sorted(peer for peer in set(peers) if peer != self._rank and peer not in self.routes):
-            if self._closed:
-                raise GradloomError(CLOSED)
-            name, place = f"{min(peer, self._rank)}-{max(peer, self._rank)}", int(self._rank > peer)
+            self._reached[peer] += 1  # The store still has the addresses of any earlier time.
+            name = f"{min(peer, self._rank)}-{max(peer, self._rank)}/{self._reached[peer]}"
+            place = int(self._rank > peer)
             self.routes[peer] = self._open(name, place, 2, f"rank {peer} to connect"), 1 - place
 
     def _open(self, name: str, rank: int, size: int, what: str) -> dist.ProcessGroupGloo:
@@ -50,5 +49,5 @@ class Connection:
                 backend.recv([torch.empty(1, device="cpu")], place, _UNANSWERED_TAG).wait(timedelta(milliseconds=1))
 
     def close(self) -> None:
-        """Frees the sockets and threads."""
-        self._closed, self.routes = True, {}
+        """Frees the sockets and threads. Ranks that talk after all, as to read a closed engine's weights, reconnect."""
+        self.routes = {}

@@ -503,6 +503,8 @@ class Engine:
                 self.patches.undo()
                 for key in self._entry_of:
                     _engines.pop(key, None)
+        elif "save" not in self._scratch:  # Use since then has reconnected.
+            self.mesh.close()
 
 
 def backward(
