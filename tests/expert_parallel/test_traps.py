@@ -239,7 +239,9 @@ def _lora(options, names):
 
 @pytest.mark.sampled(4)
 @pytest.mark.parametrize("names", [[], ["experts.gate_up_proj", "experts.down_proj"]], ids=["attention", "experts"])
-@pytest.mark.parametrize(("size", "options"), [(1, {}), (2, {"recompute": True}), (4, {"ep": 2, "zero": 3}), (4, {"tp": 2})])
+@pytest.mark.parametrize(
+    ("size", "options"), [(1, {}), (2, {"recompute": True}), (4, {"ep": 2, "zero": 3}), (4, {"tp": 2})]
+)
 def test_lora(ranks, size, options, names):
     ranks.run(size, _lora, options, names)
 

@@ -109,9 +109,14 @@ OWN = {
     "qwen3_moe": {"num_experts": 16, "norm_topk_prob": True, "router_aux_loss_coef": 0.1},
     "deepseek_v3": {
         **dict.fromkeys(("qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim", "n_routed_experts"), 16),
-        **{"first_k_dense_replace": 0, "n_group": 1, "topk_group": 1, "kv_lora_rank": 32, "q_lora_rank": None},
+        "first_k_dense_replace": 0,
+        "n_group": 1,
+        "topk_group": 1,
+        "kv_lora_rank": 32,
+        "q_lora_rank": None,
     },
 }
+RATES = {"global": 0.1, "bias": 0.01}  # Ten times the defaults, which are for much longer runs.
 
 
 @pytest.mark.slow
@@ -121,7 +126,9 @@ def test_300_steps_of_real_text_stay_balanced(settings, tmp_path, kind, methods)
     same = {"model": str(tmp_path / "config.json"), "data": (), "steps": 300, "seq_len": 64, "global_batch_size": 16}
     found = {}
     for method in (None, *methods):
-        train(config := settings(str(method), **same, lr=1e-3, balance=method))
-        found[method] = [statistics.mean(column(config, key)[-50:]) for key in ("max_load", "loss")]
+        train(config := settings(str(method), **same, lr=1e-3, balance=method, balance_rate=RATES.get(method)))
+        found[method] = [statistics.mean(column(config, key)[-200:]) for key in ("max_load", "loss")]
     print(found)
-    assert all(found[method][0] < found[None][0] / 1.5 and found[method][1] < found[None][1] * 1.05 for method in methods)
+    assert all(
+        found[method][0] < found[None][0] / 1.5 and found[method][1] < found[None][1] * 1.05 for method in methods
+    )

@@ -52,6 +52,7 @@ def all_checks(size: int, per_node: int) -> list[Check]:
         *_steps("tp-sequence-overlap", sequence, no_tp, tp_overlap=True),
         *_steps("tp-zero3", Layout(zero=3, tp=divisors[0], sequence_parallel=True), no_2d),
         *_steps("cp", Layout(zero=3, cp=inner), alone),
+        *_steps("ep", Layout(zero=3, ep=inner), alone),
         *_steps("merge-gemms", zero3, merge_gemms=True),
         Check("step-speed", speed.step),
         *_steps("kernels", zero3, kernels=True),
@@ -75,6 +76,8 @@ def _steps(
 def _kernels() -> Iterator[Check]:
     for name in gradients.KERNELS:
         for label, dtype in _DTYPES.items():
+            if (name, label) == ("grouped-wgrad", "fp32"):  # It is used only in bf16.
+                continue
             job = partial(gradients.kernel, name=name, dtype=dtype)
             yield Check(f"kernel-{name}/{label}", job, _COMPILING_SECONDS, (label, "kernels"))
 

@@ -36,6 +36,7 @@ KERNELS: dict[str, Callable[[torch.device, torch.dtype], str | None]] = {
     "rms-norm": partial(checks.check_rms_norm, rows=4096, width=4096),
     "swiglu": partial(checks.check_swiglu, rows=2048, width=14336),
     "cross-entropy": partial(checks.check_cross_entropy, rows=256, columns=128256),
+    "grouped-wgrad": partial(checks.check_grouped_wgrad, rows=4096, height=1536, width=2048),
     "adamw": partial(checks.check_adamw, sizes=(1, 4096, 4096 * 1024 + 3)),
 }
 
@@ -62,11 +63,22 @@ def llama(device: torch.device, **sizes: Any) -> Any:
         return LlamaForCausalLM(LlamaConfig(use_cache=False, attn_implementation="sdpa", **sizes))
 
 
+def _mixture(device: torch.device, experts: int, dtype: torch.dtype, **sizes: Any) -> Any:
+    from transformers import MixtralConfig, MixtralForCausalLM
+
+    # In bf16 a near tie would go either way, so there each token takes all experts.
+    routing = {"num_local_experts": experts, "num_experts_per_tok": 2 if dtype == torch.float32 else experts}
+    torch.manual_seed(0)
+    with device:
+        return MixtralForCausalLM(MixtralConfig(use_cache=False, attn_implementation="sdpa", **routing, **sizes))
+
+
 def steps(rank: Rank, layout: Layout, dtype: torch.dtype, **options: Any) -> Answer:
     ways = max(layout.tp, 2)
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1}
     sizes = {name: ways * size for name, size in sizes.items()}
-    model = llama(rank.device, **sizes, vocab_size=128 * ways, num_hidden_layers=3, tie_word_embeddings=True)
+    build: Callable[..., Any] = partial(_mixture, experts=2 * layout.ep, dtype=dtype) if layout.ep > 1 else llama
+    model = build(rank.device, **sizes, vocab_size=128 * ways, num_hidden_layers=3, tie_word_embeddings=True)
     plain, errors = copy.deepcopy(model), []
     forwards: list[None] = []
     model.register_forward_pre_hook(lambda *_: forwards.append(None))
@@ -88,7 +100,7 @@ def steps(rank: Rank, layout: Layout, dtype: torch.dtype, **options: Any) -> Ans
     if options.get("compile") and not torch.compile(lambda: torch.compiler.is_compiling(), backend="eager")():
         return Answer("wrong", "torch.compile is turned off in this environment, so nothing was compiled", values)
     worst = max(errors).share
-    axes = "replicas", "weight_shards", "tp", "cp"
+    axes = "replicas", "weight_shards", "tp", "cp", "ep"
     shape = "".join(f"{name}={n}, " for name in axes if (n := getattr(layout, name)) > 1)
     return Answer("passed", f"{shape}largest error {worst:.0%} of its tolerance", values | {"error": worst})
 
