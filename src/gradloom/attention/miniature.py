@@ -2,7 +2,7 @@
 
 import copy
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -30,14 +30,22 @@ class NoMiniature(Exception):
     pass
 
 
-def miniature(
-    model: Any, attention: str | None, *, heads: int = 2, kv_heads: int = 1, depth: int | None = None
-) -> nn.Module:
-    """In fp32 on the CPU, in evaluation mode. It draws from torch's generator. With `depth`, only the first layers."""
-    problem = ""
-    for count in (heads, None):  # Some layers' sizes are tied to the model's width, which then stays.
+class Sizes(NamedTuple):
+    """Upper limits."""
+
+    heads: int = 2
+    kv_heads: int = 1
+    depth: int | None = None
+    width: int | None = None
+    """For a model whose heads have a width of their own. Otherwise it follows from the heads."""
+
+
+def miniature(model: Any, attention: str | None, sizes: Sizes | None = None) -> nn.Module:
+    """In fp32 on the CPU, in evaluation mode. It draws from torch's generator."""
+    problem, sizes = "", sizes or Sizes()
+    for heads in (sizes.heads, None):  # Some layers' sizes are tied to the model's width, which then stays.
         try:
-            config = _shrunk(model.config, count, kv_heads, depth, attention)
+            config = _shrunk(model.config, heads, sizes, attention)
             with torch.device("meta"):
                 size = sum(param.numel() for param in type(model)(config).parameters())
             if size <= _MOST_PARAMETERS:
@@ -48,12 +56,13 @@ def miniature(
     raise NoMiniature(problem)
 
 
-def _shrunk(config: Any, heads: int | None, kv_heads: int, depth: int | None, attention: str | None) -> Any:
+def _shrunk(config: Any, heads: int | None, sizes: Sizes, attention: str | None) -> Any:
     small = copy.deepcopy(config)
-    _shrink(small, heads, kv_heads, getattr(config, "num_attention_heads", None))
+    _shrink(small, heads, sizes.kv_heads, getattr(config, "num_attention_heads", None))
     for key, value in vars(small).items():
-        if depth is not None and re.fullmatch(_DEPTH, key):
-            vars(small)[key] = _at_most(value, depth)
+        for pattern, limit in ((_DEPTH, sizes.depth), (_NARROW[0], sizes.width)):
+            if limit is not None and re.fullmatch(pattern, key):
+                vars(small)[key] = _at_most(value, limit)
     small._attn_implementation, small._experts_implementation = attention, "eager"
     small.output_attentions = small.output_hidden_states = False
     return small
@@ -69,6 +78,8 @@ def _shrink(config: Any, heads: int | None, kv_heads: int, had: Any) -> None:
             values[key] = min(value, VOCABULARY - 1)
         elif "key_value_heads" in key and (value == had or not narrows):  # Latent attention needs one for each head.
             values[key] = heads if narrows else value
+        elif key == "n_inner" and value is None:  # Otherwise four times the model's width.
+            values[key] = 16
         elif re.fullmatch(_KV_HEADS, key):
             values[key] = _at_most(value, kv_heads)
         elif narrows and re.fullmatch(width, key) and type(value) is int:

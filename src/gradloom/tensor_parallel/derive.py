@@ -11,15 +11,16 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
 from torch import nn
 
-from gradloom.attention.miniature import miniature
+from gradloom.attention.miniature import Sizes, miniature
 from gradloom.attention.probe import find_decoder
 from gradloom.core.errors import UsageError
 from gradloom.modules.blocks import repeated_blocks
@@ -36,7 +37,7 @@ Role = tuple[str, str]
 Blocks = dict[str, dict[str, Part]]
 """The parts of each block, by its name below the model that is probed."""
 
-_HEADS, _KV_HEADS = 4, 2
+_MOST_RANKS, _WIDTH = 16, 96
 _found: dict[tuple[Any, ...], "Choice | str"] = {}
 _lock = threading.Lock()
 
@@ -152,14 +153,12 @@ def _styles(blocks: Blocks, choice: Choice) -> Styles:
 
 def _choose(model: Any, blocks: Blocks, tp: int, sequence_parallel: bool, spread_experts: bool) -> Choice | str:
     """Or the reason why the model can't be probed."""
-    kv_heads = vars(model.config).get("num_key_value_heads")
-    copies = type(kv_heads) is int and 1 < kv_heads < tp
     code = frozenset(type(module).forward for module in model.modules())
-    key = type(model), repr(vars(model.config)), repr(blocks), code, copies, sequence_parallel, spread_experts
+    key = type(model), repr(vars(model.config)), repr(blocks), code, tp, sequence_parallel, spread_experts
     # A new thread has none of the caller's modes: no meta device, no autocast, no hooks on saved tensors.
     with _lock, ThreadPoolExecutor(1) as pool:
         if key not in _found:
-            _found[key] = pool.submit(_probe, model, blocks, copies, sequence_parallel, spread_experts).result()
+            _found[key] = pool.submit(_probe, model, blocks, tp, sequence_parallel, spread_experts).result()
     return _found[key]
 
 
@@ -176,33 +175,41 @@ def _quietly() -> Iterator[None]:
         logger.setLevel(level)
 
 
-def _probe(model: Any, blocks: Blocks, copies: bool, sequence_parallel: bool, spread_experts: bool) -> Choice | str:
-    with _quietly():
-        try:
-            twin, kept = _twin(model, blocks)
-            heads = getattr(twin.config, "num_attention_heads", 2)
-            # With fewer key-value heads than ranks, neighbours hold copies, which needs its own proof.
-            sizes = [size for size in ((4, 2, 3, 5, 7) if copies else (2, 3, 5, 7)) if heads % size == 0]
-            trial = Trial(twin, sizes[0] if sizes else 2, spread_experts)
-        except Exception as error:  # A model that can't run may raise anything.
-            return f"a small copy of it doesn't run ({type(error).__name__}: {' '.join(str(error).split())[:160]})"
-        ran = [p for block, parts in kept.items() for name, p in parts.items() if join(block, name) in trial.called]
-        return _Search(twin, kept, trial, ran).best(sequence_parallel)
-
-
-def _twin(model: Any, blocks: Blocks) -> tuple[nn.Module, Blocks]:
-    """A miniature, and those of the model's blocks that it has too. If it can, it ends after one of each kind."""
+def _probe(model: Any, blocks: Blocks, tp: int, sequence_parallel: bool, spread_experts: bool) -> Choice | str:
     kinds = [(tuple(part.form for part in parts.values()), _switches(model, name)) for name, parts in blocks.items()]
-    enough = max(2, *(kinds.index(kind) + 1 for kind in kinds))
+    enough, problem = max(2, *(kinds.index(kind) + 1 for kind in kinds)), ""
     attention = "eager" if model.config._attn_implementation == "eager" else None
-    if enough < len(blocks):
-        with suppress(Exception):  # Other settings may depend on the number of layers.
-            twin = miniature(model, attention, heads=_HEADS, kv_heads=_KV_HEADS, depth=enough)
-            kept = _shared_blocks(twin, blocks)
-            if list(kept) == list(blocks)[:enough] and all(_switches(twin, n) == _switches(model, n) for n in kept):
-                return twin, kept
-    twin = miniature(model, attention, heads=_HEADS, kv_heads=_KV_HEADS)
-    return twin, _shared_blocks(twin, blocks)
+    with _quietly():
+        for ranks, sizes in _shapes(model.config, tp, enough if enough < len(blocks) else None):
+            try:
+                twin = miniature(model, attention, sizes)
+                kept = _shared_blocks(twin, blocks)
+                # What a layer does may depend on how many follow it.
+                if sizes.depth and [_switches(twin, name) for name in kept] != [kind[1] for kind in kinds[:enough]]:
+                    continue
+                trial = Trial(twin, ranks, spread_experts)
+            except Exception as error:  # A model that can't run may raise anything.
+                problem = f"{type(error).__name__}: {' '.join(str(error).split())[:160]}"
+                continue
+            ran = [p for block, parts in kept.items() for name, p in parts.items() if join(block, name) in trial.called]
+            return _Search(twin, kept, trial, ran).best(sequence_parallel)
+    return f"a small copy of it doesn't run ({problem})"
+
+
+def _shapes(config: Any, tp: int, depth: int | None) -> Iterator[tuple[int, Sizes]]:
+    """Numbers of ranks, and miniatures to try with them, smallest first.
+
+    A fused weight may suit two ranks and not eight, so it takes the real number if it can. Its key-value heads are
+    then as many as the ranks, or fewer if the model's are.
+    """
+    heads = getattr(config, "num_attention_heads", None) or tp
+    grouped = vars(config).get("num_key_value_heads") not in (None, heads)
+    narrow = vars(config).get("head_dim") is not None and getattr(config, "hidden_size", 0) > _WIDTH
+    fitting = tp <= _MOST_RANKS and heads % tp == 0
+    for ranks in dict.fromkeys([tp, 2] if fitting else [2]):
+        count = 2 * ranks if grouped or ranks < 4 else ranks
+        for most, width in product(dict.fromkeys([depth, None]), [_WIDTH, None] if narrow else [None]):
+            yield ranks, Sizes(heads=count, kv_heads=ranks, depth=most, width=width)
 
 
 def _switches(model: nn.Module, block: str) -> list[tuple[str, Any]]:

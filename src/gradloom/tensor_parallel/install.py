@@ -100,7 +100,8 @@ class Installation:
         for module, name, value in heads.local_attributes(region, plan.tp):
             self._patches.set(module, name, value)
         for name in region.routers:
-            self._patches.forward(modules[name], RouterForward(modules[name], self._site(name), context).forward)
+            router = RouterForward(modules[name], self._site(name), context, region.dense)
+            self._patches.forward(modules[name], router.forward)
         if region.latent:
             cut = {layer.lora for pair in region.pairs for layer in (*pair.columns, *pair.rows)}
             uncut: list[Any] = [module for module in region.module.modules() if is_lora(module) and module not in cut]

@@ -114,12 +114,18 @@ def _may_be(position: int, name: str, value: Any) -> bool:
 class RouterForward:
     """Its input's gradient is whole, among the experts' terms of a sum. So each rank keeps only its own tokens'."""
 
-    def __init__(self, module: nn.Module, site: Site, context: Context) -> None:
+    def __init__(self, module: nn.Module, site: Site, context: Context, scales_tokens: bool) -> None:
+        """With `scales_tokens`, its first result multiplies the experts' input, so the experts never see it."""
         self.inner, self.input_name, self.move = module.forward, input_name(module), _Mover(site, context)
+        self.scales_tokens = scales_tokens
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         x = args[0] if args else kwargs[self.input_name]
-        return _call_with(self.inner, x, self.move(x, Moves("keep", "mask"), TERMS, WHOLE).view(x.shape), args, kwargs)
+        masked = self.move(x, Moves("keep", "mask"), TERMS, WHOLE).view(x.shape)
+        result = _call_with(self.inner, x, masked, args, kwargs)
+        if not self.scales_tokens:
+            return result
+        return self.move(result[0], _SUM_GRADIENT, WHOLE, TERMS).view(result[0].shape), *result[1:]
 
 
 def _call_with(fn: Callable[..., Any], old: Tensor, new: Tensor, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

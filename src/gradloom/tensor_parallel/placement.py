@@ -92,6 +92,8 @@ class Locator:
             return self._outside(x, entering if layer.style in COLUMNS else leaving)
         if region.mixture:
             router = next((router for router in region.routers if within(name, router)), None)
+            if router == name and side == "output" and region.dense:
+                return None  # Its scores have a term of their gradient, and its logits the whole.
             return self._term(x) if router is None or (router == name and side == "input") else self._outside(x, None)
         return self._within(region, name, module, x, leaving)
 

@@ -126,8 +126,17 @@ def _find_summing_regions(plan: Plan, modules: dict[str, nn.Module], blocks: dic
             continue
         children = {join(name, key): child for key, child in modules[name].named_children()}
         routers = [n for n in children if _ROUTER.fullmatch(n.rpartition(".")[2])]
-        mixture = Region(name=name, module=modules[name], pairs=[], block=_nearest(name, blocks), whole=True)
-        mixture.mixture, mixture.routers, mixture.own_tokens = True, routers, experts[0].spread and not inner
+        mixture = Region(
+            name=name,
+            module=modules[name],
+            pairs=[],
+            block=_nearest(name, blocks),
+            whole=True,
+            mixture=True,
+            routers=routers,
+            dense=not experts[0].routed,
+            own_tokens=experts[0].spread and not inner,
+        )
         plan.regions.append(mixture)
         for region in inner:
             region.outer = mixture

@@ -95,6 +95,8 @@ class Region:
     mixture: bool = False
     """It is whole, and sums the outputs of its routed and shared experts over the ranks at once."""
     routers: list[str] = field(default_factory=list)
+    dense: bool = False
+    """It is a mixture that hands every token to every expert, scaled by the router."""
     own_tokens: bool = False
     """It is a mixture in which a rank computes only for its own tokens."""
 

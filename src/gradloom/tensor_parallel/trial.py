@@ -1,6 +1,8 @@
 """Tries a plan on a small model: threads stand in for ranks, and their gradients must be those of the uncut model."""
 
 import copy
+import math
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -33,8 +35,7 @@ from gradloom.tensor_parallel.styles import Style
 _ROWS, _LENGTH = 3, 7
 # Even in fp64, models compute their norms and softmaxes in fp32.
 _TOLERANCE = {torch.float64: 1e-4, torch.float32: 2e-3}
-
-Gradients = dict[str, tuple[Tensor, Slicing | None]]
+_MOST_IN_FP64 = 30_000_000
 
 
 class Trial:
@@ -48,7 +49,8 @@ class Trial:
         self.called: set[str] = set()
         """The modules that ran. Nothing is known of the others."""
         try:
-            self._run_whole(model.double())
+            small = sum(param.numel() for param in model.parameters()) <= _MOST_IN_FP64
+            self._run_whole(model.double() if small else model)
         except RuntimeError:
             self._run_whole(model.float())
 
@@ -62,9 +64,8 @@ class Trial:
         if before != list(model.modules()):
             raise ValueError("it replaces its own modules as it runs")
         loss.backward()
-        self._expected = {name: _gradient(param) for name, param in model.named_parameters()}
-        self._floor = 1e-3 * float(torch.stack([grad.norm() for grad in self._expected.values()]).norm())
-        if not 0 < self._floor < torch.inf:
+        self._expected = {name: _gradient(param) for name, param in model.named_parameters() if param.requires_grad}
+        if not 0 < _norm(self._expected) < torch.inf:
             raise ValueError("its gradient is zero, or not finite")
 
     def _note(self, name: str, *_: Any) -> None:
@@ -81,17 +82,18 @@ class Trial:
     def failure(self, styles: Mapping[str, Style], sequence_parallel: bool) -> str | None:
         """Why this plan is wrong. None if it is right."""
         mail: list[list[SimpleQueue[Any]]] = [[SimpleQueue() for _ in range(self._ranks)] for _ in range(self._ranks)]
+        comparison = _Comparison(self._expected)
         with ThreadPoolExecutor(self._ranks) as pool:
             groups = [_Threads(mail, rank) for rank in range(self._ranks)]
-            runs = [pool.submit(self._run_rank, group, styles, sequence_parallel) for group in groups]
+            runs = [pool.submit(self._run_rank, group, styles, sequence_parallel, comparison) for group in groups]
         if errors := [error for run in runs if (error := run.exception()) is not None]:
             error = min(errors, key=lambda error: isinstance(error, RankError))
             return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
-        found = [run.result() for run in runs]
-        wrong = (name for name in self._expected if not self._is_right(name, [each[name] for each in found]))
-        return next((f"the gradient of {name} differs" for name in wrong), None)
+        return next((f"the gradient of {name} differs" for name in comparison.wrong()), None)
 
-    def _run_rank(self, group: "_Threads", styles: Mapping[str, Style], sequence_parallel: bool) -> Gradients:
+    def _run_rank(
+        self, group: "_Threads", styles: Mapping[str, Style], sequence_parallel: bool, comparison: "_Comparison"
+    ) -> None:
         try:
             model = _copy(self._model)
             plan = build_plan(
@@ -109,23 +111,51 @@ class Trial:
                 param.data = cuts.local_part(param.data, cut)
             loss = self._loss(model)
             check.run(loss, ())
+            waiting = {name: param for name, param in model.named_parameters() if param.requires_grad}
+
+            def hand_in(name: str, param: Tensor) -> None:
+                comparison.add(name, _gradient(param), slicings.get(waiting.pop(name)))
+                param.grad = None  # Or there would be a copy of each whole one for each rank.
+
+            for name, param in waiting.items():
+                param.register_post_accumulate_grad_hook(partial(hand_in, name))
             loss.backward()
-            return {name: (_gradient(param), slicings.get(param)) for name, param in model.named_parameters()}
+            for name, param in list(waiting.items()):
+                hand_in(name, param)
         finally:
             group.leave()
 
-    def _is_right(self, name: str, parts: Sequence[tuple[Tensor, Slicing | None]]) -> bool:
+
+class _Comparison:
+    def __init__(self, expected: dict[str, Tensor]) -> None:
+        self._expected, self._floor, self._lock = expected, 1e-3 * _norm(expected), threading.Lock()
+        self._sums: dict[str, Tensor] = {}
+        self._wrong: list[str] = []
+
+    def add(self, name: str, gradient: Tensor, cut: Slicing | None) -> None:
+        """One rank's. Without a `cut` it must be the whole gradient."""
+        with self._lock:
+            if cut is None:
+                self._wrong += [] if self._is_right(name, gradient) else [name]
+                return
+            if name not in self._sums:
+                self._sums[name] = torch.zeros_like(self._expected[name])
+            for strip in cut.strips:
+                mine = torch.atleast_1d(gradient).narrow(cut.dim, strip.local, strip.length)
+                torch.atleast_1d(self._sums[name]).narrow(cut.dim, strip.whole, strip.length).add_(mine)
+
+    def wrong(self) -> list[str]:
+        return self._wrong + [name for name, total in self._sums.items() if not self._is_right(name, total)]
+
+    def _is_right(self, name: str, gradient: Tensor) -> bool:
         expected = self._expected[name]
-        wholes = [gradient for gradient, cut in parts if cut is None]
-        if not wholes:
-            wholes = [torch.zeros_like(expected)]
-            for gradient, cut in parts:
-                assert cut is not None
-                for strip in cut.strips:
-                    mine = torch.atleast_1d(gradient).narrow(cut.dim, strip.local, strip.length)
-                    torch.atleast_1d(wholes[0]).narrow(cut.dim, strip.whole, strip.length).add_(mine)
-        limit = _TOLERANCE.get(expected.dtype, 0.0) * (float(expected.norm()) + self._floor)
-        return all(float((whole - expected).norm()) <= limit for whole in wholes)
+        return float((gradient - expected).norm()) <= _TOLERANCE[expected.dtype] * (
+            float(expected.norm()) + self._floor
+        )
+
+
+def _norm(gradients: Mapping[str, Tensor]) -> float:
+    return math.hypot(*(float(gradient.norm()) for gradient in gradients.values()))
 
 
 def _copy(model: nn.Module) -> nn.Module:
@@ -133,7 +163,7 @@ def _copy(model: nn.Module) -> nn.Module:
     return copy.deepcopy(model, {id(p): nn.Parameter(p.data, p.requires_grad) for p in model.parameters()})
 
 
-def _gradient(param: nn.Parameter) -> Tensor:
+def _gradient(param: Tensor) -> Tensor:
     return torch.zeros_like(param) if param.grad is None else param.grad
 
 
