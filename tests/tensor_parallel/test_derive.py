@@ -156,7 +156,8 @@ def traffic(kind, sequence_parallel):
     # A block's own transfers split and gather the sequence at the ends of the stack.
     inside = [e for e in events if e.phase == "launch" and e.tag.split()[0].count(".") > 2 and e.group == "tp"]
     features = [e.nbytes // (4 * 16) * (1 + (e.kind == "all_reduce")) for e in inside]
-    return sorted(width for width in features if width > 4), sorted(width for width in forward + backward if width > 4)
+    # Without the routing weights.
+    return sorted(width for width in features if width > 8), sorted(width for width in forward + backward if width > 8)
 
 
 @pytest.mark.parametrize("kind", ["deepseek_v3", "llama4_text", "qwen3_next"])
