@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -17,6 +18,7 @@ from gradloom.audit.compare.measure import TOLERANCES, comparable, distance
 from gradloom.audit.dump.gradients import Gradients, Saved
 from gradloom.audit.dump.names import Kind, NameFilter
 from gradloom.audit.dump.statistics import summarise
+from gradloom.audit.verify.on_disk import OnDisk
 from gradloom.audit.verify.plain import LossFn, in_dtypes, in_fp64, plain_step, plain_update
 
 LABELS = ("plain", "ours")
@@ -37,7 +39,7 @@ class Outcome:
     scalars: dict[str, float]
     gradients: dict[str, Tensor]
     """Before clipping."""
-    weights: dict[str, Tensor]
+    weights: OnDisk
     """The masters, after the update."""
 
 
@@ -85,30 +87,34 @@ class ReferenceRun:
         own gradients would drift apart without a fault in either.
         """
         trainable = {name: param for name, param in self.model.named_parameters() if param.requires_grad}
-        before = {name: param.detach().to("cpu", copy=True) for name, param in trainable.items()}
-        plain_update(self.model, self.optimizer, ours.gradients, self.max_norm)
-
-        def change(weights: Mapping[str, Tensor], name: str) -> Tensor:
-            return weights[name].detach().cpu() - before[name]
-
-        def updates(weights: Mapping[str, Tensor]) -> Gradients:
-            saved = [
-                Saved(name=f"{name}/update", kind="weight", shape=tuple(old.shape), read=partial(change, weights, name))
-                for name, old in before.items()
-            ]
-            return replace(like, saved=saved)
-
-        allowed = {
-            f"{name}/update": TOLERANCES["float32"].relative * summarise(change(trainable, name)).norm
-            + 2 * torch.finfo(old.dtype).eps * summarise(old).norm
-            for name, old in before.items()
-        }
-        rules = Rules(labels=LABELS, precision="float32", allowed=allowed)
-        result = compare(updates(trainable), updates(ours.weights), rules)
+        with closing(OnDisk(trainable.items())) as before:
+            plain_update(self.model, self.optimizer, ours.gradients, self.max_norm)
+            result = _compare_updates(before, trainable, ours.weights, like)
         with torch.no_grad():
             for name, param in trainable.items():
                 param.copy_(ours.weights[name])
         return result
+
+
+def _compare_updates(
+    before: Mapping[str, Tensor], plain: Mapping[str, Tensor], ours: Mapping[str, Tensor], like: Gradients
+) -> StepDiff:
+    def change(weights: Mapping[str, Tensor], name: str) -> Tensor:
+        return weights[name].detach().cpu() - before[name]
+
+    def updates(weights: Mapping[str, Tensor]) -> Gradients:
+        saved = [
+            Saved(name=f"{name}/update", kind="weight", shape=tuple(new.shape), read=partial(change, weights, name))
+            for name, new in plain.items()
+        ]
+        return replace(like, saved=saved)
+
+    allowed = {
+        f"{name}/update": TOLERANCES["float32"].relative * summarise(change(plain, name)).norm
+        + 2 * torch.finfo(new.dtype).eps * summarise(before[name]).norm
+        for name, new in plain.items()
+    }
+    return compare(updates(plain), updates(ours), Rules(labels=LABELS, precision="float32", allowed=allowed))
 
 
 def _with_scalars(gradients: Gradients, scalars: Mapping[str, float]) -> Gradients:

@@ -22,6 +22,7 @@ from gradloom.audit.dump.gradients import Gradients, Origin, Saved
 from gradloom.audit.dump.load import load_gradients
 from gradloom.audit.dump.names import EVERYTHING, NameFilter, Patterns
 from gradloom.audit.render.report import Report
+from gradloom.audit.verify.on_disk import OnDisk
 from gradloom.audit.verify.plain import LossFn, cast_inputs, plain_causal_lm_loss, without_dropout
 from gradloom.audit.verify.reference import LABELS, Outcome, ReferenceRun
 from gradloom.comm.all_ranks import AllRanks
@@ -59,7 +60,8 @@ def verify(
     Collective; every rank gets the report. It works on copies, with dropout off, and leaves `model` as it is.
 
     Args:
-        model: A model with real weights that no engine has changed. Rank 0 must have room for it several times over.
+        model: A model with real weights that no engine has changed. Besides that and its part of the engine, rank 0
+            holds 16 bytes a parameter with AdamW, and writes about as many to temporary files.
         loss_fn: As for `engine.forward_backward`.
         microbatches: This rank's micro-batches, which both steps use.
         layout: The layout to check.
@@ -122,7 +124,7 @@ def check(engine: Engine, plain: nn.Module | None, config: VerifyConfig) -> Repo
         with _folder(engine, config.keep) as folder:
             outcome = _engine_step(engine, optimizer, config, step, folder)
             steps.append(_on_rank_zero(engine, _judge, reference, outcome, folder))
-            del outcome  # Its whole gradients and weights would stay beside the next step's.
+            del outcome  # Its whole gradients would stay beside the next step's.
         if not steps[-1].ok:
             break
     notes = [f"The dumps are in {config.keep}."] if config.keep else []
@@ -133,7 +135,8 @@ def check(engine: Engine, plain: nn.Module | None, config: VerifyConfig) -> Repo
 
 def _judge(reference: ReferenceRun, outcome: Outcome, folder: Path) -> StepDiff:
     before = _random_state()
-    result = reference.judge(outcome, folder)
+    with contextlib.closing(outcome.weights):
+        result = reference.judge(outcome, folder)
     if not result.ok and not all(map(torch.equal, before, _random_state())):
         hint = "The model or its loss draws random numbers, which differ between the sides. Turn that off."
         return replace(result, hint=hint)
@@ -169,7 +172,8 @@ def _engine_step(
     norm = engine.clip_grad_norm_(config.max_norm or math.inf)
     optimizer.step()
     optimizer.zero_grad()
-    weights = dict(engine.iter_state_dict(rank0_only=True))
+    names = {name for entry in engine.entries for name in entry.spec.names}
+    weights = OnDisk(found for found in engine.iter_state_dict(rank0_only=True) if found[0] in names)
     own = (
         map_tensors(batches, torch.Tensor.cpu)
         if engine.mesh.grid.is_first(engine.layout.batch_axes, engine.rank)

@@ -1,0 +1,44 @@
+"""Whole weights that wait in files, since rank 0 already holds a plain model with its gradients and optimizer."""
+
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from gradloom.core.errors import GradloomError
+
+
+class OnDisk(Mapping[str, Tensor]):
+    """`tensors` may come from a collective, so it is run to its end, and a failure to write is raised on reading."""
+
+    def __init__(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        self._folder: tempfile.TemporaryDirectory[str] | None = None
+        self._files: dict[str, Path] = {}
+        self._failure: Exception | None = None
+        for name, tensor in tensors:
+            try:
+                self._folder = self._folder or tempfile.TemporaryDirectory(prefix="gradloom-verify-")
+                self._files[name] = Path(self._folder.name, str(len(self._files)))
+                torch.save(tensor.detach().to("cpu", copy=True), self._files[name])
+            except (OSError, RuntimeError) as error:
+                self._failure = error
+
+    def __getitem__(self, name: str) -> Tensor:
+        if self._failure is not None:
+            raise GradloomError(
+                f"verify can't keep a copy of the weights in {tempfile.gettempdir()} ({self._failure}). "
+                "Make room there, or set TMPDIR to another folder."
+            )
+        return torch.load(self._files[name], map_location="cpu", weights_only=True)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._files)
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+    def close(self) -> None:
+        if self._folder is not None:
+            self._folder.cleanup()
