@@ -60,7 +60,9 @@ def _modelled(workload: Workload, layout: gradloom.Layout) -> dict[str, float]:
     torch.compiler.reset()
     with null.first_rank_of(_RANKS, _NODES), even_routing():
         fast: dict[str, Any] = {"compile": True, "kernels": True, "dtype": workload.dtype}
-        engine = gradloom.parallelize(workload.model(torch.device("meta")), layout, **fast)
+        model = workload.model(torch.device("meta"))
+        blank = {name: torch.zeros((), device="cuda").expand(param.shape) for name, param in model.named_parameters()}
+        engine = gradloom.parallelize(model, layout, weights=blank, **fast)
         optimizer = engine.optimizer(torch.optim.AdamW)
         batches = [{"input_ids": ids} for ids in workload.batches(torch.device("cuda"), 0)]
 
