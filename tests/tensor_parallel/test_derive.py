@@ -43,6 +43,8 @@ def test_the_probe_tells_how_a_fused_weight_is_stored():
 def test_a_plan_is_proven_for_the_number_of_ranks_that_use_it():
     """CodeGen stores q, k and v in four groups of heads."""
     model = tiny_model("codegen", n_head=16, n_embd=64, rotary_dim=2)
+    if not hasattr(model.transformer.h[0].attn, "mp_num"):
+        pytest.skip("in this version of transformers, its heads can't be cut at all")
     assert styles_of(model, "transformer.h.0", 4)["attn.out_proj"] == "rowwise"
     assert styles_of(model, "transformer.h.0", 8)["attn.out_proj"] == "rowwise_split_input"
 

@@ -13,6 +13,7 @@ from gradloom.tensor_parallel import links
 from gradloom.testing import hostile
 from tests.models.tiny import own_loss, text
 from tests.tensor_parallel.common import OFF, build, check_parity, check_step, start
+from tests.tensor_parallel.test_mixtures import mixture
 from tests.tensor_parallel.test_overlap import SWITCHES
 
 pytestmark = pytest.mark.gpu
@@ -43,6 +44,17 @@ def all_switches(symmetric):
 @pytest.mark.sampled(2)
 def test_all_switches(gpu_ranks, size, symmetric):
     gpu_ranks.run(size, all_switches, symmetric)
+
+
+def a_mixture(kind):
+    with hostile():
+        for sequence_parallel in (False, True):
+            check_parity(mixture(kind), sequence_parallel=sequence_parallel, tp_overlap=True).close()
+
+
+@pytest.mark.parametrize("kind", ["gpt_oss", "deepseek_v3"])
+def test_mixtures(gpu_ranks, kind):
+    gpu_ranks.run(2, a_mixture, kind)
 
 
 def steps(**options):

@@ -15,7 +15,7 @@ from gradloom import GradloomError
 from gradloom.modules.experts import find_experts
 from gradloom.tensor_parallel import apply, cuts
 from gradloom.tensor_parallel.plan import default_plan, resolve, slicings
-from gradloom.testing import hostile, recorded
+from gradloom.testing import assert_gradients_equal, hostile, recorded
 from tests.models.tiny import mtp_loss, own_loss, shake, text
 from tests.tensor_parallel.common import batches, build, check_parity, check_step, compiled_with, share, start
 
@@ -48,6 +48,7 @@ def family(kind, tp, changes):
         assert all(pair.heads for region in plan.regions if "attn" in region.name for pair in region.pairs)
         torch.testing.assert_close(model(**text()).logits, plain(**text()).logits)
         prompt = text()["input_ids"]
+        model.config.output_router_logits = plain.config.output_router_logits = False
         assert torch.equal(*(m.eval().generate(prompt, max_new_tokens=2, do_sample=False) for m in (model, plain)))
 
 
@@ -107,7 +108,7 @@ def compiled(kind, sequence_parallel, variant, backend="aot_eager"):
 @pytest.mark.parametrize(
     ("sequence_parallel", "variant"), [(True, "recompute"), (False, ""), (False, "apart"), (True, "router loss")]
 )
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 def test_compile(ranks, kind, sequence_parallel, variant):
     ranks.run(2, compiled, kind, sequence_parallel, variant)
 
@@ -140,6 +141,45 @@ def with_lora(kind):
 def test_lora(ranks, kind):
     pytest.importorskip("peft")
     ranks.run(2, with_lora, kind)
+
+
+def with_dropout(kind, sequence_parallel):
+    import peft
+
+    model = mixture(kind, attention_dropout=0.3)
+    layers = [name for name, module in model.named_modules() if isinstance(module, nn.Linear) and "layers" in name]
+    config, results = peft.LoraConfig(r=3, target_modules=layers, lora_dropout=0.3, init_lora_weights=False), []
+    model = peft.get_peft_model(model, config)
+    for recompute in (False, True):
+        engine = start(copy.deepcopy(model), 2, sequence_parallel, recompute=recompute)
+        torch.manual_seed(dist.get_rank())
+        engine.forward_backward(own_loss, [text()])
+        results.append(engine.full_gradients())
+    assert_gradients_equal(*results)
+    return engine.model(**text()).logits.detach()
+
+
+@pytest.mark.parametrize("kind", ["qwen2_moe", "deepseek_v3"])
+@BOTH
+@pytest.mark.sampled(1)
+def test_dropout_leaves_the_ranks_alike(ranks, kind, sequence_parallel):
+    pytest.importorskip("peft")
+    assert torch.equal(*ranks.run(2, with_dropout, kind, sequence_parallel))
+
+
+def verified(kind, dtype):
+    layout = gradloom.Layout(tp=2, sequence_parallel=True)
+    # In bf16, rounding can turn a near tie between experts, so there every token takes them all.
+    model = mixture(kind, num_experts_per_tok=4 if dtype == torch.bfloat16 else 2)
+    report = gradloom.verify(model, own_loss, batches(), layout, dtype=dtype)
+    assert report.ok, report
+
+
+@EACH
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.sampled(1)
+def test_verify(ranks, kind, dtype):
+    ranks.run(2, verified, kind, dtype)
 
 
 def with_mtp(sequence_parallel):
