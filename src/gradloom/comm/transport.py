@@ -223,9 +223,14 @@ class NcclTransport:
     def broadcast(self, key: int, tensor: Tensor, src: int) -> Finish:
         return self._run(lambda: dist.broadcast(tensor, group=self._group, group_src=src))
 
+    @cached_property
+    def _members(self) -> list[int]:
+        """Given a place in the group instead, torch searches all its ranks for each transfer."""
+        return dist.get_process_group_ranks(self._group)
+
     def exchange(self, key: int, sends: Transfers, receives: Transfers) -> Finish:
         ops = [
-            dist.P2POp(verb, tensor, group=self._group, group_peer=peer)
+            dist.P2POp(verb, tensor, self._members[peer], self._group)
             for verb, transfers in ((dist.irecv, receives), (dist.isend, sends))
             for tensor, peer in transfers
             if tensor.numel()
