@@ -139,6 +139,12 @@ class Group:
         tensors = [tensor for tensor, _ in (*sends, *receives)]
         return self._launch("exchange", tag, tensors, even * sum(tensor.nbytes for tensor, _ in sends), sends, receives)
 
+    def all_to_all(
+        self, outs: Sequence[Tensor], parts: Sequence[Tensor], coming: Sequence[int], leaving: Sequence[int], tag: str
+    ) -> Handle:
+        """`leaving` rows of each of `parts` go to each rank in turn, and `coming` rows of `outs` come from each."""
+        return self._launch("all_to_all", tag, [*outs, *parts], 0, outs, parts, coming, leaving)
+
     def mark(self) -> None:
         self._mark = self.digest, self.launched
 

@@ -31,6 +31,9 @@ class Transport(Protocol):
     ) -> Finish: ...
     def broadcast(self, key: int, tensor: Tensor, src: int) -> Finish: ...
     def exchange(self, key: int, sends: Transfers, receives: Transfers) -> Finish: ...
+    def all_to_all(
+        self, key: int, outs: Sequence[Tensor], parts: Sequence[Tensor], coming: Sequence[int], leaving: Sequence[int]
+    ) -> Finish: ...
 
 
 def _flat(tensor: Tensor) -> Tensor:
@@ -75,6 +78,13 @@ class P2PTransport:
                 work.wait(self._patience)
 
         return finish
+
+    def all_to_all(
+        self, key: int, outs: Sequence[Tensor], parts: Sequence[Tensor], coming: Sequence[int], leaving: Sequence[int]
+    ) -> Finish:
+        sends = [(piece, peer) for part in parts for peer, piece in enumerate(part.split(list(leaving)))]
+        receives = [(piece, peer) for out in outs for peer, piece in enumerate(out.split(list(coming)))]
+        return self.exchange(key, sends, receives)
 
     def _with_self(self, transfers: Transfers) -> Transfers:
         return [transfer for transfer in transfers if transfer[1] == self._rank]
@@ -222,6 +232,15 @@ class NcclTransport:
 
     def broadcast(self, key: int, tensor: Tensor, src: int) -> Finish:
         return self._run(lambda: dist.broadcast(tensor, group=self._group, group_src=src))
+
+    def all_to_all(
+        self, key: int, outs: Sequence[Tensor], parts: Sequence[Tensor], coming: Sequence[int], leaving: Sequence[int]
+    ) -> Finish:
+        def work() -> None:
+            for out, part in zip(outs, parts, strict=True):
+                dist.all_to_all_single(out, part, list(coming), list(leaving), group=self._group)
+
+        return self._run(work)
 
     @cached_property
     def _members(self) -> list[int]:

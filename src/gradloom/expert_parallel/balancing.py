@@ -192,6 +192,9 @@ def _hook(method: Callable[..., Any], number: int) -> Callable[..., Any]:
 
 
 class _Watch(torch.autograd.Function):
+    takes_logits = True
+    """For tensor parallelism's check of the graph: they are whole, whatever the experts' output is."""
+
     @staticmethod
     def forward(ctx: Any, out: Tensor, logits: Tensor | None, backward: Callable[[Tensor | None], Any]) -> Tensor:
         # Not saved the usual way, or recomputation would have to run this far.

@@ -109,7 +109,7 @@ class Trip:
         leaving, coming = (route.sent, route.received) if move.outward else (route.received, route.sent)
         tensors = [tensor.detach().contiguous() for tensor in (*tensors, *[route.choices] * (self.work is None))]
         arriving = [tensor.new_empty(sum(coming), tensor.shape[1]) for tensor in tensors]
-        handle = _all_to_all(self.group, arriving, tensors, coming, leaving, f"the {what} of {self.name}")
+        handle = self.group.all_to_all(arriving, tensors, coming, leaving, f"the {what} of {self.name}")
         choices = arriving.pop() if self.work is None else None
 
         def wait() -> None:
@@ -123,17 +123,6 @@ class Trip:
         arriving, wait = self.start(move, tensors)
         wait()
         return arriving
-
-
-def _all_to_all(group: Group, outs: Any, parts: Any, coming: Any, leaving: Any, tag: str) -> Any:
-    sends = [(piece, peer) for part in parts for peer, piece in enumerate(part.split(leaving))]
-    receives = [(piece, peer) for out in outs for peer, piece in enumerate(out.split(coming))]
-    for (out, peer), (part, _) in zip(receives, sends, strict=True):
-        if peer == group.rank:
-            out.copy_(part)
-    return group.exchange(
-        [x for x in sends if x[1] != group.rank], [x for x in receives if x[1] != group.rank], tag, even=False
-    )
 
 
 class Transfer:

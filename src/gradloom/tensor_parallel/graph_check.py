@@ -85,7 +85,9 @@ class GraphCheck:
                 inputs = node.next_functions
             if (node, state) not in seen:
                 seen.add((node, state))
-                edges += [(source, number, node, state, feeds) for source, number in inputs]
+                from_router = state == TERMS and getattr(torch_compat.node_function(node), "takes_logits", False)
+                for place, (source, number) in enumerate(inputs):
+                    edges.append((source, number, node, WHOLE if place and from_router else state, feeds))
 
     def _check_leaf(self, leaf: Tensor, user: Any, state: str, feeds: str) -> None:
         name = repr(self._names[id(leaf)]) if id(leaf) in self._names else "A tensor that requires a gradient"

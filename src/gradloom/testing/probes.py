@@ -103,6 +103,8 @@ def hostile() -> Iterator[None]:
 def _operands(group: Group, kind: str, args: tuple[Any, ...]) -> tuple[list[Tensor], list[Tensor]]:
     if kind == "exchange":
         return [tensor for tensor, _ in args[0]], [tensor for tensor, _ in args[1]]
+    if kind == "all_to_all":
+        return list(args[1]), list(args[0])
     if kind == "broadcast" and group.rank == args[1]:
         return [args[0]], []
     return [args[1]] if kind in ("all_gather", "reduce_scatter") else [], [args[0]]

@@ -29,6 +29,7 @@ from gradloom.hf.loading import (
 from gradloom.hf.vocabulary import fit_tokenizer
 from gradloom.kernels.runtime import require as require_kernels
 from gradloom.loss.mtp import MTP_FILE
+from gradloom.modules.experts import find_routers
 from gradloom.modules.layers import language_model
 from gradloom.train.config import TrainConfig, under_torchrun
 from gradloom.train.folder import RunFolder
@@ -151,8 +152,8 @@ def run_record(checkpoint: Path, extra: Any) -> dict[str, Any]:
 
 
 def padding_for(model: Any, seq_len: int, *, packed: bool) -> dict[str, bool]:
-    """Padding is on the right, where causal attention never sees it. A router's loss does, and so does a rotary
-    embedding that scales with the row's length; and of other models nothing is known."""
+    """Padding is on the right, where causal attention never sees it. A mixture's balancing does, and so does a
+    rotary embedding that scales with the row's length; and of other models nothing is known."""
     lm: Any = language_model(model)
     text = lm.config.get_text_config()
     ropes = getattr(text, "rope_parameters", None) or {}
@@ -163,7 +164,7 @@ def padding_for(model: Any, seq_len: int, *, packed: bool) -> dict[str, bool]:
     )
     sees_row = stretches or behaviour_of(find_decoder(lm)).unpacked is not None
     return {
-        "mask_padding": sees_row or bool(getattr(text, "output_router_logits", False)),
+        "mask_padding": sees_row or bool(getattr(text, "output_router_logits", False) or find_routers(lm)),
         "trim_padding": sees_row and not packed,
     }
 

@@ -26,6 +26,8 @@ _STEERING = (
     "dropout",
     "lora_dropout",
     "mtp_loss_scaling_factor",
+    "balance",
+    "balance_rate",
     *(field.name for field in fields(OptimizerOptions)),
 )
 _INCIDENTAL = ("transformers_version", "_name_or_path", "architectures", "dtype", "torch_dtype", "use_cache")
