@@ -146,7 +146,16 @@ def transformers_ep(workload: Workload, device: torch.device) -> Trainer:
         save_file(whole.state_dict(), f"{folder}/model.safetensors")
         spread = DistributedConfig(fsdp_size=size, ep_size=size)
         model = type(whole).from_pretrained(folder, distributed_config=spread, dtype=workload.dtype).train()
-    return _loop(model, lambda ids: plain_loss(model, ids), device)
+
+    def clip(params: list[Tensor]) -> None:
+        """As its Trainer does: torch's own clipping takes only one mesh."""
+        meshes = dict.fromkeys(param.device_mesh for param in params)
+        parts = [[param for param in params if param.device_mesh == mesh] for mesh in meshes]
+        norms = [nn.utils.get_total_norm([param.grad for param in part]).full_tensor() for part in parts]
+        for part in parts:
+            nn.utils.clip_grads_with_norm_(part, 1.0, torch.stack(norms).norm())
+
+    return _loop(model, lambda ids: plain_loss(model, ids), device, clip=clip)
 
 
 def megatron_fsdp(workload: Workload, device: torch.device) -> Trainer:
@@ -190,6 +199,7 @@ def _loop(
     around: Callable[[bool], AbstractContextManager[None]] = lambda last: nullcontext(),
     optimizer: torch.optim.Optimizer | None = None,
     keep_gradients: bool = False,
+    clip: Callable[[list[Tensor]], object] = lambda params: nn.utils.clip_grad_norm_(params, 1.0, foreach=True),
 ) -> Trainer:
     graph = graph and device.type == "cuda"
     optimizer = optimizer or torch.optim.AdamW(model.parameters(), **ADAMW, capturable=graph)
@@ -202,7 +212,7 @@ def _loop(
                 share = loss(ids) / len(batches)
                 share.backward()
             total += share.detach()
-        nn.utils.clip_grad_norm_(params, 1.0, foreach=True)
+        clip(params)
         optimizer.step()
         optimizer.zero_grad(set_to_none=not keep_gradients)
         return total

@@ -264,7 +264,7 @@ def _compiled(kind, backend, options):
         with compiled_with(backend) as counted:
             model = build(kind, num_hidden_layers=depth, initializer_range=0.05)
             plain, engine = oracle_of(model), start(model, compile=True, **options)
-            check_step(engine, plain, [text(i) for i in range(3)], gradloom.causal_lm_loss, loss_by_document)
+            check_step(engine, plain, [text(i) for i in range(3)])
             graphs.append(counted()[0])
     assert 0 < graphs[0] == graphs[1], graphs
 
