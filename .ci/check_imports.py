@@ -16,7 +16,7 @@ ORDER = [
     ["kernels"],
     ["grads"],
     ["attention"],
-    ["sharding", "tensor_parallel", "context_parallel", "expert_parallel"],
+    ["sharding", "tensor_parallel", "context_parallel", "expert_parallel", "pipeline"],
     ["optim", "checkpoint"],
     ["engine"],
     ["loss"],

@@ -13,7 +13,7 @@ from gradloom import GradloomError, RankError, UsageError
 from gradloom.testing import assert_gradients_equal, hostile, plain_gradients, recorded
 from tests.core.transports import as_on_gpus
 from tests.expert_parallel.common import batches, build, check_parity, check_step, oracle_of, share, start
-from tests.models.tiny import loss_by_document, mtp_loss, own_loss, packed, padded, shake, text, tiny
+from tests.models.tiny import mtp_loss, own_loss, packed, padded, shake, text, tiny
 from tests.tensor_parallel.common import compiled_with
 
 

@@ -137,7 +137,8 @@ class _Plan:
         batch_axes = saved.layout.batch_axes
         if saved.ways(batch_axes) != mesh.data_size:
             return 0
-        return mesh.rank if saved.world_size == mesh.size else saved.peers(batch_axes, 0)[mesh.data_rank]
+        alike = saved.world_size == mesh.size and saved.index(batch_axes, mesh.rank) == mesh.data_rank
+        return mesh.rank if alike else saved.peers(batch_axes, 0)[mesh.data_rank]
 
     def _fill_span(self, key: Key, entry: ParamState, stored: Tensor) -> None:
         pieces = entry.spec.pieces(stored)

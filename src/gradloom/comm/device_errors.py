@@ -8,9 +8,9 @@ from torch import Tensor
 from gradloom.core.errors import RankError
 
 DIFFERENT_DATA = (
-    "Ranks that differ only in their tensor-parallel or context-parallel index must get the same batch: choose it by "
-    "engine.data_rank and engine.data_size, and give such ranks the same seed for anything random, such as sampling "
-    "or a loss's noise."
+    "Ranks that differ only in their tensor-parallel, context-parallel or pipeline index must get the same batch: "
+    "choose it by engine.data_rank and engine.data_size, and give such ranks the same seed for anything random, such "
+    "as sampling or a loss's noise."
 )
 
 
@@ -20,7 +20,7 @@ class Fault(IntEnum):
 
 
 _MESSAGES = (
-    f"The ranks of a tp or cp group have different values for an input or the loss. {DIFFERENT_DATA}",
+    f"The ranks of a tp, cp or pp group have different values for an input or the loss. {DIFFERENT_DATA}",
     "An atomic GEMM gave up waiting for a chunk, so a tensor-parallel peer is dead or stalled. Its result is NaN.",
 )
 

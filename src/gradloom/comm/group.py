@@ -2,7 +2,7 @@
 
 import pickle
 import zlib
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any, NoReturn, TypeVar, cast
@@ -220,6 +220,7 @@ class HostGroup(Group):
     ) -> None:
         super().__init__(name, ranks, rank, transport, watchdog)
         self._store, self._round = store, 0
+        self._messages = Counter[tuple[int, int]]()
 
     def combine(self, value: T, merge: Callable[[T, T], T], tag: str, detail: str | None = None) -> T:
         """Fold all ranks' values in rank order, and return the result on all. Raises if their tags differ.
@@ -280,6 +281,23 @@ class HostGroup(Group):
         self.barrier(tag)
         return [] if self.rank else [value, *map(pickle.loads, self._watchdog.within(tag, collect))]
 
+    def send(self, value: object, peer: int, tag: str) -> Finish:
+        """To one rank, which gets this rank's values in order. Returns at once, with the function that waits."""
+        key, sent = self._next_key(self.rank, peer), _framed(value)
+        handle = Handle(self, "message", tag, sent.numel())
+        handle.start(partial(self._transport.exchange, key, [(sent[:_FRAME], peer), (sent[_FRAME:], peer)], []))
+        return handle.wait
+
+    def receive(self, peer: int, tag: str) -> Any:
+        try:
+            return self._read(self._next_key(peer, self.rank), torch.empty(0, device="cpu"), [], [peer])[0]
+        except RuntimeError as error:
+            raise self.failure(f"{tag} from rank {self.ranks[peer]}", error) from error
+
+    def _next_key(self, source: int, target: int) -> int:
+        self._messages[source, target] += 1
+        return zlib.crc32(f"{self.name}{self.ranks[0]}:{source}>{target}:{self._messages[source, target]}".encode())
+
     def barrier(self, tag: str) -> None:
         self.combine(None, lambda a, b: None, tag)
 
@@ -300,13 +318,13 @@ class HostGroup(Group):
     def _swap(self, value: object, to: list[int], sources: list[int], leg: int) -> list[Any]:
         # Frames have one size and a tag that only counts, so that ranks that disagree still hear each other.
         key = zlib.crc32(f"{self.name}{self.ranks[0]}:{self._round}:{leg}".encode())
-        data = pickle.dumps(value)
-        message = bytearray((len(data).to_bytes(8, "little") + data).ljust(_FRAME, b"\0"))
-        sent = torch.frombuffer(message, dtype=torch.uint8)
+        return self._read(key, _framed(value), to, sources)
+
+    def _read(self, key: int, sent: Tensor, to: list[int], sources: list[int]) -> list[Any]:
         frames = [bytearray(_FRAME) for _ in sources]
         self._move(key, sent[:_FRAME], to, frames, sources)
         tails = [bytearray(max(0, int.from_bytes(frame[:8], "little") + 8 - _FRAME)) for frame in frames]
-        if len(message) > _FRAME or any(tails):
+        if len(sent) > _FRAME or any(tails):
             self._move(key + 1, sent[_FRAME:], to, tails, sources)
         return [pickle.loads(frame[8:] + tail) for frame, tail in zip(frames, tails, strict=True)]
 
@@ -320,6 +338,12 @@ class SimulatedHostGroup(HostGroup):
 
     def _fold(self, value: T, merge: Callable[[T, T], T]) -> T:
         return reduce(merge, [value] * self.size)
+
+
+def _framed(value: object) -> Tensor:
+    data = pickle.dumps(value)
+    message = bytearray((len(data).to_bytes(8, "little") + data).ljust(_FRAME, b"\0"))
+    return torch.frombuffer(message, dtype=torch.uint8)
 
 
 def _join_runs(a: _Runs, b: _Runs) -> _Runs:

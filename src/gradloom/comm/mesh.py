@@ -47,7 +47,8 @@ class Mesh:
         self.runs_ahead = runs_ahead(self.device)
         self.grid = Grid(layout, self.size)
         self.data_rank, self.data_size = self.index(layout.batch_axes), self.grid.ways(layout.batch_axes)
-        self.counts_loss = self.grid.is_first(layout.batch_axes, self.rank)
+        self.stage = self.grid.stage(self.rank)
+        self.counts_loss = self.grid.is_first_in_stage(layout.batch_axes, self.rank)
         """Ranks that have the same loss count it once."""
         self.loss_copies = self.grid.ways(layout.loss_axes) // self.data_size
         """How often each loss is in the summed gradient."""
@@ -59,6 +60,7 @@ class Mesh:
             self._store = self.watchdog.within("the other ranks to start", partial(own_store, parent, self.device))
         self._in_graph = False
         self._groups: dict[tuple[Axes, str], Group] = {}
+        self._in_pairs: set[Group] = set()
         self._native: dict[tuple[tuple[int, ...], str], dist.ProcessGroup] = {}
         self.streams: list[torch.cuda.Stream] = []
         """All that run beside the caller's."""
@@ -87,8 +89,9 @@ class Mesh:
         finally:
             self._in_graph = False
 
-    def group(self, axes: Axes, purpose: str = "") -> Group:
+    def group(self, axes: Axes, purpose: str = "", in_pairs: bool = False) -> Group:
         """The group along `axes`, for device tensors. Collectives with another `purpose` may run beside its own.
+        `in_pairs`, each rank has transfers with only one other, and those two needn't run what the rest do.
 
         The first request for a group is collective over all ranks.
         """
@@ -103,6 +106,7 @@ class Mesh:
                 else P2PTransport(self._payload, ranks, index, self.watchdog.patience)
             )
             self._groups[axes, purpose] = Group(name, ranks, index, transport, self.watchdog, native)
+            self._in_pairs |= {self._groups[axes, purpose]} if in_pairs else set()
         return self._groups[axes, purpose]
 
     def new_stream(self) -> torch.cuda.Stream | None:
@@ -131,14 +135,17 @@ class Mesh:
             self._host_groups[axes, purpose] = kind(name, ranks, index, transport, self.watchdog, store)
         return self._host_groups[axes, purpose]
 
+    def _in_step(self) -> list[Group]:
+        return [group for group in self._groups.values() if group not in self._in_pairs]
+
     def digests(self) -> dict[tuple[str, int], int]:
         """A hash of each of this rank's groups' collectives so far."""
-        return {(group.name, group.ranks[0]): group.digest for group in self._groups.values() if group.size > 1}
+        return {(group.name, group.ranks[0]): group.digest for group in self._in_step() if group.size > 1}
 
     def balance(self) -> int:
         """`digests` in one number. All ranks' add up to 0 if each group's are the same, and otherwise all but never."""
         total = 0
-        for group in () if self.simulated else self._groups.values():
+        for group in () if self.simulated else self._in_step():
             text = f"{group.name} {group.ranks[0]} {group.digest}".encode()
             share = 1 if group.rank else 1 - group.size
             total += share * int.from_bytes(hashlib.blake2b(text, digest_size=8).digest())

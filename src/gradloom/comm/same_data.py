@@ -9,6 +9,7 @@ from torch import Tensor
 
 from gradloom.comm.device_errors import DIFFERENT_DATA, DeviceErrorFlags, Fault
 from gradloom.comm.mesh import Mesh
+from gradloom.core.absent import Absent
 from gradloom.core.axes import Axes
 from gradloom.core.errors import RankError
 from gradloom.core.trees import tensors_by_path
@@ -24,7 +25,8 @@ def _by_name(value: Any, name: str) -> dict[str, Tensor]:
     """In one order on all ranks."""
     start = () if isinstance(value, Mapping) else (name,)
     found = {" ".join(map(str, path)): tensor for path, tensor in tensors_by_path(value, start)}
-    return {key: t for key, t in sorted(found.items()) if not (t.is_sparse or t.is_nested or t.is_meta)}
+    readable = ((key, t) for key, t in sorted(found.items()) if not isinstance(t, Absent))
+    return {key: t for key, t in readable if not (t.is_sparse or t.is_nested or t.is_meta)}
 
 
 def _checksum(tensor: Tensor) -> Tensor:

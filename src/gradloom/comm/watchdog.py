@@ -170,7 +170,7 @@ def describe(waiting: dict[int, str], size: int, patience: float) -> str:
 
 
 DIVERGED = (
-    "They ran different modules, shapes or numbers of micro-batches. Give the ranks of tp and cp the same data. If "
-    "data ranks are meant to differ, pass negotiate=True to parallelize, or name the modules that may be skipped "
+    "They ran different modules, shapes or numbers of micro-batches. Give the ranks of tp, cp and pp the same data. "
+    "If data ranks are meant to differ, pass negotiate=True to parallelize, or name the modules that may be skipped "
     "in conditional=."
 )

@@ -10,10 +10,12 @@ from gradloom.core.config import Layout
 Axes = tuple[str, ...]
 """Any of the grid's axes, innermost first."""
 
-ALL: Axes = ("tp", "cp", "weight", "shard", "replica")
+STAGE: Axes = ("tp", "cp", "weight", "shard", "replica")
+"""The ranks that have the same modules."""
+ALL: Axes = (*STAGE, "pp")
 EXPERTS: Axes = ("ep", "expert_shard", "expert_replica")
-"""The same ranks as another grid, on which experts lie under `ep`. No set of axes mixes the two."""
-_OPTIONAL: Axes = ("cp",)
+"""A stage's ranks as another grid, on which experts lie under `ep`. No set of axes mixes the two."""
+_OPTIONAL: Axes = ("cp", "pp")
 """Users see the names of groups, and those of layouts without these axes must stay as they are."""
 
 
@@ -22,7 +24,7 @@ def without(axes: Axes, dropped: Axes) -> Axes:
 
 
 def _grid_of(axes: Axes) -> Axes:
-    return EXPERTS if axes and axes[0] in EXPERTS else ALL
+    return (*EXPERTS, "pp") if axes and axes[0] in EXPERTS else ALL
 
 
 class ParamAxes(NamedTuple):
@@ -44,7 +46,7 @@ def param_axes(layout: Layout, *, in_unit: bool, trainable: bool, cut: Axes = ()
     elements, which are never summed."""
     summed = without(layout.loss_axes, cut)
     splitting: Axes = ("weight",) if layout.weight_shards > 1 else ("cp", "shard") if layout.zero > 1 else ()
-    if _grid_of(cut) is EXPERTS:  # Every rank brings them other tokens, those of `tp` too.
+    if _grid_of(cut) is not ALL:  # Every rank brings them other tokens, those of `tp` too.
         summed, splitting = without(EXPERTS, cut), ("expert_shard",) * (layout.zero > 1)
     transient = in_unit and layout.gathers_weights
     unit = without(splitting, cut) if in_unit and (trainable or transient) else ()
@@ -61,11 +63,11 @@ class Grid:
     def sizes(self) -> dict[str, int]:
         layout = self.layout
         sizes = (layout.tp, layout.cp, layout.weight_shards, layout.data_shards(self.world_size), layout.replicas)
-        in_replica = self.world_size // layout.replicas
+        in_stage = self.world_size // layout.pp
+        in_replica = in_stage // layout.replicas
         shards = in_replica // math.gcd(in_replica, layout.ep)
-        return dict(
-            zip(ALL + EXPERTS, (*sizes, layout.ep, shards, self.world_size // layout.ep // shards), strict=True)
-        )
+        experts = layout.ep, shards, in_stage // layout.ep // shards
+        return dict(zip(ALL + EXPERTS, (*sizes, layout.pp, *experts), strict=True))
 
     def present(self, axes: Axes) -> Axes:
         return tuple(axis for axis in axes if axis not in _OPTIONAL or self.sizes[axis] > 1)
@@ -97,3 +99,10 @@ class Grid:
     def is_first(self, axes: Axes, rank: int) -> bool:
         """Whether `rank` speaks for those that have its place along `axes`, and so have the same data or loss."""
         return self.index(without(ALL, axes), rank) == 0
+
+    def is_first_in_stage(self, axes: Axes, rank: int) -> bool:
+        """The same for what only one stage knows."""
+        return self.index(without(STAGE, axes), rank) == 0
+
+    def stage(self, rank: int) -> int:
+        return self.index(without(ALL, STAGE), rank)

@@ -10,8 +10,8 @@ from gradloom.core.errors import UsageError
 class Layout:
     """Which state is sharded, and over which ranks.
 
-    Rank order, innermost first: `tp`, `cp`, weight shards, data shards, replicas. Each `ep` consecutive ranks hold
-    all experts between them.
+    Rank order, innermost first: `tp`, `cp`, weight shards, data shards, replicas, `pp`. Each `ep` consecutive ranks
+    hold all of a stage's experts between them.
     """
 
     zero: int = 1
@@ -26,13 +26,15 @@ class Layout:
     """Context-parallel ranks, over which each sample's tokens are cut. `zero` shards over them too."""
     ep: int = 1
     """Ranks over which each layer's experts are spread. They are among the other ranks, and add none."""
+    pp: int = 1
+    """Pipeline stages, each of which holds some of the blocks."""
     weight_shards: int = 1
     """Ranks over which each large weight is sharded by itself (GTP). Needs `zero` 0 or 1."""
 
     def __post_init__(self) -> None:
         if type(self.zero) is not int or self.zero not in range(4):
             raise UsageError(f"zero must be 0, 1, 2 or 3, not {self.zero!r}.")
-        for name in ("replicas", "tp", "cp", "ep", "weight_shards"):
+        for name in ("replicas", "tp", "cp", "ep", "pp", "weight_shards"):
             value = getattr(self, name)
             if type(value) is not int or value < 1:
                 raise UsageError(f"{name} must be a whole number of at least 1, not {value!r}.")
@@ -60,29 +62,34 @@ class Layout:
         """Whether weights are whole only while they are used."""
         return self.zero == 3 or self.weight_shards > 1
 
+    @property
+    def splits_gradients(self) -> bool:
+        """Whether gradients are reduced in every micro-batch."""
+        return self.zero > 1 or self.weight_shards > 1
+
     def data_size(self, world_size: int) -> int:
         """How many different batches a job of `world_size` ranks reads."""
-        return world_size // (self.tp * self.cp)
+        return world_size // (self.tp * self.cp * self.pp)
 
     @property
     def least_ranks(self) -> int:
         """A job has a multiple of this many."""
-        return math.lcm(self._fixed_ranks, self.ep)
+        return math.lcm(self._fixed_ranks, self.ep * self.pp)
 
     @property
     def _fixed_ranks(self) -> int:
-        return self.tp * self.cp * self.weight_shards * self.replicas
+        return self.tp * self.cp * self.weight_shards * self.replicas * self.pp
 
     def data_shards(self, world_size: int) -> int:
         """The ranks that read different batches and over which `zero` shards, in a job of `world_size` ranks."""
-        fixed, cp = self._fixed_ranks, f" x cp={self.cp}" * (self.cp > 1)
+        fixed, cp, pp = self._fixed_ranks, f" x cp={self.cp}" * (self.cp > 1), f" x pp={self.pp}" * (self.pp > 1)
         if world_size < 1 or world_size % fixed:
             raise UsageError(
-                f"tp={self.tp}{cp} x weight_shards={self.weight_shards} x replicas={self.replicas} needs a multiple "
-                f"of {fixed} ranks, but the job has {world_size}."
+                f"tp={self.tp}{cp} x weight_shards={self.weight_shards} x replicas={self.replicas}{pp} needs a "
+                f"multiple of {fixed} ranks, but the job has {world_size}."
             )
-        if world_size % self.ep:
-            raise UsageError(f"ep={self.ep} needs a multiple of {self.ep} ranks, but the job has {world_size}.")
+        if world_size % (least := self.ep * self.pp):
+            raise UsageError(f"ep={self.ep}{pp} needs a multiple of {least} ranks, but the job has {world_size}.")
         return world_size // fixed
 
 

@@ -403,6 +403,15 @@ def compiles_own_call(module: nn.Module) -> bool:
     return module._compiled_call_impl is not None
 
 
+def call_attribute(module: nn.Module) -> str:
+    """The attribute whose value a call of the module goes to, before any hook."""
+    return "_compiled_call_impl" if compiles_own_call(module) else "_call_impl"
+
+
+def call_with_hooks(module: nn.Module) -> Callable[..., Any]:
+    return getattr(module, call_attribute(module))
+
+
 def fsdp_groups(module: Any) -> list[tuple[float | None, torch.dtype | None]]:
     """The custom gradient divisor and the reduction dtype of each parameter group of an FSDP2 module."""
     state = module._get_fsdp_state()

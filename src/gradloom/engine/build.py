@@ -1,7 +1,7 @@
 """parallelize(): from a plain model to an Engine."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from functools import partial
 from os import PathLike
@@ -38,6 +38,8 @@ from gradloom.kernels import runtime
 from gradloom.modules.blocks import repeated_blocks
 from gradloom.modules.names import Modules, select
 from gradloom.modules.patches import Patches
+from gradloom.pipeline.apply import Pipeline
+from gradloom.pipeline.stages import make_plan
 from gradloom.sharding import owners
 from gradloom.sharding.placement import default_bucket_mib
 from gradloom.sharding.sharder import Sharder
@@ -64,6 +66,9 @@ def parallelize(
     merge_gemms: bool | None = None,
     tp_plan: Mapping[str, str] | None = None,
     tp_overlap: OverlapArgument = None,
+    pp_schedule: Literal["1f1b", "interleaved", "zbv"] = "1f1b",
+    pp_cuts: Sequence[int | str] | None = None,
+    pp_shared: Modules = (),
     recompute: bool | Literal["selective"] = False,
     compile: bool | None = None,
     cuda_graph: bool | Literal["auto"] | None = None,
@@ -93,6 +98,7 @@ def parallelize(
         fuse_wgrad: Have weight-gradient GEMMs write straight into the fp32 buffers.
         merge_gemms: Run q, k and v, and gate and up, as one GEMM each.
         tp_plan, tp_overlap: See docs/tensor-parallel.md.
+        pp_schedule, pp_cuts, pp_shared: See docs/pipeline.md.
         recompute: Recompute each block in backward. "selective" keeps GEMM and attention outputs.
         compile: Compile each block.
         cuda_graph: Capture `forward_backward`. With "auto", a model that can't be captured runs without.
@@ -119,6 +125,14 @@ def parallelize(
     for text in idle_options(layout, layout.data_shards(mesh.size), arguments | {"conditional": skipped}):
         warnings.warn(text, stacklevel=2)
     settings = [f"{name}={value}" for name, value in vars(options).items() if name not in ("seed", "timeout")]
+    plan = (
+        make_plan(model, layout, pp_schedule, pp_cuts, pp_shared, list(_outermost(unit_names)))
+        if layout.pp > 1
+        else None
+    )
+    stages = {param: plan.stages_of(param) if plan else (0,) for param in names}
+    settings += [f"{part.name} in the chunks {part.chunks}" for part in plan.parts] if plan else []
+    settings += [f"{names[param][0]} on the stages {found}" for param, found in stages.items()] if plan else []
     prepare.agree(model, [str(layout), *settings, f"units={list(unit_names)}", f"conditional={skipped}"], mesh)
     prepare.check_modules(model, mesh)
     dtypes, compute = prepare.compute_dtypes(model, dtype), dtype or prepare.main_dtype(model)
@@ -128,7 +142,8 @@ def parallelize(
     check_method(model, mixture, balance)
     if balance == "bias":
         widen_biases(mixture, dtypes)
-    filler = Filler(model, names, weights, mesh.host.all_gather_object(seed, "parallelize")[0])
+    elsewhere = [names[param][0] for param, found in stages.items() if mesh.stage not in found]
+    filler = Filler(model, names, weights, mesh.host.all_gather_object(seed, "parallelize")[0], elsewhere)
     blocks = repeated_blocks(model) or _outermost(unit_names)
     decoder = cuttable_decoder(model) if layout.cp > 1 else None
     state_names = list(model.state_dict(keep_vars=True))
@@ -157,13 +172,14 @@ def parallelize(
             names=aliases,
             shape=tuple(param.shape),
             cuts=(spread.get(param) or tp.cut_of(param, mesh, tensor_parallel),),
+            primary=stages[param][0] == mesh.stage,
         )
         for param, aliases in names.items()
     }
     shapes = {param: spec.local_shape for param, spec in specs.items()}
     sharder = Sharder(
         list(specs.items()),
-        owners.describe(model, layout, shapes, dtypes, units, conditional, spread),
+        owners.describe(model, layout, shapes, dtypes, units, conditional, spread, stages.__getitem__),
         mesh,
         partial(filler.fill, mesh=mesh),
         bucket_bytes=(default_bucket_mib(mesh.device.type) if bucket_mib is None else bucket_mib) * _MIB,
@@ -182,6 +198,7 @@ def parallelize(
     if dtype is not None:
         cast_inputs(model, dtype)
     protect(model, sharder, patches)
+    pipeline = Pipeline(model, plan, mesh, patches, sharder.entries, tensor_parallel, sharder.only) if plan else None
     return Engine(
         model,
         mesh,
@@ -194,6 +211,7 @@ def parallelize(
         tensor_parallel=tensor_parallel,
         context_parallel=context_parallel,
         expert_parallel=expert_parallel,
+        pipeline=pipeline,
         balancing=balancing,
         state_names=state_names,
         patches=patches,
@@ -207,7 +225,7 @@ def _check_model(model: nn.Module) -> None:
     if Engine.of(model) is not None:
         raise UsageError(
             "This model, or a part of it, already has an engine. Close that first, inside `with engine.gathered():` "
-            "if its weights are sharded. Under tp or ep, export the model and load it again."
+            "if its weights are sharded. Under tp, ep or pp, export the model and load it again."
         )
     if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
         raise UsageError(f"Pass the model itself, not its {type(model).__name__} wrapper.")

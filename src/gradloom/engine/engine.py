@@ -4,6 +4,7 @@ import operator
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from os import PathLike
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 from weakref import WeakValueDictionary
@@ -29,6 +30,7 @@ from gradloom.engine.options import Options
 from gradloom.engine.plain_loop import PlainLoop
 from gradloom.engine.protect import check_state, check_unchanged
 from gradloom.engine.rehearsal import Rehearsals
+from gradloom.engine.stage_passes import StagePasses
 from gradloom.engine.step import Phase, Step
 from gradloom.engine.totals import LossFn, Metrics, Number, StepResult, Totals, split_result
 from gradloom.engine.tuning.choices import Tuning
@@ -39,6 +41,7 @@ from gradloom.modules.patches import Patches
 from gradloom.modules.using import in_loss, using
 from gradloom.optim.adoption import AdoptedOptimizer, adopt
 from gradloom.optim.optimizer import ShardedOptimizer, Updater, make_optimizer, updater_of
+from gradloom.pipeline.apply import Pipeline
 from gradloom.sharding.sharder import Sharder
 from gradloom.tensor_parallel.apply import TensorParallel
 
@@ -69,6 +72,7 @@ class Engine:
         tensor_parallel: TensorParallel | None,
         context_parallel: ContextParallel | None,
         expert_parallel: ExpertParallel | None,
+        pipeline: Pipeline | None,
         balancing: Balancing | None,
         state_names: Sequence[str],
         patches: Patches,
@@ -81,8 +85,9 @@ class Engine:
         self.blocks, self.tensor_parallel, self.context_parallel = blocks, tensor_parallel, context_parallel
         self.entries: list[ParamState] = sharder.entries
         self._sharder, self._runner, self._state_names, self.patches = sharder, runner, state_names, patches
-        self._balancing, axes = balancing, (tensor_parallel, context_parallel, expert_parallel)
-        self._step = Step(sharder, mesh, [axis for axis in axes if axis], balancing)
+        self._balancing, axes = balancing, (tensor_parallel, context_parallel, expert_parallel, pipeline)
+        self.pipeline, add_tied = pipeline, pipeline.tied.add_up if pipeline else None
+        self._step = Step(sharder, mesh, [axis for axis in axes if axis], balancing, add_tied)
         self.observers = self._step.observers
         self._determinism = Determinism(options.deterministic)
         self._determinism.attach(model, patches)
@@ -134,6 +139,8 @@ class Engine:
     @contextmanager
     def _own_loop(self, call: str, last: bool, plain: bool = False) -> Iterator[None]:
         """Around a micro-batch whose forward the user has run."""
+        if self.pipeline is not None:
+            raise GradloomError(f"Under pp the engine orders the passes, so {call} can't work. Use forward_backward.")
         self._check_can_start(plain)
         try:
             if self.tuned is None:
@@ -175,12 +182,28 @@ class Engine:
         return self._step.close() if last else None
 
     def _passes(self, loss_fn: LossFn, batches: Sequence[Any], last: bool = True) -> None:
+        if self.pipeline is not None:
+            self._through_pipeline(self.pipeline, loss_fn, batches, last)
+            return
         for i, batch in enumerate(batches):
             loss, count, metrics = self._forward(loss_fn, batch)
             _run_backward([self], loss, count, metrics, last and i == len(batches) - 1)
             del loss, metrics
         if last and not batches:
             self._step.finish_passes()
+
+    def _through_pipeline(
+        self, pipeline: Pipeline, loss_fn: LossFn, batches: Sequence[Any], last: bool, totals: Totals | None = None
+    ) -> None:
+        passes = StagePasses(
+            step=self._step,
+            schedule=self._sharder.schedule,
+            determinism=self._determinism,
+            forward=partial(self._forward, loss_fn),
+            evaluation=totals,
+        )
+        pipeline.run(passes, batches, last)
+        self._sharder.release_weights()
 
     def _forward(self, loss_fn: LossFn, batch: Any) -> tuple[Tensor, Number, Metrics]:
         batch = to_device(batch, self.device)
@@ -235,8 +258,11 @@ class Engine:
         totals = Totals(self.mesh)
         self._sharder.publish_edits()
         with self._sharder.schedule.apart(negotiate=True, evaluating=True), torch.no_grad():
-            for batch in _checked(microbatches):
-                totals.add(*self._forward(loss_fn, batch))
+            if self.pipeline is not None:
+                self._through_pipeline(self.pipeline, loss_fn, _listed(microbatches), False, totals)
+            else:
+                for batch in _checked(microbatches):
+                    totals.add(*self._forward(loss_fn, batch))
             result = self._step.close_evaluation(totals)
         self._sharder.release_weights()
         return result
@@ -362,8 +388,8 @@ class Engine:
 
     @contextmanager
     def gathered(self) -> Iterator[None]:
-        """Have all weights whole, but for `tp` and `ep`: for `generate()`, inspection, or the same in-place change on
-        every rank. Inside, data ranks need not run alike."""
+        """Have all weights whole, but for `tp`, `ep` and `pp`: for `generate()`, inspection, or the same in-place
+        change on every rank. Inside, data ranks need not run alike."""
         self._step.check_in_step("engine.gathered()")
         with self._sharder.gathered():
             yield
@@ -406,10 +432,13 @@ class Engine:
 
     def _state(self, action: str | None) -> ModelState:
         persistent = set(self._state_names)
+        buffers = {name: b for name, b in self.model.named_buffers(remove_duplicate=False) if name in persistent}
         if action is not None:
             self._step.check_in_step(action)
             check_state(self.model, self.entries, persistent)
             self._sharder.publish_edits()
+            if self.pipeline is not None:
+                self.pipeline.buffers.share(buffers, with_extra_state(self.model))
         self._sharder.wait_weights()
         self._sharder.adopt_edits(self.entries)
         optimizers = {
@@ -425,7 +454,7 @@ class Engine:
             model=self.model,
             mesh=self.mesh,
             entries=self.entries,
-            buffers={name: b for name, b in self.model.named_buffers(remove_duplicate=False) if name in persistent},
+            buffers=buffers,
             optimizers=optimizers,
             dtype=self.dtype,
             tuning=self._tuning.record(),

@@ -1,6 +1,6 @@
 """Giving the masters and buffers their first values, without any rank holding the whole model."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,7 +19,15 @@ class Filler:
     Make this before anything changes the model.
     """
 
-    def __init__(self, model: nn.Module, names: Mapping[nn.Parameter, Sequence[str]], weights: Any, seed: int) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        names: Mapping[nn.Parameter, Sequence[str]],
+        weights: Any,
+        seed: int,
+        elsewhere: Collection[str] = (),
+    ) -> None:
+        """No value is made for the parameters that only other stages hold, `elsewhere`."""
         self._model = model
         stored = weights_for(model, weights) if weights is not None else {}
         buffers: dict[Tensor, list[str]] = {}
@@ -45,7 +53,8 @@ class Filler:
         if weights is not None and not self._stored:
             raise UsageError(f"No name in `weights` is one of the model's, such as {next(iter(names.values()))[0]}.")
         self._fresh = fresh
-        self._initial: Iterator[tuple[str, Tensor]] = initial_values(model, seed, only=fresh) if fresh else iter(())
+        here = fresh.difference(elsewhere)
+        self._initial: Iterator[tuple[str, Tensor]] = initial_values(model, seed, only=here) if here else iter(())
 
     @torch.no_grad()
     def fill(self, entries: Sequence[ParamState], mesh: Mesh) -> None:

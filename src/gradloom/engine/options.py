@@ -10,6 +10,7 @@ import torch
 from gradloom.core.config import Layout
 from gradloom.core.errors import UsageError
 from gradloom.core.fast_paths import KERNELS, FastPaths
+from gradloom.pipeline import schedules
 from gradloom.tensor_parallel.switches import OverlapArgument
 
 _COMPUTE = (torch.float32, torch.bfloat16, torch.float64)
@@ -26,6 +27,7 @@ class Options:
     fuse_wgrad: bool
     merge_gemms: bool | None
     tp_overlap: OverlapArgument
+    pp_schedule: schedules.Name
     recompute: bool | Literal["selective"]
     compile: bool | None
     cuda_graph: bool | Literal["auto"] | None
@@ -59,6 +61,7 @@ class Options:
             "dtype": (None, *_COMPUTE),
             "reduce_dtype": (None, *_COMPUTE),
             "recompute": (False, True, "selective"),
+            "pp_schedule": schedules.NAMES,
             "balance": (None, "global", "bias"),
             "cuda_graph": (None, False, True, "auto"),
             **dict.fromkeys(("negotiate", "merge_gemms", "compile", "kernels"), (None, False, True)),
@@ -80,6 +83,8 @@ class Options:
             raise UsageError('balance_rate has no effect without balance="global" or "bias".')
         if self.cuda_graph is True and layout.ep > 1:
             raise UsageError("Under ep the host reads how many tokens each expert gets, so cuda_graph can't be True.")
+        if self.cuda_graph is True and layout.pp > 1:
+            raise UsageError("Under pp the stages' hosts tell each other what they send, so cuda_graph can't be True.")
         if self.tp_overlap and layout.tp == 1:
             raise UsageError("tp_overlap hides tensor-parallel transfers, and there are none: set tp to 2 or more.")
         if self.merge_gemms and (layout.weight_shards > 1 or not self.fuse_wgrad):
@@ -99,9 +104,12 @@ def traces_whole_blocks(layout: Layout) -> bool:
 def idle_options(layout: Layout, data_shards: int, given: Mapping[str, Any]) -> Iterator[str]:
     """What to say of each option that is set and changes nothing. A job too small to shard is no reason."""
     by_weight = layout.weight_shards > 1
-    gathers, splits = layout.gathers_weights, by_weight or layout.zero > 1
+    gathers, splits = layout.gathers_weights, layout.splits_gradients
     rules = [
         ("tp_plan", given["tp_plan"] is not None and layout.tp == 1, "with tp=1"),
+        ("pp_schedule", given["pp_schedule"] != "1f1b" and layout.pp == 1, "with pp=1"),
+        ("pp_cuts", given["pp_cuts"] is not None and layout.pp == 1, "with pp=1"),
+        ("pp_shared", given["pp_shared"] != () and layout.pp == 1, "with pp=1"),
         ("keep_gathered", given["keep_gathered"] and not gathers, "where weights stay whole"),
         ("prefetch_mib", given["prefetch_mib"] and not gathers, "where weights stay whole"),
         (
@@ -120,3 +128,8 @@ def idle_options(layout: Layout, data_shards: int, given: Mapping[str, Any]) -> 
     for name, idle, where in rules:
         if idle:
             yield f"{name} has no effect {where} ({layout})."
+    if layout.pp > 1 and given["pp_schedule"] == "zbv" and splits:
+        yield (
+            "zbv can't put off weight gradients that are reduced in every micro-batch, so its stages idle more. "
+            "Use zero=1 without weight_shards."
+        )

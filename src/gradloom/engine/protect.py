@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from gradloom.core import torch_compat
+from gradloom.core.absent import Absent
 from gradloom.core.errors import GradloomError
 from gradloom.core.param_state import ParamState
 from gradloom.modules.names import join
@@ -83,6 +84,11 @@ def _check_whole(entries: Sequence[ParamState], sharder: Sharder, *_: Any) -> No
             f"An optimizer's parameters were changed, and the model's are yet to follow. {GATHER_ADVICE}"
         )
     for entry in entries:
+        if isinstance(entry.param, Absent):
+            raise GradloomError(
+                f"{entry.spec.name} is on another stage of the pipeline. On all ranks, call engine.full_state_dict(), "
+                "engine.export() or engine.load()."
+            )
         if entry.spec.is_cut:
             raise GradloomError(
                 f"This rank has only its tensor- or expert-parallel part of {entry.spec.name}. On all ranks, call "

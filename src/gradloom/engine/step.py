@@ -1,8 +1,8 @@
 """The one owner of a step's state."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, Protocol
 from weakref import WeakSet
@@ -14,7 +14,7 @@ from gradloom.comm.mesh import Mesh
 from gradloom.core.errors import GradloomError, RankError
 from gradloom.core.param_state import ParamState
 from gradloom.engine.totals import Metrics, Number, StepResult, Totals, read_totals
-from gradloom.grads.ledger import gradient_sink
+from gradloom.grads.ledger import BackwardPass, gradient_sink
 from gradloom.optim.grad_view import GradView, ShownGrads
 from gradloom.optim.gradient import Gradient, GradientLayout
 from gradloom.optim.masters import Masters
@@ -61,7 +61,8 @@ class StepMetadata:
     unused: frozenset[int] = frozenset()
     """The trainable entries that got no gradient."""
     names: frozenset[str] = frozenset()
-    order: tuple[int, ...] = ()
+    orders: dict[int, tuple[int, ...]] = field(default_factory=dict)
+    """For each stage, that in which its units' gradients came."""
     balance: int
     """See `Mesh.balance`."""
     disagreed: bool = False
@@ -74,7 +75,7 @@ class StepMetadata:
         return StepMetadata(
             unused=self.unused & other.unused,
             names=self.names | other.names,
-            order=self.order,
+            orders=self.orders | other.orders,
             balance=self.balance + other.balance,
             disagreed=self.disagreed or other.disagreed,
             detached=self.detached or other.detached,
@@ -97,8 +98,16 @@ class Step:
     when the gradient is next needed.
     """
 
-    def __init__(self, sharder: Sharder, mesh: Mesh, axes: Sequence[AxisRuntime], tally: Tally | None) -> None:
-        self._tally = tally
+    def __init__(
+        self,
+        sharder: Sharder,
+        mesh: Mesh,
+        axes: Sequence[AxisRuntime],
+        tally: Tally | None,
+        add_tied: Callable[[], None] | None = None,
+    ) -> None:
+        """`add_tied` completes the reduced gradients of parameters that several stages hold."""
+        self._tally, self._add_tied = tally, add_tied
         self.phase, self.plain, self._updates = Phase.IDLE, False, 0
         self.observers: list[Observer] = []
         self.optimizers: WeakSet[ShardedOptimizer] = WeakSet()
@@ -187,7 +196,7 @@ class Step:
         seed: Tensor | None = None,
         selective: bool = False,
         defer_wgrads: bool = False,
-    ) -> Iterator[None]:
+    ) -> Iterator[BackwardPass]:
         """Any autograd call that starts from `roots` may run inside. `seed` is a 1 that it starts with, and it is
         `selective` if it has `inputs=`. With `defer_wgrads`, the GEMMs for weight gradients run when the block ends."""
         self._begin_tally()
@@ -199,7 +208,7 @@ class Step:
             with ExitStack() as hooks:
                 for root in (root for root in roots if root.requires_grad):
                     hooks.callback(root.register_hook(lambda _: backward.enter(seed, selective)).remove)
-                yield
+                yield backward
             with torch.no_grad():
                 self._schedule.end_pass()
         except BaseException:
@@ -219,6 +228,11 @@ class Step:
         self.phase = Phase.FAILED
         self._schedule.finish()
         self.phase = Phase.ACCUMULATING
+
+    def fail(self) -> None:
+        """For an error on another rank, after which this one's gradient is incomplete too."""
+        self._begin_tally()
+        self.phase = Phase.FAILED
 
     def _begin_tally(self) -> None:
         if self._tally is not None and self.phase is Phase.IDLE:
@@ -241,12 +255,12 @@ class Step:
     def sync_metadata(self, abandoned: bool = False) -> StepMetadata:
         """Check that the ranks ran the same collectives, and learn what any of them used."""
         self.phase = Phase.FAILED  # Until `accept` or `reset`.
-        used, order = self._schedule.seen()
+        used, orders = self._schedule.seen()
         metadata = self._exchange(
             "the end of a step",
             unused=frozenset(i for i, sink in enumerate(self._sinks) if sink not in used),
             names=self._totals.names,
-            order=order,
+            orders=orders,
             disagreed=self._schedule.disagreed,
             detached=self._detached,
             abandoned=frozenset([abandoned]),
@@ -277,6 +291,8 @@ class Step:
         """The device's part of closing a step. Returns the global totals, each gradient's squared norm, and the
         tally."""
         self._schedule.wait_reductions()
+        if self._add_tied is not None:
+            self._add_tied()
         self.layout.sum_partial()
         squares = self.layout.squares()
         return self._totals.reduce(sorted(names), torch.cat([squares, self._tally.sums()]) if self._tally else squares)
@@ -287,7 +303,7 @@ class Step:
         squares, tally = vector[2 + 2 * len(metadata.names) :].tensor_split([len(self.layout.entries)])
         self.latest = Gradient(self.layout, used, vector[0], result.count, squares, tally)
         self._schedule.count_step(metadata.disagreed)
-        self.reset(metadata.order)
+        self.reset(metadata.orders.get(self._mesh.stage, ()))
         self.phase = Phase.CLOSED
         self._show(used)
         for observer in self.observers:

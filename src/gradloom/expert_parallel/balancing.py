@@ -84,7 +84,7 @@ class Balancing:
         )
         self._rate = (RATES[method] if rate is None else rate) if method else 0.0
         self._copies = mesh.loss_copies
-        self._speaks = mesh.grid.is_first(mesh.layout.loss_axes, mesh.rank)
+        self._speaks = mesh.grid.is_first_in_stage(mesh.layout.loss_axes, mesh.rank)
         # After each layer's experts come the choices of none, and its tokens.
         self._sizes = [layer.count + 2 for layer in layers]
         self._starts = list(accumulate(self._sizes, initial=0))

@@ -145,6 +145,11 @@ class BackwardPass:
         A `selective` pass has `inputs=`."""
         self._task, self._seed, self._selective = torch_compat.graph_task_id(), seed, selective
 
+    def take_deferred(self) -> list[Callable[[], None]]:
+        """For the caller to run, at any time before the step's last pass."""
+        taken, self.deferred = self.deferred or [], None if self.deferred is None else []
+        return taken
+
     def reaches_all(self) -> bool:
         """Whether the running autograd call is known to accumulate into every weight that it meets."""
         return self._task == torch_compat.graph_task_id() and not self._selective

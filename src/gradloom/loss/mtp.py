@@ -57,6 +57,7 @@ class MTP(nn.Module):
     """The depths. Only `causal_lm_loss` runs them: the model's forward and `generate` don't change."""
 
     gradloom_export_file = MTP_FILE
+    gradloom_after_blocks = True
 
     def __init__(self, depths: list[MTPDepth], loss_scaling_factor: float) -> None:
         super().__init__()

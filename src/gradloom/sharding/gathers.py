@@ -1,6 +1,8 @@
 """Making weights whole for their use, and letting go of them afterwards."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 
 from gradloom.comm.group import Handle
 from gradloom.core.ranges import named_range
@@ -15,10 +17,25 @@ class Gathers:
     def __init__(self, units: Sequence[Unit], pool: Pool, depth_bytes: float, keep: bool) -> None:
         self._units, self._pool = units, pool
         transient = sorted((unit for unit in units if unit.plan.transient), key=lambda unit: min(unit.plan.params))
-        self._order = PrefetchOrder([unit.nbytes for unit in units], [u.index for u in transient], depth_bytes, keep)
+        self._new_order = partial(PrefetchOrder, [unit.nbytes for unit in units], depth_bytes=depth_bytes, keep=keep)
+        self._transient, self._keep, self._keeps_all = transient, keep, False
+        self._order = self._new_order([unit.index for unit in transient])
+        self._orders: dict[Hashable, PrefetchOrder] = {}
         self._slots: dict[int, Slot] = {}
         self._arriving: dict[int, Handle] = {}
         self._current: tuple[int, bool] | None = None
+
+    @contextmanager
+    def only(self, key: Hashable, units: Container[Unit]) -> Iterator[None]:
+        """Expect these units, in the order of the last time with this `key`. With `keep`, they stay afterwards."""
+        if key not in self._orders:
+            self._orders[key] = self._new_order([unit.index for unit in self._transient if unit in units])
+        usual, self._order, self._keeps_all = self._order, self._orders[key], self._keep
+        try:
+            yield
+            self.end_pass()
+        finally:
+            self._order, self._keeps_all = usual, False
 
     def visit(self, unit: Unit, backward: bool, training: bool) -> Sequence[int]:
         """Note a use, and make room. Returns the units to gather: this one, and those that come next."""
@@ -57,7 +74,7 @@ class Gathers:
         return self._slots[index]
 
     def _release(self, indices: Iterable[int]) -> None:
-        for index in indices:
+        for index in () if self._keeps_all else indices:
             self._pool.give(self.wait(index))
             del self._slots[index]
             self._current = None

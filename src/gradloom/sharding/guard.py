@@ -11,16 +11,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from gradloom.core import torch_compat
+from gradloom.core.operations import NEEDS_NO_DATA, operation_name
 
 OnUse = Callable[[list[nn.Parameter], str], AbstractContextManager[object]]
-
-_NEEDS_NO_DATA = frozenset(
-    """shape dtype device layout ndim itemsize nbytes names requires_grad requires_grad_ grad grad_fn grad_dtype is_leaf
-    is_cpu is_cuda is_meta is_sparse is_sparse_csr is_nested is_quantized is_mkldnn is_xla is_mps is_xpu is_mtia
-    size dim ndimension numel nelement element_size is_floating_point is_complex is_inference get_device __len__
-    __hash__ __dir__ register_hook register_post_accumulate_grad_hook retains_grad output_nr _backward_hooks
-    _post_accumulate_grad_hooks _version _base _is_view new_zeros new_ones new_empty new_full new_tensor""".split()  # noqa: SIM905
-)
 
 
 class Guard:
@@ -41,11 +34,8 @@ class Guard:
         return self._classes[original]
 
     def _intercept(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        name = getattr(func, "__name__", "")
-        if name in ("__get__", "__set__", "__delete__"):
-            attribute = getattr(func.__self__, "__name__", "")
-            name = "data=" if (attribute, name) == ("data", "__set__") else attribute
-        params = [] if name in _NEEDS_NO_DATA else list(self._guarded((args, tuple(kwargs.values()))))
+        name = operation_name(func)
+        params = [] if name in NEEDS_NO_DATA else list(self._guarded((args, tuple(kwargs.values()))))
         if not params:
             with torch_compat.no_torch_function():
                 return func(*args, **kwargs)

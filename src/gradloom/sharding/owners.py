@@ -1,7 +1,7 @@
 """Which module each parameter is gathered with."""
 
 import math
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 
 import torch
 from torch import nn
@@ -21,6 +21,7 @@ def describe(
     units: Modules | None = None,
     conditional: Modules = (),
     spread: Container[nn.Parameter] = (),
+    stages_of: Callable[[nn.Parameter], tuple[int, ...]] = lambda param: (0,),
 ) -> list[Param]:
     """The model's parameters, in `named_parameters` order, for `placement.place`. `ep` cuts those `spread`."""
     skipped = set(select(model, conditional, "conditional").values())
@@ -39,6 +40,7 @@ def describe(
             matrix=param.ndim > 1,
             owner=owners.get(param),
             cut=("ep",) * (param in spread),
+            stages=stages_of(param),
         )
         for name, param in model.named_parameters()
     ]

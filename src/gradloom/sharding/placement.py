@@ -42,6 +42,8 @@ class Param:
     """The module with which it is gathered. Under `weight_shards`, None for one that stays whole."""
     cut: Axes = ()
     """The axes along which ranks hold different parts of it."""
+    stages: tuple[int, ...] = (0,)
+    """The pipeline's stages that hold it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,17 +99,21 @@ def default_bucket_mib(device_type: str) -> float:
     return 4.0 if device_type == "cpu" else 160.0
 
 
-def place(params: Sequence[Param], grid: Grid, bucket_bytes: float) -> list[BucketPlan]:
-    """The buckets, roughly in forward order. They hold each parameter once."""
+def place(params: Sequence[Param], grid: Grid, bucket_bytes: float, stage: int = 0) -> list[BucketPlan]:
+    """A stage's buckets, roughly in forward order. They hold each of its parameters once. What several stages hold has
+    buckets of its own, which are the same on each."""
     owned: dict[tuple[ParamAxes, Hashable, bool], dict[str | None, list[int]]] = {}
     loose: dict[tuple[ParamAxes, Hashable, bool], list[int]] = {}
     for i, param in enumerate(params):
+        if stage not in param.stages:
+            continue
+        kind = param.dtype, param.stages
         axes = param_axes(grid.layout, in_unit=param.owner is not None, trainable=param.trainable, cut=param.cut)
         if grid.ways(axes.unit) > 1:
-            owned.setdefault((axes, param.dtype, param.trainable), {}).setdefault(param.owner, []).append(i)
+            owned.setdefault((axes, kind, param.trainable), {}).setdefault(param.owner, []).append(i)
         else:
             axes = param_axes(grid.layout, in_unit=False, trainable=param.trainable, cut=param.cut)
-            loose.setdefault((axes, param.dtype, param.trainable), []).append(i)
+            loose.setdefault((axes, kind, param.trainable), []).append(i)
 
     buckets: list[BucketPlan] = []
     for (axes, _, _), members in loose.items():

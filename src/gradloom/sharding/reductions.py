@@ -1,7 +1,7 @@
 """Moving gradients from staging to the masters' ranks, in one order that all ranks share."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 
 import torch
 from torch import Tensor
@@ -73,6 +73,10 @@ class Reductions:
         self._in_flight: deque[Handle] = deque()
         self._final: set[Unit] = set()
         self._accumulated: set[Unit] = set()
+        self._split: list[Unit] = []
+        self._plain: list[Unit] = []
+        self._buckets: list[Bucket] = []
+        self._expect(self._split)
         self.begin_step([unit.index for unit in sorted(self._grads, key=lambda unit: -min(unit.plan.params))])
 
     def arrival_order(self) -> tuple[int, ...]:
@@ -86,7 +90,7 @@ class Reductions:
             self._split = [unit for unit in units if unit.split]
             # After the split ones, because these get ready at moments that the ranks have not agreed on.
             self._plain = [unit for unit in units if not unit.split]
-            self._place = {unit: i for kind in (self._split, self._plain) for i, unit in enumerate(kind)}
+            self._expect(self._split)
             self._buckets = list(dict.fromkeys(unit.bucket for unit in reversed(self._split + self._plain)))[::-1]
         self._scattered = self._sealed = self._launched = 0
         self._final.clear()
@@ -104,9 +108,15 @@ class Reductions:
         for unit in self._plain:
             self._grads[unit].resume()
 
-    def begin_pass(self) -> None:
+    def begin_pass(self, only: Container[Unit] | None = None) -> None:
+        """With `only`, any gradient of another unit waits for a later pass."""
         self.wait_reduce()  # The last micro-batch's reductions have had all of this one's forward to end in.
         self._scattered = 0
+        if only is not None or self._due is not self._split:
+            self._expect(self._split if only is None else [unit for unit in self._split if unit in only])
+
+    def _expect(self, due: list[Unit]) -> None:
+        self._due, self._place = due, {unit: i for kind in (due, self._plain) for i, unit in enumerate(kind)}
 
     def forget(self) -> None:
         """The reductions in flight will never run."""
@@ -118,18 +128,18 @@ class Reductions:
 
     def ready(self, active: Unit | None) -> int:
         """How many more split units have their whole gradient for this micro-batch."""
-        return self._complete_run(self._split, self._scattered, active)
+        return self._complete_run(self._due, self._scattered, active)
 
     def _complete_run(self, units: Sequence[Unit], start: int, active: Unit | None) -> int:
         """`active` has just got a gradient. Those before it in the order may be waiting for one that never comes."""
-        end = start
-        while end < len(units) and self._grads[units[end]].complete(active is not None and self._place[active] > end):
+        end, reached = start, -1 if active is None else self._place.get(active, -1)
+        while end < len(units) and self._grads[units[end]].complete(reached > end):
             end += 1
         return end - start
 
     def scatter(self, count: int, final: bool) -> None:
         """Start the next `count` reduce-scatters. They are `final` if this is every rank's last micro-batch."""
-        for unit in self._split[self._scattered : self._scattered + count]:
+        for unit in self._due[self._scattered : self._scattered + count]:
             self._grads[unit].seal()
             if (comm_dtype := self._comm_dtype_for(unit.bucket)) is not None:
                 self.wait_reduce()  # Each holds scratch of its own size.

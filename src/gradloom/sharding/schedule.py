@@ -16,14 +16,14 @@ nothing here but for its order: the greatest goes first, and a rank that waits f
 """
 
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
 from gradloom.comm.mesh import Mesh
-from gradloom.core.axes import ALL
+from gradloom.core.axes import STAGE
 from gradloom.core.errors import RankError
 from gradloom.grads.ledger import BackwardPass, Ledger, Sink, UnitGrads
 from gradloom.sharding.gathers import Gathers
@@ -81,9 +81,10 @@ class Schedule:
     ) -> None:
         self._units, self._ledger, self._gathers, self._reductions = units, ledger, gathers, reductions
         # One vote for all units, whatever their own axes: a rank that waits in one vote could answer no other.
-        axes = tuple(axis for axis in ALL if any(axis in unit.plan.axes for unit in units))
-        axes = ALL if mesh.layout.ep > 1 else axes
+        axes = tuple(axis for axis in STAGE if any(axis in unit.plan.axes for unit in units))
+        axes = STAGE if mesh.layout.ep > 1 else axes
         self._mesh, self._peers = mesh, mesh.host_group(axes, "schedule")
+        self._stage = mesh.host_group(STAGE)
         self._able = bool(axes) and not mesh.simulated and negotiate is not False
         self._may_stop = negotiate is None and mesh.runs_ahead
         self.always_negotiates = self._able and negotiate is True
@@ -96,6 +97,7 @@ class Schedule:
         self._serve: Callable[[Any], None] | None = None
         self._forget_served: Callable[[], None] = lambda: None
         self._serving = 0
+        self._only: Collection[Unit] | None = None
 
     # Weights
 
@@ -115,6 +117,16 @@ class Schedule:
             wanted = wanted[1:]
         if wanted:
             self._round(wanted)
+
+    @contextmanager
+    def only(self, key: Hashable, units: Collection[Unit]) -> Iterator[None]:
+        """No other unit is gathered ahead in here, nor reduced unless the pass is the step's last."""
+        self._only = units
+        try:
+            with self._gathers.only(key, units):
+                yield
+        finally:
+            self._only = None
 
     # Other collectives
 
@@ -145,7 +157,7 @@ class Schedule:
         stopped = self._able and not self.negotiating
         if plan is None and not stopped:
             return {None}
-        found = self._mesh.host.combine({((microbatches, last), plan)}, set.union, "the start of a step")
+        found = self._stage.combine({((microbatches, last), plan)}, set.union, "the start of a step")
         if self._able and len({call for call, _ in found}) > 1:
             self._uneven, self.negotiating = stopped, True
             return None
@@ -154,8 +166,8 @@ class Schedule:
     def begin_pass(self, last: bool, defer: bool = False) -> BackwardPass:
         backward = BackwardPass(last, self._progress, defer)
         self._ledger.begin(backward)
-        self._reductions.begin_pass()
-        self._gathers.begin_pass(last)
+        self._reductions.begin_pass(None if last else self._only)
+        self._gathers.begin_pass(last or self._only is not None)
         self._in_pass, self._last, self._all_last = True, last, last
         return backward
 
@@ -201,9 +213,11 @@ class Schedule:
     def wait_reductions(self) -> None:
         self._reductions.wait_all()
 
-    def seen(self) -> tuple[set[Sink], tuple[int, ...]]:
-        """The sinks that this rank has written in this step, and the order in which its units were finished."""
-        return self._ledger.used, self._reductions.arrival_order() if self._mesh.rank == 0 else ()
+    def seen(self) -> tuple[set[Sink], dict[int, tuple[int, ...]]]:
+        """The sinks that this rank has written in this step; and from the first rank of a stage, the order in which
+        its units were finished."""
+        orders = {self._mesh.stage: self._reductions.arrival_order()} if self._stage.rank == 0 else {}
+        return self._ledger.used, orders
 
     def count_step(self, disagreed: bool) -> None:
         """A step has closed, in which some ranks may have `disagreed`."""

@@ -1,9 +1,9 @@
 """A model's buffers, their schedule, and the scopes in which its weights are whole."""
 
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from itertools import count
+from itertools import chain, count
 from typing import Protocol
 
 import torch
@@ -24,7 +24,7 @@ from gradloom.sharding.pool import Pool
 from gradloom.sharding.reductions import Reductions
 from gradloom.sharding.schedule import Schedule
 from gradloom.sharding.scopes import Scopes
-from gradloom.sharding.unit import Bucket, Specs, Unit, reclaim
+from gradloom.sharding.unit import Bucket, Specs, Unit, entry_elsewhere, give_up, open_groups, reclaim
 
 
 class MasterEdits(Protocol):
@@ -50,14 +50,23 @@ class Sharder:
         negotiate: bool | None,
     ) -> None:
         self._params, guard, indices = params, Guard(self._on_use), count()
+        plans = [place(params, mesh.grid, bucket_bytes, stage) for stage in range(mesh.layout.pp)]
+        open_groups(chain.from_iterable(plans), mesh)
         self.buckets = [
             Bucket(plan, params[plan.units[0].params[0]].dtype, indices, specs, mesh, guard)  # type: ignore[arg-type]
-            for plan in place(params, mesh.grid, bucket_bytes)
+            for plan in plans[mesh.stage]
         ]
         self.units = [unit for bucket in self.buckets for unit in bucket.units]
         by_param = {id(entry.param): entry for unit in self.units for entry in unit.entries}
-        self.entries = [by_param[id(param)] for param, _ in specs]
+        self.entries = [
+            by_param.get(id(param)) or entry_elsewhere(param, spec, planned.dtype, mesh.device)  # type: ignore[arg-type]
+            for (param, spec), planned in zip(specs, params, strict=True)
+        ]
+        """Of the whole model, other stages' parameters too."""
         fill(self.entries)
+        for entry in self.entries:
+            if id(entry.param) not in by_param:
+                give_up(entry)
         for unit in self.units:
             unit.take_over()
         self.pools = self._weight_pool, self._staging_pool = Pool(mesh.device), Pool(mesh.device)
@@ -67,6 +76,7 @@ class Sharder:
         reductions = Reductions(self.units, self.ledger, self._staging_pool, comm_dtype, mesh.runs_ahead)
         self.schedule = Schedule(self.units, self.ledger, self._gathers, reductions, mesh, negotiate)
         self.scopes = Scopes(self.units, self.schedule, self._weight_pool, self.publish_edits)
+        self._subsets: dict[Hashable, frozenset[Unit]] = {}
         self._editors: weakref.WeakSet[MasterEdits] = weakref.WeakSet()
         holders.update(dict.fromkeys(by_param, self.scopes))
         for unit in self.units:
@@ -91,7 +101,7 @@ class Sharder:
             if unit.plan.transient and owner is not None:
                 scoped.setdefault(owner, {})[unit] = None
         for name, block in blocks.items():
-            outer = (u for u in self._units_of(block) if not u.plan.transient or self._owner(u) == "")
+            outer = (u for u in self._units_with(block.parameters()) if not u.plan.transient or self._owner(u) == "")
             scoped.setdefault(name, {}).update(dict.fromkeys(outer))
 
         def inside(name: str) -> bool:
@@ -99,8 +109,7 @@ class Sharder:
 
         for name, module in named.items():
             # Layers of the root may be called without it, and a tied weight has a second layer.
-            for param in module.parameters(recurse=False):
-                unit = self.scopes.unit_of[id(param)]
+            for unit in self._units_with(module.parameters(recurse=False)):
                 owner = self._owner(unit)
                 if (
                     unit.plan.transient
@@ -115,15 +124,21 @@ class Sharder:
     def _owner(self, unit: Unit) -> str | None:
         return self._params[unit.plan.params[0]].owner
 
-    def _units_of(self, module: nn.Module) -> list[Unit]:
-        return list(dict.fromkeys(self.scopes.unit_of[id(param)] for param in module.parameters()))
+    def _units_with(self, params: Iterable[torch.Tensor]) -> list[Unit]:
+        return list(dict.fromkeys(filter(None, (self.scopes.unit_of.get(id(param)) for param in params))))
+
+    def only(self, key: Hashable, params: Iterable[torch.Tensor]) -> AbstractContextManager[None]:
+        """Around a forward or a pass that uses just these parameters, and is like all others with its `key`."""
+        if key not in self._subsets:
+            self._subsets[key] = frozenset(self._units_with(params))
+        return self.schedule.only(key, self._subsets[key])
 
     @property
     def all_whole(self) -> bool:
-        return all(unit.is_whole for unit in self.units)
+        return len(self.scopes.unit_of) == len(self.entries) and all(unit.is_whole for unit in self.units)
 
     def is_whole(self, entry: ParamState) -> bool:
-        return self.scopes.unit_of[id(entry.param)].is_whole
+        return any(unit.is_whole for unit in self._units_with([entry.param]))
 
     @contextmanager
     def gathered(self) -> Iterator[None]:
@@ -197,7 +212,7 @@ class Sharder:
             bucket.adopt_edits()
 
     def _buckets_of(self, entries: Iterable[ParamState]) -> list[Bucket]:
-        found = {self.scopes.unit_of[id(entry.param)].bucket for entry in entries}
+        found = {unit.bucket for unit in self._units_with(entry.param for entry in entries)}
         return [bucket for bucket in self.buckets if bucket in found]
 
     @contextmanager

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import product
 from typing import Protocol
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from gradloom.comm.mesh import Mesh
 from gradloom.core import torch_compat
+from gradloom.core.absent import blank, make_absent
 from gradloom.core.errors import GradloomError
 from gradloom.core.param_state import ParamState
 from gradloom.core.ranges import named_range
@@ -45,7 +47,7 @@ class Unit:
             flat[offset : offset + size] for flat in (bucket.weights, bucket.accumulator)
         )
         self._own = slice(self.gather_group.rank * size, (self.gather_group.rank + 1) * size)
-        self.entries = [self._entry(position, member, *specs[i]) for member, i in enumerate(plan.params)]
+        self.entries = [self._entry(position, at, *specs[i], mesh.layout.pp > 1) for at, i in enumerate(plan.params)]
         self.params = [entry.param for entry in self.entries]
         self.members = {id(param): i for i, param in enumerate(self.params)}
         shapes = [entry.spec.local_shape for entry in self.entries]
@@ -54,32 +56,25 @@ class Unit:
         """How many calls are using the gathered weights."""
         self._classes = [(type(param), guard.guarded_class(type(param))) for param in self.params]
         self._slot = None if plan.transient else pool.Slot(bucket.whole_weights)
-        missing = torch.full((), float("nan") if bucket.dtype.is_floating_point else 0, device=bucket.device)
-        self._absent = [missing.to(bucket.dtype).expand(shape) for shape in shapes] if plan.transient else []
+        self._absent = [blank(shape, bucket.dtype, bucket.device) for shape in shapes] if plan.transient else []
 
-    def _entry(self, position: int, member: int, param: nn.Parameter, spec: ParamSpec) -> ParamState:
+    def _entry(self, position: int, member: int, param: nn.Parameter, spec: ParamSpec, staged: bool) -> ParamState:
         bucket, numel = self.bucket, math.prod(spec.local_shape)
         start, stop, at = locate(bucket.plan, position, member, numel, self.gather_group.rank, bucket.shards.rank)
         return ParamState(
             param=param,
-            spec=replace(spec, span=(start, stop), primary=bucket.replicas.rank == 0),
+            spec=replace(spec, span=(start, stop), primary=spec.primary and bucket.replicas.rank == 0),
             trainable=bucket.trainable,
             weight=bucket.weights.narrow(0, at, stop - start),
             master=bucket.masters.narrow(0, at - bucket.own.start, stop - start),
             grad=bucket.accumulator[at : at + stop - start],
-            is_sharded=self.split or bucket.shards.size > 1 or spec.is_cut,
+            is_sharded=self.split or bucket.shards.size > 1 or spec.is_cut or staged,
         )
 
     def take_over(self) -> None:
         """Point the parameters at the buffers, and drop the values that they had."""
         for param, data in zip(self.params, self.views.of(self._slot) if self._slot else self._absent, strict=True):
-            param.grad = None
-            if param.is_meta:
-                # `.data` can't leave the meta device.
-                replacement = type(param)(data.new_empty(0), param.requires_grad)
-                vars(replacement).update(vars(param))
-                torch.utils.swap_tensors(param, replacement)
-            param.data = data
+            _point_at(param, data)
 
     @property
     def is_whole(self) -> bool:
@@ -120,6 +115,36 @@ class Unit:
                 yield entry, view
 
 
+def _point_at(param: nn.Parameter, data: Tensor) -> None:
+    param.grad = None
+    if param.is_meta:
+        # `.data` can't leave the meta device.
+        replacement = type(param)(data.new_empty(0), param.requires_grad)
+        vars(replacement).update(vars(param))
+        torch.utils.swap_tensors(param, replacement)
+    param.data = data
+
+
+def entry_elsewhere(param: nn.Parameter, spec: ParamSpec, dtype: torch.dtype, device: torch.device) -> ParamState:
+    """For a parameter of another stage: it holds no element."""
+    weight = torch.empty(0, dtype=dtype, device=device)
+    master = weight.to(torch.promote_types(dtype, torch.float32) if param.requires_grad else dtype)
+    return ParamState(
+        param=param,
+        spec=replace(spec, primary=False),
+        trainable=param.requires_grad,
+        weight=weight,
+        master=master,
+        grad=torch.empty_like(master),
+        is_sharded=True,
+    )
+
+
+def give_up(entry: ParamState) -> None:
+    _point_at(entry.param, blank(entry.spec.local_shape, entry.weight.dtype, entry.weight.device))
+    make_absent(entry.param, entry.spec.name)
+
+
 def reclaim(units: Iterable[Unit]) -> None:
     """Copy assigned `.data` into the buffers, and point the parameters back there."""
     with torch_compat.no_dispatch_modes():
@@ -132,6 +157,15 @@ def reclaim(units: Iterable[Unit]) -> None:
             what = f"{tuple(value.shape)} and {value.dtype}"
             raise GradloomError(f"{entry.spec.name} can't change to {what}. Do that before parallelize.")
         view.copy_(value)
+
+
+def open_groups(plans: Iterable[BucketPlan], mesh: Mesh) -> None:
+    """All ranks must ask for a group together, also those whose own buckets have no use for it."""
+    for plan in plans:
+        for axes in (plan.shard_axes, plan.replica_axes):
+            mesh.group(axes, "step")
+        for axes, purpose in product(((), plan.units[0].axes), ("gather", "reduce")):
+            mesh.group(axes, purpose)
 
 
 class Bucket:

@@ -27,7 +27,7 @@ from gradloom.tensor_parallel.atomic import Atomic
 from gradloom.tensor_parallel.cuts import TP
 from gradloom.tensor_parallel.dropout import GRAPH_BLOCKER, RngTracker, has_dropout
 from gradloom.tensor_parallel.functions import Column
-from gradloom.tensor_parallel.graph_check import GraphCheck
+from gradloom.tensor_parallel.graph_check import TOKENS, UNSEEN, WHOLE, GraphCheck, mark
 from gradloom.tensor_parallel.install import Installation, families
 from gradloom.tensor_parallel.layers import Context
 from gradloom.tensor_parallel.placement import Locator, Placement, Side
@@ -172,6 +172,18 @@ class TensorParallel:
             self._graph_check.run(loss, self._rng.private_draws)
             self.check_same("the loss", loss)
         self._losses += 1
+
+    def split_of(self, tensor: Tensor) -> tuple[int, ...] | None:
+        """For an activation that goes to another stage: its whole leading shape, if this rank has only some tokens."""
+        return self._stacks.tokens_of(tensor)
+
+    def leaves(self, root: Tensor, split: tuple[int, ...] | None) -> None:
+        """Backward will start from `root`, in that activation's place."""
+        mark(root, self._context, "the next stage", WHOLE if split is None else TOKENS, [WHOLE])
+
+    def arrived(self, tensor: Tensor, split: tuple[int, ...] | None) -> None:
+        self._stacks.adopt(tensor, split)
+        mark(tensor, self._context, "the stage before", UNSEEN, [WHOLE if split is None else TOKENS])
 
     def locate(self, module: nn.Module, side: Side, tensor: Tensor) -> Placement | None:
         """How the gradient of a module's input or output merges into the whole one. Call it from a forward hook."""

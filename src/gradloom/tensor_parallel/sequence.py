@@ -40,6 +40,12 @@ class Stacks:
         """The whole leading shape of a block's split input or output. None for a whole tensor."""
         return self._tokens.get(x.untyped_storage()) if type(x) is Tensor and not x.is_sparse else None
 
+    def adopt(self, x: Tensor, tokens: tuple[int, ...] | None) -> None:
+        """`x` comes from another stage, where the stack has gone on."""
+        self._unfinished = None
+        if tokens is not None:
+            self._tokens[x.untyped_storage()] = tokens
+
     @contextmanager
     def running(self) -> Iterator[None]:
         """Around the forward of a module that calls blocks."""

@@ -87,9 +87,16 @@ def _disagreement(found: Iterable[tuple[int, WgradRecord]]) -> str | None:
 def whole_dgrads(ranks: Sequence[RankIndex], scale: float, left_out: dict[str, str]) -> list[StoredTensor]:
     """Join micro-batches in global sample order: by data rank, then by micro-batch. Shorter ones get zeros."""
     by_name: dict[str, dict[tuple[int, int], list[Record]]] = defaultdict(lambda: defaultdict(list))
+    calls: dict[tuple[int, int, str], dict[int, int]] = defaultdict(dict)
     for index in ranks:
         for record in index.dgrads:
-            name = dgrad_name(record.module, record.slot, record.call)
+            by_chunk = calls[index.data_rank, record.microbatch, record.module]
+            by_chunk[record.chunk] = max(record.call, by_chunk.get(record.chunk, 0))
+    for index in ranks:
+        for record in index.dgrads:
+            by_chunk = calls[index.data_rank, record.microbatch, record.module]
+            earlier = sum(count for chunk, count in by_chunk.items() if chunk < record.chunk)
+            name = dgrad_name(record.module, record.slot, earlier + record.call)
             by_name[name][index.data_rank, record.microbatch].append(record)
     tensors = []
     for name, microbatches in by_name.items():

@@ -20,6 +20,8 @@ from gradloom.engine.engine import Engine
 from gradloom.grads.merged import is_merged
 from gradloom.tensor_parallel.placement import Placement
 
+_SHARED = "every stage of the pipeline runs it, and has a part of its gradient"
+
 
 class EngineSource(Source):
     """One of the engine's observers. It talks over the host group, so no training collective changes."""
@@ -34,6 +36,7 @@ class EngineSource(Source):
         self.wire = torch.bfloat16 if engine.options.reduce_dtype == torch.bfloat16 else None
         self._first_of_tp = self.tp is None or self.tp.group.rank == 0
         self._in_backward = False
+        self._seen: set[int] = set()
         self._count: float | None = None
         self._failure: UsageError | None = None
 
@@ -44,7 +47,16 @@ class EngineSource(Source):
 
     def backward_started(self) -> None:
         self._in_backward = self._count is None
-        self.microbatches += self._in_backward
+        if (position := self.position()) is not None:
+            self._seen.add(position[0])
+        self.microbatches = len(self._seen) if self.engine.pipeline else self.microbatches + self._in_backward
+
+    def position(self) -> tuple[int, int] | None:
+        return None if self.engine.pipeline is None else self.engine.pipeline.position
+
+    def left_out(self) -> dict[nn.Module, str]:
+        parts = self.engine.pipeline.plan.parts if self.engine.pipeline else ()
+        return {module: _SHARED for part in parts if part.shared for module in part.module.modules()}
 
     def backward_finished(self) -> None:
         self._end_microbatch()
@@ -85,12 +97,13 @@ class EngineSource(Source):
             "tensor-parallel size": layout.tp,
             "context-parallel size": layout.cp,
             "expert-parallel size": layout.ep,
+            "pipeline-parallel size": layout.pp,
             "number of weight shards": layout.weight_shards,
             "number of replicas": layout.replicas,
             "loss count": self._count or 0,
         } | (
             {"world size": self.size}
-            if self.size not in (layout.tp, layout.cp, layout.ep, self.engine.data_size)
+            if self.size not in (layout.tp, layout.cp, layout.ep, layout.pp, self.engine.data_size)
             else {}
         )
 

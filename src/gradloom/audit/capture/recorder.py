@@ -27,6 +27,7 @@ COMPILED = "inside compiled code; capture with eager=True to see it"
 DEFERRED = "the chunked loss never holds the whole logits"
 UNPLACED = "its tensor-parallel parts can't be merged with certainty"
 REPEATED = "several backward passes reached it, and statistics don't add up"
+_TICKS_OF_A_CHUNK = 1 << 32
 
 
 @dataclass(kw_only=True)
@@ -41,6 +42,8 @@ class Record:
     """An embedding of positions, looked up once for all the samples of a micro-batch."""
     written: list[Written] = field(default_factory=list)
     arrivals: int = 0
+    chunk: int = 0
+    """Of a pipeline. Each numbers its own calls."""
     call: int = 1
     microbatch: int = 0
 
@@ -52,6 +55,7 @@ class _Call:
     """Sorts calls into forward order, also those that reentrant checkpointing makes during backward."""
     task: int
     """The backward pass that the call belongs to, or -1 until that is known."""
+    position: tuple[int, int] | None
     records: list[Record] = field(default_factory=list)
 
 
@@ -70,6 +74,7 @@ class DgradRecorder:
         self.modules = watched_modules(source.model)
         self.compiled = set() if eager else source.compiled()
         self.left_out = {name: COMPILED for module, name in self.modules.items() if module in self.compiled}
+        self.left_out |= {self.modules[m]: why for m, why in source.left_out().items() if m in self.modules}
         self.spans: dict[str, list[tuple[int, int]]] = {}
         """When each call of a module began and ended, in the first forward that called it."""
         self.forwards = 0
@@ -80,7 +85,8 @@ class DgradRecorder:
         self._entered: dict[nn.Module, list[_Entered]] = defaultdict(list)
         self._calls: list[_Call] = []
         self._outer_task: dict[int, int] = {}
-        self._inflows: list[Inflow] = []
+        self._inflows: dict[tuple[int, int] | None, list[Inflow]] = defaultdict(list)
+        self._position: tuple[int, int] | None = None
         self._unsummed: list[tuple[Record, Tensor]] = []
         self._open = self._after_backward = False
 
@@ -96,7 +102,10 @@ class DgradRecorder:
         if torch.compiler.is_compiling():
             return
         recomputing = torch_compat.graph_task_id() != -1
-        if self._after_backward and not recomputing:
+        if (position := self.source.position()) != self._position and not recomputing:
+            self._position, self._samples, self._new_spans = position, None, set()
+            self._tick = 0 if position is None else position[1] * _TICKS_OF_A_CHUNK
+        elif self._after_backward and not recomputing:
             self.end_microbatch()
         tensors = list(_inputs(module, args, kwargs))
         if tensors and torch.is_autocast_enabled(device := tensors[0][1].device.type):
@@ -130,7 +139,8 @@ class DgradRecorder:
             self._made += 1
             node = torch_compat.running_node() if task != -1 else None
             order = (entered.first_node if node is None else torch_compat.node_time(node), self._made)
-            self._watch(module, _Call(module=name, order=order, task=task), entered, output, outputs)
+            call = _Call(module=name, order=order, task=task, position=self.source.position())
+            self._watch(module, call, entered, output, outputs)
 
     def _note_span(self, name: str, began: int) -> None:
         self._tick += 1
@@ -168,7 +178,7 @@ class DgradRecorder:
             if any(tensor.grad_fn is edge.node and tensor.output_nr == edge.output_nr for _, tensor in outputs):
                 watch_edge(edge, receive)
             else:
-                self._inflows.append(Inflow(nodes, edge, receive))
+                self._inflows[call.position].append(Inflow(nodes, edge, receive))
 
     def _receiver(self, module: nn.Module, call: _Call, slot: str, place: Place | None) -> Receiver:
         if place is None:
@@ -216,12 +226,12 @@ class DgradRecorder:
 
     def end_microbatch(self) -> None:
         with torch.no_grad():
-            for inflow in self._inflows:
+            for inflow in self._inflows.pop(self.source.position(), ()):
                 inflow.flush()
         for record, part in self._unsummed:
             if (whole := self.source.sum_parts(part)) is not None:
                 record.written.append(self.writer.add(whole, (0,) * whole.ndim, record.batch_dim))
-        self._inflows, self._unsummed, self._new_spans = [], [], set()
+        self._unsummed, self._new_spans = [], set()
         self._tick, self._samples, self._after_backward = 0, None, False
 
     def records(self) -> list[Record]:
@@ -233,6 +243,8 @@ class DgradRecorder:
             seen[call.task, call.module] += 1
             for record in call.records:
                 record.microbatch, record.call = microbatches[call.task], seen[call.task, call.module]
+                if call.position is not None:
+                    record.microbatch, record.chunk = call.position
                 if not {record.module, dgrad_name(record.module, record.slot)} & self.left_out.keys():
                     found.append(record)
         return found

@@ -83,6 +83,14 @@ class Source:
     def eager(self) -> AbstractContextManager[Any]:
         return torch.compiler.set_stance("force_eager")
 
+    def position(self) -> tuple[int, int] | None:
+        """In a pipeline, where passes don't follow their forwards: the running micro-batch, and its chunk."""
+        return None
+
+    def left_out(self) -> dict[nn.Module, str]:
+        """The modules whose activation gradients no rank has whole, and why."""
+        return {}
+
     def in_step_backward(self) -> bool:
         # A backward that builds a graph, as for a gradient penalty, is part of the loss.
         return not torch.is_grad_enabled()

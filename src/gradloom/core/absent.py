@@ -1,0 +1,103 @@
+"""Tensors that only another pipeline stage has.
+
+One has a shape and no values. Whatever is computed from it is absent too, and knows where that began. So a stage can
+run all of a model's own code, and still tell for certain whether a result depends on something that it lacks.
+"""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradloom.core import torch_compat
+from gradloom.core.errors import GradloomError
+from gradloom.core.operations import NEEDS_NO_DATA, operation_name
+from gradloom.core.trees import map_tensors, tensors_in
+
+_ORIGIN = "_gradloom_origin"
+_METADATA = NEEDS_NO_DATA | {"stride", "is_contiguous", "storage_offset"}
+_IMITATING = frozenset({"to", "type_as", "expand_as", "view_as", "reshape_as"})
+_WRITING = frozenset(f"__{name}__" for name in ("setitem", "iadd", "isub", "imul", "itruediv", "ior", "iand"))
+
+
+class Absent(Tensor):
+    __slots__ = ()
+
+    @classmethod
+    @torch_compat.never_compiled
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = operation_name(func), kwargs or {}
+        first = args[0] if args else None
+        with torch_compat.no_torch_function():
+            if name in _METADATA or name.endswith("_like") or (name in _IMITATING and not isinstance(first, Absent)):
+                return func(*args, **kwargs)
+            origin = first_absent((args, kwargs)) or "a tensor"
+            if name in ("__repr__", "__format__"):
+                return f"<absent: {origin} is on another pipeline stage>"
+            writes = name in _WRITING or (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace")
+            target = first if writes else kwargs.get("out")
+            if name in ("data=", "_assert_async") or isinstance(target, Absent):
+                return target
+            if isinstance(target, nn.Parameter):
+                raise needed(f"`{name}` on a parameter", origin)
+            return _follow(name, func, args, kwargs, target, origin)
+
+
+def _follow(name: str, func: Any, args: Any, kwargs: dict[str, Any], target: Any, origin: str) -> Any:
+    """The operation really runs, on NaN: that gives its shapes, and draws the random numbers that it would."""
+    with torch.no_grad():
+        result = func(*args, **kwargs)
+    if target is not None:
+        for written in tensors_in([target, *map(torch_compat.view_base, tensors_in(target))]):
+            make_absent(written, origin)
+        return result
+    if not tensors_in(result):
+        raise needed(f"`{name}`", origin)
+    given = {id(tensor) for tensor in tensors_in((args, kwargs))}
+    return map_tensors(result, lambda x: x if id(x) in given else absent(x.shape, x.dtype, x.device, origin))
+
+
+def needed(what: str, origin: str) -> GradloomError:
+    return GradloomError(
+        f"Under pp, {what} needs {origin}, which is on another stage. If that is no part of a block, name its module "
+        "in pp_shared=. Blocks can hand on only what they return to the next, and a penalty on their weights is the "
+        "optimizer's weight decay. Whole weights are in engine.full_state_dict()."
+    )
+
+
+def blank(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """It takes no memory."""
+    return torch.full((), torch.nan if dtype.is_floating_point else 0, dtype=dtype, device=device).expand(tuple(shape))
+
+
+def absent(shape: Sequence[int], dtype: torch.dtype, device: torch.device, origin: str) -> Tensor:
+    return make_absent(blank(shape, dtype, device).data, origin)
+
+
+def make_absent(tensor: Tensor, origin: str) -> Tensor:
+    if not isinstance(tensor, Absent):
+        tensor.__class__ = _absent_class(type(tensor))
+        vars(tensor)[_ORIGIN] = origin
+    return tensor
+
+
+@cache
+def _absent_class(original: type) -> type:
+    return Absent if original is Tensor else type(original)(original.__name__, (Absent, original), {"__slots__": ()})
+
+
+def fill(tensor: Tensor, value: Tensor) -> None:
+    """Make an absent tensor real, for all who refer to it. Its gradient goes to `value`."""
+    tensor.__class__ = Tensor
+    del vars(tensor)[_ORIGIN]
+    tensor.data = torch.empty_like(value)
+    tensor.requires_grad_(False)
+    with torch.enable_grad():
+        tensor.copy_(value)
+
+
+def first_absent(value: Any) -> str | None:
+    """The origin of the first absent tensor in these containers."""
+    return next((vars(x).get(_ORIGIN, "a tensor") for x in tensors_in(value) if isinstance(x, Absent)), None)

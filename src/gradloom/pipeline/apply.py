@@ -1,0 +1,137 @@
+"""A model's pipeline, as the engine sees it."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from gradloom.comm.device_errors import DeviceErrorFlags
+from gradloom.comm.mesh import Mesh
+from gradloom.comm.same_data import SameData
+from gradloom.core.clock import Mark
+from gradloom.core.param_state import ParamState
+from gradloom.core.ranges import named_range
+from gradloom.modules.patches import Patches
+from gradloom.pipeline.chunk import Chunk
+from gradloom.pipeline.forms import Splits
+from gradloom.pipeline.gates import Gates
+from gradloom.pipeline.links import Links
+from gradloom.pipeline.lockstep import Lockstep
+from gradloom.pipeline.runner import Passes, Run
+from gradloom.pipeline.schedules import Action, turns
+from gradloom.pipeline.shared import Buffers, TiedGradients
+from gradloom.pipeline.stages import PP, Plan
+
+Only = Callable[[Hashable, Collection[Tensor]], AbstractContextManager[object]]
+"""A context for a forward or a pass that uses only these parameters, and that is like all others with its key."""
+
+_CAREFUL_FORWARDS = 2
+
+
+class Timed(NamedTuple):
+    action: Action
+    start: Mark
+    end: Mark
+
+
+class Pipeline:
+    """`engine.pipeline`. Making one is collective."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        plan: Plan,
+        mesh: Mesh,
+        patches: Patches,
+        entries: Sequence[ParamState],
+        splits: Splits | None,
+        only: Only,
+    ) -> None:
+        self.plan, self.stage = plan, mesh.index(PP)
+        self._model, self._mesh, self._splits, self._only = model, mesh, splits, only
+        self._host, self._errors = mesh.host_group(PP), DeviceErrorFlags(mesh.device)
+        self._same_data = SameData(mesh, PP, self._errors)
+        self._links = Links(mesh, plan.schedule)
+        self._gates = Gates(plan, self.stage, Lockstep(mesh, plan.schedule, splits), patches)
+        self.tied, self.buffers = TiedGradients(plan, entries, mesh), Buffers(model, plan, mesh)
+        self._params = {
+            chunk: [param for param, chunks in plan.chunks_of.items() if chunk in chunks]
+            for chunk in plan.schedule.chunks_of(self.stage)
+        }
+        self._forwards = Counter[tuple[int, bool]]()
+        self._earlier_microbatches = 0
+        self.position: tuple[int, int] | None = None
+        """The micro-batch that is running, counted over all calls, and its chunk."""
+        self.timeline: list[Timed] | None = None
+        """If set, it gets each action."""
+
+    def run(self, passes: Passes, batches: Sequence[Any], last: bool) -> None:
+        """All forwards, and if training all backwards, of these micro-batches. Collective."""
+        mesh, schedule, training = self._mesh, self.plan.schedule, passes.training
+        call = f"forward_backward(last={last})" if training else "evaluate"
+        count = mesh.host.combine(len(batches), max, call)
+        self.check_same("micro-batch", list(batches))
+        self._same_data.compare_on_device()
+        run = Run(
+            schedule=schedule,
+            stage=self.stage,
+            links=self._links,
+            passes=passes,
+            batches=batches,
+            last=last,
+            device=mesh.device,
+            new_chunk=lambda number: self._new_chunk(number, training),
+            around=self._around,
+            expects_early=mesh.runs_ahead,
+            agree=lambda failure: self._host.combine(failure, lambda a, b: a or b, f"the end of {call}"),
+        )
+        try:
+            run.follow(turns(schedule, self.stage, count, training))
+        finally:
+            self._earlier_microbatches += count
+
+    @contextmanager
+    def _new_chunk(self, number: int, training: bool) -> Iterator[Chunk]:
+        careful = self._forwards[number, training] < _CAREFUL_FORWARDS
+        is_last = number == self.plan.schedule.chunks - 1
+        chunk = Chunk(self._model, number, is_last, self._mesh.device, self._splits, careful)
+        with self._gates.running(chunk):
+            yield chunk
+        self._forwards[number, training] += 1
+        self.buffers.have_run(chunk.computed)
+
+    @contextmanager
+    def _around(self, action: Action) -> Iterator[None]:
+        start = None if self.timeline is None else Mark(self._mesh.device)
+        self.position = self._earlier_microbatches + action.microbatch, action.chunk
+        try:
+            with (
+                named_range(f"{action.kind}{action.microbatch} of chunk {action.chunk}"),
+                self._only((action.kind, action.chunk), self._params[action.chunk]),
+            ):
+                yield
+        finally:
+            self.position = None
+        if start is not None and self.timeline is not None:
+            self.timeline.append(Timed(action, start, Mark(self._mesh.device)))
+
+    # In a step
+
+    def before_step(self) -> None:
+        self._errors.check()
+
+    def before_backward(self, loss: Tensor) -> None:
+        pass
+
+    def after_passes(self) -> None:
+        pass
+
+    def graph_blocker(self) -> str | None:
+        return "under pp, the stages' hosts tell each other what they send"
+
+    def check_same(self, name: str, value: Any) -> None:
+        """Inside a call, the stages are at different micro-batches, and have compared them all."""
+        if self.position is None:
+            self._same_data.check(name, value, None)

@@ -1,0 +1,257 @@
+"""One chunk's forward of one micro-batch, inside the user's own loss function.
+
+Every chunk runs that function from its start, so masks, positions and labels are at hand on every stage. A chunk
+*replays* the calls of modules that earlier chunks have made: it is told what they returned, and makes do with absent
+tensors of those shapes. At the call where the chunk before it stopped, it takes the real arguments. It then computes,
+until it comes to a later chunk's module. There it stops the function, and hands that call's arguments on.
+"""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from gradloom.core import torch_compat
+from gradloom.core.absent import Absent, absent, fill, first_absent, needed
+from gradloom.core.errors import GradloomError
+from gradloom.core.trees import tensors_by_path
+from gradloom.pipeline import escapes, forms
+from gradloom.pipeline.forms import Form, Splits
+from gradloom.pipeline.stages import Part
+
+Path = tuple[Any, ...]
+
+
+class Call(NamedTuple):
+    name: str
+    result: Any
+    random_state: list[bytes]
+    """After it, of the generators that it drew from."""
+
+
+class Handover(NamedTuple):
+    """What a chunk tells the next. The numbers are those of the tensors that come with it."""
+
+    seed: int
+    calls: list[Call]
+    stopped_at: str
+    arguments: dict[Path, int]
+    results: dict[tuple[int, int], int]
+    """By call and place: those that are just what a module returned."""
+    collected: Any
+    in_collected: list[int]
+    trains: list[bool]
+    splits: list[Any]
+
+
+class Stop(Exception):
+    """Ends the loss function at the first call of a later chunk."""
+
+
+class Chunk:
+    def __init__(
+        self, model: nn.Module, number: int, is_last: bool, device: torch.device, splits: Splits | None, careful: bool
+    ) -> None:
+        """A `careful` one looks for what its blocks hand on without returning it."""
+        self._model, self._number, self._is_last, self._device, self._splits = model, number, is_last, device, splits
+        self._careful = careful and not is_last
+        self.seed = 0
+        self.computed: set[str] = set()
+        """The names of the parts that it has really run."""
+        self._earlier: Handover | None = None
+        """Until its calls have been replayed."""
+        self._arrived: list[Tensor] = []
+        self._calls: list[Call] = []
+        self._made: dict[int, list[tuple[weakref.ref[Tensor], int, tuple[int, int]]]] = defaultdict(list)
+        self.leaving: tuple[Handover, list[Tensor]] | None = None
+        self._roots: list[Tensor | None] = []
+        self._from_next: list[Tensor | None] = []
+        self.gradients: list[Tensor | None] = []
+        """Of the tensors that arrived, after backward."""
+
+    def receive(self, handover: Handover, tensors: Sequence[Tensor]) -> None:
+        self._earlier, self.seed, self.gradients = handover, handover.seed, [None] * len(tensors)
+        anchor = torch.empty(0, device=self._device, requires_grad=True)
+        for index, (tensor, trains, split) in enumerate(zip(tensors, handover.trains, handover.splits, strict=True)):
+            self._arrived.append(_Arrival.apply(anchor, tensor, self.gradients, index) if trains else tensor)
+            if self._splits is not None:
+                self._splits.arrived(self._arrived[-1], split)
+
+    def call(
+        self, part: Part, name: str, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """In place of each outermost call of a module that has a place in the pipeline."""
+        if self.leaving is not None:
+            raise Stop
+        if torch_compat.in_function_forward():
+            raise GradloomError(
+                f"{name} runs inside a custom autograd function, such as reentrant checkpointing, which pp can't cut. "
+                "Pass use_reentrant=False, or use recompute=True."
+            )
+        given, compute = forms.arguments(args, kwargs), partial(run, *args, **kwargs)
+        if self._earlier is not None:
+            if len(self._calls) < len(self._earlier.calls):
+                return self._replay(self._earlier, part, name, compute, given)
+            self._take_over(self._earlier, name, given)
+        if origin := first_absent(given):
+            raise needed(name, origin)
+        if self._number in part.chunks:
+            return self._compute(part, name, compute, given)
+        if self._number > part.chunks[-1]:
+            remedy = "Blocks must run once and in order" if part.is_block else "Name it in pp_shared="
+            raise GradloomError(
+                f"{name} is called after {self._calls[-1].name}, but is on an earlier stage of the pipeline. {remedy}, "
+                "and the loss function must call the model only once. Otherwise use pp=1."
+            )
+        self._hand_over(name, given)
+        raise Stop
+
+    def end(self, result: Any) -> None:
+        """After the loss function has returned or been stopped."""
+        if self._earlier is not None:
+            raise _out_of_step("the loss function's end", self._earlier.stopped_at)
+        if not self._is_last and self.leaving is None:
+            raise GradloomError("The loss function ended before the last stage's blocks had run. Under pp, all must.")
+        if origin := first_absent([result, getattr(result, "metrics", None)]):
+            raise needed("the loss", origin)
+        self._made.clear()
+
+    def _replay(
+        self, earlier: Handover, part: Part, name: str, compute: Callable[[], Any], given: dict[Any, Any]
+    ) -> Any:
+        number = len(self._calls)
+        if (call := earlier.calls[number]).name != name:
+            raise _out_of_step(name, call.name)
+
+        def make(form: Form) -> Tensor:
+            index = earlier.results.get((number, form.place))
+            return absent(form.shape, form.dtype, self._device, name) if index is None else self._arrived[index]
+
+        again = part.shared and not first_absent(given)
+        result = compute() if again else forms.put_together(call.result, given, make)
+        if call.random_state:
+            forms.set_random_state(self._device, call.random_state)
+        self._note(call, [] if again else forms.take_apart(result, given)[1])
+        return result
+
+    def _take_over(self, earlier: Handover, name: str, given: dict[Any, Any]) -> None:
+        if name != earlier.stopped_at:
+            raise _out_of_step(name, earlier.stopped_at)
+        for path, tensor in tensors_by_path(given):
+            if isinstance(tensor, Absent) and (index := earlier.arguments.get(path)) is not None:
+                fill(tensor, self._arrived[index])
+                if self._splits is not None:
+                    self._splits.arrived(tensor, earlier.splits[index])
+        found = forms.put_together(earlier.collected, {}, lambda form: self._arrived[earlier.in_collected[form.place]])
+        for key, values in forms.collected().items():
+            values[:] = found.get(key, ())
+        self._earlier, self._arrived = None, []
+
+    def _compute(self, part: Part, name: str, compute: Callable[[], Any], given: dict[Any, Any]) -> Any:
+        self.computed.add(part.name)
+        before = [] if self._is_last else forms.random_state(self._device)
+        with escapes.keeping_to_itself(name, part.module, self._model) if self._careful else nullcontext():
+            result = escapes.call_without_changing(name, compute, given) if self._careful else compute()
+        if getattr(result, "is_deferred", False) or (self._is_last and not part.is_block):
+            self._calls.append(Call(name, None, []))
+            return result
+        if origin := first_absent(result):
+            raise needed(name, origin)
+        skeleton, tensors = forms.take_apart(result, given)
+        after = forms.random_state(self._device) if before else []
+        drawn = [b"" if old == new else new for old, new in zip(before, after, strict=True)]
+        self._note(Call(name, skeleton, drawn if any(drawn) else []), tensors)
+        return result
+
+    def _note(self, call: Call, tensors: Sequence[Tensor]) -> None:
+        for place, tensor in enumerate(tensors):
+            if not isinstance(tensor, Absent):
+                self._made[id(tensor)].append((weakref.ref(tensor), escapes.version(tensor), (len(self._calls), place)))
+        self._calls.append(call)
+
+    def _hand_over(self, name: str, given: dict[Any, Any]) -> None:
+        tensors: dict[int, tuple[int, Tensor]] = {}
+
+        def number(tensor: Tensor) -> int:
+            return tensors.setdefault(id(tensor), (len(tensors), tensor))[0]
+
+        arguments = {path: number(tensor) for path, tensor in self._needed(given)}
+        results = {
+            place: index
+            for index, tensor in tensors.values()
+            for alive, version, place in self._made.get(id(tensor), ())
+            if alive() is tensor and version == escapes.version(tensor)
+        }
+        collected, inside = forms.take_apart(forms.collected(), {})
+        in_collected, leaving = list(map(number, inside)), [tensor for _, tensor in tensors.values()]
+        splits = [self._splits and self._splits.split_of(tensor) for tensor in leaving]
+        trains = [tensor.requires_grad for tensor in leaving]
+        with torch.enable_grad():
+            for index, tensor in enumerate(leaving):
+                self._roots.append(root := _Departure.apply(tensor, self._from_next, index) if trains[index] else None)
+                if root is not None and self._splits is not None:
+                    self._splits.leaves(root, splits[index])
+        handover = Handover(self.seed, self._calls, name, arguments, results, collected, in_collected, trains, splits)
+        self.leaving = handover, leaving
+
+    def _needed(self, given: dict[Any, Any]) -> Iterator[tuple[Path, Tensor]]:
+        """Those that may be absent in the next chunk. It makes the rest, such as masks, for itself."""
+        found = [(path, tensor) for path, tensor in tensors_by_path(given) if tensor.device == self._device]
+        for path, tensor in found:
+            is_state = path[0] == found[0][0][0] or (tensor.shape, tensor.dtype) == (
+                found[0][1].shape,
+                found[0][1].dtype,
+            )
+            if (
+                is_state
+                or tensor.requires_grad
+                or any(alive() is tensor for alive, *_ in self._made.get(id(tensor), ()))
+            ):
+                yield path, tensor
+
+    def roots(self, present: Sequence[bool], gradients: Sequence[Tensor]) -> list[Tensor]:
+        """Numbers from which backward starts, given the gradients that the next chunk has for the tensors that left."""
+        arrived = iter(gradients)
+        self._from_next += [next(arrived) if has else None for has in present]
+        return [root for root, has in zip(self._roots, present, strict=True) if has and root is not None]
+
+
+def _out_of_step(here: str, there: str) -> GradloomError:
+    return GradloomError(
+        f"One stage of the pipeline came to {here}, where the stage before it came to {there}. Give all stages the "
+        "same micro-batches and loss function, and put the model in the same mode on all."
+    )
+
+
+class _Arrival(torch.autograd.Function):
+    """Not a leaf, which a block could not change in place."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, tensor: Tensor, gradients: list[Tensor | None], index: int) -> Tensor:
+        ctx.gradients, ctx.index = gradients, index
+        ctx.set_materialize_grads(False)
+        return tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[None, ...]:
+        ctx.gradients[ctx.index] = grad
+        return None, None, None, None
+
+
+class _Departure(torch.autograd.Function):
+    """A number in place of a tensor that has left, so that its memory is free once it is sent."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, gradients: list[Tensor | None], index: int) -> Tensor:
+        ctx.gradients, ctx.index = gradients, index
+        return tensor.new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        gradient, ctx.gradients[ctx.index] = ctx.gradients[ctx.index], None
+        return gradient, None, None

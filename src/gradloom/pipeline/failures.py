@@ -1,0 +1,28 @@
+"""An error on its way to the other stages."""
+
+import pickle
+from contextlib import suppress
+from typing import NamedTuple
+
+from gradloom.core.errors import GradloomError
+
+
+class Failure(NamedTuple):
+    stage: int
+    text: str
+    pickled: bytes
+
+    @classmethod
+    def of(cls, error: Exception, stage: int) -> "Failure":
+        pickled = b""
+        with suppress(Exception):  # An error may hold anything.
+            pickled = pickle.dumps(error)
+        return cls(stage, f"{type(error).__name__}: {error}", pickled)
+
+    def error(self) -> Exception:
+        """Of the same class, where that can be made again."""
+        found: Exception = GradloomError(self.text)
+        with suppress(Exception):
+            found = pickle.loads(self.pickled)
+        found.add_note(f"This was raised on stage {self.stage} of the pipeline.")
+        return found

@@ -1,0 +1,66 @@
+"""Stepping in where a module that has a place in the pipeline is called: ahead of its hooks, and outside of compiled
+code."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from gradloom.core import torch_compat
+from gradloom.core.errors import GradloomError
+from gradloom.modules.patches import Patches
+from gradloom.pipeline.chunk import Chunk
+from gradloom.pipeline.lockstep import Lockstep
+from gradloom.pipeline.stages import Part, Plan, is_callable
+
+
+class Gates:
+    def __init__(self, plan: Plan, stage: int, lockstep: Lockstep, patches: Patches) -> None:
+        self._lockstep, self._own = lockstep, set(plan.schedule.chunks_of(stage))
+        self._chunk: Chunk | None = None
+        self._inside = False
+        parts: dict[nn.Module, tuple[str, Part]] = {}
+        for part in plan.parts:
+            for name, module in _outermost_callables(part.name, part.module):
+                if module in parts:  # One module under two names.
+                    name, other = parts[module]
+                    parts[module] = name, other.joined(part)
+                else:
+                    parts[module] = name, part
+        for module, (name, part) in parts.items():
+            gate = partial(self._call, part, name, torch_compat.call_with_hooks(module))
+            patches.set(module, torch_compat.call_attribute(module), torch_compat.never_compiled(gate))
+
+    @contextmanager
+    def running(self, chunk: Chunk) -> Iterator[None]:
+        self._chunk = chunk
+        try:
+            yield
+        finally:
+            self._chunk = None
+
+    def _call(self, part: Part, name: str, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._inside:
+            return run(*args, **kwargs)
+        if torch_compat.graph_task_id() != -1:
+            if self._own.isdisjoint(part.chunks):
+                raise GradloomError(
+                    f"{name} is recomputed along with modules of another stage. Under pp, checkpoint each block by "
+                    "itself, or use recompute=True."
+                )
+            return run(*args, **kwargs)
+        self._inside = True
+        try:
+            return (self._chunk or self._lockstep).call(part, name, run, args, kwargs)
+        finally:
+            self._inside = False
+
+
+def _outermost_callables(name: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    if is_callable(module):
+        yield name, module
+    else:
+        for inner, child in module.named_children():
+            yield from _outermost_callables(f"{name}.{inner}", child)

@@ -1,0 +1,102 @@
+"""Transfers between neighbouring stages.
+
+Each is a header on the host, and then the tensors that it describes. So shapes may change at any time, and the host
+never asks the device. Those from one stage to another arrive in order. Each such route has a group to itself on both
+its ranks, since NCCL runs a group's transfers one after another, and a send would hold up a receive behind it.
+"""
+
+from collections.abc import Sequence
+from itertools import count
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradloom.comm.group import Handle
+from gradloom.comm.mesh import Mesh
+from gradloom.comm.transport import Finish
+from gradloom.pipeline.schedules import Action, Schedule
+from gradloom.pipeline.stages import PP
+
+_KINDS = {"F": "activations", "B": "gradients"}
+
+
+class _Arriving(NamedTuple):
+    header: Any
+    tensors: list[Tensor]
+    handle: Handle | None
+
+
+def lanes(routes: Sequence[tuple[int, int]]) -> dict[tuple[int, int], int]:
+    """Numbers such that no stage has two routes with the same."""
+    found: dict[tuple[int, int], int] = {}
+    for route in routes:
+        taken = {lane for other, lane in found.items() if set(other) & set(route)}
+        found[route] = next(lane for lane in count() if lane not in taken)
+    return found
+
+
+class Links:
+    """A transfer is known by the action that takes it. Making one is collective."""
+
+    def __init__(self, mesh: Mesh, schedule: Schedule) -> None:
+        self._schedule, self._stage, self._device = schedule, mesh.index(PP), mesh.device
+        self._host = mesh.host_group(PP, "links")
+        self._groups = {
+            route: mesh.group(PP, f"lane {lane}", in_pairs=True) for route, lane in lanes(schedule.routes()).items()
+        }
+        self._arriving: dict[Action, _Arriving] = {}
+        self._leaving: dict[Action, list[Finish]] = {}
+        # The first transfer connects, and holds the host until the other rank has come.
+        for source, target in schedule.routes():
+            hello = Action("F", -1, 0)
+            if self._stage == source:
+                self._send(target, hello, None, [torch.zeros(1, device=self._device)])
+                self.finish()
+            elif self._stage == target:
+                self._read(source)
+                self.take(hello)
+
+    def send(self, to: Action, header: Any, tensors: Sequence[Tensor]) -> None:
+        tensors = [tensor.detach() for tensor in tensors]
+        if (target := self._schedule.stage_of(to.chunk)) == self._stage:
+            self._arriving[to] = _Arriving(header, list(tensors), None)
+        else:
+            self._send(target, to, header, [tensor.contiguous() for tensor in tensors])
+
+    def _send(self, target: int, to: Action, header: Any, tensors: list[Tensor]) -> None:
+        forms = [(tuple(tensor.shape), tensor.dtype) for tensor in tensors]
+        self._leaving[to] = [self._host.send((tuple(to), header, forms), target, _tag(to))]
+        if tensors:
+            sends = [(tensor, target) for tensor in tensors]
+            self._leaving[to].append(self._groups[self._stage, target].exchange(sends, [], _tag(to), even=False).wait)
+
+    def expect(self, action: Action) -> None:
+        """Wait for the header, and start to receive."""
+        sender = self._schedule.sender(action)
+        while sender is not None and action not in self._arriving:
+            self._read(self._schedule.stage_of(sender.chunk), _tag(action))
+
+    def _read(self, source: int, wanted: str = "the first transfer between stages") -> None:
+        key, header, forms = self._host.receive(source, wanted)
+        action, tensors = Action(*key), [torch.empty(shape, dtype=dtype, device=self._device) for shape, dtype in forms]
+        receives, group = [(tensor, source) for tensor in tensors], self._groups[source, self._stage]
+        handle = group.exchange([], receives, _tag(action), even=False) if tensors else None
+        self._arriving[action] = _Arriving(header, tensors, handle)
+
+    def take(self, action: Action) -> tuple[Any, list[Tensor]]:
+        self.expect(action)
+        header, tensors, handle = self._arriving.pop(action)
+        if handle is not None:
+            handle.wait()
+        return header, tensors
+
+    def finish(self, sent: Sequence[Action] | None = None) -> None:
+        """Wait until these have left, or all, and let go of their tensors."""
+        for action in list(self._leaving) if sent is None else sent:
+            for wait in self._leaving.pop(action, ()):
+                wait()
+
+
+def _tag(action: Action) -> str:
+    return f"micro-batch {action.microbatch}'s {_KINDS[action.kind]} for chunk {action.chunk}"

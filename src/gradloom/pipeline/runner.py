@@ -1,0 +1,210 @@
+"""Following a schedule through one call's micro-batches.
+
+The engine runs each forward and each backward pass as it always does. This only chooses which comes next, and passes
+the results along. After a failure a stage computes nothing more, and sends the error in place of each result.
+"""
+
+import logging
+import random
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass, field
+from threading import Timer
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gradloom.core.errors import RankError, printable
+from gradloom.core.seeds import derive_seed
+from gradloom.core.trees import map_tensors
+from gradloom.pipeline import forms
+from gradloom.pipeline.chunk import Chunk, Stop
+from gradloom.pipeline.failures import Failure
+from gradloom.pipeline.links import Links
+from gradloom.pipeline.schedules import Action, Schedule, Turn
+
+Deferred = list[Callable[[], None]]
+
+_log = logging.getLogger("gradloom")
+_SECONDS_TO_RAISE = 5.0
+
+
+class Passes(Protocol):
+    """The engine's side of a call."""
+
+    @property
+    def training(self) -> bool: ...
+    def forward(self, batch: Any) -> Any:
+        """Call the loss function."""
+
+    def scored(self, result: Any) -> list[Tensor]:
+        """Count what the loss function returned. Returns what backward starts from."""
+
+    def check(self, roots: Sequence[Tensor]) -> None:
+        """As `scored` checks a loss."""
+
+    def backward(self, roots: Sequence[Tensor], *, last: bool, defer: bool, then: Callable[[], None]) -> Deferred:
+        """One pass, which calls `then` before it waits for any reduction. Returns the GEMMs that it has left."""
+
+    def write(self, deferred: Deferred) -> None: ...
+    def serve(self) -> None:
+        """Do this rank's part in the forwards of the stage's other data ranks, until all have ended."""
+
+    def finish(self) -> None:
+        """End a step in which no pass was the last."""
+
+    def fail(self) -> None: ...
+
+
+@dataclass(kw_only=True)
+class Run:
+    """One call, on one stage. It may have fewer `batches` than other data ranks, and then only serves those."""
+
+    schedule: Schedule
+    stage: int
+    links: Links
+    passes: Passes
+    batches: Sequence[Any]
+    last: bool
+    device: torch.device
+    new_chunk: Callable[[int], AbstractContextManager[Chunk]]
+    around: Callable[[Action], AbstractContextManager[object]]
+    expects_early: bool
+    agree: Callable[[Failure | None], Failure | None]
+    """The first of all stages' failures."""
+    failure: Failure | None = None
+    error: Exception | None = None
+    """This stage's own."""
+    _alarm: Timer | None = None
+    _seed: int = 0
+    _held: dict[tuple[int, int], Any] = field(default_factory=dict)
+    """By micro-batch and chunk, what the next action needs."""
+
+    def follow(self, turns: Sequence[Turn]) -> None:
+        """If any stage fails, all raise its error."""
+        try:
+            self._take_turns(turns)
+            self.failure = self.agree(self.failure)
+        except RankError:
+            if self.error is None:  # Otherwise the stall has only followed from that.
+                raise
+        finally:
+            if self._alarm is not None:
+                self._alarm.cancel()
+        if self.failure is not None:
+            self.passes.fail()
+            raise self.error or self.failure.error()
+
+    def _take_turns(self, turns: Sequence[Turn]) -> None:
+        final = turns[-1].action if turns and self.last and not self.schedule.defers else None
+        with self._own_random_state():
+            for action, expected, delivered in turns:
+                # gloo's sends block nothing, so there a stage waits only for what it needs.
+                for coming in expected if self.expects_early else ():
+                    if coming.microbatch < len(self.batches):
+                        self.links.expect(coming)
+                self.links.finish(delivered)
+                self._act(action, action == final)
+        if self.last and final is None and self.failure is None:
+            with self._catching():
+                self.passes.finish()
+        self.links.finish()
+
+    def _act(self, action: Action, last: bool) -> None:
+        real = action.microbatch < len(self.batches)
+        header, tensors = self.links.take(action) if real and self.schedule.sender(action) else (None, [])
+        if isinstance(header, Failure):
+            self.failure = self.failure or header
+        owed = [receiver] if real and (receiver := self.schedule.receiver(action)) else []
+
+        def send(header: Any, tensors: Sequence[Tensor]) -> None:
+            if owed:
+                self.links.send(owed[0], header, tensors)
+                owed.clear()
+
+        if self.failure is None:
+            with self._catching(), self.around(action):
+                if action.kind == "F":
+                    if real:
+                        self._forward(action, header, tensors, send)
+                    self.passes.serve()
+                elif action.kind == "B":
+                    self._backward(action, header, tensors, send, last)
+                elif action.kind == "W":
+                    self.passes.write(self._held.pop(action[1:]))
+        if self.failure is not None:
+            self._held.clear()
+            send(self.failure, [])
+
+    def _forward(self, action: Action, header: Any, tensors: list[Tensor], send: Callable[..., None]) -> None:
+        batch, result = self.batches[action.microbatch], None
+        if action.chunk != self.schedule.chunks_of(self.stage)[-1]:  # A loss function may change its batch.
+            batch = map_tensors(batch, lambda tensor: tensor.clone() if tensor.device == self.device else tensor)
+        with self.new_chunk(action.chunk) as chunk:
+            if header is None:
+                chunk.seed = derive_seed(self._seed, action.microbatch)
+            else:
+                chunk.receive(header, tensors)
+                tensors.clear()
+            _seed_all(chunk.seed, self.device)
+            with suppress(Stop):
+                result = self.passes.forward(batch)
+            chunk.end(result)
+        if chunk.leaving is not None:
+            (handover, leaving), chunk.leaving, result = chunk.leaving, None, None
+            send(handover, leaving)
+        if self.passes.training:
+            self._held[action[1:]] = chunk, result
+        elif result is not None:
+            self.passes.scored(result)
+
+    def _backward(
+        self, action: Action, header: Any, tensors: list[Tensor], send: Callable[..., None], last: bool
+    ) -> None:
+        chunk, result = self._held.pop(action[1:], (None, None))
+        roots = [] if result is None else self.passes.scored(result)
+        if chunk is not None and result is None:
+            self.passes.check(roots := chunk.roots(header, tensors))
+        tensors.clear()
+
+        def then() -> None:
+            if chunk is not None:
+                send([grad is not None for grad in chunk.gradients], [g for g in chunk.gradients if g is not None])
+
+        deferred = self.passes.backward(roots, last=last, defer=self.schedule.defers, then=then)
+        if self.schedule.defers:
+            self._held[action[1:]] = deferred
+
+    @contextmanager
+    def _catching(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.failure, self.error = Failure.of(error, self.stage), error
+            # If the stage's other ranks go on and wait for this one, it may never get to raise.
+            self._alarm = Timer(
+                _SECONDS_TO_RAISE, _log.error, ["Stage %d: %s", self.stage, printable(self.failure.text)]
+            )
+            self._alarm.start()
+
+    @contextmanager
+    def _own_random_state(self) -> Iterator[None]:
+        """Each micro-batch has a stream of its own, which passes from stage to stage. The user's moves on by one."""
+        self._seed = derive_seed(*(generator.get_state() for generator in forms.generators(self.device)))
+        states = forms.random_state(self.device), random.getstate(), np.random.get_state()
+        try:
+            yield
+        finally:
+            forms.set_random_state(self.device, states[0])
+            random.setstate(states[1])
+            np.random.set_state(states[2])
+            torch.rand(1, device="cpu")
+
+
+def _seed_all(seed: int, device: torch.device) -> None:
+    for generator in forms.generators(device):
+        generator.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)

@@ -1,0 +1,71 @@
+"""State that is on several stages: the gradients of tied parameters, and the buffers."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from gradloom.comm.mesh import Mesh
+from gradloom.core.absent import first_absent, needed
+from gradloom.core.param_state import ParamState
+from gradloom.pipeline.stages import PP, Plan
+
+
+class TiedGradients:
+    """Each stage that holds a parameter has the same shard of it, and a part of its gradient."""
+
+    def __init__(self, plan: Plan, entries: Sequence[ParamState], mesh: Mesh) -> None:
+        self._group = mesh.group(PP)
+        tied = ((entry, plan.stages_of(entry.param)) for entry in entries if entry.trainable)
+        self._tied = [(entry, stages) for entry, stages in tied if len(stages) > 1]
+
+    def add_up(self) -> None:
+        """In the stages' order, so that the copies stay bit-equal."""
+        rank = self._group.rank
+        for entry, stages in self._tied:
+            peers = [stage for stage in stages if stage != rank] if rank in stages else []
+            parts = {peer: torch.empty_like(entry.grad) for peer in peers}
+            sends, receives = [(entry.grad, peer) for peer in peers], [(part, peer) for peer, part in parts.items()]
+            self._group.exchange(sends, receives, f"the tied {entry.spec.name}", even=False).wait()
+            if peers:
+                first, *rest = (parts.get(stage, entry.grad) for stage in stages)
+                for part in rest[:-1]:
+                    first.add_(part)
+                torch.add(first, rest[-1], out=entry.grad)
+
+
+class Buffers:
+    """Every stage has all buffers, and only one that runs a module keeps them up to date."""
+
+    def __init__(self, model: nn.Module, plan: Plan, mesh: Mesh) -> None:
+        self._model, self._plan, self._group, self._host = model, plan, mesh.group(PP), mesh.host_group(PP)
+        self._run: set[str] = set()
+
+    def have_run(self, parts: set[str]) -> None:
+        self._run |= parts
+
+    @torch.no_grad()
+    def share(self, buffers: dict[str, Tensor], with_extra_state: dict[str, nn.Module]) -> None:
+        """Collective. Those of the modules around the blocks are the last chunk's, which alone runs to their end."""
+        schedule, rank = self._plan.schedule, self._group.rank
+        running = self._host.combine(dict.fromkeys(self._run, rank), lambda a, b: b | a, "the modules' buffers")
+        owners: dict[nn.Module, int] = defaultdict(lambda: schedule.stage_of(schedule.chunks - 1))
+        for part in self._plan.parts:
+            owners.update(
+                dict.fromkeys(part.module.modules(), running.get(part.name, schedule.stage_of(part.chunks[0])))
+            )
+        for name, buffer in buffers.items():
+            if origin := first_absent(buffer):
+                raise needed(name, origin)
+            value, owner = buffer.contiguous(), owners[self._model.get_submodule(name.rpartition(".")[0])]
+            self._group.broadcast(value.view(-1).view(torch.uint8), name, owner).wait()
+            if value is not buffer:
+                buffer.copy_(value)
+        if with_extra_state:
+            mine = {
+                name: module.get_extra_state() for name, module in with_extra_state.items() if owners[module] == rank
+            }
+            for name, state in self._host.combine(mine, dict.__or__, "the modules' extra state").items():
+                if name not in mine:
+                    with_extra_state[name].set_extra_state(state)

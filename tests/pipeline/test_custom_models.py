@@ -1,0 +1,389 @@
+"""Models that aren't transformers': right, or refused by name."""
+
+import copy
+import random
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import NamedTuple
+from unittest.mock import patch
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import gradloom
+from gradloom import GradloomError, UsageError
+from gradloom.core.absent import Absent
+from gradloom.pipeline import runner
+from gradloom.pipeline.stages import make_plan
+from gradloom.testing import assert_gradients_equal, plain_gradients
+from tests.pipeline.common import Block, Stack, check_parity, deep, rows, squares, start
+
+
+class ResidualOutside(Stack):
+    def forward(self, x):
+        x = self.stem(x) * 2
+        for block in self.blocks:
+            x = x + 0.5 * block(x)
+        return self.head(x)
+
+
+class InPlaceBetween(Stack):
+    def forward(self, x):
+        x = self.stem(x)
+        for block in self.blocks:
+            x = block(x)
+            x *= 1.5
+        return self.head(x)
+
+
+class InPlaceBlock(Block):
+    def forward(self, x):
+        x += self.linear(self.norm(x.clone()))
+        return x
+
+
+class Conditioned(Block):
+    def forward(self, x, *, first):
+        return super().forward(x) * first.sigmoid()
+
+
+class GivesTheFirstToAll(Stack):
+    def __init__(self):
+        super().__init__(Conditioned)
+
+    def forward(self, x):
+        x = first = self.stem(x)
+        for block in self.blocks:
+            x = block(x, first=first)
+        return self.head(x)
+
+
+class Pair(NamedTuple):
+    hidden: torch.Tensor
+    penalty: torch.Tensor
+
+
+@dataclass
+class State:
+    pair: Pair
+    depth: int
+
+
+class Threading(Block):
+    def forward(self, state):
+        hidden = super().forward(state.pair.hidden)
+        return State(Pair(hidden, state.pair.penalty + hidden.square().mean() * state.depth), state.depth + 1)
+
+
+class Threaded(Stack):
+    def __init__(self):
+        super().__init__(Threading)
+
+    def forward(self, x):
+        state = State(Pair(self.stem(x), torch.zeros(())), 1)
+        for block in self.blocks:
+            state = block(state)
+        assert type(state.pair) is Pair
+        return self.head(state.pair.hidden) + state.pair.penalty
+
+
+class LearntAmongBlocks(Stack):
+    def __init__(self):
+        super().__init__()
+        self.scales, self.between = nn.Parameter(torch.rand(4) + 0.5), nn.LayerNorm(6)
+        self.start = nn.Parameter(torch.randn(6))
+
+    def forward(self, x):
+        x = self.stem(x) + self.start
+        for index, block in enumerate(self.blocks):
+            x = self.between(block(x * self.scales[index]))
+        return self.head(x)
+
+
+class TiedByHand(Stack):
+    def forward(self, x):
+        x = self.stem(x)
+        for block in self.blocks:
+            x = checkpoint(block, x, use_reentrant=False)
+        return x @ self.stem.weight
+
+
+class Skipping(Stack):
+    def forward(self, x):
+        skipped, x = len(x) % 3, self.stem(x)
+        for index, block in enumerate(self.blocks):
+            x = x if index == 1 + skipped else block(x)
+        return self.head(x)
+
+
+def sequential():
+    torch.manual_seed(0)
+    return nn.Sequential(
+        nn.Linear(4, 6), nn.ReLU(), Block(), Block(), nn.Linear(6, 6), Block(), Block(), nn.Linear(6, 3)
+    )
+
+
+def tied_blocks():
+    model = Stack()
+    model.blocks[3].linear.weight = model.blocks[1].linear.weight = model.blocks[0].linear.weight
+    return model
+
+
+RIGHT = {
+    "plain": Stack,
+    "sequential": sequential,
+    "residual-outside": ResidualOutside,
+    "in-place-between": InPlaceBetween,
+    "in-place-block": lambda: Stack(InPlaceBlock),
+    "first-to-all": GivesTheFirstToAll,
+    "containers": Threaded,
+    "learnt-among-blocks": LearntAmongBlocks,
+    "tied-by-hand": TiedByHand,
+    "tied-blocks": tied_blocks,
+    "skipping": Skipping,
+}
+
+
+def _right(name, schedule):
+    plain = RIGHT[name]()
+    engine = check_parity(copy.deepcopy(plain), schedule, (4, 3), squares, data=rows)
+    expected, _ = plain_gradients(plain, squares, rows(3))
+    torch.testing.assert_close(engine.evaluate(squares, rows(3)).loss.double(), expected, rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize(("size", "schedule"), [(4, "1f1b"), (2, "zbv")])
+@pytest.mark.parametrize("name", RIGHT)
+def test_right(ranks, name, size, schedule):
+    ranks.run(size, _right, name, schedule)
+
+
+class Stashing(Block):
+    def forward(self, x):
+        self.penalty = x.square().mean()
+        return super().forward(x)
+
+
+class Scribbling(Block):
+    def forward(self, x, notes):
+        notes["last"], x = x, x + notes.get("last", 0)
+        return super().forward(x)
+
+
+class SharesADict(Stack):
+    def __init__(self):
+        super().__init__(Scribbling)
+
+    def forward(self, x):
+        x, notes = self.stem(x), {}
+        for block in self.blocks:
+            x = block(x, notes)
+        return self.head(x)
+
+
+class Whispering(Block):
+    def forward(self, x):
+        earlier, self.shared.last = getattr(self.shared, "last", 0), x.detach().mean()
+        return super().forward(x) + earlier
+
+
+def shares_an_object():
+    model, shared = Stack(Whispering), SimpleNamespace()
+    for block in model.blocks:
+        block.shared = shared
+    return model
+
+
+class LongSkip(Stack):
+    def forward(self, x):
+        x = first = self.stem(x)
+        for block in self.blocks:
+            x = block(x)
+        return self.head(x + first)
+
+
+class SumsAllOutputs(Stack):
+    def forward(self, x):
+        outputs = [self.stem(x)]
+        for block in self.blocks:
+            outputs.append(block(outputs[-1]))
+        total = torch.zeros(len(x), 3)
+        total[:, 0] += outputs[1].sum(1)
+        return self.head(outputs[-1]) + total
+
+
+class Twice(Stack):
+    def forward(self, x):
+        x = self.stem(x)
+        for block in (*self.blocks, *self.blocks):
+            x = block(x)
+        return self.head(x)
+
+
+class Deciding(Stack):
+    def forward(self, x):
+        x = self.stem(x)
+        for block in self.blocks:
+            x = block(x) if x.sum() > -1e9 else x
+        return self.head(x)
+
+
+def _with_hook(model, x):
+    seen = []
+    with model.blocks[0].linear.register_forward_hook(lambda _, args, out: seen.append(out)):
+        return model(x).sum() + sum(out.sum() for out in seen)
+
+
+def _with_penalty(model, x):
+    return model(x).sum() + sum(param.square().sum() for param in model.parameters())
+
+
+REFUSED = {
+    "stash": (lambda: Stack(Stashing), squares, r"blocks\.0 keeps a tensor with a gradient in blocks\.0\.penalty"),
+    "dict": (SharesADict, squares, r"blocks\.0 changes its argument 1"),
+    "object": (shares_an_object, squares, r"blocks\.0 changes blocks\.\d\.shared\.last"),
+    "long-skip": (LongSkip, squares, "head needs stem.*pp_shared="),
+    "all-outputs": (SumsAllOutputs, squares, r"the loss needs blocks\.0"),
+    "loop": (Twice, squares, r"blocks\.0 is called after blocks\.3"),
+    "decision": (Deciding, squares, "needs stem"),
+    "two-calls": (Stack, lambda model, x: model(x).sum() + model(-x).sum(), "call the model only once"),
+    "hook": (Stack, _with_hook, r"A hook on blocks\.0\.linear"),
+    "penalty": (Stack, _with_penalty, r"the loss needs stem\.weight"),
+}
+
+
+def _refused(name):
+    build, loss_fn, message = REFUSED[name]
+    engine = start(build())
+    with pytest.raises(GradloomError, match=message):
+        engine.forward_backward(loss_fn, rows(3))
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_refused_on_every_stage(ranks, name):
+    ranks.run(2, _refused, name)
+
+
+def _remedies():
+    check_parity(LongSkip(), "interleaved", (3,), squares, data=rows, pp_shared="stem")
+    model, seen = Stack(), []
+    for block in model.blocks:
+        block.register_forward_hook(lambda _, args, out: seen.append(out.detach()))
+        block.linear.register_forward_hook(lambda _, args, out: out * 2)
+    check_parity(model, "1f1b", (3,), squares, data=rows)
+    assert len(seen) == 3 * (4 + 2)  # The oracle's, and this stage's.
+
+
+def test_the_remedies_work(ranks):
+    ranks.run(2, _remedies)
+
+
+class Dropping(Block):
+    def forward(self, x):
+        return super().forward(nn.functional.dropout(x, 0.5))
+
+
+def _noisy(model, x):
+    noise = torch.randn_like(x) * random.random()
+    return (model(x + noise) - noise[:, :3] + torch.rand(())).square().sum()
+
+
+def _random_numbers(schedule, options):
+    plain, seeds, seed_all = Stack(Dropping), {}, runner._seed_all
+    engine = start(copy.deepcopy(plain), schedule, **options)
+    torch.manual_seed(engine.rank)
+
+    def noting(seed, device):
+        seeds[seed] = None
+        seed_all(seed, device)
+
+    def seeded(model, batch):
+        seed_all(batch[1], engine.device)
+        return _noisy(model, batch[0])
+
+    for step in (1, 2):
+        with patch.object(runner, "_seed_all", noting):
+            engine.forward_backward(_noisy, rows(3))
+        assert len(seeds) == 3 * step
+        expected = plain_gradients(plain, seeded, zip(rows(3), list(seeds)[-3:], strict=True))[1]
+        assert_gradients_equal(engine.full_gradients(), expected)
+        engine.zero_grad()
+
+
+@pytest.mark.parametrize(("size", "schedule", "options"), [(4, "1f1b", {}), (2, "zbv", {"recompute": True})])
+def test_a_micro_batch_draws_what_one_process_would_from_its_seed(ranks, size, schedule, options):
+    ranks.run(size, _random_numbers, schedule, options)
+
+
+def _changes_its_batch(model, batch):
+    return model(batch.pop("x").mul_(2)).square().sum()
+
+
+def _changing_batches():
+    plain = Stack()
+    engine = start(copy.deepcopy(plain), "zbv")
+    engine.forward_backward(_changes_its_batch, [{"x": x} for x in rows(2)])
+    expected = plain_gradients(plain, _changes_its_batch, [{"x": x} for x in rows(2)])[1]
+    assert_gradients_equal(engine.full_gradients(), expected)
+
+
+def test_a_loss_function_may_change_its_batch(ranks):
+    ranks.run(2, _changing_batches)
+
+
+class Normed(Block):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm1d(6)
+
+
+def _buffers():
+    plain = Stack(Normed)
+    engine = start(copy.deepcopy(plain), "zbv")
+    engine.forward_backward(squares, rows(3))
+    plain_gradients(plain, squares, rows(3))
+    torch.testing.assert_close(engine.full_state_dict(), plain.state_dict())
+
+
+def test_each_buffer_is_that_of_the_stage_that_runs_it(ranks):
+    ranks.run(2, _buffers)
+
+
+def _held():
+    engine = start(Stack())
+    return {name.rpartition(".")[0] for name, p in engine.model.named_parameters() if not isinstance(p, Absent)}
+
+
+def test_a_stage_holds_only_what_it_runs(ranks):
+    first, last = ranks.run(2, _held)
+    assert {name[:8] for name in first} == {"stem", "blocks.0", "blocks.1"}
+    assert {name[:8] for name in last} == {"head", "blocks.2", "blocks.3"}
+
+
+def _plan(model, name="1f1b", pp=2, **options):
+    return make_plan(model, gradloom.Layout(pp=pp), name, **options)
+
+
+def test_the_head_counts_in_the_balance():
+    assert _plan(deep(depth=10, vocab_size=37)).cuts == [5]
+    assert _plan(deep(depth=10, vocab_size=490)).cuts == [7]  # As large as four blocks.
+
+
+def test_cuts_by_number_or_name():
+    assert _plan(deep(), pp=3, cuts=[2, "model.layers.7"]).cuts == [2, 7]
+    assert (
+        str(_plan(deep(), "interleaved", cuts=[1, 2, 4, 5, 8]))
+        == "interleaved, blocks 0 and 2-3 and 5-7 | 1 and 4 and 8"
+    )
+
+
+@pytest.mark.parametrize("cuts", [[], [0], [9], [3, 5], ["model.norm"], "4", 4, [4.0]])
+def test_bad_cuts(cuts):
+    with pytest.raises(UsageError, match="1 rising numbers from 1 to 8"):
+        _plan(deep(), cuts=cuts)
+
+
+def test_too_few_blocks():
+    with pytest.raises(UsageError, match="needs 4 repeated blocks, and LlamaForCausalLM has 3"):
+        _plan(deep(depth=3), "zbv")
