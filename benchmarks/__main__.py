@@ -19,7 +19,7 @@ def main(argv: list[str] | None = None) -> int:
     import torch
     import transformers
 
-    from benchmarks import cpu, gpu, long_context, mixtures, trainers
+    from benchmarks import cpu, gpu, long_context, mixtures, pipelines, trainers
     from tests.cuda import null
 
     has_gpu = torch.cuda.is_available()
@@ -37,7 +37,7 @@ def main(argv: list[str] | None = None) -> int:
     for size in ("135m", "1b"):
         suites |= {size: partial(gpu.throughput, size, 0), f"{size}-fake8": partial(gpu.throughput, size, 8)}
     suites |= {"curve": gpu.curve, "trainer": trainers.throughput, "packed": long_context.packed_on_cpu}
-    suites["mixture"] = mixtures.throughput
+    suites |= {"mixture": mixtures.throughput, "pipeline": pipelines.throughput}
     if null.LOADED:
         from benchmarks import modelled
 
@@ -45,7 +45,7 @@ def main(argv: list[str] | None = None) -> int:
         suites |= dict(
             zip(
                 MODELLED_SUITES,
-                (*found, long_context.packed, long_context.context, mixtures.modelled_experts),
+                (*found, long_context.packed, long_context.context, mixtures.modelled_experts, pipelines.stages),
                 strict=True,
             )
         )

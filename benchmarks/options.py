@@ -9,12 +9,12 @@ import tyro
 
 T = TypeVar("T")
 Suite = Literal[
-    *("cpu", "trainer", "overhead", "memory", "save", "packed", "mixture"),
+    *("cpu", "trainer", "overhead", "memory", "save", "packed", "mixture", "pipeline"),
     *("135m", "135m-fake8", "1b", "1b-fake8", "curve"),
-    *("calibration", "1b-modelled", "idle", "host", "dpo", "packed-gpu", "context", "experts"),
+    *("calibration", "1b-modelled", "idle", "host", "dpo", "packed-gpu", "context", "experts", "stages"),
 ]
-MODELLED_SUITES = ("calibration", "1b-modelled", "idle", "host", "dpo", "packed-gpu", "context", "experts")
-CPU_SUITES = ("cpu", "trainer", "overhead", "memory", "save", "packed", "mixture")
+MODELLED_SUITES = ("calibration", "1b-modelled", "idle", "host", "dpo", "packed-gpu", "context", "experts", "stages")
+CPU_SUITES = ("cpu", "trainer", "overhead", "memory", "save", "packed", "mixture", "pipeline")
 GPU_SUITES = ("135m", "135m-fake8", "1b", "1b-fake8", "curve")
 
 

@@ -91,6 +91,18 @@ WORKLOADS = {
         micro_batch=1,
         tied=False,
     ),
+    "70b": Workload(
+        hidden=8192,
+        ffn=28672,
+        layers=80,
+        heads=64,
+        kv_heads=8,
+        vocabulary=128256,
+        sequence=8192,
+        micro_batch=1,
+        count=8,
+        tied=False,
+    ),
     "135m": Workload(
         hidden=576, ffn=1536, layers=30, heads=9, kv_heads=3, vocabulary=49152, sequence=1024, micro_batch=4
     ),

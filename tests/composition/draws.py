@@ -9,6 +9,7 @@ from torch import nn
 
 import gradloom
 from gradloom import Layout, Overlap
+from gradloom.pipeline.schedules import NAMES
 from tests.models.tiny import loss_by_document, mtp_loss, shake, tiny
 
 FAMILIES = ["llama", "qwen2", "qwen3", "gemma2", "gpt2", "gpt_neox", "phi3", "olmo2"]
@@ -95,6 +96,9 @@ class Draw:
         if self.family and self._moe.random() < 0.35:
             self.family = self._moe.choice(MIXTURES)
         self.vocabulary, self.depth = rng.randint(9, 41), rng.randint(2, 3 if self.family else 5)
+        self._stages = random.Random(f"pipeline {seed}")
+        self.staged = seed % 5 not in (1, 3) and self._stages.random() < 0.4
+        self.depth += 2 * self.staged
         self.mtp = rng.choice([0, 0, 0, 1, 2]) if self.family not in (None, "gemma2") else 0
         self.frozen = rng.choice([0, 0, 0.2, 0.7])
         self.optimizer = rng.choice(
@@ -173,12 +177,13 @@ class Draw:
             tp, shards = rng.choice([1, 1, 1, 2, 2, 4 if self.family else 3]), rng.choice([1, 1, 1, 2, 3])
             replicas, data = rng.choice([1, 1, 1, 2, 3]), rng.choice([1, 1, 2, 2, 3, 4, 5, 7, 8])
             cp = rng.choice([1, 1, 2, 3, 4]) if self.family else 1
+            pp = self._stages.choice([1, 2, 2, 2, 3, 4]) if self.staged else 1
             # Large jobs are rarer, as they take the most time.
-            if (size := tp * cp * shards * replicas * data) <= (MAX_RANKS if rng.random() < 0.25 else 4):
+            if (size := tp * cp * shards * replicas * data * pp) <= (MAX_RANKS if rng.random() < 0.25 else 4):
                 zero, split = rng.randint(0, 1 if shards > 1 else 3), tp > 1 and rng.random() < 0.6
-                cuts = {"tp": tp, "sequence_parallel": split, "cp": cp}
+                cuts = {"tp": tp, "sequence_parallel": split, "cp": cp, "pp": pp}
                 if self.family in MIXTURES:
-                    cuts["ep"] = self._moe.choice([ep for ep in range(1, size + 1) if size % ep == 0])
+                    cuts["ep"] = self._moe.choice([ep for ep in range(1, size + 1) if size % (ep * pp) == 0])
                 return size, Layout(zero=zero, replicas=replicas, weight_shards=shards, **cuts)
 
     def _run(self, last):
@@ -197,6 +202,8 @@ class Draw:
         }
         if layout.weight_shards == 1 and rng.random() < 0.15:
             options["units"] = rng.choice([nn.Linear, "*.mlp", []])
+        if layout.pp > 1:
+            options["pp_schedule"] = self._stages.choice(NAMES if self.depth >= 2 * layout.pp else NAMES[:1])
         if layout.tp > 1:
             options["tp_plan"] = None if self.family else NET_PLAN
             switches = {name: rng.random() < 0.6 for name in ("split_ag", "split_rs", "bulk_dgrad", "bulk_wgrad")}
@@ -230,7 +237,8 @@ class Draw:
         ids = torch.randint(self.vocabulary, (rows, length), generator=generator)
         labels = ids.masked_fill(torch.rand(rows, length, generator=generator) < rng.choice([0, 0, 0.3]), -100)
         at, cut = torch.arange(length), torch.randint(4, length + 1, (rows, 1), generator=generator)
-        if self.family is None:
+        if self.family is None:  # A pipeline's blocks may be skipped, but not repeated or reordered.
+            order = tuple(sorted(set(order))) if self.staged else order
             return {"input_ids": ids, "labels": labels.roll(1, 1), "order": order}
         if form == "padded":
             return {

@@ -10,8 +10,10 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 
+from gradloom.comm import mesh
 from gradloom.comm.group import HostGroup
 from gradloom.comm.mesh import Mesh
+from gradloom.core import torch_compat
 
 library = ctypes.CDLL(None)
 LOADED = hasattr(library, "null_touch")
@@ -49,18 +51,29 @@ def devices_with_a_context():
 
 
 @contextmanager
-def first_rank_of(size, nodes=1, **options):
+def first_rank_of(size, nodes=1, rank=0, **options):
     """A default NCCL group of `size` ranks. On the host, its other ranks say whatever this one says.
 
-    With several `nodes`, an engine's groups that leave the first use the link between nodes.
+    With several `nodes`, an engine's groups that leave the first use the link between nodes. With `rank`, this is
+    the first rank of a later stage.
     """
     with ExitStack() as stack:
         stack.enter_context(patch.object(Mesh, "_new_native", partialmethod(_placed, Mesh._new_native, size // nodes)))
         stack.enter_context(patch.object(Mesh, "_connect", lambda mesh: None))
         stack.enter_context(patch.object(HostGroup, "_fold", _echo))
-        dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=size, **options)
+        dist.init_process_group("nccl", store=dist.HashStore(), rank=rank, world_size=size, **options)
         stack.callback(dist.destroy_process_group)
+        if rank:
+            opened = mesh._open
+            stack.enter_context(patch.object(mesh, "_open", lambda group, device: opened(_introduced(group), device)))
+            _introduced(dist.group.WORLD)
         yield
+
+
+def _introduced(group):
+    """The group's first rank would have left NCCL's id in the store."""
+    dist.PrefixStore("cuda/", torch_compat.group_store(group)).set("0", bytes(128))
+    return group
 
 
 def _placed(mesh, new_native, per_node, axes, purpose):

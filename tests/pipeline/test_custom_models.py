@@ -292,6 +292,7 @@ def _noisy(model, x):
 def _random_numbers(schedule, options):
     plain, seeds, seed_all = Stack(Dropping), {}, runner._seed_all
     engine = start(copy.deepcopy(plain), schedule, **options)
+    plain.to(engine.device)
     torch.manual_seed(engine.rank)
 
     def noting(seed, device):
@@ -300,7 +301,7 @@ def _random_numbers(schedule, options):
 
     def seeded(model, batch):
         seed_all(batch[1], engine.device)
-        return _noisy(model, batch[0])
+        return _noisy(model, batch[0].to(engine.device))
 
     for step in (1, 2):
         with patch.object(runner, "_seed_all", noting):

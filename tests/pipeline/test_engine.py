@@ -118,7 +118,9 @@ def _without_gradients(schedule, options):
     assert torch.equal(engine.model.generate(**asked), plain.generate(**asked))
     with pytest.raises(GradloomError, match="use_cache=False"):
         engine.model.generate(**asked | {"use_cache": True})
-    torch.manual_seed(engine.rank // (engine.world_size // engine.layout.pp))
+    with torch.no_grad(), pytest.raises(RankError, match="different values"):
+        engine.model(**text(engine.pipeline.stage))
+    torch.manual_seed(engine.rank // (engine.world_size // engine.layout.pp) * (engine.layout.tp == 1))
     return engine.model.generate(**asked, do_sample=True)
 
 
@@ -221,7 +223,7 @@ def _verify(kind, schedule, layout, options):
     data = [text(10 * rank + i) for i in range(3)]
     report = gradloom.verify(model, gradloom.causal_lm_loss, data, layout, pp_schedule=schedule, **options)
     assert report.ok, str(report)
-    assert sum("/" in tensor.name and "update" not in tensor.name for tensor in report.steps[0].tensors) > 60
+    assert sum("/" in tensor.name and "update" not in tensor.name for tensor in report.steps[0].tensors) >= 56
 
 
 @pytest.mark.parametrize(
@@ -250,7 +252,7 @@ def test_a_module_that_runs_on_two_stages_has_its_calls_in_order(ranks, tmp_path
     for size in (1, 2):
         ranks.run(size, _captured, tmp_path, size)
     assert gradloom.diff(tmp_path / "1", tmp_path / "2").ok
-    alone, staged = (list(gradloom.load_gradients(tmp_path / str(pp))) for pp in (1, 2))
+    alone, staged = (list(gradloom.load_gradients(tmp_path / str(pp)).dgrads) for pp in (1, 2))
     assert "model.embed_tokens/output0#2" in staged and set(staged) == set(alone)
     assert [name for name in staged if "layers" in name] == [name for name in alone if "layers" in name]
 

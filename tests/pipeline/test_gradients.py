@@ -47,7 +47,8 @@ def _family(kind, schedule):
     size = torch.distributed.get_world_size()
     cuts = [1, 5, 7][: size - 1] if schedule == "1f1b" else None
     model = deep(kind, **_FAMILIES[kind])
-    check_parity(model, schedule, (3,), gradloom.causal_lm_loss, loss_by_document, mixed, pp_cuts=cuts)
+    data = [packed(), text(1, length=5), packed(2)]
+    check_parity(model, schedule, (3,), gradloom.causal_lm_loss, loss_by_document, lambda *_: data, pp_cuts=cuts)
 
 
 @pytest.mark.sampled(4)
@@ -221,9 +222,7 @@ def _collectives(schedule, zero):
     engine.zero_grad()
     with recorded() as events:
         engine.forward_backward(own_loss, share(engine, batches(12)))
-    return [
-        event.kind for event in events if event.phase == "launch" and "layers.1" in event.tag + "." and zero > 1
-    ] or [event.kind for event in events if event.phase == "launch"]
+    return [event.kind for event in events if event.phase == "launch" and (zero == 1 or event.tag == "model.layers.1")]
 
 
 @pytest.mark.parametrize("schedule", ["1f1b", "interleaved"])

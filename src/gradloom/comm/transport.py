@@ -254,4 +254,7 @@ class NcclTransport:
             for tensor, peer in transfers
             if tensor.numel()
         ]
+        if self.stream is None and ops:  # As on a GPU, a send doesn't hold the host.
+            works = dist.batch_isend_irecv(ops)
+            return lambda _operands=ops: [work.wait() for work in works] and None  # type: ignore[misc,return-value]
         return self._run(lambda: [work.wait() for work in dist.batch_isend_irecv(ops)] if ops else None)

@@ -53,6 +53,7 @@ def all_checks(size: int, per_node: int) -> list[Check]:
         *_steps("tp-zero3", Layout(zero=3, tp=divisors[0], sequence_parallel=True), no_2d),
         *_steps("cp", Layout(zero=3, cp=inner), alone),
         *_steps("ep", Layout(zero=3, ep=inner), alone),
+        *_steps("pp", Layout(pp=divisors[0]), alone, pp_schedule="zbv"),
         *_steps("merge-gemms", zero3, merge_gemms=True),
         Check("step-speed", speed.step),
         *_steps("kernels", zero3, kernels=True),

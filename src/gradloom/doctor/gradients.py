@@ -78,7 +78,9 @@ def steps(rank: Rank, layout: Layout, dtype: torch.dtype, **options: Any) -> Ans
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1}
     sizes = {name: ways * size for name, size in sizes.items()}
     build: Callable[..., Any] = partial(_mixture, experts=2 * layout.ep, dtype=dtype) if layout.ep > 1 else llama
-    model = build(rank.device, **sizes, vocab_size=128 * ways, num_hidden_layers=3, tie_word_embeddings=True)
+    model = build(
+        rank.device, **sizes, vocab_size=128 * ways, num_hidden_layers=max(3, 2 * layout.pp), tie_word_embeddings=True
+    )
     plain, errors = copy.deepcopy(model), []
     forwards: list[None] = []
     model.register_forward_pre_hook(lambda *_: forwards.append(None))
@@ -100,7 +102,7 @@ def steps(rank: Rank, layout: Layout, dtype: torch.dtype, **options: Any) -> Ans
     if options.get("compile") and not torch.compile(lambda: torch.compiler.is_compiling(), backend="eager")():
         return Answer("wrong", "torch.compile is turned off in this environment, so nothing was compiled", values)
     worst = max(errors).share
-    axes = "replicas", "weight_shards", "tp", "cp", "ep"
+    axes = "replicas", "weight_shards", "tp", "cp", "ep", "pp"
     shape = "".join(f"{name}={n}, " for name in axes if (n := getattr(layout, name)) > 1)
     return Answer("passed", f"{shape}largest error {worst:.0%} of its tolerance", values | {"error": worst})
 

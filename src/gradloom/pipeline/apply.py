@@ -54,7 +54,7 @@ class Pipeline:
         self._host, self._errors = mesh.host_group(PP), DeviceErrorFlags(mesh.device)
         self._same_data = SameData(mesh, PP, self._errors)
         self._links = Links(mesh, plan.schedule)
-        self._gates = Gates(plan, self.stage, Lockstep(mesh, plan.schedule, splits), patches)
+        self._gates = Gates(plan, self.stage, Lockstep(mesh, plan.schedule, splits, self._same_data), patches)
         self.tied, self.buffers = TiedGradients(plan, entries, mesh), Buffers(model, plan, mesh)
         self._params = {
             chunk: [param for param, chunks in plan.chunks_of.items() if chunk in chunks]

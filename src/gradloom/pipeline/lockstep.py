@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gradloom.comm.mesh import Mesh
+from gradloom.comm.same_data import SameData
 from gradloom.core.absent import first_absent, needed
 from gradloom.core.errors import GradloomError, RankError
 from gradloom.modules.using import in_loss
@@ -20,16 +21,16 @@ from gradloom.pipeline.stages import PP, Part
 
 
 class Lockstep:
-    def __init__(self, mesh: Mesh, schedule: Schedule, splits: Splits | None) -> None:
+    def __init__(self, mesh: Mesh, schedule: Schedule, splits: Splits | None, same_data: SameData) -> None:
         self._group, self._host, self._device = mesh.group(PP), mesh.host_group(PP), mesh.device
-        self._schedule, self._splits = schedule, splits
+        self._schedule, self._splits, self._same_data = schedule, splits, same_data
         self._caches: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()
 
     def call(
         self, part: Part, name: str, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         given = forms.arguments(args, kwargs)
-        self._check(name, given)
+        self._check(part, name, given)
         owner, lists = self._schedule.stage_of(part.chunks[0]), forms.collected()
         lengths = {key: len(values) for key, values in lists.items()}
         header: Any = None
@@ -70,7 +71,7 @@ class Lockstep:
             values += added[key]
         return shared
 
-    def _check(self, name: str, given: dict[int | str, Any]) -> None:
+    def _check(self, part: Part, name: str, given: dict[int | str, Any]) -> None:
         if torch.is_grad_enabled():
             raise GradloomError(
                 f"{name} was called with gradients, outside of engine.forward_backward. Under pp the engine chooses "
@@ -83,6 +84,10 @@ class Lockstep:
             )
         if origin := first_absent(given):
             raise needed(name, origin)
+        # Only the module's own stage reads them, so the others would never learn that theirs differ.
+        tokens = [value for value in given.values() if isinstance(value, Tensor) and not value.is_floating_point()]
+        if tokens and not part.is_block:
+            self._same_data.check(f"the input of {name}", tokens, None)
         for cache in filter(forms.is_cache, given.values()):
             if name in (seen := self._caches.setdefault(cache, set())):
                 raise GradloomError("Under pp, no stage has the whole key-value cache. Pass use_cache=False.")

@@ -183,7 +183,9 @@ def _cost(module: nn.Module) -> float:
 
 def _closing_cost(model: nn.Module, others: Sequence[tuple[str, Any, set[Side]]]) -> float:
     last = [held for _, held, sides in others if sides == {Side.AFTER} and isinstance(held, nn.Module)]
-    depths = sum(len(list(each.children())) for held in last if getattr(held, AFTER_BLOCKS, False) for each in held.children())
+    depths = sum(
+        len(list(each.children())) for held in last if getattr(held, AFTER_BLOCKS, False) for each in held.children()
+    )
     lm: Any = language_model(model)
     return sum(map(_cost, last)) + (depths * _cost(lm.get_output_embeddings()) if depths else 0)
 

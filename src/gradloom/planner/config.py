@@ -85,6 +85,10 @@ class PlanConfig:
     """Context-parallel ranks. Not searched."""
     ep: int = 1
     """Ranks over which a mixture's experts are spread. Not searched."""
+    pp: int = 1
+    """Pipeline stages. Not searched. The figures are those of the stage that needs most."""
+    pp_schedule: Literal["1f1b", "interleaved", "zbv"] = "1f1b"
+    """Not searched."""
     weight_shards: int | None = None
     """Default: searched."""
     micro_batch_size: int | None = None
@@ -104,10 +108,12 @@ class PlanConfig:
             raise UsageError(
                 f"--gpu {self.gpu!r} is not known. Take the nearest of {', '.join(_GPUS)}, and set --gpu-memory-gib."
             )
-        for name in [*_POSITIVE.split(), "bucket_mib", "replicas", "tp", "cp", "ep", "weight_shards"]:
+        for name in [*_POSITIVE.split(), "bucket_mib", "replicas", "tp", "cp", "ep", "pp", "weight_shards"]:
             value = getattr(self, name)
             if value is not None and not 0 < value < math.inf:
                 raise UsageError(f"{flag(name)} must be above 0, not {value}.")
+        if self.pp == 1 and self.pp_schedule != "1f1b":
+            raise UsageError("--pp-schedule has no effect without --pp.")
         if self.gpus > _MOST_GPUS:
             raise UsageError(f"--gpus {self.gpus:,} is beyond the limit of {_MOST_GPUS:,}.")
         if self.seq_len is not None and self.seq_len < 2:
@@ -125,6 +131,7 @@ class PlanConfig:
             sequence_parallel=bool(self.sequence_parallel),
             cp=self.cp,
             ep=self.ep,
+            pp=self.pp,
             weight_shards=self.weight_shards or 1,
         ).data_shards(self.gpus)
 

@@ -23,6 +23,7 @@ from gradloom.kernels import cross_entropy
 from gradloom.loss.chunks import ChunkedHead
 from gradloom.loss.parts import output_head
 from gradloom.modules.layers import is_weight_layer, language_model
+from gradloom.pipeline.stages import Plan
 from gradloom.planner.config import PlanConfig
 from gradloom.planner.state import Traffic, Use, Uses, sent
 from gradloom.planner.trace import Cuts, Heads, Kept, Trace
@@ -87,10 +88,12 @@ class RankModel:
         self._itemsize = self._head.weight.element_size()
         self._params: dict[bool, list[Param]] = {}
 
-    def params(self, layout: Layout) -> list[Param]:
+    def params(self, layout: Layout, staged: Plan | None = None) -> list[Param]:
         by_weight = layout.weight_shards > 1
         if by_weight not in self._params:
-            self._params[by_weight] = describe(self.model, layout, self.shapes, {}, spread=self._spread)
+            stages_of = staged.stages_of if staged else lambda param: (0,)
+            found = describe(self.model, layout, self.shapes, {}, spread=self._spread, stages_of=stages_of)
+            self._params[by_weight] = found
         return self._params[by_weight]
 
     @cached_property
@@ -165,6 +168,11 @@ class RankModel:
     @cached_property
     def trainable_elements(self) -> int:
         return sum(math.prod(self.shapes.get(p, p.shape)) for p in self.model.parameters() if p.requires_grad)
+
+    @property
+    def hidden_bytes(self) -> float:
+        """Of one sample, between two blocks."""
+        return self.tokens * self._hidden * self._itemsize / (self.tp if self.sequence_parallel else 1)
 
     @property
     def head_gradient_bytes(self) -> int:

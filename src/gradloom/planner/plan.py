@@ -17,8 +17,10 @@ from gradloom.core.config import Layout
 from gradloom.core.errors import UsageError
 from gradloom.expert_parallel.apply import spreadable_layers
 from gradloom.hf.loading import first_line, position_limit, quiet_transformers
+from gradloom.pipeline import stages as pipeline
 from gradloom.planner.config import PlanConfig, Recompute
 from gradloom.planner.model import RankModel, find_config, meta_model
+from gradloom.planner.stages import Stage
 from gradloom.planner.state import Gathering, State, Traffic, sent
 from gradloom.planner.timing import USABLE_MEMORY, Machine, Work
 from gradloom.planner.trace import Trace
@@ -74,6 +76,7 @@ class Shortlist:
             **{name: getattr(config, name) for name in ("seq_len", "global_batch_size")},
             "micro_batch_size": estimate.micro_batch_size,
             **vars(estimate.layout),
+            "pp_schedule": config.pp_schedule,
             "recompute": estimate.recompute,
             **{name: getattr(config, name) for name in ("dtype", "reduce_dtype", "bucket_mib", "lora_rank")},
         }
@@ -82,6 +85,8 @@ class Shortlist:
             "tp": 1,
             "cp": 1,
             "ep": 1,
+            "pp": 1,
+            "pp_schedule": "1f1b",
             "weight_shards": 1,
             "recompute": "none",
             "reduce_dtype": "fp32",
@@ -104,6 +109,7 @@ def make_plan(config: PlanConfig) -> Shortlist:
             cuttable_decoder(model)
         if config.ep > 1:
             spreadable_layers(model, "--ep ")
+        staged = pipeline.make_plan(model, Layout(pp=config.pp), config.pp_schedule) if config.pp > 1 else None
         try:
             trace = Trace(model, config.seq_len)
         except Exception as error:
@@ -115,13 +121,13 @@ def make_plan(config: PlanConfig) -> Shortlist:
     estimates: list[Estimate] = []
     left_out: dict[str, str] = {}
     for tp in _tp_sizes(config):
-        placed: dict[Layout, State] = {}
+        placed: dict[tuple[Layout, int], State] = {}
         replays: dict[Any, Any] = {}
         for split in _choices(config.sequence_parallel, [False, True]) if tp > 1 else [False]:
             try:
                 _check_batch(config, tp)
                 estimator = _Estimator(
-                    config, machine, RankModel(model, trace, tp, split, config.cp, config.ep), placed, replays
+                    config, machine, RankModel(model, trace, tp, split, config.cp, config.ep), placed, replays, staged
                 )
             except UsageError as error:
                 left_out.setdefault(str(error), f"--tp {tp}{' --sequence-parallel' * split}: {error}")
@@ -152,7 +158,7 @@ def _with_batch(config: PlanConfig, limit: int) -> PlanConfig:
 
 
 def _streams(config: PlanConfig, tp: int) -> int:
-    return config.gpus // (tp * config.cp)
+    return config.gpus // (tp * config.cp * config.pp)
 
 
 def _check_batch(config: PlanConfig, tp: int) -> None:
@@ -174,7 +180,8 @@ def _choices(given: Any, possible: Any) -> list[Any]:
 def _tp_sizes(config: PlanConfig) -> list[int]:
     in_node = config.gpus if config.gpus <= config.gpus_per_node else math.gcd(config.gpus, config.gpus_per_node)
     sizes = _choices(config.tp, [1] if config.lora_rank else _divisors(in_node))
-    return [tp for tp in sizes if (tp > 1 or not config.sequence_parallel) and config.gpus % (tp * config.cp) == 0]
+    fixed = config.cp * config.pp
+    return [tp for tp in sizes if (tp > 1 or not config.sequence_parallel) and config.gpus % (tp * fixed) == 0]
 
 
 def _layouts(config: PlanConfig, tp: int, sequence_parallel: bool) -> Iterator[Layout]:
@@ -192,6 +199,7 @@ def _layouts(config: PlanConfig, tp: int, sequence_parallel: bool) -> Iterator[L
                         "sequence_parallel": sequence_parallel,
                         "cp": config.cp,
                         "ep": config.ep,
+                        "pp": config.pp,
                     }
                     yield Layout(zero=zero, replicas=replicas, weight_shards=shards, **cuts)
 
@@ -209,9 +217,11 @@ class _Estimator:
         config: PlanConfig,
         machine: Machine,
         part: RankModel,
-        placed: dict[Layout, State],
+        placed: dict[tuple[Layout, int], State],
         replays: dict[Any, Any],
+        staged: pipeline.Plan | None,
     ) -> None:
+        self._staged = staged
         self._config, self._machine, self._part, self._placed, self._replays = config, machine, part, placed, replays
         self._kept = {mode: part.kept(mode, config.compile) for mode in _RECOMPUTE}
         self._share = (config.global_batch_size or 0) // _streams(config, part.tp)
@@ -220,40 +230,50 @@ class _Estimator:
         self._loss = {size: part.loss_bytes(size * part.tokens, config.compile) for size in sizes}
 
     def best(self, layout: Layout) -> Estimate:
-        config, key = self._config, replace(layout, sequence_parallel=False)
-        if key not in self._placed:
-            bucket_bytes = (config.bucket_mib or default_bucket_mib("cuda")) * 2**20
-            grid, wire = Grid(key, config.gpus), DTYPES[config.reduce_dtype].itemsize
-            self._placed[key] = State(self._part.params(layout), grid, bucket_bytes, wire)
-        options = product(_recompute_modes(config, layout), self._loss)
-        found = (self._estimate(layout, self._placed[key], recompute, size) for recompute, size in options)
+        staged = self._staged
+        if staged is not None and layout.splits_gradients:
+            staged = replace(staged, schedule=replace(staged.schedule, defers=False))
+        stages, options = Stage.all_of(staged), product(_recompute_modes(self._config, layout), self._loss)
+        found = (_worst([self._estimate(layout, stage, *option) for stage in stages]) for option in options)
         return min(found, key=lambda estimate: estimate.rank)
 
-    def _replay(self, state: State, recompute: Recompute) -> tuple[Gathering, list[int]]:
+    def _state(self, layout: Layout, stage: int) -> State:
+        config, key = self._config, (replace(layout, sequence_parallel=False), stage)
+        if key not in self._placed:
+            bucket_bytes = (config.bucket_mib or default_bucket_mib("cuda")) * 2**20
+            grid, wire = Grid(key[0], config.gpus), DTYPES[config.reduce_dtype].itemsize
+            self._placed[key] = State(self._part.params(layout, self._staged), grid, bucket_bytes, wire, stage)
+        return self._placed[key]
+
+    def _replay(self, state: State, stage: int, recompute: Recompute) -> tuple[Gathering, list[int]]:
         """Which buffers are needed depends on the order of use, and hardly on the number of ranks."""
         by_weight = state.grid.layout.weight_shards > 1
-        key = by_weight, len(state.units) * state.split, state.transient, by_weight and recompute != "none"
+        key = stage, by_weight, len(state.units) * state.split, state.transient, by_weight and recompute != "none"
         if key not in self._replays:
             uses = self._part.uses(by_weight, recompute != "none")
             gathering = state.gathering(uses) if state.transient else Gathering([], [], [])
             self._replays[key] = gathering, state.staging(uses)
         return self._replays[key]
 
-    def _estimate(self, layout: Layout, state: State, recompute: Recompute, size: int) -> Estimate:
+    def _estimate(self, layout: Layout, stage: Stage, recompute: Recompute, size: int) -> Estimate:
+        state = self._state(layout, stage.number)
         part, kept, microbatches = self._part, self._kept[recompute], self._share // size
-        gathering, staging = self._replay(state, recompute)
-        loss_kept, logits = self._loss[size]
-        loss_kept += 0 if state.split else part.head_gradient_bytes  # Else it is computed in staging.
+        gathering, staging = self._replay(state, stage.number, recompute)
+        loss_kept, logits = self._loss[size] if stage.has_head else (0, 0)
+        loss_kept += 0 if state.split else part.head_gradient_bytes * stage.has_head  # Else it is computed in staging.
         memory = state.persistent_bytes | {
             "gathered": state.gathered_bytes(gathering),
             "staging": state.staging_bytes(staging),
             "wire_scratch": state.scratch_bytes,
-            "activations": round(size * kept.forward + loss_kept),
+            "activations": round(size * kept.forward * stage.held(microbatches) + loss_kept),
             # The logits are gone before backward starts, and what the loss keeps before it reaches the blocks.
             "workspace": round(max(logits, size * (kept.rebuilt + _TEMPORARIES * kept.largest) - loss_kept)),
         }
         traffic = [*state.step_traffic, *state.gather_traffic(gathering)]
-        traffic += part.traffic(size * part.tokens, recompute)
+        for item in part.traffic(size * part.tokens, recompute):
+            traffic.append(item._replace(sent=item.sent * stage.share, calls=round(item.calls * stage.share)))
+        if stage.sends:
+            traffic.append(Traffic(pipeline.PP, stage.sends * size * part.hidden_bytes, stage.sends, "micro-batch"))
         if part.partial_elements:
             mine = 4 * part.partial_elements * state.master_elements / part.trainable_elements
             traffic.append(Traffic(("tp",), 2 * sent(mine, layout.tp), 1, "after backward"))
@@ -273,17 +293,26 @@ class _Estimator:
             memory=memory,
             sent_by_axes=by_axes,
             sent_by_link=by_link,
-            step_seconds=self._machine.step_seconds(self._work(state, recompute, size), microbatches, routed),
+            step_seconds=self._machine.step_seconds(
+                self._work(state, stage, recompute, size), stage.length(microbatches), routed
+            ),
             fits=sum(memory.values()) <= USABLE_MEMORY * self._machine.hardware.memory_gib * 2**30,
         )
 
-    def _work(self, state: State, recompute: Recompute, size: int) -> Work:
-        flops, again = self._part.flops, recompute == "full"
+    def _work(self, state: State, stage: Stage, recompute: Recompute, size: int) -> Work:
+        flops, again, mine = self._part.flops, recompute == "full", size * stage.share
         return Work(
-            gemm_flops=size * ((2 + again) * flops["forward"] + flops["weights"] + flops["head"]),
-            attention_flops=size * (3 + again) * flops["attention"],
-            activation_bytes=size * self._kept["none"].forward * (1 if recompute == "none" else 4 / 3),
-            gradient_elements=self._part.trainable_elements,
+            gemm_flops=mine * ((2 + again) * flops["forward"] + flops["weights"])
+            + size * flops["head"] * stage.has_head,
+            attention_flops=mine * (3 + again) * flops["attention"],
+            activation_bytes=mine * self._kept["none"].forward * (1 if recompute == "none" else 4 / 3),
+            gradient_elements=self._part.trainable_elements * stage.share,
             master_elements=state.master_elements,
-            blocks=len(self._part.trace.blocks),
+            blocks=len(self._part.trace.blocks) * stage.share,
         )
+
+
+def _worst(stages: list[Estimate]) -> Estimate:
+    """The fullest stage, at the pace of the slowest."""
+    fullest = max(stages, key=lambda estimate: estimate.total_memory)
+    return replace(fullest, step_seconds=max(estimate.step_seconds for estimate in stages))

@@ -52,9 +52,11 @@ class Gathering:
 
 
 class State:
-    def __init__(self, params: Sequence[Param], grid: Grid, bucket_bytes: float, wire_itemsize: int) -> None:
+    def __init__(
+        self, params: Sequence[Param], grid: Grid, bucket_bytes: float, wire_itemsize: int, stage: int = 0
+    ) -> None:
         self.grid, self._wire = grid, wire_itemsize
-        self.buckets = place(params, grid, bucket_bytes)
+        self.buckets = place(params, grid, bucket_bytes, stage)
         self.units = {min(unit.params): (unit, bucket) for bucket in self.buckets for unit in bucket.units}
         self.split = any(unit.ways > 1 for unit, _ in self.units.values())
         self.transient = any(unit.transient for unit, _ in self.units.values())

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from gradloom.core.axes import Grid
 from gradloom.expert_parallel.apply import EP
+from gradloom.pipeline.stages import PP
 from gradloom.planner.config import PlanConfig
 from gradloom.planner.state import Traffic
 from gradloom.train.meter import peak_flops
@@ -35,9 +36,9 @@ class Work:
     gemm_flops: float
     attention_flops: float
     activation_bytes: float
-    gradient_elements: int
+    gradient_elements: float
     master_elements: int
-    blocks: int
+    blocks: float
 
 
 class Machine:
@@ -53,12 +54,15 @@ class Machine:
         network = 0.0 if inside else traffic.sent / together
         if traffic.axes == EP and not inside:  # An all-to-all sends to each peer directly.
             network = traffic.sent * (ways - together) / (ways - 1)
+        if traffic.axes == PP and not inside:
+            network = traffic.sent
         node = traffic.sent - network
         speeds = self.hardware.node_gb_per_s * 1e9, self.hardware.network_gbit_per_s * 1e9 / 8
         latency = traffic.calls * math.log2(ways) * (_NODE_LATENCY if inside else _NETWORK_LATENCY)
         return Links(node, network, max(node / speeds[0], network / speeds[1]) / _LINK_SHARE + latency)
 
-    def step_seconds(self, work: Work, microbatches: int, traffic: Sequence[tuple[Traffic, Links]]) -> float:
+    def step_seconds(self, work: Work, microbatches: float, traffic: Sequence[tuple[Traffic, Links]]) -> float:
+        """A pipeline's bubble counts as more `microbatches`."""
         memory_speed = self.hardware.memory_gb_per_s * 1e9
         moved = _ACTIVATION_PASSES * work.activation_bytes + _ACCUMULATE_BYTES * work.gradient_elements
         compute = (work.gemm_flops / _GEMM_SHARE + work.attention_flops / _ATTENTION_SHARE) / self.peak

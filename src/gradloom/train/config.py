@@ -6,6 +6,7 @@ A field left at None gets a value that suits the model and the device; see `grad
 
 import math
 import os
+import re
 from dataclasses import dataclass, fields
 from typing import Any, Literal, TypeVar
 
@@ -66,7 +67,8 @@ class BatchOptions:
     global_batch_size: int | None = None
     """Samples in a step, over all ranks. Default: 8; 24 for the built-in model."""
     micro_batch_size: int | None = None
-    """Samples in one forward pass of one rank. Default: as many as fit in 4096 tokens."""
+    """Samples in one forward pass of one rank. Default: as many as fit in 4096 tokens, and leave each stage of --pp
+    four micro-batches."""
     seed: int = 0
     """Decides the initial weights, the order of the data, and dropout."""
 
@@ -157,6 +159,18 @@ class OverlapOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
+class PipelineOptions:
+    """How the stages of --pp share the model and the work."""
+
+    pp_schedule: Literal["1f1b", "interleaved", "zbv"] = "1f1b"
+    """zbv idles least, and interleaved next. Both cut the blocks into two chunks for each stage."""
+    pp_cuts: tuple[int, ...] = ()
+    """The first block of each chunk after the first. Default: balanced by cost, with the head."""
+    pp_shared: tuple[str, ...] = ()
+    """Globs for modules outside the blocks that every stage holds and runs."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class OutputOptions:
     """What the run writes."""
 
@@ -193,7 +207,7 @@ class OutputOptions:
     dry_run: bool = False
     """Prepare the data, print its summary and a few samples with the scored tokens marked, and stop."""
     profile: bool = False
-    """Write each rank's trace of three early steps to profile/ in the run's folder."""
+    """Write each rank's trace of three early steps to profile/ in the run's folder, and under --pp a timeline."""
     sample_tokens: int | None = None
     """The length of the closing text sample. 0 for none. Default: a line or two."""
 
@@ -216,7 +230,15 @@ def flag(name: str) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig(
-    ModelOptions, DataConfig, BatchOptions, OptimizerOptions, Layout, EngineOptions, OverlapOptions, OutputOptions
+    ModelOptions,
+    DataConfig,
+    BatchOptions,
+    OptimizerOptions,
+    Layout,
+    EngineOptions,
+    OverlapOptions,
+    OutputOptions,
+    PipelineOptions,
 ):
     """Train or fine-tune a Hugging Face language model. With no flags, trains a small one on text that ships with
     Python."""
@@ -241,6 +263,9 @@ class TrainConfig(
             raise UsageError("LoRA does not work with --tp. Shard the frozen weights with --zero 3 or --weight-shards.")
         if self.cuda_graph and self.ep > 1:
             raise UsageError("--cuda-graph does not work with --ep, under which the host reads each expert's tokens.")
+        if self.cuda_graph and self.pp > 1:
+            raise UsageError("--cuda-graph does not work with --pp, whose stages' hosts say what they send.")
+        self._needs("pp_", self.pp > 1, "--pp")
         self._needs("balance_rate", self.balance in ("global", "bias"), "--balance global or --balance bias")
         self._needs("tp_comm_", self.tp_comm_overlap, "--tp-comm-overlap")
         self._needs("lora_", self.lora_rank, "--lora-rank")
@@ -277,6 +302,12 @@ class TrainConfig(
         if not self.tp_comm_overlap:
             return self.tp_comm_overlap
         return Overlap(**{field.name: getattr(self, f"tp_comm_{field.name}") for field in fields(Overlap)})
+
+
+def with_flags(message: str) -> str:
+    """The pipeline's errors name the library's arguments."""
+    named = re.sub(r"\bpp_(schedule|cuts|shared)=?", lambda m: f"--pp-{m[1]}" + " " * (m[1] == "schedule"), message)
+    return re.sub(r"^pp=|(?<=use )pp=", "--pp ", named)
 
 
 def under_torchrun() -> bool:

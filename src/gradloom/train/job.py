@@ -31,13 +31,15 @@ from gradloom.kernels.runtime import require as require_kernels
 from gradloom.loss.mtp import MTP_FILE
 from gradloom.modules.experts import find_routers
 from gradloom.modules.layers import language_model
-from gradloom.train.config import TrainConfig, under_torchrun
+from gradloom.pipeline.stages import make_plan
+from gradloom.train.config import TrainConfig, under_torchrun, with_flags
 from gradloom.train.folder import RunFolder
 from gradloom.train.model import assemble_model
 
 _BUILT_IN = "the built-in Llama"
 _DEMO_STEPS = 150
 _MICRO_BATCH_TOKENS = 4096
+_MICRO_BATCHES_A_STAGE = 4
 
 
 class ResolvedConfig(TrainConfig):
@@ -72,6 +74,8 @@ class Job:
     """Set for a run that began when every tensor of two dimensions decayed, and whose optimizer has those groups."""
     notes: tuple[str, ...]
     """What the user should hear about the input."""
+    pipeline: str | None = None
+    """Its schedule, and each stage's blocks."""
 
 
 def prepare_job(given: TrainConfig, *, held_out_only: bool = False) -> Job:
@@ -93,6 +97,7 @@ def prepare_job(given: TrainConfig, *, held_out_only: bool = False) -> Job:
             slicings(model, config.tp, sequence_parallel=config.sequence_parallel)
         if config.cp > 1:
             cuttable_decoder(model)
+        pipeline = _describe_pipeline(model, config) if config.pp > 1 else None
         unpacked = _why_unpacked(model, config, extra.get("data", {}).get("pack"))
         data = prepare(
             replace(config.part(DataConfig), pack=config.pack and not unpacked),
@@ -118,7 +123,15 @@ def prepare_job(given: TrainConfig, *, held_out_only: bool = False) -> Job:
         padding=padding_for(model, config.seq_len, packed=data.pack) if data.chat or data.held_out.has_chat else {},
         decays_by_shape=bool(extra) and extra.get("decays_by_shape", True),
         notes=tuple(notes),
+        pipeline=pipeline,
     )
+
+
+def _describe_pipeline(model: Any, config: ResolvedConfig) -> str:
+    try:
+        return str(make_plan(model, config.layout, config.pp_schedule, config.pp_cuts or None, config.pp_shared))
+    except UsageError as error:
+        raise UsageError(with_flags(str(error))) from None
 
 
 def _why_unpacked(model: Any, config: ResolvedConfig, packed_before: bool | None) -> str | None:
@@ -269,6 +282,8 @@ def _resolve_for_model(config: ResolvedConfig, source: ModelSource, world_size: 
         )
     share = config.global_batch_size // (config.layout.data_size(world_size))
     most = max(1, _MICRO_BATCH_TOKENS // config.seq_len)
+    if config.pp > 1:
+        most = min(most, max(1, share // (_MICRO_BATCHES_A_STAGE * config.pp)))
     return _fill(config, micro_batch_size=max(size for size in range(1, most + 1) if share % size == 0))
 
 

@@ -53,7 +53,7 @@ class Loop:
         """Trains to the last step and returns 0, or to the first boundary after a signal and returns its number."""
         position, config, stopped_by = self.position, self.config, 0
         self.report.start(position.step)
-        profile = Profile(config, self.folder, self.engine.rank, position.step, self.report.say)
+        profile = Profile(config, self.folder, self.engine, position.step, self.report.say)
         if config.tune and position.step < config.steps:
             self.engine.tune(self.loss_fn, self.batches(), report=self.report.say)
         held_out = self.job.data.eval_samples > 0

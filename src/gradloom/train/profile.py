@@ -6,7 +6,11 @@ from typing import Any
 
 from torch import profiler
 
+from gradloom.core.clock import Mark
+from gradloom.engine.engine import Engine
+from gradloom.pipeline.stages import PP
 from gradloom.train.folder import RunFolder, writing
+from gradloom.train.timeline import Bar, bars, draw_timeline, idle_share
 
 _WARM_UP_STEPS = 4
 """Compiling, learning the order of the units and capturing a graph are over by then."""
@@ -14,12 +18,12 @@ _TRACED_STEPS = 3
 
 
 class Profile:
-    def __init__(self, config: Any, folder: RunFolder, rank: int, done: int, say: Callable[[str], None]) -> None:
+    def __init__(self, config: Any, folder: RunFolder, engine: Engine, done: int, say: Callable[[str], None]) -> None:
         last = min(config.steps, done + _WARM_UP_STEPS + _TRACED_STEPS)
         self._steps = range(max(done, last - _TRACED_STEPS) + 1, last + 1) if config.profile else range(0)
         self._kinds = [profiler.ProfilerActivity.CPU] + [profiler.ProfilerActivity.CUDA] * (config.device == "cuda")
-        self._file = folder.path / "profile" / f"rank_{rank}.json"
-        self._say = say
+        self._file = folder.path / "profile" / f"rank_{engine.rank}.json"
+        self._say, self._engine = say, engine
         self._running: Any = None
 
     @contextmanager
@@ -30,10 +34,23 @@ class Profile:
         if self._running is None:
             self._running = profiler.profile(activities=self._kinds, record_shapes=True, acc_events=True)
             self._running.start()
+        pipeline, origin = self._engine.pipeline if self.has_written(step) else None, Mark(self._engine.device)
+        if pipeline is not None:
+            pipeline.timeline = []
         with profiler.record_function(f"step {step}"):
             yield
         if self.has_written(step):
             self.finish()
+        if pipeline is not None and pipeline.timeline is not None:
+            mine, pipeline.timeline = bars(pipeline.timeline, origin), None
+            self._draw(mine, f"Step {step}: {pipeline.plan}")
+
+    def _draw(self, mine: list[Bar], title: str) -> None:
+        """That of the first pipeline. The stages begin a step together, since the last one ended in a collective."""
+        stages = self._engine.mesh.host_group(PP).gather(mine, "the stages' timeline")
+        if self._engine.rank == 0:
+            draw_timeline(stages, title, picture := self._file.with_name("pipeline.png"))
+            self._say(f"The stages idled for {idle_share(stages):.0%} of a step's passes. {picture} shows when.")
 
     def has_written(self, step: int) -> bool:
         return step in self._steps[-1:]

@@ -98,6 +98,7 @@ def introduction(job: Job) -> list[str]:
         f"Model: {job.source.name}: {job.parameters:,} parameters{trained}{weights}",
         *job.data.summary(),
         f"Ranks: {job.world_size} x {where}, {', '.join([config.dtype, *layout, *options])}",
+        *([f"Pipeline: {job.pipeline}"] if job.pipeline else []),
         f"Steps: {config.steps:,} of {config.global_batch_size} x {config.seq_len} tokens ({epochs:.2f} epochs), "
         f"micro-batches {count} x {config.micro_batch_size} a rank, peak lr {config.lr:g}",
         f"Out: {config.out}",
@@ -182,5 +183,6 @@ def _sample(job: Job, engine: gradloom.Engine) -> str:
             temperature=0.6,
             top_k=10,
             logits_processor=[rank0_scores],
+            **({"use_cache": False} if engine.pipeline else {}),
         )
     return job.tokenizer.decode([token for token in tokens[0].tolist() if token < len(job.tokenizer)])

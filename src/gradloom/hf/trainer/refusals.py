@@ -32,6 +32,7 @@ def _rules(cls: type, args: Any, layout: Layout, options: Mapping[str, Any]) -> 
     for name in ("DEEPSPEED", "FSDP", "MEGATRON_LM"):
         launched = os.environ.get(f"ACCELERATE_USE_{name}", "").lower() == "true"
         yield launched, f"accelerate was launched with {name}, whose work the engine does. Launch with torchrun."
+    yield layout.pp > 1, "A Trainer runs each backward right after its forward, so pp can't work. Use gradloom train."
     yield args.fp16, "fp16 needs loss scaling, which gradloom lacks. Use bf16=True."
     for name in ("fp16_full_eval", "bf16_full_eval"):
         yield given(name), f"{name} would cast the engine's weights. Remove it: bf16=True also evaluates in bf16."

@@ -1,0 +1,53 @@
+"""The null driver has one rank. This stands in for the hosts of the other stages of a Llama's pipeline."""
+
+from contextlib import ExitStack, contextmanager
+from unittest.mock import patch
+
+from gradloom.comm.group import HostGroup
+from gradloom.pipeline.apply import Pipeline
+from gradloom.pipeline.chunk import Call, Handover
+from gradloom.pipeline.forms import Form
+from gradloom.pipeline.links import Links
+
+
+@contextmanager
+def simulated_neighbours(rows, length):
+    """For micro-batches of this shape. The tensors still go through NCCL."""
+    expect, run, now = Links.expect, Pipeline.run, {}
+
+    def running(pipeline, *args):
+        now["pipeline"] = pipeline
+        try:
+            return run(pipeline, *args)
+        finally:
+            now.clear()
+
+    def expecting(links, action):
+        now["action"] = action
+        return expect(links, action)
+
+    def receive(group, peer, tag):
+        if "pipeline" not in now:
+            return ("F", -1, 0), None, [((1,), None)]
+        return now["action"], *_message(now["pipeline"], now["action"], rows, length)
+
+    with ExitStack() as stack:
+        stack.enter_context(patch.object(Pipeline, "run", running))
+        stack.enter_context(patch.object(Links, "expect", expecting))
+        stack.enter_context(patch.object(HostGroup, "receive", receive))
+        stack.enter_context(patch.object(HostGroup, "send", lambda *_: lambda: None))
+        yield
+
+
+def _message(pipeline, action, rows, length):
+    layout, weight = pipeline._mesh.layout, pipeline._model.model.embed_tokens.weight
+    whole, split = (rows, length // layout.cp, weight.shape[1]), layout.sequence_parallel
+    shape = (1, whole[0] * whole[1] // layout.tp, whole[2]) if split else whole
+    if action.kind == "B":
+        return [True], [(shape, weight.dtype)]
+    blocks = pipeline.plan.cuts[action.chunk - 1]
+    calls = [Call("model.embed_tokens", Form(0, whole, weight.dtype), [])]
+    calls += [Call(f"model.layers.{index}", Form(0, shape, weight.dtype), []) for index in range(blocks)]
+    splits = [whole[:2] if split else None]
+    handover = Handover(0, calls, f"model.layers.{blocks}", {(0,): 0}, {(blocks, 0): 0}, {}, [], [True], splits)
+    return handover, [(shape, weight.dtype)]
