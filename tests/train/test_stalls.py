@@ -23,6 +23,7 @@ from tests.train.support import (
     checkpoints,
     command,
     descendants,
+    llama,
     log,
     running,
     send,
@@ -41,6 +42,8 @@ LAYOUTS = {
     "weight_shards": {"nproc": 2, "weight_shards": 2, "zero": 1},
     "ep": {"nproc": 2, "ep": 2, "zero": 3},
     "replicas": {"nproc": 2, "replicas": 2, "zero": 0},
+    "pp": {"nproc": 2, "pp": 2, "pp_schedule": "zbv"},
+    "pp-replicas": {"nproc": 4, "pp": 2, "zero": 1},
     # Enough ranks for host messages to go through a tree.
     "five": {"nproc": 5, "zero": 2, "global_batch_size": 5},
 }
@@ -66,6 +69,9 @@ def unbroken(files, tmp_path_factory):
             if layout == "ep":
                 model = tmp_path_factory.mktemp("mixture") / "config.json"
                 MixtralConfig(**TINY, num_local_experts=4).to_json_file(model)
+            elif layout.startswith("pp"):
+                model = tmp_path_factory.mktemp("deep") / "config.json"
+                llama(num_hidden_layers=4, attention_dropout=0.2).config.to_json_file(model)
             config = TrainConfig(
                 model=str(model),
                 data=(str(files / "text.jsonl"),),

@@ -40,6 +40,7 @@ from gradloom.checkpoint.snapshot import Snapshots
 from gradloom.checkpoint.state import ModelState, OptimizerState
 from gradloom.checkpoint.writer import share_out, write_file, write_parts
 from gradloom.comm.all_ranks import AllRanks
+from gradloom.comm.watchdog import BACKGROUND_THREAD
 from gradloom.core.axes import ALL
 from gradloom.core.errors import GradloomError, UsageError
 from gradloom.core.files import sync
@@ -54,7 +55,7 @@ class SaveHandle:
     def __init__(self, path: Path, work: Callable[[], None]) -> None:
         self.path = path
         self._failures: list[BaseException] = []
-        self._thread = threading.Thread(target=self._run, args=(work,), name="gradloom-save")
+        self._thread = threading.Thread(target=self._run, args=(work,), name=BACKGROUND_THREAD)
         self._unheard = weakref.finalize(self, _report, self._failures)
         self._thread.start()
 

@@ -59,7 +59,7 @@ class Handle:
         finish, self._finish = self._finish, None
         if finish is not None:
             try:
-                finish()
+                self._group._watchdog.timed(finish)
             except RuntimeError as error:
                 raise self._group.failure(f"the {self.kind} of {self.tag}", error) from error
             finally:
@@ -330,7 +330,7 @@ class HostGroup(Group):
 
     def _move(self, key: int, sent: Tensor, to: list[int], into: list[bytearray], sources: list[int]) -> None:
         receives = [(torch.frombuffer(raw, dtype=torch.uint8), p) for raw, p in zip(into, sources, strict=True) if raw]
-        self._transport.exchange(key, [(sent, peer) for peer in to], receives)()
+        self._watchdog.timed(self._transport.exchange(key, [(sent, peer) for peer in to], receives))
 
 
 class SimulatedHostGroup(HostGroup):

@@ -6,18 +6,22 @@ import sys
 import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
+from gradloom.core.clock import Mark
 from gradloom.core.deadlines import in_background
 from gradloom.core.errors import GradloomError, RankError, name_ranks, printable
 
 T = TypeVar("T")
+
+BACKGROUND_THREAD = "gradloom-save"
+"""No step waits for what this thread waits for."""
 
 _PATIENCE = 0.8
 _LEAST_START_S = 60.0
@@ -48,6 +52,7 @@ class Watchdog:
         self._thread: threading.Thread | None = None
         self._lock = threading.Lock()
         self._blocked = False
+        self._waits: list[tuple[Mark, Mark]] | None = None
         # A store outlives engines, and restarts of the job too.
         self._stale = 0
         if store is not None:
@@ -74,6 +79,22 @@ class Watchdog:
             if isinstance(error, dist.DistBackendError) or (failure := self.failure(what, error)) is error:
                 raise
             raise RankError(f"{failure} The back end said: {str(error).partition(chr(10))[0]}") from error
+
+    @contextmanager
+    def timing_waits(self) -> Iterator[list[tuple[Mark, Mark]]]:
+        """Yields a list that gets the start and the end of each wait for other ranks, as the device sees them."""
+        self._waits = []
+        try:
+            yield self._waits
+        finally:
+            self._waits = None
+
+    def timed(self, waiting: Callable[[], T]) -> T:
+        if (waits := self._waits) is None or threading.current_thread().name == BACKGROUND_THREAD:
+            return waiting()
+        start, result = Mark(self._device), waiting()
+        waits.append((start, Mark(self._device)))
+        return result
 
     def failure(self, what: str, error: RuntimeError) -> RuntimeError:
         """The error to raise for one that the back end raised."""

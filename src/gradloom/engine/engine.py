@@ -30,6 +30,7 @@ from gradloom.engine.options import Options
 from gradloom.engine.plain_loop import PlainLoop
 from gradloom.engine.protect import check_state, check_unchanged
 from gradloom.engine.rehearsal import Rehearsals
+from gradloom.engine.replicas import check_replicas
 from gradloom.engine.stage_passes import StagePasses
 from gradloom.engine.step import Phase, Step
 from gradloom.engine.totals import LossFn, Metrics, Number, StepResult, Totals, split_result
@@ -308,6 +309,13 @@ class Engine:
             raise GradloomError("There is no gradient to clip. Call clip_grad_norm_ between backward and zero_grad().")
         return gradient.clip(max_norm, norm_type)
 
+    def skip_step(self, when: Tensor | bool = True) -> None:
+        """Have every optimizer skip the closed step. `when` must be the same on all ranks, and may be on the device."""
+        gradient = self._step.gradient("skip_step")
+        if gradient is None:
+            raise GradloomError("There is no step to skip. Call skip_step between backward and optimizer.step().")
+        gradient.veto(when.to(self.device).reshape(()).bool() if isinstance(when, Tensor) else bool(when))
+
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Forget the step's gradient, as `model.zero_grad()` does. Collective only in the middle of a step."""
         self._step.clear(self.entries, set_to_none)
@@ -325,7 +333,7 @@ class Engine:
 
     @property
     def step_skipped(self) -> Tensor:
-        """Whether the latest step's loss or gradient is not finite, so that every optimizer on every rank skips it."""
+        """Whether the latest step's loss or gradient is not finite, or `skip_step` says so. All ranks then skip it."""
         latest = self._step.latest
         return latest.skipped if latest is not None else torch.zeros((), dtype=torch.bool, device=self.device)
 
@@ -410,6 +418,14 @@ class Engine:
     @property
     def compiled_blocks(self) -> dict[str, nn.Module]:
         return (self.blocks or {"": self.model}) if self._runner.compiling else {}
+
+    def check_replicas(self) -> int:
+        """Raise RankError, with their names, if ranks' copies of weights differ. Returns how many parameters have
+        copies. It waits for the device."""
+        self._step.check_in_step("engine.check_replicas()")
+        self._sharder.publish_edits()
+        self._sharder.wait_weights()
+        return check_replicas(self._sharder, self.mesh)
 
     def memory(self) -> dict[str, int]:
         """Bytes in this rank's buffers, by kind; for the transient kinds, the peak. Not collective."""

@@ -135,15 +135,19 @@ class Gradient:
         """Times `_factor` squared, each tensor's squared norm. None after an edit that only a collective can follow."""
         self._scaling: _Scaling | None = None
         self._each_norm: dict[ParamState, Tensor] = {}
-        self._finite_loss, self._edited = loss_sum.isfinite() & count.isfinite(), False
-        self.skipped = ~((squares.sum() * self._factor).isfinite() & self._finite_loss)
+        self._may_update, self._edited = loss_sum.isfinite() & count.isfinite(), False
+        self.skipped = ~((squares.sum() * self._factor).isfinite() & self._may_update)
+
+    def veto(self, skip: Tensor | bool) -> None:
+        self._may_update = self._may_update & (~skip if isinstance(skip, Tensor) else not skip)
+        self.skipped = self.skipped | ~self._may_update
 
     def judge(self, only: Collection[ParamState] | None) -> None:
         """Before an update: the user may have mended a gradient that wasn't finite, or spoilt one. With `only`, no
         other counts. Collective."""
         part = only is not None and (self._dropped or len(only) < len(self.used))
         if part or self._edited:
-            self.skipped = ~(self._norm_of(only if part else None).isfinite() & self._finite_loss)
+            self.skipped = ~(self._norm_of(only if part else None).isfinite() & self._may_update)
             self._edited = part  # So that the next optimizer is judged by its own.
 
     @property

@@ -99,6 +99,8 @@ class OptimizerOptions:
     """The largest global gradient norm; 0 turns clipping off."""
     max_skipped_steps: int = 5
     """Stop after this many steps in a row with a non-finite gradient."""
+    skip_spikes: float | None = None
+    """Skip a step whose gradient norm is over this many times the median of the last 16. Default: never."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,6 +136,8 @@ class EngineOptions:
     """The size of a gradient bucket. Default: the engine's."""
     deterministic: bool = False
     """Use only deterministic kernels, for equal bits on a GPU."""
+    check_replicas_interval: int = 0
+    """Every this many steps, stop if the ranks' copies of any weight differ. 0 for never."""
     timeout: float = 600.0
     """Seconds after which a rank that the others wait for counts as stalled."""
 
@@ -214,7 +218,8 @@ class OutputOptions:
 
 _AT_LEAST = {
     0: "mtp_num_layers mtp_loss_scaling_factor lora_rank seed lr warmup_steps weight_decay clip_grad save_interval "
-    "balance_rate keep_checkpoints eval_interval save_wgrads_interval save_dgrads_interval sample_tokens",
+    "balance_rate keep_checkpoints eval_interval save_wgrads_interval save_dgrads_interval sample_tokens "
+    "check_replicas_interval",
     1: "steps global_batch_size micro_batch_size max_skipped_steps nproc eval_samples log_interval",
     2: "seq_len",
 }
@@ -251,6 +256,7 @@ class TrainConfig(
         self._check(_POSITIVE, lambda value: value > 0, "above 0")
         self._check(_BELOW_ONE, lambda value: 0 <= value < 1, "at least 0 and below 1")
         self._check(_UP_TO_ONE, lambda value: 0 <= value <= 1, "from 0 to 1")
+        self._check("skip_spikes", lambda value: value > 1, "above 1")
         self._check("seed", lambda value: value < 2**63, "below 2**63")
         for name in ("model", "tokenizer", "out", "continue_from"):
             if getattr(self, name) == "":

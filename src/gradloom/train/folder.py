@@ -4,7 +4,7 @@ import json
 import math
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -47,6 +47,14 @@ class RunFolder:
     def gradients(self, step: int) -> Path:
         check_owned(self.path)  # A capture makes any folder that it finds missing.
         return self.path / "gradients" / f"step_{step:07d}"
+
+    def write_skipped(self, step: int, samples: Iterable[dict[str, Any]]) -> Path:
+        file = self.path / "skipped" / f"step_{step:07d}.jsonl"
+        with writing(file):
+            file.parent.mkdir(exist_ok=True)
+            with file.open("w", encoding="utf-8") as opened:
+                opened.writelines(f"{json.dumps(sample)}\n" for sample in samples)
+        return file
 
     def check(self) -> None:
         """Refuses a folder that can't be written, that is in use, or whose files a new run would destroy."""

@@ -1,6 +1,7 @@
 """The training loop. A steady step reads nothing from the device; see `Meter`."""
 
 import contextlib
+import math
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -23,6 +24,8 @@ from gradloom.train.report import NullReporter
 from gradloom.train.resume import Position, checkpoint_extra
 from gradloom.train.schedule import is_due, learning_rate, step_seed
 from gradloom.train.signals import StopRequest
+from gradloom.train.spikes import WINDOW, Spikes
+from gradloom.train.stragglers import Stragglers
 
 _SECONDS_BETWEEN_SAVES = 15 * 60
 _SECONDS_BETWEEN_ROUNDS, _MOST_STEPS_BETWEEN_ROUNDS = 1.0, 8
@@ -48,6 +51,9 @@ class Loop:
         self.save_wanted = False
         self.next_round, self.last_round = 0, (self.position.step, time.monotonic())
         self.diverged: str | None = None
+        self.stragglers, factor = Stragglers(self.engine), self.config.skip_spikes
+        self.spikes = Spikes(factor, self.position.recent_norms, self.device) if factor else None
+        self.has_copies = True
 
     def run(self, stop: StopRequest) -> int:
         """Trains to the last step and returns 0, or to the first boundary after a signal and returns its number."""
@@ -60,13 +66,18 @@ class Loop:
         values = {"initial_eval_loss": self.evaluate()} if held_out and position.step == 0 else {}
         start = Mark(self.device)
         while position.step < config.steps and not stopped_by:
-            with profile.step(position.step + 1):
+            for line in self.stragglers.news(position.step + 1):
+                self.report.say(line)
+            with profile.step(position.step + 1), self.stragglers.timing(position.step + 1):
                 known, trained = self.step()
                 end = Mark(self.device)
             values = trained | values
             paused = profile.has_written(position.step)
             if held_out and (is_due(position.step, config.eval_interval) or position.step == config.steps):
                 values["eval_loss"], paused = self.evaluate(), True
+            if is_due(position.step, config.check_replicas_interval):
+                self.check_replicas()
+                paused = True
             self.meter.submit(known, values, start, end)
             self.take_readings()
             stopped_by = self.agree(stop)
@@ -98,8 +109,11 @@ class Loop:
         with self.capturing(step):
             result = engine.forward_backward(self.loss_fn, self.batches())
         norm = engine.clip_grad_norm_(config.clip_grad or float("inf"))
-        self.optimizer.step()
         values = {"loss": result.loss, "grad_norm": norm, "scored_tokens": result.count, **result.metrics}
+        if self.spikes is not None:
+            values["spike"] = self.spikes.is_spike(norm) & ~engine.step_skipped
+            engine.skip_step(values["spike"])
+        self.optimizer.step()
         if "lm_loss" in values:
             values["total_loss"], values["loss"] = result.loss, values.pop("lm_loss")
         if loads := {
@@ -136,6 +150,11 @@ class Loop:
         ):
             yield
 
+    def check_replicas(self) -> None:
+        if not self.engine.check_replicas() and self.has_copies:
+            self.has_copies = False
+            self.report.say("Note: under this layout no weight has copies, so --check-replicas-interval finds nothing.")
+
     def evaluate(self) -> Tensor:
         return held_out_loss(self.job, self.engine)[0]
 
@@ -143,8 +162,12 @@ class Loop:
         position = self.position
         for reading in self.meter.arrived(wait=wait):
             skipped, index = bool(reading.pop("skipped")), int(reading.pop("first_nonfinite"))
-            position.skipped_in_a_row = position.skipped_in_a_row + 1 if skipped else 0
-            if skipped:
+            spike, norm = bool(reading.pop("spike", False)), reading["grad_norm"]
+            position.recent_norms = (*position.recent_norms, norm if math.isfinite(norm) else None)[-WINDOW:]
+            position.skipped_in_a_row = position.skipped_in_a_row + 1 if skipped and not spike else 0
+            if spike:
+                reading |= {"skipped": True, "spike": True}
+            elif skipped:
                 culprit = (
                     list(dict(self.engine.model.named_parameters()))[index]
                     if index >= 0

@@ -51,7 +51,7 @@ class Reporter(NullReporter):
         self._say_held_out(record, "initial_eval", 0)
         self._display.step(record)
         if record.get("skipped"):
-            self.say(f"Skipped step {step}: the gradient is not finite, first in {record['first_nonfinite']}.")
+            self._say_skipped(record)
         self._say_held_out(record, "eval", step)
         if self._trackers is not None:
             self._trackers.log(record)
@@ -70,6 +70,21 @@ class Reporter(NullReporter):
             if (loss := record.get(f"{name}_loss")) is not None:
                 record[f"{name}_perplexity"] = math.inf if loss > 700 else math.exp(loss)
         return record
+
+    def _say_skipped(self, record: dict[str, Any]) -> None:
+        job, step = self._job, record["step"]
+
+        def sample(number: int) -> dict[str, Any]:
+            ids = job.data.batch([number])["input_ids"][0].tolist()
+            return {"sample": number, "text": job.tokenizer.decode([i for i in ids if i < known]), "input_ids": ids}
+
+        known, numbers = len(job.tokenizer), range(record["samples"] - job.config.global_batch_size, record["samples"])
+        file = self._folder.write_skipped(step, map(sample, numbers))
+        if record.get("spike"):
+            why = f"the gradient's norm of {record['grad_norm']:.3g} is far above its recent values"
+        else:
+            why = f"the gradient is not finite, first in {record['first_nonfinite']}"
+        self.say(f"Skipped step {step}: {why}. Its samples are in {file}.")
 
     def _say_held_out(self, record: dict[str, Any], name: str, step: int) -> None:
         if f"{name}_loss" in record:

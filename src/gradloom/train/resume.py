@@ -40,6 +40,8 @@ class Position:
     step: int = 0
     samples: int = 0
     skipped_in_a_row: int = 0
+    recent_norms: tuple[float | None, ...] = ()
+    """The gradient's, in the last steps. None if it was not finite."""
 
 
 def identify(job: Job) -> dict[str, Any]:
@@ -180,5 +182,5 @@ def _resume_own(
         say(f"Resuming from {path}, after step {extra['step']}.")
         for change in (*changes, *_changed_settings(extra, identity, _STEERING)):
             say(f"Note: {change.rstrip('.')}.")
-        return Position(**{field.name: extra[field.name] for field in fields(Position)})
+        return Position(**{field.name: extra[field.name] for field in fields(Position) if field.name in extra})
     return None

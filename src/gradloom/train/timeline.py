@@ -39,8 +39,10 @@ def draw_timeline(stages: list[list[Bar]], title: str, picture: Path) -> None:
     for row, stage in enumerate(stages):
         first = min(bar.action.chunk for bar in stage)
         for action, start, end in stage:
-            style = {"color": _KINDS[action.kind][1], "alpha": 1.0 if action.chunk == first else 0.55}
-            axes.barh(row, 1e3 * (end - start), left=1e3 * start, edgecolor="white", linewidth=0.5, **style)
+            colour, alpha = _KINDS[action.kind][1], 1.0 if action.chunk == first else 0.55
+            axes.barh(
+                row, 1e3 * (end - start), left=1e3 * start, edgecolor="white", linewidth=0.5, color=colour, alpha=alpha
+            )
             if end - start > length / 100:
                 axes.text(500 * (start + end), row, str(action.microbatch), ha="center", va="center", fontsize=7)
     kinds = {bar.action.kind for stage in stages for bar in stage}
