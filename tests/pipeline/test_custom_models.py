@@ -229,6 +229,14 @@ class Deciding(Stack):
         return self.head(x)
 
 
+class Reentrant(Stack):
+    def forward(self, x):
+        x = self.stem(x)
+        for block in self.blocks:
+            x = checkpoint(block, x, use_reentrant=True)
+        return self.head(x)
+
+
 def _with_hook(model, x):
     seen = []
     with model.blocks[0].linear.register_forward_hook(lambda _, args, out: seen.append(out)):
@@ -247,6 +255,7 @@ REFUSED = {
     "all-outputs": (SumsAllOutputs, squares, r"the loss needs blocks\.0"),
     "loop": (Twice, squares, r"blocks\.0 is called after blocks\.3"),
     "decision": (Deciding, squares, "needs stem"),
+    "reentrant": (Reentrant, squares, "use_reentrant=False"),
     "two-calls": (Stack, lambda model, x: model(x).sum() + model(-x).sum(), "call the model only once"),
     "hook": (Stack, _with_hook, r"A hook on blocks\.0\.linear"),
     "penalty": (Stack, _with_penalty, r"the loss needs stem\.weight"),

@@ -170,16 +170,14 @@ def test_lora(ranks, size, schedule, layers, options):
     ranks.run(size, _lora, schedule, layers, options)
 
 
-def _own_checkpointing(reentrant):
+def _own_checkpointing():
     model = deep(depth=4)
-    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    model.gradient_checkpointing_enable({"use_reentrant": False})
     check_parity(model, "zbv")
 
 
 def test_transformers_own_checkpointing(ranks):
-    ranks.run(2, _own_checkpointing, False)
-    with pytest.raises(gradloom.GradloomError, match="use_reentrant=False"):
-        ranks.run(2, _own_checkpointing, True)
+    ranks.run(2, _own_checkpointing)
 
 
 def _compiled(backend, options):
