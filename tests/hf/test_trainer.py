@@ -356,7 +356,7 @@ def _refusals(folder):
         ("during backward", "Trainer", Layout(zero=0), {"optim": "lomo"}),
         ("cuda_graph", "Trainer", ZERO1, {"options": {"cuda_graph": True}}),
         ("replicas", "Trainer", Layout(replicas=3), {}),
-        ("no tensor-parallel plan", "Trainer", TP, {"model": tiny("gpt_bigcode")}),
+        ("no tensor-parallel plan", "Trainer", TP, {"model": tiny("mamba")}),
         ("dispatch_batches", "Trainer", TP, {"accelerator_config": {"dispatch_batches": True}}),
         ("sync_ref_model", "DPOTrainer", ZERO3, variant("synced")),
         ("GRPOTrainer doesn't know", "GRPOTrainer", TP, {"num_generations": 2, "given": {"reward_funcs": _reward}}),

@@ -3,6 +3,7 @@
 import copy
 import warnings
 from collections import Counter
+from contextlib import suppress
 
 import pytest
 import torch
@@ -38,19 +39,25 @@ def _loss(model, batch):
     return loss + routers if isinstance(routers, torch.Tensor) else loss
 
 
+def _expected(plain):
+    """For each loss function that works in one process."""
+    has_routers, found = getattr(plain.config, "output_router_logits", False), {}
+    oracles = {gradloom.causal_lm_loss: gradloom.causal_lm_loss if has_routers else loss_by_document, _loss: _loss}
+    for ours, oracle in oracles.items():
+        with suppress(Exception):
+            ours(plain, _batches()[0])
+            found[ours] = plain_gradients(plain, oracle, _batches())
+    return found
+
+
 def verdict(kind, dtype=torch.float32):
     with warnings.catch_warnings(action="ignore"):
         try:
             plain = _model(kind).to(dtype)
-            has_aux = getattr(plain.config, "output_router_logits", False)
-            oracles = {gradloom.causal_lm_loss: gradloom.causal_lm_loss if has_aux else loss_by_document}
-            expected = {ours: plain_gradients(plain, oracle, _batches()) for ours, oracle in oracles.items()}
         except Exception:
+            return "not built"
+        if not (expected := _expected(plain)):
             return "not built" if dtype == torch.float32 else f"WRONG: {kind}"
-        try:
-            expected[_loss] = plain_gradients(plain, _loss, _batches())
-        except Exception:  # Its cache doesn't work at this size.
-            plain.zero_grad()
         try:
             engine, found = start(copy.deepcopy(plain)), {}
             for loss_fn in expected:

@@ -81,16 +81,27 @@ class Watchdog:
             raise RankError(f"{failure} The back end said: {str(error).partition(chr(10))[0]}") from error
 
     @contextmanager
-    def timing_waits(self) -> Iterator[list[tuple[Mark, Mark]]]:
-        """Yields a list that gets the start and the end of each wait for other ranks, as the device sees them."""
-        self._waits = []
+    def working_time(self) -> Iterator[Callable[[], float]]:
+        """Yields a function for afterwards: the device's seconds in the block, less its waits for other ranks."""
+        marks, waits = [Mark(self._device)], list[tuple[Mark, Mark]]()
+
+        def seconds() -> float:
+            marks[-1].wait()
+            return marks[-1].seconds_since(marks[0]) - sum(end.seconds_since(start) for start, end in waits)
+
+        outer, self._waits = self._waits, waits
         try:
-            yield self._waits
+            yield seconds
         finally:
-            self._waits = None
+            self._waits = outer
+            if outer is not None:
+                outer += waits
+            marks.append(Mark(self._device))
 
     def timed(self, waiting: Callable[[], T]) -> T:
         if (waits := self._waits) is None or threading.current_thread().name == BACKGROUND_THREAD:
+            return waiting()
+        if self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             return waiting()
         start, result = Mark(self._device), waiting()
         waits.append((start, Mark(self._device)))

@@ -427,6 +427,11 @@ class Engine:
         self._sharder.wait_weights()
         return check_replicas(self._sharder, self.mesh)
 
+    def working_time(self) -> AbstractContextManager[Callable[[], float]]:
+        """Yields a function for afterwards: the seconds that this rank worked in the block, and didn't wait for others.
+        That function waits for the device. Not collective."""
+        return self.mesh.watchdog.working_time()
+
     def memory(self) -> dict[str, int]:
         """Bytes in this rank's buffers, by kind; for the transient kinds, the peak. Not collective."""
         states = (

@@ -6,9 +6,8 @@ from typing import Any
 
 from torch import profiler
 
+import gradloom
 from gradloom.core.clock import Mark
-from gradloom.engine.engine import Engine
-from gradloom.pipeline.stages import PP
 from gradloom.train.folder import RunFolder, writing
 from gradloom.train.timeline import Bar, bars, draw_timeline, idle_share
 
@@ -18,7 +17,9 @@ _TRACED_STEPS = 3
 
 
 class Profile:
-    def __init__(self, config: Any, folder: RunFolder, engine: Engine, done: int, say: Callable[[str], None]) -> None:
+    def __init__(
+        self, config: Any, folder: RunFolder, engine: gradloom.Engine, done: int, say: Callable[[str], None]
+    ) -> None:
         last = min(config.steps, done + _WARM_UP_STEPS + _TRACED_STEPS)
         self._steps = range(max(done, last - _TRACED_STEPS) + 1, last + 1) if config.profile else range(0)
         self._kinds = [profiler.ProfilerActivity.CPU] + [profiler.ProfilerActivity.CUDA] * (config.device == "cuda")
@@ -43,14 +44,15 @@ class Profile:
             self.finish()
         if pipeline is not None and pipeline.timeline is not None:
             mine, pipeline.timeline = bars(pipeline.timeline, origin), None
-            self._draw(mine, f"Step {step}: {pipeline.plan}")
+            self._draw({pipeline.stage: mine}, f"Step {step}: {pipeline.plan}")
 
-    def _draw(self, mine: list[Bar], title: str) -> None:
+    def _draw(self, mine: dict[int, list[Bar]], title: str) -> None:
         """That of the first pipeline. The stages begin a step together, since the last one ended in a collective."""
-        stages = self._engine.mesh.host_group(PP).gather(mine, "the stages' timeline")
+        stages = list(self._engine.all_reduce_object(mine, lambda a, b: b | a, "the stages' timeline").items())
         if self._engine.rank == 0:
-            draw_timeline(stages, title, picture := self._file.with_name("pipeline.png"))
-            self._say(f"The stages idled for {idle_share(stages):.0%} of a step's passes. {picture} shows when.")
+            rows = [found for _, found in sorted(stages)]
+            draw_timeline(rows, title, picture := self._file.with_name("pipeline.png"))
+            self._say(f"The stages idled for {idle_share(rows):.0%} of a step's passes. {picture} shows when.")
 
     def has_written(self, step: int) -> bool:
         return step in self._steps[-1:]

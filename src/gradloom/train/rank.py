@@ -14,7 +14,6 @@ import torch.distributed as dist
 
 import gradloom
 from gradloom.checkpoint.export.destination import free_destination
-from gradloom.comm.start import watchdog_for
 from gradloom.core.claims import holding
 from gradloom.core.config import Layout
 from gradloom.core.errors import RankError, UsageError
@@ -25,6 +24,7 @@ from gradloom.train.config import flag, under_torchrun
 from gradloom.train.folder import RunFolder
 from gradloom.train.job import Job
 from gradloom.train.loop import Loop
+from gradloom.train.rendezvous import settings_of_rank0
 from gradloom.train.report import NullReporter, Reporter
 from gradloom.train.resume import resume
 from gradloom.train.signals import stop_requests
@@ -111,10 +111,7 @@ def _check_ranks_agree(job: Job, identity: dict[str, Any], folder: RunFolder) ->
     mine = {flag(f.name): getattr(job.config, f.name) for f in fields(job.config) if f.name not in _MAY_DIFFER_BY_NODE}
     mine["the model"] = _digest([identity["model"], identity["weights"]])
     mine["held-out samples"] = job.data.eval_samples
-    first = [mine, identity["data"]]
-    device = torch.device("cuda", torch.cuda.current_device()) if job.config.device == "cuda" else torch.device("cpu")
-    watchdog = watchdog_for(cast(Any, dist.group.WORLD), job.config.timeout, device)
-    watchdog.within("rank 0's settings", lambda: dist.broadcast_object_list(first))
+    first = settings_of_rank0([mine, identity["data"]], job)
     found = fingerprint_changes(first[1], identity["data"])
     found += [f"{name}: {mine.get(name)}, not {value}." for name, value in first[0].items() if mine.get(name) != value]
     if found:
@@ -164,10 +161,7 @@ def _sample(job: Job, engine: gradloom.Engine) -> str:
     """Collective. Sharded weights stay sharded, so all ranks must draw the same tokens and stop together."""
 
     def rank0_scores(_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        scores = scores.contiguous()
-        if engine.world_size > 1:
-            engine.mesh.world.broadcast(scores, "the sample's scores").wait()
-        return scores
+        return engine.broadcast_object(scores.cpu(), "the sample's scores").to(scores.device)
 
     prompt = job.data.sample_prompt()
     room = min(job.config.sample_tokens, position_limit(job.source) - len(prompt))

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 
-from gradloom.comm.start import root_of
+from gradloom.comm.start import root_of, watchdog_for
 from gradloom.comm.watchdog import Watchdog
 from gradloom.core.deadlines import within
 from gradloom.core.errors import RankError, UsageError
@@ -43,6 +43,14 @@ def process_group(job: Job, store: Any, rank: int, local_rank: int) -> Iterator[
     if job.world_size > 1:  # torchrun would wait for ever for a rank that stalls once the others have left.
         watchdog.within("the other ranks to finish", dist.barrier)
     within(job.config.timeout, dist.destroy_process_group, f"Rank {rank} has finished, but can't close its group.")
+
+
+def settings_of_rank0(values: list[Any], job: Job) -> list[Any]:
+    """Before there is an engine to ask."""
+    device = torch.device("cuda", torch.cuda.current_device()) if job.config.device == "cuda" else torch.device("cpu")
+    watchdog = watchdog_for(cast(Any, dist.group.WORLD), job.config.timeout, device)
+    watchdog.within("rank 0's settings", lambda: dist.broadcast_object_list(values))
+    return values
 
 
 def local_store(host: str, port: int, timeout: float) -> Any:

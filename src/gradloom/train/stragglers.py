@@ -3,12 +3,11 @@
 All ranks take as long for a step, since they wait for each other. So what counts is the time that each does not wait.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from gradloom.core.clock import Mark
-from gradloom.engine.engine import Engine
+import gradloom
 
 _STEPS_BETWEEN_ON_A_GPU = 16
 _IN_A_ROW = 8
@@ -30,35 +29,30 @@ def _merge(a: dict[int, _Work], b: dict[int, _Work]) -> dict[int, _Work]:
 
 
 class Stragglers:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: gradloom.Engine) -> None:
         self._engine, self._every = engine, _STEPS_BETWEEN_ON_A_GPU if engine.device.type == "cuda" else 1
         self._applies = engine.world_size > engine.layout.pp
-        self._sample: list[tuple[Mark, Mark]] = []
-        """A step, and then its waits."""
+        self._sample: Callable[[], float] | None = None
         self._streaks: dict[int, int] = {}
         self._named: set[int] = set()
 
     def _is_due(self, step: int) -> bool:
-        return self._applies and step % self._every == 0 and not self._engine.fast.cuda_graph
+        return self._applies and step % self._every == 0
 
     @contextmanager
     def timing(self, step: int) -> Iterator[None]:
         if not self._is_due(step):
             yield
             return
-        start = Mark(self._engine.device)
-        with self._engine.mesh.watchdog.timing_waits() as waits:
+        with self._engine.working_time() as self._sample:
             yield
-        self._sample = [(start, Mark(self._engine.device)), *waits]
 
     def news(self, step: int) -> list[str]:
         """Before a step. Collective. On a GPU, the step that was timed is long over."""
-        if not self._is_due(step) or not self._sample:
+        if not self._is_due(step) or self._sample is None:
             return []
-        engine, (whole, *waits) = self._engine, self._sample
-        whole[1].wait()
-        seconds = whole[1].seconds_since(whole[0]) - sum(end.seconds_since(start) for start, end in waits)
-        mine = {engine.mesh.stage: _Work(seconds, engine.rank, seconds, 1)}
+        engine, seconds = self._engine, self._sample()
+        mine = {engine.pipeline.stage if engine.pipeline else 0: _Work(seconds, engine.rank, seconds, 1)}
         slow = {}
         for work in engine.all_reduce_object(mine, _merge, f"the ranks' times before step {step}").values():
             usual = (work.total - work.longest) / (work.ranks - 1)
