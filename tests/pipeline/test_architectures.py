@@ -53,19 +53,21 @@ def _expected(plain):
 def verdict(kind, dtype=torch.float32):
     with warnings.catch_warnings(action="ignore"):
         try:
-            plain = _model(kind).to(dtype)
+            model = _model(kind).to(dtype)
         except Exception:
             return "not built"
-        if not (expected := _expected(plain)):
+        if not (expected := _expected(copy.deepcopy(model))):
             return "not built" if dtype == torch.float32 else f"WRONG: {kind}"
         try:
-            engine, found = start(copy.deepcopy(plain)), {}
+            engine, found = start(model), {}
             for loss_fn in expected:
                 found[loss_fn] = engine.forward_backward(loss_fn, _batches()).loss, engine.full_gradients()
                 engine.zero_grad()
         except GradloomError as error:
             assert "pp" in str(error), error
             return f"refused: {str(error)[:120]}"
+        except Exception as error:
+            return f"WRONG: {kind}: {error!r}"
         engine.close()
     try:
         for loss_fn, (loss, gradients) in expected.items():

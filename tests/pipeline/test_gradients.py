@@ -123,6 +123,16 @@ def test_the_order_of_transfers_that_gpus_use(ranks, layout, schedule):
     ranks.run(4, _layout, schedule, LAYOUTS[layout], True)
 
 
+def _regathered():
+    with recorded() as events:
+        check_parity(deep(depth=4), "zbv", pp=2, tp=2, sequence_parallel=True)
+    return sum(event.tag.endswith(" operand") for event in events)
+
+
+def test_weight_gradients_that_wait_keep_only_their_own_tokens(ranks):
+    assert ranks.run(4, _regathered)[-1] > 0
+
+
 def _experts(schedule, options):
     with warnings.catch_warnings(action="ignore"):
         check_parity(build("deepseek_v3", num_hidden_layers=5), schedule, (4, 3, 1), pp=2, ep=2, **options)

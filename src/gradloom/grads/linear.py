@@ -86,20 +86,29 @@ def linear(fused: Fused, x: Tensor, bias: Tensor | None, *weights: Tensor) -> Se
 
 
 def weight_gradients(
-    gemm: Gemm, sinks: Sequence[Sink], heights: Sequence[int], a: Tensor, b: Tensor, compiled: bool = False
+    gemm: Gemm,
+    sinks: Sequence[Sink],
+    heights: Sequence[int],
+    a: Tensor,
+    b: Tensor,
+    compiled: bool = False,
+    own: Tensor | None = None,
 ) -> Sequence[Tensor | None]:
     """Send `a @ b`, whose rows are those of the weights one after another, to their sinks. Returns what autograd
-    must get instead, for those that aren't open. Compiled code has settled on None, so there that is an error."""
+    must get instead, for those that aren't open. Compiled code has settled on None, so there that is an error.
+    `own` is memory of which the compiler knows nothing."""
     if all([sink.open for sink in sinks]):  # noqa: C419 - a generator costs more than it saves
         if (running := sinks[0].running) is None or running.deferred is None:
             _write(gemm, sinks, a, b)
         else:
             # Inductor reuses an op's operands once it has returned.
-            running.deferred.append(partial(_write, gemm, sinks, *((a.clone(), b.clone()) if compiled else (a, b))))
+            safe = None if own is None else torch_compat.storage_id(own)
+            kept = (x.clone() if compiled and torch_compat.storage_id(x) != safe else x for x in (a, b))
+            running.deferred.append(partial(_write, gemm, sinks, *kept))
         return [None] * len(sinks)
     if len(sinks) > 1:
         parts = zip(sinks, a.split(list(heights)), strict=True)
-        return [weight_gradients(gemm, [sink], (), part, b, compiled)[0] for sink, part in parts]
+        return [weight_gradients(gemm, [sink], (), part, b, compiled, own)[0] for sink, part in parts]
     if not compiled:
         return [a @ b]
     fate = torch_compat.fate_of_gradient(sinks[0].param)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
 from threading import Timer
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -29,6 +29,11 @@ Deferred = list[Callable[[], None]]
 
 _log = logging.getLogger("gradloom")
 _SECONDS_TO_RAISE = 5.0
+
+
+@runtime_checkable
+class Shrinkable(Protocol):
+    def shrink(self) -> None: ...
 
 
 class Passes(Protocol):
@@ -99,8 +104,11 @@ class Run:
 
     def _take_turns(self, turns: Sequence[Turn]) -> None:
         final = turns[-1].action if turns and self.last and not self.schedule.defers else None
+        before = None
         with self._own_random_state():
             for action, expected, delivered in turns:
+                self._shrink(before, action)
+                before = action
                 # gloo's sends block nothing, so there a stage waits only for what it needs.
                 for coming in expected if self.expects_early else ():
                     if coming.microbatch < len(self.batches):
@@ -111,6 +119,13 @@ class Run:
             with self._catching():
                 self.passes.finish()
         self.links.finish()
+
+    def _shrink(self, before: Action | None, action: Action) -> None:
+        """Weight gradients whose W doesn't follow at once keep as little as they can."""
+        if self.schedule.defers and before and before.kind == "B" and action != before._replace(kind="W"):
+            for write in self._held.get(before[1:], ()):
+                if isinstance(write, Shrinkable):
+                    write.shrink()
 
     def _act(self, action: Action, last: bool) -> None:
         real = action.microbatch < len(self.batches)

@@ -20,6 +20,7 @@ from gradloom.grads.ledger import CLOSED, Sink, cast, gradient_sink
 from gradloom.grads.linear import fused_of, one_weight, rows, side_by_side, weight_gradients, wgrad_operands
 from gradloom.tensor_parallel.cuts import ceil_div
 from gradloom.tensor_parallel.graph_check import takes_cut_weights
+from gradloom.tensor_parallel.regather import allow_regather
 from gradloom.tensor_parallel.schedules import OverlapSchedule
 
 MAX_SIBLINGS = 3
@@ -43,10 +44,23 @@ class Site:
         return cast(one_weight(weights, self.transposed), like.dtype)
 
     def wgrads(
-        self, sinks: Sequence[Sink], weights: Sequence[Tensor], dy: Tensor, x: Tensor, compiled: bool
+        self,
+        sinks: Sequence[Sink],
+        weights: Sequence[Tensor],
+        dy: Tensor,
+        x: Tensor,
+        compiled: bool,
+        own: Tensor | None,
     ) -> Sequence[Tensor | None]:
+        """`own` is the one of `dy` and `x` that was gathered here, if any."""
         operands, heights = wgrad_operands(dy, x, self.transposed), [len(weight) for weight in weights]
-        return weight_gradients(self.schedule.gemm, sinks, heights, *operands, compiled and sinks[0] is not CLOSED)
+        return weight_gradients(self.schedule.gemm, sinks, heights, *operands, compiled and sinks[0] is not CLOSED, own)
+
+    def gathered(self, sinks: Sequence[Sink], whole: Tensor) -> Tensor:
+        allow_regather(
+            next((sink for sink in sinks if sink.running), CLOSED), whole, self.schedule.link.group, self.schedule.name
+        )
+        return whole
 
 
 def _site(handle: Tensor) -> Site:
@@ -114,8 +128,10 @@ def _column_gradients(
         return [None, *dws]
 
     def wgrads(whole: Tensor) -> None:
+        found = sinks or site.sinks()
+        own = site.gathered(found, whole) if split else None
         for taken, dy in trained:
-            dws[taken] = site.wgrads((sinks or site.sinks())[taken], weights[taken], dy, whole, sinks is None)
+            dws[taken] = site.wgrads(found[taken], weights[taken], dy, whole, sinks is None, own)
 
     factors = [(dy, site.matrix(weights[taken], dy)) for taken, dy in used if needs[0]]
     dx = site.schedule.column_backward(rows(x) if trained else None, factors, wgrads, len(used[0][1]), split)
@@ -238,7 +254,10 @@ def _row_gradients(
         dy, dxs = site.schedule.gather_matmul(dy, matrices, math.prod(x.shape[:-1]), backward=True)
     else:
         dxs = [site.schedule.gemm.dgrad(dy, m, out=dy.new_empty(len(dy), m.shape[1])) for m in matrices]
-    dw = site.wgrads(sinks or site.sinks(), [weight], dy, x, sinks is None)[0] if needs[1] else None
+    dw = None
+    if needs[1]:
+        found = sinks or site.sinks()
+        (dw,) = site.wgrads(found, [weight], dy, x, sinks is None, site.gathered(found, dy) if split else None)
     return [dxs[0].view(x.shape) if dxs else None, dw]
 
 
