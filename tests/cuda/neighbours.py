@@ -26,7 +26,7 @@ def simulated_neighbours(rows, length):
         now["action"] = action
         return expect(links, action)
 
-    def receive(group, peer, tag):
+    def receive(tag):
         if "pipeline" not in now:
             return ("F", -1, 0), None, [((1,), None)]
         return now["action"], *_message(now["pipeline"], now["action"], rows, length)
@@ -34,7 +34,7 @@ def simulated_neighbours(rows, length):
     with ExitStack() as stack:
         stack.enter_context(patch.object(Pipeline, "run", running))
         stack.enter_context(patch.object(Links, "expect", expecting))
-        stack.enter_context(patch.object(HostGroup, "receive", receive))
+        stack.enter_context(patch.object(HostGroup, "receive", lambda *_: receive))
         stack.enter_context(patch.object(HostGroup, "send", lambda *_: lambda: None))
         yield
 

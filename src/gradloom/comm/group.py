@@ -20,7 +20,7 @@ T = TypeVar("T")
 ALL_PAIRS = 4
 """Groups up to this size save the tree's second leg: each rank tells every other."""
 _GATHER_IN_TREE = 16
-_FRAME = 512
+_FRAME, _MESSAGE = 512, 8192
 _STORED_BYTES = 4 << 20  # A TCPStore refuses values over 8 MiB.
 
 _Runs = list[tuple[bytes, int]]
@@ -283,16 +283,27 @@ class HostGroup(Group):
 
     def send(self, value: object, peer: int, tag: str) -> Finish:
         """To one rank, which gets this rank's values in order. Returns at once, with the function that waits."""
-        key, sent = self._next_key(self.rank, peer), _framed(value)
+        key, sent = self._next_key(self.rank, peer), _framed(value, _MESSAGE)
         handle = Handle(self, "message", tag, sent.numel())
-        handle.start(partial(self._transport.exchange, key, [(sent[:_FRAME], peer), (sent[_FRAME:], peer)], []))
+        handle.start(partial(self._transport.exchange, key, [(sent[:_MESSAGE], peer), (sent[_MESSAGE:], peer)], []))
         return handle.wait
 
-    def receive(self, peer: int, tag: str) -> Any:
-        try:
-            return self._read(self._next_key(peer, self.rank), torch.empty(0, device="cpu"), [], [peer])[0]
-        except RuntimeError as error:
-            raise self.failure(f"{tag} from rank {self.ranks[peer]}", error) from error
+    def receive(self, peer: int) -> Callable[[str], Any]:
+        """Start on that rank's next value, which must come. Returns the function that waits for it, given a tag."""
+        key, frame = self._next_key(peer, self.rank), bytearray(_MESSAGE)
+        handle = Handle(self, "message", f"rank {self.ranks[peer]}", _MESSAGE)
+        handle.start(partial(self._transport.exchange, key, [], [(torch.frombuffer(frame, dtype=torch.uint8), peer)]))
+
+        def value(tag: str) -> Any:
+            handle.tag = f"{tag} from {handle.tag}"
+            handle.wait()
+            if tail := bytearray(max(0, int.from_bytes(frame[:8], "little") + 8 - _MESSAGE)):
+                rest = torch.frombuffer(tail, dtype=torch.uint8)
+                handle.start(partial(self._transport.exchange, key + 1, [], [(rest, peer)]))
+                handle.wait()
+            return pickle.loads(frame[8:] + tail)
+
+        return value
 
     def _next_key(self, source: int, target: int) -> int:
         self._messages[source, target] += 1
@@ -318,9 +329,7 @@ class HostGroup(Group):
     def _swap(self, value: object, to: list[int], sources: list[int], leg: int) -> list[Any]:
         # Frames have one size and a tag that only counts, so that ranks that disagree still hear each other.
         key = zlib.crc32(f"{self.name}{self.ranks[0]}:{self._round}:{leg}".encode())
-        return self._read(key, _framed(value), to, sources)
-
-    def _read(self, key: int, sent: Tensor, to: list[int], sources: list[int]) -> list[Any]:
+        sent = _framed(value, _FRAME)
         frames = [bytearray(_FRAME) for _ in sources]
         self._move(key, sent[:_FRAME], to, frames, sources)
         tails = [bytearray(max(0, int.from_bytes(frame[:8], "little") + 8 - _FRAME)) for frame in frames]
@@ -340,9 +349,9 @@ class SimulatedHostGroup(HostGroup):
         return reduce(merge, [value] * self.size)
 
 
-def _framed(value: object) -> Tensor:
+def _framed(value: object, least: int) -> Tensor:
     data = pickle.dumps(value)
-    message = bytearray((len(data).to_bytes(8, "little") + data).ljust(_FRAME, b"\0"))
+    message = bytearray((len(data).to_bytes(8, "little") + data).ljust(least, b"\0"))
     return torch.frombuffer(message, dtype=torch.uint8)
 
 

@@ -38,10 +38,13 @@ class CrossEntropy(NamedTuple):
 
 def statistics(logits: Tensor, targets: Tensor, transform: LogitTransform) -> Tensor:
     """A [2, rows] tensor: each row's log-sum-exp, and its target's logit or zero."""
+    return torch.stack([torch.logsumexp(transform(logits), dim=1), _picked(logits, targets, transform)])
+
+
+def _picked(logits: Tensor, targets: Tensor, transform: LogitTransform) -> Tensor:
     columns = logits.shape[1]
-    here = (targets >= 0) & (targets < columns)
     picked = transform(logits.gather(1, targets.clamp(0, columns - 1)[:, None])[:, 0])
-    return torch.stack([torch.logsumexp(transform(logits), dim=1), torch.where(here, picked, 0)])
+    return torch.where((targets >= 0) & (targets < columns), picked, 0)
 
 
 def gradient_(logits: Tensor, targets: Tensor, transform: LogitTransform, weights: Tensor, log_sum: Tensor) -> None:
@@ -60,9 +63,17 @@ def gradient_(logits: Tensor, targets: Tensor, transform: LogitTransform, weight
 
 
 def both_(logits: Tensor, targets: Tensor, transform: LogitTransform, weights: Tensor) -> Tensor:
-    found = statistics(logits, targets, transform)
-    gradient_(logits, targets, transform, weights, found[0])
-    return found
+    if torch.compiler.is_compiling() or transform.cap is not None:
+        found = statistics(logits, targets, transform)
+        gradient_(logits, targets, transform, weights, found[0])
+        return found
+    # Eager code saves a pass and a copy if the same exponentials serve both.
+    picked, z = _picked(logits, targets, transform), transform(logits)
+    largest, index = z.amax(1, keepdim=True), targets.clamp(0, logits.shape[1] - 1)[:, None]
+    total = z.sub_(largest).exp_().sum(1, keepdim=True)
+    z.scatter_(1, index, z.gather(1, index) - total * (index == targets[:, None]))
+    logits.copy_(z.mul_((weights * transform.scale)[:, None] / total))
+    return torch.stack([(largest + total.log())[:, 0], picked])
 
 
 REFERENCE = CrossEntropy(statistics, gradient_, both_)

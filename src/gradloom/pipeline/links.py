@@ -5,7 +5,8 @@ never asks the device. Those from one stage to another arrive in order. Each suc
 its ranks, since NCCL runs a group's transfers one after another, and a send would hold up a receive behind it.
 """
 
-from collections.abc import Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Sequence
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -46,6 +47,7 @@ class Links:
             route: mesh.group(PP, f"lane {lane}", in_pairs=True) for route, lane in lanes(schedule.routes()).items()
         }
         self._arriving: dict[Action, _Arriving] = {}
+        self._headers: dict[int, deque[Callable[[str], Any]]] = defaultdict(deque)
         self._leaving: dict[Action, list[Finish]] = {}
         # The first transfer connects, and holds the host until the other rank has come.
         for source, target in schedule.routes():
@@ -71,6 +73,12 @@ class Links:
             sends = [(tensor, target) for tensor in tensors]
             self._leaving[to].append(self._groups[self._stage, target].exchange(sends, [], _tag(to), even=False).wait)
 
+    def listen(self, actions: Iterable[Action]) -> None:
+        """Be ready for these transfers' headers, so that sending one takes no answer from this rank."""
+        for sender in filter(None, map(self._schedule.sender, actions)):
+            if (source := self._schedule.stage_of(sender.chunk)) != self._stage:
+                self._headers[source].append(self._host.receive(source))
+
     def expect(self, action: Action) -> None:
         """Wait for the header, and start to receive."""
         sender = self._schedule.sender(action)
@@ -78,7 +86,8 @@ class Links:
             self._read(self._schedule.stage_of(sender.chunk), _tag(action))
 
     def _read(self, source: int, wanted: str = "the first transfer between stages") -> None:
-        key, header, forms = self._host.receive(source, wanted)
+        awaited = self._headers[source]
+        key, header, forms = (awaited.popleft() if awaited else self._host.receive(source))(wanted)
         action, tensors = Action(*key), [torch.empty(shape, dtype=dtype, device=self._device) for shape, dtype in forms]
         receives, group = [(tensor, source) for tensor in tensors], self._groups[source, self._stage]
         handle = group.exchange([], receives, _tag(action), even=False) if tensors else None

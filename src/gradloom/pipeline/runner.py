@@ -105,6 +105,7 @@ class Run:
     def _take_turns(self, turns: Sequence[Turn]) -> None:
         final = turns[-1].action if turns and self.last and not self.schedule.defers else None
         before = None
+        self.links.listen(turn.action for turn in turns if turn.action.microbatch < len(self.batches))
         with self._own_random_state():
             for action, expected, delivered in turns:
                 self._shrink(before, action)

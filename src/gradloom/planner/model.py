@@ -182,8 +182,10 @@ class RankModel:
         """What the loss keeps for backward besides the head's gradient, and the logits that it holds meanwhile."""
         kept = tokens * self._hidden * self._itemsize
         rows = self._chunk_tokens(tokens, compiled)
-        # Uncompiled, the log-sum-exp makes an fp32 copy of fp32 logits, and two of narrower ones.
-        return kept, rows * self._vocabulary * (self._itemsize + (0 if compiled else 4 if self._itemsize == 4 else 8))
+        # Uncompiled, narrow logits get an fp32 copy, and a log-sum-exp that is taken by itself makes another.
+        apart = self.tp > 1 or bool(getattr(self.model.config.get_text_config(), "final_logit_softcapping", None))  # type: ignore[union-attr,operator]
+        copies = 0 if compiled else (self._itemsize < 4) + apart
+        return kept, rows * self._vocabulary * (self._itemsize + 4 * copies)
 
     def _chunk_tokens(self, tokens: int, compiled: bool) -> int:
         head = nn.Linear(1, self._vocabulary, bias=False, device="meta") if self.tp > 1 else self._head
