@@ -193,13 +193,14 @@ def test_transformers_own_checkpointing(ranks):
 def _compiled(backend, options):
     with compiled_with(backend) as counted:
         check_parity(
-            deep(depth=4), "zbv", (4,), data=lambda count, _: list(map(text, range(count))), compile=True, **options
+            deep(depth=8), "zbv", (4,), data=lambda count, _: list(map(text, range(count))), compile=True, **options
         )
         assert counted()[0] > 0
 
 
-def test_deferred_operands_outlive_inductors_reuse_of_their_memory(ranks):
-    ranks.run(2, _compiled, "inductor", {})
+@pytest.mark.parametrize("size", [2, *(pytest.param(size, marks=pytest.mark.slow) for size in (3, 4))])
+def test_deferred_operands_outlive_inductors_reuse_of_their_memory(ranks, size):
+    ranks.run(size, _compiled, "inductor", {})
 
 
 @pytest.mark.slow
@@ -225,19 +226,21 @@ def test_a_step_of_several_calls(ranks, schedule):
 def _collectives(schedule, zero):
     with warnings.catch_warnings(action="ignore"):
         model = deep(depth=8)
-        plain, engine = oracle_of(model), start(model, schedule, pp=2, zero=zero)
+        plain, engine = oracle_of(model), start(model, schedule, pp=torch.distributed.get_world_size() // 2, zero=zero)
     check_step(engine, plain)
     engine.zero_grad()
     with recorded() as events:
         engine.forward_backward(own_loss, share(engine, batches(12)))
-    return [event.kind for event in events if event.phase == "launch" and (zero == 1 or event.tag == "model.layers.1")]
+    return [event.kind for event in events if event.phase == "launch" and (zero == 1 or event.tag == "model.layers.0")]
 
 
+@pytest.mark.sampled(2)
+@ALL_STAGES
 @pytest.mark.parametrize("schedule", ["1f1b", "interleaved"])
-def test_a_chunks_pass_moves_only_its_own_units(ranks, schedule):
-    """Six micro-batches. The first stage has block 1, and its last pass is that block's."""
-    assert ranks.run(4, _collectives, schedule, 1)[0].count("reduce_scatter") == 1
-    kinds = ranks.run(4, _collectives, schedule, 3)[0]
+def test_a_chunks_pass_moves_only_its_own_units(ranks, schedule, size):
+    """Six micro-batches. The first stage has block 0, and its last pass is that block's."""
+    assert ranks.run(2 * size, _collectives, schedule, 1)[0].count("reduce_scatter") == 1
+    kinds = ranks.run(2 * size, _collectives, schedule, 3)[0]
     assert (kinds.count("reduce_scatter"), kinds.count("all_gather")) == (6, 12)
 
 
