@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from typing import NamedTuple
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -131,7 +132,43 @@ def tied_blocks():
     return model
 
 
+class HalvingBetween(Stack):
+    def forward(self, x):
+        x = self.stem(x)
+        for block in self.blocks:
+            x = block(x)
+            if x.requires_grad:
+                x.register_hook(lambda gradient: gradient / 2)
+        return self.head(x)
+
+
+class Stashing(Block):
+    def forward(self, x):
+        self.penalty, self.rows = x.square().mean(), len(x)
+        return super().forward(x)
+
+
+class ReadsANumber(Stack):
+    def __init__(self):
+        super().__init__(Stashing)
+
+    def forward(self, x):
+        return super().forward(x) * self.blocks[0].rows
+
+
+class TwoStacks(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder, self.decoder = Stack(depth=2), Stack(depth=2)
+
+    def forward(self, x):
+        return self.decoder(self.encoder(x).repeat(1, 2)[:, :4])
+
+
 RIGHT = {
+    "hook-between": HalvingBetween,
+    "unused-stash": ReadsANumber,
+    "two-stacks": TwoStacks,
     "plain": Stack,
     "sequential": sequential,
     "residual-outside": ResidualOutside,
@@ -157,12 +194,6 @@ def _right(name, schedule):
 @pytest.mark.parametrize("name", RIGHT)
 def test_right(ranks, name, size, schedule):
     ranks.run(size, _right, name, schedule)
-
-
-class Stashing(Block):
-    def forward(self, x):
-        self.penalty = x.square().mean()
-        return super().forward(x)
 
 
 class Scribbling(Block):
@@ -239,8 +270,52 @@ class Reentrant(Stack):
 
 def _with_hook(model, x):
     seen = []
-    with model.blocks[0].linear.register_forward_hook(lambda _, args, out: seen.append(out)):
+    with model.blocks[0].linear.register_forward_hook(lambda _, args, out: seen.append(out) or out):
         return model(x).sum() + sum(out.sum() for out in seen)
+
+
+class Reporting(Block):
+    def forward(self, x, notes):
+        notes(x.mean()) if callable(notes) else setattr(notes, "last", x.mean())
+        return super().forward(x), notes
+
+
+class Giving(Stack):
+    def __init__(self, make):
+        super().__init__(Reporting)
+        self.make = make
+
+    def forward(self, x):
+        x, notes = self.stem(x), self.make()
+        for block in self.blocks:
+            x, notes = block(x, notes)
+        return self.head(x)
+
+
+class Before(Stack):
+    def __init__(self, change):
+        super().__init__()
+        self.change = change
+        self.register_buffer("mean", torch.zeros(()))
+
+    def forward(self, x):
+        x = self.change(self, self.stem(x))
+        for block in self.blocks:
+            x = block(x)
+        return self.head(x)
+
+
+def _with_stash(model, x):
+    return model(x).sum() + sum(getattr(block, "penalty", 0) for block in model.blocks)
+
+
+def _with_buffer(model, x):
+    return model(x).sum() * model.blocks[0].norm.running_mean.sum()
+
+
+def _with_input_gradient(model, x):
+    x = x.clone().requires_grad_()
+    return torch.autograd.grad((x[:, :3] * model(x)).sum(), x, create_graph=True)[0].square().sum()
 
 
 def _with_penalty(model, x):
@@ -248,7 +323,15 @@ def _with_penalty(model, x):
 
 
 REFUSED = {
-    "stash": (lambda: Stack(Stashing), squares, r"blocks\.0 keeps a tensor with a gradient in blocks\.0\.penalty"),
+    "stash": (lambda: Stack(Stashing), _with_stash, r"the loss needs blocks\.0\.penalty"),
+    "buffer": (lambda: Stack(Normed), _with_buffer, r"the loss needs blocks\.0\.norm\.running_mean"),
+    "returned-object": (lambda: Giving(SimpleNamespace), squares, r"blocks\.0 changes its argument 1"),
+    "callback": (lambda: Giving(lambda: [].append), squares, r"blocks\.0 changes its argument 1"),
+    "frozen-hook": (lambda: Stack().requires_grad_(False), _with_hook, "A hook on"),
+    "input-gradient": (Stack, _with_input_gradient, "takes a gradient through the model"),
+    "own-parameter": (Stack, lambda model, x: (model(x) * nn.Parameter(torch.ones(3))).sum(), "not the model's"),
+    "shape": (lambda: Before(lambda model, x: x / len((x > 0).nonzero())), squares, "`nonzero` needs stem"),
+    "write": (lambda: Before(lambda model, x: x + model.mean.data.add_(x.mean())), squares, "`add_` needs stem"),
     "dict": (SharesADict, squares, r"blocks\.0 changes its argument 1"),
     "object": (shares_an_object, squares, r"blocks\.0 changes blocks\.\d\.shared\.last"),
     "long-skip": (LongSkip, squares, "head needs stem.*pp_shared="),
@@ -290,7 +373,7 @@ def test_the_remedies_work(ranks):
 
 class Dropping(Block):
     def forward(self, x):
-        return super().forward(nn.functional.dropout(x, 0.5))
+        return super().forward(nn.functional.dropout(x, 0.5)) * (random.random() + np.random.rand())
 
 
 def _noisy(model, x):
@@ -324,6 +407,54 @@ def _random_numbers(schedule, options):
 @pytest.mark.parametrize(("size", "schedule", "options"), [(4, "1f1b", {}), (2, "zbv", {"recompute": True})])
 def test_a_micro_batch_draws_what_one_process_would_from_its_seed(ranks, size, schedule, options):
     ranks.run(size, _random_numbers, schedule, options)
+
+
+def _own_generator():
+    engine, generator = start(Stack(), "zbv"), torch.Generator().manual_seed(0)
+    with pytest.raises(GradloomError, match="give stem different inputs"):
+        engine.forward_backward(lambda model, x: model(x + torch.randn(4, generator=generator)).sum(), rows(3))
+
+
+def test_a_loss_function_with_a_generator_of_its_own_is_refused_on_a_rank_with_two_chunks(ranks):
+    ranks.run(2, _own_generator)
+
+
+class Centring(Stack):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(4))
+        self.calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        self.mean.lerp_(x.mean(0), 0.5)
+        return super().forward(x - self.mean) * self.mean.sum().item() * self.calls
+
+
+def _outer_state(schedule):
+    plain = Centring()
+    engine = check_parity(copy.deepcopy(plain), schedule, (5, 3), squares, data=rows)
+    for seed, count in enumerate((5, 3)):
+        plain_gradients(plain, squares, rows(count, seed))
+    torch.testing.assert_close(engine.full_state_dict()["mean"], plain.mean)
+
+
+@pytest.mark.parametrize("schedule", ["interleaved", "zbv"])
+def test_state_outside_the_blocks_advances_once_for_each_micro_batch(ranks, schedule):
+    ranks.run(2, _outer_state, schedule)
+
+
+def _late_stash():
+    engine = start(Stack(Stashing))
+    engine.forward_backward(squares, rows(4))
+    engine.zero_grad()
+    for call in (engine.evaluate, engine.forward_backward):
+        with pytest.raises(GradloomError, match=r"needs blocks\.0\.penalty"):
+            call(_with_stash, rows(2))
+
+
+def test_a_stash_is_missed_neither_later_nor_in_an_evaluation(ranks):
+    ranks.run(2, _late_stash)
 
 
 def _changes_its_batch(model, batch):

@@ -62,7 +62,7 @@ def test_a_failure_ends_all_stages_with_its_error_and_the_next_step_is_right(ran
 
 def _other_batches():
     engine = start(deep(depth=2))
-    for data in ([text(engine.rank)], [text()] * (1 + engine.rank)):
+    for data in ([text(engine.rank)], [text()] * (1 + engine.rank), [text() | {"name": str(engine.rank)}]):
         with pytest.raises(RankError, match=r"engine\.data_rank"):
             engine.forward_backward(own_loss, data)
 
@@ -178,6 +178,14 @@ def _edited():
         for param in (*engine.model.parameters(), *plain.parameters()):
             param.mul_(0.5)
             param.data += 0.25
+        for model in (engine.model, plain):
+            torch.manual_seed(0)
+            for param in (*model.model.layers.parameters(), model.lm_head.weight):
+                torch.nn.init.normal_(param)
+        if engine.rank:
+            with pytest.raises(GradloomError, match=r"needs model\.layers\.0"):
+                engine.model.model.norm.weight.data[:] = engine.model.model.layers[0].input_layernorm.weight
+    assert engine.check_replicas() == 1
     torch.testing.assert_close(engine.full_state_dict(), plain.state_dict(), rtol=0, atol=0)
 
 

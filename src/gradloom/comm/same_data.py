@@ -29,7 +29,7 @@ def _by_name(value: Any, name: str) -> dict[str, Tensor]:
     return {key: t for key, t in readable if not (t.is_sparse or t.is_nested or t.is_meta)}
 
 
-def _checksum(tensor: Tensor) -> Tensor:
+def checksum(tensor: Tensor) -> Tensor:
     """A weighted sum, and by how much it may differ. Floats are sampled, and on a GPU may differ by rounding."""
     flat = tensor.detach().reshape(-1)
     tolerance = 1e-12
@@ -63,10 +63,10 @@ class SameData:
         # In a capture, the warm-up has compared the shapes, and a replay runs nothing on the host.
         reads = self.on_host and not mesh.capturing
         later = {key for key, tensor in found.items() if tensor.device == mesh.device and not reads}
-        self._pending += [_checksum(found[key]) for key in found if key in later]
+        self._pending += [checksum(found[key]) for key in found if key in later]
         if not mesh.capturing and (reads or passenger is not None or len(later) < len(found)):
             self._calls += 1
-            sums = {key: _checksum(tensor).tolist() for key, tensor in found.items() if key not in later}
+            sums = {key: checksum(tensor).tolist() for key, tensor in found.items() if key not in later}
             shapes = {key: tuple(tensor.shape) for key, tensor in found.items()}
             passenger = self._compare_on_host(name, shapes, sums, passenger)
         if len(self._pending) >= _MOST_PENDING:

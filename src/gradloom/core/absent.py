@@ -4,9 +4,10 @@ One has a shape and no values. Whatever is computed from it is absent too, and k
 run all of a model's own code, and still tell for certain whether a result depends on something that it lacks.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +21,11 @@ _ORIGIN = "_gradloom_origin"
 _METADATA = NEEDS_NO_DATA | {"stride", "is_contiguous", "storage_offset"}
 _IMITATING = frozenset({"to", "type_as", "expand_as", "view_as", "reshape_as"})
 _WRITING = frozenset(f"__{name}__" for name in ("setitem", "iadd", "isub", "imul", "itruediv", "ior", "iand"))
+_DRAWING = ("dropout", "normal", "uniform", "bernoulli", "random", "exponential")
+_SIZED_BY_VALUES = frozenset({"nonzero", "argwhere", "unique", "unique_consecutive", "bincount"})
+
+pipelined: WeakSet[nn.Module] = WeakSet()
+"""The models whose state no absent value may be written to."""
 
 
 class Absent(Tensor):
@@ -37,20 +43,46 @@ class Absent(Tensor):
             if name in ("__repr__", "__format__"):
                 return f"<absent: {origin} is on another pipeline stage>"
             writes = name in _WRITING or (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace")
-            target = first if writes else kwargs.get("out")
-            if name in ("data=", "_assert_async") or isinstance(target, Absent):
+            target = kwargs.get("tensor", first) if writes or name == "data=" else kwargs.get("out")
+            if isinstance(target, Absent):
+                if any(word in name for word in _DRAWING):  # So that every stage's generator stays in step.
+                    _run(func, args, kwargs, like=lambda x: x.new_zeros(x.shape))
                 return target
-            if isinstance(target, nn.Parameter):
-                raise needed(f"`{name}` on a parameter", origin)
+            if name == "_assert_async":
+                return None
+            if _has_no_shape(name, args, kwargs) or name == "data=" or any(map(_lasts, tensors_in(target))):
+                raise needed(f"`{name}`", origin)
             return _follow(name, func, args, kwargs, target, origin)
 
 
-def _follow(name: str, func: Any, args: Any, kwargs: dict[str, Any], target: Any, origin: str) -> Any:
-    """The operation really runs, on NaN: that gives its shapes, and draws the random numbers that it would."""
+def _has_no_shape(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether the shape of the result depends on absent values."""
+    if name in ("__getitem__", "masked_select", "repeat_interleave"):
+        later = (x for x in tensors_in((args[1:], kwargs)) if isinstance(x, Absent))
+        return any(name != "__getitem__" or x.dtype == torch.bool for x in later)
+    return name in _SIZED_BY_VALUES or (name == "where" and len(args) + len(kwargs) == 1)
+
+
+def _lasts(tensor: Tensor) -> bool:
+    """Whether it is, or views, a parameter or a buffer."""
+    memory = torch_compat.storage_id(tensor)
+    held = (x for model in pipelined for x in (*model.parameters(), *model.buffers()))
+    return isinstance(tensor, nn.Parameter) or any(torch_compat.storage_id(x) == memory for x in held)
+
+
+def _run(func: Any, args: Any, kwargs: dict[str, Any], like: Callable[[Tensor], Tensor]) -> Any:
+    args, kwargs = map_tensors((args, kwargs), lambda x: like(x) if isinstance(x, Absent) else x)
     with torch.no_grad():
-        result = func(*args, **kwargs)
+        return func(*args, **kwargs)
+
+
+def _follow(name: str, func: Any, args: Any, kwargs: dict[str, Any], target: Any, origin: str) -> Any:
+    """The operation really runs, on values that any takes: that gives its shapes, and draws what it would."""
+    result = _run(func, args, kwargs, lambda x: x.new_full((), 0.5 if x.is_floating_point() else 0).expand(x.shape))
     if target is not None:
         for written in tensors_in([target, *map(torch_compat.view_base, tensors_in(target))]):
+            if written.is_floating_point():  # For other views of it.
+                written.data.fill_(torch.nan)
             make_absent(written, origin)
         return result
     if not tensors_in(result):

@@ -104,6 +104,11 @@ def gradient_hooks(tensor: Tensor) -> tuple[int, int]:
     return len(tensor._backward_hooks or ()), len(tensor._post_accumulate_grad_hooks or ())
 
 
+def drop_gradient_hooks(tensor: Tensor) -> None:
+    if tensor._backward_hooks:
+        tensor._backward_hooks.clear()
+
+
 def run_hook_last(handle: Any) -> bool:
     """Move a hook behind all others of its kind. Returns whether it was there already."""
     hooks = handle.hooks_dict_ref()

@@ -51,8 +51,8 @@ def check_optimizer(cls: type[optim.Optimizer], entries: Iterable[ParamState]) -
     if not _is_known(cls) and (cut := next((e for e in entries if e.trainable and e.is_sharded), None)):
         raise UsageError(
             f"{cls.__name__} is not known to treat each element by itself, and this layout cuts {cut.spec.name} into "
-            "shards, on which its update would be wrong. Use zero=0 without tp or weight_shards, or if it does, make "
-            "it with engine.optimizer(..., elementwise=True)."
+            "shards, on which its update would be wrong. Use zero=0 without tp, pp or weight_shards, or if it does, "
+            "make it with engine.optimizer(..., elementwise=True)."
         )
 
 

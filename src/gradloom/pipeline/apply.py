@@ -1,20 +1,25 @@
 """A model's pipeline, as the engine sees it."""
 
+import zlib
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from gradloom.comm.device_errors import DeviceErrorFlags
 from gradloom.comm.mesh import Mesh
 from gradloom.comm.same_data import SameData
+from gradloom.core.absent import pipelined
 from gradloom.core.clock import Mark
 from gradloom.core.param_state import ParamState
 from gradloom.core.ranges import named_range
+from gradloom.core.trees import map_leaves
 from gradloom.modules.patches import Patches
-from gradloom.pipeline.chunk import Chunk
+from gradloom.pipeline.attributes import OwnCopies
+from gradloom.pipeline.chunk import Chunk, Setting
 from gradloom.pipeline.forms import Splits
 from gradloom.pipeline.gates import Gates
 from gradloom.pipeline.links import Links
@@ -54,12 +59,17 @@ class Pipeline:
         self._host, self._errors = mesh.host_group(PP), DeviceErrorFlags(mesh.device)
         self._same_data = SameData(mesh, PP, self._errors)
         self._links = Links(mesh, plan.schedule)
-        self._gates = Gates(plan, self.stage, Lockstep(mesh, plan.schedule, splits, self._same_data), patches)
+        self._gates = Gates(plan, Lockstep(mesh, plan.schedule, splits, self._same_data), patches)
         self.tied, self.buffers = TiedGradients(plan, entries, mesh), Buffers(model, plan, mesh)
         self._params = {
             chunk: [param for param, chunks in plan.chunks_of.items() if chunk in chunks]
             for chunk in plan.schedule.chunks_of(self.stage)
         }
+        placed = {module for part in plan.parts for _, module in part.modules}
+        self._outer = [module for module in model.modules() if module not in placed]
+        self._shared = [module for part in plan.parts if part.shared for _, module in part.modules]
+        pipelined.add(model)
+        self._settings = {chunk: self._setting(chunk) for chunk in self._params}
         self._forwards = Counter[tuple[int, bool]]()
         self._earlier_microbatches = 0
         self.position: tuple[int, int] | None = None
@@ -72,7 +82,9 @@ class Pipeline:
         mesh, schedule, training = self._mesh, self.plan.schedule, passes.training
         call = f"forward_backward(last={last})" if training else "evaluate"
         count = mesh.host.combine(len(batches), max, call)
-        self.check_same("micro-batch", list(batches))
+        self.check_same("micro-batch", {"micro-batch": list(batches), "their other values": _digest(batches)})
+        self.tied.warn_of_hooks()
+        copies = self._own_copies()
         self._same_data.compare_on_device()
         run = Run(
             schedule=schedule,
@@ -82,7 +94,7 @@ class Pipeline:
             batches=batches,
             last=last,
             device=mesh.device,
-            new_chunk=lambda number: self._new_chunk(number, training),
+            new_chunk=lambda number: self._new_chunk(number, training, copies[number]),
             around=self._around,
             expects_early=mesh.runs_ahead,
             agree=lambda failure: self._host.combine(failure, lambda a, b: a or b, f"the end of {call}"),
@@ -92,12 +104,30 @@ class Pipeline:
         finally:
             self._earlier_microbatches += count
 
+    def _setting(self, chunk: int) -> Setting:
+        return Setting(
+            model=self._model,
+            number=chunk,
+            is_last=chunk == self.plan.schedule.chunks - 1,
+            device=self._mesh.device,
+            splits=self._splits,
+            modules={module for part in self.plan.parts if chunk in part.chunks for _, module in part.modules},
+        )
+
+    def _own_copies(self) -> dict[int, OwnCopies]:
+        """The real state is that of the chunk which runs most of its module."""
+        first, *_, last = [*self._params] * 2
+        return {
+            chunk: OwnCopies([*self._outer * (chunk != last), *self._shared * (chunk != first)])
+            for chunk in self._params
+        }
+
     @contextmanager
-    def _new_chunk(self, number: int, training: bool) -> Iterator[Chunk]:
+    def _new_chunk(self, number: int, training: bool, copies: OwnCopies) -> Iterator[Chunk]:
         careful = self._forwards[number, training] < _CAREFUL_FORWARDS
-        is_last = number == self.plan.schedule.chunks - 1
-        chunk = Chunk(self._model, number, is_last, self._mesh.device, self._splits, careful)
-        with self._gates.running(chunk):
+        with copies.in_place(), ExitStack() as stack:
+            chunk = Chunk(self._settings[number], careful, stack)
+            stack.enter_context(self._gates.running(chunk))
             yield chunk
         self._forwards[number, training] += 1
         self.buffers.have_run(chunk.computed)
@@ -135,3 +165,10 @@ class Pipeline:
         """Inside a call, the stages are at different micro-batches, and have compared them all."""
         if self.position is None:
             self._same_data.check(name, value, None)
+
+
+def _digest(batches: Sequence[Any]) -> Tensor:
+    """Of their texts and numbers."""
+    plain: list[object] = []
+    map_leaves(list(batches), lambda leaf: (isinstance(leaf, str | bytes | int | float) and plain.append(leaf)) or leaf)  # type: ignore[func-returns-value]
+    return torch.tensor(zlib.crc32(repr(plain).encode()), device="cpu")

@@ -8,19 +8,21 @@ until it comes to a later chunk's module. There it stops the function, and hands
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from gradloom.comm.same_data import checksum
 from gradloom.core import torch_compat
 from gradloom.core.absent import Absent, absent, fill, first_absent, needed
 from gradloom.core.errors import GradloomError
-from gradloom.core.trees import tensors_by_path
-from gradloom.pipeline import escapes, forms
+from gradloom.core.trees import tensors_by_path, tensors_in
+from gradloom.pipeline import attributes, escapes, forms
 from gradloom.pipeline.forms import Form, Splits
 from gradloom.pipeline.stages import Part
 
@@ -30,7 +32,7 @@ Path = tuple[Any, ...]
 class Call(NamedTuple):
     name: str
     result: Any
-    random_state: list[bytes]
+    random_state: list[Any]
     """After it, of the generators that it drew from."""
 
 
@@ -47,40 +49,77 @@ class Handover(NamedTuple):
     in_collected: list[int]
     trains: list[bool]
     splits: list[Any]
+    left: dict[attributes.Place, Any]
+    """What modules have kept in themselves so far."""
+    inputs: list[list[float]]
+    """From a careful chunk, the checksums of the first call's arguments."""
 
 
 class Stop(Exception):
     """Ends the loss function at the first call of a later chunk."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Setting:
+    """What all forwards of one chunk have in common."""
+
+    model: nn.Module
+    number: int
+    is_last: bool
+    device: torch.device
+    splits: Splits | None
+    modules: Collection[nn.Module]
+    """Those that it may run."""
+    changing: set[attributes.Place] = field(default_factory=set)
+    """The attributes that they have been seen to change."""
+
+
 class Chunk:
-    def __init__(
-        self, model: nn.Module, number: int, is_last: bool, device: torch.device, splits: Splits | None, careful: bool
-    ) -> None:
-        """A `careful` one looks for what its blocks hand on without returning it."""
-        self._model, self._number, self._is_last, self._device, self._splits = model, number, is_last, device, splits
-        self._careful = careful and not is_last
+    def __init__(self, setting: Setting, careful: bool, stack: ExitStack) -> None:
+        """A `careful` one also makes the checks that are slow, or that read the device. `stack` closes at its end."""
+        self._model, self._number, self._is_last = setting.model, setting.number, setting.is_last
+        self._device, self._splits, self._modules = setting.device, setting.splits, setting.modules
+        self._careful, self._stack, self._changing = careful, stack, setting.changing
         self.seed = 0
         self.computed: set[str] = set()
         """The names of the parts that it has really run."""
         self._earlier: Handover | None = None
         """Until its calls have been replayed."""
-        self._arrived: list[Tensor] = []
+        self._received: list[Tensor] = []
+        self._count = 0
+        self._arrived: dict[int, Tensor] = {}
+        self._upstream: dict[int, Tensor] = {}
+        """What went into the replayed calls, and has a gradient."""
         self._calls: list[Call] = []
         self._made: dict[int, list[tuple[weakref.ref[Tensor], int, tuple[int, int]]]] = defaultdict(list)
+        self._left: dict[attributes.Place, Any] = {}
+        self._inputs: list[list[float]] = []
         self.leaving: tuple[Handover, list[Tensor]] | None = None
         self._roots: list[Tensor | None] = []
         self._from_next: list[Tensor | None] = []
         self.gradients: list[Tensor | None] = []
-        """Of the tensors that arrived, after backward."""
+        """Of the tensors that arrived, once the forward has ended."""
 
     def receive(self, handover: Handover, tensors: Sequence[Tensor]) -> None:
-        self._earlier, self.seed, self.gradients = handover, handover.seed, [None] * len(tensors)
-        anchor = torch.empty(0, device=self._device, requires_grad=True)
-        for index, (tensor, trains, split) in enumerate(zip(tensors, handover.trains, handover.splits, strict=True)):
-            self._arrived.append(_Arrival.apply(anchor, tensor, self.gradients, index) if trains else tensor)
+        self._earlier, self.seed, self._received, self._left = (
+            handover,
+            handover.seed,
+            list(tensors),
+            dict(handover.left),
+        )
+        self._count = len(tensors)
+
+    def _arrival(self, earlier: Handover, index: int) -> Tensor:
+        if index not in self._arrived:
+            tensor = self._received[index]
+            if earlier.trains[index]:
+                anchor = torch.empty(0, device=self._device, requires_grad=True)
+                with torch.enable_grad():
+                    tensor = _Arrival.apply(anchor, tensor, self.gradients, index, *self._upstream.values())
             if self._splits is not None:
-                self._splits.arrived(self._arrived[-1], split)
+                self._splits.arrived(tensor, earlier.splits[index])
+            self._arrived[index] = tensor
+        return self._arrived[index]
 
     def call(
         self, part: Part, name: str, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -94,6 +133,8 @@ class Chunk:
                 "Pass use_reentrant=False, or use recompute=True."
             )
         given, compute = forms.arguments(args, kwargs), partial(run, *args, **kwargs)
+        if self._careful and not self._calls:
+            self._compare_inputs(name, given)
         if self._earlier is not None:
             if len(self._calls) < len(self._earlier.calls):
                 return self._replay(self._earlier, part, name, compute, given)
@@ -119,7 +160,24 @@ class Chunk:
             raise GradloomError("The loss function ended before the last stage's blocks had run. Under pp, all must.")
         if origin := first_absent([result, getattr(result, "metrics", None)]):
             raise needed("the loss", origin)
+        if self._careful:
+            for name, buffer in self._model.named_buffers():
+                if isinstance(buffer, Absent) and tuple(name.rpartition(".")[::2]) not in self._left:
+                    raise needed(name, first_absent(buffer) or name)
+            for root in tensors_in(result[0] if self._is_last else self._roots):
+                escapes.check_trained(root, self._model)
         self._made.clear()
+        self.gradients += [None] * self._count
+
+    def _compare_inputs(self, name: str, given: dict[Any, Any]) -> None:
+        self._inputs = [checksum(x).tolist() for x in tensors_in(given) if not isinstance(x, Absent)]
+        theirs = self._earlier.inputs if self._earlier is not None else []
+        pairs = zip(self._inputs, theirs, strict=True) if len(theirs) == len(self._inputs) else ()
+        if any(abs(a[0] - b[0]) > max(a[1], b[1]) for a, b in pairs):
+            raise GradloomError(
+                f"The chunks of the pipeline give {name} different inputs. Under pp each runs the loss function for "
+                "itself, so that must take what it needs from its batch, or from the default random generators."
+            )
 
     def _replay(
         self, earlier: Handover, part: Part, name: str, compute: Callable[[], Any], given: dict[Any, Any]
@@ -130,13 +188,17 @@ class Chunk:
 
         def make(form: Form) -> Tensor:
             index = earlier.results.get((number, form.place))
-            return absent(form.shape, form.dtype, self._device, name) if index is None else self._arrived[index]
+            return (
+                absent(form.shape, form.dtype, self._device, name) if index is None else self._arrival(earlier, index)
+            )
 
         again = part.shared and not first_absent(given)
+        if not again:
+            self._upstream |= {id(x): x for x in tensors_in(given) if x.requires_grad and not isinstance(x, Absent)}
         result = compute() if again else forms.put_together(call.result, given, make)
         if call.random_state:
             forms.set_random_state(self._device, call.random_state)
-        self._note(call, [] if again else forms.take_apart(result, given)[1])
+        self._note(call, [] if again else forms.take_apart(result, given, self._device)[1])
         return result
 
     def _take_over(self, earlier: Handover, name: str, given: dict[Any, Any]) -> None:
@@ -144,28 +206,47 @@ class Chunk:
             raise _out_of_step(name, earlier.stopped_at)
         for path, tensor in tensors_by_path(given):
             if isinstance(tensor, Absent) and (index := earlier.arguments.get(path)) is not None:
-                fill(tensor, self._arrived[index])
+                fill(tensor, self._arrival(earlier, index))
                 if self._splits is not None:
                     self._splits.arrived(tensor, earlier.splits[index])
-        found = forms.put_together(earlier.collected, {}, lambda form: self._arrived[earlier.in_collected[form.place]])
+        found = forms.put_together(
+            earlier.collected, {}, lambda form: self._arrival(earlier, earlier.in_collected[form.place])
+        )
         for key, values in forms.collected().items():
             values[:] = found.get(key, ())
-        self._earlier, self._arrived = None, []
+        for tensor in self._arrived.values():  # The chunk before has come as far, and has registered the same.
+            torch_compat.drop_gradient_hooks(tensor)
+        attributes.show_absent(self._model, self._left, self._modules, self._device, self._stack)
+        self._earlier, self._received, self._arrived, self._upstream = None, [], {}, {}
 
     def _compute(self, part: Part, name: str, compute: Callable[[], Any], given: dict[Any, Any]) -> Any:
         self.computed.add(part.name)
         before = [] if self._is_last else forms.random_state(self._device)
-        with escapes.keeping_to_itself(name, part.module, self._model) if self._careful else nullcontext():
-            result = escapes.call_without_changing(name, compute, given) if self._careful else compute()
+        result = compute() if self._is_last and not part.shared else self._watched(part, name, compute, given)
         if getattr(result, "is_deferred", False) or (self._is_last and not part.is_block):
             self._calls.append(Call(name, None, []))
             return result
         if origin := first_absent(result):
             raise needed(name, origin)
-        skeleton, tensors = forms.take_apart(result, given)
+        skeleton, tensors = forms.take_apart(result, given, self._device)
         after = forms.random_state(self._device) if before else []
-        drawn = [b"" if old == new else new for old, new in zip(before, after, strict=True)]
+        drawn = [None if old == new else new for old, new in zip(before, after, strict=True)]
         self._note(Call(name, skeleton, drawn if any(drawn) else []), tensors)
+        return result
+
+    def _watched(self, part: Part, name: str, compute: Callable[[], Any], given: dict[Any, Any]) -> Any:
+        """Later chunks will not see what this call does besides returning."""
+        before = attributes.glance(part.modules)
+        with ExitStack() as stack:
+            for inner, module in part.modules:
+                escapes.watch_hooks(inner, module, stack)
+            if self._careful:
+                stack.enter_context(escapes.leaving_others_alone(name, part.module, self._model))
+            result = escapes.call_without_changing(name, compute, given)
+        changed = attributes.changed_since(before, part.modules, self._changing)
+        if part.shared and self._number and (kept := [at for at, value in changed.items() if tensors_in(value)]):
+            raise GradloomError(f"{name} keeps state in {kept[0][1]}, and runs on several stages. Use pp=1.")
+        self._left |= {at: forms.take_apart(value, {})[0] for at, value in changed.items()}
         return result
 
     def _note(self, call: Call, tensors: Sequence[Tensor]) -> None:
@@ -196,22 +277,29 @@ class Chunk:
                 self._roots.append(root := _Departure.apply(tensor, self._from_next, index) if trains[index] else None)
                 if root is not None and self._splits is not None:
                     self._splits.leaves(root, splits[index])
-        handover = Handover(self.seed, self._calls, name, arguments, results, collected, in_collected, trains, splits)
+        handover = Handover(
+            self.seed,
+            self._calls,
+            name,
+            arguments,
+            results,
+            collected,
+            in_collected,
+            trains,
+            splits,
+            self._left,
+            self._inputs,
+        )
         self.leaving = handover, leaving
 
     def _needed(self, given: dict[Any, Any]) -> Iterator[tuple[Path, Tensor]]:
         """Those that may be absent in the next chunk. It makes the rest, such as masks, for itself."""
         found = [(path, tensor) for path, tensor in tensors_by_path(given) if tensor.device == self._device]
         for path, tensor in found:
-            is_state = path[0] == found[0][0][0] or (tensor.shape, tensor.dtype) == (
-                found[0][1].shape,
-                found[0][1].dtype,
-            )
-            if (
-                is_state
-                or tensor.requires_grad
-                or any(alive() is tensor for alive, *_ in self._made.get(id(tensor), ()))
-            ):
+            (key, *_), first = found[0]
+            is_state = path[0] == key or (tensor.shape, tensor.dtype) == (first.shape, first.dtype)
+            is_result = any(alive() is tensor for alive, *_ in self._made.get(id(tensor), ()))
+            if is_state or is_result or tensor.requires_grad:
                 yield path, tensor
 
     def roots(self, present: Sequence[bool], gradients: Sequence[Tensor]) -> list[Tensor]:
@@ -229,18 +317,26 @@ def _out_of_step(here: str, there: str) -> GradloomError:
 
 
 class _Arrival(torch.autograd.Function):
-    """Not a leaf, which a block could not change in place."""
+    """Not a leaf, which a block could not change in place. It hangs on what went into the earlier chunks, so that
+    `autograd.grad` can't miss it."""
 
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor, tensor: Tensor, gradients: list[Tensor | None], index: int) -> Tensor:
+    def forward(
+        ctx: Any, anchor: Tensor, tensor: Tensor, gradients: list[Tensor | None], index: int, *upstream: Tensor
+    ) -> Tensor:
         ctx.gradients, ctx.index = gradients, index
         ctx.set_materialize_grads(False)
         return tensor.detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[None, ...]:
+        if not ctx.gradients:
+            raise GradloomError(
+                "The loss function takes a gradient through the model, which under pp would end at the edge of this "
+                "stage. Use pp=1."
+            )
         ctx.gradients[ctx.index] = grad
-        return None, None, None, None
+        return (None,) * len(ctx.needs_input_grad)
 
 
 class _Departure(torch.autograd.Function):

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from types import CellType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
@@ -26,24 +27,38 @@ def version(tensor: Tensor) -> int:
     return -1 if tensor.is_inference() else torch_compat.version(tensor)
 
 
-def _walk(value: Any, path: tuple[Any, ...], state: State) -> None:
+def _walk(value: Any, path: tuple[Any, ...], state: State, in_functions: bool) -> None:
     kind = type(value)
+    if in_functions and callable(value) and not isinstance(value, nn.Module | type):
+        cells = (cell for cell in getattr(value, "__closure__", None) or () if _is_filled(cell))
+        bound = [getattr(value, name, None) for name in ("__self__", "func", "args", "keywords")]
+        value = [each for each in (*bound, *(cell.cell_contents for cell in cells)) if not isinstance(each, ModuleType)]
     if isinstance(value, Tensor):
         state[path] = value, version(value)
     elif isinstance(value, bool | int | float | str):
         state[path] = value, 0
-    elif callable(value) or is_cache(value) or "Config" in kind.__name__ or kind.__module__.startswith("gradloom."):
+    elif (
+        value is None
+        or callable(value)
+        or is_cache(value)
+        or "Config" in kind.__name__
+        or kind.__module__.startswith("gradloom.")
+    ):
         return
     elif len(path) <= _DEPTH:
         inner = members(list(value) if isinstance(value, deque) else value) or getattr(value, "__dict__", {})
         for key, item in inner.items():
-            _walk(item, (*path, key), state)
+            _walk(item, (*path, key), state, in_functions)
 
 
-def _state(roots: dict[Any, Any]) -> State:
+def _is_filled(cell: CellType) -> bool:
+    return cell != CellType()
+
+
+def _state(roots: dict[Any, Any], in_functions: bool = False) -> State:
     state: State = {}
     for key, value in roots.items():
-        _walk(value, (key,), state)
+        _walk(value, (key,), state, in_functions)
     return state
 
 
@@ -66,50 +81,45 @@ def _refusal(name: str, what: str) -> GradloomError:
 
 
 def call_without_changing(name: str, call: Callable[[], Any], given: dict[int | str, Any]) -> Any:
-    """Raise if the call changes an argument that it doesn't return."""
-    before = _state(given)
+    """Raise if the call changes an argument, but for a tensor that it returns."""
+    before = _state(given, in_functions=True)
     result = call()
-    returned = [result, *(members(result) or {}).values()]
-    for key, *_ in _changes(before, _state(given)):
-        if not any(given[key] is value for value in returned):
+    for key, *_ in _changes(before, _state(given, in_functions=True)):
+        if not any(given[key] is tensor for tensor in tensors_in(result)):
             raise _refusal(name, f"changes its argument {key!r}")
     return result
 
 
 @contextmanager
-def keeping_to_itself(name: str, block: nn.Module, model: nn.Module) -> Iterator[None]:
-    """Raise if, in here, the block changes what other modules hold, or keeps a tensor that a loss may want."""
+def leaving_others_alone(name: str, block: nn.Module, model: nn.Module) -> Iterator[None]:
+    """Raise if, in here, the block changes what other modules hold."""
+    own = set(block.modules())
 
     def attributes() -> State:
-        return _state(
-            {
-                prefix: {key: value for key, value in vars(module).items() if key not in _EVERY_MODULES}
-                for prefix, module in model.named_modules()
-            }
-        )
+        others = ((prefix, module) for prefix, module in model.named_modules() if module not in own)
+        return _state({at: {k: v for k, v in vars(module).items() if k not in _EVERY_MODULES} for at, module in others})
 
-    before, own = attributes(), set(block.modules())
-    with ExitStack() as stack:
-        for inner, module in block.named_modules(prefix=name):
-            _watch_hooks(inner, module, stack)
-        yield
-    after = attributes()
-    for path in _changes(before, after):
-        where, value = ".".join(str(key) for key in path if key not in ("", "_buffers")), after.get(path, [None])[0]
-        if model.get_submodule(path[0]) not in own:
-            raise _refusal(name, f"changes {where}")
-        if isinstance(value, Tensor) and value.grad_fn is not None and path[-1] != "weight":  # That of a weight norm.
-            raise _refusal(name, f"keeps a tensor with a gradient in {where}")
+    before = attributes()
+    yield
+    for path in _changes(before, attributes()):
+        raise _refusal(name, f"changes {'.'.join(str(key) for key in path if key not in ('', '_buffers'))}")
 
 
-def _watch_hooks(name: str, module: nn.Module, stack: ExitStack) -> None:
-    foreign = foreign_hooks(module)
-    for table in torch_compat.hook_tables(module)[:2]:
+def watch_hooks(name: str, module: nn.Module, stack: ExitStack) -> None:
+    """Until `stack` closes, raise if a hook keeps a tensor that the loss may be meant to use."""
+    tables = torch_compat.hook_tables(module)[:2]
+    foreign = foreign_hooks(module) if any(tables) else []
+    for table in tables if foreign else ():
         for key, hook in table.items():
             if any(hook is other for other in foreign):
                 table[key] = watched = _WatchedHook(hook)
                 watched.name = name
-                stack.callback(lambda table=table, key=key, hook=hook: key in table and table.update({key: hook}))  # type: ignore[misc]
+                stack.callback(_restore_hook, table, key, hook)
+
+
+def _restore_hook(table: dict[int, Any], key: int, hook: Any) -> None:
+    if key in table:
+        table[key] = hook
 
 
 class _WatchedHook(partial[Any]):
@@ -118,18 +128,33 @@ class _WatchedHook(partial[Any]):
     name: str
 
     def __call__(self, module: nn.Module, *call: Any) -> Any:
-        tensors = [tensor for tensor in tensors_in(call) if tensor.requires_grad]
-        holders = [*tensors, *(value for value in call if any(x.requires_grad for x in tensors_in(value)))]
+        tensors = tensors_in(call)
+        holders = [*tensors, *(value for value in call if tensors_in(value))]
 
         def traces() -> tuple[int, list[int]]:
             return torch_compat.autograd_clock(), list(map(sys.getrefcount, holders))
 
         before, versions, weight = traces(), list(map(version, tensors)), vars(module).get("weight")
         result = self.func(module, *call)
+        result = None if result is call[-1] else result  # Returning what it was given does nothing.
         acts = result is not None or versions != list(map(version, tensors)) or weight is not vars(module).get("weight")
         if not acts and traces() != before:
             raise GradloomError(
-                f"A hook on {self.name} keeps or computes a tensor with a gradient, which a loss on the pipeline's "
-                "last stage could not use. If it only looks, detach() the tensor first. Otherwise use pp=1."
+                f"A hook on {self.name} keeps a tensor, or computes one with a gradient, and a loss on the pipeline's "
+                "last stage would not see that. If it is not for the loss, detach() it first. Otherwise use pp=1."
             )
         return result
+
+
+def check_trained(loss: Tensor, model: nn.Module) -> None:
+    """Raise if backward from here would reach a parameter of which only this stage would then have the gradient."""
+    known, nodes = set(map(id, model.parameters())), [loss.grad_fn] * (loss.grad_fn is not None)
+    seen = set(nodes)
+    for node in nodes:
+        if isinstance(leaf := getattr(node, "variable", None), nn.Parameter) and id(leaf) not in known:
+            raise GradloomError(
+                f"The loss depends on a parameter of shape {tuple(leaf.shape)} that is not the model's, and under pp "
+                "only one stage would get its gradient. Add it to the model before parallelize."
+            )
+        nodes += (new := {source for source, _ in node.next_functions if source is not None} - seen)  # type: ignore[union-attr]
+        seen |= new

@@ -1,12 +1,15 @@
 """A module's result without its values, as one stage describes it to another."""
 
+import random
 import sys
 from collections.abc import Callable
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from gradloom.core.errors import GradloomError
 from gradloom.core.trees import map_leaves, members
 
 _PLAIN = (type(None), bool, int, float, str, torch.dtype)
@@ -30,6 +33,14 @@ class _Given:
     def __init__(self, key: int | str | None) -> None:
         self.key = key
 
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith(("_", "is_")) or name == "key":
+            raise AttributeError(name)
+        raise GradloomError(
+            f"The model asks for .{name} of an object from a module on an earlier stage. Under pp, only tensors and "
+            "plain values pass between stages, in tuples, lists, dicts and dataclasses."
+        )
+
 
 class Splits(Protocol):
     """Tensor parallelism, which must know of each activation whether it has all tokens."""
@@ -43,10 +54,21 @@ def arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[int | str, 
     return {**dict(enumerate(args)), **kwargs}  # type: ignore[dict-item]
 
 
-def take_apart(result: Any, given: dict[int | str, Any]) -> tuple[Any, list[Tensor]]:
+def take_apart(
+    result: Any, given: dict[int | str, Any], device: torch.device | None = None
+) -> tuple[Any, list[Tensor]]:
+    """With the `device` that the stages compute on, tensors beside it on the CPU are plain values."""
     tensors: list[Tensor] = []
 
     def describe(leaf: Any) -> Any:
+        if (
+            isinstance(leaf, Tensor)
+            and leaf.is_cpu
+            and device is not None
+            and device.type != "cpu"
+            and not leaf.requires_grad
+        ):
+            return leaf
         if isinstance(leaf, Tensor):
             tensors.append(leaf)
             return Form(len(tensors) - 1, tuple(leaf.shape), leaf.dtype)
@@ -79,11 +101,24 @@ def generators(device: torch.device) -> list[torch.Generator]:
     return [torch.default_generator, *([torch.cuda.default_generators[device.index]] if device.type == "cuda" else [])]
 
 
-def random_state(device: torch.device) -> list[bytes]:
-    return [generator.get_state().numpy().tobytes() for generator in generators(device)]
+def random_state(device: torch.device) -> list[Any]:
+    """Python's, numpy's and torch's."""
+    name, keys, *rest = np.random.get_state()
+    return [
+        random.getstate(),
+        (name, np.asarray(keys).tobytes(), *rest),
+        *(g.get_state().numpy().tobytes() for g in generators(device)),
+    ]
 
 
-def set_random_state(device: torch.device, states: list[bytes]) -> None:
-    for generator, state in zip(generators(device), states, strict=True):
-        if state:
+def set_random_state(device: torch.device, states: list[Any]) -> None:
+    """None leaves a generator as it is."""
+    python, numpy, *others = states
+    if python is not None:
+        random.setstate(python)
+    if numpy is not None:
+        name, keys, position, has_gauss, gauss = numpy
+        np.random.set_state((name, np.frombuffer(keys, np.uint32), position, has_gauss, gauss))
+    for generator, state in zip(generators(device), others, strict=True):
+        if state is not None:
             generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))

@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from gradloom.core import torch_compat
+from gradloom.core.absent import first_absent
 from gradloom.core.errors import GradloomError
 from gradloom.modules.patches import Patches
 from gradloom.pipeline.chunk import Chunk
@@ -17,8 +18,8 @@ from gradloom.pipeline.stages import Part, Plan, is_callable
 
 
 class Gates:
-    def __init__(self, plan: Plan, stage: int, lockstep: Lockstep, patches: Patches) -> None:
-        self._lockstep, self._own = lockstep, set(plan.schedule.chunks_of(stage))
+    def __init__(self, plan: Plan, lockstep: Lockstep, patches: Patches) -> None:
+        self._lockstep = lockstep
         self._chunk: Chunk | None = None
         self._inside = False
         parts: dict[nn.Module, tuple[str, Part]] = {}
@@ -45,7 +46,7 @@ class Gates:
         if self._inside:
             return run(*args, **kwargs)
         if torch_compat.graph_task_id() != -1:
-            if self._own.isdisjoint(part.chunks):
+            if first_absent(list(part.module.parameters())):
                 raise GradloomError(
                     f"{name} is recomputed along with modules of another stage. Under pp, checkpoint each block by "
                     "itself, or use recompute=True."

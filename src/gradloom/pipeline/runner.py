@@ -209,14 +209,13 @@ class Run:
     def _own_random_state(self) -> Iterator[None]:
         """Each micro-batch has a stream of its own, which passes from stage to stage. The user's moves on by one."""
         self._seed = derive_seed(*(generator.get_state() for generator in forms.generators(self.device)))
-        states = forms.random_state(self.device), random.getstate(), np.random.get_state()
+        states = forms.random_state(self.device)
         try:
             yield
         finally:
-            forms.set_random_state(self.device, states[0])
-            random.setstate(states[1])
-            np.random.set_state(states[2])
-            torch.rand(1, device="cpu")
+            forms.set_random_state(self.device, states)
+            if self.passes.training:  # How often a run evaluates must not change it.
+                torch.rand(1, device="cpu")
 
 
 def _seed_all(seed: int, device: torch.device) -> None:

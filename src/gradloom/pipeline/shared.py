@@ -1,5 +1,6 @@
 """State that is on several stages: the gradients of tied parameters, and the buffers."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from gradloom.comm.mesh import Mesh
+from gradloom.core import torch_compat
 from gradloom.core.absent import first_absent, needed
 from gradloom.core.param_state import ParamState
 from gradloom.pipeline.stages import PP, Plan
@@ -19,6 +21,17 @@ class TiedGradients:
         self._group = mesh.group(PP)
         tied = ((entry, plan.stages_of(entry.param)) for entry in entries if entry.trainable)
         self._tied = [(entry, stages) for entry, stages in tied if len(stages) > 1]
+
+    def warn_of_hooks(self) -> None:
+        for entry, _ in self._tied:
+            with torch_compat.no_torch_function():
+                hooks = torch_compat.gradient_hooks(entry.param)
+            if hooks[0] or hooks[1] > 1:
+                warnings.warn(
+                    f"{entry.spec.name} is on several stages, so its hook sees each stage's part of the gradient by "
+                    "itself. Unless it only scales or masks, change .grad after the step's backward instead.",
+                    stacklevel=1,
+                )
 
     def add_up(self) -> None:
         """In the stages' order, so that the copies stay bit-equal."""
@@ -50,14 +63,15 @@ class Buffers:
         """Collective. Those of the modules around the blocks are the last chunk's, which alone runs to their end."""
         schedule, rank = self._plan.schedule, self._group.rank
         running = self._host.combine(dict.fromkeys(self._run, rank), lambda a, b: b | a, "the modules' buffers")
+        lacking = next(((name, origin) for name, buffer in buffers.items() if (origin := first_absent(buffer))), None)
+        if lacking := self._host.combine(lacking, lambda a, b: a or b, "the modules' buffers"):
+            raise needed(*lacking)
         owners: dict[nn.Module, int] = defaultdict(lambda: schedule.stage_of(schedule.chunks - 1))
         for part in self._plan.parts:
             owners.update(
                 dict.fromkeys(part.module.modules(), running.get(part.name, schedule.stage_of(part.chunks[0])))
             )
         for name, buffer in buffers.items():
-            if origin := first_absent(buffer):
-                raise needed(name, origin)
             value, owner = buffer.contiguous(), owners[self._model.get_submodule(name.rpartition(".")[0])]
             self._group.broadcast(value.view(-1).view(torch.uint8), name, owner).wait()
             if value is not buffer:

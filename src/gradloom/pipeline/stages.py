@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -39,6 +40,10 @@ class Part:
     is_block: bool = False
     shared: bool = False
     """Every chunk runs it again."""
+
+    @cached_property
+    def modules(self) -> list[tuple[str, nn.Module]]:
+        return list(self.module.named_modules(prefix=self.name))
 
     def joined(self, other: "Part") -> "Part":
         """For a module that is in both."""
@@ -93,13 +98,18 @@ def make_plan(
     costs[-1] += _closing_cost(model, others)
     chosen = balanced_cuts(costs, schedule) if cuts is None else _checked(cuts, list(blocks), schedule)
 
-    homes = {Side.BEFORE: [0], Side.AFTER: [schedule.chunks - 1], Side.AMONG: range(schedule.chunks)}
     parts = [
         Part(name=name, module=block, chunks=(sum(cut <= index for cut in chosen),), is_block=True)
         for index, (name, block) in enumerate(blocks.items())
     ]
     chunks_of: dict[nn.Parameter, set[int]] = defaultdict(set)
+    in_chunks = {part.name: part.chunks[0] for part in parts}
     for path, held, sides in others:
+        # As in an encoder, the blocks that it stands beside may be only some.
+        near = [chunk for name, chunk in in_chunks.items() if within(name, path.rpartition(".")[0])]
+        named = not set(held.modules() if isinstance(held, nn.Module) else ()).isdisjoint(everywhere.values())
+        among = range(schedule.chunks) if named else range(min(near), max(near) + 1)
+        homes = {Side.BEFORE: [min(near)], Side.AFTER: [max(near)], Side.AMONG: among}
         chunks = tuple(sorted({chunk for side in sides for chunk in homes[side]}))
         if isinstance(held, nn.Module):
             parts.append(Part(name=path, module=held, chunks=chunks, shared=Side.AMONG in sides))
