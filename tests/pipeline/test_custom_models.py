@@ -322,6 +322,7 @@ def _with_penalty(model, x):
     return model(x).sum() + sum(param.square().sum() for param in model.parameters())
 
 
+TEMPERATURE = torch.ones((), requires_grad=True)
 REFUSED = {
     "stash": (lambda: Stack(Stashing), _with_stash, r"the loss needs blocks\.0\.penalty"),
     "buffer": (lambda: Stack(Normed), _with_buffer, r"the loss needs blocks\.0\.norm\.running_mean"),
@@ -330,6 +331,12 @@ REFUSED = {
     "frozen-hook": (lambda: Stack().requires_grad_(False), _with_hook, "A hook on"),
     "input-gradient": (Stack, _with_input_gradient, "takes a gradient through the model"),
     "own-parameter": (Stack, lambda model, x: (model(x) * nn.Parameter(torch.ones(3))).sum(), "not the model's"),
+    "own-tensor": (Stack, lambda model, x: (model(x) * TEMPERATURE).sum(), "not the model's"),
+    "assignment": (
+        lambda: Before(lambda model, x: setattr(model.mean, "data", x.mean()) or x),
+        squares,
+        "mean needs stem",
+    ),
     "shape": (lambda: Before(lambda model, x: x / len((x > 0).nonzero())), squares, "`nonzero` needs stem"),
     "write": (lambda: Before(lambda model, x: x + model.mean.data.add_(x.mean())), squares, "`add_` needs stem"),
     "dict": (SharesADict, squares, r"blocks\.0 changes its argument 1"),

@@ -7,7 +7,7 @@ run all of a model's own code, and still tell for certain whether a result depen
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +26,7 @@ _SIZED_BY_VALUES = frozenset({"nonzero", "argwhere", "unique", "unique_consecuti
 
 pipelined: WeakSet[nn.Module] = WeakSet()
 """The models whose state no absent value may be written to."""
+_blanks: WeakKeyDictionary[torch.UntypedStorage, str] = WeakKeyDictionary()
 
 
 class Absent(Tensor):
@@ -105,7 +106,14 @@ def blank(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Ten
 
 
 def absent(shape: Sequence[int], dtype: torch.dtype, device: torch.device, origin: str) -> Tensor:
-    return make_absent(blank(shape, dtype, device).data, origin)
+    tensor = blank(shape, dtype, device).data
+    _blanks[tensor.untyped_storage()] = origin
+    return make_absent(tensor, origin)
+
+
+def origin_in_memory(tensor: Tensor) -> str | None:
+    """`first_absent`, also of a tensor whose `.data` has been assigned an absent one, of which no class hears."""
+    return first_absent(tensor) or (None if tensor.is_sparse else _blanks.get(tensor.untyped_storage()))
 
 
 def make_absent(tensor: Tensor, origin: str) -> Tensor:

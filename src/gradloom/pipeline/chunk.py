@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from gradloom.comm.same_data import checksum
 from gradloom.core import torch_compat
-from gradloom.core.absent import Absent, absent, fill, first_absent, needed
+from gradloom.core.absent import Absent, absent, fill, first_absent, needed, origin_in_memory
 from gradloom.core.errors import GradloomError
 from gradloom.core.trees import tensors_by_path, tensors_in
 from gradloom.pipeline import attributes, escapes, forms
@@ -72,6 +72,8 @@ class Setting:
     """Those that it may run."""
     changing: set[attributes.Place] = field(default_factory=set)
     """The attributes that they have been seen to change."""
+    leaves: dict[int, tuple[weakref.ref[Tensor], object]] = field(default_factory=dict)
+    """See `escapes.check_trained`."""
 
 
 class Chunk:
@@ -80,6 +82,7 @@ class Chunk:
         self._model, self._number, self._is_last = setting.model, setting.number, setting.is_last
         self._device, self._splits, self._modules = setting.device, setting.splits, setting.modules
         self._careful, self._stack, self._changing = careful, stack, setting.changing
+        self._leaves = setting.leaves
         self.seed = 0
         self.computed: set[str] = set()
         """The names of the parts that it has really run."""
@@ -162,10 +165,10 @@ class Chunk:
             raise needed("the loss", origin)
         if self._careful:
             for name, buffer in self._model.named_buffers():
-                if isinstance(buffer, Absent) and tuple(name.rpartition(".")[::2]) not in self._left:
-                    raise needed(name, first_absent(buffer) or name)
+                if (origin := origin_in_memory(buffer)) and tuple(name.rpartition(".")[::2]) not in self._left:
+                    raise needed(name, origin)
             for root in tensors_in(result[0] if self._is_last else self._roots):
-                escapes.check_trained(root, self._model)
+                escapes.check_trained(root, self._model, self._leaves, self.seed)
         self._made.clear()
         self.gradients += [None] * self._count
 

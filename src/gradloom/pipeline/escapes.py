@@ -1,6 +1,7 @@
 """Finding what a block hands on other than by returning it. A later stage would never see that."""
 
 import sys
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -146,12 +147,20 @@ class _WatchedHook(partial[Any]):
         return result
 
 
-def check_trained(loss: Tensor, model: nn.Module) -> None:
-    """Raise if backward from here would reach a parameter of which only this stage would then have the gradient."""
+def check_trained(
+    loss: Tensor, model: nn.Module, leaves: dict[int, tuple[weakref.ref[Tensor], object]], forward: object
+) -> None:
+    """Raise if backward from here would reach a parameter of which only this stage would then have the gradient. A
+    plain tensor counts as one if it is among the `leaves` of another `forward` too."""
     known, nodes = set(map(id, model.parameters())), [loss.grad_fn] * (loss.grad_fn is not None)
     seen = set(nodes)
     for node in nodes:
-        if isinstance(leaf := getattr(node, "variable", None), nn.Parameter) and id(leaf) not in known:
+        leaf, lasts = getattr(node, "variable", None), False
+        if leaf is not None and id(leaf) not in known:
+            earlier = leaves.get(id(leaf))
+            lasts = isinstance(leaf, nn.Parameter) or bool(earlier and earlier[0]() is leaf and earlier[1] != forward)
+            leaves[id(leaf)] = weakref.ref(leaf), forward
+        if leaf is not None and lasts:
             raise GradloomError(
                 f"The loss depends on a parameter of shape {tuple(leaf.shape)} that is not the model's, and under pp "
                 "only one stage would get its gradient. Add it to the model before parallelize."

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from gradloom.comm.mesh import Mesh
 from gradloom.core import torch_compat
-from gradloom.core.absent import first_absent, needed
+from gradloom.core.absent import needed, origin_in_memory
 from gradloom.core.param_state import ParamState
 from gradloom.pipeline.stages import PP, Plan
 
@@ -63,7 +63,9 @@ class Buffers:
         """Collective. Those of the modules around the blocks are the last chunk's, which alone runs to their end."""
         schedule, rank = self._plan.schedule, self._group.rank
         running = self._host.combine(dict.fromkeys(self._run, rank), lambda a, b: b | a, "the modules' buffers")
-        lacking = next(((name, origin) for name, buffer in buffers.items() if (origin := first_absent(buffer))), None)
+        lacking = next(
+            ((name, origin) for name, buffer in buffers.items() if (origin := origin_in_memory(buffer))), None
+        )
         if lacking := self._host.combine(lacking, lambda a, b: a or b, "the modules' buffers"):
             raise needed(*lacking)
         owners: dict[nn.Module, int] = defaultdict(lambda: schedule.stage_of(schedule.chunks - 1))
