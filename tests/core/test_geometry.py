@@ -39,10 +39,10 @@ def test_owned_pieces_tile_a_parameter_once(shape, tp, shards, data):
     assert torch.equal(seen, torch.ones(shape))
 
 
-def test_rank_order_is_tp_then_cp_then_weight_then_shard_then_replica():
-    grid = Grid(Layout(tp=2, cp=2, weight_shards=3, replicas=2), 48)
+def test_rank_order_is_tp_then_cp_then_weight_then_shard_then_replica_then_pp():
+    grid = Grid(Layout(tp=2, cp=2, weight_shards=3, replicas=2, pp=2), 96)
     peers = [list(grid.peers((axis,), 19)) for axis in ALL]
-    assert peers == [[18, 19], [17, 19], [15, 19, 23], [7, 19], [19, 43]]
+    assert peers == [[18, 19], [17, 19], [15, 19, 23], [7, 19], [19, 43], [19, 67]]
 
 
 @given(st.lists(st.integers(1, 3), min_size=5, max_size=5), st.sets(st.sampled_from(ALL)))
