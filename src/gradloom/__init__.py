@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from gradloom.loss.causal_lm import causal_lm_loss as causal_lm_loss
     from gradloom.loss.logprobs import token_logprobs as token_logprobs
     from gradloom.loss.mtp import add_mtp as add_mtp
+    from gradloom.optim.matrices.groups import matrix_groups as matrix_groups
+    from gradloom.optim.matrices.rule import MatrixOptimizer as MatrixOptimizer
 
 __version__ = "0.1.0"
 
@@ -49,6 +51,8 @@ _EXPORTS = {
     "token_logprobs": "loss.logprobs",
     "parallel_trainer": "hf.trainer.subclass",
     "add_mtp": "loss.mtp",
+    "matrix_groups": "optim.matrices.groups",
+    "MatrixOptimizer": "optim.matrices.rule",
     "capture": "audit.capture.capture",
     "diff": "audit.diff",
     "load_gradients": "audit.dump.load",

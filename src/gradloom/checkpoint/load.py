@@ -25,7 +25,7 @@ from gradloom.core.axes import Grid
 from gradloom.core.boxes import Box
 from gradloom.core.config import Layout
 from gradloom.core.errors import UsageError
-from gradloom.core.param_state import ParamState
+from gradloom.core.param_state import ParamState, stays_on_host
 from gradloom.core.trees import map_tensors
 
 Change = Callable[[], object]
@@ -216,7 +216,7 @@ class _Plan:
                 new[name] = _room(old.get(name), master.shape, dtype, master.device)
                 self._fill_span(key, optimizer.entries[master], new[name])
             else:
-                on_host = name in ("step", "mu_product") and not (group.get("capturable") or group.get("fused"))
+                on_host = stays_on_host(name, group)
                 new[name] = _room(old.get(name), stored.shape, stored.dtype, "cpu" if on_host else master.device)
                 self.reader.read_into(key, [(Box.whole(stored.shape), new[name])])
         if new:

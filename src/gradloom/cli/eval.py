@@ -73,6 +73,7 @@ def _for_scoring(config: EvalConfig) -> EvalConfig:
         "steps",
         "epochs",
         "recompute",
+        "offload_",
         "cuda_graph",
     )
     changes: dict[str, Any] = {name: value for name, value in usual.items() if name.startswith(unused)}

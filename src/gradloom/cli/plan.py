@@ -83,7 +83,9 @@ def as_text(plan: "Shortlist") -> str:
         lines += [
             "",
             f"Best: about {_figure(best.step_seconds)} s a step, {tokens / best.step_seconds:,.0f} tokens/s, in "
-            f"{_figure(best.total_memory / 2**30)} GiB. Add your --data"
+            f"{_figure(best.total_memory / 2**30)} GiB"
+            + f", with {_figure(best.host_memory / 2**30)} GiB a GPU pinned on the host" * bool(best.host_memory)
+            + ". Add your --data"
             + (f", and start it with torchrun on {nodes:,} nodes:" if nodes > 1 else ":"),
             f"  gradloom train {plan.flags(best)}",
         ]

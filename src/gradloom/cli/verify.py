@@ -45,6 +45,9 @@ def main(argv: list[str]) -> int:
     if config.balance in ("global", "bias"):
         print(f"Plain PyTorch has no --balance {config.balance}, so gradloom verify runs without.", file=sys.stderr)
         config = replace(config, balance=None, balance_rate=None)
+    if config.optimizer == "muon":
+        print("Muon magnifies rounding, so gradloom verify checks the update with AdamW.", file=sys.stderr)
+        config = replace(config, optimizer="adamw", muon_momentum=defaults.muon_momentum)
     from gradloom.train.launch import launch, rank_server
 
     with rank_server(config):

@@ -36,7 +36,8 @@ class FullTensors:
         sources = {entry.spec.name: _owned(entry, self._stored(entry)) for entry in batch}
         held = {rank: self._held[rank] for name in sources for rank in self._holders.get(name, ())}
         wanted = {0: {e.spec.name: [Box.whole(e.spec.shape)] for e in batch}}
-        wholes = [e.master.new_empty(e.spec.shape) for e in batch] if mesh.rank == 0 or not rank0_only else []
+        wanting = batch if mesh.rank == 0 or not rank0_only else ()
+        wholes = [entry.master.new_empty(entry.spec.shape, device=mesh.device) for entry in wanting]
         receiving = zip(batch, wholes, strict=True) if mesh.rank == 0 else ()
         targets = {entry.spec.name: [(Box.whole(entry.spec.shape), whole)] for entry, whole in receiving}
         redistribute(mesh.world, sources, held, targets, wanted, mesh.device, f"the whole of {first}")

@@ -4,13 +4,14 @@ import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 import torch.distributed as dist
 
 from gradloom.comm.connection import Connection
 from gradloom.comm.group import ALL_PAIRS, Group, HostGroup, SimulatedHostGroup, neighbours
+from gradloom.comm.host_link import HostLink
 from gradloom.comm.start import default_group, own_store, pick_device, watchdog_for
 from gradloom.comm.transport import NcclTransport, P2PTransport
 from gradloom.comm.watchdog import DIVERGED, Watchdog
@@ -115,6 +116,10 @@ class Mesh:
             return None
         self.streams.append(torch.cuda.Stream(self.device, priority=-1))
         return self.streams[-1]
+
+    @cached_property
+    def host_link(self) -> HostLink:
+        return HostLink(self.device)
 
     def uses(self, group: dist.ProcessGroup) -> bool:
         return group is self._parent or any(group is native for native in self._native.values())

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from gradloom.comm.group import Group
+from gradloom.comm.transport import Finish
 from gradloom.core.boxes import Box
 
 Parts = Mapping[str, Sequence[tuple[Box, Tensor]]]
@@ -26,6 +27,13 @@ def redistribute(
 
     Every rank names the same tensors in `sources`, in the same order.
     """
+    start_redistribute(group, sources, held, targets, wanted, device, tag)()
+
+
+def start_redistribute(
+    group: Group, sources: Parts, held: Boxes, targets: Parts, wanted: Boxes, device: torch.device, tag: str
+) -> Finish:
+    """The same, but `targets` are filled only once the result has been called."""
     sends, receives = [], []
     arrivals: list[tuple[Tensor, Tensor]] = []
     held, wanted = (boxes if isinstance(boxes, Mapping) else dict(enumerate(boxes)) for boxes in (held, wanted))
@@ -47,15 +55,20 @@ def redistribute(
         if peer == group.rank:
             arrivals += zip(places, leaving, strict=True)
             continue
-        sends += [(part.contiguous(), peer) for part in leaving]
+        sends += [(part.to(device).contiguous(), peer) for part in leaving]
         for place in places:
             direct = place.is_contiguous() and place.device == device
             receives.append((place if direct else torch.empty(place.shape, dtype=place.dtype, device=device), peer))
             arrivals += [] if direct else [(place, receives[-1][0])]
-    if group.size > 1:
-        group.exchange(_as_bytes(sends), _as_bytes(receives), tag, even=False).wait()
-    for place, part in arrivals:
-        place.copy_(part)
+    handle = group.exchange(_as_bytes(sends), _as_bytes(receives), tag, even=False) if group.size > 1 else None
+
+    def finish() -> None:
+        if handle is not None:
+            handle.wait()
+        for place, part in arrivals:
+            place.copy_(part)
+
+    return finish
 
 
 def _as_bytes(transfers: list[tuple[Tensor, int]]) -> list[tuple[Tensor, int]]:

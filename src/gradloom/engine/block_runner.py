@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial, wraps
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -12,9 +12,11 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from gradloom.attention.function import document_attention
+from gradloom.comm.mesh import Mesh
 from gradloom.core import torch_compat
 from gradloom.core.errors import GradloomError
 from gradloom.core.fast_paths import FastPaths
+from gradloom.engine.offloaded_inputs import OffloadedInputs
 from gradloom.engine.options import Options
 from gradloom.engine.recompute import repeatable
 from gradloom.grads.grouped import grouped_matmul
@@ -27,11 +29,12 @@ Scope = Callable[[], AbstractContextManager[object]]
 
 
 class BlockRunner:
-    def __init__(self, options: Options, fast: FastPaths, more_kept_ops: Sequence[object]) -> None:
+    def __init__(self, options: Options, fast: FastPaths, more_kept_ops: Sequence[object], mesh: Mesh) -> None:
         self.eager = False
         """Set while blocks must run uncompiled."""
         self.recomputing = bool(options.recompute)
         self._options, self._fast = options, fast
+        self._offloaded = OffloadedInputs(mesh.host_link) if options.recompute == "offload" else None
         self._dropped: WeakKeyDictionary[Any, set[nn.Module]] = WeakKeyDictionary()
         self._checkpoint: dict[str, Any] = {"use_reentrant": False}
         if options.recompute == "selective":
@@ -62,7 +65,7 @@ class BlockRunner:
         """`traceable` says that the block's whole call, recomputation included, can be one compiled graph."""
         plain, options = block.forward, self._options
         inside = bool(options.recompute) and traceable and next(block.buffers(), None) is None
-        inside = inside and not find_experts(block)
+        inside = inside and not find_experts(block) and self._offloaded is None
         if options.recompute == "selective" and options.compile and not inside:
             warnings.warn("Compiled blocks with buffers, experts or inner units are recomputed in full.", stacklevel=1)
         compiled = torch.compile(plain) if options.may("compile") else plain
@@ -89,11 +92,9 @@ class BlockRunner:
                 with torch_compat.side_effects_once():
                     return recomputing(args, kwargs)
             settings = {"use_reentrant": False} if compile_ else self._checkpoint
-            count = len(args)
-            call_again = repeatable(lambda *given: fn(*given[:count], **kwargs), name, block, scope)
-            # Passed along so that checkpoint sees their devices, and restores those devices' random state.
-            tensors = [value for value in kwargs.values() if isinstance(value, Tensor)]
-            return checkpoint(call_again, *args, *tensors, **settings)
+            flat, given = _by_position(fn, args, kwargs)
+            with self._offloaded.saving(given) if self._offloaded is not None else nullcontext():
+                return checkpoint(repeatable(flat, name, block, scope), *given, **settings)
 
         patches.forward(block, torch_compat.never_compiled(forward, recursive=False))
 
@@ -126,6 +127,19 @@ def _may_compile(fused: Sequence[tuple[nn.Module, Sink]], hooks: Sequence[dict[i
         warnings.warn("Blocks whose inner modules have hooks run uncompiled.", stacklevel=1)
         return False
     return all(torch_compat.own_parameter(m, "weight") is sink.param and not sink.hooked for m, sink in fused)
+
+
+def _by_position(
+    fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Callable[..., Any], list[Any]]:
+    """The same call with its tensors by position, as only those are a checkpoint's to save."""
+    count, names = len(args), [name for name, value in kwargs.items() if isinstance(value, Tensor)]
+    rest = kwargs | dict.fromkeys(names)
+
+    def flat(*given: Any) -> Any:
+        return fn(*given[:count], **rest | dict(zip(names, given[count:], strict=True)))
+
+    return flat, [*args, *(kwargs[name] for name in names)]
 
 
 def _checkpointed(fn: Callable[..., Any], settings: dict[str, Any], args: Any, kwargs: Any) -> Any:

@@ -69,7 +69,8 @@ def parallelize(
     pp_schedule: Literal["1f1b", "interleaved", "zbv"] = "1f1b",
     pp_cuts: Sequence[int | str] | None = None,
     pp_shared: Modules = (),
-    recompute: bool | Literal["selective"] = False,
+    recompute: bool | Literal["selective", "offload"] = False,
+    offload_optimizer: bool | float = False,
     compile: bool | None = None,
     cuda_graph: bool | Literal["auto"] | None = None,
     kernels: bool | None = None,
@@ -99,7 +100,9 @@ def parallelize(
         merge_gemms: Run q, k and v, and gate and up, as one GEMM each.
         tp_plan, tp_overlap: See docs/tensor-parallel.md.
         pp_schedule, pp_cuts, pp_shared: See docs/pipeline.md.
-        recompute: Recompute each block in backward. "selective" keeps GEMM and attention outputs.
+        recompute: Recompute each block in backward. "selective" keeps GEMM and attention outputs, and
+            "offload" keeps each block's input on the host.
+        offload_optimizer: Keep masters and optimizer state on the host: all, or this share of them.
         compile: Compile each block.
         cuda_graph: Capture `forward_backward`. With "auto", a model that can't be captured runs without.
         kernels: Use gradloom's Triton kernels.
@@ -124,6 +127,8 @@ def parallelize(
     skipped = list(select(model, conditional, "conditional"))
     for text in idle_options(layout, layout.data_shards(mesh.size), arguments | {"conditional": skipped}):
         warnings.warn(text, stacklevel=2)
+    if mesh.device.type == "cpu" and (offload_optimizer or recompute == "offload"):
+        warnings.warn("On a CPU, offload saves no memory. It only makes its copies, for checking.", stacklevel=2)
     settings = [f"{name}={value}" for name, value in vars(options).items() if name not in ("seed", "timeout")]
     plan = (
         make_plan(model, layout, pp_schedule, pp_cuts, pp_shared, list(_outermost(unit_names)))
@@ -149,7 +154,7 @@ def parallelize(
     state_names = list(model.state_dict(keep_vars=True))
 
     fast, patches = options.fast_paths(), Patches()
-    runner = BlockRunner(options, fast, [*saved_ops, cp_attention])
+    runner = BlockRunner(options, fast, [*saved_ops, cp_attention], mesh)
     expert_parallel = None
     try:
         if layout.ep > 1:
@@ -187,6 +192,7 @@ def parallelize(
         keep_gathered=keep_gathered,
         comm_dtype=reduce_dtype,
         negotiate=negotiate,
+        offload_share=float(offload_optimizer),
     )
     can_merge = fuse_wgrad and _fuse(model, options, fast, layout, tensor_parallel, patches)
     if dtype is not None:

@@ -287,6 +287,12 @@ class Engine:
         self._step.optimizers.add(optimizer)
         return optimizer
 
+    def step(self, *optimizers: torch.optim.Optimizer) -> None:
+        """Step each, and only then gather the new weights. Optimizers that share a bucket would each gather it."""
+        with self._sharder.publishing_once():
+            for optimizer in optimizers:
+                optimizer.step()
+
     def _adopt(self, optimizer: torch.optim.Optimizer) -> AdoptedOptimizer:
         adopted = adopt(optimizer, Updater(type(optimizer), self._sharder, self._step, self.fast, adopted=True))
         self._step.optimizers.add(adopted)
@@ -434,10 +440,14 @@ class Engine:
 
     def memory(self) -> dict[str, int]:
         """Bytes in this rank's buffers, by kind; for the transient kinds, the peak. Not collective."""
-        states = (
-            value for optimizer in self._step.optimizers for s in optimizer.state.values() for value in s.values()
-        )
-        return self._sharder.memory() | {"optimizer": sum(v.nbytes for v in states if isinstance(v, Tensor))}
+        sizes = self._sharder.memory() | {"optimizer": 0}
+        for optimizer in self._step.optimizers:
+            for master, entry in updater_of(optimizer).masters.entries.items():
+                state = optimizer.state.get(master, {}).values()
+                sizes["host" if entry.offloaded else "optimizer"] += sum(
+                    v.nbytes for v in state if isinstance(v, Tensor)
+                )
+        return sizes
 
     # Small Python values, on the host
 

@@ -28,7 +28,8 @@ class Options:
     merge_gemms: bool | None
     tp_overlap: OverlapArgument
     pp_schedule: schedules.Name
-    recompute: bool | Literal["selective"]
+    recompute: bool | Literal["selective", "offload"]
+    offload_optimizer: bool | float
     compile: bool | None
     cuda_graph: bool | Literal["auto"] | None
     kernels: bool | None
@@ -60,7 +61,7 @@ class Options:
         allowed: dict[str, tuple[object, ...]] = {
             "dtype": (None, *_COMPUTE),
             "reduce_dtype": (None, *_COMPUTE),
-            "recompute": (False, True, "selective"),
+            "recompute": (False, True, "selective", "offload"),
             "pp_schedule": schedules.NAMES,
             "balance": (None, "global", "bias"),
             "cuda_graph": (None, False, True, "auto"),
@@ -75,6 +76,12 @@ class Options:
             number = isinstance(value, int | float) and (value > 0 if name == "timeout" else value >= 0)
             if not number and (name, value) != ("bucket_mib", None):
                 raise UsageError(f"{name} must be a positive number, not {value!r}.")
+        if not (isinstance(self.offload_optimizer, int | float) and 0 <= self.offload_optimizer <= 1):
+            raise UsageError(
+                f"offload_optimizer must be True, False or a share from 0 to 1, not {self.offload_optimizer!r}."
+            )
+        if self.cuda_graph is True and self.recompute == "offload":
+            raise UsageError('recompute="offload" takes host memory in every step, so cuda_graph can\'t be True.')
         if self.balance_rate is not None and not (
             isinstance(self.balance_rate, int | float) and 0 <= self.balance_rate < math.inf
         ):

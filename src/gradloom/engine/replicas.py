@@ -24,7 +24,7 @@ _MOST_NAMED = 8
 def check_replicas(sharder: Sharder, mesh: Mesh) -> int:
     """Raise on all ranks if any copies differ in a bit. Returns how many parameters have copies."""
     parts = dict(_held(sharder))
-    sums = torch.stack([_checksum(part) for part in parts.values()]).tolist() if parts else []
+    sums = torch.stack([_checksum(part).to(mesh.device) for part in parts.values()]).tolist() if parts else []
     everyone = mesh.host.gather(dict(zip(parts, sums, strict=True)), "the weights' checksums")
     copied, differing = AllRanks(group=mesh.host, task="").first("the weights' checksums", lambda: _compare(everyone))
     if differing:

@@ -1,5 +1,7 @@
 """All that gradloom knows of transformers' models by name. Anything that a probe can find out is not here."""
 
+from typing import Any
+
 from torch import nn
 
 # Decoders whose last block multi-token prediction can build again and call alone, and that a dense mask can pack even
@@ -34,6 +36,22 @@ MERGED_LAYERS = {
     for family in _MERGING
     for kind, names in (("Attention", ("q_proj", "k_proj", "v_proj")), ("MLP", ("gate_proj", "up_proj")))
 }
+
+
+def fused_split(model: nn.Module, parent: Any, name: str) -> int | tuple[int, ...] | None:
+    """How many equal projections a layer holds, or else their sizes, which repeat. None if it is not known as fused."""
+    kind = family_class(parent), name
+    if kind == ("Phi3Attention", "qkv_proj"):
+        # Under tp the layer's own config counts only this rank's heads.
+        configs: Any = (getattr(module, "config", None) for module in model.modules())
+        config = next(each for each in configs if isinstance(each, type(parent.config)))
+        heads = config.num_attention_heads, *[config.num_key_value_heads] * 2
+        return tuple(count * parent.head_dim for count in heads)
+    if kind == ("GPTNeoXAttention", "query_key_value"):
+        return (parent.head_size,) * 3
+    if kind == ("GPT2Attention", "c_attn"):
+        return 2 if parent.is_cross_attention else 3
+    return 2 if kind[0] and name == "gate_up_proj" else None
 
 
 def family_class(module: nn.Module | None) -> str:

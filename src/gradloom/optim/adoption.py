@@ -15,7 +15,7 @@ from torch import Tensor, optim
 
 from gradloom.core import torch_compat
 from gradloom.core.errors import GradloomError, UsageError
-from gradloom.core.param_state import COUNTERS, ParamState
+from gradloom.core.param_state import COUNTERS, ParamState, stays_on_host
 from gradloom.optim.optimizer import ADAMS, ShardedOptimizer, Updater, mixed_class
 
 
@@ -147,6 +147,8 @@ def adopt(optimizer: Any, updater: Updater) -> AdoptedOptimizer:
     """If it raises, the optimizer is unchanged."""
     groups = optimizer.param_groups
     entries = [entry for _, entry in updater.trainable([param for group in groups for param in group["params"]])]
+    for group in groups:
+        updater.check_group(group, group["params"])
     for entry in entries:
         _check_state(entry, optimizer.state.get(entry.param, {}))
     masters = {id(entry.param): updater.masters.add(entry) for entry in entries}
@@ -193,8 +195,7 @@ def _moved(key: str, value: Any, entry: ParamState, master: Tensor, group: dict[
     if not isinstance(value, Tensor):
         return value
     if not value.ndim and (key in COUNTERS or entry.spec.shape):
-        stays = key in ("step", "mu_product") and not (group.get("fused") or group.get("capturable"))
-        return value if stays else value.to(master.device)
+        return value if stays_on_host(key, group) else value.to(master.device)
     dtype = master.dtype if value.is_floating_point() else value.dtype
     if not entry.is_sharded:
         return value.to(master.device, dtype).contiguous()

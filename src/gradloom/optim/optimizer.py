@@ -2,7 +2,7 @@
 
 import inspect
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import wraps
 from typing import Any, Protocol
@@ -19,6 +19,9 @@ from gradloom.optim.fused_adamw import FusedAdamW
 from gradloom.optim.grad_view import Gradients
 from gradloom.optim.gradient import Gradient
 from gradloom.optim.masters import Masters
+from gradloom.optim.matrices.rule import MatrixOptimizer, MuonRule, check_group
+from gradloom.optim.matrices.update import MatrixUpdate
+from gradloom.optim.offloaded import update_in_windows
 from gradloom.sharding.sharder import Sharder
 
 _ELEMENTWISE = (
@@ -39,8 +42,12 @@ class Step(Gradients, Protocol):
     def clear(self, entries: Iterable[ParamState], set_to_none: bool) -> None: ...
 
 
+def _steps_as(cls: type[optim.Optimizer], *others: type[optim.Optimizer]) -> bool:
+    return any(inspect.unwrap(cls.step) is inspect.unwrap(other.step) for other in others)
+
+
 def _is_known(cls: type[optim.Optimizer]) -> bool:
-    return any(inspect.unwrap(cls.step) is inspect.unwrap(other.step) for other in _ELEMENTWISE)
+    return _steps_as(cls, *_ELEMENTWISE, optim.Muon, MatrixOptimizer)
 
 
 def check_optimizer(cls: type[optim.Optimizer], entries: Iterable[ParamState]) -> None:
@@ -52,7 +59,7 @@ def check_optimizer(cls: type[optim.Optimizer], entries: Iterable[ParamState]) -
         raise UsageError(
             f"{cls.__name__} is not known to treat each element by itself, and this layout cuts {cut.spec.name} into "
             "shards, on which its update would be wrong. Use zero=0 without tp, pp or weight_shards, or if it does, "
-            "make it with engine.optimizer(..., elementwise=True)."
+            "make it with engine.optimizer(..., elementwise=True). For whole matrices, see gradloom.MatrixOptimizer."
         )
 
 
@@ -71,13 +78,21 @@ class Updater:
     ) -> None:
         self.base, self.step, self.masters = base, step, Masters(step, adopted)
         self.kernel = FusedAdamW(fast) if base is optim.AdamW else None
+        self._matrices = MatrixUpdate(sharder.mesh) if _steps_as(base, optim.Muon, MatrixOptimizer) else None
         self._sharder = sharder
         sharder.watch(self.masters)
         self.known = _is_known(base)
         self._elementwise = elementwise
 
-    def masters_for(self, params: Any) -> list[Any]:
-        chosen = self.trainable(params)
+    def check_group(self, group: dict[str, Any], params: Iterable[Tensor]) -> None:
+        given = set(map(id, params))
+        for entry in self._sharder.entries if self._matrices is not None else ():
+            if entry.trainable and id(entry.param) in given:
+                check_group(group, entry.spec.name, entry.spec.shape)
+
+    def masters_for(self, group: dict[str, Any]) -> list[Any]:
+        chosen = self.trainable(group["params"])
+        self.check_group(group, [entry.param for _, entry in chosen])
         return [self.masters.add(entry) if name is None else (name, self.masters.add(entry)) for name, entry in chosen]
 
     def trainable(self, params: Any) -> list[tuple[str | None, ParamState]]:
@@ -101,6 +116,11 @@ class Updater:
                 taken.add(entry)
                 chosen.append((name, entry))
         check_optimizer(self.base, [] if self._elementwise else [entry for _, entry in chosen])
+        if self._sharder.offloads and not (self.known or self._elementwise):
+            raise UsageError(
+                f"offload_optimizer updates a part of a parameter at a time, and {self.base.__name__} is not known to "
+                "treat each element by itself. If it does, make it with engine.optimizer(..., elementwise=True)."
+            )
         return chosen
 
     @contextmanager
@@ -118,9 +138,12 @@ class Updater:
             self._sharder.wait_weights()
             # torch's fused Adam can skip on the device. For any other, the host has to look.
             on_device = self.base in ADAMS and all(group["fused"] for group in optimizer.param_groups)
-            if self.kernel is not None and self.kernel.applies(optimizer, active):
+            kernel = self.kernel if self.kernel is not None and self.kernel.applies(optimizer, active) else None
+            if self._matrices is not None or self._sharder.offloads:
+                self._update_in_parts(optimizer, kernel, gradient, active)
+            elif kernel is not None:
                 with self._sharder.updating(active.values(), cast=False):
-                    self.kernel.update(optimizer, gradient, active)
+                    kernel.update(optimizer, gradient, active)
             elif on_device or not gradient.skipped:
                 stack.enter_context(self._sharder.updating(active.values()))
                 stack.enter_context(self.masters.stepping(gradient.used, self.known))
@@ -129,6 +152,20 @@ class Updater:
                 if on_device:
                     stack.enter_context(torch_compat.skipping(optimizer, gradient.skipped))
             yield self.masters.in_step
+
+    def _update_in_parts(
+        self, optimizer: Any, kernel: FusedAdamW | None, gradient: Gradient, active: Mapping[Tensor, ParamState]
+    ) -> None:
+        sharder, is_muon = self._sharder, _steps_as(self.base, optim.Muon)
+        if (sharder.offloads or not is_muon) and gradient.skipped:
+            return
+        with sharder.updating(active.values(), cast=False):
+            if self._matrices is not None:
+                self._matrices.run(MuonRule() if is_muon else optimizer, optimizer, gradient, active)
+            else:
+                update_in_windows(optimizer, self.base, kernel, gradient, active, sharder.mesh.host_link)
+        if sharder.offloads:  # Whoever reads masters or state on the host then needs no care.
+            sharder.mesh.host_link.synchronize()
 
     @contextmanager
     def editing(self) -> Iterator[None]:
@@ -152,7 +189,7 @@ class ShardedOptimizer(optim.Optimizer):
     _gradloom: Updater
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        super().add_param_group({**param_group, "params": self._gradloom.masters_for(param_group["params"])})
+        super().add_param_group({**param_group, "params": self._gradloom.masters_for(param_group)})
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Setting to None touches no memory: the next step's first write overwrites."""
@@ -201,7 +238,8 @@ def _own_methods(cls: type) -> dict[str, Callable[..., Any]]:
 
         return call
 
-    added = (name for name in dir(cls) if not name.startswith("_") and not hasattr(optim.Optimizer, name))
+    root = MatrixOptimizer if issubclass(cls, MatrixOptimizer) else optim.Optimizer
+    added = (name for name in dir(cls) if not name.startswith("_") and not hasattr(root, name))
     return {name: editing(found) for name in added if inspect.isfunction(found := inspect.getattr_static(cls, name))}
 
 
@@ -227,7 +265,16 @@ def make_optimizer(
         kwargs = {**kwargs, "fused": True}
     optimizer: ShardedOptimizer = object.__new__(mixed_class(_Made, cls))
     optimizer._gradloom = updater = Updater(cls, sharder, step, fast, elementwise=elementwise)
-    cls.__init__(optimizer, list(params) if groups else [{"params": params}], **kwargs)
+    given = list(params) if groups else [{"params": params}]
+    if _steps_as(cls, optim.Muon):
+        # Its constructor would refuse flat shards, and the settings that only a group can have.
+        more = {name: kwargs[name] for name in ("ns_dtype", "split", "split_dim") if name in kwargs}
+        cls.__init__(optimizer, [{"params": []}], **{name: kwargs[name] for name in kwargs.keys() - more})
+        optimizer.param_groups.clear()
+        for group in given:
+            optimizer.add_param_group(more | group)
+    else:
+        cls.__init__(optimizer, given, **kwargs)
     if not updater.masters.entries:
         raise UsageError("The optimizer got no trainable parameter.")
     return optimizer

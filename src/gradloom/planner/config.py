@@ -8,7 +8,7 @@ from gradloom.core.config import Layout
 from gradloom.core.errors import UsageError
 from gradloom.train.config import flag
 
-Recompute = Literal["none", "selective", "full"]
+Recompute = Literal["none", "selective", "full", "offload"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,17 +20,23 @@ class Hardware:
     memory_gb_per_s: float
     node_gb_per_s: float
     network_gbit_per_s: float
+    host_gb_per_s: float = 64
+    """PCIe 5."""
 
 
 _GPUS = {
     "a100-40gb": Hardware(
-        name="A100", memory_gib=39.5, memory_gb_per_s=1555, node_gb_per_s=300, network_gbit_per_s=200
+        name="A100", memory_gib=39.5, memory_gb_per_s=1555, node_gb_per_s=300, network_gbit_per_s=200, host_gb_per_s=32
     ),
-    "a100": Hardware(name="A100", memory_gib=79, memory_gb_per_s=2039, node_gb_per_s=300, network_gbit_per_s=200),
+    "a100": Hardware(
+        name="A100", memory_gib=79, memory_gb_per_s=2039, node_gb_per_s=300, network_gbit_per_s=200, host_gb_per_s=32
+    ),
     "h100": Hardware(name="H100", memory_gib=79, memory_gb_per_s=3350, node_gb_per_s=450, network_gbit_per_s=400),
     "h200": Hardware(name="H200", memory_gib=139, memory_gb_per_s=4800, node_gb_per_s=450, network_gbit_per_s=400),
     "b200": Hardware(name="B200", memory_gib=178, memory_gb_per_s=8000, node_gb_per_s=900, network_gbit_per_s=400),
-    "l40s": Hardware(name="L40S", memory_gib=44, memory_gb_per_s=864, node_gb_per_s=32, network_gbit_per_s=50),
+    "l40s": Hardware(
+        name="L40S", memory_gib=44, memory_gb_per_s=864, node_gb_per_s=32, network_gbit_per_s=50, host_gb_per_s=32
+    ),
 }
 _POSITIVE = "gpus gpus_per_node gpu_memory_gib network_gbit_per_s global_batch_size micro_batch_size"
 _MOST_GPUS = 1 << 20
@@ -94,7 +100,9 @@ class PlanConfig:
     micro_batch_size: int | None = None
     """Default: searched."""
     recompute: Recompute | None = None
-    """Default: searched."""
+    """Default: searched, and offload only with --offload-optimizer."""
+    offload_optimizer: bool | None = None
+    """Keep masters and optimizer state on the host. Default: only if nothing fits without."""
 
     all: bool = False
     """Show every layout, not just the best of each kind."""

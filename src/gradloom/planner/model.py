@@ -141,7 +141,7 @@ class RankModel:
             rebuilt += self.tokens * max(copies, default=0)
         else:
             forward += self.tokens * sum(copies)
-        return Kept(forward, rebuilt, kept.largest * share)
+        return Kept(forward, rebuilt, kept.largest * share, kept.inputs * share)
 
     @cached_property
     def _attentions(self) -> list[Heads]:

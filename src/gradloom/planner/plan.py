@@ -24,14 +24,15 @@ from gradloom.planner.stages import Stage
 from gradloom.planner.state import Gathering, State, Traffic, sent
 from gradloom.planner.timing import USABLE_MEMORY, Machine, Work
 from gradloom.planner.trace import Trace
-from gradloom.sharding.placement import default_bucket_mib
+from gradloom.sharding.placement import WINDOW_ELEMENTS, default_bucket_mib
 from gradloom.train.build import DTYPES
 from gradloom.train.config import flag
 
 _STEP_TOKENS = 1 << 19
 _MICRO_BATCH_TOKENS = 1 << 16
 _TEMPORARIES = 3  # Backward holds about this many gradients of a block's largest activation.
-_RECOMPUTE: tuple[Recompute, ...] = ("none", "selective", "full")
+_WINDOWS, _STATE_BYTES = 3, 12  # One comes, one is updated and one leaves, each with a master and two moments.
+_RECOMPUTE: tuple[Recompute, ...] = ("none", "selective", "full", "offload")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +43,8 @@ class Estimate:
     micro_batch_size: int
     recompute: Recompute
     memory: dict[str, int]
+    host_memory: int
+    """What is offloaded."""
     sent_by_axes: dict[str, int]
     sent_by_link: dict[str, int]
     step_seconds: float
@@ -78,6 +81,7 @@ class Shortlist:
             **vars(estimate.layout),
             "pp_schedule": config.pp_schedule,
             "recompute": estimate.recompute,
+            "offload_optimizer": bool(config.offload_optimizer),
             **{name: getattr(config, name) for name in ("dtype", "reduce_dtype", "bucket_mib", "lora_rank")},
         }
         usual = {
@@ -100,6 +104,14 @@ class Shortlist:
 
 
 def make_plan(config: PlanConfig) -> Shortlist:
+    plan = _search(config)
+    if plan.estimates[0].fits or config.offload_optimizer is not None:
+        return plan
+    offloaded = _search(replace(config, offload_optimizer=True))
+    return offloaded if offloaded.estimates[0].fits else plan
+
+
+def _search(config: PlanConfig) -> Shortlist:
     with quiet_transformers():
         source = find_config(config.model)
         config = _with_batch(config, position_limit(source))
@@ -206,7 +218,8 @@ def _layouts(config: PlanConfig, tp: int, sequence_parallel: bool) -> Iterator[L
 
 def _recompute_modes(config: PlanConfig, layout: Layout) -> list[Recompute]:
     refused = config.compile and max(layout.tp, layout.cp, layout.weight_shards) > 1  # by the engine
-    return [mode for mode in _choices(config.recompute, _RECOMPUTE) if not (refused and mode == "selective")]
+    searched = _RECOMPUTE if config.offload_optimizer else _RECOMPUTE[:-1]
+    return [mode for mode in _choices(config.recompute, searched) if not (refused and mode == "selective")]
 
 
 class _Estimator:
@@ -223,7 +236,7 @@ class _Estimator:
     ) -> None:
         self._staged = staged
         self._config, self._machine, self._part, self._placed, self._replays = config, machine, part, placed, replays
-        self._kept = {mode: part.kept(mode, config.compile) for mode in _RECOMPUTE}
+        self._kept = {mode: part.kept(mode, config.compile) for mode in _RECOMPUTE[:-1]}
         self._share = (config.global_batch_size or 0) // _streams(config, part.tp)
         most = max(1, _MICRO_BATCH_TOKENS // part.tokens)
         sizes = _choices(config.micro_batch_size, (size for size in range(1, most + 1) if self._share % size == 0))
@@ -257,6 +270,7 @@ class _Estimator:
 
     def _estimate(self, layout: Layout, stage: Stage, recompute: Recompute, size: int) -> Estimate:
         state = self._state(layout, stage.number)
+        mode, recompute = recompute, "full" if recompute == "offload" else recompute
         part, kept, microbatches = self._part, self._kept[recompute], self._share // size
         gathering, staging = self._replay(state, stage.number, recompute)
         loss_kept, logits = self._loss[size] if stage.has_head else (0, 0)
@@ -269,6 +283,8 @@ class _Estimator:
             # The logits are gone before backward starts, and what the loss keeps before it reaches the blocks.
             "workspace": round(max(logits, size * (kept.rebuilt + _TEMPORARIES * kept.largest) - loss_kept)),
         }
+        inputs = round(size * kept.inputs * stage.held(microbatches)) * (mode == "offload")
+        host_state = self._offload(state, memory, inputs)
         traffic = [*state.step_traffic, *state.gather_traffic(gathering)]
         for item in part.traffic(size * part.tokens, recompute):
             traffic.append(item._replace(sent=item.sent * stage.share, calls=round(item.calls * stage.share)))
@@ -289,15 +305,33 @@ class _Estimator:
         return Estimate(
             layout=layout,
             micro_batch_size=size,
-            recompute=recompute,
+            recompute=mode,
             memory=memory,
+            host_memory=host_state + inputs,
             sent_by_axes=by_axes,
             sent_by_link=by_link,
             step_seconds=self._machine.step_seconds(
-                self._work(state, stage, recompute, size), stage.length(microbatches), routed
+                replace(
+                    self._work(state, stage, recompute, size),
+                    offloaded_inputs=size * kept.inputs * stage.share * (mode == "offload"),
+                    offloaded_state=host_state,
+                ),
+                stage.length(microbatches),
+                routed,
             ),
             fits=sum(memory.values()) <= USABLE_MEMORY * self._machine.hardware.memory_gib * 2**30,
         )
+
+    def _offload(self, state: State, memory: dict[str, int], inputs: int) -> int:
+        """Takes out of `memory` what is on the host, and returns the bytes of masters and state among that."""
+        # One input is in use while the next travels.
+        memory["activations"] -= inputs - min(inputs, 2 * inputs // max(1, len(self._part.trace.blocks)))
+        if not self._config.offload_optimizer:
+            return 0
+        memory["masters"] = memory["moments"] = 0
+        windows = _WINDOWS * _STATE_BYTES * min(WINDOW_ELEMENTS, state.master_elements)
+        memory["workspace"] = max(memory["workspace"], windows - memory["activations"])
+        return _STATE_BYTES * state.master_elements
 
     def _work(self, state: State, stage: Stage, recompute: Recompute, size: int) -> Work:
         flops, again, mine = self._part.flops, recompute == "full", size * stage.share

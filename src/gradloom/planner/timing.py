@@ -39,11 +39,15 @@ class Work:
     gradient_elements: float
     master_elements: int
     blocks: float
+    offloaded_inputs: float = 0.0
+    offloaded_state: float = 0.0
+    """Bytes, which go to the host and come back."""
 
 
 class Machine:
     def __init__(self, config: PlanConfig) -> None:
         self.hardware, self._per_node, self._gpus = config.hardware, config.gpus_per_node, config.gpus
+        self._offloads = bool(config.offload_optimizer) or config.recompute == "offload"
         self.peak = (peak_flops(self.hardware.name) or math.nan) / (_FP32_SLOWDOWN if config.dtype == "fp32" else 1)
 
     def links(self, grid: Grid, traffic: Traffic) -> Links:
@@ -70,9 +74,11 @@ class Machine:
         seconds = dict.fromkeys(("tp", "micro-batch", "after backward", "before forward"), 0.0)
         for item, links in traffic:
             seconds["tp" if item.axes in (("tp",), EP) and item.when == "micro-batch" else item.when] += links.seconds
+        host_speed = self.hardware.host_gb_per_s * 1e9 * _LINK_SHARE
+        compute += _exposed(2 * work.offloaded_inputs / host_speed, compute / 2)
         busy = max(compute + seconds["tp"], work.blocks * _HOST_PER_BLOCK)
         ends = _exposed(seconds["after backward"], busy * 2 / 3) + _exposed(seconds["before forward"], busy / 3)
-        optimizer = _OPTIMIZER_BYTES * work.master_elements / memory_speed
+        optimizer = max(_OPTIMIZER_BYTES * work.master_elements / memory_speed, work.offloaded_state / host_speed)
         return microbatches * (busy + _exposed(seconds["micro-batch"], busy)) + ends + optimizer
 
     def assumptions(self) -> list[str]:
@@ -88,6 +94,8 @@ class Machine:
             f"{_NETWORK_LATENCY * 1e6:g} microseconds for each doubling of the ranks.",
             f"Up to {1 - _NEVER_HIDDEN:.0%} of data-parallel traffic hides behind the compute that it can overlap. "
             "So does context-parallel traffic, but tensor- and expert-parallel traffic does not.",
+            *[f"Offload reaches {_LINK_SHARE:.0%} of {hardware.host_gb_per_s:g} GB/s each way, on all GPUs at once."]
+            * self._offloads,
         ]
 
 

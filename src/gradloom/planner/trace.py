@@ -92,6 +92,8 @@ class Kept:
     """What recomputing one block adds."""
     largest: float
     """The largest tensor in a block, as a measure of backward's temporaries."""
+    inputs: float
+    """The blocks' inputs."""
 
 
 class Trace:
@@ -109,7 +111,7 @@ class Trace:
 
     def kept(self, cuts: Cuts, recompute: str, compiled: bool) -> Kept:
         shared = dict.fromkeys(self.sections[None].saved)
-        forward = rebuilt = largest = 0.0
+        forward = rebuilt = largest = inputs = 0.0
         for name, section in self.sections.items():
             if name is None:
                 continue
@@ -118,9 +120,10 @@ class Trace:
             shared.update((value, None) for value in needed if value not in own)
             stay = {"none": own, "selective": section.inputs + section.results, "full": section.inputs}[recompute]
             forward += section.count * sum(cuts.bytes_of(value, True) for value in stay)
+            inputs += section.count * sum(cuts.bytes_of(value, True) for value in section.inputs)
             rebuilt = max(rebuilt, sum(cuts.bytes_of(value, True) for value in own if value not in stay))
             largest = max([largest, *(cuts.bytes_of(value, True) for value in own)])
-        return Kept(forward + sum(cuts.bytes_of(value, False) for value in shared), rebuilt, largest)
+        return Kept(forward + sum(cuts.bytes_of(value, False) for value in shared), rebuilt, largest, inputs)
 
 
 def _after_fusion(section: Section) -> list[Value]:

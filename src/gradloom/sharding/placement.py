@@ -85,7 +85,7 @@ class BucketPlan:
         return self.numel // self.shard_ways
 
     def persistent_bytes(self) -> dict[str, int]:
-        """Per rank. Masters of the weights' own dtype are the weights themselves."""
+        """Per rank, without offload. Masters of the weights' own dtype are the weights themselves."""
         whole = sum(unit.numel - unit.shard_numel for unit in self.units if not unit.transient)
         separate = self.trainable and self.master_itemsize != self.itemsize
         return {
@@ -93,6 +93,17 @@ class BucketPlan:
             "gradients": self.numel * self.master_itemsize * self.trainable,
             "masters": self.master_numel * self.master_itemsize * separate,
         }
+
+
+WINDOW_ELEMENTS = 1 << 25
+"""How much of what is offloaded is updated at once."""
+
+
+def offloaded(buckets: Sequence[BucketPlan], share: float) -> list[bool]:
+    """Which buckets have their masters on the host: the fewest from the end that make up `share` of all masters."""
+    sizes = [bucket.master_numel * bucket.trainable for bucket in buckets]
+    later = list(accumulate(reversed(sizes), initial=0))
+    return [size > 0 and after < share * later[-1] for size, after in zip(sizes, reversed(later[:-1]), strict=True)]
 
 
 def default_bucket_mib(device_type: str) -> float:

@@ -19,7 +19,7 @@ from gradloom.modules.patches import Patches
 from gradloom.modules.using import holders
 from gradloom.sharding.gathers import Gathers
 from gradloom.sharding.guard import Guard
-from gradloom.sharding.placement import Param, least_prefetch_bytes, place
+from gradloom.sharding.placement import Param, least_prefetch_bytes, offloaded, place
 from gradloom.sharding.pool import Pool
 from gradloom.sharding.reductions import Reductions
 from gradloom.sharding.schedule import Schedule
@@ -48,13 +48,16 @@ class Sharder:
         keep_gathered: bool,
         comm_dtype: torch.dtype | None,
         negotiate: bool | None,
+        offload_share: float,
     ) -> None:
+        self.mesh, self.offloads = mesh, offload_share > 0
+        self._unpublished: set[Bucket] | None = None
         self._params, guard, indices = params, Guard(self._on_use), count()
         plans = [place(params, mesh.grid, bucket_bytes, stage) for stage in range(mesh.layout.pp)]
         open_groups(chain.from_iterable(plans), mesh)
         self.buckets = [
-            Bucket(plan, params[plan.units[0].params[0]].dtype, indices, specs, mesh, guard)  # type: ignore[arg-type]
-            for plan in plans[mesh.stage]
+            Bucket(plan, params[plan.units[0].params[0]].dtype, indices, specs, mesh, guard, away)  # type: ignore[arg-type]
+            for plan, away in zip(plans[mesh.stage], offloaded(plans[mesh.stage], offload_share), strict=True)
         ]
         self.units = [unit for bucket in self.buckets for unit in bucket.units]
         by_param = {id(entry.param): entry for unit in self.units for entry in unit.entries}
@@ -204,7 +207,7 @@ class Sharder:
             self.wait_weights([unit.bucket])
             with self.updating([entry]):
                 for piece in entry.spec.pieces(entry.master):
-                    piece.tensor.add_(change[piece.box.slices])
+                    piece.tensor.add_(change[piece.box.slices].to(piece.tensor.device))
 
     def adopt_edits(self, entries: Iterable[ParamState]) -> None:
         """Before these masters are read."""
@@ -224,7 +227,23 @@ class Sharder:
         self.release_weights()
         yield
         for bucket in changed:
-            bucket.publish(cast)
+            if cast:
+                bucket.cast()
+            if self._unpublished is None:
+                bucket.publish()
+            else:
+                self._unpublished.add(bucket)
+
+    @contextmanager
+    def publishing_once(self) -> Iterator[None]:
+        """Around several updates, between which no weight is used."""
+        changed = self._unpublished = set()
+        try:
+            yield
+        finally:
+            self._unpublished = None
+            for bucket in (bucket for bucket in self.buckets if bucket in changed):
+                bucket.publish()
 
     @contextmanager
     def capturing(self) -> Iterator[None]:
@@ -258,7 +277,9 @@ class Sharder:
         for bucket in self.buckets:
             sizes["weights"] += bucket.whole_weights.nbytes
             sizes["gradients"] += bucket.accumulator.nbytes
-            sizes["masters"] += bucket.masters.nbytes * (bucket.master_dtype != bucket.dtype)
+            sizes["masters"] += bucket.masters.nbytes * (bucket.has_own_masters and not bucket.offloaded)
+        if self.offloads:
+            sizes["host"] = sum(bucket.masters.nbytes for bucket in self.buckets if bucket.offloaded)
         return sizes | {"gathered": self._weight_pool.peak_bytes, "staging": self._staging_pool.peak_bytes}
 
 

@@ -19,7 +19,7 @@ from gradloom.core.spec import ParamSpec
 from gradloom.kernels.adamw import take_edits
 from gradloom.sharding import pool
 from gradloom.sharding.guard import Guard
-from gradloom.sharding.placement import BucketPlan, locate
+from gradloom.sharding.placement import WINDOW_ELEMENTS, BucketPlan, locate
 
 Specs = Sequence[tuple[nn.Parameter, ParamSpec]]
 
@@ -69,6 +69,7 @@ class Unit:
             master=bucket.masters.narrow(0, at - bucket.own.start, stop - start),
             grad=bucket.accumulator[at : at + stop - start],
             is_sharded=self.split or bucket.shards.size > 1 or spec.is_cut or staged,
+            offloaded=bucket.offloaded,
         )
 
     def take_over(self) -> None:
@@ -172,9 +173,16 @@ class Bucket:
     """This rank's persistent buffers for one or more units: compute weights, gradient accumulator and masters."""
 
     def __init__(
-        self, plan: BucketPlan, dtype: torch.dtype, indices: Iterator[int], specs: Specs, mesh: Mesh, guard: Guard
+        self,
+        plan: BucketPlan,
+        dtype: torch.dtype,
+        indices: Iterator[int],
+        specs: Specs,
+        mesh: Mesh,
+        guard: Guard,
+        offloaded: bool,
     ) -> None:
-        self.plan, self.name, self.trainable = plan, plan.name, plan.trainable
+        self.plan, self.name, self.trainable, self.offloaded = plan, plan.name, plan.trainable, offloaded
         self.dtype, self.device = dtype, mesh.device
         self.master_dtype = torch.promote_types(dtype, torch.float32) if plan.trainable else dtype
         self.shards, self.replicas = mesh.group(plan.shard_axes, "step"), mesh.group(plan.replica_axes, "step")
@@ -189,18 +197,24 @@ class Bucket:
         self.regather_group = spread if spread.size > 1 else self.shards
         self.whole_weights = torch.zeros(plan.numel * spread.size, dtype=dtype, device=self.device)
         self.weights = self.whole_weights.chunk(spread.size)[spread.rank]
-        self.masters = self.weights[self.own].to(self.master_dtype)
+        if offloaded:
+            self.masters = mesh.host_link.empty((plan.master_numel,), self.master_dtype).zero_()
+        else:
+            self.masters = self.weights[self.own].to(self.master_dtype)
+        self.has_own_masters = offloaded or self.master_dtype != dtype
         self.accumulator = pool.allocate(plan.numel * plan.trainable, self.master_dtype, self.device)
         self.units = [Unit(self, position, next(indices), specs, mesh, guard) for position in range(len(plan.units))]
 
     def count_change(self) -> None:
         self.updates += 1
 
-    def publish(self, cast: bool = True) -> None:
-        """The masters have changed: start bringing the compute weights up to date on all ranks."""
+    def cast(self) -> None:
+        if self.has_own_masters:
+            self.weights[self.own].copy_(self.masters)
+
+    def publish(self) -> None:
+        """This rank's part of the weights has changed: start bringing them up to date on all ranks."""
         mine = self.weights[self.own]
-        if cast and self.master_dtype != self.dtype:
-            mine.copy_(self.masters)
         self.count_change()
         for unit in self.units:
             if not unit.plan.transient:
@@ -232,5 +246,10 @@ class Bucket:
 
     def adopt_edits(self) -> None:
         """Carry the user's changes of the compute weights over to the masters, which elsewhere keep their low bits."""
-        if self.master_dtype != self.dtype:
+        if self.offloaded:
+            parts = (flat.split(WINDOW_ELEMENTS) for flat in (self.masters, self.weights[self.own]))
+            for stored, weights in zip(*parts, strict=True):
+                take_edits(masters := stored.to(self.device), weights)
+                stored.copy_(masters)
+        elif self.has_own_masters:
             take_edits(self.masters, self.weights[self.own])

@@ -45,16 +45,18 @@ def recorded() -> Iterator[list[Any]]:
 
 @contextmanager
 def hostile() -> Iterator[None]:
-    """Fresh and released buffers hold NaN, and collectives take effect as late as they may.
+    """Fresh and released buffers hold NaN, and collectives and offload's copies land as late as they may.
 
     On a CPU a collective's outputs hold NaN until `wait`, which fails if an operand was changed meanwhile. On a GPU
     the communication streams are delayed.
     """
+    from gradloom.comm.host_link import HostLink
     from gradloom.comm.transport import NcclTransport
     from gradloom.core import torch_compat
     from gradloom.sharding import pool
 
     start, run, fresh, give = Group._start, NcclTransport._run, pool.allocate, pool.Pool.give
+    copy = HostLink._start
 
     def late(group: Group, key: int, kind: str, tag: str, nbytes: int, args: tuple[Any, ...]) -> Finish:
         if group.process_group is not None:
@@ -86,6 +88,15 @@ def hostile() -> Iterator[None]:
 
         return run(transport, spin_first)
 
+    def late_copy(link: HostLink, stream: Any, copies: Any) -> Finish:
+        if stream is not None:
+            with torch.cuda.stream(stream):
+                torch_compat.spin_device(_DELAY_CYCLES)
+            return copy(link, stream, copies)
+        for target, _ in copies:
+            _poison(target)
+        return lambda: copy(link, stream, copies)()
+
     def poisoned(self: pool.Pool, slot: pool.Slot) -> None:
         if not slot.referenced:
             _poison(slot.tensor)
@@ -94,6 +105,7 @@ def hostile() -> Iterator[None]:
     with (
         patch.object(Group, "_start", late),
         patch.object(NcclTransport, "_run", delayed),
+        patch.object(HostLink, "_start", late_copy),
         patch.object(pool, "allocate", lambda *args: _poison(fresh(*args))),
         patch.object(pool.Pool, "give", poisoned),
     ):

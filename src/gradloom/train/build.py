@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 import gradloom
 from gradloom.checkpoint.export.documents import add_stop_tokens
+from gradloom.core.errors import UsageError
 from gradloom.core.trees import map_tensors
 from gradloom.hf.loading import quiet_transformers
 from gradloom.train.config import TrainConfig
@@ -15,6 +16,7 @@ from gradloom.train.model import assemble_model
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 Batch = dict[str, Any]
+Optimizers = dict[str, torch.optim.Optimizer]
 
 
 def build_plain_model(job: Job) -> Any:
@@ -45,7 +47,8 @@ def build_engine(job: Job, *, frozen: bool = False) -> gradloom.Engine:
         pp_schedule=config.pp_schedule,
         pp_cuts=config.pp_cuts or None,
         pp_shared=config.pp_shared,
-        recompute="selective" if config.recompute == "selective" else config.recompute == "full",
+        recompute=config.recompute if config.recompute in ("selective", "offload") else config.recompute == "full",
+        offload_optimizer=config.offload_optimizer and config.offload_share,
         compile=config.compile,
         cuda_graph=config.cuda_graph,
         kernels=config.kernels,
@@ -82,6 +85,31 @@ def _is_vector(param: Tensor) -> bool:
 
 def adamw_options(config: TrainConfig) -> dict[str, Any]:
     return {"lr": config.lr, "betas": (config.adam_beta1, config.adam_beta2), "eps": config.adam_eps}
+
+
+def build_optimizers(job: Job, engine: gradloom.Engine) -> Optimizers:
+    config, groups = job.config, parameter_groups(engine.model, job)
+    matrices = gradloom.matrix_groups(engine.model)[0] if config.optimizer == "muon" else []
+    if config.optimizer == "muon" and not matrices:
+        raise UsageError("--optimizer muon found no trainable matrix in the model's blocks. Use --optimizer adamw.")
+    taken = {id(param) for group in matrices for param in group["params"]}
+    rest = [group | {"params": [param for param in group["params"] if id(param) not in taken]} for group in groups]
+    optimizers = {}
+    if rest := [group for group in rest if group["params"]]:
+        optimizers["adamw"] = engine.optimizer(torch.optim.AdamW, rest, **adamw_options(config))
+    if matrices:
+        settings: dict[str, Any] = {
+            "lr": config.lr,
+            "weight_decay": config.weight_decay,
+            "momentum": config.muon_momentum,
+        }
+        optimizers["muon"] = engine.optimizer(torch.optim.Muon, matrices, adjust_lr_fn="match_rms_adamw", **settings)
+    return optimizers
+
+
+def as_stored(optimizers: Optimizers) -> torch.optim.Optimizer | Optimizers:
+    """In a checkpoint, AdamW alone has no name."""
+    return optimizers if "muon" in optimizers else optimizers["adamw"]
 
 
 def microbatches(job: Job, first_sample: int, data_rank: int, data_size: int) -> list[Batch]:

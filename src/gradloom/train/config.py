@@ -75,8 +75,10 @@ class BatchOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerOptions:
-    """AdamW and its learning-rate schedule."""
+    """The optimizer and its learning-rate schedule."""
 
+    optimizer: Literal["adamw", "muon"] = "adamw"
+    """muon updates the blocks' matrices with Muon, scaled to AdamW's size, and the rest with AdamW, at one rate."""
     lr: float | None = None
     """The peak rate. Default: 2e-5 for trained weights, 3e-4 for random ones or LoRA, 3e-3 for the built-in model."""
     schedule: Literal["cosine", "constant", "wsd"] = "cosine"
@@ -95,6 +97,8 @@ class OptimizerOptions:
     """The decay of the squared gradient's running mean."""
     adam_eps: float = 1e-8
     """Added to AdamW's denominator."""
+    muon_momentum: float = 0.95
+    """The decay of Muon's running mean."""
     clip_grad: float = 1.0
     """The largest global gradient norm; 0 turns clipping off."""
     max_skipped_steps: int = 5
@@ -122,8 +126,13 @@ class EngineOptions:
     are given, and keep those that pass their checks and pay. Default: on a GPU."""
     merge_gemms: bool | None = None
     """Run q, k and v, and gate and up, as one GEMM each. Default: as tuned, else off."""
-    recompute: Literal["none", "full", "selective"] = "none"
-    """Recompute activations in backward; selective keeps attention and GEMM outputs. --recompute alone is full."""
+    recompute: Literal["none", "full", "selective", "offload"] = "none"
+    """Recompute activations in backward; selective keeps attention and GEMM outputs, and offload keeps each block's
+    input on the host. --recompute alone is full."""
+    offload_optimizer: bool = False
+    """Keep masters and optimizer state in the host's memory."""
+    offload_share: float = 1.0
+    """The share of them that --offload-optimizer moves."""
     compile: bool | None = None
     """Compile each block. Default: as tuned, else on a GPU."""
     cuda_graph: bool | None = None
@@ -223,9 +232,9 @@ _AT_LEAST = {
     1: "steps global_batch_size micro_batch_size max_skipped_steps nproc eval_samples log_interval",
     2: "seq_len",
 }
-_POSITIVE = "epochs lora_alpha adam_eps bucket_mib timeout"
-_BELOW_ONE = "lora_dropout adam_beta1 adam_beta2"
-_UP_TO_ONE = "decay_fraction min_lr_ratio"
+_POSITIVE = "epochs lora_alpha adam_eps bucket_mib timeout offload_share"
+_BELOW_ONE = "lora_dropout adam_beta1 adam_beta2 muon_momentum"
+_UP_TO_ONE = "decay_fraction min_lr_ratio offload_share"
 
 
 def flag(name: str) -> str:
@@ -271,6 +280,12 @@ class TrainConfig(
             raise UsageError("--cuda-graph does not work with --ep, under which the host reads each expert's tokens.")
         if self.cuda_graph and self.pp > 1:
             raise UsageError("--cuda-graph does not work with --pp, whose stages' hosts say what they send.")
+        if self.cuda_graph and self.recompute == "offload":
+            raise UsageError(
+                "--cuda-graph does not work with --recompute offload, which takes host memory in each step."
+            )
+        self._needs("muon_", self.optimizer == "muon", "--optimizer muon")
+        self._needs("offload_share", self.offload_optimizer, "--offload-optimizer")
         self._needs("pp_", self.pp > 1, "--pp")
         self._needs("balance_rate", self.balance in ("global", "bias"), "--balance global or --balance bias")
         self._needs("tp_comm_", self.tp_comm_overlap, "--tp-comm-overlap")

@@ -240,7 +240,7 @@ def _describe(rank: int, error: BaseException) -> _Failure:
         return _Failure(rank, kind(str(error)), is_echo=kind is RankError)
     text = "".join(traceback.format_exception(error)).rstrip()
     if "out of memory" in str(error).lower() or "can't allocate memory" in str(error):
-        text += "\nTry a smaller --micro-batch-size, --recompute, or a higher --zero."
+        text += "\nTry a smaller --micro-batch-size, --recompute, a higher --zero, or --offload-optimizer."
     is_echo = any(sign in str(error) for sign in ("closed by peer", "reset by peer", "Broken pipe"))
     return _Failure(rank, GradloomError(f"Rank {rank} failed.\n{text}"), is_echo=is_echo)
 

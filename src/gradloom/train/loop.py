@@ -14,7 +14,7 @@ import gradloom
 from gradloom.checkpoint.save import SaveHandle
 from gradloom.core.clock import Mark
 from gradloom.core.errors import GradloomError
-from gradloom.train.build import Batch, microbatches, pinned
+from gradloom.train.build import Batch, Optimizers, as_stored, microbatches, pinned
 from gradloom.train.folder import RunFolder
 from gradloom.train.held_out import held_out_loss
 from gradloom.train.job import Job
@@ -35,7 +35,7 @@ _SECONDS_BETWEEN_ROUNDS, _MOST_STEPS_BETWEEN_ROUNDS = 1.0, 8
 class Loop:
     job: Job
     engine: gradloom.Engine
-    optimizer: torch.optim.Optimizer
+    optimizers: Optimizers
     folder: RunFolder
     report: NullReporter
     identity: dict[str, Any]
@@ -101,7 +101,7 @@ class Loop:
         if self.device.type == "cuda":
             torch.cuda.manual_seed(seed)
         lr = learning_rate(config, step)
-        for group in self.optimizer.param_groups:
+        for group in (group for optimizer in self.optimizers.values() for group in optimizer.param_groups):
             if isinstance(group["lr"], Tensor):
                 group["lr"].fill_(lr)
             else:
@@ -113,7 +113,7 @@ class Loop:
         if self.spikes is not None:
             values["spike"] = self.spikes.is_spike(norm) & ~engine.step_skipped
             engine.skip_step(values["spike"])
-        self.optimizer.step()
+        engine.step(*self.optimizers.values())
         if "lm_loss" in values:
             values["total_loss"], values["loss"] = result.loss, values.pop("lm_loss")
         if loads := {
@@ -121,7 +121,7 @@ class Loop:
         }:
             values |= {"max_load": torch.stack(list(loads.values())).max(), **loads}
         values |= {"skipped": engine.step_skipped.clone(), "first_nonfinite": engine.nonfinite_index}
-        self.optimizer.zero_grad()
+        engine.zero_grad()
         self.position.step = step
         self.position.samples += config.global_batch_size
         return {"step": step, "lr": lr, "samples": self.position.samples}, values
@@ -229,7 +229,7 @@ class Loop:
         self.report.sync()
         self.saving = self.engine.save(
             self.folder.checkpoint(self.position.step),
-            self.optimizer,
+            as_stored(self.optimizers),
             checkpoint_extra(self.identity, self.position),
             background=not last,
             keep=None if in_doubt else self.config.keep_checkpoints or None,

@@ -19,7 +19,7 @@ from gradloom.core.config import Layout
 from gradloom.core.errors import RankError, UsageError
 from gradloom.data import fingerprint_changes
 from gradloom.hf.loading import first_line, position_limit, quiet_transformers
-from gradloom.train.build import DTYPES, adamw_options, build_engine, parameter_groups
+from gradloom.train.build import DTYPES, build_engine, build_optimizers
 from gradloom.train.config import flag, under_torchrun
 from gradloom.train.folder import RunFolder
 from gradloom.train.job import Job
@@ -58,15 +58,15 @@ def train_rank(job: Job, identity: dict[str, Any]) -> int:
         claim = engine.broadcast_object(claim, "the run's folder")
         if engine.rank and claim:
             stack.enter_context(holding(replace(claim, folder=folder.path.absolute())))
-        optimizer = engine.optimizer(torch.optim.AdamW, parameter_groups(engine.model, job), **adamw_options(config))
-        position = resume(job, engine, optimizer, identity, report.say)
+        optimizers = build_optimizers(job, engine)
+        position = resume(job, engine, optimizers, identity, report.say)
         if position.step == config.steps:
             report.say("This run has finished. Ask for more --steps to go on, or name another --out to start again.")
         if engine.rank == 0:
             folder.write_config(config)
         # Until here a signal simply ends the job, which has nothing to save yet.
         stop = stack.enter_context(stop_requests())
-        number = Loop(job, engine, optimizer, folder, report, identity, position).run(stop)
+        number = Loop(job, engine, optimizers, folder, report, identity, position).run(stop)
         if number:
             report.say(
                 f"Stopped by {signal.Signals(number).name} after step {position.step}, with a checkpoint. "
@@ -92,6 +92,7 @@ def introduction(job: Job) -> list[str]:
         name for name in ("tune", "compile", "cuda_graph", "kernels", "tp_comm_overlap") if getattr(config, name)
     ]
     options += [] if config.recompute == "none" else [f"recompute={config.recompute}"]
+    options += ["offload_optimizer"] * config.offload_optimizer + ["muon"] * (config.optimizer == "muon")
     count = config.global_batch_size // (config.layout.data_size(job.world_size)) // config.micro_batch_size
     epochs = config.steps * config.global_batch_size / job.data.samples_per_epoch
     return [

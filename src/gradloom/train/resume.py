@@ -6,19 +6,18 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from torch.optim import Optimizer
-
 import gradloom
 from gradloom.checkpoint.folders import list_checkpoints, newest_checkpoint, set_aside
 from gradloom.core.errors import DamagedCheckpoint, GradloomError, UsageError
 from gradloom.data import fingerprint_changes
 from gradloom.hf.stored import weights_digest
+from gradloom.train.build import Optimizers, as_stored
 from gradloom.train.config import OptimizerOptions, TrainConfig, flag
 from gradloom.train.folder import RunFolder
 from gradloom.train.job import Job, earlier_run, run_record
 
 FORMAT = 1
-_SHAPING = ("mtp_num_layers", "lora_rank", "lora_alpha", "lora_targets", "freeze")
+_SHAPING = ("mtp_num_layers", "lora_rank", "lora_alpha", "lora_targets", "freeze", "optimizer")
 _STEERING = (
     "steps",
     "global_batch_size",
@@ -80,7 +79,7 @@ def _origin(identity: dict[str, Any]) -> str:
 
 
 def _changed_settings(saved: dict[str, Any], now: dict[str, Any], names: tuple[str, ...]) -> list[str]:
-    old, new = {"freeze": []} | saved["settings"], now["settings"]
+    old, new = {"freeze": [], "optimizer": "adamw"} | saved["settings"], now["settings"]
     return [
         f"{flag(name)} was {old[name]} and is now {new[name]}"
         for name in names
@@ -138,17 +137,20 @@ def check_resumable(config: TrainConfig, folder: RunFolder, identity: dict[str, 
 
 
 def resume(
-    job: Job, engine: gradloom.Engine, optimizer: Optimizer, identity: dict[str, Any], say: Callable[[str], None]
+    job: Job, engine: gradloom.Engine, optimizers: Optimizers, identity: dict[str, Any], say: Callable[[str], None]
 ) -> Position:
     """Collective. Loads the run's newest whole checkpoint, or else the one that this phase follows, if there is any."""
-    settings = [{key: group[key] for key in ("betas", "eps", "weight_decay")} for group in optimizer.param_groups]
-    position = _resume_own(job.config, engine, optimizer, identity, say)
+    groups = [group for optimizer in optimizers.values() for group in optimizer.param_groups]
+    settings: list[dict[str, Any]] = [
+        {key: group[key] for key in ("betas", "eps", "weight_decay", "momentum") if key in group} for group in groups
+    ]
+    position = _resume_own(job.config, engine, optimizers, identity, say)
     if position is None and job.config.continue_from:
         mine = str(earlier_run(job.config)[0]) if engine.rank == 0 else ""
         path = engine.broadcast_object(mine, "the checkpoint to go on from")
-        step = engine.load(path, optimizer)["step"]
+        step = engine.load(path, as_stored(optimizers))["step"]
         say(f"A new phase, with the weights and the optimizer's state of {path}, after its step {step}.")
-    for group, ours in zip(optimizer.param_groups, settings, strict=True):
+    for group, ours in zip(groups, settings, strict=True):
         group.update(ours)  # Loading brought back the saved ones, but the flags decide.
     return position or Position()
 
@@ -156,7 +158,7 @@ def resume(
 def _resume_own(
     config: TrainConfig,
     engine: gradloom.Engine,
-    optimizer: Optimizer,
+    optimizers: Optimizers,
     identity: dict[str, Any],
     say: Callable[[str], None],
 ) -> Position | None:
@@ -167,7 +169,7 @@ def _resume_own(
     damaged: list[Path] = []
     for path in (folder.checkpoints / name for name in reversed(names)):
         try:
-            extra = engine.load(path, optimizer)
+            extra = engine.load(path, as_stored(optimizers))
         except DamagedCheckpoint as error:
             if path.name == names[0]:
                 raise GradloomError(

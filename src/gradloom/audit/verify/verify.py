@@ -221,7 +221,7 @@ def _folder(engine: Engine, keep: Path | None) -> Iterator[Path]:
 def _described(engine: Engine) -> str:
     settings = {key: value for key, value in vars(engine.layout).items() if value != getattr(_DEFAULT_LAYOUT, key)}
     settings = {"zero": engine.layout.zero} | settings
-    options = ("tp_overlap", "recompute", "compile", "cuda_graph", "kernels")
+    options = ("tp_overlap", "recompute", "offload_optimizer", "compile", "cuda_graph", "kernels")
     words = [f"{key}={value}" for key, value in settings.items()] + [
         key for key in options if getattr(engine.options, key)
     ]

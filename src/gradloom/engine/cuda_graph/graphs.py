@@ -68,7 +68,7 @@ class Graphs:
     ) -> None:
         self._model, self._mesh, self._sharder, self._step = model, mesh, sharder, step
         self._optional, self._rehearsals = options.cuda_graph is not True, rehearsals
-        self._schedule = sharder.schedule
+        self._schedule, self._offloads = sharder.schedule, options.recompute == "offload"
         self._graphs: OrderedDict[Hashable, _Graph] = OrderedDict()
         self._warm: OrderedDict[Hashable, tuple[int, StepMetadata]] = OrderedDict()
         self._serials = count()
@@ -89,6 +89,8 @@ class Graphs:
 
     def blocker(self) -> str | None:
         """What is known to rule out a graph, without trying."""
+        if self._offloads:
+            return 'recompute="offload" takes host memory in every step'
         if self._schedule.always_negotiates:
             return "negotiate=True lets ranks differ from step to step"
         if self._schedule.disagreed:

@@ -1,0 +1,1 @@
+"""Optimizers that transform whole matrices, such as Muon, on shards."""

@@ -1,0 +1,48 @@
+"""Sorting a model's parameters for Muon."""
+
+from collections import defaultdict
+from typing import Any
+
+from torch import nn
+
+from gradloom.modules.blocks import repeated_blocks
+from gradloom.modules.experts import find_routers, is_experts, projections
+from gradloom.modules.families import fused_split
+from gradloom.modules.layers import is_conv1d, is_weight_layer
+
+_Split = tuple[tuple[int, ...] | int | None, int]
+
+
+def matrix_groups(model: nn.Module) -> tuple[list[dict[str, Any]], list[nn.Parameter]]:
+    """Parameter groups of the blocks' trainable matrices, with fused ones split, and the other trainable parameters.
+
+    Those matrices are the weights of linear layers and of experts. Embeddings, heads and routers are not among them.
+    """
+    blocks = repeated_blocks(model).values()
+    inside = {module for block in blocks for module in block.modules()}
+    others = [module for module in model.modules() if module not in inside or isinstance(module, nn.Embedding)]
+    others += [module for router in find_routers(model).values() for module in router.modules()]
+    left_out = {id(param) for module in others for param in module.parameters(recurse=False)}
+    splits: dict[int, _Split] = {}
+    parent: Any
+    for parent in (module for block in blocks for module in block.modules()):
+        splits |= _of_experts(parent) if is_experts(parent) else {}
+        for name, layer in parent.named_children():
+            if is_weight_layer(layer):
+                splits[id(layer.weight)] = fused_split(model, parent, name), -1 if is_conv1d(layer) else -2
+    groups: dict[Any, list[nn.Parameter]] = defaultdict(list)
+    rest = []
+    for param in (param for param in model.parameters() if param.requires_grad):
+        if id(param) in splits and id(param) not in left_out:
+            split, dim = splits[id(param)]
+            groups[split and (split, dim)].append(param)
+        else:
+            rest.append(param)
+    settings = ({"split": key[0], "split_dim": key[1]} if key else {} for key in groups)
+    return [{"params": params, **more} for params, more in zip(groups.values(), settings, strict=True)], rest
+
+
+def _of_experts(experts: Any) -> dict[int, _Split]:
+    first, second = (getattr(experts, name) for name in projections(experts))
+    split = None if not experts.has_gate else 2 if getattr(experts, "is_concatenated", True) else (1, 1)
+    return {id(first): (split, -1 if experts.is_transposed else -2), id(second): (None, -2)}
