@@ -17,7 +17,7 @@ ORDER = [
     ["grads"],
     ["attention"],
     ["sharding", "tensor_parallel", "context_parallel", "expert_parallel", "pipeline"],
-    ["optim", "checkpoint"],
+    ["fp8", "optim", "checkpoint"],
     ["engine"],
     ["loss"],
     ["hf"],

@@ -29,7 +29,7 @@ class Use(NamedTuple):
 class Kernel(NamedTuple):
     name: str
     kind: str
-    """"gemm", "attention", "operator" or "triton"."""
+    """"gemm", "fp8", "fp8 rowwise", "attention", "operator" or "triton"."""
     uses: list[Use]
     flops: float = 0.0
 
@@ -102,6 +102,10 @@ def _operator(signature, args, kwargs, result):
     if name in ("mm", "addmm", "bmm", "_grouped_mm"):
         a, b = args[name == "addmm" :][:2]
         return Kernel(name, "gemm", uses, 2 * a.numel() * b.shape[-1])
+    if name == "_scaled_mm":
+        return Kernel(
+            name, "fp8 rowwise" if args[2].numel() > 1 else "fp8", uses, 2 * args[0].numel() * args[1].shape[1]
+        )
     if "attention" in name:
         # Backward repeats the scores' GEMM, so it has five to forward's two.
         return Kernel(

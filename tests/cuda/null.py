@@ -4,6 +4,7 @@ import ctypes
 from collections import Counter
 from contextlib import ExitStack, contextmanager
 from ctypes import c_bool, c_char_p, c_double, c_size_t, c_void_p
+from dataclasses import replace
 from functools import partialmethod
 from unittest.mock import patch
 
@@ -14,6 +15,10 @@ from gradloom.comm import mesh
 from gradloom.comm.group import HostGroup
 from gradloom.comm.mesh import Mesh
 from gradloom.core import torch_compat
+from gradloom.modules.using import holders
+from gradloom.optim.matrices.owners import Holding
+from gradloom.optim.matrices.update import MatrixUpdate
+from gradloom.sharding.placement import locate
 
 library = ctypes.CDLL(None)
 LOADED = hasattr(library, "null_touch")
@@ -68,6 +73,36 @@ def first_rank_of(size, nodes=1, rank=0, **options):
             stack.enter_context(patch.object(mesh, "_open", lambda group, device: opened(_introduced(group), device)))
             _introduced(dist.group.WORLD)
         yield
+
+
+@contextmanager
+def peers_hold_the_rest():
+    """Echoed, a rank's boxes of a matrix would be everyone's. In here the peers tell their own."""
+    with patch.object(MatrixUpdate, "_learn_holders", _work_out_holders):
+        yield
+
+
+def _work_out_holders(update, entries):
+    mesh = update._mesh
+    for name, entry in entries.items():
+        unit = holders[id(entry.param)].unit_of[id(entry.param)]
+        bucket, member, found = unit.bucket, unit.members[id(entry.param)], {}
+        for rank in range(mesh.size):
+            places = (mesh.grid.index(axes, rank) for axes in (unit.plan.axes, bucket.plan.shard_axes))
+            span = locate(bucket.plan, bucket.units.index(unit), member, entry.param.numel(), *places)[:2]
+            cuts = tuple(_cut_of(cut, mesh.grid.index((cut.axis,), rank)) for cut in entry.spec.cuts)
+            spec = replace(
+                entry.spec, span=span, cuts=cuts, primary=not mesh.grid.index(bucket.plan.replica_axes, rank)
+            )
+            stored = torch.empty(span[1] - span[0], device="meta")
+            found[rank] = Holding(*([piece.box for piece in of(stored)] for of in (spec.pieces, spec.owned)))
+        update._holders[name] = {rank: holding for rank, holding in found.items() if holding.held}
+
+
+def _cut_of(first, rank):
+    """If the cut is even."""
+    strips = (replace(x, whole=x.whole + rank // x.copies * x.length) for x in first.slicing.strips)
+    return first._replace(rank=rank, slicing=replace(first.slicing, strips=tuple(strips)))
 
 
 def _introduced(group):

@@ -20,6 +20,8 @@ pytestmark = pytest.mark.usefixtures("job")
 
 SMALL, WIRE = {"bucket_mib": 4}, {"reduce_dtype": torch.bfloat16}
 FAST = {"kernels": True, "merge_gemms": True}
+FP8 = {"fp8": True, "fp8_include": "*_proj"}
+TENSORWISE = FP8 | {"fp8": "tensorwise"}
 SEQUENCE = Layout(tp=4, sequence_parallel=True, zero=3)
 ATOMIC = Overlap(atomic_gemm_ag=True, atomic_gemm_rs=True)
 
@@ -52,6 +54,9 @@ EAGER = {
     "cp-heads-recompute": (Layout(cp=4, zero=3), FAST | {"recompute": True}),
     "cp-sequence": (Layout(cp=4, tp=2, sequence_parallel=True, zero=2), {"tp_overlap": True}),
     "sequence-symmetric-atomic": (SEQUENCE, {"tp_overlap": ATOMIC}),
+    "fp8-zero3": (Layout(zero=3), FP8 | FAST),
+    "fp8-tensorwise-copies": (Layout(tp=8, sequence_parallel=True), TENSORWISE | {"tp_overlap": True}),
+    "fp8-shards": (Layout(weight_shards=2), FP8),
 }
 COMPILED = {
     "zero3": (Layout(zero=3), {}),
@@ -62,6 +67,7 @@ COMPILED = {
     "zero1-selective": (Layout(zero=1, replicas=2), {"recompute": "selective"}),
     "tp-recompute": (Layout(tp=2), {"recompute": True}),
     "cp-kernels-recompute": (Layout(cp=4, zero=3), {"kernels": True, "recompute": True}),
+    "fp8-tensorwise-zero3": (Layout(zero=3), TENSORWISE | FAST),
     "sequence-symmetric-kernels": (SEQUENCE, {"tp_overlap": True, "kernels": True}),
 }
 
@@ -128,7 +134,8 @@ def test_one_compiled_graph_serves_all_blocks(name):
         if not graph:
             # The other is the loss: in one piece, or in two around the ranks' exchange.
             loss = 0 if options.get("kernels") else 2 if layout.tp > 1 else 1
-            assert counters["stats"]["unique_graphs"] == 1 + loss and not counters["graph_break"]
+            casts = 2 * ("fp8" in options)  # A weight's, and its transpose.
+            assert counters["stats"]["unique_graphs"] == 1 + loss + casts and not counters["graph_break"]
 
 
 def test_compiled_weight_shards_need_no_more_graphs_for_more_blocks():

@@ -12,9 +12,10 @@ from gradloom import Layout, Overlap
 from gradloom.comm.mesh import Mesh
 from gradloom.core import torch_compat
 from gradloom.core.fast_paths import FastPaths
+from gradloom.grads.linear import GEMM
 from gradloom.tensor_parallel.cuts import TP
 from gradloom.tensor_parallel.links import SymmetricLink
-from gradloom.tensor_parallel.schedules import OverlapSchedule
+from gradloom.tensor_parallel.schedules import Matrix, OverlapSchedule
 
 
 class Mapped:
@@ -56,8 +57,8 @@ def through_mapped_files(folder):
             rows = -(-tokens // 3)
             x, weights = torch.randn(3, tokens, 4), torch.randn(3, 4, 16)
             total = torch.nn.functional.pad((x @ weights).sum(0), (0, 0, 0, 3 * rows - tokens))
-            part = schedule.matmul_scatter(x[mesh.rank], weights[mesh.rank].t())
-            whole, (product,) = schedule.gather_matmul(part, [weights[0]], tokens)
+            part = schedule.matmul_scatter(x[mesh.rank], Matrix(GEMM, weights[mesh.rank].t()))
+            whole, (product,) = schedule.gather_matmul(part, [Matrix(GEMM, weights[0])], tokens)
             torch.testing.assert_close(part, total.view(3, rows, 16)[mesh.rank])
             torch.testing.assert_close(product, whole @ weights[0].t())
             torch.testing.assert_close(whole, total[:tokens])

@@ -12,7 +12,7 @@ from gradloom.train.settings import read_settings
 T = TypeVar("T")
 
 _MARKERS = (tyro.conf.OmitArgPrefixes, tyro.conf.DisallowNone)
-_BARE = {"--recompute": "full"}
+_BARE = {"--recompute": "full", "--fp8": "rowwise"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,5 +69,5 @@ def _complete(args: list[str]) -> list[str]:
         if arg in _BARE and following.startswith("-"):
             completed += [arg, _BARE[arg]]
         else:
-            completed += ["--recompute", "none"] if arg == "--no-recompute" else [arg]
+            completed += [f"--{arg[5:]}", "none"] if arg.startswith("--no-") and f"--{arg[5:]}" in _BARE else [arg]
     return completed

@@ -302,6 +302,12 @@ def grouped_mm(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     return torch._grouped_mm(a, b, ends)
 
 
+def scaled_mm(
+    a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, dtype: torch.dtype, fast: bool, out: Tensor | None
+) -> Tensor:
+    return torch._scaled_mm(a, b, scale_a, scale_b, out_dtype=dtype, use_fast_accum=fast, out=out)
+
+
 def gemms_use_tf32() -> bool:
     return torch.backends.cuda.matmul.fp32_precision == "tf32"
 

@@ -12,6 +12,7 @@ from gradloom.core.config import Layout
 from gradloom.core.errors import UsageError
 from gradloom.doctor import gradients, speed
 from gradloom.doctor.worker import Job
+from gradloom.fp8.choice import RECIPES
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 _COMPILING_SECONDS = 120.0
@@ -60,6 +61,8 @@ def all_checks(size: int, per_node: int) -> list[Check]:
         *_steps("cuda-graph", zero3, cuda_graph=True),
         *_steps("cuda-graph-zero1", Layout(zero=1), dtypes=["bf16"], cuda_graph=True),
         *_steps("cuda-graph-tp", sequence, no_tp, dtypes=["bf16"], cuda_graph=True, tp_overlap=True),
+        *(Check(f"fp8-gemm/{x}", partial(speed.fp8_gemm, recipe=x), _COMPILING_SECONDS, ("fp8",)) for x in RECIPES),
+        *(check for x in RECIPES for check in _steps(f"fp8-{x}", zero3, dtypes=["bf16"], fp8=x, fp8_include="*_proj")),
         *_steps("compile", zero3, compile=True),
         *_steps("all-fast-paths", zero3, None, ["bf16"], **fast),
     ]

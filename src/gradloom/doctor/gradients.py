@@ -15,7 +15,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from gradloom.audit.verify.gemms import checked_gemms
 from gradloom.audit.verify.plain import in_dtypes, plain_causal_lm_loss, plain_update
+from gradloom.audit.verify.quantised import quantised
 from gradloom.audit.verify.reference import MARGIN
 from gradloom.core.config import Layout
 from gradloom.doctor.report import Answer
@@ -88,6 +90,8 @@ def steps(rank: Rank, layout: Layout, dtype: torch.dtype, **options: Any) -> Ans
     count, replays = WARM_UP_STEPS + (3 if options.get("cuda_graph") else 1), 0
     with closing(parallelize(model, layout, dtype=dtype, device=rank.device, **options)) as engine:
         optimizers = engine.optimizer(torch.optim.AdamW, **_ADAMW), torch.optim.AdamW(plain.parameters(), **_ADAMW)
+        if engine.fp8 is not None:
+            quantised(plain, engine.fp8.sets, engine.fp8.recipe)
         for step in range(1, count + 1):
             forwards.clear()
             found = _step(engine, plain, *optimizers, _tokens(step, engine.data_size, ways))
@@ -127,14 +131,18 @@ def _step(
     batch: Mapping[str, Tensor],
 ) -> list[_Error]:
     mine = _split(batch, _MICROBATCHES * _ROWS)[engine.data_rank]
-    loss = engine.forward_backward(causal_lm_loss, _split(mine, _ROWS)).loss
+    with checked_gemms(engine) as gemms:
+        loss = engine.forward_backward(causal_lm_loss, _split(mine, _ROWS)).loss
     gradients = engine.full_gradients()
     norm = engine.clip_grad_norm_(_MAX_NORM)
     optimizer.step()
     optimizer.zero_grad()
     weights = engine.full_state_dict()
 
-    errors = list(_judge_gradients(loss, gradients, plain, _split(batch, 64, engine.device), engine.dtype))
+    errors = [_Error(x.excess if x.ok else math.inf, f"{x.name} is off by {x.error:.3g} of its norm") for x in gemms]
+    # A tensor's one scale depends on how the batch is split.
+    rows = 64 if engine.fp8 is None else _ROWS
+    errors += _judge_gradients(loss, gradients, plain, _split(batch, rows, engine.device), engine.dtype)
     expected = math.hypot(*map(_norm, gradients.values()))
     errors.append(_error("the gradient's norm", norm, torch.tensor(expected), _RTOL * expected))
     # Both optimizers get the engine's gradients: Adam turns the rounding of one near zero into a full-size step.

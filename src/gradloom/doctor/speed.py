@@ -1,5 +1,6 @@
 """Measuring GEMMs, links and a training step. Each also checks its values: a wrong result has no speed."""
 
+import copy
 import math
 import socket
 import statistics
@@ -13,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from gradloom.audit.verify.quantised import quantised
 from gradloom.core import torch_compat
 from gradloom.core.clock import timed
 from gradloom.core.config import Layout
@@ -21,6 +23,7 @@ from gradloom.doctor.report import Answer
 from gradloom.doctor.worker import Rank
 from gradloom.engine.build import parallelize
 from gradloom.engine.engine import Engine
+from gradloom.kernels import runtime
 
 COLLECTIVES = ("all-gather", "reduce-scatter", "all-reduce")
 
@@ -29,6 +32,7 @@ _SLOW_BELOW = {"cuda": 0.8, "cpu": 0.5}
 _GEMM_ROUNDS, _ROUND_SECONDS = 5, 1.0
 _WARM_UP, _TIMED = 3, 5
 _ADAMW: dict[str, Any] = {"lr": 1e-4, "fused": True}
+_FP8_LAYER, _FP8_TOLERANCE = {"cuda": (8192, 8192), "cpu": (40, 64)}, 8e-3  # Rounding to FP8 moves it by 4e-2.
 _MODELS = {
     "cuda": {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 8, "num_attention_heads": 16},
     "cpu": {"hidden_size": 256, "intermediate_size": 688, "num_hidden_layers": 2, "num_attention_heads": 4},
@@ -91,6 +95,45 @@ def gemm(rank: Rank) -> Answer:
     if rank.index in slow:
         return Answer("wrong", f"slow, on {socket.gethostname()} (all ranks: {detail})", values)
     return Answer("passed", detail, values)
+
+
+def fp8_gemm(rank: Rank, recipe: str) -> Answer:
+    """A wide layer's forward and backward, with its casts, compiled if the machine can."""
+    (tokens, width), seconds, on_gpu = _FP8_LAYER[rank.device.type], {}, rank.device.type == "cuda"
+    compiled = on_gpu and runtime.unavailable(rank.device) is None
+    torch.manual_seed(0)
+    plain = nn.Sequential(nn.Linear(width, width, bias=False)).to(rank.device, torch.bfloat16)
+    x, dy = torch.randn(2, tokens, width, device=rank.device, dtype=torch.bfloat16)
+    found: list[Tensor] = []
+    sides: dict[str, Any] = {"bf16": {}, "fp8": {"fp8": recipe, "fp8_include": "0"}}
+    for name, options in sides.items():
+        model = copy.deepcopy(plain)
+        with closing(parallelize(model, Layout(zero=0), device=rank.device, compile=compiled, **options)) as engine:
+
+            def passes(count: int, engine: Engine = engine) -> None:
+                engine.forward_backward(partial(_layer_loss, dy, found), [x] * count, last=False)
+
+            passes(_WARM_UP)
+            seconds[name] = statistics.median(_together(rank, partial(passes, 8)) for _ in range(_TIMED))
+            engine.zero_grad()
+    expected: list[Tensor] = []
+    _layer_loss(dy, expected, quantised(plain, [["0"]], recipe).float(), x.float()).backward()
+    errors = [float((ours - theirs).norm() / theirs.norm()) for ours, theirs in zip(found, expected, strict=True)]
+    if not all(error <= _FP8_TOLERANCE for error in errors):
+        return Answer("wrong", f"forward is off by {errors[0]:.2g} of its norm, and dgrad by {errors[1]:.2g}")
+    ratio = seconds["bf16"] / seconds["fp8"]
+    detail = f"{ratio:.2f} times bf16's speed, for {tokens:,} tokens through {width:,} x {width:,} and back"
+    return Answer("passed", detail, {"seconds": seconds, "compiled": compiled})
+
+
+def _layer_loss(dy: Tensor, found: list[Tensor], model: nn.Module, x: Tensor) -> Tensor:
+    """Leaves in `found` the output, and later the input's gradient. The loss costs next to nothing."""
+    x = x.detach().requires_grad_()
+    x.register_hook(found.append)
+    y = model(x)
+    found[:] = [y.detach()]
+    y.register_hook(lambda grad: dy.to(grad.dtype))
+    return y.flatten()[0]
 
 
 def link(rank: Rank, kind: str) -> Answer:

@@ -27,6 +27,7 @@ from gradloom import __version__
 from gradloom.core import torch_compat
 from gradloom.core.errors import GradloomError
 from gradloom.doctor.report import Answer
+from gradloom.fp8 import choice
 from gradloom.kernels import runtime
 
 
@@ -106,8 +107,10 @@ def start(rank: Rank, device: str) -> Answer:
             lacks["bf16"] = "needs a GPU of compute capability 8.0"
         if lacking := runtime.unavailable(rank.device):
             lacks["kernels"] = lacks["compile"] = f"needs {lacking}"
+        if lacking := choice.unavailable(rank.device):
+            lacks["fp8"] = f"needs {lacking}"
     else:
-        lacks = dict.fromkeys(("bf16", "kernels", "cuda_graph"), "needs a GPU")
+        lacks = dict.fromkeys(("bf16", "kernels", "cuda_graph", "fp8"), "needs a GPU")
         if not shutil.which(os.environ.get("CXX", "c++")):
             lacks["compile"] = "needs a C++ compiler"
     gc.freeze()  # Collecting after each check then only looks at what the checks made.

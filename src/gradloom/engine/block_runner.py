@@ -19,6 +19,7 @@ from gradloom.core.fast_paths import FastPaths
 from gradloom.engine.offloaded_inputs import OffloadedInputs
 from gradloom.engine.options import Options
 from gradloom.engine.recompute import repeatable
+from gradloom.fp8.apply import with_stand_ins
 from gradloom.grads.grouped import grouped_matmul
 from gradloom.grads.ledger import Sink, gradient_sink
 from gradloom.grads.linear import fused_of, merged_linear
@@ -68,9 +69,9 @@ class BlockRunner:
         inside = inside and not find_experts(block) and self._offloaded is None
         if options.recompute == "selective" and options.compile and not inside:
             warnings.warn("Compiled blocks with buffers, experts or inner units are recomputed in full.", stacklevel=1)
-        compiled = torch.compile(plain) if options.may("compile") else plain
+        compiled = with_stand_ins(block, torch.compile(plain)) if options.may("compile") else plain
         whole = partial(_checkpointed, plain, self._checkpoint)
-        recomputing = torch.compile(whole) if options.may("compile") else whole
+        recomputing = with_stand_ins(block, torch.compile(whole)) if options.may("compile") else whole
         fused = [(m, gradient_sink(m.weight)) for m in block.modules() if fused_of(m)]  # type: ignore[arg-type]
 
         hooks = [table for inner in block.modules() if inner is not block for table in torch_compat.hook_tables(inner)]

@@ -31,6 +31,9 @@ from gradloom.engine.protect import protect
 from gradloom.expert_parallel import apply as experts
 from gradloom.expert_parallel.balancing import Balancing, check_method, widen_biases
 from gradloom.expert_parallel.layers import Layer, find_layers
+from gradloom.fp8 import choice
+from gradloom.fp8.apply import Fp8
+from gradloom.fp8.gemm import fp8_matmul
 from gradloom.grads import linear
 from gradloom.grads.fuse import fuse_layers
 from gradloom.grads.merged import merge_layers
@@ -71,6 +74,9 @@ def parallelize(
     pp_shared: Modules = (),
     recompute: bool | Literal["selective", "offload"] = False,
     offload_optimizer: bool | float = False,
+    fp8: bool | Literal["rowwise", "tensorwise"] = False,
+    fp8_include: Modules = (),
+    fp8_exclude: Modules = (),
     compile: bool | None = None,
     cuda_graph: bool | Literal["auto"] | None = None,
     kernels: bool | None = None,
@@ -103,6 +109,7 @@ def parallelize(
         recompute: Recompute each block in backward. "selective" keeps GEMM and attention outputs, and
             "offload" keeps each block's input on the host.
         offload_optimizer: Keep masters and optimizer state on the host: all, or this share of them.
+        fp8, fp8_include, fp8_exclude: Run the large linear layers' GEMMs in FP8. See docs/fp8.md.
         compile: Compile each block.
         cuda_graph: Capture `forward_backward`. With "auto", a model that can't be captured runs without.
         kernels: Use gradloom's Triton kernels.
@@ -141,6 +148,9 @@ def parallelize(
     prepare.agree(model, [str(layout), *settings, f"units={list(unit_names)}", f"conditional={skipped}"], mesh)
     prepare.check_modules(model, mesh)
     dtypes, compute = prepare.compute_dtypes(model, dtype), dtype or prepare.main_dtype(model)
+    narrow = _fp8_layers(model, mesh, dtypes, compute, fp8_include, fp8_exclude) if fp8 else []
+    if fp8 and len(set(mesh.host.all_gather_object(repr([[*layers] for layers in narrow]), "FP8's layers"))) > 1:
+        raise UsageError("fp8_include or fp8_exclude differs between ranks.")
     if reduce_dtype == torch.float64 and compute != torch.float64:
         raise UsageError("reduce_dtype=torch.float64 needs an fp64 model: gradients are otherwise summed in fp32.")
     mixture = experts.spreadable_layers(model) if layout.ep > 1 else find_layers(model)
@@ -154,7 +164,7 @@ def parallelize(
     state_names = list(model.state_dict(keep_vars=True))
 
     fast, patches = options.fast_paths(), Patches()
-    runner = BlockRunner(options, fast, [*saved_ops, cp_attention], mesh)
+    runner = BlockRunner(options, fast, [*saved_ops, cp_attention, fp8_matmul], mesh)
     expert_parallel = None
     try:
         if layout.ep > 1:
@@ -166,7 +176,7 @@ def parallelize(
         if options.may("kernels") and runtime.unavailable(mesh.device) is None:
             install_kernels(model, mesh.device, fast, patches)
         overlap = options.is_open("tp_overlap") or tp_overlap
-        tensor_parallel = tp.apply(model, mesh, fast, patches, linear.GEMM, plan=tp_plan, overlap=overlap)
+        tensor_parallel = tp.apply(model, mesh, fast, patches, plan=tp_plan, overlap=overlap)
     except UsageError:
         patches.undo()
         raise
@@ -184,7 +194,17 @@ def parallelize(
     shapes = {param: spec.local_shape for param, spec in specs.items()}
     sharder = Sharder(
         list(specs.items()),
-        owners.describe(model, layout, shapes, dtypes, units, conditional, spread, stages.__getitem__),
+        owners.describe(
+            model,
+            layout,
+            shapes,
+            dtypes,
+            units,
+            conditional,
+            spread,
+            stages.__getitem__,
+            choice.gathered_in_fp8(model, narrow, conditional),
+        ),
         mesh,
         partial(filler.fill, mesh=mesh),
         bucket_bytes=(default_bucket_mib(mesh.device.type) if bucket_mib is None else bucket_mib) * _MIB,
@@ -193,6 +213,10 @@ def parallelize(
         comm_dtype=reduce_dtype,
         negotiate=negotiate,
         offload_share=float(offload_optimizer),
+    )
+    by_heads = tensor_parallel.fed_by_heads() if tensor_parallel else set()
+    fp8_layers = (
+        Fp8(narrow, "rowwise" if fp8 is True else str(fp8), sharder, fast, patches, by_heads) if narrow else None
     )
     can_merge = fuse_wgrad and _fuse(model, options, fast, layout, tensor_parallel, patches)
     if dtype is not None:
@@ -219,6 +243,7 @@ def parallelize(
         expert_parallel=expert_parallel,
         pipeline=pipeline,
         balancing=balancing,
+        fp8=fp8_layers,
         state_names=state_names,
         patches=patches,
         can_merge=can_merge,
@@ -235,6 +260,24 @@ def _check_model(model: nn.Module) -> None:
         )
     if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
         raise UsageError(f"Pass the model itself, not its {type(model).__name__} wrapper.")
+
+
+def _fp8_layers(
+    model: nn.Module,
+    mesh: Mesh,
+    dtypes: Mapping[nn.Parameter, torch.dtype],
+    compute: torch.dtype,
+    include: Modules,
+    exclude: Modules,
+) -> list[choice.LayerSet]:
+    if lacking := choice.unavailable(mesh.device):
+        raise UsageError(f"fp8 needs {lacking}. Turn it off.")
+    if mesh.device.type == "cuda" and compute != torch.bfloat16:
+        raise UsageError("On a GPU, fp8 needs dtype=torch.bfloat16.")
+    found = choice.choose(model, dtypes, compute, include, exclude)
+    if mesh.device.type == "cpu":
+        warnings.warn("On a CPU, fp8 is slower, and only for checking.", stacklevel=3)
+    return found
 
 
 def _outermost(modules: dict[str, nn.Module]) -> dict[str, nn.Module]:

@@ -3,7 +3,7 @@
 import operator
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from os import PathLike
 from typing import TYPE_CHECKING, Any, TypeVar, cast
@@ -38,6 +38,7 @@ from gradloom.engine.tuning.choices import Tuning
 from gradloom.engine.tuning.trials import Trials
 from gradloom.expert_parallel.apply import ExpertParallel
 from gradloom.expert_parallel.balancing import Balancing
+from gradloom.fp8.apply import Fp8
 from gradloom.modules.patches import Patches
 from gradloom.modules.using import in_loss, using
 from gradloom.optim.adoption import AdoptedOptimizer, adopt
@@ -75,6 +76,7 @@ class Engine:
         expert_parallel: ExpertParallel | None,
         pipeline: Pipeline | None,
         balancing: Balancing | None,
+        fp8: Fp8 | None,
         state_names: Sequence[str],
         patches: Patches,
         can_merge: bool,
@@ -89,10 +91,11 @@ class Engine:
         self._balancing, axes = balancing, (tensor_parallel, context_parallel, expert_parallel, pipeline)
         self.pipeline, add_tied = pipeline, pipeline.tied.add_up if pipeline else None
         self._step = Step(sharder, mesh, [axis for axis in axes if axis], balancing, add_tied)
+        self.fp8, self._one_cast = fp8, fp8.one_cast if fp8 else nullcontext
         self.observers = self._step.observers
         self._determinism = Determinism(options.deterministic)
         self._determinism.attach(model, patches)
-        self._rehearsals = Rehearsals(model, mesh, sharder, self._step, dtype)
+        self._rehearsals = Rehearsals(model, mesh, sharder, self._step, dtype, fp8 is not None)
         checked = self._rehearsals if options.is_open("cuda_graph") else None
         self._graphs = Graphs(model, mesh, sharder, self._step, options, checked) if options.may("cuda_graph") else None
         self._tuning = Tuning(options, fast, mesh, dtype, runner, self._graphs, can_merge)
@@ -183,13 +186,14 @@ class Engine:
         return self._step.close() if last else None
 
     def _passes(self, loss_fn: LossFn, batches: Sequence[Any], last: bool = True) -> None:
-        if self.pipeline is not None:
-            self._through_pipeline(self.pipeline, loss_fn, batches, last)
-            return
-        for i, batch in enumerate(batches):
-            loss, count, metrics = self._forward(loss_fn, batch)
-            _run_backward([self], loss, count, metrics, last and i == len(batches) - 1)
-            del loss, metrics
+        with self._one_cast():
+            if self.pipeline is not None:
+                self._through_pipeline(self.pipeline, loss_fn, batches, last)
+                return
+            for i, batch in enumerate(batches):
+                loss, count, metrics = self._forward(loss_fn, batch)
+                _run_backward([self], loss, count, metrics, last and i == len(batches) - 1)
+                del loss, metrics
         if last and not batches:
             self._step.finish_passes()
 
@@ -258,7 +262,7 @@ class Engine:
         of micro-batches, or none."""
         totals = Totals(self.mesh)
         self._sharder.publish_edits()
-        with self._sharder.schedule.apart(negotiate=True, evaluating=True), torch.no_grad():
+        with self._sharder.schedule.apart(negotiate=True, evaluating=True), torch.no_grad(), self._one_cast():
             if self.pipeline is not None:
                 self._through_pipeline(self.pipeline, loss_fn, _listed(microbatches), False, totals)
             else:
@@ -356,6 +360,15 @@ class Engine:
         latest = self._step.latest
         return self._balancing.load(latest.tally) if self._balancing is not None and latest is not None else {}
 
+    @contextmanager
+    def fp8_statistics(self) -> Iterator[dict[str, Tensor]]:
+        """Around a step's passes, which run uncompiled. Afterwards the dict has, for each FP8 layer's input, gradient
+        and weight, the share of values that underflow and that saturate. They stay on the device."""
+        if self.fp8 is None:
+            raise UsageError("engine.fp8_statistics needs an engine that was made with parallelize(..., fp8=True).")
+        with self.eager(), self.fp8.statistics() as found:
+            yield found
+
     def first_nonfinite(self) -> str | None:
         """The first parameter whose gradient in the latest step is not finite. Not collective; waits for the device."""
         index = int(self.nonfinite_index)
@@ -440,7 +453,7 @@ class Engine:
 
     def memory(self) -> dict[str, int]:
         """Bytes in this rank's buffers, by kind; for the transient kinds, the peak. Not collective."""
-        sizes = self._sharder.memory() | {"optimizer": 0}
+        sizes = self._sharder.memory() | {"optimizer": 0} | ({"fp8": self.fp8.nbytes} if self.fp8 else {})
         for optimizer in self._step.optimizers:
             for master, entry in updater_of(optimizer).masters.entries.items():
                 state = optimizer.state.get(master, {}).values()

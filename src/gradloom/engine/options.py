@@ -7,9 +7,10 @@ from typing import Any, Literal
 
 import torch
 
-from gradloom.core.config import Layout
+from gradloom.core.config import Layout, Overlap
 from gradloom.core.errors import UsageError
 from gradloom.core.fast_paths import KERNELS, FastPaths
+from gradloom.fp8.choice import RECIPES
 from gradloom.pipeline import schedules
 from gradloom.tensor_parallel.switches import OverlapArgument
 
@@ -30,6 +31,7 @@ class Options:
     pp_schedule: schedules.Name
     recompute: bool | Literal["selective", "offload"]
     offload_optimizer: bool | float
+    fp8: bool | Literal["rowwise", "tensorwise"]
     compile: bool | None
     cuda_graph: bool | Literal["auto"] | None
     kernels: bool | None
@@ -62,6 +64,7 @@ class Options:
             "dtype": (None, *_COMPUTE),
             "reduce_dtype": (None, *_COMPUTE),
             "recompute": (False, True, "selective", "offload"),
+            "fp8": (False, True, *RECIPES),
             "pp_schedule": schedules.NAMES,
             "balance": (None, "global", "bias"),
             "cuda_graph": (None, False, True, "auto"),
@@ -94,6 +97,11 @@ class Options:
             raise UsageError("Under pp the stages' hosts tell each other what they send, so cuda_graph can't be True.")
         if self.tp_overlap and layout.tp == 1:
             raise UsageError("tp_overlap hides tensor-parallel transfers, and there are none: set tp to 2 or more.")
+        if self.fp8 and not self.fuse_wgrad:
+            raise UsageError("fp8 needs fuse_wgrad=True.")
+        overlaps = self.tp_overlap.values() if isinstance(self.tp_overlap, Mapping) else [self.tp_overlap]
+        if self.fp8 and any(isinstance(x, Overlap) and (x.atomic_gemm_ag or x.atomic_gemm_rs) for x in overlaps):
+            raise UsageError("The atomic GEMM has no FP8 form. With fp8, use the split overlaps.")
         if self.merge_gemms and (layout.weight_shards > 1 or not self.fuse_wgrad):
             raise UsageError("merge_gemms needs fuse_wgrad=True, and does not work with weight_shards.")
         if self.recompute == "selective" and self.compile and not traces_whole_blocks(layout):
@@ -114,6 +122,7 @@ def idle_options(layout: Layout, data_shards: int, given: Mapping[str, Any]) -> 
     gathers, splits = layout.gathers_weights, layout.splits_gradients
     rules = [
         ("tp_plan", given["tp_plan"] is not None and layout.tp == 1, "with tp=1"),
+        *((name, given[name] != () and not given["fp8"], "without fp8") for name in ("fp8_include", "fp8_exclude")),
         ("pp_schedule", given["pp_schedule"] != "1f1b" and layout.pp == 1, "with pp=1"),
         ("pp_cuts", given["pp_cuts"] is not None and layout.pp == 1, "with pp=1"),
         ("pp_shared", given["pp_shared"] != () and layout.pp == 1, "with pp=1"),

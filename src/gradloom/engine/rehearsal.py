@@ -22,7 +22,7 @@ _SKETCH = 1021
 _WEIGHT_BYTES_KEPT = 256 << 20
 # How far rounding may move a gradient: as a share of its own norm, and of the whole gradient's.
 _ROUNDING = {torch.bfloat16: (1e-1, 2e-3), torch.float32: (2e-3, 1e-5), torch.float64: (1e-9, 1e-12)}
-_TF32_ROUNDING = (2e-2, 5e-4)
+_TF32_ROUNDING, _FP8_ROUNDING = (2e-2, 5e-4), (3e-1, 5e-3)
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,10 @@ class Sketch:
 
 
 class Rehearsals:
-    def __init__(self, model: nn.Module, mesh: Mesh, sharder: Sharder, step: Step, dtype: torch.dtype) -> None:
+    def __init__(
+        self, model: nn.Module, mesh: Mesh, sharder: Sharder, step: Step, dtype: torch.dtype, fp8: bool
+    ) -> None:
+        self._fp8 = fp8
         self._model, self._mesh, self._sharder, self._step, self._dtype = model, mesh, sharder, step, dtype
 
     @contextmanager
@@ -81,6 +84,8 @@ class Rehearsals:
 
     def _rounding(self) -> tuple[float, float]:
         device = self._mesh.device.type
+        if self._fp8:
+            return _FP8_ROUNDING
         if torch.is_autocast_enabled(device):
             return _ROUNDING[torch.bfloat16]
         coarse = self._dtype == torch.float32 and device == "cuda" and torch_compat.gemms_use_tf32()

@@ -26,7 +26,7 @@ def _fused_forward(module: nn.Module) -> Callable[..., Any] | None:
 def fuse_layers(model: nn.Module, patches: Patches, gemm: Gemm) -> None:
     module: Any
     for module in model.modules():
-        if is_weight_layer(module) and gradient_sink(module.weight) is not CLOSED:
+        if is_weight_layer(module) and gradient_sink(module.weight) is not CLOSED and not hasattr(module, FUSED):
             patches.set(module, FUSED, Fused([module], gemm))
             if not has_own_forward(module) and (forward := _fused_forward(module)):
                 patches.forward(module, MethodType(forward, module))

@@ -10,14 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from gradloom.core import torch_compat
-from gradloom.grads.linear import Fused, is_fused, wgrad_operands, write_wgrad
+from gradloom.grads.linear import Fused, gemm_of, is_fused
 from gradloom.kernels import swiglu
 
 
 def swiglu_then(layer: Any, gate: Tensor, up: Tensor) -> Tensor:
     """`layer(swiglu(gate, up))`."""
     if torch.compiler.is_compiling() and _can_be_skipped(layer, gate):
-        return _TracedGated.apply(gate, up, layer.weight, layer._gradloom_fused)
+        fused = layer._gradloom_fused
+        return _TracedGated.apply(gate, up, fused.gemm.weight_of(layer), fused)
     return layer(swiglu.swiglu(gate, up))
 
 
@@ -25,8 +26,8 @@ def _can_be_skipped(layer: Any, x: Tensor) -> bool:
     """Whether the layer's call does nothing but its GEMM, and saves its input."""
     if not isinstance(layer, nn.Linear) or not is_fused(layer) or torch_compat.has_own_hooks(layer):
         return False
-    trains = torch.is_grad_enabled() and layer.weight.requires_grad
-    return trains and layer.bias is None and layer.weight.dtype == x.dtype
+    weight = gemm_of(layer).weight_of(layer)
+    return torch.is_grad_enabled() and weight.requires_grad and layer.bias is None and weight.dtype == x.dtype
 
 
 class _TracedGated(torch.autograd.Function):
@@ -40,5 +41,5 @@ class _TracedGated(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         gate, up, weight, handle = ctx.saved_tensors
         dgate, dup, result = swiglu.backward(ctx.gemm.dgrad(dy, weight), gate, up, with_result=True)
-        write_wgrad(*wgrad_operands(dy, result, False), handle)
+        ctx.gemm.traced_wgrad(dy, result, False, handle)
         return dgate, dup, None, None

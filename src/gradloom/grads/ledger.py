@@ -106,7 +106,12 @@ CLOSED = Sink(torch.empty(0, device="cpu"))
 
 def gradient_sink(weight: Tensor) -> Sink:
     """The sink for `weight`. That of a tensor which no engine trains is never open."""
-    return _sinks.get(id(weight), CLOSED)
+    return _sinks.get(id(weight)) or getattr(weight, "_gradloom_sink", CLOSED)
+
+
+def lend_sink(stand_in: Tensor, sink: Sink) -> None:
+    """For a tensor whose gradient goes on to the weight as it is."""
+    vars(stand_in)["_gradloom_sink"] = sink
 
 
 def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -16,14 +16,30 @@ from torch import Tensor, nn
 from gradloom.core import torch_compat
 from gradloom.core.errors import GradloomError
 from gradloom.core.handles import from_handle, new_handle
-from gradloom.grads.ledger import Sink, cast, gradient_sink, matmul_into
+from gradloom.grads.ledger import CLOSED, Sink, cast, gradient_sink, matmul_into
 from gradloom.modules.layers import is_conv1d
 
-FUSED = "_gradloom_fused"
+FUSED, GEMM_OF = "_gradloom_fused", "_gradloom_gemm"
 
 
 class Gemm:
-    """A linear layer's three GEMMs, in the operands' own precision. `weight` is [outputs, inputs]."""
+    """A linear layer's three GEMMs, in the operands' own precision. `weight` is what `matrix` returns."""
+
+    replaces_forward = False
+    """Whether it computes other values than the layer's own forward, and so must also run where nothing trains."""
+    joins = 0
+    """The size of the only set of layers with which it can be one GEMM, or 0 for any that are like it."""
+
+    def weight_of(self, layer: Any) -> Tensor:
+        """The weight, as autograd is to see it."""
+        return layer.weight
+
+    def joined(self, gemms: Sequence["Gemm"]) -> "Gemm":
+        return self
+
+    def matrix(self, weights: Sequence[Tensor], transposed: bool, dtype: torch.dtype | None = None) -> Tensor:
+        """[outputs, inputs]. Under autocast the other operand's `dtype` is narrower than the weight's."""
+        return cast(one_weight(weights, transposed), dtype or weights[0].dtype)
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
         return F.linear(x, weight, bias) if out is None else torch.mm(x, weight.t(), out=out)
@@ -36,8 +52,34 @@ class Gemm:
     def wgrad(self, out: Tensor, overwrite: bool, a: Tensor, b: Tensor) -> None:
         matmul_into(out, overwrite, a, b)
 
+    def product(self, a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
+        """The weight gradient as a tensor of its own, for a weight of that `dtype`."""
+        return a @ b
+
+    def for_wgrad(self, dy: Tensor, x: Tensor, transposed: bool) -> tuple["Gemm", Tensor, Tensor]:
+        """What computes the weight gradient, and from which two matrices."""
+        return self, *wgrad_operands(dy, x, transposed)
+
+    def traced_wgrad(self, dy: Tensor, x: Tensor, transposed: bool, handle: Tensor) -> None:
+        """`handle` is that of the `Fused`."""
+        write_wgrad(*wgrad_operands(dy, x, transposed), handle)
+
 
 GEMM = Gemm()
+
+
+def gemm_of(layer: nn.Module) -> Gemm:
+    return getattr(layer, GEMM_OF, GEMM)
+
+
+def can_join(layers: Sequence[nn.Module]) -> bool:
+    joins = [gemm_of(layer).joins for layer in layers]
+    return joins in ([0] * len(layers), [len(layers)] * len(layers))
+
+
+def joint_gemm(layers: Sequence[nn.Module]) -> Gemm:
+    gemms = [gemm_of(layer) for layer in layers]
+    return gemms[0] if len(gemms) == 1 else gemms[0].joined(gemms)
 
 
 class Fused:
@@ -47,12 +89,14 @@ class Fused:
         self.gemm, self.transposed = gemm, is_conv1d(layers[0])
         self.sinks = [gradient_sink(layer.weight) for layer in layers]
         self.heights = [layer.weight.shape[0] for layer in layers]
+        self.trains = self.sinks[0] is not CLOSED
         self.handle = new_handle(self)
 
 
 def fused_of(layer: nn.Module) -> Fused | None:
     """None unless an engine trains this layer's weight and fuses its gradient."""
-    return getattr(layer, FUSED, None)
+    fused = getattr(layer, FUSED, None)
+    return fused if fused is not None and fused.trains else None
 
 
 def is_fused(layer: Any) -> bool:
@@ -61,8 +105,9 @@ def is_fused(layer: Any) -> bool:
 
 
 def linear_forward(self: Any, input: Tensor) -> Tensor:
-    weight, fused = self.weight, self._gradloom_fused
-    if can_fuse(input, weight):
+    fused = self._gradloom_fused
+    weight = fused.gemm.weight_of(self)
+    if fused.gemm.replaces_forward or can_fuse(input, weight):
         return linear(fused, input, self.bias, weight)[0]
     return F.linear(input, weight.t() if fused.transposed else weight, self.bias)
 
@@ -110,7 +155,7 @@ def weight_gradients(
         parts = zip(sinks, a.split(list(heights)), strict=True)
         return [weight_gradients(gemm, [sink], (), part, b, compiled, own)[0] for sink, part in parts]
     if not compiled:
-        return [a @ b]
+        return [gemm.product(a, b, sinks[0].param.dtype)]
     fate = torch_compat.fate_of_gradient(sinks[0].param)
     # In a backward that isn't the engine's, the ledger has the better message.
     if fate == "returned" or (fate == "accumulated" and sinks[0].running):
@@ -134,7 +179,7 @@ def _write(gemm: Gemm, sinks: Sequence[Sink], a: Tensor, b: Tensor) -> None:
         gemm.wgrad(*sinks[0].claim(), a, b)
         return
     buffers, overwrites = zip(*[sink.claim() for sink in sinks], strict=True)
-    if len(set(overwrites)) == 1 and (whole := _stacked(buffers)) is not None:
+    if len(set(overwrites)) == 1 and (whole := stacked(buffers)) is not None:
         gemm.wgrad(whole, overwrites[0], a, b)
     else:
         for buffer, overwrite, part in zip(buffers, overwrites, a.split([len(b) for b in buffers]), strict=True):
@@ -157,11 +202,11 @@ def one_weight(weights: Sequence[Tensor], transposed: bool = False) -> Tensor:
     if len(weights) == 1:
         return weights[0].t() if transposed else weights[0]
     # A bucket's end may fall inside a set; and a view of one weight would hide the others from a double backward.
-    stacked = None if torch.is_grad_enabled() else _stacked(weights)
-    return torch.cat(list(weights)) if stacked is None else stacked
+    whole = None if torch.is_grad_enabled() else stacked(weights)
+    return torch.cat(list(weights)) if whole is None else whole
 
 
-def _stacked(matrices: Sequence[Tensor]) -> Tensor | None:
+def stacked(matrices: Sequence[Tensor]) -> Tensor | None:
     first = matrices[0]
     start = end = first.data_ptr()
     for matrix in matrices:
@@ -191,10 +236,10 @@ def side_by_side(parts: Sequence[Tensor]) -> Tensor:
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, bias: Tensor | None, fused: Fused, *weights: Tensor) -> tuple[Tensor, ...]:
-        ctx.save_for_backward(x, *weights)
+        ctx.save_for_backward(x if ctx.needs_input_grad[3] else None, *weights)
         # Those of the weights that were given, which `functional_call` may have swapped.
         ctx.fused, ctx.sinks = fused, [*map(gradient_sink, weights)]
-        y = fused.gemm.forward(x, one_weight(weights, fused.transposed), bias)
+        y = fused.gemm.forward(x, fused.gemm.matrix(weights, fused.transposed), bias)
         # Detached, because autograd forbids in-place changes to a view that a custom function returns.
         return (y.detach(),) if len(weights) == 1 else tuple(y.split_with_sizes(fused.heights, dim=-1))
 
@@ -202,9 +247,11 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, *dys: Tensor) -> tuple[Tensor | None, ...]:
         (x, *weights), fused, needs = ctx.saved_tensors, ctx.fused, ctx.needs_input_grad
         dy = dys[0] if len(dys) == 1 else side_by_side(dys)
-        # Under autocast, dy is narrower than the weight.
-        dx = fused.gemm.dgrad(dy, cast(one_weight(weights, fused.transposed), dy.dtype)) if needs[0] else None
-        dws = weight_gradients(fused.gemm, ctx.sinks, fused.heights, *wgrad_operands(dy, x, fused.transposed))
+        dx = fused.gemm.dgrad(dy, fused.gemm.matrix(weights, fused.transposed, dy.dtype)) if needs[0] else None
+        dws: Sequence[Tensor | None] = [None] * len(weights)
+        if x is not None:
+            gemm, a, b = fused.gemm.for_wgrad(dy, x, fused.transposed)
+            dws = weight_gradients(gemm, ctx.sinks, fused.heights, a, b)
         return dx, rows(dy).sum(0) if needs[1] else None, None, *dws
 
 
@@ -219,19 +266,21 @@ class _TracedLinear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, bias: Tensor | None, fused: Fused, *weights: Tensor) -> Tensor:
         ctx.save_for_backward(x, fused.handle, *weights)
         ctx.gemm, ctx.transposed = fused.gemm, fused.transposed
-        if len(weights) == 1:
-            return fused.gemm.forward(x, one_weight(weights, fused.transposed), bias).detach()
+        ctx.traceable = len(weights) == 1 or fused.gemm.replaces_forward
+        if ctx.traceable:
+            return fused.gemm.forward(x, fused.gemm.matrix(weights, fused.transposed), bias).detach()
         y = merged_linear(rows(x), list(weights), bias, fused.handle)
         return y.view(*x.shape[:-1], y.shape[-1]).detach()
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         (x, handle, *weights), dx = ctx.saved_tensors, None
-        if ctx.needs_input_grad[0] and len(weights) == 1:
-            dx = ctx.gemm.dgrad(dy, cast(one_weight(weights, ctx.transposed), dy.dtype))
+        if ctx.needs_input_grad[0] and ctx.traceable:
+            dx = ctx.gemm.dgrad(dy, ctx.gemm.matrix(weights, ctx.transposed, dy.dtype))
         elif ctx.needs_input_grad[0]:
             dx = _merged_dgrad(rows(dy), weights, handle).view(x.shape)
-        write_wgrad(*wgrad_operands(dy, x, ctx.transposed), handle)
+        if ctx.needs_input_grad[3]:
+            ctx.gemm.traced_wgrad(dy, x, ctx.transposed, handle)
         return dx, rows(dy).sum(0) if ctx.needs_input_grad[1] else None, None, *(None for _ in weights)
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from gradloom.core.fast_paths import FastPaths
-from gradloom.grads.linear import Fused, can_fuse, is_fused, linear, linear_forward
+from gradloom.grads.linear import Fused, can_fuse, can_join, is_fused, joint_gemm, linear, linear_forward
 from gradloom.grads.siblings import Siblings
 from gradloom.modules.families import MERGED_LAYERS, family_class
 from gradloom.modules.patches import Patches
@@ -21,11 +21,11 @@ from gradloom.modules.patches import Patches
 class _Merged(Siblings):
     def __init__(self, layers: Sequence[Any], fast: FastPaths) -> None:
         super().__init__(layers)
-        self.fast, self.fused = fast, Fused(layers, layers[0]._gradloom_fused.gemm)
+        self.fast, self.fused = fast, Fused(layers, joint_gemm(layers))
 
     def compute(self, x: Tensor) -> None:
         layers: list[Any] = self.layers
-        weights = [layer.weight for layer in layers]
+        weights = [layer._gradloom_fused.gemm.weight_of(layer) for layer in layers]
         if torch.is_autocast_enabled(x.device.type) or not all(can_fuse(x, weight) for weight in weights):
             return
         bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
@@ -42,7 +42,12 @@ def merge_layers(model: nn.Module, patches: Patches, fast: FastPaths) -> bool:
     found = False
     for parent in model.modules():
         layers: list[Any] = [getattr(parent, name, None) for name in MERGED_LAYERS.get(family_class(parent), ())]
-        if layers and all(map(is_fused, layers)) and len({layer.bias is None for layer in layers}) == 1:
+        if (
+            layers
+            and all(map(is_fused, layers))
+            and can_join(layers)
+            and len({layer.bias is None for layer in layers}) == 1
+        ):
             merged, found = _Merged(layers, fast), True
             for index, layer in enumerate(layers):
                 patches.set(layer, "_gradloom_merged", (merged, index))

@@ -6,6 +6,7 @@ from torch import nn
 
 from gradloom.core import torch_compat
 from gradloom.engine.engine import Engine
+from gradloom.grads.linear import gemm_of
 from gradloom.modules.patches import innermost, is_ours
 
 
@@ -27,7 +28,7 @@ def calls_loss_function(lm: nn.Module) -> bool:
 
 def is_plain_linear(head: nn.Linear) -> bool:
     """Whether calling `head.forward` is certain to compute `x @ weight.T + bias`."""
-    if type(head).forward is not nn.Linear.forward:
+    if type(head).forward is not nn.Linear.forward or gemm_of(head).replaces_forward:
         return False
     if not (is_ours(head.forward) or innermost(head.forward) is nn.Linear.forward):
         return False

@@ -38,13 +38,12 @@ MERGED_LAYERS = {
 }
 
 
-def fused_split(model: nn.Module, parent: Any, name: str) -> int | tuple[int, ...] | None:
+def fused_split(parent: Any, name: str) -> int | tuple[int, ...] | None:
     """How many equal projections a layer holds, or else their sizes, which repeat. None if it is not known as fused."""
     kind = family_class(parent), name
     if kind == ("Phi3Attention", "qkv_proj"):
         # Under tp the layer's own config counts only this rank's heads.
-        configs: Any = (getattr(module, "config", None) for module in model.modules())
-        config = next(each for each in configs if isinstance(each, type(parent.config)))
+        config = getattr(parent.config, "whole_config", parent.config)
         heads = config.num_attention_heads, *[config.num_key_value_heads] * 2
         return tuple(count * parent.head_dim for count in heads)
     if kind == ("GPTNeoXAttention", "query_key_value"):

@@ -16,7 +16,7 @@ class Gathers:
 
     def __init__(self, units: Sequence[Unit], pool: Pool, depth_bytes: float, keep: bool) -> None:
         self._units, self._pool = units, pool
-        transient = sorted((unit for unit in units if unit.plan.transient), key=lambda unit: min(unit.plan.params))
+        transient = sorted((unit for unit in units if unit.is_expected), key=lambda unit: min(unit.plan.params))
         self._new_order = partial(PrefetchOrder, [unit.nbytes for unit in units], depth_bytes=depth_bytes, keep=keep)
         self._transient, self._keep, self._keeps_all = transient, keep, False
         self._order = self._new_order([unit.index for unit in transient])
@@ -59,7 +59,7 @@ class Gathers:
     def launch(self, index: int, for_peer: bool = False) -> None:
         unit = self._units[index]
         unit.bucket.await_weights()
-        slot = self._pool.take(unit.plan.numel, unit.bucket.dtype, unit)
+        slot = self._pool.take(unit.plan.numel, unit.dtype, unit)
         with named_range(f"gather {unit.name}"):
             handle = unit.gather_group.all_gather(slot.tensor, unit.shard, unit.name)
         if for_peer:

@@ -22,6 +22,7 @@ def describe(
     conditional: Modules = (),
     spread: Container[nn.Parameter] = (),
     stages_of: Callable[[nn.Parameter], tuple[int, ...]] = lambda param: (0,),
+    fp8: Container[nn.Parameter] = (),
 ) -> list[Param]:
     """The model's parameters, in `named_parameters` order, for `placement.place`. `ep` cuts those `spread`."""
     skipped = set(select(model, conditional, "conditional").values())
@@ -41,6 +42,7 @@ def describe(
             owner=owners.get(param),
             cut=("ep",) * (param in spread),
             stages=stages_of(param),
+            fp8=param in fp8,
         )
         for name, param in model.named_parameters()
     ]

@@ -17,6 +17,7 @@ the masters are cut, and summed over its replica axes.
 Under `ep`, experts have units and buckets of their own, with `expert_shard` and `expert_replica` for those axes.
 """
 
+from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -44,6 +45,8 @@ class Param:
     """The axes along which ranks hold different parts of it."""
     stages: tuple[int, ...] = (0,)
     """The pipeline's stages that hold it."""
+    fp8: bool = False
+    """Whether it can be gathered as FP8. If it is transient, it then shares a unit only with its like."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +60,8 @@ class UnitPlan:
     ways: int
     transient: bool
     """Whether the weights are whole only while they are used."""
+    owner: str | None
+    fp8: bool
 
     @property
     def shard_numel(self) -> int:
@@ -121,7 +126,9 @@ def place(params: Sequence[Param], grid: Grid, bucket_bytes: float, stage: int =
         kind = param.dtype, param.stages
         axes = param_axes(grid.layout, in_unit=param.owner is not None, trainable=param.trainable, cut=param.cut)
         if grid.ways(axes.unit) > 1:
-            owned.setdefault((axes, kind, param.trainable), {}).setdefault(param.owner, []).append(i)
+            owned.setdefault((axes, (kind, param.fp8 and axes.transient), param.trainable), {}).setdefault(
+                param.owner, []
+            ).append(i)
         else:
             axes = param_axes(grid.layout, in_unit=False, trainable=param.trainable, cut=param.cut)
             loose.setdefault((axes, kind, param.trainable), []).append(i)
@@ -132,7 +139,8 @@ def place(params: Sequence[Param], grid: Grid, bucket_bytes: float, stage: int =
             name = params[run[0]].name + (f" to {params[run[-1]].name}" if len(run) > 1 else "")
             buckets.append(_bucket([_unit(name, run, params, grid, axes)], params, grid, axes))
     for (axes, _, trainable), owners in owned.items():
-        note = " (experts)" * (axes.unit[0] in EXPERTS) + " (frozen)" * (not trainable)
+        fp8 = axes.transient and params[next(iter(owners.values()))[0]].fp8
+        note = " (experts)" * (axes.unit[0] in EXPERTS) + " (frozen)" * (not trainable) + " (linear)" * fp8
         units = [
             _unit((owner or "the model's root") + note, members, params, grid, axes)
             for owner, members in owners.items()
@@ -146,12 +154,17 @@ def place(params: Sequence[Param], grid: Grid, bucket_bytes: float, stage: int =
 
 
 def least_prefetch_bytes(buckets: Sequence[BucketPlan]) -> int:
-    """A block whose experts are a unit of their own needs both of its units at once, so both must be on their way."""
+    """A block whose experts are a unit of their own needs both of its units at once, so both must be on their way.
+    One with FP8 weights goes to and fro between its units, so the next block's must fit beside them."""
     largest: dict[Axes, int] = {}
+    by_owner = Counter[str | None]()
     for bucket in buckets:
         for unit in (unit for unit in bucket.units if unit.transient):
-            largest[unit.axes] = max(largest.get(unit.axes, 0), unit.numel * bucket.itemsize)
-    return sum(largest.values()) if len(largest) > 1 else 0
+            nbytes = unit.numel * (1 if unit.fp8 else bucket.itemsize)
+            largest[unit.axes] = max(largest.get(unit.axes, 0), nbytes)
+            by_owner[unit.owner] += nbytes
+    narrow = [2 * by_owner[unit.owner] for bucket in buckets for unit in bucket.units if unit.fp8]
+    return max([sum(largest.values()) if len(largest) > 1 else 0, *narrow])
 
 
 def _bytes(param: Param, numel: int) -> int:
@@ -196,6 +209,8 @@ def _unit(name: str, members: list[int], params: Sequence[Param], grid: Grid, ax
         axes=axes.unit,
         ways=ways,
         transient=axes.transient,
+        owner=params[members[0]].owner,
+        fp8=axes.transient and params[members[0]].fp8,
     )
 
 

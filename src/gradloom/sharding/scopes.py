@@ -18,7 +18,7 @@ from gradloom.core.errors import GradloomError
 from gradloom.core.ranges import named_range
 from gradloom.modules.patches import Patches
 from gradloom.modules.using import in_loss
-from gradloom.sharding.pool import Pool
+from gradloom.sharding.pool import Pool, Slot
 from gradloom.sharding.schedule import Schedule
 from gradloom.sharding.unit import Unit
 
@@ -53,12 +53,23 @@ class Scopes:
         self.unit_of = {id(param): unit for unit in units for param in unit.params}
         self._depth = 0
         """How many scopes are open. Inside one, all ranks are known to be running the model."""
+        self._calls = 0
         self._schedule, self._pool, self._on_outermost = schedule, pool, on_outermost
         self._own_hooks = saved_tensors_hooks(self._pack, self._unpack)
+
+    @property
+    def outermost(self) -> int | None:
+        """The number of the outermost scope that is open."""
+        return self._calls if self._depth else None
+
+    def need(self, unit: Unit) -> Slot:
+        """Gathered for one operation, and without a part for the parameters."""
+        return self._schedule.need(unit, _in_backward(), _training())
 
     def _enter(self, units: Sequence[Unit], training: bool, one_op: bool = False) -> saved_tensors_hooks | None:
         if not self._depth and not _in_backward():
             self._on_outermost()
+            self._calls += 1
         hooks, held = None, []
         try:
             for unit in units:

@@ -1,7 +1,7 @@
 """A model's buffers, their schedule, and the scopes in which its weights are whole."""
 
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from itertools import chain, count
 from typing import Protocol
@@ -72,12 +72,16 @@ class Sharder:
                 give_up(entry)
         for unit in self.units:
             unit.take_over()
+        self.narrow = {unit: unit.narrowed(next(indices)) for unit in self.units if unit.plan.fp8}
+        """What is gathered in place of each unit of FP8 weights."""
+        self._after_changes: Callable[[Collection[Bucket]], None] = lambda changed: None
+        gathered = [*self.units, *self.narrow.values()]
         self.pools = self._weight_pool, self._staging_pool = Pool(mesh.device), Pool(mesh.device)
         self.ledger = Ledger()
         prefetch_bytes = max(prefetch_bytes, least_prefetch_bytes([bucket.plan for bucket in self.buckets]))
-        self._gathers = Gathers(self.units, self._weight_pool, prefetch_bytes, keep_gathered)
+        self._gathers = Gathers(gathered, self._weight_pool, prefetch_bytes, keep_gathered)
         reductions = Reductions(self.units, self.ledger, self._staging_pool, comm_dtype, mesh.runs_ahead)
-        self.schedule = Schedule(self.units, self.ledger, self._gathers, reductions, mesh, negotiate)
+        self.schedule = Schedule(gathered, self.ledger, self._gathers, reductions, mesh, negotiate)
         self.scopes = Scopes(self.units, self.schedule, self._weight_pool, self.publish_edits)
         self._subsets: dict[Hashable, frozenset[Unit]] = {}
         self._editors: weakref.WeakSet[MasterEdits] = weakref.WeakSet()
@@ -120,9 +124,10 @@ class Sharder:
                     and not (owner == "" and inside(name))
                 ):
                     scoped.setdefault(name, {})[unit] = None
-        for name, units in scoped.items():
-            self.scopes.attach(named[name], name or "the model's root", list(units), patches)
-        return {named[name]: list(units) for name, units in scoped.items()}
+        held = {name: [unit for unit in units if unit not in self.narrow] for name, units in scoped.items()}
+        for name, needed in held.items():
+            self.scopes.attach(named[name], name or "the model's root", needed, patches)
+        return {named[name]: needed for name, needed in held.items()}
 
     def _owner(self, unit: Unit) -> str | None:
         return self._params[unit.plan.params[0]].owner
@@ -133,7 +138,8 @@ class Sharder:
     def only(self, key: Hashable, params: Iterable[torch.Tensor]) -> AbstractContextManager[None]:
         """Around a forward or a pass that uses just these parameters, and is like all others with its `key`."""
         if key not in self._subsets:
-            self._subsets[key] = frozenset(self._units_with(params))
+            units = self._units_with(params)
+            self._subsets[key] = frozenset([*units, *(self.narrow[unit] for unit in units if unit in self.narrow)])
         return self.schedule.only(key, self._subsets[key])
 
     @property
@@ -166,6 +172,9 @@ class Sharder:
                 unit.bucket.adopt_edits()
                 if unit.plan.transient:
                     unit.bucket.count_change()  # So that a backward through an earlier forward is refused.
+            if not any(unit.holds for unit in self.units):
+                self.release_weights()
+                self._after_changes(self.buckets)
         finally:
             self.release_weights()
             self._weight_pool.trim(everything=True)
@@ -226,13 +235,21 @@ class Sharder:
         changed = self._buckets_of(entries)
         self.release_weights()
         yield
-        for bucket in changed:
-            if cast:
-                bucket.cast()
-            if self._unpublished is None:
-                bucket.publish()
-            else:
-                self._unpublished.add(bucket)
+        for bucket in changed if cast else ():
+            bucket.cast()
+        if self._unpublished is None:
+            self._publish(set(changed))
+        else:
+            self._unpublished.update(changed)
+
+    def _publish(self, changed: set[Bucket]) -> None:
+        for bucket in (bucket for bucket in self.buckets if bucket in changed):
+            bucket.publish()
+        self._after_changes(changed)
+
+    def after_changes(self, callback: Callable[[Collection[Bucket]], None]) -> None:
+        """All ranks call it together, with the buckets whose weights may have changed, while none is gathered."""
+        self._after_changes = callback
 
     @contextmanager
     def publishing_once(self) -> Iterator[None]:
@@ -242,8 +259,7 @@ class Sharder:
             yield
         finally:
             self._unpublished = None
-            for bucket in (bucket for bucket in self.buckets if bucket in changed):
-                bucket.publish()
+            self._publish(changed)
 
     @contextmanager
     def capturing(self) -> Iterator[None]:

@@ -1,5 +1,6 @@
 """The weights of units and buckets. `placement` explains the two."""
 
+import copy
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -40,7 +41,9 @@ class Unit:
         self.plan = plan = bucket.plan.units[position]
         self.bucket, self.name, self.index = bucket, plan.name, index
         self.split = plan.ways > 1
-        self.nbytes = plan.numel * bucket.dtype.itemsize
+        self.dtype, self.nbytes = bucket.dtype, plan.numel * bucket.dtype.itemsize
+        self.is_expected = plan.transient and not plan.fp8
+        """Whether a model's call is likely to gather it."""
         self.gather_group, self.reduce_group = mesh.group(plan.axes, "gather"), mesh.group(plan.axes, "reduce")
         offset, size = bucket.plan.offsets[position], plan.shard_numel
         self.shard, self.gradient_shard = (
@@ -54,6 +57,8 @@ class Unit:
         self.views = pool.Views(shapes, plan.offsets)
         self.holds = 0
         """How many calls are using the gathered weights."""
+        self.uses = 0
+        """How many have."""
         self._classes = [(type(param), guard.guarded_class(type(param))) for param in self.params]
         self._slot = None if plan.transient else pool.Slot(bucket.whole_weights)
         self._absent = [blank(shape, bucket.dtype, bucket.device) for shape in shapes] if plan.transient else []
@@ -71,6 +76,20 @@ class Unit:
             is_sharded=self.split or bucket.shards.size > 1 or spec.is_cut or staged,
             offloaded=bucket.offloaded,
         )
+
+    def narrowed(self, index: int) -> "Unit":
+        """A twin of a byte for each element, which is only ever gathered. No parameter points at it."""
+        twin = copy.copy(self)
+        twin.index, twin.name, twin.is_expected = index, f"{self.name} in FP8", True
+        twin.shard = torch.zeros_like(self.shard, dtype=torch.uint8)
+        twin.dtype, twin.nbytes = torch.uint8, self.plan.numel
+        return twin
+
+    def own_part(self, param: Tensor) -> slice:
+        """Of `shard`, that which holds this parameter."""
+        member = self.members[id(param)]
+        start = self.plan.offsets[member] - self._own.start
+        return slice(max(start, 0), min(start + math.prod(self.entries[member].spec.local_shape), len(self.shard)))
 
     def take_over(self) -> None:
         """Point the parameters at the buffers, and drop the values that they had."""
@@ -96,7 +115,7 @@ class Unit:
             self.unguard()
             for param, view in zip(self.params, self.views.of(slot), strict=True):
                 param.data = view
-        self.holds += 1
+        self.holds, self.uses = self.holds + 1, self.uses + 1
 
     def let_go(self) -> None:
         self.holds -= 1

@@ -17,7 +17,6 @@ from gradloom.core import torch_compat
 from gradloom.core.errors import GradloomError, RankError
 from gradloom.core.fast_paths import FastPaths
 from gradloom.core.spec import Cut, Slicing, Strip
-from gradloom.grads.linear import Gemm
 from gradloom.kernels import atomic_gemm
 from gradloom.modules.blocks import repeated_blocks
 from gradloom.modules.layers import language_model
@@ -47,7 +46,6 @@ def apply(
     mesh: Mesh,
     fast: FastPaths,
     patches: Patches,
-    gemm: Gemm,
     *,
     plan: Mapping[str, str] | None = None,
     overlap: OverlapArgument = None,
@@ -74,7 +72,7 @@ def apply(
     if plan is None and mesh.rank == 0:
         _warn_of_whole_weights(model, resolved)
     switches = Switches(overlap, [name for name, _ in model.named_modules()], [x.name for x in resolved.layers()])
-    return TensorParallel(model, mesh, resolved, switches, fast, patches, gemm)
+    return TensorParallel(model, mesh, resolved, switches, fast, patches)
 
 
 def cut_of(param: nn.Parameter, mesh: Mesh, parallel: "TensorParallel | None") -> Cut:
@@ -118,10 +116,9 @@ class TensorParallel:
         switches: Switches,
         fast: FastPaths,
         patches: Patches,
-        gemm: Gemm,
     ) -> None:
         self.plan, self.group, self.host = plan, mesh.group(TP), mesh.host_group(TP)
-        self._mesh, self._switches, self._fast, self._gemm = mesh, switches, fast, gemm
+        self._mesh, self._switches, self._fast = mesh, switches, fast
         self._errors, self._rng = DeviceErrorFlags(mesh.device), RngTracker(mesh, self._has_dropout)
         self._context = Context(self._rng, sharded_weights=mesh.layout.weight_shards > 1)
         self._same_data, self._locator = SameData(mesh, TP, self._errors), Locator(model, plan)
@@ -142,6 +139,15 @@ class TensorParallel:
     @property
     def can_merge(self) -> bool:
         return any(column.family is not None and column.family.can_merge for column in self._columns.values())
+
+    def fed_by_heads(self) -> set[nn.Module]:
+        """Layers on whole inputs, of whose output's gradient a rank has only its own heads' term where they aren't
+        cut."""
+        found = {column.module for region in self.plan.regions for pair in region.pairs for column in pair.columns}
+        for region in (region for region in self.plan.regions if region.latent):
+            widths = {row.other for pair in region.pairs for row in pair.rows}
+            found |= {x for x in region.module.modules() if isinstance(x, nn.Linear) and x.in_features in widths}
+        return found
 
     def graph_blocker(self) -> str | None:
         """Why a CUDA graph can't capture this model, if it can't."""
@@ -252,7 +258,6 @@ class TensorParallel:
             fast=self._fast,
             link=self._link,
             atomic=self._atomic,
-            gemm=self._gemm,
             sums=sums,
         )
 

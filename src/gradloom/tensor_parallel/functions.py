@@ -16,12 +16,12 @@ from gradloom.core import torch_compat
 from gradloom.core.errors import GradloomError
 from gradloom.core.handles import from_handle, new_handle
 from gradloom.grads.embedding import embedding_gradient
-from gradloom.grads.ledger import CLOSED, Sink, cast, gradient_sink
-from gradloom.grads.linear import fused_of, one_weight, rows, side_by_side, weight_gradients, wgrad_operands
+from gradloom.grads.ledger import CLOSED, Sink, gradient_sink
+from gradloom.grads.linear import Gemm, fused_of, gemm_of, joint_gemm, rows, side_by_side, weight_gradients
 from gradloom.tensor_parallel.cuts import ceil_div
 from gradloom.tensor_parallel.graph_check import takes_cut_weights
 from gradloom.tensor_parallel.regather import allow_regather
-from gradloom.tensor_parallel.schedules import OverlapSchedule
+from gradloom.tensor_parallel.schedules import Matrix, OverlapSchedule
 
 MAX_SIBLINGS = 3
 
@@ -33,15 +33,27 @@ class Site:
         self.schedule, self.modules, self.transposed = schedule, list(modules), transposed
         self.rank, self.size = schedule.link.group.rank, schedule.link.group.size
         self.handle = new_handle(self)
+        self._joint: Gemm | None = None
 
     def sinks(self, weights: Sequence[Tensor] = ()) -> list[Sink]:
         """Those of `weights`, or else of the layers' own."""
         pairs = zip(self.modules, weights or [module.weight for module in self.modules], strict=True)
         return [CLOSED if fused_of(module) is None else gradient_sink(weight) for module, weight in pairs]
 
-    def matrix(self, weights: Sequence[Tensor], like: Tensor) -> Tensor:
-        """[outputs, inputs]. Under autocast the input is narrower than the weight."""
-        return cast(one_weight(weights, self.transposed), like.dtype)
+    def weights(self) -> list[Tensor]:
+        return [gemm_of(module).weight_of(module) for module in self.modules]
+
+    def gemm(self, taken: slice) -> Gemm:
+        """That of one of the layers, or of all."""
+        if len(modules := self.modules[taken]) == 1:
+            return gemm_of(modules[0])
+        if self._joint is None:
+            self._joint = joint_gemm(modules)
+        return self._joint
+
+    def matrix(self, weights: Sequence[Tensor], like: Tensor, taken: slice = slice(0, 1)) -> Matrix:
+        gemm = self.gemm(taken)
+        return Matrix(gemm, gemm.matrix(weights[taken], self.transposed, like.dtype))
 
     def wgrads(
         self,
@@ -51,10 +63,11 @@ class Site:
         x: Tensor,
         compiled: bool,
         own: Tensor | None,
+        taken: slice = slice(0, 1),
     ) -> Sequence[Tensor | None]:
         """`own` is the one of `dy` and `x` that was gathered here, if any."""
-        operands, heights = wgrad_operands(dy, x, self.transposed), [len(weight) for weight in weights]
-        return weight_gradients(self.schedule.gemm, sinks, heights, *operands, compiled and sinks[0] is not CLOSED, own)
+        (gemm, a, b), heights = self.gemm(taken).for_wgrad(dy, x, self.transposed), [len(w) for w in weights[taken]]
+        return weight_gradients(gemm, sinks[taken], heights, a, b, compiled and sinks[taken][0] is not CLOSED, own)
 
     def gathered(self, sinks: Sequence[Sink], whole: Tensor) -> Tensor:
         allow_regather(
@@ -92,11 +105,11 @@ def _column(
     handle: Tensor, x: Tensor, weights: list[Tensor], shape: list[int], transposed: bool, split: bool, merged: bool
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     site, flat = _site(handle), rows(x)
-    matrices = [site.matrix(weights[taken], x) for taken in _gemms(len(weights), merged)]
+    matrices = [site.matrix(weights, x, taken) for taken in _gemms(len(weights), merged)]
     if split:
         whole, outs = site.schedule.gather_matmul(flat, matrices, math.prod(shape))
     else:
-        whole, outs = None, [site.schedule.gemm.forward(flat, m, out=x.new_empty(len(flat), len(m))) for m in matrices]
+        whole, outs = None, [m.forward(flat, x.new_empty(len(flat), m.shape[0])) for m in matrices]
     return _padded([None if t is None else _unfold(t, shape) for t in (whole, *outs)], x, 1 + MAX_SIBLINGS)
 
 
@@ -131,9 +144,9 @@ def _column_gradients(
         found = sinks or site.sinks()
         own = site.gathered(found, whole) if split else None
         for taken, dy in trained:
-            dws[taken] = site.wgrads(found[taken], weights[taken], dy, whole, sinks is None, own)
+            dws[taken] = site.wgrads(found, weights, dy, whole, sinks is None, own, taken)
 
-    factors = [(dy, site.matrix(weights[taken], dy)) for taken, dy in used if needs[0]]
+    factors = [(dy, site.matrix(weights, dy, taken)) for taken, dy in used if needs[0]]
     dx = site.schedule.column_backward(rows(x) if trained else None, factors, wgrads, len(used[0][1]), split)
     return [None if dx is None else dx.view(x.shape), *dws]
 
@@ -217,7 +230,7 @@ class Column(torch.autograd.Function):
             dx, *dws = _column_gradients(ctx.site, ctx.sinks, x, weights, dys, needs, ctx.split)
             for index, callback in ctx.taps:
                 if grads[index] is not None:
-                    callback(grads[index] @ ctx.site.matrix([weights[index]], x))
+                    callback(ctx.site.matrix(weights, x, slice(index, index + 1)).dgrad(grads[index]))
         if ctx.split and needs[0] and grads[-1] is not None:
             mine = own_part(grads[-1].flatten(0, -2), 0, x.shape[-2], ctx.rank).view(x.shape)
             dx = mine if dx is None else dx + mine
@@ -253,7 +266,7 @@ def _row_gradients(
     if split:
         dy, dxs = site.schedule.gather_matmul(dy, matrices, math.prod(x.shape[:-1]), backward=True)
     else:
-        dxs = [site.schedule.gemm.dgrad(dy, m, out=dy.new_empty(len(dy), m.shape[1])) for m in matrices]
+        dxs = [m.dgrad(dy, dy.new_empty(len(dy), m.shape[1])) for m in matrices]
     dw = None
     if needs[1]:
         found = sinks or site.sinks()

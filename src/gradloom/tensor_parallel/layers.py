@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from gradloom.core import torch_compat
 from gradloom.core.errors import GradloomError
+from gradloom.grads.linear import can_join, gemm_of
 from gradloom.grads.merged import own_values
 from gradloom.grads.siblings import Siblings
 from gradloom.modules.using import using
@@ -135,16 +136,17 @@ class Columns(Siblings):
         return self._compute(x, split)
 
     def _compute(self, x: Tensor, split: bool) -> tuple[Tensor, ...]:
-        site, weights = self.site, [module.weight for module in self.site.modules]
+        site, weights = self.site, self.site.weights()
         tokens = self.context.need_tokens(site) if split else None
         merged = self.can_merge and site.schedule.fast.merge_gemms and all(w.requires_grad for w in weights)
+        merged = merged and can_join(site.modules)
         outs = Column.apply(_autocast(x), *weights, *[None] * (MAX_SIBLINGS - len(weights)), site, tokens, merged)
         return (*own_values(outs[: len(weights)]), *outs[len(weights) :]) if merged else outs
 
     def _project_eagerly(self, x: Tensor, split: bool) -> tuple[Tensor, ...]:
         site = self.site
         with ExitStack() as stack:
-            stack.enter_context(using(*(module.weight for module in site.modules)))
+            stack.enter_context(using(*(x.weight for x in site.modules if not gemm_of(x).replaces_forward)))
             outs = self._compute(x, split)
             if self._shared and self.context.sharded_weights:
                 # Until each layer has had its own call, which would otherwise gather its weight again.
@@ -210,7 +212,7 @@ class RowForward:
             # Not every activation maps 0 to 0, and the padding of the weights must get no gradient.
             x = F.pad(x[..., : self.length], (0, self.size - self.length))
         context.rng.use(self.split)
-        out = Row.apply(x, self.module.weight, site, self.split)
+        out = Row.apply(x, *site.weights(), site, self.split)
         if is_eager():
             mark(out, context, site.schedule.name, self.state, [_outside(site, self.split)])
         if self.module.bias is None:

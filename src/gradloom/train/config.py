@@ -119,6 +119,16 @@ class EngineOptions:
     """The compute dtype; masters and gradients are fp32. Default: bf16 on a GPU that has it, else fp32."""
     reduce_dtype: Literal["fp32", "bf16"] = "fp32"
     """The dtype in which gradients travel. They are always summed in fp32."""
+    fp8: Literal["none", "rowwise", "tensorwise"] = "none"
+    """Run the large linear layers in FP8. --fp8 alone is rowwise: forward and dgrad, with a scale for each token.
+    tensorwise runs the weight gradient in FP8 too."""
+    fp8_include: tuple[str, ...] = ()
+    """Globs for more layers to run in FP8: small ones, heads or routers."""
+    fp8_exclude: tuple[str, ...] = ()
+    """Globs for layers to leave out of FP8."""
+    fp8_log_interval: int = 0
+    """Every this many steps, log each layer's share of values that underflow or saturate. Those steps run
+    uncompiled."""
     fuse_wgrad: bool = True
     """Write weight gradients straight into the gradient buffer."""
     tune: bool | None = None
@@ -228,7 +238,7 @@ class OutputOptions:
 _AT_LEAST = {
     0: "mtp_num_layers mtp_loss_scaling_factor lora_rank seed lr warmup_steps weight_decay clip_grad save_interval "
     "balance_rate keep_checkpoints eval_interval save_wgrads_interval save_dgrads_interval sample_tokens "
-    "check_replicas_interval",
+    "check_replicas_interval fp8_log_interval",
     1: "steps global_batch_size micro_batch_size max_skipped_steps nproc eval_samples log_interval",
     2: "seq_len",
 }
@@ -284,6 +294,11 @@ class TrainConfig(
             raise UsageError(
                 "--cuda-graph does not work with --recompute offload, which takes host memory in each step."
             )
+        if self.fp8 != "none" and (not self.fuse_wgrad or self.tp_comm_atomic_gemm_ag or self.tp_comm_atomic_gemm_rs):
+            raise UsageError(
+                "--fp8 does not work with --no-fuse-wgrad, nor with the atomic GEMMs of --tp-comm-overlap."
+            )
+        self._needs("fp8_", self.fp8 != "none", "--fp8")
         self._needs("muon_", self.optimizer == "muon", "--optimizer muon")
         self._needs("offload_share", self.offload_optimizer, "--offload-optimizer")
         self._needs("pp_", self.pp > 1, "--pp")
@@ -326,7 +341,8 @@ class TrainConfig(
 
 
 def with_flags(message: str) -> str:
-    """The pipeline's errors name the library's arguments."""
+    """The errors of pipelines and of FP8 name the library's arguments."""
+    message = re.sub(r"\bfp8(?:_(include|exclude))?\b=?", lambda m: "--fp8" + (f"-{m[1]}" if m[1] else ""), message)
     named = re.sub(r"\bpp_(schedule|cuts|shared)=?", lambda m: f"--pp-{m[1]}" + " " * (m[1] == "schedule"), message)
     return re.sub(r"^pp=|(?<=use )pp=", "--pp ", named)
 

@@ -17,6 +17,8 @@ from gradloom.core.errors import DamagedCheckpoint, UsageError
 from gradloom.data import byte_tokenizer, prepare
 from gradloom.data.config import DataConfig
 from gradloom.data.dataset import Dataset
+from gradloom.engine.prepare import compute_dtypes
+from gradloom.fp8 import choice
 from gradloom.hf.loading import (
     ModelSource,
     find_model,
@@ -98,6 +100,7 @@ def prepare_job(given: TrainConfig, *, held_out_only: bool = False) -> Job:
         if config.cp > 1:
             cuttable_decoder(model)
         pipeline = _describe_pipeline(model, config) if config.pp > 1 else None
+        fp8 = _describe_fp8(model, config) if config.fp8 != "none" else []
         unpacked = _why_unpacked(model, config, extra.get("data", {}).get("pack"))
         data = prepare(
             replace(config.part(DataConfig), pack=config.pack and not unpacked),
@@ -109,7 +112,7 @@ def prepare_job(given: TrainConfig, *, held_out_only: bool = False) -> Job:
             progress=not under_torchrun() or os.environ["RANK"] == "0",
             timeout=config.timeout,
         )
-    notes = list(stored.notes)
+    notes = [*stored.notes, *fp8]
     if data.chat and config.pack and unpacked:
         notes.append(f"Each conversation gets a sample of its own, since {unpacked}.")
     return Job(
@@ -132,6 +135,21 @@ def _describe_pipeline(model: Any, config: ResolvedConfig) -> str:
         return str(make_plan(model, config.layout, config.pp_schedule, config.pp_cuts or None, config.pp_shared))
     except UsageError as error:
         raise UsageError(with_flags(str(error))) from None
+
+
+def _describe_fp8(model: Any, config: ResolvedConfig) -> list[str]:
+    if config.device == "cuda" and (lacking := choice.unavailable(torch.device("cuda"))):
+        raise UsageError(f"--fp8 needs {lacking}. Leave it out.")
+    if config.device == "cuda" and config.dtype != "bf16":
+        raise UsageError("On a GPU, --fp8 needs --dtype bf16.")
+    dtype = torch.bfloat16 if config.dtype == "bf16" else torch.float32
+    try:
+        sets = choice.choose(model, compute_dtypes(model, dtype), dtype, config.fp8_include, config.fp8_exclude)
+    except UsageError as error:
+        raise UsageError(with_flags(str(error))) from None
+    sizes = [layer.weight.numel() for layers in sets for layer in layers.values()]
+    share = sum(sizes) / sum(param.numel() for param in model.parameters())
+    return [f"{len(sizes):,} linear layers, with {share:.0%} of the parameters, run in FP8."]
 
 
 def _why_unpacked(model: Any, config: ResolvedConfig, packed_before: bool | None) -> str | None:

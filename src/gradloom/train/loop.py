@@ -106,10 +106,14 @@ class Loop:
                 group["lr"].fill_(lr)
             else:
                 group["lr"] = lr
-        with self.capturing(step):
+        counting: contextlib.AbstractContextManager[dict[str, Tensor]] = contextlib.nullcontext({})
+        if is_due(step, config.fp8_log_interval):
+            counting = engine.fp8_statistics()
+        with self.capturing(step), counting as shares:
             result = engine.forward_backward(self.loss_fn, self.batches())
         norm = engine.clip_grad_norm_(config.clip_grad or float("inf"))
         values = {"loss": result.loss, "grad_norm": norm, "scored_tokens": result.count, **result.metrics}
+        values |= {f"fp8/{name}": share for name, share in shares.items()}
         if self.spikes is not None:
             values["spike"] = self.spikes.is_spike(norm) & ~engine.step_skipped
             engine.skip_step(values["spike"])

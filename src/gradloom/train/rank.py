@@ -92,6 +92,7 @@ def introduction(job: Job) -> list[str]:
         name for name in ("tune", "compile", "cuda_graph", "kernels", "tp_comm_overlap") if getattr(config, name)
     ]
     options += [] if config.recompute == "none" else [f"recompute={config.recompute}"]
+    options += [] if config.fp8 == "none" else [f"fp8={config.fp8}"]
     options += ["offload_optimizer"] * config.offload_optimizer + ["muon"] * (config.optimizer == "muon")
     count = config.global_batch_size // (config.layout.data_size(job.world_size)) // config.micro_batch_size
     epochs = config.steps * config.global_batch_size / job.data.samples_per_epoch

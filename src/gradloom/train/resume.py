@@ -22,6 +22,7 @@ _STEERING = (
     "steps",
     "global_batch_size",
     "dtype",
+    "fp8",
     "dropout",
     "lora_dropout",
     "mtp_loss_scaling_factor",
@@ -79,7 +80,7 @@ def _origin(identity: dict[str, Any]) -> str:
 
 
 def _changed_settings(saved: dict[str, Any], now: dict[str, Any], names: tuple[str, ...]) -> list[str]:
-    old, new = {"freeze": [], "optimizer": "adamw"} | saved["settings"], now["settings"]
+    old, new = {"freeze": [], "optimizer": "adamw", "fp8": "none"} | saved["settings"], now["settings"]
     return [
         f"{flag(name)} was {old[name]} and is now {new[name]}"
         for name in names

@@ -87,8 +87,8 @@ def _value(node: yaml.Node, kind: Any, what: str) -> Any:
 
 
 def _scalar(text: str, kind: Any, choices: tuple[Any, ...]) -> Any:
-    if "full" in choices and text.lower() in _TRUTH:
-        return "full" if _TRUTH[text.lower()] else "none"
+    if choices[:1] == ("none",) and text.lower() in _TRUTH:
+        return choices[_TRUTH[text.lower()]]
     if choices:
         return {str(choice): choice for choice in choices}[text]
     return _TRUTH[text.lower()] if kind is bool else kind(text)

@@ -17,6 +17,7 @@ from gradloom.context_parallel.chunks import Run
 from gradloom.core.boxes import Box, flat_boxes
 from gradloom.core.errors import UsageError
 from gradloom.engine.engine import Engine
+from gradloom.grads.linear import gemm_of
 from gradloom.grads.merged import is_merged
 from gradloom.tensor_parallel.placement import Placement
 
@@ -156,8 +157,9 @@ class EngineSource(Source):
         return fused
 
     def _send_back(self, linear: Any, receive: Receiver, grad: Tensor) -> None:
-        with torch.no_grad(), self.engine.using(linear.weight):
-            receive(grad @ linear.weight.to(grad.dtype))
+        gemm = gemm_of(linear)
+        with torch.no_grad(), self.engine.using(*[linear.weight] * (not gemm.replaces_forward)):
+            receive(gemm.dgrad(grad, gemm.matrix([linear.weight], False, grad.dtype)))
 
     def sum_parts(self, tensor: Tensor) -> Tensor | None:
         assert self.tp is not None

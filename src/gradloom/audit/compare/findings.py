@@ -38,7 +38,7 @@ class TensorDiff:
     """One tensor of two steps. The numbers are None where it is missing from one or has another shape there."""
 
     name: str
-    kind: Kind
+    kind: Kind | Literal["gemm"]
     shape: tuple[int, ...]
     ok: bool
     norm_a: float | None = None
@@ -48,6 +48,8 @@ class TensorDiff:
     tolerance: float | None = None
     """The largest `error` that rounding explains for this tensor."""
     cause: Cause | None = None
+    from_bf16: float | None = None
+    """Under FP8, B's `error` against plain PyTorch in bf16."""
 
     @property
     def excess(self) -> float:

@@ -7,7 +7,7 @@ from gradloom.audit.compare.findings import Comparison, StepDiff, TensorDiff
 from gradloom.audit.render.show import Summary
 
 _LISTED = 12
-_KINDS = {"scalar": "scalar", "wgrad": "wgrad", "dgrad": "dgrad", "weight": "updated weight"}
+_KINDS = {"scalar": "scalar", "wgrad": "wgrad", "dgrad": "dgrad", "weight": "updated weight", "gemm": "FP8 GEMM"}
 
 
 def printable(text: str) -> str:
@@ -63,13 +63,22 @@ def findings(report: Comparison) -> list[tuple[str, str]]:
     last, first = report.steps[-1], report.first
     if first is None:
         worst = max((tensor for step in report.steps for tensor in step.tensors), key=lambda tensor: tensor.excess)
-        return [("Closest to its limit", f"{worst.name}: {_error(worst)}") if worst.excess else ("Error", "none")]
+        closest = ("Closest to its limit", f"{worst.name}: {_error(worst)}") if worst.excess else ("Error", "none")
+        return [closest, *_from_bf16(last)]
     lines = [("First in backward order", f"{first.name} ({_KINDS[first.kind]})")]
     lines += [("Size", _error(first))] if first.error is not None else []
     lines += [("Likely cause", f"{first.cause}.")] if first.cause else []
     lines += [("Taken together", last.hint)] if last.hint else []
     lines += [("Last equal step", str(report.steps[-2].step))] if len(report.steps) > 1 else []
     return lines
+
+
+def _from_bf16(step: StepDiff) -> list[tuple[str, str]]:
+    found = sorted((x.from_bf16, x.name) for x in step.tensors if x.from_bf16 is not None and x.kind == "wgrad")
+    if not found:
+        return []
+    middle, (most, name) = found[len(found) // 2][0], found[-1]
+    return [("Distance from bf16", f"{middle:.1%} for the median wgrad, and at most {most:.1%}, for {name}")]
 
 
 def _error(tensor: TensorDiff) -> str:
@@ -83,12 +92,14 @@ def diff_text(report: Comparison, *, every_tensor: bool = False) -> str:
     lines += ["", *_table([(f"{label}:", text) for label, text in findings(report)], range(0))]
     listed = last.tensors if every_tensor else last.different[:_LISTED]
     if listed:
-        rows = [("tensor", f"norm {name_a}", f"norm {name_b}", "error", "allowed", "")]
+        fp8 = any(tensor.from_bf16 is not None for tensor in listed)
+        rows = [("tensor", f"norm {name_a}", f"norm {name_b}", "error", "allowed", *["from bf16"] * fp8, "")]
         for tensor in listed:
             status = "" if tensor.ok else tensor.cause.kind if tensor.cause else "different"
             norms = number(tensor.norm_a), number(tensor.norm_b)
-            rows.append((tensor.name, *norms, small(tensor.error), small(tensor.tolerance), status))
-        lines += ["", *_table(rows, range(1, 5))]
+            sizes = map(small, (tensor.error, tensor.tolerance, *[tensor.from_bf16] * fp8))
+            rows.append((tensor.name, *norms, *sizes, status))
+        lines += ["", *_table(rows, range(1, 5 + fp8))]
         if len(last.different) > len(listed):
             lines.append(f"  and {len(last.different) - len(listed):,} more; --all lists every tensor.")
     return _ended(lines, [*(f"Not compared: {text}." for text in by_reason(last.not_compared)), *report.notes])

@@ -13,17 +13,19 @@ import torch
 from torch import Tensor, nn
 
 from gradloom.audit.compare.compare import Rules, compare
-from gradloom.audit.compare.findings import StepDiff
+from gradloom.audit.compare.findings import StepDiff, TensorDiff
 from gradloom.audit.compare.measure import TOLERANCES, comparable, distance
 from gradloom.audit.dump.gradients import Gradients, Saved
 from gradloom.audit.dump.names import Kind, NameFilter
 from gradloom.audit.dump.statistics import summarise
 from gradloom.audit.verify.on_disk import OnDisk
 from gradloom.audit.verify.plain import LossFn, in_dtypes, in_fp64, plain_step, plain_update
+from gradloom.audit.verify.quantised import unquantised
 
 LABELS = ("plain", "ours")
 MARGIN = 4.0
 """How many times further from the reference than plain PyTorch in the same dtype a tensor may be."""
+_FP8_MARGIN = 2.0
 _NEAR_MISS = 100.0
 _NORM = "gradient norm"
 
@@ -41,6 +43,8 @@ class Outcome:
     """Before clipping."""
     weights: OnDisk
     """The masters, after the update."""
+    gemms: Sequence[TensorDiff]
+    """Under FP8, each checked by itself."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,11 +56,15 @@ class ReferenceRun:
     names: NameFilter
     dtypes: Mapping[str, torch.dtype]
     """The engine's compute dtype of each parameter."""
+    fp8: bool
+    """Whether the model is `quantised`."""
 
     def judge(self, ours: Outcome, folder: Path) -> StepDiff:
         rules = Rules(labels=LABELS, names=self.names)
         plain, found = self._run(self.model, ours, folder / "plain"), _with_scalars(ours.saved, ours.scalars)
         coarsest = max(self.dtypes.values(), key=lambda dtype: torch.finfo(dtype).eps)
+        if self.fp8:
+            return self._with_updates(self._judge_fp8(plain, found, rules, ours, folder), ours, found)
         if coarsest == torch.bfloat16:
             rough = self._run(in_dtypes(self.model, self.dtypes, coarsest), ours, folder / "plain-bf16")
             rules = replace(rules, allowed=_calibrated(plain, rough, torch.finfo(coarsest).eps / 2))
@@ -70,6 +78,25 @@ class ReferenceRun:
                 name: usual[name] + more for name, more in _calibrated(plain, exact, 0.0).items() if name in usual
             }
             result = compare(plain, found, replace(rules, allowed=allowed))
+        return self._with_updates(result, ours, found)
+
+    def _judge_fp8(self, plain: Gradients, found: Gradients, rules: Rules, ours: Outcome, folder: Path) -> StepDiff:
+        """In any dtype, some values round the other way than the reference's. In bf16 the most do."""
+        dtypes = self.dtypes if torch.bfloat16 in self.dtypes.values() else dict.fromkeys(self.dtypes, torch.bfloat16)
+        narrow = in_dtypes(self.model, dtypes, torch.bfloat16)
+        rough = self._run(narrow, ours, folder / "plain-bf16")
+        wide = self._run(unquantised(narrow), ours, folder / "plain-bf16-without-fp8")
+        allowed = _calibrated(plain, rough, torch.finfo(torch.bfloat16).eps / 2, _FP8_MARGIN)
+        result = compare(plain, found, replace(rules, allowed=allowed))
+        others = {saved.name: saved for saved in wide.saved}
+        pairs = ((others[saved.name], saved) for saved in found.saved if saved.name in others)
+        sizes = {y.name: distance(x, y) for x, y in pairs if comparable(x, y)}
+        apart = {name: size.error / size.norm for name, size in sizes.items() if size.norm}
+        tensors = [replace(tensor, from_bf16=apart.get(tensor.name)) for tensor in result.tensors]
+        # A wrong GEMM is the cause of whatever else differs.
+        return replace(result, precision="FP8", tensors=(*ours.gemms, *tensors))
+
+    def _with_updates(self, result: StepDiff, ours: Outcome, found: Gradients) -> StepDiff:
         if not result.ok:
             return result
         updates = self._updates(ours, found)
@@ -127,7 +154,7 @@ def _with_scalars(gradients: Gradients, scalars: Mapping[str, float]) -> Gradien
     return replace(gradients, saved=[*saved.values(), *gradients.saved, norm])
 
 
-def _calibrated(plain: Gradients, other: Gradients, least: float) -> dict[str, float]:
+def _calibrated(plain: Gradients, other: Gradients, least: float, margin: float = MARGIN) -> dict[str, float]:
     """The distance to allow for each tensor, from that between two plain runs in different dtypes."""
     others = {saved.name: saved for saved in other.saved}
     pairs = [(saved, others.get(saved.name)) for saved in plain.saved]
@@ -137,7 +164,9 @@ def _calibrated(plain: Gradients, other: Gradients, least: float) -> dict[str, f
     for saved, found in measured:
         # One draw says little about a tensor of a few elements.
         few = saved.kind != "scalar" and found.numel < 64
-        allowed[saved.name] = MARGIN * max(found.error, few * usual * found.norm) + least * found.norm
+        allowed[saved.name] = (MARGIN if found.numel < 64 else margin) * max(
+            found.error, few * usual * found.norm
+        ) + least * found.norm
     allowed[_NORM] += math.hypot(*(found.error for saved, found in measured if saved.kind == "wgrad"))
     allowed["count"] = 1e-6 * next(found.norm for saved, found in measured if saved.name == "count")
     return allowed

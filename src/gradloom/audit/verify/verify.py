@@ -22,8 +22,10 @@ from gradloom.audit.dump.gradients import Gradients, Origin, Saved
 from gradloom.audit.dump.load import load_gradients
 from gradloom.audit.dump.names import EVERYTHING, NameFilter, Patterns
 from gradloom.audit.render.report import Report
+from gradloom.audit.verify.gemms import checked_gemms
 from gradloom.audit.verify.on_disk import OnDisk
 from gradloom.audit.verify.plain import LossFn, cast_inputs, plain_causal_lm_loss, without_dropout
+from gradloom.audit.verify.quantised import quantised
 from gradloom.audit.verify.reference import LABELS, Outcome, ReferenceRun
 from gradloom.comm.all_ranks import AllRanks
 from gradloom.core.config import Layout
@@ -128,7 +130,12 @@ def check(engine: Engine, plain: nn.Module | None, config: VerifyConfig) -> Repo
         if not steps[-1].ok:
             break
     notes = [f"The dumps are in {config.keep}."] if config.keep else []
-    if any(param.dtype == torch.bfloat16 for param in engine.model.parameters()):
+    if engine.fp8 is not None:
+        notes.append(
+            "The reference rounds to FP8 too. Each GEMM is checked from its own input, and each gradient's tolerance "
+            "follows from the reference's distance between bf16 and fp32."
+        )
+    elif any(param.dtype == torch.bfloat16 for param in engine.model.parameters()):
         notes.append("Each tolerance follows from that tensor's distance between plain bf16 and plain fp32.")
     return Report(a="PyTorch in one process", b=_described(engine), steps=tuple(steps), notes=(*notes,), labels=LABELS)
 
@@ -151,6 +158,8 @@ def _reference(engine: Engine, plain: nn.Module, config: VerifyConfig) -> Refere
     dtypes = {entry.spec.name: entry.param.dtype for entry in engine.entries if entry.param.is_floating_point()}
     exact = torch.float64 if torch.float64 in dtypes.values() else torch.float32
     cast_inputs(plain.to(engine.device, exact), exact)
+    if engine.fp8 is not None:
+        quantised(plain, engine.fp8.sets, engine.fp8.recipe)
     return ReferenceRun(
         model=plain,
         optimizer=config.optimizer(config.groups(plain), **config.optimizer_options),
@@ -158,6 +167,7 @@ def _reference(engine: Engine, plain: nn.Module, config: VerifyConfig) -> Refere
         max_norm=config.max_norm,
         names=config.names,
         dtypes=dtypes,
+        fp8=engine.fp8 is not None,
     )
 
 
@@ -166,7 +176,7 @@ def _engine_step(
 ) -> Outcome | None:
     batches, path = config.batches(step), folder / "ours" / f"step_{step:07d}"
     saving = capture(engine, path, include=config.names.include, exclude=config.names.exclude)
-    with saving if step <= STEPS else contextlib.nullcontext():
+    with checked_gemms(engine) as gemms, saving if step <= STEPS else contextlib.nullcontext():
         result = engine.forward_backward(config.loss_fn, batches)
     gradients = dict(engine.iter_gradients(rank0_only=True))
     norm = engine.clip_grad_norm_(config.max_norm or math.inf)
@@ -189,6 +199,7 @@ def _engine_step(
         scalars={"count": float(result.count), "loss": float(result.loss), "gradient norm": float(norm)},
         gradients=gradients,
         weights=weights,
+        gemms=gemms,
     )
 
 
@@ -221,7 +232,7 @@ def _folder(engine: Engine, keep: Path | None) -> Iterator[Path]:
 def _described(engine: Engine) -> str:
     settings = {key: value for key, value in vars(engine.layout).items() if value != getattr(_DEFAULT_LAYOUT, key)}
     settings = {"zero": engine.layout.zero} | settings
-    options = ("tp_overlap", "recompute", "offload_optimizer", "compile", "cuda_graph", "kernels")
+    options = ("tp_overlap", "recompute", "offload_optimizer", "fp8", "compile", "cuda_graph", "kernels")
     words = [f"{key}={value}" for key, value in settings.items()] + [
         key for key in options if getattr(engine.options, key)
     ]

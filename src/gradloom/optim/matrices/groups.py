@@ -29,7 +29,7 @@ def matrix_groups(model: nn.Module) -> tuple[list[dict[str, Any]], list[nn.Param
         splits |= _of_experts(parent) if is_experts(parent) else {}
         for name, layer in parent.named_children():
             if is_weight_layer(layer):
-                splits[id(layer.weight)] = fused_split(model, parent, name), -1 if is_conv1d(layer) else -2
+                splits[id(layer.weight)] = fused_split(parent, name), -1 if is_conv1d(layer) else -2
     groups: dict[Any, list[nn.Parameter]] = defaultdict(list)
     rest = []
     for param in (param for param in model.parameters() if param.requires_grad):

@@ -1,0 +1,81 @@
+"""Checking each FP8 GEMM of a step by itself.
+
+A value that rounds the other way changes all that follows, so whole FP8 gradients agree only within a few percent. From
+its own input, a GEMM's result is known to its last bits, which shows a stale weight or a wrong scale.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from gradloom.audit.compare.findings import TensorDiff
+from gradloom.audit.verify.quantised import rounded_weight
+from gradloom.core import torch_compat
+from gradloom.engine.engine import Engine
+from gradloom.fp8.gemm import Fp8Gemm
+from gradloom.grads.linear import gemm_of
+
+_ROWS = 32
+# A GPU's tensor cores keep about 14 bits of their sums.
+_TOLERANCES = {"cpu": 1e-4, "cuda": 4e-3}
+
+
+@contextmanager
+def checked_gemms(engine: Engine) -> Iterator[list[TensorDiff]]:
+    """Collective. Afterwards the list has each layer's worst GEMM in either direction, over all ranks."""
+    found: list[TensorDiff] = []
+    if engine.fp8 is None:
+        yield found
+        return
+    weights, worst = _rounded_weights(engine), dict[str, TensorDiff]()
+
+    def check(gemm: Fp8Gemm, backward: bool, x: Tensor, scale: Tensor, result: Tensor) -> None:
+        if engine.mesh.capturing:
+            return
+        with torch_compat.no_dispatch_modes():
+            rows = slice(None, None, max(1, len(x) // _ROWS))
+            weight = torch.cat([weights[entry.spec.name] for entry in gemm.entries]).double()
+            values = x[rows].cpu().double() * (scale[rows] if scale.ndim else scale).cpu()
+            expected, ours = values @ (weight if backward != gemm.transposed else weight.t()), result[rows].cpu()
+            norms = float(expected.norm()), float(ours.double().norm())
+            error = float((ours - expected).norm()) / (max(norms) or 1.0)
+        allowed = _TOLERANCES[x.device.type] + torch.finfo(result.dtype).eps / 2
+        for entry in gemm.entries:
+            name = f"{entry.spec.name.removesuffix('.weight')}/fp8 {'dgrad' if backward else 'forward'}"
+            sizes = {"norm_a": norms[0], "norm_b": norms[1], "error": error, "tolerance": allowed}
+            diff = TensorDiff(name=name, kind="gemm", shape=tuple(result.shape), ok=error <= allowed, **sizes)  # type: ignore[arg-type]
+            worst.update(_worse(worst, {name: diff}))
+
+    engine.fp8.watchers.products = check
+    try:
+        yield found
+    finally:
+        engine.fp8.watchers.products = None
+    found += engine.all_reduce_object(worst, lambda a, b: a | _worse(a, b), "verify's GEMMs").values()
+
+
+def _worse(known: dict[str, TensorDiff], new: dict[str, TensorDiff]) -> dict[str, TensorDiff]:
+    def size(diff: TensorDiff) -> tuple[bool, float]:
+        return not diff.ok, diff.excess
+
+    return {name: diff for name, diff in new.items() if name not in known or size(diff) > size(known[name])}
+
+
+def _rounded_weights(engine: Engine) -> dict[str, Tensor]:
+    """This rank's, from the masters, so that the engine's own casts and gathers have no part in them."""
+    assert engine.fp8 is not None
+    here = [[engine.model.get_submodule(name) for name in names] for names in engine.fp8.sets]
+    sets = [[engine.spec(x.weight) for x in layers] for layers in here if isinstance(gemm_of(layers[0]), Fp8Gemm)]  # type: ignore[arg-type]
+    wanted = {spec.name for specs in sets for spec in specs}
+    wholes = {name: whole.to(engine.dtype) for name, whole in engine.iter_state_dict() if name in wanted}
+    found = {}
+    for specs in sets:
+        for spec in specs:
+            whole = rounded_weight(wholes[spec.name], (wholes[each.name] for each in specs))
+            found[spec.name] = local = whole.new_zeros(spec.local_shape)
+            for piece in replace(spec, span=(0, local.numel())).pieces(local):
+                piece.tensor.copy_(whole[piece.box.slices])
+    return found

@@ -1,0 +1,87 @@
+"""Which layers run in FP8. It goes by whole shapes and names, so no layout changes it."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from gradloom.core.errors import UsageError
+from gradloom.modules.experts import find_routers
+from gradloom.modules.families import MERGED_LAYERS, family_class
+from gradloom.modules.layers import is_conv1d, is_weight_layer, language_model
+from gradloom.modules.names import Modules, select
+from gradloom.modules.patches import foreign_forward
+
+RECIPES = ("rowwise", "tensorwise")
+LEAST_WIDTH = 1024
+"""A narrower GEMM gains less than its casts cost."""
+
+LayerSet = dict[str, Any]
+"""Layers, by name, whose weights have one scale, so that they can be one GEMM."""
+
+
+def unavailable(device: torch.device) -> str | None:
+    if device.type != "cuda" or (found := torch.cuda.get_device_capability(device)) >= (8, 9):
+        return None
+    name = torch.cuda.get_device_name(device)
+    return f"a GPU of compute capability 8.9, such as an H100 or an L40S, and this {name} has {found[0]}.{found[1]}"
+
+
+def choose(
+    model: nn.Module, dtypes: Mapping[Any, torch.dtype], compute: torch.dtype, include: Modules, exclude: Modules
+) -> list[LayerSet]:
+    names = {module: name for name, module in model.named_modules()}
+    able: list[Any] = [module for module in names if _is_plain(module) and dtypes[module.weight] == compute]
+    wanted, unwanted = _within(model, include, "fp8_include"), _within(model, exclude, "fp8_exclude")
+    for name, module in select(model, include, "fp8_include").items():
+        if not set(module.modules()).intersection(able):
+            raise UsageError(f"fp8_include names {name}, a {type(module).__name__}, and no plain linear layer.")
+    sets: dict[Any, tuple[Any, ...]] = {layer: (layer,) for layer in able}
+    for parent in names:
+        siblings = tuple(getattr(parent, name, None) for name in MERGED_LAYERS.get(family_class(parent), ()))
+        if all(layer in sets for layer in siblings):
+            sets |= dict.fromkeys(siblings, siblings)
+    special = _heads_and_routers(model)
+
+    def is_chosen(layer: Any) -> bool:
+        outputs, inputs = sum(len(each.weight) for each in sets[layer]), layer.weight.shape[1]
+        return layer not in unwanted and (
+            layer in wanted or (min(outputs, inputs) >= LEAST_WIDTH and layer not in special)
+        )
+
+    found = [{names[x]: x for x in layers if is_chosen(x)} for layers in dict.fromkeys(sets.values())]
+    if not any(found):
+        raise UsageError(
+            f"fp8 found no linear layer of at least {LEAST_WIDTH} inputs and outputs, but for heads and routers, and "
+            "smaller ones gain nothing. To run them in FP8 even so, name them in fp8_include, such as '*_proj'."
+        )
+    return [layers for layers in found if layers]
+
+
+def _is_plain(module: Any) -> bool:
+    linear = type(module).forward is nn.Linear.forward or is_conv1d(module)
+    return linear and is_weight_layer(module) and not foreign_forward(module)
+
+
+def _within(model: nn.Module, wanted: Modules, option: str) -> set[nn.Module]:
+    return {inner for module in select(model, wanted, option).values() for inner in module.modules()}
+
+
+def _heads_and_routers(model: nn.Module) -> set[nn.Module]:
+    inner: Any = language_model(model)
+    head = inner.get_output_embeddings() if hasattr(inner, "get_output_embeddings") else None
+    named = [module for name, module in model.named_children() if name in ("head", "lm_head", "output", "classifier")]
+    outer = (module for module in (head, *named, *find_routers(model).values()) if module is not None)
+    return {each for module in outer for each in module.modules()}
+
+
+def gathered_in_fp8(model: nn.Module, sets: list[LayerSet], conditional: Modules = ()) -> set[nn.Parameter]:
+    """The weights that, when sharded, travel as FP8: those that only their own layer holds, and that all ranks use."""
+    holders = Counter(param for module in model.modules() for param in module.parameters(recurse=False))
+    skipped = _within(model, conditional, "conditional")
+    fit = (
+        layers.values() for layers in sets if all(holders[x.weight] == 1 and x not in skipped for x in layers.values())
+    )
+    return {layer.weight for layers in fit for layer in layers}

@@ -1,0 +1,107 @@
+"""Offload, Muon and FP8 on the null driver: memory, order and waits."""
+
+from unittest.mock import patch
+
+import pytest
+import torch
+
+import gradloom
+from gradloom import Layout, UsageError
+from tests.cuda import null
+from tests.cuda.models import Run, deep
+from tests.cuda.null import peers_hold_the_rest
+from tests.cuda.races import checking_races
+from tests.cuda.test_layouts import check_steady_steps
+
+
+class MuonRun(Run):
+    def __init__(self, layout, **options):
+        super().__init__(layout, **options)
+        groups, rest = gradloom.matrix_groups(self.engine.model)
+        self.optimizers = (
+            self.engine.optimizer(torch.optim.AdamW, rest),
+            self.engine.optimizer(torch.optim.Muon, groups),
+        )
+
+    def steps(self, count=1):
+        for _ in range(count):
+            self.engine.forward_backward(self.loss_fn, self.batches)
+            self.engine.clip_grad_norm_(1.0)
+            self.engine.step(*self.optimizers)
+            self.engine.zero_grad()
+
+
+@pytest.fixture(autouse=True)
+def _small_windows():
+    with (
+        patch("gradloom.optim.windows.WINDOW_ELEMENTS", 1 << 18),
+        patch("gradloom.optim.matrices.owners.ROUND_ELEMENTS", 1 << 18),
+    ):
+        yield
+
+
+@pytest.mark.parametrize(("share", "expected"), [(False, 18), (0.5, 12), (True, 6)])
+def test_lasting_bytes_a_parameter(share, expected):
+    before = torch.cuda.memory_allocated()
+    with Run(Layout(), deep(hidden_size=512), offload_optimizer=share, bucket_mib=1, kernels=True) as run:
+        with checking_races():
+            run.steps(2)
+        count, held = sum(param.numel() for param in run.engine.model.parameters()), run.engine.memory()
+        assert sum(held.values()) - held.get("host", 0) == pytest.approx(expected * count, rel=0.02)
+        torch._C._cuda_clearCublasWorkspaces()
+        assert torch.cuda.memory_allocated() - before <= 1.05 * expected * count
+        states = (value for state in run.optimizer.state.values() for value in state.values())
+        assert all(value.is_pinned() for value in states if value.is_cpu)
+
+
+@pytest.mark.usefixtures("job")
+@pytest.mark.parametrize(
+    ("kind", "layout", "options"),
+    [
+        (Run, Layout(zero=3), {"recompute": "offload"}),
+        (Run, Layout(tp=2), {"cuda_graph": True, "dtype": torch.float32}),
+        (MuonRun, Layout(), {}),
+    ],
+)
+def test_offload_has_no_race_and_waits_twice_an_optimizer(kind, layout, options):
+    with peers_hold_the_rest(), kind(layout, offload_optimizer=True, **options) as run:
+        run.steps(3)
+        with checking_races():
+            run.steps(2)
+        with null.counting() as counts:
+            run.steps(1)
+        assert counts["host sync"] + counts["event sync"] == 2 * (1 + (kind is MuonRun))
+        assert counts["pinned allocation"] == 0 and counts["copy out"] > 0
+        run.engine.full_state_dict()
+        run.engine.check_replicas()
+
+
+def test_offloaded_inputs_need_no_wait_and_no_memory_for_each_block():
+    peaks = {}
+    for recompute in (True, "offload"):
+        with Run(Layout(), recompute=recompute) as run:
+            run.batches = [{"input_ids": torch.zeros(64, 64, dtype=torch.long).pin_memory()}]
+            check_steady_steps(run, replays=False)
+            held = []
+            run.engine.model.model.norm.register_forward_hook(
+                lambda *_, held=held: held.append(torch.cuda.memory_allocated())
+            )
+            before = torch.cuda.memory_allocated()
+            run.steps(1)
+            peaks[recompute] = held[0] - before
+    # The model keeps the first input, and the last is still on its way.
+    assert peaks[True] - peaks["offload"] == 10 * 64 * 64 * 256 * 2
+
+
+@pytest.mark.usefixtures("job")
+@pytest.mark.parametrize("layout", [Layout(), Layout(zero=3, tp=2)], ids=["zero1", "zero3-tp"])
+def test_muon_never_has_the_host_wait(layout):
+    with peers_hold_the_rest(), MuonRun(layout, kernels=True) as run:
+        assert check_steady_steps(run, replays=False)["send"] > 0
+
+
+def test_fp8_is_refused_where_it_can_not_run():
+    with pytest.raises(UsageError, match=r"needs dtype=torch\.bfloat16"):
+        gradloom.parallelize(deep(), fp8=True)
+    with patch.object(torch.cuda, "get_device_capability", lambda _: (8, 0)), pytest.raises(UsageError, match=r"8\.9"):
+        gradloom.parallelize(deep(), fp8=True, dtype=torch.bfloat16)
