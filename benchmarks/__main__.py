@@ -39,13 +39,21 @@ def main(argv: list[str] | None = None) -> int:
     suites |= {"curve": gpu.curve, "trainer": trainers.throughput, "packed": long_context.packed_on_cpu}
     suites |= {"mixture": mixtures.throughput, "pipeline": pipelines.throughput}
     if null.LOADED:
-        from benchmarks import modelled
+        from benchmarks import fp8, modelled
 
         found = modelled.calibration, modelled.throughput, modelled.idle, modelled.host, modelled.dpo
         suites |= dict(
             zip(
                 MODELLED_SUITES,
-                (*found, long_context.packed, long_context.context, mixtures.modelled_experts, pipelines.stages),
+                (
+                    *found,
+                    long_context.packed,
+                    long_context.context,
+                    mixtures.modelled_experts,
+                    pipelines.stages,
+                    fp8.modelled_fp8,
+                    fp8.modelled_muon,
+                ),
                 strict=True,
             )
         )

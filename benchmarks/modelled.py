@@ -27,7 +27,7 @@ PEER, COMPILED, TUNED = "FSDP2 + compile", "gradloom + compile", "gradloom, tune
 MEASURED = {"FSDP2": 44_000, PEER: 56_900}
 _TRUSTED = 0.1
 # The model has no host, so it can't tell when a graph pays.
-_tuned = partial(ours, tune=True, cuda_graph=False)
+tuned = partial(ours, tune=True, cuda_graph=False)
 
 
 @contextmanager
@@ -43,7 +43,7 @@ def _started(setup: Setup, workload: Workload) -> Iterator[Trainer]:
         trainer.engine.close()
 
 
-def _model(setup: Setup, workload: Workload, ranks: int, nodes: int = 1) -> dict[str, float]:
+def model_step(setup: Setup, workload: Workload, ranks: int, nodes: int = 1) -> dict[str, float]:
     torch.compiler.reset()
     gc.collect()
     with null.first_rank_of(ranks, nodes), _started(setup, workload) as trainer:
@@ -66,7 +66,7 @@ def _model(setup: Setup, workload: Workload, ranks: int, nodes: int = 1) -> dict
 def calibration(options: Options) -> Report:
     report = Report("calibration: the cost model against a real H200, 1b on one rank")
     for name, setup in options.choose({"FSDP2": fsdp2, PEER: partial(fsdp2, compile=True)}).items():
-        rate = _model(setup, workload_for("1b", options), 1)["tokens/s"]
+        rate = model_step(setup, workload_for("1b", options), 1)["tokens/s"]
         report.rows[name] = {"modelled tokens/s": rate, "measured tokens/s": MEASURED[name]}
         ratio = report.ratios[f"modelled / measured: {name}"] = rate / MEASURED[name]
         if abs(ratio - 1) > _TRUSTED and not options.tiny:
@@ -79,10 +79,10 @@ def throughput(options: Options) -> Report:
     setups = {
         PEER: partial(fsdp2, compile=True),
         COMPILED: partial(ours, layout={"zero": 3}, compile=True),
-        TUNED: partial(_tuned, layout={"zero": 3}),
+        TUNED: partial(tuned, layout={"zero": 3}),
     }
     for name, setup in options.choose(setups).items():
-        report.rows[name] = _model(setup, workload_for("1b", options), 8)
+        report.rows[name] = model_step(setup, workload_for("1b", options), 8)
     for column in ("tokens/s", "allocated GiB", "reserved GiB"):
         report.compare(column, TUNED, PEER)
     return report
@@ -99,7 +99,7 @@ def idle(options: Options) -> Report:
     }
     for name, (layout, more, nodes) in options.choose(rows).items():
         with symmetric_memory() if "symmetric" in name else nullcontext():
-            found = _model(partial(ours, layout=layout, compile=True, **more), workload, 8 * nodes, nodes)
+            found = model_step(partial(ours, layout=layout, compile=True, **more), workload, 8 * nodes, nodes)
         report.rows[name] = {column: found[column] for column in ("ms/step", "idle ms", "idle / busy")}
     report.compare("ms/step", "tp=8, overlap by symmetric memory", "tp=8, no overlap")
     return report
@@ -108,7 +108,7 @@ def idle(options: Options) -> Report:
 def host(options: Options) -> Report:
     report = Report("host: the host's real time for a step of 135m, zero=3 as rank 0 of 8, no graph, in turns")
     workload = workload_for("135m", options)
-    setups = options.choose({TUNED: partial(_tuned, layout={"zero": 3}), PEER: partial(fsdp2, compile=True)})
+    setups = options.choose({TUNED: partial(tuned, layout={"zero": 3}), PEER: partial(fsdp2, compile=True)})
     batches = workload.batches(torch.device("cuda"), 0)
     seconds: dict[str, list[float]] = {name: [] for name in setups}
     with null.first_rank_of(8), ExitStack() as stack:

@@ -12,8 +12,12 @@ Suite = Literal[
     *("cpu", "trainer", "overhead", "memory", "save", "packed", "mixture", "pipeline"),
     *("135m", "135m-fake8", "1b", "1b-fake8", "curve"),
     *("calibration", "1b-modelled", "idle", "host", "dpo", "packed-gpu", "context", "experts", "stages"),
+    *("fp8-modelled", "muon"),
 ]
-MODELLED_SUITES = ("calibration", "1b-modelled", "idle", "host", "dpo", "packed-gpu", "context", "experts", "stages")
+MODELLED_SUITES = (
+    *("calibration", "1b-modelled", "idle", "host", "dpo", "packed-gpu", "context", "experts", "stages"),
+    *("fp8-modelled", "muon"),
+)
 CPU_SUITES = ("cpu", "trainer", "overhead", "memory", "save", "packed", "mixture", "pipeline")
 GPU_SUITES = ("135m", "135m-fake8", "1b", "1b-fake8", "curve")
 

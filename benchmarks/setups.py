@@ -4,7 +4,7 @@ import inspect
 import tempfile
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -39,13 +39,20 @@ def plain_loss(model: nn.Module, ids: Tensor) -> Tensor:
 
 
 def ours(
-    workload: Workload, device: torch.device, layout: dict[str, int], fused_loss: bool = True, **options: Any
+    workload: Workload,
+    device: torch.device,
+    layout: dict[str, int],
+    fused_loss: bool = True,
+    muon: bool = False,
+    **options: Any,
 ) -> Trainer:
     if device.type != "cuda":
         options |= {"cuda_graph": False, "kernels": False}
     model = workload.model(device)
     engine = gradloom.parallelize(model, gradloom.Layout(**layout), dtype=workload.dtype, device=device, **options)
-    optimizer = engine.optimizer(torch.optim.AdamW, **ADAMW)
+    matrices, rest = gradloom.matrix_groups(model) if muon else ([], None)
+    optimizer = engine.optimizer(torch.optim.AdamW, rest, **ADAMW)
+    more = [engine.optimizer(torch.optim.Muon, matrices)] if muon else []
 
     def step(batches: list[Tensor]) -> Tensor:
         if fused_loss:
@@ -53,8 +60,8 @@ def ours(
         else:
             result = engine.forward_backward(plain_loss, batches)
         engine.clip_grad_norm_(1.0)
-        optimizer.step()
-        optimizer.zero_grad()
+        engine.step(optimizer, *more)
+        engine.zero_grad()
         return result.loss
 
     return Trainer(step, model, optimizer, engine)
@@ -115,13 +122,16 @@ def fsdp2(
     graph: bool = False,
     liger: bool = False,
     reduce_once: bool = False,
+    fp8: str | None = None,
 ) -> Trainer:
-    """`reduce_once` keeps whole gradients between micro-batches, which trades ZeRO-3's memory for less traffic."""
+    """`reduce_once` keeps whole gradients between micro-batches, which trades ZeRO-3's memory for less traffic. `fp8`
+    names a recipe of torchao's."""
     if liger:
         from liger_kernel.transformers import apply_liger_kernel_to_llama
 
         apply_liger_kernel_to_llama()
     model = workload.model(device, "unmasked_sdpa")
+    after_step = _with_torchao(model, fp8) if fp8 else None
     loss_fn = (lambda model, ids: model(input_ids=ids, labels=ids).loss) if liger else _loss(model, compile)
     mesh = init_device_mesh(device.type, (dist.get_world_size(),))
     policy = MixedPrecisionPolicy(param_dtype=workload.dtype, reduce_dtype=torch.float32)
@@ -133,7 +143,20 @@ def fsdp2(
             model.set_requires_gradient_sync(last)
         return nullcontext()
 
-    return _loop(model, lambda ids: loss_fn(model, ids), device, graph=graph, around=around)
+    trainer = _loop(model, lambda ids: loss_fn(model, ids), device, graph=graph, around=around)
+    if after_step is not None:
+        trainer.optimizer.register_step_post_hook(lambda *_: after_step(model))
+    return trainer
+
+
+def _with_torchao(model: Any, recipe: str) -> Callable[[nn.Module], None] | None:
+    """As torchtitan sets it up. Returns what is to follow each update."""
+    from torchao import float8
+
+    gathers = recipe == "tensorwise"
+    config = replace(float8.Float8LinearConfig.from_recipe_name(recipe), enable_fsdp_float8_all_gather=gathers)
+    float8.convert_to_float8_training(model.model.layers, config=config)
+    return float8.precompute_float8_dynamic_scale_for_fsdp if gathers else None
 
 
 def transformers_ep(workload: Workload, device: torch.device) -> Trainer:

@@ -97,7 +97,7 @@ def test_offloaded_inputs_need_no_wait_and_no_memory_for_each_block():
 @pytest.mark.parametrize("layout", [Layout(), Layout(zero=3, tp=2)], ids=["zero1", "zero3-tp"])
 def test_muon_never_has_the_host_wait(layout):
     with peers_hold_the_rest(), MuonRun(layout, kernels=True) as run:
-        assert check_steady_steps(run, replays=False)["send"] > 0
+        assert check_steady_steps(run, replays=False)["gemm"] > 0
 
 
 def test_fp8_is_refused_where_it_can_not_run():

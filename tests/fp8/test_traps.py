@@ -138,11 +138,16 @@ class Peeking(zoo.Block):
 
 
 def _other_uses(layout, compile):
+    options = {"compile": compile}
+    if compile and layout.zero == 3:
+        with compiled_with("aot_eager"), pytest.raises(GradloomError, match=r"weight of blocks\.0 .* fp8_exclude"):
+            start(zoo.build(block=Peeking), layout, **options).forward_backward(zoo.loss_fn, [zoo.batch(0)])
+        options["fp8_exclude"] = "*.down"
     model = zoo.build(block=Peeking)
     model.blocks[2].up.weight = model.blocks[1].up.weight
     model.blocks[0].up.requires_grad_(False)
     with hostile(), compiled_with("aot_eager"):
-        engine, plain = _pair(layout, model, compile=compile)
+        engine, plain = _pair(layout, model, **options)
         for each in (model, plain):
             each.blocks[2].down.weight.register_hook(lambda gradient: 2 * gradient)
         for step in range(2):

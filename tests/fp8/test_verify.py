@@ -91,4 +91,4 @@ def _doctor(recipe):
 @pytest.mark.parametrize("recipe", ["rowwise", "tensorwise"])
 def test_the_checks_of_doctor_pass(ranks, recipe):
     for answer in ranks.run(2, _doctor, recipe)[0]:
-        assert answer.status == "passed", answer
+        assert answer.end == "passed", answer

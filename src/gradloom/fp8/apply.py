@@ -1,8 +1,7 @@
 """An engine's FP8 layers."""
 
-from collections.abc import Callable, Container, Hashable, Iterator
+from collections.abc import Callable, Collection, Container, Hashable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from types import MethodType
 from typing import Any
 
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 
 from gradloom.core import torch_compat
 from gradloom.core.axes import STAGE
+from gradloom.core.errors import GradloomError
 from gradloom.core.fast_paths import FastPaths
 from gradloom.fp8.casts import E4M3, with_scale
 from gradloom.fp8.choice import LayerSet
@@ -22,6 +22,7 @@ from gradloom.grads.linear import FUSED, GEMM_OF, Fused, conv1d_forward, gemm_of
 from gradloom.modules.layers import is_conv1d
 from gradloom.modules.patches import Patches, has_own_forward
 from gradloom.sharding.sharder import Sharder
+from gradloom.sharding.unit import Bucket
 
 OPERANDS = ("input", "gradient", "weight")
 
@@ -59,8 +60,12 @@ class Fp8:
                 patches.set(layer, FUSED, Fused([layer], gemm))
                 if not has_own_forward(layer):
                     patches.forward(layer, MethodType(conv1d_forward if is_conv1d(layer) else linear_forward, layer))
-        sharder.after_changes(partial(cast_shards, self._weights, mesh=mesh))
-        cast_shards(self._weights, sharder.buckets, mesh)
+        sharder.after_changes(self._after_changes)
+        self._after_changes(sharder.buckets)
+
+    def _after_changes(self, changed: Collection[Bucket]) -> None:
+        self._calls += 1
+        cast_shards(self._weights, changed, self._sharder.mesh)
 
     @property
     def nbytes(self) -> int:
@@ -77,7 +82,7 @@ class Fp8:
             self._in_call = False
 
     def _moment(self) -> Hashable:
-        return ("engine", self._calls) if self._in_call else self._sharder.scopes.outermost
+        return ("engine", self._calls) if self._in_call else self._sharder.scopes.running_call
 
     @contextmanager
     def statistics(self) -> Iterator[dict[str, Tensor]]:
@@ -122,8 +127,16 @@ def with_stand_ins(block: nn.Module, compiled: Callable[..., Any]) -> Callable[.
     def call(*args: Any, **kwargs: Any) -> Any:
         for gemm, stand_in in zip(gemms, stand_ins(units, params), strict=True):
             gemm.stand_in = stand_in
+        uses = [unit.uses for unit in units]
         try:
             return compiled(*args, **kwargs)
+        except AssertionError as error:  # The compiler looked at a weight, which was then gone again.
+            if not (used := next((x for x, before in zip(units, uses, strict=True) if x.uses != before), None)):
+                raise
+            raise GradloomError(
+                f"A compiled block uses a weight of {used.name} outside its own layer, and under fp8 a sharded one "
+                "isn't there. Leave that layer out with fp8_exclude, or turn compile off."
+            ) from error
         finally:
             for gemm in gemms:
                 gemm.stand_in = None

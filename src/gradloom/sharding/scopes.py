@@ -53,14 +53,14 @@ class Scopes:
         self.unit_of = {id(param): unit for unit in units for param in unit.params}
         self._depth = 0
         """How many scopes are open. Inside one, all ranks are known to be running the model."""
-        self._calls = 0
+        self._calls = self._open_calls = 0
         self._schedule, self._pool, self._on_outermost = schedule, pool, on_outermost
         self._own_hooks = saved_tensors_hooks(self._pack, self._unpack)
 
     @property
-    def outermost(self) -> int | None:
-        """The number of the outermost scope that is open."""
-        return self._calls if self._depth else None
+    def running_call(self) -> int | None:
+        """The number of the outermost call of a module that is a scope, while it runs."""
+        return self._calls if self._open_calls else None
 
     def need(self, unit: Unit) -> Slot:
         """Gathered for one operation, and without a part for the parameters."""
@@ -69,7 +69,6 @@ class Scopes:
     def _enter(self, units: Sequence[Unit], training: bool, one_op: bool = False) -> saved_tensors_hooks | None:
         if not self._depth and not _in_backward():
             self._on_outermost()
-            self._calls += 1
         hooks, held = None, []
         try:
             for unit in units:
@@ -125,10 +124,12 @@ class Scopes:
             hooks, label = self._enter(units, _training()), named_range(f"forward {name}")
             label.start()
             calls[-1] = hooks, label
+            self._calls, self._open_calls = self._calls + (not self._open_calls), self._open_calls + 1
 
         def after(module: nn.Module, args: Any, output: Any) -> None:
             # This also runs if `before` failed, or a hook ahead of it.
             if calls and (call := calls.pop()):
+                self._open_calls -= 1
                 call[1].stop()
                 self._exit(units, call[0])
 
