@@ -19,7 +19,7 @@ def main(argv: list[str] | None = None) -> int:
     import torch
     import transformers
 
-    from benchmarks import cpu, gpu, long_context, mixtures, pipelines, trainers
+    from benchmarks import cpu, fp8, gpu, learning, long_context, mixtures, pipelines, trainers
     from tests.cuda import null
 
     has_gpu = torch.cuda.is_available()
@@ -38,25 +38,14 @@ def main(argv: list[str] | None = None) -> int:
         suites |= {size: partial(gpu.throughput, size, 0), f"{size}-fake8": partial(gpu.throughput, size, 8)}
     suites |= {"curve": gpu.curve, "trainer": trainers.throughput, "packed": long_context.packed_on_cpu}
     suites |= {"mixture": mixtures.throughput, "pipeline": pipelines.throughput}
+    suites |= {"fp8": fp8.on_a_gpu, "fp8-loss": learning.fp8_loss, "muon-loss": learning.muon_loss}
     if null.LOADED:
-        from benchmarks import fp8, modelled
+        from benchmarks import modelled
 
-        found = modelled.calibration, modelled.throughput, modelled.idle, modelled.host, modelled.dpo
-        suites |= dict(
-            zip(
-                MODELLED_SUITES,
-                (
-                    *found,
-                    long_context.packed,
-                    long_context.context,
-                    mixtures.modelled_experts,
-                    pipelines.stages,
-                    fp8.modelled_fp8,
-                    fp8.modelled_muon,
-                ),
-                strict=True,
-            )
-        )
+        suites |= {"calibration": modelled.calibration, "1b-modelled": modelled.throughput, "idle": modelled.idle}
+        suites |= {"host": modelled.host, "dpo": modelled.dpo, "muon": modelled.muon, "fp8-modelled": fp8.modelled}
+        suites |= {"packed-gpu": long_context.packed, "context": long_context.context}
+        suites |= {"experts": mixtures.modelled_experts, "stages": pipelines.stages}
 
     card = f", {torch.cuda.get_device_name()}" if has_gpu else ""
     machine = f"{os.cpu_count()} {platform.machine()} cores{card}"

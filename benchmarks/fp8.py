@@ -1,48 +1,52 @@
-"""FP8 beside bf16 and beside FSDP2 with torchao, and the optimizers that need more than a pass over their state."""
+"""FP8 beside bf16, and beside FSDP2 with torchao, which joins if it is installed."""
 
-from dataclasses import replace
+import importlib.util
 from functools import partial
 
-import torch
-
 from benchmarks.cpu import workload_for
-from benchmarks.modelled import PEER, TUNED, model_step, tuned
+from benchmarks.gpu import PEER, TUNED, place_for, time_rows
+from benchmarks.measure import Setup
 from benchmarks.options import Options
 from benchmarks.report import Report
 from benchmarks.setups import fsdp2, ours
-from tests.cuda import null
 
 # Ours, and the one of torchao's that runs the same GEMMs in FP8.
 RECIPES = {"rowwise": "rowwise_with_gw_hp", "tensorwise": "tensorwise"}
 
 
-def modelled_fp8(options: Options) -> Report:
-    report = Report("fp8: MODELLED time and real memory, Llama 3 8B, zero=3 as rank 0 of 8")
+def _setups(size: str, report: Report, options: Options) -> dict[str, Setup]:
+    # In a dry run, tuning would only take time.
+    tuned = partial(ours, layout={"zero": 3}, tune=not options.tiny, cuda_graph=False)
     chosen = {"fp8_include": "*_proj"} if options.tiny else {}
-    setups = {PEER: partial(fsdp2, compile=True), TUNED: partial(tuned, layout={"zero": 3})}
+    setups: dict[str, Setup] = {TUNED: tuned} | {f"{TUNED}, {x}": partial(tuned, fp8=x, **chosen) for x in RECIPES}
+    if importlib.util.find_spec("torchao"):
+        setups[PEER] = partial(fsdp2, compile=True)
+        setups |= {f"{PEER}, torchao {x}": partial(fsdp2, compile=True, fp8=x) for x in RECIPES.values()}
+    else:
+        report.notes = ["FSDP2 is left out: it needs the package torchao."]
+    return options.choose({f"{size}: {name}": setup for name, setup in setups.items()})
+
+
+def _compare(size: str, report: Report) -> None:
     for recipe, theirs in RECIPES.items():
-        setups[f"{PEER}, torchao {theirs}"] = partial(fsdp2, compile=True, fp8=theirs)
-        setups[f"{TUNED}, {recipe}"] = partial(tuned, layout={"zero": 3}, fp8=recipe, **chosen)
-    for name, setup in options.choose(setups).items():
-        try:
-            report.rows[name] = model_step(setup, workload_for("8b", options), 8)
-        except ModuleNotFoundError as error:
-            print(f"{name} is left out: {error}.")
-    for recipe, theirs in RECIPES.items():
-        report.compare("tokens/s", f"{TUNED}, {recipe}", TUNED)
-        report.compare("tokens/s", f"{TUNED}, {recipe}", f"{PEER}, torchao {theirs}")
-        report.compare("tokens/s", f"{PEER}, torchao {theirs}", PEER)
+        own, peer = f"{TUNED}, {recipe}", f"{PEER}, torchao {theirs}"
+        for a, b in ((own, TUNED), (own, peer), (peer, PEER)):
+            report.compare("tokens/s", f"{size}: {a}", f"{size}: {b}")
+
+
+def on_a_gpu(options: Options) -> Report:
+    report = Report("fp8: zero=3 as rank 0 of a fake group of 8 (no wire time)")
+    for size in ("1b",) if options.tiny else ("1b", "8b"):
+        time_rows(report, _setups(size, report, options), workload_for(size, options), place_for(options, 8), options)
+        _compare(size, report)
     return report
 
 
-def modelled_muon(options: Options) -> Report:
-    report = Report("muon: MODELLED time and real memory, Llama 3 8B, half a million tokens a step, rank 0 of 8")
-    workload = replace(workload_for("8b", options), count=2 if options.tiny else 8)
-    fast = dict.fromkeys(("compile", "kernels", "merge_gemms"), torch.cuda.is_available())
-    for zero in (1, 3):
-        rows = {f"zero={zero}, {name}": name == "Muon" for name in ("AdamW", "Muon")}
-        for name, muon in options.choose(rows).items():
-            with null.peers_hold_the_rest():
-                report.rows[name] = model_step(partial(ours, layout={"zero": zero}, muon=muon, **fast), workload, 8)
-        report.compare("ms/step", *reversed(rows))
+def modelled(options: Options) -> Report:
+    from benchmarks.modelled import model_step
+
+    report = Report("fp8-modelled: MODELLED time and real memory, Llama 3 8B, zero=3 as rank 0 of 8")
+    for name, setup in _setups("8b", report, options).items():
+        report.rows[name] = model_step(setup, workload_for("8b", options), 8)
+    _compare("8b", report)
     return report

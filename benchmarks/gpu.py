@@ -29,7 +29,7 @@ _OPTIONAL = {"FSDP2 + Liger": "liger_kernel", "Megatron-FSDP + compile": "megatr
 _BURST = 2
 
 
-def _place(options: Options, fake: int = 0) -> Place:
+def place_for(options: Options, fake: int = 0) -> Place:
     gpu = torch.cuda.is_available()
     return Place(device="cuda" if gpu else "cpu", ranks=1 if fake else options.nproc, fake=fake, compiler=gpu)
 
@@ -56,15 +56,7 @@ def _setups(name: str, place: Place) -> dict[str, Setup]:
     return setups
 
 
-def throughput(name: str, fake: int, options: Options) -> Report:
-    place, workload = _place(options, fake), workload_for(name, options)
-    where = f"rank 0 of a fake group of {fake} (no wire time), zero=3" if fake else f"{place.ranks} rank(s)"
-    report = Report(f"{name}: {where}")
-    setups = options.choose(_setups(name, place))
-    for row, package in _OPTIONAL.items():
-        if row in setups and not (place.device == "cuda" and importlib.util.find_spec(package)):
-            report.notes.append(f"{row} is left out: it needs a GPU and the package {package}.")
-            del setups[row]
+def time_rows(report: Report, setups: dict[str, Setup], workload: Workload, place: Place, options: Options) -> None:
     timings: dict[str, Timing] = {}
     for _ in range(options.rounds):
         for row in (row for row in setups if row not in report.failures):
@@ -76,7 +68,19 @@ def throughput(name: str, fake: int, options: Options) -> Report:
                 report.failures[row] = f"{error!r}\n{error.__cause__ or ''}"
                 continue
             timings[row] = replace(found, seconds=found.seconds + (timings[row].seconds if row in timings else []))
-    add_timings(report, timings, workload.tokens * place.ranks, real_values=not fake)
+    add_timings(report, timings, workload.tokens * place.ranks, real_values=not place.fake)
+
+
+def throughput(name: str, fake: int, options: Options) -> Report:
+    place, workload = place_for(options, fake), workload_for(name, options)
+    where = f"rank 0 of a fake group of {fake} (no wire time), zero=3" if fake else f"{place.ranks} rank(s)"
+    report = Report(f"{name}: {where}")
+    setups = options.choose(_setups(name, place))
+    for row, package in _OPTIONAL.items():
+        if row in setups and not (place.device == "cuda" and importlib.util.find_spec(package)):
+            report.notes.append(f"{row} is left out: it needs a GPU and the package {package}.")
+            del setups[row]
+    time_rows(report, setups, workload, place, options)
     if not fake and options.choose({COMMAND: None}):
         _through_the_command(report, workload, place, options)
     for column, own, peer in (
@@ -126,7 +130,7 @@ def curve(options: Options) -> Report:
     setups[EVERYTHING] = partial(ours, layout={}, **_EVERYTHING)
     curves = {}
     for row, setup in setups.items():
-        (losses,) = on_ranks(replace(_place(options), ranks=1), _losses, workload, setup, steps)
+        (losses,) = on_ranks(replace(place_for(options), ranks=1), _losses, workload, setup, steps)
         curves[row] = [statistics.mean(losses[at : at + window]) for at in range(0, steps, window)]
         gaps = [abs(a - b) for a, b in zip(curves[row], curves["autocast, seed 0"], strict=True)]
         report.rows[row] = {"first": curves[row][0], "last": curves[row][-1], "gap to seed 0": statistics.mean(gaps)}

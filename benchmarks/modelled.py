@@ -27,7 +27,7 @@ PEER, COMPILED, TUNED = "FSDP2 + compile", "gradloom + compile", "gradloom, tune
 MEASURED = {"FSDP2": 44_000, PEER: 56_900}
 _TRUSTED = 0.1
 # The model has no host, so it can't tell when a graph pays.
-tuned = partial(ours, tune=True, cuda_graph=False)
+_tuned = partial(ours, tune=True, cuda_graph=False)
 
 
 @contextmanager
@@ -79,7 +79,7 @@ def throughput(options: Options) -> Report:
     setups = {
         PEER: partial(fsdp2, compile=True),
         COMPILED: partial(ours, layout={"zero": 3}, compile=True),
-        TUNED: partial(tuned, layout={"zero": 3}),
+        TUNED: partial(_tuned, layout={"zero": 3}),
     }
     for name, setup in options.choose(setups).items():
         report.rows[name] = model_step(setup, workload_for("1b", options), 8)
@@ -108,7 +108,7 @@ def idle(options: Options) -> Report:
 def host(options: Options) -> Report:
     report = Report("host: the host's real time for a step of 135m, zero=3 as rank 0 of 8, no graph, in turns")
     workload = workload_for("135m", options)
-    setups = options.choose({TUNED: partial(tuned, layout={"zero": 3}), PEER: partial(fsdp2, compile=True)})
+    setups = options.choose({TUNED: partial(_tuned, layout={"zero": 3}), PEER: partial(fsdp2, compile=True)})
     batches = workload.batches(torch.device("cuda"), 0)
     seconds: dict[str, list[float]] = {name: [] for name in setups}
     with null.first_rank_of(8), ExitStack() as stack:
@@ -160,4 +160,17 @@ def dpo(options: Options) -> Report:
                 engine.close()
     for name in list(rows)[1:]:
         report.compare("peak GiB", name, "whole logits")
+    return report
+
+
+def muon(options: Options) -> Report:
+    report = Report("muon: MODELLED time and real memory, Llama 3 8B, half a million tokens a step, rank 0 of 8")
+    workload = replace(workload_for("8b", options), count=2 if options.tiny else 8)
+    fast = dict.fromkeys(("compile", "kernels", "merge_gemms"), torch.cuda.is_available())
+    for zero in (1, 3):
+        rows = {f"zero={zero}, {name}": name == "Muon" for name in ("AdamW", "Muon")}
+        for name, muon in options.choose(rows).items():
+            with null.peers_hold_the_rest():
+                report.rows[name] = model_step(partial(ours, layout={"zero": zero}, muon=muon, **fast), workload, 8)
+        report.compare("ms/step", *reversed(rows))
     return report

@@ -10,7 +10,8 @@ import tyro
 T = TypeVar("T")
 Suite = Literal[
     *("cpu", "trainer", "overhead", "memory", "save", "packed", "mixture", "pipeline"),
-    *("135m", "135m-fake8", "1b", "1b-fake8", "curve"),
+    *("fp8-loss", "muon-loss"),
+    *("135m", "135m-fake8", "1b", "1b-fake8", "fp8", "curve"),
     *("calibration", "1b-modelled", "idle", "host", "dpo", "packed-gpu", "context", "experts", "stages"),
     *("fp8-modelled", "muon"),
 ]
@@ -18,8 +19,8 @@ MODELLED_SUITES = (
     *("calibration", "1b-modelled", "idle", "host", "dpo", "packed-gpu", "context", "experts", "stages"),
     *("fp8-modelled", "muon"),
 )
-CPU_SUITES = ("cpu", "trainer", "overhead", "memory", "save", "packed", "mixture", "pipeline")
-GPU_SUITES = ("135m", "135m-fake8", "1b", "1b-fake8", "curve")
+CPU_SUITES = ("cpu", "trainer", "overhead", "memory", "save", "packed", "mixture", "pipeline", "fp8-loss", "muon-loss")
+GPU_SUITES = ("135m", "135m-fake8", "1b", "1b-fake8", "fp8", "curve")
 
 
 @dataclass(frozen=True, kw_only=True)

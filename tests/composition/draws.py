@@ -63,6 +63,22 @@ NET_PLAN = {
 }
 
 
+class Whitening(gradloom.MatrixOptimizer):
+    """As Muon, it needs whole matrices, but it doesn't magnify rounding."""
+
+    def __init__(self, params, lr, weight_decay):
+        super().__init__(params, {"lr": lr, "weight_decay": weight_decay})
+
+    def direction(self, grad, state, group):
+        return state.setdefault("mean", torch.zeros_like(grad)).lerp_(grad, 0.5)
+
+    def transform(self, matrices, group):
+        return torch.linalg.solve(matrices @ matrices.mT + torch.eye(matrices.shape[1]), matrices)
+
+    def scale(self, rows, columns, group):
+        return (rows / columns) ** 0.5
+
+
 def net_loss(model, batch):
     logits = model(batch["input_ids"], batch["order"])
     return F.cross_entropy(logits.flatten(0, 1), batch["labels"].flatten(), reduction="sum"), batch["labels"].ge(
@@ -109,11 +125,16 @@ class Draw:
             ]
         )
         self.max_norm = rng.choice([0.1, 100.0])
+        self._extras = random.Random(f"extras {seed}")
+        self.matrices = self._extras.random() < 0.2
+        # In fp64, so that no value rounds the other way. The decoders' norms and losses compute in fp32.
+        self.fp8 = self.family is None and self._extras.random() < 0.3
         self.runs = [self._run(last=False), self._run(last=True)]
 
     def __repr__(self):
         runs = "".join(f"\n  {run.size} ranks, {run.layout}, {run.options}, capture={run.capture}" for run in self.runs)
-        return f"seed {self.seed}: {self.family or 'Net'}, mtp={self.mtp}, frozen={self.frozen}{runs}"
+        model = f"{self.family or 'Net'}, mtp={self.mtp}, frozen={self.frozen}, matrices={self.matrices}"
+        return f"seed {self.seed}: {model}{runs}"
 
     def moves(self, phase, step):
         """What the user does in this step, and to which of the trainable parameters."""
@@ -142,7 +163,13 @@ class Draw:
         for param in params[1:]:
             param.requires_grad_(rng.random() >= self.frozen)
         params[0].requires_grad_(rng.random() >= self.frozen or not any(p.requires_grad for p in params[1:]))
-        return model
+        return model.double() if self.fp8 else model
+
+    def optimizers(self, model, make):
+        """`make` takes a class, its parameters and its settings."""
+        matrices, rest = gradloom.matrix_groups(model) if self.matrices else ([], list(model.parameters()))
+        found = {"rest": make(self.optimizer[0], rest, **self.optimizer[1])} if rest else {}
+        return found | ({"matrices": make(Whitening, matrices, lr=0.05, weight_decay=0.1)} if matrices else {})
 
     def _decoder(self, rng, tied, values):
         sizes = {
@@ -208,6 +235,11 @@ class Draw:
             options["tp_plan"] = None if self.family else NET_PLAN
             switches = {name: rng.random() < 0.6 for name in ("split_ag", "split_rs", "bulk_dgrad", "bulk_wgrad")}
             options["tp_overlap"] = rng.choice([None, Overlap(**switches)])
+        options["offload_optimizer"] = self._extras.choice([False, False, False, True, 0.5])
+        if options["recompute"] is True and self._extras.random() < 0.4:
+            options["recompute"] = "offload"
+        if self.fp8:
+            options |= {"fp8": True, "fp8_include": "*.mlp", "fuse_wgrad": True}
         steady = options["cuda_graph"] or options["compile"]
         alike = steady or options["negotiate"] is False
         shape = self._shape(True) if alike else None

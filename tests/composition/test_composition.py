@@ -1,5 +1,6 @@
 """Random models, layouts and options, with a change of layout in the middle, against one process."""
 
+import operator
 import warnings
 from contextlib import ExitStack, nullcontext
 
@@ -8,6 +9,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import gradloom
+from gradloom.audit.verify.quantised import quantised
 from gradloom.testing import assert_gradients_equal, hostile, plain_gradients
 from tests.composition.draws import Draw
 from tests.core.transports import as_on_cpus, as_on_gpus
@@ -56,13 +58,12 @@ def _train(seed, phase, folder):
                 gradloom.parallelize(model, run.layout, **options)
             options |= {"merge_gemms": False, "compile": False}
         engine = gradloom.parallelize(model, run.layout, **options)
-        cls, settings = draw.optimizer
-        optimizer = cls(model.parameters(), **settings) if draw.plain_loop else engine.optimizer(cls, **settings)
+        optimizers = draw.optimizers(model, operator.call if draw.plain_loop else engine.optimizer)
         if phase:
-            engine.load(folder / "checkpoint", optimizer)
-        seen = [_step(draw, phase, engine, optimizer, step, folder) for step in range(len(run.steps))]
+            engine.load(folder / "checkpoint", optimizers)
+        seen = [_step(draw, phase, engine, optimizers, step, folder) for step in range(len(run.steps))]
         if not phase:
-            engine.save(folder / "checkpoint", optimizer)
+            engine.save(folder / "checkpoint", optimizers)
         engine.close()
     return seen
 
@@ -75,7 +76,7 @@ def _plain_loop(draw, engine, batches, count):
             (loss * engine.data_size / count.clamp(min=1).float()).backward()
 
 
-def _step(draw, phase, engine, optimizer, step, folder):
+def _step(draw, phase, engine, optimizers, step, folder):
     run, moves = draw.runs[phase], draw.moves(phase, step)
     batches = run.steps[step][engine.data_rank]
     # A rank without a micro-batch has no backward to call.
@@ -96,8 +97,10 @@ def _step(draw, phase, engine, optimizer, step, folder):
         norm = torch.nn.utils.clip_grad_norm_(engine.model.parameters(), draw.max_norm)
     else:
         norm = engine.clip_grad_norm_(draw.max_norm)
-    optimizer.step()
-    optimizer.zero_grad(set_to_none="keep zeros" not in moves)
+    for optimizer in optimizers.values():
+        optimizer.step()
+    for optimizer in optimizers.values():
+        optimizer.zero_grad(set_to_none="keep zeros" not in moves)
     return result.loss, norm, gradients, engine.full_state_dict()
 
 
@@ -108,7 +111,9 @@ def test_any_combination_equals_one_process(ranks, seed, tmp_path):
     draw = Draw(seed)
     print(draw)
     plain = draw.model()
-    optimizer = draw.optimizer[0](plain.parameters(), **draw.optimizer[1])
+    optimizers = draw.optimizers(plain, operator.call)
+    if draw.fp8:
+        quantised(plain, [[name] for name, _ in plain.named_modules() if name.endswith(("up", "down"))], "rowwise")
     for phase, run in enumerate(draw.runs):
         results = ranks.run(run.size, as_on_cpus if seed % 2 else as_on_gpus, _train, seed, phase, tmp_path)
         assert all(all(map(torch.equal, tree_leaves(result), tree_leaves(results[0]))) for result in results[1:])
@@ -129,7 +134,8 @@ def test_any_combination_equals_one_process(ranks, seed, tmp_path):
             assert float(loss) == pytest.approx(float(expected_loss), rel=1e-5)
             expected_norm = torch.nn.utils.clip_grad_norm_(plain.parameters(), draw.max_norm)
             assert float(norm) == pytest.approx(float(expected_norm), rel=rounding.get("rtol", 1e-5))
-            optimizer.step()
+            for optimizer in optimizers.values():
+                optimizer.step()
             assert_gradients_equal(weights, plain.state_dict(), **rounding)
             # Both start the next step from the same bits, since training magnifies any rounding.
             plain.load_state_dict(weights)
