@@ -33,6 +33,13 @@ def test_every_path_passes_its_checks_and_the_result_is_a_steady_step(layout, ow
         assert chosen(run) == {"compile", "cuda_graph", "merge_gemms", *own, *kernels}
 
 
+def test_compile_passes_its_check_after_eager_steps_in_fp8():
+    others = dict.fromkeys(("cuda_graph", "merge_gemms"), False)
+    with Run(Layout(zero=3), tune=True, deterministic=True, fp8=True, fp8_include="*_proj", **others) as run:
+        check_steady_steps(run, False)
+        assert {"compile", "layer_kernels"} <= chosen(run)
+
+
 def test_the_trials_have_no_race_and_leave_no_memory_behind():
     with Run(Layout(zero=1), tune=True, compile=False, kernels=False, merge_gemms=False) as run:
         torch._C._cuda_clearCublasWorkspaces()

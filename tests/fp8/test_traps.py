@@ -268,3 +268,35 @@ def test_statistics(ranks, name):
         f"0/{operand}/{fate}": x for operand, pair in shares.items() for fate, x in zip(fates, pair, strict=True)
     }
     assert ranks.run(2, _statistics, LAYOUTS[name]) == [expected] * 2
+
+
+def _leaves(node):
+    found, waiting = set(), [node]
+    while waiting:
+        found.add(node := waiting.pop())
+        waiting += {child for child, _ in node.next_functions if child is not None} - found
+    return {id(node.variable) for node in found if hasattr(node, "variable")}
+
+
+def _reaches_every_weight(layout, options):
+    model = tiny()
+    with compiled_with("aot_eager"):
+        engine = start(model, layout, compile=True, **options)
+        loss = gradloom.causal_lm_loss(model, text(0, 2, 8))[0]
+        leaves = _leaves(loss.grad_fn)
+        engine.backward(loss)
+    assert not [name for name, param in model.named_parameters() if id(param) not in leaves]
+
+
+@pytest.mark.parametrize(
+    ("layout", "options"),
+    [
+        (Layout(zero=3), {}),
+        (Layout(zero=3), {"merge_gemms": True, "recompute": True}),
+        (Layout(zero=3, tp=2), {}),
+        (Layout(weight_shards=2), {}),
+    ],
+)
+def test_autograd_knows_of_the_weights_of_compiled_blocks(ranks, layout, options):
+    """Or else their unit would be taken for complete, and reduced before its gradients are written."""
+    ranks.run(2 * layout.tp, _reaches_every_weight, layout, options)

@@ -226,6 +226,13 @@ def side_effects_once() -> AbstractContextManager[Any]:
     return config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
 
 
+def compiled_for_any_input(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Dtypes, square shapes, offsets and autograd's state each need a graph, and after 8 torch stops compiling."""
+    from torch._dynamo import config
+
+    return config.patch(recompile_limit=64)(torch.compile(fn, dynamic=True))
+
+
 _library = torch.library.Library("gradloom", "FRAGMENT")
 
 

@@ -57,9 +57,7 @@ def quantise_transposed(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return transposed(with_scale(x, scale, dtype)), scale
 
 
-@cache
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.compile(function, dynamic=True)
+_compiled = cache(torch_compat.compiled_for_any_input)
 
 
 def fused(function: Function, wanted: bool) -> Function:

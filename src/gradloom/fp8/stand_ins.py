@@ -38,4 +38,4 @@ class _StandIns(torch.autograd.Function):
                 "one of the variables needed for gradient computation has been modified by an inplace operation: a "
                 f"weight of {changed.name}"
             )
-        return None, *grads
+        return None, *(grad if grad is not None and any(grad.stride()) else None for grad in grads)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from gradloom.core import torch_compat
-from gradloom.grads.linear import Fused, gemm_of, is_fused
+from gradloom.grads.linear import Fused, gemm_of, in_place_of_gradient, is_fused
 from gradloom.kernels import swiglu
 
 
@@ -42,4 +42,4 @@ class _TracedGated(torch.autograd.Function):
         gate, up, weight, handle = ctx.saved_tensors
         dgate, dup, result = swiglu.backward(ctx.gemm.dgrad(dy, weight), gate, up, with_result=True)
         ctx.gemm.traced_wgrad(dy, result, False, handle)
-        return dgate, dup, None, None
+        return dgate, dup, in_place_of_gradient(weight), None

@@ -281,7 +281,13 @@ class _TracedLinear(torch.autograd.Function):
             dx = _merged_dgrad(rows(dy), weights, handle).view(x.shape)
         if ctx.needs_input_grad[3]:
             ctx.gemm.traced_wgrad(dy, x, ctx.transposed, handle)
-        return dx, rows(dy).sum(0) if ctx.needs_input_grad[1] else None, None, *(None for _ in weights)
+        return dx, rows(dy).sum(0) if ctx.needs_input_grad[1] else None, None, *map(in_place_of_gradient, weights)
+
+
+def in_place_of_gradient(weight: Tensor) -> Tensor | None:
+    """What compiled backward returns for a weight whose gradient has gone to its sink. The compiler cuts autograd's
+    edge to an input that is no leaf and gets None, so one that only stands in for a weight gets zeros of no memory."""
+    return None if any(weight.stride()) else weight.new_zeros(()).expand(weight.shape)
 
 
 @torch_compat.opaque_op("merged_linear")

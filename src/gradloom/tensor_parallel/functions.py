@@ -17,7 +17,16 @@ from gradloom.core.errors import GradloomError
 from gradloom.core.handles import from_handle, new_handle
 from gradloom.grads.embedding import embedding_gradient
 from gradloom.grads.ledger import CLOSED, Sink, gradient_sink
-from gradloom.grads.linear import Gemm, fused_of, gemm_of, joint_gemm, rows, side_by_side, weight_gradients
+from gradloom.grads.linear import (
+    Gemm,
+    fused_of,
+    gemm_of,
+    in_place_of_gradient,
+    joint_gemm,
+    rows,
+    side_by_side,
+    weight_gradients,
+)
 from gradloom.tensor_parallel.cuts import ceil_div
 from gradloom.tensor_parallel.graph_check import takes_cut_weights
 from gradloom.tensor_parallel.regather import allow_regather
@@ -185,6 +194,11 @@ def _needs(ctx: Any) -> tuple[list[bool], list[bool]]:
     return needs, [needed and not fused for needed, fused in zip(needs, [False, *ctx.fused], strict=True)]
 
 
+def _returned(found: Sequence[Tensor], kept: list[bool], weights: Sequence[Tensor]) -> list[Tensor | None]:
+    instead = [None, *map(in_place_of_gradient, weights)]
+    return [found[index] if wanted else instead[index] for index, wanted in enumerate(kept)]
+
+
 @takes_cut_weights
 class Column(torch.autograd.Function):
     """Up to three column layers on one input, which is split if `tokens` gives its whole leading shape. If `merged`,
@@ -224,7 +238,7 @@ class Column(torch.autograd.Function):
             dys = [side_by_side(dys)]
         if ctx.traced:
             found = _column_backward(handle, x, weights, dys, needs, kept, ctx.split)
-            dx, *dws = (found[index] if wanted else None for index, wanted in enumerate(kept))
+            dx, *dws = _returned(found, kept, weights)
         else:
             _refuse_double_backward(ctx.site)
             dx, *dws = _column_gradients(ctx.site, ctx.sinks, x, weights, dys, needs, ctx.split)
@@ -301,8 +315,7 @@ class Row(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         (handle, x, weight), (needs, kept) = ctx.saved_tensors, _needs(ctx)
         if ctx.traced:
-            dx, dw = _row_backward(handle, x, weight, dy, needs, kept, ctx.split)
-            return dx if kept[0] else None, dw if kept[1] else None, None, None
+            return *_returned(_row_backward(handle, x, weight, dy, needs, kept, ctx.split), kept, [weight]), None, None
         _refuse_double_backward(ctx.site)
         return *_row_gradients(ctx.site, ctx.sinks, x, weight, dy, needs, ctx.split), None, None
 

@@ -1,5 +1,6 @@
 """The model, engine, optimizer settings and batches that a job describes."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -34,6 +35,7 @@ def build_engine(job: Job, *, frozen: bool = False) -> gradloom.Engine:
         add_stop_tokens(model, job.data.stop_token_ids)
     if frozen:
         model.requires_grad_(False)
+    warnings.filterwarnings("ignore", "On a CPU, ", module=__name__)  # The job's notes say it, once.
     return gradloom.parallelize(
         model,
         config.layout,

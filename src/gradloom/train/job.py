@@ -113,6 +113,8 @@ def prepare_job(given: TrainConfig, *, held_out_only: bool = False) -> Job:
             timeout=config.timeout,
         )
     notes = [*stored.notes, *fp8]
+    if config.device == "cpu" and (config.offload_optimizer or config.recompute == "offload"):
+        notes.append("On a CPU, offload saves no memory. It only makes its copies, for checking.")
     if data.chat and config.pack and unpacked:
         notes.append(f"Each conversation gets a sample of its own, since {unpacked}.")
     return Job(
@@ -149,7 +151,8 @@ def _describe_fp8(model: Any, config: ResolvedConfig) -> list[str]:
         raise UsageError(with_flags(str(error))) from None
     sizes = [layer.weight.numel() for layers in sets for layer in layers.values()]
     share = sum(sizes) / sum(param.numel() for param in model.parameters())
-    return [f"{len(sizes):,} linear layers, with {share:.0%} of the parameters, run in FP8."]
+    on_cpu = " On a CPU, that is slower, and only for checking." * (config.device == "cpu")
+    return [f"{len(sizes):,} linear layers, with {share:.0%} of the parameters, run in FP8.{on_cpu}"]
 
 
 def _why_unpacked(model: Any, config: ResolvedConfig, packed_before: bool | None) -> str | None:
