@@ -15,7 +15,13 @@ from tests.checkpoint.architectures import VOCABULARY, causal_kinds, tiny_model
 from tests.expert_parallel.common import batches, oracle_of
 from tests.fp8.common import check_step, oracle_for, start
 
-LEAST = 160
+LEAST = 170
+# With millions of values, some would always round the other way.
+NARROWER = {
+    "cpmant": {"dim_ff": 32, "dim_head": 8, "prompt_length": 2},
+    "ergo": {"first_dense_intermediate_size": 32},
+    "gemma3n_text": {"intermediate_size": 32},
+}
 
 
 def _loss(model, batch):
@@ -42,7 +48,7 @@ def verdict(kind, draw=0):
     data = [{"input_ids": (batch["input_ids"] * (5 + draw) + 20) % (VOCABULARY - 32)} for batch in batches(2)]
     with warnings.catch_warnings(action="ignore"):
         try:
-            model = oracle_of(tiny_model(kind).eval().double())
+            model = oracle_of(tiny_model(kind, **NARROWER.get(kind, {})).eval().double())
             plain_gradients(copy.deepcopy(model), _loss, data)
         except Exception:
             return "not built"

@@ -119,7 +119,9 @@ class Fp8Gemm(Gemm):
         if self.by_row:
             super().traced_wgrad(dy, x, transposed, handle)
         else:
-            _write_wgrad(*self._cast_for_wgrad(dy, x, transposed), handle)
+            a, b, *scales = self._cast_for_wgrad(dy, x, transposed)
+            # Flat, or Inductor would leave the transposes to the op, which then copies.
+            _write_wgrad(a.flatten(), b.flatten(), *scales, handle, len(a), *b.shape)
 
     def _cast_for_wgrad(self, dy: Tensor, x: Tensor, transposed: bool) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Both with the tokens last, and then their scales."""
@@ -175,11 +177,13 @@ def _sum_terms(dy: Tensor, handle: Tensor) -> Tensor:
 
 
 @torch_compat.ordered_op("write_fp8_wgrad")
-def _write_wgrad(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, handle: Tensor) -> None:
+def _write_wgrad(
+    a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, handle: Tensor, height: int, width: int, tokens: int
+) -> None:
     fused = from_handle(handle)
     # Copies, since Inductor reuses an op's operands, and the GEMM may be put off.
     gemm = _CastWgrad(scale_a.clone(), scale_b.clone())
-    weight_gradients(gemm, fused.sinks, fused.heights, a, b.t(), compiled=True)
+    weight_gradients(gemm, fused.sinks, fused.heights, a.view(height, tokens), b.view(width, tokens).t(), compiled=True)
 
 
 torch.library.register_fake(fp8_matmul, lambda x, s, h, width, b, dtype: x.new_empty(x.shape[0], width, dtype=dtype))

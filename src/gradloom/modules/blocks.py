@@ -29,7 +29,8 @@ def repeated_blocks(model: nn.Module) -> dict[str, nn.Module]:
                 learn(child)
 
     def holds_declared(module: nn.Module) -> bool:
-        return any(type(inner).__name__ in declared and _is_block(inner) for inner in module.modules())
+        listed = (inner for each in module.modules() if isinstance(each, _CONTAINERS) for inner in each)
+        return any(type(inner).__name__ in declared and _is_block(inner) for inner in listed)
 
     found: dict[int, nn.Module] = {}
     learn(model)

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import takewhile
 
+_NEGLIGIBLE = 1000
+
 Use = tuple[int, bool]
 """A unit's index, and whether backward uses it. Recomputation counts as backward."""
 
@@ -67,9 +69,12 @@ class PrefetchOrder:
 
     def _first_units(self) -> list[int]:
         """Those that a next micro-batch needs while this one's reductions still fill the link: two blocks, and the root
-        before them, which has a slot of its own."""
-        first = [unit for unit, _ in self._trace[: 3 * self._continues]]
-        return first if len({self._sizes[unit] for unit in first[:2]}) > 1 else first[:2]
+        before them, which has a slot of its own. A block's norms, where they are a unit, don't count."""
+        first = [unit for unit, _ in self._trace[: 6 * self._continues]]
+        least = max((self._sizes[unit] for unit in first), default=0) / _NEGLIGIBLE
+        large = [at for at, unit in enumerate(first) if self._sizes[unit] >= least][:3]
+        large = large if len({self._sizes[first[at]] for at in large[:2]}) > 1 else large[:2]
+        return first[: large[-1] + 1] if large else []
 
     def _rest(self) -> Iterator[Use]:
         return (self._trace[i] for i in range(self._at + 1, len(self._trace) if self._found else 0))
