@@ -76,11 +76,20 @@ def test_every_distinct_layout_is_listed_once_and_refused_ones_are_explained(tmp
 
 def test_less_memory_is_answered_with_recompute_and_then_with_a_refusal(tmp_path, capsys):
     flags = ["--model", write_config(tmp_path, **LLAMA_8B), "--zero", 3, "--tp", 1, "--replicas", 1]
-    flags += ["--seq-len", 16384, "--json", "--gpu-memory-gib"]
+    flags += ["--seq-len", 16384, "--no-offload-optimizer", "--json", "--gpu-memory-gib"]
     assert json.loads(run(capsys, *flags, 200)[1])["layouts"][0]["recompute"] == "none"
     assert json.loads(run(capsys, *flags, 40)[1])["layouts"][0]["recompute"] == "full"
     code, out, err = run(capsys, *flags, 16)
     assert code == 1 and json.loads(out)["best"] is None and "No layout fits" in err
+
+
+def test_offload_lets_llama_3_8b_train_on_one_h100(tmp_path, capsys):
+    flags = ["--model", write_config(tmp_path, **LLAMA_8B), "--gpus", 1, "--gpu", "h100", "--json"]
+    code, out, _ = run(capsys, *flags)
+    best, count = json.loads(out)["layouts"][0], 8_030_261_248
+    assert code == 0 and "--offload-optimizer" in json.loads(out)["best"]
+    assert best["host_memory"] == 12 * count and best["memory"]["masters"] == best["memory"]["moments"] == 0
+    assert run(capsys, *flags, "--no-offload-optimizer")[0] == 1
 
 
 def test_flops_are_the_textbook_count(tmp_path):
