@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks.options import Options
 from benchmarks.report import Report
 
-_RATES = (2e-3, 4e-3, 8e-3, 1.6e-2)
+_RATES = {"adamw": (1e-3, 2e-3, 4e-3, 8e-3), "muon": (4e-3, 8e-3, 1.6e-2, 3.2e-2)}
 
 
 def held_out_losses(steps: int, *flags: object) -> dict[int, float]:
@@ -36,10 +36,11 @@ def fp8_loss(options: Options) -> Report:
 
 
 def muon_loss(options: Options) -> Report:
-    steps, rates = (2, _RATES[:1]) if options.tiny else (150, _RATES)
+    steps, count = (2, 1) if options.tiny else (150, None)
+    runs = [(name, lr) for name, rates in _RATES.items() for lr in rates[:count]]
     report = Report(f"muon-loss: the held-out loss after {steps} steps, and the steps to AdamW's best")
-    curves = {(x, lr): held_out_losses(steps, "--optimizer", x, "--lr", lr) for x in ("adamw", "muon") for lr in rates}
-    goal = min(curves["adamw", lr][steps] for lr in rates)
+    curves = {(x, lr): held_out_losses(steps, "--optimizer", x, "--lr", lr) for x, lr in runs}
+    goal = min(curves[name, lr][steps] for name, lr in runs if name == "adamw")
     for (name, lr), curve in curves.items():
         reached = [step for step, loss in curve.items() if loss <= goal]
         report.rows[f"{name}, lr {lr:g}"] = {"loss": curve[steps], **({"steps": reached[0]} if reached else {})}

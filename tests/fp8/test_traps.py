@@ -300,3 +300,33 @@ def _reaches_every_weight(layout, options):
 def test_autograd_knows_of_the_weights_of_compiled_blocks(ranks, layout, options):
     """Or else their unit would be taken for complete, and reduced before its gradients are written."""
     ranks.run(2 * layout.tp, _reaches_every_weight, layout, options)
+
+
+def _taught(model, batch):
+    """The teacher's weights take the student's place for one call, before or after the student's own."""
+
+    def teacher():
+        for param in model.parameters():
+            param.data.mul_(0.75)
+        with torch.no_grad():
+            logits = model(batch["input_ids"]).logits
+        for param, value in zip(model.parameters(), kept, strict=True):
+            param.data.copy_(value)
+        return logits
+
+    kept = [param.detach().clone() for param in model.parameters()]
+    target = teacher() if batch["first"] else None
+    logits = model(batch["input_ids"]).logits
+    return (logits - (teacher() if target is None else target)).square().mean()
+
+
+@pytest.mark.parametrize("first", [False, True])
+@pytest.mark.parametrize("plain_loop", [False, True])
+def test_weights_that_are_swapped_out_and_back(first, plain_loop):
+    (engine, plain), data = _pair(Layout()), [batch | {"first": first} for batch in DATA[:2]]
+    if plain_loop:
+        for batch in data:
+            (_taught(engine.model, batch) / 2).backward()
+    else:
+        engine.forward_backward(_taught, data)
+    assert_gradients_equal(engine.full_gradients(), plain_gradients(plain, _taught, data)[1])

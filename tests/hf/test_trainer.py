@@ -387,3 +387,15 @@ def test_what_cannot_work_is_refused_when_the_trainer_is_made(ranks, tmp_path):
     ]:
         with pytest.raises(UsageError):
             gradloom.parallel_trainer(*arguments, **options)
+
+
+def _in_fp8(folder):
+    trainer = make("DPOTrainer", folder, ZERO3, {"fp8": True, "fp8_include": "*_proj"}, bf16=True, max_steps=1)
+    with warnings.catch_warnings(action="ignore"):
+        trainer.train()
+    return logged(trainer, "loss", "rewards/chosen").tolist()
+
+
+@pytest.mark.filterwarnings("ignore:On a CPU, ")
+def test_a_reference_rounds_to_fp8_as_its_policy_does(ranks, tmp_path):
+    assert ranks.run(2, on_rank, _in_fp8, tmp_path)[0] == [pytest.approx([math.log(2), 0], abs=1e-6)]

@@ -244,3 +244,24 @@ def test_bad_settings_are_named(settings, message):
         engine.optimizer(optim.Muon, _matrices(engine.model), **settings)
     with pytest.raises(UsageError, match=r"blocks\.0\.norm\.weight has the shape \(6,\).*matrix_groups"):
         engine.optimizer(optim.Muon)
+
+
+def _with_a_hook(layout):
+    engine, optimizers = _start("llama", layout)
+    seen = []
+    optimizers["rest"].register_step_post_hook(lambda *_: seen.append(engine.evaluate(own_loss, [text(0)]).loss))
+    engine.forward_backward(own_loss, [text(engine.rank)])
+    engine.step(*optimizers.values())
+    assert seen == [engine.evaluate(own_loss, [text(0)]).loss]
+
+
+def test_a_step_hook_sees_the_new_weights(ranks):
+    ranks.run(2, _with_a_hook, Layout())
+
+
+def test_a_later_group_has_the_settings_of_the_first():
+    engine = gradloom.parallelize(zoo.build())
+    first, second, *_ = _matrices(engine.model)
+    muon = engine.optimizer(optim.Muon, [first], split=(1,), ns_dtype=torch.float32)
+    muon.add_param_group({"params": [second]})
+    assert [(group["split"], group["ns_dtype"]) for group in muon.param_groups] == [((1,), torch.float32)] * 2

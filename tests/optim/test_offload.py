@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from torch import optim
 
 import gradloom
-from gradloom import Layout, UsageError
+from gradloom import GradloomError, Layout, UsageError
 from gradloom.comm.host_link import HostLink
 from gradloom.testing import assert_gradients_equal, hostile, plain_gradients
 from tests.engine import zoo
@@ -91,17 +91,21 @@ class Counting(optim.Optimizer):
 
     def __init__(self, params, lr):
         super().__init__(params, {"lr": lr, "steps": 0})
-        self.calls = 0
+        self.calls, self.ticks = 0, torch.zeros(())
 
     def step(self, closure=None):
-        self.calls += 1
+        self.calls, nested = self.calls + 1, self.state["nested"]
+        nested["count"] = nested.get("count", 0) + self.ticks.add_(1)
         self.state["rounds"] = self.state.get("rounds", 0) + 1
         for group in self.param_groups:
             group["steps"] += 1
+            group.setdefault("ticks", torch.zeros(())).add_(1)
             for param in (param for param in group["params"] if param.grad is not None):
                 old = self.state[param]
                 self.state[param] = new = {"seen": old.get("seen", 0) + 1, "sum": old.get("sum", 0) + param.grad}
-                counts = self.calls + self.state["rounds"] + group["steps"] + new["seen"]
+                new |= {} if "odd" in old else {"odd": 1}
+                counts = self.calls + self.state["rounds"] + group["steps"] + new["seen"] + len(new)
+                counts += nested["count"] + group["ticks"]
                 param.data = param.data - group["lr"] * new["sum"] / counts
 
 
@@ -128,6 +132,18 @@ def _other_optimizers(layout, share):
 @pytest.mark.parametrize(("name", "share"), [("one", True), ("zero3x3", 0.5)])
 def test_every_elementwise_optimizer(ranks, name, share):
     zoo.on(ranks, name, _other_optimizers, share)
+
+
+def test_state_in_a_container_is_refused():
+    class Nested(optim.SGD):
+        def step(self):
+            for param in self.param_groups[0]["params"]:
+                self.state[param]["means"] = {0.9: torch.zeros_like(param)}
+
+    engine = gradloom.parallelize(zoo.build(), offload_optimizer=True)
+    engine.forward_backward(zoo.loss_fn, [zoo.batch(0)])
+    with pytest.raises(GradloomError, match=r"means for .* can't be offloaded"):
+        engine.optimizer(Nested, elementwise=True).step()
 
 
 def test_what_can_not_be_offloaded_is_refused():

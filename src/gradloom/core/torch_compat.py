@@ -136,6 +136,15 @@ def skipping(optimizer: torch.optim.Optimizer, skip: Tensor) -> Iterator[None]:
         del vars(optimizer)["found_inf"]
 
 
+def step_hooks(optimizer: torch.optim.Optimizer) -> list[Callable[..., Any]]:
+    from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+    own = (vars(optimizer).get(f"_optimizer_step_{when}_hooks", {}) for when in ("pre", "post"))
+    return [
+        hook for table in (*own, _global_optimizer_pre_hooks, _global_optimizer_post_hooks) for hook in table.values()
+    ]
+
+
 def without_step_hooks(step: F) -> F:
     """torch wraps the `step` of each optimizer class, to run the step hooks."""
     return step.__wrapped__ if getattr(step, "hooked", False) else step  # type: ignore[attr-defined]

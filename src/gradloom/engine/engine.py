@@ -42,7 +42,7 @@ from gradloom.fp8.apply import Fp8
 from gradloom.modules.patches import Patches
 from gradloom.modules.using import in_loss, using
 from gradloom.optim.adoption import AdoptedOptimizer, adopt
-from gradloom.optim.optimizer import ShardedOptimizer, Updater, make_optimizer, updater_of
+from gradloom.optim.optimizer import ShardedOptimizer, Updater, make_optimizer, only_updates, updater_of
 from gradloom.pipeline.apply import Pipeline
 from gradloom.sharding.sharder import Sharder
 from gradloom.tensor_parallel.apply import TensorParallel
@@ -212,6 +212,8 @@ class Engine:
 
     def _forward(self, loss_fn: LossFn, batch: Any) -> tuple[Tensor, Number, Metrics]:
         batch = to_device(batch, self.device)
+        if self.fp8 is not None:
+            self.fp8.next_micro_batch()
         token = in_loss.set(True)
         try:
             with self._determinism:
@@ -293,7 +295,7 @@ class Engine:
 
     def step(self, *optimizers: torch.optim.Optimizer) -> None:
         """Step each, and only then gather the new weights. Optimizers that share a bucket would each gather it."""
-        with self._sharder.publishing_once():
+        with self._sharder.publishing_once() if all(map(only_updates, optimizers)) else nullcontext():
             for optimizer in optimizers:
                 optimizer.step()
 

@@ -1,6 +1,6 @@
 """An engine's FP8 layers."""
 
-from collections.abc import Callable, Collection, Container, Hashable, Iterator
+from collections.abc import Callable, Collection, Container, Iterator
 from contextlib import contextmanager
 from types import MethodType
 from typing import Any
@@ -17,7 +17,7 @@ from gradloom.fp8.choice import LayerSet
 from gradloom.fp8.gemm import Fp8Gemm, Watchers
 from gradloom.fp8.stand_ins import stand_ins
 from gradloom.fp8.terms import Terms, copied_outputs
-from gradloom.fp8.weights import ScaledWeights, cast_shards
+from gradloom.fp8.weights import Moment, ScaledWeights, cast_shards
 from gradloom.grads.linear import FUSED, GEMM_OF, Fused, conv1d_forward, gemm_of, linear_forward
 from gradloom.modules.layers import is_conv1d
 from gradloom.modules.patches import Patches, has_own_forward
@@ -42,7 +42,7 @@ class Fp8:
         self.recipe, self.sets = recipe, [list(layers) for layers in sets]
         """The layers' names, in the sets whose weights have one scale. Other stages' too."""
         self.watchers, self._sharder, mesh = Watchers(), sharder, sharder.mesh
-        self._calls, self._in_call = 0, False
+        self._calls, self._micro_batches, self._in_call = 0, 0, False
         self._places = {layer: at for at, layer in enumerate(x for layers in sets for x in layers.values())}
         tp, _ = mesh.group(("tp",)), mesh.group(STAGE, "step")  # All ranks must ask for a group together.
         entry_of = {id(entry.param): entry for unit in sharder.units for entry in unit.entries}
@@ -81,8 +81,11 @@ class Fp8:
         finally:
             self._in_call = False
 
-    def _moment(self) -> Hashable:
-        return ("engine", self._calls) if self._in_call else self._sharder.scopes.running_call
+    def next_micro_batch(self) -> None:
+        self._micro_batches += 1
+
+    def _moment(self) -> Moment:
+        return Moment(self._calls if self._in_call else None, self._micro_batches, self._sharder.scopes.running_call)
 
     @contextmanager
     def statistics(self) -> Iterator[dict[str, Tensor]]:

@@ -6,7 +6,7 @@ it gets them in full, and may change them, so until the next update they are cas
 """
 
 from collections.abc import Callable, Collection, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,9 +23,16 @@ from gradloom.sharding.sharder import Sharder
 from gradloom.sharding.unit import Bucket, Unit
 
 
+class Moment(NamedTuple):
+    """Numbers of what is running. The user's code has control between a model's calls, and may edit weights there."""
+
+    engine_call: int | None
+    micro_batch: int
+    model_call: int | None
+
+
 class ScaledWeights:
-    """The weights of one set of layers. `moment` says how long a cast holds: for as long as it gives the same, unless
-    that is None."""
+    """The weights of one set of layers."""
 
     def __init__(
         self,
@@ -33,7 +40,7 @@ class ScaledWeights:
         entries: Sequence[ParamState],
         sharder: Sharder,
         fast: FastPaths,
-        moment: Callable[[], Hashable],
+        moment: Callable[[], Moment],
     ) -> None:
         self.layers, self.entries, self._sharder, self._fast, self._moment = layers, entries, sharder, fast, moment
         mesh, self._params = sharder.mesh, [entry.param for entry in entries]
@@ -52,6 +59,7 @@ class ScaledWeights:
         self._kept = [] if self.is_sharded else list(kept.split([shape[0] for shape in shapes]))
         self.nbytes = kept.nbytes
         self._cast_at: Hashable = None
+        self._last_forward, self._called_twice = Moment(None, -1, None), False
 
     @property
     def fuses_casts(self) -> bool:
@@ -65,20 +73,30 @@ class ScaledWeights:
             self._cast_at = None
             with using(*self._params):
                 return self._cast([self._params[member] for member in members])
-        in_backward = torch_compat.graph_task_id() != -1
-        if not in_backward and ((now := self._now()) is None or now != self._cast_at):
+        if (now := self._now()) is None or now != self._cast_at:
             for kept, cast in zip(self._kept, self._cast(self._params), strict=True):
                 kept.copy_(cast)
             self._cast_at = now
         return [self._kept[member] for member in members]
 
     def _now(self) -> Hashable:
-        """A hook of the user's may change a weight in any call, and through `.data` that leaves no sign."""
-        hooks = (hook for layer in self.layers for hook in torch_compat.input_hooks(layer).values())
-        if (moment := self._moment()) is None or not all(map(is_ours, hooks)):
+        """A cast holds for as long as this stays the same, unless it is None. An edit through `.data` leaves no sign,
+        and a hook may make one in any call. So may a loss that calls the model twice, to swap a teacher in."""
+        now, task = self._moment(), torch_compat.graph_task_id()
+        if task == -1 and now.engine_call is not None:
+            last, self._last_forward = self._last_forward, now
+            self._called_twice |= last.micro_batch == now.micro_batch and last != now
+        hooked = not all(is_ours(hook) for layer in self.layers for hook in torch_compat.input_hooks(layer).values())
+        if now.engine_call is not None and not (self._called_twice or hooked):
+            span = "engine", now.engine_call
+        elif task != -1:
+            span = "backward", task
+        elif now.model_call is not None and not hooked:
+            span = "forward", now.model_call
+        else:
             return None
         with torch_compat.no_torch_function():
-            return moment, *map(torch_compat.version, self._params)
+            return span, *map(torch_compat.version, self._params)
 
     def _cast(self, params: Sequence[Tensor]) -> list[Tensor]:
         amax = torch.stack([largest(param.detach()) for param in self._params]).amax().float()

@@ -27,9 +27,12 @@ def update_in_windows(
     if kernel is None:
         gradient.apply_scale()
     groups = {key: index for index, group in enumerate(optimizer.param_groups) for key in group["params"]}
-    stand_in = None
+    # The first batch counts for the optimizer itself. Each other starts from a copy of what that started from.
+    shared = _shared(optimizer)
+    before, first = _copied(shared), None
     for windows in Windows(link, optimizer.state).each(active):
-        stand_in, params = _stand_in(optimizer, base, windows, groups)
+        stand_in, params = _stand_in(shared if first is None else _copied(before), base, windows, groups)
+        first = first or stand_in
         if kernel is not None:
             kernel.update(stand_in, gradient, {p: replace(w.entry, master=p) for p, w in params.items()})
             continue
@@ -44,19 +47,34 @@ def update_in_windows(
                 if target.data_ptr() != param.data_ptr():
                     target.copy_(param.view(-1))
             if (state := stand_in.state[param]) is not window.state:
+                window.state.clear()
                 window.state |= state
-    if stand_in is not None:
-        _take_over(optimizer, stand_in)
+    if first is not None:
+        _take_over(optimizer, first)
+
+
+def _shared(optimizer: optim.Optimizer) -> dict[str, Any]:
+    """Its attributes, without any parameter or a parameter's state."""
+    groups: list[Any] = [group | {"params": []} for group in optimizer.param_groups]
+    state = {key: value for key, value in optimizer.state.items() if not isinstance(key, Tensor)}
+    return vars(optimizer) | {"param_groups": groups, "state": state}
+
+
+def _copied(value: Any) -> Any:
+    """As deep as a counter may lie."""
+    if type(value) is dict:
+        return {key: _copied(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_copied, value))
+    return value.clone() if type(value) is Tensor and value.numel() == 1 else value
 
 
 def _stand_in(
-    optimizer: optim.Optimizer, base: type[optim.Optimizer], windows: list[Window], groups: Mapping[Tensor, int]
+    shared: dict[str, Any], base: type[optim.Optimizer], windows: list[Window], groups: Mapping[Tensor, int]
 ) -> tuple[optim.Optimizer, dict[Tensor, Window]]:
-    """A copy of the optimizer as it was before this step, which has only these windows."""
+    """An optimizer that has only these windows."""
     stand_in = object.__new__(base)
-    vars(stand_in).update(vars(optimizer))
-    stand_in.param_groups = [group | {"params": []} for group in optimizer.param_groups]
-    stand_in.state = defaultdict(dict, {k: v for k, v in optimizer.state.items() if not isinstance(k, Tensor)})
+    vars(stand_in).update(shared, state=defaultdict(dict, shared["state"]))
     params = {}
     for window in windows:
         master, group = window.entry.master, stand_in.param_groups[groups[window.key]]

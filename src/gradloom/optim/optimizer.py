@@ -82,7 +82,7 @@ class Updater:
         self._sharder = sharder
         sharder.watch(self.masters)
         self.known = _is_known(base)
-        self._elementwise = elementwise
+        self._elementwise, self._in_parts = elementwise, False
 
     def check_group(self, group: dict[str, Any], params: Iterable[Tensor]) -> None:
         given = set(map(id, params))
@@ -159,7 +159,9 @@ class Updater:
         sharder, is_muon = self._sharder, _steps_as(self.base, optim.Muon)
         if (sharder.offloads or not is_muon) and gradient.skipped:
             return
-        with sharder.updating(active.values(), cast=False):
+        with sharder.updating(active.values(), cast=False), ExitStack() as stack:
+            self._in_parts = True
+            stack.callback(setattr, self, "_in_parts", False)
             if self._matrices is not None:
                 self._matrices.run(MuonRule() if is_muon else optimizer, optimizer, gradient, active)
             else:
@@ -170,7 +172,7 @@ class Updater:
     @contextmanager
     def editing(self) -> Iterator[None]:
         """Around a method that may change the masters, so that it starts from the weights and they follow at once."""
-        if self.masters.in_step:
+        if self.masters.in_step or self._in_parts:
             yield
             return
         self._sharder.publish_edits()
@@ -189,7 +191,7 @@ class ShardedOptimizer(optim.Optimizer):
     _gradloom: Updater
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        super().add_param_group({**param_group, "params": self._gradloom.masters_for(param_group)})
+        super().add_param_group({**param_group, "params": self._gradloom.masters_for(self.defaults | param_group)})
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Setting to None touches no memory: the next step's first write overwrites."""
@@ -247,6 +249,12 @@ def updater_of(optimizer: ShardedOptimizer) -> Updater:
     return optimizer._gradloom
 
 
+def only_updates(optimizer: optim.Optimizer) -> bool:
+    """Whether its `step` runs no code of the user's that might use the weights."""
+    ours = (getattr(hook, "__module__", "").startswith("gradloom.") for hook in torch_compat.step_hooks(optimizer))
+    return isinstance(optimizer, ShardedOptimizer) and optimizer._gradloom.known and all(ours)
+
+
 def make_optimizer(
     cls: type[optim.Optimizer],
     params: Sequence[Any],
@@ -268,11 +276,12 @@ def make_optimizer(
     given = list(params) if groups else [{"params": params}]
     if _steps_as(cls, optim.Muon):
         # Its constructor would refuse flat shards, and the settings that only a group can have.
-        more = {name: kwargs[name] for name in ("ns_dtype", "split", "split_dim") if name in kwargs}
+        more: dict[str, Any] = {name: kwargs[name] for name in ("ns_dtype", "split", "split_dim") if name in kwargs}
         cls.__init__(optimizer, [{"params": []}], **{name: kwargs[name] for name in kwargs.keys() - more})
         optimizer.param_groups.clear()
+        optimizer.defaults |= more
         for group in given:
-            optimizer.add_param_group(more | group)
+            optimizer.add_param_group(group)
     else:
         cls.__init__(optimizer, given, **kwargs)
     if not updater.masters.entries:

@@ -16,6 +16,7 @@ from gradloom.comm.host_link import HostLink
 from gradloom.comm.transport import Finish
 from gradloom.core.errors import GradloomError
 from gradloom.core.param_state import COUNTERS, ParamState
+from gradloom.core.trees import tensors_in
 from gradloom.sharding.placement import WINDOW_ELEMENTS
 
 State = dict[str, Any]
@@ -56,7 +57,7 @@ class Windows:
                 coming = self._fetch(batches.pop(0), away, before, masters) if batches else None
                 arrive()
                 yield windows
-                earlier, leaving = leaving, self._store(windows, away, masters)
+                earlier, leaving = leaving, self._store(windows, away, masters, states)
                 if earlier is not None:
                     earlier()
                 del earlier
@@ -94,20 +95,24 @@ class Windows:
             )
         return windows, self._link.fetch(copies)
 
-    def _store(self, windows: list[Window], entries: Mapping[Tensor, ParamState], masters: bool) -> Finish:
+    def _store(
+        self, windows: list[Window], entries: Mapping[Tensor, ParamState], masters: bool, states: bool
+    ) -> Finish:
         copies = []
         for window in windows:
             key, entry = window.key, entries[window.key]
             copies += [(entry.master[window.span], window.entry.master)] * masters
+            for name in self._states[key].keys() - window.state.keys() if states else ():
+                del self._states[key][name]
             for name, value in window.state.items():
                 state = self._states[key]
-                if not isinstance(value, Tensor) or not value.ndim:
+                if not any(tensor.ndim for tensor in tensors_in(value)):
                     state[name] = value
                     continue
-                if value.shape != window.entry.grad.shape:
+                if not isinstance(value, Tensor) or value.shape != window.entry.grad.shape:
                     raise GradloomError(
-                        f"The optimizer's {name} for {entry.spec.name} doesn't have one value for each element, so it "
-                        "can't be offloaded. Use another optimizer, or turn offload_optimizer off."
+                        f"The optimizer's {name} for {entry.spec.name} is not one tensor with a value for each "
+                        "element, so it can't be offloaded. Use another optimizer, or turn offload_optimizer off."
                     )
                 if not isinstance(old := state.get(name), Tensor) or (old.shape, old.dtype) != (key.shape, value.dtype):
                     state[name] = self._link.empty(key.shape, value.dtype)

@@ -27,6 +27,7 @@ from gradloom.optim.optimizer import check_optimizer
 from gradloom.tensor_parallel.styles import read_styles
 
 _FOR_FROZEN = ("dtype", "group", "device", "timeout", "prefetch_mib", "compile", "kernels", "deterministic")
+_FP8 = ("fp8", "fp8_include", "fp8_exclude")
 
 
 class EngineTrainer(Storage):
@@ -83,7 +84,9 @@ class EngineTrainer(Storage):
         elif Engine.of(model) is None:
             if not evaluation_mode:
                 raise UsageError("This trainer trains a second model. Give that one an engine with parallelize first.")
-            options = {name: value for name, value in self._options().items() if name in (*_FOR_FROZEN, "tp_plan")}
+            # A reference must round as the policy does, or their log-ratio would start as noise.
+            alike = _FP8 if model is getattr(self, "ref_model", None) else ()
+            options = {name: x for name, x in self._options().items() if name in (*_FOR_FROZEN, "tp_plan", *alike)}
             self._parallelize(model.requires_grad_(False), options)
 
     def _parallelize(self, model: Any, options: dict[str, Any]) -> Engine:
