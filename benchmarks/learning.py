@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks.options import Options
 from benchmarks.report import Report
 
-_RATES = {"adamw": (1e-3, 2e-3, 4e-3, 8e-3), "muon": (4e-3, 8e-3, 1.6e-2, 3.2e-2)}
+_RATES = {"adamw": (5e-4, 1e-3, 2e-3), "muon": (8e-3, 1.6e-2, 3.2e-2)}
 
 
 def held_out_losses(steps: int, *flags: object) -> dict[int, float]:

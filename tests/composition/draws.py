@@ -127,8 +127,9 @@ class Draw:
         self.max_norm = rng.choice([0.1, 100.0])
         self._extras = random.Random(f"extras {seed}")
         self.matrices = self._extras.random() < 0.2
-        # In fp64, so that no value rounds the other way. The decoders' norms and losses compute in fp32.
-        self.fp8 = self.family is None and self._extras.random() < 0.3
+        # In fp64, so that no value rounds the other way. The decoders' norms and losses compute in fp32, and a plain
+        # loop scales its loss before the gradients round.
+        self.fp8 = self.family is None and not self.plain_loop and self._extras.random() < 0.4
         self.runs = [self._run(last=False), self._run(last=True)]
 
     def __repr__(self):
