@@ -10,6 +10,7 @@ from benchmarks.options import Options
 from benchmarks.report import Report
 
 _RATES = {"adamw": (5e-4, 1e-3, 2e-3), "muon": (8e-3, 1.6e-2, 3.2e-2)}
+_BEST_RATE = 1e-3  # AdamW's, in `muon-loss`.
 
 
 def held_out_losses(steps: int, *flags: object) -> dict[int, float]:
@@ -29,7 +30,7 @@ def fp8_loss(options: Options) -> Report:
     rows: dict[str, list[object]] = {"bf16": [], "bf16, another seed": ["--seed", 1]}
     rows |= {recipe: ["--fp8", recipe, "--fp8-include", "*_proj"] for recipe in ("rowwise", "tensorwise")}
     for name, flags in options.choose(rows).items():
-        report.rows[name] = {"loss": held_out_losses(steps, "--dtype", "bf16", *flags)[steps]}
+        report.rows[name] = {"loss": held_out_losses(steps, "--dtype", "bf16", "--lr", _BEST_RATE, *flags)[steps]}
         if name != "bf16":
             report.compare("loss", name, "bf16")
     return report
