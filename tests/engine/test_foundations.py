@@ -15,8 +15,10 @@ import torch
 import gradloom
 from gradloom import GradloomError, Layout
 from gradloom.grads import linear
+from gradloom.modules.blocks import repeated_blocks
 from gradloom.sharding.pool import Slot
 from gradloom.testing import assert_gradients_equal, hostile, plain_gradients, recorded
+from tests.checkpoint.architectures import tiny_model
 from tests.engine.zoo import batch, build, check, loss_fn, on, summed_loss
 from tests.models.tiny import own_loss, text, tiny
 from tests.tensor_parallel.common import compiled_with
@@ -173,3 +175,8 @@ def test_the_docs_follow_the_route_that_a_gradient_takes(ranks):
     page = (Path(__file__).parents[2] / "docs/architecture.md").read_text(encoding="utf-8")
     told = set(re.findall(r"`(\w+/\w+\.py)`", page.split("## A gradient")[1].split("\n## ")[0]))
     assert set(on(ranks, "zero3", _route)[0]) <= told and len(told) <= 10
+
+
+def test_blocks_are_found_where_a_model_declares_only_their_parts():
+    model = tiny_model("roberta-prelayernorm")
+    assert list(repeated_blocks(model).values()) == list(model.roberta_prelayernorm.encoder.layer)

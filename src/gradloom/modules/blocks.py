@@ -13,6 +13,8 @@ def repeated_blocks(model: nn.Module) -> dict[str, nn.Module]:
     Single layers don't count: a block has submodules with parameters.
     """
     declared = {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
+    # A few models declare only parts of their blocks, which no list holds.
+    declared &= {type(inner).__name__ for each in model.modules() if isinstance(each, _CONTAINERS) for inner in each}
     classes: set[type] = set()
 
     def learn(module: nn.Module) -> None:
@@ -29,8 +31,7 @@ def repeated_blocks(model: nn.Module) -> dict[str, nn.Module]:
                 learn(child)
 
     def holds_declared(module: nn.Module) -> bool:
-        listed = (inner for each in module.modules() if isinstance(each, _CONTAINERS) for inner in each)
-        return any(type(inner).__name__ in declared and _is_block(inner) for inner in listed)
+        return any(type(inner).__name__ in declared and _is_block(inner) for inner in module.modules())
 
     found: dict[int, nn.Module] = {}
     learn(model)
