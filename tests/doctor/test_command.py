@@ -20,7 +20,7 @@ def test_two_cpu_ranks(tmp_path):
     assert [rank["versions"]["torch"] for rank in report["ranks"]] == [torch.__version__] * 2
     checks = report["checks"]
     for name, check in checks.items():
-        skipped = name.endswith("bf16") or name.startswith(("kernel", "cuda-graph", "tp-zero3"))
+        skipped = name.endswith("bf16") or name.startswith(("kernel", "cuda-graph", "fp8", "tp-zero3"))
         assert check["status"] == ("skipped" if skipped else "passed") and name in output
         assert check["detail"].startswith("needs") == skipped
     assert 0 < checks["tp-sequence-overlap/fp32"]["values"]["error"] <= 1

@@ -118,7 +118,9 @@ def fp8_gemm(rank: Rank, recipe: str) -> Answer:
             engine.zero_grad()
     expected: list[Tensor] = []
     _layer_loss(dy, expected, quantised(plain, [["0"]], recipe).float(), x.float()).backward()
-    errors = [float((ours - theirs).norm() / theirs.norm()) for ours, theirs in zip(found, expected, strict=True)]
+    # On the host, since a broken device would also get the distance wrong.
+    pairs = ((ours.cpu().float(), theirs.cpu()) for ours, theirs in zip(found, expected, strict=True))
+    errors = [float((ours - theirs).norm() / theirs.norm()) for ours, theirs in pairs]
     if not all(error <= _FP8_TOLERANCE for error in errors):
         return Answer("wrong", f"forward is off by {errors[0]:.2g} of its norm, and dgrad by {errors[1]:.2g}")
     ratio = seconds["bf16"] / seconds["fp8"]
