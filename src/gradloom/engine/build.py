@@ -39,6 +39,7 @@ from gradloom.grads.fuse import fuse_layers
 from gradloom.grads.merged import merge_layers
 from gradloom.kernels import runtime
 from gradloom.modules.blocks import repeated_blocks
+from gradloom.modules.dtypes import compute_dtypes, main_dtype
 from gradloom.modules.names import Modules, select
 from gradloom.modules.patches import Patches
 from gradloom.pipeline.apply import Pipeline
@@ -147,7 +148,7 @@ def parallelize(
     settings += [f"{names[param][0]} on the stages {found}" for param, found in stages.items()] if plan else []
     prepare.agree(model, [str(layout), *settings, f"units={list(unit_names)}", f"conditional={skipped}"], mesh)
     prepare.check_modules(model, mesh)
-    dtypes, compute = prepare.compute_dtypes(model, dtype), dtype or prepare.main_dtype(model)
+    dtypes, compute = compute_dtypes(model, dtype), dtype or main_dtype(model)
     narrow = _fp8_layers(model, mesh, dtypes, compute, fp8_include, fp8_exclude) if fp8 else []
     if fp8 and len(set(mesh.host.all_gather_object(repr([[*layers] for layers in narrow]), "FP8's layers"))) > 1:
         raise UsageError("fp8_include or fp8_exclude differs between ranks.")

@@ -14,7 +14,6 @@ from torch import nn
 from gradloom.context_parallel import chunks, route
 from gradloom.core.config import Layout
 from gradloom.core.errors import UsageError
-from gradloom.engine.prepare import compute_dtypes
 from gradloom.expert_parallel import apply as experts
 from gradloom.expert_parallel.layers import find_layers
 from gradloom.hf.loading import ModelSource, empty_model, find_model, first_line
@@ -22,6 +21,7 @@ from gradloom.hf.lora import add_lora
 from gradloom.kernels import cross_entropy
 from gradloom.loss.chunks import ChunkedHead
 from gradloom.loss.parts import output_head
+from gradloom.modules.dtypes import compute_dtypes
 from gradloom.modules.layers import is_weight_layer, language_model
 from gradloom.pipeline.stages import Plan
 from gradloom.planner.config import PlanConfig

@@ -17,7 +17,6 @@ from gradloom.core.errors import DamagedCheckpoint, UsageError
 from gradloom.data import byte_tokenizer, prepare
 from gradloom.data.config import DataConfig
 from gradloom.data.dataset import Dataset
-from gradloom.engine.prepare import compute_dtypes
 from gradloom.fp8 import choice
 from gradloom.hf.loading import (
     ModelSource,
@@ -31,6 +30,7 @@ from gradloom.hf.loading import (
 from gradloom.hf.vocabulary import fit_tokenizer
 from gradloom.kernels.runtime import require as require_kernels
 from gradloom.loss.mtp import MTP_FILE
+from gradloom.modules.dtypes import compute_dtypes
 from gradloom.modules.experts import find_routers
 from gradloom.modules.layers import language_model
 from gradloom.pipeline.stages import make_plan

@@ -14,7 +14,6 @@ from gradloom.core.config import Layout
 from gradloom.core.errors import UsageError
 from gradloom.engine.build import parallelize
 from gradloom.engine.engine import Engine
-from gradloom.engine.prepare import main_dtype
 from gradloom.hf.trainer.accelerator import EngineAccelerator
 from gradloom.hf.trainer.refusals import check_arguments, check_model, is_trl
 from gradloom.hf.trainer.storage import Storage
@@ -22,6 +21,7 @@ from gradloom.loss.causal_lm import causal_lm_loss
 from gradloom.loss.mtp import find_mtp
 from gradloom.loss.own import without_logits
 from gradloom.loss.parts import output_head
+from gradloom.modules.dtypes import main_dtype
 from gradloom.modules.layers import language_model
 from gradloom.optim.optimizer import check_optimizer
 from gradloom.tensor_parallel.styles import read_styles
