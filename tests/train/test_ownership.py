@@ -67,7 +67,9 @@ def test_ranks_stop_when_their_folder_is_moved_and_resume_from_its_new_place(set
     with running(config) as (future, _):
         assert until(lambda: checkpoints(config), lambda: not future.done())
         os.rename(config.out, moved.out)
-        with pytest.raises(GradloomError, match=r"no longer this run's|No such file|can't see|not as it was written"):
+        # Which of them depends on how far the save has come.
+        errors = r"no longer this run's|No such file|can't see|not as it was written|There is no checkpoint at"
+        with pytest.raises(GradloomError, match=errors):
             future.result()
     assert not Path(config.out).exists()
     assert train(replace(moved, steps=steps_logged(moved) + 1)) == 0
