@@ -19,7 +19,7 @@ def main(argv: list[str] | None = None) -> int:
     import torch
     import transformers
 
-    from benchmarks import cpu, fp8, gpu, learning, long_context, mixtures, pipelines, trainers
+    from benchmarks import cpu, fp8, gpu, learning, long_context, mixtures, pipelines, plans, trainers
     from tests.cuda import null
 
     has_gpu = torch.cuda.is_available()
@@ -37,7 +37,7 @@ def main(argv: list[str] | None = None) -> int:
     for size in ("135m", "1b"):
         suites |= {size: partial(gpu.throughput, size, 0), f"{size}-fake8": partial(gpu.throughput, size, 8)}
     suites |= {"curve": gpu.curve, "trainer": trainers.throughput, "packed": long_context.packed_on_cpu}
-    suites |= {"mixture": mixtures.throughput, "pipeline": pipelines.throughput}
+    suites |= {"mixture": mixtures.throughput, "pipeline": pipelines.throughput, "plan-speed": plans.speed}
     suites |= {"fp8": fp8.on_a_gpu, "fp8-loss": learning.fp8_loss, "muon-loss": learning.muon_loss}
     if null.LOADED:
         from benchmarks import modelled
@@ -45,7 +45,7 @@ def main(argv: list[str] | None = None) -> int:
         suites |= {"calibration": modelled.calibration, "1b-modelled": modelled.throughput, "idle": modelled.idle}
         suites |= {"host": modelled.host, "dpo": modelled.dpo, "muon": modelled.muon, "fp8-modelled": fp8.modelled}
         suites |= {"packed-gpu": long_context.packed, "context": long_context.context}
-        suites |= {"experts": mixtures.modelled_experts, "stages": pipelines.stages}
+        suites |= {"experts": mixtures.modelled_experts, "stages": pipelines.stages, "plan-memory": plans.memory}
 
     card = f", {torch.cuda.get_device_name()}" if has_gpu else ""
     machine = f"{os.cpu_count()} {platform.machine()} cores{card}"

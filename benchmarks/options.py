@@ -10,16 +10,19 @@ import tyro
 T = TypeVar("T")
 Suite = Literal[
     *("cpu", "trainer", "overhead", "memory", "save", "packed", "mixture", "pipeline"),
-    *("fp8-loss", "muon-loss"),
+    *("fp8-loss", "muon-loss", "plan-speed"),
     *("135m", "135m-fake8", "1b", "1b-fake8", "fp8", "curve"),
     *("calibration", "1b-modelled", "idle", "host", "dpo", "packed-gpu", "context", "experts", "stages"),
-    *("fp8-modelled", "muon"),
+    *("fp8-modelled", "muon", "plan-memory"),
 ]
 MODELLED_SUITES = (
     *("calibration", "1b-modelled", "idle", "host", "dpo", "packed-gpu", "context", "experts", "stages"),
-    *("fp8-modelled", "muon"),
+    *("fp8-modelled", "muon", "plan-memory"),
 )
-CPU_SUITES = ("cpu", "trainer", "overhead", "memory", "save", "packed", "mixture", "pipeline", "fp8-loss", "muon-loss")
+CPU_SUITES = (
+    *("cpu", "trainer", "overhead", "memory", "save", "packed", "mixture", "pipeline"),
+    *("fp8-loss", "muon-loss", "plan-speed"),
+)
 GPU_SUITES = ("135m", "135m-fake8", "1b", "1b-fake8", "fp8", "curve")
 
 

@@ -3,6 +3,7 @@
 import random
 from dataclasses import dataclass
 
+import peft
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -14,6 +15,7 @@ from tests.models.tiny import loss_by_document, mtp_loss, shake, tiny
 
 FAMILIES = ["llama", "qwen2", "qwen3", "gemma2", "gpt2", "gpt_neox", "phi3", "olmo2"]
 MIXTURES = ["mixtral", "qwen2_moe", "qwen3_moe"]
+WINDOWED = ["gemma2", "phi3", "qwen2", "mixtral"]
 MAX_RANKS = 8
 MOVES = ["edit", "hook", "watch", "drop", "scale", "clamp", "torch clips", "keep zeros"]
 
@@ -130,11 +132,15 @@ class Draw:
         # In fp64, so that no value rounds the other way. The decoders' norms and losses compute in fp32, and a plain
         # loop scales its loss before the gradients round.
         self.fp8 = self.family is None and not self.plain_loop and self._extras.random() < 0.4
+        self._more = random.Random(f"more {seed}")
+        self.window = self._more.randint(2, 6) if self.family in WINDOWED and self._more.random() < 0.7 else None
+        self.lora = bool(self.family) and not self.mtp and self._more.random() < 0.15
         self.runs = [self._run(last=False), self._run(last=True)]
 
     def __repr__(self):
         runs = "".join(f"\n  {run.size} ranks, {run.layout}, {run.options}, capture={run.capture}" for run in self.runs)
         model = f"{self.family or 'Net'}, mtp={self.mtp}, frozen={self.frozen}, matrices={self.matrices}"
+        model += f", window={self.window}, lora={self.lora}"
         return f"seed {self.seed}: {model}{runs}"
 
     def moves(self, phase, step):
@@ -160,6 +166,11 @@ class Draw:
         torch.manual_seed(values)
         tied = rng.random() < 0.5
         model = self._decoder(rng, tied, values) if self.family else self._net(rng, tied)
+        if self.lora:
+            targets = r".*\.(o_proj|q_proj|qkv_proj|c_attn|query_key_value|dense)"
+            config = peft.LoraConfig(r=2, target_modules=targets, fan_in_fan_out=self.family == "gpt2")
+            config.init_lora_weights = False
+            return peft.get_peft_model(model, config)
         params = list(model.parameters())
         for param in params[1:]:
             param.requires_grad_(rng.random() >= self.frozen)
@@ -182,6 +193,8 @@ class Draw:
         if self.family in MIXTURES:  # The oracle is the model's own loop over its experts.
             sizes |= {"num_local_experts" if self.family == "mixtral" else "num_experts": rng.randint(2, 7)}
             sizes |= {"experts_implementation": "eager"}
+        if self.window:
+            sizes |= {"sliding_window": self.window, "use_sliding_window": True, "max_window_layers": 1}
         model = tiny(self.family, values, tie_word_embeddings=tied, initializer_range=0.1, **sizes)
         if self.mtp:
             shake(gradloom.add_mtp(model, self.mtp))
@@ -232,6 +245,11 @@ class Draw:
             options["units"] = rng.choice([nn.Linear, "*.mlp", []])
         if layout.pp > 1:
             options["pp_schedule"] = self._stages.choice(NAMES if self.depth >= 2 * layout.pp else NAMES[:1])
+            if self._more.random() < 0.3:
+                chunks = layout.pp * (1 + (options["pp_schedule"] != "1f1b"))
+                options["pp_cuts"] = sorted(self._more.sample(range(1, self.depth), chunks - 1))
+        options["deterministic"] = self._more.random() < 0.1
+        options["tune"] = self._more.random() < 0.05
         if layout.tp > 1:
             options["tp_plan"] = None if self.family else NET_PLAN
             switches = {name: rng.random() < 0.6 for name in ("split_ag", "split_rs", "bulk_dgrad", "bulk_wgrad")}

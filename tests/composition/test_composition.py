@@ -85,7 +85,7 @@ def _step(draw, phase, engine, optimizers, step, folder):
         _before_forward(engine.model, moves, engine.gathered, stack)
         totals = engine.evaluate(draw.losses[0], batches) if by_hand else None
         if capturing := run.capture and step == 0:
-            stack.enter_context(gradloom.capture(engine, folder / "dump"))
+            stack.enter_context(gradloom.capture(engine, folder / "dump", activations=True))
         if by_hand:
             _plain_loop(draw, engine, batches, totals.count)
         result = totals if by_hand else engine.forward_backward(draw.losses[0], batches)

@@ -111,7 +111,7 @@ def test_a_bias_that_is_a_sharded_parameter(ranks):
 
 def _state(engine):
     biases = [tensor for name, tensor in engine.full_state_dict().items() if "correction" in name]
-    return torch.cat([*biases, *engine._balancing.state.values()]).clone()
+    return torch.cat([*biases, *engine.balancing.state.values()]).clone()
 
 
 def _only_updates_count(method):

@@ -43,7 +43,7 @@ def run(capsys, *argv):
     return code, *capsys.readouterr()
 
 
-def test_the_printed_flags_are_the_fastest_layout_that_fits_and_train_takes_them(tmp_path, capsys):
+def test_the_printed_flags_are_a_fast_layout_that_fits_and_train_takes_them(tmp_path, capsys):
     folder = tmp_path / "my [model]"
     folder.mkdir()
     model = write_config(folder, **LLAMA_8B)
@@ -52,7 +52,12 @@ def test_the_printed_flags_are_the_fastest_layout_that_fits_and_train_takes_them
     fitting = [layout for layout in plan["layouts"] if layout["fits"]]
     assert code == 0 and plan["parameters"] == 8_030_261_248 and 0 < len(fitting) < len(plan["layouts"])
     assert all(layout["fits"] == (sum(layout["memory"].values()) <= 0.9 * 79 * 2**30) for layout in plan["layouts"])
-    assert plan["best"] == min(fitting, key=lambda layout: layout["step_seconds"])["flags"]
+    near = [x for x in fitting if x["step_seconds"] <= 1.05 * min(layout["step_seconds"] for layout in fitting)]
+    assert plan["best"] == near[0]["flags"] and plan["active"] == plan["parameters"]
+    assert near[0]["total_memory"] <= max(0.75 * 79 * 2**30, min(layout["total_memory"] for layout in near))
+    # PaLM's count: 6 for each weight but the embedding's, and 12 x layers x width x length for attention.
+    flops = (6 * (plan["parameters"] - 128256 * 4096) + 12 * 32 * 4096 * 4096) * 2**19
+    assert near[0]["mfu"] == pytest.approx(flops / near[0]["step_seconds"] / (4 * 989e12), rel=1e-3)
     for layout in plan["layouts"]:
         config = parse_config(TrainConfig, shlex.split(layout["flags"]), prog="gradloom train")
         assert (config.model, config.nproc, config.layout) == (model, 4, Layout(**layout["layout"]))
@@ -92,12 +97,39 @@ def test_offload_lets_llama_3_8b_train_on_one_h100(tmp_path, capsys):
     assert run(capsys, *flags, "--no-offload-optimizer")[0] == 1
 
 
+def test_every_axis_is_searched_and_train_takes_the_flags(tmp_path):
+    mixture = {"model_type": "mixtral", "num_local_experts": 4, "max_position_embeddings": 8192}
+    config = PlanConfig(model=write_config(tmp_path, **mixture), gpus=4, gpus_per_node=2, seq_len=8192)
+    plan = make_plan(config)
+    layouts = [estimate.layout for estimate in plan.estimates]
+    assert any(x.cp == x.ep == x.pp == 2 for x in layouts) and {x.ep for x in layouts} == {1, 2, 4}
+    assert max(x.tp * x.cp * x.weight_shards for x in layouts if x.weight_shards > 1) == 2
+    assert plan.parameters - plan.active == 5 * 2 * 3 * 64 * 176
+    for estimate in plan.estimates:
+        taken = parse_config(TrainConfig, shlex.split(plan.flags(estimate)), prog="gradloom train")
+        assert (taken.layout, taken.pp_schedule) == (estimate.layout, estimate.pp_schedule)
+
+
+def test_fp8_is_faster_and_gathers_half(tmp_path, capsys):
+    flags = ["--model", write_config(tmp_path, **LLAMA_8B | {"num_hidden_layers": 4, "vocab_size": 64}), "--json"]
+    flags += ["--zero", 3, "--tp", 1, "--replicas", 1, "--micro-batch-size", 2, "--recompute", "none"]
+    wide, rowwise, tensorwise = (
+        json.loads(run(capsys, *flags, *more)[1])["layouts"][0] for more in ([], ["--fp8"], ["--fp8", "tensorwise"])
+    )
+    assert wide["step_seconds"] > rowwise["step_seconds"] > tensorwise["step_seconds"]
+    assert "--fp8 rowwise" in rowwise["flags"] and "--fp8" not in wide["flags"]
+    assert rowwise["memory"]["fp8"] == pytest.approx(wide["memory"]["weights"] / 2, rel=0.01)
+    assert rowwise["sent_by_axes"]["shard"] < 0.85 * wide["sent_by_axes"]["shard"]
+
+
 def test_flops_are_the_textbook_count(tmp_path):
     config = PlanConfig(model=write_config(tmp_path))
     model = meta_model(find_config(config.model), config)
     trace = Trace(model, 32)
     in_blocks = sum(param.numel() for param in model.model.layers.parameters() if param.ndim == 2)
     expected = {"forward": 2 * 32 * in_blocks, "attention": 2 * 5 * 64 * 32 * 32, "head": 6 * 32 * 500 * 64}
+    expected["fp8"] = 0
+    assert RankModel(model, Trace(model, 32, 8), 1, False).flops["attention"] == expected["attention"] / 4
     for tp in (1, 2):
         flops = RankModel(model, trace, tp, False).flops
         textbook = {name: count / tp for name, count in (expected | {"weights": expected["forward"]}).items()}
@@ -134,6 +166,10 @@ def test_which_link_carries_a_collective(gpus, layout, axes, network):
         ("--zero 3 --weight-shards 2", "works with zero 0 or 1"),
         ("--lora-rank 8 --sequence-parallel", "LoRA does not work with --tp"),
         ("--tp 2 --recompute selective", "needs --no-compile"),
+        ("--fp8 --gpu a100", "newer than an A100"),
+        ("--fp8", "found no linear layer"),
+        ("--ep 2", "has none that use"),
+        ("--pp 8", "needs 8 repeated blocks"),
         ("--model ./missing.json", "does not exist"),
     ],
 )

@@ -5,14 +5,14 @@ from typing import Annotated, Literal
 
 import tyro
 
-from gradloom.cli.reports import DumpOptions
+from gradloom.cli.reports import DumpOptions, VerdictOptions
 
 
 @dataclass(frozen=True, kw_only=True)
-class DiffConfig(DumpOptions):
+class DiffConfig(DumpOptions, VerdictOptions):
     """Compare two saved steps or runs, gradloom's or Megatron-LM's, and locate the first difference.
 
-    Exit codes: 0 equal, 1 different, 2 bad usage or input.
+    Exit codes: 0 equal or unchecked, 1 different, 2 bad usage or input.
     """
 
     a: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="A")]

@@ -31,7 +31,7 @@ def parse_config(cls: type[T], argv: Sequence[str], *, prog: str, leave_out: Seq
     groups = [base for base in cls.__mro__ if is_dataclass(base) and base.__bases__ == (object,)]
     groups = [FileOptions, *(group for group in groups if group not in leave_out)]
     page = make_dataclass("Flags", [(_title(group), _unchecked(group)) for group in groups])
-    args = _complete(list(argv))
+    args = complete(list(argv))
     parsed: Any = tyro.cli(
         page, args=args, prog=prog, description=" ".join((cls.__doc__ or "").split()), config=_MARKERS
     )
@@ -62,7 +62,7 @@ def _title(group: type) -> str:
     return group.__name__.removesuffix("Options").removesuffix("Config").lower()
 
 
-def _complete(args: list[str]) -> list[str]:
+def complete(args: list[str]) -> list[str]:
     """Give a flag that may stand alone its usual value."""
     completed = []
     for arg, following in zip(args, [*args[1:], "-"], strict=False):

@@ -8,15 +8,17 @@ from typing import TYPE_CHECKING, Any
 
 import tyro
 
+from gradloom.cli.flags import complete
 from gradloom.planner.config import PlanConfig
 
 if TYPE_CHECKING:
-    from gradloom.planner.plan import Estimate, Shortlist
+    from gradloom.planner.estimate import Estimate
+    from gradloom.planner.plan import Shortlist
 
 _SHOWN = 24
 _WIDTH = 118
 _GROUPS = {
-    "weights": ("weights",),
+    "weights": ("weights", "fp8"),
     "grads": ("gradients",),
     "optim": ("masters", "moments"),
     "buffers": ("gathered", "staging", "wire_scratch"),
@@ -32,7 +34,9 @@ class _Flags(PlanConfig):
 
 def main(argv: list[str]) -> int:
     about = " ".join((PlanConfig.__doc__ or "").split())
-    flags = tyro.cli(_Flags, args=argv, prog="gradloom plan", description=about, config=(tyro.conf.DisallowNone,))
+    flags = tyro.cli(
+        _Flags, args=complete(argv), prog="gradloom plan", description=about, config=(tyro.conf.DisallowNone,)
+    )
     config = PlanConfig(**vars(flags))
     from gradloom.planner.plan import make_plan
 
@@ -51,8 +55,12 @@ def as_json(plan: "Shortlist") -> dict[str, Any]:
         "settings": {name: value for name, value in asdict(plan.config).items() if name not in ("all", "json")},
         "parameters": plan.parameters,
         "trainable": plan.trainable,
+        "active": plan.active,
         "best": plan.flags(best) if best.fits else None,
-        "layouts": [asdict(e) | {"total_memory": e.total_memory, "flags": plan.flags(e)} for e in plan.estimates],
+        "layouts": [
+            asdict(each) | {"total_memory": each.total_memory, "mfu": plan.mfu(each), "flags": plan.flags(each)}
+            for each in plan.estimates
+        ],
         "left_out": plan.left_out,
         "assumptions": plan.assumptions,
     }
@@ -61,13 +69,14 @@ def as_json(plan: "Shortlist") -> dict[str, Any]:
 def as_text(plan: "Shortlist") -> str:
     config, best = plan.config, plan.estimates[0]
     tokens = (config.global_batch_size or 0) * (config.seq_len or 0)
-    trained = f" ({_count(plan.trainable)} trained)" if plan.trainable != plan.parameters else ""
+    parts = {"active": plan.active, "trained": plan.trainable}
+    trained = "".join(f" ({_count(count)} {word})" for word, count in parts.items() if count != plan.parameters)
     shown = plan.estimates if config.all or len(plan.estimates) <= _SHOWN else _best_of_each_kind(plan.estimates)
     lines = [
         f"{config.model}: {_count(plan.parameters)} parameters{trained} in {config.dtype} on {config.gpus:,} x "
         f"{config.hardware.name}. A step is {config.global_batch_size:,} samples of {config.seq_len:,} tokens.",
         "",
-        *_table(shown),
+        *_table(plan, shown),
         "",
     ]
     if len(shown) < len(plan.estimates):
@@ -82,8 +91,8 @@ def as_text(plan: "Shortlist") -> str:
         nodes = -(-config.gpus // config.gpus_per_node)
         lines += [
             "",
-            f"Best: about {_figure(best.step_seconds)} s a step, {tokens / best.step_seconds:,.0f} tokens/s, in "
-            f"{_figure(best.total_memory / 2**30)} GiB"
+            f"Best: about {_figure(best.step_seconds)} s a step, {tokens / best.step_seconds:,.0f} tokens/s, "
+            f"{plan.mfu(best):.0%} MFU, in {_figure(best.total_memory / 2**30)} GiB"
             + f", with {_figure(best.host_memory / 2**30)} GiB a GPU pinned on the host" * bool(best.host_memory)
             + ". Add your --data"
             + (f", and start it with torchrun on {nodes:,} nodes:" if nodes > 1 else ":"),
@@ -96,40 +105,50 @@ def _best_of_each_kind(estimates: list["Estimate"]) -> list["Estimate"]:
     best: dict[Any, Estimate] = {}
     for estimate in estimates:
         layout = estimate.layout
-        best.setdefault((layout.tp, None if layout.weight_shards > 1 else layout.zero), estimate)
-    return list(best.values())
+        cuts = layout.cp > 1, layout.ep > 1, layout.pp > 1
+        best.setdefault((layout.tp, cuts, None if layout.weight_shards > 1 else layout.zero), estimate)
+    return list(best.values())[:_SHOWN]
 
 
-def _table(estimates: list["Estimate"]) -> list[str]:
-    rows = [
-        ["zero", "replicas", "tp", "w.shards", "micro", "recompute", *_GROUPS, "total", "node", "network", "step s"]
-    ]
-    for estimate in estimates:
-        layout = estimate.layout
-        sizes = [sum(estimate.memory[name] for name in names) for names in _GROUPS.values()]
+def _settings(estimate: "Estimate") -> dict[str, str]:
+    layout, schedule = estimate.layout, {"interleaved": "+int", "zbv": "+zbv"}.get(estimate.pp_schedule, "")
+    return {
+        "zero": str(layout.zero),
+        "repl.": str(layout.replicas),
+        "tp": f"{layout.tp}{'+sp' * layout.sequence_parallel}",
+        "cp": str(layout.cp),
+        "ep": str(layout.ep),
+        "pp": f"{layout.pp}{schedule}",
+        "w.sh.": str(layout.weight_shards),
+        "micro": str(estimate.micro_batch_size),
+        "recompute": estimate.recompute,
+    }
+
+
+def _table(plan: "Shortlist", estimates: list["Estimate"]) -> list[str]:
+    """An axis that no row uses has no column."""
+    settings = list(map(_settings, estimates))
+    names = [name for name in settings[0] if name in ("zero", "micro") or any(row[name] != "1" for row in settings)]
+    rows = [[*names, *_GROUPS, "total", "node", "network", "step s", "MFU"]]
+    for estimate, chosen in zip(estimates, settings, strict=True):
+        sizes = [sum(estimate.memory.get(kind, 0) for kind in kinds) for kinds in _GROUPS.values()]
         sizes += [estimate.total_memory, *estimate.sent_by_link.values()]
-        settings = [
-            layout.zero,
-            layout.replicas,
-            f"{layout.tp}{'+sp' * layout.sequence_parallel}",
-            layout.weight_shards,
-        ]
-        settings += [estimate.micro_batch_size, estimate.recompute]
-        time = _figure(estimate.step_seconds) if estimate.fits else "no fit"
-        rows.append([*map(str, settings), *(_figure(size / 2**30) for size in sizes), time])
+        speed = [_figure(estimate.step_seconds), f"{plan.mfu(estimate):.0%}"] if estimate.fits else ["no fit", ""]
+        rows.append([*map(chosen.__getitem__, names), *(_figure(size / 2**30) for size in sizes), *speed])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
 
-    def above(title: str, columns: slice) -> str:
-        return title.center(sum(widths[columns]) + 2 * (len(widths[columns]) - 1), "-" if title else " ")
+    def above(title: str, start: int, count: int) -> str:
+        return title.center(sum(widths[start : start + count]) + 2 * (count - 1), "-" if title else " ")
 
-    titles = [above("", slice(6)), above(" GiB on each GPU ", slice(6, 12)), above(" GiB sent ", slice(12, 14))]
-    return ["  ".join(titles), *("  ".join(map(str.rjust, row, widths)) for row in rows)]
+    at = len(names)
+    titles = [above("", 0, at), above(" GiB on each GPU ", at, 6), above(" GiB sent ", at + 6, 2)]
+    return ["  ".join(titles), *("  ".join(map(str.rjust, row, widths)).rstrip() for row in rows)]
 
 
 def _no_fit(plan: "Shortlist") -> str:
     config, smallest = plan.config, plan.estimates[0]
     passing = smallest.memory["activations"] + smallest.memory["workspace"]
-    remedy = "a larger --cp, a shorter --seq-len" if 2 * passing > smallest.total_memory else "more GPUs"
+    remedy = "more GPUs, a shorter --seq-len" if 2 * passing > smallest.total_memory else "more GPUs"
     if not config.lora_rank:
         remedy += " or --lora-rank"
     return (

@@ -38,6 +38,15 @@ class ReportOptions:
         except OSError as error:
             raise UsageError(f"Can't write --html {self.html}: {error}. Name another file.") from None
 
+
+@dataclass(frozen=True, kw_only=True)
+class VerdictOptions(ReportOptions):
+    strict: bool = False
+    """Exit with 1 also if the verdict is "unchecked": nothing differs, but some tolerance is too wide to tell."""
+
+    def exit_code(self, verdict: str) -> int:
+        return int(verdict == "different" or (self.strict and verdict == "unchecked"))
+
     def deliver(self, report: "Report") -> int:
         """Print a comparison and write its page. Returns the exit code."""
         from gradloom.audit.render.text import diff_text
@@ -45,7 +54,7 @@ class ReportOptions:
         print(report.to_json() if self.json else diff_text(report, every_tensor=self.all))
         if self.html is not None:
             self.write_html(report.to_html())
-        return 0 if report.ok else 1
+        return self.exit_code(report.verdict)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gradloom.cli.flags import parse_config
-from gradloom.cli.reports import ReportOptions
+from gradloom.cli.reports import VerdictOptions
 from gradloom.train.config import OutputOptions, TrainConfig, flag
 
 if TYPE_CHECKING:
@@ -21,18 +21,19 @@ class VerifyOptions:
     """What to compare."""
 
     include: tuple[str, ...] = ()
-    """Only gradients whose name, or that of a module around them, matches one of these globs."""
+    """Only tensors whose name, or that of a module around them, matches one of these globs."""
     exclude: tuple[str, ...] = ()
-    """Skip the gradients that match one of these globs."""
+    """Skip the tensors that match one of these globs."""
     keep: Path | None = None
     """Keep both sides' dumps in this folder. On several machines, give one that they share."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class VerifyConfig(VerifyOptions, ReportOptions, TrainConfig):
-    """Run two steps under a layout and in plain PyTorch in one process, with dropout off, and compare the loss, the
-    norm, all gradients and the updated weights. Takes train's flags; those for the length of a run, its schedule and
-    its output have no effect. Exit codes: 0 equal, 1 different, 2 bad usage or input."""
+class VerifyConfig(VerifyOptions, VerdictOptions, TrainConfig):
+    """Run two steps under a layout and in plain PyTorch in one process, with dropout off, and compare the
+    activations, the loss, all gradients, their norm and the updated weights. Takes train's flags; those for the length
+    of a run, its schedule and its output have no effect. Exit codes: 0 equal or unchecked, 1 different, 2 bad usage or
+    input."""
 
 
 def main(argv: list[str]) -> int:
@@ -55,12 +56,12 @@ def main(argv: list[str]) -> int:
 
         job = prepare_job(replace(config, steps=2, epochs=None, warmup_steps=0, dropout=False))
         report = launch(_verify_rank, job)
-    if isinstance(report, bool):
-        return 0 if report else 1
+    if isinstance(report, str):
+        return config.exit_code(report)
     return config.deliver(report)
 
 
-def _verify_rank(job: "Job") -> "Report | bool":
+def _verify_rank(job: "Job") -> "Report | str":
     """Rank 0 returns the report, and the others its verdict."""
     import contextlib
 
@@ -97,4 +98,4 @@ def _verify_rank(job: "Job") -> "Report | bool":
             keep=config.keep,
         )
         report = check(engine, plain, trial)
-        return report if engine.rank == 0 else report.ok
+        return report if engine.rank == 0 else report.verdict

@@ -88,7 +88,7 @@ class Engine:
         self.blocks, self.tensor_parallel, self.context_parallel = blocks, tensor_parallel, context_parallel
         self.entries: list[ParamState] = sharder.entries
         self._sharder, self._runner, self._state_names, self.patches = sharder, runner, state_names, patches
-        self._balancing, axes = balancing, (tensor_parallel, context_parallel, expert_parallel, pipeline)
+        self.balancing, axes = balancing, (tensor_parallel, context_parallel, expert_parallel, pipeline)
         self.pipeline, add_tied = pipeline, pipeline.tied.add_up if pipeline else None
         self._step = Step(sharder, mesh, [axis for axis in axes if axis], balancing, add_tied)
         self.fp8, self._one_cast = fp8, fp8.one_cast if fp8 else nullcontext
@@ -360,7 +360,7 @@ class Engine:
         """For each layer of experts, the tokens that each got in the latest step, over all ranks. Stays on the
         device."""
         latest = self._step.latest
-        return self._balancing.load(latest.tally) if self._balancing is not None and latest is not None else {}
+        return self.balancing.load(latest.tally) if self.balancing is not None and latest is not None else {}
 
     @contextmanager
     def fp8_statistics(self) -> Iterator[dict[str, Tensor]]:
@@ -505,7 +505,7 @@ class Engine:
             dtype=self.dtype,
             tuning=self._tuning.record(),
             scratch=self._scratch,
-            engine_state=self._balancing.state if self._balancing is not None else {},
+            engine_state=self.balancing.state if self.balancing is not None else {},
         )
 
     def save(

@@ -92,6 +92,8 @@ class Balancing:
         self._slopes = torch.zeros(self._starts[-1], dtype=torch.float32, device=mesh.device)
         """What a token's probability of each expert adds to the summed loss, at a rate of 1."""
         self._biases = [find_bias(layer) if method == "bias" else None for layer in layers]
+        self.watchers: list[Callable[[nn.Module, int, Tensor, Tensor], None]] = []
+        """Each gets a layer's experts, their number, and its tokens' choices with their weights."""
         self._masks: list[Tensor | None] = []
         self._last_mask: Tensor | None = None
         self._logits: dict[int, Any] = {}
@@ -124,6 +126,8 @@ class Balancing:
 
     def _routed(self, number: int, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], out: Tensor) -> Tensor:
         layer, logits = self._layers[number], self._logits.pop(number, None)
+        for watcher in self.watchers:
+            watcher(layer.called, layer.count, *layer.arguments(args, kwargs)[1:])
         if not out.requires_grad:
             return out
         index = layer.arguments(args, kwargs)[1]

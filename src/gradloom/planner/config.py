@@ -38,13 +38,13 @@ _GPUS = {
         name="L40S", memory_gib=44, memory_gb_per_s=864, node_gb_per_s=32, network_gbit_per_s=50, host_gb_per_s=32
     ),
 }
-_POSITIVE = "gpus gpus_per_node gpu_memory_gib network_gbit_per_s global_batch_size micro_batch_size"
+_POSITIVE = "gpus gpus_per_node gpu_memory_gib network_gbit_per_s global_batch_size micro_batch_size document_len"
 _MOST_GPUS = 1 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
 class PlanConfig:
-    """Estimate each layout's memory, traffic and speed, and print the flags of the fastest that fits.
+    """Estimate each layout's memory, traffic and speed, and print the flags of the best that fits.
 
     Needs no GPU and no weights. A layout flag that you give is kept; the others are searched.
     """
@@ -64,12 +64,16 @@ class PlanConfig:
 
     seq_len: int | None = None
     """Tokens in a sample. Default: 4096, or the model's limit if lower."""
+    document_len: int | None = None
+    """For packed rows whose documents don't see each other: the length of a typical token's document."""
     global_batch_size: int | None = None
     """Samples in a step. Default: about half a million tokens, and at least one sample for each GPU."""
     dtype: Literal["fp32", "bf16"] = "bf16"
     """The compute dtype."""
     reduce_dtype: Literal["fp32", "bf16"] = "fp32"
     """The dtype in which gradients travel."""
+    fp8: Literal["none", "rowwise", "tensorwise"] = "none"
+    """Run the large linear layers in FP8. --fp8 alone is rowwise."""
     compile: bool = True
     """Compiled blocks keep fewer activations."""
     lora_rank: int = 0
@@ -87,16 +91,16 @@ class PlanConfig:
     """Default: searched, within a node."""
     sequence_parallel: bool | None = None
     """Default: searched."""
-    cp: int = 1
-    """Context-parallel ranks. Not searched."""
-    ep: int = 1
-    """Ranks over which a mixture's experts are spread. Not searched."""
-    pp: int = 1
-    """Pipeline stages. Not searched. The figures are those of the stage that needs most."""
-    pp_schedule: Literal["1f1b", "interleaved", "zbv"] = "1f1b"
-    """Not searched."""
-    weight_shards: int | None = None
+    cp: int | None = None
+    """Default: searched, down to 4096 tokens of a sample on each rank."""
+    ep: int | None = None
+    """Default: searched, for a mixture."""
+    pp: int | None = None
+    """Default: searched, between nodes. The figures are those of the stage that needs most."""
+    pp_schedule: Literal["1f1b", "interleaved", "zbv"] | None = None
     """Default: searched."""
+    weight_shards: int | None = None
+    """Default: searched, within a node."""
     micro_batch_size: int | None = None
     """Default: searched."""
     recompute: Recompute | None = None
@@ -120,8 +124,10 @@ class PlanConfig:
             value = getattr(self, name)
             if value is not None and not 0 < value < math.inf:
                 raise UsageError(f"{flag(name)} must be above 0, not {value}.")
-        if self.pp == 1 and self.pp_schedule != "1f1b":
-            raise UsageError("--pp-schedule has no effect without --pp.")
+        if self.pp == 1 and self.pp_schedule not in (None, "1f1b"):
+            raise UsageError("--pp-schedule has no effect with --pp 1.")
+        if self.fp8 != "none" and (self.dtype != "bf16" or self.hardware.name == "A100"):
+            raise UsageError("--fp8 needs --dtype bf16, and a GPU that is newer than an A100.")
         if self.gpus > _MOST_GPUS:
             raise UsageError(f"--gpus {self.gpus:,} is beyond the limit of {_MOST_GPUS:,}.")
         if self.seq_len is not None and self.seq_len < 2:
@@ -130,16 +136,20 @@ class PlanConfig:
             raise UsageError("LoRA needs a --lora-rank of at least 1.")
         if self.lora_rank and ((self.tp or 1) > 1 or self.sequence_parallel):
             raise UsageError("LoRA does not work with --tp. Leave out --tp and --sequence-parallel.")
-        if self.recompute == "selective" and self.compile and max(self.tp or 1, self.cp, self.weight_shards or 1) > 1:
+        if (
+            self.recompute == "selective"
+            and self.compile
+            and max(self.tp or 1, self.cp or 1, self.weight_shards or 1) > 1
+        ):
             raise UsageError("--recompute selective needs --no-compile under --tp, --cp or --weight-shards.")
         Layout(
             zero=self.zero or 0,
             replicas=self.replicas or 1,
             tp=self.tp or (2 if self.sequence_parallel else 1),
             sequence_parallel=bool(self.sequence_parallel),
-            cp=self.cp,
-            ep=self.ep,
-            pp=self.pp,
+            cp=self.cp or 1,
+            ep=self.ep or 1,
+            pp=self.pp or 1,
             weight_shards=self.weight_shards or 1,
         ).data_shards(self.gpus)
 

@@ -1,8 +1,9 @@
 """What one rank of a data stream holds of a model, computes, and sends to its peers."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from itertools import groupby
 from operator import attrgetter
 from pathlib import Path
@@ -16,6 +17,7 @@ from gradloom.core.config import Layout
 from gradloom.core.errors import UsageError
 from gradloom.expert_parallel import apply as experts
 from gradloom.expert_parallel.layers import find_layers
+from gradloom.fp8 import choice
 from gradloom.hf.loading import ModelSource, empty_model, find_model, first_line
 from gradloom.hf.lora import add_lora
 from gradloom.kernels import cross_entropy
@@ -64,11 +66,23 @@ def meta_model(source: ModelSource, config: PlanConfig) -> nn.Module:
     return model
 
 
+def fp8_layers(model: nn.Module, config: PlanConfig) -> list[choice.LayerSet]:
+    dtypes = {param: param.dtype for param in model.parameters()}
+    return [] if config.fp8 == "none" else choice.choose(model, dtypes, DTYPES[config.dtype], (), ())
+
+
 class RankModel:
     """Rank 0's part, which is never smaller than another's. Raises UsageError if the model can't be cut that way."""
 
     def __init__(
-        self, model: nn.Module, trace: Trace, tp: int, sequence_parallel: bool, cp: int = 1, ep: int = 1
+        self,
+        model: nn.Module,
+        trace: Trace,
+        tp: int,
+        sequence_parallel: bool,
+        cp: int = 1,
+        ep: int = 1,
+        fp8: Sequence[choice.LayerSet] = (),
     ) -> None:
         self.model, self.trace, self.tp, self.sequence_parallel, self.cp = model, trace, tp, sequence_parallel, cp
         self.tokens = 2 * chunks.chunk_length(trace.seq_len, cp) if cp > 1 else trace.seq_len
@@ -86,21 +100,30 @@ class RankModel:
         weight = cast(nn.Parameter, self._head.weight)
         self._vocabulary, self._hidden = self.shapes.get(weight, tuple(weight.shape))
         self._itemsize = self._head.weight.element_size()
-        self._params: dict[bool, list[Param]] = {}
+        self._params: dict[Any, list[Param]] = {}
+        self.fp8 = {name: layer for layers in fp8 for name, layer in layers.items()}
+        self._narrow = choice.gathered_in_fp8(model, list(fp8)) if fp8 else set()
 
     def params(self, layout: Layout, staged: Plan | None = None) -> list[Param]:
-        by_weight = layout.weight_shards > 1
-        if by_weight not in self._params:
+        key = layout.weight_shards > 1, staged and (staged.schedule.name, staged.schedule.stages)
+        if key not in self._params:
             stages_of = staged.stages_of if staged else lambda param: (0,)
-            found = describe(self.model, layout, self.shapes, {}, spread=self._spread, stages_of=stages_of)
-            self._params[by_weight] = found
-        return self._params[by_weight]
+            self._params[key] = describe(
+                self.model, layout, self.shapes, {}, spread=self._spread, stages_of=stages_of, fp8=self._narrow
+            )
+        return self._params[key]
+
+    @cached_property
+    def fp8_indices(self) -> frozenset[int]:
+        weights = {layer.weight for layer in self.fp8.values()}
+        return frozenset(i for i, param in enumerate(self.model.parameters()) if param in weights)
 
     @cached_property
     def cuts(self) -> Cuts:
         cut = [x for x in self._layers if x.style in COLUMNS and x.style is not Style.GATHERED_COLUMN]
         return Cuts({x.name: x.cut.size / x.total for x in cut}, 1 / self.tp if self.sequence_parallel else 1.0)
 
+    @cache  # noqa: B019 - a plan keeps these anyway
     def uses(self, by_weight: bool, recomputes: bool) -> Uses:
         index = {param: i for i, param in enumerate(self.model.parameters())}
         blocks = self.trace.blocks.values()
@@ -151,19 +174,41 @@ class RankModel:
 
     @cached_property
     def flops(self) -> dict[str, float]:
-        """For one sample: the blocks' GEMMs in forward, the weight gradients' GEMMs, attention in forward, the head."""
+        """For one sample: the blocks' GEMMs in forward and those of them in FP8, the weight gradients' GEMMs, attention
+        in forward, and the head."""
         shares = {layer.name: layer.cut.size / layer.total for layer in self._layers}
         modules: dict[Any, Any] = dict(self.model.named_modules())
-        totals = {"forward": 0.0, "weights": 0.0, "attention": 0.0}
+        totals = {"forward": 0.0, "fp8": 0.0, "weights": 0.0, "attention": 0.0}
         for section in self.trace.sections.values():
             totals["attention"] += section.count * section.attention_flops / self.tp
             for name, flops in section.gemm_flops.items():
-                mine = section.count * flops * shares.get(name or "", 1.0)
+                mine = section.count * flops * (shares.get(name, 1.0) if name else self._experts_share)
                 totals["forward"] += mine
+                totals["fp8"] += mine * (name in self.fp8)
                 totals["weights"] += mine * (modules[name] if name else self._head).weight.requires_grad
         passes = 2 + self._head.weight.requires_grad
         totals["head"] = passes * 2.0 * self.trace.seq_len * self._vocabulary * self._hidden
         return {name: flops / self.cp for name, flops in totals.items()}
+
+    @property
+    def _experts_share(self) -> float:
+        return min((each.share for each in self.plan.experts), default=1.0) if self.plan else 1.0
+
+    @property
+    def model_flops(self) -> float:
+        """For one sample, without recompute. As in the trainer's MFU, attention counts as if it weren't causal."""
+        flops = self.flops
+        return 2 * flops["forward"] + flops["weights"] + flops["head"] + 2 * 3 * flops["attention"]
+
+    @property
+    def active_parameters(self) -> int:
+        idle = (
+            sum(param.numel() for param in layer.experts.parameters())
+            * max(0, layer.count - self.trace.top_k)
+            // layer.count
+            for layer in self._mixture
+        )
+        return sum(param.numel() for param in self.model.parameters()) - sum(idle)
 
     @cached_property
     def trainable_elements(self) -> int:
@@ -178,6 +223,7 @@ class RankModel:
     def head_gradient_bytes(self) -> int:
         return 4 * self._vocabulary * self._hidden * self._head.weight.requires_grad
 
+    @cache  # noqa: B019
     def loss_bytes(self, tokens: int, compiled: bool) -> tuple[int, int]:
         """What the loss keeps for backward besides the head's gradient, and the logits that it holds meanwhile."""
         kept = tokens * self._hidden * self._itemsize
@@ -220,6 +266,7 @@ class RankModel:
                 found["ends"].append((2 * self.tp * 4 // self._itemsize, 1))
         return {part: (sum(width for width, _ in items), len(items)) for part, items in found.items()}
 
+    @cache  # noqa: B019
     def traffic(self, tokens: int, recompute: str) -> list[Traffic]:
         """A micro-batch's."""
         return [

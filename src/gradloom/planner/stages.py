@@ -1,7 +1,7 @@
 """What a pipeline's stage has of a model, and what its schedule costs."""
 
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import accumulate, pairwise
 
 from gradloom.pipeline.schedules import Schedule
@@ -18,17 +18,21 @@ class Stage:
     """Each chunk's, of the blocks."""
 
     @classmethod
-    def all_of(cls, plan: Plan | None) -> list["Stage"]:
+    def telling(cls, plan: Plan | None) -> list["Stage"]:
+        """The stages among which are the fullest and the slowest. Of two like ones, the earlier holds more."""
         if plan is None:
             return [cls()]
         shares = tuple((end - start) / plan.blocks for start, end in pairwise([0, *plan.cuts, plan.blocks]))
-        return [cls(number, plan.schedule, shares) for number in range(plan.schedule.stages)]
+        found: dict[tuple[object, ...], Stage] = {}
+        for stage in (cls(number, plan.schedule, shares) for number in range(plan.schedule.stages)):
+            found.setdefault((stage.number == 0, stage.has_head, round(stage.share * plan.blocks)), stage)
+        return list(found.values())
 
-    @property
+    @cached_property
     def _chunks(self) -> list[int]:
         return self.schedule.chunks_of(self.number) if self.schedule else [0]
 
-    @property
+    @cached_property
     def share(self) -> float:
         return sum(self.shares[chunk] for chunk in self._chunks)
 
@@ -36,7 +40,7 @@ class Stage:
     def has_head(self) -> bool:
         return len(self.shares) - 1 in self._chunks
 
-    @property
+    @cached_property
     def sends(self) -> int:
         """Hidden states, and their gradients, for each micro-batch."""
         schedule, near = self.schedule, (chunk + step for chunk in self._chunks for step in (-1, 1))

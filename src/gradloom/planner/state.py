@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -58,10 +58,12 @@ class State:
         self.grid, self._wire = grid, wire_itemsize
         self.buckets = place(params, grid, bucket_bytes, stage)
         self.units = {min(unit.params): (unit, bucket) for bucket in self.buckets for unit in bucket.units}
-        self.split = any(unit.ways > 1 for unit, _ in self.units.values())
+        self.split_units = frozenset(first for first, (unit, _) in self.units.items() if unit.ways > 1)
+        self.split = bool(self.split_units)
         self.transient = any(unit.transient for unit, _ in self.units.values())
         self.master_elements = sum(bucket.master_numel for bucket in self.buckets if bucket.trainable)
-        self._sizes = {first: unit.numel * bucket.itemsize for first, (unit, bucket) in self.units.items()}
+        self._sizes = {i: unit.numel * (1 if unit.fp8 else bucket.itemsize) for i, (unit, bucket) in self.units.items()}
+        self._params = params
 
     @cached_property
     def persistent_bytes(self) -> dict[str, int]:
@@ -71,6 +73,13 @@ class State:
                 totals[name] += nbytes
             totals["moments"] += 2 * bucket.master_numel * bucket.master_itemsize * bucket.trainable
         return totals
+
+    @cache  # noqa: B019 - a plan keeps its states anyway
+    def fp8_bytes(self, chosen: frozenset[int]) -> int:
+        """The casts that last: of shards that travel in FP8, and of weights that stay whole."""
+        units = [unit for unit, _ in self.units.values()]
+        whole = (i for unit in units if not unit.transient for i in chosen.intersection(unit.params))
+        return sum(unit.shard_numel for unit in units if unit.fp8) + sum(self._params[i].numel for i in whole)
 
     def _whole_bytes(self, units: Sequence[int]) -> int:
         return sum(map(self._sizes.__getitem__, units))

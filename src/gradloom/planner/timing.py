@@ -12,8 +12,11 @@ from gradloom.planner.config import PlanConfig
 from gradloom.planner.state import Traffic
 from gradloom.train.meter import peak_flops
 
-USABLE_MEMORY = 0.9
+_USABLE_MEMORY = 0.9
 _GEMM_SHARE, _ATTENTION_SHARE, _LINK_SHARE = 0.7, 0.35, 0.7
+_PACKED_SHARE = 0.22  # Packed rows take the flash kernel, which is 1.6 times slower than cuDNN's.
+_FP8_SPEEDUP = {"none": 1.0, "rowwise": 1.35, "tensorwise": 1.5}  # Of a GEMM with its casts.
+_TP_HIDDEN = 0.5
 _FP32_SLOWDOWN = 16  # No tensor cores.
 _ACTIVATION_PASSES = 8
 _ACCUMULATE_BYTES, _OPTIMIZER_BYTES = 8, 40  # for each element
@@ -34,10 +37,13 @@ class Work:
     """One rank's, in one micro-batch, but for the optimizer's."""
 
     gemm_flops: float
+    fp8_flops: float
+    """Among those."""
     attention_flops: float
     activation_bytes: float
     gradient_elements: float
     master_elements: int
+    overlaps_tp: bool
     blocks: float
     offloaded_inputs: float = 0.0
     offloaded_state: float = 0.0
@@ -48,6 +54,9 @@ class Machine:
     def __init__(self, config: PlanConfig) -> None:
         self.hardware, self._per_node, self._gpus = config.hardware, config.gpus_per_node, config.gpus
         self._offloads = bool(config.offload_optimizer) or config.recompute == "offload"
+        self.usable_bytes = _USABLE_MEMORY * self.hardware.memory_gib * 2**30
+        self._fp8_speedup = _FP8_SPEEDUP[config.fp8]
+        self._attention_share = _ATTENTION_SHARE if config.document_len is None else _PACKED_SHARE
         self.peak = (peak_flops(self.hardware.name) or math.nan) / (_FP32_SLOWDOWN if config.dtype == "fp32" else 1)
 
     def links(self, grid: Grid, traffic: Traffic) -> Links:
@@ -69,11 +78,14 @@ class Machine:
         """A pipeline's bubble counts as more `microbatches`."""
         memory_speed = self.hardware.memory_gb_per_s * 1e9
         moved = _ACTIVATION_PASSES * work.activation_bytes + _ACCUMULATE_BYTES * work.gradient_elements
-        compute = (work.gemm_flops / _GEMM_SHARE + work.attention_flops / _ATTENTION_SHARE) / self.peak
+        gemms = work.gemm_flops - work.fp8_flops * (1 - 1 / self._fp8_speedup)
+        compute = (gemms / _GEMM_SHARE + work.attention_flops / self._attention_share) / self.peak
         compute += moved / memory_speed
         seconds = dict.fromkeys(("tp", "micro-batch", "after backward", "before forward"), 0.0)
         for item, links in traffic:
-            seconds["tp" if item.axes in (("tp",), EP) and item.when == "micro-batch" else item.when] += links.seconds
+            blocks = item.axes in (("tp",), EP) and item.when == "micro-batch"
+            hidden = _TP_HIDDEN * (blocks and item.axes != EP and work.overlaps_tp)
+            seconds["tp" if blocks else item.when] += links.seconds * (1 - hidden)
         host_speed = self.hardware.host_gb_per_s * 1e9 * _LINK_SHARE
         compute += _exposed(2 * work.offloaded_inputs / host_speed, compute / 2)
         busy = max(compute + seconds["tp"], work.blocks * _HOST_PER_BLOCK)
@@ -84,16 +96,20 @@ class Machine:
     def assumptions(self) -> list[str]:
         hardware = self.hardware
         return [
-            f"{USABLE_MEMORY:.0%} of {hardware.memory_gib:g} GiB is usable; the rest is for CUDA, NCCL and "
+            f"{_USABLE_MEMORY:.0%} of {hardware.memory_gib:g} GiB is usable; the rest is for CUDA, NCCL and "
             "fragmentation. The optimizer is AdamW.",
-            f"GEMMs reach {_GEMM_SHARE:.0%} and attention {_ATTENTION_SHARE:.0%} of {self.peak / 1e12:,.0f} TFLOP/s. "
-            f"Other kernels move each activation {_ACTIVATION_PASSES} times at {hardware.memory_gb_per_s:,g} GB/s. "
+            f"GEMMs reach {_GEMM_SHARE:.0%} and attention {self._attention_share:.0%} of "
+            f"{self.peak / 1e12:,.0f} TFLOP/s. "
+            + f"In FP8, with their casts, they are {self._fp8_speedup:g} times as fast. "
+            * (self._fp8_speedup > 1)
+            + f"Other kernels move each activation {_ACTIVATION_PASSES} times at {hardware.memory_gb_per_s:,g} GB/s. "
             f"Launching a block takes the host {_HOST_PER_BLOCK * 1e3:g} ms a micro-batch.",
             f"Collectives reach {_LINK_SHARE:.0%} of {hardware.node_gb_per_s:g} GB/s within a node of {self._per_node} "
             f"and of {hardware.network_gbit_per_s:g} Gbit/s a GPU between nodes, plus {_NODE_LATENCY * 1e6:g} or "
             f"{_NETWORK_LATENCY * 1e6:g} microseconds for each doubling of the ranks.",
             f"Up to {1 - _NEVER_HIDDEN:.0%} of data-parallel traffic hides behind the compute that it can overlap. "
-            "So does context-parallel traffic, but tensor- and expert-parallel traffic does not.",
+            f"So does context-parallel traffic. With sequence parallelism, {_TP_HIDDEN:.0%} of tensor-parallel traffic "
+            "does, and otherwise none of that, nor of the experts'. Routing is even.",
             *[f"Offload reaches {_LINK_SHARE:.0%} of {hardware.host_gb_per_s:g} GB/s each way, on all GPUs at once."]
             * self._offloads,
         ]

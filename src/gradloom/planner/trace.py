@@ -97,14 +97,15 @@ class Kept:
 
 
 class Trace:
-    def __init__(self, model: nn.Module, seq_len: int) -> None:
+    def __init__(self, model: nn.Module, seq_len: int, document_len: int | None = None) -> None:
+        """`document_len` changes only the count of attention's FLOPs."""
         self.blocks, self.seq_len = repeated_blocks(model), seq_len
         self.top_k = 0
         """How many experts a token has, in a mixture."""
         with ExitStack() as stack:
             for layer in find_layers(model):
                 stack.enter_context(layer.experts.register_forward_pre_hook(ours(self._note_choices)))
-            self.sections = _trace(model, self.blocks, seq_len)
+            self.sections = _trace(model, self.blocks, seq_len, document_len)
 
     def _note_choices(self, _: nn.Module, args: tuple[Tensor, ...]) -> None:
         self.top_k = max(self.top_k, args[1].shape[-1] if args[1:] else 1)
@@ -133,12 +134,19 @@ def _after_fusion(section: Section) -> list[Value]:
 
 
 class _Recorder:
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, document_len: int | None) -> None:
+        self._document_len = document_len
         self.sections: dict[str | None, Section] = {None: Section()}
         self.block: str | None = None
         self.layer: str | None = None
         self._weights = {torch_compat.storage_id(tensor) for tensor in (*model.parameters(), *model.buffers())}
         self._values: dict[int, tuple[Value, Tensor]] = {}  # Holding the tensor keeps its storage's id in use.
+
+    def pairs(self, length: int, window: float = 0) -> float:
+        """Of a query and a key that it sees."""
+        document = min(self._document_len or length, length)
+        reach = min(window or document, document)
+        return reach * (document - reach / 2) * length / document
 
     def values(self, things: Any) -> list[Value]:
         found = (self._values.get(torch_compat.storage_id(tensor)) for tensor in tensors_in(things))
@@ -174,8 +182,8 @@ class _Recorder:
             self.sections[self.block].gemm_flops[self.layer] += _flops(name, args, result)
         if attends := name == "document_attention":
             length, width = args[0].shape[1], args[0].shape[-1] + args[2].shape[-1]
-            reach = min(Scores(*args[-1]).window or length, length)
-            self.sections[self.block].attention_flops += 2 * args[0].shape[2] * reach * (length - reach / 2) * width
+            pairs = self.pairs(length, Scores(*args[-1]).window)
+            self.sections[self.block].attention_flops += 2 * args[0].shape[2] * pairs * width
             heads = Heads(args[0].shape[2], args[1].shape[2], args[1].shape[3], args[2].shape[3])
             self.sections[self.block].attentions.append(heads)
         if not name.startswith("new_empty"):
@@ -204,7 +212,7 @@ class _Attention(torch.autograd.Function):
         if mask is not None and mask.dtype == torch.bool:
             mask = mask.to(query.dtype)  # Each call makes its own.
         ctx.save_for_backward(query, key, value, out, log_sums, mask)
-        pairs = heads * length * key.shape[-2] * (0.5 if mask is None else 1.0)
+        pairs = heads * (recorder.pairs(length) if mask is None else length * key.shape[-2])
         recorder.sections[recorder.block].attention_flops += 2 * pairs * (query.shape[-1] + value.shape[-1])
         recorder.sections[recorder.block].attentions.append(Heads(heads, key.shape[1], key.shape[3], value.shape[3]))
         return out.transpose(1, 2)
@@ -230,9 +238,11 @@ class _AsOnGpu(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def _trace(model: nn.Module, blocks: dict[str, nn.Module], seq_len: int) -> dict[str | None, Section]:
+def _trace(
+    model: nn.Module, blocks: dict[str, nn.Module], seq_len: int, document_len: int | None
+) -> dict[str | None, Section]:
     lm: Any = language_model(model)
-    recorder = _Recorder(model)
+    recorder = _Recorder(model, document_len)
     tokens = Tokens.read({"input_ids": torch.zeros(1, seq_len, dtype=torch.long, device="meta")})
     with ExitStack() as stack:
         stack.enter_context(_watching(model, blocks, recorder))

@@ -196,6 +196,10 @@ class TensorParallel:
         tokens = self._context.tokens or self._stacks.tokens_of(tensor)
         return self._locator.locate(module, side, tensor, tokens, self.is_column(module))
 
+    def locate_value(self, module: nn.Module, side: Side, tensor: Tensor) -> Placement | None:
+        """The same for the activation itself."""
+        return self._locator.locate_value(module, side, tensor, self._context.tokens or self._stacks.tokens_of(tensor))
+
     def is_column(self, module: nn.Module) -> bool:
         """Whether the layer may share an autograd node with its siblings, so that `watch_input` is needed."""
         return module in self._columns

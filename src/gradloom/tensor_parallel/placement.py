@@ -97,6 +97,30 @@ class Locator:
             return self._term(x) if router is None or (router == name and side == "input") else self._outside(x, None)
         return self._within(region, name, module, x, leaving)
 
+    def locate_value(
+        self, module: nn.Module, side: Side, x: Tensor, tokens: tuple[int, ...] | None
+    ) -> Placement | None:
+        """What has a gradient in terms is itself whole, and what is a term is left out."""
+        if module in self._halves or (side == "output" and self._gives_term(module)):
+            return None
+        if (found := self.locate(module, side, x, tokens, shares_input=False)) is None:
+            return None
+        strips = tuple(replace(strip, partial=False) for strip in found.slicing.strips)
+        return replace(found, slicing=replace(found.slicing, strips=strips))
+
+    def _gives_term(self, module: nn.Module) -> bool:
+        """In a mixture, the experts' and the shared experts' outputs are summed over the ranks only at its end."""
+        name = self._names.get(module, "")
+        if name in self._experts:
+            return self._experts[name].summed_later
+        region = next((self._regions[above] for above in ancestors(name) if above in self._regions), None)
+        if region is None or not region.in_mixture:
+            return False
+        if module is region.module:
+            return not region.mixture
+        layer = self._layers.get(module)
+        return layer is not None and layer.style not in COLUMNS
+
     def _at_experts(
         self, experts: Experts, region: Region | None, module: nn.Module, side: Side, x: Tensor
     ) -> Placement | None:

@@ -213,6 +213,8 @@ class OutputOptions:
     """Save weight gradients every this many steps, for `gradloom diff` and `gradloom show`."""
     save_dgrads_interval: int = 0
     """Save activation gradients every this many steps."""
+    save_activations_interval: int = 0
+    """Save activations every this many steps, so that `gradloom diff` can find a fault in the forward pass."""
     save_grads_include: tuple[str, ...] = ()
     """Save only the gradients whose tensor or module names match one of these globs."""
     save_grads_exclude: tuple[str, ...] = ()
@@ -238,7 +240,7 @@ class OutputOptions:
 _AT_LEAST = {
     0: "mtp_num_layers mtp_loss_scaling_factor lora_rank seed lr warmup_steps weight_decay clip_grad save_interval "
     "balance_rate keep_checkpoints eval_interval save_wgrads_interval save_dgrads_interval sample_tokens "
-    "check_replicas_interval fp8_log_interval",
+    "check_replicas_interval fp8_log_interval save_activations_interval",
     1: "steps global_batch_size micro_batch_size max_skipped_steps nproc eval_samples log_interval",
     2: "seq_len",
 }
@@ -306,8 +308,10 @@ class TrainConfig(
         self._needs("tp_comm_", self.tp_comm_overlap, "--tp-comm-overlap")
         self._needs("lora_", self.lora_rank, "--lora-rank")
         self._needs("mtp_", self.mtp_num_layers, "--mtp-num-layers")
-        saves = self.save_wgrads_interval or self.save_dgrads_interval
-        self._needs("save_grads_", saves, "--save-wgrads-interval or --save-dgrads-interval")
+        saves = self.save_wgrads_interval or self.save_dgrads_interval or self.save_activations_interval
+        self._needs(
+            "save_grads_", saves, "--save-wgrads-interval, --save-dgrads-interval or --save-activations-interval"
+        )
         self._needs("decay_fraction", self.schedule == "wsd", "--schedule wsd")
         self._needs("eval_interval", self.eval_data or self.eval_fraction, "--eval-data or --eval-fraction")
         self._needs("eval_samples", self.eval_data or self.eval_fraction, "--eval-data or --eval-fraction")

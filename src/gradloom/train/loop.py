@@ -139,7 +139,8 @@ class Loop:
     def capturing(self, step: int) -> Iterator[None]:
         config = self.config
         wgrads, dgrads = is_due(step, config.save_wgrads_interval), is_due(step, config.save_dgrads_interval)
-        if not (wgrads or dgrads):
+        activations = is_due(step, config.save_activations_interval)
+        if not (wgrads or dgrads or activations):
             yield
             return
         with gradloom.capture(
@@ -147,6 +148,7 @@ class Loop:
             self.folder.gradients(step),
             wgrads=wgrads,
             dgrads=dgrads,
+            activations=activations,
             include=config.save_grads_include,
             exclude=config.save_grads_exclude,
             statistics_only=config.save_grads_stats_only,

@@ -8,9 +8,10 @@ from functools import reduce
 
 import torch
 
+from gradloom.audit.capture.activations import Activation
 from gradloom.audit.capture.recorder import Record
 from gradloom.audit.dump.manifest import StoredPiece, StoredTensor
-from gradloom.audit.dump.names import Kind, dgrad_name, module_of
+from gradloom.audit.dump.names import Kind, activation_name, dgrad_name, module_of
 from gradloom.audit.dump.statistics import SKETCH_SIZE, Statistics, fold
 from gradloom.audit.dump.writer import Written
 from gradloom.core.boxes import Box
@@ -37,6 +38,7 @@ class RankIndex:
     files: dict[str, int]
     wgrads: list[WgradRecord]
     dgrads: list[Record]
+    activations: list[Activation]
     spans: Spans
     left_out: dict[str, str]
     microbatches: int
@@ -85,7 +87,6 @@ def _disagreement(found: Iterable[tuple[int, WgradRecord]]) -> str | None:
 
 
 def whole_dgrads(ranks: Sequence[RankIndex], scale: float, left_out: dict[str, str]) -> list[StoredTensor]:
-    """Join micro-batches in global sample order: by data rank, then by micro-batch. Shorter ones get zeros."""
     by_name: dict[str, dict[tuple[int, int], list[Record]]] = defaultdict(lambda: defaultdict(list))
     calls: dict[tuple[int, int, str], dict[int, int]] = defaultdict(dict)
     for index in ranks:
@@ -98,6 +99,33 @@ def whole_dgrads(ranks: Sequence[RankIndex], scale: float, left_out: dict[str, s
             earlier = sum(count for chunk, count in by_chunk.items() if chunk < record.chunk)
             name = dgrad_name(record.module, record.slot, earlier + record.call)
             by_name[name][index.data_rank, record.microbatch].append(record)
+    return _joined(by_name, "dgrad", scale, left_out)
+
+
+def whole_activations(ranks: Sequence[RankIndex], left_out: dict[str, str]) -> list[StoredTensor]:
+    """In forward order."""
+    calls: dict[tuple[int, int, str, str], dict[tuple[int, int], list[Activation]]] = defaultdict(dict)
+    for index in ranks:
+        for each in index.activations:
+            found = calls[index.data_rank, each.microbatch, each.module, each.slot]
+            found.setdefault((each.chunk, each.call), []).append(each)
+    by_name: dict[str, dict[tuple[int, int], list[Activation]]] = defaultdict(dict)
+    for (data_rank, microbatch, module, slot), found in calls.items():
+        moments = [at for at in sorted(found) if not found[at][0].repeated or at[0] == min(found)[0]]
+        for call, moment in enumerate(moments, 1):
+            by_name[activation_name(module, slot, call)][data_rank, microbatch] = found[moment]
+    first = {name: found[min(found)][0] for name, found in by_name.items()}
+    in_order = sorted(first, key=lambda name: (first[name].chunk, first[name].place))
+    return _joined({name: by_name[name] for name in in_order}, "activation", 1.0, left_out)
+
+
+def _joined(
+    by_name: Mapping[str, Mapping[tuple[int, int], Sequence[Record | Activation]]],
+    kind: Kind,
+    scale: float,
+    left_out: dict[str, str],
+) -> list[StoredTensor]:
+    """Join micro-batches in global sample order: by data rank, then by micro-batch. Shorter ones get zeros."""
     tensors = []
     for name, microbatches in by_name.items():
         records = [record for found in microbatches.values() for record in found]
@@ -105,8 +133,8 @@ def whole_dgrads(ranks: Sequence[RankIndex], scale: float, left_out: dict[str, s
             left_out[name] = "its micro-batches differ in their number of dimensions"
             continue
         dim, summaries = records[0].batch_dim, any(part.statistics for record in records for part in record.written)
-        shared = any(record.shared for record in records) and all(record.shape[dim] == 1 for record in records)
-        add_up = shared and not summaries
+        shared = any(isinstance(record, Record) and record.shared for record in records)
+        add_up = shared and not summaries and all(record.shape[dim] == 1 for record in records)
         parts, start = [], 0
         for (data_rank, microbatch), found in sorted(microbatches.items()):
             for part in (part for record in found for part in record.written):
@@ -114,7 +142,7 @@ def whole_dgrads(ranks: Sequence[RankIndex], scale: float, left_out: dict[str, s
                 parts.append((replace(part, offset=moved.offset), f"data rank {data_rank}'s micro-batch {microbatch}"))
             start += 0 if add_up else found[0].shape[dim]
         largest = Box.whole([max(sizes) for sizes in zip(*(record.shape for record in records), strict=True)])
-        tensor = _stored(name, "dgrad", largest.along(dim, 0, 1 if add_up else start).size, parts, dim, scale)
+        tensor = _stored(name, kind, largest.along(dim, 0, 1 if add_up else start).size, parts, dim, scale)
         tensors.append(replace(tensor, microbatches=1 if add_up else len(microbatches)))
     return tensors
 

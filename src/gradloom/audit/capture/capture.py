@@ -1,4 +1,4 @@
-"""`capture`: save one step's weight and activation gradients."""
+"""`capture`: save one step's gradients, and its activations."""
 
 import contextlib
 import glob
@@ -14,14 +14,22 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from gradloom.audit.capture.assemble import RankIndex, WgradRecord, backward_order, whole_dgrads, whole_wgrads
+from gradloom.audit.capture.activations import ActivationRecorder
+from gradloom.audit.capture.assemble import (
+    RankIndex,
+    WgradRecord,
+    backward_order,
+    whole_activations,
+    whole_dgrads,
+    whole_wgrads,
+)
 from gradloom.audit.capture.engine_source import EngineSource
 from gradloom.audit.capture.modules import clean_modules
 from gradloom.audit.capture.recorder import COMPILED, DgradRecorder
 from gradloom.audit.capture.sources import Source, Wgrad, torch_source
 from gradloom.audit.dump.gradients import Origin
 from gradloom.audit.dump.manifest import manifest_text
-from gradloom.audit.dump.names import EVERYTHING, Kind, NameFilter, Patterns, dgrad_name, module_of
+from gradloom.audit.dump.names import EVERYTHING, Kind, NameFilter, Patterns, activation_name, dgrad_name, module_of
 from gradloom.audit.dump.statistics import summarise
 from gradloom.audit.dump.writer import Writer, check_target, publish
 from gradloom.comm.all_ranks import AllRanks
@@ -38,6 +46,7 @@ def capture(
     *,
     wgrads: bool = True,
     dgrads: bool = True,
+    activations: bool = False,
     include: Patterns = None,
     exclude: Patterns = None,
     statistics_only: bool = False,
@@ -54,6 +63,7 @@ def capture(
         path: The step's folder, which all ranks share. It appears whole, and replaces an older dump.
         wgrads: Save weight gradients.
         dgrads: Save the gradients of the inputs and outputs of linears, embeddings, norms and blocks.
+        activations: Save what modules take and give in the forward pass, and a mixture's routing.
         include: Keep only tensors whose name, or that of a module around them, matches one of these globs.
         exclude: Drop those that match one of these.
         statistics_only: Keep norms, counts and a small sketch of each tensor, which `show` and `diff` can use.
@@ -62,9 +72,9 @@ def capture(
         group: Without an engine: the ranks that average their gradients, if you do that yourself.
         loss_scale: Without an engine: what the loss was multiplied by. All gradients are divided by it.
     """
-    kinds: list[Kind] = [kind for kind, wanted in (("wgrad", wgrads), ("dgrad", dgrads)) if wanted]  # type: ignore[misc]
-    if not kinds:
-        raise UsageError("This capture would save nothing: wgrads and dgrads are both False.")
+    wanted: dict[Kind, bool] = {"wgrad": wgrads, "dgrad": dgrads, "activation": activations}
+    if not (kinds := [kind for kind in wanted if wanted[kind]]):
+        raise UsageError("This capture would save nothing: wgrads, dgrads and activations are all False.")
     if type(batch_dim) is not int or batch_dim < 0:
         raise UsageError(f"batch_dim must be a dimension counted from 0, not {batch_dim!r}.")
     if not 0 < loss_scale < math.inf:
@@ -105,6 +115,7 @@ class _Step:
         self._wgrads: list[WgradRecord] = []
         self._parameters: list[Wgrad] = []
         self._writer: Writer | None = None
+        self._activations: ActivationRecorder | None = None
 
     def start(self, stack: contextlib.ExitStack, *, statistics_only: bool, eager: bool, batch_dim: int) -> None:
         token = self._ranks.first("capture", self._prepare)
@@ -114,6 +125,9 @@ class _Step:
             self.source, writer, self.names if "dgrad" in self.kinds else None, batch_dim, eager
         )
         self._recorder.attach(stack)
+        if "activation" in self.kinds:
+            self._activations = ActivationRecorder(self.source, writer, self.names, batch_dim, eager)
+            self._activations.attach(stack)
         self.source.attach(stack, self._recorder.end_microbatch, self._write_wgrads)
         if eager:
             stack.enter_context(self.source.eager())
@@ -153,14 +167,16 @@ class _Step:
             raise GradloomError(f"{writer.failure}. The step's gradients were not saved.")
         records = recorder.records()
         passes = max((record.microbatch + 1 for record in records), default=recorder.forwards)
+        left_out = {key: why for key, why in recorder.left_out.items() if "dgrad" in self.kinds}
         return RankIndex(
             rank=source.rank,
             data_rank=source.data_rank,
             files=writer.files,
             wgrads=self._wgrads,
             dgrads=records,
+            activations=self._activations.records() if self._activations else [],
             spans=recorder.spans,
-            left_out=recorder.left_out,
+            left_out=left_out | (self._activations.left_out if self._activations else {}),
             microbatches=source.microbatches or passes,
             dtypes=source.dtypes,
         )
@@ -168,11 +184,13 @@ class _Step:
     def _publish(self, ranks: list[RankIndex]) -> None:
         assert self._writer is not None
         spans = {name: calls for index in reversed(ranks) for name, calls in index.spans.items()}
-        left_out = self._not_called(set(spans)) | {key: why for index in ranks for key, why in index.left_out.items()}
-        left_out = {key: why for key, why in left_out.items() if "dgrad" in self.kinds and self._asked_for(key)}
+        left_out = self._not_called(set(spans)) if "dgrad" in self.kinds else {}
+        left_out |= {key: why for index in ranks for key, why in index.left_out.items()}
+        left_out = {key: why for key, why in left_out.items() if self._asked_for(key)}
         tensors = whole_wgrads(ranks, self.source.wgrad_scale)
         tensors += whole_dgrads(ranks, self.source.dgrad_scale, left_out)
-        self._check_found({tensor.kind for tensor in tensors}, left_out)
+        forward = whole_activations(ranks, left_out)
+        self._check_found(bool(forward or tensors), left_out)
         origin = Origin(
             source=self.source.name,
             precision=_precision({dtype for index in ranks for dtype in index.dtypes}, self.source.model),
@@ -182,13 +200,14 @@ class _Step:
             names=self.names,
             parameters={name: wgrad.shape for wgrad in self._parameters for name in wgrad.names},
         )
-        ordered = backward_order(tensors, [name for name, _ in clean_modules(self.source.model)], spans)
+        ordered = forward + backward_order(tensors, [name for name, _ in clean_modules(self.source.model)], spans)
         files = {name: size for index in ranks for name, size in index.files.items()}
         manifest = manifest_text(self._writer.token, origin, ordered, files, left_out)
         publish(self._writer.folder, self.path, manifest, files)
 
     def _asked_for(self, key: str) -> bool:
-        names = [key] if "/" in key else [dgrad_name(key, "input0"), dgrad_name(key, "output0")]
+        namings = [dgrad_name] * ("dgrad" in self.kinds) + [activation_name] * ("activation" in self.kinds)
+        names = [key] if "/" in key else [naming(key, slot) for naming in namings for slot in ("input0", "output0")]
         return any(map(self.names.keeps, names))
 
     def _not_called(self, called: set[str]) -> dict[str, str]:
@@ -199,7 +218,7 @@ class _Step:
         skipped = {name.rsplit(".", cut)[0] for name in unused for cut in range(name.count(".") + 1)}
         return {name: NOT_CALLED for name in self._recorder.modules.values() if name not in called | skipped}
 
-    def _check_found(self, found: set[Kind], left_out: dict[str, str]) -> None:
+    def _check_found(self, found: bool, left_out: dict[str, str]) -> None:
         trainable = [each for each in self._parameters if each.trainable]
         if "wgrad" in self.kinds and trainable and all(each.parts is None for each in trainable):
             raise UsageError(

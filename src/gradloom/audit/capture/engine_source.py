@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from gradloom.audit.capture.edges import Receiver, watch_tensor
 from gradloom.audit.capture.modules import compiled_modules, inside
-from gradloom.audit.capture.sources import Part, Place, Source, Wgrad
+from gradloom.audit.capture.sources import Part, Place, Routed, Source, Wgrad
 from gradloom.context_parallel.chunks import Run
 from gradloom.core.boxes import Box, flat_boxes
 from gradloom.core.errors import UsageError
@@ -58,6 +58,18 @@ class EngineSource(Source):
     def left_out(self) -> dict[nn.Module, str]:
         parts = self.engine.pipeline.plan.parts if self.engine.pipeline else ()
         return {module: _SHARED for part in parts if part.shared for module in part.module.modules()}
+
+    def repeated(self) -> set[nn.Module]:
+        if self.engine.pipeline is None:
+            return set()
+        parts = (part for part in self.engine.pipeline.plan.parts if not part.shared)
+        return set(self.model.modules()).difference(*(part.module.modules() for part in parts))
+
+    def watch_routing(self, stack: ExitStack, receive: Routed, compiled: set[nn.Module]) -> None:
+        """The engine's own hook is outside of compiled code."""
+        if (balancing := self.engine.balancing) is not None:
+            balancing.watchers.append(receive)
+            stack.callback(balancing.watchers.remove, receive)
 
     def backward_finished(self) -> None:
         self._end_microbatch()
@@ -125,20 +137,28 @@ class EngineSource(Source):
         return place if self._first_of_tp else replace(place, pieces=_none)
 
     def locate(self, module: nn.Module, side: Any, tensor: Tensor) -> Place | None:
-        if self.tp is None or tensor.ndim == 0:
-            return self._among_tokens(self._replicated(tensor), tensor)
-        if (found := self.tp.locate(module, side, tensor)) is None:
-            return None
-        return self._among_tokens(Place(shape=found.shape, pieces=partial(_pieces, found), summed=found.summed), tensor)
+        return self._locate(module, side, tensor, is_value=False)
 
-    def _among_tokens(self, place: Place, tensor: Tensor) -> Place | None:
+    def locate_value(self, module: nn.Module, side: Any, tensor: Tensor) -> Place | None:
+        return self._locate(module, side, tensor, is_value=True)
+
+    def _locate(self, module: nn.Module, side: Any, tensor: Tensor, is_value: bool) -> Place | None:
+        if self.tp is None or tensor.ndim == 0:
+            place = self._replicated(tensor)
+        elif found := (self.tp.locate_value if is_value else self.tp.locate)(module, side, tensor):
+            place = Place(shape=found.shape, pieces=partial(_pieces, found), summed=found.summed)
+        else:
+            return None
+        return self._among_tokens(place, tensor, is_value)
+
+    def _among_tokens(self, place: Place, tensor: Tensor, is_value: bool = False) -> Place | None:
         """From a place among this rank's tokens to one in whole rows."""
         if (cut := self.engine.context_parallel) is None:
             return place
         found = cut.locate(place.shape, tensor.stride())
         if found is True:
             # Outside the cut, a gradient is that of only one of the loss's copies.
-            size = cut.group.size
+            size = 1 if is_value else cut.group.size
             return replace(place, pieces=_none if cut.group.rank else lambda grad: place.pieces(grad * size))
         if found is False:
             return None

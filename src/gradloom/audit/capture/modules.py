@@ -1,12 +1,17 @@
 """Which modules of a model are watched, under which names."""
 
 from collections.abc import Iterable
+from itertools import chain
 
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils.parametrize import ParametrizationList
 
 from gradloom.core import torch_compat
+from gradloom.expert_parallel.layers import find_layers
 from gradloom.modules.blocks import repeated_blocks
+from gradloom.modules.experts import find_routers
+from gradloom.pipeline.stages import is_callable
 
 
 def clean_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
@@ -41,6 +46,25 @@ def watched_modules(model: nn.Module) -> dict[nn.Module, str]:
             watched[module] = name
             taken.add(name)
     return watched
+
+
+def activation_modules(model: nn.Module) -> dict[nn.Module, str]:
+    """The watched modules, and all others that have a parameter or a buffer in them and no block."""
+    watched, blocks = watched_modules(model), set(repeated_blocks(model).values())
+    # Experts see only some tokens, and a router returns its choices in any order. `ROUTING` stands for both.
+    hidden = inside(layer.called for layer in find_layers(model))
+    hidden |= {router for router in find_routers(model).values() if router not in watched}
+    hidden |= inside(module for module in model.modules() if isinstance(module, ParametrizationList))
+    found, taken = {}, set()
+    for name, module in clean_modules(model):
+        has_state = next(chain(module.parameters(), module.buffers()), None) is not None
+        is_part = name and is_callable(module) and has_state and blocks.isdisjoint(module.modules())
+        if isinstance(module, ParametrizationList) or module in hidden or module in found or name in taken:
+            continue
+        if module in watched or is_part:
+            found[module] = name
+            taken.add(name)
+    return found
 
 
 def _is_layer(module: nn.Module) -> bool:

@@ -107,7 +107,7 @@ class DgradRecorder:
             self._tick = 0 if position is None else position[1] * _TICKS_OF_A_CHUNK
         elif self._after_backward and not recomputing:
             self.end_microbatch()
-        tensors = list(_inputs(module, args, kwargs))
+        tensors = list(inputs_of(module, args, kwargs))
         if tensors and torch.is_autocast_enabled(device := tensors[0][1].device.type):
             self.source.dtypes.add(torch.get_autocast_dtype(device))
         if self._samples is None and tensors and tensors[0][1].ndim > self.batch_dim:
@@ -125,8 +125,7 @@ class DgradRecorder:
         if torch.compiler.is_compiling() or not self._entered[module]:
             return
         entered, task = self._entered[module].pop(), torch_compat.graph_task_id()
-        items = None if (held := members(output)) is None else list(held.values())
-        outputs = [found for at, item in enumerate(items or [output]) for found in tensors_in(item, f"output{at}")]
+        outputs = outputs_of(output)
         if task == -1:
             self.forwards += module is self.source.model and torch.is_grad_enabled()
         if module not in self.modules or not outputs:
@@ -250,13 +249,18 @@ class DgradRecorder:
         return found
 
 
+def outputs_of(output: Any) -> list[tuple[str, Tensor]]:
+    items = list((members(output) or {}).values()) or [output]
+    return [found for at, item in enumerate(items) for found in tensors_in(item, f"output{at}")]
+
+
 @cache
 def _positions(forward: Any) -> dict[str, int]:
     parameters = list(inspect.signature(forward).parameters.values())[1:]
     return {each.name: at for at, each in enumerate(parameters) if each.kind is each.POSITIONAL_OR_KEYWORD}
 
 
-def _inputs(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
+def inputs_of(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
     """An argument has the same number whether it is passed by position or by keyword."""
     for index, value in enumerate(args):
         yield from tensors_in(value, f"input{index}")

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ from gradloom.audit.capture.modules import clean_parameters, compiled_modules
 from gradloom.core import torch_compat
 from gradloom.core.boxes import Box
 from gradloom.core.errors import UsageError
+from gradloom.expert_parallel.layers import Layer, find_layers
 
 
 class Part(NamedTuple):
@@ -35,12 +37,16 @@ class Wgrad(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Place:
-    """Where this rank's gradient of an activation belongs in the whole micro-batch's."""
+    """Where this rank's part of an activation, or of its gradient, belongs in the whole micro-batch's."""
 
     shape: tuple[int, ...]
     pieces: Callable[[Tensor], list[tuple[Box, Tensor]]]
     summed: bool = False
     """The pieces of different ranks overlap, and add up."""
+
+
+Routed = Callable[[nn.Module, int, Tensor, Tensor], None]
+"""Gets a layer's experts, their number, and its tokens' choices with their weights."""
 
 
 class Source:
@@ -91,6 +97,18 @@ class Source:
         """The modules whose activation gradients no rank has whole, and why."""
         return {}
 
+    def repeated(self) -> set[nn.Module]:
+        """The modules that every chunk of a pipeline runs."""
+        return set()
+
+    def watch_routing(self, stack: ExitStack, receive: Routed, compiled: set[nn.Module]) -> None:
+        def hook(layer: Layer, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            receive(module, layer.count, *layer.arguments(args, kwargs)[1:])
+
+        for layer in find_layers(self.model):
+            if layer.called not in compiled:
+                stack.enter_context(layer.called.register_forward_pre_hook(partial(hook, layer), with_kwargs=True))
+
     def in_step_backward(self) -> bool:
         # A backward that builds a graph, as for a gradient penalty, is part of the loss.
         return not torch.is_grad_enabled()
@@ -100,6 +118,10 @@ class Source:
 
     def locate(self, module: nn.Module, side: str, tensor: Tensor) -> Place | None:
         """None if the ranks' gradients of this input or output can't be merged."""
+        return self.whole(tensor)
+
+    def locate_value(self, module: nn.Module, side: str, tensor: Tensor) -> Place | None:
+        """The same for the activation itself."""
         return self.whole(tensor)
 
     def watch_fused_input(self, module: nn.Module, output: Any, receive: Receiver) -> bool:

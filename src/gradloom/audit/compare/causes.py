@@ -12,6 +12,7 @@ from torch.linalg import vector_norm
 from gradloom.audit.compare.findings import Cause
 from gradloom.audit.compare.measure import Distance, Tolerance, aligned, tensor_distance
 from gradloom.audit.dump.gradients import Saved
+from gradloom.audit.dump.names import BY_SAMPLE, is_routing
 from gradloom.audit.dump.statistics import CHUNK, project
 from gradloom.core.boxes import Box
 
@@ -45,6 +46,9 @@ def quick_cause(case: Suspect) -> Cause | None:
     if not found.finite:
         counts = [f"{stats.nonfinite:,} in {name}" for name, stats in sides if stats.nonfinite]
         return Cause(kind="non-finite", text=f"non-finite values: {' and '.join(counts)}, of {found.numel:,}")
+    if is_routing(case.a.name) and found.norm:
+        share = found.error**2 / (found.a.norm**2 + found.b.norm**2)
+        return Cause(kind="routing", text=f"{share:.1%} of the tokens' choices are of other experts")
     if set(case.a.aliases) != set(case.b.aliases):
         only_a = [name for name in case.a.aliases if name not in case.b.aliases]
         tied, (name, other) = only_a or case.b.aliases, case.labels[:: 1 if only_a else -1]
@@ -90,7 +94,7 @@ def _factor(case: Suspect, factor: float) -> str:
 
 
 def _dim_name(saved: Saved, ndim: int, dim: int) -> str:
-    if saved.kind == "dgrad":
+    if saved.kind in BY_SAMPLE:
         if dim == saved.batch_dim:
             return "samples" if ndim > 2 else "rows"
         return "features" if dim == ndim - 1 else "positions"

@@ -4,11 +4,11 @@ import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import takewhile
 
 from gradloom.audit.compare.causes import Suspect, cause, quick_cause
 from gradloom.audit.compare.findings import Cause, StepDiff, TensorDiff
 from gradloom.audit.compare.heat import HeatMap, heat_map
+from gradloom.audit.compare.hints import hint
 from gradloom.audit.compare.measure import (
     TOLERANCES,
     aligned,
@@ -19,7 +19,7 @@ from gradloom.audit.compare.measure import (
     typical_norms,
 )
 from gradloom.audit.dump.gradients import Gradients, Saved
-from gradloom.audit.dump.names import EVERYTHING, NameFilter
+from gradloom.audit.dump.names import BY_SAMPLE, EVERYTHING, NameFilter, is_routing
 from gradloom.core.errors import UsageError
 
 _DIAGNOSED = 40
@@ -54,18 +54,20 @@ def compare(a: Gradients, b: Gradients, rules: Rules) -> StepDiff:
             tensors.append(_unmatched(x, y, a, b, rules.labels))
             continue
         found = distances[x.name][1]
-        scale = typical[x.name] if x.kind in ("wgrad", "dgrad") else 0.0
+        scale = typical[x.name] if x.kind in ("wgrad", *BY_SAMPLE) else 0.0
         allowed = rules.allowed.get(x.name, tolerance.allowance(found, scale))
         sizes = a.origin.sizes, b.origin.sizes
         case = Suspect(a=x, b=y, found=found, tolerance=tolerance, allowed=allowed, sizes=sizes, labels=rules.labels)
         tensors.append(_judged(case, cause if diagnosed < _DIAGNOSED else quick_cause))
         diagnosed += not tensors[-1].ok
+        if tensors[-1].ok and scale and not is_routing(x.name) and tolerance.is_too_wide(allowed, found, scale):
+            tensors[-1] = replace(tensors[-1], unchecked=True)
     return StepDiff(
         step=b.step if b.step is not None else a.step,
         precision=precision,
         tensors=tuple(tensors),
         not_compared=not_compared,
-        hint=_hint(tensors),
+        hint=hint(tensors),
         heat_maps=_heat_maps(tensors, {x.name: (x, y) for x, y in pairs if x and y and x.name in distances}),
     )
 
@@ -102,12 +104,14 @@ def _pairs(a: Gradients, b: Gradients, rules: Rules) -> tuple[list[tuple[Saved |
     in_a, in_b = ({s.name: s for s in each.saved if _wanted(s, rules.names)} for each in (a, b))
     pairs: list[tuple[Saved | None, Saved | None]] = []
     not_compared = {}
-    same_samples = any(s.kind == "dgrad" and name in in_b and s.shape == in_b[name].shape for name, s in in_a.items())
+    same_samples = any(s.kind in BY_SAMPLE and name in in_b and s.shape == in_b[name].shape for name, s in in_a.items())
     for name in _merged_order(list(in_a), list(in_b)):
         x, y = in_a.get(name), in_b.get(name)
         if x and y:
             if same_samples and not comparable(x, y) and x.kind == "dgrad" and per_microbatch(x, y):
                 not_compared[name] = "one for each micro-batch, and statistics can't add those up"
+            elif same_samples and not comparable(x, y) and x.kind == "activation":
+                not_compared[name] = "it has another shape in each, as after other padding"
             else:
                 pairs.append((x, y))
             continue
@@ -177,12 +181,14 @@ def _shape_cause(x: Saved, y: Saved, labels: tuple[str, str]) -> Cause:
 
 def _judged(case: Suspect, diagnose: Callable[[Suspect], Cause | None]) -> TensorDiff:
     found, scale = case.found, case.found.norm or 1.0
-    ok = found.finite and found.error <= case.allowed
+    # A forward pass may mask with infinities.
+    masked = case.a.kind == "activation" and found.a.nonfinite == found.b.nonfinite
+    ok = (found.finite or masked) and found.error <= case.allowed
     why = None if ok else diagnose(case)
     for label, saved in zip(case.labels, (case.a, case.b), strict=True):
         if saved.warning:
             ok, why = False, Cause(kind="replicas", text=f"in {label}, {saved.warning}")
-    rows = {saved.shape[saved.batch_dim] for saved in (case.a, case.b) if saved.kind == "dgrad"}
+    rows = {saved.shape[saved.batch_dim] for saved in (case.a, case.b) if saved.kind in BY_SAMPLE}
     if not ok and len(rows) > 1 and 1 not in rows:
         # Not a table of positions after all, but another number of micro-batches of the same size.
         why = _shape_cause(case.a, case.b, case.labels)
@@ -199,24 +205,6 @@ def _judged(case: Suspect, diagnose: Callable[[Suspect], Cause | None]) -> Tenso
     )
 
 
-def _hint(tensors: Sequence[TensorDiff]) -> str | None:
-    gradients = [tensor for tensor in tensors if tensor.kind in ("wgrad", "dgrad")]
-    wrong = [tensor for tensor in gradients if not tensor.ok]
-    dgrads = [tensor for tensor in gradients if tensor.kind == "dgrad"]
-    if not wrong:
-        updates = any(tensor.kind == "weight" and not tensor.ok for tensor in tensors)
-        return "The gradients agree, so the fault is in clipping or in the optimizer's step." if updates else None
-    if dgrads and all(tensor.ok for tensor in dgrads):
-        return "Every activation gradient agrees, so look at how weight gradients are accumulated and reduced."
-    factors = [tensor.cause.factor if tensor.cause else None for tensor in wrong]
-    if factors[0] and len(wrong) > 1 and all(f and math.isclose(f, factors[0], rel_tol=0.02) for f in factors):
-        return f"All {len(wrong)} gradients that differ have this same factor."
-    if dgrads and not dgrads[0].ok and (wrong[0].cause is None or wrong[0].cause.kind == "unrelated"):
-        return "Backward is different from its start, so look at the forward pass: the data, stale weights, dropout."
-    right = list(takewhile(lambda tensor: tensor.ok, dgrads))
-    return f"Activation gradients agree as far as {right[-1].name}." if right else None
-
-
 def _heat_maps(tensors: Sequence[TensorDiff], pairs: Mapping[str, tuple[Saved, Saved]]) -> tuple[HeatMap, ...]:
     """The first tensor that differs, then the worst."""
     readable = [t for t in tensors if t.name in pairs and all(s.read for s in pairs[t.name]) and math.prod(t.shape) > 1]
@@ -226,5 +214,5 @@ def _heat_maps(tensors: Sequence[TensorDiff], pairs: Mapping[str, tuple[Saved, S
     maps = []
     for name in list(chosen)[:_HEAT_MAPS]:
         x, y = aligned(*pairs[name])
-        maps.append(heat_map(name, y - x, last_dim_across=pairs[name][0].kind == "dgrad"))
+        maps.append(heat_map(name, y - x, last_dim_across=pairs[name][0].kind in BY_SAMPLE))
     return tuple(maps)

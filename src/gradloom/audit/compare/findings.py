@@ -24,6 +24,7 @@ class Cause:
         "shape",
         "sample-factors",
         "replicas",
+        "routing",
         "unrelated",
     ]
     text: str
@@ -50,6 +51,8 @@ class TensorDiff:
     cause: Cause | None = None
     from_bf16: float | None = None
     """Under FP8, B's `error` against plain PyTorch in bf16."""
+    unchecked: bool = False
+    """It is `ok`, but its tolerance is too wide for that to mean anything."""
 
     @property
     def excess(self) -> float:
@@ -64,7 +67,7 @@ class StepDiff:
     step: int | None
     precision: str
     tensors: tuple[TensorDiff, ...] = field(repr=False)
-    """In backward order."""
+    """Activations in forward order, and then gradients in backward order."""
     not_compared: dict[str, str] = field(repr=False)
     """Tensors that one side chose not to save, or couldn't, and why."""
     hint: str | None = None
@@ -92,7 +95,17 @@ class Comparison:
 
     @property
     def ok(self) -> bool:
+        """Whether nothing was found to differ. See `verdict`."""
         return all(step.ok for step in self.steps)
+
+    @property
+    def unchecked(self) -> list[TensorDiff]:
+        """The tensors that passed only a tolerance too wide to mean anything, of the step that has the most."""
+        return max(([tensor for tensor in step.tensors if tensor.unchecked] for step in self.steps), key=len)
+
+    @property
+    def verdict(self) -> Literal["equal", "unchecked", "different"]:
+        return "different" if not self.ok else "unchecked" if self.unchecked else "equal"
 
     @property
     def step(self) -> int | None:
@@ -101,7 +114,7 @@ class Comparison:
 
     @property
     def first(self) -> TensorDiff | None:
-        """The first tensor in backward order that differs."""
+        """The first activation that differs, or else the first gradient in backward order."""
         return next(iter(self.steps[-1].different), None)
 
     @property
@@ -122,7 +135,7 @@ class Comparison:
             for step in self.steps
         ]
         first = asdict(self.first) if self.first else None
-        head = {"ok": self.ok, "a": self.a, "b": self.b, "step": self.step, "first": first}
+        head = {"ok": self.ok, "verdict": self.verdict, "a": self.a, "b": self.b, "step": self.step, "first": first}
         return strict_json({**head, "notes": self.notes, "steps": steps})
 
     def __bool__(self) -> bool:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gradloom.audit.dump.gradients import Saved
-from gradloom.audit.dump.names import module_of
+from gradloom.audit.dump.names import BY_SAMPLE, module_of
 from gradloom.audit.dump.statistics import Statistics, chunks, finite_part, summarise
 from gradloom.core.boxes import Box
 
@@ -34,6 +34,14 @@ class Tolerance:
             return allowed
         return allowed + typical * (2 * self.zero if found.norm <= self.zero * typical else self.floor)
 
+    def is_too_wide(self, allowed: float, found: "Distance", typical: float) -> bool:
+        """Whether a fault could hide in `allowed`. It can't in a tensor that is as good as zero beside the others."""
+        is_zero = min(found.a.norm, found.b.norm) <= TOLERANCES["float32"].zero * typical
+        return not is_zero and allowed >= TOO_WIDE * found.norm + 2 * self.zero * typical
+
+
+TOO_WIDE = 1 / 3
+"""A relative tolerance under which a tensor could be half as large again, and pass."""
 
 TOLERANCES = {
     "float64": Tolerance(relative=1e-10, floor=1e-13, zero=1e-12),
@@ -115,7 +123,7 @@ def per_microbatch(a: Saved, b: Saved) -> bool:
 
 def comparable(a: Saved, b: Saved) -> bool:
     """Activations may differ in their padding, and in how many micro-batches one without samples was seen."""
-    if a.shape == b.shape or a.kind != "dgrad":
+    if a.shape == b.shape or a.kind not in BY_SAMPLE:
         return a.shape == b.shape
     if len(a.shape) != len(b.shape) or a.batch_dim != b.batch_dim or (len(a.shape) > 1 and a.shape[-1] != b.shape[-1]):
         return False
@@ -127,7 +135,8 @@ def aligned(a: Saved, b: Saved) -> tuple[Tensor, Tensor]:
     assert a.read is not None and b.read is not None
     x, y = a.read(), b.read()
     if x.shape != y.shape and per_microbatch(a, b):
-        x, y = (t.unflatten(a.batch_dim, (saved.microbatches, -1)).sum(a.batch_dim) for t, saved in ((x, a), (y, b)))
+        fold = torch.sum if a.kind == "dgrad" else torch.mean
+        x, y = (fold(t.unflatten(a.batch_dim, (saved.microbatches, -1)), a.batch_dim) for t, saved in ((x, a), (y, b)))
     shape = tuple(map(max, x.shape, y.shape))
     return _padded(x, shape), _padded(y, shape)
 

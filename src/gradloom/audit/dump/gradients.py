@@ -6,7 +6,7 @@ from functools import cached_property
 
 from torch import Tensor
 
-from gradloom.audit.dump.names import EVERYTHING, Kind, NameFilter, module_of
+from gradloom.audit.dump.names import BY_SAMPLE, EVERYTHING, Kind, NameFilter, module_of
 from gradloom.audit.dump.statistics import Statistics, sketch, summarise
 from gradloom.core.boxes import Box
 from gradloom.core.errors import UsageError
@@ -66,7 +66,7 @@ class Origin:
 
 
 class Tensors(Mapping[str, Tensor]):
-    """Whole CPU tensors by name, in backward order. Each look-up reads one from disk."""
+    """Whole CPU tensors by name, in the order in which the step made them. Each look-up reads one from disk."""
 
     def __init__(self, saved: Sequence[Saved], path: str) -> None:
         self._saved = {entry.name: entry for entry in saved}
@@ -112,7 +112,7 @@ class Gradients:
     step: int | None
     origin: Origin
     saved: Sequence[Saved]
-    """In backward order."""
+    """Activations in forward order, and then gradients in backward order."""
     left_out: Mapping[str, str] = field(default_factory=dict)
     """Why a tensor, or all the activation gradients of a module, could not be saved or merged."""
     notes: tuple[str, ...] = ()
@@ -127,14 +127,22 @@ class Gradients:
         """Activation gradients, as `<module>/output0` and `<module>/input0`."""
         return Tensors([entry for entry in self.saved if entry.kind == "dgrad"], self.path)
 
+    @cached_property
+    def activations(self) -> Tensors:
+        """What modules took and gave, as `<module>/forward_input0` and `<module>/forward_output0`."""
+        return Tensors([entry for entry in self.saved if entry.kind == "activation"], self.path)
+
     def why_absent(self, other: Saved) -> str | None:
         """Why this dump says nothing about a tensor. None if it would hold the tensor, had there been one."""
         if other.kind not in self.origin.kinds:
             return f"no {other.kind}s were saved"
         if not self.origin.names.keeps(other.name, *other.aliases):
             return "excluded by the capture's filter"
-        keys = [other.name, other.name.partition("#")[0], *([module_of(other.name)] if other.kind == "dgrad" else [])]
-        return next((self.left_out[key] for key in keys if key in self.left_out), None)
+        keys = [other.name, other.name.partition("#")[0], *[module_of(other.name)] * (other.kind in BY_SAMPLE)]
+        # Fused code skips modules. One that is wrongly skipped shows in the next one's input.
+        skipped = "no such call was seen" if other.kind == "activation" else None
+        return next((self.left_out[key] for key in keys if key in self.left_out), skipped)
 
     def __repr__(self) -> str:
-        return f"<Gradients of {self.path}: {len(self.wgrads)} wgrads, {len(self.dgrads)} dgrads>"
+        more = f", {len(self.activations)} activations" * bool(self.activations)
+        return f"<Gradients of {self.path}: {len(self.wgrads)} wgrads, {len(self.dgrads)} dgrads{more}>"

@@ -17,14 +17,15 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from gradloom.audit.dump.gradients import Gradients, Origin, Region, Saved
-from gradloom.audit.dump.names import Kind, NameFilter
+from gradloom.audit.dump.names import BY_SAMPLE, Kind, NameFilter
 from gradloom.audit.dump.statistics import Statistics
 from gradloom.core.boxes import Box
 from gradloom.core.errors import UsageError
 
 MANIFEST = "manifest.json"
 FORMAT = "gradloom-gradients"
-VERSION = 1
+VERSIONS = (1, 2)
+"""The second adds activations. A dump without them is written in the first, which older readers know."""
 DTYPES = {"float32": torch.float32, "float64": torch.float64}
 
 
@@ -55,7 +56,8 @@ class StoredTensor:
 def manifest_text(
     token: str, origin: Origin, tensors: Sequence[StoredTensor], files: Mapping[str, int], left_out: Mapping[str, str]
 ) -> str:
-    head = {"format": FORMAT, "version": VERSION, "id": token, "origin": asdict(origin), "files": files}
+    version = VERSIONS["activation" in origin.kinds]
+    head = {"format": FORMAT, "version": version, "id": token, "origin": asdict(origin), "files": files}
     return json.dumps({**head, "left_out": left_out, "tensors": [asdict(tensor) for tensor in tensors]})
 
 
@@ -75,9 +77,9 @@ def read_dump(folder: Path, step: int | None) -> Gradients:
         raise UsageError(f"{file} is truncated or damaged ({error}). Copy or capture the step again.") from None
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         raise UsageError(f"{file} is not the manifest of a gradient dump. Name a folder that capture wrote.")
-    if manifest.get("version") != VERSION:
+    if manifest.get("version") not in VERSIONS:
         raise UsageError(
-            f"{file} has format version {manifest.get('version')!r}, and this gradloom reads version {VERSION}. "
+            f"{file} has format version {manifest.get('version')!r}, and this gradloom reads versions 1 and 2. "
             "Read it with the gradloom that wrote it, or a newer one."
         )
     try:
@@ -123,7 +125,7 @@ def _stored(given: dict[str, Any], files: Mapping[str, int]) -> StoredTensor:
     fields["pieces"] = tuple(StoredPiece(**tuples(piece)) for piece in given["pieces"])
     fields["statistics"] = given["statistics"] and Statistics(**tuples(given["statistics"]))
     tensor = StoredTensor(**fields)
-    if not isinstance(tensor.name, str) or tensor.kind not in ("wgrad", "dgrad") or tensor.dtype not in DTYPES:
+    if not isinstance(tensor.name, str) or tensor.kind not in ("wgrad", *BY_SAMPLE) or tensor.dtype not in DTYPES:
         raise ValueError(f"{tensor.name} has an unknown name, kind or dtype")
     for piece in tensor.pieces:
         spans = zip(piece.offset, piece.size, tensor.shape, strict=True)

@@ -1,7 +1,7 @@
 """Names of saved tensors, and the filters that choose among them.
 
 A weight gradient has its parameter's name. An activation gradient is `<module>/input0` or `<module>/output0`, with
-`#2` appended for the module's second call in a micro-batch.
+`#2` appended for the module's second call in a micro-batch. The activation itself is `<module>/forward_output0`.
 """
 
 from collections.abc import Iterable, Iterator
@@ -11,14 +11,30 @@ from typing import Literal
 
 from gradloom.core.errors import UsageError
 
-Kind = Literal["wgrad", "dgrad", "weight", "scalar"]
-"""Dumps hold the first two. `verify` also compares updated weights, the loss and the norm."""
+Kind = Literal["wgrad", "dgrad", "activation", "weight", "scalar"]
+"""Dumps hold the first three. `verify` also compares updated weights, the loss and the norm."""
+BY_SAMPLE: tuple[Kind, ...] = ("dgrad", "activation")
+
+ROUTING, GATES = "routing", "gates"
+"""Activations of a mixture's experts, as (tokens, experts): a 1 for each choice, and its weight."""
 
 Patterns = str | Iterable[str] | None
 
 
 def dgrad_name(module: str, slot: str, call: int = 1) -> str:
     return f"{module}/{slot}" + (f"#{call}" if call > 1 else "")
+
+
+def activation_name(module: str, slot: str, call: int = 1) -> str:
+    return dgrad_name(module, f"forward_{slot}", call)
+
+
+def slot_of(name: str) -> str:
+    return name.rpartition("/")[2].partition("#")[0].removeprefix("forward_")
+
+
+def is_routing(name: str) -> bool:
+    return "/" in name and slot_of(name) == ROUTING
 
 
 def module_of(name: str) -> str:

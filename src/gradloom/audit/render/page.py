@@ -22,6 +22,10 @@ from gradloom.audit.render.show import Summary
 _WIDTH, _HEIGHT, _LEFT, _TOP, _BOTTOM = 1100, 250, 64, 16, 44
 _COLOURS = np.array([(247, 248, 250), (253, 219, 160), (240, 128, 60), (186, 36, 52), (74, 10, 44)])
 _NOT_FINITE = (30, 110, 255)
+_ORDERS = (
+    "backward order: from the loss (left) to the input (right)",
+    "the step's order: forward from the input to the loss, then backward",
+)
 
 
 class Cell(NamedTuple):
@@ -52,11 +56,11 @@ def diff_page(report: Comparison) -> str:
         cells = [Cell(str(at + 1), at), Cell(each.name), Cell(each.kind), _shape(each.shape)]
         cells += [Cell(text.number(norm), norm or 0.0) for norm in (each.norm_a, each.norm_b)]
         cells += [Cell(text.small(each.error), value), Cell(text.small(each.tolerance), each.tolerance or 0.0)]
-        rows.append((not each.ok, [*cells, Cell("equal" if each.ok else str(each.cause or "different"))]))
+        rows.append((not each.ok, [*cells, Cell(str(each.cause or text.status(each) or "equal"))]))
     return _render(
-        title="gradloom: the gradients " + ("are equal" if report.ok else "differ"),
-        badge="Equal" if report.ok else "Different",
-        good=report.ok,
+        title="gradloom: the gradients " + (f"are {report.verdict}" if report.ok else "differ"),
+        badge=report.verdict.capitalize(),
+        mood={"equal": "good", "unchecked": "unsure", "different": "bad"}[report.verdict],
         headline=text.verdict(report),
         facts=[(name_a, report.a), (name_b, report.b), *text.findings(report)],
         chart_title="Relative error by depth",
@@ -82,7 +86,7 @@ def show_page(summary: Summary) -> str:
     return _render(
         title="gradloom: saved gradients",
         badge="Not finite" if summary.first_nonfinite else "Finite",
-        good=not summary.first_nonfinite,
+        mood="bad" if summary.first_nonfinite else "good",
         headline=text.plural(len(rows), "tensor") + ("" if summary.step is None else f" of step {summary.step}"),
         facts=[("Path", summary.path), *text.show_heading(summary)],
         chart_title="Norm by depth",
@@ -101,7 +105,7 @@ def _shape(shape: Sequence[int]) -> Cell:
 
 
 def _chart(marks: Sequence[Mark]) -> dict[str, Any]:
-    """A logarithmic scatter plot in backward order. Zeros have a row at the bottom; faults without a size, the top."""
+    """A logarithmic scatter plot, in order. Zeros have a row at the bottom; faults without a size, the top."""
     values = [value for mark in marks for value in (mark.value, min(mark.limit or 0, 1)) if 0 < value < math.inf]
     high = math.ceil(math.log10(max(values, default=1.0)))
     low = max(min(math.floor(math.log10(min(values, default=1e-8))), high - 1), high - 20)
@@ -130,6 +134,7 @@ def _chart(marks: Sequence[Mark]) -> dict[str, Any]:
         "radius": 3.5 if len(marks) < 200 else 2,
         "points": [(mark, x(at), y(mark.value), text.small(mark.value)) for at, mark in enumerate(marks)],
         "first": None if first is None else (x(first), y(marks[first].value)),
+        "order": _ORDERS[any(mark.kind == "activation" for mark in marks)],
         "kinds": list(dict.fromkeys(mark.kind for mark in marks)),
     }
 

@@ -9,7 +9,7 @@ from gradloom.audit.compare.findings import strict_json
 from gradloom.audit.compare.heat import HeatMap, heat_map
 from gradloom.audit.dump.gradients import Gradients, Origin
 from gradloom.audit.dump.load import Source, find_steps
-from gradloom.audit.dump.names import Kind, NameFilter, Patterns, layer_of
+from gradloom.audit.dump.names import BY_SAMPLE, Kind, NameFilter, Patterns, layer_of
 from gradloom.core.errors import UsageError
 
 _HEAT_MAPS = 6
@@ -35,14 +35,14 @@ class Summary:
     step: int | None
     origin: Origin
     tensors: tuple[Row, ...]
-    """In backward order."""
+    """In the order in which the step made them."""
     left_out: dict[str, str]
     notes: tuple[str, ...]
     heat_maps: tuple[HeatMap, ...]
 
     @property
     def layers(self) -> list[Row]:
-        groups: dict[str, dict[Kind, list[Row]]] = defaultdict(lambda: {"wgrad": [], "dgrad": []})
+        groups: dict[str, dict[Kind, list[Row]]] = defaultdict(lambda: {"activation": [], "wgrad": [], "dgrad": []})
         for row in self.tensors:
             groups[layer_of(row.name)][row.kind].append(row)
         return [_total(name, rows) for name, kinds in groups.items() for rows in kinds.values() if rows]
@@ -112,4 +112,4 @@ def _heat_maps(gradients: Gradients, rows: Sequence[Row]) -> tuple[HeatMap, ...]
     readers = {saved.name: saved.read for saved in gradients.saved}
     worst = sorted(rows, key=lambda row: -math.inf if row.nonfinite else -row.max_abs)
     chosen = [(row, read) for row in worst if row.numel > 1 and (read := readers[row.name])][:_HEAT_MAPS]
-    return tuple(heat_map(row.name, read(), last_dim_across=row.kind == "dgrad") for row, read in chosen)
+    return tuple(heat_map(row.name, read(), last_dim_across=row.kind in BY_SAMPLE) for row, read in chosen)

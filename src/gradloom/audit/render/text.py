@@ -7,7 +7,11 @@ from gradloom.audit.compare.findings import Comparison, StepDiff, TensorDiff
 from gradloom.audit.render.show import Summary
 
 _LISTED = 12
-_KINDS = {"scalar": "scalar", "wgrad": "wgrad", "dgrad": "dgrad", "weight": "updated weight", "gemm": "FP8 GEMM"}
+_KINDS = {
+    **{kind: kind for kind in ("activation", "scalar", "wgrad", "dgrad")},
+    "weight": "updated weight",
+    "gemm": "FP8 GEMM",
+}
 
 
 def printable(text: str) -> str:
@@ -54,6 +58,9 @@ def verdict(report: Comparison) -> str:
     at = "" if last.step is None else f" at step {last.step}"
     if not report.ok:
         return f"{len(last.different):,} of {plural(len(last.tensors), 'tensor')} differ{at}."
+    if report.unchecked:
+        count = f"{len(report.unchecked):,} of {plural(len(last.tensors), 'tensor')}"
+        return f"nothing differs, but the tolerance of {count} is too wide to show a fault."
     at = f" at each of {len(report.steps)} steps" if len(report.steps) > 1 else at
     return f"{contents(last)} agree{at}, within {last.precision} rounding."
 
@@ -64,13 +71,26 @@ def findings(report: Comparison) -> list[tuple[str, str]]:
     if first is None:
         worst = max((tensor for step in report.steps for tensor in step.tensors), key=lambda tensor: tensor.excess)
         closest = ("Closest to its limit", f"{worst.name}: {_error(worst)}") if worst.excess else ("Error", "none")
-        return [closest, *_from_bf16(last)]
-    lines = [("First in backward order", f"{first.name} ({_KINDS[first.kind]})")]
+        return [*_unchecked(report), closest, *_from_bf16(last)]
+    order = "forward" if first.kind == "activation" else "backward"
+    lines = [(f"First in {order} order", f"{first.name} ({_KINDS[first.kind]})")]
     lines += [("Size", _error(first))] if first.error is not None else []
     lines += [("Likely cause", f"{first.cause}.")] if first.cause else []
     lines += [("Taken together", last.hint)] if last.hint else []
     lines += [("Last equal step", str(report.steps[-2].step))] if len(report.steps) > 1 else []
     return lines
+
+
+def _unchecked(report: Comparison) -> list[tuple[str, str]]:
+    if not report.unchecked:
+        return []
+    widest = max(report.unchecked, key=lambda tensor: tensor.tolerance or 0.0)
+    remedy = "Check the same layout in fp32, and without FP8."
+    return [("Widest tolerance", f"{widest.name}: {_error(widest)}"), ("To check those", remedy)]
+
+
+def status(tensor: TensorDiff) -> str:
+    return "unchecked" if tensor.unchecked else "" if tensor.ok else tensor.cause.kind if tensor.cause else "different"
 
 
 def _from_bf16(step: StepDiff) -> list[tuple[str, str]]:
@@ -87,21 +107,21 @@ def _error(tensor: TensorDiff) -> str:
 
 def diff_text(report: Comparison, *, every_tensor: bool = False) -> str:
     last, (name_a, name_b) = report.steps[-1], report.labels
-    lines = [f"{'EQUAL' if report.ok else 'DIFFERENT'}: {verdict(report)}", ""]
+    lines = [f"{report.verdict.upper()}: {verdict(report)}", ""]
     lines += _table([(f"{name_a}:", report.a), (f"{name_b}:", report.b)], range(0))
     lines += ["", *_table([(f"{label}:", text) for label, text in findings(report)], range(0))]
-    listed = last.tensors if every_tensor else last.different[:_LISTED]
+    flagged = last.different or report.unchecked
+    listed = last.tensors if every_tensor else flagged[:_LISTED]
     if listed:
         fp8 = any(tensor.from_bf16 is not None for tensor in listed)
         rows = [("tensor", f"norm {name_a}", f"norm {name_b}", "error", "allowed", *["from bf16"] * fp8, "")]
         for tensor in listed:
-            status = "" if tensor.ok else tensor.cause.kind if tensor.cause else "different"
             norms = number(tensor.norm_a), number(tensor.norm_b)
             sizes = map(small, (tensor.error, tensor.tolerance, *[tensor.from_bf16] * fp8))
-            rows.append((tensor.name, *norms, *sizes, status))
+            rows.append((tensor.name, *norms, *sizes, status(tensor)))
         lines += ["", *_table(rows, range(1, 5 + fp8))]
-        if len(last.different) > len(listed):
-            lines.append(f"  and {len(last.different) - len(listed):,} more; --all lists every tensor.")
+        if len(flagged) > len(listed):
+            lines.append(f"  and {len(flagged) - len(listed):,} more; --all lists every tensor.")
     return _ended(lines, [*(f"Not compared: {text}." for text in by_reason(last.not_compared)), *report.notes])
 
 
@@ -110,7 +130,8 @@ def show_heading(summary: Summary) -> list[tuple[str, str]]:
     sizes = [f"{key} {size:,g}" for key, size in origin.sizes.items() if size > 1 and "per rank" not in key]
     lines = [("Saved by", ", ".join([origin.source, origin.precision, *sizes]))]
     lines += [("Weight gradient norm", number(summary.norm))] if summary.norm is not None else []
-    return [*lines, ("First non-finite in backward order", summary.first_nonfinite or "none")]
+    order = "in forward, then backward" if "activation" in origin.kinds else "in backward order"
+    return [*lines, (f"First non-finite {order}", summary.first_nonfinite or "none")]
 
 
 def share(count: int, total: int) -> str:

@@ -16,10 +16,12 @@ from gradloom.audit.dump.gradients import Gradients
 from gradloom.audit.dump.load import load_gradients
 from gradloom.audit.dump.names import NameFilter
 from gradloom.audit.dump.statistics import summarise
+from gradloom.audit.verify.routing import Replay
 from gradloom.core.trees import map_tensors
 from gradloom.engine.totals import LossFn
 from gradloom.loss.causal_lm import causal_lm_loss
 from gradloom.loss.mtp import find_mtp
+from gradloom.modules.experts import find_experts
 from gradloom.modules.layers import dropout_rates
 
 
@@ -44,11 +46,19 @@ def in_dtypes(model: nn.Module, dtypes: Mapping[str, torch.dtype], inputs: torch
     """A copy with its parameters in these dtypes, which casts its floating inputs. Buffers are only ever widened."""
     model = copy.deepcopy(model)
     if inputs == torch.float64:
-        model.double()
+        with_fp64_experts(model.double())
     for name, param in model.named_parameters():
         param.data = param.data.to(dtypes.get(name, param.dtype))
     cast_inputs(model, inputs)
     return model
+
+
+def with_fp64_experts(model: nn.Module) -> None:
+    """torch's grouped GEMM has no fp64."""
+    for experts in find_experts(model).values():
+        config: Any = getattr(experts, "config", None)
+        if getattr(config, "_experts_implementation", None) in ("grouped_mm", "auto"):
+            config._experts_implementation = "eager"
 
 
 def cast_inputs(model: nn.Module, dtype: torch.dtype) -> None:
@@ -85,22 +95,30 @@ def in_fp64(loss_fn: LossFn, model: nn.Module, batch: Any) -> Any:
 
 
 def plain_step(
-    model: nn.Module, loss_fn: LossFn, batches: Sequence[Any], path: Path, count: float, names: NameFilter
+    model: nn.Module,
+    loss_fn: LossFn,
+    batches: Sequence[Any],
+    path: Path,
+    count: float,
+    names: NameFilter,
+    routing: Mapping[str, Tensor],
 ) -> tuple[Gradients, dict[str, float]]:
     """The step's gradients over `count`, which must be known beforehand, and its own loss, count and gradient norm."""
     model.zero_grad()
     device, total, counted = next(model.parameters()).device, 0.0, 0.0
-    with capture(model, path, loss_scale=count or 1.0, include=names.include, exclude=names.exclude):
+    replay = Replay(model, routing)
+    with capture(model, path, activations=True, loss_scale=count or 1.0, include=names.include, exclude=names.exclude):
         for batch in batches:
-            result = loss_fn(model, map_tensors(batch, lambda tensor: tensor.to(device)))
-            loss, scored = result[:2] if isinstance(result, tuple) else (result, 1)
-            if loss.requires_grad:
-                loss.backward()
+            with replay.microbatch():
+                result = loss_fn(model, map_tensors(batch, lambda tensor: tensor.to(device)))
+                loss, scored = result[:2] if isinstance(result, tuple) else (result, 1)
+                if loss.requires_grad:
+                    loss.backward()
             total, counted = total + float(loss.detach()), counted + float(scored)
     norm = math.hypot(*(summarise(p.grad.to_dense()).norm for p in model.parameters() if p.grad is not None))
     model.zero_grad()
     scalars = {"count": counted, "loss": total / (counted or 1.0), "gradient norm": norm / (count or 1.0)}
-    return load_gradients(path), scalars
+    return replay.with_own_choices(load_gradients(path)), scalars
 
 
 def plain_update(

@@ -16,17 +16,20 @@ from gradloom.audit.compare.compare import Rules, compare
 from gradloom.audit.compare.findings import StepDiff, TensorDiff
 from gradloom.audit.compare.measure import TOLERANCES, comparable, distance
 from gradloom.audit.dump.gradients import Gradients, Saved
-from gradloom.audit.dump.names import Kind, NameFilter
+from gradloom.audit.dump.names import Kind, NameFilter, is_routing
 from gradloom.audit.dump.statistics import summarise
 from gradloom.audit.verify.on_disk import OnDisk
 from gradloom.audit.verify.plain import LossFn, in_dtypes, in_fp64, plain_step, plain_update
 from gradloom.audit.verify.quantised import unquantised
+from gradloom.audit.verify.routing import routing_of
 
 LABELS = ("plain", "ours")
 MARGIN = 4.0
 """How many times further from the reference than plain PyTorch in the same dtype a tensor may be."""
 _FP8_MARGIN = 2.0
 _NEAR_MISS = 100.0
+_STRAY_CHOICES = 8
+"""Of one layer's experts. A few near ties may fall otherwise in bf16, even if plain PyTorch happened to have none."""
 _NORM = "gradient norm"
 
 
@@ -60,7 +63,9 @@ class ReferenceRun:
     """Whether the model is `quantised`."""
 
     def judge(self, ours: Outcome, folder: Path) -> StepDiff:
-        rules = Rules(labels=LABELS, names=self.names)
+        # In fp32 one choice in a thousand may be a tie.
+        ties = {name: _of_choices(1 + 1e-3 * int(chosen.sum())) for name, chosen in routing_of(ours.saved).items()}
+        rules = Rules(labels=LABELS, names=self.names, allowed=ties)
         plain, found = self._run(self.model, ours, folder / "plain"), _with_scalars(ours.saved, ours.scalars)
         coarsest = max(self.dtypes.values(), key=lambda dtype: torch.finfo(dtype).eps)
         if self.fp8:
@@ -105,7 +110,8 @@ class ReferenceRun:
 
     def _run(self, model: nn.Module, ours: Outcome, folder: Path) -> Gradients:
         path = folder / f"step_{ours.step:07d}"
-        return _with_scalars(*plain_step(model, self.loss_fn, ours.batches, path, ours.scalars["count"], self.names))
+        count, routing = ours.scalars["count"], routing_of(ours.saved)
+        return _with_scalars(*plain_step(model, self.loss_fn, ours.batches, path, count, self.names, routing))
 
     def _updates(self, ours: Outcome, like: Gradients) -> StepDiff:
         """Both optimizers get the engine's gradients, which have just passed. The next step starts from its weights.
@@ -151,7 +157,13 @@ def _with_scalars(gradients: Gradients, scalars: Mapping[str, float]) -> Gradien
         for name, value in scalars.items()
     }
     norm = saved.pop(_NORM)
-    return replace(gradients, saved=[*saved.values(), *gradients.saved, norm])
+    forward = len(gradients.activations)
+    return replace(gradients, saved=[*gradients.saved[:forward], *saved.values(), *gradients.saved[forward:], norm])
+
+
+def _of_choices(count: float) -> float:
+    """The distance between two routings that differ in this many choices."""
+    return math.sqrt(2 * count)
 
 
 def _calibrated(plain: Gradients, other: Gradients, least: float, margin: float = MARGIN) -> dict[str, float]:
@@ -159,7 +171,9 @@ def _calibrated(plain: Gradients, other: Gradients, least: float, margin: float 
     others = {saved.name: saved for saved in other.saved}
     pairs = [(saved, others.get(saved.name)) for saved in plain.saved]
     measured = [(x, distance(x, y)) for x, y in pairs if y is not None and comparable(x, y)]
-    usual = statistics.median([d.error / d.norm for x, d in measured if x.kind != "scalar" and d.norm] or [0.0])
+    usual = statistics.median(
+        [d.error / d.norm for x, d in measured if x.kind in ("wgrad", "dgrad") and d.norm] or [0.0]
+    )
     allowed = {}
     for saved, found in measured:
         # One draw says little about a tensor of a few elements.
@@ -167,6 +181,8 @@ def _calibrated(plain: Gradients, other: Gradients, least: float, margin: float 
         allowed[saved.name] = (MARGIN if found.numel < 64 else margin) * max(
             found.error, few * usual * found.norm
         ) + least * found.norm
+        if is_routing(saved.name):
+            allowed[saved.name] = _of_choices(MARGIN * found.error**2 / 2 + _STRAY_CHOICES * bool(least))
     allowed[_NORM] += math.hypot(*(found.error for saved, found in measured if saved.kind == "wgrad"))
     allowed["count"] = 1e-6 * next(found.norm for saved, found in measured if saved.name == "count")
     return allowed

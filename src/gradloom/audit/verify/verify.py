@@ -20,11 +20,11 @@ from gradloom.audit.capture.capture import capture
 from gradloom.audit.compare.findings import StepDiff
 from gradloom.audit.dump.gradients import Gradients, Origin, Saved
 from gradloom.audit.dump.load import load_gradients
-from gradloom.audit.dump.names import EVERYTHING, NameFilter, Patterns
+from gradloom.audit.dump.names import EVERYTHING, ROUTING, NameFilter, Patterns, activation_name, is_routing
 from gradloom.audit.render.report import Report
 from gradloom.audit.verify.gemms import checked_gemms
 from gradloom.audit.verify.on_disk import OnDisk
-from gradloom.audit.verify.plain import LossFn, cast_inputs, plain_causal_lm_loss, without_dropout
+from gradloom.audit.verify.plain import LossFn, cast_inputs, plain_causal_lm_loss, with_fp64_experts, without_dropout
 from gradloom.audit.verify.quantised import quantised
 from gradloom.audit.verify.reference import LABELS, Outcome, ReferenceRun
 from gradloom.comm.all_ranks import AllRanks
@@ -57,7 +57,7 @@ def verify(
     keep: str | os.PathLike[str] | None = None,
     **options: Any,
 ) -> Report:
-    """Run two steps under `layout` and in plain PyTorch, and compare loss, norm, wgrads, dgrads and updated weights.
+    """Run two steps under `layout` and in plain PyTorch, and compare activations, loss, gradients and new weights.
 
     Collective; every rank gets the report. It works on copies, with dropout off, and leaves `model` as it is.
 
@@ -71,7 +71,7 @@ def verify(
         lr: Its learning rate.
         max_norm: The gradient norm to clip to, or None.
         plain_loss_fn: The reference's loss, if `loss_fn` needs an engine or is what you want to check.
-        include: Compare only the gradients whose names match one of these globs.
+        include: Compare only the activations and gradients whose names match one of these globs.
         exclude: Skip those that match one of these.
         keep: A folder in which to keep both sides' dumps. On several machines, give one that they share.
         **options: Any of `parallelize`'s, such as `dtype`, `recompute` or `compile`.
@@ -117,6 +117,10 @@ class VerifyConfig:
 
 def check(engine: Engine, plain: nn.Module | None, config: VerifyConfig) -> Report:
     """Collective. `plain` is the same model with the same weights, on rank 0 only."""
+    if config.names.include and engine.balancing is not None:  # The reference replays it.
+        config = replace(
+            config, names=replace(config.names, include=(*config.names.include, activation_name("*", ROUTING)))
+        )
     optimizer = engine.optimizer(config.optimizer, config.groups(engine.model), **config.optimizer_options)
     reference = None if plain is None else _reference(engine, plain, config)
     if engine.options.tune:
@@ -130,6 +134,8 @@ def check(engine: Engine, plain: nn.Module | None, config: VerifyConfig) -> Repo
         if not steps[-1].ok:
             break
     notes = [f"The dumps are in {config.keep}."] if config.keep else []
+    if engine.balancing is not None:
+        notes.append("The reference follows the engine's routing, and compares its own choices with that.")
     if engine.fp8 is not None:
         notes.append(
             "The reference rounds to FP8 too. Each GEMM is checked from its own input, and each gradient's tolerance "
@@ -141,6 +147,9 @@ def check(engine: Engine, plain: nn.Module | None, config: VerifyConfig) -> Repo
 
 
 def _judge(reference: ReferenceRun, outcome: Outcome, folder: Path) -> StepDiff:
+    if outcome.saved.saved and all(is_routing(saved.name) for saved in outcome.saved.saved):
+        example = next(iter(outcome.gradients), "model.norm.weight")
+        raise UsageError(f"include matched nothing but routing. Patterns are globs on names such as {example}.")
     before = _random_state()
     with contextlib.closing(outcome.weights):
         result = reference.judge(outcome, folder)
@@ -158,6 +167,8 @@ def _reference(engine: Engine, plain: nn.Module, config: VerifyConfig) -> Refere
     dtypes = {entry.spec.name: entry.param.dtype for entry in engine.entries if entry.param.is_floating_point()}
     exact = torch.float64 if torch.float64 in dtypes.values() else torch.float32
     cast_inputs(plain.to(engine.device, exact), exact)
+    if exact == torch.float64:
+        with_fp64_experts(plain)
     if engine.fp8 is not None:
         quantised(plain, engine.fp8.sets, engine.fp8.recipe)
     return ReferenceRun(
@@ -175,7 +186,7 @@ def _engine_step(
     engine: Engine, optimizer: torch.optim.Optimizer, config: VerifyConfig, step: int, folder: Path
 ) -> Outcome | None:
     batches, path = config.batches(step), folder / "ours" / f"step_{step:07d}"
-    saving = capture(engine, path, include=config.names.include, exclude=config.names.exclude)
+    saving = capture(engine, path, activations=True, include=config.names.include, exclude=config.names.exclude)
     with checked_gemms(engine) as gemms, saving if step <= STEPS else contextlib.nullcontext():
         result = engine.forward_backward(config.loss_fn, batches)
     gradients = dict(engine.iter_gradients(rank0_only=True))

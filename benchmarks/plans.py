@@ -1,0 +1,124 @@
+"""`gradloom plan` against the null driver's allocator, and against others' published speeds."""
+
+import gc
+import tempfile
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+import torch
+from transformers import GptOssConfig, PretrainedConfig
+
+import gradloom
+from benchmarks.cpu import workload_for
+from benchmarks.options import Options
+from benchmarks.report import Report
+from benchmarks.workloads import WORKLOADS, Workload
+from gradloom.planner.config import PlanConfig
+from gradloom.planner.plan import Shortlist, make_plan
+
+_PLAIN = {"zero": 3, "replicas": 1, "tp": 1, "cp": 1, "ep": 1, "pp": 1, "weight_shards": 1, "recompute": "none"}
+_SPLIT = {"tp": 8, "sequence_parallel": True}
+
+# The model, the GPUs, a rank's rows in a step, and plan's flags.
+MEMORY: dict[str, tuple[str, int, int, dict[str, Any]]] = {
+    "8B, zero=3": ("8b", 8, 2, {}),
+    "8B, rowwise FP8": ("8b", 8, 2, {"fp8": "rowwise"}),
+    "8B, tensorwise FP8": ("8b", 8, 2, {"fp8": "tensorwise"}),
+    "8B, offloaded": ("8b", 1, 2, {"zero": 0, "offload_optimizer": True, "recompute": "offload"}),
+    "8B at 128k, cp=8": ("8b", 8, 2, {"cp": 8, "seq_len": 1 << 17, "recompute": "full"}),
+    "70B, zero=3": ("70b", 64, 2, {"recompute": "full"}),
+    "70B, tp=8, pp=4": ("70b", 32, 8, {**_SPLIT, "zero": 0, "pp": 4, "pp_schedule": "1f1b"}),
+    "30B mixture, ep=8": ("30b-a3b", 64, 2, {"zero": 1, "ep": 8}),
+}
+
+
+def _plan(model: PretrainedConfig, **flags: Any) -> Shortlist:
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        usual = {"micro_batch_size": 1, "offload_optimizer": False, "sequence_parallel": False}
+        return make_plan(PlanConfig(model=folder, **_PLAIN | usual | flags))
+
+
+def memory(options: Options) -> Report:
+    report = Report("plan-memory: plan's GiB against the real allocator's peak, compiled, with kernels")
+    rows = {name: row for name, row in MEMORY.items() if not options.tiny or row[3].keys() <= {"recompute"}}
+    for name, (size, gpus, count, flags) in options.choose(rows).items():
+        workload = replace(workload_for(size, options), count=count)
+        workload = replace(workload, sequence=flags.get("seq_len", workload.sequence))
+        streams = gpus // (flags.get("tp", 1) * flags.get("cp", 1) * flags.get("pp", 1))
+        sizes = {"gpus": gpus, "seq_len": workload.sequence, "global_batch_size": streams * count}
+        (planned,) = _plan(workload.config(), **flags | sizes).estimates
+        allocated, reserved = _peaks(workload, gpus, planned.layout, flags)
+        report.rows[name] = {"planned": planned.total_memory / 2**30, "allocated": allocated, "reserved": reserved}
+        report.ratios[f"planned / allocated: {name}"] = report.rows[name]["planned"] / allocated
+    return report
+
+
+def _peaks(workload: Workload, gpus: int, layout: gradloom.Layout, flags: dict[str, Any]) -> tuple[float, float]:
+    from tests.cuda import null
+    from tests.cuda.neighbours import simulated_neighbours
+    from tests.cuda.routing import even_routing
+
+    gc.collect()
+    torch.compiler.reset()
+    with ExitStack() as stack:
+        for context in (null.first_rank_of(gpus, max(1, gpus // 8)), even_routing()):
+            stack.enter_context(context)
+        if layout.pp > 1:
+            stack.enter_context(simulated_neighbours(workload.micro_batch, workload.sequence))
+        model = workload.model(torch.device("meta"))
+        blank = {name: torch.zeros((), device="cuda").expand(param.shape) for name, param in model.named_parameters()}
+        settings: dict[str, Any] = dict.fromkeys(("compile", "kernels", "merge_gemms"), True)
+        settings |= {name: flags[name] for name in ("fp8", "offload_optimizer") if name in flags}
+        settings["recompute"] = {"full": True, "offload": "offload"}.get(flags.get("recompute", ""), False)
+        engine = gradloom.parallelize(model, layout, dtype=workload.dtype, weights=blank, **settings)
+        stack.callback(engine.close)
+        optimizer = engine.optimizer(torch.optim.AdamW)
+        batches = [{"input_ids": ids.pin_memory()} for ids in workload.batches(torch.device("cpu"), 0)]
+        for _ in range(3):
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+            engine.forward_backward(gradloom.causal_lm_loss, batches)
+            engine.clip_grad_norm_(1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+        return torch.cuda.max_memory_allocated() / 2**30, torch.cuda.max_memory_reserved() / 2**30
+
+
+def _published() -> dict[str, tuple[PretrainedConfig, float, dict[str, Any]]]:
+    """Tokens per second and GPU on H100s, and the flags nearest to each run. docs/planning.md has the sources."""
+    small, large = (replace(WORKLOADS[size], sequence=1 << 17) for size in ("8b", "70b"))
+    largest = replace(large, hidden=16384, ffn=53248, layers=126, heads=128).config()
+    titan = {"gpus": 8, "seq_len": 8192, "global_batch_size": 8, "recompute": "selective"}
+    staged = {**_SPLIT, "gpus": 512, "seq_len": 8192, "global_batch_size": 256, "pp": 8, "recompute": "full"}
+    staged |= {"fp8": "tensorwise", "zero": 2}
+    meta = {**_SPLIT, "gpus": 16384, "pp": 16, "pp_schedule": "interleaved", "zero": 1}
+    nemo = {"gpus": 8, "seq_len": 4096}
+    ring = {"gpus": 64, "seq_len": 8192, "global_batch_size": 128, "cp": 2, "recompute": "full"}
+    oss = GptOssConfig(num_hidden_layers=24, num_local_experts=32)
+    mixture = {**nemo, "global_batch_size": 512, "micro_batch_size": 4, "ep": 8}
+    return {
+        "Llama 3 8B": (small.config(), 6150, titan),
+        "Llama 3 8B, rowwise": (small.config(), 6768, titan | {"fp8": "rowwise"}),
+        "Llama 3 8B, tensorwise": (small.config(), 7689.5, titan | {"fp8": "tensorwise"}),
+        "Llama 3 70B, cp=2": (large.config(), 866.8, ring),
+        "Llama 3 405B on 512, 1F1B": (largest, 100, staged | {"pp_schedule": "1f1b"}),
+        "Llama 3 405B on 512, interleaved": (largest, 128, staged | {"pp_schedule": "interleaved"}),
+        "Llama 3 405B on 16,384": (largest, 0.41, meta | {"seq_len": 8192, "global_batch_size": 2048}),
+        "The same at 128k": (largest, 0.38, meta | {"seq_len": 1 << 17, "global_batch_size": 128, "cp": 16}),
+        "Qwen3-30B-A3B": (WORKLOADS["30b-a3b"].config(), 12040, mixture),
+        "gpt-oss-20b": (oss, 13058, nemo | {"global_batch_size": 256, "micro_batch_size": 2}),
+    }
+
+
+def speed(options: Options) -> Report:
+    report = Report("plan-speed: plan's tokens/s on each H100, or its MFU, against other trainers' published figures")
+    rows = list(options.choose(_published()).items())
+    for name, (model, published, flags) in rows[: 2 if options.tiny else None]:
+        plan = _plan(model, **flags)
+        (planned,) = plan.estimates
+        rate = flags["global_batch_size"] * flags["seq_len"] / flags["gpus"] / planned.step_seconds
+        report.rows[name] = {"planned": rate if published > 1 else plan.mfu(planned), "published": published}
+        report.ratios[f"planned / published: {name}"] = report.rows[name]["planned"] / published
+    return report

@@ -1,0 +1,204 @@
+"""Recording what modules take and give in the forward pass."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+
+from gradloom.audit.capture.edges import tensors_in, watch_edge
+from gradloom.audit.capture.modules import activation_modules, watched_modules
+from gradloom.audit.capture.recorder import COMPILED, DEFERRED, UNPLACED, inputs_of, outputs_of
+from gradloom.audit.capture.sources import Place, Source
+from gradloom.audit.dump.names import GATES, ROUTING, NameFilter, activation_name
+from gradloom.audit.dump.writer import Writer, Written
+from gradloom.core import torch_compat
+from gradloom.core.absent import first_absent
+from gradloom.core.boxes import Box
+from gradloom.modules.patches import ours
+
+
+@dataclass(kw_only=True)
+class Activation:
+    """One rank's part of one activation of one micro-batch."""
+
+    module: str
+    slot: str
+    shape: tuple[int, ...]
+    batch_dim: int
+    written: list[Written]
+    repeated: bool
+    """Later chunks of the pipeline make the same call again."""
+    microbatch: int = 0
+    chunk: int = 0
+    call: int = 1
+    """Each chunk numbers its own."""
+    place: int = 0
+    """Among all that its chunk saves of this micro-batch."""
+
+
+@dataclass(kw_only=True)
+class _Forward:
+    """An outermost call, with all that is called inside it."""
+
+    position: tuple[int, int] | None
+    samples: int
+    real: Tensor | None
+    """Its attention mask, as (samples, tokens)."""
+    task: int | None = None
+    """The backward pass that reached it."""
+    activations: list[Activation] = field(default_factory=list)
+
+
+def by_expert(index: Tensor, values: Tensor, experts: int) -> Tensor:
+    """(tokens, experts), with `values` where `index` chooses. The order of a token's choices leaves no trace."""
+    index, values = index.reshape(-1, index.shape[-1]), values.reshape(-1, index.shape[-1])
+    return values.new_zeros(len(index), experts + 1).scatter_(1, index.long().clamp(0, experts), values)[:, :experts]
+
+
+class ActivationRecorder:
+    def __init__(self, source: Source, writer: Writer, names: NameFilter, batch_dim: int, eager: bool) -> None:
+        self._source, self._writer, self._names, self._batch_dim = source, writer, names, batch_dim
+        self._modules, self._layers = activation_modules(source.model), watched_modules(source.model)
+        self._compiled = set() if eager else source.compiled()
+        self._repeated = source.repeated()
+        self.left_out = {name: COMPILED for module, name in self._modules.items() if module in self._compiled}
+        self._forwards: list[_Forward] = []
+        self._running: list[_Forward | None] = []
+
+    def attach(self, stack: ExitStack) -> None:
+        self._source.watch_routing(stack, self._routed, self._compiled)
+        for module in {self._source.model: None, **self._modules}:
+            if module not in self._compiled:
+                stack.enter_context(module.register_forward_pre_hook(ours(self._before), with_kwargs=True))
+                stack.enter_context(module.register_forward_hook(ours(self._after), always_call=True))
+
+    def _before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if _is_repetition():
+            return
+        inputs = dict(inputs_of(module, args, kwargs))
+        self._running.append(self._running[-1] if self._running else self._new_forward(inputs, kwargs))
+        if module in self._layers and "input0" in inputs:
+            self._save(module, "input0", inputs["input0"])
+
+    def _new_forward(self, inputs: dict[str, Tensor], kwargs: dict[str, Any]) -> _Forward | None:
+        if not (torch.is_grad_enabled() or torch_compat.in_function_forward()):
+            return None
+        first, mask = next(iter(inputs.values()), None), kwargs.get("attention_mask")
+        samples = first.shape[self._batch_dim] if first is not None and first.ndim > self._batch_dim else 1
+        real = mask != 0 if isinstance(mask, Tensor) and mask.ndim == 2 else None
+        self._forwards.append(_Forward(position=self._source.position(), samples=samples, real=real))
+        return self._forwards[-1]
+
+    def _after(self, module: nn.Module, _: Any, output: Any) -> None:
+        if _is_repetition() or not self._running:
+            return
+        if (forward := self._running[-1]) is not None and module in self._modules:
+            if getattr(output, "is_deferred", False):
+                self.left_out[activation_name(self._modules[module], "output0")] = DEFERRED
+            else:
+                # Further results, such as attention's weights, depend on the kernel. A table of angles has two.
+                for slot, tensor in outputs_of(output)[: 1 if next(module.parameters(), None) is not None else None]:
+                    self._save(module, slot, tensor)
+        if forward is not None and forward.position is None and not getattr(output, "is_deferred", False):
+            for _, tensor in tensors_in(output, ""):
+                if not getattr(tensor, "is_deferred", False) and tensor.grad_fn is not None:
+                    watch_edge(get_gradient_edge(tensor), partial(self._reached, forward))
+        self._running.pop()
+
+    def _reached(self, forward: _Forward, _: Tensor) -> None:
+        if forward.task is None and self._source.in_step_backward():
+            forward.task = torch_compat.graph_task_id()
+
+    def _routed(self, experts: nn.Module, count: int, index: Tensor, weights: Tensor) -> None:
+        if not _is_repetition() and self._running and self._running[-1] is not None and experts in self._modules:
+            with _unseen():
+                chosen = by_expert(index, torch.ones_like(index, dtype=torch.bfloat16), count)
+                gates = by_expert(index, weights, count)
+            self._save(experts, ROUTING, chosen)
+            self._save(experts, GATES, gates)
+
+    def _save(self, module: nn.Module, slot: str, tensor: Tensor) -> None:
+        forward, name = self._running[-1], activation_name(self._modules[module], slot)
+        if forward is None or first_absent(tensor) or not tensor.is_floating_point() or not self._names.keeps(name):
+            return
+        place = self._source.locate_value(module, "output" if slot.startswith("output") else "input", tensor)
+        if place is None:
+            self.left_out[name] = UNPLACED
+            return
+        dim = self._batch_dim if len(place.shape) > self._batch_dim + 1 else 0
+        with _unseen():
+            shape, pieces = _for_each_sample(place, torch.atleast_1d(tensor.detach()), dim, forward.samples)
+            real = _real_tokens(forward.real, shape)
+            written = [
+                self._writer.add(piece if real is None else piece.where(real[box.slices], 0), box.offset, dim)
+                for box, piece in pieces
+            ]
+        found = Activation(
+            module=self._modules[module],
+            slot=slot,
+            shape=shape,
+            batch_dim=dim,
+            written=written,
+            repeated=module in self._repeated,
+        )
+        forward.activations.append(found)
+
+    def records(self) -> list[Activation]:
+        """A micro-batch is what one backward pass reaches. Other calls, as for evaluation, are dropped."""
+        tasks = sorted({forward.task for forward in self._forwards if forward.task is not None})
+        by_position: dict[tuple[int, int], list[Activation]] = {}
+        for forward in self._forwards:
+            if position := forward.position or (forward.task is not None and (tasks.index(forward.task), 0)):
+                by_position.setdefault(position, []).extend(forward.activations)
+        for (microbatch, chunk), found in by_position.items():
+            seen = Counter[tuple[str, str]]()
+            for place, each in enumerate(found):
+                seen[each.module, each.slot] += 1
+                each.microbatch, each.chunk, each.call, each.place = (
+                    microbatch,
+                    chunk,
+                    seen[each.module, each.slot],
+                    place,
+                )
+        everything = (each for found in by_position.values() for each in found)
+        return [each for each in everything if activation_name(each.module, each.slot) not in self.left_out]
+
+
+def _is_repetition() -> bool:
+    return torch.compiler.is_compiling() or torch_compat.graph_task_id() != -1
+
+
+@contextmanager
+def _unseen() -> Iterator[None]:
+    """Selective recompute counts the operators of a forward, and must not count these."""
+    with torch.no_grad(), torch_compat.no_dispatch_modes():
+        yield
+
+
+def _for_each_sample(
+    place: Place, tensor: Tensor, dim: int, samples: int
+) -> tuple[tuple[int, ...], list[tuple[Box, Tensor]]]:
+    """What a micro-batch's samples share, such as positions, is saved for each, so that no split changes it."""
+    shape, pieces = place.shape or (1,), place.pieces(tensor)
+    if len(shape) < 3 or shape[dim] != 1:
+        return shape, pieces
+    boxes = (box.along(dim, 0, samples) for box, _ in pieces)
+    pieces = [(box, piece.expand(box.size)) for box, (_, piece) in zip(boxes, pieces, strict=True)]
+    return Box.whole(shape).along(dim, 0, samples).size, pieces
+
+
+def _real_tokens(real: Tensor | None, shape: tuple[int, ...]) -> Tensor | None:
+    """The mask, in an activation's shape. What a model computes for padding depends on the kernel."""
+    if real is None or len(shape) < 2:
+        return None
+    if len(shape) > 2 and shape[:2] == real.shape:
+        return real.reshape(*real.shape, *[1] * (len(shape) - 2)).expand(shape)
+    if len(shape) == 4 and (shape[0], shape[2]) == real.shape:
+        return real[:, None, :, None].expand(shape)
+    return real.reshape(-1, *[1] * (len(shape) - 1)).expand(shape) if shape[0] == real.numel() else None

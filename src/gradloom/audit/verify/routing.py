@@ -1,0 +1,103 @@
+"""Having the reference send each token to the experts that the engine chose.
+
+Rounding decides a near tie between two experts, and a token that goes elsewhere changes every gradient. So the
+reference's routers are made to pick the engine's choices, with their own scores. What they would have picked is kept,
+and is compared with the engine's choices in place of what they did pick.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from gradloom.audit.capture.activations import by_expert
+from gradloom.audit.dump.gradients import Gradients
+from gradloom.audit.dump.names import ROUTING, activation_name, is_routing
+from gradloom.core import torch_compat
+from gradloom.expert_parallel.layers import Layer, find_layers
+
+
+def routing_of(step: Gradients) -> dict[str, Tensor]:
+    return {saved.name: saved.read() != 0 for saved in step.saved if is_routing(saved.name) and saved.read}
+
+
+class Replay:
+    """Of one step of one model. `given` has each layer's choices for all micro-batches, as a dump does."""
+
+    def __init__(self, model: nn.Module, given: Mapping[str, Tensor]) -> None:
+        layers = find_layers(model) if given else []
+        blocks = Counter(layer.block for layer in layers)
+        self._routers = [_Router(layer, given) for layer in layers if blocks[layer.block] == 1]
+
+    @contextmanager
+    def microbatch(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for router in self._routers:
+                router.calls.clear()
+                stack.enter_context(router.layer.block.register_forward_pre_hook(router.before))
+                stack.enter_context(router.layer.block.register_forward_hook(router.after, always_call=True))
+            yield
+
+    def with_own_choices(self, step: Gradients) -> Gradients:
+        own = {name: torch.cat(parts) for router in self._routers for name, parts in router.own.items()}
+        saved = [
+            replace(each, read=own[each.name].float)
+            if each.name in own and own[each.name].shape == each.shape
+            else each
+            for each in step.saved
+        ]
+        return replace(step, saved=saved)
+
+
+class _Router(TorchFunctionMode):
+    """Inside the module around a layer's experts, it answers the `topk` that has a score for each of them."""
+
+    def __init__(self, layer: Layer, given: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        self.layer, self._given = layer, given
+        self.own: dict[str, list[Tensor]] = defaultdict(list)
+        self.calls: list[tuple[str, int]] = []
+        """This micro-batch's, each with the first of its tokens. Recomputation takes them from the end."""
+        self._call: tuple[str, int] | None = None
+        self._latest: Tensor | None = None
+
+    def before(self, *_: Any) -> None:
+        self._call = self._latest = None
+        if torch_compat.graph_task_id() != -1:
+            self._call = self.calls.pop() if self.calls else None
+        elif torch.is_grad_enabled() or torch_compat.in_function_forward():
+            name = activation_name(self.layer.name, ROUTING, len(self.calls) + 1)
+            self._call = name, sum(map(len, self.own.get(name, ())))
+            self.calls.append(self._call)
+        self.__enter__()
+
+    def after(self, *_: Any) -> None:
+        self.__exit__(None, None, None)
+        if self._call is not None and self._latest is not None and torch_compat.graph_task_id() == -1:
+            self.own[self._call[0]].append(self._latest)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func not in (torch.topk, Tensor.topk) or self._call is None or self._call[0] not in self._given:
+            return result
+        scores = args[0] if args else kwargs["input"]
+        (name, start), count, k = self._call, self.layer.count, result.indices.shape[-1]
+        rows = scores.shape[:-1].numel()
+        given = self._given[name][start : start + rows].to(scores.device)
+        fits = scores.shape[-1] >= count and result.indices.shape[:-1] == scores.shape[:-1] and len(given) == rows
+        if not fits or k == scores.shape[-1] or (given.sum(1) > k).any():
+            return result
+        flat = scores.reshape(rows, -1)
+        wanted = torch.nn.functional.pad(given, (0, flat.shape[1] - count))
+        index = flat.detach().masked_fill(wanted, torch.inf).topk(k).indices
+        values, order = flat.gather(1, index).sort(dim=1, descending=True)
+        # An exact tie is no other choice.
+        better = (result.values.reshape(rows, k).sort(dim=1, descending=True).values > values).any(1, keepdim=True)
+        preferred = by_expert(result.indices, torch.ones_like(result.indices, dtype=torch.bool), count)
+        self._latest = torch.where(better, preferred, given).cpu()
+        return type(result)((values.view(result.values.shape), index.gather(1, order).view(result.indices.shape)))

@@ -1,0 +1,178 @@
+"""One layout's memory, traffic and time.
+
+`state` gets a rank's buffers from the engine's placement, `trace` its activations from the model's own forward, `model`
+its part under tensor, context and expert parallelism, and `timing` turns those into seconds.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any
+
+from gradloom.core.axes import Grid
+from gradloom.core.config import Layout
+from gradloom.pipeline import stages as pipeline
+from gradloom.planner.config import PlanConfig, Recompute
+from gradloom.planner.model import RankModel
+from gradloom.planner.search import micro_batch_sizes, recompute_modes
+from gradloom.planner.stages import Stage
+from gradloom.planner.state import Gathering, State, Traffic, sent
+from gradloom.planner.timing import Machine, Work
+from gradloom.sharding.placement import WINDOW_ELEMENTS, default_bucket_mib
+from gradloom.train.build import DTYPES
+
+_TEMPORARIES = 3  # Backward holds about this many gradients of a block's largest activation.
+_WINDOWS, _STATE_BYTES = 3, 12  # One comes, one is updated and one leaves, each with a master and two moments.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Estimate:
+    """One rank's figures, in bytes, for a layout with one micro-batch size and way to recompute."""
+
+    layout: Layout
+    pp_schedule: str
+    micro_batch_size: int
+    recompute: Recompute
+    memory: dict[str, int]
+    host_memory: int
+    """What is offloaded."""
+    sent_by_axes: dict[str, int]
+    sent_by_link: dict[str, int]
+    step_seconds: float
+    fits: bool
+
+    @property
+    def total_memory(self) -> int:
+        return sum(self.memory.values())
+
+
+class Cache:
+    """What several layouts have in common."""
+
+    def __init__(self) -> None:
+        self.states: dict[Any, State] = {}
+        self.replays: dict[Any, tuple[Gathering, list[int]]] = {}
+
+
+class Estimator:
+    """For the layouts of one `RankModel`."""
+
+    def __init__(self, config: PlanConfig, machine: Machine, part: RankModel, cache: Cache) -> None:
+        self._config, self._machine, self._part = config, machine, part
+        self._placed, self._replays = cache.states, cache.replays
+        self._kept = {mode: part.kept(mode, config.compile) for mode in ("none", "selective", "full")}
+
+    def options(self, layout: Layout, staged: pipeline.Plan | None) -> Iterator[Estimate]:
+        config = self._config
+        if staged is not None and layout.splits_gradients:
+            staged = replace(staged, schedule=replace(staged.schedule, defers=False))
+        stages = [(stage, self._state(layout, staged, stage.number)) for stage in Stage.telling(staged)]
+        for option in product(recompute_modes(config, layout), micro_batch_sizes(config, layout, self._part.tokens)):
+            yield _worst([self._estimate(layout, *stage, *option) for stage in stages])
+
+    def _state(self, layout: Layout, staged: pipeline.Plan | None, stage: int) -> State:
+        config, key = self._config, (replace(layout, sequence_parallel=False), staged and staged.schedule.name, stage)
+        if key not in self._placed:
+            bucket_bytes = (config.bucket_mib or default_bucket_mib("cuda")) * 2**20
+            grid, wire = Grid(key[0], config.gpus), DTYPES[config.reduce_dtype].itemsize
+            self._placed[key] = State(self._part.params(layout, staged), grid, bucket_bytes, wire, stage)
+        return self._placed[key]
+
+    def _replay(self, state: State, recompute: Recompute) -> tuple[Gathering, list[int]]:
+        """Which buffers are needed depends on the order of use, and hardly on the number of ranks."""
+        layout = state.grid.layout
+        by_weight = layout.weight_shards > 1
+        key = layout.tp, layout.ep, state.split_units, state.transient, by_weight and 1 + (recompute != "none")
+        if key not in self._replays:
+            uses = self._part.uses(by_weight, recompute != "none")
+            gathering = state.gathering(uses) if state.transient else Gathering([], [], [])
+            self._replays[key] = gathering, state.staging(uses)
+        return self._replays[key]
+
+    def _estimate(self, layout: Layout, stage: Stage, state: State, recompute: Recompute, size: int) -> Estimate:
+        mode, recompute = recompute, "full" if recompute == "offload" else recompute
+        part, kept = self._part, self._kept[recompute]
+        microbatches = (self._config.global_batch_size or 0) // layout.data_size(self._config.gpus) // size
+        gathering, staging = self._replay(state, recompute)
+        loss_kept, logits = part.loss_bytes(size * part.tokens, self._config.compile) if stage.has_head else (0, 0)
+        loss_kept += 0 if state.split else part.head_gradient_bytes * stage.has_head  # Else it is computed in staging.
+        memory = state.persistent_bytes | {
+            "gathered": state.gathered_bytes(gathering),
+            "staging": state.staging_bytes(staging),
+            "wire_scratch": state.scratch_bytes,
+            "activations": round(size * kept.forward * stage.held(microbatches) + loss_kept),
+            # The logits are gone before backward starts, and what the loss keeps before it reaches the blocks.
+            "workspace": round(max(logits, size * (kept.rebuilt + _TEMPORARIES * kept.largest) - loss_kept)),
+        }
+        if part.fp8:
+            memory["fp8"] = state.fp8_bytes(part.fp8_indices)
+        inputs = round(size * kept.inputs * stage.held(microbatches)) * (mode == "offload")
+        host_state = self._offload(state, memory, inputs)
+        traffic = [*state.step_traffic, *state.gather_traffic(gathering)]
+        for item in part.traffic(size * part.tokens, recompute):
+            traffic.append(item._replace(sent=item.sent * stage.share, calls=round(item.calls * stage.share)))
+        if stage.sends:
+            traffic.append(Traffic(pipeline.PP, stage.sends * size * part.hidden_bytes, stage.sends, "micro-batch"))
+        if part.partial_elements:
+            mine = 4 * part.partial_elements * state.master_elements / part.trainable_elements
+            traffic.append(Traffic(("tp",), 2 * sent(mine, layout.tp), 1, "after backward"))
+        routed = [(item, self._machine.links(state.grid, item)) for item in traffic]
+        by_axes: dict[str, int] = {}
+        by_link = {"node": 0, "network": 0}
+        for item, links in routed:
+            times = microbatches if item.when == "micro-batch" else 1
+            name = "+".join(axis for axis in item.axes if state.grid.ways((axis,)) > 1)
+            by_axes[name] = by_axes.get(name, 0) + round(times * item.sent)
+            by_link["node"] += round(times * links.node)
+            by_link["network"] += round(times * links.network)
+        return Estimate(
+            layout=layout,
+            pp_schedule=stage.schedule.name if stage.schedule else "1f1b",
+            micro_batch_size=size,
+            recompute=mode,
+            memory=memory,
+            host_memory=host_state + inputs,
+            sent_by_axes=by_axes,
+            sent_by_link=by_link,
+            step_seconds=self._machine.step_seconds(
+                replace(
+                    self._work(state, stage, recompute, size),
+                    offloaded_inputs=size * kept.inputs * stage.share * (mode == "offload"),
+                    offloaded_state=host_state,
+                ),
+                stage.length(microbatches),
+                routed,
+            ),
+            fits=sum(memory.values()) <= self._machine.usable_bytes,
+        )
+
+    def _offload(self, state: State, memory: dict[str, int], inputs: int) -> int:
+        """Takes out of `memory` what is on the host, and returns the bytes of masters and state among that."""
+        # One input is in use while the next travels.
+        memory["activations"] -= inputs - min(inputs, 2 * inputs // max(1, len(self._part.trace.blocks)))
+        if not self._config.offload_optimizer:
+            return 0
+        memory["masters"] = memory["moments"] = 0
+        windows = _WINDOWS * _STATE_BYTES * min(WINDOW_ELEMENTS, state.master_elements)
+        memory["workspace"] = max(memory["workspace"], windows - memory["activations"])
+        return _STATE_BYTES * state.master_elements
+
+    def _work(self, state: State, stage: Stage, recompute: Recompute, size: int) -> Work:
+        flops, again, mine = self._part.flops, recompute == "full", size * stage.share
+        return Work(
+            gemm_flops=mine * ((2 + again) * flops["forward"] + flops["weights"])
+            + size * flops["head"] * stage.has_head,
+            fp8_flops=mine * (2 + again + (self._config.fp8 == "tensorwise")) * flops["fp8"],
+            attention_flops=mine * (3 + again) * flops["attention"],
+            activation_bytes=mine * self._kept["none"].forward * (1 if recompute == "none" else 4 / 3),
+            gradient_elements=self._part.trainable_elements * stage.share,
+            master_elements=state.master_elements,
+            overlaps_tp=self._part.sequence_parallel,
+            blocks=len(self._part.trace.blocks) * stage.share,
+        )
+
+
+def _worst(stages: list[Estimate]) -> Estimate:
+    """The fullest stage, at the pace of the slowest."""
+    fullest = max(stages, key=lambda estimate: estimate.total_memory)
+    return replace(fullest, step_seconds=max(estimate.step_seconds for estimate in stages))

@@ -1,0 +1,36 @@
+"""Every causal architecture in transformers: `verify` raises no false alarm, in its activations or its gradients."""
+
+import warnings
+
+import pytest
+
+import gradloom
+from gradloom import GradloomError, Layout
+from gradloom.expert_parallel.layers import find_layers
+from tests.checkpoint.architectures import causal_kinds
+from tests.pipeline.test_architectures import _batches, _model
+
+
+def _verify(kind, layout):
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            model = _model(kind)
+            gradloom.causal_lm_loss(model, _batches()[0])
+        except Exception as error:
+            return f"not built: {error!r}"
+        layout = Layout(**layout, ep=2 if find_layers(model) and "cp" in layout else 1)
+        try:
+            return gradloom.verify(model, gradloom.causal_lm_loss, _batches()[1:], layout, timeout=120)
+        except GradloomError as error:
+            assert any(words in str(error) for words in ("tp", "cp", "pp", "ep=", "parallelism")), error
+            return f"refused: {error}"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", [{"tp": 2, "sequence_parallel": True}, {"cp": 2}, {"pp": 2}], ids=["tp", "cp", "pp"])
+@pytest.mark.parametrize("kind", causal_kinds())
+def test_is_equal_or_refused(ranks, kind, layout):
+    report = ranks.run(2, _verify, kind, layout)[0]
+    if isinstance(report, str):
+        pytest.skip(report[:200])
+    assert report.ok and any(tensor.kind == "activation" for tensor in report.tensors.values()), str(report)

@@ -1,0 +1,66 @@
+"""`verify` of a mixture in bf16, and its verdict where a tolerance means nothing."""
+
+import json
+import statistics
+from unittest.mock import patch
+
+import pytest
+import torch
+
+import gradloom
+from gradloom import Layout, UsageError, diff
+from gradloom.cli.main import main
+from tests.expert_parallel.common import FAMILIES, build
+from tests.models.tiny import padded, text
+
+from .models import save
+
+
+def _verify(kind, layout, replays=True, checkpointing=False, **options):
+    model = build(kind, 16, num_hidden_layers=4, hidden_size=32)
+    if checkpointing:
+        model.gradient_checkpointing_enable()
+    rank = torch.distributed.get_rank() % layout.data_size(torch.distributed.get_world_size())
+    data = [text(rank, 2, 40), padded(rank)]
+    with patch("gradloom.audit.verify.routing.find_layers", lambda model: []) if not replays else torch.enable_grad():
+        return gradloom.verify(model, gradloom.causal_lm_loss, data, layout, dtype=torch.bfloat16, **options)
+
+
+def _tolerances(report):
+    return [x.tolerance for step in report.steps for x in step.tensors if x.kind == "wgrad" and ".mlp." in x.name]
+
+
+CASES = [
+    *((kind, Layout(ep=2), {}) for kind in FAMILIES),
+    ("qwen2_moe", Layout(tp=2, sequence_parallel=True), {"checkpointing": True}),
+    ("qwen3_moe", Layout(cp=2), {"recompute": True, "include": "*.mlp.gate"}),
+    ("mixtral", Layout(pp=2), {}),
+    pytest.param("mixtral", Layout(zero=3), {"compile": True}, marks=pytest.mark.slow),
+]
+
+
+@pytest.mark.parametrize(("kind", "layout", "options"), CASES)
+@pytest.mark.sampled(1)
+def test_replayed_routing_keeps_tolerances_narrow(ranks, kind, layout, options):
+    report = ranks.run(2, _verify, kind, layout, **options)[0]
+    assert report.verdict == "equal" and statistics.median(_tolerances(report)) < 0.1, report
+
+
+def test_a_router_that_cannot_be_replayed_is_unchecked(ranks):
+    report = ranks.run(1, _verify, "mixtral", Layout(), replays=False)[0]
+    assert report.ok and report.verdict == "unchecked" and statistics.median(_tolerances(report)) > 0.15
+    assert str(report).startswith("UNCHECKED") and "Unchecked" in report.to_html()
+
+
+def test_a_pattern_must_match_more_than_routing(ranks):
+    with pytest.raises((UsageError, gradloom.RankError), match="matched nothing"):
+        ranks.run(1, _verify, "mixtral", Layout(), include="nothing")
+
+
+def test_a_wide_tolerance_of_the_users_is_unchecked_too(tmp_path, capsys):
+    path = save(tmp_path / "step")
+    assert diff(path, path).verdict == diff(path, path, precision="bf16").verdict == "equal"
+    assert main(["diff", str(path), str(path), "--rtol", "0.67", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["verdict"] == "unchecked"
+    assert main(["diff", str(path), str(path), "--rtol", "0.67", "--strict"]) == 1
+    assert main(["diff", str(path), str(path), "--strict"]) == 0
