@@ -23,9 +23,10 @@ _SPLIT = {"tp": 8, "sequence_parallel": True}
 # The model, the GPUs, a rank's rows in a step, and plan's flags.
 MEMORY: dict[str, tuple[str, int, int, dict[str, Any]]] = {
     "8B, zero=3": ("8b", 8, 2, {}),
+    "8B, kernels": ("8b", 8, 2, {"kernels": True}),
     "8B, rowwise FP8": ("8b", 8, 2, {"fp8": "rowwise"}),
     "8B, tensorwise FP8": ("8b", 8, 2, {"fp8": "tensorwise"}),
-    "8B, offloaded": ("8b", 1, 2, {"zero": 0, "offload_optimizer": True, "recompute": "offload"}),
+    "1B, offloaded": ("1b", 4, 2, {"offload_optimizer": True, "recompute": "offload", "seq_len": 8192}),
     "8B at 128k, cp=8": ("8b", 8, 2, {"cp": 8, "seq_len": 1 << 17, "recompute": "full"}),
     "70B, zero=3": ("70b", 64, 2, {"recompute": "full"}),
     "70B, tp=8, pp=4": ("70b", 32, 8, {**_SPLIT, "zero": 0, "pp": 4, "pp_schedule": "1f1b"}),
@@ -41,10 +42,10 @@ def _plan(model: PretrainedConfig, **flags: Any) -> Shortlist:
 
 
 def memory(options: Options) -> Report:
-    report = Report("plan-memory: plan's GiB against the real allocator's peak, compiled, with kernels")
+    report = Report("plan-memory: plan's GiB against the real allocator's peak, compiled")
     rows = {name: row for name, row in MEMORY.items() if not options.tiny or row[3].keys() <= {"recompute"}}
     for name, (size, gpus, count, flags) in options.choose(rows).items():
-        workload = replace(workload_for(size, options), count=count)
+        workload = replace(workload_for(size, options), count=count, micro_batch=1)
         workload = replace(workload, sequence=flags.get("seq_len", workload.sequence))
         streams = gpus // (flags.get("tp", 1) * flags.get("cp", 1) * flags.get("pp", 1))
         sizes = {"gpus": gpus, "seq_len": workload.sequence, "global_batch_size": streams * count}
@@ -69,8 +70,8 @@ def _peaks(workload: Workload, gpus: int, layout: gradloom.Layout, flags: dict[s
             stack.enter_context(simulated_neighbours(workload.micro_batch, workload.sequence))
         model = workload.model(torch.device("meta"))
         blank = {name: torch.zeros((), device="cuda").expand(param.shape) for name, param in model.named_parameters()}
-        settings: dict[str, Any] = dict.fromkeys(("compile", "kernels", "merge_gemms"), True)
-        settings |= {name: flags[name] for name in ("fp8", "offload_optimizer") if name in flags}
+        settings: dict[str, Any] = {"compile": True, "merge_gemms": not workload.experts}
+        settings |= {name: flags[name] for name in ("fp8", "kernels", "offload_optimizer") if name in flags}
         settings["recompute"] = {"full": True, "offload": "offload"}.get(flags.get("recompute", ""), False)
         engine = gradloom.parallelize(model, layout, dtype=workload.dtype, weights=blank, **settings)
         stack.callback(engine.close)

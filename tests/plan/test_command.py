@@ -197,3 +197,11 @@ def test_405b_on_16384_gpus(tmp_path):
     (sharded,) = (estimate for estimate in plan.estimates if estimate.layout == Layout(zero=3))
     state = sum(sharded.memory[kind] for kind in ("weights", "gradients", "masters", "moments"))
     assert state == pytest.approx(18 * plan.parameters / 16384, rel=0.001)
+
+
+@pytest.mark.parametrize("kind", ["mistral", "gemma3_text", "gpt_oss"])
+def test_a_window_bounds_attentions_work(tmp_path, kind):
+    layers = {"layer_types": ["sliding_attention"] * 5} if kind != "mistral" else {}
+    config = PlanConfig(model=write_config(tmp_path, model_type=kind, sliding_window=8, **layers))
+    model = meta_model(find_config(config.model), config)
+    assert RankModel(model, Trace(model, 32), 1, False).flops["attention"] == 4 * 5 * 64 * 8 * (32 - 4)

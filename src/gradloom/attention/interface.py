@@ -155,7 +155,7 @@ def _attention(
     if options.get("position_bias") is not None or query.shape[2] != key.shape[2]:
         raise UsageError(f"{type(module).__name__} has a bias on its scores, or other keys than its queries' tokens.")
     device, scale = query.device.type, options.get("scaling")
-    mixed = torch.is_autocast_enabled(device) and value.dtype != torch.float64
+    mixed = not query.is_meta and torch.is_autocast_enabled(device) and value.dtype != torch.float64
     dtype = torch.get_autocast_dtype(device) if mixed else value.dtype
     how = Scores(
         scale=query.shape[-1] ** -0.5 if scale is None else scale,

@@ -88,7 +88,7 @@ def behaviour_of(decoder: Any, device: torch.device | str = "cpu", implementatio
     implementation = implementation or implementation_of(decoder.config)
     if implementation not in IMPLEMENTATIONS:
         return Behaviour.unknown(f"it has attn_implementation={implementation!r}, and not 'sdpa' or 'eager'")
-    device = torch.device(device)
+    device = torch.device("cpu" if str(device) == "meta" else device)
     setting, found = _of_decoder.get(decoder, (None, Behaviour()))
     if setting != (implementation, device.type, _code(found.classes)):
         classes = frozenset(map(type, decoder.modules()))

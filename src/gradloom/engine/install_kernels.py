@@ -37,7 +37,7 @@ def install_kernels(model: nn.Module, device: torch.device, fast: FastPaths, pat
             patches.forward(module, MethodType(_norm_forward, module))
             patches.set(module, "_gradloom_norm", settings)
             installed[name] = "rms_norm"
-        elif _is_swiglu(module):
+        elif is_swiglu(module):
             patches.forward(module, MethodType(_mlp_forward, module))
             installed[name] = "swiglu"
         else:
@@ -121,7 +121,7 @@ class _Projection(nn.Module):
         return x @ self.matrix
 
 
-def _is_swiglu(module: nn.Module) -> bool:
+def is_swiglu(module: nn.Module) -> bool:
     children, width, inner = dict(module.named_children()), 6, 10
     shapes = {"gate_proj": (width, inner), "up_proj": (width, inner), "down_proj": (inner, width)}
     if "gate_up_proj" in children:

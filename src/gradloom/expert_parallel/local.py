@@ -33,7 +33,7 @@ class Work(NamedTuple):
         return cls(pairs, experts, Copies.of(pairs // index.shape[1], len(index)), Groups(ends, sizes))
 
 
-def _activate(experts: Any, inner: Tensor, bias: Tensor | None, weights: Tensor | None) -> Tensor:
+def activation(experts: Any, inner: Tensor, bias: Tensor | None, weights: Tensor | None) -> Tensor:
     inner = inner if bias is None else inner + cast(bias, inner.dtype)
     active = experts._apply_gate(inner) if experts.has_gate else experts.act_fn(inner)
     return cast(active if weights is None else active * weights, inner.dtype)
@@ -54,7 +54,7 @@ class LocalExperts:
         inner = grouped.linear(x, getattr(experts, up), work.groups, work.rows)
         # Weighted ahead of the second GEMM, whose much wider result backward then doesn't need.
         # The compiler would make a graph of its own for no row, and for one.
-        activate = self._compiled_activation if may_compile and len(inner) > 1 and self._compiling() else _activate
+        activate = self._compiled_activation if may_compile and len(inner) > 1 and self._compiling() else activation
         active = activate(experts, inner, self._bias(up, work), None if normed else weights)
         out = grouped.linear(active, getattr(experts, down), work.groups)
         if (bias := self._bias(down, work)) is not None:
@@ -70,7 +70,7 @@ class LocalExperts:
 
     def _compiled_activation(self, experts: Any, *tensors: Tensor | None) -> Tensor:
         if self._compiled is None:
-            self._compiled = torch.compile(_activate)
+            self._compiled = torch.compile(activation)
         for tensor in (tensor for tensor in tensors if tensor is not None):
             torch_compat.mark_rows_dynamic(tensor)
         return self._compiled(experts, *tensors)

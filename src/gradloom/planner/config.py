@@ -76,6 +76,8 @@ class PlanConfig:
     """Run the large linear layers in FP8. --fp8 alone is rowwise."""
     compile: bool = True
     """Compiled blocks keep fewer activations."""
+    kernels: bool = False
+    """Count on gradloom's Triton kernels, which keep fewer still. Otherwise tuning may or may not turn them on."""
     lora_rank: int = 0
     """Plan for LoRA adapters of this rank on a frozen model."""
     lora_targets: tuple[str, ...] = ()

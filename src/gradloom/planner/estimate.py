@@ -49,7 +49,8 @@ class Estimate:
 class Cache:
     """What several layouts have in common."""
 
-    def __init__(self) -> None:
+    def __init__(self, frugal: set[str]) -> None:
+        self.frugal = frugal
         self.states: dict[Any, State] = {}
         self.replays: dict[Any, tuple[Gathering, list[int]]] = {}
 
@@ -60,7 +61,7 @@ class Estimator:
     def __init__(self, config: PlanConfig, machine: Machine, part: RankModel, cache: Cache) -> None:
         self._config, self._machine, self._part = config, machine, part
         self._placed, self._replays = cache.states, cache.replays
-        self._kept = {mode: part.kept(mode, config.compile) for mode in ("none", "selective", "full")}
+        self._kept = {mode: part.kept(mode, config.compile, cache.frugal) for mode in ("none", "selective", "full")}
 
     def options(self, layout: Layout, staged: pipeline.Plan | None) -> Iterator[Estimate]:
         config = self._config
@@ -94,7 +95,8 @@ class Estimator:
         part, kept = self._part, self._kept[recompute]
         microbatches = (self._config.global_batch_size or 0) // layout.data_size(self._config.gpus) // size
         gathering, staging = self._replay(state, recompute)
-        loss_kept, logits = part.loss_bytes(size * part.tokens, self._config.compile) if stage.has_head else (0, 0)
+        fused = self._config.compile or self._config.kernels
+        loss_kept, logits = part.loss_bytes(size * part.tokens, fused) if stage.has_head else (0, 0)
         loss_kept += 0 if state.split else part.head_gradient_bytes * stage.has_head  # Else it is computed in staging.
         memory = state.persistent_bytes | {
             "gathered": state.gathered_bytes(gathering),

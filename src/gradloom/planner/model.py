@@ -15,8 +15,9 @@ from torch import nn
 from gradloom.context_parallel import chunks, route
 from gradloom.core.config import Layout
 from gradloom.core.errors import UsageError
+from gradloom.engine.install_kernels import is_swiglu
 from gradloom.expert_parallel import apply as experts
-from gradloom.expert_parallel.layers import find_layers
+from gradloom.expert_parallel.layers import Layer, find_layers
 from gradloom.fp8 import choice
 from gradloom.hf.loading import ModelSource, empty_model, find_model, first_line
 from gradloom.hf.lora import add_lora
@@ -71,6 +72,18 @@ def fp8_layers(model: nn.Module, config: PlanConfig) -> list[choice.LayerSet]:
     return [] if config.fp8 == "none" else choice.choose(model, dtypes, DTYPES[config.dtype], (), ())
 
 
+def keeping_no_input(model: nn.Module, config: PlanConfig, fp8: Sequence[choice.LayerSet]) -> set[str]:
+    """The compiler computes tensorwise FP8's casts again from further back, and the SwiGLU kernel its result."""
+    names = {name for layers in fp8 for name in layers if config.fp8 == "tensorwise"}
+    by_class: dict[type, bool] = {}
+    for name, module in model.named_modules() if config.kernels and not config.lora_rank else ():
+        if type(module) not in by_class:
+            by_class[type(module)] = is_swiglu(module)
+        if by_class[type(module)]:
+            names.add(f"{name}.down_proj")
+    return names
+
+
 class RankModel:
     """Rank 0's part, which is never smaller than another's. Raises UsageError if the model can't be cut that way."""
 
@@ -121,7 +134,8 @@ class RankModel:
     @cached_property
     def cuts(self) -> Cuts:
         cut = [x for x in self._layers if x.style in COLUMNS and x.style is not Style.GATHERED_COLUMN]
-        return Cuts({x.name: x.cut.size / x.total for x in cut}, 1 / self.tp if self.sequence_parallel else 1.0)
+        columns = {x.name: x.cut.size / x.total for x in cut} | self._experts_shares
+        return Cuts(columns, 1 / self.tp if self.sequence_parallel else 1.0)
 
     @cache  # noqa: B019 - a plan keeps these anyway
     def uses(self, by_weight: bool, recomputes: bool) -> Uses:
@@ -148,8 +162,10 @@ class RankModel:
         orders = map(order, reversed(blocks))
         return Uses(order(self.model), [use for found in orders for use in found * recomputes + found[::-1]])
 
-    def kept(self, recompute: str, compiled: bool) -> Kept:
-        kept, share = self.trace.kept(self.cuts, recompute, compiled), self.tokens / self.trace.seq_len
+    def kept(self, recompute: str, compiled: bool, frugal: set[str]) -> Kept:
+        """Layers that are `frugal` keep no input when they are compiled, unless `tp` cuts them."""
+        kept = self.trace.kept(self.cuts, recompute, compiled, set() if self.plan else frugal)
+        share = self.tokens / self.trace.seq_len
         forward, rebuilt = kept.forward * share, kept.rebuilt * share
         if recompute == "selective" and self.sequence_parallel:
             # The gathered input is one of the results of the column layers' operation.
@@ -160,10 +176,12 @@ class RankModel:
             for x in self._attentions
             if route.exchanges_heads(x.queries, x.keys, self.cp)
         ]
-        if recompute == "full":
-            rebuilt += self.tokens * max(copies, default=0)
-        else:
-            forward += self.tokens * sum(copies)
+        arrived = [self._ep * self._reach(layer) * layer.width * self._itemsize / self.tp for layer in self._mixture]
+        for more in (copies, arrived * (self._ep > 1)):
+            if recompute == "full":
+                rebuilt += self.tokens * max(more, default=0)
+            else:
+                forward += self.tokens * sum(more)
         return Kept(forward, rebuilt, kept.largest * share, kept.inputs * share)
 
     @cached_property
@@ -176,23 +194,28 @@ class RankModel:
     def flops(self) -> dict[str, float]:
         """For one sample: the blocks' GEMMs in forward and those of them in FP8, the weight gradients' GEMMs, attention
         in forward, and the head."""
-        shares = {layer.name: layer.cut.size / layer.total for layer in self._layers}
+        shares = {layer.name: layer.cut.size / layer.total for layer in self._layers} | self._experts_shares
         modules: dict[Any, Any] = dict(self.model.named_modules())
         totals = {"forward": 0.0, "fp8": 0.0, "weights": 0.0, "attention": 0.0}
         for section in self.trace.sections.values():
             totals["attention"] += section.count * section.attention_flops / self.tp
             for name, flops in section.gemm_flops.items():
-                mine = section.count * flops * (shares.get(name, 1.0) if name else self._experts_share)
+                mine = section.count * flops * shares.get(name or "", 1.0)
                 totals["forward"] += mine
                 totals["fp8"] += mine * (name in self.fp8)
-                totals["weights"] += mine * (modules[name] if name else self._head).weight.requires_grad
+                totals["weights"] += mine * next((modules[name] if name else self._head).parameters()).requires_grad
         passes = 2 + self._head.weight.requires_grad
         totals["head"] = passes * 2.0 * self.trace.seq_len * self._vocabulary * self._hidden
         return {name: flops / self.cp for name, flops in totals.items()}
 
     @property
-    def _experts_share(self) -> float:
-        return min((each.share for each in self.plan.experts), default=1.0) if self.plan else 1.0
+    def _experts_shares(self) -> dict[str, float]:
+        return {each.name: each.share for each in self.plan.experts} if self.plan else {}
+
+    def _reach(self, layer: Layer) -> float:
+        """The share of a rank's tokens that go to one `ep` rank, if routing is even."""
+        missed = math.comb(layer.count - layer.count // self._ep, self.trace.top_k)
+        return 1 - missed / math.comb(layer.count, self.trace.top_k)
 
     @property
     def model_flops(self) -> float:
@@ -224,18 +247,18 @@ class RankModel:
         return 4 * self._vocabulary * self._hidden * self._head.weight.requires_grad
 
     @cache  # noqa: B019
-    def loss_bytes(self, tokens: int, compiled: bool) -> tuple[int, int]:
+    def loss_bytes(self, tokens: int, fused: bool) -> tuple[int, int]:
         """What the loss keeps for backward besides the head's gradient, and the logits that it holds meanwhile."""
         kept = tokens * self._hidden * self._itemsize
-        rows = self._chunk_tokens(tokens, compiled)
-        # Uncompiled, narrow logits get an fp32 copy, and a log-sum-exp that is taken by itself makes another.
+        rows = self._chunk_tokens(tokens, fused)
+        # Unless it is compiled or a kernel, narrow logits get an fp32 copy, and a log-sum-exp that is taken by itself makes another.
         apart = self.tp > 1 or bool(getattr(self.model.config.get_text_config(), "final_logit_softcapping", None))  # type: ignore[union-attr,operator]
-        copies = 0 if compiled else (self._itemsize < 4) + apart
+        copies = 0 if fused else (self._itemsize < 4) + apart
         return kept, rows * self._vocabulary * (self._itemsize + 4 * copies)
 
-    def _chunk_tokens(self, tokens: int, compiled: bool) -> int:
+    def _chunk_tokens(self, tokens: int, fused: bool) -> int:
         head = nn.Linear(1, self._vocabulary, bias=False, device="meta") if self.tp > 1 else self._head
-        kernel = cross_entropy.TRITON if compiled else cross_entropy.REFERENCE  # Fused kernels take larger chunks.
+        kernel = cross_entropy.TRITON if fused else cross_entropy.REFERENCE  # Fused kernels take larger chunks.
         chunked = ChunkedHead(module=head, dtype=self._head.weight.dtype, rows=slice(None), kernel=kernel)
         return chunked.chunk_size(tokens, torch.device("cuda"))
 
@@ -276,13 +299,11 @@ class RankModel:
         ]
 
     def _ep_traffic(self, tokens: int, recompute: str) -> list[Traffic]:
-        """If routing is even. A token goes to each other rank that has any of its experts."""
+        """A token goes to each other rank that has any of its experts."""
         if self._ep == 1:
             return []
-        moves, features = 4 if recompute == "none" else 6, 0.0
-        for layer in self._mixture:
-            missed = math.comb(layer.count - layer.count // self._ep, self.trace.top_k)
-            features += layer.width * (self._ep - 1) * (1 - missed / math.comb(layer.count, self.trace.top_k))
+        moves = 4 if recompute == "none" else 6
+        features = sum(layer.width * (self._ep - 1) * self._reach(layer) for layer in self._mixture)
         nbytes = moves * features * tokens / self.tp * self._itemsize
         return [Traffic(experts.EP, nbytes, (moves + 1) * len(self._mixture), "micro-batch")]
 

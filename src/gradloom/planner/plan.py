@@ -17,7 +17,7 @@ from gradloom.pipeline.schedules import Name
 from gradloom.planner import search
 from gradloom.planner.config import PlanConfig
 from gradloom.planner.estimate import Cache, Estimate, Estimator
-from gradloom.planner.model import RankModel, find_config, fp8_layers, meta_model
+from gradloom.planner.model import RankModel, find_config, fp8_layers, keeping_no_input, meta_model
 from gradloom.planner.timing import Machine
 from gradloom.planner.trace import Trace
 from gradloom.train.config import flag
@@ -56,7 +56,10 @@ class Shortlist:
             "pp_schedule": estimate.pp_schedule,
             "recompute": estimate.recompute,
             "offload_optimizer": bool(config.offload_optimizer),
-            **{name: getattr(config, name) for name in ("dtype", "fp8", "reduce_dtype", "bucket_mib", "lora_rank")},
+            **{
+                name: getattr(config, name)
+                for name in ("dtype", "fp8", "kernels", "reduce_dtype", "bucket_mib", "lora_rank")
+            },
         }
         usual = {
             "replicas": 1,
@@ -151,7 +154,8 @@ def _options(
                 left_out[str(error)] = f"--pp {pp} --pp-schedule {schedule}: {error}"
             return None
 
-    shared, fp8 = Cache(), fp8_layers(model, config)
+    fp8 = fp8_layers(model, config)
+    shared = Cache(keeping_no_input(model, config, fp8))
     experts = allowed(config.ep, lambda: min(layer.count for layer in spreadable_layers(model, "--ep ")))
     # Asking whether a model takes cp runs a miniature of it.
     cuts_samples = any(cuts.cp > 1 for cuts in search.all_cuts(config, experts, True))

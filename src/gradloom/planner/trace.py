@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -19,10 +20,12 @@ from torch.overrides import TorchFunctionMode
 from gradloom.attention.documents import Scores
 from gradloom.core import torch_compat
 from gradloom.core.trees import tensors_in
-from gradloom.expert_parallel.layers import find_layers
+from gradloom.expert_parallel.layers import Layer, find_layers
+from gradloom.expert_parallel.local import activation
 from gradloom.loss.batch import Tokens
 from gradloom.loss.masks import attending
 from gradloom.modules.blocks import repeated_blocks
+from gradloom.modules.experts import projections
 from gradloom.modules.layers import is_weight_layer, language_model
 from gradloom.modules.patches import ours, overridden
 
@@ -60,8 +63,8 @@ class Section:
     count: int = 1
     inputs: list[Value] = field(default_factory=list)
     saved: dict[Value, None] = field(default_factory=dict)
-    operands: set[Value] = field(default_factory=set)
-    """What its GEMMs and attention read."""
+    operands: dict[Value, set[str | None]] = field(default_factory=dict)
+    """What its GEMMs and attention read, and the layers that do."""
     results: list[Value] = field(default_factory=list)
     """What they write."""
     gemm_flops: Counter[str | None] = field(default_factory=Counter)
@@ -110,13 +113,13 @@ class Trace:
     def _note_choices(self, _: nn.Module, args: tuple[Tensor, ...]) -> None:
         self.top_k = max(self.top_k, args[1].shape[-1] if args[1:] else 1)
 
-    def kept(self, cuts: Cuts, recompute: str, compiled: bool) -> Kept:
+    def kept(self, cuts: Cuts, recompute: str, compiled: bool, frugal: set[str]) -> Kept:
         shared = dict.fromkeys(self.sections[None].saved)
         forward = rebuilt = largest = inputs = 0.0
         for name, section in self.sections.items():
             if name is None:
                 continue
-            needed = _after_fusion(section) if compiled else list(section.saved)
+            needed = _after_fusion(section, frugal) if compiled else list(section.saved)
             own = [value for value in needed if value.block == name or value in section.inputs]
             shared.update((value, None) for value in needed if value not in own)
             stay = {"none": own, "selective": section.inputs + section.results, "full": section.inputs}[recompute]
@@ -127,9 +130,10 @@ class Trace:
         return Kept(forward + sum(cuts.bytes_of(value, False) for value in shared), rebuilt, largest, inputs)
 
 
-def _after_fusion(section: Section) -> list[Value]:
+def _after_fusion(section: Section, frugal: set[str]) -> list[Value]:
     """A compiled block keeps the operands of its GEMMs, and recomputes other cheap results from their roots."""
-    groups = ((value,) if value in section.operands else value.roots or (value,) for value in section.saved)
+    operands = {value for value, layers in section.operands.items() if not layers <= frugal}
+    groups = ((value,) if value in operands else value.roots or (value,) for value in section.saved)
     return list(dict.fromkeys(value for group in groups for value in group))
 
 
@@ -168,8 +172,9 @@ class _Recorder:
             roots = (root for s in sources for root in ((s.roots if s in local else ()) or (s,)))
             value.roots = tuple(dict.fromkeys(roots))
         if costly:
-            self.sections[self.block].operands.update(sources)
             self.sections[self.block].results.append(value)
+            for source in sources:
+                self.sections[self.block].operands.setdefault(source, set()).add(self.layer)
         self._values[key] = value, tensor
 
     def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -216,6 +221,30 @@ class _Attention(torch.autograd.Function):
         recorder.sections[recorder.block].attention_flops += 2 * pairs * (query.shape[-1] + value.shape[-1])
         recorder.sections[recorder.block].attentions.append(Heads(heads, key.shape[1], key.shape[3], value.shape[3]))
         return out.transpose(1, 2)
+
+
+class _GroupedGemm(torch.autograd.Function):
+    """Keeps only its input, as the engine's does, which gathers the rows again in backward."""
+
+    @staticmethod
+    def forward(ctx: Any, recorder: _Recorder, x: Tensor, weight: Tensor, rows: int, transposed: bool) -> Tensor:
+        out = x.new_empty(rows, weight.shape[2 if transposed else 1])
+        recorder.note(out, recorder.values(x), costly=True)
+        recorder.sections[recorder.block].gemm_flops[recorder.layer] += 2 * rows * weight.shape[1:].numel()
+        ctx.save_for_backward(x)
+        return out
+
+
+def _experts_forward(recorder: _Recorder, layer: Layer, *args: Any, **kwargs: Any) -> Tensor:
+    """As `LocalExperts`, whose counts the meta device can't give."""
+    experts, (x, index, weights) = layer.experts, layer.arguments(args, kwargs)
+    up, down = (getattr(experts, name) for name in projections(experts))
+    recorder.layer = layer.name
+    inner = _GroupedGemm.apply(recorder, x, up, index.numel(), experts.is_transposed)
+    active = activation(experts, inner, None, weights.reshape(-1, 1))
+    out = _GroupedGemm.apply(recorder, active, down, index.numel(), experts.is_transposed)
+    recorder.layer = None
+    return out[: len(x)].clone()
 
 
 class _AsOnGpu(TorchFunctionMode):
@@ -295,6 +324,9 @@ def _watching(model: nn.Module, blocks: dict[str, nn.Module], recorder: _Recorde
                 stack.enter_context(overridden(module, "forward", ours(block_forward(name, module, module.forward))))
             elif is_weight_layer(module):
                 stack.enter_context(overridden(module, "forward", layer_forward(name, module.forward)))
+        for layer in find_layers(model):
+            if layer.unknown_forward() is None:
+                stack.enter_context(overridden(layer.experts, "forward", partial(_experts_forward, recorder, layer)))
         yield
 
 
