@@ -46,6 +46,11 @@ def test_replayed_routing_keeps_tolerances_narrow(ranks, kind, layout, options):
     assert report.verdict == "equal" and statistics.median(_tolerances(report)) < 0.1, report
 
 
+@pytest.mark.gpu
+def test_on_gpus(gpu_ranks):
+    assert gpu_ranks.run(2, _verify, "mixtral", Layout(zero=3))[0].verdict == "equal"
+
+
 def test_a_router_that_cannot_be_replayed_is_unchecked(ranks):
     report = ranks.run(1, _verify, "mixtral", Layout(), replays=False)[0]
     assert report.ok and report.verdict == "unchecked" and statistics.median(_tolerances(report)) > 0.15

@@ -41,7 +41,7 @@ def _steady(kind, layout, **options):
 @pytest.mark.parametrize(
     ("kind", "layout", "options"),
     [
-        ("qwen2_moe", Layout(ep=8), {"balance": "global"}),
+        ("qwen2_moe", Layout(ep=8), {"balance": "global", "fp8": True, "fp8_include": "*.self_attn"}),
         ("deepseek_v3", Layout(ep=4, zero=3), {"balance": "bias", "recompute": True, "kernels": True}),
         ("gpt_oss", Layout(ep=4, zero=2, tp=2, sequence_parallel=True), {}),
         ("deepseek_v3", Layout(ep=2, zero=3), {"compile": True}),

@@ -10,12 +10,13 @@ from tests.cuda import null
 from tests.cuda.models import Run, batch
 from tests.cuda.neighbours import simulated_neighbours
 from tests.cuda.races import checking_races
-from tests.cuda.test_layouts import nothing_left_to_the_collector
+from tests.cuda.test_layouts import FP8, nothing_left_to_the_collector
 
 CASES = {
     "first": (0, "1f1b", {}, {}),
     "middle-tp": (1, "zbv", {"tp": 2, "sequence_parallel": True}, {"tp_overlap": True, "kernels": True}),
     "last-zero3": (3, "interleaved", {"zero": 3}, {"recompute": True}),
+    "middle-fp8": (2, "zbv", {}, FP8 | {"fp8": "tensorwise"}),
     "both-ends-tuned": (0, "zbv", {}, {"tune": True, "compile": False}),
 }
 

@@ -9,7 +9,7 @@ import gradloom
 from gradloom import Layout
 from tests.cuda import null
 from tests.cuda.models import Run
-from tests.cuda.test_layouts import SEQUENCE, SMALL, check_steady_steps
+from tests.cuda.test_layouts import FP8, SEQUENCE, SMALL, check_steady_steps
 
 
 class Loop(Run):
@@ -42,6 +42,7 @@ LOSSES = {
         (Layout(zero=1, replicas=2), "none", "summed", SMALL),
         (Layout(zero=1), "all", "logprobs", SMALL),
         (Layout(zero=3), "usual", "logprobs", {"kernels": True, "recompute": True}),
+        (Layout(zero=3, cp=2), "usual", "summed", FP8),
         (SEQUENCE, "none", "logprobs", {"tp_overlap": True}),
     ],
     ids=str,

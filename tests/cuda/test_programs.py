@@ -76,6 +76,14 @@ def test_the_trainer_with_a_graph_of_its_own_choice(tmp_path):
     train(tmp_path, tmp_path / "start", "--steps", 6, "--no-tune", "--no-compile", "--cuda-graph", "--kernels")
 
 
+def test_the_trainer_with_fp8_muon_and_offload(tmp_path):
+    tiny(num_hidden_layers=3, vocab_size=260, hidden_size=64, head_dim=16).save_pretrained(tmp_path / "start")
+    byte_tokenizer().save_pretrained(tmp_path / "start")
+    flags = ["--fp8", "--fp8-include", "*_proj", "--fp8-log-interval", 2, "--optimizer", "muon", "--offload-optimizer"]
+    flags += ["--recompute", "offload", "--save-activations-interval", 3]
+    train(tmp_path, tmp_path / "start", "--steps", 3, "--no-tune", "--no-compile", *flags)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("flags", [[], ["--cuda-graph"]], ids=["defaults", "graph"])
 def test_the_trainer_on_smollm2(tmp_path, flags):

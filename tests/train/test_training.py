@@ -158,7 +158,14 @@ def test_mtp_is_logged_by_depth_and_picked_up_from_the_side_file(settings):
 def test_watching_a_run_changes_no_bit_of_it(settings):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     plain = settings("plain")
-    watched = settings("watched", save_wgrads_interval=2, save_dgrads_interval=3, profile=True, tensorboard=True)
+    watched = settings(
+        "watched",
+        save_wgrads_interval=2,
+        save_dgrads_interval=3,
+        save_activations_interval=3,
+        profile=True,
+        tensorboard=True,
+    )
     assert train(plain) == train(watched) == 0
     torch.testing.assert_close(weights(watched), weights(plain), rtol=0, atol=0)
 

@@ -251,7 +251,7 @@ class RankModel:
         """What the loss keeps for backward besides the head's gradient, and the logits that it holds meanwhile."""
         kept = tokens * self._hidden * self._itemsize
         rows = self._chunk_tokens(tokens, fused)
-        # Unless it is compiled or a kernel, narrow logits get an fp32 copy, and a log-sum-exp that is taken by itself makes another.
+        # Unfused, narrow logits get an fp32 copy, and a log-sum-exp that is taken by itself makes another.
         apart = self.tp > 1 or bool(getattr(self.model.config.get_text_config(), "final_logit_softcapping", None))  # type: ignore[union-attr,operator]
         copies = 0 if fused else (self._itemsize < 4) + apart
         return kept, rows * self._vocabulary * (self._itemsize + 4 * copies)

@@ -14,11 +14,11 @@ E4M3, E5M2 = (448.0, 3, -6), (57344.0, 2, -14)
 def rounded(x: Tensor, form: tuple[float, int, int], amax: Tensor) -> Tensor:
     """The nearest values of an FP8 format, times the least power of two under which it reaches `amax`."""
     top, bits, lowest = form
-    wide = x.double()
-    scale = torch.exp2(torch.log2(amax.double().clamp(min=1e-24) / top).ceil())
-    exponent = torch.log2(wide.abs() / scale).floor().clamp(min=lowest)
-    step = scale * torch.exp2(exponent - bits)
-    return ((wide / step).round() * step).to(x.dtype)
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))  # Dividing by powers of two is exact.
+    scale = torch.exp2(torch.log2(amax.double().clamp(min=1e-24) / top).ceil()).to(wide.dtype)
+    exponent = (wide / scale).frexp().exponent.sub_(1).clamp_(min=lowest)
+    step = exponent.sub_(bits).to(wide.dtype).exp2_().mul_(scale)
+    return (wide / step).round_().mul_(step).to(x.dtype)
 
 
 def _whole(x: Tensor, form: tuple[float, int, int]) -> Tensor:
