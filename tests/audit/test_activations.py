@@ -49,6 +49,23 @@ def test_statistics_alone_and_show_find_where_forward_overflows(tmp_path):
     assert show(broken).first_nonfinite == diff(sound, broken).first.name == "blocks.1.up/forward_output0"
 
 
+class Masking(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x).masked_fill(torch.arange(4) == 0, self.fill)
+
+
+@pytest.mark.parametrize("fill", [-1e9, -torch.inf, torch.nan])
+def test_a_mask_hides_no_fault_and_raises_no_alarm(tmp_path, fill):
+    for seed in range(2):
+        torch.manual_seed(seed)
+        model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.jit.script(torch.nn.Linear(4, 4)), Masking(4, 4))
+        model[2].fill = fill
+        with capture(model, tmp_path / str(seed), activations=True, wgrads=False, dgrads=False):
+            model(torch.ones(3, 4)).sum().backward()
+    assert diff(tmp_path / "0", tmp_path / "1").first.name == "0/forward_output0"
+    assert diff(tmp_path / "0", tmp_path / "0").ok == (fill == fill)
+
+
 def test_no_split_or_padding_changes_them(tmp_path):
     ids, lengths = text(0, 3, 9)["input_ids"], [9, 4, 6]
     whole = {"input_ids": ids, "attention_mask": (torch.arange(9) < torch.tensor(lengths)[:, None]).long()}

@@ -99,6 +99,18 @@ def gradient_scaled_between_stages(model, batch):
     return patch.object(Chunk, "roots", lambda chunk, present, found: roots(chunk, present, [x / 2 for x in found]))
 
 
+def one_token_misrouted(model, batch):
+    router = model.model.layers[0].mlp.gate
+
+    def to_the_worst(_, args, output):
+        logits, _, index = output
+        index = index.clone()
+        index[-1] = logits[-1].topk(2, largest=False).indices
+        return logits, logits.float().gather(1, index).softmax(1), index
+
+    return router.register_forward_hook(to_the_worst)
+
+
 # The model, the layout, the first tensor that differs, and words of the report.
 BUGS = {
     wrong_rotary_base: ("llama", {}, "model.rotary_emb/forward_output0", "look at model.rotary_emb:"),
@@ -116,6 +128,7 @@ BUGS = {
     experts_gradient_times_ep: ("mixtral", {"ep": 2}, "model.layers.1.mlp.experts.down_proj", "ours = "),
     bias_ignored: ("deepseek_v3", {"ep": 2}, "model.layers.1.mlp.experts/forward_routing", "how the router chooses"),
     weights_not_normalised: ("deepseek_v3", {}, "model.layers.1.mlp.experts/forward_gates", "how the router weighs"),
+    one_token_misrouted: ("mixtral", {}, f"{FIRST}.mlp.experts/forward_", ""),
     tied_copies_apart: ("llama", {"pp": 2}, "model.embed_tokens.weight", "different copies"),
     stale_activation: ("llama", {"pp": 2}, "model.layers.1/forward_input0", "micro-batch 1"),
     gradient_scaled_between_stages: ("llama", {"pp": 2}, f"{FIRST}/output0", "ours = 0.5"),
@@ -147,5 +160,5 @@ def _verify(plant, dtype):
 @pytest.mark.sampled(4)
 def test_is_caught_and_located(ranks, plant, dtype):
     report, (*_, first, words) = ranks.run(2, _verify, plant, dtype)[0], BUGS[plant]
-    assert report.verdict == "different" and report.first.name == first, report
+    assert report.verdict == "different" and report.first.name.startswith(first), report
     assert words in str(report) or dtype == torch.bfloat16, report

@@ -17,7 +17,7 @@ from .models import save
 
 
 def _verify(kind, layout, replays=True, checkpointing=False, **options):
-    model = build(kind, 16, num_hidden_layers=4, hidden_size=32)
+    model = build(kind, 16, num_hidden_layers=4, hidden_size=32, **options.pop("config", {}))
     if checkpointing:
         model.gradient_checkpointing_enable()
     rank = torch.distributed.get_rank() % layout.data_size(torch.distributed.get_world_size())
@@ -35,6 +35,7 @@ CASES = [
     ("qwen2_moe", Layout(tp=2, sequence_parallel=True), {"checkpointing": True}),
     ("qwen3_moe", Layout(cp=2), {"recompute": True, "include": "*.mlp.gate"}),
     ("mixtral", Layout(pp=2), {}),
+    ("deepseek_v3", Layout(), {"config": {"n_group": 4, "topk_group": 2}}),
     pytest.param("mixtral", Layout(zero=3), {"compile": True}, marks=pytest.mark.slow),
 ]
 
@@ -55,6 +56,10 @@ def test_a_router_that_cannot_be_replayed_is_unchecked(ranks):
     report = ranks.run(1, _verify, "mixtral", Layout(), replays=False)[0]
     assert report.ok and report.verdict == "unchecked" and statistics.median(_tolerances(report)) > 0.15
     assert str(report).startswith("UNCHECKED") and "Unchecked" in report.to_html()
+
+
+def test_balancing_is_left_out(ranks):
+    assert ranks.run(1, _verify, "mixtral", Layout(), balance="global", balance_rate=1.0)[0].verdict == "equal"
 
 
 def test_a_pattern_must_match_more_than_routing(ranks):

@@ -30,6 +30,12 @@ def test_a_users_model_passes_on_every_rank(ranks, tmp_path, dtype):
     assert diff(tmp_path / "plain", tmp_path / "ours").ok
 
 
+def test_bf16_on_the_wire_is_allowed_only_its_own_rounding(ranks):
+    report = ranks.run(2, own_model, Layout(zero=2), {"reduce_dtype": torch.bfloat16})[0]
+    assert report.verdict == "equal" and report.tensors["embed.weight"].error > 1e-4, report
+    assert report.tensors["blocks.0/input0"].tolerance < 2e-4
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("cuda_graph", [False, True])
 def test_on_gpus(gpu_ranks, cuda_graph):
@@ -137,7 +143,7 @@ def test_the_command(tmp_path, capsys):
     (tmp_path / "text.txt").write_text("All that is wanted of this text is its length. " * 40)
     flags = ["--model", tmp_path / "model", "--tokenizer", "bytes", "--data", tmp_path / "text.txt", "--seq-len", 16]
     flags += ["--cache-dir", tmp_path / "cache", "--nproc", 1, "--device", "cpu", "--mtp-num-layers", 1]
-    flags += ["--out", tmp_path / "run", "--json", "--html", tmp_path / "page.html"]
+    flags += ["--out", tmp_path / "run", "--json", "--strict", "--html", tmp_path / "page.html"]
     assert main(["verify", *map(str, flags)]) == 0
     output = capsys.readouterr()
     assert [step["ok"] for step in json.loads(output.out)["steps"]] == [True, True]

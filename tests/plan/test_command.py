@@ -110,6 +110,11 @@ def test_every_axis_is_searched_and_train_takes_the_flags(tmp_path):
         assert (taken.layout, taken.pp_schedule) == (estimate.layout, estimate.pp_schedule)
 
 
+def test_lora_on_a_mixture(tmp_path):
+    plan = make_plan(PlanConfig(model=write_config(tmp_path, model_type="mixtral"), gpus=2, lora_rank=4))
+    assert plan.estimates[0].recompute == "none" and 0 < plan.trainable < plan.parameters / 2
+
+
 def test_fp8_is_faster_and_gathers_half(tmp_path, capsys):
     flags = ["--model", write_config(tmp_path, **LLAMA_8B | {"num_hidden_layers": 4, "vocab_size": 64}), "--json"]
     flags += ["--zero", 3, "--tp", 1, "--replicas", 1, "--micro-batch-size", 2, "--recompute", "none"]
@@ -169,6 +174,7 @@ def test_which_link_carries_a_collective(gpus, layout, axes, network):
         ("--fp8 --gpu a100", "newer than an A100"),
         ("--fp8", "found no linear layer"),
         ("--ep 2", "has none that use"),
+        ("--pp-schedule zbv", "without --pp"),
         ("--pp 8", "needs 8 repeated blocks"),
         ("--model ./missing.json", "does not exist"),
     ],

@@ -45,6 +45,12 @@ def test_a_new_phase_keeps_the_optimizer_and_has_its_own_schedule(settings, file
     assert checkpoints(first) == ["step_0000004"]
 
 
+def test_a_new_phase_keeps_the_tokenizer(settings, files):
+    first = settings("first", steps=1, model=str(files / "dropout.json"), tokenizer=str(files / "sibling"))
+    assert train(first) == 0
+    assert prepare_job(settings("second", model=None, continue_from=first.out)).config.tokenizer == first.tokenizer
+
+
 def test_a_phase_resumes_by_the_same_command_without_the_run_before_it(settings, files):
     first = settings("first", steps=2)
     common = {"data": (str(files / "other.jsonl"),), "continue_from": first.out, "model": None, "schedule": "constant"}

@@ -40,4 +40,4 @@ def main(argv: list[str]) -> int:
         precision=config.precision,
         rtol=config.rtol,
     )
-    return config.deliver(report)
+    return config.deliver(report, config)

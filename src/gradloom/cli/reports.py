@@ -40,20 +40,22 @@ class ReportOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class VerdictOptions(ReportOptions):
+class VerdictOptions:
+    """What counts as a failure."""
+
     strict: bool = False
     """Exit with 1 also if the verdict is "unchecked": nothing differs, but some tolerance is too wide to tell."""
 
     def exit_code(self, verdict: str) -> int:
         return int(verdict == "different" or (self.strict and verdict == "unchecked"))
 
-    def deliver(self, report: "Report") -> int:
+    def deliver(self, report: "Report", how: ReportOptions) -> int:
         """Print a comparison and write its page. Returns the exit code."""
         from gradloom.audit.render.text import diff_text
 
-        print(report.to_json() if self.json else diff_text(report, every_tensor=self.all))
-        if self.html is not None:
-            self.write_html(report.to_html())
+        print(report.to_json() if how.json else diff_text(report, every_tensor=how.all))
+        if how.html is not None:
+            how.write_html(report.to_html())
         return self.exit_code(report.verdict)
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gradloom.cli.flags import parse_config
-from gradloom.cli.reports import VerdictOptions
+from gradloom.cli.reports import ReportOptions, VerdictOptions
 from gradloom.train.config import OutputOptions, TrainConfig, flag
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ class VerifyOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class VerifyConfig(VerifyOptions, VerdictOptions, TrainConfig):
+class VerifyConfig(VerifyOptions, VerdictOptions, ReportOptions, TrainConfig):
     """Run two steps under a layout and in plain PyTorch in one process, with dropout off, and compare the
     activations, the loss, all gradients, their norm and the updated weights. Takes train's flags; those for the length
     of a run, its schedule and its output have no effect. Exit codes: 0 equal or unchecked, 1 different, 2 bad usage or
@@ -58,7 +58,7 @@ def main(argv: list[str]) -> int:
         report = launch(_verify_rank, job)
     if isinstance(report, str):
         return config.exit_code(report)
-    return config.deliver(report)
+    return config.deliver(report, config)
 
 
 def _verify_rank(job: "Job") -> "Report | str":

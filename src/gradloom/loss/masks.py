@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from gradloom.attention import interface
 from gradloom.attention.documents import Documents, document_starts
 from gradloom.attention.probe import behaviour_of, bounds_arguments, changed_attention, find_decoder
+from gradloom.context_parallel.apply import ContextParallel
 from gradloom.context_parallel.checks import first_change
 from gradloom.context_parallel.ends import Share
 from gradloom.core.errors import UsageError
@@ -59,7 +60,14 @@ def attending(
 
 class _Call:
     def __init__(
-        self, lm: Any, decoder: Any, tokens: Tokens, stack: ExitStack, cut: Any, kept: Share | None, dense: bool
+        self,
+        lm: Any,
+        decoder: Any,
+        tokens: Tokens,
+        stack: ExitStack,
+        cut: ContextParallel | None,
+        kept: Share | None,
+        dense: bool,
     ) -> None:
         self.lm, self.decoder, self.tokens, self.stack, self.cut, self.kept = lm, decoder, tokens, stack, cut, kept
         self.dense, self.behaviour = dense, behaviour_of(decoder, tokens.input_ids.device)

@@ -4,6 +4,8 @@ from collections import Counter
 
 from torch import nn
 
+from gradloom.modules.layers import is_callable
+
 _CONTAINERS = (nn.ModuleList, nn.Sequential)
 
 
@@ -45,8 +47,7 @@ def repeated_blocks(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def _is_block(module: nn.Module) -> bool:
-    callable_ = type(module).forward is not nn.Module.forward
-    return callable_ and any(next(child.parameters(), None) is not None for child in module.children())
+    return is_callable(module) and any(next(child.parameters(), None) is not None for child in module.children())
 
 
 def _inside(name: str, blocks: dict[str, nn.Module]) -> bool:

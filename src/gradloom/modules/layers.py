@@ -20,7 +20,7 @@ def language_model(model: nn.Module) -> nn.Module:
 
 def is_conv1d(module: nn.Module) -> bool:
     """GPT-2's linear layer, which stores its weight transposed."""
-    forward = type(module).forward
+    forward = getattr(type(module), "forward", nn.Module.forward)
     return forward.__qualname__ == "Conv1D.forward" and forward.__module__.startswith("transformers.")
 
 
@@ -41,3 +41,8 @@ def dropout_rates(model: nn.Module, words: tuple[str, ...] = ("drop",)) -> Itera
                 and (any(word in name for word in words) or (is_layer and name == "p"))
             ):
                 yield module, name
+
+
+def is_callable(module: nn.Module) -> bool:
+    """Unlike a ModuleList. A scripted module's class raises when asked for its forward."""
+    return getattr(type(module), "forward", None) is not nn.Module.forward

@@ -11,10 +11,11 @@ from torch import nn
 from gradloom.core import torch_compat
 from gradloom.core.absent import first_absent
 from gradloom.core.errors import GradloomError
+from gradloom.modules.layers import is_callable
 from gradloom.modules.patches import Patches
 from gradloom.pipeline.chunk import Chunk
 from gradloom.pipeline.lockstep import Lockstep
-from gradloom.pipeline.stages import Part, Plan, is_callable
+from gradloom.pipeline.stages import Part, Plan
 
 
 class Gates:

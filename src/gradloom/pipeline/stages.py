@@ -15,7 +15,7 @@ from gradloom.core.config import Layout
 from gradloom.core.errors import UsageError
 from gradloom.modules.blocks import repeated_blocks
 from gradloom.modules.experts import find_experts
-from gradloom.modules.layers import language_model
+from gradloom.modules.layers import is_callable, language_model
 from gradloom.modules.names import Modules, join, select, within
 from gradloom.pipeline import schedules
 from gradloom.pipeline.cuts import balanced_cuts
@@ -134,10 +134,6 @@ def _find_blocks(model: nn.Module, units: Sequence[str]) -> dict[str, nn.Module]
             members = list(module) if isinstance(module, nn.ModuleList) else list(module)[at[0] : at[-1]]
             found.update(member for member in members if is_callable(member) and _has_state(member))
     return {name: module for name, module in model.named_modules() if module in found}
-
-
-def is_callable(module: nn.Module) -> bool:
-    return type(module).forward is not nn.Module.forward
 
 
 def _has_state(module: nn.Module) -> bool:

@@ -126,8 +126,8 @@ class PlanConfig:
             value = getattr(self, name)
             if value is not None and not 0 < value < math.inf:
                 raise UsageError(f"{flag(name)} must be above 0, not {value}.")
-        if self.pp == 1 and self.pp_schedule not in (None, "1f1b"):
-            raise UsageError("--pp-schedule has no effect with --pp 1.")
+        if (self.pp or 1) == 1 and self.pp_schedule not in (None, "1f1b"):
+            raise UsageError("--pp-schedule has no effect without --pp.")
         if self.fp8 != "none" and (self.dtype != "bf16" or self.hardware.name == "A100"):
             raise UsageError("--fp8 needs --dtype bf16, and a GPU that is newer than an A100.")
         if self.gpus > _MOST_GPUS:

@@ -83,7 +83,7 @@ class Estimator:
         """Which buffers are needed depends on the order of use, and hardly on the number of ranks."""
         layout = state.grid.layout
         by_weight = layout.weight_shards > 1
-        key = layout.tp, layout.ep, state.split_units, state.transient, by_weight and 1 + (recompute != "none")
+        key = layout.tp, layout.ep, state.split_units, state.transient, by_weight, recompute != "none"
         if key not in self._replays:
             uses = self._part.uses(by_weight, recompute != "none")
             gathering = state.gathering(uses) if state.transient else Gathering([], [], [])
@@ -161,16 +161,17 @@ class Estimator:
 
     def _work(self, state: State, stage: Stage, recompute: Recompute, size: int) -> Work:
         flops, again, mine = self._part.flops, recompute == "full", size * stage.share
+        passes = 1 if recompute == "none" else 4 / 3
         return Work(
             gemm_flops=mine * ((2 + again) * flops["forward"] + flops["weights"])
             + size * flops["head"] * stage.has_head,
             fp8_flops=mine * (2 + again + (self._config.fp8 == "tensorwise")) * flops["fp8"],
             attention_flops=mine * (3 + again) * flops["attention"],
-            activation_bytes=mine * self._kept["none"].forward * (1 if recompute == "none" else 4 / 3),
+            activation_bytes=mine * self._kept["none"].forward * passes,
             gradient_elements=self._part.trainable_elements * stage.share,
             master_elements=state.master_elements,
             overlaps_tp=self._part.sequence_parallel,
-            blocks=len(self._part.trace.blocks) * stage.share,
+            blocks=len(self._part.trace.blocks) * stage.share * passes,
         )
 
 

@@ -107,11 +107,12 @@ class Trace:
         """How many experts a token has, in a mixture."""
         with ExitStack() as stack:
             for layer in find_layers(model):
-                stack.enter_context(layer.experts.register_forward_pre_hook(ours(self._note_choices)))
+                hook = ours(partial(self._note_choices, layer))
+                stack.enter_context(layer.called.register_forward_pre_hook(hook, with_kwargs=True))
             self.sections = _trace(model, self.blocks, seq_len, document_len)
 
-    def _note_choices(self, _: nn.Module, args: tuple[Tensor, ...]) -> None:
-        self.top_k = max(self.top_k, args[1].shape[-1] if args[1:] else 1)
+    def _note_choices(self, layer: Layer, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.top_k = max(self.top_k, layer.arguments(args, kwargs)[1].shape[-1])
 
     def kept(self, cuts: Cuts, recompute: str, compiled: bool, frugal: set[str]) -> Kept:
         shared = dict.fromkeys(self.sections[None].saved)
@@ -326,7 +327,7 @@ def _watching(model: nn.Module, blocks: dict[str, nn.Module], recorder: _Recorde
                 stack.enter_context(overridden(module, "forward", layer_forward(name, module.forward)))
         for layer in find_layers(model):
             if layer.unknown_forward() is None:
-                stack.enter_context(overridden(layer.experts, "forward", partial(_experts_forward, recorder, layer)))
+                stack.enter_context(overridden(layer.called, "forward", partial(_experts_forward, recorder, layer)))
         yield
 
 

@@ -216,11 +216,11 @@ class OutputOptions:
     save_activations_interval: int = 0
     """Save activations every this many steps, so that `gradloom diff` can find a fault in the forward pass."""
     save_grads_include: tuple[str, ...] = ()
-    """Save only the gradients whose tensor or module names match one of these globs."""
+    """Save only the gradients and activations whose own or module names match one of these globs."""
     save_grads_exclude: tuple[str, ...] = ()
-    """Leave out the gradients whose names match one of these globs."""
+    """Leave out those whose names match one of these globs."""
     save_grads_stats_only: bool = False
-    """Save each gradient's statistics instead of its values."""
+    """Save each tensor's statistics instead of its values."""
     save_grads_eager: bool = False
     """Run the saved steps uncompiled, to see inside the blocks. The run's bits then change."""
     export_dtype: Literal["fp32", "bf16"] = "fp32"

@@ -85,10 +85,12 @@ def prepare_job(given: TrainConfig, *, held_out_only: bool = False) -> Job:
     config, world_size = _resolve_machine(given)
     if held_out_only:
         config = replace(config, global_batch_size=config.layout.data_size(world_size) * (config.micro_batch_size or 1))
-    config = _resolve_batch(config, world_size)
     earlier, extra = earlier_run(config)
     if config.continue_from and extra.get("model_name") != _BUILT_IN:
         config = _fill(config, model=extra["model_name"])
+    if config.continue_from:
+        config = _fill(config, tokenizer=extra.get("tokenizer_name"))
+    config = _resolve_batch(config, world_size)
     with quiet_transformers():
         source, tokenizer = _model_and_tokenizer(config, earlier)
         config = _resolve_for_model(config, source, world_size)

@@ -52,6 +52,7 @@ def identify(job: Job) -> dict[str, Any]:
         "weights": weights_digest(weights) if weights else None,
         "base_weights": weights_digest(base.weights) if (base := job.source.base) and base.weights else None,
         "model_name": job.source.name,
+        "tokenizer_name": job.config.tokenizer,
         "decays_by_shape": job.decays_by_shape,
         "data": job.data.fingerprint,
         "settings": {name: getattr(job.config, name) for name in (*_SHAPING, *_STEERING)},

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
+from gradloom.attention.interface import named_arguments
 from gradloom.audit.capture.edges import tensors_in, watch_edge
 from gradloom.audit.capture.modules import activation_modules, watched_modules
 from gradloom.audit.capture.recorder import COMPILED, DEFERRED, UNPLACED, inputs_of, outputs_of
@@ -82,14 +83,16 @@ class ActivationRecorder:
         if _is_repetition():
             return
         inputs = dict(inputs_of(module, args, kwargs))
-        self._running.append(self._running[-1] if self._running else self._new_forward(inputs, kwargs))
+        self._running.append(
+            self._running[-1] if self._running else self._new_forward(inputs, named_arguments(module, args, kwargs))
+        )
         if module in self._layers and "input0" in inputs:
             self._save(module, "input0", inputs["input0"])
 
-    def _new_forward(self, inputs: dict[str, Tensor], kwargs: dict[str, Any]) -> _Forward | None:
+    def _new_forward(self, inputs: dict[str, Tensor], arguments: dict[str, Any]) -> _Forward | None:
         if not (torch.is_grad_enabled() or torch_compat.in_function_forward()):
             return None
-        first, mask = next(iter(inputs.values()), None), kwargs.get("attention_mask")
+        first, mask = next(iter(inputs.values()), None), arguments.get("attention_mask")
         samples = first.shape[self._batch_dim] if first is not None and first.ndim > self._batch_dim else 1
         real = mask != 0 if isinstance(mask, Tensor) and mask.ndim == 2 else None
         self._forwards.append(_Forward(position=self._source.position(), samples=samples, real=real))

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from itertools import chain
 
 from torch import nn
+from torch.jit import ScriptModule
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils.parametrize import ParametrizationList
 
@@ -11,7 +12,7 @@ from gradloom.core import torch_compat
 from gradloom.expert_parallel.layers import find_layers
 from gradloom.modules.blocks import repeated_blocks
 from gradloom.modules.experts import find_routers
-from gradloom.pipeline.stages import is_callable
+from gradloom.modules.layers import is_callable
 
 
 def clean_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
@@ -59,7 +60,12 @@ def activation_modules(model: nn.Module) -> dict[nn.Module, str]:
     for name, module in clean_modules(model):
         has_state = next(chain(module.parameters(), module.buffers()), None) is not None
         is_part = name and is_callable(module) and has_state and blocks.isdisjoint(module.modules())
-        if isinstance(module, ParametrizationList) or module in hidden or module in found or name in taken:
+        if (
+            isinstance(module, ParametrizationList | ScriptModule)
+            or module in hidden
+            or module in found
+            or name in taken
+        ):
             continue
         if module in watched or is_part:
             found[module] = name

@@ -10,6 +10,7 @@ from gradloom.audit.compare.findings import Cause, StepDiff, TensorDiff
 from gradloom.audit.compare.heat import HeatMap, heat_map
 from gradloom.audit.compare.hints import hint
 from gradloom.audit.compare.measure import (
+    ROUNDED_ONCE,
     TOLERANCES,
     aligned,
     comparable,
@@ -22,6 +23,7 @@ from gradloom.audit.dump.gradients import Gradients, Saved
 from gradloom.audit.dump.names import BY_SAMPLE, EVERYTHING, NameFilter, is_routing
 from gradloom.core.errors import UsageError
 
+NORM = "gradient norm"
 _DIAGNOSED = 40
 _HEAT_MAPS = 6
 
@@ -40,9 +42,11 @@ class Rules:
 def compare(a: Gradients, b: Gradients, rules: Rules) -> StepDiff:
     _check_same_model(a, b)
     precision = rules.precision or max((a.origin.precision, b.origin.precision), key=_coarseness)
-    tolerance = tolerance_for(precision, sum(map(math.prod, _shapes(a).values())))
+    usual = reduced = tolerance_for(precision, sum(map(math.prod, _shapes(a).values())))
     if rules.relative is not None:
-        tolerance = tolerance.scaled_to(rules.relative)
+        usual = reduced = usual.scaled_to(rules.relative)
+    elif rules.precision is None and (a.origin.wire or b.origin.wire):
+        reduced = max(usual, ROUNDED_ONCE, key=lambda each: each.relative)
     pairs, not_compared = _pairs(a, b, rules)
     if not any(x and y for x, y in pairs):
         raise UsageError(_nothing_in_common(a, b, rules.names))
@@ -54,7 +58,9 @@ def compare(a: Gradients, b: Gradients, rules: Rules) -> StepDiff:
             tensors.append(_unmatched(x, y, a, b, rules.labels))
             continue
         found = distances[x.name][1]
-        scale = typical[x.name] if x.kind in ("wgrad", *BY_SAMPLE) else 0.0
+        # Activations have no common scale: one may hold a mask's huge values.
+        scale = typical[x.name] if x.kind in ("wgrad", "dgrad") else found.norm * (x.kind == "activation")
+        tolerance = reduced if x.kind == "wgrad" or x.name == NORM else usual
         allowed = rules.allowed.get(x.name, tolerance.allowance(found, scale))
         sizes = a.origin.sizes, b.origin.sizes
         case = Suspect(a=x, b=y, found=found, tolerance=tolerance, allowed=allowed, sizes=sizes, labels=rules.labels)
@@ -179,11 +185,17 @@ def _shape_cause(x: Saved, y: Saved, labels: tuple[str, str]) -> Cause:
     return Cause(kind="shape", text=f"its shape is {x.shape} in {labels[0]} and {y.shape} in {labels[1]}")
 
 
+def _masked_alike(a: Saved, b: Saved) -> bool:
+    """A forward pass may mask with minus infinity."""
+    if a.kind != "activation" or not (a.read and b.read):
+        return False
+    x, y = aligned(a, b)
+    return x.isneginf().equal(~y.isfinite()) and y.isneginf().equal(~x.isfinite())
+
+
 def _judged(case: Suspect, diagnose: Callable[[Suspect], Cause | None]) -> TensorDiff:
     found, scale = case.found, case.found.norm or 1.0
-    # A forward pass may mask with infinities.
-    masked = case.a.kind == "activation" and found.a.nonfinite == found.b.nonfinite
-    ok = (found.finite or masked) and found.error <= case.allowed
+    ok = (found.finite or _masked_alike(case.a, case.b)) and found.error <= case.allowed
     why = None if ok else diagnose(case)
     for label, saved in zip(case.labels, (case.a, case.b), strict=True):
         if saved.warning:

@@ -24,7 +24,9 @@ def _forward_hint(right: Sequence[TensorDiff], wrong: TensorDiff) -> str:
             "verify allows for by replaying the choices."
         )
     if slot == GATES:
-        return "The tokens go to the same experts, so look at how the router weighs them."
+        return (
+            "All or nearly all tokens go to the same experts, so look at how the router weighs them, and at the rest."
+        )
     if not right:
         return f"Forward is different from its start, so look at the data, and at the weights of {module}."
     agrees = f"Forward agrees as far as {right[-1].name}"

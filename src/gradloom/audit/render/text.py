@@ -85,7 +85,7 @@ def _unchecked(report: Comparison) -> list[tuple[str, str]]:
     if not report.unchecked:
         return []
     widest = max(report.unchecked, key=lambda tensor: tensor.tolerance or 0.0)
-    remedy = "Check the same layout in fp32, and without FP8."
+    remedy = "Run the same layout in fp32 and without FP8, and compare with no wide --rtol."
     return [("Widest tolerance", f"{widest.name}: {_error(widest)}"), ("To check those", remedy)]
 
 

@@ -16,7 +16,7 @@ from gradloom.audit.dump.gradients import Gradients
 from gradloom.audit.dump.load import load_gradients
 from gradloom.audit.dump.names import NameFilter
 from gradloom.audit.dump.statistics import summarise
-from gradloom.audit.verify.routing import Replay
+from gradloom.audit.verify.routing import Replay, Routing
 from gradloom.core.trees import map_tensors
 from gradloom.engine.totals import LossFn
 from gradloom.loss.causal_lm import causal_lm_loss
@@ -101,7 +101,7 @@ def plain_step(
     path: Path,
     count: float,
     names: NameFilter,
-    routing: Mapping[str, Tensor],
+    routing: Routing,
 ) -> tuple[Gradients, dict[str, float]]:
     """The step's gradients over `count`, which must be known beforehand, and its own loss, count and gradient norm."""
     model.zero_grad()

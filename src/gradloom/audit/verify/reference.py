@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradloom.audit.compare.compare import Rules, compare
+from gradloom.audit.compare.compare import NORM, Rules, compare
 from gradloom.audit.compare.findings import StepDiff, TensorDiff
 from gradloom.audit.compare.measure import TOLERANCES, comparable, distance
 from gradloom.audit.dump.gradients import Gradients, Saved
@@ -21,16 +21,16 @@ from gradloom.audit.dump.statistics import summarise
 from gradloom.audit.verify.on_disk import OnDisk
 from gradloom.audit.verify.plain import LossFn, in_dtypes, in_fp64, plain_step, plain_update
 from gradloom.audit.verify.quantised import unquantised
-from gradloom.audit.verify.routing import routing_of
+from gradloom.audit.verify.routing import Routing, choices_of
 
 LABELS = ("plain", "ours")
 MARGIN = 4.0
 """How many times further from the reference than plain PyTorch in the same dtype a tensor may be."""
 _FP8_MARGIN = 2.0
 _NEAR_MISS = 100.0
+_NEAR_TIES = {"fp32": 1e-3, "bf16": 0.25, "fp8": 1.0}
 _STRAY_CHOICES = 8
 """Of one layer's experts. A few near ties may fall otherwise in bf16, even if plain PyTorch happened to have none."""
-_NORM = "gradient norm"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +64,7 @@ class ReferenceRun:
 
     def judge(self, ours: Outcome, folder: Path) -> StepDiff:
         # In fp32 one choice in a thousand may be a tie.
-        ties = {name: _of_choices(1 + 1e-3 * int(chosen.sum())) for name, chosen in routing_of(ours.saved).items()}
+        ties = {name: _of_choices(1 + 1e-3 * int(chosen.sum())) for name, chosen in choices_of(ours.saved).items()}
         rules = Rules(labels=LABELS, names=self.names, allowed=ties)
         plain, found = self._run(self.model, ours, folder / "plain"), _with_scalars(ours.saved, ours.scalars)
         coarsest = max(self.dtypes.values(), key=lambda dtype: torch.finfo(dtype).eps)
@@ -110,7 +110,8 @@ class ReferenceRun:
 
     def _run(self, model: nn.Module, ours: Outcome, folder: Path) -> Gradients:
         path = folder / f"step_{ours.step:07d}"
-        count, routing = ours.scalars["count"], routing_of(ours.saved)
+        near = _NEAR_TIES["fp8" if self.fp8 else "bf16" if torch.bfloat16 in self.dtypes.values() else "fp32"]
+        count, routing = ours.scalars["count"], Routing(choices_of(ours.saved), near)
         return _with_scalars(*plain_step(model, self.loss_fn, ours.batches, path, count, self.names, routing))
 
     def _updates(self, ours: Outcome, like: Gradients) -> StepDiff:
@@ -156,7 +157,7 @@ def _with_scalars(gradients: Gradients, scalars: Mapping[str, float]) -> Gradien
         name: Saved(name=name, kind=kind, shape=(), read=partial(torch.tensor, value, dtype=torch.float64))
         for name, value in scalars.items()
     }
-    norm = saved.pop(_NORM)
+    norm = saved.pop(NORM)
     forward = len(gradients.activations)
     return replace(gradients, saved=[*gradients.saved[:forward], *saved.values(), *gradients.saved[forward:], norm])
 
@@ -183,6 +184,6 @@ def _calibrated(plain: Gradients, other: Gradients, least: float, margin: float 
         ) + least * found.norm
         if is_routing(saved.name):
             allowed[saved.name] = _of_choices(MARGIN * found.error**2 / 2 + _STRAY_CHOICES * bool(least))
-    allowed[_NORM] += math.hypot(*(found.error for saved, found in measured if saved.kind == "wgrad"))
+    allowed[NORM] += math.hypot(*(found.error for saved, found in measured if saved.kind == "wgrad"))
     allowed["count"] = 1e-6 * next(found.norm for saved, found in measured if saved.name == "count")
     return allowed

@@ -2,14 +2,14 @@
 
 Rounding decides a near tie between two experts, and a token that goes elsewhere changes every gradient. So the
 reference's routers are made to pick the engine's choices, with their own scores. What they would have picked is kept,
-and is compared with the engine's choices in place of what they did pick.
+and is compared with the engine's choices in place of what they did pick. A choice that is no near tie isn't followed.
 """
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -22,15 +22,22 @@ from gradloom.core import torch_compat
 from gradloom.expert_parallel.layers import Layer, find_layers
 
 
-def routing_of(step: Gradients) -> dict[str, Tensor]:
+class Routing(NamedTuple):
+    choices: Mapping[str, Tensor]
+    """Each layer's, for all micro-batches, as a dump has them."""
+    near: float
+    """Scores are nearly tied if they are within this share of the range of their token's."""
+
+
+def choices_of(step: Gradients) -> dict[str, Tensor]:
     return {saved.name: saved.read() != 0 for saved in step.saved if is_routing(saved.name) and saved.read}
 
 
 class Replay:
-    """Of one step of one model. `given` has each layer's choices for all micro-batches, as a dump does."""
+    """Of one step of one model."""
 
-    def __init__(self, model: nn.Module, given: Mapping[str, Tensor]) -> None:
-        layers = find_layers(model) if given else []
+    def __init__(self, model: nn.Module, given: Routing) -> None:
+        layers = find_layers(model) if given.choices else []
         blocks = Counter(layer.block for layer in layers)
         self._routers = [_Router(layer, given) for layer in layers if blocks[layer.block] == 1]
 
@@ -55,11 +62,11 @@ class Replay:
 
 
 class _Router(TorchFunctionMode):
-    """Inside the module around a layer's experts, it answers the `topk` that has a score for each of them."""
+    """Inside the module around a layer's experts, it answers each `topk` among them or their groups."""
 
-    def __init__(self, layer: Layer, given: Mapping[str, Tensor]) -> None:
+    def __init__(self, layer: Layer, given: Routing) -> None:
         super().__init__()
-        self.layer, self._given = layer, given
+        self.layer, (self._given, self._near) = layer, given
         self.own: dict[str, list[Tensor]] = defaultdict(list)
         self.calls: list[tuple[str, int]] = []
         """This micro-batch's, each with the first of its tokens. Recomputation takes them from the end."""
@@ -87,17 +94,31 @@ class _Router(TorchFunctionMode):
             return result
         scores = args[0] if args else kwargs["input"]
         (name, start), count, k = self._call, self.layer.count, result.indices.shape[-1]
-        rows = scores.shape[:-1].numel()
+        rows, width = scores.shape[:-1].numel(), scores.shape[-1]
         given = self._given[name][start : start + rows].to(scores.device)
-        fits = scores.shape[-1] >= count and result.indices.shape[:-1] == scores.shape[:-1] and len(given) == rows
-        if not fits or k == scores.shape[-1] or (given.sum(1) > k).any():
+        if len(given) != rows or result.indices.shape[:-1] != scores.shape[:-1] or k == width:
             return result
-        flat = scores.reshape(rows, -1)
-        wanted = torch.nn.functional.pad(given, (0, flat.shape[1] - count))
-        index = flat.detach().masked_fill(wanted, torch.inf).topk(k).indices
-        values, order = flat.gather(1, index).sort(dim=1, descending=True)
-        # An exact tie is no other choice.
-        better = (result.values.reshape(rows, k).sort(dim=1, descending=True).values > values).any(1, keepdim=True)
-        preferred = by_expert(result.indices, torch.ones_like(result.indices, dtype=torch.bool), count)
-        self._latest = torch.where(better, preferred, given).cpu()
-        return type(result)((values.view(result.values.shape), index.gather(1, order).view(result.indices.shape)))
+        if width >= count:
+            wanted = torch.nn.functional.pad(given, (0, width - count))
+        elif scores.ndim == 2 and count % width == 0:  # Some routers first choose among groups of experts.
+            wanted = given.view(rows, width, -1).any(2)
+        else:
+            return result
+        if (wanted.sum(1) > k).any():
+            return result
+        flat, own = scores.reshape(rows, width), result.indices.reshape(rows, k)
+        index, loses = _following(flat.detach(), own, wanted, self._near)
+        if width >= count:
+            self._latest = torch.where(
+                loses, by_expert(own, torch.ones_like(own, dtype=torch.bool), count), given
+            ).cpu()
+        return type(result)((flat.gather(1, index).view(result.values.shape), index.view(result.indices.shape)))
+
+
+def _following(scores: Tensor, own: Tensor, wanted: Tensor, near: float) -> tuple[Tensor, Tensor]:
+    """The choices to make, best first, and for each token whether those `wanted` score less than its `own`."""
+    index = scores.masked_fill(wanted, torch.inf).topk(own.shape[1]).indices
+    values, order = scores.gather(1, index).sort(dim=1, descending=True)
+    loss = (scores.gather(1, own).sort(dim=1, descending=True).values - values).amax(1, keepdim=True)
+    spread = scores.amax(1, keepdim=True) - scores.nan_to_num(neginf=torch.inf).amin(1, keepdim=True)
+    return torch.where(loss > near * spread, own, index.gather(1, order)), loss > 0

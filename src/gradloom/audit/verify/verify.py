@@ -7,6 +7,7 @@ import os
 import shutil
 import sys
 import tempfile
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -82,6 +83,9 @@ def verify(
         raise UsageError("verify's reference runs the model as it is. Load its weights first, and leave out weights=.")
     if isinstance(microbatches, torch.Tensor | Mapping):
         raise UsageError(f"Pass a list of micro-batches, not a {type(microbatches).__name__}: for just one, [batch].")
+    if options.get("balance") is not None:
+        warnings.warn("Plain PyTorch has no balance=, so verify runs without.", stacklevel=2)
+        options |= {"balance": None, "balance_rate": None}
     batches = list(microbatches)
     config = VerifyConfig(
         loss_fn=loss_fn,
@@ -134,8 +138,10 @@ def check(engine: Engine, plain: nn.Module | None, config: VerifyConfig) -> Repo
         if not steps[-1].ok:
             break
     notes = [f"The dumps are in {config.keep}."] if config.keep else []
-    if engine.balancing is not None:
-        notes.append("The reference follows the engine's routing, and compares its own choices with that.")
+    if any(is_routing(tensor.name) for tensor in steps[0].tensors):
+        notes.append(
+            "Where a router's top-k is nearly tied, the reference follows the engine, and its dump shows that."
+        )
     if engine.fp8 is not None:
         notes.append(
             "The reference rounds to FP8 too. Each GEMM is checked from its own input, and each gradient's tolerance "
