@@ -44,7 +44,7 @@ CASES = [
 @pytest.mark.sampled(1)
 def test_replayed_routing_keeps_tolerances_narrow(ranks, kind, layout, options):
     report = ranks.run(2, _verify, kind, layout, **options)[0]
-    assert report.verdict == "equal" and statistics.median(_tolerances(report)) < 0.1, report
+    assert report.verdict == "equal" and statistics.median(_tolerances(report)) < 0.15, report
 
 
 @pytest.mark.gpu

@@ -8,7 +8,7 @@ from gradloom import UsageError
 from gradloom.testing import assert_gradients_equal, hostile, plain_gradients
 from tests.checkpoint.architectures import tiny_model
 from tests.expert_parallel.common import FAMILIES, build, oracle_of, share, start
-from tests.models.tiny import own_loss, text, tiny
+from tests.models.tiny import own_loss, padded, text, tiny
 
 SGD = {"lr": 0.1, "momentum": 0.9}
 
@@ -103,6 +103,35 @@ LAYOUTS = {
 def test_no_layout_changes_it(ranks, layout, method):
     size, options = LAYOUTS[layout]
     ranks.run(size, _against_textbook, "deepseek_v3", method, options)
+
+
+def _loads_with_padding():
+    engine, ids, loads = start(build(), balance="global"), text()["input_ids"], []
+    batch = {"input_ids": ids, "attention_mask": torch.tensor([[1], [0]]).expand_as(ids)}
+    for data in ([batch], [{key: value[None, row] for key, value in batch.items()} for row in range(2)]):
+        engine.forward_backward(gradloom.causal_lm_loss, data)
+        loads.append([int(load.sum()) for load in engine.expert_load.values()])
+        engine.zero_grad()
+    return loads
+
+
+def test_a_micro_batch_of_padding_counts_for_nothing(ranks):
+    assert ranks.run(1, _loads_with_padding)[0] == [[2 * 9] * 2] * 2
+
+
+def _two_calls_under_reentrant_checkpointing():
+    model = build()
+    model.gradient_checkpointing_enable({"use_reentrant": True})
+    engine = start(model, balance="global")
+    for _ in range(2):
+        engine.forward_backward(own_loss, [padded(), padded(1)])
+        engine.zero_grad()
+    with pytest.raises(gradloom.GradloomError, match="use_reentrant=False"):
+        engine.forward_backward(lambda model, batch: own_loss(model, batch)[0] + own_loss(model, text())[0], [padded()])
+
+
+def test_a_recomputed_layer_never_takes_another_calls_mask(ranks):
+    ranks.run(1, _two_calls_under_reentrant_checkpointing)
 
 
 def test_a_bias_that_is_a_sharded_parameter(ranks):

@@ -198,7 +198,11 @@ def _replays(layout):
             optimizer.step()
             optimizer.zero_grad()
             plain.load_state_dict(engine.full_state_dict())
-    assert not calls
+        assert not calls
+        for model in (engine.model, plain):
+            with torch.no_grad(), engine.using(engine.model.model.layers[0].mlp.up_proj.weight):
+                model.model.layers[0].mlp.up_proj.weight.mul_(2)
+        check_step(engine, plain, DATA, gradloom.causal_lm_loss)
 
 
 @pytest.mark.parametrize("name", ["zero1", "zero3"])

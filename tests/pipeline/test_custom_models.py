@@ -2,6 +2,7 @@
 
 import copy
 import random
+import warnings
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -449,6 +450,40 @@ def _outer_state(schedule):
 @pytest.mark.parametrize("schedule", ["interleaved", "zbv"])
 def test_state_outside_the_blocks_advances_once_for_each_micro_batch(ranks, schedule):
     ranks.run(2, _outer_state, schedule)
+
+
+class Decaying(Stack):
+    def __init__(self):
+        super().__init__()
+        self.scale = 1.0
+
+    def forward(self, x):
+        x = super().forward(x * self.scale)
+        self.scale *= 0.9
+        return x
+
+
+def _late_change():
+    engine = start(Decaying())
+    with warnings.catch_warnings(record=True, action="always") as said:
+        engine.forward_backward(squares, rows(1))
+    return [str(each.message) for each in said]
+
+
+def test_state_that_changes_after_the_blocks_is_warned_of(ranks):
+    assert "scale changes after the first stage's blocks" in ranks.run(2, _late_change)[1][0]
+
+
+def _in_inference_mode():
+    plain = InPlaceBetween()
+    engine = start(copy.deepcopy(plain))
+    with torch.inference_mode():
+        found = engine.evaluate(squares, rows(2)).loss
+    torch.testing.assert_close(found.double(), plain_gradients(plain, squares, rows(2))[0], rtol=1e-5, atol=0)
+
+
+def test_inference_mode_hides_no_change_between_blocks(ranks):
+    ranks.run(2, _in_inference_mode)
 
 
 def _late_stash():

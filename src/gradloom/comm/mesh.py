@@ -64,7 +64,7 @@ class Mesh:
         self._in_pairs: set[Group] = set()
         self._native: dict[tuple[tuple[int, ...], str], dist.ProcessGroup] = {}
         self.streams: list[torch.cuda.Stream] = []
-        """All that run beside the caller's."""
+        """Those of its groups, which run beside the caller's."""
         # Messages get their own sockets, so that they don't queue behind payloads.
         self._control = self._connect()
         self._payload = None

@@ -1,1 +1,1 @@
-"""Configs, the rank mesh, parameter geometry and collectives."""
+"""What all else stands on: errors, layouts, parameter geometry, files, and torch's private interfaces."""

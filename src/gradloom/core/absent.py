@@ -20,6 +20,7 @@ from gradloom.core.trees import map_tensors, tensors_in
 _ORIGIN = "_gradloom_origin"
 _METADATA = NEEDS_NO_DATA | {"stride", "is_contiguous", "storage_offset"}
 _IMITATING = frozenset({"to", "type_as", "expand_as", "view_as", "reshape_as"})
+_FILLING = frozenset({"new_tensor", "new_full", "full_like"})
 _WRITING = frozenset(f"__{name}__" for name in ("setitem", "iadd", "isub", "imul", "itruediv", "ior", "iand"))
 _DRAWING = ("dropout", "normal", "uniform", "bernoulli", "random", "exponential")
 _SIZED_BY_VALUES = frozenset({"nonzero", "argwhere", "unique", "unique_consecutive", "bincount"})
@@ -38,7 +39,9 @@ class Absent(Tensor):
         name, kwargs = operation_name(func), kwargs or {}
         first = args[0] if args else None
         with torch_compat.no_torch_function():
-            if name in _METADATA or name.endswith("_like") or (name in _IMITATING and not isinstance(first, Absent)):
+            reads = name in _FILLING and first_absent((args[1:], kwargs))
+            imitates = name.endswith("_like") or (name in _IMITATING and not isinstance(first, Absent))
+            if (name in _METADATA or imitates) and not reads:
                 return func(*args, **kwargs)
             origin = first_absent((args, kwargs)) or "a tensor"
             if name in ("__repr__", "__format__"):

@@ -62,6 +62,11 @@ version: Callable[[Tensor], int] = attrgetter("_version")
 """Goes up with each in-place change that autograd sees."""
 
 
+def any_version(tensor: Tensor) -> int:
+    """Also of an inference tensor, which keeps none."""
+    return 0 if tensor.is_inference() else version(tensor)
+
+
 def lean_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without its checks for torch.func, which cost as much as a small GEMM."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]

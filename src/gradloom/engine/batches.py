@@ -81,4 +81,4 @@ def _is_causal(mask: Tensor, labels: Tensor | None) -> bool:
 def _versions(batch: Mapping[str, Any]) -> list[tuple[int, int] | None]:
     """The note holds for these very tensors, as they are now."""
     tensors = map(batch.get, _KEYS)
-    return [None if t is None else (id(t), 0 if t.is_inference() else torch_compat.version(t)) for t in tensors]
+    return [None if t is None else (id(t), torch_compat.any_version(t)) for t in tensors]

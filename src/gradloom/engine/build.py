@@ -34,7 +34,6 @@ from gradloom.expert_parallel.layers import Layer, find_layers
 from gradloom.fp8 import choice
 from gradloom.fp8.apply import Fp8
 from gradloom.fp8.gemm import fp8_matmul
-from gradloom.grads import linear
 from gradloom.grads.fuse import fuse_layers
 from gradloom.grads.merged import merge_layers
 from gradloom.kernels import runtime
@@ -170,14 +169,16 @@ def parallelize(
     try:
         if layout.ep > 1:
             expert_parallel = experts.ExpertParallel(
-                model, mixture, mesh, fast, patches, linear.GEMM, lambda: runner.compiling, fused=fuse_wgrad
+                model, mixture, mesh, fast, patches, lambda: runner.compiling, fused=fuse_wgrad
             )
         elif fuse_wgrad:
-            experts.group_experts(mixture, fast, patches, linear.GEMM, lambda: runner.compiling)
+            experts.group_experts(mixture, fast, patches, lambda: runner.compiling)
         if options.may("kernels") and runtime.unavailable(mesh.device) is None:
             install_kernels(model, mesh.device, fast, patches)
         overlap = options.is_open("tp_overlap") or tp_overlap
-        tensor_parallel = tp.apply(model, mesh, fast, patches, plan=tp_plan, overlap=overlap)
+        tensor_parallel = tp.apply(
+            model, mesh, fast, patches, plan=tp_plan, overlap=overlap, spread_experts=expert_parallel is not None
+        )
     except UsageError:
         patches.undo()
         raise
@@ -217,7 +218,7 @@ def parallelize(
     )
     by_heads = tensor_parallel.fed_by_heads() if tensor_parallel else set()
     fp8_layers = (
-        Fp8(narrow, "rowwise" if fp8 is True else str(fp8), sharder, fast, patches, by_heads) if narrow else None
+        Fp8(narrow, fp8 if isinstance(fp8, str) else "rowwise", sharder, fast, patches, by_heads) if narrow else None
     )
     can_merge = fuse_wgrad and _fuse(model, options, fast, layout, tensor_parallel, patches)
     if dtype is not None:
@@ -289,7 +290,7 @@ def _fuse(
     model: nn.Module, options: Options, fast: FastPaths, layout: Layout, cut: tp.TensorParallel | None, patches: Patches
 ) -> bool:
     """Returns whether some layers can share a GEMM."""
-    fuse_layers(model, patches, linear.GEMM)
+    fuse_layers(model, patches)
     wanted = options.may("merge_gemms") and layout.weight_shards == 1
     can_merge = wanted and (merge_layers(model, patches, fast) or (cut is not None and cut.can_merge))
     if options.merge_gemms and not can_merge:

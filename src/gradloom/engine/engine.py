@@ -1,36 +1,30 @@
 """The Engine: what `parallelize` returns."""
 
-import operator
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
-from os import PathLike
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, cast
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
 
-from gradloom.checkpoint.contents import with_extra_state
-from gradloom.checkpoint.state import ModelState, OptimizerState
-from gradloom.comm.full_tensors import FullTensors
 from gradloom.comm.mesh import Mesh
 from gradloom.context_parallel.apply import ContextParallel
 from gradloom.core.errors import GradloomError, UsageError
 from gradloom.core.fast_paths import FastPaths
 from gradloom.core.param_state import ParamState
 from gradloom.core.spec import ParamSpec
+from gradloom.engine.access import Access, Path
 from gradloom.engine.batches import to_device
 from gradloom.engine.block_runner import BlockRunner
 from gradloom.engine.cuda_graph.graphs import Graphs
 from gradloom.engine.determinism import Determinism
-from gradloom.engine.fill import from_rank0
 from gradloom.engine.options import Options
 from gradloom.engine.plain_loop import PlainLoop
-from gradloom.engine.protect import check_state, check_unchanged
+from gradloom.engine.protect import check_unchanged
 from gradloom.engine.rehearsal import Rehearsals
-from gradloom.engine.replicas import check_replicas
 from gradloom.engine.stage_passes import StagePasses
 from gradloom.engine.step import Phase, Step
 from gradloom.engine.totals import LossFn, Metrics, Number, StepResult, Totals, split_result
@@ -40,9 +34,9 @@ from gradloom.expert_parallel.apply import ExpertParallel
 from gradloom.expert_parallel.balancing import Balancing
 from gradloom.fp8.apply import Fp8
 from gradloom.modules.patches import Patches
-from gradloom.modules.using import in_loss, using
+from gradloom.modules.using import in_loss
 from gradloom.optim.adoption import AdoptedOptimizer, adopt
-from gradloom.optim.optimizer import ShardedOptimizer, Updater, make_optimizer, only_updates, updater_of
+from gradloom.optim.optimizer import ShardedOptimizer, Updater, make_optimizer, only_updates
 from gradloom.pipeline.apply import Pipeline
 from gradloom.sharding.sharder import Sharder
 from gradloom.tensor_parallel.apply import TensorParallel
@@ -50,14 +44,12 @@ from gradloom.tensor_parallel.apply import TensorParallel
 if TYPE_CHECKING:
     from gradloom.checkpoint.save import SaveHandle
 
-T = TypeVar("T")
 Optimizers = torch.optim.Optimizer | Mapping[str, torch.optim.Optimizer] | None
-Path = str | PathLike[str]
 
 _engines: "WeakValueDictionary[int, Engine]" = WeakValueDictionary()
 
 
-class Engine:
+class Engine(Access):
     """Trains one model on all ranks. Made by `parallelize`. Unless it says otherwise, a method is collective."""
 
     def __init__(
@@ -97,7 +89,8 @@ class Engine:
         self._determinism.attach(model, patches)
         self._rehearsals = Rehearsals(model, mesh, sharder, self._step, dtype, fp8 is not None)
         checked = self._rehearsals if options.is_open("cuda_graph") else None
-        self._graphs = Graphs(model, mesh, sharder, self._step, options, checked) if options.may("cuda_graph") else None
+        graphs = partial(Graphs, model, mesh, sharder, self._step, options, checked, fp8.ready_casts if fp8 else tuple)
+        self._graphs = graphs() if options.may("cuda_graph") else None
         self._tuning = Tuning(options, fast, mesh, dtype, runner, self._graphs, can_merge)
         self._entry_of = {id(entry.param): entry for entry in self.entries}
         self._scratch: dict[str, Any] = {}
@@ -266,7 +259,9 @@ class Engine:
         self._sharder.publish_edits()
         with self._sharder.schedule.apart(negotiate=True, evaluating=True), torch.no_grad(), self._one_cast():
             if self.pipeline is not None:
-                self._through_pipeline(self.pipeline, loss_fn, _listed(microbatches), False, totals)
+                # Stages tell an in-place change by a tensor's version, which inference mode doesn't keep.
+                with torch.inference_mode(False), torch.no_grad():
+                    self._through_pipeline(self.pipeline, loss_fn, _listed(microbatches), False, totals)
             else:
                 for batch in _checked(microbatches):
                     totals.add(*self._forward(loss_fn, batch))
@@ -376,62 +371,6 @@ class Engine:
         index = int(self.nonfinite_index)
         return self.entries[index].spec.name if index >= 0 else None
 
-    # Looking at weights and gradients
-
-    def has_gradient(self, entry: ParamState) -> bool:
-        return self._step.latest is not None and entry in self._step.latest.used
-
-    def iter_gradients(self, *, rank0_only: bool = False) -> Iterator[tuple[str, Tensor]]:
-        """`full_gradients`, a few tensors at a time. Every rank must run it to its end."""
-        gradient = self._step.gradient("Reading gradients")
-        if gradient is not None:
-            self._step.check_in_step("full_gradients")
-            scale = 1 if gradient.scale is None else gradient.scale
-            used = [entry for entry in self.entries if entry in gradient.used]
-            for entry, whole in FullTensors(used, self.mesh, lambda entry: entry.grad * scale).each(rank0_only):
-                yield entry.spec.name, whole
-
-    def full_gradients(self, *, rank0_only: bool = False) -> dict[str, Tensor]:
-        """Whole CPU gradients, normalised and clipped so far. A parameter without one is absent."""
-        return dict(self.iter_gradients(rank0_only=rank0_only))
-
-    def iter_state_dict(self, *, rank0_only: bool = False) -> Iterator[tuple[str, Tensor]]:
-        """`full_state_dict`, a few tensors at a time. Every rank must run it to its end."""
-        state = self._state("full_state_dict")
-        for entry, whole in FullTensors(self.entries, self.mesh).each(rank0_only):
-            whole = whole.to(torch.promote_types(whole.dtype, torch.float32)) if whole.is_floating_point() else whole
-            yield from ((name, whole) for name in entry.spec.names)
-        for name, buffer in state.buffers.items():
-            value = from_rank0(buffer, name, self.mesh)
-            if self.rank == 0 or not rank0_only:
-                yield name, value.to("cpu", copy=True)
-        for name, module in with_extra_state(self.model).items():
-            extra = self.broadcast_object(module.get_extra_state())
-            if self.rank == 0 or not rank0_only:
-                yield name, extra
-
-    def full_state_dict(self, *, rank0_only: bool = False) -> dict[str, Tensor]:
-        """Whole CPU weights at master precision, and rank 0's buffers and extra state, under the original names."""
-        found = dict(self.iter_state_dict(rank0_only=rank0_only))
-        return {name: found[name] for name in self._state_names if name in found} | found
-
-    @contextmanager
-    def gathered(self) -> Iterator[None]:
-        """Have all weights whole, but for `tp`, `ep` and `pp`: for `generate()`, inspection, or the same in-place
-        change on every rank. Inside, data ranks need not run alike."""
-        self._step.check_in_step("engine.gathered()")
-        with self._sharder.gathered():
-            yield
-
-    @property
-    def weights_are_whole(self) -> bool:
-        """But for `tp` and `ep`. Not collective."""
-        return self._sharder.all_whole
-
-    def using(self, *params: Tensor) -> AbstractContextManager[object]:
-        """Gather these weights once for a `with` block that uses them outside their modules."""
-        return using(*params)
-
     def eager(self) -> AbstractContextManager[None]:
         """Run without compiled blocks and CUDA graphs."""
         return self._runner.running(eager=True)
@@ -440,73 +379,7 @@ class Engine:
     def compiled_blocks(self) -> dict[str, nn.Module]:
         return (self.blocks or {"": self.model}) if self._runner.compiling else {}
 
-    def check_replicas(self) -> int:
-        """Raise RankError, with their names, if ranks' copies of weights differ. Returns how many parameters have
-        copies. It waits for the device."""
-        self._step.check_in_step("engine.check_replicas()")
-        self._sharder.publish_edits()
-        self._sharder.wait_weights()
-        return check_replicas(self._sharder, self.mesh)
-
-    def working_time(self) -> AbstractContextManager[Callable[[], float]]:
-        """Yields a function for afterwards: the seconds that this rank worked in the block, and didn't wait for others.
-        That function waits for the device. Not collective."""
-        return self.mesh.watchdog.working_time()
-
-    def memory(self) -> dict[str, int]:
-        """Bytes in this rank's buffers, by kind; for the transient kinds, the peak. Not collective."""
-        sizes = self._sharder.memory() | {"optimizer": 0} | ({"fp8": self.fp8.nbytes} if self.fp8 else {})
-        for optimizer in self._step.optimizers:
-            for master, entry in updater_of(optimizer).masters.entries.items():
-                state = optimizer.state.get(master, {}).values()
-                sizes["host" if entry.offloaded else "optimizer"] += sum(
-                    v.nbytes for v in state if isinstance(v, Tensor)
-                )
-        return sizes
-
-    # Small Python values, on the host
-
-    def all_reduce_object(self, value: T, combine: Callable[[T, T], T], tag: str = "all_reduce_object") -> T:
-        """Fold the ranks' values in rank order. It never waits for the device. `tag` names the call in errors."""
-        return self.mesh.host.combine(value, combine, tag)
-
-    def broadcast_object(self, value: T, tag: str = "broadcast_object") -> T:
-        """Rank 0's value."""
-        return self.all_reduce_object([value][: self.rank == 0], operator.add, tag)[0]
-
     # Checkpoints
-
-    def _state(self, action: str | None) -> ModelState:
-        persistent = set(self._state_names)
-        buffers = {name: b for name, b in self.model.named_buffers(remove_duplicate=False) if name in persistent}
-        if action is not None:
-            self._step.check_in_step(action)
-            check_state(self.model, self.entries, persistent)
-            self._sharder.publish_edits()
-            if self.pipeline is not None:
-                self.pipeline.buffers.share(buffers, with_extra_state(self.model))
-        self._sharder.wait_weights()
-        self._sharder.adopt_edits(self.entries)
-        optimizers = {
-            id(each): OptimizerState(
-                kind=updater_of(each).base.__name__,
-                entries=updater_of(each).masters.entries,
-                state=each.state,
-                param_groups=each.param_groups,
-            )
-            for each in self._step.optimizers
-        }
-        return ModelState(
-            model=self.model,
-            mesh=self.mesh,
-            entries=self.entries,
-            buffers=buffers,
-            optimizers=optimizers,
-            dtype=self.dtype,
-            tuning=self._tuning.record(),
-            scratch=self._scratch,
-            engine_state=self.balancing.state if self.balancing is not None else {},
-        )
 
     def save(
         self,
@@ -538,18 +411,6 @@ class Engine:
         self._sharder.wait_weights()
         self._tuning.take_over(tuning)
         return extra
-
-    def export(self, path: Path, **options: Any) -> None:
-        """Write a Hugging Face folder. See docs/checkpoints.md for the options."""
-        from gradloom.checkpoint.export.export import export
-
-        export(self._state("engine.export"), path, **options)
-
-    def check_export(self, **options: Any) -> None:
-        """Raise now if `export` would refuse this model."""
-        from gradloom.checkpoint.export.export import check_export
-
-        check_export(self._state("engine.check_export"), **options)
 
     def close(self) -> None:
         """Wait for a background save and for transfers in flight, and free the engine's graphs and communicators.

@@ -32,16 +32,16 @@ _numbers = count()
 
 
 class PlainLoop:
-    """One engine's side. `passing(last)` is a context around each of its passes."""
+    """One engine's side. `around_pass(last)` is a context around each of its passes."""
 
     def __init__(
         self,
         step: Step,
         params: Sequence[Tensor],
-        passing: Callable[[bool], AbstractContextManager[object]],
+        around_pass: Callable[[bool], AbstractContextManager[object]],
         adopt: Callable[[torch.optim.Optimizer], AdoptedOptimizer],
     ) -> None:
-        self.step, self.passing, self.adopt = step, passing, adopt
+        self.step, self.around_pass, self.adopt = step, around_pass, adopt
         self.number, self.syncs = next(_numbers), True
         self._keys = [id(param) for param in params]
         if params:
@@ -94,7 +94,7 @@ class _Backward:
     def join(self, loops: Iterable[PlainLoop], nested: bool, selective: bool) -> None:
         for loop in sorted(loops, key=attrgetter("number")):
             step, last = loop.step, loop.syncs
-            self._calls.enter_context(loop.passing(last))
+            self._calls.enter_context(loop.around_pass(last))
             for axis in step.axes:
                 for root in self._roots:
                     axis.before_backward(root)

@@ -21,7 +21,6 @@ from gradloom.expert_parallel.shared import Early, SharedAfter, SharedBefore, fi
 from gradloom.expert_parallel.spread import SpreadLayer, Started, cut_adapters
 from gradloom.grads.grouped import TAKE_EXPERTS_WEIGHTS, Grouped
 from gradloom.grads.ledger import cast
-from gradloom.grads.linear import Gemm
 from gradloom.modules import replay
 from gradloom.modules.experts import projections
 from gradloom.modules.patches import Patches
@@ -87,13 +86,11 @@ def _install(layer: Layer, run: Callable[[Tensor, Tensor, Tensor], Tensor], patc
     patches.forward(layer.experts, torch_compat.never_compiled(forward, recursive=whole))
 
 
-def group_experts(
-    layers: Sequence[Layer], fast: FastPaths, patches: Patches, gemm: Gemm, compiling: Callable[[], bool]
-) -> None:
+def group_experts(layers: Sequence[Layer], fast: FastPaths, patches: Patches, compiling: Callable[[], bool]) -> None:
     """Without `ep`. Experts that may compute something else stay as they are."""
     for layer in layers:
         if layer.unknown_forward() is None:
-            grouped = Grouped(gemm, fast, layer.experts.is_transposed, fused=True)
+            grouped = Grouped(fast, layer.experts.is_transposed, fused=True)
             local = LocalExperts(layer.experts, grouped, 0, compiling)
             _install(layer, partial(_run_here, layer, local), patches, whole=True)
 
@@ -148,7 +145,6 @@ class ExpertParallel:
         mesh: Mesh,
         fast: FastPaths,
         patches: Patches,
-        gemm: Gemm,
         compiling: Callable[[], bool],
         *,
         fused: bool,
@@ -166,7 +162,7 @@ class ExpertParallel:
         trips, served = count(), []
         for number, layer in enumerate(layers):
             slicing = slicing_of(layer.count, self.group.size, self.group.rank)
-            grouped = Grouped(gemm, fast, layer.experts.is_transposed, fused)
+            grouped = Grouped(fast, layer.experts.is_transposed, fused)
             local = LocalExperts(layer.experts, grouped, sum(strip.whole for strip in slicing.strips), compiling)
             served.append(
                 SpreadLayer(layer, number, Homes(layer.count, self.group, mesh.device), local, trips, self._meet)

@@ -25,6 +25,8 @@ from gradloom.modules.patches import Patches
 
 Method = Literal["global", "bias"]
 RATES: Mapping[Method, float] = {"global": 1e-2, "bias": 1e-3}
+GIVEN_MASK = "gradloom_given_mask"
+"""On an attention mask that a loss has changed: the one that tells the real tokens."""
 _BIASES = ("e_score_correction_bias", "expert_bias")
 
 
@@ -96,6 +98,9 @@ class Balancing:
         """Each gets a layer's experts, their number, and its tokens' choices with their weights."""
         self._masks: list[Tensor | None] = []
         self._last_mask: Tensor | None = None
+        self._calls: list[bool] = []
+        """Whether each call of the model for the coming or running backward had a mask."""
+        self._before_backward = False
         self._logits: dict[int, Any] = {}
         for module in (module for module in model.modules() if module is model or is_pretrained(module)):
             patches.before(module, torch_compat.never_compiled(self._enter), with_kwargs=True)
@@ -114,7 +119,10 @@ class Balancing:
 
     def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         mask = named_arguments(module, args, kwargs).get("attention_mask")
-        outer = self._masks[-1] if self._masks else None
+        mask, outer = getattr(mask, GIVEN_MASK, mask), self._masks[-1] if self._masks else None
+        if not self._masks and torch.is_grad_enabled() and torch_compat.graph_task_id() == -1:
+            self._calls = [*self._calls * self._before_backward, mask is not None]
+            self._before_backward = True
         self._last_mask = mask if outer is None and isinstance(mask, Tensor) and mask.ndim == 2 else outer
         self._masks.append(self._last_mask)
 
@@ -138,11 +146,19 @@ class Balancing:
             isinstance(logits, Tensor) and logits.shape[:-1].numel() == len(index) and logits.shape[-1] >= layer.count
         ):
             raise GradloomError(f'balance="global" needs the router of {layer.name} to return its logits first.')
-        return _watch(out, logits, partial(self._backward, number, index, real))
+        return _watch(out, logits, partial(self._backward, number, index, real, recomputed))
 
-    def _backward(self, number: int, index: Tensor, real: Tensor | None, logits: Tensor | None) -> Tensor | None:
+    def _backward(
+        self, number: int, index: Tensor, real: Tensor | None, recomputed: bool, logits: Tensor | None
+    ) -> Tensor | None:
         if not self._in_pass():
             return None
+        self._before_backward = False
+        if recomputed and self._method and len(self._calls) > 1 and any(self._calls):
+            raise GradloomError(
+                "Under reentrant checkpointing, balance= can't tell which of the model's calls a layer repeats, and so "
+                "which tokens are padding. Pass use_reentrant=False, or use recompute=True."
+            )
         start, count = self._starts[number], self._layers[number].count
         ones = index.new_ones(len(index), dtype=torch.int64) if real is None else real.long()
         counts = self._counts[start : start + count + 2]

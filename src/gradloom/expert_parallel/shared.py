@@ -28,19 +28,16 @@ class Early(Generic[T]):
         self._given: Sequence[tuple[Tensor, int]] = ()
 
     def put(self, result: T, *given: Tensor) -> None:
-        self.result, self._given = result, [(tensor, _version(tensor)) for tensor in given]
+        self.result, self._given = result, [(tensor, torch_compat.any_version(tensor)) for tensor in given]
 
     def take(self, *given: object) -> T | None:
         """None unless it was for these."""
         same = len(given) == len(self._given) and all(
-            now is then and _version(then) == version for now, (then, version) in zip(given, self._given, strict=True)
+            now is then and torch_compat.any_version(then) == version
+            for now, (then, version) in zip(given, self._given, strict=True)
         )
         result, self.result, self._given = self.result, None, ()
         return result if same else None
-
-
-def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else torch_compat.version(tensor)
 
 
 class SharedAfter:

@@ -81,6 +81,9 @@ class Fp8:
         finally:
             self._in_call = False
 
+    def ready_casts(self) -> tuple[bool, ...]:
+        return tuple(weights.has_ready_shards for weights in self._weights)
+
     def next_micro_batch(self) -> None:
         self._micro_batches += 1
 

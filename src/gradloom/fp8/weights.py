@@ -65,9 +65,13 @@ class ScaledWeights:
     def fuses_casts(self) -> bool:
         return self._fast.compile and self.scales.is_cuda
 
+    @property
+    def has_ready_shards(self) -> bool:
+        return self.is_narrow and self._cast_at == self._uses()
+
     def get(self, members: Sequence[int]) -> list[Tensor]:
         """Some of the weights, with `scales` to match."""
-        if self.is_narrow and self._cast_at == self._uses():
+        if self.has_ready_shards:
             return [self._gathered(member) for member in members]
         if self.is_sharded:
             self._cast_at = None

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from gradloom.core import torch_compat
 from gradloom.core.fast_paths import FastPaths
-from gradloom.grads.ledger import CLOSED, Sink, cast, gradient_sink
-from gradloom.grads.linear import Gemm, send_gradient
+from gradloom.grads.ledger import CLOSED, Sink, cast, gradient_sink, matmul_into
+from gradloom.grads.linear import send_gradient
 from gradloom.grads.rows import Copies
 from gradloom.kernels import grouped_wgrad
 
@@ -55,7 +55,6 @@ class Groups:
 class Grouped(NamedTuple):
     """How one module's experts are multiplied."""
 
-    gemm: Gemm
     fast: FastPaths
     transposed: bool
     """Whether each matrix is [inputs, outputs]."""
@@ -91,7 +90,7 @@ class Grouped(NamedTuple):
         else:
             sizes = list(groups.sizes(len(a)))
             for matrix, left, right in zip(out, a.t().split(sizes, dim=1), b.split(sizes), strict=True):
-                self.gemm.wgrad(matrix, overwrite, left, right)
+                matmul_into(matrix, overwrite, left, right)
 
 
 @cache

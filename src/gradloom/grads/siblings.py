@@ -43,12 +43,8 @@ class Siblings:
 def _conditions(x: Tensor) -> tuple[int, bool, bool]:
     """What else a layer's output depends on."""
     # Traced code can branch on a shape, though not on the version counter itself.
-    version = _version(x).shape[0] if torch.compiler.is_compiling() else _version_of(x)
+    version = _version(x).shape[0] if torch.compiler.is_compiling() else torch_compat.any_version(x)
     return version, torch.is_grad_enabled(), torch.is_autocast_enabled(x.device.type)
-
-
-def _version_of(x: Tensor) -> int:
-    return 0 if x.is_inference() else torch_compat.version(x)
 
 
 @torch.library.custom_op("gradloom::version", mutates_args=())
@@ -58,4 +54,4 @@ def _version(x: Tensor) -> Tensor:
 
 @_version.register_fake
 def _as_shape(x: Tensor) -> Tensor:
-    return x.new_empty(_version_of(x), 0, dtype=torch.uint8)
+    return x.new_empty(torch_compat.any_version(x), 0, dtype=torch.uint8)

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from gradloom.core import torch_compat
 from gradloom.core.errors import UsageError
 from gradloom.engine.batches import Facts, facts_of
+from gradloom.expert_parallel.balancing import GIVEN_MASK
 
 IGNORED = -100
 _REFUSED = ("shift_labels", "num_items_in_batch", "logits_to_keep")
@@ -56,6 +57,7 @@ class Tokens:
             scored = follows if labels is None else scored
             # A router's loss divides by the number of real tokens, so show it a batch of pure padding unmasked.
             inputs["attention_mask"] = mask.masked_fill(~real.any(), 1)
+            setattr(inputs["attention_mask"], GIVEN_MASK, mask)
         labels = (input_ids if labels is None else labels).long()
         for key in _MASKS:
             if key in inputs and not taken(key):

@@ -85,8 +85,9 @@ def overridden(target: object, name: str, value: Any) -> Iterator[None]:
 
 
 class Patches:
-    """Each new forward wraps or replaces the one before, so `parallelize` fixes their order, innermost first: kernels,
-    tensor parallelism, fused layers, merged GEMMs, recompute and compile. They are undone in reverse."""
+    """Each new forward wraps or replaces the one before, so `parallelize` fixes their order, innermost first: experts,
+    kernels, tensor and context parallelism, FP8, fused layers, merged GEMMs, recompute and compile. They are undone in
+    reverse."""
 
     def __init__(self) -> None:
         self._undo = ExitStack()

@@ -237,7 +237,7 @@ class Gradient:
 
     def multiply(self, entry: ParamState, factor: Tensor | float) -> None:
         """It is put off until `settle`: if all get the same factor, as in torch's clipping, only the scale changes."""
-        version = torch_compat.version(factor) if isinstance(factor, Tensor) and not factor.is_inference() else 0
+        version = torch_compat.any_version(factor) if isinstance(factor, Tensor) else 0
         now = self._scaling
         if now is None or now.given is not factor or now.version != version or entry in now.entries:
             self.settle()

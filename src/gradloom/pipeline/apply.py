@@ -112,6 +112,7 @@ class Pipeline:
             device=self._mesh.device,
             splits=self._splits,
             modules={module for part in self.plan.parts if chunk in part.chunks for _, module in part.modules},
+            outer=[(name, module) for name, module in self._model.named_modules() if module in self._outer],
         )
 
     def _own_copies(self) -> dict[int, OwnCopies]:

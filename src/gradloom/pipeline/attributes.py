@@ -1,5 +1,6 @@
 """What modules keep in attributes and buffers, when a model's forward is spread over chunks."""
 
+import warnings
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -11,7 +12,6 @@ from gradloom.core import torch_compat
 from gradloom.core.absent import absent
 from gradloom.core.trees import map_tensors
 from gradloom.pipeline import forms
-from gradloom.pipeline.escapes import version
 
 Place = tuple[str, str]
 """A module's name, and an attribute's or a buffer's."""
@@ -36,7 +36,10 @@ def _own(module: nn.Module) -> Iterator[tuple[str, Any]]:
 def glance(modules: Named) -> dict[Place, tuple[Any, int]]:
     """Enough to tell a change, and cheap enough for every call of a block."""
     return {
-        (name, key): (value, version(value) if type(value) is Tensor else len(value) if type(value) in _SIZED else 0)
+        (name, key): (
+            value,
+            torch_compat.any_version(value) if type(value) is Tensor else len(value) if type(value) in _SIZED else 0,
+        )
         for name, module in modules
         for key, value in _own(module)
     }
@@ -57,6 +60,17 @@ def changed_since(before: dict[Place, tuple[Any, int]], modules: Named, ever: se
     )
     ever.update(found)
     return {at: now[at][0] for at in ever & now.keys() if not callable(now[at][0])}
+
+
+def warn_of_changes(before: dict[Place, tuple[Any, int]], modules: Named) -> None:
+    """For what a model's own code has changed after the point at which the earlier chunks stop."""
+    for at, value in changed_since(before, modules, set()).items():
+        if at in before and type(before[at][0]) in (Tensor, int, float) and type(value) in (Tensor, int, float):
+            warnings.warn(
+                f"{'.'.join(filter(None, at))} changes after the first stage's blocks, so under pp the earlier stages "
+                "keep its old value. If the model reads it there, change it before the blocks, or use pp=1.",
+                stacklevel=1,
+            )
 
 
 @contextmanager

@@ -70,6 +70,8 @@ class Setting:
     splits: Splits | None
     modules: Collection[nn.Module]
     """Those that it may run."""
+    outer: Sequence[tuple[str, nn.Module]]
+    """Those around the parts, whose code every chunk runs."""
     changing: set[attributes.Place] = field(default_factory=set)
     """The attributes that they have been seen to change."""
     leaves: dict[int, tuple[weakref.ref[Tensor], object]] = field(default_factory=dict)
@@ -82,7 +84,8 @@ class Chunk:
         self._model, self._number, self._is_last = setting.model, setting.number, setting.is_last
         self._device, self._splits, self._modules = setting.device, setting.splits, setting.modules
         self._careful, self._stack, self._changing = careful, stack, setting.changing
-        self._leaves = setting.leaves
+        self._leaves, self._outer = setting.leaves, setting.outer
+        self._outer_state: dict[attributes.Place, tuple[Any, int]] | None = None
         self.seed = 0
         self.computed: set[str] = set()
         """The names of the parts that it has really run."""
@@ -163,6 +166,8 @@ class Chunk:
             raise GradloomError("The loss function ended before the last stage's blocks had run. Under pp, all must.")
         if origin := first_absent([result, getattr(result, "metrics", None)]):
             raise needed("the loss", origin)
+        if self._outer_state is not None:
+            attributes.warn_of_changes(self._outer_state, self._outer)
         if self._careful:
             for name, buffer in self._model.named_buffers():
                 if (origin := origin_in_memory(buffer)) and tuple(name.rpartition(".")[::2]) not in self._left:
@@ -221,6 +226,7 @@ class Chunk:
             torch_compat.drop_gradient_hooks(tensor)
         attributes.show_absent(self._model, self._left, self._modules, self._device, self._stack)
         self._earlier, self._received, self._arrived, self._upstream = None, [], {}, {}
+        self._outer_state = attributes.glance(self._outer) if self._careful else None
 
     def _compute(self, part: Part, name: str, compute: Callable[[], Any], given: dict[Any, Any]) -> Any:
         self.computed.add(part.name)
@@ -255,7 +261,9 @@ class Chunk:
     def _note(self, call: Call, tensors: Sequence[Tensor]) -> None:
         for place, tensor in enumerate(tensors):
             if not isinstance(tensor, Absent):
-                self._made[id(tensor)].append((weakref.ref(tensor), escapes.version(tensor), (len(self._calls), place)))
+                self._made[id(tensor)].append(
+                    (weakref.ref(tensor), torch_compat.any_version(tensor), (len(self._calls), place))
+                )
         self._calls.append(call)
 
     def _hand_over(self, name: str, given: dict[Any, Any]) -> None:
@@ -269,7 +277,7 @@ class Chunk:
             place: index
             for index, tensor in tensors.values()
             for alive, version, place in self._made.get(id(tensor), ())
-            if alive() is tensor and version == escapes.version(tensor)
+            if alive() is tensor and version == torch_compat.any_version(tensor)
         }
         collected, inside = forms.take_apart(forms.collected(), {})
         in_collected, leaving = list(map(number, inside)), [tensor for _, tensor in tensors.values()]

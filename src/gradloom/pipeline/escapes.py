@@ -24,10 +24,6 @@ _DEPTH = 4
 _EVERY_MODULES = frozenset(vars(nn.Module())) - {"_buffers"}
 
 
-def version(tensor: Tensor) -> int:
-    return -1 if tensor.is_inference() else torch_compat.version(tensor)
-
-
 def _walk(value: Any, path: tuple[Any, ...], state: State, in_functions: bool) -> None:
     kind = type(value)
     if in_functions and callable(value) and not isinstance(value, nn.Module | type):
@@ -35,7 +31,7 @@ def _walk(value: Any, path: tuple[Any, ...], state: State, in_functions: bool) -
         bound = [getattr(value, name, None) for name in ("__self__", "func", "args", "keywords")]
         value = [each for each in (*bound, *(cell.cell_contents for cell in cells)) if not isinstance(each, ModuleType)]
     if isinstance(value, Tensor):
-        state[path] = value, version(value)
+        state[path] = value, torch_compat.any_version(value)
     elif isinstance(value, bool | int | float | str):
         state[path] = value, 0
     elif (
@@ -135,10 +131,14 @@ class _WatchedHook(partial[Any]):
         def traces() -> tuple[int, list[int]]:
             return torch_compat.autograd_clock(), list(map(sys.getrefcount, holders))
 
-        before, versions, weight = traces(), list(map(version, tensors)), vars(module).get("weight")
+        before, versions, weight = traces(), list(map(torch_compat.any_version, tensors)), vars(module).get("weight")
         result = self.func(module, *call)
         result = None if result is call[-1] else result  # Returning what it was given does nothing.
-        acts = result is not None or versions != list(map(version, tensors)) or weight is not vars(module).get("weight")
+        acts = (
+            result is not None
+            or versions != list(map(torch_compat.any_version, tensors))
+            or weight is not vars(module).get("weight")
+        )
         if not acts and traces() != before:
             raise GradloomError(
                 f"A hook on {self.name} keeps a tensor, or computes one with a gradient, and a loss on the pipeline's "

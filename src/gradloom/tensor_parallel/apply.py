@@ -59,7 +59,6 @@ def apply(
     layout = mesh.layout
     if layout.tp == 1:
         return None
-    spread_experts = spread_experts or layout.ep > 1
     resolved = resolve(
         model,
         layout.tp,

@@ -65,7 +65,10 @@ class Graphs:
         step: Step,
         options: Options,
         rehearsals: Rehearsals | None,
+        state: Callable[[], Hashable],
     ) -> None:
+        """`state` is whatever else on the host decides what a step launches."""
+        self._state = state
         self._model, self._mesh, self._sharder, self._step = model, mesh, sharder, step
         self._optional, self._rehearsals = options.cuda_graph is not True, rehearsals
         self._schedule, self._offloads = sharder.schedule, options.recompute == "offload"
@@ -104,6 +107,7 @@ class Graphs:
             self._schedule.announce(len(batches), True)
             return self._eager(loss_fn, batches, passes)
         key, referenced = signature(self._model, loss_fn, batches)
+        key = key, self._state()
         graph = self._graphs.get(key)
         warm = self._warm.get(key, (0,))[0] >= WARM_UP_STEPS
         plan = (graph.serial if graph else "capture" if warm else None, self.blocker())

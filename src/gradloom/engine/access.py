@@ -1,0 +1,180 @@
+"""The half of the `Engine` that looks at what it holds: weights, gradients and state."""
+
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from os import PathLike
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from gradloom.checkpoint.contents import with_extra_state
+from gradloom.checkpoint.state import ModelState, OptimizerState
+from gradloom.comm.full_tensors import FullTensors
+from gradloom.comm.mesh import Mesh
+from gradloom.core.param_state import ParamState
+from gradloom.engine.fill import from_rank0
+from gradloom.engine.protect import check_state
+from gradloom.engine.replicas import check_replicas
+from gradloom.engine.step import Step
+from gradloom.engine.tuning.choices import Tuning
+from gradloom.expert_parallel.balancing import Balancing
+from gradloom.fp8.apply import Fp8
+from gradloom.modules.using import using
+from gradloom.optim.optimizer import updater_of
+from gradloom.pipeline.apply import Pipeline
+from gradloom.sharding.sharder import Sharder
+
+T = TypeVar("T")
+Path = str | PathLike[str]
+
+
+class Access:
+    model: nn.Module
+    mesh: Mesh
+    rank: int
+    dtype: torch.dtype
+    entries: list[ParamState]
+    pipeline: Pipeline | None
+    balancing: Balancing | None
+    fp8: Fp8 | None
+    _sharder: Sharder
+    _step: Step
+    _tuning: Tuning
+    _state_names: Sequence[str]
+    _scratch: dict[str, Any]
+
+    def has_gradient(self, entry: ParamState) -> bool:
+        return self._step.latest is not None and entry in self._step.latest.used
+
+    def iter_gradients(self, *, rank0_only: bool = False) -> Iterator[tuple[str, Tensor]]:
+        """`full_gradients`, a few tensors at a time. Every rank must run it to its end."""
+        gradient = self._step.gradient("Reading gradients")
+        if gradient is not None:
+            self._step.check_in_step("full_gradients")
+            scale = 1 if gradient.scale is None else gradient.scale
+            used = [entry for entry in self.entries if entry in gradient.used]
+            for entry, whole in FullTensors(used, self.mesh, lambda entry: entry.grad * scale).each(rank0_only):
+                yield entry.spec.name, whole
+
+    def full_gradients(self, *, rank0_only: bool = False) -> dict[str, Tensor]:
+        """Whole CPU gradients, normalised and clipped so far. A parameter without one is absent."""
+        return dict(self.iter_gradients(rank0_only=rank0_only))
+
+    def iter_state_dict(self, *, rank0_only: bool = False) -> Iterator[tuple[str, Tensor]]:
+        """`full_state_dict`, a few tensors at a time. Every rank must run it to its end."""
+        state = self._state("full_state_dict")
+        for entry, whole in FullTensors(self.entries, self.mesh).each(rank0_only):
+            whole = whole.to(torch.promote_types(whole.dtype, torch.float32)) if whole.is_floating_point() else whole
+            yield from ((name, whole) for name in entry.spec.names)
+        for name, buffer in state.buffers.items():
+            value = from_rank0(buffer, name, self.mesh)
+            if self.rank == 0 or not rank0_only:
+                yield name, value.to("cpu", copy=True)
+        for name, module in with_extra_state(self.model).items():
+            extra = self.broadcast_object(module.get_extra_state())
+            if self.rank == 0 or not rank0_only:
+                yield name, extra
+
+    def full_state_dict(self, *, rank0_only: bool = False) -> dict[str, Tensor]:
+        """Whole CPU weights at master precision, and rank 0's buffers and extra state, under the original names."""
+        found = dict(self.iter_state_dict(rank0_only=rank0_only))
+        return {name: found[name] for name in self._state_names if name in found} | found
+
+    @contextmanager
+    def gathered(self) -> Iterator[None]:
+        """Have all weights whole, but for `tp`, `ep` and `pp`: for `generate()`, inspection, or the same in-place
+        change on every rank. Inside, data ranks need not run alike."""
+        self._step.check_in_step("engine.gathered()")
+        with self._sharder.gathered():
+            yield
+
+    @property
+    def weights_are_whole(self) -> bool:
+        """But for `tp` and `ep`. Not collective."""
+        return self._sharder.all_whole
+
+    def using(self, *params: Tensor) -> AbstractContextManager[object]:
+        """Gather these weights once for a `with` block that uses them outside their modules."""
+        return using(*params)
+
+    def check_replicas(self) -> int:
+        """Raise RankError, with their names, if ranks' copies of weights differ. Returns how many parameters have
+        copies. It waits for the device."""
+        self._step.check_in_step("engine.check_replicas()")
+        self._sharder.publish_edits()
+        self._sharder.wait_weights()
+        return check_replicas(self._sharder, self.mesh)
+
+    def working_time(self) -> AbstractContextManager[Callable[[], float]]:
+        """Yields a function for afterwards: the seconds that this rank worked in the block, and didn't wait for others.
+        That function waits for the device. Not collective."""
+        return self.mesh.watchdog.working_time()
+
+    def memory(self) -> dict[str, int]:
+        """Bytes in this rank's buffers, by kind; for the transient kinds, the peak. Not collective."""
+        sizes = self._sharder.memory() | {"optimizer": 0} | ({"fp8": self.fp8.nbytes} if self.fp8 else {})
+        for optimizer in self._step.optimizers:
+            for master, entry in updater_of(optimizer).masters.entries.items():
+                state = optimizer.state.get(master, {}).values()
+                sizes["host" if entry.offloaded else "optimizer"] += sum(
+                    v.nbytes for v in state if isinstance(v, Tensor)
+                )
+        return sizes
+
+    # Small Python values, on the host
+
+    def all_reduce_object(self, value: T, combine: Callable[[T, T], T], tag: str = "all_reduce_object") -> T:
+        """Fold the ranks' values in rank order. It never waits for the device. `tag` names the call in errors."""
+        return self.mesh.host.combine(value, combine, tag)
+
+    def broadcast_object(self, value: T, tag: str = "broadcast_object") -> T:
+        """Rank 0's value."""
+        return self.all_reduce_object([value][: self.rank == 0], operator.add, tag)[0]
+
+    # For checkpoints and exports
+
+    def _state(self, action: str | None) -> ModelState:
+        persistent = set(self._state_names)
+        buffers = {name: b for name, b in self.model.named_buffers(remove_duplicate=False) if name in persistent}
+        if action is not None:
+            self._step.check_in_step(action)
+            check_state(self.model, self.entries, persistent)
+            self._sharder.publish_edits()
+            if self.pipeline is not None:
+                self.pipeline.buffers.share(buffers, with_extra_state(self.model))
+        self._sharder.wait_weights()
+        self._sharder.adopt_edits(self.entries)
+        optimizers = {
+            id(each): OptimizerState(
+                kind=updater_of(each).base.__name__,
+                entries=updater_of(each).masters.entries,
+                state=each.state,
+                param_groups=each.param_groups,
+            )
+            for each in self._step.optimizers
+        }
+        return ModelState(
+            model=self.model,
+            mesh=self.mesh,
+            entries=self.entries,
+            buffers=buffers,
+            optimizers=optimizers,
+            dtype=self.dtype,
+            tuning=self._tuning.record(),
+            scratch=self._scratch,
+            engine_state=self.balancing.state if self.balancing is not None else {},
+        )
+
+    def export(self, path: Path, **options: Any) -> None:
+        """Write a Hugging Face folder. See docs/checkpoints.md for the options."""
+        from gradloom.checkpoint.export.export import export
+
+        export(self._state("engine.export"), path, **options)
+
+    def check_export(self, **options: Any) -> None:
+        """Raise now if `export` would refuse this model."""
+        from gradloom.checkpoint.export.export import check_export
+
+        check_export(self._state("engine.check_export"), **options)
