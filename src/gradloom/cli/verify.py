@@ -1,5 +1,6 @@
 """`gradloom verify`"""
 
+import os
 import sys
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from gradloom.cli.flags import parse_config
 from gradloom.cli.reports import ReportOptions, VerdictOptions
-from gradloom.train.config import OutputOptions, TrainConfig, flag
+from gradloom.train.config import OutputOptions, TrainConfig, flag, under_torchrun
 
 if TYPE_CHECKING:
     from gradloom.audit.render.report import Report
@@ -84,6 +85,7 @@ def _verify_rank(job: "Job") -> "Report | str":
             if plain is not None and name in random:
                 plain.get_parameter(name).detach().copy_(tensor)
         assert isinstance(config, VerifyOptions)
+        threads = min(torch.get_num_threads() * job.world_size, os.cpu_count() or 1)
         trial = VerifyConfig(
             loss_fn=causal_lm_loss,
             plain_loss_fn=plain_causal_lm_loss,
@@ -96,6 +98,7 @@ def _verify_rank(job: "Job") -> "Report | str":
             max_norm=config.clip_grad,
             names=NameFilter.of(config.include, config.exclude),
             keep=config.keep,
+            threads=None if under_torchrun() or "OMP_NUM_THREADS" in os.environ else threads,
         )
         report = check(engine, plain, trial)
         return report if engine.rank == 0 else report.verdict

@@ -30,7 +30,7 @@ from gradloom.audit.capture.sources import Source, Wgrad, torch_source
 from gradloom.audit.dump.gradients import Origin
 from gradloom.audit.dump.manifest import manifest_text
 from gradloom.audit.dump.names import EVERYTHING, Kind, NameFilter, Patterns, activation_name, dgrad_name, module_of
-from gradloom.audit.dump.statistics import summarise
+from gradloom.audit.dump.statistics import norm_of
 from gradloom.audit.dump.writer import Writer, check_target, publish
 from gradloom.comm.all_ranks import AllRanks
 from gradloom.core.errors import GradloomError, UsageError
@@ -81,14 +81,18 @@ def capture(
         raise UsageError(f"loss_scale must be a positive number, not {loss_scale!r}.")
     source = _source(target, group, float(loss_scale))
     step = _Step(source, Path(path).expanduser().resolve(), tuple(kinds), NameFilter.of(include, exclude))
-    try:
-        with contextlib.ExitStack() as stack:
-            step.start(stack, statistics_only=statistics_only, eager=eager, batch_dim=batch_dim)
-            yield
-            step.finish()
-    except BaseException:
-        step.discard()
-        raise
+    with step.running(statistics_only=statistics_only, eager=eager, batch_dim=batch_dim, durable=True):
+        yield
+
+
+def capture_all(
+    target: Engine | nn.Module, path: Path, names: NameFilter, *, loss_scale: float = 1.0
+) -> contextlib.AbstractContextManager[None]:
+    """Every kind, for `verify`. Its dumps are seldom kept, so it doesn't wait for the disk."""
+    step = _Step(
+        _source(target, None, loss_scale), path.expanduser().resolve(), ("wgrad", "dgrad", "activation"), names
+    )
+    return step.running(statistics_only=False, eager=False, batch_dim=0, durable=False)
 
 
 def _source(target: Engine | nn.Module, group: dist.ProcessGroup | None, loss_scale: float) -> Source:
@@ -117,10 +121,27 @@ class _Step:
         self._writer: Writer | None = None
         self._activations: ActivationRecorder | None = None
 
-    def start(self, stack: contextlib.ExitStack, *, statistics_only: bool, eager: bool, batch_dim: int) -> None:
+    @contextlib.contextmanager
+    def running(self, *, statistics_only: bool, eager: bool, batch_dim: int, durable: bool) -> Iterator[None]:
+        try:
+            with contextlib.ExitStack() as stack:
+                self._start(stack, statistics_only, eager, batch_dim, durable)
+                yield
+                ranks = self._ranks.share("capture", self._index)
+                self._ranks.first("capture", lambda: self._publish(ranks))
+        except BaseException:
+            if self._writer is not None:
+                self._writer.discard()
+            raise
+
+    def _start(
+        self, stack: contextlib.ExitStack, statistics_only: bool, eager: bool, batch_dim: int, durable: bool
+    ) -> None:
         token = self._ranks.first("capture", self._prepare)
         staging = self.path.with_name(f".{self.path.name}.{token}.partial")
-        self._writer = writer = Writer(staging, token, self.source.rank, statistics_only=statistics_only)
+        self._writer = writer = Writer(
+            staging, token, self.source.rank, statistics_only=statistics_only, durable=durable
+        )
         self._recorder = DgradRecorder(
             self.source, writer, self.names if "dgrad" in self.kinds else None, batch_dim, eager
         )
@@ -131,14 +152,6 @@ class _Step:
         self.source.attach(stack, self._recorder.end_microbatch, self._write_wgrads)
         if eager:
             stack.enter_context(self.source.eager())
-
-    def finish(self) -> None:
-        ranks = self._ranks.share("capture", self._index)
-        self._ranks.first("capture", lambda: self._publish(ranks))
-
-    def discard(self) -> None:
-        if self._writer is not None:
-            self._writer.discard()
 
     def _prepare(self) -> str:
         check_target(self.path)
@@ -155,7 +168,7 @@ class _Step:
             if any(part.tensor.is_complex() for part in wgrad.parts):
                 raise UsageError(f"{wgrad.names[0]} has a complex gradient, which can't be saved. Use exclude=.")
             written = [self._writer.add(part.tensor, part.box.offset) for part in wgrad.parts if part.owned]
-            norms = {part.box: summarise(part.tensor).norm for part in wgrad.parts} if self.source.has_copies else {}
+            norms = {part.box: norm_of(part.tensor) for part in wgrad.parts} if self.source.has_copies else {}
             self._wgrads.append(WgradRecord(names=wgrad.names, shape=wgrad.shape, written=written, norms=norms))
 
     def _index(self) -> RankIndex:

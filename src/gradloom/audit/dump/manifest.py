@@ -166,4 +166,4 @@ def _read(folder: Path, token: str, tensor: StoredTensor) -> Tensor:
                 f"{folder / piece.file} is damaged: reading {tensor.name} failed ({error}). "
                 "Copy or capture the step again."
             ) from None
-    return whole.mul_(tensor.scale)
+    return whole if tensor.scale == 1 else whole.mul_(tensor.scale)

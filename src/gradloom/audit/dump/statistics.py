@@ -58,6 +58,12 @@ def finite_part(tensor: Tensor) -> Tensor:
     return tensor.nan_to_num(0.0, 0.0, 0.0)
 
 
+def norm_of(tensor: Tensor) -> float:
+    """Of the finite elements."""
+    norm = math.sqrt(sum(float(chunk @ chunk) for chunk in chunks(tensor)))
+    return norm if math.isfinite(norm) else summarise(tensor).norm
+
+
 def summarise(tensor: Tensor) -> Statistics:
     """Everything but the sketch."""
     squares, max_abs, nonzeros, nonfinite = 0.0, 0.0, 0, 0
@@ -68,7 +74,7 @@ def summarise(tensor: Tensor) -> Statistics:
             chunk = finite_part(chunk)
             square = float(chunk @ chunk)
         squares += square
-        max_abs = max(max_abs, float(chunk.abs().max()))
+        max_abs = max(max_abs, *(abs(float(end)) for end in chunk.aminmax()))
     return Statistics(norm=math.sqrt(squares), max_abs=max_abs, nonzeros=nonzeros, nonfinite=nonfinite)
 
 

@@ -40,7 +40,8 @@ class Writer:
     It runs inside backward, where raising would strand the other ranks, so it keeps a failure for the end.
     """
 
-    def __init__(self, folder: Path, token: str, rank: int, *, statistics_only: bool) -> None:
+    def __init__(self, folder: Path, token: str, rank: int, *, statistics_only: bool, durable: bool) -> None:
+        self._durable = durable
         self.folder, self.token, self.rank, self.statistics_only = folder, token, rank, statistics_only
         self.files: dict[str, int] = {}
         self.failure: str | None = None
@@ -76,7 +77,8 @@ class Writer:
             save_file(waiting, file, {"id": self.token})
             # safetensors makes files that only their owner can read.
             file.chmod(self.folder.stat().st_mode & 0o666)
-            core_files.sync(file)
+            if self._durable:
+                core_files.sync(file)
             self.files[file.name] = file.stat().st_size
         except (OSError, SafetensorError) as error:
             self.failure = f"Rank {self.rank} could not write {file}: {error}"

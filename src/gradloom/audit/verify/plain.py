@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from gradloom.audit.capture.capture import capture
+from gradloom.audit.capture.capture import capture_all
 from gradloom.audit.dump.gradients import Gradients
 from gradloom.audit.dump.load import load_gradients
 from gradloom.audit.dump.names import NameFilter
-from gradloom.audit.dump.statistics import summarise
+from gradloom.audit.dump.statistics import norm_of
 from gradloom.audit.verify.routing import Replay, Routing
 from gradloom.core.trees import map_tensors
 from gradloom.engine.totals import LossFn
@@ -107,7 +107,7 @@ def plain_step(
     model.zero_grad()
     device, total, counted = next(model.parameters()).device, 0.0, 0.0
     replay = Replay(model, routing)
-    with capture(model, path, activations=True, loss_scale=count or 1.0, include=names.include, exclude=names.exclude):
+    with capture_all(model, path, names, loss_scale=count or 1.0):
         for batch in batches:
             with replay.microbatch():
                 result = loss_fn(model, map_tensors(batch, lambda tensor: tensor.to(device)))
@@ -115,7 +115,7 @@ def plain_step(
                 if loss.requires_grad:
                     loss.backward()
             total, counted = total + float(loss.detach()), counted + float(scored)
-    norm = math.hypot(*(summarise(p.grad.to_dense()).norm for p in model.parameters() if p.grad is not None))
+    norm = math.hypot(*(norm_of(p.grad.to_dense()) for p in model.parameters() if p.grad is not None))
     model.zero_grad()
     scalars = {"count": counted, "loss": total / (counted or 1.0), "gradient norm": norm / (count or 1.0)}
     return replay.with_own_choices(load_gradients(path)), scalars
@@ -125,7 +125,7 @@ def plain_update(
     model: nn.Module, optimizer: torch.optim.Optimizer, gradients: Mapping[str, Tensor], max_norm: float | None
 ) -> None:
     """Clip as `torch.nn.utils.clip_grad_norm_` does, with the norm in fp64, and step."""
-    norm = math.hypot(*(summarise(gradient).norm for gradient in gradients.values()))
+    norm = math.hypot(*(norm_of(gradient) for gradient in gradients.values()))
     scale = min(1.0, max_norm / (norm + 1e-6)) if max_norm else 1.0
     for name, param in model.named_parameters():
         param.grad = gradients[name].to(param.device, param.dtype).mul_(scale) if name in gradients else None

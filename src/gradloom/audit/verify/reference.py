@@ -1,5 +1,6 @@
 """Rank 0's half of `verify`: repeat the engine's step in plain PyTorch, and judge the two."""
 
+import glob
 import math
 import statistics
 from collections.abc import Mapping, Sequence
@@ -17,7 +18,7 @@ from gradloom.audit.compare.findings import StepDiff, TensorDiff
 from gradloom.audit.compare.measure import TOLERANCES, comparable, distance
 from gradloom.audit.dump.gradients import Gradients, Saved
 from gradloom.audit.dump.names import Kind, NameFilter, is_routing
-from gradloom.audit.dump.statistics import summarise
+from gradloom.audit.dump.statistics import norm_of
 from gradloom.audit.verify.on_disk import OnDisk
 from gradloom.audit.verify.plain import LossFn, in_dtypes, in_fp64, plain_step, plain_update
 from gradloom.audit.verify.quantised import unquantised
@@ -28,6 +29,7 @@ MARGIN = 4.0
 """How many times further from the reference than plain PyTorch in the same dtype a tensor may be."""
 _FP8_MARGIN = 2.0
 _NEAR_MISS = 100.0
+_MOST_PATTERNS = 200
 _NEAR_TIES = {"fp32": 1e-3, "bf16": 0.25, "fp8": 1.0}
 _STRAY_CHOICES = 8
 """Of one layer's experts. A few near ties may fall otherwise in bf16, even if plain PyTorch happened to have none."""
@@ -75,15 +77,27 @@ class ReferenceRun:
             rules = replace(rules, allowed=_calibrated(plain, rough, torch.finfo(coarsest).eps / 2))
         result = compare(plain, found, rules)
         if coarsest == torch.float32 and result.different and all(t.excess < _NEAR_MISS for t in result.different):
-            # A deep model can magnify fp32's rounding beyond the usual tolerance. Measure how far.
-            double = in_dtypes(self.model, dict.fromkeys(self.dtypes, torch.float64), torch.float64)
-            exact = replace(self, loss_fn=partial(in_fp64, self.loss_fn))._run(double, ours, folder / "plain-fp64")
-            usual = {t.name: (t.tolerance or 0) * max(t.norm_a or 0, t.norm_b or 0) for t in result.tensors}
-            allowed = {
-                name: usual[name] + more for name, more in _calibrated(plain, exact, 0.0).items() if name in usual
-            }
-            result = compare(plain, found, replace(rules, allowed=allowed))
+            result = self._judge_near_miss(plain, found, rules, result, ours, folder)
         return self._with_updates(result, ours, found)
+
+    def _judge_near_miss(
+        self, plain: Gradients, found: Gradients, rules: Rules, first: StepDiff, ours: Outcome, folder: Path
+    ) -> StepDiff:
+        """A deep model can magnify fp32's rounding beyond the usual tolerance. This measures how far."""
+        # A scalar's tolerance follows from all gradients, and many patterns are slow to match.
+        few = len(first.different) <= _MOST_PATTERNS and all(t.kind != "scalar" for t in first.different)
+        names = NameFilter(include=tuple(glob.escape(t.name) for t in first.different)) if few else self.names
+        double = in_dtypes(self.model, dict.fromkeys(self.dtypes, torch.float64), torch.float64)
+        wide = replace(self, loss_fn=partial(in_fp64, self.loss_fn), names=names)
+        more = _calibrated(plain, wide._run(double, ours, folder / "plain-fp64"), 0.0)
+        usual = {t.name: (t.tolerance or 0) * max(t.norm_a or 0, t.norm_b or 0) for t in first.tensors}
+        rules = replace(
+            rules, allowed={**rules.allowed} | {name: usual[name] + more[name] for name in usual.keys() & more.keys()}
+        )
+        if not (few and (again := compare(plain, found, replace(rules, names=names))).ok):
+            return compare(plain, found, rules)
+        passed = {tensor.name: tensor for tensor in again.tensors}
+        return replace(first, tensors=tuple(passed.get(t.name, t) for t in first.tensors), hint=None)
 
     def _judge_fp8(self, plain: Gradients, found: Gradients, rules: Rules, ours: Outcome, folder: Path) -> StepDiff:
         """In any dtype, some values round the other way than the reference's. In bf16 the most do."""
@@ -144,8 +158,8 @@ def _compare_updates(
         return replace(like, saved=saved)
 
     allowed = {
-        f"{name}/update": TOLERANCES["float32"].relative * summarise(change(plain, name)).norm
-        + 2 * torch.finfo(new.dtype).eps * summarise(before[name]).norm
+        f"{name}/update": TOLERANCES["float32"].relative * norm_of(change(plain, name))
+        + 2 * torch.finfo(new.dtype).eps * norm_of(before[name])
         for name, new in plain.items()
     }
     return compare(updates(plain), updates(ours), Rules(labels=LABELS, precision="float32", allowed=allowed))

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from gradloom.audit.capture.capture import capture
+from gradloom.audit.capture.capture import capture_all
 from gradloom.audit.compare.findings import StepDiff
 from gradloom.audit.dump.gradients import Gradients, Origin, Saved
 from gradloom.audit.dump.load import load_gradients
@@ -117,6 +117,8 @@ class VerifyConfig:
     max_norm: float | None
     names: NameFilter = EVERYTHING
     keep: Path | None = None
+    threads: int | None = None
+    """For the reference, while the other ranks wait."""
 
 
 def check(engine: Engine, plain: nn.Module | None, config: VerifyConfig) -> Report:
@@ -133,7 +135,7 @@ def check(engine: Engine, plain: nn.Module | None, config: VerifyConfig) -> Repo
     for step in range(1, 1 + STEPS + (GRAPH_STEPS if engine.fast.cuda_graph else 0)):
         with _folder(engine, config.keep) as folder:
             outcome = _engine_step(engine, optimizer, config, step, folder)
-            steps.append(_on_rank_zero(engine, _judge, reference, outcome, folder))
+            steps.append(_on_rank_zero(engine, _judge, reference, outcome, folder, config.threads))
             del outcome  # Its whole gradients would stay beside the next step's.
         if not steps[-1].ok:
             break
@@ -152,12 +154,15 @@ def check(engine: Engine, plain: nn.Module | None, config: VerifyConfig) -> Repo
     return Report(a="PyTorch in one process", b=_described(engine), steps=tuple(steps), notes=(*notes,), labels=LABELS)
 
 
-def _judge(reference: ReferenceRun, outcome: Outcome, folder: Path) -> StepDiff:
+def _judge(reference: ReferenceRun, outcome: Outcome, folder: Path, threads: int | None) -> StepDiff:
     if outcome.saved.saved and all(is_routing(saved.name) for saved in outcome.saved.saved):
         example = next(iter(outcome.gradients), "model.norm.weight")
         raise UsageError(f"include matched nothing but routing. Patterns are globs on names such as {example}.")
     before = _random_state()
-    with contextlib.closing(outcome.weights):
+    with contextlib.closing(outcome.weights), contextlib.ExitStack() as stack:
+        if threads is not None:
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(threads)
         result = reference.judge(outcome, folder)
     if not result.ok and not all(map(torch.equal, before, _random_state())):
         hint = "The model or its loss draws random numbers, which differ between the sides. Turn that off."
@@ -192,7 +197,7 @@ def _engine_step(
     engine: Engine, optimizer: torch.optim.Optimizer, config: VerifyConfig, step: int, folder: Path
 ) -> Outcome | None:
     batches, path = config.batches(step), folder / "ours" / f"step_{step:07d}"
-    saving = capture(engine, path, activations=True, include=config.names.include, exclude=config.names.exclude)
+    saving = capture_all(engine, path, config.names)
     with checked_gemms(engine) as gemms, saving if step <= STEPS else contextlib.nullcontext():
         result = engine.forward_backward(config.loss_fn, batches)
     gradients = dict(engine.iter_gradients(rank0_only=True))
