@@ -75,7 +75,7 @@ class Whitening(gradloom.MatrixOptimizer):
         return state.setdefault("mean", torch.zeros_like(grad)).lerp_(grad, 0.5)
 
     def transform(self, matrices, group):
-        return torch.linalg.solve(matrices @ matrices.mT + torch.eye(matrices.shape[1]), matrices)
+        return matrices - matrices @ matrices.mT @ matrices / (1 + matrices.square().sum((1, 2), keepdim=True))
 
     def scale(self, rows, columns, group):
         return (rows / columns) ** 0.5

@@ -10,6 +10,7 @@ import gradloom
 from tests.composition.draws import Draw
 from tests.composition.test_composition import ALL
 from tests.cuda import null
+from tests.cuda.neighbours import simulated_neighbours
 from tests.cuda.races import checking_races
 from tests.cuda.routing import even_routing
 
@@ -30,6 +31,8 @@ def test_any_combination_starts_and_steps(seed):
             stack.enter_context(warnings.catch_warnings(action="ignore"))
             for context in (null.first_rank_of(run.size), null.peers_hold_the_rest(), even_routing()):
                 stack.enter_context(context)
+            if run.layout.pp > 1:
+                stack.enter_context(simulated_neighbours(1, 1))
             engine = gradloom.parallelize(draw.model(), run.layout, **options)
             stack.callback(engine.close)
             optimizers = draw.optimizers(engine.model, engine.optimizer)

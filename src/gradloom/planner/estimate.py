@@ -62,6 +62,7 @@ class Estimator:
         self._config, self._machine, self._part = config, machine, part
         self._placed, self._replays = cache.states, cache.replays
         self._kept = {mode: part.kept(mode, config.compile, cache.frugal) for mode in ("none", "selective", "full")}
+        self._moved = part.kept("none", config.compile, set()).forward
 
     def options(self, layout: Layout, staged: pipeline.Plan | None) -> Iterator[Estimate]:
         config = self._config
@@ -167,7 +168,7 @@ class Estimator:
             + size * flops["head"] * stage.has_head,
             fp8_flops=mine * (2 + again + (self._config.fp8 == "tensorwise")) * flops["fp8"],
             attention_flops=mine * (3 + again) * flops["attention"],
-            activation_bytes=mine * self._kept["none"].forward * passes,
+            activation_bytes=mine * self._moved * passes,
             gradient_elements=self._part.trainable_elements * stage.share,
             master_elements=state.master_elements,
             overlaps_tp=self._part.sequence_parallel,
