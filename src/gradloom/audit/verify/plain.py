@@ -4,6 +4,7 @@ import copy
 import inspect
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +18,15 @@ from gradloom.audit.dump.load import load_gradients
 from gradloom.audit.dump.names import NameFilter
 from gradloom.audit.dump.statistics import norm_of
 from gradloom.audit.verify.routing import Replay, Routing
+from gradloom.core import torch_compat
 from gradloom.core.trees import map_tensors
 from gradloom.engine.totals import LossFn
 from gradloom.loss.causal_lm import causal_lm_loss
 from gradloom.loss.mtp import find_mtp
 from gradloom.modules.experts import find_experts
 from gradloom.modules.layers import dropout_rates
+
+_GEMMS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default)
 
 
 def without_dropout(model: nn.Module) -> nn.Module:
@@ -94,6 +98,13 @@ def in_fp64(loss_fn: LossFn, model: nn.Module, batch: Any) -> Any:
         )
 
 
+def _with_fp32_gemms(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """A bf16 GEMM adds in fp32 and rounds once, as this does. Most CPUs take many times as long over it."""
+    if op not in _GEMMS or any(x.dtype != torch.bfloat16 for x in args):
+        return op(*args, **kwargs)
+    return op(*(x.float() for x in args), **kwargs).bfloat16()
+
+
 def plain_step(
     model: nn.Module,
     loss_fn: LossFn,
@@ -107,7 +118,9 @@ def plain_step(
     model.zero_grad()
     device, total, counted = next(model.parameters()).device, 0.0, 0.0
     replay = Replay(model, routing)
-    with capture_all(model, path, names, loss_scale=count or 1.0):
+    is_slow = device.type == "cpu" and any(param.dtype == torch.bfloat16 for param in model.parameters())
+    widened = torch_compat.dispatch_mode(_with_fp32_gemms) if is_slow else nullcontext()
+    with capture_all(model, path, names, loss_scale=count or 1.0), widened:
         for batch in batches:
             with replay.microbatch():
                 result = loss_fn(model, map_tensors(batch, lambda tensor: tensor.to(device)))
