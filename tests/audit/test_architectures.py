@@ -1,6 +1,7 @@
 """Every causal architecture in transformers: `verify` raises no false alarm, in its activations or its gradients."""
 
 import warnings
+from itertools import product
 
 import pytest
 
@@ -26,11 +27,17 @@ def _verify(kind, layout):
             return f"refused: {error}"
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("layout", [{"tp": 2, "sequence_parallel": True}, {"cp": 2}, {"pp": 2}], ids=["tp", "cp", "pp"])
-@pytest.mark.parametrize("kind", causal_kinds())
+LAYOUTS = {"tp": {"tp": 2, "sequence_parallel": True}, "cp": {"cp": 2}, "pp": {"pp": 2}}
+# Flattened tokens, positions that the samples share, and experts without weights.
+QUICK = [("opt", "tp"), ("opt", "cp"), ("longcat_flash", "cp")]
+
+
+@pytest.mark.parametrize(
+    ("kind", "layout"),
+    [pytest.param(*case, marks=[pytest.mark.slow] * (case not in QUICK)) for case in product(causal_kinds(), LAYOUTS)],
+)
 def test_is_equal_or_refused(ranks, kind, layout):
-    report = ranks.run(2, _verify, kind, layout)[0]
+    report = ranks.run(2, _verify, kind, LAYOUTS[layout])[0]
     if isinstance(report, str):
         pytest.skip(report[:200])
     assert report.ok and any(tensor.kind == "activation" for tensor in report.tensors.values()), str(report)

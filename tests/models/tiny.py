@@ -135,7 +135,11 @@ def mtp_sums(model, batch, transform=lambda logits: logits):
 
 def _block_arguments(decoder, state):
     length = state.shape[1]
-    arguments = {"attention_mask": torch.full((1, 1, length, length), -torch.inf).triu(1)}
+    hidden, config = torch.full((1, 1, length, length), -torch.inf), decoder.config
+    # A depth is like the last block, also in its window.
+    slides = (getattr(config, "layer_types", None) or ["sliding_attention"])[-1] == "sliding_attention"
+    window = (slides and getattr(config, "sliding_window", None)) or length
+    arguments = {"attention_mask": hidden.triu(1) + hidden.tril(-window)}
     if hasattr(decoder, "rotary_emb"):
         arguments["position_embeddings"] = decoder.rotary_emb(state, torch.arange(length)[None])
     return arguments

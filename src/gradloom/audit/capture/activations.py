@@ -59,7 +59,8 @@ class _Forward:
 def by_expert(index: Tensor, values: Tensor, experts: int) -> Tensor:
     """(tokens, experts), with `values` where `index` chooses. The order of a token's choices leaves no trace."""
     index, values = index.reshape(-1, index.shape[-1]), values.reshape(-1, index.shape[-1])
-    return values.new_zeros(len(index), experts + 1).scatter_(1, index.long().clamp(0, experts), values)[:, :experts]
+    spread = values.new_zeros(len(index), experts + 1)
+    return spread.scatter_add_(1, index.long().clamp(0, experts), values)[:, :experts]
 
 
 class ActivationRecorder:
@@ -121,8 +122,8 @@ class ActivationRecorder:
     def _routed(self, experts: nn.Module, count: int, index: Tensor, weights: Tensor) -> None:
         if not _is_repetition() and self._running and self._running[-1] is not None and experts in self._modules:
             with _unseen():
-                chosen = by_expert(index, torch.ones_like(index, dtype=torch.bfloat16), count)
                 gates = by_expert(index, weights, count)
+                chosen = (gates != 0).bfloat16()  # Some models mark a choice of no expert by a weight of zero.
             self._save(experts, ROUTING, chosen)
             self._save(experts, GATES, gates)
 

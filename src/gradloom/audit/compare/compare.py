@@ -114,10 +114,8 @@ def _pairs(a: Gradients, b: Gradients, rules: Rules) -> tuple[list[tuple[Saved |
     for name in _merged_order(list(in_a), list(in_b)):
         x, y = in_a.get(name), in_b.get(name)
         if x and y:
-            if same_samples and not comparable(x, y) and x.kind == "dgrad" and per_microbatch(x, y):
-                not_compared[name] = "one for each micro-batch, and statistics can't add those up"
-            elif same_samples and not comparable(x, y) and x.kind == "activation":
-                not_compared[name] = "it has another shape in each, as after other padding"
+            if same_samples and not comparable(x, y) and (why := _harmless_shapes(x, y)):
+                not_compared[name] = why
             else:
                 pairs.append((x, y))
             continue
@@ -130,6 +128,19 @@ def _pairs(a: Gradients, b: Gradients, rules: Rules) -> tuple[list[tuple[Saved |
         else:
             pairs.append((x, y))
     return pairs, not_compared
+
+
+def _harmless_shapes(x: Saved, y: Saved) -> str | None:
+    """Why two steps of the same samples may have given a tensor different shapes."""
+    if x.kind == "activation":
+        return "it has another shape in each, as after other padding"
+    if x.kind != "dgrad":
+        return None
+    if per_microbatch(x, y):
+        return "one for each micro-batch, and statistics can't add those up"
+    if len(x.shape) != len(y.shape):
+        return "one has its tokens flattened, and the other hasn't"
+    return "one has it once for all samples" if 1 in (x.shape[x.batch_dim], y.shape[y.batch_dim]) else None
 
 
 def _wanted(saved: Saved, names: NameFilter) -> bool:

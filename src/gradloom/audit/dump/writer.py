@@ -17,6 +17,8 @@ from gradloom.core import files as core_files
 from gradloom.core.errors import GradloomError, UsageError
 
 FILE_BYTES = 256 << 20
+_PASSING_FILE_BYTES = 16 << 20
+"""For a dump that is read once and deleted. Reading a piece parses its file's whole index."""
 _OUR_FILE = re.compile(r"rank\d+-\d+\.safetensors")
 
 
@@ -59,7 +61,7 @@ class Writer:
         written = Written(offset=offset, size=size, double=double, file=self._file, key=str(len(self._waiting)))
         self._waiting[written.key] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
         self._bytes += tensor.nbytes
-        if self._bytes >= FILE_BYTES:
+        if self._bytes >= (FILE_BYTES if self._durable else _PASSING_FILE_BYTES):
             self.flush()
         return written
 
