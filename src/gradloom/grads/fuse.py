@@ -8,7 +8,7 @@ from torch import nn
 
 from gradloom.grads.embedding import embedding_forward
 from gradloom.grads.ledger import CLOSED, gradient_sink
-from gradloom.grads.linear import FUSED, GEMM, Fused, conv1d_forward, linear_forward
+from gradloom.grads.linear import FUSED, Fused, conv1d_forward, gemm_of, linear_forward
 from gradloom.modules.layers import is_conv1d, is_weight_layer
 from gradloom.modules.patches import Patches, has_own_forward
 
@@ -27,6 +27,6 @@ def fuse_layers(model: nn.Module, patches: Patches) -> None:
     module: Any
     for module in model.modules():
         if is_weight_layer(module) and gradient_sink(module.weight) is not CLOSED and not hasattr(module, FUSED):
-            patches.set(module, FUSED, Fused([module], GEMM))
+            patches.set(module, FUSED, Fused([module], gemm_of(module)))
             if not has_own_forward(module) and (forward := _fused_forward(module)):
                 patches.forward(module, MethodType(forward, module))

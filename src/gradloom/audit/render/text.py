@@ -59,8 +59,8 @@ def verdict(report: Comparison) -> str:
     if not report.ok:
         return f"{len(last.different):,} of {plural(len(last.tensors), 'tensor')} differ{at}."
     if report.unchecked:
-        count = f"{len(report.unchecked):,} of {plural(len(last.tensors), 'tensor')}"
-        return f"nothing differs, but the tolerance of {count} is too wide to show a fault."
+        count = f"{len(report.unchecked):,}"
+        return f"nothing differs among {contents(last)}, but the tolerance of {count} is too wide to show a fault."
     at = f" at each of {len(report.steps)} steps" if len(report.steps) > 1 else at
     return f"{contents(last)} agree{at}, within {last.precision} rounding."
 
