@@ -24,6 +24,8 @@ from gradloom.modules.layers import is_pretrained
 from gradloom.modules.patches import Patches
 
 Method = Literal["global", "bias"]
+Routed = Callable[[nn.Module, int, Tensor, Tensor], None]
+"""Gets a layer's experts, their number, and its tokens' choices with their weights."""
 RATES: Mapping[Method, float] = {"global": 1e-2, "bias": 1e-3}
 GIVEN_MASK = "gradloom_given_mask"
 """On an attention mask that a loss has changed: the one that tells the real tokens."""
@@ -94,8 +96,7 @@ class Balancing:
         self._slopes = torch.zeros(self._starts[-1], dtype=torch.float32, device=mesh.device)
         """What a token's probability of each expert adds to the summed loss, at a rate of 1."""
         self._biases = [find_bias(layer) if method == "bias" else None for layer in layers]
-        self.watchers: list[Callable[[nn.Module, int, Tensor, Tensor], None]] = []
-        """Each gets a layer's experts, their number, and its tokens' choices with their weights."""
+        self.watchers: list[Routed] = []
         self._masks: list[Tensor | None] = []
         self._last_mask: Tensor | None = None
         self._calls: list[bool] = []

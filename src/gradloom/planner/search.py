@@ -6,6 +6,7 @@ from itertools import product
 from typing import NamedTuple, TypeVar
 
 from gradloom.core.config import Layout
+from gradloom.engine.options import traces_whole_blocks
 from gradloom.pipeline.schedules import NAMES, Name
 from gradloom.planner.config import PlanConfig, Recompute
 
@@ -90,7 +91,7 @@ def layouts(config: PlanConfig, cuts: Cuts) -> Iterator[Layout]:
 
 
 def recompute_modes(config: PlanConfig, layout: Layout) -> list[Recompute]:
-    refused = config.compile and max(layout.tp, layout.cp, layout.weight_shards) > 1  # by the engine
+    refused = config.compile and not traces_whole_blocks(layout)
     searched = _RECOMPUTE if config.offload_optimizer else _RECOMPUTE[:-1]
     return [mode for mode in _choices(config.recompute, searched) if not (refused and mode == "selective")]
 

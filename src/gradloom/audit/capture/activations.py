@@ -14,10 +14,10 @@ from torch.autograd.graph import get_gradient_edge
 from gradloom.attention.interface import named_arguments
 from gradloom.audit.capture.edges import tensors_in, watch_edge
 from gradloom.audit.capture.modules import activation_modules, watched_modules
-from gradloom.audit.capture.recorder import COMPILED, DEFERRED, UNPLACED, inputs_of, outputs_of
+from gradloom.audit.capture.recorder import COMPILED, DEFERRED, UNPLACED, Record, inputs_of, outputs_of
 from gradloom.audit.capture.sources import Place, Source
 from gradloom.audit.dump.names import GATES, ROUTING, NameFilter, activation_name
-from gradloom.audit.dump.writer import Writer, Written
+from gradloom.audit.dump.writer import Writer
 from gradloom.core import torch_compat
 from gradloom.core.absent import first_absent
 from gradloom.core.boxes import Box
@@ -25,20 +25,11 @@ from gradloom.modules.patches import ours
 
 
 @dataclass(kw_only=True)
-class Activation:
-    """One rank's part of one activation of one micro-batch."""
+class Activation(Record):
+    """The same of an activation itself."""
 
-    module: str
-    slot: str
-    shape: tuple[int, ...]
-    batch_dim: int
-    written: list[Written]
     repeated: bool
     """Later chunks of the pipeline make the same call again."""
-    microbatch: int = 0
-    chunk: int = 0
-    call: int = 1
-    """Each chunk numbers its own."""
     place: int = 0
     """Among all that its chunk saves of this micro-batch."""
 
@@ -148,6 +139,7 @@ class ActivationRecorder:
             slot=slot,
             shape=shape,
             batch_dim=dim,
+            shared=False,
             written=written,
             repeated=module in self._repeated,
         )

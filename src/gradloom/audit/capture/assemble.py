@@ -120,7 +120,7 @@ def whole_activations(ranks: Sequence[RankIndex], left_out: dict[str, str]) -> l
 
 
 def _joined(
-    by_name: Mapping[str, Mapping[tuple[int, int], Sequence[Record | Activation]]],
+    by_name: Mapping[str, Mapping[tuple[int, int], Sequence[Record]]],
     kind: Kind,
     scale: float,
     left_out: dict[str, str],
@@ -133,7 +133,7 @@ def _joined(
             left_out[name] = "its micro-batches differ in their number of dimensions"
             continue
         dim, summaries = records[0].batch_dim, any(part.statistics for record in records for part in record.written)
-        shared = any(isinstance(record, Record) and record.shared for record in records)
+        shared = any(record.shared for record in records)
         add_up = shared and not summaries and all(record.shape[dim] == 1 for record in records)
         parts, start = [], 0
         for (data_rank, microbatch), found in sorted(microbatches.items()):

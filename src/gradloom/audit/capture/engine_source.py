@@ -12,11 +12,12 @@ from torch import Tensor, nn
 
 from gradloom.audit.capture.edges import Receiver, watch_tensor
 from gradloom.audit.capture.modules import compiled_modules, inside
-from gradloom.audit.capture.sources import Part, Place, Routed, Source, Wgrad
+from gradloom.audit.capture.sources import Part, Place, Source, Wgrad
 from gradloom.context_parallel.chunks import Run
 from gradloom.core.boxes import Box, flat_boxes
 from gradloom.core.errors import UsageError
 from gradloom.engine.engine import Engine
+from gradloom.expert_parallel.balancing import Routed
 from gradloom.grads.linear import gemm_of
 from gradloom.grads.merged import is_merged
 from gradloom.tensor_parallel.placement import Placement

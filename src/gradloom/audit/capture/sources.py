@@ -16,6 +16,7 @@ from gradloom.audit.capture.modules import clean_parameters, compiled_modules
 from gradloom.core import torch_compat
 from gradloom.core.boxes import Box
 from gradloom.core.errors import UsageError
+from gradloom.expert_parallel.balancing import Routed
 from gradloom.expert_parallel.layers import Layer, find_layers
 
 
@@ -43,10 +44,6 @@ class Place:
     pieces: Callable[[Tensor], list[tuple[Box, Tensor]]]
     summed: bool = False
     """The pieces of different ranks overlap, and add up."""
-
-
-Routed = Callable[[nn.Module, int, Tensor, Tensor], None]
-"""Gets a layer's experts, their number, and its tokens' choices with their weights."""
 
 
 class Source:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from gradloom.audit.capture.capture import capture_all
+from gradloom.audit.compare.compare import NORM
 from gradloom.audit.dump.gradients import Gradients
 from gradloom.audit.dump.load import load_gradients
 from gradloom.audit.dump.names import NameFilter
@@ -130,7 +131,7 @@ def plain_step(
             total, counted = total + float(loss.detach()), counted + float(scored)
     norm = math.hypot(*(norm_of(p.grad.to_dense()) for p in model.parameters() if p.grad is not None))
     model.zero_grad()
-    scalars = {"count": counted, "loss": total / (counted or 1.0), "gradient norm": norm / (count or 1.0)}
+    scalars = {"count": counted, "loss": total / (counted or 1.0), NORM: norm / (count or 1.0)}
     return replay.with_own_choices(load_gradients(path)), scalars
 
 

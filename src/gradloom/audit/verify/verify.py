@@ -18,6 +18,7 @@ import torch
 from torch import nn
 
 from gradloom.audit.capture.capture import capture_all
+from gradloom.audit.compare.compare import NORM
 from gradloom.audit.compare.findings import StepDiff
 from gradloom.audit.dump.gradients import Gradients, Origin, Saved
 from gradloom.audit.dump.load import load_gradients
@@ -218,7 +219,7 @@ def _engine_step(
         step=step,
         batches=[batch for share in shares for batch in share],
         saved=load_gradients(path) if step <= STEPS else _unsaved(engine, gradients, step),
-        scalars={"count": float(result.count), "loss": float(result.loss), "gradient norm": float(norm)},
+        scalars={"count": float(result.count), "loss": float(result.loss), NORM: float(norm)},
         gradients=gradients,
         weights=weights,
         gemms=gemms,
