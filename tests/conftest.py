@@ -1,3 +1,4 @@
+import os
 import zlib
 from collections import Counter, defaultdict
 
@@ -9,6 +10,10 @@ from tests.cuda import null
 
 # The models are tiny, and idle OpenMP threads would spin on the cores that the ranks need.
 torch.set_num_threads(1)
+# Where ranks outnumber cores, gloo's polling thread preempts the holder of a lock and then spins on that lock. Threads
+# of this policy, which every rank inherits, don't preempt, and a message takes less than half the time.
+if hasattr(os, "SCHED_BATCH"):
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 PRELOAD = [
     "pytest",
