@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from gradloom.optim.matrices.groups import matrix_groups as matrix_groups
     from gradloom.optim.matrices.rule import MatrixOptimizer as MatrixOptimizer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Imported on first use, so that `gradloom --help` does not wait for torch.
 _EXPORTS = {

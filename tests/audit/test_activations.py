@@ -56,9 +56,10 @@ class Masking(torch.nn.Linear):
 
 @pytest.mark.parametrize("fill", [-1e9, -torch.inf, torch.nan])
 def test_a_mask_hides_no_fault_and_raises_no_alarm(tmp_path, fill):
+    script = getattr(torch.jit, "script", lambda module: module)  # Gone in torch 2.16.
     for seed in range(2):
         torch.manual_seed(seed)
-        model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.jit.script(torch.nn.Linear(4, 4)), Masking(4, 4))
+        model = torch.nn.Sequential(torch.nn.Linear(4, 4), script(torch.nn.Linear(4, 4)), Masking(4, 4))
         model[2].fill = fill
         with capture(model, tmp_path / str(seed), activations=True, wgrads=False, dgrads=False):
             model(torch.ones(3, 4)).sum().backward()

@@ -3,11 +3,12 @@
 import copy
 import dataclasses
 from collections import namedtuple
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from transformers.utils import ModelOutput
 
 from gradloom.testing import plain_gradients
@@ -40,7 +41,8 @@ class Checkpointed(Net):
         x = self.embed(ids)
         x = checkpoint(self.blocks[0], x, use_reentrant=False)
         x = checkpoint(lambda x: self.blocks[0](self.blocks[1](x)), x, use_reentrant=False)
-        return self.head(self.blocks[2](x))
+        kept = partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
+        return self.head(checkpoint(self.blocks[2], x, use_reentrant=False, context_fn=kept))
 
 
 class CheckpointedInside(Block):

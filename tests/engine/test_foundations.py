@@ -139,6 +139,28 @@ def test_after_close_a_whole_model_is_plain_and_can_be_parallelized_again(ranks,
     on(ranks, name, _closed)
 
 
+class Unreadable:
+    def __init__(self, shape):
+        self.shape = shape
+
+    def __getitem__(self, _):
+        raise OSError("the disk is gone")
+
+
+def _failed(layout, kind):
+    model, plain = tiny(kind), tiny(kind)
+    before, name = _traces(model), "model.norm.weight"
+    with pytest.raises(OSError, match="the disk is gone"):
+        gradloom.parallelize(model, layout, weights={name: Unreadable(plain.get_parameter(name).shape)}, timeout=30)
+    assert _traces(model) == before
+    assert_gradients_equal(*(plain_gradients(each, own_loss, [text()])[1] for each in (model, plain)))
+
+
+@pytest.mark.parametrize(("axes", "kind"), [({"tp": 2}, "llama"), ({"cp": 2, "ep": 2}, "qwen3_moe")])
+def test_a_failure_to_read_the_weights_leaves_a_plain_model(ranks, axes, kind):
+    ranks.run(2, _failed, Layout(zero=0, **axes), kind)
+
+
 def _route(layout):
     """The files whose functions ever hold a view of a gradient's memory, from the first GEMM to the update."""
     engine = gradloom.parallelize(build(tied=False), layout)
@@ -152,7 +174,7 @@ def _route(layout):
 
     def look(frame, event, result):
         path = Path(frame.f_code.co_filename)
-        if event == "return" and path.is_relative_to(PACKAGE) and path.name != "torch_compat.py":
+        if event == "return" and path.is_relative_to(PACKAGE) and not path.name.endswith("_compat.py"):
             buffers.update(slot.tensor.data_ptr() for slot in engine._sharder.pools[1].slots.values())
             values = [result, *frame.f_locals.values()]
             if holds([*values, *(value.tensor for value in values if isinstance(value, Slot))]):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gradloom.attention import flash, tiles
 from gradloom.attention.documents import Documents, Scores
-from gradloom.core import torch_compat
+from gradloom.core import compiler_compat
 from gradloom.core.errors import GradloomError
 
 
@@ -53,7 +53,7 @@ def backward(
     return dq, dk, dv, -((sinks - lse).exp_() * (dout.to(lse.dtype) * out).sum(-1)).sum((0, 1))
 
 
-@torch_compat.opaque_op("document_attention", random=True)
+@compiler_compat.opaque_op("document_attention", random=True)
 def document_attention(
     q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, documents: list[Tensor], how: list[float]
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -66,7 +66,7 @@ def _(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]
     return q.new_empty(*q.shape[:-1], v.shape[-1]), lse, q.new_empty(2, dtype=torch.int64)
 
 
-@torch_compat.opaque_op("document_attention_backward")
+@compiler_compat.opaque_op("document_attention_backward")
 def _backward(
     dout: Tensor,
     q: Tensor,

@@ -1,7 +1,11 @@
 """A narrow twin of a transformers model, with random weights, on which to try its behaviour."""
 
 import copy
+import logging
 import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -38,6 +42,20 @@ class Sizes(NamedTuple):
     depth: int | None = None
     width: int | None = None
     """For a model whose heads have a width of their own. Otherwise it follows from the heads."""
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Around a trial, which then prints nothing and draws from a random stream of its own."""
+    logger = logging.getLogger("transformers")
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            yield
+    finally:
+        logger.setLevel(level)
 
 
 def miniature(model: Any, attention: str | None, sizes: Sizes | None = None) -> nn.Module:

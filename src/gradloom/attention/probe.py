@@ -1,10 +1,8 @@
 """Finding out how a decoder mixes its tokens, by running a miniature of it with its own attention and with ours."""
 
 import inspect
-import logging
 import sys
 import threading
-import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -21,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from gradloom.attention.documents import Documents, Scores
 from gradloom.attention.function import LOCAL, Route
 from gradloom.attention.interface import IMPLEMENTATIONS, document_masks, implementation_of, masks_from, no_padding
-from gradloom.attention.miniature import VOCABULARY, NoMiniature, miniature
+from gradloom.attention.miniature import VOCABULARY, NoMiniature, miniature, quietly
 from gradloom.core import torch_compat
 from gradloom.core.errors import UsageError
 from gradloom.modules.families import DECODERS, family_class
@@ -139,21 +137,8 @@ def bounds_arguments(documents: Documents) -> dict[str, Tensor]:
     return {"seq_idx": documents.ids, "cu_seq_lens_q": documents.offsets()}
 
 
-@contextmanager
-def _quietly() -> Iterator[None]:
-    logger = logging.getLogger("transformers")
-    level = logger.level
-    logger.setLevel(logging.CRITICAL)
-    try:
-        with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]), torch.no_grad():
-            torch.default_generator.manual_seed(0)
-            yield
-    finally:
-        logger.setLevel(level)
-
-
 def _probe(decoder: Any, device: torch.device, implementation: str) -> Behaviour:
-    with _quietly():
+    with quietly(), torch.no_grad():
         try:
             trial = _Trial(miniature(decoder, implementation))
         except NoMiniature as error:

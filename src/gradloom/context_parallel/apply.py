@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import fields, is_dataclass
-from functools import partial, wraps
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,11 +23,12 @@ from gradloom.context_parallel.chunks import CP, Run
 from gradloom.context_parallel.ends import Share
 from gradloom.context_parallel.route import AcrossRanks
 from gradloom.core import torch_compat
+from gradloom.core.axis_runtime import AxisRuntime
 from gradloom.core.errors import GradloomError, UsageError
 from gradloom.core.seeds import derive_seed
 from gradloom.core.trees import map_tensors
 from gradloom.modules.layers import dropout_rates
-from gradloom.modules.patches import Patches
+from gradloom.modules.patches import Patches, around
 
 _GRAPH_BLOCKER = "the model has dropout under context parallelism, which reseeds the generator from the host"
 _OTHER_STATES = ("encoder_hidden_states", "deepstack_visual_embeds")
@@ -37,7 +38,7 @@ class NoCacheUnderCp:
     """In place of the cache that a call would have made by default. With None, the next call would lose its context."""
 
 
-class ContextParallel:
+class ContextParallel(AxisRuntime):
     """A model's context parallelism, as `engine.context_parallel`. Making one is collective."""
 
     def __init__(self, decoder: Any, mesh: Mesh, patches: Patches) -> None:
@@ -50,19 +51,16 @@ class ContextParallel:
         self._running: Share | None = None
         self._latest: Share | None = None
         self._last_position: Tensor | None = None
-        patches.forward(decoder, _around(decoder.forward, self._forward))
+        patches.forward(decoder, around(decoder.forward, self._forward))
         for module in decoder.modules():
             if getattr(module, "rope_type", "default") != "default":
-                patches.forward(module, _around(module.forward, self._rotary))
+                patches.forward(module, around(module.forward, self._rotary))
 
     # In a step
 
     def before_step(self) -> None:
         self.after_passes()
         self._errors.check()
-
-    def before_backward(self, loss: Tensor) -> None:
-        """The ranks' losses needn't be equal: their mean is what is trained."""
 
     def after_passes(self) -> None:
         self._same_data.compare_on_device()
@@ -243,10 +241,3 @@ def _check_unscored(padding: Tensor, gradient: Tensor) -> None:
         ~(gradient.abs().amax(-1).gt(0) & padding).any(),
         "Under cp with eager attention, nothing may be predicted from padding. Give the token after it the label -100.",
     )
-
-
-def _around(inner: Callable[..., Any], outer: Callable[..., Any]) -> Callable[..., Any]:
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        return outer(inner, *args, **kwargs)
-
-    return wraps(inner)(forward)

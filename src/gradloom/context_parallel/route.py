@@ -9,7 +9,7 @@ from gradloom.attention.documents import Documents, Scores
 from gradloom.attention.function import Route, refuse_double_backward
 from gradloom.comm.group import Group
 from gradloom.context_parallel import heads, keys
-from gradloom.core import torch_compat
+from gradloom.core import compiler_compat
 from gradloom.core.handles import from_handle, new_handle
 
 _SEEDS = (2 * heads.MOST_STAGES, 2)
@@ -41,7 +41,7 @@ class AcrossRanks(Route):
         return _Attention.apply(q, k, v, sinks, documents.tensors, [float(value) for value in how], self.handle, ways)
 
 
-@torch_compat.ordered_op("cp_attention")
+@compiler_compat.ordered_op("cp_attention")
 def cp_attention(
     q: Tensor,
     k: Tensor,
@@ -67,7 +67,7 @@ def _(q: Tensor, k: Tensor, v: Tensor, sinks: Any, documents: Any, how: Any, han
     return q.new_empty(_SEEDS, dtype=torch.int64), out, lse, *saved
 
 
-@torch_compat.ordered_op("cp_attention_backward")
+@compiler_compat.ordered_op("cp_attention_backward")
 def _backward(
     dout: Tensor,
     saved: list[Tensor],

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary, WeakSet
 import torch
 from torch import Tensor, nn
 
-from gradloom.core import torch_compat
+from gradloom.core import compiler_compat, torch_compat
 from gradloom.core.errors import GradloomError
 from gradloom.core.operations import NEEDS_NO_DATA, operation_name
 from gradloom.core.trees import map_tensors, tensors_in
@@ -34,7 +34,7 @@ class Absent(Tensor):
     __slots__ = ()
 
     @classmethod
-    @torch_compat.never_compiled
+    @compiler_compat.never_compiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = operation_name(func), kwargs or {}
         first = args[0] if args else None

@@ -1,20 +1,24 @@
-"""Every call into torch's private or version-dependent interfaces."""
+"""Every call into torch's private or version-dependent interfaces, but for the compiler's."""
 
+import inspect
 import os
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
-from functools import partial, update_wrapper
+from functools import partial
 from operator import attrgetter
-from types import MethodType
 from typing import Any, Literal, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.utils import checkpoint
+
+from gradloom.core.compiler_compat import untraced
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+_CPU_HAS_ONE_SCALE = torch.__version__ < "2.13"
 
 
 def _blocking(options: Any) -> Any:
@@ -91,7 +95,7 @@ def around_backward(context: Callable[[Sequence[Any], Sequence[Any], bool], Abst
     """
     run = torch.autograd._engine_run_backward
 
-    @_untraced
+    @untraced
     def wrapped(roots: Any, seeds: Any, keep: bool, create_graph: bool, inputs: Any, *more: Any, **flags: Any) -> Any:
         with context(roots, inputs, create_graph) if flags.get("accumulate_grad") else nullcontext():
             return run(roots, seeds, keep, create_graph, inputs, *more, **flags)
@@ -172,6 +176,24 @@ def saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tenso
     return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
+def unseen_hooks(
+    pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor], outer: object = None
+) -> torch.autograd.graph.saved_tensors_hooks:
+    """Hooks that selective checkpointing looks past, to the `outer` pair. Since torch 2.16 it refuses to run inside
+    any others, unless its caller says whether they should see what it keeps."""
+    marked = partial(pack)
+    vars(marked).update(getattr(pack, "__dict__", {}), _checkpoint_internal=True, _user_hooks=outer)
+    return torch.autograd.graph.saved_tensors_hooks(marked, unpack)
+
+
+def selective_checkpoint_options(kept_ops: list[Any]) -> dict[str, Any]:
+    """For `checkpoint`. What it keeps bypasses the user's saved-tensor hooks, under every version of torch."""
+    options: dict[str, Any] = {"context_fn": partial(checkpoint.create_selective_checkpoint_contexts, kept_ops)}
+    if "respect_saved_tensors_hooks" in inspect.signature(checkpoint.checkpoint).parameters:
+        options["respect_saved_tensors_hooks"] = False
+    return options
+
+
 def profiling() -> bool:
     return torch.autograd._profiler_enabled()
 
@@ -224,74 +246,6 @@ def end_failed_capture(device: torch.device, pool: Any) -> None:
     torch._C._cuda_releasePool(device.index, pool)
 
 
-def never_compiled(fn: F, recursive: bool = True) -> F:
-    """`torch.compiler.disable`, without importing the compiler until some such function first runs."""
-    # torch sets attributes on `fn`, which a bound method can't take.
-    target = update_wrapper(partial(fn), fn) if isinstance(fn, MethodType) else fn
-    # The lazy form caches its wrapper on `fn`. That cycle would keep all that a closure holds until a collection.
-    disable: Any = torch._dynamo.disable if "torch._dynamo" in sys.modules else torch._disable_dynamo
-    return disable(target, recursive)
-
-
-def side_effects_once() -> AbstractContextManager[Any]:
-    """Let the compiler trace a checkpoint whose function has Python side effects. They happen in forward only."""
-    from torch._dynamo import config
-
-    return config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
-
-
-def compiled_for_any_input(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """Dtypes, square shapes, offsets and autograd's state each need a graph, and after 8 torch stops compiling."""
-    from torch._dynamo import config
-
-    return config.patch(recompile_limit=64)(torch.compile(fn, dynamic=True))
-
-
-_library = torch.library.Library("gradloom", "FRAGMENT")
-
-
-def opaque_op(name: str, ordered: bool = False, random: bool = False) -> Callable[[Callable[..., Any]], Any]:
-    """Define an op that torch.compile doesn't look into. An `ordered` one is kept, and kept in program order, even if
-    it returns nothing. A `random` one is recomputed with the random state that it first had.
-
-    Call it only with gradients off, and put a device tensor first: Inductor leaves the device and enters it again
-    around an op that starts with a CPU tensor.
-    """
-
-    def define(fn: Callable[..., Any]) -> Any:
-        from torch._library.effects import EffectType
-
-        tags = (torch.Tag.nondeterministic_seeded,) if random else ()
-        _library.define(name + torch.library.infer_schema(fn, mutates_args=()), tags=tags)
-        _library.impl(name, _untraced(fn), "CompositeExplicitAutograd")
-        _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
-        if ordered:
-            _library._register_effectful_op(f"gradloom::{name}", EffectType.ORDERED)
-        op = getattr(torch.ops.gradloom, name).default
-        dispatched = op._op
-
-        @_untraced
-        def call(*args: Any, **kwargs: Any) -> Any:
-            # The way into the dispatcher and back out to Python is only for those who trace or watch the op.
-            direct = args and type(args[0]) is Tensor and not (args[0].is_meta or torch._C._len_torch_dispatch_stack())
-            return fn(*args, **kwargs) if direct and not in_functorch() else dispatched(*args, **kwargs)
-
-        op._op = call
-        return op
-
-    return define
-
-
-def _untraced(fn: F) -> F:
-    """As `never_compiled` for a function that no traced code calls, without a wrapper's cost."""
-    frames = torch._C._dynamo.eval_frame
-    frames.set_code_exec_strategy(fn.__code__, frames._FrameExecStrategy(*[frames._FrameAction.SKIP] * 2))
-    return fn
-
-
-ordered_op = partial(opaque_op, ordered=True)
-
-
 def flash_forward(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     """The op behind `varlen_attn`, which hides dropout and the backward. Returns the output, the log-sum-exp as
     [head, query], and the random state. `arguments`: the sequences' offsets and their longest, for queries and for
@@ -314,11 +268,6 @@ def _flash_arguments(*arguments: Any) -> tuple[list[Any], dict[str, Any]]:
     return [*positional, not window], {"scale": scale, "window_size_left": window - 1, "window_size_right": 0}
 
 
-def mark_rows_dynamic(tensor: Tensor) -> None:
-    """Have one compiled graph serve any length."""
-    torch._dynamo.maybe_mark_dynamic(tensor, 0)
-
-
 def grouped_mm(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     return torch._grouped_mm(a, b, ends)
 
@@ -326,18 +275,14 @@ def grouped_mm(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
 def scaled_mm(
     a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, dtype: torch.dtype, fast: bool, out: Tensor | None
 ) -> Tensor:
+    if _CPU_HAS_ONE_SCALE and a.is_cpu and scale_a.ndim:
+        product = (a.float() @ b.float()).mul_(scale_a).mul_(scale_b)
+        return product.to(dtype) if out is None else out.copy_(product)
     return torch._scaled_mm(a, b, scale_a, scale_b, out_dtype=dtype, use_fast_accum=fast, out=out)
 
 
 def gemms_use_tf32() -> bool:
     return torch.backends.cuda.matmul.fp32_precision == "tf32"
-
-
-def forget_compiled_code() -> None:
-    """Dynamo keeps at most 8 versions of a function, and then runs it uncompiled. The process's other compiled
-    functions are traced again when they are next called."""
-    if "torch._dynamo" in sys.modules:
-        torch._dynamo.reset_code_caches()
 
 
 def in_functorch() -> bool:
@@ -420,35 +365,11 @@ def view_base(tensor: Tensor) -> Tensor | None:
     return tensor._base
 
 
-def wrapped_name(module: nn.Module) -> str | None:
-    """The attribute under which a torch.compile or activation-checkpoint wrapper keeps the real module."""
-    return next((name for name in ("_orig_mod", "_checkpoint_wrapped_module") if name in module._modules), None)
-
-
-def compiles_children(module: nn.Module) -> bool:
-    """Whether this is the wrapper that `torch.compile(module)` returns."""
-    return "_orig_mod" in module._modules
-
-
-def compiles_own_call(module: nn.Module) -> bool:
-    """Whether `module.compile()` was called, which compiles the module's hooks too."""
-    return module._compiled_call_impl is not None
-
-
-def call_attribute(module: nn.Module) -> str:
-    """The attribute whose value a call of the module goes to, before any hook."""
-    return "_compiled_call_impl" if compiles_own_call(module) else "_call_impl"
-
-
-def call_with_hooks(module: nn.Module) -> Callable[..., Any]:
-    return getattr(module, call_attribute(module))
-
-
-def fsdp_groups(module: Any) -> list[tuple[float | None, torch.dtype | None]]:
-    """The custom gradient divisor and the reduction dtype of each parameter group of an FSDP2 module."""
+def fsdp_settings(module: Any) -> list[tuple[float | None, torch.dtype | None]]:
+    """The custom gradient divisor and the reduction dtype of each parameter of an FSDP2 module."""
     state = module._get_fsdp_state()
     groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
-    return [(group.gradient_divide_factor, group.mp_policy.reduce_dtype) for group in groups if group is not None]
+    return [(g.gradient_divide_factor, p.mp_policy.reduce_dtype) for g in filter(None, groups) for p in g.fsdp_params]
 
 
 def registered_children(module: nn.Module) -> list[tuple[str, nn.Module]]:
@@ -456,20 +377,9 @@ def registered_children(module: nn.Module) -> list[tuple[str, nn.Module]]:
     return [(name, child) for name, child in module._modules.items() if child is not None]
 
 
-def is_compiled(module: nn.Module) -> bool:
-    """Whether torch.compile traces this module's call: as a wrapper, in place, or through its forward."""
-    forward = vars(module).get("forward")
-    wrapped = hasattr(forward, "_torchdynamo_orig_callable") and not getattr(forward, "_torchdynamo_disable", False)
-    return wrapped or "_orig_mod" in module._modules or module._compiled_call_impl is not None
-
-
 def in_function_forward() -> bool:
     """Whether gradients are off only because the forward of a custom autograd function is running."""
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
-
-
-COMPILER_WRAPPERS = ("torch._compile", "torch._dynamo.eval_frame")
-"""The modules whose wrappers only say whether the function inside them is compiled."""
 
 
 def node_function(node: Any) -> type | None:

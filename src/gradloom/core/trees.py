@@ -1,11 +1,12 @@
-"""Walking the containers in which batches come."""
+"""Walking the containers in which batches come, and autograd's graph."""
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 from torch import Tensor
+from torch.autograd.graph import Node
 
 
 def map_leaves(value: Any, fn: Callable[[Any], Any]) -> Any:
@@ -58,3 +59,15 @@ def tensors_by_path(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tu
 
 def tensors_in(value: Any) -> list[Tensor]:
     return [tensor for _, tensor in tensors_by_path(value)]
+
+
+def autograd_nodes(roots: Iterable[Tensor]) -> Iterator[Node]:
+    """Those that a backward from `roots` would reach, each once, the nearest first."""
+    nodes = list(dict.fromkeys(root.grad_fn for root in roots if root.grad_fn is not None))
+    seen = set(nodes)
+    for node in nodes:
+        yield node
+        for source, _ in node.next_functions:
+            if source is not None and source not in seen:
+                seen.add(source)
+                nodes.append(source)

@@ -24,7 +24,7 @@ import torch
 import torch.distributed as dist
 
 from gradloom import __version__
-from gradloom.core import torch_compat
+from gradloom.core import compiler_compat
 from gradloom.core.errors import GradloomError
 from gradloom.doctor.report import Answer
 from gradloom.fp8 import choice
@@ -74,7 +74,7 @@ def _attempt(job: Job, rank: Rank) -> Answer:
         warnings.filterwarnings("ignore", "TensorFloat32")
         try:
             answer = job(rank)
-            torch_compat.forget_compiled_code()
+            compiler_compat.forget_compiled_code()
             gc.collect()
             if rank.device.type == "cuda":
                 torch.cuda.synchronize()  # A kernel's error belongs to this check, not the next.

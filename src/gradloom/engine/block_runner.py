@@ -9,11 +9,11 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import checkpoint
 
 from gradloom.attention.function import document_attention
 from gradloom.comm.mesh import Mesh
-from gradloom.core import torch_compat
+from gradloom.core import compiler_compat, torch_compat
 from gradloom.core.errors import GradloomError
 from gradloom.core.fast_paths import FastPaths
 from gradloom.engine.offloaded_inputs import OffloadedInputs
@@ -39,9 +39,7 @@ class BlockRunner:
         self._dropped: WeakKeyDictionary[Any, set[nn.Module]] = WeakKeyDictionary()
         self._checkpoint: dict[str, Any] = {"use_reentrant": False}
         if options.recompute == "selective":
-            self._checkpoint["context_fn"] = partial(
-                create_selective_checkpoint_contexts, [*_costly_ops(), *more_kept_ops]
-            )
+            self._checkpoint |= torch_compat.selective_checkpoint_options([*_costly_ops(), *more_kept_ops])
 
     @contextmanager
     def running(self, *, eager: bool = False, recomputing: bool = False) -> Iterator[None]:
@@ -90,14 +88,14 @@ class BlockRunner:
                 return fn(*args, **kwargs)
             if compile_ and inside and self._recomputes_inside:
                 # Hugging Face blocks set a context variable, for which the whole block would run uncompiled.
-                with torch_compat.side_effects_once():
+                with compiler_compat.side_effects_once():
                     return recomputing(args, kwargs)
             settings = {"use_reentrant": False} if compile_ else self._checkpoint
             flat, given = _by_position(fn, args, kwargs)
             with self._offloaded.saving(given) if self._offloaded is not None else nullcontext():
                 return checkpoint(repeatable(flat, name, block, scope), *given, **settings)
 
-        patches.forward(block, torch_compat.never_compiled(forward, recursive=False))
+        patches.forward(block, compiler_compat.never_compiled(forward, recursive=False))
 
     def _without_cache(
         self, name: str, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]

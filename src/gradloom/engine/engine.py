@@ -81,8 +81,8 @@ class Engine(Access):
         self.entries: list[ParamState] = sharder.entries
         self._sharder, self._runner, self._state_names, self.patches = sharder, runner, state_names, patches
         self.balancing, axes = balancing, (tensor_parallel, context_parallel, expert_parallel, pipeline)
-        self.pipeline, add_tied = pipeline, pipeline.tied.add_up if pipeline else None
-        self._step = Step(sharder, mesh, [axis for axis in axes if axis], balancing, add_tied)
+        self.pipeline = pipeline
+        self._step = Step(sharder, mesh, [axis for axis in axes if axis], balancing)
         self.fp8, self._one_cast = fp8, fp8.one_cast if fp8 else nullcontext
         self.observers = self._step.observers
         self._determinism = Determinism(options.deterministic)

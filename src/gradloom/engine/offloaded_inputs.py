@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import saved_tensors_hooks
 
 from gradloom.comm.host_link import HostLink
 from gradloom.comm.transport import Finish
@@ -50,7 +49,7 @@ class OffloadedInputs:
                 return outer[1], outer[0](tensor)
             return _unchanged, (tensor.detach(), torch_compat.version(tensor))
 
-        with saved_tensors_hooks(pack, lambda packed: packed[0](packed[1])):
+        with torch_compat.unseen_hooks(pack, lambda packed: packed[0](packed[1]), outer):
             yield
 
     def _settle(self) -> None:

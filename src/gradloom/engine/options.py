@@ -1,8 +1,9 @@
 """The settings of an engine. `parallelize` documents them."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from os import PathLike
 from typing import Any, Literal
 
 import torch
@@ -11,10 +12,26 @@ from gradloom.core.config import Layout, Overlap
 from gradloom.core.errors import UsageError
 from gradloom.core.fast_paths import KERNELS, FastPaths
 from gradloom.fp8.choice import RECIPES
+from gradloom.modules.names import Modules
 from gradloom.pipeline import schedules
 from gradloom.tensor_parallel.switches import OverlapArgument
 
 _COMPUTE = (torch.float32, torch.bfloat16, torch.float64)
+OFFLOAD_ON_CPU = "On a CPU, offload saves no memory. It only makes its copies, for checking."
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions:
+    """Those that name parts of one model, or give its values. The engine doesn't keep them."""
+
+    units: Modules | None
+    conditional: Modules
+    tp_plan: Mapping[str, str] | None
+    pp_cuts: Sequence[int | str] | None
+    pp_shared: Modules
+    fp8_include: Modules
+    fp8_exclude: Modules
+    weights: str | PathLike[str] | Mapping[str, Any] | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +72,14 @@ class Options:
         own = {name: bool(getattr(self, name)) for name in ("compile", "cuda_graph", "merge_gemms", "tp_overlap")}
         return FastPaths(**own, **dict.fromkeys(KERNELS, bool(self.kernels)))  # type: ignore[arg-type]
 
+    def graph_blocker(self, layout: Layout) -> str | None:
+        """What rules out a CUDA graph for any model."""
+        if self.recompute == "offload":
+            return 'recompute="offload" takes host memory in every step'
+        if layout.ep > 1:
+            return "under ep, the host reads how many tokens each expert gets"
+        return "under pp, the stages' hosts tell each other what they send" if layout.pp > 1 else None
+
     def check(self, layout: Layout) -> None:
         if not isinstance(layout, Layout):
             raise UsageError(f"layout must be a gradloom.Layout, not {layout!r}.")
@@ -83,18 +108,14 @@ class Options:
             raise UsageError(
                 f"offload_optimizer must be True, False or a share from 0 to 1, not {self.offload_optimizer!r}."
             )
-        if self.cuda_graph is True and self.recompute == "offload":
-            raise UsageError('recompute="offload" takes host memory in every step, so cuda_graph can\'t be True.')
+        if self.cuda_graph is True and (blocker := self.graph_blocker(layout)):
+            raise UsageError(f"cuda_graph can't be True: {blocker}.")
         if self.balance_rate is not None and not (
             isinstance(self.balance_rate, int | float) and 0 <= self.balance_rate < math.inf
         ):
             raise UsageError(f"balance_rate must be a number that isn't negative, not {self.balance_rate!r}.")
         if self.balance_rate is not None and self.balance is None:
             raise UsageError('balance_rate has no effect without balance="global" or "bias".')
-        if self.cuda_graph is True and layout.ep > 1:
-            raise UsageError("Under ep the host reads how many tokens each expert gets, so cuda_graph can't be True.")
-        if self.cuda_graph is True and layout.pp > 1:
-            raise UsageError("Under pp the stages' hosts tell each other what they send, so cuda_graph can't be True.")
         if self.tp_overlap and layout.tp == 1:
             raise UsageError("tp_overlap hides tensor-parallel transfers, and there are none: set tp to 2 or more.")
         if self.fp8 and not self.fuse_wgrad:

@@ -4,7 +4,6 @@ Each `backward()` is looked at before it starts. Every engine whose parameters i
 step: the last, unless the call is inside `no_sync`. An optimizer is adopted at its first `step()`.
 """
 
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
@@ -19,7 +18,9 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from gradloom.core import torch_compat
 from gradloom.core.errors import GradloomError
+from gradloom.core.trees import autograd_nodes
 from gradloom.engine.step import Phase, Step
+from gradloom.modules.patches import ours
 from gradloom.modules.using import in_loss
 from gradloom.optim.adoption import AdoptedOptimizer
 from gradloom.optim.optimizer import ShardedOptimizer
@@ -69,7 +70,7 @@ class PlainLoop:
 @cache
 def _watch() -> None:
     torch_compat.around_backward(_backward)
-    register_optimizer_step_pre_hook(_before_update)
+    register_optimizer_step_pre_hook(ours(_before_update))
 
 
 def _loop_of(optimizer: torch.optim.Optimizer) -> PlainLoop | None:
@@ -133,13 +134,9 @@ def _backward(roots: Sequence[Any], inputs: Sequence[Any], create_graph: bool) -
 def _reached(tensors: Sequence[Any], wanted: set[PlainLoop], walk: bool) -> set[PlainLoop]:
     """Breadth first, and no further than it must: with one engine, a parameter is a few nodes from the loss."""
     found = {_by_param.get(id(tensor)) for tensor in tensors} & wanted
-    nodes = deque(tensor.grad_fn for tensor in tensors if walk and tensor.grad_fn is not None)
-    seen = set(nodes)
-    while nodes and len(found) < len(wanted):
-        for node, _ in nodes.popleft().next_functions:
-            if node is not None and node not in seen:
-                seen.add(node)
-                nodes.append(node)
-                if hasattr(node, "variable") and (loop := _by_param.get(id(node.variable))) in wanted:
-                    found.add(loop)
+    for node in autograd_nodes(tensors) if walk else ():
+        if len(found) == len(wanted):
+            break
+        if (loop := _by_param.get(id(getattr(node, "variable", None)))) in wanted:
+            found.add(loop)
     return wanted & found

@@ -1,6 +1,6 @@
 """The one owner of a step's state."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from gradloom.comm.mesh import Mesh
+from gradloom.core.axis_runtime import AxisRuntime
 from gradloom.core.errors import GradloomError, RankError
 from gradloom.core.param_state import ParamState
 from gradloom.engine.totals import Metrics, Number, StepResult, Totals, read_totals
@@ -34,16 +35,6 @@ class Observer(Protocol):
     def backward_started(self) -> None: ...
     def backward_finished(self) -> None: ...
     def step_closed(self) -> None: ...
-
-
-class AxisRuntime(Protocol):
-    """What a kind of model parallelism does in a step, besides running its layers."""
-
-    def before_step(self) -> None: ...
-    def before_backward(self, loss: Tensor) -> None: ...
-    def after_passes(self) -> None: ...
-    def graph_blocker(self) -> str | None: ...
-    def check_same(self, name: str, value: Any) -> None: ...
 
 
 class Tally(Protocol):
@@ -98,16 +89,8 @@ class Step:
     when the gradient is next needed.
     """
 
-    def __init__(
-        self,
-        sharder: Sharder,
-        mesh: Mesh,
-        axes: Sequence[AxisRuntime],
-        tally: Tally | None,
-        add_tied: Callable[[], None] | None = None,
-    ) -> None:
-        """`add_tied` completes the reduced gradients of parameters that several stages hold."""
-        self._tally, self._add_tied = tally, add_tied
+    def __init__(self, sharder: Sharder, mesh: Mesh, axes: Sequence[AxisRuntime], tally: Tally | None) -> None:
+        self._tally = tally
         self.phase, self.plain, self._updates = Phase.IDLE, False, 0
         self.observers: list[Observer] = []
         self.optimizers: WeakSet[ShardedOptimizer] = WeakSet()
@@ -291,8 +274,8 @@ class Step:
         """The device's part of closing a step. Returns the global totals, each gradient's squared norm, and the
         tally."""
         self._schedule.wait_reductions()
-        if self._add_tied is not None:
-            self._add_tied()
+        for axis in self.axes:
+            axis.after_reductions()
         self.layout.sum_partial()
         squares = self.layout.squares()
         return self._totals.reduce(sorted(names), torch.cat([squares, self._tally.sums()]) if self._tally else squares)
@@ -346,8 +329,7 @@ class Step:
     def for_update(self) -> Gradient | None:
         gradient = self.gradient("optimizer.step()")
         self._updates += self.plain
-        if gradient is not None and self._tally is not None and not gradient.has_updated:
-            gradient.has_updated = True
+        if gradient is not None and self._tally is not None and gradient.first_update():
             gradient.judge(None)
             self._tally.update(gradient.tally, gradient.count, gradient.skipped)
         return gradient

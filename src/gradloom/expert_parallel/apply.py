@@ -9,10 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from gradloom.comm.mesh import Mesh
-from gradloom.core import torch_compat
+from gradloom.core import compiler_compat, torch_compat
+from gradloom.core.axis_runtime import AxisRuntime
 from gradloom.core.errors import GradloomError, UsageError
 from gradloom.core.fast_paths import FastPaths
 from gradloom.core.spec import Cut, Slicing
+from gradloom.core.trees import autograd_nodes
 from gradloom.expert_parallel.dispatch import Homes, slicing_of
 from gradloom.expert_parallel.layers import Layer, find_layers
 from gradloom.expert_parallel.local import LocalExperts, Work
@@ -75,7 +77,7 @@ def _compute_dtype(layer: Layer, x: Tensor) -> torch.dtype:
 
 def _install(layer: Layer, run: Callable[[Tensor, Tensor, Tensor], Tensor], patches: Patches, whole: bool) -> None:
     """Outside of compiled graphs, since sizes depend on the data. Unless `whole`, what `run` calls may be compiled."""
-    own, arguments = layer.experts.forward, torch_compat.never_compiled(layer.arguments)
+    own, arguments = layer.experts.forward, compiler_compat.never_compiled(layer.arguments)
 
     @wraps(own)
     def forward(*args: Any, **kwargs: Any) -> Tensor:
@@ -83,7 +85,7 @@ def _install(layer: Layer, run: Callable[[Tensor, Tensor, Tensor], Tensor], patc
             return own(*args, **kwargs)
         return run(*arguments(args, kwargs))
 
-    patches.forward(layer.experts, torch_compat.never_compiled(forward, recursive=whole))
+    patches.forward(layer.experts, compiler_compat.never_compiled(forward, recursive=whole))
 
 
 def group_experts(layers: Sequence[Layer], fast: FastPaths, patches: Patches, compiling: Callable[[], bool]) -> None:
@@ -110,18 +112,18 @@ class _SpreadCall:
         self._early: Early[Started] = Early()
         self.shared: SharedAfter | None = None
 
-    @partial(torch_compat.never_compiled, recursive=False)
+    @partial(compiler_compat.never_compiled, recursive=False)
     def run(self, x: Tensor, index: Tensor, weights: Tensor) -> Tensor:
         started = self._started(x, index, weights)
         if self.shared is not None:
             self.shared.meanwhile(x)
         return self._finish(started, x)
 
-    @torch_compat.never_compiled
+    @compiler_compat.never_compiled
     def start_early(self, x: Tensor, index: Tensor, weights: Tensor) -> None:
         self._early.put(self._started(x, index, weights), x, index, weights)
 
-    @torch_compat.never_compiled
+    @compiler_compat.never_compiled
     def _started(self, x: Tensor, index: Tensor, weights: Tensor) -> Started:
         waiting = self._early.result
         if (started := self._early.take(x, index, weights)) is not None:
@@ -130,12 +132,12 @@ class _SpreadCall:
             waiting.transfer.arrive()
         return self._spread.start(cast(x, _compute_dtype(self._layer, x)), index, weights)
 
-    @torch_compat.never_compiled
+    @compiler_compat.never_compiled
     def _finish(self, started: Started, x: Tensor) -> Tensor:
         return cast(self._spread.finish(started), x.dtype)
 
 
-class ExpertParallel:
+class ExpertParallel(AxisRuntime):
     """A model's expert parallelism. Making one is collective."""
 
     def __init__(
@@ -188,9 +190,6 @@ class ExpertParallel:
 
     # In a step
 
-    def before_step(self) -> None:
-        pass
-
     def before_backward(self, loss: Tensor) -> None:
         """Raise if experts' weights reach `loss` around their layer. It looks at the first losses, and then now and
         again."""
@@ -199,9 +198,7 @@ class ExpertParallel:
         self._losses += 1
 
     def _check_graph(self, loss: Tensor) -> None:
-        nodes: list[Any] = [loss.grad_fn] if loss.grad_fn is not None else []
-        seen = set(nodes)
-        for node in nodes:
+        for node in autograd_nodes([loss]):
             for source, _ in node.next_functions:
                 name = self._cut.get(id(getattr(source, "variable", None)))
                 if name and torch_compat.node_function(node) not in TAKE_EXPERTS_WEIGHTS:
@@ -209,15 +206,3 @@ class ExpertParallel:
                         f"{name} is used outside its own layer, but ep leaves each rank only some of its experts. For "
                         "a penalty on weights, use the optimizer's weight decay. Or use ep=1."
                     )
-                if source is not None and source not in seen:
-                    seen.add(source)
-                    nodes.append(source)
-
-    def after_passes(self) -> None:
-        pass
-
-    def graph_blocker(self) -> str | None:
-        return "under ep, the host reads how many tokens each expert gets"
-
-    def check_same(self, name: str, value: Any) -> None:
-        """Its ranks may all have different data."""

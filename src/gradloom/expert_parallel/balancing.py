@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from gradloom.attention.interface import named_arguments
 from gradloom.comm.mesh import Mesh
-from gradloom.core import torch_compat
+from gradloom.core import compiler_compat, torch_compat
 from gradloom.core.errors import GradloomError, UsageError
 from gradloom.expert_parallel.layers import Layer
 from gradloom.modules.layers import is_pretrained
@@ -104,8 +104,8 @@ class Balancing:
         self._before_backward = False
         self._logits: dict[int, Any] = {}
         for module in (module for module in model.modules() if module is model or is_pretrained(module)):
-            patches.before(module, torch_compat.never_compiled(self._enter), with_kwargs=True)
-            patches.after(module, torch_compat.never_compiled(self._leave), always_call=True)
+            patches.before(module, compiler_compat.never_compiled(self._enter), with_kwargs=True)
+            patches.after(module, compiler_compat.never_compiled(self._leave), always_call=True)
         for number, layer in enumerate(layers):
             patches.after(layer.called, _hook(self._routed, number), with_kwargs=True)
             if method == "global" and layer.router is not None:
@@ -209,7 +209,7 @@ def _hook(method: Callable[..., Any], number: int) -> Callable[..., Any]:
     def hook(*args: Any) -> Any:
         return method(number, *args)
 
-    return torch_compat.never_compiled(hook)
+    return compiler_compat.never_compiled(hook)
 
 
 class _Watch(torch.autograd.Function):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradloom.core import torch_compat
+from gradloom.core import compiler_compat
 from gradloom.grads.grouped import Grouped, Groups
 from gradloom.grads.ledger import cast
 from gradloom.grads.rows import Copies
@@ -72,5 +72,5 @@ class LocalExperts:
         if self._compiled is None:
             self._compiled = torch.compile(activation)
         for tensor in (tensor for tensor in tensors if tensor is not None):
-            torch_compat.mark_rows_dynamic(tensor)
+            compiler_compat.mark_rows_dynamic(tensor)
         return self._compiled(experts, *tensors)

@@ -6,16 +6,16 @@ shows which call that must be.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial, wraps
+from functools import partial
 from typing import Any, Generic, Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from gradloom.core import torch_compat
+from gradloom.core import compiler_compat, torch_compat
 from gradloom.core.trees import tensors_in
 from gradloom.expert_parallel.layers import Layer
-from gradloom.modules.patches import Patches, foreign_forward, foreign_hooks
+from gradloom.modules.patches import Patches, around, foreign_forward, foreign_hooks
 
 T = TypeVar("T")
 
@@ -51,7 +51,7 @@ class SharedAfter:
         _wrap(layer.block, self._block, patches)
         _wrap(layer.shared, partial(_early_or_now, self._early), patches)
 
-    @partial(torch_compat.never_compiled, recursive=False)
+    @partial(compiler_compat.never_compiled, recursive=False)
     def _block(self, inner: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._input = next(iter((*args, *kwargs.values())), None)
         try:
@@ -60,7 +60,7 @@ class SharedAfter:
             self._input = None
             self._early.take()
 
-    @partial(torch_compat.never_compiled, recursive=False)
+    @partial(compiler_compat.never_compiled, recursive=False)
     def meanwhile(self, x: Tensor) -> None:
         if self._input is not None and not _watched(self._shared):
             given = self._input if self._source == "block" else x
@@ -82,7 +82,7 @@ class SharedBefore:
         _wrap(layer.shared, self._shared, patches)
         _wrap(layer.router, partial(_early_or_now, self._early), patches)
 
-    @partial(torch_compat.never_compiled, recursive=False)
+    @partial(compiler_compat.never_compiled, recursive=False)
     def _block(self, inner: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._in_block = True
         try:
@@ -91,7 +91,7 @@ class SharedBefore:
             self._in_block = False
             self._early.take()
 
-    @partial(torch_compat.never_compiled, recursive=False)
+    @partial(compiler_compat.never_compiled, recursive=False)
     def _shared(self, inner: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._in_block and len(args) == 1 and not _watched(self._router):
             self._early.put(routing := self._route(*args), *args)
@@ -99,26 +99,20 @@ class SharedBefore:
         return inner(*args, **kwargs)
 
 
-@partial(torch_compat.never_compiled, recursive=False)
+@partial(compiler_compat.never_compiled, recursive=False)
 def _early_or_now(early: Early[Any], inner: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    result = torch_compat.never_compiled(early.take)(*args, *kwargs.values())
+    result = compiler_compat.never_compiled(early.take)(*args, *kwargs.values())
     return inner(*args, **kwargs) if result is None else result
 
 
-@torch_compat.never_compiled
+@compiler_compat.never_compiled
 def _watched(module: nn.Module) -> bool:
     """A hook of the user's must run before the forward does."""
     return bool(foreign_hooks(module))
 
 
 def _wrap(module: nn.Module, outer: Callable[..., Any], patches: Patches) -> None:
-    inner = module.forward
-
-    @wraps(inner)
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        return outer(inner, *args, **kwargs)
-
-    patches.forward(module, torch_compat.never_compiled(forward, recursive=False))
+    patches.forward(module, compiler_compat.never_compiled(around(module.forward, outer), recursive=False))
 
 
 def find_order(layer: Layer) -> Literal["block", "experts"] | list[int] | None:

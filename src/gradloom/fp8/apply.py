@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradloom.core import torch_compat
+from gradloom.core import compiler_compat, torch_compat
 from gradloom.core.axes import STAGE
 from gradloom.core.errors import GradloomError
 from gradloom.core.fast_paths import FastPaths
@@ -17,7 +17,7 @@ from gradloom.fp8.choice import LayerSet
 from gradloom.fp8.gemm import Fp8Gemm, Watchers
 from gradloom.fp8.stand_ins import stand_ins
 from gradloom.fp8.terms import Terms, copied_outputs
-from gradloom.fp8.weights import Moment, ScaledWeights, cast_shards
+from gradloom.fp8.weights import Moment, ScaledWeights, cast_shards, cut_group
 from gradloom.grads.linear import FUSED, GEMM_OF, Fused, conv1d_forward, gemm_of, linear_forward
 from gradloom.modules.layers import is_conv1d
 from gradloom.modules.patches import Patches, has_own_forward
@@ -44,7 +44,8 @@ class Fp8:
         self.watchers, self._sharder, mesh = Watchers(), sharder, sharder.mesh
         self._calls, self._micro_batches, self._in_call = 0, 0, False
         self._places = {layer: at for at, layer in enumerate(x for layers in sets for x in layers.values())}
-        tp, _ = mesh.group(("tp",)), mesh.group(STAGE, "step")  # All ranks must ask for a group together.
+        # All ranks must ask for a group together, also for another stage's layers.
+        peers, _ = {entry: cut_group(entry, mesh) for entry in sharder.entries}, mesh.group(STAGE, "step")
         entry_of = {id(entry.param): entry for unit in sharder.units for entry in unit.entries}
         self._weights: list[ScaledWeights] = []
         for layers in ([*found.values()] for found in sets if all(id(x.weight) in entry_of for x in found.values())):
@@ -55,7 +56,7 @@ class Fp8:
             ]
             self._weights.append(weights)
             for member, layer in enumerate(layers):
-                gemm = Fp8Gemm(weights, [member], recipe == "rowwise", self.watchers, Terms(terms, tp))
+                gemm = Fp8Gemm(weights, [member], recipe == "rowwise", self.watchers, Terms(terms, peers[entries[0]]))
                 patches.set(layer, GEMM_OF, gemm)
                 patches.set(layer, FUSED, Fused([layer], gemm))
                 if not has_own_forward(layer):
@@ -147,4 +148,4 @@ def with_stand_ins(block: nn.Module, compiled: Callable[..., Any]) -> Callable[.
             for gemm in gemms:
                 gemm.stand_in = None
 
-    return torch_compat.never_compiled(call, recursive=False) if gemms else compiled
+    return compiler_compat.never_compiled(call, recursive=False) if gemms else compiled

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gradloom.core import torch_compat
+from gradloom.core import compiler_compat, torch_compat
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -57,7 +57,7 @@ def quantise_transposed(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return transposed(with_scale(x, scale, dtype)), scale
 
 
-_compiled = cache(torch_compat.compiled_for_any_input)
+_compiled = cache(compiler_compat.compiled_for_any_input)
 
 
 def fused(function: Function, wanted: bool) -> Function:

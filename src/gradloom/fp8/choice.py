@@ -15,6 +15,7 @@ from gradloom.modules.names import Modules, select
 from gradloom.modules.patches import foreign_forward
 
 RECIPES = ("rowwise", "tensorwise")
+ON_CPU = "On a CPU, fp8 is slower, and only for checking."
 LEAST_WIDTH = 1024
 """A narrower GEMM gains less than its casts cost."""
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradloom.core import torch_compat
+from gradloom.core import compiler_compat, torch_compat
 from gradloom.core.errors import GradloomError
 from gradloom.core.handles import from_handle, new_handle
 from gradloom.fp8 import casts
@@ -150,7 +150,7 @@ class _CastWgrad(Gemm):
         return casts.scaled_product(a.contiguous(), b.t().contiguous(), *self._scales, dtype)
 
 
-@torch_compat.never_compiled
+@compiler_compat.never_compiled
 def _weight_of(gemm: Fp8Gemm, layer: Any) -> Tensor:
     if layer.weight is not gemm.entries[0].param or torch_compat.in_functorch():
         raise GradloomError(
@@ -165,18 +165,18 @@ def _refuse_double_backward() -> None:
         raise GradloomError("FP8 layers have no second derivative, so create_graph=True can't pass. Turn fp8 off.")
 
 
-@torch_compat.opaque_op("fp8_matmul")
+@compiler_compat.opaque_op("fp8_matmul")
 def fp8_matmul(x: Tensor, scale: Tensor, handle: Tensor, width: int, backward: bool, dtype: torch.dtype) -> Tensor:
     return from_handle(handle).multiply(x.contiguous(), scale.contiguous(), backward, dtype, None)
 
 
-@torch_compat.ordered_op("sum_fp8_terms")
+@compiler_compat.ordered_op("sum_fp8_terms")
 def _sum_terms(dy: Tensor, handle: Tensor) -> Tensor:
     gemm = from_handle(handle)
     return gemm.terms.summed(dy, gemm.members, gemm.entries)
 
 
-@torch_compat.ordered_op("write_fp8_wgrad")
+@compiler_compat.ordered_op("write_fp8_wgrad")
 def _write_wgrad(
     a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, handle: Tensor, height: int, width: int, tokens: int
 ) -> None:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gradloom.comm.group import Group
 from gradloom.comm.mesh import Mesh
 from gradloom.core import torch_compat
 from gradloom.core.axes import STAGE
@@ -31,6 +32,11 @@ class Moment(NamedTuple):
     model_call: int | None
 
 
+def cut_group(entry: ParamState, mesh: Mesh) -> Group:
+    """The ranks among which a linear layer may be cut."""
+    return mesh.group(tuple(cut.axis for cut in entry.spec.cuts))
+
+
 class ScaledWeights:
     """The weights of one set of layers."""
 
@@ -45,7 +51,7 @@ class ScaledWeights:
         self.layers, self.entries, self._sharder, self._fast, self._moment = layers, entries, sharder, fast, moment
         mesh, self._params = sharder.mesh, [entry.param for entry in entries]
         self.units = [sharder.scopes.unit_of[id(param)] for param in self._params]
-        self._peers = mesh.group(("tp",)) if any(entry.spec.is_cut for entry in entries) else None
+        self._peers = cut_group(entries[0], mesh) if any(entry.spec.is_cut for entry in entries) else None
         shapes = [entry.spec.local_shape for entry in entries]
         longest = max(sum(shape[0] for shape in shapes), shapes[0][1])
         self.scales = torch.ones(1, longest + ALIGNMENT, device=mesh.device)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradloom.core import torch_compat
+from gradloom.core import compiler_compat, torch_compat
 from gradloom.core.fast_paths import FastPaths
 from gradloom.grads.ledger import CLOSED, Sink, cast, gradient_sink, matmul_into
 from gradloom.grads.linear import send_gradient
@@ -103,7 +103,7 @@ def _is_native(rows: Tensor, weight: Tensor) -> bool:
     return rows.dtype == torch.bfloat16 and aligned and len(rows) > 0 and _has_grouped_kernel(rows.device)
 
 
-@torch_compat.opaque_op("grouped_matmul")
+@compiler_compat.opaque_op("grouped_matmul")
 def grouped_matmul(rows: Tensor, matrices: Tensor, ends: Tensor, sizes: list[int]) -> Tensor:
     if not sizes:
         return torch_compat.grouped_mm(rows, matrices, ends)

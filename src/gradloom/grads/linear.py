@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from gradloom.core import torch_compat
+from gradloom.core import compiler_compat, torch_compat
 from gradloom.core.errors import GradloomError
 from gradloom.core.handles import from_handle, new_handle
 from gradloom.grads.ledger import CLOSED, Sink, cast, gradient_sink, matmul_into
@@ -290,17 +290,17 @@ def in_place_of_gradient(weight: Tensor) -> Tensor | None:
     return None if any(weight.stride()) else weight.new_zeros(()).expand(weight.shape)
 
 
-@torch_compat.opaque_op("merged_linear")
+@compiler_compat.opaque_op("merged_linear")
 def merged_linear(x: Tensor, weights: list[Tensor], bias: Tensor | None, handle: Tensor) -> Tensor:
     return from_handle(handle).gemm.forward(x, one_weight(weights), bias)
 
 
-@torch_compat.opaque_op("merged_dgrad")
+@compiler_compat.opaque_op("merged_dgrad")
 def _merged_dgrad(dy: Tensor, weights: list[Tensor], handle: Tensor) -> Tensor:
     return from_handle(handle).gemm.dgrad(dy, one_weight(weights))
 
 
-@torch_compat.ordered_op("write_wgrad")
+@compiler_compat.ordered_op("write_wgrad")
 def write_wgrad(a: Tensor, b: Tensor, handle: Tensor) -> None:
     fused = from_handle(handle)
     weight_gradients(fused.gemm, fused.sinks, fused.heights, a, b, compiled=True)

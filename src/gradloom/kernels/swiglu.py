@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
-from gradloom.core import torch_compat
+from gradloom.core import compiler_compat
 from gradloom.kernels import runtime
 
 
@@ -48,7 +48,7 @@ def backward(dy: Tensor, gate: Tensor, up: Tensor, *, with_result: bool) -> tupl
     return dgate, dup, result.view(gate.shape) if with_result else result
 
 
-@torch_compat.opaque_op("swiglu_backward")
+@compiler_compat.opaque_op("swiglu_backward")
 def _backward(dy: Tensor, gate: Tensor, up: Tensor, with_result: bool) -> tuple[Tensor, Tensor]:
     both, result = _outputs(dy, gate, up, with_result)
     _launch(runtime.device_code().swiglu_backward, [dy.contiguous()], gate, up, [both, result], RESULT=with_result)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from gradloom.core import torch_compat
+from gradloom.core import compiler_compat, torch_compat
 from gradloom.core.errors import UsageError
 from gradloom.engine.engine import Engine
 from gradloom.kernels import cross_entropy, runtime
@@ -75,7 +75,7 @@ def deferring(model: nn.Module, chunked: ChunkedHead, finish: Callable[[Any], An
     def gather(*_: Any) -> None:
         gathered.enter_context(using(*head.parameters()))
 
-    @torch_compat.never_compiled
+    @compiler_compat.never_compiled
     def defer(input: Tensor) -> Tensor:  # named as in nn.Linear, for callers that use the keyword
         if modes() != outside:  # as in a reentrant checkpoint, where the input has no graph
             return forward(input)

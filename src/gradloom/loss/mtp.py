@@ -18,7 +18,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from gradloom.context_parallel.ends import Share
-from gradloom.core import torch_compat
+from gradloom.core import compiler_compat
 from gradloom.core.errors import GradloomError, UsageError
 from gradloom.engine.engine import Engine
 from gradloom.loss.batch import IGNORED, Tokens, ahead
@@ -137,7 +137,7 @@ def find_mtp(model: nn.Module) -> MTP | None:
 def last_block_call(lm: nn.Module, call: BlockCall) -> Iterator[None]:
     """Fill in `call` when the decoder runs its last block."""
 
-    @torch_compat.never_compiled
+    @compiler_compat.never_compiled
     def note(_: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
         call.args, call.kwargs = args[1:], dict(kwargs)
 

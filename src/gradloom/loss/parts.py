@@ -4,7 +4,7 @@ import inspect
 
 from torch import nn
 
-from gradloom.core import torch_compat
+from gradloom.core import compiler_compat, torch_compat
 from gradloom.engine.engine import Engine
 from gradloom.grads.linear import gemm_of
 from gradloom.modules.patches import innermost, is_ours
@@ -46,7 +46,7 @@ def is_traced(model: nn.Module, part: nn.Module) -> bool:
     engine, wrapped = Engine.of(model), set()
     if engine is not None and (engine.fast.compile or engine.options.recompute):
         wrapped = set(engine.blocks.values()) or {engine.model}
-    return any(module in wrapped or torch_compat.is_compiled(module) for module in _lineage(model, part))
+    return any(module in wrapped or compiler_compat.is_compiled(module) for module in _lineage(model, part))
 
 
 def _lineage(model: nn.Module, part: nn.Module) -> list[nn.Module]:

@@ -8,7 +8,8 @@ from torch import nn
 from gradloom.core import torch_compat
 
 
-def is_pretrained(module: nn.Module) -> bool:
+def is_pretrained(module: object) -> bool:
+    """Whether this is a transformers model, without importing transformers for one that isn't."""
     loaded = sys.modules.get("transformers.modeling_utils")
     return loaded is not None and isinstance(module, loaded.PreTrainedModel)
 

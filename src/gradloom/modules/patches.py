@@ -2,14 +2,14 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial, wraps
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 from torch import nn
 
-from gradloom.core import torch_compat
+from gradloom.core import compiler_compat, torch_compat
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -46,7 +46,7 @@ def innermost(function: Any) -> Any:
     if isinstance(function, partial):
         return innermost(function.func)
     function = getattr(function, "__func__", function)
-    if _home(function) in torch_compat.COMPILER_WRAPPERS and hasattr(function, "__wrapped__"):
+    if _home(function) in compiler_compat.COMPILER_WRAPPERS and hasattr(function, "__wrapped__"):
         return innermost(function.__wrapped__)
     return function
 
@@ -69,19 +69,30 @@ def foreign_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     return [hook for hook in hooks if not is_ours(hook) and not _home(innermost(hook)).startswith(_HARMLESS)]
 
 
-@contextmanager
-def overridden(target: object, name: str, value: Any) -> Iterator[None]:
+def overridden(target: object, name: str, value: Any) -> AbstractContextManager[None]:
     """Set an instance's attribute for a while, and leave no trace."""
-    state, missing = vars(target), object()
-    before = state.get(name, missing)
-    state[name] = value
+    return replaced(vars(target), name, value)
+
+
+@contextmanager
+def replaced(table: dict[str, Any], key: str, value: Any) -> Iterator[None]:
+    before, table[key] = table.get(key, _ABSENT), value
     try:
         yield
     finally:
-        if before is missing:
-            del state[name]
-        else:
-            state[name] = before
+        table[key] = before
+        if before is _ABSENT:
+            del table[key]
+
+
+def around(inner: Callable[..., Any], outer: Callable[..., Any]) -> Callable[..., Any]:
+    """A forward that looks like `inner`, and passes it to `outer` ahead of its arguments."""
+
+    @wraps(inner)
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return outer(inner, *args, **kwargs)
+
+    return forward
 
 
 class Patches:

@@ -16,6 +16,7 @@ from torch import Tensor, optim
 from gradloom.core import torch_compat
 from gradloom.core.errors import GradloomError, UsageError
 from gradloom.core.param_state import COUNTERS, ParamState, stays_on_host
+from gradloom.modules.patches import ours
 from gradloom.optim.optimizer import ADAMS, ShardedOptimizer, Updater, mixed_class
 
 
@@ -24,8 +25,8 @@ class _StepHooks:
         self._updater, self._update = updater, ExitStack()
         self._depth = 0
         """A subclass's `step` may call its base's, which runs the hooks again."""
-        self._before = optimizer.register_step_pre_hook(self._enter)
-        self._after = optimizer.register_step_post_hook(self._exit)
+        self._before = optimizer.register_step_pre_hook(ours(self._enter))
+        self._after = optimizer.register_step_post_hook(ours(self._exit))
 
     def go_innermost(self) -> None:
         """The user's hooks must not see a shard of a gradient as if it were whole."""

@@ -119,8 +119,9 @@ class Gradient:
         tally: Tensor,
     ) -> None:
         self._layout, self.count = layout, count
-        self.tally, self.has_updated = tally, False
-        """What else the step has counted, and whether an optimizer has stepped with it."""
+        self.tally = tally
+        """What else the step has counted."""
+        self._has_updated = False
         self._divisor = count * layout.mesh.loss_copies
         self.used = used
         """The entries that have a gradient: some rank gave them one, and it has not been set to None."""
@@ -137,6 +138,11 @@ class Gradient:
         self._each_norm: dict[ParamState, Tensor] = {}
         self._may_update, self._edited = loss_sum.isfinite() & count.isfinite(), False
         self.skipped = ~((squares.sum() * self._factor).isfinite() & self._may_update)
+
+    def first_update(self) -> bool:
+        """True only for the first optimizer that steps with it."""
+        had, self._has_updated = self._has_updated, True
+        return not had
 
     def veto(self, skip: Tensor | bool) -> None:
         self._may_update = self._may_update & (~skip if isinstance(skip, Tensor) else not skip)

@@ -15,6 +15,7 @@ from gradloom.core.errors import GradloomError, UsageError
 from gradloom.core.fast_paths import FastPaths
 from gradloom.core.param_state import ParamState
 from gradloom.core.ranges import named_range
+from gradloom.modules.patches import is_ours
 from gradloom.optim.fused_adamw import FusedAdamW
 from gradloom.optim.grad_view import Gradients
 from gradloom.optim.gradient import Gradient
@@ -251,7 +252,7 @@ def updater_of(optimizer: ShardedOptimizer) -> Updater:
 
 def only_updates(optimizer: optim.Optimizer) -> bool:
     """Whether its `step` runs no code of the user's that might use the weights."""
-    ours = (getattr(hook, "__module__", "").startswith("gradloom.") for hook in torch_compat.step_hooks(optimizer))
+    ours = map(is_ours, torch_compat.step_hooks(optimizer))
     return isinstance(optimizer, ShardedOptimizer) and optimizer._gradloom.known and all(ours)
 
 

@@ -13,6 +13,7 @@ from gradloom.comm.device_errors import DeviceErrorFlags
 from gradloom.comm.mesh import Mesh
 from gradloom.comm.same_data import SameData
 from gradloom.core.absent import pipelined
+from gradloom.core.axis_runtime import AxisRuntime
 from gradloom.core.clock import Mark
 from gradloom.core.param_state import ParamState
 from gradloom.core.ranges import named_range
@@ -24,7 +25,7 @@ from gradloom.pipeline.forms import Splits
 from gradloom.pipeline.gates import Gates
 from gradloom.pipeline.links import Links
 from gradloom.pipeline.lockstep import Lockstep
-from gradloom.pipeline.runner import Passes, Run
+from gradloom.pipeline.runner import Passes, Result, Run
 from gradloom.pipeline.schedules import Action, turns
 from gradloom.pipeline.shared import Buffers, TiedGradients
 from gradloom.pipeline.stages import PP, Plan
@@ -41,7 +42,7 @@ class Timed(NamedTuple):
     end: Mark
 
 
-class Pipeline:
+class Pipeline(AxisRuntime):
     """`engine.pipeline`. Making one is collective."""
 
     def __init__(
@@ -77,7 +78,7 @@ class Pipeline:
         self.timeline: list[Timed] | None = None
         """If set, it gets each action."""
 
-    def run(self, passes: Passes, batches: Sequence[Any], last: bool) -> None:
+    def run(self, passes: Passes[Result], batches: Sequence[object], last: bool) -> None:
         """All forwards, and if training all backwards, of these micro-batches. Collective."""
         mesh, schedule, training = self._mesh, self.plan.schedule, passes.training
         call = f"forward_backward(last={last})" if training else "evaluate"
@@ -153,14 +154,8 @@ class Pipeline:
     def before_step(self) -> None:
         self._errors.check()
 
-    def before_backward(self, loss: Tensor) -> None:
-        pass
-
-    def after_passes(self) -> None:
-        pass
-
-    def graph_blocker(self) -> str | None:
-        return "under pp, the stages' hosts tell each other what they send"
+    def after_reductions(self) -> None:
+        self.tied.add_up()
 
     def check_same(self, name: str, value: Any) -> None:
         """Inside a call, the stages are at different micro-batches, and have compared them all."""

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from gradloom.core import torch_compat
 from gradloom.core.absent import absent
 from gradloom.core.trees import map_tensors
+from gradloom.modules.patches import replaced
 from gradloom.pipeline import forms
 
 Place = tuple[str, str]
@@ -19,7 +20,6 @@ Named = Iterable[tuple[str, nn.Module]]
 
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 _SIZED = (list, dict, set)
-_MISSING = object()
 
 
 def _table(module: nn.Module, key: str) -> dict[str, Any]:
@@ -73,17 +73,6 @@ def warn_of_changes(before: dict[Place, tuple[Any, int]], modules: Named) -> Non
             )
 
 
-@contextmanager
-def _replaced(table: dict[str, Any], key: str, value: Any) -> Iterator[None]:
-    before, table[key] = table.get(key, _MISSING), value
-    try:
-        yield
-    finally:
-        table[key] = before
-        if before is _MISSING:
-            del table[key]
-
-
 def show_absent(
     model: nn.Module, left: dict[Place, Any], own: Collection[nn.Module], device: torch.device, stack: ExitStack
 ) -> None:
@@ -93,7 +82,7 @@ def show_absent(
         if (module := model.get_submodule(name)) not in own:
             origin = f"{name}.{key}"
             value = forms.put_together(skeleton, {}, lambda form: absent(form.shape, form.dtype, device, origin))  # noqa: B023
-            stack.enter_context(_replaced(_table(module, key), key, value))
+            stack.enter_context(replaced(_table(module, key), key, value))
 
 
 class OwnCopies:
@@ -112,7 +101,7 @@ class OwnCopies:
     def in_place(self) -> Iterator[None]:
         with ExitStack() as stack:
             for (module, key), value in self._values.items():
-                stack.enter_context(_replaced(_table(module, key), key, value))
+                stack.enter_context(replaced(_table(module, key), key, value))
             yield
             self._values = {(module, key): _table(module, key).get(key) for module, key in self._values}
 

@@ -22,7 +22,7 @@ from gradloom.core import torch_compat
 from gradloom.core.absent import Absent, absent, fill, first_absent, needed, origin_in_memory
 from gradloom.core.errors import GradloomError
 from gradloom.core.trees import tensors_by_path, tensors_in
-from gradloom.pipeline import attributes, escapes, forms
+from gradloom.pipeline import attributes, escapes, forms, randomness
 from gradloom.pipeline.forms import Form, Splits
 from gradloom.pipeline.stages import Part
 
@@ -86,7 +86,7 @@ class Chunk:
         self._careful, self._stack, self._changing = careful, stack, setting.changing
         self._leaves, self._outer = setting.leaves, setting.outer
         self._outer_state: dict[attributes.Place, tuple[Any, int]] | None = None
-        self.seed = 0
+        self._seed = 0
         self.computed: set[str] = set()
         """The names of the parts that it has really run."""
         self._earlier: Handover | None = None
@@ -100,20 +100,22 @@ class Chunk:
         self._made: dict[int, list[tuple[weakref.ref[Tensor], int, tuple[int, int]]]] = defaultdict(list)
         self._left: dict[attributes.Place, Any] = {}
         self._inputs: list[list[float]] = []
-        self.leaving: tuple[Handover, list[Tensor]] | None = None
+        self._leaving: tuple[Handover, list[Tensor]] | None = None
         self._roots: list[Tensor | None] = []
         self._from_next: list[Tensor | None] = []
         self.gradients: list[Tensor | None] = []
         """Of the tensors that arrived, once the forward has ended."""
 
+    def begin(self, seed: int) -> None:
+        """Start the micro-batch's random stream."""
+        self._seed = seed
+        randomness.seed_all(seed, self._device)
+
     def receive(self, handover: Handover, tensors: Sequence[Tensor]) -> None:
-        self._earlier, self.seed, self._received, self._left = (
-            handover,
-            handover.seed,
-            list(tensors),
-            dict(handover.left),
-        )
-        self._count = len(tensors)
+        """In place of `begin`, for any chunk but the first."""
+        self._earlier, self._left = handover, dict(handover.left)
+        self._received, self._count = list(tensors), len(tensors)
+        self.begin(handover.seed)
 
     def _arrival(self, earlier: Handover, index: int) -> Tensor:
         if index not in self._arrived:
@@ -131,7 +133,7 @@ class Chunk:
         self, part: Part, name: str, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         """In place of each outermost call of a module that has a place in the pipeline."""
-        if self.leaving is not None:
+        if self._leaving is not None:
             raise Stop
         if torch_compat.in_function_forward():
             raise GradloomError(
@@ -158,11 +160,11 @@ class Chunk:
         self._hand_over(name, given)
         raise Stop
 
-    def end(self, result: Any) -> None:
-        """After the loss function has returned or been stopped."""
+    def end(self, result: Any) -> tuple[Handover, list[Tensor]] | None:
+        """After the loss function has returned or been stopped. Returns what goes to the next chunk, if any."""
         if self._earlier is not None:
             raise _out_of_step("the loss function's end", self._earlier.stopped_at)
-        if not self._is_last and self.leaving is None:
+        if not self._is_last and self._leaving is None:
             raise GradloomError("The loss function ended before the last stage's blocks had run. Under pp, all must.")
         if origin := first_absent([result, getattr(result, "metrics", None)]):
             raise needed("the loss", origin)
@@ -173,9 +175,11 @@ class Chunk:
                 if (origin := origin_in_memory(buffer)) and tuple(name.rpartition(".")[::2]) not in self._left:
                     raise needed(name, origin)
             for root in tensors_in(result[0] if self._is_last else self._roots):
-                escapes.check_trained(root, self._model, self._leaves, self.seed)
+                escapes.check_trained(root, self._model, self._leaves, self._seed)
         self._made.clear()
         self.gradients += [None] * self._count
+        leaving, self._leaving = self._leaving, None
+        return leaving
 
     def _compare_inputs(self, name: str, given: dict[Any, Any]) -> None:
         self._inputs = [checksum(x).tolist() for x in tensors_in(given) if not isinstance(x, Absent)]
@@ -205,7 +209,7 @@ class Chunk:
             self._upstream |= {id(x): x for x in tensors_in(given) if x.requires_grad and not isinstance(x, Absent)}
         result = compute() if again else forms.put_together(call.result, given, make)
         if call.random_state:
-            forms.set_random_state(self._device, call.random_state)
+            randomness.set_random_state(self._device, call.random_state)
         self._note(call, [] if again else forms.take_apart(result, given, self._device)[1])
         return result
 
@@ -230,7 +234,7 @@ class Chunk:
 
     def _compute(self, part: Part, name: str, compute: Callable[[], Any], given: dict[Any, Any]) -> Any:
         self.computed.add(part.name)
-        before = [] if self._is_last else forms.random_state(self._device)
+        before = [] if self._is_last else randomness.random_state(self._device)
         result = compute() if self._is_last and not part.shared else self._watched(part, name, compute, given)
         if getattr(result, "is_deferred", False) or (self._is_last and not part.is_block):
             self._calls.append(Call(name, None, []))
@@ -238,7 +242,7 @@ class Chunk:
         if origin := first_absent(result):
             raise needed(name, origin)
         skeleton, tensors = forms.take_apart(result, given, self._device)
-        after = forms.random_state(self._device) if before else []
+        after = randomness.random_state(self._device) if before else []
         drawn = [None if old == new else new for old, new in zip(before, after, strict=True)]
         self._note(Call(name, skeleton, drawn if any(drawn) else []), tensors)
         return result
@@ -289,7 +293,7 @@ class Chunk:
                 if root is not None and self._splits is not None:
                     self._splits.leaves(root, splits[index])
         handover = Handover(
-            self.seed,
+            self._seed,
             self._calls,
             name,
             arguments,
@@ -301,7 +305,7 @@ class Chunk:
             self._left,
             self._inputs,
         )
-        self.leaving = handover, leaving
+        self._leaving = handover, leaving
 
     def _needed(self, given: dict[Any, Any]) -> Iterator[tuple[Path, Tensor]]:
         """Those that may be absent in the next chunk. It makes the rest, such as masks, for itself."""

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from gradloom.core import torch_compat
 from gradloom.core.errors import GradloomError
-from gradloom.core.trees import members, tensors_in
+from gradloom.core.trees import autograd_nodes, members, tensors_in
 from gradloom.modules.patches import foreign_hooks
 from gradloom.pipeline.forms import is_cache
 
@@ -152,9 +152,8 @@ def check_trained(
 ) -> None:
     """Raise if backward from here would reach a parameter of which only this stage would then have the gradient. A
     plain tensor counts as one if it is among the `leaves` of another `forward` too."""
-    known, nodes = set(map(id, model.parameters())), [loss.grad_fn] * (loss.grad_fn is not None)
-    seen = set(nodes)
-    for node in nodes:
+    known = set(map(id, model.parameters()))
+    for node in autograd_nodes([loss]):
         leaf, lasts = getattr(node, "variable", None), False
         if leaf is not None and id(leaf) not in known:
             earlier = leaves.get(id(leaf))
@@ -165,5 +164,3 @@ def check_trained(
                 f"The loss depends on a parameter of shape {tuple(leaf.shape)} that is not the model's, and under pp "
                 "only one stage would get its gradient. Add it to the model before parallelize."
             )
-        nodes += (new := {source for source, _ in node.next_functions if source is not None} - seen)  # type: ignore[union-attr]
-        seen |= new

@@ -1,11 +1,9 @@
 """A module's result without its values, as one stage describes it to another."""
 
-import random
 import sys
 from collections.abc import Callable
 from typing import Any, Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -95,30 +93,3 @@ def collected() -> dict[str, list[Any]]:
     collector = getattr(sys.modules.get("transformers.utils.output_capturing"), "_active_collector", None)
     found = None if collector is None else collector.get()
     return {key: value for key, value in (found or {}).items() if isinstance(value, list)}
-
-
-def generators(device: torch.device) -> list[torch.Generator]:
-    return [torch.default_generator, *([torch.cuda.default_generators[device.index]] if device.type == "cuda" else [])]
-
-
-def random_state(device: torch.device) -> list[Any]:
-    """Python's, numpy's and torch's."""
-    name, keys, *rest = np.random.get_state()
-    return [
-        random.getstate(),
-        (name, np.asarray(keys).tobytes(), *rest),
-        *(g.get_state().numpy().tobytes() for g in generators(device)),
-    ]
-
-
-def set_random_state(device: torch.device, states: list[Any]) -> None:
-    """None leaves a generator as it is."""
-    python, numpy, *others = states
-    if python is not None:
-        random.setstate(python)
-    if numpy is not None:
-        name, keys, position, has_gauss, gauss = numpy
-        np.random.set_state((name, np.frombuffer(keys, np.uint32), position, has_gauss, gauss))
-    for generator, state in zip(generators(device), others, strict=True):
-        if state is not None:
-            generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from gradloom.core import torch_compat
+from gradloom.core import compiler_compat, torch_compat
 from gradloom.core.absent import first_absent
 from gradloom.core.errors import GradloomError
 from gradloom.modules.layers import is_callable
@@ -32,8 +32,8 @@ class Gates:
                 else:
                     parts[module] = name, part
         for module, (name, part) in parts.items():
-            gate = partial(self._call, part, name, torch_compat.call_with_hooks(module))
-            patches.set(module, torch_compat.call_attribute(module), torch_compat.never_compiled(gate))
+            gate = partial(self._call, part, name, compiler_compat.call_with_hooks(module))
+            patches.set(module, compiler_compat.call_attribute(module), compiler_compat.never_compiled(gate))
 
     @contextmanager
     def running(self, chunk: Chunk) -> Iterator[None]:

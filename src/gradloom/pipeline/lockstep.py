@@ -13,7 +13,7 @@ from gradloom.comm.same_data import SameData
 from gradloom.core.absent import first_absent, needed
 from gradloom.core.errors import GradloomError, RankError
 from gradloom.modules.using import in_loss
-from gradloom.pipeline import escapes, forms
+from gradloom.pipeline import escapes, forms, randomness
 from gradloom.pipeline.failures import Failure
 from gradloom.pipeline.forms import Form, Splits
 from gradloom.pipeline.schedules import Schedule
@@ -45,7 +45,7 @@ class Lockstep:
                     raise needed(name, origin)
                 splits = [self._splits and self._splits.split_of(tensor) for tensor in tensors]
                 # With the random state, all stages sample the same tokens.
-                header = skeleton, splits, forms.random_state(self._device)
+                header = skeleton, splits, randomness.random_state(self._device)
             except RankError:
                 raise
             except Exception as error:
@@ -66,7 +66,7 @@ class Lockstep:
         shared, added = forms.put_together(skeleton, given, share)
         if self._group.rank == owner:
             return result
-        forms.set_random_state(self._device, state)
+        randomness.set_random_state(self._device, state)
         for key, values in lists.items():
             values += added[key]
         return shared

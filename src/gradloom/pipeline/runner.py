@@ -5,27 +5,29 @@ the results along. After a failure a stage computes nothing more, and sends the 
 """
 
 import logging
-import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
 from threading import Timer
-from typing import Any, Protocol, runtime_checkable
+from typing import Generic, Protocol, TypeVar, runtime_checkable
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from gradloom.core.errors import RankError, printable
 from gradloom.core.seeds import derive_seed
 from gradloom.core.trees import map_tensors
-from gradloom.pipeline import forms
-from gradloom.pipeline.chunk import Chunk, Stop
+from gradloom.pipeline import randomness
+from gradloom.pipeline.chunk import Chunk, Handover, Stop
 from gradloom.pipeline.failures import Failure
 from gradloom.pipeline.links import Links
 from gradloom.pipeline.schedules import Action, Schedule, Turn
 
 Deferred = list[Callable[[], None]]
+Header = Handover | list[bool] | Failure | None
+"""What comes with tensors: with activations a `Handover`, and with gradients which activations have one."""
+Send = Callable[[Header, Sequence[Tensor]], None]
+Result = TypeVar("Result")
 
 _log = logging.getLogger("gradloom")
 _SECONDS_TO_RAISE = 5.0
@@ -36,15 +38,15 @@ class Shrinkable(Protocol):
     def shrink(self) -> None: ...
 
 
-class Passes(Protocol):
+class Passes(Protocol[Result]):
     """The engine's side of a call."""
 
     @property
     def training(self) -> bool: ...
-    def forward(self, batch: Any) -> Any:
+    def forward(self, batch: object) -> Result:
         """Call the loss function."""
 
-    def scored(self, result: Any) -> list[Tensor]:
+    def scored(self, result: Result) -> list[Tensor]:
         """Count what the loss function returned. Returns what backward starts from."""
 
     def check(self, roots: Sequence[Tensor]) -> None:
@@ -64,14 +66,14 @@ class Passes(Protocol):
 
 
 @dataclass(kw_only=True)
-class Run:
+class Run(Generic[Result]):
     """One call, on one stage. It may have fewer `batches` than other data ranks, and then only serves those."""
 
     schedule: Schedule
     stage: int
     links: Links
-    passes: Passes
-    batches: Sequence[Any]
+    passes: Passes[Result]
+    batches: Sequence[object]
     last: bool
     device: torch.device
     new_chunk: Callable[[int], AbstractContextManager[Chunk]]
@@ -84,8 +86,9 @@ class Run:
     """This stage's own."""
     _alarm: Timer | None = None
     _seed: int = 0
-    _held: dict[tuple[int, int], Any] = field(default_factory=dict)
-    """By micro-batch and chunk, what the next action needs."""
+    _forwards: dict[tuple[int, int], tuple[Chunk, Result | None]] = field(default_factory=dict)
+    """By micro-batch and chunk, those that wait for their backward."""
+    _deferred: dict[tuple[int, int], Deferred] = field(default_factory=dict)
 
     def follow(self, turns: Sequence[Turn]) -> None:
         """If any stage fails, all raise its error."""
@@ -124,7 +127,7 @@ class Run:
     def _shrink(self, before: Action | None, action: Action) -> None:
         """Weight gradients whose W doesn't follow at once keep as little as they can."""
         if self.schedule.defers and before and before.kind == "B" and action != before._replace(kind="W"):
-            for write in self._held.get(before[1:], ()):
+            for write in self._deferred.get(before[1:], ()):
                 if isinstance(write, Shrinkable):
                     write.shrink()
 
@@ -135,7 +138,7 @@ class Run:
             self.failure = self.failure or header
         owed = [receiver] if real and (receiver := self.schedule.receiver(action)) else []
 
-        def send(header: Any, tensors: Sequence[Tensor]) -> None:
+        def send(header: Header, tensors: Sequence[Tensor]) -> None:
             if owed:
                 self.links.send(owed[0], header, tensors)
                 owed.clear()
@@ -149,39 +152,38 @@ class Run:
                 elif action.kind == "B":
                     self._backward(action, header, tensors, send, last)
                 elif action.kind == "W":
-                    self.passes.write(self._held.pop(action[1:]))
+                    self.passes.write(self._deferred.pop(action[1:]))
         if self.failure is not None:
-            self._held.clear()
+            self._forwards.clear()
+            self._deferred.clear()
             send(self.failure, [])
 
-    def _forward(self, action: Action, header: Any, tensors: list[Tensor], send: Callable[..., None]) -> None:
+    def _forward(self, action: Action, header: Header, tensors: list[Tensor], send: Send) -> None:
         batch, result = self.batches[action.microbatch], None
         if action.chunk != self.schedule.chunks_of(self.stage)[-1]:  # A loss function may change its batch.
             batch = map_tensors(batch, lambda tensor: tensor.clone() if tensor.device == self.device else tensor)
         with self.new_chunk(action.chunk) as chunk:
-            if header is None:
-                chunk.seed = derive_seed(self._seed, action.microbatch)
-            else:
+            if isinstance(header, Handover):
                 chunk.receive(header, tensors)
                 tensors.clear()
-            _seed_all(chunk.seed, self.device)
+            else:
+                chunk.begin(derive_seed(self._seed, action.microbatch))
             with suppress(Stop):
                 result = self.passes.forward(batch)
-            chunk.end(result)
-        if chunk.leaving is not None:
-            (handover, leaving), chunk.leaving, result = chunk.leaving, None, None
-            send(handover, leaving)
+            leaving = chunk.end(result)
+        if leaving is not None:
+            result = None
+            send(*leaving)
         if self.passes.training:
-            self._held[action[1:]] = chunk, result
+            self._forwards[action[1:]] = chunk, result
         elif result is not None:
             self.passes.scored(result)
 
-    def _backward(
-        self, action: Action, header: Any, tensors: list[Tensor], send: Callable[..., None], last: bool
-    ) -> None:
-        chunk, result = self._held.pop(action[1:], (None, None))
+    def _backward(self, action: Action, header: Header, tensors: list[Tensor], send: Send, last: bool) -> None:
+        chunk, result = self._forwards.pop(action[1:], (None, None))
         roots = [] if result is None else self.passes.scored(result)
         if chunk is not None and result is None:
+            assert isinstance(header, list)
             self.passes.check(roots := chunk.roots(header, tensors))
         tensors.clear()
 
@@ -191,7 +193,7 @@ class Run:
 
         deferred = self.passes.backward(roots, last=last, defer=self.schedule.defers, then=then)
         if self.schedule.defers:
-            self._held[action[1:]] = deferred
+            self._deferred[action[1:]] = deferred
 
     @contextmanager
     def _catching(self) -> Iterator[None]:
@@ -208,18 +210,11 @@ class Run:
     @contextmanager
     def _own_random_state(self) -> Iterator[None]:
         """Each micro-batch has a stream of its own, which passes from stage to stage. The user's moves on by one."""
-        self._seed = derive_seed(*(generator.get_state() for generator in forms.generators(self.device)))
-        states = forms.random_state(self.device)
+        self._seed = derive_seed(*(generator.get_state() for generator in randomness.generators(self.device)))
+        states = randomness.random_state(self.device)
         try:
             yield
         finally:
-            forms.set_random_state(self.device, states)
+            randomness.set_random_state(self.device, states)
             if self.passes.training:  # How often a run evaluates must not change it.
                 torch.rand(1, device="cpu")
-
-
-def _seed_all(seed: int, device: torch.device) -> None:
-    for generator in forms.generators(device):
-        generator.manual_seed(seed)
-    random.seed(seed)
-    np.random.seed(seed % 2**32)

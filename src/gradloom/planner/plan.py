@@ -20,8 +20,9 @@ from gradloom.planner.estimate import Cache, Estimate, Estimator
 from gradloom.planner.model import RankModel, find_config, fp8_layers, keeping_no_input, meta_model
 from gradloom.planner.timing import Machine
 from gradloom.planner.trace import Trace
-from gradloom.train.config import flag
+from gradloom.train.config import TrainConfig, flag
 
+_SHOWN_IF_UNUSUAL = ("pp_schedule", "recompute", "fp8", "reduce_dtype", "lora_rank")
 _STEP_TOKENS = 1 << 19
 NEAR, SPARE = 0.05, 0.25
 """Times that are this near tell nothing. Among such layouts, one that leaves this share of a GPU free is preferred."""
@@ -61,19 +62,8 @@ class Shortlist:
                 for name in ("dtype", "fp8", "kernels", "reduce_dtype", "bucket_mib", "lora_rank")
             },
         }
-        usual = {
-            "replicas": 1,
-            "tp": 1,
-            "cp": 1,
-            "ep": 1,
-            "pp": 1,
-            "pp_schedule": "1f1b",
-            "weight_shards": 1,
-            "recompute": "none",
-            "fp8": "none",
-            "reduce_dtype": "fp32",
-            "lora_rank": 0,
-        }
+        usual = {name: value for name, value in vars(Layout()).items() if name != "zero"}
+        usual |= {name: getattr(TrainConfig, name) for name in _SHOWN_IF_UNUSUAL}
         for name, value in settings.items():
             if value is not False and value != usual.get(name):
                 words += [flag(name)] if value is True else [flag(name), str(value)]

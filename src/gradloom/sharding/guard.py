@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from gradloom.core import torch_compat
+from gradloom.core import compiler_compat, torch_compat
 from gradloom.core.operations import NEEDS_NO_DATA, operation_name
 
 OnUse = Callable[[list[nn.Parameter], str], AbstractContextManager[object]]
@@ -29,7 +29,10 @@ class Guard:
             def torch_function(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
                 return self._intercept(func, args, kwargs or {})
 
-            members = {"__torch_function__": classmethod(torch_compat.never_compiled(torch_function)), "__slots__": ()}
+            members = {
+                "__torch_function__": classmethod(compiler_compat.never_compiled(torch_function)),
+                "__slots__": (),
+            }
             self._classes[original] = type(original)(original.__name__, (original,), members)
         return self._classes[original]
 

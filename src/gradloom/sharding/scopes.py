@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
-from gradloom.core import torch_compat
+from gradloom.core import compiler_compat, torch_compat
 from gradloom.core.errors import GradloomError
 from gradloom.core.ranges import named_range
 from gradloom.modules.patches import Patches
@@ -55,7 +55,7 @@ class Scopes:
         """How many scopes are open. Inside one, all ranks are known to be running the model."""
         self._calls = self._open_calls = 0
         self._schedule, self._pool, self._on_outermost = schedule, pool, on_outermost
-        self._own_hooks = saved_tensors_hooks(self._pack, self._unpack)
+        self._own_hooks = torch_compat.unseen_hooks(self._pack, self._unpack)
 
     @property
     def running_call(self) -> int | None:
@@ -133,8 +133,8 @@ class Scopes:
                 call[1].stop()
                 self._exit(units, call[0])
 
-        patches.before(module, torch_compat.never_compiled(before))
-        patches.after(module, torch_compat.never_compiled(after), always_call=True)
+        patches.before(module, compiler_compat.never_compiled(before))
+        patches.after(module, compiler_compat.never_compiled(after), always_call=True)
 
     def _hooks(self, one_op: bool) -> saved_tensors_hooks | None:
         outer = torch_compat.saved_tensor_hooks()
@@ -151,7 +151,7 @@ class Scopes:
 
         if not one_op:
             pack.scopes = self  # type: ignore[attr-defined]
-        return saved_tensors_hooks(torch_compat.never_compiled(pack), self._unpack)
+        return torch_compat.unseen_hooks(compiler_compat.never_compiled(pack), self._unpack, outer)
 
     def _note(self, tensor: Tensor) -> _Note | None:
         slot = self._pool.slots.get(torch_compat.storage_id(tensor))

@@ -13,7 +13,8 @@ from gradloom.attention.probe import find_decoder
 from gradloom.comm.device_errors import DeviceErrorFlags
 from gradloom.comm.mesh import Mesh
 from gradloom.comm.same_data import SameData
-from gradloom.core import torch_compat
+from gradloom.core import compiler_compat, torch_compat
+from gradloom.core.axis_runtime import AxisRuntime
 from gradloom.core.errors import GradloomError, RankError
 from gradloom.core.fast_paths import FastPaths
 from gradloom.core.spec import Cut, Slicing, Strip
@@ -104,7 +105,7 @@ def _agree(plan: Plan, mesh: Mesh) -> None:
         )
 
 
-class TensorParallel:
+class TensorParallel(AxisRuntime):
     """A model's tensor parallelism, as `engine.tensor_parallel`."""
 
     def __init__(
@@ -149,7 +150,6 @@ class TensorParallel:
         return found
 
     def graph_blocker(self) -> str | None:
-        """Why a CUDA graph can't capture this model, if it can't."""
         return GRAPH_BLOCKER if self._rng.drew or self._has_dropout() else None
 
     def _has_dropout(self) -> bool:
@@ -275,9 +275,9 @@ class TensorParallel:
             finally:
                 self._leave(stack)
 
-        return functools.wraps(forward)(torch_compat.never_compiled(entered, recursive=False))
+        return functools.wraps(forward)(compiler_compat.never_compiled(entered, recursive=False))
 
-    @torch_compat.never_compiled
+    @compiler_compat.never_compiled
     def _enter(self, inputs: dict[str, Any]) -> ExitStack:
         rng = self._rng
         if rng.depth or self._mesh.capturing:
@@ -292,6 +292,6 @@ class TensorParallel:
         stack.enter_context(self._stacks.running())
         return stack
 
-    @torch_compat.never_compiled
+    @compiler_compat.never_compiled
     def _leave(self, stack: ExitStack) -> None:
         stack.close()

@@ -6,21 +6,17 @@ cut, and keeps each guess that leaves it right. Then it splits the sequence in a
 miniature doesn't have, or doesn't run, stays whole.
 """
 
-import logging
 import threading
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import product
 from typing import Any
 
-import torch
 from torch import nn
 
-from gradloom.attention.miniature import Sizes, miniature
+from gradloom.attention.miniature import Sizes, miniature, quietly
 from gradloom.attention.probe import find_decoder
 from gradloom.core.errors import UsageError
 from gradloom.modules.blocks import repeated_blocks
@@ -162,24 +158,11 @@ def _choose(model: Any, blocks: Blocks, tp: int, sequence_parallel: bool, spread
     return _found[key]
 
 
-@contextmanager
-def _quietly() -> Iterator[None]:
-    logger = logging.getLogger("transformers")
-    level = logger.level
-    logger.setLevel(logging.CRITICAL)
-    try:
-        with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
-            yield
-    finally:
-        logger.setLevel(level)
-
-
 def _probe(model: Any, blocks: Blocks, tp: int, sequence_parallel: bool, spread_experts: bool) -> Choice | str:
     kinds = [(tuple(part.form for part in parts.values()), _switches(model, name)) for name, parts in blocks.items()]
     enough, problem = max(2, *(kinds.index(kind) + 1 for kind in kinds)), ""
     attention = "eager" if model.config._attn_implementation == "eager" else None
-    with _quietly():
+    with quietly():
         for ranks, sizes in _shapes(model.config, tp, enough if enough < len(blocks) else None):
             try:
                 twin = miniature(model, attention, sizes)

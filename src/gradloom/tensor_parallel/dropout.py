@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from gradloom.comm.mesh import Mesh
-from gradloom.core import torch_compat
+from gradloom.core import compiler_compat, torch_compat
 from gradloom.core.errors import GradloomError, RankError
 from gradloom.core.seeds import derive_seed
 from gradloom.modules.layers import dropout_rates
@@ -129,4 +129,4 @@ class RngTracker:
             )
 
 
-_switch = torch_compat.never_compiled(RngTracker.switch)
+_switch = compiler_compat.never_compiled(RngTracker.switch)

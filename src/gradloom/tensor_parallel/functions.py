@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gradloom.core import torch_compat
+from gradloom.core import compiler_compat
 from gradloom.core.errors import GradloomError
 from gradloom.core.handles import from_handle, new_handle
 from gradloom.grads.embedding import embedding_gradient
@@ -109,7 +109,7 @@ def _gemms(count: int, merged: bool) -> list[slice]:
     return [slice(0, count)] if merged else [slice(index, index + 1) for index in range(count)]
 
 
-@torch_compat.ordered_op("tp_column")
+@compiler_compat.ordered_op("tp_column")
 def _column(
     handle: Tensor, x: Tensor, weights: list[Tensor], shape: list[int], transposed: bool, split: bool, merged: bool
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -160,7 +160,7 @@ def _column_gradients(
     return [None if dx is None else dx.view(x.shape), *dws]
 
 
-@torch_compat.ordered_op("tp_column_backward")
+@compiler_compat.ordered_op("tp_column_backward")
 def _column_backward(
     handle: Tensor,
     x: Tensor,
@@ -259,7 +259,7 @@ def _refuse_double_backward(site: Site) -> None:
         )
 
 
-@torch_compat.ordered_op("tp_row")
+@compiler_compat.ordered_op("tp_row")
 def _row(handle: Tensor, x: Tensor, weight: Tensor, transposed: bool, chunks: int) -> Tensor:
     schedule, matrix = _site(handle).schedule, _site(handle).matrix([weight], x)
     if chunks > 1:
@@ -288,7 +288,7 @@ def _row_gradients(
     return [dxs[0].view(x.shape) if dxs else None, dw]
 
 
-@torch_compat.ordered_op("tp_row_backward")
+@compiler_compat.ordered_op("tp_row_backward")
 def _row_backward(
     handle: Tensor, x: Tensor, weight: Tensor, dy: Tensor, needs: list[bool], kept: list[bool], split: bool
 ) -> tuple[Tensor, Tensor]:
@@ -320,7 +320,7 @@ class Row(torch.autograd.Function):
         return *_row_gradients(ctx.site, ctx.sinks, x, weight, dy, needs, ctx.split), None, None
 
 
-@torch_compat.ordered_op("tp_gather")
+@compiler_compat.ordered_op("tp_gather")
 def all_gather(handle: Tensor, part: Tensor, dim: int, total: int) -> Tensor:
     schedule = _site(handle).schedule
     parts = part.new_empty(schedule.link.group.size, *part.shape)

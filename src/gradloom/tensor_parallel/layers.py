@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from gradloom.core import torch_compat
+from gradloom.core import compiler_compat
 from gradloom.core.errors import GradloomError
 from gradloom.grads.linear import can_join, gemm_of
 from gradloom.grads.merged import own_values
@@ -166,8 +166,8 @@ class Columns(Siblings):
             held.close()
 
 
-_project_eagerly = torch_compat.never_compiled(Columns._project_eagerly)
-_let_go = torch_compat.never_compiled(Columns._let_go)
+_project_eagerly = compiler_compat.never_compiled(Columns._project_eagerly)
+_let_go = compiler_compat.never_compiled(Columns._let_go)
 
 
 class ColumnForward:
@@ -225,7 +225,7 @@ class EmbeddingForward:
     def __init__(self, layer: Layer, site: Site, context: Context) -> None:
         self.layer, self.site, self.context, self.inner = layer, site, context, layer.module.forward
 
-    @torch_compat.never_compiled
+    @compiler_compat.never_compiled
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         # A subclass may do more than look up rows. Gemma's scales them.
         with _Lookups(self):

@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from gradloom.core import torch_compat
+from gradloom.core import compiler_compat
 from gradloom.core.errors import GradloomError
 from gradloom.modules.patches import overridden
 from gradloom.tensor_parallel.cuts import ceil_div
@@ -102,7 +102,7 @@ class ExpertsForward:
         return move(out, Moves("unslice", "slice") if self.summed_later else _GATHER, UNSEEN, outside, tokens)
 
 
-_with_one_bias = torch_compat.never_compiled(ExpertsForward._with_one_bias)
+_with_one_bias = compiler_compat.never_compiled(ExpertsForward._with_one_bias)
 
 
 def _may_be(position: int, name: str, value: Any) -> bool:

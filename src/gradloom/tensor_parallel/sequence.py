@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor, UntypedStorage
 
-from gradloom.core import torch_compat
+from gradloom.core import compiler_compat, torch_compat
 from gradloom.core.errors import GradloomError
 from gradloom.modules.patches import Patches
 from gradloom.tensor_parallel.functions import Site
@@ -56,7 +56,7 @@ class Stacks:
         finally:
             self._running, self._unfinished = outer
 
-    @torch_compat.never_compiled
+    @compiler_compat.never_compiled
     def finish(self, result: Any) -> Any:
         """Gather the split tensors in that module's result, such as those of `output_hidden_states`."""
         if self._unfinished is not None:
@@ -74,7 +74,7 @@ class Stacks:
                 value[key] = self._whole(value[key])
         return value
 
-    @torch_compat.never_compiled
+    @compiler_compat.never_compiled
     def _before(self, block: Block, site: Site, name: str, _: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         x = args[0] if args else kwargs.get(name)
         if not isinstance(x, Tensor) or x.dim() < 2 or not x.is_floating_point():
@@ -103,7 +103,7 @@ class Stacks:
         kwargs = {**kwargs, _ARGUMENT: tokens}
         return ((x, *args[1:]), kwargs) if args else (args, {**kwargs, name: x})
 
-    @torch_compat.never_compiled
+    @compiler_compat.never_compiled
     def _after(self, block: Block, site: Site, _: Any, args: tuple, kwargs: dict[str, Any], result: Any) -> Any:
         tokens, several = kwargs[_ARGUMENT], type(result) in (tuple, list)
         out = result[0] if several else result

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gradloom.core import torch_compat
+from gradloom.core import compiler_compat
 from gradloom.core.handles import from_handle
 from gradloom.tensor_parallel.cuts import ceil_div
 from gradloom.tensor_parallel.functions import Site, all_gather, own_part
@@ -25,7 +25,7 @@ class Moves(NamedTuple):
     backward: Move
 
 
-@torch_compat.ordered_op("tp_all_reduce")
+@compiler_compat.ordered_op("tp_all_reduce")
 def _all_reduce(handle: Tensor, term: Tensor) -> Tensor:
     schedule, out = from_handle(handle).schedule, term.clone(memory_format=torch.contiguous_format)
     schedule.link.group.all_reduce(out, schedule.name).wait()
@@ -37,7 +37,7 @@ def _(handle: Tensor, term: Tensor) -> Tensor:
     return term.new_empty(term.shape)
 
 
-@torch_compat.ordered_op("tp_reduce_scatter")
+@compiler_compat.ordered_op("tp_reduce_scatter")
 def _reduce_scatter(handle: Tensor, term: Tensor, size: int) -> Tensor:
     schedule, out = from_handle(handle).schedule, term.new_empty(ceil_div(len(term), size), term.shape[1])
     # A copy also without padding: the collective may spoil its input.

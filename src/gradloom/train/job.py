@@ -17,6 +17,7 @@ from gradloom.core.errors import DamagedCheckpoint, UsageError
 from gradloom.data import byte_tokenizer, prepare
 from gradloom.data.config import DataConfig
 from gradloom.data.dataset import Dataset
+from gradloom.engine.options import OFFLOAD_ON_CPU
 from gradloom.fp8 import choice
 from gradloom.hf.loading import (
     ModelSource,
@@ -116,7 +117,7 @@ def prepare_job(given: TrainConfig, *, held_out_only: bool = False) -> Job:
         )
     notes = [*stored.notes, *fp8]
     if config.device == "cpu" and (config.offload_optimizer or config.recompute == "offload"):
-        notes.append("On a CPU, offload saves no memory. It only makes its copies, for checking.")
+        notes.append(OFFLOAD_ON_CPU)
     if data.chat and config.pack and unpacked:
         notes.append(f"Each conversation gets a sample of its own, since {unpacked}.")
     return Job(
@@ -153,7 +154,7 @@ def _describe_fp8(model: Any, config: ResolvedConfig) -> list[str]:
         raise UsageError(with_flags(str(error))) from None
     sizes = [layer.weight.numel() for layers in sets for layer in layers.values()]
     share = sum(sizes) / sum(param.numel() for param in model.parameters())
-    on_cpu = " On a CPU, that is slower, and only for checking." * (config.device == "cpu")
+    on_cpu = f" {choice.ON_CPU}" * (config.device == "cpu")
     return [f"{len(sizes):,} linear layers, with {share:.0%} of the parameters, run in FP8.{on_cpu}"]
 
 

@@ -8,7 +8,7 @@ from torch.jit import ScriptModule
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils.parametrize import ParametrizationList
 
-from gradloom.core import torch_compat
+from gradloom.core import compiler_compat, torch_compat
 from gradloom.expert_parallel.layers import find_layers
 from gradloom.modules.blocks import repeated_blocks
 from gradloom.modules.experts import find_routers
@@ -21,7 +21,7 @@ def clean_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
 
     def visit(name: str, module: nn.Module) -> None:
         found.append((name, module))
-        wrapped = "module" if isinstance(module, DistributedDataParallel) else torch_compat.wrapped_name(module)
+        wrapped = "module" if isinstance(module, DistributedDataParallel) else compiler_compat.wrapped_name(module)
         for attribute, child in torch_compat.registered_children(module):
             visit(name if attribute == wrapped else f"{name}.{attribute}".lstrip("."), child)
 
@@ -41,7 +41,9 @@ def clean_parameters(model: nn.Module) -> dict[nn.Parameter, list[str]]:
 def watched_modules(model: nn.Module) -> dict[nn.Module, str]:
     """Linears, embeddings, norms and repeated blocks, in the order of registration."""
     blocks, watched, taken = set(repeated_blocks(model).values()), {}, set()
-    blocks |= {module for module in model.modules() if torch_compat.compiles_children(module) and module is not model}
+    blocks |= {
+        module for module in model.modules() if compiler_compat.compiles_children(module) and module is not model
+    }
     for name, module in clean_modules(model):
         if (module in blocks or _is_layer(module)) and module not in watched and name not in taken:
             watched[module] = name
@@ -85,5 +87,5 @@ def inside(modules: Iterable[nn.Module]) -> set[nn.Module]:
 
 def compiled_modules(model: nn.Module) -> set[nn.Module]:
     """The modules whose hooks torch.compile would trace, or ignore."""
-    in_place = {module for module in model.modules() if torch_compat.compiles_own_call(module)}
-    return in_place | inside(in_place) | inside(filter(torch_compat.compiles_children, model.modules()))
+    in_place = {module for module in model.modules() if compiler_compat.compiles_own_call(module)}
+    return in_place | inside(in_place) | inside(filter(compiler_compat.compiles_children, model.modules()))

@@ -144,7 +144,7 @@ class FsdpSource(Source):
 
     def __init__(self, model: nn.Module, units: list[Any], group: dist.ProcessGroup | None, loss_scale: float) -> None:
         super().__init__(model, _fsdp_group(model) if group is None else group, loss_scale)
-        settings = [setting for unit in units for setting in torch_compat.fsdp_groups(unit)]
+        settings = [setting for unit in units for setting in torch_compat.fsdp_settings(unit)]
         divisors = {factor or self.size for factor, _ in settings}
         if len(divisors) > 1:
             raise UsageError(

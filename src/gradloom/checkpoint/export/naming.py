@@ -21,11 +21,6 @@ from gradloom.core.errors import UsageError
 Shapes = Mapping[str, tuple[int, ...]]
 
 
-def is_pretrained(model: Any) -> bool:
-    """Whether this is a transformers model, without importing transformers for one that isn't."""
-    return any(cls.__name__ == "PreTrainedModel" for cls in type(model).__mro__)
-
-
 @dataclass
 class _StandIn:
     """All that converters ask of a model. The real one may be cut up, or wrapped by peft."""

@@ -19,6 +19,7 @@ from gradloom.checkpoint.export.naming import Match, Shapes
 from gradloom.checkpoint.export.shards import TensorInfo, read_mark
 from gradloom.checkpoint.sources import LazyTensor, open_weights, read_whole
 from gradloom.core.errors import GradloomError, UsageError
+from gradloom.modules.layers import is_pretrained
 
 _ATTRIBUTE = "_gradloom_origin"
 
@@ -133,7 +134,7 @@ def has_memory_names(weights: Path) -> bool:
 
 def origin_of(model: Any, shapes: Shapes) -> Origin | None:
     """What loading left on the model, or else what can still be found of the folder that `from_pretrained` read."""
-    if _ATTRIBUTE not in vars(model) and naming.is_pretrained(model) and naming.was_loaded(model):
+    if _ATTRIBUTE not in vars(model) and is_pretrained(model) and naming.was_loaded(model):
         folder = _loaded_folder(model)
         if folder is not None and (config := _config_for(model, folder)):
             known: dict[str, Any] = {"folder": folder, "config": config, "companions": read_companions(folder)}
@@ -178,7 +179,7 @@ def _config_for(model: Any, folder: Path) -> dict[str, Any] | None:
 def weights_for(model: nn.Module, weights: str | os.PathLike[str] | Mapping[str, Any]) -> Mapping[str, LazyTensor]:
     """`open_weights`, under the model's own names. A transformers model remembers the folder for its export."""
     files = open_weights(weights)
-    if isinstance(weights, Mapping) or not naming.is_pretrained(model):
+    if isinstance(weights, Mapping) or not is_pretrained(model):
         return files
     path = Path(weights).absolute()
     folder = path if path.is_dir() else path.parent

@@ -23,6 +23,7 @@ from gradloom.checkpoint.export.origin import Origin, origin_of
 from gradloom.checkpoint.export.tracing import Conversion
 from gradloom.checkpoint.state import ModelState
 from gradloom.core.errors import UsageError
+from gradloom.modules.layers import is_pretrained
 
 _log = logging.getLogger("gradloom")
 
@@ -167,7 +168,7 @@ def _written(model: Any, names: dict[str, Output], origin: Origin | None, traine
 
 def conversions(model: Any, shapes: Shapes, origin: Origin | None) -> list[Conversion]:
     """From tensors of these names and shapes to those of the source's files, or else of `save_pretrained`."""
-    if not naming.is_pretrained(model):
+    if not is_pretrained(model):
         return []
     rules = origin.rules if origin and origin.rules is not None else naming.saving_rules(model, as_loaded=not origin)
     renamed, stored = (origin.renamed, origin.shapes) if origin else ({}, {})

@@ -71,7 +71,7 @@ class Graphs:
         self._state = state
         self._model, self._mesh, self._sharder, self._step = model, mesh, sharder, step
         self._optional, self._rehearsals = options.cuda_graph is not True, rehearsals
-        self._schedule, self._offloads = sharder.schedule, options.recompute == "offload"
+        self._schedule, self._ruled_out = sharder.schedule, options.graph_blocker(mesh.layout)
         self._graphs: OrderedDict[Hashable, _Graph] = OrderedDict()
         self._warm: OrderedDict[Hashable, tuple[int, StepMetadata]] = OrderedDict()
         self._serials = count()
@@ -80,7 +80,7 @@ class Graphs:
         self._gates: dict[Bucket, Gate] = {}
         self.forget()
         if not self.available and not self._optional:
-            warnings.warn("cuda_graph=True needs a GPU. Steps run without graphs.", stacklevel=4)
+            warnings.warn("cuda_graph=True needs a GPU. Steps run without graphs.", stacklevel=5)
 
     def forget(self) -> None:
         """Start afresh, as after a change of what a step launches."""
@@ -92,8 +92,8 @@ class Graphs:
 
     def blocker(self) -> str | None:
         """What is known to rule out a graph, without trying."""
-        if self._offloads:
-            return 'recompute="offload" takes host memory in every step'
+        if self._ruled_out:
+            return self._ruled_out
         if self._schedule.always_negotiates:
             return "negotiate=True lets ranks differ from step to step"
         if self._schedule.disagreed:

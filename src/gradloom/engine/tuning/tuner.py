@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 
 from gradloom.comm.mesh import Mesh
-from gradloom.core import torch_compat
+from gradloom.core import compiler_compat
 from gradloom.core.clock import timed
 from gradloom.core.fast_paths import KERNELS, FastPaths
 from gradloom.engine.block_runner import BlockRunner
@@ -211,7 +211,7 @@ class Tuner:
 
     def _switch(self, path: str, on: bool) -> None:
         if self._fast.compile and path in _CHANGE_BLOCKS:
-            torch_compat.forget_compiled_code()
+            compiler_compat.forget_compiled_code()
         self._fast.switch(path, on)
         self._start_afresh()
 

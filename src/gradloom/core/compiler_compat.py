@@ -1,0 +1,132 @@
+"""Every call into torch.compile's private or version-dependent interfaces."""
+
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial, update_wrapper
+from types import MethodType
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def never_compiled(fn: F, recursive: bool = True) -> F:
+    """`torch.compiler.disable`, without importing the compiler until some such function first runs."""
+    # torch sets attributes on `fn`, which a bound method can't take.
+    target = update_wrapper(partial(fn), fn) if isinstance(fn, MethodType) else fn
+    # The lazy form caches its wrapper on `fn`. That cycle would keep all that a closure holds until a collection.
+    disable: Any = torch._dynamo.disable if "torch._dynamo" in sys.modules else torch._disable_dynamo
+    return disable(target, recursive)
+
+
+def side_effects_once() -> AbstractContextManager[Any]:
+    """Let the compiler trace a checkpoint whose function has Python side effects. They happen in forward only."""
+    from torch._dynamo import config
+
+    return config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
+
+
+def compiled_for_any_input(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Dtypes, square shapes, offsets and autograd's state each need a graph, and after 8 torch stops compiling."""
+    from torch._dynamo import config
+
+    return config.patch(recompile_limit=64)(torch.compile(fn, dynamic=True))
+
+
+_library = torch.library.Library("gradloom", "FRAGMENT")
+
+
+def opaque_op(name: str, ordered: bool = False, random: bool = False) -> Callable[[Callable[..., Any]], Any]:
+    """Define an op that torch.compile doesn't look into. An `ordered` one is kept, and kept in program order, even if
+    it returns nothing. A `random` one is recomputed with the random state that it first had.
+
+    Call it only with gradients off, and put a device tensor first: Inductor leaves the device and enters it again
+    around an op that starts with a CPU tensor.
+    """
+
+    def define(fn: Callable[..., Any]) -> Any:
+        from torch._library.effects import EffectType
+
+        tags = (torch.Tag.nondeterministic_seeded,) if random else ()
+        _library.define(name + torch.library.infer_schema(fn, mutates_args=()), tags=tags)
+        _library.impl(name, untraced(fn), "CompositeExplicitAutograd")
+        _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+        if ordered:
+            _library._register_effectful_op(f"gradloom::{name}", EffectType.ORDERED)
+        op = getattr(torch.ops.gradloom, name).default
+        dispatched = op._op
+
+        @untraced
+        def call(*args: Any, **kwargs: Any) -> Any:
+            # The way into the dispatcher and back out to Python is only for those who trace or watch the op.
+            direct = args and type(args[0]) is Tensor and not (args[0].is_meta or torch._C._len_torch_dispatch_stack())
+            return (
+                fn(*args, **kwargs)
+                if direct and not torch._C._are_functorch_transforms_active()
+                else dispatched(*args, **kwargs)
+            )
+
+        op._op = call
+        return op
+
+    return define
+
+
+def untraced(fn: F) -> F:
+    """As `never_compiled` for a function that no traced code calls, without a wrapper's cost."""
+    frames = torch._C._dynamo.eval_frame
+    frames.set_code_exec_strategy(fn.__code__, frames._FrameExecStrategy(*[frames._FrameAction.SKIP] * 2))
+    return fn
+
+
+ordered_op = partial(opaque_op, ordered=True)
+
+
+def mark_rows_dynamic(tensor: Tensor) -> None:
+    """Have one compiled graph serve any length."""
+    torch._dynamo.maybe_mark_dynamic(tensor, 0)
+
+
+def forget_compiled_code() -> None:
+    """Dynamo keeps at most 8 versions of a function, and then runs it uncompiled. The process's other compiled
+    functions are traced again when they are next called."""
+    if "torch._dynamo" in sys.modules:
+        torch._dynamo.reset_code_caches()
+
+
+def wrapped_name(module: nn.Module) -> str | None:
+    """The attribute under which a torch.compile or activation-checkpoint wrapper keeps the real module."""
+    return next((name for name in ("_orig_mod", "_checkpoint_wrapped_module") if name in module._modules), None)
+
+
+def compiles_children(module: nn.Module) -> bool:
+    """Whether this is the wrapper that `torch.compile(module)` returns."""
+    return "_orig_mod" in module._modules
+
+
+def compiles_own_call(module: nn.Module) -> bool:
+    """Whether `module.compile()` was called, which compiles the module's hooks too."""
+    return module._compiled_call_impl is not None
+
+
+def call_attribute(module: nn.Module) -> str:
+    """The attribute whose value a call of the module goes to, before any hook."""
+    return "_compiled_call_impl" if compiles_own_call(module) else "_call_impl"
+
+
+def call_with_hooks(module: nn.Module) -> Callable[..., Any]:
+    return getattr(module, call_attribute(module))
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Whether torch.compile traces this module's call: as a wrapper, in place, or through its forward."""
+    forward = vars(module).get("forward")
+    wrapped = hasattr(forward, "_torchdynamo_orig_callable") and not getattr(forward, "_torchdynamo_disable", False)
+    return wrapped or "_orig_mod" in module._modules or module._compiled_call_impl is not None
+
+
+COMPILER_WRAPPERS = ("torch._compile", "torch._dynamo.eval_frame")
+"""The modules whose wrappers only say whether the function inside them is compiled."""
