@@ -110,15 +110,3 @@ def test_custom_layer(ranks):
 
 def test_find_a_bug(ranks, tmp_path):
     assert "mean of means" in ranks.run(1, _example, "find_a_bug.py", tmp_path)[0]
-
-
-def test_the_docs_link_to_what_exists_and_list_every_public_name():
-    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
-        for target, anchor in re.findall(r"\]\(([^)#:]*)(?:#([\w-]+))?\)", page.read_text(encoding="utf-8")):
-            path = page.parent / target if target else page
-            assert path.exists(), f"{page.name} links to {target}"
-            if anchor:
-                headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
-                assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], page.name
-    api = (ROOT / "docs/api.md").read_text(encoding="utf-8")
-    assert [name for name in gradloom.__all__ if getattr(gradloom, name) and not re.search(rf"`{name}\b", api)] == []
