@@ -225,7 +225,7 @@ def _teacher(layout):
         head = (teacher if gradloom.Engine.of(model) else plain_teacher).head
         with torch.no_grad():
             target = F.linear(torch.ones(WIDTH), head.weight)
-        return (model(**batch) - target).square().sum()
+        return (model(**batch) - target).square().mean()
 
     check(build(), layout, distil)
     with torch.no_grad():

@@ -31,7 +31,7 @@ from gradloom.audit.dump.gradients import Origin
 from gradloom.audit.dump.manifest import manifest_text
 from gradloom.audit.dump.names import EVERYTHING, Kind, NameFilter, Patterns, activation_name, dgrad_name, module_of
 from gradloom.audit.dump.statistics import norm_of
-from gradloom.audit.dump.writer import Writer, check_target, publish
+from gradloom.audit.dump.writer import Writer, check_target
 from gradloom.comm.all_ranks import AllRanks
 from gradloom.core.errors import GradloomError, UsageError
 from gradloom.engine.engine import Engine
@@ -216,7 +216,7 @@ class _Step:
         ordered = forward + backward_order(tensors, [name for name, _ in clean_modules(self.source.model)], spans)
         files = {name: size for index in ranks for name, size in index.files.items()}
         manifest = manifest_text(self._writer.token, origin, ordered, files, left_out)
-        publish(self._writer.folder, self.path, manifest, files)
+        self._writer.publish(self.path, manifest, files)
 
     def _asked_for(self, key: str) -> bool:
         namings = [dgrad_name] * ("dgrad" in self.kinds) + [activation_name] * ("activation" in self.kinds)

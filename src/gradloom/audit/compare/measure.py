@@ -91,16 +91,24 @@ class Distance:
 
 
 def tensor_distance(a: Tensor, b: Tensor) -> Distance:
-    return _distance(summarise(a), summarise(b), a.numel(), a, b)
+    aa, bb, *_ = products = _products(a, b)
+    if not math.isfinite(aa + bb):
+        products = _products(finite_part(a), finite_part(b))
+    return _distance(summarise(a, aa), summarise(b, bb), a.numel(), *products)
 
 
-def _distance(stats_a: Statistics, stats_b: Statistics, numel: int, a: Tensor, b: Tensor) -> Distance:
+def _products(a: Tensor, b: Tensor) -> tuple[float, float, float, float]:
+    """a·a, b·b, a·b, and the square of their difference."""
     aa = bb = ab = dd = 0.0
     for x, y in zip(chunks(a), chunks(b), strict=True):
-        if stats_a.nonfinite or stats_b.nonfinite:
-            x, y = finite_part(x), finite_part(y)
-        d = y - x
-        aa, bb, ab, dd = aa + float(x @ x), bb + float(y @ y), ab + float(x @ y), dd + float(d @ d)
+        aa, bb, ab = aa + x.dot(x).item(), bb + y.dot(y).item(), ab + x.dot(y).item()
+        dd += y.sub_(x).dot(y).item()
+    return aa, bb, ab, dd
+
+
+def _distance(
+    stats_a: Statistics, stats_b: Statistics, numel: int, aa: float, bb: float, ab: float, dd: float
+) -> Distance:
     factor = ab / aa if aa else 0.0
     error = max(math.sqrt(dd), abs(stats_a.norm - stats_b.norm))
     residual = math.sqrt(max(0.0, bb - factor * ab))
@@ -112,7 +120,7 @@ def distance(a: Saved, b: Saved) -> Distance:
         return tensor_distance(*aligned(a, b))
     stats = a.statistics(with_sketch=True), b.statistics(with_sketch=True)
     x, y = (torch.tensor(each.sketch, dtype=torch.float64, device="cpu") / len(each.sketch) ** 0.5 for each in stats)
-    return _distance(*stats, math.prod(a.shape), x, y)
+    return _distance(*stats, math.prod(a.shape), *_products(x, y))
 
 
 def per_microbatch(a: Saved, b: Saved) -> bool:

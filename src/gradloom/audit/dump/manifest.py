@@ -27,6 +27,7 @@ FORMAT = "gradloom-gradients"
 VERSIONS = (1, 2)
 """The second adds activations. A dump without them is written in the first, which older readers know."""
 DTYPES = {"float32": torch.float32, "float64": torch.float64}
+_MAPPED_BYTES, _OPEN_FILES = 16 << 20, 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,7 +59,7 @@ def manifest_text(
 ) -> str:
     version = VERSIONS["activation" in origin.kinds]
     head = {"format": FORMAT, "version": version, "id": token, "origin": asdict(origin), "files": files}
-    return json.dumps({**head, "left_out": left_out, "tensors": [asdict(tensor) for tensor in tensors]})
+    return json.dumps({**head, "left_out": left_out, "tensors": tensors}, default=vars)
 
 
 def is_dump(folder: Path) -> bool:
@@ -85,7 +86,8 @@ def read_dump(folder: Path, step: int | None) -> Gradients:
     try:
         for name, size in manifest["files"].items():
             _check_file(folder, name, size)
-        saved = [_saved(folder, manifest["id"], _stored(entry, manifest["files"])) for entry in manifest["tensors"]]
+        files = _Files(folder.absolute(), manifest["id"])
+        saved = [_saved(files, _stored(entry, manifest["files"])) for entry in manifest["tensors"]]
         origin, left_out = _origin(manifest["origin"]), dict(manifest["left_out"])
     except UsageError:
         raise
@@ -137,12 +139,39 @@ def _stored(given: dict[str, Any], files: Mapping[str, int]) -> StoredTensor:
     return tensor
 
 
-def _saved(folder: Path, token: str, tensor: StoredTensor) -> Saved:
+class _Files:
+    """Opening a file parses its whole index, so files stay open. But the pages that were read stay in memory until
+    they close, so they all do once enough has been read."""
+
+    def __init__(self, folder: Path, token: str) -> None:
+        self.folder, self._token = folder, token
+        self._open: dict[tuple[str, int, int], safe_open] = {}
+        self._bytes = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Files, (self.folder, self._token)
+
+    def read(self, piece: StoredPiece) -> Tensor:
+        """A view of the file."""
+        found = (path := self.folder / piece.file).stat()
+        if (file := self._open.get(key := (piece.file, found.st_size, found.st_mtime_ns))) is None:
+            file = safe_open(path, "pt")
+            if (file.metadata() or {}).get("id", self._token) != self._token:
+                raise OSError("the file is from another capture than the manifest")
+            self._open[key] = file
+        tensor = file.get_tensor(piece.key).view(piece.size)
+        self._bytes += tensor.nbytes
+        if self._bytes > _MAPPED_BYTES or len(self._open) > _OPEN_FILES:
+            self._open, self._bytes = {}, 0
+        return tensor
+
+
+def _saved(files: _Files, tensor: StoredTensor) -> Saved:
     return Saved(
         name=tensor.name,
         kind=tensor.kind,
         shape=tensor.shape,
-        read=None if tensor.statistics else partial(_read, folder.absolute(), token, tensor),
+        read=None if tensor.statistics else partial(_read, files, tensor),
         aliases=tensor.aliases,
         regions=tuple(Region(owner=piece.owner, box=Box(piece.offset, piece.size)) for piece in tensor.pieces),
         batch_dim=tensor.batch_dim,
@@ -152,18 +181,14 @@ def _saved(folder: Path, token: str, tensor: StoredTensor) -> Saved:
     )
 
 
-def _read(folder: Path, token: str, tensor: StoredTensor) -> Tensor:
+def _read(files: _Files, tensor: StoredTensor) -> Tensor:
     whole = torch.zeros(tensor.shape, dtype=DTYPES[tensor.dtype], device="cpu")
     for piece in tensor.pieces:
-        # Opened for each piece: the pages of a file that stays mapped would pile up in memory.
         try:
-            with safe_open(folder / piece.file, "pt") as file:
-                if (file.metadata() or {}).get("id", token) != token:
-                    raise OSError("the file is from another capture than the manifest")
-                whole[Box(piece.offset, piece.size).slices].add_(file.get_tensor(piece.key).view(piece.size))
+            whole[Box(piece.offset, piece.size).slices].add_(files.read(piece))
         except (OSError, RuntimeError, SafetensorError) as error:
             raise UsageError(
-                f"{folder / piece.file} is damaged: reading {tensor.name} failed ({error}). "
+                f"{files.folder / piece.file} is damaged: reading {tensor.name} failed ({error}). "
                 "Copy or capture the step again."
             ) from None
     return whole if tensor.scale == 1 else whole.mul_(tensor.scale)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 SKETCH_SIZE = 32
 CHUNK = 1 << 17
+_IN_CACHE = 1 << 15
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,34 +49,39 @@ def widened(tensor: Tensor) -> Tensor:
 
 
 def chunks(tensor: Tensor) -> Iterator[Tensor]:
-    """The flattened tensor in fp64, a little at a time."""
-    for chunk in tensor.reshape(-1).split(CHUNK):
-        if chunk.numel():
-            yield chunk.double()
+    """The flattened tensor in fp64, a little at a time. Each is a copy, which the next overwrites."""
+    flat = tensor.detach().reshape(-1)
+    buffer = flat.new_empty(min(len(flat), _IN_CACHE), dtype=torch.float64)
+    for chunk in flat.split(_IN_CACHE) if len(flat) else ():
+        yield (buffer if len(chunk) == len(buffer) else buffer[: len(chunk)]).copy_(chunk)
 
 
 def finite_part(tensor: Tensor) -> Tensor:
     return tensor.nan_to_num(0.0, 0.0, 0.0)
 
 
+def _squares(tensor: Tensor) -> float:
+    return sum(chunk.dot(chunk).item() for chunk in chunks(tensor))
+
+
 def norm_of(tensor: Tensor) -> float:
     """Of the finite elements."""
-    norm = math.sqrt(sum(float(chunk @ chunk) for chunk in chunks(tensor)))
-    return norm if math.isfinite(norm) else summarise(tensor).norm
+    squares = _squares(tensor)
+    return math.sqrt(squares) if math.isfinite(squares) else summarise(tensor, squares).norm
 
 
-def summarise(tensor: Tensor) -> Statistics:
-    """Everything but the sketch."""
-    squares, max_abs, nonzeros, nonfinite = 0.0, 0.0, 0, 0
-    for chunk in chunks(tensor):
-        nonzeros += int(chunk.count_nonzero())
-        if not math.isfinite(square := float(chunk @ chunk)):
-            nonfinite += chunk.numel() - int(chunk.isfinite().sum())
-            chunk = finite_part(chunk)
-            square = float(chunk @ chunk)
-        squares += square
-        max_abs = max(max_abs, *(abs(float(end)) for end in chunk.aminmax()))
-    return Statistics(norm=math.sqrt(squares), max_abs=max_abs, nonzeros=nonzeros, nonfinite=nonfinite)
+def summarise(tensor: Tensor, squares: float | None = None) -> Statistics:
+    """Everything but the sketch. `squares` is the sum of all elements' squares, if that is known."""
+    squares = _squares(tensor) if squares is None else squares
+    finite_squares, max_abs, nonzeros, nonfinite = 0.0, 0.0, 0, 0
+    for part in map(widened, tensor.detach().reshape(-1).split(8 * CHUNK) if tensor.numel() else ()):
+        nonzeros += int(part.count_nonzero())
+        if not math.isfinite(squares):
+            nonfinite += len(part) - int(part.isfinite().sum())
+            finite_squares += _squares(part := finite_part(part))
+        max_abs = max(max_abs, *(abs(float(end)) for end in part.aminmax()))
+    norm = math.sqrt(squares if math.isfinite(squares) else finite_squares)
+    return Statistics(norm=norm, max_abs=max_abs, nonzeros=nonzeros, nonfinite=nonfinite)
 
 
 def signs(dim: int, start: int, length: int) -> Tensor:

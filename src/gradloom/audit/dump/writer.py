@@ -18,7 +18,7 @@ from gradloom.core.errors import GradloomError, UsageError
 
 FILE_BYTES = 256 << 20
 _PASSING_FILE_BYTES = 16 << 20
-"""For a dump that is read once and deleted. Reading a piece parses its file's whole index."""
+"""For a dump that is read once and deleted, so that its pieces are still in the CPU's cache when they are written."""
 _OUR_FILE = re.compile(r"rank\d+-\d+\.safetensors")
 
 
@@ -85,6 +85,22 @@ class Writer:
         except (OSError, SafetensorError) as error:
             self.failure = f"Rank {self.rank} could not write {file}: {error}"
 
+    def publish(self, path: Path, manifest: str, files: dict[str, int]) -> None:
+        """Give all ranks' finished dump its name. An older dump there is replaced, and other files there are kept."""
+        if unseen := [name for name in files if not (self.folder / name).is_file()]:
+            raise GradloomError(
+                f"Rank 0 can't see {self.folder / unseen[0]}, which another rank wrote. "
+                "Capture into a folder that all ranks share."
+            )
+        check_target(path)
+        self.folder.mkdir(exist_ok=True)
+        (self.folder / MANIFEST).write_text(manifest)
+        if self._durable or path.exists():
+            core_files.sync(self.folder / MANIFEST)
+            core_files.publish(self.folder, path, _OUR_FILE)
+        else:
+            self.folder.rename(path)
+
     def discard(self) -> None:
         self._waiting.clear()
         shutil.rmtree(self.folder, ignore_errors=True)
@@ -98,17 +114,3 @@ def check_target(path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UsageError(f"Can't save gradients in {path}: {error}. Choose another folder.") from None
-
-
-def publish(staging: Path, path: Path, manifest: str, files: dict[str, int]) -> None:
-    """Give a finished dump its name. An older dump there is replaced; other files in that folder are kept."""
-    if unseen := [name for name in files if not (staging / name).is_file()]:
-        raise GradloomError(
-            f"Rank 0 can't see {staging / unseen[0]}, which another rank wrote. "
-            "Capture into a folder that all ranks share."
-        )
-    check_target(path)
-    staging.mkdir(exist_ok=True)
-    (staging / MANIFEST).write_text(manifest)
-    core_files.sync(staging / MANIFEST)
-    core_files.publish(staging, path, _OUR_FILE)

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -147,8 +147,10 @@ class ReferenceRun:
 def _compare_updates(
     before: Mapping[str, Tensor], plain: Mapping[str, Tensor], ours: Mapping[str, Tensor], like: Gradients
 ) -> StepDiff:
+    old = lru_cache(maxsize=1)(before.__getitem__)
+
     def change(weights: Mapping[str, Tensor], name: str) -> Tensor:
-        return weights[name].detach().cpu() - before[name]
+        return weights[name].detach().cpu() - old(name)
 
     def updates(weights: Mapping[str, Tensor]) -> Gradients:
         saved = [
@@ -159,7 +161,7 @@ def _compare_updates(
 
     allowed = {
         f"{name}/update": TOLERANCES["float32"].relative * norm_of(change(plain, name))
-        + 2 * torch.finfo(new.dtype).eps * norm_of(before[name])
+        + 2 * torch.finfo(new.dtype).eps * norm_of(old(name))
         for name, new in plain.items()
     }
     return compare(updates(plain), updates(ours), Rules(labels=LABELS, precision="float32", allowed=allowed))
