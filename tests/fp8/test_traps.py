@@ -1,6 +1,7 @@
 """Overflow, stale casts, other uses of a weight, and what is refused."""
 
 import copy
+from contextlib import nullcontext
 from unittest.mock import patch
 
 import pytest
@@ -140,8 +141,11 @@ class Peeking(zoo.Block):
 def _other_uses(layout, compile):
     options = {"compile": compile}
     if compile and layout.zero == 3:
-        with compiled_with("aot_eager"), pytest.raises(GradloomError, match=r"weight of blocks\.0 .* fp8_exclude"):
-            start(zoo.build(block=Peeking), layout, **options).forward_backward(zoo.loss_fn, [zoo.batch(0)])
+        # torch 2.11 leaves that use out of its graph, and later versions try to trace it.
+        refusal = pytest.raises(GradloomError, match=r"weight of blocks\.0 .* fp8_exclude")
+        with compiled_with("aot_eager"), nullcontext() if torch.__version__ < "2.12" else refusal:
+            data = [zoo.batch(0), zoo.batch(1)]
+            check_step(*_pair(layout, zoo.build(block=Peeking), **options), data, zoo.loss_fn)
         options["fp8_exclude"] = "*.down"
     model = zoo.build(block=Peeking)
     model.blocks[2].up.weight = model.blocks[1].up.weight

@@ -7,6 +7,7 @@ Plain, merged, gated and tensor-parallel layers, eager or compiled, all get thei
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
+from types import MethodType
 from typing import Any
 
 import torch
@@ -101,7 +102,9 @@ def fused_of(layer: nn.Module) -> Fused | None:
 
 def is_fused(layer: Any) -> bool:
     """Whether this is an `nn.Linear` that an engine trains, with no other forward than the one here."""
-    return fused_of(layer) is not None and getattr(layer.forward, "__func__", None) is linear_forward
+    # Under torch 2.11's compiler, `getattr` with a default doesn't find `__func__`.
+    forward = layer.forward
+    return fused_of(layer) is not None and isinstance(forward, MethodType) and forward.__func__ is linear_forward
 
 
 def linear_forward(self: Any, input: Tensor) -> Tensor:
