@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 import gradloom
 from gradloom import GradloomError, UsageError
 from gradloom.core.absent import Absent
-from gradloom.pipeline import runner
+from gradloom.pipeline import randomness
 from gradloom.pipeline.stages import make_plan
 from gradloom.testing import assert_gradients_equal, plain_gradients
 from tests.pipeline.common import Block, Stack, check_parity, deep, rows, squares, start
@@ -390,7 +390,7 @@ def _noisy(model, x):
 
 
 def _random_numbers(schedule, options):
-    plain, seeds, seed_all = Stack(Dropping), {}, runner._seed_all
+    plain, seeds, seed_all = Stack(Dropping), {}, randomness.seed_all
     engine = start(copy.deepcopy(plain), schedule, **options)
     plain.to(engine.device)
     torch.manual_seed(engine.rank)
@@ -404,7 +404,7 @@ def _random_numbers(schedule, options):
         return _noisy(model, batch[0].to(engine.device))
 
     for step in (1, 2):
-        with patch.object(runner, "_seed_all", noting):
+        with patch.object(randomness, "seed_all", noting):
             engine.forward_backward(_noisy, rows(3))
         assert len(seeds) == 3 * step
         expected = plain_gradients(plain, seeded, zip(rows(3), list(seeds)[-3:], strict=True))[1]

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from gradloom.core.errors import UsageError
 
+OFFLOAD_ON_CPU = "On a CPU, offload saves no memory. It only makes its copies, for checking."
+
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:

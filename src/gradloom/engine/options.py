@@ -17,7 +17,6 @@ from gradloom.pipeline import schedules
 from gradloom.tensor_parallel.switches import OverlapArgument
 
 _COMPUTE = (torch.float32, torch.bfloat16, torch.float64)
-OFFLOAD_ON_CPU = "On a CPU, offload saves no memory. It only makes its copies, for checking."
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,10 +9,11 @@ from torch import nn
 
 from gradloom.comm.mesh import Mesh
 from gradloom.context_parallel.checks import cuttable_decoder
+from gradloom.core.config import OFFLOAD_ON_CPU
 from gradloom.core.errors import UsageError
 from gradloom.engine import prepare
 from gradloom.engine.fill import Filler
-from gradloom.engine.options import OFFLOAD_ON_CPU, ModelOptions, Options, idle_options
+from gradloom.engine.options import ModelOptions, Options, idle_options
 from gradloom.expert_parallel.apply import spreadable_layers
 from gradloom.expert_parallel.balancing import check_method, widen_biases
 from gradloom.expert_parallel.layers import Layer, find_layers

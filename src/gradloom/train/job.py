@@ -13,11 +13,11 @@ from gradloom.attention.probe import behaviour_of, find_decoder
 from gradloom.checkpoint.folders import list_checkpoints, local_folder, newest_checkpoint
 from gradloom.checkpoint.reader import read_extra
 from gradloom.context_parallel.checks import cuttable_decoder
+from gradloom.core.config import OFFLOAD_ON_CPU
 from gradloom.core.errors import DamagedCheckpoint, UsageError
 from gradloom.data import byte_tokenizer, prepare
 from gradloom.data.config import DataConfig
 from gradloom.data.dataset import Dataset
-from gradloom.engine.options import OFFLOAD_ON_CPU
 from gradloom.fp8 import choice
 from gradloom.hf.loading import (
     ModelSource,
