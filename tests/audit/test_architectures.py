@@ -28,8 +28,8 @@ def _verify(kind, layout):
 
 
 LAYOUTS = {"tp": {"tp": 2, "sequence_parallel": True}, "cp": {"cp": 2}, "pp": {"pp": 2}}
-# Flattened tokens, positions that the samples share, and experts without weights.
-QUICK = [("opt", "tp"), ("opt", "cp"), ("longcat_flash", "cp")]
+# Flattened tokens, positions that the samples share, experts without weights, and a loss that doesn't shift its labels.
+QUICK = [("opt", "tp"), ("opt", "cp"), ("longcat_flash", "cp"), ("bart", "pp")]
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from gradloom.audit.capture.capture import capture_all
@@ -17,7 +18,7 @@ from gradloom.audit.compare.compare import NORM
 from gradloom.audit.dump.gradients import Gradients
 from gradloom.audit.dump.load import load_gradients
 from gradloom.audit.dump.names import NameFilter
-from gradloom.audit.dump.statistics import norm_of
+from gradloom.audit.dump.statistics import norm_of, widened
 from gradloom.audit.verify.routing import Replay, Routing
 from gradloom.core import torch_compat
 from gradloom.core.trees import map_tensors
@@ -43,8 +44,20 @@ def plain_causal_lm_loss(model: nn.Module, batch: Mapping[str, Tensor]) -> Any:
     count = (labels[:, 1:] != -100).sum()
     simple = set(batch) <= {"input_ids", "labels"} and count > 0 and find_mtp(model) is None
     if simple and {"labels", "use_cache"} <= set(inspect.signature(model.forward).parameters):
-        return model(batch["input_ids"], labels=labels, use_cache=False, return_dict=True).loss * count, count
+        result = model(batch["input_ids"], labels=labels, use_cache=False, return_dict=True)
+        if not _is_unshifted(result.loss, result.logits, labels):
+            return result.loss * count, count
+        logits = widened(result.logits[:, :-1]).flatten(0, 1)
+        return F.cross_entropy(logits, labels[:, 1:].flatten(), reduction="sum"), count
     return causal_lm_loss(model, batch, chunked=False)
+
+
+@torch.no_grad()
+def _is_unshifted(loss: Tensor, logits: Tensor | None, labels: Tensor) -> bool:
+    """Whether a model scores each label at its own position, as BART's decoder does, and not at the one before."""
+    if logits is None or logits.shape[:2] != labels.shape:
+        return False
+    return bool(loss.isclose(F.cross_entropy(logits.flatten(0, 1).to(loss.dtype), labels.flatten()), rtol=1e-6))
 
 
 def in_dtypes(model: nn.Module, dtypes: Mapping[str, torch.dtype], inputs: torch.dtype) -> nn.Module:
@@ -120,8 +133,8 @@ def plain_step(
     device, total, counted = next(model.parameters()).device, 0.0, 0.0
     replay = Replay(model, routing)
     is_slow = device.type == "cpu" and any(param.dtype == torch.bfloat16 for param in model.parameters())
-    widened = torch_compat.dispatch_mode(_with_fp32_gemms) if is_slow else nullcontext()
-    with capture_all(model, path, names, loss_scale=count or 1.0), widened:
+    gemms = torch_compat.dispatch_mode(_with_fp32_gemms) if is_slow else nullcontext()
+    with capture_all(model, path, names, loss_scale=count or 1.0), gemms:
         for batch in batches:
             with replay.microbatch():
                 result = loss_fn(model, map_tensors(batch, lambda tensor: tensor.to(device)))
