@@ -7,7 +7,7 @@ CUDA_VENV ?= .venv-cuda
 CUDA_PACKAGES ?= $(subst ==,===,$(shell grep ^torch constraints.txt))
 ON_NULL_DRIVER := $(CUDA_VENV)/bin/python -m tests.cuda
 
-.PHONY: demo test test-slow test-cuda test-cuda-paths test-gpu-unchecked test-gpu lint bench bench-modelled
+.PHONY: demo test test-thorough test-slow test-cuda test-cuda-paths test-gpu-unchecked test-gpu lint bench bench-modelled
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -24,7 +24,10 @@ demo: $(VENV)/installed
 	$(BIN)/gradloom train $(ARGS)
 
 test: $(VENV)/installed
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -m 'not slow and not thorough' $(ARGS)
+
+test-thorough: $(VENV)/installed
+	$(BIN)/python -m pytest -m 'thorough and not slow' $(ARGS)
 
 test-slow: $(VENV)/installed
 	$(BIN)/python -m pytest -m slow $(ARGS)

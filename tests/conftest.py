@@ -37,6 +37,15 @@ def pytest_collection_modifyitems(items):
     for (*_, count), cases in matrices.items():
         for item in _left_out(cases, count):
             item.add_marker(pytest.mark.slow)
+    on_ranks = defaultdict(list)
+    for item in items:
+        # A case that starts ranks or a run takes about a second.
+        starts = not {"ranks", "settings"}.isdisjoint(item.fixturenames)
+        if starts and hasattr(item, "callspec") and not item.get_closest_marker("slow"):
+            on_ranks[item.function].append(item)
+    for cases in on_ranks.values():
+        for item in _left_out(cases, 1):
+            item.add_marker(pytest.mark.thorough)
 
 
 def _left_out(cases, count):

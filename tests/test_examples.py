@@ -37,6 +37,7 @@ def _example(name, *args):
 
 
 @pytest.mark.skipif(torch.cuda.device_count() == 1, reason="two ranks need two GPUs, or none")
+@pytest.mark.thorough
 def test_the_readmes_scripts(tmp_path):
     trainer, loop = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL)
     for part in (tiny(vocab_size=256), tokenizer()):

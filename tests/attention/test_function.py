@@ -85,6 +85,7 @@ def _across_ranks(kernel):
 
 @pytest.mark.parametrize("kernel", [small_tiles, flash_on_cpu])
 @pytest.mark.parametrize("size", [2, 3, 4])
+@pytest.mark.thorough
 def test_exchanged_heads_and_gathered_keys(ranks, size, kernel):
     ranks.run(size, _across_ranks, kernel)
 

@@ -36,6 +36,7 @@ QUICK = [("opt", "tp"), ("opt", "cp"), ("longcat_flash", "cp"), ("bart", "pp")]
     ("kind", "layout"),
     [pytest.param(*case, marks=[pytest.mark.slow] * (case not in QUICK)) for case in product(causal_kinds(), LAYOUTS)],
 )
+@pytest.mark.thorough
 def test_is_equal_or_refused(ranks, kind, layout):
     report = ranks.run(2, _verify, kind, LAYOUTS[layout])[0]
     if isinstance(report, str):

@@ -216,6 +216,7 @@ print(peak() - before)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.thorough
 def test_memory_does_not_grow_with_the_dump(tmp_path):
     model = nn.Sequential(*(nn.Linear(1024, 512, bias=False) for _ in range(48)))
     for name in "ab":

@@ -135,6 +135,7 @@ def test_is_caught_and_located(tmp_path, reference, bug, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
+@pytest.mark.thorough
 def test_twenty_healthy_seeds_raise_no_alarm(tmp_path, dtype):
     for seed in range(20):
         data = batches(seed)

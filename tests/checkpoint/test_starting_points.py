@@ -139,6 +139,7 @@ def test_ranks_read_their_parts_of_a_checkpoint(ranks, tmp_path, layout):
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
+@pytest.mark.thorough
 def test_an_adapter_that_peft_saved_is_merged_in_or_trained_further(tmp_path, kind):
     base = save_base(tmp_path, tiny_model(kind, tie_word_embeddings=True))
     options = {"target_modules": "all-linear", "modules_to_save": ["lm_head"], "task_type": "CAUSAL_LM"}

@@ -141,6 +141,7 @@ def compiled(backend, **options):
 
 
 @pytest.mark.parametrize(("size", "options"), [(1, {}), (2, {"zero": 3, "recompute": True})])
+@pytest.mark.thorough
 def test_one_compiled_graph_serves_any_documents(ranks, size, options):
     ranks.run(size, compiled, "aot_eager", **options)
 

@@ -70,6 +70,7 @@ def deep():
     check_parity(build(num_hidden_layers=16, initializer_range=0.05), zero=3, recompute=True)
 
 
+@pytest.mark.thorough
 def test_a_deep_model(ranks):
     ranks.run(2, deep)
 

@@ -12,6 +12,7 @@ from gradloom.doctor.speed import slow_ranks
 from tests.doctor.support import DOCTOR, PATIENT, TORCHRUN, command, statuses
 
 
+@pytest.mark.thorough
 def test_two_cpu_ranks(tmp_path):
     out = tmp_path / "new" / "report.json"
     code, output, report = command(out, *DOCTOR, *PATIENT, "--device=cpu", "--exclude", "compile")

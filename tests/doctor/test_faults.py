@@ -43,6 +43,7 @@ def checks(tmp_path_factory):
         ("exit", "passed", "cleanly"),
     ],
 )
+@pytest.mark.thorough
 def test_verdict(checks, name, status, says):
     assert checks[name]["status"] == status
     assert says in checks[name]["detail"]
@@ -71,6 +72,7 @@ def test_what_does_not_fit_is_not_run(tmp_path):
         assert checks[name]["status"] == "not_run" and "--time-limit" in checks[name]["detail"]
 
 
+@pytest.mark.thorough
 def test_under_torchrun(tmp_path):
     names = ["wrong-link", "hang", "die", "last"]
     code, output, report = command(tmp_path / "report.json", *TORCHRUN, *PLANTED, "--device=cpu", "--include", *names)
@@ -81,6 +83,7 @@ def test_under_torchrun(tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)], ids=str)
+@pytest.mark.thorough
 def test_a_stopped_run_leaves_a_report_and_no_worker(tmp_path, number):
     out = tmp_path / "report.json"
     with begin(out, *PLANTED, "--device=cpu", "--include", "first", "long-hang", "last") as process:

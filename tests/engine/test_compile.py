@@ -31,6 +31,7 @@ def _one_graph(layout, **options):
     assert counters["stats"]["unique_graphs"] == 1 and not counters["graph_break"]
 
 
+@pytest.mark.thorough
 def test_one_graph_serves_all_blocks(ranks):
     on(ranks, "zero3", _one_graph, recompute=True)
 

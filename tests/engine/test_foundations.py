@@ -73,6 +73,7 @@ def _merged(layout, recompute, compile):
     ],
     ids=str,
 )
+@pytest.mark.thorough
 def test_merged_gemms_with_recompute(ranks, layout, recompute, compile):
     ranks.run(2, _merged, layout, recompute, compile)
 

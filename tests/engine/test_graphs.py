@@ -65,6 +65,7 @@ def _with_dropout(layout):
 
 @pytest.mark.parametrize("name", LAYOUTS)
 @pytest.mark.sampled(3)
+@pytest.mark.thorough
 def test_replays_equal_eager_steps(pool, name):
     on(pool, name, _with_dropout)
 
@@ -93,6 +94,7 @@ def _with_mtp(layout):
     ids=str,
 )
 @pytest.mark.sampled(2)
+@pytest.mark.thorough
 def test_a_tied_head_with_mtp_uses_no_freed_memory(pool, size, layout):
     pool.run(size, _with_mtp, layout)
 
@@ -120,6 +122,7 @@ def _interrupted(layout, path):
 
 
 @pytest.mark.parametrize("name", ["one", "zero1", "zero3", "gtp"])
+@pytest.mark.thorough
 def test_microbatches_evaluation_and_loads_between_replays(pool, name, tmp_path):
     on(pool, name, _one_then_ten)
     on(pool, name, _interrupted, tmp_path)

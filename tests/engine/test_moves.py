@@ -235,6 +235,7 @@ def _teacher(layout):
 
 
 @pytest.mark.parametrize("name", ["zero3", "gtp"])
+@pytest.mark.thorough
 def test_a_loss_may_use_another_engines_sharded_weight(ranks, name):
     on(ranks, name, _teacher)
 

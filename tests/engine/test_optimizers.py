@@ -51,6 +51,7 @@ def test_groups_schedulers_and_clipping(ranks, name):
     on(ranks, name, _trains_like_plain, [optim.AdamW, optim.SGD])
 
 
+@pytest.mark.thorough
 def test_every_elementwise_optimizer_on_uneven_and_empty_shards(ranks):
     classes = [optim.Adam, optim.Adamax, optim.NAdam, optim.RAdam, optim.RMSprop, optim.Adagrad, optim.Adadelta]
     on(ranks, "zero3x3", _trains_like_plain, [*classes, optim.Rprop, optim.ASGD])

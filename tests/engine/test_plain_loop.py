@@ -141,6 +141,7 @@ def _decoder(layout, hints, **options):
 )
 @pytest.mark.parametrize("hints", ["none", "all"])
 @pytest.mark.sampled(3)
+@pytest.mark.thorough
 def test_a_decoder_whose_copies_have_partial_gradients(ranks, size, layout, options, hints):
     ranks.run(size, _decoder, layout, hints, **options)
 

@@ -65,6 +65,7 @@ def _all_that_apply(layout, expected):
     ],
     ids=["zero3", "tp", "shards"],
 )
+@pytest.mark.thorough
 def test_what_applies_is_turned_on_and_equals_plain(ranks, size, layout, expected):
     ranks.run(size, as_on_gpus, _all_that_apply, layout, expected)
 

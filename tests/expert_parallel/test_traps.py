@@ -275,6 +275,7 @@ def _compiled(kind, backend, options):
     [("gpt_oss", 1, {"recompute": True}), ("deepseek_v3", 2, {"zero": 3}), ("qwen2_moe", 2, {"recompute": True})],
 )
 @pytest.mark.sampled(1)
+@pytest.mark.thorough
 def test_compiled_blocks_share_their_graphs(ranks, kind, size, options, backend):
     ranks.run(size, _compiled, kind, backend, options)
 

@@ -30,6 +30,7 @@ CASES = [
 
 
 @pytest.mark.parametrize(("layout", "recipe", "options"), [*CASES, (Layout(pp=2), "rowwise", {"dtype": torch.float32})])
+@pytest.mark.thorough
 def test_a_sound_run_passes_and_shows_its_distance_from_bf16(ranks, layout, recipe, options):
     report = ranks.run(2, _verify, layout, recipe, **options)[0]
     assert report.ok, report

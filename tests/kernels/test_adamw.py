@@ -62,6 +62,7 @@ def test_the_reference():
     ("betas", "tensor_lr", "offset", "cast"),
     [((0.9, 0.999), False, 0, True), ((0.0, 0.8), True, 1, True), ((0.9, 0.95), True, 0, False)],
 )
+@pytest.mark.thorough
 def test_the_kernel(on_kernels, betas, tensor_lr, offset, cast):
     on_kernels(check, "kernel", betas, tensor_lr, offset, cast)
 

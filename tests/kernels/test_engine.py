@@ -130,6 +130,7 @@ def check_layout(device, layout):
 
 @pytest.mark.parametrize("layout", LAYOUTS, ids=["zero1", "zero2", "zero3", "shards2", "tp"])
 @pytest.mark.sampled(1)
+@pytest.mark.thorough
 def test_two_ranks(on_kernel_ranks, layout):
     on_kernel_ranks(check_layout, layout)
 

@@ -221,6 +221,7 @@ def _stored(path):
     return {key: reader.read(key) for key, stored in reader.index.items() if stored.dtype is not None}
 
 
+@pytest.mark.thorough
 def test_checkpoints_move_between_layouts_bit_for_bit(ranks, tmp_path):
     ranks.run(4, _through_layouts, tmp_path)
 
@@ -243,6 +244,7 @@ def _verify(kind, schedule, layout, options):
         (4, "llama", "zbv", gradloom.Layout(pp=2, cp=2), {}),
     ],
 )
+@pytest.mark.thorough
 def test_verify_compares_every_activation_gradient(ranks, size, kind, schedule, layout, options):
     ranks.run(size, _verify, kind, schedule, layout, options)
 

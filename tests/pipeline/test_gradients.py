@@ -119,6 +119,7 @@ def test_layouts_whose_data_ranks_have_any_numbers_of_micro_batches(ranks, layou
 @pytest.mark.sampled(3)
 @ALL_SCHEDULES
 @pytest.mark.parametrize("layout", ["zero1", "zero3", "tp-sequence"])
+@pytest.mark.thorough
 def test_the_order_of_transfers_that_gpus_use(ranks, layout, schedule):
     ranks.run(4, _layout, schedule, LAYOUTS[layout], True)
 
@@ -199,6 +200,7 @@ def _compiled(backend, options):
 
 
 @pytest.mark.parametrize("size", [2, *(pytest.param(size, marks=pytest.mark.slow) for size in (3, 4))])
+@pytest.mark.thorough
 def test_deferred_operands_outlive_inductors_reuse_of_their_memory(ranks, size):
     ranks.run(size, _compiled, "inductor", {})
 

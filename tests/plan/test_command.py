@@ -97,6 +97,7 @@ def test_offload_lets_llama_3_8b_train_on_one_h100(tmp_path, capsys):
     assert run(capsys, *flags, "--no-offload-optimizer")[0] == 1
 
 
+@pytest.mark.thorough
 def test_every_axis_is_searched_and_train_takes_the_flags(tmp_path):
     mixture = {"model_type": "mixtral", "num_local_experts": 4, "max_position_embeddings": 8192}
     config = PlanConfig(model=write_config(tmp_path, **mixture), gpus=4, gpus_per_node=2, seq_len=8192)

@@ -52,6 +52,7 @@ def products(device, tokens, widths, dtype):
         (440, (40,), torch.float32),
     ],
 )
+@pytest.mark.thorough
 def test_equals_matmul(on_kernels, tokens, widths, dtype):  # noqa: F811
     on_kernels(products, tokens, widths, dtype)
 
@@ -123,6 +124,7 @@ def on_two_ranks(fn):
         return pool.run(2, fn)
 
 
+@pytest.mark.thorough
 def test_a_step_on_the_interpreted_kernel_equals_plain(interpreter):  # noqa: F811
     assert interpreter.submit(on_two_ranks, interpreted_step).result() == [[True, False, True]] * 2
 

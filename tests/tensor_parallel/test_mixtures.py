@@ -109,6 +109,7 @@ def compiled(kind, sequence_parallel, variant, backend="aot_eager"):
     ("sequence_parallel", "variant"), [(True, "recompute"), (False, ""), (False, "apart"), (True, "router loss")]
 )
 @pytest.mark.sampled(1)
+@pytest.mark.thorough
 def test_compile(ranks, kind, sequence_parallel, variant):
     ranks.run(2, compiled, kind, sequence_parallel, variant)
 

@@ -38,6 +38,7 @@ def every_combination(sequence_parallel, switches):
     ],
 )
 @pytest.mark.sampled(2)
+@pytest.mark.thorough
 def test_every_combination_gives_the_same_gradient(ranks, size, sequence_parallel, switches):
     ranks.run(size, every_combination, sequence_parallel, switches)
 

@@ -73,6 +73,7 @@ def moment(rng, config, kind):
 
 @pytest.mark.parametrize("seed", [seed if seed < 3 else pytest.param(seed, marks=slow) for seed in range(50)])
 @pytest.mark.sampled(2)
+@pytest.mark.thorough
 def test_a_kill_at_any_moment_loses_nothing(unbroken, tmp_path, seed):
     rng, config = random.Random(seed), replace(unbroken, out=str(tmp_path / "run"))
     reached = moment(rng, config, ["writing", "step", "export", "save", "published"][seed % 5])
@@ -124,6 +125,7 @@ def test_a_dead_or_stalled_rank_is_named(settings, number, message):
         pytest.param(signal.SIGINT, True, marks=slow),
     ],
 )
+@pytest.mark.thorough
 def test_a_signal_to_the_command_saves_and_leaves_no_process(settings, tmp_path, number, whole_group):
     config = settings(nproc=2, **ENDLESS)
     with command(config, tmp_path) as process:

@@ -18,6 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:On a CPU, ")
 FP8 = {"fp8": "rowwise", "fp8_include": ("*_proj",)}
 
 
+@pytest.mark.thorough
 def test_a_resume_gives_the_same_bits_and_logging_changes_none(settings):
     same = FP8 | {"schedule": "constant", "nproc": 2, "zero": 3, "dtype": "bf16", "sample_tokens": 3}
     whole, parted = settings("whole", **same), settings("parted", **same, fp8_log_interval=2)
@@ -72,6 +73,7 @@ def test_bad_flags_are_refused_before_any_rank_starts(settings, changes, message
         prepare_job(settings(**changes))
 
 
+@pytest.mark.thorough
 def test_verify_takes_the_flags_of_a_lora_run(settings, tmp_path, capfd):
     lora = {"fp8_include": ("*.base_layer",), "lora_rank": 2, "nproc": 2, "zero": 3}
     (file := tmp_path / "run.yaml").write_text(dump_settings(settings(**FP8 | lora)))

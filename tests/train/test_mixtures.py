@@ -82,6 +82,7 @@ def test_default_lora_leaves_routers_alone(kind):
     assert adapted() == others != as_released
 
 
+@pytest.mark.thorough
 def test_an_adapter_trained_under_ep_is_served_as_its_merge(settings, mixtures):
     import peft
 

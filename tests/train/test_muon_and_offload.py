@@ -48,6 +48,7 @@ def test_muon_takes_the_matrices_and_adamw_the_rest_at_one_rate(settings, files)
         assert (ours - plain).norm() < 0.05 * plain.norm(), name  # The iteration is in bf16.
 
 
+@pytest.mark.thorough
 def test_muon_resumes_to_the_same_bits_with_offload_turned_on(settings):
     whole, parted = settings("whole", **MUON, nproc=2), settings("parted", **MUON, nproc=2, offload_optimizer=True)
     for config in (whole, settings("parted", **MUON, nproc=2, steps=2), parted):

@@ -61,6 +61,7 @@ def test_a_run_whose_folder_another_has_taken_stops_and_touches_nothing(settings
     assert state(out) == after[0] and contents(out) == expected
 
 
+@pytest.mark.thorough
 def test_ranks_stop_when_their_folder_is_moved_and_resume_from_its_new_place(settings, tmp_path):
     config = settings(nproc=2, steps=100_000, schedule="constant", warmup_steps=2, save_interval=2)
     moved = replace(config, out=str(tmp_path / "moved"))

@@ -19,6 +19,7 @@ def model(tmp_path_factory):
     return str(folder)
 
 
+@pytest.mark.thorough
 def test_a_resume_under_pp_gives_the_model_of_one_rank(settings, model, files, tmp_path):
     same = {"model": model, "schedule": "constant", "eval_data": (str(files / "held_out.jsonl"),), "adam_eps": 1e-3}
     staged = settings("staged", **same, nproc=2, pp=2, pp_schedule="zbv", profile=True, sample_tokens=4)

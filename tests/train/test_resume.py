@@ -62,6 +62,7 @@ def with_loss(monkeypatch, change):
     ],
     ids=str,
 )
+@pytest.mark.thorough
 def test_a_resumed_run_is_bit_identical(settings, files, layout):
     schedule = {"steps": 10, "warmup_steps": 3, "save_interval": 5, "eval_fraction": 0.1, "eval_interval": 4}
     whole = settings(model=str(files / "dropout.json"), **schedule, **layout)
@@ -80,6 +81,7 @@ def test_dropout_differs_between_steps(settings, files, monkeypatch):
     assert [len(set(column(run, "grad_norm"))) for run in (on, off)] == [3, 1]
 
 
+@pytest.mark.thorough
 def test_another_layout_sees_the_same_samples_in_the_second_epoch(settings):
     whole = settings(steps=10, global_batch_size=20, save_interval=7)
     assert train(whole) == 0

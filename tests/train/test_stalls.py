@@ -182,6 +182,7 @@ def _stall_when_done(job):
         dist.destroy_process_group = lambda: os.kill(os.getpid(), signal.SIGSTOP)
 
 
+@pytest.mark.thorough
 def test_a_rank_that_stalls_after_its_last_collective_is_named(settings):
     with pytest.raises(RankError, match="No answer from rank 1, which stalled after the others had finished"):
         launch(_stall_when_done, prepare_job(settings(nproc=2, timeout=10.0)))

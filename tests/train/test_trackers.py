@@ -13,6 +13,7 @@ from gradloom.train.run import train
 from tests.train.support import column, log
 
 
+@pytest.mark.thorough
 def test_mlflow_has_every_step_in_one_run_across_a_resume(settings, tmp_path, monkeypatch):
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")

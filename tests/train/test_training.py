@@ -121,6 +121,7 @@ def test_epochs_set_the_steps(settings):
     ],
     ids=str,
 )
+@pytest.mark.thorough
 def test_lora_on_conversations_gives_an_adapter_or_a_merged_model(settings, files, layout):
     peft = pytest.importorskip("peft")
     common = {"data": (str(files / "chat.jsonl"),), "eval_fraction": 0.2, "seq_len": 96, "lora_rank": 2}

@@ -153,6 +153,7 @@ def _train_with(config, factors):
         assert train(config) == 0
 
 
+@pytest.mark.thorough
 def test_a_spike_is_skipped_and_its_samples_are_logged_also_after_a_resume(settings):
     same = {"steps": 12, "skip_spikes": 10.0, "schedule": "constant", "warmup_steps": 0, "max_skipped_steps": 2}
     whole, halves, nan = settings("whole", **same), settings("halves", **same), settings("nan", **same)
