@@ -28,8 +28,9 @@ def _verify(kind, layout):
 
 
 LAYOUTS = {"tp": {"tp": 2, "sequence_parallel": True}, "cp": {"cp": 2}, "pp": {"pp": 2}}
-# Flattened tokens, positions that the samples share, experts without weights, and a loss that doesn't shift its labels.
-QUICK = [("opt", "tp"), ("opt", "cp"), ("longcat_flash", "cp"), ("bart", "pp")]
+# Flattened tokens, positions that the samples share, experts without weights, a loss that doesn't shift its labels, and
+# a norm inside experts.
+QUICK = [("opt", "tp"), ("opt", "cp"), ("longcat_flash", "cp"), ("bart", "pp"), ("ergo", "pp")]
 
 
 @pytest.mark.parametrize(

@@ -49,6 +49,7 @@ def test_verdict(checks, name, status, says):
     assert says in checks[name]["detail"]
 
 
+@pytest.mark.thorough
 def test_the_report_has_the_evidence(checks):
     assert checks["slow-rank"]["values"]["slow_ranks"] == [1]
     assert [failure["rank"] for failure in checks["slow-rank"]["failures"]] == [1]
@@ -57,6 +58,7 @@ def test_the_report_has_the_evidence(checks):
     assert checks["not-replayed"]["warnings"] == ["cuda_graph=True needs a GPU. Steps run without graphs."]
 
 
+@pytest.mark.thorough
 def test_workers_are_replaced_only_when_they_may_be_out_of_step(checks):
     first, *later = (checks[n]["values"]["pids"] for n in ("first", "after-wrong", "after-hang", "after-die", "last"))
     assert first == later[0]

@@ -58,7 +58,8 @@ class EngineSource(Source):
 
     def left_out(self) -> dict[nn.Module, str]:
         parts = self.engine.pipeline.plan.parts if self.engine.pipeline else ()
-        return {module: _SHARED for part in parts if part.shared for module in part.module.modules()}
+        shared = {module: _SHARED for part in parts if part.shared for module in part.module.modules()}
+        return super().left_out() | shared
 
     def repeated(self) -> set[nn.Module]:
         if self.engine.pipeline is None:

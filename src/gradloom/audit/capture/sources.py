@@ -12,12 +12,15 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from gradloom.audit.capture.edges import Receiver
-from gradloom.audit.capture.modules import clean_parameters, compiled_modules
+from gradloom.audit.capture.modules import clean_parameters, compiled_modules, inside
 from gradloom.core import torch_compat
 from gradloom.core.boxes import Box
 from gradloom.core.errors import UsageError
 from gradloom.expert_parallel.balancing import Routed
 from gradloom.expert_parallel.layers import Layer, find_layers
+from gradloom.modules.experts import find_experts
+
+_BY_EXPERT = "inside experts, whose rows are in an order that depends on the kernel"
 
 
 class Part(NamedTuple):
@@ -92,7 +95,7 @@ class Source:
 
     def left_out(self) -> dict[nn.Module, str]:
         """The modules whose activation gradients no rank has whole, and why."""
-        return {}
+        return dict.fromkeys(inside(find_experts(self.model).values()), _BY_EXPERT)
 
     def repeated(self) -> set[nn.Module]:
         """The modules that every chunk of a pipeline runs."""
