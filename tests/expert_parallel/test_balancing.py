@@ -134,6 +134,16 @@ def test_a_recomputed_layer_never_takes_another_calls_mask(ranks):
     ranks.run(1, _two_calls_under_reentrant_checkpointing)
 
 
+def test_selective_recompute_of_a_call_without_a_mask_after_one_with():
+    def both(model, pair):
+        return tuple(map(sum, zip(*(own_loss(model, batch) for batch in pair), strict=True)))
+
+    engine, pairs = gradloom.parallelize(tiny("qwen2_moe"), recompute="selective", device="cpu"), [(text(), padded())]
+    engine.forward_backward(both, pairs)
+    assert_gradients_equal(engine.full_gradients(), plain_gradients(tiny("qwen2_moe"), both, pairs)[1])
+    assert {int(load.sum()) for load in engine.expert_load.values()} == {2 * (18 + 13)}
+
+
 def test_a_bias_that_is_a_sharded_parameter(ranks):
     ranks.run(2, _against_textbook, "ernie4_5_moe", "bias", {"zero": 3})
 

@@ -8,6 +8,7 @@ Tokens are counted when backward passes their layer. So recomputation, evaluatio
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from itertools import accumulate
 from typing import Any, Literal
@@ -141,8 +142,10 @@ class Balancing:
             return out
         index = layer.arguments(args, kwargs)[1]
         recomputed = torch_compat.graph_task_id() != -1
-        real = self._own_tokens(self._masks[-1] if self._masks else self._last_mask if recomputed else None)
-        real = real.flatten() != 0 if real is not None and real.numel() == len(index) else None
+        # The last mask may be a later call's, and selective recompute refuses an operator that forward didn't run.
+        with torch_compat.no_dispatch_modes() if recomputed else nullcontext():
+            real = self._own_tokens(self._masks[-1] if self._masks else self._last_mask if recomputed else None)
+            real = real.flatten() != 0 if real is not None and real.numel() == len(index) else None
         if self._method == "global" and not (
             isinstance(logits, Tensor) and logits.shape[:-1].numel() == len(index) and logits.shape[-1] >= layer.count
         ):
