@@ -28,9 +28,14 @@ def _verify(kind, layout):
 
 
 LAYOUTS = {"tp": {"tp": 2, "sequence_parallel": True}, "cp": {"cp": 2}, "pp": {"pp": 2}}
-# Flattened tokens, positions that the samples share, experts without weights, a loss that doesn't shift its labels, and
-# a norm inside experts.
-QUICK = [("opt", "tp"), ("opt", "cp"), ("longcat_flash", "cp"), ("bart", "pp"), ("ergo", "pp")]
+QUICK = [
+    ("opt", "tp"),  # Flattened tokens.
+    ("opt", "cp"),  # Positions that the samples share.
+    ("longcat_flash", "cp"),  # Experts without weights.
+    ("bart", "pp"),  # A loss that doesn't shift its labels.
+    ("ergo", "pp"),  # A norm inside experts.
+    ("gpt_neo", "tp"),  # Blocks that return their attention's weights.
+]
 
 
 @pytest.mark.parametrize(

@@ -56,6 +56,10 @@ class EngineSource(Source):
     def position(self) -> tuple[int, int] | None:
         return None if self.engine.pipeline is None else self.engine.pipeline.position
 
+    @property
+    def cuts_heads(self) -> bool:
+        return self.tp is not None
+
     def left_out(self) -> dict[nn.Module, str]:
         parts = self.engine.pipeline.plan.parts if self.engine.pipeline else ()
         shared = {module: _SHARED for part in parts if part.shared for module in part.module.modules()}

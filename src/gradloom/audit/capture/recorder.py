@@ -166,7 +166,10 @@ class DgradRecorder:
         outputs = [(slot, tensor) for slot, tensor in outputs if tensor.grad_fn is not None]
         for slot, tensor in outputs:
             if self._wants(module, slot):
-                watch_tensor(tensor, self._receiver(module, call, slot, self.source.locate(module, "output", tensor)))
+                # Beside its result, a block may return its attention's weights, which are those of this rank's heads.
+                by_head = self.source.cuts_heads and slot != "output0" and tensor.ndim == 4
+                place = None if by_head else self.source.locate(module, "output", tensor)
+                watch_tensor(tensor, self._receiver(module, call, slot, place))
         nodes = (
             nodes_since((tensor for _, tensor in outputs), entered.first_node, entered.nodes) if entered.inputs else []
         )

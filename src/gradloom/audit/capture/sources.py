@@ -93,6 +93,10 @@ class Source:
         """In a pipeline, where passes don't follow their forwards: the running micro-batch, and its chunk."""
         return None
 
+    @property
+    def cuts_heads(self) -> bool:
+        return False
+
     def left_out(self) -> dict[nn.Module, str]:
         """The modules whose activation gradients no rank has whole, and why."""
         return dict.fromkeys(inside(find_experts(self.model).values()), _BY_EXPERT)
