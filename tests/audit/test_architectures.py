@@ -9,6 +9,7 @@ import gradloom
 from gradloom import GradloomError, Layout
 from gradloom.expert_parallel.layers import find_layers
 from tests.checkpoint.architectures import causal_kinds
+from tests.models.tiny import loss_by_document
 from tests.pipeline.test_architectures import _batches, _model
 
 
@@ -21,7 +22,10 @@ def _verify(kind, layout):
             return f"not built: {error!r}"
         layout = Layout(**layout, ep=2 if find_layers(model) and "cp" in layout else 1)
         try:
-            return gradloom.verify(model, gradloom.causal_lm_loss, _batches()[1:], layout, timeout=120)
+            # ProphetNet's own loss also scores the tokens after the next, so it truly differs.
+            plain = loss_by_document if kind == "prophetnet" else None
+            loss_fn = gradloom.causal_lm_loss
+            return gradloom.verify(model, loss_fn, _batches()[1:], layout, plain_loss_fn=plain, timeout=120)
         except GradloomError as error:
             assert any(words in str(error) for words in ("tp", "cp", "pp", "ep=", "parallelism")), error
             return f"refused: {error}"
@@ -35,6 +39,7 @@ QUICK = [
     ("bart", "pp"),  # A loss that doesn't shift its labels.
     ("ergo", "pp"),  # A norm inside experts.
     ("gpt_neo", "tp"),  # Blocks that return their attention's weights.
+    ("recurrent_gemma", "tp"),  # Modules that keep their last results.
 ]
 
 

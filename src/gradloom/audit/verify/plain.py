@@ -21,7 +21,7 @@ from gradloom.audit.dump.names import NameFilter
 from gradloom.audit.dump.statistics import norm_of, widened
 from gradloom.audit.verify.routing import Replay, Routing
 from gradloom.core import torch_compat
-from gradloom.core.trees import map_tensors
+from gradloom.core.trees import map_tensors, tensors_in
 from gradloom.engine.totals import LossFn
 from gradloom.loss.causal_lm import causal_lm_loss
 from gradloom.loss.mtp import find_mtp
@@ -29,6 +29,12 @@ from gradloom.modules.experts import find_experts
 from gradloom.modules.layers import dropout_rates
 
 _GEMMS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default)
+
+
+def copy_of(model: nn.Module) -> nn.Module:
+    """Also of one whose modules have kept results of a forward, as recurrent layers do. Those can't be deep-copied."""
+    kept = (tensor for module in model.modules() for tensor in tensors_in(vars(module)) if not tensor.is_leaf)
+    return copy.deepcopy(model, {id(tensor): tensor.detach().clone() for tensor in kept})
 
 
 def without_dropout(model: nn.Module) -> nn.Module:
@@ -62,7 +68,7 @@ def _is_unshifted(loss: Tensor, logits: Tensor | None, labels: Tensor) -> bool:
 
 def in_dtypes(model: nn.Module, dtypes: Mapping[str, torch.dtype], inputs: torch.dtype) -> nn.Module:
     """A copy with its parameters in these dtypes, which casts its floating inputs. Buffers are only ever widened."""
-    model = copy.deepcopy(model)
+    model = copy_of(model)
     if inputs == torch.float64:
         with_fp64_experts(model.double())
     for name, param in model.named_parameters():

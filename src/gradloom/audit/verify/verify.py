@@ -1,7 +1,6 @@
 """`verify`: check a layout against plain PyTorch in one process."""
 
 import contextlib
-import copy
 import math
 import os
 import shutil
@@ -26,7 +25,14 @@ from gradloom.audit.dump.names import EVERYTHING, ROUTING, NameFilter, Patterns,
 from gradloom.audit.render.report import Report
 from gradloom.audit.verify.gemms import checked_gemms
 from gradloom.audit.verify.on_disk import OnDisk
-from gradloom.audit.verify.plain import LossFn, cast_inputs, plain_causal_lm_loss, with_fp64_experts, without_dropout
+from gradloom.audit.verify.plain import (
+    LossFn,
+    cast_inputs,
+    copy_of,
+    plain_causal_lm_loss,
+    with_fp64_experts,
+    without_dropout,
+)
 from gradloom.audit.verify.quantised import quantised
 from gradloom.audit.verify.reference import LABELS, Outcome, ReferenceRun
 from gradloom.comm.all_ranks import AllRanks
@@ -99,9 +105,9 @@ def verify(
         names=NameFilter.of(include, exclude),
         keep=None if keep is None else Path(keep),
     )
-    engine = parallelize(without_dropout(copy.deepcopy(model)), layout, **options)
+    engine = parallelize(without_dropout(copy_of(model)), layout, **options)
     with contextlib.closing(engine):
-        return check(engine, without_dropout(copy.deepcopy(model)) if engine.rank == 0 else None, config)
+        return check(engine, without_dropout(copy_of(model)) if engine.rank == 0 else None, config)
 
 
 @dataclass(frozen=True, kw_only=True)
