@@ -1,6 +1,7 @@
 """Every causal architecture in transformers: `verify` raises no false alarm, in its activations or its gradients."""
 
 import warnings
+from functools import partial
 from itertools import product
 
 import pytest
@@ -9,7 +10,6 @@ import gradloom
 from gradloom import GradloomError, Layout
 from gradloom.expert_parallel.layers import find_layers
 from tests.checkpoint.architectures import causal_kinds
-from tests.models.tiny import loss_by_document
 from tests.pipeline.test_architectures import _batches, _model
 
 
@@ -23,8 +23,8 @@ def _verify(kind, layout):
         layout = Layout(**layout, ep=2 if find_layers(model) and "cp" in layout else 1)
         try:
             # ProphetNet's own loss also scores the tokens after the next, so it truly differs.
-            plain = loss_by_document if kind == "prophetnet" else None
             loss_fn = gradloom.causal_lm_loss
+            plain = partial(loss_fn, chunked=False) if kind == "prophetnet" else None
             return gradloom.verify(model, loss_fn, _batches()[1:], layout, plain_loss_fn=plain, timeout=120)
         except GradloomError as error:
             assert any(words in str(error) for words in ("tp", "cp", "pp", "ep=", "parallelism")), error

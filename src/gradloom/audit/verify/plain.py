@@ -21,7 +21,7 @@ from gradloom.audit.dump.names import NameFilter
 from gradloom.audit.dump.statistics import norm_of, widened
 from gradloom.audit.verify.routing import Replay, Routing
 from gradloom.core import torch_compat
-from gradloom.core.trees import map_tensors, tensors_in
+from gradloom.core.trees import map_tensors
 from gradloom.engine.totals import LossFn
 from gradloom.loss.causal_lm import causal_lm_loss
 from gradloom.loss.mtp import find_mtp
@@ -33,7 +33,9 @@ _GEMMS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.ate
 
 def copy_of(model: nn.Module) -> nn.Module:
     """Also of one whose modules have kept results of a forward, as recurrent layers do. Those can't be deep-copied."""
-    kept = (tensor for module in model.modules() for tensor in tensors_in(vars(module)) if not tensor.is_leaf)
+    values = [value for module in model.modules() for value in (*vars(module).values(), *module.buffers(False))]
+    values += [item for value in values if isinstance(value, list | tuple) for item in value]
+    kept = (value for value in values if isinstance(value, Tensor) and not value.is_leaf)
     return copy.deepcopy(model, {id(tensor): tensor.detach().clone() for tensor in kept})
 
 
