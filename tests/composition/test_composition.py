@@ -1,17 +1,14 @@
 """Random models, layouts and options, with a change of layout in the middle, against one process."""
 
-import copy
 import operator
 import warnings
 from contextlib import ExitStack, nullcontext
-from functools import partial
 
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
 import gradloom
-from gradloom.audit.verify.plain import in_fp64
 from gradloom.audit.verify.quantised import quantised
 from gradloom.testing import assert_gradients_equal, hostile, plain_gradients
 from tests.composition.draws import Draw
@@ -19,7 +16,9 @@ from tests.core.transports import as_on_cpus, as_on_gpus
 from tests.engine.replay import taped
 from tests.tensor_parallel.common import compiled_with
 
-QUICK, ALL = 8, 1000
+ALL = 1000
+# In 485, a rank gathers for another while it recomputes a block.
+QUICK = (*range(8), 485)
 
 
 def _picked(model, share):
@@ -107,14 +106,8 @@ def _step(draw, phase, engine, optimizers, step, folder):
     return result.loss, norm, gradients, engine.full_state_dict()
 
 
-def _oracle(model, loss_fn, batches, moves):
-    with ExitStack() as stack:
-        _before_forward(model, moves, nullcontext, stack)
-        return plain_gradients(model, loss_fn, batches)
-
-
 @pytest.mark.parametrize(
-    "seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= QUICK)) for seed in range(ALL)]
+    "seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed not in QUICK)) for seed in range(ALL)]
 )
 def test_any_combination_equals_one_process(ranks, seed, tmp_path):
     draw = Draw(seed)
@@ -131,19 +124,15 @@ def test_any_combination_equals_one_process(ranks, seed, tmp_path):
         zeros = {}
         for at, (step, (loss, norm, gradients, weights)) in enumerate(zip(run.steps, results[0], strict=True)):
             moves = draw.moves(phase, at)
-            before, batches = copy.deepcopy(plain), [batch for mine in step for batch in mine]
-            expected_loss, expected = _oracle(plain, draw.losses[1], batches, moves)
+            with ExitStack() as stack:
+                _before_forward(plain, moves, nullcontext, stack)
+                expected_loss, expected = plain_gradients(plain, draw.losses[1], [b for mine in step for b in mine])
             for name in zeros.keys() - expected.keys():
                 plain.get_parameter(name).grad, expected[name] = zeros[name], zeros[name].clone()
             _after_backward(plain, moves)
             used = [(name, param) for name, param in plain.named_parameters() if param.grad is not None]
             zeros = {name: torch.zeros_like(param) for name, param in used if "keep zeros" in moves}
-            try:
-                assert_gradients_equal(gradients, expected, **rounding)
-            except AssertionError:
-                # The oracle rounds too, and two errors that are each within the tolerance may add up to more.
-                exact = _oracle(before.double(), partial(in_fp64, draw.losses[1]), batches, moves)[1]
-                assert_gradients_equal(gradients, expected | exact, **rounding)
+            assert_gradients_equal(gradients, expected, **rounding)
             assert float(loss) == pytest.approx(float(expected_loss), rel=1e-5)
             expected_norm = torch.nn.utils.clip_grad_norm_(plain.parameters(), draw.max_norm)
             assert float(norm) == pytest.approx(float(expected_norm), rel=rounding.get("rtol", 1e-5))

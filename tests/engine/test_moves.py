@@ -209,6 +209,20 @@ def test_recompute_refuses_a_block_that_changes_its_weights_each_time():
     refused(r"blocks\.2 changes its own parameters", engine.forward_backward, loss_fn, [batch(0)])
 
 
+class Logging(Block):
+    def forward(self, x):
+        if next(self.calls):
+            x.detach().amax()
+        return super().forward(x)
+
+
+def test_selective_recompute_may_run_an_operator_that_forward_did_not():
+    model = build(block=Logging)
+    for block in model.blocks:
+        block.calls = iter(range(99))
+    check(model, Layout(), recompute="selective", device="cpu")
+
+
 @pytest.mark.parametrize("kind", ["llama", "deepseek_v3"])
 def test_selective_recompute_of_blocks_with_buffers(kind):
     model = tiny(kind)

@@ -188,10 +188,27 @@ def unseen_hooks(
 
 def selective_checkpoint_options(kept_ops: list[Any]) -> dict[str, Any]:
     """For `checkpoint`. What it keeps bypasses the user's saved-tensor hooks, under every version of torch."""
-    options: dict[str, Any] = {"context_fn": partial(checkpoint.create_selective_checkpoint_contexts, kept_ops)}
+    options: dict[str, Any] = {"context_fn": partial(_selective_contexts, kept_ops)}
     if "respect_saved_tensors_hooks" in inspect.signature(checkpoint.checkpoint).parameters:
         options["respect_saved_tensors_hooks"] = False
     return options
+
+
+class _CachedIfKept(checkpoint._CachedTorchDispatchMode):
+    """torch's own refuses any operator that forward didn't run, even one whose result it doesn't keep."""
+
+    kept_ops: list[Any]
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in self.kept_ops:
+            return super().__torch_dispatch__(func, types, args, kwargs)
+        return func(*args, **kwargs or {})
+
+
+def _selective_contexts(kept_ops: list[Any]) -> tuple[Any, Any]:
+    forward, again = checkpoint.create_selective_checkpoint_contexts(kept_ops)
+    again.__class__, again.kept_ops = _CachedIfKept, kept_ops
+    return forward, again
 
 
 def profiling() -> bool:

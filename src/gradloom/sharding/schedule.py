@@ -23,6 +23,7 @@ from typing import Any, NamedTuple, TypeVar
 from torch import Tensor
 
 from gradloom.comm.mesh import Mesh
+from gradloom.core import torch_compat
 from gradloom.core.axes import STAGE
 from gradloom.core.errors import RankError
 from gradloom.grads.ledger import BackwardPass, Ledger, Sink, UnitGrads
@@ -136,8 +137,10 @@ class Schedule:
 
     def meet(self, request: tuple[Any, ...]) -> None:
         """Return once all ranks are here with this request."""
-        while self.negotiating and not self._round(request=request).met:
-            pass
+        # Selective recompute counts operators, and what other ranks ask for meanwhile is no part of this block.
+        with torch_compat.no_dispatch_modes():
+            while self.negotiating and not self._round(request=request).met:
+                pass
 
     @contextmanager
     def serving_all(self) -> Iterator[None]:
