@@ -135,7 +135,7 @@ def mtp_sums(model, batch, transform=lambda logits: logits):
 
 def _block_arguments(decoder, state):
     length = state.shape[1]
-    hidden, config = torch.full((1, 1, length, length), -torch.inf), decoder.config
+    hidden, config = state.new_full((1, 1, length, length), -torch.inf), decoder.config
     # A depth is like the last block, also in its window.
     slides = (getattr(config, "layer_types", None) or ["sliding_attention"])[-1] == "sliding_attention"
     window = (slides and getattr(config, "sliding_window", None)) or length
