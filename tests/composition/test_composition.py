@@ -17,8 +17,8 @@ from tests.engine.replay import taped
 from tests.tensor_parallel.common import compiled_with
 
 ALL = 1000
-# In 485, a rank gathers for another while it recomputes a block.
-QUICK = (*range(8), 485)
+# In 485, a rank gathers for another while it recomputes a block. In 707, a mixture's step can't be captured.
+QUICK = (*range(8), 485, 707)
 
 
 def _picked(model, share):

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from gradloom.comm.group import Group
 from gradloom.engine.cuda_graph import graphs
+from gradloom.grads.grouped import Groups
 from gradloom.sharding import unit
 
 HOST_READS = {torch.ops.aten._local_scalar_dense.default, torch.ops.aten.nonzero.default, torch.ops.aten.equal.default}
@@ -79,6 +80,11 @@ class _Tape(NoHostReads):
         return result
 
 
+def _read_on_host(*_):
+    """`tolist` is no operator, so the tape would keep the experts' numbers of tokens. A GPU's capture fails."""
+    raise RuntimeError("called a synchronizing operation")
+
+
 class TapeRecorder:
     def __init__(self):
         self.captures = self.replays = 0
@@ -105,6 +111,7 @@ class TapeRecorder:
             torch.random.fork_rng(),
             patch.object(Group, "_start", record),
             patch.object(unit, "write_back", write_later),
+            patch.object(Groups, "sizes", _read_on_host),
             tape,
         ):
             result = fn()
