@@ -61,3 +61,9 @@ def test_the_host_waits_once_for_each_dispatch(kind, layout, options):
 def test_without_ep_it_never_drains_the_device(options, waits, replays):
     counts = _steady("qwen2_moe", Layout(zero=3), **options)
     assert (counts["host sync"], counts["event sync"], counts["replay"]) == (0, waits, replays)
+
+
+def test_in_fp32_the_host_reads_the_experts_sizes_so_no_graph_keeps_one_steps():
+    with pytest.warns(UserWarning, match="Going on without graphs"):
+        counts = _steady("qwen2_moe", Layout(zero=3), cuda_graph="auto", dtype=torch.float32)
+    assert counts["replay"] == 0
