@@ -102,9 +102,10 @@ def fused_of(layer: nn.Module) -> Fused | None:
 
 def is_fused(layer: Any) -> bool:
     """Whether this is an `nn.Linear` that an engine trains, with no other forward than the one here."""
+    if fused_of(layer) is None:
+        return False
     # Under torch 2.11's compiler, `getattr` with a default doesn't find `__func__`.
-    forward = layer.forward
-    return fused_of(layer) is not None and isinstance(forward, MethodType) and forward.__func__ is linear_forward
+    return isinstance(layer.forward, MethodType) and layer.forward.__func__ is linear_forward
 
 
 def linear_forward(self: Any, input: Tensor) -> Tensor:

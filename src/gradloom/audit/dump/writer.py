@@ -18,7 +18,7 @@ from gradloom.core.errors import GradloomError, UsageError
 
 FILE_BYTES = 256 << 20
 _PASSING_FILE_BYTES = 16 << 20
-"""For a dump that is read once and deleted, so that its pieces are still in the CPU's cache when they are written."""
+"""For a dump that is read once and deleted. Reading reopens a file now and then, and parses its whole index."""
 _OUR_FILE = re.compile(r"rank\d+-\d+\.safetensors")
 
 
