@@ -1,4 +1,5 @@
 import json
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -7,6 +8,8 @@ from torch import nn
 
 import gradloom
 from gradloom import Layout, UsageError, diff, verify
+from gradloom.audit.compare import measure
+from gradloom.audit.threads import host_threads
 from gradloom.cli.main import main
 from tests.models.tiny import text, tiny
 
@@ -28,6 +31,22 @@ def test_a_users_model_passes_on_every_rank(ranks, tmp_path, dtype):
         assert report.ok and len(report.steps) == 2, report
         assert {"loss", "gradient norm", "embed.weight", "blocks.0/input0", "norm.bias/update"} <= set(report.tensors)
     assert diff(tmp_path / "plain", tmp_path / "ours").ok
+
+
+def with_two_threads(folder):
+    seen = {"model": set(), "distances": set()}
+
+    def counted(where, function):
+        return lambda *args: (seen[where].add(torch.get_num_threads()), function(*args))[1]
+
+    with host_threads(2), patch.object(measure, "tensor_distance", counted("distances", measure.tensor_distance)):
+        assert verify(Net(), counted("model", loss_fn), batches(), keep=folder).ok
+        assert diff(folder / "plain", folder / "ours").ok
+        return seen, torch.get_num_threads()
+
+
+def test_the_model_has_all_threads_and_comparing_takes_one(ranks, tmp_path):
+    assert ranks.run(1, with_two_threads, tmp_path) == [({"model": {2}, "distances": {1}}, 2)]
 
 
 def test_bf16_on_the_wire_is_allowed_only_its_own_rounding(ranks):

@@ -8,6 +8,7 @@ from gradloom.audit.dump.gradients import Gradients
 from gradloom.audit.dump.load import SavedSteps, Source, find_steps
 from gradloom.audit.dump.names import NameFilter, Patterns
 from gradloom.audit.render.report import Report
+from gradloom.audit.threads import host_threads
 from gradloom.core.errors import UsageError
 
 _SHORT_NAMES = {"fp64": "float64", "fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
@@ -48,7 +49,8 @@ def diff(
     for number in numbers:
         x, y = first.open(number), second.open(number)
         notes += [*x.notes, *y.notes, *_notes(x, y)]
-        steps.append(compare(x, y, rules))
+        with host_threads(1):
+            steps.append(compare(x, y, rules))
         if not steps[-1].ok:
             break
     return Report(a=first.path, b=second.path, steps=tuple(steps), notes=tuple(dict.fromkeys(notes)))

@@ -3,7 +3,7 @@
 import copy
 import inspect
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from gradloom.audit.dump.gradients import Gradients
 from gradloom.audit.dump.load import load_gradients
 from gradloom.audit.dump.names import NameFilter
 from gradloom.audit.dump.statistics import norm_of, widened
+from gradloom.audit.threads import host_threads
 from gradloom.audit.verify.routing import Replay, Routing
 from gradloom.core import torch_compat
 from gradloom.core.trees import map_tensors
@@ -127,6 +128,11 @@ def _with_fp32_gemms(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return op(*(x.float() for x in args), **kwargs).bfloat16()
 
 
+@host_threads(1)
+def _total_norm(tensors: Iterable[Tensor]) -> float:
+    return math.hypot(*map(norm_of, tensors))
+
+
 def plain_step(
     model: nn.Module,
     loss_fn: LossFn,
@@ -150,7 +156,7 @@ def plain_step(
                 if loss.requires_grad:
                     loss.backward()
             total, counted = total + float(loss.detach()), counted + float(scored)
-    norm = math.hypot(*(norm_of(p.grad.to_dense()) for p in model.parameters() if p.grad is not None))
+    norm = _total_norm(p.grad.to_dense() for p in model.parameters() if p.grad is not None)
     model.zero_grad()
     scalars = {"count": counted, "loss": total / (counted or 1.0), NORM: norm / (count or 1.0)}
     return replay.with_own_choices(load_gradients(path)), scalars
@@ -160,7 +166,7 @@ def plain_update(
     model: nn.Module, optimizer: torch.optim.Optimizer, gradients: Mapping[str, Tensor], max_norm: float | None
 ) -> None:
     """Clip as `torch.nn.utils.clip_grad_norm_` does, with the norm in fp64, and step."""
-    norm = math.hypot(*(norm_of(gradient) for gradient in gradients.values()))
+    norm = _total_norm(gradients.values())
     scale = min(1.0, max_norm / (norm + 1e-6)) if max_norm else 1.0
     for name, param in model.named_parameters():
         param.grad = gradients[name].to(param.device, param.dtype).mul_(scale) if name in gradients else None

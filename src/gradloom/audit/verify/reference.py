@@ -19,6 +19,7 @@ from gradloom.audit.compare.measure import TOLERANCES, comparable, distance
 from gradloom.audit.dump.gradients import Gradients, Saved
 from gradloom.audit.dump.names import Kind, NameFilter, is_routing
 from gradloom.audit.dump.statistics import norm_of
+from gradloom.audit.threads import host_threads
 from gradloom.audit.verify.on_disk import OnDisk
 from gradloom.audit.verify.plain import LossFn, in_dtypes, in_fp64, plain_step, plain_update
 from gradloom.audit.verify.quantised import unquantised
@@ -63,6 +64,8 @@ class ReferenceRun:
     """The engine's compute dtype of each parameter."""
     fp8: bool
     """Whether the model is `quantised`."""
+    threads: int
+    """For the model and its optimizer."""
 
     def judge(self, ours: Outcome, folder: Path) -> StepDiff:
         # In fp32 one choice in a thousand may be a tie.
@@ -126,7 +129,8 @@ class ReferenceRun:
         path = folder / f"step_{ours.step:07d}"
         near = _NEAR_TIES["fp8" if self.fp8 else "bf16" if torch.bfloat16 in self.dtypes.values() else "fp32"]
         count, routing = ours.scalars["count"], Routing(choices_of(ours.saved), near)
-        return _with_scalars(*plain_step(model, self.loss_fn, ours.batches, path, count, self.names, routing))
+        with host_threads(self.threads):
+            return _with_scalars(*plain_step(model, self.loss_fn, ours.batches, path, count, self.names, routing))
 
     def _updates(self, ours: Outcome, like: Gradients) -> StepDiff:
         """Both optimizers get the engine's gradients, which have just passed. The next step starts from its weights.
@@ -136,7 +140,8 @@ class ReferenceRun:
         """
         trainable = {name: param for name, param in self.model.named_parameters() if param.requires_grad}
         with closing(OnDisk(trainable.items())) as before:
-            plain_update(self.model, self.optimizer, ours.gradients, self.max_norm)
+            with host_threads(self.threads):
+                plain_update(self.model, self.optimizer, ours.gradients, self.max_norm)
             result = _compare_updates(before, trainable, ours.weights, like)
         with torch.no_grad():
             for name, param in trainable.items():

@@ -23,6 +23,7 @@ from gradloom.audit.dump.gradients import Gradients, Origin, Saved
 from gradloom.audit.dump.load import load_gradients
 from gradloom.audit.dump.names import EVERYTHING, ROUTING, NameFilter, Patterns, activation_name, is_routing
 from gradloom.audit.render.report import Report
+from gradloom.audit.threads import host_threads
 from gradloom.audit.verify.gemms import checked_gemms
 from gradloom.audit.verify.on_disk import OnDisk
 from gradloom.audit.verify.plain import (
@@ -142,7 +143,7 @@ def check(engine: Engine, plain: nn.Module | None, config: VerifyConfig) -> Repo
     for step in range(1, 1 + STEPS + (GRAPH_STEPS if engine.fast.cuda_graph else 0)):
         with _folder(engine, config.keep) as folder:
             outcome = _engine_step(engine, optimizer, config, step, folder)
-            steps.append(_on_rank_zero(engine, _judge, reference, outcome, folder, config.threads))
+            steps.append(_on_rank_zero(engine, _judge, reference, outcome, folder))
             del outcome  # Its whole gradients would stay beside the next step's.
         if not steps[-1].ok:
             break
@@ -161,15 +162,12 @@ def check(engine: Engine, plain: nn.Module | None, config: VerifyConfig) -> Repo
     return Report(a="PyTorch in one process", b=_described(engine), steps=tuple(steps), notes=(*notes,), labels=LABELS)
 
 
-def _judge(reference: ReferenceRun, outcome: Outcome, folder: Path, threads: int | None) -> StepDiff:
+def _judge(reference: ReferenceRun, outcome: Outcome, folder: Path) -> StepDiff:
     if outcome.saved.saved and all(is_routing(saved.name) for saved in outcome.saved.saved):
         example = next(iter(outcome.gradients), "model.norm.weight")
         raise UsageError(f"include matched nothing but routing. Patterns are globs on names such as {example}.")
     before = _random_state()
-    with contextlib.closing(outcome.weights), contextlib.ExitStack() as stack:
-        if threads is not None:
-            stack.callback(torch.set_num_threads, torch.get_num_threads())
-            torch.set_num_threads(threads)
+    with contextlib.closing(outcome.weights), host_threads(1):
         result = reference.judge(outcome, folder)
     if not result.ok and not all(map(torch.equal, before, _random_state())):
         hint = "The model or its loss draws random numbers, which differ between the sides. Turn that off."
@@ -197,6 +195,7 @@ def _reference(engine: Engine, plain: nn.Module, config: VerifyConfig) -> Refere
         names=config.names,
         dtypes=dtypes,
         fp8=engine.fp8 is not None,
+        threads=config.threads or torch.get_num_threads(),
     )
 
 
