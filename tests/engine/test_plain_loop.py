@@ -350,6 +350,30 @@ def test_an_optimizer_keeps_its_state_and_its_hooks(ranks, name, kind, tmp_path)
     on(ranks, name, _with_a_past, kind, tmp_path / "checkpoint")
 
 
+@pytest.mark.parametrize("kind", OPTIMIZERS)
+def test_the_state_of_what_was_frozen_later_stays_in_the_state_dict(kind, tmp_path):
+    models = [model := build(), copy.deepcopy(model)]
+    optimizers = [OPTIMIZERS[kind](each.parameters()) for each in models]
+    for each, optimizer in zip(models, optimizers, strict=True):
+        loss_fn(each, batch(7))[0].backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        each.blocks[0].requires_grad_(False)
+    pair = Pair(Layout(), model, device="cpu")
+    pair.plain, pair.both = models[1], models
+    for step in range(2):
+        pair.backward(step)
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+        pair.check_weights()
+        ours, theirs = (optimizer.state_dict() for optimizer in optimizers)
+        torch.testing.assert_close(ours["state"], theirs["state"])
+        optimizers[0].load_state_dict(copy.deepcopy(theirs))
+        pair.engine.save(tmp_path / str(step), optimizers[0])
+        pair.engine.load(tmp_path / str(step), optimizers[0])
+
+
 def test_a_subclass_steps_once_and_a_gradient_that_is_not_finite_is_skipped():
     torch.optim.SGD([torch.ones(1)])  # From now on the base's step runs the hooks too.
     pair = Pair(Layout(), device="cpu")

@@ -102,6 +102,8 @@ class AdoptedOptimizer(ShardedOptimizer):
     _gradloom_hooks: _StepHooks
     _gradloom_groups: list[tuple[list[Tensor], list[str] | None]]
     """The parameters and names that the groups had, frozen ones too, by which a plain state dict counts."""
+    _gradloom_frozen: dict[Tensor, Any]
+    """The state of frozen parameters. Only a state dict shows it, as all else expects masters in `state`."""
 
     def before_step(self) -> None:
         self._gradloom_hooks.go_innermost()
@@ -122,17 +124,30 @@ class AdoptedOptimizer(ShardedOptimizer):
 
     @contextmanager
     def _as_given(self) -> Iterator[None]:
-        if any(entry.is_sharded for entry in self._gradloom.masters.entries.values()):
+        if _is_sharded(self):
             raise GradloomError(
                 "Each rank has only a part of this optimizer's state, so it has no state dict. On all ranks, call "
                 "engine.save(path, optimizer) and engine.load(path, optimizer)."
             )
         trained = [_members(group) for group in self.param_groups]
         _set_members(self.param_groups, self._gradloom_groups)
+        self.state.update(self._gradloom_frozen)
         try:
             yield
         finally:
             _set_members(self.param_groups, trained)
+            _set_frozen_aside(self)
+
+
+def _is_sharded(optimizer: AdoptedOptimizer) -> bool:
+    return any(entry.is_sharded for entry in optimizer._gradloom.masters.entries.values())
+
+
+def _set_frozen_aside(optimizer: AdoptedOptimizer) -> None:
+    state, masters = optimizer.state, optimizer._gradloom.masters.entries
+    given = [param for members, _ in optimizer._gradloom_groups for param in members]
+    frozen = {param: state.pop(param) for param in given if param not in masters and param in state}
+    optimizer._gradloom_frozen = {} if _is_sharded(optimizer) else frozen  # Without a state dict, nothing reads it.
 
 
 def _members(group: dict[str, Any]) -> tuple[list[Tensor], list[str] | None]:
@@ -167,10 +182,9 @@ def adopt(optimizer: Any, updater: Updater) -> AdoptedOptimizer:
             if state := optimizer.state.pop(params[i], None):
                 entry = updater.masters.entries[master]
                 optimizer.state[master] = {key: _moved(key, old, entry, master, group) for key, old in state.items()}
-    for frozen in [param for members, _ in whole for param in members if param not in updater.masters.entries]:
-        optimizer.state.pop(frozen, None)
     optimizer.__class__ = mixed_class(AdoptedOptimizer, updater.base)
     optimizer._gradloom, optimizer._gradloom_groups = updater, whole
+    _set_frozen_aside(optimizer)
     optimizer._gradloom_hooks = _StepHooks(optimizer, updater)
     return optimizer
 
