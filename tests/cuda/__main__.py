@@ -3,6 +3,7 @@
 The interpreter needs a CUDA build of torch. Child processes inherit the driver.
 """
 
+import hashlib
 import os
 import re
 import subprocess
@@ -31,22 +32,24 @@ def _entry_points():
 
 
 def build():
-    library = BUILT / "libcuda.so.1"
-    inputs = [*SOURCES.iterdir(), Path(__file__), PACKAGES / "torch/lib"]
-    if library.exists() and library.stat().st_mtime > max(path.stat().st_mtime for path in inputs):
+    # Checkouts that share an environment may have different drivers.
+    sources = b"".join(path.read_bytes() for path in [*sorted(SOURCES.iterdir()), Path(__file__)])
+    folder = BUILT / hashlib.sha256(sources).hexdigest()[:12]
+    library = folder / "libcuda.so.1"
+    if library.exists() and library.stat().st_mtime > (PACKAGES / "torch/lib").stat().st_mtime:
         return library
     headers = [PACKAGES / "nvidia/cu13/include", PACKAGES / "triton/backends/nvidia/include"]
     if not (PACKAGES / "torch/lib/libtorch_cuda.so").exists() or not all(map(Path.exists, headers)):
         sys.exit(f"The null driver needs torch's build for CUDA 13, and {sys.prefix} has none. Run `make test-cuda`.")
-    BUILT.mkdir(exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
     # Whatever the driver has no model of succeeds and does nothing.
-    stubs = BUILT / "stubs.cpp"
+    stubs = folder / "stubs.cpp"
     stub = 'extern "C" __attribute__((weak, visibility("default"))) int {}() {{ return 0; }}\n'
     stubs.write_text("".join(map(stub.format, _entry_points())))
     flags = ["-std=c++17", "-O2", "-Wall", "-Werror", "-shared", "-fPIC", "-fvisibility=hidden"]
     flags += [f"-isystem{folder}" for folder in headers] + ["-Wl,-soname,libcuda.so.1"]
-    subprocess.check_call(["g++", *flags, *SOURCES.glob("*.cpp"), stubs, "-o", BUILT / "new.so"])
-    (BUILT / "new.so").replace(library)
+    subprocess.check_call(["g++", *flags, *SOURCES.glob("*.cpp"), stubs, "-o", folder / "new.so"])
+    (folder / "new.so").replace(library)
     return library
 
 
@@ -54,8 +57,8 @@ def environment(library):
     return {
         "PYTHONPATH": os.pathsep.join(filter(None, [str(STARTUP), os.environ.get("PYTHONPATH")])),
         "LD_PRELOAD": str(library),
-        "LD_LIBRARY_PATH": str(BUILT),
-        "TRITON_LIBCUDA_PATH": str(BUILT),
+        "LD_LIBRARY_PATH": str(library.parent),
+        "TRITON_LIBCUDA_PATH": str(library.parent),
         # Kernels that were tuned on made-up timings must never reach a real GPU.
         "TORCHINDUCTOR_CACHE_DIR": str(BUILT / "inductor"),
         "TRITON_CACHE_DIR": str(BUILT / "triton"),

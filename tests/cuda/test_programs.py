@@ -41,6 +41,14 @@ def test_a_fault_that_nobody_reads_fails_the_program():
     assert "hang" in python("-c", planted + SCRIPT + "job.__exit__(None, None, None)", code=70)
 
 
+def test_torch_refuses_on_an_older_card_what_that_card_lacks(monkeypatch):
+    monkeypatch.setenv("NULL_DRIVER_CAPABILITY", "7.5")
+    script = "import torch; x = torch.ones(8, 8, dtype=torch.bfloat16, device='cuda')\n"
+    script += "print(torch.cuda.get_device_capability()); torch.mm(x, x, out_dtype=torch.float32)"
+    said = python("-c", script, code=1)
+    assert "(7, 5)" in said and "8.0" in said
+
+
 def test_a_stuck_collective_ends_the_program_with_its_name():
     stuck = "null.library.null_stall(True); run.steps(1); import time; time.sleep(60)"
     assert "waited for" in python("-c", SCRIPT + stuck, code=1)

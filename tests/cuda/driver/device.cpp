@@ -2,6 +2,8 @@
 #include <dlfcn.h>
 
 #include <atomic>
+#include <cstdio>
+#include <cstdlib>
 #include <cstring>
 
 #include "null.h"
@@ -16,6 +18,21 @@ thread_local int current_device = 0;
 thread_local cudaError_t last_error = cudaSuccess;
 thread_local void *configured_stream = nullptr, *blas_stream = nullptr;
 
+// An H100's, unless NULL_DRIVER_CAPABILITY gives another, such as "7.5". Nothing else of the device changes with it.
+struct Capability {
+    int major = 9, minor = 0;
+};
+
+Capability capability() {
+    Capability found;
+    const char* given = getenv("NULL_DRIVER_CAPABILITY");
+    if (given && *given && sscanf(given, "%d.%d", &found.major, &found.minor) != 2) {
+        fprintf(stderr, "NULL_DRIVER_CAPABILITY must be a compute capability such as 7.5 or 10.0.\n");
+        _Exit(2);
+    }
+    return found;
+}
+
 int attribute(int which) {
     switch (which) {
         case cudaDevAttrMaxThreadsPerBlock: return 1024;
@@ -29,7 +46,8 @@ int attribute(int which) {
         case cudaDevAttrMultiProcessorCount: return processors;
         case cudaDevAttrGlobalMemoryBusWidth: return 5120;
         case cudaDevAttrMaxThreadsPerMultiProcessor: return 2048;
-        case cudaDevAttrComputeCapabilityMajor: return 9;
+        case cudaDevAttrComputeCapabilityMajor: return capability().major;
+        case cudaDevAttrComputeCapabilityMinor: return capability().minor;
         case cudaDevAttrMaxSharedMemoryPerMultiprocessor: return shared_memory + 1024;
         case cudaDevAttrMaxSharedMemoryPerBlockOptin: return shared_memory;
         default: return 0;
@@ -89,7 +107,8 @@ EXPORT cudaError_t cudaGetDeviceProperties(cudaDeviceProp* found, int device) {
     memset(found, 0, sizeof *found);
     strcpy(found->name, "Null H100");
     found->uuid.bytes[0] = device;
-    found->major = 9;
+    found->major = capability().major;
+    found->minor = capability().minor;
     found->totalGlobalMem = memory;
     found->l2CacheSize = 50 << 20;
     found->multiProcessorCount = processors;
@@ -120,7 +139,7 @@ EXPORT cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
 EXPORT cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* found, const void*) {
     memset(found, 0, sizeof *found);
     found->maxThreadsPerBlock = 1024;
-    found->ptxVersion = found->binaryVersion = 90;
+    found->ptxVersion = found->binaryVersion = 10 * capability().major + capability().minor;
     found->numRegs = 32;
     return cudaSuccess;
 }
