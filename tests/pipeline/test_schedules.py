@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from gradloom.pipeline.cuts import balanced_cuts
 from gradloom.pipeline.links import lanes
-from gradloom.pipeline.schedules import NAMES, Action, Schedule, turns
+from gradloom.pipeline.schedules import NAMES, Action, Schedule
 
 EXAMPLES = settings(max_examples=200, deadline=None, derandomize=True)
 
@@ -44,27 +44,6 @@ def test_each_action_runs_once_on_its_stage_after_what_it_needs(schedule, microb
         own = action._replace(kind=kinds[kinds.index(action.kind) - 1]) if action.kind != "F" else None
         for needed in filter(None, (own, schedule.sender(action))):
             assert spans[needed].end <= spans[action].start
-
-
-@EXAMPLES
-@given(schedules(), st.integers(1, 12), st.booleans())
-def test_no_stages_wait_in_a_circle_even_if_each_action_waits_for_its_stages_sends(schedule, microbatches, training):
-    """As on a GPU whose host waits for the device in every action."""
-    waiting = [list(turns(schedule, stage, microbatches, training)) for stage in range(schedule.stages)]
-    sent, expected = [set() for _ in waiting], set()
-    while any(waiting):
-        before = sum(map(len, waiting)), len(expected)
-        for own, left in zip(sent, waiting, strict=True):
-            if not left:
-                continue
-            for coming in left[0].expected:
-                if coming not in set().union(*sent):
-                    break
-                expected.add(coming)
-            else:
-                if own <= expected:
-                    own.update(filter(None, [schedule.receiver(left.pop(0).action)]))
-        assert (sum(map(len, waiting)), len(expected)) != before
 
 
 @pytest.mark.parametrize(

@@ -48,7 +48,6 @@ class StagePasses:
             if roots:
                 torch.autograd.backward(roots, seeds)
             then()
-            self.serve()
             return running.take_deferred()
 
     def write(self, deferred: Deferred) -> None:

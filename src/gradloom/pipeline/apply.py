@@ -97,7 +97,7 @@ class Pipeline(AxisRuntime):
             device=mesh.device,
             new_chunk=lambda number: self._new_chunk(number, training, copies[number]),
             around=self._around,
-            expects_early=mesh.runs_ahead,
+            sends_may_block=mesh.runs_ahead,
             agree=lambda failure: self._host.combine(failure, lambda a, b: a or b, f"the end of {call}"),
         )
         try:

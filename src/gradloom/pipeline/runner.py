@@ -26,7 +26,8 @@ from gradloom.pipeline.schedules import Action, Schedule, Turn
 Deferred = list[Callable[[], None]]
 Header = Handover | list[bool] | Failure | None
 """What comes with tensors: with activations a `Handover`, and with gradients which activations have one."""
-Send = Callable[[Header, Sequence[Tensor]], None]
+Message = tuple[Header, Sequence[Tensor]]
+Conclude = Callable[[Message | None], None]
 Result = TypeVar("Result")
 
 _log = logging.getLogger("gradloom")
@@ -53,7 +54,7 @@ class Passes(Protocol[Result]):
         """As `scored` checks a loss."""
 
     def backward(self, roots: Sequence[Tensor], *, last: bool, defer: bool, then: Callable[[], None]) -> Deferred:
-        """One pass, which calls `then` before it waits for any reduction. Returns the GEMMs that it has left."""
+        """One pass, which calls `then` before it ends. Returns the GEMMs that it has left."""
 
     def write(self, deferred: Deferred) -> None: ...
     def serve(self) -> None:
@@ -78,13 +79,16 @@ class Run(Generic[Result]):
     device: torch.device
     new_chunk: Callable[[int], AbstractContextManager[Chunk]]
     around: Callable[[Action], AbstractContextManager[object]]
-    expects_early: bool
+    sends_may_block: bool
+    """Whether transfers keep to the stages' common order. gloo's sends block nothing, so there a stage waits only for
+    what it needs."""
     agree: Callable[[Failure | None], Failure | None]
     """The first of all stages' failures."""
     failure: Failure | None = None
     error: Exception | None = None
     """This stage's own."""
     _alarm: Timer | None = None
+    _receiving: bool = False
     _seed: int = 0
     _forwards: dict[tuple[int, int], tuple[Chunk, Result | None]] = field(default_factory=dict)
     """By micro-batch and chunk, those that wait for their backward."""
@@ -110,15 +114,12 @@ class Run(Generic[Result]):
         before = None
         self.links.listen(turn.action for turn in turns if turn.action.microbatch < len(self.batches))
         with self._own_random_state():
-            for action, expected, delivered in turns:
-                self._shrink(before, action)
-                before = action
-                # gloo's sends block nothing, so there a stage waits only for what it needs.
-                for coming in expected if self.expects_early else ():
-                    if coming.microbatch < len(self.batches):
-                        self.links.expect(coming)
-                self.links.finish(delivered)
-                self._act(action, action == final)
+            for turn in turns:
+                self._shrink(before, turn.action)
+                before = turn.action
+                self._post_receives(turn.expected)
+                self.links.finish(turn.delivered)
+                self._act(turn, turn.action == final)
         if self.last and final is None and self.failure is None:
             with self._catching():
                 self.passes.finish()
@@ -131,34 +132,56 @@ class Run(Generic[Result]):
                 if isinstance(write, Shrinkable):
                     write.shrink()
 
-    def _act(self, action: Action, last: bool) -> None:
+    def _post_receives(self, transfers: Sequence[Action]) -> None:
+        for transfer in transfers:
+            if self.sends_may_block and transfer.microbatch < len(self.batches):
+                self.links.expect(transfer)
+
+    def _act(self, turn: Turn, last: bool) -> None:
+        action = turn.action
         real = action.microbatch < len(self.batches)
         header, tensors = self.links.take(action) if real and self.schedule.sender(action) else (None, [])
         if isinstance(header, Failure):
             self.failure = self.failure or header
-        owed = [receiver] if real and (receiver := self.schedule.receiver(action)) else []
+        receiver = self.schedule.receiver(action) if real else None
+        transferred = False
 
-        def send(header: Header, tensors: Sequence[Tensor]) -> None:
-            if owed:
-                self.links.send(owed[0], header, tensors)
-                owed.clear()
+        def transfer(message: Message | None) -> None:
+            nonlocal transferred
+            if transferred:
+                return
+            self._receiving = True
+            self._post_receives(turn.before_send)
+            self._receiving = False
+            if receiver is not None:
+                assert message is not None
+                self.links.send(receiver, *message)
+            transferred = True
+
+        def conclude(message: Message | None) -> None:
+            if self.sends_may_block:
+                # A rank that waits for another stage could not serve the gathers that its own stage still needs.
+                self.passes.serve()
+                transfer(message)
+            else:
+                transfer(message)
+                self.passes.serve()
 
         if self.failure is None:
             with self._catching(), self.around(action):
                 if action.kind == "F":
-                    if real:
-                        self._forward(action, header, tensors, send)
-                    self.passes.serve()
+                    conclude(self._forward(action, header, tensors) if real else None)
                 elif action.kind == "B":
-                    self._backward(action, header, tensors, send, last)
+                    self._backward(action, header, tensors, conclude, last)
                 elif action.kind == "W":
                     self.passes.write(self._deferred.pop(action[1:]))
         if self.failure is not None:
             self._forwards.clear()
             self._deferred.clear()
-            send(self.failure, [])
+            transfer((self.failure, []))
 
-    def _forward(self, action: Action, header: Header, tensors: list[Tensor], send: Send) -> None:
+    def _forward(self, action: Action, header: Header, tensors: list[Tensor]) -> Message | None:
+        """Returns what the next chunk gets, unless this is the last."""
         batch, result = self.batches[action.microbatch], None
         if action.chunk != self.schedule.chunks_of(self.stage)[-1]:  # A loss function may change its batch.
             batch = map_tensors(batch, lambda tensor: tensor.clone() if tensor.device == self.device else tensor)
@@ -173,13 +196,13 @@ class Run(Generic[Result]):
             leaving = chunk.end(result)
         if leaving is not None:
             result = None
-            send(*leaving)
         if self.passes.training:
             self._forwards[action[1:]] = chunk, result
         elif result is not None:
             self.passes.scored(result)
+        return leaving
 
-    def _backward(self, action: Action, header: Header, tensors: list[Tensor], send: Send, last: bool) -> None:
+    def _backward(self, action: Action, header: Header, tensors: list[Tensor], conclude: Conclude, last: bool) -> None:
         chunk, result = self._forwards.pop(action[1:], (None, None))
         roots = [] if result is None else self.passes.scored(result)
         if chunk is not None and result is None:
@@ -188,8 +211,8 @@ class Run(Generic[Result]):
         tensors.clear()
 
         def then() -> None:
-            if chunk is not None:
-                send([grad is not None for grad in chunk.gradients], [g for g in chunk.gradients if g is not None])
+            grads = [] if chunk is None else chunk.gradients
+            conclude(([grad is not None for grad in grads], [grad for grad in grads if grad is not None]))
 
         deferred = self.passes.backward(roots, last=last, defer=self.schedule.defers, then=then)
         if self.schedule.defers:
@@ -200,6 +223,8 @@ class Run(Generic[Result]):
         try:
             yield
         except Exception as error:
+            if self._receiving:  # A message is lost, so the stages can't go on to agree on the error.
+                raise
             self.failure, self.error = Failure.of(error, self.stage), error
             # If the stage's other ranks go on and wait for this one, it may never get to raise.
             self._alarm = Timer(

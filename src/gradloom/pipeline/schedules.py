@@ -31,16 +31,20 @@ class Span(NamedTuple):
 
 
 class Turn(NamedTuple):
-    """An action, and what its stage does first. A transfer is known by the action that takes it."""
+    """An action, and the transfers around it. A transfer is known by the action that takes it."""
 
     action: Action
     expected: tuple[Action, ...]
-    """Transfers that have been sent by now."""
+    """The receives to post before the action: those that have been sent by its start."""
     delivered: tuple[Action, ...]
-    """This stage's own that have long been taken."""
+    """The sends to wait for before the action: those that have long been taken."""
+    before_send: tuple[Action, ...]
+    """The receives to post after the action and before its send: the others that come earlier in the common order."""
 
 
 Table = Sequence[Sequence[Action]]
+_Place = tuple[float, int]
+"""A time and a stage."""
 
 
 @dataclass(frozen=True)
@@ -133,17 +137,36 @@ class Schedule:
 
 @lru_cache(maxsize=32)
 def turns(schedule: Schedule, stage: int, microbatches: int, training: bool) -> list[Turn]:
-    """A stage waits only for what comes earlier on one common timeline, so no stages can wait in a circle. That holds
-    even if a send blocks until it is expected, as one on a GPU does whenever the host waits for the device."""
+    """A stage's actions, with its sends and receives in an order that all stages share.
+
+    Transfers are ordered by the time at which their sender ends, and then by its stage. Each stage launches its own in
+    that order, and an action needs only transfers that come before its send. So both ends of the first unfinished
+    transfer always reach it, even if every send and receive blocks until the other has been launched.
+
+    On a GPU they may: NCCL's kernels wait for their peers, and the host waits for running kernels whenever it reads a
+    value or CUDA loads a kernel.
+    """
     table = schedule.table(microbatches, training)
     spans = schedule.timeline(table)
-    senders = ((schedule.sender(action), action) for action in table[stage])
-    coming = deque(sorted((spans[sender].end, action) for sender, action in senders if sender))
+
+    def place(sender: Action) -> _Place:
+        return spans[sender].end, schedule.stage_of(sender.chunk)
+
+    def pop_before(limit: _Place, transfers: deque[tuple[_Place, Action]]) -> tuple[Action, ...]:
+        popped = []
+        while transfers and transfers[0][0] < limit:
+            popped.append(transfers.popleft()[1])
+        return tuple(popped)
+
+    receives = deque(sorted((place(sender), action) for action in table[stage] if (sender := schedule.sender(action))))
     receivers = filter(None, map(schedule.receiver, table[stage]))
-    leaving = deque(sorted((spans[receiver].start + _SLACK, receiver) for receiver in receivers))
-
-    def until(time: float, transfers: deque[tuple[float, Action]]) -> Iterator[Action]:
-        while transfers and transfers[0][0] <= time:
-            yield transfers.popleft()[1]
-
-    return [Turn(a, tuple(until(spans[a].start, coming)), tuple(until(spans[a].start, leaving))) for a in table[stage]]
+    sends = deque(sorted(((spans[receiver].start + _SLACK, stage), receiver) for receiver in receivers))
+    result = []
+    for action in table[stage]:
+        start = spans[action].start, schedule.stages  # After every stage's transfers of that time.
+        expected = pop_before(start, receives)
+        receiver = schedule.receiver(action)
+        leaves_stage = receiver is not None and schedule.stage_of(receiver.chunk) != stage
+        before_send = pop_before(place(action), receives) if leaves_stage else ()
+        result.append(Turn(action, expected, pop_before(start, sends), before_send))
+    return result
