@@ -19,6 +19,8 @@ from typing import Any, Self, TypeVar
 import torch
 import torch.distributed as dist
 
+from gradloom.comm.shared_gpu import share_gpus
+
 T = TypeVar("T")
 
 
@@ -98,12 +100,8 @@ def _serve(pipe: Connection, rank: int, backend: str) -> None:
     gc.freeze()
     imported = len(sys.modules)
     if backend == "nccl":
-        environ.update(NCCL_SOCKET_IFNAME="lo", TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES="1")
-        host, index = divmod(rank, torch.cuda.device_count())
-        # NCCL refuses two ranks on one GPU unless it takes them for different hosts. The others keep their real links.
-        if host:
-            environ.update(NCCL_HOSTID=f"host{host}", NCCL_IB_DISABLE="1")
-        torch.cuda.set_device(index)
+        environ["NCCL_SOCKET_IFNAME"] = "lo"
+        torch.cuda.set_device(share_gpus(rank))
     with suppress(EOFError):
         while True:
             job = pipe.recv_bytes()
