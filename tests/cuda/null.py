@@ -23,7 +23,7 @@ from gradloom.sharding.placement import locate
 library = ctypes.CDLL(None)
 LOADED = hasattr(library, "null_touch")
 if LOADED:
-    library.null_take_counts.restype = library.null_take_faults.restype = c_char_p
+    library.null_take_counts.restype = library.null_take_faults.restype = library.null_trace.restype = c_char_p
     library.null_touch.argtypes = [c_void_p, c_void_p, c_size_t, c_bool, c_char_p]
     library.null_spend.argtypes = library.null_read_peer.argtypes = [c_void_p, c_double]
     library.null_waited.argtypes, library.null_waited.restype = [c_void_p], c_double
@@ -49,6 +49,17 @@ def counting():
     yield counts
     counts.update(_tally(library.null_take_counts()))
     counts["launches"] = sum(counts[kind] for kind in _LAUNCHES)
+
+
+@contextmanager
+def tracing():
+    """Yields a list that at the end has the block's events in order, each as a list of words."""
+    events = []
+    library.null_trace(True)
+    try:
+        yield events
+    finally:
+        events += map(str.split, library.null_trace(False).decode().splitlines())
 
 
 def devices_with_a_context():

@@ -9,10 +9,12 @@ import torch.distributed as dist
 
 import gradloom
 from gradloom import GradloomError, Layout
+from gradloom.engine.cuda_graph.recorder import CudaRecorder
 from tests.cuda import null
 from tests.cuda.costs import modelled
 from tests.cuda.models import Run, deep
 from tests.cuda.races import checking_races
+from tests.cuda.workspaces import checking_workspaces
 
 
 def replays(run, steps=4):
@@ -86,6 +88,38 @@ def test_the_process_group_can_be_destroyed_under_a_live_graph():
     with null.first_rank_of(8):
         run = Run(Layout(zero=3), cuda_graph=True)
         assert replays(run) == 2
+
+
+def replays_at(run, length, steps):
+    run.batches = [{"input_ids": torch.zeros(2, length, dtype=torch.long).pin_memory()}]
+    return replays(run, steps)
+
+
+def test_more_kinds_of_step_than_graphs_free_no_workspace_that_a_graph_uses(job):
+    with Run(Layout(zero=1), deep(num_hidden_layers=2), cuda_graph=True) as run, checking_workspaces() as used:
+        assert [replays_at(run, length, 3) for length in (8, 16, 24, 32, 40, 48)] == [1, 1, 1, 1, 0, 0]
+        assert [replays_at(run, length, 1) for length in (8, 16, 24, 32, 40, 48)] == [1, 1, 1, 1, 0, 0]
+        assert replays_at(run, 56, 10) == 3  # Once the four are stale.
+        assert [replays_at(run, length, 1) for length in (8, 56)] == [1, 1]
+    assert used
+
+
+def test_a_failed_capture_frees_no_workspace_that_a_graph_uses(job):
+    model = in_a_block(lambda x: x.sum().item() or None if x.shape[1] == 16 else None)
+    with Run(Layout(zero=1), model, cuda_graph=True) as run, checking_workspaces():
+        assert replays_at(run, 8, 3) == 1
+        with pytest.raises(GradloomError, match="captured"):
+            replays_at(run, 16, 3)
+        gc.collect()
+        assert replays_at(run, 8, 1) == 1
+
+
+def test_two_engines_never_capture_on_one_stream(job):
+    with Run(Layout(), deep(num_hidden_layers=1), cuda_graph=True) as run:
+        first = run.engine._graphs._recorder
+        for _ in range(33):  # torch has 32, and each recorder takes two.
+            torch.cuda.Stream()
+            assert CudaRecorder(first.mesh, lambda: None)._stream != first._stream
 
 
 def test_closing_one_engine_leaves_anothers_graph(job):

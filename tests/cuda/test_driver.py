@@ -15,6 +15,7 @@ from tests.cuda import null
 from tests.cuda.costs import BYTES_PER_NS, FLOPS_PER_NS, modelled
 from tests.cuda.models import Run
 from tests.cuda.races import checking_races
+from tests.cuda.workspaces import checking_workspaces
 
 
 def races():
@@ -108,6 +109,20 @@ def test_ending_a_communicator_that_a_live_graph_uses_is_a_hang():
         with torch.cuda.graph(graph):
             dist.all_reduce(x)
     assert "hang" in "".join(null.take_faults())
+
+
+@pytest.mark.parametrize("freed", [False, True])
+def test_a_replay_whose_workspace_has_been_freed_is_a_fault(freed):
+    x, stream, graph = torch.ones(64, 64, device="cuda"), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    with torch.cuda.stream(stream):
+        x @ x
+    with torch.cuda.graph(graph, stream=stream):
+        x @ x
+    if freed:
+        torch._C._cuda_clearCublasWorkspaces()
+    with checking_workspaces():
+        graph.replay()
+    assert list(null.take_faults()) == (["a replay writes to a freed workspace"] if freed else [])
 
 
 def test_the_cost_model_hides_a_transfer_only_behind_independent_work(job):

@@ -143,6 +143,23 @@ def test_a_replay_leaves_alone_the_gathered_weights_that_a_user_kept(pool):
     on(pool, "zero3", _kept_weights)
 
 
+def _past_the_limit(layout):
+    lengths = [*sorted([8, 9, 10, 11, 12] * 3), 8, 11, *[12] * 10, 8]
+
+    def batches(rank, step):
+        return [{"input_ids": torch.randint(3, 20, (2, lengths[step]), generator=torch.Generator().manual_seed(step))}]
+
+    def spoil_freed_memory(engine, optimizer, step):
+        torch.cuda.empty_cache()
+
+    assert follow(layout, tiny, gradloom.causal_lm_loss, batches, len(lengths), spoil_freed_memory) == (6, 8)
+
+
+@pytest.mark.thorough
+def test_more_kinds_of_step_than_graphs(pool):
+    on(pool, "zero1", _past_the_limit)
+
+
 def _changing(layout):
     def batches(rank, step):
         return [{"ids": batch(rank, 0, step)["ids"][:, : 3 + step % 2]}]

@@ -18,6 +18,12 @@ thread_local int current_device = 0;
 thread_local cudaError_t last_error = cudaSuccess;
 thread_local void *configured_stream = nullptr, *blas_stream = nullptr;
 
+struct Workspace {
+    const void* start = nullptr;
+    size_t bytes = 0;
+};
+thread_local Workspace blas_workspace;
+
 // An H100's, unless NULL_DRIVER_CAPABILITY gives another, such as "7.5". Nothing else of the device changes with it.
 struct Capability {
     int major = 9, minor = 0;
@@ -64,6 +70,16 @@ cudaError_t answer(T* place, T value) {
 
 int kernel(void* stream, const char* kind) {
     launch(stream, kind);
+    return 0;
+}
+
+// A captured GEMM keeps its workspace's address, and each replay writes there.
+int gemm(void* stream, Workspace workspace) {
+    cudaStreamCaptureStatus status;
+    cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &status);
+    if (status == cudaStreamCaptureStatusNone || !workspace.bytes) return kernel(stream, "gemm");
+    auto event = "workspace " + std::to_string(reinterpret_cast<size_t>(workspace.start)) + " " + std::to_string(workspace.bytes);
+    launch(stream, "gemm", [event](Lane&) { trace(event); });
     return 0;
 }
 
@@ -206,8 +222,10 @@ EXPORT int cuLaunchKernel(void*, unsigned, unsigned, unsigned, unsigned, unsigne
 EXPORT int cublasCreate_v2(void** handle) { return answer(handle, static_cast<void*>(new char)); }
 EXPORT int cublasSetStream_v2(void*, void* stream) { return answer(&blas_stream, stream); }
 
+EXPORT int cublasSetWorkspace_v2(void*, void* start, size_t bytes) { return answer(&blas_workspace, {start, bytes}); }
+
 #define GEMM(name) \
-    EXPORT int name() { return kernel(blas_stream, "gemm"); }
+    EXPORT int name() { return gemm(blas_stream, blas_workspace); }
 GEMM(cublasGemmEx)
 GEMM(cublasSgemmEx)
 GEMM(cublasSgemm_v2)
@@ -218,8 +236,9 @@ GEMM(cublasDgemmStridedBatched)
 
 using Any = const void*;
 
-EXPORT int cublasLtMatmul(Any, Any, Any, Any, Any, Any, Any, Any, Any, Any, Any, Any, Any, Any, size_t, void* stream) {
-    return kernel(stream, "gemm");
+EXPORT int cublasLtMatmul(Any, Any, Any, Any, Any, Any, Any, Any, Any, Any, Any, Any, Any, Any workspace, size_t bytes,
+                          void* stream) {
+    return gemm(stream, {workspace, bytes});
 }
 
 EXPORT int cublasLtMatmulAlgoGetHeuristic(Any, Any, Any, Any, Any, Any, Any, int, Any, int* found) {

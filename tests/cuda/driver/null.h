@@ -43,6 +43,7 @@ T& forever() {
 std::recursive_mutex& driver_lock();
 void count(const std::string& what, long amount = 1);
 void fault(const std::string& what);
+void trace(const std::string& event);  // Kept in order, while Python asks for it.
 
 // device.cpp
 cudaError_t failure(cudaError_t error);

@@ -3,6 +3,7 @@
 
 #include <cstdio>
 #include <map>
+#include <utility>
 
 #include "null.h"
 
@@ -11,6 +12,8 @@ namespace {
 using Tally = std::map<std::string, long>;
 Tally& counts = forever<Tally>();
 Tally& faults = forever<Tally>();
+std::string& events = forever<std::string>();
+bool tracing = false;
 
 const char* take(Tally& tally) {
     LOCKED;
@@ -45,5 +48,20 @@ void fault(const std::string& what) {
     faults[what]++;
 }
 
+void trace(const std::string& event) {
+    LOCKED;
+    if (tracing) events += event + "\n";
+}
+
+// Returns the events since the last call.
+EXPORT const char* null_trace(bool on) {
+    LOCKED;
+    static std::string& taken = forever<std::string>();
+    taken = std::exchange(events, "");
+    tracing = on;
+    return taken.c_str();
+}
+
+EXPORT void null_fault(const char* what) { fault(what); }
 EXPORT const char* null_take_counts() { return take(counts); }
 EXPORT const char* null_take_faults() { return take(faults); }

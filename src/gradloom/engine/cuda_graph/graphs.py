@@ -36,6 +36,8 @@ Passes = Callable[[LossFn, Sequence[Any]], None]
 
 WARM_UP_STEPS = 2
 _MAX_GRAPHS = 4
+_STALE_STEPS = 8
+"""At the limit, the graphs make room for new ones once none has been replayed for this long."""
 _MAX_KINDS_SEEN = 64
 _PATIENCE_STEPS = 32
 
@@ -53,6 +55,8 @@ class _Graph:
 
 class Graphs:
     """Runs each step by replaying the graph of its kind, or as an ordinary step until there is one.
+
+    Graphs are only ever dropped all together. They share cuBLAS's workspaces, which torch frees with any one of them.
 
     With `rehearsals`, a new graph's first replay must give the gradient of an ordinary step before it counts.
     """
@@ -72,7 +76,7 @@ class Graphs:
         self._model, self._mesh, self._sharder, self._step = model, mesh, sharder, step
         self._optional, self._rehearsals = options.cuda_graph is not True, rehearsals
         self._schedule, self._ruled_out = sharder.schedule, options.graph_blocker(mesh.layout)
-        self._graphs: OrderedDict[Hashable, _Graph] = OrderedDict()
+        self._graphs: dict[Hashable, _Graph] = {}
         self._warm: OrderedDict[Hashable, tuple[int, StepMetadata]] = OrderedDict()
         self._serials = count()
         self._recorder = make_recorder(mesh, self.forget)
@@ -108,9 +112,7 @@ class Graphs:
             return self._eager(loss_fn, batches, passes)
         key, referenced = signature(self._model, loss_fn, batches)
         key = key, self._state()
-        graph = self._graphs.get(key)
-        warm = self._warm.get(key, (0,))[0] >= WARM_UP_STEPS
-        plan = (graph.serial if graph else "capture" if warm else None, self.blocker())
+        plan = self._next_action(key), self.blocker()
         announced = self._schedule.announce(len(batches), True, plan)
         if announced is None:
             return self._eager(loss_fn, batches, passes)
@@ -125,12 +127,21 @@ class Graphs:
             return self._eager(loss_fn, batches, passes)
         return self._warm_up(key, loss_fn, batches, passes) if action is None else self._replay(key, batches)
 
+    def _next_action(self, key: Hashable) -> int | str | None:
+        """The number of the graph to replay, "capture", or None for an ordinary step."""
+        if key in self._graphs:
+            return self._graphs[key].serial
+        warm = self._warm.get(key, (0,))[0] >= WARM_UP_STEPS
+        return "capture" if warm and len(self._graphs) < _MAX_GRAPHS else None
+
     def _eager(self, loss_fn: LossFn, batches: Sequence[Any], passes: Passes) -> StepResult:
         passes(loss_fn, batches)
         return self._step.close()
 
     def _warm_up(self, key: Hashable, loss_fn: LossFn, batches: Sequence[Any], passes: Passes) -> StepResult:
         assert self._recorder is not None
+        if len(self._graphs) == _MAX_GRAPHS and self._eager_run >= _STALE_STEPS:
+            self._graphs.clear()
         before = self._host_randomness()
         with self._recorder.warming_up():
             passes(loss_fn, batches)
@@ -215,13 +226,9 @@ class Graphs:
             metadata=metadata,
             keep_alive=[*slots, *referenced],
         )
-        if len(self._graphs) > _MAX_GRAPHS:
-            evicted, _ = self._graphs.popitem(last=False)
-            self._warm.pop(evicted, None)
         return None
 
     def _replay(self, key: Hashable, batches: Sequence[Any]) -> StepResult:
-        self._graphs.move_to_end(key)
         graph, self._eager_run = self._graphs[key], 0
         self._sharder.wait_weights(bucket for bucket in self._sharder.buckets if bucket.arriving is None)
         self._sharder.release_weights()
@@ -236,6 +243,7 @@ class Graphs:
 
     def _give_up(self, cause: str) -> None:
         message = f"This step can't be captured as a CUDA graph: {cause}."
+        self._graphs.clear()  # A capture that has failed takes their workspaces with it.
         if not self._optional:
             raise GradloomError(f'{message} Fix that, or pass cuda_graph=False or "auto".')
         warnings.warn(f"{message} Going on without graphs.", stacklevel=4)

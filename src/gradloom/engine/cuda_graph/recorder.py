@@ -60,7 +60,7 @@ class CudaGate:
 class CudaRecorder:
     def __init__(self, mesh: Mesh, forget: Callable[[], None]) -> None:
         self.mesh, self._forget = mesh, forget
-        self._stream, self._gate_stream = torch.cuda.Stream(mesh.device), torch.cuda.Stream(mesh.device)
+        self._stream, self._gate_stream = _unshared_stream(mesh.device), torch.cuda.Stream(mesh.device)
         self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
         _release_graphs_before_groups()
         _recorders.add(self)
@@ -128,6 +128,13 @@ class CudaRecorder:
 
 
 _recorders: WeakSet[CudaRecorder] = WeakSet()
+
+
+def _unshared_stream(device: torch.device) -> torch.cuda.Stream:
+    """torch hands out a few streams in turn, and a graph that dies frees the workspaces of all that share its stream."""
+    taken = {recorder._stream for recorder in _recorders}
+    streams = (torch.cuda.Stream(device) for _ in range(len(taken) + 1))
+    return next((stream for stream in streams if stream not in taken), None) or torch.cuda.Stream(device)
 
 
 @cache
