@@ -156,3 +156,70 @@ def _late_to_start():
 
 def test_a_call_that_ignores_timeouts_still_ends_and_names_the_rank(ranks):
     ranks.run(2, _late_to_start)
+
+
+def _group_name():
+    return dist.new_group().group_name
+
+
+def test_a_pool_never_gives_two_groups_one_name(ranks):
+    first, second = ranks.run(2, _group_name), ranks.run(2, _group_name)
+    assert len(set(first)) == len(set(second)) == 1 and first != second
+
+
+def _pairs_in_a_part_of_the_job():
+    part = dist.new_group([0, 1, 2])
+    if dist.get_rank() < 3:
+        mesh = Mesh(Layout(pp=3), part, timeout=30)
+        for pair in [(1, 0), (1, 2)]:
+            group = mesh.pair(("pp",), str(pair), [pair])
+            assert group.ranks == (tuple(sorted(pair)) if mesh.rank in pair else (mesh.rank,))
+            if mesh.rank in pair:
+                mine, theirs = torch.tensor([mesh.rank]), torch.tensor([-1])
+                group.exchange([(mine, 1 - group.rank)], [(theirs, 1 - group.rank)], "ranks").wait()
+                assert theirs == sum(pair) - mesh.rank
+        mesh.close()
+
+
+@pytest.mark.parametrize("over", [as_on_gpus, as_on_cpus])
+def test_pairs_connect_without_the_other_ranks(ranks, over):
+    ranks.run(4, over, _pairs_in_a_part_of_the_job)
+
+
+def _communicator_memory():
+    """MiB for each rank, outside of torch's allocator."""
+    mesh, found = Mesh(Layout()), {}
+    sharing = -(-mesh.size // torch.cuda.device_count())
+    large = torch.zeros(mesh.size, 1 << 23, device=mesh.device)
+
+    def free():
+        torch.cuda.synchronize()
+        mesh.host.barrier("all have allocated")
+        mine = torch.cuda.mem_get_info()[0]
+        mesh.host.barrier("all have measured")
+        return mine / sharing / 2**20
+
+    def with_collectives(purpose):
+        group = mesh.group(ALL, purpose)
+        group.all_reduce(large, "large").wait()
+        group.all_gather(large, large[mesh.rank], "large").wait()
+
+    def with_sends(purpose):
+        transfers = [(large[0], 1 - mesh.rank)], []
+        mesh.pair(ALL, purpose, [(0, 1)]).exchange(*transfers[:: -1 if mesh.rank else 1], "large", even=False).wait()
+
+    for use in (with_collectives, with_sends):
+        use(f"first {use.__name__}")  # It also loads NCCL's kernels.
+        before = free()
+        use(f"second {use.__name__}")
+        found[use.__name__] = before - free()
+    mesh.close()
+    return found
+
+
+@pytest.mark.gpu
+def test_a_communicator_takes_a_small_part_of_the_memory_that_the_planner_leaves(gpu_ranks):
+    """Run it with -s to see the figures."""
+    found = gpu_ranks.run(2, _communicator_memory)[0]
+    print(f"A communicator's MiB on each rank: {found}")
+    assert all(mib < 1024 for mib in found.values())

@@ -11,10 +11,8 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 
-from gradloom.comm import mesh
 from gradloom.comm.group import HostGroup
 from gradloom.comm.mesh import Mesh
-from gradloom.core import torch_compat
 from gradloom.modules.using import holders
 from gradloom.optim.matrices.owners import Holding
 from gradloom.optim.matrices.update import MatrixUpdate
@@ -77,12 +75,9 @@ def first_rank_of(size, nodes=1, rank=0, **options):
         stack.enter_context(patch.object(Mesh, "_new_native", partialmethod(_placed, Mesh._new_native, size // nodes)))
         stack.enter_context(patch.object(Mesh, "_connect", lambda mesh: None))
         stack.enter_context(patch.object(HostGroup, "_fold", _echo))
-        dist.init_process_group("nccl", store=dist.HashStore(), rank=rank, world_size=size, **options)
+        store = _WITH_FIRST_RANKS if rank else dist.HashStore()
+        dist.init_process_group("nccl", store=store, rank=rank, world_size=size, **options)
         stack.callback(dist.destroy_process_group)
-        if rank:
-            opened = mesh._open
-            stack.enter_context(patch.object(mesh, "_open", lambda group, device: opened(_introduced(group), device)))
-            _introduced(dist.group.WORLD)
         yield
 
 
@@ -116,17 +111,33 @@ def _cut_of(first, rank):
     return first._replace(rank=rank, slicing=replace(first.slicing, strips=tuple(strips)))
 
 
-def _introduced(group):
-    """The group's first rank would have left NCCL's id in the store."""
-    dist.PrefixStore("cuda/", torch_compat.group_store(group)).set("0", bytes(128))
-    return group
+class _StoreOfLaterRank(dist.Store):
+    """Whatever this rank asks for is there: a group's first rank would have left NCCL's id."""
+
+    def get(self, key):
+        return bytes(128)
+
+    def check(self, keys):
+        return False
+
+    def set(self, key, value):
+        pass
+
+    def wait(self, keys, timeout=None):
+        pass
+
+    def clone(self):
+        return self
 
 
-def _placed(mesh, new_native, per_node, axes, purpose):
-    ranks = mesh.grid.peers(axes, 0)
+_WITH_FIRST_RANKS = _StoreOfLaterRank()
+
+
+def _placed(mesh, new_native, per_node, mine, partition, collectives):
+    ranks = partition[0] if collectives else [rank - mine[0] // per_node * per_node for rank in mine]
     library.null_between_nodes(sum(rank < per_node for rank in ranks) * (max(ranks) >= per_node))
     try:
-        return new_native(mesh, axes, purpose)
+        return new_native(mesh, mine, partition, collectives)
     finally:
         library.null_between_nodes(0)
 

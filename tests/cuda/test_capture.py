@@ -1,7 +1,9 @@
 """What may go wrong around a capture, and what the process is left with."""
 
 import gc
+import os
 import time
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ import torch.distributed as dist
 
 import gradloom
 from gradloom import GradloomError, Layout
+from gradloom.comm.mesh import Mesh
 from gradloom.engine.cuda_graph.recorder import CudaRecorder
 from tests.cuda import null
 from tests.cuda.costs import modelled
@@ -149,6 +152,22 @@ def test_an_engine_on_a_subgroup_never_splits_the_world():
             run.steps(1)
         assert counts["communicator"] and not counts["communicator split"]
         assert dist.group.WORLD.bound_device_id is not None
+
+
+def test_an_engine_never_splits_a_world_that_is_bound_to_a_device():
+    """Each of its 20 groups would take a split of all 64 ranks, one after another."""
+    with null.first_rank_of(64, device_id=torch.device("cuda", torch.cuda.current_device())):
+        with null.counting() as counts, Run(Layout(zero=3, tp=4), deep(num_hidden_layers=1)) as run:
+            run.steps(1)
+        assert counts["communicator"] and not counts["communicator split"]
+
+
+@pytest.mark.parametrize(("settings", "register"), [("expandable_segments:True", "0"), ("", None)])
+def test_nccl_registers_no_expandable_segment_in_a_graph(settings, register):
+    with patch.dict(os.environ, PYTORCH_CUDA_ALLOC_CONF=settings):
+        os.environ.pop("NCCL_GRAPH_REGISTER", None)
+        Mesh(Layout())
+        assert os.environ.get("NCCL_GRAPH_REGISTER") == register
 
 
 def idle_share(layout, nodes=1, **options):

@@ -6,6 +6,9 @@ import pytest
 import torch
 
 from gradloom import Layout
+from gradloom.comm.mesh import Mesh
+from gradloom.pipeline.links import Links
+from gradloom.pipeline.schedules import Schedule
 from tests.cuda import null
 from tests.cuda.models import Run, batch
 from tests.cuda.neighbours import simulated_neighbours
@@ -40,3 +43,14 @@ def test_a_steady_step_has_no_race_and_never_waits_for_the_device(case):
             assert torch.cuda.memory_allocated() == held
     assert counts["host sync"] + counts["event sync"] == 0
     assert counts["gemm"] > 0
+
+
+@pytest.mark.parametrize(("stage", "routes"), [(0, 2), (1, 4), (3, 2)])
+def test_a_stage_has_a_communicator_of_two_ranks_for_each_of_its_routes_and_no_collective_on_it(stage, routes):
+    with null.first_rank_of(4, rank=stage), simulated_neighbours(2, 64):
+        mesh = Mesh(Layout(pp=4))
+        with null.counting() as counts:
+            Links(mesh, Schedule("1f1b", 4, 4))
+        mesh.close()
+    assert counts["communicator"] == counts["communicator of 2"] == counts["exchange"] == routes
+    assert counts["all-reduce"] + counts["all-gather"] + counts["reduce-scatter"] == 0

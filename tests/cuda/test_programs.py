@@ -26,8 +26,8 @@ run.steps(4)
 """
 
 
-def python(*arguments, code=0):
-    done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=1500)
+def python(*arguments, code=0, timeout=1500):
+    done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=timeout)
     assert done.returncode == code, done.stdout[-3000:] + done.stderr[-3000:]
     return done.stdout + done.stderr
 
@@ -52,6 +52,27 @@ def test_torch_refuses_on_an_older_card_what_that_card_lacks(monkeypatch):
 def test_a_stuck_collective_ends_the_program_with_its_name():
     stuck = "null.library.null_stall(True); run.steps(1); import time; time.sleep(60)"
     assert "waited for" in python("-c", SCRIPT + stuck, code=1)
+
+
+STUCK_SCRIPT = """
+import sys, torch, torch.distributed as dist
+from gradloom.comm import start
+from tests.cuda import null
+
+dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=2)
+start.destroy_at_exit(torch.device("cuda", 0))
+dist.all_reduce(torch.ones(1, device="cuda"))
+null.library.null_stall(True)
+"""
+
+
+@pytest.mark.parametrize(
+    ("ending", "code"),
+    [("start._EXIT_S = 1e4; raise MemoryError", 1), ("start._EXIT_S = 0.5; sys.exit(3)", 3)],
+    ids=["raises", "exits"],
+)
+def test_a_rank_whose_peers_wait_for_it_in_a_collective_can_leave(ending, code):
+    python("-c", STUCK_SCRIPT + ending, code=code, timeout=120)
 
 
 def train(tmp_path, model, *flags):

@@ -10,8 +10,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from gradloom.comm.network import GLOO_INTERFACE, gloo_interface
 from gradloom.comm.watchdog import Watchdog
 from gradloom.core import torch_compat
+from gradloom.core.errors import RankError
 
 _UNANSWERED_TAG = 0x7FFFFFFF
 
@@ -40,7 +42,14 @@ class Connection:
 
     def _open(self, name: str, rank: int, size: int, what: str) -> dist.ProcessGroupGloo:
         store, timeout = dist.PrefixStore(name, self.store), timedelta(seconds=self._watchdog.start_patience)
-        return self._watchdog.within(what, partial(torch_compat.new_gloo, store, rank, size, timeout))
+        try:
+            with gloo_interface(store):
+                return self._watchdog.within(what, partial(torch_compat.new_gloo, store, rank, size, timeout))
+        except RankError as error:
+            raise RankError(
+                f"{error} If all ranks are running, gloo may be on the wrong network: set {GLOO_INTERFACE} to the "
+                "interface on which the nodes reach each other."
+            ) from error
 
     def hang_up(self) -> None:
         """Fails every wait for this rank at once. gloo has no call for that, but does it when a wait times out."""

@@ -1,8 +1,8 @@
 """An engine's place among the ranks, and its groups."""
 
 import hashlib
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import cached_property, partial
 
@@ -20,6 +20,7 @@ from gradloom.core.axes import ALL, Axes, Grid
 from gradloom.core.config import Layout
 from gradloom.core.errors import RankError
 
+_Ranks = tuple[int, ...]
 _Digests = dict[tuple[str, int], int | None]
 
 
@@ -61,8 +62,8 @@ class Mesh:
             self._store = self.watchdog.within("the other ranks to start", partial(own_store, parent, self.device))
         self._in_graph = False
         self._groups: dict[tuple[Axes, str], Group] = {}
-        self._in_pairs: set[Group] = set()
-        self._native: dict[tuple[tuple[int, ...], str], dist.ProcessGroup] = {}
+        self._pairs: set[Group] = set()
+        self._native: dict[tuple[_Ranks, str], dist.ProcessGroup | None] = {}
         self.streams: list[torch.cuda.Stream] = []
         """Those of its groups, which run beside the caller's."""
         # Messages get their own sockets, so that they don't queue behind payloads.
@@ -90,24 +91,40 @@ class Mesh:
         finally:
             self._in_graph = False
 
-    def group(self, axes: Axes, purpose: str = "", in_pairs: bool = False) -> Group:
+    def group(self, axes: Axes, purpose: str = "") -> Group:
         """The group along `axes`, for device tensors. Collectives with another `purpose` may run beside its own.
-        `in_pairs`, each rank has transfers with only one other, and those two needn't run what the rest do.
 
         The first request for a group is collective over all ranks.
         """
         axes = self.grid.present(axes)
         if (axes, purpose) not in self._groups:
-            ranks, index = self.grid.peers(axes, self.rank), self.index(axes)
-            name = " ".join((*axes, purpose)).strip()
-            native = self._new_native(axes, purpose) if len(ranks) > 1 and self._payload is None else None
-            transport = (
-                NcclTransport(native, self.new_stream())
-                if native
-                else P2PTransport(self._payload, ranks, index, self.watchdog.patience)
-            )
-            self._groups[axes, purpose] = Group(name, ranks, index, transport, self.watchdog, native)
-            self._in_pairs |= {self._groups[axes, purpose]} if in_pairs else set()
+            self._add_group(axes, purpose, self.grid.peers(axes, self.rank), self.grid.groups(axes), collectives=True)
+        return self._groups[axes, purpose]
+
+    def pair(self, axes: Axes, purpose: str, pairs: Sequence[tuple[int, int]]) -> Group:
+        """A group for sends and receives between this rank and one other. `pairs` are disjoint pairs of places along
+        `axes`, and a rank that is in none of them is alone in its group. Collective over all ranks."""
+        partition = [(peers[min(pair)], peers[max(pair)]) for peers in self.grid.groups(axes) for pair in pairs]
+        ranks = next((ranks for ranks in partition if self.rank in ranks), (self.rank,))
+        group = self._add_group(axes, purpose, ranks, partition, collectives=False)
+        self._pairs.add(group)
+        return group
+
+    def _add_group(
+        self, axes: Axes, purpose: str, ranks: _Ranks, partition: Sequence[_Ranks], collectives: bool
+    ) -> Group:
+        name, index, native = " ".join((*axes, purpose)).strip(), ranks.index(self.rank), None
+        if len(partition[0]) > 1 and self._payload is None:
+            if (ranks, purpose) not in self._native:
+                make = partial(self._new_native, ranks, partition, collectives)
+                self._native[ranks, purpose] = self.watchdog.within(f"the {name} ranks to connect", make)
+            native = self._native[ranks, purpose] if len(ranks) > 1 else None
+        transport = (
+            NcclTransport(native, self.new_stream())
+            if native
+            else P2PTransport(self._payload, ranks, index, self.watchdog.patience)
+        )
+        self._groups[axes, purpose] = Group(name, ranks, index, transport, self.watchdog, native)
         return self._groups[axes, purpose]
 
     def new_stream(self) -> torch.cuda.Stream | None:
@@ -141,7 +158,7 @@ class Mesh:
         return self._host_groups[axes, purpose]
 
     def _in_step(self) -> list[Group]:
-        return [group for group in self._groups.values() if group not in self._in_pairs]
+        return [group for group in self._groups.values() if group not in self._pairs]
 
     def digests(self) -> dict[tuple[str, int], int]:
         """A hash of each of this rank's groups' collectives so far."""
@@ -195,7 +212,7 @@ class Mesh:
                 for handle in list(group.in_flight):
                     handle.wait()
             if dist.is_initialized():
-                for native in self._native.values():
+                for native in filter(None, self._native.values()):
                     dist.destroy_process_group(native)
             self._native.clear()
             for group in self._groups.values():
@@ -209,34 +226,33 @@ class Mesh:
             return None
         return Connection(self._store, self.rank, self.size, self.watchdog, everyone=self.size <= ALL_PAIRS)
 
-    def _new_native(self, axes: Axes, purpose: str) -> dist.ProcessGroup:
-        mine = self.grid.peers(axes, self.rank)
-        if (mine, purpose) not in self._native:
-            what = f"the {' '.join((*axes, purpose)).strip()} ranks to connect"
-            self._native[mine, purpose] = self.watchdog.within(what, partial(self._make_native, axes, mine))
-        return self._native[mine, purpose]
-
-    def _make_native(self, axes: Axes, mine: tuple[int, ...]) -> dist.ProcessGroup:
+    def _new_native(self, mine: _Ranks, partition: Sequence[_Ranks], collectives: bool) -> dist.ProcessGroup | None:
+        """All groups of the partition connect at once. To split them off the world would take all ranks for each."""
         members = dist.get_process_group_ranks(self._parent)
-        # Within a part of the job, the other ranks aren't here to join in.
+        # Within a part of the job, the other ranks aren't here to join in. torch then names a group by how many its
+        # ranks already have, so a rank that is alone needs one too.
         in_part = len(members) < dist.get_world_size()
-        with torch_compat.without_splitting() if in_part else nullcontext():
+        on_nccl = self.device.type == "cuda" and not self.simulated
+        with torch_compat.without_splitting():
             made = {
                 ranks: dist.new_group(
                     [members[rank] for rank in ranks],
                     # Later than our own watchdog, whose message is better.
                     timeout=timedelta(seconds=2 * self.timeout + 60),
-                    backend="fake" if self.simulated else "nccl" if self.device.type == "cuda" else "gloo",
+                    backend="nccl" if on_nccl else "fake" if self.simulated else "gloo",
                     use_local_synchronization=in_part,
+                    device_id=self.device if on_nccl and len(ranks) > 1 else None,
                 )
-                for ranks in ([mine] if in_part else self.grid.groups(axes))
+                for ranks in ([mine] if in_part else partition)
             }
-        _open(made[mine], self.device)
-        return made[mine]
+        if collectives:
+            _open(made[mine], self.device)
+        return made.get(mine)
 
 
 def _open(group: dist.ProcessGroup, device: torch.device) -> None:
-    """NCCL connects in the first collective of each kind, and holds the host until all ranks have come to it."""
+    """NCCL connects for each algorithm when it first uses it, and holds the host until all ranks have come. These
+    collectives do that for small tensors, under the watchdog. A first large one may pick another, and wait again."""
     whole = torch.zeros(group.size(), device=device)
     part = whole.new_zeros(1)
     dist.all_reduce(whole, group=group)

@@ -3,20 +3,22 @@
 import atexit
 import os
 import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+import sys
+import threading
 from datetime import timedelta
 from functools import partial
 
 import torch
 import torch.distributed as dist
 
+from gradloom.comm.network import environment, gloo_interface, root_of
 from gradloom.comm.watchdog import Watchdog
 from gradloom.core import torch_compat
 from gradloom.core.deadlines import within
 from gradloom.core.errors import UsageError
 
 _LEAST_START_S = 60.0
+_EXIT_S = 30.0
 _LAZY = "TORCH_GLOO_LAZY_INIT"
 
 
@@ -35,28 +37,44 @@ def default_group(device: torch.device | str | None, timeout: float) -> dist.Pro
         store.set_timeout(wait)
         options = {"store": dist.PrefixStore("default_pg", store), "rank": rank, "world_size": size, "timeout": wait}
         start = partial(dist.init_process_group, "cpu:gloo,cuda:nccl" if cuda else "gloo", **options)
-        with _lazy_gloo() if cuda else nullcontext():
+        # Or gloo would open a socket to every other rank, which few scripts on GPUs use.
+        lazy = {_LAZY: os.environ.get(_LAZY, "1")} if cuda else {}
+        with environment(lazy), gloo_interface(store):
             Watchdog(root_of(store), rank, size, timeout, place).within("the other ranks to start", start)
-        atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
+        destroy_at_exit(place)
     return dist.group.WORLD
 
 
-@contextmanager
-def _lazy_gloo() -> Iterator[None]:
-    """Or each rank would open a socket to every other, which few scripts use. torch has no argument for it."""
-    ours = _LAZY not in os.environ
-    os.environ.setdefault(_LAZY, "1")
-    try:
-        yield
-    finally:
-        if ours:
-            del os.environ[_LAZY]
+def destroy_at_exit(device: torch.device) -> None:
+    """NCCL ends a communicator only together with its other ranks, and they may be waiting for this one in a
+    collective. So a rank that has raised leaves its groups standing, and any other gives up after a while."""
+    exiting = threading.Event()
+
+    def destroy() -> None:
+        exiting.wait()
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        dist.destroy_process_group()
+
+    # Python 3.12 starts no thread at exit.
+    thread = threading.Thread(target=destroy, name="gradloom exit", daemon=True)
+    thread.start()
+
+    def at_exit() -> None:
+        raised = hasattr(sys, "last_value")
+        if dist.is_initialized() and not (raised and device.type == "cuda"):
+            exiting.set()
+            thread.join(_EXIT_S)
+
+    atexit.register(at_exit)
 
 
-def root_of(store: dist.Store) -> dist.Store:
-    while isinstance(store, dist.PrefixStore):
-        store = store.underlying_store
-    return store
+def configure_nccl() -> None:
+    """Before NCCL's first call. In a CUDA graph it would register the buffers of its collectives, which gives illegal
+    addresses if their segments are expandable."""
+    settings = ",".join(os.environ.get(name, "") for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"))
+    if "expandable_segments:True" in settings.replace(" ", ""):
+        os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
 
 
 def watchdog_for(group: dist.ProcessGroup, timeout: float, device: torch.device) -> Watchdog:
@@ -83,5 +101,6 @@ def pick_device(wanted: torch.device | str | None, backend: str) -> torch.device
     if device.index is None:
         local = os.environ.get("LOCAL_RANK")
         device = torch.device("cuda", int(local) % torch.cuda.device_count() if local else torch.cuda.current_device())
+    configure_nccl()
     torch.cuda.set_device(device)
     return device

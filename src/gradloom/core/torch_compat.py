@@ -245,6 +245,11 @@ def without_splitting() -> Iterator[None]:
         world.bound_device_id = device
 
 
+def number_groups_from(first: int) -> None:
+    """torch names groups by a count, which starts again with each default group."""
+    dist.distributed_c10d._world.group_count = first
+
+
 def before_group_shutdown(callback: Callable[[dist.ProcessGroup], None]) -> None:
     """From now on, `destroy_process_group` first shows `callback` each group that it ends."""
     shutdown = dist.ProcessGroup.shutdown

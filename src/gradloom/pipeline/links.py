@@ -1,8 +1,8 @@
 """Transfers between neighbouring stages.
 
 Each is a header on the host, and then the tensors that it describes. So shapes may change at any time, and the host
-never asks the device. Those from one stage to another arrive in order. Each such route has a group to itself on both
-its ranks, since NCCL runs a group's transfers one after another, and a send would hold up a receive behind it.
+never asks the device. Those from one stage to another arrive in order. Each such route has a group of its two ranks
+to itself, since NCCL runs a group's transfers one after another, and a send would hold up a receive behind it.
 """
 
 from collections import defaultdict, deque
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradloom.comm.group import Handle
+from gradloom.comm.group import Group, Handle
 from gradloom.comm.mesh import Mesh
 from gradloom.comm.transport import Finish
 from gradloom.pipeline.schedules import Action, Schedule
@@ -29,7 +29,7 @@ class _Arriving(NamedTuple):
 
 
 def lanes(routes: Sequence[tuple[int, int]]) -> dict[tuple[int, int], int]:
-    """Numbers such that no stage has two routes with the same."""
+    """Numbers such that no stage has two routes with the same. A lane's routes connect at the same time."""
     found: dict[tuple[int, int], int] = {}
     for route in routes:
         taken = {lane for other, lane in found.items() if set(other) & set(route)}
@@ -43,14 +43,17 @@ class Links:
     def __init__(self, mesh: Mesh, schedule: Schedule) -> None:
         self._schedule, self._stage, self._device = schedule, mesh.index(PP), mesh.device
         self._host = mesh.host_group(PP, "links")
-        self._groups = {
-            route: mesh.group(PP, f"lane {lane}", in_pairs=True) for route, lane in lanes(schedule.routes()).items()
-        }
+        self._groups: dict[tuple[int, int], Group] = {}
+        lane_of = lanes(schedule.routes())
+        for lane in sorted(set(lane_of.values())):
+            routes = [route for route in lane_of if lane_of[route] == lane]
+            group = mesh.pair(PP, f"lane {lane}", routes)
+            self._groups |= {route: group for route in routes if self._stage in route}
         self._arriving: dict[Action, _Arriving] = {}
         self._headers: dict[int, deque[Callable[[str], Any]]] = defaultdict(deque)
         self._leaving: dict[Action, list[Finish]] = {}
         # The first transfer connects, and holds the host until the other rank has come.
-        for source, target in schedule.routes():
+        for source, target in self._groups:
             hello = Action("F", -1, 0)
             if self._stage == source:
                 self._send(target, hello, None, [torch.zeros(1, device=self._device)])
@@ -70,8 +73,9 @@ class Links:
         forms = [(tuple(tensor.shape), tensor.dtype) for tensor in tensors]
         self._leaving[to] = [self._host.send((tuple(to), header, forms), target, _tag(to))]
         if tensors:
-            sends = [(tensor, target) for tensor in tensors]
-            self._leaving[to].append(self._groups[self._stage, target].exchange(sends, [], _tag(to), even=False).wait)
+            group = self._groups[self._stage, target]
+            sends = [(tensor, 1 - group.rank) for tensor in tensors]
+            self._leaving[to].append(group.exchange(sends, [], _tag(to), even=False).wait)
 
     def listen(self, actions: Iterable[Action]) -> None:
         """Be ready for these transfers' headers, so that sending one takes no answer from this rank."""
@@ -89,7 +93,8 @@ class Links:
         awaited = self._headers[source]
         key, header, forms = (awaited.popleft() if awaited else self._host.receive(source))(wanted)
         action, tensors = Action(*key), [torch.empty(shape, dtype=dtype, device=self._device) for shape, dtype in forms]
-        receives, group = [(tensor, source) for tensor in tensors], self._groups[source, self._stage]
+        group = self._groups[source, self._stage]
+        receives = [(tensor, 1 - group.rank) for tensor in tensors]
         handle = group.exchange([], receives, _tag(action), even=False) if tensors else None
         self._arriving[action] = _Arriving(header, tensors, handle)
 

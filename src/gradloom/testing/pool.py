@@ -13,15 +13,18 @@ from datetime import timedelta
 from itertools import count
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
-from os import environ
 from typing import Any, Self, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from gradloom.comm.network import loopback_only
 from gradloom.comm.shared_gpu import share_gpus
+from gradloom.core import torch_compat
 
 T = TypeVar("T")
+
+_GROUPS_PER_RUN = 1_000_000
 
 
 class RemoteTraceback(Exception):
@@ -50,7 +53,7 @@ class RankPool:
             process.start()
             theirs.close()
             self._workers.append((process, ours))
-        job = pickle.dumps((f"{self._folder.name}/{next(self._runs)}", size, fn, args, kwargs))
+        job = pickle.dumps((self._folder.name, next(self._runs), size, fn, args, kwargs))
         pipes = [pipe for _, pipe in self._workers[:size]]
         try:
             for pipe in pipes:
@@ -100,15 +103,16 @@ def _serve(pipe: Connection, rank: int, backend: str) -> None:
     gc.freeze()
     imported = len(sys.modules)
     if backend == "nccl":
-        environ["NCCL_SOCKET_IFNAME"] = "lo"
         torch.cuda.set_device(share_gpus(rank))
-    with suppress(EOFError):
+    with loopback_only(), suppress(EOFError):
         while True:
             job = pipe.recv_bytes()
             try:
-                path, size, fn, args, kwargs = pickle.loads(job)
-                store = dist.FileStore(path, size)
+                folder, number, size, fn, args, kwargs = pickle.loads(job)
+                store = dist.FileStore(f"{folder}/{number}", size)
                 dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timedelta(minutes=5))
+                # Symmetric memory remembers a group's peers by its name, also after the group has ended.
+                torch_compat.number_groups_from(1 + number * _GROUPS_PER_RUN)
                 # No rank may tear its group down while another still connects to it.
                 _meet(store, "started", size)
                 reply = pickle.dumps((fn(*args, **kwargs), None))

@@ -3,7 +3,7 @@
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from functools import partial
 from typing import Any, cast
@@ -11,17 +11,25 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 
-from gradloom.comm.start import root_of, watchdog_for
+from gradloom.comm.network import gloo_interface, loopback_only, root_of
+from gradloom.comm.start import configure_nccl, watchdog_for
 from gradloom.comm.watchdog import Watchdog
 from gradloom.core.deadlines import within
 from gradloom.core.errors import RankError, UsageError
 from gradloom.hf.loading import first_line
+from gradloom.train.config import under_torchrun
 from gradloom.train.job import Job
 
 
 @contextmanager
 def process_group(job: Job, store: Any, rank: int, local_rank: int) -> Iterator[None]:
     """The default process group. After an error it is left standing, since closing it may wait for a dead rank."""
+    with nullcontext() if under_torchrun() else loopback_only(), _process_group(job, store, rank, local_rank):
+        yield
+
+
+@contextmanager
+def _process_group(job: Job, store: Any, rank: int, local_rank: int) -> Iterator[None]:
     timeout, device = timedelta(seconds=job.config.timeout), torch.device("cpu")
     options = {"backend": "gloo", "store": store, "rank": rank, "world_size": job.world_size, "timeout": timeout}
     if job.config.device == "cuda":
@@ -29,11 +37,13 @@ def process_group(job: Job, store: Any, rank: int, local_rank: int) -> Iterator[
         device = torch.device("cuda", 0 if torch.cuda.device_count() == 1 else local_rank)
         if device.index >= torch.cuda.device_count():
             raise UsageError(f"Local rank {local_rank} has no GPU: this node shows {torch.cuda.device_count()}.")
+        configure_nccl()
         torch.cuda.set_device(device)
         options |= {"backend": "nccl", "device_id": device}
     shared = root_of(store) if job.world_size > 1 else None
     watchdog = Watchdog(shared, rank, job.world_size, job.config.timeout, device)
-    watchdog.within("the other ranks to start", partial(dist.init_process_group, **options))
+    with gloo_interface(store):
+        watchdog.within("the other ranks to start", partial(dist.init_process_group, **options))
     try:
         yield
     except BaseException:

@@ -1,4 +1,6 @@
 // NCCL for one rank whose peers always answer. A transfer touches its buffers, and occupies its link for a while.
+#include <unistd.h>
+
 #include <map>
 
 #include "null.h"
@@ -91,6 +93,7 @@ int point_to_point(Buffer buffer, Communicator* communicator, void* stream) {
 
 int open(Communicator** communicator, int size, int rank) {
     count("communicator");
+    count("communicator of " + std::to_string(size));
     *communicator = new Communicator{size, rank};
     return 0;
 }
@@ -125,6 +128,7 @@ EXPORT int ncclCommGetAsyncError(Communicator*, int* error) { return *error = 0;
 
 EXPORT int ncclCommFinalize(Communicator* communicator) {
     if (communicator->in_use.use_count() > 1) fault("hang: NCCL waits for a live graph to let go of its communicator");
+    while (is_stalled()) usleep(1000);  // It waits for its kernels, and for its peers.
     return 0;
 }
 

@@ -54,6 +54,7 @@ void launch(void* stream, const char* kind, Operation operation = nullptr);
 void enqueue(void* stream, Operation operation);  // Runs it now, or in each replay if the stream is being captured.
 void keep_in_graph(void* stream, std::shared_ptr<void> resource);
 void wait_for_device();
+bool is_stalled();  // As if a peer never came to a collective.
 cudaError_t check_allowed_in_capture();
 
 // races.cpp

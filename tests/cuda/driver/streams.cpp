@@ -133,6 +133,8 @@ void keep_in_graph(void* stream, std::shared_ptr<void> resource) {
     if (streams[stream].in_graph) capture->graph->resources.push_back(std::move(resource));
 }
 
+bool is_stalled() { return stalled; }
+
 void wait_for_device() {
     for (auto& [_, stream] : streams) wait_on_host(stream.lane);
 }

@@ -131,7 +131,7 @@ _recorders: WeakSet[CudaRecorder] = WeakSet()
 
 
 def _unshared_stream(device: torch.device) -> torch.cuda.Stream:
-    """torch hands out a few streams in turn, and a graph that dies frees the workspaces of all that share its stream."""
+    """torch hands out a few streams in turn, and a graph that dies frees the workspaces of all on its stream."""
     taken = {recorder._stream for recorder in _recorders}
     streams = (torch.cuda.Stream(device) for _ in range(len(taken) + 1))
     return next((stream for stream in streams if stream not in taken), None) or torch.cuda.Stream(device)
