@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from gradloom.comm.group import HostGroup
 from gradloom.comm.mesh import Mesh
+from gradloom.comm.network import environment
 from gradloom.modules.using import holders
 from gradloom.optim.matrices.owners import Holding
 from gradloom.optim.matrices.update import MatrixUpdate
@@ -22,6 +23,7 @@ library = ctypes.CDLL(None)
 LOADED = hasattr(library, "null_touch")
 if LOADED:
     library.null_take_counts.restype = library.null_take_faults.restype = library.null_trace.restype = c_char_p
+    library.null_note.argtypes = library.null_fault.argtypes = [c_char_p]
     library.null_touch.argtypes = [c_void_p, c_void_p, c_size_t, c_bool, c_char_p]
     library.null_spend.argtypes = library.null_read_peer.argtypes = [c_void_p, c_double]
     library.null_waited.argtypes, library.null_waited.restype = [c_void_p], c_double
@@ -76,7 +78,9 @@ def first_rank_of(size, nodes=1, rank=0, **options):
         stack.enter_context(patch.object(Mesh, "_connect", lambda mesh: None))
         stack.enter_context(patch.object(HostGroup, "_fold", _echo))
         store = _WITH_FIRST_RANKS if rank else dist.HashStore()
-        dist.init_process_group("nccl", store=store, rank=rank, world_size=size, **options)
+        # Since torch 2.15, a group without a device_id takes its device from this variable.
+        with environment({"LOCAL_RANK": str(torch.cuda.current_device())}):
+            dist.init_process_group("nccl", store=store, rank=rank, world_size=size, **options)
         stack.callback(dist.destroy_process_group)
         yield
 

@@ -113,13 +113,14 @@ def test_ending_a_communicator_that_a_live_graph_uses_is_a_hang():
 
 @pytest.mark.parametrize("freed", [False, True])
 def test_a_replay_whose_workspace_has_been_freed_is_a_fault(freed):
-    x, stream, graph = torch.ones(64, 64, device="cuda"), torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    with torch.cuda.stream(stream):
-        x @ x
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    workspace, library = torch.empty(1 << 20, dtype=torch.uint8, device="cuda"), null.library
+    library.cublasSetStream_v2(None, null.c_void_p(stream.cuda_stream))
+    library.cublasSetWorkspace_v2(None, null.c_void_p(workspace.data_ptr()), null.c_size_t(workspace.nbytes))
     with torch.cuda.graph(graph, stream=stream):
-        x @ x
+        library.cublasGemmEx()
     if freed:
-        torch._C._cuda_clearCublasWorkspaces()
+        del workspace
     with checking_workspaces():
         graph.replay()
     assert list(null.take_faults()) == (["a replay writes to a freed workspace"] if freed else [])

@@ -1,16 +1,19 @@
 """A first, a middle and a last stage of four. `conftest.py` checks each test for races and for stray devices."""
 
 import warnings
+from unittest.mock import patch
 
 import pytest
 import torch
 
 from gradloom import Layout
 from gradloom.comm.mesh import Mesh
+from gradloom.pipeline import apply
 from gradloom.pipeline.links import Links
-from gradloom.pipeline.schedules import Schedule
+from gradloom.pipeline.schedules import NAMES, Schedule, turns
 from tests.cuda import null
-from tests.cuda.models import Run, batch
+from tests.cuda.deadlocks import check_for_deadlock, tracing_stage
+from tests.cuda.models import Run, batch, deep
 from tests.cuda.neighbours import simulated_neighbours
 from tests.cuda.races import checking_races
 from tests.cuda.test_layouts import FP8, nothing_left_to_the_collector
@@ -54,3 +57,31 @@ def test_a_stage_has_a_communicator_of_two_ranks_for_each_of_its_routes_and_no_c
         mesh.close()
     assert counts["communicator"] == counts["communicator of 2"] == counts["exchange"] == routes
     assert counts["all-reduce"] + counts["all-gather"] + counts["reduce-scatter"] == 0
+
+
+def _first_step(stage, schedule):
+    with (
+        null.first_rank_of(4, rank=2 * stage),
+        simulated_neighbours(2, 64),
+        Run(Layout(pp=2, zero=1), deep(num_hidden_layers=4), pp_schedule=schedule) as run,
+        tracing_stage() as events,
+    ):
+        run.batches = [batch() for _ in range(4)]
+        run.steps(1)
+    return events
+
+
+@pytest.mark.parametrize("schedule", NAMES)
+def test_loading_kernels_in_the_first_step_deadlocks_no_stages(schedule):
+    traces = [_first_step(stage, schedule) for stage in range(2)]
+    assert all({"load", "transfer"} == {event[0] for event in trace} for trace in traces)
+    check_for_deadlock(traces)
+
+
+def test_stages_that_both_send_before_they_receive_are_found_to_hang():
+    def late(*args):
+        return [turn._replace(before_send=()) for turn in turns(*args)]
+
+    with patch.object(apply, "turns", late):
+        check_for_deadlock([_first_step(stage, "interleaved") for stage in range(2)])
+    assert "hang: kernels are loaded behind" in "".join(null.take_faults())

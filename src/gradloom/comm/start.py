@@ -36,6 +36,8 @@ def default_group(device: torch.device | str | None, timeout: float) -> dist.Pro
         )
         store.set_timeout(wait)
         options = {"store": dist.PrefixStore("default_pg", store), "rank": rank, "world_size": size, "timeout": wait}
+        if cuda and torch_compat.NCCL_GUESSES_DEVICE:
+            options["device_id"] = place
         start = partial(dist.init_process_group, "cpu:gloo,cuda:nccl" if cuda else "gloo", **options)
         # Or gloo would open a socket to every other rank, which few scripts on GPUs use.
         lazy = {_LAZY: os.environ.get(_LAZY, "1")} if cuda else {}

@@ -20,6 +20,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _CPU_HAS_ONE_SCALE = torch.__version__ < "2.13"
 
+NCCL_GUESSES_DEVICE = torch.__version__ >= "2.15"
+"""Whether an NCCL group without a `device_id` binds itself to the device of LOCAL_RANK, and refuses any other."""
+
 
 def _blocking(options: Any) -> Any:
     options.asyncOp = False
@@ -263,7 +266,9 @@ def before_group_shutdown(callback: Callable[[dist.ProcessGroup], None]) -> None
 
 def end_failed_capture(device: torch.device, pool: Any) -> None:
     """What `CUDAGraph.capture_end` may leave undone when CUDA has invalidated the capture."""
-    with suppress(RuntimeError):  # Later versions of torch have seen to it.
+    if torch.__version__ >= "2.14":  # The graph does it as it dies, and aborts the process if that is done already.
+        return
+    with suppress(RuntimeError):  # torch 2.13 has seen to this half.
         torch._C._cuda_endAllocateToPool(device.index, pool)
     torch._C._cuda_releasePool(device.index, pool)
 

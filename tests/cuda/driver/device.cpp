@@ -5,6 +5,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <set>
 
 #include "null.h"
 
@@ -68,16 +69,25 @@ cudaError_t answer(T* place, T value) {
     return cudaSuccess;
 }
 
-int kernel(void* stream, const char* kind) {
+auto& loaded = forever<std::set<const void*>>();
+
+// CUDA loads a kernel at its first launch, and the host may then wait for all kernels that are running.
+int kernel(void* stream, const char* kind, const void* function) {
+    LOCKED;
+    if (loaded.insert(function).second) {
+        count("first launch");
+        trace("load");
+    }
     launch(stream, kind);
     return 0;
 }
 
 // A captured GEMM keeps its workspace's address, and each replay writes there.
 int gemm(void* stream, Workspace workspace) {
+    static const char any_gemm = 0;
     cudaStreamCaptureStatus status;
     cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &status);
-    if (status == cudaStreamCaptureStatusNone || !workspace.bytes) return kernel(stream, "gemm");
+    if (status == cudaStreamCaptureStatusNone || !workspace.bytes) return kernel(stream, "gemm", &any_gemm);
     auto event = "workspace " + std::to_string(reinterpret_cast<size_t>(workspace.start)) + " " + std::to_string(workspace.bytes);
     launch(stream, "gemm", [event](Lane&) { trace(event); });
     return 0;
@@ -92,6 +102,11 @@ cudaError_t failure(cudaError_t error) { return last_error = error; }
 int use_device() {
     contexts |= 1u << current_device;
     return current_device;
+}
+
+EXPORT void null_unload_kernels() {
+    LOCKED;
+    loaded.clear();
 }
 
 EXPORT unsigned null_contexts() { return contexts; }
@@ -175,14 +190,18 @@ EXPORT cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** fun
 
 EXPORT unsigned __cudaPushCallConfiguration(dim3, dim3, size_t, void* stream) { return answer(&configured_stream, stream); }
 EXPORT int __cudaPopCallConfiguration(dim3*, dim3*, size_t*, void** stream) { return answer(stream, configured_stream); }
-EXPORT int __cudaLaunchKernel(void*, dim3, dim3, void**, size_t, void* stream) { return kernel(stream, "kernel"); }
+EXPORT int __cudaGetKernel(const void** handle, const void* function) { return answer(handle, function); }
 
-EXPORT cudaError_t cudaLaunchKernel(const void*, dim3, dim3, void**, size_t, cudaStream_t stream) {
-    return static_cast<cudaError_t>(kernel(stream, "kernel"));
+EXPORT int __cudaLaunchKernel(void* function, dim3, dim3, void**, size_t, void* stream) {
+    return kernel(stream, "kernel", function);
 }
 
-EXPORT cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void*, void**) {
-    return static_cast<cudaError_t>(kernel(config->stream, "kernel"));
+EXPORT cudaError_t cudaLaunchKernel(const void* function, dim3, dim3, void**, size_t, cudaStream_t stream) {
+    return static_cast<cudaError_t>(kernel(stream, "kernel", function));
+}
+
+EXPORT cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* function, void**) {
+    return static_cast<cudaError_t>(kernel(config->stream, "kernel", function));
 }
 
 // The driver, as Triton and Inductor use it
@@ -201,8 +220,8 @@ EXPORT int cuCtxGetDevice(int* device) { return cudaGetDevice(device); }
 EXPORT int cuGetErrorString(int, const char** text) { return answer(text, static_cast<const char*>("invalid value")); }
 EXPORT int cuModuleLoad(void** module, const char*) { return answer(module, some_handle); }
 EXPORT int cuModuleLoadData(void** module, const void*) { return answer(module, some_handle); }
-EXPORT int cuModuleGetFunction(void** function, void*, const char*) { return answer(function, some_handle); }
-EXPORT int cuLaunchKernelEx(const LaunchConfig* config) { return kernel(config->stream, "triton kernel"); }
+EXPORT int cuModuleGetFunction(void** function, void*, const char*) { return answer<void*>(function, new char); }
+EXPORT int cuLaunchKernelEx(const LaunchConfig* config, void* function) { return kernel(config->stream, "triton kernel", function); }
 
 EXPORT int cuDevicePrimaryCtxGetState(int device, unsigned*, int* active) {
     return answer(active, static_cast<int>(contexts >> device & 1));
@@ -213,8 +232,8 @@ EXPORT int cuFuncGetAttribute(int* value, int which, void*) {
     return answer(value, which == most_threads ? 1024 : which == registers ? 32 : 0);
 }
 
-EXPORT int cuLaunchKernel(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void* stream) {
-    return kernel(stream, "triton kernel");
+EXPORT int cuLaunchKernel(void* function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void* stream) {
+    return kernel(stream, "triton kernel", function);
 }
 
 // cuBLAS

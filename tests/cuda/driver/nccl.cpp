@@ -69,6 +69,7 @@ int transfer(const char* kind, Communicator* communicator, void* stream, double 
         for (const Buffer& buffer : buffers) touch(lane, buffer.start, buffer.bytes, buffer.written, kind);
         lane.time = link->carry(lane.time, carried);
     });
+    ends_with_transfer(stream);
     return 0;
 }
 
@@ -131,6 +132,8 @@ EXPORT int ncclCommFinalize(Communicator* communicator) {
     while (is_stalled()) usleep(1000);  // It waits for its kernels, and for its peers.
     return 0;
 }
+
+EXPORT int ncclCommDestroy(Communicator* communicator) { return ncclCommFinalize(communicator); }
 
 EXPORT int ncclGroupStart() { return exchange.depth++, 0; }
 EXPORT int ncclGroupEnd() { return end_group(); }

@@ -21,6 +21,7 @@ struct Position {
     double time = 0;
 
     void join(const Position& other);
+    bool has_passed(const Position& other) const;
     long tick_of(size_t lane) const { return lane < ticks.size() ? ticks[lane] : 0; }
 };
 
@@ -54,6 +55,7 @@ void launch(void* stream, const char* kind, Operation operation = nullptr);
 void enqueue(void* stream, Operation operation);  // Runs it now, or in each replay if the stream is being captured.
 void keep_in_graph(void* stream, std::shared_ptr<void> resource);
 void wait_for_device();
+void ends_with_transfer(void* stream);  // Until its next launch.
 bool is_stalled();  // As if a peer never came to a collective.
 cudaError_t check_allowed_in_capture();
 

@@ -62,6 +62,7 @@ EXPORT const char* null_trace(bool on) {
     return taken.c_str();
 }
 
+EXPORT void null_note(const char* event) { trace(event); }
 EXPORT void null_fault(const char* what) { fault(what); }
 EXPORT const char* null_take_counts() { return take(counts); }
 EXPORT const char* null_take_faults() { return take(faults); }

@@ -27,6 +27,7 @@ struct Capture {
 struct Stream {
     Lane lane;
     int device = -1;
+    bool after_transfer = false;
     Lane* in_graph = nullptr;  // While it is being captured.
     Position captured;         // Counts the launches captured so far, to find a stream that is never joined.
 };
@@ -38,6 +39,7 @@ struct Event {
     unsigned long long capture = 0;
     std::shared_ptr<Position> in_graph;
     Position captured;
+    double in_flight_until = 0;  // By the wall's clock, if it was recorded after a transfer.
 };
 
 auto& streams = forever<std::map<void*, Stream>>();
@@ -87,6 +89,13 @@ void Position::join(const Position& other) {
     time = std::max(time, other.time);
 }
 
+bool Position::has_passed(const Position& other) const {
+    for (size_t lane = 0; lane < other.ticks.size(); lane++) {
+        if (tick_of(lane) < other.ticks[lane]) return false;
+    }
+    return time >= other.time;
+}
+
 Lane::Lane() {
     static size_t lanes = 0;
     id = lanes++;
@@ -122,6 +131,7 @@ void launch(void* handle, const char* kind, Operation operation) {
         fault(std::string(kind) + " outside the capture that is going on, so no replay will have it");
     }
     launches_work = true;
+    stream.after_transfer = false;
     count(kind);
     enqueue(handle, [operation = std::move(operation)](Lane& lane) {
         lane.time += gap_between_kernels;
@@ -132,6 +142,8 @@ void launch(void* handle, const char* kind, Operation operation) {
 void keep_in_graph(void* stream, std::shared_ptr<void> resource) {
     if (streams[stream].in_graph) capture->graph->resources.push_back(std::move(resource));
 }
+
+void ends_with_transfer(void* stream) { streams[stream].after_transfer = true; }
 
 bool is_stalled() { return stalled; }
 
@@ -222,6 +234,7 @@ EXPORT cudaError_t cudaEventRecordWithFlags(cudaEvent_t handle, cudaStream_t on,
     Event& event = event_of(handle);
     Stream& stream = streams[on];
     if (event.device != use_device()) fault("an event was recorded on another device");
+    event.in_flight_until = stream.after_transfer ? wall_time() + 1e9 : 0;
     event.capture = stream.in_graph && !(flags & cudaEventRecordExternal) ? capture->id : 0;
     if (event.capture) {
         event.in_graph = std::make_shared<Position>();
@@ -262,7 +275,12 @@ EXPORT cudaError_t cudaEventQuery(cudaEvent_t handle) {
     if (cudaError_t error = check_readable(event_of(handle))) return error;
     if (stalled) return cudaErrorNotReady;
     // What a watchdog learns orders nothing that other threads launch.
-    if (launches_work) host.join(*event_of(handle).position);
+    if (!launches_work) return cudaSuccess;
+    // torch's NCCL back end of 2.15 asks after its transfers, and waits for none that has ended. If all ended at once,
+    // none could race or take time.
+    const Event& event = event_of(handle);
+    if (wall_time() < event.in_flight_until && !host.has_passed(*event.position)) return cudaErrorNotReady;
+    host.join(*event.position);
     return cudaSuccess;
 }
 
