@@ -1,7 +1,7 @@
 """Which tokens of a batch may attend to each other."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,10 +10,17 @@ from torch import Tensor
 
 
 class Bounds(NamedTuple):
-    """What the host knows of a batch: at most so many documents, of at most this length."""
+    """What the host knows of a batch, from which it chooses a kernel."""
 
     documents: int
+    """There are at most so many, or 0 if that isn't known."""
     longest: int
+    packed: bool = True
+    """False if each sequence's real tokens are known to be one document."""
+    left_padded: bool = False
+    """True if all hidden keys are known to come before their sequence's first real token."""
+    flash4: bool = False
+    """Whether the engine has turned FlashAttention 4 on."""
 
 
 def document_starts(positions: Tensor, mask: Tensor | None, shape: tuple[int, ...]) -> Tensor:
@@ -23,10 +30,13 @@ def document_starts(positions: Tensor, mask: Tensor | None, shape: tuple[int, ..
     return F.pad(starts[:, 1:], (1, 0), value=True)
 
 
-def measure(starts: Tensor) -> Bounds:
+def measure(starts: Tensor, mask: Tensor | None = None) -> Bounds:
     """On a GPU this makes the host wait."""
-    at = np.flatnonzero(starts.cpu().numpy())
-    return Bounds(len(at), int(np.diff(at, append=starts.numel()).max(initial=0)))
+    flags = starts.cpu().numpy()
+    at = np.flatnonzero(flags)
+    follows_real = True if mask is None else (mask[:, :-1].cpu().numpy() != 0).cumsum(1) > 0
+    packed = bool((flags[:, 1:] & follows_real).any())
+    return Bounds(len(at), int(np.diff(at, append=starts.numel()).max(initial=0)), packed)
 
 
 @dataclass(frozen=True)
@@ -36,7 +46,7 @@ class Documents:
     ids: Tensor
     """[batch, sequence], int32: each token's document, numbered through all rows from 0."""
     bounds: Tensor
-    """`Bounds`, on the CPU, or zeros if they aren't known. Only opaque ops read it."""
+    """`Bounds`, on the CPU. Only opaque ops read it, so compiled code doesn't depend on it."""
     real: Tensor | None = None
     """[batch, sequence]: False at the keys that no query sees."""
 
@@ -45,7 +55,7 @@ class Documents:
         """One document in each row of `like`."""
         rows, length = like.shape[:2]
         ids = torch.arange(rows, dtype=torch.int32, device=like.device)[:, None].expand(rows, length)
-        return cls(ids.contiguous(), torch.tensor([rows, length], device="cpu"), real)
+        return cls(ids.contiguous(), torch.tensor(Bounds(rows, length, packed=False), device="cpu"), real)
 
     @classmethod
     def packed(cls, starts: Tensor, bounds: Bounds | None = None, real: Tensor | None = None) -> "Documents":
@@ -55,25 +65,36 @@ class Documents:
         return cls(ids, torch.tensor(bounds, device="cpu"), real)
 
     @property
+    def known(self) -> Bounds:
+        return Bounds(*self.bounds.tolist())
+
+    def knowing(self, **facts: Any) -> "Documents":
+        """The same documents, with these fields of `Bounds` changed."""
+        return replace(self, bounds=torch.tensor(self.known._replace(**facts), device="cpu"))
+
+    @property
     def tensors(self) -> list[Tensor]:
         """For an op, which gets this object back as `Documents(*tensors)`."""
         return [self.ids, self.bounds] if self.real is None else [self.ids, self.bounds, self.real]
 
     def offsets(self) -> Tensor:
         """Where each document starts in the flattened batch, and where the last ends. Those to spare are empty."""
-        numbers = torch.arange(self.bounds.tolist()[0] + 1, dtype=torch.int32, device=self.ids.device)
+        numbers = torch.arange(self.known.documents + 1, dtype=torch.int32, device=self.ids.device)
         return torch.searchsorted(self.ids.flatten(), numbers, out_int32=True)
 
     def lengthened(self, length: int) -> "Documents":
         """Each row's last document goes on up to `length`. No earlier token can see the new ones."""
         if not (more := length - self.ids.shape[1]):
             return self
-        count, longest = self.bounds.tolist()
-        return Documents(
-            torch.cat([self.ids, self.ids[:, -1:].expand(-1, more)], dim=1),
-            torch.tensor([count, longest and longest + more], device="cpu"),
-            None if self.real is None else F.pad(self.real, (0, more), value=False),
-        )
+        known = self.known
+        ids = torch.cat([self.ids, self.ids[:, -1:].expand(-1, more)], dim=1)
+        real = None if self.real is None else F.pad(self.real, (0, more), value=bool(known.left_padded))
+        return Documents(ids, self.bounds, real).knowing(longest=known.longest and known.longest + more)
+
+    def left_padding(self) -> Tensor:
+        """[batch]: the number of tokens before each sequence's first real one. It needs `left_padded`."""
+        assert self.real is not None
+        return self.real.logical_not().sum(1, dtype=torch.int32)
 
 
 class Scores(NamedTuple):

@@ -10,14 +10,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradloom.attention import flash, tiles
+from gradloom.attention import cudnn, flash, flex, tiles
 from gradloom.attention.documents import Documents, Scores
 from gradloom.core import compiler_compat
 from gradloom.core.errors import GradloomError
 
 
-def _kernel(q: Tensor, v: Tensor, documents: Documents, how: Scores) -> ModuleType:
-    return flash if flash.serves(q, v, documents, how) else tiles
+def kernel_for(q: Tensor, v: Tensor, documents: Documents, how: Scores) -> ModuleType:
+    """The fastest kernel that computes this attention exactly."""
+    order = (flash, cudnn, flex) if flash.uses_flash4(q, v, documents, how) else (cudnn, flash, flex)
+    return next((kernel for kernel in order if kernel.serves(q, v, documents, how)), tiles)
+
+
+def kernel_name(q: Tensor, v: Tensor, documents: Documents, how: Scores) -> str:
+    kernel = kernel_for(q, v, documents, how)
+    if kernel is flash:
+        return "FlashAttention 4" if flash.uses_flash4(q, v, documents, how) else "FlashAttention 2"
+    return {cudnn: "cuDNN", flex: "flex attention", tiles: "plain PyTorch"}[kernel]
 
 
 def forward(
@@ -25,7 +34,7 @@ def forward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The output, each query's log-sum-exp, and dropout's seed. A query that sees no key has 0 and +inf."""
     with torch.autocast(q.device.type, enabled=False):
-        out, lse, seed = _kernel(q, v, documents, how).forward(q, k, v, documents, how)
+        out, lse, seed = kernel_for(q, v, documents, how).forward(q, k, v, documents, how)
     if sinks is not None:
         # A sink is one more key, whose value is zero. Given the merged results, the kernels' backward needn't know.
         out.mul_((lse - sinks).sigmoid_()[..., None])
@@ -47,7 +56,7 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The gradients of q, k, v and the sinks. The last has the dtype of `lse`, and is empty if there are none."""
     with torch.autocast(q.device.type, enabled=False):
-        dq, dk, dv = _kernel(q, v, documents, how).backward(dout, q, k, v, out, lse, seed, documents, how)
+        dq, dk, dv = kernel_for(q, v, documents, how).backward(dout, q, k, v, out, lse, seed, documents, how)
     if sinks is None:
         return dq, dk, dv, lse.new_empty(0)
     return dq, dk, dv, -((sinks - lse).exp_() * (dout.to(lse.dtype) * out).sum(-1)).sum((0, 1))

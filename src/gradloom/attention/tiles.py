@@ -19,7 +19,7 @@ _SPLITMIX = (-0x61C8864680B583EB, -0x40A7B892E31B1A47, -0x6B2FB644ECCEEE15)
 def forward(q: Tensor, k: Tensor, v: Tensor, documents: Documents, how: Scores) -> tuple[Tensor, Tensor, Tensor]:
     out = q.new_empty(*q.shape[:-1], v.shape[-1])
     lse = q.new_empty(q.shape[:-1], dtype=torch.promote_types(q.dtype, torch.float32))
-    seed = torch.randint(1 << 62, (2,), device=q.device) if how.dropout else q.new_zeros(2, dtype=torch.int64)
+    seed = new_seed(q, how)
     heads, k, v = k.shape[2], k.transpose(1, 2), v.transpose(1, 2)
     for rows, keys, hidden in _tiles(q, k.shape[2], documents, how):
         scores = _hide(_scores(_grouped(q[:, rows], heads), k[:, :, keys], how), hidden)
@@ -67,7 +67,7 @@ def backward(
 def _tiles(q: Tensor, length: int, documents: Documents, how: Scores) -> Iterator[tuple[slice, slice, Tensor]]:
     """Some queries, the keys that may be within their reach, and [batch, query, key]: which of those are not."""
     batch, queries, heads, _ = q.shape
-    reach = int(min(filter(None, (length, how.window, documents.bounds.tolist()[1]))))
+    reach = int(min(filter(None, (length, how.window, documents.known.longest))))
     scores, most = _LIMITS.get(q.device.type, _LIMITS["cuda"])
     step = max(16, min(most, scores // (batch * heads * reach)))
     index, offset = torch.arange(length, device=q.device), length - queries
@@ -100,10 +100,20 @@ def _hide(scores: Tensor, hidden: Tensor) -> Tensor:
     return scores
 
 
+def new_seed(like: Tensor, how: Scores) -> Tensor:
+    """It draws from the device's generator only if there is dropout."""
+    return torch.randint(1 << 62, (2,), device=like.device) if how.dropout else like.new_zeros(2, dtype=torch.int64)
+
+
 def _kept(like: Tensor, seed: Tensor, tile: int, rate: float) -> Tensor:
     """Dropout's factors. They are a hash of the seed, which backward can repeat also inside a CUDA graph."""
     bits = torch.arange(like.numel(), device=like.device).view(like.shape) + (seed[0] + (tile << 32))
+    return survives_dropout(bits, rate).to(like.dtype) * (rate < 1 and 1 / (1 - rate))
+
+
+def survives_dropout(counters: Tensor, rate: float) -> Tensor:
+    """Hashes each int64 counter with SplitMix64, and is False for the share `rate` of them."""
     for factor, shift in zip(_SPLITMIX, (30, 27, 31), strict=True):
-        bits *= factor
-        bits ^= (bits >> shift) & ((1 << 64 - shift) - 1)
-    return (bits & 0xFFFFFF).ge(round(rate * (1 << 24))).to(like.dtype) * (rate < 1 and 1 / (1 - rate))
+        counters = counters * factor
+        counters = counters ^ ((counters >> shift) & ((1 << 64 - shift) - 1))
+    return (counters & 0xFFFFFF) >= round(rate * (1 << 24))

@@ -1,5 +1,6 @@
 """Every call into torch.compile's private or version-dependent interfaces."""
 
+import os
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -31,9 +32,12 @@ def side_effects_once() -> AbstractContextManager[Any]:
 
 def compiled_for_any_input(fn: Callable[..., Any]) -> Callable[..., Any]:
     """Dtypes, square shapes, offsets and autograd's state each need a graph, and after 8 torch stops compiling."""
-    from torch._dynamo import config
+    return many_variants()(torch.compile(fn, dynamic=True))
 
-    return config.patch(recompile_limit=64)(torch.compile(fn, dynamic=True))
+
+def compiled_with_constants(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Every size that isn't marked dynamic, and every number, is a constant of the generated kernels."""
+    return many_variants()(torch.compile(fn, dynamic=False, fullgraph=True))
 
 
 _library = torch.library.Library("gradloom", "FRAGMENT")
@@ -85,9 +89,28 @@ def untraced(fn: F) -> F:
 ordered_op = partial(opaque_op, ordered=True)
 
 
+def mark_dynamic(tensor: Tensor, *dims: int) -> None:
+    """Have one compiled graph serve any size along these dimensions."""
+    for dim in dims:
+        torch._dynamo.maybe_mark_dynamic(tensor, dim)
+
+
 def mark_rows_dynamic(tensor: Tensor) -> None:
-    """Have one compiled graph serve any length."""
-    torch._dynamo.maybe_mark_dynamic(tensor, 0)
+    mark_dynamic(tensor, 0)
+
+
+def compiler_is_off() -> bool:
+    """Whether the user has turned torch.compile off, so that it would run its functions eagerly."""
+    from torch._dynamo import config, eval_frame
+
+    return config.disable or os.environ.get("TORCHDYNAMO_DISABLE") == "1" or eval_frame._stance.stance == "force_eager"
+
+
+def many_variants() -> Any:
+    """A context or decorator in which a function may have more than 8 compiled variants before it runs eagerly."""
+    from torch._dynamo import config
+
+    return config.patch(recompile_limit=64)
 
 
 def forget_compiled_code() -> None:

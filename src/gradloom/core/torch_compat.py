@@ -3,15 +3,16 @@
 import inspect
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from datetime import timedelta
-from functools import partial
+from functools import cache, partial
 from operator import attrgetter
 from typing import Any, Literal, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend
 from torch.utils import checkpoint
 
 from gradloom.core.compiler_compat import untraced
@@ -285,6 +286,65 @@ def _flash_arguments(*arguments: Any) -> tuple[list[Any], dict[str, Any]]:
     return [*positional, not window], {"scale": scale, "window_size_left": window - 1, "window_size_right": 0}
 
 
+def prefers_cudnn(q: Tensor, v: Tensor) -> bool:
+    """Whether torch would give causal attention on [batch, token, head, width] to cuDNN, in training. That follows the
+    GPU, cuDNN's version, `sdpa_kernel` and the deterministic mode."""
+    device, dtype, heads, kv_heads = q.device, q.dtype, q.shape[2], v.shape[2]
+    queries, keys, values = _attention_examples(device, dtype, heads, kv_heads, q.shape[3], v.shape[3])
+    if not torch.backends.cuda.cudnn_sdp_enabled():
+        return False
+    with torch.enable_grad():
+        choice = torch._fused_sdp_choice(queries, keys, values, is_causal=True, enable_gqa=heads != kv_heads)
+    return choice == int(SDPBackend.CUDNN_ATTENTION)
+
+
+@cache
+def _attention_examples(
+    device: torch.device, dtype: torch.dtype, heads: int, kv_heads: int, width: int, value_width: int
+) -> list[Tensor]:
+    """Tensors of these shapes that take next to no memory."""
+    shapes = [(heads, width), (kv_heads, width), (kv_heads, value_width)]
+    with torch.inference_mode(False):
+        vectors = [torch.empty(size, device=device, dtype=dtype) for _, size in shapes]
+        return [x.expand(1, count, 1024, -1).requires_grad_() for x, (count, _) in zip(vectors, shapes, strict=True)]
+
+
+def cudnn_forward(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
+    """The output and the log-sum-exp. In this and the next, all tensors start with [batch, token, head]."""
+    operands = (x.transpose(1, 2) for x in (q, k, v))
+    out, lse, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(*operands, None, True, 0.0, causal, scale=scale)
+    return out.transpose(1, 2), lse.view(lse.shape[:3]).transpose(1, 2)
+
+
+def cudnn_backward(
+    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, causal: bool, scale: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    operands, unused = (x.transpose(1, 2) for x in (dout, q, k, v, out)), q.new_empty((), dtype=torch.int64)
+    dq, dk, dv = torch.ops.aten._scaled_dot_product_cudnn_attention_backward(
+        *(*operands, lse.transpose(1, 2).contiguous()[..., None], unused, unused, None, None, None),
+        *(q.shape[1], k.shape[1], 0.0, causal),
+        scale=scale,
+    )
+    return dq.transpose(1, 2), dk.transpose(1, 2), dv.transpose(1, 2)
+
+
+@contextmanager
+def fresh_autograd() -> Iterator[None]:
+    """Within it, autograd and the compiler work as at the top of a script, also inside an op or a backward pass."""
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    keys = torch._C.DispatchKey
+    with ExitStack() as stack:
+        stack.enter_context(_disable_current_modes())
+        stack.enter_context(torch.inference_mode(False))
+        for key in (keys.ADInplaceOrView, keys.AutogradFunctionality, keys.AutogradOther, keys.Python):
+            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+        stack.enter_context(torch.enable_grad())
+        if saved_tensor_hooks() is not None:  # Those of a checkpoint, say, must not see what is saved in here.
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor))
+        yield
+
+
 def grouped_mm(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     return torch._grouped_mm(a, b, ends)
 
@@ -296,6 +356,12 @@ def scaled_mm(
         product = (a.float() @ b.float()).mul_(scale_a).mul_(scale_b)
         return product.to(dtype) if out is None else out.copy_(product)
     return torch._scaled_mm(a, b, scale_a, scale_b, out_dtype=dtype, use_fast_accum=fast, out=out)
+
+
+@cache
+def nvidia_capability(device: torch.device) -> tuple[int, int]:
+    """(0, 0) for any other device. ROCm reports capabilities too, but they don't mean the same instructions."""
+    return torch.cuda.get_device_capability(device) if device.type == "cuda" and not torch.version.hip else (0, 0)
 
 
 def gemms_use_tf32() -> bool:
@@ -446,6 +512,13 @@ def dispatch_mode(handler: Callable[[Any, Any, dict[str, Any]], Any]) -> Abstrac
     from torch.utils._python_dispatch import TorchDispatchMode
 
     class Mode(TorchDispatchMode):
+        supports_higher_order_operators = True
+
+        @classmethod
+        def ignore_compile_internals(cls) -> bool:
+            """Compiled code stays compiled, and shows only the operators that it calls."""
+            return True
+
         def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             return handler(func, args, kwargs or {})
 

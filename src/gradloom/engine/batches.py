@@ -1,12 +1,13 @@
 """Moving a micro-batch to the device, with what could only be learnt of it on the host.
 
-Flash attention must be told how many documents there are, and can do without a mask that pads only on the right. To
-see either on the device would make the host wait.
+Attention's kernel is chosen by the number of documents and by where the padding lies. To see either on the device makes
+the host wait.
 """
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -26,6 +27,8 @@ class Facts(NamedTuple):
     """The batch has an `attention_mask` that is known to change no scored token."""
     bounds: Bounds | None = None
     """It has `position_ids`, and these are its documents."""
+    left_padded: bool = False
+    """Only the padding before each sequence's first real token can change a scored token."""
 
 
 def to_device(batch: Any, device: torch.device, *, for_graph: bool = False) -> Any:
@@ -42,8 +45,8 @@ def to_device(batch: Any, device: torch.device, *, for_graph: bool = False) -> A
     return moved
 
 
-def facts_of(batch: Any) -> Facts:
-    """Never reads the device."""
+def facts_of(batch: Any, *, read_device: bool = False) -> Facts:
+    """With `read_device`, a mask or positions that didn't come from the CPU are read back, and the host waits."""
     if not isinstance(batch, Mapping) or not all(isinstance(batch.get(key), Tensor | None) for key in _KEYS):
         return Facts()
     ids, mask, positions, labels = map(batch.get, _KEYS)
@@ -51,11 +54,22 @@ def facts_of(batch: Any) -> Facts:
         return Facts()
     if (note := getattr(ids, _NOTE, None)) is not None and note[0] == _versions(batch):
         return note[1]
+    if positions is not None and positions.shape not in (ids.shape, (1, ids.shape[1])):
+        positions = None
+    if read_device and ids.is_cuda and not torch.cuda.is_current_stream_capturing():
+        mask, positions = (None if x is None else x.cpu() for x in (mask, positions))
+        labels = None if labels is None or mask is None or mask.all() else labels.cpu()
     if mask is not None and not mask.is_cpu:
         return Facts()
-    known = positions is not None and positions.is_cpu and positions.shape in (ids.shape, (1, ids.shape[1]))
-    bounds = measure(document_starts(positions, mask, ids.shape)) if positions is not None and known else None
-    return Facts(mask is not None and _is_causal(mask, labels), bounds)
+    bounds = None
+    if positions is not None and positions.is_cpu:
+        bounds = measure(document_starts(positions, mask, ids.shape), mask)
+    if mask is None:
+        return Facts(bounds=bounds)
+    real = (mask != 0).numpy()
+    if _is_causal(real, labels):
+        return Facts(mask_is_causal=True, bounds=bounds)
+    return Facts(bounds=bounds, left_padded=_is_causal(real | (real.cumsum(1) == 0), labels))
 
 
 def graph_facts(batch: Any) -> Facts | None:
@@ -68,14 +82,13 @@ def graph_facts(batch: Any) -> Facts | None:
     return facts._replace(bounds=Bounds(room, length)) if facts.bounds.documents <= room else None
 
 
-def _is_causal(mask: Tensor, labels: Tensor | None) -> bool:
-    real = (mask != 0).numpy()
+def _is_causal(real: np.ndarray, labels: Tensor | None) -> bool:
     if (real[:, 1:] & ~real[:, :-1]).any():
         return False
     if labels is None or real.all():
         return True
     # Position t is scored against label t + 1.
-    return labels.is_cpu and labels.shape == mask.shape and not (labels[:, 1:].numpy() != _IGNORED)[~real[:, :-1]].any()
+    return labels.is_cpu and labels.shape == real.shape and not (labels[:, 1:].numpy() != _IGNORED)[~real[:, :-1]].any()
 
 
 def _versions(batch: Mapping[str, Any]) -> list[tuple[int, int] | None]:

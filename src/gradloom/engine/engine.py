@@ -1,7 +1,7 @@
 """The Engine: what `parallelize` returns."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
@@ -89,7 +89,11 @@ class Engine(Access):
         self._determinism.attach(model, patches)
         self._rehearsals = Rehearsals(model, mesh, sharder, self._step, dtype, fp8 is not None)
         checked = self._rehearsals if options.is_open("cuda_graph") else None
-        graphs = partial(Graphs, model, mesh, sharder, self._step, options, checked, fp8.ready_casts if fp8 else tuple)
+
+        def host_state() -> Hashable:
+            return fast.switches(), fp8.ready_casts() if fp8 else None
+
+        graphs = partial(Graphs, model, mesh, sharder, self._step, options, checked, host_state)
         self._graphs = graphs() if options.may("cuda_graph") else None
         self._tuning = Tuning(options, fast, mesh, dtype, runner, self._graphs, can_merge)
         self._entry_of = {id(entry.param): entry for entry in self.entries}
@@ -239,6 +243,7 @@ class Engine(Access):
             model=self.model,
             mesh=self.mesh,
             step=self._step,
+            fast=self.fast,
             rehearsals=self._rehearsals,
             passes=self._passes,
             run_step=self._run_step,

@@ -1,10 +1,17 @@
-"""Steps that leave no trace, run to see whether two ways of computing give the same gradient."""
+"""Steps that leave no trace, run to see whether two ways of computing give the same gradient.
 
-import math
+How far rounding moves a gradient depends on the weights: in bf16 it is a fraction of a percent for a fresh model, and
+often a tenth for a pretrained one. So a reference comes with its own noise. That is measured by running the same step
+again with the results of its GEMMs rounded differently.
+"""
+
 import random
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,9 +27,13 @@ from gradloom.sharding.sharder import Sharder
 # A prime, so that the elements that are added up line up with no row or column.
 _SKETCH = 1021
 _WEIGHT_BYTES_KEPT = 256 << 20
-# How far rounding may move a gradient: as a share of its own norm, and of the whole gradient's.
-_ROUNDING = {torch.bfloat16: (1e-1, 2e-3), torch.float32: (2e-3, 1e-5), torch.float64: (1e-9, 1e-12)}
-_TF32_ROUNDING, _FP8_ROUNDING = (2e-2, 5e-4), (3e-1, 5e-3)
+# A gradient may be so many times the measured noise from its reference.
+_MARGIN = 4.0
+# And this much more, for rounding that the measurement can't show, such as another order of a GEMM's sums: as a share
+# of its own norm, and of the whole gradient's.
+_ROUNDING = {torch.bfloat16: (1e-2, 1e-4), torch.float32: (2e-3, 1e-5), torch.float64: (1e-9, 1e-12)}
+_TF32_ROUNDING, _FP8_ROUNDING = (1e-2, 1e-4), (1.5e-1, 2e-3)
+REROUNDING_FACTORS = (1.37, 1.71, 1.93)
 
 
 @dataclass(frozen=True)
@@ -31,6 +42,34 @@ class Sketch:
 
     loss: float
     gradients: Tensor
+
+
+@dataclass(frozen=True)
+class Reference:
+    """A sketch to compare with, and how far rounding alone has been seen to move it."""
+
+    sketch: Sketch
+    noise: np.ndarray
+    """For each gradient, over all ranks."""
+    loss_noise: float
+
+
+def rerounded(factor: float) -> AbstractContextManager[object]:
+    """Within it, each GEMM's result is multiplied and divided by `factor`, which moves some of its elements to the next
+    representable number. That draws no random numbers, and ranks that hold the same values still do."""
+
+    def run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        result = op(*args, **kwargs)
+        if _is_gemm(op) and type(result) is Tensor and result.is_floating_point() and result.itemsize > 1:
+            result.mul_(factor).div_(factor)
+        return result
+
+    return torch_compat.dispatch_mode(run)
+
+
+@cache
+def _is_gemm(op: Any) -> bool:
+    return bool(re.search(r"(mm|matmul|linear|convolution)(\.|$)", op.__name__))
 
 
 class Rehearsals:
@@ -68,19 +107,37 @@ class Rehearsals:
         self._step.clear(entries)
         return Sketch(float(result.loss), folded.cpu().double())
 
-    def difference(self, found: Sketch, expected: Sketch) -> str | None:
+    def reference(self, sketch: Sketch, variants: Sequence[Sketch]) -> Reference:
+        """`variants` are of the same step, and differ from `sketch` only by rounding. Collective."""
+        distances, norms = zip(*(self._distances(variant, sketch) for variant in variants), strict=True)
+        noise, norm = np.max(distances, axis=0), norms[0]
+        # A few samples can understate one gradient's noise, so none is taken to be quieter than the median.
+        typical = np.median(noise[norm > 0] / norm[norm > 0]) if (norm > 0).any() else 0.0
+        loss_noise = max(abs(variant.loss - sketch.loss) for variant in variants)
+        return Reference(sketch, np.maximum(noise, typical * norm), loss_noise)
+
+    def difference(self, found: Sketch, expected: Reference) -> str | None:
         """What differs by more than rounding, if anything. Collective, and the same on all ranks."""
-        mine = torch.stack([found.gradients - expected.gradients, expected.gradients]).square().sum(2).numpy()
-        errors, norms = np.sqrt(self._mesh.host.combine(mine, np.add, "a comparison of gradients"))
+        errors, norms = self._distances(found, expected.sketch)
         relative, floor = self._rounding()
-        wrong = np.flatnonzero(~(errors <= relative * norms + floor * np.linalg.norm(norms)))
+        allowed = _MARGIN * expected.noise + relative * norms + floor * np.linalg.norm(norms)
+        wrong = np.flatnonzero(~(errors <= allowed))
         if len(wrong):
-            # Backward meets the last of them first.
-            name, error, norm = self._sharder.entries[wrong[-1]].spec.name, errors[wrong[-1]], norms[wrong[-1]]
-            return f"the gradient of {name} is off by {error:.3g}, of a norm of {norm:.3g}"
-        if not math.isclose(found.loss, expected.loss, rel_tol=relative / 5, abs_tol=floor):
-            return f"the loss is {found.loss:.6g}, not {expected.loss:.6g}"
+            last = wrong[-1]  # Backward meets it first.
+            return (
+                f"the gradient of {self._sharder.entries[last].spec.name} is off by {errors[last]:.3g}, of a norm of "
+                f"{norms[last]:.3g}, where rounding explains {allowed[last]:.3g}"
+            )
+        loss = expected.sketch.loss
+        if not abs(found.loss - loss) <= _MARGIN * expected.loss_noise + relative * abs(loss) + floor:
+            return f"the loss is {found.loss:.6g}, not {loss:.6g}"
         return None
+
+    def _distances(self, found: Sketch, expected: Sketch) -> tuple[np.ndarray, np.ndarray]:
+        """Each gradient's distance from the expected one, and the norm of that."""
+        mine = torch.stack([found.gradients - expected.gradients, expected.gradients]).square().sum(2).numpy()
+        distances, norms = np.sqrt(self._mesh.host.combine(mine, np.add, "a comparison of gradients"))
+        return distances, norms
 
     def _rounding(self) -> tuple[float, float]:
         device = self._mesh.device.type

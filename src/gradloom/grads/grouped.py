@@ -86,7 +86,10 @@ class Grouped(NamedTuple):
         if way == "kernel" and out.dtype == torch.float32:
             grouped_wgrad.add(out, overwrite, a, b, groups.ends)
         elif way == "torch":
-            (out.copy_ if overwrite else out.add_)(torch_compat.grouped_mm(a.t(), b, groups.ends))
+            # On Blackwell, torch's kernel leaves garbage as the matrix of a group that has no rows.
+            is_empty = groups.ends.diff(prepend=groups.ends.new_zeros(1)) == 0
+            products = torch_compat.grouped_mm(a.t(), b, groups.ends).masked_fill_(is_empty[:, None, None], 0)
+            (out.copy_ if overwrite else out.add_)(products)
         else:
             sizes = list(groups.sizes(len(a)))
             for matrix, left, right in zip(out, a.t().split(sizes, dim=1), b.split(sizes), strict=True):
@@ -95,7 +98,7 @@ class Grouped(NamedTuple):
 
 @cache
 def _has_grouped_kernel(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] in (9, 10)
+    return torch_compat.nvidia_capability(device)[0] in (9, 10)
 
 
 def _is_native(rows: Tensor, weight: Tensor) -> bool:

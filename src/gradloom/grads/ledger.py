@@ -8,7 +8,7 @@ in the ordinary gradient, and marks the weight complete. Nothing here communicat
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from functools import cache, partial
 from itertools import count
 from typing import Protocol
 
@@ -126,10 +126,16 @@ def matmul_into(out: Tensor, overwrite: bool, a: Tensor, b: Tensor) -> None:
             out.zero_()
         return
     beta = 0 if overwrite else 1
-    if out.is_cuda and out.dtype == torch.float32 and a.dtype == b.dtype != out.dtype:
+    if out.is_cuda and out.dtype == torch.float32 and a.dtype == b.dtype != out.dtype and _widens(out.device):
         torch.addmm(out, a, b, beta=beta, out_dtype=out.dtype, out=out)
     else:
         torch.addmm(out, cast(a, out.dtype), cast(b, out.dtype), beta=beta, out=out)
+
+
+@cache
+def _widens(device: torch.device) -> bool:
+    """Whether a GEMM of bf16 operands can write fp32. torch refuses that before Ampere."""
+    return torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 class BackwardPass:

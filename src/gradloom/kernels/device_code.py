@@ -32,6 +32,28 @@ def _squash(x, scale, cap, CAPPED: tl.constexpr):
 
 
 @triton.jit
+def _logits(logits, column, inside, scale, cap, CAPPED: tl.constexpr):
+    x = tl.load(logits + column) if inside is None else tl.load(logits + column, mask=inside, other=0.0)
+    return _squash(x, scale, cap, CAPPED)
+
+
+@triton.jit
+def _add_exponentials(top, total, z):
+    """`total` is the sum of exp(z - top) so far."""
+    new_top = tl.maximum(top, tl.max(z, axis=0))
+    return new_top, total * tl.exp(top - new_top) + tl.sum(tl.exp(z - new_top), axis=0)
+
+
+@triton.jit
+def _store_gradient(logits, column, inside, target, log_sum, factor, scale, cap, CAPPED: tl.constexpr):
+    z = _logits(logits, column, inside, scale, cap, CAPPED)
+    grad = (tl.exp(tl.minimum(z - log_sum, 0.0, tl.PropagateNan.ALL)) - (column == target).to(tl.float32)) * factor
+    if CAPPED:
+        grad *= cap - z * z / cap
+    tl.store(logits + column, grad, mask=inside)
+
+
+@triton.jit
 def cross_entropy(
     logits,
     targets,
@@ -47,21 +69,23 @@ def cross_entropy(
     GRADIENT: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """One program a row. `found` is [2, rows]: the log-sum-exp, then the target's logit."""
+    """One program a row. `found` is [2, rows]: the log-sum-exp, then the target's logit.
+
+    Only the last, partial block has a mask, which for an odd vocabulary would make every load two bytes wide.
+    """
     row = tl.program_id(0).to(tl.int64)
     logits += row * row_stride
     target = tl.load(targets + row)
     lanes = tl.arange(0, BLOCK)
+    full = columns // BLOCK * BLOCK
+    tail = full + lanes
     if STATISTICS:
         top = tl.full((), -3.0e38, tl.float32)  # finite, so that a block of -inf gives no NaN
         total = tl.zeros((), tl.float32)
-        for start in range(0, columns, BLOCK):
-            inside = start + lanes < columns
-            z = _squash(tl.load(logits + start + lanes, mask=inside, other=0.0), scale, cap, CAPPED)
-            z = tl.where(inside, z, float("-inf"))
-            new_top = tl.maximum(top, tl.max(z, axis=0))
-            total = total * tl.exp(top - new_top) + tl.sum(tl.exp(z - new_top), axis=0)
-            top = new_top
+        for start in range(0, full, BLOCK):
+            top, total = _add_exponentials(top, total, _logits(logits, start + lanes, None, scale, cap, CAPPED))
+        last = _logits(logits, tail, tail < columns, scale, cap, CAPPED)
+        top, total = _add_exponentials(top, total, tl.where(tail < columns, last, float("-inf")))
         log_sum = top + tl.log(total)
         here = (target >= 0) & (target < columns)
         tl.store(found + row, log_sum)
@@ -71,13 +95,10 @@ def cross_entropy(
     if GRADIENT:
         tl.debug_barrier()  # every thread has read the target's logit before any overwrites it
         factor = tl.load(weights + row) * scale
-        for start in range(0, columns, BLOCK):
-            inside = start + lanes < columns
-            z = _squash(tl.load(logits + start + lanes, mask=inside, other=0.0), scale, cap, CAPPED)
-            grad = (tl.exp(tl.where(inside, z - log_sum, 0.0)) - (start + lanes == target).to(tl.float32)) * factor
-            if CAPPED:
-                grad *= cap - z * z / cap
-            tl.store(logits + start + lanes, grad, mask=inside)
+        # Backwards, so that what was read last is still in the cache.
+        _store_gradient(logits, tail, tail < columns, target, log_sum, factor, scale, cap, CAPPED)
+        for done in range(0, full, BLOCK):
+            _store_gradient(logits, full - BLOCK - done + lanes, None, target, log_sum, factor, scale, cap, CAPPED)
 
 
 @triton.jit

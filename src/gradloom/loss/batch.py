@@ -1,4 +1,4 @@
-"""Which positions of a batch are scored, and against which tokens. Reads no device values."""
+"""Which positions of a batch are scored, and against which tokens."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -37,8 +37,11 @@ class Tokens:
     facts: Facts
 
     @classmethod
-    def read(cls, batch: Mapping[str, Any], taken: Callable[[str], bool] = lambda key: False) -> "Tokens":
-        """`taken` says whether the model's forward names an argument, and so makes its own use of it."""
+    def read(
+        cls, batch: Mapping[str, Any], taken: Callable[[str], bool] = lambda key: False, read_device: bool = False
+    ) -> "Tokens":
+        """`taken` says whether the model's forward names an argument, and so makes its own use of it. For
+        `read_device`, see `facts_of`."""
         _check(batch)
         if batch.get("loss_weights") is not None and not taken("loss_weights"):
             raise UsageError(
@@ -64,7 +67,8 @@ class Tokens:
                 labels = labels.masked_fill(_unscored(key, inputs.pop(key), input_ids), IGNORED)
         if scored is not None:
             labels = labels.masked_fill(~scored, IGNORED)
-        return cls(input_ids=input_ids, labels=labels, follows=follows, inputs=inputs, facts=facts_of(batch))
+        facts = facts_of(batch, read_device=read_device)
+        return cls(input_ids=input_ids, labels=labels, follows=follows, inputs=inputs, facts=facts)
 
     def reaches(self, steps: int) -> Tensor:
         """Whether positions t to t + steps are one unbroken run of a document's tokens."""

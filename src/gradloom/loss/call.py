@@ -13,8 +13,13 @@ from gradloom.modules.layers import language_model
 
 
 def read_tokens(model: nn.Module, batch: Mapping[str, Any]) -> Tokens:
-    tokens = Tokens.read(batch, lambda key: key in inspect.signature(language_model(model).forward).parameters)
-    if (engine := Engine.of(model)) is not None:
+    def taken(key: str) -> bool:
+        return key in inspect.signature(language_model(model).forward).parameters
+
+    engine = Engine.of(model)
+    # A capture can't read the device, so its warm-up must not either, or it would compile and load other kernels.
+    tokens = Tokens.read(batch, taken, read_device=engine is None or not engine.fast.cuda_graph)
+    if engine is not None:
         engine.check_same("labels", tokens.labels)
     return tokens
 

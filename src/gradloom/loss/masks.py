@@ -1,8 +1,8 @@
 """What a loss's call of the model attends to.
 
 transformers builds a dense mask for any padded, packed or windowed batch, reads the device to decide on that, and
-ignores packed documents once there is an `attention_mask`. For the decoders that `attention/probe.py` finds fit, a
-causal batch gets no mask, and any other gets our attention.
+ignores packed documents once there is an `attention_mask`. The decoders that `attention/probe.py` finds fit get our
+attention instead. A plain causal batch gets it only where it chooses a better kernel than torch, and else no mask.
 """
 
 import warnings
@@ -13,13 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradloom.attention import interface
+from gradloom.attention import cudnn, flash, interface
 from gradloom.attention.documents import Documents, document_starts
 from gradloom.attention.probe import behaviour_of, bounds_arguments, changed_attention, find_decoder
 from gradloom.context_parallel.apply import ContextParallel
 from gradloom.context_parallel.checks import first_change
 from gradloom.context_parallel.ends import Share
 from gradloom.core.errors import UsageError
+from gradloom.core.fast_paths import FastPaths
 from gradloom.core.trees import map_tensors
 from gradloom.engine.engine import Engine
 from gradloom.loss.batch import Tokens
@@ -53,9 +54,17 @@ def attending(
         if cut := engine and engine.context_parallel:
             stack.enter_context(cut.told(None, kept))
         if given is None or given.ndim == 2:  # One of four dimensions is the caller's own.
-            call = _Call(lm, decoder, tokens, stack, cut or None, kept, dense)
+            call = _Call(lm, decoder, tokens, stack, cut or None, kept, dense, engine.fast if engine else FastPaths())
             call.prepare(model)
         yield
+
+
+def _head_width(config: Any) -> int:
+    """64 for a config that doesn't say."""
+    width = getattr(config, "head_dim", None)
+    if not width and getattr(config, "hidden_size", None) and getattr(config, "num_attention_heads", None):
+        width = config.hidden_size // config.num_attention_heads
+    return width or 64
 
 
 class _Call:
@@ -68,7 +77,9 @@ class _Call:
         cut: ContextParallel | None,
         kept: Share | None,
         dense: bool,
+        fast: FastPaths,
     ) -> None:
+        self.fast = fast
         self.lm, self.decoder, self.tokens, self.stack, self.cut, self.kept = lm, decoder, tokens, stack, cut, kept
         self.dense, self.behaviour = dense, behaviour_of(decoder, tokens.input_ids.device)
         self.padding, self.positions = tokens.inputs.get("attention_mask"), tokens.inputs.get("position_ids")
@@ -110,8 +121,9 @@ class _Call:
         if changed or (self.positions is not None and given.get("position_ids") is None):
             self._refuse_packing("images, or a wrapper such as prompt tuning, change its decoder's inputs")
             return (), given
-        causal = mask is None or (self.tokens.facts.mask_is_causal and mask is self.padding)
-        documents = self._documents(None if causal else mask != 0)  # type: ignore[arg-type]
+        documents = self._documents(mask)
+        if not (self.dense or self.behaviour.unserved):
+            self.fast.attention_widths.add(_head_width(decoder.config))
         if self.cut is not None:
             self.stack.enter_context(self.cut.told(documents, self.kept))
             return (), given
@@ -121,13 +133,16 @@ class _Call:
         self.stack.enter_context(interface.masks_from(decoder, self._maker(documents, given)))
         return (), given
 
-    def _documents(self, real: Tensor | None) -> Documents:
-        ids = self.tokens.input_ids
+    def _documents(self, mask: Tensor | None) -> Documents:
+        ids, facts, real = self.tokens.input_ids, self.tokens.facts, None
+        left_padded = facts.left_padded and mask is self.padding
+        if mask is not None and not (facts.mask_is_causal and mask is self.padding):
+            real = (mask != 0).cumsum(1) > 0 if left_padded else mask != 0
         if self.positions is None:
-            return Documents.of_rows(ids, real)
-        return Documents.packed(
-            document_starts(self.positions, self.padding, ids.shape), self.tokens.facts.bounds, real
-        )
+            documents = Documents.of_rows(ids, real)
+        else:
+            documents = Documents.packed(document_starts(self.positions, self.padding, ids.shape), facts.bounds, real)
+        return documents.knowing(left_padded=left_padded, flash4=self.fast.attention_kernel)
 
     def _maker(self, documents: Documents, given: dict[str, Any]) -> interface.MaskMaker:
         decoder, packed, padded = self.decoder, self.positions is not None, documents.real is not None
@@ -144,12 +159,22 @@ class _Call:
                 return interface.own_mask(request)
             needed = eager or packed or padded or 0 < window < documents.ids.shape[1]
             if not needed and request.get("allow_is_causal_skip", True):
+                ours_is_better = not dense and self._beats_sdpa(request.get("dtype"))
+                if ours_is_better and not changed_attention(decoder, self.behaviour.classes, weights=False):
+                    return linear(request)
                 return None
             if changed := not dense and changed_attention(decoder, self.behaviour.classes, weights=eager):
                 warnings.warn(f"{changed} was changed or has a hook, so attention gets a dense mask.", stacklevel=1)
             return interface.own_mask(request, documents) if dense or changed else linear(request)
 
         return make
+
+    def _beats_sdpa(self, dtype: torch.dtype | None) -> bool:
+        """For a plain causal batch: torch's own would build a cuDNN plan for every length, and lacks FlashAttention 4."""
+        device = self.tokens.input_ids.device
+        if device.type == "cuda" and torch.is_autocast_enabled("cuda"):
+            dtype = torch.get_autocast_dtype("cuda")
+        return flash.has_kernels(device, dtype) and (self.fast.attention_kernel or cudnn.is_preferred(device, dtype))
 
     def _in_one_row(self, given: dict[str, Any], documents: Documents) -> tuple[dict[str, Any], Documents]:
         """The kernels that reset a layer's state take no other."""
@@ -158,12 +183,12 @@ class _Call:
         def reshaped(old: tuple[int, ...], new: tuple[int, ...], value: Any) -> Any:
             return map_tensors(value, lambda x: x.reshape(*new, *x.shape[2:]) if x.shape[:2] == old else x)
 
-        if not documents.bounds.tolist()[0]:
+        if not documents.known.documents:
             raise UsageError("In a CUDA graph, this model's packed batches must come from the CPU.")
         after = ours(lambda _, args, output: reshaped(row, shape, output))
         self.stack.enter_context(self.decoder.register_forward_hook(after, prepend=True))
         given = reshaped(shape, row, given | {"position_ids": self.positions.expand(shape)})  # type: ignore[union-attr]
-        documents = reshaped(shape, row, documents)
+        documents = reshaped(shape, row, documents.knowing(packed=True, left_padded=False))
         return given | bounds_arguments(documents), documents
 
     def _refuse_packing(self, reason: str) -> None:

@@ -11,13 +11,14 @@ from torch import nn
 from gradloom.comm.mesh import Mesh
 from gradloom.core.clock import timed
 from gradloom.core.errors import GradloomError, RankError
+from gradloom.core.fast_paths import FastPaths
 from gradloom.core.trees import map_tensors, tensors_in
 from gradloom.engine.cuda_graph.graphs import WARM_UP_STEPS, Passes, describe_error
-from gradloom.engine.rehearsal import Rehearsals, Sketch
+from gradloom.engine.rehearsal import REROUNDING_FACTORS, Reference, Rehearsals, Sketch, State, rerounded
 from gradloom.engine.step import Step
 from gradloom.engine.totals import LossFn
 
-_TIMED_STEPS, _LEAST_TIMED_STEPS, _SECONDS_TO_SPEND = 7, 2, 5.0
+_TURNS, _LEAST_TURNS, _SECONDS_TO_SPEND = 8, 2, 8.0
 
 
 class TrialFailed(GradloomError):
@@ -47,6 +48,7 @@ class Trials:
     model: nn.Module
     mesh: Mesh
     step: Step
+    fast: FastPaths
     rehearsals: Rehearsals
     passes: Passes
     run_step: Callable[[LossFn, Sequence[Any]], object]
@@ -61,10 +63,17 @@ class Trials:
         tensors = tensors_in(list(self.batches))
         return max((t.shape[:-1].numel() if t.is_floating_point() else t.numel() for t in tensors), default=1)
 
-    def gradient(self, *, dropout: bool = True) -> tuple[Sketch, bool]:
+    def reference(self, *, dropout: bool = True) -> tuple[Reference, bool]:
+        """The gradient with its rounding noise, and whether random numbers went into it."""
+        sketch, is_random = self.gradient(dropout=dropout)
+        variants = [self.gradient(dropout=dropout, rerounding=factor)[0] for factor in REROUNDING_FACTORS]
+        return self.rehearsals.reference(sketch, variants), is_random
+
+    def gradient(self, *, dropout: bool = True, rerounding: float | None = None) -> tuple[Sketch, bool]:
         """The gradient, and whether random numbers went into it."""
         with self.rehearsals.traceless() as state, nullcontext() if dropout else _evaluating(self.model):
-            failure = self._attempt(self.passes)
+            with nullcontext() if rerounding is None else rerounded(rerounding):
+                failure = self._attempt(self.passes)
             try:
                 if failure is not None:
                     # The other ranks may not have failed, and need this one's part in their collectives.
@@ -75,31 +84,38 @@ class Trials:
             self.agree(failure)
             return sketch, self.mesh.host.combine(state.drew, max, "a trial's random numbers")
 
-    def cost(self, *, graphed: bool) -> Cost:
-        """The fastest of a few steps, on the slowest rank."""
+    def costs(self, settings: Sequence[Callable[[], None]]) -> list[list[Cost]]:
+        """A few steps under each of the `settings`, on the slowest rank.
+
+        The settings take turns, in an order that reverses each time, because a card slows down as it warms up.
+        """
         with self.rehearsals.traceless() as state:
+            for apply in settings:
+                apply()
+                # The first step is still negotiated. A graph needs its warm-up and its capture too.
+                for _ in range(WARM_UP_STEPS + 1 if self.fast.cuda_graph else 1):
+                    self._timed_step(state)
+            costs: list[list[Cost]] = [[] for _ in settings]
+            for turn in range(_TURNS):
+                if turn >= _LEAST_TURNS and sum(cost.seconds for row in costs for cost in row) > _SECONDS_TO_SPEND:
+                    break
+                order = list(zip(settings, costs, strict=True))
+                for apply, row in reversed(order) if turn % 2 else order:
+                    apply()
+                    row.append(self._timed_step(state))
+        return costs
 
-            def once() -> Cost:
-                state.restore()
-                if on_gpu := self.mesh.device.type == "cuda":
-                    torch.cuda.reset_peak_memory_stats(self.mesh.device)
-                self.mesh.host.barrier("a timed trial")
-                failures: list[TrialFailed | None] = []
-                timing = timed(self.mesh.device, lambda: failures.append(self._attempt(self.run_step)))
-                self.step.clear(self.step.layout.entries)
-                self.agree(failures[0])
-                cost = Cost(*timing, torch.cuda.max_memory_allocated(self.mesh.device) if on_gpu else 0)
-                return self.mesh.host.combine(cost, Cost.merge, "a trial's cost")
-
-            # The first is still negotiated. A graph needs its warm-up and its capture too.
-            for _ in range(WARM_UP_STEPS + 1 if graphed else 1):
-                once()
-            timings: list[Cost] = []
-            while len(timings) < _LEAST_TIMED_STEPS or (
-                len(timings) < _TIMED_STEPS and sum(timing.seconds for timing in timings) < _SECONDS_TO_SPEND
-            ):
-                timings.append(once())
-        return min(timings)
+    def _timed_step(self, state: State) -> Cost:
+        state.restore()
+        if on_gpu := self.mesh.device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(self.mesh.device)
+        self.mesh.host.barrier("a timed trial")
+        failures: list[TrialFailed | None] = []
+        timing = timed(self.mesh.device, lambda: failures.append(self._attempt(self.run_step)))
+        self.step.clear(self.step.layout.entries)
+        self.agree(failures[0])
+        cost = Cost(*timing, torch.cuda.max_memory_allocated(self.mesh.device) if on_gpu else 0)
+        return self.mesh.host.combine(cost, Cost.merge, "a trial's cost")
 
     def _attempt(self, run: Callable[[LossFn, Sequence[Any]], object]) -> TrialFailed | None:
         # A loss function may change its batch.

@@ -1,19 +1,22 @@
 """Choosing the fast paths that the user has left open.
 
 They are tried one after another, each on top of those already chosen. One is chosen if it applies to this model and
-device, gives the gradient that the engine gave before any of them, and makes a micro-batch faster or leaner.
+device, gives the gradient that the engine gave before any of them up to the measured rounding noise, and makes a
+micro-batch faster or leaner.
 """
 
 import gc
-import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
+from statistics import median
 from typing import NamedTuple
 
 import torch
 
+from gradloom.attention import flash4
+from gradloom.attention.checks import Case, check_attention
 from gradloom.comm.mesh import Mesh
 from gradloom.core import compiler_compat
 from gradloom.core.clock import timed
@@ -22,19 +25,19 @@ from gradloom.engine.block_runner import BlockRunner
 from gradloom.engine.cuda_graph.graphs import Graphs
 from gradloom.engine.install_kernels import kernel_checks
 from gradloom.engine.options import Options, traces_whole_blocks
-from gradloom.engine.rehearsal import Sketch
+from gradloom.engine.rehearsal import Reference
 from gradloom.engine.tuning.trials import Cost, TrialFailed, Trials, attempt
 from gradloom.kernels import adamw, checks, runtime
 from gradloom.optim.optimizer import updater_of
 
 # A graph comes early, so that the rest are judged by the device's time where the host's no longer counts.
 _ORDER = ("compile", "cuda_graph", "merge_gemms", "tp_overlap", *KERNELS)
-_CHANGE_BLOCKS = ("compile", "merge_gemms", "layer_kernels")
 _LEAST_GAIN = 1.002
 # A path also pays if it saves this share of the memory for next to no time.
 _LEAST_SAVING, _MOST_LOSS = 0.05, 1.01
 # A device that is the limit ends at least a full launch queue behind the host, or else a good part of the step.
 _MOST_LAG_SECONDS, _MOST_LAG_SHARE = 0.03, 0.25
+_ADAMW_TURNS = 5
 
 
 class Choice(NamedTuple):
@@ -45,6 +48,15 @@ class Choice(NamedTuple):
 def open_paths(options: Options, mesh: Mesh) -> list[str]:
     paths = [path for path in _ORDER if options.is_open("kernels" if path in KERNELS else path)]
     return [path for path in paths if path != "tp_overlap" or mesh.layout.tp > 1]
+
+
+def _typical(costs: Sequence[Cost]) -> Cost:
+    return Cost(*map(median, zip(*costs, strict=True)))
+
+
+def _gain(before: Sequence[float], after: Sequence[float]) -> float:
+    """Each ratio is of two neighbouring turns, so a drift of the device's speed cancels."""
+    return median(old / max(new, 1e-9) for old, new in zip(before, after, strict=True))
 
 
 class Tuner:
@@ -60,8 +72,10 @@ class Tuner:
     ) -> None:
         self._trials, self._options, self._fast, self._can_merge = trials, options, fast, can_merge
         self._blocks, self._graphs, self._dtype, self._mesh = blocks, graphs, dtype, trials.mesh
-        self._best = Cost(math.inf, math.inf, math.inf)
-        self._references: dict[bool, Sketch] = {}
+        self._cost: Cost | None = None
+        """Of a step with the paths chosen so far. None while that doesn't fit in memory."""
+        self._references: dict[bool, Reference] = {}
+        """With dropout and without."""
         self._random = self._needs_recompute = False
 
     def run(self) -> dict[str, Choice]:
@@ -73,7 +87,11 @@ class Tuner:
             self._warn(f"Nothing was tuned, because a plain step gave no gradient to compare with: {failure}.")
             choices = dict.fromkeys(paths, Choice(False, "not tried"))
         else:
-            choices = {path: self._choose(path) for path in paths}
+            # Each setting of a block is a compiled variant of its own. Only the chosen one is of use afterwards.
+            with compiler_compat.many_variants() if self._options.may("compile") else nullcontext():
+                choices = {path: self._choose(path) for path in paths}
+            if self._fast.compile:
+                compiler_compat.forget_compiled_code()
         self._start_afresh()
         if self._mesh.device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(self._mesh.device)
@@ -81,8 +99,8 @@ class Tuner:
 
     def _start(self) -> None:
         try:
-            self._references[True], self._random = self._trials.gradient()
-            self._best = self._cost()
+            self._references[True], self._random = self._trials.reference()
+            self._cost = _typical(self._trials.costs([lambda: None])[0])
         except TrialFailed as failure:
             if not failure.out_of_memory or self._blocks.recomputing:
                 raise
@@ -90,8 +108,8 @@ class Tuner:
             self._needs_recompute = True
             self._start_afresh()
             with self._as_at_first():
-                self._references[True], self._random = self._trials.gradient()
-        if self._trials.rehearsals.difference(self._references[True], self._references[True]):
+                self._references[True], self._random = self._trials.reference()
+        if self._trials.rehearsals.difference(self._references[True].sketch, self._references[True]):
             raise TrialFailed("it is not finite")
 
     def _choose(self, path: str) -> Choice:
@@ -103,8 +121,7 @@ class Tuner:
         except TrialFailed as failure:
             self._warn(f"Tuning leaves {path} off, because it failed its check: {failure}.")
             choice = Choice(False, f"failed its check: {failure}")
-        if not choice.on:
-            self._switch(path, False)
+        self._switch(path, choice.on)
         return choice
 
     def _why_not(self, path: str) -> str | None:
@@ -123,6 +140,8 @@ class Tuner:
             return f"needs {lacking}"
         if self._dtype not in runtime.DTYPES:
             return f"no kernel for {self._dtype}"
+        if path == "attention_kernel" and (lacking := flash4.unavailable(self._mesh.device)):
+            return f"needs {lacking}"
         if path == "adamw_kernel":
             fuses = any(updater_of(optimizer).kernel for optimizer in self._trials.step.optimizers)
             return None if fuses else "the optimizer is not torch's AdamW"
@@ -131,20 +150,37 @@ class Tuner:
         return None if applies else "nothing here uses it"
 
     def _why_no_graph(self) -> str | None:
-        device, (seconds, lag, _) = self._mesh.device, self._best
+        device = self._mesh.device
         if self._graphs is None or not self._graphs.available:
             return "needs a GPU"
         if blocker := self._graphs.blocker():
             return blocker
+        if self._cost is None:
+            return "too little memory is free"
+        seconds, lag, _ = self._cost
         if lag > min(_MOST_LAG_SECONDS, _MOST_LAG_SHARE * seconds) and self._mesh.runs_ahead:
             return "the device is the limit, not the host"
         # A graph's memory is its own, and an evaluation needs as much again.
-        if device.type == "cuda" and 2 * torch.cuda.memory_reserved(device) > torch.cuda.mem_get_info(device)[1]:
-            return "too little memory is free"
+        if device.type == "cuda":
+            needed = 2 * torch.cuda.memory_reserved(device) + self._optimizer_bytes_to_come()
+            if needed > torch.cuda.mem_get_info(device)[1]:
+                return "too little memory is free"
         return None
+
+    def _optimizer_bytes_to_come(self) -> int:
+        """Optimizers make their state in their first step. It is taken to be Adam's two moments."""
+        step = self._trials.step
+        if any(optimizer.state for optimizer in step.optimizers):
+            return 0
+        masters = (entry.master for entry in step.layout.entries if entry.trainable)
+        return round(2 * sum(master.nbytes for master in masters) * (1 - self._options.offload_optimizer))
 
     def _kernel_checks(self, path: str) -> Sequence[Callable[[], str | None]]:
         device, rows = self._mesh.device, self._trials.tokens
+        if path == "attention_kernel":
+            widths = [width for width in sorted(self._fast.attention_widths) if flash4.takes(device, width)]
+            cases = (Case(width=width, mean_document=200, flash4=True) for width in widths)
+            return [partial(check_attention, device, self._dtype, case) for case in cases if self._dtype.itemsize == 2]
         if path == "cross_entropy_kernel":
             return [partial(checks.check_cross_entropy, device, dtype, rows, size) for size, dtype in self._fast.heads]
         return kernel_checks(self._trials.model, device, self._dtype, rows) if path == "layer_kernels" else []
@@ -157,14 +193,26 @@ class Tuner:
     def _try(self, path: str) -> Choice:
         self._check_alone(self._kernel_checks(path))
         self._check_gradient()  # In an ordinary step. `Graphs` checks each graph's first replay against one.
-        cost = self._cost()
+        before = None
+        if self._cost is None:
+            (after,) = self._trials.costs([lambda: None])
+        else:
+            after, before = self._trials.costs([partial(self._fast.switch, path, on) for on in (True, False)])
+        self._fast.switch(path, True)
         if path == "cuda_graph" and self._graphs is not None and self._graphs.given_up:
             return Choice(False, self._graphs.given_up)
-        choice = self._by_speed(self._best.seconds, cost.seconds)
-        leaner = cost.memory < self._best.memory * (1 - _LEAST_SAVING) and not self._fast.cuda_graph
-        if not choice.on and leaner and cost.seconds < self._best.seconds * _MOST_LOSS:
-            choice = Choice(True, f"{choice.why}, in {cost.memory / self._best.memory:.2f} of the memory")
-        self._best = cost if choice.on else self._best
+        choice = self._by_cost(before, after) if before else Choice(True, "the step fits in memory only with it")
+        if choice.on:
+            self._cost = _typical(after)
+        return choice
+
+    def _by_cost(self, before: Sequence[Cost], after: Sequence[Cost]) -> Choice:
+        gain = _gain([cost.seconds for cost in before], [cost.seconds for cost in after])
+        choice, memory = self._by_speed(gain), _typical(after).memory / max(_typical(before).memory, 1)
+        # A graph's memory is not counted as allocated.
+        leaner = 0 < memory < 1 - _LEAST_SAVING and not self._fast.cuda_graph
+        if not choice.on and leaner and gain > 1 / _MOST_LOSS:
+            return Choice(True, f"{choice.why}, in {memory:.2f} of the memory")
         return choice
 
     def _check_gradient(self) -> None:
@@ -174,7 +222,7 @@ class Tuner:
             # Compiled dropout draws other masks.
             if False not in self._references:
                 with self._as_at_first():
-                    self._references[False], _ = self._trials.gradient(dropout=False)
+                    self._references[False], _ = self._trials.reference(dropout=False)
             fault = difference(self._trials.gradient(dropout=False)[0], self._references[False])
         if fault:
             raise TrialFailed(fault)
@@ -184,34 +232,25 @@ class Tuner:
         sizes = sorted({entry.master.numel() for entry in entries if entry.trainable} - {0}) or [1]
         sizes = sizes[:2] + sizes[2:][-6:]
         self._check_alone([partial(checks.check_adamw, device, self._dtype, sizes)])
-        seconds: list[float] = []
-        self._trials.agree(attempt(lambda: seconds.extend(self._time_adamw(sizes))))
-        return self._by_speed(*self._mesh.host.combine(seconds, lambda a, b: list(map(max, a, b)), "AdamW's time"))
+        gains: list[float] = []
+        self._trials.agree(attempt(lambda: gains.append(self._adamw_gain(sizes))))
+        return self._by_speed(self._mesh.host.combine(gains[0], min, "AdamW's time"))
 
-    def _time_adamw(self, sizes: list[int]) -> Iterator[float]:
-        """torch's time, and then the kernel's."""
+    def _adamw_gain(self, sizes: list[int]) -> float:
         device = self._mesh.device
         slots = checks.adamw_slots(device, self._dtype, sizes)
         settings = adamw.Settings(lr=1e-3, betas=(0.9, 0.95), eps=1e-8, weight_decay=0.1)
         scale, skip = torch.ones((), device=device), torch.zeros((), dtype=torch.bool, device=device)
-        for update in (adamw.unfused, adamw.AdamWPass()):
-            work = partial(update, slots, settings, scale, skip)
-            yield min(timed(device, work).seconds for _ in range(5))
+        updates = [partial(update, slots, settings, scale, skip) for update in (adamw.unfused, adamw.AdamWPass())]
+        turns = [[timed(device, update).seconds for update in updates] for _ in range(_ADAMW_TURNS)]
+        return _gain(*zip(*turns, strict=True))
 
-    def _by_speed(self, before: float, after: float) -> Choice:
+    def _by_speed(self, gain: float) -> Choice:
         if self._options.deterministic:
             return Choice(True, "passed its check; a deterministic run doesn't choose by speed")
-        if math.isinf(before):
-            return Choice(True, "the step fits in memory only with it")
-        gain = before / max(after, 1e-9)
         return Choice(gain >= _LEAST_GAIN, f"{gain:.3f} times as fast")
 
-    def _cost(self) -> Cost:
-        return self._trials.cost(graphed=self._fast.cuda_graph)
-
     def _switch(self, path: str, on: bool) -> None:
-        if self._fast.compile and path in _CHANGE_BLOCKS:
-            compiler_compat.forget_compiled_code()
         self._fast.switch(path, on)
         self._start_afresh()
 

@@ -1,0 +1,126 @@
+"""cuDNN's dense attention, for batches with one document in each sequence. It serves where torch itself prefers it.
+
+Three things fit a batch to a kernel that is only causal and takes no mask:
+
+- cuDNN builds a plan for each new shape, so sequences are padded on the right to one of a few lengths.
+- Padding on the left is rotated to the right, where no real query sees it.
+- Under context parallelism there are more keys than queries. The earlier keys, which every query sees, take a call of
+  their own, and the two results are merged by their log-sum-exps.
+"""
+
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from gradloom.attention import flash
+from gradloom.attention.documents import Documents, Scores
+from gradloom.core import torch_compat
+
+# Below this length attention is a small part of a step, and flash attention needs no plan.
+_LEAST_LENGTH = 512
+_LEAST_STEP, _LENGTHS_IN_AN_OCTAVE = 256, 8
+
+
+def planned_length(length: int) -> int:
+    """The next multiple of 256, and past 4,096 the next of eight sizes in each octave."""
+    step = max(_LEAST_STEP, (1 << length.bit_length() - 1) // _LENGTHS_IN_AN_OCTAVE)
+    return -(-length // step) * step
+
+
+def serves(q: Tensor, v: Tensor, documents: Documents, how: Scores) -> bool:
+    known, queries, keys = documents.known, q.shape[1], v.shape[1]
+    if known.packed or how.softcap or how.dropout or 0 < how.window < keys or queries < _LEAST_LENGTH:
+        return False
+    if documents.real is not None and not (known.left_padded and queries == keys):
+        return False
+    # Keys that all queries see can't be padded, so they must have a planned length already.
+    if queries < keys and planned_length(queries) != queries:
+        return False
+    return flash.has_kernels(q.device, q.dtype) and torch_compat.prefers_cudnn(q, v)
+
+
+def is_preferred(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether torch gives attention on heads of a common size to cuDNN."""
+    example = torch.empty(0, 0, 1, 64, device=device, dtype=dtype)
+    return torch_compat.prefers_cudnn(example, example)
+
+
+def forward(q: Tensor, k: Tensor, v: Tensor, documents: Documents, how: Scores) -> tuple[Tensor, Tensor, Tensor]:
+    layout = _Layout(q, k, documents)
+    queries, results = layout.for_kernel(q), []
+    for keys, causal in layout.key_ranges():
+        operands = (layout.for_kernel(x[:, keys], padded=causal) for x in (k, v))
+        results.append(torch_compat.cudnn_forward(queries, *operands, causal, how.scale))
+    out, lse = results[0]
+    for other_out, other_lse in results[1:]:
+        out = torch.lerp(out.float(), other_out.float(), (other_lse - lse).sigmoid_()[..., None]).to(q.dtype)
+        lse = torch.logaddexp(lse, other_lse)
+    out, lse = layout.from_kernel(out), layout.from_kernel(lse)
+    if documents.real is not None:
+        padding = ~documents.real[:, : q.shape[1], None]
+        out.masked_fill_(padding[..., None], 0)
+        lse.masked_fill_(padding, torch.inf)
+    return out, lse, q.new_zeros(2, dtype=torch.int64)
+
+
+def backward(
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    seed: Tensor,
+    documents: Documents,
+    how: Scores,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Given the merged output and log-sum-exp, each call's gradients are its exact share of the total."""
+    layout = _Layout(q, k, documents)
+    # cuDNN's plan assumes that the output and its gradient have the same strides.
+    douts, queries, outs, totals = (layout.for_kernel(x) for x in (dout.contiguous(), q, out.contiguous(), lse))
+    parts = []
+    for keys, causal in layout.key_ranges():
+        operands = (layout.for_kernel(x[:, keys], padded=causal) for x in (k, v))
+        parts.append(torch_compat.cudnn_backward(douts, queries, *operands, outs, totals, causal, how.scale))
+    if len(parts) == 1:
+        dq, dk, dv = map(layout.from_kernel, parts[0])
+        return dq, dk, dv
+    dqs, dks, dvs = zip(*parts, strict=True)
+    return dqs[0].add_(dqs[1]).contiguous(), torch.cat(dks, dim=1), torch.cat(dvs, dim=1)
+
+
+class _Layout:
+    """Where a batch's tokens lie for the kernel. Tokens are along dimension 1."""
+
+    def __init__(self, q: Tensor, k: Tensor, documents: Documents) -> None:
+        self._queries, self._keys = q.shape[1], k.shape[1]
+        self._padding = planned_length(self._queries) - self._queries
+        self._shifts = None if documents.real is None else documents.left_padding()
+
+    def key_ranges(self) -> Iterator[tuple[slice, bool]]:
+        """Each call's keys, and whether the call is causal."""
+        earlier = self._keys - self._queries
+        if earlier:
+            yield slice(earlier), False
+        yield slice(earlier, None), True
+
+    def for_kernel(self, x: Tensor, padded: bool = True) -> Tensor:
+        if self._shifts is not None:
+            x = _rotated(x, self._shifts)
+        if padded and self._padding:
+            x = F.pad(x, (0, 0) * (x.ndim - 2) + (0, self._padding))
+        return x if x.ndim == 3 else flash.aligned(x)
+
+    def from_kernel(self, x: Tensor) -> Tensor:
+        x = x[:, : self._queries]
+        return (x if self._shifts is None else _rotated(x, -self._shifts)).contiguous()
+
+
+def _rotated(x: Tensor, shifts: Tensor) -> Tensor:
+    """Each sequence, rotated to the left by its own number of tokens."""
+    rows, length = x.shape[:2]
+    sources = (torch.arange(length, device=x.device) + shifts[:, None]) % length
+    sources += torch.arange(0, rows * length, length, device=x.device)[:, None]
+    return x.flatten(0, 1).index_select(0, sources.flatten()).view(x.shape)
