@@ -2,6 +2,8 @@
 #include <dlfcn.h>
 
 #include <atomic>
+#include <cstdio>
+#include <cstdlib>
 #include <cstring>
 
 #include "null.h"
@@ -16,6 +18,27 @@ thread_local int current_device = 0;
 thread_local cudaError_t last_error = cudaSuccess;
 thread_local void *configured_stream = nullptr, *blas_stream = nullptr;
 
+struct Workspace {
+    const void* start = nullptr;
+    size_t bytes = 0;
+};
+thread_local Workspace blas_workspace;
+
+// An H100's, unless NULL_DRIVER_CAPABILITY gives another, such as "7.5". Nothing else of the device changes with it.
+struct Capability {
+    int major = 9, minor = 0;
+};
+
+Capability capability() {
+    Capability found;
+    const char* given = getenv("NULL_DRIVER_CAPABILITY");
+    if (given && *given && sscanf(given, "%d.%d", &found.major, &found.minor) != 2) {
+        fprintf(stderr, "NULL_DRIVER_CAPABILITY must be a compute capability such as 7.5 or 10.0.\n");
+        _Exit(2);
+    }
+    return found;
+}
+
 int attribute(int which) {
     switch (which) {
         case cudaDevAttrMaxThreadsPerBlock: return 1024;
@@ -29,7 +52,8 @@ int attribute(int which) {
         case cudaDevAttrMultiProcessorCount: return processors;
         case cudaDevAttrGlobalMemoryBusWidth: return 5120;
         case cudaDevAttrMaxThreadsPerMultiProcessor: return 2048;
-        case cudaDevAttrComputeCapabilityMajor: return 9;
+        case cudaDevAttrComputeCapabilityMajor: return capability().major;
+        case cudaDevAttrComputeCapabilityMinor: return capability().minor;
         case cudaDevAttrMaxSharedMemoryPerMultiprocessor: return shared_memory + 1024;
         case cudaDevAttrMaxSharedMemoryPerBlockOptin: return shared_memory;
         default: return 0;
@@ -46,6 +70,16 @@ cudaError_t answer(T* place, T value) {
 
 int kernel(void* stream, const char* kind) {
     launch(stream, kind);
+    return 0;
+}
+
+// A captured GEMM keeps its workspace's address, and each replay writes there.
+int gemm(void* stream, Workspace workspace) {
+    cudaStreamCaptureStatus status;
+    cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &status);
+    if (status == cudaStreamCaptureStatusNone || !workspace.bytes) return kernel(stream, "gemm");
+    auto event = "workspace " + std::to_string(reinterpret_cast<size_t>(workspace.start)) + " " + std::to_string(workspace.bytes);
+    launch(stream, "gemm", [event](Lane&) { trace(event); });
     return 0;
 }
 
@@ -89,7 +123,8 @@ EXPORT cudaError_t cudaGetDeviceProperties(cudaDeviceProp* found, int device) {
     memset(found, 0, sizeof *found);
     strcpy(found->name, "Null H100");
     found->uuid.bytes[0] = device;
-    found->major = 9;
+    found->major = capability().major;
+    found->minor = capability().minor;
     found->totalGlobalMem = memory;
     found->l2CacheSize = 50 << 20;
     found->multiProcessorCount = processors;
@@ -120,7 +155,7 @@ EXPORT cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
 EXPORT cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* found, const void*) {
     memset(found, 0, sizeof *found);
     found->maxThreadsPerBlock = 1024;
-    found->ptxVersion = found->binaryVersion = 90;
+    found->ptxVersion = found->binaryVersion = 10 * capability().major + capability().minor;
     found->numRegs = 32;
     return cudaSuccess;
 }
@@ -187,8 +222,10 @@ EXPORT int cuLaunchKernel(void*, unsigned, unsigned, unsigned, unsigned, unsigne
 EXPORT int cublasCreate_v2(void** handle) { return answer(handle, static_cast<void*>(new char)); }
 EXPORT int cublasSetStream_v2(void*, void* stream) { return answer(&blas_stream, stream); }
 
+EXPORT int cublasSetWorkspace_v2(void*, void* start, size_t bytes) { return answer(&blas_workspace, {start, bytes}); }
+
 #define GEMM(name) \
-    EXPORT int name() { return kernel(blas_stream, "gemm"); }
+    EXPORT int name() { return gemm(blas_stream, blas_workspace); }
 GEMM(cublasGemmEx)
 GEMM(cublasSgemmEx)
 GEMM(cublasSgemm_v2)
@@ -199,8 +236,9 @@ GEMM(cublasDgemmStridedBatched)
 
 using Any = const void*;
 
-EXPORT int cublasLtMatmul(Any, Any, Any, Any, Any, Any, Any, Any, Any, Any, Any, Any, Any, Any, size_t, void* stream) {
-    return kernel(stream, "gemm");
+EXPORT int cublasLtMatmul(Any, Any, Any, Any, Any, Any, Any, Any, Any, Any, Any, Any, Any, Any workspace, size_t bytes,
+                          void* stream) {
+    return gemm(stream, {workspace, bytes});
 }
 
 EXPORT int cublasLtMatmulAlgoGetHeuristic(Any, Any, Any, Any, Any, Any, Any, int, Any, int* found) {
