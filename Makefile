@@ -1,4 +1,4 @@
-# Every target sets up its environment first. Pass pytest or benchmark arguments as ARGS="...".
+# Every target but check-gpu sets up its environment first. Pass pytest or benchmark arguments as ARGS="...".
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
@@ -7,7 +7,10 @@ CUDA_VENV ?= .venv-cuda
 CUDA_PACKAGES ?= $(subst ==,===,$(shell grep ^torch constraints.txt))
 ON_NULL_DRIVER := $(CUDA_VENV)/bin/python -m tests.cuda
 
-.PHONY: demo test test-thorough test-slow test-cuda test-cuda-paths test-gpu-unchecked test-gpu lint bench bench-modelled
+# `check-gpu` installs nothing. It takes this environment if it exists, and else the machine's own Python.
+INSTALLED_PYTHON := $(if $(wildcard $(VENV)/installed),$(BIN)/python,$(PYTHON))
+
+.PHONY: check-gpu demo test test-thorough test-slow test-cuda test-cuda-paths test-gpu-unchecked test-gpu lint bench bench-modelled
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -44,6 +47,9 @@ test-gpu-unchecked: $(CUDA_VENV)/installed
 
 test-gpu: $(VENV)/installed
 	$(BIN)/python -m pytest -m gpu $(ARGS)
+
+check-gpu:
+	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(INSTALLED_PYTHON) -m benchmarks.check_gpu $(ARGS)
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

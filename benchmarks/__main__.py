@@ -19,7 +19,7 @@ def main(argv: list[str] | None = None) -> int:
     import torch
     import transformers
 
-    from benchmarks import cpu, fp8, gpu, learning, long_context, mixtures, pipelines, plans, trainers
+    from benchmarks import attention, cpu, fp8, gpu, learning, long_context, mixtures, pipelines, plans, trainers
     from tests.cuda import null
 
     has_gpu = torch.cuda.is_available()
@@ -34,11 +34,16 @@ def main(argv: list[str] | None = None) -> int:
         print(f"--nproc {options.nproc} is more than the {torch.cuda.device_count()} GPUs here.", file=sys.stderr)
         return 2
     suites = {"cpu": cpu.throughput, "overhead": cpu.overhead, "memory": cpu.memory, "save": cpu.save_pause}
-    for size in ("135m", "1b"):
+    for size in ("135m", "1b", "1b-packed"):
         suites |= {size: partial(gpu.throughput, size, 0), f"{size}-fake8": partial(gpu.throughput, size, 8)}
     suites |= {"curve": gpu.curve, "trainer": trainers.throughput, "packed": long_context.packed_on_cpu}
     suites |= {"mixture": mixtures.throughput, "pipeline": pipelines.throughput, "plan-speed": plans.speed}
-    suites |= {"fp8": fp8.on_a_gpu, "fp8-loss": learning.fp8_loss, "muon-loss": learning.muon_loss}
+    suites |= {
+        "attention": attention.kernels,
+        "fp8": fp8.on_a_gpu,
+        "fp8-loss": learning.fp8_loss,
+        "muon-loss": learning.muon_loss,
+    }
     if null.LOADED:
         from benchmarks import modelled
 

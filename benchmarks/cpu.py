@@ -23,7 +23,8 @@ from benchmarks.workloads import WORKLOADS, Workload
 
 
 def workload_for(name: str, options: Options) -> Workload:
-    return WORKLOADS[name].tiny() if options.tiny else WORKLOADS[name]
+    workload = WORKLOADS[name].tiny() if options.tiny else WORKLOADS[name]
+    return replace(workload, layers=options.layers or workload.layers)
 
 
 def add_timings(report: Report, timings: dict[str, Timing], tokens: int, real_values: bool) -> None:
@@ -33,6 +34,8 @@ def add_timings(report: Report, timings: dict[str, Timing], tokens: int, real_va
         row["spread %"] = round(spread, 1)
         if timing.reserved_gib is not None:
             row["reserved GiB"] = timing.reserved_gib
+        if timing.tuned is not None:
+            report.notes.append(f"{name} chose {', '.join(timing.tuned) or 'nothing'}.")
         if real_values:
             row["first loss"] = timing.first_loss
         if not timing.finite:

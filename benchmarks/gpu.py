@@ -19,10 +19,12 @@ from benchmarks.options import Options
 from benchmarks.report import Report
 from benchmarks.setups import fsdp2, megatron_fsdp, ours, single
 from benchmarks.workloads import Workload
+from gradloom.attention import flash4
 
 OURS, TUNED, COMMAND = "gradloom + compile", "gradloom, tuned", "gradloom train"
 EVERYTHING = "gradloom + compile, merged GEMMs, kernels, graph"
 PEER, GRAPHED = "FSDP2 + compile", "FSDP2 + compile, graphed by hand"
+FLEX, FLASH4 = "FSDP2 + compile, flex attention", "FSDP2 + compile, FlashAttention 4"
 _EVERYTHING = {"compile": True, "merge_gemms": True, "kernels": True, "cuda_graph": True}
 _OPTIONAL = {"FSDP2 + Liger": "liger_kernel", "Megatron-FSDP + compile": "megatron_fsdp"}
 # Steps that the host may queue ahead of the device.
@@ -36,6 +38,8 @@ def place_for(options: Options, fake: int = 0) -> Place:
 
 def _setups(name: str, place: Place) -> dict[str, Setup]:
     layout = {"zero": 3 if place.fake else 1}
+    if name == "1b-packed":
+        return _packed_setups(layout, place)
     setups: dict[str, Setup] = {
         PEER: partial(fsdp2, compile=True),
         OURS: partial(ours, layout=layout, compile=True),
@@ -56,6 +60,20 @@ def _setups(name: str, place: Place) -> dict[str, Setup]:
     return setups
 
 
+def _packed_setups(layout: dict[str, int], place: Place) -> dict[str, Setup]:
+    setups: dict[str, Setup] = {
+        TUNED: partial(ours, layout=layout, tune=True),
+        OURS: partial(ours, layout=layout, compile=True),
+    }
+    if place.device == "cuda":
+        setups[PEER] = partial(fsdp2, compile=True, attention="varlen")
+        setups[FLEX] = partial(fsdp2, compile=True, attention="flex_attention")
+    # On a CPU this row runs gradloom's plain attention, and stands in for the peers in a dry run.
+    if place.device == "cpu" or flash4.unavailable(torch.device("cuda", 0)) is None:
+        setups[FLASH4] = partial(fsdp2, compile=True, attention="fa4")
+    return setups
+
+
 def time_rows(report: Report, setups: dict[str, Setup], workload: Workload, place: Place, options: Options) -> None:
     timings: dict[str, Timing] = {}
     for _ in range(options.rounds):
@@ -67,6 +85,7 @@ def time_rows(report: Report, setups: dict[str, Setup], workload: Workload, plac
             except Exception as error:  # One row that runs out of memory must not cost the others.
                 report.failures[row] = f"{error!r}\n{error.__cause__ or ''}"
                 continue
+            print(f"    {workload.tokens * place.ranks / found.median:,.0f} tokens/s", file=sys.stderr)
             timings[row] = replace(found, seconds=found.seconds + (timings[row].seconds if row in timings else []))
     add_timings(report, timings, workload.tokens * place.ranks, real_values=not place.fake)
 
@@ -81,12 +100,12 @@ def throughput(name: str, fake: int, options: Options) -> Report:
             report.notes.append(f"{row} is left out: it needs a GPU and the package {package}.")
             del setups[row]
     time_rows(report, setups, workload, place, options)
-    if not fake and options.choose({COMMAND: None}):
+    if not fake and not workload.document and options.choose({COMMAND: None}):
         _through_the_command(report, workload, place, options)
     for column, own, peer in (
         *(("tokens/s", own, PEER) for own in (OURS, TUNED, f"{TUNED}, no graph")),
         ("reserved GiB", TUNED, PEER),
-        ("tokens/s", TUNED, GRAPHED),
+        *(("tokens/s", TUNED, peer) for peer in (GRAPHED, FLEX, FLASH4)),
         ("tokens/s", COMMAND, TUNED),
     ):
         report.compare(column, own, peer)

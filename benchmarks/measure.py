@@ -39,6 +39,8 @@ class Timing:
     finite: bool
     """A step with a non-finite gradient may skip work."""
     reserved_gib: float | None
+    tuned: list[str] | None
+    """The fast paths that tuning turned on."""
 
     @property
     def median(self) -> float:
@@ -106,9 +108,16 @@ def time_steps(
             first_loss=losses[name][0],
             finite=all(map(math.isfinite, losses[name])) and not (trainer.engine and trainer.engine.step_skipped),
             reserved_gib=reserved,
+            tuned=_tuned_paths(trainer),
         )
         for name, trainer in trainers.items()
     }
+
+
+def _tuned_paths(trainer: Trainer) -> list[str] | None:
+    if trainer.engine is None or not trainer.engine.options.tune:
+        return None
+    return [path for path, on in trainer.engine.tuned.items() if on]
 
 
 def _run(trainer: Trainer, batches: list[torch.Tensor], count: int) -> torch.Tensor:
@@ -127,6 +136,7 @@ def slowest(of_ranks: list[dict[str, Timing]]) -> dict[str, Timing]:
             first_loss=statistics.mean(rank[name].first_loss for rank in of_ranks),
             finite=all(rank[name].finite for rank in of_ranks),
             reserved_gib=first.reserved_gib,
+            tuned=first.tuned,
         )
         for name, first in of_ranks[0].items()
     }

@@ -11,7 +11,7 @@ T = TypeVar("T")
 Suite = Literal[
     *("cpu", "trainer", "overhead", "memory", "save", "packed", "mixture", "pipeline"),
     *("fp8-loss", "muon-loss", "plan-speed"),
-    *("135m", "135m-fake8", "1b", "1b-fake8", "fp8", "curve"),
+    *("135m", "135m-fake8", "1b", "1b-fake8", "1b-packed", "1b-packed-fake8", "attention", "fp8", "curve"),
     *("calibration", "1b-modelled", "idle", "host", "dpo", "packed-gpu", "context", "experts", "stages"),
     *("fp8-modelled", "muon", "plan-memory"),
 ]
@@ -23,7 +23,7 @@ CPU_SUITES = (
     *("cpu", "trainer", "overhead", "memory", "save", "packed", "mixture", "pipeline"),
     *("fp8-loss", "muon-loss", "plan-speed"),
 )
-GPU_SUITES = ("135m", "135m-fake8", "1b", "1b-fake8", "fp8", "curve")
+GPU_SUITES = ("135m", "135m-fake8", "1b", "1b-fake8", "1b-packed", "1b-packed-fake8", "attention", "fp8", "curve")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +42,8 @@ class Options:
     """On a GPU each row runs in a process of its own. This many times, in turns."""
     nproc: int = 1
     """GPUs for the 135m and 1b suites."""
+    layers: int | None = None
+    """Blocks in each model, in place of its own number."""
     tiny: bool = False
     """A dry run of every code path at a tiny size, on a CPU if there is no GPU. Its numbers mean nothing."""
     scratch: Path | None = None

@@ -2,9 +2,11 @@
 
 import inspect
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import cycle, repeat
 from typing import Any
 
 import torch
@@ -16,6 +18,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import gradloom
+from benchmarks.packing import model_arguments
 from benchmarks.workloads import Workload
 
 ADAMW = {"lr": 3e-4, "fused": True}
@@ -34,8 +37,13 @@ def cross_entropy(logits: Tensor, ids: Tensor) -> Tensor:
     return F.cross_entropy(logits.float().flatten(0, 1), F.pad(ids[:, 1:], (0, 1), value=-100).flatten())
 
 
-def plain_loss(model: nn.Module, ids: Tensor) -> Tensor:
-    return cross_entropy(model(input_ids=ids).logits, ids)
+def plain_loss(model: nn.Module, ids: Tensor, score: Callable[..., Tensor] = cross_entropy, **packing: Any) -> Tensor:
+    labels = ids.masked_fill(packing["position_ids"] == 0, -100) if packing else ids
+    return score(model(input_ids=ids, **packing).logits, labels)
+
+
+def _packed(loss: Callable[..., Tensor], arguments: Iterator[dict[str, Any]], model: nn.Module, ids: Tensor) -> Tensor:
+    return loss(model, ids, **next(arguments))
 
 
 def ours(
@@ -53,10 +61,12 @@ def ours(
     matrices, rest = gradloom.matrix_groups(model) if muon else ([], None)
     optimizer = engine.optimizer(torch.optim.AdamW, rest, **ADAMW)
     more = [engine.optimizer(torch.optim.Muon, matrices)] if muon else []
+    packing = [{"position_ids": x} for x in workload.positions()] if workload.document else repeat({})
 
     def step(batches: list[Tensor]) -> Tensor:
         if fused_loss:
-            result = engine.forward_backward(gradloom.causal_lm_loss, [{"input_ids": ids} for ids in batches])
+            microbatches = [{"input_ids": ids, **extra} for ids, extra in zip(batches, packing, strict=False)]
+            result = engine.forward_backward(gradloom.causal_lm_loss, microbatches)
         else:
             result = engine.forward_backward(plain_loss, batches)
         engine.clip_grad_norm_(1.0)
@@ -123,16 +133,20 @@ def fsdp2(
     liger: bool = False,
     reduce_once: bool = False,
     fp8: str | None = None,
+    attention: str = "unmasked_sdpa",
 ) -> Trainer:
     """`reduce_once` keeps whole gradients between micro-batches, which trades ZeRO-3's memory for less traffic. `fp8`
-    names a recipe of torchao's."""
+    names a recipe of torchao's. A packed workload needs an `attention` of `packing.py`."""
     if liger:
         from liger_kernel.transformers import apply_liger_kernel_to_llama
 
         apply_liger_kernel_to_llama()
-    model = workload.model(device, "unmasked_sdpa")
+    model = workload.model(device, attention)
     after_step = _with_torchao(model, fp8) if fp8 else None
     loss_fn = (lambda model, ids: model(input_ids=ids, labels=ids).loss) if liger else _loss(model, compile)
+    if workload.document:
+        arguments = cycle([model_arguments(attention, positions, device) for positions in workload.positions()])
+        loss_fn = partial(_packed, loss_fn, arguments)
     mesh = init_device_mesh(device.type, (dist.get_world_size(),))
     policy = MixedPrecisionPolicy(param_dtype=workload.dtype, reduce_dtype=torch.float32)
     for module in (*model.model.layers, model):
@@ -209,8 +223,7 @@ def _loss(model: Any, compile: bool) -> Callable[[nn.Module, Tensor], Tensor]:
         return plain_loss
     for block in model.model.layers:
         block.compile()
-    compiled = torch.compile(cross_entropy)
-    return lambda model, ids: compiled(model(input_ids=ids).logits, ids)
+    return partial(plain_loss, score=torch.compile(cross_entropy))
 
 
 def _loop(

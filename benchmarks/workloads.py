@@ -38,6 +38,8 @@ class Workload:
     """If any, it is a Qwen3 mixture, in which `ffn` is the width of each."""
     top_k: int = 0
     head_size: int | None = None
+    document: int = 0
+    """If set, sequences are packed with documents of log-normal lengths, of which this is the median."""
 
     @property
     def tokens(self) -> int:
@@ -46,6 +48,7 @@ class Workload:
 
     def tiny(self) -> "Workload":
         sizes = {"hidden": 32, "ffn": 64, "layers": min(self.layers, 3), "heads": 4, "kv_heads": 2}
+        sizes["document"] = min(self.document, 3)
         return replace(self, **sizes, vocabulary=288, sequence=8, micro_batch=1, count=2, head_size=None)
 
     def config(self, attention: str = "sdpa") -> LlamaConfig | Qwen3MoeConfig:
@@ -73,6 +76,15 @@ class Workload:
         generator = torch.Generator().manual_seed(rank)
         shape = (self.micro_batch, self.sequence)
         return [torch.randint(self.vocabulary, shape, generator=generator).to(device) for _ in range(self.count)]
+
+    def positions(self) -> list[Tensor]:
+        """Each micro-batch's `position_ids`, on the CPU, where a collator leaves them."""
+        generator, rows = torch.Generator().manual_seed(0), []
+        for _ in range(self.count * self.micro_batch):
+            lengths = (self.document * (1.05 * torch.randn(self.sequence, generator=generator)).exp()).ceil().long()
+            lengths = lengths[lengths.cumsum(0) - lengths < self.sequence]
+            rows.append(torch.cat([torch.arange(length) for length in lengths.tolist()])[: self.sequence])
+        return list(torch.stack(rows).split(self.micro_batch))
 
 
 _FP32 = {"tied": False, "dtype": torch.float32}
@@ -140,3 +152,4 @@ WORKLOADS = {
         hidden=16, ffn=32, layers=32, heads=2, kv_heads=2, vocabulary=64, sequence=8, micro_batch=1, **_FP32
     ),
 }
+WORKLOADS["1b-packed"] = replace(WORKLOADS["1b"], document=512)

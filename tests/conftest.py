@@ -24,8 +24,16 @@ PRELOAD = [
 ]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--one-case", action="store_true", help="Run one case of each GPU test, and no other test.")
+    parser.addoption("--share", default="1/1", help="With --one-case, I/N runs the I-th of N equal shares of them.")
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--one-case"):
+        items[:] = _one_case_each(items, *map(int, config.getoption("--share").split("/")))
+        return
     matrices = defaultdict(list)
     for item in items:
         if on_gpu := bool(item.get_closest_marker("gpu")):
@@ -48,9 +56,21 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.thorough)
 
 
+def _one_case_each(items, share, shares):
+    functions = defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("gpu") and not item.get_closest_marker("slow"):
+            functions[item.function].append(item)
+    return [min(cases, key=_scrambled) for cases in functions.values()][share - 1 :: shares]
+
+
+def _scrambled(item):
+    return zlib.crc32(item.name.encode())
+
+
 def _left_out(cases, count):
     """All but `count` cases, which are always the same ones and use each argument's values as evenly as they can."""
-    rest, used = sorted(cases, key=lambda item: zlib.crc32(item.name.encode())), Counter()
+    rest, used = sorted(cases, key=_scrambled), Counter()
 
     def values(item):
         return [(name, id(value)) for name, value in item.callspec.params.items()]

@@ -8,20 +8,23 @@ import pytest
 import torch
 
 from gradloom import GradloomError, Layout
-from gradloom.attention import flash, tiles
+from gradloom.attention import cudnn, flash, flash4, flex, tiles
+from gradloom.attention.checks import Case as Batch
+from gradloom.attention.checks import check_attention
 from gradloom.attention.documents import Bounds, Documents, Scores
-from gradloom.attention.function import LOCAL
+from gradloom.attention.function import LOCAL, kernel_for
 from gradloom.comm.mesh import Mesh
 from gradloom.context_parallel import chunks, heads, route
 from gradloom.context_parallel.ends import Share
 from gradloom.testing import hostile
-from tests.attention.dense import dense_attention, flash_on_cpu
+from tests.attention.dense import cudnn_on_cpu, dense_attention, flash_on_cpu, flex_on_cpu
 
 HEADS = [(1, 1), (4, 4), (4, 2), (8, 1), (6, 3), (12, 2), (12, 12), (24, 6)]
 
 
 class Case:
-    def __init__(self, seed, dtype=torch.float64, device="cpu", longest=70, widths=(3, 8)):
+    def __init__(self, seed, dtype=torch.float64, device="cpu", longest=70, widths=(3, 8), plain=False):
+        """A `plain` case has one document in each row, no window and no cap."""
         rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
         shape, (self.heads, self.kv_heads) = (rng.randint(1, 3), rng.randint(1, longest)), rng.choice(HEADS)
         width, value_width = rng.choice(widths), rng.choice(widths)
@@ -33,9 +36,16 @@ class Case:
         self.real = (torch.rand(shape, generator=generator) < 0.7).to(device) if rng.random() < 0.4 else None
         self.how = Scores(width**-0.5, rng.choice([0, 0, 1, 3, 20]), rng.choice([0, 0, 0, 1.5]))
         # As in a CUDA graph, there may be room to spare.
-        self.documents = Documents.packed(
-            self.starts, rng.choice([None, Bounds(self.starts.numel(), shape[1])]), self.real
-        )
+        bounds = rng.choice([None, Bounds(self.starts.numel(), shape[1], packed=not plain)])
+        if plain:
+            self.starts[:, 1:], self.how = False, Scores(self.how.scale)
+        if left_padded := self.real is not None and (plain or rng.random() < 0.5):
+            padding = torch.randint(shape[1] + 1, (shape[0], 1), generator=generator)
+            self.real = (torch.arange(shape[1]) >= padding).to(device)
+        self.documents = Documents.packed(self.starts, bounds, self.real).knowing(left_padded=left_padded)
+
+    def kernel(self):
+        return kernel_for(self.leaves[0], self.leaves[2], self.documents, self.how)
 
     def gradients(self, attend, dtype=None):
         leaves = [leaf.to(dtype, copy=True).requires_grad_() for leaf in self.leaves]
@@ -64,18 +74,19 @@ def small_tiles():
     return patch.dict(tiles._LIMITS, cpu=(1, 16))
 
 
-@pytest.mark.parametrize("kernel", [small_tiles, flash_on_cpu])
+@pytest.mark.parametrize("kernel", [small_tiles, flash_on_cpu, cudnn_on_cpu, flex_on_cpu])
 def test_any_documents_window_cap_sinks_and_padding(kernel):
     for seed in range(120):
-        case = Case(seed)
+        case = Case(seed, plain=kernel is cudnn_on_cpu)
         with kernel():
+            assert (case.kernel() is cudnn) == (kernel is cudnn_on_cpu)
             torch.testing.assert_close(case.local(), case.dense(), msg=lambda text, seed=seed: f"seed {seed}: {text}")
 
 
 def _across_ranks(kernel):
     group, ways = Mesh(Layout(cp=torch.distributed.get_world_size())).group(chunks.CP), set()
     for seed in range(40):
-        case = Case(seed)
+        case = Case(seed, plain=kernel is cudnn_on_cpu)
         for by_heads in {False, heads.divides(case.heads, case.kv_heads, group.size)}:
             with kernel(), hostile(), patch.object(route, "exchanges_heads", lambda *_, answer=by_heads: answer):
                 torch.testing.assert_close(case.across(group), case.dense(), msg=lambda t, s=seed: f"seed {s}: {t}")
@@ -83,8 +94,9 @@ def _across_ranks(kernel):
     assert ways == {False, True}
 
 
-@pytest.mark.parametrize("kernel", [small_tiles, flash_on_cpu])
+@pytest.mark.parametrize("kernel", [small_tiles, flash_on_cpu, cudnn_on_cpu, flex_on_cpu])
 @pytest.mark.parametrize("size", [2, 3, 4])
+@pytest.mark.sampled(6)
 @pytest.mark.thorough
 def test_exchanged_heads_and_gathered_keys(ranks, size, kernel):
     ranks.run(size, _across_ranks, kernel)
@@ -106,12 +118,19 @@ def test_the_ranks_chunks_tile_a_row_and_see_equally_many_keys(length, size):
     assert length % (2 * size) or len(set(parts.sum((1, 2)).tolist())) == 1
 
 
-def test_dropout_has_its_rate_and_backward_repeats_its_masks():
+def test_lengths_share_a_few_plans_that_waste_little():
+    planned = {length: cudnn.planned_length(length) for length in range(512, 1 << 15)}
+    assert len(set(planned.values())) < 40 and all(planned[size] == size for size in (512, 1024, 4096, 8192, 24576))
+    assert all(0 <= size - length < max(256, length / 8) for length, size in planned.items())
+
+
+@pytest.mark.parametrize("kernel", [small_tiles, flex_on_cpu])
+def test_dropout_has_its_rate_and_backward_repeats_its_masks(kernel):
     torch.manual_seed(0)
     q, k = (torch.randn(2, 64, 2, 4, dtype=torch.float64, requires_grad=True) for _ in "qk")
     v = torch.eye(64, dtype=torch.float64)[None, :, None].repeat(2, 1, 2, 1).requires_grad_()
     documents, ids = Documents.of_rows(q), torch.zeros(2, 64)
-    with small_tiles():
+    with kernel():
         out, again = (LOCAL.attend(q, k, v, None, documents, Scores(0.5, dropout=0.25)) for _ in range(2))
         dout = torch.randn_like(out)
         found = torch.autograd.grad(out, (q, k, v), dout)
@@ -144,31 +163,91 @@ def test_bf16_rounds_as_little_as_its_inputs():
         _near(case.local(), case.dense(), torch.bfloat16)
 
 
+@pytest.mark.parametrize("fault", [0, 1, 2])
+def test_the_check_finds_one_wrong_tile(fault):
+    def spoilt(*arguments, backward=tiles.backward):
+        grads = backward(*arguments)
+        grads[fault][1, 64:128, 0] *= 1.05
+        return grads
+
+    arguments = torch.device("cpu"), torch.bfloat16, Batch(width=16, length=200, mean_document=50, padding="left")
+    assert check_attention(*arguments) is None
+    with patch.object(tiles, "backward", spoilt):
+        assert ("queries", "keys", "values")[fault] in check_attention(*arguments)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_on_a_gpu(dtype):
-    served = set()
+def test_flash_and_tiles_on_a_gpu(dtype):
     for seed in range(16):
         case = Case(seed, dtype, "cuda", longest=1500, widths=(20, 64, 128))
-        served.add(flash.serves(case.leaves[0], case.leaves[2], case.documents, case.how))
-        _near(case.local(), case.dense(torch.float32), dtype)
-    assert served == {False, dtype == torch.bfloat16}
+        with patch.object(flex, "serves", lambda *_: False):  # Each head size would be compiled.
+            _near(case.local(), case.dense(torch.float32), dtype)
+
+
+def _uniform(seed, width, **settings):
+    """Cases that differ only in their lengths, so that they share a compiled kernel."""
+    with patch(f"{__name__}.HEADS", [(4, 2)]):
+        return Case(seed, torch.bfloat16, "cuda", longest=1500, widths=(width,), **settings)
+
+
+@pytest.mark.gpu
+def test_cudnn_on_a_gpu():
+    if not cudnn.is_preferred(torch.device("cuda", torch.cuda.current_device()), torch.bfloat16):
+        pytest.skip("torch doesn't prefer cuDNN on this GPU")
+    for seed in range(12):
+        case = _uniform(seed, 64, plain=True)
+        assert (case.kernel() is cudnn) == (case.starts.shape[1] >= 512)
+        _near(case.local(), case.dense(torch.float32), torch.bfloat16)
+
+
+@pytest.mark.gpu
+def test_flex_on_a_gpu_compiles_once_for_all_lengths():
+    for seed in range(8):
+        case = _uniform(seed, 64)
+        case.how = case.how._replace(softcap=1.5)
+        assert case.kernel() is flex
+        with torch.compiler.set_stance("fail_on_recompile" if seed else "default"):
+            _near(case.local(), case.dense(torch.float32), torch.bfloat16)
+
+
+@pytest.mark.gpu
+def test_flash4_on_a_gpu():
+    if lacking := flash4.unavailable(torch.device("cuda", torch.cuda.current_device())):
+        pytest.skip(f"needs {lacking}")
+    for queries, padding in [(None, None), (None, "left"), (300, None), (300, "left")]:
+        batch = Batch(mean_document=200, flash4=True, queries=queries, padding=padding)
+        assert batch.kernel(torch.device("cuda"), torch.bfloat16) == "FlashAttention 4"
+        assert check_attention(torch.device("cuda"), torch.bfloat16, batch) is None
+    assert check_attention(torch.device("cuda"), torch.bfloat16, Batch(window=100, flash4=True)) is None
+
+
+def _repeats_its_dropout(kernel, how):
+    q, k = (torch.randn(2, 64, 2, 64, device="cuda", dtype=torch.bfloat16) for _ in "qk")
+    v = torch.eye(64, device="cuda", dtype=torch.bfloat16)[None, :, None].repeat(2, 1, 2, 1).requires_grad_()
+    assert kernel_for(q, v, Documents.of_rows(q), how) is kernel
+    out = LOCAL.attend(q, k, v, None, Documents.of_rows(q), how)
+    dout = torch.randn_like(out)
+    assert 0.7 < (out != 0).sum() / (4 * 64 * 65 / 2) < 0.8
+    _near(torch.autograd.grad(out, v, dout), [torch.einsum("bqhk,bqhd->bkhd", out.float(), dout.float())], out.dtype)
 
 
 @pytest.mark.gpu
 def test_flash_repeats_its_dropout_in_backward():
-    q, k = (torch.randn(2, 64, 2, 64, device="cuda", dtype=torch.bfloat16) for _ in "qk")
-    v = torch.eye(64, device="cuda", dtype=torch.bfloat16)[None, :, None].repeat(2, 1, 2, 1).requires_grad_()
-    out = LOCAL.attend(q, k, v, None, Documents.of_rows(q), Scores(0.125, dropout=0.25))
-    dout = torch.randn_like(out)
-    _near(torch.autograd.grad(out, v, dout), [torch.einsum("bqhk,bqhd->bkhd", out.float(), dout.float())], out.dtype)
+    _repeats_its_dropout(flash, Scores(0.125, dropout=0.25))
+
+
+@pytest.mark.gpu
+def test_flex_repeats_its_dropout_in_backward():
+    _repeats_its_dropout(flex, Scores(0.125, softcap=30.0, dropout=0.25))
 
 
 def _across_gpus():
     group = Mesh(Layout(cp=torch.distributed.get_world_size())).group(chunks.CP)
     for seed in range(8):
-        case = Case(seed, torch.bfloat16, "cuda", longest=1500, widths=(64, 128))
-        _near(case.across(group), case.dense(torch.float32), torch.bfloat16)
+        case = Case(seed, torch.bfloat16, "cuda", longest=1500, widths=(64, 128), plain=seed % 2)
+        with patch.object(flex, "serves", lambda *_: False):
+            _near(case.across(group), case.dense(torch.float32), torch.bfloat16)
 
 
 @pytest.mark.gpu

@@ -18,7 +18,7 @@ pytestmark = [pytest.mark.usefixtures("job"), pytest.mark.filterwarnings("error:
 
 @pytest.fixture(autouse=True)
 def _few_trials(monkeypatch):
-    monkeypatch.setattr(trials, "_TIMED_STEPS", 2)
+    monkeypatch.setattr(trials, "_TURNS", 2)
 
 
 def chosen(run):

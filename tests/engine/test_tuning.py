@@ -44,7 +44,7 @@ def clock(model, gains, lag=0.0):
         fast = gradloom.Engine.of(model).fast
         return Timing(1 / float(np.prod([gain for path, gain in gains.items() if getattr(fast, path)])), lag)
 
-    with patch.object(trials, "timed", timed), patch.object(trials, "_TIMED_STEPS", 2):
+    with patch.object(trials, "timed", timed), patch.object(trials, "_TURNS", 2):
         yield
 
 

@@ -64,6 +64,8 @@ def check_attention(device: torch.device, dtype: torch.dtype, case: Case) -> str
     with torch.enable_grad(), torch.autocast(device.type, enabled=False):
         exact = _dense(leaves[0], leaves[1], leaves[2], documents, scores)
         expected = [exact.detach(), *torch.autograd.grad(exact, leaves, dout.float())]
+    if not float(expected[0].norm()) > 0:
+        return "the reference's own output is zero or not finite: the device computes wrongly"
     allowed = max(2 * torch.finfo(dtype).eps, 1e-5)
     names = ("output", "queries' gradient", "keys' gradient", "values' gradient")
     for name, ours, theirs in zip(names, found, expected, strict=True):

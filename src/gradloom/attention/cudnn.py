@@ -48,14 +48,14 @@ def is_preferred(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, documents: Documents, how: Scores) -> tuple[Tensor, Tensor, Tensor]:
-    layout = _Layout(q, k, documents)
+    layout = _Layout(q, documents)
     queries, results = layout.for_kernel(q), []
-    for keys, causal in layout.key_ranges():
-        operands = (layout.for_kernel(x[:, keys], padded=causal) for x in (k, v))
-        results.append(torch_compat.cudnn_forward(queries, *operands, causal, how.scale))
+    for keys, values, causal in layout.calls(k, v):
+        results.append(torch_compat.cudnn_forward(queries, keys, values, causal, how.scale))
     out, lse = results[0]
     for other_out, other_lse in results[1:]:
-        out = torch.lerp(out.float(), other_out.float(), (other_lse - lse).sigmoid_()[..., None]).to(q.dtype)
+        other_share = (other_lse - lse).sigmoid_()[..., None]
+        out = torch.lerp(out.to(lse.dtype), other_out.to(lse.dtype), other_share).to(q.dtype)
         lse = torch.logaddexp(lse, other_lse)
     out, lse = layout.from_kernel(out), layout.from_kernel(lse)
     if documents.real is not None:
@@ -77,13 +77,12 @@ def backward(
     how: Scores,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Given the merged output and log-sum-exp, each call's gradients are its exact share of the total."""
-    layout = _Layout(q, k, documents)
+    layout = _Layout(q, documents)
     # cuDNN's plan assumes that the output and its gradient have the same strides.
     douts, queries, outs, totals = (layout.for_kernel(x) for x in (dout.contiguous(), q, out.contiguous(), lse))
     parts = []
-    for keys, causal in layout.key_ranges():
-        operands = (layout.for_kernel(x[:, keys], padded=causal) for x in (k, v))
-        parts.append(torch_compat.cudnn_backward(douts, queries, *operands, outs, totals, causal, how.scale))
+    for keys, values, causal in layout.calls(k, v):
+        parts.append(torch_compat.cudnn_backward(douts, queries, keys, values, outs, totals, causal, how.scale))
     if len(parts) == 1:
         dq, dk, dv = map(layout.from_kernel, parts[0])
         return dq, dk, dv
@@ -94,22 +93,23 @@ def backward(
 class _Layout:
     """Where a batch's tokens lie for the kernel. Tokens are along dimension 1."""
 
-    def __init__(self, q: Tensor, k: Tensor, documents: Documents) -> None:
-        self._queries, self._keys = q.shape[1], k.shape[1]
+    def __init__(self, q: Tensor, documents: Documents) -> None:
+        self._queries = q.shape[1]
         self._padding = planned_length(self._queries) - self._queries
         self._shifts = None if documents.real is None else documents.left_padding()
 
-    def key_ranges(self) -> Iterator[tuple[slice, bool]]:
-        """Each call's keys, and whether the call is causal."""
-        earlier = self._keys - self._queries
+    def calls(self, k: Tensor, v: Tensor) -> Iterator[tuple[Tensor, Tensor, bool]]:
+        """Each call's keys and values, and whether it is causal."""
+        earlier = k.shape[1] - self._queries
         if earlier:
-            yield slice(earlier), False
-        yield slice(earlier, None), True
+            yield flash.aligned(k[:, :earlier]), flash.aligned(v[:, :earlier]), False
+            k, v = k[:, earlier:], v[:, earlier:]
+        yield self.for_kernel(k), self.for_kernel(v), True
 
-    def for_kernel(self, x: Tensor, padded: bool = True) -> Tensor:
+    def for_kernel(self, x: Tensor) -> Tensor:
         if self._shifts is not None:
             x = _rotated(x, self._shifts)
-        if padded and self._padding:
+        if self._padding:
             x = F.pad(x, (0, 0) * (x.ndim - 2) + (0, self._padding))
         return x if x.ndim == 3 else flash.aligned(x)
 

@@ -21,9 +21,16 @@ from gradloom.kernels import runtime
 _BLOCK, _LEAST_WIDTH, _WIDEST = 128, 16, 512
 # torch's own tiles for heads wider than 256 don't fit in shared memory.
 _WIDE_TILES = {
-    **{"fwd_BLOCK_M": 64, "fwd_BLOCK_N": 32, "fwd_num_stages": 1, "fwd_num_warps": 8},
-    **{"bwd_BLOCK_M1": 16, "bwd_BLOCK_N1": 32, "bwd_BLOCK_M2": 32, "bwd_BLOCK_N2": 16},
-    **{"bwd_num_stages": 1, "bwd_num_warps": 8},
+    "fwd_BLOCK_M": 64,
+    "fwd_BLOCK_N": 32,
+    "fwd_num_stages": 1,
+    "fwd_num_warps": 8,
+    "bwd_BLOCK_M1": 16,
+    "bwd_BLOCK_N1": 32,
+    "bwd_BLOCK_M2": 32,
+    "bwd_BLOCK_N2": 16,
+    "bwd_num_stages": 1,
+    "bwd_num_warps": 8,
 }
 
 
@@ -61,7 +68,7 @@ def backward(
         with torch.no_grad():
             # With sinks, these keys have only this share of each query's softmax. Without, it is 1 and dlse is 0.
             share = (own_lse - lse).exp_()
-            dlse = share * (dout * (own_out.float() - out)).sum(-1)
+            dlse = share * (dout * (own_out.to(lse.dtype) - out)).sum(-1)
             douts = (dout * share[..., None]).to(dout.dtype)
         grads = torch.autograd.grad((own_out, own_lse), leaves, (douts, dlse))
     dq, dk, dv = (_unflattened(grad, x.shape).contiguous() for grad, x in zip(grads, (q, k, v), strict=True))
@@ -177,7 +184,8 @@ def _flex(
     out, lse = run(capped)
     if dropout:
         # A softmax over only the kept keys, scaled back to their share of the softmax over all keys.
-        out, kept_lse = run(dropped)
+        kept_out, kept_lse = run(dropped)
         share = (kept_lse - lse.nan_to_num(neginf=0.0)).exp() / (1 - dropout)
-        out = (out * share[..., None]).to(q.dtype)
+        # Inductor can't compile the backward of a call whose output is unused.
+        out = (kept_out * share[..., None]).to(q.dtype) + 0 * out
     return out, lse

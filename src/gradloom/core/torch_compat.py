@@ -295,7 +295,7 @@ def prefers_cudnn(q: Tensor, v: Tensor) -> bool:
         return False
     with torch.enable_grad():
         choice = torch._fused_sdp_choice(queries, keys, values, is_causal=True, enable_gqa=heads != kv_heads)
-    return choice == int(SDPBackend.CUDNN_ATTENTION)
+    return choice == SDPBackend.CUDNN_ATTENTION.value
 
 
 @cache

@@ -41,7 +41,7 @@ def all_checks(size: int, per_node: int) -> list[Check]:
     zero3, tp, sequence = Layout(zero=3), Layout(tp=inner), Layout(tp=inner, sequence_parallel=True)
     fast = dict.fromkeys(("compile", "merge_gemms", "kernels", "cuda_graph"), True)
     return [
-        Check("gemm", speed.gemm),
+        Check("gemm", speed.gemm, needs=("own_device",)),
         *_kernels(),
         *(Check(kind, partial(speed.link, kind=kind), skip=alone) for kind in speed.COLLECTIVES),
         *(check for zero in range(4) for check in _steps(f"zero{zero}", Layout(zero=zero))),
@@ -56,7 +56,10 @@ def all_checks(size: int, per_node: int) -> list[Check]:
         *_steps("ep", Layout(zero=3, ep=inner), alone),
         *_steps("pp", Layout(pp=divisors[0]), alone, pp_schedule="zbv"),
         *_steps("merge-gemms", zero3, merge_gemms=True),
-        Check("step-speed", speed.step),
+        *_steps("packed", zero3, packed=True),
+        *_steps("cp-packed", Layout(zero=3, cp=inner), alone, packed=True),
+        *_attention(),
+        Check("step-speed", speed.step, needs=("own_device",)),
         *_steps("kernels", zero3, kernels=True),
         *_steps("cuda-graph", zero3, cuda_graph=True),
         *_steps("cuda-graph-zero1", Layout(zero=1), dtypes=["bf16"], cuda_graph=True),
@@ -84,6 +87,12 @@ def _kernels() -> Iterator[Check]:
                 continue
             job = partial(gradients.kernel, name=name, dtype=dtype)
             yield Check(f"kernel-{name}/{label}", job, _COMPILING_SECONDS, (label, "kernels"))
+
+
+def _attention() -> Iterator[Check]:
+    for name, case in gradients.ATTENTION.items():
+        needs = ("bf16", "flash4") if case.flash4 else ("bf16",)
+        yield Check(f"attention-{name}/bf16", partial(gradients.attention, case=case), _COMPILING_SECONDS, needs)
 
 
 def select(checks: list[Check], include: Sequence[str], exclude: Sequence[str]) -> list[Check]:

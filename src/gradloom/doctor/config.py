@@ -16,7 +16,8 @@ class DoctorConfig:
     1 a check failed or was not run, 2 bad usage."""
 
     nproc: int | None = None
-    """Local ranks to start, unless under torchrun. Default: one a GPU, or 2 on a CPU."""
+    """Local ranks to start, unless under torchrun. Default: one a GPU, or 2 on a CPU. Ranks share GPUs if there are too
+    few, which checks values but not speed."""
     device: Literal["cpu", "cuda"] | None = None
     """Default: cuda if there is a GPU."""
     out: Path = Path("gradloom-doctor.json")

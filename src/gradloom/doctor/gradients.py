@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from gradloom.attention.checks import Case, check_attention
 from gradloom.audit.verify.gemms import checked_gemms
 from gradloom.audit.verify.plain import in_dtypes, plain_causal_lm_loss, plain_update
 from gradloom.audit.verify.quantised import quantised
@@ -41,6 +42,18 @@ KERNELS: dict[str, Callable[[torch.device, torch.dtype], str | None]] = {
     "grouped-wgrad": partial(checks.check_grouped_wgrad, rows=4096, height=1536, width=2048),
     "adamw": partial(checks.check_adamw, sizes=(1, 4096, 4096 * 1024 + 3)),
 }
+# One batch for each kernel, and for each way in which a batch is fitted to it.
+ATTENTION = {
+    "causal": Case(),
+    "left-padded": Case(padding="left"),
+    "cp": Case(length=1536, queries=512),
+    "packed": Case(mean_document=200, padding="left"),
+    "window": Case(window=300),
+    "masked": Case(padding="anywhere"),
+    "softcap": Case(width=256, softcap=2.0, mean_document=400, padding="left"),
+    "wide": Case(width=512),
+    "flash4": Case(mean_document=200, flash4=True),
+}
 
 
 class _Error(NamedTuple):
@@ -55,6 +68,13 @@ def kernel(rank: Rank, name: str, dtype: torch.dtype) -> Answer:
     except ZeroDivisionError:  # AdamW's reference divides by what it reads back.
         fault = "the reference read a step count of 0 from the device, where it had put another"
     return Answer("wrong", fault) if fault else Answer("passed", "equals its PyTorch reference")
+
+
+def attention(rank: Rank, case: Case) -> Answer:
+    name = case.kernel(rank.device, torch.bfloat16)
+    if fault := check_attention(rank.device, torch.bfloat16, case):
+        return Answer("wrong", fault, {"kernel": name})
+    return Answer("passed", f"{name} equals fp32 attention with a dense mask", {"kernel": name})
 
 
 def llama(device: torch.device, **sizes: Any) -> Any:
@@ -75,7 +95,7 @@ def _mixture(device: torch.device, experts: int, dtype: torch.dtype, **sizes: An
         return MixtralForCausalLM(MixtralConfig(use_cache=False, attn_implementation="sdpa", **routing, **sizes))
 
 
-def steps(rank: Rank, layout: Layout, dtype: torch.dtype, **options: Any) -> Answer:
+def steps(rank: Rank, layout: Layout, dtype: torch.dtype, packed: bool = False, **options: Any) -> Answer:
     ways = max(layout.tp, 2)
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1}
     sizes = {name: ways * size for name, size in sizes.items()}
@@ -94,7 +114,7 @@ def steps(rank: Rank, layout: Layout, dtype: torch.dtype, **options: Any) -> Ans
             quantised(plain, engine.fp8.sets, engine.fp8.recipe)
         for step in range(1, count + 1):
             forwards.clear()
-            found = _step(engine, plain, *optimizers, _tokens(step, engine.data_size, ways))
+            found = _step(engine, plain, *optimizers, _tokens(step, engine.data_size, ways, packed))
             errors += [_Error(share, f"in step {step}, {text}") for share, text in found]
             replays += not forwards  # A replay runs no Python, but the capture before the first one does.
     values = {"layout": asdict(layout), "steps": count, "replays": replays}
@@ -111,11 +131,15 @@ def steps(rank: Rank, layout: Layout, dtype: torch.dtype, **options: Any) -> Ans
     return Answer("passed", f"{shape}largest error {worst:.0%} of its tolerance", values | {"error": worst})
 
 
-def _tokens(step: int, data_size: int, ways: int) -> dict[str, Tensor]:
+def _tokens(step: int, data_size: int, ways: int, packed: bool) -> dict[str, Tensor]:
     """All data ranks' rows. Each has its own number of scored tokens."""
     generator = torch.Generator().manual_seed(step)
     ids = torch.randint(128 * ways, (data_size * _MICROBATCHES * _ROWS, 16 * ways), generator=generator)
-    return {"input_ids": ids, "labels": ids.masked_fill(torch.rand(ids.shape, generator=generator) < 0.25, -100)}
+    batch = {"input_ids": ids, "labels": ids.masked_fill(torch.rand(ids.shape, generator=generator) < 0.25, -100)}
+    if packed:
+        lengths = torch.randint(3, ids.shape[1], (len(ids), 1), generator=generator)
+        batch["position_ids"] = torch.arange(ids.shape[1]) % lengths
+    return batch
 
 
 def _split(batch: Mapping[str, Tensor], rows: int, device: torch.device | None = None) -> list[dict[str, Tensor]]:

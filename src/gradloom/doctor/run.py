@@ -25,6 +25,7 @@ from gradloom.train.signals import StopRequest, stop_requests
 _START_SECONDS, _EXIT_SECONDS = 120.0, 30.0
 _SPARE_SECONDS = 10.0
 """The end of the time limit, which is kept for ending the workers."""
+_MOST_RANKS_ON_A_GPU = 4
 _OUT_OF_TIME = "no time was left; raise --time-limit"
 
 
@@ -60,8 +61,11 @@ def _device_and_size(config: DoctorConfig) -> tuple[str, int]:
         return device, config.nproc or 2
     if not gpus:
         raise UsageError("--device cuda: PyTorch sees no GPU here. Leave the flag out to check the CPU.")
-    if (size := config.nproc or gpus) > gpus:
-        raise UsageError(f"--nproc {size} needs as many GPUs, and PyTorch sees {gpus}. Use fewer, or --device cpu.")
+    if (size := config.nproc or gpus) > _MOST_RANKS_ON_A_GPU * gpus:
+        raise UsageError(
+            f"--nproc {size} is too many: at most {_MOST_RANKS_ON_A_GPU} ranks can share a GPU, and PyTorch sees "
+            f"{gpus}. Use fewer, or --device cpu."
+        )
     return device, size
 
 

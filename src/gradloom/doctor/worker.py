@@ -24,6 +24,8 @@ import torch
 import torch.distributed as dist
 
 from gradloom import __version__
+from gradloom.attention import flash4
+from gradloom.comm.shared_gpu import share_gpus
 from gradloom.core import compiler_compat
 from gradloom.core.errors import GradloomError
 from gradloom.doctor.report import Answer
@@ -94,7 +96,7 @@ def start(rank: Rank, device: str) -> Answer:
     torch.set_float32_matmul_precision("highest")
     import_module("transformers.models.llama.modeling_llama")  # Slow, and no check's fault.
     versions = {"gradloom": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
-    for package in ("transformers", "triton"):
+    for package in ("transformers", "triton", "flash-attn-4"):
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
     hardware = {"cpu": platform.machine(), "cores": os.cpu_count(), "threads": torch.get_num_threads()}
@@ -102,6 +104,7 @@ def start(rank: Rank, device: str) -> Answer:
     if device == "cuda":
         hardware |= _take_gpu(rank)
         versions["cuda"] = str(torch.version.cuda)
+        versions["cudnn"] = str(torch.backends.cudnn.version())
         versions["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
         if torch.cuda.get_device_capability() < (8, 0):
             lacks["bf16"] = "needs a GPU of compute capability 8.0"
@@ -109,8 +112,12 @@ def start(rank: Rank, device: str) -> Answer:
             lacks["kernels"] = lacks["compile"] = f"needs {lacking}"
         if lacking := choice.unavailable(rank.device):
             lacks["fp8"] = f"needs {lacking}"
+        if lacking := flash4.unavailable(rank.device):
+            lacks["flash4"] = f"needs {lacking}"
+        if rank.alone and rank.size > torch.cuda.device_count():
+            lacks["own_device"] = "needs a GPU for each rank"
     else:
-        lacks = dict.fromkeys(("bf16", "kernels", "cuda_graph", "fp8"), "needs a GPU")
+        lacks = dict.fromkeys(("bf16", "kernels", "cuda_graph", "fp8", "flash4"), "needs a GPU")
         if not shutil.which(os.environ.get("CXX", "c++")):
             lacks["compile"] = "needs a C++ compiler"
     gc.freeze()  # Collecting after each check then only looks at what the checks made.
@@ -122,6 +129,8 @@ def start(rank: Rank, device: str) -> Answer:
 def _take_gpu(rank: Rank) -> dict[str, Any]:
     count = torch.cuda.device_count()
     index = 0 if count == 1 else rank.local_index  # Slurm can show each task only its own GPU.
+    if rank.alone:
+        index = share_gpus(rank.index)
     if index >= count:
         raise GradloomError(f"Local rank {rank.local_index} has no GPU: {socket.gethostname()} shows {count}.")
     torch.cuda.set_device(index)

@@ -149,9 +149,8 @@ class Assembly:
         )
 
     def _fp8(self, sharder: Sharder, cut: tp.TensorParallel | None) -> Fp8:
-        recipe = self._options.fp8 if isinstance(self._options.fp8, str) else "rowwise"
         by_heads = cut.fed_by_heads() if cut else set()
-        return Fp8(self._found.fp8_layers, recipe, sharder, self._fast, self._patches, by_heads)
+        return Fp8(self._found.fp8_layers, self._options.fp8_recipe, sharder, self._fast, self._patches, by_heads)
 
     def _fuse(self, cut: tp.TensorParallel | None) -> bool:
         """Returns whether some layers can share a GEMM."""

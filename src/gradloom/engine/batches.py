@@ -4,7 +4,7 @@ Attention's kernel is chosen by the number of documents and by where the padding
 the host wait.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,18 +31,27 @@ class Facts(NamedTuple):
     """Only the padding before each sequence's first real token can change a scored token."""
 
 
-def to_device(batch: Any, device: torch.device, *, for_graph: bool = False) -> Any:
-    """`for_graph`: a copy, into which later batches will be written."""
+def to_device(batch: Any, device: torch.device) -> Any:
+    moved = map_leaves(batch, lambda x: x.to(device, non_blocking=x.is_cpu) if isinstance(x, Tensor) else x)
+    return moved if moved is batch else _noted(moved, facts_of(batch))
 
-    def move(value: Any) -> Any:
+
+def graph_inputs(batches: Sequence[Any], device: torch.device) -> list[Any]:
+    """Copies of a step's micro-batches, into which later ones can be written."""
+
+    def copy(value: Any) -> Any:
         if not isinstance(value, Tensor):
             return value
-        return value.detach().to(device, copy=True) if for_graph else value.to(device, non_blocking=value.is_cpu)
+        return value.detach().to(device, copy=True, non_blocking=value.is_cpu)
 
-    moved = map_leaves(batch, move)
-    if moved is not batch and any(facts := (graph_facts(batch) if for_graph else None) or facts_of(batch)):
-        setattr(moved["input_ids"], _NOTE, (_versions(moved), facts))
-    return moved
+    facts = graph_facts(batches) or [facts_of(batch, read_device=True) for batch in batches]
+    return [_noted(map_leaves(batch, copy), known) for batch, known in zip(batches, facts, strict=True)]
+
+
+def _noted(batch: Any, facts: Facts) -> Any:
+    if any(facts):
+        setattr(batch["input_ids"], _NOTE, (_versions(batch), facts))
+    return batch
 
 
 def facts_of(batch: Any, *, read_device: bool = False) -> Facts:
@@ -72,14 +81,25 @@ def facts_of(batch: Any, *, read_device: bool = False) -> Facts:
     return Facts(bounds=bounds, left_padded=_is_causal(real | (real.cumsum(1) == 0), labels))
 
 
-def graph_facts(batch: Any) -> Facts | None:
-    """What holds for every batch that can replay this one's graph. None if it has too many documents for a graph."""
-    facts = facts_of(batch)
-    if facts.bounds is None:
-        return facts
-    tokens, length = batch["input_ids"].numel(), batch["input_ids"].shape[1]
-    room = min(tokens, max(_GRAPH_DOCUMENTS, tokens // _GRAPH_TOKENS_EACH))
-    return facts._replace(bounds=Bounds(room, length)) if facts.bounds.documents <= room else None
+def graph_facts(batches: Sequence[Any]) -> tuple[Facts, ...] | None:
+    """What holds for every step that can replay this one's graph. None if it has too many documents for a graph.
+
+    All micro-batches are treated like the most general one, or each combination of them would need its own graph.
+    """
+    facts = [facts_of(batch, read_device=True) for batch in batches]
+    packed = any(known.bounds is not None and known.bounds.packed for known in facts)
+    left_padded = any(known.left_padded for known in facts)
+    for index, (batch, known) in enumerate(zip(batches, facts, strict=True)):
+        if left_padded and known.mask_is_causal:
+            known = known._replace(mask_is_causal=False, left_padded=True)
+        if known.bounds is not None:
+            tokens, length = batch["input_ids"].numel(), batch["input_ids"].shape[1]
+            room = min(tokens, max(_GRAPH_DOCUMENTS, tokens // _GRAPH_TOKENS_EACH))
+            if known.bounds.documents > room:
+                return None
+            known = known._replace(bounds=Bounds(room, length, packed))
+        facts[index] = known
+    return tuple(facts)
 
 
 def _is_causal(real: np.ndarray, labels: Tensor | None) -> bool:

@@ -66,6 +66,10 @@ class Options:
         """Whether a fast path must be installed, because it is on or tuning may turn it on."""
         return bool(getattr(self, name)) or self.is_open(name)
 
+    @property
+    def fp8_recipe(self) -> str:
+        return self.fp8 if isinstance(self.fp8, str) else "rowwise"
+
     def fast_paths(self) -> FastPaths:
         """Before any tuning."""
         own = {name: bool(getattr(self, name)) for name in ("compile", "cuda_graph", "merge_gemms", "tp_overlap")}

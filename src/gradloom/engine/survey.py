@@ -63,7 +63,7 @@ def survey(model: nn.Module, mesh: Mesh, options: Options, given: ModelOptions) 
     _agree(model, mesh, options, plan, [*placed, f"units={list(units)}", f"conditional={skipped}"])
     prepare.check_modules(model, mesh)
     dtypes, compute = compute_dtypes(model, options.dtype), options.dtype or main_dtype(model)
-    fp8_layers = _fp8_layers(model, mesh, dtypes, compute, given) if options.fp8 else []
+    fp8_layers = _fp8_layers(model, mesh, dtypes, compute, options.fp8_recipe, given) if options.fp8 else []
     if options.reduce_dtype == torch.float64 and compute != torch.float64:
         raise UsageError("reduce_dtype=torch.float64 needs an fp64 model: gradients are otherwise summed in fp32.")
     mixture = spreadable_layers(model) if layout.ep > 1 else find_layers(model)
@@ -94,12 +94,19 @@ def _agree(model: nn.Module, mesh: Mesh, options: Options, plan: Plan | None, mo
 
 
 def _fp8_layers(
-    model: nn.Module, mesh: Mesh, dtypes: Mapping[nn.Parameter, torch.dtype], compute: torch.dtype, given: ModelOptions
+    model: nn.Module,
+    mesh: Mesh,
+    dtypes: Mapping[nn.Parameter, torch.dtype],
+    compute: torch.dtype,
+    recipe: str,
+    given: ModelOptions,
 ) -> list[choice.LayerSet]:
     if lacking := choice.unavailable(mesh.device):
         raise UsageError(f"fp8 needs {lacking}. Turn it off.")
     if mesh.device.type == "cuda" and compute != torch.bfloat16:
         raise UsageError("On a GPU, fp8 needs dtype=torch.bfloat16.")
+    if failure := mesh.host.combine(choice.gemm_failure(mesh.device, recipe), lambda a, b: a or b, "FP8's GEMM"):
+        raise UsageError(f'The GEMM of fp8="{recipe}" fails on this {failure}. Use the other recipe, or turn fp8 off.')
     found = choice.choose(model, dtypes, compute, given.fp8_include, given.fp8_exclude)
     if mesh.device.type == "cpu":
         warnings.warn(choice.ON_CPU, stacklevel=4)

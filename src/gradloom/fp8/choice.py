@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from gradloom.core import torch_compat
 from gradloom.core.errors import UsageError
 from gradloom.modules.experts import find_routers
 from gradloom.modules.families import MERGED_LAYERS, family_class
@@ -24,10 +25,27 @@ LayerSet = dict[str, Any]
 
 
 def unavailable(device: torch.device) -> str | None:
-    if device.type != "cuda" or (found := torch.cuda.get_device_capability(device)) >= (8, 9):
+    if device.type != "cuda":
         return None
     name = torch.cuda.get_device_name(device)
+    if torch.version.hip:
+        return f"an NVIDIA GPU, whose FP8 formats it uses, and this is an {name}"
+    if (found := torch.cuda.get_device_capability(device)) >= (8, 9):
+        return None
     return f"a GPU of compute capability 8.9, such as an H100 or an L40S, and this {name} has {found[0]}.{found[1]}"
+
+
+def gemm_failure(device: torch.device, recipe: str) -> str | None:
+    """Tries one small GEMM, because cuBLASLt lacks a recipe's kernel for some pairs of a GPU and a version of torch."""
+    if device.type != "cuda":
+        return None
+    operand = torch.zeros(128, 128, dtype=torch.float8_e4m3fn, device=device)
+    scale = torch.ones((128, 1) if recipe == "rowwise" else (), dtype=torch.float32, device=device)
+    try:
+        torch_compat.scaled_mm(operand, operand.t(), scale, scale.t(), torch.bfloat16, True, None)
+    except RuntimeError as error:
+        return f"{torch.cuda.get_device_name(device)} with torch {torch.__version__}: {str(error).splitlines()[0]}"
+    return None
 
 
 def choose(

@@ -159,7 +159,7 @@ class _Call:
                 return interface.own_mask(request)
             needed = eager or packed or padded or 0 < window < documents.ids.shape[1]
             if not needed and request.get("allow_is_causal_skip", True):
-                ours_is_better = not dense and self._beats_sdpa(request.get("dtype"))
+                ours_is_better = not dense and self._beats_sdpa(request["dtype"])
                 if ours_is_better and not changed_attention(decoder, self.behaviour.classes, weights=False):
                     return linear(request)
                 return None
@@ -169,8 +169,8 @@ class _Call:
 
         return make
 
-    def _beats_sdpa(self, dtype: torch.dtype | None) -> bool:
-        """For a plain causal batch: torch's own would build a cuDNN plan for every length, and lacks FlashAttention 4."""
+    def _beats_sdpa(self, dtype: torch.dtype) -> bool:
+        """On a plain causal batch, torch's own builds a cuDNN plan for every length, and has no FlashAttention 4."""
         device = self.tokens.input_ids.device
         if device.type == "cuda" and torch.is_autocast_enabled("cuda"):
             dtype = torch.get_autocast_dtype("cuda")

@@ -1,24 +1,35 @@
-"""Runs at the start of every process on the null driver.
-
-transformers' `generate` reads from the device whether to stop. That flag is never set here, so it stops by a count.
-"""
+"""Runs at the start of every process on the null driver, and patches two modules as they are imported."""
 
 import itertools
 import sys
 from importlib.machinery import PathFinder, SourceFileLoader
 
 
+def _stop_by_a_count(module):
+    """transformers' `generate` reads from the device whether to stop, and that flag is never set here."""
+    goes_on = itertools.cycle([True, True, False])
+    module.GenerationMixin._has_unfinished_sequences = lambda *args, **kwargs: next(goes_on)
+
+
+def _stand_in_for_cudnn(module):
+    import cudnn_stand_in
+
+    cudnn_stand_in.install(module)
+
+
+_PATCHES = {"transformers.generation.utils": _stop_by_a_count, "gradloom.core.torch_compat": _stand_in_for_cudnn}
+
+
 class _Loader(SourceFileLoader):
     def exec_module(self, module):
         super().exec_module(module)
-        goes_on = itertools.cycle([True, True, False])
-        module.GenerationMixin._has_unfinished_sequences = lambda *args, **kwargs: next(goes_on)
+        _PATCHES[self.name](module)
 
 
 class _Finder:
     @staticmethod
     def find_spec(name, path, target=None):
-        if name != "transformers.generation.utils":
+        if name not in _PATCHES:
             return None
         spec = PathFinder.find_spec(name, path)
         spec.loader = _Loader(name, spec.origin)

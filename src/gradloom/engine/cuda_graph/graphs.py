@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from gradloom.comm.mesh import Mesh
 from gradloom.core.errors import GradloomError
 from gradloom.core.trees import tensors_in
-from gradloom.engine.batches import to_device
+from gradloom.engine.batches import graph_inputs
 from gradloom.engine.cuda_graph.recorder import Gate, make_recorder
 from gradloom.engine.cuda_graph.signature import signature
 from gradloom.engine.options import Options
@@ -143,8 +143,9 @@ class Graphs:
         if len(self._graphs) == _MAX_GRAPHS and self._eager_run >= _STALE_STEPS:
             self._graphs.clear()
         before = self._host_randomness()
+        # With what a capture will know of the batches, so that it meets no kernel that must still be compiled.
         with self._recorder.warming_up():
-            passes(loss_fn, batches)
+            passes(loss_fn, graph_inputs(batches, self._mesh.device))
         seen = self._warm.pop(key, (0,))[0]
         # A first call may draw numbers only to compile or to probe.
         self._draws_on_host |= bool(seen) and before != self._host_randomness()
@@ -176,8 +177,10 @@ class Graphs:
             return self._capture(key, referenced, loss_fn, batches, passes)
         # Before the capture, which frees this step's memory for the graph's.
         with self._recorder.warming_up():
-            copies = [to_device(batch, self._mesh.device, for_graph=True) for batch in batches]
-            expected = rehearsals.rehearse(partial(self._eager, loss_fn, copies, passes))
+            inputs = (graph_inputs(batches, self._mesh.device) for _ in range(2))
+            first, second = (rehearsals.rehearse(partial(self._eager, loss_fn, copies, passes)) for copies in inputs)
+        # A replay runs the same kernels, so it may differ only as two ordinary steps do, by the order of atomic sums.
+        expected = rehearsals.reference(first, [second])
         if failure := self._capture(key, referenced, loss_fn, batches, passes):
             return failure
         difference = rehearsals.difference(rehearsals.rehearse(partial(self._replay, key, batches)), expected)
@@ -188,7 +191,7 @@ class Graphs:
     ) -> str | None:
         assert self._recorder is not None
         sharder, step, names = self._sharder, self._step, self._warm[key][1].names
-        static = [to_device(batch, self._mesh.device, for_graph=True) for batch in batches]
+        static = graph_inputs(batches, self._mesh.device)
         inputs = tensors_in(static)
         self._gates = self._gates or {bucket: self._recorder.gate() for bucket in sharder.buckets if bucket.regathers}
 

@@ -28,7 +28,7 @@ def signature(model: nn.Module, loss_fn: Any, batches: Sequence[Any]) -> tuple[H
     with torch_compat.no_torch_function():
         key = (
             reader.batch(batches),
-            tuple(graph_facts(batch) or object() for batch in batches),
+            object() if (facts := graph_facts(batches)) is None else facts,
             reader.value(loss_fn, _DEPTH),
             tuple(reader.module(module) for module in model.modules()),
             tuple((param.requires_grad, *torch_compat.gradient_hooks(param)) for param in model.parameters()),
