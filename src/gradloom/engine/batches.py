@@ -1,12 +1,13 @@
 """Moving a micro-batch to the device, with what could only be learnt of it on the host.
 
-Flash attention must be told how many documents there are, and can do without a mask that pads only on the right. To
-see either on the device would make the host wait.
+Attention's kernel is chosen by the number of documents and by where the padding lies. To see either on the device makes
+the host wait.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -26,24 +27,35 @@ class Facts(NamedTuple):
     """The batch has an `attention_mask` that is known to change no scored token."""
     bounds: Bounds | None = None
     """It has `position_ids`, and these are its documents."""
+    left_padded: bool = False
+    """Only the padding before each sequence's first real token can change a scored token."""
 
 
-def to_device(batch: Any, device: torch.device, *, for_graph: bool = False) -> Any:
-    """`for_graph`: a copy, into which later batches will be written."""
+def to_device(batch: Any, device: torch.device) -> Any:
+    moved = map_leaves(batch, lambda x: x.to(device, non_blocking=x.is_cpu) if isinstance(x, Tensor) else x)
+    return moved if moved is batch else _noted(moved, facts_of(batch))
 
-    def move(value: Any) -> Any:
+
+def graph_inputs(batches: Sequence[Any], device: torch.device) -> list[Any]:
+    """Copies of a step's micro-batches, into which later ones can be written."""
+
+    def copy(value: Any) -> Any:
         if not isinstance(value, Tensor):
             return value
-        return value.detach().to(device, copy=True) if for_graph else value.to(device, non_blocking=value.is_cpu)
+        return value.detach().to(device, copy=True, non_blocking=value.is_cpu)
 
-    moved = map_leaves(batch, move)
-    if moved is not batch and any(facts := (graph_facts(batch) if for_graph else None) or facts_of(batch)):
-        setattr(moved["input_ids"], _NOTE, (_versions(moved), facts))
-    return moved
+    facts = graph_facts(batches) or [facts_of(batch, read_device=True) for batch in batches]
+    return [_noted(map_leaves(batch, copy), known) for batch, known in zip(batches, facts, strict=True)]
 
 
-def facts_of(batch: Any) -> Facts:
-    """Never reads the device."""
+def _noted(batch: Any, facts: Facts) -> Any:
+    if any(facts):
+        setattr(batch["input_ids"], _NOTE, (_versions(batch), facts))
+    return batch
+
+
+def facts_of(batch: Any, *, read_device: bool = False) -> Facts:
+    """With `read_device`, a mask or positions that didn't come from the CPU are read back, and the host waits."""
     if not isinstance(batch, Mapping) or not all(isinstance(batch.get(key), Tensor | None) for key in _KEYS):
         return Facts()
     ids, mask, positions, labels = map(batch.get, _KEYS)
@@ -51,31 +63,52 @@ def facts_of(batch: Any) -> Facts:
         return Facts()
     if (note := getattr(ids, _NOTE, None)) is not None and note[0] == _versions(batch):
         return note[1]
+    if positions is not None and positions.shape not in (ids.shape, (1, ids.shape[1])):
+        positions = None
+    if read_device and ids.is_cuda and not torch.cuda.is_current_stream_capturing():
+        mask, positions = (None if x is None else x.cpu() for x in (mask, positions))
+        labels = None if labels is None or mask is None or mask.all() else labels.cpu()
     if mask is not None and not mask.is_cpu:
         return Facts()
-    known = positions is not None and positions.is_cpu and positions.shape in (ids.shape, (1, ids.shape[1]))
-    bounds = measure(document_starts(positions, mask, ids.shape)) if positions is not None and known else None
-    return Facts(mask is not None and _is_causal(mask, labels), bounds)
-
-
-def graph_facts(batch: Any) -> Facts | None:
-    """What holds for every batch that can replay this one's graph. None if it has too many documents for a graph."""
-    facts = facts_of(batch)
-    if facts.bounds is None:
-        return facts
-    tokens, length = batch["input_ids"].numel(), batch["input_ids"].shape[1]
-    room = min(tokens, max(_GRAPH_DOCUMENTS, tokens // _GRAPH_TOKENS_EACH))
-    return facts._replace(bounds=Bounds(room, length)) if facts.bounds.documents <= room else None
-
-
-def _is_causal(mask: Tensor, labels: Tensor | None) -> bool:
+    bounds = None
+    if positions is not None and positions.is_cpu:
+        bounds = measure(document_starts(positions, mask, ids.shape), mask)
+    if mask is None:
+        return Facts(bounds=bounds)
     real = (mask != 0).numpy()
+    if _is_causal(real, labels):
+        return Facts(mask_is_causal=True, bounds=bounds)
+    return Facts(bounds=bounds, left_padded=_is_causal(real | (real.cumsum(1) == 0), labels))
+
+
+def graph_facts(batches: Sequence[Any]) -> tuple[Facts, ...] | None:
+    """What holds for every step that can replay this one's graph. None if it has too many documents for a graph.
+
+    All micro-batches are treated like the most general one, or each combination of them would need its own graph.
+    """
+    facts = [facts_of(batch, read_device=True) for batch in batches]
+    packed = any(known.bounds is not None and known.bounds.packed for known in facts)
+    left_padded = any(known.left_padded for known in facts)
+    for index, (batch, known) in enumerate(zip(batches, facts, strict=True)):
+        if left_padded and known.mask_is_causal:
+            known = known._replace(mask_is_causal=False, left_padded=True)
+        if known.bounds is not None:
+            tokens, length = batch["input_ids"].numel(), batch["input_ids"].shape[1]
+            room = min(tokens, max(_GRAPH_DOCUMENTS, tokens // _GRAPH_TOKENS_EACH))
+            if known.bounds.documents > room:
+                return None
+            known = known._replace(bounds=Bounds(room, length, packed))
+        facts[index] = known
+    return tuple(facts)
+
+
+def _is_causal(real: np.ndarray, labels: Tensor | None) -> bool:
     if (real[:, 1:] & ~real[:, :-1]).any():
         return False
     if labels is None or real.all():
         return True
     # Position t is scored against label t + 1.
-    return labels.is_cpu and labels.shape == mask.shape and not (labels[:, 1:].numpy() != _IGNORED)[~real[:, :-1]].any()
+    return labels.is_cpu and labels.shape == real.shape and not (labels[:, 1:].numpy() != _IGNORED)[~real[:, :-1]].any()
 
 
 def _versions(batch: Mapping[str, Any]) -> list[tuple[int, int] | None]:
