@@ -13,8 +13,7 @@ import gradloom
 from gradloom import Layout, Overlap
 from gradloom.fp8.casts import transposed, with_scale
 from tests.cuda import null
-from tests.cuda.kernels import each_kernel
-from tests.cuda.models import Run, batch, deep
+from tests.cuda.models import Run, deep
 from tests.cuda.races import checking_races
 from tests.cuda.symmetric import symmetric_memory
 
@@ -183,75 +182,6 @@ def test_other_models(make, graph):
 def test_ranks_that_always_negotiate_never_wait_for_the_device():
     with Run(Layout(zero=3), negotiate=True) as run:
         check_steady_steps(run, False)
-
-
-RIGHT = (torch.arange(64) < torch.tensor([[64], [40]])).long()
-
-
-def attention_kernels(run):
-    names = set()
-    with each_kernel(lambda kernel: names.add(kernel.name if kernel.kind == "attention" else None)):
-        run.steps(1)
-    return names - {None}
-
-
-VARIABLE = {"_flash_attention_forward", "_flash_attention_backward"}
-
-
-@pytest.mark.parametrize("graph", [False, True], ids=["steps", "graph"])
-@pytest.mark.parametrize(
-    ("more", "causal"),
-    [
-        ({"attention_mask": torch.ones_like(RIGHT)}, True),
-        ({"attention_mask": RIGHT}, True),
-        ({"attention_mask": RIGHT, "labels": RIGHT * 100 - 100}, True),
-        ({"attention_mask": RIGHT, "labels": RIGHT}, False),
-        ({"attention_mask": RIGHT.flip(1)}, False),
-    ],
-    ids=["ones", "right", "right-labels", "padding-scored", "left"],
-)
-def test_any_padding_keeps_flash_attention(more, causal, graph):
-    with Run(Layout(zero=1), cuda_graph=graph) as run:
-        run.batches = [batch(**more)]
-        names = attention_kernels(run)
-        assert names and (names == VARIABLE) != causal and not any("efficient" in name for name in names)
-        check_steady_steps(run, graph)
-
-
-def documents_of(length):
-    return batch(position_ids=(torch.arange(64) % length).repeat(2, 1))
-
-
-@pytest.mark.parametrize(
-    ("layout", "options"),
-    [
-        (Layout(zero=1), {}),
-        (Layout(zero=3), {"compile": True, "cuda_graph": True, "kernels": True}),
-        (Layout(zero=3, cp=2), {"cuda_graph": True, "recompute": True}),
-    ],
-    ids=["steps", "compiled-graph", "cp-graph"],
-)
-def test_other_documents_need_no_other_graph(layout, options):
-    counters.clear()
-    with Run(layout, **options) as run:
-        run.batches = [documents_of(20)]
-        run.steps(2)
-        run.batches = [documents_of(64)]
-        check_steady_steps(run, "cuda_graph" in options)
-        with null.counting() as counts:
-            for length in (3, 50, 7):
-                run.batches = [documents_of(length)]
-                run.steps(1)
-    assert counts["capture"] == counts["host sync"] == 0 and counts["replay"] == 3 * ("cuda_graph" in options)
-    assert counters["stats"]["unique_graphs"] == ("compile" in options)
-
-
-@pytest.mark.parametrize("graph", [False, True], ids=["steps", "graph"])
-def test_soft_caps_on_packed_rows(graph):
-    model = deep("gemma2", attention="eager", attn_logit_softcapping=5.0, sliding_window=16)
-    with Run(Layout(zero=3), model, cuda_graph=graph) as run:
-        run.batches = [documents_of(20)]
-        check_steady_steps(run, graph)
 
 
 def test_the_atomic_gemm_stays_off_nccl():

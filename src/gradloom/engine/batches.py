@@ -27,6 +27,8 @@ class Facts(NamedTuple):
     """The batch has an `attention_mask` that is known to change no scored token."""
     bounds: Bounds | None = None
     """It has `position_ids`, and these are its documents."""
+    mask_was_read: bool = False
+    """So that it isn't read again, from the device."""
     left_padded: bool = False
     """Only the padding before each sequence's first real token can change a scored token."""
 
@@ -77,8 +79,9 @@ def facts_of(batch: Any, *, read_device: bool = False) -> Facts:
         return Facts(bounds=bounds)
     real = (mask != 0).numpy()
     if _is_causal(real, labels):
-        return Facts(mask_is_causal=True, bounds=bounds)
-    return Facts(bounds=bounds, left_padded=_is_causal(real | (real.cumsum(1) == 0), labels))
+        return Facts(mask_is_causal=True, bounds=bounds, mask_was_read=True)
+    left_padded = _is_causal(real | (real.cumsum(1) == 0), labels)
+    return Facts(bounds=bounds, mask_was_read=True, left_padded=left_padded)
 
 
 def graph_facts(batches: Sequence[Any]) -> tuple[Facts, ...] | None:
