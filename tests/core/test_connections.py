@@ -20,7 +20,7 @@ from gradloom.comm.group import neighbours
 from gradloom.comm.mesh import Mesh
 from gradloom.comm.start import watchdog_for
 from gradloom.core.axes import ALL
-from tests.checkpoint.common import assert_same, setup, train
+from tests.checkpoint.common import setup, train
 from tests.core.transports import as_on_cpus, as_on_gpus
 
 counts_descriptors = pytest.mark.skipif(sys.platform != "linux", reason="counts descriptors in /proc")
@@ -47,19 +47,16 @@ def _open_and_close(folder):
             engine, optimizer = setup(zero=3)
             train(engine, optimizer, [0])
             engine.save(folder / str(number), optimizer, background=True)
-            weights = engine.full_state_dict()
             engine.close()
             kept.append(engine)
             counts.append(descriptors())
     finally:
         gc.enable()
-    if engine.mesh.runs_ahead:
+    for use in (engine.full_state_dict, lambda: engine.broadcast_object(1, "a number")):
         with pytest.raises(GradloomError, match="engine is closed"):
-            engine.full_state_dict()
-    for _ in range(0 if engine.mesh.runs_ahead else 2):
-        assert_same(engine.full_state_dict(), weights)
-        engine.close()
-        counts.append(descriptors())
+            use()
+    engine.close()
+    counts.append(descriptors())
     return counts
 
 

@@ -128,8 +128,8 @@ def run(folder):
     with pytest.raises(UsageError):
         engine.optimizer(torch.optim.LBFGS)
     assert all(issubclass(error, GradloomError) for error in (UsageError, RankError, DamagedCheckpoint))
-    engine.close()
     assert_gradients_equal(engine.full_state_dict(), weights)
+    engine.close()
 
     model, layout = _model(), Layout(tp=2, sequence_parallel=True)
     gradloom.add_mtp(model, 1)

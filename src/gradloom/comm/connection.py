@@ -1,6 +1,5 @@
 """gloo's sockets between the ranks of one mesh."""
 
-from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from datetime import timedelta
@@ -13,7 +12,9 @@ import torch.distributed as dist
 from gradloom.comm.network import GLOO_INTERFACE, gloo_interface
 from gradloom.comm.watchdog import Watchdog
 from gradloom.core import torch_compat
-from gradloom.core.errors import RankError
+from gradloom.core.errors import GradloomError, RankError
+
+CLOSED = "This engine is closed, and so are its communicators. Call close() last."
 
 _UNANSWERED_TAG = 0x7FFFFFFF
 
@@ -24,7 +25,7 @@ class Connection:
 
     def __init__(self, store: dist.Store, rank: int, size: int, watchdog: Watchdog, *, everyone: bool) -> None:
         self.store = store
-        self._rank, self._watchdog, self._reached = rank, watchdog, Counter[int]()
+        self._rank, self._watchdog, self._closed = rank, watchdog, False
         self.routes: dict[int, tuple[Any, int]] = {}
         """For each rank that has been reached, a gloo group, and its place in that."""
         if everyone:
@@ -35,8 +36,9 @@ class Connection:
     def reach(self, peers: Iterable[int]) -> None:
         """Each of them must ask for this rank too. In order, so that no ranks wait for each other in a circle."""
         for peer in sorted(peer for peer in set(peers) if peer != self._rank and peer not in self.routes):
-            self._reached[peer] += 1  # The store still has the addresses of any earlier time.
-            name = f"{min(peer, self._rank)}-{max(peer, self._rank)}/{self._reached[peer]}"
+            if self._closed:
+                raise GradloomError(CLOSED)
+            name = f"{min(peer, self._rank)}-{max(peer, self._rank)}"
             place = int(self._rank > peer)
             self.routes[peer] = self._open(name, place, 2, f"rank {peer} to connect"), 1 - place
 
@@ -58,5 +60,5 @@ class Connection:
                 backend.recv([torch.empty(1, device="cpu")], place, _UNANSWERED_TAG).wait(timedelta(milliseconds=1))
 
     def close(self) -> None:
-        """Frees the sockets and threads. Ranks that talk after all, as to read a closed engine's weights, reconnect."""
-        self.routes = {}
+        """Frees the sockets and threads."""
+        self.routes, self._closed = {}, True

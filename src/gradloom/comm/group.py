@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from gradloom.comm.connection import CLOSED
 from gradloom.comm.transport import Finish, NcclTransport, Transfers, Transport
 from gradloom.comm.watchdog import Watchdog
 from gradloom.core.errors import GradloomError, RankError
@@ -70,7 +71,7 @@ class Handle:
 
 class _Closed:
     def __getattr__(self, name: str) -> NoReturn:
-        raise GradloomError("This engine is closed, and so are its communicators. Call close() last.")
+        raise GradloomError(CLOSED)
 
 
 class Group:

@@ -444,8 +444,6 @@ class Engine(Access):
                 self.patches.undo()
                 for key in self._entry_of:
                     _engines.pop(key, None)
-        elif "save" not in self._scratch:  # Use since then has reconnected.
-            self.mesh.close()
 
 
 def backward(
