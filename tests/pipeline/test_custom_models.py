@@ -2,7 +2,6 @@
 
 import copy
 import random
-import warnings
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -450,28 +449,6 @@ def _outer_state(schedule):
 @pytest.mark.parametrize("schedule", ["interleaved", "zbv"])
 def test_state_outside_the_blocks_advances_once_for_each_micro_batch(ranks, schedule):
     ranks.run(2, _outer_state, schedule)
-
-
-class Decaying(Stack):
-    def __init__(self):
-        super().__init__()
-        self.scale = 1.0
-
-    def forward(self, x):
-        x = super().forward(x * self.scale)
-        self.scale *= 0.9
-        return x
-
-
-def _late_change():
-    engine = start(Decaying())
-    with warnings.catch_warnings(record=True, action="always") as said:
-        engine.forward_backward(squares, rows(1))
-    return [str(each.message) for each in said]
-
-
-def test_state_that_changes_after_the_blocks_is_warned_of(ranks):
-    assert "scale changes after the first stage's blocks" in ranks.run(2, _late_change)[1][0]
 
 
 def _in_inference_mode():

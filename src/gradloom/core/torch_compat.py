@@ -411,6 +411,11 @@ def output_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     return [getattr(hook, "hook", hook) for table in tables for hook in table.values()]
 
 
+def global_forward_hooks() -> list[Callable[..., Any]]:
+    shared = nn.modules.module
+    return [*shared._global_forward_pre_hooks.values(), *shared._global_forward_hooks.values()]
+
+
 def stand_in(module: nn.Module, parameters: dict[str, Tensor], children: dict[str, nn.Module]) -> nn.Module:
     """A module of the same class and attributes, without its hooks, and with these parameters and children replaced."""
     twin = object.__new__(type(module))

@@ -21,10 +21,12 @@ from gradloom.core.trees import map_leaves
 from gradloom.modules.patches import Patches
 from gradloom.pipeline.attributes import OwnCopies
 from gradloom.pipeline.chunk import Chunk, Setting
+from gradloom.pipeline.escapes import Modules
 from gradloom.pipeline.forms import Splits
 from gradloom.pipeline.gates import Gates
 from gradloom.pipeline.links import Links
 from gradloom.pipeline.lockstep import Lockstep
+from gradloom.pipeline.reach import package_of
 from gradloom.pipeline.runner import Passes, Result, Run
 from gradloom.pipeline.schedules import Action, turns
 from gradloom.pipeline.shared import Buffers, TiedGradients
@@ -84,7 +86,6 @@ class Pipeline(AxisRuntime):
         call = f"forward_backward(last={last})" if training else "evaluate"
         count = mesh.host.combine(len(batches), max, call)
         self.check_same("micro-batch", {"micro-batch": list(batches), "their other values": _digest(batches)})
-        self.tied.warn_of_hooks()
         copies = self._own_copies()
         self._same_data.compare_on_device()
         run = Run(
@@ -106,6 +107,9 @@ class Pipeline(AxisRuntime):
             self._earlier_microbatches += count
 
     def _setting(self, chunk: int) -> Setting:
+        names = {module: name for name, module in self._model.named_modules()}
+        earlier = [part for part in self.plan.parts if part.chunks[0] < chunk]
+        later = {module for part in self.plan.parts if part.chunks[-1] > chunk for _, module in part.modules}
         return Setting(
             model=self._model,
             number=chunk,
@@ -114,6 +118,13 @@ class Pipeline(AxisRuntime):
             splits=self._splits,
             modules={module for part in self.plan.parts if chunk in part.chunks for _, module in part.modules},
             outer=[(name, module) for name, module in self._model.named_modules() if module in self._outer],
+            all_modules=Modules(
+                names=names,
+                finished=names.keys() - later - set(self._outer),
+                in_blocks={module for part in self.plan.parts if part.is_block for _, module in part.modules},
+                earlier_classes={type(module): name for part in earlier[::-1] for name, module in part.modules},
+                packages={package_of(kind.__module__) for module in names for kind in type(module).__mro__[:-1]},
+            ),
         )
 
     def _own_copies(self) -> dict[int, OwnCopies]:
@@ -131,6 +142,8 @@ class Pipeline(AxisRuntime):
             chunk = Chunk(self._settings[number], careful, stack)
             stack.enter_context(self._gates.running(chunk))
             yield chunk
+        if training:
+            self.tied.refuse_hooks(number)
         self._forwards[number, training] += 1
         self.buffers.have_run(chunk.computed)
 

@@ -1,7 +1,7 @@
 """What modules keep in attributes and buffers, when a model's forward is spread over chunks."""
 
-import warnings
-from collections.abc import Collection, Iterable, Iterator
+import inspect
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -10,16 +10,15 @@ from torch import Tensor, nn
 
 from gradloom.core import torch_compat
 from gradloom.core.absent import absent
+from gradloom.core.errors import GradloomError
 from gradloom.core.trees import map_tensors
 from gradloom.modules.patches import replaced
 from gradloom.pipeline import forms
+from gradloom.pipeline.reach import attributes_of
 
 Place = tuple[str, str]
 """A module's name, and an attribute's or a buffer's."""
-Named = Iterable[tuple[str, nn.Module]]
-
-_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
-_SIZED = (list, dict, set)
+Named = Sequence[tuple[str, nn.Module]]
 
 
 def _table(module: nn.Module, key: str) -> dict[str, Any]:
@@ -27,50 +26,43 @@ def _table(module: nn.Module, key: str) -> dict[str, Any]:
     return buffers if key in buffers else vars(module)
 
 
-def _own(module: nn.Module) -> Iterator[tuple[str, Any]]:
-    attributes = vars(module)
-    yield from ((key, attributes[key]) for key in attributes.keys() - _OF_EVERY_MODULE)
-    yield from torch_compat.tensor_tables(module)[1].items()
+def values_at(model: nn.Module, places: Collection[Place]) -> dict[Place, Any]:
+    """Of those that hold data. A batch norm changes its statistics without a sign, but for its counter's."""
+    values: dict[Place, Any] = {}
+    for name, key in places:
+        attributes = attributes_of(model.get_submodule(name))
+        keys = [k for k, v in attributes.items() if isinstance(v, Tensor)] if key == "num_batches_tracked" else [key]
+        values |= {(name, k): attributes[k] for k in keys if k in attributes and not inspect.isroutine(attributes[k])}
+    return values
 
 
-def glance(modules: Named) -> dict[Place, tuple[Any, int]]:
-    """Enough to tell a change, and cheap enough for every call of a block."""
-    return {
-        (name, key): (
-            value,
-            torch_compat.any_version(value) if type(value) is Tensor else len(value) if type(value) in _SIZED else 0,
-        )
-        for name, module in modules
-        for key, value in _own(module)
-    }
+def forbid_reading(model: nn.Module, stale: dict[Place, Any], stack: ExitStack) -> None:
+    """Until `stack` closes, raise if one of these attributes is read while it still has this value."""
+    for (name, key), value in stale.items():
+        module = model.get_submodule(name)
+        stack.enter_context(_guarded(module, key, value, ".".join(filter(None, (name, key)))))
 
 
-def changed_since(before: dict[Place, tuple[Any, int]], modules: Named, ever: set[Place]) -> dict[Place, Any]:
-    """With those that have `ever` changed, to which it adds: one may have been given the value that it had."""
-    now = glance(modules)
-    found = [
-        at
-        for at, (value, mark) in now.items()
-        if at not in before or before[at][0] is not value or before[at][1] != mark
-    ]
-    # A batch norm changes its statistics without a sign, but for its counter's.
-    counting = {name for name, key in found if key == "num_batches_tracked"}
-    found += (
-        [at for at, (value, _) in now.items() if at[0] in counting and isinstance(value, Tensor)] if counting else []
-    )
-    ever.update(found)
-    return {at: now[at][0] for at in ever & now.keys() if not callable(now[at][0])}
+@contextmanager
+def _guarded(module: nn.Module, key: str, value: Any, name: str) -> Iterator[None]:
+    kind: Any = type(module)
+    inherited, inner = "__getattribute__" not in vars(kind), kind.__getattribute__
 
-
-def warn_of_changes(before: dict[Place, tuple[Any, int]], modules: Named) -> None:
-    """For what a model's own code has changed after the point at which the earlier chunks stop."""
-    for at, value in changed_since(before, modules, set()).items():
-        if at in before and type(before[at][0]) in (Tensor, int, float) and type(value) in (Tensor, int, float):
-            warnings.warn(
-                f"{'.'.join(filter(None, at))} changes after the first stage's blocks, so under pp the earlier stages "
-                "keep its old value. If the model reads it there, change it before the blocks, or use pp=1.",
-                stacklevel=1,
+    def read(instance: nn.Module, attribute: str) -> Any:
+        if attribute == key and instance is module and _table(module, key).get(key) is value:
+            raise GradloomError(
+                f"{name} changes after the first stage's blocks, and the next forward reads it before them. Under pp "
+                "the earlier stages would keep its old value. Change it before the blocks, or use pp=1."
             )
+        return inner(instance, attribute)
+
+    kind.__getattribute__ = read
+    try:
+        yield
+    finally:
+        kind.__getattribute__ = inner
+        if inherited:
+            del kind.__getattribute__
 
 
 def show_absent(
@@ -93,7 +85,7 @@ class OwnCopies:
         self._values = {
             (module, key): map_tensors(value, _copy)
             for module in modules
-            for key, value in _own(module)
+            for key, value in attributes_of(module).items()
             if type(value) in (Tensor, int, float)
         }
 

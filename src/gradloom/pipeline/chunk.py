@@ -53,6 +53,8 @@ class Handover(NamedTuple):
     """What modules have kept in themselves so far."""
     inputs: list[list[float]]
     """From a careful chunk, the checksums of the first call's arguments."""
+    suspect_hooks: Sequence[str] = ()
+    """The modules whose hooks can reach state that an earlier chunk has changed."""
 
 
 class Stop(Exception):
@@ -72,8 +74,11 @@ class Setting:
     """Those that it may run."""
     outer: Sequence[tuple[str, nn.Module]]
     """Those around the parts, whose code every chunk runs."""
-    changing: set[attributes.Place] = field(default_factory=set)
-    """The attributes that they have been seen to change."""
+    all_modules: escapes.Modules
+    changing: dict[str, set[attributes.Place]] = field(default_factory=dict)
+    """By part, the attributes that it has been seen to change."""
+    stale: dict[attributes.Place, Any] = field(default_factory=dict)
+    """What the outer modules have changed after the point at which the chunk before stops."""
     leaves: dict[int, tuple[weakref.ref[Tensor], object]] = field(default_factory=dict)
     """See `escapes.check_trained`."""
 
@@ -85,7 +90,11 @@ class Chunk:
         self._device, self._splits, self._modules = setting.device, setting.splits, setting.modules
         self._careful, self._stack, self._changing = careful, stack, setting.changing
         self._leaves, self._outer = setting.leaves, setting.outer
-        self._outer_state: dict[attributes.Place, tuple[Any, int]] | None = None
+        self._all_modules, self._effects = setting.all_modules, escapes.Effects(setting.all_modules)
+        self._stale, self._replaying = setting.stale, stack.enter_context(ExitStack())
+        self._late: escapes.LateChanges | None = None
+        self._as_received: dict[int, Tensor] = {}
+        self._suspect_hooks: list[str] = []
         self._seed = 0
         self.computed: set[str] = set()
         """The names of the parts that it has really run."""
@@ -115,6 +124,11 @@ class Chunk:
         """In place of `begin`, for any chunk but the first."""
         self._earlier, self._left = handover, dict(handover.left)
         self._received, self._count = list(tensors), len(tensors)
+        self._suspect_hooks += handover.suspect_hooks
+        for name in handover.suspect_hooks:
+            escapes.forbid_acting(name, self._model.get_submodule(name), self._stack)
+        self._late = escapes.LateChanges(self._all_modules, self._outer)
+        attributes.forbid_reading(self._model, self._stale, self._replaying)
         self.begin(handover.seed)
 
     def _arrival(self, earlier: Handover, index: int) -> Tensor:
@@ -168,8 +182,8 @@ class Chunk:
             raise GradloomError("The loss function ended before the last stage's blocks had run. Under pp, all must.")
         if origin := first_absent([result, getattr(result, "metrics", None)]):
             raise needed("the loss", origin)
-        if self._outer_state is not None:
-            attributes.warn_of_changes(self._outer_state, self._outer)
+        if self._late is not None:
+            self._stale |= attributes.values_at(self._model, self._late.end())
         if self._careful:
             for name, buffer in self._model.named_buffers():
                 if (origin := origin_in_memory(buffer)) and tuple(name.rpartition(".")[::2]) not in self._left:
@@ -200,9 +214,11 @@ class Chunk:
 
         def make(form: Form) -> Tensor:
             index = earlier.results.get((number, form.place))
-            return (
-                absent(form.shape, form.dtype, self._device, name) if index is None else self._arrival(earlier, index)
-            )
+            if index is None:
+                return absent(form.shape, form.dtype, self._device, name)
+            if index not in self._as_received:
+                self._as_received[index] = self._received[index].clone()
+            return self._arrival(earlier, index)
 
         again = part.shared and not first_absent(given)
         if not again:
@@ -216,6 +232,12 @@ class Chunk:
     def _take_over(self, earlier: Handover, name: str, given: dict[Any, Any]) -> None:
         if name != earlier.stopped_at:
             raise _out_of_step(name, earlier.stopped_at)
+        self._replaying.close()
+        # A result arrives with all changes that the code between the calls has made to it, and that code has now run
+        # again. Autograd's version shows most such changes to the sender, but not one through `.data`.
+        while self._as_received:
+            number, received = self._as_received.popitem()
+            self._arrived[number].data = self._received[number].data.copy_(received)
         for path, tensor in tensors_by_path(given):
             if isinstance(tensor, Absent) and (index := earlier.arguments.get(path)) is not None:
                 fill(tensor, self._arrival(earlier, index))
@@ -230,7 +252,8 @@ class Chunk:
             torch_compat.drop_gradient_hooks(tensor)
         attributes.show_absent(self._model, self._left, self._modules, self._device, self._stack)
         self._earlier, self._received, self._arrived, self._upstream = None, [], {}, {}
-        self._outer_state = attributes.glance(self._outer) if self._careful else None
+        assert self._late is not None
+        self._late.begin()
 
     def _compute(self, part: Part, name: str, compute: Callable[[], Any], given: dict[Any, Any]) -> Any:
         self.computed.add(part.name)
@@ -241,7 +264,7 @@ class Chunk:
             return result
         if origin := first_absent(result):
             raise needed(name, origin)
-        skeleton, tensors = forms.take_apart(result, given, self._device)
+        skeleton, tensors = forms.take_apart(result, given, self._device, returned_by=None if self._is_last else name)
         after = randomness.random_state(self._device) if before else []
         drawn = [None if old == new else new for old, new in zip(before, after, strict=True)]
         self._note(Call(name, skeleton, drawn if any(drawn) else []), tensors)
@@ -249,14 +272,11 @@ class Chunk:
 
     def _watched(self, part: Part, name: str, compute: Callable[[], Any], given: dict[Any, Any]) -> Any:
         """Later chunks will not see what this call does besides returning."""
-        before = attributes.glance(part.modules)
-        with ExitStack() as stack:
-            for inner, module in part.modules:
-                escapes.watch_hooks(inner, module, stack)
-            if self._careful:
-                stack.enter_context(escapes.leaving_others_alone(name, part.module, self._model))
-            result = escapes.call_without_changing(name, compute, given)
-        changed = attributes.changed_since(before, part.modules, self._changing)
+        result, places = self._effects.call(name, part.modules, compute, given)
+        # One that has ever changed counts, since it may have been given the value that it had.
+        ever = self._changing.setdefault(part.name, set())
+        ever |= places
+        changed = attributes.values_at(self._model, ever)
         if part.shared and self._number and (kept := [at for at, value in changed.items() if tensors_in(value)]):
             raise GradloomError(f"{name} keeps state in {kept[0][1]}, and runs on several stages. Use pp=1.")
         self._left |= {at: forms.take_apart(value, {})[0] for at, value in changed.items()}
@@ -271,6 +291,7 @@ class Chunk:
         self._calls.append(call)
 
     def _hand_over(self, name: str, given: dict[Any, Any]) -> None:
+        suspect_hooks = sorted({*self._suspect_hooks, *self._effects.check(self._left)})
         tensors: dict[int, tuple[int, Tensor]] = {}
 
         def number(tensor: Tensor) -> int:
@@ -304,6 +325,7 @@ class Chunk:
             splits,
             self._left,
             self._inputs,
+            suspect_hooks,
         )
         self._leaving = handover, leaving
 

@@ -1,9 +1,13 @@
 """A module's result without its values, as one stage describes it to another."""
 
+import copy
 import sys
 from collections.abc import Callable
+from enum import Enum
+from numbers import Number
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,6 +15,8 @@ from gradloom.core.errors import GradloomError
 from gradloom.core.trees import map_leaves, members
 
 _PLAIN = (type(None), bool, int, float, str, torch.dtype)
+_VALUES = (complex, bytes, Enum, Number, range, slice, np.generic, np.ndarray, torch.device)
+_PASSES = "Under pp, only tensors and plain values pass between stages, in tuples, lists, dicts and dataclasses."
 
 
 class Form:
@@ -34,10 +40,13 @@ class _Given:
     def __getattr__(self, name: str) -> Any:
         if name.startswith(("_", "is_")) or name == "key":
             raise AttributeError(name)
-        raise GradloomError(
-            f"The model asks for .{name} of an object from a module on an earlier stage. Under pp, only tensors and "
-            "plain values pass between stages, in tuples, lists, dicts and dataclasses."
-        )
+        raise GradloomError(f"The model asks for .{name} of an object from a module on an earlier stage. {_PASSES}")
+
+    def _refuse(self, *_: object) -> Any:
+        raise GradloomError(f"The model uses an object from a module on an earlier stage. {_PASSES}")
+
+    __bool__ = __eq__ = __call__ = __iter__ = __len__ = __getitem__ = _refuse
+    __hash__ = object.__hash__
 
 
 class Splits(Protocol):
@@ -53,9 +62,12 @@ def arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[int | str, 
 
 
 def take_apart(
-    result: Any, given: dict[int | str, Any], device: torch.device | None = None
+    result: Any, given: dict[int | str, Any], device: torch.device | None = None, returned_by: str | None = None
 ) -> tuple[Any, list[Tensor]]:
-    """With the `device` that the stages compute on, tensors beside it on the CPU are plain values."""
+    """With the `device` that the stages compute on, tensors beside it on the CPU are plain values.
+
+    What is `returned_by` a module is sure to be used, so an object in it that can't travel is refused at once.
+    """
     tensors: list[Tensor] = []
 
     def describe(leaf: Any) -> Any:
@@ -70,9 +82,25 @@ def take_apart(
         if isinstance(leaf, Tensor):
             tensors.append(leaf)
             return Form(len(tensors) - 1, tuple(leaf.shape), leaf.dtype)
-        return leaf if isinstance(leaf, _PLAIN) else _Given(next((k for k, v in given.items() if v is leaf), None))
+        if _is_plain(leaf):
+            return leaf
+        key = next((key for key, value in given.items() if value is leaf), None)
+        if key is None and returned_by is not None and not is_cache(leaf):
+            raise GradloomError(f"{returned_by} returns an object of the class {type(leaf).__name__}. {_PASSES}")
+        return _Given(key)
 
-    return map_leaves(result, describe), tensors
+    return _unshared(map_leaves(result, describe)), tensors
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, set | frozenset):
+        return all(map(_is_plain, value))
+    return isinstance(value, _PLAIN + _VALUES)
+
+
+def _unshared(skeleton: Any) -> Any:
+    """The model may go on to change a list that a module has returned, and each chunk does that for itself."""
+    return skeleton if isinstance(skeleton, Form) else copy.deepcopy(skeleton)
 
 
 def put_together(skeleton: Any, given: dict[int | str, Any], make: Callable[[Form], Tensor]) -> Any:
@@ -81,7 +109,7 @@ def put_together(skeleton: Any, given: dict[int | str, Any], make: Callable[[For
             return leaf if leaf.key is None else given[leaf.key]
         return make(leaf) if isinstance(leaf, Form) else leaf
 
-    return map_leaves(skeleton, restore)
+    return map_leaves(_unshared(skeleton), restore)
 
 
 def is_cache(value: Any) -> bool:

@@ -16,6 +16,7 @@ from gradloom.modules.using import in_loss
 from gradloom.pipeline import escapes, forms, randomness
 from gradloom.pipeline.failures import Failure
 from gradloom.pipeline.forms import Form, Splits
+from gradloom.pipeline.reach import Reach
 from gradloom.pipeline.schedules import Schedule
 from gradloom.pipeline.stages import PP, Part
 
@@ -38,9 +39,9 @@ class Lockstep:
         result = failure = None
         if self._group.rank == owner:
             try:
-                result = escapes.call_without_changing(name, partial(run, *args, **kwargs), given)
+                result = escapes.call_without_changing(name, partial(run, *args, **kwargs), given, Reach(()))
                 added = {key: values[lengths[key] :] for key, values in lists.items()}
-                skeleton, tensors = forms.take_apart((result, added), given)
+                skeleton, tensors = forms.take_apart((result, added), given, returned_by=name)
                 if origin := first_absent(tensors):
                     raise needed(name, origin)
                 splits = [self._splits and self._splits.split_of(tensor) for tensor in tensors]

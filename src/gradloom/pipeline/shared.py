@@ -1,6 +1,5 @@
 """State that is on several stages: the gradients of tied parameters, and the buffers."""
 
-import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 from gradloom.comm.mesh import Mesh
 from gradloom.core import torch_compat
 from gradloom.core.absent import needed, origin_in_memory
+from gradloom.core.errors import GradloomError
 from gradloom.core.param_state import ParamState
 from gradloom.pipeline.stages import PP, Plan
 
@@ -21,16 +21,18 @@ class TiedGradients:
         self._group = mesh.group(PP)
         tied = ((entry, plan.stages_of(entry.param)) for entry in entries if entry.trainable)
         self._tied = [(entry, stages) for entry, stages in tied if len(stages) > 1]
+        used = ((entry, plan.chunks_of[entry.param]) for entry in entries if entry.trainable)
+        self._in_several_chunks = [(entry, chunks) for entry, chunks in used if len(chunks) > 1]
 
-    def warn_of_hooks(self) -> None:
-        for entry, _ in self._tied:
+    def refuse_hooks(self, chunk: int) -> None:
+        """Each chunk has a backward of its own, also where two are on one stage."""
+        for entry, chunks in self._in_several_chunks:
             with torch_compat.no_torch_function():
-                hooks = torch_compat.gradient_hooks(entry.param)
-            if hooks[0] or hooks[1] > 1:
-                warnings.warn(
-                    f"{entry.spec.name} is on several stages, so its hook sees each stage's part of the gradient by "
-                    "itself. Unless it only scales or masks, change .grad after the step's backward instead.",
-                    stacklevel=1,
+                before, after = torch_compat.gradient_hooks(entry.param)
+            if chunk in chunks and (before or after > 1):
+                raise GradloomError(
+                    f"{entry.spec.name} has a gradient hook, and under pp several chunks use it, so the hook would see "
+                    "each one's part of the gradient by itself. Change .grad after forward_backward instead."
                 )
 
     def add_up(self) -> None:

@@ -1,0 +1,380 @@
+"""State that goes from one stage to another other than as a block's result: right, or refused by name."""
+
+import copy
+import logging
+import threading
+from contextvars import ContextVar
+from enum import Enum
+from functools import partial
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from gradloom import GradloomError
+from gradloom.testing import assert_gradients_equal, plain_gradients
+from tests.pipeline.common import Block, Stack, check_parity, rows, squares, start
+
+LOSSES, CACHE, LATEST, LOCAL = [], {}, None, threading.local()
+VARIABLE, SETTINGS = ContextVar("variable"), SimpleNamespace(scale=1.0)
+
+
+class Tracker:
+    __slots__ = ("last",)
+    total = 0
+
+    def note(self, value):
+        self.last = value
+
+
+TRACKER, ARRAY = Tracker(), np.zeros(1)
+
+
+def _set_global(value):
+    global LATEST
+    LATEST = value
+
+
+def _in_default(value=None, kept=[]):  # noqa: B006
+    kept += [] if value is None else [value]
+    return kept.pop() if value is None else None
+
+
+# How a block leaves a value, and how the loss function finds it.
+CHANNELS = {
+    "global-list": (lambda value: LOSSES.append(value), lambda: sum(LOSSES.pop() for _ in range(len(LOSSES)))),
+    "global-dict": (lambda value: CACHE.update(last=value), lambda: CACHE["last"]),
+    "global-name": (_set_global, lambda: LATEST),
+    "slots": (lambda value: TRACKER.note(value), lambda: TRACKER.last),
+    "class": (lambda value: setattr(Tracker, "total", value), lambda: Tracker.total),
+    "thread-local": (lambda value: setattr(LOCAL, "last", value), lambda: LOCAL.last),
+    "context-variable": (lambda value: VARIABLE.set(value), lambda: VARIABLE.get()),
+    "array": (lambda value: ARRAY.fill(float(value.detach()) + ARRAY[0]), lambda: ARRAY[0]),
+    "default-argument": (_in_default, _in_default),
+}
+
+
+def _hooked(hook, blocks=range(4)):
+    model = Stack()
+    for index in blocks:
+        model.blocks[index].register_forward_hook(hook)
+    return model
+
+
+def _through(channel, writer, form):
+    write, read = CHANNELS[channel]
+
+    def leave(x):
+        write({"gradient": x.mean(), "detached": x.mean().detach(), "number": np.float32(x.mean().item())}[form])
+
+    class Leaving(Block):
+        def forward(self, x):
+            leave(x)
+            return super().forward(x)
+
+    model = Stack(Leaving) if writer == "forward" else _hooked(lambda module, args, out: leave(out))
+    engine = start(model)
+    with pytest.raises(GradloomError, match=r"blocks\.0 changes .*later stages"):
+        engine.forward_backward(lambda model, x: model(x).sum() * read(), rows(1))
+    LOSSES.clear()
+    CACHE.clear()
+
+
+def _through_each(writer):
+    for channel in CHANNELS:
+        for form in ("gradient", "detached") if channel == "array" else ("gradient", "detached", "number"):
+            _through(channel, writer, form)
+
+
+@pytest.mark.parametrize("writer", ["forward", "hook"])
+def test_a_value_that_a_block_leaves_for_the_loss_is_refused_wherever_it_is_kept(ranks, writer):
+    ranks.run(2, _through_each, writer)
+
+
+class LateStarter(Block):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        if self.calls > 6:
+            LOSSES.append(x.mean())
+        return super().forward(x)
+
+
+def _late():
+    engine = start(Stack(LateStarter))
+    engine.forward_backward(squares, rows(6))
+    engine.zero_grad()
+    with pytest.raises(GradloomError, match=r"blocks\.0 changes LOSSES"):
+        engine.forward_backward(squares, rows(1))
+    LOSSES.clear()
+
+
+def test_every_forward_is_checked(ranks):
+    ranks.run(2, _late)
+
+
+def _scale(module, args, out, factor=1.0):
+    return out * factor
+
+
+class Parity(Enum):
+    EVEN, ODD = range(2)
+
+
+class Telling(Block):
+    def forward(self, x):
+        return super().forward(x), Parity(len(x) % 2), np.int64(len(x)), {len(x)}, [1]
+
+
+class Listening(Stack):
+    def __init__(self):
+        super().__init__(Telling)
+
+    def forward(self, x):
+        x, factor = self.stem(x), 1
+        for block in self.blocks:
+            x, parity, count, counts, ones = block(x)
+            ones.append(1)
+            factor += (parity is Parity.ODD) + (count == 3) + (2 in counts) + len(ones)
+        return self.head(x) * factor
+
+
+class ThroughData(Stack):
+    def __init__(self, change):
+        super().__init__()
+        self.change = change
+
+    def forward(self, x):
+        x = self.stem(x)
+        for block in self.blocks:
+            x = block(x)
+            self.change(x)
+        return self.head(x)
+
+
+class Memoising(Block):
+    def forward(self, x):
+        if len(x) not in CACHE:
+            CACHE[len(x)] = torch.arange(len(x))[:, None] / 4
+        logging.getLogger("blocks").debug("A library's state is not the model's.")
+        return super().forward(x) + CACHE[len(x)]
+
+
+class KeepsForTheLoss(Stack):
+    """It changes state after its blocks, which no code before them reads."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(3))
+
+    def forward(self, x):
+        self.depth = 0
+        x = self.stem(x)
+        for block in self.blocks:
+            self.depth += 1
+            x = block(x) / self.depth
+        x = self.head(x)
+        self.centre.lerp_(x.detach().mean(0), 0.5)
+        return x - self.centre
+
+
+RIGHT = {
+    "partial-hook": lambda: _hooked(partial(_scale, factor=0.25)),
+    "values": Listening,
+    "data-in-place": lambda: ThroughData(lambda x: x.data.mul_(0.5)),
+    "data-assigned": lambda: ThroughData(lambda x: setattr(x, "data", x.data * 0.5)),
+    "cache": lambda: Stack(Memoising),
+    "late-state": KeepsForTheLoss,
+}
+
+
+def _right(name, schedule):
+    plain = RIGHT[name]()
+    engine = start(copy.deepcopy(plain), schedule)
+    for seed in range(2):
+        CACHE.clear()
+        engine.forward_backward(squares, rows(4, seed))
+        assert_gradients_equal(engine.full_gradients(), plain_gradients(plain, squares, rows(4, seed))[1])
+        engine.zero_grad()
+    CACHE.clear()
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "zbv"])
+@pytest.mark.parametrize("name", RIGHT)
+def test_right(ranks, name, schedule):
+    ranks.run(2, _right, name, schedule)
+
+
+class Trainer:
+    def __init__(self):
+        self.norms, self.weight = {}, 2
+
+    def log(self, name, module, args, out):
+        self.norms[name] = out.detach().norm()
+        return out
+
+    def loss(self, model, x):
+        return model(x).square().sum() * self.weight
+
+
+def _logged():
+    model, trainer = Stack(), Trainer()
+    for index, block in enumerate(model.blocks):
+        block.register_forward_hook(partial(trainer.log, index))
+    check_parity(model, "1f1b", (3, 3), trainer.loss, data=rows)
+    assert len(trainer.norms) == 2  # This stage's blocks.
+
+
+def test_hooks_may_log_to_an_object_whose_other_attributes_the_loss_reads(ranks):
+    ranks.run(2, _logged)
+
+
+class Decaying(Stack):
+    def __init__(self, read, change):
+        super().__init__()
+        self.read, self.change, self.scale, self.state = read, change, 1.0, SimpleNamespace(scale=1.0)
+        self.register_buffer("mean", torch.ones(()))
+
+    def forward(self, x):
+        x = super().forward(x * self.read(self))
+        self.change(self, x.detach().mean())
+        return x
+
+
+def _for_a_while(model, x):
+    before = model.scale, SETTINGS.scale
+    model.scale = SETTINGS.scale = 0.5
+    try:
+        return model(x).square().sum()
+    finally:
+        model.scale, SETTINGS.scale = before
+
+
+def _restored():
+    model = Decaying(lambda model: model.scale, lambda *_: None)
+    model.blocks = nn.ModuleList(Annealed() for _ in range(4))
+    check_parity(model, "1f1b", (3,), _for_a_while, data=rows)
+
+
+def test_the_loss_function_may_change_state_for_the_time_of_its_call(ranks):
+    ranks.run(2, _restored)
+
+
+def _steered():
+    model, kept = Stack(), {}
+    model.blocks[0].register_forward_hook(lambda module, args, out: kept.update(first=out.detach().mean()))
+    model.blocks[3].register_forward_hook(lambda module, args, out: out + kept.get("first", 0))
+    return model
+
+
+class Passing(Block):
+    def forward(self, x):
+        self.shared.last, x = x.detach().mean(), x + getattr(self.shared, "last", 0)
+        return super().forward(x)
+
+
+def _shares_a_module():
+    model, shared = Stack(Passing), nn.Identity()
+    for block in model.blocks:
+        block.shared = shared
+    return model
+
+
+class Nesting(Block):
+    def __init__(self):
+        super().__init__()
+        self.kept = {"penalties": [0]}
+
+    def forward(self, x):
+        self.kept["penalties"][0] = x.mean()
+        return super().forward(x)
+
+
+class Boxing(Block):
+    def forward(self, x):
+        return super().forward(x), object()
+
+
+class Unboxing(Stack):
+    def forward(self, x):
+        x = self.stem(x)
+        for block in self.blocks:
+            x, _ = block(x)
+        return self.head(x)
+
+
+def _assign_scale(model, value):
+    model.scale = float(value)
+
+
+def _reads_first(model, x):
+    return model(x * model.scale).sum()
+
+
+class Annealed(Block):
+    def forward(self, x):
+        return super().forward(x) * SETTINGS.scale
+
+
+def _anneals(model, x):
+    loss = model(x).sum()
+    SETTINGS.scale *= 0.9
+    return loss
+
+
+LATE = " changes after the first stage's blocks"
+REFUSED = {
+    "number": (lambda: Decaying(lambda m: m.scale, _assign_scale), squares, "scale" + LATE),
+    "buffer": (lambda: Decaying(lambda m: m.mean.item(), lambda m, x: m.mean.add_(x)), squares, "mean" + LATE),
+    "object": (lambda: Decaying(lambda m: m.state.scale, lambda m, x: _assign_scale(m.state, x)), squares, LATE),
+    "read-by-the-loss": (lambda: Decaying(lambda m: 1, _assign_scale), _reads_first, "scale" + LATE),
+    "global": (lambda: Stack(Annealed), _anneals, "SETTINGS.scale" + LATE),
+    "hook-to-hook": (_steered, squares, r"A hook on blocks\.3 changes the model's result"),
+    "shared-module": (_shares_a_module, squares, r"blocks\.0 changes blocks\.0\.shared\.last"),
+    "nested": (
+        lambda: Stack(Nesting),
+        lambda model, x: model(x).sum() + model.blocks[0].kept["penalties"][0],
+        r"the loss needs blocks\.0\.kept",
+    ),
+    "returned-object": (lambda: Unboxing(Boxing), squares, r"blocks\.0 returns an object of the class object"),
+}
+
+
+def _refused(name, schedule):
+    build, loss_fn, message = REFUSED[name]
+    engine = start(build(), schedule)
+    with pytest.raises(GradloomError, match=message):
+        engine.forward_backward(loss_fn, rows(2))
+    assert "__getattribute__" not in vars(type(engine.model))
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "zbv"])
+@pytest.mark.parametrize("name", REFUSED)
+def test_refused_on_every_stage(ranks, name, schedule):
+    ranks.run(2, _refused, name, schedule)
+
+
+def _clamped(schedule):
+    plain = Stack()
+    plain.blocks[3].linear.weight = plain.blocks[0].linear.weight
+    engine = start(copy.deepcopy(plain), schedule)
+    weight = engine.model.blocks[0].linear.weight
+    hook = weight.register_hook(lambda grad: grad.clamp(-0.1, 0.1))
+    with pytest.raises(GradloomError, match=r"blocks\.0\.linear\.weight has a gradient hook"):
+        engine.forward_backward(squares, rows(2))
+    hook.remove()
+    engine.zero_grad()
+    engine.forward_backward(squares, rows(2))
+    if weight.grad is not None:
+        weight.grad.clamp_(-0.1, 0.1)
+    expected = plain_gradients(plain, squares, rows(2))[1]
+    expected["blocks.0.linear.weight"].clamp_(-0.1, 0.1)
+    assert_gradients_equal(engine.full_gradients(), expected)
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "zbv"])
+def test_a_hook_on_a_tied_weight_is_refused_and_the_remedy_works(ranks, schedule):
+    ranks.run(2, _clamped, schedule)
