@@ -1,6 +1,7 @@
 """The benchmarks run, and all that they compare does the same work. Nothing here looks at a time."""
 
 import json
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -8,10 +9,12 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.__main__ import main
+from benchmarks.check_gpu import Part
 from benchmarks.options import CPU_SUITES, GPU_SUITES
 from benchmarks.report import Report
-from benchmarks.setups import ddp, fsdp2, ours
+from benchmarks.setups import ddp, fsdp2, ours, plain_loss
 from benchmarks.workloads import WORKLOADS
+from tests.doctor.support import until
 
 
 def losses_of_each_setup():
@@ -43,3 +46,32 @@ def test_dry_run(tmp_path, suite):
     assert main([suite, "--tiny", "--steps", "1", "--warmup", "1", "--json", str(tmp_path / "out.json")]) == 0
     report = json.loads((tmp_path / "out.json").read_text())["suites"][suite]
     assert len(report["rows"]) > 1 and report["ratios"]
+
+
+def test_a_part_of_check_gpu_that_hangs_is_ended_and_keeps_its_log(tmp_path):
+    part = Part("hang", ["-c", "import time; print('so far'); time.sleep(1e4)"], 1e4, tmp_path / "hang.log")
+    assert until(part.log.read_text) and not part.has_ended()
+    part._deadline = 0
+    assert part.has_ended() and part.status == "timed out" and part._process.wait() < 0
+    assert part.log.read_text() == "so far\n"
+
+
+def _packed_losses():
+    workload, device = WORKLOADS["1b-packed"].tiny(), torch.device("cpu")
+    workload = replace(workload, dtype=torch.float32)
+    trainers = [fsdp2(workload, device, attention="fa4"), ours(workload, device, layout={})]
+    batch = workload.batches(device, 0)
+    plain = workload.model(device)
+    apart = [
+        plain_loss(plain, ids, position_ids=positions)
+        for ids, positions in zip(batch, workload.positions(), strict=True)
+    ]
+    total, count = 0, 0
+    for loss, positions in zip(apart, workload.positions(), strict=True):
+        total, count = total + loss * (positions != 0).sum(), count + (positions != 0).sum()
+    torch.testing.assert_close(trainers[0].step(batch), torch.stack(apart).mean())
+    torch.testing.assert_close(trainers[1].step(batch).float(), total / count)
+
+
+def test_both_sides_keep_packed_documents_apart(ranks):
+    ranks.run(1, _packed_losses)

@@ -49,6 +49,23 @@ def test_torch_refuses_on_an_older_card_what_that_card_lacks(monkeypatch):
     assert "(7, 5)" in said and "8.0" in said
 
 
+OLD_CARD = """
+import torch, gradloom
+from tests.cuda import null
+from tests.cuda.models import Run, batch
+
+with null.first_rank_of(2), Run(gradloom.Layout(zero=3)) as run:
+    run.steps(1)
+    run.batches = [batch(position_ids=torch.arange(64).repeat(2, 1) % 20)]
+    run.steps(1)
+"""
+
+
+def test_bf16_trains_on_a_card_whose_gemms_cannot_write_fp32(monkeypatch):
+    monkeypatch.setenv("NULL_DRIVER_CAPABILITY", "7.5")
+    python("-c", OLD_CARD)
+
+
 def test_a_stuck_collective_ends_the_program_with_its_name():
     stuck = "null.library.null_stall(True); run.steps(1); import time; time.sleep(60)"
     assert "waited for" in python("-c", SCRIPT + stuck, code=1)
@@ -95,7 +112,7 @@ def test_the_trainer_tunes_saves_exports_and_resumes_with_its_choices(tmp_path):
         return [line for line in said.splitlines() if line.startswith("  ") and line.split()[1] in ("on", "off")]
 
     assert "Tuned in" in first and "Tuned as in the checkpoint" in second
-    assert len(choices(first)) == 6 and choices(second) == choices(first) and "failed" not in first
+    assert len(choices(first)) == 7 and choices(second) == choices(first) and "failed" not in first
     assert len((tmp_path / "run/metrics.jsonl").read_text().splitlines()) == 10
 
 
@@ -124,6 +141,18 @@ def test_the_benchmarks_run_through(tmp_path, suites):
     python("-m", "benchmarks", *suites, "--tiny", "--steps", 1, "--json", tmp_path / "out.json")
     reports = json.loads((tmp_path / "out.json").read_text())["suites"]
     assert all(len(reports[suite]["rows"]) > 1 for suite in suites)
+
+
+def test_check_gpu_runs_through_and_reports_each_part(tmp_path, monkeypatch):
+    """doctor must fail, since the device reads as zeros. Other tests run all of its checks, and all GPU tests."""
+    monkeypatch.setenv("NULL_DRIVER_VALUES", "unchecked")
+    monkeypatch.setenv("PYTEST_ADDOPTS", "--assert=plain")
+    fewer = ["--doctor", "zero3/bf16", "--tests", "test_on_nccl or test_cudnn_on_a_gpu", "--tiny"]
+    said = python("-m", "benchmarks.check_gpu", "--out", tmp_path, "--time-limit", 3000, *fewer, code=1)
+    statuses = {name: part["status"] for name, part in json.loads((tmp_path / "summary.json").read_text()).items()}
+    assert statuses.pop("doctor") == "failed" and set(statuses.values()) == {"passed"}, said
+    assert statuses.keys() >= {"tests-1", "1b", "135m"} and "computes wrongly" in said
+    assert "gradloom, tuned" in json.loads((tmp_path / "1b.json").read_text())["suites"]["1b"]["rows"]
 
 
 def test_the_overlap_benchmark_runs_through():

@@ -59,3 +59,16 @@ def test_a_kernel_that_is_slower_on_this_device_stays_off(monkeypatch):
     with Run(Layout(zero=1), tune=True, compile=False, cuda_graph=False, merge_gemms=False) as run, costs.modelled():
         run.engine.tune(run.loss_fn, run.batches)
     assert chosen(run) == {"layer_kernels", "cross_entropy_kernel"}
+
+
+@pytest.mark.parametrize("room_for_moments", [True, False])
+def test_a_graph_must_leave_room_for_the_optimizers_state(monkeypatch, room_for_moments):
+    with Run(Layout(zero=0), tune=True, deterministic=True, compile=False, kernels=False, merge_gemms=False) as run:
+        moments = 8 * sum(param.numel() for param in run.engine.model.parameters())
+
+        def memory(device):
+            return 0, 2 * torch.cuda.memory_reserved() + moments * (1.1 if room_for_moments else 0.9)
+
+        monkeypatch.setattr(torch.cuda, "mem_get_info", memory)
+        run.engine.tune(run.loss_fn, run.batches)
+    assert run.engine.tuned == {"cuda_graph": room_for_moments}

@@ -1,6 +1,7 @@
 """`tune=True` on CPU ranks. Speed decides nothing here: runs are deterministic, or their clock is made up."""
 
 import copy
+import itertools
 import random
 import warnings
 from contextlib import contextmanager
@@ -163,6 +164,54 @@ def _failing(layout, planted, cause):
 )
 def test_a_check_that_fails_on_one_rank_costs_a_warning(ranks, way, zero, planted, cause):
     ranks.run(2, way, _failing, Layout(zero=zero), planted, cause)
+
+
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.thorough)], ids=["eager", "compiled"])
+@pytest.mark.parametrize("factor", [1.0, 1.05])
+def test_in_bf16_a_gradient_that_is_five_percent_off_in_one_layer_is_found(factor, compiled, recwarn):
+    model = tiny(hidden_size=128, intermediate_size=256, num_hidden_layers=4, initializer_range=0.02)
+    target = model.model.layers[1].mlp.gate_proj.weight
+
+    def planted(gemm, sinks, a, b, write=linear._write):
+        write(gemm, sinks, a * (factor if len(sinks) > 1 and sinks[0].param is target else 1), b)
+
+    with compiled_with("aot_eager"):
+        engine = gradloom.parallelize(
+            model, dtype=torch.bfloat16, device="cpu", tune=True, **ONLY | {"compile": compiled}
+        )
+    with patch.object(linear, "_write", planted), clock(model, {"merge_gemms": 2}):
+        engine.tune(gradloom.causal_lm_loss, [{"input_ids": torch.randint(model.config.vocab_size, (4, 32))}])
+    assert engine.tuned == {"merge_gemms": factor == 1}
+    assert any("layers.1.mlp.up_proj.weight is off" in str(warning.message) for warning in recwarn) == (factor != 1)
+
+
+@pytest.mark.slow
+def test_a_right_compiler_passes_on_pretrained_weights_whose_noise_is_large():
+    from pydoc_data.topics import topics
+
+    import transformers
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    ids = transformers.AutoTokenizer.from_pretrained(name)(topics["execmodel"], return_tensors="pt").input_ids[:, :256]
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).train()
+    engine = gradloom.parallelize(model, dtype=torch.bfloat16, device="cpu", tune=True)
+    with clock(model, {"compile": 2, "merge_gemms": 2}):
+        engine.tune(gradloom.causal_lm_loss, [{"input_ids": ids}])
+    assert chosen(engine) == {"compile", "merge_gemms"}
+
+
+@pytest.mark.parametrize(("gain", "drift"), [(1.01, 1.03), (0.99, 0.97)])
+def test_a_device_whose_speed_drifts_does_not_decide(gain, drift):
+    model, steps = tiny(num_hidden_layers=1), itertools.count()
+    engine = gradloom.parallelize(model, tune=True, device="cpu", **ONLY)
+
+    def timed(device, work):
+        work()
+        return Timing(0.01 * drift ** next(steps) / (gain if engine.fast.merge_gemms else 1), 0.0)
+
+    with patch.object(trials, "timed", timed):
+        engine.tune(own_loss, [text()])
+    assert engine.tuned == {"merge_gemms": gain > 1}
 
 
 def test_compiled_dropout_is_checked_without_its_masks():

@@ -9,8 +9,8 @@ triton = pytest.importorskip("triton")
 LOGITS = "*bf16 *i64 *fp32 *fp32 i32 i32 i32 fp32 fp32"
 ADAMW = "*i64 *i32 *fp32 *i1 {} " + "fp32 " * 7
 CASES = [
-    ("adamw", ADAMW.format("fp32"), {"LR_ON_DEVICE": False, "WEIGHT": True, "ALIGNED": True, "BLOCK": 2048}, 8),
-    ("adamw", ADAMW.format("*fp32"), {"LR_ON_DEVICE": True, "WEIGHT": False, "ALIGNED": False, "BLOCK": 2048}, 8),
+    ("adamw", ADAMW.format("fp32"), {"LR_ON_DEVICE": False, "WEIGHT": True, "ALIGNED": True, "BLOCK": 1024}, 8),
+    ("adamw", ADAMW.format("*fp32"), {"LR_ON_DEVICE": True, "WEIGHT": False, "ALIGNED": False, "BLOCK": 1024}, 8),
     ("cross_entropy", LOGITS, {"CAPPED": False, "STATISTICS": True, "GRADIENT": True, "BLOCK": 8192}, 16),
     ("cross_entropy", LOGITS, {"CAPPED": True, "STATISTICS": True, "GRADIENT": False, "BLOCK": 64}, 1),
     ("cross_entropy", LOGITS, {"CAPPED": True, "STATISTICS": False, "GRADIENT": True, "BLOCK": 64}, 1),
@@ -34,8 +34,12 @@ def test_compiles_for_sm_90(name, types, constants, warps):
 
     kernel = getattr(runtime.device_code(), name)
     signature = dict(zip(kernel.arg_names, [*types.split(), *["constexpr"] * len(constants)], strict=True))
-    source = ASTSource(kernel, signature, constants)
+    # The chunked loss aligns the rows of its logits, whatever the vocabulary.
+    aligned = {(0,): [["tt.divisibility", 16]], (6,): [["tt.divisibility", 16]]} if name == "cross_entropy" else None
+    source = ASTSource(kernel, signature, constants, aligned)
     compiled = triton.compile(source, target=GPUTarget("cuda", 90, 32), options={"num_warps": warps})
     assert compiled.asm["cubin"]
+    if name == "cross_entropy" and constants["BLOCK"] > 64:
+        assert "ld.global.v4" in compiled.asm["ptx"] and "st.global.v4" in compiled.asm["ptx"]
     if name == "adamw":
         assert ("ld.global.v4" in compiled.asm["ptx"]) == constants["ALIGNED"]

@@ -3,8 +3,10 @@ from hypothesis import strategies as st
 
 from gradloom import Layout
 from gradloom.core.axes import Grid
+from gradloom.sharding import owners
 from gradloom.sharding.placement import Param, locate, place
 from gradloom.sharding.prefetch import PrefetchOrder
+from tests.models.tiny import tiny
 
 
 @st.composite
@@ -76,3 +78,12 @@ def test_a_parameter_is_never_summed_along_an_axis_that_cuts_it():
     dense, expert = place([Param(name="dense", **common), Param(name="expert", cut=("shard",), **common)], grid, 0)
     assert (dense.units[0].ways, dense.shard_ways, dense.replica_ways) == (4, 1, 2)
     assert (expert.units[0].ways, expert.shard_ways, expert.replica_ways) == (1, 1, 2)
+
+
+def test_no_bucket_ends_inside_layers_that_one_gemm_takes():
+    model = tiny("qwen2")
+    params = owners.describe(model, Layout(zero=1), {}, {})
+    buckets = place(params, Grid(Layout(zero=1), 2), bucket_bytes=1)
+    names = [[params[i].name.split(".")[-2] for i in bucket.units[0].params] for bucket in buckets]
+    assert ["q_proj", "k_proj", "v_proj"] * 2 in names and ["gate_proj", "up_proj"] in names
+    assert {len(found) for found in names} == {1, 2, 6}

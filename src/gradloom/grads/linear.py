@@ -205,7 +205,7 @@ def one_weight(weights: Sequence[Tensor], transposed: bool = False) -> Tensor:
     """The weights as one matrix of [outputs, inputs], without a copy if they lie end to end."""
     if len(weights) == 1:
         return weights[0].t() if transposed else weights[0]
-    # A bucket's end may fall inside a set; and a view of one weight would hide the others from a double backward.
+    # A view of one weight would hide the others from a double backward.
     whole = None if torch.is_grad_enabled() else stacked(weights)
     return torch.cat(list(weights)) if whole is None else whole
 

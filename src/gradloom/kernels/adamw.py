@@ -15,7 +15,7 @@ from torch.optim.adamw import adamw
 
 from gradloom.kernels import runtime
 
-BLOCK = 2048
+BLOCK = 1024  # Four elements a thread take 44 registers, so five programs fit on an SM. Eight take 80 or more.
 
 
 class AdamWTensors(NamedTuple):

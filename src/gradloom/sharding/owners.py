@@ -8,6 +8,7 @@ from torch import nn
 
 from gradloom.core.config import Layout
 from gradloom.modules.blocks import repeated_blocks
+from gradloom.modules.families import MERGED_LAYERS, family_class
 from gradloom.modules.layers import is_weight_layer
 from gradloom.modules.names import Modules, select
 from gradloom.sharding.placement import Param
@@ -31,6 +32,7 @@ def describe(
     else:
         chosen = repeated_blocks(model) if units is None else select(model, units, "units")
         owners = _block_owners(model, chosen, skipped)
+    joined = _joined(model)
     return [
         Param(
             name=name,
@@ -43,9 +45,20 @@ def describe(
             cut=("ep",) * (param in spread),
             stages=stages_of(param),
             fp8=param in fp8,
+            joins_previous=param in joined,
         )
         for name, param in model.named_parameters()
     ]
+
+
+def _joined(model: nn.Module) -> set[nn.Parameter]:
+    """All parameters but the first of each set of layers that `merge_gemms` can merge, such as q, k and v."""
+    joined = set()
+    for parent in model.modules():
+        layers = [getattr(parent, name, None) for name in MERGED_LAYERS.get(family_class(parent), ())]
+        if layers and all(isinstance(layer, nn.Linear) for layer in layers):
+            joined.update([param for layer in layers for param in layer.parameters()][1:])  # type: ignore[union-attr]
+    return joined
 
 
 def _block_owners(model: nn.Module, units: dict[str, nn.Module], skipped: set[nn.Module]) -> dict[nn.Parameter, str]:

@@ -47,6 +47,8 @@ class Param:
     """The pipeline's stages that hold it."""
     fp8: bool = False
     """Whether it can be gathered as FP8. If it is transient, it then shares a unit only with its like."""
+    joins_previous: bool = False
+    """Whether a bucket may not start with it, because one GEMM may take it together with the weight before it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -135,7 +137,15 @@ def place(params: Sequence[Param], grid: Grid, bucket_bytes: float, stage: int =
 
     buckets: list[BucketPlan] = []
     for (axes, _, _), members in loose.items():
-        for run in _runs(members, [_bytes(params[i], params[i].numel) for i in members], bucket_bytes):
+        groups: list[list[int]] = []
+        for i in members:
+            if groups and params[i].joins_previous:
+                groups[-1].append(i)
+            else:
+                groups.append([i])
+        sizes = [sum(_bytes(params[i], params[i].numel) for i in group) for group in groups]
+        for chosen in _runs(range(len(groups)), sizes, bucket_bytes):
+            run = [i for group in chosen for i in groups[group]]
             name = params[run[0]].name + (f" to {params[run[-1]].name}" if len(run) > 1 else "")
             buckets.append(_bucket([_unit(name, run, params, grid, axes)], params, grid, axes))
     for (axes, _, trainable), owners in owned.items():
