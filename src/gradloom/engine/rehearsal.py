@@ -3,6 +3,9 @@
 How far rounding moves a gradient depends on the weights: in bf16 it is a fraction of a percent for a fresh model, and
 often a tenth for a pretrained one. So a reference comes with its own noise. That is measured by running the same step
 again with the results of its GEMMs rounded differently.
+
+Noise mostly points away from the gradient, while a wrong factor points along it. So a difference is judged twice: as a
+whole, and by its part along the gradient.
 """
 
 import random
@@ -11,7 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -51,7 +54,19 @@ class Reference:
     sketch: Sketch
     noise: np.ndarray
     """For each gradient, over all ranks."""
+    scale_noise: np.ndarray
+    """The part of that which may lie along the gradient."""
     loss_noise: float
+
+
+class _Distances(NamedTuple):
+    """For each gradient, over all ranks."""
+
+    total: np.ndarray
+    along: np.ndarray
+    """The size of the difference's projection on the expected gradient."""
+    norms: np.ndarray
+    """Of the expected gradient."""
 
 
 def rerounded(factor: float) -> AbstractContextManager[object]:
@@ -109,35 +124,41 @@ class Rehearsals:
 
     def reference(self, sketch: Sketch, variants: Sequence[Sketch]) -> Reference:
         """`variants` are of the same step, and differ from `sketch` only by rounding. Collective."""
-        distances, norms = zip(*(self._distances(variant, sketch) for variant in variants), strict=True)
-        noise, norm = np.max(distances, axis=0), norms[0]
-        # A few samples can understate one gradient's noise, so none is taken to be quieter than the median.
-        typical = np.median(noise[norm > 0] / norm[norm > 0]) if (norm > 0).any() else 0.0
+        distances, along, norms = map(np.stack, zip(*(self._distances(x, sketch) for x in variants), strict=True))
+        noise, norm = distances.max(0), norms[0]
+        # A few samples can understate one gradient's noise. So none is taken to be quieter than the median, or to have
+        # less of its noise along the gradient than nearly all others.
+        noise = np.maximum(noise, np.median(noise[norm > 0] / norm[norm > 0]) * norm) if (norm > 0).any() else noise
+        moved = distances > 0
+        shares = along / np.where(moved, distances, 1)
+        share = np.maximum(shares.max(0), np.quantile(shares[moved], 0.95) if moved.any() else 1.0)
         loss_noise = max(abs(variant.loss - sketch.loss) for variant in variants)
-        return Reference(sketch, np.maximum(noise, typical * norm), loss_noise)
+        return Reference(sketch, noise, share * noise, loss_noise)
 
     def difference(self, found: Sketch, expected: Reference) -> str | None:
         """What differs by more than rounding, if anything. Collective, and the same on all ranks."""
-        errors, norms = self._distances(found, expected.sketch)
+        errors, along, norms = self._distances(found, expected.sketch)
         relative, floor = self._rounding()
-        allowed = _MARGIN * expected.noise + relative * norms + floor * np.linalg.norm(norms)
-        wrong = np.flatnonzero(~(errors <= allowed))
+        least = relative * norms + floor * np.linalg.norm(norms)
+        within = (errors <= _MARGIN * expected.noise + least) & (along <= _MARGIN * expected.scale_noise + least)
+        wrong = np.flatnonzero(~within)
         if len(wrong):
             last = wrong[-1]  # Backward meets it first.
             return (
                 f"the gradient of {self._sharder.entries[last].spec.name} is off by {errors[last]:.3g}, of a norm of "
-                f"{norms[last]:.3g}, where rounding explains {allowed[last]:.3g}"
+                f"{norms[last]:.3g}, where rounding moves it by {expected.noise[last]:.3g}"
             )
         loss = expected.sketch.loss
         if not abs(found.loss - loss) <= _MARGIN * expected.loss_noise + relative * abs(loss) + floor:
             return f"the loss is {found.loss:.6g}, not {loss:.6g}"
         return None
 
-    def _distances(self, found: Sketch, expected: Sketch) -> tuple[np.ndarray, np.ndarray]:
-        """Each gradient's distance from the expected one, and the norm of that."""
-        mine = torch.stack([found.gradients - expected.gradients, expected.gradients]).square().sum(2).numpy()
-        distances, norms = np.sqrt(self._mesh.host.combine(mine, np.add, "a comparison of gradients"))
-        return distances, norms
+    def _distances(self, found: Sketch, expected: Sketch) -> _Distances:
+        reference, difference = expected.gradients, found.gradients - expected.gradients
+        mine = torch.stack([difference * difference, difference * reference, reference * reference]).sum(2).numpy()
+        squares, products, reference_squares = self._mesh.host.combine(mine, np.add, "a comparison of gradients")
+        norms = np.sqrt(reference_squares)
+        return _Distances(np.sqrt(squares), np.abs(products) / np.where(norms > 0, norms, 1), norms)
 
     def _rounding(self) -> tuple[float, float]:
         device = self._mesh.device.type
