@@ -12,9 +12,13 @@ import gradloom
 from gradloom.cli.main import main
 
 
-@pytest.fixture(params=["0.1.0"])
+@pytest.fixture(params=["0.1.0", "0.2.0"])
 def release(request, tmp_path, monkeypatch):
-    """`run` is two steps on two ranks. `later_losses.json` has the losses of that release, going on to five."""
+    """`run` is two steps on two ranks. `later_losses.json` has the losses of that release, going on to five.
+
+    The data of 0.2.0 is a folder with a test split, a text that doesn't fill its last sample, conversations that
+    become several examples, one that is too long, a record with an image and a preference pair.
+    """
     monkeypatch.chdir(shutil.copytree(Path(__file__).parent / request.param, tmp_path / "copy"))
 
 
@@ -35,3 +39,21 @@ def test_its_gradient_dump_has_the_norm_that_it_logged(release):
     wgrads = gradloom.load_gradients("run/gradients/step_0000002").wgrads
     logged = json.loads(Path("run/metrics.jsonl").read_text().splitlines()[1])["grad_norm"]
     assert float(torch.cat([wgrads[name].flatten() for name in wgrads]).norm()) == pytest.approx(logged)
+
+
+@pytest.mark.parametrize("release", ["0.2.0"], indirect=True)
+def test_its_run_resumes_by_the_command_that_began_it(release):
+    flags = "--model start --data data --eval-fraction 0.2 --global-batch-size 4 --lr 0.01 --schedule constant"
+    assert main(f"train {flags} --warmup-steps 0 --out run --steps 5 --nproc 1".split()) == 0
+    records = [json.loads(line) for line in Path("run/metrics.jsonl").read_text().splitlines()]
+    losses = [record["loss"] for record in records]
+    assert losses == pytest.approx(json.loads(Path("later_losses.json").read_text()), rel=1e-5)
+    assert records[-1]["eval_loss"] == pytest.approx(5.0149326, rel=1e-5)
+
+
+@pytest.mark.parametrize("release", ["0.2.0"], indirect=True)
+def test_its_dump_of_activations_gives_its_weight_gradients(release):
+    dump, layer = gradloom.load_gradients("run/gradients/step_0000002"), "model.layers.0.mlp.up_proj"
+    inputs, dgrads = dump.activations[f"{layer}/forward_input0"], dump.dgrads[f"{layer}/output0"]
+    torch.testing.assert_close(dgrads.flatten(0, 1).T @ inputs.flatten(0, 1), dump.wgrads[f"{layer}.weight"])
+    assert main(["diff", "run", "run"]) == main(["show", "run/gradients/step_0000002"]) == 0
