@@ -17,7 +17,8 @@ def load(tmp_path, tokenizer):
     """`prepare`, with a cache of the test's own. Keyword arguments go to `prepare` or to the config."""
 
     def load(*data, tokenizer=tokenizer, seq_len=8, **settings):
-        arguments = {name: settings.pop(name) for name in ("vocab_size", "seed", "min_samples") if name in settings}
+        of_prepare = ("vocab_size", "seed", "min_samples", "max_seq_len", "version")
+        arguments = {name: settings.pop(name) for name in of_prepare if name in settings}
         config = DataConfig(data=data, **{"cache_dir": str(tmp_path / ".cache"), **settings})
         return prepare(config, tokenizer, seq_len=seq_len, progress=False, **arguments)
 

@@ -16,8 +16,8 @@ MODELS = {
 
 
 @pytest.mark.parametrize("family", MODELS)
-@pytest.mark.parametrize(("pack", "option"), [(True, "mask_padding"), (True, "trim_padding"), (False, "trim_padding")])
-def test_padding_reaches_neither_a_routers_loss_nor_scaled_positions(load, tmp_path, tokenizer, family, pack, option):
+@pytest.mark.parametrize(("pack", "trim"), [(True, False), (True, True), (False, True)])
+def test_padding_reaches_neither_a_routers_loss_nor_scaled_positions(load, tmp_path, tokenizer, family, pack, trim):
     import transformers
 
     from gradloom import causal_lm_loss
@@ -39,14 +39,14 @@ def test_padding_reaches_neither_a_routers_loss_nor_scaled_positions(load, tmp_p
     labels[:, -8:-1] = ids[:, -8:-1]
     plain = gradients(lambda model: model(ids, labels=labels).loss * 7)
     data = load(write_jsonl(tmp_path / "a.jsonl", [record]), seq_len=256, pack=pack)
-    assert agrees(data.batch([0], **{option: True}))
-    assert not agrees(data.batch([0]))
+    assert agrees(data.batch([0], trim_padding=trim))
+    assert not agrees(data.batch([0], mask_padding=False))
 
 
 def test_trimmed_and_masked_held_out_rows(load, tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", [chat("Q", "A")])
     data = load(path, eval_data=path, seq_len=64)
-    batch = data.eval_batch([0, 1], mask_padding=True, trim_padding=True)
+    batch = data.eval_batch([0, 1], trim_padding=True)
     assert batch["attention_mask"].tolist() == [[1] * 23, [0] * 23]
     assert batch["position_ids"].tolist() == [list(range(23)), [0] * 23]
     assert data.eval_batch([1], trim_padding=True)["labels"].tolist() == [[-100, -100]]
@@ -67,7 +67,7 @@ def test_a_preview_marks_what_is_scored_and_leaves_the_terminal_alone(load, tmp_
 
 
 def test_a_preview_shortens_long_texts_and_full_samples(load, tmp_path, tokenizer):
-    data = load(write_jsonl(tmp_path / "a.jsonl", [{"text": "abcdefghijklmno"}]), seq_len=15)
+    data = load(write_jsonl(tmp_path / "a.jsonl", [{"text": "abcdefghijklmno"}]), seq_len=15, version=1)
     assert preview_samples(data, tokenizer, limit=6)[-1].plain == "  a⟦bcd ... 8 more characters ... mno⟧"
     data = load(write_jsonl(tmp_path / "a.jsonl", [chat("Q", "A")] * 5), seq_len=128)
     lines = [line.plain for line in preview_samples(data, tokenizer)]

@@ -78,7 +78,7 @@ def test_a_warm_cache_neither_reads_nor_tokenises(load, tmp_path, monkeypatch):
     monkeypatch.setattr(shards, "tokenise_files", None)
     copied = tmp_path / "copy.jsonl"
     copied.write_bytes(path.read_bytes())
-    assert load(copied, seq_len=40).samples_per_epoch == 3
+    assert load(copied, seq_len=40).samples_per_epoch == 4
     monkeypatch.setattr(shards.Shards, "_digests", None)
     warm = load(path, seq_len=32)
     assert (warm.stats, warm.fingerprint) == (cold.stats, cold.fingerprint)

@@ -134,7 +134,6 @@ def test_every_conversation_is_in_one_split_once(load, tmp_path, tokenizer, monk
     expected = [tokenizer.apply_chat_template(record["messages"], return_dict=False) for record in records]
     assert len(held) == 10 and sorted(ids for ids, _ in train + held) == sorted(expected)
     assert data.stats["train"][0]["padding"] < 0.15
-    assert tokenizer.decode(data.sample_prompt()).endswith("<|im_start|>assistant\n")
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])

@@ -84,7 +84,7 @@ def test_a_field_that_cannot_be_honoured_is_refused(show, record, message):
     [
         ({"instruction": "Q", "output": "A", "history": [["Q", "A"]], "system": "S"}, "<system\nS>\n" + ONE + ONE),
         ({"prompt": "Q", "response": "A", "history": json.dumps([["Q", "A"]])}, UNSCORED + ONE),
-        ({"conversations": [Q, A, Q], "chosen": {"from": "gpt", "value": "A"}, "rejected": "B"}, UNSCORED + ONE),
+        ({"conversations": [Q, A, Q], "chosen": {"from": "gpt", "value": "A"}}, UNSCORED + ONE),
         ([Q | {"content": [{"type": "text", "value": "Q"}]}, A | {"content": ["A"]}], ONE),
         (
             [Q, A | {"content": [{"type": "reasoning", "value": "R"}, {"type": "output_text", "text": "A"}]}],

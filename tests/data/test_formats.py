@@ -159,7 +159,6 @@ BAD = {
     "binary.txt": (bytes(100), "not a text file"),
     "empty.jsonl": ("", "Too little data.*no documents"),
     "empty.csv": ("", "Too little data.*no documents"),
-    "short.txt": ("abc", "Too little data.*5 tokens.*\n.*lower --seq-len"),
     "role.jsonl": ('{"messages": [{"role": "usr", "content": "a"}, {"role": "gpt", "content": "b"}]}', "role 'usr'"),
     "long.jsonl": (json.dumps(chat(*"a" * 2002)), "line 1: .*limit of 2,000"),
 }
@@ -236,7 +235,7 @@ def test_folders_and_globs(load, tmp_path):
         (["train.txt:0"], {}, "above 0"),
         (["train.txt"], {"eval_data": "train.txt:2"}, "takes no weights"),
         (["train.txt"], {"text_field": "body"}, "has no fields"),
-        (["train.txt"], {"min_samples": 64}, "A step needs 64 samples, and there are 12"),
+        (["train.txt"], {"min_samples": 64}, "A step needs 64 samples, and there are 13"),
         (["train.txt"], {"vocab_size": 256}, "train.txt: the token 256 is outside the model's vocabulary of 256"),
         (["train.txt"], {"cache_dir": "train.txt"}, "--cache-dir"),
         (["train.txt"], {"chat_template": "missing.jinja"}, "--chat-template"),

@@ -80,10 +80,13 @@ def test_a_sample_depends_only_on_its_number(load, tmp_path):
         assert torch.equal(torch.cat(parts[::-1]), whole)
 
 
-def test_the_order_is_that_of_fingerprint_version_1(load, tmp_path):
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_order_is_that_of_the_fingerprints_version(load, tmp_path, version):
     """Checkpoints rely on it. If it must change, raise `fingerprint.VERSION`."""
-    data = load(f"{counting(tmp_path, 'a', 0, 50)}:3", f"{counting(tmp_path, 'b', 100, 5)}:1", seq_len=4)
-    assert (data.fingerprint["version"], firsts(data.batch(range(8)))) == (1, [21, 1, 102, 16, 17, 24, 101, 43])
+    data = load(
+        f"{counting(tmp_path, 'a', 0, 50)}:3", f"{counting(tmp_path, 'b', 100, 5)}:1", seq_len=4, version=version
+    )
+    assert (data.fingerprint["version"], firsts(data.batch(range(8)))) == (version, [21, 1, 102, 16, 17, 24, 101, 43])
 
 
 @pytest.mark.parametrize("form", ["{a}:0.25 {b}:0.75", "1 {a} 3 {b}"])

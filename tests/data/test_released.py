@@ -51,7 +51,7 @@ def fingerprint_digest(load, tokenizer, run):
     own = copy.deepcopy(tokenizer)
     if template is not None:
         own.chat_template = template or None
-    data = load(write_jsonl(Path("a.jsonl"), records), tokenizer=own, seq_len=256, seed=3)
+    data = load(write_jsonl(Path("a.jsonl"), records), tokenizer=own, seq_len=256, seed=3, version=1)
     # The tokenizer's digest is of the tokenizers library's own format. It only words a difference, and is none.
     data.fingerprint["reading"]["tokenizer"] = None
     return hashlib.sha256(json.dumps(data.fingerprint, sort_keys=True).encode()).hexdigest()[:16]

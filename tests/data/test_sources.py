@@ -47,14 +47,13 @@ def test_characters_that_spell_an_existing_name_are_not_wildcards(load, files, p
 )
 def test_splits_in_one_folder_are_named_and_can_be_chosen(load, files, train, test):
     files(train, test, "d/contest.txt")
-    data = load("d")
-    assert stream(data) == holding("d/contest.txt", test, train)
-    assert f"The splits test, train are all trained on, including {test}" in notes(data)
-    assert "--data PATH@train --eval-data PATH@test" in notes(data)
+    with pytest.raises(UsageError, match=f"splits test, train, such as {test}.*PATH@train.*PATH@all"):
+        load("d")
+    assert stream(load("d@all")) == holding("d/contest.txt", test, train)
     data = load("d@train", eval_data="d@test")
     assert stream(data) == holding(train) and data.stats["eval"][0]["tokens"] == len(holding(test))
-    assert "in no split: d/contest.txt" in notes(data) and "The splits" not in notes(data)
-    assert "The splits" not in notes(load("d", eval_data=test))
+    assert "in no split: d/contest.txt" in notes(data)
+    assert stream(load("d", eval_data=test)) == holding("d/contest.txt", train)
     with pytest.raises(UsageError, match="d has no split 'dev'"):
         load("d@dev")
 

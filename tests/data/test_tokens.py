@@ -131,7 +131,7 @@ def test_files_written_by_megatron(load, kind):
     documents = json.loads((SHARED / f"{kind}_text_document.expected.json").read_text())
     tokens = [token for document in documents for token in document]
     data = load(SHARED / f"{kind}_text_document", seq_len=32, vocab_size=100_000)
-    windows = [tokens[i : i + 32] for i in range(0, len(tokens) - 31, 32)]
+    windows = [tokens[i : i + 32] for i in range(0, len(tokens) - 31, 32)] + [tokens[-32:]]
     assert sorted(data.batch(range(data.samples_per_epoch))["input_ids"].tolist()) == sorted(windows)
     assert data.stats["train"][0]["documents"] == 40
     first = next(n for n, document in enumerate(documents, 1) if max(tokens) in document)

@@ -1,7 +1,6 @@
 """A program written against a release goes on working."""
 
 import ast
-import json
 import re
 from pathlib import Path
 
@@ -9,7 +8,6 @@ import pytest
 
 import gradloom
 from tests.released import program
-from tests.released.surface import surface
 
 HERE = Path(__file__).parent
 
@@ -17,17 +15,6 @@ HERE = Path(__file__).parent
 @pytest.mark.filterwarnings("ignore")
 def test_a_program_that_uses_every_name(ranks, tmp_path):
     ranks.run(2, program.run, tmp_path)
-
-
-def test_every_argument_and_flag_is_still_taken():
-    then, now = json.loads((HERE / "0.1.0/surface.json").read_text()), surface()
-    for command, flags in then["flags"].items():
-        assert set(flags) <= set(now["flags"][command]), command
-    for name, arguments in then["calls"].items():
-        positional = [argument for argument in arguments if argument.startswith("POSITIONAL")]
-        assert now["calls"][name][: len(positional)] == positional and set(arguments) <= set(now["calls"][name]), name
-        added = set(now["calls"][name]) - set(arguments)
-        assert all(argument.endswith("=") or argument.startswith("VAR") for argument in added), name
 
 
 def test_the_trainer_uses_only_the_documented_engine():

@@ -19,6 +19,7 @@ def release(request, tmp_path, monkeypatch):
     The data of 0.2.0 is a folder with a test split, a text that doesn't fill its last sample, conversations that
     become several examples, one that is too long, a record with an image and a preference pair.
     """
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.chdir(shutil.copytree(Path(__file__).parent / request.param, tmp_path / "copy"))
 
 
@@ -57,3 +58,10 @@ def test_its_dump_of_activations_gives_its_weight_gradients(release):
     inputs, dgrads = dump.activations[f"{layer}/forward_input0"], dump.dgrads[f"{layer}/output0"]
     torch.testing.assert_close(dgrads.flatten(0, 1).T @ inputs.flatten(0, 1), dump.wgrads[f"{layer}.weight"])
     assert main(["diff", "run", "run"]) == main(["show", "run/gradients/step_0000002"]) == 0
+
+
+@pytest.mark.parametrize("release", ["0.2.0"], indirect=True)
+def test_its_model_is_scored_on_what_its_run_held_out(release):
+    assert main(["eval", "--model", "run", "--config", "run/config.yaml", "--nproc", "1", "--json", "score.json"]) == 0
+    logged = json.loads(Path("run/metrics.jsonl").read_text().splitlines()[1])["eval_loss"]
+    assert json.loads(Path("score.json").read_text())["loss"] == pytest.approx(logged, rel=1e-5)

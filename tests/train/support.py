@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
+from torch.nn import functional as F
 
 from gradloom.train.settings import dump_settings
 
@@ -27,6 +28,21 @@ def llama(**changes):
     from transformers import LlamaConfig, LlamaForCausalLM
 
     return LlamaForCausalLM(LlamaConfig(**TINY | {"tie_word_embeddings": True} | changes))
+
+
+def plain_chat_gradients(model, chats):
+    """The mean loss over the answers of one-turn conversations, and its gradients. Each runs alone, with no padding."""
+    from gradloom.data import byte_tokenizer
+
+    total = count = 0
+    for record in chats:
+        ids = torch.tensor(byte_tokenizer().apply_chat_template(record["messages"], return_dict=False))
+        scored = len(record["messages"][-1]["content"].encode()) + 1  # The end mark too, but not the newline after it.
+        logits = model.train()(input_ids=ids[None], use_cache=False).logits[0]
+        total += F.cross_entropy(logits[-scored - 2 : -2], ids[-scored - 1 : -1], reduction="sum")
+        count += scored
+    (total / count).backward()
+    return total.item() / count, {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
 
 
 def records(config):

@@ -1,3 +1,4 @@
+import shutil
 import subprocess
 import sys
 from dataclasses import fields
@@ -108,12 +109,72 @@ def test_a_bad_file_is_explained(tmp_path, text, message):
         ({"tp": 2, "tp_comm_split_ag": False}, "no effect without --tp-comm-overlap"),
         ({"lora_merge": True}, "no effect without --lora-rank"),
         ({"lora_rank": 2, "tp": 2}, "LoRA does not work with --tp"),
+        ({"timeout": 1e300}, "--timeout must be at most"),
         ({"eval_interval": 5}, "no effect without --eval-data"),
     ],
 )
 def test_settings_that_cannot_work_are_refused(changes, message):
     with pytest.raises(UsageError, match=message):
         TrainConfig(**changes)
+
+
+def test_a_flag_that_turns_a_feature_off_drops_the_files_settings_for_it(tmp_path):
+    (file := tmp_path / "run.yaml").write_text(
+        "pp: 2\npp_schedule: zbv\ntp: 2\nsequence_parallel: true\ntp_comm_overlap: true\ntp_comm_split_ag: false"
+    )
+    assert parse("--config", file, "--pp", 1, "--tp", 1) == parse()
+    with pytest.raises(UsageError, match=r"--pp-schedule has no effect without --pp\.$"):
+        parse("--config", file, "--pp", 1, "--pp-schedule", "zbv")
+    file.write_text("pp_schedule: zbv")
+    with pytest.raises(UsageError, match=r"without --pp\. .*run.yaml sets pp_schedule\."):
+        parse("--config", file)
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        ("--learning-rate=1", "--lr"),
+        ("--learning_rat", "--lr"),
+        ("--gradient-checkpointing", "--recompute"),
+        ("--tensorboard", "--report-to"),
+        ("--seq-length", "--seq-len"),
+    ],
+)
+def test_an_unknown_flag_gets_a_suggestion(capsys, written, meant):
+    assert main(["train", written]) == 2
+    assert f"Did you mean {meant}?" in capsys.readouterr().err
+
+
+def test_pefts_name_for_all_layers_is_taken():
+    assert parse("--lora-rank", 2, "--lora-targets", "all-linear") == parse("--lora-rank", 2)
+
+
+def test_a_stored_config_keeps_its_tensorboard(tmp_path):
+    (tmp_path / "config.yaml").write_text("report_to: [wandb]\ntensorboard: true")
+    assert parse("--config", tmp_path / "config.yaml").report_to == ("wandb", "tensorboard")
+
+
+def test_a_mistyped_path_is_reported_before_anything_heavy_is_imported(tmp_path):
+    (tmp_path / "chats.jsonl").touch()
+    args = [sys.executable, "-X", "importtime", "-m", "gradloom", "train", "--data", tmp_path / "chat.jsonl"]
+    done = subprocess.run(args, capture_output=True, text=True)
+    assert done.returncode == 2 and f"Did you mean {tmp_path / 'chats.jsonl'}?" in done.stderr
+    assert not {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()} & {"torch", "transformers"}
+
+
+def test_errors_keep_flags_and_paths_as_they_are(capsys):
+    assert main(["train", "--fp8-include", "x"]) == main(["train", "--data", "runs/llama-fp8"]) == 2
+    first, second = capsys.readouterr().err.splitlines()
+    assert first.endswith(": --fp8-include has no effect without --fp8.") and " runs/llama-fp8 does not" in second
+
+
+def test_a_path_cannot_steer_the_terminal(files, tmp_path, capsys):
+    model = shutil.copytree(files / "model", tmp_path / "m\x1b[2J")
+    run = Path(__file__).parents[1] / "released/0.2.0/run"
+    assert main(["export", str(run), str(tmp_path / "e\x1b[2J")]) == 0
+    assert main(["plan", "--model", str(model), "--gpus", "1"]) == 0
+    shown = capsys.readouterr().out
+    assert "\x1b" not in shown and r"e\x1b[2J" in shown and r"m\x1b[2J" in shown
 
 
 def test_the_manual_names_every_flag():

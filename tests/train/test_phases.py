@@ -25,7 +25,7 @@ def plain_weights(files, *phases):
         optimizer = optimizer or torch.optim.AdamW(parameter_groups(model, job), **adamw_options(job.config))
         for step in steps:
             (batch,) = microbatches(job, (step - 1) * config.global_batch_size, 0, 1)
-            model(**batch, labels=batch["input_ids"]).loss.backward()
+            model(**{"labels": batch["input_ids"]} | batch).loss.backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             for group in optimizer.param_groups:
                 group["lr"] = learning_rate(job.config, step)

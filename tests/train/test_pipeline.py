@@ -29,7 +29,8 @@ def test_a_resume_under_pp_gives_the_model_of_one_rank(settings, model, files, t
     for key in ("loss", "grad_norm"):
         assert column(staged, key) == pytest.approx(column(whole, key), rel=1e-4), key
     torch.testing.assert_close(weights(staged), weights(whole), rtol=1e-3, atol=1e-6)
-    assert "Pipeline: zbv, blocks " in log(staged) and "A sample:" in log(staged) and "The stages idled" in log(staged)
+    assert "Pipeline: zbv, blocks " in log(staged) and "The stages idled" in log(staged)
+    assert "No text sample" not in log(staged)
     assert (tmp_path / "staged" / "profile" / "pipeline.png").read_bytes().startswith(b"\x89PNG")
 
 

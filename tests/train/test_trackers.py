@@ -63,11 +63,11 @@ class Flaky:
 
 def test_a_tracker_that_fails_stops_only_a_run_that_has_not_begun(settings, monkeypatch):
     monkeypatch.setitem(trackers._KINDS, "tensorboard", Flaky)
-    config = settings(tensorboard=True)
+    config = settings(report_to=("tensorboard",))
     assert train(config) == 0
     assert log(config).count("goes on without tensorboard: the server has gone") == 1 and " left\n" in log(config)
     with pytest.raises(UsageError, match="no such server"):
-        train(settings("other", tensorboard=True, seed=1))
+        train(settings("other", report_to=("tensorboard",), seed=1))
 
 
 def test_the_time_left_leaves_out_the_first_step_and_includes_pauses():

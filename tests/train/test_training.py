@@ -52,7 +52,7 @@ def plain_run(config):
 
 def held_out_loss(model, config):
     data = prepare_job(config).data
-    batch = data.eval_batch(range(min(data.eval_samples, config.eval_samples or math.inf)))
+    batch = data.eval_batch(range(min(data.eval_samples, config.eval_samples or math.inf)), mask_padding=False)
     labels = batch.pop("labels")
     logits = model.eval()(**batch, use_cache=False).logits
     return F.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten()).item()
@@ -97,7 +97,7 @@ def test_a_run_equals_plain_pytorch(settings, files, layout):
     assert last["eval_loss"] == pytest.approx(held_out_loss(exported, config), rel=1e-5)
     assert last["eval_perplexity"] == pytest.approx(math.exp(last["eval_loss"]))
     assert len(AutoTokenizer.from_pretrained(Path(config.out, "model"))) == 260
-    assert "A sample:" in log(config) and Path(config.out, "curves.png").stat().st_size
+    assert "No text sample" not in log(config) and Path(config.out, "curves.png").stat().st_size
 
 
 def test_random_weights_follow_the_seed_and_not_the_layout(settings, files):
@@ -165,7 +165,7 @@ def test_watching_a_run_changes_no_bit_of_it(settings):
         save_dgrads_interval=3,
         save_activations_interval=3,
         profile=True,
-        tensorboard=True,
+        report_to=("tensorboard",),
     )
     assert train(plain) == train(watched) == 0
     torch.testing.assert_close(weights(watched), weights(plain), rtol=0, atol=0)

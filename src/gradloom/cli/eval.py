@@ -1,5 +1,6 @@
 """`gradloom eval`"""
 
+import contextlib
 import json
 import math
 import os
@@ -7,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from gradloom.cli.flags import parse_config
+from gradloom.cli.flags import check_data_paths, parse_config
 from gradloom.core.errors import UsageError
 from gradloom.train.config import OptimizerOptions, OutputOptions, TrainConfig
 
@@ -33,25 +34,39 @@ class EvalConfig(EvalOptions, TrainConfig):
 
 
 def main(argv: list[str]) -> int:
-    config = _for_scoring(
-        parse_config(EvalConfig, argv, prog="gradloom eval", leave_out=(OptimizerOptions, OutputOptions))
-    )
+    given = parse_config(EvalConfig, argv, prog="gradloom eval", leave_out=(OptimizerOptions, OutputOptions))
+    config = _for_scoring(given)
+    check_data_paths(config)
     from gradloom.train.launch import launch, rank_server, under_torchrun
 
     with rank_server(config):
         from gradloom.data.report import summary_lines
-        from gradloom.train.display import printable
         from gradloom.train.job import prepare_job
 
-        job = prepare_job(config, held_out_only=True)
+        job = prepare_job(config, held_out_only=True, data_version=_data_version(given))
         stats: dict[str, Any] = job.data.stats | ({"train": []} if config.eval_data else {})
         first = not under_torchrun() or os.environ["RANK"] == "0"
         for line in (*summary_lines(stats), *(f"Note: {note}" for note in job.notes)) if first else ():
-            print(printable(line), flush=True)
+            print(line, flush=True)
         result = launch(_score, job)
     if first:
         _deliver(result, config.json)
     return 0
+
+
+def _data_version(config: EvalConfig) -> int:
+    """--eval-fraction must hold out what the model's own run held out, whichever release began that run."""
+    from gradloom.checkpoint.folders import newest_checkpoint
+    from gradloom.data.fingerprint import VERSION
+    from gradloom.train.record import earlier_run
+
+    if config.eval_fraction and config.model:
+        model = Path(config.model).expanduser()
+        for folder in (model, model.parent if model.name == "model" else None, config.out):
+            if folder is not None and (checkpoint := newest_checkpoint(folder)):
+                with contextlib.suppress(UsageError):  # It is not of `gradloom train`.
+                    return earlier_run(None, str(checkpoint))[1]["data"]["version"]
+    return VERSION
 
 
 def _for_scoring(config: EvalConfig) -> EvalConfig:
@@ -83,8 +98,6 @@ def _for_scoring(config: EvalConfig) -> EvalConfig:
 
 
 def _score(job: "Job") -> dict[str, Any]:
-    import contextlib
-
     from gradloom.train.build import build_engine
     from gradloom.train.held_out import held_out_loss
 

@@ -1,15 +1,20 @@
 """Flags, and a YAML file beneath them, from a flat config dataclass."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, fields, is_dataclass, make_dataclass
 from typing import Any, TypeVar
 
 import tyro
 
-from gradloom.train.config import flag
-from gradloom.train.settings import read_settings
+from gradloom.core.errors import UsageError
+from gradloom.data.config import DataConfig
+from gradloom.data.sources import check_paths
+from gradloom.train.config import NoEffect, flag
+from gradloom.train.settings import closest_setting, read_settings
 
 T = TypeVar("T")
+Settings = dict[str, Any]
 
 _MARKERS = (tyro.conf.OmitArgPrefixes, tyro.conf.DisallowNone)
 _BARE = {"--recompute": "full", "--fp8": "rowwise"}
@@ -23,15 +28,24 @@ class FileOptions:
     """A YAML file whose keys are these flags' names. Flags override it."""
 
 
-def parse_config(cls: type[T], argv: Sequence[str], *, prog: str, leave_out: Sequence[type] = ()) -> T:
+def parse_config(
+    cls: type[T],
+    argv: Sequence[str],
+    *,
+    prog: str,
+    leave_out: Sequence[type] = (),
+    inherit: Callable[[Settings], Settings] | None = None,
+) -> T:
     """Build `cls` from `argv` and the file that `--config` names.
 
     Each root base class of `cls` is one group of flags. Those in `leave_out` get no flags and keep their defaults.
+    `inherit` is given the settings of the flags and the file, and returns others for those to override.
     """
     groups = [base for base in cls.__mro__ if is_dataclass(base) and base.__bases__ == (object,)]
     groups = [FileOptions, *(group for group in groups if group not in leave_out)]
     page = make_dataclass("Flags", [(_title(group), _unchecked(group)) for group in groups])
     args = complete(list(argv))
+    check_flags(args, [field.name for group in groups for field in fields(group)], prog)
     parsed: Any = tyro.cli(
         page, args=args, prog=prog, description=" ".join((cls.__doc__ or "").split()), config=_MARKERS
     )
@@ -47,7 +61,47 @@ def parse_config(cls: type[T], argv: Sequence[str], *, prog: str, leave_out: Seq
     settings = read_settings(path, cls) if path is not None else {}
     if given.keys() & {"steps", "epochs"}:
         settings = {key: value for key, value in settings.items() if key not in ("steps", "epochs")}
-    return cls(**settings | given)
+    inherited = inherit(settings | given) if inherit else {}
+    try:
+        return _from_layers(cls, [inherited, settings, given])
+    except UsageError as error:
+        named_here = set(re.findall(r"\w+", str(error).replace("--no-", "").replace("-", "_").replace("__", "")))
+        if in_file := [name for name in settings if name in named_here and name not in given]:
+            raise UsageError(f"{error} {path} sets {', '.join(in_file)}.") from None
+        raise
+
+
+def _from_layers(cls: type[T], layers: list[Settings]) -> T:
+    """Later layers override earlier ones. Turning a feature off also drops what earlier layers say about it."""
+    merged = {name: value for layer in layers for name, value in layer.items()}
+    level = {name: number for number, layer in enumerate(layers) for name in layer}
+    while True:
+        try:
+            return cls(**merged)
+        except NoEffect as error:
+            switched_at = max((level.get(name, -1) for name in error.switches), default=-1)
+            if switched_at <= level[error.name]:
+                raise
+            del merged[error.name]
+            level[error.name] = switched_at
+
+
+def check_flags(args: Sequence[str], known: Collection[str], prog: str) -> None:
+    """Refuses a flag that sets none of the `known` settings, and suggests one."""
+    for arg in args:
+        written = arg.partition("=")[0]
+        name = written.removeprefix("--").replace("-", "_")
+        if not re.fullmatch(r"--\S+", written) or name in (*known, "help") or name.removeprefix("no_") in known:
+            continue
+        close = closest_setting(name, known)
+        hint = f"Did you mean {flag(close)}? " if close else ""
+        raise UsageError(f"There is no flag {written}. {hint}`{prog} --help` lists the flags.")
+
+
+def check_data_paths(config: DataConfig) -> None:
+    """Reports a mistyped path at once, before the seconds that importing torch and transformers takes."""
+    check_paths(config.data, "--data")
+    check_paths(config.eval_data, "--eval-data")
 
 
 def _unchecked(group: type) -> type:

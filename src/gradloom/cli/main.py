@@ -4,11 +4,12 @@ import difflib
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext, redirect_stdout
 from importlib import import_module
+from typing import Any, TextIO
 
 from gradloom import __version__
 from gradloom.core.errors import GradloomError, UsageError, printable
-from gradloom.train.config import with_flags
 
 COMMANDS = {
     "train": "Train or fine-tune a Hugging Face language model.",
@@ -20,6 +21,25 @@ COMMANDS = {
     "plan": "Estimate each layout's memory and speed, without a GPU.",
     "doctor": "Check and measure this machine or cluster before training on it.",
 }
+_STYLED = ("train", "verify", "diff", "show", "doctor")
+"""These commands use colours or redraw lines, so they escape the user's text themselves."""
+
+
+class _PlainText:
+    """A stream through which no path or name can steer the terminal."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        self._stream.write(printable(text))
+        return len(text)
+
+    def isatty(self) -> bool:
+        return False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
 
 
 def usage() -> str:
@@ -44,7 +64,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return _command(args[0], args[1:])
     except GradloomError as error:
-        print(f"gradloom: error: {printable(with_flags(str(error)))}", file=sys.stderr)
+        print(f"gradloom: error: {printable(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
         print("gradloom: interrupted.", file=sys.stderr)
@@ -60,4 +80,5 @@ def _command(name: str, args: list[str]) -> int:
         close = difflib.get_close_matches(name, COMMANDS, n=1)
         hint = f"Did you mean {close[0]!r}?" if close else f"The commands are {', '.join(COMMANDS)}."
         raise UsageError(f"There is no command {name!r}. {hint}")
-    return import_module(f"gradloom.cli.{name}").main(args) or 0
+    with nullcontext() if name in _STYLED else redirect_stdout(_PlainText(sys.stdout)):
+        return import_module(f"gradloom.cli.{name}").main(args) or 0

@@ -3,12 +3,12 @@
 import json
 import sys
 import textwrap
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from typing import TYPE_CHECKING, Any
 
 import tyro
 
-from gradloom.cli.flags import complete
+from gradloom.cli.flags import check_flags, complete
 from gradloom.planner.config import PlanConfig
 
 if TYPE_CHECKING:
@@ -34,6 +34,7 @@ class _Flags(PlanConfig):
 
 def main(argv: list[str]) -> int:
     about = " ".join((PlanConfig.__doc__ or "").split())
+    check_flags(argv, [field.name for field in fields(PlanConfig)], "gradloom plan")
     flags = tyro.cli(
         _Flags, args=complete(argv), prog="gradloom plan", description=about, config=(tyro.conf.DisallowNone,)
     )

@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gradloom.cli.flags import parse_config
+from gradloom.cli.flags import check_data_paths, parse_config
 from gradloom.cli.reports import ReportOptions, VerdictOptions
 from gradloom.train.config import OutputOptions, TrainConfig, flag, under_torchrun
 
@@ -40,6 +40,7 @@ class VerifyConfig(VerifyOptions, VerdictOptions, ReportOptions, TrainConfig):
 def main(argv: list[str]) -> int:
     config = parse_config(VerifyConfig, argv, prog="gradloom verify")
     config.check_html()
+    check_data_paths(config)
     defaults = TrainConfig()
     unused = (*_LENGTH_AND_SCHEDULE, *(field.name for field in fields(OutputOptions)))
     if given := [flag(name) for name in unused if getattr(config, name) != getattr(defaults, name)]:

@@ -6,6 +6,7 @@ The entry's files, all little-endian and without headers:
     chat.bin    the tokens of all chat examples, end to end
     mask.bin    one byte for each token of chat.bin: 1 if it is scored
     index.bin   three int64 for each chat example: its start in chat.bin, its length, its first scored position
+    origin.bin  one int64 for each chat example: the number of the conversation that it was made from
 """
 
 import hashlib
@@ -27,7 +28,7 @@ from gradloom.data.config import DataConfig
 from gradloom.data.encode import PIECE, Cutter, Encoder, Piece
 from gradloom.data.limits import BadRecord
 from gradloom.data.readers.documents import read_documents
-from gradloom.data.records import Conversation, Document, Text
+from gradloom.data.records import Conversation, Document, Fields, Text
 from gradloom.data.sources import DataFile
 
 _FILES = ("text.bin", "chat.bin", "mask.bin", "index.bin")
@@ -46,6 +47,7 @@ class _Batch:
     piece_places: list[Place] = field(default_factory=list)
     examples: list[Example] = field(default_factory=list)
     example_places: list[Place] = field(default_factory=list)
+    origins: list[int] = field(default_factory=list)
     weight: int = 0
     """Characters, and some more for each item."""
 
@@ -56,7 +58,10 @@ class _Tokens:
     chat: np.ndarray
     mask: np.ndarray
     index: np.ndarray
+    origins: np.ndarray
     largest: tuple[int, Place]
+    longest: tuple[int, Place]
+    """The length of the longest chat example."""
     last_scored: list[tuple[int, Place]]
     """The token that ends each answer."""
 
@@ -64,8 +69,8 @@ class _Tokens:
 class _Reader:
     """Turns files into batches of strings, and counts what it meets."""
 
-    def __init__(self, encoder: Encoder, config: DataConfig) -> None:
-        self._config = config
+    def __init__(self, encoder: Encoder, config: DataConfig, fields: Fields) -> None:
+        self._config, self._fields = config, fields
         self._cutter, self._renderer = Cutter(encoder), Renderer(encoder, config.template_date)
         self._batch_weight = min(os.cpu_count() or 1, 16) << 17
         self._batch = _Batch()
@@ -83,7 +88,7 @@ class _Reader:
         for number, file in enumerate(files):
             before = self.counts["documents"] + self.counts["conversations"]
             with file.path.open("rb") as raw:
-                for line, document in read_documents(raw, file, self._config):
+                for line, document in read_documents(raw, file, self._fields, self._config.data_encoding):
                     try:
                         if isinstance(document, BadRecord):
                             raise document
@@ -124,6 +129,7 @@ class _Reader:
         self._note_unread(unread)
         for key in remarks:
             self.remark(key, place)
+        self._batch.origins += [self.counts["conversations"]] * len(examples)
         self.counts["conversations"] += 1
         self._batch.examples += examples
         self._batch.example_places += [place] * len(examples)
@@ -210,12 +216,15 @@ def _tokenise(batch: _Batch, encoder: Encoder) -> _Tokens:
     for flat, ends, places in ((text, text_ends, batch.piece_places), (chat, chat_ends, batch.example_places)):
         if flat and flat[at := int(np.asarray(flat).argmax())] > largest[0]:
             largest = flat[at], places[np.searchsorted(ends, at, "right")]
+    lengths = [length for _, length, _ in index]
     return _Tokens(
         np.asarray(text).astype(encoder.dtype),
         np.asarray(chat).astype(encoder.dtype),
         np.concatenate(masks),
         np.array(index, "<i8").reshape(-1, 3),
+        np.array(batch.origins, "<i8"),
         largest,
+        max(zip(lengths, batch.example_places, strict=True), default=(0, (0, 0))),
         last_scored,
     )
 
@@ -232,21 +241,30 @@ def _tokenised(batches: Iterator[_Batch], encoder: Encoder) -> Iterator[_Tokens]
 
 
 def tokenise_files(
-    folder: Path, files: Sequence[DataFile], encoder: Encoder, config: DataConfig, update: Callable[[int], None]
+    folder: Path,
+    files: Sequence[DataFile],
+    encoder: Encoder,
+    config: DataConfig,
+    fields: Fields,
+    update: Callable[[int], None],
 ) -> dict[str, Any]:
-    reader = _Reader(encoder, config)
+    reader = _Reader(encoder, config, fields)
     hashes = [hashlib.sha256() for _ in _FILES]
     totals: Counter[str] = Counter(text_tokens=0, chat_tokens=0, examples=0)
     largest: tuple[int, Place] = (-1, (0, 0))
+    longest: tuple[int, Place] = (0, (0, 0))
     can_stop = {*encoder.tokenizer.added_tokens_decoder, *encoder.suffix}
     with ExitStack() as stack:
         outputs = [stack.enter_context((folder / name).open("wb")) for name in _FILES]
+        origins = stack.enter_context((folder / "origin.bin").open("wb"))  # Not hashed: it holds no tokens.
         for tokens in _tokenised(reader.batches(files, update), encoder):
             tokens.index[:, 0] += totals["chat_tokens"]
             arrays = (tokens.text, tokens.chat, tokens.mask, tokens.index.reshape(-1))
             for output, digest, values in zip(outputs, hashes, arrays, strict=True):
                 output.write(values.data)
                 digest.update(values.data)
+            origins.write(tokens.origins.data)
+            longest = max(longest, tokens.longest)
             totals.update(text_tokens=len(tokens.text), chat_tokens=len(tokens.chat), examples=len(tokens.index))
             largest = max(largest, tokens.largest, key=lambda pair: pair[0])
             reader.stop_tokens.update(token for token, _ in tokens.last_scored if token in can_stop)
@@ -257,6 +275,7 @@ def tokenise_files(
         "dtype": encoder.dtype,
         "digest": hashlib.sha256(b"".join(digest.digest() for digest in hashes)).hexdigest()[:32],
         "largest": largest,
+        "longest": longest,
         "counts": dict(reader.counts),
         "fields": sorted(reader.fields - {""}),
         "unread": list(reader.unread),

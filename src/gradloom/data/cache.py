@@ -3,6 +3,8 @@
 An entry is built under a lock in a scratch folder, synced, and renamed into place, so it is whole or absent whenever
 a run is killed. Reading a finished entry takes no lock and writes nothing. It checks every byte against a checksum,
 since a disk can lose a page and keep the file's size and date.
+
+Tokens decode to the training data, so each user has a folder of their own, which nobody else can read.
 """
 
 import hashlib
@@ -12,6 +14,7 @@ import shutil
 import uuid
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,7 +23,7 @@ from gradloom.core.errors import UsageError
 from gradloom.core.files import sync
 from gradloom.data.lock import locked
 
-VERSION = 2  # Raise it when the files, or the tokens that some input gives, change.
+VERSION = 3  # Raise it when the files, or the tokens that some input gives, change.
 _META = "entry"
 # Backup programs pass over a folder that has this tag, and so does --data.
 _TAG = "Signature: 8a477f597d28d172789f06886806bc55\n"
@@ -39,7 +42,7 @@ class Entry:
 class Cache:
     def __init__(self, folder: str | None, on_wait: Callable[[], None] = lambda: None, timeout: float = 600.0) -> None:
         default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "gradloom")
-        self.root = Path(folder or default).expanduser().absolute() / f"data-v{VERSION}"
+        self.root = Path(folder or default).expanduser().absolute() / f"data-v{VERSION}-{os.getuid()}"
         self._on_wait, self._timeout = on_wait, timeout
 
     def entry(self, kind: str, key: Any, build: Callable[[Path], dict[str, Any]]) -> Entry:
@@ -48,7 +51,7 @@ class Cache:
         if (found := _read(folder)) is not None:
             return found
         try:
-            self.root.mkdir(parents=True, exist_ok=True)
+            self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
             if not (tag := self.root / "CACHEDIR.TAG").exists():
                 tag.write_text(_TAG)
             with locked(folder, self._timeout, self._on_wait):
@@ -63,12 +66,14 @@ class Cache:
         for stale in [folder, *self.root.glob(f"{folder.name}.partial-*")]:
             shutil.rmtree(stale, ignore_errors=True)
         scratch = self.root / f"{folder.name}.partial-{uuid.uuid4().hex[:8]}"
-        scratch.mkdir()
+        scratch.mkdir(mode=0o700)
         try:
             meta = json.loads(json.dumps(build(scratch)))  # As a later run will read it.
             files = {path.name: _checksum(path) for path in scratch.iterdir()}
             (scratch / _META).write_text(json.dumps({"files": files, "meta": meta, "digest": digest_of([files, meta])}))
             for path in scratch.iterdir():
+                with suppress(OSError):  # Some file systems have no modes.
+                    path.chmod(0o600)
                 sync(path)
             scratch.rename(folder)
         finally:

@@ -12,9 +12,9 @@ class DataConfig:
     """The training and held-out data, and how to read it."""
 
     data: tuple[str, ...] = ()
-    """Files, folders or globs: text, JSON Lines, JSON, CSV, TSV, Parquet, any of the text formats in gzip or zstd, or
-    Megatron .bin/.idx. Also a save_to_disk folder, or hf:OWNER/NAME for a data set on the Hub. PATH@SPLIT takes one
-    split, and PATH:WEIGHT blends by weight. Default: the text of Python's own help."""
+    """Files, folders or globs: text, JSON Lines, JSON, CSV, TSV, Parquet, Arrow, any of the text formats in gzip or
+    zstd, or Megatron .bin/.idx. Also a save_to_disk folder, or hf:OWNER/NAME for a data set on the Hub. PATH@SPLIT
+    takes one split, and PATH:WEIGHT blends by weight. Default: the text of Python's own help."""
     text_field: str | None = None
     """The field or column to train on; a.b for a nested one. Default: messages, prompt and completion, or text."""
     eval_data: tuple[str, ...] = ()

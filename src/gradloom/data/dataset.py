@@ -83,32 +83,33 @@ class Dataset:
     def eval_samples(self) -> int:
         return len(self.held_out)
 
+    @property
+    def is_padded(self) -> bool:
+        """Some training samples are shorter than `seq_len`."""
+        return any(source.is_padded for source in self.sources)
+
     def batch(
-        self, indices: Iterable[int], *, mask_padding: bool = False, trim_padding: bool = False
+        self, indices: Iterable[int], *, mask_padding: bool = True, trim_padding: bool | Sequence[int] = False
     ) -> "dict[str, torch.Tensor]":
         """Training samples, for `causal_lm_loss`. Numbers run on through the epochs, each in a new order.
 
-        Conversations are padded on the right, which causal attention never sees, but a router's loss or a rotary
-        embedding that scales with the length does. `mask_padding` adds an `attention_mask`, and gives the padding of
-        packed rows position 0. `trim_padding` ends the batch with its longest row, so a single sample has no padding.
+        Short samples are padded on the right. `mask_padding` marks that in an `attention_mask`, and gives the padding
+        of packed sequences position 0. `trim_padding=True` ends the batch with its longest sample, so a single sample
+        has no padding. Given several lengths instead, it takes the shortest of them that holds that sample.
         """
         rows = [self._row(int(index)) for index in indices]
-        arrays = self._collate(rows, labels=self.chat, positions=self.chat and self.pack)
-        return _tensors(arrays, rows, mask_padding and self.chat, trim_padding)
+        labels = any(source.is_ragged for source in self.sources)
+        arrays = self._collate(rows, labels=labels, positions=self.chat and self.pack)
+        return self._tensors(arrays, rows, self.chat, mask_padding, trim_padding)
 
     def eval_batch(
-        self, indices: Iterable[int], *, mask_padding: bool = False, trim_padding: bool = False
+        self, indices: Iterable[int], *, mask_padding: bool = True, trim_padding: bool | Sequence[int] = False
     ) -> "dict[str, torch.Tensor]":
         """Held-out samples, in a fixed, shuffled order. A number beyond the last gives a row with nothing scored."""
         size, key = self.eval_samples, shuffle_key("evaluation")
         rows = [self.held_out.row(permute(int(i), size, key), self._maps) if i < size else [] for i in indices]
         arrays = self._collate(rows, labels=True, positions=self.pack and self.held_out.has_chat)
-        return _tensors(arrays, rows, mask_padding, trim_padding)
-
-    def sample_prompt(self) -> list[int]:
-        """Tokens for a model to continue: a conversation up to its first answer, or the first words of a sample."""
-        tokens, scored = (self.held_out.row(0, self._maps) if self.eval_samples else self._row(0))[-1]
-        return tokens[: min(16, self.seq_len // 2) if scored is None else int(scored.argmax())].tolist()
+        return self._tensors(arrays, rows, self.held_out.has_chat, mask_padding, trim_padding)
 
     def summary(self) -> list[str]:
         """What was read, truncated and dropped, as plain text."""
@@ -145,17 +146,26 @@ class Dataset:
                 arrays["position_ids"][number, at:] = np.arange(self.seq_len - at)
         return arrays
 
+    def _tensors(
+        self,
+        arrays: dict[str, np.ndarray],
+        rows: list[list[Segment]],
+        chat: bool,
+        mask: bool,
+        trim: bool | Sequence[int],
+    ) -> "dict[str, torch.Tensor]":
+        import torch
 
-def _tensors(
-    arrays: dict[str, np.ndarray], rows: list[list[Segment]], mask: bool, trim: bool
-) -> "dict[str, torch.Tensor]":
-    import torch
-
-    lengths = np.array([sum(len(tokens) for tokens, _ in segments) for segments in rows], np.int64)
-    if mask:
-        real = np.arange(arrays["input_ids"].shape[1]) < lengths[:, None]
-        arrays["attention_mask"] = real.astype(np.int64)
-        if "position_ids" in arrays:
-            arrays["position_ids"] *= real
-    width = int(lengths.max(initial=2)) if trim else None  # An empty row keeps a token and one to predict.
-    return {name: torch.from_numpy(np.ascontiguousarray(values[:, :width])) for name, values in arrays.items()}
+        lengths = np.array([sum(len(tokens) for tokens, _ in segments) for segments in rows], np.int64)
+        longest = int(lengths.max(initial=2))  # An empty row keeps a token and one to predict.
+        if isinstance(trim, bool):
+            width = longest if trim else self.seq_len
+        else:
+            width = min([self.seq_len, *(length for length in trim if length >= longest)])
+        real = np.arange(self.seq_len) < lengths[:, None]
+        # Conversations get a mask even where they happen to fill the batch, so that all batches have the same keys.
+        if mask and (chat or not real[:, :width].all()):
+            arrays["attention_mask"] = real.astype(np.int64)
+            if "position_ids" in arrays:
+                arrays["position_ids"] *= real
+        return {name: torch.from_numpy(np.ascontiguousarray(values[:, :width])) for name, values in arrays.items()}

@@ -4,7 +4,12 @@ from typing import Any
 
 from gradloom.data.sources import abridged
 
-VERSION = 1  # Raise it when the same tokens and seed would give other samples.
+VERSION = 2
+"""Of the rules that turn files into samples. Raise it when they change, and keep the old ones for stored runs.
+
+Version 1 reads every split of a folder, holds out single turns of a conversation, drops the end of a text that doesn't
+fill a sample, passes over images, and takes the chosen answer of preference records unasked.
+"""
 _FLAGS = {"seq_len": "--seq-len", "seed": "--seed", "eval_fraction": "--eval-fraction", "pack": "--pack"}
 _READING = {
     "tokenizer": "the tokenizer",
@@ -20,7 +25,7 @@ def fingerprint_changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     Only tokens count. Moving a file, or saving it with other line ends, changes nothing.
     """
     if old.get("version") != new["version"]:
-        return [f"The order of samples has changed from version {old.get('version')} to {new['version']}."]
+        return [f"The rules that make the samples have changed from version {old.get('version')} to {new['version']}."]
     changes = [
         f"{flag} was {old[key]} and is now {new[key]}."
         for key, flag in _FLAGS.items()

@@ -90,6 +90,7 @@ class IndexedDataset:
             "dtype": self.dtype.str,
             "digest": digest.hexdigest()[:32],
             "largest": (largest, (0, self.document_at(largest_at))),
+            "longest": (0, (0, 0)),
             "counts": {"documents": self.documents},
             "fields": [],
             "unread": [],

@@ -1,8 +1,10 @@
 """Check and tokenise the data, and make a `Dataset` of it."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass
 from fractions import Fraction
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +18,11 @@ from gradloom.data.progress import Progress
 from gradloom.data.report import REMARKS, counted, describe_losses, describe_source
 from gradloom.data.rows import Chain, Packs, Windows, held_out_count, plan_packs
 from gradloom.data.shards import Shard, Shards
-from gradloom.data.sources import Source, abridged, find_sources, mixed_splits
+from gradloom.data.sources import Source, abridged, find_sources, reading_data, separate_splits
 
 _COUNTS = ("documents", "conversations", "tokens", "truncated", "dropped", "unanswered", "empty", "bad")
 _NAMED_FILES = 100  # A fingerprint names the files of a shard up to this many; it goes into every checkpoint.
+_LENGTH_MULTIPLE = 128
 
 
 @dataclass(frozen=True)
@@ -35,30 +38,40 @@ def prepare(
     tokenizer: Any,
     *,
     seq_len: int,
+    max_seq_len: int | None = None,
     vocab_size: int | None = None,
     seed: int = 0,
     min_samples: int = 1,
     progress: bool = True,
     timeout: float = 600.0,
+    version: int = fingerprint.VERSION,
 ) -> Dataset:
     """Read, check and tokenise the data, or find it in the cache. Any number of processes may call this at once.
 
     `vocab_size` is the model's, by default the tokenizer's. Fewer than `min_samples` samples, like any bad input,
     raise a `UsageError`. `config.chat_template` is set on `tokenizer`, so that it is saved with it. The wait for
     another process that builds the same cache ends once that has been silent for `timeout` seconds.
+
+    Conversations are cut to `seq_len`. With `max_seq_len`, none is: the samples grow up to that length to hold the
+    longest, and a longer one is an error. To get a stored run's samples again, pass its `fingerprint["version"]`.
     """
     if seq_len < 2:
         raise UsageError(f"--seq-len must be at least 2, a token and the next one to predict, not {seq_len}.")
     if config.chat_template is not None:
         tokenizer.chat_template = _read_template(Path(config.chat_template).expanduser())
     vocab_size = len(tokenizer) if vocab_size is None else vocab_size
-    loader = _Loader(config, tokenizer, seq_len, vocab_size, Shards(config, tokenizer, Progress(progress), timeout))
-    try:
+    if version not in range(1, fingerprint.VERSION + 1):
+        raise UsageError(f"The samples have version {version}, which this gradloom doesn't know. Upgrade gradloom.")
+    shards = Shards(config, tokenizer, Progress(progress), timeout, version)
+    loader = _Loader(config, tokenizer, vocab_size, shards, version)
+    with reading_data():
         sources, eval_sources = loader.find()
-        train = [loader.load(source, config.eval_fraction, keep_tail=False) for source in sources]
-        held = [loader.load(source, 0.0, keep_tail=True) for source in eval_sources]
-    except OSError as error:
-        raise UsageError(f"Can't read {error.filename or 'the data'}: {error.strerror or error}.") from None
+        train_shards = [shards.load(source.files) for source in sources]
+        eval_shards = [shards.load(source.files) for source in eval_sources]
+        if max_seq_len is not None:
+            seq_len = _length_that_fits(list(chain(*train_shards, *eval_shards)), seq_len, max_seq_len)
+        train = [loader.load(*pair, seq_len, is_training=True) for pair in zip(sources, train_shards, strict=True)]
+        held = [loader.load(*pair, seq_len, is_training=False) for pair in zip(eval_sources, eval_shards, strict=True)]
     held_out = held[0].rows if held else Chain([run for loaded in train for run in loaded.held_out.runs])
     _check_enough(train, held, seq_len, min_samples)
     if config.eval_fraction and not len(held_out):
@@ -79,7 +92,7 @@ def prepare(
         pad_id=next((token for token in pads if token < vocab_size), 0),
         stats={"seq_len": seq_len, "train": [one.stats for one in train], "eval": [one.stats for one in held]},
         fingerprint={
-            "version": fingerprint.VERSION,
+            "version": version,
             "seq_len": seq_len,
             "seed": int(seed),
             "eval_fraction": config.eval_fraction,
@@ -91,9 +104,22 @@ def prepare(
     )
 
 
+def _length_that_fits(shards: list[Shard], least: int, most: int) -> int:
+    shard = max(shards, key=lambda shard: shard.entry.meta["longest"][0])
+    longest, (number, line) = shard.entry.meta["longest"]
+    if longest > most:
+        raise UsageError(
+            f"{describe_place(shard.files[number], line)}: the conversation has {longest:,} tokens, and the model "
+            f"takes {most:,}. Shorten or remove such conversations, or give --seq-len {most} or less to cut them."
+        )
+    if longest <= least:
+        return least
+    return min(most, math.ceil(longest / _LENGTH_MULTIPLE) * _LENGTH_MULTIPLE)
+
+
 class _Loader:
-    def __init__(self, config: DataConfig, tokenizer: Any, seq_len: int, vocab_size: int, shards: Shards) -> None:
-        self._config, self._seq_len, self._vocab_size = config, seq_len, vocab_size
+    def __init__(self, config: DataConfig, tokenizer: Any, vocab_size: int, shards: Shards, version: int) -> None:
+        self._config, self._vocab_size, self._version = config, vocab_size, version
         self._tokenizer_size = len(tokenizer)
         self.shards = shards
 
@@ -116,30 +142,33 @@ class _Loader:
                 source.files, both = others, [file for file in both if file.named]
             if still := [file.name for file in both]:
                 source.notes.append(f"Both trained on and held out, which flatters the result: {abridged(still)}.")
-        for source in sources:
-            source.notes += mixed_splits(source, "--data")
-        for source in eval_sources:
-            source.notes += mixed_splits(source, "--eval-data")
+        if self._version > 1:
+            for source in sources:
+                separate_splits(source, "--data")
+            for source in eval_sources:
+                separate_splits(source, "--eval-data")
         if config.text_field and all(f.format in ("text", "megatron") for s in sources + eval_sources for f in s.files):
             raise UsageError(f"--text-field is {config.text_field!r}, but {sources[0].name} has no fields. Remove it.")
         return sources, eval_sources
 
-    def load(self, source: Source, fraction: float, keep_tail: bool) -> _Loaded:
-        shards, seq_len = self.shards.load(source.files), self._seq_len
+    def load(self, source: Source, shards: list[Shard], seq_len: int, is_training: bool) -> _Loaded:
+        fraction = self._config.eval_fraction if is_training else 0.0
         runs: dict[str, list[Windows | Packs]] = {"train": [], "eval": []}
         counts: Counter[str] = Counter()
         for shard in shards:
             self._check_vocabulary(shard, source)
             meta = shard.entry.meta
             counts.update(meta["counts"], tokens=meta["text_tokens"] + meta["chat_tokens"])
-            windows = meta["text_tokens"] // seq_len
+            windows, rest = divmod(meta["text_tokens"], seq_len)
             held = held_out_count(windows, fraction)
-            cut = meta["text_tokens"] if keep_tail else (windows - held) * seq_len
-            runs["train"].append(Windows(shard.text_path, meta["dtype"], 0, cut, seq_len))
+            cut = meta["text_tokens"] - held * seq_len
+            if is_training and self._version == 1:
+                cut -= rest
+            runs["train"].append(Windows(shard.text_path, meta["dtype"], 0, cut, seq_len, overlaps=is_training))
             runs["eval"].append(Windows(shard.text_path, meta["dtype"], cut, cut + held * seq_len, seq_len))
             counts["train_filled"] += cut
             if meta["examples"]:
-                counts.update(self._pack(shard, fraction, runs))
+                counts.update(self._pack(shard, seq_len, fraction, runs))
         rows, held_out = Chain(runs["train"]), Chain(runs["eval"])
         stats = {
             "name": source.name,
@@ -154,14 +183,18 @@ class _Loader:
         }
         return _Loaded(shards, rows, held_out, stats)
 
-    def _pack(self, shard: Shard, fraction: float, runs: dict[str, list[Windows | Packs]]) -> dict[str, int]:
-        tokens, meta = shard.entry.folder, shard.entry.meta
-        settings = (self._seq_len, self._config.pack, fraction)
+    def _pack(
+        self, shard: Shard, seq_len: int, fraction: float, runs: dict[str, list[Windows | Packs]]
+    ) -> dict[str, int]:
+        tokens, meta = shard.entry, shard.entry.meta
+        settings = (seq_len, self._config.pack, fraction, self._version > 1)
         plan = self.shards.cache.entry(
-            "packs", [meta["digest"], settings], lambda folder: plan_packs(folder, tokens, meta["examples"], *settings)
+            "packs",
+            [tokens.folder.name, meta["digest"], settings],
+            lambda folder: plan_packs(folder, tokens, *settings),
         )
-        for split, chain in runs.items():
-            chain.append(Packs(tokens, plan.folder, split, meta["dtype"], plan.meta[f"{split}_rows"], self._seq_len))
+        for split, rows in runs.items():
+            rows.append(Packs(tokens.folder, plan.folder, split, meta["dtype"], plan.meta[f"{split}_rows"], seq_len))
         return plan.meta
 
     def _check_vocabulary(self, shard: Shard, source: Source) -> None:
@@ -214,8 +247,6 @@ def _check_enough(train: list[_Loaded], held: list[_Loaded], seq_len: int, min_s
                 f"A step needs {counted(min_samples, 'sample')}, and there are {total:,} in all. "
                 f"Add data, or lower --global-batch-size or --seq-len{', or add --no-pack' * loaded.rows.has_chat}."
             )
-        elif stats["tokens"]:
-            lines.append("Add data, or lower --seq-len.")
         raise UsageError("\n".join(lines))
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from gradloom.data.fingerprint import VERSION
 from gradloom.data.limits import MAX_MESSAGES, BadRecord
 from gradloom.data.messages import Message, parse_message
 from gradloom.data.readers.json_records import is_conversation
@@ -23,6 +24,14 @@ _TEXT_SWITCHES = {"train": as_switch, "loss_weight": as_switch}
 # Beside a text, or as a number, a label is a class and not a verdict.
 _CHAT_SWITCHES = {**_TEXT_SWITCHES, "weight": as_switch, "label": as_truth, "kto_tag": as_truth}
 _OPTIONAL = ("tools", "functions", "system", "input", "history", "chosen", "chat_template_kwargs", *_CHAT_SWITCHES)
+# Where preference records keep the prompt of their two answers.
+_PREFERENCE_PROMPTS = ("prompt", "instruction", "question", "conversations", "messages", "input")
+_MEDIA = tuple(kind + ending for kind in ("image", "video", "audio") for ending in ("", "s", "_url", "_path"))
+_IS_PREFERENCE = (
+    "this is preference data, with a 'chosen' and a 'rejected' answer, and gradloom train does only supervised "
+    "fine-tuning. For DPO, use TRL's DPOTrainer with gradloom.parallel_trainer. To fine-tune on the chosen answers "
+    "alone, add --text-field chosen."
+)
 
 
 @dataclass(slots=True)
@@ -86,10 +95,15 @@ class _Record:
 
 
 class Fields:
-    """Finds the wanted fields whatever their letter case."""
+    """Finds the wanted fields whatever their letter case. For `version`, see `fingerprint.VERSION`."""
 
-    def __init__(self, text_field: str | None) -> None:
+    def __init__(self, text_field: str | None, version: int = VERSION) -> None:
         self._field = text_field
+        self._strict = version > 1
+        self._wants_chosen = self._strict and _field_name(text_field) == "chosen"
+        self._optional = [*_OPTIONAL, "rejected", *_MEDIA] if self._strict else [*_OPTIONAL]
+        if self._wants_chosen:
+            self._optional += _PREFERENCE_PROMPTS
         self._groups = (
             _USUAL if text_field is None else [(_field_name(text_field),), (_field_name(text_field.split(".")[0]),)]
         )
@@ -99,9 +113,12 @@ class Fields:
         columns = list(columns)
         present = set(map(_field_name, columns))
         names = {name for group in self._groups if present.issuperset(group) for name in group}
-        return [column for column in columns if _field_name(column) in (*names, *_OPTIONAL)] if names else []
+        return [column for column in columns if _field_name(column) in (*names, *self._optional)] if names else []
 
     def describe_missing(self, names: Iterable[str]) -> str:
+        names = list(names)
+        if self._field is None and {"chosen", "rejected"} <= set(map(_field_name, names)):
+            return _IS_PREFERENCE
         found = abridged([repr(str(name)[:40]) for name in names], 12) or "none"
         if self._field is not None:
             return f"there is no field {self._field!r}, which --text-field names. The fields are {found}."
@@ -114,16 +131,38 @@ class Fields:
         if isinstance(record, str):
             return _text(record, "")
         if is_conversation(record):
-            return _conversation(record, "", _Record({}))
+            return self._checked(_conversation(record, "", _Record({})), _Record({}))
         if not isinstance(record, dict):
             raise BadRecord(f'the record is {kind_of(record)}, not an object such as {{"text": "..."}}.')
         fields = _Record(record)
         document = self._content(record, fields)
         document.learn = _is_learnt(fields, is_text=isinstance(document, Text))
         document.unread = fields.unread()
+        return self._checked(document, fields)
+
+    def _checked(self, document: Document, record: _Record) -> Document:
+        """Refuses a record that would teach something else than it says, since a part of it can't be learnt."""
+        if not self._strict or not document.learn:
+            return document
+        is_preference = is_filled(record.peek("chosen")) and is_filled(record.peek("rejected"))
+        named_another = self._field is not None and not document.field.endswith(" and chosen")
+        if is_preference and not (self._wants_chosen or named_another):
+            raise BadRecord(_IS_PREFERENCE)
+        media = [name for name in _MEDIA if _holds_media(record.peek(name))]
+        if isinstance(document, Conversation):
+            media += [name for message in document.messages for name in _MEDIA if _holds_media(message.get(name))]
+            remedy = "Remove the field if the answers don't depend on it."
+        elif self._field is None:
+            remedy = f"To train on the text alone, add --text-field {document.field}."
+        else:
+            return document
+        if media:
+            raise BadRecord(f"the record has the field {media[0]!r}, but gradloom train reads only text. {remedy}")
         return document
 
     def _content(self, record: dict[str, Any], fields: _Record) -> Document:
+        if self._wants_chosen and (pair := _chosen_pair(fields)):
+            return pair
         if self._field is not None:
             value = self._named(record)
             for (name,) in self._groups:
@@ -166,6 +205,26 @@ def _is_learnt(record: _Record, is_text: bool) -> bool:
         elif name == "loss_weight":
             raise BadRecord(f"the record has the loss_weight {value!r:.40}. A record's loss_weight is 0 or 1.")
     return learn
+
+
+def _holds_media(value: Any) -> bool:
+    """A number is a count. A CSV cell spells an empty list as text."""
+    return isinstance(value, str | bytes | list | dict) and bool(value) and value != "[]"
+
+
+def _chosen_pair(record: _Record) -> Conversation | None:
+    """A preference record's prompt with its better answer. None if 'chosen' holds the prompt itself."""
+    name = next((name for name in _PREFERENCE_PROMPTS if is_filled(record.peek(name))), None)
+    chosen = record.take("chosen")
+    chosen = [chosen] if isinstance(chosen, dict) else chosen
+    if name is None or not chosen:
+        return None
+    if isinstance(chosen, list) and parse_message(chosen[0], 1).message["role"] != "assistant":
+        return None
+    prompt = record.take(name)
+    if name in ("conversations", "messages"):
+        prompt = as_json(prompt, f"the field {name!r}")
+    return _pair(prompt, chosen, (name, "chosen"), record)
 
 
 def _text(value: Any, field: str) -> Text:

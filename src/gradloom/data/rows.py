@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradloom.data.cache import Entry
 from gradloom.data.order import permute, shuffle_key
 
 Open = Callable[[Path, str], np.ndarray]
@@ -27,21 +28,40 @@ class Segment(NamedTuple):
 
 @dataclass(frozen=True)
 class Windows:
-    """Tokens `start` to `stop` of a file, cut every `seq_len`. The last window may be short."""
+    """Tokens `start` to `stop` of a file, cut every `seq_len`. The last window may be short.
+
+    With `overlaps`, a short last window instead begins early enough to be full. The tokens that it shares with the
+    window before are context only, so the rest of the text is learnt once and without padding.
+    """
 
     path: Path
     dtype: str
     start: int
     stop: int
     seq_len: int
+    overlaps: bool = False
 
     def __len__(self) -> int:
         whole, rest = divmod(self.stop - self.start, self.seq_len)
-        return whole + (rest > 1)
+        scores_rest = rest > 1 or (rest == 1 and whole > 0 and self.overlaps)
+        return whole + scores_rest
+
+    @property
+    def is_ragged(self) -> bool:
+        """Whether its last window has padding, or tokens that are only context."""
+        return len(self) * self.seq_len > self.stop - self.start
+
+    @property
+    def is_padded(self) -> bool:
+        return self.is_ragged and not (self.overlaps and len(self) > 1)
 
     def row(self, index: int, open_: Open) -> list[Segment]:
         at = self.start + index * self.seq_len
-        return [Segment(open_(self.path, self.dtype)[at : min(at + self.seq_len, self.stop)], None)]
+        tokens, rest = open_(self.path, self.dtype), self.stop - at
+        if rest < self.seq_len and self.overlaps and index > 0:
+            scored = np.arange(self.seq_len) >= self.seq_len - rest
+            return [Segment(tokens[self.stop - self.seq_len : self.stop], scored)]
+        return [Segment(tokens[at : min(at + self.seq_len, self.stop)], None)]
 
 
 @dataclass(frozen=True)
@@ -54,6 +74,9 @@ class Packs:
     dtype: str
     count: int
     seq_len: int
+
+    is_ragged = True
+    is_padded = True
 
     def __len__(self) -> int:
         return self.count
@@ -81,6 +104,14 @@ class Chain:
     def has_chat(self) -> bool:
         return any(isinstance(run, Packs) for run in self.runs)
 
+    @property
+    def is_ragged(self) -> bool:
+        return any(run.is_ragged for run in self.runs)
+
+    @property
+    def is_padded(self) -> bool:
+        return any(run.is_padded for run in self.runs)
+
     def row(self, index: int, open_: Open) -> list[Segment]:
         at = bisect_right(self._starts, index) - 1
         return self.runs[at].row(index - self._starts[at], open_)
@@ -107,20 +138,32 @@ def best_fit(lengths: Sequence[int], capacity: int) -> list[list[int]]:
     return rows
 
 
-def plan_packs(folder: Path, tokens: Path, total: int, seq_len: int, pack: bool, fraction: float) -> dict[str, Any]:
-    """Assign an entry's chat examples to the rows of the splits "train" and "eval"."""
+def plan_packs(
+    folder: Path, tokens: Entry, seq_len: int, pack: bool, fraction: float, whole_conversations: bool
+) -> dict[str, Any]:
+    """Assign an entry's chat examples to the rows of the splits "train" and "eval".
+
+    A conversation can become several examples, each of which repeats the earlier answers in its prompt. With
+    `whole_conversations`, all of them go to the same split.
+    """
     counts: Counter[str] = Counter()
     for split in ("train", "eval"):
         _append(folder / f"{split}-rows.bin", [0])
-    held = held_out_count(total, fraction)
+    total = tokens.meta["examples"]
+    if whole_conversations:
+        conversations = tokens.meta["counts"]["conversations"]
+        held_conversations = _choose(held_out_count(conversations, fraction), conversations, shuffle_key("held out"))
     for start in range(0, total, _PACK_AMONG):
         stop = min(start + _PACK_AMONG, total)
-        index = np.fromfile(tokens / "index.bin", "<i8", 3 * (stop - start), offset=24 * start).reshape(-1, 3)
+        index = np.fromfile(tokens.folder / "index.bin", "<i8", 3 * (stop - start), offset=24 * start).reshape(-1, 3)
         lengths, kept = np.minimum(index[:, 1], seq_len), index[:, 2] < seq_len
         counts.update(dropped=int((~kept).sum()), truncated=int((kept & (index[:, 1] > seq_len)).sum()))
-        is_held = np.zeros(len(index), bool)
-        key = shuffle_key("held out", start)
-        is_held[[permute(i, len(index), key) for i in range(stop * held // total - start * held // total)]] = True
+        if whole_conversations:
+            origins = np.fromfile(tokens.folder / "origin.bin", "<i8", stop - start, offset=8 * start)
+            is_held = held_conversations[origins]
+        else:
+            held = held_out_count(total, fraction)
+            is_held = _choose(stop * held // total - start * held // total, len(index), shuffle_key("held out", start))
         for split, chosen in (("train", np.flatnonzero(kept & ~is_held)), ("eval", np.flatnonzero(kept & is_held))):
             rows = best_fit(lengths[chosen].tolist(), seq_len) if pack else [[i] for i in range(len(chosen))]
             _append(folder / f"{split}-members.bin", start + chosen[[item for row in rows for item in row]])
@@ -128,6 +171,13 @@ def plan_packs(folder: Path, tokens: Path, total: int, seq_len: int, pack: bool,
             counts.update({f"{split}_members": len(chosen), f"{split}_rows": len(rows)})
             counts[f"{split}_filled"] += int(lengths[chosen].sum())
     return dict(counts)
+
+
+def _choose(count: int, total: int, key: int) -> np.ndarray:
+    """A mask of `total` elements, with a random `count` of them set."""
+    chosen = np.zeros(total, bool)
+    chosen[[permute(number, total, key) for number in range(count)]] = True
+    return chosen
 
 
 def _append(path: Path, values: Any) -> None:

@@ -16,8 +16,10 @@ from gradloom.data.config import DataConfig
 from gradloom.data.encode import Encoder
 from gradloom.data.megatron import IndexedDataset
 from gradloom.data.progress import Progress
+from gradloom.data.records import Fields
 from gradloom.data.sources import DataFile, abridged
 
+BUILT_IN_DATA = "Python's help text"
 # A large file has an entry to itself, so a killed run or one changed file costs only that file. Small ones share.
 _ALONE_BYTES = 16 << 20
 _SHARED_BYTES = 64 << 20
@@ -38,8 +40,8 @@ class Shard:
 
 
 class Shards:
-    def __init__(self, config: DataConfig, tokenizer: Any, progress: Progress, timeout: float) -> None:
-        self._config, self._progress = config, progress
+    def __init__(self, config: DataConfig, tokenizer: Any, progress: Progress, timeout: float, version: int) -> None:
+        self._config, self._progress, self._version = config, progress, version
         self._encoder = Encoder(tokenizer)
         waiting = partial(progress.say, "Waiting for another process to prepare the data.")
         self.cache = Cache(config.cache_dir, waiting, timeout)
@@ -66,7 +68,7 @@ class Shards:
             (folder / "topics.jsonl").write_text(text, encoding="ascii")
             return {}
 
-        return DataFile(self.cache.entry("help", text, write).folder / "topics.jsonl", "jsonl", "Python's help text")
+        return DataFile(self.cache.entry("help", text, write).folder / "topics.jsonl", "jsonl", BUILT_IN_DATA)
 
     def _tokenise(self, files: Sequence[DataFile]) -> Shard:
         marks = _marks(files)
@@ -76,12 +78,13 @@ class Shards:
             contents = self._digests(files)
 
         def build(folder: Path) -> dict[str, Any]:
+            fields = Fields(self._config.text_field, self._version)
             with self._progress.task(f"Tokenising {_label(files)}", sum(file.size for file in files)) as update:
-                meta = tokenise_files(folder, files, self._encoder, self._config, update)
+                meta = tokenise_files(folder, files, self._encoder, self._config, fields, update)
             _check_unchanged(files, marks)
             return meta
 
-        settings = [self.reading, self._config.skip_bad_records, self._config.template_date]
+        settings = [self.reading, self._config.skip_bad_records, self._config.template_date, self._version]
         key = [contents, [file.format for file in files], settings]
         return Shard(files, contents, self.cache.entry("tokens", key, build))
 

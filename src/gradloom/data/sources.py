@@ -5,6 +5,7 @@ import glob
 import os
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from pathlib import Path
@@ -17,6 +18,7 @@ _FORMATS = {
     **dict.fromkeys([".jsonl", ".ndjson"], "jsonl"),
     **dict.fromkeys([".parquet", ".pq"], "parquet"),
     **dict.fromkeys([".bin", ".idx"], "megatron"),
+    **dict.fromkeys([".arrow", ".feather"], "arrow"),
     ".json": "json",
     ".csv": "csv",
     ".tsv": "tsv",
@@ -34,13 +36,16 @@ class DataFile:
     path: Path
     """For Megatron's pair, the .idx."""
     format: str
-    """One of `_FORMATS`' values, "arrow" or "unknown"."""
+    """One of `_FORMATS`' values, or "unknown"."""
     name: str
     """What messages call it."""
     named: bool = True
     """The user gave this very file, not a folder or glob that holds it."""
     inner: str = ""
-    """Its path below the folder, or the fixed part of the glob, that found it. Splits are told by this."""
+    """Its path below the folder, or the fixed part of the glob, that found it. Splits are told by this.
+
+    It is empty if the user has chosen the file, by its name or by its split.
+    """
 
     @property
     def paths(self) -> tuple[Path, ...]:
@@ -81,19 +86,59 @@ def find_sources(arguments: Sequence[str], flag: str) -> list[Source]:
     return sources
 
 
-def mixed_splits(source: Source, flag: str) -> list[str]:
-    """A note if a folder or glob has brought training files together with others."""
-    splits = {file.name: name for file in source.files if (name := _split_of(file.inner, _SPLIT_NAMES))}
-    names = sorted(set(splits.values()))
+@contextmanager
+def reading_data() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(f"Can't read {error.filename or 'the data'}: {error.strerror or error}.") from None
+
+
+@reading_data()
+def check_paths(arguments: Sequence[str], flag: str) -> None:
+    """Raises what `find_sources` would for a path that doesn't exist. It opens no file and imports nothing heavy."""
+    for argument, _ in _split_weights(arguments, flag):
+        path, _ = _path_and_split(argument)
+        if not hub.is_data_set(path) and not _is_found(os.path.expanduser(path)):
+            _files(argument, flag, [], [])
+
+
+@reading_data()
+def formats_of(arguments: Sequence[str], flag: str) -> set[str]:
+    """The formats of the files that `find_sources` would find. It opens and downloads nothing."""
+    formats = set()
+    for argument, _ in _split_weights(arguments, flag):
+        if hub.is_data_set(_path_and_split(argument)[0]):
+            formats.add("arrow")
+        else:
+            formats.update(file.format for file in _files(argument, flag, [], []))
+    return formats
+
+
+def separate_splits(source: Source, flag: str) -> None:
+    """Where a folder or glob has brought training files together with held-out ones, keeps the training files.
+
+    The names in a corpus can look like splits by chance, so it is refused unless every file is in a split.
+    """
+    splits = {file: _split_of(file.inner, _SPLIT_NAMES) for file in source.files if file.inner}
+    names = sorted({name for name in splits.values() if name})
     train = [name for name in names if name.startswith("train")]
     if not train or len(train) == len(names):
-        return []
+        return
     other = next(name for name in names if name not in train)
-    stray = [file for file, name in splits.items() if (name in train) == (flag != "--data")]
-    return [
-        f"The splits {', '.join(names)} are all {'trained on' if flag == '--data' else 'held out'}, including "
-        f"{abridged(stray)}. To choose, add a split to the path: --data PATH@{train[0]} --eval-data PATH@{other}."
-    ]
+    held_out = {file: file.name for file, name in splits.items() if name and name not in train}
+    shown = abridged(list(held_out.values()))
+    if flag != "--data" or None in splits.values():
+        raise UsageError(
+            f"{flag}: by their names, the files of {source.name} are of the splits {', '.join(names)}, such as "
+            f"{shown}. Choose one, as in PATH@{train[0] if flag == '--data' else other}, or read every file with "
+            "PATH@all."
+        )
+    source.files = [file for file in source.files if file not in held_out]
+    source.notes.append(
+        f"Not trained on, as not in the split {train[0]}: {shown}. --eval-data PATH@{other} scores that split, and "
+        "--data PATH@all trains on every file."
+    )
 
 
 def _split_of(inner: str, names: str) -> str | None:
@@ -127,11 +172,16 @@ def _split_weights(arguments: Sequence[str], flag: str) -> list[tuple[str, Fract
     return pairs
 
 
-def _files(argument: str, flag: str, passed_over: list[Path], notes: list[str]) -> list[DataFile]:
-    """The files of PATH or PATH@SPLIT. A name that exists is never taken apart."""
-    path, split = argument, None
+def _path_and_split(argument: str) -> tuple[str, str | None]:
+    """A name that exists is never taken apart."""
     if (match := _SPLIT.fullmatch(argument)) and not _is_found(os.path.expanduser(argument)):
-        path, split = match.groups()
+        return match[1], match[2]
+    return argument, None
+
+
+def _files(argument: str, flag: str, passed_over: list[Path], notes: list[str]) -> list[DataFile]:
+    """The files of PATH or PATH@SPLIT."""
+    path, split = _path_and_split(argument)
     if hub.is_data_set(path):
         split, paths, others = hub.split_files(path, split, flag)
         name = f"{path}@{split}" if split else path
@@ -146,10 +196,13 @@ def _files(argument: str, flag: str, passed_over: list[Path], notes: list[str]) 
     files = _expand(path, flag, passed_over)
     names_known = f"{re.escape(split.lower())}|{_SPLIT_NAMES}"
     splits = [_split_of(file.inner, names_known) for file in files]
+    # A folder all/, or a file all.jsonl, is a split of that name.
+    if split == "all" and not any("all" in re.split(r"[/.]", file.inner) for file in files):
+        return [replace(file, inner="") for file in files]
     if split.lower() in splits:
         if loose := [file.name for file, name in zip(files, splits, strict=True) if name is None]:
             notes.append(f"Not read, as they are in no split: {abridged(loose)}.")
-        return [file for file, name in zip(files, splits, strict=True) if name == split.lower()]
+        return [replace(file, inner="") for file, name in zip(files, splits, strict=True) if name == split.lower()]
     raise UsageError(
         f"{flag}: {path} has no split {split!r}: no file or folder in it has that word in its name. "
         f"It has {abridged([file.inner or file.name for file in files])}."
@@ -221,7 +274,7 @@ def _walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
 def _format(path: Path) -> str:
     if path.suffix.lower() in _COMPRESSED:
         inner = _FORMATS.get(Path(path.stem).suffix.lower(), "unknown")
-        if inner in ("parquet", "megatron"):
+        if inner in ("parquet", "arrow", "megatron"):
             raise UsageError(f"{path} is read in place, so it can't be compressed. Decompress it first.")
         return inner
     return _FORMATS.get(path.suffix.lower(), "unknown")
@@ -230,7 +283,8 @@ def _format(path: Path) -> str:
 def _looks_like_data(path: Path) -> bool:
     if path.suffix == ".bin":
         return path.with_suffix(".idx").exists()
-    return _format(path) != "unknown" and not _NOT_DATA.fullmatch(path.name)
+    # The datasets library keeps intermediate results as Arrow files beside the data, so those must be named.
+    return _format(path) not in ("unknown", "arrow") and not _NOT_DATA.fullmatch(path.name)
 
 
 def _data_file(path: Path, named: bool) -> DataFile:

@@ -17,6 +17,14 @@ from gradloom.data.config import DataConfig
 T = TypeVar("T")
 
 
+class NoEffect(UsageError):
+    """A setting that does nothing unless one of the settings `switches` is on."""
+
+    def __init__(self, message: str, name: str = "", switches: tuple[str, ...] = ()) -> None:
+        super().__init__(message)
+        self.name, self.switches = name, switches
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions:
     """The model to train."""
@@ -25,8 +33,8 @@ class ModelOptions:
     """A hub name, a config.json (random weights), or the folder of a model, an adapter, a checkpoint or a run.
     Default: a small Llama with random weights."""
     continue_from: str | None = None
-    """Go on from this run or checkpoint with other data, keeping the optimizer's state. In another --out that is a new
-    phase, with its own steps and schedule. In the same one the run goes on from where it was."""
+    """Go on from this run or checkpoint with other data, keeping the optimizer's state and the training settings. In
+    another --out that is a new phase, with its own steps. In the same one the run goes on from where it was."""
     tokenizer: str | None = None
     """A hub name, a folder, or `bytes`. Default: the model's own; `bytes` for random weights."""
     dropout: bool = True
@@ -63,9 +71,10 @@ class BatchOptions:
     epochs: float | None = None
     """Passes over the data, instead of --steps."""
     seq_len: int | None = None
-    """Tokens in a sample. Default: 1024, or the model's limit if lower; 128 for the built-in model."""
+    """Tokens in a sample. Default: 1024 (128 for the built-in model), or more to hold the longest conversation,
+    within the model's limit."""
     global_batch_size: int | None = None
-    """Samples in a step, over all ranks. Default: 8; 24 for the built-in model."""
+    """Samples in a step, over all ranks. Default: 8 (24 for the built-in model), or fewer if the data has no more."""
     micro_batch_size: int | None = None
     """Samples in one forward pass of one rank. Default: as many as fit in 4096 tokens, and leave each stage of --pp
     four micro-batches."""
@@ -227,8 +236,6 @@ class OutputOptions:
     """The dtype of the weights in model/."""
     report_to: tuple[Literal["wandb", "mlflow", "tensorboard"], ...] = ()
     """Also log to these. Each takes its own settings from its usual environment variables."""
-    tensorboard: bool = False
-    """The same as --report-to tensorboard, which logs to tensorboard/ in the run's folder."""
     dry_run: bool = False
     """Prepare the data, print its summary and a few samples with the scored tokens marked, and stop."""
     profile: bool = False
@@ -246,6 +253,7 @@ _AT_LEAST = {
 }
 _POSITIVE = "epochs lora_alpha adam_eps bucket_mib timeout offload_share"
 _BELOW_ONE = "lora_dropout adam_beta1 adam_beta2 muon_momentum"
+_BOUNDED = "timeout epochs bucket_mib weight_decay adam_eps"
 _UP_TO_ONE = "decay_fraction min_lr_ratio offload_share"
 
 
@@ -271,7 +279,12 @@ class TrainConfig(
 
     def __post_init__(self) -> None:
         DataConfig.__post_init__(self)
+        if self.sequence_parallel and self.tp == 1:
+            message = "--sequence-parallel splits activations over tensor-parallel ranks: set --tp to 2 or more."
+            raise NoEffect(message, "sequence_parallel", ("tp",))
         Layout.__post_init__(self)
+        if self.lora_targets == ("all-linear",):  # This is peft's name for the default.
+            object.__setattr__(self, "lora_targets", ())
         for lowest, names in _AT_LEAST.items():
             self._check(names, lambda value, lowest=lowest: value >= lowest, f"at least {lowest}")
         self._check(_POSITIVE, lambda value: value > 0, "above 0")
@@ -279,13 +292,16 @@ class TrainConfig(
         self._check(_UP_TO_ONE, lambda value: 0 <= value <= 1, "from 0 to 1")
         self._check("skip_spikes", lambda value: value > 1, "above 1")
         self._check("seed", lambda value: value < 2**63, "below 2**63")
+        self._check(_BOUNDED, lambda value: value <= 1e9, "at most 1e9")
+        self._check("lr", lambda value: value <= 1e36, "at most 1e36, for its steps to fit in fp32")
         for name in ("model", "tokenizer", "out", "continue_from"):
             if getattr(self, name) == "":
                 raise UsageError(f"{flag(name)} is empty. Give it a value, or leave it out.")
         if self.steps is not None and self.epochs is not None:
             raise UsageError("--steps and --epochs both set the length of the run. Give one of them.")
         if self.tp_comm_overlap and self.tp == 1:
-            raise UsageError("--tp-comm-overlap hides tensor-parallel transfers: set --tp to 2 or more.")
+            message = "--tp-comm-overlap hides tensor-parallel transfers: set --tp to 2 or more."
+            raise NoEffect(message, "tp_comm_overlap", ("tp",))
         if self.lora_rank and self.tp > 1:
             raise UsageError("LoRA does not work with --tp. Shard the frozen weights with --zero 3 or --weight-shards.")
         if self.cuda_graph and self.ep > 1:
@@ -327,7 +343,8 @@ class TrainConfig(
         for field in fields(self):
             given = field.name.startswith(prefix) and getattr(self, field.name) != field.default
             if given and not enabled and flag(field.name) != switch:
-                raise UsageError(f"{flag(field.name)} has no effect without {switch}.")
+                switches = tuple(name.replace("-", "_") for name in re.findall(r"--([\w-]+)", switch))
+                raise NoEffect(f"{flag(field.name)} has no effect without {switch}.", field.name, switches)
 
     def part(self, group: type[T]) -> T:
         """The fields of one base class, such as `Layout` or `DataConfig`, as an instance of it."""
@@ -345,9 +362,12 @@ class TrainConfig(
 
 
 def with_flags(message: str) -> str:
-    """The errors of pipelines and of FP8 name the library's arguments."""
-    message = re.sub(r"\bfp8(?:_(include|exclude))?\b=?", lambda m: "--fp8" + (f"-{m[1]}" if m[1] else ""), message)
-    named = re.sub(r"\bpp_(schedule|cuts|shared)=?", lambda m: f"--pp-{m[1]}" + " " * (m[1] == "schedule"), message)
+    """For the errors of pipelines and of FP8, which name the library's arguments. Other messages can hold paths."""
+    word = r"(?<![^\s(])"  # A module's name may contain one, as in model.fp8 or 'fp8'.
+    message = re.sub(word + r"fp8(?:_(include|exclude))?\b=?", lambda m: flag(m[0].rstrip("=")), message)
+    named = re.sub(
+        word + r"pp_(schedule|cuts|shared)=?", lambda m: f"--pp-{m[1]}" + " " * (m[1] == "schedule"), message
+    )
     return re.sub(r"^pp=|(?<=use )pp=", "--pp ", named)
 
 

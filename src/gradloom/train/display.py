@@ -55,6 +55,10 @@ class Display:
 
     def say(self, text: str) -> None:
         self._record(text)
+        self.show(text)
+
+    def show(self, text: str) -> None:
+        """Prints `text`, and leaves it out of log.txt."""
         encoding = sys.stdout.encoding or "utf-8"
         text = printable(text).encode(encoding, "backslashreplace").decode(encoding)
         # A closed pipe or terminal is no reason to lose a run.

@@ -23,13 +23,22 @@ _LOCK_PATIENCE_SECONDS = 2.0
 """The ranks of a job that was just killed need a moment to go."""
 
 
-def default_folder() -> str:
-    """A new folder; under torchrun, one that all ranks and all restarts of the job agree on."""
-    if under_torchrun():
-        run = os.environ.get("TORCHELASTIC_RUN_ID", "none")
-        return f"runs/{'torchrun' if run == 'none' else Path(run).name}"
+def default_folder(store: Any = None) -> str:
+    """A new folder. Under torchrun, all ranks and all restarts of the job must agree on it.
+
+    They do by the job's id, or else through its `store`, which outlives a restart.
+    """
+    if (job := torchrun_job_id()) is not None:
+        return f"runs/{Path(job).name}"
     stamp = time.strftime("runs/%Y%m%d-%H%M%S")
-    return f"{stamp}-{os.getpid()}" if os.path.exists(stamp) else stamp
+    mine = f"{stamp}-{os.getpid()}" if os.path.exists(stamp) else stamp
+    return mine if store is None else store.compare_set("gradloom/out", "", mine).decode()
+
+
+def torchrun_job_id() -> str | None:
+    """torchrun calls a job "none" if it was given a port and no --rdzv-id."""
+    job = os.environ.get("TORCHELASTIC_RUN_ID", "none")
+    return job if under_torchrun() and job != "none" else None
 
 
 class RunFolder:
@@ -51,7 +60,7 @@ class RunFolder:
     def write_skipped(self, step: int, samples: Iterable[dict[str, Any]]) -> Path:
         file = self.path / "skipped" / f"step_{step:07d}.jsonl"
         with writing(file):
-            file.parent.mkdir(exist_ok=True)
+            file.parent.mkdir(mode=0o700, exist_ok=True)  # It holds training data.
             with file.open("w", encoding="utf-8") as opened:
                 opened.writelines(f"{json.dumps(sample)}\n" for sample in samples)
         return file
@@ -114,8 +123,10 @@ class RunFolder:
         file = self.path / "config.yaml"
         return file if _is_ours(file) or not file.exists() else self.path / "config.resolved.yaml"
 
-    def write_config(self, config: Any) -> Path:
+    def write_config(self, config: Any, *, replace: bool = True) -> Path:
         file = self._config_file()
+        if file.exists() and not replace:
+            return file
         aside = file.with_name(f".{file.name}.partial")
         with writing(file):
             aside.write_text(_HEADER + dump_settings(config), encoding="utf-8")

@@ -16,7 +16,7 @@ def held_out_batches(job: Job, data_rank: int, data_size: int) -> list[list[int]
     All ranks get equally many, equally large micro-batches, filled up with a row in which nothing is scored.
     """
     count = min(job.data.eval_samples, job.config.eval_samples or job.data.eval_samples)
-    size, filler = job.config.micro_batch_size, job.data.eval_samples
+    size, filler = job.eval_micro_batch_size, job.data.eval_samples
     starts = [at + data_rank * size for at in range(0, count, size * data_size)]
     return [[index if index < count else filler for index in range(at, at + size)] for at in starts]
 

@@ -9,15 +9,14 @@ from typing import Any, Literal, cast
 
 import torch
 
-from gradloom.attention.probe import behaviour_of, find_decoder
-from gradloom.checkpoint.folders import list_checkpoints, local_folder, newest_checkpoint
-from gradloom.checkpoint.reader import read_extra
 from gradloom.context_parallel.checks import cuttable_decoder
 from gradloom.core.config import OFFLOAD_ON_CPU
-from gradloom.core.errors import DamagedCheckpoint, UsageError
-from gradloom.data import byte_tokenizer, prepare
+from gradloom.core.errors import UsageError
+from gradloom.data import byte_tokenizer, fingerprint, prepare
 from gradloom.data.config import DataConfig
 from gradloom.data.dataset import Dataset
+from gradloom.data.shards import BUILT_IN_DATA
+from gradloom.data.sources import abridged, formats_of
 from gradloom.fp8 import choice
 from gradloom.hf.loading import (
     ModelSource,
@@ -32,12 +31,11 @@ from gradloom.hf.vocabulary import fit_tokenizer
 from gradloom.kernels.runtime import require as require_kernels
 from gradloom.loss.mtp import MTP_FILE
 from gradloom.modules.dtypes import compute_dtypes
-from gradloom.modules.experts import find_routers
-from gradloom.modules.layers import language_model
 from gradloom.pipeline.stages import make_plan
 from gradloom.train.config import TrainConfig, under_torchrun, with_flags
-from gradloom.train.folder import RunFolder
 from gradloom.train.model import assemble_model
+from gradloom.train.padding import PaddingBehaviour, padding_behaviour
+from gradloom.train.record import earlier_run, goes_on_in_place, is_own
 
 _BUILT_IN = "the built-in Llama"
 _DEMO_STEPS = 150
@@ -68,11 +66,13 @@ class Job:
     world_size: int
     source: ModelSource
     tokenizer: Any
+    """None for data that is already tokens, if nothing says whose they are."""
     data: Dataset
     parameters: int
     trainable: int
-    padding: dict[str, bool]
-    """How batches keep their padding from this model; see `Dataset.batch`."""
+    padding: dict[str, Any]
+    """How batches keep their padding from this model: the keyword arguments of `Dataset.batch`."""
+    eval_micro_batch_size: int
     decays_by_shape: bool
     """Set for a run that began when every tensor of two dimensions decayed, and whose optimizer has those groups."""
     notes: tuple[str, ...]
@@ -81,20 +81,25 @@ class Job:
     """Its schedule, and each stage's blocks."""
 
 
-def prepare_job(given: TrainConfig, *, held_out_only: bool = False) -> Job:
-    """Raises UsageError for any input that can't work, the cheapest checks first. Tokenises the data."""
+def prepare_job(given: TrainConfig, *, held_out_only: bool = False, data_version: int = fingerprint.VERSION) -> Job:
+    """Raises UsageError for any input that can't work, the cheapest checks first. Tokenises the data.
+
+    `data_version` is for a new run. One that resumes keeps the version that it began with.
+    """
     config, world_size = _resolve_machine(given)
+    smallest_batch = config.layout.data_size(world_size) * (config.micro_batch_size or 1)
     if held_out_only:
-        config = replace(config, global_batch_size=config.layout.data_size(world_size) * (config.micro_batch_size or 1))
-    earlier, extra = earlier_run(config)
-    if config.continue_from and extra.get("model_name") != _BUILT_IN:
-        config = _fill(config, model=extra["model_name"])
-    if config.continue_from:
-        config = _fill(config, tokenizer=extra.get("tokenizer_name"))
+        config = replace(config, global_batch_size=smallest_batch)
+    earlier, record = earlier_run(config.out, config.continue_from)
+    resumes = is_own(earlier, config.out)
+    if record:
+        config = _inherit(config, record)
+    min_samples = 0 if held_out_only else config.global_batch_size or smallest_batch
     config = _resolve_batch(config, world_size)
     with quiet_transformers():
-        source, tokenizer = _model_and_tokenizer(config, earlier)
-        config = _resolve_for_model(config, source, world_size)
+        source, tokenizer = _model_and_tokenizer(config, earlier, record)
+        _check_sizes(source)
+        config = _resolve_for_model(config, source)
         model, stored = assemble_model(config, source)
         if config.tp > 1:
             from gradloom.tensor_parallel.plan import slicings
@@ -104,22 +109,35 @@ def prepare_job(given: TrainConfig, *, held_out_only: bool = False) -> Job:
             cuttable_decoder(model)
         pipeline = _describe_pipeline(model, config) if config.pp > 1 else None
         fp8 = _describe_fp8(model, config) if config.fp8 != "none" else []
-        unpacked = _why_unpacked(model, config, extra.get("data", {}).get("pack"))
-        data = prepare(
-            replace(config.part(DataConfig), pack=config.pack and not unpacked),
-            tokenizer,
-            seq_len=config.seq_len,
-            vocab_size=source.config.get_text_config().vocab_size,
-            seed=config.seed,
-            min_samples=0 if held_out_only else config.global_batch_size,
-            progress=not under_torchrun() or os.environ["RANK"] == "0",
-            timeout=config.timeout,
-        )
+        padding = padding_behaviour(model, config.device)
+        packed_before = record["data"]["pack"] if resumes else None
+
+        def load(version: int, may_grow: bool) -> Dataset:
+            """Without --seq-len, a new run's samples grow to hold its longest conversation."""
+            limit = position_limit(source) if may_grow and given.seq_len is None else None
+            return _prepare_data(config, source, tokenizer, padding, packed_before, min_samples, limit, version)
+
+        data = load(record["data"]["version"], False) if resumes else load(data_version, True)
+        in_place = resumes and goes_on_in_place(config.out, config.continue_from)
+        if in_place and fingerprint.fingerprint_changes(record["data"], data.fingerprint):
+            data = load(data_version, True)
+    config = replace(config, seq_len=data.seq_len)
+    if not held_out_only and data.samples_per_epoch < config.global_batch_size:  # Only the default can be too large.
+        config = replace(config, global_batch_size=data.samples_per_epoch // smallest_batch * smallest_batch)
+    config = _resolve_micro_batch(config, world_size)
     notes = [*stored.notes, *fp8]
     if config.device == "cpu" and (config.offload_optimizer or config.recompute == "offload"):
         notes.append(OFFLOAD_ON_CPU)
-    if data.chat and config.pack and unpacked:
-        notes.append(f"Each conversation gets a sample of its own, since {unpacked}.")
+    if tokenizer is None:
+        notes.append("The data is already tokens, so the model is saved without a tokenizer. --tokenizer adds theirs.")
+    if data.chat and config.pack and not data.pack:
+        reason = _why_unpacked(config, padding, packed_before, data.seq_len)
+        notes.append(f"Each conversation gets a sample of its own, since {reason}.")
+    single_samples = padding.needs_single_samples(data.seq_len)
+    if single_samples and data.is_padded and config.micro_batch_size > 1:
+        config = replace(config, micro_batch_size=1)
+        notes.append("Each micro-batch holds one sample, since this model's results can depend on its padded length.")
+    has_chat = data.chat or data.held_out.has_chat
     return Job(
         config=_resolve_length(config, data.samples_per_epoch),
         world_size=world_size,
@@ -128,8 +146,9 @@ def prepare_job(given: TrainConfig, *, held_out_only: bool = False) -> Job:
         data=data,
         parameters=sum(param.numel() for param in model.parameters()),
         trainable=sum(param.numel() for param in model.parameters() if param.requires_grad),
-        padding=padding_for(model, config.seq_len, packed=data.pack) if data.chat or data.held_out.has_chat else {},
-        decays_by_shape=bool(extra) and extra.get("decays_by_shape", True),
+        padding={"trim_padding": padding.trimming(data.seq_len, one_conversation_each=has_chat and not data.pack)},
+        eval_micro_batch_size=1 if single_samples else config.micro_batch_size,
+        decays_by_shape=record.get("decays_by_shape", False),
         notes=tuple(notes),
         pipeline=pipeline,
     )
@@ -158,52 +177,69 @@ def _describe_fp8(model: Any, config: ResolvedConfig) -> list[str]:
     return [f"{len(sizes):,} linear layers, with {share:.0%} of the parameters, run in FP8.{on_cpu}"]
 
 
-def _why_unpacked(model: Any, config: ResolvedConfig, packed_before: bool | None) -> str | None:
-    """A resumed run keeps its samples, whatever an earlier release knew of its model."""
-    reason = behaviour_of(find_decoder(language_model(model)), config.device).unpacked
-    if reason and not packed_before:
-        return f"this model can't keep packed ones apart: {reason}"
-    return "this run began that way" if packed_before is False and not config.continue_from else None
-
-
-def earlier_run(config: TrainConfig) -> tuple[Path | None, dict[str, Any]]:
-    """The newest whole checkpoint that this run goes on from, if there is one, and what it records of its run."""
-    own = RunFolder(config.out).checkpoints if config.out else None
-    for path in reversed(list_checkpoints(own)) if own else ():
-        with suppress(DamagedCheckpoint):
-            return path, run_record(path, read_extra(path))
-    if config.continue_from is None:
-        return None, {}
-    if (found := newest_checkpoint(local_folder(config.continue_from, "--continue-from"))) is None:
-        raise UsageError(f"--continue-from {config.continue_from} holds no checkpoint. Name a run's folder, or one.")
-    return found, run_record(found, read_extra(found))
-
-
-def run_record(checkpoint: Path, extra: Any) -> dict[str, Any]:
-    if not isinstance(extra, dict) or "gradloom_train" not in extra:
-        raise UsageError(
-            f"{checkpoint} was not written by `gradloom train`, so it can't be resumed. Name another --out, and to "
-            "start from its weights, pass it as --model."
-        )
-    return extra
-
-
-def padding_for(model: Any, seq_len: int, *, packed: bool) -> dict[str, bool]:
-    """Padding is on the right, where causal attention never sees it. A mixture's balancing does, and so does a
-    rotary embedding that scales with the row's length; and of other models nothing is known."""
-    lm: Any = language_model(model)
-    text = lm.config.get_text_config()
-    ropes = getattr(text, "rope_parameters", None) or {}
-    ropes = [ropes, *(rope for rope in ropes.values() if isinstance(rope, dict))]
-    stretches = any(
-        rope.get("rope_type") == "longrope" and seq_len > rope.get("original_max_position_embeddings", 0)
-        for rope in ropes
+def _inherit(config: ResolvedConfig, record: dict[str, Any]) -> ResolvedConfig:
+    """What was left open keeps the value that it had in the run that this one resumes or follows."""
+    settings = record["settings"]
+    config = _fill(
+        config, seq_len=record["data"]["seq_len"], global_batch_size=settings["global_batch_size"], lr=settings["lr"]
     )
-    sees_row = stretches or behaviour_of(find_decoder(lm)).unpacked is not None
-    return {
-        "mask_padding": sees_row or bool(getattr(text, "output_router_logits", False) or find_routers(lm)),
-        "trim_padding": sees_row and not packed,
-    }
+    if not config.continue_from:
+        return config
+    earlier_data = [source["name"] for source in record["data"]["sources"]]
+    if not config.data and earlier_data != [BUILT_IN_DATA]:
+        raise UsageError(
+            f"--continue-from needs --data, the data to go on with. The earlier run read {abridged(earlier_data)}."
+        )
+    if record["model_name"] != _BUILT_IN:
+        config = _fill(config, model=record["model_name"])
+    return _fill(config, tokenizer=record.get("tokenizer_name"))
+
+
+def _prepare_data(
+    config: ResolvedConfig,
+    source: ModelSource,
+    tokenizer: Any,
+    padding: PaddingBehaviour,
+    packed_before: bool | None,
+    min_samples: int,
+    max_seq_len: int | None,
+    version: int,
+) -> Dataset:
+    def packs(seq_len: int) -> bool:
+        return config.pack and _why_unpacked(config, padding, packed_before, seq_len) is None
+
+    def load(pack: bool) -> Dataset:
+        return prepare(
+            replace(config.part(DataConfig), pack=pack),
+            byte_tokenizer() if tokenizer is None else tokenizer,
+            seq_len=config.seq_len,
+            max_seq_len=max_seq_len,
+            vocab_size=source.config.get_text_config().vocab_size,
+            seed=config.seed,
+            min_samples=min_samples,
+            progress=not under_torchrun() or os.environ["RANK"] == "0",
+            timeout=config.timeout,
+            version=version,
+        )
+
+    data = load(packs(config.seq_len))
+    # The samples may have grown to a length at which this model can't be packed.
+    return data if packs(data.seq_len) == data.pack else load(False)
+
+
+def _why_unpacked(
+    config: ResolvedConfig, padding: PaddingBehaviour, packed_before: bool | None, seq_len: int
+) -> str | None:
+    """A resumed run keeps its samples, whatever an earlier release knew of its model."""
+    if packed_before:
+        return None
+    if padding.unpacked:
+        return f"this model can't keep packed ones apart: {padding.unpacked}"
+    if padding.switches_rope(seq_len):
+        return "a long one would change this model's rotary embedding for those beside it"
+    if packed_before is False and not goes_on_in_place(config.out, config.continue_from):
+        return "this run began that way"
+    return None
 
 
 def _fill(config: TrainConfig, **defaults: Any) -> ResolvedConfig:
@@ -266,18 +302,24 @@ def _built_in_model(vocabulary: int) -> ModelSource:
         num_key_value_heads=4,
         max_position_embeddings=8192,
         tie_word_embeddings=True,
+        bos_token_id=None,
+        eos_token_id=None,
     )
     return ModelSource(name=_BUILT_IN, config=config)
 
 
-def _model_and_tokenizer(config: TrainConfig, earlier: Path | None) -> tuple[ModelSource, Any]:
+def _model_and_tokenizer(config: TrainConfig, earlier: Path | None, record: dict[str, Any]) -> tuple[ModelSource, Any]:
     side_files = [MTP_FILE] if config.mtp_num_layers else []
     source = find_model(config.model, side_files=side_files) if config.model else None
-    name = config.tokenizer or (tokenizer_of(source) if source and source.weights else "bytes")
-    tokenizer = byte_tokenizer() if name == "bytes" else load_tokenizer(name)
-    source = source or _built_in_model(len(tokenizer))
-    source = fit_tokenizer(for_resuming(source, earlier) if earlier else source, tokenizer)
-    if source.weights is None:
+    tokenizer = _find_tokenizer(config, source, earlier, record)
+    fitted = byte_tokenizer() if tokenizer is None else tokenizer
+    source = source or _built_in_model(len(fitted))
+    if earlier:
+        source = for_resuming(source, earlier)
+    # A stored run may have grown its vocabulary for the byte tokenizer, although its data was already tokens.
+    if tokenizer is not None or (record and record["model"].get("vocab_size") == len(fitted)):
+        source = fit_tokenizer(source, fitted)
+    if tokenizer is not None and source.weights is None:
         text = source.config.get_text_config()
         for key in ("bos_token_id", "eos_token_id"):
             token = getattr(tokenizer, key)
@@ -285,7 +327,63 @@ def _model_and_tokenizer(config: TrainConfig, earlier: Path | None) -> tuple[Mod
     return source, tokenizer
 
 
-def _resolve_for_model(config: ResolvedConfig, source: ModelSource, world_size: int) -> ResolvedConfig:
+def _find_tokenizer(
+    config: TrainConfig, source: ModelSource | None, earlier: Path | None, record: dict[str, Any]
+) -> Any:
+    """None if the data is already tokens, and neither --tokenizer nor the model says whose they are."""
+    formats = formats_of(config.data, "--data") if config.data else {"text"}
+    all_tokens = formats | formats_of(config.eval_data, "--eval-data") == {"megatron"}
+    if config.tokenizer:
+        tokenizer = byte_tokenizer() if config.tokenizer == "bytes" else load_tokenizer(config.tokenizer)
+    elif source and source.weights:
+        try:
+            tokenizer = load_tokenizer(tokenizer_of(source))
+        except UsageError:
+            if all_tokens:
+                return None
+            raise
+    elif all_tokens:
+        return None
+    else:
+        tokenizer = byte_tokenizer()
+        began_with_bytes = is_own(earlier, config.out) and record["has_tokenizer"]
+        if ("megatron" in formats or not record.get("has_tokenizer", True)) and not began_with_bytes:
+            raise UsageError(
+                "This run mixes Megatron's tokens with data that must still be tokenised. Name the tokenizer that "
+                "made those tokens with --tokenizer."
+            )
+    if config.continue_from and earlier and config.tokenizer == record.get("tokenizer_name"):
+        # The earlier run's --chat-template is in the tokenizer that it saved.
+        with suppress(UsageError):
+            tokenizer.chat_template = load_tokenizer(str(earlier)).chat_template
+    return tokenizer
+
+
+def _check_sizes(source: ModelSource) -> None:
+    """transformers builds these models, and they then fail in the first forward pass."""
+    sizes = source.config.get_text_config().to_dict()
+
+    def first(*names: str) -> tuple[str, int]:
+        return next(((name, sizes[name]) for name in names if type(sizes.get(name)) is int), ("", 0))
+
+    heads_name, heads = first("num_attention_heads", "n_head", "n_heads")
+    kv_name, kv_heads = first("num_key_value_heads", "num_kv_heads")
+    if kv_heads > 0 and heads % kv_heads:
+        raise UsageError(
+            f"{source.name} has {heads_name} {heads}, which is not a multiple of its {kv_name} {kv_heads}. "
+            "Correct one of them in its config.json."
+        )
+    experts_name, experts = first("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+    chosen_name, chosen = first("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_k")
+    # Some models give a token "experts" that compute nothing, and one expert stands for a dense layer.
+    if experts > 1 and chosen > experts + first("zero_expert_num")[1]:
+        raise UsageError(
+            f"{source.name} has {chosen_name} {chosen}, but only {experts} experts ({experts_name}). "
+            "Correct one of them in its config.json."
+        )
+
+
+def _resolve_for_model(config: ResolvedConfig, source: ModelSource) -> ResolvedConfig:
     if config.lora_rank and source.weights is None and not config.lora_merge:
         raise UsageError(
             "An adapter is of no use without its base model, and this one has random weights. "
@@ -304,6 +402,10 @@ def _resolve_for_model(config: ResolvedConfig, source: ModelSource, world_size: 
             f"--seq-len {config.seq_len} is more than the {limit} positions of {source.name}. "
             "Use fewer, or raise max_position_embeddings in a copy of its config.json."
         )
+    return config
+
+
+def _resolve_micro_batch(config: ResolvedConfig, world_size: int) -> ResolvedConfig:
     share = config.global_batch_size // (config.layout.data_size(world_size))
     most = max(1, _MICRO_BATCH_TOKENS // config.seq_len)
     if config.pp > 1:

@@ -58,6 +58,7 @@ class Loop:
     def run(self, stop: StopRequest) -> int:
         """Trains to the last step and returns 0, or to the first boundary after a signal and returns its number."""
         position, config, stopped_by = self.position, self.config, 0
+        first_step = position.step
         self.report.start(position.step)
         profile = Profile(config, self.folder, self.engine, position.step, self.report.say)
         if config.tune and position.step < config.steps:
@@ -88,6 +89,10 @@ class Loop:
         profile.finish()
         stopped_by = stopped_by if position.step < config.steps else 0
         self.settle()
+        if not stopped_by:
+            self.check_weights()
+            if position.step > first_step:
+                self.check_result()
         if self.saved_step != position.step and (stopped_by or config.save_interval != 0):
             self.save(last=True)
         self.finish_saving()
@@ -130,9 +135,10 @@ class Loop:
         self.position.samples += config.global_batch_size
         return {"step": step, "lr": lr, "samples": self.position.samples}, values
 
-    def batches(self) -> list[Batch]:
-        """This rank's part of the next step."""
-        found = microbatches(self.job, self.position.samples, self.engine.data_rank, self.engine.data_size)
+    def batches(self, steps_back: int = 0) -> list[Batch]:
+        """This rank's part of the next step, or of an earlier one."""
+        first_sample = max(0, self.position.samples - steps_back * self.config.global_batch_size)
+        found = microbatches(self.job, first_sample, self.engine.data_rank, self.engine.data_size)
         return [pinned(batch, self.device) for batch in found]
 
     @contextlib.contextmanager
@@ -222,8 +228,33 @@ class Loop:
         self.finish_saving()
         self.report.close()
         self.engine.broadcast_object(None, "the end of the run")
-        kept = f"The last good checkpoint is {self.folder.checkpoint(self.saved_step)}. " if self.saved_step else ""
+        kept = f"The last checkpoint is {self.folder.checkpoint(self.saved_step)}. " if self.saved_step else ""
         raise GradloomError(f"{self.diverged} The run has stopped. {kept}Try a lower --lr or a longer warm-up.")
+
+    def check_result(self) -> None:
+        """Ends a run whose last updates have ruined its weights, which too few later steps were left to show.
+
+        The last samples that gave a finite gradient must still give one. A bad batch at the end is then no failure.
+        """
+        self.engine.forward_backward(self.loss_fn, self.batches(steps_back=self.position.skipped_in_a_row + 1))
+        self.engine.clip_grad_norm_(float("inf"))
+        is_finite = not bool(self.engine.step_skipped)
+        self.engine.zero_grad()
+        if not is_finite:
+            self.diverged = (
+                f"After step {self.position.step}, the weights give a non-finite gradient on samples that gave a "
+                "finite one before."
+            )
+            self.settle()
+
+    def check_weights(self) -> None:
+        """Ends a run in which a finite gradient has led to non-finite weights. Collective."""
+        groups = [group for optimizer in self.optimizers.values() for group in optimizer.param_groups]
+        masters = [master.detach() for group in groups for master in group["params"] if master.numel()]
+        mine = any(bool(~torch.stack(master.aminmax()).isfinite().all()) for master in masters)
+        if self.engine.all_reduce_object(mine, max, "the check of the weights"):
+            self.diverged = f"After step {self.position.step}, some weights are not finite."
+            self.settle()
 
     def save(self, *, last: bool) -> None:
         self.settle()
@@ -231,6 +262,7 @@ class Loop:
         in_doubt = self.position.skipped_in_a_row > 0
         if in_doubt and not last:
             return
+        self.check_weights()
         self.finish_saving()
         self.report.sync()
         self.saving = self.engine.save(

@@ -1,5 +1,6 @@
 """Brings each step's numbers to the host without making the host wait for the device."""
 
+import math
 import resource
 import sys
 from collections import deque
@@ -25,6 +26,8 @@ _PEAK_TFLOPS = (
     ("L40S", 362),
     ("MI300X", 1307),
 )
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
+_PER_LAYER_TABLE = ("vocab_size_per_layer_input", "hidden_size_per_layer_input")
 
 
 def peak_flops(device_name: str) -> float | None:
@@ -35,16 +38,23 @@ def peak_flops(device_name: str) -> float | None:
 def flops_per_token(job: Job) -> float | None:
     """The model's own work, without recompute: 6 a trained weight, 4 a frozen one, and attention as PaLM counts it."""
     config = job.source.config.get_text_config()
-    hidden, layers, heads = (getattr(config, f, 0) for f in ("hidden_size", "num_hidden_layers", "num_attention_heads"))
-    has_experts = any(getattr(config, f, 0) for f in ("num_experts", "num_local_experts", "n_routed_experts"))
-    if has_experts or not (hidden and layers and heads):
+    # Gemma 4's layers differ in their heads, and its config refuses to give one size for all of them.
+    per_layer = list(config.per_layer_config) if getattr(config, "is_heterogeneous", False) else None
+    layers = per_layer or [config] * (getattr(config, "num_hidden_layers", 0) or 0)
+    if not layers or any(getattr(layer, name, 0) for layer in layers for name in _EXPERT_COUNTS):
         return None
+    hidden = getattr(layers[0], "hidden_size", 0)
+    heads = [getattr(layer, "num_attention_heads", 0) for layer in layers]
+    if not all(isinstance(size, int) and size > 0 for size in (hidden, *heads)):
+        return None
+    widths = [n * (getattr(layer, "head_dim", None) or hidden // n) for n, layer in zip(heads, layers, strict=True)]
     depths = job.config.mtp_num_layers
+    attention = 12 * (sum(widths) + depths * widths[-1])
     # A lookup costs nothing, and each extra depth uses the head once more.
     extra_heads = depths - (not getattr(config, "tie_word_embeddings", False))
-    head = config.vocab_size * hidden * (4 if job.config.lora_rank else 6)
-    attention = 12 * (layers + depths) * heads * (getattr(config, "head_dim", None) or hidden // heads)
-    return 4 * job.parameters + 2 * job.trainable + extra_heads * head + attention * job.config.seq_len
+    per_layer_table = len(layers) * math.prod(getattr(config, name, 0) or 0 for name in _PER_LAYER_TABLE)
+    correction = (extra_heads * config.vocab_size * hidden - per_layer_table) * (4 if job.config.lora_rank else 6)
+    return 4 * job.parameters + 2 * job.trainable + correction + attention * job.config.seq_len
 
 
 def peak_memory(device: torch.device) -> int:

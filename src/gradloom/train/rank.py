@@ -14,9 +14,9 @@ import torch.distributed as dist
 
 import gradloom
 from gradloom.checkpoint.export.destination import free_destination
-from gradloom.core.claims import holding
+from gradloom.core.claims import Claim, holding
 from gradloom.core.config import Layout
-from gradloom.core.errors import RankError, UsageError
+from gradloom.core.errors import GradloomError, RankError, UsageError
 from gradloom.data import fingerprint_changes
 from gradloom.hf.loading import first_line, position_limit, quiet_transformers
 from gradloom.train.build import DTYPES, build_engine, build_optimizers
@@ -40,6 +40,8 @@ _MAY_DIFFER_BY_NODE = (
     "nproc",
     "continue_from",
 )
+# The closing sample never starts from the training data, which would then be wherever the output is kept.
+_TEXT_PROMPT, _CHAT_PROMPT = "The", "Hello! What can you help me with?"
 
 
 def train_rank(job: Job, identity: dict[str, Any]) -> int:
@@ -51,7 +53,7 @@ def train_rank(job: Job, identity: dict[str, Any]) -> int:
             claim = stack.enter_context(folder.owned())
             report = stack.enter_context(contextlib.closing(Reporter(job, folder)))
         if under_torchrun():
-            _check_ranks_agree(job, identity, folder)
+            _check_ranks_agree(job, identity, folder, claim)
         for line in introduction(job):
             report.say(line)
         engine = build_engine(job)
@@ -60,10 +62,10 @@ def train_rank(job: Job, identity: dict[str, Any]) -> int:
             stack.enter_context(holding(replace(claim, folder=folder.path.absolute())))
         optimizers = build_optimizers(job, engine)
         position = resume(job, engine, optimizers, identity, report.say)
-        if position.step == config.steps:
+        if finished := position.step == config.steps:
             report.say("This run has finished. Ask for more --steps to go on, or name another --out to start again.")
         if engine.rank == 0:
-            folder.write_config(config)
+            folder.write_config(config, replace=not finished)
         # Until here a signal simply ends the job, which has nothing to save yet.
         stop = stack.enter_context(stop_requests())
         number = Loop(job, engine, optimizers, folder, report, identity, position).run(stop)
@@ -108,12 +110,12 @@ def introduction(job: Job) -> list[str]:
     ]
 
 
-def _check_ranks_agree(job: Job, identity: dict[str, Any], folder: RunFolder) -> None:
+def _check_ranks_agree(job: Job, identity: dict[str, Any], folder: RunFolder, claim: Claim | None) -> None:
     """Under torchrun each rank has read the flags and files for itself, and nodes may hold different ones."""
     mine = {flag(f.name): getattr(job.config, f.name) for f in fields(job.config) if f.name not in _MAY_DIFFER_BY_NODE}
     mine["the model"] = _digest([identity["model"], identity["weights"]])
     mine["held-out samples"] = job.data.eval_samples
-    first = settings_of_rank0([mine, identity["data"]], job)
+    first = settings_of_rank0([mine, identity["data"], claim], job)
     found = fingerprint_changes(first[1], identity["data"])
     found += [f"{name}: {mine.get(name)}, not {value}." for name, value in first[0].items() if mine.get(name) != value]
     if found:
@@ -122,14 +124,23 @@ def _check_ranks_agree(job: Job, identity: dict[str, Any], folder: RunFolder) ->
             "Give every node the same command and the same files."
         )
     deadline = time.monotonic() + min(job.config.timeout / 2, 60)
-    # A network file system may take a while to show a new file; listing the folder hurries it.
-    while not (folder.path.is_dir() and folder.lock_file.name in os.listdir(folder.path)):
+    while not _is_visible(replace(first[2], folder=folder.path)):
         if time.monotonic() > deadline:
             raise UsageError(
                 f"Rank {dist.get_rank()} can't see rank 0's files in {folder.path}. "
                 "--out must be on a file system that all nodes share."
             )
         time.sleep(0.2)
+
+
+def _is_visible(claim: Claim) -> bool:
+    """Whether this node sees the token that rank 0 has just written. Any other file may be from an earlier run."""
+    try:
+        os.listdir(claim.folder)  # A network file system may take a while to show a new file, and this hurries it.
+        claim.check()
+    except (OSError, GradloomError):
+        return False
+    return True
 
 
 def _digest(value: Any) -> str:
@@ -150,13 +161,21 @@ def _write_model(job: Job, engine: gradloom.Engine, folder: RunFolder, report: N
             lora="adapter" if adapter else "merged",
         )
     report.say(f"The {'adapter' if adapter else 'model'} is in {path}.")
-    if config.sample_tokens:
+    if config.sample_tokens and job.tokenizer is not None:
         try:
-            report.say(f"\nA sample:\n{_sample(job, engine)}")
+            # A model can repeat its training data, so this goes to no file.
+            report.show(f"\nA sample:\n{_sample(job, engine)}")
         except RankError:
             raise
         except Exception as error:  # The run has succeeded, whatever generate() makes of it.
             report.say(f"No text sample: {first_line(error)}.")
+
+
+def _sample_prompt(job: Job) -> list[int]:
+    if job.data.chat and job.tokenizer.chat_template:
+        question = [{"role": "user", "content": _CHAT_PROMPT}]
+        return job.tokenizer.apply_chat_template(question, add_generation_prompt=True, return_dict=False)
+    return job.tokenizer.encode(_TEXT_PROMPT)
 
 
 def _sample(job: Job, engine: gradloom.Engine) -> str:
@@ -165,7 +184,7 @@ def _sample(job: Job, engine: gradloom.Engine) -> str:
     def rank0_scores(_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         return engine.broadcast_object(scores.cpu(), "the sample's scores").to(scores.device)
 
-    prompt = job.data.sample_prompt()
+    prompt = _sample_prompt(job)
     room = min(job.config.sample_tokens, position_limit(job.source) - len(prompt))
     ids = torch.tensor([prompt], device=engine.device)
     torch.manual_seed(job.config.seed)

@@ -17,6 +17,7 @@ class NullReporter:
     """The report of every rank but 0."""
 
     def say(self, text: str) -> None: ...
+    def show(self, text: str) -> None: ...
     def start(self, done: int) -> None: ...
     def step(self, reading: dict[str, Any]) -> None: ...
     def sync(self) -> None: ...
@@ -36,6 +37,9 @@ class Reporter(NullReporter):
 
     def say(self, text: str) -> None:
         self._display.say(text)
+
+    def show(self, text: str) -> None:
+        self._display.show(text)
 
     def start(self, done: int) -> None:
         """`done` is the step that the run goes on from; records of later ones are dropped."""
@@ -76,9 +80,11 @@ class Reporter(NullReporter):
 
         def sample(number: int) -> dict[str, Any]:
             ids = job.data.batch([number])["input_ids"][0].tolist()
-            return {"sample": number, "text": job.tokenizer.decode([i for i in ids if i < known]), "input_ids": ids}
+            text = None if job.tokenizer is None else job.tokenizer.decode([i for i in ids if i < known])
+            return {"sample": number, "text": text, "input_ids": ids}
 
-        known, numbers = len(job.tokenizer), range(record["samples"] - job.config.global_batch_size, record["samples"])
+        known = 0 if job.tokenizer is None else len(job.tokenizer)
+        numbers = range(record["samples"] - job.config.global_batch_size, record["samples"])
         file = self._folder.write_skipped(step, map(sample, numbers))
         if record.get("spike"):
             why = f"the gradient's norm of {record['grad_norm']:.3g} is far above its recent values"

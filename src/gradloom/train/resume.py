@@ -12,24 +12,11 @@ from gradloom.core.errors import DamagedCheckpoint, GradloomError, UsageError
 from gradloom.data import fingerprint_changes
 from gradloom.hf.stored import weights_digest
 from gradloom.train.build import Optimizers, as_stored
-from gradloom.train.config import OptimizerOptions, TrainConfig, flag
+from gradloom.train.config import TrainConfig, flag
 from gradloom.train.folder import RunFolder
-from gradloom.train.job import Job, earlier_run, run_record
+from gradloom.train.job import Job
+from gradloom.train.record import FORMAT, SHAPING, STEERING, earlier_run, goes_on_in_place, is_own, run_record
 
-FORMAT = 1
-_SHAPING = ("mtp_num_layers", "lora_rank", "lora_alpha", "lora_targets", "freeze", "optimizer")
-_STEERING = (
-    "steps",
-    "global_batch_size",
-    "dtype",
-    "fp8",
-    "dropout",
-    "lora_dropout",
-    "mtp_loss_scaling_factor",
-    "balance",
-    "balance_rate",
-    *(field.name for field in fields(OptimizerOptions)),
-)
 _INCIDENTAL = ("transformers_version", "_name_or_path", "architectures", "dtype", "torch_dtype", "use_cache")
 
 
@@ -53,9 +40,10 @@ def identify(job: Job) -> dict[str, Any]:
         "base_weights": weights_digest(base.weights) if (base := job.source.base) and base.weights else None,
         "model_name": job.source.name,
         "tokenizer_name": job.config.tokenizer,
+        "has_tokenizer": job.tokenizer is not None,
         "decays_by_shape": job.decays_by_shape,
         "data": job.data.fingerprint,
-        "settings": {name: getattr(job.config, name) for name in (*_SHAPING, *_STEERING)},
+        "settings": {name: getattr(job.config, name) for name in (*SHAPING, *STEERING)},
     }
     identity["settings"] |= {name: sorted(getattr(job.config, name)) for name in ("lora_targets", "freeze")}
     return json.loads(json.dumps(identity, default=str))
@@ -73,7 +61,7 @@ def differences(saved: dict[str, Any], now: dict[str, Any]) -> list[str]:
     found = [f"the model's {key} was {old[key]!r} and is now {new[key]!r}" for key in keys if old[key] != new[key]]
     if any(saved.get(key) != now[key] for key in ("weights", "base_weights")):
         found.append(f"the starting weights were those of {_origin(saved)}, and those of {_origin(now)} differ")
-    return found + _changed_settings(saved, now, _SHAPING)
+    return found + _changed_settings(saved, now, SHAPING)
 
 
 def _origin(identity: dict[str, Any]) -> str:
@@ -81,7 +69,7 @@ def _origin(identity: dict[str, Any]) -> str:
 
 
 def _changed_settings(saved: dict[str, Any], now: dict[str, Any], names: tuple[str, ...]) -> list[str]:
-    old, new = {"freeze": [], "optimizer": "adamw", "fp8": "none"} | saved["settings"], now["settings"]
+    old, new = saved["settings"], now["settings"]
     return [
         f"{flag(name)} was {old[name]} and is now {new[name]}"
         for name in names
@@ -90,8 +78,6 @@ def _changed_settings(saved: dict[str, Any], now: dict[str, Any], names: tuple[s
 
 
 def _check_model(path: Path, extra: dict[str, Any], identity: dict[str, Any], remedy: str) -> None:
-    if (version := extra["gradloom_train"]) != FORMAT:
-        raise UsageError(f"{path} has run format {version}, and this gradloom reads {FORMAT}. Upgrade gradloom.")
     if found := differences(extra, identity):
         raise UsageError(f"{path} belongs to a run with another model:{_listed(found)}\n{remedy}")
 
@@ -104,7 +90,7 @@ def _check_own(path: Path, extra: dict[str, Any], identity: dict[str, Any], conf
     """For a checkpoint in the run's own folder. Returns the changes of its data, if those are allowed."""
     _check_model(path, extra, identity, "Undo the change to resume, or name another --out to start a new run.")
     changes = fingerprint_changes(extra["data"], identity["data"])
-    if changes and not _goes_on_in_place(config):
+    if changes and not goes_on_in_place(config.out, config.continue_from):
         raise UsageError(
             f"{path} belongs to a run with another data set:{_listed(changes)}\nUndo the change to resume, add "
             f"--continue-from {config.out} to go on with this data, or name another --out to start a new run."
@@ -114,26 +100,29 @@ def _check_own(path: Path, extra: dict[str, Any], identity: dict[str, Any], conf
             f"{path} is already past step {identity['settings']['steps']}, where this run would end. "
             "Ask for more --steps, or name another --out."
         )
+    if extra["step"] == identity["settings"]["steps"]:
+        # Fewer --steps end a run at its checkpoint, and the default warm-up follows them.
+        ends_early = extra["settings"]["steps"] != extra["step"]
+        names = tuple(name for name in STEERING if not (ends_early and name in ("steps", "warmup_steps")))
+        if unused := [*changes, *_changed_settings(extra, identity, names)]:
+            raise UsageError(
+                f"The run in {config.out} has finished at step {extra['step']}, so these changes would train nothing:"
+                f"{_listed(unused)}\nName another --out to start a new run, or ask for more --steps to go on."
+            )
     return changes
-
-
-def _goes_on_in_place(config: TrainConfig) -> bool:
-    if config.continue_from is None or config.out is None:
-        return False
-    named, folder = Path(config.continue_from).expanduser().resolve(), RunFolder(config.out)
-    return named == folder.path.resolve() or folder.checkpoints.resolve() in (named, named.parent)
 
 
 def check_resumable(config: TrainConfig, folder: RunFolder, identity: dict[str, Any]) -> None:
     """Refuses a changed model or data set without starting a rank. Damage is left for the ranks to find."""
-    path, extra = earlier_run(config)
+    path, extra = earlier_run(config.out, config.continue_from)
     if path is None:
         return
-    if path.parent != folder.checkpoints:
+    if not is_own(path, config.out):
         _check_model(path, extra, identity, "Give this phase the model's flags that the last one had.")
         return
     _check_own(path, extra, identity, config)
-    named = newest_checkpoint(config.continue_from) if _goes_on_in_place(config) and config.continue_from else None
+    in_place = goes_on_in_place(config.out, config.continue_from)
+    named = newest_checkpoint(config.continue_from) if in_place and config.continue_from else None
     if named is not None and named.resolve() != list_checkpoints(folder.checkpoints)[-1].resolve():
         raise UsageError(f"{folder.path} has later checkpoints than {named}. To go back to it, name another --out.")
 
@@ -148,7 +137,7 @@ def resume(
     ]
     position = _resume_own(job.config, engine, optimizers, identity, say)
     if position is None and job.config.continue_from:
-        mine = str(earlier_run(job.config)[0]) if engine.rank == 0 else ""
+        mine = str(earlier_run(job.config.out, job.config.continue_from)[0]) if engine.rank == 0 else ""
         path = engine.broadcast_object(mine, "the checkpoint to go on from")
         step = engine.load(path, as_stored(optimizers))["step"]
         say(f"A new phase, with the weights and the optimizer's state of {path}, after its step {step}.")
@@ -171,7 +160,7 @@ def _resume_own(
     damaged: list[Path] = []
     for path in (folder.checkpoints / name for name in reversed(names)):
         try:
-            extra = engine.load(path, as_stored(optimizers))
+            extra = run_record(path, engine.load(path, as_stored(optimizers)))
         except DamagedCheckpoint as error:
             if path.name == names[0]:
                 raise GradloomError(
@@ -180,11 +169,11 @@ def _resume_own(
             say(f"{error}\nFalling back to the previous checkpoint.")
             damaged.append(path)
             continue
-        changes = _check_own(path, run_record(path, extra), identity, config)
+        changes = _check_own(path, extra, identity, config)
         for broken in damaged if engine.rank == 0 else ():
             say(f"The damaged checkpoint is now {set_aside(broken)}.")
         say(f"Resuming from {path}, after step {extra['step']}.")
-        for change in (*changes, *_changed_settings(extra, identity, _STEERING)):
+        for change in (*changes, *_changed_settings(extra, identity, STEERING)):
             say(f"Note: {change.rstrip('.')}.")
         return Position(**{field.name: extra[field.name] for field in fields(Position) if field.name in extra})
     return None

@@ -6,18 +6,22 @@ from rich.console import Console
 
 from gradloom.core.errors import printable
 from gradloom.data import preview_samples
-from gradloom.train.config import TrainConfig
-from gradloom.train.folder import RunFolder, default_folder
+from gradloom.train.config import TrainConfig, under_torchrun
+from gradloom.train.folder import RunFolder, default_folder, torchrun_job_id
 from gradloom.train.job import Job, prepare_job
 from gradloom.train.launch import launch
 from gradloom.train.rank import introduction, train_rank
+from gradloom.train.rendezvous import torchrun_store
 from gradloom.train.resume import check_resumable, identify
 from gradloom.train.trackers import check_installed
 
 
 def train(config: TrainConfig) -> int:
     """Checks all input, then trains or resumes. Returns 0, or 128 plus the signal that stopped the run."""
-    out = config.out or default_folder()
+    store = None  # Rank 0 may be its server, so it is kept until the run ends.
+    if config.out is None and under_torchrun() and torchrun_job_id() is None:
+        store = torchrun_store(config.timeout)[0].underlying_store
+    out = config.out or default_folder(store)
     folder = RunFolder(out)
     folder.check()
     check_installed(config)
@@ -32,5 +36,6 @@ def train(config: TrainConfig) -> int:
 
 def _show(job: Job) -> None:
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-    for line in (*map(printable, introduction(job)), "", *preview_samples(job.data, job.tokenizer)):
+    samples = [] if job.tokenizer is None else ["", *preview_samples(job.data, job.tokenizer)]
+    for line in (*map(printable, introduction(job)), *samples):
         console.print(line)

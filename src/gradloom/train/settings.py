@@ -1,6 +1,7 @@
 """A config as a YAML file: the same names as the flags, checked against the same types."""
 
 import difflib
+from collections.abc import Collection
 from dataclasses import asdict, fields
 from pathlib import Path
 from types import NoneType, UnionType
@@ -13,6 +14,41 @@ from gradloom.core.errors import UsageError
 _LARGEST_FILE = 1 << 20
 _WANTED = {bool: "true or false", int: "a whole number", float: "a number", str: "one piece of text"}
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+# The names that transformers, TRL and Megatron give to settings of ours, where the spelling alone doesn't tell.
+_OTHER_NAMES = {
+    "lr": "learning_rate",
+    "recompute": "gradient_checkpointing activation_checkpointing recompute_activations",
+    "model": "model_name_or_path model_name base_model",
+    "data": "dataset dataset_name data_path train_file",
+    "out": "output_dir output save",
+    "epochs": "num_train_epochs num_epochs",
+    "steps": "max_steps train_iters",
+    "seq_len": "max_length max_seq_length cutoff_len block_size",
+    "global_batch_size": "batch_size gradient_accumulation_steps",
+    "micro_batch_size": "per_device_train_batch_size",
+    "schedule": "lr_scheduler_type lr_decay_style",
+    "clip_grad": "max_grad_norm",
+    "dtype": "bf16 fp16 torch_dtype mixed_precision",
+    "lora_rank": "lora_r lora use_peft",
+    "lora_targets": "target_modules lora_target_modules",
+    "save_interval": "save_steps",
+    "eval_interval": "eval_steps",
+    "log_interval": "logging_steps",
+    "keep_checkpoints": "save_total_limit",
+    "report_to": "tensorboard wandb mlflow",
+    "tp": "tensor_model_parallel_size",
+    "pp": "pipeline_model_parallel_size",
+    "cp": "context_parallel_size",
+    "ep": "expert_model_parallel_size",
+}
+
+
+def closest_setting(name: str, known: Collection[str]) -> str | None:
+    """Which of the `known` settings a user may have meant by `name`."""
+    meanings = {other: ours for ours, others in _OTHER_NAMES.items() if ours in known for other in others.split()}
+    meanings |= {ours: ours for ours in known}
+    close = difflib.get_close_matches(name.lower(), meanings, n=1)
+    return meanings[close[0]] if close else None
 
 
 def dump_settings(config: Any) -> str:
@@ -33,18 +69,22 @@ def read_settings(path: str, cls: Any) -> dict[str, Any]:
         raise UsageError(f"{path} must hold lines of `name: value`, such as `seq_len: 1024`.")
     hints = get_type_hints(cls)
     types = {field.name: hints[field.name] for field in fields(cls)}
+    if "report_to" in types:
+        types["tensorboard"] = bool  # The config.yaml of stored runs has this key.
     settings: dict[str, Any] = {}
     for key, node in root.value:
         where = f"{path}, line {key.start_mark.line + 1}"
         written = key.value if isinstance(key, yaml.ScalarNode) else "?"
         name = written.lstrip("-").replace("-", "_")
         if name not in types:
-            close = difflib.get_close_matches(name.lower(), types, n=1)
-            hint = f"Did you mean {close[0]!r}?" if close else "Keys are the flags' names, not nested; see --help."
+            close = closest_setting(name, [field.name for field in fields(cls)])
+            hint = f"Did you mean {close!r}?" if close else "Keys are the flags' names, not nested; see --help."
             raise UsageError(f"{where}: there is no setting {written!r}. {hint}")
         if name in settings:
             raise UsageError(f"{where}: {name} is set twice. Keep one.")
         settings[name] = _value(node, types[name], f"{where}: {name}")
+    if settings.pop("tensorboard", False):
+        settings["report_to"] = (*settings.get("report_to", ()), "tensorboard")
     return settings
 
 

@@ -51,6 +51,8 @@ class _Wandb:
             id=run_id,
             resume="allow",
             config=asdict(config),
+            # What a run prints can quote its data.
+            settings=wandb.Settings(console=os.environ.get("WANDB_CONSOLE", "off")),
             **places,
         )
         # Its own step can't go back, as a run does that resumes from an earlier checkpoint.
@@ -89,7 +91,7 @@ _KINDS: dict[str, Callable[[TrainConfig, RunFolder, int, str | None], Tracker]] 
 
 
 def _names(config: TrainConfig) -> list[str]:
-    return list(dict.fromkeys([*config.report_to, *["tensorboard"] * config.tensorboard]))
+    return list(dict.fromkeys(config.report_to))
 
 
 def check_installed(config: TrainConfig) -> None:

@@ -49,8 +49,11 @@ def read_arrow(raw: BinaryIO, name: str, fields: Fields) -> Iterator[tuple[int, 
     import pyarrow
 
     try:
-        stream = pyarrow.ipc.open_stream(raw)
-        yield from enumerate(_records(stream, stream.schema, _columns(stream.schema, name, fields)), 1)
+        has_footer = raw.read(6) == b"ARROW1"  # Feather has one. The datasets library writes a stream.
+        raw.seek(0)
+        reader = pyarrow.ipc.open_file(raw) if has_footer else pyarrow.ipc.open_stream(raw)
+        batches = map(reader.get_batch, range(reader.num_record_batches)) if has_footer else reader
+        yield from enumerate(_records(batches, reader.schema, _columns(reader.schema, name, fields)), 1)
     except MemoryError:
         raise
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 from gradloom.core.errors import UsageError
-from gradloom.data.config import DataConfig
 from gradloom.data.limits import BadRecord
 from gradloom.data.readers.columns import read_arrow, read_parquet
 from gradloom.data.readers.json_records import parse_json, read_json
@@ -14,25 +13,28 @@ from gradloom.data.records import Document, Fields, Text
 from gradloom.data.sources import DataFile
 
 
-def read_documents(raw: BinaryIO, file: DataFile, config: DataConfig) -> Iterator[tuple[int, Document | BadRecord]]:
+def read_documents(
+    raw: BinaryIO, file: DataFile, fields: Fields, encoding: str | None
+) -> Iterator[tuple[int, Document | BadRecord]]:
     """Each document with its line (in Parquet and Arrow, its row). A text file comes in parts, with line 0."""
     line = 0
     try:
-        for line, document in _read(raw, file, config):
+        for line, document in _read(raw, file, fields, encoding):
             yield line, document
     except MemoryError:
         where = f", after its record at {line}" if line else ""
         raise UsageError(f"Out of memory while reading {file.name}{where}. Split its largest records.") from None
 
 
-def _read(raw: BinaryIO, file: DataFile, config: DataConfig) -> Iterator[tuple[int, Document | BadRecord]]:
-    fields = Fields(config.text_field)
+def _read(
+    raw: BinaryIO, file: DataFile, fields: Fields, encoding: str | None
+) -> Iterator[tuple[int, Document | BadRecord]]:
     if file.format in ("parquet", "arrow"):
         read = read_parquet if file.format == "parquet" else read_arrow
         yield from _documents(read(raw, file.name, fields), fields)
         return
-    kind = _sniff(file, config) if file.format == "unknown" else file.format
-    with open_text(raw, file.name, config.data_encoding) as stream:
+    kind = _sniff(file, encoding) if file.format == "unknown" else file.format
+    with open_text(raw, file.name, encoding) as stream:
         if kind in ("csv", "tsv"):
             yield from _documents(read_csv(stream, file.name, fields, "," if kind == "csv" else "\t"), fields)
         elif kind in ("json", "jsonl"):
@@ -57,9 +59,9 @@ def _documents(records: Iterator[tuple[int, Any]], fields: Fields) -> Iterator[t
         yield line, document
 
 
-def _sniff(file: DataFile, config: DataConfig) -> str:
+def _sniff(file: DataFile, encoding: str | None) -> str:
     """A file without a known suffix is JSON Lines if its first line is an object, and otherwise text."""
-    with file.path.open("rb") as raw, open_text(raw, file.name, config.data_encoding) as stream:
+    with file.path.open("rb") as raw, open_text(raw, file.name, encoding) as stream:
         first = stream.readline(1 << 24)
     try:
         return "jsonl" if isinstance(parse_json(first), dict) else "text"

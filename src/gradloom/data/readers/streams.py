@@ -28,7 +28,8 @@ _NOT_TEXT = {
     b"%PDF-": "a PDF. Extract its text first",
     b"PAR1\x15": "a Parquet file. Give it the suffix .parquet",
     b"MMIDIDX": "a Megatron index. Give it the suffix .idx",
-    b"ARROW1": "an Arrow file. Convert it to Parquet",
+    b"ARROW1": "an Arrow file. Give it the suffix .arrow",
+    b"\xff\xff\xff\xff": "an Arrow file. Give it the suffix .arrow",
     b"version https://git-lfs.github.com/spec/": "a Git LFS pointer, not the data. Run `git lfs pull`",
 }
 _SURROGATE = re.compile("[\ud800-\udfff]")

@@ -1,0 +1,40 @@
+"""`gradloom train`, with chats and default flags, on a tiny model of every causal architecture."""
+
+import pytest
+
+from gradloom import load_gradients
+from gradloom.audit.verify.plain import without_dropout
+from gradloom.cli.main import main
+from gradloom.data import byte_tokenizer
+from gradloom.testing import assert_gradients_equal
+from tests.checkpoint.architectures import CannotShrink, causal_kinds, tiny_model
+from tests.data.helpers import chat, write_jsonl
+from tests.train.support import plain_chat_gradients
+
+CHATS = [chat("Hi", "Hello."), chat("What is a loom?", "A frame for weaving."), chat("And weft?", "The cross thread.")]
+QUICK = ("gemma4_text",)
+
+
+@pytest.mark.parametrize(
+    "kind", [pytest.param(kind, marks=() if kind in QUICK else pytest.mark.slow) for kind in causal_kinds()]
+)
+def test_every_architecture_is_right_or_refused(kind, tmp_path, capsys):
+    try:
+        model = tiny_model(kind)
+    except CannotShrink as error:
+        pytest.skip(str(error))
+    for name, param in model.named_parameters():
+        if name.endswith("q_norm.weight"):  # Gemma 4 scales no scores, and so sharp a softmax magnifies rounding.
+            param.data /= 8
+    try:
+        _, gradients = plain_chat_gradients(without_dropout(model), CHATS)
+    except Exception as error:
+        pytest.skip(f"its tiny model doesn't run in plain PyTorch: {error!r}")
+    model.save_pretrained(tmp_path / "start")
+    byte_tokenizer().save_pretrained(tmp_path / "start")
+    paths = {"model": "start", "data": write_jsonl(tmp_path / "chats.jsonl", CHATS), "out": "run", "cache-dir": "cache"}
+    flags = [f"--{name}={tmp_path / path}" for name, path in paths.items()]
+    code = main(["train", *flags, "--nproc=1", "--device=cpu", "--no-dropout", "--save-wgrads-interval=1"])
+    said = capsys.readouterr()
+    assert code == 0, said.err
+    assert_gradients_equal(load_gradients(tmp_path / "run/gradients/step_0000001").wgrads, gradients)
