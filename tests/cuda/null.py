@@ -11,10 +11,9 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 
-from gradloom.comm import mesh
 from gradloom.comm.group import HostGroup
 from gradloom.comm.mesh import Mesh
-from gradloom.core import torch_compat
+from gradloom.comm.network import environment
 from gradloom.modules.using import holders
 from gradloom.optim.matrices.owners import Holding
 from gradloom.optim.matrices.update import MatrixUpdate
@@ -23,7 +22,8 @@ from gradloom.sharding.placement import locate
 library = ctypes.CDLL(None)
 LOADED = hasattr(library, "null_touch")
 if LOADED:
-    library.null_take_counts.restype = library.null_take_faults.restype = c_char_p
+    library.null_take_counts.restype = library.null_take_faults.restype = library.null_trace.restype = c_char_p
+    library.null_note.argtypes = library.null_fault.argtypes = [c_char_p]
     library.null_touch.argtypes = [c_void_p, c_void_p, c_size_t, c_bool, c_char_p]
     library.null_spend.argtypes = library.null_read_peer.argtypes = [c_void_p, c_double]
     library.null_waited.argtypes, library.null_waited.restype = [c_void_p], c_double
@@ -51,6 +51,17 @@ def counting():
     counts["launches"] = sum(counts[kind] for kind in _LAUNCHES)
 
 
+@contextmanager
+def tracing():
+    """Yields a list that at the end has the block's events in order, each as a list of words."""
+    events = []
+    library.null_trace(True)
+    try:
+        yield events
+    finally:
+        events += map(str.split, library.null_trace(False).decode().splitlines())
+
+
 def devices_with_a_context():
     return {index for index in range(torch.cuda.device_count()) if library.null_contexts() >> index & 1}
 
@@ -66,12 +77,11 @@ def first_rank_of(size, nodes=1, rank=0, **options):
         stack.enter_context(patch.object(Mesh, "_new_native", partialmethod(_placed, Mesh._new_native, size // nodes)))
         stack.enter_context(patch.object(Mesh, "_connect", lambda mesh: None))
         stack.enter_context(patch.object(HostGroup, "_fold", _echo))
-        dist.init_process_group("nccl", store=dist.HashStore(), rank=rank, world_size=size, **options)
+        store = _WITH_FIRST_RANKS if rank else dist.HashStore()
+        # Since torch 2.15, a group without a device_id takes its device from this variable.
+        with environment({"LOCAL_RANK": str(torch.cuda.current_device())}):
+            dist.init_process_group("nccl", store=store, rank=rank, world_size=size, **options)
         stack.callback(dist.destroy_process_group)
-        if rank:
-            opened = mesh._open
-            stack.enter_context(patch.object(mesh, "_open", lambda group, device: opened(_introduced(group), device)))
-            _introduced(dist.group.WORLD)
         yield
 
 
@@ -105,17 +115,33 @@ def _cut_of(first, rank):
     return first._replace(rank=rank, slicing=replace(first.slicing, strips=tuple(strips)))
 
 
-def _introduced(group):
-    """The group's first rank would have left NCCL's id in the store."""
-    dist.PrefixStore("cuda/", torch_compat.group_store(group)).set("0", bytes(128))
-    return group
+class _StoreOfLaterRank(dist.Store):
+    """Whatever this rank asks for is there: a group's first rank would have left NCCL's id."""
+
+    def get(self, key):
+        return bytes(128)
+
+    def check(self, keys):
+        return False
+
+    def set(self, key, value):
+        pass
+
+    def wait(self, keys, timeout=None):
+        pass
+
+    def clone(self):
+        return self
 
 
-def _placed(mesh, new_native, per_node, axes, purpose):
-    ranks = mesh.grid.peers(axes, 0)
+_WITH_FIRST_RANKS = _StoreOfLaterRank()
+
+
+def _placed(mesh, new_native, per_node, mine, partition, collectives):
+    ranks = partition[0] if collectives else [rank - mine[0] // per_node * per_node for rank in mine]
     library.null_between_nodes(sum(rank < per_node for rank in ranks) * (max(ranks) >= per_node))
     try:
-        return new_native(mesh, axes, purpose)
+        return new_native(mesh, mine, partition, collectives)
     finally:
         library.null_between_nodes(0)
 

@@ -2,7 +2,10 @@
 #include <dlfcn.h>
 
 #include <atomic>
+#include <cstdio>
+#include <cstdlib>
 #include <cstring>
+#include <set>
 
 #include "null.h"
 
@@ -15,6 +18,27 @@ std::atomic<unsigned> contexts = 0;  // A bit for each device. A real context ta
 thread_local int current_device = 0;
 thread_local cudaError_t last_error = cudaSuccess;
 thread_local void *configured_stream = nullptr, *blas_stream = nullptr;
+
+struct Workspace {
+    const void* start = nullptr;
+    size_t bytes = 0;
+};
+thread_local Workspace blas_workspace;
+
+// An H100's, unless NULL_DRIVER_CAPABILITY gives another, such as "7.5". Nothing else of the device changes with it.
+struct Capability {
+    int major = 9, minor = 0;
+};
+
+Capability capability() {
+    Capability found;
+    const char* given = getenv("NULL_DRIVER_CAPABILITY");
+    if (given && *given && sscanf(given, "%d.%d", &found.major, &found.minor) != 2) {
+        fprintf(stderr, "NULL_DRIVER_CAPABILITY must be a compute capability such as 7.5 or 10.0.\n");
+        _Exit(2);
+    }
+    return found;
+}
 
 int attribute(int which) {
     switch (which) {
@@ -29,7 +53,8 @@ int attribute(int which) {
         case cudaDevAttrMultiProcessorCount: return processors;
         case cudaDevAttrGlobalMemoryBusWidth: return 5120;
         case cudaDevAttrMaxThreadsPerMultiProcessor: return 2048;
-        case cudaDevAttrComputeCapabilityMajor: return 9;
+        case cudaDevAttrComputeCapabilityMajor: return capability().major;
+        case cudaDevAttrComputeCapabilityMinor: return capability().minor;
         case cudaDevAttrMaxSharedMemoryPerMultiprocessor: return shared_memory + 1024;
         case cudaDevAttrMaxSharedMemoryPerBlockOptin: return shared_memory;
         default: return 0;
@@ -44,8 +69,27 @@ cudaError_t answer(T* place, T value) {
     return cudaSuccess;
 }
 
-int kernel(void* stream, const char* kind) {
+auto& loaded = forever<std::set<const void*>>();
+
+// CUDA loads a kernel at its first launch, and the host may then wait for all kernels that are running.
+int kernel(void* stream, const char* kind, const void* function) {
+    LOCKED;
+    if (loaded.insert(function).second) {
+        count("first launch");
+        trace("load");
+    }
     launch(stream, kind);
+    return 0;
+}
+
+// A captured GEMM keeps its workspace's address, and each replay writes there.
+int gemm(void* stream, Workspace workspace) {
+    static const char any_gemm = 0;
+    cudaStreamCaptureStatus status;
+    cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &status);
+    if (status == cudaStreamCaptureStatusNone || !workspace.bytes) return kernel(stream, "gemm", &any_gemm);
+    auto event = "workspace " + std::to_string(reinterpret_cast<size_t>(workspace.start)) + " " + std::to_string(workspace.bytes);
+    launch(stream, "gemm", [event](Lane&) { trace(event); });
     return 0;
 }
 
@@ -58,6 +102,11 @@ cudaError_t failure(cudaError_t error) { return last_error = error; }
 int use_device() {
     contexts |= 1u << current_device;
     return current_device;
+}
+
+EXPORT void null_unload_kernels() {
+    LOCKED;
+    loaded.clear();
 }
 
 EXPORT unsigned null_contexts() { return contexts; }
@@ -89,7 +138,8 @@ EXPORT cudaError_t cudaGetDeviceProperties(cudaDeviceProp* found, int device) {
     memset(found, 0, sizeof *found);
     strcpy(found->name, "Null H100");
     found->uuid.bytes[0] = device;
-    found->major = 9;
+    found->major = capability().major;
+    found->minor = capability().minor;
     found->totalGlobalMem = memory;
     found->l2CacheSize = 50 << 20;
     found->multiProcessorCount = processors;
@@ -120,7 +170,7 @@ EXPORT cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
 EXPORT cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* found, const void*) {
     memset(found, 0, sizeof *found);
     found->maxThreadsPerBlock = 1024;
-    found->ptxVersion = found->binaryVersion = 90;
+    found->ptxVersion = found->binaryVersion = 10 * capability().major + capability().minor;
     found->numRegs = 32;
     return cudaSuccess;
 }
@@ -140,14 +190,18 @@ EXPORT cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** fun
 
 EXPORT unsigned __cudaPushCallConfiguration(dim3, dim3, size_t, void* stream) { return answer(&configured_stream, stream); }
 EXPORT int __cudaPopCallConfiguration(dim3*, dim3*, size_t*, void** stream) { return answer(stream, configured_stream); }
-EXPORT int __cudaLaunchKernel(void*, dim3, dim3, void**, size_t, void* stream) { return kernel(stream, "kernel"); }
+EXPORT int __cudaGetKernel(const void** handle, const void* function) { return answer(handle, function); }
 
-EXPORT cudaError_t cudaLaunchKernel(const void*, dim3, dim3, void**, size_t, cudaStream_t stream) {
-    return static_cast<cudaError_t>(kernel(stream, "kernel"));
+EXPORT int __cudaLaunchKernel(void* function, dim3, dim3, void**, size_t, void* stream) {
+    return kernel(stream, "kernel", function);
 }
 
-EXPORT cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void*, void**) {
-    return static_cast<cudaError_t>(kernel(config->stream, "kernel"));
+EXPORT cudaError_t cudaLaunchKernel(const void* function, dim3, dim3, void**, size_t, cudaStream_t stream) {
+    return static_cast<cudaError_t>(kernel(stream, "kernel", function));
+}
+
+EXPORT cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* function, void**) {
+    return static_cast<cudaError_t>(kernel(config->stream, "kernel", function));
 }
 
 // The driver, as Triton and Inductor use it
@@ -166,8 +220,8 @@ EXPORT int cuCtxGetDevice(int* device) { return cudaGetDevice(device); }
 EXPORT int cuGetErrorString(int, const char** text) { return answer(text, static_cast<const char*>("invalid value")); }
 EXPORT int cuModuleLoad(void** module, const char*) { return answer(module, some_handle); }
 EXPORT int cuModuleLoadData(void** module, const void*) { return answer(module, some_handle); }
-EXPORT int cuModuleGetFunction(void** function, void*, const char*) { return answer(function, some_handle); }
-EXPORT int cuLaunchKernelEx(const LaunchConfig* config) { return kernel(config->stream, "triton kernel"); }
+EXPORT int cuModuleGetFunction(void** function, void*, const char*) { return answer<void*>(function, new char); }
+EXPORT int cuLaunchKernelEx(const LaunchConfig* config, void* function) { return kernel(config->stream, "triton kernel", function); }
 
 EXPORT int cuDevicePrimaryCtxGetState(int device, unsigned*, int* active) {
     return answer(active, static_cast<int>(contexts >> device & 1));
@@ -178,8 +232,8 @@ EXPORT int cuFuncGetAttribute(int* value, int which, void*) {
     return answer(value, which == most_threads ? 1024 : which == registers ? 32 : 0);
 }
 
-EXPORT int cuLaunchKernel(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void* stream) {
-    return kernel(stream, "triton kernel");
+EXPORT int cuLaunchKernel(void* function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void* stream) {
+    return kernel(stream, "triton kernel", function);
 }
 
 // cuBLAS
@@ -187,8 +241,10 @@ EXPORT int cuLaunchKernel(void*, unsigned, unsigned, unsigned, unsigned, unsigne
 EXPORT int cublasCreate_v2(void** handle) { return answer(handle, static_cast<void*>(new char)); }
 EXPORT int cublasSetStream_v2(void*, void* stream) { return answer(&blas_stream, stream); }
 
+EXPORT int cublasSetWorkspace_v2(void*, void* start, size_t bytes) { return answer(&blas_workspace, {start, bytes}); }
+
 #define GEMM(name) \
-    EXPORT int name() { return kernel(blas_stream, "gemm"); }
+    EXPORT int name() { return gemm(blas_stream, blas_workspace); }
 GEMM(cublasGemmEx)
 GEMM(cublasSgemmEx)
 GEMM(cublasSgemm_v2)
@@ -199,8 +255,9 @@ GEMM(cublasDgemmStridedBatched)
 
 using Any = const void*;
 
-EXPORT int cublasLtMatmul(Any, Any, Any, Any, Any, Any, Any, Any, Any, Any, Any, Any, Any, Any, size_t, void* stream) {
-    return kernel(stream, "gemm");
+EXPORT int cublasLtMatmul(Any, Any, Any, Any, Any, Any, Any, Any, Any, Any, Any, Any, Any, Any workspace, size_t bytes,
+                          void* stream) {
+    return gemm(stream, {workspace, bytes});
 }
 
 EXPORT int cublasLtMatmulAlgoGetHeuristic(Any, Any, Any, Any, Any, Any, Any, int, Any, int* found) {

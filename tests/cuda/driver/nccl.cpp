@@ -1,4 +1,6 @@
 // NCCL for one rank whose peers always answer. A transfer touches its buffers, and occupies its link for a while.
+#include <unistd.h>
+
 #include <map>
 
 #include "null.h"
@@ -67,6 +69,7 @@ int transfer(const char* kind, Communicator* communicator, void* stream, double 
         for (const Buffer& buffer : buffers) touch(lane, buffer.start, buffer.bytes, buffer.written, kind);
         lane.time = link->carry(lane.time, carried);
     });
+    ends_with_transfer(stream);
     return 0;
 }
 
@@ -91,6 +94,7 @@ int point_to_point(Buffer buffer, Communicator* communicator, void* stream) {
 
 int open(Communicator** communicator, int size, int rank) {
     count("communicator");
+    count("communicator of " + std::to_string(size));
     *communicator = new Communicator{size, rank};
     return 0;
 }
@@ -125,8 +129,11 @@ EXPORT int ncclCommGetAsyncError(Communicator*, int* error) { return *error = 0;
 
 EXPORT int ncclCommFinalize(Communicator* communicator) {
     if (communicator->in_use.use_count() > 1) fault("hang: NCCL waits for a live graph to let go of its communicator");
+    while (is_stalled()) usleep(1000);  // It waits for its kernels, and for its peers.
     return 0;
 }
+
+EXPORT int ncclCommDestroy(Communicator* communicator) { return ncclCommFinalize(communicator); }
 
 EXPORT int ncclGroupStart() { return exchange.depth++, 0; }
 EXPORT int ncclGroupEnd() { return end_group(); }

@@ -21,6 +21,7 @@ struct Position {
     double time = 0;
 
     void join(const Position& other);
+    bool has_passed(const Position& other) const;
     long tick_of(size_t lane) const { return lane < ticks.size() ? ticks[lane] : 0; }
 };
 
@@ -43,6 +44,7 @@ T& forever() {
 std::recursive_mutex& driver_lock();
 void count(const std::string& what, long amount = 1);
 void fault(const std::string& what);
+void trace(const std::string& event);  // Kept in order, while Python asks for it.
 
 // device.cpp
 cudaError_t failure(cudaError_t error);
@@ -53,6 +55,8 @@ void launch(void* stream, const char* kind, Operation operation = nullptr);
 void enqueue(void* stream, Operation operation);  // Runs it now, or in each replay if the stream is being captured.
 void keep_in_graph(void* stream, std::shared_ptr<void> resource);
 void wait_for_device();
+void ends_with_transfer(void* stream);  // Until its next launch.
+bool is_stalled();  // As if a peer never came to a collective.
 cudaError_t check_allowed_in_capture();
 
 // races.cpp
