@@ -9,6 +9,7 @@ from gradloom.data import byte_tokenizer
 from gradloom.testing import assert_gradients_equal
 from gradloom.train.build import microbatches
 from gradloom.train.job import prepare_job
+from gradloom.train.padding import padding_behaviour
 from gradloom.train.run import train
 from tests.checkpoint.architectures import tiny_model
 from tests.data.helpers import chat, write_jsonl
@@ -60,3 +61,12 @@ def test_a_model_that_sees_later_tokens_is_refused(settings, tmp_path, kind):
     torch.manual_seed(0)
     with pytest.raises(UsageError, match="not a causal language model"):
         prepare_job(settings(model=saved(tiny_model(kind), tmp_path / "start")))
+
+
+@pytest.mark.parametrize("kind", ["qwen3_next", "granitemoehybrid"])
+@pytest.mark.thorough
+def test_hybrid_models_of_full_size_are_found_to_ignore_padding(kind):
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind))
+    behaviour = padding_behaviour(model, "cpu")
+    assert behaviour.unpacked and not behaviour.sees_padding

@@ -1,12 +1,14 @@
 """What padding on the right does to a model, and the lengths to which the trainer trims its micro-batches."""
 
 import math
+import sys
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import torch
 
-from gradloom.attention.miniature import miniature, quietly
+from gradloom.attention.miniature import Sizes, miniature, quietly
 from gradloom.attention.probe import behaviour_of, find_decoder
 from gradloom.core.errors import UsageError
 from gradloom.modules.layers import language_model
@@ -16,6 +18,8 @@ _LENGTH_SHARES = (1 / 32, 1 / 16, 1 / 8, 1 / 4, 3 / 8, 1 / 2, 3 / 4)
 _LENGTH_MULTIPLE = 16
 _PROBE_LENGTH, _PROBE_REAL_TOKENS = 24, 11
 _TOLERANCE = 1e-3
+# The first small copy that runs decides. A deep one magnifies rounding, and Mamba's layers can't be made narrow.
+_PROBE_SIZES = (Sizes(depth=8), Sizes(), Sizes(heads=sys.maxsize, kv_heads=sys.maxsize, depth=1))
 
 
 @dataclass(frozen=True)
@@ -60,10 +64,10 @@ def padding_behaviour(model: Any, device: str) -> PaddingBehaviour:
 
 
 def _sees_padding(lm: Any) -> bool:
-    for module in (lm, find_decoder(lm)):
+    for sizes, module in product(_PROBE_SIZES, (lm, find_decoder(lm))):
         try:
-            by_later_tokens, by_padding = _probe(module)
-        except Exception:  # A small copy can fail to build or to run in any way. Its decoder alone may do.
+            by_later_tokens, by_padding = _probe(module, sizes)
+        except Exception:  # A small copy can fail to build or to run in any way.
             continue
         if by_later_tokens > _TOLERANCE:
             raise UsageError(
@@ -75,7 +79,7 @@ def _sees_padding(lm: Any) -> bool:
     return True
 
 
-def _probe(module: Any) -> tuple[float, float]:
+def _probe(module: Any, sizes: Sizes) -> tuple[float, float]:
     """The relative change in a small copy's first outputs from other later tokens, and from masked padding."""
     real = _PROBE_REAL_TOKENS
 
@@ -88,7 +92,7 @@ def _probe(module: Any) -> tuple[float, float]:
         return float((one - other).norm() / other.norm())
 
     with quietly(), torch.no_grad():
-        small = miniature(module, module.config._attn_implementation)
+        small = miniature(module, module.config._attn_implementation, sizes)
         ids, other_ids = torch.randint(3, 32, (2, 1, _PROBE_LENGTH))
         other_ids[:, :real] = ids[:, :real]
         by_later_tokens = change(first_outputs(other_ids, _PROBE_LENGTH), first_outputs(ids, _PROBE_LENGTH))
