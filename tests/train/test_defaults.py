@@ -19,6 +19,7 @@ from gradloom.core.errors import GradloomError
 from gradloom.train import rank
 from gradloom.train.folder import RunFolder
 from gradloom.train.job import prepare_job
+from gradloom.train.launch import launch
 from gradloom.train.loop import Loop
 from gradloom.train.resume import identify
 from gradloom.train.run import train
@@ -101,6 +102,18 @@ def test_no_training_text_is_printed_logged_or_left_readable(settings, tmp_path,
     assert tokens and not [
         path for path in (*tokens, *tmp_path.glob("cache/*")) if stat.S_IMODE(path.stat().st_mode) & 0o77
     ]
+
+
+def _interfaces(job):
+    return os.environ["GLOO_SOCKET_IFNAME"], os.environ["NCCL_SOCKET_IFNAME"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="loopback has another name")
+@pytest.mark.parametrize("nproc", [1, 2])
+def test_local_ranks_listen_only_on_loopback(settings, monkeypatch, nproc):
+    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        monkeypatch.delenv(name, raising=False)
+    assert launch(_interfaces, prepare_job(settings(nproc=nproc))) == ("lo", "lo")
 
 
 def test_megatron_data_without_a_tokenizer_keeps_the_configs_tokens(settings, files, tmp_path):

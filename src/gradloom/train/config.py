@@ -232,8 +232,8 @@ class OutputOptions:
     """Save each tensor's statistics instead of its values."""
     save_grads_eager: bool = False
     """Run the saved steps uncompiled, to see inside the blocks. The run's bits then change."""
-    export_dtype: Literal["fp32", "bf16"] = "fp32"
-    """The dtype of the weights in model/."""
+    export_dtype: Literal["stored", "fp32", "bf16"] = "stored"
+    """The dtype of the weights in model/. By default, each has the one that the source model stored it in."""
     report_to: tuple[Literal["wandb", "mlflow", "tensorboard"], ...] = ()
     """Also log to these. Each takes its own settings from its usual environment variables."""
     dry_run: bool = False

@@ -212,8 +212,6 @@ def _rank_main(pipe: Connection, environ: dict[str, str], rank: int, port: int) 
     threading.Thread(target=_die_with_launcher, daemon=True).start()
     os.environ.clear()
     os.environ.update(environ)
-    if sys.platform == "linux":
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     try:
         work = pipe.recv_bytes()
         import torch

@@ -157,7 +157,7 @@ def _write_model(job: Job, engine: gradloom.Engine, folder: RunFolder, report: N
         engine.export(
             path,
             tokenizer=job.tokenizer,
-            dtype=DTYPES[config.export_dtype],
+            dtype=DTYPES.get(config.export_dtype),
             lora="adapter" if adapter else "merged",
         )
     report.say(f"The {'adapter' if adapter else 'model'} is in {path}.")
