@@ -8,7 +8,7 @@ import transformers
 
 import gradloom
 from gradloom.checkpoint.export.export import export_checkpoint
-from gradloom.checkpoint.export.origin import weights_for
+from gradloom.checkpoint.source import weights_for
 from gradloom.core.errors import UsageError
 from gradloom.hf.assembly import assemble
 from gradloom.hf.loading import find_model

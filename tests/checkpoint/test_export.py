@@ -13,7 +13,7 @@ from torch import nn
 
 import gradloom
 from gradloom.checkpoint.export.export import export_checkpoint
-from gradloom.checkpoint.sources import open_weights
+from gradloom.checkpoint.lazy import open_weights
 from gradloom.cli.main import main
 from gradloom.core.errors import GradloomError, UsageError
 from gradloom.testing import hostile

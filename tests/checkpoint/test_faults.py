@@ -193,6 +193,24 @@ def test_a_failure_that_nobody_waited_for_is_raised_by_the_next_call(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
+def test_a_script_whose_last_save_fails_exits_with_1_after_its_own_cleanup(tmp_path):
+    script = """
+import atexit, os, sys
+atexit.register(print, "cleaned up")
+import torch, gradloom
+def full_disk(_):
+    raise OSError(28, "No space left on device")
+os.fsync = full_disk
+log = open(sys.argv[1] + ".log", "w")
+log.write("unflushed")
+gradloom.parallelize(torch.nn.Linear(2, 2), device="cpu").save(sys.argv[1], background=True)
+"""
+    ended = subprocess.run([sys.executable, "-c", script, tmp_path / "c"], capture_output=True, text=True, timeout=120)
+    assert ended.returncode == 1 and "No space left" in ended.stderr
+    assert ended.stdout == "cleaned up\n" and (tmp_path / "c.log").read_text() == "unflushed"
+
+
 def test_a_script_that_never_waits_still_saves(tmp_path):
     script = (
         "import sys; from tests.checkpoint.common import *; e, o = setup(); e.save(sys.argv[1], o, 5, background=True)"

@@ -1,13 +1,14 @@
 """What gradloom 0.1.0 wrote still loads. Its exports have the names of the model in memory."""
 
 import shutil
+from dataclasses import asdict
 from pathlib import Path
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import gradloom
-from gradloom.checkpoint.export.origin import weights_for
+from gradloom.checkpoint.source import weights_for
 from gradloom.cli.main import main
 from gradloom.hf.assembly import assemble
 from gradloom.hf.loading import find_model, for_resuming
@@ -63,7 +64,7 @@ def test_an_old_run_of_a_multimodal_model_is_built_as_it_was_and_exports_whole(t
     engine = engine_for(old)
     engine.export(tmp_path / "out")
     assert_same(tensors_in(tmp_path / "out"), tensors_in(tmp_path / "source"))
-    engine.save(tmp_path / "next")
-    assert for_resuming(source, tmp_path / "next").legacy
+    engine.save(tmp_path / "next", extra={"build": asdict(old.build)})
+    assert for_resuming(source, tmp_path / "next") == old
     engine_for(source).save(tmp_path / "new")
-    assert not for_resuming(source, tmp_path / "new").legacy
+    assert for_resuming(source, tmp_path / "new") == source

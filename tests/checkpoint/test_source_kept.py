@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from safetensors.torch import save_file
 import gradloom
 from gradloom.checkpoint.export import tracing
 from gradloom.checkpoint.export.documents import add_stop_tokens
-from gradloom.checkpoint.export.origin import weights_for
+from gradloom.checkpoint.source import weights_for
 from gradloom.cli.main import main
 from gradloom.core.errors import UsageError
 from gradloom.data import byte_tokenizer
@@ -119,22 +120,24 @@ def test_a_model_that_is_no_longer_the_stored_one_carries_nothing_over(tmp_path,
     assert_same_model(tmp_path / "out", tmp_path / "theirs")
 
 
-def test_a_source_that_has_gone_costs_no_checkpoint(tmp_path, caplog, capsys):
+def test_an_export_may_replace_its_own_source(tmp_path):
     llama().save_pretrained(source := tmp_path / "source")
-    expected = tensors_in(source)
     rewrite(source, lambda stored: stored | {"mtp.weight": torch.ones(2)})
+    expected = {name: tensor.clone() for name, tensor in tensors_in(source).items()}
     assert "mtp.weight. An export has them unchanged" in assemble(find_model(str(source)))[1].notes[0]
     engine = engine_for(source)
     for _ in range(2):
         engine.export(source, overwrite=True, max_shard_size=5000)
-    assert "mtp.weight" in tensors_in(source)
-    expected = {name: tensor.clone() for name, tensor in tensors_in(source).items() if name in expected}
-    shutil.rmtree(source)
-    engine.save(tmp_path / "checkpoint")
-    assert "saved without" in caplog.text
-    gradloom.verify_checkpoint(tmp_path / "checkpoint")
-    with pytest.raises(UsageError, match=r"mtp\.weight is copied from .* no longer there"):
-        engine.export(tmp_path / "out")
+    assert_same(tensors_in(source), expected)
+
+
+def test_a_checkpoint_that_was_saved_without_its_carried_tensors_exports_the_rest(tmp_path, capsys):
+    """0.2.0 saved such checkpoints once the source had gone."""
+    llama().save_pretrained(source := tmp_path / "source")
+    expected = {name: tensor.clone() for name, tensor in tensors_in(source).items()}
+    rewrite(source, lambda stored: stored | {"mtp.weight": torch.ones(2)})
+    with patch("gradloom.checkpoint.save.source_of", return_value=None):
+        engine_for(source).save(tmp_path / "checkpoint")
     command = ["export", str(tmp_path / "checkpoint"), str(tmp_path / "out")]
     assert main(command) == 2 and "--exclude" in capsys.readouterr().err
     assert main([*command, "--exclude", "mtp.*"]) == 0

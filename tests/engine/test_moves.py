@@ -285,7 +285,7 @@ def test_the_state_has_extra_state_and_says_what_it_leaves_out():
     engine = gradloom.parallelize(model)
     fresh.load_state_dict(engine.full_state_dict())
     assert fresh.note == "kept"
-    model.register_buffer("late", torch.ones(1))
+    model.late = nn.Parameter(torch.ones(1), requires_grad=False)
     with pytest.warns(UserWarning, match="late was added after parallelize"):
         engine.full_state_dict()
 

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from gradloom.core.errors import UsageError
 from gradloom.hf.loading import empty_model, find_model, load_tokenizer
-from gradloom.hf.stored import stored_weights, weights_digest
+from gradloom.hf.stored import stored_weights, weights_checksum, weights_digest
 from tests.train.support import TINY, llama
 
 
@@ -86,7 +86,6 @@ def test_only_a_head_may_be_missing(tmp_path):
         ({"model_type": "bert"}, "not a causal language model"),
         ({"model_type": None}, 'no "model_type"'),
         ({"hidden_size": "wide"}, "hidden_size"),
-        ({"quantization_config": {"bits": 4}}, "quantised"),
     ],
 )
 def test_a_config_that_does_not_fit_is_refused(tmp_path, changes, message):
@@ -118,3 +117,15 @@ def test_the_digest_follows_content(files, tmp_path):
         weights_digest(at / "model.safetensors") for at in (files / "model", tmp_path / "moved", files / "sibling")
     ]
     assert digests[0] == digests[1] != digests[2]
+
+
+def test_the_checksum_covers_every_element_however_the_files_are_divided(tmp_path):
+    model = llama()
+    model.save_pretrained(tmp_path / "one")
+    model.save_pretrained(tmp_path / "sharded", max_shard_size="8KB")
+    model.model.embed_tokens.weight.data[-1, -1] += 1e-3
+    model.save_pretrained(tmp_path / "changed")
+    one, sharded, changed = (
+        weights_checksum(find_model(str(tmp_path / name))) for name in ("one", "sharded", "changed")
+    )
+    assert one == sharded != changed

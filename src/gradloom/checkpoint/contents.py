@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from gradloom.checkpoint import late_buffers
 from gradloom.checkpoint.index import Key
 from gradloom.checkpoint.plain import encode_checked
 from gradloom.checkpoint.state import ModelState, OptimizerState
@@ -83,10 +84,13 @@ def whole_item(key: Key, value: Any) -> Item:
 
 
 def model_items(state: ModelState) -> Iterator[Item]:
-    for entry in state.entries:
+    for entry in state.exact_entries():
         yield sharded_item(("model", entry.spec.name), entry, entry.master)
     for name, buffer in state.buffers.items():
-        yield whole_item(("model", name), buffer)
+        own = state.late_buffers.get(name)
+        yield whole_item(("model", name), buffer if own is None else own)
+    for name in state.late_buffers:
+        yield value_item(late_buffers.marker(name), True)
     for name, module in with_extra_state(state.model).items():
         yield value_item(("model", name), module.get_extra_state())
 

@@ -13,10 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradloom.checkpoint import contents
+from gradloom.checkpoint import contents, late_buffers
 from gradloom.checkpoint.contents import Optimizers
 from gradloom.checkpoint.folders import TUNING_FILE, StrPath
 from gradloom.checkpoint.index import Key
+from gradloom.checkpoint.originals import can_round
 from gradloom.checkpoint.reader import Reader
 from gradloom.checkpoint.save import finish_together, joint_partition
 from gradloom.checkpoint.state import ModelState, OptimizerState
@@ -88,13 +89,15 @@ class _Plan:
     def add_model(self) -> None:
         index, ties, state = self.reader.index, self.reader.manifest.ties, self.state
         shapes = {entry.spec.name: tuple(entry.spec.shape) for entry in state.entries}
-        shapes |= {name: tuple(buffer.shape) for name, buffer in state.buffers.items()}
+        late = self._add_late_buffers()
+        buffers = {name: buffer for name, buffer in state.buffers.items() if name not in late}
+        shapes |= {name: tuple(buffer.shape) for name, buffer in buffers.items()}
         modules = contents.with_extra_state(state.model)
         for entry in state.entries:
             saved = {ties.get(name, name) for name in entry.spec.names if ("model", name) in index}
             if len(saved) > 1:
                 raise self._misfit(f"{' and '.join(sorted(saved))} are tied in the model but not in the checkpoint")
-        ours = {*shapes, *modules, *(name for entry in state.entries for name in entry.spec.names)}
+        ours = {*shapes, *modules, *late, *(name for entry in state.entries for name in entry.spec.names)}
         if missing := [name for name in (*shapes, *modules) if ("model", name) not in index]:
             raise self._misfit(f"it lacks the model's {_some(missing)}")
         if surplus := [key[1] for key in index if key[0] == "model" and key[1] not in ours]:
@@ -104,11 +107,43 @@ class _Plan:
                 raise self._misfit(f"{name} has the shape {list(found)} in it and {list(shape)} in the model")
         for entry in state.entries:
             self.changes.append(partial(self._fill_span, ("model", entry.spec.name), entry, entry.master))
-        for name, buffer in state.buffers.items():
+            if not entry.trainable:
+                self.changes.append(partial(self._fill_original, entry))
+        for name, buffer in buffers.items():
             targets = [(Box.whole(buffer.shape), buffer)]
             self.changes.append(partial(self.reader.read_into, self._own(("model", name)), targets))
         for name, tensor in state.engine_state.items():
             self._add_engine_state(("engine", name), tensor)
+
+    def _add_late_buffers(self) -> set[str]:
+        """Buffers that either side set after `parallelize` become what the checkpoint has, or None.
+
+        Returns their names. One that this model had at `parallelize` loads like any other.
+        """
+        index, state = self.reader.index, self.state
+        modules = dict(state.model.named_modules(remove_duplicate=False))
+        marked = {key[1] for key in index if key[0] == "model" and late_buffers.marker(key[1]) in index}
+        names = {name for name in marked - state.buffers.keys() if name.rpartition(".")[0] in modules}
+        names |= state.late_buffers.keys()
+        self.changes += [partial(self._set_late_buffer, name) for name in sorted(names)]
+        return names
+
+    def _set_late_buffer(self, name: str) -> None:
+        key, present = self._own(("model", name)), self.state.late_buffers.get(name)
+        value = None
+        if (stored := self.reader.index.get(key)) is not None and stored.dtype is not None:
+            value = _room(present, stored.shape, stored.dtype, self.state.mesh.device)
+            self.reader.read_into(key, [(Box.whole(stored.shape), value)])
+        late_buffers.set_buffer(self.state.model, name, value)
+
+    def _fill_original(self, entry: ParamState) -> None:
+        key = ("model", entry.spec.name)
+        dtype = self.reader.index[key].dtype
+        self.state.originals.discard(entry)
+        if dtype is not None and can_round(dtype, entry):
+            shard = self.state.originals.add(entry, dtype)
+            if entry.spec.primary:
+                self._fill_span(key, entry, shard)
 
     def _add_engine_state(self, key: Key, tensor: Tensor) -> None:
         if (stored := self.reader.index.get(key)) is None:

@@ -5,12 +5,13 @@ so that no rank but the first ever handles the others'. Rank 0 makes the index a
 publishes the folder. A background save first copies the state to host memory, and does the same from a thread.
 """
 
+import atexit
+import ctypes
 import hashlib
 import json
 import logging
 import shutil
 import threading
-import weakref
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
@@ -22,7 +23,6 @@ import torch
 from gradloom.checkpoint import contents, dcp, folders, index
 from gradloom.checkpoint.contents import Item, Optimizers
 from gradloom.checkpoint.export.companions import write_companions
-from gradloom.checkpoint.export.origin import Origin
 from gradloom.checkpoint.export.recipe import check_tokenizer, recipes
 from gradloom.checkpoint.folders import (
     CARRIED_FILE,
@@ -37,6 +37,7 @@ from gradloom.checkpoint.index import Key
 from gradloom.checkpoint.manifest import MANIFEST, Manifest, fingerprint
 from gradloom.checkpoint.reports import Report, hand_in
 from gradloom.checkpoint.snapshot import Snapshots
+from gradloom.checkpoint.source import Source, source_of
 from gradloom.checkpoint.state import ModelState, OptimizerState
 from gradloom.checkpoint.writer import share_out, write_file, write_parts
 from gradloom.comm.all_ranks import AllRanks
@@ -47,16 +48,19 @@ from gradloom.core.files import sync
 
 _log = logging.getLogger("gradloom")
 _THREADS = 4
+_unraised: dict[threading.Thread, str] = {}
+"""The failures of background saves that no call has raised yet."""
 
 
 class SaveHandle:
-    """A save that runs in the background. The process does not exit before it ends."""
+    """A save that runs in the background. The process does not exit before it ends, nor with 0 if it failed and
+    nothing raised that."""
 
     def __init__(self, path: Path, work: Callable[[], None]) -> None:
         self.path = path
-        self._failures: list[BaseException] = []
+        self._failure: BaseException | None = None
         self._thread = threading.Thread(target=self._run, args=(work,), name=BACKGROUND_THREAD)
-        self._unheard = weakref.finalize(self, _report, self._failures)
+        self._waited = False
         self._thread.start()
 
     def done(self) -> bool:
@@ -66,24 +70,33 @@ class SaveHandle:
     def wait(self) -> None:
         """Returns once the checkpoint is durable. If any rank failed to write it, raises on every rank."""
         self._thread.join()
-        self._unheard.detach()
-        if self._failures:
-            raise self._failures[0]
+        self._waited = True
+        _unraised.pop(self._thread, None)
+        if self._failure is not None:
+            raise self._failure
 
     def _settle(self) -> None:
-        if self._unheard.alive:
+        if not self._waited:
             self.wait()
 
     def _run(self, work: Callable[[], None]) -> None:
         try:
             work()
         except BaseException as error:
-            self._failures.append(error)
+            self._failure = error
+            _unraised[self._thread] = str(error)
+            _log.error("A background save has failed. %s", error)
 
 
-def _report(failures: list[BaseException]) -> None:
-    for error in failures:
-        _log.error("A background save that nothing waited for has failed. %s", error)
+@atexit.register
+def _exit_with_failure() -> None:
+    """Python has joined the saving threads by now."""
+    if _unraised:
+        _log.error("Exiting with 1, because a background save failed. %s", next(iter(_unraised.values())))
+        # An exit handler can't change the exit code, and os._exit would lose what other handlers and open files have
+        # yet to write. So the C library is asked to call _exit(1), once Python has finished.
+        libc = ctypes.CDLL(None)
+        libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
 
 
 def finish(state: ModelState) -> None:
@@ -114,7 +127,7 @@ class _Job:
     extra: Item | None = None
     recipes: dict[str, Any] = field(default_factory=dict)
     tokenizer: Any = None
-    origin: Origin | None = None
+    source: Source | None = None
 
 
 def save(
@@ -143,7 +156,8 @@ def save(
         if ranks.rank == 0:
             check_tokenizer(tokenizer)
             job.extra, job.tokenizer = contents.value_item(("extra",), extra), tokenizer
-            job.recipes, job.origin = recipes(state)
+            job.recipes = recipes(state)
+            job.source = source_of(state.model)
         if background:
             job.items = state.scratch.setdefault("snapshots", Snapshots(state.mesh.device)).take(job.items)
         elif state.mesh.device.type == "cuda":
@@ -267,19 +281,15 @@ def _seal(job: _Job, staging: Path, reports: list[Report]) -> None:
 def _write_for_export(job: _Job, staging: Path) -> dict[str, dict[str, Any]]:
     """Adds what `gradloom export` needs, so that it depends neither on the model's code nor on its source."""
     files = {RECIPE_FILE: write_file(staging / RECIPE_FILE, [json.dumps(job.recipes).encode()])}
-    companions = job.origin.companions if job.origin else {}
+    companions = job.source.companions if job.source else {}
     if job.tokenizer is not None or companions:
         write_companions(folder := staging / folders.TOKENIZER_FOLDER, companions, job.tokenizer)
         for file in (*sorted(folder.rglob("*")), folder):
             sync(file)
             if file.is_file():
                 files[file.relative_to(staging).as_posix()] = fingerprint(file)
-    if job.origin and job.origin.carried:
-        try:
-            files[CARRIED_FILE] = write_file(staging / CARRIED_FILE, job.origin.carried_file())
-        except UsageError as error:  # The trained weights matter more.
-            (staging / CARRIED_FILE).unlink(missing_ok=True)
-            _log.warning("%s is saved without the tensors that only an export needs. %s", job.path, error)
+    if job.source and job.source.carried:
+        files[CARRIED_FILE] = write_file(staging / CARRIED_FILE, job.source.carried_file())
     return files
 
 

@@ -1,11 +1,10 @@
 """`gradloom export CHECKPOINT OUT`."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import tyro
-
-from gradloom.core.errors import UsageError
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
@@ -19,7 +18,7 @@ class ExportConfig:
     out: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="OUT")]
     """The folder to write. An earlier export there is replaced."""
     dtype: Literal["stored", "fp32", "bf16", "fp16"] = "stored"
-    """The weights' type. As stored, trained weights are fp32."""
+    """The weights' type. By default each tensor has the type that the source model stored it in."""
     max_shard_size: str = "5GB"
     """The largest weights file."""
     lora: Literal["merged", "adapter"] = "merged"
@@ -40,8 +39,10 @@ def main(argv: list[str]) -> int:
 
     from gradloom.checkpoint.export.export import export_checkpoint
     from gradloom.checkpoint.folders import newest_checkpoint
+    from gradloom.hf.run_folder import check_export_is_not_newer
 
     checkpoint = newest_checkpoint(config.checkpoint) or config.checkpoint
+    check_export_is_not_newer(Path(config.checkpoint))
     sizes = export_checkpoint(
         checkpoint,
         config.out,
@@ -61,9 +62,6 @@ def main(argv: list[str]) -> int:
 def _tokenizer(name: str | None) -> Any:
     if name is None:
         return None
-    from transformers import AutoTokenizer
+    from gradloom.hf.loading import load_tokenizer
 
-    try:
-        return AutoTokenizer.from_pretrained(name)
-    except Exception as error:
-        raise UsageError(f"--tokenizer {name} is not a tokenizer's hub name or folder: {error}") from error
+    return load_tokenizer(name)

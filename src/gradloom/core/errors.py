@@ -30,3 +30,8 @@ class DamagedCheckpoint(GradloomError):
 
 class RankError(GradloomError):
     """Ranks disagree about what to run, or one is dead or stalled."""
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of another library's error."""
+    return " ".join(str(error).strip().split("\n\n")[0].split())[:300].rstrip(".") or type(error).__name__

@@ -9,7 +9,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from gradloom.checkpoint import late_buffers
 from gradloom.checkpoint.contents import with_extra_state
+from gradloom.checkpoint.originals import Originals
 from gradloom.checkpoint.state import ModelState, OptimizerState
 from gradloom.comm.full_tensors import FullTensors
 from gradloom.comm.mesh import Mesh
@@ -43,6 +45,7 @@ class Access:
     _step: Step
     _tuning: Tuning
     _state_names: Sequence[str]
+    _originals: Originals
     _scratch: dict[str, Any]
 
     def has_gradient(self, entry: ParamState) -> bool:
@@ -65,7 +68,7 @@ class Access:
     def iter_state_dict(self, *, rank0_only: bool = False) -> Iterator[tuple[str, Tensor]]:
         """`full_state_dict`, a few tensors at a time. Every rank must run it to its end."""
         state = self._state("full_state_dict")
-        for entry, whole in FullTensors(self.entries, self.mesh).each(rank0_only):
+        for entry, whole in FullTensors(state.exact_entries(), self.mesh).each(rank0_only):
             whole = whole.to(torch.promote_types(whole.dtype, torch.float32)) if whole.is_floating_point() else whole
             yield from ((name, whole) for name in entry.spec.names)
         for name, buffer in state.buffers.items():
@@ -138,13 +141,16 @@ class Access:
     def _state(self, action: str | None) -> ModelState:
         persistent = set(self._state_names)
         buffers = {name: b for name, b in self.model.named_buffers(remove_duplicate=False) if name in persistent}
+        own_late = late_buffers.late_buffers(self.model, persistent)
+        shared_late = {}
         if action is not None:
             self._step.check_in_step(action)
-            check_state(self.model, self.entries, persistent)
+            check_state(self.model, self.entries)
             self._sharder.publish_edits()
             if self.pipeline is not None:
                 self.pipeline.buffers.share(buffers, with_extra_state(self.model))
-        self._sharder.wait_weights()
+            shared_late = late_buffers.share(own_late, self.mesh)
+        outside = self._sharder.values_outside()
         self._sharder.adopt_edits(self.entries)
         optimizers = {
             id(each): OptimizerState(
@@ -159,7 +165,10 @@ class Access:
             model=self.model,
             mesh=self.mesh,
             entries=self.entries,
-            buffers=buffers,
+            buffers=buffers | shared_late,
+            late_buffers={name: own_late.get(name) for name in shared_late},
+            originals=self._originals,
+            outside=outside,
             optimizers=optimizers,
             dtype=self.dtype,
             tuning=self._tuning.record(),

@@ -86,6 +86,7 @@ class Assembly:
             balancing=balancing,
             fp8=fp8,
             state_names=found.state_names,
+            originals=found.filler.originals,
             patches=patches,
             can_merge=can_merge,
         )

@@ -10,6 +10,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor, nn
 
+from gradloom.checkpoint.originals import Originals
 from gradloom.comm.mesh import Mesh
 from gradloom.context_parallel.apply import ContextParallel
 from gradloom.core.errors import GradloomError, UsageError
@@ -70,6 +71,7 @@ class Engine(Access):
         balancing: Balancing | None,
         fp8: Fp8 | None,
         state_names: Sequence[str],
+        originals: Originals,
         patches: Patches,
         can_merge: bool,
     ) -> None:
@@ -93,6 +95,7 @@ class Engine(Access):
         self._graphs = graphs() if options.may("cuda_graph") else None
         self._tuning = Tuning(options, fast, mesh, dtype, runner, self._graphs, can_merge)
         self._entry_of = {id(entry.param): entry for entry in self.entries}
+        self._originals = originals
         self._scratch: dict[str, Any] = {}
         self._shut = False
         _engines.update(dict.fromkeys(self._entry_of, self))
@@ -112,6 +115,12 @@ class Engine(Access):
         """Raise unless the ranks that share a `data_rank` hold the same tensors in `value`."""
         for axis in self._step.axes:
             axis.check_same(name, value)
+
+    def wait_for_ranks(self) -> None:
+        """Serve the other ranks' gathers until all have come here. Ranks that may have run different modules call this
+        between a forward and a collective that is not this engine's."""
+        if not self._shut and (self.layout.gathers_weights or self.layout.ep > 1):
+            self._sharder.schedule.drain()
 
     def spec(self, param: Tensor) -> ParamSpec:
         return self._entry_of[id(param)].spec
@@ -406,6 +415,7 @@ class Engine(Access):
 
         optimizer = self.own_optimizers(optimizer)
         state = self._state("engine.load")
+        self._sharder.wait_weights()
         with self._sharder.updating(self.entries):
             extra, tuning = load(state, path, optimizer)
         self._sharder.wait_weights()

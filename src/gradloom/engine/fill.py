@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradloom.checkpoint.export.origin import weights_for
-from gradloom.checkpoint.sources import initial_values
+from gradloom.checkpoint.initial import initial_values
+from gradloom.checkpoint.lazy import StoredTensor
+from gradloom.checkpoint.originals import Originals, can_round, with_edits
+from gradloom.checkpoint.source import find_loaded_source, source_of, tied_value, weights_for
 from gradloom.comm.mesh import Mesh
 from gradloom.core.errors import UsageError
 from gradloom.core.param_state import ParamState
@@ -29,20 +31,23 @@ class Filler:
     ) -> None:
         """No value is made for the parameters that only other stages hold, `elsewhere`."""
         self._model = model
+        self.originals = Originals()
         stored = weights_for(model, weights) if weights is not None else {}
+        self._loaded_from = find_loaded_source(model)
         buffers: dict[Tensor, list[str]] = {}
         for name, buffer in model.named_buffers(remove_duplicate=False):
             buffers.setdefault(buffer, []).append(name)
         self._buffer_names = list(buffers.values())
-        self._stored: dict[str, Any] = {}
+        self._stored: dict[str, StoredTensor] = {}
         fresh = set()
         for tensor, aliases in (*names.items(), *buffers.items()):
-            key = next((name for name in aliases if name in stored), None)
-            if key is not None:
-                if tuple(stored[key].shape) != tuple(tensor.shape):
-                    found, wanted = tuple(stored[key].shape), tuple(tensor.shape)
-                    raise UsageError(f"{key} has shape {found} in `weights`, but {wanted} in the model.")
-                self._stored[aliases[0]] = stored[key]
+            if present := {name: stored[name] for name in aliases if name in stored}:
+                value = self._stored[aliases[0]] = tied_value("`weights`", present)
+                if tuple(value.shape) != tuple(tensor.shape):
+                    raise UsageError(
+                        f"{next(iter(present))} has shape {tuple(value.shape)} in `weights`, but "
+                        f"{tuple(tensor.shape)} in the model."
+                    )
             elif tensor.is_meta:
                 if weights is not None and not isinstance(weights, Mapping) and tensor in names:
                     raise UsageError(
@@ -62,12 +67,17 @@ class Filler:
         buffers = {}
         for name, value in self._initial:
             if name in by_name:
-                _fill(by_name[name], value)
+                for piece in by_name[name].spec.pieces(by_name[name].master):
+                    piece.tensor.copy_(value[piece.box.slices])
             else:
                 buffers[name] = value
         for name, entry in by_name.items():
-            if name not in self._fresh:
-                _fill(entry, self._stored[name] if name in self._stored else from_rank0(entry.param, name, mesh))
+            if name in self._stored:
+                self._fill(entry, self._stored[name])
+            elif name not in self._fresh:
+                self._fill(entry, from_rank0(entry.param, name, mesh))
+                self._recover_stored_bits(entry)
+        self._agree_on_originals(entries, mesh)
         for aliases in self._buffer_names:
             name, buffer = aliases[0], self._model.get_buffer(aliases[0])
             if name in self._stored:
@@ -78,11 +88,59 @@ class Filler:
             for alias in aliases:
                 parent, _, leaf = alias.rpartition(".")
                 setattr(self._model.get_submodule(parent), leaf, value)
+        if mesh.rank == 0 and (source := source_of(self._model)):
+            source.read_carried()
+
+    def _fill(self, entry: ParamState, full: Any) -> None:
+        """Copies this rank's pieces of a parameter, and keeps those of a frozen one if that rounds them."""
+        values = []
+        for piece in entry.spec.pieces(entry.master):
+            value = full[piece.box.slices]
+            piece.tensor.copy_(value)
+            if not entry.trainable:
+                values.append(value)
+        if can_round(full.dtype, entry):
+            self.originals.dtypes[entry.spec.name] = full.dtype
+        self._keep_if_rounded(entry, values)
+
+    def _recover_stored_bits(self, entry: ParamState) -> None:
+        """`from_pretrained(dtype=...)` may have rounded a frozen weight before we saw it."""
+        stored = next((self._loaded_from[name] for name in entry.spec.names if name in self._loaded_from), None)
+        if stored is None or stored.shape != entry.spec.shape or not can_round(stored.dtype, entry):
+            return
+        if self.originals.get(entry) is None and entry.spec.primary:
+            pieces = entry.spec.pieces(entry.master)
+            self._keep_if_rounded(entry, [with_edits(stored[piece.box.slices], piece.tensor) for piece in pieces])
+
+    def _keep_if_rounded(self, entry: ParamState, values: list[Tensor]) -> None:
+        """`values` are those of the entry's pieces."""
+        if not entry.spec.primary:
+            return
+        narrowed = [value.cpu() for value in values if can_round(value.dtype, entry)]
+        rounded = [value for value in narrowed if not torch.equal(value.to(entry.master.dtype).to(value.dtype), value)]
+        if rounded:
+            shard = self.originals.add(entry, max((value.dtype for value in rounded), key=lambda dtype: dtype.itemsize))
+            for piece, value in zip(entry.spec.pieces(shard), values, strict=True):
+                piece.tensor.copy_(value)
+
+    def _agree_on_originals(self, entries: Sequence[ParamState], mesh: Mesh) -> None:
+        """If any rank's shard of a weight was rounded, all ranks save that weight in the wider dtype."""
+        frozen = [entry for entry in entries if not entry.trainable]
+        if not frozen:
+            return
+        shards = {entry.spec.name: shard for entry in frozen if (shard := self.originals.get(entry)) is not None}
+        mine = {name: shard.dtype for name, shard in shards.items()}
+        dtypes = mesh.host.combine(mine, _widest_dtypes, "the frozen weights' dtypes")
+        for entry in frozen:
+            name = entry.spec.name
+            if name in dtypes and mine.get(name) != dtypes[name]:
+                shard = self.originals.add(entry, dtypes[name])
+                if name in shards:
+                    shard.copy_(shards[name])
 
 
-def _fill(entry: ParamState, whole: Any) -> None:
-    for piece in entry.spec.pieces(entry.master):
-        piece.tensor.copy_(whole[piece.box.slices])
+def _widest_dtypes(a: dict[str, torch.dtype], b: dict[str, torch.dtype]) -> dict[str, torch.dtype]:
+    return a | {name: torch.promote_types(dtype, a.get(name, dtype)) for name, dtype in b.items()}
 
 
 def from_rank0(tensor: Tensor, name: str, mesh: Mesh) -> Tensor:

@@ -1,7 +1,7 @@
 """Making what users do to a parallelized model right, or a clear error."""
 
 import warnings
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NoReturn
 
@@ -12,7 +12,6 @@ from gradloom.core import torch_compat
 from gradloom.core.absent import Absent
 from gradloom.core.errors import GradloomError
 from gradloom.core.param_state import ParamState
-from gradloom.modules.names import join
 from gradloom.modules.patches import Patches
 from gradloom.sharding.scopes import GATHER_ADVICE
 from gradloom.sharding.sharder import Sharder
@@ -45,8 +44,8 @@ def check_unchanged(model: nn.Module, entries: Sequence[ParamState]) -> None:
                 )
 
 
-def check_state(model: nn.Module, entries: Sequence[ParamState], names: Container[str]) -> None:
-    """Raise if the engine's weights are no longer those with which the model computes. `names` were its state's."""
+def check_state(model: nn.Module, entries: Sequence[ParamState]) -> None:
+    """Raise if the engine's weights are no longer those with which the model computes."""
     ours = {name: entry.param for entry in entries for name in entry.spec.names}
     known, added = set(map(id, ours.values())), []
     for name, param in model.named_parameters(remove_duplicate=False):
@@ -56,13 +55,6 @@ def check_state(model: nn.Module, entries: Sequence[ParamState], names: Containe
                 "before parallelize, or change the parameter in place inside engine.gathered()."
             )
         added += [name] * (id(param) not in known)
-    for prefix, module in model.named_modules():
-        own = (
-            join(prefix, name)
-            for name, _ in module.named_buffers(recurse=False)
-            if torch_compat.is_persistent(module, name)
-        )
-        added += [name for name in own if name not in names]
     if added:
         warnings.warn(f"{added[0]} was added after parallelize, and is left out of the model's state.", stacklevel=1)
 
@@ -78,7 +70,10 @@ def _check_conversion(entries: Sequence[ParamState], fn: Callable[[Tensor], Tens
             )
 
 
-def _check_whole(entries: Sequence[ParamState], sharder: Sharder, *_: Any) -> None:
+def _check_whole(entries: Sequence[ParamState], sharder: Sharder, module: nn.Module, *_: Any) -> None:
+    present = set(map(id, module.parameters(recurse=False)))
+    if not any(id(entry.param) in present for entry in entries):
+        return  # The module has other parameters for now, as while a Trainer saves it.
     if sharder.has_unpublished_edits:
         raise GradloomError(
             f"An optimizer's parameters were changed, and the model's are yet to follow. {GATHER_ADVICE}"

@@ -11,7 +11,7 @@ from torch import Tensor
 from gradloom.checkpoint.export import merging
 from gradloom.checkpoint.export.merging import Change, Merger
 from gradloom.checkpoint.initial import meta_copy
-from gradloom.checkpoint.sources import LazyTensor, open_weights, read_whole
+from gradloom.checkpoint.lazy import LazyTensor, open_weights, read_whole
 from gradloom.core.errors import UsageError
 from gradloom.hf.files import open_files
 from gradloom.hf.loading import ModelSource, first_line

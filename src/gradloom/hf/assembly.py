@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gradloom.checkpoint.export.merging import Merger
 from gradloom.checkpoint.export.saved import SavedModel
-from gradloom.checkpoint.sources import LazyTensor, read_whole
+from gradloom.checkpoint.lazy import LazyTensor, read_whole
 from gradloom.core.errors import UsageError
 from gradloom.hf import freezing
 from gradloom.hf.adapter_files import adapter_config, adapter_tensors
@@ -48,6 +48,7 @@ def assemble(
     source = as_adapter(source) if continued else source
     by_transformers = whole and source.is_plain
     if by_transformers:
+        stored_weights(source, empty_model(source))  # transformers would load some files that this refuses.
         model, stored = whole_model(source, dropout=dropout), StoredWeights({}, [])
     else:
         model = empty_model(source, dropout=dropout, device="cpu" if whole else "meta")
@@ -116,7 +117,8 @@ def _with_new_adapter(model: Any, source: ModelSource, lora: Lora, dropout: bool
         dropout=lora.dropout if dropout else 0.0,
         targets=lora.targets,
         tokens=source.new_tokens,
-        spare=not source.legacy,
+        adapt_towers=source.build.train_towers,
+        adapt_routers=source.build.adapt_routers,
     )
 
 

@@ -6,15 +6,9 @@ from pathlib import Path
 from gradloom.checkpoint.export import companions
 from gradloom.checkpoint.export.adapters import ADAPTER_CONFIG, ADAPTER_FILE
 from gradloom.checkpoint.export.documents import CONFIG, GENERATION
-from gradloom.core.errors import UsageError
-from gradloom.hf.files import first_line, shard_names
+from gradloom.checkpoint.lazy import WEIGHT_FILES, read_index
+from gradloom.core.errors import UsageError, first_line
 
-WEIGHT_FILES = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
 ADAPTER_FILES = (ADAPTER_FILE, "adapter_model.bin")
 
 
@@ -44,7 +38,8 @@ def fetch_weights(name: str, config_file: Path, side_files: Sequence[str]) -> No
     ordered = sorted(kinds, key=lambda file: not (snapshot / file).exists())
     if (weights := next((file for file in ordered if _download(name, snapshot, file)), None)) is None:
         raise UsageError(f"The hub model {name} has no PyTorch weights ({kinds[0]} or its index).")
-    for file in (*shard_names(snapshot / weights), *side_files):
+    shards = sorted(set(read_index(snapshot / weights).values())) if weights.endswith(".json") else []
+    for file in (*shards, *side_files):
         _download(name, snapshot, file)
     try:
         for file in (GENERATION, *companions.NAMES):

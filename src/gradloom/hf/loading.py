@@ -15,19 +15,34 @@ import torch
 
 from gradloom.checkpoint.export.adapters import ADAPTER_CONFIG
 from gradloom.checkpoint.export.documents import CONFIG, GENERATION, keep_stop_tokens, parse_config
-from gradloom.checkpoint.export.origin import has_memory_names
 from gradloom.checkpoint.export.saved import SavedModel
 from gradloom.checkpoint.folders import RECIPE_FILE, TOKENIZER_FOLDER, locate, newest_checkpoint
+from gradloom.checkpoint.lazy import WEIGHT_FILES
+from gradloom.checkpoint.reader import read_extra
+from gradloom.checkpoint.source import has_memory_names, without_quantisation
 from gradloom.core.errors import UsageError
+from gradloom.core.errors import first_line as first_line
 from gradloom.hf import hub
-from gradloom.hf.files import first_line as first_line
 from gradloom.hf.files import open_files
+from gradloom.hf.run_folder import check_export_is_not_newer
 from gradloom.hf.towers import freeze_towers, multimodal_class
 
 _MODEL_FORMS = (
     "--model takes a hub name such as HuggingFaceTB/SmolLM2-135M, the folder of a model, an adapter, a checkpoint or "
     "a run, or a config.json."
 )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Build:
+    """The choices that decide which tensors a model has and trains. A run records them, and keeps them for good."""
+
+    causal_lm_class: bool = False
+    """Whether AutoModelForCausalLM builds a multimodal model too. That leaves out the towers of some."""
+    train_towers: bool = False
+    adapt_routers: bool = False
+    """Whether LoRA's default targets include an MoE's routers."""
+    grow_vocabulary: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,8 +65,7 @@ class ModelSource:
     """How many more tokens `config` has than the stored weights, or than those of `base`."""
     new_tokens: tuple[int, ...] = ()
     """The ids of tokens that the weights have not been trained on. A LoRA adapter trains their rows."""
-    legacy: bool = False
-    """Build it as gradloom 0.1.0 did, to resume its runs: by AutoModelForCausalLM, with nothing frozen or resized."""
+    build: Build = Build()
 
     @property
     def checkpoint(self) -> Path | None:
@@ -79,9 +93,11 @@ def _find(name: str, side_files: Sequence[str], adapters: bool) -> ModelSource:
             raise UsageError(f"The model {name} does not exist. {_MODEL_FORMS}")
         config_file = hub.fetch_config(name)
         if config_file.name == CONFIG:
-            _config(_read_json(config_file), config_file)  # Before gigabytes are downloaded.
+            _check_before_download(name, config_file)
         hub.fetch_weights(name, config_file, side_files)
         path, from_hub = config_file.parent, name
+    if _export_in(path) != path:
+        check_export_is_not_newer(path)
     path = _model_folder(path).absolute()
     if _has_adapter(path):
         if not adapters:
@@ -94,6 +110,13 @@ def _find(name: str, side_files: Sequence[str], adapters: bool) -> ModelSource:
     raise UsageError(f"The folder {name} holds no config.json. {_MODEL_FORMS}")
 
 
+def _check_before_download(name: str, config_file: Path) -> None:
+    values = _read_json(config_file)
+    _config(values, config_file)
+    if values.get("quantization_config") or (values.get("text_config") or {}).get("quantization_config"):
+        raise UsageError(f"{name} is a quantised model, which can't be trained. Use its unquantised original.")
+
+
 def _looks_like_a_path(name: str) -> bool:
     run_folder = name.endswith("/model") and os.path.isdir(name.removesuffix("/model"))
     return name.startswith((".", "/", "~")) or name.endswith((".json", "/")) or name.count("/") > 1 or run_folder
@@ -101,14 +124,20 @@ def _looks_like_a_path(name: str) -> bool:
 
 def _has_adapter(folder: Path) -> bool:
     """Beside a whole model, an adapter is passed over."""
-    whole = (folder / CONFIG).is_file() and any((folder / file).is_file() for file in hub.WEIGHT_FILES)
+    whole = (folder / CONFIG).is_file() and any((folder / file).is_file() for file in WEIGHT_FILES)
     return (folder / ADAPTER_CONFIG).is_file() and not whole
 
 
+def _export_in(path: Path) -> Path | None:
+    """The folder itself if it holds a model or an adapter, else its `model` folder if that does."""
+    folders = (path, path / "model")
+    return next((folder for folder in folders if (folder / CONFIG).is_file() or _has_adapter(folder)), None)
+
+
 def _model_folder(path: Path) -> Path:
-    """A run's folder stands for its newest checkpoint, which is never older than its export, or else for that."""
-    found = [folder for folder in (path, path / "model") if (folder / CONFIG).is_file() or _has_adapter(folder)]
-    return path if path in found else newest_checkpoint(path) or next(iter(found), path)
+    """A run's folder stands for its newest checkpoint, or else for its export."""
+    export = _export_in(path)
+    return path if export == path else newest_checkpoint(path) or export or path
 
 
 def _generation(folder: Path) -> dict[str, Any] | None:
@@ -117,11 +146,11 @@ def _generation(folder: Path) -> dict[str, Any] | None:
 
 def _from_folder(name: str, folder: Path) -> ModelSource:
     config = _config(_read_json(folder / CONFIG), folder / CONFIG)
-    for file in hub.WEIGHT_FILES:
+    for file in WEIGHT_FILES:
         if (folder / file).is_file():
             return ModelSource(name=name, config=config, weights=folder / file, generation=_generation(folder))
     raise UsageError(
-        f"The folder {name} holds no weights ({hub.WEIGHT_FILES[0]} or its index). "
+        f"The folder {name} holds no weights ({WEIGHT_FILES[0]} or its index). "
         f"To start from random weights, pass --model {folder / CONFIG}."
     )
 
@@ -199,8 +228,19 @@ def with_vocabulary(source: ModelSource, size: int) -> ModelSource:
 
 
 def for_resuming(source: ModelSource, checkpoint: Path) -> ModelSource:
-    """The source as the run that saved `checkpoint` built it. Call it before `fit_tokenizer`."""
-    return replace(source, legacy=SavedModel(checkpoint).legacy)
+    """The source as the run that saved `checkpoint` built it. Call it before `fit_tokenizer`.
+
+    This is the one place that upgrades a run's record from before it had a "build".
+    """
+    record = read_extra(checkpoint)
+    if isinstance(record, dict) and "build" in record:
+        return replace(source, build=Build(**record["build"]))
+    # 0.2.0 marked the runs that 0.1.0 had begun among its export recipes, and 0.1.0 marked nothing.
+    recipes = SavedModel(checkpoint).recipes
+    if "version" not in recipes and recipes.get("legacy", True):
+        build = Build(causal_lm_class=True, train_towers=True, adapt_routers=True, grow_vocabulary=False)
+        return replace(source, build=build)
+    return source
 
 
 def _read_json(file: Path) -> dict[str, Any]:
@@ -225,10 +265,9 @@ def _config(values: dict[str, Any], file: Path) -> Any:
             f"{file} has the model_type {kind!r}, which this version of transformers doesn't know. Check it, or "
             "upgrade transformers. Code that comes with a model is never run."
         )
-    if values.get("quantization_config"):
-        raise UsageError(f"{file} describes a quantised model, which can't be trained. Use its unquantised original.")
     try:
-        config = parse_config(CONFIG_MAPPING[kind], values)
+        # Whether the weights are quantised is judged by their tensors.
+        config = parse_config(CONFIG_MAPPING[kind], without_quantisation(values))
     except Exception as error:
         raise UsageError(f"{file} is not a valid {kind} config: {first_line(error)}.") from None
     if multimodal_class(config) is None:
@@ -312,7 +351,7 @@ def dropout_rates(config: Any) -> dict[str, float]:
 def _auto_class(source: ModelSource) -> Any:
     from transformers import AutoModelForCausalLM
 
-    return (None if source.legacy else multimodal_class(source.config)) or AutoModelForCausalLM
+    return (None if source.build.causal_lm_class else multimodal_class(source.config)) or AutoModelForCausalLM
 
 
 def empty_model(source: ModelSource, *, dropout: bool = True, device: str = "meta") -> Any:
@@ -345,7 +384,7 @@ def _ready(model: Any, source: ModelSource) -> Any:
         model.generation_config = GenerationConfig.from_dict(copy.deepcopy(source.generation))
         if source.base and source.generation != source.base.generation:
             keep_stop_tokens(model)
-    if not source.legacy:
+    if not source.build.train_towers:
         freeze_towers(model)
     return model.train()
 

@@ -7,8 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from gradloom.core.errors import UsageError
-from gradloom.hf.files import first_line
+from gradloom.core.errors import UsageError, first_line
 from gradloom.hf.towers import towers
 from gradloom.modules.experts import find_routers
 from gradloom.modules.layers import is_conv1d
@@ -31,15 +30,16 @@ def add_lora(
     dropout: float,
     targets: Sequence[str],
     tokens: Sequence[int] = (),
-    spare: bool = True,
+    adapt_towers: bool = False,
+    adapt_routers: bool = False,
 ) -> Any:
     """Freezes `model` and wraps it in a PeftModel. `base` is the name under which the adapter will look for it.
 
-    The rows of `tokens` in the embedding and in the head are trained too. With `spare`, only the language model
+    The rows of `tokens` in the embedding and in the head are trained too. By default only the language model
     of a multimodal model gets adapters, and a mixture's routers only if they are `targets`.
     """
-    spared = _outside_language_model(model) if spare else ""
-    routers = list(find_routers(model)) if spare and not targets else []
+    spared = "" if adapt_towers else _outside_language_model(model)
+    routers = [] if adapt_routers or targets else list(find_routers(model))
     if routers:
         anywhere = sorted({re.sub(r"\d+", r"\\d+", re.escape(name)) for name in routers})
         spared = "|".join(filter(None, (spared, *(rf"{name}(\..*)?" for name in anywhere))))

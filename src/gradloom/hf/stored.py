@@ -4,26 +4,27 @@ import copy
 import hashlib
 import json
 import re
-from dataclasses import dataclass, replace
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from gradloom.checkpoint.contents import raw_bytes
 from gradloom.checkpoint.export import naming
 from gradloom.checkpoint.export.companions import overlaid, read_companions
-from gradloom.checkpoint.export.origin import Origin, describe, has_memory_names, remember
 from gradloom.checkpoint.folders import RECIPE_FILE, TOKENIZER_FOLDER
+from gradloom.checkpoint.lazy import LazyTensor, Resized, StoredTensor, read_in_parts, read_whole
 from gradloom.checkpoint.manifest import Manifest
-from gradloom.checkpoint.sources import LazyTensor, read_whole
+from gradloom.checkpoint.source import Source, has_memory_names, load_source, remember, source_of, tied_value
 from gradloom.core.errors import UsageError
 from gradloom.hf.adapter_files import with_adapter_merged
 from gradloom.hf.files import open_files
 from gradloom.hf.loading import ModelSource, dropout_rates
 from gradloom.hf.towers import towers
-from gradloom.hf.vocabulary import Grown
 
+_THREADS = 4
 _HARMLESS = (r"rotary_emb\.inv_freq$", r"position_ids$", r"\.(attn|attention)\.(masked_)?bias$")
 
 
@@ -39,7 +40,7 @@ def _corner(lazy: LazyTensor) -> Tensor:
 
 
 def weights_digest(weights: Path) -> str:
-    """Tells one set of weights from another without reading them whole: a hash of a corner of each tensor."""
+    """A hash of a corner of each tensor. It is all that early run records have; `weights_checksum` is complete."""
     if weights.name == RECIPE_FILE:
         return Manifest.read(weights.parent).identity[:16]
     files = open_files(weights)
@@ -49,50 +50,67 @@ def weights_digest(weights: Path) -> str:
     return digest.hexdigest()[:16]
 
 
+def weights_checksum(source: ModelSource) -> str | None:
+    """A hash of every stored tensor of the source and of its base, however they are divided among files."""
+    if source.weights is None:
+        return None
+    if source.checkpoint is not None:
+        parts = [Manifest.read(source.checkpoint).identity]
+    else:
+        files = open_files(source.weights)
+        names = sorted(files)
+        with ThreadPoolExecutor(_THREADS) as pool:
+            parts = [*names, *pool.map(_checksum, (files[name] for name in names))]
+    base = weights_checksum(source.base) if source.base else None
+    return hashlib.sha256(json.dumps([parts, base]).encode()).hexdigest()
+
+
+def _checksum(stored: StoredTensor) -> str:
+    digest = hashlib.sha256(f"{stored.shape} {stored.dtype}".encode())
+    for part in read_in_parts(stored):
+        digest.update(raw_bytes(part))
+    return digest.hexdigest()
+
+
 def stored_weights(source: ModelSource, model: Any, *, merge: bool = True) -> StoredWeights:
     """Matches the source's files to `model`, which is as `empty_model` built it, and will remember them for its export.
 
-    Reads next to nothing. Without `merge`, an adapter's source gives the weights of its base model.
+    Only tied weights that are stored twice are read. Without `merge`, an adapter's source gives its base's weights.
     """
     root, known = source.base or source, _known(source)
     if root.weights is None:
-        remember(model, Origin(**known))
+        remember(model, known)
         return StoredWeights({}, [])
-    state, files = model.state_dict(keep_vars=True), open_files(root.weights)
-    shapes, converted = {name: tuple(t.shape) for name, t in state.items()}, not has_memory_names(root.weights)
-    match = naming.match(model, shapes, files, convert=converted)
-    origin = describe(model, shapes, files, match, **known)
-    remember(model, origin if converted else replace(Origin(**known), carried=origin.carried))
+    state = model.state_dict(keep_vars=True)
+    shapes = {name: tuple(tensor.shape) for name, tensor in state.items()}
+    match = load_source(model, root.name, open_files(root.weights), known, convert=not has_memory_names(root.weights))
+    described = source_of(model)
+    assert described is not None
     ties: dict[int, list[str]] = {}
     for name, tensor in state.items():
         ties.setdefault(id(tensor), []).append(name)
     found: dict[str, LazyTensor] = {}
     for names in ties.values():
         if present := {name: match.tensors[name] for name in names if name in match.tensors}:
-            found |= dict.fromkeys(names, _fitted(source, names[0], _tied(source, present), shapes))
-    notes = _check_cover(root, model, found, match.spare, kept=origin.follows)
+            found |= dict.fromkeys(names, _fitted(source, names[0], tied_value(root.name, present), shapes))
+    notes = _check_cover(root, model, found, match.spare, kept=bool(described.carried))
     groups = list(ties.values())
     if source.base and merge:
         found = with_adapter_merged(source, model, found)
         groups = _untie_changed(model, groups, found)
     tensors = {names[0]: found[names[0]] for names in groups if names[0] in found}
-    return StoredWeights(tensors, notes + _notes(source, model, origin, merge))
+    return StoredWeights(tensors, notes + _notes(source, model, described, merge))
 
 
-def _known(source: ModelSource) -> dict[str, Any]:
-    """The fields of the model's origin that don't depend on its weights."""
+def _known(source: ModelSource) -> Source:
+    """What is known of the source without its weights."""
     root = source.base or source
     companions = overlaid(_companions(root), _companions(source)) if source.base else _companions(source)
     config, text = json.loads(root.config.to_json_string()), root.config.get_text_config()
     size = text.vocab_size - (0 if source.base else source.added_rows)
     (config.get("text_config") or config)["vocab_size"] = size
-    return {
-        "folder": root.weights.parent if root.weights else None,
-        "config": config,
-        "companions": companions,
-        "legacy": source.legacy,
-        "restored": dropout_rates(root.config) | {"text_config": dropout_rates(text)},
-    }
+    restored = dropout_rates(root.config) | {"text_config": dropout_rates(text)}
+    return Source(config=config, companions=companions, restored=restored)
 
 
 def _companions(source: ModelSource) -> dict[str, bytes]:
@@ -101,26 +119,16 @@ def _companions(source: ModelSource) -> dict[str, bytes]:
     return read_companions(source.checkpoint / TOKENIZER_FOLDER if source.checkpoint else source.weights.parent)
 
 
-def _fitted(source: ModelSource, name: str, stored: LazyTensor, shapes: naming.Shapes) -> LazyTensor:
+def _fitted(source: ModelSource, name: str, stored: StoredTensor, shapes: naming.Shapes) -> LazyTensor:
     found, wanted = tuple(stored.shape), shapes[name]
     if found == wanted:
         return stored
     if found and (found[0] + source.added_rows, *found[1:]) == wanted:
-        return Grown(stored, wanted)
+        return Resized(stored, wanted)
     raise UsageError(
         f"{source.name}: {name} is stored with shape {found}, but config.json makes it {wanted}. "
         "Use the config that belongs to these weights."
     )
-
-
-def _tied(source: ModelSource, present: dict[str, LazyTensor]) -> LazyTensor:
-    first, *others = present.values()
-    if any(other.shape != first.shape or not torch.equal(_corner(first), _corner(other)) for other in others):
-        raise UsageError(
-            f"{source.name}: config.json ties {' and '.join(present)}, but their stored values differ. "
-            'Set "tie_word_embeddings": false in it.'
-        )
-    return first
 
 
 def _untie_changed(model: Any, ties: list[list[str]], found: dict[str, LazyTensor]) -> list[list[str]]:
@@ -160,7 +168,7 @@ def _check_cover(
     return notes + ([f"The model has no use for the stored {_some(spare)}. {fate}"] if spare else [])
 
 
-def _notes(source: ModelSource, model: Any, origin: Origin, merge: bool) -> list[str]:
+def _notes(source: ModelSource, model: Any, described: Source, merge: bool) -> list[str]:
     notes = []
     if source.checkpoint is not None and source.checkpoint != Path(source.name).expanduser().absolute():
         notes.append(f"The weights are those of {source.checkpoint}.")
@@ -169,9 +177,9 @@ def _notes(source: ModelSource, model: Any, origin: Origin, merge: bool) -> list
     if source.added_rows and not source.base:
         size = source.config.get_text_config().vocab_size
         notes.append(f"The embeddings grow from {size - source.added_rows:,} to {size:,} rows for the tokenizer.")
-    if not source.legacy and (frozen := towers(model)):
+    if not source.build.train_towers and (frozen := towers(model)):
         notes.append(f"The model trains on text, with {', '.join(frozen)} frozen. An export has all of it.")
-        if not any("processor_config" in name for name in origin.companions):
+        if not any("processor_config" in name for name in described.companions):
             notes.append(f"{source.name} has no preprocessor_config.json here, so its export will have none.")
     return notes
 

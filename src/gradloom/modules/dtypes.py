@@ -16,8 +16,18 @@ def main_dtype(model: nn.Module) -> torch.dtype:
     return sizes.most_common(1)[0][0]
 
 
+def _check_unquantised(model: nn.Module) -> None:
+    remedy = "gradloom can't train quantised weights. Load the unquantised original, or dequantise the model first."
+    if any(vars(module).get("is_quantized") is True for module in model.modules()):
+        raise UsageError(f"The model is quantised. {remedy}")
+    for name, param in model.named_parameters():
+        if param.is_floating_point() and param.itemsize == 1:
+            raise UsageError(f"{name} is quantised to {param.dtype}. {remedy}")
+
+
 def compute_dtypes(model: nn.Module, dtype: torch.dtype | None) -> dict[nn.Parameter, torch.dtype]:
     """Batch norms, and modules that the model keeps in fp32, aren't narrowed."""
+    _check_unquantised(model)
     kept = {
         part
         for module in model.modules()

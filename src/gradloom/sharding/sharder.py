@@ -162,12 +162,18 @@ class Sharder:
                 with self.schedule.serving_all():
                     yield
                 self.publish_edits()
-                self.wait_weights()
+                self._await_weights()
+                leaving = [unit for unit in self.units if unit.plan.transient and unit.holds == 1]
+                assigned = {unit: unit.take_assigned() for unit in leaving if any(unit.assigned())}
                 changed = [
                     u
                     for u, old in zip(self.units, versions, strict=True)
                     if old != list(map(torch_compat.version, u.params))
                 ]
+            for unit, copies in assigned.items():
+                for target, values in copies:
+                    target.copy_(values)
+                unit.bucket.count_change()
             for unit in changed:
                 unit.bucket.adopt_edits()
                 if unit.plan.transient:
@@ -189,6 +195,19 @@ class Sharder:
         for bucket in chosen:
             bucket.await_weights()
         reclaim(unit for bucket in chosen for unit in bucket.units)
+
+    def _await_weights(self) -> None:
+        for bucket in self.buckets:
+            bucket.await_weights()
+
+    def values_outside(self) -> dict[str, torch.Tensor]:
+        """Wait for the weights in flight, and return this rank's span of each one whose values are not in its shard.
+
+        Unlike `wait_weights` this leaves assigned `.data` where it is. The buffer may be the user's only backup.
+        """
+        self._await_weights()
+        found = (pair for unit in self.units for pair in unit.values_outside())
+        return {entry.spec.name: values[slice(*entry.spec.span)] for entry, values in found}
 
     def watch(self, masters: MasterEdits) -> None:
         self._editors.add(masters)

@@ -134,6 +134,33 @@ class Unit:
             if not entry.param.is_set_to(view):
                 yield entry, view
 
+    def values_outside(self) -> Iterator[tuple[ParamState, Tensor]]:
+        """The weights whose values may not be those of the shard: assigned ones, and all that are gathered for now.
+        Each comes with its local tensor, flattened."""
+        if self.is_whole:
+            for entry in self.entries if self.plan.transient else [entry for entry, _ in self.assigned()]:
+                _check_assigned(entry, entry.param.data)
+                yield entry, entry.param.data.reshape(-1)
+
+    def take_assigned(self) -> list[tuple[Tensor, Tensor]]:
+        """Points the assigned parameters of a gathered unit back at its buffer, without changing that buffer, which the
+        user may hold as a backup. Returns the copies to make once the unit is resharded, as (target, values)."""
+        copies = []
+        for entry, view in list(self.assigned()):
+            values, entry.param.data = entry.param.data, view
+            _check_assigned(entry, values)
+            part = self.own_part(entry.param)
+            if part.start < part.stop:
+                start = self._own.start + part.start - self.plan.offsets[self.members[id(entry.param)]]
+                copies.append((self.shard[part], values.reshape(-1)[start : start + part.stop - part.start].clone()))
+        return copies
+
+
+def _check_assigned(entry: ParamState, values: Tensor) -> None:
+    if (values.shape, values.dtype) != (entry.spec.local_shape, entry.weight.dtype):
+        what = f"{tuple(values.shape)} and {values.dtype}"
+        raise GradloomError(f"{entry.spec.name} can't change to {what}. Do that before parallelize.")
+
 
 def _point_at(param: nn.Parameter, data: Tensor) -> None:
     param.grad = None
@@ -173,9 +200,7 @@ def reclaim(units: Iterable[Unit]) -> None:
     values = [entry.param.data.clone() for entry, _ in found]
     for (entry, view), value in zip(found, values, strict=True):
         entry.param.data = view
-        if (value.shape, value.dtype) != (view.shape, view.dtype):
-            what = f"{tuple(value.shape)} and {value.dtype}"
-            raise GradloomError(f"{entry.spec.name} can't change to {what}. Do that before parallelize.")
+        _check_assigned(entry, value)
         view.copy_(value)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from gradloom.checkpoint.export.merging import Merger
-from gradloom.checkpoint.export.origin import Origin, is_text_part
+from gradloom.checkpoint.source import Source, is_text_part, without_quantisation
 from gradloom.core.errors import UsageError
 
 CONFIG, GENERATION = "config.json", "generation_config.json"
@@ -51,16 +51,19 @@ def adapter_documents(model: Any) -> dict[str, Any]:
     return _generation(model) if _OWN_STOPS in vars(model) else {}
 
 
-def model_documents(model: Any, origin: Origin | None, *, untied: bool) -> dict[str, Any]:
+def model_documents(model: Any, source: Source | None, *, untied: bool) -> dict[str, Any]:
     """`untied` says that the export has two values for weights that the model's config ties."""
     if not hasattr(getattr(model, "config", None), "to_json_string"):
         return {}
     config = json.loads(model.config.to_json_string()) | {"architectures": [type(model).__name__]}
-    if origin and origin.follows and is_text_part(model, origin.config):
+    if source and source.follows and is_text_part(model, source.config):
         whole_model_only = ("architectures", "transformers_version")
-        text = origin.config["text_config"] | {key: item for key, item in config.items() if key not in whole_model_only}
-        config = origin.config | {"text_config": text}
-    config = _updated(config, origin.restored if origin else {})
+        text = source.config["text_config"] | {key: item for key, item in config.items() if key not in whole_model_only}
+        config = source.config | {"text_config": text}
+        if "vocab_size" in config and config["vocab_size"] == source.config["text_config"].get("vocab_size"):
+            config["vocab_size"] = text["vocab_size"]
+    if source:
+        config = _updated(without_quantisation(config), source.restored)
     for part in (config, config.get("text_config")) if untied else ():
         if isinstance(part, dict):
             part["tie_word_embeddings"] = False

@@ -28,8 +28,9 @@ from gradloom.checkpoint.export.saved import SavedModel
 from gradloom.checkpoint.export.shards import TensorInfo
 from gradloom.checkpoint.export.switch import files_in
 from gradloom.checkpoint.folders import StrPath, local_folder
+from gradloom.checkpoint.lazy import INDEX, LazyTensor
 from gradloom.checkpoint.manifest import is_inside
-from gradloom.checkpoint.sources import INDEX, LazyTensor
+from gradloom.checkpoint.source import source_of
 from gradloom.checkpoint.state import ModelState
 from gradloom.comm.all_ranks import AllRanks
 from gradloom.core.errors import UsageError
@@ -46,7 +47,7 @@ class ExportOptions:
     tokenizer: Any = None
     """Saved beside the model. By default the checkpoint's, or the source's."""
     dtype: torch.dtype | None = None
-    """Casts the parameters. By default they are as stored: fp32 masters, and frozen weights in their own dtype."""
+    """Casts the parameters. By default each has its dtype in the source, or with no source, its full precision."""
     max_shard_size: int | str = "5GB"
     lora: Literal["merged", "adapter"] = "merged"
     """For a model with peft adapters: add them into the weights, or write the adapter alone."""
@@ -85,10 +86,9 @@ def export(state: ModelState, path: StrPath, **options: Any) -> None:
             (e.spec.name for e in state.entries if id(e.param) not in present and "lora_" in e.spec.name), None
         ):
             raise UsageError(f"{gone} has been unloaded. Export before merge_and_unload(), with lora='merged'.")
-        found, origin = recipe(state, chosen.lora)
-        if origin:
-            extras.companions, extras.carried = origin.companions, origin.carried
-        return _Plan(found, chosen)
+        if source := source_of(state.model):
+            extras.companions, extras.carried = source.companions, source.carried
+        return _Plan(recipe(state, chosen.lora), chosen)
 
     _write(ranks, LiveWeights(state), ranks.first("an export's plan", plan), folder, extras)
 

@@ -12,8 +12,9 @@ class LiveWeights:
 
     def __init__(self, state: ModelState) -> None:
         self._state = state
-        self._entries = {name: entry for entry in state.entries for name in entry.spec.names}
-        self._full = FullTensors(state.entries, state.mesh)
+        entries = state.exact_entries()
+        self._entries = {name: entry for entry in entries for name in entry.spec.names}
+        self._full = FullTensors(entries, state.mesh)
 
     def describe(self, name: str) -> tuple[tuple[int, ...], torch.dtype]:
         if entry := self._entries.get(name):

@@ -7,7 +7,7 @@ built as one tensor. Every call into transformers' conversion code is here.
 import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from gradloom.checkpoint.export import tracing
 from gradloom.checkpoint.export.tracing import Conversion
-from gradloom.checkpoint.sources import LazyTensor, read_whole
+from gradloom.checkpoint.lazy import StoredTensor, read_whole
 from gradloom.core.errors import UsageError
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -42,7 +42,7 @@ class _Loading:
     model: _StandIn
     last: dict[str, Tensor]
     """The newest result of any of this model's conversions, so that reading a tensor box by box converts it once."""
-    sources: list[tuple[str, str, LazyTensor]] = field(default_factory=list)
+    sources: list[tuple[str, str, StoredTensor]] = field(default_factory=list)
 
     def run(self, *, meta: bool) -> dict[str, Tensor]:
         converter = copy.deepcopy(self.converter)
@@ -62,6 +62,10 @@ class _Converted:
     name: str
     shape: tuple[int, ...]
 
+    @property
+    def dtype(self) -> torch.dtype:
+        return reduce(torch.promote_types, {lazy.dtype for _, _, lazy in self.loading.sources})
+
     def __getitem__(self, slices: tuple[slice, ...]) -> Tensor:
         last = self.loading.last
         if self.name not in last:
@@ -74,7 +78,7 @@ class _Converted:
 class Match:
     """Stored tensors, as a model sees them."""
 
-    tensors: dict[str, LazyTensor]
+    tensors: dict[str, StoredTensor]
     """By the model's names."""
     renamed: dict[str, str]
     """The stored name of each of those that needs no converter."""
@@ -84,7 +88,7 @@ class Match:
     """Those of transformers' rules that applied."""
 
 
-def match(model: Any, shapes: Shapes, files: Mapping[str, LazyTensor], *, convert: bool = True) -> Match:
+def match(model: Any, shapes: Shapes, files: Mapping[str, StoredTensor], *, convert: bool = True) -> Match:
     """As `from_pretrained` would read `files` into a model with these tensors, but reading nothing yet."""
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
@@ -128,7 +132,8 @@ def saving_rules(model: Any, *, as_loaded: bool = True) -> list[Any]:
 
 def was_loaded(model: Any) -> bool:
     """Whether the model came from `from_pretrained`. One built from a config has the same `name_or_path`."""
-    return hasattr(model, "_weight_conversions")
+    # Dequantising removes the first mark, and leaves the second.
+    return hasattr(model, "_weight_conversions") or "is_quantized" in vars(model)
 
 
 def saving(model: Any, rules: Sequence[Any], shapes: Shapes, stored: Shapes) -> list[Conversion]:

@@ -12,7 +12,7 @@ from gradloom.checkpoint.export import merging, tracing
 from gradloom.checkpoint.export.recipe import Output, Recipe
 from gradloom.checkpoint.export.shards import TensorInfo
 from gradloom.checkpoint.export.tracing import Conversion
-from gradloom.checkpoint.sources import LazyTensor, read_whole
+from gradloom.checkpoint.lazy import LazyTensor, read_whole
 from gradloom.core.errors import UsageError
 
 
@@ -54,8 +54,17 @@ class Product:
         return tracing.replay(self.conversion, values) if self.conversion else {self.outputs[0]["name"]: values[0]}
 
 
+def _exported_dtype(output: Output, held: torch.dtype, asked: torch.dtype | None) -> torch.dtype:
+    default = getattr(torch, output["dtype"]) if output["dtype"] else held
+    if not (held.is_floating_point and default.is_floating_point):
+        return held
+    if asked is None:
+        return default
+    return asked if output["cast"] else torch.promote_types(held, default)
+
+
 def products(recipe: Recipe, weights: Weights, dtype: torch.dtype | None) -> list[Product]:
-    """In the model's order. `dtype` is the export's, and None leaves each tensor's as it is."""
+    """In the model's order. `dtype` is the export's, and None stands for the recipe's."""
     main = {output["name"]: output for output in recipe["outputs"] if output["file"] is None}
     taken = {name for conversion in recipe["conversions"] for name in conversion["inputs"]}
     starting: dict[str, list[Conversion]] = {}
@@ -63,8 +72,8 @@ def products(recipe: Recipe, weights: Weights, dtype: torch.dtype | None) -> lis
         starting.setdefault(conversion["inputs"][0], []).append(conversion)
 
     def slot(output: Output) -> TensorInfo:
-        shape, stored = weights.describe(output["source"])
-        return TensorInfo(output["name"], shape, dtype if dtype and output["cast"] else stored)
+        shape, held = weights.describe(output["source"])
+        return TensorInfo(output["name"], shape, _exported_dtype(output, held, dtype))
 
     found = []
     for output in recipe["outputs"]:

@@ -12,6 +12,7 @@ import json
 import logging
 from typing import Any, NamedTuple, TypedDict
 
+import torch
 from torch import nn
 
 from gradloom.checkpoint.export import naming
@@ -19,11 +20,14 @@ from gradloom.checkpoint.export.adapters import ADAPTER_CONFIG, ADAPTER_FILE, ad
 from gradloom.checkpoint.export.documents import adapter_documents, model_documents
 from gradloom.checkpoint.export.merging import Change, Merger, has_adapters
 from gradloom.checkpoint.export.naming import Shapes
-from gradloom.checkpoint.export.origin import Origin, origin_of
 from gradloom.checkpoint.export.tracing import Conversion
+from gradloom.checkpoint.source import Source, side_modules, source_of, vocabulary_sizes
 from gradloom.checkpoint.state import ModelState
 from gradloom.core.errors import UsageError
 from gradloom.modules.layers import is_pretrained
+
+VERSION = 2
+"""The version of a checkpoint's recipes. `saved.py` upgrades earlier ones."""
 
 _log = logging.getLogger("gradloom")
 
@@ -37,6 +41,8 @@ class Output(TypedDict):
     """None for the model's own files."""
     cast: bool
     """Whether an export's `dtype` applies to it."""
+    dtype: str | None
+    """Its dtype in an export that asks for none. None stands for the dtype that the engine or checkpoint has."""
     updates: list[Change]
 
 
@@ -57,6 +63,8 @@ class _Tensor(NamedTuple):
     shape: tuple[int, ...]
     cast: bool
     trained: bool
+    given_dtype: torch.dtype | None = None
+    """The dtype of a frozen weight before the engine narrowed it."""
 
 
 def check_tokenizer(tokenizer: Any) -> None:
@@ -64,57 +72,82 @@ def check_tokenizer(tokenizer: Any) -> None:
         raise UsageError(f"tokenizer must be a tokenizer with save_pretrained(), not a {type(tokenizer).__name__}.")
 
 
-def recipes(state: ModelState) -> tuple[dict[str, Recipe | str | bool], Origin | None]:
+def recipes(state: ModelState) -> dict[str, Recipe | str | int]:
     """Each kind of export's recipe, or the reason that there is none, which must not stop a checkpoint."""
-    found: dict[str, Recipe | str | bool] = {}
-    origin = None
+    found: dict[str, Recipe | str | int] = {"version": VERSION}
     for kind in ("merged", "adapter"):
         try:
-            found[kind], origin = recipe(state, kind)
+            found[kind] = recipe(state, kind)
         except Exception as error:
             found[kind] = str(error) if isinstance(error, UsageError) else f"The model can't be exported: {error!r}."
-    return found | {"legacy": bool(origin and origin.legacy)}, origin
+    return found
 
 
-def recipe(state: ModelState, kind: str) -> tuple[Recipe, Origin | None]:
+def recipe(state: ModelState, kind: str) -> Recipe:
     if kind == "adapter" and not has_adapters(state.model):
         raise UsageError("The model has no peft adapter, so there is none to export. Export it whole.")
-    merger = Merger(state.model)
-    sides: dict[str, Any] = {name: module for name, module in state.model.named_modules() if _has_own_file(module)}
+    merger, source, sides = Merger(state.model), source_of(state.model), side_modules(state.model)
     main, aside = [], []
     for tensor in _tensors(state):
         if outside := tuple(name for name in tensor.names if not _side_of(name, sides)):
             main.append(tensor._replace(names=outside))
-        elif (side := _side_of(source := tensor.names[0], sides)) and (plain := merger.plain_name(source)):
-            name, file = plain.removeprefix(merger.plain_prefix(side)), str(sides[side].gradloom_export_file)
-            aside.append(Output(name=name, source=source, file=file, cast=tensor.cast, updates=merger.changes(source)))
-    shapes = {plain: tensor.shape for tensor in main for name in tensor.names if (plain := merger.plain_name(name))}
-    origin = origin_of(merger.base, shapes)
+        elif (side := _side_of(first := tensor.names[0], sides)) and (plain := merger.plain_name(first)):
+            output = _output(merger, tensor, first, source if kind == "merged" else None)
+            output["name"] = plain.removeprefix(merger.plain_prefix(side))
+            output["file"] = str(sides[side].gradloom_export_file)
+            aside.append(output)
     if kind == "adapter":
-        found = _adapter(state.model, merger, main, origin)
+        found = _adapter(state.model, merger, main, source)
     else:
-        found = _whole(merger, main, origin)
-        written = {output["name"]: shapes[output["name"]] for output in found["outputs"]}
+        found = _whole(merger, main, source)
+        shapes = {name: tensor.shape for tensor in main for name in tensor.names}
+        written = {output["name"]: shapes[output["source"]] for output in found["outputs"]}
         # Tracing takes seconds for thousands of experts, too long to repeat at each save.
         if state.scratch.get("conversions", (None,))[0] != written:
-            state.scratch["conversions"] = written, conversions(merger.base, written, origin)
+            state.scratch["conversions"] = written, conversions(merger.base, written, source)
         found["conversions"] = state.scratch["conversions"][1]
     found["outputs"] += aside
     found["metadata"] = {module.gradloom_export_file: _header_of(module) for module in sides.values()}
-    return found, origin
+    return found
 
 
 def _tensors(state: ModelState) -> list[_Tensor]:
     tensors = [
-        _Tensor(e.spec.names, e.spec.shape, e.param.dtype == state.dtype and e.master.is_floating_point(), e.trainable)
-        for e in state.entries
+        _Tensor(
+            names=entry.spec.names,
+            shape=entry.spec.shape,
+            cast=entry.param.dtype == state.dtype and entry.master.is_floating_point(),
+            trained=entry.trainable,
+            given_dtype=state.originals.dtypes.get(entry.spec.name),
+        )
+        for entry in state.entries
     ]
     return tensors + [_Tensor((name,), tuple(buffer.shape), False, False) for name, buffer in state.buffers.items()]
 
 
-def _has_own_file(module: nn.Module) -> bool:
-    # hasattr would be answered by the module that a wrapper forwards to.
-    return "gradloom_export_file" in vars(module) or hasattr(type(module), "gradloom_export_file")
+def _output(merger: Merger, tensor: _Tensor, name: str, source: Source | None) -> Output:
+    """The tensor under one of its names, in the dtype that its source has for it."""
+    dtype, cast = tensor.given_dtype, tensor.cast
+    if source and source.dtype:
+        plain_names = (merger.plain_name(alias) for alias in (name, *tensor.names))
+        if stored := next((source.dtypes[plain] for plain in plain_names if plain in source.dtypes), None):
+            dtype = stored
+            # A source that stores a few tensors wider than the rest does so because they need it.
+            cast = cast and stored.itemsize <= source.dtype.itemsize
+        elif cast:
+            dtype = source.dtype
+    return Output(
+        name=merger.plain_name(name) or name,
+        source=name,
+        file=None,
+        cast=cast,
+        dtype=_dtype_name(dtype) if dtype else None,
+        updates=merger.changes(name),
+    )
+
+
+def _dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def _header_of(module: nn.Module) -> dict[str, str]:
@@ -125,39 +158,37 @@ def _side_of(name: str, sides: dict[str, nn.Module]) -> str | None:
     return next((side for side in sides if name.startswith(f"{side}.")), None)
 
 
-def _whole(merger: Merger, tensors: list[_Tensor], origin: Origin | None) -> Recipe:
+def _whole(merger: Merger, tensors: list[_Tensor], source: Source | None) -> Recipe:
     merger.check()
     model, first = merger.base, {name: tensor.names[0] for tensor in tensors for name in tensor.names}
     # A merged adapter makes a name differ from those that it was tied to, unless they share the adapter too.
     alike: dict[str, dict[str, Output]] = {}
     for tensor in tensors:
-        for source in tensor.names:
-            if name := merger.plain_name(source):
-                changes = merger.changes(source)
-                key = json.dumps([first[source], [[first.get(str(v), v) for v in each.values()] for each in changes]])
-                output = Output(name=name, source=source, file=None, cast=tensor.cast, updates=changes)
-                alike.setdefault(key, {})[name] = output
+        for name in filter(merger.plain_name, tensor.names):
+            output = _output(merger, tensor, name, source)
+            changes = [[first.get(str(value), value) for value in change.values()] for change in output["updates"]]
+            alike.setdefault(json.dumps([first[name], changes]), {})[output["name"]] = output
     trained = {name for tensor in tensors if tensor.trained for name in tensor.names}
-    outputs = [group[name] for group in alike.values() for name in _written(model, group, origin, trained)]
+    outputs = [group[name] for group in alike.values() for name in _written(model, group, source, trained)]
     value = {name: key for key, group in alike.items() for name in group}
     ties = (getattr(model, "all_tied_weights_keys", None) or {}).items()
     untied = any(value[one] != value[other] for one, other in ties if one in value and other in value)
-    carried = origin.carried if origin else {}
+    carried = source.carried if source else {}
     return Recipe(
         outputs=outputs,
         conversions=[],
-        carried={name: (list(each.shape), str(each.dtype).removeprefix("torch.")) for name, each in carried.items()},
-        documents=model_documents(model, origin, untied=untied),
+        carried={name: (list(each.shape), _dtype_name(each.dtype)) for name, each in carried.items()},
+        documents=model_documents(model, source, untied=untied),
         metadata={},
     )
 
 
-def _written(model: Any, names: dict[str, Output], origin: Origin | None, trained: set[str]) -> list[str]:
+def _written(model: Any, names: dict[str, Output], source: Source | None, trained: set[str]) -> list[str]:
     """Which of the names of one value the files have."""
     if not hasattr(getattr(model, "config", None), "to_json_string"):
         return list(names)[:1]
     tied = getattr(model, "all_tied_weights_keys", None) or {}
-    stored = origin.found if origin and origin.follows else frozenset()
+    stored = source.dtypes.keys() if source and source.follows else frozenset()
     # from_pretrained restores only the ties that the model declares, and would leave other names random.
     restored = {name for name in names if tied.get(name) in names}
     restored |= {tied[name] for name in restored if name in stored}
@@ -166,12 +197,12 @@ def _written(model: Any, names: dict[str, Output], origin: Origin | None, traine
     return [name for name in names if name in stored or name not in restored]
 
 
-def conversions(model: Any, shapes: Shapes, origin: Origin | None) -> list[Conversion]:
+def conversions(model: Any, shapes: Shapes, source: Source | None) -> list[Conversion]:
     """From tensors of these names and shapes to those of the source's files, or else of `save_pretrained`."""
     if not is_pretrained(model):
         return []
-    rules = origin.rules if origin and origin.rules is not None else naming.saving_rules(model, as_loaded=not origin)
-    renamed, stored = (origin.renamed, origin.shapes) if origin else ({}, {})
+    rules = source.rules if source and source.rules is not None else naming.saving_rules(model, as_loaded=not source)
+    renamed, stored = (source.renamed, source.shapes) if source else ({}, {})
     found = [Conversion(inputs=[name], steps=[], outputs={renamed[name]: 0}) for name in shapes if name in renamed]
     rest = {name: shape for name, shape in shapes.items() if name not in renamed}
     try:
@@ -187,12 +218,14 @@ def conversions(model: Any, shapes: Shapes, origin: Origin | None) -> list[Conve
     return [each for each in found if each["steps"] or list(each["outputs"]) != each["inputs"]]
 
 
-def _adapter(model: nn.Module, merger: Merger, tensors: list[_Tensor], origin: Origin | None) -> Recipe:
+def _adapter(model: nn.Module, merger: Merger, tensors: list[_Tensor], source: Source | None) -> Recipe:
     casts = {name: tensor.cast for tensor in tensors for name in tensor.names}
     outputs, documents = [], adapter_documents(merger.base)
-    for adapter in adapters_of(model, list(casts), origin is not None and _is_resized(merger.base, origin)):
+    resized = source is not None and len(set(vocabulary_sizes(merger.base, source.config))) > 1
+    for adapter in adapters_of(model, list(casts), resized):
         file, documents[adapter.folder + ADAPTER_CONFIG] = adapter.folder + ADAPTER_FILE, adapter.config
-        outputs += [Output(name=n, source=s, file=file, cast=casts[s], updates=[]) for n, s in adapter.sources.items()]
+        for name, held in adapter.sources.items():
+            outputs.append(Output(name=name, source=held, file=file, cast=casts[held], dtype=None, updates=[]))
     saved = {output["source"] for output in outputs}
     for tensor in tensors:
         if tensor.trained and not saved.intersection(tensor.names):
@@ -201,8 +234,3 @@ def _adapter(model: nn.Module, merger: Merger, tensors: list[_Tensor], origin: O
                 "merged, or list its module in the adapter's modules_to_save."
             )
     return Recipe(outputs=outputs, conversions=[], carried={}, documents=documents, metadata={})
-
-
-def _is_resized(model: Any, origin: Origin) -> bool:
-    size = getattr(model.config.get_text_config(), "vocab_size", None)
-    return (origin.config.get("text_config") or origin.config).get("vocab_size", size) != size

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from gradloom.checkpoint.export.documents import CONFIG, parse_config
 from gradloom.checkpoint.export.products import Product, products
-from gradloom.checkpoint.export.recipe import Recipe, conversions
+from gradloom.checkpoint.export.recipe import VERSION, Recipe, conversions
 from gradloom.checkpoint.export.tracing import Conversion
 from gradloom.checkpoint.folders import CARRIED_FILE, RECIPE_FILE, TOKENIZER_FOLDER, StrPath
+from gradloom.checkpoint.lazy import StoredTensor, open_weights
 from gradloom.checkpoint.reader import Reader
-from gradloom.checkpoint.sources import LazyTensor, open_weights
 from gradloom.core.boxes import Box
 from gradloom.core.errors import UsageError
 
@@ -26,7 +26,12 @@ class SavedModel:
     def __init__(self, path: StrPath) -> None:
         self.reader = Reader(path)
         self.reader.verify(RECIPE_FILE)
-        self._recipes = json.loads((self.reader.folder / RECIPE_FILE).read_bytes())
+        self.recipes = json.loads((self.reader.folder / RECIPE_FILE).read_bytes())
+        if (version := self.recipes.get("version", 1)) > VERSION:
+            raise UsageError(
+                f"{self.reader.folder / RECIPE_FILE} has version {version}, and this gradloom reads up to {VERSION}. "
+                "Upgrade gradloom."
+            )
         self._listed = self.reader.manifest.files
 
     @property
@@ -37,23 +42,23 @@ class SavedModel:
         others = [name for name in self._listed if name.startswith(f"{TOKENIZER_FOLDER}/") or name == CARRIED_FILE]
         return [*others, *sorted(weights)]
 
-    @property
-    def legacy(self) -> bool:
-        """Whether its run was begun by gradloom 0.1.0."""
-        return self._recipes.get("legacy", True)
-
     def documents(self, kind: str) -> dict[str, Any]:
         """The JSON files of the "merged" or the "adapter" export; none if there can't be one."""
-        found = self._recipes[kind]
+        found = self.recipes[kind]
         return {} if isinstance(found, str) else found["documents"]
 
     def recipe(self, kind: str) -> Recipe:
-        found = self._recipes[kind]
+        found = self.recipes[kind]
         if isinstance(found, str):
             raise UsageError(found)
-        if "conversions" not in found:
-            return found | {"conversions": self._usual_conversions(found), "carried": {}}
-        return found
+        return self._upgraded(found)
+
+    def _upgraded(self, recipe: Any) -> Recipe:
+        """Version 1 recorded no dtypes, and at first neither conversions nor carried tensors."""
+        recipe = recipe | {"outputs": [{"dtype": None} | output for output in recipe["outputs"]]}
+        if "conversions" not in recipe:
+            recipe |= {"conversions": self._usual_conversions(recipe), "carried": {}}
+        return recipe
 
     def _usual_conversions(self, recipe: Recipe) -> list[Conversion]:
         """Those of `save_pretrained`, for a recipe that has none of its own."""
@@ -76,7 +81,7 @@ class SavedModel:
         return {n.removeprefix(prefix): (folder / n).read_bytes() for n in self._listed if n.startswith(prefix)}
 
     @cached_property
-    def carried(self) -> Mapping[str, LazyTensor]:
+    def carried(self) -> Mapping[str, StoredTensor]:
         return open_weights(self.reader.folder / CARRIED_FILE) if CARRIED_FILE in self._listed else {}
 
     def describe(self, name: str) -> tuple[tuple[int, ...], torch.dtype]:
@@ -87,14 +92,14 @@ class SavedModel:
     def read(self, name: str) -> Tensor:
         return self.reader.read(("model", name))
 
-    def tensors(self, kind: str, file: str | None = None) -> dict[str, LazyTensor]:
+    def tensors(self, kind: str, file: str | None = None) -> dict[str, StoredTensor]:
         """Those of one side file of an export, or by default of the model's own files."""
         last: dict[str, Tensor] = {}
-        found: dict[str, LazyTensor] = {}
+        found: dict[str, StoredTensor] = {}
         for product in products(self.recipe(kind), self, None):
             for slot in product.slots if product.file == file else ():
                 if product.outputs:
-                    found[slot.name] = _Saved(self, product, slot.name, slot.shape, last)
+                    found[slot.name] = _Saved(self, product, slot.name, slot.shape, slot.dtype, last)
                 elif slot.name in self.carried:
                     found[slot.name] = self.carried[slot.name]
         return found
@@ -106,6 +111,7 @@ class _Saved:
     product: Product
     name: str
     shape: tuple[int, ...]
+    dtype: torch.dtype
     last: dict[str, Tensor]
     """The newest product's tensors, so that reading them box by box computes them once."""
 

@@ -14,7 +14,7 @@ from gradloom.core.errors import UsageError
 _MARK = "gradloom_export"
 _LONGEST_HEADER = 100_000_000  # the format's limit
 
-_CODES = {
+DTYPE_CODES = {
     torch.float64: "F64",
     torch.float32: "F32",
     torch.float16: "F16",
@@ -73,7 +73,7 @@ def model_files(slots: Sequence[TensorInfo], limit: int) -> dict[str, list[Tenso
 def in_file_order(slots: Sequence[TensorInfo]) -> list[TensorInfo]:
     """The format allows no gaps, so the widest elements go first to keep all of them aligned."""
     for slot in slots:
-        if slot.dtype not in _CODES:
+        if slot.dtype not in DTYPE_CODES:
             raise UsageError(f"{slot.name} is {slot.dtype}, which safetensors can't hold. Exclude it from the export.")
     return sorted(slots, key=lambda slot: -slot.dtype.itemsize)
 
@@ -84,7 +84,7 @@ def header(slots: Sequence[TensorInfo], metadata: dict[str, str]) -> bytes:
     at = 0
     for slot in slots:
         described[slot.name] = {
-            "dtype": _CODES[slot.dtype],
+            "dtype": DTYPE_CODES[slot.dtype],
             "shape": slot.shape,
             "data_offsets": [at, at + slot.nbytes],
         }

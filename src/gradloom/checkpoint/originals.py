@@ -1,0 +1,52 @@
+"""The exact values of frozen weights that the compute dtype rounds.
+
+A frozen weight has no fp32 master. So where rounding changes it, the rank that saves a shard also keeps that shard's
+original values in host memory, and checkpoints and exports take those.
+"""
+
+import torch
+from torch import Tensor
+
+from gradloom.core.param_state import ParamState
+
+
+def can_round(given: torch.dtype, entry: ParamState) -> bool:
+    """Whether this frozen weight's own dtype can't hold every value of the dtype `given`."""
+    held = entry.master.dtype
+    floats = given.is_floating_point and held.is_floating_point
+    return floats and not entry.trainable and torch.promote_types(given, held) != held
+
+
+def with_edits(exact: Tensor, weight: Tensor) -> Tensor:
+    """`exact`, but for the elements where `weight` is no longer its rounded value."""
+    weight = weight.to(exact.device)
+    unchanged = exact.to(weight.dtype) == weight
+    return exact if unchanged.all() else torch.where(unchanged, exact, weight.to(exact.dtype))
+
+
+class Originals:
+    """By parameter name, this rank's span of each such weight. All ranks have the same names and dtypes."""
+
+    def __init__(self) -> None:
+        self._shards: dict[str, Tensor] = {}
+        self.dtypes: dict[str, torch.dtype] = {}
+        """The dtype in which each narrowed frozen weight was given, even if no value of it was rounded."""
+
+    def add(self, entry: ParamState, dtype: torch.dtype) -> Tensor:
+        """Returns the shard for the caller to fill. It starts as the weight's values, and is empty on a replica."""
+        weight = entry.master if entry.spec.primary else entry.master[:0]
+        shard = self._shards[entry.spec.name] = weight.to("cpu", dtype, copy=True)
+        return shard
+
+    def discard(self, entry: ParamState) -> None:
+        self._shards.pop(entry.spec.name, None)
+
+    def get(self, entry: ParamState) -> Tensor | None:
+        return self._shards.get(entry.spec.name)
+
+    def exact(self, entry: ParamState, weight: Tensor) -> Tensor:
+        """This rank's span at full precision. `weight` has its present values, which the user may have edited."""
+        shard = self.get(entry)
+        if shard is None:
+            return weight
+        return with_edits(shard, weight) if entry.spec.primary else shard

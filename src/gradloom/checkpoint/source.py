@@ -1,0 +1,353 @@
+"""The stored model that training starts from, described once for loading and for exporting.
+
+`weights=`, the trainer and a model from `from_pretrained` all come to `_describe`. The model then remembers the
+`Source`, so that its export is the stored folder with new values.
+"""
+
+import json
+import logging
+import math
+import os
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradloom.checkpoint import quantised
+from gradloom.checkpoint.contents import raw_bytes
+from gradloom.checkpoint.export import naming, shards
+from gradloom.checkpoint.export.companions import read_companions
+from gradloom.checkpoint.export.merging import Merger
+from gradloom.checkpoint.export.naming import Match, Shapes
+from gradloom.checkpoint.export.shards import TensorInfo, read_mark
+from gradloom.checkpoint.lazy import Resized, StoredTensor, have_equal_values, open_weights, read_whole
+from gradloom.core.errors import UsageError
+from gradloom.modules.layers import is_pretrained
+
+_ATTRIBUTE = "_gradloom_source"
+_log = logging.getLogger("gradloom")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source:
+    """What the files of a stored model hold, and how that maps to one model in memory."""
+
+    config: dict[str, Any]
+    """The source's config.json."""
+    companions: dict[str, bytes] = field(default_factory=dict)
+    """The other files that an export keeps, such as the licence."""
+    restored: dict[str, Any] = field(default_factory=dict)
+    """Config values, nested like the config, that training overrides and the export has as they were."""
+    dtype: torch.dtype | None = None
+    """The dtype of most stored weights."""
+    dtypes: dict[str, torch.dtype] = field(default_factory=dict)
+    """The stored dtype of each of the model's tensors that the files hold, by the model's name for it."""
+    rules: list[Any] | None = None
+    """The transformers conversion rules that the export undoes. None stands for the architecture's own."""
+    follows: bool = False
+    """Whether the model is the stored one, or its text part, so that the export has just the stored names."""
+    renamed: dict[str, str] = field(default_factory=dict)
+    """The stored name of each tensor that needs no conversion, by the model's name."""
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    """The stored shapes, by the stored names."""
+    carried: dict[str, StoredTensor] = field(default_factory=dict)
+    """Stored tensors that the model has no use for, such as a prediction head. An export has them too."""
+
+    def __deepcopy__(self, memo: object) -> "Source":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickled model has None here, so that it loads without gradloom."""
+        return type(None), ()
+
+    def read_carried(self) -> None:
+        """Copies the carried tensors to host memory, after which the source's folder may move or change."""
+        values = {name: read_whole(lazy).to(lazy.dtype, copy=True) for name, lazy in self.carried.items()}
+        self.carried.update(open_weights(values))
+
+    def carried_file(self) -> Iterator[bytes | memoryview]:
+        """The carried tensors as a safetensors file, in pieces."""
+        slots = shards.in_file_order([TensorInfo(name, each.shape, each.dtype) for name, each in self.carried.items()])
+        yield shards.header(slots, {"format": "pt"})
+        for slot in slots:
+            yield raw_bytes(read_whole(self.carried[slot.name]))
+
+
+def remember(model: nn.Module, source: Source) -> None:
+    vars(model)[_ATTRIBUTE] = source
+
+
+def source_of(model: nn.Module) -> Source | None:
+    """The source of this model, or of the one inside its peft wrapper."""
+    return vars(Merger(model).base).get(_ATTRIBUTE)
+
+
+# Reading a source's weights
+
+
+def load_source(model: Any, name: str, files: Mapping[str, StoredTensor], known: Source, *, convert: bool) -> Match:
+    """Matches `files` to a transformers model that will be filled from them, and which remembers them for its export.
+
+    `known` has what doesn't depend on the tensors. Without `convert`, the files have the names of the model in memory.
+    """
+    state = model.state_dict(keep_vars=True)
+    match = _match_unquantised(model, state, name, files, convert=convert)
+    remember(model, _describe(model, _shapes(state), files, match, known, convert=convert))
+    return match
+
+
+def weights_for(model: nn.Module, weights: str | os.PathLike[str] | Mapping[str, Any]) -> Mapping[str, StoredTensor]:
+    """The tensors of `weights=`, under the model's own names."""
+    files, state = open_weights(weights), model.state_dict(keep_vars=True)
+    name = "`weights`" if isinstance(weights, Mapping) else os.fspath(weights)
+    if isinstance(weights, Mapping) or not is_pretrained(model):
+        if codes := quantised.quantised_tensors(files, state):
+            raise quantised.refusal(name, codes[0], files[codes[0]].dtype)
+        return files
+    path = Path(weights).absolute()
+    convert = not has_memory_names(path)
+    if known := _read_folder(model, path if path.is_dir() else path.parent):
+        match = load_source(model, name, files, known, convert=convert)
+    else:
+        # A state dict that someone saved has the model's own names.
+        convert = convert and not all(key in files for key, _ in model.named_parameters())
+        match = _match_unquantised(model, state, name, files, convert=convert)
+    return {key: files[key] for key in match.spare} | match.tensors
+
+
+def _match_unquantised(
+    model: Any, state: Mapping[str, Tensor], name: str, files: Mapping[str, StoredTensor], *, convert: bool
+) -> Match:
+    """Refuses the files if any weight of the model's is quantised in them. Tensors that it doesn't use may be."""
+    codes, shapes = quantised.quantised_tensors(files, state), _shapes(state)
+    if not codes:
+        return naming.match(model, shapes, files, convert=convert)
+    with suppress(UsageError):  # A converter may fail for lack of the quantised tensors.
+        match = _match_without(codes, model, shapes, files, convert=convert)
+        if set(codes) <= set(match.spare) and not _lacks_parameters(model, shapes, match):
+            return match
+    raise quantised.refusal(name, codes[0], files[codes[0]].dtype)
+
+
+def _match_without(
+    left_out: Collection[str], model: Any, shapes: Shapes, files: Mapping[str, StoredTensor], *, convert: bool
+) -> Match:
+    """Scales and packed weights would confuse transformers' converters. Those of unused layers count as spare."""
+    rest = {name: files[name] for name in files.keys() - set(left_out)}
+    match = naming.match(model, shapes, rest, convert=convert)
+    used_modules = {name.rpartition(".")[0] for name in (*(rest.keys() - set(match.spare)), *shapes)}
+    unused = [name for name in left_out if name.rpartition(".")[0] not in used_modules]
+    return replace(match, spare=[*match.spare, *unused])
+
+
+def tied_value(source: str, aliases: Mapping[str, StoredTensor]) -> StoredTensor:
+    """The one value of a tied weight that the files may hold under several of its names."""
+    first, *others = aliases.values()
+    if not all(have_equal_values(first, other) for other in others):
+        raise UsageError(
+            f"The model ties {' and '.join(aliases)}, but their stored values differ in {source}. Untie them: for a "
+            'transformers model, set "tie_word_embeddings": false in its config.json.'
+        )
+    return first
+
+
+def find_loaded_source(model: nn.Module) -> dict[str, StoredTensor]:
+    """Has a model from `from_pretrained` remember the folder that it came from.
+
+    Returns the stored tensors by the names of `model`, which may have been wrapped by peft since.
+    """
+    merger = Merger(model)
+    base = merger.base
+    if source_of(model) is not None or not is_pretrained(base) or not naming.was_loaded(base):
+        return {}
+    folder = _loaded_folder(base)
+    is_trained = any(param.requires_grad for param in model.parameters())
+    if folder is None and is_trained and str(base.name_or_path).startswith(("/", "./", "../")):
+        raise UsageError(
+            f"The model was loaded from {base.name_or_path}, which is no longer there. An export copies the licence "
+            "and any unused tensors from it. Set model.name_or_path to where it is now, or to '' to do without them."
+        )
+    if folder is None or (known := _read_folder(base, folder)) is None:
+        return {}
+    sides = tuple(f"{name}." for name in side_modules(model))
+    named = {name: tensor for name, tensor in model.state_dict(keep_vars=True).items() if not name.startswith(sides)}
+    plain_names = {name: plain for name in named if (plain := merger.plain_name(name))}
+    state = {plain: named[name] for name, plain in plain_names.items()}
+    source, stored = _describe_loaded(base, state, folder, known)
+    remember(base, source)
+    return {name: stored[plain] for name, plain in plain_names.items() if plain in stored}
+
+
+def _describe_loaded(
+    model: Any, state: Mapping[str, Tensor], folder: Path, known: Source
+) -> tuple[Source, dict[str, StoredTensor]]:
+    """The source, and those of its tensors that hold the model's values."""
+    shapes, convert = _shapes(state), not has_memory_names(folder)
+    as_loaded = naming.saving_rules(model) if convert else None
+    dequantised = False
+    try:
+        files = open_weights(folder)
+        match = _match_unquantised(model, state, str(folder), files, convert=convert)
+    except quantised.QuantisedSource:
+        # transformers leaves this mark where it has dequantised. Otherwise it has taken the codes for the weights.
+        if vars(model).get("is_quantized") is not False:
+            raise
+        scales = [name for name in quantised.quantised_tensors(files, state) if not name.endswith(".weight")]
+        match, dequantised = _match_without(scales, model, shapes, files, convert=convert), True
+    except UsageError:  # The folder has changed since, or its weights are in a format that only transformers reads.
+        return replace(known, rules=as_loaded), {}
+    source = _describe(model, shapes, files, match, known, convert=convert, dequantised=dequantised)
+    return source if source.follows else replace(source, rules=as_loaded), {} if dequantised else match.tensors
+
+
+# Describing a source
+
+
+def _describe(
+    model: Any,
+    shapes: Shapes,
+    files: Mapping[str, StoredTensor],
+    match: Match,
+    known: Source,
+    *,
+    convert: bool,
+    dequantised: bool = False,
+) -> Source:
+    """`known`, with all that depends on the stored tensors. The model's own tensors have `shapes`."""
+    elements: Counter[torch.dtype] = Counter()
+    for lazy in files.values():
+        if lazy.dtype.is_floating_point and not quantised.holds_codes(lazy.dtype):
+            elements[lazy.dtype] += math.prod(lazy.shape)
+    # A quantised source's scales are often fp32, and say nothing of its weights.
+    main = torch.bfloat16 if dequantised else next((dtype for dtype, _ in elements.most_common(1)), None)
+    dtypes = {name: lazy.dtype for name, lazy in match.tensors.items()}
+    if dequantised:
+        dtypes = {name: torch.bfloat16 if quantised.holds_codes(dtype) else dtype for name, dtype in dtypes.items()}
+    source = replace(known, dtype=main, dtypes=dtypes, rules=match.rules if convert else None)
+    # Packed weights have other names than the parameters that were made from them.
+    incomplete = not dequantised and _lacks_parameters(model, shapes, match)
+    if incomplete or not _is_stored_architecture(model, known.config):
+        return source
+    if (carried := _carried(model, shapes, files, match, known.config)) is None:
+        return source
+    if not convert:
+        return replace(source, carried=carried)
+    return replace(source, follows=True, renamed=match.renamed, shapes=_shapes(files), carried=carried)
+
+
+def _lacks_parameters(model: Any, shapes: Shapes, match: Match) -> bool:
+    """Buffers that the files lack are derived, but a parameter that they lack makes this another model."""
+    tied = getattr(model, "all_tied_weights_keys", None) or {}
+    missing = shapes.keys() - match.tensors.keys() - {*tied, *tied.values()}
+    parameters = {name for name, _ in model.named_parameters()}
+    return any(name in parameters or name.endswith(("weight", "bias")) for name in missing)
+
+
+def _carried(
+    model: Any, shapes: Shapes, files: Mapping[str, StoredTensor], match: Match, config: Mapping[str, Any]
+) -> dict[str, StoredTensor] | None:
+    """The unused tensors, in the shapes that the model's config gives them. None if one of those can't be known."""
+    old_vocabulary, new_vocabulary = vocabulary_sizes(model, config)
+    changed_sizes = {
+        old
+        for name, stored in match.tensors.items()
+        for old, new in zip(stored.shape, shapes[name], strict=False)
+        if old != new and (old, new) != (old_vocabulary, new_vocabulary)
+    }
+    carried: dict[str, StoredTensor] = {}
+    for name in match.spare:
+        stored = files[name]
+        if changed_sizes.intersection(stored.shape):
+            _log.warning("The stored %s no longer fits the model, so an export has only the model's tensors.", name)
+            return None
+        if new_vocabulary and new_vocabulary != old_vocabulary and stored.shape[:1] == (old_vocabulary,):
+            stored = Resized(stored, (new_vocabulary, *stored.shape[1:]))
+        carried[name] = stored
+    return carried
+
+
+def vocabulary_sizes(model: Any, config: Mapping[str, Any]) -> tuple[int | None, int | None]:
+    """The size of the vocabulary in a source's `config`, and in the model."""
+    size = getattr(model.config.get_text_config(), "vocab_size", None)
+    return (config.get("text_config") or config).get("vocab_size", size), size
+
+
+def is_text_part(model: Any, config: Mapping[str, Any]) -> bool:
+    """Whether `model` is only the language model of the multimodal one that `config` describes."""
+    return config.get("model_type") != model.config.model_type and isinstance(config.get("text_config"), dict)
+
+
+def _is_stored_architecture(model: Any, config: Mapping[str, Any]) -> bool:
+    import transformers
+
+    text, ours = config.get("text_config") or config, model.config.get_text_config()
+    for key in ("num_hidden_layers", ours.attribute_map.get("num_hidden_layers")):
+        if key in text and text[key] != getattr(ours, key, None):
+            return False
+    if is_text_part(model, config):
+        return bool(model.can_generate())
+    known = [name for name in config.get("architectures") or () if hasattr(transformers, name)]
+    return not known or any(cls.__name__ in known for cls in type(model).__mro__)
+
+
+def side_modules(model: nn.Module) -> dict[str, Any]:
+    """The submodules that are exported to files of their own, and are no part of the source's model."""
+    # hasattr would be answered by the module that a wrapper forwards to.
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if "gradloom_export_file" in vars(module) or hasattr(type(module), "gradloom_export_file")
+    }
+
+
+def _shapes(tensors: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(tensor.shape) for name, tensor in tensors.items() if hasattr(tensor, "shape")}
+
+
+# A source's folder
+
+
+def has_memory_names(weights: Path) -> bool:
+    """Whether these weights are an export of version 1, whose tensors are as the model has them in memory."""
+    folder = weights if weights.is_dir() else weights.parent
+    files = [weights] if weights.suffix == ".safetensors" else sorted(folder.glob("model*.safetensors"))[:1]
+    return any((mark := read_mark(file)) and mark["version"] == 1 for file in files)
+
+
+def without_quantisation(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A config.json for the same model with plain weights."""
+    return {
+        key: without_quantisation(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if key != "quantization_config"
+    }
+
+
+def _loaded_folder(model: Any) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    name = str(model.name_or_path or "")
+    if os.path.isdir(name):
+        return Path(name).absolute()
+    try:
+        file = try_to_load_from_cache(name, "config.json", revision=getattr(model.config, "_commit_hash", None))
+    except ValueError:  # It is not a hub name.
+        return None
+    return Path(file).parent if isinstance(file, str) else None
+
+
+def _read_folder(model: Any, folder: Path) -> Source | None:
+    """The folder's config and companions, if it holds this kind of model."""
+    try:
+        config = json.loads((folder / "config.json").read_bytes())
+        kinds = config["model_type"], (config.get("text_config") or {}).get("model_type")
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return None
+    if model.config.model_type not in kinds:
+        return None
+    return Source(config=config, companions=read_companions(folder))
