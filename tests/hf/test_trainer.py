@@ -161,11 +161,13 @@ def test_a_model_that_was_put_in_the_engines_place_is_the_one_saved(ranks, tmp_p
     assert_gradients_equal(*(load_file(tmp_path / run / "model.safetensors") for run in ("run", "stock")))
 
 
-def test_bf16_says_what_it_rounds_and_closing_leaves_a_plain_model(tmp_path):
+def test_bf16_saves_frozen_weights_unrounded_and_closing_leaves_a_plain_model(tmp_path):
     model = tiny()
     model.model.embed_tokens.requires_grad_(False)
-    with launched(), pytest.warns(UserWarning, match="embed_tokens.weight are kept in bf16"):
+    with launched():
         trainer = make("Trainer", tmp_path, ZERO3, model=model, bf16=True)
+        trainer.save_model()
+    torch.testing.assert_close(load_file(tmp_path / "model.safetensors"), tiny().state_dict(), rtol=0, atol=0)
     with trainer.engine.gathered():
         trainer.engine.close()
     assert not vars(model).keys() & {"forward", "generate", "no_sync"}

@@ -1,6 +1,6 @@
 """The Trainer's accelerator, as it must be around an engine.
 
-Its `backward` and `no_sync` need no change, since the model runs a plain loop. Its processes are the engine's data
+The model runs a plain loop, so `backward` and `no_sync` do what they always do. Its processes are the engine's data
 ranks: ranks that are given the same batch count as one in sharding data, in scaling a loss and in gathering.
 """
 
@@ -16,10 +16,12 @@ from torch import Tensor, nn
 from gradloom.core.axes import Grid
 from gradloom.core.config import Layout
 from gradloom.engine.engine import Engine
+from gradloom.hf.trainer.turns import Turns
 
 
 class EngineAccelerator(Accelerator):
     _grid: Grid
+    turns: Turns
     _start_engine: Callable[[], Engine]
     _start_frozen: Callable[[nn.Module, bool], None]
 
@@ -30,6 +32,7 @@ class EngineAccelerator(Accelerator):
         """In place, because the Trainer makes it in the middle of its own set-up."""
         accelerator._grid = Grid(layout, accelerator.num_processes)
         accelerator._start_engine, accelerator._start_frozen = start, frozen
+        accelerator.turns = Turns()
         accelerator.__class__ = cls
         if accelerator._copies > 1:
             accelerator.dataloader_config.dispatch_batches = False
@@ -52,7 +55,20 @@ class EngineAccelerator(Accelerator):
         parts = [gathered[rank * share : (rank + 1) * share] for rank in self._first_copies()]
         return torch.cat(parts) if isinstance(gathered, Tensor) else [item for part in parts for item in part]
 
+    def backward(self, loss: Tensor, **kwargs: Any) -> None:
+        self.turns.begin(self._start_engine())
+        super().backward(loss, **kwargs)
+
+    def wait_for_everyone(self) -> None:
+        self.turns.finish()
+        super().wait_for_everyone()
+
+    def pad_across_processes(self, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        self.turns.finish()
+        return super().pad_across_processes(tensor, *args, **kwargs)
+
     def gather(self, tensor: Any) -> Any:
+        self.turns.finish()
         gathered = super().gather(tensor)
         return gathered if self._copies == 1 else recursively_apply(self._of_data_ranks, gathered)
 
@@ -61,6 +77,8 @@ class EngineAccelerator(Accelerator):
             recursively_apply(lambda tensor: tensor, input_data, error_on_other_type=True)
         except TypeError:
             use_gather_object = True
+        if use_gather_object:
+            self.turns.finish()
         if self._copies == 1 or not use_gather_object:
             return super().gather_for_metrics(input_data, use_gather_object)
         items = [item for part in self._of_data_ranks(gather_object([input_data])) for item in part]
@@ -68,6 +86,7 @@ class EngineAccelerator(Accelerator):
         return items[: state.remainder] if state.end_of_dataloader and state.remainder > 0 else items
 
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
+        self.turns.finish()
         if self._copies > 1 and reduction == "sum" and self.state.process_index not in self._first_copies():
             tensor = recursively_apply(torch.zeros_like, tensor)
         return super().reduce(tensor, reduction, scale)

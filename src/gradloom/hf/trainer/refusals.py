@@ -62,6 +62,10 @@ def _rules(cls: type, args: Any, layout: Layout, options: Mapping[str, Any]) -> 
             f"With {name} each rank decides by itself, and they must act as one. Remove it.",
         )
     yield ranks > 1 and args.save_on_each_node, "All ranks write one checkpoint. Remove save_on_each_node."
+    yield (
+        given("use_vllm") and (layout.ep > 1 or layout.tp > 1),
+        "use_vllm would send vLLM only rank 0's shard of the weights that ep and tp divide. Use ep=1 and tp=1.",
+    )
     for name in ("use_vllm", "sync_ref_model"):
         yield sharded and given(name), f"{name} reads whole weights, which this layout shards. Use zero=2 or less."
     yield layout.cp > 1 and given("neftune_noise_alpha"), "NEFTune scales with a row's length, which cp cuts. Use cp=1."
@@ -75,8 +79,14 @@ def _rules(cls: type, args: Any, layout: Layout, options: Mapping[str, Any]) -> 
         yield counts, f"{cls.__name__} {same} Use tp=1 and cp=1."
 
 
+def check_second_model(model: nn.Module) -> None:
+    if name := next((name for name, param in model.named_parameters() if param.is_meta), None):
+        raise UsageError(
+            f"The trainer's reference or reward model has no value for {name}, which is on the meta device. Load it "
+            "with from_pretrained, or first call gradloom.parallelize(it.requires_grad_(False), layout, weights=...)."
+        )
+
+
 def check_model(model: nn.Module) -> None:
-    if getattr(model, "is_quantized", False):
-        raise UsageError("The engine can't train a quantized model. Load it in bf16 or fp32.")
     if len(set(getattr(model, "hf_device_map", {}).values())) > 1:
         raise UsageError("The model's device_map spreads it over several devices. Load it without one.")

@@ -1,20 +1,29 @@
-"""A Trainer's checkpoint: the usual folder, whose optimizer state is an engine's checkpoint in a subfolder."""
+"""A Trainer's checkpoint: the usual folder, whose optimizer state is an engine's checkpoint in a subfolder.
+
+Where the stock Trainer would call `save_pretrained`, the engine exports the same files, one tensor at a time. A class
+with saving or loading of its own runs that instead, on a model that holds its full weights meanwhile.
+"""
 
 import json
 import re
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import Trainer
 from transformers.trainer import SCHEDULER_NAME, TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 
 from gradloom.checkpoint.export.merging import has_adapters
+from gradloom.checkpoint.lazy import have_equal_values
 from gradloom.checkpoint.reader import read_extra
 from gradloom.comm.all_ranks import AllRanks
 from gradloom.core.errors import UsageError
+from gradloom.core.files import sync
 from gradloom.engine.engine import Engine
+from gradloom.hf.trainer.plain_weights import plain_weights
 
 SUBFOLDER = "gradloom"
 _VERSION = 1
@@ -25,7 +34,25 @@ class Storage(Trainer):
 
     engine: Engine
     _stored_dtype: torch.dtype
-    """That of the model as it was given."""
+    """The main dtype of the model as it was given."""
+    _given_dtypes: dict[str, torch.dtype]
+    """Each parameter's dtype at that time."""
+    _in_own_loader = False
+
+    def _overrides(self, name: str) -> bool:
+        """Whether the user's classes have their own such method."""
+        ahead = type(self).__mro__[: type(self).__mro__.index(Storage)]
+        return any(name in vars(cls) for cls in ahead if not cls.__module__.startswith("gradloom."))
+
+    def _saves_itself(self) -> bool:
+        """Whether the trainer or the model has saving of its own, for which an export can't stand in."""
+        save = getattr(type(self.model), "save_pretrained", None)
+        return self._overrides("_save") or not (save is None or save.__module__.startswith(("transformers.", "peft.")))
+
+    def _full_weights(self, *, rank0_only: bool) -> dict[str, Tensor]:
+        """The parameters on the CPU, as the stock Trainer would have them."""
+        named = self.engine.iter_state_dict(rank0_only=rank0_only)
+        return {name: value.to(self._given_dtypes[name]) for name, value in named if name in self._given_dtypes}
 
     def _export_options(self) -> dict[str, Any]:
         return {"lora": "adapter"} if has_adapters(self.model) else {"dtype": self._stored_dtype}
@@ -37,11 +64,19 @@ class Storage(Trainer):
         if self.model is not self.engine.model:  # As after `trainer.model = trainer.model.merge_and_unload()`.
             return super().save_model(output_dir, _internal_call)
         folder = Path(output_dir or self.args.output_dir)
-        tokenizer = self.processing_class or getattr(self.data_collator, "tokenizer", None)
-        self.engine.export(folder, tokenizer=tokenizer, overwrite=True, **self._export_options())
-        self._ranks(f"Saving {folder}").first(
-            "the arguments", lambda: torch.save(self.args, folder / TRAINING_ARGS_NAME)
-        )
+        ranks = self._ranks(f"Saving {folder}")
+        if self._saves_itself():
+            weights = self._full_weights(rank0_only=True)
+
+            def save() -> None:
+                with plain_weights(self.model, weights, "_save"):
+                    self._save(str(folder))
+
+            ranks.first("the trainer's own saving", save)
+        else:
+            tokenizer = self.processing_class or getattr(self.data_collator, "tokenizer", None)
+            self.engine.export(folder, tokenizer=tokenizer, overwrite=True, **self._export_options())
+            ranks.first("the arguments", lambda: torch.save(self.args, folder / TRAINING_ARGS_NAME))
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
@@ -56,6 +91,17 @@ class Storage(Trainer):
         self._save_engine(folder, self.optimizer)
         state = self.lr_scheduler.state_dict()
         self._ranks(f"Saving {folder}").first("the schedule", lambda: torch.save(state, folder / SCHEDULER_NAME))
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        """This is the last file of each rank. Next, rank 0 marks the checkpoint finished and deletes older ones."""
+        save, folder = super()._save_rng_state, Path(output_dir)
+
+        def save_durably() -> None:
+            save(output_dir)
+            for file in (*folder.glob(f"rng_state_{self.args.process_index}.pth"), folder):
+                sync(file)
+
+        self._ranks(f"Saving {folder}").each("the random state", save_durably)
 
     def _save_engine(self, folder: Path, optimizer: torch.optim.Optimizer | None) -> None:
         extra = {"trainer_format": _VERSION, "samples_per_step": self.get_total_train_batch_size(self.args)}
@@ -77,31 +123,63 @@ class Storage(Trainer):
 
         return self._ranks("Resuming").first("the search for a checkpoint", search)
 
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        """The weights come later, with the optimizer's state."""
-        folder = Path(resume_from_checkpoint)
+    def _check_resumable(self, folder: Path) -> None:
         if not ((folder / SUBFOLDER).is_dir() and (folder / SCHEDULER_NAME).is_file()):
             raise UsageError(
                 f"{folder} has no engine's checkpoint with an optimizer in it: it is from the plain Trainer, or from "
                 "save_only_model=True. To start a new run from its weights, load it with from_pretrained."
             )
-        if (found := read_extra(folder / SUBFOLDER).get("trainer_format")) != _VERSION:
+        extra = read_extra(folder / SUBFOLDER)
+        if (found := extra.get("trainer_format")) != _VERSION:
             raise UsageError(
                 f"{folder} has trainer format {found}, and this gradloom reads {_VERSION}. Upgrade gradloom."
             )
+        then, now = extra["samples_per_step"], self.get_total_train_batch_size(self.args)
+        if then != now and not self.args.ignore_data_skip:
+            per_micro_batch = now // self.args.gradient_accumulation_steps
+            if then % per_micro_batch == 0:
+                remedy = f"Set gradient_accumulation_steps={then // per_micro_batch}"
+            else:
+                remedy = f"Choose per_device_train_batch_size and gradient_accumulation_steps that make {then}"
+            raise UsageError(
+                f"A step of {folder} had {then} samples, and now has {now}. The Trainer finds its place in the data by "
+                f"counting steps, so it would repeat or skip samples. {remedy}, or pass ignore_data_skip=True to "
+                "start the epoch again."
+            )
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        """The weights come later, with the optimizer's state."""
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is None:
             return
         schedule = torch.load(Path(checkpoint) / SCHEDULER_NAME, weights_only=True)
-        then = self.engine.load(Path(checkpoint) / SUBFOLDER, self.optimizer)["samples_per_step"]
+        self.engine.load(Path(checkpoint) / SUBFOLDER, self.optimizer)
         self.lr_scheduler.load_state_dict(schedule)
-        if then != (now := self.get_total_train_batch_size(self.args)):
-            warnings.warn(
-                f"A step had {then} samples and now has {now}, so the Trainer resumes at another place in the data. "
-                "To go on where it stopped, change gradient_accumulation_steps to keep that number.",
-                stacklevel=1,
-            )
 
     def _load_best_model(self) -> None:
-        self.engine.load(Path(self.engine.broadcast_object(self.state.best_model_checkpoint)) / SUBFOLDER)
+        if not self._in_own_loader:
+            self.engine.load(Path(self.engine.broadcast_object(self.state.best_model_checkpoint)) / SUBFOLDER)
+
+    def _run_own_loader(self, name: str, load: Callable[[], None]) -> None:
+        """Runs a subclass's own loading method, for whatever else it restores. The engine loads the weights itself."""
+        if self._in_own_loader:  # One such method has called the other.
+            load()
+            return
+        is_best = name == "_load_best_model"
+        if is_best:
+            Storage._load_best_model(self)
+        self.accelerator.prepare_model(self.model)  # With model_init, the model has no engine yet.
+        weights = self._full_weights(rank0_only=False)
+        loaded = {key: value.clone() for key, value in weights.items()} if is_best else weights
+        self._in_own_loader = True
+        try:
+            with plain_weights(self.model, loaded, name):
+                load()
+        finally:
+            self._in_own_loader = False
+        if is_best and (key := next((k for k in weights if not have_equal_values(weights[k], loaded[k])), None)):
+            raise UsageError(
+                f"The trainer's own {name} gives {key} other values than it had at the best checkpoint, and the engine "
+                "can't take those. Set load_best_model_at_end=False, and load that checkpoint after training."
+            )

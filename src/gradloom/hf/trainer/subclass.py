@@ -1,7 +1,7 @@
 """parallel_trainer(): the one line that a Trainer script needs."""
 
 import inspect
-from functools import wraps
+from functools import partial, wraps
 from importlib.util import find_spec
 from typing import Any, TypeVar
 
@@ -38,4 +38,15 @@ def parallel_trainer(cls: type[T], layout: Layout = Layout(), **options: Any) ->
         self._start_engine()
 
     made.__init__ = init
+    for name in ("_load_from_checkpoint", "_load_best_model"):
+        if getattr(cls, name) is not getattr(Trainer, name):
+            setattr(made, name, _on_plain_weights(getattr(cls, name), name))
     return made
+
+
+def _on_plain_weights(load: Any, name: str) -> Any:
+    @wraps(load)
+    def wrapped(self: Any, *args: Any, **kwargs: Any) -> None:
+        self._run_own_loader(name, partial(load, self, *args, **kwargs))
+
+    return wrapped

@@ -1,9 +1,10 @@
 """A Trainer whose model has an engine. It keeps its own loop, `training_step` and loss: they run as a plain loop."""
 
-import warnings
+import math
 from collections.abc import Mapping
 from contextlib import nullcontext
 from functools import wraps
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,16 +15,18 @@ from gradloom.core.config import Layout
 from gradloom.core.errors import UsageError
 from gradloom.engine.build import parallelize
 from gradloom.engine.engine import Engine
+from gradloom.hf.towers import towers
 from gradloom.hf.trainer.accelerator import EngineAccelerator
-from gradloom.hf.trainer.refusals import check_arguments, check_model, is_trl
+from gradloom.hf.trainer.refusals import check_arguments, check_model, check_second_model, is_trl
 from gradloom.hf.trainer.storage import Storage
 from gradloom.loss.causal_lm import causal_lm_loss
 from gradloom.loss.mtp import find_mtp
 from gradloom.loss.own import without_logits
 from gradloom.loss.parts import output_head
 from gradloom.modules.dtypes import main_dtype
-from gradloom.modules.layers import language_model
+from gradloom.modules.layers import is_pretrained, language_model
 from gradloom.optim.optimizer import check_optimizer
+from gradloom.tensor_parallel.plan import default_plan
 from gradloom.tensor_parallel.styles import read_styles
 
 _FOR_FROZEN = ("dtype", "group", "device", "timeout", "prefetch_mib", "compile", "kernels", "deterministic")
@@ -35,11 +38,6 @@ class EngineTrainer(Storage):
     _gradloom_layout: Layout
     _gradloom_options: dict[str, Any]
     _wants_logits = True
-
-    def _overrides(self, name: str) -> bool:
-        """Whether the user's classes have their own such method."""
-        ahead = type(self).__mro__[: type(self).__mro__.index(EngineTrainer)]
-        return any(name in vars(cls) for cls in ahead)
 
     # Setting up
 
@@ -67,23 +65,22 @@ class EngineTrainer(Storage):
         if find_mtp(language_model(self.model)) is not None and not self._overrides("compute_loss"):
             raise UsageError("The model's own loss leaves out add_mtp's depths. Call causal_lm_loss in compute_loss.")
         self._stored_dtype = main_dtype(self.model)
-        frozen = {name: param.dtype for name, param in self.model.named_parameters() if not param.requires_grad}
+        self._given_dtypes = {name: param.dtype for name, param in self.model.named_parameters()}
         self.engine = self._parallelize(self.model, self._options())
-        rounded = (name for name, dtype in frozen.items() if self.model.get_parameter(name).itemsize < dtype.itemsize)
-        if "dtype" in self._export_options() and (name := next(rounded, None)):
-            warnings.warn(
-                f"Frozen weights such as {name} are kept in bf16, and will be saved so rounded.", stacklevel=1
-            )
         self._check_optimizer()
-        self.engine.check_export(**self._export_options())
+        if not self._saves_itself():
+            self.engine.check_export(**self._export_options())
         return self.engine
 
     def _prepare_model(self, model: nn.Module, evaluation_mode: bool) -> None:
         if model is self.model:
             self._start_engine()
-        elif Engine.of(model) is None:
+        elif (engine := Engine.of(model)) is not None:
+            self.accelerator.turns.watch(engine)
+        else:
             if not evaluation_mode:
                 raise UsageError("This trainer trains a second model. Give that one an engine with parallelize first.")
+            check_second_model(model)
             # A reference must round as the policy does, or their log-ratio would start as noise.
             alike = _FP8 if model is getattr(self, "ref_model", None) else ()
             options = {name: x for name, x in self._options().items() if name in (*_FOR_FROZEN, "tp_plan", *alike)}
@@ -93,8 +90,12 @@ class EngineTrainer(Storage):
         check_model(model)
         layout = self._gradloom_layout
         if layout.tp > 1 and is_trl(self._gradloom_class):
-            options["tp_plan"] = _with_whole_head(model, options.get("tp_plan"))
+            options["tp_plan"] = _with_whole_head(model, layout, options.get("tp_plan"))
+        if (layout.splits_gradients or layout.ep > 1) and self.accelerator.num_processes > 1 and _has_towers(model):
+            # On GPUs, ranks otherwise stop negotiating once they have run alike, and a later batch may have no image.
+            options.setdefault("negotiate", True)
         engine = parallelize(model, layout, **options)
+        self.accelerator.turns.watch(engine)
         if self.args.bf16:  # As accelerate does.
             mixed = torch.autocast(engine.device.type, torch.bfloat16)(model.forward)
             engine.patches.set(model, "forward", convert_outputs_to_fp32(mixed))
@@ -113,11 +114,28 @@ class EngineTrainer(Storage):
     def get_total_train_batch_size(self, args: Any) -> int:
         return self._train_batch_size * args.gradient_accumulation_steps * self.accelerator.num_processes
 
+    def floating_point_ops(self, inputs: Any) -> float:
+        """The Trainer's estimate counts the parameters on this rank, of which `tp` and `ep` leave only a shard."""
+        ops = super().floating_point_ops(inputs)
+        if not ops or not (sharded := [entry for entry in self.engine.entries if entry.spec.is_cut]):
+            return ops
+        embeddings = {id(module.weight) for module in self.model.modules() if isinstance(module, nn.Embedding)}
+        specs = [entry.spec for entry in sharded if id(entry.param) not in embeddings]
+        elsewhere = sum(math.prod(spec.shape) - math.prod(spec.local_shape) for spec in specs)
+        return ops * (1 + elsewhere / self.model.num_parameters(exclude_embeddings=True))
+
+    def store_flos(self) -> None:
+        """The Trainer sums over all ranks, but those of a `tp` or `cp` group have counted the same batch."""
+        self.current_flos *= self.accelerator.num_processes / self.args.world_size
+        super().store_flos()
+
     # Running
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         if resume_from_checkpoint is True:
             resume_from_checkpoint = self._newest_checkpoint()
+        if resume_from_checkpoint:
+            self._check_resumable(Path(resume_from_checkpoint))
         return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def training_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -155,12 +173,21 @@ class EngineTrainer(Storage):
             self._wants_logits = True
 
 
-def _with_whole_head(model: Any, plan: Mapping[str, str] | None) -> dict[str, str]:
+def _has_towers(model: nn.Module) -> bool:
+    inner: Any = language_model(model)
+    return is_pretrained(inner) and inner.config.get_text_config() is not inner.config and bool(towers(inner))
+
+
+def _with_whole_head(model: Any, layout: Layout, plan: Mapping[str, str] | None) -> dict[str, str]:
     """TRL's losses multiply by the head's weight themselves, so it can't be cut, nor an embedding tied to it."""
     head = output_head(language_model(model))
     whole = set() if head is None else set(map(id, head.parameters()))
     owners = {name for name, module in model.named_modules() if whole & set(map(id, module.parameters(recurse=False)))}
-    return {name: style.value for name, style in read_styles(model, plan).items() if name not in owners}
+    if plan is None:
+        styles = default_plan(model, layout.tp, sequence_parallel=layout.sequence_parallel)
+    else:
+        styles = {name: style.value for name, style in read_styles(model, plan).items()}
+    return {name: style for name, style in styles.items() if name not in owners}
 
 
 def _with_whole_weights(generate: Any, engine: Engine) -> Any:
