@@ -72,7 +72,7 @@ def context(options: Options) -> Report:
 def _step(
     workload: Workload, batch: dict[str, torch.Tensor], cp: int, rank: int = 0, **options: Any
 ) -> dict[str, float]:
-    from tests.cuda.kernels import each_kernel
+    from tests.cuda.kernels import ATTENTION, each_kernel
 
     gc.collect()
     kept, flops = [], []
@@ -93,7 +93,7 @@ def _step(
             torch.cuda.reset_peak_memory_stats()
             before = torch.cuda.memory_allocated()
             flops.clear()
-            with each_kernel(lambda kernel: flops.append(kernel.flops * (kernel.kind == "attention"))):
+            with each_kernel(lambda kernel: flops.append(kernel.flops * (kernel.kind in ATTENTION))):
                 engine.forward_backward(loss_fn, [batch])
             optimizer.step()
             optimizer.zero_grad()

@@ -83,8 +83,12 @@ def throughput(options: Options) -> Report:
     }
     for name, setup in options.choose(setups).items():
         report.rows[name] = model_step(setup, workload_for("1b", options), 8)
+    packed = {f"packed: {PEER}": partial(fsdp2, compile=True, attention="varlen"), f"packed: {TUNED}": setups[TUNED]}
+    for name, setup in options.choose(packed).items():
+        report.rows[name] = model_step(setup, workload_for("1b-packed", options), 8)
     for column in ("tokens/s", "allocated GiB", "reserved GiB"):
         report.compare(column, TUNED, PEER)
+        report.compare(column, *reversed(packed))
     return report
 
 

@@ -20,9 +20,7 @@ def model_arguments(attention: str, positions: Tensor, device: torch.device) -> 
     documents = Documents.packed((positions == 0).to(device))
     arguments: dict[str, Any] = {"position_ids": positions.to(device)}
     if attention == "varlen":
-        # Padded to one size, as compiled blocks would otherwise be traced again for each number of documents.
-        offsets = documents.knowing(documents=32).offsets()
-        return arguments | {"offsets": offsets, "longest": positions.shape[1]}
+        return arguments | {"offsets": documents.offsets(), "longest": documents.known.longest}
     if attention == "fa4":
         return arguments | {"documents": documents.knowing(flash4=True)}
 

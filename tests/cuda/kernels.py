@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime.jit import JITFunction
 
+from gradloom.attention import flex
 from gradloom.kernels.adamw import AdamWPass
 
 
@@ -29,11 +30,12 @@ class Use(NamedTuple):
 class Kernel(NamedTuple):
     name: str
     kind: str
-    """"gemm", "fp8", "fp8 rowwise", "attention", "operator" or "triton"."""
+    """"gemm", "fp8", "fp8 rowwise", "operator", "triton", or one of `ATTENTION`."""
     uses: list[Use]
     flops: float = 0.0
 
 
+ATTENTION = ("cudnn", "flash 2", "efficient", "flex")
 _LAUNCH_NOTHING = re.compile(r"(new_)?empty|_unsafe_view|record_stream|set_|resize_|_local_scalar|is_pinned|sym_")
 _OVERWRITE_FIRST = re.compile(r"(_foreach_)?(copy_|zero_|fill_)|\w+_like|new_")
 _INDEXED = re.compile(r"embedding$|gather|index_select|index$|index_add_|scatter_|index_put_|nll_loss_forward")
@@ -107,19 +109,40 @@ def _operator(signature, args, kwargs, result):
             name, "fp8 rowwise" if args[2].numel() > 1 else "fp8", uses, 2 * args[0].numel() * args[1].shape[1]
         )
     if "attention" in name:
-        # Backward repeats the scores' GEMM, so it has five to forward's two.
-        return Kernel(
-            name, "attention", uses, (5 if "backward" in name else 2) * 2 * given["query"].numel() * _seen(given)
-        )
+        # Dense flash attention is the driver's stand-in for cuDNN, which torch would choose on a real H100.
+        kind = "efficient" if "efficient" in name else "cudnn" if given["query"].ndim == 4 else "flash 2"
+        return Kernel(name, kind, uses, _attention_flops(given["query"], _seen(given), "backward" in name))
     return Kernel(name, "operator", uses)
 
 
+def _attention_flops(query, seen, backward):
+    """Backward repeats the scores' GEMM, so it has five to forward's two."""
+    return (5 if backward else 2) * 2 * query.numel() * seen
+
+
 def _seen(given):
-    """How many keys a query sees, on average. Sequences of variable length are all taken to be the longest."""
+    """How many keys a query sees, on average."""
     if "max_q" not in given or given["query"].ndim == 4:
         return given["key"].shape[2] * (0.5 if given.get("is_causal") else 1)
     window = given.get("window_size_left", -1) + 1
-    return min(given["max_k"] - given["max_q"] / 2, window or math.inf)
+    if len(given["query"]) < len(given["key"]):
+        return min(given["max_k"] - given["max_q"] / 2, window or math.inf)
+    return min(_seen_in_documents(len(given["key"]), len(given["cum_seq_k"]) - 1, given["max_k"]), window or math.inf)
+
+
+def _seen_in_documents(tokens, documents, longest):
+    """The offsets are on the device. So all documents but the longest are taken to have exponential lengths, in which a
+    query sees as many keys as the mean length."""
+    rest = max(tokens - longest, 0)
+    return (longest**2 / 2 + rest * min(rest / max(documents - 1, 1), longest / 2)) / tokens
+
+
+def _flex(args, backward):
+    """Only its arithmetic. Its generated kernels report their own bytes."""
+    (q, k), (documents, how) = args[backward:][:2], args[-2:]
+    known = documents.known
+    seen = _seen_in_documents(documents.ids.numel(), known.documents, known.longest or k.shape[1])
+    return Kernel("flex attention", "flex", [], _attention_flops(q, min(seen, how.window or math.inf), backward))
 
 
 class _Operators(TorchDispatchMode):
@@ -209,5 +232,7 @@ def each_kernel(listen):
         stack.enter_context(hooked(CachingAutotuner, "run", _generated))
         stack.enter_context(hooked(JITFunction, "run", _our_own))
         stack.enter_context(hooked(AdamWPass, "__call__", lambda _, args: _adamw(args[0])))
+        stack.enter_context(hooked(flex, "forward", lambda first, args: _flex((first, *args), False)))
+        stack.enter_context(hooked(flex, "backward", lambda first, args: _flex((first, *args), True)))
         stack.enter_context(_Operators(listen))
         yield

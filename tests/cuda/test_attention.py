@@ -1,5 +1,6 @@
 """Which attention kernel each kind of batch gets, and that new lengths and documents cost no compile, plan or graph."""
 
+from dataclasses import replace
 from unittest.mock import patch
 
 import pytest
@@ -8,9 +9,10 @@ from torch._dynamo.utils import counters
 
 import gradloom
 from gradloom import Layout
-from gradloom.attention import flash4, function
+from gradloom.attention import cudnn, flash, flash4, function
+from gradloom.attention.checks import Case
 from gradloom.core import torch_compat
-from tests.cuda import null
+from tests.cuda import costs, null
 from tests.cuda.models import Run, batch, deep
 from tests.cuda.test_layouts import check_steady_steps
 
@@ -169,3 +171,20 @@ def test_tuning_checks_flash4_and_then_uses_it(fault, recwarn):
         assert [call.args[2].width for call in check.call_args_list] == [32]
         assert kernels_of(run) == {FLASH if fault else "FlashAttention 4"}
     assert any("Tuning leaves attention_kernel off" in str(warning.message) for warning in recwarn) == bool(fault)
+
+
+def test_the_cost_model_prices_each_kernel_by_its_own_rate():
+    def milliseconds(kernel, case):
+        q, k, v, dout = case.tensors(torch.device("cuda"), torch.bfloat16)
+        arguments = case.documents(q.device), case.scores()
+        with costs.modelled() as model:
+            spent = model.measure(
+                lambda: kernel.backward(dout, q, k, v, *kernel.forward(q, k, v, *arguments), *arguments)
+            )
+        return sum(time for name, time in spent.kernels.items() if "attention" in name)
+
+    case = Case(heads=32, length=4096)
+    flops = 7 * 2 * (2 * 4096 * 32 * 128) * 4096 / 2
+    for kernel, kind in ((cudnn, "cudnn"), (flash, "flash 2")):
+        assert milliseconds(kernel, case) == pytest.approx(flops / costs.FLOPS_PER_NS[kind] / 1e6)
+    assert milliseconds(flash, replace(case, mean_document=256)) < milliseconds(flash, case) / 5
