@@ -9,7 +9,7 @@ from torch.nn.attention.flex_attention import create_block_mask
 from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface
 
-from gradloom.attention.documents import Documents, Scores
+from gradloom.attention.documents import Documents, Scores, measure
 from gradloom.attention.function import LOCAL
 
 _GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
@@ -17,7 +17,8 @@ _GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn
 
 def model_arguments(attention: str, positions: Tensor, device: torch.device) -> dict[str, Any]:
     """For a model whose `attn_implementation` is "varlen", "flex_attention" or "fa4"."""
-    documents = Documents.packed((positions == 0).to(device))
+    starts = positions == 0
+    documents = Documents.packed(starts.to(device), measure(starts))
     arguments: dict[str, Any] = {"position_ids": positions.to(device)}
     if attention == "varlen":
         return arguments | {"offsets": documents.offsets(), "longest": documents.known.longest}

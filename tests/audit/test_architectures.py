@@ -1,7 +1,6 @@
 """Every causal architecture in transformers: `verify` raises no false alarm, in its activations or its gradients."""
 
 import warnings
-from functools import partial
 from itertools import product
 
 import pytest
@@ -22,10 +21,7 @@ def _verify(kind, layout):
             return f"not built: {error!r}"
         layout = Layout(**layout, ep=2 if find_layers(model) and "cp" in layout else 1)
         try:
-            # ProphetNet's own loss also scores the tokens after the next, so it truly differs.
-            loss_fn = gradloom.causal_lm_loss
-            plain = partial(loss_fn, chunked=False) if kind == "prophetnet" else None
-            return gradloom.verify(model, loss_fn, _batches()[1:], layout, plain_loss_fn=plain, timeout=120)
+            return gradloom.verify(model, gradloom.causal_lm_loss, _batches()[1:], layout, timeout=120)
         except GradloomError as error:
             assert any(words in str(error) for words in ("tp", "cp", "pp", "ep=", "parallelism")), error
             return f"refused: {error}"

@@ -5,6 +5,7 @@ import itertools
 import random
 import warnings
 from contextlib import contextmanager
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import numpy as np
@@ -99,13 +100,18 @@ class Restless(Block):
     def __init__(self, width):
         super().__init__(width)
         self.statistics, self.calls = nn.BatchNorm1d(5), 0
+        self.notes = {"calls": 0, "sizes": [], "inner": SimpleNamespace(total=torch.zeros(()))}
         self.codebook = nn.Parameter(torch.zeros(width), requires_grad=False)
 
     def forward(self, x):
         self.calls += 1
+        self.notes["calls"] += 1
+        self.notes["sizes"].append(len(x))
+        self.notes["inner"].total += 1
         with torch.no_grad():
             self.codebook += 0.01
         noise = random.random() + np.random.rand() + self.calls
+        noise += self.notes["calls"] + len(self.notes["sizes"]) + float(self.notes["inner"].total)
         return nn.functional.dropout(self.statistics(super().forward(x)), 0.2) * noise + self.codebook
 
 

@@ -5,7 +5,7 @@ from types import MethodType
 import pytest
 import torch
 
-from gradloom import UsageError, causal_lm_loss
+from gradloom import GradloomError, UsageError, causal_lm_loss
 from gradloom.loss.mtp import add_mtp
 from gradloom.modules.families import DECODERS
 from tests.models.test_loss import rows_of_logits
@@ -170,3 +170,67 @@ def test_a_hook_on_eager_attention_still_gets_its_weights():
     with pytest.warns(UserWarning, match="dense mask"):
         causal_lm_loss(model, packed())
     assert found[0].shape == (2, 4, 9, 9)
+
+
+def flattened(**options):
+    from transformers import DataCollatorWithFlattening
+
+    documents = [{"input_ids": text(seed, length=length)["input_ids"][0]} for seed, length in enumerate((5, 1, 4, 3))]
+    return dict(DataCollatorWithFlattening(**options)(documents))
+
+
+@pytest.mark.parametrize("start", [0, 2])
+@pytest.mark.parametrize("more", [{}, {"return_flash_attn_kwargs": True, "return_seq_idx": True}], ids=["plain", "all"])
+def test_documents_are_those_of_transformers_collator(start, more):
+    batch = flattened(position_ids_start=start, **more)
+    assert_same(tiny(use_cache=False), causal_lm_loss, own_loss, batch)
+    with pytest.raises(UsageError, match="can't keep them apart"):
+        causal_lm_loss(tiny("bloom"), flattened(position_ids_start=start))
+
+
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "opt"])
+def test_positions_that_skip_ahead_mean_what_they_mean_to_the_model(kind, masked):
+    batch = text() | {"position_ids": torch.tensor([[0, 1, 2, 3, 20, 21, 22, 40, 41]])}
+    batch |= {"attention_mask": torch.ones(2, 9, dtype=torch.long)} if masked else {}
+    assert_same(tiny(kind, use_cache=False).eval(), causal_lm_loss, own_loss, batch)
+
+
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.0], "long_factor": [4.0, 8.0], "factor": 2.0}
+
+
+@pytest.mark.parametrize("switch", [6, 7])
+@pytest.mark.parametrize("kind", ["longrope", "dynamic"])
+def test_a_long_document_never_changes_the_rope_of_those_packed_beside_it(kind, switch):
+    """The longest of the documents has seven tokens."""
+    if kind == "longrope":
+        model = tiny(rope_parameters=LONGROPE | {"original_max_position_embeddings": switch, "rope_theta": 100.0})
+    else:
+        rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
+        model = tiny(rope_parameters=rope, max_position_embeddings=switch)
+    if switch == 7:
+        assert_same(model, causal_lm_loss, loss_by_document, packed())
+    else:
+        with pytest.raises(UsageError, match="longer than 6 tokens, which changes RoPE"):
+            causal_lm_loss(model, packed())
+
+
+def test_packed_rows_with_an_image_are_refused():
+    import transformers
+
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 16}
+    words = {"vocab_size": 37, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 8}
+    words |= {"num_attention_heads": 2, "num_key_value_heads": 2}
+    config = transformers.Qwen3VLConfig(text_config=words, vision_config=vision | {"deepstack_visual_indexes": []})
+    image = {"pixel_values": torch.zeros(4, 1536), "image_grid_thw": torch.tensor([[1, 2, 2]])}
+    with pytest.raises(UsageError, match="the batch has images"):
+        causal_lm_loss(transformers.Qwen3VLForConditionalGeneration(config), packed() | image)
+
+
+def test_a_model_with_another_objective_is_refused():
+    import transformers
+
+    sizes = {"hidden_size": 16, "decoder_ffn_dim": 8, "num_decoder_layers": 1, "num_decoder_attention_heads": 2}
+    model = transformers.ProphetNetForCausalLM(transformers.ProphetNetConfig(vocab_size=37, **sizes))
+    with pytest.raises(GradloomError, match="logits_ngram"):
+        causal_lm_loss(model, text())

@@ -23,11 +23,27 @@ class Bounds(NamedTuple):
     """Whether the engine has turned FlashAttention 4 on."""
 
 
-def document_starts(positions: Tensor, mask: Tensor | None, shape: tuple[int, ...]) -> Tensor:
-    """True at the start of each row, and at each real token whose position is 0."""
-    starts = (positions == 0).expand(shape)
-    starts = starts if mask is None else starts & (mask != 0)
-    return F.pad(starts[:, 1:], (1, 0), value=True)
+def restarts(positions: Tensor, mask: Tensor | None, shape: tuple[int, ...]) -> Tensor:
+    """True at each token whose position is 0, or is no larger than that of the real token just before it."""
+    positions = positions.expand(shape)
+    falls = positions[:, 1:] <= positions[:, :-1]
+    if mask is not None:
+        falls = falls & (mask[:, 1:] != 0) & (mask[:, :-1] != 0)
+    return (positions == 0) | F.pad(falls, (1, 0), value=False)
+
+
+def document_starts(positions: Tensor, mask: Tensor | None, shape: tuple[int, ...], jumps: bool = False) -> Tensor:
+    """True at the start of each row, and at each real token whose position restarts.
+
+    With `jumps`, a position that skips ahead starts a document too. That is the rule of most of transformers' models,
+    when they are given no mask.
+    """
+    starts = restarts(positions, mask, shape)[:, 1:]
+    if mask is not None:
+        starts = starts & (mask[:, 1:] != 0)
+    elif jumps:
+        starts = starts | (positions.diff() > 1)
+    return F.pad(starts, (1, 0), value=True)
 
 
 def measure(starts: Tensor, mask: Tensor | None = None) -> Bounds:

@@ -190,9 +190,12 @@ def unseen_hooks(
     return torch.autograd.graph.saved_tensors_hooks(marked, unpack)
 
 
-def selective_checkpoint_options(kept_ops: list[Any]) -> dict[str, Any]:
-    """For `checkpoint`. What it keeps bypasses the user's saved-tensor hooks, under every version of torch."""
-    options: dict[str, Any] = {"context_fn": partial(_selective_contexts, kept_ops)}
+def selective_checkpoint_options(keeps: Callable[[Any, Any, Any], bool]) -> dict[str, Any]:
+    """For `checkpoint`, which is to keep the results of the calls for which `keeps(op, args, kwargs)` is true.
+
+    What it keeps bypasses the user's saved-tensor hooks, under every version of torch.
+    """
+    options: dict[str, Any] = {"context_fn": partial(_selective_contexts, keeps)}
     if "respect_saved_tensors_hooks" in inspect.signature(checkpoint.checkpoint).parameters:
         options["respect_saved_tensors_hooks"] = False
     return options
@@ -201,18 +204,26 @@ def selective_checkpoint_options(kept_ops: list[Any]) -> dict[str, Any]:
 class _CachedIfKept(checkpoint._CachedTorchDispatchMode):
     """torch's own refuses any operator that forward didn't run, even one whose result it doesn't keep."""
 
-    kept_ops: list[Any]
+    keeps: Callable[[Any, Any, Any], bool]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in self.kept_ops:
+        if self.keeps(func, args, kwargs or {}):
             return super().__torch_dispatch__(func, types, args, kwargs)
         return func(*args, **kwargs or {})
 
 
-def _selective_contexts(kept_ops: list[Any]) -> tuple[Any, Any]:
-    forward, again = checkpoint.create_selective_checkpoint_contexts(kept_ops)
-    again.__class__, again.kept_ops = _CachedIfKept, kept_ops
+def _selective_contexts(keeps: Callable[[Any, Any, Any], bool]) -> tuple[Any, Any]:
+    def policy(context: Any, op: Any, *args: Any, **kwargs: Any) -> Any:
+        policies = checkpoint.CheckpointPolicy
+        return policies.MUST_SAVE if keeps(op, args, kwargs) else policies.PREFER_RECOMPUTE
+
+    forward, again = checkpoint.create_selective_checkpoint_contexts(policy)
+    again.__class__, again.keeps = _CachedIfKept, keeps
     return forward, again
+
+
+def named_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
 
 
 def profiling() -> bool:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from gradloom.attention.documents import Scores
 from gradloom.attention.function import document_attention
 from gradloom.comm.mesh import Mesh
 from gradloom.core import compiler_compat, torch_compat
@@ -39,7 +40,9 @@ class BlockRunner:
         self._dropped: WeakKeyDictionary[Any, set[nn.Module]] = WeakKeyDictionary()
         self._checkpoint: dict[str, Any] = {"use_reentrant": False}
         if options.recompute == "selective":
-            self._checkpoint |= torch_compat.selective_checkpoint_options([*_costly_ops(), *more_kept_ops])
+            self._checkpoint |= torch_compat.selective_checkpoint_options(
+                partial(_keeps, {*_costly_ops(), *more_kept_ops})
+            )
 
     @contextmanager
     def running(self, *, eager: bool = False, recomputing: bool = False) -> Iterator[None]:
@@ -143,6 +146,14 @@ def _by_position(
 
 def _checkpointed(fn: Callable[..., Any], settings: dict[str, Any], args: Any, kwargs: Any) -> Any:
     return checkpoint(fn, *args, **settings, **kwargs)
+
+
+def _keeps(costly_ops: set[object], op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Attention with dropout is recomputed. Skipping its random draw would change every later mask of the block."""
+    if op not in costly_ops:
+        return False
+    arguments = torch_compat.named_arguments(op, args, kwargs)
+    return not (Scores(*arguments["how"]).dropout if "how" in arguments else arguments.get("dropout_p"))
 
 
 def _costly_ops() -> list[Any]:

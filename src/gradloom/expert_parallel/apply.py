@@ -28,7 +28,6 @@ from gradloom.modules.experts import projections
 from gradloom.modules.patches import Patches
 
 EP = ("ep",)
-_CHECK_EVERY = 16
 
 
 class Negotiator(Protocol):
@@ -151,7 +150,7 @@ class ExpertParallel(AxisRuntime):
         *,
         fused: bool,
     ) -> None:
-        self.group, self._layers, self._patches, self._losses = mesh.group(EP), layers, patches, 0
+        self.group, self._layers, self._patches = mesh.group(EP), layers, patches
         found = slicings(layers, self.group.size, self.group.rank)
         self.cuts = {param: Cut(EP[0], self.group.rank, slicing) for param, slicing in found.items()}
         cut = (param for param, slicing in found.items() if not any(strip.partial for strip in slicing.strips))
@@ -191,13 +190,7 @@ class ExpertParallel(AxisRuntime):
     # In a step
 
     def before_backward(self, loss: Tensor) -> None:
-        """Raise if experts' weights reach `loss` around their layer. It looks at the first losses, and then now and
-        again."""
-        if self._losses < _CHECK_EVERY or self._losses % _CHECK_EVERY == 0:
-            self._check_graph(loss)
-        self._losses += 1
-
-    def _check_graph(self, loss: Tensor) -> None:
+        """Raise if experts' weights reach `loss` around their layer."""
         for node in autograd_nodes([loss]):
             for source, _ in node.next_functions:
                 name = self._cut.get(id(getattr(source, "variable", None)))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from gradloom.attention.documents import restarts
 from gradloom.core import torch_compat
 from gradloom.core.errors import UsageError
 from gradloom.engine.batches import Facts, facts_of
@@ -51,7 +52,8 @@ class Tokens:
         inputs = {key: value for key, value in batch.items() if value is not None}
         input_ids, labels = inputs.pop("input_ids"), inputs.pop("labels", None)
         mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
-        follows = None if positions is None else (positions != 0).expand_as(input_ids)
+        padding = mask if mask is not None and mask.ndim == 2 else None
+        follows = None if positions is None else ~restarts(positions, padding, input_ids.shape)
         scored = follows
         if mask is not None and mask.ndim == 2:
             real = mask != 0

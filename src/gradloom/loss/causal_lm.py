@@ -36,7 +36,7 @@ def causal_lm_loss(
     """The summed loss of a micro-batch and its number of scored tokens, both 0-d tensors on the device.
 
     `batch` has `input_ids`, and may have `labels` (unshifted, -100 ignored), `attention_mask` and `position_ids`.
-    Positions that restart at 0 mark packed documents. A 0 in `loss_mask`, `completion_mask` or `assistant_masks`
+    Positions that restart mark packed documents. A 0 in `loss_mask`, `completion_mask` or `assistant_masks`
     ignores that label. Other keys go to the model. A model's own auxiliary loss is included, weighted by the count,
     and an engine then reports the metrics `lm_loss` and `router_loss`.
     After `add_mtp`, so are the depths, and a third value holds the metrics `lm_loss` and `mtp_1_loss` onwards.
@@ -116,6 +116,11 @@ class _LossCall:
                 raise GradloomError(
                     f"{type(self.lm).__name__} returns an aux_loss, and causal_lm_loss can't tell its weight. "
                     "Write a loss function that adds it."
+                )
+            if isinstance(output, Mapping) and (more := [key for key in output if key.startswith("logits_")]):
+                raise GradloomError(
+                    f"{type(self.lm).__name__} also returns {more[0]}, so its own loss is more than next-token loss. "
+                    "Write a loss function that calls the model with labels."
                 )
             return self._score(output_logits(output), ahead(self.tokens.labels, 1, IGNORED))
         if self.scored is None:

@@ -14,14 +14,15 @@ import torch
 from torch import Tensor, nn
 
 from gradloom.attention import cudnn, flash, interface
-from gradloom.attention.documents import Documents, document_starts
+from gradloom.attention.documents import Documents, document_starts, restarts
 from gradloom.attention.probe import behaviour_of, bounds_arguments, changed_attention, find_decoder
+from gradloom.attention.rope import rope_switches
 from gradloom.context_parallel.apply import ContextParallel
 from gradloom.context_parallel.checks import first_change
 from gradloom.context_parallel.ends import Share
 from gradloom.core.errors import UsageError
 from gradloom.core.fast_paths import FastPaths
-from gradloom.core.trees import map_tensors
+from gradloom.core.trees import map_tensors, tensors_in
 from gradloom.engine.engine import Engine
 from gradloom.loss.batch import Tokens
 from gradloom.loss.parts import is_traced, is_watched, output_head
@@ -94,6 +95,7 @@ class _Call:
             if traced or not self._separates_by_itself():
                 self._refuse_packing(reason)
             self.positions = None
+        self._check_documents_are_independent()
         if traced or (self.behaviour.unserved and self.behaviour.unpacked):
             return
         # A model of images and text may build its decoder's masks for it.
@@ -101,6 +103,20 @@ class _Call:
         if self.remasks:
             self.outside.enter_context(interface.without_masks(decoder.config))
         self.stack.enter_context(decoder.register_forward_pre_hook(ours(self._before), with_kwargs=True))
+
+    def _check_documents_are_independent(self) -> None:
+        """For what the probe's few tokens of text can't show."""
+        positions = self.tokens.inputs.get("position_ids")
+        if positions is None or self.decoder is None:
+            return
+        others = (value for key, value in self.tokens.inputs.items() if key not in _TEXT)
+        if self.decoder.config is not self.lm.config and any(x.is_floating_point() for x in tensors_in(list(others))):
+            self._refuse_packing("the batch has images or audio, whose positions it works out for a whole row")
+        switches = rope_switches(self.decoder.config)
+        if switches and int(positions.max()) >= switches[0]:
+            self._refuse_packing(
+                f"one document is longer than {switches[0]:,} tokens, which changes RoPE's frequencies for all of them"
+            )
 
     def _separates_by_itself(self) -> bool:
         """transformers does for flash and flex attention, but only under these conditions."""
@@ -141,7 +157,8 @@ class _Call:
         if self.positions is None:
             documents = Documents.of_rows(ids, real)
         else:
-            documents = Documents.packed(document_starts(self.positions, self.padding, ids.shape), facts.bounds, real)
+            starts = document_starts(self.positions, self.padding, ids.shape, jumps=self.behaviour.finds_documents)
+            documents = Documents.packed(starts, facts.bounds, real)
         return documents.knowing(left_padded=left_padded, flash4=self.fast.attention_kernel)
 
     def _maker(self, documents: Documents, given: dict[str, Any]) -> interface.MaskMaker:
@@ -157,6 +174,8 @@ class _Call:
             if window is None:
                 self._refuse_packing("its mask isn't causal, as with images")
                 return interface.own_mask(request)
+            if self.behaviour.unserved and not packed and self.padding is not None:
+                return interface.own_mask(request)  # Only the probe shows that padding on the right is harmless.
             needed = eager or packed or padded or 0 < window < documents.ids.shape[1]
             if not needed and request.get("allow_is_causal_skip", True):
                 ours_is_better = not dense and self._beats_sdpa(request["dtype"])
@@ -197,9 +216,9 @@ class _Call:
         if positions is None:
             return
         real = torch.ones_like(self.tokens.input_ids, dtype=torch.bool) if mask is None else mask != 0
-        if ((positions == 0) & real & (real.cumsum(dim=1) > 1)).any():
+        if (restarts(positions, mask, real.shape) & real & (real.cumsum(dim=1) > 1)).any():
             raise UsageError(
-                "position_ids restart at 0 within a row, so its documents must not see each other, but "
+                "position_ids restart within a row, so its documents must not see each other, but "
                 f"{type(self.lm).__name__} can't keep them apart: {reason}. Put one document in each row, or leave "
                 "position_ids out to let documents see those before them."
             )

@@ -38,7 +38,6 @@ from gradloom.tensor_parallel.structure import Layer
 from gradloom.tensor_parallel.styles import Style
 from gradloom.tensor_parallel.switches import OverlapArgument, Switches
 
-_CHECK_EVERY = 16
 _MOSTLY = 0.5
 
 
@@ -123,7 +122,7 @@ class TensorParallel(AxisRuntime):
         self._context = Context(self._rng, sharded_weights=mesh.layout.weight_shards > 1)
         self._same_data, self._locator = SameData(mesh, TP, self._errors), Locator(model, plan)
         self._graph_check = GraphCheck(model, plan, self._context)
-        self._model, self._random, self._losses = model, has_dropout(model), 0
+        self._model, self._random = model, has_dropout(model)
         self._connect()
         installation = Installation(plan, self._context, self._schedule, patches)
         self._stacks, self._columns = installation.stacks, installation.columns
@@ -169,14 +168,9 @@ class TensorParallel(AxisRuntime):
         self._same_data.check(name, value, None)
 
     def before_backward(self, loss: Tensor) -> None:
-        """Raise if a cut tensor reaches `loss` around its layers, or the ranks' losses differ. Collective.
-
-        It looks at the first losses, and then now and again.
-        """
-        if self._losses < _CHECK_EVERY or self._losses % _CHECK_EVERY == 0:
-            self._graph_check.run(loss, self._rng.private_draws)
-            self.check_same("the loss", loss)
-        self._losses += 1
+        """Raise if a cut tensor reaches `loss` around its layers, or the ranks' losses differ. Collective."""
+        self._graph_check.run(loss, self._rng.private_draws)
+        self.check_same("the loss", loss)
 
     def split_of(self, tensor: Tensor) -> tuple[int, ...] | None:
         """For an activation that goes to another stage: its whole leading shape, if this rank has only some tokens."""

@@ -10,6 +10,7 @@ import torch
 
 from gradloom.attention.miniature import Sizes, miniature, quietly
 from gradloom.attention.probe import behaviour_of, find_decoder
+from gradloom.attention.rope import rope_switches
 from gradloom.core.errors import UsageError
 from gradloom.modules.layers import language_model
 
@@ -31,7 +32,7 @@ class PaddingBehaviour:
     sees_padding: bool
     """Its results change with the amount of padding, or it could not be shown that they don't."""
     rope_switches: tuple[int, ...]
-    """The lengths beyond which LongRoPE uses other frequencies, for a whole micro-batch at once."""
+    """The lengths beyond which RoPE uses other frequencies, for a whole micro-batch at once."""
 
     def switches_rope(self, seq_len: int) -> bool:
         return any(length < seq_len for length in self.rope_switches)
@@ -54,13 +55,10 @@ class PaddingBehaviour:
 def padding_behaviour(model: Any, device: str) -> PaddingBehaviour:
     """It reads no weight. Raises UsageError for a model that sees the tokens that it is to predict."""
     lm: Any = language_model(model)
-    rope = getattr(lm.config.get_text_config(), "rope_parameters", None) or {}
-    ropes = [rope, *(of_layer_type for of_layer_type in rope.values() if isinstance(of_layer_type, dict))]
-    switches = {r.get("original_max_position_embeddings", 0) for r in ropes if r.get("rope_type") == "longrope"}
     unpacked = behaviour_of(find_decoder(lm), device).unpacked
     # To a model that can be packed, padding is one more document that the others don't see.
     sees_padding = unpacked is not None and _sees_padding(lm)
-    return PaddingBehaviour(unpacked, sees_padding, tuple(sorted(switches)))
+    return PaddingBehaviour(unpacked, sees_padding, rope_switches(lm.config.get_text_config()))
 
 
 def _sees_padding(lm: Any) -> bool:
