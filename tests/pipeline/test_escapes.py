@@ -75,7 +75,11 @@ def _through(channel, writer, form):
             return super().forward(x)
 
     model = Stack(Leaving) if writer == "forward" else _hooked(lambda module, args, out: leave(out))
-    engine = start(model)
+    if writer == "patched-forward":
+        model = Stack()
+        for block in model.blocks:
+            block.forward = lambda x, inner=block.forward: leave(x) or inner(x)
+    engine = start(model, recompute=writer == "patched-forward")
     with pytest.raises(GradloomError, match=r"blocks\.0 changes .*later stages"):
         engine.forward_backward(lambda model, x: model(x).sum() * read(), rows(1))
     LOSSES.clear()
@@ -88,7 +92,7 @@ def _through_each(writer):
             _through(channel, writer, form)
 
 
-@pytest.mark.parametrize("writer", ["forward", "hook"])
+@pytest.mark.parametrize("writer", ["forward", "hook", "patched-forward"])
 def test_a_value_that_a_block_leaves_for_the_loss_is_refused_wherever_it_is_kept(ranks, writer):
     ranks.run(2, _through_each, writer)
 

@@ -110,6 +110,8 @@ class Patches:
     def forward(self, module: nn.Module, forward: Callable[..., Any]) -> None:
         if foreign_forward(module):
             _around_foreign[id(forward)] = forward
+            if not is_ours(module.forward):  # Where a pipeline finds it, to follow the state that it can reach.
+                self.set(module, "_foreign_forward", module.forward)
         self.set(module, "forward", ours(forward))
 
     def before(self, module: nn.Module, hook: Callable[..., Any], **options: bool) -> None:

@@ -34,7 +34,8 @@ _WRAPPERS = (CellType, MethodType, BuiltinMethodType, partial, property, staticm
 _FRAMEWORKS = frozenset({"torch", "transformers", "peft", "gradloom"})
 _PLAIN_OBJECTS = frozenset({"types", "collections", "argparse", "_thread", "queue", "_queue", "transformers"})
 """The packages whose objects are entered, though their code is not."""
-_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+_OF_EVERY_MODULE = frozenset({*vars(nn.Module()), "_apply"})
+"""gradloom guards the last on every module."""
 _MOST_ENTERED = 256
 _MOST_COMPARED = 1 << 14
 """Of a larger container, such as a dataset, only the last items and the length are watched."""
@@ -216,7 +217,7 @@ class Reach:
         entries = dict(_entries(holder))
         self._tables[id(holder)] = holder, path, entries, by_name
         for key, item in entries.items() if by_name else islice(reversed(entries.items()), _MOST_ENTERED):
-            if type(item) in _IMMUTABLE or key in skipped:
+            if type(item) in _IMMUTABLE or key in skipped or is_ours(item):
                 continue
             if by_name and key not in self._names:
                 self._unnamed.setdefault(key, []).append((item, (*path, key)))
