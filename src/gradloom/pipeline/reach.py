@@ -34,8 +34,8 @@ _WRAPPERS = (CellType, MethodType, BuiltinMethodType, partial, property, staticm
 _FRAMEWORKS = frozenset({"torch", "transformers", "peft", "gradloom"})
 _PLAIN_OBJECTS = frozenset({"types", "collections", "argparse", "_thread", "queue", "_queue", "transformers"})
 """The packages whose objects are entered, though their code is not."""
-_OF_EVERY_MODULE = frozenset({*vars(nn.Module()), "_apply"})
-"""gradloom guards the last on every module."""
+_OF_EVERY_MODULE = frozenset({*vars(nn.Module()), "_apply", "__deepcopy__", "__getstate__"})
+"""torch's own attributes, and the guards that an engine puts on each module."""
 _MOST_ENTERED = 256
 _MOST_COMPARED = 1 << 14
 """Of a larger container, such as a dataset, only the last items and the length are watched."""
