@@ -121,6 +121,12 @@ def test_a_folder_of_splits_gives_its_training_split(load, tmp_path):
         load(write_jsonl(tmp_path / "a.jsonl", [{"text": "other"}]), eval_data=folder)
 
 
+def test_documents_about_training_and_testing_are_no_splits(load, tmp_path):
+    for name in ("cooking", "testing", "training"):
+        (tmp_path / f"{name}.md").write_text(name)
+    assert load(tmp_path).stats["train"][0]["documents"] == 3
+
+
 @pytest.mark.parametrize("has_footer", [True, False])
 def test_an_arrow_file_is_read(load, tmp_path, has_footer):
     table, path = pyarrow.Table.from_pylist([{"text": "woven"}]), tmp_path / "a.arrow"

@@ -118,7 +118,7 @@ def formats_of(arguments: Sequence[str], flag: str) -> set[str]:
 def separate_splits(source: Source, flag: str) -> None:
     """Where a folder or glob has brought training files together with held-out ones, keeps the training files.
 
-    The names in a corpus can look like splits by chance, so it is refused unless every file is in a split.
+    The names in a corpus can look like splits by chance, so it chooses only if every file is in a split.
     """
     splits = {file: _split_of(file.inner, _SPLIT_NAMES) for file in source.files if file.inner}
     names = sorted({name for name in splits.values() if name})
@@ -128,7 +128,11 @@ def separate_splits(source: Source, flag: str) -> None:
     other = next(name for name in names if name not in train)
     held_out = {file: file.name for file, name in splits.items() if name and name not in train}
     shown = abridged(list(held_out.values()))
-    if flag != "--data" or None in splits.values():
+    has_others = None in splits.values()
+    if has_others and "train" not in names and all(file.format == "text" for file in splits):
+        source.notes.append(f"Read as documents, not as a held-out split: {shown}.")  # As training.md and testing.md.
+        return
+    if flag != "--data" or has_others:
         raise UsageError(
             f"{flag}: by their names, the files of {source.name} are of the splits {', '.join(names)}, such as "
             f"{shown}. Choose one, as in PATH@{train[0] if flag == '--data' else other}, or read every file with "
