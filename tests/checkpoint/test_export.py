@@ -233,6 +233,14 @@ def test_an_export_replaces_only_an_export(tmp_path, monkeypatch, in_place):
     assert json.loads((out / "config.json").read_text())["architectures"] == ["LlamaForCausalLM"]
 
 
+def test_the_command_prints_a_path_as_text(tmp_path, capsys):
+    setup(llama())[0].save(tmp_path / "c")
+    out = tmp_path / "\x1b[2Jout"
+    assert main(["export", str(tmp_path / "c"), str(out), "--tokenizer", "bytes"]) == 0
+    printed = capsys.readouterr().out
+    assert "[2Jout" in printed and "\x1b" not in printed and (out / "tokenizer.json").is_file()
+
+
 def test_the_commands_errors(tmp_path, capsys):
     model = Net()
     model.scale.data.fill_(1e6)

@@ -32,6 +32,13 @@ def test_an_old_checkpoint_loads_and_exports_under_the_published_names(tmp_path)
     assert_same(tensors_in(tmp_path), tensors_in(THEIRS))
 
 
+def test_an_old_checkpoint_leaves_a_late_buffer_as_it_is():
+    engine = gradloom.parallelize(empty(), device="cpu")
+    engine.model.register_buffer("late", torch.ones(2))
+    engine.load(OLD / "checkpoint")
+    assert_same(engine.model.late, torch.ones(2))
+
+
 def test_old_folders_are_sources_whose_next_export_has_the_published_names(tmp_path):
     assert "model.layers.0.mlp.experts.gate_up_proj" in tensors_in(OLD / "export")
     model = empty()

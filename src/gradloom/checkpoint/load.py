@@ -15,6 +15,7 @@ from torch import Tensor
 
 from gradloom.checkpoint import contents, late_buffers
 from gradloom.checkpoint.contents import Optimizers
+from gradloom.checkpoint.export.saved import SavedModel
 from gradloom.checkpoint.folders import TUNING_FILE, StrPath
 from gradloom.checkpoint.index import Key
 from gradloom.checkpoint.originals import can_round
@@ -134,6 +135,8 @@ class _Plan:
         if (stored := self.reader.index.get(key)) is not None and stored.dtype is not None:
             value = _room(present, stored.shape, stored.dtype, self.state.mesh.device)
             self.reader.read_into(key, [(Box.whole(stored.shape), value)])
+        elif "version" not in SavedModel(self.reader.folder).recipes:
+            return  # Checkpoints from before the recipes had a version left all late buffers out.
         late_buffers.set_buffer(self.state.model, name, value)
 
     def _fill_original(self, entry: ParamState) -> None:

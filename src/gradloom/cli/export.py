@@ -6,6 +6,8 @@ from typing import Annotated, Any, Literal
 
 import tyro
 
+from gradloom.core.errors import printable
+
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
@@ -24,7 +26,7 @@ class ExportConfig:
     lora: Literal["merged", "adapter"] = "merged"
     """For a LoRA run: add the adapters into the weights, or write them alone for peft."""
     tokenizer: str | None = None
-    """A hub name or a folder. By default, the tokenizer in the checkpoint."""
+    """A hub name, a folder or `bytes`. By default, the tokenizer in the checkpoint."""
     exclude: tuple[str, ...] = ()
     """Patterns of tensor names to leave out, such as 'mtp.*'."""
     overwrite: bool = False
@@ -53,7 +55,8 @@ def main(argv: list[str]) -> int:
         exclude=config.exclude,
         overwrite=config.overwrite,
     )
-    print(f"Exported {checkpoint} to {config.out}: {len(sizes)} files, {sum(sizes.values()) / 1e6:,.1f} MB.")
+    megabytes = sum(sizes.values()) / 1e6
+    print(printable(f"Exported {checkpoint} to {config.out}: {len(sizes)} files, {megabytes:,.1f} MB."))
     if "config.json" in sizes and "tokenizer_config.json" not in sizes:
         print("The checkpoint holds no tokenizer. Add one with --tokenizer.")
     return 0
@@ -62,6 +65,7 @@ def main(argv: list[str]) -> int:
 def _tokenizer(name: str | None) -> Any:
     if name is None:
         return None
+    from gradloom.data import byte_tokenizer
     from gradloom.hf.loading import load_tokenizer
 
-    return load_tokenizer(name)
+    return byte_tokenizer() if name == "bytes" else load_tokenizer(name)
