@@ -10,12 +10,12 @@ import torch
 from gradloom import GradloomError, Layout
 from gradloom.attention import cudnn, flash, flash4, flex, tiles
 from gradloom.attention.checks import Case as Batch
-from gradloom.attention.checks import check_attention
 from gradloom.attention.documents import Bounds, Documents, Scores
-from gradloom.attention.function import LOCAL, kernel_for
+from gradloom.attention.function import LOCAL, check_attention, kernel_for
 from gradloom.comm.mesh import Mesh
 from gradloom.context_parallel import chunks, heads, route
 from gradloom.context_parallel.ends import Share
+from gradloom.core import torch_compat
 from gradloom.testing import hostile
 from tests.attention.dense import cudnn_on_cpu, dense_attention, flash_on_cpu, flex_on_cpu
 
@@ -79,7 +79,7 @@ def test_any_documents_window_cap_sinks_and_padding(kernel):
     for seed in range(120):
         case = Case(seed, plain=kernel is cudnn_on_cpu)
         with kernel():
-            assert (case.kernel() is cudnn) == (kernel is cudnn_on_cpu)
+            assert (case.kernel() is cudnn) == (kernel is cudnn_on_cpu and case.starts.shape[1] > 1)
             torch.testing.assert_close(case.local(), case.dense(), msg=lambda text, seed=seed: f"seed {seed}: {text}")
 
 
@@ -171,9 +171,24 @@ def test_the_check_finds_one_wrong_tile(fault):
         return grads
 
     arguments = torch.device("cpu"), torch.bfloat16, Batch(width=16, length=200, mean_document=50, padding="left")
-    assert check_attention(*arguments) is None
+    assert check_attention(*arguments) == ("plain PyTorch", None)
     with patch.object(tiles, "backward", spoilt):
-        assert ("queries", "keys", "values")[fault] in check_attention(*arguments)
+        assert ("queries", "keys", "values")[fault] in check_attention(*arguments)[1]
+
+
+@pytest.mark.parametrize("fault", ["wrong", "raises"])
+def test_a_cudnn_that_fails_its_check_is_not_used(fault):
+    case = Case(0, plain=True)
+    with cudnn_on_cpu():
+        right = torch_compat.cudnn_backward
+
+        def spoilt(*arguments):
+            if fault == "raises":
+                raise RuntimeError("No execution plans support the graph.")
+            return [1.05 * grad for grad in right(*arguments)]
+
+        with patch.object(torch_compat, "cudnn_backward", spoilt), pytest.warns(UserWarning, match="failed its check"):
+            torch.testing.assert_close(case.local(), case.dense())
 
 
 @pytest.mark.gpu
@@ -217,9 +232,8 @@ def test_flash4_on_a_gpu():
         pytest.skip(f"needs {lacking}")
     for queries, padding in [(None, None), (None, "left"), (300, None), (300, "left")]:
         batch = Batch(mean_document=200, flash4=True, queries=queries, padding=padding)
-        assert batch.kernel(torch.device("cuda"), torch.bfloat16) == "FlashAttention 4"
-        assert check_attention(torch.device("cuda"), torch.bfloat16, batch) is None
-    assert check_attention(torch.device("cuda"), torch.bfloat16, Batch(window=100, flash4=True)) is None
+        assert check_attention(torch.device("cuda"), torch.bfloat16, batch) == ("FlashAttention 4", None)
+    assert check_attention(torch.device("cuda"), torch.bfloat16, Batch(window=100, flash4=True))[1] is None
 
 
 def _repeats_its_dropout(kernel, how):

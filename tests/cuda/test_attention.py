@@ -118,7 +118,8 @@ def test_varying_lengths_share_compiled_blocks_and_cudnn_plans():
     shapes = set()
 
     def forward(q, *arguments, usual=torch_compat.cudnn_forward):
-        shapes.add(q.shape)
+        if q.shape[2] == 8:  # The check before the first use has fewer heads.
+            shapes.add(q.shape)
         return usual(q, *arguments)
 
     counters.clear()
@@ -163,12 +164,12 @@ def test_tuning_checks_flash4_and_then_uses_it(fault, recwarn):
     with (
         patch.multiple(flash4, flash_forward=torch_compat.flash_forward, flash_backward=torch_compat.flash_backward),
         patch.multiple(flash4, unavailable=lambda device: None, takes=lambda device, width: True),
-        patch("gradloom.engine.tuning.tuner.check_attention", return_value=fault) as check,
+        patch("gradloom.engine.tuning.tuner.check_kernel", return_value=fault) as check,
         Run(Layout(zero=1), shallow(), tune=True, deterministic=True, compile=False, cuda_graph=False) as run,
     ):
         run.batches = [batch(input_ids=IDS, position_ids=positions(100))]
         run.steps(1)
-        assert [call.args[2].width for call in check.call_args_list] == [32]
+        assert [call.args[3].width for call in check.call_args_list] == [32]
         assert kernels_of(run) == {FLASH if fault else "FlashAttention 4"}
     assert any("Tuning leaves attention_kernel off" in str(warning.message) for warning in recwarn) == bool(fault)
 

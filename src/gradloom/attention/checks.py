@@ -1,13 +1,14 @@
-"""Attention on this device against fp32 PyTorch with a dense mask. A check returns what is wrong, or None."""
+"""An attention kernel on this device against fp32 PyTorch with a dense mask."""
 
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from gradloom.attention import function
 from gradloom.attention.documents import Documents, Scores
+from gradloom.core import torch_compat
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,6 +18,7 @@ class Case:
     heads: int = 8
     kv_heads: int = 2
     width: int = 128
+    value_width: int | None = None
     length: int = 1000
     queries: int | None = None
     """The last so many tokens, as under context parallelism. By default, all."""
@@ -45,34 +47,28 @@ class Case:
     def tensors(self, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
         """Queries, keys, values and the output's gradient."""
         generator, queries = torch.Generator(device).manual_seed(0), self.queries or self.length
-        shapes = [(queries, self.heads), *[(self.length, self.kv_heads)] * 2, (queries, self.heads)]
-        return [torch.randn(2, *shape, self.width, generator=generator, device=device, dtype=dtype) for shape in shapes]
-
-    def kernel(self, device: torch.device, dtype: torch.dtype) -> str:
-        """The name of the kernel that serves it."""
-        q, _, v, _ = self.tensors(device, dtype)
-        return function.kernel_name(q, v, self.documents(device), self.scores())
+        width, value_width = self.width, self.value_width or self.width
+        shapes = [(queries, self.heads, width), (self.length, self.kv_heads, width)]
+        shapes += [(self.length, self.kv_heads, value_width), (queries, self.heads, value_width)]
+        return [torch.randn(2, *shape, generator=generator, device=device, dtype=dtype) for shape in shapes]
 
 
-def check_attention(device: torch.device, dtype: torch.dtype, case: Case) -> str | None:
-    """Each head of each block of 64 tokens is compared by itself, so that one wrong tile shows."""
-    (q, k, v, dout), documents, scores = case.tensors(device, dtype), case.documents(device), case.scores()
-    with torch.no_grad():
-        out, lse, seed = function.forward(q, k, v, None, documents, scores)
-        found = [out, *function.backward(dout, q, k, v, None, out, lse, seed, documents, scores)[:3]]
-    leaves = [x.float().requires_grad_() for x in (q, k, v)]
-    with torch.enable_grad(), torch.autocast(device.type, enabled=False):
+def check_kernel(kernel: ModuleType, device: torch.device, dtype: torch.dtype, case: Case) -> str | None:
+    """What is wrong, or None. Each head of each 64 tokens is compared by itself, so that one wrong tile shows."""
+    with torch_compat.fresh_autograd(), torch.autocast(device.type, enabled=False):
+        (q, k, v, dout), documents, scores = case.tensors(device, dtype), case.documents(device), case.scores()
+        out, lse, seed = kernel.forward(q, k, v, documents, scores)
+        found = [out, *kernel.backward(dout, q, k, v, out, lse, seed, documents, scores)]
+        leaves = [x.detach().float().requires_grad_() for x in (q, k, v)]
         exact = _dense(leaves[0], leaves[1], leaves[2], documents, scores)
         expected = [exact.detach(), *torch.autograd.grad(exact, leaves, dout.float())]
-    if not float(expected[0].norm()) > 0:
-        return "the reference's own output is zero or not finite: the device computes wrongly"
-    allowed = max(2 * torch.finfo(dtype).eps, 1e-5)
+    allowed = max(2 * torch.finfo(dtype).eps, 2e-3)  # The reference may run in TF32.
     names = ("output", "queries' gradient", "keys' gradient", "values' gradient")
     for name, ours, theirs in zip(names, found, expected, strict=True):
         errors, norms = _tile_norms(ours - theirs), _tile_norms(theirs)
         error = float((errors / (norms + norms.mean() / 10 + 1e-30)).max())
         if not error <= allowed:
-            return f"attention by {case.kernel(device, dtype)}: its {name} is off by {error:.2g} of the reference's"
+            return f"its {name} is off by {error:.2g} of the reference's"
     return None
 
 

@@ -8,13 +8,18 @@ Three things fit a batch to a kernel that is only causal and takes no mask:
   their own, and the two results are merged by their log-sum-exps.
 """
 
+import sys
+import warnings
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from gradloom.attention import flash
+from gradloom.attention.checks import Case, check_kernel
 from gradloom.attention.documents import Documents, Scores
 from gradloom.core import torch_compat
 
@@ -38,7 +43,31 @@ def serves(q: Tensor, v: Tensor, documents: Documents, how: Scores) -> bool:
     # Keys that all queries see can't be padded, so they must have a planned length already.
     if queries < keys and planned_length(queries) != queries:
         return False
-    return flash.has_kernels(q.device, q.dtype) and torch_compat.prefers_cudnn(q, v)
+    if not (flash.has_kernels(q.device, q.dtype) and torch_compat.prefers_cudnn(q, v)):
+        return False
+    return _passes_check(q.device, q.dtype, q.shape[3], v.shape[3], documents.real is not None, queries < keys)
+
+
+@cache
+def _passes_check(
+    device: torch.device, dtype: torch.dtype, width: int, value_width: int, left_padded: bool, earlier_keys: bool
+) -> bool:
+    """cuDNN generates its kernels for each GPU and version, and is called through torch's private operators. So each
+    kind of call is checked before its first use, which makes the host wait once."""
+    case = Case(heads=4, kv_heads=2, width=width, value_width=value_width, length=_LEAST_LENGTH + 88)
+    if left_padded:
+        case = replace(case, padding="left")
+    if earlier_keys:
+        case = replace(case, queries=_LEAST_LENGTH, length=2 * _LEAST_LENGTH)
+    try:
+        fault = check_kernel(sys.modules[__name__], device, dtype, case)
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        fault = str(error).splitlines()[0]
+    if fault:
+        warnings.warn(f"cuDNN's attention failed its check, so FlashAttention runs instead: {fault}.", stacklevel=1)
+    return fault is None
 
 
 def is_preferred(device: torch.device, dtype: torch.dtype) -> bool:
@@ -111,7 +140,10 @@ class _Layout:
             x = _rotated(x, self._shifts)
         if self._padding:
             x = F.pad(x, (0, 0) * (x.ndim - 2) + (0, self._padding))
-        return x if x.ndim == 3 else flash.aligned(x)
+        if x.ndim == 3:
+            return x
+        # The output gets the order of the queries' dimensions, and backward's plan is cached without its strides.
+        return flash.aligned(x if x.stride(1) >= x.stride(2) else x.contiguous())
 
     def from_kernel(self, x: Tensor) -> Tensor:
         x = x[:, : self._queries]

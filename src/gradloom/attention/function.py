@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from gradloom.attention import cudnn, flash, flex, tiles
+from gradloom.attention.checks import Case, check_kernel
 from gradloom.attention.documents import Documents, Scores
 from gradloom.core import compiler_compat
 from gradloom.core.errors import GradloomError
@@ -27,6 +28,13 @@ def kernel_name(q: Tensor, v: Tensor, documents: Documents, how: Scores) -> str:
     if kernel is flash:
         return "FlashAttention 4" if flash.uses_flash4(q, v, documents, how) else "FlashAttention 2"
     return {cudnn: "cuDNN", flex: "flex attention", tiles: "plain PyTorch"}[kernel]
+
+
+def check_attention(device: torch.device, dtype: torch.dtype, case: Case) -> tuple[str, str | None]:
+    """The name of the kernel that serves this case, and what is wrong with its results, if anything."""
+    q, _, v, _ = case.tensors(device, dtype)
+    arguments = q, v, case.documents(device), case.scores()
+    return kernel_name(*arguments), check_kernel(kernel_for(*arguments), device, dtype, case)
 
 
 def forward(

@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from gradloom.attention.checks import Case, check_attention
+from gradloom.attention.checks import Case
+from gradloom.attention.function import check_attention
 from gradloom.audit.verify.gemms import checked_gemms
 from gradloom.audit.verify.plain import in_dtypes, plain_causal_lm_loss, plain_update
 from gradloom.audit.verify.quantised import quantised
@@ -71,9 +72,11 @@ def kernel(rank: Rank, name: str, dtype: torch.dtype) -> Answer:
 
 
 def attention(rank: Rank, case: Case) -> Answer:
-    name = case.kernel(rank.device, torch.bfloat16)
-    if fault := check_attention(rank.device, torch.bfloat16, case):
-        return Answer("wrong", fault, {"kernel": name})
+    name, fault = check_attention(rank.device, torch.bfloat16, case)
+    if not torch.ones((), device=rank.device).item():
+        fault = "the device reads as zeros, so nothing was compared"
+    if fault:
+        return Answer("wrong", f"{name}: {fault}", {"kernel": name})
     return Answer("passed", f"{name} equals fp32 attention with a dense mask", {"kernel": name})
 
 

@@ -15,8 +15,8 @@ from typing import NamedTuple
 
 import torch
 
-from gradloom.attention import flash4
-from gradloom.attention.checks import Case, check_attention
+from gradloom.attention import flash, flash4
+from gradloom.attention.checks import Case, check_kernel
 from gradloom.comm.mesh import Mesh
 from gradloom.core import compiler_compat
 from gradloom.core.clock import timed
@@ -180,7 +180,8 @@ class Tuner:
         if path == "attention_kernel":
             widths = [width for width in sorted(self._fast.attention_widths) if flash4.takes(device, width)]
             cases = (Case(width=width, mean_document=200, flash4=True) for width in widths)
-            return [partial(check_attention, device, self._dtype, case) for case in cases if self._dtype.itemsize == 2]
+            has_kernel = flash.has_kernels(device, self._dtype)
+            return [partial(check_kernel, flash, device, self._dtype, case) for case in cases if has_kernel]
         if path == "cross_entropy_kernel":
             return [partial(checks.check_cross_entropy, device, dtype, rows, size) for size, dtype in self._fast.heads]
         return kernel_checks(self._trials.model, device, self._dtype, rows) if path == "layer_kernels" else []
