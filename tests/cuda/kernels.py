@@ -163,7 +163,7 @@ class _Operators(TorchDispatchMode):
         if isinstance(func, HigherOrderOperator):  # Inductor wraps attention in one, to recompute its dropout.
             with self:
                 return args[0](*args[1:], **{key: value for key, value in kwargs.items() if key != "rng_state"})
-        if func.namespace == "gradloom":
+        if func.namespace in ("gradloom", "torch_attn"):  # Opaque ops, whose kernels are launched inside.
             with self:
                 return func.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA), *args, **kwargs)
         if _is_composite(func):  # Such as `linear`, inside one of those.

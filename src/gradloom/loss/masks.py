@@ -60,12 +60,10 @@ def attending(
         yield
 
 
-def _head_width(config: Any) -> int:
-    """64 for a config that doesn't say."""
-    width = getattr(config, "head_dim", None)
-    if not width and getattr(config, "hidden_size", None) and getattr(config, "num_attention_heads", None):
-        width = config.hidden_size // config.num_attention_heads
-    return width or 64
+def _head_widths(decoder: nn.Module) -> set[int]:
+    """As its attention layers give them. 64 stands in if none does."""
+    widths = {vars(module).get("head_dim") for module in decoder.modules()}
+    return {width for width in widths if isinstance(width, int)} or {64}
 
 
 class _Call:
@@ -138,8 +136,8 @@ class _Call:
             self._refuse_packing("images, or a wrapper such as prompt tuning, change its decoder's inputs")
             return (), given
         documents = self._documents(mask)
-        if not (self.dense or self.behaviour.unserved):
-            self.fast.attention_widths.add(_head_width(decoder.config))
+        if ids.is_cuda and not (self.fast.attention_widths or self.dense or self.behaviour.unserved):
+            self.fast.attention_widths.update(_head_widths(decoder))
         if self.cut is not None:
             self.stack.enter_context(self.cut.told(documents, self.kept))
             return (), given
