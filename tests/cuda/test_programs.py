@@ -93,7 +93,7 @@ def test_a_rank_whose_peers_wait_for_it_in_a_collective_can_leave(ending, code):
 
 
 def train(tmp_path, model, *flags):
-    data = ["--data", f"{TEXT}/*.md", "--cache-dir", tmp_path / "cache", "--eval-fraction", 0.05, "--seq-len", 64]
+    data = ["--data", f"{TEXT}/*.md@all", "--cache-dir", tmp_path / "cache", "--eval-fraction", 0.05, "--seq-len", 64]
     common = ["--model", model, *data, "--nproc", 2, "--zero", 3, "--out", tmp_path / "run", "--sample-tokens", 2]
     said = python("-m", "gradloom", "train", *common, *flags)
     assert "Warning" not in said and "No text sample" not in said and "The model is in" in said
