@@ -113,7 +113,7 @@ def introduction(job: Job) -> list[str]:
 def _check_ranks_agree(job: Job, identity: dict[str, Any], folder: RunFolder, claim: Claim | None) -> None:
     """Under torchrun each rank has read the flags and files for itself, and nodes may hold different ones."""
     mine = {flag(f.name): getattr(job.config, f.name) for f in fields(job.config) if f.name not in _MAY_DIFFER_BY_NODE}
-    mine["the model"] = _digest([identity["model"], identity["weights"]])
+    mine["the model"] = _digest([identity["model"], identity["weights_checksum"]])
     mine["held-out samples"] = job.data.eval_samples
     first = settings_of_rank0([mine, identity["data"], claim], job)
     found = fingerprint_changes(first[1], identity["data"])

@@ -10,7 +10,7 @@ import gradloom
 from gradloom.checkpoint.folders import list_checkpoints, newest_checkpoint, set_aside
 from gradloom.core.errors import DamagedCheckpoint, GradloomError, UsageError
 from gradloom.data import fingerprint_changes
-from gradloom.hf.stored import weights_digest
+from gradloom.hf.stored import weights_checksum, weights_digest
 from gradloom.train.build import Optimizers, as_stored
 from gradloom.train.config import TrainConfig, flag
 from gradloom.train.folder import RunFolder
@@ -38,6 +38,8 @@ def identify(job: Job) -> dict[str, Any]:
         "model": {key: value for key, value in job.source.config.to_dict().items() if key not in _INCIDENTAL},
         "weights": weights_digest(weights) if weights else None,
         "base_weights": weights_digest(base.weights) if (base := job.source.base) and base.weights else None,
+        "weights_checksum": weights_checksum(job.source),
+        "build": asdict(job.source.build),
         "model_name": job.source.name,
         "tokenizer_name": job.config.tokenizer,
         "has_tokenizer": job.tokenizer is not None,
@@ -59,7 +61,9 @@ def differences(saved: dict[str, Any], now: dict[str, Any]) -> list[str]:
     # A key on one side only comes from another version of transformers.
     keys = ["model_type"] if old["model_type"] != new["model_type"] else sorted(old.keys() & new.keys())
     found = [f"the model's {key} was {old[key]!r} and is now {new[key]!r}" for key in keys if old[key] != new[key]]
-    if any(saved.get(key) != now[key] for key in ("weights", "base_weights")):
+    # Early records have only the digests, which sample the weights.
+    keys = ["weights_checksum"] if "weights_checksum" in saved else ["weights", "base_weights"]
+    if any(saved.get(key) != now[key] for key in keys):
         found.append(f"the starting weights were those of {_origin(saved)}, and those of {_origin(now)} differ")
     return found + _changed_settings(saved, now, SHAPING)
 
