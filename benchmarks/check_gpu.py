@@ -24,9 +24,14 @@ import tyro
 ROOT = Path(__file__).parents[1]
 TUNED = "gradloom, tuned"
 BENCHMARKS = {"1b": ("FSDP2 + compile", TUNED), "135m": ("FSDP2 + compile, graphed by hand", TUNED)}
+# doctor's checks that spend their time compiling run beside the others, on ranks of their own.
+_COMPILING_CHECKS = {
+    "doctor-kernels": ("attention-*", "kernel*"),
+    "doctor-compile": ("fp8*", "compile", "all-fast-paths"),
+}
 # Shares of the time limit. The benchmarks divide what is left.
 _CHECKS_SHARE, _SPARE_SHARE = 0.6, 0.02
-_CORES_FOR_A_SHARE_OF_TESTS, _MOST_SHARES = 3, 6
+_CORES_FOR_A_SHARE_OF_TESTS, _MOST_SHARES = 3, 5
 _TAIL_LINES = 25
 
 
@@ -38,8 +43,8 @@ class Settings:
     """The folder for the logs, the reports and summary.json."""
     time_limit: float = 480.0
     """Seconds for the whole run."""
-    doctor: tuple[str, ...] = ("*",)
-    """The globs of doctor's checks."""
+    doctor: tuple[str, ...] = ()
+    """Globs of doctor's checks, to run fewer."""
     tests: str = ""
     """An expression for pytest's -k, to run fewer tests."""
     tiny: bool = False
@@ -93,7 +98,7 @@ class Run:
         seconds = _CHECKS_SHARE * self._settings.time_limit
         compiling = self._compile_benchmarks(seconds)
         try:
-            self._wait([self._doctor(seconds), *self._tests(seconds)])
+            self._wait([*self._doctor(seconds), *self._tests(seconds)])
         finally:
             for part in compiling:
                 part.kill()
@@ -113,10 +118,18 @@ class Run:
         log = (folder or self._out) / f"{name}.log"
         return Part(name, arguments, seconds, log, TORCHINDUCTOR_CACHE_DIR=self._cache)
 
-    def _doctor(self, seconds: float) -> Part:
-        limits = [f"--time-limit={0.97 * seconds}", f"--check-time-limit={seconds / 2}"]
-        arguments = ["--nproc=2", *limits, "--out", self._out / "doctor.json", "--include", *self._settings.doctor]
-        return self._start("doctor", ["-m", "gradloom", "doctor", *arguments], seconds)
+    def _doctor(self, seconds: float) -> list[Part]:
+        if self._settings.doctor:
+            selections = {"doctor": ["--include", *self._settings.doctor]}
+        else:
+            selections = {"doctor": ["--exclude", *(glob for globs in _COMPILING_CHECKS.values() for glob in globs)]}
+            selections |= {name: ["--include", *globs] for name, globs in _COMPILING_CHECKS.items()}
+        doctor = ["-m", "gradloom", "doctor", "--nproc=2", f"--time-limit={0.97 * seconds}"]
+        doctor += [f"--check-time-limit={seconds / 2}"]
+        return [
+            self._start(name, [*doctor, "--out", self._out / f"{name}.json", *selection], seconds)
+            for name, selection in selections.items()
+        ]
 
     def _tests(self, seconds: float) -> list[Part]:
         shares = min(max(len(os.sched_getaffinity(0)) // _CORES_FOR_A_SHARE_OF_TESTS, 1), _MOST_SHARES)

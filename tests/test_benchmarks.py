@@ -8,12 +8,14 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from benchmarks import check_gpu
 from benchmarks.__main__ import main
 from benchmarks.check_gpu import Part
 from benchmarks.options import CPU_SUITES, GPU_SUITES
 from benchmarks.report import Report
 from benchmarks.setups import ddp, fsdp2, ours, plain_loss
 from benchmarks.workloads import WORKLOADS
+from gradloom.doctor.checks import all_checks, select
 from tests.doctor.support import until
 
 
@@ -75,3 +77,9 @@ def _packed_losses():
 
 def test_both_sides_keep_packed_documents_apart(ranks):
     ranks.run(1, _packed_losses)
+
+
+def test_check_gpu_runs_each_of_doctors_checks_once():
+    checks, groups = all_checks(2, 2), list(check_gpu._COMPILING_CHECKS.values())
+    parts = [select(checks, [], [glob for globs in groups for glob in globs]), *(select(checks, x, []) for x in groups)]
+    assert sorted(check.name for part in parts for check in part) == sorted(check.name for check in checks)

@@ -12,7 +12,7 @@ def test_every_check_runs_through(tmp_path):
     assert checks["exit"]["status"] == "passed", output
     for name, check in checks.items():
         assert not any("Traceback" in failure["log"] for failure in check["failures"]), check
-        if name.startswith("tp-zero3"):
+        if name.startswith(("tp-zero3", "attention-flash4")):
             assert check["status"] == "skipped"
         elif name not in ("start", "connect", "exit") and not name.startswith("kernel-"):
             # Ranks are named only if they differ, raise, die or hang.
