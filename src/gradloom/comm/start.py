@@ -49,22 +49,24 @@ def default_group(device: torch.device | str | None, timeout: float) -> dist.Pro
 
 def destroy_at_exit(device: torch.device) -> None:
     """NCCL ends a communicator only together with its other ranks, and they may be waiting for this one in a
-    collective. So a rank that has raised leaves its groups standing, and any other gives up after a while."""
+    collective. So a rank that has raised aborts its groups instead, and any rank gives up after a while."""
     exiting = threading.Event()
 
     def destroy() -> None:
         exiting.wait()
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        dist.destroy_process_group()
+        if device.type == "cuda" and hasattr(sys, "last_value"):  # Python sets that for an uncaught error.
+            torch_compat.abort_all_groups()
+        else:
+            dist.destroy_process_group()
 
     # Python 3.12 starts no thread at exit.
     thread = threading.Thread(target=destroy, name="gradloom exit", daemon=True)
     thread.start()
 
     def at_exit() -> None:
-        raised = hasattr(sys, "last_value")
-        if dist.is_initialized() and not (raised and device.type == "cuda"):
+        if dist.is_initialized():
             exiting.set()
             thread.join(_EXIT_S)
 

@@ -260,6 +260,11 @@ def without_splitting() -> Iterator[None]:
         world.bound_device_id = device
 
 
+def abort_all_groups() -> None:
+    """End every communicator and its running kernels, without waiting for any other rank."""
+    dist.distributed_c10d._abort_process_group()
+
+
 def number_groups_from(first: int) -> None:
     """torch names groups by a count, which starts again with each default group."""
     dist.distributed_c10d._world.group_count = first

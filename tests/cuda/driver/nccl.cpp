@@ -135,6 +135,9 @@ EXPORT int ncclCommFinalize(Communicator* communicator) {
 
 EXPORT int ncclCommDestroy(Communicator* communicator) { return ncclCommFinalize(communicator); }
 
+// It ends the kernels that wait for a peer.
+EXPORT int ncclCommAbort(Communicator*) { return null_stall(false), 0; }
+
 EXPORT int ncclGroupStart() { return exchange.depth++, 0; }
 EXPORT int ncclGroupEnd() { return end_group(); }
 

@@ -56,6 +56,7 @@ void enqueue(void* stream, Operation operation);  // Runs it now, or in each rep
 void keep_in_graph(void* stream, std::shared_ptr<void> resource);
 void wait_for_device();
 void ends_with_transfer(void* stream);  // Until its next launch.
+EXPORT void null_stall(bool on);
 bool is_stalled();  // As if a peer never came to a collective.
 cudaError_t check_allowed_in_capture();
 
