@@ -106,5 +106,7 @@ def pick_device(wanted: torch.device | str | None, backend: str) -> torch.device
         local = os.environ.get("LOCAL_RANK")
         device = torch.device("cuda", int(local) % torch.cuda.device_count() if local else torch.cuda.current_device())
     configure_nccl()
+    # Triton's own default. Version 3.9 warns unless it is spelt out, also from inside torch.compile.
+    os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
     torch.cuda.set_device(device)
     return device
