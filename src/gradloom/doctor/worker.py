@@ -141,7 +141,7 @@ def _take_gpu(rank: Rank) -> dict[str, Any]:
 
 
 def connect(rank: Rank, prefix: str) -> Answer:
-    """NCCL connects only in its first collective, so the checks of a single GPU still run where it can't."""
+    """Before torch 2.15, NCCL connects only in its first collective, so checks of one GPU still run where it can't."""
     if rank.alone and sys.platform == "linux":
         os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     store = dist.PrefixStore(prefix, dist.TCPStore(*rank.store))
