@@ -52,7 +52,7 @@ def test_two_runs(tmp_path, command):
     assert result["first"]["cause"]["factor"] == pytest.approx(2)
     for flags in (["--step", 1], ["--exclude", "*.up"], ["--rtol", 0.6]):
         code, text = command("diff", tmp_path / "a", tmp_path / "b", *flags)
-        assert code == 0 and text.startswith("UNCHECKED" if "--rtol" in flags else "EQUAL")
+        assert (code, text.partition(":")[0]) == ((1, "UNCHECKED") if "--rtol" in flags else (0, "EQUAL"))
     assert command("diff", tmp_path / "a", tmp_path / "b" / "gradients" / "step_0000003")[0] == 1
 
 

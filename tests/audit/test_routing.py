@@ -46,6 +46,7 @@ CASES = [
 def test_replayed_routing_keeps_tolerances_narrow(ranks, kind, layout, options):
     report = ranks.run(2, _verify, kind, layout, **options)[0]
     assert report.verdict == "equal" and statistics.median(_tolerances(report)) < 0.15, report
+    assert report.steps[0].precision == "bfloat16"
 
 
 @pytest.mark.gpu
@@ -53,10 +54,9 @@ def test_on_gpus(gpu_ranks):
     assert gpu_ranks.run(2, _verify, "mixtral", Layout(zero=3))[0].verdict == "equal"
 
 
-def test_a_router_that_cannot_be_replayed_is_unchecked(ranks):
+def test_a_router_that_cannot_be_replayed_is_checked_in_fp32(ranks):
     report = ranks.run(1, _verify, "mixtral", Layout(), replays=False)[0]
-    assert report.ok and report.verdict == "unchecked" and statistics.median(_tolerances(report)) > 0.15
-    assert str(report).startswith("UNCHECKED") and "Unchecked" in report.to_html()
+    assert report.ok and report.steps[0].precision == "float32" and "In bf16 nothing differed" in str(report)
 
 
 def test_balancing_is_left_out(ranks):
@@ -71,7 +71,8 @@ def test_a_pattern_must_match_more_than_routing(ranks):
 def test_a_wide_tolerance_of_the_users_is_unchecked_too(tmp_path, capsys):
     path = save(tmp_path / "step")
     assert diff(path, path).verdict == diff(path, path, precision="bf16").verdict == "equal"
-    assert main(["diff", str(path), str(path), "--rtol", "0.67", "--json"]) == 0
+    assert main(["diff", str(path), str(path), "--rtol", "0.67", "--json"]) == 1
     assert json.loads(capsys.readouterr().out)["verdict"] == "unchecked"
-    assert main(["diff", str(path), str(path), "--rtol", "0.67", "--strict"]) == 1
-    assert main(["diff", str(path), str(path), "--strict"]) == 0
+    report = diff(path, path, rtol=0.67)
+    assert not report.ok and not report and report.step is None and "Unchecked" in report.to_html()
+    assert main(["diff", str(path), str(path)]) == 0

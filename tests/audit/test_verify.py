@@ -1,4 +1,5 @@
 import json
+from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -13,7 +14,7 @@ from gradloom.audit.threads import host_threads
 from gradloom.cli.main import main
 from tests.models.tiny import text, tiny
 
-from .models import Net, batches, loss_fn
+from .models import WIDTH, Net, batches, loss_fn
 
 
 def own_model(layout, options):
@@ -130,6 +131,41 @@ def test_a_near_miss_in_fp32_is_measured_against_fp64(ranks):
     assert not ranks.run(1, ill_conditioned, 1.007)[0].ok
 
 
+class Gain(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.factors = nn.Parameter(torch.ones(WIDTH)), {}
+
+    def forward(self, x):
+        return x * WrongGradient.apply(self.weight, self.factors.get(x.dtype, 1.0))
+
+
+def coarse_in_bf16(factor, faulty_dtype):
+    """bf16 keeps none of the logits' digits beside the offset. One wgrad is scaled, in one dtype of the engine's."""
+
+    def loss(model, batch, factors):
+        model.norm[1].factors = factors
+        return ((model(batch["ids"]) + 1024.0) - 1024.0).float().sub(0.1).square().sum()
+
+    model = Net()
+    model.norm = nn.Sequential(model.norm, Gain())
+    faulty, sound = partial(loss, factors={faulty_dtype: factor}), partial(loss, factors={})
+    return verify(model, faulty, batches(), plain_loss_fn=sound, dtype=torch.bfloat16)
+
+
+def test_what_bf16_leaves_unchecked_is_repeated_in_fp32(ranks):
+    healthy = ranks.run(2, coarse_in_bf16, 1.0, torch.float32)[0]
+    assert healthy.verdict == "equal" and healthy.steps[0].precision == "float32", healthy
+    assert "In bf16 nothing differed" in str(healthy)
+    (faulty,) = ranks.run(1, coarse_in_bf16, 1.2, torch.float32)
+    assert not faulty.ok and faulty.first.name == "norm.1.weight", faulty
+
+
+def test_no_tolerance_hides_a_zeroed_gradient(ranks):
+    (report,) = ranks.run(1, coarse_in_bf16, 0.0, torch.bfloat16)
+    assert (report.verdict, report.first.name, report.first.cause.kind) == ("different", "norm.1.weight", "zeros")
+
+
 def healthy_seeds(seeds, dtype):
     reports = (verify(Net(seed), loss_fn, batches(seed), dtype=dtype) for seed in seeds)
     return [str(report) for report in reports if not report.ok]
@@ -157,12 +193,23 @@ def test_a_model_on_the_meta_device_is_refused():
         verify(Net().to("meta"), loss_fn, batches())
 
 
-def test_the_command(tmp_path, capsys):
+@pytest.fixture
+def flags(tmp_path):
     tiny(vocab_size=260).save_pretrained(tmp_path / "model")
     (tmp_path / "text.txt").write_text("All that is wanted of this text is its length. " * 40)
     flags = ["--model", tmp_path / "model", "--tokenizer", "bytes", "--data", tmp_path / "text.txt", "--seq-len", 16]
-    flags += ["--cache-dir", tmp_path / "cache", "--nproc", 1, "--device", "cpu", "--mtp-num-layers", 1]
-    flags += ["--out", tmp_path / "run", "--json", "--strict", "--html", tmp_path / "page.html"]
+    flags += ["--cache-dir", tmp_path / "cache", "--nproc", 1, "--device", "cpu"]
+    return list(map(str, flags))
+
+
+def test_the_command_repeats_in_fp32(flags, capsys):
+    with patch.object(measure, "TOO_WIDE", 1e-3):
+        assert main(["verify", *flags, "--dtype", "bf16"]) == 0
+    assert "within float32 rounding" in capsys.readouterr().out
+
+
+def test_the_command(flags, tmp_path, capsys):
+    flags += ["--mtp-num-layers", 1, "--out", tmp_path / "run", "--json", "--html", tmp_path / "page.html"]
     assert main(["verify", *map(str, flags)]) == 0
     output = capsys.readouterr()
     assert [step["ok"] for step in json.loads(output.out)["steps"]] == [True, True]

@@ -51,7 +51,7 @@ def diff(
         notes += [*x.notes, *y.notes, *_notes(x, y)]
         with host_threads(1):
             steps.append(compare(x, y, rules))
-        if not steps[-1].ok:
+        if steps[-1].differs:
             break
     return Report(a=first.path, b=second.path, steps=tuple(steps), notes=tuple(dict.fromkeys(notes)))
 

@@ -5,14 +5,14 @@ from typing import Annotated, Literal
 
 import tyro
 
-from gradloom.cli.reports import DumpOptions, VerdictOptions
+from gradloom.cli.reports import DumpOptions
 
 
 @dataclass(frozen=True, kw_only=True)
-class DiffConfig(DumpOptions, VerdictOptions):
+class DiffConfig(DumpOptions):
     """Compare two saved steps or runs, gradloom's or Megatron-LM's, and locate the first difference.
 
-    Exit codes: 0 equal or unchecked, 1 different, 2 bad usage or input.
+    Exit codes: 0 equal, 1 different or unchecked, 2 bad usage or input.
     """
 
     a: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="A")]
@@ -40,4 +40,4 @@ def main(argv: list[str]) -> int:
         precision=config.precision,
         rtol=config.rtol,
     )
-    return config.deliver(report, config)
+    return config.deliver(report)

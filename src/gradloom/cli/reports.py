@@ -38,25 +38,14 @@ class ReportOptions:
         except OSError as error:
             raise UsageError(f"Can't write --html {self.html}: {error}. Name another file.") from None
 
-
-@dataclass(frozen=True, kw_only=True)
-class VerdictOptions:
-    """What counts as a failure."""
-
-    strict: bool = False
-    """Exit with 1 also if the verdict is "unchecked": nothing differs, but some tolerance is too wide to tell."""
-
-    def exit_code(self, verdict: str) -> int:
-        return int(verdict == "different" or (self.strict and verdict == "unchecked"))
-
-    def deliver(self, report: "Report", how: ReportOptions) -> int:
+    def deliver(self, report: "Report") -> int:
         """Print a comparison and write its page. Returns the exit code."""
         from gradloom.audit.render.text import diff_text
 
-        print(report.to_json() if how.json else diff_text(report, every_tensor=how.all))
-        if how.html is not None:
-            how.write_html(report.to_html())
-        return self.exit_code(report.verdict)
+        print(report.to_json() if self.json else diff_text(report, every_tensor=self.all))
+        if self.html is not None:
+            self.write_html(report.to_html())
+        return 0 if report.ok else 1
 
 
 @dataclass(frozen=True, kw_only=True)

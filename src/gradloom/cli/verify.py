@@ -1,17 +1,23 @@
 """`gradloom verify`"""
 
+import contextlib
 import os
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gradloom.cli.flags import check_data_paths, parse_config
-from gradloom.cli.reports import ReportOptions, VerdictOptions
+from gradloom.cli.reports import ReportOptions
 from gradloom.train.config import OutputOptions, TrainConfig, flag, under_torchrun
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from gradloom.audit.render.report import Report
+    from gradloom.engine.engine import Engine
     from gradloom.train.job import Job
 
 _LENGTH_AND_SCHEDULE = ("steps", "epochs", "schedule", "warmup_steps", "decay_fraction", "min_lr_ratio")
@@ -30,10 +36,10 @@ class VerifyOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class VerifyConfig(VerifyOptions, VerdictOptions, ReportOptions, TrainConfig):
+class VerifyConfig(VerifyOptions, ReportOptions, TrainConfig):
     """Run two steps under a layout and in plain PyTorch in one process, with dropout off, and compare the
     activations, the loss, all gradients, their norm and the updated weights. Takes train's flags; those for the length
-    of a run, its schedule and its output have no effect. Exit codes: 0 equal or unchecked, 1 different, 2 bad usage or
+    of a run, its schedule and its output have no effect. Exit codes: 0 equal, 1 different or unchecked, 2 bad usage or
     input."""
 
 
@@ -58,48 +64,57 @@ def main(argv: list[str]) -> int:
 
         job = prepare_job(replace(config, steps=2, epochs=None, warmup_steps=0, dropout=False))
         report = launch(_verify_rank, job)
-    if isinstance(report, str):
-        return config.exit_code(report)
-    return config.deliver(report, config)
+    if isinstance(report, bool):
+        return 0 if report else 1
+    return config.deliver(report)
 
 
-def _verify_rank(job: "Job") -> "Report | str":
-    """Rank 0 returns the report, and the others its verdict."""
-    import contextlib
-
+def _verify_rank(job: "Job") -> "Report | bool":
+    """Rank 0 returns the report, and the others whether it is ok."""
     import torch
+    import torch.distributed as dist
 
     from gradloom.audit.dump.names import NameFilter
-    from gradloom.audit.verify.plain import plain_causal_lm_loss, without_dropout
+    from gradloom.audit.verify.plain import plain_causal_lm_loss
     from gradloom.audit.verify.verify import VerifyConfig, check
     from gradloom.loss.causal_lm import causal_lm_loss
     from gradloom.train import build
 
     config = job.config
+    assert isinstance(config, VerifyOptions)
+    threads = min(torch.get_num_threads() * job.world_size, os.cpu_count() or 1)
+    trial = VerifyConfig(
+        loss_fn=causal_lm_loss,
+        plain_loss_fn=plain_causal_lm_loss,
+        batches=lambda engine, step: build.microbatches(
+            job, (step - 1) * config.global_batch_size, engine.data_rank, engine.data_size
+        ),
+        optimizer=torch.optim.AdamW,
+        groups=lambda model: build.parameter_groups(model, job),
+        optimizer_options=build.adamw_options(config),
+        max_norm=config.clip_grad,
+        names=NameFilter.of(config.include, config.exclude),
+        keep=config.keep,
+        threads=None if under_torchrun() or "OMP_NUM_THREADS" in os.environ else threads,
+    )
+    report = check(partial(_both_sides, job), trial)
+    return report if dist.get_rank() == 0 else report.ok
+
+
+@contextlib.contextmanager
+def _both_sides(job: "Job", in_fp32: bool) -> Iterator[tuple["Engine", "nn.Module | None"]]:
+    from gradloom.audit.verify.plain import without_dropout
+    from gradloom.train import build
+
+    if in_fp32:
+        job = replace(job, config=replace(job.config, dtype="fp32"))
     with contextlib.closing(build.build_engine(job)) as engine:
         without_dropout(engine.model.train())
         plain = without_dropout(build.build_plain_model(job).train()) if engine.rank == 0 else None
         # What the checkpoint holds was loaded by transformers itself. Random weights have to be the engine's.
-        stored = build.assemble_model(config, job.source)[1].tensors
+        stored = build.assemble_model(job.config, job.source)[1].tensors
         random = {entry.spec.name for entry in engine.entries if not any(name in stored for name in entry.spec.names)}
         for name, tensor in engine.iter_state_dict(rank0_only=True) if random else ():
             if plain is not None and name in random:
                 plain.get_parameter(name).detach().copy_(tensor)
-        assert isinstance(config, VerifyOptions)
-        threads = min(torch.get_num_threads() * job.world_size, os.cpu_count() or 1)
-        trial = VerifyConfig(
-            loss_fn=causal_lm_loss,
-            plain_loss_fn=plain_causal_lm_loss,
-            batches=lambda step: build.microbatches(
-                job, (step - 1) * config.global_batch_size, engine.data_rank, engine.data_size
-            ),
-            optimizer=torch.optim.AdamW,
-            groups=lambda model: build.parameter_groups(model, job),
-            optimizer_options=build.adamw_options(config),
-            max_norm=config.clip_grad,
-            names=NameFilter.of(config.include, config.exclude),
-            keep=config.keep,
-            threads=None if under_torchrun() or "OMP_NUM_THREADS" in os.environ else threads,
-        )
-        report = check(engine, plain, trial)
-        return report if engine.rank == 0 else report.verdict
+        yield engine, plain

@@ -52,7 +52,7 @@ class TensorDiff:
     from_bf16: float | None = None
     """Under FP8, B's `error` against plain PyTorch in bf16."""
     unchecked: bool = False
-    """It is `ok`, but its tolerance is too wide for that to mean anything."""
+    """It is within its tolerance, but that is too wide to mean anything."""
 
     @property
     def excess(self) -> float:
@@ -79,8 +79,13 @@ class StepDiff:
         return [tensor for tensor in self.tensors if not tensor.ok]
 
     @property
+    def differs(self) -> bool:
+        return not self.tensors or bool(self.different)
+
+    @property
     def ok(self) -> bool:
-        return bool(self.tensors) and not self.different
+        """Whether every tensor was shown to be equal."""
+        return not self.differs and not any(tensor.unchecked for tensor in self.tensors)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -95,8 +100,12 @@ class Comparison:
 
     @property
     def ok(self) -> bool:
-        """Whether nothing was found to differ. See `verdict`."""
+        """Whether the verdict is "equal"."""
         return all(step.ok for step in self.steps)
+
+    @property
+    def differs(self) -> bool:
+        return any(step.differs for step in self.steps)
 
     @property
     def unchecked(self) -> list[TensorDiff]:
@@ -105,12 +114,12 @@ class Comparison:
 
     @property
     def verdict(self) -> Literal["equal", "unchecked", "different"]:
-        return "different" if not self.ok else "unchecked" if self.unchecked else "equal"
+        return "different" if self.differs else "unchecked" if self.unchecked else "equal"
 
     @property
     def step(self) -> int | None:
         """The first step that differs."""
-        return None if self.ok else self.steps[-1].step
+        return self.steps[-1].step if self.differs else None
 
     @property
     def first(self) -> TensorDiff | None:

@@ -35,8 +35,8 @@ class Tolerance:
         return allowed + typical * (2 * self.zero if found.norm <= self.zero * typical else self.floor)
 
     def is_too_wide(self, allowed: float, found: "Distance", typical: float) -> bool:
-        """Whether a fault could hide in `allowed`. It can't in a tensor that is as good as zero beside the others."""
-        is_zero = min(found.a.norm, found.b.norm) <= TOLERANCES["float32"].zero * typical
+        """Whether a fault could hide in `allowed`. It can't if the reference is as good as zero beside the others."""
+        is_zero = found.a.norm <= TOLERANCES["float32"].zero * typical
         return not is_zero and allowed >= TOO_WIDE * found.norm + 2 * self.zero * typical
 
 

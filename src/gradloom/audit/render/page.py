@@ -58,7 +58,7 @@ def diff_page(report: Comparison) -> str:
         cells += [Cell(text.small(each.error), value), Cell(text.small(each.tolerance), each.tolerance or 0.0)]
         rows.append((not each.ok, [*cells, Cell(str(each.cause or text.status(each) or "equal"))]))
     return _render(
-        title="gradloom: the gradients " + (f"are {report.verdict}" if report.ok else "differ"),
+        title="gradloom: the gradients " + ("differ" if report.differs else f"are {report.verdict}"),
         badge=report.verdict.capitalize(),
         mood={"equal": "good", "unchecked": "unsure", "different": "bad"}[report.verdict],
         headline=text.verdict(report),

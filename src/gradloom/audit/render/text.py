@@ -56,7 +56,7 @@ def contents(step: StepDiff) -> str:
 def verdict(report: Comparison) -> str:
     last = report.steps[-1]
     at = "" if last.step is None else f" at step {last.step}"
-    if not report.ok:
+    if report.differs:
         return f"{len(last.different):,} of {plural(len(last.tensors), 'tensor')} differ{at}."
     if report.unchecked:
         count = f"{len(report.unchecked):,}"

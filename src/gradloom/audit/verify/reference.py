@@ -78,6 +78,7 @@ class ReferenceRun:
         if coarsest == torch.bfloat16:
             rough = self._run(in_dtypes(self.model, self.dtypes, coarsest), ours, folder / "plain-bf16")
             rules = replace(rules, allowed=_calibrated(plain, rough, torch.finfo(coarsest).eps / 2))
+            return self._with_updates(_compare_calibrated(plain, rough, found, rules), ours, found)
         result = compare(plain, found, rules)
         if coarsest == torch.float32 and result.different and all(t.excess < _NEAR_MISS for t in result.different):
             result = self._judge_near_miss(plain, found, rules, result, ours, folder)
@@ -97,7 +98,7 @@ class ReferenceRun:
         rules = replace(
             rules, allowed={**rules.allowed} | {name: usual[name] + more[name] for name in usual.keys() & more.keys()}
         )
-        if not (few and (again := compare(plain, found, replace(rules, names=names))).ok):
+        if not few or (again := compare(plain, found, replace(rules, names=names))).differs:
             return compare(plain, found, rules)
         passed = {tensor.name: tensor for tensor in again.tensors}
         return replace(first, tensors=tuple(passed.get(t.name, t) for t in first.tensors), hint=None)
@@ -109,7 +110,7 @@ class ReferenceRun:
         rough = self._run(narrow, ours, folder / "plain-bf16")
         wide = self._run(unquantised(narrow), ours, folder / "plain-bf16-without-fp8")
         allowed = _calibrated(plain, rough, torch.finfo(torch.bfloat16).eps / 2, _FP8_MARGIN)
-        result = compare(plain, found, replace(rules, allowed=allowed))
+        result = _compare_calibrated(plain, rough, found, replace(rules, allowed=allowed))
         others = {saved.name: saved for saved in wide.saved}
         pairs = ((others[saved.name], saved) for saved in found.saved if saved.name in others)
         sizes = {y.name: distance(x, y) for x, y in pairs if comparable(x, y)}
@@ -119,10 +120,10 @@ class ReferenceRun:
         return replace(result, precision="FP8", tensors=(*ours.gemms, *tensors))
 
     def _with_updates(self, result: StepDiff, ours: Outcome, found: Gradients) -> StepDiff:
-        if not result.ok:
+        if result.differs:
             return result
         updates = self._updates(ours, found)
-        heat_maps = result.heat_maps if updates.ok else updates.heat_maps
+        heat_maps = updates.heat_maps if updates.differs else result.heat_maps
         return replace(result, tensors=result.tensors + updates.tensors, hint=updates.hint, heat_maps=heat_maps)
 
     def _run(self, model: nn.Module, ours: Outcome, folder: Path) -> Gradients:
@@ -147,6 +148,16 @@ class ReferenceRun:
             for name, param in trainable.items():
                 param.copy_(ours.weights[name])
         return result
+
+
+def _compare_calibrated(plain: Gradients, rough: Gradients, ours: Gradients, rules: Rules) -> StepDiff:
+    """However wide its tolerance is, a tensor may be all zeros only if plain bf16, `rough`, rounds it to zeros too."""
+    result = compare(plain, ours, rules)
+    zeros = {tensor.name for tensor in result.tensors if tensor.unchecked and tensor.norm_b == 0}
+    lost = {saved.name: 0.0 for saved in rough.saved if saved.name in zeros and saved.statistics().nonzeros}
+    if not lost:
+        return result
+    return compare(plain, ours, replace(rules, allowed={**rules.allowed, **lost}))
 
 
 def _compare_updates(

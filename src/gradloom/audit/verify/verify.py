@@ -1,6 +1,7 @@
 """`verify`: check a layout against plain PyTorch in one process."""
 
 import contextlib
+import gc
 import math
 import os
 import shutil
@@ -23,6 +24,7 @@ from gradloom.audit.dump.gradients import Gradients, Origin, Saved
 from gradloom.audit.dump.load import load_gradients
 from gradloom.audit.dump.names import EVERYTHING, ROUTING, NameFilter, Patterns, activation_name, is_routing
 from gradloom.audit.render.report import Report
+from gradloom.audit.render.text import plural
 from gradloom.audit.threads import host_threads
 from gradloom.audit.verify.gemms import checked_gemms
 from gradloom.audit.verify.on_disk import OnDisk
@@ -49,6 +51,8 @@ STEPS = 2
 GRAPH_STEPS = 4
 """Saved steps never replay a CUDA graph. These follow them, unsaved: the warm-up, the capture and the replays."""
 _DEFAULT_LAYOUT = Layout()
+BothSides = Callable[[bool], contextlib.AbstractContextManager[tuple[Engine, nn.Module | None]]]
+"""Builds an engine, in fp32 if the argument is true, and on rank 0 the plain model with the same weights."""
 
 
 def verify(
@@ -68,7 +72,8 @@ def verify(
 ) -> Report:
     """Run two steps under `layout` and in plain PyTorch, and compare activations, loss, gradients and new weights.
 
-    Collective; every rank gets the report. It works on copies, with dropout off, and leaves `model` as it is.
+    Collective; every rank gets the report. It works on copies, with dropout off, and leaves `model` as it is. If
+    bf16's rounding is too large to show a fault, it repeats the layout in fp32 and reports that.
 
     Args:
         model: A model with real weights that no engine has changed. Besides that and its part of the engine, rank 0
@@ -98,7 +103,7 @@ def verify(
     config = VerifyConfig(
         loss_fn=loss_fn,
         plain_loss_fn=plain_loss_fn or (plain_causal_lm_loss if loss_fn is causal_lm_loss else loss_fn),
-        batches=lambda step: batches,
+        batches=lambda engine, step: batches,
         optimizer=optimizer,
         groups=lambda each: [{"params": [param for param in each.parameters() if param.requires_grad]}],
         optimizer_options={"lr": lr},
@@ -106,9 +111,14 @@ def verify(
         names=NameFilter.of(include, exclude),
         keep=None if keep is None else Path(keep),
     )
-    engine = parallelize(without_dropout(copy_of(model)), layout, **options)
-    with contextlib.closing(engine):
-        return check(engine, without_dropout(copy_of(model)) if engine.rank == 0 else None, config)
+
+    @contextlib.contextmanager
+    def both_sides(in_fp32: bool) -> Iterator[tuple[Engine, nn.Module | None]]:
+        settings = options | {"dtype": torch.float32} if in_fp32 else options
+        with contextlib.closing(parallelize(without_dropout(copy_of(model)), layout, **settings)) as engine:
+            yield engine, without_dropout(copy_of(model)) if engine.rank == 0 else None
+
+    return check(both_sides, config)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,7 +127,7 @@ class VerifyConfig:
 
     loss_fn: LossFn
     plain_loss_fn: LossFn
-    batches: Callable[[int], Sequence[Any]]
+    batches: Callable[[Engine, int], Sequence[Any]]
     """This rank's micro-batches of a step, counted from 1."""
     optimizer: type[torch.optim.Optimizer]
     groups: Callable[[nn.Module], list[dict[str, Any]]]
@@ -129,8 +139,30 @@ class VerifyConfig:
     """For the reference, while the other ranks wait."""
 
 
-def check(engine: Engine, plain: nn.Module | None, config: VerifyConfig) -> Report:
-    """Collective. `plain` is the same model with the same weights, on rank 0 only."""
+def check(both_sides: BothSides, config: VerifyConfig) -> Report:
+    """Collective. Checks the layout as it was asked for, and again in fp32 if bf16 leaves tensors unchecked."""
+    with both_sides(False) as (engine, plain):
+        first = _check_steps(engine, plain, config)
+        # A run in fp32 would say nothing about FP8's gradients.
+        can_repeat = engine.fp8 is None and any(entry.param.dtype == torch.bfloat16 for entry in engine.entries)
+    if first.verdict != "unchecked" or not can_repeat:
+        return first
+    del engine, plain
+    gc.collect()  # The first engine's buffers must go before the second one's are allocated.
+    keep = None if config.keep is None else config.keep / "fp32"
+    try:
+        with both_sides(True) as (engine, plain):
+            second = _check_steps(engine, plain, replace(config, keep=keep))
+    except UsageError as error:
+        return replace(first, notes=(*first.notes, f"This layout can't be repeated in fp32. {error}"))
+    note = (
+        f"In bf16 nothing differed, but the tolerance of {plural(len(first.unchecked), 'tensor')} was too wide to show "
+        "a fault. This report is of the same layout in fp32."
+    )
+    return replace(second, notes=(note, *second.notes))
+
+
+def _check_steps(engine: Engine, plain: nn.Module | None, config: VerifyConfig) -> Report:
     if config.names.include and engine.balancing is not None:  # The reference replays it.
         config = replace(
             config, names=replace(config.names, include=(*config.names.include, activation_name("*", ROUTING)))
@@ -138,14 +170,14 @@ def check(engine: Engine, plain: nn.Module | None, config: VerifyConfig) -> Repo
     optimizer = engine.optimizer(config.optimizer, config.groups(engine.model), **config.optimizer_options)
     reference = None if plain is None else _reference(engine, plain, config)
     if engine.options.tune:
-        engine.tune(config.loss_fn, config.batches(1), report=partial(print, file=sys.stderr))
+        engine.tune(config.loss_fn, config.batches(engine, 1), report=partial(print, file=sys.stderr))
     steps: list[StepDiff] = []
     for step in range(1, 1 + STEPS + (GRAPH_STEPS if engine.fast.cuda_graph else 0)):
         with _folder(engine, config.keep) as folder:
             outcome = _engine_step(engine, optimizer, config, step, folder)
             steps.append(_on_rank_zero(engine, _judge, reference, outcome, folder))
             del outcome  # Its whole gradients would stay beside the next step's.
-        if not steps[-1].ok:
+        if steps[-1].differs:
             break
     notes = [f"The dumps are in {config.keep}."] if config.keep else []
     if any(is_routing(tensor.name) for tensor in steps[0].tensors):
@@ -169,7 +201,7 @@ def _judge(reference: ReferenceRun, outcome: Outcome, folder: Path) -> StepDiff:
     before = _random_state()
     with contextlib.closing(outcome.weights), host_threads(1):
         result = reference.judge(outcome, folder)
-    if not result.ok and not all(map(torch.equal, before, _random_state())):
+    if result.differs and not all(map(torch.equal, before, _random_state())):
         hint = "The model or its loss draws random numbers, which differ between the sides. Turn that off."
         return replace(result, hint=hint)
     return result
@@ -202,7 +234,7 @@ def _reference(engine: Engine, plain: nn.Module, config: VerifyConfig) -> Refere
 def _engine_step(
     engine: Engine, optimizer: torch.optim.Optimizer, config: VerifyConfig, step: int, folder: Path
 ) -> Outcome | None:
-    batches, path = config.batches(step), folder / "ours" / f"step_{step:07d}"
+    batches, path = config.batches(engine, step), folder / "ours" / f"step_{step:07d}"
     saving = capture_all(engine, path, config.names)
     with checked_gemms(engine) as gemms, saving if step <= STEPS else contextlib.nullcontext():
         result = engine.forward_backward(config.loss_fn, batches)
