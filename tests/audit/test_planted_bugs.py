@@ -105,7 +105,7 @@ BUGS = {
     "detached residual": (detached_residual, "blocks.0/input0", None, "", True),
     "count off by one": (
         lambda model, data: plain_step(model, data, scored(data) + 1),
-        *("head/output0", "factor", "B = 0.973 x A", False),
+        *("head/output0", "factor", "B = 0.973 x A", True),
     ),
     "accumulator rounded to bf16": (after_backward(lambda p: p.grad.copy_(p.grad.bfloat16())), UP, None, "", False),
 }
@@ -132,6 +132,20 @@ def test_is_caught_and_located(tmp_path, reference, bug, dtype):
     if kind:
         assert report.first.cause.kind == kind
         assert words in report.first.cause.text or (dtype == torch.bfloat16 and "B = " in words)
+
+
+@pytest.mark.parametrize("statistics_only", [False, True])
+@pytest.mark.parametrize("factor", [0.97, 1.03, 1.1])
+def test_a_factor_that_all_wgrads_share_shows_in_bf16(tmp_path, reference, factor, statistics_only):
+    model = Net().bfloat16()
+    with capture(model, tmp_path / "step", statistics_only=statistics_only):
+        plain_step(model, batches())
+        for param in model.parameters():
+            param.grad.mul_(factor)
+    report = diff(reference, tmp_path / "step")
+    assert report.verdict == "different" and report.first.cause.factor == pytest.approx(factor, abs=0.005), report
+    assert {tensor.kind for tensor in report.steps[0].different} == {"wgrad"}
+    assert diff(reference, tmp_path / "step", rtol=0.2).ok
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])

@@ -75,6 +75,11 @@ def cause(case: Suspect) -> Cause | None:
     return _permuted(case, a, b) or _region(case, a, b) or _sample_factors(case, a, b) or _unrelated(case)
 
 
+def shared_factor_cause(case: Suspect, factor: float) -> Cause:
+    text = f"a factor that most {case.a.kind}s share: {_factor(case, factor)}"
+    return Cause(kind="factor", text=text, factor=factor)
+
+
 def _factor(case: Suspect, factor: float) -> str:
     name_a, name_b = case.labels
     text = f"{name_b} = {factor:.{4 if abs(factor - 1) > 0.01 else 7}g} x {name_a}"

@@ -4,8 +4,9 @@ import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
-from gradloom.audit.compare.causes import Suspect, cause, quick_cause
+from gradloom.audit.compare.causes import Suspect, cause, quick_cause, shared_factor_cause
 from gradloom.audit.compare.findings import Cause, StepDiff, TensorDiff
 from gradloom.audit.compare.heat import HeatMap, heat_map
 from gradloom.audit.compare.hints import hint
@@ -19,6 +20,7 @@ from gradloom.audit.compare.measure import (
     tolerance_for,
     typical_norms,
 )
+from gradloom.audit.compare.shared_factor import scaled_together
 from gradloom.audit.dump.gradients import Gradients, Saved
 from gradloom.audit.dump.names import BY_SAMPLE, EVERYTHING, NameFilter, is_routing
 from gradloom.core.errors import UsageError
@@ -52,6 +54,9 @@ def compare(a: Gradients, b: Gradients, rules: Rules) -> StepDiff:
         raise UsageError(_nothing_in_common(a, b, rules.names))
     distances = {x.name: (x, distance(x, y)) for x, y in pairs if x and y and comparable(x, y)}
     typical = typical_norms(list(distances.values()))
+    # In fp32 the tolerance is narrow enough by itself, and a user's own tolerance may be meant to allow a factor.
+    is_coarse = rules.relative is None and precision not in ("float64", "float32")
+    factors = scaled_together(list(distances.values()), usual) if is_coarse else {}
     tensors, diagnosed = [], 0
     for x, y in pairs:
         if x is None or y is None or x.name not in distances:
@@ -64,6 +69,10 @@ def compare(a: Gradients, b: Gradients, rules: Rules) -> StepDiff:
         allowed = rules.allowed.get(x.name, tolerance.allowance(found, scale))
         sizes = a.origin.sizes, b.origin.sizes
         case = Suspect(a=x, b=y, found=found, tolerance=tolerance, allowed=allowed, sizes=sizes, labels=rules.labels)
+        if x.name in factors and found.error <= allowed:
+            case = replace(case, allowed=abs(factors[x.name] - 1) / 2 * found.a.norm)
+            tensors.append(_judged(case, partial(shared_factor_cause, factor=factors[x.name])))
+            continue
         tensors.append(_judged(case, cause if diagnosed < _DIAGNOSED else quick_cause))
         diagnosed += not tensors[-1].ok
         if tensors[-1].ok and scale and not is_routing(x.name) and tolerance.is_too_wide(allowed, found, scale):
