@@ -18,6 +18,7 @@ from gradloom.core.errors import GradloomError, UsageError
 from gradloom.core.param_state import COUNTERS, ParamState, stays_on_host
 from gradloom.modules.patches import ours
 from gradloom.optim.optimizer import ADAMS, ShardedOptimizer, Updater, mixed_class
+from gradloom.optim.tables import carry_over_tables, check_tables, family_of
 
 
 class _StepHooks:
@@ -107,7 +108,8 @@ class AdoptedOptimizer(ShardedOptimizer):
 
     def before_step(self) -> None:
         self._gradloom_hooks.go_innermost()
-        if not isinstance(self.state, _State):  # Loading replaces it.
+        # Loading replaces the state. A wrapper's may be a property that returns the inner optimizer's.
+        if "state" in vars(self) and not isinstance(self.state, _State):
             self.state = _State(self._gradloom.masters.entries, self.state)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -167,6 +169,8 @@ def adopt(optimizer: Any, updater: Updater) -> AdoptedOptimizer:
         updater.check_group(group, group["params"])
     for entry in entries:
         _check_state(entry, optimizer.state.get(entry.param, {}))
+    family = family_of(optimizer)
+    check_tables(optimizer, family, entries)
     masters = {id(entry.param): updater.masters.add(entry) for entry in entries}
     whole = []
     for group in groups:
@@ -182,6 +186,7 @@ def adopt(optimizer: Any, updater: Updater) -> AdoptedOptimizer:
             if state := optimizer.state.pop(params[i], None):
                 entry = updater.masters.entries[master]
                 optimizer.state[master] = {key: _moved(key, old, entry, master, group) for key, old in state.items()}
+    carry_over_tables(optimizer, family, updater.masters.entries)
     optimizer.__class__ = mixed_class(AdoptedOptimizer, updater.base)
     optimizer._gradloom, optimizer._gradloom_groups = updater, whole
     _set_frozen_aside(optimizer)

@@ -23,6 +23,7 @@ from gradloom.optim.masters import Masters
 from gradloom.optim.matrices.rule import MatrixOptimizer, MuonRule, check_group
 from gradloom.optim.matrices.update import MatrixUpdate
 from gradloom.optim.offloaded import update_in_windows
+from gradloom.optim.tables import carry_over_tables
 from gradloom.sharding.sharder import Sharder
 
 _ELEMENTWISE = (
@@ -227,7 +228,10 @@ class _Made(ShardedOptimizer):
 
 
 def mixed_class(mixin: type[ShardedOptimizer], cls: type[optim.Optimizer]) -> type:
-    return type(cls.__name__, (mixin, cls), _own_methods(cls))
+    # Python takes a class's memory layout from its first base, and lets an instance change its class only if the layout
+    # stays. That of `(ABC, Optimizer)` is not the mixin's, so an empty subclass of `cls` goes first.
+    same_layout = type(cls.__name__, (cls,), {})
+    return type(cls.__name__, (same_layout, mixin, cls), _own_methods(cls))
 
 
 def _own_methods(cls: type) -> dict[str, Callable[..., Any]]:
@@ -287,4 +291,5 @@ def make_optimizer(
         cls.__init__(optimizer, given, **kwargs)
     if not updater.masters.entries:
         raise UsageError("The optimizer got no trainable parameter.")
+    carry_over_tables(optimizer, [optimizer], updater.masters.entries)
     return optimizer

@@ -1,0 +1,164 @@
+"""Optimizers from other libraries: abstract bases, wrappers, and tables of parameters of their own."""
+
+from abc import ABC, abstractmethod
+from collections import OrderedDict, defaultdict
+
+import pytest
+import torch
+from torch import nn, optim
+
+import gradloom
+from gradloom import Layout, UsageError
+
+
+class Base(ABC, optim.Optimizer):
+    @abstractmethod
+    def rate(self, param): ...
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for param in self.param_groups[0]["params"]:
+            param.sub_(param.grad, alpha=self.rate(param))
+
+
+class Abstract(Base):
+    def __init__(self, params):
+        super().__init__(params, {})
+
+    def rate(self, param):
+        return 0.1
+
+
+class Tables(Abstract):
+    """Each look-up has a default, so a miss is silent."""
+
+    def __init__(self, params):
+        super().__init__(params)
+        self.by_tensor, self.by_id = {params[0]: 0.5}, {"rates": {id(params[1]): 2.0}}
+        self.halved, self.ids = {params[2]}, [id(params[3])]
+        params[0].boost = 1.5
+
+    def rate(self, param):
+        factor = self.by_tensor.get(param, 1.0) * self.by_id["rates"].get(id(param), 1.0) * getattr(param, "boost", 1.0)
+        return 0.05 * factor if param in self.halved or id(param) in self.ids else 0.1 * factor
+
+
+class Lookahead:
+    """It is no torch optimizer, so only the inner one's step runs hooks."""
+
+    def __init__(self, params):
+        self.optimizer = optim.SGD(params, lr=0.1, momentum=0.5)
+        self.state = defaultdict(dict, {param: {"slow": param.detach().clone()} for param in params})
+
+    @property
+    def param_groups(self):
+        return self.optimizer.param_groups
+
+    def zero_grad(self):
+        self.optimizer.zero_grad()
+
+    @torch.no_grad()
+    def step(self):
+        self.optimizer.step()
+        for param in self.param_groups[0]["params"]:
+            slow = self.state[param].setdefault("slow", param.detach().clone())
+            param.copy_(slow.lerp_(param, 0.5))
+
+
+class HookedLookahead(Lookahead, ABC, optim.Optimizer):
+    def __init__(self, params):
+        super().__init__(params)
+        self.defaults, self._optimizer_step_pre_hooks, self._optimizer_step_post_hooks = (
+            {},
+            OrderedDict(),
+            OrderedDict(),
+        )
+        self._patch_step_function()
+
+
+class SharedState(HookedLookahead):
+    """Its `state` is the inner optimizer's, and can't be assigned."""
+
+    state = property(lambda self: self.optimizer.state)
+
+    def __init__(self, params):
+        self.optimizer, self.params = optim.Adagrad(params, lr=0.1, initial_accumulator_value=1.0), params
+        self.defaults, self._optimizer_step_pre_hooks, self._optimizer_step_post_hooks = (
+            {},
+            OrderedDict(),
+            OrderedDict(),
+        )
+        self._patch_step_function()
+
+    @torch.no_grad()
+    def step(self):
+        for param in self.params:
+            param.grad.mul_(0.5)
+            param.mul_(0.9)
+        self.optimizer.step()
+
+
+class ByPosition(Lookahead):
+    def __init__(self, params):
+        self.optimizer = optim.SGD(params, lr=0.1)
+        self.slow = [param.detach().clone() for param in params]
+
+
+def _model():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4))
+
+
+def _train(model, optimizer, ranks):
+    for step in range(3):
+        for rank in ranks:
+            x = torch.randn(8, 4, generator=torch.Generator().manual_seed(10 * step + rank))
+            ((model(x).float() - x).square().sum(1).mean() / len(ranks)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def _like_plain(cls, dtype):
+    model, plain = _model(), _model()
+    engine = gradloom.parallelize(model, Layout(zero=0), dtype=dtype)
+    _train(model, cls(list(model.parameters())), [engine.rank])
+    _train(plain, cls(list(plain.parameters())), range(engine.world_size))
+    atol = 1e-6 if dtype == torch.float32 else 5e-3
+    torch.testing.assert_close(dict(engine.full_state_dict()), dict(plain.state_dict()), atol=atol, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
+@pytest.mark.parametrize("cls", [Abstract, Tables, Lookahead, HookedLookahead, SharedState])
+def test_under_zero_0_the_weights_are_those_of_plain_pytorch(ranks, cls, dtype):
+    ranks.run(2, _like_plain, cls, dtype)
+
+
+def _made_by_the_engine():
+    class Grouped(Tables):
+        def __init__(self, groups):
+            optim.Optimizer.__init__(self, groups, {})
+            self.by_tensor, self.by_id, self.halved, self.ids = {named[0]: 0.5}, {"rates": {}}, {named[2]}, []
+
+    model, plain = _model(), _model()
+    engine, named = gradloom.parallelize(model, Layout(zero=0)), list(model.parameters())
+    _train(model, engine.optimizer(Grouped), [0])
+    named = list(plain.parameters())
+    _train(plain, Grouped(named), [0])
+    torch.testing.assert_close(dict(engine.full_state_dict()), dict(plain.state_dict()))
+
+
+def test_an_optimizer_that_the_engine_makes_keeps_its_tables_too(ranks):
+    ranks.run(1, _made_by_the_engine)
+
+
+def _refused(cls, zero, freeze, message):
+    model = _model()
+    model[0].weight.requires_grad_(not freeze)
+    engine = gradloom.parallelize(model, Layout(zero=zero))
+    with pytest.raises(UsageError, match=message):
+        _train(model, cls(list(model.parameters())), [engine.rank])
+
+
+def test_tables_that_cannot_follow_are_refused(ranks):
+    ranks.run(2, _refused, Lookahead, 1, False, r"Lookahead\.state .* Use zero=0")
+    ranks.run(2, _refused, ByPosition, 0, True, r"ByPosition\.slow .* frozen")
