@@ -51,6 +51,16 @@ def watched_modules(model: nn.Module) -> dict[nn.Module, str]:
     return watched
 
 
+def parameter_owners(model: nn.Module) -> dict[nn.Module, str]:
+    """The modules below the root that have parameters of their own and can be hooked, such as routers and experts."""
+    owners: dict[nn.Module, str] = {}
+    for name, module in clean_modules(model):
+        has_parameters = next(module.parameters(recurse=False), None) is not None
+        if name and has_parameters and not isinstance(module, ScriptModule):
+            owners.setdefault(module, name)
+    return owners
+
+
 def activation_modules(model: nn.Module) -> dict[nn.Module, str]:
     """The watched modules, and all others that have a parameter or a buffer in them and no block."""
     watched, blocks = watched_modules(model), set(repeated_blocks(model).values())

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from gradloom.audit.capture.edges import Inflow, Receiver, nodes_since, tensors_in, watch_edge, watch_tensor
-from gradloom.audit.capture.modules import watched_modules
+from gradloom.audit.capture.modules import parameter_owners, watched_modules
 from gradloom.audit.capture.sources import Place, Source
 from gradloom.audit.dump.names import NameFilter, dgrad_name
 from gradloom.audit.dump.statistics import widened
@@ -72,6 +72,8 @@ class DgradRecorder:
         """`names` chooses the activation gradients to save; with None, only the order of calls is noted."""
         self.source, self.writer, self.names, self.batch_dim = source, writer, names, batch_dim
         self.modules = watched_modules(source.model)
+        self._ordered = parameter_owners(source.model) | self.modules
+        """The modules whose calls place their gradients in backward order."""
         self.compiled = set() if eager else source.compiled()
         self.left_out = {name: COMPILED for module, name in self.modules.items() if module in self.compiled}
         self.left_out |= {self.modules[m]: why for m, why in source.left_out().items() if m in self.modules}
@@ -91,7 +93,7 @@ class DgradRecorder:
         self._open = self._after_backward = False
 
     def attach(self, stack: ExitStack) -> None:
-        for module in {self.source.model: None, **self.modules}:
+        for module in {self.source.model: None, **self._ordered}:
             if module not in self.compiled:
                 stack.enter_context(module.register_forward_pre_hook(ours(self._before), with_kwargs=True))
                 stack.enter_context(module.register_forward_hook(ours(self._after), with_kwargs=True, always_call=True))
@@ -128,12 +130,12 @@ class DgradRecorder:
         outputs = outputs_of(output)
         if task == -1:
             self.forwards += module is self.source.model and torch.is_grad_enabled()
-        if module not in self.modules or not outputs:
+        if module not in self._ordered or (module in self.modules and not outputs):
             return
-        name = self.modules[module]
+        name = self._ordered[module]
         if task == -1:
             self._note_span(name, entered.tick)
-        if torch.is_grad_enabled():
+        if module in self.modules and torch.is_grad_enabled():
             self.source.dtypes.update(tensor.dtype for _, tensor in outputs)
             self._made += 1
             node = torch_compat.running_node() if task != -1 else None
