@@ -33,10 +33,10 @@ def test_they_are_what_a_hook_sees(tmp_path):
     assert not any("#3" in name for name in names)
 
 
-def test_only_a_dump_with_them_needs_the_new_format(tmp_path):
-    for version, activations in ((1, False), (2, True)):
-        path = save(tmp_path / str(version), activations=activations)
-        assert json.loads((path / "manifest.json").read_text())["version"] == version
+def test_a_dump_without_them_has_the_same_format(tmp_path):
+    for name, activations in (("1", False), ("2", True)):
+        path = save(tmp_path / name, activations=activations)
+        assert json.loads((path / "manifest.json").read_text())["version"] == 2
     report = diff(tmp_path / "1", tmp_path / "2")
     assert report.verdict == "equal" and "no activations were saved" in str(report)
 

@@ -25,7 +25,7 @@ from gradloom.core.errors import UsageError
 MANIFEST = "manifest.json"
 FORMAT = "gradloom-gradients"
 VERSIONS = (1, 2)
-"""The second adds activations. A dump without them is written in the first, which older readers know."""
+"""The second adds activations. Dumps are written in the last."""
 DTYPES = {"float32": torch.float32, "float64": torch.float64}
 _MAPPED_BYTES, _OPEN_FILES = 16 << 20, 256
 
@@ -57,8 +57,7 @@ class StoredTensor:
 def manifest_text(
     token: str, origin: Origin, tensors: Sequence[StoredTensor], files: Mapping[str, int], left_out: Mapping[str, str]
 ) -> str:
-    version = VERSIONS["activation" in origin.kinds]
-    head = {"format": FORMAT, "version": version, "id": token, "origin": asdict(origin), "files": files}
+    head = {"format": FORMAT, "version": VERSIONS[-1], "id": token, "origin": asdict(origin), "files": files}
     return json.dumps({**head, "left_out": left_out, "tensors": tensors}, default=vars)
 
 
