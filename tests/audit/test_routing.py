@@ -59,6 +59,19 @@ def test_a_router_that_cannot_be_replayed_is_checked_in_fp32(ranks):
     assert report.ok and report.steps[0].precision == "float32" and "In bf16 nothing differed" in str(report)
 
 
+def test_a_wrong_router_gradient_is_the_first_that_differs(tmp_path):
+    for name, factor in (("a", 1.0), ("b", 3.0)):
+        model, ids = build("mixtral", 16, num_hidden_layers=2, hidden_size=32), text(0, 2, 40)["input_ids"]
+
+        def scale_gradient(router, args, output, factor=factor):
+            output[1].register_hook(lambda grad: grad * factor)
+
+        model.model.layers[1].mlp.gate.register_forward_hook(scale_gradient)
+        with gradloom.capture(model, tmp_path / name):
+            model(ids, labels=ids).loss.backward()
+    assert diff(tmp_path / "a", tmp_path / "b").first.name == "model.layers.1.mlp.gate.weight"
+
+
 def test_balancing_is_left_out(ranks):
     assert ranks.run(1, _verify, "mixtral", Layout(), balance="global", balance_rate=1.0)[0].verdict == "equal"
 

@@ -11,7 +11,11 @@ import gradloom
 from gradloom import Layout, UsageError, diff, verify
 from gradloom.audit.compare import measure
 from gradloom.audit.threads import host_threads
+from gradloom.audit.verify import memory
+from gradloom.audit.verify.optimizers import PlainMuon
 from gradloom.cli.main import main
+from gradloom.optim.matrices.rule import MuonRule
+from tests.expert_parallel.common import build
 from tests.models.tiny import text, tiny
 
 from .models import WIDTH, Net, batches, loss_fn
@@ -206,6 +210,44 @@ def test_the_command_repeats_in_fp32(flags, capsys):
     with patch.object(measure, "TOO_WIDE", 1e-3):
         assert main(["verify", *flags, "--dtype", "bf16"]) == 0
     assert "within float32 rounding" in capsys.readouterr().out
+
+
+def test_the_command_checks_muon(flags, capsys):
+    assert main(["verify", *flags, "--optimizer", "muon"]) == 0
+    with patch.object(MuonRule, "scale", lambda *_: 1.0):
+        assert main(["verify", *flags, "--optimizer", "muon"]) == 1
+    assert "_proj.weight/update (updated weight)" in capsys.readouterr().out
+
+
+def with_muon(kind, layout):
+    data = [text(dist.get_rank() // layout.tp)]
+    model = build(kind, 16) if kind == "mixtral" else tiny(kind)
+    return verify(model, gradloom.causal_lm_loss, data, layout, optimizer=torch.optim.Muon, lr=0.02)
+
+
+@pytest.mark.parametrize(("kind", "layout"), [("mixtral", Layout(ep=2)), ("gpt2", Layout(zero=3))])
+def test_muon_of_split_and_stacked_matrices(ranks, kind, layout):
+    report = ranks.run(2, with_muon, kind, layout)[0]
+    assert report.ok, report
+
+
+def test_the_references_muon_is_torchs():
+    generator = torch.Generator().manual_seed(0)
+    weights = [torch.zeros(24, 8), torch.zeros(24, 8)]
+    optimizers = PlainMuon(weights[:1], lr=0.1), torch.optim.Muon(weights[1:], lr=0.1)
+    for _ in range(3):
+        weights[0].grad = weights[1].grad = torch.randn(24, 8, generator=generator)
+        for optimizer in optimizers:
+            optimizer.step()
+    assert (weights[0] - weights[1]).norm() < 0.03 * weights[1].norm()  # torch's iterates in bf16.
+
+
+def test_a_model_that_the_host_cannot_hold_is_refused(flags, capsys):
+    with patch.object(memory, "host_memory", lambda: 1000), patch("gradloom.train.launch.launch") as launch:
+        assert main(["verify", *flags]) == 2
+        with pytest.raises(UsageError, match="GiB of host memory"):
+            verify(Net(), loss_fn, batches())
+    assert "fewer layers" in capsys.readouterr().err and not launch.called
 
 
 def test_the_command(flags, tmp_path, capsys):

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from gradloom.cli.flags import check_data_paths, parse_config
 from gradloom.cli.reports import ReportOptions
@@ -54,15 +54,20 @@ def main(argv: list[str]) -> int:
     if config.balance in ("global", "bias"):
         print(f"Plain PyTorch has no --balance {config.balance}, so gradloom verify runs without.", file=sys.stderr)
         config = replace(config, balance=None, balance_rate=None)
-    if config.optimizer == "muon":
-        print("Muon magnifies rounding, so gradloom verify checks the update with AdamW.", file=sys.stderr)
-        config = replace(config, optimizer="adamw", muon_momentum=defaults.muon_momentum)
     from gradloom.train.launch import launch, rank_server
 
     with rank_server(config):
+        from gradloom.audit.verify.memory import check_memory
         from gradloom.train.job import prepare_job
 
         job = prepare_job(replace(config, steps=2, epochs=None, warmup_steps=0, dropout=False))
+        check_memory(
+            job.parameters,
+            job.trainable,
+            on_gpu=job.config.device == "cuda",
+            world_size=job.world_size,
+            local_ranks=int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if under_torchrun() else job.world_size,
+        )
         report = launch(_verify_rank, job)
     if isinstance(report, bool):
         return 0 if report else 1
@@ -89,9 +94,7 @@ def _verify_rank(job: "Job") -> "Report | bool":
         batches=lambda engine, step: build.microbatches(
             job, (step - 1) * config.global_batch_size, engine.data_rank, engine.data_size
         ),
-        optimizer=torch.optim.AdamW,
-        groups=lambda model: build.parameter_groups(model, job),
-        optimizer_options=build.adamw_options(config),
+        optimizers=lambda factory: list(build.build_optimizers(job, cast("Engine", factory)).values()),
         max_norm=config.clip_grad,
         names=NameFilter.of(config.include, config.exclude),
         keep=config.keep,

@@ -162,13 +162,17 @@ def plain_step(
     return replay.with_own_choices(load_gradients(path)), scalars
 
 
-def plain_update(
-    model: nn.Module, optimizer: torch.optim.Optimizer, gradients: Mapping[str, Tensor], max_norm: float | None
-) -> None:
-    """Clip as `torch.nn.utils.clip_grad_norm_` does, with the norm in fp64, and step."""
+def set_clipped_gradients(model: nn.Module, gradients: Mapping[str, Tensor], max_norm: float | None) -> None:
+    """Clip as `torch.nn.utils.clip_grad_norm_` does, with the norm in fp64."""
     norm = _total_norm(gradients.values())
     scale = min(1.0, max_norm / (norm + 1e-6)) if max_norm else 1.0
     for name, param in model.named_parameters():
         param.grad = gradients[name].to(param.device, param.dtype).mul_(scale) if name in gradients else None
+
+
+def plain_update(
+    model: nn.Module, optimizer: torch.optim.Optimizer, gradients: Mapping[str, Tensor], max_norm: float | None
+) -> None:
+    set_clipped_gradients(model, gradients, max_norm)
     optimizer.step()
     model.zero_grad()

@@ -21,7 +21,8 @@ from gradloom.audit.dump.names import Kind, NameFilter, is_routing
 from gradloom.audit.dump.statistics import norm_of
 from gradloom.audit.threads import host_threads
 from gradloom.audit.verify.on_disk import OnDisk
-from gradloom.audit.verify.plain import LossFn, in_dtypes, in_fp64, plain_step, plain_update
+from gradloom.audit.verify.optimizers import MUON_TOLERANCE, PlainMuon
+from gradloom.audit.verify.plain import LossFn, in_dtypes, in_fp64, plain_step, set_clipped_gradients
 from gradloom.audit.verify.quantised import unquantised
 from gradloom.audit.verify.routing import Routing, choices_of
 
@@ -56,7 +57,7 @@ class Outcome:
 @dataclass(frozen=True, kw_only=True)
 class ReferenceRun:
     model: nn.Module
-    optimizer: torch.optim.Optimizer
+    optimizers: Sequence[torch.optim.Optimizer]
     loss_fn: LossFn
     max_norm: float | None
     names: NameFilter
@@ -142,8 +143,15 @@ class ReferenceRun:
         trainable = {name: param for name, param in self.model.named_parameters() if param.requires_grad}
         with closing(OnDisk(trainable.items())) as before:
             with host_threads(self.threads):
-                plain_update(self.model, self.optimizer, ours.gradients, self.max_norm)
-            result = _compare_updates(before, trainable, ours.weights, like)
+                set_clipped_gradients(self.model, ours.gradients, self.max_norm)
+                for optimizer in self.optimizers:
+                    optimizer.step()
+            self.model.zero_grad()
+            muons = [optimizer for optimizer in self.optimizers if isinstance(optimizer, PlainMuon)]
+            by_muon = {id(param) for muon in muons for group in muon.param_groups for param in group["params"]}
+            usual = TOLERANCES["float32"].relative
+            relative = {name: MUON_TOLERANCE if id(param) in by_muon else usual for name, param in trainable.items()}
+            result = _compare_updates(before, trainable, ours.weights, like, relative)
         with torch.no_grad():
             for name, param in trainable.items():
                 param.copy_(ours.weights[name])
@@ -161,7 +169,11 @@ def _compare_calibrated(plain: Gradients, rough: Gradients, ours: Gradients, rul
 
 
 def _compare_updates(
-    before: Mapping[str, Tensor], plain: Mapping[str, Tensor], ours: Mapping[str, Tensor], like: Gradients
+    before: Mapping[str, Tensor],
+    plain: Mapping[str, Tensor],
+    ours: Mapping[str, Tensor],
+    like: Gradients,
+    relative: Mapping[str, float],
 ) -> StepDiff:
     old = lru_cache(maxsize=1)(before.__getitem__)
 
@@ -176,7 +188,7 @@ def _compare_updates(
         return replace(like, saved=saved)
 
     allowed = {
-        f"{name}/update": TOLERANCES["float32"].relative * norm_of(change(plain, name))
+        f"{name}/update": relative[name] * norm_of(change(plain, name))
         + 2 * torch.finfo(new.dtype).eps * norm_of(old(name))
         for name, new in plain.items()
     }

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from gradloom.audit.capture.capture import capture_all
@@ -27,7 +28,9 @@ from gradloom.audit.render.report import Report
 from gradloom.audit.render.text import plural
 from gradloom.audit.threads import host_threads
 from gradloom.audit.verify.gemms import checked_gemms
+from gradloom.audit.verify.memory import check_memory
 from gradloom.audit.verify.on_disk import OnDisk
+from gradloom.audit.verify.optimizers import OptimizerFactory
 from gradloom.audit.verify.plain import (
     LossFn,
     cast_inputs,
@@ -45,6 +48,7 @@ from gradloom.core.trees import map_tensors
 from gradloom.engine.build import parallelize
 from gradloom.engine.engine import Engine
 from gradloom.loss.causal_lm import causal_lm_loss
+from gradloom.optim.matrices.groups import matrix_groups
 
 T = TypeVar("T")
 STEPS = 2
@@ -81,7 +85,8 @@ def verify(
         loss_fn: As for `engine.forward_backward`.
         microbatches: This rank's micro-batches, which both steps use.
         layout: The layout to check.
-        optimizer: An optimizer class, built with `lr` on both sides.
+        optimizer: An optimizer class, built with `lr` on both sides. Unless all parameters are matrices,
+            `torch.optim.Muon` gets those of `matrix_groups`, and AdamW the rest.
         lr: Its learning rate.
         max_norm: The gradient norm to clip to, or None.
         plain_loss_fn: The reference's loss, if `loss_fn` needs an engine or is what you want to check.
@@ -99,14 +104,20 @@ def verify(
     if options.get("balance") is not None:
         warnings.warn("Plain PyTorch has no balance=, so verify runs without.", stacklevel=2)
         options |= {"balance": None, "balance_rate": None}
+    device = options.get("device")
+    check_memory(
+        sum(param.numel() for param in model.parameters()),
+        sum(param.numel() for param in model.parameters() if param.requires_grad),
+        on_gpu=torch.cuda.is_available() and (device is None or torch.device(device).type == "cuda"),
+        world_size=dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1)),
+        local_ranks=int(os.environ.get("LOCAL_WORLD_SIZE", 1)),
+    )
     batches = list(microbatches)
     config = VerifyConfig(
         loss_fn=loss_fn,
         plain_loss_fn=plain_loss_fn or (plain_causal_lm_loss if loss_fn is causal_lm_loss else loss_fn),
         batches=lambda engine, step: batches,
-        optimizer=optimizer,
-        groups=lambda each: [{"params": [param for param in each.parameters() if param.requires_grad]}],
-        optimizer_options={"lr": lr},
+        optimizers=partial(_optimizers, optimizer, lr),
         max_norm=max_norm,
         names=NameFilter.of(include, exclude),
         keep=None if keep is None else Path(keep),
@@ -121,6 +132,17 @@ def verify(
     return check(both_sides, config)
 
 
+def _optimizers(cls: type[torch.optim.Optimizer], lr: float, factory: OptimizerFactory) -> list[torch.optim.Optimizer]:
+    trainable = [param for param in factory.model.parameters() if param.requires_grad]
+    if cls is not torch.optim.Muon or all(param.ndim == 2 for param in trainable):
+        return [factory.optimizer(cls, [{"params": trainable}], lr=lr)]
+    matrices, rest = matrix_groups(factory.model)
+    if not matrices:
+        raise UsageError("Muon found no trainable matrix in the model's blocks. Verify with another optimizer.")
+    others = [factory.optimizer(torch.optim.AdamW, rest, lr=lr)] if rest else []
+    return [factory.optimizer(cls, matrices, lr=lr), *others]
+
+
 @dataclass(frozen=True, kw_only=True)
 class VerifyConfig:
     """What both sides run."""
@@ -129,9 +151,7 @@ class VerifyConfig:
     plain_loss_fn: LossFn
     batches: Callable[[Engine, int], Sequence[Any]]
     """This rank's micro-batches of a step, counted from 1."""
-    optimizer: type[torch.optim.Optimizer]
-    groups: Callable[[nn.Module], list[dict[str, Any]]]
-    optimizer_options: dict[str, Any]
+    optimizers: Callable[[OptimizerFactory], list[torch.optim.Optimizer]]
     max_norm: float | None
     names: NameFilter = EVERYTHING
     keep: Path | None = None
@@ -167,14 +187,14 @@ def _check_steps(engine: Engine, plain: nn.Module | None, config: VerifyConfig) 
         config = replace(
             config, names=replace(config.names, include=(*config.names.include, activation_name("*", ROUTING)))
         )
-    optimizer = engine.optimizer(config.optimizer, config.groups(engine.model), **config.optimizer_options)
+    optimizers = config.optimizers(OptimizerFactory(engine))
     reference = None if plain is None else _reference(engine, plain, config)
     if engine.options.tune:
         engine.tune(config.loss_fn, config.batches(engine, 1), report=partial(print, file=sys.stderr))
     steps: list[StepDiff] = []
     for step in range(1, 1 + STEPS + (GRAPH_STEPS if engine.fast.cuda_graph else 0)):
         with _folder(engine, config.keep) as folder:
-            outcome = _engine_step(engine, optimizer, config, step, folder)
+            outcome = _engine_step(engine, optimizers, config, step, folder)
             steps.append(_on_rank_zero(engine, _judge, reference, outcome, folder))
             del outcome  # Its whole gradients would stay beside the next step's.
         if steps[-1].differs:
@@ -184,6 +204,8 @@ def _check_steps(engine: Engine, plain: nn.Module | None, config: VerifyConfig) 
         notes.append(
             "Where a router's top-k is nearly tied, the reference follows the engine, and its dump shows that."
         )
+    if any(isinstance(optimizer, torch.optim.Muon) for optimizer in optimizers):
+        notes.append("Muon iterates in fp32 on both sides, since in bf16 it magnifies rounding.")
     if engine.fp8 is not None:
         notes.append(
             "The reference rounds to FP8 too. Each GEMM is checked from its own input, and each gradient's tolerance "
@@ -221,7 +243,7 @@ def _reference(engine: Engine, plain: nn.Module, config: VerifyConfig) -> Refere
         quantised(plain, engine.fp8.sets, engine.fp8.recipe)
     return ReferenceRun(
         model=plain,
-        optimizer=config.optimizer(config.groups(plain), **config.optimizer_options),
+        optimizers=config.optimizers(OptimizerFactory(plain)),
         loss_fn=config.plain_loss_fn,
         max_norm=config.max_norm,
         names=config.names,
@@ -232,7 +254,7 @@ def _reference(engine: Engine, plain: nn.Module, config: VerifyConfig) -> Refere
 
 
 def _engine_step(
-    engine: Engine, optimizer: torch.optim.Optimizer, config: VerifyConfig, step: int, folder: Path
+    engine: Engine, optimizers: Sequence[torch.optim.Optimizer], config: VerifyConfig, step: int, folder: Path
 ) -> Outcome | None:
     batches, path = config.batches(engine, step), folder / "ours" / f"step_{step:07d}"
     saving = capture_all(engine, path, config.names)
@@ -240,8 +262,9 @@ def _engine_step(
         result = engine.forward_backward(config.loss_fn, batches)
     gradients = dict(engine.iter_gradients(rank0_only=True))
     norm = engine.clip_grad_norm_(config.max_norm or math.inf)
-    optimizer.step()
-    optimizer.zero_grad()
+    engine.step(*optimizers)
+    for optimizer in optimizers:
+        optimizer.zero_grad()
     names = {name for entry in engine.entries for name in entry.spec.names}
     weights = OnDisk(found for found in engine.iter_state_dict(rank0_only=True) if found[0] in names)
     own = (
