@@ -33,7 +33,7 @@ CASES = [
 @pytest.mark.thorough
 def test_a_sound_run_passes_and_shows_its_distance_from_bf16(ranks, layout, recipe, options):
     report = ranks.run(2, _verify, layout, recipe, **options)[0]
-    assert report.ok, report
+    assert not report.differs, report
     tensors = json.loads(report.to_json())["steps"][0]["tensors"]
     assert sum(tensor["kind"] == "gemm" for tensor in tensors) == 2 * 7 * 3
     assert all(0.01 < tensor["from_bf16"] < 0.5 for tensor in tensors if tensor["kind"] == "wgrad")
@@ -43,7 +43,7 @@ def test_a_sound_run_passes_and_shows_its_distance_from_bf16(ranks, layout, reci
 @pytest.mark.gpu
 @pytest.mark.parametrize(("layout", "recipe", "options"), CASES)
 def test_on_a_gpu(gpu_ranks, layout, recipe, options):
-    assert gpu_ranks.run(2, _verify, layout, recipe, **options)[0].ok
+    assert not gpu_ranks.run(2, _verify, layout, recipe, **options)[0].differs
 
 
 @pytest.mark.gpu
@@ -51,7 +51,7 @@ def test_on_a_gpu(gpu_ranks, layout, recipe, options):
 @pytest.mark.parametrize("recipe", ["rowwise", "tensorwise"])
 def test_with_every_fast_path_on_a_gpu(gpu_ranks, recipe):
     fast = dict.fromkeys(("compile", "kernels", "merge_gemms", "cuda_graph"), True)
-    assert gpu_ranks.run(2, _verify, Layout(zero=3), recipe, **fast)[0].ok
+    assert not gpu_ranks.run(2, _verify, Layout(zero=3), recipe, **fast)[0].differs
 
 
 def _planted(fault):

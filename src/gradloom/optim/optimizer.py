@@ -231,7 +231,8 @@ def mixed_class(mixin: type[ShardedOptimizer], cls: type[optim.Optimizer]) -> ty
     # Python takes a class's memory layout from its first base, and lets an instance change its class only if the layout
     # stays. That of `(ABC, Optimizer)` is not the mixin's, so an empty subclass of `cls` goes first.
     same_layout = type(cls.__name__, (cls,), {})
-    return type(cls.__name__, (same_layout, mixin, cls), _own_methods(cls))
+    mixins = [base for base in mixin.__mro__ if issubclass(base, ShardedOptimizer)]
+    return type(cls.__name__, (same_layout, *mixins, cls), _own_methods(cls))
 
 
 def _own_methods(cls: type) -> dict[str, Callable[..., Any]]:

@@ -181,7 +181,7 @@ class _EitherDict(MutableMapping[Any, Any]):
     def pop(self, key: Any, *default: Any) -> Any:
         return self._table.pop(self._converter.to_param(key), *default)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> Any:
         return self._table.__reduce__() if type(self._table) is not dict else (dict, (self._table,))
 
 

@@ -38,6 +38,8 @@ class Rules:
     relative: float | None = None
     allowed: Mapping[str, float] = field(default_factory=dict)
     """Distances to allow for single tensors, in place of the precision's tolerance."""
+    allowed_factor: float = 0.0
+    """How far from 1 a factor that the gradients share may be, if the precision's own limit is too narrow."""
     labels: tuple[str, str] = ("A", "B")
 
 
@@ -56,7 +58,7 @@ def compare(a: Gradients, b: Gradients, rules: Rules) -> StepDiff:
     typical = typical_norms(list(distances.values()))
     # In fp32 the tolerance is narrow enough by itself, and a user's own tolerance may be meant to allow a factor.
     is_coarse = rules.relative is None and precision not in ("float64", "float32")
-    factors = scaled_together(list(distances.values()), usual) if is_coarse else {}
+    factors = scaled_together(list(distances.values()), usual, rules.allowed_factor) if is_coarse else {}
     tensors, diagnosed = [], 0
     for x, y in pairs:
         if x is None or y is None or x.name not in distances:

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 
 from gradloom.audit.compare.compare import NORM, Rules, compare
 from gradloom.audit.compare.findings import StepDiff, TensorDiff
-from gradloom.audit.compare.measure import TOLERANCES, comparable, distance
+from gradloom.audit.compare.measure import TOLERANCES, Distance, comparable, distance
+from gradloom.audit.compare.shared_factor import factor_error
 from gradloom.audit.dump.gradients import Gradients, Saved
 from gradloom.audit.dump.names import Kind, NameFilter, is_routing
 from gradloom.audit.dump.statistics import norm_of
@@ -78,8 +79,7 @@ class ReferenceRun:
             return self._with_updates(self._judge_fp8(plain, found, rules, ours, folder), ours, found)
         if coarsest == torch.bfloat16:
             rough = self._run(in_dtypes(self.model, self.dtypes, coarsest), ours, folder / "plain-bf16")
-            rules = replace(rules, allowed=_calibrated(plain, rough, torch.finfo(coarsest).eps / 2))
-            return self._with_updates(_compare_calibrated(plain, rough, found, rules), ours, found)
+            return self._with_updates(_compare_calibrated(plain, rough, found, rules, MARGIN), ours, found)
         result = compare(plain, found, rules)
         if coarsest == torch.float32 and result.different and all(t.excess < _NEAR_MISS for t in result.different):
             result = self._judge_near_miss(plain, found, rules, result, ours, folder)
@@ -94,7 +94,7 @@ class ReferenceRun:
         names = NameFilter(include=tuple(glob.escape(t.name) for t in first.different)) if few else self.names
         double = in_dtypes(self.model, dict.fromkeys(self.dtypes, torch.float64), torch.float64)
         wide = replace(self, loss_fn=partial(in_fp64, self.loss_fn), names=names)
-        more = _calibrated(plain, wide._run(double, ours, folder / "plain-fp64"), 0.0)
+        more = _calibrated(_distances(plain, wide._run(double, ours, folder / "plain-fp64")), 0.0)
         usual = {t.name: (t.tolerance or 0) * max(t.norm_a or 0, t.norm_b or 0) for t in first.tensors}
         rules = replace(
             rules, allowed={**rules.allowed} | {name: usual[name] + more[name] for name in usual.keys() & more.keys()}
@@ -110,8 +110,7 @@ class ReferenceRun:
         narrow = in_dtypes(self.model, dtypes, torch.bfloat16)
         rough = self._run(narrow, ours, folder / "plain-bf16")
         wide = self._run(unquantised(narrow), ours, folder / "plain-bf16-without-fp8")
-        allowed = _calibrated(plain, rough, torch.finfo(torch.bfloat16).eps / 2, _FP8_MARGIN)
-        result = _compare_calibrated(plain, rough, found, replace(rules, allowed=allowed))
+        result = _compare_calibrated(plain, rough, found, rules, _FP8_MARGIN)
         others = {saved.name: saved for saved in wide.saved}
         pairs = ((others[saved.name], saved) for saved in found.saved if saved.name in others)
         sizes = {y.name: distance(x, y) for x, y in pairs if comparable(x, y)}
@@ -158,9 +157,13 @@ class ReferenceRun:
         return result
 
 
-def _compare_calibrated(plain: Gradients, rough: Gradients, ours: Gradients, rules: Rules) -> StepDiff:
-    """However wide its tolerance is, a tensor may be all zeros only if plain bf16, `rough`, rounds it to zeros too."""
+def _compare_calibrated(plain: Gradients, rough: Gradients, ours: Gradients, rules: Rules, margin: float) -> StepDiff:
+    """Compare with tolerances that follow from the distance between plain fp32 and plain bf16, `rough`."""
+    measured = _distances(plain, rough)
+    allowed = _calibrated(measured, torch.finfo(torch.bfloat16).eps / 2, margin)
+    rules = replace(rules, allowed=allowed, allowed_factor=MARGIN * factor_error(measured))
     result = compare(plain, ours, rules)
+    # However wide its tolerance is, a tensor may be all zeros only if it is in plain bf16 too.
     zeros = {tensor.name for tensor in result.tensors if tensor.unchecked and tensor.norm_b == 0}
     lost = {saved.name: 0.0 for saved in rough.saved if saved.name in zeros and saved.statistics().nonzeros}
     if not lost:
@@ -211,11 +214,14 @@ def _of_choices(count: float) -> float:
     return math.sqrt(2 * count)
 
 
-def _calibrated(plain: Gradients, other: Gradients, least: float, margin: float = MARGIN) -> dict[str, float]:
-    """The distance to allow for each tensor, from that between two plain runs in different dtypes."""
+def _distances(plain: Gradients, other: Gradients) -> list[tuple[Saved, Distance]]:
     others = {saved.name: saved for saved in other.saved}
     pairs = [(saved, others.get(saved.name)) for saved in plain.saved]
-    measured = [(x, distance(x, y)) for x, y in pairs if y is not None and comparable(x, y)]
+    return [(x, distance(x, y)) for x, y in pairs if y is not None and comparable(x, y)]
+
+
+def _calibrated(measured: Sequence[tuple[Saved, Distance]], least: float, margin: float = MARGIN) -> dict[str, float]:
+    """The distance to allow for each tensor, from that between two plain runs in different dtypes."""
     usual = statistics.median(
         [d.error / d.norm for x, d in measured if x.kind in ("wgrad", "dgrad") and d.norm] or [0.0]
     )
