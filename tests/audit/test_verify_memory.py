@@ -23,9 +23,11 @@ def run(model):
 
 def test_the_reference_holds_16_bytes_a_parameter_and_leaves_no_file(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    model, peaks, update = nn.Sequential(*(nn.Linear(256, 256) for _ in range(4))), [], reference.plain_update
+    model, peaks, update = nn.Sequential(*(nn.Linear(256, 256) for _ in range(4))), [], reference.set_clipped_gradients
     count, before = sum(param.numel() for param in model.parameters()), live_bytes()
-    with patch.object(reference, "plain_update", lambda *args: (update(*args), peaks.append(live_bytes() - before))):
+    with patch.object(
+        reference, "set_clipped_gradients", lambda *args: (update(*args), peaks.append(live_bytes() - before))
+    ):
         assert run(model).ok
     # The engine of one rank holds 16 as well.
     assert len(peaks) == 2 and 16 < max(peaks) / count < 33

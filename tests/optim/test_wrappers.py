@@ -151,6 +151,19 @@ def test_an_optimizer_that_the_engine_makes_keeps_its_tables_too(ranks):
     ranks.run(1, _made_by_the_engine)
 
 
+def _saves(path):
+    model = _model()
+    engine = gradloom.parallelize(model, Layout(zero=0))
+    optimizer = HookedLookahead(list(model.parameters()))
+    _train(model, optimizer, [0])
+    with pytest.raises(UsageError, match="would lose that of SGD"):
+        engine.save(path, optimizer)
+
+
+def test_a_checkpoint_never_drops_half_of_a_wrappers_state(ranks, tmp_path):
+    ranks.run(1, _saves, tmp_path / "step")
+
+
 def _refused(cls, zero, freeze, message):
     model = _model()
     model[0].weight.requires_grad_(not freeze)

@@ -38,6 +38,7 @@ from gradloom.modules.patches import Patches
 from gradloom.modules.using import in_loss
 from gradloom.optim.adoption import AdoptedOptimizer, adopt
 from gradloom.optim.optimizer import ShardedOptimizer, Updater, make_optimizer, only_updates
+from gradloom.optim.tables import check_whole_state
 from gradloom.pipeline.apply import Pipeline
 from gradloom.sharding.sharder import Sharder
 from gradloom.tensor_parallel.apply import TensorParallel
@@ -317,11 +318,15 @@ class Engine(Access):
         """The optimizers inside any wrappers, such as accelerate's. One that has not stepped yet is adopted now."""
         if isinstance(given, Mapping):
             return {name: cast(torch.optim.Optimizer, self.own_optimizers(each)) for name, each in given.items()}
-        while not isinstance(given, ShardedOptimizer) and isinstance(given, torch.optim.Optimizer):
-            if not isinstance(inner := getattr(given, "optimizer", None), torch.optim.Optimizer):
-                return self._adopt(given) if self._plain.owns(given) else given
-            given = inner
-        return given
+        if not isinstance(given, torch.optim.Optimizer):
+            return given
+        own = given
+        while not isinstance(own, ShardedOptimizer):
+            if not isinstance(inner := getattr(own, "optimizer", None), torch.optim.Optimizer):
+                break
+            own = inner
+        check_whole_state(given, own)
+        return self._adopt(own) if not isinstance(own, ShardedOptimizer) and self._plain.owns(own) else own
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
         """Clip the global gradient, and return its norm before clipping."""

@@ -187,6 +187,9 @@ def adopt(optimizer: Any, updater: Updater) -> AdoptedOptimizer:
                 entry = updater.masters.entries[master]
                 optimizer.state[master] = {key: _moved(key, old, entry, master, group) for key, old in state.items()}
     carry_over_tables(optimizer, family, updater.masters.entries)
+    old_state, new_state = optimizer.state, _State(updater.masters.entries, optimizer.state)
+    for member in family:  # A wrapper may share its state with the optimizer inside it.
+        vars(member).update({name: new_state for name, value in vars(member).items() if value is old_state})
     optimizer.__class__ = mixed_class(AdoptedOptimizer, updater.base)
     optimizer._gradloom, optimizer._gradloom_groups = updater, whole
     _set_frozen_aside(optimizer)

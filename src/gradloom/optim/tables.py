@@ -29,10 +29,26 @@ def family_of(optimizer: optim.Optimizer) -> list[Any]:
     return family
 
 
-def _holds(outer: Any, inner: Any) -> bool:
+def _held(outer: Any) -> list[Any]:
     values = list(vars(outer).values())
-    values += [item for value in values if isinstance(value, list | tuple) for item in value]
-    return any(value is inner for value in values)
+    return values + [item for value in values if isinstance(value, list | tuple) for item in value]
+
+
+def _holds(outer: Any, inner: Any) -> bool:
+    return any(value is inner for value in _held(outer))
+
+
+def check_whole_state(given: optim.Optimizer, saved: optim.Optimizer) -> None:
+    """Raise if `given`, or an optimizer inside it, has state that a checkpoint of `saved` would leave out."""
+    members = [given]
+    for member in members:
+        members += [inner for inner in _held(member) if isinstance(inner, optim.Optimizer) and inner not in members]
+        if (state := getattr(member, "state", None)) and state is not saved.state:
+            raise UsageError(
+                f"{type(given).__name__} wraps another optimizer, and each has state of its own. A checkpoint would "
+                f"lose that of {type(member).__name__}. Leave the optimizer out of engine.save and engine.load, and "
+                "under zero=0 use its state_dict() and load_state_dict(). Give a Trainer an optimizer with one state."
+            )
 
 
 def _attributes(member: Any, optimizer: optim.Optimizer) -> dict[str, Any]:
