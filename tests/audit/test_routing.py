@@ -46,6 +46,7 @@ CASES = [
 def test_replayed_routing_keeps_tolerances_narrow(ranks, kind, layout, options):
     report = ranks.run(2, _verify, kind, layout, **options)[0]
     assert report.verdict == "equal" and statistics.median(_tolerances(report)) < 0.15, report
+    assert report.steps[0].precision == "bfloat16"
 
 
 @pytest.mark.gpu
@@ -53,10 +54,22 @@ def test_on_gpus(gpu_ranks):
     assert gpu_ranks.run(2, _verify, "mixtral", Layout(zero=3))[0].verdict == "equal"
 
 
-def test_a_router_that_cannot_be_replayed_is_unchecked(ranks):
+def test_a_router_that_cannot_be_replayed_is_checked_in_fp32(ranks):
     report = ranks.run(1, _verify, "mixtral", Layout(), replays=False)[0]
-    assert report.ok and report.verdict == "unchecked" and statistics.median(_tolerances(report)) > 0.15
-    assert str(report).startswith("UNCHECKED") and "Unchecked" in report.to_html()
+    assert report.ok and report.steps[0].precision == "float32" and "In bf16 nothing differed" in str(report)
+
+
+def test_a_wrong_router_gradient_is_the_first_that_differs(tmp_path):
+    for name, factor in (("a", 1.0), ("b", 3.0)):
+        model, ids = build("mixtral", 16, num_hidden_layers=2, hidden_size=32), text(0, 2, 40)["input_ids"]
+
+        def scale_gradient(router, args, output, factor=factor):
+            output[1].register_hook(lambda grad: grad * factor)
+
+        model.model.layers[1].mlp.gate.register_forward_hook(scale_gradient)
+        with gradloom.capture(model, tmp_path / name):
+            model(ids, labels=ids).loss.backward()
+    assert diff(tmp_path / "a", tmp_path / "b").first.name == "model.layers.1.mlp.gate.weight"
 
 
 def test_balancing_is_left_out(ranks):
@@ -71,7 +84,8 @@ def test_a_pattern_must_match_more_than_routing(ranks):
 def test_a_wide_tolerance_of_the_users_is_unchecked_too(tmp_path, capsys):
     path = save(tmp_path / "step")
     assert diff(path, path).verdict == diff(path, path, precision="bf16").verdict == "equal"
-    assert main(["diff", str(path), str(path), "--rtol", "0.67", "--json"]) == 0
+    assert main(["diff", str(path), str(path), "--rtol", "0.67", "--json"]) == 1
     assert json.loads(capsys.readouterr().out)["verdict"] == "unchecked"
-    assert main(["diff", str(path), str(path), "--rtol", "0.67", "--strict"]) == 1
-    assert main(["diff", str(path), str(path), "--strict"]) == 0
+    report = diff(path, path, rtol=0.67)
+    assert not report.ok and not report and report.step is None and "Unchecked" in report.to_html()
+    assert main(["diff", str(path), str(path)]) == 0

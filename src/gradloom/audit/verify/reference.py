@@ -15,13 +15,15 @@ from torch import Tensor, nn
 
 from gradloom.audit.compare.compare import NORM, Rules, compare
 from gradloom.audit.compare.findings import StepDiff, TensorDiff
-from gradloom.audit.compare.measure import TOLERANCES, comparable, distance
+from gradloom.audit.compare.measure import TOLERANCES, Distance, comparable, distance
+from gradloom.audit.compare.shared_factor import factor_error
 from gradloom.audit.dump.gradients import Gradients, Saved
 from gradloom.audit.dump.names import Kind, NameFilter, is_routing
 from gradloom.audit.dump.statistics import norm_of
 from gradloom.audit.threads import host_threads
 from gradloom.audit.verify.on_disk import OnDisk
-from gradloom.audit.verify.plain import LossFn, in_dtypes, in_fp64, plain_step, plain_update
+from gradloom.audit.verify.optimizers import MUON_TOLERANCE, PlainMuon
+from gradloom.audit.verify.plain import LossFn, in_dtypes, in_fp64, plain_step, set_clipped_gradients
 from gradloom.audit.verify.quantised import unquantised
 from gradloom.audit.verify.routing import Routing, choices_of
 
@@ -56,7 +58,7 @@ class Outcome:
 @dataclass(frozen=True, kw_only=True)
 class ReferenceRun:
     model: nn.Module
-    optimizer: torch.optim.Optimizer
+    optimizers: Sequence[torch.optim.Optimizer]
     loss_fn: LossFn
     max_norm: float | None
     names: NameFilter
@@ -77,7 +79,7 @@ class ReferenceRun:
             return self._with_updates(self._judge_fp8(plain, found, rules, ours, folder), ours, found)
         if coarsest == torch.bfloat16:
             rough = self._run(in_dtypes(self.model, self.dtypes, coarsest), ours, folder / "plain-bf16")
-            rules = replace(rules, allowed=_calibrated(plain, rough, torch.finfo(coarsest).eps / 2))
+            return self._with_updates(_compare_calibrated(plain, rough, found, rules, MARGIN), ours, found)
         result = compare(plain, found, rules)
         if coarsest == torch.float32 and result.different and all(t.excess < _NEAR_MISS for t in result.different):
             result = self._judge_near_miss(plain, found, rules, result, ours, folder)
@@ -92,12 +94,12 @@ class ReferenceRun:
         names = NameFilter(include=tuple(glob.escape(t.name) for t in first.different)) if few else self.names
         double = in_dtypes(self.model, dict.fromkeys(self.dtypes, torch.float64), torch.float64)
         wide = replace(self, loss_fn=partial(in_fp64, self.loss_fn), names=names)
-        more = _calibrated(plain, wide._run(double, ours, folder / "plain-fp64"), 0.0)
+        more = _calibrated(_distances(plain, wide._run(double, ours, folder / "plain-fp64")), 0.0)
         usual = {t.name: (t.tolerance or 0) * max(t.norm_a or 0, t.norm_b or 0) for t in first.tensors}
         rules = replace(
             rules, allowed={**rules.allowed} | {name: usual[name] + more[name] for name in usual.keys() & more.keys()}
         )
-        if not (few and (again := compare(plain, found, replace(rules, names=names))).ok):
+        if not few or (again := compare(plain, found, replace(rules, names=names))).differs:
             return compare(plain, found, rules)
         passed = {tensor.name: tensor for tensor in again.tensors}
         return replace(first, tensors=tuple(passed.get(t.name, t) for t in first.tensors), hint=None)
@@ -108,8 +110,7 @@ class ReferenceRun:
         narrow = in_dtypes(self.model, dtypes, torch.bfloat16)
         rough = self._run(narrow, ours, folder / "plain-bf16")
         wide = self._run(unquantised(narrow), ours, folder / "plain-bf16-without-fp8")
-        allowed = _calibrated(plain, rough, torch.finfo(torch.bfloat16).eps / 2, _FP8_MARGIN)
-        result = compare(plain, found, replace(rules, allowed=allowed))
+        result = _compare_calibrated(plain, rough, found, rules, _FP8_MARGIN)
         others = {saved.name: saved for saved in wide.saved}
         pairs = ((others[saved.name], saved) for saved in found.saved if saved.name in others)
         sizes = {y.name: distance(x, y) for x, y in pairs if comparable(x, y)}
@@ -119,10 +120,10 @@ class ReferenceRun:
         return replace(result, precision="FP8", tensors=(*ours.gemms, *tensors))
 
     def _with_updates(self, result: StepDiff, ours: Outcome, found: Gradients) -> StepDiff:
-        if not result.ok:
+        if result.differs:
             return result
         updates = self._updates(ours, found)
-        heat_maps = result.heat_maps if updates.ok else updates.heat_maps
+        heat_maps = updates.heat_maps if updates.differs else result.heat_maps
         return replace(result, tensors=result.tensors + updates.tensors, hint=updates.hint, heat_maps=heat_maps)
 
     def _run(self, model: nn.Module, ours: Outcome, folder: Path) -> Gradients:
@@ -141,16 +142,41 @@ class ReferenceRun:
         trainable = {name: param for name, param in self.model.named_parameters() if param.requires_grad}
         with closing(OnDisk(trainable.items())) as before:
             with host_threads(self.threads):
-                plain_update(self.model, self.optimizer, ours.gradients, self.max_norm)
-            result = _compare_updates(before, trainable, ours.weights, like)
+                set_clipped_gradients(self.model, ours.gradients, self.max_norm)
+                for optimizer in self.optimizers:
+                    optimizer.step()
+            self.model.zero_grad()
+            muons = [optimizer for optimizer in self.optimizers if isinstance(optimizer, PlainMuon)]
+            by_muon = {id(param) for muon in muons for group in muon.param_groups for param in group["params"]}
+            usual = TOLERANCES["float32"].relative
+            relative = {name: MUON_TOLERANCE if id(param) in by_muon else usual for name, param in trainable.items()}
+            result = _compare_updates(before, trainable, ours.weights, like, relative)
         with torch.no_grad():
             for name, param in trainable.items():
                 param.copy_(ours.weights[name])
         return result
 
 
+def _compare_calibrated(plain: Gradients, rough: Gradients, ours: Gradients, rules: Rules, margin: float) -> StepDiff:
+    """Compare with tolerances that follow from the distance between plain fp32 and plain bf16, `rough`."""
+    measured = _distances(plain, rough)
+    allowed = _calibrated(measured, torch.finfo(torch.bfloat16).eps / 2, margin)
+    rules = replace(rules, allowed=allowed, allowed_factor=MARGIN * factor_error(measured))
+    result = compare(plain, ours, rules)
+    # However wide its tolerance is, a tensor may be all zeros only if it is in plain bf16 too.
+    zeros = {tensor.name for tensor in result.tensors if tensor.unchecked and tensor.norm_b == 0}
+    lost = {saved.name: 0.0 for saved in rough.saved if saved.name in zeros and saved.statistics().nonzeros}
+    if not lost:
+        return result
+    return compare(plain, ours, replace(rules, allowed={**rules.allowed, **lost}))
+
+
 def _compare_updates(
-    before: Mapping[str, Tensor], plain: Mapping[str, Tensor], ours: Mapping[str, Tensor], like: Gradients
+    before: Mapping[str, Tensor],
+    plain: Mapping[str, Tensor],
+    ours: Mapping[str, Tensor],
+    like: Gradients,
+    relative: Mapping[str, float],
 ) -> StepDiff:
     old = lru_cache(maxsize=1)(before.__getitem__)
 
@@ -165,7 +191,7 @@ def _compare_updates(
         return replace(like, saved=saved)
 
     allowed = {
-        f"{name}/update": TOLERANCES["float32"].relative * norm_of(change(plain, name))
+        f"{name}/update": relative[name] * norm_of(change(plain, name))
         + 2 * torch.finfo(new.dtype).eps * norm_of(old(name))
         for name, new in plain.items()
     }
@@ -188,11 +214,14 @@ def _of_choices(count: float) -> float:
     return math.sqrt(2 * count)
 
 
-def _calibrated(plain: Gradients, other: Gradients, least: float, margin: float = MARGIN) -> dict[str, float]:
-    """The distance to allow for each tensor, from that between two plain runs in different dtypes."""
+def _distances(plain: Gradients, other: Gradients) -> list[tuple[Saved, Distance]]:
     others = {saved.name: saved for saved in other.saved}
     pairs = [(saved, others.get(saved.name)) for saved in plain.saved]
-    measured = [(x, distance(x, y)) for x, y in pairs if y is not None and comparable(x, y)]
+    return [(x, distance(x, y)) for x, y in pairs if y is not None and comparable(x, y)]
+
+
+def _calibrated(measured: Sequence[tuple[Saved, Distance]], least: float, margin: float = MARGIN) -> dict[str, float]:
+    """The distance to allow for each tensor, from that between two plain runs in different dtypes."""
     usual = statistics.median(
         [d.error / d.norm for x, d in measured if x.kind in ("wgrad", "dgrad") and d.norm] or [0.0]
     )
