@@ -1,5 +1,7 @@
 import io
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from rich.console import Console
@@ -20,7 +22,7 @@ MODELS = {
 def test_padding_reaches_neither_a_routers_loss_nor_scaled_positions(load, tmp_path, tokenizer, family, pack, trim):
     import transformers
 
-    from gradloom import causal_lm_loss
+    from gradloom import UsageError, causal_lm_loss
 
     def gradients(loss_of):
         torch.manual_seed(0)
@@ -40,7 +42,9 @@ def test_padding_reaches_neither_a_routers_loss_nor_scaled_positions(load, tmp_p
     plain = gradients(lambda model: model(ids, labels=labels).loss * 7)
     data = load(write_jsonl(tmp_path / "a.jsonl", [record]), seq_len=256, pack=pack)
     assert agrees(data.batch([0], trim_padding=trim))
-    assert not agrees(data.batch([0], mask_padding=False))
+    # Unmasked and packed, the padding is a document long enough to change RoPE for the other.
+    with pytest.raises(UsageError, match="changes RoPE") if family == "llama" and pack else nullcontext():
+        assert not agrees(data.batch([0], mask_padding=False))
 
 
 def test_trimmed_and_masked_held_out_rows(load, tmp_path):
