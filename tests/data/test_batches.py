@@ -1,5 +1,4 @@
 import io
-
 from contextlib import nullcontext
 
 import pytest
