@@ -23,7 +23,7 @@ CPU_SUITES = (
     *("cpu", "trainer", "overhead", "memory", "save", "packed", "mixture", "pipeline"),
     *("fp8-loss", "muon-loss", "plan-speed"),
 )
-GPU_SUITES = ("135m", "135m-fake8", "1b", "1b-fake8", "1b-packed", "1b-packed-fake8", "attention", "fp8", "curve")
+GPU_SUITES = ("135m", "135m-fake8", "1b", "1b-fake8", "1b-packed", "attention", "fp8", "curve")
 
 
 @dataclass(frozen=True, kw_only=True)

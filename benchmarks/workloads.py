@@ -48,8 +48,9 @@ class Workload:
 
     def tiny(self) -> "Workload":
         sizes = {"hidden": 32, "ffn": 64, "layers": min(self.layers, 3), "heads": 4, "kv_heads": 2}
-        sizes["document"] = min(self.document, 3)
-        return replace(self, **sizes, vocabulary=288, sequence=8, micro_batch=1, count=2, head_size=None)
+        # Flex attention, with which a peer keeps documents apart, needs heads of 16.
+        sizes |= {"document": 3, "head_size": 16} if self.document else {"head_size": None}
+        return replace(self, **sizes, vocabulary=288, sequence=8, micro_batch=1, count=2)
 
     def config(self, attention: str = "sdpa") -> LlamaConfig | Qwen3MoeConfig:
         mixture = {"num_experts": self.experts, "num_experts_per_tok": self.top_k, "moe_intermediate_size": self.ffn}
