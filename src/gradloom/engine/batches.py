@@ -75,7 +75,7 @@ def facts_of(batch: Any, *, read_device: bool = False) -> Facts:
     bounds = None
     if positions is not None and positions.is_cpu:
         bounds = measure(document_starts(positions, mask, ids.shape), mask)
-        if mask is None and (jumps := int((positions.diff() > 1).expand(len(ids), -1).sum())):
+        if mask is None and (jumps := int((np.diff(positions.expand(ids.shape).numpy()) > 1).sum())):
             # Whether those start documents depends on the model, so the bounds allow for either.
             bounds = bounds._replace(documents=bounds.documents + jumps, packed=True)
     if mask is None:
