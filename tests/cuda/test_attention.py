@@ -18,7 +18,7 @@ from tests.cuda.test_layouts import check_steady_steps
 
 pytestmark = pytest.mark.usefixtures("job")
 
-LENGTH = 1024
+LENGTH = 1000
 IDS = torch.zeros(2, LENGTH, dtype=torch.long)
 RIGHT = (torch.arange(LENGTH) < torch.tensor([[LENGTH], [400]])).long()
 CUDNN, FLASH, FLEX = "cuDNN", "FlashAttention 2", "flex attention"
@@ -68,10 +68,17 @@ def test_each_batch_gets_its_kernel(name, graph):
         check_steady_steps(run, graph)
 
 
+@pytest.mark.parametrize("length", [64, 1024])
+def test_a_plain_batch_of_a_common_length_keeps_the_models_own_attention(length):
+    with Run(Layout(zero=1), shallow()) as run:
+        run.batches = [batch(input_ids=IDS.new_zeros(2, length))]
+        assert not kernels_of(run)
+
+
 @pytest.mark.parametrize("cp", [2, 4], ids=["gathered-keys", "exchanged-heads"])
 def test_one_document_under_cp_goes_to_cudnn(cp):
     with Run(Layout(zero=1, cp=cp), shallow()) as run:
-        run.batches = [batch(input_ids=IDS.repeat(1, 4))]
+        run.batches = [batch(input_ids=IDS.new_zeros(2, 4096))]
         assert kernels_of(run) == {CUDNN}
         check_steady_steps(run, False)
 
@@ -128,7 +135,7 @@ def test_varying_lengths_share_compiled_blocks_and_cudnn_plans():
         patch.object(torch_compat, "cudnn_forward", forward),
     ):
         for length in range(1024, 100, -37):
-            run.batches = [batch(input_ids=IDS[:, :length].contiguous())]
+            run.batches = [batch(input_ids=IDS.new_zeros(2, length))]
             run.steps(1)
     assert sorted(shape[1] for shape in shapes) == [768, 1024]
     assert counters["stats"]["unique_graphs"] == 2  # For the first length, and for any.

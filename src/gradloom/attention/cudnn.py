@@ -24,7 +24,7 @@ from gradloom.attention.documents import Documents, Scores
 from gradloom.core import torch_compat
 
 # Below this length attention is a small part of a step, and flash attention needs no plan.
-_LEAST_LENGTH = 512
+_LEAST_LENGTH, _SHORT_STEP = 512, 32
 _LEAST_STEP, _LENGTHS_IN_AN_OCTAVE = 256, 8
 
 
@@ -32,6 +32,11 @@ def planned_length(length: int) -> int:
     """The next multiple of 256, and past 4,096 the next of eight sizes in each octave."""
     step = max(_LEAST_STEP, (1 << length.bit_length() - 1) // _LENGTHS_IN_AN_OCTAVE)
     return -(-length // step) * step
+
+
+def is_common_length(length: int) -> bool:
+    """Whether it is one of the few lengths that are each worth a plan of their own."""
+    return length % _SHORT_STEP == 0 if length < _LEAST_LENGTH else planned_length(length) == length
 
 
 def serves(q: Tensor, v: Tensor, documents: Documents, how: Scores) -> bool:

@@ -187,11 +187,14 @@ class _Call:
         return make
 
     def _beats_sdpa(self, dtype: torch.dtype) -> bool:
-        """On a plain causal batch, torch's own builds a cuDNN plan for every length, and has no FlashAttention 4."""
-        device = self.tokens.input_ids.device
+        """For a plain causal batch. torch's own attention costs the host less, but it has no FlashAttention 4, and it
+        builds a cuDNN plan for every new length."""
+        device, length = self.tokens.input_ids.device, self.tokens.input_ids.shape[1]
         if device.type == "cuda" and torch.is_autocast_enabled("cuda"):
             dtype = torch.get_autocast_dtype("cuda")
-        return flash.has_kernels(device, dtype) and (self.fast.attention_kernel or cudnn.is_preferred(device, dtype))
+        if not flash.has_kernels(device, dtype):
+            return False
+        return self.fast.attention_kernel or (not cudnn.is_common_length(length) and cudnn.is_preferred(device, dtype))
 
     def _in_one_row(self, given: dict[str, Any], documents: Documents) -> tuple[dict[str, Any], Documents]:
         """The kernels that reset a layer's state take no other."""
