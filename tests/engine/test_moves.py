@@ -279,15 +279,20 @@ class Remembering(nn.Linear):
         self.note = state["note"]
 
 
-def test_the_state_has_extra_state_and_says_what_it_leaves_out():
+def test_the_state_has_extra_state_and_never_lacks_a_parameter():
     model, fresh = Remembering(2, 2), Remembering(2, 2)
     model.note = "kept"
     engine = gradloom.parallelize(model)
     fresh.load_state_dict(engine.full_state_dict())
     assert fresh.note == "kept"
     model.late = nn.Parameter(torch.ones(1), requires_grad=False)
-    with pytest.warns(UserWarning, match="late was added after parallelize"):
+    with pytest.raises(gradloom.GradloomError, match="late was added after parallelize"):
         engine.full_state_dict()
+    with pytest.raises(gradloom.GradloomError, match="late was added, replaced or unfrozen"):
+        engine.forward_backward(lambda model, x: model(x).sum(), [torch.ones(1, 2)])
+    del model.late
+    model.register_buffer("late", torch.ones(1))
+    assert engine.full_state_dict()["late"] == 1
 
 
 def test_dtype_serves_a_model_of_mixed_dtypes():

@@ -1,6 +1,5 @@
 """Making what users do to a parallelized model right, or a clear error."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NoReturn
@@ -33,11 +32,11 @@ def protect(model: nn.Module, sharder: Sharder, patches: Patches) -> None:
 
 
 def check_unchanged(model: nn.Module, entries: Sequence[ParamState]) -> None:
-    """Raise if the model has a trainable parameter that the engine doesn't train."""
-    trained = {id(entry.param) for entry in entries if entry.trainable}
+    """Raise if the model has a parameter that the engine doesn't hold, or a trainable one that it doesn't train."""
+    trains = {id(entry.param): entry.trainable for entry in entries}
     with torch_compat.no_torch_function():
         for name, param in model.named_parameters():
-            if param.requires_grad and id(param) not in trained:
+            if id(param) not in trains or (param.requires_grad and not trains[id(param)]):
                 raise GradloomError(
                     f"{name} was added, replaced or unfrozen after parallelize, so the engine has no buffers for it. "
                     "Do that before parallelize; a parameter that is trainable then may be frozen and unfrozen later."
@@ -47,16 +46,18 @@ def check_unchanged(model: nn.Module, entries: Sequence[ParamState]) -> None:
 def check_state(model: nn.Module, entries: Sequence[ParamState]) -> None:
     """Raise if the engine's weights are no longer those with which the model computes."""
     ours = {name: entry.param for entry in entries for name in entry.spec.names}
-    known, added = set(map(id, ours.values())), []
+    known = set(map(id, ours.values()))
     for name, param in model.named_parameters(remove_duplicate=False):
         if ours.get(name, param) is not param:
             raise GradloomError(
                 f"{name} was replaced or tied after parallelize, so the engine doesn't have its value. Do that "
                 "before parallelize, or change the parameter in place inside engine.gathered()."
             )
-        added += [name] * (id(param) not in known)
-    if added:
-        warnings.warn(f"{added[0]} was added after parallelize, and is left out of the model's state.", stacklevel=1)
+        if id(param) not in known:
+            raise GradloomError(
+                f"{name} was added after parallelize, so the model's state would lack it. Add it before parallelize, "
+                "or register it as a buffer."
+            )
 
 
 def _check_conversion(entries: Sequence[ParamState], fn: Callable[[Tensor], Tensor]) -> None:
