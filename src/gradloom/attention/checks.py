@@ -58,13 +58,13 @@ def check_kernel(kernel: ModuleType, device: torch.device, dtype: torch.dtype, c
     with torch_compat.fresh_autograd(), torch.autocast(device.type, enabled=False):
         (q, k, v, dout), documents, scores = case.tensors(device, dtype), case.documents(device), case.scores()
         out, lse, seed = kernel.forward(q, k, v, documents, scores)
-        found = [out, *kernel.backward(dout, q, k, v, out, lse, seed, documents, scores)]
+        results = [out, *kernel.backward(dout, q, k, v, out, lse, seed, documents, scores)]
         leaves = [x.detach().float().requires_grad_() for x in (q, k, v)]
         exact = _dense(leaves[0], leaves[1], leaves[2], documents, scores)
         expected = [exact.detach(), *torch.autograd.grad(exact, leaves, dout.float())]
     allowed = max(2 * torch.finfo(dtype).eps, 2e-3)  # The reference may run in TF32.
     names = ("output", "queries' gradient", "keys' gradient", "values' gradient")
-    for name, ours, theirs in zip(names, found, expected, strict=True):
+    for name, ours, theirs in zip(names, results, expected, strict=True):
         errors, norms = _tile_norms(ours - theirs), _tile_norms(theirs)
         error = float((errors / (norms + norms.mean() / 10 + 1e-30)).max())
         if not error <= allowed:

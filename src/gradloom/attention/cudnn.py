@@ -22,6 +22,7 @@ from gradloom.attention import flash
 from gradloom.attention.checks import Case, check_kernel
 from gradloom.attention.documents import Documents, Scores
 from gradloom.core import torch_compat
+from gradloom.core.errors import first_line
 
 # Below this length attention is a small part of a step, and flash attention needs no plan.
 _LEAST_LENGTH, _SHORT_STEP = 512, 32
@@ -69,7 +70,7 @@ def _passes_check(
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:
-        fault = str(error).splitlines()[0]
+        fault = first_line(error)
     if fault:
         warnings.warn(f"cuDNN's attention failed its check, so FlashAttention runs instead: {fault}.", stacklevel=1)
     return fault is None

@@ -71,7 +71,7 @@ def backward(
     how: Scores,
 ) -> tuple[Tensor, Tensor, Tensor]:
     width = _width(q, v, documents)
-    found = _library(q, v, documents, how).flash_backward(
+    grads = _library(q, v, documents, how).flash_backward(
         _flat(dout, width).contiguous(),
         *_operands(q, k, v, documents),
         _flat(out, width).contiguous(),
@@ -79,7 +79,7 @@ def backward(
         seed,
         *_arguments(q, k, documents, how),
     )
-    dq, dk, dv = (g[..., : x.shape[-1]].reshape(x.shape).contiguous() for g, x in zip(found, (q, k, v), strict=True))
+    dq, dk, dv = (g[..., : x.shape[-1]].reshape(x.shape).contiguous() for g, x in zip(grads, (q, k, v), strict=True))
     return dq, dk, dv
 
 

@@ -102,7 +102,7 @@ def _attend(
     first, last, real = _visible_keys(q.shape[1], k.shape[1], documents, how)
     blocks = _block_lists(first, last, real)
     for tensor in (*leaves, first, last, real):
-        compiler_compat.mark_rows_dynamic(tensor)
+        compiler_compat.mark_dynamic(tensor, 0)
     for tensor in blocks:
         compiler_compat.mark_dynamic(tensor, *range(2, tensor.ndim))
     out, lse = _compiled()(*leaves, first, last, real, blocks, seed, how.scale, how.softcap, how.dropout)

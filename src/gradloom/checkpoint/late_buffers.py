@@ -19,12 +19,12 @@ def marker(name: str) -> Key:
 
 def late_buffers(model: nn.Module, known: Container[str]) -> dict[str, Tensor]:
     """This rank's own. `known` has the names in the model's state at `parallelize`."""
-    found = {}
+    buffers = {}
     for name, buffer in model.named_buffers(remove_duplicate=False):
         parent, _, leaf = name.rpartition(".")
         if name not in known and torch_compat.is_persistent(model.get_submodule(parent), leaf):
-            found[name] = buffer
-    return found
+            buffers[name] = buffer
+    return buffers
 
 
 def share(own: dict[str, Tensor], mesh: Mesh) -> dict[str, Tensor]:

@@ -26,17 +26,17 @@ def holds_codes(dtype: torch.dtype) -> bool:
 
 def quantised_tensors(files: Mapping[str, StoredTensor], state: Mapping[str, Tensor]) -> list[str]:
     """The names of the stored codes and scales, except those that a model with this `state` holds in the same form."""
-    found = []
+    quantised = []
     for name, stored in files.items():
         if name in state:
             # Only parameters count: a mask that is a float buffer in memory may be stored as bytes.
             held = state[name]
             is_weight = isinstance(held, torch.nn.Parameter) and held.is_floating_point()
             if is_weight and holds_codes(stored.dtype) and held.dtype != stored.dtype:
-                found.append(name)
+                quantised.append(name)
         elif is_float8(stored.dtype) or _SCALE.search(name) or (holds_codes(stored.dtype) and _WEIGHT.search(name)):
-            found.append(name)
-    return found
+            quantised.append(name)
+    return quantised
 
 
 class QuantisedSource(UsageError):

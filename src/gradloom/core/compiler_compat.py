@@ -95,10 +95,6 @@ def mark_dynamic(tensor: Tensor, *dims: int) -> None:
         torch._dynamo.maybe_mark_dynamic(tensor, dim)
 
 
-def mark_rows_dynamic(tensor: Tensor) -> None:
-    mark_dynamic(tensor, 0)
-
-
 def compiler_is_off() -> bool:
     """Whether the user has turned torch.compile off, so that it would run its functions eagerly."""
     from torch._dynamo import config, eval_frame

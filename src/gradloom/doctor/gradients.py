@@ -117,8 +117,8 @@ def steps(rank: Rank, layout: Layout, dtype: torch.dtype, packed: bool = False, 
             quantised(plain, engine.fp8.sets, engine.fp8.recipe)
         for step in range(1, count + 1):
             forwards.clear()
-            found = _step(engine, plain, *optimizers, _tokens(step, engine.data_size, ways, packed))
-            errors += [_Error(share, f"in step {step}, {text}") for share, text in found]
+            step_errors = _step(engine, plain, *optimizers, _tokens(step, engine.data_size, ways, packed))
+            errors += [_Error(share, f"in step {step}, {text}") for share, text in step_errors]
             replays += not forwards  # A replay runs no Python, but the capture before the first one does.
     values = {"layout": asdict(layout), "steps": count, "replays": replays}
     # The first is the cause, and the rest may only follow from it.

@@ -8,15 +8,11 @@ Noise mostly points away from the gradient, while a wrong factor points along it
 whole, and by its part along the gradient.
 """
 
-import random
 import re
-import sys
-from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cache
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,22 +21,19 @@ from torch import Tensor, nn
 
 from gradloom.comm.mesh import Mesh
 from gradloom.core import torch_compat
-from gradloom.engine.recompute import restore_table
+from gradloom.engine.forward_state import State
 from gradloom.engine.step import Step
 from gradloom.engine.totals import StepResult
 from gradloom.sharding.sharder import Sharder
 
 # A prime, so that the elements that are added up line up with no row or column.
 _SKETCH = 1021
-_WEIGHT_BYTES_KEPT = 256 << 20
 # A gradient may be so many times the measured noise from its reference.
 _MARGIN = 4.0
 # And this much more, for rounding that the measurement can't show, such as another order of a GEMM's sums: as a share
 # of its own norm, and of the whole gradient's.
 _ROUNDING = {torch.bfloat16: (1e-2, 1e-4), torch.float32: (2e-3, 1e-5), torch.float64: (1e-9, 1e-12)}
 _TF32_ROUNDING, _FP8_ROUNDING = (1e-2, 1e-4), (1.5e-1, 2e-3)
-_CONTAINERS = (dict, defaultdict, OrderedDict, Counter, list, set, deque)
-_TORCHS_OWN = frozenset(vars(nn.Module()))
 REROUNDING_FACTORS = (1.37, 1.71, 1.93)
 
 
@@ -100,7 +93,7 @@ class Rehearsals:
         self._model, self._mesh, self._sharder, self._step, self._dtype = model, mesh, sharder, step, dtype
 
     @contextmanager
-    def traceless(self) -> Iterator["State"]:
+    def traceless(self) -> Iterator[State]:
         """Steps in here change nothing that a later step can see. The state that it yields can be restored sooner."""
         self._sharder.wait_weights()
         state = State(self._model, self._sharder, self._mesh.device)
@@ -154,7 +147,7 @@ class Rehearsals:
                 f"{norms[last]:.3g}, where rounding moves it by {expected.noise[last]:.3g}"
             )
         loss = expected.sketch.loss
-        if not abs(found.loss - loss) <= _MARGIN * expected.loss_noise + relative * abs(loss) + floor:
+        if not abs(found.loss - loss) <= _MARGIN * expected.loss_noise + relative / 5 * abs(loss) + floor:
             return f"the loss is {found.loss:.6g}, not {loss:.6g}"
         return None
 
@@ -173,101 +166,3 @@ class Rehearsals:
             return _ROUNDING[torch.bfloat16]
         coarse = self._dtype == torch.float32 and device == "cuda" and torch_compat.gemms_use_tf32()
         return _TF32_ROUNDING if coarse else _ROUNDING.get(self._dtype, _ROUNDING[torch.bfloat16])
-
-
-def _is_users(attribute: str) -> bool:
-    return attribute not in _TORCHS_OWN and not attribute.startswith("_gradloom")
-
-
-def _items(container: Any) -> Iterable[Any]:
-    return container.items() if isinstance(container, dict) else container
-
-
-def _containers(roots: Iterable[Any]) -> tuple[list[Any], list[Any]]:
-    """The mutable containers within reach of `roots`, among them the attributes of the user's own objects, and all the
-    other values in those."""
-    containers, others = [], []
-    waiting, seen = list(roots), set()
-    while waiting:
-        value = waiting.pop()
-        if id(value) in seen:
-            continue
-        seen.add(id(value))
-        if type(value) in _CONTAINERS:
-            containers.append(value)
-            waiting += value.values() if isinstance(value, dict) else value
-        elif isinstance(value, tuple):
-            waiting += value
-        elif _is_users_object(value):
-            waiting.append(vars(value))
-        else:
-            others.append(value)
-    return containers, others
-
-
-def _is_users_object(value: Any) -> bool:
-    """Objects of a library may be shared with threads, or belong to the engine itself."""
-    if isinstance(value, SimpleNamespace):
-        return True
-    if isinstance(value, nn.Module | Tensor) or callable(value) or not hasattr(value, "__dict__"):
-        return False
-    package = type(value).__module__.partition(".")[0]
-    file = getattr(sys.modules.get(package), "__file__", None) or ""
-    return package != "gradloom" and package not in sys.stdlib_module_names and "-packages" not in file
-
-
-class State:
-    """What a forward may change: random state, buffers, the modules' attributes and what those contain, and in a few
-    models their weights."""
-
-    def __init__(self, model: nn.Module, sharder: Sharder, device: torch.device) -> None:
-        self._device = device
-        self._random = random.getstate(), np.random.get_state()
-        self._generators = self._generator_states()
-        tables = [
-            table for module in model.modules() for table in (vars(module), torch_compat.tensor_tables(module)[1])
-        ]
-        self._tables = [(table, dict(table)) for table in tables]
-        own = (value for module in model.modules() for name, value in vars(module).items() if _is_users(name))
-        containers, held = _containers(own)
-        self._containers = [(container, list(_items(container))) for container in containers]
-        values = [*(value for table in tables for value in table.values()), *held]
-        tensors = {id(value): value for value in values if type(value) is Tensor}
-        kept = [tensor for tensor in tensors.values() if not tensor.is_meta and not tensor.requires_grad]
-        # Frozen weights come first: those that a forward updates, such as a codebook, take no gradient.
-        room = _WEIGHT_BYTES_KEPT
-        for bucket in sorted(sharder.buckets, key=lambda bucket: (bucket.trainable, bucket.weights.nbytes)):
-            room -= bucket.whole_weights.nbytes + bucket.masters.nbytes
-            kept += [bucket.whole_weights, bucket.masters] if room >= 0 else []
-        self._values = [(tensor, tensor.clone()) for tensor in kept]
-
-    def _generator_states(self) -> list[Tensor]:
-        on_gpu = [torch.cuda.get_rng_state(self._device)] if self._device.type == "cuda" else []
-        return [torch.get_rng_state(), *on_gpu]
-
-    @property
-    def drew(self) -> bool:
-        """Whether torch has drawn random numbers since."""
-        return not all(map(torch.equal, self._generator_states(), self._generators))
-
-    def restore(self) -> None:
-        random.setstate(self._random[0])
-        np.random.set_state(self._random[1])
-        torch.set_rng_state(self._generators[0])
-        if self._device.type == "cuda":
-            torch.cuda.set_rng_state(self._generators[1], self._device)
-        for table, before in self._tables:
-            restore_table(table, before)
-        for container, items in self._containers:
-            container.clear()
-            if isinstance(container, dict):
-                for key, item in items:
-                    container[key] = item
-            elif isinstance(container, set):
-                container.update(items)
-            else:
-                container.extend(items)
-        for tensor, value in self._values:
-            # An expanded tensor can't be written to, so it hasn't been. `.data` keeps the version as it is.
-            if tensor.shape == value.shape and 0 not in tensor.stride():
-                tensor.data.copy_(value)

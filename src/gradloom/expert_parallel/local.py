@@ -72,5 +72,5 @@ class LocalExperts:
         if self._compiled is None:
             self._compiled = torch.compile(activation)
         for tensor in (tensor for tensor in tensors if tensor is not None):
-            compiler_compat.mark_rows_dynamic(tensor)
+            compiler_compat.mark_dynamic(tensor, 0)
         return self._compiled(experts, *tensors)

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from gradloom.core import torch_compat
-from gradloom.core.errors import UsageError
+from gradloom.core.errors import UsageError, first_line
 from gradloom.modules.experts import find_routers
 from gradloom.modules.families import MERGED_LAYERS, family_class
 from gradloom.modules.layers import is_conv1d, is_weight_layer, language_model
@@ -44,7 +44,7 @@ def gemm_failure(device: torch.device, recipe: str) -> str | None:
     try:
         torch_compat.scaled_mm(operand, operand.t(), scale, scale.t(), torch.bfloat16, True, None)
     except RuntimeError as error:
-        return f"{torch.cuda.get_device_name(device)} with torch {torch.__version__}: {str(error).splitlines()[0]}"
+        return f"{torch.cuda.get_device_name(device)} with torch {torch.__version__}: {first_line(error)}"
     return None
 
 

@@ -20,8 +20,7 @@ from gradloom.checkpoint.folders import RECIPE_FILE, TOKENIZER_FOLDER, locate, n
 from gradloom.checkpoint.lazy import WEIGHT_FILES
 from gradloom.checkpoint.reader import read_extra
 from gradloom.checkpoint.source import has_memory_names, without_quantisation
-from gradloom.core.errors import UsageError
-from gradloom.core.errors import first_line as first_line
+from gradloom.core.errors import UsageError, first_line
 from gradloom.hf import hub
 from gradloom.hf.files import open_files
 from gradloom.hf.run_folder import check_export_is_not_newer

@@ -15,6 +15,7 @@ from gradloom.comm.same_data import SameData
 from gradloom.core.absent import pipelined
 from gradloom.core.axis_runtime import AxisRuntime
 from gradloom.core.clock import Mark
+from gradloom.core.packages import package_of
 from gradloom.core.param_state import ParamState
 from gradloom.core.ranges import named_range
 from gradloom.core.trees import map_leaves
@@ -26,7 +27,6 @@ from gradloom.pipeline.forms import Splits
 from gradloom.pipeline.gates import Gates
 from gradloom.pipeline.links import Links
 from gradloom.pipeline.lockstep import Lockstep
-from gradloom.pipeline.reach import package_of
 from gradloom.pipeline.runner import Passes, Result, Run
 from gradloom.pipeline.schedules import Action, turns
 from gradloom.pipeline.shared import Buffers, TiedGradients

@@ -7,7 +7,6 @@ their own that means nothing to a model.
 
 import gc
 import operator
-import sys
 import weakref
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping
@@ -22,6 +21,7 @@ import torch
 from torch import Tensor, nn
 
 from gradloom.core import torch_compat
+from gradloom.core.packages import is_library, package_of
 from gradloom.modules.patches import is_ours
 from gradloom.pipeline.forms import is_cache
 
@@ -48,16 +48,6 @@ class Change(NamedTuple):
     """The attribute, global or key. None where the holder has changed as a whole, as a list or a tensor does."""
     path: Path
     is_new_key: bool = False
-
-
-def package_of(module_name: str | None) -> str:
-    return (module_name or "").partition(".")[0]
-
-
-@cache
-def _is_library(package: str) -> bool:
-    file = getattr(sys.modules.get(package), "__file__", None) or ""
-    return package in sys.stdlib_module_names or "site-packages" in file or "dist-packages" in file
 
 
 @cache
@@ -152,7 +142,7 @@ class Reach:
 
     def _is_users(self, module_name: str | None) -> bool:
         package = package_of(module_name)
-        return package not in _FRAMEWORKS and (package in self._packages or not _is_library(package))
+        return package not in _FRAMEWORKS and (package in self._packages or not is_library(package))
 
     def _walk(self) -> None:
         while self._queue:

@@ -14,12 +14,12 @@ from torch import nn
 
 from gradloom.context_parallel import chunks, route
 from gradloom.core.config import Layout
-from gradloom.core.errors import UsageError
+from gradloom.core.errors import UsageError, first_line
 from gradloom.engine.install_kernels import is_swiglu
 from gradloom.expert_parallel import apply as experts
 from gradloom.expert_parallel.layers import Layer, find_layers
 from gradloom.fp8 import choice
-from gradloom.hf.loading import ModelSource, empty_model, find_model, first_line
+from gradloom.hf.loading import ModelSource, empty_model, find_model
 from gradloom.hf.lora import add_lora
 from gradloom.kernels import cross_entropy
 from gradloom.loss.chunks import ChunkedHead

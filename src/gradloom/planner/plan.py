@@ -9,9 +9,9 @@ from torch import nn
 
 from gradloom.context_parallel.checks import cuttable_decoder
 from gradloom.core.config import Layout
-from gradloom.core.errors import UsageError
+from gradloom.core.errors import UsageError, first_line
 from gradloom.expert_parallel.apply import spreadable_layers
-from gradloom.hf.loading import first_line, position_limit, quiet_transformers
+from gradloom.hf.loading import position_limit, quiet_transformers
 from gradloom.pipeline import stages as pipeline
 from gradloom.pipeline.schedules import Name
 from gradloom.planner import search

@@ -16,9 +16,9 @@ import gradloom
 from gradloom.checkpoint.export.destination import free_destination
 from gradloom.core.claims import Claim, holding
 from gradloom.core.config import Layout
-from gradloom.core.errors import GradloomError, RankError, UsageError
+from gradloom.core.errors import GradloomError, RankError, UsageError, first_line
 from gradloom.data import fingerprint_changes
-from gradloom.hf.loading import first_line, position_limit, quiet_transformers
+from gradloom.hf.loading import position_limit, quiet_transformers
 from gradloom.train.build import DTYPES, build_engine, build_optimizers
 from gradloom.train.config import flag, under_torchrun
 from gradloom.train.folder import RunFolder

@@ -15,8 +15,7 @@ from gradloom.comm.network import gloo_interface, loopback_only, root_of
 from gradloom.comm.start import configure_nccl, watchdog_for
 from gradloom.comm.watchdog import Watchdog
 from gradloom.core.deadlines import within
-from gradloom.core.errors import RankError, UsageError
-from gradloom.hf.loading import first_line
+from gradloom.core.errors import RankError, UsageError, first_line
 from gradloom.train.config import under_torchrun
 from gradloom.train.job import Job
 

@@ -11,8 +11,7 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any, Protocol
 
-from gradloom.core.errors import UsageError
-from gradloom.hf.loading import first_line
+from gradloom.core.errors import UsageError, first_line
 from gradloom.train.config import TrainConfig
 from gradloom.train.folder import RunFolder
 

@@ -74,13 +74,13 @@ def check_tokenizer(tokenizer: Any) -> None:
 
 def recipes(state: ModelState) -> dict[str, Recipe | str | int]:
     """Each kind of export's recipe, or the reason that there is none, which must not stop a checkpoint."""
-    found: dict[str, Recipe | str | int] = {"version": VERSION}
+    by_kind: dict[str, Recipe | str | int] = {"version": VERSION}
     for kind in ("merged", "adapter"):
         try:
-            found[kind] = recipe(state, kind)
+            by_kind[kind] = recipe(state, kind)
         except Exception as error:
-            found[kind] = str(error) if isinstance(error, UsageError) else f"The model can't be exported: {error!r}."
-    return found
+            by_kind[kind] = str(error) if isinstance(error, UsageError) else f"The model can't be exported: {error!r}."
+    return by_kind
 
 
 def recipe(state: ModelState, kind: str) -> Recipe:
@@ -97,18 +97,18 @@ def recipe(state: ModelState, kind: str) -> Recipe:
             output["file"] = str(sides[side].gradloom_export_file)
             aside.append(output)
     if kind == "adapter":
-        found = _adapter(state.model, merger, main, source)
+        contents = _adapter(state.model, merger, main, source)
     else:
-        found = _whole(merger, main, source)
+        contents = _whole(merger, main, source)
         shapes = {name: tensor.shape for tensor in main for name in tensor.names}
-        written = {output["name"]: shapes[output["source"]] for output in found["outputs"]}
+        written = {output["name"]: shapes[output["source"]] for output in contents["outputs"]}
         # Tracing takes seconds for thousands of experts, too long to repeat at each save.
         if state.scratch.get("conversions", (None,))[0] != written:
             state.scratch["conversions"] = written, conversions(merger.base, written, source)
-        found["conversions"] = state.scratch["conversions"][1]
-    found["outputs"] += aside
-    found["metadata"] = {module.gradloom_export_file: _header_of(module) for module in sides.values()}
-    return found
+        contents["conversions"] = state.scratch["conversions"][1]
+    contents["outputs"] += aside
+    contents["metadata"] = {module.gradloom_export_file: _header_of(module) for module in sides.values()}
+    return contents
 
 
 def _tensors(state: ModelState) -> list[_Tensor]:

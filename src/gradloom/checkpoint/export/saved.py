@@ -44,14 +44,14 @@ class SavedModel:
 
     def documents(self, kind: str) -> dict[str, Any]:
         """The JSON files of the "merged" or the "adapter" export; none if there can't be one."""
-        found = self.recipes[kind]
-        return {} if isinstance(found, str) else found["documents"]
+        recipe = self.recipes[kind]
+        return {} if isinstance(recipe, str) else recipe["documents"]
 
     def recipe(self, kind: str) -> Recipe:
-        found = self.recipes[kind]
-        if isinstance(found, str):
-            raise UsageError(found)
-        return self._upgraded(found)
+        recipe = self.recipes[kind]
+        if isinstance(recipe, str):
+            raise UsageError(recipe)
+        return self._upgraded(recipe)
 
     def _upgraded(self, recipe: Any) -> Recipe:
         """Version 1 recorded no dtypes, and at first neither conversions nor carried tensors."""

@@ -14,7 +14,8 @@ from gradloom.core.errors import GradloomError, RankError
 from gradloom.core.fast_paths import FastPaths
 from gradloom.core.trees import map_tensors, tensors_in
 from gradloom.engine.cuda_graph.graphs import WARM_UP_STEPS, Passes, describe_error
-from gradloom.engine.rehearsal import REROUNDING_FACTORS, Reference, Rehearsals, Sketch, State, rerounded
+from gradloom.engine.forward_state import State
+from gradloom.engine.rehearsal import REROUNDING_FACTORS, Reference, Rehearsals, Sketch, rerounded
 from gradloom.engine.step import Step
 from gradloom.engine.totals import LossFn
 

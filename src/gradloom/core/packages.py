@@ -1,0 +1,14 @@
+"""Telling the user's own code from that of libraries."""
+
+import sys
+from functools import cache
+
+
+def package_of(module_name: str | None) -> str:
+    return (module_name or "").partition(".")[0]
+
+
+@cache
+def is_library(package: str) -> bool:
+    file = getattr(sys.modules.get(package), "__file__", None) or ""
+    return package in sys.stdlib_module_names or "site-packages" in file or "dist-packages" in file
