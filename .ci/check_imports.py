@@ -12,7 +12,7 @@ PACKAGE = Path(__file__).parents[1] / "src" / "gradloom"
 ORDER = [
     ["core"],
     ["comm"],
-    ["modules"],
+    ["model"],
     ["kernels"],
     ["grads"],
     ["attention"],

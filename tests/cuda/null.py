@@ -14,7 +14,7 @@ import torch.distributed as dist
 from gradloom.comm.group import HostGroup
 from gradloom.comm.mesh import Mesh
 from gradloom.comm.network import environment
-from gradloom.modules.using import holders
+from gradloom.model.using import holders
 from gradloom.optim.matrices.owners import Holding
 from gradloom.optim.matrices.update import MatrixUpdate
 from gradloom.sharding.placement import locate

@@ -15,7 +15,7 @@ import torch
 import gradloom
 from gradloom import GradloomError, Layout
 from gradloom.grads import linear
-from gradloom.modules.blocks import repeated_blocks
+from gradloom.model.blocks import repeated_blocks
 from gradloom.sharding.pool import Slot
 from gradloom.testing import assert_gradients_equal, hostile, plain_gradients, recorded
 from tests.checkpoint.architectures import tiny_model

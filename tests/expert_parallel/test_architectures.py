@@ -8,7 +8,7 @@ import torch
 
 import gradloom
 from gradloom import UsageError
-from gradloom.modules.experts import find_experts
+from gradloom.model.experts import find_experts
 from gradloom.testing import assert_gradients_equal, plain_gradients
 from tests.checkpoint.architectures import VOCABULARY, causal_kinds, tiny_config, tiny_model
 from tests.expert_parallel.common import batches, oracle_of, share, start

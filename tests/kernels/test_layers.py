@@ -13,7 +13,7 @@ from gradloom import UsageError, causal_lm_loss, parallelize
 from gradloom.core.fast_paths import FastPaths
 from gradloom.engine.install_kernels import install_kernels
 from gradloom.kernels import checks, rms_norm, runtime, swiglu
-from gradloom.modules.patches import Patches
+from gradloom.model.patches import Patches
 from gradloom.testing import assert_gradients_equal, plain_gradients
 from tests.kernels.test_cross_entropy import assert_rounded
 from tests.models.tiny import own_loss, text, tiny

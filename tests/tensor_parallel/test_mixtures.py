@@ -12,7 +12,7 @@ from torch import nn
 
 import gradloom
 from gradloom import GradloomError
-from gradloom.modules.experts import find_experts
+from gradloom.model.experts import find_experts
 from gradloom.tensor_parallel import apply, cuts
 from gradloom.tensor_parallel.plan import default_plan, resolve, slicings
 from gradloom.testing import assert_gradients_equal, hostile, recorded

@@ -22,9 +22,9 @@ from gradloom.attention.interface import IMPLEMENTATIONS, document_masks, implem
 from gradloom.attention.miniature import VOCABULARY, NoMiniature, miniature, quietly
 from gradloom.core import torch_compat
 from gradloom.core.errors import UsageError
-from gradloom.modules.families import DECODERS, family_class
-from gradloom.modules.layers import is_pretrained
-from gradloom.modules.patches import foreign_forward, foreign_hooks
+from gradloom.model.families import DECODERS, family_class
+from gradloom.model.layers import is_pretrained
+from gradloom.model.patches import foreign_forward, foreign_hooks
 
 _LENGTH = 13
 _DOCUMENTS = ((5, 1, 7), (9, 4))

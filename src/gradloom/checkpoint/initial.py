@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from gradloom.core import torch_compat
 from gradloom.core.errors import UsageError
-from gradloom.modules.blocks import repeated_blocks
+from gradloom.model.blocks import repeated_blocks
 
 _UNWRITTEN_BYTE = 0xA5
 _REMEDY = "Build that module on a real device, or pass its values in `weights`."

@@ -27,7 +27,7 @@ from gradloom.checkpoint.export.naming import Match, Shapes
 from gradloom.checkpoint.export.shards import TensorInfo, read_mark
 from gradloom.checkpoint.lazy import Resized, StoredTensor, have_equal_values, open_weights, read_whole
 from gradloom.core.errors import UsageError
-from gradloom.modules.layers import is_pretrained
+from gradloom.model.layers import is_pretrained
 
 _ATTRIBUTE = "_gradloom_source"
 _log = logging.getLogger("gradloom")

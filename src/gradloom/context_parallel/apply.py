@@ -27,8 +27,8 @@ from gradloom.core.axis_runtime import AxisRuntime
 from gradloom.core.errors import GradloomError, UsageError
 from gradloom.core.seeds import derive_seed
 from gradloom.core.trees import map_tensors
-from gradloom.modules.layers import dropout_rates
-from gradloom.modules.patches import Patches, around
+from gradloom.model.layers import dropout_rates
+from gradloom.model.patches import Patches, around
 
 _GRAPH_BLOCKER = "the model has dropout under context parallelism, which reseeds the generator from the host"
 _OTHER_STATES = ("encoder_hidden_states", "deepstack_visual_embeds")

@@ -6,9 +6,9 @@ from torch import nn
 
 from gradloom.attention.probe import behaviour_of, find_decoder, not_causal
 from gradloom.core.errors import UsageError
-from gradloom.modules.blocks import repeated_blocks
-from gradloom.modules.layers import language_model
-from gradloom.modules.patches import foreign_forward, foreign_hooks
+from gradloom.model.blocks import repeated_blocks
+from gradloom.model.layers import language_model
+from gradloom.model.patches import foreign_forward, foreign_hooks
 
 _TOKENWISE = (nn.Linear, nn.Embedding, nn.LayerNorm, nn.RMSNorm, nn.Dropout, nn.Identity, nn.Sequential)
 

@@ -23,7 +23,7 @@ from gradloom.engine.step import Step
 from gradloom.engine.tuning.choices import Tuning
 from gradloom.expert_parallel.balancing import Balancing
 from gradloom.fp8.apply import Fp8
-from gradloom.modules.using import using
+from gradloom.model.using import using
 from gradloom.optim.optimizer import updater_of
 from gradloom.pipeline.apply import Pipeline
 from gradloom.sharding.sharder import Sharder

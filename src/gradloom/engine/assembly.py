@@ -25,7 +25,7 @@ from gradloom.fp8.gemm import fp8_matmul
 from gradloom.grads.fuse import fuse_layers
 from gradloom.grads.merged import merge_layers
 from gradloom.kernels import runtime
-from gradloom.modules.patches import Patches
+from gradloom.model.patches import Patches
 from gradloom.pipeline.apply import Pipeline
 from gradloom.sharding import owners
 from gradloom.sharding.placement import default_bucket_mib

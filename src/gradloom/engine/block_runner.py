@@ -24,8 +24,8 @@ from gradloom.fp8.apply import with_stand_ins
 from gradloom.grads.grouped import grouped_matmul
 from gradloom.grads.ledger import Sink, gradient_sink
 from gradloom.grads.linear import fused_of, merged_linear
-from gradloom.modules.experts import find_experts
-from gradloom.modules.patches import Patches, is_ours
+from gradloom.model.experts import find_experts
+from gradloom.model.patches import Patches, is_ours
 
 Scope = Callable[[], AbstractContextManager[object]]
 

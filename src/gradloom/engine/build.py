@@ -16,7 +16,7 @@ from gradloom.engine.assembly import Assembly
 from gradloom.engine.engine import Engine
 from gradloom.engine.options import ModelOptions, Options
 from gradloom.engine.survey import survey
-from gradloom.modules.names import Modules
+from gradloom.model.names import Modules
 from gradloom.tensor_parallel.switches import OverlapArgument
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from gradloom.core import torch_compat
 from gradloom.core.trees import map_tensors
-from gradloom.modules.patches import Patches, ours
+from gradloom.model.patches import Patches, ours
 
 
 def cast_inputs(model: nn.Module, dtype: torch.dtype) -> None:

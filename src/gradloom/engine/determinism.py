@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from gradloom.modules.patches import Patches
+from gradloom.model.patches import Patches
 
 
 class Determinism:

@@ -34,8 +34,8 @@ from gradloom.engine.tuning.trials import Trials
 from gradloom.expert_parallel.apply import ExpertParallel
 from gradloom.expert_parallel.balancing import Balancing
 from gradloom.fp8.apply import Fp8
-from gradloom.modules.patches import Patches
-from gradloom.modules.using import in_loss
+from gradloom.model.patches import Patches
+from gradloom.model.using import in_loss
 from gradloom.optim.adoption import AdoptedOptimizer, adopt
 from gradloom.optim.optimizer import ShardedOptimizer, Updater, make_optimizer, only_updates
 from gradloom.optim.tables import check_whole_state

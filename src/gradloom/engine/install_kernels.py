@@ -18,8 +18,8 @@ from gradloom.core import torch_compat
 from gradloom.core.fast_paths import FastPaths
 from gradloom.grads.gated import swiglu_then
 from gradloom.kernels import checks, grouped_wgrad, rms_norm, runtime, swiglu
-from gradloom.modules.experts import find_experts, projections
-from gradloom.modules.patches import Patches, has_own_forward
+from gradloom.model.experts import find_experts, projections
+from gradloom.model.patches import Patches, has_own_forward
 
 _MAGNITUDES = (1e-6, 1e-4, 1e-3, 1e-2, 1.0, 30.0, 1e4)  # small ones show the epsilon, and large ones any clamp
 

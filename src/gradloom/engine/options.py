@@ -12,7 +12,7 @@ from gradloom.core.config import Layout, Overlap
 from gradloom.core.errors import UsageError
 from gradloom.core.fast_paths import KERNELS, FastPaths
 from gradloom.fp8.choice import RECIPES
-from gradloom.modules.names import Modules
+from gradloom.model.names import Modules
 from gradloom.pipeline import schedules
 from gradloom.tensor_parallel.switches import OverlapArgument
 

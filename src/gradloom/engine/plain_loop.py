@@ -20,8 +20,8 @@ from gradloom.core import torch_compat
 from gradloom.core.errors import GradloomError
 from gradloom.core.trees import autograd_nodes
 from gradloom.engine.step import Phase, Step
-from gradloom.modules.patches import ours
-from gradloom.modules.using import in_loss
+from gradloom.model.patches import ours
+from gradloom.model.using import in_loss
 from gradloom.optim.adoption import AdoptedOptimizer
 from gradloom.optim.optimizer import ShardedOptimizer
 

@@ -11,7 +11,7 @@ from gradloom.core import torch_compat
 from gradloom.core.absent import Absent
 from gradloom.core.errors import GradloomError
 from gradloom.core.param_state import ParamState
-from gradloom.modules.patches import Patches
+from gradloom.model.patches import Patches
 from gradloom.sharding.scopes import GATHER_ADVICE
 from gradloom.sharding.sharder import Sharder
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from gradloom.core import torch_compat
 from gradloom.core.errors import GradloomError
-from gradloom.modules.replay import Replay
+from gradloom.model.replay import Replay
 
 Table = dict[str, Any]
 

@@ -19,9 +19,9 @@ from gradloom.expert_parallel.balancing import check_method, widen_biases
 from gradloom.expert_parallel.layers import Layer, find_layers
 from gradloom.fp8 import choice
 from gradloom.kernels import runtime
-from gradloom.modules.blocks import repeated_blocks
-from gradloom.modules.dtypes import compute_dtypes, main_dtype
-from gradloom.modules.names import select
+from gradloom.model.blocks import repeated_blocks
+from gradloom.model.dtypes import compute_dtypes, main_dtype
+from gradloom.model.names import select
 from gradloom.pipeline.stages import Plan, make_plan
 
 

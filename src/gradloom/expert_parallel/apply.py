@@ -23,9 +23,9 @@ from gradloom.expert_parallel.shared import Early, SharedAfter, SharedBefore, fi
 from gradloom.expert_parallel.spread import SpreadLayer, Started, cut_adapters
 from gradloom.grads.grouped import TAKE_EXPERTS_WEIGHTS, Grouped
 from gradloom.grads.ledger import cast
-from gradloom.modules import replay
-from gradloom.modules.experts import projections
-from gradloom.modules.patches import Patches
+from gradloom.model import replay
+from gradloom.model.experts import projections
+from gradloom.model.patches import Patches
 
 EP = ("ep",)
 

@@ -21,8 +21,8 @@ from gradloom.comm.mesh import Mesh
 from gradloom.core import compiler_compat, torch_compat
 from gradloom.core.errors import GradloomError, UsageError
 from gradloom.expert_parallel.layers import Layer
-from gradloom.modules.layers import is_pretrained
-from gradloom.modules.patches import Patches
+from gradloom.model.layers import is_pretrained
+from gradloom.model.patches import Patches
 
 Method = Literal["global", "bias"]
 Routed = Callable[[nn.Module, int, Tensor, Tensor], None]

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from gradloom.modules.experts import find_experts, projections
-from gradloom.modules.families import family_class
-from gradloom.modules.patches import foreign_forward
+from gradloom.model.experts import find_experts, projections
+from gradloom.model.families import family_class
+from gradloom.model.patches import foreign_forward
 
 _ROUTERS, _SHARED = ("gate", "router"), ("shared_experts", "shared_expert", "shared_mlp")
 # These compute what the module's flags say, whatever its own forward does.

@@ -10,7 +10,7 @@ from gradloom.core import compiler_compat
 from gradloom.grads.grouped import Grouped, Groups
 from gradloom.grads.ledger import cast
 from gradloom.grads.rows import Copies
-from gradloom.modules.experts import projections
+from gradloom.model.experts import projections
 
 
 class Work(NamedTuple):

@@ -18,7 +18,7 @@ from gradloom.core import torch_compat
 from gradloom.core.errors import RankError
 from gradloom.expert_parallel.dispatch import Move, Trip
 from gradloom.grads.ledger import gradient_sink
-from gradloom.modules.using import using
+from gradloom.model.using import using
 
 NEW = -1
 _BACKWARD, _FORWARD, _RESULTS, _REFUSED = range(4)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from gradloom.core import compiler_compat, torch_compat
 from gradloom.core.trees import tensors_in
 from gradloom.expert_parallel.layers import Layer
-from gradloom.modules.patches import Patches, around, foreign_forward, foreign_hooks
+from gradloom.model.patches import Patches, around, foreign_forward, foreign_hooks
 
 T = TypeVar("T")
 

@@ -14,8 +14,8 @@ from gradloom.expert_parallel.dispatch import Homes, Move, Transfer, Trip
 from gradloom.expert_parallel.layers import Layer
 from gradloom.expert_parallel.local import LocalExperts
 from gradloom.expert_parallel.serving import Request, Tokens
-from gradloom.modules import replay
-from gradloom.modules.patches import Patches, overridden
+from gradloom.model import replay
+from gradloom.model.patches import Patches, overridden
 
 
 class Started(NamedTuple):

@@ -19,8 +19,8 @@ from gradloom.fp8.stand_ins import stand_ins
 from gradloom.fp8.terms import Terms, copied_outputs
 from gradloom.fp8.weights import Moment, ScaledWeights, cast_shards, cut_group
 from gradloom.grads.linear import FUSED, GEMM_OF, Fused, conv1d_forward, gemm_of, linear_forward
-from gradloom.modules.layers import is_conv1d
-from gradloom.modules.patches import Patches, has_own_forward
+from gradloom.model.layers import is_conv1d
+from gradloom.model.patches import Patches, has_own_forward
 from gradloom.sharding.sharder import Sharder
 from gradloom.sharding.unit import Bucket
 

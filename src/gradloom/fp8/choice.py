@@ -9,11 +9,11 @@ from torch import nn
 
 from gradloom.core import torch_compat
 from gradloom.core.errors import UsageError, first_line
-from gradloom.modules.experts import find_routers
-from gradloom.modules.families import MERGED_LAYERS, family_class
-from gradloom.modules.layers import is_conv1d, is_weight_layer, language_model
-from gradloom.modules.names import Modules, select
-from gradloom.modules.patches import foreign_forward
+from gradloom.model.experts import find_routers
+from gradloom.model.families import MERGED_LAYERS, family_class
+from gradloom.model.layers import is_conv1d, is_weight_layer, language_model
+from gradloom.model.names import Modules, select
+from gradloom.model.patches import foreign_forward
 
 RECIPES = ("rowwise", "tensorwise")
 ON_CPU = "On a CPU, fp8 is slower, and only for checking."

@@ -19,7 +19,7 @@ from gradloom.fp8.terms import Terms
 from gradloom.fp8.weights import ScaledWeights
 from gradloom.grads.ledger import cast
 from gradloom.grads.linear import Gemm, rows, stacked, weight_gradients
-from gradloom.modules.layers import is_conv1d
+from gradloom.model.layers import is_conv1d
 
 
 @dataclass

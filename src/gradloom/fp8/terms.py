@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from gradloom.comm.group import Group
 from gradloom.core.param_state import ParamState
 from gradloom.core.spec import Strip
-from gradloom.modules.layers import is_conv1d
+from gradloom.model.layers import is_conv1d
 
 
 def copied_outputs(layer: nn.Module, entry: ParamState) -> list[Strip]:

@@ -18,8 +18,8 @@ from gradloom.core.axes import STAGE
 from gradloom.core.fast_paths import FastPaths
 from gradloom.core.param_state import ParamState
 from gradloom.fp8.casts import ALIGNMENT, E4M3, fused, largest, scale_for, with_scale
-from gradloom.modules.patches import is_ours
-from gradloom.modules.using import using
+from gradloom.model.patches import is_ours
+from gradloom.model.using import using
 from gradloom.sharding.sharder import Sharder
 from gradloom.sharding.unit import Bucket, Unit
 

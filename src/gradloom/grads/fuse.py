@@ -9,8 +9,8 @@ from torch import nn
 from gradloom.grads.embedding import embedding_forward
 from gradloom.grads.ledger import CLOSED, gradient_sink
 from gradloom.grads.linear import FUSED, Fused, conv1d_forward, gemm_of, linear_forward
-from gradloom.modules.layers import is_conv1d, is_weight_layer
-from gradloom.modules.patches import Patches, has_own_forward
+from gradloom.model.layers import is_conv1d, is_weight_layer
+from gradloom.model.patches import Patches, has_own_forward
 
 
 def _fused_forward(module: nn.Module) -> Callable[..., Any] | None:

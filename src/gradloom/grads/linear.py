@@ -18,7 +18,7 @@ from gradloom.core import compiler_compat, torch_compat
 from gradloom.core.errors import GradloomError
 from gradloom.core.handles import from_handle, new_handle
 from gradloom.grads.ledger import CLOSED, Sink, cast, gradient_sink, matmul_into
-from gradloom.modules.layers import is_conv1d
+from gradloom.model.layers import is_conv1d
 
 FUSED, GEMM_OF = "_gradloom_fused", "_gradloom_gemm"
 

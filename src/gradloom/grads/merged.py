@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from gradloom.core.fast_paths import FastPaths
 from gradloom.grads.linear import Fused, can_fuse, can_join, is_fused, joint_gemm, linear, linear_forward
 from gradloom.grads.siblings import Siblings
-from gradloom.modules.families import MERGED_LAYERS, family_class
-from gradloom.modules.patches import Patches
+from gradloom.model.families import MERGED_LAYERS, family_class
+from gradloom.model.patches import Patches
 
 
 class _Merged(Siblings):

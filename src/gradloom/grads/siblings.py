@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from gradloom.core import torch_compat
-from gradloom.modules.patches import is_ours
+from gradloom.model.patches import is_ours
 
 
 class Siblings:

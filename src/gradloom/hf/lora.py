@@ -9,8 +9,8 @@ from torch import nn
 
 from gradloom.core.errors import UsageError, first_line
 from gradloom.hf.towers import towers
-from gradloom.modules.experts import find_routers
-from gradloom.modules.layers import is_conv1d
+from gradloom.model.experts import find_routers
+from gradloom.model.layers import is_conv1d
 
 
 def peft_library() -> Any:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from gradloom.core.errors import GradloomError
 from gradloom.engine.engine import Engine
 from gradloom.loss.batch import Tokens
-from gradloom.modules.layers import language_model
+from gradloom.model.layers import language_model
 
 
 def read_tokens(model: nn.Module, batch: Mapping[str, Any]) -> Tokens:

@@ -24,8 +24,8 @@ from gradloom.loss.head import chunked_head, chunked_losses, deferring, followin
 from gradloom.loss.masks import attending, can_score_shares
 from gradloom.loss.mtp import BlockCall, find_mtp, last_block_call
 from gradloom.loss.parts import calls_loss_function, is_traced, output_head
-from gradloom.modules.layers import language_model
-from gradloom.modules.patches import overridden
+from gradloom.model.layers import language_model
+from gradloom.model.patches import overridden
 
 Metrics = dict[str, tuple[Tensor, Tensor]]
 

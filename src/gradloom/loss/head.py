@@ -17,8 +17,8 @@ from gradloom.loss.batch import IGNORED
 from gradloom.loss.chunks import ChunkedHead
 from gradloom.loss.deferred import DeferredLogits, HeadCall
 from gradloom.loss.parts import is_plain_linear, is_traced, is_watched
-from gradloom.modules.patches import ours, overridden
-from gradloom.modules.using import using
+from gradloom.model.patches import ours, overridden
+from gradloom.model.using import using
 
 
 def chunked_head(model: nn.Module, head: nn.Module | None, chunk_tokens: int | None) -> ChunkedHead | None:

@@ -26,8 +26,8 @@ from gradloom.core.trees import map_tensors, tensors_in
 from gradloom.engine.engine import Engine
 from gradloom.loss.batch import Tokens
 from gradloom.loss.parts import is_traced, is_watched, output_head
-from gradloom.modules.families import family_class
-from gradloom.modules.patches import foreign_forward, ours
+from gradloom.model.families import family_class
+from gradloom.model.patches import foreign_forward, ours
 
 _TEXT = {"attention_mask", "position_ids", "output_router_logits", "output_hidden_states", "output_attentions"}
 

@@ -22,9 +22,9 @@ from gradloom.core import compiler_compat
 from gradloom.core.errors import GradloomError, UsageError
 from gradloom.engine.engine import Engine
 from gradloom.loss.batch import IGNORED, Tokens, ahead
-from gradloom.modules.families import DECODERS, family_class
-from gradloom.modules.layers import language_model
-from gradloom.modules.patches import ours
+from gradloom.model.families import DECODERS, family_class
+from gradloom.model.layers import language_model
+from gradloom.model.patches import ours
 
 MTP_FILE = "mtp.safetensors"
 _FORMAT_KEY, _FORMAT = "gradloom_mtp", "1"

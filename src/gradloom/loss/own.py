@@ -15,8 +15,8 @@ from gradloom.loss.deferred import DeferredLogits, real
 from gradloom.loss.head import chunked_head, chunked_losses, deferring
 from gradloom.loss.masks import can_score_shares
 from gradloom.loss.parts import calls_loss_function, is_traced, is_watched, output_head
-from gradloom.modules.layers import language_model
-from gradloom.modules.patches import overridden
+from gradloom.model.layers import language_model
+from gradloom.model.patches import overridden
 
 
 @contextmanager

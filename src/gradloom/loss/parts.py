@@ -7,7 +7,7 @@ from torch import nn
 from gradloom.core import compiler_compat, torch_compat
 from gradloom.engine.engine import Engine
 from gradloom.grads.linear import gemm_of
-from gradloom.modules.patches import innermost, is_ours
+from gradloom.model.patches import innermost, is_ours
 
 
 def output_head(lm: nn.Module) -> nn.Module | None:

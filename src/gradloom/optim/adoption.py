@@ -16,7 +16,7 @@ from torch import Tensor, optim
 from gradloom.core import torch_compat
 from gradloom.core.errors import GradloomError, UsageError
 from gradloom.core.param_state import COUNTERS, ParamState, stays_on_host
-from gradloom.modules.patches import ours
+from gradloom.model.patches import ours
 from gradloom.optim.optimizer import ADAMS, ShardedOptimizer, Updater, mixed_class
 from gradloom.optim.tables import carry_over_tables, check_tables, family_of
 

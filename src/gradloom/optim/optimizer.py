@@ -15,7 +15,7 @@ from gradloom.core.errors import GradloomError, UsageError
 from gradloom.core.fast_paths import FastPaths
 from gradloom.core.param_state import ParamState
 from gradloom.core.ranges import named_range
-from gradloom.modules.patches import is_ours
+from gradloom.model.patches import is_ours
 from gradloom.optim.fused_adamw import FusedAdamW
 from gradloom.optim.grad_view import Gradients
 from gradloom.optim.gradient import Gradient

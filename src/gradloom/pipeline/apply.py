@@ -19,7 +19,7 @@ from gradloom.core.packages import package_of
 from gradloom.core.param_state import ParamState
 from gradloom.core.ranges import named_range
 from gradloom.core.trees import map_leaves
-from gradloom.modules.patches import Patches
+from gradloom.model.patches import Patches
 from gradloom.pipeline.attributes import OwnCopies
 from gradloom.pipeline.chunk import Chunk, Setting
 from gradloom.pipeline.escapes import Modules

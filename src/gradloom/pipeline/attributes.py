@@ -12,7 +12,7 @@ from gradloom.core import torch_compat
 from gradloom.core.absent import absent
 from gradloom.core.errors import GradloomError
 from gradloom.core.trees import map_tensors
-from gradloom.modules.patches import replaced
+from gradloom.model.patches import replaced
 from gradloom.pipeline import forms
 from gradloom.pipeline.reach import attributes_of
 

@@ -19,7 +19,7 @@ from gradloom.core import torch_compat
 from gradloom.core.errors import GradloomError
 from gradloom.core.packages import package_of
 from gradloom.core.trees import autograd_nodes, tensors_in
-from gradloom.modules.patches import foreign_hooks, innermost, is_ours
+from gradloom.model.patches import foreign_hooks, innermost, is_ours
 from gradloom.pipeline.attributes import Named, Place
 from gradloom.pipeline.reach import Change, Reach
 

@@ -11,8 +11,8 @@ from torch import nn
 from gradloom.core import compiler_compat, torch_compat
 from gradloom.core.absent import first_absent
 from gradloom.core.errors import GradloomError
-from gradloom.modules.layers import is_callable
-from gradloom.modules.patches import Patches
+from gradloom.model.layers import is_callable
+from gradloom.model.patches import Patches
 from gradloom.pipeline.chunk import Chunk
 from gradloom.pipeline.lockstep import Lockstep
 from gradloom.pipeline.stages import Part, Plan

@@ -12,7 +12,7 @@ from gradloom.comm.mesh import Mesh
 from gradloom.comm.same_data import SameData
 from gradloom.core.absent import first_absent, needed
 from gradloom.core.errors import GradloomError, RankError
-from gradloom.modules.using import in_loss
+from gradloom.model.using import in_loss
 from gradloom.pipeline import escapes, forms, randomness
 from gradloom.pipeline.failures import Failure
 from gradloom.pipeline.forms import Form, Splits

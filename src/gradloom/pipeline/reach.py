@@ -22,7 +22,7 @@ from torch import Tensor, nn
 
 from gradloom.core import torch_compat
 from gradloom.core.packages import is_library, package_of
-from gradloom.modules.patches import is_ours
+from gradloom.model.patches import is_ours
 from gradloom.pipeline.forms import is_cache
 
 Path = tuple[Any, ...]

@@ -13,10 +13,10 @@ from gradloom.attention.probe import find_decoder
 from gradloom.core import torch_compat
 from gradloom.core.config import Layout
 from gradloom.core.errors import UsageError
-from gradloom.modules.blocks import repeated_blocks
-from gradloom.modules.experts import find_experts
-from gradloom.modules.layers import is_callable, language_model
-from gradloom.modules.names import Modules, join, select, within
+from gradloom.model.blocks import repeated_blocks
+from gradloom.model.experts import find_experts
+from gradloom.model.layers import is_callable, language_model
+from gradloom.model.names import Modules, join, select, within
 from gradloom.pipeline import schedules
 from gradloom.pipeline.cuts import balanced_cuts
 from gradloom.pipeline.schedules import Schedule

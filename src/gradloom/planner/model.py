@@ -24,8 +24,8 @@ from gradloom.hf.lora import add_lora
 from gradloom.kernels import cross_entropy
 from gradloom.loss.chunks import ChunkedHead
 from gradloom.loss.parts import output_head
-from gradloom.modules.dtypes import compute_dtypes
-from gradloom.modules.layers import is_weight_layer, language_model
+from gradloom.model.dtypes import compute_dtypes
+from gradloom.model.layers import is_weight_layer, language_model
 from gradloom.pipeline.stages import Plan
 from gradloom.planner.config import PlanConfig
 from gradloom.planner.state import Traffic, Use, Uses, sent

@@ -24,10 +24,10 @@ from gradloom.expert_parallel.layers import Layer, find_layers
 from gradloom.expert_parallel.local import activation
 from gradloom.loss.batch import Tokens
 from gradloom.loss.masks import attending
-from gradloom.modules.blocks import repeated_blocks
-from gradloom.modules.experts import projections
-from gradloom.modules.layers import is_weight_layer, language_model
-from gradloom.modules.patches import ours, overridden
+from gradloom.model.blocks import repeated_blocks
+from gradloom.model.experts import projections
+from gradloom.model.layers import is_weight_layer, language_model
+from gradloom.model.patches import ours, overridden
 
 _GEMMS = ("mm", "addmm", "bmm", "baddbmm", "_grouped_mm", "convolution")
 

@@ -7,10 +7,10 @@ import torch
 from torch import nn
 
 from gradloom.core.config import Layout
-from gradloom.modules.blocks import repeated_blocks
-from gradloom.modules.families import MERGED_LAYERS, family_class
-from gradloom.modules.layers import is_weight_layer
-from gradloom.modules.names import Modules, select
+from gradloom.model.blocks import repeated_blocks
+from gradloom.model.families import MERGED_LAYERS, family_class
+from gradloom.model.layers import is_weight_layer
+from gradloom.model.names import Modules, select
 from gradloom.sharding.placement import Param
 
 

@@ -16,8 +16,8 @@ from torch.autograd.graph import saved_tensors_hooks
 from gradloom.core import compiler_compat, torch_compat
 from gradloom.core.errors import GradloomError
 from gradloom.core.ranges import named_range
-from gradloom.modules.patches import Patches
-from gradloom.modules.using import in_loss
+from gradloom.model.patches import Patches
+from gradloom.model.using import in_loss
 from gradloom.sharding.pool import Pool, Slot
 from gradloom.sharding.schedule import Schedule
 from gradloom.sharding.unit import Unit

@@ -15,8 +15,8 @@ from gradloom.core import torch_compat
 from gradloom.core.errors import GradloomError
 from gradloom.core.param_state import ParamState
 from gradloom.grads.ledger import Ledger
-from gradloom.modules.patches import Patches
-from gradloom.modules.using import holders
+from gradloom.model.patches import Patches
+from gradloom.model.using import holders
 from gradloom.sharding.gathers import Gathers
 from gradloom.sharding.guard import Guard
 from gradloom.sharding.placement import Param, least_prefetch_bytes, offloaded, place

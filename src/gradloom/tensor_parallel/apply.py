@@ -19,9 +19,9 @@ from gradloom.core.errors import GradloomError, RankError
 from gradloom.core.fast_paths import FastPaths
 from gradloom.core.spec import Cut, Slicing, Strip
 from gradloom.kernels import atomic_gemm
-from gradloom.modules.blocks import repeated_blocks
-from gradloom.modules.layers import language_model
-from gradloom.modules.patches import Patches
+from gradloom.model.blocks import repeated_blocks
+from gradloom.model.layers import language_model
+from gradloom.model.patches import Patches
 from gradloom.tensor_parallel import links
 from gradloom.tensor_parallel.atomic import Atomic
 from gradloom.tensor_parallel.cuts import TP

@@ -19,10 +19,10 @@ from torch import nn
 from gradloom.attention.miniature import Sizes, miniature, quietly
 from gradloom.attention.probe import find_decoder
 from gradloom.core.errors import UsageError
-from gradloom.modules.blocks import repeated_blocks
-from gradloom.modules.families import DECODERS, family_class
-from gradloom.modules.layers import is_pretrained
-from gradloom.modules.names import join, within
+from gradloom.model.blocks import repeated_blocks
+from gradloom.model.families import DECODERS, family_class
+from gradloom.model.layers import is_pretrained
+from gradloom.model.names import join, within
 from gradloom.tensor_parallel.guesses import Part, Styles, cuts_something, parts_of
 from gradloom.tensor_parallel.resolved import build_plan, is_norm
 from gradloom.tensor_parallel.structure import ancestors, parent

@@ -16,7 +16,7 @@ from gradloom.comm.mesh import Mesh
 from gradloom.core import compiler_compat, torch_compat
 from gradloom.core.errors import GradloomError, RankError
 from gradloom.core.seeds import derive_seed
-from gradloom.modules.layers import dropout_rates
+from gradloom.model.layers import dropout_rates
 from gradloom.tensor_parallel.cuts import TP
 
 GRAPH_BLOCKER = (

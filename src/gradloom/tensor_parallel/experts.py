@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from gradloom.core.spec import Slicing
-from gradloom.modules.experts import is_experts
-from gradloom.modules.patches import foreign_forward
+from gradloom.model.experts import is_experts
+from gradloom.model.patches import foreign_forward
 from gradloom.tensor_parallel import cuts
 
 DOWN, DOWN_BIAS = "down_proj", "down_proj_bias"

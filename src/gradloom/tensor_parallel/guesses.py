@@ -10,9 +10,9 @@ from typing import Any
 
 from torch import nn
 
-from gradloom.modules.layers import dropout_rates, is_conv1d
-from gradloom.modules.names import join, within
-from gradloom.modules.patches import foreign_forward
+from gradloom.model.layers import dropout_rates, is_conv1d
+from gradloom.model.names import join, within
+from gradloom.model.patches import foreign_forward
 from gradloom.tensor_parallel.experts import holds_experts, unwrapped
 from gradloom.tensor_parallel.heads import head_numbers
 from gradloom.tensor_parallel.resolved import is_norm

@@ -5,9 +5,9 @@ from typing import Any, Protocol
 
 from torch import nn
 
-from gradloom.modules.layers import is_conv1d
-from gradloom.modules.names import within
-from gradloom.modules.patches import Patches
+from gradloom.model.layers import is_conv1d
+from gradloom.model.names import within
+from gradloom.model.patches import Patches
 from gradloom.tensor_parallel import heads
 from gradloom.tensor_parallel.dropout import has_dropout
 from gradloom.tensor_parallel.functions import MAX_SIBLINGS, Site

@@ -20,7 +20,7 @@ from gradloom.core.errors import GradloomError
 from gradloom.grads.linear import can_join, gemm_of
 from gradloom.grads.merged import own_values
 from gradloom.grads.siblings import Siblings
-from gradloom.modules.using import using
+from gradloom.model.using import using
 from gradloom.tensor_parallel.cuts import ceil_div, real_length
 from gradloom.tensor_parallel.dropout import RngTracker
 from gradloom.tensor_parallel.functions import MAX_SIBLINGS, Column, Gather, Lookup, Row, Site, Split

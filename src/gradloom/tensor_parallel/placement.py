@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from gradloom.core.boxes import Box
 from gradloom.core.spec import Slicing
-from gradloom.modules.names import within
+from gradloom.model.names import within
 from gradloom.tensor_parallel import cuts
 from gradloom.tensor_parallel.experts import Experts
 from gradloom.tensor_parallel.layers import is_split

@@ -9,8 +9,8 @@ from torch import nn
 
 from gradloom.core.errors import UsageError
 from gradloom.core.spec import Slicing
-from gradloom.modules.experts import find_experts
-from gradloom.modules.names import join, within
+from gradloom.model.experts import find_experts
+from gradloom.model.names import join, within
 from gradloom.tensor_parallel import cuts, heads, structure
 from gradloom.tensor_parallel.experts import Experts, holds_experts, plan_experts
 from gradloom.tensor_parallel.structure import BY_HEAD, Block, Layer, Region, ancestors, parent

@@ -14,7 +14,7 @@ from torch import Tensor, UntypedStorage
 
 from gradloom.core import compiler_compat, torch_compat
 from gradloom.core.errors import GradloomError
-from gradloom.modules.patches import Patches
+from gradloom.model.patches import Patches
 from gradloom.tensor_parallel.functions import Site
 from gradloom.tensor_parallel.layers import Context, gather_tokens, input_name, is_split, split_tokens
 from gradloom.tensor_parallel.structure import Block

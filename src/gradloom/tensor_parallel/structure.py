@@ -11,8 +11,8 @@ from torch import nn
 
 from gradloom.core.errors import UsageError
 from gradloom.core.spec import Slicing
-from gradloom.modules.layers import is_pretrained
-from gradloom.modules.names import join, within
+from gradloom.model.layers import is_pretrained
+from gradloom.model.names import join, within
 from gradloom.tensor_parallel import styles as kinds
 from gradloom.tensor_parallel.styles import COLUMNS, EMBEDDINGS, ROWS, UNCUT, Style
 

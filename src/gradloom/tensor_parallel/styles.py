@@ -7,10 +7,10 @@ from typing import Any
 from torch import nn
 
 from gradloom.core.errors import UsageError
-from gradloom.modules.families import TP_PLANS
-from gradloom.modules.layers import is_conv1d, is_pretrained
-from gradloom.modules.names import join, matching
-from gradloom.modules.patches import has_own_forward
+from gradloom.model.families import TP_PLANS
+from gradloom.model.layers import is_conv1d, is_pretrained
+from gradloom.model.names import join, matching
+from gradloom.model.patches import has_own_forward
 from gradloom.tensor_parallel.experts import holds_experts
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from gradloom.core.config import Overlap
 from gradloom.core.errors import UsageError
-from gradloom.modules.names import matching, within
+from gradloom.model.names import matching, within
 from gradloom.tensor_parallel.schedules import NO_OVERLAP
 
 Setting = Overlap | bool | None

@@ -1,6 +1,6 @@
 """What a plan's blocks send between ranks, for the planner."""
 
-from gradloom.modules.names import within
+from gradloom.model.names import within
 from gradloom.tensor_parallel.resolved import Plan
 from gradloom.tensor_parallel.structure import Block
 from gradloom.tensor_parallel.styles import COLUMNS, Style

@@ -19,7 +19,7 @@ from gradloom.core.errors import RankError
 from gradloom.core.fast_paths import FastPaths
 from gradloom.core.spec import Slicing
 from gradloom.core.trees import tensors_in
-from gradloom.modules.patches import Patches
+from gradloom.model.patches import Patches
 from gradloom.tensor_parallel import cuts
 from gradloom.tensor_parallel.dropout import RngTracker
 from gradloom.tensor_parallel.graph_check import GraphCheck

@@ -30,7 +30,7 @@ from gradloom.hf.loading import (
 from gradloom.hf.vocabulary import fit_tokenizer
 from gradloom.kernels.runtime import require as require_kernels
 from gradloom.loss.mtp import MTP_FILE
-from gradloom.modules.dtypes import compute_dtypes
+from gradloom.model.dtypes import compute_dtypes
 from gradloom.pipeline.stages import make_plan
 from gradloom.train.config import TrainConfig, under_torchrun, with_flags
 from gradloom.train.model import assemble_model

@@ -12,7 +12,7 @@ from gradloom.expert_parallel.layers import find_layers
 from gradloom.hf.assembly import Lora, assemble
 from gradloom.hf.loading import ModelSource
 from gradloom.hf.stored import StoredWeights
-from gradloom.modules.layers import language_model
+from gradloom.model.layers import language_model
 from gradloom.train.config import TrainConfig
 
 

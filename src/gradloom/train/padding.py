@@ -12,7 +12,7 @@ from gradloom.attention.miniature import Sizes, miniature, quietly
 from gradloom.attention.probe import behaviour_of, find_decoder
 from gradloom.attention.rope import rope_switches
 from gradloom.core.errors import UsageError
-from gradloom.modules.layers import language_model
+from gradloom.model.layers import language_model
 
 # Each new length costs an attention plan, a compile or a CUDA graph, so a run has only these shares of --seq-len.
 _LENGTH_SHARES = (1 / 32, 1 / 16, 1 / 8, 1 / 4, 3 / 8, 1 / 2, 3 / 4)

@@ -21,7 +21,7 @@ from gradloom.audit.dump.writer import Writer
 from gradloom.core import torch_compat
 from gradloom.core.absent import first_absent
 from gradloom.core.boxes import Box
-from gradloom.modules.patches import ours
+from gradloom.model.patches import ours
 
 
 @dataclass(kw_only=True)

@@ -10,9 +10,9 @@ from torch.nn.utils.parametrize import ParametrizationList
 
 from gradloom.core import compiler_compat, torch_compat
 from gradloom.expert_parallel.layers import find_layers
-from gradloom.modules.blocks import repeated_blocks
-from gradloom.modules.experts import find_routers
-from gradloom.modules.layers import is_callable
+from gradloom.model.blocks import repeated_blocks
+from gradloom.model.experts import find_routers
+from gradloom.model.layers import is_callable
 
 
 def clean_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:

@@ -21,7 +21,7 @@ from gradloom.audit.dump.writer import Writer, Written
 from gradloom.core import torch_compat
 from gradloom.core.trees import members
 from gradloom.loss.mtp import find_mtp
-from gradloom.modules.patches import ours
+from gradloom.model.patches import ours
 
 COMPILED = "inside compiled code; capture with eager=True to see it"
 DEFERRED = "the chunked loss never holds the whole logits"

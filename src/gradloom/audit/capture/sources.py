@@ -18,7 +18,7 @@ from gradloom.core.boxes import Box
 from gradloom.core.errors import UsageError
 from gradloom.expert_parallel.balancing import Routed
 from gradloom.expert_parallel.layers import Layer, find_layers
-from gradloom.modules.experts import find_experts
+from gradloom.model.experts import find_experts
 
 _BY_EXPERT = "inside experts, whose rows are in an order that depends on the kernel"
 

@@ -26,8 +26,8 @@ from gradloom.core.trees import map_tensors
 from gradloom.engine.totals import LossFn
 from gradloom.loss.causal_lm import causal_lm_loss
 from gradloom.loss.mtp import find_mtp
-from gradloom.modules.experts import find_experts
-from gradloom.modules.layers import dropout_rates
+from gradloom.model.experts import find_experts
+from gradloom.model.layers import dropout_rates
 
 _GEMMS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default)
 

@@ -24,7 +24,7 @@ from gradloom.checkpoint.export.tracing import Conversion
 from gradloom.checkpoint.source import Source, side_modules, source_of, vocabulary_sizes
 from gradloom.checkpoint.state import ModelState
 from gradloom.core.errors import UsageError
-from gradloom.modules.layers import is_pretrained
+from gradloom.model.layers import is_pretrained
 
 VERSION = 2
 """The version of a checkpoint's recipes. `saved.py` upgrades earlier ones."""

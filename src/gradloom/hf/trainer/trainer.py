@@ -23,8 +23,8 @@ from gradloom.loss.causal_lm import causal_lm_loss
 from gradloom.loss.mtp import find_mtp
 from gradloom.loss.own import without_logits
 from gradloom.loss.parts import output_head
-from gradloom.modules.dtypes import main_dtype
-from gradloom.modules.layers import is_pretrained, language_model
+from gradloom.model.dtypes import main_dtype
+from gradloom.model.layers import is_pretrained, language_model
 from gradloom.optim.optimizer import check_optimizer
 from gradloom.tensor_parallel.plan import default_plan
 from gradloom.tensor_parallel.styles import read_styles

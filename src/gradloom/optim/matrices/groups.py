@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import nn
 
-from gradloom.modules.blocks import repeated_blocks
-from gradloom.modules.experts import find_routers, is_experts, projections
-from gradloom.modules.families import fused_split
-from gradloom.modules.layers import is_conv1d, is_weight_layer
+from gradloom.model.blocks import repeated_blocks
+from gradloom.model.experts import find_routers, is_experts, projections
+from gradloom.model.families import fused_split
+from gradloom.model.layers import is_conv1d, is_weight_layer
 
 _Split = tuple[tuple[int, ...] | int | None, int]
 

@@ -4,7 +4,7 @@ from collections import Counter
 
 from torch import nn
 
-from gradloom.modules.layers import is_callable
+from gradloom.model.layers import is_callable
 
 _CONTAINERS = (nn.ModuleList, nn.Sequential)
 
