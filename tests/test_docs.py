@@ -24,7 +24,7 @@ from gradloom.cli.main import main
 from gradloom.data import byte_tokenizer
 from tests.data.helpers import chat, write_jsonl, write_megatron
 from tests.hf.trainers import on_rank
-from tests.models.tiny import text, tiny
+from tests.tiny import text, tiny
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted(ROOT.glob("docs/*.md"))

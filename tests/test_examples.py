@@ -19,7 +19,7 @@ from safetensors.torch import load_file
 import gradloom
 from gradloom.testing import assert_gradients_equal
 from tests.hf.trainers import on_rank, tokenizer
-from tests.models.tiny import tiny
+from tests.tiny import tiny
 
 ROOT = Path(__file__).parents[1]
 

@@ -10,7 +10,7 @@ from gradloom import UsageError, causal_lm_loss
 from gradloom.attention import probe
 from tests.checkpoint.architectures import tiny_model
 from tests.context_parallel.common import rows_of
-from tests.models.tiny import assert_same, loss_by_document
+from tests.tiny import assert_same, loss_by_document
 
 BATCH = rows_of([2, 1, 70, 11], [40, 41, 3])
 

@@ -11,7 +11,7 @@ from gradloom import Layout, capture, diff, load_gradients
 from gradloom.audit.render.show import show
 from gradloom.testing import assert_gradients_equal
 from tests.expert_parallel.common import build
-from tests.models.tiny import own_loss, packed, padded, text, tiny
+from tests.tiny import own_loss, packed, padded, text, tiny
 
 from .models import Net, batches, plain_step, save
 

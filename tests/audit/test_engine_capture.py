@@ -9,7 +9,7 @@ import gradloom
 from gradloom import Layout, UsageError, capture, diff, load_gradients
 from gradloom.audit.verify.plain import plain_causal_lm_loss
 from gradloom.testing import assert_gradients_equal, recorded
-from tests.models.tiny import text, tiny
+from tests.tiny import text, tiny
 
 from .models import Net, batches, loss_fn, save
 

@@ -15,7 +15,7 @@ from gradloom.expert_parallel.spread import SpreadLayer
 from gradloom.pipeline.chunk import Chunk
 from gradloom.pipeline.shared import TiedGradients
 from tests.expert_parallel.common import build
-from tests.models.tiny import packed, text
+from tests.tiny import packed, text
 
 FIRST = "model.layers.0"
 

@@ -11,7 +11,7 @@ import gradloom
 from gradloom import Layout, UsageError, diff
 from gradloom.cli.main import main
 from tests.expert_parallel.common import FAMILIES, build
-from tests.models.tiny import padded, text
+from tests.tiny import padded, text
 
 from .models import save
 

@@ -16,7 +16,7 @@ from gradloom.audit.verify.optimizers import PlainMuon
 from gradloom.cli.main import main
 from gradloom.optim.matrices.rule import MuonRule
 from tests.expert_parallel.common import build
-from tests.models.tiny import text, tiny
+from tests.tiny import text, tiny
 
 from .models import WIDTH, Net, batches, loss_fn
 

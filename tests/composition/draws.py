@@ -11,7 +11,7 @@ from torch import nn
 import gradloom
 from gradloom import Layout, Overlap
 from gradloom.pipeline.schedules import NAMES
-from tests.models.tiny import loss_by_document, mtp_loss, shake, tiny
+from tests.tiny import loss_by_document, mtp_loss, shake, tiny
 
 FAMILIES = ["llama", "qwen2", "qwen3", "gemma2", "gpt2", "gpt_neox", "phi3", "olmo2"]
 MIXTURES = ["mixtral", "qwen2_moe", "qwen3_moe"]

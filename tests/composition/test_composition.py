@@ -11,8 +11,8 @@ from torch.utils._pytree import tree_leaves
 import gradloom
 from gradloom.audit.verify.quantised import quantised
 from gradloom.testing import assert_gradients_equal, hostile, plain_gradients
+from tests.comm.transports import as_on_cpus, as_on_gpus
 from tests.composition.draws import Draw
-from tests.core.transports import as_on_cpus, as_on_gpus
 from tests.engine.replay import taped
 from tests.tensor_parallel.common import compiled_with
 

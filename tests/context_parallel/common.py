@@ -7,8 +7,8 @@ import torch
 
 import gradloom
 from gradloom.testing import hostile
-from tests.models.tiny import loss_by_document, text, tiny
 from tests.tensor_parallel.common import check_step
+from tests.tiny import loss_by_document, text, tiny
 
 WINDOW = {"sliding_window": 3, "use_sliding_window": True, "layer_types": ["sliding_attention", "full_attention"]}
 _LAYOUT = ("zero", "tp", "sequence_parallel", "weight_shards", "replicas")

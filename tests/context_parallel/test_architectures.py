@@ -12,7 +12,7 @@ from gradloom import UsageError
 from gradloom.testing import assert_gradients_equal, plain_gradients
 from tests.checkpoint.architectures import VOCABULARY, causal_kinds, tiny_config, tiny_model
 from tests.context_parallel.common import rows_of, start
-from tests.models.tiny import loss_by_document
+from tests.tiny import loss_by_document
 
 PACKED, CUT = 110, 100
 

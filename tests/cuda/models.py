@@ -3,7 +3,7 @@
 import torch
 
 import gradloom
-from tests.models.tiny import tiny
+from tests.tiny import tiny
 
 DEPTH = 12
 _SIZES = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 8, "num_key_value_heads": 4}

@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks.options import GPU_SUITES, MODELLED_SUITES
 from gradloom.data import byte_tokenizer
-from tests.models.tiny import tiny
+from tests.tiny import tiny
 
 TEXT = Path(__file__).parents[2] / "docs"
 

@@ -9,7 +9,7 @@ import transformers as hf
 import gradloom
 from gradloom.testing import assert_gradients_equal, plain_gradients
 from tests.engine.zoo import BASIC, check, on
-from tests.models.tiny import shake, tiny
+from tests.tiny import shake, tiny
 
 _ENCODER = {
     "hidden_size": 16,

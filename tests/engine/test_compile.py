@@ -5,8 +5,8 @@ from torch._dynamo.utils import counters
 import gradloom
 from gradloom import GradloomError, Layout
 from tests.engine.zoo import build, check, on
-from tests.models.tiny import own_loss, text, tiny
 from tests.tensor_parallel.common import compiled_with
+from tests.tiny import own_loss, text, tiny
 
 
 def _texts(rank, step):

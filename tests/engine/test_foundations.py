@@ -20,8 +20,8 @@ from gradloom.sharding.pool import Slot
 from gradloom.testing import assert_gradients_equal, hostile, plain_gradients, recorded
 from tests.checkpoint.architectures import tiny_model
 from tests.engine.zoo import batch, build, check, loss_fn, on, summed_loss
-from tests.models.tiny import own_loss, text, tiny
 from tests.tensor_parallel.common import compiled_with
+from tests.tiny import own_loss, text, tiny
 
 PACKAGE = Path(gradloom.__file__).parent
 

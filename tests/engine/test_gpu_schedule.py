@@ -13,10 +13,10 @@ import gradloom
 from gradloom import Layout, RankError
 from gradloom.comm.group import HostGroup
 from gradloom.testing import assert_gradients_equal, plain_gradients, recorded
-from tests.core.transports import as_on_cpus, as_on_gpus
+from tests.comm.transports import as_on_cpus, as_on_gpus
 from tests.engine.replay import taped
 from tests.engine.zoo import LAYOUTS, batch, build, check, loss_fn, two_batches
-from tests.models.tiny import own_loss, text, tiny
+from tests.tiny import own_loss, text, tiny
 
 
 def like_gpus(ranks, name, fn, *args, **kwargs):

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from gradloom import GradloomError, RankError
 from gradloom.testing import assert_gradients_equal, hostile, plain_gradients
-from tests.core.transports import as_on_gpus
+from tests.comm.transports import as_on_gpus
 from tests.engine.cases import (
     CASES,
     branches_in_opposite_orders,

@@ -13,7 +13,7 @@ from gradloom import GradloomError, Layout
 from gradloom.testing import assert_gradients_equal
 from tests.engine.replay import NoHostReads, taped
 from tests.engine.zoo import LAYOUTS, Block, batch, build, check, loss_fn, on, start, two_batches
-from tests.models.tiny import text, tiny
+from tests.tiny import text, tiny
 
 
 @pytest.fixture(params=["ranks", pytest.param("gpu_ranks", marks=pytest.mark.gpu)])

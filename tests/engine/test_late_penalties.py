@@ -4,7 +4,7 @@ import pytest
 
 import gradloom
 from gradloom import GradloomError, Layout
-from tests.models.tiny import own_loss, text, tiny
+from tests.tiny import own_loss, text, tiny
 
 
 def _penalised_late(layout, kind, name):

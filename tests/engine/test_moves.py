@@ -18,8 +18,8 @@ from gradloom.testing import assert_gradients_equal, hostile, plain_gradients
 from tests.engine.moves import MOVES, make
 from tests.engine.refusals import refused
 from tests.engine.zoo import BASIC, WIDTH, Block, Net, batch, build, check, loss_fn, on, start
-from tests.models.tiny import own_loss, text, tiny
 from tests.tensor_parallel.common import compiled_with
+from tests.tiny import own_loss, text, tiny
 
 EVERY = ["one", *BASIC, "hybrid3", "gtp-tp"]
 

@@ -14,11 +14,11 @@ from torch.utils.checkpoint import checkpoint
 import gradloom
 from gradloom import GradloomError, Layout, RankError
 from gradloom.testing import assert_gradients_equal, hostile, recorded
-from tests.core.transports import as_on_gpus
+from tests.comm.transports import as_on_gpus
 from tests.engine.refusals import refused
 from tests.engine.zoo import BASIC, LAYOUTS, Net, batch, build, loss_fn, on, start
-from tests.models.tiny import own_loss, text, tiny
 from tests.tensor_parallel.common import compiled_with
+from tests.tiny import own_loss, text, tiny
 
 same_norms = partial(torch.testing.assert_close, rtol=1e-5, atol=1e-6)
 

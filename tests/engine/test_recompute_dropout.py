@@ -6,7 +6,7 @@ import torch
 import gradloom
 from gradloom import Layout
 from gradloom.testing import assert_gradients_equal
-from tests.models.tiny import packed, text, tiny
+from tests.tiny import packed, text, tiny
 
 
 def _against_no_recompute(layout, device, dtype):

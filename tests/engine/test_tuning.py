@@ -20,11 +20,11 @@ from gradloom.core.clock import Timing
 from gradloom.engine.tuning import trials
 from gradloom.grads import linear
 from gradloom.testing import assert_gradients_equal, plain_gradients
-from tests.core.transports import as_on_cpus, as_on_gpus
+from tests.comm.transports import as_on_cpus, as_on_gpus
 from tests.engine.replay import TapeRecorder, taped
 from tests.engine.zoo import Block, batch, build, check, loss_fn, on, two_batches
-from tests.models.tiny import own_loss, text, tiny
 from tests.tensor_parallel.common import compiled_with
+from tests.tiny import own_loss, text, tiny
 
 ONLY = {"compile": False, "cuda_graph": False, "kernels": False}
 

@@ -12,7 +12,7 @@ from gradloom import GradloomError, Layout, UsageError
 from gradloom.testing import assert_gradients_equal, hostile, plain_gradients
 from tests.engine.refusals import refused
 from tests.engine.zoo import BASIC, WIDTH, Block, Net, batch, build, check, loss_fn, on
-from tests.models.tiny import own_loss, text, tiny
+from tests.tiny import own_loss, text, tiny
 
 
 def _wrong_calls(layout):

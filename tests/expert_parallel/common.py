@@ -7,7 +7,7 @@ import torch
 
 import gradloom
 from gradloom.testing import assert_gradients_equal, hostile, plain_gradients
-from tests.models.tiny import own_loss, text, tiny
+from tests.tiny import own_loss, text, tiny
 
 FAMILIES = ["mixtral", "qwen3_moe", "gpt_oss", "deepseek_v3"]
 _COUNTS = {"deepseek_v3": "n_routed_experts", "qwen3_moe": "num_experts", "qwen2_moe": "num_experts"}

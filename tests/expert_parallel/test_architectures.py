@@ -12,7 +12,7 @@ from gradloom.model.experts import find_experts
 from gradloom.testing import assert_gradients_equal, plain_gradients
 from tests.checkpoint.architectures import VOCABULARY, causal_kinds, tiny_config, tiny_model
 from tests.expert_parallel.common import batches, oracle_of, share, start
-from tests.models.tiny import loss_by_document
+from tests.tiny import loss_by_document
 
 LEAST = 45
 

@@ -8,7 +8,7 @@ from gradloom import UsageError
 from gradloom.testing import assert_gradients_equal, hostile, plain_gradients
 from tests.checkpoint.architectures import tiny_model
 from tests.expert_parallel.common import FAMILIES, build, oracle_of, share, start
-from tests.models.tiny import own_loss, padded, text, tiny
+from tests.tiny import own_loss, padded, text, tiny
 
 SGD = {"lr": 0.1, "momentum": 0.9}
 

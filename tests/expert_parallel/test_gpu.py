@@ -6,7 +6,7 @@ import torch
 import gradloom
 from gradloom.testing import assert_gradients_equal, hostile, plain_gradients
 from tests.expert_parallel.common import build, oracle_of, share, start
-from tests.models.tiny import own_loss, text
+from tests.tiny import own_loss, text
 
 pytestmark = pytest.mark.gpu
 

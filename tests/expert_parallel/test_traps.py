@@ -11,10 +11,10 @@ from torch import nn
 import gradloom
 from gradloom import GradloomError, RankError, UsageError
 from gradloom.testing import assert_gradients_equal, hostile, plain_gradients, recorded
-from tests.core.transports import as_on_gpus
+from tests.comm.transports import as_on_gpus
 from tests.expert_parallel.common import batches, build, check_parity, check_step, oracle_of, share, start
-from tests.models.tiny import mtp_loss, own_loss, packed, padded, shake, text, tiny
 from tests.tensor_parallel.common import compiled_with
+from tests.tiny import mtp_loss, own_loss, packed, padded, shake, text, tiny
 
 
 def _only_expert_zero(options):

@@ -10,7 +10,7 @@ import gradloom
 from gradloom.audit.verify.quantised import quantised
 from gradloom.testing import assert_gradients_equal, hostile, plain_gradients
 from tests.expert_parallel.common import oracle_of
-from tests.models.tiny import own_loss, text
+from tests.tiny import own_loss, text
 
 
 def start(model, layout=None, fp8=True, **options):

@@ -9,11 +9,11 @@ from torch._dynamo.utils import counters
 import gradloom
 from gradloom import Layout
 from gradloom.testing import assert_gradients_equal, recorded
-from tests.core.transports import as_on_cpus, as_on_gpus
+from tests.comm.transports import as_on_cpus, as_on_gpus
 from tests.fp8.common import check_training, start
-from tests.models.tiny import own_loss, text, tiny
 from tests.optim.common import LAYOUTS, model_of
 from tests.tensor_parallel.common import compiled_with
+from tests.tiny import own_loss, text, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:On a CPU, ", "ignore:bucket_mib")
 

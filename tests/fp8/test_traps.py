@@ -15,8 +15,8 @@ from gradloom.testing import assert_gradients_equal, hostile, plain_gradients
 from tests.engine import zoo
 from tests.engine.replay import taped
 from tests.fp8.common import check_step, oracle_for, start
-from tests.models.tiny import own_loss, text, tiny
 from tests.tensor_parallel.common import compiled_with
+from tests.tiny import own_loss, text, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:On a CPU, ", "ignore:bucket_mib")
 

@@ -11,7 +11,7 @@ from gradloom import Layout
 from gradloom.doctor import gradients, speed
 from gradloom.doctor.worker import Rank
 from gradloom.fp8 import gemm, weights
-from tests.models.tiny import text, tiny
+from tests.tiny import text, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:On a CPU, ")
 

@@ -16,7 +16,7 @@ import gradloom
 from gradloom import Layout
 from gradloom.cli.main import main
 from tests.hf.trainers import logged, make, on_rank
-from tests.models.tiny import tiny
+from tests.tiny import tiny
 
 pytest.importorskip("trl")
 

@@ -13,9 +13,9 @@ import gradloom
 from gradloom import GradloomError, Layout, UsageError
 from gradloom.testing import assert_gradients_equal
 from tests.checkpoint.architectures import tiny_model
-from tests.core.transports import as_on_cpus, as_on_gpus
+from tests.comm.transports import as_on_cpus, as_on_gpus
 from tests.hf.trainers import launched, logged, make, on_rank, weights
-from tests.models.tiny import VOCABULARY, tiny
+from tests.tiny import VOCABULARY, tiny
 
 pytest.importorskip("trl")
 

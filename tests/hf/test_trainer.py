@@ -16,7 +16,7 @@ from gradloom import Layout, UsageError
 from gradloom.core import torch_compat
 from gradloom.testing import assert_gradients_equal
 from tests.hf.trainers import SAMPLES, dataset, launched, logged, make, on_disk, on_rank, weights
-from tests.models.tiny import VOCABULARY, tiny
+from tests.tiny import VOCABULARY, tiny
 
 pytest.importorskip("trl")
 

@@ -10,7 +10,7 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import gradloom
-from tests.models.tiny import VOCABULARY, tiny
+from tests.tiny import VOCABULARY, tiny
 
 SAMPLES = 20
 """In rows of 2, and 4 of those to a step, an epoch's third step is half as long."""

@@ -16,8 +16,8 @@ from gradloom.kernels import checks, rms_norm, runtime, swiglu
 from gradloom.model.patches import Patches
 from gradloom.testing import assert_gradients_equal, plain_gradients
 from tests.kernels.test_cross_entropy import assert_rounded
-from tests.models.tiny import own_loss, text, tiny
 from tests.tensor_parallel.common import compiled_with
+from tests.tiny import own_loss, text, tiny
 
 DTYPES = [torch.float32, torch.bfloat16]
 ON = FastPaths(layer_kernels=True)

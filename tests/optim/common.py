@@ -6,7 +6,7 @@ import torch
 
 from gradloom import Layout
 from tests.expert_parallel.common import build
-from tests.models.tiny import tiny
+from tests.tiny import tiny
 
 LAYOUTS = {
     "one": (1, "llama", Layout()),

@@ -12,11 +12,11 @@ import gradloom
 from gradloom import Layout, UsageError
 from gradloom.optim.matrices import owners, rule
 from gradloom.testing import assert_gradients_equal, hostile, plain_gradients, recorded
-from tests.core.transports import as_on_cpus, as_on_gpus
+from tests.comm.transports import as_on_cpus, as_on_gpus
 from tests.engine import zoo
 from tests.expert_parallel.common import oracle_of
-from tests.models.tiny import own_loss, text
 from tests.optim.common import LAYOUTS, Oracle, is_matrix, model_of
+from tests.tiny import own_loss, text
 
 pytestmark = pytest.mark.filterwarnings("ignore:On a CPU, offload")
 

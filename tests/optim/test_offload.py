@@ -15,9 +15,9 @@ from gradloom.comm.host_link import HostLink
 from gradloom.testing import assert_gradients_equal, hostile, plain_gradients
 from tests.engine import zoo
 from tests.expert_parallel.common import oracle_of
-from tests.models.tiny import own_loss, text, tiny
 from tests.optim.common import LAYOUTS, model_of
 from tests.tensor_parallel.common import compiled_with
+from tests.tiny import own_loss, text, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:On a CPU, offload")
 

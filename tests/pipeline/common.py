@@ -8,7 +8,7 @@ from torch import nn
 import gradloom
 from gradloom.testing import hostile
 from tests.expert_parallel.common import batches, check_step, oracle_of
-from tests.models.tiny import own_loss, tiny
+from tests.tiny import own_loss, tiny
 
 SCHEDULES = ["1f1b", "interleaved", "zbv"]
 _LAYOUT = [field.name for field in dataclasses.fields(gradloom.Layout)]

@@ -13,8 +13,8 @@ from gradloom import GradloomError
 from gradloom.testing import assert_gradients_equal, plain_gradients
 from tests.checkpoint.architectures import VOCABULARY, causal_kinds, tiny_config, tiny_model
 from tests.expert_parallel.common import batches
-from tests.models.tiny import loss_by_document
 from tests.pipeline.common import start
+from tests.tiny import loss_by_document
 
 LEAST = 120
 

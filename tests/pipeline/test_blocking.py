@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from gradloom.pipeline.links import Links
 from gradloom.pipeline.runner import Run
 from gradloom.pipeline.schedules import Schedule, turns
-from tests.core.transports import as_on_gpus
+from tests.comm.transports import as_on_gpus
 from tests.pipeline.common import SCHEDULES, Stack, check_parity, rows, squares
 from tests.pipeline.test_schedules import schedules, usual
 

@@ -14,8 +14,8 @@ from gradloom.engine import fill
 from gradloom.testing import plain_gradients
 from tests.expert_parallel.common import batches, build, check_step, oracle_of, share
 from tests.expert_parallel.test_balancing import _against_textbook
-from tests.models.tiny import own_loss, packed, shake, text
 from tests.pipeline.common import SCHEDULES, Block, Stack, deep, rows, squares, start
+from tests.tiny import own_loss, packed, shake, text
 
 
 class Broken(Block):

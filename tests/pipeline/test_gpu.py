@@ -9,10 +9,10 @@ from torch import nn
 
 import gradloom
 from gradloom.pipeline.links import Links
-from tests.models.tiny import loss_by_document
 from tests.pipeline.common import SCHEDULES, check_parity, deep, squares, start
 from tests.pipeline.test_custom_models import _random_numbers
 from tests.pipeline.test_gradients import mixed
+from tests.tiny import loss_by_document
 
 pytestmark = pytest.mark.gpu
 

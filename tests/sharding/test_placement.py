@@ -6,7 +6,7 @@ from gradloom.core.axes import Grid
 from gradloom.sharding import owners
 from gradloom.sharding.placement import Param, locate, place
 from gradloom.sharding.prefetch import PrefetchOrder
-from tests.models.tiny import tiny
+from tests.tiny import tiny
 
 
 @st.composite

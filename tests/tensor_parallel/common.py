@@ -10,7 +10,7 @@ from torch import nn
 
 import gradloom
 from gradloom.testing import assert_gradients_equal, plain_gradients
-from tests.models.tiny import own_loss, text, tiny
+from tests.tiny import own_loss, text, tiny
 
 OFF = {"split_ag": False, "split_rs": False, "bulk_dgrad": False, "bulk_wgrad": False}
 MLP_PLAN = {"blocks.*.mlp.up": "colwise", "blocks.*.mlp.down": "rowwise"}

@@ -10,8 +10,8 @@ import torch.distributed as dist
 import gradloom
 from gradloom import UsageError
 from gradloom.testing import assert_gradients_equal, hostile, plain_gradients, recorded
-from tests.models.tiny import mtp_loss, own_loss, shake, text
 from tests.tensor_parallel.common import batches, build, check_parity, check_step, compiled_with, share, start
+from tests.tiny import mtp_loss, own_loss, shake, text
 
 BOTH = pytest.mark.parametrize("sequence_parallel", [False, True])
 

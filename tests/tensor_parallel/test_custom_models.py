@@ -9,7 +9,6 @@ from torch.utils.checkpoint import checkpoint
 
 import gradloom
 from gradloom import GradloomError, RankError
-from tests.models.tiny import own_loss, text
 from tests.tensor_parallel.common import (
     MLP,
     MLP_PLAN,
@@ -23,6 +22,7 @@ from tests.tensor_parallel.common import (
     square_loss,
     start,
 )
+from tests.tiny import own_loss, text
 
 CHAINED = {**MLP_PLAN, "blocks": "sequence_parallel"}
 

@@ -16,9 +16,9 @@ from gradloom.tensor_parallel.traffic import transfers
 from gradloom.tensor_parallel.trial import Trial
 from gradloom.testing import recorded
 from tests.checkpoint.architectures import tiny_model
-from tests.models.tiny import own_loss, text
 from tests.tensor_parallel.common import MLP_PLAN, Net, build, check_parity, start
 from tests.tensor_parallel.test_architectures import verdict
+from tests.tiny import own_loss, text
 
 
 @pytest.mark.parametrize("kind", ["opt", "bert", "bloom", "llama4_text", "qwen3_next", "axk1"])

@@ -9,8 +9,8 @@ from torch import nn
 
 from gradloom import RankError
 from gradloom.testing import assert_gradients_equal, plain_gradients
-from tests.models.tiny import own_loss, text
 from tests.tensor_parallel.common import MLP, MLP_PLAN, Block, Net, build, points, square_loss, start
+from tests.tiny import own_loss, text
 
 
 class Noted(nn.Dropout):

@@ -8,8 +8,8 @@ import torch.distributed as dist
 
 import gradloom
 from gradloom.testing import assert_gradients_equal, hostile, plain_gradients
-from tests.models.tiny import own_loss, padded, text
 from tests.tensor_parallel.common import batches, build, check_parity, check_step, share, start
+from tests.tiny import own_loss, padded, text
 
 FAMILIES = {
     "llama": {"attention_bias": True, "mlp_bias": True, "pad_token_id": 30},

@@ -11,10 +11,10 @@ import torch.distributed as dist
 from gradloom import Overlap, RankError
 from gradloom.tensor_parallel import links
 from gradloom.testing import hostile
-from tests.models.tiny import own_loss, text
 from tests.tensor_parallel.common import OFF, build, check_parity, check_step, start
 from tests.tensor_parallel.test_mixtures import mixture
 from tests.tensor_parallel.test_overlap import SWITCHES
+from tests.tiny import own_loss, text
 
 pytestmark = pytest.mark.gpu
 

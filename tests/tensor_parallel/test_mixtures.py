@@ -16,8 +16,8 @@ from gradloom.model.experts import find_experts
 from gradloom.tensor_parallel import apply, cuts
 from gradloom.tensor_parallel.plan import default_plan, resolve, slicings
 from gradloom.testing import assert_gradients_equal, hostile, recorded
-from tests.models.tiny import mtp_loss, own_loss, shake, text
 from tests.tensor_parallel.common import batches, build, check_parity, check_step, compiled_with, share, start
+from tests.tiny import mtp_loss, own_loss, shake, text
 
 KINDS = ["mixtral", "qwen3_moe", "qwen2_moe", "gpt_oss", "deepseek_v3"]
 EACH = pytest.mark.parametrize("kind", KINDS)

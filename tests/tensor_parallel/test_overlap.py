@@ -13,8 +13,8 @@ import torch
 from gradloom import Overlap, UsageError
 from gradloom.grads.linear import Gemm
 from gradloom.testing import hostile, recorded
-from tests.models.tiny import own_loss, text
 from tests.tensor_parallel.common import MLP_PLAN, OFF, Net, build, check_parity, check_step, points, square_loss, start
+from tests.tiny import own_loss, text
 
 SWITCHES = [field.name for field in fields(Overlap)]
 

@@ -13,7 +13,7 @@ from gradloom.hf.lora import add_lora
 from gradloom.train.job import prepare_job
 from gradloom.train.run import train
 from tests.checkpoint.architectures import tiny_model
-from tests.models.tiny import text, tiny
+from tests.tiny import text, tiny
 from tests.train.support import column, log, records, weights
 
 

@@ -7,7 +7,7 @@ from gradloom import UsageError
 from gradloom.data import byte_tokenizer
 from gradloom.train.job import prepare_job
 from gradloom.train.run import train
-from tests.models.tiny import tiny
+from tests.tiny import tiny
 from tests.train.support import column, log, weights
 
 

@@ -18,7 +18,7 @@ from gradloom.train.build import assemble_model, parameter_groups
 from gradloom.train.job import prepare_job
 from gradloom.train.run import train
 from gradloom.train.settings import dump_settings
-from tests.models.tiny import tiny
+from tests.tiny import tiny
 from tests.train.support import column, log, weights
 
 CHATML = (

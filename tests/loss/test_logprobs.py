@@ -11,7 +11,7 @@ import gradloom
 from gradloom import Layout, token_logprobs
 from gradloom.core import torch_compat
 from gradloom.testing import assert_gradients_equal, hostile, plain_gradients
-from tests.models.tiny import VOCABULARY, packed, padded, text, tiny
+from tests.tiny import VOCABULARY, packed, padded, text, tiny
 
 BATCHES = {"text": text, "padded": padded, "packed": packed}
 

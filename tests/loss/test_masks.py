@@ -8,8 +8,8 @@ import torch
 from gradloom import GradloomError, UsageError, causal_lm_loss
 from gradloom.loss.mtp import add_mtp
 from gradloom.model.families import DECODERS
-from tests.models.test_loss import rows_of_logits
-from tests.models.tiny import assert_same, loss_by_document, own_loss, packed, padded, text, tiny
+from tests.loss.test_loss import rows_of_logits
+from tests.tiny import assert_same, loss_by_document, own_loss, packed, padded, text, tiny
 
 KINDS = """
 apertus arcee cohere cohere2 deepseek_v3 exaone4 gemma gemma2 gemma3_text glm glm4 gpt2 gpt_bigcode gpt_neox gpt_oss

@@ -5,7 +5,7 @@ from gradloom import Layout
 from gradloom.comm.mesh import Mesh
 from gradloom.comm.redistribute import boxes_of, redistribute
 from gradloom.core.boxes import Box, flat_boxes
-from tests.core.transports import as_on_cpus, as_on_gpus
+from tests.comm.transports import as_on_cpus, as_on_gpus
 
 
 def _from_spans_to_columns():

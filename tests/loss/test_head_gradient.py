@@ -6,7 +6,7 @@ import torch
 import gradloom
 from gradloom import Layout, causal_lm_loss
 from gradloom.testing import assert_gradients_equal, hostile, plain_gradients
-from tests.models.tiny import own_loss, text, tiny
+from tests.tiny import own_loss, text, tiny
 
 
 def alone(loss, model, batch):

@@ -18,7 +18,7 @@ from gradloom.planner.state import Traffic
 from gradloom.planner.timing import Machine
 from gradloom.planner.trace import Trace
 from gradloom.train.config import TrainConfig
-from tests.plan.real import write_config
+from tests.planner.real import write_config
 
 LLAMA_8B = {
     "vocab_size": 128256,

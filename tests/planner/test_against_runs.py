@@ -7,7 +7,7 @@ import pytest
 from gradloom import Layout
 from gradloom.planner.config import PlanConfig
 from gradloom.planner.plan import make_plan
-from tests.plan.real import MICRO_BATCH, MICRO_BATCHES, SEQ_LEN, SIZES, measure, write_config
+from tests.planner.real import MICRO_BATCH, MICRO_BATCHES, SEQ_LEN, SIZES, measure, write_config
 
 GPT2 = {"model_type": "gpt2", "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
 TIED = {"tie_word_embeddings": True}

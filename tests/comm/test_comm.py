@@ -7,7 +7,7 @@ import torch.distributed as dist
 from gradloom import Layout, RankError
 from gradloom.comm.mesh import Mesh
 from gradloom.core.axes import ALL
-from tests.core.transports import as_on_cpus, as_on_gpus
+from tests.comm.transports import as_on_cpus, as_on_gpus
 
 
 def _collectives(numel, comm_dtype):

@@ -21,7 +21,7 @@ from gradloom.comm.mesh import Mesh
 from gradloom.comm.start import watchdog_for
 from gradloom.core.axes import ALL
 from tests.checkpoint.common import setup, train
-from tests.core.transports import as_on_cpus, as_on_gpus
+from tests.comm.transports import as_on_cpus, as_on_gpus
 
 counts_descriptors = pytest.mark.skipif(sys.platform != "linux", reason="counts descriptors in /proc")
 

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from gradloom import GradloomError, UsageError, causal_lm_loss
-from tests.models.tiny import VOCABULARY, assert_same, loss_by_document, own_loss, packed, padded, text, tiny
+from tests.tiny import VOCABULARY, assert_same, loss_by_document, own_loss, packed, padded, text, tiny
 
 in_fours = partial(causal_lm_loss, chunk_tokens=4)
 
