@@ -83,7 +83,7 @@ def plain_loop(workload: Workload, device: torch.device, layout: dict[str, int])
     engine = gradloom.parallelize(model, gradloom.Layout(**layout), dtype=workload.dtype, device=device)
 
     def loss(ids: Tensor) -> Tensor:
-        total, count = gradloom.causal_lm_loss(model, {"input_ids": ids})[:2]
+        total, count, _ = gradloom.causal_lm_loss(model, {"input_ids": ids})
         return total / count
 
     loop = _loop(model, loss, device, around=lambda last: nullcontext() if last else engine.no_sync())

@@ -47,7 +47,7 @@ def test_lasting_bytes_a_parameter(share, expected):
         with checking_races():
             run.steps(2)
         count, held = sum(param.numel() for param in run.engine.model.parameters()), run.engine.memory()
-        assert sum(held.values()) - held.get("host", 0) == pytest.approx(expected * count, rel=0.02)
+        assert sum(held.values()) - held["host"] == pytest.approx(expected * count, rel=0.02)
         torch._C._cuda_clearCublasWorkspaces()
         assert torch.cuda.memory_allocated() - before <= 1.05 * expected * count
         states = (value for state in run.optimizer.state.values() for value in state.values())

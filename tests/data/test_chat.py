@@ -158,7 +158,7 @@ def test_the_packed_gradient_is_that_of_each_conversation_alone(load, tmp_path, 
 
     data = load(write_jsonl(tmp_path / "a.jsonl", [chat(*pair) for pair in pairs]), seq_len=160, pack=pack)
     assert data.samples_per_epoch == (3 if pack else 7)
-    loss, count = causal_lm_loss(model, data.batch(range(data.samples_per_epoch)))
+    loss, count, _ = causal_lm_loss(model, data.batch(range(data.samples_per_epoch)))
     loss.backward()
     assert count == sum(len(answer) + 1 for _, answer in pairs)
     whole = torch.cat([gradient.flatten() for gradient in plain.values()]).norm()

@@ -53,7 +53,7 @@ class Dropping(Block):
 
 
 def _counted(model, batch):
-    total, count = loss_fn(model, batch)
+    total, count = loss_fn(model, batch)[:2]
     return total, (batch["ids"] > 2).sum(), {"tokens": (count, 1)}
 
 
@@ -197,7 +197,7 @@ def test_new_shapes_and_python_state_never_replay_an_old_graph(pool, case):
 
 
 def _reads_the_host(model, batch):
-    total, count = loss_fn(model, batch)
+    total, count = loss_fn(model, batch)[:2]
     return total * (1 if total.item() > 0 else 2), count
 
 

@@ -155,7 +155,7 @@ def _twice(layout, **options):
     model, plain = tiny(), tiny()
     with hostile():
         engine = gradloom.parallelize(model, layout, **options)
-        loss, count = gradloom.causal_lm_loss(model, text())
+        loss, count, _ = gradloom.causal_lm_loss(model, text())
         engine.backward(loss, count=count, last=False, retain_graph=True)
         engine.backward(3 * loss, count=3 * count)
         assert_gradients_equal(engine.full_gradients(), plain_gradients(plain, own_loss, [text()])[1])

@@ -232,7 +232,7 @@ def _own_router_loss():
     language = float(plain_gradients(plain, own_loss, data)[0])
     assert float(result.metrics["lm_loss"]) == pytest.approx(language, rel=1e-5)
     assert float(result.metrics["router_loss"]) == pytest.approx((float(loss) - language) / 0.5, rel=1e-4)
-    assert len(gradloom.causal_lm_loss(build(output_router_logits=True), text())) == 2
+    assert gradloom.causal_lm_loss(build(output_router_logits=True), text())[2].keys() == {"lm_loss", "router_loss"}
 
 
 def test_the_models_own_loss_is_reported_apart(ranks):

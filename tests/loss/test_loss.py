@@ -225,7 +225,7 @@ def test_two_calls_scaled_afterwards_and_a_second_backward():
 def test_without_gradients(mode):
     model = tiny("gemma2")
     with mode():
-        loss, count = in_fours(model, text())
+        loss, count, _ = in_fours(model, text())
         torch.testing.assert_close(loss, own_loss(model, text())[0])
         assert rows_of_logits(model, text()) == 4
     assert count == 16
@@ -252,7 +252,7 @@ def test_a_routers_loss_is_weighted_by_the_count(kind):
 )
 def test_no_scored_tokens(kind, batch):
     model = tiny(kind, output_router_logits=True)
-    loss, count = in_fours(model, batch)
+    loss, count, _ = in_fours(model, batch)
     loss.backward()
     assert (loss, count) == (0, 0)
     assert all(not param.grad.any() for param in model.parameters())

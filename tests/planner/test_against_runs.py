@@ -71,6 +71,7 @@ def test_the_plan_matches_a_real_step(ranks, tmp_path, world, layout, model, set
     real = ranks.run(world, measure, config, layout)
 
     memory = dict(planned.memory, optimizer=planned.memory["moments"])
+    memory = {"fp8": 0, "host": 0} | memory
     ours = {kind: memory[kind] for kind in real[0]["memory"]} | planned.sent_by_axes
     theirs = {kind: max(rank["memory"][kind] for rank in real) for kind in real[0]["memory"]}
     theirs |= {axes: max(rank["sent"][axes] for rank in real) for axes in real[0]["sent"]}

@@ -42,7 +42,7 @@ def with_loss(monkeypatch, change):
         post_init(self)
 
         def loss_fn(model, batch):
-            total, count = gradloom.causal_lm_loss(model, batch)
+            total, count, _ = gradloom.causal_lm_loss(model, batch)
             return change(self, total), count
 
         self.loss_fn = loss_fn

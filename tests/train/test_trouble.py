@@ -143,7 +143,7 @@ def _train_with(config, factors):
 
     def scaled(loop):
         def loss_fn(model, batch):
-            loss, count = gradloom.causal_lm_loss(model, batch)
+            loss, count, _ = gradloom.causal_lm_loss(model, batch)
             return loss * factors.get(loop.position.step + 1, 1), count
 
         loop.loss_fn = loss_fn

@@ -96,7 +96,6 @@ class Mesh:
 
         The first request for a group is collective over all ranks.
         """
-        axes = self.grid.present(axes)
         if (axes, purpose) not in self._groups:
             self._add_group(axes, purpose, self.grid.peers(axes, self.rank), self.grid.groups(axes), collectives=True)
         return self._groups[axes, purpose]
@@ -146,7 +145,6 @@ class Mesh:
 
         The first request for a group is collective over its ranks.
         """
-        axes = self.grid.present(axes)
         if (axes, purpose) not in self._host_groups:
             ranks, index, control = self.grid.peers(axes, self.rank), self.index(axes), self._control
             if control is not None:  # Now, so that training and saving don't depend on the store.

@@ -15,8 +15,6 @@ STAGE: Axes = ("tp", "cp", "weight", "shard", "replica")
 ALL: Axes = (*STAGE, "pp")
 EXPERTS: Axes = ("ep", "expert_shard", "expert_replica")
 """A stage's ranks as another grid, on which experts lie under `ep`. No set of axes mixes the two."""
-_OPTIONAL: Axes = ("cp", "pp")
-"""Users see the names of groups, and those of layouts without these axes must stay as they are."""
 
 
 def without(axes: Axes, dropped: Axes) -> Axes:
@@ -68,9 +66,6 @@ class Grid:
         shards = in_replica // math.gcd(in_replica, layout.ep)
         experts = layout.ep, shards, in_stage // layout.ep // shards
         return dict(zip(ALL + EXPERTS, (*sizes, layout.pp, *experts), strict=True))
-
-    def present(self, axes: Axes) -> Axes:
-        return tuple(axis for axis in axes if axis not in _OPTIONAL or self.sizes[axis] > 1)
 
     def ways(self, axes: Axes) -> int:
         return math.prod(map(self.sizes.__getitem__, axes))

@@ -117,7 +117,7 @@ class Access:
 
     def memory(self) -> dict[str, int]:
         """Bytes in this rank's buffers, by kind; for the transient kinds, the peak. Not collective."""
-        sizes = self._sharder.memory() | {"optimizer": 0} | ({"fp8": self.fp8.nbytes} if self.fp8 else {})
+        sizes = self._sharder.memory() | {"optimizer": 0, "fp8": self.fp8.nbytes if self.fp8 else 0}
         for optimizer in self._step.optimizers:
             for master, entry in updater_of(optimizer).masters.entries.items():
                 state = optimizer.state.get(master, {}).values()

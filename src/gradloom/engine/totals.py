@@ -27,18 +27,12 @@ class StepResult:
     """Each metric's sum over its own count."""
 
 
-class LossAndCount(tuple[Tensor, Tensor]):
-    """A pair to its caller, whose `metrics` the engine still finds."""
-
-    metrics: Metrics
-
-
 def split_result(result: Any) -> tuple[Tensor, Number, Metrics]:
     """What a loss function returned, as loss, count and metrics."""
     parts = result if isinstance(result, tuple) else (result,)
     if not 1 <= len(parts) <= 3:
         raise UsageError("A loss function returns a loss, (loss_sum, count) or (loss_sum, count, metrics).")
-    defaults: list[Any] = [None, 1, result.metrics if isinstance(result, LossAndCount) else {}]
+    defaults: list[Any] = [None, 1, {}]
     loss, count, metrics = list(parts) + defaults[len(parts) :]
     if not isinstance(loss, Tensor) or loss.numel() != 1:
         found = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__

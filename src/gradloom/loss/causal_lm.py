@@ -16,7 +16,6 @@ from gradloom.attention.probe import find_decoder
 from gradloom.context_parallel.ends import Share
 from gradloom.core import torch_compat
 from gradloom.core.errors import GradloomError, UsageError
-from gradloom.engine.totals import LossAndCount
 from gradloom.loss.batch import IGNORED, Tokens, ahead
 from gradloom.loss.call import has_standard_loss, model_arguments, output_field, output_logits, read_tokens
 from gradloom.loss.deferred import DeferredLogits, real
@@ -32,14 +31,14 @@ Metrics = dict[str, tuple[Tensor, Tensor]]
 
 def causal_lm_loss(
     model: nn.Module, batch: Mapping[str, Any], *, chunked: bool = True, chunk_tokens: int | None = None
-) -> tuple[Tensor, Tensor] | tuple[Tensor, Tensor, Metrics]:
-    """The summed loss of a micro-batch and its number of scored tokens, both 0-d tensors on the device.
+) -> tuple[Tensor, Tensor, Metrics]:
+    """The summed loss of a micro-batch, its number of scored tokens, and its metrics as `{name: (sum, count)}`.
 
     `batch` has `input_ids`, and may have `labels` (unshifted, -100 ignored), `attention_mask` and `position_ids`.
     Positions that restart mark packed documents. A 0 in `loss_mask`, `completion_mask` or `assistant_masks`
     ignores that label. Other keys go to the model. A model's own auxiliary loss is included, weighted by the count,
-    and an engine then reports the metrics `lm_loss` and `router_loss`.
-    After `add_mtp`, so are the depths, and a third value holds the metrics `lm_loss` and `mtp_1_loss` onwards.
+    and the metrics are then `lm_loss` and `router_loss`. After `add_mtp` the depths are included too, with the metrics
+    `lm_loss` and `mtp_1_loss` onwards. Otherwise there are no metrics.
 
     `chunked=False` uses the model's real logits and own attention. `chunk_tokens` limits the tokens whose logits exist
     at one time; by default that follows from the vocabulary and the device.
@@ -47,11 +46,7 @@ def causal_lm_loss(
     tokens = read_tokens(model, batch)
     call = _LossCall(model, tokens, chunked, chunk_tokens)
     loss = call.run()
-    if call.mtp is not None:
-        return loss, call.count, call.metrics
-    result = LossAndCount((loss, call.count))
-    result.metrics = call.metrics
-    return result
+    return loss, call.count, call.metrics
 
 
 class _LossCall:

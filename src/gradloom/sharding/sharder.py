@@ -313,8 +313,7 @@ class Sharder:
             sizes["weights"] += bucket.whole_weights.nbytes
             sizes["gradients"] += bucket.accumulator.nbytes
             sizes["masters"] += bucket.masters.nbytes * (bucket.has_own_masters and not bucket.offloaded)
-        if self.offloads:
-            sizes["host"] = sum(bucket.masters.nbytes for bucket in self.buckets if bucket.offloaded)
+        sizes["host"] = sum(bucket.masters.nbytes for bucket in self.buckets if bucket.offloaded)
         return sizes | {"gathered": self._weight_pool.peak_bytes, "staging": self._staging_pool.peak_bytes}
 
 
