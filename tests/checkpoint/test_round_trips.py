@@ -140,7 +140,8 @@ def test_pytorch_reads_plain_pytorchs_state(tmp_path, monkeypatch):
 
 def resume_exactly(folder, layout, background):
     def start(seed):
-        engine = gradloom.parallelize(Net(seed, norm=True), gradloom.Layout(**layout), dtype=torch.bfloat16)
+        options = {"dtype": torch.bfloat16, "broadcast_buffers": False}
+        engine = gradloom.parallelize(Net(seed, norm=True), gradloom.Layout(**layout), **options)
         params = [p for p in engine.model.parameters() if p.requires_grad]
         groups = [{"params": params[:3], "weight_decay": 0.3 + seed}, {"params": params[3:], "lr": 3e-3}]
         optimizer = engine.optimizer(torch.optim.AdamW, groups, lr=1e-2)

@@ -1,4 +1,4 @@
-"""What a kind of model parallelism may do in a step, besides running its layers."""
+"""What a kind of parallelism may do in a step, besides running its layers."""
 
 from typing import Any
 
@@ -17,6 +17,12 @@ class AxisRuntime:
 
     def after_reductions(self) -> None:
         """Complete the gradients of which other ranks along this axis have a term."""
+
+    def before_update(self) -> None:
+        """Once in a step, when its first optimizer is about to update the weights."""
+
+    def before_evaluation(self) -> None:
+        """At the start of `engine.evaluate`."""
 
     def graph_blocker(self) -> str | None:
         """Why a CUDA graph can't capture this model, if it can't."""

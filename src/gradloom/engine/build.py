@@ -50,6 +50,7 @@ def parallelize(
     tune: bool = False,
     balance: Literal["global", "bias"] | None = None,
     balance_rate: float | None = None,
+    broadcast_buffers: bool = True,
     deterministic: bool = False,
     weights: str | PathLike[str] | Mapping[str, Any] | None = None,
     seed: int = 0,
@@ -83,6 +84,7 @@ def parallelize(
         tune: Before the first step, try each of `compile`, `merge_gemms`, `kernels`, `tp_overlap` and `cuda_graph`
             that is left at None, and turn on those that pass their checks and pay. Without it, None is off.
         balance, balance_rate: How a mixture's experts are kept evenly loaded. See docs/experts.md.
+        broadcast_buffers: With each update and evaluation, give all data ranks the first one's persistent buffers.
         deterministic: Use only deterministic kernels.
         weights: A safetensors file or folder, or a mapping, of which each rank reads its own part.
         seed: For initialising parameters that are on the meta device.

@@ -20,6 +20,7 @@ from gradloom.core.spec import ParamSpec
 from gradloom.engine.access import Access, Path
 from gradloom.engine.batches import to_device
 from gradloom.engine.block_runner import BlockRunner
+from gradloom.engine.buffers import BufferBroadcast
 from gradloom.engine.cuda_graph.graphs import Graphs
 from gradloom.engine.determinism import Determinism
 from gradloom.engine.options import Options
@@ -83,7 +84,9 @@ class Engine(Access):
         self.blocks, self.tensor_parallel, self.context_parallel = blocks, tensor_parallel, context_parallel
         self.entries: list[ParamState] = sharder.entries
         self._sharder, self._runner, self._state_names, self.patches = sharder, runner, state_names, patches
-        self.balancing, axes = balancing, (tensor_parallel, context_parallel, expert_parallel, pipeline)
+        self.balancing = balancing
+        buffers = BufferBroadcast(model, mesh) if options.broadcast_buffers and mesh.data_size > 1 else None
+        axes = (tensor_parallel, context_parallel, expert_parallel, pipeline, buffers)
         self.pipeline = pipeline
         self._step = Step(sharder, mesh, [axis for axis in axes if axis], balancing)
         self.fp8, self._one_cast = fp8, fp8.one_cast if fp8 else nullcontext
@@ -272,6 +275,8 @@ class Engine(Access):
         of micro-batches, or none."""
         totals = Totals(self.mesh)
         self._sharder.publish_edits()
+        for axis in self._step.axes:
+            axis.before_evaluation()
         with self._sharder.schedule.apart(negotiate=True, evaluating=True), torch.no_grad(), self._one_cast():
             if self.pipeline is not None:
                 # Stages tell an in-place change by a tensor's version, which inference mode doesn't keep.

@@ -54,6 +54,7 @@ class Options:
     tune: bool
     balance: Literal["global", "bias"] | None
     balance_rate: float | None
+    broadcast_buffers: bool
     deterministic: bool
     seed: int
     timeout: float

@@ -329,9 +329,12 @@ class Step:
     def for_update(self) -> Gradient | None:
         gradient = self.gradient("optimizer.step()")
         self._updates += self.plain
-        if gradient is not None and self._tally is not None and gradient.first_update():
-            gradient.judge(None)
-            self._tally.update(gradient.tally, gradient.count, gradient.skipped)
+        if gradient is not None and gradient.first_update():
+            if self._tally is not None:
+                gradient.judge(None)
+                self._tally.update(gradient.tally, gradient.count, gradient.skipped)
+            for axis in self.axes:
+                axis.before_update()
         return gradient
 
     def gradient(self, action: str) -> Gradient | None:

@@ -53,6 +53,7 @@ class EngineTrainer(Storage):
         args, given = self.args, self._gradloom_options
         options = {"device": args.device, "timeout": float(args.ddp_timeout), "cuda_graph": False}
         options |= {"dtype": torch.bfloat16} if args.bf16 else {}
+        options |= {"broadcast_buffers": False} if args.ddp_broadcast_buffers is False else {}
         options |= {"compile": True} if args.torch_compile else {}
         return options | {name: value for name, value in given.items() if name != "cuda_graph"}
 
