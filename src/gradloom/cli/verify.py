@@ -1,9 +1,7 @@
 """`gradloom verify`"""
 
-import contextlib
 import os
 import sys
-from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from pathlib import Path
@@ -17,6 +15,7 @@ if TYPE_CHECKING:
     from torch import nn
 
     from gradloom.audit.render.report import Report
+    from gradloom.audit.verify.verify import Variant
     from gradloom.engine.engine import Engine
     from gradloom.train.job import Job
 
@@ -38,9 +37,9 @@ class VerifyOptions:
 @dataclass(frozen=True, kw_only=True)
 class VerifyConfig(VerifyOptions, ReportOptions, TrainConfig):
     """Run two steps under a layout and in plain PyTorch in one process, with dropout off, and compare the
-    activations, the loss, all gradients, their norm and the updated weights. Takes train's flags; those for the length
-    of a run, its schedule and its output have no effect. Exit codes: 0 equal, 1 different or unchecked, 2 bad usage or
-    input."""
+    activations, the loss, all gradients, their norm and the updated weights. A model with dropout is then checked with
+    it, by finite differences. Takes train's flags; those for the length of a run, its schedule and its output have no
+    effect. Exit codes: 0 equal, 1 different or unchecked, 2 bad usage or input."""
 
 
 def main(argv: list[str]) -> int:
@@ -60,7 +59,7 @@ def main(argv: list[str]) -> int:
         from gradloom.audit.verify.memory import check_memory
         from gradloom.train.job import prepare_job
 
-        job = prepare_job(replace(config, steps=2, epochs=None, warmup_steps=0, dropout=False))
+        job = prepare_job(replace(config, steps=2, epochs=None, warmup_steps=0))
         check_memory(
             job.parameters,
             job.trainable,
@@ -81,13 +80,15 @@ def _verify_rank(job: "Job") -> "Report | bool":
 
     from gradloom.audit.dump.names import NameFilter
     from gradloom.audit.verify.plain import plain_causal_lm_loss
-    from gradloom.audit.verify.verify import VerifyConfig, check
+    from gradloom.audit.verify.verify import Sides, VerifyConfig, check
     from gradloom.loss.causal_lm import causal_lm_loss
+    from gradloom.model.layers import dropout_rates
     from gradloom.train import build
 
     config = job.config
     assert isinstance(config, VerifyOptions)
     threads = min(torch.get_num_threads() * job.world_size, os.cpu_count() or 1)
+    skeleton, stored = build.assemble_model(config, job.source)
     trial = VerifyConfig(
         loss_fn=causal_lm_loss,
         plain_loss_fn=plain_causal_lm_loss,
@@ -99,25 +100,38 @@ def _verify_rank(job: "Job") -> "Report | bool":
         names=NameFilter.of(config.include, config.exclude),
         keep=config.keep,
         threads=None if under_torchrun() or "OMP_NUM_THREADS" in os.environ else threads,
+        has_dropout=any(dropout_rates(skeleton, ("drop", "jitter"))),
     )
-    report = check(partial(_both_sides, job), trial)
+    sides = Sides(partial(_make_engine, job), partial(_make_plain, job, set(stored.tensors)))
+    report = check(sides, trial)
     return report if dist.get_rank() == 0 else report.ok
 
 
-@contextlib.contextmanager
-def _both_sides(job: "Job", in_fp32: bool) -> Iterator[tuple["Engine", "nn.Module | None"]]:
+def _make_engine(job: "Job", variant: "Variant") -> "Engine":
+    from gradloom.audit.verify.plain import without_dropout
+    from gradloom.audit.verify.verify import FOR_DROPOUT
+    from gradloom.train import build
+
+    config = job.config if variant == "as asked" else replace(job.config, dtype="fp32")
+    if variant == "dropout":
+        changes = FOR_DROPOUT | {"fp8": "none"}
+        engine = build.build_engine(replace(job, config=replace(config, **changes)))
+    else:
+        engine = build.build_engine(replace(job, config=replace(config, dropout=False)))
+        without_dropout(engine.model)
+    engine.model.train()
+    return engine
+
+
+def _make_plain(job: "Job", stored: set[str], engine: "Engine") -> "nn.Module | None":
+    """transformers itself loads the `stored` tensors. Random weights have to be the engine's."""
     from gradloom.audit.verify.plain import without_dropout
     from gradloom.train import build
 
-    if in_fp32:
-        job = replace(job, config=replace(job.config, dtype="fp32"))
-    with contextlib.closing(build.build_engine(job)) as engine:
-        without_dropout(engine.model.train())
-        plain = without_dropout(build.build_plain_model(job).train()) if engine.rank == 0 else None
-        # What the checkpoint holds was loaded by transformers itself. Random weights have to be the engine's.
-        stored = build.assemble_model(job.config, job.source)[1].tensors
-        random = {entry.spec.name for entry in engine.entries if not any(name in stored for name in entry.spec.names)}
-        for name, tensor in engine.iter_state_dict(rank0_only=True) if random else ():
-            if plain is not None and name in random:
-                plain.get_parameter(name).detach().copy_(tensor)
-        yield engine, plain
+    job = replace(job, config=replace(job.config, dropout=False))
+    plain = without_dropout(build.build_plain_model(job).train()) if engine.rank == 0 else None
+    random = {entry.spec.name for entry in engine.entries if stored.isdisjoint(entry.spec.names)}
+    for name, tensor in engine.iter_state_dict(rank0_only=True) if random else ():
+        if plain is not None and name in random:
+            plain.get_parameter(name).detach().copy_(tensor)
+    return plain

@@ -25,6 +25,7 @@ class Cause:
         "sample-factors",
         "replicas",
         "routing",
+        "masks",
         "unrelated",
     ]
     text: str
@@ -39,7 +40,7 @@ class TensorDiff:
     """One tensor of two steps. The numbers are None where it is missing from one or has another shape there."""
 
     name: str
-    kind: Kind | Literal["gemm"]
+    kind: Kind | Literal["gemm", "slope"]
     shape: tuple[int, ...]
     ok: bool
     norm_a: float | None = None

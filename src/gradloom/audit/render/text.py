@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from gradloom.audit.compare.findings import Comparison, StepDiff, TensorDiff
 from gradloom.audit.render.show import Summary
@@ -11,6 +12,7 @@ _KINDS = {
     **{kind: kind for kind in ("activation", "scalar", "wgrad", "dgrad")},
     "weight": "updated weight",
     "gemm": "FP8 GEMM",
+    "slope": "finite difference",
 }
 
 
@@ -62,7 +64,9 @@ def verdict(report: Comparison) -> str:
         count = f"{len(report.unchecked):,}"
         return f"nothing differs among {contents(last)}, but the tolerance of {count} is too wide to show a fault."
     at = f" at each of {len(report.steps)} steps" if len(report.steps) > 1 else at
-    return f"{contents(last)} agree{at}, within {last.precision} rounding."
+    compared = replace(last, tensors=tuple(tensor for tensor in last.tensors if tensor.kind != "slope"))
+    with_dropout = " With dropout on, finite differences agree." if len(compared.tensors) < len(last.tensors) else ""
+    return f"{contents(compared)} agree{at}, within {last.precision} rounding.{with_dropout}"
 
 
 def findings(report: Comparison) -> list[tuple[str, str]]:
@@ -85,6 +89,9 @@ def _unchecked(report: Comparison) -> list[tuple[str, str]]:
     if not report.unchecked:
         return []
     widest = max(report.unchecked, key=lambda tensor: tensor.tolerance or 0.0)
+    if widest.kind == "slope":
+        reason = "Finite differences fail for this loss without dropout too, as when it detaches a tensor or autocasts."
+        return [("With dropout on", reason), ("To check the rest", "Set the model's dropout rates to 0.")]
     remedy = "Run the same layout in fp32 and without FP8, and compare with no wide --rtol."
     return [("Widest tolerance", f"{widest.name}: {_error(widest)}"), ("To check those", remedy)]
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -27,6 +27,7 @@ from gradloom.audit.dump.names import EVERYTHING, ROUTING, NameFilter, Patterns,
 from gradloom.audit.render.report import Report
 from gradloom.audit.render.text import plural
 from gradloom.audit.threads import host_threads
+from gradloom.audit.verify.dropout import check_dropout
 from gradloom.audit.verify.gemms import checked_gemms
 from gradloom.audit.verify.memory import check_memory
 from gradloom.audit.verify.on_disk import OnDisk
@@ -48,6 +49,8 @@ from gradloom.core.trees import map_tensors
 from gradloom.engine.build import parallelize
 from gradloom.engine.engine import Engine
 from gradloom.loss.causal_lm import causal_lm_loss
+from gradloom.model.dtypes import main_dtype
+from gradloom.model.layers import dropout_rates
 from gradloom.optim.matrices.groups import matrix_groups
 
 T = TypeVar("T")
@@ -55,8 +58,15 @@ STEPS = 2
 GRAPH_STEPS = 4
 """Saved steps never replay a CUDA graph. These follow them, unsaved: the warm-up, the capture and the replays."""
 _DEFAULT_LAYOUT = Layout()
-BothSides = Callable[[bool], contextlib.AbstractContextManager[tuple[Engine, nn.Module | None]]]
-"""Builds an engine, in fp32 if the argument is true, and on rank 0 the plain model with the same weights."""
+Variant = Literal["as asked", "fp32", "dropout"]
+"""How an engine is built. Only the last has dropout on. It computes in at least fp32, with `FOR_DROPOUT`."""
+FOR_DROPOUT: dict[str, Any] = {
+    "fp8": False,
+    "fp8_include": (),
+    "fp8_exclude": (),
+    "cuda_graph": False,
+    "offload_optimizer": False,
+}
 
 
 def verify(
@@ -76,8 +86,9 @@ def verify(
 ) -> Report:
     """Run two steps under `layout` and in plain PyTorch, and compare activations, loss, gradients and new weights.
 
-    Collective; every rank gets the report. It works on copies, with dropout off, and leaves `model` as it is. If
-    bf16's rounding is too large to show a fault, it repeats the layout in fp32 and reports that.
+    Collective; every rank gets the report. It works on copies, and leaves `model` as it is. If bf16's rounding is too
+    large to show a fault, it repeats the layout in fp32 and reports that. Those steps run with dropout off. If the
+    model has dropout, one more step with it is checked by finite differences.
 
     Args:
         model: A model with real weights that no engine has changed. Besides that and its part of the engine, rank 0
@@ -121,15 +132,21 @@ def verify(
         max_norm=max_norm,
         names=NameFilter.of(include, exclude),
         keep=None if keep is None else Path(keep),
+        has_dropout=model.training and any(dropout_rates(model)),
     )
 
-    @contextlib.contextmanager
-    def both_sides(in_fp32: bool) -> Iterator[tuple[Engine, nn.Module | None]]:
-        settings = options | {"dtype": torch.float32} if in_fp32 else options
-        with contextlib.closing(parallelize(without_dropout(copy_of(model)), layout, **settings)) as engine:
-            yield engine, without_dropout(copy_of(model)) if engine.rank == 0 else None
+    def make_engine(variant: Variant) -> Engine:
+        if variant == "dropout":
+            is_fp64 = (options.get("dtype") or main_dtype(model)) == torch.float64
+            exact = {"dtype": torch.float64 if is_fp64 else torch.float32}
+            return parallelize(copy_of(model), layout, **(options | exact | FOR_DROPOUT))
+        settings = options | {"dtype": torch.float32} if variant == "fp32" else options
+        return parallelize(without_dropout(copy_of(model)), layout, **settings)
 
-    return check(both_sides, config)
+    def make_plain(engine: Engine) -> nn.Module | None:
+        return without_dropout(copy_of(model)) if engine.rank == 0 else None
+
+    return check(Sides(make_engine, make_plain), config)
 
 
 def _optimizers(cls: type[torch.optim.Optimizer], lr: float, factory: OptimizerFactory) -> list[torch.optim.Optimizer]:
@@ -157,22 +174,51 @@ class VerifyConfig:
     keep: Path | None = None
     threads: int | None = None
     """For the reference, while the other ranks wait."""
+    has_dropout: bool = False
 
 
-def check(both_sides: BothSides, config: VerifyConfig) -> Report:
-    """Collective. Checks the layout as it was asked for, and again in fp32 if bf16 leaves tensors unchecked."""
-    with both_sides(False) as (engine, plain):
-        first = _check_steps(engine, plain, config)
+@dataclass(frozen=True)
+class Sides:
+    """Builds what is compared. Both functions are collective."""
+
+    make_engine: Callable[[Variant], Engine]
+    make_plain: Callable[[Engine], nn.Module | None]
+    """On rank 0, the plain model with that engine's weights."""
+
+
+def check(sides: Sides, config: VerifyConfig) -> Report:
+    """Collective. Checks the layout against plain PyTorch, and then with dropout on if the model has some."""
+    report = _against_plain(sides, config)
+    if report.differs or not config.has_dropout:
+        return report
+    gc.collect()  # One engine's buffers must go before the next one's are allocated.
+    try:
+        with contextlib.closing(sides.make_engine("dropout")) as engine:
+            batches = config.batches(engine, 1)
+            if engine.options.tune:
+                engine.tune(config.loss_fn, batches, report=lambda text: None)
+            slopes = check_dropout(engine, config.loss_fn, batches)
+    except UsageError as error:
+        raise UsageError(f"verify checks dropout in fp32. {error} Or set the model's dropout rates to 0.") from None
+    last = replace(report.steps[-1], tensors=(*report.steps[-1].tensors, *slopes))
+    note = "The comparison with plain PyTorch has dropout off. The slopes are of one more step with it on, in fp32."
+    return replace(report, steps=(*report.steps[:-1], last), notes=(*report.notes, note))
+
+
+def _against_plain(sides: Sides, config: VerifyConfig) -> Report:
+    """Checks the layout as it was asked for, and again in fp32 if bf16 leaves tensors unchecked."""
+    with contextlib.closing(sides.make_engine("as asked")) as engine:
+        first = _check_steps(engine, sides.make_plain(engine), config)
         # A run in fp32 would say nothing about FP8's gradients.
         can_repeat = engine.fp8 is None and any(entry.param.dtype == torch.bfloat16 for entry in engine.entries)
     if first.verdict != "unchecked" or not can_repeat:
         return first
-    del engine, plain
-    gc.collect()  # The first engine's buffers must go before the second one's are allocated.
+    del engine
+    gc.collect()
     keep = None if config.keep is None else config.keep / "fp32"
     try:
-        with both_sides(True) as (engine, plain):
-            second = _check_steps(engine, plain, replace(config, keep=keep))
+        with contextlib.closing(sides.make_engine("fp32")) as engine:
+            second = _check_steps(engine, sides.make_plain(engine), replace(config, keep=keep))
     except UsageError as error:
         return replace(first, notes=(*first.notes, f"This layout can't be repeated in fp32. {error}"))
     note = (
