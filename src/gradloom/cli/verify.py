@@ -5,7 +5,7 @@ import sys
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from gradloom.cli.flags import check_data_paths, parse_config
 from gradloom.cli.reports import ReportOptions
@@ -114,7 +114,7 @@ def _make_engine(job: "Job", variant: "Variant") -> "Engine":
 
     config = job.config if variant == "as asked" else replace(job.config, dtype="fp32")
     if variant == "dropout":
-        changes = FOR_DROPOUT | {"fp8": "none"}
+        changes: dict[str, Any] = FOR_DROPOUT | {"fp8": "none"}
         engine = build.build_engine(replace(job, config=replace(config, **changes)))
     else:
         engine = build.build_engine(replace(job, config=replace(config, dropout=False)))

@@ -15,7 +15,7 @@ from gradloom.audit.compare.measure import (
     TOLERANCES,
     aligned,
     comparable,
-    distance,
+    measure_all,
     per_microbatch,
     tolerance_for,
     typical_norms,
@@ -54,7 +54,8 @@ def compare(a: Gradients, b: Gradients, rules: Rules) -> StepDiff:
     pairs, not_compared = _pairs(a, b, rules)
     if not any(x and y for x, y in pairs):
         raise UsageError(_nothing_in_common(a, b, rules.names))
-    distances = {x.name: (x, distance(x, y)) for x, y in pairs if x and y and comparable(x, y)}
+    by_name = measure_all((x, y) for x, y in pairs if x and y)
+    distances = {x.name: (x, by_name[x.name]) for x, _ in pairs if x and x.name in by_name}
     typical = typical_norms(list(distances.values()))
     # In fp32 the tolerance is narrow enough by itself, and a user's own tolerance may be meant to allow a factor.
     is_coarse = rules.relative is None and precision not in ("float64", "float32")

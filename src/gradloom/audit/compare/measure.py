@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 import torch
@@ -40,6 +41,7 @@ class Tolerance:
         return not is_zero and allowed >= TOO_WIDE * found.norm + 2 * self.zero * typical
 
 
+_THREADS = 2
 TOO_WIDE = 1 / 3
 """A relative tolerance under which a tensor could be half as large again, and pass."""
 
@@ -121,6 +123,16 @@ def distance(a: Saved, b: Saved) -> Distance:
     stats = a.statistics(with_sketch=True), b.statistics(with_sketch=True)
     x, y = (torch.tensor(each.sketch, dtype=torch.float64, device="cpu") / len(each.sketch) ** 0.5 for each in stats)
     return _distance(*stats, math.prod(a.shape), *_products(x, y))
+
+
+def measure_all(pairs: Iterable[tuple[Saved, Saved]]) -> dict[str, Distance]:
+    """The distance, by name, of each pair that is comparable. Pairs that read the same bytes are measured once."""
+    keys = {x.name: ((x.read or x.name, y.read or y.name), x, y) for x, y in pairs if comparable(x, y)}
+    distinct = {key: (x, y) for key, x, y in keys.values()}
+    # Each thread holds two tensors, which may be as large as an embedding.
+    with ThreadPoolExecutor(_THREADS) as pool:
+        measured = dict(zip(distinct, pool.map(lambda pair: distance(*pair), distinct.values()), strict=True))
+    return {name: measured[key] for name, (key, _, _) in keys.items()}
 
 
 def per_microbatch(a: Saved, b: Saved) -> bool:

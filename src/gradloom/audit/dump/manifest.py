@@ -6,8 +6,8 @@ rule joins shards, samples and micro-batches of unequal length, and adds up part
 
 import json
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -86,7 +86,7 @@ def read_dump(folder: Path, step: int | None) -> Gradients:
         for name, size in manifest["files"].items():
             _check_file(folder, name, size)
         files = _Files(folder.absolute(), manifest["id"])
-        saved = [_saved(files, _stored(entry, manifest["files"])) for entry in manifest["tensors"]]
+        saved = _saved(files, [_stored(entry, manifest["files"]) for entry in manifest["tensors"]])
         origin, left_out = _origin(manifest["origin"]), dict(manifest["left_out"])
     except UsageError:
         raise
@@ -165,19 +165,27 @@ class _Files:
         return tensor
 
 
-def _saved(files: _Files, tensor: StoredTensor) -> Saved:
-    return Saved(
-        name=tensor.name,
-        kind=tensor.kind,
-        shape=tensor.shape,
-        read=None if tensor.statistics else partial(_read, files, tensor),
-        aliases=tensor.aliases,
-        regions=tuple(Region(owner=piece.owner, box=Box(piece.offset, piece.size)) for piece in tensor.pieces),
-        batch_dim=tensor.batch_dim,
-        microbatches=tensor.microbatches,
-        stored_statistics=tensor.statistics,
-        warning=tensor.warning,
-    )
+def _saved(files: _Files, tensors: Sequence[StoredTensor]) -> list[Saved]:
+    """Tensors that differ only in their names get the same `read`, so that a comparison measures them once."""
+    readers: dict[StoredTensor, Callable[[], Tensor]] = {}
+    saved = []
+    for tensor in tensors:
+        read = readers.setdefault(replace(tensor, name=""), partial(_read, files, tensor))
+        saved.append(
+            Saved(
+                name=tensor.name,
+                kind=tensor.kind,
+                shape=tensor.shape,
+                read=None if tensor.statistics else read,
+                aliases=tensor.aliases,
+                regions=tuple(Region(owner=piece.owner, box=Box(piece.offset, piece.size)) for piece in tensor.pieces),
+                batch_dim=tensor.batch_dim,
+                microbatches=tensor.microbatches,
+                stored_statistics=tensor.statistics,
+                warning=tensor.warning,
+            )
+        )
+    return saved
 
 
 def _read(files: _Files, tensor: StoredTensor) -> Tensor:

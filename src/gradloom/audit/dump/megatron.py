@@ -42,9 +42,9 @@ class _Files:
         self._bytes = 0
 
     def chunks(self, file: Path) -> dict[str, dict[str, Tensor]]:
-        if file not in self._open:
-            self._open[file] = _load(file)
-        return self._open[file]
+        if (chunks := self._open.get(file)) is None:
+            chunks = self._open[file] = _load(file)
+        return chunks
 
     def tensor(self, shard: "_Shard") -> Tensor:
         tensor = self.chunks(shard.file)[shard.chunk][shard.key]

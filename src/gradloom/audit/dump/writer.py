@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from collections import deque
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from gradloom.core.errors import GradloomError, UsageError
 FILE_BYTES = 256 << 20
 _PASSING_FILE_BYTES = 16 << 20
 """For a dump that is read once and deleted. Reading reopens a file now and then, and parses its whole index."""
+_RECENT = 3
 _OUR_FILE = re.compile(r"rank\d+-\d+\.safetensors")
 
 
@@ -48,6 +50,8 @@ class Writer:
         self.files: dict[str, int] = {}
         self.failure: str | None = None
         self._waiting: dict[str, Tensor] = {}
+        self._recent = deque[tuple[Tensor, Written]](maxlen=_RECENT)
+        """A module's output is usually the next one's input. Equal tensors are stored once."""
         self._bytes = 0
 
     def add(self, tensor: Tensor, offset: tuple[int, ...], batch_dim: int | None = None) -> Written:
@@ -58,8 +62,14 @@ class Writer:
                 return Written(offset=offset, size=size, double=double, statistics=found, rows=rows.numpy())
             found = replace(found, sketch=fold(rows, 0, offset[0] if offset else 0))
             return Written(offset=offset, size=size, double=double, statistics=found)
+        on_host = tensor.cpu()
+        for earlier, stored in reversed(self._recent):
+            if earlier.dtype == on_host.dtype and torch.equal(earlier, on_host):
+                return replace(stored, offset=offset)
         written = Written(offset=offset, size=size, double=double, file=self._file, key=str(len(self._waiting)))
-        self._waiting[written.key] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        self._waiting[written.key] = on_host.to(copy=tensor.is_cpu, memory_format=torch.contiguous_format).contiguous()
+        if batch_dim is not None:
+            self._recent.append((self._waiting[written.key], written))
         self._bytes += tensor.nbytes
         if self._bytes >= (FILE_BYTES if self._durable else _PASSING_FILE_BYTES):
             self.flush()
@@ -103,6 +113,7 @@ class Writer:
 
     def discard(self) -> None:
         self._waiting.clear()
+        self._recent.clear()
         shutil.rmtree(self.folder, ignore_errors=True)
 
 

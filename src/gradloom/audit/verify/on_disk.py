@@ -4,7 +4,8 @@ import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from gradloom.core.errors import GradloomError
@@ -21,8 +22,8 @@ class OnDisk(Mapping[str, Tensor]):
             try:
                 self._folder = self._folder or tempfile.TemporaryDirectory(prefix="gradloom-verify-")
                 self._files[name] = Path(self._folder.name, str(len(self._files)))
-                torch.save(tensor.detach().to("cpu", copy=True), self._files[name])
-            except (OSError, RuntimeError) as error:
+                save_file({"tensor": tensor.detach().cpu().contiguous()}, self._files[name])
+            except (OSError, SafetensorError) as error:
                 self._failure = error
 
     def __getitem__(self, name: str) -> Tensor:
@@ -31,7 +32,7 @@ class OnDisk(Mapping[str, Tensor]):
                 f"verify can't keep a copy of the weights in {tempfile.gettempdir()} ({self._failure}). "
                 "Make room there, or set TMPDIR to another folder."
             )
-        return torch.load(self._files[name], map_location="cpu", weights_only=True)
+        return load_file(self._files[name])["tensor"]
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._files)

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from gradloom.audit.compare.compare import NORM, Rules, compare
 from gradloom.audit.compare.findings import StepDiff, TensorDiff
-from gradloom.audit.compare.measure import TOLERANCES, Distance, comparable, distance
+from gradloom.audit.compare.measure import TOLERANCES, Distance, measure_all
 from gradloom.audit.compare.shared_factor import factor_error
 from gradloom.audit.dump.gradients import Gradients, Saved
 from gradloom.audit.dump.names import Kind, NameFilter, is_routing
@@ -113,8 +113,7 @@ class ReferenceRun:
         result = _compare_calibrated(plain, rough, found, rules, _FP8_MARGIN)
         others = {saved.name: saved for saved in wide.saved}
         pairs = ((others[saved.name], saved) for saved in found.saved if saved.name in others)
-        sizes = {y.name: distance(x, y) for x, y in pairs if comparable(x, y)}
-        apart = {name: size.error / size.norm for name, size in sizes.items() if size.norm}
+        apart = {name: size.error / size.norm for name, size in measure_all(pairs).items() if size.norm}
         tensors = [replace(tensor, from_bf16=apart.get(tensor.name)) for tensor in result.tensors]
         # A wrong GEMM is the cause of whatever else differs.
         return replace(result, precision="FP8", tensors=(*ours.gemms, *tensors))
@@ -178,10 +177,8 @@ def _compare_updates(
     like: Gradients,
     relative: Mapping[str, float],
 ) -> StepDiff:
-    old = lru_cache(maxsize=1)(before.__getitem__)
-
     def change(weights: Mapping[str, Tensor], name: str) -> Tensor:
-        return weights[name].detach().cpu() - old(name)
+        return weights[name].detach().cpu() - before[name]
 
     def updates(weights: Mapping[str, Tensor]) -> Gradients:
         saved = [
@@ -192,7 +189,7 @@ def _compare_updates(
 
     allowed = {
         f"{name}/update": relative[name] * norm_of(change(plain, name))
-        + 2 * torch.finfo(new.dtype).eps * norm_of(old(name))
+        + 2 * torch.finfo(new.dtype).eps * norm_of(before[name])
         for name, new in plain.items()
     }
     return compare(updates(plain), updates(ours), Rules(labels=LABELS, precision="float32", allowed=allowed))
@@ -216,8 +213,8 @@ def _of_choices(count: float) -> float:
 
 def _distances(plain: Gradients, other: Gradients) -> list[tuple[Saved, Distance]]:
     others = {saved.name: saved for saved in other.saved}
-    pairs = [(saved, others.get(saved.name)) for saved in plain.saved]
-    return [(x, distance(x, y)) for x, y in pairs if y is not None and comparable(x, y)]
+    by_name = measure_all((saved, others[saved.name]) for saved in plain.saved if saved.name in others)
+    return [(saved, by_name[saved.name]) for saved in plain.saved if saved.name in by_name]
 
 
 def _calibrated(measured: Sequence[tuple[Saved, Distance]], least: float, margin: float = MARGIN) -> dict[str, float]:

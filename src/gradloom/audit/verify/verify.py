@@ -138,7 +138,7 @@ def verify(
     def make_engine(variant: Variant) -> Engine:
         if variant == "dropout":
             is_fp64 = (options.get("dtype") or main_dtype(model)) == torch.float64
-            exact = {"dtype": torch.float64 if is_fp64 else torch.float32}
+            exact: dict[str, Any] = {"dtype": torch.float64 if is_fp64 else torch.float32}
             return parallelize(copy_of(model), layout, **(options | exact | FOR_DROPOUT))
         settings = options | {"dtype": torch.float32} if variant == "fp32" else options
         return parallelize(without_dropout(copy_of(model)), layout, **settings)
