@@ -246,6 +246,19 @@ def test_a_source_that_has_moved_before_the_engine_starts_must_be_named(tmp_path
     assert_same_model(tmp_path / "out", tmp_path / "moved")
 
 
+def test_a_source_in_a_cache_of_the_users_own_must_be_named(tmp_path, monkeypatch):
+    repository, commit = tmp_path / "cache" / "models--example--tiny", "0" * 40
+    source = with_extras(repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    model = AUTO.from_pretrained("example/tiny", cache_dir=tmp_path / "cache", local_files_only=True)
+    with pytest.raises(UsageError, match="HF_HUB_CACHE"):
+        start(model)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
+    start(model).export(tmp_path / "out")
+    assert_same_model(tmp_path / "out", source)
+
+
 @pytest.mark.parametrize("way", ["trainer", "from_pretrained"])
 def test_carried_tensors_grow_with_the_vocabulary(tmp_path, way):
     head, size = torch.randn(37, 16), len(byte_tokenizer())

@@ -167,10 +167,12 @@ def find_loaded_source(model: nn.Module) -> dict[str, StoredTensor]:
         return {}
     folder = _loaded_folder(base)
     is_trained = any(param.requires_grad for param in model.parameters())
-    if folder is None and is_trained and str(base.name_or_path).startswith(("/", "./", "../")):
+    if is_trained and base.name_or_path and not _is_on_this_machine(str(base.name_or_path)):
         raise UsageError(
-            f"The model was loaded from {base.name_or_path}, which is no longer there. An export copies the licence "
-            "and any unused tensors from it. Set model.name_or_path to where it is now, or to '' to do without them."
+            f"The model was loaded from {base.name_or_path}, which is neither a folder nor in the default Hugging Face "
+            "cache. An export copies the licence and any unused tensors from there. Set model.name_or_path to the "
+            "folder that has the model's files now, or to '' to do without them. In place of a cache_dir of your own, "
+            "you can also set HF_HUB_CACHE."
         )
     if folder is None or (known := _read_folder(base, folder)) is None:
         return {}
@@ -326,6 +328,13 @@ def without_quantisation(config: Mapping[str, Any]) -> dict[str, Any]:
         for key, value in config.items()
         if key != "quantization_config"
     }
+
+
+def _is_on_this_machine(name: str) -> bool:
+    """Also true of a model that came from a subfolder, as a diffusion pipeline's text encoder does."""
+    from huggingface_hub import constants
+
+    return os.path.exists(name) or Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}").is_dir()
 
 
 def _loaded_folder(model: Any) -> Path | None:
