@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from functools import partial, update_wrapper
+from functools import cache, partial, update_wrapper
 from types import MethodType
 from typing import Any, TypeVar
 
@@ -38,6 +38,24 @@ def compiled_for_any_input(fn: Callable[..., Any]) -> Callable[..., Any]:
 def compiled_with_constants(fn: Callable[..., Any]) -> Callable[..., Any]:
     """Every size that isn't marked dynamic, and every number, is a constant of the generated kernels."""
     return many_variants()(torch.compile(fn, dynamic=False, fullgraph=True))
+
+
+@cache
+def mend_custom_functions() -> None:
+    """Before torch 2.13, the compiler zeroes the gradients of an autograd function whose result is also one of its
+    intermediates, as after an in-place operation. This has it drop such intermediates, as later versions do."""
+    if torch.__version__ >= "2.13":
+        return
+    from torch._dynamo.variables import higher_order_ops
+
+    speculate = higher_order_ops.speculate_subgraph_with_auto_output_flattening
+
+    def without_aliases(*args: Any, **kwargs: Any) -> Any:
+        if args[4:5] == ("autograd.Function",) and kwargs.get("allow_side_effects"):
+            kwargs["filter_aliased_intermediates"] = True
+        return speculate(*args, **kwargs)
+
+    higher_order_ops.speculate_subgraph_with_auto_output_flattening = without_aliases
 
 
 _library = torch.library.Library("gradloom", "FRAGMENT")

@@ -184,6 +184,8 @@ class Assembly:
             text = "recompute saves nothing: the model has no repeated blocks. Name some in units=."
             warnings.warn(text, stacklevel=4)
         scoped = sharder.attach(model, blocks | wrapped, patches)
+        if options.may("compile"):
+            compiler_compat.mend_custom_functions()
         if options.may("compile") and layout.weight_shards > 1:
             for module in scoped.keys() - {model, *wrapped.values()}:
                 patches.forward(module, compiler_compat.never_compiled(module.forward))
