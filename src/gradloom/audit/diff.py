@@ -3,12 +3,12 @@
 import math
 
 from gradloom.audit.compare.compare import Rules, compare
-from gradloom.audit.compare.measure import TOLERANCES
 from gradloom.audit.dump.gradients import Gradients
 from gradloom.audit.dump.load import SavedSteps, Source, find_steps
 from gradloom.audit.dump.names import NameFilter, Patterns
 from gradloom.audit.render.report import Report
 from gradloom.audit.threads import host_threads
+from gradloom.core.comparison import DUMPS
 from gradloom.core.errors import UsageError
 
 _SHORT_NAMES = {"fp64": "float64", "fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
@@ -38,7 +38,7 @@ def diff(
     Raises:
         UsageError: A dump is damaged, or the two have nothing to compare.
     """
-    if precision is not None and (precision := _SHORT_NAMES.get(precision, precision)) not in TOLERANCES:
+    if precision is not None and (precision := _SHORT_NAMES.get(precision, precision)) not in DUMPS:
         raise UsageError(f"precision must be fp64, fp32, tf32, fp16 or bf16, not {precision!r}.")
     if rtol is not None and not 0 <= rtol < math.inf:
         raise UsageError(f"rtol must be a number from 0 up, not {rtol!r}.")
@@ -68,11 +68,11 @@ def _steps_to_compare(a: SavedSteps, b: SavedSteps, step: int | None) -> tuple[l
             f"The runs have no saved step in common: {a.path} holds {a}, and {b.path} {b}. "
             "To compare different steps, name their folders."
         )
-    extra = [(len(each.openers) - len(common), label) for each, label in ((a, "A"), (b, "B"))]
+    extra = [(len(side.openers) - len(common), label) for side, label in ((a, "A"), (b, "B"))]
     return common, [f"Steps that only {label} saved were not compared: {count}." for count, label in extra if count]
 
 
 def _notes(a: Gradients, b: Gradients) -> list[str]:
-    if any(saved.read is None for each in (a, b) for saved in each.saved):
+    if any(saved.read is None for side in (a, b) for saved in side.saved):
         return ["With statistics only, errors are estimated from sketches, and regions can't be located."]
     return []

@@ -20,7 +20,8 @@ from gradloom.attention.function import check_attention
 from gradloom.audit.verify.gemms import checked_gemms
 from gradloom.audit.verify.plain import in_dtypes, plain_causal_lm_loss, plain_update
 from gradloom.audit.verify.quantised import quantised
-from gradloom.audit.verify.reference import MARGIN
+from gradloom.core import comparison
+from gradloom.core.comparison import BESIDE_PLAIN_BF16, SMALL_MODEL, Difference, compare, norm_of
 from gradloom.core.config import Layout
 from gradloom.doctor.report import Answer
 from gradloom.doctor.worker import Rank
@@ -31,7 +32,6 @@ from gradloom.kernels import checks
 from gradloom.loss.causal_lm import causal_lm_loss
 from gradloom.testing import plain_gradients
 
-_RTOL, _FLOOR = 1e-5, 1e-7
 _ADAMW: dict[str, Any] = {"lr": 3e-3, "weight_decay": 0.1}  # Large, so that stale weights show in bf16 too.
 _MICROBATCHES, _ROWS, _MAX_NORM = 2, 2, 0.5
 
@@ -88,7 +88,7 @@ def llama(device: torch.device, **sizes: Any) -> Any:
         return LlamaForCausalLM(LlamaConfig(use_cache=False, attn_implementation="sdpa", **sizes))
 
 
-def _mixture(device: torch.device, experts: int, dtype: torch.dtype, **sizes: Any) -> Any:
+def _moe(device: torch.device, experts: int, dtype: torch.dtype, **sizes: Any) -> Any:
     from transformers import MixtralConfig, MixtralForCausalLM
 
     # In bf16 a near tie would go either way, so there each token takes all experts.
@@ -102,7 +102,7 @@ def steps(rank: Rank, layout: Layout, dtype: torch.dtype, packed: bool = False, 
     ways = max(layout.tp, 2)
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1}
     sizes = {name: ways * size for name, size in sizes.items()}
-    build: Callable[..., Any] = partial(_mixture, experts=2 * layout.ep, dtype=dtype) if layout.ep > 1 else llama
+    build: Callable[..., Any] = partial(_moe, experts=2 * layout.ep, dtype=dtype) if layout.ep > 1 else llama
     model = build(
         rank.device, **sizes, vocab_size=128 * ways, num_hidden_layers=max(3, 2 * layout.pp), tie_word_embeddings=True
     )
@@ -170,15 +170,16 @@ def _step(
     # A tensor's one scale depends on how the batch is split.
     rows = 64 if engine.fp8 is None else _ROWS
     errors += _judge_gradients(loss, gradients, plain, _split(batch, rows, engine.device), engine.dtype)
-    expected = math.hypot(*map(_norm, gradients.values()))
-    errors.append(_error("the gradient's norm", norm, torch.tensor(expected), _RTOL * expected))
+    name, expected_norm = "the gradient's norm", math.hypot(*map(norm_of, gradients.values()))
+    errors += map(_error, compare({name: norm}, {name: torch.tensor(expected_norm)}, SMALL_MODEL, scale=0.0))
     # Both optimizers get the engine's gradients: Adam turns the rounding of one near zero into a full-size step.
     before = {name: param.detach().to("cpu", copy=True) for name, param in plain.named_parameters()}
     plain_update(plain, plain_optimizer, gradients, _MAX_NORM)
     for name, param in plain.named_parameters():
-        after = param.detach().cpu()
-        allowed = _RTOL * _norm(after - before[name]) + 2 * torch.finfo(after.dtype).eps * _norm(before[name])
-        errors.append(_error(f"the update of {name}", weights[name], after, allowed))
+        label, old = f"the update of {name}", before[name].double()
+        tolerance = comparison.update_tolerance(SMALL_MODEL.relative, param.dtype)
+        ours, expected = {label: weights[name] - old}, {label: param.detach().cpu() - old}
+        errors += map(_error, compare(ours, expected, tolerance, scale=norm_of(old)))
     plain.load_state_dict(weights)
     return errors
 
@@ -188,28 +189,27 @@ def _judge_gradients(
 ) -> Iterator[_Error]:
     """By the tolerances of `assert_gradients_equal` in fp32, and of `verify` in bf16."""
 
-    def named(loss: Tensor, gradients: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def labelled(loss: Tensor, gradients: Mapping[str, Tensor]) -> dict[str, Tensor]:
         # In the order in which a step computes them.
         return {"the loss": loss} | {f"the gradient of {name}": gradients[name] for name in reversed(list(gradients))}
 
-    exact = plain_gradients(plain, plain_causal_lm_loss, batches)
-    ours, expected, whole = named(loss, gradients), named(*exact), math.hypot(*map(_norm, exact[1].values()))
-    if not 0 < whole < math.inf:
-        yield _Error(math.inf, f"plain PyTorch's own gradient has a norm of {whole}: the device computes wrongly")
-    allowed = {name: _RTOL * _norm(tensor) + _FLOOR * whole for name, tensor in expected.items()}
-    if dtype != torch.float32:
-        narrow = in_dtypes(plain, dict.fromkeys(exact[1], dtype), dtype)
-        rough, least = named(*plain_gradients(narrow, plain_causal_lm_loss, batches)), torch.finfo(dtype).eps / 2
-        allowed = {name: MARGIN * _norm(rough[name] - t) + least * _norm(t) for name, t in expected.items()}
-    for name, tensor in expected.items():
-        yield _error(name, ours[name], tensor, allowed[name]) if name in ours else _Error(math.inf, f"{name} is absent")
+    exact_loss, exact = plain_gradients(plain, plain_causal_lm_loss, batches)
+    total_norm = math.hypot(*map(norm_of, exact.values()))
+    if not 0 < total_norm < math.inf:
+        yield _Error(math.inf, f"plain PyTorch's own gradient has a norm of {total_norm}: the device computes wrongly")
+    ours, expected = labelled(loss, gradients), labelled(exact_loss, exact)
+    if dtype == torch.float32:
+        differences = compare(ours, expected, SMALL_MODEL, scale=total_norm)
+    else:
+        in_bf16 = in_dtypes(plain, dict.fromkeys(exact, dtype), dtype)
+        noisy = labelled(*plain_gradients(in_bf16, plain_causal_lm_loss, batches))
+        differences = compare(ours, expected, BESIDE_PLAIN_BF16, noisy=noisy)
+    for difference in differences:
+        yield _error(difference) if difference.name in ours else _Error(math.inf, f"{difference.name} is absent")
 
 
-def _error(what: str, ours: Tensor, plain: Tensor, allowed: float) -> _Error:
-    error = _norm(ours.cpu().double() - plain.double())
-    share = error / allowed if 0 < allowed < math.inf and math.isfinite(error) else math.inf
-    return _Error(share, f"{what} differs from plain PyTorch's by {error:.3g}, and {allowed:.3g} is allowed")
-
-
-def _norm(tensor: Tensor) -> float:
-    return float(tensor.double().norm())
+def _error(difference: Difference) -> _Error:
+    name, error, _, allowed = difference
+    # A device that returns only zeros agrees with itself, and nothing is allowed there.
+    share = difference.share if allowed else math.inf
+    return _Error(share, f"{name} differs from plain PyTorch's by {error:.3g}, and {allowed:.3g} is allowed")

@@ -21,6 +21,7 @@ from torch import Tensor, nn
 
 from gradloom.comm.mesh import Mesh
 from gradloom.core import torch_compat
+from gradloom.core.comparison import FAST_PATH, Tolerance
 from gradloom.engine.forward_state import State
 from gradloom.engine.step import Step
 from gradloom.engine.totals import StepResult
@@ -28,12 +29,6 @@ from gradloom.sharding.sharder import Sharder
 
 # A prime, so that the elements that are added up line up with no row or column.
 _SKETCH = 1021
-# A gradient may be so many times the measured noise from its reference.
-_MARGIN = 4.0
-# And this much more, for rounding that the measurement can't show, such as another order of a GEMM's sums: as a share
-# of its own norm, and of the whole gradient's.
-_ROUNDING = {torch.bfloat16: (1e-2, 1e-4), torch.float32: (2e-3, 1e-5), torch.float64: (1e-9, 1e-12)}
-_TF32_ROUNDING, _FP8_ROUNDING = (1e-2, 1e-4), (1.5e-1, 2e-3)
 REROUNDING_FACTORS = (1.37, 1.71, 1.93)
 
 
@@ -136,9 +131,9 @@ class Rehearsals:
     def difference(self, found: Sketch, expected: Reference) -> str | None:
         """What differs by more than rounding, if anything. Collective, and the same on all ranks."""
         errors, along, norms = self._distances(found, expected.sketch)
-        relative, floor = self._rounding()
-        least = relative * norms + floor * np.linalg.norm(norms)
-        within = (errors <= _MARGIN * expected.noise + least) & (along <= _MARGIN * expected.scale_noise + least)
+        tolerance, total_norm = self._tolerance(), float(np.linalg.norm(norms))
+        within = errors <= tolerance.allowed(norms, total_norm, expected.noise)
+        within &= along <= tolerance.allowed(norms, total_norm, expected.scale_noise)
         wrong = np.flatnonzero(~within)
         if len(wrong):
             last = wrong[-1]  # Backward meets it first.
@@ -147,7 +142,8 @@ class Rehearsals:
                 f"{norms[last]:.3g}, where rounding moves it by {expected.noise[last]:.3g}"
             )
         loss = expected.sketch.loss
-        if not abs(found.loss - loss) <= _MARGIN * expected.loss_noise + relative / 5 * abs(loss) + floor:
+        # The loss is a mean over many tokens, so rounding moves it less.
+        if not abs(found.loss - loss) <= tolerance.allowed(abs(loss) / 5, 1.0, expected.loss_noise):
             return f"the loss is {found.loss:.6g}, not {loss:.6g}"
         return None
 
@@ -158,11 +154,12 @@ class Rehearsals:
         norms = np.sqrt(reference_squares)
         return _Distances(np.sqrt(squares), np.abs(products) / np.where(norms > 0, norms, 1), norms)
 
-    def _rounding(self) -> tuple[float, float]:
+    def _tolerance(self) -> Tolerance:
         device = self._mesh.device.type
         if self._fp8:
-            return _FP8_ROUNDING
-        if torch.is_autocast_enabled(device):
-            return _ROUNDING[torch.bfloat16]
-        coarse = self._dtype == torch.float32 and device == "cuda" and torch_compat.gemms_use_tf32()
-        return _TF32_ROUNDING if coarse else _ROUNDING.get(self._dtype, _ROUNDING[torch.bfloat16])
+            return FAST_PATH["fp8"]
+        if torch.is_autocast_enabled(device) or self._dtype.itemsize < 4:
+            return FAST_PATH["bfloat16"]
+        if self._dtype == torch.float64:
+            return FAST_PATH["float64"]
+        return FAST_PATH["tf32" if device == "cuda" and torch_compat.gemms_use_tf32() else "float32"]

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gradloom.core.comparison import SMALL_MODEL, Tolerance, compare
+
 
 def plain_gradients(
     model: nn.Module, loss_fn: Callable[[nn.Module, Any], Any], microbatches: Iterable[Any]
@@ -31,22 +33,23 @@ def plain_gradients(
 
 
 def assert_gradients_equal(
-    ours: Mapping[str, Tensor], plain: Mapping[str, Tensor], *, rtol: float = 1e-5, floor: float = 1e-7
+    ours: Mapping[str, Tensor],
+    plain: Mapping[str, Tensor],
+    *,
+    rtol: float = SMALL_MODEL.relative,
+    floor: float = SMALL_MODEL.floor,
 ) -> None:
     """For each tensor, ‖ours - plain‖ <= rtol ‖plain‖ + floor ‖all of plain‖."""
     if set(ours) != set(plain):
         raise AssertionError(
             f"Missing: {sorted(set(plain) - set(ours))}. Unexpected: {sorted(set(ours) - set(plain))}."
         )
-    norms = {name: float(tensor.detach().double().norm()) for name, tensor in plain.items()}
-    whole = sum(norm**2 for norm in norms.values()) ** 0.5
     wrong = []
-    for name, expected in plain.items():
-        if ours[name].shape != expected.shape:
-            wrong.append(f"{name}: shape {tuple(ours[name].shape)}, not {tuple(expected.shape)}")
-            continue
-        error = float((ours[name].detach().double().cpu() - expected.detach().double().cpu()).norm())
-        if not error <= rtol * norms[name] + floor * whole:
-            wrong.append(f"{name}: off by {error:.3g}, of a norm of {norms[name]:.3g}")
+    for difference in compare(ours, plain, Tolerance(rtol, floor)):
+        name = difference.name
+        if ours[name].shape != plain[name].shape:
+            wrong.append(f"{name}: shape {tuple(ours[name].shape)}, not {tuple(plain[name].shape)}")
+        elif not difference.ok:
+            wrong.append(f"{name}: off by {difference.error:.3g}, of a norm of {difference.norm:.3g}")
     if wrong:
         raise AssertionError("Differences from plain PyTorch:\n  " + "\n  ".join(wrong))

@@ -10,11 +10,12 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from gradloom.audit.compare.findings import Cause
-from gradloom.audit.compare.measure import Distance, Tolerance, aligned, tensor_distance
+from gradloom.audit.compare.measure import Distance, aligned, tensor_distance
 from gradloom.audit.dump.gradients import Saved
 from gradloom.audit.dump.names import BY_SAMPLE, is_routing
 from gradloom.audit.dump.statistics import CHUNK, project
 from gradloom.core.boxes import Box
+from gradloom.core.comparison import Tolerance
 
 _MEANINGS = {
     "data-parallel size": "a sum where a mean belongs or the reverse, or a reduction done twice",
@@ -26,12 +27,12 @@ _MEANINGS = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Suspect:
-    """A pair of tensors that differ, and what is known about their runs."""
+class TensorPair:
+    """Two steps' versions of one tensor, and what is known about their runs."""
 
     a: Saved
     b: Saved
-    found: Distance
+    distance: Distance
     tolerance: Tolerance
     allowed: float
     sizes: Sequence[Mapping[str, float]]
@@ -39,57 +40,59 @@ class Suspect:
     labels: tuple[str, str]
 
 
-def quick_cause(case: Suspect) -> Cause | None:
+def quick_cause(pair: TensorPair) -> Cause | None:
     """What shows without reading the tensors again."""
-    found, (name_a, name_b) = case.found, case.labels
-    sides = (name_a, found.a), (name_b, found.b)
-    if not found.finite:
+    distance = pair.distance
+    name_a, name_b = pair.labels
+    sides = (name_a, distance.a), (name_b, distance.b)
+    if not distance.finite:
         counts = [f"{stats.nonfinite:,} in {name}" for name, stats in sides if stats.nonfinite]
-        return Cause(kind="non-finite", text=f"non-finite values: {' and '.join(counts)}, of {found.numel:,}")
-    if is_routing(case.a.name) and found.norm:
-        share = found.error**2 / (found.a.norm**2 + found.b.norm**2)
+        return Cause(kind="non-finite", text=f"non-finite values: {' and '.join(counts)}, of {distance.numel:,}")
+    if is_routing(pair.a.name) and distance.norm:
+        share = distance.error**2 / (distance.a.norm**2 + distance.b.norm**2)
         return Cause(kind="routing", text=f"{share:.1%} of the tokens' choices are of other experts")
-    if set(case.a.aliases) != set(case.b.aliases):
-        only_a = [name for name in case.a.aliases if name not in case.b.aliases]
-        tied, (name, other) = only_a or case.b.aliases, case.labels[:: 1 if only_a else -1]
+    if set(pair.a.aliases) != set(pair.b.aliases):
+        only_a = [name for name in pair.a.aliases if name not in pair.b.aliases]
+        tied = only_a or pair.b.aliases
+        name, other = (name_a, name_b) if only_a else (name_b, name_a)
         return Cause(kind="untied", text=f"a broken tie: {name} ties it to {', '.join(tied)} and {other} does not")
     for name, stats in sides:
         if not stats.nonzeros:
             return Cause(kind="zeros", text=f"all zeros in {name}")
-    if found.is_multiple(case.tolerance):
-        return Cause(kind="factor", text=f"a constant factor: {_factor(case, found.factor)}", factor=found.factor)
+    if distance.is_multiple(pair.tolerance):
+        return Cause(kind="factor", text=f"a constant factor: {_factor(pair, distance.factor)}", factor=distance.factor)
     return None
 
 
-def cause(case: Suspect) -> Cause | None:
-    if quick := quick_cause(case):
+def cause(pair: TensorPair) -> Cause | None:
+    if quick := quick_cause(pair):
         return quick
-    if not (case.a.read and case.b.read):
-        if math.isclose(case.found.a.norm, case.found.b.norm, rel_tol=min(case.tolerance.relative, 1e-2)):
+    if not (pair.a.read and pair.b.read):
+        if math.isclose(pair.distance.a.norm, pair.distance.b.norm, rel_tol=min(pair.tolerance.relative, 1e-2)):
             return Cause(kind="permuted", text="equal norms with different values, as with permuted rows")
         return None
-    a, b = aligned(case.a, case.b)
+    a, b = aligned(pair.a, pair.b)
     if a.numel() < 2:
         return None
     a = a.to(b.dtype)
-    return _permuted(case, a, b) or _region(case, a, b) or _sample_factors(case, a, b) or _unrelated(case)
+    return _permuted(pair, a, b) or _region(pair, a, b) or _sample_factors(pair, a, b) or _unrelated(pair)
 
 
-def shared_factor_cause(case: Suspect, factor: float) -> Cause:
-    text = f"a factor that most {case.a.kind}s share: {_factor(case, factor)}"
+def shared_factor_cause(pair: TensorPair, factor: float) -> Cause:
+    text = f"a factor that most {pair.a.kind}s share: {_factor(pair, factor)}"
     return Cause(kind="factor", text=text, factor=factor)
 
 
-def _factor(case: Suspect, factor: float) -> str:
-    name_a, name_b = case.labels
+def _factor(pair: TensorPair, factor: float) -> str:
+    name_a, name_b = pair.labels
     text = f"{name_b} = {factor:.{4 if abs(factor - 1) > 0.01 else 7}g} x {name_a}"
     if factor < 0:
         return f"{text}, with the opposite sign"
     # Noise is nearly orthogonal to the gradient, so a fitted factor is far more exact than the tensor is.
-    slack = min(max(case.tolerance.relative, 1e-6), 0.02)
+    slack = min(max(pair.tolerance.relative, 1e-6), 0.02)
     for ratio, word in ((factor, ""), (1 / factor, "one over ")):
         matches: dict[str, float] = {}
-        for sizes in case.sizes:
+        for sizes in pair.sizes:
             matches |= {key: size for key, size in sizes.items() if size > 1 and abs(ratio / size - 1) <= slack}
         if matches:
             meanings = dict.fromkeys(_MEANINGS[key] for key in matches if key in _MEANINGS)
@@ -112,8 +115,8 @@ def _profile(tensor: Tensor, dim: int) -> Tensor:
     return (vector_norm(tensor, dim=others) if others else tensor.abs()).double()
 
 
-def _permuted(case: Suspect, a: Tensor, b: Tensor) -> Cause | None:
-    limit = min(case.allowed, 0.3 * case.found.error)
+def _permuted(pair: TensorPair, a: Tensor, b: Tensor) -> Cause | None:
+    limit = min(pair.allowed, 0.3 * pair.distance.error)
     for dim in range(a.ndim):
         if a.shape[dim] < 2 or (_profile(a, dim).sort().values - _profile(b, dim).sort().values).norm() > limit:
             continue
@@ -123,8 +126,9 @@ def _permuted(case: Suspect, a: Tensor, b: Tensor) -> Cause | None:
         if math.hypot(*(float((a.index_select(dim, index) - part).norm()) for index, part in pairs)) > limit:
             continue
         moved = (source != torch.arange(len(source))).nonzero().flatten()
-        first, (name_a, name_b) = int(moved[0]), case.labels
-        what = _dim_name(case.a, a.ndim, dim)
+        first = int(moved[0])
+        name_a, name_b = pair.labels
+        what = _dim_name(pair.a, a.ndim, dim)
         text = f"permuted {what}: {len(moved):,} of {len(source):,} are in other places"
         return Cause(kind="permuted", text=f"{text} ({name_b} has at {first} what {name_a} has at {source[first]})")
     return None
@@ -144,30 +148,31 @@ def _sources(a: Tensor, b: Tensor, dim: int) -> Tensor:
     return source
 
 
-def _region(case: Suspect, a: Tensor, b: Tensor) -> Cause | None:
-    where, boxes = next(_candidates(case, a, b - a), ("", []))
+def _region(pair: TensorPair, a: Tensor, b: Tensor) -> Cause | None:
+    where, boxes = next(_candidates(pair, a, b - a), ("", []))
     if not boxes:
         return None
     inside = tensor_distance(*(torch.cat([tensor[box.slices].flatten() for box in boxes]) for tensor in (a, b)))
     text = f"only {where}"
     if not inside.a.nonzeros or not inside.b.nonzeros:
-        text += f", where {case.labels[bool(inside.a.nonzeros)]} is all zeros"
-    elif inside.numel > 1 and inside.is_multiple(case.tolerance):
-        text += f", where {_factor(case, inside.factor)}"
+        zeroed = pair.labels[1] if inside.a.nonzeros else pair.labels[0]
+        text += f", where {zeroed} is all zeros"
+    elif inside.numel > 1 and inside.is_multiple(pair.tolerance):
+        text += f", where {_factor(pair, inside.factor)}"
     return Cause(kind="region", text=text)
 
 
-def _candidates(case: Suspect, a: Tensor, error: Tensor) -> Iterator[tuple[str, list[Box]]]:
+def _candidates(pair: TensorPair, a: Tensor, error: Tensor) -> Iterator[tuple[str, list[Box]]]:
     """Regions that hold the error while the rest of the tensor is right: some ranks' pieces, or a range of indices."""
-    limit = min(case.allowed, 0.2 * case.found.error)
-    for saved in (case.b, case.a):
+    limit = min(pair.allowed, 0.2 * pair.distance.error)
+    for saved in (pair.b, pair.a):
         owned: dict[str, list[Box]] = defaultdict(list)
         for region in saved.regions if saved.shape == a.shape else ():
             owned[region.owner].append(region.box)
         errors = {owner: _norm(error, boxes) for owner, boxes in owned.items()}
         right = [owner for owner in owned if errors[owner] <= limit / math.sqrt(len(owned))]
         wrong = [owner for owner in owned if owner not in right]
-        if wrong and _norm(a, [box for owner in right for box in owned[owner]]) > case.allowed:
+        if wrong and _norm(a, [box for owner in right for box in owned[owner]]) > pair.allowed:
             boxes = [box for owner in wrong for box in owned[owner]]
             names = " and ".join(wrong[:3]) + (f" and {len(wrong) - 3} more" if len(wrong) > 3 else "")
             yield f"{names} ({_extent(saved, boxes)})", boxes
@@ -176,11 +181,11 @@ def _candidates(case: Suspect, a: Tensor, error: Tensor) -> Iterator[tuple[str, 
         wrong_at = (_profile(error, dim) > limit / math.sqrt(length)).nonzero().flatten()
         start, stop = (int(wrong_at[0]), int(wrong_at[-1]) + 1) if len(wrong_at) else (0, length)
         signal = _profile(a, dim)
-        if stop - start <= 0.8 * length and math.hypot(signal[:start].norm(), signal[stop:].norm()) > case.allowed:
+        if stop - start <= 0.8 * length and math.hypot(signal[:start].norm(), signal[stop:].norm()) > pair.allowed:
             ranges.append(Box.whole(a.shape).along(dim, start, stop - start))
     if ranges:
         box = min(ranges, key=lambda box: box.numel)
-        yield f"one region, {_extent(case.a, [box], tuple(a.shape))}", [box]
+        yield f"one region, {_extent(pair.a, [box], tuple(a.shape))}", [box]
 
 
 def _norm(tensor: Tensor, boxes: Sequence[Box]) -> float:
@@ -199,23 +204,25 @@ def _extent(saved: Saved, boxes: Sequence[Box], shape: tuple[int, ...] | None = 
     return f"{sum(box.numel for box in boxes):,} of {math.prod(shape):,} elements"
 
 
-def _sample_factors(case: Suspect, a: Tensor, b: Tensor) -> Cause | None:
+def _sample_factors(pair: TensorPair, a: Tensor, b: Tensor) -> Cause | None:
     # A factor fits a few elements by chance, the more easily the coarser the arithmetic.
-    fewest = 3 if case.tolerance.relative < 1e-2 else 8
-    if case.a.kind != "dgrad" or a.numel() < fewest * a.shape[case.a.batch_dim]:
+    fewest = 3 if pair.tolerance.relative < 1e-2 else 8
+    if pair.a.kind != "dgrad" or a.numel() < fewest * a.shape[pair.a.batch_dim]:
         return None
-    factors, squares = [], 0.0
-    for x, y in zip(a.unbind(case.a.batch_dim), b.unbind(case.a.batch_dim), strict=True):
-        found = tensor_distance(x, y)
-        factors += [found.factor] * bool(found.a.norm)
-        squares += found.residual**2
-        if math.sqrt(squares) > min(case.allowed, 0.3 * case.found.error):
+    factors = []
+    squares = 0.0
+    for x, y in zip(a.unbind(pair.a.batch_dim), b.unbind(pair.a.batch_dim), strict=True):
+        distance = tensor_distance(x, y)
+        if distance.a.norm:
+            factors.append(distance.factor)
+        squares += distance.residual**2
+        if math.sqrt(squares) > min(pair.allowed, 0.3 * pair.distance.error):
             return None
     text = f"each sample has a factor of its own, from {min(factors):.3g} to {max(factors):.3g}"
     return Cause(kind="sample-factors", text=f"{text}. Look for a mean of means over unequal micro-batches")
 
 
-def _unrelated(case: Suspect) -> Cause | None:
-    if case.found.numel < 16 or case.found.residual < 0.9 * case.found.b.norm:
+def _unrelated(pair: TensorPair) -> Cause | None:
+    if pair.distance.numel < 16 or pair.distance.residual < 0.9 * pair.distance.b.norm:
         return None
     return Cause(kind="unrelated", text="unrelated values, as from other data or other weights")

@@ -6,13 +6,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from gradloom.audit.compare.causes import Suspect, cause, quick_cause, shared_factor_cause
+from gradloom.audit.compare.causes import TensorPair, cause, quick_cause, shared_factor_cause
 from gradloom.audit.compare.findings import Cause, StepDiff, TensorDiff
 from gradloom.audit.compare.heat import HeatMap, heat_map
 from gradloom.audit.compare.hints import hint
 from gradloom.audit.compare.measure import (
     ROUNDED_ONCE,
-    TOLERANCES,
+    Distance,
     aligned,
     comparable,
     measure_all,
@@ -23,6 +23,7 @@ from gradloom.audit.compare.measure import (
 from gradloom.audit.compare.shared_factor import scaled_together
 from gradloom.audit.dump.gradients import Gradients, Saved
 from gradloom.audit.dump.names import BY_SAMPLE, EVERYTHING, NameFilter, is_routing
+from gradloom.core.comparison import DUMPS
 from gradloom.core.errors import UsageError
 
 NORM = "gradient norm"
@@ -44,56 +45,70 @@ class Rules:
 
 
 def compare(a: Gradients, b: Gradients, rules: Rules) -> StepDiff:
+    """Pairs the two steps' tensors by name, measures each pair, and then judges each beside all the others."""
     _check_same_model(a, b)
     precision = rules.precision or max((a.origin.precision, b.origin.precision), key=_coarseness)
-    usual = reduced = tolerance_for(precision, sum(map(math.prod, _shapes(a).values())))
-    if rules.relative is not None:
-        usual = reduced = usual.scaled_to(rules.relative)
-    elif rules.precision is None and (a.origin.wire or b.origin.wire):
-        reduced = max(usual, ROUNDED_ONCE, key=lambda each: each.relative)
+    usual = tolerance_for(precision, sum(map(math.prod, _shapes(a).values())), rules.relative)
+    after_reduction = usual
+    if rules.relative is None and rules.precision is None and (a.origin.wire or b.origin.wire):
+        after_reduction = max(usual, ROUNDED_ONCE, key=lambda tolerance: tolerance.relative)
+
     pairs, not_compared = _pairs(a, b, rules)
-    if not any(x and y for x, y in pairs):
+    matched = {x.name: (x, y) for x, y in pairs if x and y}
+    if not matched:
         raise UsageError(_nothing_in_common(a, b, rules.names))
-    by_name = measure_all((x, y) for x, y in pairs if x and y)
-    distances = {x.name: (x, by_name[x.name]) for x, _ in pairs if x and x.name in by_name}
-    typical = typical_norms(list(distances.values()))
+    distances = measure_all(matched.values())
+    measured = [(matched[name][0], distance) for name, distance in distances.items()]
+    typical = typical_norms(measured)
     # In fp32 the tolerance is narrow enough by itself, and a user's own tolerance may be meant to allow a factor.
     is_coarse = rules.relative is None and precision not in ("float64", "float32")
-    factors = scaled_together(list(distances.values()), usual, rules.allowed_factor) if is_coarse else {}
-    tensors, diagnosed = [], 0
+    factors = scaled_together(measured, usual, rules.allowed_factor) if is_coarse else {}
+
+    tensors = []
+    diagnosed = 0
     for x, y in pairs:
         if x is None or y is None or x.name not in distances:
             tensors.append(_unmatched(x, y, a, b, rules.labels))
             continue
-        found = distances[x.name][1]
-        # Activations have no common scale: one may hold a mask's huge values.
-        scale = typical[x.name] if x.kind in ("wgrad", "dgrad") else found.norm * (x.kind == "activation")
-        tolerance = reduced if x.kind == "wgrad" or x.name == NORM else usual
-        allowed = rules.allowed.get(x.name, tolerance.allowance(found, scale))
+        distance = distances[x.name]
+        scale = _scale(x, distance, typical)
+        tolerance = after_reduction if x.kind == "wgrad" or x.name == NORM else usual
+        allowed = rules.allowed.get(x.name, distance.allowed(tolerance, scale))
         sizes = a.origin.sizes, b.origin.sizes
-        case = Suspect(a=x, b=y, found=found, tolerance=tolerance, allowed=allowed, sizes=sizes, labels=rules.labels)
-        if x.name in factors and found.error <= allowed:
-            case = replace(case, allowed=abs(factors[x.name] - 1) / 2 * found.a.norm)
-            tensors.append(_judged(case, partial(shared_factor_cause, factor=factors[x.name])))
+        pair = TensorPair(
+            a=x, b=y, distance=distance, tolerance=tolerance, allowed=allowed, sizes=sizes, labels=rules.labels
+        )
+        if x.name in factors and distance.error <= allowed:
+            pair = replace(pair, allowed=abs(factors[x.name] - 1) / 2 * distance.a.norm)
+            tensors.append(_judged(pair, partial(shared_factor_cause, factor=factors[x.name])))
             continue
-        tensors.append(_judged(case, cause if diagnosed < _DIAGNOSED else quick_cause))
-        diagnosed += not tensors[-1].ok
-        if tensors[-1].ok and scale and not is_routing(x.name) and tolerance.is_too_wide(allowed, found, scale):
-            tensors[-1] = replace(tensors[-1], unchecked=True)
+        verdict = _judged(pair, cause if diagnosed < _DIAGNOSED else quick_cause)
+        if not verdict.ok:
+            diagnosed += 1
+        elif scale and not is_routing(x.name) and distance.could_hide_a_fault(allowed, tolerance, scale):
+            verdict = replace(verdict, unchecked=True)
+        tensors.append(verdict)
     return StepDiff(
         step=b.step if b.step is not None else a.step,
         precision=precision,
         tensors=tuple(tensors),
         not_compared=not_compared,
         hint=hint(tensors),
-        heat_maps=_heat_maps(tensors, {x.name: (x, y) for x, y in pairs if x and y and x.name in distances}),
+        heat_maps=_heat_maps(tensors, {name: matched[name] for name in distances}),
     )
 
 
+def _scale(saved: Saved, distance: Distance, typical: Mapping[str, float]) -> float:
+    """What a tolerance's floor is a share of. Activations have no common scale: one may hold a mask's huge values."""
+    if saved.kind in ("wgrad", "dgrad"):
+        return typical[saved.name]
+    return distance.norm if saved.kind == "activation" else 0.0
+
+
 def _coarseness(precision: str) -> int:
-    if precision not in TOLERANCES:
+    if precision not in DUMPS:
         raise UsageError(f"There is no tolerance for {precision} arithmetic. Set the precision to bf16, or another.")
-    return list(TOLERANCES).index(precision)
+    return list(DUMPS).index(precision)
 
 
 def _shapes(step: Gradients) -> Mapping[str, Sequence[int]]:
@@ -110,16 +125,16 @@ def _check_same_model(a: Gradients, b: Gradients) -> None:
         if tuple(y.get(name, shape)) != tuple(shape):
             raise refuse(f"{name} has shape {tuple(shape)} in the first and {tuple(y[name])} in the second")
     if listed and (odd := [name for name in (*x, *y) if name not in x or name not in y]):
-        more = f" (and {len(odd) - 1} more parameters are in only one)" * (len(odd) > 1)
+        more = f" (and {len(odd) - 1} more parameters are in only one)" if len(odd) > 1 else ""
         raise refuse(f"only the {'first' if odd[0] in x else 'second'} has {odd[0]}{more}")
     if a.origin.source == b.origin.source == "megatron":
-        layers = [{m[1] for s in each.saved if (m := re.match(r"decoder\.layers\.(\d+)", s.name))} for each in (a, b)]
+        layers = [{m[1] for s in side.saved if (m := re.match(r"decoder\.layers\.(\d+)", s.name))} for side in (a, b)]
         if all(layers) and layers[0] != layers[1]:
             raise refuse(f"the first has {len(layers[0])} layers and the second {len(layers[1])}")
 
 
 def _pairs(a: Gradients, b: Gradients, rules: Rules) -> tuple[list[tuple[Saved | None, Saved | None]], dict[str, str]]:
-    in_a, in_b = ({s.name: s for s in each.saved if _wanted(s, rules.names)} for each in (a, b))
+    in_a, in_b = ({s.name: s for s in side.saved if _wanted(s, rules.names)} for side in (a, b))
     pairs: list[tuple[Saved | None, Saved | None]] = []
     not_compared = {}
     same_samples = any(s.kind in BY_SAMPLE and name in in_b and s.shape == in_b[name].shape for name, s in in_a.items())
@@ -131,7 +146,9 @@ def _pairs(a: Gradients, b: Gradients, rules: Rules) -> tuple[list[tuple[Saved |
             else:
                 pairs.append((x, y))
             continue
-        present, holder, lacking, label = (x, a, b, rules.labels[1]) if x else (y, b, a, rules.labels[0])
+        present = x or y
+        holder, lacking = (a, b) if x else (b, a)
+        label = rules.labels[1] if x else rules.labels[0]
         assert present is not None
         if "@" in name and name.rpartition("@")[0] in holder.left_out:
             not_compared[name] = "a shard that was not merged"
@@ -170,9 +187,9 @@ def _merged_order(a: list[str], b: list[str]) -> list[str]:
 
 
 def _nothing_in_common(a: Gradients, b: Gradients, names: NameFilter) -> str:
-    def holds(each: Gradients) -> str:
-        example = f", such as {each.saved[0].name}" if each.saved else ""
-        return f"{len(each.wgrads)} wgrads and {len(each.dgrads)} dgrads{example}"
+    def holds(side: Gradients) -> str:
+        example = f", such as {side.saved[0].name}" if side.saved else ""
+        return f"{len(side.wgrads)} wgrads and {len(side.dgrads)} dgrads{example}"
 
     matching = f" that matches {names}" if names != EVERYTHING else ""
     return (
@@ -189,14 +206,16 @@ def _unmatched(x: Saved | None, y: Saved | None, a: Gradients, b: Gradients, lab
     holder, other = labels if x else labels[::-1]
     stats = present.statistics()
     norm_a, norm_b = (stats.norm, None) if x else (None, stats.norm)
-    found = TensorDiff(name=present.name, kind=present.kind, shape=present.shape, ok=True, norm_a=norm_a, norm_b=norm_b)
+    verdict = TensorDiff(
+        name=present.name, kind=present.kind, shape=present.shape, ok=True, norm_a=norm_a, norm_b=norm_b
+    )
     if not stats.nonzeros:
-        return found
+        return verdict
     if tied := next((saved.name for saved in lacking.saved if present.name in saved.aliases), None):
         text = f"a broken tie: {holder} has it as a tensor of its own, and {other} ties it to {tied}"
-        return replace(found, ok=False, cause=Cause(kind="untied", text=text))
+        return replace(verdict, ok=False, cause=Cause(kind="untied", text=text))
     text = f"missing from {other}: it is frozen, detached or unused there"
-    return replace(found, ok=False, cause=Cause(kind="missing", text=text))
+    return replace(verdict, ok=False, cause=Cause(kind="missing", text=text))
 
 
 def _shape_cause(x: Saved, y: Saved, labels: tuple[str, str]) -> Cause:
@@ -216,26 +235,28 @@ def _masked_alike(a: Saved, b: Saved) -> bool:
     return x.isneginf().equal(~y.isfinite()) and y.isneginf().equal(~x.isfinite())
 
 
-def _judged(case: Suspect, diagnose: Callable[[Suspect], Cause | None]) -> TensorDiff:
-    found, scale = case.found, case.found.norm or 1.0
-    ok = (found.finite or _masked_alike(case.a, case.b)) and found.error <= case.allowed
-    why = None if ok else diagnose(case)
-    for label, saved in zip(case.labels, (case.a, case.b), strict=True):
+def _judged(pair: TensorPair, diagnose: Callable[[TensorPair], Cause | None]) -> TensorDiff:
+    distance = pair.distance
+    scale = distance.norm or 1.0
+    ok = (distance.finite or _masked_alike(pair.a, pair.b)) and distance.error <= pair.allowed
+    why = None if ok else diagnose(pair)
+    for label, saved in zip(pair.labels, (pair.a, pair.b), strict=True):
         if saved.warning:
-            ok, why = False, Cause(kind="replicas", text=f"in {label}, {saved.warning}")
-    rows = {saved.shape[saved.batch_dim] for saved in (case.a, case.b) if saved.kind in BY_SAMPLE}
+            ok = False
+            why = Cause(kind="replicas", text=f"in {label}, {saved.warning}")
+    rows = {saved.shape[saved.batch_dim] for saved in (pair.a, pair.b) if saved.kind in BY_SAMPLE}
     if not ok and len(rows) > 1 and 1 not in rows:
         # Not a table of positions after all, but another number of micro-batches of the same size.
-        why = _shape_cause(case.a, case.b, case.labels)
+        why = _shape_cause(pair.a, pair.b, pair.labels)
     return TensorDiff(
-        name=case.a.name,
-        kind=case.a.kind,
-        shape=case.a.shape,
+        name=pair.a.name,
+        kind=pair.a.kind,
+        shape=pair.a.shape,
         ok=ok,
-        norm_a=found.a.norm,
-        norm_b=found.b.norm,
-        error=found.error / scale,
-        tolerance=case.allowed / scale,
+        norm_a=distance.a.norm,
+        norm_b=distance.b.norm,
+        error=distance.error / scale,
+        tolerance=pair.allowed / scale,
         cause=why,
     )
 

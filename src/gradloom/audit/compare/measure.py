@@ -13,55 +13,28 @@ from gradloom.audit.dump.gradients import Saved
 from gradloom.audit.dump.names import BY_SAMPLE, module_of
 from gradloom.audit.dump.statistics import Statistics, chunks, finite_part, summarise
 from gradloom.core.boxes import Box
-
-
-@dataclass(frozen=True, kw_only=True)
-class Tolerance:
-    relative: float
-    """Of the tensor's own norm."""
-    floor: float
-    """Of the norm that it would have with typical elements. Covers a gradient whose terms nearly cancel."""
-    zero: float
-    """Of that same norm. A tensor below it on both sides is mathematically zero, and holds only rounding errors."""
-
-    def scaled_to(self, relative: float) -> "Tolerance":
-        ratio = min(1.0, relative / self.relative)
-        return Tolerance(relative=relative, floor=self.floor * ratio, zero=self.zero * ratio)
-
-    def allowance(self, found: "Distance", typical: float) -> float:
-        allowed = self.relative * found.norm
-        # Rounding noise is never a multiple of other noise, so even a tiny gradient's factor can be told.
-        if found.is_multiple(self) and min(found.a.nonzeros, found.b.nonzeros) >= 8:
-            return allowed
-        return allowed + typical * (2 * self.zero if found.norm <= self.zero * typical else self.floor)
-
-    def is_too_wide(self, allowed: float, found: "Distance", typical: float) -> bool:
-        """Whether a fault could hide in `allowed`. It can't if the reference is as good as zero beside the others."""
-        is_zero = found.a.norm <= TOLERANCES["float32"].zero * typical
-        return not is_zero and allowed >= TOO_WIDE * found.norm + 2 * self.zero * typical
-
+from gradloom.core.comparison import DUMPS, Tolerance
 
 _THREADS = 2
 TOO_WIDE = 1 / 3
 """A relative tolerance under which a tensor could be half as large again, and pass."""
-
-TOLERANCES = {
-    "float64": Tolerance(relative=1e-10, floor=1e-13, zero=1e-12),
-    "float32": Tolerance(relative=1e-4, floor=1e-6, zero=1e-5),
-    "tf32": Tolerance(relative=2e-2, floor=1e-3, zero=2e-3),
-    "float16": Tolerance(relative=2e-2, floor=1e-3, zero=2e-3),
-    "bfloat16": Tolerance(relative=1e-1, floor=5e-3, zero=1e-2),
-}
-"""From fine to coarse."""
-ROUNDED_ONCE = TOLERANCES["float16"]
-"""For wgrads that were computed finely and sent in 16 bits."""
+ROUNDED_ONCE = DUMPS["float16"]
+"""For wgrads that were computed in fp32 and sent in 16 bits."""
 
 
-def tolerance_for(precision: str, parameters: int) -> Tolerance:
-    """Long sums and deep stacks magnify rounding: correct fp32 runs of a 135M-parameter model differ by 6e-4."""
-    usual = TOLERANCES[precision]
-    growth = min(max(math.sqrt(parameters / 300_000), 1.0), 20.0) if precision in ("float64", "float32") else 1.0
-    return replace(usual, relative=usual.relative * growth)
+def tolerance_for(precision: str, parameters: int, relative: float | None) -> Tolerance:
+    """Long sums and deep stacks magnify rounding: correct fp32 runs of a 135M-parameter model differ by 6e-4.
+
+    `relative` is the user's own tolerance. If it is narrower than the usual one, the other terms shrink with it.
+    """
+    usual = DUMPS[precision]
+    if precision in ("float64", "float32"):
+        growth = min(max(math.sqrt(parameters / 300_000), 1.0), 20.0)
+        usual = replace(usual, relative=usual.relative * growth)
+    if relative is None:
+        return usual
+    ratio = min(1.0, relative / usual.relative)
+    return Tolerance(relative, usual.floor * ratio, zero=usual.zero * ratio)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,6 +63,20 @@ class Distance:
         """Whether B is a constant times A, and that explains most of the error."""
         noise = max(tolerance.relative, 1e-6) * self.b.norm
         return min(self.a.norm, self.b.norm) > 0 and self.residual <= min(noise, 0.3 * self.error)
+
+    def allowed(self, tolerance: Tolerance, typical: float) -> float:
+        """The largest `error` that rounding explains. `typical` comes from `typical_norms`."""
+        # Rounding noise is never a multiple of other noise, so even a tiny gradient's factor can be told.
+        if self.is_multiple(tolerance) and min(self.a.nonzeros, self.b.nonzeros) >= 8:
+            return tolerance.allowed(self.norm)
+        if self.norm <= tolerance.zero * typical:
+            tolerance = replace(tolerance, floor=2 * tolerance.zero)
+        return tolerance.allowed(self.norm, typical)
+
+    def could_hide_a_fault(self, allowed: float, tolerance: Tolerance, typical: float) -> bool:
+        """Whether `allowed` is too wide. It never is where the reference is as good as zero beside the others."""
+        is_zero = self.a.norm <= DUMPS["float32"].zero * typical
+        return not is_zero and allowed >= TOO_WIDE * self.norm + 2 * tolerance.zero * typical
 
 
 def tensor_distance(a: Tensor, b: Tensor) -> Distance:
@@ -121,7 +108,7 @@ def distance(a: Saved, b: Saved) -> Distance:
     if a.read and b.read:
         return tensor_distance(*aligned(a, b))
     stats = a.statistics(with_sketch=True), b.statistics(with_sketch=True)
-    x, y = (torch.tensor(each.sketch, dtype=torch.float64, device="cpu") / len(each.sketch) ** 0.5 for each in stats)
+    x, y = (torch.tensor(side.sketch, dtype=torch.float64, device="cpu") / len(side.sketch) ** 0.5 for side in stats)
     return _distance(*stats, math.prod(a.shape), *_products(x, y))
 
 
@@ -181,11 +168,11 @@ def typical_norms(measured: Sequence[tuple[Saved, Distance]]) -> dict[str, float
     def groups(saved: Saved) -> tuple[object, ...]:
         return saved.kind, (saved.kind, module_of(saved.name))
 
-    for saved, found in measured:
+    for saved, gap in measured:
         for group in groups(saved):
-            squares[group] += min(found.a.norm, found.b.norm) ** 2
-            counts[group] += found.numel
+            squares[group] += min(gap.a.norm, gap.b.norm) ** 2
+            counts[group] += gap.numel
     return {
-        saved.name: math.sqrt(found.numel * max(squares[group] / max(1, counts[group]) for group in groups(saved)))
-        for saved, found in measured
+        saved.name: math.sqrt(gap.numel * max(squares[group] / max(1, counts[group]) for group in groups(saved)))
+        for saved, gap in measured
     }

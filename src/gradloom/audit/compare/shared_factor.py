@@ -7,8 +7,9 @@ SmolLM2-135M, bf16's wgrads are 5% from fp32's, and the median of their factors 
 from collections.abc import Iterator, Sequence
 from statistics import median
 
-from gradloom.audit.compare.measure import Distance, Tolerance
+from gradloom.audit.compare.measure import Distance
 from gradloom.audit.dump.gradients import Saved
+from gradloom.core.comparison import Tolerance
 
 _FEWEST_TENSORS = 3
 _FEWEST_ELEMENTS = 16
@@ -25,26 +26,26 @@ def scaled_together(
     """
     scaled: dict[str, float] = {}
     for pairs in _by_kind(measured):
-        factor = median(found.factor for found in pairs.values())
-        spread = median(abs(found.factor - factor) for found in pairs.values())
-        noise = median(found.residual / found.b.norm for found in pairs.values())
+        factor = median(gap.factor for gap in pairs.values())
+        spread = median(abs(gap.factor - factor) for gap in pairs.values())
+        noise = median(gap.residual / gap.b.norm for gap in pairs.values())
         if abs(factor - 1) > max(allowed, _SHARE_OF_TOLERANCE * tolerance.relative, 2 * spread, noise / 3):
-            scaled |= {name: factor for name, each in pairs.items() if abs(each.factor - factor) < abs(each.factor - 1)}
+            scaled |= {name: factor for name, gap in pairs.items() if abs(gap.factor - factor) < abs(gap.factor - 1)}
     return scaled
 
 
 def factor_error(measured: Sequence[tuple[Saved, Distance]]) -> float:
     """How far the gradients' factors typically are from 1."""
-    return max((median(abs(found.factor - 1) for found in pairs.values()) for pairs in _by_kind(measured)), default=0.0)
+    return max((median(abs(gap.factor - 1) for gap in pairs.values()) for pairs in _by_kind(measured)), default=0.0)
 
 
 def _by_kind(measured: Sequence[tuple[Saved, Distance]]) -> Iterator[dict[str, Distance]]:
     for kind in ("wgrad", "dgrad"):
-        pairs = {saved.name: found for saved, found in measured if saved.kind == kind and _has_a_factor(found)}
+        pairs = {saved.name: gap for saved, gap in measured if saved.kind == kind and _has_a_factor(gap)}
         if len(pairs) >= _FEWEST_TENSORS:
             yield pairs
 
 
-def _has_a_factor(found: Distance) -> bool:
+def _has_a_factor(gap: Distance) -> bool:
     """A gradient that is mathematically zero holds only noise, to which any factor fits as badly."""
-    return found.finite and found.numel >= _FEWEST_ELEMENTS and found.residual < 0.5 * found.b.norm
+    return gap.finite and gap.numel >= _FEWEST_ELEMENTS and gap.residual < 0.5 * gap.b.norm

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from gradloom.audit.compare.compare import NORM, Rules, compare
 from gradloom.audit.compare.findings import StepDiff, TensorDiff
-from gradloom.audit.compare.measure import TOLERANCES, Distance, measure_all
+from gradloom.audit.compare.measure import Distance, measure_all
 from gradloom.audit.compare.shared_factor import factor_error
 from gradloom.audit.dump.gradients import Gradients, Saved
 from gradloom.audit.dump.names import Kind, NameFilter, is_routing
@@ -26,13 +26,19 @@ from gradloom.audit.verify.optimizers import MUON_TOLERANCE, PlainMuon
 from gradloom.audit.verify.plain import LossFn, in_dtypes, in_fp64, plain_step, set_clipped_gradients
 from gradloom.audit.verify.quantised import unquantised
 from gradloom.audit.verify.routing import Routing, choices_of
+from gradloom.core.comparison import (
+    BESIDE_PLAIN_BF16,
+    BESIDE_PLAIN_FP8,
+    BESIDE_PLAIN_FP32,
+    DUMPS,
+    Tolerance,
+    update_tolerance,
+)
 
 LABELS = ("plain", "ours")
-MARGIN = 4.0
-"""How many times further from the reference than plain PyTorch in the same dtype a tensor may be."""
-_FP8_MARGIN = 2.0
 _NEAR_MISS = 100.0
 _MOST_PATTERNS = 200
+_FEW_ELEMENTS = 64
 _NEAR_TIES = {"fp32": 1e-3, "bf16": 0.25, "fp8": 1.0}
 _STRAY_CHOICES = 8
 """Of one layer's experts. A few near ties may fall otherwise in bf16, even if plain PyTorch happened to have none."""
@@ -79,7 +85,7 @@ class ReferenceRun:
             return self._with_updates(self._judge_fp8(plain, found, rules, ours, folder), ours, found)
         if coarsest == torch.bfloat16:
             rough = self._run(in_dtypes(self.model, self.dtypes, coarsest), ours, folder / "plain-bf16")
-            return self._with_updates(_compare_calibrated(plain, rough, found, rules, MARGIN), ours, found)
+            return self._with_updates(_compare_calibrated(plain, rough, found, rules, BESIDE_PLAIN_BF16), ours, found)
         result = compare(plain, found, rules)
         if coarsest == torch.float32 and result.different and all(t.excess < _NEAR_MISS for t in result.different):
             result = self._judge_near_miss(plain, found, rules, result, ours, folder)
@@ -94,7 +100,7 @@ class ReferenceRun:
         names = NameFilter(include=tuple(glob.escape(t.name) for t in first.different)) if few else self.names
         double = in_dtypes(self.model, dict.fromkeys(self.dtypes, torch.float64), torch.float64)
         wide = replace(self, loss_fn=partial(in_fp64, self.loss_fn), names=names)
-        more = _calibrated(_distances(plain, wide._run(double, ours, folder / "plain-fp64")), 0.0)
+        more = _calibrated(_distances(plain, wide._run(double, ours, folder / "plain-fp64")), BESIDE_PLAIN_FP32)
         usual = {t.name: (t.tolerance or 0) * max(t.norm_a or 0, t.norm_b or 0) for t in first.tensors}
         rules = replace(
             rules, allowed={**rules.allowed} | {name: usual[name] + more[name] for name in usual.keys() & more.keys()}
@@ -110,7 +116,7 @@ class ReferenceRun:
         narrow = in_dtypes(self.model, dtypes, torch.bfloat16)
         rough = self._run(narrow, ours, folder / "plain-bf16")
         wide = self._run(unquantised(narrow), ours, folder / "plain-bf16-without-fp8")
-        result = _compare_calibrated(plain, rough, found, rules, _FP8_MARGIN)
+        result = _compare_calibrated(plain, rough, found, rules, BESIDE_PLAIN_FP8)
         others = {saved.name: saved for saved in wide.saved}
         pairs = ((others[saved.name], saved) for saved in found.saved if saved.name in others)
         apart = {name: size.error / size.norm for name, size in measure_all(pairs).items() if size.norm}
@@ -147,7 +153,7 @@ class ReferenceRun:
             self.model.zero_grad()
             muons = [optimizer for optimizer in self.optimizers if isinstance(optimizer, PlainMuon)]
             by_muon = {id(param) for muon in muons for group in muon.param_groups for param in group["params"]}
-            usual = TOLERANCES["float32"].relative
+            usual = DUMPS["float32"].relative
             relative = {name: MUON_TOLERANCE if id(param) in by_muon else usual for name, param in trainable.items()}
             result = _compare_updates(before, trainable, ours.weights, like, relative)
         with torch.no_grad():
@@ -156,11 +162,13 @@ class ReferenceRun:
         return result
 
 
-def _compare_calibrated(plain: Gradients, rough: Gradients, ours: Gradients, rules: Rules, margin: float) -> StepDiff:
+def _compare_calibrated(
+    plain: Gradients, rough: Gradients, ours: Gradients, rules: Rules, tolerance: Tolerance
+) -> StepDiff:
     """Compare with tolerances that follow from the distance between plain fp32 and plain bf16, `rough`."""
     measured = _distances(plain, rough)
-    allowed = _calibrated(measured, torch.finfo(torch.bfloat16).eps / 2, margin)
-    rules = replace(rules, allowed=allowed, allowed_factor=MARGIN * factor_error(measured))
+    allowed_factor = BESIDE_PLAIN_BF16.margin * factor_error(measured)
+    rules = replace(rules, allowed=_calibrated(measured, tolerance), allowed_factor=allowed_factor)
     result = compare(plain, ours, rules)
     # However wide its tolerance is, a tensor may be all zeros only if it is in plain bf16 too.
     zeros = {tensor.name for tensor in result.tensors if tensor.unchecked and tensor.norm_b == 0}
@@ -187,11 +195,10 @@ def _compare_updates(
         ]
         return replace(like, saved=saved)
 
-    allowed = {
-        f"{name}/update": relative[name] * norm_of(change(plain, name))
-        + 2 * torch.finfo(new.dtype).eps * norm_of(before[name])
-        for name, new in plain.items()
-    }
+    allowed = {}
+    for name, new in plain.items():
+        tolerance = update_tolerance(relative[name], new.dtype)
+        allowed[f"{name}/update"] = tolerance.allowed(norm_of(change(plain, name)), norm_of(before[name]))
     return compare(updates(plain), updates(ours), Rules(labels=LABELS, precision="float32", allowed=allowed))
 
 
@@ -217,20 +224,23 @@ def _distances(plain: Gradients, other: Gradients) -> list[tuple[Saved, Distance
     return [(saved, by_name[saved.name]) for saved in plain.saved if saved.name in by_name]
 
 
-def _calibrated(measured: Sequence[tuple[Saved, Distance]], least: float, margin: float = MARGIN) -> dict[str, float]:
+def _calibrated(measured: Sequence[tuple[Saved, Distance]], tolerance: Tolerance) -> dict[str, float]:
     """The distance to allow for each tensor, from that between two plain runs in different dtypes."""
-    usual = statistics.median(
-        [d.error / d.norm for x, d in measured if x.kind in ("wgrad", "dgrad") and d.norm] or [0.0]
-    )
+    shares = [noise.error / noise.norm for saved, noise in measured if saved.kind in ("wgrad", "dgrad") and noise.norm]
+    usual_share = statistics.median(shares or [0.0])
+    # One draw says little about a tensor of a few elements. It gets the usual margin, and at least the usual noise.
+    for_small = Tolerance(tolerance.relative)
     allowed = {}
-    for saved, found in measured:
-        # One draw says little about a tensor of a few elements.
-        few = saved.kind != "scalar" and found.numel < 64
-        allowed[saved.name] = (MARGIN if found.numel < 64 else margin) * max(
-            found.error, few * usual * found.norm
-        ) + least * found.norm
+    for saved, noise in measured:
         if is_routing(saved.name):
-            allowed[saved.name] = _of_choices(MARGIN * found.error**2 / 2 + _STRAY_CHOICES * bool(least))
-    allowed[NORM] += math.hypot(*(found.error for saved, found in measured if saved.kind == "wgrad"))
-    allowed["count"] = 1e-6 * next(found.norm for saved, found in measured if saved.name == "count")
+            strays = 0 if tolerance is BESIDE_PLAIN_FP32 else _STRAY_CHOICES
+            allowed[saved.name] = _of_choices(for_small.margin * noise.error**2 / 2 + strays)
+        elif noise.numel >= _FEW_ELEMENTS:
+            allowed[saved.name] = tolerance.allowed(noise.norm, noise=noise.error)
+        elif saved.kind == "scalar":
+            allowed[saved.name] = for_small.allowed(noise.norm, noise=noise.error)
+        else:
+            allowed[saved.name] = for_small.allowed(noise.norm, noise=max(noise.error, usual_share * noise.norm))
+    allowed[NORM] += math.hypot(*(noise.error for saved, noise in measured if saved.kind == "wgrad"))
+    allowed["count"] = 1e-6 * next(noise.norm for saved, noise in measured if saved.name == "count")
     return allowed
