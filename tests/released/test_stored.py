@@ -65,3 +65,15 @@ def test_its_model_is_scored_on_what_its_run_held_out(release):
     assert main(["eval", "--model", "run", "--config", "run/config.yaml", "--nproc", "1", "--json", "score.json"]) == 0
     logged = json.loads(Path("run/metrics.jsonl").read_text().splitlines()[1])["eval_loss"]
     assert json.loads(Path("score.json").read_text())["loss"] == pytest.approx(logged, rel=1e-5)
+
+
+def test_its_tuned_choices_are_kept(monkeypatch, capsys):
+    folder = Path(__file__).parent / "0.2.0" / "tuned"
+    stored = json.loads((folder / "tuning.json").read_text())
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+    with monkeypatch.context() as patched:
+        patched.setattr(torch, "__version__", type(torch.__version__)(stored["conditions"]["torch"]))
+        engine = gradloom.parallelize(model, tune=True, compile=False, device="cpu")
+    assert engine.load(folder) == {"step": 1}
+    engine.tune(lambda model, x: model(x).sum(), [torch.ones(1, 2)])
+    assert "as in the checkpoint" in capsys.readouterr().out and engine.tuned.keys() == stored["choices"].keys()

@@ -62,9 +62,13 @@ class Tuning:
 
     def take_over(self, record: dict[str, Any] | None) -> None:
         """So that a run that resumes under the same conditions computes the same bits. Under others it tunes anew."""
-        if record is None or (record["version"], record["conditions"]) != (VERSION, self._conditions):
+        if record is None or record["version"] != VERSION or self._conditions is None:
             return
-        before, self._choices = self.chosen, {path: Choice(**choice) for path, choice in record["choices"].items()}
+        # A record says nothing of an option that is newer than it is.
+        if any(self._conditions.get(name) != value for name, value in record["conditions"].items()):
+            return
+        before = self.chosen
+        self._choices = {path: Choice(**choice) for path, choice in record["choices"].items()}
         if self.chosen != before:
             self.pending = True
             for path, choice in self._choices.items():
