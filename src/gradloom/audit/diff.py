@@ -43,11 +43,13 @@ def diff(
     if rtol is not None and not 0 <= rtol < math.inf:
         raise UsageError(f"rtol must be a number from 0 up, not {rtol!r}.")
     rules = Rules(names=NameFilter.of(include, exclude), precision=precision, relative=rtol)
-    first, second = find_steps(a), find_steps(b)
+    first = find_steps(a)
+    second = find_steps(b)
     numbers, notes = _steps_to_compare(first, second, step)
     steps = []
     for number in numbers:
-        x, y = first.open(number), second.open(number)
+        x = first.open(number)
+        y = second.open(number)
         notes += [*x.notes, *y.notes, *_notes(x, y)]
         with host_threads(1):
             steps.append(compare(x, y, rules))

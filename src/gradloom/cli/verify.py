@@ -48,8 +48,8 @@ def main(argv: list[str]) -> int:
     check_data_paths(config)
     defaults = TrainConfig()
     unused = (*_LENGTH_AND_SCHEDULE, *(field.name for field in fields(OutputOptions)))
-    if given := [flag(name) for name in unused if getattr(config, name) != getattr(defaults, name)]:
-        print(f"gradloom verify runs two steps and writes no run, so it ignores {', '.join(given)}.", file=sys.stderr)
+    if ignored := [flag(name) for name in unused if getattr(config, name) != getattr(defaults, name)]:
+        print(f"gradloom verify runs two steps and writes no run, so it ignores {', '.join(ignored)}.", file=sys.stderr)
     if config.balance in ("global", "bias"):
         print(f"Plain PyTorch has no --balance {config.balance}, so gradloom verify runs without.", file=sys.stderr)
         config = replace(config, balance=None, balance_rate=None)
@@ -80,7 +80,7 @@ def _verify_rank(job: "Job") -> "Report | bool":
 
     from gradloom.audit.dump.names import NameFilter
     from gradloom.audit.verify.plain import plain_causal_lm_loss
-    from gradloom.audit.verify.verify import Sides, VerifyConfig, check
+    from gradloom.audit.verify.verify import Sides, VerifySteps, check
     from gradloom.loss.causal_lm import causal_lm_loss
     from gradloom.model.layers import dropout_rates
     from gradloom.train import build
@@ -89,7 +89,7 @@ def _verify_rank(job: "Job") -> "Report | bool":
     assert isinstance(config, VerifyOptions)
     threads = min(torch.get_num_threads() * job.world_size, os.cpu_count() or 1)
     skeleton, stored = build.assemble_model(config, job.source)
-    trial = VerifyConfig(
+    steps = VerifySteps(
         loss_fn=causal_lm_loss,
         plain_loss_fn=plain_causal_lm_loss,
         batches=lambda engine, step: build.microbatches(
@@ -103,7 +103,7 @@ def _verify_rank(job: "Job") -> "Report | bool":
         has_dropout=any(dropout_rates(skeleton, ("drop", "jitter"))),
     )
     sides = Sides(partial(_make_engine, job), partial(_make_plain, job, set(stored.tensors)))
-    report = check(sides, trial)
+    report = check(sides, steps)
     return report if dist.get_rank() == 0 else report.ok
 
 

@@ -33,7 +33,9 @@ from gradloom.loss.causal_lm import causal_lm_loss
 from gradloom.testing import plain_gradients
 
 _ADAMW: dict[str, Any] = {"lr": 3e-3, "weight_decay": 0.1}  # Large, so that stale weights show in bf16 too.
-_MICROBATCHES, _ROWS, _MAX_NORM = 2, 2, 0.5
+_MICROBATCHES = 2
+_ROWS = 2
+_MAX_NORM = 0.5
 
 # At the sizes of Llama 3 8B.
 KERNELS: dict[str, Callable[[torch.device, torch.dtype], str | None]] = {
@@ -106,11 +108,13 @@ def steps(rank: Rank, layout: Layout, dtype: torch.dtype, packed: bool = False, 
     model = build(
         rank.device, **sizes, vocab_size=128 * ways, num_hidden_layers=max(3, 2 * layout.pp), tie_word_embeddings=True
     )
-    plain, errors = copy.deepcopy(model), []
+    plain = copy.deepcopy(model)
+    errors = []
     forwards: list[None] = []
     model.register_forward_pre_hook(lambda *_: forwards.append(None))
     # On a GPU the schedule settles in the third step, which is also when a graph is captured.
-    count, replays = WARM_UP_STEPS + (3 if options.get("cuda_graph") else 1), 0
+    count = WARM_UP_STEPS + (3 if options.get("cuda_graph") else 1)
+    replays = 0
     with closing(parallelize(model, layout, dtype=dtype, device=rank.device, **options)) as engine:
         optimizers = engine.optimizer(torch.optim.AdamW, **_ADAMW), torch.optim.AdamW(plain.parameters(), **_ADAMW)
         if engine.fp8 is not None:
@@ -170,15 +174,18 @@ def _step(
     # A tensor's one scale depends on how the batch is split.
     rows = 64 if engine.fp8 is None else _ROWS
     errors += _judge_gradients(loss, gradients, plain, _split(batch, rows, engine.device), engine.dtype)
-    name, expected_norm = "the gradient's norm", math.hypot(*map(norm_of, gradients.values()))
+    name = "the gradient's norm"
+    expected_norm = math.hypot(*map(norm_of, gradients.values()))
     errors += map(_error, compare({name: norm}, {name: torch.tensor(expected_norm)}, SMALL_MODEL, scale=0.0))
     # Both optimizers get the engine's gradients: Adam turns the rounding of one near zero into a full-size step.
     before = {name: param.detach().to("cpu", copy=True) for name, param in plain.named_parameters()}
     plain_update(plain, plain_optimizer, gradients, _MAX_NORM)
     for name, param in plain.named_parameters():
-        label, old = f"the update of {name}", before[name].double()
+        label = f"the update of {name}"
+        old = before[name].double()
         tolerance = comparison.update_tolerance(SMALL_MODEL.relative, param.dtype)
-        ours, expected = {label: weights[name] - old}, {label: param.detach().cpu() - old}
+        ours = {label: weights[name] - old}
+        expected = {label: param.detach().cpu() - old}
         errors += map(_error, compare(ours, expected, tolerance, scale=norm_of(old)))
     plain.load_state_dict(weights)
     return errors
@@ -197,7 +204,8 @@ def _judge_gradients(
     total_norm = math.hypot(*map(norm_of, exact.values()))
     if not 0 < total_norm < math.inf:
         yield _Error(math.inf, f"plain PyTorch's own gradient has a norm of {total_norm}: the device computes wrongly")
-    ours, expected = labelled(loss, gradients), labelled(exact_loss, exact)
+    ours = labelled(loss, gradients)
+    expected = labelled(exact_loss, exact)
     if dtype == torch.float32:
         differences = compare(ours, expected, SMALL_MODEL, scale=total_norm)
     else:

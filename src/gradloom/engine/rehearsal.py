@@ -85,7 +85,11 @@ class Rehearsals:
         self, model: nn.Module, mesh: Mesh, sharder: Sharder, step: Step, dtype: torch.dtype, fp8: bool
     ) -> None:
         self._fp8 = fp8
-        self._model, self._mesh, self._sharder, self._step, self._dtype = model, mesh, sharder, step, dtype
+        self._model = model
+        self._mesh = mesh
+        self._sharder = sharder
+        self._step = step
+        self._dtype = dtype
 
     @contextmanager
     def traceless(self) -> Iterator[State]:
@@ -105,7 +109,8 @@ class Rehearsals:
 
     def sketch(self, result: StepResult) -> Sketch:
         """Of the step that has just closed, which this also clears."""
-        entries, gradient = self._sharder.entries, self._step.gradient("A rehearsal")
+        entries = self._sharder.entries
+        gradient = self._step.gradient("A rehearsal")
         folded = torch.zeros(len(entries), _SKETCH, dtype=self._step.layout.dtype, device=self._mesh.device)
         for row, entry in zip(folded, entries, strict=True):
             if gradient is not None and entry in gradient.used:
@@ -118,7 +123,8 @@ class Rehearsals:
     def reference(self, sketch: Sketch, variants: Sequence[Sketch]) -> Reference:
         """`variants` are of the same step, and differ from `sketch` only by rounding. Collective."""
         distances, along, norms = map(np.stack, zip(*(self._distances(x, sketch) for x in variants), strict=True))
-        noise, norm = distances.max(0), norms[0]
+        noise = distances.max(0)
+        norm = norms[0]
         # A few samples can understate one gradient's noise. So none is taken to be quieter than the median, or to have
         # less of its noise along the gradient than nearly all others.
         noise = np.maximum(noise, np.median(noise[norm > 0] / norm[norm > 0]) * norm) if (norm > 0).any() else noise
@@ -128,10 +134,11 @@ class Rehearsals:
         loss_noise = max(abs(variant.loss - sketch.loss) for variant in variants)
         return Reference(sketch, noise, share * noise, loss_noise)
 
-    def difference(self, found: Sketch, expected: Reference) -> str | None:
+    def difference(self, actual: Sketch, expected: Reference) -> str | None:
         """What differs by more than rounding, if anything. Collective, and the same on all ranks."""
-        errors, along, norms = self._distances(found, expected.sketch)
-        tolerance, total_norm = self._tolerance(), float(np.linalg.norm(norms))
+        errors, along, norms = self._distances(actual, expected.sketch)
+        tolerance = self._tolerance()
+        total_norm = float(np.linalg.norm(norms))
         within = errors <= tolerance.allowed(norms, total_norm, expected.noise)
         within &= along <= tolerance.allowed(norms, total_norm, expected.scale_noise)
         wrong = np.flatnonzero(~within)
@@ -143,12 +150,13 @@ class Rehearsals:
             )
         loss = expected.sketch.loss
         # The loss is a mean over many tokens, so rounding moves it less.
-        if not abs(found.loss - loss) <= tolerance.allowed(abs(loss) / 5, 1.0, expected.loss_noise):
-            return f"the loss is {found.loss:.6g}, not {loss:.6g}"
+        if not abs(actual.loss - loss) <= tolerance.allowed(abs(loss) / 5, 1.0, expected.loss_noise):
+            return f"the loss is {actual.loss:.6g}, not {loss:.6g}"
         return None
 
-    def _distances(self, found: Sketch, expected: Sketch) -> _Distances:
-        reference, difference = expected.gradients, found.gradients - expected.gradients
+    def _distances(self, actual: Sketch, expected: Sketch) -> _Distances:
+        reference = expected.gradients
+        difference = actual.gradients - expected.gradients
         mine = torch.stack([difference * difference, difference * reference, reference * reference]).sum(2).numpy()
         squares, products, reference_squares = self._mesh.host.combine(mine, np.add, "a comparison of gradients")
         norms = np.sqrt(reference_squares)

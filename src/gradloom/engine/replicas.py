@@ -55,11 +55,13 @@ def _compare(everyone: list[dict[Key, int]]) -> tuple[int, str | None]:
             holders[key][checksum].append(rank)
     copied = {key[0] for key, by_sum in holders.items() if sum(map(len, by_sum.values())) > 1}
     differing = {key[0]: sorted(by_sum.values(), key=len) for key, by_sum in holders.items() if len(by_sum) > 1}
-    found = [f"{name}, on {name_ranks(sets[0])} against {name_ranks(sets[-1])}" for name, sets in differing.items()]
-    if not found:
+    descriptions = [
+        f"{name}, on {name_ranks(sets[0])} against {name_ranks(sets[-1])}" for name, sets in differing.items()
+    ]
+    if not descriptions:
         return len(copied), None
-    more = f"; and {len(found) - _MOST_NAMED} more" * (len(found) > _MOST_NAMED)
+    more = f"; and {len(descriptions) - _MOST_NAMED} more" if len(descriptions) > _MOST_NAMED else ""
     return len(copied), (
-        f"Copies of a weight differ: {'; '.join(found[:_MOST_NAMED])}{more}. Either some ranks changed it and others "
-        "didn't, or hardware is at fault. Go back to a checkpoint from before the last check that passed."
+        f"Copies of a weight differ: {'; '.join(descriptions[:_MOST_NAMED])}{more}. Either some ranks changed it and "
+        "others didn't, or hardware is at fault. Go back to a checkpoint from before the last check that passed."
     )

@@ -17,7 +17,8 @@ def plain_gradients(
     The gradients are also left in `.grad`, for an optimizer.
     """
     model.zero_grad()
-    total, count = torch.zeros((), dtype=torch.float64), 0.0
+    total = torch.zeros((), dtype=torch.float64)
+    count = 0.0
     for batch in microbatches:
         result = loss_fn(model, batch)
         loss, scored = result[:2] if isinstance(result, tuple) else (result, 1)

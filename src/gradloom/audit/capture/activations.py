@@ -14,7 +14,7 @@ from torch.autograd.graph import get_gradient_edge
 from gradloom.attention.interface import named_arguments
 from gradloom.audit.capture.edges import tensors_in, watch_edge
 from gradloom.audit.capture.modules import activation_modules, watched_modules
-from gradloom.audit.capture.recorder import COMPILED, DEFERRED, UNPLACED, Record, inputs_of, outputs_of
+from gradloom.audit.capture.recorder import COMPILED, DEFERRED, UNPLACED, DgradRecord, inputs_of, outputs_of
 from gradloom.audit.capture.sources import Place, Source
 from gradloom.audit.dump.names import GATES, ROUTING, NameFilter, activation_name
 from gradloom.audit.dump.writer import Writer
@@ -25,13 +25,13 @@ from gradloom.model.patches import ours
 
 
 @dataclass(kw_only=True)
-class Activation(Record):
-    """The same of an activation itself."""
+class Activation(DgradRecord):
+    """One rank's part of one activation of one micro-batch."""
 
     repeated: bool
     """Later chunks of the pipeline make the same call again."""
     place: int = 0
-    """Among all that its chunk saves of this micro-batch."""
+    """Its index among all the activations that its pipeline chunk saves of this micro-batch."""
 
 
 @dataclass(kw_only=True)
@@ -50,14 +50,18 @@ class _Forward:
 def by_expert(index: Tensor, values: Tensor, experts: int) -> Tensor:
     """(tokens, experts), with `values` where `index` chooses. The order of a token's choices leaves no trace."""
     index, values = index.reshape(-1, index.shape[-1]), values.reshape(-1, index.shape[-1])
-    spread = values.new_zeros(len(index), experts + 1)
-    return spread.scatter_add_(1, index.long().clamp(0, experts), values)[:, :experts]
+    dense = values.new_zeros(len(index), experts + 1)
+    return dense.scatter_add_(1, index.long().clamp(0, experts), values)[:, :experts]
 
 
 class ActivationRecorder:
     def __init__(self, source: Source, writer: Writer, names: NameFilter, batch_dim: int, eager: bool) -> None:
-        self._source, self._writer, self._names, self._batch_dim = source, writer, names, batch_dim
-        self._modules, self._layers = activation_modules(source.model), watched_modules(source.model)
+        self._source = source
+        self._writer = writer
+        self._names = names
+        self._batch_dim = batch_dim
+        self._modules = activation_modules(source.model)
+        self._layers = watched_modules(source.model)
         self._compiled = set() if eager else source.compiled()
         self._repeated = source.repeated()
         self.left_out = {name: COMPILED for module, name in self._modules.items() if module in self._compiled}
@@ -84,7 +88,8 @@ class ActivationRecorder:
     def _new_forward(self, inputs: dict[str, Tensor], arguments: dict[str, Any]) -> _Forward | None:
         if not (torch.is_grad_enabled() or torch_compat.in_function_forward()):
             return None
-        first, mask = next(iter(inputs.values()), None), arguments.get("attention_mask")
+        first = next(iter(inputs.values()), None)
+        mask = arguments.get("attention_mask")
         samples = first.shape[self._batch_dim] if first is not None and first.ndim > self._batch_dim else 1
         real = mask != 0 if isinstance(mask, Tensor) and mask.ndim == 2 else None
         self._forwards.append(_Forward(position=self._source.position(), samples=samples, real=real))
@@ -119,7 +124,8 @@ class ActivationRecorder:
             self._save(experts, GATES, gates)
 
     def _save(self, module: nn.Module, slot: str, tensor: Tensor) -> None:
-        forward, name = self._running[-1], activation_name(self._modules[module], slot)
+        forward = self._running[-1]
+        name = activation_name(self._modules[module], slot)
         if forward is None or first_absent(tensor) or not tensor.is_floating_point() or not self._names.keeps(name):
             return
         place = self._source.locate_value(module, "output" if slot.startswith("output") else "input", tensor)
@@ -134,7 +140,7 @@ class ActivationRecorder:
                 self._writer.add(piece if real is None else piece.where(real[box.slices], 0), box.offset, dim)
                 for box, piece in pieces
             ]
-        found = Activation(
+        activation = Activation(
             module=self._modules[module],
             slot=slot,
             shape=shape,
@@ -143,7 +149,7 @@ class ActivationRecorder:
             written=written,
             repeated=module in self._repeated,
         )
-        forward.activations.append(found)
+        forward.activations.append(activation)
 
     def records(self) -> list[Activation]:
         """A micro-batch is what one backward pass reaches. Other calls, as for evaluation, are dropped."""
@@ -152,18 +158,20 @@ class ActivationRecorder:
         for forward in self._forwards:
             if position := forward.position or (forward.task is not None and (tasks.index(forward.task), 0)):
                 by_position.setdefault(position, []).extend(forward.activations)
-        for (microbatch, chunk), found in by_position.items():
+        for (microbatch, chunk), activations in by_position.items():
             seen = Counter[tuple[str, str]]()
-            for place, each in enumerate(found):
-                seen[each.module, each.slot] += 1
-                each.microbatch, each.chunk, each.call, each.place = (
-                    microbatch,
-                    chunk,
-                    seen[each.module, each.slot],
-                    place,
-                )
-        everything = (each for found in by_position.values() for each in found)
-        return [each for each in everything if activation_name(each.module, each.slot) not in self.left_out]
+            for place, activation in enumerate(activations):
+                seen[activation.module, activation.slot] += 1
+                activation.microbatch = microbatch
+                activation.chunk = chunk
+                activation.call = seen[activation.module, activation.slot]
+                activation.place = place
+        everything = (activation for activations in by_position.values() for activation in activations)
+        return [
+            activation
+            for activation in everything
+            if activation_name(activation.module, activation.slot) not in self.left_out
+        ]
 
 
 def _is_repetition() -> bool:
@@ -181,7 +189,8 @@ def _for_each_sample(
     place: Place, tensor: Tensor, dim: int, samples: int
 ) -> tuple[tuple[int, ...], list[tuple[Box, Tensor]]]:
     """What a micro-batch's samples share, such as positions, is saved for each, so that no split changes it."""
-    shape, pieces = place.shape or (1,), place.pieces(tensor)
+    shape = place.shape or (1,)
+    pieces = place.pieces(tensor)
     if len(shape) < 3 or shape[dim] != 1:
         return shape, pieces
     boxes = (box.along(dim, 0, samples) for box, _ in pieces)

@@ -1,4 +1,4 @@
-"""Turning what each rank wrote into the manifest's list of whole tensors. No communication and no files."""
+"""Turning what each rank wrote into the manifest's list of full tensors. No communication and no files."""
 
 import math
 from collections import defaultdict
@@ -9,7 +9,7 @@ from functools import reduce
 import torch
 
 from gradloom.audit.capture.activations import Activation
-from gradloom.audit.capture.recorder import Record
+from gradloom.audit.capture.recorder import DgradRecord
 from gradloom.audit.dump.manifest import StoredPiece, StoredTensor
 from gradloom.audit.dump.names import Kind, activation_name, dgrad_name, module_of
 from gradloom.audit.dump.statistics import SKETCH_SIZE, Statistics, fold
@@ -37,7 +37,7 @@ class RankIndex:
     data_rank: int
     files: dict[str, int]
     wgrads: list[WgradRecord]
-    dgrads: list[Record]
+    dgrads: list[DgradRecord]
     activations: list[Activation]
     spans: Spans
     left_out: dict[str, str]
@@ -53,32 +53,32 @@ def _stored(
     if not any(part.statistics for part, _ in parts):
         pieces = [StoredPiece(file=p.file, key=p.key, offset=p.offset, size=p.size, owner=owner) for p, owner in parts]
         return replace(tensor, pieces=tuple(pieces), scale=scale)
-    found = [
+    summaries = [
         stats if part.rows is None else replace(stats, sketch=fold(torch.tensor(part.rows), dim, part.offset[dim]))
         for part, _ in parts
         if (stats := part.statistics)
     ]
-    return replace(tensor, statistics=reduce(Statistics.__add__, found, _NOTHING).scaled(scale))
+    return replace(tensor, statistics=reduce(Statistics.__add__, summaries, _NOTHING).scaled(scale))
 
 
-def whole_wgrads(ranks: Sequence[RankIndex], scale: float) -> list[StoredTensor]:
+def join_wgrads(ranks: Sequence[RankIndex], scale: float) -> list[StoredTensor]:
     by_name: dict[str, list[tuple[int, WgradRecord]]] = defaultdict(list)
     for index in ranks:
         for record in index.wgrads:
             by_name[record.names[0]].append((index.rank, record))
     tensors = []
-    for name, found in by_name.items():
-        parts = [(part, f"rank {rank}'s shard") for rank, record in found for part in record.written]
+    for name, holders in by_name.items():
+        parts = [(part, f"rank {rank}'s shard") for rank, record in holders for part in record.written]
         if not parts:
             continue
-        tensor = _stored(name, "wgrad", found[0][1].shape, parts, 0, scale)
-        tensors.append(replace(tensor, aliases=found[0][1].names[1:], warning=_disagreement(found)))
+        tensor = _stored(name, "wgrad", holders[0][1].shape, parts, 0, scale)
+        tensors.append(replace(tensor, aliases=holders[0][1].names[1:], warning=_disagreement(holders)))
     return tensors
 
 
-def _disagreement(found: Iterable[tuple[int, WgradRecord]]) -> str | None:
+def _disagreement(holders: Iterable[tuple[int, WgradRecord]]) -> str | None:
     first: dict[Box, tuple[int, float]] = {}
-    for rank, record in found:
+    for rank, record in holders:
         for box, norm in record.norms.items():
             other, expected = first.setdefault(box, (rank, norm))
             if not math.isclose(norm, expected, rel_tol=1e-4):
@@ -86,8 +86,8 @@ def _disagreement(found: Iterable[tuple[int, WgradRecord]]) -> str | None:
     return None
 
 
-def whole_dgrads(ranks: Sequence[RankIndex], scale: float, left_out: dict[str, str]) -> list[StoredTensor]:
-    by_name: dict[str, dict[tuple[int, int], list[Record]]] = defaultdict(lambda: defaultdict(list))
+def join_dgrads(ranks: Sequence[RankIndex], scale: float, left_out: dict[str, str]) -> list[StoredTensor]:
+    by_name: dict[str, dict[tuple[int, int], list[DgradRecord]]] = defaultdict(lambda: defaultdict(list))
     calls: dict[tuple[int, int, str], dict[int, int]] = defaultdict(dict)
     for index in ranks:
         for record in index.dgrads:
@@ -102,25 +102,25 @@ def whole_dgrads(ranks: Sequence[RankIndex], scale: float, left_out: dict[str, s
     return _joined(by_name, "dgrad", scale, left_out)
 
 
-def whole_activations(ranks: Sequence[RankIndex], left_out: dict[str, str]) -> list[StoredTensor]:
-    """In forward order."""
+def join_activations(ranks: Sequence[RankIndex], left_out: dict[str, str]) -> list[StoredTensor]:
+    """Joins each module's calls over chunks, micro-batches and ranks, and returns the tensors in forward order."""
     calls: dict[tuple[int, int, str, str], dict[tuple[int, int], list[Activation]]] = defaultdict(dict)
     for index in ranks:
-        for each in index.activations:
-            found = calls[index.data_rank, each.microbatch, each.module, each.slot]
-            found.setdefault((each.chunk, each.call), []).append(each)
+        for activation in index.activations:
+            by_moment = calls[index.data_rank, activation.microbatch, activation.module, activation.slot]
+            by_moment.setdefault((activation.chunk, activation.call), []).append(activation)
     by_name: dict[str, dict[tuple[int, int], list[Activation]]] = defaultdict(dict)
-    for (data_rank, microbatch, module, slot), found in calls.items():
-        moments = [at for at in sorted(found) if not found[at][0].repeated or at[0] == min(found)[0]]
+    for (data_rank, microbatch, module, slot), by_moment in calls.items():
+        moments = [at for at in sorted(by_moment) if not by_moment[at][0].repeated or at[0] == min(by_moment)[0]]
         for call, moment in enumerate(moments, 1):
-            by_name[activation_name(module, slot, call)][data_rank, microbatch] = found[moment]
-    first = {name: found[min(found)][0] for name, found in by_name.items()}
+            by_name[activation_name(module, slot, call)][data_rank, microbatch] = by_moment[moment]
+    first = {name: by_moment[min(by_moment)][0] for name, by_moment in by_name.items()}
     in_order = sorted(first, key=lambda name: (first[name].chunk, first[name].place))
     return _joined({name: by_name[name] for name in in_order}, "activation", 1.0, left_out)
 
 
 def _joined(
-    by_name: Mapping[str, Mapping[tuple[int, int], Sequence[Record]]],
+    by_name: Mapping[str, Mapping[tuple[int, int], Sequence[DgradRecord]]],
     kind: Kind,
     scale: float,
     left_out: dict[str, str],
@@ -128,19 +128,21 @@ def _joined(
     """Join micro-batches in global sample order: by data rank, then by micro-batch. Shorter ones get zeros."""
     tensors = []
     for name, microbatches in by_name.items():
-        records = [record for found in microbatches.values() for record in found]
+        records = [record for of_microbatch in microbatches.values() for record in of_microbatch]
         if len({len(record.shape) for record in records}) > 1:
             left_out[name] = "its micro-batches differ in their number of dimensions"
             continue
-        dim, summaries = records[0].batch_dim, any(part.statistics for record in records for part in record.written)
+        dim = records[0].batch_dim
+        summaries = any(part.statistics for record in records for part in record.written)
         shared = any(record.shared for record in records)
         add_up = shared and not summaries and all(record.shape[dim] == 1 for record in records)
-        parts, start = [], 0
-        for (data_rank, microbatch), found in sorted(microbatches.items()):
-            for part in (part for record in found for part in record.written):
+        parts = []
+        start = 0
+        for (data_rank, microbatch), of_microbatch in sorted(microbatches.items()):
+            for part in (part for record in of_microbatch for part in record.written):
                 moved = Box(part.offset, part.size).along(dim, part.offset[dim] + start, part.size[dim])
                 parts.append((replace(part, offset=moved.offset), f"data rank {data_rank}'s micro-batch {microbatch}"))
-            start += 0 if add_up else found[0].shape[dim]
+            start += 0 if add_up else of_microbatch[0].shape[dim]
         largest = Box.whole([max(sizes) for sizes in zip(*(record.shape for record in records), strict=True)])
         tensor = _stored(name, kind, largest.along(dim, 0, 1 if add_up else start).size, parts, dim, scale)
         tensors.append(replace(tensor, microbatches=1 if add_up else len(microbatches)))

@@ -19,9 +19,9 @@ from gradloom.audit.capture.assemble import (
     RankIndex,
     WgradRecord,
     backward_order,
-    whole_activations,
-    whole_dgrads,
-    whole_wgrads,
+    join_activations,
+    join_dgrads,
+    join_wgrads,
 )
 from gradloom.audit.capture.engine_source import EngineSource
 from gradloom.audit.capture.modules import clean_modules
@@ -60,10 +60,10 @@ def capture(
     Args:
         target: An engine, or a module that is plain, under DDP (pass the wrapper) or under FSDP2. Without an engine,
             weight gradients are each `.grad` at the end of the block, so clip and step after it.
-        path: The step's folder, which all ranks share. It appears whole, and replaces an older dump.
+        path: The step's folder, which all ranks share. It appears atomically, and replaces an older dump.
         wgrads: Save weight gradients.
         dgrads: Save the gradients of the inputs and outputs of linears, embeddings, norms and blocks.
-        activations: Save what modules take and give in the forward pass, and a mixture's routing.
+        activations: Save what modules take and give in the forward pass, and an MoE model's routing.
         include: Keep only tensors whose name, or that of a module around them, matches one of these globs.
         exclude: Drop those that match one of these.
         statistics_only: Keep norms, counts and a small sketch of each tensor, which `show` and `diff` can use.
@@ -80,8 +80,8 @@ def capture(
     if not 0 < loss_scale < math.inf:
         raise UsageError(f"loss_scale must be a positive number, not {loss_scale!r}.")
     source = _source(target, group, float(loss_scale))
-    step = _Step(source, Path(path).expanduser().resolve(), tuple(kinds), NameFilter.of(include, exclude))
-    with step.running(statistics_only=statistics_only, eager=eager, batch_dim=batch_dim, durable=True):
+    saving = _Capture(source, Path(path).expanduser().resolve(), tuple(kinds), NameFilter.of(include, exclude))
+    with saving.running(statistics_only=statistics_only, eager=eager, batch_dim=batch_dim, durable=True):
         yield
 
 
@@ -89,10 +89,10 @@ def capture_all(
     target: Engine | nn.Module, path: Path, names: NameFilter, *, loss_scale: float = 1.0
 ) -> contextlib.AbstractContextManager[None]:
     """Every kind, for `verify`. Its dumps are seldom kept, so it doesn't wait for the disk."""
-    step = _Step(
+    saving = _Capture(
         _source(target, None, loss_scale), path.expanduser().resolve(), ("wgrad", "dgrad", "activation"), names
     )
-    return step.running(statistics_only=False, eager=False, batch_dim=0, durable=False)
+    return saving.running(statistics_only=False, eager=False, batch_dim=0, durable=False)
 
 
 def _source(target: Engine | nn.Module, group: dist.ProcessGroup | None, loss_scale: float) -> Source:
@@ -110,11 +110,14 @@ def _source(target: Engine | nn.Module, group: dist.ProcessGroup | None, loss_sc
     return EngineSource(engine)
 
 
-class _Step:
+class _Capture:
     """One capture, from agreeing on a staging folder to giving it the step's name."""
 
     def __init__(self, source: Source, path: Path, kinds: tuple[Kind, ...], names: NameFilter) -> None:
-        self.source, self.path, self.kinds, self.names = source, path, kinds, names
+        self.source = source
+        self.path = path
+        self.kinds = kinds
+        self.names = names
         self._ranks = AllRanks(group=source, task=f"Saving gradients in {path}")
         self._wgrads: list[WgradRecord] = []
         self._parameters: list[Wgrad] = []
@@ -172,7 +175,9 @@ class _Step:
             self._wgrads.append(WgradRecord(names=wgrad.names, shape=wgrad.shape, written=written, norms=norms))
 
     def _index(self) -> RankIndex:
-        source, recorder, writer = self.source, self._recorder, self._writer
+        source = self.source
+        recorder = self._recorder
+        writer = self._writer
         assert writer is not None
         source.finish()
         writer.flush()
@@ -200,10 +205,10 @@ class _Step:
         left_out = self._not_called(set(spans)) if "dgrad" in self.kinds else {}
         left_out |= {key: why for index in ranks for key, why in index.left_out.items()}
         left_out = {key: why for key, why in left_out.items() if self._asked_for(key)}
-        tensors = whole_wgrads(ranks, self.source.wgrad_scale)
-        tensors += whole_dgrads(ranks, self.source.dgrad_scale, left_out)
-        forward = whole_activations(ranks, left_out)
-        self._check_found(bool(forward or tensors), left_out)
+        tensors = join_wgrads(ranks, self.source.wgrad_scale)
+        tensors += join_dgrads(ranks, self.source.dgrad_scale, left_out)
+        forward = join_activations(ranks, left_out)
+        self._check_not_empty(bool(forward or tensors), left_out)
         origin = Origin(
             source=self.source.name,
             precision=_precision({dtype for index in ranks for dtype in index.dtypes}, self.source.model),
@@ -219,33 +224,37 @@ class _Step:
         self._writer.publish(self.path, manifest, files)
 
     def _asked_for(self, key: str) -> bool:
-        namings = [dgrad_name] * ("dgrad" in self.kinds) + [activation_name] * ("activation" in self.kinds)
+        by_kind = {"dgrad": dgrad_name, "activation": activation_name}
+        namings = [naming for kind, naming in by_kind.items() if kind in self.kinds]
         names = [key] if "/" in key else [naming(key, slot) for naming in namings for slot in ("input0", "output0")]
         return any(map(self.names.keeps, names))
 
     def _not_called(self, called: set[str]) -> dict[str, str]:
         """Leaves out no module whose weights got no gradient: that one was skipped, and `diff` should say so."""
         unused = {
-            module_of(name) for each in self._parameters if each.trainable and each.parts is None for name in each.names
+            module_of(name)
+            for wgrad in self._parameters
+            if wgrad.trainable and wgrad.parts is None
+            for name in wgrad.names
         }
-        skipped = {name.rsplit(".", cut)[0] for name in unused for cut in range(name.count(".") + 1)}
+        skipped = {name.rsplit(".", depth)[0] for name in unused for depth in range(name.count(".") + 1)}
         return {name: NOT_CALLED for name in self._recorder.modules.values() if name not in called | skipped}
 
-    def _check_found(self, found: bool, left_out: dict[str, str]) -> None:
-        trainable = [each for each in self._parameters if each.trainable]
-        if "wgrad" in self.kinds and trainable and all(each.parts is None for each in trainable):
+    def _check_not_empty(self, has_tensors: bool, left_out: dict[str, str]) -> None:
+        trainable = [wgrad for wgrad in self._parameters if wgrad.trainable]
+        if "wgrad" in self.kinds and trainable and all(wgrad.parts is None for wgrad in trainable):
             raise UsageError(
                 "This capture matched nothing: no parameter has a gradient at the end of the block. "
                 "Run the forward and backward passes inside it, and zero_grad() after it."
             )
-        if found:
+        if has_tensors:
             return
         if COMPILED in left_out.values():
             remedy = "The modules that match are inside compiled code: pass eager=True."
         elif self.names == EVERYTHING:
             remedy = "Run the forward and backward passes of linears, embeddings, norms or blocks inside the block."
         else:
-            examples = [each.names[0] for each in self._parameters[-2:]]
+            examples = [wgrad.names[0] for wgrad in self._parameters[-2:]]
             examples += [dgrad_name(name, "output0") for name in list(self._recorder.modules.values())[-1:]]
             remedy = f"Patterns are globs on names such as {', '.join(examples)}."
         raise UsageError(f"This capture, with {self.names}, matched nothing. {remedy}")

@@ -26,7 +26,7 @@ def tensors_in(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
 
 
 def watch_edge(edge: GradientEdge, receive: Receiver) -> None:
-    """Report the whole gradient that arrives at an edge."""
+    """Report the total gradient that arrives at an edge."""
     index = edge.output_nr
 
     def hook(grads: Sequence[Tensor | None]) -> None:
@@ -66,14 +66,14 @@ def nodes_since(outputs: Iterable[Tensor], first: int, inputs: Container[Node | 
 
     Each thread counts for itself, and a recompute runs in autograd's, so the walk also stops at the call's `inputs`.
     """
-    found: dict[Node, None] = {}
+    nodes: dict[Node, None] = {}
     waiting = [output.grad_fn for output in outputs]
     while waiting:
         node = waiting.pop()
-        if node is not None and node not in found and node not in inputs and torch_compat.node_time(node) >= first:
-            found[node] = None
+        if node is not None and node not in nodes and node not in inputs and torch_compat.node_time(node) >= first:
+            nodes[node] = None
             waiting += [following for following, _ in node.next_functions]
-    return list(found)
+    return list(nodes)
 
 
 class Inflow:
@@ -82,7 +82,8 @@ class Inflow:
     def __init__(self, nodes: Sequence[Node], edge: GradientEdge, receive: Receiver) -> None:
         self._receive = receive
         self._total: Tensor | None = None
-        self._arrived = self.senders = 0
+        self._arrived = 0
+        self.senders = 0
         for node in nodes:
             links = enumerate(node.next_functions)
             if slots := [slot for slot, (target, nr) in links if target is edge.node and nr == edge.output_nr]:
@@ -109,6 +110,8 @@ class Inflow:
 
     def flush(self) -> None:
         """Report the sum. Called from outside too, for a backward that ran only some of the senders."""
-        total, self._total, self._arrived = self._total, None, 0
+        total = self._total
+        self._total = None
+        self._arrived = 0
         if total is not None:
             self._receive(total)

@@ -17,16 +17,16 @@ from gradloom.model.layers import is_callable
 
 def clean_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
     """Every module under each of its names, without what DDP, torch.compile and checkpoint wrappers add to them."""
-    found = []
+    modules = []
 
     def visit(name: str, module: nn.Module) -> None:
-        found.append((name, module))
+        modules.append((name, module))
         wrapped = "module" if isinstance(module, DistributedDataParallel) else compiler_compat.wrapped_name(module)
         for attribute, child in torch_compat.registered_children(module):
             visit(name if attribute == wrapped else f"{name}.{attribute}".lstrip("."), child)
 
     visit("", model)
-    return found
+    return modules
 
 
 def clean_parameters(model: nn.Module) -> dict[nn.Parameter, list[str]]:
@@ -40,7 +40,9 @@ def clean_parameters(model: nn.Module) -> dict[nn.Parameter, list[str]]:
 
 def watched_modules(model: nn.Module) -> dict[nn.Module, str]:
     """Linears, embeddings, norms and repeated blocks, in the order of registration."""
-    blocks, watched, taken = set(repeated_blocks(model).values()), {}, set()
+    blocks = set(repeated_blocks(model).values())
+    watched = {}
+    taken = set()
     blocks |= {
         module for module in model.modules() if compiler_compat.compiles_children(module) and module is not model
     }
@@ -63,26 +65,25 @@ def parameter_owners(model: nn.Module) -> dict[nn.Module, str]:
 
 def activation_modules(model: nn.Module) -> dict[nn.Module, str]:
     """The watched modules, and all others that have a parameter or a buffer in them and no block."""
-    watched, blocks = watched_modules(model), set(repeated_blocks(model).values())
+    watched = watched_modules(model)
+    blocks = set(repeated_blocks(model).values())
     # Experts see only some tokens, and a router returns its choices in any order. `ROUTING` stands for both.
     hidden = inside(layer.called for layer in find_layers(model))
     hidden |= {router for router in find_routers(model).values() if router not in watched}
     hidden |= inside(module for module in model.modules() if isinstance(module, ParametrizationList))
-    found, taken = {}, set()
+    chosen = {}
+    taken = set()
     for name, module in clean_modules(model):
         has_state = next(chain(module.parameters(), module.buffers()), None) is not None
         is_part = name and is_callable(module) and has_state and blocks.isdisjoint(module.modules())
-        if (
-            isinstance(module, ParametrizationList | ScriptModule)
-            or module in hidden
-            or module in found
-            or name in taken
-        ):
+        if isinstance(module, ParametrizationList | ScriptModule) or module in hidden:
+            continue
+        if module in chosen or name in taken:
             continue
         if module in watched or is_part:
-            found[module] = name
+            chosen[module] = name
             taken.add(name)
-    return found
+    return chosen
 
 
 def _is_layer(module: nn.Module) -> bool:

@@ -1,4 +1,9 @@
-"""Recording activation gradients, and the order of a model's calls, through forward hooks."""
+"""Recording activation gradients, and the order of a model's calls, through forward hooks.
+
+A forward hook puts read-only hooks on the autograd edges at a module's inputs and outputs. A call is recorded only once
+a gradient reaches it, so forwards for evaluation and the repeats of recompute leave nothing. Each backward pass that
+reaches some calls is one micro-batch.
+"""
 
 import inspect
 from collections import Counter, defaultdict
@@ -24,14 +29,14 @@ from gradloom.loss.mtp import find_mtp
 from gradloom.model.patches import ours
 
 COMPILED = "inside compiled code; capture with eager=True to see it"
-DEFERRED = "the chunked loss never holds the whole logits"
+DEFERRED = "the chunked loss never holds the full logits"
 UNPLACED = "its tensor-parallel parts can't be merged with certainty"
 REPEATED = "several backward passes reached it, and statistics don't add up"
 _TICKS_OF_A_CHUNK = 1 << 32
 
 
 @dataclass(kw_only=True)
-class Record:
+class DgradRecord:
     """One rank's part of one activation gradient of one micro-batch."""
 
     module: str
@@ -43,20 +48,20 @@ class Record:
     written: list[Written] = field(default_factory=list)
     arrivals: int = 0
     chunk: int = 0
-    """Of a pipeline. Each numbers its own calls."""
+    """The pipeline chunk that made the call. Each chunk numbers its own calls."""
     call: int = 1
     microbatch: int = 0
 
 
 @dataclass(kw_only=True, eq=False)
-class _Call:
+class _ModuleCall:
     module: str
     order: tuple[int, int]
     """Sorts calls into forward order, also those that reentrant checkpointing makes during backward."""
     task: int
     """The backward pass that the call belongs to, or -1 until that is known."""
     position: tuple[int, int] | None
-    records: list[Record] = field(default_factory=list)
+    records: list[DgradRecord] = field(default_factory=list)
 
 
 @dataclass(kw_only=True)
@@ -70,7 +75,10 @@ class _Entered:
 class DgradRecorder:
     def __init__(self, source: Source, writer: Writer, names: NameFilter | None, batch_dim: int, eager: bool) -> None:
         """`names` chooses the activation gradients to save; with None, only the order of calls is noted."""
-        self.source, self.writer, self.names, self.batch_dim = source, writer, names, batch_dim
+        self.source = source
+        self.writer = writer
+        self.names = names
+        self.batch_dim = batch_dim
         self.modules = watched_modules(source.model)
         self._ordered = parameter_owners(source.model) | self.modules
         """The modules whose calls place their gradients in backward order."""
@@ -85,11 +93,11 @@ class DgradRecorder:
         self._tick = self._made = 0
         self._samples: int | None = None
         self._entered: dict[nn.Module, list[_Entered]] = defaultdict(list)
-        self._calls: list[_Call] = []
+        self._calls: list[_ModuleCall] = []
         self._outer_task: dict[int, int] = {}
         self._inflows: dict[tuple[int, int] | None, list[Inflow]] = defaultdict(list)
         self._position: tuple[int, int] | None = None
-        self._unsummed: list[tuple[Record, Tensor]] = []
+        self._unsummed: list[tuple[DgradRecord, Tensor]] = []
         self._open = self._after_backward = False
 
     def attach(self, stack: ExitStack) -> None:
@@ -105,7 +113,9 @@ class DgradRecorder:
             return
         recomputing = torch_compat.graph_task_id() != -1
         if (position := self.source.position()) != self._position and not recomputing:
-            self._position, self._samples, self._new_spans = position, None, set()
+            self._position = position
+            self._samples = None
+            self._new_spans = set()
             self._tick = 0 if position is None else position[1] * _TICKS_OF_A_CHUNK
         elif self._after_backward and not recomputing:
             self.end_microbatch()
@@ -119,17 +129,20 @@ class DgradRecorder:
             for slot, tensor in tensors
             if self._wants(module, slot) and tensor.requires_grad
         ]
-        self._tick += not recomputing
-        nodes, first = {tensor.grad_fn for _, tensor in tensors if inputs}, torch_compat.autograd_clock()
+        if not recomputing:
+            self._tick += 1
+        nodes = {tensor.grad_fn for _, tensor in tensors if inputs}
+        first = torch_compat.autograd_clock()
         self._entered[module].append(_Entered(tick=self._tick, first_node=first, nodes=nodes, inputs=inputs))
 
     def _after(self, module: nn.Module, _args: Any, _kwargs: Any, output: Any) -> None:
         if torch.compiler.is_compiling() or not self._entered[module]:
             return
-        entered, task = self._entered[module].pop(), torch_compat.graph_task_id()
+        entered = self._entered[module].pop()
+        task = torch_compat.graph_task_id()
         outputs = outputs_of(output)
-        if task == -1:
-            self.forwards += module is self.source.model and torch.is_grad_enabled()
+        if task == -1 and module is self.source.model and torch.is_grad_enabled():
+            self.forwards += 1
         if module not in self._ordered or (module in self.modules and not outputs):
             return
         name = self._ordered[module]
@@ -140,7 +153,7 @@ class DgradRecorder:
             self._made += 1
             node = torch_compat.running_node() if task != -1 else None
             order = (entered.first_node if node is None else torch_compat.node_time(node), self._made)
-            call = _Call(module=name, order=order, task=task, position=self.source.position())
+            call = _ModuleCall(module=name, order=order, task=task, position=self.source.position())
             self._watch(module, call, entered, output, outputs)
 
     def _note_span(self, name: str, began: int) -> None:
@@ -156,7 +169,7 @@ class DgradRecorder:
         return self.names.keeps(dgrad_name(self.modules[module], slot))
 
     def _watch(
-        self, module: nn.Module, call: _Call, entered: _Entered, output: Any, outputs: list[tuple[str, Tensor]]
+        self, module: nn.Module, call: _ModuleCall, entered: _Entered, output: Any, outputs: list[tuple[str, Tensor]]
     ) -> None:
         if getattr(output, "is_deferred", False):
             # The loss takes over the head's work. Without multi-token prediction, only it uses the head's input.
@@ -184,7 +197,7 @@ class DgradRecorder:
             else:
                 self._inflows[call.position].append(Inflow(nodes, edge, receive))
 
-    def _receiver(self, module: nn.Module, call: _Call, slot: str, place: Place | None) -> Receiver:
+    def _receiver(self, module: nn.Module, call: _ModuleCall, slot: str, place: Place | None) -> Receiver:
         if place is None:
             self.left_out[dgrad_name(call.module, slot)] = UNPLACED
             return lambda grad: None
@@ -192,10 +205,10 @@ class DgradRecorder:
         dim = self.batch_dim if len(shape) > self.batch_dim + 1 else 0
         single = len(shape) > 2 and shape[dim] == 1 and (self._samples or 1) > 1
         shared = single and isinstance(module, nn.Embedding)
-        record = Record(module=call.module, slot=slot, shape=shape, batch_dim=dim, shared=shared)
+        record = DgradRecord(module=call.module, slot=slot, shape=shape, batch_dim=dim, shared=shared)
         return partial(self._receive, call, record, place)
 
-    def _receive(self, call: _Call, record: Record, place: Place, grad: Tensor) -> None:
+    def _receive(self, call: _ModuleCall, record: DgradRecord, place: Place, grad: Tensor) -> None:
         if not self._open or not self.source.in_step_backward():
             return
         self._after_backward = True
@@ -209,7 +222,7 @@ class DgradRecorder:
         else:
             record.written += [self.writer.add(tensor, box.offset, record.batch_dim) for box, tensor in pieces]
 
-    def _join(self, call: _Call, record: Record) -> None:
+    def _join(self, call: _ModuleCall, record: DgradRecord) -> None:
         """Count a call once a gradient reaches it. None reaches the calls of a non-reentrant recompute."""
         running = torch_compat.graph_task_id()
         if not call.records:
@@ -235,14 +248,17 @@ class DgradRecorder:
         for record, part in self._unsummed:
             if (whole := self.source.sum_parts(part)) is not None:
                 record.written.append(self.writer.add(whole, (0,) * whole.ndim, record.batch_dim))
-        self._unsummed, self._new_spans = [], set()
-        self._tick, self._samples, self._after_backward = 0, None, False
+        self._unsummed = []
+        self._new_spans = set()
+        self._tick = 0
+        self._samples = None
+        self._after_backward = False
 
-    def records(self) -> list[Record]:
+    def records(self) -> list[DgradRecord]:
         """All that arrived. A micro-batch is one backward pass."""
         microbatches = {task: index for index, task in enumerate(sorted({call.task for call in self._calls}))}
         seen: Counter[tuple[int, str]] = Counter()
-        found = []
+        records = []
         for call in sorted(self._calls, key=lambda call: call.order):
             seen[call.task, call.module] += 1
             for record in call.records:
@@ -250,19 +266,23 @@ class DgradRecorder:
                 if call.position is not None:
                     record.microbatch, record.chunk = call.position
                 if not {record.module, dgrad_name(record.module, record.slot)} & self.left_out.keys():
-                    found.append(record)
-        return found
+                    records.append(record)
+        return records
 
 
 def outputs_of(output: Any) -> list[tuple[str, Tensor]]:
     items = list((members(output) or {}).values()) or [output]
-    return [found for at, item in enumerate(items) for found in tensors_in(item, f"output{at}")]
+    return [named for index, item in enumerate(items) for named in tensors_in(item, f"output{index}")]
 
 
 @cache
 def _positions(forward: Any) -> dict[str, int]:
     parameters = list(inspect.signature(forward).parameters.values())[1:]
-    return {each.name: at for at, each in enumerate(parameters) if each.kind is each.POSITIONAL_OR_KEYWORD}
+    return {
+        parameter.name: index
+        for index, parameter in enumerate(parameters)
+        if parameter.kind is parameter.POSITIONAL_OR_KEYWORD
+    }
 
 
 def inputs_of(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:

@@ -195,7 +195,8 @@ def _norm(tensor: Tensor, boxes: Sequence[Box]) -> float:
 def _extent(saved: Saved, boxes: Sequence[Box], shape: tuple[int, ...] | None = None) -> str:
     shape = shape or saved.shape
     for dim, length in enumerate(shape):
-        start, stop = min(box.offset[dim] for box in boxes), max(box.offset[dim] + box.size[dim] for box in boxes)
+        start = min(box.offset[dim] for box in boxes)
+        stop = max(box.offset[dim] + box.size[dim] for box in boxes)
         size = stop - start
         if size < length:
             even = size > 1 and length % size == 0 and start % size == 0

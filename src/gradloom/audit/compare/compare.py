@@ -120,7 +120,8 @@ def _check_same_model(a: Gradients, b: Gradients) -> None:
         return UsageError(f"{a.path} and {b.path} are dumps of different models: {fact}. Compare runs of one model.")
 
     listed = a.origin.parameters is not None and b.origin.parameters is not None
-    x, y = _shapes(a), _shapes(b)
+    x = _shapes(a)
+    y = _shapes(b)
     for name, shape in x.items():
         if tuple(y.get(name, shape)) != tuple(shape):
             raise refuse(f"{name} has shape {tuple(shape)} in the first and {tuple(y[name])} in the second")
@@ -139,7 +140,8 @@ def _pairs(a: Gradients, b: Gradients, rules: Rules) -> tuple[list[tuple[Saved |
     not_compared = {}
     same_samples = any(s.kind in BY_SAMPLE and name in in_b and s.shape == in_b[name].shape for name, s in in_a.items())
     for name in _merged_order(list(in_a), list(in_b)):
-        x, y = in_a.get(name), in_b.get(name)
+        x = in_a.get(name)
+        y = in_b.get(name)
         if x and y:
             if same_samples and not comparable(x, y) and (why := _harmless_shapes(x, y)):
                 not_compared[name] = why

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from gradloom.audit.dump.statistics import CHUNK
 
-_ROWS, _COLUMNS = 64, 96
+_ROWS = 64
+_COLUMNS = 96
 
 
 @dataclass(frozen=True, kw_only=True)

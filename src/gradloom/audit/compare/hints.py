@@ -17,7 +17,8 @@ def hint(tensors: Sequence[TensorDiff]) -> str | None:
 
 
 def _forward_hint(right: Sequence[TensorDiff], wrong: TensorDiff) -> str:
-    module, slot = module_of(wrong.name), slot_of(wrong.name)
+    module = module_of(wrong.name)
+    slot = slot_of(wrong.name)
     if slot == ROUTING:
         return (
             "All before it agrees, so look at how the router chooses. In bf16 a near tie can go either way, which "

@@ -90,7 +90,9 @@ def _products(a: Tensor, b: Tensor) -> tuple[float, float, float, float]:
     """a·a, b·b, a·b, and the square of their difference."""
     aa = bb = ab = dd = 0.0
     for x, y in zip(chunks(a), chunks(b), strict=True):
-        aa, bb, ab = aa + x.dot(x).item(), bb + y.dot(y).item(), ab + x.dot(y).item()
+        aa = aa + x.dot(x).item()
+        bb = bb + y.dot(y).item()
+        ab = ab + x.dot(y).item()
         dd += y.sub_(x).dot(y).item()
     return aa, bb, ab, dd
 
@@ -124,7 +126,8 @@ def measure_all(pairs: Iterable[tuple[Saved, Saved]]) -> dict[str, Distance]:
 
 def per_microbatch(a: Saved, b: Saved) -> bool:
     """Whether two activations have a fixed size per micro-batch, not per sample, as a table of positions does."""
-    rows_a, rows_b = a.shape[a.batch_dim], b.shape[b.batch_dim]
+    rows_a = a.shape[a.batch_dim]
+    rows_b = b.shape[b.batch_dim]
     return rows_a != rows_b and rows_a * b.microbatches == rows_b * a.microbatches
 
 
@@ -140,7 +143,8 @@ def comparable(a: Saved, b: Saved) -> bool:
 def aligned(a: Saved, b: Saved) -> tuple[Tensor, Tensor]:
     """Read two comparable tensors, in one shape."""
     assert a.read is not None and b.read is not None
-    x, y = a.read(), b.read()
+    x = a.read()
+    y = b.read()
     if x.shape != y.shape and per_microbatch(a, b):
         fold = torch.sum if a.kind == "dgrad" else torch.mean
         x, y = (fold(t.unflatten(a.batch_dim, (saved.microbatches, -1)), a.batch_dim) for t, saved in ((x, a), (y, b)))

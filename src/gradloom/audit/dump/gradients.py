@@ -66,7 +66,7 @@ class Origin:
 
 
 class Tensors(Mapping[str, Tensor]):
-    """Whole CPU tensors by name, in the order in which the step made them. Each look-up reads one from disk."""
+    """Full CPU tensors by name, in the order in which the step made them. Each look-up reads one from disk."""
 
     def __init__(self, saved: Sequence[Saved], path: str) -> None:
         self._saved = {entry.name: entry for entry in saved}
@@ -138,11 +138,13 @@ class Gradients:
             return f"no {other.kind}s were saved"
         if not self.origin.names.keeps(other.name, *other.aliases):
             return "excluded by the capture's filter"
-        keys = [other.name, other.name.partition("#")[0], *[module_of(other.name)] * (other.kind in BY_SAMPLE)]
+        keys = [other.name, other.name.partition("#")[0]]
+        if other.kind in BY_SAMPLE:
+            keys.append(module_of(other.name))
         # Fused code skips modules. One that is wrongly skipped shows in the next one's input.
         skipped = "no such call was seen" if other.kind == "activation" else None
         return next((self.left_out[key] for key in keys if key in self.left_out), skipped)
 
     def __repr__(self) -> str:
-        more = f", {len(self.activations)} activations" * bool(self.activations)
+        more = f", {len(self.activations)} activations" if self.activations else ""
         return f"<Gradients of {self.path}: {len(self.wgrads)} wgrads, {len(self.dgrads)} dgrads{more}>"

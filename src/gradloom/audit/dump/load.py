@@ -38,11 +38,11 @@ class SavedSteps:
     def __str__(self) -> str:
         numbers = [str(step) for step in self.openers]
         shown = numbers if len(numbers) <= 8 else [*numbers[:4], "...", *numbers[-2:]]
-        return f"step{'s' * (len(numbers) > 1)} {', '.join(shown)}"
+        return f"{'steps' if len(numbers) > 1 else 'step'} {', '.join(shown)}"
 
 
 def load_gradients(path: str | os.PathLike[str], step: int | None = None) -> Gradients:
-    """Open one step saved by `capture` or by Megatron-LM. Tensors are whole, and are read when they are looked up.
+    """Open one step saved by `capture` or by Megatron-LM. Tensors are unsharded, and are read when they are looked up.
 
     `path` is a step's folder or a run's. `step` chooses among the steps of a run that has several.
     """
@@ -59,8 +59,8 @@ def find_steps(source: Source) -> SavedSteps:
     path = Path(source).expanduser()
     try:
         if not path.is_dir():
-            found = "is a file" if path.exists() else "does not exist"
-            raise UsageError(f"{path} {found}. Name the folder of a saved step, or of a run.")
+            problem = "is a file" if path.exists() else "does not exist"
+            raise UsageError(f"{path} {problem}. Name the folder of a saved step, or of a run.")
         if opener := _one_step(path):
             return SavedSteps(path=str(path), openers={_number(path): opener}, is_run=False)
         openers = _run(path)
@@ -98,10 +98,10 @@ def _one_step(folder: Path) -> Callable[[], Gradients] | None:
 def _run(path: Path) -> dict[int, Callable[[], Gradients]]:
     for folder in (path / "gradients", path):
         if steps := _numbered(folder):
-            found = {step: _one_step(child) for step, child in steps.items()}
-            if any(found.values()):
+            openers = {step: _one_step(child) for step, child in steps.items()}
+            if any(openers.values()):
                 # A step that lost its manifest must fail when it is opened, not vanish from the run.
-                return {step: opener or partial(read_dump, steps[step], step) for step, opener in found.items()}
+                return {step: opener or partial(read_dump, steps[step], step) for step, opener in openers.items()}
     by_step: dict[int, dict[Kind, Path]] = {}
     for label, kind in _MEGATRON_KINDS.items():
         for step, child in _numbered(path / label).items():

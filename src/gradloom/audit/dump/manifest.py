@@ -1,6 +1,6 @@
 """The dump format: a folder of safetensors files, and a manifest that says where each piece belongs.
 
-A tensor is the sum of its pieces, each placed at its offset in zeros of the whole shape, times its scale. That one
+A tensor is the sum of its pieces, each placed at its offset in zeros of the full shape, times its scale. That one
 rule joins shards, samples and micro-batches of unequal length, and adds up partial gradients.
 """
 
@@ -27,7 +27,8 @@ FORMAT = "gradloom-gradients"
 VERSIONS = (1, 2)
 """The second adds activations. Dumps are written in the last."""
 DTYPES = {"float32": torch.float32, "float64": torch.float64}
-_MAPPED_BYTES, _OPEN_FILES = 16 << 20, 256
+_MAPPED_BYTES = 16 << 20
+_OPEN_FILES = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,9 +86,10 @@ def read_dump(folder: Path, step: int | None) -> Gradients:
     try:
         for name, size in manifest["files"].items():
             _check_file(folder, name, size)
-        files = _Files(folder.absolute(), manifest["id"])
+        files = _OpenFiles(folder.absolute(), manifest["id"])
         saved = _saved(files, [_stored(entry, manifest["files"]) for entry in manifest["tensors"]])
-        origin, left_out = _origin(manifest["origin"]), dict(manifest["left_out"])
+        origin = _origin(manifest["origin"])
+        left_out = dict(manifest["left_out"])
     except UsageError:
         raise
     except (AttributeError, KeyError, TypeError, ValueError) as error:
@@ -101,36 +103,36 @@ def _check_file(folder: Path, name: str, size: int) -> None:
     file = folder / name
     if not file.is_file():
         raise UsageError(f"{file} is missing. Copy the files of every rank into the dump's folder.")
-    if (found := file.stat().st_size) != size:
-        fault = "truncated" if found < size else "damaged"
-        raise UsageError(f"{file} is {fault}: it has {found:,} bytes, not {size:,}. Copy or capture the step again.")
+    if (actual := file.stat().st_size) != size:
+        fault = "truncated" if actual < size else "damaged"
+        raise UsageError(f"{file} is {fault}: it has {actual:,} bytes, not {size:,}. Copy or capture the step again.")
 
 
-def _origin(given: dict[str, Any]) -> Origin:
+def _origin(record: dict[str, Any]) -> Origin:
     return Origin(
-        source=str(given["source"]),
-        precision=str(given["precision"]),
-        wire=given["wire"] and str(given["wire"]),
-        sizes={key: float(value) for key, value in given["sizes"].items()},
-        kinds=tuple(given["kinds"]),
-        names=NameFilter.of(**given["names"]),
-        parameters={name: tuple(shape) for name, shape in given["parameters"].items()},
+        source=str(record["source"]),
+        precision=str(record["precision"]),
+        wire=record["wire"] and str(record["wire"]),
+        sizes={key: float(value) for key, value in record["sizes"].items()},
+        kinds=tuple(record["kinds"]),
+        names=NameFilter.of(**record["names"]),
+        parameters={name: tuple(shape) for name, shape in record["parameters"].items()},
     )
 
 
-def _stored(given: dict[str, Any], files: Mapping[str, int]) -> StoredTensor:
+def _stored(record: dict[str, Any], files: Mapping[str, int]) -> StoredTensor:
     def tuples(entry: dict[str, Any]) -> dict[str, Any]:
         return {key: tuple(value) if isinstance(value, list) else value for key, value in entry.items()}
 
-    fields = tuples(given)
-    fields["pieces"] = tuple(StoredPiece(**tuples(piece)) for piece in given["pieces"])
-    fields["statistics"] = given["statistics"] and Statistics(**tuples(given["statistics"]))
+    fields = tuples(record)
+    fields["pieces"] = tuple(StoredPiece(**tuples(piece)) for piece in record["pieces"])
+    fields["statistics"] = record["statistics"] and Statistics(**tuples(record["statistics"]))
     tensor = StoredTensor(**fields)
     if not isinstance(tensor.name, str) or tensor.kind not in ("wgrad", *BY_SAMPLE) or tensor.dtype not in DTYPES:
         raise ValueError(f"{tensor.name} has an unknown name, kind or dtype")
     for piece in tensor.pieces:
         spans = zip(piece.offset, piece.size, tensor.shape, strict=True)
-        if piece.file not in files or any(not 0 <= start <= start + size <= whole for start, size, whole in spans):
+        if piece.file not in files or any(not 0 <= start <= start + size <= length for start, size, length in spans):
             raise ValueError(f"a piece of {tensor.name} lies outside it")
     covered = sum(math.prod(piece.size) for piece in tensor.pieces)
     if tensor.kind == "wgrad" and tensor.statistics is None and covered < math.prod(tensor.shape):
@@ -138,22 +140,26 @@ def _stored(given: dict[str, Any], files: Mapping[str, int]) -> StoredTensor:
     return tensor
 
 
-class _Files:
+class _OpenFiles:
     """Opening a file parses its whole index, so files stay open. But the pages that were read stay in memory until
     they close, so they all do once enough has been read."""
 
     def __init__(self, folder: Path, token: str) -> None:
-        self.folder, self._token = folder, token
+        self.folder = folder
+        self._token = token
         self._open: dict[tuple[str, int, int], safe_open] = {}
         self._bytes = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Files, (self.folder, self._token)
+        return _OpenFiles, (self.folder, self._token)
 
     def read(self, piece: StoredPiece) -> Tensor:
         """A view of the file."""
-        found = (path := self.folder / piece.file).stat()
-        if (file := self._open.get(key := (piece.file, found.st_size, found.st_mtime_ns))) is None:
+        path = self.folder / piece.file
+        status = path.stat()
+        key = piece.file, status.st_size, status.st_mtime_ns
+        file = self._open.get(key)
+        if file is None:
             file = safe_open(path, "pt")
             if (file.metadata() or {}).get("id", self._token) != self._token:
                 raise OSError("the file is from another capture than the manifest")
@@ -161,11 +167,12 @@ class _Files:
         tensor = file.get_tensor(piece.key).view(piece.size)
         self._bytes += tensor.nbytes
         if self._bytes > _MAPPED_BYTES or len(self._open) > _OPEN_FILES:
-            self._open, self._bytes = {}, 0
+            self._open = {}
+            self._bytes = 0
         return tensor
 
 
-def _saved(files: _Files, tensors: Sequence[StoredTensor]) -> list[Saved]:
+def _saved(files: _OpenFiles, tensors: Sequence[StoredTensor]) -> list[Saved]:
     """Tensors that differ only in their names get the same `read`, so that a comparison measures them once."""
     readers: dict[StoredTensor, Callable[[], Tensor]] = {}
     saved = []
@@ -188,14 +195,14 @@ def _saved(files: _Files, tensors: Sequence[StoredTensor]) -> list[Saved]:
     return saved
 
 
-def _read(files: _Files, tensor: StoredTensor) -> Tensor:
-    whole = torch.zeros(tensor.shape, dtype=DTYPES[tensor.dtype], device="cpu")
+def _read(files: _OpenFiles, tensor: StoredTensor) -> Tensor:
+    full = torch.zeros(tensor.shape, dtype=DTYPES[tensor.dtype], device="cpu")
     for piece in tensor.pieces:
         try:
-            whole[Box(piece.offset, piece.size).slices].add_(files.read(piece))
+            full[Box(piece.offset, piece.size).slices].add_(files.read(piece))
         except (OSError, RuntimeError, SafetensorError) as error:
             raise UsageError(
                 f"{files.folder / piece.file} is damaged: reading {tensor.name} failed ({error}). "
                 "Copy or capture the step again."
             ) from None
-    return whole if tensor.scale == 1 else whole.mul_(tensor.scale)
+    return full if tensor.scale == 1 else full.mul_(tensor.scale)

@@ -23,18 +23,18 @@ from gradloom.core.errors import UsageError
 
 RANK_FILE = re.compile(r"mp_rank_(\d+)((?:_\d+){0,2})\.pth")
 _LAYER = re.compile(r"^(decoder\.layers\.)(\d+)")
-_CUT_ROWS = re.compile(r"(word_embeddings|output_layer|linear_qkv|linear_fc1)\.(weight|bias)$")
-_CUT_COLUMNS = re.compile(r"(linear_proj|linear_fc2)\.weight$")
-_CUT_FEATURES = re.compile(r"((output_layer|linear_qkv|linear_fc1)/output0|(linear_proj|linear_fc2)/input0)$")
-_WHOLE_WEIGHT = re.compile(r"(norm[._](weight|bias)|(linear_proj|linear_fc2)\.bias|position_embeddings\.weight)$")
-_WHOLE_ACTIVATION = re.compile(
+_SHARDED_BY_ROWS = re.compile(r"(word_embeddings|output_layer|linear_qkv|linear_fc1)\.(weight|bias)$")
+_SHARDED_BY_COLUMNS = re.compile(r"(linear_proj|linear_fc2)\.weight$")
+_SHARDED_BY_FEATURES = re.compile(r"((output_layer|linear_qkv|linear_fc1)/output0|(linear_proj|linear_fc2)/input0)$")
+_REPLICATED_WEIGHT = re.compile(r"(norm[._](weight|bias)|(linear_proj|linear_fc2)\.bias|position_embeddings\.weight)$")
+_REPLICATED_ACTIVATION = re.compile(
     r"((output_layer|linear_qkv|linear_fc1)/input0|(linear_proj|linear_fc2)/output0"
     r"|(input|pre_mlp|final)_layernorm/(in|out)put0)$"
 )
 _REMAP_BYTES = 32 << 20
 
 
-class _Files:
+class _RankFiles:
     """Memory-mapped rank files, mapped afresh now and then so that the pages read don't pile up."""
 
     def __init__(self) -> None:
@@ -50,7 +50,8 @@ class _Files:
         tensor = self.chunks(shard.file)[shard.chunk][shard.key]
         self._bytes += tensor.nbytes
         if self._bytes > _REMAP_BYTES:
-            self._open, self._bytes = {}, 0
+            self._open = {}
+            self._bytes = 0
         return tensor
 
 
@@ -87,19 +88,20 @@ class _Shard:
 
 
 def read_megatron(folders: Mapping[Kind, Path], path: str, step: int | None) -> Gradients:
-    files, notes = _Files(), []
+    files = _RankFiles()
+    notes = []
     grids = {kind: _rank_files(folder) for kind, folder in folders.items()}
     degrees = {len(row) for grid in grids.values() for row in grid.values()}
     if len(degrees) > 1:
         raise UsageError(f"Some mp_rank files of {path} are missing: its folders hold {sorted(degrees)} ranks.")
     shards = {kind: _shards(files, grid) for kind, grid in grids.items()}
-    merger = _Merger(files, {name: found for named in shards.values() for name, found in named.items()})
+    merger = _ShardMerger(files, {name: group for named in shards.values() for name, group in named.items()})
     merged = {kind: [s for name in named for s in merger.merge(name, kind)] for kind, named in shards.items()}
     if merger.left_out:
         notes.append(f"{len(merger.left_out)} tensors of {path} can't be merged with certainty and stay as shards.")
     if "dgrad" in folders:
         notes.append("Megatron-LM saves the dgrads of one replica's last micro-batch only, as (sequence, batch, ...).")
-    dtypes = {shard.dtype for found in merger.shards.values() for shard in found}
+    dtypes = {shard.dtype for group in merger.shards.values() for shard in group}
     precision = max(dtypes, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float32)
     if "dgrad" not in folders and precision == torch.float32:
         notes.append("Megatron-LM's wgrads are fp32 in a bf16 run too. If this was one, set the precision to bf16.")
@@ -126,14 +128,14 @@ def _rank_files(folder: Path) -> dict[str, list[Path]]:
     return grid
 
 
-def _shards(files: _Files, grid: dict[str, list[Path]]) -> dict[str, list[_Shard]]:
-    """Each tensor's shards, under its name in the whole model. Every pipeline stage numbers its layers from 0."""
+def _shards(files: _RankFiles, grid: dict[str, list[Path]]) -> dict[str, list[_Shard]]:
+    """Each tensor's shards, under its name in the full model. Every pipeline stage numbers its layers from 0."""
     named: dict[str, list[_Shard]] = defaultdict(list)
     content = {outer: files.chunks(row[0]) for outer, row in grid.items()}
     keys = {outer: {key for chunk in chunks.values() for key in chunk} for outer, chunks in content.items()}
     # A lone suffix is the expert rank if those files all hold the same experts, and else the pipeline rank.
-    alike = len({frozenset(found) for found in keys.values()}) == 1
-    experts_only = len(grid) == 1 or (alike and any(".experts." in key for found in keys.values() for key in found))
+    alike = len({frozenset(names) for names in keys.values()}) == 1
+    experts_only = len(grid) == 1 or (alike and any(".experts." in key for names in keys.values() for key in names))
     stages = {outer: "" if experts_only else outer.split("_")[1] for outer in grid}
     first_layer = 0
     for chunk in sorted({name for chunks in content.values() for name in chunks}, key=lambda name: int(name[11:])):
@@ -145,17 +147,21 @@ def _shards(files: _Files, grid: dict[str, list[Path]]) -> dict[str, list[_Shard
                     if match := _LAYER.match(key):
                         layers = max(layers, int(match[2]) + 1)
                         name = f"{match[1]}{first_layer + int(match[2])}{key[match.end() :]}"
-                    shape, dtype = tuple(tensor.shape), tensor.dtype
+                    shape = tuple(tensor.shape)
+                    dtype = tensor.dtype
                     named[name].append(_Shard(file=file, chunk=chunk, key=key, outer=outer, shape=shape, dtype=dtype))
             first_layer += layers
     return named
 
 
-class _Merger:
-    def __init__(self, files: _Files, shards: dict[str, list[_Shard]]) -> None:
-        self.files, self.shards = files, shards
+class _ShardMerger:
+    def __init__(self, files: _RankFiles, shards: dict[str, list[_Shard]]) -> None:
+        self.files = files
+        self.shards = shards
         self.left_out: dict[str, str] = {}
-        lengths = (found[0].shape[0] for name, found in shards.items() if _CUT_FEATURES.search(name) and found[0].shape)
+        lengths = (
+            group[0].shape[0] for name, group in shards.items() if _SHARDED_BY_FEATURES.search(name) and group[0].shape
+        )
         self.sequence = max(lengths, default=None)
 
     def merge(self, name: str, kind: Kind) -> list[Saved]:
@@ -168,22 +174,22 @@ class _Merger:
         if len({shard.shape for shard in shards}) > 1:
             return self._unmerged(name, kind, "its shards differ in shape")
         shape = shards[0].shape
-        if _CUT_ROWS.search(name) or _CUT_FEATURES.search(name):
+        if _SHARDED_BY_ROWS.search(name) or _SHARDED_BY_FEATURES.search(name):
             parts = self._parts(name)
             if parts is None:
                 return self._unmerged(name, kind, "without linear_fc2 it is unknown whether the MLP is gated")
             return [self._joined(name, kind, shards, 0 if kind == "wgrad" else len(shape) - 1, parts)]
-        if _CUT_COLUMNS.search(name):
+        if _SHARDED_BY_COLUMNS.search(name):
             return [self._joined(name, kind, shards, 1)]
-        if _WHOLE_ACTIVATION.search(name) and shape[0] * len(shards) == self.sequence:
+        if _REPLICATED_ACTIVATION.search(name) and shape[0] * len(shards) == self.sequence:
             return [self._joined(name, kind, shards, 0)]
         first = self.files.tensor(shards[0])
         if all(torch.allclose(first, self.files.tensor(shard), 0, 0, equal_nan=True) for shard in shards[1:]):
             return [self._joined(name, kind, shards[:1])]
-        if _WHOLE_WEIGHT.search(name) or (_WHOLE_ACTIVATION.search(name) and shape[0] == self.sequence):
+        if _REPLICATED_WEIGHT.search(name) or (_REPLICATED_ACTIVATION.search(name) and shape[0] == self.sequence):
             warning = "the tensor-parallel ranks should hold equal copies but don't; this is rank 0's"
             return [replace(self._joined(name, kind, shards[:1]), warning=warning)]
-        return self._unmerged(name, kind, "it differs between ranks, and no rule says how it was cut")
+        return self._unmerged(name, kind, "it differs between ranks, and no rule says how it was sharded")
 
     def _parts(self, name: str) -> int | None:
         """2 if each shard is a gate half and then an up half, 1 if it is one piece, None if that is unknown."""
@@ -201,22 +207,23 @@ class _Merger:
         return [self._joined(label, kind, [shard]) for label, shard in zip(labels, self.shards[name], strict=True)]
 
     def _joined(self, name: str, kind: Kind, shards: Sequence[_Shard], dim: int = 0, parts: int = 1) -> Saved:
-        whole, regions = Box.whole(shards[0].shape), []
+        full = Box.whole(shards[0].shape)
+        regions = []
         if len(shards) > 1:
-            length = whole.size[dim] // parts
-            whole = whole.along(dim, 0, whole.size[dim] * len(shards))
+            length = full.size[dim] // parts
+            full = full.along(dim, 0, full.size[dim] * len(shards))
             regions = [
                 Region(
-                    owner=f"tensor-parallel rank {at % len(shards)}'s shard", box=whole.along(dim, at * length, length)
+                    owner=f"tensor-parallel rank {at % len(shards)}'s shard", box=full.along(dim, at * length, length)
                 )
                 for at in range(parts * len(shards))
             ]
         read: Callable[[], Tensor] = partial(_read, self.files, shards, dim, parts)
-        batch_dim = 1 if len(whole.size) > 2 else 0
-        return Saved(name=name, kind=kind, shape=whole.size, read=read, regions=tuple(regions), batch_dim=batch_dim)
+        batch_dim = 1 if len(full.size) > 2 else 0
+        return Saved(name=name, kind=kind, shape=full.size, read=read, regions=tuple(regions), batch_dim=batch_dim)
 
 
-def _read(files: _Files, shards: Sequence[_Shard], dim: int, parts: int) -> Tensor:
+def _read(files: _RankFiles, shards: Sequence[_Shard], dim: int, parts: int) -> Tensor:
     if len(shards) == 1:
         return widened(files.tensor(shards[0]).clone())
     halves = [files.tensor(shard).chunk(parts, dim) for shard in shards]
@@ -226,7 +233,8 @@ def _read(files: _Files, shards: Sequence[_Shard], dim: int, parts: int) -> Tens
 def _tie(wgrads: list[Saved]) -> list[Saved]:
     """The last pipeline stage holds a copy of a tied embedding, under the head's name."""
     named = {entry.name: entry for entry in wgrads}
-    embedding, head = named.get("embedding.word_embeddings.weight"), named.get("output_layer.weight")
+    embedding = named.get("embedding.word_embeddings.weight")
+    head = named.get("output_layer.weight")
     if embedding and head and embedding.read and head.read and torch.equal(embedding.read(), head.read()):
         named[embedding.name] = replace(embedding, aliases=(head.name,))
         del named[head.name]

@@ -16,7 +16,7 @@ Kind = Literal["wgrad", "dgrad", "activation", "weight", "scalar"]
 BY_SAMPLE: tuple[Kind, ...] = ("dgrad", "activation")
 
 ROUTING, GATES = "routing", "gates"
-"""Activations of a mixture's experts, as (tokens, experts): a 1 for each choice, and its weight."""
+"""Activations of an MoE layer's experts, as (tokens, experts): a 1 for each choice, and its weight."""
 
 Patterns = str | Iterable[str] | None
 
@@ -60,11 +60,11 @@ def layer_of(name: str) -> str:
     return ".".join(parts[: index + 1]) or "(root)"
 
 
-def _patterns(given: Patterns) -> tuple[str, ...]:
-    found = (given,) if isinstance(given, str) else tuple(given or ())
-    if not all(isinstance(pattern, str) for pattern in found):
-        raise UsageError(f"Name filters are glob patterns such as '*.mlp.*', not {given!r}.")
-    return found
+def _patterns(value: Patterns) -> tuple[str, ...]:
+    patterns = (value,) if isinstance(value, str) else tuple(value or ())
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise UsageError(f"Name filters are glob patterns such as '*.mlp.*', not {value!r}.")
+    return patterns
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,8 +88,8 @@ class NameFilter:
         return (not self.include or matches(self.include)) and not matches(self.exclude)
 
     def __str__(self) -> str:
-        given = [f"{key}={list(value)}" for key, value in vars(self).items() if value]
-        return " and ".join(given) or "no filter"
+        parts = [f"{key}={list(value)}" for key, value in vars(self).items() if value]
+        return " and ".join(parts) or "no filter"
 
 
 EVERYTHING = NameFilter()

@@ -73,7 +73,10 @@ def norm_of(tensor: Tensor) -> float:
 def summarise(tensor: Tensor, squares: float | None = None) -> Statistics:
     """Everything but the sketch. `squares` is the sum of all elements' squares, if that is known."""
     squares = _squares(tensor) if squares is None else squares
-    finite_squares, max_abs, nonzeros, nonfinite = 0.0, 0.0, 0, 0
+    finite_squares = 0.0
+    max_abs = 0.0
+    nonzeros = 0
+    nonfinite = 0
     for part in map(widened, tensor.detach().reshape(-1).split(8 * CHUNK) if tensor.numel() else ()):
         nonzeros += int(part.count_nonzero())
         if not math.isfinite(squares):
@@ -98,16 +101,18 @@ def signs(dim: int, start: int, length: int) -> Tensor:
 def project(tensor: Tensor, offset: Sequence[int], keep: int = 0) -> Tensor:
     """One sketch for each index of dimension `keep`, of a box that starts at `offset` in a larger tensor."""
     if tensor.ndim == 0:
-        tensor, offset = tensor[None], (0,)
+        tensor = tensor[None]
+        offset = (0,)
     factors = [signs(dim, offset[dim], size).to(tensor.device) for dim, size in enumerate(tensor.shape) if dim != keep]
-    rows, found = tensor.movedim(keep, 0), []
+    rows = tensor.movedim(keep, 0)
+    sketches = []
     for part in rows.split(max(1, CHUNK // max(1, math.prod(rows.shape[1:])))):
         part = finite_part(part.double())
         part = part @ factors[-1] if factors else part[:, None].expand(-1, SKETCH_SIZE)
         for factor in reversed(factors[:-1]):
             part = (part * factor).sum(-2)
-        found.append(part.cpu())
-    return torch.cat(found)
+        sketches.append(part.cpu())
+    return torch.cat(sketches)
 
 
 def fold(rows: Tensor, dim: int, start: int) -> tuple[float, ...]:

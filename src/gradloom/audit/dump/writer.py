@@ -46,7 +46,10 @@ class Writer:
 
     def __init__(self, folder: Path, token: str, rank: int, *, statistics_only: bool, durable: bool) -> None:
         self._durable = durable
-        self.folder, self.token, self.rank, self.statistics_only = folder, token, rank, statistics_only
+        self.folder = folder
+        self.token = token
+        self.rank = rank
+        self.statistics_only = statistics_only
         self.files: dict[str, int] = {}
         self.failure: str | None = None
         self._waiting: dict[str, Tensor] = {}
@@ -57,11 +60,12 @@ class Writer:
     def add(self, tensor: Tensor, offset: tuple[int, ...], batch_dim: int | None = None) -> Written:
         tensor, size, double = tensor.detach(), tuple(tensor.shape), tensor.dtype == torch.float64
         if self.statistics_only:
-            found, rows = summarise(tensor), project(tensor, offset, batch_dim or 0)
+            statistics = summarise(tensor)
+            rows = project(tensor, offset, batch_dim or 0)
             if batch_dim is not None:
-                return Written(offset=offset, size=size, double=double, statistics=found, rows=rows.numpy())
-            found = replace(found, sketch=fold(rows, 0, offset[0] if offset else 0))
-            return Written(offset=offset, size=size, double=double, statistics=found)
+                return Written(offset=offset, size=size, double=double, statistics=statistics, rows=rows.numpy())
+            statistics = replace(statistics, sketch=fold(rows, 0, offset[0] if offset else 0))
+            return Written(offset=offset, size=size, double=double, statistics=statistics)
         on_host = tensor.cpu()
         for earlier, stored in reversed(self._recent):
             if earlier.dtype == on_host.dtype and torch.equal(earlier, on_host):
@@ -80,7 +84,9 @@ class Writer:
         return f"rank{self.rank:05d}-{len(self.files):03d}.safetensors"
 
     def flush(self) -> None:
-        waiting, self._waiting, self._bytes = self._waiting, {}, 0
+        waiting = self._waiting
+        self._waiting = {}
+        self._bytes = 0
         if not waiting or self.failure:
             return
         file = self.folder / self._file

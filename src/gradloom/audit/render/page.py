@@ -19,13 +19,15 @@ from gradloom.audit.dump.names import layer_of
 from gradloom.audit.render import text
 from gradloom.audit.render.show import Summary
 
-_WIDTH, _HEIGHT, _LEFT, _TOP, _BOTTOM = 1100, 250, 64, 16, 44
+_WIDTH = 1100
+_HEIGHT = 250
+_LEFT = 64
+_TOP = 16
+_BOTTOM = 44
 _COLOURS = np.array([(247, 248, 250), (253, 219, 160), (240, 128, 60), (186, 36, 52), (74, 10, 44)])
 _NOT_FINITE = (30, 110, 255)
-_ORDERS = (
-    "backward order: from the loss (left) to the input (right)",
-    "the step's order: forward from the input to the loss, then backward",
-)
+_BACKWARD_ORDER = "backward order: from the loss (left) to the input (right)"
+_STEP_ORDER = "the step's order: forward from the input to the loss, then backward"
 
 
 class Cell(NamedTuple):
@@ -47,16 +49,18 @@ class Mark:
 
 
 def diff_page(report: Comparison) -> str:
-    step, (name_a, name_b) = report.steps[-1], report.labels
-    marks, rows = [], []
-    for at, each in enumerate(step.tensors):
-        value = math.inf if math.isinf(each.excess) and not each.tolerance else each.error or 0.0
-        value = math.inf if each.cause and each.cause.kind == "non-finite" else value
-        marks.append(Mark(name=each.name, kind=each.kind, value=value, bad=not each.ok, limit=each.tolerance))
-        cells = [Cell(str(at + 1), at), Cell(each.name), Cell(each.kind), _shape(each.shape)]
-        cells += [Cell(text.number(norm), norm or 0.0) for norm in (each.norm_a, each.norm_b)]
-        cells += [Cell(text.small(each.error), value), Cell(text.small(each.tolerance), each.tolerance or 0.0)]
-        rows.append((not each.ok, [*cells, Cell(str(each.cause or text.status(each) or "equal"))]))
+    step = report.steps[-1]
+    name_a, name_b = report.labels
+    marks = []
+    rows = []
+    for index, tensor in enumerate(step.tensors):
+        value = math.inf if math.isinf(tensor.excess) and not tensor.tolerance else tensor.error or 0.0
+        value = math.inf if tensor.cause and tensor.cause.kind == "non-finite" else value
+        marks.append(Mark(name=tensor.name, kind=tensor.kind, value=value, bad=not tensor.ok, limit=tensor.tolerance))
+        cells = [Cell(str(index + 1), index), Cell(tensor.name), Cell(tensor.kind), _shape(tensor.shape)]
+        cells += [Cell(text.number(norm), norm or 0.0) for norm in (tensor.norm_a, tensor.norm_b)]
+        cells += [Cell(text.small(tensor.error), value), Cell(text.small(tensor.tolerance), tensor.tolerance or 0.0)]
+        rows.append((not tensor.ok, [*cells, Cell(str(tensor.cause or text.status(tensor) or "equal"))]))
     return _render(
         title="gradloom: the gradients " + ("differ" if report.differs else f"are {report.verdict}"),
         badge=report.verdict.capitalize(),
@@ -66,7 +70,7 @@ def diff_page(report: Comparison) -> str:
         chart_title="Relative error by depth",
         chart=_chart(marks),
         maps_title=f"Where the error is: |{name_b} - {name_a}|",
-        maps=[_picture(found) for found in step.heat_maps],
+        maps=[_picture(heat_map) for heat_map in step.heat_maps],
         columns=["#", "Tensor", "Kind", "Shape", f"Norm {name_a}", f"Norm {name_b}", "Error", "Allowed", "Finding"],
         rows=rows,
         only_bad="Only differences",
@@ -75,13 +79,14 @@ def diff_page(report: Comparison) -> str:
 
 
 def show_page(summary: Summary) -> str:
-    marks, rows = [], []
-    for at, each in enumerate(summary.tensors):
-        bad = each.nonfinite > 0
-        marks.append(Mark(name=each.name, kind=each.kind, value=math.inf if bad else each.norm, bad=bad))
-        cells = [Cell(str(at + 1), at), Cell(each.name), Cell(each.kind), _shape(each.shape or ())]
-        cells += [Cell(text.number(value), value) for value in (each.norm, each.max_abs)]
-        cells += [Cell(text.share(n, each.numel), n / max(1, each.numel)) for n in (each.zeros, each.nonfinite)]
+    marks = []
+    rows = []
+    for index, tensor in enumerate(summary.tensors):
+        bad = tensor.nonfinite > 0
+        marks.append(Mark(name=tensor.name, kind=tensor.kind, value=math.inf if bad else tensor.norm, bad=bad))
+        cells = [Cell(str(index + 1), index), Cell(tensor.name), Cell(tensor.kind), _shape(tensor.shape or ())]
+        cells += [Cell(text.number(value), value) for value in (tensor.norm, tensor.max_abs)]
+        cells += [Cell(text.share(n, tensor.numel), n / max(1, tensor.numel)) for n in (tensor.zeros, tensor.nonfinite)]
         rows.append((bad, cells))
     return _render(
         title="gradloom: saved gradients",
@@ -92,7 +97,7 @@ def show_page(summary: Summary) -> str:
         chart_title="Norm by depth",
         chart=_chart(marks),
         maps_title="The tensors with the largest elements",
-        maps=[_picture(found) for found in summary.heat_maps],
+        maps=[_picture(heat_map) for heat_map in summary.heat_maps],
         columns=["#", "Tensor", "Kind", "Shape", "Norm", "Largest", "Zeros", "Non-finite"],
         rows=rows,
         only_bad="Only non-finite",
@@ -134,7 +139,7 @@ def _chart(marks: Sequence[Mark]) -> dict[str, Any]:
         "radius": 3.5 if len(marks) < 200 else 2,
         "points": [(mark, x(at), y(mark.value), text.small(mark.value)) for at, mark in enumerate(marks)],
         "first": None if first is None else (x(first), y(marks[first].value)),
-        "order": _ORDERS[any(mark.kind == "activation" for mark in marks)],
+        "order": _STEP_ORDER if any(mark.kind == "activation" for mark in marks) else _BACKWARD_ORDER,
         "kinds": list(dict.fromkeys(mark.kind for mark in marks)),
     }
 
@@ -145,8 +150,8 @@ def _fitted(name: str, width: float) -> str:
     return next((end for at in range(len(parts)) if len(end := ".".join(parts[at:])) * 6.5 <= width), "")
 
 
-def _picture(found: HeatMap) -> dict[str, Any]:
-    cells = np.array(found.cells)
+def _picture(heat_map: HeatMap) -> dict[str, Any]:
+    cells = np.array(heat_map.cells)
     finite = np.isfinite(cells)
     peak = float(cells[finite].max(initial=0.0))
     level = np.sqrt(np.where(finite, cells, 0.0) / (peak or 1.0))
@@ -156,8 +161,8 @@ def _picture(found: HeatMap) -> dict[str, Any]:
     png = io.BytesIO()
     Image.fromarray(pixels.astype(np.uint8)).save(png, "PNG")
     return {
-        "name": found.name,
-        "shape": _shape(found.shape).text,
+        "name": heat_map.name,
+        "shape": _shape(heat_map.shape).text,
         "peak": text.small(peak),
         "finite": bool(finite.all()),
         "png": base64.b64encode(png.getvalue()).decode(),

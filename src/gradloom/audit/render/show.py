@@ -16,7 +16,7 @@ _HEAT_MAPS = 6
 
 
 @dataclass(frozen=True, kw_only=True)
-class Row:
+class SummaryRow:
     """One tensor, or all of one kind in a layer. `norm` and `max_abs` cover the finite elements."""
 
     name: str
@@ -34,15 +34,17 @@ class Summary:
     path: str
     step: int | None
     origin: Origin
-    tensors: tuple[Row, ...]
+    tensors: tuple[SummaryRow, ...]
     """In the order in which the step made them."""
     left_out: dict[str, str]
     notes: tuple[str, ...]
     heat_maps: tuple[HeatMap, ...]
 
     @property
-    def layers(self) -> list[Row]:
-        groups: dict[str, dict[Kind, list[Row]]] = defaultdict(lambda: {"activation": [], "wgrad": [], "dgrad": []})
+    def layers(self) -> list[SummaryRow]:
+        groups: dict[str, dict[Kind, list[SummaryRow]]] = defaultdict(
+            lambda: {"activation": [], "wgrad": [], "dgrad": []}
+        )
         for row in self.tensors:
             groups[layer_of(row.name)][row.kind].append(row)
         return [_total(name, rows) for name, kinds in groups.items() for rows in kinds.values() if rows]
@@ -65,8 +67,8 @@ class Summary:
         return strict_json({"path": self.path, "step": self.step, **origin, **totals, **rows, **rest})
 
 
-def _total(name: str, rows: Sequence[Row]) -> Row:
-    return Row(
+def _total(name: str, rows: Sequence[SummaryRow]) -> SummaryRow:
+    return SummaryRow(
         name=name,
         kind=rows[0].kind,
         shape=None,
@@ -80,7 +82,8 @@ def _total(name: str, rows: Sequence[Row]) -> Row:
 
 def show(source: Source, *, step: int | None = None, include: Patterns = None, exclude: Patterns = None) -> Summary:
     """Norms, zeros and non-finite counts of a saved step: by default a run's last."""
-    steps, names = find_steps(source), NameFilter.of(include, exclude)
+    steps = find_steps(source)
+    names = NameFilter.of(include, exclude)
     gradients = steps.open(list(steps.openers)[-1] if step is None else step)
     kept = [saved for saved in gradients.saved if names.keeps(saved.name, *saved.aliases)]
     if not kept:
@@ -88,10 +91,13 @@ def show(source: Source, *, step: int | None = None, include: Patterns = None, e
         raise UsageError(f"No tensor of {gradients.path} matches {names}.{example}")
     rows = []
     for saved in kept:
-        stats, numel = saved.statistics(), math.prod(saved.shape)
+        stats = saved.statistics()
+        numel = math.prod(saved.shape)
         counts = {"numel": numel, "zeros": numel - stats.nonzeros, "nonfinite": stats.nonfinite}
         rows.append(
-            Row(name=saved.name, kind=saved.kind, shape=saved.shape, norm=stats.norm, max_abs=stats.max_abs, **counts)
+            SummaryRow(
+                name=saved.name, kind=saved.kind, shape=saved.shape, norm=stats.norm, max_abs=stats.max_abs, **counts
+            )
         )
     notes = [*gradients.notes, *(f"{saved.name}: {saved.warning}." for saved in kept if saved.warning)]
     if len(steps.openers) > 1 and step is None:
@@ -107,8 +113,8 @@ def show(source: Source, *, step: int | None = None, include: Patterns = None, e
     )
 
 
-def _heat_maps(gradients: Gradients, rows: Sequence[Row]) -> tuple[HeatMap, ...]:
-    """Those with non-finite values, in backward order, then those with the largest elements."""
+def _heat_maps(gradients: Gradients, rows: Sequence[SummaryRow]) -> tuple[HeatMap, ...]:
+    """Pictures of the tensors with non-finite values, and then of those with the largest elements."""
     readers = {saved.name: saved.read for saved in gradients.saved}
     worst = sorted(rows, key=lambda row: -math.inf if row.nonfinite else -row.max_abs)
     chosen = [(row, read) for row in worst if row.numel > 1 and (read := readers[row.name])][:_HEAT_MAPS]

@@ -30,7 +30,7 @@ def small(value: float | None) -> str:
 
 
 def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def _table(rows: Sequence[Sequence[str]], numeric: range) -> list[str]:
@@ -46,8 +46,11 @@ def by_reason(reasons: Mapping[str, str]) -> list[str]:
     names = defaultdict(list)
     for name, reason in reasons.items():
         names[reason].append(name)
-    more = {reason: f" and {len(found) - 2} more" * (len(found) > 2) for reason, found in names.items()}
-    return [f"{', '.join(found[:2])}{more[reason]} ({reason})" for reason, found in names.items()]
+    lines = []
+    for reason, tensors in names.items():
+        more = f" and {len(tensors) - 2} more" if len(tensors) > 2 else ""
+        lines.append(f"{', '.join(tensors[:2])}{more} ({reason})")
+    return lines
 
 
 def contents(step: StepDiff) -> str:
@@ -71,7 +74,8 @@ def verdict(report: Comparison) -> str:
 
 def findings(report: Comparison) -> list[tuple[str, str]]:
     """The lines under the verdict, each with its label."""
-    last, first = report.steps[-1], report.first
+    last = report.steps[-1]
+    first = report.first
     if first is None:
         worst = max((tensor for step in report.steps for tensor in step.tensors), key=lambda tensor: tensor.excess)
         closest = ("Closest to its limit", f"{worst.name}: {_error(worst)}") if worst.excess else ("Error", "none")
@@ -101,10 +105,11 @@ def status(tensor: TensorDiff) -> str:
 
 
 def _from_bf16(step: StepDiff) -> list[tuple[str, str]]:
-    found = sorted((x.from_bf16, x.name) for x in step.tensors if x.from_bf16 is not None and x.kind == "wgrad")
-    if not found:
+    distances = sorted((x.from_bf16, x.name) for x in step.tensors if x.from_bf16 is not None and x.kind == "wgrad")
+    if not distances:
         return []
-    middle, (most, name) = found[len(found) // 2][0], found[-1]
+    middle, _ = distances[len(distances) // 2]
+    most, name = distances[-1]
     return [("Distance from bf16", f"{middle:.1%} for the median wgrad, and at most {most:.1%}, for {name}")]
 
 
@@ -113,23 +118,32 @@ def _error(tensor: TensorDiff) -> str:
 
 
 def diff_text(report: Comparison, *, every_tensor: bool = False) -> str:
-    last, (name_a, name_b) = report.steps[-1], report.labels
+    last = report.steps[-1]
+    name_a, name_b = report.labels
     lines = [f"{report.verdict.upper()}: {verdict(report)}", ""]
     lines += _table([(f"{name_a}:", report.a), (f"{name_b}:", report.b)], range(0))
     lines += ["", *_table([(f"{label}:", text) for label, text in findings(report)], range(0))]
     flagged = last.different or report.unchecked
     listed = last.tensors if every_tensor else flagged[:_LISTED]
     if listed:
-        fp8 = any(tensor.from_bf16 is not None for tensor in listed)
-        rows = [("tensor", f"norm {name_a}", f"norm {name_b}", "error", "allowed", *["from bf16"] * fp8, "")]
-        for tensor in listed:
-            norms = number(tensor.norm_a), number(tensor.norm_b)
-            sizes = map(small, (tensor.error, tensor.tolerance, *[tensor.from_bf16] * fp8))
-            rows.append((tensor.name, *norms, *sizes, status(tensor)))
-        lines += ["", *_table(rows, range(1, 5 + fp8))]
+        lines += ["", *_tensor_table(listed, report.labels)]
         if len(flagged) > len(listed):
             lines.append(f"  and {len(flagged) - len(listed):,} more; --all lists every tensor.")
     return _ended(lines, [*(f"Not compared: {text}." for text in by_reason(last.not_compared)), *report.notes])
+
+
+def _tensor_table(tensors: Sequence[TensorDiff], labels: tuple[str, str]) -> list[str]:
+    with_fp8 = any(tensor.from_bf16 is not None for tensor in tensors)
+    heading = ["tensor", f"norm {labels[0]}", f"norm {labels[1]}", "error", "allowed"]
+    if with_fp8:
+        heading.append("from bf16")
+    rows = [[*heading, ""]]
+    for tensor in tensors:
+        row = [tensor.name, number(tensor.norm_a), number(tensor.norm_b), small(tensor.error), small(tensor.tolerance)]
+        if with_fp8:
+            row.append(small(tensor.from_bf16))
+        rows.append([*row, status(tensor)])
+    return _table(rows, range(1, len(heading)))
 
 
 def show_heading(summary: Summary) -> list[tuple[str, str]]:

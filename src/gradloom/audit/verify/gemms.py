@@ -1,12 +1,13 @@
 """Checking each FP8 GEMM of a step by itself.
 
-A value that rounds the other way changes all that follows, so whole FP8 gradients agree only within a few percent. From
+A value that rounds the other way changes all that follows, so FP8 gradients agree only within a few percent. From
 its own input, a GEMM's result is known to its last bits, which shows a stale weight or a wrong scale.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,9 +27,9 @@ _TOLERANCES = {"cpu": 1e-4, "cuda": 4e-3}
 @contextmanager
 def checked_gemms(engine: Engine) -> Iterator[list[TensorDiff]]:
     """Collective. Afterwards the list has each layer's worst GEMM in either direction, over all ranks."""
-    found: list[TensorDiff] = []
+    results: list[TensorDiff] = []
     if engine.fp8 is None:
-        yield found
+        yield results
         return
     weights, worst = _rounded_weights(engine), dict[str, TensorDiff]()
 
@@ -39,7 +40,8 @@ def checked_gemms(engine: Engine) -> Iterator[list[TensorDiff]]:
             rows = slice(None, None, max(1, len(x) // _ROWS))
             weight = torch.cat([weights[entry.spec.name] for entry in gemm.entries]).double()
             values = x[rows].cpu().double() * (scale[rows] if scale.ndim else scale).cpu()
-            expected, ours = values @ (weight if backward != gemm.transposed else weight.t()), result[rows].cpu()
+            expected = values @ (weight if backward != gemm.transposed else weight.t())
+            ours = result[rows].cpu()
             norms = float(expected.norm()), float(ours.double().norm())
             error = float((ours - expected).norm()) / (max(norms) or 1.0)
         allowed = _TOLERANCES[x.device.type] + torch.finfo(result.dtype).eps / 2
@@ -51,10 +53,10 @@ def checked_gemms(engine: Engine) -> Iterator[list[TensorDiff]]:
 
     engine.fp8.watchers.products = check
     try:
-        yield found
+        yield results
     finally:
         engine.fp8.watchers.products = None
-    found += engine.all_reduce_object(worst, lambda a, b: a | _worse(a, b), "verify's GEMMs").values()
+    results += engine.all_reduce_object(worst, lambda a, b: a | _worse(a, b), "verify's GEMMs").values()
 
 
 def _worse(known: dict[str, TensorDiff], new: dict[str, TensorDiff]) -> dict[str, TensorDiff]:
@@ -65,17 +67,22 @@ def _worse(known: dict[str, TensorDiff], new: dict[str, TensorDiff]) -> dict[str
 
 
 def _rounded_weights(engine: Engine) -> dict[str, Tensor]:
-    """This rank's, from the masters, so that the engine's own casts and gathers have no part in them."""
+    """This rank's shard of each FP8 weight. It is rounded from the masters, so that the engine's own casts and gathers
+    have no part in it."""
     assert engine.fp8 is not None
-    here = [[engine.model.get_submodule(name) for name in names] for names in engine.fp8.sets]
-    sets = [[engine.spec(x.weight) for x in layers] for layers in here if isinstance(gemm_of(layers[0]), Fp8Gemm)]  # type: ignore[arg-type]
-    wanted = {spec.name for specs in sets for spec in specs}
-    wholes = {name: whole.to(engine.dtype) for name, whole in engine.iter_state_dict() if name in wanted}
-    found = {}
-    for specs in sets:
+    scale_groups = []
+    for names in engine.fp8.sets:
+        layers: list[Any] = [engine.model.get_submodule(name) for name in names]
+        if isinstance(gemm_of(layers[0]), Fp8Gemm):  # Another stage's layers have none.
+            scale_groups.append([engine.spec(layer.weight) for layer in layers])
+    wanted = {spec.name for specs in scale_groups for spec in specs}
+    full_weights = {name: weight.to(engine.dtype) for name, weight in engine.iter_state_dict() if name in wanted}
+    shards = {}
+    for specs in scale_groups:
         for spec in specs:
-            whole = rounded_weight(wholes[spec.name], (wholes[each.name] for each in specs))
-            found[spec.name] = local = whole.new_zeros(spec.local_shape)
-            for piece in replace(spec, span=(0, local.numel())).pieces(local):
-                piece.tensor.copy_(whole[piece.box.slices])
-    return found
+            full = rounded_weight(full_weights[spec.name], (full_weights[sibling.name] for sibling in specs))
+            shard = full.new_zeros(spec.local_shape)
+            for piece in replace(spec, span=(0, shard.numel())).pieces(shard):
+                piece.tensor.copy_(full[piece.box.slices])
+            shards[spec.name] = shard
+    return shards

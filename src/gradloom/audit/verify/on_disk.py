@@ -1,4 +1,4 @@
-"""Whole weights that wait in files, since rank 0 already holds a plain model with its gradients and optimizer."""
+"""Full weights that wait in files, since rank 0 already holds a plain model with its gradients and optimizer."""
 
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping

@@ -18,7 +18,7 @@ MUON_TOLERANCE = 1e-2
 
 
 class OptimizerFactory:
-    """It has an engine's `model` and `optimizer`, so that one function can make either side's optimizers."""
+    """This has an engine's `model` and `optimizer`, so that one function can make either side's optimizers."""
 
     def __init__(self, target: Engine | nn.Module) -> None:
         self._engine = target if isinstance(target, Engine) else None
@@ -52,7 +52,8 @@ class PlainMuon(optim.Optimizer):
 
 
 def _update_matrix(weight: Tensor, direction: Tensor, group: dict[str, Any]) -> None:
-    dim, split = group.get("split_dim", -2) % 2, group.get("split") or 1
+    dim = group.get("split_dim", -2) % 2
+    split = group.get("split") or 1
     length = weight.shape[dim]
     sizes = [length // split] * split if isinstance(split, int) else list(split)
     part_of_line = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes)).repeat(length // sum(sizes))

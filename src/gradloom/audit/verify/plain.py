@@ -33,7 +33,7 @@ _GEMMS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.ate
 
 
 def copy_of(model: nn.Module) -> nn.Module:
-    """Also of one whose modules have kept results of a forward, as recurrent layers do. Those can't be deep-copied."""
+    """A deep copy. Results of a forward that modules have kept, as recurrent layers do, are detached for it."""
     values = [value for module in model.modules() for value in (*vars(module).values(), *module.buffers(False))]
     values += [item for value in values if isinstance(value, list | tuple) for item in value]
     kept = (value for value in values if isinstance(value, Tensor) and not value.is_leaf)
@@ -48,7 +48,7 @@ def without_dropout(model: nn.Module) -> nn.Module:
 
 
 def plain_causal_lm_loss(model: nn.Module, batch: Mapping[str, Tensor]) -> Any:
-    """The model's own loss, where it has one that covers the batch; else ours on its whole logits, with no fusion."""
+    """The model's own loss, where it has one that covers the batch; else ours on its full logits, with no fusion."""
     labels = batch.get("labels", batch["input_ids"])
     count = (labels[:, 1:] != -100).sum()
     simple = set(batch) <= {"input_ids", "labels"} and count > 0 and find_mtp(model) is None
@@ -110,7 +110,8 @@ class _NeverNarrower(TorchFunctionMode):
             return torch.float64 if value is torch.float32 else value
 
         if func is not Tensor.view:
-            args, kwargs = map(widen, args), {key: widen(value) for key, value in (kwargs or {}).items()}
+            args = map(widen, args)
+            kwargs = {key: widen(value) for key, value in (kwargs or {}).items()}
         return (Tensor.double if func is Tensor.float else func)(*args, **(kwargs or {}))
 
 
@@ -144,7 +145,9 @@ def plain_step(
 ) -> tuple[Gradients, dict[str, float]]:
     """The step's gradients over `count`, which must be known beforehand, and its own loss, count and gradient norm."""
     model.zero_grad()
-    device, total, counted = next(model.parameters()).device, 0.0, 0.0
+    device = next(model.parameters()).device
+    total = 0.0
+    counted = 0.0
     replay = Replay(model, routing)
     is_slow = device.type == "cpu" and any(param.dtype == torch.bfloat16 for param in model.parameters())
     gemms = torch_compat.dispatch_mode(_with_fp32_gemms) if is_slow else nullcontext()
@@ -155,7 +158,8 @@ def plain_step(
                 loss, scored = result[:2] if isinstance(result, tuple) else (result, 1)
                 if loss.requires_grad:
                     loss.backward()
-            total, counted = total + float(loss.detach()), counted + float(scored)
+            total = total + float(loss.detach())
+            counted = counted + float(scored)
     norm = _total_norm(p.grad.to_dense() for p in model.parameters() if p.grad is not None)
     model.zero_grad()
     scalars = {"count": counted, "loss": total / (counted or 1.0), NORM: norm / (count or 1.0)}

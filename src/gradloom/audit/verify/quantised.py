@@ -21,7 +21,7 @@ def rounded(x: Tensor, form: tuple[float, int, int], amax: Tensor) -> Tensor:
     return (wide / step).round_().mul_(step).to(x.dtype)
 
 
-def _whole(x: Tensor, form: tuple[float, int, int]) -> Tensor:
+def _by_tensor(x: Tensor, form: tuple[float, int, int]) -> Tensor:
     return rounded(x, form, x.abs().max()) if x.numel() else x
 
 
@@ -30,7 +30,7 @@ def _by_token(x: Tensor) -> Tensor:
 
 
 def rounded_weight(weight: Tensor, siblings: Iterable[Tensor]) -> Tensor:
-    return rounded(weight.detach(), E4M3, torch.stack([each.detach().abs().max() for each in siblings]).max())
+    return rounded(weight.detach(), E4M3, torch.stack([sibling.detach().abs().max() for sibling in siblings]).max())
 
 
 class _Linear(torch.autograd.Function):
@@ -38,22 +38,25 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, values: Tensor, by_token: bool) -> Tensor:
         ctx.save_for_backward(x, values)
         ctx.by_token = by_token
-        return ((_by_token(x) if by_token else _whole(x, E4M3)) @ values.t()).detach()
+        return ((_by_token(x) if by_token else _by_tensor(x, E4M3)) @ values.t()).detach()
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, values = ctx.saved_tensors
         if not ctx.by_token:
-            x, dy = _whole(x, E4M3), _whole(dy, E5M2)
+            x = _by_tensor(x, E4M3)
+            dy = _by_tensor(dy, E5M2)
         dx = (_by_token(dy) if ctx.by_token else dy) @ values.to(dy.dtype)
         return dx, dy.reshape(-1, dy.shape[-1]).t() @ x.reshape(-1, x.shape[-1]).to(dy.dtype), None, None
 
 
 def _forward(layer: Any, x: Tensor) -> Tensor:
     siblings, by_token = layer._fp8_reference
-    weight, values = layer.weight, rounded_weight(layer.weight, (each.weight for each in siblings))
+    weight = layer.weight
+    values = rounded_weight(layer.weight, (sibling.weight for sibling in siblings))
     if not isinstance(layer, nn.Linear):  # Conv1D
-        weight, values = weight.t(), values.t()
+        weight = weight.t()
+        values = values.t()
     y = _Linear.apply(x, weight, values, by_token)
     return y if layer.bias is None else y + layer.bias.to(y.dtype)
 

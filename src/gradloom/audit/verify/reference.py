@@ -45,7 +45,7 @@ _STRAY_CHOICES = 8
 
 
 @dataclass(frozen=True, kw_only=True)
-class Outcome:
+class EngineOutcome:
     """What the engine did in one step."""
 
     step: int
@@ -75,24 +75,27 @@ class ReferenceRun:
     threads: int
     """For the model and its optimizer."""
 
-    def judge(self, ours: Outcome, folder: Path) -> StepDiff:
+    def judge(self, ours: EngineOutcome, folder: Path) -> StepDiff:
         # In fp32 one choice in a thousand may be a tie.
         ties = {name: _of_choices(1 + 1e-3 * int(chosen.sum())) for name, chosen in choices_of(ours.saved).items()}
         rules = Rules(labels=LABELS, names=self.names, allowed=ties)
-        plain, found = self._run(self.model, ours, folder / "plain"), _with_scalars(ours.saved, ours.scalars)
+        plain = self._run(self.model, ours, folder / "plain")
+        captured = _with_scalars(ours.saved, ours.scalars)
         coarsest = max(self.dtypes.values(), key=lambda dtype: torch.finfo(dtype).eps)
         if self.fp8:
-            return self._with_updates(self._judge_fp8(plain, found, rules, ours, folder), ours, found)
+            return self._with_updates(self._judge_fp8(plain, captured, rules, ours, folder), ours, captured)
         if coarsest == torch.bfloat16:
             rough = self._run(in_dtypes(self.model, self.dtypes, coarsest), ours, folder / "plain-bf16")
-            return self._with_updates(_compare_calibrated(plain, rough, found, rules, BESIDE_PLAIN_BF16), ours, found)
-        result = compare(plain, found, rules)
+            return self._with_updates(
+                _compare_calibrated(plain, rough, captured, rules, BESIDE_PLAIN_BF16), ours, captured
+            )
+        result = compare(plain, captured, rules)
         if coarsest == torch.float32 and result.different and all(t.excess < _NEAR_MISS for t in result.different):
-            result = self._judge_near_miss(plain, found, rules, result, ours, folder)
-        return self._with_updates(result, ours, found)
+            result = self._judge_near_miss(plain, captured, rules, result, ours, folder)
+        return self._with_updates(result, ours, captured)
 
     def _judge_near_miss(
-        self, plain: Gradients, found: Gradients, rules: Rules, first: StepDiff, ours: Outcome, folder: Path
+        self, plain: Gradients, captured: Gradients, rules: Rules, first: StepDiff, ours: EngineOutcome, folder: Path
     ) -> StepDiff:
         """A deep model can magnify fp32's rounding beyond the usual tolerance. This measures how far."""
         # A scalar's tolerance follows from all gradients, and many patterns are slow to match.
@@ -105,40 +108,43 @@ class ReferenceRun:
         rules = replace(
             rules, allowed={**rules.allowed} | {name: usual[name] + more[name] for name in usual.keys() & more.keys()}
         )
-        if not few or (again := compare(plain, found, replace(rules, names=names))).differs:
-            return compare(plain, found, rules)
+        if not few or (again := compare(plain, captured, replace(rules, names=names))).differs:
+            return compare(plain, captured, rules)
         passed = {tensor.name: tensor for tensor in again.tensors}
         return replace(first, tensors=tuple(passed.get(t.name, t) for t in first.tensors), hint=None)
 
-    def _judge_fp8(self, plain: Gradients, found: Gradients, rules: Rules, ours: Outcome, folder: Path) -> StepDiff:
+    def _judge_fp8(
+        self, plain: Gradients, captured: Gradients, rules: Rules, ours: EngineOutcome, folder: Path
+    ) -> StepDiff:
         """In any dtype, some values round the other way than the reference's. In bf16 the most do."""
         dtypes = self.dtypes if torch.bfloat16 in self.dtypes.values() else dict.fromkeys(self.dtypes, torch.bfloat16)
         narrow = in_dtypes(self.model, dtypes, torch.bfloat16)
         rough = self._run(narrow, ours, folder / "plain-bf16")
         wide = self._run(unquantised(narrow), ours, folder / "plain-bf16-without-fp8")
-        result = _compare_calibrated(plain, rough, found, rules, BESIDE_PLAIN_FP8)
+        result = _compare_calibrated(plain, rough, captured, rules, BESIDE_PLAIN_FP8)
         others = {saved.name: saved for saved in wide.saved}
-        pairs = ((others[saved.name], saved) for saved in found.saved if saved.name in others)
+        pairs = ((others[saved.name], saved) for saved in captured.saved if saved.name in others)
         apart = {name: size.error / size.norm for name, size in measure_all(pairs).items() if size.norm}
         tensors = [replace(tensor, from_bf16=apart.get(tensor.name)) for tensor in result.tensors]
         # A wrong GEMM is the cause of whatever else differs.
         return replace(result, precision="FP8", tensors=(*ours.gemms, *tensors))
 
-    def _with_updates(self, result: StepDiff, ours: Outcome, found: Gradients) -> StepDiff:
+    def _with_updates(self, result: StepDiff, ours: EngineOutcome, captured: Gradients) -> StepDiff:
         if result.differs:
             return result
-        updates = self._updates(ours, found)
+        updates = self._updates(ours, captured)
         heat_maps = updates.heat_maps if updates.differs else result.heat_maps
         return replace(result, tensors=result.tensors + updates.tensors, hint=updates.hint, heat_maps=heat_maps)
 
-    def _run(self, model: nn.Module, ours: Outcome, folder: Path) -> Gradients:
+    def _run(self, model: nn.Module, ours: EngineOutcome, folder: Path) -> Gradients:
         path = folder / f"step_{ours.step:07d}"
         near = _NEAR_TIES["fp8" if self.fp8 else "bf16" if torch.bfloat16 in self.dtypes.values() else "fp32"]
-        count, routing = ours.scalars["count"], Routing(choices_of(ours.saved), near)
+        count = ours.scalars["count"]
+        routing = Routing(choices_of(ours.saved), near)
         with host_threads(self.threads):
             return _with_scalars(*plain_step(model, self.loss_fn, ours.batches, path, count, self.names, routing))
 
-    def _updates(self, ours: Outcome, like: Gradients) -> StepDiff:
+    def _updates(self, ours: EngineOutcome, like: Gradients) -> StepDiff:
         """Both optimizers get the engine's gradients, which have just passed. The next step starts from its weights.
 
         Adam turns the rounding error of a gradient near zero into a full-size step, so two runs that each used their

@@ -24,7 +24,7 @@ from gradloom.expert_parallel.layers import Layer, find_layers
 
 class Routing(NamedTuple):
     choices: Mapping[str, Tensor]
-    """Each layer's, for all micro-batches, as a dump has them."""
+    """The experts that the engine chose in each layer, for all micro-batches, as a dump has them."""
     near: float
     """Scores are nearly tied if they are within this share of the range of their token's."""
 
@@ -34,12 +34,12 @@ def choices_of(step: Gradients) -> dict[str, Tensor]:
 
 
 class Replay:
-    """Of one step of one model."""
+    """Makes one model follow a routing for one step."""
 
-    def __init__(self, model: nn.Module, given: Routing) -> None:
-        layers = find_layers(model) if given.choices else []
+    def __init__(self, model: nn.Module, routing: Routing) -> None:
+        layers = find_layers(model) if routing.choices else []
         blocks = Counter(layer.block for layer in layers)
-        self._routers = [_Router(layer, given) for layer in layers if blocks[layer.block] == 1]
+        self._routers = [_RouterReplay(layer, routing) for layer in layers if blocks[layer.block] == 1]
 
     @contextmanager
     def microbatch(self) -> Iterator[None]:
@@ -53,23 +53,25 @@ class Replay:
     def with_own_choices(self, step: Gradients) -> Gradients:
         own = {name: torch.cat(parts) for router in self._routers for name, parts in router.own.items()}
         saved = [
-            replace(each, read=own[each.name].float)
-            if each.name in own and own[each.name].shape == each.shape
-            else each
-            for each in step.saved
+            replace(tensor, read=own[tensor.name].float)
+            if tensor.name in own and own[tensor.name].shape == tensor.shape
+            else tensor
+            for tensor in step.saved
         ]
         return replace(step, saved=saved)
 
 
-class _Router(TorchFunctionMode):
-    """Inside the module around a layer's experts, it answers each `topk` among them or their groups."""
+class _RouterReplay(TorchFunctionMode):
+    """While an MoE layer runs, this answers each `topk` among its experts, or among groups of them."""
 
-    def __init__(self, layer: Layer, given: Routing) -> None:
+    def __init__(self, layer: Layer, routing: Routing) -> None:
         super().__init__()
-        self.layer, (self._given, self._near) = layer, given
+        self.layer = layer
+        self._choices = routing.choices
+        self._near = routing.near
         self.own: dict[str, list[Tensor]] = defaultdict(list)
         self.calls: list[tuple[str, int]] = []
-        """This micro-batch's, each with the first of its tokens. Recomputation takes them from the end."""
+        """The layer's calls in this micro-batch, each with the index of its first token. Recompute pops them."""
         self._call: tuple[str, int] | None = None
         self._latest: Tensor | None = None
 
@@ -90,27 +92,31 @@ class _Router(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func not in (torch.topk, Tensor.topk) or self._call is None or self._call[0] not in self._given:
+        if func not in (torch.topk, Tensor.topk) or self._call is None or self._call[0] not in self._choices:
             return result
         scores = args[0] if args else kwargs["input"]
-        (name, start), count, k = self._call, self.layer.count, result.indices.shape[-1]
-        rows, width = scores.shape[:-1].numel(), scores.shape[-1]
-        given = self._given[name][start : start + rows].to(scores.device)
-        if len(given) != rows or result.indices.shape[:-1] != scores.shape[:-1] or k == width:
+        name, start = self._call
+        count = self.layer.count
+        k = result.indices.shape[-1]
+        rows = scores.shape[:-1].numel()
+        width = scores.shape[-1]
+        chosen = self._choices[name][start : start + rows].to(scores.device)
+        if len(chosen) != rows or result.indices.shape[:-1] != scores.shape[:-1] or k == width:
             return result
         if width >= count:
-            wanted = torch.nn.functional.pad(given, (0, width - count))
+            wanted = torch.nn.functional.pad(chosen, (0, width - count))
         elif scores.ndim == 2 and count % width == 0:  # Some routers first choose among groups of experts.
-            wanted = given.view(rows, width, -1).any(2)
+            wanted = chosen.view(rows, width, -1).any(2)
         else:
             return result
         if (wanted.sum(1) > k).any():
             return result
-        flat, own = scores.reshape(rows, width), result.indices.reshape(rows, k)
+        flat = scores.reshape(rows, width)
+        own = result.indices.reshape(rows, k)
         index, loses = _following(flat.detach(), own, wanted, self._near)
         if width >= count:
             self._latest = torch.where(
-                loses, by_expert(own, torch.ones_like(own, dtype=torch.bool), count), given
+                loses, by_expert(own, torch.ones_like(own, dtype=torch.bool), count), chosen
             ).cpu()
         return type(result)((flat.gather(1, index).view(result.values.shape), index.view(result.indices.shape)))
 

@@ -41,7 +41,7 @@ from gradloom.audit.verify.plain import (
     without_dropout,
 )
 from gradloom.audit.verify.quantised import quantised
-from gradloom.audit.verify.reference import LABELS, Outcome, ReferenceRun
+from gradloom.audit.verify.reference import LABELS, EngineOutcome, ReferenceRun
 from gradloom.comm.all_ranks import AllRanks
 from gradloom.core.config import Layout
 from gradloom.core.errors import UsageError
@@ -124,7 +124,7 @@ def verify(
         local_ranks=int(os.environ.get("LOCAL_WORLD_SIZE", 1)),
     )
     batches = list(microbatches)
-    config = VerifyConfig(
+    config = VerifySteps(
         loss_fn=loss_fn,
         plain_loss_fn=plain_loss_fn or (plain_causal_lm_loss if loss_fn is causal_lm_loss else loss_fn),
         batches=lambda engine, step: batches,
@@ -161,7 +161,7 @@ def _optimizers(cls: type[torch.optim.Optimizer], lr: float, factory: OptimizerF
 
 
 @dataclass(frozen=True, kw_only=True)
-class VerifyConfig:
+class VerifySteps:
     """What both sides run."""
 
     loss_fn: LossFn
@@ -186,7 +186,7 @@ class Sides:
     """On rank 0, the plain model with that engine's weights."""
 
 
-def check(sides: Sides, config: VerifyConfig) -> Report:
+def check(sides: Sides, config: VerifySteps) -> Report:
     """Collective. Checks the layout against plain PyTorch, and then with dropout on if the model has some."""
     report = _against_plain(sides, config)
     if report.differs or not config.has_dropout:
@@ -205,7 +205,7 @@ def check(sides: Sides, config: VerifyConfig) -> Report:
     return replace(report, steps=(*report.steps[:-1], last), notes=(*report.notes, note))
 
 
-def _against_plain(sides: Sides, config: VerifyConfig) -> Report:
+def _against_plain(sides: Sides, config: VerifySteps) -> Report:
     """Checks the layout as it was asked for, and again in fp32 if bf16 leaves tensors unchecked."""
     with contextlib.closing(sides.make_engine("as asked")) as engine:
         first = _check_steps(engine, sides.make_plain(engine), config)
@@ -228,7 +228,7 @@ def _against_plain(sides: Sides, config: VerifyConfig) -> Report:
     return replace(second, notes=(note, *second.notes))
 
 
-def _check_steps(engine: Engine, plain: nn.Module | None, config: VerifyConfig) -> Report:
+def _check_steps(engine: Engine, plain: nn.Module | None, config: VerifySteps) -> Report:
     if config.names.include and engine.balancing is not None:  # The reference replays it.
         config = replace(
             config, names=replace(config.names, include=(*config.names.include, activation_name("*", ROUTING)))
@@ -242,7 +242,7 @@ def _check_steps(engine: Engine, plain: nn.Module | None, config: VerifyConfig) 
         with _folder(engine, config.keep) as folder:
             outcome = _engine_step(engine, optimizers, config, step, folder)
             steps.append(_on_rank_zero(engine, _judge, reference, outcome, folder))
-            del outcome  # Its whole gradients would stay beside the next step's.
+            del outcome  # Its full gradients would stay beside the next step's.
         if steps[-1].differs:
             break
     notes = [f"The dumps are in {config.keep}."] if config.keep else []
@@ -262,7 +262,7 @@ def _check_steps(engine: Engine, plain: nn.Module | None, config: VerifyConfig) 
     return Report(a="PyTorch in one process", b=_described(engine), steps=tuple(steps), notes=(*notes,), labels=LABELS)
 
 
-def _judge(reference: ReferenceRun, outcome: Outcome, folder: Path) -> StepDiff:
+def _judge(reference: ReferenceRun, outcome: EngineOutcome, folder: Path) -> StepDiff:
     if outcome.saved.saved and all(is_routing(saved.name) for saved in outcome.saved.saved):
         example = next(iter(outcome.gradients), "model.norm.weight")
         raise UsageError(f"include matched nothing but routing. Patterns are globs on names such as {example}.")
@@ -279,7 +279,7 @@ def _random_state() -> list[torch.Tensor]:
     return [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
 
 
-def _reference(engine: Engine, plain: nn.Module, config: VerifyConfig) -> ReferenceRun:
+def _reference(engine: Engine, plain: nn.Module, config: VerifySteps) -> ReferenceRun:
     dtypes = {entry.spec.name: entry.param.dtype for entry in engine.entries if entry.param.is_floating_point()}
     exact = torch.float64 if torch.float64 in dtypes.values() else torch.float32
     cast_inputs(plain.to(engine.device, exact), exact)
@@ -300,9 +300,10 @@ def _reference(engine: Engine, plain: nn.Module, config: VerifyConfig) -> Refere
 
 
 def _engine_step(
-    engine: Engine, optimizers: Sequence[torch.optim.Optimizer], config: VerifyConfig, step: int, folder: Path
-) -> Outcome | None:
-    batches, path = config.batches(engine, step), folder / "ours" / f"step_{step:07d}"
+    engine: Engine, optimizers: Sequence[torch.optim.Optimizer], config: VerifySteps, step: int, folder: Path
+) -> EngineOutcome | None:
+    batches = config.batches(engine, step)
+    path = folder / "ours" / f"step_{step:07d}"
     saving = capture_all(engine, path, config.names)
     with checked_gemms(engine) as gemms, saving if step <= STEPS else contextlib.nullcontext():
         result = engine.forward_backward(config.loss_fn, batches)
@@ -312,16 +313,14 @@ def _engine_step(
     for optimizer in optimizers:
         optimizer.zero_grad()
     names = {name for entry in engine.entries for name in entry.spec.names}
-    weights = OnDisk(found for found in engine.iter_state_dict(rank0_only=True) if found[0] in names)
-    own = (
-        map_tensors(batches, torch.Tensor.cpu)
-        if engine.mesh.grid.is_first(engine.layout.batch_axes, engine.rank)
-        else []
-    )
+    weights = OnDisk((name, weight) for name, weight in engine.iter_state_dict(rank0_only=True) if name in names)
+    # Ranks that read the same samples send them once.
+    sends = engine.mesh.grid.is_first(engine.layout.batch_axes, engine.rank)
+    own = map_tensors(batches, torch.Tensor.cpu) if sends else ()
     shares = engine.mesh.host.gather(own, "verify's batches")
     if engine.rank != 0:
         return None
-    return Outcome(
+    return EngineOutcome(
         step=step,
         batches=[batch for share in shares for batch in share],
         saved=load_gradients(path) if step <= STEPS else _unsaved(engine, gradients, step),
@@ -344,7 +343,7 @@ def _unsaved(engine: Engine, gradients: dict[str, torch.Tensor], step: int) -> G
 
 
 def _on_rank_zero(engine: Engine, work: Callable[..., T], *args: Any) -> T:
-    """Its result, or its failure, on every rank."""
+    """Runs `work` on rank 0. Every rank gets its result, or raises its error."""
     return AllRanks(group=engine.mesh.host, task="").first("verify's reference", partial(work, *args))
 
 
@@ -362,8 +361,7 @@ def _described(engine: Engine) -> str:
     settings = {key: value for key, value in vars(engine.layout).items() if value != getattr(_DEFAULT_LAYOUT, key)}
     settings = {"zero": engine.layout.zero} | settings
     options = ("tp_overlap", "recompute", "offload_optimizer", "fp8", "compile", "cuda_graph", "kernels")
-    words = [f"{key}={value}" for key, value in settings.items()] + [
-        key for key in options if getattr(engine.options, key)
-    ]
+    words = [f"{key}={value}" for key, value in settings.items()]
+    words += [key for key in options if getattr(engine.options, key)]
     words += [path for path, on in (engine.tuned or {}).items() if on]
-    return f"gradloom on {engine.world_size} rank{'s' * (engine.world_size > 1)}, {', '.join(words)}"
+    return f"gradloom on {plural(engine.world_size, 'rank')}, {', '.join(words)}"

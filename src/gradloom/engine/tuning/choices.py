@@ -1,4 +1,4 @@
-"""An engine's tuned choices: made by the `Tuner` or taken over from a checkpoint, said once, and kept."""
+"""An engine's tuned choices: made by the `Tuner` or loaded from a checkpoint, reported once, and saved."""
 
 import time
 from collections.abc import Callable
@@ -30,14 +30,15 @@ class Tuning:
         graphs: Graphs | None,
         can_merge: bool,
     ) -> None:
-        self._fast, self._mesh = fast, mesh
+        self._fast = fast
+        self._mesh = mesh
         self._graphs = graphs
         self._tuner = partial(
             Tuner, options=options, fast=fast, blocks=blocks, graphs=graphs, dtype=dtype, can_merge=can_merge
         )
         self._choices: dict[str, Choice] | None = None if options.tune else {}
         self.pending = options.tune
-        """Whether the choices are still to be made, or to be said."""
+        """Whether the choices are still to be made, or to be reported."""
         self._conditions = _conditions(options, mesh, dtype) if options.tune else None
 
     @property
@@ -45,7 +46,8 @@ class Tuning:
         return None if self._choices is None else {path: choice.on for path, choice in self._choices.items()}
 
     def run(self, trials: Trials, report: Callable[[str], object]) -> None:
-        heading, began = "Tuned as in the checkpoint:", time.monotonic()
+        heading = "Tuned as in the checkpoint:"
+        began = time.monotonic()
         if self._choices is None:
             self._choices = self._tuner(trials).run()
             heading = f"Tuned in {time.monotonic() - began:.0f} s, on one micro-batch:"

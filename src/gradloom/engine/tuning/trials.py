@@ -19,7 +19,9 @@ from gradloom.engine.rehearsal import REROUNDING_FACTORS, Reference, Rehearsals,
 from gradloom.engine.step import Step
 from gradloom.engine.totals import LossFn
 
-_TURNS, _LEAST_TURNS, _SECONDS_TO_SPEND = 8, 2, 8.0
+_TURNS = 8
+_LEAST_TURNS = 2
+_SECONDS_TO_SPEND = 8.0
 
 
 class TrialFailed(GradloomError):
@@ -33,7 +35,7 @@ class TrialFailed(GradloomError):
 class Cost(NamedTuple):
     seconds: float
     lag: float
-    """For how much of that the device went on after the host had launched all."""
+    """For how many of those seconds the device went on after the host had launched everything."""
     memory: float
     """The peak on a GPU, and else 0."""
 
@@ -53,7 +55,7 @@ class Trials:
     rehearsals: Rehearsals
     passes: Passes
     run_step: Callable[[LossFn, Sequence[Any]], object]
-    """A whole step, in a graph if those are on."""
+    """Runs a full step, in a CUDA graph if those are on."""
     loss_fn: LossFn
     batches: Sequence[Any]
     """One micro-batch, or none on a rank that has none."""

@@ -70,8 +70,14 @@ class Tuner:
         dtype: torch.dtype,
         can_merge: bool,
     ) -> None:
-        self._trials, self._options, self._fast, self._can_merge = trials, options, fast, can_merge
-        self._blocks, self._graphs, self._dtype, self._mesh = blocks, graphs, dtype, trials.mesh
+        self._trials = trials
+        self._options = options
+        self._fast = fast
+        self._can_merge = can_merge
+        self._blocks = blocks
+        self._graphs = graphs
+        self._dtype = dtype
+        self._mesh = trials.mesh
         self._cost: Cost | None = None
         """Of a step with the paths chosen so far. None while that doesn't fit in memory."""
         self._references: dict[bool, Reference] = {}
@@ -176,7 +182,8 @@ class Tuner:
         return round(2 * sum(master.nbytes for master in masters) * (1 - self._options.offload_optimizer))
 
     def _kernel_checks(self, path: str) -> Sequence[Callable[[], str | None]]:
-        device, rows = self._mesh.device, self._trials.tokens
+        device = self._mesh.device
+        rows = self._trials.tokens
         if path == "attention_kernel":
             widths = [width for width in sorted(self._fast.attention_widths) if flash4.takes(device, width)]
             cases = (Case(width=width, mean_document=200, flash4=True) for width in widths)
@@ -186,9 +193,9 @@ class Tuner:
             return [partial(checks.check_cross_entropy, device, dtype, rows, size) for size, dtype in self._fast.heads]
         return kernel_checks(self._trials.model, device, self._dtype, rows) if path == "layer_kernels" else []
 
-    def _check_alone(self, found: Sequence[Callable[[], str | None]]) -> None:
+    def _check_alone(self, kernel_checks: Sequence[Callable[[], str | None]]) -> None:
         faults: list[str | None] = []
-        failure = attempt(lambda: faults.extend(check() for check in found))
+        failure = attempt(lambda: faults.extend(check() for check in kernel_checks))
         self._trials.agree(failure or next((TrialFailed(fault) for fault in faults if fault), None))
 
     def _try(self, path: str) -> Choice:
@@ -209,7 +216,8 @@ class Tuner:
 
     def _by_cost(self, before: Sequence[Cost], after: Sequence[Cost]) -> Choice:
         gain = _gain([cost.seconds for cost in before], [cost.seconds for cost in after])
-        choice, memory = self._by_speed(gain), _typical(after).memory / max(_typical(before).memory, 1)
+        choice = self._by_speed(gain)
+        memory = _typical(after).memory / max(_typical(before).memory, 1)
         # A graph's memory is not counted as allocated.
         leaner = 0 < memory < 1 - _LEAST_SAVING and not self._fast.cuda_graph
         if not choice.on and leaner and gain > 1 / _MOST_LOSS:
@@ -229,7 +237,8 @@ class Tuner:
             raise TrialFailed(fault)
 
     def _try_adamw(self) -> Choice:
-        device, entries = self._mesh.device, self._trials.step.layout.entries
+        device = self._mesh.device
+        entries = self._trials.step.layout.entries
         sizes = sorted({entry.master.numel() for entry in entries if entry.trainable} - {0}) or [1]
         sizes = sizes[:2] + sizes[2:][-6:]
         self._check_alone([partial(checks.check_adamw, device, self._dtype, sizes)])
@@ -241,7 +250,8 @@ class Tuner:
         device = self._mesh.device
         slots = checks.adamw_slots(device, self._dtype, sizes)
         settings = adamw.Settings(lr=1e-3, betas=(0.9, 0.95), eps=1e-8, weight_decay=0.1)
-        scale, skip = torch.ones((), device=device), torch.zeros((), dtype=torch.bool, device=device)
+        scale = torch.ones((), device=device)
+        skip = torch.zeros((), dtype=torch.bool, device=device)
         updates = [partial(update, slots, settings, scale, skip) for update in (adamw.unfused, adamw.AdamWPass())]
         turns = [[timed(device, update).seconds for update in updates] for _ in range(_ADAMW_TURNS)]
         return _gain(*zip(*turns, strict=True))
