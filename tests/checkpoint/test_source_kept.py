@@ -136,7 +136,7 @@ def test_a_checkpoint_that_was_saved_without_its_carried_tensors_exports_the_res
     llama().save_pretrained(source := tmp_path / "source")
     expected = {name: tensor.clone() for name, tensor in tensors_in(source).items()}
     rewrite(source, lambda stored: stored | {"mtp.weight": torch.ones(2)})
-    with patch("gradloom.checkpoint.save.source_of", return_value=None):
+    with patch("gradloom.checkpoint.export.saved.source_of", return_value=None):
         engine_for(source).save(tmp_path / "checkpoint")
     command = ["export", str(tmp_path / "checkpoint"), str(tmp_path / "out")]
     assert main(command) == 2 and "--exclude" in capsys.readouterr().err

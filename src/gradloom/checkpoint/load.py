@@ -15,8 +15,7 @@ from torch import Tensor
 
 from gradloom.checkpoint import contents, late_buffers
 from gradloom.checkpoint.contents import Optimizers
-from gradloom.checkpoint.export.saved import SavedModel
-from gradloom.checkpoint.folders import TUNING_FILE, StrPath
+from gradloom.checkpoint.folders import RECIPE_FILE, TUNING_FILE, StrPath
 from gradloom.checkpoint.index import Key
 from gradloom.checkpoint.originals import can_round
 from gradloom.checkpoint.reader import Reader
@@ -70,6 +69,13 @@ def _compare(state: ModelState, reader: Reader, ranks: AllRanks, path: StrPath) 
 
 def _tuning(reader: Reader) -> dict[str, Any] | None:
     return json.loads((reader.folder / TUNING_FILE).read_bytes()) if TUNING_FILE in reader.manifest.files else None
+
+
+def _records_late_buffers(reader: Reader) -> bool:
+    """Early checkpoints left all late buffers out. Only the lack of a version in their recipe file tells them apart."""
+    return RECIPE_FILE not in reader.manifest.files or "version" in json.loads(
+        (reader.folder / RECIPE_FILE).read_bytes()
+    )
 
 
 def _apply(changes: list[Change]) -> None:
@@ -135,8 +141,8 @@ class _Plan:
         if (stored := self.reader.index.get(key)) is not None and stored.dtype is not None:
             value = _room(present, stored.shape, stored.dtype, self.state.mesh.device)
             self.reader.read_into(key, [(Box.whole(stored.shape), value)])
-        elif "version" not in SavedModel(self.reader.folder).recipes:
-            return  # Checkpoints from before the recipes had a version left all late buffers out.
+        elif not _records_late_buffers(self.reader):
+            return
         late_buffers.set_buffer(self.state.model, name, value)
 
     def _fill_original(self, entry: ParamState) -> None:

@@ -13,7 +13,7 @@ import logging
 import shutil
 import threading
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,29 +22,28 @@ import torch
 
 from gradloom.checkpoint import contents, dcp, folders, index
 from gradloom.checkpoint.contents import Item, Optimizers
-from gradloom.checkpoint.export.companions import write_companions
-from gradloom.checkpoint.export.recipe import check_tokenizer, recipes
 from gradloom.checkpoint.folders import (
-    CARRIED_FILE,
     DCP_INDEX_FILE,
     EXTRA_FILE,
     INDEX_FILE,
-    RECIPE_FILE,
     TUNING_FILE,
     StrPath,
 )
 from gradloom.checkpoint.index import Key
-from gradloom.checkpoint.manifest import MANIFEST, Manifest, fingerprint
+from gradloom.checkpoint.manifest import MANIFEST, Manifest
 from gradloom.checkpoint.reports import Report, hand_in
 from gradloom.checkpoint.snapshot import Snapshots
-from gradloom.checkpoint.source import Source, source_of
 from gradloom.checkpoint.state import ModelState, OptimizerState
 from gradloom.checkpoint.writer import share_out, write_file, write_parts
 from gradloom.comm.all_ranks import AllRanks
 from gradloom.comm.watchdog import BACKGROUND_THREAD
 from gradloom.core.axes import ALL
 from gradloom.core.errors import GradloomError, UsageError
-from gradloom.core.files import sync
+
+Attachment = Callable[[Path], dict[str, dict[str, Any]]]
+"""Writes and syncs further files in a checkpoint's folder, and returns their manifest entries by name.
+
+The checkpoint checksums these files and never reads them. They are what an export needs beyond the weights."""
 
 _log = logging.getLogger("gradloom")
 _THREADS = 4
@@ -125,9 +124,7 @@ class _Job:
     tuning: dict[str, Any] | None
     # Rank 0's only:
     extra: Item | None = None
-    recipes: dict[str, Any] = field(default_factory=dict)
-    tokenizer: Any = None
-    source: Source | None = None
+    write_attachment: Attachment | None = None
 
 
 def save(
@@ -138,12 +135,12 @@ def save(
     background: bool = False,
     *,
     keep: int | None = None,
-    tokenizer: Any = None,
+    attach: Callable[[], Attachment] | None = None,
 ) -> SaveHandle | None:
     """Saves weights, buffers, optimizer state and rank 0's `extra`. Collective.
 
-    `keep` deletes older checkpoints with the same prefix once this one is published. `tokenizer` is stored for
-    `gradloom export`.
+    `keep` deletes older checkpoints with the same prefix once this one is published. `attach` runs on rank 0
+    before this call returns, so it may read the live model. The function that it returns may run in the background.
     """
     ranks = AllRanks(group=state.mesh.host, task=f"Saving {path}", aftermath="Earlier checkpoints are untouched.")
     finish_together(state)
@@ -154,10 +151,8 @@ def save(
     def prepare() -> _Job:
         job = _collect(state, folders.local_folder(path), named, forms, keep)
         if ranks.rank == 0:
-            check_tokenizer(tokenizer)
-            job.extra, job.tokenizer = contents.value_item(("extra",), extra), tokenizer
-            job.recipes = recipes(state)
-            job.source = source_of(state.model)
+            job.write_attachment = attach() if attach else None
+            job.extra = contents.value_item(("extra",), extra)
         if background:
             job.items = state.scratch.setdefault("snapshots", Snapshots(state.mesh.device)).take(job.items)
         elif state.mesh.device.type == "cuda":
@@ -261,7 +256,8 @@ def _seal(job: _Job, staging: Path, reports: list[Report]) -> None:
     files = {name: found for report in reports for name, found in report.files.items()}
     files[DCP_INDEX_FILE] = write_file(staging / DCP_INDEX_FILE, dcp.encode(stored))
     files[INDEX_FILE] = write_file(staging / INDEX_FILE, [stored.encode()])
-    files |= _write_for_export(job, staging)
+    if job.write_attachment is not None:
+        files |= job.write_attachment(staging)
     if job.tuning is not None:
         files[TUNING_FILE] = write_file(staging / TUNING_FILE, [json.dumps(job.tuning, indent=1).encode()])
     manifest = Manifest(
@@ -276,21 +272,6 @@ def _seal(job: _Job, staging: Path, reports: list[Report]) -> None:
         if not (staging / name).is_file() or (staging / name).stat().st_size != found["bytes"]:
             raise GradloomError(f"{staging / name} is not as it was written. Is another job saving to this folder?")
     write_file(staging / MANIFEST, [manifest.encode()])
-
-
-def _write_for_export(job: _Job, staging: Path) -> dict[str, dict[str, Any]]:
-    """Adds what `gradloom export` needs, so that it depends neither on the model's code nor on its source."""
-    files = {RECIPE_FILE: write_file(staging / RECIPE_FILE, [json.dumps(job.recipes).encode()])}
-    companions = job.source.companions if job.source else {}
-    if job.tokenizer is not None or companions:
-        write_companions(folder := staging / folders.TOKENIZER_FOLDER, companions, job.tokenizer)
-        for file in (*sorted(folder.rglob("*")), folder):
-            sync(file)
-            if file.is_file():
-                files[file.relative_to(staging).as_posix()] = fingerprint(file)
-    if job.source and job.source.carried:
-        files[CARRIED_FILE] = write_file(staging / CARRIED_FILE, job.source.carried_file())
-    return files
 
 
 def joint_partition(of_ranks: list[str]) -> str:

@@ -419,10 +419,13 @@ class Engine(Access):
 
         `keep` prunes older checkpoints to that many. `tokenizer` is stored for `gradloom export`.
         """
+        from gradloom.checkpoint.export.saved import export_attachment
         from gradloom.checkpoint.save import save
 
         optimizer = self.own_optimizers(optimizer)
-        return save(self._state("engine.save"), path, optimizer, extra, background, keep=keep, tokenizer=tokenizer)
+        state = self._state("engine.save")
+        attach = partial(export_attachment, state, tokenizer)
+        return save(state, path, optimizer, extra, background, keep=keep, attach=attach)
 
     def load(self, path: Path, optimizer: Optimizers = None) -> Any:
         """Load a checkpoint in place, and return its `extra`."""

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from gradloom.checkpoint.export import companions
 from gradloom.checkpoint.export.adapters import ADAPTER_CONFIG, ADAPTER_FILE
-from gradloom.checkpoint.export.documents import CONFIG, GENERATION
+from gradloom.checkpoint.export.configs import CONFIG, GENERATION
 from gradloom.checkpoint.lazy import WEIGHT_FILES, read_index
 from gradloom.core.errors import UsageError, first_line
 

@@ -14,7 +14,8 @@ from typing import Any
 import torch
 
 from gradloom.checkpoint.export.adapters import ADAPTER_CONFIG
-from gradloom.checkpoint.export.documents import CONFIG, GENERATION, keep_stop_tokens, parse_config
+from gradloom.checkpoint.export.configs import CONFIG, GENERATION, parse_config
+from gradloom.checkpoint.export.documents import keep_stop_tokens
 from gradloom.checkpoint.export.saved import SavedModel
 from gradloom.checkpoint.folders import RECIPE_FILE, TOKENIZER_FOLDER, locate, newest_checkpoint
 from gradloom.checkpoint.lazy import WEIGHT_FILES

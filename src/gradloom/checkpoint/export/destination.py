@@ -1,14 +1,15 @@
 """The folder that an export goes to, and what may be replaced in it."""
 
+import json
 import os
 import re
 import shutil
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from gradloom.checkpoint import folders
 from gradloom.checkpoint.export import switch
-from gradloom.checkpoint.export.shards import read_mark
 from gradloom.checkpoint.folders import StrPath
 from gradloom.checkpoint.manifest import is_inside
 from gradloom.core.claims import check_owned
@@ -17,6 +18,27 @@ from gradloom.core.files import sync
 
 _WEIGHTS = re.compile(r"(model|adapter_model)(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index\.json")
 _WORK = re.compile(r"\.export\.[0-9a-f]{12}\.partial")
+_MARK = "gradloom_export"
+_LONGEST_HEADER = 100_000_000  # the format's limit
+
+
+def mark(files: list[str]) -> dict[str, str]:
+    """Header entries that say that gradloom exported this file, and with which others.
+
+    In version 1, tensors had the names and shapes of the model in memory.
+    """
+    return {"format": "pt", _MARK: json.dumps({"version": 2, "files": files})}
+
+
+def read_mark(file: Path) -> dict[str, Any] | None:
+    """None unless gradloom exported the file. Reads the header alone, so it knows a truncated file too."""
+    try:
+        with file.open("rb") as stream:
+            length = int.from_bytes(stream.read(8), "little")
+            found = json.loads(json.loads(stream.read(min(length, _LONGEST_HEADER)))["__metadata__"][_MARK])
+        return {"version": found["version"], "files": [*map(str, found["files"])]}
+    except (OSError, ValueError, KeyError, TypeError, RecursionError):
+        return None
 
 
 def check_destination(path: StrPath) -> None:

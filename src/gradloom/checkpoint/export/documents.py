@@ -1,23 +1,20 @@
-"""An export's config.json and generation_config.json."""
+"""The stop tokens that an export's generation_config.json lists."""
 
-import json
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
 
-from gradloom.checkpoint.export.merging import Merger
-from gradloom.checkpoint.source import Source, is_text_part, without_quantisation
 from gradloom.core.errors import UsageError
 
-CONFIG, GENERATION = "config.json", "generation_config.json"
 _OWN_STOPS = "_gradloom_own_stop_tokens"
 
 
 def add_stop_tokens(model: nn.Module, token_ids: Iterable[int]) -> None:
     """Makes `generate` stop on these tokens too: in this model, and in its exports and those of its checkpoints."""
-    base = Merger(model).base
+    wrapper: Any = model
+    base = wrapper.get_base_model() if hasattr(type(model), "get_base_model") else model
     if (generation := getattr(base, "generation_config", None)) is None:
         raise UsageError(f"{type(base).__name__} has no generation_config, so it can't be given stop tokens.")
     size, added = base.config.get_text_config().vocab_size, list(token_ids)
@@ -37,48 +34,5 @@ def keep_stop_tokens(model: nn.Module) -> None:
     vars(model)[_OWN_STOPS] = True
 
 
-def parse_config(cls: Any, document: Mapping[str, Any]) -> Any:
-    """A config of class `cls`. JSON has no infinity, so transformers writes `{"__float__": "Infinity"}`."""
-
-    def decoded(item: dict[str, Any]) -> Any:
-        return float(item["__float__"]) if item.keys() == {"__float__"} else item
-
-    return cls.from_dict(json.loads(json.dumps(document), object_hook=decoded))
-
-
-def adapter_documents(model: Any) -> dict[str, Any]:
-    """An adapter has a generation config only where its base model's would not stop."""
-    return _generation(model) if _OWN_STOPS in vars(model) else {}
-
-
-def model_documents(model: Any, source: Source | None, *, untied: bool) -> dict[str, Any]:
-    """`untied` says that the export has two values for weights that the model's config ties."""
-    if not hasattr(getattr(model, "config", None), "to_json_string"):
-        return {}
-    config = json.loads(model.config.to_json_string()) | {"architectures": [type(model).__name__]}
-    if source and source.follows and is_text_part(model, source.config):
-        whole_model_only = ("architectures", "transformers_version")
-        text = source.config["text_config"] | {key: item for key, item in config.items() if key not in whole_model_only}
-        config = source.config | {"text_config": text}
-        if "vocab_size" in config and config["vocab_size"] == source.config["text_config"].get("vocab_size"):
-            config["vocab_size"] = text["vocab_size"]
-    if source:
-        config = _updated(without_quantisation(config), source.restored)
-    for part in (config, config.get("text_config")) if untied else ():
-        if isinstance(part, dict):
-            part["tie_word_embeddings"] = False
-    return {CONFIG: config} | _generation(model)
-
-
-def _generation(model: Any) -> dict[str, Any]:
-    if not (generation := getattr(model, "generation_config", None)):
-        return {}
-    return {GENERATION: {k: v for k, v in json.loads(generation.to_json_string()).items() if k != "compile_config"}}
-
-
-def _updated(values: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    return values | {
-        key: _updated(values[key], change) if isinstance(change, Mapping) else change
-        for key, change in changes.items()
-        if key in values
-    }
+def has_own_stop_tokens(model: nn.Module) -> bool:
+    return _OWN_STOPS in vars(model)

@@ -19,8 +19,8 @@ from torch import Tensor
 from gradloom.checkpoint.contents import raw_bytes
 from gradloom.checkpoint.export import shards
 from gradloom.checkpoint.export.companions import write_companions
-from gradloom.checkpoint.export.destination import Destination
-from gradloom.checkpoint.export.documents import CONFIG
+from gradloom.checkpoint.export.configs import CONFIG
+from gradloom.checkpoint.export.destination import Destination, mark
 from gradloom.checkpoint.export.gather import LiveWeights
 from gradloom.checkpoint.export.products import Product, Weights, products
 from gradloom.checkpoint.export.recipe import Recipe, check_tokenizer, recipe
@@ -193,7 +193,7 @@ class _Folder:
             (staging / name).parent.mkdir(parents=True, exist_ok=True)
         for name, document in documents.items():
             (staging / name).write_text(json.dumps(document, indent=2, sort_keys=True) + "\n")
-        self._mark = shards.mark(sorted({*files_in(staging), *(name for name in files if "/" in name)}))
+        self._mark = mark(sorted({*files_in(staging), *(name for name in files if "/" in name)}))
 
     def start(self, name: str, slots: list[TensorInfo], metadata: dict[str, str]) -> None:
         self._file = self._destination.staging / name

@@ -17,7 +17,7 @@ from torch import nn
 
 from gradloom.checkpoint.export import naming
 from gradloom.checkpoint.export.adapters import ADAPTER_CONFIG, ADAPTER_FILE, adapters_of
-from gradloom.checkpoint.export.documents import adapter_documents, model_documents
+from gradloom.checkpoint.export.configs import adapter_documents, model_documents
 from gradloom.checkpoint.export.merging import Change, Merger, has_adapters
 from gradloom.checkpoint.export.naming import Shapes
 from gradloom.checkpoint.export.tracing import Conversion

@@ -3,21 +3,52 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradloom.checkpoint.export.documents import CONFIG, parse_config
+from gradloom.checkpoint.export.companions import write_companions
+from gradloom.checkpoint.export.configs import CONFIG, parse_config
 from gradloom.checkpoint.export.products import Product, products
-from gradloom.checkpoint.export.recipe import VERSION, Recipe, conversions
+from gradloom.checkpoint.export.recipe import VERSION, Recipe, check_tokenizer, conversions, recipes
 from gradloom.checkpoint.export.tracing import Conversion
 from gradloom.checkpoint.folders import CARRIED_FILE, RECIPE_FILE, TOKENIZER_FOLDER, StrPath
 from gradloom.checkpoint.lazy import StoredTensor, open_weights
+from gradloom.checkpoint.manifest import fingerprint
 from gradloom.checkpoint.reader import Reader
+from gradloom.checkpoint.save import Attachment
+from gradloom.checkpoint.source import Source, source_of
+from gradloom.checkpoint.state import ModelState
+from gradloom.checkpoint.writer import write_file
 from gradloom.core.boxes import Box
 from gradloom.core.errors import UsageError
+from gradloom.core.files import sync
+
+
+def export_attachment(state: ModelState, tokenizer: Any) -> Attachment:
+    """Collects what `gradloom export` needs, so that it depends neither on the model's code nor on its source."""
+    check_tokenizer(tokenizer)
+    return partial(_write_attachment, recipes(state), source_of(state.model), tokenizer)
+
+
+def _write_attachment(
+    recipes: dict[str, Any], source: Source | None, tokenizer: Any, staging: Path
+) -> dict[str, dict[str, Any]]:
+    files = {RECIPE_FILE: write_file(staging / RECIPE_FILE, [json.dumps(recipes).encode()])}
+    companions = source.companions if source else {}
+    if tokenizer is not None or companions:
+        folder = staging / TOKENIZER_FOLDER
+        write_companions(folder, companions, tokenizer)
+        for file in (*sorted(folder.rglob("*")), folder):
+            sync(file)
+            if file.is_file():
+                files[file.relative_to(staging).as_posix()] = fingerprint(file)
+    if source and source.carried:
+        files[CARRIED_FILE] = write_file(staging / CARRIED_FILE, source.carried_file())
+    return files
 
 
 class SavedModel:

@@ -4,15 +4,11 @@ import json
 import math
 import re
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from gradloom.core.errors import UsageError
-
-_MARK = "gradloom_export"
-_LONGEST_HEADER = 100_000_000  # the format's limit
 
 DTYPE_CODES = {
     torch.float64: "F64",
@@ -92,22 +88,3 @@ def header(slots: Sequence[TensorInfo], metadata: dict[str, str]) -> bytes:
     text = json.dumps(described, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text
-
-
-def mark(files: list[str]) -> dict[str, str]:
-    """Header entries that say that gradloom exported this file, and with which others.
-
-    In version 1, tensors had the names and shapes of the model in memory.
-    """
-    return {"format": "pt", _MARK: json.dumps({"version": 2, "files": files})}
-
-
-def read_mark(file: Path) -> dict[str, Any] | None:
-    """None unless gradloom exported the file. Reads the header alone, so it knows a truncated file too."""
-    try:
-        with file.open("rb") as stream:
-            length = int.from_bytes(stream.read(8), "little")
-            found = json.loads(json.loads(stream.read(min(length, _LONGEST_HEADER)))["__metadata__"][_MARK])
-        return {"version": found["version"], "files": [*map(str, found["files"])]}
-    except (OSError, ValueError, KeyError, TypeError, RecursionError):
-        return None
