@@ -3,7 +3,7 @@ that heavy libraries are imported only when used."""
 
 import ast
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
@@ -18,9 +18,10 @@ ORDER = [
     ["attention"],
     ["sharding", "tensor_parallel", "context_parallel", "expert_parallel", "pipeline"],
     ["fp8", "optim", "checkpoint"],
+    ["hf"],
     ["engine"],
     ["loss"],
-    ["hf"],
+    ["hf/trainer"],
     ["audit"],
     ["data"],
     ["train"],
@@ -43,14 +44,20 @@ def imports(nodes: Iterator[ast.AST]) -> Iterator[tuple[int, list[str]]]:
             yield from ((node.lineno, [*(node.module or "").split("."), alias.name]) for alias in node.names)
 
 
+def folder_of(parts: Sequence[str]) -> str:
+    """The entry of ORDER for a path below the package. A subfolder may have one of its own."""
+    subfolder = "/".join(parts[:2])
+    return subfolder if subfolder in LEVEL else "".join(parts[:1])
+
+
 def faults(path: Path) -> Iterator[str]:
     name = path.relative_to(PACKAGE)
-    folder, tree = name.parts[0], ast.parse(path.read_text(encoding="utf-8"))
+    folder, tree = folder_of(name.parts), ast.parse(path.read_text(encoding="utf-8"))
     if folder not in LEVEL:
         yield f"{path}: add {folder} to ORDER in {__file__}"
         return
     for line, parts in imports(ast.walk(tree)):
-        target = parts[1] if len(parts) > 1 else ""
+        target = folder_of(parts[1:])
         # The top of the package exports everything up to audit.
         later = LEVEL.get(target, LEVEL["audit"]) >= LEVEL[folder]
         if parts[0] == "gradloom" and target not in (folder, "__version__") and later:

@@ -19,7 +19,7 @@ PRELOAD = [
     "pytest",
     "gradloom.engine.build",
     "gradloom.checkpoint.load",
-    "gradloom.checkpoint.export.export",
+    "gradloom.hf.export.export",
     "transformers.models.llama.modeling_llama",
 ]
 

@@ -8,8 +8,8 @@ import torch
 import transformers
 
 import gradloom
-from gradloom.checkpoint.export.export import export_checkpoint
 from gradloom.core.errors import UsageError
+from gradloom.hf.export.export import export_checkpoint
 from tests.checkpoint.architectures import tiny_model
 from tests.checkpoint.common import assert_same, files, llama, tensors_in
 

@@ -7,11 +7,11 @@ import torch
 import transformers
 
 import gradloom
-from gradloom.checkpoint.export.export import export_checkpoint
-from gradloom.checkpoint.source import weights_for
 from gradloom.core.errors import UsageError
 from gradloom.hf.assembly import assemble
+from gradloom.hf.export.export import export_checkpoint
 from gradloom.hf.loading import find_model
+from gradloom.hf.source import weights_for
 from tests.checkpoint.architectures import CannotShrink, causal_kinds, multimodal_kinds, tiny_config, tiny_model
 from tests.checkpoint.common import assert_same, assert_same_model, engine_for, files
 

@@ -10,10 +10,10 @@ import pytest
 
 import gradloom
 from gradloom.checkpoint.export.destination import check_destination, free_destination
-from gradloom.checkpoint.export.export import export_checkpoint
 from gradloom.checkpoint.folders import local_folder
 from gradloom.cli.main import main
 from gradloom.core.errors import UsageError
+from gradloom.hf.export.export import export_checkpoint
 from tests.checkpoint.common import Net, files, llama, setup
 
 WRITES = ("os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.link", "os.symlink")

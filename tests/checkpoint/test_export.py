@@ -12,10 +12,10 @@ from safetensors.torch import load_file, load_model
 from torch import nn
 
 import gradloom
-from gradloom.checkpoint.export.export import export_checkpoint
-from gradloom.checkpoint.lazy import open_weights
 from gradloom.cli.main import main
 from gradloom.core.errors import GradloomError, UsageError
+from gradloom.hf.export.export import export_checkpoint
+from gradloom.hf.lazy import open_weights
 from gradloom.testing import hostile
 from tests.checkpoint.common import Net, assert_same, batch, files, llama, llama_loss, setup, train
 
@@ -278,7 +278,7 @@ def test_the_command_never_holds_the_model(tmp_path, kind):
     script = """
 import re, sys, pathlib
 import gradloom
-from gradloom.checkpoint.export.export import export_checkpoint
+from gradloom.hf.export.export import export_checkpoint
 peak = lambda: int(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
 before = peak()
 export_checkpoint(*sys.argv[1:])

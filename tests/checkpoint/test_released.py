@@ -8,10 +8,10 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import gradloom
-from gradloom.checkpoint.source import weights_for
 from gradloom.cli.main import main
 from gradloom.hf.assembly import assemble
 from gradloom.hf.loading import find_model, for_resuming
+from gradloom.hf.source import weights_for
 from tests.checkpoint.architectures import tiny_model
 from tests.checkpoint.common import assert_same, engine_for, files, tensors_in
 

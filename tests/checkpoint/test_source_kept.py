@@ -10,14 +10,14 @@ import transformers
 from safetensors.torch import save_file
 
 import gradloom
-from gradloom.checkpoint.export import tracing
 from gradloom.checkpoint.export.documents import add_stop_tokens
-from gradloom.checkpoint.source import weights_for
 from gradloom.cli.main import main
 from gradloom.core.errors import UsageError
 from gradloom.data import byte_tokenizer
+from gradloom.hf import tracing
 from gradloom.hf.assembly import assemble
 from gradloom.hf.loading import find_model
+from gradloom.hf.source import weights_for
 from tests.checkpoint.architectures import tiny_model
 from tests.checkpoint.common import assert_same, assert_same_model, batch, engine_for, files, llama, tensors_in
 
@@ -136,7 +136,7 @@ def test_a_checkpoint_that_was_saved_without_its_carried_tensors_exports_the_res
     llama().save_pretrained(source := tmp_path / "source")
     expected = {name: tensor.clone() for name, tensor in tensors_in(source).items()}
     rewrite(source, lambda stored: stored | {"mtp.weight": torch.ones(2)})
-    with patch("gradloom.checkpoint.export.saved.source_of", return_value=None):
+    with patch("gradloom.hf.export.saved.source_of", return_value=None):
         engine_for(source).save(tmp_path / "checkpoint")
     command = ["export", str(tmp_path / "checkpoint"), str(tmp_path / "out")]
     assert main(command) == 2 and "--exclude" in capsys.readouterr().err

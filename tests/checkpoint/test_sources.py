@@ -6,9 +6,9 @@ import torch
 from safetensors.torch import save_file
 from torch import nn
 
-from gradloom.checkpoint.initial import initial_values
-from gradloom.checkpoint.lazy import open_weights
 from gradloom.core.errors import UsageError
+from gradloom.hf.initial import initial_values
+from gradloom.hf.lazy import open_weights
 
 TENSORS = {"a": torch.arange(24.0).view(2, 3, 4), "b": torch.tensor(3), "c": torch.ones(5).bfloat16()}
 

@@ -10,11 +10,11 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import gradloom
-from gradloom.checkpoint.export.export import export_checkpoint
 from gradloom.cli.main import main
 from gradloom.core.errors import UsageError
 from gradloom.data import byte_tokenizer
 from gradloom.hf.assembly import Lora, assemble
+from gradloom.hf.export.export import export_checkpoint
 from gradloom.hf.loading import find_model
 from gradloom.hf.vocabulary import fit_tokenizer
 from tests.checkpoint.architectures import tiny_model
@@ -233,7 +233,7 @@ def test_a_source_may_be_a_bin_and_may_go_once_the_engine_has_started(tmp_path, 
     for folder in ("live", "later"):
         assert_same_model(tmp_path / folder, tmp_path / "expected")
     engine.close()
-    assert b"gradloom.checkpoint" not in pickle.dumps(engine.model)
+    assert b"gradloom.hf" not in pickle.dumps(engine.model)
 
 
 def test_a_source_that_has_moved_before_the_engine_starts_must_be_named(tmp_path):

@@ -39,8 +39,8 @@ def main(argv: list[str]) -> int:
 
     import torch
 
-    from gradloom.checkpoint.export.export import export_checkpoint
     from gradloom.checkpoint.folders import newest_checkpoint
+    from gradloom.hf.export.export import export_checkpoint
     from gradloom.hf.run_folder import check_export_is_not_newer
 
     checkpoint = newest_checkpoint(config.checkpoint) or config.checkpoint

@@ -178,12 +178,12 @@ class Access:
 
     def export(self, path: Path, **options: Any) -> None:
         """Write a Hugging Face folder. See docs/checkpoints.md for the options."""
-        from gradloom.checkpoint.export.export import export
+        from gradloom.hf.export.export import export
 
         export(self._state("engine.export"), path, **options)
 
     def check_export(self, **options: Any) -> None:
         """Raise now if `export` would refuse this model."""
-        from gradloom.checkpoint.export.export import check_export
+        from gradloom.hf.export.export import check_export
 
         check_export(self._state("engine.check_export"), **options)

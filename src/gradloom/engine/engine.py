@@ -419,8 +419,8 @@ class Engine(Access):
 
         `keep` prunes older checkpoints to that many. `tokenizer` is stored for `gradloom export`.
         """
-        from gradloom.checkpoint.export.saved import export_attachment
         from gradloom.checkpoint.save import save
+        from gradloom.hf.export.saved import export_attachment
 
         optimizer = self.own_optimizers(optimizer)
         state = self._state("engine.save")

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradloom.checkpoint.initial import initial_values
-from gradloom.checkpoint.lazy import StoredTensor
 from gradloom.checkpoint.originals import Originals, can_round, with_edits
-from gradloom.checkpoint.source import find_loaded_source, source_of, tied_value, weights_for
 from gradloom.comm.mesh import Mesh
 from gradloom.core.errors import UsageError
 from gradloom.core.param_state import ParamState
+from gradloom.hf.initial import initial_values
+from gradloom.hf.lazy import StoredTensor
+from gradloom.hf.source import find_loaded_source, source_of, tied_value, weights_for
 
 
 class Filler:

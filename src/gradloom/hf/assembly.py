@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradloom.checkpoint.export.merging import Merger
-from gradloom.checkpoint.export.saved import SavedModel
-from gradloom.checkpoint.lazy import LazyTensor, read_whole
 from gradloom.core.errors import UsageError
 from gradloom.hf import freezing
-from gradloom.hf.adapter_files import adapter_config, adapter_tensors
+from gradloom.hf.adapters.loading import adapter_config, adapter_tensors
+from gradloom.hf.adapters.merging import Merger
+from gradloom.hf.export.saved import SavedModel
+from gradloom.hf.lazy import LazyTensor, read_whole
 from gradloom.hf.loading import ModelSource, as_adapter, empty_model, whole_model
 from gradloom.hf.lora import add_lora, wrap
 from gradloom.hf.stored import StoredWeights, stored_weights

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from gradloom.checkpoint.export.adapters import ADAPTER_FILE
-from gradloom.checkpoint.export.saved import SavedModel
 from gradloom.checkpoint.folders import RECIPE_FILE
-from gradloom.checkpoint.lazy import StoredTensor, open_weights
+from gradloom.hf.adapters.saving import ADAPTER_FILE
+from gradloom.hf.export.saved import SavedModel
+from gradloom.hf.lazy import StoredTensor, open_weights
 
 
 def open_files(weights: Path, kind: str = "merged") -> Mapping[str, StoredTensor]:

@@ -5,8 +5,8 @@ from fnmatch import fnmatchcase
 
 from torch import nn
 
-from gradloom.checkpoint.export.merging import Merger
 from gradloom.core.errors import UsageError
+from gradloom.hf.adapters.merging import Merger
 
 
 def freeze(model: nn.Module, patterns: Iterable[str], *, what: str = "The pattern") -> list[str]:

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from gradloom.checkpoint.export import companions
-from gradloom.checkpoint.export.adapters import ADAPTER_CONFIG, ADAPTER_FILE
-from gradloom.checkpoint.export.configs import CONFIG, GENERATION
-from gradloom.checkpoint.lazy import WEIGHT_FILES, read_index
 from gradloom.core.errors import UsageError, first_line
+from gradloom.hf import companions
+from gradloom.hf.adapters.saving import ADAPTER_CONFIG, ADAPTER_FILE
+from gradloom.hf.export.configs import CONFIG, GENERATION
+from gradloom.hf.lazy import WEIGHT_FILES, read_index
 
 ADAPTER_FILES = (ADAPTER_FILE, "adapter_model.bin")
 

@@ -13,18 +13,18 @@ from typing import Any
 
 import torch
 
-from gradloom.checkpoint.export.adapters import ADAPTER_CONFIG
-from gradloom.checkpoint.export.configs import CONFIG, GENERATION, parse_config
 from gradloom.checkpoint.export.documents import keep_stop_tokens
-from gradloom.checkpoint.export.saved import SavedModel
 from gradloom.checkpoint.folders import RECIPE_FILE, TOKENIZER_FOLDER, locate, newest_checkpoint
-from gradloom.checkpoint.lazy import WEIGHT_FILES
 from gradloom.checkpoint.reader import read_extra
-from gradloom.checkpoint.source import has_memory_names, without_quantisation
 from gradloom.core.errors import UsageError, first_line
 from gradloom.hf import hub
+from gradloom.hf.adapters.saving import ADAPTER_CONFIG
+from gradloom.hf.export.configs import CONFIG, GENERATION, parse_config
+from gradloom.hf.export.saved import SavedModel
 from gradloom.hf.files import open_files
+from gradloom.hf.lazy import WEIGHT_FILES
 from gradloom.hf.run_folder import check_export_is_not_newer
+from gradloom.hf.source import has_memory_names, without_quantisation
 from gradloom.hf.towers import freeze_towers, multimodal_class
 
 _MODEL_FORMS = (

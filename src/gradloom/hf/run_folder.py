@@ -4,11 +4,11 @@ from pathlib import Path
 
 import torch
 
-from gradloom.checkpoint.export.adapters import ADAPTER_FILE
-from gradloom.checkpoint.export.saved import SavedModel
 from gradloom.checkpoint.folders import list_checkpoints, newest_checkpoint
-from gradloom.checkpoint.lazy import WEIGHT_FILES, open_weights, read_in_parts
 from gradloom.core.errors import UsageError
+from gradloom.hf.adapters.saving import ADAPTER_FILE
+from gradloom.hf.export.saved import SavedModel
+from gradloom.hf.lazy import WEIGHT_FILES, open_weights, read_in_parts
 
 
 def check_export_is_not_newer(run: Path) -> None:

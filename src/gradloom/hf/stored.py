@@ -12,16 +12,16 @@ from typing import Any
 from torch import Tensor
 
 from gradloom.checkpoint.contents import raw_bytes
-from gradloom.checkpoint.export import naming
-from gradloom.checkpoint.export.companions import overlaid, read_companions
 from gradloom.checkpoint.folders import RECIPE_FILE, TOKENIZER_FOLDER
-from gradloom.checkpoint.lazy import LazyTensor, Resized, StoredTensor, read_in_parts, read_whole
 from gradloom.checkpoint.manifest import Manifest
-from gradloom.checkpoint.source import Source, has_memory_names, load_source, remember, source_of, tied_value
 from gradloom.core.errors import UsageError
-from gradloom.hf.adapter_files import with_adapter_merged
+from gradloom.hf import naming
+from gradloom.hf.adapters.loading import with_adapter_merged
+from gradloom.hf.companions import overlaid, read_companions
 from gradloom.hf.files import open_files
+from gradloom.hf.lazy import LazyTensor, Resized, StoredTensor, read_in_parts, read_whole
 from gradloom.hf.loading import ModelSource, dropout_rates
+from gradloom.hf.source import Source, has_memory_names, load_source, remember, source_of, tied_value
 from gradloom.hf.towers import towers
 
 _THREADS = 4

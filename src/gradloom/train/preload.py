@@ -12,7 +12,7 @@ for _module in (
     "gradloom.engine.build",
     "gradloom.checkpoint.save",
     "gradloom.checkpoint.load",
-    "gradloom.checkpoint.export.export",
+    "gradloom.hf.export.export",
     "gradloom.loss.causal_lm",
     "transformers.models.auto.modeling_auto",
     "transformers.models.auto.tokenization_auto",

@@ -1,1 +1,1 @@
-"""From trained weights to a Hugging Face folder."""
+"""The folder that an export goes to, and its stop tokens. `gradloom.hf.export` makes the files."""

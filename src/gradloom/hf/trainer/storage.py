@@ -16,13 +16,13 @@ from torch import Tensor
 from transformers import Trainer
 from transformers.trainer import SCHEDULER_NAME, TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 
-from gradloom.checkpoint.export.merging import has_adapters
-from gradloom.checkpoint.lazy import have_equal_values
 from gradloom.checkpoint.reader import read_extra
 from gradloom.comm.all_ranks import AllRanks
 from gradloom.core.errors import UsageError
 from gradloom.core.files import sync
 from gradloom.engine.engine import Engine
+from gradloom.hf.adapters.merging import has_adapters
+from gradloom.hf.lazy import have_equal_values
 from gradloom.hf.trainer.plain_weights import plain_weights
 
 SUBFOLDER = "gradloom"

@@ -17,24 +17,24 @@ import torch
 from torch import Tensor
 
 from gradloom.checkpoint.contents import raw_bytes
-from gradloom.checkpoint.export import shards
-from gradloom.checkpoint.export.companions import write_companions
-from gradloom.checkpoint.export.configs import CONFIG
 from gradloom.checkpoint.export.destination import Destination, mark
-from gradloom.checkpoint.export.gather import LiveWeights
-from gradloom.checkpoint.export.products import Product, Weights, products
-from gradloom.checkpoint.export.recipe import Recipe, check_tokenizer, recipe
-from gradloom.checkpoint.export.saved import SavedModel
-from gradloom.checkpoint.export.shards import TensorInfo
 from gradloom.checkpoint.export.switch import files_in
 from gradloom.checkpoint.folders import StrPath, local_folder
-from gradloom.checkpoint.lazy import INDEX, LazyTensor
 from gradloom.checkpoint.manifest import is_inside
-from gradloom.checkpoint.source import source_of
 from gradloom.checkpoint.state import ModelState
 from gradloom.comm.all_ranks import AllRanks
 from gradloom.core.errors import UsageError
 from gradloom.core.files import sync
+from gradloom.hf import shards
+from gradloom.hf.companions import write_companions
+from gradloom.hf.export.configs import CONFIG
+from gradloom.hf.export.gather import LiveWeights
+from gradloom.hf.export.products import Product, Weights, products
+from gradloom.hf.export.recipe import Recipe, check_tokenizer, recipe
+from gradloom.hf.export.saved import SavedModel
+from gradloom.hf.lazy import INDEX, LazyTensor
+from gradloom.hf.shards import TensorInfo
+from gradloom.hf.source import source_of
 
 _AFTERMATH = "An earlier export there is untouched."
 _Files = dict[str, list[tuple[Product, TensorInfo]]]

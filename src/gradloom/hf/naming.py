@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradloom.checkpoint.export import tracing
-from gradloom.checkpoint.export.tracing import Conversion
-from gradloom.checkpoint.lazy import StoredTensor, read_whole
 from gradloom.core.errors import UsageError
+from gradloom.hf import tracing
+from gradloom.hf.lazy import StoredTensor, read_whole
+from gradloom.hf.tracing import Conversion
 
 Shapes = Mapping[str, tuple[int, ...]]
 

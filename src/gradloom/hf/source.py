@@ -18,16 +18,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradloom.checkpoint import quantised
 from gradloom.checkpoint.contents import raw_bytes
-from gradloom.checkpoint.export import naming, shards
-from gradloom.checkpoint.export.companions import read_companions
 from gradloom.checkpoint.export.destination import read_mark
-from gradloom.checkpoint.export.merging import Merger
-from gradloom.checkpoint.export.naming import Match, Shapes
-from gradloom.checkpoint.export.shards import TensorInfo
-from gradloom.checkpoint.lazy import Resized, StoredTensor, have_equal_values, open_weights, read_whole
 from gradloom.core.errors import UsageError
+from gradloom.hf import naming, quantised, shards
+from gradloom.hf.adapters.merging import Merger
+from gradloom.hf.companions import read_companions
+from gradloom.hf.lazy import Resized, StoredTensor, have_equal_values, open_weights, read_whole
+from gradloom.hf.naming import Match, Shapes
+from gradloom.hf.shards import TensorInfo
 from gradloom.model.layers import is_pretrained
 
 _ATTRIBUTE = "_gradloom_source"

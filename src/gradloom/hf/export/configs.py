@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from gradloom.checkpoint.export.documents import has_own_stop_tokens
-from gradloom.checkpoint.source import Source, is_text_part, without_quantisation
+from gradloom.hf.source import Source, is_text_part, without_quantisation
 
 CONFIG, GENERATION = "config.json", "generation_config.json"
 

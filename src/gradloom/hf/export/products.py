@@ -8,12 +8,13 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from gradloom.checkpoint.export import merging, tracing
-from gradloom.checkpoint.export.recipe import Output, Recipe
-from gradloom.checkpoint.export.shards import TensorInfo
-from gradloom.checkpoint.export.tracing import Conversion
-from gradloom.checkpoint.lazy import LazyTensor, read_whole
 from gradloom.core.errors import UsageError
+from gradloom.hf import tracing
+from gradloom.hf.adapters import merging
+from gradloom.hf.export.recipe import Output, Recipe
+from gradloom.hf.lazy import LazyTensor, read_whole
+from gradloom.hf.shards import TensorInfo
+from gradloom.hf.tracing import Conversion
 
 
 class Weights(Protocol):

@@ -15,15 +15,15 @@ from typing import Any, NamedTuple, TypedDict
 import torch
 from torch import nn
 
-from gradloom.checkpoint.export import naming
-from gradloom.checkpoint.export.adapters import ADAPTER_CONFIG, ADAPTER_FILE, adapters_of
-from gradloom.checkpoint.export.configs import adapter_documents, model_documents
-from gradloom.checkpoint.export.merging import Change, Merger, has_adapters
-from gradloom.checkpoint.export.naming import Shapes
-from gradloom.checkpoint.export.tracing import Conversion
-from gradloom.checkpoint.source import Source, side_modules, source_of, vocabulary_sizes
 from gradloom.checkpoint.state import ModelState
 from gradloom.core.errors import UsageError
+from gradloom.hf import naming
+from gradloom.hf.adapters.merging import Change, Merger, has_adapters
+from gradloom.hf.adapters.saving import ADAPTER_CONFIG, ADAPTER_FILE, adapters_of
+from gradloom.hf.export.configs import adapter_documents, model_documents
+from gradloom.hf.naming import Shapes
+from gradloom.hf.source import Source, side_modules, source_of, vocabulary_sizes
+from gradloom.hf.tracing import Conversion
 from gradloom.model.layers import is_pretrained
 
 VERSION = 2

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradloom.checkpoint.export import merging
-from gradloom.checkpoint.export.merging import Change, Merger
-from gradloom.checkpoint.initial import meta_copy
-from gradloom.checkpoint.lazy import LazyTensor, open_weights, read_whole
 from gradloom.core.errors import UsageError, first_line
+from gradloom.hf.adapters import merging
+from gradloom.hf.adapters.merging import Change, Merger
 from gradloom.hf.files import open_files
+from gradloom.hf.initial import meta_copy
+from gradloom.hf.lazy import LazyTensor, open_weights, read_whole
 from gradloom.hf.loading import ModelSource
 from gradloom.hf.lora import peft_library, wrap
 

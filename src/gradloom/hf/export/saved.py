@@ -10,22 +10,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradloom.checkpoint.export.companions import write_companions
-from gradloom.checkpoint.export.configs import CONFIG, parse_config
-from gradloom.checkpoint.export.products import Product, products
-from gradloom.checkpoint.export.recipe import VERSION, Recipe, check_tokenizer, conversions, recipes
-from gradloom.checkpoint.export.tracing import Conversion
 from gradloom.checkpoint.folders import CARRIED_FILE, RECIPE_FILE, TOKENIZER_FOLDER, StrPath
-from gradloom.checkpoint.lazy import StoredTensor, open_weights
 from gradloom.checkpoint.manifest import fingerprint
 from gradloom.checkpoint.reader import Reader
 from gradloom.checkpoint.save import Attachment
-from gradloom.checkpoint.source import Source, source_of
 from gradloom.checkpoint.state import ModelState
 from gradloom.checkpoint.writer import write_file
 from gradloom.core.boxes import Box
 from gradloom.core.errors import UsageError
 from gradloom.core.files import sync
+from gradloom.hf.companions import write_companions
+from gradloom.hf.export.configs import CONFIG, parse_config
+from gradloom.hf.export.products import Product, products
+from gradloom.hf.export.recipe import VERSION, Recipe, check_tokenizer, conversions, recipes
+from gradloom.hf.lazy import StoredTensor, open_weights
+from gradloom.hf.source import Source, source_of
+from gradloom.hf.tracing import Conversion
 
 
 def export_attachment(state: ModelState, tokenizer: Any) -> Attachment:

@@ -14,8 +14,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from gradloom.checkpoint.export.shards import DTYPE_CODES
 from gradloom.core.errors import UsageError, first_line
+from gradloom.hf.shards import DTYPE_CODES
 
 INDEX = "model.safetensors.index.json"
 WEIGHT_FILES = ("model.safetensors", INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")

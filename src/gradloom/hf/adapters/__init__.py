@@ -1,0 +1,1 @@
+"""peft adapters in files: reading a stored one, writing one, and merging one into its base weights."""
