@@ -32,9 +32,9 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 import gradloom
 from gradloom.checkpoint import folders, reports, save
-from gradloom.checkpoint.index import Chunk, Entry, Index
-from gradloom.checkpoint.reader import Reader
-from gradloom.checkpoint.reports import Report
+from gradloom.checkpoint.index import Index, IndexEntry, StoredChunk
+from gradloom.checkpoint.reader import CheckpointReader
+from gradloom.checkpoint.reports import RankReport
 from gradloom.comm import group
 from gradloom.comm.group import Group, HostGroup, SimulatedHostGroup
 from gradloom.comm.mesh import Mesh
@@ -107,7 +107,7 @@ class Meter:
             patch.object(Group, "_launch", launching),
             patch.object(reports, "collect", timed(reports.collect)),
             patch.object(save, "_seal", timed(save._seal)),
-            patch.object(Reader, "__init__", timed(Reader.__init__)),
+            patch.object(CheckpointReader, "__init__", timed(CheckpointReader.__init__)),
         ):
             yield
 
@@ -220,7 +220,7 @@ class Peers:
         self._job = job
         return real(ranks, job, staging)
 
-    def _collect(self, real: Callable[..., list[Report]], staging: Path, size: int, _: int) -> list[Report]:
+    def _collect(self, real: Callable[..., list[RankReport]], staging: Path, size: int, _: int) -> list[RankReport]:
         with self.meter.for_peers():
             checksum = sum(self._leave_report(staging, rank) for rank in range(1, size))
         return real(staging, size, checksum)
@@ -230,10 +230,10 @@ class Peers:
         for item in job.items:
             name = item.key[1] if item.key[0] == "model" else item.key[-2]
             if not item.replicated and name in boxes:
-                entry, at = Entry(item.key, item.shape, item.dtype), _CHUNK_BYTES * len(chunks)
-                chunks[entry] = [Chunk(box, file, at, _CHUNK_BYTES) for box in boxes[name]]
+                entry, at = IndexEntry(item.key, item.shape, item.dtype), _CHUNK_BYTES * len(chunks)
+                chunks[entry] = [StoredChunk(box, file, at, _CHUNK_BYTES) for box in boxes[name]]
         (staging / file).touch()
-        data = Report(Index.of(chunks), {file: _EMPTY}, job.partition, sorted(job.optimizers)).encode()
+        data = RankReport(Index.of(chunks), {file: _EMPTY}, job.partition, sorted(job.optimizers)).encode()
         reports.report_file(staging, rank).write_bytes(data)
         return zlib.crc32(data)
 
@@ -246,7 +246,10 @@ def simulate(size: int, layers: int, width: int) -> dict[int, Costs]:
         with peers.around(0) as meter:
             found[0] = measure(Path(folder), layers, width, meter, peers.built)
         # Its own file is empty in rank 0's checkpoint.
-        with peers.around(middle) as meter, patch.object(Reader, "_load", _zeros_for(middle, Reader._load)):
+        with (
+            peers.around(middle) as meter,
+            patch.object(CheckpointReader, "_load", _zeros_for(middle, CheckpointReader._load)),
+        ):
             found[middle] = measure(Path(folder), layers, width, meter, peers.built)
     return found
 

@@ -11,7 +11,7 @@ from torch.distributed.checkpoint import metadata as theirs
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 
 from gradloom.checkpoint import dcp, index, manifest, reports
-from gradloom.checkpoint.index import Chunk, Entry, Index
+from gradloom.checkpoint.index import Index, IndexEntry, StoredChunk
 from gradloom.checkpoint.manifest import Manifest
 from gradloom.core.boxes import Box, flat_boxes
 from gradloom.core.errors import GradloomError
@@ -28,13 +28,13 @@ def jobs(draw):
     for name in draw(st.lists(st.text("ab_é", min_size=1), min_size=1, max_size=5, unique=True)):
         dtype = draw(st.sampled_from([None, torch.float32, torch.bfloat16, torch.int8]))
         sizes = st.lists(st.integers(0, 5), max_size=4) | st.just([3, 2**32])
-        entry = Entry(("model", name), tuple(draw(sizes)) if dtype else (), dtype)
+        entry = IndexEntry(("model", name), tuple(draw(sizes)) if dtype else (), dtype)
         total = Box.whole(entry.shape).numel
         cuts = [0, *sorted(draw(st.integers(0, total)) for _ in ranks[1:]), total]
         for rank, written in enumerate(ranks):
             if (boxes := flat_boxes(entry.shape, cuts[rank], cuts[rank + 1])) or rank == 0:
                 files = st.sampled_from([f"rank{rank}_0", f"rank{rank}_1"])
-                written[entry] = [Chunk(box, draw(files), draw(numbers), draw(numbers)) for box in boxes]
+                written[entry] = [StoredChunk(box, draw(files), draw(numbers), draw(numbers)) for box in boxes]
     return ranks
 
 
@@ -44,7 +44,7 @@ def merged(ranks):
 
 
 def listed(found):
-    return {Entry(key, stored.shape, stored.dtype): stored.chunks for key, stored in found.items()}
+    return {IndexEntry(key, stored.shape, stored.dtype): stored.chunks for key, stored in found.items()}
 
 
 def joined(ranks):
@@ -81,7 +81,8 @@ def test_pytorchs_index_unpickles_to_what_its_own_classes_give(ranks):
 
 def test_pytorchs_index_with_more_names_and_files_than_a_byte_counts():
     chunks = {
-        Entry(("model", str(n)), (2,), torch.float32): [Chunk(Box((0,), (2,)), f"rank{n}", n, 9)] for n in range(600)
+        IndexEntry(("model", str(n)), (2,), torch.float32): [StoredChunk(Box((0,), (2,)), f"rank{n}", n, 9)]
+        for n in range(600)
     }
     assert pickle.loads(b"".join(dcp.encode(Index.of(chunks)))) == as_objects(chunks)
 
@@ -97,7 +98,7 @@ def test_the_chunks_found_for_boxes_are_those_that_overlap(ranks, data):
 
 
 def test_ranks_that_leave_a_gap_or_disagree_are_refused():
-    entry, half = Entry(("model", "w"), (4,), torch.float32), [Chunk(Box((0,), (2,)), "a", 0, 1)]
+    entry, half = IndexEntry(("model", "w"), (4,), torch.float32), [StoredChunk(Box((0,), (2,)), "a", 0, 1)]
     with pytest.raises(GradloomError, match=r"hold 2 elements of model\.w, which has 4"):
         merged([{entry: half}, {}])
     with pytest.raises(GradloomError, match=r"disagree about model\.w"):

@@ -6,7 +6,7 @@ from torch import nn
 
 import gradloom
 from gradloom.checkpoint import contents, writer
-from gradloom.checkpoint.reader import Reader
+from gradloom.checkpoint.reader import CheckpointReader
 from gradloom.core.errors import UsageError
 from gradloom.optim.optimizer import updater_of
 from tests.checkpoint.common import (
@@ -98,7 +98,7 @@ def test_every_layout_loads_every_other(ranks, saved, kind):
 
 def test_each_element_is_written_once(saved):
     for folder, whole in saved.items():
-        index = Reader(folder).index
+        index = CheckpointReader(folder).index
         assert not [key for key in index if key[0] == "ranks"]
         for name, tensor in whole["model"].items():
             assert sum(chunk.box.numel for chunk in index["model", name].chunks) == tensor.numel()

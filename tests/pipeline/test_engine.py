@@ -215,9 +215,9 @@ def _through_layouts(folder):
 
 
 def _stored(path):
-    from gradloom.checkpoint.reader import Reader
+    from gradloom.checkpoint.reader import CheckpointReader
 
-    reader = Reader(path)
+    reader = CheckpointReader(path)
     return {key: reader.read(key) for key, stored in reader.index.items() if stored.dtype is not None}
 
 

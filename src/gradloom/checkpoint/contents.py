@@ -24,7 +24,7 @@ CHUNK_BYTES = 64 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
-class Item:
+class SaveItem:
     """This rank's parts of one tensor or, without a dtype, one serialised Python value."""
 
     key: Key
@@ -40,7 +40,7 @@ class Item:
             found.update(part if isinstance(part, bytes) else raw_bytes(part))
         return found.digest()[:16]
 
-    def of_rank(self, rank: int) -> "Item":
+    def of_rank(self, rank: int) -> "SaveItem":
         return replace(self, key=rank_key(rank, self.key))
 
 
@@ -66,39 +66,39 @@ def split(box: Box, tensor: Tensor) -> Iterator[tuple[Box, Tensor]]:
         yield from split(box.along(dim, box.offset[dim] + start, size), tensor.narrow(dim, start, size))
 
 
-def sharded_item(key: Key, entry: ParamState, stored: Tensor) -> Item:
+def sharded_item(key: Key, entry: ParamState, stored: Tensor) -> SaveItem:
     pieces = entry.spec.owned(stored.contiguous())
     parts = [part for piece in pieces for part in split(piece.box, piece.tensor)]
-    return Item(key=key, shape=tuple(entry.spec.shape), dtype=stored.dtype, parts=list(parts))
+    return SaveItem(key=key, shape=tuple(entry.spec.shape), dtype=stored.dtype, parts=list(parts))
 
 
-def value_item(key: Key, value: Any) -> Item:
-    return Item(key=key, parts=[(Box.whole(()), encode_checked(value, ".".join(key)))], replicated=True)
+def value_item(key: Key, value: Any) -> SaveItem:
+    return SaveItem(key=key, parts=[(Box.whole(()), encode_checked(value, ".".join(key)))], replicated=True)
 
 
-def whole_item(key: Key, value: Any) -> Item:
+def replicated_item(key: Key, value: Any) -> SaveItem:
     if not isinstance(value, Tensor):
         return value_item(key, value)
     parts = split(Box.whole(value.shape), value.detach())
-    return Item(key=key, shape=tuple(value.shape), dtype=value.dtype, parts=list(parts), replicated=True)
+    return SaveItem(key=key, shape=tuple(value.shape), dtype=value.dtype, parts=list(parts), replicated=True)
 
 
-def model_items(state: ModelState) -> Iterator[Item]:
+def model_items(state: ModelState) -> Iterator[SaveItem]:
     for entry in state.exact_entries():
         yield sharded_item(("model", entry.spec.name), entry, entry.master)
     for name, buffer in state.buffers.items():
         own = state.late_buffers.get(name)
-        yield whole_item(("model", name), buffer if own is None else own)
+        yield replicated_item(("model", name), buffer if own is None else own)
     for name in state.late_buffers:
         yield value_item(late_buffers.marker(name), True)
     for name, module in with_extra_state(state.model).items():
         yield value_item(("model", name), module.get_extra_state())
 
 
-def engine_items(state: ModelState) -> list[Item]:
+def engine_items(state: ModelState) -> list[SaveItem]:
     """Only rank 0 has any."""
     found = state.engine_state.items() if state.mesh.rank == 0 else ()
-    return [replace(whole_item(("engine", name), tensor), replicated=False) for name, tensor in found]
+    return [replace(replicated_item(("engine", name), tensor), replicated=False) for name, tensor in found]
 
 
 def with_extra_state(model: nn.Module) -> dict[str, nn.Module]:
@@ -135,13 +135,13 @@ def named_optimizers(state: ModelState, given: Optimizers) -> dict[Key, Optimize
     return {key: state.optimizers[id(optimizer)] for key, optimizer in found.items()}
 
 
-Forms = dict[Key, frozenset[tuple[str, torch.dtype]] | None]
+ElementwiseStates = dict[Key, frozenset[tuple[str, torch.dtype]] | None]
 """For each optimizer and parameter, its states that have one element for each of the parameter's. None where ranks
 differ in that, as with an 8-bit optimizer that keeps small shards in fp32."""
 
 
-def state_forms(optimizers: Mapping[Key, OptimizerState]) -> Forms:
-    forms: Forms = {}
+def state_forms(optimizers: Mapping[Key, OptimizerState]) -> ElementwiseStates:
+    forms: ElementwiseStates = {}
     for key, optimizer in optimizers.items():
         known = [(master, states) for master, states in optimizer.state.items() if isinstance(master, Tensor)]
         counters = COUNTERS | {
@@ -154,11 +154,11 @@ def state_forms(optimizers: Mapping[Key, OptimizerState]) -> Forms:
     return forms
 
 
-def merge_forms(a: Forms, b: Forms) -> Forms:
+def merge_forms(a: ElementwiseStates, b: ElementwiseStates) -> ElementwiseStates:
     return a | {key: form if a.get(key, form) == form else None for key, form in b.items()}
 
 
-def optimizer_items(key: Key, optimizer: OptimizerState, forms: Forms) -> tuple[list[Item], set[str]]:
+def optimizer_items(key: Key, optimizer: OptimizerState, forms: ElementwiseStates) -> tuple[list[SaveItem], set[str]]:
     """An optimizer's state, and the names of those states that are saved by boxes. The rest are each rank's own."""
     entries = optimizer.entries
     items, elementwise = [], set()
@@ -172,12 +172,12 @@ def optimizer_items(key: Key, optimizer: OptimizerState, forms: Forms) -> tuple[
             if not isinstance(name, str):
                 raise UsageError(f"The optimizer's state of {entry.spec.name} has the key {name!r}: use strings.")
             at = (*key, "state", entry.spec.name, name)
-            items.append(sharded_item(at, entry, value) if name in by_boxes else whole_item(at, value))
+            items.append(sharded_item(at, entry, value) if name in by_boxes else replicated_item(at, value))
     shared = {name: value for name, value in optimizer.state.items() if not isinstance(name, Tensor)}
     groups = [group | {"params": [entries[m].spec.name for m in group["params"]]} for group in optimizer.param_groups]
-    items.append(whole_item((*key, "param_groups"), groups))
+    items.append(replicated_item((*key, "param_groups"), groups))
     if shared:
-        items.append(whole_item((*key, "shared_state"), shared))
+        items.append(replicated_item((*key, "shared_state"), shared))
     return items, elementwise
 
 

@@ -19,7 +19,7 @@ from torch.distributed.checkpoint.metadata import (
     TensorStorageMetadata,
 )
 
-from gradloom.checkpoint.index import Chunk, Entry, Index, Stored
+from gradloom.checkpoint.index import Index, IndexEntry, StoredChunk, StoredValue
 from gradloom.core.boxes import Box
 from gradloom.core.errors import GradloomError
 from gradloom.core.torch_compat import dcp_storage_info_class
@@ -36,7 +36,7 @@ _ALLOWED = {
 
 
 _PROTOCOL = 3  # The last without frames, so that pickles can be joined.
-_Piece = bytes | np.ndarray
+_Opcodes = bytes | np.ndarray
 """Opcodes that all rows share, or each row's own."""
 
 
@@ -46,7 +46,7 @@ def encode(index: Index) -> list[bytes]:
     for key in index:
         if keys.setdefault(name := ".".join(key), key) != key:
             raise GradloomError(f"two values would both be called {name}. Rename a parameter or an optimizer.")
-    writer = _Writer(index)
+    writer = _PickleWriter(index)
     described = [_push(name) + writer.description(index[key]) + pickle.SETITEM for name, key in keys.items()]
     places = [writer.places(name, index[key]) for name, key in keys.items()]
     return [
@@ -61,7 +61,7 @@ def encode(index: Index) -> list[bytes]:
     ]
 
 
-class _Writer:
+class _PickleWriter:
     """Puts what every box repeats in the pickle's memo, above the few places that the pickles from `_push` use."""
 
     _FIRST, _NAME = 128, 255
@@ -74,7 +74,7 @@ class _Writer:
         memo = (*enumerate(shared, self._FIRST), *enumerate(index.files, self._NAME + 1))
         self.preamble = b"".join(_remember(value, place) for place, value in memo)
 
-    def description(self, stored: Stored) -> bytes:
+    def description(self, stored: StoredValue) -> bytes:
         if stored.dtype is None:
             return _push(BytesStorageMetadata())
         box = self._object(ChunkStorageMetadata, offsets=self._size(stored.offsets), sizes=self._size(stored.sizes))
@@ -82,22 +82,22 @@ class _Writer:
         tensor = TensorStorageMetadata(TensorProperties(dtype=stored.dtype), torch.Size(stored.shape), [])
         return _push(tensor) + pickle.EMPTY_DICT + _push("chunks") + boxes + pickle.SETITEM + pickle.BUILD
 
-    def places(self, name: str, stored: Stored) -> bytes:
+    def places(self, name: str, stored: StoredValue) -> bytes:
         count, (file, offset, length) = len(stored.rows), stored.places.T
-        fields: dict[str, list[_Piece]] = {"index": [pickle.NONE]}
+        fields: dict[str, list[_Opcodes]] = {"index": [pickle.NONE]}
         if stored.dtype is not None:
             fields = {"index": _integers(np.arange(count)), "offset": self._size(stored.offsets)}
         where = self._object(MetadataIndex, fqn=[pickle.BINGET + bytes([self._NAME])], **fields)
-        path: list[_Piece] = [pickle.LONG_BINGET, _little_endian(file + self._NAME + 1, 4)]
+        path: list[_Opcodes] = [pickle.LONG_BINGET, _little_endian(file + self._NAME + 1, 4)]
         place = self._object(self._storage_info, relative_path=path, offset=_integers(offset), length=_integers(length))
         return _remember(name, self._NAME) + _rows(count, [*where, *place, pickle.SETITEM])
 
-    def _object(self, cls: type, **fields: list[_Piece]) -> list[_Piece]:
+    def _object(self, cls: type, **fields: list[_Opcodes]) -> list[_Opcodes]:
         start = self._get[cls] + pickle.EMPTY_TUPLE + pickle.NEWOBJ + pickle.EMPTY_DICT + pickle.MARK
         items = [piece for name, value in fields.items() for piece in (self._get[name], *value)]
         return [start, *items, pickle.SETITEMS + pickle.BUILD]
 
-    def _size(self, columns: np.ndarray) -> list[_Piece]:
+    def _size(self, columns: np.ndarray) -> list[_Opcodes]:
         numbers = [piece for column in columns.T for piece in _integers(column)]
         return [self._get[torch.Size] + pickle.MARK, *numbers, pickle.TUPLE + pickle.TUPLE1 + pickle.REDUCE]
 
@@ -110,7 +110,7 @@ def _remember(value: Any, place: int) -> bytes:
     return _push(value) + pickle.LONG_BINPUT + place.to_bytes(4, "little") + pickle.POP
 
 
-def _integers(column: np.ndarray) -> list[_Piece]:
+def _integers(column: np.ndarray) -> list[_Opcodes]:
     if column.max(initial=0) <= np.iinfo(np.int32).max:
         return [pickle.BININT, _little_endian(column, 4)]
     return [pickle.LONG1 + bytes([8]), _little_endian(column, 8)]
@@ -120,7 +120,7 @@ def _little_endian(column: np.ndarray, size: int) -> np.ndarray:
     return np.array(column, dtype=f"<i{size}").view(np.uint8).reshape(-1, size)
 
 
-def _rows(count: int, pieces: list[_Piece]) -> bytes:
+def _rows(count: int, pieces: list[_Opcodes]) -> bytes:
     arrays = [np.frombuffer(piece, np.uint8) if isinstance(piece, bytes) else piece for piece in pieces]
     return np.hstack([np.broadcast_to(array, (count, array.shape[-1])) for array in arrays]).tobytes()
 
@@ -137,17 +137,17 @@ class _Unpickler(pickle.Unpickler):
 def decode(data: bytes) -> Index:
     metadata = _Unpickler(io.BytesIO(data)).load()
 
-    def chunk(box: Box, where: MetadataIndex) -> Chunk:
+    def chunk(box: Box, where: MetadataIndex) -> StoredChunk:
         place = metadata.storage_data[where]
-        return Chunk(box, place.relative_path, place.offset, place.length)
+        return StoredChunk(box, place.relative_path, place.offset, place.length)
 
     chunks = {}
     for name, found in metadata.state_dict_metadata.items():
         key = tuple(metadata.planner_data[name])
         if isinstance(found, BytesStorageMetadata):
-            chunks[Entry(key, (), None)] = [chunk(Box.whole(()), MetadataIndex(name))]
+            chunks[IndexEntry(key, (), None)] = [chunk(Box.whole(()), MetadataIndex(name))]
         else:
             boxes = [Box(tuple(part.offsets), tuple(part.sizes)) for part in found.chunks]
-            entry = Entry(key, tuple(found.size), found.properties.dtype)
+            entry = IndexEntry(key, tuple(found.size), found.properties.dtype)
             chunks[entry] = [chunk(box, MetadataIndex(name, box.offset)) for box in boxes]
     return Index.of(chunks)

@@ -25,7 +25,7 @@ _PLACE = 3
 """A row is a file's number, an offset and a length in it, then the box's offsets and its sizes, padded with 0 and 1."""
 
 
-class Chunk(NamedTuple):
+class StoredChunk(NamedTuple):
     """One `torch.save` archive inside a file."""
 
     box: Box
@@ -34,7 +34,7 @@ class Chunk(NamedTuple):
     length: int
 
 
-class Entry(NamedTuple):
+class IndexEntry(NamedTuple):
     """A whole tensor or, without a dtype, a Python value."""
 
     key: Key
@@ -43,7 +43,7 @@ class Entry(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredValue:
     """An entry's chunks."""
 
     shape: tuple[int, ...]
@@ -64,32 +64,34 @@ class Stored:
         return self.rows[:, _PLACE + _width(self.rows) :][:, : len(self.shape)]
 
     @property
-    def chunks(self) -> list[Chunk]:
+    def chunks(self) -> list[StoredChunk]:
         return self._chunks(slice(None))
 
-    def overlapping(self, boxes: Iterable[Box]) -> list[Chunk]:
+    def overlapping(self, boxes: Iterable[Box]) -> list[StoredChunk]:
         hit = np.zeros(len(self.rows), dtype=bool)
         for box in boxes:
             start = np.array(box.offset, dtype=np.int64)
             hit |= ((self.offsets < start + box.size) & (self.offsets > start - self.sizes)).all(axis=1)
         return self._chunks(hit)
 
-    def _chunks(self, which: slice | np.ndarray) -> list[Chunk]:
+    def _chunks(self, which: slice | np.ndarray) -> list[StoredChunk]:
         columns = (part[which].tolist() for part in (self.offsets, self.sizes, self.places))
         return [
-            Chunk(Box(tuple(offsets), tuple(sizes)), self.files[file], offset, length)
+            StoredChunk(Box(tuple(offsets), tuple(sizes)), self.files[file], offset, length)
             for offsets, sizes, (file, offset, length) in zip(*columns, strict=True)
         ]
 
 
-class Index(Mapping[Key, Stored]):
+class Index(Mapping[Key, StoredValue]):
     """`rows` holds each entry's chunks in turn, as many as `counts` says."""
 
-    def __init__(self, entries: Sequence[Entry], counts: np.ndarray, rows: np.ndarray, files: Sequence[str]) -> None:
+    def __init__(
+        self, entries: Sequence[IndexEntry], counts: np.ndarray, rows: np.ndarray, files: Sequence[str]
+    ) -> None:
         self.entries, self.counts, self.rows, self.files = entries, counts, rows, files
 
     @classmethod
-    def of(cls, chunks: Mapping[Entry, Sequence[Chunk]]) -> "Index":
+    def of(cls, chunks: Mapping[IndexEntry, Sequence[StoredChunk]]) -> "Index":
         width, files = max((len(entry.shape) for entry in chunks), default=0), dict[str, int]()
         rows = [
             (files.setdefault(file, len(files)), offset, length, *_pad(box.offset, width, 0), *_pad(box.size, width, 1))
@@ -100,11 +102,13 @@ class Index(Mapping[Key, Stored]):
         return cls(list(chunks), np.array([*map(len, chunks.values())], dtype=np.int64), table, list(files))
 
     @cached_property
-    def _stored(self) -> dict[Key, Stored]:
+    def _stored(self) -> dict[Key, StoredValue]:
         parts = np.split(self.rows, np.cumsum(self.counts)[:-1]) if self.entries else []
-        return {e.key: Stored(e.shape, e.dtype, rows, self.files) for e, rows in zip(self.entries, parts, strict=True)}
+        return {
+            e.key: StoredValue(e.shape, e.dtype, rows, self.files) for e, rows in zip(self.entries, parts, strict=True)
+        }
 
-    def __getitem__(self, key: Key) -> Stored:
+    def __getitem__(self, key: Key) -> StoredValue:
         return self._stored[key]
 
     def __iter__(self) -> Iterator[Key]:
@@ -115,7 +119,7 @@ class Index(Mapping[Key, Stored]):
 
     def with_aliases(self, aliases: Mapping[Key, Key]) -> "Index":
         """Adds keys that share the chunks of others."""
-        added = [Entry(alias, self[key].shape, self[key].dtype) for alias, key in aliases.items()]
+        added = [IndexEntry(alias, self[key].shape, self[key].dtype) for alias, key in aliases.items()]
         rows = [self[key].rows for key in aliases.values()]
         counts = np.array([*self.counts, *map(len, rows)], dtype=np.int64)
         return Index([*self.entries, *added], counts, np.concatenate([self.rows, *rows]), self.files)
@@ -129,13 +133,13 @@ class Index(Mapping[Key, Stored]):
         return safetensors.numpy.save(arrays)
 
     @classmethod
-    def decode(cls, data: bytes, known: dict[bytes, list[Entry]] | None = None) -> "Index | None":
+    def decode(cls, data: bytes, known: dict[bytes, list[IndexEntry]] | None = None) -> "Index | None":
         """None for another version. `known` saves parsing the same entries again: most ranks write the same."""
         arrays, known = safetensors.numpy.load(data), {} if known is None else known
         if json.loads(arrays["version"].tobytes()) != VERSION:
             return None
         if (text := arrays["entries"].tobytes()) not in known:
-            known[text] = [Entry(tuple(key), tuple(shape), _dtype(name)) for key, shape, name in json.loads(text)]
+            known[text] = [IndexEntry(tuple(key), tuple(shape), _dtype(name)) for key, shape, name in json.loads(text)]
         found = cls(known[text], arrays["counts"], arrays["rows"], json.loads(arrays["files"].tobytes()))
         if (
             len(found.counts) != len(found.entries)
@@ -149,7 +153,7 @@ class Index(Mapping[Key, Stored]):
 
 def merge(parts: Sequence[Index]) -> Index:
     """Joins what each rank wrote, and checks that every tensor is whole."""
-    entries: dict[Key, tuple[int, Entry]] = {}
+    entries: dict[Key, tuple[int, IndexEntry]] = {}
     numbers: dict[int, np.ndarray] = {}
     width = max(_width(part.rows) for part in parts)
     files: list[str] = []
@@ -173,7 +177,7 @@ def merge(parts: Sequence[Index]) -> Index:
     return index
 
 
-def _number(entries: dict[Key, tuple[int, Entry]], entry: Entry) -> int:
+def _number(entries: dict[Key, tuple[int, IndexEntry]], entry: IndexEntry) -> int:
     number, first = entries.setdefault(entry.key, (len(entries), entry))
     if first != entry:
         raise GradloomError(

@@ -18,7 +18,7 @@ from gradloom.checkpoint.contents import Optimizers
 from gradloom.checkpoint.folders import RECIPE_FILE, TUNING_FILE, StrPath
 from gradloom.checkpoint.index import Key
 from gradloom.checkpoint.originals import can_round
-from gradloom.checkpoint.reader import Reader
+from gradloom.checkpoint.reader import CheckpointReader
 from gradloom.checkpoint.save import finish_together, joint_partition
 from gradloom.checkpoint.state import ModelState, OptimizerState
 from gradloom.comm.all_ranks import AllRanks
@@ -29,7 +29,7 @@ from gradloom.core.errors import UsageError
 from gradloom.core.param_state import ParamState, stays_on_host
 from gradloom.core.trees import map_tensors
 
-Change = Callable[[], object]
+_Assignment = Callable[[], object]
 
 _THREADS = 4
 # These choose an optimizer's kernels for the machine at hand. They are no part of its state.
@@ -40,8 +40,8 @@ def load(state: ModelState, path: StrPath, optimizer: Optimizers = None) -> tupl
     """Restores weights, buffers and the given optimizers. Returns the checkpoint's `extra` and tuning. Collective."""
     ranks = AllRanks(group=state.mesh.host, task=f"Loading {path}", aftermath="Nothing has been changed.")
     finish_together(state)
-    reader = ranks.each("a load", partial(Reader, path))
-    plan = _Plan(reader, state, same_partition=_compare(state, reader, ranks, path))
+    reader = ranks.each("a load", partial(CheckpointReader, path))
+    plan = _LoadPlan(reader, state, same_partition=_compare(state, reader, ranks, path))
     ranks.each("matching the model", plan.add_model)
 
     files = sorted(reader.manifest.files, key=lambda name: -reader.manifest.files[name]["bytes"])
@@ -53,7 +53,7 @@ def load(state: ModelState, path: StrPath, optimizer: Optimizers = None) -> tupl
     return extra, tuning
 
 
-def _compare(state: ModelState, reader: Reader, ranks: AllRanks, path: StrPath) -> bool:
+def _compare(state: ModelState, reader: CheckpointReader, ranks: AllRanks, path: StrPath) -> bool:
     """Checks that all ranks see one checkpoint. Returns whether each stores the same elements as when it was saved."""
     seen = state.mesh.host.gather((reader.manifest.identity, contents.partition(state)), "comparing checkpoints")
 
@@ -67,31 +67,31 @@ def _compare(state: ModelState, reader: Reader, ranks: AllRanks, path: StrPath) 
     return ranks.first("comparing checkpoints", judge)
 
 
-def _tuning(reader: Reader) -> dict[str, Any] | None:
+def _tuning(reader: CheckpointReader) -> dict[str, Any] | None:
     return json.loads((reader.folder / TUNING_FILE).read_bytes()) if TUNING_FILE in reader.manifest.files else None
 
 
-def _records_late_buffers(reader: Reader) -> bool:
+def _records_late_buffers(reader: CheckpointReader) -> bool:
     """Early checkpoints left all late buffers out. Only the lack of a version in their recipe file tells them apart."""
     return RECIPE_FILE not in reader.manifest.files or "version" in json.loads(
         (reader.folder / RECIPE_FILE).read_bytes()
     )
 
 
-def _apply(changes: list[Change]) -> None:
+def _apply(changes: list[_Assignment]) -> None:
     with torch.no_grad():
         for change in changes:
             change()
 
 
 @dataclass
-class _Plan:
+class _LoadPlan:
     """Checks that a checkpoint fits this rank's model and optimizers, and lists the changes that load it."""
 
-    reader: Reader
+    reader: CheckpointReader
     state: ModelState
     same_partition: bool
-    changes: list[Change] = field(default_factory=list)
+    changes: list[_Assignment] = field(default_factory=list)
 
     def add_model(self) -> None:
         index, ties, state = self.reader.index, self.reader.manifest.ties, self.state

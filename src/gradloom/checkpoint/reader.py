@@ -8,12 +8,12 @@ from torch import Tensor
 
 from gradloom.checkpoint import dcp, plain
 from gradloom.checkpoint.folders import DCP_INDEX_FILE, EXTRA_FILE, INDEX_FILE, StrPath, locate
-from gradloom.checkpoint.index import Chunk, Index, Key
+from gradloom.checkpoint.index import Index, Key, StoredChunk
 from gradloom.checkpoint.manifest import Manifest, damaged
 from gradloom.core.boxes import Box
 
 
-class Reader:
+class CheckpointReader:
     """An open checkpoint. Its manifest and index are checked here; call `verify` before trusting other files."""
 
     def __init__(self, path: StrPath) -> None:
@@ -59,7 +59,7 @@ class Reader:
                 for box, tensor, common in overlaps:
                     tensor[_relative(common, box)].copy_(values[_relative(common, chunk.box)])
 
-    def _load(self, chunk: Chunk) -> Any:
+    def _load(self, chunk: StoredChunk) -> Any:
         with (self.folder / chunk.file).open("rb") as stream:
             stream.seek(chunk.offset)
             data = stream.read(chunk.length)
@@ -84,13 +84,13 @@ def _relative(inner: Box, outer: Box) -> tuple[slice, ...]:
 
 def verify_checkpoint(path: StrPath) -> None:
     """Reads every file of a checkpoint. Raises DamagedCheckpoint, naming the file, if one is not as written."""
-    reader = Reader(path)
+    reader = CheckpointReader(path)
     for file in reader.manifest.files:
         reader.verify(file)
 
 
 def read_extra(path: StrPath) -> Any:
     """The `extra` that a checkpoint was saved with, without reading or checking its tensors."""
-    reader = Reader(path)
+    reader = CheckpointReader(path)
     reader.verify(EXTRA_FILE)
     return reader.read(("extra",))

@@ -8,34 +8,36 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gradloom.checkpoint.contents import Item
-from gradloom.checkpoint.index import Chunk, Entry, Index
-from gradloom.checkpoint.writer import Written
+from gradloom.checkpoint.contents import SaveItem
+from gradloom.checkpoint.index import Index, IndexEntry, StoredChunk
+from gradloom.checkpoint.writer import WrittenFile
 from gradloom.comm.all_ranks import AllRanks
 from gradloom.core.errors import GradloomError
 
 
 @dataclass(frozen=True)
-class Report:
+class RankReport:
     index: Index
     files: dict[str, dict[str, Any]]
     partition: str
     optimizers: list[str]
 
     @classmethod
-    def of(cls, items: list[Item], written: list[Written], partition: str, optimizers: list[str]) -> "Report":
-        chunks: dict[tuple[str, ...], list[Chunk]] = {item.key: [] for item in items}
+    def of(
+        cls, items: list[SaveItem], written: list[WrittenFile], partition: str, optimizers: list[str]
+    ) -> "RankReport":
+        chunks: dict[tuple[str, ...], list[StoredChunk]] = {item.key: [] for item in items}
         for file in written:
             for key, chunk in file.chunks:
                 chunks[key].append(chunk)
-        index = Index.of({Entry(item.key, item.shape, item.dtype): chunks[item.key] for item in items})
+        index = Index.of({IndexEntry(item.key, item.shape, item.dtype): chunks[item.key] for item in items})
         return cls(index, {file.name: file.fingerprint for file in written}, partition, optimizers)
 
     def encode(self) -> bytes:
         return json.dumps([self.files, self.partition, self.optimizers]).encode() + b"\n" + self.index.encode()
 
     @classmethod
-    def decode(cls, data: bytes, known: dict[bytes, list[Entry]]) -> "Report":
+    def decode(cls, data: bytes, known: dict[bytes, list[IndexEntry]]) -> "RankReport":
         text, _, rest = data.partition(b"\n")
         if (index := Index.decode(rest, known)) is None:
             raise GradloomError("the ranks run different versions of gradloom.")
@@ -46,9 +48,9 @@ def report_file(staging: Path, rank: int) -> Path:
     return staging / f".report{rank:05}"
 
 
-def hand_in(ranks: AllRanks, staging: Path, make: Callable[[], Report]) -> Callable[[], list[Report]]:
+def hand_in(ranks: AllRanks, staging: Path, make: Callable[[], RankReport]) -> Callable[[], list[RankReport]]:
     """Collective. Returns the function with which rank 0 takes all the reports, and leaves no trace of them."""
-    own: list[Report] = []
+    own: list[RankReport] = []
 
     def leave() -> int:
         own.append(make())
@@ -61,12 +63,12 @@ def hand_in(ranks: AllRanks, staging: Path, make: Callable[[], Report]) -> Calla
     return lambda: own + collect(staging, ranks.size, checksum)
 
 
-def collect(staging: Path, size: int, checksum: int) -> list[Report]:
+def collect(staging: Path, size: int, checksum: int) -> list[RankReport]:
     """Those of all ranks but the first."""
-    found, known = [], dict[bytes, list[Entry]]()
+    found, known = [], dict[bytes, list[IndexEntry]]()
     for rank in range(1, size):
         found.append(report_file(staging, rank).read_bytes())
         report_file(staging, rank).unlink()
     if sum(map(zlib.crc32, found)) != checksum:
         raise GradloomError(f"what the other ranks wrote in {staging} doesn't read back the same on rank 0.")
-    return [Report.decode(data, known) for data in found]
+    return [RankReport.decode(data, known) for data in found]

@@ -21,7 +21,7 @@ from typing import Any
 import torch
 
 from gradloom.checkpoint import contents, dcp, folders, index
-from gradloom.checkpoint.contents import Item, Optimizers
+from gradloom.checkpoint.contents import Optimizers, SaveItem
 from gradloom.checkpoint.folders import (
     DCP_INDEX_FILE,
     EXTRA_FILE,
@@ -31,8 +31,8 @@ from gradloom.checkpoint.folders import (
 )
 from gradloom.checkpoint.index import Key
 from gradloom.checkpoint.manifest import MANIFEST, Manifest
-from gradloom.checkpoint.reports import Report, hand_in
-from gradloom.checkpoint.snapshot import Snapshots
+from gradloom.checkpoint.reports import RankReport, hand_in
+from gradloom.checkpoint.snapshot import HostSnapshot
 from gradloom.checkpoint.state import ModelState, OptimizerState
 from gradloom.checkpoint.writer import share_out, write_file, write_parts
 from gradloom.comm.all_ranks import AllRanks
@@ -111,19 +111,19 @@ def finish_together(state: ModelState) -> None:
 
 
 @dataclass(kw_only=True)
-class _Job:
+class _SaveJob:
     """All that a save needs, with no reference to the live model."""
 
     path: Path
     keep: int | None
-    items: list[Item]
+    items: list[SaveItem]
     partition: str
     optimizers: dict[str, dict[str, Any]]
     layout: dict[str, Any]
     ties: dict[str, str]
     tuning: dict[str, Any] | None
     # Rank 0's only:
-    extra: Item | None = None
+    extra: SaveItem | None = None
     write_attachment: Attachment | None = None
 
 
@@ -148,13 +148,13 @@ def save(
     named = ranks.each("a save's optimizers", partial(contents.named_optimizers, state, optimizer))
     forms = state.mesh.host.combine(contents.state_forms(named), contents.merge_forms, "the optimizers' states")
 
-    def prepare() -> _Job:
+    def prepare() -> _SaveJob:
         job = _collect(state, folders.local_folder(path), named, forms, keep)
         if ranks.rank == 0:
             job.write_attachment = attach() if attach else None
             job.extra = contents.value_item(("extra",), extra)
         if background:
-            job.items = state.scratch.setdefault("snapshots", Snapshots(state.mesh.device)).take(job.items)
+            job.items = state.scratch.setdefault("snapshots", HostSnapshot(state.mesh.device)).take(job.items)
         elif state.mesh.device.type == "cuda":
             torch.cuda.current_stream(state.mesh.device).synchronize()  # The writers' threads use another stream.
         return job
@@ -172,8 +172,12 @@ def save(
 
 
 def _collect(
-    state: ModelState, path: Path, optimizers: dict[Key, OptimizerState], forms: contents.Forms, keep: int | None
-) -> _Job:
+    state: ModelState,
+    path: Path,
+    optimizers: dict[Key, OptimizerState],
+    forms: contents.ElementwiseStates,
+    keep: int | None,
+) -> _SaveJob:
     if keep is not None:
         folders.series(path, keep)
     items, described = [*contents.model_items(state), *contents.engine_items(state)], {}
@@ -185,7 +189,7 @@ def _collect(
             "elementwise": sorted(elementwise),
             "cut": any(entry.is_sharded for entry in optimizer.entries.values()),
         }
-    return _Job(
+    return _SaveJob(
         path=path.absolute(),
         keep=keep,
         items=items,
@@ -197,7 +201,7 @@ def _collect(
     )
 
 
-def _write(ranks: AllRanks, job: _Job, staging: Path, threads: int) -> None:
+def _write(ranks: AllRanks, job: _SaveJob, staging: Path, threads: int) -> None:
     target = job.path.resolve()
     try:
         ranks.first("clearing old saves", partial(folders.sweep, target, staging))
@@ -209,7 +213,7 @@ def _write(ranks: AllRanks, job: _Job, staging: Path, threads: int) -> None:
         written = ranks.rounds(
             "writing", [partial(write_parts, staging / name, parts) for name, parts in files], threads
         )
-        report = partial(Report.of, items, written, job.partition, sorted(job.optimizers))
+        report = partial(RankReport.of, items, written, job.partition, sorted(job.optimizers))
         collect = hand_in(ranks, staging, report)
         ranks.first("sealing a save", lambda: _seal(job, staging, collect()))
         ranks.first("publishing a save", partial(folders.publish, staging, target))
@@ -221,7 +225,7 @@ def _write(ranks: AllRanks, job: _Job, staging: Path, threads: int) -> None:
         ranks.first("pruning", partial(_prune, job.path, job.keep))
 
 
-def _to_write(ranks: AllRanks, job: _Job, staging: Path) -> list[Item]:
+def _to_write(ranks: AllRanks, job: _SaveJob, staging: Path) -> list[SaveItem]:
     """This rank's own parts, and its copies of replicated values where they differ from rank 0's."""
     digests: dict[Key, bytes] = {}
 
@@ -243,7 +247,7 @@ def _to_write(ranks: AllRanks, job: _Job, staging: Path) -> list[Item]:
     ]
 
 
-def _seal(job: _Job, staging: Path, reports: list[Report]) -> None:
+def _seal(job: _SaveJob, staging: Path, reports: list[RankReport]) -> None:
     """Adds the files that describe the checkpoint."""
     for rank, report in enumerate(reports):
         if report.optimizers != reports[0].optimizers:

@@ -5,21 +5,21 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from gradloom.checkpoint.contents import Item
+from gradloom.checkpoint.contents import SaveItem
 
 # A power of two, because the pinned allocator rounds up to one.
 _SLAB_BYTES = 512 << 20
 _ALIGNMENT = 64
 
 
-class Snapshots:
+class HostSnapshot:
     """Keeps its memory between saves: mapping and pinning it takes longer than the copy."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._slabs: list[Tensor] = []
 
-    def take(self, items: list[Item]) -> list[Item]:
+    def take(self, items: list[SaveItem]) -> list[SaveItem]:
         """The same items with their tensors copied. The previous snapshot's memory is reused."""
         tensors = [part for item in items for _, part in item.parts if isinstance(part, Tensor)]
         copies = self._room_for(tensors)

@@ -10,20 +10,20 @@ import torch
 from torch import Tensor
 
 from gradloom.checkpoint import plain
-from gradloom.checkpoint.contents import Item
-from gradloom.checkpoint.index import Chunk, Key
+from gradloom.checkpoint.contents import SaveItem
+from gradloom.checkpoint.index import Key, StoredChunk
 from gradloom.core.boxes import Box
 
 FILE_BYTES = 1 << 30
 """Files are checked one to a thread, and shared out among the ranks that load them."""
 
-Part = tuple[Key, Box, Tensor | bytes]
+FilePart = tuple[Key, Box, Tensor | bytes]
 
 
-class Written(NamedTuple):
+class WrittenFile(NamedTuple):
     name: str
     fingerprint: dict[str, Any]
-    chunks: list[tuple[Key, Chunk]]
+    chunks: list[tuple[Key, StoredChunk]]
 
 
 def write_file(file: Path, blocks: Iterable[bytes | memoryview]) -> dict[str, Any]:
@@ -42,9 +42,9 @@ def write_file(file: Path, blocks: Iterable[bytes | memoryview]) -> dict[str, An
         raise
 
 
-def share_out(items: Iterable[Item]) -> list[list[Part]]:
+def share_out(items: Iterable[SaveItem]) -> list[list[FilePart]]:
     """The items' parts, in files of at most FILE_BYTES."""
-    files: list[list[Part]] = []
+    files: list[list[FilePart]] = []
     size = 0
     for item in items:
         for box, part in item.parts:
@@ -57,18 +57,18 @@ def share_out(items: Iterable[Item]) -> list[list[Part]]:
     return files
 
 
-def write_parts(file: Path, parts: list[Part]) -> Written:
-    chunks: list[tuple[Key, Chunk]] = []
+def write_parts(file: Path, parts: list[FilePart]) -> WrittenFile:
+    chunks: list[tuple[Key, StoredChunk]] = []
 
     def blocks() -> Iterable[bytes]:
         offset = 0
         for key, box, part in parts:
             block = plain.encode(_compact(part)) if isinstance(part, Tensor) else part
-            chunks.append((key, Chunk(box, file.name, offset, len(block))))
+            chunks.append((key, StoredChunk(box, file.name, offset, len(block))))
             offset += len(block)
             yield block
 
-    return Written(file.name, write_file(file, blocks()), chunks)
+    return WrittenFile(file.name, write_file(file, blocks()), chunks)
 
 
 def _compact(tensor: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from gradloom.comm.mesh import Mesh
 from gradloom.core.errors import UsageError
 from gradloom.core.param_state import ParamState
 from gradloom.hf.initial import initial_values
-from gradloom.hf.lazy import StoredTensor
+from gradloom.hf.lazy import SourceTensor
 from gradloom.hf.source import find_loaded_source, source_of, tied_value, weights_for
 
 
@@ -38,7 +38,7 @@ class Filler:
         for name, buffer in model.named_buffers(remove_duplicate=False):
             buffers.setdefault(buffer, []).append(name)
         self._buffer_names = list(buffers.values())
-        self._stored: dict[str, StoredTensor] = {}
+        self._stored: dict[str, SourceTensor] = {}
         fresh = set()
         for tensor, aliases in (*names.items(), *buffers.items()):
             if present := {name: stored[name] for name in aliases if name in stored}:

@@ -12,7 +12,7 @@ from gradloom.hf import freezing
 from gradloom.hf.adapters.loading import adapter_config, adapter_tensors
 from gradloom.hf.adapters.merging import Merger
 from gradloom.hf.export.saved import SavedModel
-from gradloom.hf.lazy import LazyTensor, read_whole
+from gradloom.hf.lazy import LazyTensor, read_full
 from gradloom.hf.loading import ModelSource, as_adapter, empty_model, whole_model
 from gradloom.hf.lora import add_lora, wrap
 from gradloom.hf.stored import StoredWeights, stored_weights
@@ -72,7 +72,7 @@ def assemble(
         notes = [*notes, f"--freeze matches {len(frozen)} of the model's tensors, from {frozen[0]} to {frozen[-1]}."]
     with torch.no_grad():
         for name, lazy in tensors.items() if whole else ():
-            state[name].copy_(read_whole(lazy))
+            state[name].copy_(read_full(lazy))
     return model, StoredWeights(tensors, notes)
 
 

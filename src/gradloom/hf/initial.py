@@ -25,7 +25,7 @@ _UNWRITTEN_BYTE = 0xA5
 _REMEDY = "Build that module on a real device, or pass its values in `weights`."
 
 
-class _Slot(NamedTuple):
+class _Registration(NamedTuple):
     """One place where a module registers a tensor."""
 
     owner: str
@@ -47,7 +47,7 @@ def initial_values(model: nn.Module, seed: int, only: Collection[str] | None = N
     wanted = {first[id(tensor)] for name, tensor in tensors if tensor.is_meta and (only is None or name in only)}
     if not wanted:
         return iter(())
-    return _Skeleton(meta_copy(model), seed, list(repeated_blocks(model))).values(wanted)
+    return _BlockInitialiser(meta_copy(model), seed, list(repeated_blocks(model))).values(wanted)
 
 
 def meta_copy(model: nn.Module) -> nn.Module:
@@ -114,19 +114,19 @@ def _private_randomness() -> Iterator[None]:
         np.random.set_state(numpy_state)
 
 
-class _Skeleton:
+class _BlockInitialiser:
     def __init__(self, model: nn.Module, seed: int, blocks: list[str]) -> None:
         self.seed = seed
         self.modules = dict(model.named_modules())
-        self.slots: dict[int, list[_Slot]] = {}
-        self.parts: dict[str, dict[str, _Slot]] = {}
+        self.slots: dict[int, list[_Registration]] = {}
+        self.parts: dict[str, dict[str, _Registration]] = {}
         for owner, module in self.modules.items():
             part = next((name for name in _lineage(owner) if name in blocks), owner)
             for table in torch_compat.tensor_tables(module):
                 for key, tensor in table.items():
                     if tensor is None:
                         continue
-                    slot = _Slot(owner, table, key, tensor)
+                    slot = _Registration(owner, table, key, tensor)
                     if id(tensor) not in self.slots:
                         self.parts.setdefault(part, {})[f"{owner}.{key}" if owner else key] = slot
                     self.slots.setdefault(id(tensor), []).append(slot)
@@ -148,7 +148,9 @@ class _Skeleton:
                     )
                 yield name, values.pop(name)
 
-    def _initialise(self, part: str, needed: dict[str, _Slot], returned: dict[str, _Slot]) -> dict[str, Tensor]:
+    def _initialise(
+        self, part: str, needed: dict[str, _Registration], returned: dict[str, _Registration]
+    ) -> dict[str, Tensor]:
         """Gives `part` memory, runs the initialisers that can reach `needed`, and takes the memory away again."""
         for slot in self.parts[part].values():
             self._bind(slot, _blank(slot.meta))
@@ -162,7 +164,7 @@ class _Skeleton:
             for slots in self.slots.values():
                 self._bind(slots[0], slots[0].meta)
 
-    def _bind(self, slot: _Slot, tensor: Tensor) -> None:
+    def _bind(self, slot: _Registration, tensor: Tensor) -> None:
         for place in self.slots[id(slot.meta)]:
             place.table[place.key] = tensor
 

@@ -35,7 +35,7 @@ class LazyTensor(Protocol):
     def __getitem__(self, slices: tuple[slice, ...]) -> Tensor: ...
 
 
-class StoredTensor(LazyTensor, Protocol):
+class SourceTensor(LazyTensor, Protocol):
     """A lazy tensor of a stored model."""
 
     @property
@@ -43,14 +43,14 @@ class StoredTensor(LazyTensor, Protocol):
         """Its dtype in a model's folder. A checkpoint's tensor may read as wider than that."""
 
 
-def read_whole(lazy: LazyTensor) -> Tensor:
+def read_full(lazy: LazyTensor) -> Tensor:
     return lazy[(slice(None),) * len(lazy.shape)]
 
 
 def read_in_parts(lazy: LazyTensor) -> Iterator[Tensor]:
     """Yields the whole tensor, a bounded number of rows at a time."""
     if not lazy.shape:
-        yield read_whole(lazy)
+        yield read_full(lazy)
         return
     rows = max(1, _ELEMENTS_AT_ONCE // max(1, math.prod(lazy.shape[1:])))
     rest = (slice(None),) * (len(lazy.shape) - 1)
@@ -73,7 +73,7 @@ class Resized:
     A new token's logit then starts as the mean logit, so the model's predictions hardly change.
     """
 
-    stored: StoredTensor
+    stored: SourceTensor
     shape: tuple[int, ...]
 
     @property
@@ -110,7 +110,7 @@ class _InFile:
 
 
 @dataclass(frozen=True)
-class _Given:
+class _InMemory:
     value: Any
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -119,7 +119,7 @@ class _Given:
         return torch.as_tensor(self.value[slices]).detach().cpu()
 
 
-def open_weights(weights: str | os.PathLike[str] | Mapping[str, Any]) -> Mapping[str, StoredTensor]:
+def open_weights(weights: str | os.PathLike[str] | Mapping[str, Any]) -> Mapping[str, SourceTensor]:
     """Lazy tensors by name, from a weights file, an index, a folder, or a mapping of tensors or lazy tensors."""
     if isinstance(weights, Mapping):
         return {name: _given(name, value) for name, value in weights.items()}
@@ -139,23 +139,23 @@ def read_index(index: Path) -> dict[str, str]:
         raise UsageError(f"{index} is not an index with a weight_map ({error!r}).") from error
 
 
-def _given(name: str, value: Any) -> _Given:
+def _given(name: str, value: Any) -> _InMemory:
     if not hasattr(value, "shape") or not hasattr(value, "__getitem__"):
         raise UsageError(f"weights[{name!r}] is a {type(value).__name__}, not a tensor.")
     if getattr(value, "is_meta", False):
         raise UsageError(f"weights[{name!r}] is on the meta device and has no values. Leave it out to initialise it.")
     # A numpy dtype has the name of torch's.
     dtype = getattr(torch, str(getattr(value, "dtype", "")).removeprefix("torch."), torch.float32)
-    return _Given(value, tuple(value.shape), dtype)
+    return _InMemory(value, tuple(value.shape), dtype)
 
 
-def _from_folder(folder: Path) -> Mapping[str, StoredTensor]:
+def _from_folder(folder: Path) -> Mapping[str, SourceTensor]:
     if usual := next((name for name in WEIGHT_FILES if (folder / name).exists()), None):
         return open_weights(folder / usual)
     files = sorted(folder.glob("*.safetensors"))
     if not files:
         raise UsageError(f"{folder} holds no .safetensors file. Convert its weights with `save_pretrained` first.")
-    tensors: dict[str, StoredTensor] = {}
+    tensors: dict[str, SourceTensor] = {}
     places: dict[str, Path] = {}
     for file in files:
         for name, tensor in _from_file(file).items():
@@ -166,7 +166,7 @@ def _from_folder(folder: Path) -> Mapping[str, StoredTensor]:
     return tensors
 
 
-def _from_index(index: Path) -> dict[str, StoredTensor]:
+def _from_index(index: Path) -> dict[str, SourceTensor]:
     places = read_index(index)
     files = {file: _from_file(index.parent / file) for file in sorted(set(places.values()))}
     for name, file in places.items():
@@ -175,7 +175,7 @@ def _from_index(index: Path) -> dict[str, StoredTensor]:
     return {name: files[file][name] for name, file in places.items()}
 
 
-def _from_file(file: Path) -> Mapping[str, StoredTensor]:
+def _from_file(file: Path) -> Mapping[str, SourceTensor]:
     if not file.is_file():
         raise UsageError(f"The weights file {file} does not exist.")
     if file.suffix == ".bin":
@@ -192,7 +192,7 @@ def _from_file(file: Path) -> Mapping[str, StoredTensor]:
         raise UsageError(f"{file} is not a whole safetensors file ({error}). Copy or download it again.") from error
 
 
-def _from_pickle(file: Path) -> Mapping[str, StoredTensor]:
+def _from_pickle(file: Path) -> Mapping[str, SourceTensor]:
     try:
         with file.open("rb") as opened:
             can_map = opened.read(2) == b"PK"

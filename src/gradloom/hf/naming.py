@@ -15,14 +15,14 @@ from torch import Tensor
 
 from gradloom.core.errors import UsageError
 from gradloom.hf import tracing
-from gradloom.hf.lazy import StoredTensor, read_whole
+from gradloom.hf.lazy import SourceTensor, read_full
 from gradloom.hf.tracing import Conversion
 
 Shapes = Mapping[str, tuple[int, ...]]
 
 
 @dataclass
-class _StandIn:
+class _PlaceholderModel:
     """All that converters ask of a model. The real one may be cut up, or wrapped by peft."""
 
     config: Any
@@ -34,20 +34,20 @@ class _StandIn:
 
 
 @dataclass
-class _Loading:
+class _PendingConversion:
     """Stored tensors that one of transformers' converters turns into one or more of the model's."""
 
     converter: Any
     target: str
-    model: _StandIn
+    model: _PlaceholderModel
     last: dict[str, Tensor]
     """The newest result of any of this model's conversions, so that reading a tensor box by box converts it once."""
-    sources: list[tuple[str, str, StoredTensor]] = field(default_factory=list)
+    sources: list[tuple[str, str, SourceTensor]] = field(default_factory=list)
 
     def run(self, *, meta: bool) -> dict[str, Tensor]:
         converter = copy.deepcopy(self.converter)
         for key, pattern, lazy in self.sources:
-            tensor = torch.empty(lazy.shape, device="meta") if meta else read_whole(lazy)
+            tensor = torch.empty(lazy.shape, device="meta") if meta else read_full(lazy)
             converter.add_tensor(self.target, key, pattern, tensor)
         try:
             results = converter.convert(self.target, model=self.model, config=self.model.config)
@@ -58,7 +58,7 @@ class _Loading:
 
 @dataclass(frozen=True)
 class _Converted:
-    loading: _Loading
+    loading: _PendingConversion
     name: str
     shape: tuple[int, ...]
 
@@ -75,20 +75,20 @@ class _Converted:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Match:
+class NameMatch:
     """Stored tensors, as a model sees them."""
 
-    tensors: dict[str, StoredTensor]
+    tensors: dict[str, SourceTensor]
     """By the model's names."""
     renamed: dict[str, str]
     """The stored name of each of those that needs no converter."""
-    spare: list[str]
+    unused: list[str]
     """The stored names for which the model has no use."""
     rules: list[Any]
     """Those of transformers' rules that applied."""
 
 
-def match(model: Any, shapes: Shapes, files: Mapping[str, StoredTensor], *, convert: bool = True) -> Match:
+def match(model: Any, shapes: Shapes, files: Mapping[str, SourceTensor], *, convert: bool = True) -> NameMatch:
     """As `from_pretrained` would read `files` into a model with these tensors, but reading nothing yet."""
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
@@ -97,25 +97,25 @@ def match(model: Any, shapes: Shapes, files: Mapping[str, StoredTensor], *, conv
     renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-    loadings: dict[str, _Loading] = {}
+    loadings: dict[str, _PendingConversion] = {}
     last: dict[str, Tensor] = {}
-    stand_in, renamed, spare = _StandIn(model.config, shapes), {}, []
+    placeholder, renamed, unused = _PlaceholderModel(model.config, shapes), {}, []
     for key in sorted(files, key=dot_natural_key):
         name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, shapes)
         if name not in shapes and key in shapes:
             name, pattern = key, None
         if name not in shapes:
-            spare.append(key)
+            unused.append(key)
         elif pattern is None:
             renamed[name] = key
         else:
-            loading = loadings.setdefault(name, _Loading(by_pattern[pattern], name, stand_in, last))
+            loading = loadings.setdefault(name, _PendingConversion(by_pattern[pattern], name, placeholder, last))
             loading.sources.append((key, pattern, files[key]))
     tensors = {name: files[key] for name, key in renamed.items()}
     for loading in loadings.values():
         for name, meta in loading.run(meta=True).items():
             tensors[name] = _Converted(loading, name, tuple(meta.shape))
-    return Match(tensors=tensors, renamed=renamed, spare=spare, rules=[rule for rule in rules if rule.was_used()])
+    return NameMatch(tensors=tensors, renamed=renamed, unused=unused, rules=[rule for rule in rules if rule.was_used()])
 
 
 def saving_rules(model: Any, *, as_loaded: bool = True) -> list[Any]:
@@ -141,8 +141,8 @@ def saving(model: Any, rules: Sequence[Any], shapes: Shapes, stored: Shapes) -> 
     from transformers.core_model_loading import revert_weight_conversion
 
     # A converter that transposes only where the shape is not yet right then aims for the source's.
-    stand_in = _StandIn(model.config, {**shapes, **stored}, list(rules))
-    conversions = tracing.record(partial(revert_weight_conversion, stand_in), shapes)
+    placeholder = _PlaceholderModel(model.config, {**shapes, **stored}, list(rules))
+    conversions = tracing.record(partial(revert_weight_conversion, placeholder), shapes)
     for conversion in conversions:
         _as_stored(conversion, model.base_model_prefix, shapes, stored)
     return conversions

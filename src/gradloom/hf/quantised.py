@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gradloom.core.errors import UsageError
-from gradloom.hf.lazy import StoredTensor
+from gradloom.hf.lazy import SourceTensor
 
 _PACKED_DTYPES = (torch.int8, torch.uint8, torch.int16, torch.uint16, torch.int32, torch.uint32)
 # GPTQ's and AWQ's qweight, compressed-tensors' weight_packed, MXFP4's blocks and HQQ's W_q, besides a plain weight.
@@ -24,7 +24,7 @@ def holds_codes(dtype: torch.dtype) -> bool:
     return is_float8(dtype) or dtype in _PACKED_DTYPES
 
 
-def quantised_tensors(files: Mapping[str, StoredTensor], state: Mapping[str, Tensor]) -> list[str]:
+def quantised_tensors(files: Mapping[str, SourceTensor], state: Mapping[str, Tensor]) -> list[str]:
     """The names of the stored codes and scales, except those that a model with this `state` holds in the same form."""
     quantised = []
     for name, stored in files.items():

@@ -51,40 +51,40 @@ def parse_size(size: int | str) -> int:
     return found
 
 
-def model_files(slots: Sequence[TensorInfo], limit: int) -> dict[str, list[TensorInfo]]:
+def model_files(infos: Sequence[TensorInfo], limit: int) -> dict[str, list[TensorInfo]]:
     """Shares tensors out, in order, among files of at most `limit` bytes. A larger tensor gets its own."""
     files: list[list[TensorInfo]] = []
     size = 0
-    for slot in slots:
-        if not files or size + slot.nbytes > limit:
+    for info in infos:
+        if not files or size + info.nbytes > limit:
             files.append([])
             size = 0
-        files[-1].append(slot)
-        size += slot.nbytes
+        files[-1].append(info)
+        size += info.nbytes
     if len(files) == 1:
         return {"model.safetensors": files[0]}
     return {f"model-{at:05}-of-{len(files):05}.safetensors": file for at, file in enumerate(files, 1)}
 
 
-def in_file_order(slots: Sequence[TensorInfo]) -> list[TensorInfo]:
+def in_file_order(infos: Sequence[TensorInfo]) -> list[TensorInfo]:
     """The format allows no gaps, so the widest elements go first to keep all of them aligned."""
-    for slot in slots:
-        if slot.dtype not in DTYPE_CODES:
-            raise UsageError(f"{slot.name} is {slot.dtype}, which safetensors can't hold. Exclude it from the export.")
-    return sorted(slots, key=lambda slot: -slot.dtype.itemsize)
+    for info in infos:
+        if info.dtype not in DTYPE_CODES:
+            raise UsageError(f"{info.name} is {info.dtype}, which safetensors can't hold. Exclude it from the export.")
+    return sorted(infos, key=lambda info: -info.dtype.itemsize)
 
 
-def header(slots: Sequence[TensorInfo], metadata: dict[str, str]) -> bytes:
+def header(infos: Sequence[TensorInfo], metadata: dict[str, str]) -> bytes:
     """The start of a file in which the tensors' bytes follow in this order."""
     described: dict[str, object] = {"__metadata__": metadata}
     at = 0
-    for slot in slots:
-        described[slot.name] = {
-            "dtype": DTYPE_CODES[slot.dtype],
-            "shape": slot.shape,
-            "data_offsets": [at, at + slot.nbytes],
+    for info in infos:
+        described[info.name] = {
+            "dtype": DTYPE_CODES[info.dtype],
+            "shape": info.shape,
+            "data_offsets": [at, at + info.nbytes],
         }
-        at += slot.nbytes
+        at += info.nbytes
     text = json.dumps(described, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text

@@ -24,8 +24,8 @@ from gradloom.core.errors import UsageError
 from gradloom.hf import naming, quantised, shards
 from gradloom.hf.adapters.merging import Merger
 from gradloom.hf.companions import read_companions
-from gradloom.hf.lazy import Resized, StoredTensor, have_equal_values, open_weights, read_whole
-from gradloom.hf.naming import Match, Shapes
+from gradloom.hf.lazy import Resized, SourceTensor, have_equal_values, open_weights, read_full
+from gradloom.hf.naming import NameMatch, Shapes
 from gradloom.hf.shards import TensorInfo
 from gradloom.model.layers import is_pretrained
 
@@ -55,7 +55,7 @@ class Source:
     """The stored name of each tensor that needs no conversion, by the model's name."""
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     """The stored shapes, by the stored names."""
-    carried: dict[str, StoredTensor] = field(default_factory=dict)
+    carried: dict[str, SourceTensor] = field(default_factory=dict)
     """Stored tensors that the model has no use for, such as a prediction head. An export has them too."""
 
     def __deepcopy__(self, memo: object) -> "Source":
@@ -67,15 +67,15 @@ class Source:
 
     def read_carried(self) -> None:
         """Copies the carried tensors to host memory, after which the source's folder may move or change."""
-        values = {name: read_whole(lazy).to(lazy.dtype, copy=True) for name, lazy in self.carried.items()}
+        values = {name: read_full(lazy).to(lazy.dtype, copy=True) for name, lazy in self.carried.items()}
         self.carried.update(open_weights(values))
 
     def carried_file(self) -> Iterator[bytes | memoryview]:
         """The carried tensors as a safetensors file, in pieces."""
-        slots = shards.in_file_order([TensorInfo(name, each.shape, each.dtype) for name, each in self.carried.items()])
-        yield shards.header(slots, {"format": "pt"})
-        for slot in slots:
-            yield raw_bytes(read_whole(self.carried[slot.name]))
+        infos = shards.in_file_order([TensorInfo(name, each.shape, each.dtype) for name, each in self.carried.items()])
+        yield shards.header(infos, {"format": "pt"})
+        for info in infos:
+            yield raw_bytes(read_full(self.carried[info.name]))
 
 
 def remember(model: nn.Module, source: Source) -> None:
@@ -90,7 +90,7 @@ def source_of(model: nn.Module) -> Source | None:
 # Reading a source's weights
 
 
-def load_source(model: Any, name: str, files: Mapping[str, StoredTensor], known: Source, *, convert: bool) -> Match:
+def load_source(model: Any, name: str, files: Mapping[str, SourceTensor], known: Source, *, convert: bool) -> NameMatch:
     """Matches `files` to a transformers model that will be filled from them, and which remembers them for its export.
 
     `known` has what doesn't depend on the tensors. Without `convert`, the files have the names of the model in memory.
@@ -101,7 +101,7 @@ def load_source(model: Any, name: str, files: Mapping[str, StoredTensor], known:
     return match
 
 
-def weights_for(model: nn.Module, weights: str | os.PathLike[str] | Mapping[str, Any]) -> Mapping[str, StoredTensor]:
+def weights_for(model: nn.Module, weights: str | os.PathLike[str] | Mapping[str, Any]) -> Mapping[str, SourceTensor]:
     """The tensors of `weights=`, under the model's own names."""
     files, state = open_weights(weights), model.state_dict(keep_vars=True)
     name = "`weights`" if isinstance(weights, Mapping) else os.fspath(weights)
@@ -117,35 +117,35 @@ def weights_for(model: nn.Module, weights: str | os.PathLike[str] | Mapping[str,
         # A state dict that someone saved has the model's own names.
         convert = convert and not all(key in files for key, _ in model.named_parameters())
         match = _match_unquantised(model, state, name, files, convert=convert)
-    return {key: files[key] for key in match.spare} | match.tensors
+    return {key: files[key] for key in match.unused} | match.tensors
 
 
 def _match_unquantised(
-    model: Any, state: Mapping[str, Tensor], name: str, files: Mapping[str, StoredTensor], *, convert: bool
-) -> Match:
+    model: Any, state: Mapping[str, Tensor], name: str, files: Mapping[str, SourceTensor], *, convert: bool
+) -> NameMatch:
     """Refuses the files if any weight of the model's is quantised in them. Tensors that it doesn't use may be."""
     codes, shapes = quantised.quantised_tensors(files, state), _shapes(state)
     if not codes:
         return naming.match(model, shapes, files, convert=convert)
     with suppress(UsageError):  # A converter may fail for lack of the quantised tensors.
         match = _match_without(codes, model, shapes, files, convert=convert)
-        if set(codes) <= set(match.spare) and not _lacks_parameters(model, shapes, match):
+        if set(codes) <= set(match.unused) and not _lacks_parameters(model, shapes, match):
             return match
     raise quantised.refusal(name, codes[0], files[codes[0]].dtype)
 
 
 def _match_without(
-    left_out: Collection[str], model: Any, shapes: Shapes, files: Mapping[str, StoredTensor], *, convert: bool
-) -> Match:
-    """Scales and packed weights would confuse transformers' converters. Those of unused layers count as spare."""
+    left_out: Collection[str], model: Any, shapes: Shapes, files: Mapping[str, SourceTensor], *, convert: bool
+) -> NameMatch:
+    """Scales and packed weights would confuse transformers' converters. Those of unused layers count as unused."""
     rest = {name: files[name] for name in files.keys() - set(left_out)}
     match = naming.match(model, shapes, rest, convert=convert)
-    used_modules = {name.rpartition(".")[0] for name in (*(rest.keys() - set(match.spare)), *shapes)}
+    used_modules = {name.rpartition(".")[0] for name in (*(rest.keys() - set(match.unused)), *shapes)}
     unused = [name for name in left_out if name.rpartition(".")[0] not in used_modules]
-    return replace(match, spare=[*match.spare, *unused])
+    return replace(match, unused=[*match.unused, *unused])
 
 
-def tied_value(source: str, aliases: Mapping[str, StoredTensor]) -> StoredTensor:
+def tied_value(source: str, aliases: Mapping[str, SourceTensor]) -> SourceTensor:
     """The one value of a tied weight that the files may hold under several of its names."""
     first, *others = aliases.values()
     if not all(have_equal_values(first, other) for other in others):
@@ -156,7 +156,7 @@ def tied_value(source: str, aliases: Mapping[str, StoredTensor]) -> StoredTensor
     return first
 
 
-def find_loaded_source(model: nn.Module) -> dict[str, StoredTensor]:
+def find_loaded_source(model: nn.Module) -> dict[str, SourceTensor]:
     """Has a model from `from_pretrained` remember the folder that it came from.
 
     Returns the stored tensors by the names of `model`, which may have been wrapped by peft since.
@@ -187,7 +187,7 @@ def find_loaded_source(model: nn.Module) -> dict[str, StoredTensor]:
 
 def _describe_loaded(
     model: Any, state: Mapping[str, Tensor], folder: Path, known: Source
-) -> tuple[Source, dict[str, StoredTensor]]:
+) -> tuple[Source, dict[str, SourceTensor]]:
     """The source, and those of its tensors that hold the model's values."""
     shapes, convert = _shapes(state), not has_memory_names(folder)
     as_loaded = naming.saving_rules(model) if convert else None
@@ -213,8 +213,8 @@ def _describe_loaded(
 def _describe(
     model: Any,
     shapes: Shapes,
-    files: Mapping[str, StoredTensor],
-    match: Match,
+    files: Mapping[str, SourceTensor],
+    match: NameMatch,
     known: Source,
     *,
     convert: bool,
@@ -242,7 +242,7 @@ def _describe(
     return replace(source, follows=True, renamed=match.renamed, shapes=_shapes(files), carried=carried)
 
 
-def _lacks_parameters(model: Any, shapes: Shapes, match: Match) -> bool:
+def _lacks_parameters(model: Any, shapes: Shapes, match: NameMatch) -> bool:
     """Buffers that the files lack are derived, but a parameter that they lack makes this another model."""
     tied = getattr(model, "all_tied_weights_keys", None) or {}
     missing = shapes.keys() - match.tensors.keys() - {*tied, *tied.values()}
@@ -251,8 +251,8 @@ def _lacks_parameters(model: Any, shapes: Shapes, match: Match) -> bool:
 
 
 def _carried(
-    model: Any, shapes: Shapes, files: Mapping[str, StoredTensor], match: Match, config: Mapping[str, Any]
-) -> dict[str, StoredTensor] | None:
+    model: Any, shapes: Shapes, files: Mapping[str, SourceTensor], match: NameMatch, config: Mapping[str, Any]
+) -> dict[str, SourceTensor] | None:
     """The unused tensors, in the shapes that the model's config gives them. None if one of those can't be known."""
     old_vocabulary, new_vocabulary = vocabulary_sizes(model, config)
     changed_sizes = {
@@ -261,8 +261,8 @@ def _carried(
         for old, new in zip(stored.shape, shapes[name], strict=False)
         if old != new and (old, new) != (old_vocabulary, new_vocabulary)
     }
-    carried: dict[str, StoredTensor] = {}
-    for name in match.spare:
+    carried: dict[str, SourceTensor] = {}
+    for name in match.unused:
         stored = files[name]
         if changed_sizes.intersection(stored.shape):
             _log.warning("The stored %s no longer fits the model, so an export has only the model's tensors.", name)

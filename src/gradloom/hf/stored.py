@@ -19,7 +19,7 @@ from gradloom.hf import naming
 from gradloom.hf.adapters.loading import with_adapter_merged
 from gradloom.hf.companions import overlaid, read_companions
 from gradloom.hf.files import open_files
-from gradloom.hf.lazy import LazyTensor, Resized, StoredTensor, read_in_parts, read_whole
+from gradloom.hf.lazy import LazyTensor, Resized, SourceTensor, read_full, read_in_parts
 from gradloom.hf.loading import ModelSource, dropout_rates
 from gradloom.hf.source import Source, has_memory_names, load_source, remember, source_of, tied_value
 from gradloom.hf.towers import towers
@@ -65,7 +65,7 @@ def weights_checksum(source: ModelSource) -> str | None:
     return hashlib.sha256(json.dumps([parts, base]).encode()).hexdigest()
 
 
-def _checksum(stored: StoredTensor) -> str:
+def _checksum(stored: SourceTensor) -> str:
     digest = hashlib.sha256(f"{stored.shape} {stored.dtype}".encode())
     for part in read_in_parts(stored):
         digest.update(raw_bytes(part))
@@ -93,7 +93,7 @@ def stored_weights(source: ModelSource, model: Any, *, merge: bool = True) -> St
     for names in ties.values():
         if present := {name: match.tensors[name] for name in names if name in match.tensors}:
             found |= dict.fromkeys(names, _fitted(source, names[0], tied_value(root.name, present), shapes))
-    notes = _check_cover(root, model, found, match.spare, kept=bool(described.carried))
+    notes = _check_cover(root, model, found, match.unused, kept=bool(described.carried))
     groups = list(ties.values())
     if source.base and merge:
         found = with_adapter_merged(source, model, found)
@@ -119,7 +119,7 @@ def _companions(source: ModelSource) -> dict[str, bytes]:
     return read_companions(source.checkpoint / TOKENIZER_FOLDER if source.checkpoint else source.weights.parent)
 
 
-def _fitted(source: ModelSource, name: str, stored: StoredTensor, shapes: naming.Shapes) -> LazyTensor:
+def _fitted(source: ModelSource, name: str, stored: SourceTensor, shapes: naming.Shapes) -> LazyTensor:
     found, wanted = tuple(stored.shape), shapes[name]
     if found == wanted:
         return stored
@@ -135,7 +135,7 @@ def _untie_changed(model: Any, ties: list[list[str]], found: dict[str, LazyTenso
     """An adapter may change only one use of a tied weight. Each use then gets a parameter of its own."""
     groups = []
     for names in ties:
-        values = (read_whole(found[name]) for name in names if name in found)
+        values = (read_full(found[name]) for name in names if name in found)
         if len(names) > 1 and (first := next(values, None)) is not None and not all(map(first.equal, values)):
             for name in names[1:]:
                 parent, _, leaf = name.rpartition(".")
@@ -148,7 +148,7 @@ def _untie_changed(model: Any, ties: list[list[str]], found: dict[str, LazyTenso
 
 
 def _check_cover(
-    source: ModelSource, model: Any, tensors: dict[str, LazyTensor], spare: list[str], *, kept: bool
+    source: ModelSource, model: Any, tensors: dict[str, LazyTensor], unused: list[str], *, kept: bool
 ) -> list[str]:
     """A weight that silently stayed random would ruin a fine-tune, so only a base model's head may be missing."""
     head = model.get_output_embeddings()
@@ -156,16 +156,16 @@ def _check_cover(
     in_head -= {id(param) for param in model.get_input_embeddings().parameters()}
     missing = {name: param for name, param in model.named_parameters() if name not in tensors}
     vital = [name for name, param in missing.items() if id(param) not in in_head]
-    spare = [name for name in spare if not any(re.search(pattern, name) for pattern in _HARMLESS)]
+    unused = [name for name in unused if not any(re.search(pattern, name) for pattern in _HARMLESS)]
     if vital:
-        others = f" They do hold {_some(spare)}, which the model lacks." if spare else ""
+        others = f" They do hold {_some(unused)}, which the model lacks." if unused else ""
         raise UsageError(
             f"The files of {source.name} hold no value for {_some(vital)}.{others} "
             "Use the config.json that belongs to these weights."
         )
     notes = [f"{source.name} has no {_some(list(missing))}, which starts at random."] if missing else []
     fate = "An export has them unchanged." if kept else "An export leaves them out."
-    return notes + ([f"The model has no use for the stored {_some(spare)}. {fate}"] if spare else [])
+    return notes + ([f"The model has no use for the stored {_some(unused)}. {fate}"] if unused else [])
 
 
 def _notes(source: ModelSource, model: Any, described: Source, merge: bool) -> list[str]:

@@ -37,7 +37,7 @@ class Conversion(TypedDict):
 
 
 @dataclass(frozen=True, eq=False)
-class _Call:
+class _TracedCall:
     operation: str
     args: Any
     kwargs: dict[str, Any]
@@ -45,9 +45,9 @@ class _Call:
 
 
 @dataclass(frozen=True)
-class _Value:
+class _TracedValue:
     inputs: frozenset[str]
-    call: _Call | None = None
+    call: _TracedCall | None = None
     position: int = 0
 
 
@@ -57,10 +57,10 @@ def _mapped(value: Any, leaf: Callable[[Any], Any]) -> Any:
     return leaf(value)
 
 
-class _Recorder(TorchFunctionMode):
+class _ConversionTracer(TorchFunctionMode):
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         super().__init__()
-        self.values = {id(tensor): _Value(frozenset([name])) for name, tensor in tensors.items()}
+        self.values = {id(tensor): _TracedValue(frozenset([name])) for name, tensor in tensors.items()}
         self._alive = list(tensors.values())  # So that no id is used twice.
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -80,8 +80,8 @@ class _Recorder(TorchFunctionMode):
         if name in _SAME_VALUES:
             self.values[id(result)] = noted[0][0]
         elif name in _OPERATIONS:
-            call, roots = _Call(name, *noted, len(results)), frozenset(inputs)
-            self.values |= {id(tensor): _Value(roots, call, at) for at, tensor in enumerate(results)}
+            call, roots = _TracedCall(name, *noted, len(results)), frozenset(inputs)
+            self.values |= {id(tensor): _TracedValue(roots, call, at) for at, tensor in enumerate(results)}
         else:
             raise NotImplementedError(f"it applies {name} to {min(inputs)}")
         self._alive += results
@@ -93,9 +93,9 @@ def record(
 ) -> list[Conversion]:
     """What `convert` does to tensors of these shapes. Raises NotImplementedError if it does more than move values."""
     tensors = {name: torch.empty(tuple(shape), device="meta") for name, shape in shapes.items()}
-    with _Recorder(tensors) as recorder:
+    with _ConversionTracer(tensors) as recorder:
         converted = convert(dict(tensors))
-    groups: dict[frozenset[str], dict[str, _Value]] = {}
+    groups: dict[frozenset[str], dict[str, _TracedValue]] = {}
     for name, tensor in converted.items():
         if (value := recorder.values.get(id(tensor))) is None:
             raise NotImplementedError(f"it makes {name} from none of the model's tensors")
@@ -105,12 +105,12 @@ def record(
     return [_written(sorted(inputs), outputs) for inputs, outputs in groups.items()]
 
 
-def _written(inputs: list[str], outputs: dict[str, _Value]) -> Conversion:
+def _written(inputs: list[str], outputs: dict[str, _TracedValue]) -> Conversion:
     steps: list[Any] = []
-    first: dict[_Call, int] = {}
+    first: dict[_TracedCall, int] = {}
     count = len(inputs)
 
-    def number(value: _Value) -> int:
+    def number(value: _TracedValue) -> int:
         nonlocal count
         if (call := value.call) is None:
             return inputs.index(min(value.inputs))
@@ -121,7 +121,7 @@ def _written(inputs: list[str], outputs: dict[str, _Value]) -> Conversion:
         return first[call] + value.position
 
     def encode(item: Any) -> Any:
-        if isinstance(item, _Value):
+        if isinstance(item, _TracedValue):
             return {"value": number(item)}
         if isinstance(item, slice):
             return {"slice": [item.start, item.stop, item.step]}

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from gradloom.core.errors import UsageError, first_line
 from gradloom.hf.adapters import merging
-from gradloom.hf.adapters.merging import Change, Merger
+from gradloom.hf.adapters.merging import Merger, WeightChange
 from gradloom.hf.files import open_files
 from gradloom.hf.initial import meta_copy
-from gradloom.hf.lazy import LazyTensor, open_weights, read_whole
+from gradloom.hf.lazy import LazyTensor, open_weights, read_full
 from gradloom.hf.loading import ModelSource
 from gradloom.hf.lora import peft_library, wrap
 
@@ -59,7 +59,7 @@ def adapter_tensors(source: ModelSource, model: Any) -> tuple[Any, dict[str, Laz
 def _placed(source: ModelSource, wrapped: Any) -> dict[str, Tensor]:
     """What peft would load into `wrapped`. It knows the names and layouts that its earlier versions wrote."""
     assert source.weights is not None
-    stored = {name: read_whole(lazy) for name, lazy in open_files(source.weights, "adapter").items()}
+    stored = {name: read_full(lazy) for name, lazy in open_files(source.weights, "adapter").items()}
     placed: dict[str, Tensor] = {}
     vars(wrapped)["load_state_dict"] = lambda tensors, **_: placed.update(tensors)
     try:
@@ -93,7 +93,7 @@ def with_adapter_merged(source: ModelSource, model: Any, base: Mapping[str, Lazy
 class _Merged:
     name: str
     weight: LazyTensor
-    changes: list[Change]
+    changes: list[WeightChange]
     operands: list[LazyTensor]
     last: dict[str, Tensor]
     """The newest result for this model, so that reading a tensor box by box merges it once."""
@@ -102,6 +102,6 @@ class _Merged:
     def __getitem__(self, slices: tuple[slice, ...]) -> Tensor:
         if self.name not in self.last:
             self.last.clear()
-            operands = [*map(read_whole, self.operands)]
-            self.last[self.name] = merging.merged(read_whole(self.weight), self.changes, operands)
+            operands = [*map(read_full, self.operands)]
+            self.last[self.name] = merging.merged(read_full(self.weight), self.changes, operands)
         return self.last[self.name][slices].clone(memory_format=torch.contiguous_format)

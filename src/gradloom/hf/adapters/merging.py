@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from gradloom.core.errors import UsageError
 
 
-class Update(TypedDict):
+class LoraUpdate(TypedDict):
     """Adds `scale * b @ a`, or its transpose, to a weight."""
 
     a: str
@@ -27,10 +27,10 @@ class NewRows(TypedDict):
     values: str
 
 
-Change = Update | NewRows
+WeightChange = LoraUpdate | NewRows
 
 
-def operands(changes: Sequence[Change]) -> list[str]:
+def operands(changes: Sequence[WeightChange]) -> list[str]:
     """The tensors that `merged` needs beside the weight."""
     return [name for change in changes for key in ("a", "b", "values") if isinstance(name := change.get(key), str)]
 
@@ -86,7 +86,7 @@ class Merger:
         found = self._unwrapped(name)
         return found[0].removeprefix(self._prefix) if found else None
 
-    def changes(self, name: str) -> list[Change]:
+    def changes(self, name: str) -> list[WeightChange]:
         found = self._unwrapped(name)
         leaf, paths = name.rpartition(".")[2], found[1] if found else []
         return [change for path in reversed(paths) for change in _changes(path, self._layers[path], leaf)]
@@ -115,7 +115,7 @@ def _inner(layer: Any) -> list[str]:
     return ["token_adapter"] if layer.adapter_layer_names[0].startswith("token_adapter.") else ["base_layer"]
 
 
-def _changes(path: str, layer: Any, leaf: str) -> list[Change]:
+def _changes(path: str, layer: Any, leaf: str) -> list[WeightChange]:
     kinds = layer.adapter_layer_names
     if _inner(layer) != ["base_layer"]:
         return []
@@ -133,20 +133,20 @@ def _changes(path: str, layer: Any, leaf: str) -> list[Change]:
     ]
 
 
-def _update(path: str, layer: Any, adapter: str) -> Update:
+def _update(path: str, layer: Any, adapter: str) -> LoraUpdate:
     if adapter in layer.lora_variant or layer.lora_bias.get(adapter):
         raise _unmergeable(f"{path} uses DoRA, a bias or another variant of LoRA")
     scale = float(layer.scaling[adapter])
     if adapter in layer.lora_embedding_A:
         a, b = f"{path}.lora_embedding_A.{adapter}", f"{path}.lora_embedding_B.{adapter}"
-        return Update(a=a, b=b, scale=scale, transpose=True)
+        return LoraUpdate(a=a, b=b, scale=scale, transpose=True)
     if not isinstance(layer.lora_A[adapter], nn.Linear) or isinstance(layer.get_base_layer(), nn.MultiheadAttention):
         raise _unmergeable(f"{path} is a {type(layer).__name__}")
     a, b = f"{path}.lora_A.{adapter}.weight", f"{path}.lora_B.{adapter}.weight"
     if "parameter_name" in vars(layer) and layer.get_param().ndim == 3:
         transpose = not getattr(layer, "_did_swap_in_out_features", False)
-        return Update(a=a, b=b, scale=scale, transpose=transpose, experts=layer.num_experts)
-    return Update(a=a, b=b, scale=scale, transpose=layer.fan_in_fan_out)
+        return LoraUpdate(a=a, b=b, scale=scale, transpose=transpose, experts=layer.num_experts)
+    return LoraUpdate(a=a, b=b, scale=scale, transpose=layer.fan_in_fan_out)
 
 
 def _active(layer: Any) -> list[str]:

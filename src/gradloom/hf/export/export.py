@@ -29,15 +29,15 @@ from gradloom.hf import shards
 from gradloom.hf.companions import write_companions
 from gradloom.hf.export.configs import CONFIG
 from gradloom.hf.export.gather import LiveWeights
-from gradloom.hf.export.products import Product, Weights, products
 from gradloom.hf.export.recipe import Recipe, check_tokenizer, recipe
 from gradloom.hf.export.saved import SavedModel
+from gradloom.hf.export.tensor_groups import TensorGroup, WeightReader, tensor_groups
 from gradloom.hf.lazy import INDEX, LazyTensor
 from gradloom.hf.shards import TensorInfo
 from gradloom.hf.source import source_of
 
 _AFTERMATH = "An earlier export there is untouched."
-_Files = dict[str, list[tuple[Product, TensorInfo]]]
+_FileContents = dict[str, list[tuple[TensorGroup, TensorInfo]]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,7 +66,7 @@ class ExportOptions:
 
 
 @dataclass(kw_only=True)
-class _Extras:
+class _CopiedFiles:
     """What rank 0 adds to the model's tensors."""
 
     tokenizer: Any
@@ -78,9 +78,9 @@ def export(state: ModelState, path: StrPath, **options: Any) -> None:
     """Writes the engine's model as a Hugging Face folder, with the options of `ExportOptions`. Collective."""
     ranks = AllRanks(group=state.mesh.host, task=f"Exporting to {path}", aftermath=_AFTERMATH)
     folder, chosen = ranks.each("an export", lambda: (local_folder(path), ExportOptions(**options)))
-    extras = _Extras(tokenizer=chosen.tokenizer)
+    extras = _CopiedFiles(tokenizer=chosen.tokenizer)
 
-    def plan() -> _Plan:
+    def plan() -> _ExportPlan:
         present = set(map(id, state.model.parameters()))
         if gone := next(
             (e.spec.name for e in state.entries if id(e.param) not in present and "lora_" in e.spec.name), None
@@ -88,7 +88,7 @@ def export(state: ModelState, path: StrPath, **options: Any) -> None:
             raise UsageError(f"{gone} has been unloaded. Export before merge_and_unload(), with lora='merged'.")
         if source := source_of(state.model):
             extras.companions, extras.carried = source.companions, source.carried
-        return _Plan(recipe(state, chosen.lora), chosen)
+        return _ExportPlan(recipe(state, chosen.lora), chosen)
 
     _write(ranks, LiveWeights(state), ranks.first("an export's plan", plan), folder, extras)
 
@@ -106,11 +106,13 @@ def export_checkpoint(checkpoint: StrPath, path: StrPath, **options: Any) -> dic
     if folder.resolve().is_relative_to(saved.reader.folder.resolve()):
         raise UsageError(f"{path} is in the checkpoint, and would be deleted with it. Export to another folder.")
     ranks.rounds("checksums", [partial(saved.reader.verify, name) for name in saved.files], 4)
-    extras = _Extras(tokenizer=chosen.tokenizer, companions=saved.companions(), carried=saved.carried)
-    return _write(ranks, saved, ranks.each("a plan", lambda: _Plan(saved.recipe(chosen.lora), chosen)), folder, extras)
+    extras = _CopiedFiles(tokenizer=chosen.tokenizer, companions=saved.companions(), carried=saved.carried)
+    return _write(
+        ranks, saved, ranks.each("a plan", lambda: _ExportPlan(saved.recipe(chosen.lora), chosen)), folder, extras
+    )
 
 
-class _Plan:
+class _ExportPlan:
     """Which tensor goes in which file."""
 
     def __init__(self, found: Recipe, options: ExportOptions) -> None:
@@ -121,95 +123,97 @@ class _Plan:
             if not is_inside(name) or not name.endswith((".json", ".safetensors")):
                 raise UsageError(f"An exported file needs a plain name that ends in .safetensors, not {name!r}.")
 
-    def files(self, weights: Weights) -> _Files:
-        groups: dict[str | None, dict[TensorInfo, Product]] = {}
-        for product in self._chosen(products(self.recipe, weights, self.dtype)):
-            groups.setdefault(product.file, {}).update(dict.fromkeys(product.slots, product))
-        files: _Files = {}
+    def files(self, weights: WeightReader) -> _FileContents:
+        groups: dict[str | None, dict[TensorInfo, TensorGroup]] = {}
+        for group in self._chosen(tensor_groups(self.recipe, weights, self.dtype)):
+            groups.setdefault(group.file, {}).update(dict.fromkeys(group.infos, group))
+        files: _FileContents = {}
         for side, made_by in groups.items():
             named = {side: list(made_by)} if side else shards.model_files(list(made_by), self.limit)
-            files |= {name: [(made_by[slot], slot) for slot in shards.in_file_order(named[name])] for name in named}
+            files |= {name: [(made_by[info], info) for info in shards.in_file_order(named[name])] for name in named}
         return files
 
-    def _chosen(self, everything: list[Product]) -> list[Product]:
+    def _chosen(self, everything: list[TensorGroup]) -> list[TensorGroup]:
         """A pattern may also match the name that a tensor has in memory."""
         unused, chosen = set(self.exclude), []
-        for product in everything:
-            slots = []
-            for slot in product.slots:
-                names = (slot.name, *(output["name"] for output in product.outputs))
+        for group in everything:
+            infos = []
+            for info in group.infos:
+                names = (info.name, *(output["name"] for output in group.outputs))
                 matched = {pattern for pattern in self.exclude if any(fnmatchcase(name, pattern) for name in names)}
                 unused -= matched
-                slots += [] if matched else [slot]
-            chosen += [replace(product, slots=slots)] if slots else []
+                infos += [] if matched else [info]
+            chosen += [replace(group, infos=infos)] if infos else []
         if unused and everything:
-            example = everything[0].slots[0].name
+            example = everything[0].infos[0].name
             raise UsageError(f"exclude={min(unused)!r} matches no tensor. Names look like {example!r}.")
         if not chosen:
             raise UsageError("There is no tensor to export.")
         return chosen
 
 
-def _write(ranks: AllRanks, weights: Weights, plan: _Plan, path: Path, extras: _Extras) -> dict[str, int]:
+def _write(
+    ranks: AllRanks, weights: WeightReader, plan: _ExportPlan, path: Path, extras: _CopiedFiles
+) -> dict[str, int]:
     files = ranks.each("an export's files", partial(plan.files, weights))
     with ExitStack() as cleanup:
-        folder, current = _Folder(cleanup, extras), None
+        folder, current = _ExportWriter(cleanup, extras), None
         ranks.first("an export's folder", partial(folder.begin, path, plan, files))
         for name, tensors in files.items():
             metadata = plan.recipe["metadata"].get(name, {})
-            ranks.first("starting a file", partial(folder.start, name, [slot for _, slot in tensors], metadata))
-            for product, run in groupby(tensors, itemgetter(0)):
-                if product is not current:  # It may go on in the next file.
-                    current = product
+            ranks.first("starting a file", partial(folder.start, name, [info for _, info in tensors], metadata))
+            for group, run in groupby(tensors, itemgetter(0)):
+                if group is not current:  # It may go on in the next file.
+                    current = group
                     folder.values.clear()
-                    ranks.first("making a tensor", partial(folder.make, product, [*map(weights.read, product.sources)]))
-                ranks.first("writing a tensor", partial(folder.write, [slot for _, slot in run]))
+                    ranks.first("making a tensor", partial(folder.make, group, [*map(weights.read, group.sources)]))
+                ranks.first("writing a tensor", partial(folder.write, [info for _, info in run]))
             ranks.first("syncing a file", folder.sync)
         return ranks.first("publishing an export", folder.publish)
 
 
-class _Folder:
+class _ExportWriter:
     """Rank 0's side of an export."""
 
-    def __init__(self, cleanup: ExitStack, extras: _Extras) -> None:
+    def __init__(self, cleanup: ExitStack, extras: _CopiedFiles) -> None:
         self._cleanup, self._extras = cleanup, extras
         self.values: dict[str, Tensor] = {}
 
-    def begin(self, path: Path, plan: _Plan, files: _Files) -> None:
+    def begin(self, path: Path, plan: _ExportPlan, files: _FileContents) -> None:
         self._destination = Destination(path, plan.overwrite)
         self._cleanup.callback(self._destination.close)
         self._destination.open()
         staging = self._destination.staging
         write_companions(staging, self._extras.companions, self._extras.tokenizer)
-        main = {slot: name for name, tensors in files.items() for product, slot in tensors if product.file is None}
+        main = {info: name for name, tensors in files.items() for group, info in tensors if group.file is None}
         documents = dict(plan.recipe["documents"])
         if CONFIG in documents:
-            own = [slot for tensors in files.values() for each, slot in tensors if each.outputs and each.file is None]
+            own = [info for tensors in files.values() for each, info in tensors if each.outputs and each.file is None]
             documents[CONFIG] = _with_dtype(documents[CONFIG], own)
         if len(set(main.values())) > 1:
-            places = {slot.name: name for slot, name in main.items()}
-            documents[INDEX] = {"metadata": {"total_size": sum(slot.nbytes for slot in main)}, "weight_map": places}
+            places = {info.name: name for info, name in main.items()}
+            documents[INDEX] = {"metadata": {"total_size": sum(info.nbytes for info in main)}, "weight_map": places}
         for name in (*documents, *files):
             (staging / name).parent.mkdir(parents=True, exist_ok=True)
         for name, document in documents.items():
             (staging / name).write_text(json.dumps(document, indent=2, sort_keys=True) + "\n")
         self._mark = mark(sorted({*files_in(staging), *(name for name in files if "/" in name)}))
 
-    def start(self, name: str, slots: list[TensorInfo], metadata: dict[str, str]) -> None:
+    def start(self, name: str, infos: list[TensorInfo], metadata: dict[str, str]) -> None:
         self._file = self._destination.staging / name
         with self._file.open("xb") as stream:
-            stream.write(shards.header(slots, metadata | self._mark))
+            stream.write(shards.header(infos, metadata | self._mark))
 
-    def make(self, product: Product, sources: list[Any]) -> None:
-        self.values = product.compute(sources, self._extras.carried)
+    def make(self, group: TensorGroup, sources: list[Any]) -> None:
+        self.values = group.compute(sources, self._extras.carried)
 
-    def write(self, slots: list[TensorInfo]) -> None:
+    def write(self, infos: list[TensorInfo]) -> None:
         with self._file.open("ab") as stream:
-            for slot in slots:
-                value = self.values[slot.name]
-                cast = value.to(slot.dtype)
-                if slot.dtype == torch.float16 and not torch.equal(cast.isinf(), value.isinf()):
-                    raise UsageError(f"{slot.name} has values too large for fp16. Export as bf16 or fp32.")
+            for info in infos:
+                value = self.values[info.name]
+                cast = value.to(info.dtype)
+                if info.dtype == torch.float16 and not torch.equal(cast.isinf(), value.isinf()):
+                    raise UsageError(f"{info.name} has values too large for fp16. Export as bf16 or fp32.")
                 stream.write(raw_bytes(cast))
 
     def sync(self) -> None:
@@ -223,11 +227,11 @@ class _Folder:
         return sizes
 
 
-def _with_dtype(config: dict[str, Any], slots: Collection[TensorInfo]) -> dict[str, Any]:
+def _with_dtype(config: dict[str, Any], infos: Collection[TensorInfo]) -> dict[str, Any]:
     """from_pretrained casts everything to the config's dtype, so it names that of most of the weights."""
     elements: Counter[torch.dtype] = Counter()
-    for slot in slots:
-        elements[slot.dtype] += math.prod(slot.shape) * slot.dtype.is_floating_point
+    for info in infos:
+        elements[info.dtype] += math.prod(info.shape) * info.dtype.is_floating_point
     if not +elements:
         return config
     dtype = {"dtype": str(elements.most_common(1)[0][0]).removeprefix("torch.")}

@@ -18,7 +18,7 @@ from torch import nn
 from gradloom.checkpoint.state import ModelState
 from gradloom.core.errors import UsageError
 from gradloom.hf import naming
-from gradloom.hf.adapters.merging import Change, Merger, has_adapters
+from gradloom.hf.adapters.merging import Merger, WeightChange, has_adapters
 from gradloom.hf.adapters.saving import ADAPTER_CONFIG, ADAPTER_FILE, adapters_of
 from gradloom.hf.export.configs import adapter_documents, model_documents
 from gradloom.hf.naming import Shapes
@@ -32,7 +32,7 @@ VERSION = 2
 _log = logging.getLogger("gradloom")
 
 
-class Output(TypedDict):
+class RecipeTensor(TypedDict):
     """One tensor of the model."""
 
     name: str
@@ -43,11 +43,11 @@ class Output(TypedDict):
     """Whether an export's `dtype` applies to it."""
     dtype: str | None
     """Its dtype in an export that asks for none. None stands for the dtype that the engine or checkpoint has."""
-    updates: list[Change]
+    updates: list[WeightChange]
 
 
 class Recipe(TypedDict):
-    outputs: list[Output]
+    outputs: list[RecipeTensor]
     conversions: list[Conversion]
     """An output of the model's own files that none of these takes is written as it is."""
     carried: dict[str, tuple[list[int], str]]
@@ -58,7 +58,7 @@ class Recipe(TypedDict):
     """Header entries, by side file."""
 
 
-class _Tensor(NamedTuple):
+class _ModelTensor(NamedTuple):
     names: tuple[str, ...]
     shape: tuple[int, ...]
     cast: bool
@@ -111,9 +111,9 @@ def recipe(state: ModelState, kind: str) -> Recipe:
     return contents
 
 
-def _tensors(state: ModelState) -> list[_Tensor]:
+def _tensors(state: ModelState) -> list[_ModelTensor]:
     tensors = [
-        _Tensor(
+        _ModelTensor(
             names=entry.spec.names,
             shape=entry.spec.shape,
             cast=entry.param.dtype == state.dtype and entry.master.is_floating_point(),
@@ -122,10 +122,12 @@ def _tensors(state: ModelState) -> list[_Tensor]:
         )
         for entry in state.entries
     ]
-    return tensors + [_Tensor((name,), tuple(buffer.shape), False, False) for name, buffer in state.buffers.items()]
+    return tensors + [
+        _ModelTensor((name,), tuple(buffer.shape), False, False) for name, buffer in state.buffers.items()
+    ]
 
 
-def _output(merger: Merger, tensor: _Tensor, name: str, source: Source | None) -> Output:
+def _output(merger: Merger, tensor: _ModelTensor, name: str, source: Source | None) -> RecipeTensor:
     """The tensor under one of its names, in the dtype that its source has for it."""
     dtype, cast = tensor.given_dtype, tensor.cast
     if source and source.dtype:
@@ -136,7 +138,7 @@ def _output(merger: Merger, tensor: _Tensor, name: str, source: Source | None) -
             cast = cast and stored.itemsize <= source.dtype.itemsize
         elif cast:
             dtype = source.dtype
-    return Output(
+    return RecipeTensor(
         name=merger.plain_name(name) or name,
         source=name,
         file=None,
@@ -158,11 +160,11 @@ def _side_of(name: str, sides: dict[str, nn.Module]) -> str | None:
     return next((side for side in sides if name.startswith(f"{side}.")), None)
 
 
-def _whole(merger: Merger, tensors: list[_Tensor], source: Source | None) -> Recipe:
+def _whole(merger: Merger, tensors: list[_ModelTensor], source: Source | None) -> Recipe:
     merger.check()
     model, first = merger.base, {name: tensor.names[0] for tensor in tensors for name in tensor.names}
     # A merged adapter makes a name differ from those that it was tied to, unless they share the adapter too.
-    alike: dict[str, dict[str, Output]] = {}
+    alike: dict[str, dict[str, RecipeTensor]] = {}
     for tensor in tensors:
         for name in filter(merger.plain_name, tensor.names):
             output = _output(merger, tensor, name, source)
@@ -183,7 +185,7 @@ def _whole(merger: Merger, tensors: list[_Tensor], source: Source | None) -> Rec
     )
 
 
-def _written(model: Any, names: dict[str, Output], source: Source | None, trained: set[str]) -> list[str]:
+def _written(model: Any, names: dict[str, RecipeTensor], source: Source | None, trained: set[str]) -> list[str]:
     """Which of the names of one value the files have."""
     if not hasattr(getattr(model, "config", None), "to_json_string"):
         return list(names)[:1]
@@ -218,14 +220,14 @@ def conversions(model: Any, shapes: Shapes, source: Source | None) -> list[Conve
     return [each for each in found if each["steps"] or list(each["outputs"]) != each["inputs"]]
 
 
-def _adapter(model: nn.Module, merger: Merger, tensors: list[_Tensor], source: Source | None) -> Recipe:
+def _adapter(model: nn.Module, merger: Merger, tensors: list[_ModelTensor], source: Source | None) -> Recipe:
     casts = {name: tensor.cast for tensor in tensors for name in tensor.names}
     outputs, documents = [], adapter_documents(merger.base)
     resized = source is not None and len(set(vocabulary_sizes(merger.base, source.config))) > 1
     for adapter in adapters_of(model, list(casts), resized):
         file, documents[adapter.folder + ADAPTER_CONFIG] = adapter.folder + ADAPTER_FILE, adapter.config
         for name, held in adapter.sources.items():
-            outputs.append(Output(name=name, source=held, file=file, cast=casts[held], dtype=None, updates=[]))
+            outputs.append(RecipeTensor(name=name, source=held, file=file, cast=casts[held], dtype=None, updates=[]))
     saved = {output["source"] for output in outputs}
     for tensor in tensors:
         if tensor.trained and not saved.intersection(tensor.names):

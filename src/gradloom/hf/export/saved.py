@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gradloom.checkpoint.folders import CARRIED_FILE, RECIPE_FILE, TOKENIZER_FOLDER, StrPath
 from gradloom.checkpoint.manifest import fingerprint
-from gradloom.checkpoint.reader import Reader
+from gradloom.checkpoint.reader import CheckpointReader
 from gradloom.checkpoint.save import Attachment
 from gradloom.checkpoint.state import ModelState
 from gradloom.checkpoint.writer import write_file
@@ -21,9 +21,9 @@ from gradloom.core.errors import UsageError
 from gradloom.core.files import sync
 from gradloom.hf.companions import write_companions
 from gradloom.hf.export.configs import CONFIG, parse_config
-from gradloom.hf.export.products import Product, products
 from gradloom.hf.export.recipe import VERSION, Recipe, check_tokenizer, conversions, recipes
-from gradloom.hf.lazy import StoredTensor, open_weights
+from gradloom.hf.export.tensor_groups import TensorGroup, tensor_groups
+from gradloom.hf.lazy import SourceTensor, open_weights
 from gradloom.hf.source import Source, source_of
 from gradloom.hf.tracing import Conversion
 
@@ -55,7 +55,7 @@ class SavedModel:
     """An open checkpoint. Verify `files` with its `reader` before trusting any tensor."""
 
     def __init__(self, path: StrPath) -> None:
-        self.reader = Reader(path)
+        self.reader = CheckpointReader(path)
         self.reader.verify(RECIPE_FILE)
         self.recipes = json.loads((self.reader.folder / RECIPE_FILE).read_bytes())
         if (version := self.recipes.get("version", 1)) > VERSION:
@@ -112,7 +112,7 @@ class SavedModel:
         return {n.removeprefix(prefix): (folder / n).read_bytes() for n in self._listed if n.startswith(prefix)}
 
     @cached_property
-    def carried(self) -> Mapping[str, StoredTensor]:
+    def carried(self) -> Mapping[str, SourceTensor]:
         return open_weights(self.reader.folder / CARRIED_FILE) if CARRIED_FILE in self._listed else {}
 
     def describe(self, name: str) -> tuple[tuple[int, ...], torch.dtype]:
@@ -123,31 +123,31 @@ class SavedModel:
     def read(self, name: str) -> Tensor:
         return self.reader.read(("model", name))
 
-    def tensors(self, kind: str, file: str | None = None) -> dict[str, StoredTensor]:
+    def tensors(self, kind: str, file: str | None = None) -> dict[str, SourceTensor]:
         """Those of one side file of an export, or by default of the model's own files."""
         last: dict[str, Tensor] = {}
-        found: dict[str, StoredTensor] = {}
-        for product in products(self.recipe(kind), self, None):
-            for slot in product.slots if product.file == file else ():
-                if product.outputs:
-                    found[slot.name] = _Saved(self, product, slot.name, slot.shape, slot.dtype, last)
-                elif slot.name in self.carried:
-                    found[slot.name] = self.carried[slot.name]
+        found: dict[str, SourceTensor] = {}
+        for group in tensor_groups(self.recipe(kind), self, None):
+            for info in group.infos if group.file == file else ():
+                if group.outputs:
+                    found[info.name] = _Saved(self, group, info.name, info.shape, info.dtype, last)
+                elif info.name in self.carried:
+                    found[info.name] = self.carried[info.name]
         return found
 
 
 @dataclass(frozen=True)
 class _Saved:
     model: SavedModel
-    product: Product
+    group: TensorGroup
     name: str
     shape: tuple[int, ...]
     dtype: torch.dtype
     last: dict[str, Tensor]
-    """The newest product's tensors, so that reading them box by box computes them once."""
+    """The newest group's tensors, so that reading them box by box computes them once."""
 
     def __getitem__(self, slices: tuple[slice, ...]) -> Tensor:
-        sources, conversion = self.product.sources, self.product.conversion
+        sources, conversion = self.group.sources, self.group.conversion
         if len(sources) == 1 and not (conversion and conversion["steps"]) and len(slices) == len(self.shape):
             spans = [range(size)[part] for part, size in zip(slices, self.shape, strict=True)]
             if all(span.step == 1 for span in spans):
@@ -157,5 +157,5 @@ class _Saved:
                 return values
         if self.name not in self.last:
             self.last.clear()
-            self.last.update(self.product.compute([*map(self.model.read, sources)], {}))
+            self.last.update(self.group.compute([*map(self.model.read, sources)], {}))
         return self.last[self.name][slices].clone(memory_format=torch.contiguous_format)

@@ -29,7 +29,7 @@ SUBFOLDER = "gradloom"
 _VERSION = 1
 
 
-class Storage(Trainer):
+class TrainerStorage(Trainer):
     """Every rank runs each of these."""
 
     engine: Engine
@@ -41,7 +41,7 @@ class Storage(Trainer):
 
     def _overrides(self, name: str) -> bool:
         """Whether the user's classes have their own such method."""
-        ahead = type(self).__mro__[: type(self).__mro__.index(Storage)]
+        ahead = type(self).__mro__[: type(self).__mro__.index(TrainerStorage)]
         return any(name in vars(cls) for cls in ahead if not cls.__module__.startswith("gradloom."))
 
     def _saves_itself(self) -> bool:
@@ -168,7 +168,7 @@ class Storage(Trainer):
             return
         is_best = name == "_load_best_model"
         if is_best:
-            Storage._load_best_model(self)
+            TrainerStorage._load_best_model(self)
         self.accelerator.prepare_model(self.model)  # With model_init, the model has no engine yet.
         weights = self._full_weights(rank0_only=False)
         loaded = {key: value.clone() for key, value in weights.items()} if is_best else weights

@@ -18,7 +18,7 @@ from gradloom.engine.engine import Engine
 from gradloom.hf.towers import towers
 from gradloom.hf.trainer.accelerator import EngineAccelerator
 from gradloom.hf.trainer.refusals import check_arguments, check_model, check_second_model, is_trl
-from gradloom.hf.trainer.storage import Storage
+from gradloom.hf.trainer.storage import TrainerStorage
 from gradloom.loss.causal_lm import causal_lm_loss
 from gradloom.loss.mtp import find_mtp
 from gradloom.loss.own import without_logits
@@ -33,7 +33,7 @@ _FOR_FROZEN = ("dtype", "group", "device", "timeout", "prefetch_mib", "compile",
 _FP8 = ("fp8", "fp8_include", "fp8_exclude")
 
 
-class EngineTrainer(Storage):
+class EngineTrainer(TrainerStorage):
     _gradloom_class: Any
     _gradloom_layout: Layout
     _gradloom_options: dict[str, Any]

@@ -11,13 +11,13 @@ from torch import Tensor
 from gradloom.core.errors import UsageError
 from gradloom.hf import tracing
 from gradloom.hf.adapters import merging
-from gradloom.hf.export.recipe import Output, Recipe
-from gradloom.hf.lazy import LazyTensor, read_whole
+from gradloom.hf.export.recipe import Recipe, RecipeTensor
+from gradloom.hf.lazy import LazyTensor, read_full
 from gradloom.hf.shards import TensorInfo
 from gradloom.hf.tracing import Conversion
 
 
-class Weights(Protocol):
+class WeightReader(Protocol):
     def describe(self, name: str) -> tuple[tuple[int, ...], torch.dtype]: ...
 
     def read(self, name: str) -> Tensor | None:
@@ -25,12 +25,12 @@ class Weights(Protocol):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Product:
+class TensorGroup:
     """Most often one tensor. For a mixture, all the experts that are one tensor in memory."""
 
-    slots: list[TensorInfo]
+    infos: list[TensorInfo]
     file: str | None = None
-    outputs: Sequence[Output] = ()
+    outputs: Sequence[RecipeTensor] = ()
     """What it is made of. Nothing, for a tensor that is copied from the source."""
     conversion: Conversion | None = None
 
@@ -39,15 +39,15 @@ class Product:
         return [name for output in self.outputs for name in (output["source"], *merging.operands(output["updates"]))]
 
     def compute(self, sources: Sequence[Tensor], carried: Mapping[str, LazyTensor]) -> dict[str, Tensor]:
-        """The tensors by name, not yet cast to their slots' dtypes, from the values of `self.sources`."""
+        """The tensors by name, not yet cast to their infos' dtypes, from the values of `self.sources`."""
         if not self.outputs:
-            name = self.slots[0].name
+            name = self.infos[0].name
             if name not in carried:
                 raise UsageError(
                     f"The checkpoint was saved without {name}, because the model's source had gone by then. Leave "
                     "such tensors out with --exclude, or export an earlier checkpoint."
                 )
-            return {name: read_whole(carried[name])}
+            return {name: read_full(carried[name])}
         values, rest = [], iter(sources)
         for output in self.outputs:
             weight, changes = next(rest), output["updates"]
@@ -55,7 +55,7 @@ class Product:
         return tracing.replay(self.conversion, values) if self.conversion else {self.outputs[0]["name"]: values[0]}
 
 
-def _exported_dtype(output: Output, held: torch.dtype, asked: torch.dtype | None) -> torch.dtype:
+def _exported_dtype(output: RecipeTensor, held: torch.dtype, asked: torch.dtype | None) -> torch.dtype:
     default = getattr(torch, output["dtype"]) if output["dtype"] else held
     if not (held.is_floating_point and default.is_floating_point):
         return held
@@ -64,7 +64,7 @@ def _exported_dtype(output: Output, held: torch.dtype, asked: torch.dtype | None
     return asked if output["cast"] else torch.promote_types(held, default)
 
 
-def products(recipe: Recipe, weights: Weights, dtype: torch.dtype | None) -> list[Product]:
+def tensor_groups(recipe: Recipe, weights: WeightReader, dtype: torch.dtype | None) -> list[TensorGroup]:
     """In the model's order. `dtype` is the export's, and None stands for the recipe's."""
     main = {output["name"]: output for output in recipe["outputs"] if output["file"] is None}
     taken = {name for conversion in recipe["conversions"] for name in conversion["inputs"]}
@@ -72,22 +72,22 @@ def products(recipe: Recipe, weights: Weights, dtype: torch.dtype | None) -> lis
     for conversion in recipe["conversions"]:
         starting.setdefault(conversion["inputs"][0], []).append(conversion)
 
-    def slot(output: Output) -> TensorInfo:
+    def info(output: RecipeTensor) -> TensorInfo:
         shape, held = weights.describe(output["source"])
         return TensorInfo(output["name"], shape, _exported_dtype(output, held, dtype))
 
     found = []
     for output in recipe["outputs"]:
         if output["file"] is not None or output["name"] not in taken:
-            found.append(Product(slots=[slot(output)], file=output["file"], outputs=[output]))
+            found.append(TensorGroup(infos=[info(output)], file=output["file"], outputs=[output]))
             continue
         for conversion in starting.get(output["name"], ()):
             outputs = [main[name] for name in conversion["inputs"]]
-            inputs = [slot(each) for each in outputs]
+            inputs = [info(each) for each in outputs]
             results = tracing.replay(conversion, [torch.empty(each.shape, device="meta") for each in inputs])
             widest = reduce(torch.promote_types, (each.dtype for each in inputs))
-            slots = [TensorInfo(name, tuple(meta.shape), widest) for name, meta in results.items()]
-            found.append(Product(slots=slots, outputs=outputs, conversion=conversion))
+            infos = [TensorInfo(name, tuple(meta.shape), widest) for name, meta in results.items()]
+            found.append(TensorGroup(infos=infos, outputs=outputs, conversion=conversion))
     for name, (shape, kind) in recipe["carried"].items():
-        found.append(Product(slots=[TensorInfo(name, tuple(shape), getattr(torch, kind))]))
+        found.append(TensorGroup(infos=[TensorInfo(name, tuple(shape), getattr(torch, kind))]))
     return found
