@@ -31,10 +31,10 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import gradloom
-from gradloom.checkpoint import folders, reports, save
+from gradloom.checkpoint import folders, save, writer
 from gradloom.checkpoint.index import Index, IndexEntry, StoredChunk
 from gradloom.checkpoint.reader import CheckpointReader
-from gradloom.checkpoint.reports import RankReport
+from gradloom.checkpoint.writer import RankReport
 from gradloom.comm import group
 from gradloom.comm.group import Group, HostGroup, SimulatedHostGroup
 from gradloom.comm.mesh import Mesh
@@ -105,7 +105,7 @@ class Meter:
         with (
             patch.multiple(HostGroup, _swap=swapping, gather=gathering),
             patch.object(Group, "_launch", launching),
-            patch.object(reports, "collect", timed(reports.collect)),
+            patch.object(writer, "collect", timed(writer.collect)),
             patch.object(save, "_seal", timed(save._seal)),
             patch.object(CheckpointReader, "__init__", timed(CheckpointReader.__init__)),
         ):
@@ -167,7 +167,7 @@ class Peers:
             stack.enter_context(patch.object(HostGroup, "_swap", lambda *args: self._swap(*args)))
             stack.enter_context(patch.object(HostGroup, "gather", lambda *args: self._gather(gather, *args)))
             stack.enter_context(patch.object(save, "_to_write", partial(self._to_write, save._to_write)))
-            stack.enter_context(patch.object(reports, "collect", partial(self._collect, reports.collect)))
+            stack.enter_context(patch.object(writer, "collect", partial(self._collect, writer.collect)))
             yield self.meter
 
     def built(self, engine: gradloom.Engine) -> None:
@@ -234,7 +234,7 @@ class Peers:
                 chunks[entry] = [StoredChunk(box, file, at, _CHUNK_BYTES) for box in boxes[name]]
         (staging / file).touch()
         data = RankReport(Index.of(chunks), {file: _EMPTY}, job.partition, sorted(job.optimizers)).encode()
-        reports.report_file(staging, rank).write_bytes(data)
+        writer.report_file(staging, rank).write_bytes(data)
         return zlib.crc32(data)
 
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch.distributed.checkpoint import metadata as theirs
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 
-from gradloom.checkpoint import dcp, index, manifest, reports
+from gradloom.checkpoint import dcp, index, manifest, writer
 from gradloom.checkpoint.index import Index, IndexEntry, StoredChunk
 from gradloom.checkpoint.manifest import Manifest
 from gradloom.core.boxes import Box, flat_boxes
@@ -106,9 +106,9 @@ def test_ranks_that_leave_a_gap_or_disagree_are_refused():
 
 
 def test_a_report_that_reads_back_changed_fails_the_save(tmp_path):
-    reports.report_file(tmp_path, 1).write_bytes(b"torn")
+    writer.report_file(tmp_path, 1).write_bytes(b"torn")
     with pytest.raises(GradloomError, match="doesn't read back"):
-        reports.collect(tmp_path, 2, checksum=1)
+        writer.collect(tmp_path, 2, checksum=1)
 
 
 @pytest.mark.parametrize("ours", ["absent", "newer"])

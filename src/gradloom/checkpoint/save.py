@@ -31,10 +31,8 @@ from gradloom.checkpoint.folders import (
 )
 from gradloom.checkpoint.index import Key
 from gradloom.checkpoint.manifest import MANIFEST, Manifest
-from gradloom.checkpoint.reports import RankReport, hand_in
-from gradloom.checkpoint.snapshot import HostSnapshot
 from gradloom.checkpoint.state import ModelState, OptimizerState
-from gradloom.checkpoint.writer import share_out, write_file, write_parts
+from gradloom.checkpoint.writer import HostSnapshot, RankReport, hand_in, share_out, write_file, write_parts
 from gradloom.comm.all_ranks import AllRanks
 from gradloom.comm.watchdog import BACKGROUND_THREAD
 from gradloom.core.axes import ALL

@@ -1,8 +1,12 @@
 """Writing files that are checksummed as they go and on disk when closed."""
 
 import hashlib
+import json
+import operator
 import os
-from collections.abc import Iterable
+import zlib
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,8 +15,10 @@ from torch import Tensor
 
 from gradloom.checkpoint import plain
 from gradloom.checkpoint.contents import SaveItem
-from gradloom.checkpoint.index import Key, StoredChunk
+from gradloom.checkpoint.index import Index, IndexEntry, Key, StoredChunk
+from gradloom.comm.all_ranks import AllRanks
 from gradloom.core.boxes import Box
+from gradloom.core.errors import GradloomError
 
 FILE_BYTES = 1 << 30
 """Files are checked one to a thread, and shared out among the ranks that load them."""
@@ -76,3 +82,108 @@ def _compact(tensor: Tensor) -> Tensor:
     if tensor.is_cpu and tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes:
         return tensor
     return tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+
+
+@dataclass(frozen=True)
+class RankReport:
+    index: Index
+    files: dict[str, dict[str, Any]]
+    partition: str
+    optimizers: list[str]
+
+    @classmethod
+    def of(
+        cls, items: list[SaveItem], written: list[WrittenFile], partition: str, optimizers: list[str]
+    ) -> "RankReport":
+        chunks: dict[tuple[str, ...], list[StoredChunk]] = {item.key: [] for item in items}
+        for file in written:
+            for key, chunk in file.chunks:
+                chunks[key].append(chunk)
+        index = Index.of({IndexEntry(item.key, item.shape, item.dtype): chunks[item.key] for item in items})
+        return cls(index, {file.name: file.fingerprint for file in written}, partition, optimizers)
+
+    def encode(self) -> bytes:
+        return json.dumps([self.files, self.partition, self.optimizers]).encode() + b"\n" + self.index.encode()
+
+    @classmethod
+    def decode(cls, data: bytes, known: dict[bytes, list[IndexEntry]]) -> "RankReport":
+        text, _, rest = data.partition(b"\n")
+        if (index := Index.decode(rest, known)) is None:
+            raise GradloomError("the ranks run different versions of gradloom.")
+        return cls(index, *json.loads(text))
+
+
+def report_file(staging: Path, rank: int) -> Path:
+    return staging / f".report{rank:05}"
+
+
+def hand_in(ranks: AllRanks, staging: Path, make: Callable[[], RankReport]) -> Callable[[], list[RankReport]]:
+    """Collective. Returns the function with which rank 0 takes all the reports, and leaves no trace of them."""
+    own: list[RankReport] = []
+
+    def leave() -> int:
+        own.append(make())
+        if ranks.rank == 0:
+            return 0
+        report_file(staging, ranks.rank).write_bytes(data := own[0].encode())
+        return zlib.crc32(data)
+
+    checksum = ranks.fold("a save's index", leave, operator.add)
+    return lambda: own + collect(staging, ranks.size, checksum)
+
+
+def collect(staging: Path, size: int, checksum: int) -> list[RankReport]:
+    """Those of all ranks but the first."""
+    found, known = [], dict[bytes, list[IndexEntry]]()
+    for rank in range(1, size):
+        found.append(report_file(staging, rank).read_bytes())
+        report_file(staging, rank).unlink()
+    if sum(map(zlib.crc32, found)) != checksum:
+        raise GradloomError(f"what the other ranks wrote in {staging} doesn't read back the same on rank 0.")
+    return [RankReport.decode(data, known) for data in found]
+
+
+# A power of two, because the pinned allocator rounds up to one.
+_SLAB_BYTES = 512 << 20
+_ALIGNMENT = 64
+
+
+class HostSnapshot:
+    """Keeps its memory between saves: mapping and pinning it takes longer than the copy."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._slabs: list[Tensor] = []
+
+    def take(self, items: list[SaveItem]) -> list[SaveItem]:
+        """The same items with their tensors copied. The previous snapshot's memory is reused."""
+        tensors = [part for item in items for _, part in item.parts if isinstance(part, Tensor)]
+        copies = self._room_for(tensors)
+        for copy, tensor in zip(copies, tensors, strict=True):
+            copy.copy_(tensor, non_blocking=True)
+        if self._device.type == "cuda":
+            # Waiting in the writer's thread instead would break a CUDA graph capture that began meanwhile.
+            torch.cuda.current_stream(self._device).synchronize()
+        fresh = iter(copies)
+        return [
+            replace(item, parts=[(box, next(fresh) if isinstance(part, Tensor) else part) for box, part in item.parts])
+            for item in items
+        ]
+
+    def _room_for(self, tensors: list[Tensor]) -> list[Tensor]:
+        places, sizes = [], [0]
+        for tensor in tensors:
+            if sizes[-1] + tensor.nbytes > _SLAB_BYTES:
+                sizes.append(0)
+            places.append((len(sizes) - 1, sizes[-1]))
+            sizes[-1] += -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
+        if sizes != [len(slab) for slab in self._slabs]:
+            self._slabs = []
+            pinned = self._device.type == "cuda"
+            self._slabs = [torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned) for size in sizes]
+        arrays = [slab.numpy() for slab in self._slabs]
+        # Through numpy each copy gets a storage of its own, and torch.save writes whole storages.
+        return [
+            torch.from_numpy(arrays[slab][at : at + tensor.nbytes]).view(tensor.dtype).view(tensor.shape)
+            for tensor, (slab, at) in zip(tensors, places, strict=True)
+        ]

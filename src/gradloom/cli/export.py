@@ -41,7 +41,7 @@ def main(argv: list[str]) -> int:
 
     from gradloom.checkpoint.folders import newest_checkpoint
     from gradloom.hf.export.export import export_checkpoint
-    from gradloom.hf.run_folder import check_export_is_not_newer
+    from gradloom.hf.export.saved import check_export_is_not_newer
 
     checkpoint = newest_checkpoint(config.checkpoint) or config.checkpoint
     check_export_is_not_newer(Path(config.checkpoint))

@@ -20,10 +20,8 @@ from gradloom.core.errors import UsageError, first_line
 from gradloom.hf import hub
 from gradloom.hf.adapters.saving import ADAPTER_CONFIG
 from gradloom.hf.export.configs import CONFIG, GENERATION, parse_config
-from gradloom.hf.export.saved import SavedModel
-from gradloom.hf.files import open_files
+from gradloom.hf.export.saved import SavedModel, check_export_is_not_newer, open_files
 from gradloom.hf.lazy import WEIGHT_FILES
-from gradloom.hf.run_folder import check_export_is_not_newer
 from gradloom.hf.source import has_memory_names, without_quantisation
 from gradloom.hf.towers import freeze_towers, multimodal_class
 

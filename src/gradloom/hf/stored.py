@@ -18,7 +18,7 @@ from gradloom.core.errors import UsageError
 from gradloom.hf import naming
 from gradloom.hf.adapters.loading import with_adapter_merged
 from gradloom.hf.companions import overlaid, read_companions
-from gradloom.hf.files import open_files
+from gradloom.hf.export.saved import open_files
 from gradloom.hf.lazy import LazyTensor, Resized, SourceTensor, read_full, read_in_parts
 from gradloom.hf.loading import ModelSource, dropout_rates
 from gradloom.hf.source import Source, has_memory_names, load_source, remember, source_of, tied_value

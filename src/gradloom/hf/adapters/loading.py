@@ -11,7 +11,7 @@ from torch import Tensor
 from gradloom.core.errors import UsageError, first_line
 from gradloom.hf.adapters import merging
 from gradloom.hf.adapters.merging import Merger, WeightChange
-from gradloom.hf.files import open_files
+from gradloom.hf.export.saved import open_files
 from gradloom.hf.initial import meta_copy
 from gradloom.hf.lazy import LazyTensor, open_weights, read_full
 from gradloom.hf.loading import ModelSource

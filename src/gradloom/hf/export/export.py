@@ -23,12 +23,12 @@ from gradloom.checkpoint.folders import StrPath, local_folder
 from gradloom.checkpoint.manifest import is_inside
 from gradloom.checkpoint.state import ModelState
 from gradloom.comm.all_ranks import AllRanks
+from gradloom.comm.full_tensors import FullTensors
 from gradloom.core.errors import UsageError
 from gradloom.core.files import sync
 from gradloom.hf import shards
 from gradloom.hf.companions import write_companions
 from gradloom.hf.export.configs import CONFIG
-from gradloom.hf.export.gather import LiveWeights
 from gradloom.hf.export.recipe import Recipe, check_tokenizer, recipe
 from gradloom.hf.export.saved import SavedModel
 from gradloom.hf.export.tensor_groups import TensorGroup, WeightReader, tensor_groups
@@ -237,3 +237,24 @@ def _with_dtype(config: dict[str, Any], infos: Collection[TensorInfo]) -> dict[s
     dtype = {"dtype": str(elements.most_common(1)[0][0]).removeprefix("torch.")}
     parts = {key: part | dtype for key, part in config.items() if isinstance(part, dict) and "dtype" in part}
     return config | parts | dtype
+
+
+class LiveWeights:
+    """A running model's masters, frozen weights and rank 0's buffers. Making one and reading are collective."""
+
+    def __init__(self, state: ModelState) -> None:
+        self._state = state
+        entries = state.exact_entries()
+        self._entries = {name: entry for entry in entries for name in entry.spec.names}
+        self._full = FullTensors(entries, state.mesh)
+
+    def describe(self, name: str) -> tuple[tuple[int, ...], torch.dtype]:
+        if entry := self._entries.get(name):
+            return tuple(entry.spec.shape), entry.master.dtype
+        return tuple(self._state.buffers[name].shape), self._state.buffers[name].dtype
+
+    def read(self, name: str) -> Tensor | None:
+        mesh = self._state.mesh
+        if not (entry := self._entries.get(name)):
+            return self._state.buffers[name].detach().cpu() if mesh.rank == 0 else None
+        return next(iter(self._full.read([entry])), None)

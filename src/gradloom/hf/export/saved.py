@@ -10,7 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradloom.checkpoint.folders import CARRIED_FILE, RECIPE_FILE, TOKENIZER_FOLDER, StrPath
+from gradloom.checkpoint.folders import (
+    CARRIED_FILE,
+    RECIPE_FILE,
+    TOKENIZER_FOLDER,
+    StrPath,
+    list_checkpoints,
+    newest_checkpoint,
+)
 from gradloom.checkpoint.manifest import fingerprint
 from gradloom.checkpoint.reader import CheckpointReader
 from gradloom.checkpoint.save import Attachment
@@ -19,11 +26,12 @@ from gradloom.checkpoint.writer import write_file
 from gradloom.core.boxes import Box
 from gradloom.core.errors import UsageError
 from gradloom.core.files import sync
+from gradloom.hf.adapters.saving import ADAPTER_FILE
 from gradloom.hf.companions import write_companions
 from gradloom.hf.export.configs import CONFIG, parse_config
 from gradloom.hf.export.recipe import VERSION, Recipe, check_tokenizer, conversions, recipes
 from gradloom.hf.export.tensor_groups import TensorGroup, tensor_groups
-from gradloom.hf.lazy import SourceTensor, open_weights
+from gradloom.hf.lazy import WEIGHT_FILES, SourceTensor, open_weights, read_in_parts
 from gradloom.hf.source import Source, source_of
 from gradloom.hf.tracing import Conversion
 
@@ -159,3 +167,46 @@ class _Saved:
             self.last.clear()
             self.last.update(self.group.compute([*map(self.model.read, sources)], {}))
         return self.last[self.name][slices].clone(memory_format=torch.contiguous_format)
+
+
+def open_files(weights: Path, kind: str = "merged") -> Mapping[str, SourceTensor]:
+    """`weights` is a weights file, an index, or a checkpoint's export.json, which stands for this `kind` of export."""
+    if weights.name == RECIPE_FILE:
+        return SavedModel(weights.parent).tensors(kind, ADAPTER_FILE if kind == "adapter" else None)
+    return open_weights(weights)
+
+
+def check_export_is_not_newer(run: Path) -> None:
+    """Raises if the folder has checkpoints and a `model` folder that is the export of none of them.
+
+    An export records no step, and files' times don't survive copying, so this compares the weights.
+    """
+    export, newest = run / "model", newest_checkpoint(run)
+    if newest is None or newest == run or not any((export / name).is_file() for name in (*WEIGHT_FILES, ADAPTER_FILE)):
+        return
+    if not any(_is_export_of(export, checkpoint) for checkpoint in reversed(list_checkpoints(newest.parent))):
+        raise UsageError(
+            f"The model in {export} is not that of the checkpoint {newest}, and either may be the later one. "
+            "Name the one that you want, in place of the run's folder."
+        )
+
+
+def _is_export_of(export: Path, checkpoint: Path) -> bool:
+    saved, is_adapter = SavedModel(checkpoint), (export / ADAPTER_FILE).is_file()
+    kind = "adapter" if is_adapter else "merged"
+    if not saved.documents(kind):
+        return False
+    exported = open_weights(export / ADAPTER_FILE if is_adapter else export)
+    trained = saved.tensors(kind, ADAPTER_FILE if is_adapter else None)
+    # Merging an adapter takes a GEMM, whose last bit depends on the machine.
+    merges = any(output["updates"] for output in saved.recipe(kind)["outputs"])
+    for name, stored in exported.items():
+        if name not in trained or trained[name].shape != stored.shape:
+            return False
+        for ours, theirs in zip(read_in_parts(trained[name]), read_in_parts(stored), strict=True):
+            slack = 0.0
+            if merges and theirs.is_floating_point() and theirs.numel():
+                slack = torch.finfo(theirs.dtype).eps * float(theirs.abs().max())
+            if not torch.allclose(ours.to(theirs.dtype), theirs, rtol=0, atol=slack, equal_nan=True):
+                return False
+    return True

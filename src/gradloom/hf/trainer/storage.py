@@ -7,23 +7,25 @@ with saving or loading of its own runs that instead, on a model that holds its f
 import json
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import Trainer
 from transformers.trainer import SCHEDULER_NAME, TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 
 from gradloom.checkpoint.reader import read_extra
 from gradloom.comm.all_ranks import AllRanks
-from gradloom.core.errors import UsageError
+from gradloom.core import torch_compat
+from gradloom.core.errors import GradloomError, UsageError
 from gradloom.core.files import sync
 from gradloom.engine.engine import Engine
 from gradloom.hf.adapters.merging import has_adapters
 from gradloom.hf.lazy import have_equal_values
-from gradloom.hf.trainer.plain_weights import plain_weights
+from gradloom.model.patches import replaced
 
 SUBFOLDER = "gradloom"
 _VERSION = 1
@@ -183,3 +185,27 @@ class TrainerStorage(Trainer):
                 f"The trainer's own {name} gives {key} other values than it had at the best checkpoint, and the engine "
                 "can't take those. Set load_best_model_at_end=False, and load that checkpoint after training."
             )
+
+
+@contextmanager
+def plain_weights(model: nn.Module, values: Mapping[str, Tensor], method: str) -> Iterator[None]:
+    """Inside, the model's parameters are ordinary CPU ones that share the memory of `values`. Not collective.
+
+    The modules are still the engine's, so they can't be called meanwhile. `method` is the caller, for that error.
+    """
+
+    def refuse(*_: Any) -> NoReturn:
+        raise GradloomError(
+            f"The model can't run inside the trainer's {method}, where it holds CPU copies of its weights. "
+            "Run it in a callback, on every rank."
+        )
+
+    plain = {id(param): nn.Parameter(values[name], param.requires_grad) for name, param in model.named_parameters()}
+    with ExitStack() as stack:
+        for module in list(model.modules()):
+            parameters = torch_compat.tensor_tables(module)[0]
+            for name, param in list(parameters.items()):
+                if param is not None:
+                    stack.enter_context(replaced(parameters, name, plain[id(param)]))
+            stack.enter_context(module.register_forward_pre_hook(refuse, prepend=True))
+        yield
