@@ -8,7 +8,9 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import gradloom
+from gradloom.checkpoint.contents import partition_text
 from gradloom.cli.main import main
+from gradloom.core.spec import Cut, ParamSpec, Slicing, Strip
 from gradloom.hf.assembly import assemble
 from gradloom.hf.loading import find_model, for_resuming
 from gradloom.hf.source import weights_for
@@ -30,6 +32,20 @@ def test_an_old_checkpoint_loads_and_exports_under_the_published_names(tmp_path)
     assert_same(engine.full_state_dict(), AutoModelForCausalLM.from_pretrained(THEIRS).state_dict())
     assert main(["export", str(OLD / "checkpoint"), str(tmp_path)]) == 0
     assert_same(tensors_in(tmp_path), tensors_in(THEIRS))
+
+
+def test_the_text_that_checkpoints_hash_stays_the_same():
+    def spec(name, span, *strips_by_axis):
+        cuts = tuple(Cut("tp", 0, Slicing(dim=1, size=4, strips=strips)) for strips in strips_by_axis)
+        return ParamSpec(names=(name,), shape=(2, 8), cuts=cuts, span=span)
+
+    first, second = Strip(local=0, whole=2, length=1), Strip(local=1, whole=5, length=3, copies=2, partial=True)
+    assert partition_text([spec("a.weight", (0, 8), (first, second)), spec("b", (3, 3), (first,), ())]) == (
+        "[('a.weight', Slicing(dim=1, size=4, strips=(Strip(local=0, whole=2, length=1, copies=1, partial=False), "
+        "Strip(local=1, whole=5, length=3, copies=2, partial=True))), (0, 8)), "
+        "('b', Slicing(dim=1, size=4, strips=(Strip(local=0, whole=2, length=1, copies=1, partial=False),)), "
+        "Slicing(dim=1, size=4, strips=()), (3, 3))]"
+    )
 
 
 def test_an_old_checkpoint_leaves_a_late_buffer_as_it_is():

@@ -1,7 +1,7 @@
 """What a rank has to save, under the keys of PyTorch's own state dicts."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,6 +16,7 @@ from gradloom.checkpoint.state import ModelState, OptimizerState
 from gradloom.core.boxes import Box
 from gradloom.core.errors import UsageError
 from gradloom.core.param_state import COUNTERS, ParamState
+from gradloom.core.spec import ParamSpec, Slicing
 
 Optimizers = Optimizer | Mapping[str, Optimizer] | None
 
@@ -111,9 +112,31 @@ def with_extra_state(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def partition(state: ModelState) -> str:
-    """A digest of which elements this rank stores."""
-    specs = [(entry.spec.name, *entry.spec.slicings, entry.spec.span) for entry in state.entries]
-    return hashlib.sha256(repr(specs).encode()).hexdigest()
+    """Returns a digest of which elements of each parameter this rank stores."""
+    return hashlib.sha256(partition_text(entry.spec for entry in state.entries).encode()).hexdigest()
+
+
+def partition_text(specs: Iterable[ParamSpec]) -> str:
+    """Returns the text that `partition` hashes.
+
+    Stored checkpoints hold its digest, so the words in it are part of the format, whatever the classes are called.
+    """
+    described = []
+    for spec in specs:
+        fields = [repr(spec.name), *map(_slicing_text, spec.slicings), repr(spec.span)]
+        described.append(f"({', '.join(fields)})")
+    return f"[{', '.join(described)}]"
+
+
+def _slicing_text(slicing: Slicing) -> str:
+    strips = ", ".join(
+        f"Strip(local={strip.local}, whole={strip.whole}, length={strip.length}, "
+        f"copies={strip.copies}, partial={strip.partial})"
+        for strip in slicing.strips
+    )
+    if len(slicing.strips) == 1:
+        strips += ","
+    return f"Slicing(dim={slicing.dim}, size={slicing.size}, strips=({strips}))"
 
 
 def named_optimizers(state: ModelState, given: Optimizers) -> dict[Key, OptimizerState]:

@@ -30,7 +30,7 @@ class Strip:
 
 @dataclass(frozen=True, kw_only=True)
 class Slicing:
-    """One rank's part of a parameter, along one axis. Checkpoints hold a digest of this `repr`, so it can't change.
+    """One rank's part of a parameter, along one axis.
 
     `size`, and the local place of each strip that has copies, must be the same on all the axis's ranks. Local
     indices that no strip covers are padding: they start as zeros and are never saved.
