@@ -1,4 +1,4 @@
-"""What a rank has to save, under the keys of PyTorch's own state dicts."""
+"""Lists what a rank has to save, under the keys of PyTorch's own state dicts."""
 
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -21,7 +21,7 @@ from gradloom.core.spec import ParamSpec, Slicing
 Optimizers = Optimizer | Mapping[str, Optimizer] | None
 
 CHUNK_BYTES = 64 << 20
-"""The most that is copied or read at once."""
+"""The largest chunk, which bounds the memory that one copy or read takes."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,32 +33,36 @@ class SaveItem:
     dtype: torch.dtype | None = None
     parts: list[tuple[Box, Tensor | bytes]]
     replicated: bool = False
-    """Every rank has its own whole copy. Rank 0's is saved, and the others' where they differ from it."""
+    """Whether every rank has a full copy. Rank 0's is saved, and another rank's only if it differs from that."""
 
     def digest(self) -> bytes:
-        found = hashlib.sha256(f"{self.shape}{self.dtype}".encode())
+        checksum = hashlib.sha256(f"{self.shape}{self.dtype}".encode())
         for _, part in self.parts:
-            found.update(part if isinstance(part, bytes) else raw_bytes(part))
-        return found.digest()[:16]
+            checksum.update(part if isinstance(part, bytes) else raw_bytes(part))
+        return checksum.digest()[:16]
 
     def of_rank(self, rank: int) -> "SaveItem":
         return replace(self, key=rank_key(rank, self.key))
 
 
 def rank_key(rank: int, key: Key) -> Key:
+    """Returns the key for a rank's own copy of a replicated value."""
     return ("ranks", str(rank), *key)
 
 
 def raw_bytes(tensor: Tensor) -> memoryview:
     flat = tensor.detach().cpu().reshape(-1)
-    flat = flat if flat.stride() == (1,) else flat.clone(memory_format=torch.contiguous_format)
+    if flat.stride() != (1,):
+        flat = flat.clone(memory_format=torch.contiguous_format)
     return flat.view(torch.uint8).numpy().data
 
 
 def split(box: Box, tensor: Tensor) -> Iterator[tuple[Box, Tensor]]:
-    """Cuts a box into chunks of at most CHUNK_BYTES."""
+    """Splits a box into chunks of at most CHUNK_BYTES, along its outermost dimensions. An empty box has none."""
+    if not tensor.numel():
+        return
     if tensor.nbytes <= CHUNK_BYTES:
-        yield from [(box, tensor)] if tensor.numel() else []
+        yield box, tensor
         return
     dim = next(dim for dim, size in enumerate(box.size) if size > 1)
     rows = max(1, CHUNK_BYTES // (tensor.nbytes // box.size[dim]))
@@ -67,10 +71,11 @@ def split(box: Box, tensor: Tensor) -> Iterator[tuple[Box, Tensor]]:
         yield from split(box.along(dim, box.offset[dim] + start, size), tensor.narrow(dim, start, size))
 
 
-def sharded_item(key: Key, entry: ParamState, stored: Tensor) -> SaveItem:
-    pieces = entry.spec.owned(stored.contiguous())
+def sharded_item(key: Key, entry: ParamState, shard: Tensor) -> SaveItem:
+    """Returns the boxes that this rank owns of a tensor that is sharded like the parameter `entry`."""
+    pieces = entry.spec.owned(shard.contiguous())
     parts = [part for piece in pieces for part in split(piece.box, piece.tensor)]
-    return SaveItem(key=key, shape=tuple(entry.spec.shape), dtype=stored.dtype, parts=list(parts))
+    return SaveItem(key=key, shape=tuple(entry.spec.shape), dtype=shard.dtype, parts=list(parts))
 
 
 def value_item(key: Key, value: Any) -> SaveItem:
@@ -97,13 +102,15 @@ def model_items(state: ModelState) -> Iterator[SaveItem]:
 
 
 def engine_items(state: ModelState) -> list[SaveItem]:
-    """Only rank 0 has any."""
-    found = state.engine_state.items() if state.mesh.rank == 0 else ()
-    return [replace(replicated_item(("engine", name), tensor), replicated=False) for name, tensor in found]
+    """Returns the engine's own tensors. They are equal on all ranks, so rank 0 saves them without comparing."""
+    if state.mesh.rank != 0:
+        return []
+    items = [replicated_item(("engine", name), tensor) for name, tensor in state.engine_state.items()]
+    return [replace(item, replicated=False) for item in items]
 
 
 def with_extra_state(model: nn.Module) -> dict[str, nn.Module]:
-    """The modules that define `get_extra_state`, by its key in the model's state dict."""
+    """Returns the modules that define `get_extra_state`, by its key in the model's state dict."""
     return {
         f"{name}._extra_state" if name else "_extra_state": module
         for name, module in model.named_modules()
@@ -140,68 +147,81 @@ def _slicing_text(slicing: Slicing) -> str:
 
 
 def named_optimizers(state: ModelState, given: Optimizers) -> dict[Key, OptimizerState]:
-    """Each optimizer by the key that it is saved under."""
+    """Returns each optimizer's state by the key that it is saved under."""
     if given is None:
         return {}
     if not isinstance(given, Mapping):
-        found: dict[Key, Any] = {("optimizer",): given}
+        by_key: dict[Key, Any] = {("optimizer",): given}
     elif all(isinstance(name, str) for name in given):
-        found = {("optimizers", name): optimizer for name, optimizer in given.items()}
+        by_key = {("optimizers", name): optimizer for name, optimizer in given.items()}
     else:
         raise UsageError(f"The names of optimizers must be strings, not {list(given)}.")
-    for key, optimizer in found.items():
+    for key, optimizer in by_key.items():
         if id(optimizer) not in state.optimizers:
             raise UsageError(
                 f"{'.'.join(key)} is a {type(optimizer).__name__} that is no optimizer of this engine's model. "
                 "Pass one, or a mapping of names to several. Put other state in `extra`."
             )
-    return {key: state.optimizers[id(optimizer)] for key, optimizer in found.items()}
+    return {key: state.optimizers[id(optimizer)] for key, optimizer in by_key.items()}
 
 
 ElementwiseStates = dict[Key, frozenset[tuple[str, torch.dtype]] | None]
-"""For each optimizer and parameter, its states that have one element for each of the parameter's. None where ranks
-differ in that, as with an 8-bit optimizer that keeps small shards in fp32."""
+"""The names and dtypes of the states that have one value for each element of a parameter, such as Adam's moments.
+
+The key is the optimizer's key and then the parameter's name. Only these states can be resharded. The value is None
+where ranks disagree, as with an 8-bit optimizer that keeps small shards in fp32."""
 
 
-def state_forms(optimizers: Mapping[Key, OptimizerState]) -> ElementwiseStates:
-    forms: ElementwiseStates = {}
+def elementwise_states(optimizers: Mapping[Key, OptimizerState]) -> ElementwiseStates:
+    """Returns this rank's states that have the shape of their master weight."""
+    result: ElementwiseStates = {}
     for key, optimizer in optimizers.items():
-        known = [(master, states) for master, states in optimizer.state.items() if isinstance(master, Tensor)]
-        counters = COUNTERS | {
-            name for master, states in known if master.ndim for name, value in states.items() if _shape(value) == ()
-        }
-        for master, states in known:
-            alike = [name for name, value in states.items() if _shape(value) == master.shape]
-            form = frozenset((name, states[name].dtype) for name in alike if master.ndim or name not in counters)
-            forms[*key, optimizer.entries[master].spec.name] = form
-    return forms
+        by_master = {master: states for master, states in optimizer.state.items() if isinstance(master, Tensor)}
+        # A step counter has the shape of a scalar parameter. The other parameters show which states are counters.
+        counters = set(COUNTERS)
+        for master, states in by_master.items():
+            if master.ndim:
+                counters.update(name for name, value in states.items() if _shape(value) == ())
+        for master, states in by_master.items():
+            names = [name for name, value in states.items() if _shape(value) == master.shape]
+            if not master.ndim:
+                names = [name for name in names if name not in counters]
+            result[*key, optimizer.entries[master].spec.name] = frozenset((name, states[name].dtype) for name in names)
+    return result
 
 
-def merge_forms(a: ElementwiseStates, b: ElementwiseStates) -> ElementwiseStates:
-    return a | {key: form if a.get(key, form) == form else None for key, form in b.items()}
+def merge_elementwise(first: ElementwiseStates, second: ElementwiseStates) -> ElementwiseStates:
+    """Joins two ranks' findings, with None for each parameter on which they disagree."""
+    return first | {key: states if first.get(key, states) == states else None for key, states in second.items()}
 
 
-def optimizer_items(key: Key, optimizer: OptimizerState, forms: ElementwiseStates) -> tuple[list[SaveItem], set[str]]:
-    """An optimizer's state, and the names of those states that are saved by boxes. The rest are each rank's own."""
+def optimizer_items(
+    key: Key, optimizer: OptimizerState, elementwise: ElementwiseStates
+) -> tuple[list[SaveItem], set[str]]:
+    """Returns an optimizer's state, and the names of the states that are saved as shards of a full tensor.
+
+    Any other state is saved like a replicated value, so each rank whose copy differs gets its own back.
+    """
     entries = optimizer.entries
-    items, elementwise = [], set()
+    items = []
+    all_sharded = set()
     for master, states in optimizer.state.items():
         if not isinstance(master, Tensor):
             continue
         entry = entries[master]
-        by_boxes = {name for name, _ in forms[*key, entry.spec.name] or ()}
-        elementwise |= by_boxes
+        sharded = {name for name, _ in elementwise[*key, entry.spec.name] or ()}
+        all_sharded |= sharded
         for name, value in states.items():
             if not isinstance(name, str):
                 raise UsageError(f"The optimizer's state of {entry.spec.name} has the key {name!r}: use strings.")
-            at = (*key, "state", entry.spec.name, name)
-            items.append(sharded_item(at, entry, value) if name in by_boxes else replicated_item(at, value))
+            item_key = (*key, "state", entry.spec.name, name)
+            items.append(sharded_item(item_key, entry, value) if name in sharded else replicated_item(item_key, value))
     shared = {name: value for name, value in optimizer.state.items() if not isinstance(name, Tensor)}
     groups = [group | {"params": [entries[m].spec.name for m in group["params"]]} for group in optimizer.param_groups]
     items.append(replicated_item((*key, "param_groups"), groups))
     if shared:
         items.append(replicated_item((*key, "shared_state"), shared))
-    return items, elementwise
+    return items, all_sharded
 
 
 def _shape(value: Any) -> torch.Size | None:

@@ -1,7 +1,15 @@
-"""The index as PyTorch's distributed checkpoints have it, in `.metadata`: a pickle with several objects for each box.
+"""`.metadata`, the index that PyTorch's distributed checkpoints have: a pickle with several objects for each chunk.
 
-Making and pickling those for a thousand ranks takes many seconds, in which a background save would hold the GIL against
-training. They differ only in their numbers, so their opcodes are laid out here as rows of an array.
+Building and pickling those objects for a thousand ranks takes many seconds, in which a background save would hold the
+GIL against training. So `encode` writes the pickle without them. A pickle is a program for a stack machine, and the
+programs for two chunks of one tensor differ only in their numbers. Each chunk's program is therefore one row of a byte
+array, whose columns are either constant opcodes or the bytes of one column of the index. Unpickling gives this:
+
+    Metadata(
+        state_dict_metadata={name: TensorStorageMetadata(properties, size, [ChunkStorageMetadata(offsets, sizes)])},
+        storage_data={MetadataIndex(name, offsets, number): _StorageInfo(file, offset, length)},
+        planner_data={name: key},
+    )
 """
 
 import io
@@ -37,14 +45,15 @@ _ALLOWED = {
 
 _PROTOCOL = 3  # The last without frames, so that pickles can be joined.
 _Opcodes = bytes | np.ndarray
-"""Opcodes that all rows share, or each row's own."""
+"""A part of each chunk's program: bytes that all chunks share, or an array with a row of bytes for each."""
 
 
 def encode(index: Index) -> list[bytes]:
-    """The file, in blocks."""
+    """Returns the contents of the file, in blocks."""
     keys: dict[str, tuple[str, ...]] = {}
     for key in index:
-        if keys.setdefault(name := ".".join(key), key) != key:
+        name = ".".join(key)
+        if keys.setdefault(name, key) != key:
             raise GradloomError(f"two values would both be called {name}. Rename a parameter or an optimizer.")
     writer = _PickleWriter(index)
     described = [_push(name) + writer.description(index[key]) + pickle.SETITEM for name, key in keys.items()]
@@ -53,6 +62,7 @@ def encode(index: Index) -> list[bytes]:
         pickle.PROTO + bytes([_PROTOCOL]),
         _push(Metadata({}, planner_data=keys, version="1.0.0")),
         writer.preamble,
+        # The two large fields go in a dict, which BUILD then sets as attributes of the Metadata.
         pickle.EMPTY_DICT + _push("state_dict_metadata") + pickle.EMPTY_DICT,
         *described,
         pickle.SETITEM + _push("storage_data") + pickle.EMPTY_DICT,
@@ -62,9 +72,15 @@ def encode(index: Index) -> list[bytes]:
 
 
 class _PickleWriter:
-    """Puts what every box repeats in the pickle's memo, above the few places that the pickles from `_push` use."""
+    """Writes the opcodes for each entry's chunks.
 
-    _FIRST, _NAME = 128, 255
+    Values that every chunk repeats are stored once in the pickle's memo, which works like numbered registers. The small
+    pickles from `_push` use the lowest ones. Classes and field names follow from `_FIRST`, the current entry's name is
+    in `_NAME`, and the file names come after that.
+    """
+
+    _FIRST = 128
+    _NAME = 255
 
     def __init__(self, index: Index) -> None:
         self._storage_info = dcp_storage_info_class()
@@ -75,6 +91,7 @@ class _PickleWriter:
         self.preamble = b"".join(_remember(value, place) for place, value in memo)
 
     def description(self, stored: StoredValue) -> bytes:
+        """Returns opcodes that push the entry's value in `state_dict_metadata`."""
         if stored.dtype is None:
             return _push(BytesStorageMetadata())
         box = self._object(ChunkStorageMetadata, offsets=self._size(stored.offsets), sizes=self._size(stored.sizes))
@@ -83,7 +100,9 @@ class _PickleWriter:
         return _push(tensor) + pickle.EMPTY_DICT + _push("chunks") + boxes + pickle.SETITEM + pickle.BUILD
 
     def places(self, name: str, stored: StoredValue) -> bytes:
-        count, (file, offset, length) = len(stored.rows), stored.places.T
+        """Returns opcodes that add each of the entry's chunks to `storage_data`, which is on top of the stack."""
+        count = len(stored.rows)
+        file, offset, length = stored.places.T
         fields: dict[str, list[_Opcodes]] = {"index": [pickle.NONE]}
         if stored.dtype is not None:
             fields = {"index": _integers(np.arange(count)), "offset": self._size(stored.offsets)}
@@ -93,16 +112,19 @@ class _PickleWriter:
         return _remember(name, self._NAME) + _rows(count, [*where, *place, pickle.SETITEM])
 
     def _object(self, cls: type, **fields: list[_Opcodes]) -> list[_Opcodes]:
+        """Returns opcodes that push an instance of `cls` with these attributes."""
         start = self._get[cls] + pickle.EMPTY_TUPLE + pickle.NEWOBJ + pickle.EMPTY_DICT + pickle.MARK
         items = [piece for name, value in fields.items() for piece in (self._get[name], *value)]
         return [start, *items, pickle.SETITEMS + pickle.BUILD]
 
     def _size(self, columns: np.ndarray) -> list[_Opcodes]:
+        """Returns opcodes that push a `torch.Size` of each chunk's row of `columns`."""
         numbers = [piece for column in columns.T for piece in _integers(column)]
         return [self._get[torch.Size] + pickle.MARK, *numbers, pickle.TUPLE + pickle.TUPLE1 + pickle.REDUCE]
 
 
 def _push(value: Any) -> bytes:
+    """Returns opcodes that push `value`: its pickle without the header and the STOP."""
     return pickle.dumps(value, _PROTOCOL)[2:-1]
 
 
@@ -121,6 +143,7 @@ def _little_endian(column: np.ndarray, size: int) -> np.ndarray:
 
 
 def _rows(count: int, pieces: list[_Opcodes]) -> bytes:
+    """Joins the pieces into the programs of `count` chunks, one after another."""
     arrays = [np.frombuffer(piece, np.uint8) if isinstance(piece, bytes) else piece for piece in pieces]
     return np.hstack([np.broadcast_to(array, (count, array.shape[-1])) for array in arrays]).tobytes()
 
@@ -142,12 +165,12 @@ def decode(data: bytes) -> Index:
         return StoredChunk(box, place.relative_path, place.offset, place.length)
 
     chunks = {}
-    for name, found in metadata.state_dict_metadata.items():
+    for name, described in metadata.state_dict_metadata.items():
         key = tuple(metadata.planner_data[name])
-        if isinstance(found, BytesStorageMetadata):
+        if isinstance(described, BytesStorageMetadata):
             chunks[IndexEntry(key, (), None)] = [chunk(Box.whole(()), MetadataIndex(name))]
         else:
-            boxes = [Box(tuple(part.offsets), tuple(part.sizes)) for part in found.chunks]
-            entry = IndexEntry(key, tuple(found.size), found.properties.dtype)
+            boxes = [Box(tuple(part.offsets), tuple(part.sizes)) for part in described.chunks]
+            entry = IndexEntry(key, tuple(described.size), described.properties.dtype)
             chunks[entry] = [chunk(box, MetadataIndex(name, box.offset)) for box in boxes]
     return Index.of(chunks)

@@ -1,4 +1,9 @@
-"""Publishing, listing and pruning checkpoint folders."""
+"""Publishing, listing and pruning checkpoint folders.
+
+A checkpoint is written in a hidden staging folder, `.NAME.RANDOM.partial`, and published by renaming that. Where the
+file system can't swap two folders, the checkpoint that is replaced is at `.NAME.previous` for a moment. A kill can
+leave it there, so the functions that find checkpoints look under both names.
+"""
 
 import os
 import re
@@ -45,46 +50,53 @@ def data_file(rank: int, number: int) -> str:
 
 
 def is_checkpoint(path: Path) -> bool:
-    """Whether gradloom wrote this folder, even if it has lost files since."""
+    """Returns whether gradloom wrote this folder, even if it has lost files since."""
     return path.is_dir() and any(name == MANIFEST or _DATA_FILE.fullmatch(name) for name in os.listdir(path))
 
 
 def locate(path: StrPath) -> Path:
-    """The folder that holds the checkpoint called `path`."""
+    """Returns the folder that holds the checkpoint called `path`, which may be its `.previous` folder."""
     path = local_folder(path)
     for candidate in (path, previous_of(path.resolve())):
         if is_checkpoint(candidate):
             return candidate
     if not path.exists():
         raise UsageError(f"There is no checkpoint at {path}.")
-    inside = list_checkpoints(path) or list_checkpoints(path / "checkpoints")
+    inside = _checkpoints_of_run(path)
     hint = f"The newest one in it is {inside[-1]}." if inside else f"It has no {MANIFEST}."
     raise UsageError(f"{path} is not a gradloom checkpoint. {hint}")
 
 
 def list_checkpoints(folder: StrPath, prefix: str = "step_") -> list[Path]:
-    """The published checkpoints in `folder` whose names are `prefix` and a number, oldest first."""
-    folder, found = local_folder(folder), {}
+    """Returns the published checkpoints in `folder` whose names are `prefix` and a number, oldest first."""
+    folder = local_folder(folder)
+    numbers = {}
     for child in folder.iterdir() if folder.is_dir() else ():
         hidden = PREVIOUS.fullmatch(child.name)
         name = hidden[1] if hidden else child.name
         if (match := _NUMBERED.fullmatch(name)) and match[1] == prefix and is_checkpoint(child):
-            found[name] = int(match[2])
-    return [folder / name for name in sorted(found, key=lambda name: (found[name], name))]
+            numbers[name] = int(match[2])
+    return [folder / name for name in sorted(numbers, key=lambda name: (numbers[name], name))]
 
 
 def newest_checkpoint(path: StrPath) -> Path | None:
-    """`path` itself if it is a checkpoint, else the newest one in it or in its run's `checkpoints` folder."""
+    """Returns `path` if it is a checkpoint, else the newest one in it or in its `checkpoints` folder."""
     path = local_folder(path)
     try:
-        found = [path] if is_checkpoint(path) else list_checkpoints(path) or list_checkpoints(path / "checkpoints")
+        if is_checkpoint(path):
+            return path
+        inside = _checkpoints_of_run(path)
     except OSError as error:
         raise UsageError(f"{path} can't be read: {error.strerror}.") from error
-    return found[-1] if found else None
+    return inside[-1] if inside else None
+
+
+def _checkpoints_of_run(path: Path) -> list[Path]:
+    return list_checkpoints(path) or list_checkpoints(path / "checkpoints")
 
 
 def series(path: Path, keep: int) -> tuple[str, int]:
-    """The prefix and the number of a checkpoint's name, for pruning."""
+    """Returns the prefix and the number in a checkpoint's name. Raises unless `keep` can apply to that name."""
     if type(keep) is not int or keep < 1:
         raise UsageError(f"keep must be a whole number of at least 1, not {keep!r}.")
     if not (match := _NUMBERED.fullmatch(path.name)):
@@ -101,11 +113,11 @@ def prune(newest: StrPath, keep: int) -> list[Path]:
     prefix, number = series(newest, keep)
     locate(newest)
     older = [path for path in list_checkpoints(newest.parent, prefix) if series(path, keep)[1] < number]
-    doomed = older[: max(0, len(older) - keep + 1)]
-    for path in doomed:
+    surplus = older[: max(0, len(older) - keep + 1)]
+    for path in surplus:
         discard(previous_of(path))
         discard(path)
-    return doomed
+    return surplus
 
 
 def set_aside(path: StrPath) -> Path:
@@ -122,7 +134,7 @@ def begin(path: Path) -> Path:
     path = path.resolve()
     if path.exists() and not is_checkpoint(path) and (not path.is_dir() or any(path.iterdir())):
         raise UsageError(f"{path} exists and is not a gradloom checkpoint, so it is left alone. Save to another path.")
-    if not can_rename(path):
+    if os.path.ismount(path) or Path.cwd().is_relative_to(path):
         raise UsageError(
             f"A checkpoint is published by renaming a folder, and {path} is a mount point or holds the working "
             f"directory. Save to a folder inside it, such as {path / 'step_1'}."
@@ -132,11 +144,8 @@ def begin(path: Path) -> Path:
     return staging
 
 
-def can_rename(path: Path) -> bool:
-    return not os.path.ismount(path) and not Path.cwd().is_relative_to(path)
-
-
 def make_folder(path: Path) -> None:
+    """Makes a folder and its parents, and syncs the new parents so that they survive a crash."""
     check_owned(path)
     missing = [folder for folder in path.parents if not folder.exists()]
     path.mkdir(parents=True)

@@ -1,6 +1,11 @@
-"""Which bytes of which file hold each box of each tensor.
+"""The index of a checkpoint: which bytes of which file hold each box of each tensor.
 
-A large job writes millions of boxes, so they are rows of an array, and only those that a rank reads become objects.
+A large job writes millions of chunks. So they are rows of one integer array, and only those that a rank reads become
+Python objects. A row has these columns, where `width` is the largest number of dimensions of any tensor:
+
+    file number, byte offset, byte length | the box's `width` offsets | the box's `width` sizes
+
+A box with fewer dimensions is padded with offsets of 0 and sizes of 1.
 """
 
 import json
@@ -8,6 +13,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +28,7 @@ Key = tuple[str, ...]
 
 VERSION = 1
 _PLACE = 3
-"""A row is a file's number, an offset and a length in it, then the box's offsets and its sizes, padded with 0 and 1."""
+"""The number of columns that give a chunk's place in its file."""
 
 
 class StoredChunk(NamedTuple):
@@ -35,7 +41,7 @@ class StoredChunk(NamedTuple):
 
 
 class IndexEntry(NamedTuple):
-    """A whole tensor or, without a dtype, a Python value."""
+    """The key and type of a full tensor or, without a dtype, a Python value."""
 
     key: Key
     shape: tuple[int, ...]
@@ -44,7 +50,7 @@ class IndexEntry(NamedTuple):
 
 @dataclass(frozen=True)
 class StoredValue:
-    """An entry's chunks."""
+    """One entry's rows of the index."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype | None
@@ -68,11 +74,14 @@ class StoredValue:
         return self._chunks(slice(None))
 
     def overlapping(self, boxes: Iterable[Box]) -> list[StoredChunk]:
-        hit = np.zeros(len(self.rows), dtype=bool)
+        """Returns the chunks that share an element with any of the boxes."""
+        overlaps = np.zeros(len(self.rows), dtype=bool)
         for box in boxes:
             start = np.array(box.offset, dtype=np.int64)
-            hit |= ((self.offsets < start + box.size) & (self.offsets > start - self.sizes)).all(axis=1)
-        return self._chunks(hit)
+            starts_before_end = self.offsets < start + box.size
+            ends_after_start = self.offsets > start - self.sizes
+            overlaps |= (starts_before_end & ends_after_start).all(axis=1)
+        return self._chunks(overlaps)
 
     def _chunks(self, which: slice | np.ndarray) -> list[StoredChunk]:
         columns = (part[which].tolist() for part in (self.offsets, self.sizes, self.places))
@@ -83,23 +92,27 @@ class StoredValue:
 
 
 class Index(Mapping[Key, StoredValue]):
-    """`rows` holds each entry's chunks in turn, as many as `counts` says."""
+    """Maps each key to its chunks. `rows` holds the chunks of each entry in turn, and `counts` says how many."""
 
     def __init__(
         self, entries: Sequence[IndexEntry], counts: np.ndarray, rows: np.ndarray, files: Sequence[str]
     ) -> None:
-        self.entries, self.counts, self.rows, self.files = entries, counts, rows, files
+        self.entries = entries
+        self.counts = counts
+        self.rows = rows
+        self.files = files
 
     @classmethod
     def of(cls, chunks: Mapping[IndexEntry, Sequence[StoredChunk]]) -> "Index":
-        width, files = max((len(entry.shape) for entry in chunks), default=0), dict[str, int]()
-        rows = [
-            (files.setdefault(file, len(files)), offset, length, *_pad(box.offset, width, 0), *_pad(box.size, width, 1))
-            for found in chunks.values()
-            for box, file, offset, length in found
-        ]
+        width = max((len(entry.shape) for entry in chunks), default=0)
+        file_numbers: dict[str, int] = {}
+        rows = []
+        for box, file, offset, length in chain.from_iterable(chunks.values()):
+            number = file_numbers.setdefault(file, len(file_numbers))
+            rows.append((number, offset, length, *_pad(box.offset, width, 0), *_pad(box.size, width, 1)))
         table = np.array(rows, dtype=np.int64).reshape(-1, _PLACE + 2 * width)
-        return cls(list(chunks), np.array([*map(len, chunks.values())], dtype=np.int64), table, list(files))
+        counts = np.array([*map(len, chunks.values())], dtype=np.int64)
+        return cls(list(chunks), counts, table, list(file_numbers))
 
     @cached_property
     def _stored(self) -> dict[Key, StoredValue]:
@@ -118,7 +131,7 @@ class Index(Mapping[Key, StoredValue]):
         return len(self.entries)
 
     def with_aliases(self, aliases: Mapping[Key, Key]) -> "Index":
-        """Adds keys that share the chunks of others."""
+        """Returns an index with further keys that share the chunks of others, as the names of a tied weight do."""
         added = [IndexEntry(alias, self[key].shape, self[key].dtype) for alias, key in aliases.items()]
         rows = [self[key].rows for key in aliases.values()]
         counts = np.array([*self.counts, *map(len, rows)], dtype=np.int64)
@@ -134,50 +147,65 @@ class Index(Mapping[Key, StoredValue]):
 
     @classmethod
     def decode(cls, data: bytes, known: dict[bytes, list[IndexEntry]] | None = None) -> "Index | None":
-        """None for another version. `known` saves parsing the same entries again: most ranks write the same."""
-        arrays, known = safetensors.numpy.load(data), {} if known is None else known
+        """Returns the index, or None if it has another version.
+
+        `known` caches the parsed entries between calls, because most ranks write the same ones.
+        """
+        if known is None:
+            known = {}
+        arrays = safetensors.numpy.load(data)
         if json.loads(arrays["version"].tobytes()) != VERSION:
             return None
-        if (text := arrays["entries"].tobytes()) not in known:
+        text = arrays["entries"].tobytes()
+        if text not in known:
             known[text] = [IndexEntry(tuple(key), tuple(shape), _dtype(name)) for key, shape, name in json.loads(text)]
-        found = cls(known[text], arrays["counts"], arrays["rows"], json.loads(arrays["files"].tobytes()))
+        index = cls(known[text], arrays["counts"], arrays["rows"], json.loads(arrays["files"].tobytes()))
         if (
-            len(found.counts) != len(found.entries)
-            or found.counts.sum() != len(found.rows)
-            or min(found.counts.min(initial=0), found.rows.min(initial=0)) < 0
-            or found.rows[:, 0].max(initial=-1) >= len(found.files)
+            len(index.counts) != len(index.entries)
+            or index.counts.sum() != len(index.rows)
+            or min(index.counts.min(initial=0), index.rows.min(initial=0)) < 0
+            or index.rows[:, 0].max(initial=-1) >= len(index.files)
         ):
             raise ValueError("its tables don't fit each other")
-        return found
+        return index
 
 
 def merge(parts: Sequence[Index]) -> Index:
-    """Joins what each rank wrote, and checks that every tensor is whole."""
+    """Joins the ranks' indexes, and checks that they hold as many elements of each tensor as it has.
+
+    Each distinct entry gets a number, and each row the number of its entry. A stable sort by that number then brings
+    an entry's rows together, in rank order.
+    """
     entries: dict[Key, tuple[int, IndexEntry]] = {}
-    numbers: dict[int, np.ndarray] = {}
+    numbers: dict[int, np.ndarray] = {}  # By the id of a list of entries, which equal ranks share.
     width = max(_width(part.rows) for part in parts)
     files: list[str] = []
-    owners, tables = [], []
+    entry_numbers = []
+    tables = []
     for part in parts:
         if id(part.entries) not in numbers:
             numbers[id(part.entries)] = np.array([_number(entries, entry) for entry in part.entries], dtype=np.int64)
-        owners.append(np.repeat(numbers[id(part.entries)], part.counts))
-        tables.append(_widened(part.rows, width))
-        tables[-1][:, 0] += len(files)
+        entry_numbers.append(np.repeat(numbers[id(part.entries)], part.counts))
+        table = _widened(part.rows, width)
+        table[:, 0] += len(files)
+        tables.append(table)
         files += part.files
-    owner = np.concatenate(owners)
-    rows = np.concatenate(tables)[np.argsort(owner, kind="stable")]
-    index = Index([entry for _, entry in entries.values()], np.bincount(owner, minlength=len(entries)), rows, files)
+    entry_of_row = np.concatenate(entry_numbers)
+    rows = np.concatenate(tables)[np.argsort(entry_of_row, kind="stable")]
+    counts = np.bincount(entry_of_row, minlength=len(entries))
+    index = Index([entry for _, entry in entries.values()], counts, rows, files)
     for key, stored in index.items():
-        if (found := int(stored.sizes.prod(axis=1).sum())) != math.prod(stored.shape):
+        written = int(stored.sizes.prod(axis=1).sum())
+        if written != math.prod(stored.shape):
             raise GradloomError(
-                f"the ranks hold {found} elements of {'.'.join(key)}, which has {math.prod(stored.shape)}. "
+                f"the ranks hold {written} elements of {'.'.join(key)}, which has {math.prod(stored.shape)}. "
                 "Every rank must pass the same optimizers, stepped equally often."
             )
     return index
 
 
 def _number(entries: dict[Key, tuple[int, IndexEntry]], entry: IndexEntry) -> int:
+    """Returns the entry's number, and adds it to `entries` if it is new."""
     number, first = entries.setdefault(entry.key, (len(entries), entry))
     if first != entry:
         raise GradloomError(
@@ -192,9 +220,13 @@ def _width(rows: np.ndarray) -> int:
 
 
 def _widened(rows: np.ndarray, width: int) -> np.ndarray:
-    own, wide = _width(rows), np.zeros((len(rows), _PLACE + 2 * width), dtype=np.int64)
-    wide[:, : _PLACE + own], wide[:, _PLACE + width :] = rows[:, : _PLACE + own], 1
-    wide[:, _PLACE + width : _PLACE + width + own] = rows[:, _PLACE + own :]
+    """Returns a copy of the rows, padded for boxes of `width` dimensions."""
+    old_width = _width(rows)
+    wide = np.zeros((len(rows), _PLACE + 2 * width), dtype=np.int64)
+    wide[:, : _PLACE + old_width] = rows[:, : _PLACE + old_width]
+    sizes = wide[:, _PLACE + width :]
+    sizes[:, :old_width] = rows[:, _PLACE + old_width :]
+    sizes[:, old_width:] = 1
     return wide
 
 

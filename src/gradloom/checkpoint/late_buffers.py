@@ -14,11 +14,12 @@ from gradloom.core import torch_compat
 
 
 def marker(name: str) -> Key:
+    """Returns the key whose presence in a checkpoint says that this buffer was set late."""
     return "late_buffers", name
 
 
 def late_buffers(model: nn.Module, known: Container[str]) -> dict[str, Tensor]:
-    """This rank's own. `known` has the names in the model's state at `parallelize`."""
+    """Returns this rank's late buffers. `known` has the names in the model's state at `parallelize`."""
     buffers = {}
     for name, buffer in model.named_buffers(remove_duplicate=False):
         parent, _, leaf = name.rpartition(".")
@@ -28,7 +29,7 @@ def late_buffers(model: nn.Module, known: Container[str]) -> dict[str, Tensor]:
 
 
 def share(own: dict[str, Tensor], mesh: Mesh) -> dict[str, Tensor]:
-    """Each buffer that any rank has, with the value of the first rank that has it. Collective."""
+    """Returns each buffer that any rank has, with the value of the first rank that has it. Collective."""
     mine = {name: buffer.detach().to("cpu", copy=True) for name, buffer in own.items()}
     return mesh.host.combine(mine, lambda first, later: later | first, "the buffers that were set late")
 

@@ -1,7 +1,8 @@
 """Loading a checkpoint, under any layout.
 
-Nothing changes until every file has passed its checksum and every rank has found that the checkpoint fits. Values are
-then copied into the tensors that are already there, so their addresses stay the same.
+Each rank first makes a plan: it checks that the checkpoint fits, and lists the assignments that would load it. The
+ranks also divide the files among them and verify the checksums. Nothing changes until all of that has passed on every
+rank. Values are then copied into the tensors that are already there, so their addresses stay the same.
 """
 
 import json
@@ -32,6 +33,7 @@ from gradloom.core.trees import map_tensors
 _Assignment = Callable[[], object]
 
 _THREADS = 4
+_ASSIGNMENTS_PER_ROUND = 64
 # These choose an optimizer's kernels for the machine at hand. They are no part of its state.
 _NOT_STATE = frozenset({"params", "param_names", "foreach", "fused", "capturable", "differentiable"})
 
@@ -44,12 +46,14 @@ def load(state: ModelState, path: StrPath, optimizer: Optimizers = None) -> tupl
     plan = _LoadPlan(reader, state, same_partition=_compare(state, reader, ranks, path))
     ranks.each("matching the model", plan.add_model)
 
+    # Dealing the files out by size gives each rank about the same number of bytes.
     files = sorted(reader.manifest.files, key=lambda name: -reader.manifest.files[name]["bytes"])
     ranks.rounds("checksums", [partial(reader.verify, name) for name in files[ranks.rank :: ranks.size]], _THREADS)
     extra, tuning = ranks.each("matching the optimizers", lambda: (plan.complete(optimizer), _tuning(reader)))
 
     ranks = replace(ranks, aftermath="The model and its optimizers are partly loaded: load again before training.")
-    ranks.rounds("reading", [partial(_apply, plan.changes[at : at + 64]) for at in range(0, len(plan.changes), 64)])
+    starts = range(0, len(plan.assignments), _ASSIGNMENTS_PER_ROUND)
+    ranks.rounds("reading", [partial(_apply, plan.assignments[at : at + _ASSIGNMENTS_PER_ROUND]) for at in starts])
     return extra, tuning
 
 
@@ -58,11 +62,12 @@ def _compare(state: ModelState, reader: CheckpointReader, ranks: AllRanks, path:
     seen = state.mesh.host.gather((reader.manifest.identity, contents.partition(state)), "comparing checkpoints")
 
     def judge() -> bool:
-        if other := next((rank for rank, (mark, _) in enumerate(seen) if mark != seen[0][0]), None):
-            raise UsageError(
-                f"Rank {other} and rank 0 see different checkpoints at {path}. Load the same one everywhere."
-            )
-        return joint_partition([part for _, part in seen]) == reader.manifest.partition
+        for rank, (identity, _) in enumerate(seen):
+            if identity != seen[0][0]:
+                raise UsageError(
+                    f"Rank {rank} and rank 0 see different checkpoints at {path}. Load the same one everywhere."
+                )
+        return joint_partition([partition for _, partition in seen]) == reader.manifest.partition
 
     return ranks.first("comparing checkpoints", judge)
 
@@ -72,165 +77,197 @@ def _tuning(reader: CheckpointReader) -> dict[str, Any] | None:
 
 
 def _records_late_buffers(reader: CheckpointReader) -> bool:
-    """Early checkpoints left all late buffers out. Only the lack of a version in their recipe file tells them apart."""
+    """Returns False for an early checkpoint, which left late buffers out and whose recipe file has no version."""
     return RECIPE_FILE not in reader.manifest.files or "version" in json.loads(
         (reader.folder / RECIPE_FILE).read_bytes()
     )
 
 
-def _apply(changes: list[_Assignment]) -> None:
+def _apply(assignments: list[_Assignment]) -> None:
     with torch.no_grad():
-        for change in changes:
-            change()
+        for assign in assignments:
+            assign()
 
 
 @dataclass
 class _LoadPlan:
-    """Checks that a checkpoint fits this rank's model and optimizers, and lists the changes that load it."""
+    """Checks that a checkpoint fits this rank's model and optimizers, and lists the assignments that load it."""
 
     reader: CheckpointReader
     state: ModelState
     same_partition: bool
-    changes: list[_Assignment] = field(default_factory=list)
+    """Whether every rank stores the same elements as when the checkpoint was saved."""
+    assignments: list[_Assignment] = field(default_factory=list)
 
     def add_model(self) -> None:
-        index, ties, state = self.reader.index, self.reader.manifest.ties, self.state
-        shapes = {entry.spec.name: tuple(entry.spec.shape) for entry in state.entries}
+        """Plans the weights and buffers, from the index alone."""
+        state = self.state
         late = self._add_late_buffers()
         buffers = {name: buffer for name, buffer in state.buffers.items() if name not in late}
-        shapes |= {name: tuple(buffer.shape) for name, buffer in buffers.items()}
-        modules = contents.with_extra_state(state.model)
+        self._check_model(buffers, late)
         for entry in state.entries:
-            saved = {ties.get(name, name) for name in entry.spec.names if ("model", name) in index}
-            if len(saved) > 1:
-                raise self._misfit(f"{' and '.join(sorted(saved))} are tied in the model but not in the checkpoint")
-        ours = {*shapes, *modules, *late, *(name for entry in state.entries for name in entry.spec.names)}
-        if missing := [name for name in (*shapes, *modules) if ("model", name) not in index]:
-            raise self._misfit(f"it lacks the model's {_some(missing)}")
-        if surplus := [key[1] for key in index if key[0] == "model" and key[1] not in ours]:
-            raise self._misfit(f"the model lacks its {_some(surplus)}")
-        for name, shape in shapes.items():
-            if (found := index[self._own(("model", name))].shape) != shape:
-                raise self._misfit(f"{name} has the shape {list(found)} in it and {list(shape)} in the model")
-        for entry in state.entries:
-            self.changes.append(partial(self._fill_span, ("model", entry.spec.name), entry, entry.master))
+            self.assignments.append(partial(self._fill_shard, ("model", entry.spec.name), entry, entry.master))
             if not entry.trainable:
-                self.changes.append(partial(self._fill_original, entry))
+                self.assignments.append(partial(self._fill_original, entry))
         for name, buffer in buffers.items():
             targets = [(Box.whole(buffer.shape), buffer)]
-            self.changes.append(partial(self.reader.read_into, self._own(("model", name)), targets))
+            self.assignments.append(partial(self.reader.read_into, self._own_copy(("model", name)), targets))
         for name, tensor in state.engine_state.items():
             self._add_engine_state(("engine", name), tensor)
+
+    def _check_model(self, buffers: dict[str, Tensor], late: set[str]) -> None:
+        """Raises unless the checkpoint has the model's ties, names and shapes."""
+        index = self.reader.index
+        entries = self.state.entries
+        for entry in entries:
+            saved = {self.reader.manifest.ties.get(name, name) for name in entry.spec.names if ("model", name) in index}
+            if len(saved) > 1:
+                raise self._misfit(f"{' and '.join(sorted(saved))} are tied in the model but not in the checkpoint")
+        shapes = {entry.spec.name: tuple(entry.spec.shape) for entry in entries}
+        shapes |= {name: tuple(buffer.shape) for name, buffer in buffers.items()}
+        required = [*shapes, *contents.with_extra_state(self.state.model)]
+        if missing := [name for name in required if ("model", name) not in index]:
+            raise self._misfit(f"it lacks the model's {_some(missing)}")
+        allowed = {*required, *late, *(name for entry in entries for name in entry.spec.names)}
+        if surplus := [key[1] for key in index if key[0] == "model" and key[1] not in allowed]:
+            raise self._misfit(f"the model lacks its {_some(surplus)}")
+        for name, shape in shapes.items():
+            saved_shape = index[self._own_copy(("model", name))].shape
+            if saved_shape != shape:
+                raise self._misfit(f"{name} has the shape {list(saved_shape)} in it and {list(shape)} in the model")
 
     def _add_late_buffers(self) -> set[str]:
         """Buffers that either side set after `parallelize` become what the checkpoint has, or None.
 
         Returns their names. One that this model had at `parallelize` loads like any other.
         """
-        index, state = self.reader.index, self.state
+        index = self.reader.index
+        state = self.state
         modules = dict(state.model.named_modules(remove_duplicate=False))
         marked = {key[1] for key in index if key[0] == "model" and late_buffers.marker(key[1]) in index}
         names = {name for name in marked - state.buffers.keys() if name.rpartition(".")[0] in modules}
         names |= state.late_buffers.keys()
-        self.changes += [partial(self._set_late_buffer, name) for name in sorted(names)]
+        self.assignments += [partial(self._set_late_buffer, name) for name in sorted(names)]
         return names
 
     def _set_late_buffer(self, name: str) -> None:
-        key, present = self._own(("model", name)), self.state.late_buffers.get(name)
+        key = self._own_copy(("model", name))
+        present = self.state.late_buffers.get(name)
         value = None
         if (stored := self.reader.index.get(key)) is not None and stored.dtype is not None:
-            value = _room(present, stored.shape, stored.dtype, self.state.mesh.device)
+            value = _reuse_or_allocate(present, stored.shape, stored.dtype, self.state.mesh.device)
             self.reader.read_into(key, [(Box.whole(stored.shape), value)])
         elif not _records_late_buffers(self.reader):
             return
         late_buffers.set_buffer(self.state.model, name, value)
 
     def _fill_original(self, entry: ParamState) -> None:
+        """Keeps the stored values of a frozen weight in host memory, if the compute dtype would round them."""
         key = ("model", entry.spec.name)
         dtype = self.reader.index[key].dtype
         self.state.originals.discard(entry)
         if dtype is not None and can_round(dtype, entry):
             shard = self.state.originals.add(entry, dtype)
             if entry.spec.primary:
-                self._fill_span(key, entry, shard)
+                self._fill_shard(key, entry, shard)
 
     def _add_engine_state(self, key: Key, tensor: Tensor) -> None:
         if (stored := self.reader.index.get(key)) is None:
-            self.changes.append(tensor.zero_)
+            self.assignments.append(tensor.zero_)
         elif stored.shape != tuple(tensor.shape):
             raise self._misfit(f"the engine's {key[1]} has the shape {list(stored.shape)}, not {list(tensor.shape)}")
         else:
-            self.changes.append(partial(self.reader.read_into, key, [(Box.whole(tensor.shape), tensor)]))
+            self.assignments.append(partial(self.reader.read_into, key, [(Box.whole(tensor.shape), tensor)]))
 
     def complete(self, optimizers: Optimizers) -> Any:
-        """Adds all that needs the files' contents, and returns `extra`."""
+        """Plans the part that reads values, and so needs verified files. Returns the checkpoint's `extra`."""
         for name, module in contents.with_extra_state(self.state.model).items():
-            self.changes.append(partial(module.set_extra_state, self.reader.read(self._own(("model", name)))))
+            self.assignments.append(partial(module.set_extra_state, self.reader.read(self._own_copy(("model", name)))))
         for key, optimizer in contents.named_optimizers(self.state, optimizers).items():
             self._add_optimizer(key, optimizer)
         return self.reader.read(("extra",))
 
-    def _own(self, key: Key) -> Key:
-        """Where ranks' copies differed: the copy of the rank that read the same data as this one, else rank 0's."""
+    def _own_copy(self, key: Key) -> Key:
+        """Returns the key of this rank's copy of a replicated value. That is rank 0's unless the copies differed."""
         own = contents.rank_key(self._saved_rank, key)
         return own if own in self.reader.index else key
 
     @cached_property
     def _saved_rank(self) -> int:
-        saved, mesh = Grid(Layout(**self.reader.manifest.layout), self.reader.manifest.world_size), self.state.mesh
+        """The rank of the saving job that had this data rank. With another number of data ranks, it is rank 0."""
+        saved = Grid(Layout(**self.reader.manifest.layout), self.reader.manifest.world_size)
+        mesh = self.state.mesh
         batch_axes = saved.layout.batch_axes
         if saved.ways(batch_axes) != mesh.data_size:
             return 0
-        alike = saved.world_size == mesh.size and saved.index(batch_axes, mesh.rank) == mesh.data_rank
-        return mesh.rank if alike else saved.peers(batch_axes, 0)[mesh.data_rank]
+        if saved.world_size == mesh.size and saved.index(batch_axes, mesh.rank) == mesh.data_rank:
+            return mesh.rank
+        return saved.peers(batch_axes, 0)[mesh.data_rank]
 
-    def _fill_span(self, key: Key, entry: ParamState, stored: Tensor) -> None:
-        pieces = entry.spec.pieces(stored)
-        if sum(piece.box.numel for piece in pieces) < stored.numel():
-            stored.zero_()  # Padding is not saved, and may hold what a diverged run left there.
+    def _fill_shard(self, key: Key, entry: ParamState, shard: Tensor) -> None:
+        pieces = entry.spec.pieces(shard)
+        if sum(piece.box.numel for piece in pieces) < shard.numel():
+            shard.zero_()  # Padding is not saved, and may hold what a diverged run left there.
         self.reader.read_into(key, [(piece.box, piece.tensor) for piece in pieces])
 
     def _add_optimizer(self, key: Key, optimizer: OptimizerState) -> None:
-        name, held = ".".join(key), self.reader.manifest.optimizers
-        if name not in held:
+        name = ".".join(key)
+        described = self.reader.manifest.optimizers
+        if name not in described:
             raise UsageError(
-                f"{self.reader.folder} holds {_some(list(held)) if held else 'no optimizer state'}, but {name} was "
-                "asked for. Pass optimizers as they were passed to save(), or none to load the weights alone."
+                f"{self.reader.folder} holds {_some(list(described)) if described else 'no optimizer state'}, but "
+                f"{name} was asked for. Pass optimizers as they were passed to save(), or none to load the weights "
+                "alone."
             )
-        if held[name]["class"] != optimizer.kind:
-            raise self._optimizer_misfit(name, f"it was saved from {held[name]['class']}, not {optimizer.kind}")
-        groups = self.reader.read(self._own((*key, "param_groups")))
+        if described[name]["class"] != optimizer.kind:
+            raise self._optimizer_misfit(name, f"it was saved from {described[name]['class']}, not {optimizer.kind}")
+        groups = self.reader.read(self._own_copy((*key, "param_groups")))
         self._check_groups(name, optimizer, groups)
-        self.changes.append(partial(_set_groups, optimizer, groups))
+        self.assignments.append(partial(_set_groups, optimizer, groups))
+        self._add_states(key, optimizer)
 
-        states: dict[str, dict[str, Key]] = {}
-        varying = {found[2:] for found in self.reader.index if found[0] == "ranks"}
-        for found in (*self.reader.index, *sorted(varying)):
-            if found[: len(key) + 1] == (*key, "state"):
-                states.setdefault(found[-2], {})[found[-1]] = found
+    def _add_states(self, key: Key, optimizer: OptimizerState) -> None:
+        """Plans an optimizer's `state`. Elementwise states are resharded, and any other is loaded as it was saved."""
+        name = ".".join(key)
+        described = self.reader.manifest.optimizers[name]
+        index = self.reader.index
+        per_rank = {stored_key[2:] for stored_key in index if stored_key[0] == "ranks"}
+        keys_by_parameter: dict[str, dict[str, Key]] = {}
+        for state_key in (*index, *sorted(per_rank)):
+            if state_key[: len(key) + 1] == (*key, "state"):
+                parameter, state_name = state_key[-2:]
+                keys_by_parameter.setdefault(parameter, {})[state_name] = state_key
         for group in optimizer.param_groups:
             for master in group["params"]:
                 entry = optimizer.entries[master]
-                saved = states.get(entry.spec.name, {})
-                by_boxes = (n for n in saved if n in held[name]["elementwise"] and saved[n] not in varying)
-                spans = {n for n in by_boxes if self._is_like(saved[n], entry)}
-                for found in (saved[n] for n in saved if n not in spans):
-                    self._check_portable(name, found, found in varying, held[name]["cut"] or entry.is_sharded)
-                self.changes.append(partial(self._set_state, optimizer, group, master, saved, spans))
-        if (shared := (*key, "shared_state")) in self.reader.index:
-            self._check_portable(name, shared, shared in varying, False)
-            self.changes.append(partial(optimizer.state.update, self.reader.read(self._own(shared))))
+                saved = keys_by_parameter.get(entry.spec.name, {})
+                elementwise = set()
+                for state_name, state_key in saved.items():
+                    varies = state_key in per_rank
+                    if state_name in described["elementwise"] and not varies and self._has_shape_of(state_key, entry):
+                        elementwise.add(state_name)
+                    else:
+                        self._check_portable(name, state_key, varies, described["cut"] or entry.is_sharded)
+                self.assignments.append(partial(self._set_state, optimizer, group, master, saved, elementwise))
+        shared = (*key, "shared_state")
+        if shared in index:
+            self._check_portable(name, shared, shared in per_rank, sharded=False)
+            self.assignments.append(partial(optimizer.state.update, self.reader.read(self._own_copy(shared))))
 
-    def _is_like(self, key: Key, entry: ParamState) -> bool:
+    def _has_shape_of(self, key: Key, entry: ParamState) -> bool:
         stored = self.reader.index.get(key)
         return stored is not None and stored.dtype is not None and stored.shape == tuple(entry.spec.shape)
 
-    def _check_portable(self, name: str, key: Key, varies: bool, cut: bool) -> None:
-        if not self.same_partition and (varies or (cut and self.reader.index[key].shape)):
+    def _check_portable(self, name: str, key: Key, varies: bool, sharded: bool) -> None:
+        """Raises if a state that can't be resharded depends on the sharding, and the sharding has changed.
+
+        It depends on it if it differed between ranks, or if it is more than a scalar and parameters are sharded.
+        """
+        if not self.same_partition and (varies or (sharded and self.reader.index[key].shape)):
             manifest = self.reader.manifest
             raise self._optimizer_misfit(
                 name,
-                f"{'.'.join(key)} is not elementwise and belongs to how the parameters were cut, so it loads only "
+                f"{'.'.join(key)} is not elementwise and depends on how the parameters were sharded, so it loads only "
                 f"on {manifest.world_size} ranks with the same settings and the layout {manifest.layout}",
             )
 
@@ -238,30 +275,42 @@ class _LoadPlan:
         if len(saved) != len(optimizer.param_groups):
             problem = f"it had {len(saved)} parameter groups, and this one has {len(optimizer.param_groups)}"
             raise self._optimizer_misfit(name, problem)
-        for number, (group, theirs) in enumerate(zip(optimizer.param_groups, saved, strict=True)):
-            now, then = {optimizer.entries[master].spec.name for master in group["params"]}, set(theirs["params"])
-            if now != then:
-                problem = f"lacked {_some(sorted(now - then))}" if now - then else f"had {_some(sorted(then - now))}"
-                raise self._optimizer_misfit(name, f"its parameter group {number} {problem}")
+        for number, (group, saved_group) in enumerate(zip(optimizer.param_groups, saved, strict=True)):
+            names = {optimizer.entries[master].spec.name for master in group["params"]}
+            saved_names = set(saved_group["params"])
+            if added := sorted(names - saved_names):
+                raise self._optimizer_misfit(name, f"its parameter group {number} lacked {_some(added)}")
+            if removed := sorted(saved_names - names):
+                raise self._optimizer_misfit(name, f"its parameter group {number} had {_some(removed)}")
 
     def _set_state(
-        self, optimizer: OptimizerState, group: dict[str, Any], master: Tensor, saved: dict[str, Key], spans: set[str]
+        self,
+        optimizer: OptimizerState,
+        group: dict[str, Any],
+        master: Tensor,
+        saved: dict[str, Key],
+        elementwise: set[str],
     ) -> None:
-        old, new = optimizer.state.get(master, {}), {}
+        """Replaces one parameter's optimizer state, reusing its tensors where they fit."""
+        old = optimizer.state.get(master, {})
+        new = {}
         for name, key in saved.items():
-            key = key if name in spans else self._own(key)
+            if name not in elementwise:
+                key = self._own_copy(key)
             if (stored := self.reader.index.get(key)) is None:
                 continue
             if stored.dtype is None:
                 new[name] = map_tensors(self.reader.read(key), lambda tensor: tensor.to(master.device))
-            elif name in spans:
+            elif name in elementwise:
                 # As in torch's own load_state_dict, moments follow an fp64 or fp32 master.
                 dtype = master.dtype if stored.dtype in (torch.float32, torch.float64) else stored.dtype
-                new[name] = _room(old.get(name), master.shape, dtype, master.device)
-                self._fill_span(key, optimizer.entries[master], new[name])
+                new[name] = _reuse_or_allocate(old.get(name), master.shape, dtype, master.device)
+                self._fill_shard(key, optimizer.entries[master], new[name])
             else:
                 on_host = stays_on_host(name, group)
-                new[name] = _room(old.get(name), stored.shape, stored.dtype, "cpu" if on_host else master.device)
+                new[name] = _reuse_or_allocate(
+                    old.get(name), stored.shape, stored.dtype, "cpu" if on_host else master.device
+                )
                 self.reader.read_into(key, [(Box.whole(stored.shape), new[name])])
         if new:
             optimizer.state[master].clear()
@@ -279,22 +328,25 @@ class _LoadPlan:
         )
 
 
-def _room(old: Any, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str) -> Tensor:
+def _reuse_or_allocate(old: Any, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str) -> Tensor:
     if isinstance(old, Tensor) and old.shape == shape and old.dtype == dtype and old.is_contiguous():
         return old
     return torch.empty(shape, dtype=dtype, device=device)
 
 
 def _set_groups(optimizer: OptimizerState, saved: list[dict[str, Any]]) -> None:
-    for group, theirs in zip(optimizer.param_groups, saved, strict=True):
-        for name, value in theirs.items():
+    """Restores the hyper-parameters. One that is now a tensor or a float stays so, and a tensor keeps its address."""
+    for group, saved_group in zip(optimizer.param_groups, saved, strict=True):
+        for name, value in saved_group.items():
             if name in _NOT_STATE:
                 continue
-            now = group.get(name)
-            if isinstance(now, Tensor) and isinstance(value, Tensor | int | float):
-                now.copy_(torch.as_tensor(value, dtype=now.dtype))
+            current = group.get(name)
+            if isinstance(current, Tensor) and isinstance(value, Tensor | int | float):
+                current.copy_(torch.as_tensor(value, dtype=current.dtype))
+            elif isinstance(current, float) and isinstance(value, Tensor):
+                group[name] = value.item()
             else:
-                group[name] = value.item() if isinstance(now, float) and isinstance(value, Tensor) else value
+                group[name] = value
 
 
 def _some(names: list[str]) -> str:

@@ -20,13 +20,13 @@ def damaged(file: Path, problem: str) -> DamagedCheckpoint:
 
 
 def fingerprint(file: Path) -> dict[str, Any]:
-    """A file's line in the manifest."""
+    """Returns a file's entry in the manifest: its checksum and size."""
     with file.open("rb") as stream:
         return {"sha256": hashlib.file_digest(stream, "sha256").hexdigest(), "bytes": stream.tell()}
 
 
 def is_inside(name: str) -> bool:
-    """Whether a name from a checkpoint stays in the folder that it is joined to."""
+    """Returns whether a name from a checkpoint stays in the folder that it is joined to."""
     path = PurePosixPath(name)
     return bool(path.parts) and not path.is_absolute() and ".." not in path.parts
 
@@ -42,11 +42,12 @@ class Manifest:
     ties: dict[str, str]
     """The first name of each tied parameter, by its other names."""
     optimizers: dict[str, dict[str, Any]]
+    """Each optimizer's "class", its "elementwise" states, and under "cut" whether any parameter was sharded."""
     files: dict[str, dict[str, Any]]
 
     @property
     def identity(self) -> str:
-        """Equal only for checkpoints with the same contents."""
+        """A digest that is equal only for checkpoints with the same contents."""
         return hashlib.sha256(json.dumps(self.files).encode()).hexdigest()
 
     def encode(self) -> bytes:
@@ -65,10 +66,11 @@ class Manifest:
             raise damaged(file, "is not a whole manifest") from None
         if _encode(fields) != raw:
             raise damaged(file, "does not match its checksum")
-        found = fields.pop("format", None), fields.pop("version", None)
-        if found != (FORMAT, VERSION):
+        format_name = fields.pop("format", None)
+        version = fields.pop("version", None)
+        if (format_name, version) != (FORMAT, VERSION):
             raise UsageError(
-                f"{folder} has the format {found[0]} version {found[1]}, and this gradloom reads version {VERSION}. "
+                f"{folder} has the format {format_name} version {version}, and this gradloom reads version {VERSION}. "
                 "Upgrade gradloom."
             )
         manifest = cls(**fields)
@@ -76,18 +78,21 @@ class Manifest:
             raise damaged(file, "lists a file outside its folder")
         return manifest
 
-    def verify(self, folder: Path, name: str, *, size_only: bool = False) -> None:
-        file, expected = folder / name, self.files.get(name)
+    def verify(self, folder: Path, name: str) -> None:
+        """Raises DamagedCheckpoint unless the file is as it was written."""
+        file = folder / name
+        expected = self.files.get(name)
         if expected is None:
             raise damaged(folder / MANIFEST, f"does not list {name}")
         if not file.is_file():
             raise damaged(file, "is missing")
         if (size := file.stat().st_size) != expected["bytes"]:
             raise damaged(file, f"has {size} bytes, but was written with {expected['bytes']}")
-        if not size_only and fingerprint(file) != expected:
+        if fingerprint(file) != expected:
             raise damaged(file, "does not match its checksum")
 
 
 def _encode(fields: dict[str, Any]) -> bytes:
+    """The manifest ends with a checksum of its other fields."""
     checksum = hashlib.sha256(json.dumps(fields).encode()).hexdigest()
     return json.dumps(fields | {"sha256": checksum}, indent=1).encode() + b"\n"

@@ -10,22 +10,23 @@ from torch import Tensor
 from gradloom.core.param_state import ParamState
 
 
-def can_round(given: torch.dtype, entry: ParamState) -> bool:
-    """Whether this frozen weight's own dtype can't hold every value of the dtype `given`."""
+def can_round(dtype: torch.dtype, entry: ParamState) -> bool:
+    """Returns whether the weight is frozen, and is held in a dtype that can't represent every value of `dtype`."""
     held = entry.master.dtype
-    floats = given.is_floating_point and held.is_floating_point
-    return floats and not entry.trainable and torch.promote_types(given, held) != held
+    if entry.trainable or not (dtype.is_floating_point and held.is_floating_point):
+        return False
+    return torch.promote_types(dtype, held) != held
 
 
 def with_edits(exact: Tensor, weight: Tensor) -> Tensor:
-    """`exact`, but for the elements where `weight` is no longer its rounded value."""
+    """Returns `exact`, updated with the elements that were edited in `weight`, its copy in a narrower dtype."""
     weight = weight.to(exact.device)
     unchanged = exact.to(weight.dtype) == weight
     return exact if unchanged.all() else torch.where(unchanged, exact, weight.to(exact.dtype))
 
 
 class Originals:
-    """By parameter name, this rank's span of each such weight. All ranks have the same names and dtypes."""
+    """This rank's unrounded shard of each rounded frozen weight. All ranks have the same names and dtypes."""
 
     def __init__(self) -> None:
         self._shards: dict[str, Tensor] = {}
@@ -45,7 +46,7 @@ class Originals:
         return self._shards.get(entry.spec.name)
 
     def exact(self, entry: ParamState, weight: Tensor) -> Tensor:
-        """This rank's span at full precision. `weight` has its present values, which the user may have edited."""
+        """Returns this rank's shard at full precision. `weight` has its current values, which may have been edited."""
         shard = self.get(entry)
         if shard is None:
             return weight

@@ -22,7 +22,7 @@ class _EmptyBytes:
 
 
 def plain(value: Any, where: str) -> Any:
-    """A copy of `value`, with its tensors on the CPU, or an error that names the part that could not be loaded."""
+    """Returns a copy of `value` with its tensors on the CPU. Raises, naming the part, if it could not be loaded."""
     kind: Any = type(value)
     if kind in _LEAVES:
         return _EmptyBytes() if kind is bytes and not value else value
@@ -53,7 +53,7 @@ def decode(data: bytes | memoryview) -> Any:
 
 
 def encode_checked(value: Any, where: str) -> bytes:
-    """Serialises a user's value now, and finds out now whether it will load."""
+    """Serialises a user's value and loads it back, so that a bad one fails at the save and not at the resume."""
     data = bytes(encode(plain(value, where)))
     try:
         decode(data)

@@ -1,8 +1,11 @@
 """Saving a checkpoint.
 
-Each rank writes the boxes that it owns into a hidden folder and syncs them. It leaves a report of them there too,
-so that no rank but the first ever handles the others'. Rank 0 makes the index and the manifest of the reports, and
-publishes the folder. A background save first copies the state to host memory, and does the same from a thread.
+1. Each rank lists the boxes that it owns. A background save copies them to host memory, and goes on in a thread.
+2. Each rank writes and syncs its boxes in a hidden staging folder, and leaves a report of them there.
+3. Rank 0 merges the reports into the index, adds the attachment, and writes the manifest last.
+4. Rank 0 publishes the folder by renaming it, and only then prunes older checkpoints.
+
+The ranks meet after each phase, so a failure on one is raised on all and nothing is published.
 """
 
 import atexit
@@ -32,7 +35,14 @@ from gradloom.checkpoint.folders import (
 from gradloom.checkpoint.index import Key
 from gradloom.checkpoint.manifest import MANIFEST, Manifest
 from gradloom.checkpoint.state import ModelState, OptimizerState
-from gradloom.checkpoint.writer import HostSnapshot, RankReport, hand_in, share_out, write_file, write_parts
+from gradloom.checkpoint.writer import (
+    HostSnapshot,
+    RankReport,
+    divide_into_files,
+    submit_report,
+    write_file,
+    write_parts,
+)
 from gradloom.comm.all_ranks import AllRanks
 from gradloom.comm.watchdog import BACKGROUND_THREAD
 from gradloom.core.axes import ALL
@@ -50,8 +60,10 @@ _unraised: dict[threading.Thread, str] = {}
 
 
 class SaveHandle:
-    """A save that runs in the background. The process does not exit before it ends, nor with 0 if it failed and
-    nothing raised that."""
+    """A save that runs in the background.
+
+    The process does not exit before the save ends. If it failed and no call raised that, the exit code is 1.
+    """
 
     def __init__(self, path: Path, work: Callable[[], None]) -> None:
         self.path = path
@@ -61,7 +73,7 @@ class SaveHandle:
         self._thread.start()
 
     def done(self) -> bool:
-        """Whether `wait` would return at once. Ranks may see the end at slightly different moments."""
+        """Returns whether `wait` would return at once. Ranks may see the end at slightly different moments."""
         return not self._thread.is_alive()
 
     def wait(self) -> None:
@@ -71,10 +83,6 @@ class SaveHandle:
         _unraised.pop(self._thread, None)
         if self._failure is not None:
             raise self._failure
-
-    def _settle(self) -> None:
-        if not self._waited:
-            self.wait()
 
     def _run(self, work: Callable[[], None]) -> None:
         try:
@@ -87,7 +95,7 @@ class SaveHandle:
 
 @atexit.register
 def _exit_with_failure() -> None:
-    """Python has joined the saving threads by now."""
+    """Sets the exit code if a background save failed unnoticed. Python has joined the saving threads by now."""
     if _unraised:
         _log.error("Exiting with 1, because a background save failed. %s", next(iter(_unraised.values())))
         # An exit handler can't change the exit code, and os._exit would lose what other handlers and open files have
@@ -99,12 +107,13 @@ def _exit_with_failure() -> None:
 def finish(state: ModelState) -> None:
     """Waits for the engine's background save, and raises its failure unless that has been raised already."""
     if handle := state.scratch.get("save"):
-        handle._settle()
+        if not handle._waited:
+            handle.wait()
         del state.scratch["save"]
 
 
 def finish_together(state: ModelState) -> None:
-    """`finish`, which raises on all ranks even if some of them have heard of the failure already."""
+    """Runs `finish`, and raises a failure on all ranks even if some have raised it already. Collective."""
     AllRanks(group=state.mesh.host, task="").each("the previous save", partial(finish, state))
 
 
@@ -120,7 +129,7 @@ class _SaveJob:
     layout: dict[str, Any]
     ties: dict[str, str]
     tuning: dict[str, Any] | None
-    # Rank 0's only:
+    # Only rank 0 has these.
     extra: SaveItem | None = None
     write_attachment: Attachment | None = None
 
@@ -144,10 +153,12 @@ def save(
     finish_together(state)
 
     named = ranks.each("a save's optimizers", partial(contents.named_optimizers, state, optimizer))
-    forms = state.mesh.host.combine(contents.state_forms(named), contents.merge_forms, "the optimizers' states")
+    elementwise = state.mesh.host.combine(
+        contents.elementwise_states(named), contents.merge_elementwise, "the optimizers' states"
+    )
 
     def prepare() -> _SaveJob:
-        job = _collect(state, folders.local_folder(path), named, forms, keep)
+        job = _collect(state, folders.local_folder(path), named, elementwise, keep)
         if ranks.rank == 0:
             job.write_attachment = attach() if attach else None
             job.extra = contents.value_item(("extra",), extra)
@@ -165,7 +176,8 @@ def save(
         return None
     # One thread leaves the cores to training, and a pool can't start once the interpreter is exiting.
     work = partial(_write, replace(ranks, group=state.mesh.host_group(ALL, "background")), job, staging, 1)
-    handle = state.scratch["save"] = SaveHandle(Path(path), work)
+    handle = SaveHandle(Path(path), work)
+    state.scratch["save"] = handle
     return handle
 
 
@@ -173,18 +185,19 @@ def _collect(
     state: ModelState,
     path: Path,
     optimizers: dict[Key, OptimizerState],
-    forms: contents.ElementwiseStates,
+    elementwise: contents.ElementwiseStates,
     keep: int | None,
 ) -> _SaveJob:
     if keep is not None:
         folders.series(path, keep)
-    items, described = [*contents.model_items(state), *contents.engine_items(state)], {}
+    items = [*contents.model_items(state), *contents.engine_items(state)]
+    described = {}
     for key, optimizer in optimizers.items():
-        states, elementwise = contents.optimizer_items(key, optimizer, forms)
+        states, sharded_states = contents.optimizer_items(key, optimizer, elementwise)
         items += states
         described[".".join(key)] = {
             "class": optimizer.kind,
-            "elementwise": sorted(elementwise),
+            "elementwise": sorted(sharded_states),
             "cut": any(entry.is_sharded for entry in optimizer.entries.values()),
         }
     return _SaveJob(
@@ -204,15 +217,17 @@ def _write(ranks: AllRanks, job: _SaveJob, staging: Path, threads: int) -> None:
     try:
         ranks.first("clearing old saves", partial(folders.sweep, target, staging))
         items = _to_write(ranks, job, staging)
-        files = [(folders.data_file(ranks.rank, number), parts) for number, parts in enumerate(share_out(items))]
+        files = [
+            (folders.data_file(ranks.rank, number), parts) for number, parts in enumerate(divide_into_files(items))
+        ]
         if job.extra:
             items.append(job.extra)
-            files.append((EXTRA_FILE, share_out([job.extra])[0]))
+            files.append((EXTRA_FILE, divide_into_files([job.extra])[0]))
         written = ranks.rounds(
             "writing", [partial(write_parts, staging / name, parts) for name, parts in files], threads
         )
         report = partial(RankReport.of, items, written, job.partition, sorted(job.optimizers))
-        collect = hand_in(ranks, staging, report)
+        collect = submit_report(ranks, staging, report)
         ranks.first("sealing a save", lambda: _seal(job, staging, collect()))
         ranks.first("publishing a save", partial(folders.publish, staging, target))
     except BaseException:
@@ -224,10 +239,10 @@ def _write(ranks: AllRanks, job: _SaveJob, staging: Path, threads: int) -> None:
 
 
 def _to_write(ranks: AllRanks, job: _SaveJob, staging: Path) -> list[SaveItem]:
-    """This rank's own parts, and its copies of replicated values where they differ from rank 0's."""
+    """Returns this rank's own shards, and its copies of replicated values where they differ from rank 0's."""
     digests: dict[Key, bytes] = {}
 
-    def look() -> dict[Key, bytes]:
+    def digests_of_rank0() -> dict[Key, bytes]:
         if not staging.is_dir():
             raise UsageError(
                 f"Rank {ranks.rank} can't see the folder that rank 0 made in {staging.parent}. Every rank must save to "
@@ -236,17 +251,16 @@ def _to_write(ranks: AllRanks, job: _SaveJob, staging: Path) -> list[SaveItem]:
         digests.update({item.key: item.digest() for item in job.items if item.replicated and ranks.size > 1})
         return digests if ranks.rank == 0 else {}
 
-    first = ranks.fold("comparing replicated state", look, lambda former, _: former)
+    of_rank0 = ranks.fold("comparing replicated state", digests_of_rank0, lambda former, _: former)
     if ranks.rank == 0:
         return list(job.items)
     own = [item for item in job.items if item.parts and not item.replicated]
-    return own + [
-        item.of_rank(ranks.rank) for item in job.items if digests.get(item.key) not in (None, first.get(item.key))
-    ]
+    differing = [item for item in job.items if item.key in digests and digests[item.key] != of_rank0.get(item.key)]
+    return own + [item.of_rank(ranks.rank) for item in differing]
 
 
 def _seal(job: _SaveJob, staging: Path, reports: list[RankReport]) -> None:
-    """Adds the files that describe the checkpoint."""
+    """Adds the files that describe the checkpoint. Runs on rank 0."""
     for rank, report in enumerate(reports):
         if report.optimizers != reports[0].optimizers:
             raise UsageError(
@@ -255,7 +269,7 @@ def _seal(job: _SaveJob, staging: Path, reports: list[RankReport]) -> None:
             )
     ties: dict[Key, Key] = {("model", name): ("model", first) for name, first in job.ties.items()}
     stored = index.merge([report.index for report in reports]).with_aliases(ties)
-    files = {name: found for report in reports for name, found in report.files.items()}
+    files = {name: entry for report in reports for name, entry in report.files.items()}
     files[DCP_INDEX_FILE] = write_file(staging / DCP_INDEX_FILE, dcp.encode(stored))
     files[INDEX_FILE] = write_file(staging / INDEX_FILE, [stored.encode()])
     if job.write_attachment is not None:
@@ -270,13 +284,14 @@ def _seal(job: _SaveJob, staging: Path, reports: list[RankReport]) -> None:
         optimizers=job.optimizers,
         files=files,
     )
-    for name, found in files.items():
-        if not (staging / name).is_file() or (staging / name).stat().st_size != found["bytes"]:
+    for name, entry in files.items():
+        if not (staging / name).is_file() or (staging / name).stat().st_size != entry["bytes"]:
             raise GradloomError(f"{staging / name} is not as it was written. Is another job saving to this folder?")
     write_file(staging / MANIFEST, [manifest.encode()])
 
 
 def joint_partition(of_ranks: list[str]) -> str:
+    """Returns one digest of every rank's `contents.partition`."""
     return hashlib.sha256("".join(of_ranks).encode()).hexdigest()
 
 

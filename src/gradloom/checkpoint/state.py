@@ -1,4 +1,4 @@
-"""What an engine shows to checkpointing."""
+"""The view of an engine that saving, loading and exporting work from."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -19,7 +19,7 @@ class OptimizerState:
     kind: str
     """The name of the class that the user asked for."""
     entries: Mapping[Tensor, ParamState]
-    """By master."""
+    """The parameter that each of its master weights belongs to."""
     state: dict[Any, Any]
     param_groups: list[dict[str, Any]]
 
@@ -37,21 +37,21 @@ class ModelState:
     """This rank's own value of each buffer that some rank set after `parallelize`."""
     originals: Originals
     outside: dict[str, Tensor]
-    """This rank's span of each weight whose present values are not in the engine's own shard, by name."""
+    """This rank's shard of each weight whose current values are outside the engine's buffers, as while gathered."""
     dtype: torch.dtype
     """The compute dtype."""
     optimizers: Mapping[int, OptimizerState]
-    """By id."""
+    """The engine's optimizers, by the `id` of the object that the user holds."""
     tuning: dict[str, Any] | None = None
     """What tuning chose, and under which conditions."""
     engine_state: dict[str, Tensor] = field(default_factory=dict)
     """Small live tensors that are the same on all ranks and no part of the model, so never exported. Rank 0's are
     saved. A load fills them in place, with zeros where the checkpoint has none."""
     scratch: dict[str, Any] = field(default_factory=dict)
-    """What checkpointing keeps between calls. The same dict for the life of an engine."""
+    """What saving and exporting keep between calls. It is the same dict for the life of an engine."""
 
     def exact_entries(self) -> list[ParamState]:
-        """The entries, with each weight's present values at full precision in place of its master. For reading only."""
+        """Returns read-only entries whose `master` holds each weight's current values at full precision."""
         entries = []
         for entry in self.entries:
             values = entry.master

@@ -1,4 +1,8 @@
-"""Writing files that are checksummed as they go and on disk when closed."""
+"""One rank's side of a save: its data files, its report of them, and a background save's copy in host memory.
+
+Rank 0 builds the index from the ranks' reports. These travel as hidden files in the checkpoint's own folder and not
+through a collective, so that no other rank has to handle data that grows with the size of the job.
+"""
 
 import hashlib
 import json
@@ -21,7 +25,7 @@ from gradloom.core.boxes import Box
 from gradloom.core.errors import GradloomError
 
 FILE_BYTES = 1 << 30
-"""Files are checked one to a thread, and shared out among the ranks that load them."""
+"""The largest data file. A load verifies each file on one thread of one rank, so smaller files spread that work."""
 
 FilePart = tuple[Key, Box, Tensor | bytes]
 
@@ -33,7 +37,7 @@ class WrittenFile(NamedTuple):
 
 
 def write_file(file: Path, blocks: Iterable[bytes | memoryview]) -> dict[str, Any]:
-    """Writes a new file. Returns its line in the manifest."""
+    """Writes and syncs a new file. Returns its entry in the manifest."""
     checksum = hashlib.sha256()
     try:
         with file.open("xb") as stream:
@@ -48,8 +52,8 @@ def write_file(file: Path, blocks: Iterable[bytes | memoryview]) -> dict[str, An
         raise
 
 
-def share_out(items: Iterable[SaveItem]) -> list[list[FilePart]]:
-    """The items' parts, in files of at most FILE_BYTES."""
+def divide_into_files(items: Iterable[SaveItem]) -> list[list[FilePart]]:
+    """Divides the items' parts, in order, among files of at most FILE_BYTES."""
     files: list[list[FilePart]] = []
     size = 0
     for item in items:
@@ -64,6 +68,7 @@ def share_out(items: Iterable[SaveItem]) -> list[list[FilePart]]:
 
 
 def write_parts(file: Path, parts: list[FilePart]) -> WrittenFile:
+    """Writes a data file, which is one `torch.save` archive after another."""
     chunks: list[tuple[Key, StoredChunk]] = []
 
     def blocks() -> Iterable[bytes]:
@@ -78,7 +83,7 @@ def write_parts(file: Path, parts: list[FilePart]) -> WrittenFile:
 
 
 def _compact(tensor: Tensor) -> Tensor:
-    """torch.save would write all of the buffer that a view looks into."""
+    """Returns the tensor on the CPU with a storage of its own, since torch.save writes a view's entire storage."""
     if tensor.is_cpu and tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes:
         return tensor
     return tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
@@ -86,6 +91,8 @@ def _compact(tensor: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class RankReport:
+    """What one rank has written."""
+
     index: Index
     files: dict[str, dict[str, Any]]
     partition: str
@@ -117,30 +124,32 @@ def report_file(staging: Path, rank: int) -> Path:
     return staging / f".report{rank:05}"
 
 
-def hand_in(ranks: AllRanks, staging: Path, make: Callable[[], RankReport]) -> Callable[[], list[RankReport]]:
-    """Collective. Returns the function with which rank 0 takes all the reports, and leaves no trace of them."""
+def submit_report(ranks: AllRanks, staging: Path, make: Callable[[], RankReport]) -> Callable[[], list[RankReport]]:
+    """Leaves this rank's report for rank 0. Returns the function with which rank 0 collects them all. Collective."""
     own: list[RankReport] = []
 
-    def leave() -> int:
+    def submit() -> int:
         own.append(make())
         if ranks.rank == 0:
             return 0
-        report_file(staging, ranks.rank).write_bytes(data := own[0].encode())
+        data = own[0].encode()
+        report_file(staging, ranks.rank).write_bytes(data)
         return zlib.crc32(data)
 
-    checksum = ranks.fold("a save's index", leave, operator.add)
+    checksum = ranks.fold("a save's index", submit, operator.add)
     return lambda: own + collect(staging, ranks.size, checksum)
 
 
 def collect(staging: Path, size: int, checksum: int) -> list[RankReport]:
-    """Those of all ranks but the first."""
-    found, known = [], dict[bytes, list[IndexEntry]]()
+    """Reads and deletes the reports of all ranks but the first. `checksum` is the sum of their CRCs."""
+    encoded = []
     for rank in range(1, size):
-        found.append(report_file(staging, rank).read_bytes())
+        encoded.append(report_file(staging, rank).read_bytes())
         report_file(staging, rank).unlink()
-    if sum(map(zlib.crc32, found)) != checksum:
+    if sum(map(zlib.crc32, encoded)) != checksum:
         raise GradloomError(f"what the other ranks wrote in {staging} doesn't read back the same on rank 0.")
-    return [RankReport.decode(data, known) for data in found]
+    known: dict[bytes, list[IndexEntry]] = {}
+    return [RankReport.decode(data, known) for data in encoded]
 
 
 # A power of two, because the pinned allocator rounds up to one.
@@ -149,36 +158,43 @@ _ALIGNMENT = 64
 
 
 class HostSnapshot:
-    """Keeps its memory between saves: mapping and pinning it takes longer than the copy."""
+    """A copy of a rank's state in host memory, which a background save writes while training goes on.
+
+    The memory is kept between saves, because mapping and pinning it takes longer than the copy.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._slabs: list[Tensor] = []
 
     def take(self, items: list[SaveItem]) -> list[SaveItem]:
-        """The same items with their tensors copied. The previous snapshot's memory is reused."""
+        """Returns the same items with their tensors copied. This overwrites the previous snapshot."""
         tensors = [part for item in items for _, part in item.parts if isinstance(part, Tensor)]
-        copies = self._room_for(tensors)
+        copies = self._allocate(tensors)
         for copy, tensor in zip(copies, tensors, strict=True):
             copy.copy_(tensor, non_blocking=True)
         if self._device.type == "cuda":
             # Waiting in the writer's thread instead would break a CUDA graph capture that began meanwhile.
             torch.cuda.current_stream(self._device).synchronize()
-        fresh = iter(copies)
+        remaining = iter(copies)
         return [
-            replace(item, parts=[(box, next(fresh) if isinstance(part, Tensor) else part) for box, part in item.parts])
+            replace(
+                item, parts=[(box, next(remaining) if isinstance(part, Tensor) else part) for box, part in item.parts]
+            )
             for item in items
         ]
 
-    def _room_for(self, tensors: list[Tensor]) -> list[Tensor]:
-        places, sizes = [], [0]
+    def _allocate(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Returns a host tensor like each of `tensors`. They are packed end to end into a few large slabs."""
+        places = []
+        sizes = [0]
         for tensor in tensors:
             if sizes[-1] + tensor.nbytes > _SLAB_BYTES:
                 sizes.append(0)
             places.append((len(sizes) - 1, sizes[-1]))
             sizes[-1] += -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
         if sizes != [len(slab) for slab in self._slabs]:
-            self._slabs = []
+            self._slabs = []  # Frees the old slabs before the new ones are allocated.
             pinned = self._device.type == "cuda"
             self._slabs = [torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned) for size in sizes]
         arrays = [slab.numpy() for slab in self._slabs]

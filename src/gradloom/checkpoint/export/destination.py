@@ -1,4 +1,8 @@
-"""The folder that an export goes to, and what may be replaced in it."""
+"""The folder that an export goes to, and what may be replaced in it.
+
+Each weights file of an export carries a *mark* in its header, which lists the export's other files. A later export
+replaces just those, and leaves the user's own files alone.
+"""
 
 import json
 import os
@@ -23,7 +27,7 @@ _LONGEST_HEADER = 100_000_000  # the format's limit
 
 
 def mark(files: list[str]) -> dict[str, str]:
-    """Header entries that say that gradloom exported this file, and with which others.
+    """Returns the header entries that say that gradloom exported this file, and with which others.
 
     In version 1, tensors had the names and shapes of the model in memory.
     """
@@ -31,39 +35,44 @@ def mark(files: list[str]) -> dict[str, str]:
 
 
 def read_mark(file: Path) -> dict[str, Any] | None:
-    """None unless gradloom exported the file. Reads the header alone, so it knows a truncated file too."""
+    """Returns the file's mark, or None if it has none. Reads the header alone, so a truncated file is known too."""
     try:
         with file.open("rb") as stream:
             length = int.from_bytes(stream.read(8), "little")
-            found = json.loads(json.loads(stream.read(min(length, _LONGEST_HEADER)))["__metadata__"][_MARK])
-        return {"version": found["version"], "files": [*map(str, found["files"])]}
+            header = json.loads(stream.read(min(length, _LONGEST_HEADER)))
+        fields = json.loads(header["__metadata__"][_MARK])
+        return {"version": fields["version"], "files": [*map(str, fields["files"])]}
     except (OSError, ValueError, KeyError, TypeError, RecursionError):
         return None
 
 
 def check_destination(path: StrPath) -> None:
     """Raises UsageError unless an export can go to `path` without `overwrite`. Changes nothing, and needs no rank."""
-    _inspect(folders.local_folder(path).resolve(), False, "Move it away or delete it, and run the command again.")
+    _replaceable_files(
+        folders.local_folder(path).resolve(), False, "Move it away or delete it, and run the command again."
+    )
 
 
 def free_destination(path: StrPath) -> Path:
-    """`path` if an export can go there, else the first of `path-2`, `path-3` and so on where it can.
+    """Returns `path` if an export can go there, else the first of `path-2`, `path-3` and so on where it can.
 
-    For the end of a run, when a refusal would lose the steps.
+    Call it at the end of a run, when a refusal would lose the steps.
     """
     path = folders.local_folder(path)
-    candidates = (path.with_name(f"{path.name}-{number}") if number > 1 else path for number in count(1))
+    candidate = path
+    numbers = count(2)
     while True:
         try:
-            check_destination(candidate := next(candidates))
+            check_destination(candidate)
             return candidate
         except UsageError:
             if not os.path.lexists(candidate):
                 raise
+        candidate = path.with_name(f"{path.name}-{next(numbers)}")
 
 
-def _inspect(path: Path, overwrite: bool, remedy: str) -> set[str]:
-    """The files in `path` that an export removes, even if it has none of the same name."""
+def _replaceable_files(path: Path, overwrite: bool, remedy: str) -> set[str]:
+    """Returns the files that an export to `path` removes, even if it has none of their names. Raises if it may not."""
     nearest = next(folder for folder in (path, *path.parents) if os.path.exists(folder))
     if not nearest.is_dir():
         raise UsageError(f"{nearest} is a file, and an export is a folder. Move it away, or choose another path.")
@@ -77,19 +86,20 @@ def _inspect(path: Path, overwrite: bool, remedy: str) -> set[str]:
     foreign = [name for name in present if name not in earlier]
     weights = [name for name in foreign if _WEIGHTS.fullmatch(name)]
     if foreign and not overwrite and (weights or not earlier):
-        found = f"{weights[0]} is damaged or not gradloom's" if weights else f"it has {foreign[0]}"
-        raise UsageError(f"{path} is not empty and is not an earlier export ({found}), so it is left alone. {remedy}")
+        reason = f"{weights[0]} is damaged or not gradloom's" if weights else f"it has {foreign[0]}"
+        raise UsageError(f"{path} is not empty and is not an earlier export ({reason}), so it is left alone. {remedy}")
     # transformers would prefer a leftover adapter_config.json to the model beside it.
     return {name for name in (*earlier, *weights, "adapter_config.json") if (path / name).is_file()}
 
 
 def _earlier_export(path: Path, present: list[str]) -> set[str]:
+    """Returns the files that carry a mark, and those that their marks list."""
     names: set[str] = set()
     for name in present:
-        if name.endswith(".safetensors") and (mark := read_mark(path / name)):
-            names |= {name, *filter(is_inside, mark["files"])}
-            if mark["version"] == 1:  # It listed a subfolder by its name alone.
-                names |= {f"{top}/{file}" for top in mark["files"] if top in present for file in _below(path / top)}
+        if name.endswith(".safetensors") and (marked := read_mark(path / name)):
+            names |= {name, *filter(is_inside, marked["files"])}
+            if marked["version"] == 1:  # It listed a subfolder by its name alone.
+                names |= {f"{top}/{file}" for top in marked["files"] if top in present for file in _below(path / top)}
     return names
 
 
@@ -98,13 +108,18 @@ def _below(path: Path) -> list[str]:
 
 
 class Destination:
-    """Stages an export, and then puts it in place of the earlier one. Files that no export wrote stay."""
+    """Stages an export, and then puts it in place of the earlier one. Files that no export wrote stay.
+
+    A new folder is staged beside its path and renamed. An existing one may be a mount point or the working directory,
+    so the files are staged in a hidden folder inside it, and `switch` puts them in place.
+    """
 
     def __init__(self, path: Path, overwrite: bool) -> None:
         check_owned(path)
-        self.path = path = path.resolve()
+        path = path.resolve()
+        self.path = path
         remedy = "Choose another folder, or pass overwrite=True (--overwrite) to replace the model in it."
-        self._outdated = _inspect(path, overwrite, remedy)
+        self._outdated = _replaceable_files(path, overwrite, remedy)
         self._work = folders.staging_for(path / "export") if path.exists() else None
         self.staging = self._work / switch.NEW if self._work else folders.staging_for(path)
 
@@ -138,4 +153,5 @@ class Destination:
 
 
 def _opens_model(name: str) -> bool:
+    """Returns whether a loader starts from this file: the only weights file, or the index of several."""
     return bool(_WEIGHTS.fullmatch(name)) and "-of-" not in name

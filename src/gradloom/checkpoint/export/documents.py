@@ -18,12 +18,15 @@ def add_stop_tokens(model: nn.Module, token_ids: Iterable[int]) -> None:
         base = base.get_base_model()
     if (generation := getattr(base, "generation_config", None)) is None:
         raise UsageError(f"{type(base).__name__} has no generation_config, so it can't be given stop tokens.")
-    size, added = base.config.get_text_config().vocab_size, list(token_ids)
+    size = base.config.get_text_config().vocab_size
+    added = list(token_ids)
     for token in added:
         if not hasattr(token, "__index__") or not 0 <= operator.index(token) < size:
             raise UsageError(f"A stop token must be the id of one of the model's {size} tokens, not {token!r}.")
     old = generation.eos_token_id
-    old = [] if old is None else [old] if isinstance(old, int) else list(old)
+    if old is None:
+        old = []
+    old = [old] if isinstance(old, int) else list(old)
     if new := [token for token in dict.fromkeys(map(operator.index, added)) if token not in old]:
         generation.eos_token_id = old + new
         generation._from_model_config = False  # Or some readers would derive it from config.json again.

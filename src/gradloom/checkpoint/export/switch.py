@@ -19,47 +19,54 @@ from pathlib import Path
 from gradloom.core.files import sync
 
 NEW = "new"
-_OLD, _CURRENT, _SPARE = "old", "current", "link"
+_OLD = "old"
+_CURRENT = "current"
+_SPARE = "link"
 
 
 def files_in(folder: Path) -> list[str]:
     return sorted(file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file())
 
 
-def switch(work: Path, outdated: Collection[str], last: Callable[[str], bool]) -> None:
+def switch(work: Path, outdated: Collection[str], is_entry_point: Callable[[str], bool]) -> None:
     """Puts the files of `work/NEW` in the folder around `work`, in place of the `outdated` ones.
 
-    Where the file system has no symbolic links, the files for which `last` holds go first and come last.
+    Without symbolic links this can't be atomic. The files that a reader starts from are then deleted first and put
+    back last, so that a kill leaves a folder that doesn't load, and never a mix that does.
     """
-    folder, new = work.parent, files_in(work / NEW)
+    folder = work.parent
+    new = files_in(work / NEW)
     names = sorted({*new, *outdated})
     try:
         (work / _CURRENT).symlink_to(_OLD)
     except OSError:
-        for name in sorted(names, key=last, reverse=True):
+        for name in sorted(names, key=is_entry_point, reverse=True):
             (folder / name).unlink(missing_ok=True)
-        for name in sorted(new, key=last):
+        for name in sorted(new, key=is_entry_point):
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (work / NEW / name).replace(folder / name)
         sync(folder)
         return
+    # 1. Keep the old files.
     for name in names:
         (work / _OLD / name).parent.mkdir(parents=True, exist_ok=True)
         if (folder / name).is_file():
             _second_name(folder / name, work / _OLD / name)
     for path in (*(work / _OLD).rglob("*"), work / _OLD, work):
         sync(path)
+    # 2. Make every name a link.
     for name in names:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         _point(folder / name, _target(work, name), work)
     for parent in {(folder / name).parent for name in names}:
         sync(parent)
+    # 3. Switch.
     _point(work / _CURRENT, NEW, work)
     sync(work)
 
 
 def settle(work: Path) -> None:
-    """Step 4, and the end of `work`."""
+    """Runs step 4, which turns the links back into plain files, and deletes `work`."""
     folder = work.parent
     links = [
         name
@@ -84,6 +91,7 @@ def _target(work: Path, name: str) -> str:
 
 
 def _point(link: Path, target: str, work: Path) -> None:
+    """Atomically makes `link` a symbolic link to `target`, whatever it was before."""
     (work / _SPARE).symlink_to(target)
     (work / _SPARE).replace(link)
 
