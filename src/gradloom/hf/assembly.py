@@ -39,25 +39,29 @@ def assemble(
     freeze: Sequence[str] = (),
     whole: bool = False,
 ) -> tuple[Any, StoredWeights]:
-    """The model on the meta device, and `weights=` for it. With `whole`, it is on the CPU and has its values.
+    """Returns the model on the meta device, and `weights=` for it. With `whole`, it is on the CPU with its values.
 
-    `lora` goes on training the adapter that `source` has, if it is like that one, and else adds a new one. Without
-    `lora`, a stored adapter is merged in. `extend(model)` adds modules in place, and `freeze` has name patterns.
+    If `source` has an adapter that matches `lora`, that one is trained further. Otherwise `lora` adds a new one, and a
+    stored adapter is merged in. `extend(model)` adds modules in place, and `freeze` has name patterns.
     """
     continued = lora is not None and _continues(source, lora)
     source = as_adapter(source) if continued else source
-    by_transformers = whole and source.is_plain
-    if by_transformers:
+    if whole and source.is_plain:
         stored_weights(source, empty_model(source))  # transformers would load some files that this refuses.
-        model, stored = whole_model(source, dropout=dropout), StoredWeights({}, [])
+        model = whole_model(source, dropout=dropout)
+        stored = StoredWeights({}, [])
     else:
         model = empty_model(source, dropout=dropout, device="cpu" if whole else "meta")
         stored = stored_weights(source, model, merge=not continued)
-    before, adapter, notes = model.state_dict(keep_vars=True), {}, stored.notes
+    before = model.state_dict(keep_vars=True)
+    notes = list(stored.notes)
+    adapter: dict[str, LazyTensor] = {}
     if lora is not None and continued:
-        adapter, config = adapter_tensors(source, model)[1], adapter_config(source)
+        _, adapter = adapter_tensors(source, model)
+        config = adapter_config(source)
         config.lora_dropout = lora.dropout if dropout else 0.0
-        model, notes = wrap(model, config), [*notes, f"The adapter of {source.name} is trained further."]
+        model = wrap(model, config)
+        notes.append(f"The adapter of {source.name} is trained further.")
     elif lora is not None:
         model = _with_new_adapter(model, source, lora, dropout)
     if extend is not None:
@@ -69,15 +73,16 @@ def assemble(
     tensors |= {names[id(state[name])]: lazy for name, lazy in adapter.items()}
     tensors = _token_rows(model, names, tensors) | _side_tensors(source, model) | tensors
     if frozen := freezing.freeze(model, freeze, what="--freeze"):
-        notes = [*notes, f"--freeze matches {len(frozen)} of the model's tensors, from {frozen[0]} to {frozen[-1]}."]
-    with torch.no_grad():
-        for name, lazy in tensors.items() if whole else ():
-            state[name].copy_(read_full(lazy))
+        notes.append(f"--freeze matches {len(frozen)} of the model's tensors, from {frozen[0]} to {frozen[-1]}.")
+    if whole:
+        with torch.no_grad():
+            for name, lazy in tensors.items():
+                state[name].copy_(read_full(lazy))
     return model, StoredWeights(tensors, notes)
 
 
 def _continues(source: ModelSource, lora: Lora) -> bool:
-    """Whether to train the source's own adapter. Raises if no adapter could be exported that peft loads rightly."""
+    """Returns whether to train the source's own adapter. Raises if peft could not load the result correctly."""
     if source.adapter is None:
         if source.checkpoint is not None and not lora.merge:
             raise UsageError(
@@ -85,13 +90,17 @@ def _continues(source: ModelSource, lora: Lora) -> bool:
                 f"{source.name} FOLDER` and pass --model FOLDER, or add --lora-merge."
             )
         return False
-    stored, rank, alpha = source.adapter, source.adapter.get("r"), source.adapter.get("lora_alpha")
+    rank = source.adapter.get("r")
+    alpha = source.adapter.get("lora_alpha")
     if lora.rank != rank or lora.alpha not in (None, alpha):
-        problem, remedy = f"has rank {rank} and alpha {alpha}", f"Pass --lora-rank {rank} and no --lora-alpha"
-    elif lora.targets and set(lora.targets) != set(stored.get("target_modules") or ()):
-        problem, remedy = "has its own targets", "Leave out --lora-targets"
+        problem = f"has rank {rank} and alpha {alpha}"
+        remedy = f"Pass --lora-rank {rank} and no --lora-alpha"
+    elif lora.targets and set(lora.targets) != set(source.adapter.get("target_modules") or ()):
+        problem = "has its own targets"
+        remedy = "Leave out --lora-targets"
     elif source.new_tokens:
-        problem, remedy = f"has no rows for {len(source.new_tokens)} of the tokenizer's tokens", "Use its own tokenizer"
+        problem = f"has no rows for {len(source.new_tokens)} of the tokenizer's tokens"
+        remedy = "Use its own tokenizer"
     else:
         # A checkpoint's base may be nowhere but in it, and a merged export doesn't need one.
         return source.checkpoint is None or not lora.merge
@@ -99,7 +108,7 @@ def _continues(source: ModelSource, lora: Lora) -> bool:
         return False
     raise UsageError(
         f"The adapter of {source.name} {problem}. {remedy} to train it further, or add --lora-merge to train a new "
-        "one on top of it and export the model whole."
+        "one on top of it and export the full model."
     )
 
 
@@ -124,36 +133,43 @@ def _with_new_adapter(model: Any, source: ModelSource, lora: Lora, dropout: bool
 
 @dataclass(frozen=True)
 class _Rows:
+    """Some rows of a lazy matrix."""
+
     weight: LazyTensor
     rows: list[int]
     shape: tuple[int, ...]
 
     def __getitem__(self, slices: tuple[slice, ...]) -> Tensor:
         first = min(self.rows)
-        return self.weight[slice(first, max(self.rows) + 1), slice(None)][[row - first for row in self.rows]][slices]
+        block = self.weight[slice(first, max(self.rows) + 1), slice(None)]
+        return block[[row - first for row in self.rows]][slices]
 
 
 def _token_rows(model: Any, names: dict[int, str], tensors: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
-    """peft copies the rows of trained tokens out of their weight, which has no values yet."""
-    found: dict[str, LazyTensor] = {}
+    """Returns first values for peft's trained token rows. It copied them from a weight that had no values yet."""
+    values: dict[str, LazyTensor] = {}
     for layer in model.modules():
-        if "trainable_tokens_delta" in dict(layer.named_children()):
-            weight, rows = tensors.get(names[id(layer.base_layer.weight)]), list(layer.token_indices["default"])
+        if "trainable_tokens_delta" not in dict(layer.named_children()):
+            continue
+        if weight := tensors.get(names[id(layer.base_layer.weight)]):
+            rows = list(layer.token_indices["default"])
             for copy in (layer.trainable_tokens_delta["default"], layer.trainable_tokens_original["default"]):
-                found |= {names[id(copy)]: _Rows(weight, rows, tuple(copy.shape))} if weight else {}
-    return found
+                values[names[id(copy)]] = _Rows(weight, rows, tuple(copy.shape))
+    return values
 
 
 def _side_tensors(source: ModelSource, model: Any) -> dict[str, LazyTensor]:
-    """A checkpoint's values for modules that are exported to files of their own, such as prediction depths."""
-    found: dict[str, LazyTensor] = {}
-    for path, module in model.named_modules() if source.checkpoint else ():
-        if source.checkpoint and (file := getattr(type(module), "gradloom_export_file", None)):
+    """Returns a checkpoint's values for modules that are exported to files of their own, such as prediction depths."""
+    values: dict[str, LazyTensor] = {}
+    if source.checkpoint is None:
+        return values
+    for path, module in model.named_modules():
+        if file := getattr(type(module), "gradloom_export_file", None):
             stored = SavedModel(source.checkpoint).tensors("adapter" if source.base else "merged", file)
             tensors = {f"{path.rpartition('.')[0]}.{name}".lstrip("."): lazy for name, lazy in stored.items()}
             wanted = {f"{path}.{name}": tuple(tensor.shape) for name, tensor in module.state_dict().items()}
             if tensors and {name: lazy.shape for name, lazy in tensors.items()} != wanted:
                 plain = Merger(model).plain_name(path)
                 raise UsageError(f"{source.name} has another {plain} than this model. Build it as that run did.")
-            found |= tensors
-    return found
+            values |= tensors
+    return values

@@ -1,4 +1,4 @@
-"""The files beside a model's weights that an export keeps: its processors, tokenizer, licence and code."""
+"""A model's *companions*: the files beside its weights that an export keeps, such as its tokenizer and licence."""
 
 import json
 from collections.abc import Mapping
@@ -16,10 +16,12 @@ _PROCESSORS = (
 _TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 _TEMPLATES = "additional_chat_templates"
 _VOCABULARY = ("tokenizer.model", "spiece.model", "vocab.json", "vocab.txt", "merges.txt", "tekken.json")
-_ADDED, _SPECIAL, _PROCESSOR_TEMPLATE = "added_tokens.json", "special_tokens_map.json", "chat_template.json"
+_ADDED = "added_tokens.json"
+_SPECIAL = "special_tokens_map.json"
+_PROCESSOR_TEMPLATE = "chat_template.json"
 
 NAMES = (*_PROCESSORS, *_TOKENIZER, *_VOCABULARY, _ADDED, _SPECIAL, _PROCESSOR_TEMPLATE, "LICENSE", "NOTICE")
-"""Those to ask a hub for. By name and not by exclusion, since a model's folder may also hold its owner's data."""
+"""The files to ask a hub for. Only listed files are kept, since a model's folder may also hold its owner's data."""
 _PATTERNS = (
     *(*NAMES, f"{_TEMPLATES}/*.jinja", "LICEN[CS]E*", "NOTICE*", "USE_POLICY*"),
     *("configuration_*.py", "modeling_*.py", "tokenization_*.py", "*processing_*.py"),
@@ -49,7 +51,7 @@ def write_companions(folder: Path, source: Mapping[str, bytes], tokenizer: Any) 
 
 
 def overlaid(source: Mapping[str, bytes], ours: Mapping[str, bytes]) -> dict[str, bytes]:
-    """Our files, and those of the source that don't contradict our tokenizer."""
+    """Returns our files, and those of the source that don't contradict our tokenizer."""
     stale: set[str] = set()
     if source and ours.keys() & _TOKENIZER:
         templates = (name for name in source if name.startswith(f"{_TEMPLATES}/"))
@@ -58,9 +60,14 @@ def overlaid(source: Mapping[str, bytes], ours: Mapping[str, bytes]) -> dict[str
 
 
 def _contradicted(source: Mapping[str, bytes], ours: Mapping[str, bytes]) -> set[str]:
-    """transformers no longer writes these files, but other tools read them, some in preference to the new ones."""
-    old, new = _parsed(source, "tokenizer.json"), _parsed(ours, "tokenizer.json")
-    settings, stale = _parsed(ours, "tokenizer_config.json"), set()
+    """Returns the names of the older tokenizer files that would disagree with our tokenizer.
+
+    transformers no longer writes these files, but other tools read them, some in preference to the new ones.
+    """
+    old = _parsed(source, "tokenizer.json")
+    new = _parsed(ours, "tokenizer.json")
+    settings = _parsed(ours, "tokenizer_config.json")
+    stale = set()
     if not old or old.get("model", {}).get("vocab") != new.get("model", {}).get("vocab"):
         stale |= {*_VOCABULARY, _ADDED, _SPECIAL}
     if _added(old) != _added(new):

@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -36,11 +36,11 @@ class LazyTensor(Protocol):
 
 
 class SourceTensor(LazyTensor, Protocol):
-    """A lazy tensor of a stored model."""
+    """A lazy tensor of a stored model, whose dtype is known without reading it."""
 
     @property
     def dtype(self) -> torch.dtype:
-        """Its dtype in a model's folder. A checkpoint's tensor may read as wider than that."""
+        """The dtype that it has in a model's folder. Reading a checkpoint's tensor may give a wider one."""
 
 
 def read_full(lazy: LazyTensor) -> Tensor:
@@ -48,7 +48,7 @@ def read_full(lazy: LazyTensor) -> Tensor:
 
 
 def read_in_parts(lazy: LazyTensor) -> Iterator[Tensor]:
-    """Yields the whole tensor, a bounded number of rows at a time."""
+    """Yields the full tensor, a bounded number of rows at a time."""
     if not lazy.shape:
         yield read_full(lazy)
         return
@@ -82,18 +82,41 @@ class Resized:
 
     @cached_property
     def _mean(self) -> Tensor:
-        rows, rest = self.stored.shape[0], (slice(None),) * (len(self.shape) - 1)
+        rows = self.stored.shape[0]
+        rest = (slice(None),) * (len(self.shape) - 1)
         parts = (self.stored[(slice(at, at + _ROWS_AT_ONCE), *rest)] for at in range(0, rows, _ROWS_AT_ONCE))
         # numpy adds in the same order whatever the number of threads, so all ranks get the same bits.
         return torch.from_numpy(np.asarray(sum(part.double().numpy().sum(0) for part in parts) / rows)).float()
 
     def __getitem__(self, slices: tuple[slice, ...]) -> Tensor:
         start, stop, _ = slices[0].indices(self.shape[0])
-        edge = self.stored.shape[0]
-        old = self.stored[(slice(min(start, edge), min(stop, edge)), *slices[1:])]
-        if (count := stop - max(start, edge)) <= 0:
+        stored_rows = self.stored.shape[0]
+        old = self.stored[(slice(min(start, stored_rows), min(stop, stored_rows)), *slices[1:])]
+        new_rows = stop - max(start, stored_rows)
+        if new_rows <= 0:
             return old
-        return torch.cat([old, self._mean[slices[1:]].expand(count, *old.shape[1:])])
+        return torch.cat([old, self._mean[slices[1:]].expand(new_rows, *old.shape[1:])])
+
+
+@dataclass(frozen=True)
+class Computed:
+    """A lazy tensor that can only be computed in full, perhaps together with others.
+
+    All such tensors of a model share one `cache`, which holds the newest result. So reading a tensor slice by slice
+    computes it once, and only one result is in memory at a time.
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    compute: Callable[[], Mapping[str, Tensor]]
+    cache: dict[str, Tensor]
+
+    def __getitem__(self, slices: tuple[slice, ...]) -> Tensor:
+        if self.name not in self.cache:
+            self.cache.clear()
+            self.cache.update(self.compute())
+        return self.cache[self.name][slices].clone(memory_format=torch.contiguous_format)
 
 
 @dataclass(frozen=True)
@@ -120,9 +143,9 @@ class _InMemory:
 
 
 def open_weights(weights: str | os.PathLike[str] | Mapping[str, Any]) -> Mapping[str, SourceTensor]:
-    """Lazy tensors by name, from a weights file, an index, a folder, or a mapping of tensors or lazy tensors."""
+    """Returns lazy tensors by name, from a weights file, an index, a folder, or a mapping of tensors."""
     if isinstance(weights, Mapping):
-        return {name: _given(name, value) for name, value in weights.items()}
+        return {name: _from_value(name, value) for name, value in weights.items()}
     if not isinstance(weights, str | os.PathLike):
         raise UsageError(f"weights must be a safetensors file, a folder or a mapping, not {type(weights).__name__}.")
     path = Path(weights).absolute()
@@ -132,14 +155,14 @@ def open_weights(weights: str | os.PathLike[str] | Mapping[str, Any]) -> Mapping
 
 
 def read_index(index: Path) -> dict[str, str]:
-    """The name of each tensor's file."""
+    """Returns the name of each tensor's file."""
     try:
         return {name: os.fspath(file) for name, file in json.loads(index.read_bytes())["weight_map"].items()}
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise UsageError(f"{index} is not an index with a weight_map ({error!r}).") from error
 
 
-def _given(name: str, value: Any) -> _InMemory:
+def _from_value(name: str, value: Any) -> _InMemory:
     if not hasattr(value, "shape") or not hasattr(value, "__getitem__"):
         raise UsageError(f"weights[{name!r}] is a {type(value).__name__}, not a tensor.")
     if getattr(value, "is_meta", False):
@@ -194,7 +217,7 @@ def _from_file(file: Path) -> Mapping[str, SourceTensor]:
 
 def _from_pickle(file: Path) -> Mapping[str, SourceTensor]:
     try:
-        with file.open("rb") as opened:
+        with file.open("rb") as opened:  # Only torch's zip format can be memory-mapped.
             can_map = opened.read(2) == b"PK"
         tensors = dict(torch.load(file, map_location="cpu", weights_only=True, mmap=can_map))
     except Exception as error:

@@ -52,9 +52,9 @@ class ModelSource:
     weights: Path | None = None
     """A weights file, an index of them, or a checkpoint's export.json. None means random weights."""
     generation: dict[str, Any] | None = None
-    """Its generation_config.json."""
+    """The contents of its generation_config.json."""
     from_hub: str | None = None
-    """Its name there."""
+    """Its name on the hub, if it came from there."""
     adapter: dict[str, Any] | None = None
     """The adapter_config.json of an adapter, or of a checkpoint that has one."""
     base: "ModelSource | None" = None
@@ -83,7 +83,8 @@ def find_model(name: str, *, side_files: Sequence[str] = ()) -> ModelSource:
 
 
 def _find(name: str, side_files: Sequence[str], adapters: bool) -> ModelSource:
-    path, from_hub = Path(name).expanduser(), None
+    path = Path(name).expanduser()
+    from_hub = None
     if os.path.isfile(path):
         return ModelSource(name=name, config=_config(_read_json(path), path))
     if not os.path.isdir(path):
@@ -93,7 +94,8 @@ def _find(name: str, side_files: Sequence[str], adapters: bool) -> ModelSource:
         if config_file.name == CONFIG:
             _check_before_download(name, config_file)
         hub.fetch_weights(name, config_file, side_files)
-        path, from_hub = config_file.parent, name
+        path = config_file.parent
+        from_hub = name
     if _export_in(path) != path:
         check_export_is_not_newer(path)
     path = _model_folder(path).absolute()
@@ -121,13 +123,13 @@ def _looks_like_a_path(name: str) -> bool:
 
 
 def _has_adapter(folder: Path) -> bool:
-    """Beside a whole model, an adapter is passed over."""
-    whole = (folder / CONFIG).is_file() and any((folder / file).is_file() for file in WEIGHT_FILES)
-    return (folder / ADAPTER_CONFIG).is_file() and not whole
+    """Returns whether the folder holds an adapter and no full model, which would take precedence."""
+    has_model = (folder / CONFIG).is_file() and any((folder / file).is_file() for file in WEIGHT_FILES)
+    return (folder / ADAPTER_CONFIG).is_file() and not has_model
 
 
 def _export_in(path: Path) -> Path | None:
-    """The folder itself if it holds a model or an adapter, else its `model` folder if that does."""
+    """Returns the folder itself if it holds a model or an adapter, else its `model` folder if that does."""
     folders = (path, path / "model")
     return next((folder for folder in folders if (folder / CONFIG).is_file() or _has_adapter(folder)), None)
 
@@ -135,7 +137,9 @@ def _export_in(path: Path) -> Path | None:
 def _model_folder(path: Path) -> Path:
     """A run's folder stands for its newest checkpoint, or else for its export."""
     export = _export_in(path)
-    return path if export == path else newest_checkpoint(path) or export or path
+    if export == path:
+        return path
+    return newest_checkpoint(path) or export or path
 
 
 def _generation(folder: Path) -> dict[str, Any] | None:
@@ -157,7 +161,8 @@ def _from_checkpoint(name: str, folder: Path) -> ModelSource:
     saved = SavedModel(folder)
     for file in saved.files:
         saved.reader.verify(file)
-    adapter, merged = saved.documents("adapter"), saved.documents("merged")
+    adapter = saved.documents("adapter")
+    merged = saved.documents("merged")
     source = ModelSource(
         name=name,
         config=None,
@@ -183,7 +188,7 @@ def _from_adapter(name: str, folder: Path) -> ModelSource:
 
 
 def as_adapter(source: ModelSource) -> ModelSource:
-    """A source that has an adapter, as that adapter and the base model that it names."""
+    """Returns a source that has an adapter as that adapter, with `base` set to the model that it names."""
     if source.base is not None:
         return source
     assert source.adapter is not None and source.weights is not None
@@ -201,7 +206,7 @@ def as_adapter(source: ModelSource) -> ModelSource:
 
 
 def _rows_added_by_adapter(source: ModelSource, base: ModelSource) -> int:
-    """peft stores resized embeddings whole, and says nothing of them in its config."""
+    """peft stores resized embeddings in full, and says nothing of them in its config."""
     assert source.weights is not None
     model = empty_model(base)
     embedding = model.get_input_embeddings()
@@ -212,7 +217,7 @@ def _rows_added_by_adapter(source: ModelSource, base: ModelSource) -> int:
 
 
 def with_vocabulary(source: ModelSource, size: int) -> ModelSource:
-    """The source with at least `size` tokens."""
+    """Returns the source with at least `size` tokens."""
     config = copy.deepcopy(source.config)
     text = config.get_text_config()
     if size <= (old := text.vocab_size):
@@ -291,7 +296,7 @@ def _check_causal(config: Any, file: Path) -> None:
 
 
 def tokenizer_of(source: ModelSource) -> str:
-    """Where the source's own tokenizer would be, for `load_tokenizer`. An adapter without one has its base model's."""
+    """Returns the name of the source's tokenizer, for `load_tokenizer`. An adapter without one has its base's."""
     if source.weights is None:
         return source.name
     folder = source.checkpoint / TOKENIZER_FOLDER if source.checkpoint else source.weights.parent
@@ -301,7 +306,7 @@ def tokenizer_of(source: ModelSource) -> str:
 
 
 def load_tokenizer(name: str) -> Any:
-    """The tokenizer of a hub model, a folder, a checkpoint, a run or a tokenizer.json."""
+    """Loads the tokenizer of a hub model, a folder, a checkpoint, a run or a tokenizer.json."""
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
     path = Path(name).expanduser()
@@ -315,7 +320,11 @@ def load_tokenizer(name: str) -> Any:
         if path.is_file() and not path.with_name("tokenizer_config.json").exists():
             tokenizer = PreTrainedTokenizerFast(tokenizer_file=str(path))
         else:
-            place = path.parent if path.is_file() else path if os.path.isdir(Path(name).expanduser()) else name
+            place: str | Path = name
+            if path.is_file():
+                place = path.parent
+            elif os.path.isdir(Path(name).expanduser()):
+                place = path
             tokenizer = AutoTokenizer.from_pretrained(place, trust_remote_code=False)
     except Exception as error:
         raise UsageError(f"Can't load a tokenizer from {name} ({first_line(error)}). {remedy}") from None
@@ -326,13 +335,13 @@ def load_tokenizer(name: str) -> Any:
 
 
 def position_limit(source: ModelSource) -> int:
-    """The longest sequence that the model takes."""
+    """Returns the longest sequence that the model takes."""
     limit = getattr(source.config.get_text_config(), "max_position_embeddings", None)
     return limit if limit and limit > 0 else sys.maxsize
 
 
 def model_config(source: ModelSource, *, dropout: bool = True) -> Any:
-    """A copy of the source's config, for one model to own."""
+    """Returns a copy of the source's config, for one model to own."""
     config = copy.deepcopy(source.config)
     if not dropout:
         for part in (config, config.get_text_config()):
@@ -349,33 +358,37 @@ def dropout_rates(config: Any) -> dict[str, float]:
 def _auto_class(source: ModelSource) -> Any:
     from transformers import AutoModelForCausalLM
 
-    return (None if source.build.causal_lm_class else multimodal_class(source.config)) or AutoModelForCausalLM
+    if source.build.causal_lm_class:
+        return AutoModelForCausalLM
+    return multimodal_class(source.config) or AutoModelForCausalLM
 
 
 def empty_model(source: ModelSource, *, dropout: bool = True, device: str = "meta") -> Any:
-    """The source's architecture in fp32: without memory on the meta device, else with random weights."""
+    """Builds the source's architecture in fp32: without memory on the meta device, else with random weights."""
     try:
         with torch.device(device):
             config = model_config(source, dropout=dropout)
             model = _auto_class(source).from_config(config, dtype=torch.float32, trust_remote_code=False)
     except Exception as error:
         raise UsageError(f"Can't build the model that {source.name} describes: {first_line(error)}.") from error
-    return _ready(model, source)
+    return _prepare_for_training(model, source)
 
 
 def whole_model(source: ModelSource, *, dropout: bool = True) -> Any:
-    """The model in fp32 on the CPU, loaded by transformers itself. `assemble(whole=True)` takes any source."""
+    """Has transformers itself load the model, in fp32 on the CPU. `assemble(whole=True)` takes any source."""
     if source.weights is None:
         return empty_model(source, dropout=dropout, device="cpu")
     if source.checkpoint or source.base:
-        raise UsageError(f"transformers can't load {source.name} by itself. Export it whole, and name the export.")
+        raise UsageError(
+            f"transformers can't load {source.name} by itself. Export the full model, and name the export."
+        )
     with quiet_transformers():
         config = model_config(source, dropout=dropout)
         model = _auto_class(source).from_pretrained(source.weights.parent, config=config, dtype=torch.float32)
-    return _ready(model, source)
+    return _prepare_for_training(model, source)
 
 
-def _ready(model: Any, source: ModelSource) -> Any:
+def _prepare_for_training(model: Any, source: ModelSource) -> Any:
     from transformers import GenerationConfig
 
     if source.generation is not None:

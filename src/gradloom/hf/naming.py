@@ -1,6 +1,6 @@
-"""Between the tensors of a transformers model in memory and those in its files, by transformers' own tables.
+"""Maps between the tensors of a transformers model in memory and those in its files, by transformers' own rules.
 
-GPT-2's files lack the `transformer.` prefix, old ones say `gamma`, and a mixture's experts are stored one by one but
+GPT-2's files lack the `transformer.` prefix, old ones say `gamma`, and an MoE's experts are stored one by one but
 built as one tensor. Every call into transformers' conversion code is here.
 """
 
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from gradloom.core.errors import UsageError
 from gradloom.hf import tracing
-from gradloom.hf.lazy import SourceTensor, read_full
+from gradloom.hf.lazy import Computed, SourceTensor, read_full
 from gradloom.hf.tracing import Conversion
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -23,7 +23,7 @@ Shapes = Mapping[str, tuple[int, ...]]
 
 @dataclass
 class _PlaceholderModel:
-    """All that converters ask of a model. The real one may be cut up, or wrapped by peft."""
+    """All that converters ask of a model. The real one may be sharded, or wrapped by peft."""
 
     config: Any
     shapes: Shapes
@@ -40,9 +40,8 @@ class _PendingConversion:
     converter: Any
     target: str
     model: _PlaceholderModel
-    last: dict[str, Tensor]
-    """The newest result of any of this model's conversions, so that reading a tensor box by box converts it once."""
     sources: list[tuple[str, str, SourceTensor]] = field(default_factory=list)
+    """Each stored tensor, after its name and the converter's pattern that matched it."""
 
     def run(self, *, meta: bool) -> dict[str, Tensor]:
         converter = copy.deepcopy(self.converter)
@@ -56,40 +55,22 @@ class _PendingConversion:
         return {name: value[0] if isinstance(value, list) else value for name, value in results.items()}
 
 
-@dataclass(frozen=True)
-class _Converted:
-    loading: _PendingConversion
-    name: str
-    shape: tuple[int, ...]
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return reduce(torch.promote_types, {lazy.dtype for _, _, lazy in self.loading.sources})
-
-    def __getitem__(self, slices: tuple[slice, ...]) -> Tensor:
-        last = self.loading.last
-        if self.name not in last:
-            last.clear()
-            last.update(self.loading.run(meta=False))
-        return last[self.name][slices].clone(memory_format=torch.contiguous_format)
-
-
 @dataclass(frozen=True, kw_only=True)
 class NameMatch:
-    """Stored tensors, as a model sees them."""
+    """Stored tensors, matched to those of a model."""
 
     tensors: dict[str, SourceTensor]
-    """By the model's names."""
+    """The values of the model's tensors, by the model's names."""
     renamed: dict[str, str]
     """The stored name of each of those that needs no converter."""
     unused: list[str]
     """The stored names for which the model has no use."""
     rules: list[Any]
-    """Those of transformers' rules that applied."""
+    """The conversion rules of transformers that applied."""
 
 
 def match(model: Any, shapes: Shapes, files: Mapping[str, SourceTensor], *, convert: bool = True) -> NameMatch:
-    """As `from_pretrained` would read `files` into a model with these tensors, but reading nothing yet."""
+    """Matches `files` to a model whose tensors have `shapes`, as `from_pretrained` would, but reads no values."""
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
@@ -97,29 +78,33 @@ def match(model: Any, shapes: Shapes, files: Mapping[str, SourceTensor], *, conv
     renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-    loadings: dict[str, _PendingConversion] = {}
-    last: dict[str, Tensor] = {}
-    placeholder, renamed, unused = _PlaceholderModel(model.config, shapes), {}, []
+    placeholder = _PlaceholderModel(model.config, shapes)
+    pending: dict[str, _PendingConversion] = {}
+    renamed = {}
+    unused = []
     for key in sorted(files, key=dot_natural_key):
         name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, shapes)
         if name not in shapes and key in shapes:
-            name, pattern = key, None
+            name = key
+            pattern = None
         if name not in shapes:
             unused.append(key)
         elif pattern is None:
             renamed[name] = key
         else:
-            loading = loadings.setdefault(name, _PendingConversion(by_pattern[pattern], name, placeholder, last))
-            loading.sources.append((key, pattern, files[key]))
+            conversion = pending.setdefault(name, _PendingConversion(by_pattern[pattern], name, placeholder))
+            conversion.sources.append((key, pattern, files[key]))
     tensors = {name: files[key] for name, key in renamed.items()}
-    for loading in loadings.values():
-        for name, meta in loading.run(meta=True).items():
-            tensors[name] = _Converted(loading, name, tuple(meta.shape))
+    cache: dict[str, Tensor] = {}
+    for conversion in pending.values():
+        dtype = reduce(torch.promote_types, {lazy.dtype for _, _, lazy in conversion.sources})
+        for name, meta in conversion.run(meta=True).items():
+            tensors[name] = Computed(name, tuple(meta.shape), dtype, partial(conversion.run, meta=False), cache)
     return NameMatch(tensors=tensors, renamed=renamed, unused=unused, rules=[rule for rule in rules if rule.was_used()])
 
 
 def saving_rules(model: Any, *, as_loaded: bool = True) -> list[Any]:
-    """The rules that `save_pretrained` undoes: those that loaded the model, or else its architecture's."""
+    """Returns the rules that `save_pretrained` undoes: those that loaded the model, or else its architecture's."""
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import PrefixChange
 
@@ -131,13 +116,13 @@ def saving_rules(model: Any, *, as_loaded: bool = True) -> list[Any]:
 
 
 def was_loaded(model: Any) -> bool:
-    """Whether the model came from `from_pretrained`. One built from a config has the same `name_or_path`."""
+    """Returns whether the model came from `from_pretrained`. One built from a config has the same `name_or_path`."""
     # Dequantising removes the first mark, and leaves the second.
     return hasattr(model, "_weight_conversions") or "is_quantized" in vars(model)
 
 
-def saving(model: Any, rules: Sequence[Any], shapes: Shapes, stored: Shapes) -> list[Conversion]:
-    """How `rules` are undone for tensors of these shapes. `stored` has the shapes in the source's files, if known."""
+def record_saving(model: Any, rules: Sequence[Any], shapes: Shapes, stored: Shapes) -> list[Conversion]:
+    """Records how `rules` are undone for tensors of these shapes. `stored` has the source's shapes, if known."""
     from transformers.core_model_loading import revert_weight_conversion
 
     # A converter that transposes only where the shape is not yet right then aims for the source's.
@@ -150,10 +135,12 @@ def saving(model: Any, rules: Sequence[Any], shapes: Shapes, stored: Shapes) -> 
 
 def _as_stored(conversion: Conversion, prefix: str, shapes: Shapes, stored: Shapes) -> None:
     """Restores what loading forgets: whether the names had the prefix, and the sizes of parts that it joined."""
-    outputs = conversion["outputs"] = {
-        next((key for key in (name, name.removeprefix(f"{prefix}."), f"{prefix}.{name}") if key in stored), name): at
-        for name, at in conversion["outputs"].items()
-    }
+    outputs = {}
+    for name, number in conversion["outputs"].items():
+        spellings = (name, name.removeprefix(f"{prefix}."), f"{prefix}.{name}")
+        outputs[next((spelling for spelling in spellings if spelling in stored), name)] = number
+    conversion["outputs"] = outputs
+    # transformers undoes a concatenation by splitting evenly, which is wrong where the parts had different sizes.
     match conversion["steps"]:
         case [["chunk", [value, count], {"dim": dim}]] if count == len(outputs) and outputs.keys() <= stored.keys():
             sizes = [stored[name][dim] for name in sorted(outputs, key=outputs.__getitem__)]

@@ -1,4 +1,4 @@
-"""Telling quantised weights by their stored tensors. A config may not mention them, or do so in another file."""
+"""Recognising quantised weights by their stored tensors. A config may not mention them, or do so in another file."""
 
 import re
 from collections.abc import Mapping
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gradloom.core.errors import UsageError
 from gradloom.hf.lazy import SourceTensor
+from gradloom.hf.shards import dtype_name
 
 _PACKED_DTYPES = (torch.int8, torch.uint8, torch.int16, torch.uint16, torch.int32, torch.uint32)
 # GPTQ's and AWQ's qweight, compressed-tensors' weight_packed, MXFP4's blocks and HQQ's W_q, besides a plain weight.
@@ -20,12 +21,12 @@ def is_float8(dtype: torch.dtype) -> bool:
 
 
 def holds_codes(dtype: torch.dtype) -> bool:
-    """Whether a weight of this dtype needs a scale or a table to give its values."""
+    """Returns whether a weight of this dtype needs a scale or a table to give its values."""
     return is_float8(dtype) or dtype in _PACKED_DTYPES
 
 
 def quantised_tensors(files: Mapping[str, SourceTensor], state: Mapping[str, Tensor]) -> list[str]:
-    """The names of the stored codes and scales, except those that a model with this `state` holds in the same form."""
+    """Returns the names of the stored codes and scales, except those that the model's `state` has in the same form."""
     quantised = []
     for name, stored in files.items():
         if name in state:
@@ -45,6 +46,6 @@ class QuantisedSource(UsageError):
 
 def refusal(source: str, name: str, dtype: torch.dtype) -> QuantisedSource:
     return QuantisedSource(
-        f"{source} is quantised: it holds {name} as {str(dtype).removeprefix('torch.')}. gradloom can't train "
+        f"{source} is quantised: it holds {name} as {dtype_name(dtype)}. gradloom can't train "
         "quantised weights. Use the unquantised original, or dequantise the model and save it in bf16."
     )

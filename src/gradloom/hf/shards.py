@@ -31,7 +31,7 @@ DTYPE_CODES = {
 
 
 class TensorInfo(NamedTuple):
-    """A tensor's place in a file."""
+    """What a file's header says of a tensor."""
 
     name: str
     shape: tuple[int, ...]
@@ -42,17 +42,28 @@ class TensorInfo(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def parse_size(size: int | str) -> int:
-    """Bytes, from a number or from text such as "500MB" or "2GiB"."""
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([KMGT])(I?))?B?", str(size).strip().upper())
-    found = match and int(float(match[1]) * (1024 if match[3] else 1000) ** " KMGT".index(match[2] or " "))
-    if not found:
+    """Returns a number of bytes, from a number or from text such as "500MB" or "2GiB"."""
+    nbytes = 0
+    if match := re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([KMGT])(I?))?B?", str(size).strip().upper()):
+        number, prefix, is_binary = match.groups()
+        power = "KMGT".index(prefix) + 1 if prefix else 0
+        nbytes = int(float(number) * (1024 if is_binary else 1000) ** power)
+    if not nbytes:
         raise UsageError(f"The shard size must be a positive size such as 5GB or 500MiB, not {size!r}.")
-    return found
+    return nbytes
 
 
 def model_files(infos: Sequence[TensorInfo], limit: int) -> dict[str, list[TensorInfo]]:
-    """Shares tensors out, in order, among files of at most `limit` bytes. A larger tensor gets its own."""
+    """Divides tensors, in order, among files of at most `limit` bytes. A larger tensor gets its own.
+
+    huggingface_hub's splitter moves such a tensor ahead of the file that it is filling. That would separate tensors
+    that are computed together, and the export would gather them twice.
+    """
     files: list[list[TensorInfo]] = []
     size = 0
     for info in infos:
@@ -63,11 +74,11 @@ def model_files(infos: Sequence[TensorInfo], limit: int) -> dict[str, list[Tenso
         size += info.nbytes
     if len(files) == 1:
         return {"model.safetensors": files[0]}
-    return {f"model-{at:05}-of-{len(files):05}.safetensors": file for at, file in enumerate(files, 1)}
+    return {f"model-{number:05}-of-{len(files):05}.safetensors": file for number, file in enumerate(files, 1)}
 
 
 def in_file_order(infos: Sequence[TensorInfo]) -> list[TensorInfo]:
-    """The format allows no gaps, so the widest elements go first to keep all of them aligned."""
+    """Puts the widest dtypes first. The format allows no gaps, and this keeps every tensor aligned."""
     for info in infos:
         if info.dtype not in DTYPE_CODES:
             raise UsageError(f"{info.name} is {info.dtype}, which safetensors can't hold. Exclude it from the export.")
@@ -75,16 +86,16 @@ def in_file_order(infos: Sequence[TensorInfo]) -> list[TensorInfo]:
 
 
 def header(infos: Sequence[TensorInfo], metadata: dict[str, str]) -> bytes:
-    """The start of a file in which the tensors' bytes follow in this order."""
+    """Returns the start of a file in which the tensors' bytes follow in this order."""
     described: dict[str, object] = {"__metadata__": metadata}
-    at = 0
+    offset = 0
     for info in infos:
         described[info.name] = {
             "dtype": DTYPE_CODES[info.dtype],
             "shape": info.shape,
-            "data_offsets": [at, at + info.nbytes],
+            "data_offsets": [offset, offset + info.nbytes],
         }
-        at += info.nbytes
+        offset += info.nbytes
     text = json.dumps(described, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text

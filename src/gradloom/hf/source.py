@@ -1,7 +1,8 @@
 """The stored model that training starts from, described once for loading and for exporting.
 
-`weights=`, the trainer and a model from `from_pretrained` all come to `_describe`. The model then remembers the
-`Source`, so that its export is the stored folder with new values.
+A model gets stored weights in three ways: from the trainer (`load_source`), from `weights=` (`weights_for`), or from
+`from_pretrained` before gradloom sees it (`find_loaded_source`). Each matches the files to the model and makes a
+`Source` with `_describe`. The model remembers that, so that its export is the stored folder with new values.
 """
 
 import json
@@ -49,7 +50,7 @@ class Source:
     """The stored dtype of each of the model's tensors that the files hold, by the model's name for it."""
     rules: list[Any] | None = None
     """The transformers conversion rules that the export undoes. None stands for the architecture's own."""
-    follows: bool = False
+    keeps_names: bool = False
     """Whether the model is the stored one, or its text part, so that the export has just the stored names."""
     renamed: dict[str, str] = field(default_factory=dict)
     """The stored name of each tensor that needs no conversion, by the model's name."""
@@ -71,7 +72,7 @@ class Source:
         self.carried.update(open_weights(values))
 
     def carried_file(self) -> Iterator[bytes | memoryview]:
-        """The carried tensors as a safetensors file, in pieces."""
+        """Yields the carried tensors as a safetensors file, in pieces."""
         infos = shards.in_file_order([TensorInfo(name, each.shape, each.dtype) for name, each in self.carried.items()])
         yield shards.header(infos, {"format": "pt"})
         for info in infos:
@@ -83,7 +84,7 @@ def remember(model: nn.Module, source: Source) -> None:
 
 
 def source_of(model: nn.Module) -> Source | None:
-    """The source of this model, or of the one inside its peft wrapper."""
+    """Returns the source of this model, or of the one inside its peft wrapper."""
     return vars(Merger(model).base).get(_ATTRIBUTE)
 
 
@@ -91,9 +92,10 @@ def source_of(model: nn.Module) -> Source | None:
 
 
 def load_source(model: Any, name: str, files: Mapping[str, SourceTensor], known: Source, *, convert: bool) -> NameMatch:
-    """Matches `files` to a transformers model that will be filled from them, and which remembers them for its export.
+    """Matches `files` to the transformers model that will be filled from them, and has it remember its source.
 
-    `known` has what doesn't depend on the tensors. Without `convert`, the files have the names of the model in memory.
+    `known` has the fields that don't depend on the tensors. Without `convert`, the files are taken to have the
+    names that the model has in memory.
     """
     state = model.state_dict(keep_vars=True)
     match = _match_unquantised(model, state, name, files, convert=convert)
@@ -102,8 +104,9 @@ def load_source(model: Any, name: str, files: Mapping[str, SourceTensor], known:
 
 
 def weights_for(model: nn.Module, weights: str | os.PathLike[str] | Mapping[str, Any]) -> Mapping[str, SourceTensor]:
-    """The tensors of `weights=`, under the model's own names."""
-    files, state = open_weights(weights), model.state_dict(keep_vars=True)
+    """Returns the tensors of `weights=`, under the model's own names."""
+    files = open_weights(weights)
+    state = model.state_dict(keep_vars=True)
     name = "`weights`" if isinstance(weights, Mapping) else os.fspath(weights)
     if isinstance(weights, Mapping) or not is_pretrained(model):
         if codes := quantised.quantised_tensors(files, state):
@@ -123,8 +126,9 @@ def weights_for(model: nn.Module, weights: str | os.PathLike[str] | Mapping[str,
 def _match_unquantised(
     model: Any, state: Mapping[str, Tensor], name: str, files: Mapping[str, SourceTensor], *, convert: bool
 ) -> NameMatch:
-    """Refuses the files if any weight of the model's is quantised in them. Tensors that it doesn't use may be."""
-    codes, shapes = quantised.quantised_tensors(files, state), _shapes(state)
+    """Matches the files, and raises if a weight of the model is quantised in them. An unused tensor may be."""
+    codes = quantised.quantised_tensors(files, state)
+    shapes = _shapes(state)
     if not codes:
         return naming.match(model, shapes, files, convert=convert)
     with suppress(UsageError):  # A converter may fail for lack of the quantised tensors.
@@ -137,7 +141,10 @@ def _match_unquantised(
 def _match_without(
     left_out: Collection[str], model: Any, shapes: Shapes, files: Mapping[str, SourceTensor], *, convert: bool
 ) -> NameMatch:
-    """Scales and packed weights would confuse transformers' converters. Those of unused layers count as unused."""
+    """Matches the files without `left_out`, the scales and packed weights that would confuse transformers' converters.
+
+    Those that belong to a layer which the model doesn't have count as unused.
+    """
     rest = {name: files[name] for name in files.keys() - set(left_out)}
     match = naming.match(model, shapes, rest, convert=convert)
     used_modules = {name.rpartition(".")[0] for name in (*(rest.keys() - set(match.unused)), *shapes)}
@@ -146,7 +153,7 @@ def _match_without(
 
 
 def tied_value(source: str, aliases: Mapping[str, SourceTensor]) -> SourceTensor:
-    """The one value of a tied weight that the files may hold under several of its names."""
+    """Returns the one value of a tied weight that the files may hold under several of its names."""
     first, *others = aliases.values()
     if not all(have_equal_values(first, other) for other in others):
         raise UsageError(
@@ -188,8 +195,9 @@ def find_loaded_source(model: nn.Module) -> dict[str, SourceTensor]:
 def _describe_loaded(
     model: Any, state: Mapping[str, Tensor], folder: Path, known: Source
 ) -> tuple[Source, dict[str, SourceTensor]]:
-    """The source, and those of its tensors that hold the model's values."""
-    shapes, convert = _shapes(state), not has_memory_names(folder)
+    """Returns the source, and those of its tensors that hold the model's values."""
+    shapes = _shapes(state)
+    convert = not has_memory_names(folder)
     as_loaded = naming.saving_rules(model) if convert else None
     dequantised = False
     try:
@@ -200,11 +208,14 @@ def _describe_loaded(
         if vars(model).get("is_quantized") is not False:
             raise
         scales = [name for name in quantised.quantised_tensors(files, state) if not name.endswith(".weight")]
-        match, dequantised = _match_without(scales, model, shapes, files, convert=convert), True
+        match = _match_without(scales, model, shapes, files, convert=convert)
+        dequantised = True
     except UsageError:  # The folder has changed since, or its weights are in a format that only transformers reads.
         return replace(known, rules=as_loaded), {}
     source = _describe(model, shapes, files, match, known, convert=convert, dequantised=dequantised)
-    return source if source.follows else replace(source, rules=as_loaded), {} if dequantised else match.tensors
+    if not source.keeps_names:
+        source = replace(source, rules=as_loaded)
+    return source, ({} if dequantised else match.tensors)
 
 
 # Describing a source
@@ -220,15 +231,19 @@ def _describe(
     convert: bool,
     dequantised: bool = False,
 ) -> Source:
-    """`known`, with all that depends on the stored tensors. The model's own tensors have `shapes`."""
+    """Returns `known` with the fields that depend on the stored tensors. The model's own tensors have `shapes`.
+
+    The dtypes always apply. The stored names and the unused tensors apply only if the model is still the stored one:
+    the same class and depth, with no parameter that the files lack.
+    """
     elements: Counter[torch.dtype] = Counter()
     for lazy in files.values():
         if lazy.dtype.is_floating_point and not quantised.holds_codes(lazy.dtype):
             elements[lazy.dtype] += math.prod(lazy.shape)
-    # A quantised source's scales are often fp32, and say nothing of its weights.
-    main = torch.bfloat16 if dequantised else next((dtype for dtype, _ in elements.most_common(1)), None)
+    main = elements.most_common(1)[0][0] if elements else None
     dtypes = {name: lazy.dtype for name, lazy in match.tensors.items()}
     if dequantised:
+        main = torch.bfloat16  # The scales are often fp32, and say nothing of the weights.
         dtypes = {name: torch.bfloat16 if quantised.holds_codes(dtype) else dtype for name, dtype in dtypes.items()}
     source = replace(known, dtype=main, dtypes=dtypes, rules=match.rules if convert else None)
     # Packed weights have other names than the parameters that were made from them.
@@ -239,7 +254,7 @@ def _describe(
         return source
     if not convert:
         return replace(source, carried=carried)
-    return replace(source, follows=True, renamed=match.renamed, shapes=_shapes(files), carried=carried)
+    return replace(source, keeps_names=True, renamed=match.renamed, shapes=_shapes(files), carried=carried)
 
 
 def _lacks_parameters(model: Any, shapes: Shapes, match: NameMatch) -> bool:
@@ -253,7 +268,10 @@ def _lacks_parameters(model: Any, shapes: Shapes, match: NameMatch) -> bool:
 def _carried(
     model: Any, shapes: Shapes, files: Mapping[str, SourceTensor], match: NameMatch, config: Mapping[str, Any]
 ) -> dict[str, SourceTensor] | None:
-    """The unused tensors, in the shapes that the model's config gives them. None if one of those can't be known."""
+    """Returns the unused tensors, resized for the model's vocabulary.
+
+    Returns None if the model has changed another size that one of them has too, since it would then no longer fit.
+    """
     old_vocabulary, new_vocabulary = vocabulary_sizes(model, config)
     changed_sizes = {
         old
@@ -274,20 +292,22 @@ def _carried(
 
 
 def vocabulary_sizes(model: Any, config: Mapping[str, Any]) -> tuple[int | None, int | None]:
-    """The size of the vocabulary in a source's `config`, and in the model."""
+    """Returns the size of the vocabulary in a source's `config`, and in the model."""
     size = getattr(model.config.get_text_config(), "vocab_size", None)
     return (config.get("text_config") or config).get("vocab_size", size), size
 
 
 def is_text_part(model: Any, config: Mapping[str, Any]) -> bool:
-    """Whether `model` is only the language model of the multimodal one that `config` describes."""
+    """Returns whether `model` is only the language model of the multimodal one that `config` describes."""
     return config.get("model_type") != model.config.model_type and isinstance(config.get("text_config"), dict)
 
 
 def _is_stored_architecture(model: Any, config: Mapping[str, Any]) -> bool:
     import transformers
 
-    text, ours = config.get("text_config") or config, model.config.get_text_config()
+    """Returns whether the model has the depth and the class that `config` names."""
+    text = config.get("text_config") or config
+    ours = model.config.get_text_config()
     for key in ("num_hidden_layers", ours.attribute_map.get("num_hidden_layers")):
         if key in text and text[key] != getattr(ours, key, None):
             return False
@@ -298,7 +318,7 @@ def _is_stored_architecture(model: Any, config: Mapping[str, Any]) -> bool:
 
 
 def side_modules(model: nn.Module) -> dict[str, Any]:
-    """The submodules that are exported to files of their own, and are no part of the source's model."""
+    """Returns the submodules that are exported to files of their own, and are no part of the source's model."""
     # hasattr would be answered by the module that a wrapper forwards to.
     return {
         name: module
@@ -315,14 +335,14 @@ def _shapes(tensors: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
 
 
 def has_memory_names(weights: Path) -> bool:
-    """Whether these weights are an export of version 1, whose tensors are as the model has them in memory."""
+    """Returns whether these weights are an export of version 1, which has the names of the model in memory."""
     folder = weights if weights.is_dir() else weights.parent
     files = [weights] if weights.suffix == ".safetensors" else sorted(folder.glob("model*.safetensors"))[:1]
     return any((mark := read_mark(file)) and mark["version"] == 1 for file in files)
 
 
 def without_quantisation(config: Mapping[str, Any]) -> dict[str, Any]:
-    """A config.json for the same model with plain weights."""
+    """Returns a config.json for the same model with plain weights."""
     return {
         key: without_quantisation(value) if isinstance(value, dict) else value
         for key, value in config.items()
@@ -331,7 +351,7 @@ def without_quantisation(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _is_on_this_machine(name: str) -> bool:
-    """Also true of a model that came from a subfolder, as a diffusion pipeline's text encoder does."""
+    """Returns whether `name` is a path or a cached hub repository, even if the model came from a subfolder of it."""
     from huggingface_hub import constants
 
     return os.path.exists(name) or Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}").is_dir()
@@ -351,12 +371,12 @@ def _loaded_folder(model: Any) -> Path | None:
 
 
 def _read_folder(model: Any, folder: Path) -> Source | None:
-    """The folder's config and companions, if it holds this kind of model."""
+    """Returns a source with the folder's config and companions, if it holds this kind of model."""
     try:
         config = json.loads((folder / "config.json").read_bytes())
-        kinds = config["model_type"], (config.get("text_config") or {}).get("model_type")
+        model_types = config["model_type"], (config.get("text_config") or {}).get("model_type")
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return None
-    if model.config.model_type not in kinds:
+    if model.config.model_type not in model_types:
         return None
     return Source(config=config, companions=read_companions(folder))

@@ -25,14 +25,16 @@ from gradloom.hf.source import Source, has_memory_names, load_source, remember, 
 from gradloom.hf.towers import towers
 
 _THREADS = 4
-_HARMLESS = (r"rotary_emb\.inv_freq$", r"position_ids$", r"\.(attn|attention)\.(masked_)?bias$")
+_OLD_BUFFERS = (r"rotary_emb\.inv_freq$", r"position_ids$", r"\.(attn|attention)\.(masked_)?bias$")
+"""Buffers that older versions of transformers saved, and that aren't worth a note when they go unused."""
 
 
 @dataclass(frozen=True)
 class StoredWeights:
     tensors: dict[str, LazyTensor]
-    """By the model's names; a tied weight once, under its first."""
+    """The values by the model's names. A tied weight is here once, under its first name."""
     notes: list[str]
+    """Sentences for the user, on what was missing, unused or changed."""
 
 
 def _corner(lazy: LazyTensor) -> Tensor:
@@ -40,7 +42,7 @@ def _corner(lazy: LazyTensor) -> Tensor:
 
 
 def weights_digest(weights: Path) -> str:
-    """A hash of a corner of each tensor. It is all that early run records have; `weights_checksum` is complete."""
+    """Returns a hash of a corner of each tensor, which is all that early run records have. See `weights_checksum`."""
     if weights.name == RECIPE_FILE:
         return Manifest.read(weights.parent).identity[:16]
     files = open_files(weights)
@@ -51,7 +53,7 @@ def weights_digest(weights: Path) -> str:
 
 
 def weights_checksum(source: ModelSource) -> str | None:
-    """A hash of every stored tensor of the source and of its base, however they are divided among files."""
+    """Returns a hash of every stored tensor of the source and of its base, however they are divided among files."""
     if source.weights is None:
         return None
     if source.checkpoint is not None:
@@ -73,11 +75,12 @@ def _checksum(stored: SourceTensor) -> str:
 
 
 def stored_weights(source: ModelSource, model: Any, *, merge: bool = True) -> StoredWeights:
-    """Matches the source's files to `model`, which is as `empty_model` built it, and will remember them for its export.
+    """Matches the source's files to `model`, which `empty_model` built. The model remembers them for its export.
 
     Only tied weights that are stored twice are read. Without `merge`, an adapter's source gives its base's weights.
     """
-    root, known = source.base or source, _known(source)
+    root = source.base or source
+    known = _known(source)
     if root.weights is None:
         remember(model, known)
         return StoredWeights({}, [])
@@ -89,24 +92,25 @@ def stored_weights(source: ModelSource, model: Any, *, merge: bool = True) -> St
     ties: dict[int, list[str]] = {}
     for name, tensor in state.items():
         ties.setdefault(id(tensor), []).append(name)
-    found: dict[str, LazyTensor] = {}
+    weights: dict[str, LazyTensor] = {}
     for names in ties.values():
         if present := {name: match.tensors[name] for name in names if name in match.tensors}:
-            found |= dict.fromkeys(names, _fitted(source, names[0], tied_value(root.name, present), shapes))
-    notes = _check_cover(root, model, found, match.unused, kept=bool(described.carried))
+            weights |= dict.fromkeys(names, _fitted(source, names[0], tied_value(root.name, present), shapes))
+    notes = _check_missing(root, model, weights, match.unused, kept=bool(described.carried))
     groups = list(ties.values())
     if source.base and merge:
-        found = with_adapter_merged(source, model, found)
-        groups = _untie_changed(model, groups, found)
-    tensors = {names[0]: found[names[0]] for names in groups if names[0] in found}
+        weights = with_adapter_merged(source, model, weights)
+        groups = _untie_changed(model, groups, weights)
+    tensors = {names[0]: weights[names[0]] for names in groups if names[0] in weights}
     return StoredWeights(tensors, notes + _notes(source, model, described, merge))
 
 
 def _known(source: ModelSource) -> Source:
-    """What is known of the source without its weights."""
+    """Returns the fields of the `Source` that don't depend on its weights."""
     root = source.base or source
     companions = overlaid(_companions(root), _companions(source)) if source.base else _companions(source)
-    config, text = json.loads(root.config.to_json_string()), root.config.get_text_config()
+    config = json.loads(root.config.to_json_string())
+    text = root.config.get_text_config()
     size = text.vocab_size - (0 if source.base else source.added_rows)
     (config.get("text_config") or config)["vocab_size"] = size
     restored = dropout_rates(root.config) | {"text_config": dropout_rates(text)}
@@ -120,22 +124,24 @@ def _companions(source: ModelSource) -> dict[str, bytes]:
 
 
 def _fitted(source: ModelSource, name: str, stored: SourceTensor, shapes: naming.Shapes) -> LazyTensor:
-    found, wanted = tuple(stored.shape), shapes[name]
-    if found == wanted:
+    """Returns the stored tensor, with rows for any added tokens. Raises if its shape differs in another way."""
+    shape = tuple(stored.shape)
+    wanted = shapes[name]
+    if shape == wanted:
         return stored
-    if found and (found[0] + source.added_rows, *found[1:]) == wanted:
+    if shape and (shape[0] + source.added_rows, *shape[1:]) == wanted:
         return Resized(stored, wanted)
     raise UsageError(
-        f"{source.name}: {name} is stored with shape {found}, but config.json makes it {wanted}. "
+        f"{source.name}: {name} is stored with shape {shape}, but config.json makes it {wanted}. "
         "Use the config that belongs to these weights."
     )
 
 
-def _untie_changed(model: Any, ties: list[list[str]], found: dict[str, LazyTensor]) -> list[list[str]]:
+def _untie_changed(model: Any, ties: list[list[str]], weights: dict[str, LazyTensor]) -> list[list[str]]:
     """An adapter may change only one use of a tied weight. Each use then gets a parameter of its own."""
     groups = []
     for names in ties:
-        values = (read_full(found[name]) for name in names if name in found)
+        values = (read_full(weights[name]) for name in names if name in weights)
         if len(names) > 1 and (first := next(values, None)) is not None and not all(map(first.equal, values)):
             for name in names[1:]:
                 parent, _, leaf = name.rpartition(".")
@@ -147,25 +153,32 @@ def _untie_changed(model: Any, ties: list[list[str]], found: dict[str, LazyTenso
     return groups
 
 
-def _check_cover(
+def _check_missing(
     source: ModelSource, model: Any, tensors: dict[str, LazyTensor], unused: list[str], *, kept: bool
 ) -> list[str]:
-    """A weight that silently stayed random would ruin a fine-tune, so only a base model's head may be missing."""
+    """Raises if the files lack a parameter, and returns notes on a missing head and on unused tensors.
+
+    A weight that silently stayed random would ruin a fine-tune, so only a base model's head may be missing.
+    """
     head = model.get_output_embeddings()
     in_head = {id(param) for param in head.parameters()} if head is not None else set()
     in_head -= {id(param) for param in model.get_input_embeddings().parameters()}
     missing = {name: param for name, param in model.named_parameters() if name not in tensors}
-    vital = [name for name, param in missing.items() if id(param) not in in_head]
-    unused = [name for name in unused if not any(re.search(pattern, name) for pattern in _HARMLESS)]
-    if vital:
+    required = [name for name, param in missing.items() if id(param) not in in_head]
+    unused = [name for name in unused if not any(re.search(pattern, name) for pattern in _OLD_BUFFERS)]
+    if required:
         others = f" They do hold {_some(unused)}, which the model lacks." if unused else ""
         raise UsageError(
-            f"The files of {source.name} hold no value for {_some(vital)}.{others} "
+            f"The files of {source.name} hold no value for {_some(required)}.{others} "
             "Use the config.json that belongs to these weights."
         )
-    notes = [f"{source.name} has no {_some(list(missing))}, which starts at random."] if missing else []
-    fate = "An export has them unchanged." if kept else "An export leaves them out."
-    return notes + ([f"The model has no use for the stored {_some(unused)}. {fate}"] if unused else [])
+    notes = []
+    if missing:
+        notes.append(f"{source.name} has no {_some(list(missing))}, which starts at random.")
+    if unused:
+        fate = "An export has them unchanged." if kept else "An export leaves them out."
+        notes.append(f"The model has no use for the stored {_some(unused)}. {fate}")
+    return notes
 
 
 def _notes(source: ModelSource, model: Any, described: Source, merge: bool) -> list[str]:

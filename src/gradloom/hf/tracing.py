@@ -1,8 +1,11 @@
 """Recording how a function rearranges tensors, as plain JSON, and doing the same again later.
 
-transformers converts a whole state dict at once, and needs the model for it. Here it runs once on meta tensors while
-each call is noted. The notes fall into small conversions, such as one layer's experts, that an export replays one at a
-time, with no model and under any version of transformers.
+transformers converts a full state dict at once, and needs the model for it. An export has one tensor at a time, and
+may have no model. So `record` runs the conversion once on meta tensors, and notes for each result which call made it
+and which inputs it derives from. Results with the same inputs form one `Conversion`, such as one layer's experts.
+`replay` runs that on real tensors, under any version of transformers. This one splits a fused weight in two:
+
+    {"inputs": ["gate_up"], "steps": [["chunk", [{"value": 0}, 2], {"dim": 0}]], "outputs": {"gate": 1, "up": 2}}
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -22,7 +25,7 @@ _METHODS = (
 )
 _OPERATIONS: dict[str, Callable[..., Any]] = {name: getattr(torch, name) for name in _FUNCTIONS}
 _OPERATIONS |= {name: getattr(Tensor, name) for name in _METHODS}
-"""All that a recording can run. It comes from a checkpoint, so these only move values."""
+"""The only operations that a recording can run. It comes from a checkpoint, so they do nothing but move values."""
 _SAME_VALUES = ("clone", "contiguous", "detach")
 _SYNONYMS = {"view": "reshape", "concat": "cat", "concatenate": "cat"}
 
@@ -41,11 +44,13 @@ class _TracedCall:
     operation: str
     args: Any
     kwargs: dict[str, Any]
-    results: int
+    num_results: int
 
 
 @dataclass(frozen=True)
 class _TracedValue:
+    """A tensor that derives from `inputs`. It is result number `position` of `call`, or without one, an input."""
+
     inputs: frozenset[str]
     call: _TracedCall | None = None
     position: int = 0
@@ -66,21 +71,24 @@ class _ConversionTracer(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         inputs: set[str] = set()
 
-        def known(item: Any) -> Any:
+        def as_traced(item: Any) -> Any:
             value = self.values.get(id(item)) if isinstance(item, Tensor) else None
             inputs.update(value.inputs if value else ())
             return value or item
 
-        noted = _mapped(args, known), {key: _mapped(item, known) for key, item in (kwargs or {}).items()}
-        result = func(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        traced_args = _mapped(args, as_traced)
+        traced_kwargs = {key: _mapped(item, as_traced) for key, item in kwargs.items()}
+        result = func(*args, **kwargs)
         results = [t for t in (result if isinstance(result, list | tuple) else [result]) if isinstance(t, Tensor)]
         name = _SYNONYMS.get(func.__name__, func.__name__)
         if not inputs or not (results or name == "__setitem__"):
-            return result
+            return result  # It uses none of our tensors, or only asks for a shape or the like.
         if name in _SAME_VALUES:
-            self.values[id(result)] = noted[0][0]
+            self.values[id(result)] = traced_args[0]
         elif name in _OPERATIONS:
-            call, roots = _TracedCall(name, *noted, len(results)), frozenset(inputs)
+            call = _TracedCall(name, traced_args, traced_kwargs, len(results))
+            roots = frozenset(inputs)
             self.values |= {id(tensor): _TracedValue(roots, call, at) for at, tensor in enumerate(results)}
         else:
             raise NotImplementedError(f"it applies {name} to {min(inputs)}")
@@ -91,7 +99,7 @@ class _ConversionTracer(TorchFunctionMode):
 def record(
     convert: Callable[[dict[str, Tensor]], Mapping[str, Tensor]], shapes: Mapping[str, Sequence[int]]
 ) -> list[Conversion]:
-    """What `convert` does to tensors of these shapes. Raises NotImplementedError if it does more than move values."""
+    """Returns what `convert` does to tensors of these shapes. Raises NotImplementedError if it changes any value."""
     tensors = {name: torch.empty(tuple(shape), device="meta") for name, shape in shapes.items()}
     with _ConversionTracer(tensors) as recorder:
         converted = convert(dict(tensors))
@@ -102,23 +110,25 @@ def record(
         groups.setdefault(value.inputs, {})[name] = value
     if lost := tensors.keys() - {name for inputs in groups for name in inputs}:
         raise NotImplementedError(f"it leaves out {min(lost)}")
-    return [_written(sorted(inputs), outputs) for inputs, outputs in groups.items()]
+    return [_to_json(sorted(inputs), outputs) for inputs, outputs in groups.items()]
 
 
-def _written(inputs: list[str], outputs: dict[str, _TracedValue]) -> Conversion:
+def _to_json(inputs: list[str], outputs: dict[str, _TracedValue]) -> Conversion:
+    """Walks back from the outputs, and lists each call after the calls that make its arguments."""
     steps: list[Any] = []
-    first: dict[_TracedCall, int] = {}
+    first_result: dict[_TracedCall, int] = {}
     count = len(inputs)
 
     def number(value: _TracedValue) -> int:
         nonlocal count
         if (call := value.call) is None:
             return inputs.index(min(value.inputs))
-        if call not in first:
+        if call not in first_result:
             step = [call.operation, [*map(encode, call.args)], {key: encode(item) for key, item in call.kwargs.items()}]
             steps.append(step)
-            first[call], count = count, count + call.results
-        return first[call] + value.position
+            first_result[call] = count
+            count += call.num_results
+        return first_result[call] + value.position
 
     def encode(item: Any) -> Any:
         if isinstance(item, _TracedValue):
@@ -135,7 +145,7 @@ def _written(inputs: list[str], outputs: dict[str, _TracedValue]) -> Conversion:
 
 
 def replay(conversion: Conversion, inputs: Sequence[Tensor]) -> dict[str, Tensor]:
-    """The conversion's outputs, which may be views of `inputs`."""
+    """Returns the conversion's outputs, which may be views of `inputs`."""
     values = list(inputs)
 
     def decode(item: Any) -> Any:

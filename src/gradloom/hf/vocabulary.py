@@ -10,10 +10,11 @@ _PLACEHOLDERS = ("image_token", "video_token", "audio_token")
 
 
 def fit_tokenizer(source: ModelSource, tokenizer: Any) -> ModelSource:
-    """The source with a row for each of the tokenizer's tokens, and `new_tokens` set. Embeddings never shrink."""
+    """Returns the source with a row for each of the tokenizer's tokens, and `new_tokens` set. It never shrinks."""
     if not source.build.grow_vocabulary:
         return source
-    size, tokens = source.config.get_text_config().vocab_size, tokenizer.get_vocab()
+    size = source.config.get_text_config().vocab_size
+    tokens = tokenizer.get_vocab()
     # Gemma 3 and Llama 3.2 number their image placeholder beyond the vocabulary, and never predict it.
     placeholders = {str(getattr(tokenizer, name, None) or "") for name in _PLACEHOLDERS}
     needed = max(size, 1 + max(number for token, number in tokens.items() if token not in placeholders))

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,16 +13,18 @@ from gradloom.hf.adapters import merging
 from gradloom.hf.adapters.merging import Merger, WeightChange
 from gradloom.hf.export.saved import open_files
 from gradloom.hf.initial import meta_copy
-from gradloom.hf.lazy import LazyTensor, open_weights, read_full
+from gradloom.hf.lazy import Computed, LazyTensor, open_weights, read_full
 from gradloom.hf.loading import ModelSource
 from gradloom.hf.lora import peft_library, wrap
 
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+"""The values of `init_lora_weights` that leave the base model's weights as they are."""
 
 
 def adapter_config(source: ModelSource) -> Any:
-    """The stored adapter's config, ready to train."""
-    peft, values = peft_library(), json.loads(json.dumps(source.adapter))
+    """Returns the stored adapter's config, ready to train."""
+    peft = peft_library()
+    values = json.loads(json.dumps(source.adapter))
     if values.get("peft_type") != "LORA" or values.get("layer_replication"):
         raise UsageError(
             f"{source.name} is not a plain LoRA adapter. Merge it with peft's merge_and_unload(), and name the result."
@@ -39,9 +41,10 @@ def adapter_config(source: ModelSource) -> Any:
 
 
 def adapter_tensors(source: ModelSource, model: Any) -> tuple[Any, dict[str, LazyTensor]]:
-    """A meta copy of `model`, which has no adapter yet, with the stored one; and its tensors by that copy's names."""
+    """Returns a meta copy of `model` with the stored adapter added, and the adapter's tensors by that copy's names."""
     wrapped = wrap(meta_copy(model), adapter_config(source))
-    state, values = wrapped.state_dict(keep_vars=True), {}
+    state = wrapped.state_dict(keep_vars=True)
+    values = {}
     for name, tensor in _placed(source, wrapped).items():
         if f"{name}.default" in state:  # peft saves a tied head's token rows too, and never reads them.
             continue
@@ -57,7 +60,10 @@ def adapter_tensors(source: ModelSource, model: Any) -> tuple[Any, dict[str, Laz
 
 
 def _placed(source: ModelSource, wrapped: Any) -> dict[str, Tensor]:
-    """What peft would load into `wrapped`. It knows the names and layouts that its earlier versions wrote."""
+    """Returns the state dict that peft would load into `wrapped`, by intercepting its call of `load_state_dict`.
+
+    Only peft knows the names and layouts that its earlier versions wrote.
+    """
     assert source.weights is not None
     stored = {name: read_full(lazy) for name, lazy in open_files(source.weights, "adapter").items()}
     placed: dict[str, Tensor] = {}
@@ -77,31 +83,21 @@ def _misfit(source: ModelSource, problem: str) -> UsageError:
 
 
 def with_adapter_merged(source: ModelSource, model: Any, base: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
-    """`base` has the base model's weights under each of the names of `model`. So has the result."""
-    wrapped, own = adapter_tensors(source, model)
-    merger, last = Merger(wrapped), dict[str, Tensor]()
-    found = dict(base)
+    """Returns `base`, the base model's lazy weights by the names of `model`, with the stored adapter merged in."""
+    wrapped, adapter = adapter_tensors(source, model)
+    merger = Merger(wrapped)
+    cache: dict[str, Tensor] = {}
+    weights = dict(base)
     for name in wrapped.state_dict(keep_vars=True):
-        if (plain := merger.plain_name(name)) and (weight := own.get(name) or base.get(plain)):
-            changes = merger.changes(name)
-            operands = [own[operand] for operand in merging.operands(changes)]
-            found[plain] = _Merged(plain, weight, changes, operands, last, weight.shape) if changes else weight
-    return found
+        # An adapter has its own copy of each of its modules_to_save.
+        if (plain := merger.plain_name(name)) and (weight := adapter.get(name) or base.get(plain)):
+            weights[plain] = weight
+            if changes := merger.changes(name):
+                operands = [adapter[operand] for operand in merging.operands(changes)]
+                merge = partial(_merge, plain, weight, changes, operands)
+                weights[plain] = Computed(plain, weight.shape, torch.float32, merge, cache)
+    return weights
 
 
-@dataclass(frozen=True)
-class _Merged:
-    name: str
-    weight: LazyTensor
-    changes: list[WeightChange]
-    operands: list[LazyTensor]
-    last: dict[str, Tensor]
-    """The newest result for this model, so that reading a tensor box by box merges it once."""
-    shape: tuple[int, ...]
-
-    def __getitem__(self, slices: tuple[slice, ...]) -> Tensor:
-        if self.name not in self.last:
-            self.last.clear()
-            operands = [*map(read_full, self.operands)]
-            self.last[self.name] = merging.merged(read_full(self.weight), self.changes, operands)
-        return self.last[self.name][slices].clone(memory_format=torch.contiguous_format)
+def _merge(name: str, weight: LazyTensor, changes: list[WeightChange], operands: list[LazyTensor]) -> dict[str, Tensor]:
+    return {name: merging.merged(read_full(weight), changes, [read_full(operand) for operand in operands])}

@@ -1,4 +1,4 @@
-"""The files that peft's `save_pretrained` would write for a model whose weights are not all here."""
+"""Works out the files that peft's `save_pretrained` would write, for a model whose weights are sharded."""
 
 import copy
 import json
@@ -18,7 +18,9 @@ _PEFT_PREFIX = "base_model.model."
 
 
 @dataclass(frozen=True, kw_only=True)
-class Adapter:
+class AdapterFiles:
+    """The weights file and the config of one adapter."""
+
     folder: str
     """Empty, or a subfolder's name and a slash."""
     sources: dict[str, str]
@@ -26,24 +28,29 @@ class Adapter:
     config: dict[str, Any]
 
 
-def adapters_of(model: Any, names: list[str], resized: bool) -> list[Adapter]:
-    """`names` are those of the model's tensors, and `resized` says that its vocabulary is not its base model's.
+def adapters_of(model: Any, names: list[str], resized: bool) -> list[AdapterFiles]:
+    """Returns the files of each of the model's adapters.
 
+    `names` are those of the model's tensors, and `resized` says that its vocabulary is not its base model's.
     Of several adapters, each but the one called "default" has a subfolder, as with peft.
     """
     # peft asks modules for their state dicts, which sharded ones refuse.
     skeleton: Any = meta_copy(model)
     for module in skeleton.modules():
         module._state_dict_pre_hooks.clear()
-    found = []
+    adapters = []
     for adapter, config in model.peft_config.items():
         folder = f"{adapter}/" if adapter != "default" and len(model.peft_config) > 1 else ""
         sources = _sources(skeleton, adapter, names, resized)
-        found.append(Adapter(folder=folder, sources=sources, config=_document(model, config)))
-    return found
+        adapters.append(AdapterFiles(folder=folder, sources=sources, config=_document(model, config)))
+    return adapters
 
 
 def _sources(skeleton: Any, adapter: str, names: list[str], resized: bool) -> dict[str, str]:
+    """Returns the model's name for each tensor that peft saves, by its name in the file.
+
+    peft is given a state dict of empty placeholders. Which of them come back, and under which names, is the answer.
+    """
     from peft import get_peft_model_state_dict
 
     config = skeleton.peft_config[adapter]
@@ -53,7 +60,8 @@ def _sources(skeleton: Any, adapter: str, names: list[str], resized: bool) -> di
             raise _computed(config)
         return {"prompt_embeddings": own[0]}
     # Given a base model's name, peft would ask the hub for its vocabulary at every save.
-    config = skeleton.peft_config[adapter] = copy.copy(config)
+    config = copy.copy(config)
+    skeleton.peft_config[adapter] = config
     config.base_model_name_or_path = None
     tensors = {name: torch.empty(0, device="meta") for name in names}
     with warnings.catch_warnings():

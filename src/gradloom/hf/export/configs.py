@@ -7,11 +7,12 @@ from typing import Any
 from gradloom.checkpoint.export.documents import has_own_stop_tokens
 from gradloom.hf.source import Source, is_text_part, without_quantisation
 
-CONFIG, GENERATION = "config.json", "generation_config.json"
+CONFIG = "config.json"
+GENERATION = "generation_config.json"
 
 
 def parse_config(cls: Any, document: Mapping[str, Any]) -> Any:
-    """A config of class `cls`. JSON has no infinity, so transformers writes `{"__float__": "Infinity"}`."""
+    """Returns a config of class `cls`. JSON has no infinity, so transformers writes `{"__float__": "Infinity"}`."""
 
     def decoded(item: dict[str, Any]) -> Any:
         return float(item["__float__"]) if item.keys() == {"__float__"} else item
@@ -20,26 +21,28 @@ def parse_config(cls: Any, document: Mapping[str, Any]) -> Any:
 
 
 def adapter_documents(model: Any) -> dict[str, Any]:
-    """An adapter has a generation config only where its base model's would not stop."""
+    """Returns an adapter's generation config, which it has only if its stop tokens differ from its base model's."""
     return _generation(model) if has_own_stop_tokens(model) else {}
 
 
 def model_documents(model: Any, source: Source | None, *, untied: bool) -> dict[str, Any]:
-    """`untied` says that the export has two values for weights that the model's config ties."""
+    """Returns the JSON files by name. `untied` says that the export has two values for weights that the config ties."""
     if not hasattr(getattr(model, "config", None), "to_json_string"):
         return {}
     config = json.loads(model.config.to_json_string()) | {"architectures": [type(model).__name__]}
-    if source and source.follows and is_text_part(model, source.config):
-        whole_model_only = ("architectures", "transformers_version")
-        text = source.config["text_config"] | {key: item for key, item in config.items() if key not in whole_model_only}
+    if source and source.keeps_names and is_text_part(model, source.config):
+        # The export has the towers too, so it keeps the multimodal config around the trained text config.
+        top_level_only = ("architectures", "transformers_version")
+        text = source.config["text_config"] | {key: item for key, item in config.items() if key not in top_level_only}
         config = source.config | {"text_config": text}
         if "vocab_size" in config and config["vocab_size"] == source.config["text_config"].get("vocab_size"):
             config["vocab_size"] = text["vocab_size"]
     if source:
         config = _updated(without_quantisation(config), source.restored)
-    for part in (config, config.get("text_config")) if untied else ():
-        if isinstance(part, dict):
-            part["tie_word_embeddings"] = False
+    if untied:
+        for part in (config, config.get("text_config")):
+            if isinstance(part, dict):
+                part["tie_word_embeddings"] = False
     return {CONFIG: config} | _generation(model)
 
 
@@ -50,6 +53,7 @@ def _generation(model: Any) -> dict[str, Any]:
 
 
 def _updated(values: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns `values` with the nested `changes` applied to the keys that it already has."""
     return values | {
         key: _updated(values[key], change) if isinstance(change, Mapping) else change
         for key, change in changes.items()

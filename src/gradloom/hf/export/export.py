@@ -1,4 +1,9 @@
-"""Writing a Hugging Face folder, from a running engine or from a checkpoint. One tensor at a time is ever whole."""
+"""Writing a Hugging Face folder, from a running engine or from a checkpoint.
+
+The recipe gives every tensor's name, shape and dtype, so each file's header is known before any value is read. The
+ranks then gather one group of tensors at a time on rank 0, which converts it and appends it to the file. All files
+are written in a staging folder, and `Destination` puts them in place at the end.
+"""
 
 import json
 import math
@@ -66,8 +71,8 @@ class ExportOptions:
 
 
 @dataclass(kw_only=True)
-class _CopiedFiles:
-    """What rank 0 adds to the model's tensors."""
+class _ExportExtras:
+    """What rank 0 writes besides the model's tensors."""
 
     tokenizer: Any
     companions: Mapping[str, bytes] = field(default_factory=dict)
@@ -78,22 +83,25 @@ def export(state: ModelState, path: StrPath, **options: Any) -> None:
     """Writes the engine's model as a Hugging Face folder, with the options of `ExportOptions`. Collective."""
     ranks = AllRanks(group=state.mesh.host, task=f"Exporting to {path}", aftermath=_AFTERMATH)
     folder, chosen = ranks.each("an export", lambda: (local_folder(path), ExportOptions(**options)))
-    extras = _CopiedFiles(tokenizer=chosen.tokenizer)
+    extras = _ExportExtras(tokenizer=chosen.tokenizer)
 
     def plan() -> _ExportPlan:
         present = set(map(id, state.model.parameters()))
-        if gone := next(
-            (e.spec.name for e in state.entries if id(e.param) not in present and "lora_" in e.spec.name), None
-        ):
-            raise UsageError(f"{gone} has been unloaded. Export before merge_and_unload(), with lora='merged'.")
+        for entry in state.entries:
+            if id(entry.param) not in present and "lora_" in entry.spec.name:
+                raise UsageError(
+                    f"{entry.spec.name} has been unloaded. Export before merge_and_unload(), with lora='merged'."
+                )
         if source := source_of(state.model):
-            extras.companions, extras.carried = source.companions, source.carried
+            extras.companions = source.companions
+            extras.carried = source.carried
         return _ExportPlan(recipe(state, chosen.lora), chosen)
 
     _write(ranks, LiveWeights(state), ranks.first("an export's plan", plan), folder, extras)
 
 
 def check_export(state: ModelState, **options: Any) -> None:
+    """Raises now if `export` would refuse this model. Collective."""
     ranks = AllRanks(group=state.mesh.host, task="Preparing to export")
     ranks.first("an export's plan", lambda: bool(recipe(state, ExportOptions(**options).lora)))
 
@@ -101,36 +109,41 @@ def check_export(state: ModelState, **options: Any) -> None:
 def export_checkpoint(checkpoint: StrPath, path: StrPath, **options: Any) -> dict[str, int]:
     """Writes a checkpoint's model as a Hugging Face folder, in one process. Returns the size of each file written."""
     ranks = AllRanks(group=None, task=f"Exporting {checkpoint} to {path}", aftermath=_AFTERMATH)
-    folder, chosen = local_folder(path), ExportOptions(**options)
+    folder = local_folder(path)
+    chosen = ExportOptions(**options)
     saved = ranks.each("opening", partial(SavedModel, checkpoint))
     if folder.resolve().is_relative_to(saved.reader.folder.resolve()):
         raise UsageError(f"{path} is in the checkpoint, and would be deleted with it. Export to another folder.")
     ranks.rounds("checksums", [partial(saved.reader.verify, name) for name in saved.files], 4)
-    extras = _CopiedFiles(tokenizer=chosen.tokenizer, companions=saved.companions(), carried=saved.carried)
+    extras = _ExportExtras(tokenizer=chosen.tokenizer, companions=saved.companions(), carried=saved.carried)
     return _write(
         ranks, saved, ranks.each("a plan", lambda: _ExportPlan(saved.recipe(chosen.lora), chosen)), folder, extras
     )
 
 
 class _ExportPlan:
-    """Which tensor goes in which file."""
+    """Decides which tensor goes in which file. Rank 0 makes it, and every rank gets a copy."""
 
-    def __init__(self, found: Recipe, options: ExportOptions) -> None:
-        self.recipe, self.dtype, self.overwrite = found, options.dtype, options.overwrite
+    def __init__(self, recipe: Recipe, options: ExportOptions) -> None:
+        self.recipe = recipe
+        self.dtype = options.dtype
+        self.overwrite = options.overwrite
         self.limit = shards.parse_size(options.max_shard_size)
         self.exclude = [options.exclude] if isinstance(options.exclude, str) else list(options.exclude)
-        for name in (*found["documents"], *(out["file"] for out in found["outputs"] if out["file"] is not None)):
+        for name in (*recipe["documents"], *(out["file"] for out in recipe["outputs"] if out["file"] is not None)):
             if not is_inside(name) or not name.endswith((".json", ".safetensors")):
                 raise UsageError(f"An exported file needs a plain name that ends in .safetensors, not {name!r}.")
 
     def files(self, weights: WeightReader) -> _FileContents:
-        groups: dict[str | None, dict[TensorInfo, TensorGroup]] = {}
+        """Returns each file's tensors in the order that they are written, each with the group that computes it."""
+        by_side_file: dict[str | None, dict[TensorInfo, TensorGroup]] = {}
         for group in self._chosen(tensor_groups(self.recipe, weights, self.dtype)):
-            groups.setdefault(group.file, {}).update(dict.fromkeys(group.infos, group))
+            by_side_file.setdefault(group.file, {}).update(dict.fromkeys(group.infos, group))
         files: _FileContents = {}
-        for side, made_by in groups.items():
-            named = {side: list(made_by)} if side else shards.model_files(list(made_by), self.limit)
-            files |= {name: [(made_by[info], info) for info in shards.in_file_order(named[name])] for name in named}
+        for side_file, group_of in by_side_file.items():
+            by_file = {side_file: list(group_of)} if side_file else shards.model_files(list(group_of), self.limit)
+            for name, infos in by_file.items():
+                files[name] = [(group_of[info], info) for info in shards.in_file_order(infos)]
         return files
 
     def _chosen(self, everything: list[TensorGroup]) -> list[TensorGroup]:
@@ -153,33 +166,37 @@ class _ExportPlan:
 
 
 def _write(
-    ranks: AllRanks, weights: WeightReader, plan: _ExportPlan, path: Path, extras: _CopiedFiles
+    ranks: AllRanks, weights: WeightReader, plan: _ExportPlan, path: Path, extras: _ExportExtras
 ) -> dict[str, int]:
     files = ranks.each("an export's files", partial(plan.files, weights))
     with ExitStack() as cleanup:
-        folder, current = _ExportWriter(cleanup, extras), None
-        ranks.first("an export's folder", partial(folder.begin, path, plan, files))
+        writer = _ExportWriter(cleanup, extras)
+        current = None
+        ranks.first("an export's folder", partial(writer.begin, path, plan, files))
         for name, tensors in files.items():
             metadata = plan.recipe["metadata"].get(name, {})
-            ranks.first("starting a file", partial(folder.start, name, [info for _, info in tensors], metadata))
-            for group, run in groupby(tensors, itemgetter(0)):
-                if group is not current:  # It may go on in the next file.
+            ranks.first("starting a file", partial(writer.start_file, name, [info for _, info in tensors], metadata))
+            for group, members in groupby(tensors, itemgetter(0)):
+                if group is not current:  # A group may go on in the next file, and is then not gathered again.
                     current = group
-                    folder.values.clear()
-                    ranks.first("making a tensor", partial(folder.make, group, [*map(weights.read, group.sources)]))
-                ranks.first("writing a tensor", partial(folder.write, [info for _, info in run]))
-            ranks.first("syncing a file", folder.sync)
-        return ranks.first("publishing an export", folder.publish)
+                    writer.values.clear()
+                    # No variable holds the gathered tensors, so that they are freed before the next ones arrive.
+                    ranks.first("making a tensor", partial(writer.compute, group, [*map(weights.read, group.sources)]))
+                ranks.first("writing a tensor", partial(writer.append, [info for _, info in members]))
+            ranks.first("syncing a file", writer.sync_file)
+        return ranks.first("publishing an export", writer.publish)
 
 
 class _ExportWriter:
-    """Rank 0's side of an export."""
+    """Writes the files. Only rank 0 calls its methods."""
 
-    def __init__(self, cleanup: ExitStack, extras: _CopiedFiles) -> None:
-        self._cleanup, self._extras = cleanup, extras
+    def __init__(self, cleanup: ExitStack, extras: _ExportExtras) -> None:
+        self._cleanup = cleanup
+        self._extras = extras
         self.values: dict[str, Tensor] = {}
 
     def begin(self, path: Path, plan: _ExportPlan, files: _FileContents) -> None:
+        """Makes the staging folder, and writes every file that holds no tensors."""
         self._destination = Destination(path, plan.overwrite)
         self._cleanup.callback(self._destination.close)
         self._destination.open()
@@ -199,15 +216,15 @@ class _ExportWriter:
             (staging / name).write_text(json.dumps(document, indent=2, sort_keys=True) + "\n")
         self._mark = mark(sorted({*files_in(staging), *(name for name in files if "/" in name)}))
 
-    def start(self, name: str, infos: list[TensorInfo], metadata: dict[str, str]) -> None:
+    def start_file(self, name: str, infos: list[TensorInfo], metadata: dict[str, str]) -> None:
         self._file = self._destination.staging / name
         with self._file.open("xb") as stream:
             stream.write(shards.header(infos, metadata | self._mark))
 
-    def make(self, group: TensorGroup, sources: list[Any]) -> None:
+    def compute(self, group: TensorGroup, sources: list[Any]) -> None:
         self.values = group.compute(sources, self._extras.carried)
 
-    def write(self, infos: list[TensorInfo]) -> None:
+    def append(self, infos: list[TensorInfo]) -> None:
         with self._file.open("ab") as stream:
             for info in infos:
                 value = self.values[info.name]
@@ -216,7 +233,7 @@ class _ExportWriter:
                     raise UsageError(f"{info.name} has values too large for fp16. Export as bf16 or fp32.")
                 stream.write(raw_bytes(cast))
 
-    def sync(self) -> None:
+    def sync_file(self) -> None:
         sync(self._file)
 
     def publish(self) -> dict[str, int]:
@@ -228,19 +245,20 @@ class _ExportWriter:
 
 
 def _with_dtype(config: dict[str, Any], infos: Collection[TensorInfo]) -> dict[str, Any]:
-    """from_pretrained casts everything to the config's dtype, so it names that of most of the weights."""
+    """Returns the config with the dtype of most of the weights, to which from_pretrained casts them all."""
     elements: Counter[torch.dtype] = Counter()
     for info in infos:
-        elements[info.dtype] += math.prod(info.shape) * info.dtype.is_floating_point
-    if not +elements:
+        if info.dtype.is_floating_point:
+            elements[info.dtype] += math.prod(info.shape)
+    if not elements.total():
         return config
-    dtype = {"dtype": str(elements.most_common(1)[0][0]).removeprefix("torch.")}
+    dtype = {"dtype": shards.dtype_name(elements.most_common(1)[0][0])}
     parts = {key: part | dtype for key, part in config.items() if isinstance(part, dict) and "dtype" in part}
     return config | parts | dtype
 
 
 class LiveWeights:
-    """A running model's masters, frozen weights and rank 0's buffers. Making one and reading are collective."""
+    """A running model's masters, frozen weights and rank 0's buffers. Creating it and reading are collective."""
 
     def __init__(self, state: ModelState) -> None:
         self._state = state

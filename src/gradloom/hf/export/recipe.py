@@ -1,8 +1,10 @@
 """How a model's stored tensors become the files of a Hugging Face folder.
 
-A recipe is plain JSON, worked out from the live model and kept in each checkpoint, so that `gradloom export` writes
-the same folder as `engine.export` without building the model. Its outputs are the model's tensors with any adapters
-merged in, and its conversions then give them the names and shapes of the source's files.
+A *recipe* is plain JSON. It is worked out from the live model and kept in each checkpoint, so that `gradloom export`
+writes the same folder as `engine.export` without building the model. It describes two stages:
+
+1. Each of its `outputs` is one of the model's tensors, with any adapters merged in, under its name without them.
+2. Its `conversions` give those the names and shapes of the source's files, as by unstacking an MoE's experts.
 
 A submodule with the attribute `gradloom_export_file` has its tensors written to that file, beside the model's, with
 `gradloom_export_metadata` in the header.
@@ -22,6 +24,7 @@ from gradloom.hf.adapters.merging import Merger, WeightChange, has_adapters
 from gradloom.hf.adapters.saving import ADAPTER_CONFIG, ADAPTER_FILE, adapters_of
 from gradloom.hf.export.configs import adapter_documents, model_documents
 from gradloom.hf.naming import Shapes
+from gradloom.hf.shards import dtype_name
 from gradloom.hf.source import Source, side_modules, source_of, vocabulary_sizes
 from gradloom.hf.tracing import Conversion
 from gradloom.model.layers import is_pretrained
@@ -37,8 +40,9 @@ class RecipeTensor(TypedDict):
 
     name: str
     source: str
+    """Its name in the engine and in the checkpoint."""
     file: str | None
-    """None for the model's own files."""
+    """The side file or adapter file that it goes to, or None for the model's own files."""
     cast: bool
     """Whether an export's `dtype` applies to it."""
     dtype: str | None
@@ -62,6 +66,7 @@ class _ModelTensor(NamedTuple):
     names: tuple[str, ...]
     shape: tuple[int, ...]
     cast: bool
+    """Whether it is in the compute dtype, so that an export's `dtype` applies to it."""
     trained: bool
     given_dtype: torch.dtype | None = None
     """The dtype of a frozen weight before the engine narrowed it."""
@@ -73,7 +78,7 @@ def check_tokenizer(tokenizer: Any) -> None:
 
 
 def recipes(state: ModelState) -> dict[str, Recipe | str | int]:
-    """Each kind of export's recipe, or the reason that there is none, which must not stop a checkpoint."""
+    """Returns the recipe of each kind of export, or else the reason that it has none. That must not stop a save."""
     by_kind: dict[str, Recipe | str | int] = {"version": VERSION}
     for kind in ("merged", "adapter"):
         try:
@@ -84,31 +89,40 @@ def recipes(state: ModelState) -> dict[str, Recipe | str | int]:
 
 
 def recipe(state: ModelState, kind: str) -> Recipe:
+    """Returns the recipe of the "merged" or the "adapter" export."""
     if kind == "adapter" and not has_adapters(state.model):
         raise UsageError("The model has no peft adapter, so there is none to export. Export it whole.")
-    merger, source, sides = Merger(state.model), source_of(state.model), side_modules(state.model)
-    main, aside = [], []
+    merger = Merger(state.model)
+    source = source_of(state.model)
+    sides = side_modules(state.model)
+    main_tensors = []
+    side_outputs = []
     for tensor in _tensors(state):
-        if outside := tuple(name for name in tensor.names if not _side_of(name, sides)):
-            main.append(tensor._replace(names=outside))
-        elif (side := _side_of(first := tensor.names[0], sides)) and (plain := merger.plain_name(first)):
-            output = _output(merger, tensor, first, source if kind == "merged" else None)
+        # A weight that a side module shares with the model is written only with the model.
+        if main_names := tuple(name for name in tensor.names if not _side_of(name, sides)):
+            main_tensors.append(tensor._replace(names=main_names))
+            continue
+        name = tensor.names[0]
+        side = _side_of(name, sides)
+        if side and (plain := merger.plain_name(name)):
+            output = _output(merger, tensor, name, source if kind == "merged" else None)
             output["name"] = plain.removeprefix(merger.plain_prefix(side))
             output["file"] = str(sides[side].gradloom_export_file)
-            aside.append(output)
+            side_outputs.append(output)
     if kind == "adapter":
-        contents = _adapter(state.model, merger, main, source)
+        result = _adapter_recipe(state.model, merger, main_tensors, source)
     else:
-        contents = _whole(merger, main, source)
-        shapes = {name: tensor.shape for tensor in main for name in tensor.names}
-        written = {output["name"]: shapes[output["source"]] for output in contents["outputs"]}
+        result = _merged_recipe(merger, main_tensors, source)
+        shapes = {name: tensor.shape for tensor in main_tensors for name in tensor.names}
+        written = {output["name"]: shapes[output["source"]] for output in result["outputs"]}
         # Tracing takes seconds for thousands of experts, too long to repeat at each save.
-        if state.scratch.get("conversions", (None,))[0] != written:
-            state.scratch["conversions"] = written, conversions(merger.base, written, source)
-        contents["conversions"] = state.scratch["conversions"][1]
-    contents["outputs"] += aside
-    contents["metadata"] = {module.gradloom_export_file: _header_of(module) for module in sides.values()}
-    return contents
+        if state.scratch.get("traced_shapes") != written:
+            state.scratch["conversions"] = conversions(merger.base, written, source)
+            state.scratch["traced_shapes"] = written
+        result["conversions"] = state.scratch["conversions"]
+    result["outputs"] += side_outputs
+    result["metadata"] = {module.gradloom_export_file: _header_of(module) for module in sides.values()}
+    return result
 
 
 def _tensors(state: ModelState) -> list[_ModelTensor]:
@@ -122,14 +136,15 @@ def _tensors(state: ModelState) -> list[_ModelTensor]:
         )
         for entry in state.entries
     ]
-    return tensors + [
-        _ModelTensor((name,), tuple(buffer.shape), False, False) for name, buffer in state.buffers.items()
-    ]
+    for name, buffer in state.buffers.items():
+        tensors.append(_ModelTensor(names=(name,), shape=tuple(buffer.shape), cast=False, trained=False))
+    return tensors
 
 
 def _output(merger: Merger, tensor: _ModelTensor, name: str, source: Source | None) -> RecipeTensor:
-    """The tensor under one of its names, in the dtype that its source has for it."""
-    dtype, cast = tensor.given_dtype, tensor.cast
+    """Describes the tensor under one of its names, in the dtype that its source has for it."""
+    dtype = tensor.given_dtype
+    cast = tensor.cast
     if source and source.dtype:
         plain_names = (merger.plain_name(alias) for alias in (name, *tensor.names))
         if stored := next((source.dtypes[plain] for plain in plain_names if plain in source.dtypes), None):
@@ -143,13 +158,9 @@ def _output(merger: Merger, tensor: _ModelTensor, name: str, source: Source | No
         source=name,
         file=None,
         cast=cast,
-        dtype=_dtype_name(dtype) if dtype else None,
+        dtype=dtype_name(dtype) if dtype else None,
         updates=merger.changes(name),
     )
-
-
-def _dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def _header_of(module: nn.Module) -> dict[str, str]:
@@ -160,37 +171,42 @@ def _side_of(name: str, sides: dict[str, nn.Module]) -> str | None:
     return next((side for side in sides if name.startswith(f"{side}.")), None)
 
 
-def _whole(merger: Merger, tensors: list[_ModelTensor], source: Source | None) -> Recipe:
+def _merged_recipe(merger: Merger, tensors: list[_ModelTensor], source: Source | None) -> Recipe:
+    """Returns the recipe of the full model, as yet without conversions.
+
+    Tied names are written once, but an adapter on only one of them makes their merged values differ. So names are
+    grouped by their value: by the tensor that they start from, and the changes that are merged into it.
+    """
     merger.check()
-    model, first = merger.base, {name: tensor.names[0] for tensor in tensors for name in tensor.names}
-    # A merged adapter makes a name differ from those that it was tied to, unless they share the adapter too.
-    alike: dict[str, dict[str, RecipeTensor]] = {}
+    model = merger.base
+    first_name = {name: tensor.names[0] for tensor in tensors for name in tensor.names}
+    by_value: dict[str, dict[str, RecipeTensor]] = {}
     for tensor in tensors:
         for name in filter(merger.plain_name, tensor.names):
             output = _output(merger, tensor, name, source)
-            changes = [[first.get(str(value), value) for value in change.values()] for change in output["updates"]]
-            alike.setdefault(json.dumps([first[name], changes]), {})[output["name"]] = output
+            changes = [[first_name.get(str(field), field) for field in change.values()] for change in output["updates"]]
+            by_value.setdefault(json.dumps([first_name[name], changes]), {})[output["name"]] = output
     trained = {name for tensor in tensors if tensor.trained for name in tensor.names}
-    outputs = [group[name] for group in alike.values() for name in _written(model, group, source, trained)]
-    value = {name: key for key, group in alike.items() for name in group}
+    outputs = [group[name] for group in by_value.values() for name in _names_to_write(model, group, source, trained)]
+    value_of = {name: value for value, group in by_value.items() for name in group}
     ties = (getattr(model, "all_tied_weights_keys", None) or {}).items()
-    untied = any(value[one] != value[other] for one, other in ties if one in value and other in value)
+    untied = any(value_of[one] != value_of[other] for one, other in ties if one in value_of and other in value_of)
     carried = source.carried if source else {}
     return Recipe(
         outputs=outputs,
         conversions=[],
-        carried={name: (list(each.shape), _dtype_name(each.dtype)) for name, each in carried.items()},
+        carried={name: (list(tensor.shape), dtype_name(tensor.dtype)) for name, tensor in carried.items()},
         documents=model_documents(model, source, untied=untied),
         metadata={},
     )
 
 
-def _written(model: Any, names: dict[str, RecipeTensor], source: Source | None, trained: set[str]) -> list[str]:
-    """Which of the names of one value the files have."""
+def _names_to_write(model: Any, names: dict[str, RecipeTensor], source: Source | None, trained: set[str]) -> list[str]:
+    """Returns which of the names of one value the files get: the source's, and those that loading can't restore."""
     if not hasattr(getattr(model, "config", None), "to_json_string"):
         return list(names)[:1]
     tied = getattr(model, "all_tied_weights_keys", None) or {}
-    stored = source.dtypes.keys() if source and source.follows else frozenset()
+    stored = source.dtypes.keys() if source and source.keeps_names else frozenset()
     # from_pretrained restores only the ties that the model declares, and would leave other names random.
     restored = {name for name in names if tied.get(name) in names}
     restored |= {tied[name] for name in restored if name in stored}
@@ -200,15 +216,16 @@ def _written(model: Any, names: dict[str, RecipeTensor], source: Source | None, 
 
 
 def conversions(model: Any, shapes: Shapes, source: Source | None) -> list[Conversion]:
-    """From tensors of these names and shapes to those of the source's files, or else of `save_pretrained`."""
+    """Returns the conversions from tensors of these shapes to the source's files, or else to `save_pretrained`'s."""
     if not is_pretrained(model):
         return []
     rules = source.rules if source and source.rules is not None else naming.saving_rules(model, as_loaded=not source)
-    renamed, stored = (source.renamed, source.shapes) if source else ({}, {})
-    found = [Conversion(inputs=[name], steps=[], outputs={renamed[name]: 0}) for name in shapes if name in renamed]
+    renamed = source.renamed if source else {}
+    result = [Conversion(inputs=[name], steps=[], outputs={renamed[name]: 0}) for name in shapes if name in renamed]
     rest = {name: shape for name, shape in shapes.items() if name not in renamed}
     try:
-        found += naming.saving(model, rules, rest, stored) if rules and rest else []
+        if rules and rest:
+            result += naming.record_saving(model, rules, rest, source.shapes if source else {})
     except NotImplementedError as error:
         _log.warning(
             "Exports keep the tensor names that the model has in memory, which only transformers reads, because "
@@ -217,15 +234,18 @@ def conversions(model: Any, shapes: Shapes, source: Source | None) -> list[Conve
             error,
         )
         return []
-    return [each for each in found if each["steps"] or list(each["outputs"]) != each["inputs"]]
+    # A tensor that keeps its name and its layout needs no conversion.
+    return [each for each in result if each["steps"] or list(each["outputs"]) != each["inputs"]]
 
 
-def _adapter(model: nn.Module, merger: Merger, tensors: list[_ModelTensor], source: Source | None) -> Recipe:
+def _adapter_recipe(model: nn.Module, merger: Merger, tensors: list[_ModelTensor], source: Source | None) -> Recipe:
     casts = {name: tensor.cast for tensor in tensors for name in tensor.names}
-    outputs, documents = [], adapter_documents(merger.base)
+    documents = adapter_documents(merger.base)
     resized = source is not None and len(set(vocabulary_sizes(merger.base, source.config))) > 1
+    outputs = []
     for adapter in adapters_of(model, list(casts), resized):
-        file, documents[adapter.folder + ADAPTER_CONFIG] = adapter.folder + ADAPTER_FILE, adapter.config
+        file = adapter.folder + ADAPTER_FILE
+        documents[adapter.folder + ADAPTER_CONFIG] = adapter.config
         for name, held in adapter.sources.items():
             outputs.append(RecipeTensor(name=name, source=held, file=file, cast=casts[held], dtype=None, updates=[]))
     saved = {output["source"] for output in outputs}

@@ -1,4 +1,7 @@
-"""The model in a checkpoint, read as the folder that its export would be."""
+"""What a checkpoint holds for its export, and the checkpoint's model read as the folder that the export would be.
+
+A save attaches the recipes, the tokenizer with the source's companions, and the source's unused tensors.
+"""
 
 import json
 from collections.abc import Mapping
@@ -31,7 +34,7 @@ from gradloom.hf.companions import write_companions
 from gradloom.hf.export.configs import CONFIG, parse_config
 from gradloom.hf.export.recipe import VERSION, Recipe, check_tokenizer, conversions, recipes
 from gradloom.hf.export.tensor_groups import TensorGroup, tensor_groups
-from gradloom.hf.lazy import WEIGHT_FILES, SourceTensor, open_weights, read_in_parts
+from gradloom.hf.lazy import WEIGHT_FILES, Computed, SourceTensor, open_weights, read_in_parts
 from gradloom.hf.source import Source, source_of
 from gradloom.hf.tracing import Conversion
 
@@ -60,7 +63,7 @@ def _write_attachment(
 
 
 class SavedModel:
-    """An open checkpoint. Verify `files` with its `reader` before trusting any tensor."""
+    """An open checkpoint, as a `WeightReader`. Verify `files` with its `reader` before trusting any tensor."""
 
     def __init__(self, path: StrPath) -> None:
         self.reader = CheckpointReader(path)
@@ -75,14 +78,14 @@ class SavedModel:
 
     @property
     def files(self) -> list[str]:
-        """Those that an export reads."""
+        """The checkpoint's files that an export reads."""
         index = self.reader.index
         weights = {index.files[n] for key in index if key[0] == "model" for n in set(index[key].places[:, 0].tolist())}
         others = [name for name in self._listed if name.startswith(f"{TOKENIZER_FOLDER}/") or name == CARRIED_FILE]
         return [*others, *sorted(weights)]
 
     def documents(self, kind: str) -> dict[str, Any]:
-        """The JSON files of the "merged" or the "adapter" export; none if there can't be one."""
+        """Returns the JSON files of the "merged" or the "adapter" export, or none if there can't be one."""
         recipe = self.recipes[kind]
         return {} if isinstance(recipe, str) else recipe["documents"]
 
@@ -100,7 +103,7 @@ class SavedModel:
         return recipe
 
     def _usual_conversions(self, recipe: Recipe) -> list[Conversion]:
-        """Those of `save_pretrained`, for a recipe that has none of its own."""
+        """Returns the conversions of `save_pretrained`, for a recipe that has none of its own."""
         if CONFIG not in recipe["documents"]:
             return []
         import transformers
@@ -116,8 +119,9 @@ class SavedModel:
         return conversions(model, {output["name"]: self.describe(output["source"])[0] for output in main}, None)
 
     def companions(self) -> dict[str, bytes]:
-        prefix, folder = f"{TOKENIZER_FOLDER}/", self.reader.folder
-        return {n.removeprefix(prefix): (folder / n).read_bytes() for n in self._listed if n.startswith(prefix)}
+        prefix = f"{TOKENIZER_FOLDER}/"
+        names = [name for name in self._listed if name.startswith(prefix)]
+        return {name.removeprefix(prefix): (self.reader.folder / name).read_bytes() for name in names}
 
     @cached_property
     def carried(self) -> Mapping[str, SourceTensor]:
@@ -132,45 +136,51 @@ class SavedModel:
         return self.reader.read(("model", name))
 
     def tensors(self, kind: str, file: str | None = None) -> dict[str, SourceTensor]:
-        """Those of one side file of an export, or by default of the model's own files."""
-        last: dict[str, Tensor] = {}
-        found: dict[str, SourceTensor] = {}
+        """Returns the lazy tensors of one side file of an export, or by default of the model's own files."""
+        cache: dict[str, Tensor] = {}
+        tensors: dict[str, SourceTensor] = {}
         for group in tensor_groups(self.recipe(kind), self, None):
-            for info in group.infos if group.file == file else ():
-                if group.outputs:
-                    found[info.name] = _Saved(self, group, info.name, info.shape, info.dtype, last)
-                elif info.name in self.carried:
-                    found[info.name] = self.carried[info.name]
-        return found
+            if group.file != file:
+                continue
+            is_only_renamed = len(group.sources) == 1 and not (group.conversion and group.conversion["steps"])
+            for name, shape, dtype in group.infos:
+                if is_only_renamed:
+                    tensors[name] = _InCheckpoint(self, group.sources[0], shape, dtype)
+                elif group.outputs:
+                    tensors[name] = Computed(name, shape, dtype, partial(self._compute, group), cache)
+                elif name in self.carried:
+                    tensors[name] = self.carried[name]
+        return tensors
+
+    def _compute(self, group: TensorGroup) -> dict[str, Tensor]:
+        return group.compute([self.read(name) for name in group.sources], {})
 
 
 @dataclass(frozen=True)
-class _Saved:
+class _InCheckpoint:
+    """A tensor that the export would only rename, so that a slice of it needs only the chunks that overlap it."""
+
     model: SavedModel
-    group: TensorGroup
     name: str
     shape: tuple[int, ...]
     dtype: torch.dtype
-    last: dict[str, Tensor]
-    """The newest group's tensors, so that reading them box by box computes them once."""
 
     def __getitem__(self, slices: tuple[slice, ...]) -> Tensor:
-        sources, conversion = self.group.sources, self.group.conversion
-        if len(sources) == 1 and not (conversion and conversion["steps"]) and len(slices) == len(self.shape):
+        if len(slices) == len(self.shape):
             spans = [range(size)[part] for part, size in zip(slices, self.shape, strict=True)]
             if all(span.step == 1 for span in spans):
                 box = Box(tuple(span.start for span in spans), tuple(map(len, spans)))
-                values = torch.empty(box.size, dtype=self.model.describe(sources[0])[1], device="cpu")
-                self.model.reader.read_into(("model", sources[0]), [(box, values)])
+                values = torch.empty(box.size, dtype=self.model.describe(self.name)[1], device="cpu")
+                self.model.reader.read_into(("model", self.name), [(box, values)])
                 return values
-        if self.name not in self.last:
-            self.last.clear()
-            self.last.update(self.group.compute([*map(self.model.read, sources)], {}))
-        return self.last[self.name][slices].clone(memory_format=torch.contiguous_format)
+        return self.model.read(self.name)[slices].clone(memory_format=torch.contiguous_format)
 
 
 def open_files(weights: Path, kind: str = "merged") -> Mapping[str, SourceTensor]:
-    """`weights` is a weights file, an index, or a checkpoint's export.json, which stands for this `kind` of export."""
+    """Returns the lazy tensors in a weights file, an index or a checkpoint, under their stored names.
+
+    A checkpoint is given by its export.json, and stands for this `kind` of export.
+    """
     if weights.name == RECIPE_FILE:
         return SavedModel(weights.parent).tensors(kind, ADAPTER_FILE if kind == "adapter" else None)
     return open_weights(weights)
@@ -181,7 +191,8 @@ def check_export_is_not_newer(run: Path) -> None:
 
     An export records no step, and files' times don't survive copying, so this compares the weights.
     """
-    export, newest = run / "model", newest_checkpoint(run)
+    export = run / "model"
+    newest = newest_checkpoint(run)
     if newest is None or newest == run or not any((export / name).is_file() for name in (*WEIGHT_FILES, ADAPTER_FILE)):
         return
     if not any(_is_export_of(export, checkpoint) for checkpoint in reversed(list_checkpoints(newest.parent))):
@@ -192,7 +203,8 @@ def check_export_is_not_newer(run: Path) -> None:
 
 
 def _is_export_of(export: Path, checkpoint: Path) -> bool:
-    saved, is_adapter = SavedModel(checkpoint), (export / ADAPTER_FILE).is_file()
+    saved = SavedModel(checkpoint)
+    is_adapter = (export / ADAPTER_FILE).is_file()
     kind = "adapter" if is_adapter else "merged"
     if not saved.documents(kind):
         return False

@@ -18,28 +18,31 @@ from gradloom.hf.tracing import Conversion
 
 
 class WeightReader(Protocol):
+    """The weights that an export is made from: those of a running engine, or of a checkpoint."""
+
     def describe(self, name: str) -> tuple[tuple[int, ...], torch.dtype]: ...
 
     def read(self, name: str) -> Tensor | None:
-        """The whole tensor on rank 0. Every rank calls this."""
+        """Returns the full tensor on rank 0. Collective."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class TensorGroup:
-    """Most often one tensor. For a mixture, all the experts that are one tensor in memory."""
+    """Exported tensors that are computed together: most often one, but all of an MoE layer's stacked experts."""
 
     infos: list[TensorInfo]
     file: str | None = None
     outputs: Sequence[RecipeTensor] = ()
-    """What it is made of. Nothing, for a tensor that is copied from the source."""
+    """The recipe's tensors that they are made from. A tensor that is copied from the source has none."""
     conversion: Conversion | None = None
 
     @property
     def sources(self) -> list[str]:
+        """The names of the tensors that `compute` needs: each weight, and then its adapters' tensors."""
         return [name for output in self.outputs for name in (output["source"], *merging.operands(output["updates"]))]
 
     def compute(self, sources: Sequence[Tensor], carried: Mapping[str, LazyTensor]) -> dict[str, Tensor]:
-        """The tensors by name, not yet cast to their infos' dtypes, from the values of `self.sources`."""
+        """Returns the tensors by name, not yet cast, given the values of `self.sources`."""
         if not self.outputs:
             name = self.infos[0].name
             if name not in carried:
@@ -48,11 +51,15 @@ class TensorGroup:
                     "such tensors out with --exclude, or export an earlier checkpoint."
                 )
             return {name: read_full(carried[name])}
-        values, rest = [], iter(sources)
+        remaining = iter(sources)
+        values = []
         for output in self.outputs:
-            weight, changes = next(rest), output["updates"]
-            values.append(merging.merged(weight, changes, [next(rest) for _ in merging.operands(changes)]))
-        return tracing.replay(self.conversion, values) if self.conversion else {self.outputs[0]["name"]: values[0]}
+            weight = next(remaining)
+            operands = [next(remaining) for _ in merging.operands(output["updates"])]
+            values.append(merging.merged(weight, output["updates"], operands))
+        if self.conversion:
+            return tracing.replay(self.conversion, values)
+        return {self.outputs[0]["name"]: values[0]}
 
 
 def _exported_dtype(output: RecipeTensor, held: torch.dtype, asked: torch.dtype | None) -> torch.dtype:
@@ -65,29 +72,29 @@ def _exported_dtype(output: RecipeTensor, held: torch.dtype, asked: torch.dtype 
 
 
 def tensor_groups(recipe: Recipe, weights: WeightReader, dtype: torch.dtype | None) -> list[TensorGroup]:
-    """In the model's order. `dtype` is the export's, and None stands for the recipe's."""
+    """Returns the groups in the model's order, reading no values. With no `dtype`, the recipe's dtypes apply."""
     main = {output["name"]: output for output in recipe["outputs"] if output["file"] is None}
-    taken = {name for conversion in recipe["conversions"] for name in conversion["inputs"]}
-    starting: dict[str, list[Conversion]] = {}
+    converted = {name for conversion in recipe["conversions"] for name in conversion["inputs"]}
+    by_first_input: dict[str, list[Conversion]] = {}
     for conversion in recipe["conversions"]:
-        starting.setdefault(conversion["inputs"][0], []).append(conversion)
+        by_first_input.setdefault(conversion["inputs"][0], []).append(conversion)
 
     def info(output: RecipeTensor) -> TensorInfo:
         shape, held = weights.describe(output["source"])
         return TensorInfo(output["name"], shape, _exported_dtype(output, held, dtype))
 
-    found = []
+    groups = []
     for output in recipe["outputs"]:
-        if output["file"] is not None or output["name"] not in taken:
-            found.append(TensorGroup(infos=[info(output)], file=output["file"], outputs=[output]))
+        if output["file"] is not None or output["name"] not in converted:
+            groups.append(TensorGroup(infos=[info(output)], file=output["file"], outputs=[output]))
             continue
-        for conversion in starting.get(output["name"], ()):
+        for conversion in by_first_input.get(output["name"], ()):
             outputs = [main[name] for name in conversion["inputs"]]
             inputs = [info(each) for each in outputs]
             results = tracing.replay(conversion, [torch.empty(each.shape, device="meta") for each in inputs])
             widest = reduce(torch.promote_types, (each.dtype for each in inputs))
             infos = [TensorInfo(name, tuple(meta.shape), widest) for name, meta in results.items()]
-            found.append(TensorGroup(infos=infos, outputs=outputs, conversion=conversion))
-    for name, (shape, kind) in recipe["carried"].items():
-        found.append(TensorGroup(infos=[TensorInfo(name, tuple(shape), getattr(torch, kind))]))
-    return found
+            groups.append(TensorGroup(infos=infos, outputs=outputs, conversion=conversion))
+    for name, (shape, carried_dtype) in recipe["carried"].items():
+        groups.append(TensorGroup(infos=[TensorInfo(name, tuple(shape), getattr(torch, carried_dtype))]))
+    return groups
