@@ -1,4 +1,4 @@
-"""Giving the masters and buffers their first values, without any rank holding the whole model."""
+"""Giving the masters and buffers their first values, without any rank holding the full model."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
@@ -11,14 +11,15 @@ from gradloom.comm.mesh import Mesh
 from gradloom.core.errors import UsageError
 from gradloom.core.param_state import ParamState
 from gradloom.hf.initial import initial_values
-from gradloom.hf.lazy import SourceTensor
+from gradloom.hf.lazy import SourceTensor, read_full
 from gradloom.hf.source import find_loaded_source, source_of, tied_value, weights_for
 
 
 class Filler:
-    """A tensor's value comes from `weights` if it is there, else from rank 0, or if on meta, from initialisation.
+    """Finds each tensor's first value, and later copies this rank's shard of it into the engine's buffers.
 
-    Make this before anything changes the model.
+    A tensor that `weights` has takes that value. Any other is initialised if it is on the meta device, and otherwise
+    is broadcast from rank 0. Create this before anything changes the model, whose names and shapes it reads.
     """
 
     def __init__(
@@ -29,7 +30,7 @@ class Filler:
         seed: int,
         elsewhere: Collection[str] = (),
     ) -> None:
-        """No value is made for the parameters that only other stages hold, `elsewhere`."""
+        """`elsewhere` names the parameters that only other pipeline stages hold, which are not initialised here."""
         self._model = model
         self.originals = Originals()
         stored = weights_for(model, weights) if weights is not None else {}
@@ -39,10 +40,11 @@ class Filler:
             buffers.setdefault(buffer, []).append(name)
         self._buffer_names = list(buffers.values())
         self._stored: dict[str, SourceTensor] = {}
-        fresh = set()
+        to_initialise = set()
         for tensor, aliases in (*names.items(), *buffers.items()):
             if present := {name: stored[name] for name in aliases if name in stored}:
-                value = self._stored[aliases[0]] = tied_value("`weights`", present)
+                value = tied_value("`weights`", present)
+                self._stored[aliases[0]] = value
                 if tuple(value.shape) != tuple(tensor.shape):
                     raise UsageError(
                         f"{next(iter(present))} has shape {tuple(value.shape)} in `weights`, but "
@@ -54,15 +56,16 @@ class Filler:
                         f"{weights} has no tensor named {aliases[0]}. To initialise the missing ones or rename the "
                         "stored ones, pass a mapping as `weights`."
                     )
-                fresh.add(aliases[0])
+                to_initialise.add(aliases[0])
         if weights is not None and not self._stored:
             raise UsageError(f"No name in `weights` is one of the model's, such as {next(iter(names.values()))[0]}.")
-        self._fresh = fresh
-        here = fresh.difference(elsewhere)
+        self._to_initialise = to_initialise
+        here = to_initialise.difference(elsewhere)
         self._initial: Iterator[tuple[str, Tensor]] = initial_values(model, seed, only=here) if here else iter(())
 
     @torch.no_grad()
     def fill(self, entries: Sequence[ParamState], mesh: Mesh) -> None:
+        """Fills the masters and the buffers. Collective."""
         by_name = {entry.spec.name: entry for entry in entries}
         buffers = {}
         for name, value in self._initial:
@@ -74,22 +77,28 @@ class Filler:
         for name, entry in by_name.items():
             if name in self._stored:
                 self._fill(entry, self._stored[name])
-            elif name not in self._fresh:
+            elif name not in self._to_initialise:
                 self._fill(entry, from_rank0(entry.param, name, mesh))
                 self._recover_stored_bits(entry)
         self._agree_on_originals(entries, mesh)
+        self._fill_buffers(buffers, mesh)
+        if mesh.rank == 0 and (source := source_of(self._model)):
+            source.read_carried()
+
+    def _fill_buffers(self, initial: Mapping[str, Tensor], mesh: Mesh) -> None:
         for aliases in self._buffer_names:
-            name, buffer = aliases[0], self._model.get_buffer(aliases[0])
+            name = aliases[0]
+            buffer = self._model.get_buffer(name)
             if name in self._stored:
-                value = self._stored[name][(slice(None),) * buffer.ndim]
+                value = read_full(self._stored[name])
+            elif name in self._to_initialise:
+                value = initial[name]
             else:
-                value = buffers[name] if name in self._fresh else from_rank0(buffer, name, mesh)
+                value = from_rank0(buffer, name, mesh)
             value = value.to(mesh.device, buffer.dtype, copy=True)
             for alias in aliases:
                 parent, _, leaf = alias.rpartition(".")
                 setattr(self._model.get_submodule(parent), leaf, value)
-        if mesh.rank == 0 and (source := source_of(self._model)):
-            source.read_carried()
 
     def _fill(self, entry: ParamState, full: Any) -> None:
         """Copies this rank's pieces of a parameter, and keeps those of a frozen one if that rounds them."""
@@ -113,7 +122,7 @@ class Filler:
             self._keep_if_rounded(entry, [with_edits(stored[piece.box.slices], piece.tensor) for piece in pieces])
 
     def _keep_if_rounded(self, entry: ParamState, values: list[Tensor]) -> None:
-        """`values` are those of the entry's pieces."""
+        """Keeps `values`, one for each of the entry's pieces, in host memory if the compute dtype rounds any."""
         if not entry.spec.primary:
             return
         narrowed = [value.cpu() for value in values if can_round(value.dtype, entry)]
@@ -144,6 +153,7 @@ def _widest_dtypes(a: dict[str, torch.dtype], b: dict[str, torch.dtype]) -> dict
 
 
 def from_rank0(tensor: Tensor, name: str, mesh: Mesh) -> Tensor:
+    """Returns rank 0's value of the tensor. Collective."""
     if mesh.size == 1 or not tensor.numel():
         return tensor.detach()
     copy = tensor.detach().to(mesh.device, copy=True, memory_format=torch.contiguous_format)

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from gradloom.core.errors import UsageError
 from gradloom.hf import freezing
-from gradloom.hf.adapters.loading import adapter_config, adapter_tensors
+from gradloom.hf.adapters.loading import adapter_config, adapter_tensors, token_rows
 from gradloom.hf.adapters.merging import Merger
 from gradloom.hf.export.saved import SavedModel
 from gradloom.hf.lazy import LazyTensor, read_full
@@ -71,7 +70,7 @@ def assemble(
     names = {id(tensor): name for name, tensor in reversed(state.items())}
     tensors = {names[id(before[name])]: lazy for name, lazy in stored.tensors.items()}
     tensors |= {names[id(state[name])]: lazy for name, lazy in adapter.items()}
-    tensors = _token_rows(model, names, tensors) | _side_tensors(source, model) | tensors
+    tensors = token_rows(model, names, tensors) | _side_tensors(source, model) | tensors
     if frozen := freezing.freeze(model, freeze, what="--freeze"):
         notes.append(f"--freeze matches {len(frozen)} of the model's tensors, from {frozen[0]} to {frozen[-1]}.")
     if whole:
@@ -129,33 +128,6 @@ def _with_new_adapter(model: Any, source: ModelSource, lora: Lora, dropout: bool
         adapt_towers=source.build.train_towers,
         adapt_routers=source.build.adapt_routers,
     )
-
-
-@dataclass(frozen=True)
-class _Rows:
-    """Some rows of a lazy matrix."""
-
-    weight: LazyTensor
-    rows: list[int]
-    shape: tuple[int, ...]
-
-    def __getitem__(self, slices: tuple[slice, ...]) -> Tensor:
-        first = min(self.rows)
-        block = self.weight[slice(first, max(self.rows) + 1), slice(None)]
-        return block[[row - first for row in self.rows]][slices]
-
-
-def _token_rows(model: Any, names: dict[int, str], tensors: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
-    """Returns first values for peft's trained token rows. It copied them from a weight that had no values yet."""
-    values: dict[str, LazyTensor] = {}
-    for layer in model.modules():
-        if "trainable_tokens_delta" not in dict(layer.named_children()):
-            continue
-        if weight := tensors.get(names[id(layer.base_layer.weight)]):
-            rows = list(layer.token_indices["default"])
-            for copy in (layer.trainable_tokens_delta["default"], layer.trainable_tokens_original["default"]):
-                values[names[id(copy)]] = _Rows(weight, rows, tuple(copy.shape))
-    return values
 
 
 def _side_tensors(source: ModelSource, model: Any) -> dict[str, LazyTensor]:

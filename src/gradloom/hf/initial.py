@@ -3,6 +3,9 @@
 The work happens on a copy of the module tree whose tensors are all meta. One part of it at a time gets real memory,
 and the initialisers of that part's modules run, children first, and then those of its ancestors, which may write
 into it too. What they write to other parts falls on meta tensors and costs nothing.
+
+The memory starts as NaN, or a byte pattern for integers, so a tensor that no initialiser writes is noticed. Each
+initialiser's seed comes from its module's name, so every rank gets the same values whichever parts it makes.
 """
 
 import copy
@@ -35,7 +38,7 @@ class _Registration(NamedTuple):
 
 
 def initial_values(model: nn.Module, seed: int, only: Collection[str] | None = None) -> Iterator[tuple[str, Tensor]]:
-    """Whole CPU values for the model's meta parameters and buffers, or for those of them named in `only`.
+    """Yields full CPU values for the model's meta parameters and buffers, or for those of them named in `only`.
 
     The model's structure is copied by this call, so it may change before the iteration. A tied tensor comes once,
     under its first name. Values depend on `seed` and the names alone.
@@ -98,14 +101,16 @@ def _unwritten(tensor: Tensor | None) -> bool:
 
 
 def _lineage(name: str) -> list[str]:
-    """A module's name, then those of its ancestors up to the root."""
+    """Returns a module's name, then those of its ancestors up to the root."""
     words = name.split(".") if name else []
     return [".".join(words[:count]) for count in range(len(words), -1, -1)]
 
 
 @contextmanager
 def _private_randomness() -> Iterator[None]:
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+    """Restores the user's random states afterwards."""
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     try:
         with torch.random.fork_rng(devices=[]), torch.no_grad(), torch.device("cpu"):
             yield
@@ -115,10 +120,12 @@ def _private_randomness() -> Iterator[None]:
 
 
 class _BlockInitialiser:
+    """Initialises a meta model part by part. A part is a repeated block, or one module outside the blocks."""
+
     def __init__(self, model: nn.Module, seed: int, blocks: list[str]) -> None:
         self.seed = seed
         self.modules = dict(model.named_modules())
-        self.slots: dict[int, list[_Registration]] = {}
+        self.registrations: dict[int, list[_Registration]] = {}  # By the id of the tensor. A tied one has several.
         self.parts: dict[str, dict[str, _Registration]] = {}
         for owner, module in self.modules.items():
             part = next((name for name in _lineage(owner) if name in blocks), owner)
@@ -127,9 +134,9 @@ class _BlockInitialiser:
                     if tensor is None:
                         continue
                     slot = _Registration(owner, table, key, tensor)
-                    if id(tensor) not in self.slots:
+                    if id(tensor) not in self.registrations:
                         self.parts.setdefault(part, {})[f"{owner}.{key}" if owner else key] = slot
-                    self.slots.setdefault(id(tensor), []).append(slot)
+                    self.registrations.setdefault(id(tensor), []).append(slot)
 
     def values(self, wanted: set[str]) -> Iterator[tuple[str, Tensor]]:
         for part, slots in self.parts.items():
@@ -161,14 +168,15 @@ class _BlockInitialiser:
                     self._run(name, part)
             return {name: slot.table[slot.key].detach() for name, slot in returned.items()}
         finally:
-            for slots in self.slots.values():
+            for slots in self.registrations.values():
                 self._bind(slots[0], slots[0].meta)
 
     def _bind(self, slot: _Registration, tensor: Tensor) -> None:
-        for place in self.slots[id(slot.meta)]:
+        for place in self.registrations[id(slot.meta)]:
             place.table[place.key] = tensor
 
     def _run(self, name: str, part: str) -> None:
+        """Runs the model's `_init_weights` on a module, and the module's own reset if that leaves a tensor out."""
         module = self.modules[name]
         # The part is in the seed too, or an ancestor would draw the same numbers for every block.
         seed = int.from_bytes(hashlib.sha256(f"{self.seed}/{part}/{name}".encode()).digest()[:4], "little")
@@ -197,7 +205,7 @@ class _BlockInitialiser:
             ) from error
 
     def _scheme(self, name: str) -> Callable[[nn.Module], None] | None:
-        """The `_init_weights(module)` of the nearest enclosing model."""
+        """Returns the `_init_weights(module)` of the nearest enclosing model."""
         if any(word.startswith("lora_") for word in name.split(".")):
             return None
         for ancestor in _lineage(name):
@@ -210,7 +218,7 @@ class _BlockInitialiser:
         """peft adds its layers to a finished model, whose own scheme would make them start as a random change."""
         configs: Any = next((c for at in _lineage(name) if (c := getattr(self.modules[at], "peft_config", None))), {})
         for adapter in (*layer.lora_A, *layer.lora_embedding_A):
-            how = getattr(configs.get(adapter), "init_lora_weights", True)
-            if how not in (True, False, "gaussian"):
-                raise UsageError(f"{name}: init_lora_weights={how!r} needs the base model's values. {_REMEDY}")
-            layer.reset_lora_parameters(adapter, how)
+            method = getattr(configs.get(adapter), "init_lora_weights", True)
+            if method not in (True, False, "gaussian"):
+                raise UsageError(f"{name}: init_lora_weights={method!r} needs the base model's values. {_REMEDY}")
+            layer.reset_lora_parameters(adapter, method)

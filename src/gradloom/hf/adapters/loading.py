@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -101,3 +102,30 @@ def with_adapter_merged(source: ModelSource, model: Any, base: Mapping[str, Lazy
 
 def _merge(name: str, weight: LazyTensor, changes: list[WeightChange], operands: list[LazyTensor]) -> dict[str, Tensor]:
     return {name: merging.merged(read_full(weight), changes, [read_full(operand) for operand in operands])}
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """Some rows of a lazy matrix."""
+
+    weight: LazyTensor
+    rows: list[int]
+    shape: tuple[int, ...]
+
+    def __getitem__(self, slices: tuple[slice, ...]) -> Tensor:
+        first = min(self.rows)
+        block = self.weight[slice(first, max(self.rows) + 1), slice(None)]
+        return block[[row - first for row in self.rows]][slices]
+
+
+def token_rows(model: Any, names: dict[int, str], tensors: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
+    """Returns first values for peft's trained token rows. It copied them from a weight that had no values yet."""
+    values: dict[str, LazyTensor] = {}
+    for layer in model.modules():
+        if "trainable_tokens_delta" not in dict(layer.named_children()):
+            continue
+        if weight := tensors.get(names[id(layer.base_layer.weight)]):
+            rows = list(layer.token_indices["default"])
+            for copy in (layer.trainable_tokens_delta["default"], layer.trainable_tokens_original["default"]):
+                values[names[id(copy)]] = _Rows(weight, rows, tuple(copy.shape))
+    return values

@@ -1,4 +1,8 @@
-"""Adding peft adapters into the weights that they change, one tensor at a time."""
+"""Merging peft adapters into the weights that they change, one tensor at a time.
+
+peft's own merge needs the full model in memory. Here `Merger` reads only the model's structure, and describes each
+weight's changes as plain JSON that names the adapter's tensors. `merged` applies those later, without the model or peft.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NotRequired, TypedDict
@@ -6,6 +10,7 @@ from typing import Any, NotRequired, TypedDict
 import torch
 from torch import Tensor, nn
 
+from gradloom.checkpoint.state import ModelState
 from gradloom.core.errors import UsageError
 
 
@@ -31,12 +36,12 @@ WeightChange = LoraUpdate | NewRows
 
 
 def operands(changes: Sequence[WeightChange]) -> list[str]:
-    """The tensors that `merged` needs beside the weight."""
+    """Returns the names of the tensors that `merged` needs besides the weight."""
     return [name for change in changes for key in ("a", "b", "values") if isinstance(name := change.get(key), str)]
 
 
 def merged(weight: Tensor, changes: Sequence[Any], tensors: Sequence[Tensor]) -> Tensor:
-    """The changed weight, in fp32 or wider. `tensors` are the values of `operands(changes)`."""
+    """Returns the changed weight, in fp32 or wider. `tensors` are the values of `operands(changes)`."""
     if not changes:
         return weight
     weight = weight.to(torch.promote_types(weight.dtype, torch.float32), copy=True)
@@ -45,11 +50,17 @@ def merged(weight: Tensor, changes: Sequence[Any], tensors: Sequence[Tensor]) ->
         if "rows" in change:
             weight[change["rows"]] = next(rest)
             continue
-        a, b = next(rest), next(rest)
-        if count := change.get("experts"):
-            a, b = a.reshape(count, -1, a.shape[1]), b.reshape(b.shape[0], -1, count).permute(2, 0, 1)
-        left, right = (a.mT, b.mT) if change["transpose"] else (b, a)
-        (weight.baddbmm_ if count else weight.addmm_)(left, right, alpha=change["scale"])
+        a = next(rest)
+        b = next(rest)
+        if experts := change.get("experts"):
+            # peft stacks the experts along the rank: a is [experts * rank, in], and b is [out, rank * experts].
+            a = a.reshape(experts, -1, a.shape[1])
+            b = b.reshape(b.shape[0], -1, experts).permute(2, 0, 1)
+        add_product = weight.baddbmm_ if experts else weight.addmm_
+        if change["transpose"]:
+            add_product(a.mT, b.mT, alpha=change["scale"])
+        else:
+            add_product(b, a, alpha=change["scale"])
     return weight
 
 
@@ -58,11 +69,22 @@ def has_adapters(model: nn.Module) -> bool:
 
 
 def is_wrapper(model: nn.Module) -> bool:
+    """Returns whether this is a PeftModel. A model can also have adapters injected into it, with no wrapper."""
     return hasattr(type(model), "get_base_model")
 
 
+def check_not_unloaded(state: ModelState) -> None:
+    """Raises if peft has removed adapters that the engine still holds."""
+    present = set(map(id, state.model.parameters()))
+    for entry in state.entries:
+        if id(entry.param) not in present and "lora_" in entry.spec.name:
+            raise UsageError(
+                f"{entry.spec.name} has been unloaded. Export before merge_and_unload(), with lora='merged'."
+            )
+
+
 class Merger:
-    """Maps a model's names to those that it has without its adapters. A model with none keeps its names."""
+    """Maps a model's names to its *plain* names, which it has without adapters. A model with none keeps its names."""
 
     def __init__(self, model: Any) -> None:
         self.base = model.get_base_model() if is_wrapper(model) else model
@@ -72,43 +94,55 @@ class Merger:
         self._layers: dict[str, Any] = {n: m for n, m in modules.items() if hasattr(type(m), "adapter_layer_names")}
 
     def check(self) -> None:
+        """Raises if the model has a kind of adapter that can't be merged here."""
         for name, config in self._configs.items():
             if config.peft_type not in ("LORA", "TRAINABLE_TOKENS"):
                 raise _unmergeable(f"The adapter {name!r} is of the kind {config.peft_type.value}")
 
     def plain_prefix(self, module: str) -> str:
-        """The plain name of a module's parent, with its dot."""
+        """Returns the plain name of a module's parent, with a dot at its end."""
         parent = module.removeprefix(self._prefix).rpartition(".")[0]
         return f"{parent}." if parent else ""
 
     def plain_name(self, name: str) -> str | None:
-        """None for an adapter's own tensor."""
-        found = self._unwrapped(name)
-        return found[0].removeprefix(self._prefix) if found else None
+        """Returns the tensor's name without adapters, or None for an adapter's own tensor."""
+        unwrapped = self._unwrapped(name)
+        return unwrapped[0].removeprefix(self._prefix) if unwrapped else None
 
     def changes(self, name: str) -> list[WeightChange]:
-        found = self._unwrapped(name)
-        leaf, paths = name.rpartition(".")[2], found[1] if found else []
-        return [change for path in reversed(paths) for change in _changes(path, self._layers[path], leaf)]
+        """Returns what the active adapters change in this tensor, innermost first."""
+        unwrapped = self._unwrapped(name)
+        if unwrapped is None:
+            return []
+        leaf = name.rpartition(".")[2]
+        return [change for path in reversed(unwrapped[1]) for change in _changes(path, self._layers[path], leaf)]
 
     def _unwrapped(self, name: str) -> tuple[str, list[str]] | None:
-        """The name without the steps into adapter layers, and those layers, outermost first. They may be nested."""
-        words, plain, paths, at = name.split("."), [], [], 0
-        while at < len(words):
-            if (path := ".".join(words[:at])) in self._layers:
-                inner = _inner(self._layers[path])
-                if words[at : at + len(inner)] != inner:
+        """Returns the name without its steps into adapter layers, and the paths of those layers, outermost first.
+
+        So `q_proj.base_layer.weight` gives `q_proj.weight` and `["q_proj"]`. A name that enters an adapter layer by
+        another way, such as `q_proj.lora_A.default.weight`, gives None.
+        """
+        words = name.split(".")
+        plain = []
+        paths = []
+        position = 0
+        while position < len(words):
+            path = ".".join(words[:position])
+            if path in self._layers:
+                inner = _wrapped_path(self._layers[path])
+                if words[position : position + len(inner)] != inner:
                     return None
                 paths.append(path)
-                at += len(inner)
+                position += len(inner)
             else:
-                plain.append(words[at])
-                at += 1
+                plain.append(words[position])
+                position += 1
         return ".".join(plain), paths
 
 
-def _inner(layer: Any) -> list[str]:
-    """The way from an adapter layer to the module that it stands for."""
+def _wrapped_path(layer: Any) -> list[str]:
+    """Returns the path from an adapter layer to the module that it wraps."""
     if "modules_to_save" in layer.adapter_layer_names:
         active = [adapter for adapter in _active(layer) if adapter in layer.modules_to_save]
         return ["modules_to_save", active[0]] if active else ["original_module"]
@@ -116,8 +150,9 @@ def _inner(layer: Any) -> list[str]:
 
 
 def _changes(path: str, layer: Any, leaf: str) -> list[WeightChange]:
+    """Returns what the adapter layer at `path` changes in the parameter `leaf` of the module that it wraps."""
     kinds = layer.adapter_layer_names
-    if _inner(layer) != ["base_layer"]:
+    if _wrapped_path(layer) != ["base_layer"]:
         return []
     if "lora_A" not in kinds and "trainable_tokens_delta" not in kinds:
         raise _unmergeable(f"{path} is a {type(layer).__name__}")
@@ -138,11 +173,13 @@ def _update(path: str, layer: Any, adapter: str) -> LoraUpdate:
         raise _unmergeable(f"{path} uses DoRA, a bias or another variant of LoRA")
     scale = float(layer.scaling[adapter])
     if adapter in layer.lora_embedding_A:
-        a, b = f"{path}.lora_embedding_A.{adapter}", f"{path}.lora_embedding_B.{adapter}"
+        a = f"{path}.lora_embedding_A.{adapter}"
+        b = f"{path}.lora_embedding_B.{adapter}"
         return LoraUpdate(a=a, b=b, scale=scale, transpose=True)
     if not isinstance(layer.lora_A[adapter], nn.Linear) or isinstance(layer.get_base_layer(), nn.MultiheadAttention):
         raise _unmergeable(f"{path} is a {type(layer).__name__}")
-    a, b = f"{path}.lora_A.{adapter}.weight", f"{path}.lora_B.{adapter}.weight"
+    a = f"{path}.lora_A.{adapter}.weight"
+    b = f"{path}.lora_B.{adapter}.weight"
     if "parameter_name" in vars(layer) and layer.get_param().ndim == 3:
         transpose = not getattr(layer, "_did_swap_in_out_features", False)
         return LoraUpdate(a=a, b=b, scale=scale, transpose=transpose, experts=layer.num_experts)

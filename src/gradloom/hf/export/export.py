@@ -32,6 +32,7 @@ from gradloom.comm.full_tensors import FullTensors
 from gradloom.core.errors import UsageError
 from gradloom.core.files import sync
 from gradloom.hf import shards
+from gradloom.hf.adapters.merging import check_not_unloaded
 from gradloom.hf.companions import write_companions
 from gradloom.hf.export.configs import CONFIG
 from gradloom.hf.export.recipe import Recipe, check_tokenizer, recipe
@@ -86,12 +87,7 @@ def export(state: ModelState, path: StrPath, **options: Any) -> None:
     extras = _ExportExtras(tokenizer=chosen.tokenizer)
 
     def plan() -> _ExportPlan:
-        present = set(map(id, state.model.parameters()))
-        for entry in state.entries:
-            if id(entry.param) not in present and "lora_" in entry.spec.name:
-                raise UsageError(
-                    f"{entry.spec.name} has been unloaded. Export before merge_and_unload(), with lora='merged'."
-                )
+        check_not_unloaded(state)
         if source := source_of(state.model):
             extras.companions = source.companions
             extras.carried = source.carried

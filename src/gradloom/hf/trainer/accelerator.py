@@ -20,8 +20,9 @@ from gradloom.engine.engine import Engine
 
 
 class Turns:
-    """A rank whose batch has no image skips the tower, and ends its forward while others still gather weights.
+    """Keeps ranks that run different modules from waiting for each other in different collectives.
 
+    A rank whose batch has no image skips the tower, and ends its forward while others still gather weights.
     It must go on serving those gathers before it enters a collective that the engine knows nothing of: one of the
     accelerator's, or of another model's engine.
     """
@@ -57,9 +58,10 @@ class EngineAccelerator(Accelerator):
     def convert(
         cls, accelerator: Any, layout: Layout, start: Callable[[], Engine], frozen: Callable[[nn.Module, bool], None]
     ) -> None:
-        """In place, because the Trainer makes it in the middle of its own set-up."""
+        """Changes the accelerator's class in place, because the Trainer makes it in the middle of its own set-up."""
         accelerator._grid = Grid(layout, accelerator.num_processes)
-        accelerator._start_engine, accelerator._start_frozen = start, frozen
+        accelerator._start_engine = start
+        accelerator._start_frozen = frozen
         accelerator.turns = Turns()
         accelerator.__class__ = cls
         if accelerator._copies > 1:
@@ -75,10 +77,11 @@ class EngineAccelerator(Accelerator):
 
     @property
     def _copies(self) -> int:
+        """The number of ranks that are given the same batch."""
         return self.state.num_processes // self.num_processes
 
     def _of_data_ranks(self, gathered: Any) -> Any:
-        """From each rank's equal share of a tensor or a list, those of one rank for each batch."""
+        """Takes a tensor or a list that was gathered from all ranks, and keeps one copy of each data rank's share."""
         share = len(gathered) // self.state.num_processes
         parts = [gathered[rank * share : (rank + 1) * share] for rank in self._first_copies()]
         return torch.cat(parts) if isinstance(gathered, Tensor) else [item for part in parts for item in part]
@@ -138,7 +141,8 @@ class EngineAccelerator(Accelerator):
         return super().prepare_optimizer(optimizer, device_placement=False)
 
     def clip_grad_norm_(self, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2) -> Tensor:
-        engine, chosen = self._start_engine(), list(parameters)
+        engine = self._start_engine()
+        chosen = list(parameters)
         if set(map(id, chosen)) == {id(entry.param) for entry in engine.entries}:
             return engine.clip_grad_norm_(max_norm, norm_type)
         return super().clip_grad_norm_(chosen, max_norm, norm_type)

@@ -32,7 +32,7 @@ _VERSION = 1
 
 
 class TrainerStorage(Trainer):
-    """Every rank runs each of these."""
+    """The Trainer's saving and loading, done through the engine. Every rank calls each of these methods."""
 
     engine: Engine
     _stored_dtype: torch.dtype
@@ -42,17 +42,17 @@ class TrainerStorage(Trainer):
     _in_own_loader = False
 
     def _overrides(self, name: str) -> bool:
-        """Whether the user's classes have their own such method."""
+        """Returns whether the user's classes define the method `name`."""
         ahead = type(self).__mro__[: type(self).__mro__.index(TrainerStorage)]
         return any(name in vars(cls) for cls in ahead if not cls.__module__.startswith("gradloom."))
 
     def _saves_itself(self) -> bool:
-        """Whether the trainer or the model has saving of its own, for which an export can't stand in."""
+        """Returns whether the trainer or the model has saving of its own, for which an export can't stand in."""
         save = getattr(type(self.model), "save_pretrained", None)
         return self._overrides("_save") or not (save is None or save.__module__.startswith(("transformers.", "peft.")))
 
     def _full_weights(self, *, rank0_only: bool) -> dict[str, Tensor]:
-        """The parameters on the CPU, as the stock Trainer would have them."""
+        """Returns the full parameters on the CPU, as the stock Trainer would have them."""
         named = self.engine.iter_state_dict(rank0_only=rank0_only)
         return {name: value.to(self._given_dtypes[name]) for name, value in named if name in self._given_dtypes}
 
@@ -96,7 +96,8 @@ class TrainerStorage(Trainer):
 
     def _save_rng_state(self, output_dir: str) -> None:
         """This is the last file of each rank. Next, rank 0 marks the checkpoint finished and deletes older ones."""
-        save, folder = super()._save_rng_state, Path(output_dir)
+        save = super()._save_rng_state
+        folder = Path(output_dir)
 
         def save_durably() -> None:
             save(output_dir)
@@ -110,7 +111,7 @@ class TrainerStorage(Trainer):
         self.engine.save(folder / SUBFOLDER, optimizer, extra)
 
     def _newest_checkpoint(self) -> str:
-        """The Trainer's own search would take a folder that a kill has left half written."""
+        """Returns the newest finished checkpoint. The Trainer's own search would take one that is half written."""
 
         def search() -> str:
             folders = Path(self.args.output_dir).glob("checkpoint-*")
@@ -136,7 +137,8 @@ class TrainerStorage(Trainer):
             raise UsageError(
                 f"{folder} has trainer format {found}, and this gradloom reads {_VERSION}. Upgrade gradloom."
             )
-        then, now = extra["samples_per_step"], self.get_total_train_batch_size(self.args)
+        then = extra["samples_per_step"]
+        now = self.get_total_train_batch_size(self.args)
         if then != now and not self.args.ignore_data_skip:
             per_micro_batch = now // self.args.gradient_accumulation_steps
             if then % per_micro_batch == 0:
@@ -150,7 +152,7 @@ class TrainerStorage(Trainer):
             )
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        """The weights come later, with the optimizer's state."""
+        """Does nothing, because the engine loads the weights later, with the optimizer's state."""
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is None:

@@ -50,15 +50,19 @@ class EngineTrainer(TrainerStorage):
         """The engine moves only this rank's part."""
 
     def _options(self) -> dict[str, Any]:
-        args, given = self.args, self._gradloom_options
+        """Returns the options of `parallelize`: those that the TrainingArguments imply, and then the user's own."""
+        args = self.args
         options = {"device": args.device, "timeout": float(args.ddp_timeout), "cuda_graph": False}
-        options |= {"dtype": torch.bfloat16} if args.bf16 else {}
-        options |= {"broadcast_buffers": False} if args.ddp_broadcast_buffers is False else {}
-        options |= {"compile": True} if args.torch_compile else {}
-        return options | {name: value for name, value in given.items() if name != "cuda_graph"}
+        if args.bf16:
+            options["dtype"] = torch.bfloat16
+        if args.ddp_broadcast_buffers is False:
+            options["broadcast_buffers"] = False
+        if args.torch_compile:
+            options["compile"] = True
+        return options | {name: value for name, value in self._gradloom_options.items() if name != "cuda_graph"}
 
     def _start_engine(self) -> Engine:
-        """Once for each model: `model_init` makes a new one for every run."""
+        """Returns the model's engine, starting it if need be. `model_init` makes a new model for every run."""
         if (engine := vars(self).get("engine")) is not None and engine.model is self.model:
             return engine
         if engine is not None:
