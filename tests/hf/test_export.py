@@ -92,7 +92,7 @@ def test_export_from_gpus(gpu_ranks, tmp_path):
 
 @pytest.mark.parametrize("kind", ["gpt2", "mixtral"])
 def test_models_whose_published_files_have_other_names(tmp_path, kind):
-    from tests.checkpoint.test_sources import hugging_face
+    from tests.hf.test_sources import hugging_face
 
     engine, _ = setup(hugging_face(kind, "cpu"))
     engine.export(tmp_path)
@@ -139,7 +139,7 @@ def test_a_plain_module_with_a_side_file(tmp_path):
 def with_lora(case, inject=False):
     import peft
 
-    from tests.checkpoint.test_sources import hugging_face
+    from tests.hf.test_sources import hugging_face
 
     base = hugging_face("gpt2", "cpu") if case == "conv1d" else llama()
     options = {
