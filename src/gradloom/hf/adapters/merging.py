@@ -1,7 +1,7 @@
 """Merging peft adapters into the weights that they change, one tensor at a time.
 
 peft's own merge needs the full model in memory. Here `Merger` reads only the model's structure, and describes each
-weight's changes as plain JSON that names the adapter's tensors. `merged` applies those later, without the model or peft.
+weight's changes as plain JSON that names the adapter's tensors. `merged` applies those later, without the model.
 """
 
 from collections.abc import Sequence

@@ -112,9 +112,8 @@ def export_checkpoint(checkpoint: StrPath, path: StrPath, **options: Any) -> dic
         raise UsageError(f"{path} is in the checkpoint, and would be deleted with it. Export to another folder.")
     ranks.rounds("checksums", [partial(saved.reader.verify, name) for name in saved.files], 4)
     extras = _ExportExtras(tokenizer=chosen.tokenizer, companions=saved.companions(), carried=saved.carried)
-    return _write(
-        ranks, saved, ranks.each("a plan", lambda: _ExportPlan(saved.recipe(chosen.lora), chosen)), folder, extras
-    )
+    plan = ranks.each("a plan", lambda: _ExportPlan(saved.recipe(chosen.lora), chosen))
+    return _write(ranks, saved, plan, folder, extras)
 
 
 class _ExportPlan:
