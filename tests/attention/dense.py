@@ -8,8 +8,7 @@ from unittest.mock import patch
 
 import torch
 
-from gradloom.attention import cudnn, flash, flex
-from gradloom.core import torch_compat
+from gradloom.attention import cudnn, flash, flex, torch_ops
 
 
 def scores_of(q, k, scale):
@@ -76,8 +75,8 @@ def flash_on_cpu():
     """All of the GPU's path but the kernel itself."""
     with (
         patch.object(flash, "serves", lambda q, v, documents, how: not how.softcap),
-        patch.object(torch_compat, "flash_forward", _forward),
-        patch.object(torch_compat, "flash_backward", _backward),
+        patch.object(torch_ops, "flash_forward", _forward),
+        patch.object(torch_ops, "flash_backward", _backward),
     ):
         yield
 
@@ -112,7 +111,7 @@ def cudnn_on_cpu():
         patch.multiple(cudnn, _LEAST_LENGTH=2, _LEAST_STEP=2, _LENGTHS_IN_AN_OCTAVE=2),
         patch.object(cudnn, "_passes_check", cache(cudnn._passes_check.__wrapped__)),
         patch.multiple(
-            torch_compat, prefers_cudnn=lambda q, v: True, cudnn_forward=_cudnn_forward, cudnn_backward=_cudnn_backward
+            torch_ops, prefers_cudnn=lambda q, v: True, cudnn_forward=_cudnn_forward, cudnn_backward=_cudnn_backward
         ),
     ):
         yield

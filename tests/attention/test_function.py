@@ -8,14 +8,13 @@ import pytest
 import torch
 
 from gradloom import GradloomError, Layout
-from gradloom.attention import cudnn, flash, flash4, flex, tiles
+from gradloom.attention import cudnn, flash, flash4, flex, tiles, torch_ops
 from gradloom.attention.checks import Case as Batch
 from gradloom.attention.documents import Bounds, Documents, Scores
 from gradloom.attention.function import LOCAL, check_attention, kernel_for
 from gradloom.comm.mesh import Mesh
 from gradloom.context_parallel import chunks, heads, route
 from gradloom.context_parallel.ends import Share
-from gradloom.core import torch_compat
 from gradloom.testing import hostile
 from tests.attention.dense import cudnn_on_cpu, dense_attention, flash_on_cpu, flex_on_cpu
 
@@ -180,14 +179,14 @@ def test_the_check_finds_one_wrong_tile(fault):
 def test_a_cudnn_that_fails_its_check_is_not_used(fault):
     case = Case(0, plain=True)
     with cudnn_on_cpu():
-        right = torch_compat.cudnn_backward
+        right = torch_ops.cudnn_backward
 
         def spoilt(*arguments):
             if fault == "raises":
                 raise RuntimeError("No execution plans support the graph.")
             return [1.05 * grad for grad in right(*arguments)]
 
-        with patch.object(torch_compat, "cudnn_backward", spoilt), pytest.warns(UserWarning, match="failed its check"):
+        with patch.object(torch_ops, "cudnn_backward", spoilt), pytest.warns(UserWarning, match="failed its check"):
             torch.testing.assert_close(case.local(), case.dense())
 
 

@@ -9,9 +9,8 @@ from torch._dynamo.utils import counters
 
 import gradloom
 from gradloom import Layout
-from gradloom.attention import cudnn, flash, flash4, function
+from gradloom.attention import cudnn, flash, flash4, function, torch_ops
 from gradloom.attention.checks import Case
-from gradloom.core import torch_compat
 from tests.cuda import costs, null
 from tests.cuda.models import Run, batch, deep
 from tests.cuda.test_layouts import check_steady_steps
@@ -124,7 +123,7 @@ def test_other_documents_need_no_other_graph(layout, options):
 def test_varying_lengths_share_compiled_blocks_and_cudnn_plans():
     shapes = set()
 
-    def forward(q, *arguments, usual=torch_compat.cudnn_forward):
+    def forward(q, *arguments, usual=torch_ops.cudnn_forward):
         if q.shape[2] == 8:  # The check before the first use has fewer heads.
             shapes.add(q.shape)
         return usual(q, *arguments)
@@ -132,7 +131,7 @@ def test_varying_lengths_share_compiled_blocks_and_cudnn_plans():
     counters.clear()
     with (
         Run(Layout(zero=3), shallow(), compile=True, kernels=True) as run,
-        patch.object(torch_compat, "cudnn_forward", forward),
+        patch.object(torch_ops, "cudnn_forward", forward),
     ):
         for length in range(1024, 100, -37):
             run.batches = [batch(input_ids=IDS.new_zeros(2, length))]
@@ -169,7 +168,7 @@ def test_padding_that_looks_like_documents_takes_no_more_memory():
 def test_tuning_checks_flash4_and_then_uses_it(fault, recwarn):
     """The driver can't load its kernels, so torch's stand in."""
     with (
-        patch.multiple(flash4, flash_forward=torch_compat.flash_forward, flash_backward=torch_compat.flash_backward),
+        patch.multiple(flash4, flash_forward=torch_ops.flash_forward, flash_backward=torch_ops.flash_backward),
         patch.multiple(flash4, unavailable=lambda device: None, takes=lambda device, width: True),
         patch("gradloom.engine.tuning.tuner.check_kernel", return_value=fault) as check,
         Run(Layout(zero=1), shallow(), tune=True, deterministic=True, compile=False, cuda_graph=False) as run,

@@ -18,10 +18,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gradloom.attention import flash
+from gradloom.attention import flash, torch_ops
 from gradloom.attention.checks import Case, check_kernel
 from gradloom.attention.documents import Documents, Scores
-from gradloom.core import torch_compat
 from gradloom.core.errors import first_line
 
 # Below this length attention is a small part of a step, and flash attention needs no plan.
@@ -49,7 +48,7 @@ def serves(q: Tensor, v: Tensor, documents: Documents, how: Scores) -> bool:
     # Keys that all queries see can't be padded, so they must have a planned length already.
     if queries < keys and planned_length(queries) != queries:
         return False
-    if not (flash.has_kernels(q.device, q.dtype) and torch_compat.prefers_cudnn(q, v)):
+    if not (flash.has_kernels(q.device, q.dtype) and torch_ops.prefers_cudnn(q, v)):
         return False
     return _passes_check(q.device, q.dtype, q.shape[3], v.shape[3], documents.real is not None, queries < keys)
 
@@ -79,14 +78,14 @@ def _passes_check(
 def is_preferred(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether torch gives attention on heads of a common size to cuDNN."""
     example = torch.empty(0, 0, 1, 64, device=device, dtype=dtype)
-    return torch_compat.prefers_cudnn(example, example)
+    return torch_ops.prefers_cudnn(example, example)
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, documents: Documents, how: Scores) -> tuple[Tensor, Tensor, Tensor]:
     layout = _Layout(q, documents)
     queries, results = layout.for_kernel(q), []
     for keys, values, causal in layout.calls(k, v):
-        results.append(torch_compat.cudnn_forward(queries, keys, values, causal, how.scale))
+        results.append(torch_ops.cudnn_forward(queries, keys, values, causal, how.scale))
     out, lse = results[0]
     for other_out, other_lse in results[1:]:
         other_share = (other_lse - lse).sigmoid_()[..., None]
@@ -117,7 +116,7 @@ def backward(
     douts, queries, outs, totals = (layout.for_kernel(x) for x in (dout.contiguous(), q, out.contiguous(), lse))
     parts = []
     for keys, values, causal in layout.calls(k, v):
-        parts.append(torch_compat.cudnn_backward(douts, queries, keys, values, outs, totals, causal, how.scale))
+        parts.append(torch_ops.cudnn_backward(douts, queries, keys, values, outs, totals, causal, how.scale))
     if len(parts) == 1:
         dq, dk, dv = map(layout.from_kernel, parts[0])
         return dq, dk, dv

@@ -12,9 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gradloom.attention import flash4
+from gradloom.attention import flash4, torch_ops
 from gradloom.attention.documents import Documents, Scores
-from gradloom.core import torch_compat
 
 _QUERY_MARK, _KEY_MARK = 256.0, -32768.0
 # Backward allocates 128 fp32 rows for each sequence. Past both of these limits, that outweighs the tokens' own rows.
@@ -43,7 +42,7 @@ def uses_flash4(q: Tensor, v: Tensor, documents: Documents, how: Scores) -> bool
 
 def _library(q: Tensor, v: Tensor, documents: Documents, how: Scores) -> Any:
     """The module that has `flash_forward` and `flash_backward`."""
-    return flash4 if uses_flash4(q, v, documents, how) else torch_compat
+    return flash4 if uses_flash4(q, v, documents, how) else torch_ops
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, documents: Documents, how: Scores) -> tuple[Tensor, Tensor, Tensor]:

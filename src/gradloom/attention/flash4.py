@@ -1,4 +1,4 @@
-"""FlashAttention 4, an optional extra, behind the signatures of torch's variable-length kernel in `torch_compat`.
+"""FlashAttention 4, an optional extra, behind the signatures of torch's variable-length kernel in `torch_ops`.
 
 It is called directly, because torch's own switch for it would change every attention in the process. Its public
 functions hide the backward pass, which attention across ranks must call by itself.

@@ -24,6 +24,6 @@ def _backward(dout, q, k, v, out, lse, causal, scale):
     return tuple(grad.transpose(1, 2) for grad in grads)
 
 
-def install(torch_compat):
-    torch_compat.prefers_cudnn = _prefers_cudnn
-    torch_compat.cudnn_forward, torch_compat.cudnn_backward = _forward, _backward
+def install(torch_ops):
+    torch_ops.prefers_cudnn = _prefers_cudnn
+    torch_ops.cudnn_forward, torch_ops.cudnn_backward = _forward, _backward

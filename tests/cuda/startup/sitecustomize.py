@@ -17,7 +17,7 @@ def _stand_in_for_cudnn(module):
     cudnn_stand_in.install(module)
 
 
-_PATCHES = {"transformers.generation.utils": _stop_by_a_count, "gradloom.core.torch_compat": _stand_in_for_cudnn}
+_PATCHES = {"transformers.generation.utils": _stop_by_a_count, "gradloom.attention.torch_ops": _stand_in_for_cudnn}
 
 
 class _Loader(SourceFileLoader):
