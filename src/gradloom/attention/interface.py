@@ -22,13 +22,15 @@ from torch import Tensor, nn
 
 from gradloom.attention.documents import Documents, Scores
 from gradloom.attention.function import LOCAL, Route
+from gradloom.core import transformers_compat
 from gradloom.core.errors import UsageError
+from gradloom.core.transformers_compat import ATTENTION_ATTRIBUTE
 from gradloom.model.patches import overridden
 
 IMPLEMENTATIONS = ("sdpa", "eager")
 """Those that we stand in for."""
 CACHES = ("cache", "past_key_values", "cache_params")
-_PREFIX, _FIELD = "gradloom_", "_attn_implementation_internal"
+_PREFIX = "gradloom_"
 
 MaskMaker = Callable[[dict[str, Any]], Any]
 """From the arguments of a mask function of transformers' to its result."""
@@ -44,7 +46,7 @@ class DocumentMask:
 
 
 def implementation_of(config: Any) -> str:
-    return str(config._attn_implementation).removeprefix(_PREFIX)
+    return str(transformers_compat.attention_implementation(config)).removeprefix(_PREFIX)
 
 
 def named_arguments(decoder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -70,7 +72,7 @@ def masks_from(decoder: Any, maker: MaskMaker) -> Iterator[None]:
     """Within it, `maker` makes the decoder's masks."""
     _register()
     twin = copy.copy(decoder.config)
-    setattr(twin, _FIELD, _PREFIX + implementation_of(twin))
+    setattr(twin, ATTENTION_ATTRIBUTE, _PREFIX + implementation_of(twin))
     token = _maker.set(maker)
     try:
         with overridden(decoder, "config", twin):
@@ -81,7 +83,7 @@ def masks_from(decoder: Any, maker: MaskMaker) -> Iterator[None]:
 
 def without_masks(config: Any) -> AbstractContextManager[None]:
     """A context in which transformers builds no mask for this config, since it doesn't know the implementation."""
-    return overridden(config, _FIELD, "gradloom")
+    return overridden(config, ATTENTION_ATTRIBUTE, "gradloom")
 
 
 def document_masks(decoder: nn.Module, documents: Documents, route: Route = LOCAL) -> MaskMaker:
@@ -96,9 +98,10 @@ def document_masks(decoder: nn.Module, documents: Documents, route: Route = LOCA
         mask = DocumentMask(documents, window, route)
         held = (vars(module).get("config") for module in decoder.modules() if module is not decoder)
         configs = (getattr(config, "whole_config", config) for config in held)  # Tensor parallelism wraps some.
-        for config in {id(config): config for config in configs if _FIELD in getattr(config, "__dict__", ())}.values():
+        distinct = {id(config): config for config in configs if ATTENTION_ATTRIBUTE in getattr(config, "__dict__", ())}
+        for config in distinct.values():
             _live_masks[id(config)] += 1
-            setattr(config, _FIELD, _PREFIX + implementation_of(config))
+            setattr(config, ATTENTION_ATTRIBUTE, _PREFIX + implementation_of(config))
             weakref.finalize(mask, _release, config)
         return mask
 
@@ -109,22 +112,15 @@ def _release(config: Any) -> None:
     _live_masks[id(config)] -= 1
     if not _live_masks[id(config)]:
         del _live_masks[id(config)]
-        setattr(config, _FIELD, implementation_of(config))
+        setattr(config, ATTENTION_ATTRIBUTE, implementation_of(config))
 
 
 def window_of(request: dict[str, Any]) -> int | None:
     """0 for a causal mask, the size of a causal window, and None for any other mask."""
-    parts = _parts(request["mask_function"])
+    parts = transformers_compat.mask_function_names(request["mask_function"])
     if parts == {"causal_mask_function"}:
         return 0
     return request.get("local_size") if parts == {"causal_mask_function", "sliding_window_overlay"} else None
-
-
-def _parts(function: Any) -> set[str]:
-    name = getattr(function, "__qualname__", "").partition(".")[0]
-    if name != "and_masks":
-        return {name}
-    return {part for inner in function.__closure__[0].cell_contents for part in _parts(inner)}
 
 
 def own_mask(request: dict[str, Any], documents: Documents | None = None) -> Any:

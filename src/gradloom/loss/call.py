@@ -34,14 +34,6 @@ def model_arguments(lm: nn.Module, tokens: Tokens) -> dict[str, Any]:
     return arguments
 
 
-def has_standard_loss(lm: Any) -> bool:
-    from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
-
-    # As the `loss_function` property decides, without its warning for classes such as GPT2LMHeadModel.
-    by_type = LOSS_MAPPING.get(getattr(lm, "loss_type", None), ForCausalLMLoss)
-    return getattr(lm, "_loss_function", by_type) is ForCausalLMLoss
-
-
 def output_field(output: Any, name: str) -> Any:
     return output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
 

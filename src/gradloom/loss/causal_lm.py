@@ -16,8 +16,9 @@ from gradloom.attention.probe import find_decoder
 from gradloom.context_parallel.ends import Share
 from gradloom.core import torch_compat
 from gradloom.core.errors import GradloomError, UsageError
+from gradloom.core.transformers_compat import LOSS_ATTRIBUTE, has_standard_loss
 from gradloom.loss.batch import IGNORED, Tokens, ahead
-from gradloom.loss.call import has_standard_loss, model_arguments, output_field, output_logits, read_tokens
+from gradloom.loss.call import model_arguments, output_field, output_logits, read_tokens
 from gradloom.loss.deferred import DeferredLogits, real
 from gradloom.loss.head import chunked_head, chunked_losses, deferring, following, plain_loss
 from gradloom.loss.masks import attending, can_score_shares
@@ -81,7 +82,7 @@ class _LossCall:
             kept = self.share if in_shares else None
             stack.enter_context(attending(self.model, self.lm, self.tokens, kept, dense=self.plain))
             if scores:
-                stack.enter_context(overridden(self.lm, "_loss_function", self._loss_function))
+                stack.enter_context(overridden(self.lm, LOSS_ATTRIBUTE, self._loss_function))
             if self.mtp is not None:
                 stack.enter_context(last_block_call(self.lm, self.block_call))
             if self.chunked is not None:

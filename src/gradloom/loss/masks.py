@@ -20,6 +20,7 @@ from gradloom.attention.rope import rope_switches
 from gradloom.context_parallel.apply import ContextParallel
 from gradloom.context_parallel.checks import first_change
 from gradloom.context_parallel.ends import Share
+from gradloom.core import transformers_compat
 from gradloom.core.errors import UsageError
 from gradloom.core.fast_paths import FastPaths
 from gradloom.core.trees import map_tensors, tensors_in
@@ -164,7 +165,8 @@ class _Call:
         eager = interface.implementation_of(decoder.config) == "eager"
         dense = self.dense or self.behaviour.unserved or (padded and not self.behaviour.same_at_padding)
         dense = dense or given.get("output_attentions", decoder.config.output_attentions)
-        dense = dense or (eager and not packed and decoder._supports_sdpa)  # The user's choice, where there is another.
+        # Eager attention is the user's choice, if the model has another.
+        dense = dense or (eager and not packed and transformers_compat.supports_sdpa(decoder))
         linear = interface.document_masks(decoder, documents)
 
         def make(request: dict[str, Any]) -> Any:

@@ -18,7 +18,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from gradloom.context_parallel.ends import Share
-from gradloom.core import compiler_compat
+from gradloom.core import compiler_compat, transformers_compat
 from gradloom.core.errors import GradloomError, UsageError
 from gradloom.engine.engine import Engine
 from gradloom.loss.batch import IGNORED, Tokens, ahead
@@ -163,7 +163,7 @@ def _new_depth(lm: Any, decoder: Any, dtype: torch.dtype, device: torch.device) 
         depth = MTPDepth(block, norm, decoder.config.hidden_size).to(dtype)
     if device.type != "meta":
         with torch.no_grad():
-            depth.apply(lm._init_weights)
+            transformers_compat.initialize_like(lm, depth)
     return depth
 
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from gradloom.context_parallel.ends import Share
+from gradloom.core.transformers_compat import LOSS_ATTRIBUTE, has_standard_loss
 from gradloom.engine.engine import Engine
 from gradloom.loss.batch import IGNORED, ahead
-from gradloom.loss.call import has_standard_loss
 from gradloom.loss.deferred import DeferredLogits, real
 from gradloom.loss.head import chunked_head, chunked_losses, deferring
 from gradloom.loss.masks import can_score_shares
@@ -44,7 +44,7 @@ def without_logits(model: nn.Module) -> Iterator[None]:
         return share.sum(total) / count.masked_fill(count == 0, 1) + (count * 0) / count
 
     with (
-        overridden(lm, "_loss_function", loss_function),
+        overridden(lm, LOSS_ATTRIBUTE, loss_function),
         deferring(model, head, lambda output: output),
         cut.told(None, share) if cut else nullcontext(),
     ):
