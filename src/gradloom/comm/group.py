@@ -11,8 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gradloom.comm.connection import CLOSED
-from gradloom.comm.transport import Finish, NcclTransport, Transfers, Transport
+from gradloom.comm.transport import CLOSED, Finish, NcclTransport, Transfers, Transport
 from gradloom.comm.watchdog import Watchdog
 from gradloom.core.errors import GradloomError, RankError
 

@@ -9,11 +9,10 @@ from functools import cached_property, partial
 import torch
 import torch.distributed as dist
 
-from gradloom.comm.connection import Connection
 from gradloom.comm.group import ALL_PAIRS, Group, HostGroup, SimulatedHostGroup, neighbours
 from gradloom.comm.host_link import HostLink
 from gradloom.comm.start import default_group, own_store, pick_device, watchdog_for
-from gradloom.comm.transport import NcclTransport, P2PTransport
+from gradloom.comm.transport import Connection, NcclTransport, P2PTransport
 from gradloom.comm.watchdog import DIVERGED, Watchdog
 from gradloom.core import torch_compat
 from gradloom.core.axes import ALL, Axes, Grid
