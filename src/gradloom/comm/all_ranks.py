@@ -1,4 +1,4 @@
-"""Work that all ranks do together, so that a failure on one of them is raised on all."""
+"""Running host-side work on all ranks, so that an exception on one rank is raised on all of them."""
 
 import errno
 import operator
@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial, reduce
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from gradloom.comm.group import HostGroup
 from gradloom.core.errors import DamagedCheckpoint, GradloomError, RankError, UsageError
@@ -22,6 +22,15 @@ _ADVICE = {
 }
 
 
+class _Failure(NamedTuple):
+    kind: type[GradloomError]
+    message: str
+
+
+_Outcome = tuple[Any, _Failure | None]
+"""The merged result of some ranks, or the first of their failures."""
+
+
 class Peers(Protocol):
     rank: int
     size: int
@@ -31,13 +40,13 @@ class Peers(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class AllRanks:
-    """The ranks of a host group, or one process alone, at one task."""
+    """Runs the steps of one task, such as a save, on the ranks of a host group. With no group it runs them locally."""
 
     group: Peers | None
     task: str
-    """What they do, as the start of a sentence. Without one, failures keep their own words."""
+    """The subject of "... failed on rank 3". If it is empty, a failure keeps its own message."""
     aftermath: str = ""
-    """What is true after a failure."""
+    """A sentence that ends each failure's message, and says what state the failure leaves."""
 
     @property
     def rank(self) -> int:
@@ -48,43 +57,55 @@ class AllRanks:
         return self.group.size if self.group else 1
 
     def fold(self, tag: str, work: Callable[[], T], merge: Callable[[T, T], T]) -> T:
-        """Runs `work` on every rank and merges their results. Raises the lowest rank's failure everywhere."""
-        result, failure, cause = None, None, None
+        """Run `work` on every rank, and all-reduce the results with `merge`.
+
+        If it fails on any ranks, the failure of the lowest one is raised on all.
+        """
+        outcome: _Outcome
+        cause = None
         try:
-            result = work()
+            outcome = work(), None
         except RankError:
             raise
         except Exception as error:
-            failure, cause = self._describe(error), error
+            outcome = None, self._describe(error)
+            cause = error
 
-        def both(a: tuple[Any, Any], b: tuple[Any, Any]) -> tuple[Any, Any]:
-            return a if a[1] else b if b[1] else (merge(a[0], b[0]), None)
+        def merge_outcomes(left: _Outcome, right: _Outcome) -> _Outcome:
+            left_result, left_failure = left
+            right_result, right_failure = right
+            if left_failure or right_failure:
+                return None, left_failure or right_failure
+            return merge(left_result, right_result), None
 
-        outcome: tuple[Any, Any] = result, failure
         if isinstance(self.group, HostGroup):
-            outcome = self.group.combine(outcome, both, tag)
+            outcome = self.group.combine(outcome, merge_outcomes, tag)
         elif self.group:
-            outcome = reduce(both, self.group.all_gather_object(outcome, tag))
-        if outcome[1]:
-            raise outcome[1][0](outcome[1][1]) from cause
-        return outcome[0]
+            outcome = reduce(merge_outcomes, self.group.all_gather_object(outcome, tag))
+        result, failure = outcome
+        if failure:
+            raise failure.kind(failure.message) from cause
+        return result
 
     def share(self, tag: str, work: Callable[[], T]) -> list[T]:
-        """All ranks' results, on all. That costs each of them bytes for every rank."""
+        """Run `work` on every rank, and all-gather the results. The traffic grows with the number of ranks."""
         return self.fold(tag, lambda: [work()], operator.add)
 
     def each(self, tag: str, work: Callable[[], T]) -> T:
-        """Each rank keeps its result to itself."""
-        kept: list[T] = []
-        self.fold(tag, lambda: kept.append(work()), _former)
-        return kept[0]
+        """Run `work` on every rank, and return this rank's own result."""
+        results: list[T] = []
+        self.fold(tag, lambda: results.append(work()), _keep_left)
+        return results[0]
 
     def first(self, tag: str, work: Callable[[], T]) -> T:
-        """Runs `work` on rank 0, and returns its result on every rank."""
-        return self.fold(tag, work if self.rank == 0 else type(None), _former)  # type: ignore[return-value]
+        """Run `work` on rank 0, and broadcast its result."""
+        return self.fold(tag, lambda: work() if self.rank == 0 else None, _keep_left)  # type: ignore[return-value]
 
     def rounds(self, tag: str, jobs: Sequence[Callable[[], T]], threads: int = 1) -> list[T]:
-        """Runs this rank's jobs. Ranks meet after every few, so that a long task is not taken for a stalled rank."""
+        """Run this rank's jobs, `threads` at a time, and return their results.
+
+        The ranks synchronize after each round, so that a long task is not mistaken for a stalled rank.
+        """
         results: list[T] = []
 
         def run(batch: Sequence[Callable[[], T]]) -> bool:
@@ -95,24 +116,26 @@ class AllRanks:
                 results.extend(job() for job in batch)
             return len(results) < len(jobs)
 
-        while self.fold(tag, partial(run, jobs[len(results) : len(results) + threads]), operator.or_):
-            pass
+        any_rank_has_more = True
+        while any_rank_has_more:
+            batch = jobs[len(results) : len(results) + threads]
+            any_rank_has_more = self.fold(tag, partial(run, batch), operator.or_)
         return results
 
-    def _describe(self, error: Exception) -> tuple[type[GradloomError], str]:
+    def _describe(self, error: Exception) -> _Failure:
         for kind in (DamagedCheckpoint, UsageError):
             if isinstance(error, kind):
-                return kind, str(error)
+                return _Failure(kind, str(error))
         if isinstance(error, OSError) and error.errno:
             place = f" ({error.filename})" if error.filename else ""
             problem = f"{error.strerror}{place}. {_ADVICE.get(error.errno, '')}".strip()
         else:
             problem = str(error) if isinstance(error, GradloomError) else f"{error!r}."
         if not self.task:
-            return GradloomError, problem
+            return _Failure(GradloomError, problem)
         where = f" on rank {self.rank}" if self.size > 1 else ""
-        return GradloomError, f"{self.task} failed{where}: {problem} {self.aftermath}".strip()
+        return _Failure(GradloomError, f"{self.task} failed{where}: {problem} {self.aftermath}".strip())
 
 
-def _former(a: T, _: T) -> T:
-    return a
+def _keep_left(left: T, right: T) -> T:
+    return left

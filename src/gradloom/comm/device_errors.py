@@ -26,19 +26,22 @@ _MESSAGES = (
 
 
 class DeviceErrorFlags:
+    """One flag on the device for each `Fault`, with a pinned copy that the host reads without synchronizing."""
+
     def __init__(self, device: torch.device) -> None:
         self._flags = torch.zeros(len(Fault), dtype=torch.int32, device=device)
-        self._seen = torch.zeros(len(Fault), dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
+        self._host_flags = torch.zeros(len(Fault), dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
 
     def flag(self, fault: Fault) -> Tensor:
-        """One int32 on the device. Set it, then call `publish`."""
+        """Return the fault's flag, one int32 on the device. Set it, and then call `publish`."""
         return self._flags[fault : fault + 1]
 
     def publish(self) -> None:
-        self._seen.copy_(self._flags, non_blocking=True)
+        """Queue a copy of the flags to the host."""
+        self._host_flags.copy_(self._flags, non_blocking=True)
 
     def check(self) -> None:
-        """Raise for any fault that the device has got far enough to publish."""
-        for message, raised in zip(_MESSAGES, self._seen.tolist(), strict=True):
+        """Raise for any fault whose flag has reached the host."""
+        for message, raised in zip(_MESSAGES, self._host_flags.tolist(), strict=True):
             if raised:
                 raise RankError(message)

@@ -1,4 +1,8 @@
-"""Groups of ranks. Every collective of an engine goes through here."""
+"""Groups of ranks. Every collective of an engine goes through one.
+
+A `Group` moves tensors, and keeps a running hash of its collectives by which ranks can tell that they have diverged. A
+`HostGroup` moves small Python objects between the hosts.
+"""
 
 import pickle
 import zlib
@@ -18,33 +22,42 @@ from gradloom.core.errors import GradloomError, RankError
 T = TypeVar("T")
 
 ALL_PAIRS = 4
-"""Groups up to this size save the tree's second leg: each rank tells every other."""
+"""In a host group up to this size, each rank sends to every other. That takes one hop, where a tree takes several."""
 _GATHER_IN_TREE = 16
-_FRAME, _MESSAGE = 512, 8192
+# A receiver must post a buffer before it knows a value's size. So a value's first message has a fixed size and starts
+# with the length, and a second message carries whatever didn't fit.
+_FRAME = 512
+_MESSAGE = 8192  # The same size for `send` and `receive`, whose values are larger.
+_LENGTH_BYTES = 8
 _STORED_BYTES = 4 << 20  # A TCPStore refuses values over 8 MiB.
 
+_Tagged = tuple[dict[str, int], Any]
+"""The tags of some ranks, each with the lowest rank that gave it, and those ranks' merged value."""
 _Runs = list[tuple[bytes, int]]
+"""A run-length encoding of the ranks' pickled values."""
 
 
 class Handle:
     """A collective in flight. Leave its tensors alone until `wait`, which may be called any number of times."""
 
-    __slots__ = ("_after", "_finish", "_followers", "_group", "event", "kind", "nbytes", "tag")
+    __slots__ = ("_after", "_dependents", "_finish", "_group", "event", "kind", "nbytes", "tag")
 
     def __init__(self, group: "Group", kind: str, tag: str, nbytes: int) -> None:
         self._group = group
-        self.kind, self.tag, self.nbytes = kind, tag, nbytes
+        self.kind = kind
+        self.tag = tag
+        self.nbytes = nbytes
         self.event: torch.cuda.Event | None = None
-        """On a GPU, its end."""
+        """On a GPU, the event that is recorded after the collective."""
         self._finish: Finish | None = None
         self._after: Handle | None = None
-        self._followers: list[Callable[[], None]] = []
+        self._dependents: list[Callable[[], None]] = []
 
     def start(self, start: Callable[[], Finish], after: "Handle | None" = None) -> None:
-        """With `after`, only once that has been waited for. Waiting for this one then waits for both."""
+        """Launch the collective, or with `after`, defer the launch until that handle has been waited for."""
         if after is not None and after in after._group.in_flight:
             self._after = after
-            after._followers.append(partial(self.start, start))
+            after._dependents.append(partial(self.start, start))
             return
         try:
             self._finish = start()
@@ -52,31 +65,36 @@ class Handle:
             raise self._group.failure(f"the {self.kind} of {self.tag}", error) from error
 
     def wait(self) -> None:
-        """On a GPU this makes the current stream wait, not the host."""
-        after, self._after = self._after, None
+        """Wait for the collective, and for any that it comes after. On a GPU only the current stream waits."""
+        after = self._after
         if after is not None:
-            after.wait()
-        finish, self._finish = self._finish, None
-        if finish is not None:
-            try:
-                self._group._watchdog.timed(finish)
-            except RuntimeError as error:
-                raise self._group.failure(f"the {self.kind} of {self.tag}", error) from error
-            finally:
-                self._group.in_flight.pop(self, None)
-            while self._followers:
-                self._followers.pop(0)()
+            self._after = None
+            after.wait()  # This launches the deferred collective.
+        finish = self._finish
+        if finish is None:
+            return
+        self._finish = None
+        try:
+            self._group._watchdog.timed(finish)
+        except RuntimeError as error:
+            raise self._group.failure(f"the {self.kind} of {self.tag}", error) from error
+        finally:
+            self._group.in_flight.pop(self, None)
+        while self._dependents:
+            self._dependents.pop(0)()
 
 
-class _Closed:
+class _ClosedTransport:
     def __getattr__(self, name: str) -> NoReturn:
         raise GradloomError(CLOSED)
 
 
 class Group:
-    """Ranks that launch the same collectives in the same order. `tag` names a collective in errors.
+    """Ranks that launch the same collectives in the same order.
 
-    A reduction may come `after` another group's collective, whose result it reads, without holding up the caller.
+    Every collective is asynchronous and returns a `Handle`. Its `tag` names it in errors. A reduction that reads the
+    result of another group's collective takes that handle as `after`, so the caller needn't wait in between.
+    `comm/transport.py` explains `comm_dtype`.
     """
 
     def __init__(
@@ -88,7 +106,12 @@ class Group:
         watchdog: Watchdog,
         process_group: dist.ProcessGroup | None = None,
     ) -> None:
-        self.name, self.ranks, self.rank, self.size = name, tuple(ranks), rank, len(ranks)
+        self.name = name
+        self.ranks = tuple(ranks)
+        """The members' ranks in the mesh."""
+        self.rank = rank
+        """This rank's index in `ranks`."""
+        self.size = len(ranks)
         self.process_group = process_group
         """The torch group behind the back end's own collectives. Groups that use send and receive have none."""
         self.digest = zlib.crc32(f"{name}{self.ranks[0]}".encode())
@@ -96,9 +119,10 @@ class Group:
         self.history: deque[tuple[int, str, str]] = deque(maxlen=2048)
         self.launched = 0
         self._mark = self.digest, 0
-        # Also keeps alive the buffers of collectives that an exception left without a waiter.
+        # This also keeps alive the buffers of collectives that an exception left without a waiter.
         self.in_flight: dict[Handle, None] = {}
-        self._transport, self._watchdog = transport, watchdog
+        self._transport = transport
+        self._watchdog = watchdog
 
     def all_reduce(
         self,
@@ -108,10 +132,9 @@ class Group:
         comm_dtype: torch.dtype | None = None,
         after: Handle | None = None,
     ) -> Handle:
-        """With `comm_dtype`, the number of elements must be a multiple of the group's size."""
-        return self._launch(
-            "all_reduce", tag, [tensor], _bytes(tensor, comm_dtype), tensor, op, comm_dtype, after=after
-        )
+        """Reduce `tensor` in place. With `comm_dtype`, its size must be a multiple of the group's."""
+        nbytes = _wire_bytes(tensor, comm_dtype)
+        return self._launch("all_reduce", tag, [tensor], nbytes, tensor, op, comm_dtype, after=after)
 
     def all_gather(self, out: Tensor, part: Tensor, tag: str) -> Handle:
         return self._launch("all_gather", tag, [out, part], out.nbytes, out, part)
@@ -119,43 +142,55 @@ class Group:
     def reduce_scatter(
         self,
         out: Tensor,
-        whole: Tensor,
+        full: Tensor,
         tag: str,
         comm_dtype: torch.dtype | None = None,
         add: bool = False,
         after: Handle | None = None,
     ) -> Handle:
-        """With `add` the result is added to `out`, and `whole` may be spoilt."""
-        return self._launch(
-            "reduce_scatter", tag, [out, whole], _bytes(whole, comm_dtype), out, whole, comm_dtype, add, after=after
-        )
+        """Write this rank's shard of the sum to `out`. With `add` it is added to `out`, and `full` may be
+        overwritten."""
+        nbytes = _wire_bytes(full, comm_dtype)
+        return self._launch("reduce_scatter", tag, [out, full], nbytes, out, full, comm_dtype, add, after=after)
 
     def broadcast(self, tensor: Tensor, tag: str, src: int = 0) -> Handle:
         return self._launch("broadcast", tag, [tensor], tensor.nbytes, tensor, src)
 
     def exchange(self, sends: Transfers, receives: Transfers, tag: str, even: bool = True) -> Handle:
-        """Point-to-point transfers, up to an all-to-all. All ranks of the group call this, perhaps with none. If it is
-        `even` they all send as many bytes, which is then checked."""
+        """Launch a batch of sends and receives. Every rank of the group must call this, even with none.
+
+        `even` says that all ranks send the same number of bytes. That number then goes into the hash, and so is
+        checked.
+        """
         tensors = [tensor for tensor, _ in (*sends, *receives)]
-        return self._launch("exchange", tag, tensors, even * sum(tensor.nbytes for tensor, _ in sends), sends, receives)
+        nbytes = sum(tensor.nbytes for tensor, _ in sends) if even else 0
+        return self._launch("exchange", tag, tensors, nbytes, sends, receives)
 
     def all_to_all(
-        self, outs: Sequence[Tensor], parts: Sequence[Tensor], coming: Sequence[int], leaving: Sequence[int], tag: str
+        self,
+        outs: Sequence[Tensor],
+        parts: Sequence[Tensor],
+        output_splits: Sequence[int],
+        input_splits: Sequence[int],
+        tag: str,
     ) -> Handle:
-        """`leaving` rows of each of `parts` go to each rank in turn, and `coming` rows of `outs` come from each."""
-        return self._launch("all_to_all", tag, [*outs, *parts], 0, outs, parts, coming, leaving)
+        """Run `all_to_all_single` from each of `parts` to the matching one of `outs`, all with the same splits."""
+        return self._launch("all_to_all", tag, [*outs, *parts], 0, outs, parts, output_splits, input_splits)
 
     def mark(self) -> None:
+        """Remember the running hash, for `rewind`."""
         self._mark = self.digest, self.launched
 
     def rewind(self) -> None:
+        """Forget the collectives since `mark`."""
         self.digest, self.launched = self._mark
         self.in_flight.clear()
 
     def close(self) -> None:
-        """Lets go of the torch group, which keeps its sockets for as long as anything refers to it."""
+        """Drop the torch group, which keeps its sockets for as long as anything refers to it."""
         if self.process_group is not None:
-            self.process_group, self._transport = None, cast(Transport, _Closed())
+            self.process_group = None
+            self._transport = cast(Transport, _ClosedTransport())
 
     def _launch(
         self, kind: str, tag: str, tensors: list[Tensor], nbytes: int, *args: Any, after: Handle | None = None
@@ -165,9 +200,11 @@ class Group:
         self.digest = zlib.crc32(f"{kind}{tag}{nbytes}".encode(), self.digest)
         self.launched += 1
         self.history.append((self.launched, kind, tag))
-        handle, transport = Handle(self, kind, tag, nbytes), self._transport
+        handle = Handle(self, kind, tag, nbytes)
+        transport = self._transport
         start = partial(self._start, self.digest, kind, tag, nbytes, args)
         if isinstance(transport, NcclTransport):
+            # Streams order the two collectives, so this one can be launched at once.
             if after is not None and after.event is not None:
                 after.event.wait(transport.stream)
             handle.start(start)
@@ -183,19 +220,24 @@ class Group:
         return getattr(self._transport, kind)(key, *args)
 
     def failure(self, what: str, error: RuntimeError) -> RuntimeError:
-        """The error to raise for one that the back end raised."""
+        """Return the error to raise in place of the back end's `error`."""
         return self._watchdog.failure(what, error)
 
 
 def tree(rank: int, size: int) -> tuple[list[int], list[int]]:
-    """A rank's parent, unless it is the first, and its children."""
-    reach = rank & -rank or size
-    steps = (1 << i for i in range(size.bit_length()))
-    return [rank - reach] * (rank > 0), [rank + step for step in steps if step < reach and rank + step < size]
+    """Return a rank's parents (none for rank 0, else one) and its children, in a binomial tree.
+
+    A rank's subtree is the range of ranks that starts with it and is as long as its lowest set bit.
+    """
+    subtree_size = rank & -rank if rank else size
+    parents = [rank - subtree_size] if rank else []
+    distances = (1 << bit for bit in range(size.bit_length()))
+    children = [rank + distance for distance in distances if distance < subtree_size and rank + distance < size]
+    return parents, children
 
 
 def neighbours(rank: int, size: int) -> list[int]:
-    """The ranks that one exchanges messages with."""
+    """Return the ranks that `rank` exchanges messages with in a host group."""
     if size <= ALL_PAIRS:
         return [peer for peer in range(size) if peer != rank]
     parents, children = tree(rank, size)
@@ -205,8 +247,9 @@ def neighbours(rank: int, size: int) -> list[int]:
 class HostGroup(Group):
     """A group for CPU tensors and small Python objects. It never waits for the device.
 
-    Values go up and down a binomial tree, so a rank talks to at most log2(size) others. Its bytes grow no faster as
-    long as merged values stay small: what only the first rank needs of everyone goes through `gather`.
+    Values are reduced up a binomial tree and broadcast down it, so a rank talks to at most log2(size) others. Its
+    traffic also grows as log2(size), provided that merged values stay small. Use `gather` for values that only rank 0
+    needs.
     """
 
     def __init__(
@@ -219,24 +262,27 @@ class HostGroup(Group):
         store: dist.Store | None = None,
     ) -> None:
         super().__init__(name, ranks, rank, transport, watchdog)
-        self._store, self._round = store, 0
+        self._store = store
+        self._round = 0
         self._messages = Counter[tuple[int, int]]()
 
     def combine(self, value: T, merge: Callable[[T, T], T], tag: str, detail: str | None = None) -> T:
-        """Fold all ranks' values in rank order, and return the result on all. Raises if their tags differ.
+        """All-reduce a Python value with `merge`, in rank order. Raise if the ranks' tags differ.
 
-        `detail` says what this rank waits for, should the others not come.
+        `detail` replaces `tag` in the error that is raised if the other ranks never come.
         """
         if self.size == 1:
             return value
 
-        def checked(a: tuple[dict[str, int], Any], b: tuple[dict[str, int], Any]) -> tuple[dict[str, int], Any]:
-            tags = b[0] | a[0]
-            return tags, merge(a[1], b[1]) if len(tags) == 1 else None
+        def merge_tagged(left: _Tagged, right: _Tagged) -> _Tagged:
+            left_tags, left_value = left
+            right_tags, right_value = right
+            tags = right_tags | left_tags
+            return tags, merge(left_value, right_value) if len(tags) == 1 else None
 
         self._round += 1
         try:
-            tags, result = self._fold(({tag: self.ranks[self.rank]}, value), checked)
+            tags, result = self._fold(({tag: self.ranks[self.rank]}, value), merge_tagged)
         except RuntimeError as error:
             raise self.failure(detail or tag, error) from error
         if len(tags) > 1:
@@ -245,65 +291,73 @@ class HostGroup(Group):
         return result
 
     def all_gather_object(self, value: T, tag: str) -> list[T]:
-        """Neighbours' equal values travel once."""
+        """Return every rank's value. Equal values of consecutive ranks are sent only once."""
         if self.size == 1:
             return [value]
         runs = self.combine([(pickle.dumps(value), 1)], _join_runs, tag)
         return [pickle.loads(data) for data, count in runs for _ in range(count)]
 
     def gather(self, value: T, tag: str) -> list[T]:
-        """All ranks' values on the first, and none on the others.
+        """Return every rank's value on rank 0, and an empty list elsewhere.
 
-        In a large group they go through the job's store. In the tree, the rank in the middle would carry half of them.
+        A large group passes them through the job's store, because in the tree one rank would forward half of them.
         """
         store = self._store
         if store is None or self.size <= _GATHER_IN_TREE:
-            return self.all_gather_object(value, tag) * (self.rank == 0)
-        data, prefix = pickle.dumps(value), f"{self.name}{self.ranks[0]}:{self._round}"
-        count = self.combine(-(-len(data) // _STORED_BYTES), max, tag)
+            values = self.all_gather_object(value, tag)
+            return values if self.rank == 0 else []
+        data = pickle.dumps(value)
+        prefix = f"{self.name}{self.ranks[0]}:{self._round}"
+        num_parts = self.combine(-(-len(data) // _STORED_BYTES), max, tag)
 
         def keys(rank: int) -> list[str]:
-            return [f"{prefix}/{rank}/{part}" for part in range(count)]
+            return [f"{prefix}/{rank}/{part}" for part in range(num_parts)]
 
-        def leave() -> None:
+        def write() -> None:
             for part, key in enumerate(keys(self.rank)):
-                # A store takes no empty value.
+                # A store takes no empty value, hence the dot.
                 store.set(key, b"." + data[part * _STORED_BYTES : (part + 1) * _STORED_BYTES])  # type: ignore[arg-type]
 
-        def collect() -> list[bytes]:
-            found = [b"".join(store.get(key)[1:] for key in keys(rank)) for rank in range(1, self.size)]
-            for key in (key for rank in range(1, self.size) for key in keys(rank)):
-                store.delete_key(key)
-            return found
+        def read_and_delete() -> list[bytes]:
+            pickles = [b"".join(store.get(key)[1:] for key in keys(rank)) for rank in range(1, self.size)]
+            for rank in range(1, self.size):
+                for key in keys(rank):
+                    store.delete_key(key)
+            return pickles
 
-        if self.rank:
-            self._watchdog.within(tag, leave)
+        if self.rank != 0:
+            self._watchdog.within(tag, write)
+            self.barrier(tag)
+            return []
         self.barrier(tag)
-        return [] if self.rank else [value, *map(pickle.loads, self._watchdog.within(tag, collect))]
+        return [value, *map(pickle.loads, self._watchdog.within(tag, read_and_delete))]
 
     def send(self, value: object, peer: int, tag: str) -> Finish:
-        """To one rank, which gets this rank's values in order. Returns at once, with the function that waits."""
-        key, sent = self._next_key(self.rank, peer), _framed(value, _MESSAGE)
-        handle = Handle(self, "message", tag, sent.numel())
-        handle.start(partial(self._transport.exchange, key, [(sent[:_MESSAGE], peer), (sent[_MESSAGE:], peer)], []))
+        """Start sending a value, and return the function that waits. `peer` gets this rank's values in order."""
+        key = self._next_key(self.rank, peer)
+        message = _encode(value, _MESSAGE)
+        sends = [(message[:_MESSAGE], peer), (message[_MESSAGE:], peer)]
+        handle = Handle(self, "message", tag, message.numel())
+        handle.start(partial(self._transport.exchange, key, sends, []))
         return handle.wait
 
     def receive(self, peer: int) -> Callable[[str], Any]:
-        """Start on that rank's next value, which must come. Returns the function that waits for it, given a tag."""
-        key, frame = self._next_key(peer, self.rank), bytearray(_MESSAGE)
+        """Start receiving the next value that `peer` sends. Return a function that takes a tag and waits for it."""
+        key = self._next_key(peer, self.rank)
+        frame = bytearray(_MESSAGE)
         handle = Handle(self, "message", f"rank {self.ranks[peer]}", _MESSAGE)
-        handle.start(partial(self._transport.exchange, key, [], [(torch.frombuffer(frame, dtype=torch.uint8), peer)]))
+        handle.start(partial(self._transport.exchange, key, [], [(_as_tensor(frame), peer)]))
 
-        def value(tag: str) -> Any:
+        def wait(tag: str) -> Any:
             handle.tag = f"{tag} from {handle.tag}"
             handle.wait()
-            if tail := bytearray(max(0, int.from_bytes(frame[:8], "little") + 8 - _MESSAGE)):
-                rest = torch.frombuffer(tail, dtype=torch.uint8)
-                handle.start(partial(self._transport.exchange, key + 1, [], [(rest, peer)]))
+            tail = _tail_buffer(frame)
+            if tail:
+                handle.start(partial(self._transport.exchange, key + 1, [], [(_as_tensor(tail), peer)]))
                 handle.wait()
-            return pickle.loads(frame[8:] + tail)
+            return _decode(frame, tail)
 
-        return value
+        return wait
 
     def _next_key(self, source: int, target: int) -> int:
         self._messages[source, target] += 1
@@ -319,6 +373,7 @@ class HostGroup(Group):
             values.insert(self.rank, value)
             return reduce(merge, values)
         parents, children = tree(self.rank, self.size)
+        # Leg 0 reduces up the tree, and leg 1 broadcasts down it.
         value = reduce(merge, self._swap(None, [], children, 0), value)
         if parents:
             self._swap(value, parents, [], 0)
@@ -326,38 +381,60 @@ class HostGroup(Group):
         self._swap(value, children, [], 1)
         return value
 
-    def _swap(self, value: object, to: list[int], sources: list[int], leg: int) -> list[Any]:
-        # Frames have one size and a tag that only counts, so that ranks that disagree still hear each other.
+    def _swap(self, value: object, targets: list[int], sources: list[int], leg: int) -> list[Any]:
+        """Send `value` to each of `targets`, and return the value of each of `sources`."""
+        # The key depends only on the round, not on the caller's tag, so that ranks that disagree still hear each other.
         key = zlib.crc32(f"{self.name}{self.ranks[0]}:{self._round}:{leg}".encode())
-        sent = _framed(value, _FRAME)
+        message = _encode(value, _FRAME)
         frames = [bytearray(_FRAME) for _ in sources]
-        self._move(key, sent[:_FRAME], to, frames, sources)
-        tails = [bytearray(max(0, int.from_bytes(frame[:8], "little") + 8 - _FRAME)) for frame in frames]
-        if len(sent) > _FRAME or any(tails):
-            self._move(key + 1, sent[_FRAME:], to, tails, sources)
-        return [pickle.loads(frame[8:] + tail) for frame, tail in zip(frames, tails, strict=True)]
+        self._send_and_receive(key, message[:_FRAME], targets, frames, sources)
+        tails = [_tail_buffer(frame) for frame in frames]
+        if len(message) > _FRAME or any(tails):
+            self._send_and_receive(key + 1, message[_FRAME:], targets, tails, sources)
+        return [_decode(frame, tail) for frame, tail in zip(frames, tails, strict=True)]
 
-    def _move(self, key: int, sent: Tensor, to: list[int], into: list[bytearray], sources: list[int]) -> None:
-        receives = [(torch.frombuffer(raw, dtype=torch.uint8), p) for raw, p in zip(into, sources, strict=True) if raw]
-        self._watchdog.timed(self._transport.exchange(key, [(sent, peer) for peer in to], receives))
+    def _send_and_receive(
+        self, key: int, message: Tensor, targets: list[int], buffers: list[bytearray], sources: list[int]
+    ) -> None:
+        sends = [(message, peer) for peer in targets]
+        receives = [(_as_tensor(buffer), peer) for buffer, peer in zip(buffers, sources, strict=True) if buffer]
+        self._watchdog.timed(self._transport.exchange(key, sends, receives))
 
 
 class SimulatedHostGroup(HostGroup):
-    """On torch's fake process group there are no peers: they are taken to say what this rank says."""
+    """A host group on torch's fake process group, which has no peers. They are assumed to send what this rank sends."""
 
     def _fold(self, value: T, merge: Callable[[T, T], T]) -> T:
         return reduce(merge, [value] * self.size)
 
 
-def _framed(value: object, least: int) -> Tensor:
+def _as_tensor(buffer: bytearray) -> Tensor:
+    return torch.frombuffer(buffer, dtype=torch.uint8)
+
+
+def _encode(value: object, frame_size: int) -> Tensor:
+    """Pickle a value behind its length, and pad it to at least one frame."""
     data = pickle.dumps(value)
-    message = bytearray((len(data).to_bytes(8, "little") + data).ljust(least, b"\0"))
-    return torch.frombuffer(message, dtype=torch.uint8)
+    return _as_tensor(bytearray((len(data).to_bytes(_LENGTH_BYTES, "little") + data).ljust(frame_size, b"\0")))
 
 
-def _join_runs(a: _Runs, b: _Runs) -> _Runs:
-    return [*a[:-1], (b[0][0], a[-1][1] + b[0][1]), *b[1:]] if a[-1][0] == b[0][0] else a + b
+def _tail_buffer(frame: bytearray) -> bytearray:
+    """Return a buffer for the part of a value that didn't fit in its frame."""
+    size = _LENGTH_BYTES + int.from_bytes(frame[:_LENGTH_BYTES], "little")
+    return bytearray(max(0, size - len(frame)))
 
 
-def _bytes(tensor: Tensor, comm_dtype: torch.dtype | None) -> int:
+def _decode(frame: bytearray, tail: bytearray) -> Any:
+    return pickle.loads(frame[_LENGTH_BYTES:] + tail)
+
+
+def _join_runs(left: _Runs, right: _Runs) -> _Runs:
+    last_value, last_count = left[-1]
+    first_value, first_count = right[0]
+    if last_value != first_value:
+        return left + right
+    return [*left[:-1], (first_value, last_count + first_count), *right[1:]]
+
+
+def _wire_bytes(tensor: Tensor, comm_dtype: torch.dtype | None) -> int:
     return tensor.numel() * (comm_dtype or tensor.dtype).itemsize

@@ -1,4 +1,4 @@
-"""Copies between a device and the host's pinned memory, beside the computation."""
+"""Copies between a device and pinned host memory that overlap with compute."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -9,35 +9,43 @@ from torch import Tensor
 from gradloom.comm.transport import Finish
 
 Copies = Sequence[tuple[Tensor, Tensor]]
-"""Targets, each with its source."""
+"""Pairs of a target and its source."""
 
 
 class HostLink:
-    """Each direction has a stream. A copy starts after what the caller's stream has been given so far, and returns the
-    function that has that stream wait for it. Until then its tensors must be left alone, and that function be kept."""
+    """A host-to-device stream and a device-to-host stream.
+
+    A copy starts after everything that the caller's stream has been given so far. It returns a function that makes the
+    caller's stream wait for it. Until you call that function, keep it alive and leave the tensors alone.
+    """
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self._pins = device, device.type == "cuda"
-        self._in, self._out = (torch.cuda.Stream(device) if self._pins else None for _ in range(2))
+        self.device = device
+        self._is_cuda = device.type == "cuda"
+        self._to_device = torch.cuda.Stream(device) if self._is_cuda else None
+        self._to_host = torch.cuda.Stream(device) if self._is_cuda else None
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         with torch.inference_mode(False):
-            return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=self._pins)
+            return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=self._is_cuda)
 
     def pinned(self, tensor: Tensor) -> Tensor:
-        at_home = tensor.is_cpu and tensor.is_contiguous() and (not self._pins or tensor.is_pinned())
-        return tensor if at_home else self.empty(tensor.shape, tensor.dtype).copy_(tensor)
+        """Return `tensor` in contiguous pinned memory, copying it only if it isn't there already."""
+        is_ready = tensor.is_cpu and tensor.is_contiguous() and (not self._is_cuda or tensor.is_pinned())
+        return tensor if is_ready else self.empty(tensor.shape, tensor.dtype).copy_(tensor)
 
     def fetch(self, copies: Copies) -> Finish:
-        return self._start(self._in, copies)
+        """Start copies from the host to the device."""
+        return self._start(self._to_device, copies)
 
     def store(self, copies: Copies) -> Finish:
-        return self._start(self._out, copies)
+        """Start copies from the device to the host."""
+        return self._start(self._to_host, copies)
 
     def synchronize(self) -> None:
-        """Have the host wait until all that was stored is there."""
-        if self._out is not None:
-            self._out.synchronize()
+        """Block the host until every copy to the host has finished."""
+        if self._to_host is not None:
+            self._to_host.synchronize()
 
     def _start(self, stream: torch.cuda.Stream | None, copies: Copies) -> Finish:
         if stream is not None:
@@ -48,4 +56,5 @@ class HostLink:
         if stream is None:
             return lambda: None
         event = stream.record_event()
+        # The default argument keeps the tensors alive.
         return lambda _operands=copies: torch.cuda.current_stream(self.device).wait_event(event)  # type: ignore[misc]

@@ -1,4 +1,4 @@
-"""An engine's place among the ranks, and its groups."""
+"""The device mesh: an engine's rank along each axis, and its process groups."""
 
 import hashlib
 from collections.abc import Iterator, Sequence
@@ -12,7 +12,7 @@ import torch.distributed as dist
 from gradloom.comm.group import ALL_PAIRS, Group, HostGroup, SimulatedHostGroup, neighbours
 from gradloom.comm.host_link import HostLink
 from gradloom.comm.start import default_group, own_store, pick_device, watchdog_for
-from gradloom.comm.transport import Connection, NcclTransport, P2PTransport
+from gradloom.comm.transport import Connection, NcclTransport, P2PTransport, Transport
 from gradloom.comm.watchdog import DIVERGED, Watchdog
 from gradloom.core import torch_compat
 from gradloom.core.axes import ALL, Axes, Grid
@@ -24,13 +24,18 @@ _Digests = dict[tuple[str, int], int | None]
 
 
 def runs_ahead(device: torch.device) -> bool:
-    """Whether the host only queues the device's work. Ranks then use the back end's own collectives, and spare the
-    host its rounds of messages where they can."""
+    """Return whether the host only queues work for this device, and so runs ahead of it.
+
+    Ranks then use the back end's own collectives, and avoid messages between the hosts where they can.
+    """
     return device.type == "cuda"
 
 
 class Mesh:
-    """Making one is collective. It has its own connections, so it gets in the way of no other, nor of the user."""
+    """The groups of one engine. Making a mesh is collective.
+
+    It opens its own connections, so its collectives can't interleave with those of another engine or of the user.
+    """
 
     def __init__(
         self,
@@ -39,20 +44,24 @@ class Mesh:
         device: torch.device | str | None = None,
         timeout: float = 600.0,
     ) -> None:
-        self._parent = parent = group or default_group(device, timeout)
-        self.layout, self.timeout = layout, timeout
-        self.rank, self.size = (parent.rank(), parent.size()) if parent else (0, 1)
+        parent = group or default_group(device, timeout)
+        self._parent = parent
+        self.layout = layout
+        self.timeout = timeout
+        self.rank = parent.rank() if parent else 0
+        self.size = parent.size() if parent else 1
         backend = str(dist.get_backend(parent)) if parent else "none"
         self.simulated = "fake" in backend
         self.device = pick_device(device, backend)
         self.runs_ahead = runs_ahead(self.device)
         self.grid = Grid(layout, self.size)
-        self.data_rank, self.data_size = self.index(layout.batch_axes), self.grid.ways(layout.batch_axes)
+        self.data_rank = self.index(layout.batch_axes)
+        self.data_size = self.grid.ways(layout.batch_axes)
         self.stage = self.grid.stage(self.rank)
         self.counts_loss = self.grid.is_first_in_stage(layout.batch_axes, self.rank)
-        """Ranks that have the same loss count it once."""
+        """Whether this rank adds its loss to the totals. Of the ranks that compute the same loss, only one does."""
         self.loss_copies = self.grid.ways(layout.loss_axes) // self.data_size
-        """How often each loss is in the summed gradient."""
+        """How many times each micro-batch's loss occurs in the reduced gradient: once for each `cp` rank."""
         self._store: dist.Store | None = None
         if parent is None or self.size == 1 or self.simulated:
             self.watchdog = Watchdog(None, self.rank, self.size, timeout, self.device)
@@ -62,24 +71,26 @@ class Mesh:
         self._in_graph = False
         self._groups: dict[tuple[Axes, str], Group] = {}
         self._pairs: set[Group] = set()
-        self._native: dict[tuple[_Ranks, str], dist.ProcessGroup | None] = {}
+        self._process_groups: dict[tuple[_Ranks, str], dist.ProcessGroup | None] = {}
         self.streams: list[torch.cuda.Stream] = []
-        """Those of its groups, which run beside the caller's."""
-        # Messages get their own sockets, so that they don't queue behind payloads.
+        """The communication streams."""
+        # Host messages get their own sockets, so that they don't queue behind tensors.
         self._control = self._connect()
         self._payload = None
         if self._store is not None and self._control is not None and not self.runs_ahead:
             store = dist.PrefixStore("payload", self._store)
-            self._payload = Connection(store, self.rank, self.size, self.watchdog, everyone=True)
+            self._payload = Connection(store, self.rank, self.size, self.watchdog, all_pairs=True)
         self._host_groups: dict[tuple[Axes, str], HostGroup] = {}
-        self.host, self.world = self.host_group(ALL), self.group(ALL)
+        self.host = self.host_group(ALL)
+        self.world = self.group(ALL)
 
     def index(self, axes: Axes) -> int:
+        """Return this rank's index in its group along `axes`."""
         return self.grid.index(axes, self.rank)
 
     @property
     def capturing(self) -> bool:
-        """Whether work is being recorded into a CUDA graph, by the engine or by the user, and not run."""
+        """True while the engine or the user captures a CUDA graph, so that work is recorded and not run."""
         return self._in_graph or (self.device.type == "cuda" and torch.cuda.is_current_stream_capturing())
 
     @contextmanager
@@ -91,17 +102,19 @@ class Mesh:
             self._in_graph = False
 
     def group(self, axes: Axes, purpose: str = "") -> Group:
-        """The group along `axes`, for device tensors. Collectives with another `purpose` may run beside its own.
+        """Return the group along `axes`, for device tensors. The first request for it is collective over all ranks.
 
-        The first request for a group is collective over all ranks.
+        Each `purpose` has its own communicator and stream, so collectives with different purposes can overlap.
         """
         if (axes, purpose) not in self._groups:
             self._add_group(axes, purpose, self.grid.peers(axes, self.rank), self.grid.groups(axes), collectives=True)
         return self._groups[axes, purpose]
 
     def pair(self, axes: Axes, purpose: str, pairs: Sequence[tuple[int, int]]) -> Group:
-        """A group for sends and receives between this rank and one other. `pairs` are disjoint pairs of places along
-        `axes`, and a rank that is in none of them is alone in its group. Collective over all ranks."""
+        """Make a group for sends and receives between this rank and one other. This is collective over all ranks.
+
+        `pairs` are disjoint pairs of indices along `axes`. A rank that is in none of them is alone in its group.
+        """
         partition = [(peers[min(pair)], peers[max(pair)]) for peers in self.grid.groups(axes) for pair in pairs]
         ranks = next((ranks for ranks in partition if self.rank in ranks), (self.rank,))
         group = self._add_group(axes, purpose, ranks, partition, collectives=False)
@@ -111,22 +124,25 @@ class Mesh:
     def _add_group(
         self, axes: Axes, purpose: str, ranks: _Ranks, partition: Sequence[_Ranks], collectives: bool
     ) -> Group:
-        name, index, native = " ".join((*axes, purpose)).strip(), ranks.index(self.rank), None
+        """Make this rank's group, `ranks`. `partition` lists all the groups that the mesh makes in the same call."""
+        name = " ".join((*axes, purpose)).strip()
+        index = ranks.index(self.rank)
+        process_group = None
         if len(partition[0]) > 1 and self._payload is None:
-            if (ranks, purpose) not in self._native:
+            if (ranks, purpose) not in self._process_groups:
                 make = partial(self._new_native, ranks, partition, collectives)
-                self._native[ranks, purpose] = self.watchdog.within(f"the {name} ranks to connect", make)
-            native = self._native[ranks, purpose] if len(ranks) > 1 else None
-        transport = (
-            NcclTransport(native, self.new_stream())
-            if native
-            else P2PTransport(self._payload, ranks, index, self.watchdog.patience)
-        )
-        self._groups[axes, purpose] = Group(name, ranks, index, transport, self.watchdog, native)
+                self._process_groups[ranks, purpose] = self.watchdog.within(f"the {name} ranks to connect", make)
+            process_group = self._process_groups[ranks, purpose] if len(ranks) > 1 else None
+        transport: Transport
+        if process_group:
+            transport = NcclTransport(process_group, self.new_stream())
+        else:
+            transport = P2PTransport(self._payload, ranks, index, self.watchdog.patience)
+        self._groups[axes, purpose] = Group(name, ranks, index, transport, self.watchdog, process_group)
         return self._groups[axes, purpose]
 
     def new_stream(self) -> torch.cuda.Stream | None:
-        """For transfers, which go ahead of the computation that they hide behind. None on a CPU."""
+        """Return a new high-priority stream for communication, or None on a CPU."""
         if self.device.type != "cuda":
             return None
         self.streams.append(torch.cuda.Stream(self.device, priority=-1))
@@ -137,37 +153,46 @@ class Mesh:
         return HostLink(self.device)
 
     def uses(self, group: dist.ProcessGroup) -> bool:
-        return group is self._parent or any(group is native for native in self._native.values())
+        return group is self._parent or any(group is process_group for process_group in self._process_groups.values())
 
     def host_group(self, axes: Axes, purpose: str = "") -> HostGroup:
-        """The group along `axes`, for Python values. Another thread may use one with another `purpose`.
+        """Return the group along `axes`, for Python values. The first request for it is collective over its ranks.
 
-        The first request for a group is collective over its ranks.
+        Groups with different purposes may be used from different threads.
         """
         if (axes, purpose) not in self._host_groups:
-            ranks, index, control = self.grid.peers(axes, self.rank), self.index(axes), self._control
-            if control is not None:  # Now, so that training and saving don't depend on the store.
+            ranks = self.grid.peers(axes, self.rank)
+            index = self.index(axes)
+            control = self._control
+            if control is not None:  # Connect now, so that training and saving don't depend on the store.
                 control.reach(ranks[peer] for peer in neighbours(index, len(ranks)))
             transport = P2PTransport(control, ranks, index, self.watchdog.patience)
-            kind, name = SimulatedHostGroup if self.simulated else HostGroup, " ".join(("host", *axes, purpose))
+            group_class = SimulatedHostGroup if self.simulated else HostGroup
+            name = " ".join(("host", *axes, purpose))
             store = None if control is None else control.store
-            self._host_groups[axes, purpose] = kind(name, ranks, index, transport, self.watchdog, store)
+            self._host_groups[axes, purpose] = group_class(name, ranks, index, transport, self.watchdog, store)
         return self._host_groups[axes, purpose]
 
-    def _in_step(self) -> list[Group]:
+    def _collective_groups(self) -> list[Group]:
         return [group for group in self._groups.values() if group not in self._pairs]
 
     def digests(self) -> dict[tuple[str, int], int]:
-        """A hash of each of this rank's groups' collectives so far."""
-        return {(group.name, group.ranks[0]): group.digest for group in self._in_step() if group.size > 1}
+        """Return the running hash of each of this rank's groups, by the group's name and first rank."""
+        return {(group.name, group.ranks[0]): group.digest for group in self._collective_groups() if group.size > 1}
 
     def balance(self) -> int:
-        """`digests` in one number. All ranks' add up to 0 if each group's are the same, and otherwise all but never."""
+        """Return a number whose sum over all ranks is 0 if the members of every group have the same running hash.
+
+        A group's first rank contributes its hash times -(size - 1), and each other member contributes its hash once.
+        Unequal hashes cancel only by a 64-bit coincidence. So one sum checks all groups, however many there are.
+        """
+        if self.simulated:
+            return 0
         total = 0
-        for group in () if self.simulated else self._in_step():
+        for group in self._collective_groups():
             text = f"{group.name} {group.ranks[0]} {group.digest}".encode()
-            share = 1 if group.rank else 1 - group.size
-            total += share * int.from_bytes(hashlib.blake2b(text, digest_size=8).digest())
+            factor = 1 - group.size if group.rank == 0 else 1
+            total += factor * int.from_bytes(hashlib.blake2b(text, digest_size=8).digest())
         return total
 
     def mark(self) -> None:
@@ -180,38 +205,43 @@ class Mesh:
             group.rewind()
 
     def check_digests(self) -> None:
-        """Raise if some group's ranks ran different collectives. Collective, and costs bytes for every group."""
+        """Raise if the ranks of some group ran different collectives. This is collective, and sends every group's
+        hash."""
 
-        def merge(a: _Digests, b: _Digests) -> _Digests:
-            return a | b | {key: None for key, digest in b.items() if a.get(key, digest) != digest}
+        def merge(left: _Digests, right: _Digests) -> _Digests:
+            clashes = {key: None for key, digest in right.items() if left.get(key, digest) != digest}
+            return left | right | clashes
 
         digests = self.host.combine(_Digests(self.digests()), merge, "a diagnosis")
         if clash := next((key for key, digest in digests.items() if digest is None), None):
             raise self.divergence(*clash)
 
     def divergence(self, name: str, first_rank: int) -> RankError:
-        """Name the first collective on which a group's ranks differed. Collective."""
-        mine = [g for g in self._groups.values() if (g.name, g.ranks[0]) == (name, first_rank)]
-        log = {number: f"the {kind} of {tag}" for number, kind, tag in mine[0].history} if mine else None
-        logs = {r: log for r, log in enumerate(self.host.all_gather_object(log, "a diagnosis")) if log is not None}
-        start = max(min(log, default=1) for log in logs.values())
-        for number in range(start, max(max(log, default=0) for log in logs.values()) + 1):
-            ran = {log.get(number, "nothing more"): rank for rank, log in reversed(logs.items())}
-            if len(ran) > 1:
-                where = ", while ".join(f"rank {rank} ran {what}" for what, rank in reversed(ran.items()))
+        """Return an error that names the first collective on which a group's ranks differed. This is collective."""
+        group = next((g for g in self._groups.values() if (g.name, g.ranks[0]) == (name, first_rank)), None)
+        own_log = None if group is None else {number: f"the {kind} of {tag}" for number, kind, tag in group.history}
+        gathered = self.host.all_gather_object(own_log, "a diagnosis")
+        logs = {rank: log for rank, log in enumerate(gathered) if log is not None}
+        # Histories are bounded, so the comparison starts at the oldest entry that every rank still has.
+        first = max(min(log, default=1) for log in logs.values())
+        last = max(max(log, default=0) for log in logs.values())
+        for number in range(first, last + 1):
+            lowest_rank = {log.get(number, "nothing more"): rank for rank, log in reversed(logs.items())}
+            if len(lowest_rank) > 1:
+                where = ", while ".join(f"rank {rank} ran {what}" for what, rank in reversed(lowest_rank.items()))
                 return RankError(f"The ranks' collectives differed: {where}. {DIVERGED}")
         return RankError(f"The collectives of the {name} ranks differed in size. {DIVERGED}")
 
     def close(self) -> None:
-        """Frees the sockets, threads and communicators, even if a transfer in flight fails."""
+        """Free the sockets, threads and communicators, even if a collective in flight fails."""
         try:
             for group in self._groups.values():
                 for handle in list(group.in_flight):
                     handle.wait()
             if dist.is_initialized():
-                for native in filter(None, self._native.values()):
-                    dist.destroy_process_group(native)
-            self._native.clear()
+                for process_group in filter(None, self._process_groups.values()):
+                    dist.destroy_process_group(process_group)
+            self._process_groups.clear()
             for group in self._groups.values():
                 group.close()
         finally:
@@ -221,37 +251,43 @@ class Mesh:
     def _connect(self) -> Connection | None:
         if self._store is None:
             return None
-        return Connection(self._store, self.rank, self.size, self.watchdog, everyone=self.size <= ALL_PAIRS)
+        return Connection(self._store, self.rank, self.size, self.watchdog, all_pairs=self.size <= ALL_PAIRS)
 
-    def _new_native(self, mine: _Ranks, partition: Sequence[_Ranks], collectives: bool) -> dist.ProcessGroup | None:
-        """All groups of the partition connect at once. To split them off the world would take all ranks for each."""
-        members = dist.get_process_group_ranks(self._parent)
-        # Within a part of the job, the other ranks aren't here to join in. torch then names a group by how many its
-        # ranks already have, so a rank that is alone needs one too.
-        in_part = len(members) < dist.get_world_size()
+    def _new_native(self, own: _Ranks, partition: Sequence[_Ranks], collectives: bool) -> dist.ProcessGroup | None:
+        """Make the torch groups of a partition, and return this rank's. With `collectives`, also warm it up.
+
+        All the groups connect at the same time. Splitting them off the world would need every rank for each in turn.
+        """
+        global_ranks = dist.get_process_group_ranks(self._parent)
+        # If the mesh covers only part of the job, the other ranks don't call `new_group`. torch then names a group by
+        # how many its ranks already have, so a rank that is alone in its group must make one too.
+        is_subset = len(global_ranks) < dist.get_world_size()
         on_nccl = self.device.type == "cuda" and not self.simulated
+        backend = "nccl" if on_nccl else "gloo"
+        groups = {}
         with torch_compat.without_splitting():
-            made = {
-                ranks: dist.new_group(
-                    [members[rank] for rank in ranks],
-                    # Later than our own watchdog, whose message is better.
+            for ranks in [own] if is_subset else partition:
+                groups[ranks] = dist.new_group(
+                    [global_ranks[rank] for rank in ranks],
+                    # Our own watchdog must fire first, because its message is better.
                     timeout=timedelta(seconds=2 * self.timeout + 60),
-                    backend="nccl" if on_nccl else "fake" if self.simulated else "gloo",
-                    use_local_synchronization=in_part,
+                    backend="fake" if self.simulated else backend,
+                    use_local_synchronization=is_subset,
                     device_id=self.device if on_nccl and len(ranks) > 1 else None,
                 )
-                for ranks in ([mine] if in_part else partition)
-            }
         if collectives:
-            _open(made[mine], self.device)
-        return made.get(mine)
+            _warm_up(groups[own], self.device)
+        return groups.get(own)
 
 
-def _open(group: dist.ProcessGroup, device: torch.device) -> None:
-    """NCCL connects for each algorithm when it first uses it, and holds the host until all ranks have come. These
-    collectives do that for small tensors, under the watchdog. A first large one may pick another, and wait again."""
-    whole = torch.zeros(group.size(), device=device)
-    part = whole.new_zeros(1)
-    dist.all_reduce(whole, group=group)
-    torch_compat.all_gather_single(whole, part, group=group)
-    torch_compat.reduce_scatter_single(part, whole, group=group)
+def _warm_up(group: dist.ProcessGroup, device: torch.device) -> None:
+    """Run each kind of collective once, while the watchdog can still report a rank that doesn't come.
+
+    NCCL connects for each algorithm when it first uses it, and blocks the host until all ranks have come. A first large
+    tensor may pick another algorithm, and block again.
+    """
+    full = torch.zeros(group.size(), device=device)
+    shard = full.new_zeros(1)
+    dist.all_reduce(full, group=group)
+    torch_compat.all_gather_single(full, shard, group=group)
+    torch_compat.reduce_scatter_single(shard, full, group=group)

@@ -23,7 +23,7 @@ _SIOCGIFADDR = 0x8915
 
 @contextmanager
 def environment(values: Mapping[str, str]) -> Iterator[None]:
-    """For the settings that torch, gloo and NCCL take only from variables."""
+    """Set environment variables inside a block, for the settings that torch, gloo and NCCL take in no other way."""
     before = {name: os.environ.get(name) for name in values}
     os.environ.update(values)
     try:
@@ -37,17 +37,21 @@ def environment(values: Mapping[str, str]) -> Iterator[None]:
 
 
 def loopback_only() -> AbstractContextManager[None]:
-    """Around all the work of ranks that are known to be on one machine."""
+    """Keep gloo and NCCL on loopback. Wrap all the work of ranks that are known to be on one machine in this."""
     return environment({GLOO_INTERFACE: _LOOPBACK, "NCCL_SOCKET_IFNAME": _LOOPBACK})
 
 
 def gloo_interface(store: dist.Store) -> AbstractContextManager[None]:
-    """Around the start of a gloo group. It listens where this rank reaches the job's store, unless the user chose."""
+    """Make a gloo group that starts in this block listen on the interface that leads to the job's store.
+
+    An interface that the user has named is left as it is.
+    """
     store = root_of(store)
     if os.environ.get(GLOO_INTERFACE) or sys.platform != "linux" or not isinstance(store, dist.TCPStore):
         return environment({})
-    local, world = os.environ.get("LOCAL_WORLD_SIZE"), os.environ.get("WORLD_SIZE")
-    one_node = None if local is None or world is None else local == world
+    local_size = os.environ.get("LOCAL_WORLD_SIZE")
+    world_size = os.environ.get("WORLD_SIZE")
+    one_node = None if local_size is None or world_size is None else local_size == world_size
     name = _choose_interface(store.host, one_node)
     return environment({GLOO_INTERFACE: name} if name else {})
 
@@ -60,7 +64,7 @@ def root_of(store: dist.Store) -> dist.Store:
 
 @cache
 def _choose_interface(store_host: str, one_node: bool | None) -> str | None:
-    """None leaves the choice to gloo."""
+    """Return an interface's name, or None to leave the choice to gloo. `one_node` is None if it isn't known."""
     if one_node:
         return _LOOPBACK
     if name := _interface_towards(store_host):
@@ -73,7 +77,7 @@ def _choose_interface(store_host: str, one_node: bool | None) -> str | None:
 
 
 def _interface_towards(host: str) -> str | None:
-    """The interface with this machine's address on the route to `host`. None for loopback, or without a route."""
+    """Return the interface on the route to `host`, or None if that is loopback or there is no route."""
     with suppress(OSError):
         for family, kind, _, _, address in socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM):
             with suppress(OSError), socket.socket(family, kind) as route:

@@ -1,4 +1,8 @@
-"""Moving boxes of tensors from the ranks that hold them to the ranks that want them."""
+"""Resharding: moving boxes (rectangular regions) of tensors from the ranks that have them to those that need them.
+
+Every rank knows its peers' source and target boxes. So a sender and a receiver each work out the same overlaps, in the
+same order, and only the data has to travel.
+"""
 
 from collections.abc import Mapping, Sequence
 
@@ -11,65 +15,86 @@ from gradloom.core.boxes import Box
 
 Parts = Mapping[str, Sequence[tuple[Box, Tensor]]]
 """For each tensor's name, some of its boxes, each with the memory that holds it on this rank."""
-_OfRank = Mapping[str, Sequence[Box]]
-Boxes = Sequence[_OfRank] | Mapping[int, _OfRank]
-"""Those boxes, for every rank, or by rank for at least those that this one deals with."""
+_BoxesByName = Mapping[str, Sequence[Box]]
+Boxes = Sequence[_BoxesByName] | Mapping[int, _BoxesByName]
+"""Each rank's boxes. A mapping may leave out the ranks that this one neither sends to nor receives from."""
 
 
 def boxes_of(parts: Parts) -> dict[str, list[Box]]:
-    return {name: [box for box, _ in found] for name, found in parts.items() if found}
+    return {name: [box for box, _ in pieces] for name, pieces in parts.items() if pieces}
 
 
 def redistribute(
-    group: Group, sources: Parts, held: Boxes, targets: Parts, wanted: Boxes, device: torch.device, tag: str
+    group: Group,
+    sources: Parts,
+    source_boxes: Boxes,
+    targets: Parts,
+    target_boxes: Boxes,
+    device: torch.device,
+    tag: str,
 ) -> None:
-    """Fill `targets` from the ranks' `sources`, in one exchange. No element may be held twice. Collective.
+    """Fill `targets` from the ranks' `sources`, in one batch of sends and receives. This is collective.
 
-    Every rank names the same tensors in `sources`, in the same order.
+    No element may be in the sources of two ranks. Every rank names the same tensors in `sources`, in the same order.
     """
-    start_redistribute(group, sources, held, targets, wanted, device, tag)()
+    start_redistribute(group, sources, source_boxes, targets, target_boxes, device, tag)()
 
 
 def start_redistribute(
-    group: Group, sources: Parts, held: Boxes, targets: Parts, wanted: Boxes, device: torch.device, tag: str
+    group: Group,
+    sources: Parts,
+    source_boxes: Boxes,
+    targets: Parts,
+    target_boxes: Boxes,
+    device: torch.device,
+    tag: str,
 ) -> Finish:
-    """The same, but `targets` are filled only once the result has been called."""
-    sends, receives = [], []
-    arrivals: list[tuple[Tensor, Tensor]] = []
-    held, wanted = (boxes if isinstance(boxes, Mapping) else dict(enumerate(boxes)) for boxes in (held, wanted))
-    for peer in sorted(held.keys() | wanted.keys()):
-        leaving = [
-            tensor[shared.within(box)]
+    """Start a `redistribute`, and return the function that completes it."""
+    sends = []
+    receives = []
+    final_copies: list[tuple[Tensor, Tensor]] = []
+    source_boxes = _by_rank(source_boxes)
+    target_boxes = _by_rank(target_boxes)
+    for peer in sorted(source_boxes.keys() | target_boxes.keys()):
+        outgoing = [
+            tensor[overlap.within(box)]
             for name, parts in sources.items()
             for box, tensor in parts
-            for theirs in wanted.get(peer, {}).get(name, ())
-            if (shared := box.overlap(theirs)).numel
+            for peer_box in target_boxes.get(peer, {}).get(name, ())
+            if (overlap := box.overlap(peer_box)).numel
         ]
-        places = [
-            tensor[shared.within(box)]
+        incoming = [
+            tensor[overlap.within(box)]
             for name in sources
-            for theirs in held.get(peer, {}).get(name, ())
+            for peer_box in source_boxes.get(peer, {}).get(name, ())
             for box, tensor in targets.get(name, ())
-            if (shared := box.overlap(theirs)).numel
+            if (overlap := box.overlap(peer_box)).numel
         ]
         if peer == group.rank:
-            arrivals += zip(places, leaving, strict=True)
+            final_copies += zip(incoming, outgoing, strict=True)
             continue
-        sends += [(part.to(device).contiguous(), peer) for part in leaving]
-        for place in places:
-            direct = place.is_contiguous() and place.device == device
-            receives.append((place if direct else torch.empty(place.shape, dtype=place.dtype, device=device), peer))
-            arrivals += [] if direct else [(place, receives[-1][0])]
+        sends += [(part.to(device).contiguous(), peer) for part in outgoing]
+        for target in incoming:
+            buffer = target
+            if not target.is_contiguous() or target.device != device:
+                buffer = torch.empty(target.shape, dtype=target.dtype, device=device)
+                final_copies.append((target, buffer))
+            receives.append((buffer, peer))
     handle = group.exchange(_as_bytes(sends), _as_bytes(receives), tag, even=False) if group.size > 1 else None
 
     def finish() -> None:
         if handle is not None:
             handle.wait()
-        for place, part in arrivals:
-            place.copy_(part)
+        for target, part in final_copies:
+            target.copy_(part)
 
     return finish
 
 
+def _by_rank(boxes: Boxes) -> Mapping[int, _BoxesByName]:
+    return boxes if isinstance(boxes, Mapping) else dict(enumerate(boxes))
+
+
 def _as_bytes(transfers: list[tuple[Tensor, int]]) -> list[tuple[Tensor, int]]:
+    # A tensor of one element is contiguous with any stride, but only a stride of 1 can be viewed as bytes.
     return [(tensor.view(-1).as_strided((tensor.numel(),), (1,)).view(torch.uint8), peer) for tensor, peer in transfers]

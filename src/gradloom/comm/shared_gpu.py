@@ -6,7 +6,7 @@ import torch
 
 
 def share_gpus(rank: int) -> int:
-    """The index of this local rank's GPU, taken in turn. Call it before NCCL starts in this process."""
+    """Return the index of this local rank's GPU, assigned round-robin. Call it before NCCL starts in this process."""
     os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
     host, index = divmod(rank, torch.cuda.device_count())
     # NCCL refuses two ranks on one GPU unless it takes them for different hosts. The others keep their real links.

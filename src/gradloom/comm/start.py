@@ -1,4 +1,4 @@
-"""What a mesh starts from: a device, a process group and its store."""
+"""Choosing a rank's device, and starting and ending the default process group."""
 
 import atexit
 import os
@@ -17,39 +17,49 @@ from gradloom.core import torch_compat
 from gradloom.core.deadlines import within
 from gradloom.core.errors import UsageError
 
-_LEAST_START_S = 60.0
+_MIN_START_S = 60.0
 _EXIT_S = 30.0
-_LAZY = "TORCH_GLOO_LAZY_INIT"
+_GLOO_LAZY_INIT = "TORCH_GLOO_LAZY_INIT"
 
 
 def default_group(device: torch.device | str | None, timeout: float) -> dist.ProcessGroup | None:
-    """Starts it from torchrun's variables if need be. None in a process that is alone."""
+    """Return the default process group, starting it from torchrun's variables if need be. A lone process gets None."""
     if not dist.is_initialized():
         if int(os.environ.get("WORLD_SIZE", "1")) == 1:
             return None
         cuda = torch.device(device).type == "cuda" if device is not None else torch.cuda.is_available()
-        place = pick_device(device if cuda else "cpu", "nccl")
-        wait = timedelta(seconds=max(timeout, _LEAST_START_S))
-        late = "The job's store doesn't answer. Look at the process that holds it: torchrun, or else rank 0."
+        local_device = pick_device(device if cuda else "cpu", "nccl")
+        start_timeout = timedelta(seconds=max(timeout, _MIN_START_S))
+        timeout_message = "The job's store doesn't answer. Look at the process that holds it: torchrun, or else rank 0."
         store, rank, size = within(
-            1.1 * wait.total_seconds(), lambda: next(dist.rendezvous("env://", timeout=wait)), late
+            1.1 * start_timeout.total_seconds(),
+            lambda: next(dist.rendezvous("env://", timeout=start_timeout)),
+            timeout_message,
         )
-        store.set_timeout(wait)
-        options = {"store": dist.PrefixStore("default_pg", store), "rank": rank, "world_size": size, "timeout": wait}
+        store.set_timeout(start_timeout)
+        options = {
+            "store": dist.PrefixStore("default_pg", store),
+            "rank": rank,
+            "world_size": size,
+            "timeout": start_timeout,
+        }
         if cuda and torch_compat.NCCL_GUESSES_DEVICE:
-            options["device_id"] = place
+            options["device_id"] = local_device
         start = partial(dist.init_process_group, "cpu:gloo,cuda:nccl" if cuda else "gloo", **options)
-        # Or gloo would open a socket to every other rank, which few scripts on GPUs use.
-        lazy = {_LAZY: os.environ.get(_LAZY, "1")} if cuda else {}
+        # Otherwise gloo would open a socket to every other rank, which few scripts on GPUs use.
+        lazy = {_GLOO_LAZY_INIT: os.environ.get(_GLOO_LAZY_INIT, "1")} if cuda else {}
         with environment(lazy), gloo_interface(store):
-            Watchdog(root_of(store), rank, size, timeout, place).within("the other ranks to start", start)
-        destroy_at_exit(place)
+            Watchdog(root_of(store), rank, size, timeout, local_device).within("the other ranks to start", start)
+        destroy_at_exit(local_device)
     return dist.group.WORLD
 
 
 def destroy_at_exit(device: torch.device) -> None:
-    """NCCL ends a communicator only together with its other ranks, and they may be waiting for this one in a
-    collective. So a rank that has raised aborts its groups instead, and any rank gives up after a while."""
+    """Destroy the process groups when this process exits, without hanging.
+
+    NCCL destroys a communicator only together with its other ranks, which may be waiting for this one in a collective.
+    So a rank that has raised aborts its groups instead, and any rank gives up after a while.
+    """
     exiting = threading.Event()
 
     def destroy() -> None:
@@ -74,27 +84,32 @@ def destroy_at_exit(device: torch.device) -> None:
 
 
 def configure_nccl() -> None:
-    """Before NCCL's first call. In a CUDA graph it would register the buffers of its collectives, which gives illegal
-    addresses if their segments are expandable."""
+    """Turn off NCCL's registration of buffers in CUDA graphs if segments are expandable. Call it before NCCL starts.
+
+    Registering such buffers gives illegal addresses.
+    """
     settings = ",".join(os.environ.get(name, "") for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"))
     if "expandable_segments:True" in settings.replace(" ", ""):
         os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
 
 
 def watchdog_for(group: dist.ProcessGroup, timeout: float, device: torch.device) -> Watchdog:
-    """Those of the whole job share one place in the store, so ranks hear each other at any stage of their start."""
+    """Make a watchdog for `group`. Those of the world all report to the root store, so that ranks hear each other
+    however far their start has got."""
     store = torch_compat.group_store(group)
     return Watchdog(root_of(store) if group is dist.group.WORLD else store, group.rank(), group.size(), timeout, device)
 
 
 def own_store(group: dist.ProcessGroup, device: torch.device) -> dist.Store:
-    """A fresh prefix, because a store outlives engines, and restarts of the job too. Collective."""
+    """Return the group's store under a fresh prefix, since a store outlives engines and restarts. This is
+    collective."""
     token = torch.tensor([secrets.randbits(62)], device="cpu" if "gloo" in str(dist.get_backend(group)) else device)
     dist.broadcast(token, group=group, group_src=0)
     return dist.PrefixStore(f"gradloom/{token.item()}", torch_compat.group_store(group))
 
 
 def pick_device(wanted: torch.device | str | None, backend: str) -> torch.device:
+    """Resolve `wanted` to this rank's device, and make it the current one."""
     if wanted is None:
         wanted = "cuda" if torch.cuda.is_available() and backend != "gloo" else "cpu"
     device = torch.device(wanted)
@@ -103,8 +118,9 @@ def pick_device(wanted: torch.device | str | None, backend: str) -> torch.device
     if device.type != "cuda" or not torch.cuda.is_available():
         raise UsageError(f"device={str(device)!r} is not available. gradloom runs on CPUs and CUDA GPUs.")
     if device.index is None:
-        local = os.environ.get("LOCAL_RANK")
-        device = torch.device("cuda", int(local) % torch.cuda.device_count() if local else torch.cuda.current_device())
+        local_rank = os.environ.get("LOCAL_RANK")
+        index = int(local_rank) % torch.cuda.device_count() if local_rank else torch.cuda.current_device()
+        device = torch.device("cuda", index)
     configure_nccl()
     # Triton's own default. Version 3.9 warns unless it is spelt out, also from inside torch.compile.
     os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
