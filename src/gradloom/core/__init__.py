@@ -1,1 +1,1 @@
-"""What all else stands on: errors, layouts, parameter geometry, files, and torch's private interfaces."""
+"""What every other folder builds on: errors, layouts, shard geometry, atomic files, and shims over private APIs."""

@@ -1,4 +1,8 @@
-"""The grid of ranks, and what each of its axes does. Pure arithmetic."""
+"""The grid of ranks, and how each of its axes reduces a gradient. This is pure arithmetic.
+
+Ranks are numbered with the innermost axis varying fastest, so a rank is a mixed-radix number whose digits are its
+coordinates.
+"""
 
 import math
 from dataclasses import dataclass
@@ -11,10 +15,10 @@ Axes = tuple[str, ...]
 """Any of the grid's axes, innermost first."""
 
 STAGE: Axes = ("tp", "cp", "weight", "shard", "replica")
-"""The ranks that have the same modules."""
+"""The axes within one pipeline stage, whose ranks all have the same modules."""
 ALL: Axes = (*STAGE, "pp")
 EXPERTS: Axes = ("ep", "expert_shard", "expert_replica")
-"""A stage's ranks as another grid, on which experts lie under `ep`. No set of axes mixes the two."""
+"""A second grid over a stage's ranks, for experts under `ep`. No set of axes mixes the two grids."""
 
 
 def without(axes: Axes, dropped: Axes) -> Axes:
@@ -26,77 +30,106 @@ def _grid_of(axes: Axes) -> Axes:
 
 
 class ParamAxes(NamedTuple):
-    """The axes over which a parameter's gradient is summed, by what else they do. `placement` explains the levels."""
+    """The axes over which a parameter's gradient is summed, in three levels. See `sharding/placement.py`."""
 
     unit: Axes
-    """They split its unit, which is reduce-scattered in every micro-batch."""
+    """These axes shard its unit, whose gradient is reduce-scattered in every micro-batch, as in FSDP."""
     shard: Axes
-    """They split its bucket's masters, which are reduce-scattered once a step."""
+    """These axes shard its master weights, whose gradient is reduce-scattered once a step, as in ZeRO-1."""
     replica: Axes
-    """They hold copies of the masters, which are all-reduced once a step."""
+    """These axes replicate its master weights, whose gradient is all-reduced once a step, as in DDP."""
     transient: bool
-    """Whether the weights are whole only while they are used."""
+    """Whether the weights are unsharded only while they are used."""
 
 
 @cache
 def param_axes(layout: Layout, *, in_unit: bool, trainable: bool, cut: Axes = ()) -> ParamAxes:
-    """`in_unit`: whether some module's call gathers and reduces it. Along the axes that `cut` it, ranks hold different
-    elements, which are never summed."""
-    summed = without(layout.loss_axes, cut)
-    splitting: Axes = ("weight",) if layout.weight_shards > 1 else ("cp", "shard") if layout.zero > 1 else ()
-    if _grid_of(cut) is not ALL:  # Every rank brings them other tokens, those of `tp` too.
-        summed, splitting = without(EXPERTS, cut), ("expert_shard",) * (layout.zero > 1)
+    """Assign each axis that sums a parameter's gradient to a level.
+
+    `in_unit` says whether some module's call unshards the parameter and reduces its gradient. `cut` lists the axes of
+    model parallelism that shard it. Ranks along those hold different elements, so nothing is summed over them.
+    """
+    unit_axes: Axes = ()
+    if _grid_of(cut) is ALL:
+        summed = without(layout.loss_axes, cut)
+        if layout.weight_shards > 1:
+            unit_axes = ("weight",)
+        elif layout.zero > 1:
+            unit_axes = ("cp", "shard")
+    else:  # Every rank of the stage sends the experts different tokens, even the ranks of `tp`.
+        summed = without(EXPERTS, cut)
+        if layout.zero > 1:
+            unit_axes = ("expert_shard",)
     transient = in_unit and layout.gathers_weights
-    unit = without(splitting, cut) if in_unit and (trainable or transient) else ()
+    unit = without(unit_axes, cut) if in_unit and (trainable or transient) else ()
     shard = without(summed, (*unit, "replica", "expert_replica")) if layout.zero and trainable else ()
-    return ParamAxes(unit, shard, without(summed, unit + shard), transient and bool(unit))
+    return ParamAxes(unit, shard, replica=without(summed, unit + shard), transient=transient and bool(unit))
 
 
 @dataclass(frozen=True)
 class Grid:
+    """The coordinates of `world_size` ranks under a layout."""
+
     layout: Layout
     world_size: int
 
     @cached_property
     def sizes(self) -> dict[str, int]:
         layout = self.layout
-        sizes = (layout.tp, layout.cp, layout.weight_shards, layout.data_shards(self.world_size), layout.replicas)
-        in_stage = self.world_size // layout.pp
-        in_replica = in_stage // layout.replicas
-        shards = in_replica // math.gcd(in_replica, layout.ep)
-        experts = layout.ep, shards, in_stage // layout.ep // shards
-        return dict(zip(ALL + EXPERTS, (*sizes, layout.pp, *experts), strict=True))
+        stage_size = self.world_size // layout.pp
+        replica_size = stage_size // layout.replicas
+        expert_shards = replica_size // math.gcd(replica_size, layout.ep)
+        return {
+            "tp": layout.tp,
+            "cp": layout.cp,
+            "weight": layout.weight_shards,
+            "shard": layout.data_shards(self.world_size),
+            "replica": layout.replicas,
+            "pp": layout.pp,
+            "ep": layout.ep,
+            "expert_shard": expert_shards,
+            "expert_replica": stage_size // layout.ep // expert_shards,
+        }
 
     def ways(self, axes: Axes) -> int:
+        """Return the size of a group along `axes`."""
         return math.prod(map(self.sizes.__getitem__, axes))
 
     def stride(self, axes: Axes) -> int:
-        """The distance between neighbours along the innermost of `axes`."""
+        """Return the difference in rank between neighbours along the innermost of `axes`."""
         grid = _grid_of(axes)
         return self.ways(grid[: grid.index(axes[0])]) if axes else 1
 
     def index(self, axes: Axes, rank: int) -> int:
-        """The place of `rank` among its `peers`."""
-        return sum(rank // self.stride((a,)) % self.sizes[a] * self.ways(axes[:i]) for i, a in enumerate(axes))
+        """Return the index of `rank` in its group along `axes`."""
+        index = 0
+        for axis in reversed(axes):
+            coordinate = rank // self.stride((axis,)) % self.sizes[axis]
+            index = index * self.sizes[axis] + coordinate
+        return index
 
     def peers(self, axes: Axes, rank: int) -> tuple[int, ...]:
-        """The ranks that differ from `rank` only along `axes`, in order."""
-        found = [rank]
+        """Return the group of `rank` along `axes`: the ranks whose other coordinates are the same, in order."""
+        ranks = [rank]
         for axis in axes:
-            stride, at = self.stride((axis,)), self.index((axis,), rank)
-            found = [other + (step - at) * stride for step in range(self.sizes[axis]) for other in found]
-        return tuple(found)
+            stride = self.stride((axis,))
+            own = self.index((axis,), rank)
+            ranks = [other + (coordinate - own) * stride for coordinate in range(self.sizes[axis]) for other in ranks]
+        return tuple(ranks)
 
     def groups(self, axes: Axes) -> list[tuple[int, ...]]:
-        """Every rank's `peers`, each set once."""
+        """Return all the groups along `axes`."""
         return [self.peers(axes, first) for first in self.peers(without(_grid_of(axes), axes), 0)]
 
     def is_first(self, axes: Axes, rank: int) -> bool:
-        """Whether `rank` speaks for those that have its place along `axes`, and so have the same data or loss."""
+        """Return whether `rank` is the lowest of the ranks that share its coordinates along `axes`.
+
+        With the batch's axes, that picks one rank among those that have the same data.
+        """
         return self.index(without(ALL, axes), rank) == 0
 
     def is_first_in_stage(self, axes: Axes, rank: int) -> bool:
-        """The same for what only one stage knows."""
+        """Return the same as `is_first`, but among the ranks of one pipeline stage."""
         return self.index(without(STAGE, axes), rank) == 0
 
     def stage(self, rank: int) -> int:

@@ -1,4 +1,4 @@
-"""What a kind of parallelism may do in a step, besides running its layers."""
+"""The hooks through which an axis of parallelism takes part in a step, besides running its layers."""
 
 from typing import Any
 
@@ -7,25 +7,25 @@ from torch import Tensor
 
 class AxisRuntime:
     def before_step(self) -> None:
-        """Raise for a fault that the device has found since the last."""
+        """Raise for any fault that the device has found since the last step."""
 
     def before_backward(self, loss: Tensor) -> None:
-        """Raise if backward from here would give a wrong gradient."""
+        """Raise if backward from `loss` would give a wrong gradient."""
 
     def after_passes(self) -> None:
-        """After a step's or an evaluation's last micro-batch."""
+        """The engine calls this after the last micro-batch of a step or an evaluation."""
 
     def after_reductions(self) -> None:
-        """Complete the gradients of which other ranks along this axis have a term."""
+        """Reduce the gradients that are still partial along this axis."""
 
     def before_update(self) -> None:
-        """Once in a step, when its first optimizer is about to update the weights."""
+        """The engine calls this once in a step, before its first optimizer updates the weights."""
 
     def before_evaluation(self) -> None:
-        """At the start of `engine.evaluate`."""
+        """The engine calls this at the start of `engine.evaluate`."""
 
     def graph_blocker(self) -> str | None:
-        """Why a CUDA graph can't capture this model, if it can't."""
+        """Return the reason why a CUDA graph can't capture this model, or None if it can."""
         return None
 
     def check_same(self, name: str, value: Any) -> None:

@@ -1,4 +1,4 @@
-"""Rectangular regions of tensors. Pure arithmetic."""
+"""Rectangular regions of tensors. This is pure arithmetic."""
 
 import math
 from collections.abc import Sequence
@@ -24,39 +24,45 @@ class Box(NamedTuple):
         return tuple(slice(start, start + size) for start, size in zip(self.offset, self.size, strict=True))
 
     def overlap(self, other: "Box") -> "Box":
-        """What both hold, which may be nothing."""
+        """Return the intersection of two boxes, which may be empty."""
         offset = tuple(map(max, self.offset, other.offset))
         ends = (min(a.stop, b.stop) for a, b in zip(self.slices, other.slices, strict=True))
         return Box(offset, tuple(max(0, end - start) for start, end in zip(offset, ends, strict=True)))
 
     def within(self, outer: "Box") -> tuple[slice, ...]:
-        """Its place in a tensor that holds `outer`."""
-        return Box(tuple(a - b for a, b in zip(self.offset, outer.offset, strict=True)), self.size).slices
+        """Return the slices that select this box from a tensor that holds only `outer`."""
+        offset = tuple(start - outer_start for start, outer_start in zip(self.offset, outer.offset, strict=True))
+        return Box(offset, self.size).slices
 
     def along(self, dim: int, offset: int, size: int) -> "Box":
-        """This box with another extent in one dimension."""
+        """Return this box with another offset and size in one dimension."""
         return Box(
             (*self.offset[:dim], offset, *self.offset[dim + 1 :]), (*self.size[:dim], size, *self.size[dim + 1 :])
         )
 
 
 def flat_boxes(shape: Sequence[int], start: int, stop: int) -> list[Box]:
-    """The boxes that tile elements `start:stop` of a flattened tensor, in memory order.
+    """Return the contiguous boxes that tile elements `start:stop` of a flattened tensor, in memory order.
 
-    Each is contiguous. A slice of a matrix takes at most three.
+    Along the first dimension, the range is the end of one row, then some full rows, then the start of another. The
+    full rows are one box, and each incomplete row is tiled recursively. So a matrix takes at most three boxes.
     """
     if start >= stop:
         return []
     if not shape:
         return [Box((), ())]
-    row = math.prod(shape[1:])
+    row_size = math.prod(shape[1:])
 
-    def within(index: int, first: int, last: int) -> list[Box]:
-        return [Box((index, *box.offset), (1, *box.size)) for box in flat_boxes(shape[1:], first, last)]
+    def in_row(row: int, first: int, last: int) -> list[Box]:
+        return [Box((row, *box.offset), (1, *box.size)) for box in flat_boxes(shape[1:], first, last)]
 
-    first_whole, last_whole = -(-start // row), stop // row
-    if first_whole > last_whole:
-        return within(last_whole, start % row, stop % row)
-    head = within(first_whole - 1, start % row, row) if start % row else []
-    body = [Box.whole(shape).along(0, first_whole, last_whole - first_whole)] if last_whole > first_whole else []
-    return head + body + within(last_whole, 0, stop % row)
+    full_start = -(-start // row_size)
+    full_stop = stop // row_size
+    if full_start > full_stop:  # The range lies inside one row.
+        return in_row(full_stop, start % row_size, stop % row_size)
+    boxes = []
+    if start % row_size:
+        boxes += in_row(full_start - 1, start % row_size, row_size)
+    if full_stop > full_start:
+        boxes.append(Box.whole(shape).along(0, full_start, full_stop - full_start))
+    return boxes + in_row(full_stop, 0, stop % row_size)

@@ -8,7 +8,7 @@ import torch
 
 
 class Mark:
-    """A moment in the device's work, which on a GPU may still lie ahead."""
+    """A point in the current stream's work: a CUDA event on a GPU, and the time of its creation on a CPU."""
 
     def __init__(self, device: torch.device) -> None:
         self._time = time.perf_counter()
@@ -24,21 +24,25 @@ class Mark:
             self._event.synchronize()
 
     def seconds_since(self, earlier: "Mark") -> float:
-        return self._time - earlier._time if self._event is None else earlier._event.elapsed_time(self._event) / 1000
+        if self._event is None:
+            return self._time - earlier._time
+        return earlier._event.elapsed_time(self._event) / 1000
 
 
 class Timing(NamedTuple):
     seconds: float
     lag: float
-    """For how much of that the device went on after the host had launched all."""
+    """The seconds for which the device kept running after the host had launched everything."""
 
 
 def timed(device: torch.device, work: Callable[[], object]) -> Timing:
-    """How long `work` takes on a device that is idle at its start."""
+    """Time `work`, starting from an idle device."""
     Mark(device).wait()
-    start, began = Mark(device), time.perf_counter()
+    start = Mark(device)
+    host_start = time.perf_counter()
     work()
-    end, on_host = Mark(device), time.perf_counter() - began
+    end = Mark(device)
+    host_seconds = time.perf_counter() - host_start
     end.wait()
     seconds = end.seconds_since(start)
-    return Timing(seconds, max(0.0, seconds - on_host))
+    return Timing(seconds, max(0.0, seconds - host_seconds))

@@ -15,7 +15,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def never_compiled(fn: F, recursive: bool = True) -> F:
-    """`torch.compiler.disable`, without importing the compiler until some such function first runs."""
+    """Wrap `fn` in `torch.compiler.disable`, without importing the compiler until such a function first runs."""
     # torch sets attributes on `fn`, which a bound method can't take.
     target = update_wrapper(partial(fn), fn) if isinstance(fn, MethodType) else fn
     # The lazy form caches its wrapper on `fn`. That cycle would keep all that a closure holds until a collection.
@@ -31,12 +31,15 @@ def side_effects_once() -> AbstractContextManager[Any]:
 
 
 def compiled_for_any_input(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """Dtypes, square shapes, offsets and autograd's state each need a graph, and after 8 torch stops compiling."""
+    """Compile `fn` with dynamic shapes and a higher recompile limit.
+
+    Dtypes, square shapes, offsets and autograd's state each need a graph, and torch stops compiling after 8.
+    """
     return many_variants()(torch.compile(fn, dynamic=True))
 
 
 def compiled_with_constants(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """Every size that isn't marked dynamic, and every number, is a constant of the generated kernels."""
+    """Compile `fn` with every number, and every size that isn't marked dynamic, as a constant of its kernels."""
     return many_variants()(torch.compile(fn, dynamic=False, fullgraph=True))
 
 
@@ -83,13 +86,11 @@ def opaque_op(name: str, ordered: bool = False, random: bool = False) -> Callabl
 
         @untraced
         def call(*args: Any, **kwargs: Any) -> Any:
-            # The way into the dispatcher and back out to Python is only for those who trace or watch the op.
+            # A round trip through the dispatcher costs host time, and only tracers and dispatch modes need it.
             direct = args and type(args[0]) is Tensor and not (args[0].is_meta or torch._C._len_torch_dispatch_stack())
-            return (
-                fn(*args, **kwargs)
-                if direct and not torch._C._are_functorch_transforms_active()
-                else dispatched(*args, **kwargs)
-            )
+            if direct and not torch._C._are_functorch_transforms_active():
+                return fn(*args, **kwargs)
+            return dispatched(*args, **kwargs)
 
         op._op = call
         return op
@@ -98,9 +99,10 @@ def opaque_op(name: str, ordered: bool = False, random: bool = False) -> Callabl
 
 
 def untraced(fn: F) -> F:
-    """As `never_compiled` for a function that no traced code calls, without a wrapper's cost."""
+    """Have the compiler skip `fn` and its callees, without a wrapper's cost. No traced code may call `fn`."""
     frames = torch._C._dynamo.eval_frame
-    frames.set_code_exec_strategy(fn.__code__, frames._FrameExecStrategy(*[frames._FrameAction.SKIP] * 2))
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(fn.__code__, frames._FrameExecStrategy(skip, skip))
     return fn
 
 
@@ -114,43 +116,45 @@ def mark_dynamic(tensor: Tensor, *dims: int) -> None:
 
 
 def compiler_is_off() -> bool:
-    """Whether the user has turned torch.compile off, so that it would run its functions eagerly."""
+    """Return whether the user has turned torch.compile off, so that it would run its functions eagerly."""
     from torch._dynamo import config, eval_frame
 
     return config.disable or os.environ.get("TORCHDYNAMO_DISABLE") == "1" or eval_frame._stance.stance == "force_eager"
 
 
 def many_variants() -> Any:
-    """A context or decorator in which a function may have more than 8 compiled variants before it runs eagerly."""
+    """Return a context, or decorator, that raises the recompile limit from torch's 8 to 64."""
     from torch._dynamo import config
 
     return config.patch(recompile_limit=64)
 
 
 def forget_compiled_code() -> None:
-    """Dynamo keeps at most 8 versions of a function, and then runs it uncompiled. The process's other compiled
-    functions are traced again when they are next called."""
+    """Clear Dynamo's caches, so that earlier engines' graphs don't count towards a function's recompile limit.
+
+    The process's other compiled functions are traced again when they are next called.
+    """
     if "torch._dynamo" in sys.modules:
         torch._dynamo.reset_code_caches()
 
 
 def wrapped_name(module: nn.Module) -> str | None:
-    """The attribute under which a torch.compile or activation-checkpoint wrapper keeps the real module."""
+    """Return the attribute in which a torch.compile or activation-checkpoint wrapper keeps the real module."""
     return next((name for name in ("_orig_mod", "_checkpoint_wrapped_module") if name in module._modules), None)
 
 
 def compiles_children(module: nn.Module) -> bool:
-    """Whether this is the wrapper that `torch.compile(module)` returns."""
+    """Return whether this is the wrapper that `torch.compile(module)` returns."""
     return "_orig_mod" in module._modules
 
 
 def compiles_own_call(module: nn.Module) -> bool:
-    """Whether `module.compile()` was called, which compiles the module's hooks too."""
+    """Return whether `module.compile()` was called, which compiles the module's hooks too."""
     return module._compiled_call_impl is not None
 
 
 def call_attribute(module: nn.Module) -> str:
-    """The attribute whose value a call of the module goes to, before any hook."""
+    """Return the name of the method that `module(...)` delegates to, which runs the hooks and the forward."""
     return "_compiled_call_impl" if compiles_own_call(module) else "_call_impl"
 
 
@@ -159,7 +163,7 @@ def call_with_hooks(module: nn.Module) -> Callable[..., Any]:
 
 
 def is_compiled(module: nn.Module) -> bool:
-    """Whether torch.compile traces this module's call: as a wrapper, in place, or through its forward."""
+    """Return whether torch.compile traces this module's call: as a wrapper, in place, or through its forward."""
     forward = vars(module).get("forward")
     wrapped = hasattr(forward, "_torchdynamo_orig_callable") and not getattr(forward, "_torchdynamo_disable", False)
     return wrapped or "_orig_mod" in module._modules or module._compiled_call_impl is not None

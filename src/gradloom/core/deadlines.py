@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 def in_background(work: Callable[[], T]) -> Future[T]:
-    """In a daemon thread. The process would wait at exit for one of a ThreadPoolExecutor."""
+    """Run `work` in a daemon thread. A ThreadPoolExecutor's thread would keep the process from exiting."""
     future: Future[T] = Future()
 
     def run() -> None:
@@ -24,8 +24,9 @@ def in_background(work: Callable[[], T]) -> Future[T]:
     return future
 
 
-def within(seconds: float, work: Callable[[], T], late: str) -> T:
-    """Raises RankError(late) if `work` takes longer, and leaves it behind."""
-    if not wait([running := in_background(work)], seconds).done:
-        raise RankError(late)
-    return running.result()
+def within(seconds: float, work: Callable[[], T], message: str) -> T:
+    """Run `work`. If it takes longer than `seconds`, leave it running and raise `RankError(message)`."""
+    future = in_background(work)
+    if not wait([future], seconds).done:
+        raise RankError(message)
+    return future.result()

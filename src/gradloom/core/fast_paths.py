@@ -1,5 +1,7 @@
-"""Which of an engine's optional fast paths run. Each is installed once, and asks here at every call, so that tuning
-can try it and turn it off again."""
+"""The switches of an engine's optional fast paths.
+
+Each path is installed once and reads its switch at every call, so that tuning can try it and turn it off again.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,15 +19,15 @@ class FastPaths:
     merge_gemms: bool = False
     tp_overlap: bool = False
     attention_kernel: bool = False
-    """FlashAttention 4, where it is installed and takes the model's heads."""
+    """Use FlashAttention 4, if it is installed and supports the model's head size."""
     layer_kernels: bool = False
-    """RMSNorm, SwiGLU and the experts' weight gradients."""
+    """Use the kernels for RMSNorm, SwiGLU and the experts' weight gradients."""
     cross_entropy_kernel: bool = False
     adamw_kernel: bool = False
     heads: set[tuple[int, torch.dtype]] = field(default_factory=set)
-    """The columns and dtype of the logits that the chunked loss has met, at which its kernel is checked."""
+    """The vocabulary size and dtype of each LM head that the chunked loss has run. Tuning checks the kernel there."""
     attention_widths: set[int] = field(default_factory=set)
-    """The sizes of the heads to which a loss could give gradloom's attention, at which its kernel is checked."""
+    """The head sizes of the layers that can use gradloom's attention. Tuning checks the kernel there."""
 
     def switches(self) -> tuple[bool, ...]:
         return tuple(value for value in vars(self).values() if isinstance(value, bool))
@@ -35,6 +37,7 @@ class FastPaths:
 
     @contextmanager
     def as_in(self, other: "FastPaths") -> Iterator[None]:
+        """Use the switches of `other` inside a block."""
         before = dict(vars(self))
         vars(self).update(vars(other), heads=self.heads, attention_widths=self.attention_widths)
         try:

@@ -1,8 +1,8 @@
-"""Making a folder appear whole or not at all.
+"""Creating or replacing a folder atomically.
 
-A folder is written under a hidden name, synced, and renamed. To replace one, the two swap names in a single system
-call. File systems without that call (NFS, Lustre) take two renames, between which the old folder is whole under the
-name `.NAME.previous`.
+A folder is written under a hidden name, synced, and renamed. To replace a folder, the old and the new one swap names in
+a single system call. File systems without that call (NFS, Lustre) take two renames. Between them, the old folder is
+intact under the name `.NAME.previous`.
 """
 
 import ctypes
@@ -16,22 +16,25 @@ from pathlib import Path
 from gradloom.core.claims import check_owned
 
 PREVIOUS = re.compile(r"\.(.*)\.previous")
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_AT_FDCWD = -100
+_RENAME_EXCHANGE = 2
 
 
 def staging_for(path: Path) -> Path:
+    """Return a unique hidden path beside `path`, in which to write it."""
     return path.with_name(f".{path.name}.{secrets.token_hex(6)}.partial")
 
 
 def publish(staging: Path, path: Path, own: re.Pattern[str]) -> None:
-    """Gives a finished folder its name. If `path` exists, the old or the new one is whole at every moment.
+    """Rename a finished folder to `path`. If `path` exists, the old or the new folder is intact at every moment.
 
-    What someone has added to the old folder is kept: all but the files whose names match `own`.
+    `own` matches the names of the files that gradloom writes. Anything else in the old folder is the user's, and is
+    carried over.
     """
     check_owned(path)
     previous = previous_of(path)
     if previous.is_dir() and not (path.exists() and any(path.iterdir())):
-        previous.rename(path)
+        previous.rename(path)  # An earlier call was killed between its two renames.
     discard(previous)
     for child in path.iterdir() if path.exists() else ():
         if not own.fullmatch(child.name) and not (staging / child.name).exists():
@@ -63,13 +66,14 @@ def previous_of(path: Path) -> Path:
 
 
 def discard(path: Path) -> None:
-    """Takes the name away first, so that a kill never leaves half a checkpoint under it."""
+    """Delete a folder. It is renamed first, so that a kill never leaves half a checkpoint under a valid name."""
     check_owned(path)
     if path.is_symlink():
         path.unlink()
     elif path.exists():
-        hidden = PREVIOUS.fullmatch(path.name)
-        shutil.rmtree(path.rename(staging_for(path.with_name(hidden[1]) if hidden else path)), ignore_errors=True)
+        match = PREVIOUS.fullmatch(path.name)
+        visible_path = path.with_name(match[1]) if match else path
+        shutil.rmtree(path.rename(staging_for(visible_path)), ignore_errors=True)
 
 
 def _carry_over(old: Path, new: Path) -> None:
@@ -87,7 +91,7 @@ def _link(source: str | Path, target: str | Path) -> None:
 
 
 def _exchange(first: Path, second: Path) -> bool:
-    """Swaps two names atomically. False, with nothing changed, where the system can't."""
+    """Swap two names atomically. Return False, with nothing changed, if the system can't."""
     rename = getattr(ctypes.CDLL(None), "renameat2", None) if os.name == "posix" else None
     if rename is None:
         return False

@@ -1,5 +1,8 @@
-"""How compiled code names a Python object: by a CPU tensor, which is an input of the graph. So one graph serves all
-blocks, and an opaque op finds its own block's object when it runs."""
+"""Handles, by which compiled code refers to Python objects.
+
+A handle is a CPU tensor that holds a key, and so is an input of the graph and not a constant in it. One graph then
+serves all blocks, and an opaque op looks up its own block's object when it runs.
+"""
 
 from itertools import count
 from typing import Any
@@ -9,7 +12,7 @@ import torch
 from torch import Tensor
 
 _keys = count()
-# A lookup only: each object belongs to its model, and goes with it.
+# The references are weak, since each object belongs to its model and is freed with it.
 _objects: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 

@@ -1,4 +1,4 @@
-"""Telling what an operation wants of a tensor, from inside `__torch_function__`."""
+"""Identifying an operation from inside `__torch_function__`, and whether it reads a tensor's values."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ NEEDS_NO_DATA = frozenset(
 
 
 def operation_name(func: Any) -> str:
-    """A function's name, or an attribute's. Assigning `.data` is "data="."""
+    """Return the name of a function, or of the attribute that it accesses. An assignment to `.data` is "data="."""
     name = getattr(func, "__name__", "")
     if name in ("__get__", "__set__", "__delete__"):
         attribute = getattr(func.__self__, "__name__", "")

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from gradloom.core.spec import ParamSpec
 
 COUNTERS = frozenset({"step", "mu_product", "eta", "mu"})
-"""torch.optim's one-number states, which a 0-d parameter's shape can't tell from its moments."""
+"""The scalar states of torch.optim. For a 0-d parameter, only their names tell them from its moments."""
 
 
 def stays_on_host(name: str, group: Mapping[str, Any]) -> bool:
-    """Whether torch keeps this counter on the host, wherever its parameter is."""
+    """Return whether torch keeps this counter on the host, wherever its parameter is."""
     return name in ("step", "mu_product") and not (group.get("fused") or group.get("capturable"))
 
 
@@ -25,12 +25,12 @@ class ParamState:
     spec: ParamSpec
     trainable: bool
     weight: Tensor
-    """In the compute dtype."""
+    """The model's weight, in the compute dtype."""
     master: Tensor
-    """The master weight. That of a frozen, fp32 or fp64 parameter is the weight itself, unless it is offloaded."""
+    """The master weight. For a frozen, fp32 or fp64 parameter this is `weight` itself, unless it is offloaded."""
     grad: Tensor
-    """The summed gradient of a closed step, not yet divided by its count. Empty for a frozen parameter."""
+    """The step's reduced gradient, not yet divided by its count. It is empty for a frozen parameter."""
     is_sharded: bool
-    """Whether the layout may give a rank less than the whole parameter. The same on all ranks."""
+    """Whether the layout may give a rank less than the full parameter. All ranks agree on this."""
     offloaded: bool = False
     """Whether the master, and with it the optimizer's state, is on the host."""

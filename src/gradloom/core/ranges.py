@@ -6,7 +6,7 @@ from gradloom.core.torch_compat import profiling
 
 
 class named_range:
-    """A context manager; `start` and `stop` serve ranges that don't nest. Costs two flag reads when nobody looks."""
+    """A context manager, with `start` and `stop` for ranges that don't nest. It is cheap when no profiler runs."""
 
     __slots__ = ("_nvtx", "_record", "name")
 

@@ -6,5 +6,6 @@ from torch import Tensor
 
 
 def derive_seed(*parts: Tensor | int | str) -> int:
-    data = b"/".join(p.numpy().tobytes() if isinstance(p, Tensor) else str(p).encode() for p in parts)
+    """Hash numbers, strings and CPU tensors, such as a generator's state, into a 63-bit seed."""
+    data = b"/".join(part.numpy().tobytes() if isinstance(part, Tensor) else str(part).encode() for part in parts)
     return int.from_bytes(hashlib.sha256(data).digest()[:8], "little") >> 1

@@ -1,13 +1,18 @@
-"""Which part of each parameter a rank holds.
+"""Which elements of each parameter a rank stores.
 
-First, each axis of model parallelism keeps strips of one dimension, which leaves the *local* tensor. Sharding then
-keeps one span of the flattened local tensor. Reduction, clipping, checkpoints, export and capture all work from the
-boxes that follow.
+A parameter is sharded in two stages:
+
+1. Each axis of model parallelism (`tp`, `ep`) keeps some strips of one dimension. That leaves the *local* tensor, which
+   is the one that the module computes with.
+2. Data parallelism keeps one span of the flattened local tensor.
+
+`ParamSpec` maps what remains back to boxes of the full parameter. Reduction, clipping, checkpoints, export and capture
+all work from those boxes.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import cached_property
 from typing import NamedTuple
 
 from torch import Tensor
@@ -17,7 +22,7 @@ from gradloom.core.boxes import Box, flat_boxes
 
 @dataclass(frozen=True, kw_only=True)
 class Strip:
-    """Indices `whole:whole + length` of the cut dimension, kept at `local:local + length`."""
+    """Indices `whole:whole + length` of the full dimension, stored at `local:local + length` of the local one."""
 
     local: int
     whole: int
@@ -25,15 +30,15 @@ class Strip:
     copies: int = 1
     """How many consecutive ranks of the axis hold this same strip."""
     partial: bool = False
-    """Each copy gets only a part of the gradient, so the engine sums them."""
+    """Whether each copy's gradient is partial, so that the engine must all-reduce them."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Slicing:
     """One rank's part of a parameter, along one axis. Checkpoints hold a digest of this `repr`, so it can't change.
 
-    `size`, and the local place of each strip that has copies, must be the same on all the axis's ranks. Local
-    indices that no strip covers are padding: they start as zeros and are never saved.
+    `size`, and the local offset of each strip that has copies, must be the same on all the axis's ranks. Local indices
+    that no strip covers are padding: they start as zeros and are never saved.
     """
 
     dim: int
@@ -50,32 +55,34 @@ class Slicing:
 
 
 class Cut(NamedTuple):
+    """How one axis of model parallelism shards a parameter on this rank."""
+
     axis: str
     rank: int
-    """This rank's place along the axis."""
+    """This rank's index along the axis."""
     slicing: Slicing
 
 
 class Piece(NamedTuple):
-    """A view of local memory, and the box of the whole parameter that it holds."""
+    """A view of local memory, and the box of the full parameter that it holds."""
 
     box: Box
     tensor: Tensor
     strips: tuple[Strip, ...] = ()
-    """The one that it lies in, of each cut."""
+    """For each of the parameter's `cuts`, the strip that contains this piece."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ParamSpec:
-    """One parameter's names, whole shape, and the part of it that this rank stores."""
+    """One parameter's names, its full shape, and the shard of it that this rank stores."""
 
     names: tuple[str, ...]
     """All names of a tied parameter, in `named_parameters` order."""
     shape: tuple[int, ...]
     cuts: tuple[Cut, ...]
-    """Each applies to what the one before has left."""
+    """The shardings by model parallelism, in order. Each applies to the result of the one before."""
     span: tuple[int, int] = (0, 0)
-    """The elements of the flattened local tensor that are stored here. May be empty."""
+    """The elements of the flattened local tensor that are stored here. The span may be empty."""
     primary: bool = True
     """Whether this rank is the first of the data-parallel ranks that store this same span."""
 
@@ -89,23 +96,27 @@ class ParamSpec:
 
     @cached_property
     def local_shape(self) -> tuple[int, ...]:
-        return reduce(lambda shape, slicing: slicing.local_shape(shape), self.slicings, self.shape)
+        shape = self.shape
+        for slicing in self.slicings:
+            shape = slicing.local_shape(shape)
+        return shape
 
     @property
     def is_cut(self) -> bool:
+        """True if model parallelism leaves this rank a local tensor of another shape than the full one."""
         return self.local_shape != self.shape
 
     def pieces(self, stored: Tensor) -> list[Piece]:
-        """Views of `stored`, a contiguous tensor with this span's elements, for all that this rank holds."""
+        """Split `stored`, a contiguous tensor with this span's elements, into boxes of the full parameter."""
         boxes = flat_boxes(self.local_shape, *self.span)
         views = stored.detach().view(-1).split([box.numel for box in boxes]) if boxes else ()
-        found = [Piece(box, view.view(box.size)) for box, view in zip(boxes, views, strict=True)]
+        pieces = [Piece(box, view.view(box.size)) for box, view in zip(boxes, views, strict=True)]
         for slicing in reversed(self.slicings):
-            found = [part for piece in found for part in _before_cut(piece, slicing)]
-        return found
+            pieces = [part for piece in pieces for part in _undo_slicing(piece, slicing)]
+        return pieces
 
     def owned(self, stored: Tensor) -> list[Piece]:
-        """The pieces that this rank answers for. Over all ranks they tile the parameter exactly once."""
+        """Return the pieces of which this rank has the first copy. Over all ranks, they tile the parameter once."""
         return [
             piece
             for piece in (self.pieces(stored) if self.primary else ())
@@ -113,16 +124,17 @@ class ParamSpec:
         ]
 
 
-def _before_cut(piece: Piece, slicing: Slicing) -> Iterator[Piece]:
-    """The parts of a piece that lie in strips, at the indices that they had before the cut."""
-    box, view, later = piece
-    if not box.size:
-        yield Piece(box, view, (slicing.strips[0], *later))
+def _undo_slicing(piece: Piece, slicing: Slicing) -> Iterator[Piece]:
+    """Yield the piece's overlap with each strip, with its box moved to the indices from before the slicing."""
+    box, view, later_strips = piece
+    if not box.size:  # A 0-d parameter has no dimension to slice.
+        yield Piece(box, view, (slicing.strips[0], *later_strips))
         return
-    dim, start = slicing.dim, box.offset[slicing.dim]
+    dim = slicing.dim
+    start = box.offset[dim]
     for strip in slicing.strips:
         first = max(start, strip.local)
         length = min(start + box.size[dim], strip.local + strip.length) - first
         if length > 0:
-            whole = box.along(dim, strip.whole + first - strip.local, length)
-            yield Piece(whole, view.narrow(dim, first - start, length), (strip, *later))
+            moved_box = box.along(dim, strip.whole + first - strip.local, length)
+            yield Piece(moved_box, view.narrow(dim, first - start, length), (strip, *later_strips))

@@ -1,4 +1,7 @@
-"""Every call into torch's private or version-dependent interfaces, but for the compiler's."""
+"""Calls into torch's private or version-dependent interfaces.
+
+Those of the compiler are in `compiler_compat.py`, and the attention operators are in `attention/torch_ops.py`.
+"""
 
 import inspect
 import os
@@ -29,17 +32,19 @@ def _blocking(options: Any) -> Any:
     return options
 
 
-_GATHER, _SCATTER = _blocking(dist.distributed_c10d.AllgatherOptions()), _blocking(dist.ReduceScatterOptions())
+_GATHER = _blocking(dist.distributed_c10d.AllgatherOptions())
+_SCATTER = _blocking(dist.ReduceScatterOptions())
 
 
 def all_gather_single(out: Tensor, part: Tensor, group: Any) -> None:
-    """On the current stream. This and the next skip torch's wrappers, which take the host as long as the launch."""
+    """All-gather on the current stream, without torch's Python wrapper, which takes the host as long as the launch."""
     if (work := group._allgather_base(out, part, _GATHER)) is not None:
         work.wait()
 
 
-def reduce_scatter_single(out: Tensor, whole: Tensor, group: Any) -> None:
-    if (work := group._reduce_scatter_base(out, whole, _SCATTER)) is not None:
+def reduce_scatter_single(out: Tensor, full: Tensor, group: Any) -> None:
+    """Reduce-scatter on the current stream, also without torch's Python wrapper."""
+    if (work := group._reduce_scatter_base(out, full, _SCATTER)) is not None:
         work.wait()
 
 
@@ -47,7 +52,7 @@ _streams: dict[tuple[int, int, int], torch.cuda.Stream] = {}
 
 
 def current_stream(device_index: int) -> torch.cuda.Stream:
-    """`torch.cuda.current_stream`, without making a new object each time."""
+    """Return `torch.cuda.current_stream`, without making a new object each time."""
     key = torch._C._cuda_getCurrentStream(device_index)
     if key not in _streams:
         _streams[key] = torch.cuda.current_stream(device_index)
@@ -55,7 +60,7 @@ def current_stream(device_index: int) -> torch.cuda.Stream:
 
 
 graph_task_id: Callable[[], int] = torch._C._current_graph_task_id
-"""The running backward pass, or -1 outside of one. A nested backward has an id of its own."""
+"""Returns the id of the running backward pass, or -1 outside of one. A nested backward has an id of its own."""
 
 no_torch_function: Callable[[], AbstractContextManager[None]] = torch._C.DisableTorchFunctionSubclass
 
@@ -66,28 +71,28 @@ BATCH_NORMS = nn.modules.batchnorm._NormBase
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 
 version: Callable[[Tensor], int] = attrgetter("_version")
-"""Goes up with each in-place change that autograd sees."""
+"""Returns a tensor's version counter, which goes up with each in-place change that autograd sees."""
 
 
 def any_version(tensor: Tensor) -> int:
-    """Also of an inference tensor, which keeps none."""
+    """Return the version counter, or 0 for an inference tensor, which has none."""
     return 0 if tensor.is_inference() else version(tensor)
 
 
 def lean_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply` without its checks for torch.func, which cost as much as a small GEMM."""
+    """Return `function.apply` without its checks for torch.func, which cost as much as a small GEMM."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def fate_of_gradient(param: Tensor) -> Literal["none", "accumulated", "returned"]:
-    """What the running backward pass does with this leaf's gradient. `torch.autograd.grad` returns it."""
+    """Say what the running backward pass does with this leaf's gradient. "returned" means `torch.autograd.grad`."""
     with no_torch_function(), torch.enable_grad():
         if graph_task_id() == -1 or not param.requires_grad:
             return "none"
         node = torch.autograd.graph.get_gradient_edge(param).node
     try:
         return "accumulated" if torch._C._will_engine_execute_node(node) else "none"
-    except RuntimeError:  # It refuses to answer for just those leaves.
+    except RuntimeError:  # torch refuses to answer for exactly the leaves whose gradients it returns.
         return "returned"
 
 
@@ -107,12 +112,12 @@ def around_backward(context: Callable[[Sequence[Any], Sequence[Any], bool], Abst
 
 
 def keeps_graph() -> bool:
-    """Whether the running backward pass has `retain_graph`."""
+    """Return whether the running backward pass has `retain_graph`."""
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
 def gradient_hooks(tensor: Tensor) -> tuple[int, int]:
-    """How many hooks see its gradient before it is accumulated, and after. Call it with `no_torch_function`."""
+    """Count the tensor's gradient hooks and its post-accumulate hooks. Call this under `no_torch_function`."""
     return len(tensor._backward_hooks or ()), len(tensor._post_accumulate_grad_hooks or ())
 
 
@@ -122,7 +127,7 @@ def drop_gradient_hooks(tensor: Tensor) -> None:
 
 
 def run_hook_last(handle: Any) -> bool:
-    """Move a hook behind all others of its kind. Returns whether it was there already."""
+    """Move a hook behind all others of its kind, and return whether it was there already."""
     hooks = handle.hooks_dict_ref()
     was_last = next(reversed(hooks)) == handle.id
     hooks[handle.id] = hooks.pop(handle.id)
@@ -134,7 +139,7 @@ def run_hook_first(handle: Any) -> None:
 
 
 def wrapper_tensor(cls: type, like: Tensor) -> Any:
-    """An instance of a subclass with `__torch_dispatch__`, which has a shape and no memory."""
+    """Make an instance of a subclass with `__torch_dispatch__`, which has a shape and no memory."""
     return Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)
 
 
@@ -149,16 +154,20 @@ def skipping(optimizer: torch.optim.Optimizer, skip: Tensor) -> Iterator[None]:
 
 
 def step_hooks(optimizer: torch.optim.Optimizer) -> list[Callable[..., Any]]:
+    """Return every hook that runs around this optimizer's step, global ones included."""
     from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-    own = (vars(optimizer).get(f"_optimizer_step_{when}_hooks", {}) for when in ("pre", "post"))
-    return [
-        hook for table in (*own, _global_optimizer_pre_hooks, _global_optimizer_post_hooks) for hook in table.values()
-    ]
+    tables = (
+        vars(optimizer).get("_optimizer_step_pre_hooks", {}),
+        vars(optimizer).get("_optimizer_step_post_hooks", {}),
+        _global_optimizer_pre_hooks,
+        _global_optimizer_post_hooks,
+    )
+    return [hook for table in tables for hook in table.values()]
 
 
 def without_step_hooks(step: F) -> F:
-    """torch wraps the `step` of each optimizer class, to run the step hooks."""
+    """Remove the wrapper that torch puts around each optimizer class's `step` to run the step hooks."""
     return step.__wrapped__ if getattr(step, "hooked", False) else step  # type: ignore[attr-defined]
 
 
@@ -170,29 +179,32 @@ def storage_id(tensor: Tensor) -> int:
 
 
 def storage_users(tensor: Tensor) -> int:
-    """Goes up by one for each live view of this tensor's memory."""
+    """Return the storage's reference count, which goes up by one for each live view of it."""
     return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
 
 
 def saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:
-    """The innermost active (pack, unpack) pair."""
+    """Return the innermost active (pack, unpack) pair."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
 def unseen_hooks(
     pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor], outer: object = None
 ) -> torch.autograd.graph.saved_tensors_hooks:
-    """Hooks that selective checkpointing looks past, to the `outer` pair. Since torch 2.16 it refuses to run inside
-    any others, unless its caller says whether they should see what it keeps."""
+    """Make saved-tensor hooks that selective checkpointing ignores in favour of the `outer` pair.
+
+    Since torch 2.16 it refuses to run inside any other hooks, unless its caller says whether they should see what it
+    saves.
+    """
     marked = partial(pack)
     vars(marked).update(getattr(pack, "__dict__", {}), _checkpoint_internal=True, _user_hooks=outer)
     return torch.autograd.graph.saved_tensors_hooks(marked, unpack)
 
 
 def selective_checkpoint_options(keeps: Callable[[Any, Any, Any], bool]) -> dict[str, Any]:
-    """For `checkpoint`, which is to keep the results of the calls for which `keeps(op, args, kwargs)` is true.
+    """Return options that make `checkpoint` save the result of each call for which `keeps(op, args, kwargs)` is true.
 
-    What it keeps bypasses the user's saved-tensor hooks, under every version of torch.
+    Those results bypass the user's saved-tensor hooks, under every version of torch.
     """
     options: dict[str, Any] = {"context_fn": partial(_selective_contexts, keeps)}
     if "respect_saved_tensors_hooks" in inspect.signature(checkpoint.checkpoint).parameters:
@@ -201,7 +213,7 @@ def selective_checkpoint_options(keeps: Callable[[Any, Any, Any], bool]) -> dict
 
 
 class _CachedIfKept(checkpoint._CachedTorchDispatchMode):
-    """torch's own refuses any operator that forward didn't run, even one whose result it doesn't keep."""
+    """The dispatch mode for recomputation. torch's own refuses any operator that forward didn't run, even unsaved."""
 
     keeps: Callable[[Any, Any, Any], bool]
 
@@ -216,9 +228,10 @@ def _selective_contexts(keeps: Callable[[Any, Any, Any], bool]) -> tuple[Any, An
         policies = checkpoint.CheckpointPolicy
         return policies.MUST_SAVE if keeps(op, args, kwargs) else policies.PREFER_RECOMPUTE
 
-    forward, again = checkpoint.create_selective_checkpoint_contexts(policy)
-    again.__class__, again.keeps = _CachedIfKept, keeps
-    return forward, again
+    forward, recompute = checkpoint.create_selective_checkpoint_contexts(policy)
+    recompute.__class__ = _CachedIfKept
+    recompute.keeps = keeps
+    return forward, recompute
 
 
 def named_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -230,14 +243,15 @@ def profiling() -> bool:
 
 
 def own_parameter(module: nn.Module, name: str) -> Tensor | None:
-    """What the module itself registers under `name`, bypassing properties and parametrizations."""
+    """Return the parameter that the module itself registers as `name`, bypassing properties and parametrizations."""
     return module._parameters.get(name)
 
 
 def convert_buffers(module: nn.Module, check: Callable[..., None], fn: Any, recurse: bool = True) -> nn.Module:
-    """`module._apply`, which shows `check` the function that `.to()` and the like apply, and leaves out parameters."""
+    """Replace `module._apply`, which `.to()` and the like call. It passes `fn` to `check`, and skips own parameters."""
     check(fn)
-    own, module._parameters = module._parameters, {}
+    own = module._parameters
+    module._parameters = {}
     try:
         return type(module)._apply(module, fn, recurse)
     finally:
@@ -250,9 +264,10 @@ def group_store(group: dist.ProcessGroup) -> dist.Store:
 
 @contextmanager
 def without_splitting() -> Iterator[None]:
-    """Have `new_group` connect anew. With a bound device it would split the world, for which every rank must come."""
+    """Make `new_group` connect afresh. With a bound device it would split the world, which needs every rank."""
     world: Any = dist.group.WORLD
-    device, world.bound_device_id = world.bound_device_id, None
+    device = world.bound_device_id
+    world.bound_device_id = None
     try:
         yield
     finally:
@@ -265,12 +280,12 @@ def abort_all_groups() -> None:
 
 
 def number_groups_from(first: int) -> None:
-    """torch names groups by a count, which starts again with each default group."""
+    """Set the counter by which torch names groups, which otherwise restarts with each default group."""
     dist.distributed_c10d._world.group_count = first
 
 
 def before_group_shutdown(callback: Callable[[dist.ProcessGroup], None]) -> None:
-    """From now on, `destroy_process_group` first shows `callback` each group that it ends."""
+    """From now on, have `destroy_process_group` call `callback` on each group before it ends it."""
     shutdown = dist.ProcessGroup.shutdown
 
     def announced(group: dist.ProcessGroup) -> None:
@@ -281,7 +296,7 @@ def before_group_shutdown(callback: Callable[[dist.ProcessGroup], None]) -> None
 
 
 def end_failed_capture(device: torch.device, pool: Any) -> None:
-    """What `CUDAGraph.capture_end` may leave undone when CUDA has invalidated the capture."""
+    """Do the clean-up that `CUDAGraph.capture_end` may skip when CUDA has invalidated the capture."""
     if torch.__version__ >= "2.14":  # The graph does it as it dies, and aborts the process if that is done already.
         return
     with suppress(RuntimeError):  # torch 2.13 has seen to this half.
@@ -321,7 +336,7 @@ def scaled_mm(
 
 @cache
 def nvidia_capability(device: torch.device) -> tuple[int, int]:
-    """(0, 0) for any other device. ROCm reports capabilities too, but they don't mean the same instructions."""
+    """Return an NVIDIA GPU's compute capability, and (0, 0) for any other device. ROCm's numbers mean other things."""
     return torch.cuda.get_device_capability(device) if device.type == "cuda" and not torch.version.hip else (0, 0)
 
 
@@ -330,7 +345,7 @@ def gemms_use_tf32() -> bool:
 
 
 def in_functorch() -> bool:
-    """Whether a torch.func transform is running."""
+    """Return whether a torch.func transform is running."""
     return torch._C._are_functorch_transforms_active()
 
 
@@ -353,11 +368,15 @@ def map_instances(kind: type, fn: Callable[[Any], Any], tree: Any) -> Any:
 
 
 def output_hooks(module: nn.Module) -> list[Callable[..., Any]]:
-    """The hooks, global ones too, that see this module's output or its gradient."""
+    """Return the hooks, global ones included, that see this module's output or its gradient."""
     shared = nn.modules.module
     tables = (
-        *(module._forward_hooks, module._backward_hooks, module._backward_pre_hooks),
-        *(shared._global_forward_hooks, shared._global_backward_hooks, shared._global_backward_pre_hooks),
+        module._forward_hooks,
+        module._backward_hooks,
+        module._backward_pre_hooks,
+        shared._global_forward_hooks,
+        shared._global_backward_hooks,
+        shared._global_backward_pre_hooks,
     )
     return [getattr(hook, "hook", hook) for table in tables for hook in table.values()]
 
@@ -382,31 +401,31 @@ def has_hooks(module: nn.Module) -> bool:
 
 
 def has_own_hooks(module: nn.Module) -> bool:
-    """`has_hooks` in a form that the compiler can trace. It never traces a module under global hooks."""
+    """Return `has_hooks`, in a form that the compiler can trace. It never traces a module under global hooks."""
     return bool(
         module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks
     )
 
 
 def dcp_storage_info_class() -> type:
-    """How a distributed checkpoint's index points at a range of a file."""
+    """Return the class by which a distributed checkpoint's index points at a range of a file."""
     from torch.distributed.checkpoint.filesystem import _StorageInfo
 
     return _StorageInfo
 
 
 def autograd_clock() -> int:
-    """Goes up with each autograd node that this thread makes."""
+    """Return the sequence number that goes up with each autograd node that this thread makes."""
     return torch.autograd._get_sequence_nr()
 
 
 def node_time(node: Any) -> int:
-    """The `autograd_clock` at which a node was made."""
+    """Return the `autograd_clock` at which a node was made."""
     return node._sequence_nr()
 
 
 def running_node() -> Any:
-    """The autograd node that this thread is running, or None."""
+    """Return the autograd node that this thread is running, or None."""
     return torch._C._current_autograd_node()
 
 
@@ -415,19 +434,19 @@ def view_base(tensor: Tensor) -> Tensor | None:
 
 
 def fsdp_settings(module: Any) -> list[tuple[float | None, torch.dtype | None]]:
-    """The custom gradient divisor and the reduction dtype of each parameter of an FSDP2 module."""
+    """Return the custom gradient divisor and the reduction dtype of each parameter of an FSDP2 module."""
     state = module._get_fsdp_state()
     groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
     return [(g.gradient_divide_factor, p.mp_policy.reduce_dtype) for g in filter(None, groups) for p in g.fsdp_params]
 
 
 def registered_children(module: nn.Module) -> list[tuple[str, nn.Module]]:
-    """Like `named_children`, but a child that is registered twice comes under both names."""
+    """List `named_children`, but with a child that is registered twice under both of its names."""
     return [(name, child) for name, child in module._modules.items() if child is not None]
 
 
 def in_function_forward() -> bool:
-    """Whether gradients are off only because the forward of a custom autograd function is running."""
+    """Return whether gradients are off only because the forward of a custom autograd function is running."""
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
@@ -449,7 +468,7 @@ def node_dims(node: Any) -> tuple[list[int], tuple[int, ...], tuple[int, ...]]:
 
 
 def symmetric_buffer(nbytes: int, device: torch.device, group: dist.ProcessGroup) -> tuple[Tensor, Any]:
-    """Bytes that the group's other GPUs can read, and the handle with `get_buffer` and `barrier`. Collective."""
+    """Allocate bytes that the group's other GPUs can read, and a handle with `get_buffer` and `barrier`. Collective."""
     from torch.distributed import _symmetric_memory
 
     buffer = _symmetric_memory.empty(nbytes, dtype=torch.uint8, device=device)
@@ -457,7 +476,7 @@ def symmetric_buffer(nbytes: int, device: torch.device, group: dist.ProcessGroup
 
 
 def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The dicts in which a module keeps its own parameters and its buffers."""
+    """Return the dicts in which a module keeps its own parameters and its buffers."""
     return module._parameters, module._buffers
 
 
@@ -499,14 +518,16 @@ _gloo_devices: dict[int, list[Any]] = {}
 
 
 def new_gloo(store: dist.Store, rank: int, size: int, timeout: timedelta) -> "dist.ProcessGroupGloo":
-    """A gloo connection that torch doesn't register. All share one polling thread, instead of each starting its own.
+    """Make a gloo group that torch doesn't register, for sends and receives only.
 
-    It is for sends and receives, which need none of the threads that run collectives.
+    All such groups share one polling thread, and start none of the threads that run collectives.
     """
     if os.getpid() not in _gloo_devices:
         backend = dist.ProcessGroupGloo(store, rank, size, timeout)
         _gloo_devices[os.getpid()] = backend.options._devices  # type: ignore[attr-defined]
         return backend
     options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
-    options._devices, options._timeout, options._threads = _gloo_devices[os.getpid()], timeout, 0
+    options._devices = _gloo_devices[os.getpid()]
+    options._timeout = timeout
+    options._threads = 0
     return dist.ProcessGroupGloo(store, rank, size, options)

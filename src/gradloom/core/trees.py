@@ -1,4 +1,4 @@
-"""Walking the containers in which batches come, and autograd's graph."""
+"""Walking nested containers, such as batches and modules' outputs, and walking autograd's graph."""
 
 import copy
 import dataclasses
@@ -10,7 +10,8 @@ from torch.autograd.graph import Node
 
 
 def map_leaves(value: Any, fn: Callable[[Any], Any]) -> Any:
-    """Apply `fn` to all that isn't a container. Types are kept, and a container with no change is returned itself."""
+    """Apply `fn` to each value that isn't a container. Containers keep their types, and unchanged ones aren't
+    copied."""
     if isinstance(value, Mapping):
         changed = {key: new for key, old in value.items() if (new := map_leaves(old, fn)) is not old}
         if not changed:
@@ -23,7 +24,8 @@ def map_leaves(value: Any, fn: Callable[[Any], Any]) -> Any:
         items = [map_leaves(item, fn) for item in value]
         if all(new is old for new, old in zip(items, value, strict=True)):
             return value
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+        is_named_tuple = hasattr(value, "_fields")
+        return type(value)(*items) if is_named_tuple else type(value)(items)
     if (fields := members(value)) is not None:
         if (mapped := map_leaves(fields, fn)) is fields:
             return value
@@ -39,7 +41,7 @@ def map_tensors(value: Any, fn: Callable[[Tensor], Any]) -> Any:
 
 
 def members(value: Any) -> dict[Any, Any] | None:
-    """What a container holds, by key, index or field. None for anything else."""
+    """Return a container's items by key, index or field name. Return None for anything else."""
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, list | tuple):
@@ -62,7 +64,7 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 
 def autograd_nodes(roots: Iterable[Tensor]) -> Iterator[Node]:
-    """Those that a backward from `roots` would reach, each once, the nearest first."""
+    """Yield each node that a backward from `roots` would reach, breadth first."""
     nodes = list(dict.fromkeys(root.grad_fn for root in roots if root.grad_fn is not None))
     seen = set(nodes)
     for node in nodes:

@@ -1,7 +1,8 @@
-"""Moving a micro-batch to the device, with what could only be learnt of it on the host.
+"""Moving a micro-batch to the device, along with facts about it that are cheap to learn only on the host.
 
-Attention's kernel is chosen by the number of documents and by where the padding lies. To see either on the device makes
-the host wait.
+The choice of attention kernel depends on the number of documents and on where the padding lies. Reading either from the
+device would synchronize. So they are worked out from the CPU batch, and cached as an attribute of the device's
+`input_ids`.
 """
 
 from collections.abc import Mapping, Sequence
@@ -15,31 +16,34 @@ from gradloom.attention.documents import Bounds, document_starts, measure
 from gradloom.core import torch_compat
 from gradloom.core.trees import map_leaves
 
-_NOTE = "_gradloom_facts"
+_CACHE_ATTRIBUTE = "_gradloom_facts"
 _KEYS = ("input_ids", "attention_mask", "position_ids", "labels")
 _IGNORED = -100
-# A graph has room for this many documents, or for one in so many tokens. Each costs a little, also if it is empty.
-_GRAPH_DOCUMENTS, _GRAPH_TOKENS_EACH = 128, 64
+# A CUDA graph has room for a fixed number of documents: the larger of what these two give. Even empty ones cost time.
+_GRAPH_DOCUMENTS = 128
+_GRAPH_TOKENS_PER_DOCUMENT = 64
 
 
 class Facts(NamedTuple):
+    """What the host knows about a batch's padding and documents."""
+
     mask_is_causal: bool = False
-    """The batch has an `attention_mask` that is known to change no scored token."""
+    """True if the batch has an `attention_mask` that is known to change no scored token, so that it can be dropped."""
     bounds: Bounds | None = None
-    """It has `position_ids`, and these are its documents."""
+    """The number and length of its documents, if it has `position_ids`."""
     mask_was_read: bool = False
-    """So that it isn't read again, from the device."""
+    """True if the host has seen the mask. These facts are then worth caching even if all the others are unset."""
     left_padded: bool = False
-    """Only the padding before each sequence's first real token can change a scored token."""
+    """True if only the padding before each sequence's first real token can change a scored token."""
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
     moved = map_leaves(batch, lambda x: x.to(device, non_blocking=x.is_cpu) if isinstance(x, Tensor) else x)
-    return moved if moved is batch else _noted(moved, facts_of(batch))
+    return moved if moved is batch else _with_facts(moved, facts_of(batch))
 
 
 def graph_inputs(batches: Sequence[Any], device: torch.device) -> list[Any]:
-    """Copies of a step's micro-batches, into which later ones can be written."""
+    """Copy a step's micro-batches into static buffers, to which later steps' micro-batches can be written."""
 
     def copy(value: Any) -> Any:
         if not isinstance(value, Tensor):
@@ -47,28 +51,34 @@ def graph_inputs(batches: Sequence[Any], device: torch.device) -> list[Any]:
         return value.detach().to(device, copy=True, non_blocking=value.is_cpu)
 
     facts = graph_facts(batches) or [facts_of(batch, read_device=True) for batch in batches]
-    return [_noted(map_leaves(batch, copy), known) for batch, known in zip(batches, facts, strict=True)]
+    return [_with_facts(map_leaves(batch, copy), known) for batch, known in zip(batches, facts, strict=True)]
 
 
-def _noted(batch: Any, facts: Facts) -> Any:
+def _with_facts(batch: Any, facts: Facts) -> Any:
     if any(facts):
-        setattr(batch["input_ids"], _NOTE, (_versions(batch), facts))
+        setattr(batch["input_ids"], _CACHE_ATTRIBUTE, (_versions(batch), facts))
     return batch
 
 
 def facts_of(batch: Any, *, read_device: bool = False) -> Facts:
-    """With `read_device`, a mask or positions that didn't come from the CPU are read back, and the host waits."""
+    """Return the batch's cached facts, or work them out from its CPU tensors.
+
+    With `read_device`, a mask or positions that are only on the GPU are copied back, which synchronizes.
+    """
     if not isinstance(batch, Mapping) or not all(isinstance(batch.get(key), Tensor | None) for key in _KEYS):
         return Facts()
     ids, mask, positions, labels = map(batch.get, _KEYS)
     if ids is None or ids.ndim != 2 or (mask is not None and mask.shape != ids.shape):
         return Facts()
-    if (note := getattr(ids, _NOTE, None)) is not None and note[0] == _versions(batch):
-        return note[1]
+    if (cached := getattr(ids, _CACHE_ATTRIBUTE, None)) is not None:
+        versions, facts = cached
+        if versions == _versions(batch):
+            return facts
     if positions is not None and positions.shape not in (ids.shape, (1, ids.shape[1])):
         positions = None
     if read_device and ids.is_cuda and not torch.cuda.is_current_stream_capturing():
-        mask, positions = (None if x is None else x.cpu() for x in (mask, positions))
+        mask = None if mask is None else mask.cpu()
+        positions = None if positions is None else positions.cpu()
         labels = None if labels is None or mask is None or mask.all() else labels.cpu()
     if mask is not None and not mask.is_cpu:
         return Facts()
@@ -76,19 +86,20 @@ def facts_of(batch: Any, *, read_device: bool = False) -> Facts:
     if positions is not None and positions.is_cpu:
         bounds = measure(document_starts(positions, mask, ids.shape), mask)
         if mask is None and (jumps := int((np.diff(positions.expand(ids.shape).numpy()) > 1).sum())):
-            # Whether those start documents depends on the model, so the bounds allow for either.
+            # Whether a position that skips ahead starts a document depends on the model, so the bounds allow for both.
             bounds = bounds._replace(documents=bounds.documents + jumps, packed=True)
     if mask is None:
         return Facts(bounds=bounds)
     real = (mask != 0).numpy()
-    if _is_causal(real, labels):
+    if _padding_is_harmless(real, labels):
         return Facts(mask_is_causal=True, bounds=bounds, mask_was_read=True)
-    left_padded = _is_causal(real | (real.cumsum(1) == 0), labels)
+    left_padding = real.cumsum(1) == 0
+    left_padded = _padding_is_harmless(real | left_padding, labels)
     return Facts(bounds=bounds, mask_was_read=True, left_padded=left_padded)
 
 
 def graph_facts(batches: Sequence[Any]) -> tuple[Facts, ...] | None:
-    """What holds for every step that can replay this one's graph. None if it has too many documents for a graph.
+    """Return facts that hold for every step that can replay this step's graph, or None if it has too many documents.
 
     All micro-batches are treated like the most general one, or each combination of them would need its own graph.
     """
@@ -99,8 +110,9 @@ def graph_facts(batches: Sequence[Any]) -> tuple[Facts, ...] | None:
         if left_padded and known.mask_is_causal:
             known = known._replace(mask_is_causal=False, left_padded=True)
         if known.bounds is not None:
-            tokens, length = batch["input_ids"].numel(), batch["input_ids"].shape[1]
-            room = min(tokens, max(_GRAPH_DOCUMENTS, tokens // _GRAPH_TOKENS_EACH))
+            tokens = batch["input_ids"].numel()
+            length = batch["input_ids"].shape[1]
+            room = min(tokens, max(_GRAPH_DOCUMENTS, tokens // _GRAPH_TOKENS_PER_DOCUMENT))
             if known.bounds.documents > room:
                 return None
             known = known._replace(bounds=Bounds(room, length, packed))
@@ -108,16 +120,19 @@ def graph_facts(batches: Sequence[Any]) -> tuple[Facts, ...] | None:
     return tuple(facts)
 
 
-def _is_causal(real: np.ndarray, labels: Tensor | None) -> bool:
+def _padding_is_harmless(real: np.ndarray, labels: Tensor | None) -> bool:
+    """Return whether all padding is on the right and unscored, so that causal attention alone hides it."""
     if (real[:, 1:] & ~real[:, :-1]).any():
         return False
     if labels is None or real.all():
         return True
-    # Position t is scored against label t + 1.
-    return labels.is_cpu and labels.shape == real.shape and not (labels[:, 1:].numpy() != _IGNORED)[~real[:, :-1]].any()
+    if not labels.is_cpu or labels.shape != real.shape:
+        return False
+    scored = labels[:, 1:].numpy() != _IGNORED  # Position t is scored against label t + 1.
+    return not scored[~real[:, :-1]].any()
 
 
 def _versions(batch: Mapping[str, Any]) -> list[tuple[int, int] | None]:
-    """The note holds for these very tensors, as they are now."""
+    """Identify the batch's tensors and their versions. Cached facts are valid only while these stay the same."""
     tensors = map(batch.get, _KEYS)
-    return [None if t is None else (id(t), torch_compat.any_version(t)) for t in tensors]
+    return [None if tensor is None else (id(tensor), torch_compat.any_version(tensor)) for tensor in tensors]

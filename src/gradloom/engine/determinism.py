@@ -9,7 +9,7 @@ from gradloom.model.patches import Patches
 
 
 class Determinism:
-    """A context manager that may nest."""
+    """A context manager that turns deterministic algorithms on, and restores the user's settings. It may nest."""
 
     def __init__(self, enabled: bool) -> None:
         self._enabled = enabled
@@ -23,11 +23,12 @@ class Determinism:
 
     def __exit__(self, *_: Any) -> None:
         if self._saved:
-            mode, torch.backends.cudnn.benchmark = self._saved.pop()
+            mode, benchmark = self._saved.pop()
+            torch.backends.cudnn.benchmark = benchmark
             torch.use_deterministic_algorithms(mode > 0, warn_only=mode == 1)
 
     def attach(self, model: nn.Module, patches: Patches) -> None:
-        """Forward picks the kernels that backward runs, also in a hand-written loop."""
+        """Enter this context in every forward, also in a hand-written loop, since forward picks backward's kernels."""
         if self._enabled:
             patches.before(model, lambda *_: self.__enter__())
             patches.after(model, lambda *_: self.__exit__(), always_call=True)
