@@ -82,7 +82,7 @@ def flash_on_cpu():
 
 
 def _top_left_scores(q, k, causal, scale):
-    assert q.shape[-3] == cudnn.planned_length(q.shape[-3]) and not k.shape[-3] % cudnn._LEAST_STEP
+    assert q.shape[-3] == cudnn.planned_length(q.shape[-3]) and not k.shape[-3] % cudnn._MIN_STEP
     hidden = torch.ones(q.shape[-3], k.shape[-3], dtype=torch.bool).triu(1) & causal
     return scores_of(q, k, scale).masked_fill(hidden, -torch.inf)
 
@@ -108,7 +108,7 @@ def cudnn_on_cpu():
         patch.object(flash, "has_kernels", lambda device, dtype: True),
         patch.object(flash, "serves", lambda *_: False),
         patch.object(flex, "serves", lambda *_: False),
-        patch.multiple(cudnn, _LEAST_LENGTH=2, _LEAST_STEP=2, _LENGTHS_IN_AN_OCTAVE=2),
+        patch.multiple(cudnn, _LEAST_LENGTH=2, _MIN_STEP=2, _LENGTHS_IN_AN_OCTAVE=2),
         patch.object(cudnn, "_passes_check", cache(cudnn._passes_check.__wrapped__)),
         patch.multiple(
             torch_ops, prefers_cudnn=lambda q, v: True, cudnn_forward=_cudnn_forward, cudnn_backward=_cudnn_backward

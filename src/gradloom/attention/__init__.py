@@ -1,6 +1,8 @@
-"""Attention over documents and windows, with no dense mask.
+"""Causal attention over packed documents and sliding windows, with no dense mask.
 
-`interface` hands a model's attention layers the batch's `documents` in place of a mask, and `function` computes with
-them, by the fastest of `cudnn`, `flash`, `flex` and `tiles`. `probe` finds out, on a `miniature`, for which models that
-is right.
+`interface` hands a model's attention layers the batch's `documents` in place of a mask. `function` is the autograd
+function that takes them, and picks the fastest kernel that applies: `cudnn`, `flash`, `flex` or `tiles`.
+
+Each kernel's module has `forward` and `backward`. All but `tiles`, which takes any input, also have `serves`, which
+says whether the kernel applies. "lse" is each query's log-sum-exp of its scores.
 """

@@ -1,4 +1,4 @@
-"""An attention kernel on this device against fp32 PyTorch with a dense mask."""
+"""Checking an attention kernel on this device against fp32 PyTorch with a dense mask."""
 
 from dataclasses import dataclass
 from types import ModuleType
@@ -13,7 +13,7 @@ from gradloom.core import torch_compat
 
 @dataclass(frozen=True, kw_only=True)
 class Case:
-    """A batch of two sequences, and a layer."""
+    """The sizes and options of one check: a batch of two sequences, and an attention layer."""
 
     heads: int = 8
     kv_heads: int = 2
@@ -21,7 +21,7 @@ class Case:
     value_width: int | None = None
     length: int = 1000
     queries: int | None = None
-    """The last so many tokens, as under context parallelism. By default, all."""
+    """How many of the last tokens are queries, as under context parallelism. By default all are."""
     mean_document: int | None = None
     """The mean length of packed documents, if there are any."""
     padding: Literal["left", "anywhere"] | None = None
@@ -45,29 +45,40 @@ class Case:
         return Scores(self.width**-0.5, self.window, self.softcap)
 
     def tensors(self, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
-        """Queries, keys, values and the output's gradient."""
-        generator, queries = torch.Generator(device).manual_seed(0), self.queries or self.length
-        width, value_width = self.width, self.value_width or self.width
-        shapes = [(queries, self.heads, width), (self.length, self.kv_heads, width)]
-        shapes += [(self.length, self.kv_heads, value_width), (queries, self.heads, value_width)]
+        """Return random queries, keys, values and a gradient of the output."""
+        generator = torch.Generator(device).manual_seed(0)
+        queries = self.queries or self.length
+        value_width = self.value_width or self.width
+        shapes = [
+            (queries, self.heads, self.width),
+            (self.length, self.kv_heads, self.width),
+            (self.length, self.kv_heads, value_width),
+            (queries, self.heads, value_width),
+        ]
         return [torch.randn(2, *shape, generator=generator, device=device, dtype=dtype) for shape in shapes]
 
 
 def check_kernel(kernel: ModuleType, device: torch.device, dtype: torch.dtype, case: Case) -> str | None:
-    """What is wrong, or None. Each head of each 64 tokens is compared by itself, so that one wrong tile shows."""
+    """Describe what is wrong with the kernel's output or gradients, or return None.
+
+    Each head of each 64 tokens is compared by itself, so that one wrong tile shows.
+    """
     with torch_compat.fresh_autograd(), torch.autocast(device.type, enabled=False):
-        (q, k, v, dout), documents, scores = case.tensors(device, dtype), case.documents(device), case.scores()
+        q, k, v, dout = case.tensors(device, dtype)
+        documents = case.documents(device)
+        scores = case.scores()
         out, lse, seed = kernel.forward(q, k, v, documents, scores)
         results = [out, *kernel.backward(dout, q, k, v, out, lse, seed, documents, scores)]
         leaves = [x.detach().float().requires_grad_() for x in (q, k, v)]
         exact = _dense(leaves[0], leaves[1], leaves[2], documents, scores)
         expected = [exact.detach(), *torch.autograd.grad(exact, leaves, dout.float())]
-    allowed = max(2 * torch.finfo(dtype).eps, 2e-3)  # The reference may run in TF32.
+    tolerance = max(2 * torch.finfo(dtype).eps, 2e-3)  # The reference may run in TF32.
     names = ("output", "queries' gradient", "keys' gradient", "values' gradient")
-    for name, ours, theirs in zip(names, results, expected, strict=True):
-        errors, norms = _tile_norms(ours - theirs), _tile_norms(theirs)
+    for name, actual, reference in zip(names, results, expected, strict=True):
+        errors = _tile_norms(actual - reference)
+        norms = _tile_norms(reference)
         error = float((errors / (norms + norms.mean() / 10 + 1e-30)).max())
-        if not error <= allowed:
+        if not error <= tolerance:
             return f"its {name} is off by {error:.2g} of the reference's"
     return None
 
@@ -76,17 +87,18 @@ def _tile_norms(x: Tensor) -> Tensor:
     return torch.stack([tile.square().sum((1, 3)).sqrt() for tile in x.split(64, dim=1)])
 
 
-def _dense(q: Tensor, k: Tensor, v: Tensor, documents: Documents, how: Scores) -> Tensor:
-    queries, length = q.shape[1], k.shape[1]
+def _dense(q: Tensor, k: Tensor, v: Tensor, documents: Documents, scoring: Scores) -> Tensor:
+    queries = q.shape[1]
+    length = k.shape[1]
     index = torch.arange(length, device=q.device)
     distance = index[-queries:, None] - index
     visible = (documents.ids[:, -queries:, None] == documents.ids[:, None]) & (distance >= 0)
-    visible &= distance < (how.window or length)
+    visible &= distance < (scoring.window or length)
     if documents.real is not None:
         visible &= documents.real[:, None]
     k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], dim=2) for x in (k, v))
-    scores = torch.einsum("bqhd,bkhd->bhqk", q, k) * how.scale
-    if how.softcap:
-        scores = how.softcap * (scores / how.softcap).tanh()
+    scores = torch.einsum("bqhd,bkhd->bhqk", q, k) * scoring.scale
+    if scoring.softcap:
+        scores = scoring.softcap * (scores / scoring.softcap).tanh()
     weights = scores.masked_fill(~visible[:, None], -1e30).softmax(-1) * visible[:, None]
     return torch.einsum("bhqk,bkhd->bqhd", weights, v)

@@ -1,6 +1,6 @@
-"""cuDNN's dense attention, for batches with one document in each sequence. It serves where torch itself prefers it.
+"""cuDNN's dense attention, for batches with one document in each sequence. It runs where torch itself prefers it.
 
-Three things fit a batch to a kernel that is only causal and takes no mask:
+The kernel takes a causal flag and no mask, so a batch is adapted in three ways:
 
 - cuDNN builds a plan for each new shape, so sequences are padded on the right to one of a few lengths.
 - Padding on the left is rotated to the right, where no real query sees it.
@@ -24,24 +24,29 @@ from gradloom.attention.documents import Documents, Scores
 from gradloom.core.errors import first_line
 
 # Below this length attention is a small part of a step, and flash attention needs no plan.
-_LEAST_LENGTH, _SHORT_STEP = 512, 32
-_LEAST_STEP, _LENGTHS_IN_AN_OCTAVE = 256, 8
+_MIN_LENGTH = 512
+_SHORT_STEP = 32
+_MIN_STEP = 256
+_LENGTHS_IN_AN_OCTAVE = 8
 
 
 def planned_length(length: int) -> int:
-    """The next multiple of 256, and past 4,096 the next of eight sizes in each octave."""
-    step = max(_LEAST_STEP, (1 << length.bit_length() - 1) // _LENGTHS_IN_AN_OCTAVE)
+    """Round a length up to a multiple of 256, or past 4,096 to one of eight sizes between two powers of two."""
+    power_of_two = 1 << (length.bit_length() - 1)
+    step = max(_MIN_STEP, power_of_two // _LENGTHS_IN_AN_OCTAVE)
     return -(-length // step) * step
 
 
 def is_common_length(length: int) -> bool:
-    """Whether it is one of the few lengths that are each worth a plan of their own."""
-    return length % _SHORT_STEP == 0 if length < _LEAST_LENGTH else planned_length(length) == length
+    """Return whether this is one of the few lengths that are each worth a cuDNN plan of their own."""
+    return length % _SHORT_STEP == 0 if length < _MIN_LENGTH else planned_length(length) == length
 
 
-def serves(q: Tensor, v: Tensor, documents: Documents, how: Scores) -> bool:
-    known, queries, keys = documents.known, q.shape[1], v.shape[1]
-    if known.packed or how.softcap or how.dropout or 0 < how.window < keys or queries < _LEAST_LENGTH:
+def serves(q: Tensor, v: Tensor, documents: Documents, scoring: Scores) -> bool:
+    known = documents.known
+    queries = q.shape[1]
+    keys = v.shape[1]
+    if known.packed or scoring.softcap or scoring.dropout or 0 < scoring.window < keys or queries < _MIN_LENGTH:
         return False
     if documents.real is not None and not (known.left_padded and queries == keys):
         return False
@@ -55,15 +60,17 @@ def serves(q: Tensor, v: Tensor, documents: Documents, how: Scores) -> bool:
 
 @cache
 def _passes_check(
-    device: torch.device, dtype: torch.dtype, width: int, value_width: int, left_padded: bool, earlier_keys: bool
+    device: torch.device, dtype: torch.dtype, head_dim: int, value_dim: int, left_padded: bool, earlier_keys: bool
 ) -> bool:
-    """cuDNN generates its kernels for each GPU and version, and is called through torch's private operators. So each
-    kind of call is checked before its first use, which makes the host wait once."""
-    case = Case(heads=4, kv_heads=2, width=width, value_width=value_width, length=_LEAST_LENGTH + 88)
+    """Check one kind of call against PyTorch before its first use, which synchronizes once.
+
+    cuDNN generates its kernels for each GPU and version, and is called here through torch's private operators.
+    """
+    case = Case(heads=4, kv_heads=2, width=head_dim, value_width=value_dim, length=_MIN_LENGTH + 88)
     if left_padded:
         case = replace(case, padding="left")
     if earlier_keys:
-        case = replace(case, queries=_LEAST_LENGTH, length=2 * _LEAST_LENGTH)
+        case = replace(case, queries=_MIN_LENGTH, length=2 * _MIN_LENGTH)
     try:
         fault = check_kernel(sys.modules[__name__], device, dtype, case)
     except torch.OutOfMemoryError:
@@ -76,22 +83,24 @@ def _passes_check(
 
 
 def is_preferred(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether torch gives attention on heads of a common size to cuDNN."""
+    """Return whether SDPA would pick cuDNN for heads of a common size."""
     example = torch.empty(0, 0, 1, 64, device=device, dtype=dtype)
     return torch_ops.prefers_cudnn(example, example)
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, documents: Documents, how: Scores) -> tuple[Tensor, Tensor, Tensor]:
-    layout = _Layout(q, documents)
-    queries, results = layout.for_kernel(q), []
+def forward(q: Tensor, k: Tensor, v: Tensor, documents: Documents, scoring: Scores) -> tuple[Tensor, Tensor, Tensor]:
+    layout = _KernelLayout(q, documents)
+    queries = layout.for_kernel(q)
+    results = []
     for keys, values, causal in layout.calls(k, v):
-        results.append(torch_ops.cudnn_forward(queries, keys, values, causal, how.scale))
+        results.append(torch_ops.cudnn_forward(queries, keys, values, causal, scoring.scale))
     out, lse = results[0]
     for other_out, other_lse in results[1:]:
-        other_share = (other_lse - lse).sigmoid_()[..., None]
+        other_share = (other_lse - lse).sigmoid_()[..., None]  # exp(other_lse) / (exp(lse) + exp(other_lse))
         out = torch.lerp(out.to(lse.dtype), other_out.to(lse.dtype), other_share).to(q.dtype)
         lse = torch.logaddexp(lse, other_lse)
-    out, lse = layout.from_kernel(out), layout.from_kernel(lse)
+    out = layout.from_kernel(out)
+    lse = layout.from_kernel(lse)
     if documents.real is not None:
         padding = ~documents.real[:, : q.shape[1], None]
         out.masked_fill_(padding[..., None], 0)
@@ -108,15 +117,15 @@ def backward(
     lse: Tensor,
     seed: Tensor,
     documents: Documents,
-    how: Scores,
+    scoring: Scores,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Given the merged output and log-sum-exp, each call's gradients are its exact share of the total."""
-    layout = _Layout(q, documents)
+    """Run each call's backward with the merged output and lse, which gives exactly its part of the gradients."""
+    layout = _KernelLayout(q, documents)
     # cuDNN's plan assumes that the output and its gradient have the same strides.
-    douts, queries, outs, totals = (layout.for_kernel(x) for x in (dout.contiguous(), q, out.contiguous(), lse))
+    douts, queries, outs, lses = (layout.for_kernel(x) for x in (dout.contiguous(), q, out.contiguous(), lse))
     parts = []
     for keys, values, causal in layout.calls(k, v):
-        parts.append(torch_ops.cudnn_backward(douts, queries, keys, values, outs, totals, causal, how.scale))
+        parts.append(torch_ops.cudnn_backward(douts, queries, keys, values, outs, lses, causal, scoring.scale))
     if len(parts) == 1:
         dq, dk, dv = map(layout.from_kernel, parts[0])
         return dq, dk, dv
@@ -124,8 +133,8 @@ def backward(
     return dqs[0].add_(dqs[1]).contiguous(), torch.cat(dks, dim=1), torch.cat(dvs, dim=1)
 
 
-class _Layout:
-    """Where a batch's tokens lie for the kernel. Tokens are along dimension 1."""
+class _KernelLayout:
+    """Rotates and pads a batch's tokens for the kernel, and undoes that. Tokens are along dimension 1."""
 
     def __init__(self, q: Tensor, documents: Documents) -> None:
         self._queries = q.shape[1]
@@ -133,11 +142,12 @@ class _Layout:
         self._shifts = None if documents.real is None else documents.left_padding()
 
     def calls(self, k: Tensor, v: Tensor) -> Iterator[tuple[Tensor, Tensor, bool]]:
-        """Each call's keys and values, and whether it is causal."""
+        """Yield the keys and values of each call of the kernel, and whether that call is causal."""
         earlier = k.shape[1] - self._queries
         if earlier:
             yield flash.aligned(k[:, :earlier]), flash.aligned(v[:, :earlier]), False
-            k, v = k[:, earlier:], v[:, earlier:]
+            k = k[:, earlier:]
+            v = v[:, earlier:]
         yield self.for_kernel(k), self.for_kernel(v), True
 
     def for_kernel(self, x: Tensor) -> Tensor:
@@ -145,7 +155,7 @@ class _Layout:
             x = _rotated(x, self._shifts)
         if self._padding:
             x = F.pad(x, (0, 0) * (x.ndim - 2) + (0, self._padding))
-        if x.ndim == 3:
+        if x.ndim == 3:  # This is the lse.
             return x
         # The output gets the order of the queries' dimensions, and backward's plan is cached without its strides.
         return flash.aligned(x if x.stride(1) >= x.stride(2) else x.contiguous())
@@ -156,8 +166,8 @@ class _Layout:
 
 
 def _rotated(x: Tensor, shifts: Tensor) -> Tensor:
-    """Each sequence, rotated to the left by its own number of tokens."""
-    rows, length = x.shape[:2]
+    """Rotate each sequence to the left by its own number of tokens."""
+    batch, length = x.shape[:2]
     sources = (torch.arange(length, device=x.device) + shifts[:, None]) % length
-    sources += torch.arange(0, rows * length, length, device=x.device)[:, None]
+    sources += torch.arange(0, batch * length, length, device=x.device)[:, None]
     return x.flatten(0, 1).index_select(0, sources.flatten()).view(x.shape)

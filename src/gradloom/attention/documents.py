@@ -10,21 +10,22 @@ from torch import Tensor
 
 
 class Bounds(NamedTuple):
-    """What the host knows of a batch, from which it chooses a kernel."""
+    """What the host knows about a batch, from which it chooses a kernel."""
 
     documents: int
-    """There are at most so many, or 0 if that isn't known."""
+    """An upper bound on the number of documents, or 0 if it isn't known."""
     longest: int
+    """An upper bound on a document's length, or 0 if it isn't known."""
     packed: bool = True
     """False if each sequence's real tokens are known to be one document."""
     left_padded: bool = False
-    """True if all hidden keys are known to come before their sequence's first real token."""
+    """True if all masked keys are known to come before their sequence's first real token."""
     flash4: bool = False
     """Whether the engine has turned FlashAttention 4 on."""
 
 
 def restarts(positions: Tensor, mask: Tensor | None, shape: tuple[int, ...]) -> Tensor:
-    """True at each token whose position is 0, or is no larger than that of the real token just before it."""
+    """Mark each token whose position is 0, or is no larger than that of the real token just before it."""
     positions = positions.expand(shape)
     falls = positions[:, 1:] <= positions[:, :-1]
     if mask is not None:
@@ -33,10 +34,10 @@ def restarts(positions: Tensor, mask: Tensor | None, shape: tuple[int, ...]) -> 
 
 
 def document_starts(positions: Tensor, mask: Tensor | None, shape: tuple[int, ...], jumps: bool = False) -> Tensor:
-    """True at the start of each row, and at each real token whose position restarts.
+    """Mark the first token of each sequence, and each real token whose position restarts.
 
-    With `jumps`, a position that skips ahead starts a document too. That is the rule of most of transformers' models,
-    when they are given no mask.
+    With `jumps`, a position that skips ahead starts a document too. Most of transformers' models follow that rule when
+    they are given no mask.
     """
     starts = restarts(positions, mask, shape)[:, 1:]
     if mask is not None:
@@ -47,34 +48,37 @@ def document_starts(positions: Tensor, mask: Tensor | None, shape: tuple[int, ..
 
 
 def measure(starts: Tensor, mask: Tensor | None = None) -> Bounds:
-    """On a GPU this makes the host wait."""
-    flags = starts.cpu().numpy()
-    at = np.flatnonzero(flags)
+    """Count and measure the documents that `starts` marks. On a GPU this synchronizes."""
+    is_start = starts.cpu().numpy()
+    offsets = np.flatnonzero(is_start)
+    longest = int(np.diff(offsets, append=starts.numel()).max(initial=0))
+    # A document that follows nothing but padding doesn't make its sequence a packed one.
     follows_real = True if mask is None else (mask[:, :-1].cpu().numpy() != 0).cumsum(1) > 0
-    packed = bool((flags[:, 1:] & follows_real).any())
-    return Bounds(len(at), int(np.diff(at, append=starts.numel()).max(initial=0)), packed)
+    packed = bool((is_start[:, 1:] & follows_real).any())
+    return Bounds(len(offsets), longest, packed)
 
 
 @dataclass(frozen=True)
 class Documents:
-    """No shape in here depends on the number of documents, so neither does compiled code."""
+    """A batch's documents and padding. No shape depends on the number of documents, so compiled code doesn't either."""
 
     ids: Tensor
-    """[batch, sequence], int32: each token's document, numbered through all rows from 0."""
+    """[batch, sequence], int32: each token's document, numbered from 0 through the flattened batch."""
     bounds: Tensor
-    """`Bounds`, on the CPU. Only opaque ops read it, so compiled code doesn't depend on it."""
+    """`Bounds`, as a CPU tensor. Only opaque ops read it, so compiled code doesn't depend on it."""
     real: Tensor | None = None
-    """[batch, sequence]: False at the keys that no query sees."""
+    """[batch, sequence]: False at padding, whose keys no query sees. None means that nothing is masked."""
 
     @classmethod
     def of_rows(cls, like: Tensor, real: Tensor | None = None) -> "Documents":
-        """One document in each row of `like`."""
-        rows, length = like.shape[:2]
-        ids = torch.arange(rows, dtype=torch.int32, device=like.device)[:, None].expand(rows, length)
-        return cls(ids.contiguous(), torch.tensor(Bounds(rows, length, packed=False), device="cpu"), real)
+        """Make one document of each sequence of `like`."""
+        batch, length = like.shape[:2]
+        ids = torch.arange(batch, dtype=torch.int32, device=like.device)[:, None].expand(batch, length)
+        return cls(ids.contiguous(), torch.tensor(Bounds(batch, length, packed=False), device="cpu"), real)
 
     @classmethod
     def packed(cls, starts: Tensor, bounds: Bounds | None = None, real: Tensor | None = None) -> "Documents":
+        """Make documents that begin where `starts` is true. Without `bounds` this synchronizes, except in a capture."""
         if bounds is None:
             bounds = Bounds(0, 0) if starts.is_cuda and torch.cuda.is_current_stream_capturing() else measure(starts)
         ids = starts.flatten().cumsum(0, dtype=torch.int32).view(starts.shape) - 1
@@ -85,36 +89,38 @@ class Documents:
         return Bounds(*self.bounds.tolist())
 
     def knowing(self, **facts: Any) -> "Documents":
-        """The same documents, with these fields of `Bounds` changed."""
+        """Return the same documents, with these fields of `Bounds` changed."""
         return replace(self, bounds=torch.tensor(self.known._replace(**facts), device="cpu"))
 
     @property
     def tensors(self) -> list[Tensor]:
-        """For an op, which gets this object back as `Documents(*tensors)`."""
+        """The fields as a list, to pass to an op. The op gets this object back as `Documents(*tensors)`."""
         return [self.ids, self.bounds] if self.real is None else [self.ids, self.bounds, self.real]
 
     def offsets(self) -> Tensor:
-        """Where each document starts in the flattened batch, and where the last ends. Those to spare are empty."""
+        """Return `cu_seqlens` for the flattened batch. Documents that the upper bound has to spare are empty."""
         numbers = torch.arange(self.known.documents + 1, dtype=torch.int32, device=self.ids.device)
         return torch.searchsorted(self.ids.flatten(), numbers, out_int32=True)
 
     def lengthened(self, length: int) -> "Documents":
-        """Each row's last document goes on up to `length`. No earlier token can see the new ones."""
-        if not (more := length - self.ids.shape[1]):
+        """Extend each sequence's last document up to `length`. No earlier token can see the new ones."""
+        added = length - self.ids.shape[1]
+        if not added:
             return self
         known = self.known
-        ids = torch.cat([self.ids, self.ids[:, -1:].expand(-1, more)], dim=1)
-        real = None if self.real is None else F.pad(self.real, (0, more), value=bool(known.left_padded))
-        return Documents(ids, self.bounds, real).knowing(longest=known.longest and known.longest + more)
+        ids = torch.cat([self.ids, self.ids[:, -1:].expand(-1, added)], dim=1)
+        real = None if self.real is None else F.pad(self.real, (0, added), value=bool(known.left_padded))
+        longest = known.longest + added if known.longest else 0
+        return Documents(ids, self.bounds, real).knowing(longest=longest)
 
     def left_padding(self) -> Tensor:
-        """[batch]: the number of tokens before each sequence's first real one. It needs `left_padded`."""
+        """Count the tokens before each sequence's first real one. The batch must be `left_padded`."""
         assert self.real is not None
         return self.real.logical_not().sum(1, dtype=torch.int32)
 
 
 class Scores(NamedTuple):
-    """How a layer scores its keys. 0 turns a window, a cap or dropout off."""
+    """How a layer turns queries and keys into attention weights. A window, cap or dropout of 0 is off."""
 
     scale: float
     window: float = 0

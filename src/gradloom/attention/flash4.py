@@ -13,16 +13,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradloom.attention.torch_ops import VarlenArguments
 from gradloom.core import torch_compat
 
-# By the major compute capability.
-_WIDEST_HEAD = {9: 256, 10: 128}
+# The largest head size, by major compute capability.
+_MAX_HEAD_DIM = {9: 256, 10: 128}
 
 
 @cache
 def unavailable(device: torch.device) -> str | None:
-    """What it lacks on this device."""
-    if torch_compat.nvidia_capability(device)[0] not in _WIDEST_HEAD:
+    """Name what FlashAttention 4 needs and doesn't have on this device, or return None if it can run."""
+    if torch_compat.nvidia_capability(device)[0] not in _MAX_HEAD_DIM:
         return "a Hopper or Blackwell GPU"
     try:
         importlib.metadata.version("flash-attn-4")
@@ -32,12 +33,13 @@ def unavailable(device: torch.device) -> str | None:
 
 
 @cache
-def takes(device: torch.device, width: int) -> bool:
-    return unavailable(device) is None and width <= _WIDEST_HEAD[torch_compat.nvidia_capability(device)[0]]
+def takes(device: torch.device, head_dim: int) -> bool:
+    return unavailable(device) is None and head_dim <= _MAX_HEAD_DIM[torch_compat.nvidia_capability(device)[0]]
 
 
 def flash_forward(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    out, lse, *_ = _interface()._flash_attn_fwd(*_detached(q, k, v), return_lse=True, **_named(*arguments))
+    keywords = _keywords(VarlenArguments(*arguments))
+    out, lse, *_ = _interface()._flash_attn_fwd(*_detached(q, k, v), return_lse=True, **keywords)
     return out, lse, q.new_zeros(2, dtype=torch.int64)
 
 
@@ -46,7 +48,7 @@ def flash_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     deterministic = torch.are_deterministic_algorithms_enabled()
     tensors = _detached(q, k, v, out, dout, lse)
-    return _interface()._flash_attn_bwd(*tensors, deterministic=deterministic, **_named(*arguments))
+    return _interface()._flash_attn_bwd(*tensors, deterministic=deterministic, **_keywords(VarlenArguments(*arguments)))
 
 
 @cache
@@ -58,15 +60,14 @@ def _detached(*tensors: Tensor) -> list[Tensor]:
     return [tensor.detach() for tensor in tensors]
 
 
-def _named(
-    of_queries: Tensor, of_keys: Tensor, most_queries: int, most_keys: int, dropout: float, scale: float, window: int
-) -> dict[str, Any]:
+def _keywords(arguments: VarlenArguments) -> dict[str, Any]:
+    window = arguments.window
     return {
-        "cu_seqlens_q": of_queries,
-        "cu_seqlens_k": of_keys,
-        "max_seqlen_q": most_queries,
-        "max_seqlen_k": most_keys,
-        "softmax_scale": scale,
+        "cu_seqlens_q": arguments.cu_seqlens_q,
+        "cu_seqlens_k": arguments.cu_seqlens_k,
+        "max_seqlen_q": arguments.max_seqlen_q,
+        "max_seqlen_k": arguments.max_seqlen_k,
+        "softmax_scale": arguments.scale,
         "causal": not window,
         "window_size_left": window - 1 if window else None,
         "window_size_right": 0 if window else None,

@@ -18,7 +18,9 @@ from gradloom.attention.documents import Documents, Scores
 from gradloom.core import compiler_compat, torch_compat
 from gradloom.kernels import runtime
 
-_BLOCK, _LEAST_WIDTH, _WIDEST = 128, 16, 512
+_BLOCK = 128
+_MIN_HEAD_DIM = 16
+_MAX_HEAD_DIM = 512
 # torch's own tiles for heads wider than 256 don't fit in shared memory.
 _WIDE_TILES = {
     "fwd_BLOCK_M": 64,
@@ -34,20 +36,20 @@ _WIDE_TILES = {
 }
 
 
-def serves(q: Tensor, v: Tensor, documents: Documents, how: Scores) -> bool:
-    width = max(q.shape[-1], v.shape[-1])
-    if not flash.has_kernels(q.device, q.dtype) or width > _WIDEST or how.dropout == 1:
+def serves(q: Tensor, v: Tensor, documents: Documents, scoring: Scores) -> bool:
+    head_dim = max(q.shape[-1], v.shape[-1])
+    if not flash.has_kernels(q.device, q.dtype) or head_dim > _MAX_HEAD_DIM or scoring.dropout == 1:
         return False
     # A capture that can't count its documents was warmed up with flash attention, and can't compile anything now.
-    if not documents.known.documents and not how.softcap and width <= 256:
+    if not documents.known.documents and not scoring.softcap and head_dim <= 256:
         return False
     return runtime.unavailable(q.device) is None and not compiler_compat.compiler_is_off()
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, documents: Documents, how: Scores) -> tuple[Tensor, Tensor, Tensor]:
-    seed = tiles.new_seed(q, how)
+def forward(q: Tensor, k: Tensor, v: Tensor, documents: Documents, scoring: Scores) -> tuple[Tensor, Tensor, Tensor]:
+    seed = tiles.new_seed(q, scoring)
     with torch_compat.fresh_autograd():
-        out, lse = (x.detach() for x in _attend(_leaves(q, k, v), q, k, v, seed, documents, how))
+        out, lse = (x.detach() for x in _attend(_leaves(q, k, v), q, k, v, seed, documents, scoring))
     return out.contiguous(), lse.masked_fill(lse.isneginf(), torch.inf).contiguous(), seed
 
 
@@ -60,13 +62,14 @@ def backward(
     lse: Tensor,
     seed: Tensor,
     documents: Documents,
-    how: Scores,
+    scoring: Scores,
 ) -> tuple[Tensor, Tensor, Tensor]:
     with torch_compat.fresh_autograd():
         leaves = _leaves(q, k, v)
-        own_out, own_lse = _attend(leaves, q, k, v, seed, documents, how)
+        own_out, own_lse = _attend(leaves, q, k, v, seed, documents, scoring)
         with torch.no_grad():
-            # With sinks, these keys have only this share of each query's softmax. Without, it is 1 and dlse is 0.
+            # `out` and `lse` include any attention sinks, and the recomputed ones don't. `share` is the part of each
+            # query's softmax that the sinks leave to the keys. Without sinks it is 1, and `dlse` is 0.
             share = (own_lse - lse).exp_()
             dlse = share * (dout * (own_out.to(lse.dtype) - out)).sum(-1)
             douts = (dout * share[..., None]).to(dout.dtype)
@@ -76,16 +79,16 @@ def backward(
 
 
 def _padded_length(tokens: int) -> int:
-    """At least two blocks, because the compiler treats a size of 1 as a constant."""
+    """Round up to full blocks, and to at least two, because the compiler treats a size of 1 as a constant."""
     return max(2, -(-tokens // _BLOCK)) * _BLOCK
 
 
 def _leaves(*tensors: Tensor) -> list[Tensor]:
-    """Each tensor as one padded sequence of [token, head, width]."""
+    """Copy each tensor into an autograd leaf that is one padded sequence, of shape [token, head, head_dim]."""
     leaves = []
     for x in tensors:
-        tokens, (heads, width) = x.shape[:2].numel(), x.shape[2:]
-        leaf = x.new_zeros(_padded_length(tokens), heads, max(width, _LEAST_WIDTH))
+        batch, length, heads, head_dim = x.shape
+        leaf = x.new_zeros(_padded_length(batch * length), heads, max(head_dim, _MIN_HEAD_DIM))
         _unflattened(leaf, x.shape).copy_(x.detach())
         leaves.append(leaf.requires_grad_())
     return leaves
@@ -96,40 +99,47 @@ def _unflattened(flat: Tensor, shape: torch.Size) -> Tensor:
 
 
 def _attend(
-    leaves: list[Tensor], q: Tensor, k: Tensor, v: Tensor, seed: Tensor, documents: Documents, how: Scores
+    leaves: list[Tensor], q: Tensor, k: Tensor, v: Tensor, seed: Tensor, documents: Documents, scoring: Scores
 ) -> tuple[Tensor, Tensor]:
-    """The output and the log-sum-exp, which is -inf for a query that sees no key. Both are differentiable."""
-    first, last, real = _visible_keys(q.shape[1], k.shape[1], documents, how)
+    """Return the output and the lse, both differentiable. The lse of a query that sees no key is -inf."""
+    first, last, real = _visible_keys(q.shape[1], k.shape[1], documents, scoring)
     blocks = _block_lists(first, last, real)
     for tensor in (*leaves, first, last, real):
         compiler_compat.mark_dynamic(tensor, 0)
     for tensor in blocks:
         compiler_compat.mark_dynamic(tensor, *range(2, tensor.ndim))
-    out, lse = _compiled()(*leaves, first, last, real, blocks, seed, how.scale, how.softcap, how.dropout)
+    out, lse = _compiled()(*leaves, first, last, real, blocks, seed, scoring.scale, scoring.softcap, scoring.dropout)
     tokens = q.shape[:2]
     return _unflattened(out, q.shape[:-1] + v.shape[-1:]), lse[: tokens.numel()].unflatten(0, tokens)
 
 
-def _visible_keys(queries: int, keys: int, documents: Documents, how: Scores) -> tuple[Tensor, Tensor, Tensor]:
-    """In the flattened batch: each query's first and last key, and which keys are real. Padding sees what the last
-    query sees."""
+def _visible_keys(queries: int, keys: int, documents: Documents, scoring: Scores) -> tuple[Tensor, Tensor, Tensor]:
+    """Return each query's first and last visible key, and which keys are real, all in the flattened batch.
+
+    The queries that pad the last block see what the last real query sees.
+    """
     ids = documents.ids[:, :keys].contiguous()
-    rows, device = len(ids), ids.device
-    last = torch.arange(keys - queries, keys, device=device).expand(rows, queries)
-    first = torch.searchsorted(ids, ids[:, keys - queries :].contiguous())
-    if how.window:
-        first = torch.maximum(first, last - int(how.window) + 1)
-    row_starts = torch.arange(0, rows * keys, keys, device=device)[:, None]
-    source = torch.arange(_padded_length(rows * queries), device=device).clamp_(max=rows * queries - 1)
-    first, last = ((x + row_starts).flatten()[source].int() for x in (first, last))
+    batch = len(ids)
+    device = ids.device
+    last = torch.arange(keys - queries, keys, device=device).expand(batch, queries)
+    first = torch.searchsorted(ids, ids[:, keys - queries :].contiguous())  # This is the start of the query's document.
+    if scoring.window:
+        first = torch.maximum(first, last - int(scoring.window) + 1)
+    sequence_starts = torch.arange(0, batch * keys, keys, device=device)[:, None]
+    source = torch.arange(_padded_length(batch * queries), device=device).clamp_(max=batch * queries - 1)
+    first, last = ((x + sequence_starts).flatten()[source].int() for x in (first, last))
     real = torch.ones_like(ids, dtype=torch.bool) if documents.real is None else documents.real[:, :keys]
-    return first, last, F.pad(real.flatten(), (0, _padded_length(rows * keys) - rows * keys))
+    return first, last, F.pad(real.flatten(), (0, _padded_length(batch * keys) - batch * keys))
 
 
 def _block_lists(first: Tensor, last: Tensor, real: Tensor) -> list[Tensor]:
-    """The eight tensors of a `BlockMask`, in its order: for each block of queries, the number and the indices of the
-    key blocks that it sees in part, and of those that it sees in full. Then the same for each block of keys."""
-    first, last = first.view(-1, _BLOCK), last.view(-1, _BLOCK)
+    """Return the eight tensors of a `BlockMask`, in the order of its constructor.
+
+    For each block of queries, they hold the number and the indices of the key blocks that it sees in part, and then of
+    those that it sees in full. The other four hold the same for each block of keys.
+    """
+    first = first.view(-1, _BLOCK)
+    last = last.view(-1, _BLOCK)
     starts = torch.arange(0, len(real), _BLOCK, device=real.device)
     ends = starts + _BLOCK - 1
     some = (first.amin(1, keepdim=True) <= ends) & (last.amax(1, keepdim=True) >= starts)
@@ -183,7 +193,8 @@ def _flex(
 
     out, lse = run(capped)
     if dropout:
-        # A softmax over only the kept keys, scaled back to their share of the softmax over all keys.
+        # Flex attention has no dropout. So take a softmax over only the kept keys, and scale it by their share of the
+        # softmax over all keys.
         kept_out, kept_lse = run(dropped)
         share = (kept_lse - lse.nan_to_num(neginf=0.0)).exp() / (1 - dropout)
         # Inductor can't compile the backward of a call whose output is unused.

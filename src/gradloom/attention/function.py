@@ -1,7 +1,8 @@
-"""Causal attention within documents, as an opaque op with its own backward.
+"""Causal attention within documents, as an op that is opaque to the compiler and has its own backward.
 
-Tensors are [batch, sequence, head, width]. Keys and values may have fewer heads than the queries. They may also be
-longer: the queries are then the last of their tokens, which are the first of `documents`.
+Tensors are [batch, sequence, head, head_dim]. Keys and values may have fewer heads than the queries. Under context
+parallelism they may also be longer. The keys are then the first tokens of `documents`, and the queries are the last of
+those tokens.
 """
 
 from types import ModuleType
@@ -17,34 +18,36 @@ from gradloom.core import compiler_compat
 from gradloom.core.errors import GradloomError
 
 
-def kernel_for(q: Tensor, v: Tensor, documents: Documents, how: Scores) -> ModuleType:
-    """The fastest kernel that computes this attention exactly."""
-    order = (flash, cudnn, flex) if flash.uses_flash4(q, v, documents, how) else (cudnn, flash, flex)
-    return next((kernel for kernel in order if kernel.serves(q, v, documents, how)), tiles)
+def kernel_for(q: Tensor, v: Tensor, documents: Documents, scoring: Scores) -> ModuleType:
+    """Return the module of the fastest kernel that computes this attention exactly."""
+    order = (flash, cudnn, flex) if flash.uses_flash4(q, v, documents, scoring) else (cudnn, flash, flex)
+    return next((kernel for kernel in order if kernel.serves(q, v, documents, scoring)), tiles)
 
 
-def kernel_name(q: Tensor, v: Tensor, documents: Documents, how: Scores) -> str:
-    kernel = kernel_for(q, v, documents, how)
+def kernel_name(q: Tensor, v: Tensor, documents: Documents, scoring: Scores) -> str:
+    kernel = kernel_for(q, v, documents, scoring)
     if kernel is flash:
-        return "FlashAttention 4" if flash.uses_flash4(q, v, documents, how) else "FlashAttention 2"
+        return "FlashAttention 4" if flash.uses_flash4(q, v, documents, scoring) else "FlashAttention 2"
     return {cudnn: "cuDNN", flex: "flex attention", tiles: "plain PyTorch"}[kernel]
 
 
 def check_attention(device: torch.device, dtype: torch.dtype, case: Case) -> tuple[str, str | None]:
-    """The name of the kernel that serves this case, and what is wrong with its results, if anything."""
+    """Check the kernel that would run this case. Return its name, and what is wrong with its results, if anything."""
     q, _, v, _ = case.tensors(device, dtype)
     arguments = q, v, case.documents(device), case.scores()
     return kernel_name(*arguments), check_kernel(kernel_for(*arguments), device, dtype, case)
 
 
 def forward(
-    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, documents: Documents, how: Scores
+    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, documents: Documents, scoring: Scores
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The output, each query's log-sum-exp, and dropout's seed. A query that sees no key has 0 and +inf."""
+    """Return the output, the lse and dropout's seed. A query that sees no key gets an output of 0 and an lse of
+    +inf."""
     with torch.autocast(q.device.type, enabled=False):
-        out, lse, seed = kernel_for(q, v, documents, how).forward(q, k, v, documents, how)
+        out, lse, seed = kernel_for(q, v, documents, scoring).forward(q, k, v, documents, scoring)
     if sinks is not None:
-        # A sink is one more key, whose value is zero. Given the merged results, the kernels' backward needn't know.
+        # An attention sink is one more key, whose value is zero. Given this output and lse, the kernels' backward is
+        # right without knowing of it.
         out.mul_((lse - sinks).sigmoid_()[..., None])
         lse = torch.logaddexp(lse, sinks.to(lse.dtype))
     return out, lse, seed
@@ -60,20 +63,23 @@ def backward(
     lse: Tensor,
     seed: Tensor,
     documents: Documents,
-    how: Scores,
+    scoring: Scores,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The gradients of q, k, v and the sinks. The last has the dtype of `lse`, and is empty if there are none."""
+    """Return the gradients of q, k, v and the sinks. The last has the dtype of `lse`, and is empty without sinks."""
     with torch.autocast(q.device.type, enabled=False):
-        dq, dk, dv = kernel_for(q, v, documents, how).backward(dout, q, k, v, out, lse, seed, documents, how)
+        dq, dk, dv = kernel_for(q, v, documents, scoring).backward(dout, q, k, v, out, lse, seed, documents, scoring)
     if sinks is None:
         return dq, dk, dv, lse.new_empty(0)
-    return dq, dk, dv, -((sinks - lse).exp_() * (dout.to(lse.dtype) * out).sum(-1)).sum((0, 1))
+    sink_weights = (sinks - lse).exp_()
+    dsinks = -(sink_weights * (dout.to(lse.dtype) * out).sum(-1)).sum((0, 1))
+    return dq, dk, dv, dsinks
 
 
 @compiler_compat.opaque_op("document_attention", random=True)
 def document_attention(
     q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, documents: list[Tensor], how: list[float]
 ) -> tuple[Tensor, Tensor, Tensor]:
+    """`how` holds the fields of `Scores`. Selective recomputation reads it by that name, to look for dropout."""
     return forward(q, k, v, sinks, Documents(*documents), Scores(*how))
 
 
@@ -94,9 +100,9 @@ def _backward(
     lse: Tensor,
     seed: Tensor,
     documents: list[Tensor],
-    how: list[float],
+    scoring: list[float],
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    return backward(dout, q, k, v, sinks, out, lse, seed, Documents(*documents), Scores(*how))
+    return backward(dout, q, k, v, sinks, out, lse, seed, Documents(*documents), Scores(*scoring))
 
 
 @torch.library.register_fake(_backward)
@@ -107,18 +113,18 @@ def _(dout: Tensor, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, out: 
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, documents: list[Tensor], how: list[float]
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, documents: list[Tensor], scoring: list[float]
     ) -> Tensor:
-        out, lse, seed = document_attention(q, k, v, sinks, documents, how)
+        out, lse, seed = document_attention(q, k, v, sinks, documents, scoring)
         ctx.save_for_backward(q, k, v, sinks, out, lse, seed, *documents)
-        ctx.how = how
+        ctx.scoring = scoring
         return out.detach()
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward()
         q, k, v, sinks, out, lse, seed, *documents = ctx.saved_tensors
-        dq, dk, dv, dsinks = _backward(dout, q, k, v, sinks, out, lse, seed, documents, ctx.how)
+        dq, dk, dv, dsinks = _backward(dout, q, k, v, sinks, out, lse, seed, documents, ctx.scoring)
         return dq, dk, dv, None if sinks is None else dsinks.to(sinks.dtype), None, None
 
 
@@ -130,12 +136,12 @@ def refuse_double_backward() -> None:
 
 
 class Route:
-    """How a layer's queries meet their keys. Here all are on this rank, in order."""
+    """Runs a layer's attention with all tokens on this rank. Context parallelism subclasses it to reach other ranks."""
 
     def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, documents: Documents, how: Scores
+        self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, documents: Documents, scoring: Scores
     ) -> Tensor:
-        return _Attention.apply(q, k, v, sinks, documents.tensors, [float(value) for value in how])
+        return _Attention.apply(q, k, v, sinks, documents.tensors, [float(value) for value in scoring])
 
 
 LOCAL = Route()

@@ -1,9 +1,15 @@
-"""Putting our attention into a transformers decoder for one call.
+"""Making a transformers decoder use gradloom's attention for one call.
 
-We register a mask function and an attention function with transformers. For the call, the decoder's config names the
-first, which answers each request for a mask with a `DocumentMask`. The model hands that to each layer as it would a
-mask, so it arrives with the layer's own window, and in any recomputation too. The layers' configs name the second for
-as long as such a mask lives. Given anything else, both do what the model's own implementation does.
+We register a mask function and an attention function with transformers, under one name.
+
+1. For the call, the decoder gets a copy of its config with that name as its attention implementation. So it asks our
+   mask function for its masks, and gets a `DocumentMask` for each.
+2. The decoder hands that to each layer as it would a mask. So each layer gets its own window, also when it is
+   recomputed in backward.
+3. For as long as a `DocumentMask` is alive, the layers' configs have that name too, so they call our attention
+   function.
+
+In any other call, both functions fall back to the model's own implementation.
 """
 
 import copy
@@ -28,24 +34,30 @@ from gradloom.core.transformers_compat import ATTENTION_ATTRIBUTE
 from gradloom.model.patches import overridden
 
 IMPLEMENTATIONS = ("sdpa", "eager")
-"""Those that we stand in for."""
+"""The attention implementations of transformers that ours can replace."""
 CACHES = ("cache", "past_key_values", "cache_params")
 _PREFIX = "gradloom_"
 
 MaskMaker = Callable[[dict[str, Any]], Any]
-"""From the arguments of a mask function of transformers' to its result."""
+"""Takes the keyword arguments with which transformers calls a mask function, and returns the mask."""
 _maker: ContextVar[MaskMaker | None] = ContextVar("mask_maker", default=None)
 _live_masks: Counter[int] = Counter()
+"""How many live masks need each config, by its id, to name our attention."""
 
 
 class DocumentMask:
-    ndim = 4  # So that transformers never takes it for a mask of padding.
+    """What attention layers get in place of a dense mask."""
+
+    ndim = 4  # This keeps transformers from taking it for a 2-d padding mask.
 
     def __init__(self, documents: Documents, window: int, route: Route) -> None:
-        self.documents, self.window, self.route = documents, window, route
+        self.documents = documents
+        self.window = window
+        self.route = route
 
 
 def implementation_of(config: Any) -> str:
+    """Return the model's own attention implementation, even while ours replaces it."""
     return str(transformers_compat.attention_implementation(config)).removeprefix(_PREFIX)
 
 
@@ -63,41 +75,43 @@ def has_cache(arguments: dict[str, Any]) -> bool:
 
 
 def no_padding(like: Tensor) -> Tensor:
-    """A mask to give a decoder that has none, or transformers would search the device for documents and padding."""
+    """Return an all-ones mask. Given no mask, transformers would synchronize to look for documents and padding."""
     return torch.ones(like.shape[:2], dtype=torch.bool, device=like.device)
 
 
 @contextmanager
 def masks_from(decoder: Any, maker: MaskMaker) -> Iterator[None]:
-    """Within it, `maker` makes the decoder's masks."""
+    """Inside this context, `maker` makes the decoder's masks."""
     _register()
-    twin = copy.copy(decoder.config)
-    setattr(twin, ATTENTION_ATTRIBUTE, _PREFIX + implementation_of(twin))
+    config = copy.copy(decoder.config)
+    setattr(config, ATTENTION_ATTRIBUTE, _PREFIX + implementation_of(config))
     token = _maker.set(maker)
     try:
-        with overridden(decoder, "config", twin):
+        with overridden(decoder, "config", config):
             yield
     finally:
         _maker.reset(token)
 
 
 def without_masks(config: Any) -> AbstractContextManager[None]:
-    """A context in which transformers builds no mask for this config, since it doesn't know the implementation."""
+    """Return a context in which transformers builds no mask for this config, as it doesn't know the implementation."""
     return overridden(config, ATTENTION_ATTRIBUTE, "gradloom")
 
 
 def document_masks(decoder: nn.Module, documents: Documents, route: Route = LOCAL) -> MaskMaker:
-    """A maker that raises if the model wants more than a causal mask with a window."""
+    """Return a maker of `DocumentMask`s. It raises if the model asks for anything but a causal or sliding mask."""
 
     def make(request: dict[str, Any]) -> DocumentMask:
         if (window := window_of(request)) is None:
             raise UsageError(
                 f"{type(decoder).__name__} asks for a mask that isn't causal or has chunks, as for images, so its "
-                "rows can't be packed or cut. Put one document in each row, and use cp=1."
+                "sequences can't be packed or sharded. Put one document in each sequence, and use cp=1."
             )
         mask = DocumentMask(documents, window, route)
-        held = (vars(module).get("config") for module in decoder.modules() if module is not decoder)
-        configs = (getattr(config, "whole_config", config) for config in held)  # Tensor parallelism wraps some.
+        layer_configs = (vars(module).get("config") for module in decoder.modules() if module is not decoder)
+        configs = (
+            getattr(config, "whole_config", config) for config in layer_configs
+        )  # Tensor parallelism wraps some.
         distinct = {id(config): config for config in configs if ATTENTION_ATTRIBUTE in getattr(config, "__dict__", ())}
         for config in distinct.values():
             _live_masks[id(config)] += 1
@@ -109,6 +123,7 @@ def document_masks(decoder: nn.Module, documents: Documents, route: Route = LOCA
 
 
 def _release(config: Any) -> None:
+    """Give a config its own implementation back when the last mask that needed ours has died."""
     _live_masks[id(config)] -= 1
     if not _live_masks[id(config)]:
         del _live_masks[id(config)]
@@ -116,7 +131,7 @@ def _release(config: Any) -> None:
 
 
 def window_of(request: dict[str, Any]) -> int | None:
-    """0 for a causal mask, the size of a causal window, and None for any other mask."""
+    """Return 0 for a causal mask, the window's size for a causal sliding mask, and None for any other mask."""
     parts = transformers_compat.mask_function_names(request["mask_function"])
     if parts == {"causal_mask_function"}:
         return 0
@@ -124,7 +139,7 @@ def window_of(request: dict[str, Any]) -> int | None:
 
 
 def own_mask(request: dict[str, Any], documents: Documents | None = None) -> Any:
-    """The dense mask that transformers would build, if any, and with `documents` kept apart."""
+    """Return the dense mask that transformers would build, if any. With `documents`, it also keeps those apart."""
     from transformers import masking_utils as masks
 
     if documents is not None:
@@ -145,26 +160,30 @@ def _register() -> None:
 def _attention(
     own: str, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
 ) -> tuple[Tensor, Tensor | None]:
+    """Run a layer's attention. `own` names the model's own implementation."""
     mask = attention_mask
     if not isinstance(mask, DocumentMask):
         return _own_attention(own, module)(module, query, key, value, mask, **options)
     if options.get("position_bias") is not None or query.shape[2] != key.shape[2]:
         raise UsageError(f"{type(module).__name__} has a bias on its scores, or other keys than its queries' tokens.")
-    device, scale = query.device.type, options.get("scaling")
-    mixed = not query.is_meta and torch.is_autocast_enabled(device) and value.dtype != torch.float64
-    dtype = torch.get_autocast_dtype(device) if mixed else value.dtype
-    how = Scores(
+    device = query.device.type
+    scale = options.get("scaling")
+    softcap = options.get("softcap") if own == "eager" else None  # transformers' sdpa ignores the cap.
+    autocasts = not query.is_meta and torch.is_autocast_enabled(device) and value.dtype != torch.float64
+    dtype = torch.get_autocast_dtype(device) if autocasts else value.dtype
+    scoring = Scores(
         scale=query.shape[-1] ** -0.5 if scale is None else scale,
         window=mask.window,
-        softcap=(own == "eager" and options.get("softcap")) or 0.0,  # transformers' sdpa has none.
+        softcap=softcap or 0.0,
         dropout=options.get("dropout") or 0.0,
     )
     q, k, v = (x.transpose(1, 2).to(dtype) for x in (query, key, value))
-    return mask.route.attend(q, k, v, options.get("s_aux"), mask.documents, how), None
+    return mask.route.attend(q, k, v, options.get("s_aux"), mask.documents, scoring), None
 
 
 def _own_attention(name: str, module: nn.Module) -> Callable[..., Any]:
     if name != "eager":
         return sys.modules["transformers.modeling_utils"].ALL_ATTENTION_FUNCTIONS[name]
-    homes = (vars(sys.modules[kind.__module__]) for kind in type(module).__mro__)
-    return next(home["eager_attention_forward"] for home in homes if "eager_attention_forward" in home)
+    # Each model's file defines its own eager attention.
+    namespaces = (vars(sys.modules[cls.__module__]) for cls in type(module).__mro__)
+    return next(names["eager_attention_forward"] for names in namespaces if "eager_attention_forward" in names)

@@ -1,17 +1,32 @@
 """torch's private attention operators, for FlashAttention 2 and cuDNN."""
 
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 
+class VarlenArguments(NamedTuple):
+    """The arguments of a variable-length flash kernel, besides the tensors that it attends with."""
+
+    cu_seqlens_q: Tensor
+    cu_seqlens_k: Tensor
+    max_seqlen_q: int
+    max_seqlen_k: int
+    dropout: float
+    scale: float
+    window: int
+    """A query sees this many keys, its own included. 0 means all earlier keys."""
+
+
 def flash_forward(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """The op behind `varlen_attn`, which hides dropout and the backward. Returns the output, the log-sum-exp as
-    [head, query], and the random state. `arguments`: the sequences' offsets and their longest, for queries and for
-    keys; the dropout, the scale and the window."""
+    """Call the operator behind `varlen_attn`, which itself exposes neither dropout nor the backward.
+
+    `arguments` are the fields of `VarlenArguments`. The results are the output, the lse as [head, query], and dropout's
+    random state.
+    """
     positional, named = _flash_arguments(*arguments)
     out, lse, state, *_ = torch.ops.aten._flash_attention_forward(q, k, v, *positional, False, **named)
     return out, lse, state.view(torch.int64)
@@ -27,14 +42,18 @@ def flash_backward(
 
 def _flash_arguments(*arguments: Any) -> tuple[list[Any], dict[str, Any]]:
     *positional, scale, window = arguments
-    return [*positional, not window], {"scale": scale, "window_size_left": window - 1, "window_size_right": 0}
+    is_causal = not window
+    return [*positional, is_causal], {"scale": scale, "window_size_left": window - 1, "window_size_right": 0}
 
 
 def prefers_cudnn(q: Tensor, v: Tensor) -> bool:
-    """Whether torch would give causal attention on [batch, token, head, width] to cuDNN, in training. That follows the
-    GPU, cuDNN's version, `sdpa_kernel` and the deterministic mode."""
-    device, dtype, heads, kv_heads = q.device, q.dtype, q.shape[2], v.shape[2]
-    queries, keys, values = _attention_examples(device, dtype, heads, kv_heads, q.shape[3], v.shape[3])
+    """Return whether SDPA would pick cuDNN to train causal attention on these [batch, token, head, head_dim] tensors.
+
+    That depends on the GPU, cuDNN's version, `sdpa_kernel` and the deterministic mode.
+    """
+    heads = q.shape[2]
+    kv_heads = v.shape[2]
+    queries, keys, values = _attention_examples(q.device, q.dtype, heads, kv_heads, q.shape[3], v.shape[3])
     if not torch.backends.cuda.cudnn_sdp_enabled():
         return False
     with torch.enable_grad():
@@ -44,17 +63,19 @@ def prefers_cudnn(q: Tensor, v: Tensor) -> bool:
 
 @cache
 def _attention_examples(
-    device: torch.device, dtype: torch.dtype, heads: int, kv_heads: int, width: int, value_width: int
+    device: torch.device, dtype: torch.dtype, heads: int, kv_heads: int, head_dim: int, value_dim: int
 ) -> list[Tensor]:
-    """Tensors of these shapes that take next to no memory."""
-    shapes = [(heads, width), (kv_heads, width), (kv_heads, value_width)]
+    """Return queries, keys and values of these sizes. Each is one expanded vector, and takes next to no memory."""
+    sizes = [(heads, head_dim), (kv_heads, head_dim), (kv_heads, value_dim)]
     with torch.inference_mode(False):
-        vectors = [torch.empty(size, device=device, dtype=dtype) for _, size in shapes]
-        return [x.expand(1, count, 1024, -1).requires_grad_() for x, (count, _) in zip(vectors, shapes, strict=True)]
+        return [
+            torch.empty(dim, device=device, dtype=dtype).expand(1, count, 1024, -1).requires_grad_()
+            for count, dim in sizes
+        ]
 
 
 def cudnn_forward(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
-    """The output and the log-sum-exp. In this and the next, all tensors start with [batch, token, head]."""
+    """Return the output and the lse. Here and in `cudnn_backward`, all tensors start with [batch, token, head]."""
     operands = (x.transpose(1, 2) for x in (q, k, v))
     out, lse, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(*operands, None, True, 0.0, causal, scale=scale)
     return out.transpose(1, 2), lse.view(lse.shape[:3]).transpose(1, 2)
@@ -63,10 +84,19 @@ def cudnn_forward(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -
 def cudnn_backward(
     dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, causal: bool, scale: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    operands, unused = (x.transpose(1, 2) for x in (dout, q, k, v, out)), q.new_empty((), dtype=torch.int64)
+    unused_seed = q.new_empty((), dtype=torch.int64)
     dq, dk, dv = torch.ops.aten._scaled_dot_product_cudnn_attention_backward(
-        *(*operands, lse.transpose(1, 2).contiguous()[..., None], unused, unused, None, None, None),
-        *(q.shape[1], k.shape[1], 0.0, causal),
+        *(x.transpose(1, 2) for x in (dout, q, k, v, out)),
+        lse.transpose(1, 2).contiguous()[..., None],
+        unused_seed,
+        unused_seed,
+        None,  # attn_bias
+        None,  # cum_seq_q
+        None,  # cum_seq_k
+        q.shape[1],
+        k.shape[1],
+        0.0,  # dropout_p
+        causal,
         scale=scale,
     )
     return dq.transpose(1, 2), dk.transpose(1, 2), dv.transpose(1, 2)
