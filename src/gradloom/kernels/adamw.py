@@ -1,7 +1,7 @@
-"""AdamW in one pass: scale the gradient, update the moments and the master, and write the bf16 weight.
+"""AdamW in one pass: scale the gradient, update the moments and the master weight, and write the bf16 weight.
 
-One launch serves any number of tensors, through a table of their addresses. The scale, the skip flag, each tensor's
-step and, if it is a tensor, the learning rate are read on the device, so the host never waits.
+One launch serves any number of tensors, through a table of their addresses. The gradient's scale, the skip flag, each
+tensor's step and, if it is a tensor, the learning rate are read on the device, so the host never synchronizes.
 """
 
 import math
@@ -28,7 +28,7 @@ class AdamWTensors(NamedTuple):
     weight: Tensor | None
     """The bf16 copy of the master, if there is one. Where the user has changed it, the update starts from it."""
     step: Tensor
-    """0-d: the updates so far."""
+    """The number of updates so far, as a 0-d tensor."""
 
 
 class Settings(NamedTuple):
@@ -39,38 +39,44 @@ class Settings(NamedTuple):
 
 
 def take_edits(master: Tensor, weight: Tensor) -> None:
-    """Where the weight is no longer the rounded master, the user has changed it."""
+    """Copy the user's edits into the master: the elements in which `weight` no longer equals the rounded master."""
     torch.where(master.to(weight.dtype) == weight, master, weight, out=master)
 
 
 def reference(slots: Sequence[AdamWTensors], settings: Settings, scale: Tensor, skip: Tensor) -> None:
-    """What `AdamWPass` does, in plain PyTorch. Nothing changes if `skip` is true."""
+    """Do what `AdamWPass` does, in plain PyTorch. Nothing changes if `skip` is true."""
     if skip:
         return
-    lr, (beta1, beta2) = float(settings.lr), settings.betas
+    lr = float(settings.lr)
+    beta1, beta2 = settings.betas
     for slot in slots:
         if slot.weight is not None:
             take_edits(slot.master, slot.weight)
-        step, grad = slot.step.add_(1).double(), slot.grad * scale
+        step = slot.step.add_(1).double()
+        grad = slot.grad * scale
         slot.exp_avg.lerp_(grad, 1 - beta1)
         slot.exp_avg_sq.mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
-        spread = slot.exp_avg_sq.sqrt() / (1 - beta2**step).sqrt().float() + settings.eps
-        slot.master.mul_(1 - lr * settings.weight_decay).addcdiv_(
-            slot.exp_avg * (-lr / (1 - beta1**step)).float(), spread
-        )
+        denominator = slot.exp_avg_sq.sqrt() / (1 - beta2**step).sqrt().float() + settings.eps
+        step_size = (-lr / (1 - beta1**step)).float()
+        slot.master.mul_(1 - lr * settings.weight_decay).addcdiv_(slot.exp_avg * step_size, denominator)
         if slot.weight is not None:
             slot.weight.copy_(slot.master)
 
 
 def unfused(slots: Sequence[AdamWTensors], settings: Settings, scale: Tensor, skip: Tensor) -> None:
-    """The passes that the engine makes without the kernel, to time it against."""
-    masters, grads, firsts, seconds, weights, steps = (list(column) for column in zip(*slots, strict=True))
+    """Run the separate passes that the engine makes without the kernel, as a baseline for timing it."""
+    masters, grads, exp_avgs, exp_avg_sqs, weights, steps = (list(column) for column in zip(*slots, strict=True))
     for master, weight in zip(masters, weights, strict=True):
         if weight is not None:
             take_edits(master, weight)
     torch._foreach_mul_(grads, scale)
     adamw(
-        *(masters, grads, firsts, seconds, [], steps),
+        masters,
+        grads,
+        exp_avgs,
+        exp_avg_sqs,
+        max_exp_avg_sqs=[],
+        state_steps=steps,
         fused=True,
         found_inf=skip.float(),
         amsgrad=False,
@@ -86,36 +92,46 @@ def unfused(slots: Sequence[AdamWTensors], settings: Settings, scale: Tensor, sk
 
 
 def suits(slot: AdamWTensors) -> bool:
-    """Whether the kernel, which sees only addresses, can take these tensors."""
+    """Return whether the kernel, which sees only addresses, can take these tensors."""
     *state, weight, step = slot
-    same = [*state] if weight is None else [*state, weight]
+    elementwise = [*state] if weight is None else [*state, weight]
     return (
         all(tensor.dtype == torch.float32 for tensor in (*state, step))
         and (weight is None or weight.dtype == torch.bfloat16)
-        and all(tensor.device == step.device for tensor in same)
-        and all(tensor.is_contiguous() and tensor.numel() == slot.master.numel() for tensor in same)
+        and all(tensor.device == step.device for tensor in elementwise)
+        and all(tensor.is_contiguous() and tensor.numel() == slot.master.numel() for tensor in elementwise)
     )
 
 
 class AdamWPass:
-    """Launches the kernel. It keeps the table on the device for as long as the tensors stay where they are."""
+    """The kernel's launcher. It keeps the address table on the device, and rebuilds it only when a tensor has moved."""
 
     def __init__(self) -> None:
         self._rows: list[tuple[int, ...]] = []
 
     def __call__(self, slots: Sequence[AdamWTensors], settings: Settings, scale: Tensor, skip: Tensor) -> None:
-        """Either all slots have a `weight` or none has."""
+        """Update all `slots`. Either all of them have a `weight` or none has."""
         rows = [(*(0 if t is None else t.data_ptr() for t in slot), slot.master.numel()) for slot in slots]
         if rows != self._rows:
             self._build(slots, rows)
-        (beta1, beta2), device = settings.betas, skip.device
+        beta1, beta2 = settings.betas
+        device = skip.device
         lr_on_device = isinstance(settings.lr, Tensor) and settings.lr.device == device
-        if len(self._owners):
+        if len(self._row_of_program):
             with runtime.on(device):
-                runtime.device_code().adamw[(len(self._owners),)](
-                    *(self._table, self._owners, scale, skip, settings.lr if lr_on_device else float(settings.lr)),
-                    *map(float, (settings.weight_decay, 1 - beta1, beta2, 1 - beta2)),
-                    *(math.log(max(beta1, 1e-40)), math.log(max(beta2, 1e-40)), float(settings.eps)),
+                runtime.device_code().adamw[(len(self._row_of_program),)](
+                    self._table,
+                    self._row_of_program,
+                    scale,
+                    skip,
+                    settings.lr if lr_on_device else float(settings.lr),
+                    float(settings.weight_decay),
+                    float(1 - beta1),
+                    float(beta2),
+                    float(1 - beta2),
+                    math.log(max(beta1, 1e-40)),
+                    math.log(max(beta2, 1e-40)),
+                    float(settings.eps),
                     LR_ON_DEVICE=lr_on_device,
                     WEIGHT=slots[0].weight is not None,
                     ALIGNED=self._aligned,
@@ -126,14 +142,18 @@ class AdamWPass:
         torch._foreach_add_(steps, [skip.logical_not().float()] * len(steps))
 
     def _build(self, slots: Sequence[AdamWTensors], rows: list[tuple[int, ...]]) -> None:
+        """Upload the table. A row holds a slot's six addresses, its number of elements, and its first program."""
         if not all(suits(slot) and (slot.weight is None) == (slots[0].weight is None) for slot in slots):
             raise ValueError("The AdamW kernel needs contiguous fp32 state on one device, and bf16 weights or none.")
-        device, blocks = slots[0].master.device, [-(-row[-1] // BLOCK) for row in rows]
-        table = torch.tensor(
-            [(*row, at) for row, at in zip(rows, accumulate([0, *blocks]), strict=False)], device="cpu"
-        )
-        owners = torch.repeat_interleave(torch.tensor(blocks, dtype=torch.int32, device="cpu"))
+        device = slots[0].master.device
+        blocks = [-(-row[-1] // BLOCK) for row in rows]
+        first_programs = accumulate(blocks[:-1], initial=0)
+        table = torch.tensor([(*row, first) for row, first in zip(rows, first_programs, strict=True)], device="cpu")
+        row_of_program = torch.repeat_interleave(torch.tensor(blocks, dtype=torch.int32, device="cpu"))
         if device.type == "cuda":
-            table, owners = (part.pin_memory().to(device, non_blocking=True) for part in (table, owners))
-        self._table, self._owners, self._rows = table, owners, rows
+            table = table.pin_memory().to(device, non_blocking=True)
+            row_of_program = row_of_program.pin_memory().to(device, non_blocking=True)
+        self._table = table
+        self._row_of_program = row_of_program
+        self._rows = rows
         self._aligned = all(address % 16 == 0 for row in rows if row[-1] for address in row[:5])

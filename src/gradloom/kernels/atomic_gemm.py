@@ -1,7 +1,12 @@
-"""One GEMM launch over rows that arrive, or leave, in chunks. Importing this does not import Triton.
+"""The atomic GEMM: one launch over rows that arrive, or leave, in chunks. Importing this does not import Triton.
 
-The kernel is persistent and takes the chunks in the order in which they travel. Before a tile it may wait for its
-chunk's counter; after a tile it may add one to it. Its PyTorch reference is `torch.mm`.
+It overlaps a GEMM with a ring all-gather or reduce-scatter, without splitting the GEMM. The kernel is persistent, and
+takes the chunks in the order in which they travel. Each chunk has a counter on the device.
+
+- After an all-gather, a tile spins until the transfer has set its chunk's counter.
+- Before a reduce-scatter, each finished tile adds one to its chunk's counter, and the transfer waits for the total.
+
+Its PyTorch reference is `torch.mm`.
 """
 
 import functools
@@ -16,19 +21,19 @@ from torch import Tensor
 from gradloom.kernels import runtime
 
 SPARE_CORES = 8
-"""Multiprocessors that the GEMM leaves free. The kernels that move chunks and set counters need somewhere to run."""
+"""How many SMs the GEMM leaves free. The kernels that move chunks and set counters need somewhere to run."""
 
 _SPINS_PER_SECOND = 1_000_000
 
 
 @dataclass(frozen=True, kw_only=True)
 class Chunks:
-    """Rows in runs of `rows`, taken in the order `first`, `first + step`, ... around a ring."""
+    """A matrix's chunks of `rows` rows each, taken in the order `first`, `first + step`, ... around a ring."""
 
     counters: Tensor
     """An int32 for each chunk."""
     failed: Tensor
-    """One int32. A wait that runs out sets it, and then no wait lasts."""
+    """One int32. A wait that times out sets it, and all other waits then give up at once."""
     rows: int
     first: int
     step: int
@@ -41,7 +46,7 @@ def spins_for(seconds: float) -> int:
 
 
 def unavailable(device: torch.device) -> str | None:
-    """Why the kernel can't overlap anything on `device`, if it can't."""
+    """Return the reason why the kernel can't overlap anything on `device`, or None if it can."""
     if device.type != "cuda":
         return "it needs a GPU"
     if importlib.util.find_spec("triton") is None:
@@ -57,7 +62,7 @@ def _device_code() -> Any:
 
 
 def tiling(x: Tensor) -> dict[str, int]:
-    """Tile sizes and launch options that fit the device's shared memory."""
+    """Return tile sizes and launch options that fit the device's shared memory."""
     if not x.is_cuda:
         return {"BM": 16, "BN": 32, "BK": 16}
     if x.element_size() > 2:
@@ -67,25 +72,38 @@ def tiling(x: Tensor) -> dict[str, int]:
 
 
 def matmul(x: Tensor, matrices: Sequence[Tensor], outs: Sequence[Tensor], chunks: Chunks, *, waits: bool) -> int:
-    """Write `x @ matrix` for up to three matrices into the contiguous `outs`.
+    """Write `x @ matrix` for up to three matrices into the contiguous `outs`, and return the tiles in a chunk.
 
-    If it `waits`, a chunk of `x` is read only once its counter is positive, and a wait that runs out gives NaN.
-    Otherwise each chunk's counter goes up by the returned number once its rows of `outs` are written.
+    With `waits`, a chunk of `x` is read only once its counter is positive, and a wait that times out gives NaN.
+    Otherwise each finished tile adds one to its chunk's counter.
     """
-    options, count = tiling(x), len(chunks.counters)
-    tiles = -(-chunks.rows // options["BM"]) * sum(-(-matrix.shape[1] // options["BN"]) for matrix in matrices)
+    options = tiling(x)
+    num_chunks = len(chunks.counters)
+    tiles_down = -(-chunks.rows // options["BM"])
+    tiles_across = sum(-(-matrix.shape[1] // options["BN"]) for matrix in matrices)
+    tiles = tiles_down * tiles_across
     if not tiles:
         return 0
     cores = torch.cuda.get_device_properties(x.device).multi_processor_count - SPARE_CORES if x.is_cuda else 3
     operands: list[Any] = []
     for index in range(3):
-        at = min(index, len(matrices) - 1)
-        operands += [matrices[at], outs[at], matrices[at].shape[1] if at == index else 0, *matrices[at].stride()]
+        if index < len(matrices):
+            operands += [matrices[index], outs[index], matrices[index].shape[1], *matrices[index].stride()]
+        else:  # The kernel always takes three matrices. Repeat the last, with a width of 0.
+            operands += [matrices[-1], outs[len(matrices) - 1], 0, *matrices[-1].stride()]
     with runtime.on(x.device):
-        _device_code().chunked_matmul[(min(max(cores, 1), tiles * count),)](
+        _device_code().chunked_matmul[(min(max(cores, 1), tiles * num_chunks),)](
             *(x, *x.shape, *x.stride()),
             *operands,
-            *(chunks.counters, chunks.failed, count, chunks.rows, chunks.first, chunks.step % count, chunks.spins),
+            *(
+                chunks.counters,
+                chunks.failed,
+                num_chunks,
+                chunks.rows,
+                chunks.first,
+                chunks.step % num_chunks,
+                chunks.spins,
+            ),
             MATRICES=len(matrices),
             WAITS=waits,
             **options,
@@ -94,6 +112,6 @@ def matmul(x: Tensor, matrices: Sequence[Tensor], outs: Sequence[Tensor], chunks
 
 
 def wait_for(chunks: Chunks, chunk: int, tiles: int) -> None:
-    """Hold the current stream until a chunk's counter reaches `tiles`, or the wait runs out."""
+    """Block the current stream until a chunk's counter reaches `tiles`, or the wait times out."""
     with runtime.on(chunks.counters.device):
         _device_code().wait_for_chunk[(1,)](chunks.counters, chunks.failed, chunk, tiles, chunks.spins, num_warps=1)

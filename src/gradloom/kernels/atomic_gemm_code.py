@@ -9,7 +9,7 @@ _GROUP = tl.constexpr(8)
 
 @triton.jit
 def _wait(counter, failed, wanted, spins):
-    """Whether the counter reached `wanted` in time."""
+    """Spin until the counter reaches `wanted`, and return whether it did so in time."""
     seen = tl.atomic_add(counter, 0, sem="acquire")
     left = spins
     while (seen < wanted) & (left > 0):
@@ -29,14 +29,16 @@ def wait_for_chunk(counters, failed, chunk, tiles, spins):
 @triton.jit
 def _tile(
     x, x_row, x_step, depth, start, stop,
-    matrix, out, width, matrix_step, matrix_column, column, good,
+    matrix, out, width, matrix_step, matrix_column, column, arrived,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ):  # fmt: skip
+    """Compute one tile of `x[start:stop] @ matrix`. A tile whose chunk never arrived is filled with NaN."""
     rows = start.to(tl.int64) + tl.arange(0, BM)
     columns = column.to(tl.int64) * BN + tl.arange(0, BN)
     steps = tl.arange(0, BK)
     # Masked, so that a tile never reads the next chunk, which may not have arrived.
-    in_rows, in_columns = rows[:, None] < stop, columns[None, :] < width
+    in_rows = rows[:, None] < stop
+    in_columns = columns[None, :] < width
     a = x + rows[:, None] * x_row + steps[None, :] * x_step
     b = matrix + steps[:, None] * matrix_step + columns[None, :] * matrix_column
     total = tl.zeros((BM, BN), dtype=tl.float32)
@@ -46,7 +48,7 @@ def _tile(
         total = tl.dot(left, right, total, input_precision="ieee")
         a += BK * x_step
         b += BK * matrix_step
-    total = tl.where(good, total, float("nan"))
+    total = tl.where(arrived, total, float("nan"))
     tl.store(out + rows[:, None] * width + columns[None, :], total.to(out.dtype.element_ty), mask=in_rows & in_columns)
 
 
@@ -59,35 +61,38 @@ def chunked_matmul(
     counters, failed, chunks, chunk_rows, first, step, spins,
     MATRICES: tl.constexpr, WAITS: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ):  # fmt: skip
-    down = tl.cdiv(chunk_rows, BM)
+    """Each program takes every n-th tile. Tiles are numbered chunk by chunk, with the matrices side by side."""
+    tiles_down = tl.cdiv(chunk_rows, BM)
     end0 = tl.cdiv(width0, BN)
     end1 = end0 + tl.cdiv(width1, BN)
-    across = end1 + tl.cdiv(width2, BN)
-    for tile in range(tl.program_id(0), chunks * down * across, tl.num_programs(0)):
-        chunk = (first + tile // (down * across) * step) % chunks
+    tiles_across = end1 + tl.cdiv(width2, BN)
+    for tile in range(tl.program_id(0), chunks * tiles_down * tiles_across, tl.num_programs(0)):
+        chunk = (first + tile // (tiles_down * tiles_across) * step) % chunks
         # Tiles that run together lie in a few rows, so that they share their operands in the cache.
-        within = tile % (down * across)
-        top = within // (_GROUP * across) * _GROUP
-        height = tl.minimum(down - top, _GROUP)
-        column = within % (_GROUP * across) // height
-        start = chunk * chunk_rows + (top + within % (_GROUP * across) % height) * BM
+        tile_in_chunk = tile % (tiles_down * tiles_across)
+        top = tile_in_chunk // (_GROUP * tiles_across) * _GROUP
+        height = tl.minimum(tiles_down - top, _GROUP)
+        column = tile_in_chunk % (_GROUP * tiles_across) // height
+        start = chunk * chunk_rows + (top + tile_in_chunk % (_GROUP * tiles_across) % height) * BM
         stop = tl.minimum((chunk + 1) * chunk_rows, tokens)
-        good = chunk >= 0
+        arrived = chunk >= 0
         if WAITS:
-            good = _wait(counters + chunk, failed, 1, spins)
+            arrived = _wait(counters + chunk, failed, 1, spins)
         if column < end0:
-            _tile(x, x_row, x_step, depth, start, stop, b0, out0, width0, b0_step, b0_column, column, good, BM, BN, BK)
+            _tile(
+                x, x_row, x_step, depth, start, stop, b0, out0, width0, b0_step, b0_column, column, arrived, BM, BN, BK
+            )
         if MATRICES > 1:  # noqa: SIM102 (the outer test is decided at compile time)
             if (column >= end0) & (column < end1):
                 _tile(
                     x, x_row, x_step, depth, start, stop,
-                    b1, out1, width1, b1_step, b1_column, column - end0, good, BM, BN, BK,
+                    b1, out1, width1, b1_step, b1_column, column - end0, arrived, BM, BN, BK,
                 )  # fmt: skip
         if MATRICES > 2:  # noqa: SIM102
             if column >= end1:
                 _tile(
                     x, x_row, x_step, depth, start, stop,
-                    b2, out2, width2, b2_step, b2_column, column - end1, good, BM, BN, BK,
+                    b2, out2, width2, b2_step, b2_column, column - end1, arrived, BM, BN, BK,
                 )  # fmt: skip
         if not WAITS:
             # All of the program's threads have stored before one of them signals. Peers read the rows too.

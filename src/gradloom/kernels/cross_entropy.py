@@ -1,7 +1,8 @@
-"""Cross-entropy on a chunk of logits, which its own gradient overwrites.
+"""Cross-entropy on a chunk of logits, which are overwritten with their gradient.
 
-The work has two halves, so that tensor-parallel ranks can combine their statistics in between. `targets` are column
-indices; one outside the chunk's columns (ignored, or another rank's) matches nothing.
+The work has two halves, `statistics` and `gradient_`, so that tensor-parallel ranks can combine their statistics in
+between. `targets` are column indices. One that is outside the chunk's columns, because it is ignored or in another
+rank's shard of the vocabulary, matches nothing.
 """
 
 import functools
@@ -21,7 +22,7 @@ class LogitTransform(NamedTuple):
     cap: float | None = None
 
     def __call__(self, logits: Tensor) -> Tensor:
-        """The result in at least fp32. It is `logits` itself where there is nothing to do."""
+        """Apply the transform in at least fp32. If there is nothing to do, this returns `logits` itself."""
         z = logits.to(torch.promote_types(logits.dtype, torch.float32))
         if self.scale != 1.0:
             z = z * self.scale
@@ -37,23 +38,23 @@ class CrossEntropy(NamedTuple):
 
 
 def statistics(logits: Tensor, targets: Tensor, transform: LogitTransform) -> Tensor:
-    """A [2, rows] tensor: each row's log-sum-exp, and its target's logit or zero."""
-    return torch.stack([torch.logsumexp(transform(logits), dim=1), _picked(logits, targets, transform)])
+    """Return a [2, rows] tensor: each row's log-sum-exp, and its target's logit, or 0 if that isn't in the chunk."""
+    return torch.stack([torch.logsumexp(transform(logits), dim=1), _target_logits(logits, targets, transform)])
 
 
-def _picked(logits: Tensor, targets: Tensor, transform: LogitTransform) -> Tensor:
+def _target_logits(logits: Tensor, targets: Tensor, transform: LogitTransform) -> Tensor:
     columns = logits.shape[1]
-    picked = transform(logits.gather(1, targets.clamp(0, columns - 1)[:, None])[:, 0])
-    return torch.where((targets >= 0) & (targets < columns), picked, 0)
+    target_logits = transform(logits.gather(1, targets.clamp(0, columns - 1)[:, None])[:, 0])
+    return torch.where((targets >= 0) & (targets < columns), target_logits, 0)
 
 
-def gradient_(logits: Tensor, targets: Tensor, transform: LogitTransform, weights: Tensor, log_sum: Tensor) -> None:
+def gradient_(logits: Tensor, targets: Tensor, transform: LogitTransform, weights: Tensor, lse: Tensor) -> None:
     """Overwrite `logits` with the gradient of the rows' losses, each times its weight."""
     columns = logits.shape[1]
     z = transform(logits)
     slope = None if transform.cap is None else transform.cap - z * z / transform.cap
-    z = z.sub_(log_sum[:, None]).exp_()
-    if torch.compiler.is_compiling():  # a comparison fuses, while a scatter would store the whole chunk in fp32
+    z = z.sub_(lse[:, None]).exp_()
+    if torch.compiler.is_compiling():  # A comparison fuses, while a scatter would store the chunk in fp32.
         z = z - (torch.arange(columns, device=z.device) == targets[:, None]).to(z.dtype)
     else:
         index = targets.clamp(0, columns - 1)[:, None]
@@ -63,17 +64,20 @@ def gradient_(logits: Tensor, targets: Tensor, transform: LogitTransform, weight
 
 
 def both_(logits: Tensor, targets: Tensor, transform: LogitTransform, weights: Tensor) -> Tensor:
+    """Return `statistics`, and overwrite `logits` as `gradient_` does."""
     if torch.compiler.is_compiling() or transform.cap is not None:
-        found = statistics(logits, targets, transform)
-        gradient_(logits, targets, transform, weights, found[0])
-        return found
+        stats = statistics(logits, targets, transform)
+        gradient_(logits, targets, transform, weights, stats[0])
+        return stats
     # Eager code saves a pass and a copy if the same exponentials serve both.
-    picked, z = _picked(logits, targets, transform), transform(logits)
-    largest, index = z.amax(1, keepdim=True), targets.clamp(0, logits.shape[1] - 1)[:, None]
-    total = z.sub_(largest).exp_().sum(1, keepdim=True)
-    z.scatter_(1, index, z.gather(1, index) - total * (index == targets[:, None]))
-    logits.copy_(z.mul_((weights * transform.scale)[:, None] / total))
-    return torch.stack([(largest + total.log())[:, 0], picked])
+    target_logits = _target_logits(logits, targets, transform)
+    z = transform(logits)
+    largest = z.amax(1, keepdim=True)
+    index = targets.clamp(0, logits.shape[1] - 1)[:, None]
+    sum_exp = z.sub_(largest).exp_().sum(1, keepdim=True)
+    z.scatter_(1, index, z.gather(1, index) - sum_exp * (index == targets[:, None]))
+    logits.copy_(z.mul_((weights * transform.scale)[:, None] / sum_exp))
+    return torch.stack([(largest + sum_exp.log())[:, 0], target_logits])
 
 
 REFERENCE = CrossEntropy(statistics, gradient_, both_)
@@ -81,7 +85,7 @@ REFERENCE = CrossEntropy(statistics, gradient_, both_)
 
 @functools.cache
 def compiled() -> CrossEntropy:
-    """The reference under `torch.compile`."""
+    """Return the reference under `torch.compile`."""
     return CrossEntropy(torch.compile(statistics), torch.compile(gradient_), torch.compile(both_))
 
 
@@ -90,37 +94,36 @@ def _launch(
     targets: Tensor,
     transform: LogitTransform,
     weights: Tensor | None = None,
-    log_sum: Tensor | None = None,
+    lse: Tensor | None = None,
 ) -> Tensor:
+    """Launch the kernel. It computes the statistics unless `lse` is given, and the gradient if `weights` are."""
     rows, columns = logits.shape
     if logits.stride(1) != 1:
         raise ValueError(f"The logits' rows must be contiguous, but their strides are {logits.stride()}.")
-    found = torch.empty(2, rows, dtype=torch.float32, device=logits.device) if log_sum is None else log_sum.contiguous()
+    stats = torch.empty(2, rows, dtype=torch.float32, device=logits.device) if lse is None else lse.contiguous()
     block = min(runtime.power_of_two(columns), 8192)
     with runtime.on(logits.device):
         runtime.device_code().cross_entropy[(rows,)](
             logits,
             targets.contiguous(),
-            found if weights is None else weights.contiguous(),
-            found,
+            stats if weights is None else weights.contiguous(),  # Without weights, any pointer will do.
+            stats,
             rows,
             columns,
             logits.stride(0),
             float(transform.scale),
             float(transform.cap or 0.0),
             CAPPED=transform.cap is not None,
-            STATISTICS=log_sum is None,
+            STATISTICS=lse is None,
             GRADIENT=weights is not None,
             BLOCK=block,
             num_warps=runtime.warps(block),
         )
-    return found
+    return stats
 
 
-def _launch_gradient(
-    logits: Tensor, targets: Tensor, transform: LogitTransform, weights: Tensor, log_sum: Tensor
-) -> None:
-    _launch(logits, targets, transform, weights, log_sum)
+def _launch_gradient(logits: Tensor, targets: Tensor, transform: LogitTransform, weights: Tensor, lse: Tensor) -> None:
+    _launch(logits, targets, transform, weights, lse)
 
 
 TRITON = CrossEntropy(_launch, _launch_gradient, _launch)

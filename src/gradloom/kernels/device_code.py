@@ -24,7 +24,7 @@ def _tanh(x):
 
 
 @triton.jit
-def _squash(x, scale, cap, CAPPED: tl.constexpr):
+def _transform(x, scale, cap, CAPPED: tl.constexpr):
     z = x.to(tl.float32) * scale
     if CAPPED:
         z = cap * _tanh(z)
@@ -34,20 +34,20 @@ def _squash(x, scale, cap, CAPPED: tl.constexpr):
 @triton.jit
 def _logits(logits, column, inside, scale, cap, CAPPED: tl.constexpr):
     x = tl.load(logits + column) if inside is None else tl.load(logits + column, mask=inside, other=0.0)
-    return _squash(x, scale, cap, CAPPED)
+    return _transform(x, scale, cap, CAPPED)
 
 
 @triton.jit
 def _add_exponentials(top, total, z):
-    """`total` is the sum of exp(z - top) so far."""
+    """Take one step of an online log-sum-exp. `top` is the maximum so far, and `total` the sum of exp(z - top)."""
     new_top = tl.maximum(top, tl.max(z, axis=0))
     return new_top, total * tl.exp(top - new_top) + tl.sum(tl.exp(z - new_top), axis=0)
 
 
 @triton.jit
-def _store_gradient(logits, column, inside, target, log_sum, factor, scale, cap, CAPPED: tl.constexpr):
+def _store_gradient(logits, column, inside, target, lse, factor, scale, cap, CAPPED: tl.constexpr):
     z = _logits(logits, column, inside, scale, cap, CAPPED)
-    grad = (tl.exp(tl.minimum(z - log_sum, 0.0, tl.PropagateNan.ALL)) - (column == target).to(tl.float32)) * factor
+    grad = (tl.exp(tl.minimum(z - lse, 0.0, tl.PropagateNan.ALL)) - (column == target).to(tl.float32)) * factor
     if CAPPED:
         grad *= cap - z * z / cap
     tl.store(logits + column, grad, mask=inside)
@@ -69,9 +69,9 @@ def cross_entropy(
     GRADIENT: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """One program a row. `found` is [2, rows]: the log-sum-exp, then the target's logit.
+    """Each program takes one row. `found` is [2, rows]: the log-sum-exps, then the targets' logits.
 
-    Only the last, partial block has a mask, which for an odd vocabulary would make every load two bytes wide.
+    Only the last, incomplete block is masked. With an odd vocabulary, a mask would make every load two bytes wide.
     """
     row = tl.program_id(0).to(tl.int64)
     logits += row * row_stride
@@ -86,24 +86,24 @@ def cross_entropy(
             top, total = _add_exponentials(top, total, _logits(logits, start + lanes, None, scale, cap, CAPPED))
         last = _logits(logits, tail, tail < columns, scale, cap, CAPPED)
         top, total = _add_exponentials(top, total, tl.where(tail < columns, last, float("-inf")))
-        log_sum = top + tl.log(total)
+        lse = top + tl.log(total)
         here = (target >= 0) & (target < columns)
-        tl.store(found + row, log_sum)
-        tl.store(found + rows + row, _squash(tl.load(logits + target, mask=here, other=0.0), scale, cap, CAPPED))
+        tl.store(found + row, lse)
+        tl.store(found + rows + row, _transform(tl.load(logits + target, mask=here, other=0.0), scale, cap, CAPPED))
     else:
-        log_sum = tl.load(found + row)
+        lse = tl.load(found + row)
     if GRADIENT:
         tl.debug_barrier()  # every thread has read the target's logit before any overwrites it
         factor = tl.load(weights + row) * scale
         # Backwards, so that what was read last is still in the cache.
-        _store_gradient(logits, tail, tail < columns, target, log_sum, factor, scale, cap, CAPPED)
+        _store_gradient(logits, tail, tail < columns, target, lse, factor, scale, cap, CAPPED)
         for done in range(0, full, BLOCK):
-            _store_gradient(logits, full - BLOCK - done + lanes, None, target, log_sum, factor, scale, cap, CAPPED)
+            _store_gradient(logits, full - BLOCK - done + lanes, None, target, lse, factor, scale, cap, CAPPED)
 
 
 @triton.jit
 def rms_norm_forward(x, weight, y, width, eps, offset, BLOCK: tl.constexpr):
-    """One program a row."""
+    """Each program takes one row."""
     lanes = tl.arange(0, BLOCK)
     inside = lanes < width
     at = tl.program_id(0).to(tl.int64) * width + lanes
@@ -114,7 +114,7 @@ def rms_norm_forward(x, weight, y, width, eps, offset, BLOCK: tl.constexpr):
 
 @triton.jit
 def rms_norm_backward(dy, x, weight, dx, partial_dw, rows, width, eps, offset, TILE: tl.constexpr, BLOCK: tl.constexpr):
-    """Each program takes every n-th tile of rows, and writes its own part of the weight's gradient: no atomics."""
+    """Each program takes every n-th tile of rows, and writes its own partial weight gradient, so none needs atomics."""
     program = tl.program_id(0).to(tl.int64)
     lanes = tl.arange(0, BLOCK)
     gain = tl.load(weight + lanes, mask=lanes < width, other=0.0).to(tl.float32) + offset
@@ -147,7 +147,7 @@ def swiglu_forward(gate, up, y, width, gate_stride, up_stride, BLOCK: tl.constex
 
 @triton.jit
 def swiglu_backward(dy, gate, up, both, y, width, gate_stride, up_stride, BLOCK: tl.constexpr, RESULT: tl.constexpr):
-    """Each row of `both` gets the gate's gradient, then the other input's."""
+    """Each row of `both` gets the gradient of `gate`, then that of `up`. With `RESULT`, `y` gets forward's output."""
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = column < width
@@ -192,11 +192,14 @@ def _adamw_block(row, start, lanes, inside, numbers, WEIGHT: tl.constexpr, ALIGN
     first = _address(row + 2, start, tl.float32, ALIGNED) + lanes
     second = _address(row + 3, start, tl.float32, ALIGNED) + lanes
     grad = tl.load(_address(row + 1, start, tl.float32, ALIGNED) + lanes, inside) * scale
-    m, v, weight = tl.load(first, inside), tl.load(second, inside), tl.load(master, inside)
+    m = tl.load(first, inside)
+    v = tl.load(second, inside)
+    weight = tl.load(master, inside)
     if WEIGHT:
-        narrow = _address(row + 4, start, tl.uint16, ALIGNED) + lanes
-        found = tl.load(narrow, inside).to(tl.uint32)
-        weight = tl.where(found == _bf16_bits(weight), weight, (found << 16).to(tl.float32, bitcast=True))
+        bf16_weight = _address(row + 4, start, tl.uint16, ALIGNED) + lanes
+        stored = tl.load(bf16_weight, inside).to(tl.uint32)
+        # Where the bf16 weight is no longer the rounded master, the user has edited it, and the edit wins.
+        weight = tl.where(stored == _bf16_bits(weight), weight, (stored << 16).to(tl.float32, bitcast=True))
     m += (grad - m) * rest1
     v = v * beta2 + grad * grad * rest2
     weight = weight * decay - step_size * tl.div_rn(m, tl.sqrt_rn(v) * correction + eps)
@@ -204,7 +207,7 @@ def _adamw_block(row, start, lanes, inside, numbers, WEIGHT: tl.constexpr, ALIGN
     tl.store(second, v, inside)
     tl.store(master, weight, inside)
     if WEIGHT:
-        tl.store(narrow, _bf16_bits(weight).to(tl.uint16), inside)
+        tl.store(bf16_weight, _bf16_bits(weight).to(tl.uint16), inside)
 
 
 @triton.jit
@@ -226,8 +229,11 @@ def adamw(
     ALIGNED: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """One program a block of one tensor. `owners` gives each program its row of `table`, which holds the addresses of
-    the master, the gradient, the two moments, the bf16 weight and the step, then the size and the first program."""
+    """Each program updates one block of one tensor.
+
+    `owners` gives each program its row of `table`. A row has eight entries: the addresses of the master weight, the
+    gradient, the two moments, the bf16 weight and the step, then the tensor's size and its first program.
+    """
     if tl.load(skip) == 0:
         row = table + tl.load(owners + tl.program_id(0)) * 8
         start = (tl.program_id(0).to(tl.int64) - tl.load(row + 7)) * BLOCK
@@ -258,11 +264,14 @@ def grouped_wgrad(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ):
-    """One program for each tile of each group's `a.T @ b`. A group's tiles run together, and share its rows in L2."""
-    tile, group = tl.program_id(0), tl.program_id(1)
+    """Each program takes one tile of one group's `a.T @ b`. A group's tiles run together, and share its rows in L2."""
+    tile = tl.program_id(0)
+    group = tl.program_id(1)
     across = tl.cdiv(width, COLUMNS)
-    rows, columns = tile // across * ROWS + tl.arange(0, ROWS), tile % across * COLUMNS + tl.arange(0, COLUMNS)
-    start, end = tl.load(ends + group - 1, mask=group > 0, other=0), tl.load(ends + group)
+    rows = tile // across * ROWS + tl.arange(0, ROWS)
+    columns = tile % across * COLUMNS + tl.arange(0, COLUMNS)
+    start = tl.load(ends + group - 1, mask=group > 0, other=0)
+    end = tl.load(ends + group)
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for first in range(start, end, DEPTH):
         tokens = (first + tl.arange(0, DEPTH)).to(tl.int64)[:, None]

@@ -13,7 +13,7 @@ MAX_WIDTH = 16384
 
 
 def reference(x: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> Tensor:
-    """`x / rms(x) * (offset + weight)` over the last dimension, rounded once. Gemma's offset is 1."""
+    """Compute `x / rms(x) * (offset + weight)` over the last dimension, rounding once. Gemma's offset is 1."""
     precise = torch.promote_types(x.dtype, torch.float32)
     values = x.to(precise)
     normed = values * torch.rsqrt(values.square().mean(dim=-1, keepdim=True) + eps)
@@ -21,7 +21,7 @@ def reference(x: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> Ten
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> Tensor:
-    """`reference` on the kernels. It saves only its input."""
+    """Compute `reference` with the kernels, which save only the input and the weight for backward."""
     if torch.compiler.is_compiling():  # The compiler fuses both directions with the residual additions around them.
         return reference(x, weight, eps, offset)
     return _RMSNorm.apply(x, weight, eps, offset)
@@ -31,9 +31,12 @@ class _RMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
         ctx.save_for_backward(x, weight)
-        ctx.eps, ctx.offset = eps, offset
-        x, width = x.contiguous(), x.shape[-1]
-        y, block = torch.empty_like(x), runtime.power_of_two(width)
+        ctx.eps = eps
+        ctx.offset = offset
+        x = x.contiguous()
+        y = torch.empty_like(x)
+        width = x.shape[-1]
+        block = runtime.power_of_two(width)
         with runtime.on(x.device):
             runtime.device_code().rms_norm_forward[(x.numel() // width,)](
                 x, weight.contiguous(), y, width, eps, offset, BLOCK=block, num_warps=runtime.warps(block)
@@ -49,11 +52,13 @@ class _RMSNorm(torch.autograd.Function):
 
 def _backward(dy: Tensor, x: Tensor, weight: Tensor, eps: float, offset: float) -> tuple[Tensor, Tensor]:
     width = x.shape[-1]
-    rows, block = x.numel() // width, runtime.power_of_two(width)
-    tile = max(2048 // block, 1)  # narrow rows, such as a head's, go several at a time
+    rows = x.numel() // width
+    block = runtime.power_of_two(width)
+    tile = max(2048 // block, 1)  # Narrow rows, such as an attention head's, go several at a time.
     processors = torch.cuda.get_device_properties(x.device).multi_processor_count if x.is_cuda else 1
     programs = min(-(-rows // tile), 4 * processors)
-    dx, partial_dw = x.new_empty(x.shape), x.new_empty(programs, width, dtype=torch.float32)
+    dx = x.new_empty(x.shape)
+    partial_dw = x.new_empty(programs, width, dtype=torch.float32)
     with runtime.on(x.device):
         runtime.device_code().rms_norm_backward[(programs,)](
             *(dy.contiguous(), x.contiguous(), weight.contiguous(), dx, partial_dw, rows, width, eps, offset),

@@ -20,7 +20,7 @@ def device_code() -> ModuleType:
 
 
 def unavailable(device: torch.device) -> str | None:
-    """What the kernels lack on `device`. They run on a GPU, or on a CPU under Triton's own interpreter."""
+    """Name what the kernels need and don't have, or return None. They run on a GPU, or in Triton's interpreter."""
     if importlib.util.find_spec("triton") is None:
         return "Triton, which is not installed"
     if device.type != "cuda" and not device_code().INTERPRETED:
@@ -34,12 +34,13 @@ def require(device: torch.device) -> None:
 
 
 def on(device: torch.device) -> contextlib.AbstractContextManager:
-    """Triton launches on the current device, whichever its arguments are on."""
+    """Make `device` current, since Triton launches on the current device wherever its arguments are."""
     elsewhere = device.type == "cuda" and device.index != torch.cuda.current_device()
     return torch.cuda.device(device) if elsewhere else contextlib.nullcontext()
 
 
 def power_of_two(size: int) -> int:
+    """Round `size` up to a power of two."""
     return 1 << max(size - 1, 0).bit_length()
 
 

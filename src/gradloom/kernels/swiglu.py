@@ -12,13 +12,14 @@ from gradloom.kernels import runtime
 
 
 def reference(gate: Tensor, up: Tensor) -> Tensor:
-    """`silu(gate) * up`, rounded once."""
+    """Compute `silu(gate) * up`, rounding once."""
     precise = torch.promote_types(gate.dtype, torch.float32)
     return (F.silu(gate.to(precise)) * up.to(precise)).to(gate.dtype)
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    """`reference` on the kernels, for inputs of one shape and dtype. It saves only those, not `silu(gate)`."""
+    """Compute `reference` with the kernels. The inputs have one shape and dtype, and only they are saved for
+    backward."""
     return _SwiGLU.apply(gate, up)
 
 
@@ -27,7 +28,7 @@ class _SwiGLU(torch.autograd.Function):
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
         ctx.save_for_backward(gate, up)
         if torch.compiler.is_compiling():
-            # Detached: torch 2.11 zeroes the gradients if a traced result comes from a cast that did nothing.
+            # Without the detach, torch 2.11 zeroes the gradients if the result comes from a cast that did nothing.
             return reference(gate, up).detach()
         y = gate.new_empty(gate.shape)
         _launch(runtime.device_code().swiglu_forward, [], _matrix(gate), _matrix(up), [y])
@@ -40,19 +41,22 @@ class _SwiGLU(torch.autograd.Function):
 
 
 def backward(dy: Tensor, gate: Tensor, up: Tensor, *, with_result: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """The two gradients, as halves of one matrix such as a merged GEMM takes, and if wanted forward's result."""
+    """Return the gradients of `gate` and `up`, and with `with_result` also forward's output, recomputed.
+
+    The gradients are the two halves of one matrix, which is how a merged GEMM takes them.
+    """
     width = gate.shape[-1]
-    both, result = _backward(*(_matrix(x) for x in (dy, gate, up)), with_result)
+    dgate_dup, result = _backward(*(_matrix(x) for x in (dy, gate, up)), with_result)
     # With the dimension counted from the front, Inductor sees that the merged GEMM's `cat` undoes this.
-    dgate, dup = both.view(*gate.shape[:-1], 2 * width).split_with_sizes([width] * 2, dim=gate.ndim - 1)
+    dgate, dup = dgate_dup.view(*gate.shape[:-1], 2 * width).split_with_sizes([width] * 2, dim=gate.ndim - 1)
     return dgate, dup, result.view(gate.shape) if with_result else result
 
 
 @compiler_compat.opaque_op("swiglu_backward")
 def _backward(dy: Tensor, gate: Tensor, up: Tensor, with_result: bool) -> tuple[Tensor, Tensor]:
-    both, result = _outputs(dy, gate, up, with_result)
-    _launch(runtime.device_code().swiglu_backward, [dy.contiguous()], gate, up, [both, result], RESULT=with_result)
-    return both, result
+    dgate_dup, result = _outputs(dy, gate, up, with_result)
+    _launch(runtime.device_code().swiglu_backward, [dy.contiguous()], gate, up, [dgate_dup, result], RESULT=with_result)
+    return dgate_dup, result
 
 
 @torch.library.register_fake(_backward)
