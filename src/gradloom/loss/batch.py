@@ -16,42 +16,50 @@ from gradloom.expert_parallel.balancing import GIVEN_MASK
 
 IGNORED = -100
 _REFUSED = ("shift_labels", "num_items_in_batch", "logits_to_keep")
-_MASKS = ("loss_mask", "completion_mask", "assistant_masks")
+_LOSS_MASKS = ("loss_mask", "completion_mask", "assistant_masks")
 
 
 def ahead(values: Tensor, steps: int, fill: int) -> Tensor:
-    """`values[:, t + steps]` at position t, and `fill` past the end."""
+    """Shift each sequence left: position t gets `values[:, t + steps]`, or `fill` past the end."""
     return F.pad(values[:, steps:], (0, min(steps, values.shape[1])), value=fill)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Tokens:
-    """A checked batch. All tensors are [batch, sequence]."""
+    """A validated batch. Its tensors are [batch, sequence]."""
 
     input_ids: Tensor
     labels: Tensor
-    """Unshifted. The first token of each packed document is ignored."""
+    """The labels, not yet shifted. The first token of each packed document is ignored."""
     follows: Tensor | None
-    """Whether a token continues the one before it: both real, and in one document. None if all do."""
+    """True where a token and the one before it are both real and in one document. None means true everywhere."""
     inputs: dict[str, Any]
     """The model's other keyword arguments."""
     facts: Facts
 
     @classmethod
     def read(
-        cls, batch: Mapping[str, Any], taken: Callable[[str], bool] = lambda key: False, read_device: bool = False
+        cls,
+        batch: Mapping[str, Any],
+        model_takes: Callable[[str], bool] = lambda key: False,
+        read_device: bool = False,
     ) -> "Tokens":
-        """`taken` says whether the model's forward names an argument, and so makes its own use of it. For
-        `read_device`, see `facts_of`."""
+        """Validate a batch, and fold its padding, document boundaries and loss masks into the labels.
+
+        `model_takes` says whether the model's forward names an argument, and so makes its own use of it.
+        `read_device` is passed to `facts_of`.
+        """
         _check(batch)
-        if batch.get("loss_weights") is not None and not taken("loss_weights"):
+        if batch.get("loss_weights") is not None and not model_takes("loss_weights"):
             raise UsageError(
                 "causal_lm_loss weighs all scored tokens alike, so it would ignore 'loss_weights'. For weights of 0 "
                 "and 1, call it 'loss_mask'. For others, write a loss function."
             )
         inputs = {key: value for key, value in batch.items() if value is not None}
-        input_ids, labels = inputs.pop("input_ids"), inputs.pop("labels", None)
-        mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
+        input_ids = inputs.pop("input_ids")
+        labels = inputs.pop("labels", None)
+        mask = inputs.get("attention_mask")
+        positions = inputs.get("position_ids")
         padding = mask if mask is not None and mask.ndim == 2 else None
         follows = None if positions is None else ~restarts(positions, padding, input_ids.shape)
         scored = follows
@@ -59,13 +67,14 @@ class Tokens:
             real = mask != 0
             both_real = real & real.roll(1, dims=1)
             follows = both_real if follows is None else follows & both_real
-            scored = follows if labels is None else scored
+            if labels is None:  # Explicit labels decide for themselves whether padding is scored.
+                scored = follows
             # A router's loss divides by the number of real tokens, so show it a batch of pure padding unmasked.
             inputs["attention_mask"] = mask.masked_fill(~real.any(), 1)
             setattr(inputs["attention_mask"], GIVEN_MASK, mask)
         labels = (input_ids if labels is None else labels).long()
-        for key in _MASKS:
-            if key in inputs and not taken(key):
+        for key in _LOSS_MASKS:
+            if key in inputs and not model_takes(key):
                 labels = labels.masked_fill(_unscored(key, inputs.pop(key), input_ids), IGNORED)
         if scored is not None:
             labels = labels.masked_fill(~scored, IGNORED)
@@ -73,7 +82,7 @@ class Tokens:
         return cls(input_ids=input_ids, labels=labels, follows=follows, inputs=inputs, facts=facts)
 
     def reaches(self, steps: int) -> Tensor:
-        """Whether positions t to t + steps are one unbroken run of a document's tokens."""
+        """Mark each position t for which tokens t to t + steps are all real and in one document."""
         follows = torch.ones_like(self.labels, dtype=torch.bool) if self.follows is None else self.follows
         return torch.stack([ahead(follows, step, False) for step in range(1, steps + 1)]).all(dim=0)
 
@@ -87,8 +96,8 @@ def _unscored(key: str, mask: Any, input_ids: Tensor) -> Tensor:
 
 def _check(batch: Mapping[str, Any]) -> None:
     if not isinstance(batch, Mapping) or batch.get("input_ids") is None:
-        found = f"the keys {list(batch)}" if isinstance(batch, Mapping) else f"a {type(batch).__name__}"
-        raise UsageError(f"causal_lm_loss needs a mapping with 'input_ids' as its batch, but got {found}.")
+        actual = f"the keys {list(batch)}" if isinstance(batch, Mapping) else f"a {type(batch).__name__}"
+        raise UsageError(f"causal_lm_loss needs a mapping with 'input_ids' as its batch, but got {actual}.")
     for key in _REFUSED:
         if batch.get(key) is not None:
             raise UsageError(f"causal_lm_loss shifts and counts the labels itself. Remove {key!r} from the batch.")
@@ -103,8 +112,9 @@ def _check(batch: Mapping[str, Any]) -> None:
         shape = batch["input_ids"].shape
         if len(shape) != 2 or 0 in shape:
             raise UsageError(f"batch['input_ids'] has shape {tuple(shape)}. It must be [batch, sequence], not empty.")
-        broadcast = key == "position_ids" and value.shape == (1, shape[1])
-        if value.shape != shape and not broadcast and not (key == "attention_mask" and value.ndim == 4):
+        broadcasts = key == "position_ids" and value.shape == (1, shape[1])
+        is_dense_mask = key == "attention_mask" and value.ndim == 4
+        if value.shape != shape and not broadcasts and not is_dense_mask:
             raise UsageError(
                 f"batch[{key!r}] has shape {tuple(value.shape)}, but 'input_ids' has {tuple(shape)}. Make them equal"
                 + (": labels are not shifted." if key == "labels" else ".")

@@ -13,19 +13,21 @@ from gradloom.model.layers import language_model
 
 
 def read_tokens(model: nn.Module, batch: Mapping[str, Any]) -> Tokens:
-    def taken(key: str) -> bool:
+    """Validate a batch for this model, and check that the ranks that must share it have the same labels."""
+
+    def model_takes(key: str) -> bool:
         return key in inspect.signature(language_model(model).forward).parameters
 
     engine = Engine.of(model)
     # A capture can't read the device, so its warm-up must not either, or it would compile and load other kernels.
-    tokens = Tokens.read(batch, taken, read_device=engine is None or not engine.fast.cuda_graph)
+    tokens = Tokens.read(batch, model_takes, read_device=engine is None or not engine.fast.cuda_graph)
     if engine is not None:
         engine.check_same("labels", tokens.labels)
     return tokens
 
 
 def model_arguments(lm: nn.Module, tokens: Tokens) -> dict[str, Any]:
-    """All but `input_ids` and `labels`."""
+    """Return the model's keyword arguments, other than `input_ids` and `labels`."""
     arguments = dict(tokens.inputs)
     if hasattr(type(lm), "get_output_embeddings") or "use_cache" in inspect.signature(lm.forward).parameters:
         arguments["use_cache"] = False

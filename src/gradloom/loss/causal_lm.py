@@ -1,13 +1,14 @@
 """The next-token loss of a causal language model, without ever holding all of its logits.
 
-The model runs its own forward, hooks and all. For that one call its head returns deferred logits
-(`deferred.py`), and transformers' `loss_function` is ours, which scores them in chunks (`chunks.py`).
-Whatever the model then adds to the loss, such as a router's term, it adds itself.
+The model runs its own forward, with its hooks. Two things are patched for that one call. Its LM head returns deferred
+logits (`deferred.py`), and transformers' `loss_function` is replaced by ours, which computes their cross-entropy in
+chunks (`chunks.py`). Anything else that the model adds to the loss, such as a router's auxiliary loss, it still adds
+itself.
 """
 
 from collections.abc import Mapping
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -33,7 +34,7 @@ Metrics = dict[str, tuple[Tensor, Tensor]]
 def causal_lm_loss(
     model: nn.Module, batch: Mapping[str, Any], *, chunked: bool = True, chunk_tokens: int | None = None
 ) -> tuple[Tensor, Tensor, Metrics]:
-    """The summed loss of a micro-batch, its number of scored tokens, and its metrics as `{name: (sum, count)}`.
+    """Return a micro-batch's summed loss, its number of scored tokens, and its metrics as `{name: (sum, count)}`.
 
     `batch` has `input_ids`, and may have `labels` (unshifted, -100 ignored), `attention_mask` and `position_ids`.
     Positions that restart mark packed documents. A 0 in `loss_mask`, `completion_mask` or `assistant_masks`
@@ -50,11 +51,24 @@ def causal_lm_loss(
     return loss, call.count, call.metrics
 
 
+class _ComputedLoss(NamedTuple):
+    """What our `loss_function` computed during the model's forward."""
+
+    total: Tensor
+    mean: Tensor
+    returned: Tensor
+    """The copy of `mean` that the model got. Models add their auxiliary losses to it in place."""
+
+
 class _LossCall:
-    """One forward of the model, with our stand-ins in place."""
+    """One forward of the model, with its head, its loss function and its attention patched."""
 
     def __init__(self, model: nn.Module, tokens: Tokens, chunked: bool, chunk_tokens: int | None) -> None:
-        self.model, self.tokens, self.plain, self.share = model, tokens, not chunked, Share()
+        self.model = model
+        self.tokens = tokens
+        self.plain = not chunked
+        self.share = Share()
+        """Under `cp`, this rank's shard of the tokens. Otherwise its methods change nothing."""
         self.lm: Any = language_model(model)
         self.head = output_head(self.lm)
         self.chunked = chunked_head(model, self.head if chunked else None, chunk_tokens)
@@ -67,21 +81,21 @@ class _LossCall:
         self.gives_labels = calls_loss_function(self.lm)
         self.count = (tokens.labels[:, 1:] != IGNORED).sum()
         self.metrics: Metrics = {}
-        self.scored: tuple[Tensor, Tensor, Tensor] | None = None
-        """The sum that our `loss_function` computed, the mean, and the copy of that which it handed to the model."""
+        self.scored: _ComputedLoss | None = None
 
     def run(self) -> Tensor:
         with ExitStack() as stack:
-            scores = self.gives_labels and has_standard_loss(self.lm) and not is_traced(self.model, self.lm)
-            in_shares = (scores or not self.gives_labels) and can_score_shares(self.model, self.lm)
-            if self.mtp is not None and scores and not in_shares:
+            replaces_loss = self.gives_labels and has_standard_loss(self.lm) and not is_traced(self.model, self.lm)
+            # Under cp the logits can stay sharded, unless a loss function of the model's own will read them.
+            in_shares = (replaces_loss or not self.gives_labels) and can_score_shares(self.model, self.lm)
+            if self.mtp is not None and replaces_loss and not in_shares:
                 raise UsageError(
-                    "Under cp, multi-token prediction can't show whole rows to a hook or a changed forward on the "
+                    "Under cp, multi-token prediction can't show full sequences to a hook or a changed forward on the "
                     "model, its decoder or its head. Remove that, or use cp=1."
                 )
             kept = self.share if in_shares else None
             stack.enter_context(attending(self.model, self.lm, self.tokens, kept, dense=self.plain))
-            if scores:
+            if replaces_loss:
                 stack.enter_context(overridden(self.lm, LOSS_ATTRIBUTE, self._loss_function))
             if self.mtp is not None:
                 stack.enter_context(last_block_call(self.lm, self.block_call))
@@ -91,17 +105,21 @@ class _LossCall:
                 stack.enter_context(following(self.head))
             labels = {"labels": self.tokens.labels} if self.gives_labels else {}
             output = self.model(self.tokens.input_ids, **model_arguments(self.lm, self.tokens), **labels)
-        return self._finish(output) if self.chunked is None or output is None else output
+        if self.chunked is not None and output is not None:
+            return output  # `deferring` has already passed the model's output through `_finish`.
+        return self._finish(output)
 
     def _loss_function(self, logits: Tensor, labels: Tensor, *_: Any, **kwargs: Any) -> Tensor:
-        """transformers' ForCausalLMLoss. The labels are the model's, since a wrapper may have lengthened them."""
+        """Replace transformers' ForCausalLMLoss. It uses the labels that it is given, which a wrapper may have
+        lengthened."""
         targets = kwargs.get("shift_labels")
         total = self._score(logits, ahead(labels, 1, IGNORED) if targets is None else targets)
         mean = total / self.count.clamp(min=1)
-        self.scored = total, mean, mean.clone()  # models add to it in place
-        return self.scored[2]
+        self.scored = _ComputedLoss(total, mean, mean.clone())
+        return self.scored.returned
 
     def _finish(self, output: Any) -> Tensor:
+        """Turn the model's output into the summed loss."""
         if self.mtp is not None and self.scored is None:
             raise GradloomError(
                 f"{type(self.lm).__name__} has its own loss function, so multi-token prediction can't be added to it. "
@@ -113,24 +131,24 @@ class _LossCall:
                     f"{type(self.lm).__name__} returns an aux_loss, and causal_lm_loss can't tell its weight. "
                     "Write a loss function that adds it."
                 )
-            if isinstance(output, Mapping) and (more := [key for key in output if key.startswith("logits_")]):
+            if isinstance(output, Mapping) and (extra_logits := [key for key in output if key.startswith("logits_")]):
                 raise GradloomError(
-                    f"{type(self.lm).__name__} also returns {more[0]}, so its own loss is more than next-token loss. "
-                    "Write a loss function that calls the model with labels."
+                    f"{type(self.lm).__name__} also returns {extra_logits[0]}, so its own loss is more than next-token "
+                    "loss. Write a loss function that calls the model with labels."
                 )
             return self._score(output_logits(output), ahead(self.tokens.labels, 1, IGNORED))
         if self.scored is None:
-            return torch.where(self.count > 0, output["loss"] * self.count, 0)  # a mean over no tokens is NaN
-        total, mean, handed = self.scored
-        if output["loss"] is handed and not handed.is_inference() and not torch_compat.version(handed):
-            return total
+            return torch.where(self.count > 0, output["loss"] * self.count, 0)  # A mean over no tokens is NaN.
+        total, mean, returned = self.scored
+        if output["loss"] is returned and not returned.is_inference() and not torch_compat.version(returned):
+            return total  # The model added nothing.
         if isinstance(router_loss := output_field(output, "aux_loss"), Tensor):
             self.metrics.setdefault("lm_loss", (total.detach(), self.count))
             self.metrics["router_loss"] = router_loss.detach() * self.count, self.count
         return total + (output["loss"] - mean) * self.count
 
     def _score(self, logits: Tensor, targets: Tensor) -> Tensor:
-        """The summed loss of the main prediction and of any MTP depths. Sets the count and the metrics."""
+        """Return the summed loss of the main prediction and of any MTP depths, and set the count and the metrics."""
         self.count = (targets != IGNORED).sum()
         share, mine = self.share, self.share.own(targets, IGNORED)
         if logits.shape[:-1].numel() != mine.numel():
@@ -146,14 +164,16 @@ class _LossCall:
                 )
             return share.sum(plain_loss(real(logits), mine))
 
-        states, all_targets, factors = [logits.call.hidden], [targets], [1.0]
+        states = [logits.call.hidden]
+        all_targets = [targets]
+        factors = [1.0]
         if self.mtp is not None:
             depths = self.mtp.predict(self.lm, states[0], self.tokens, self.block_call, share)
             states += [state for state, _ in depths]
             all_targets += [target for _, target in depths]
             factors += [self.mtp.loss_scaling_factor / len(depths)] * len(depths)
         own_targets = [mine, *(share.own(target, IGNORED) for target in all_targets[1:])]
-        if self.chunked is not None and not logits.call.values:
+        if self.chunked is not None and not logits.call.values:  # Nothing has needed the real logits.
             total, sums = chunked_losses(self.chunked, states, own_targets, factors, logits.transform)
         else:
             others = [logits.transform(real(self.head(state))) for state in states[1:]]  # type: ignore[misc]

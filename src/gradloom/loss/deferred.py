@@ -1,8 +1,9 @@
 """Logits that are not computed until something needs their values.
 
-The head returns one of these in place of its output, and the model's forward goes on with it. Scaling, soft-capping
-and upcasting are only noted. Any other operation computes the real logits and proceeds with them. So the loss learns
-what the model does to its logits by watching it, on every call, and a model that does anything else is still right.
+The LM head returns a `DeferredLogits` in place of its output, and the model's forward goes on with it. Scaling,
+soft-capping and upcasting are only recorded. Any other operation computes the real logits and proceeds with them. So
+the loss learns on every call what the model does to its logits, and a model that does something unexpected is still
+right.
 """
 
 from collections.abc import Callable
@@ -31,18 +32,21 @@ class HeadCall:
 
     hidden: Tensor
     compute: Callable[[], Tensor] | None
-    """Gives the head's real output. None once the model's call is over."""
+    """Computes the head's real output. It is None once the model's call is over."""
     steps: list[tuple[int, Callable[[Tensor], Tensor]]] = field(default_factory=list)
-    """Each later tensor, as the index of an earlier one and the operation on it."""
+    """The recorded operations, each with the index of its input. Tensor 0 is the head's output, and step i makes
+    tensor i + 1."""
     values: list[Tensor] = field(default_factory=list)
+    """The real tensors. The list is empty until something needs one."""
     versions: list[int] = field(default_factory=list)
+    """Their version counters when they were computed."""
 
     @property
     def changed_in_place(self) -> bool:
         return self.versions != [torch_compat.version(value) for value in self.values if not value.is_inference()]
 
     def value(self, index: int) -> Tensor:
-        # All at once, so that an in-place change of one tensor can't reach those derived before it.
+        # All are computed at once, so that an in-value_index change of one tensor can't reach those derived before it.
         if not self.values:
             if self.compute is None:
                 raise GradloomError(
@@ -58,12 +62,13 @@ class HeadCall:
 
 
 class DeferredLogits(Tensor):
-    """Stands for `transform(head(hidden))`."""
+    """A placeholder for `transform(head(hidden))`, with its shape and no memory."""
 
     is_deferred = True
     call: HeadCall
     transform: LogitTransform
-    place: int
+    value_index: int
+    """Its index among the call's tensors."""
 
     @classmethod
     def of(
@@ -71,7 +76,9 @@ class DeferredLogits(Tensor):
     ) -> "DeferredLogits":
         nan = torch.full((), torch.nan, dtype=dtype, device=call.hidden.device, requires_grad=torch.is_grad_enabled())
         logits = _Unreachable.apply(nan, shape).as_subclass(cls)
-        logits.call, logits.transform, logits.place = call, transform, len(call.steps)
+        logits.call = call
+        logits.transform = transform
+        logits.value_index = len(call.steps)
         return logits
 
     @classmethod
@@ -80,43 +87,46 @@ class DeferredLogits(Tensor):
         if isinstance(first, cls) and not first.call.values and not kwargs:
             if func in _METADATA:
                 return super().__torch_function__(func, (cls,), args)
-            transform = _after(first.transform, func, args[1:])
+            transform = _compose(first.transform, func, args[1:])
             if transform is not None and torch.is_grad_enabled() == first.requires_grad:
-                rest = args[1:]
-                first.call.steps.append((first.place, lambda value: func(value, *rest)))
-                return cls.of(
-                    first.call, first.shape, torch.float32 if func is Tensor.float else first.dtype, transform
-                )
+                operands = args[1:]
+                first.call.steps.append((first.value_index, lambda value: func(value, *operands)))
+                dtype = torch.float32 if func is Tensor.float else first.dtype
+                return cls.of(first.call, first.shape, dtype, transform)
         args, kwargs = torch_compat.map_instances(cls, real, (args, kwargs or {}))
         return func(*args, **kwargs)
 
 
 def real(logits: Tensor) -> Tensor:
-    return logits.call.value(logits.place) if isinstance(logits, DeferredLogits) else logits
+    """Return the real tensor for deferred logits, and any other tensor as it is."""
+    return logits.call.value(logits.value_index) if isinstance(logits, DeferredLogits) else logits
 
 
-def _after(transform: LogitTransform, func: Any, rest: tuple) -> LogitTransform | None:
-    """`transform` followed by `func`, if that is still a LogitTransform."""
-    if not rest:
+def _compose(transform: LogitTransform, func: Any, operands: tuple) -> LogitTransform | None:
+    """Return `transform` followed by `func(logits, *operands)`, or None if that is no LogitTransform."""
+    if not operands:
         if func in (Tensor.float, Tensor.contiguous):
             return transform
-        return (
-            LogitTransform(transform.scale, 1.0)
-            if func in (torch.tanh, Tensor.tanh) and transform.cap is None
-            else None
-        )
-    if len(rest) != 1 or type(rest[0]) not in (int, float) or rest[0] == 0 or func not in _MULTIPLY | _DIVIDE:
+        if func in (torch.tanh, Tensor.tanh) and transform.cap is None:
+            return LogitTransform(transform.scale, cap=1.0)
         return None
-    factor = rest[0] if func in _MULTIPLY else 1 / rest[0]
-    return (
-        LogitTransform(transform.scale * factor)
-        if transform.cap is None
-        else LogitTransform(transform.scale, transform.cap * factor)
-    )
+    if len(operands) != 1 or func not in _MULTIPLY | _DIVIDE:
+        return None
+    number = operands[0]
+    if type(number) not in (int, float) or number == 0:
+        return None
+    factor = number if func in _MULTIPLY else 1 / number
+    if transform.cap is None:
+        return LogitTransform(transform.scale * factor)
+    return LogitTransform(transform.scale, transform.cap * factor)
 
 
 class _Unreachable(torch.autograd.Function):
-    """A custom autograd function takes its inputs unseen by `__torch_function__`. Its gradient must not just vanish."""
+    """Raises if a gradient reaches the placeholder itself.
+
+    A custom autograd function takes its inputs without `__torch_function__` seeing them, and its gradient would
+    otherwise be lost silently.
+    """
 
     @staticmethod
     def forward(ctx: Any, nan: Tensor, shape: tuple[int, ...]) -> Tensor:

@@ -1,4 +1,4 @@
-"""Standing in for the model's head during one call, and scoring what comes of its output."""
+"""Patching the LM head for one call of the model, and computing the loss from its input."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -22,7 +22,8 @@ from gradloom.model.using import using
 
 
 def chunked_head(model: nn.Module, head: nn.Module | None, chunk_tokens: int | None) -> ChunkedHead | None:
-    """How to compute this head's loss in chunks, or None if only calling it gives the right logits."""
+    """Return the settings for computing this head's loss in chunks, or None if only calling it gives the right
+    logits."""
     if chunk_tokens is not None and (type(chunk_tokens) is not int or chunk_tokens < 1):
         raise UsageError(f"chunk_tokens must be a whole number of at least 1, not {chunk_tokens!r}.")
     if (
@@ -32,11 +33,14 @@ def chunked_head(model: nn.Module, head: nn.Module | None, chunk_tokens: int | N
         or is_traced(model, head)
     ):
         return None
-    dtype, device = head.weight.dtype, head.weight.device
+    dtype = head.weight.dtype
+    device = head.weight.device
     if torch.is_autocast_enabled(device.type) and dtype != torch.float64:
         dtype = torch.get_autocast_dtype(device.type)
     engine = Engine.of(head.weight)
-    kernel, strip, group = cross_entropy.REFERENCE, None, None
+    kernel = cross_entropy.REFERENCE
+    strip = None
+    group = None
     if engine is not None:
         if dtype in runtime.DTYPES:
             engine.fast.heads.add((head.weight.shape[0], dtype))
@@ -62,22 +66,26 @@ def chunked_head(model: nn.Module, head: nn.Module | None, chunk_tokens: int | N
 
 @contextmanager
 def deferring(model: nn.Module, chunked: ChunkedHead, finish: Callable[[Any], Any]) -> Iterator[None]:
-    """Make the head return DeferredLogits, and the model `finish(output)`. From its first call until then, a sharded
-    head stays whole."""
-    gathered = ExitStack()
-    head, forward, calls = chunked.module, chunked.module.forward, []
+    """Make the head return `DeferredLogits`, and the model return `finish(output)`.
+
+    A sharded head stays unsharded from its first call until `finish` has run.
+    """
+    unsharded = ExitStack()
+    head = chunked.module
+    forward = head.forward
+    calls = []
 
     def modes() -> tuple[bool, bool]:
         return torch.is_grad_enabled(), torch.is_autocast_enabled(head.weight.device.type)
 
-    outside = modes()
+    initial_modes = modes()
 
-    def gather(*_: Any) -> None:
-        gathered.enter_context(using(*head.parameters()))
+    def unshard(*_: Any) -> None:
+        unsharded.enter_context(using(*head.parameters()))
 
     @compiler_compat.never_compiled
-    def defer(input: Tensor) -> Tensor:  # named as in nn.Linear, for callers that use the keyword
-        if modes() != outside:  # as in a reentrant checkpoint, where the input has no graph
+    def defer(input: Tensor) -> Tensor:  # The argument is named as in nn.Linear, for callers that use the keyword.
+        if modes() != initial_modes:  # In a reentrant checkpoint, for one, the input has no graph.
             return forward(input)
         compute = torch.set_grad_enabled(torch.is_grad_enabled())(lambda: forward(input))
         call = HeadCall(hidden=input, compute=compute)
@@ -85,15 +93,15 @@ def deferring(model: nn.Module, chunked: ChunkedHead, finish: Callable[[Any], An
         return DeferredLogits.of(call, (*input.shape[:-1], head.out_features), chunked.dtype, LogitTransform())
 
     def after(_: nn.Module, args: tuple, output: Any) -> Any:
-        with gathered:
+        with unsharded:
             return None if output is None else finish(output)
 
     try:
         with (
-            gathered,
-            head.register_forward_pre_hook(ours(gather), prepend=True),
+            unsharded,
+            head.register_forward_pre_hook(ours(unshard), prepend=True),
             overridden(head, "forward", defer),
-            # First of the model's hooks, so inside the engine's scopes, and no later hook sees deferred logits.
+            # As the model's first hook, it runs before the engine reshards, and no other hook sees deferred logits.
             model.register_forward_hook(after, prepend=True, always_call=True),
         ):
             yield
@@ -105,11 +113,11 @@ def deferring(model: nn.Module, chunked: ChunkedHead, finish: Callable[[Any], An
 
 @contextmanager
 def following(head: nn.Module) -> Iterator[None]:
-    """Let the head compute its logits, and note what the model does to them, so that MTP can do the same."""
+    """Let the head compute its logits, and record what the model does to them, so that MTP can do the same."""
     inputs: list[Tensor] = []
 
     def after(_: nn.Module, args: tuple, output: Tensor) -> Tensor | None:
-        if len(inputs) > 1:  # MTP's own calls
+        if len(inputs) > 1:  # Later calls are MTP's own.
             return None
         call = HeadCall(hidden=inputs[0], compute=lambda: output)
         return DeferredLogits.of(call, output.shape, output.dtype, LogitTransform())
@@ -124,13 +132,16 @@ def following(head: nn.Module) -> Iterator[None]:
 def chunked_losses(
     chunked: ChunkedHead, states: list[Tensor], targets: list[Tensor], factors: list[float], transform: LogitTransform
 ) -> tuple[Tensor, list[Tensor]]:
-    """The weighted total, and each hidden state's summed loss. One sweep, so one private gradient, serves them all."""
-    precise = torch.promote_types(chunked.dtype, torch.float32)
-    flat = [target.reshape(-1) for target in targets]
-    check_labels(flat[0], chunked)
-    weights = [(target != IGNORED).to(precise) * factor for target, factor in zip(flat, factors, strict=True)]
+    """Return the total loss, weighted by `factors`, and the summed loss of each of `states`.
+
+    The states are concatenated, so that one pass and one gradient buffer for the head serve them all.
+    """
+    sum_dtype = torch.promote_types(chunked.dtype, torch.float32)
+    flat_targets = [target.reshape(-1) for target in targets]
+    check_labels(flat_targets[0], chunked)
+    weights = [(target != IGNORED).to(sum_dtype) * factor for target, factor in zip(flat_targets, factors, strict=True)]
     hidden = [state.reshape(-1, state.shape[-1]) for state in states]
-    total, losses = chunked.losses(_join(hidden), _join(flat), _join(weights), transform)
+    total, losses = chunked.losses(_join(hidden), _join(flat_targets), _join(weights), transform)
     return total, list(losses.view(len(states), -1).sum(dim=1))
 
 

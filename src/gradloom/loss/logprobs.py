@@ -29,20 +29,25 @@ from gradloom.loss.parts import output_head
 from gradloom.model.layers import language_model
 from gradloom.tensor_parallel.graph_check import takes_cut_weights
 
-# Chunks a quarter the size of the summed loss's, since post-training also holds a reference model.
-_SHARE = 4
+# Chunks are a quarter the size of the summed loss's, since post-training also holds a reference model.
+_CHUNK_DIVISOR = 4
 
 
 def token_logprobs(
     model: nn.Module, batch: Mapping[str, Any], *, temperature: float = 1.0, chunk_tokens: int | None = None
 ) -> Tensor:
-    """[batch, sequence], in fp32: entry t is the log-probability of label t given the tokens before it, and 0 at
-    position 0 and wherever nothing is scored. `batch` and `chunk_tokens` are as for `causal_lm_loss`. The logits are
-    divided by `temperature` first."""
+    """Return a [batch, sequence] tensor in fp32, whose entry t is the log-probability of label t given the tokens
+    before it.
+
+    It is 0 at position 0 and wherever nothing is scored. The logits are divided by `temperature` first. `batch` and
+    `chunk_tokens` are as for `causal_lm_loss`.
+    """
     if not (isinstance(temperature, int | float) and 0 < temperature < math.inf):
         raise UsageError(f"temperature must be a positive number, not {temperature!r}.")
-    lm, tokens = language_model(model), read_tokens(model, batch)
-    head, targets = chunked_head(model, output_head(lm), chunk_tokens), ahead(tokens.labels, 1, IGNORED)
+    lm = language_model(model)
+    tokens = read_tokens(model, batch)
+    head = chunked_head(model, output_head(lm), chunk_tokens)
+    targets = ahead(tokens.labels, 1, IGNORED)
     share = Share()
 
     def finish(output: Any) -> Tensor:
@@ -57,7 +62,9 @@ def token_logprobs(
     kept = share if can_score_shares(model, lm) else None
     with attending(model, lm, tokens, kept), deferring(model, head, finish) if head else nullcontext():
         output = model(tokens.input_ids, **model_arguments(lm, tokens))
-    return output if head and output is not None else finish(output)
+    if head and output is not None:
+        return output  # `deferring` has already passed the model's output through `finish`.
+    return finish(output)
 
 
 def _score(logits: Tensor, targets: Tensor, head: ChunkedHead | None, temperature: float) -> Tensor:
@@ -84,34 +91,43 @@ class _LogProbs(torch.autograd.Function):
         transform: LogitTransform,
         head: ChunkedHead,
     ) -> Tensor:
-        local, chunks = targets - head.first_token, head.logits(hidden, weight[head.rows].to(head.dtype), bias, _SHARE)
-        found = [head.statistics(logits, local[chunk], transform) for chunk, logits in chunks]
-        log_sum, picked = (torch.cat(parts) for parts in zip(*found, strict=True))
-        ctx.save_for_backward(hidden, weight, bias, targets, log_sum)
-        ctx.head, ctx.transform, ctx.sink = head, transform, gradient_sink(weight)
-        return (picked - log_sum).masked_fill_(targets < 0, 0)
+        local_targets = targets - head.first_token
+        chunks = head.logits(hidden, weight[head.rows].to(head.dtype), bias, _CHUNK_DIVISOR)
+        statistics = [head.statistics(logits, local_targets[chunk], transform) for chunk, logits in chunks]
+        lse, target_logits = (torch.cat(parts) for parts in zip(*statistics, strict=True))
+        ctx.save_for_backward(hidden, weight, bias, targets, lse)
+        ctx.head = head
+        ctx.transform = transform
+        ctx.sink = gradient_sink(weight)
+        return (target_logits - lse).masked_fill_(targets < 0, 0)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (hidden, weight, bias, targets, log_sum), head, needs = ctx.saved_tensors, ctx.head, ctx.needs_input_grad
-        weights, local = (-grad).masked_fill_(targets < 0, 0), targets - head.first_token
-        matrix, fused = weight[head.rows].to(head.dtype), needs[1] and ctx.sink.open
-        hidden_grad = hidden.new_empty(hidden.shape) if needs[0] else None
-        bias_grad = grad.new_zeros(bias.shape) if needs[2] else None
-        weight_grad, overwrite = (
-            ctx.sink.claim() if fused else (grad.new_empty(weight.shape) if needs[1] else None, True)
-        )
+        hidden, weight, bias, targets, lse = ctx.saved_tensors
+        head = ctx.head
+        needs_hidden_grad, needs_weight_grad, needs_bias_grad = ctx.needs_input_grad[:3]
+        token_weights = (-grad).masked_fill_(targets < 0, 0)  # A log-probability is the negative of the cross-entropy.
+        local_targets = targets - head.first_token
+        matrix = weight[head.rows].to(head.dtype)
+        hidden_grad = hidden.new_empty(hidden.shape) if needs_hidden_grad else None
+        bias_grad = grad.new_zeros(bias.shape) if needs_bias_grad else None
+        fused = needs_weight_grad and ctx.sink.open
+        if fused:  # The wgrad GEMMs write straight into the engine's gradient buffer.
+            weight_grad, overwrite = ctx.sink.claim()
+        else:
+            weight_grad = grad.new_empty(weight.shape) if needs_weight_grad else None
+            overwrite = True
         if weight_grad is not None and overwrite:
             head.zero_padding(weight_grad)
         with torch.autocast(hidden.device.type, enabled=False):
-            for chunk, logits in head.logits(hidden, matrix, bias, _SHARE):
+            for chunk, logits in head.logits(hidden, matrix, bias, _CHUNK_DIVISOR):
                 if logits.shape[1]:
-                    head.kernel.gradient_(logits, local[chunk], ctx.transform, weights[chunk], log_sum[chunk])
+                    head.kernel.gradient_(logits, local_targets[chunk], ctx.transform, token_weights[chunk], lse[chunk])
                 if hidden_grad is not None:
                     torch.mm(logits, matrix, out=hidden_grad[chunk])
                 if weight_grad is not None:
-                    matmul_into(weight_grad[head.rows], overwrite and not chunk.start, logits.t(), hidden[chunk])
+                    matmul_into(weight_grad[head.rows], overwrite and chunk.start == 0, logits.t(), hidden[chunk])
                 if bias_grad is not None:
                     bias_grad[head.rows] += logits.sum(dim=0, dtype=grad.dtype)
         if hidden_grad is not None and head.group is not None:

@@ -27,12 +27,13 @@ from gradloom.model.layers import language_model
 from gradloom.model.patches import ours
 
 MTP_FILE = "mtp.safetensors"
-_FORMAT_KEY, _FORMAT = "gradloom_mtp", "1"
+_FORMAT_KEY = "gradloom_mtp"
+_FORMAT = "1"
 
 
 @dataclass(kw_only=True)
 class BlockCall:
-    """The arguments of the decoder's last block, less the hidden state: its mask and positions."""
+    """The arguments of the decoder's last block other than the hidden state, such as its mask and positions."""
 
     args: tuple = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
@@ -54,7 +55,7 @@ class MTPDepth(nn.Module):
 
 
 class MTP(nn.Module):
-    """The depths. Only `causal_lm_loss` runs them: the model's forward and `generate` don't change."""
+    """A model's prediction depths. Only `causal_lm_loss` runs them: the model's forward and `generate` don't change."""
 
     gradloom_export_file = MTP_FILE
     gradloom_after_blocks = True
@@ -68,7 +69,8 @@ class MTP(nn.Module):
     def predict(
         self, lm: Any, hidden: Tensor, tokens: Tokens, call: BlockCall, share: Share
     ) -> list[tuple[Tensor, Tensor]]:
-        """Each depth's input to the head, for this rank's tokens, and its targets, for all."""
+        """Run the depths. Return for each its input to the head, for this rank's tokens, and its targets, for all
+        tokens."""
         if hidden.shape[:-1] != share.own(tokens.input_ids).shape or share.length not in (0, tokens.labels.shape[1]):
             raise GradloomError(
                 f"The head's input has shape {tuple(hidden.shape)} for input_ids of {tuple(tokens.input_ids.shape)}. "
@@ -119,9 +121,10 @@ def add_mtp(
         raise UsageError("The model is already parallelized. Call add_mtp before parallelize.")
 
     file = _weights_file(weights)
-    like = lm.get_input_embeddings().weight
-    device = torch.device("cpu") if file is not None and like.is_meta else like.device
-    mtp = MTP([_new_depth(lm, decoder, like.dtype, device) for _ in range(num_layers)], float(loss_scaling_factor))
+    embedding = lm.get_input_embeddings().weight
+    device = torch.device("cpu") if file is not None and embedding.is_meta else embedding.device
+    depths = [_new_depth(lm, decoder, embedding.dtype, device) for _ in range(num_layers)]
+    mtp = MTP(depths, float(loss_scaling_factor))
     if file is not None:
         _load(mtp, file)
     lm.mtp = mtp.train(lm.training)
@@ -138,11 +141,12 @@ def last_block_call(lm: nn.Module, call: BlockCall) -> Iterator[None]:
     """Fill in `call` when the decoder runs its last block."""
 
     @compiler_compat.never_compiled
-    def note(_: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
-        call.args, call.kwargs = args[1:], dict(kwargs)
+    def record(_: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
+        call.args = args[1:]
+        call.kwargs = dict(kwargs)
 
     last = _blocks(lm.base_model)[-1]
-    with last.register_forward_pre_hook(ours(note), with_kwargs=True, prepend=True):
+    with last.register_forward_pre_hook(ours(record), with_kwargs=True, prepend=True):
         yield
 
 
@@ -155,7 +159,7 @@ def _blocks(decoder: Any) -> nn.ModuleList:
 
 
 def _new_depth(lm: Any, decoder: Any, dtype: torch.dtype, device: torch.device) -> MTPDepth:
-    """A depth whose block is built like the decoder's last, and whose norms are like that block's."""
+    """Build a depth whose block is configured like the decoder's last, and whose norms are like that block's."""
     blocks = _blocks(decoder)
     with device:
         block = type(blocks[-1])(decoder.config, layer_idx=len(blocks) - 1)
@@ -192,12 +196,14 @@ def _load(mtp: MTP, path: Path) -> None:
             f"{path} holds {len(depths)} MTP depths, but {len(mtp.depths)} were asked for. "
             f"Ask for {len(depths)}, or move the file away to start from fresh weights."
         )
-    wanted = mtp.state_dict()
-    for name in sorted(wanted.keys() | stored.keys()):
-        found, needed = (tuple(side[name].shape) if name in side else "absent" for side in (stored, wanted))
-        if found != needed:
+    expected = mtp.state_dict()
+    for name in sorted(expected.keys() | stored.keys()):
+        stored_shape, expected_shape = (
+            tuple(side[name].shape) if name in side else "absent" for side in (stored, expected)
+        )
+        if stored_shape != expected_shape:
             raise UsageError(
-                f"mtp.{name} is {found} in {path}, but {needed} in this model. "
+                f"mtp.{name} is {stored_shape} in {path}, but {expected_shape} in this model. "
                 "The file belongs to another model: move it away to start from fresh weights."
             )
     mtp.load_state_dict(stored)

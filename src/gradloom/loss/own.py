@@ -21,7 +21,7 @@ from gradloom.model.patches import overridden
 
 @contextmanager
 def without_logits(model: nn.Module) -> Iterator[None]:
-    """For one call. A model whose loss can't be chunked runs as it is."""
+    """Compute the loss of one call of the model in chunks. A model whose loss can't be chunked runs unchanged."""
     lm = language_model(model)
     standard = calls_loss_function(lm) and has_standard_loss(lm) and not (is_traced(model, lm) or is_watched(model, lm))
     if not standard or (head := chunked_head(model, output_head(lm), None)) is None:
@@ -33,8 +33,8 @@ def without_logits(model: nn.Module) -> Iterator[None]:
     def loss_function(logits: Tensor, labels: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         from transformers.loss.loss_utils import ForCausalLMLoss
 
-        usual = not args[1:] and kwargs.get("ignore_index", IGNORED) == IGNORED
-        if not usual or not isinstance(logits, DeferredLogits) or logits.call.values:
+        has_default_options = not args[1:] and kwargs.get("ignore_index", IGNORED) == IGNORED
+        if not has_default_options or not isinstance(logits, DeferredLogits) or logits.call.values:
             return ForCausalLMLoss(share.gather(real(logits)), labels, *args, **kwargs)
         targets = ahead(labels, 1, IGNORED) if kwargs.get("shift_labels") is None else kwargs["shift_labels"]
         total, _ = chunked_losses(head, [logits.call.hidden], [share.own(targets, IGNORED)], [1.0], logits.transform)
