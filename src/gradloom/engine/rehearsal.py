@@ -21,6 +21,7 @@ from torch import Tensor, nn
 
 from gradloom.comm.mesh import Mesh
 from gradloom.core import torch_compat
+from gradloom.core.comparison import FAST_PATH, Tolerance
 from gradloom.engine.forward_state import State
 from gradloom.engine.step import Step
 from gradloom.engine.totals import StepResult
@@ -28,12 +29,6 @@ from gradloom.sharding.sharder import Sharder
 
 # A prime, so that the elements that are added up line up with no row or column.
 _SKETCH = 1021
-# A gradient may be so many times the measured noise from its reference.
-_MARGIN = 4.0
-# And this much more, for rounding that the measurement can't show, such as another order of a GEMM's sums: as a share
-# of its own norm, and of the whole gradient's.
-_ROUNDING = {torch.bfloat16: (1e-2, 1e-4), torch.float32: (2e-3, 1e-5), torch.float64: (1e-9, 1e-12)}
-_TF32_ROUNDING, _FP8_ROUNDING = (1e-2, 1e-4), (1.5e-1, 2e-3)
 REROUNDING_FACTORS = (1.37, 1.71, 1.93)
 
 
@@ -90,7 +85,11 @@ class Rehearsals:
         self, model: nn.Module, mesh: Mesh, sharder: Sharder, step: Step, dtype: torch.dtype, fp8: bool
     ) -> None:
         self._fp8 = fp8
-        self._model, self._mesh, self._sharder, self._step, self._dtype = model, mesh, sharder, step, dtype
+        self._model = model
+        self._mesh = mesh
+        self._sharder = sharder
+        self._step = step
+        self._dtype = dtype
 
     @contextmanager
     def traceless(self) -> Iterator[State]:
@@ -110,7 +109,8 @@ class Rehearsals:
 
     def sketch(self, result: StepResult) -> Sketch:
         """Of the step that has just closed, which this also clears."""
-        entries, gradient = self._sharder.entries, self._step.gradient("A rehearsal")
+        entries = self._sharder.entries
+        gradient = self._step.gradient("A rehearsal")
         folded = torch.zeros(len(entries), _SKETCH, dtype=self._step.layout.dtype, device=self._mesh.device)
         for row, entry in zip(folded, entries, strict=True):
             if gradient is not None and entry in gradient.used:
@@ -123,7 +123,8 @@ class Rehearsals:
     def reference(self, sketch: Sketch, variants: Sequence[Sketch]) -> Reference:
         """`variants` are of the same step, and differ from `sketch` only by rounding. Collective."""
         distances, along, norms = map(np.stack, zip(*(self._distances(x, sketch) for x in variants), strict=True))
-        noise, norm = distances.max(0), norms[0]
+        noise = distances.max(0)
+        norm = norms[0]
         # A few samples can understate one gradient's noise. So none is taken to be quieter than the median, or to have
         # less of its noise along the gradient than nearly all others.
         noise = np.maximum(noise, np.median(noise[norm > 0] / norm[norm > 0]) * norm) if (norm > 0).any() else noise
@@ -133,12 +134,13 @@ class Rehearsals:
         loss_noise = max(abs(variant.loss - sketch.loss) for variant in variants)
         return Reference(sketch, noise, share * noise, loss_noise)
 
-    def difference(self, found: Sketch, expected: Reference) -> str | None:
+    def difference(self, actual: Sketch, expected: Reference) -> str | None:
         """What differs by more than rounding, if anything. Collective, and the same on all ranks."""
-        errors, along, norms = self._distances(found, expected.sketch)
-        relative, floor = self._rounding()
-        least = relative * norms + floor * np.linalg.norm(norms)
-        within = (errors <= _MARGIN * expected.noise + least) & (along <= _MARGIN * expected.scale_noise + least)
+        errors, along, norms = self._distances(actual, expected.sketch)
+        tolerance = self._tolerance()
+        total_norm = float(np.linalg.norm(norms))
+        within = errors <= tolerance.allowed(norms, total_norm, expected.noise)
+        within &= along <= tolerance.allowed(norms, total_norm, expected.scale_noise)
         wrong = np.flatnonzero(~within)
         if len(wrong):
             last = wrong[-1]  # Backward meets it first.
@@ -147,22 +149,25 @@ class Rehearsals:
                 f"{norms[last]:.3g}, where rounding moves it by {expected.noise[last]:.3g}"
             )
         loss = expected.sketch.loss
-        if not abs(found.loss - loss) <= _MARGIN * expected.loss_noise + relative / 5 * abs(loss) + floor:
-            return f"the loss is {found.loss:.6g}, not {loss:.6g}"
+        # The loss is a mean over many tokens, so rounding moves it less.
+        if not abs(actual.loss - loss) <= tolerance.allowed(abs(loss) / 5, 1.0, expected.loss_noise):
+            return f"the loss is {actual.loss:.6g}, not {loss:.6g}"
         return None
 
-    def _distances(self, found: Sketch, expected: Sketch) -> _Distances:
-        reference, difference = expected.gradients, found.gradients - expected.gradients
+    def _distances(self, actual: Sketch, expected: Sketch) -> _Distances:
+        reference = expected.gradients
+        difference = actual.gradients - expected.gradients
         mine = torch.stack([difference * difference, difference * reference, reference * reference]).sum(2).numpy()
         squares, products, reference_squares = self._mesh.host.combine(mine, np.add, "a comparison of gradients")
         norms = np.sqrt(reference_squares)
         return _Distances(np.sqrt(squares), np.abs(products) / np.where(norms > 0, norms, 1), norms)
 
-    def _rounding(self) -> tuple[float, float]:
+    def _tolerance(self) -> Tolerance:
         device = self._mesh.device.type
         if self._fp8:
-            return _FP8_ROUNDING
-        if torch.is_autocast_enabled(device):
-            return _ROUNDING[torch.bfloat16]
-        coarse = self._dtype == torch.float32 and device == "cuda" and torch_compat.gemms_use_tf32()
-        return _TF32_ROUNDING if coarse else _ROUNDING.get(self._dtype, _ROUNDING[torch.bfloat16])
+            return FAST_PATH["fp8"]
+        if torch.is_autocast_enabled(device) or self._dtype.itemsize < 4:
+            return FAST_PATH["bfloat16"]
+        if self._dtype == torch.float64:
+            return FAST_PATH["float64"]
+        return FAST_PATH["tf32" if device == "cuda" and torch_compat.gemms_use_tf32() else "float32"]
