@@ -80,8 +80,8 @@ class SameData:
         self._drop_failed_capture()
         # In a capture, the warm-up has compared the shapes, and a replay runs nothing on the host.
         reads_device = self.on_host and not mesh.capturing
-        deferred = [key for key, tensor in tensors.items() if tensor.device == mesh.device and not reads_device]
-        self._pending += [checksum(tensors[key]) for key in deferred]
+        deferred = {key for key, tensor in tensors.items() if tensor.device == mesh.device and not reads_device}
+        self._pending += [checksum(tensor) for key, tensor in tensors.items() if key in deferred]
         if not mesh.capturing and (reads_device or payload is not None or len(deferred) < len(tensors)):
             self._calls += 1
             sums = {key: checksum(tensor).tolist() for key, tensor in tensors.items() if key not in deferred}

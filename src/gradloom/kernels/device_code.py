@@ -58,7 +58,7 @@ def cross_entropy(
     logits,
     targets,
     weights,
-    found,
+    stats,
     rows,
     columns,
     row_stride,
@@ -69,7 +69,7 @@ def cross_entropy(
     GRADIENT: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """Each program takes one row. `found` is [2, rows]: the log-sum-exps, then the targets' logits.
+    """Each program takes one row. `stats` is [2, rows]: the log-sum-exps, then the targets' logits.
 
     Only the last, incomplete block is masked. With an odd vocabulary, a mask would make every load two bytes wide.
     """
@@ -88,10 +88,10 @@ def cross_entropy(
         top, total = _add_exponentials(top, total, tl.where(tail < columns, last, float("-inf")))
         lse = top + tl.log(total)
         here = (target >= 0) & (target < columns)
-        tl.store(found + row, lse)
-        tl.store(found + rows + row, _transform(tl.load(logits + target, mask=here, other=0.0), scale, cap, CAPPED))
+        tl.store(stats + row, lse)
+        tl.store(stats + rows + row, _transform(tl.load(logits + target, mask=here, other=0.0), scale, cap, CAPPED))
     else:
-        lse = tl.load(found + row)
+        lse = tl.load(stats + row)
     if GRADIENT:
         tl.debug_barrier()  # every thread has read the target's logit before any overwrites it
         factor = tl.load(weights + row) * scale

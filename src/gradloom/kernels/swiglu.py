@@ -18,8 +18,7 @@ def reference(gate: Tensor, up: Tensor) -> Tensor:
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    """Compute `reference` with the kernels. The inputs have one shape and dtype, and only they are saved for
-    backward."""
+    """Compute `reference` with the kernels, for inputs of one shape and dtype. Only the inputs are saved."""
     return _SwiGLU.apply(gate, up)
 
 

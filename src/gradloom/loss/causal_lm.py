@@ -110,8 +110,8 @@ class _LossCall:
         return self._finish(output)
 
     def _loss_function(self, logits: Tensor, labels: Tensor, *_: Any, **kwargs: Any) -> Tensor:
-        """Replace transformers' ForCausalLMLoss. It uses the labels that it is given, which a wrapper may have
-        lengthened."""
+        """Replace transformers' ForCausalLMLoss. A wrapper may have lengthened `labels`, so they override the
+        batch's."""
         targets = kwargs.get("shift_labels")
         total = self._score(logits, ahead(labels, 1, IGNORED) if targets is None else targets)
         mean = total / self.count.clamp(min=1)

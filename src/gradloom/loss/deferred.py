@@ -46,7 +46,7 @@ class HeadCall:
         return self.versions != [torch_compat.version(value) for value in self.values if not value.is_inference()]
 
     def value(self, index: int) -> Tensor:
-        # All are computed at once, so that an in-value_index change of one tensor can't reach those derived before it.
+        # All are computed at once, so that an in-place change of one tensor can't reach those derived before it.
         if not self.values:
             if self.compute is None:
                 raise GradloomError(

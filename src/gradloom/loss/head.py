@@ -22,8 +22,7 @@ from gradloom.model.using import using
 
 
 def chunked_head(model: nn.Module, head: nn.Module | None, chunk_tokens: int | None) -> ChunkedHead | None:
-    """Return the settings for computing this head's loss in chunks, or None if only calling it gives the right
-    logits."""
+    """Return the settings for computing this head's loss in chunks, or None if the head must be called."""
     if chunk_tokens is not None and (type(chunk_tokens) is not int or chunk_tokens < 1):
         raise UsageError(f"chunk_tokens must be a whole number of at least 1, not {chunk_tokens!r}.")
     if (
