@@ -61,14 +61,15 @@ class AllRanks:
 
         If it fails on any ranks, the failure of the lowest one is raised on all.
         """
-        outcome: _Outcome
+        result: Any = None
+        failure = None
         cause = None
         try:
-            outcome = work(), None
+            result = work()
         except RankError:
             raise
         except Exception as error:
-            outcome = None, self._describe(error)
+            failure = self._describe(error)
             cause = error
 
         def merge_outcomes(left: _Outcome, right: _Outcome) -> _Outcome:
@@ -78,6 +79,7 @@ class AllRanks:
                 return None, left_failure or right_failure
             return merge(left_result, right_result), None
 
+        outcome: _Outcome = result, failure
         if isinstance(self.group, HostGroup):
             outcome = self.group.combine(outcome, merge_outcomes, tag)
         elif self.group:
