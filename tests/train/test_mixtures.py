@@ -6,8 +6,10 @@ import statistics
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
 from gradloom import UsageError
+from gradloom.checkpoint.export.export import export_checkpoint
 from gradloom.data import byte_tokenizer
 from gradloom.hf.lora import add_lora
 from gradloom.train.job import prepare_job
@@ -36,6 +38,23 @@ def test_a_resume_under_another_ep_goes_on_alike(settings, mixtures, kind, metho
     for key in ("loss", "grad_norm", "max_load", "load/model.layers.1.mlp.experts"):
         assert column(halves, key) == pytest.approx(column(whole, key), rel=1e-4), key
     assert min(column(whole, "max_load")) >= 1
+
+
+def test_a_buffer_that_forward_updates_moves_only_in_the_steps(settings, mixtures, monkeypatch):
+    router = transformers.models.deepseek_v3.modeling_deepseek_v3.DeepseekV3TopkRouter
+    forward, name = router.forward, "model.layers.1.mlp.gate.e_score_correction_bias"
+
+    def counting(self, hidden):
+        self.e_score_correction_bias += 1
+        return forward(self, hidden)
+
+    monkeypatch.setattr(router, "forward", counting)
+    config = settings(model=str(mixtures / "deepseek_v3"), steps=2)
+    assert train(config) == 0
+    expected = load_file(mixtures / "deepseek_v3/model.safetensors")[name] + 2
+    torch.testing.assert_close(weights(config)[name], expected)
+    export_checkpoint(f"{config.out}/checkpoints/step_0000002", f"{config.out}/again")
+    torch.testing.assert_close(load_file(f"{config.out}/again/model.safetensors")[name], expected)
 
 
 def test_the_routers_loss_is_logged_apart_and_is_no_part_of_perplexity(settings, mixtures, files):

@@ -390,6 +390,10 @@ class Engine(Access):
         index = int(self.nonfinite_index)
         return self.entries[index].spec.name if index >= 0 else None
 
+    def traceless(self) -> AbstractContextManager[object]:
+        """Buffers, module attributes and random state that forward passes change in here are restored afterwards."""
+        return self._rehearsals.traceless()
+
     def eager(self) -> AbstractContextManager[None]:
         """Run without compiled blocks and CUDA graphs."""
         return self._runner.running(eager=True)

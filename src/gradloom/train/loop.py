@@ -236,10 +236,12 @@ class Loop:
 
         The last samples that gave a finite gradient must still give one. A bad batch at the end is then no failure.
         """
-        self.engine.forward_backward(self.loss_fn, self.batches(steps_back=self.position.skipped_in_a_row + 1))
-        self.engine.clip_grad_norm_(float("inf"))
-        is_finite = not bool(self.engine.step_skipped)
-        self.engine.zero_grad()
+        batches = self.batches(steps_back=self.position.skipped_in_a_row + 1)
+        with self.engine.traceless():
+            self.engine.forward_backward(self.loss_fn, batches)
+            self.engine.clip_grad_norm_(float("inf"))
+            is_finite = not bool(self.engine.step_skipped)
+            self.engine.zero_grad()
         if not is_finite:
             self.diverged = (
                 f"After step {self.position.step}, the weights give a non-finite gradient on samples that gave a "
