@@ -1,5 +1,7 @@
 """Each conversation gets the gradient that it has alone, and a run has few different lengths."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import transformers
@@ -40,11 +42,24 @@ def test_a_long_conversation_does_not_switch_longrope_for_a_short_one(settings, 
     assert_each_as_alone(settings, tmp_path, llama(rope_parameters=rope, initializer_range=0.3))
 
 
-def test_a_model_that_sees_masked_padding_gets_none(settings, tmp_path, monkeypatch):
+def test_a_model_that_sees_masked_padding_gets_none_and_no_plan_for_each_length(settings, tmp_path, monkeypatch):
     block = transformers.models.mamba.modeling_mamba.MambaBlock
-    forward = block.forward
-    monkeypatch.setattr(block, "forward", lambda self, x, **more: forward(self, x, **more) + x.shape[1] / 50)
+    forward, may_use_cudnn = block.forward, []
+
+    def sees_padding(self, x, **more):
+        if torch.is_grad_enabled():
+            may_use_cudnn.append(torch.backends.cuda.cudnn_sdp_enabled())
+        return forward(self, x, **more) + x.shape[1] / 50
+
+    monkeypatch.setattr(block, "forward", sees_padding)
     assert_each_as_alone(settings, tmp_path, tiny_model("mamba", num_hidden_layers=1))
+    # The last four passes are the reference's.
+    assert may_use_cudnn[-8:] == [False] * 4 + [True] * 4
+
+    tuned = settings("tuned", model=str(tmp_path / "start"), data=(str(tmp_path / "chats.jsonl"),), seq_len=None)
+    config = prepare_job(replace(tuned, tune=True)).config
+    assert (config.compile, config.cuda_graph, config.merge_gemms) == (False, False, None)
+    assert prepare_job(replace(tuned, compile=True)).config.compile
 
 
 def test_trimmed_lengths_are_few(settings, tmp_path):

@@ -98,10 +98,10 @@ def _for_scoring(config: EvalConfig) -> EvalConfig:
 
 
 def _score(job: "Job") -> dict[str, Any]:
-    from gradloom.train.build import build_engine
+    from gradloom.train.build import attention_kernels, build_engine
     from gradloom.train.held_out import held_out_loss
 
-    with contextlib.closing(build_engine(job, frozen=True)) as engine:
+    with attention_kernels(job), contextlib.closing(build_engine(job, frozen=True)) as engine:
         loss, tokens = map(float, held_out_loss(job, engine))
     samples = min(job.data.eval_samples, job.config.eval_samples or job.data.eval_samples)
     return {"loss": loss, "scored_tokens": int(tokens), "samples": samples, "seq_len": job.config.seq_len}

@@ -72,6 +72,8 @@ class Job:
     trainable: int
     padding: dict[str, Any]
     """How batches keep their padding from this model: the keyword arguments of `Dataset.batch`."""
+    lengths_vary: bool
+    """Each micro-batch has the exact length of its sample, so there is no end of new shapes."""
     eval_micro_batch_size: int
     decays_by_shape: bool
     """Set for a run that began when every tensor of two dimensions decayed, and whose optimizer has those groups."""
@@ -137,6 +139,10 @@ def prepare_job(given: TrainConfig, *, held_out_only: bool = False, data_version
     if single_samples and data.is_padded and config.micro_batch_size > 1:
         config = replace(config, micro_batch_size=1)
         notes.append("Each micro-batch holds one sample, since this model's results can depend on its padded length.")
+    lengths_vary = padding.sees_padding and (data.is_padded or data.held_out.has_chat)
+    if lengths_vary:
+        # A recurrent block would be compiled again for each length, and no CUDA graph would ever be replayed.
+        config = replace(config, compile=bool(given.compile), cuda_graph=bool(given.cuda_graph))
     has_chat = data.chat or data.held_out.has_chat
     return Job(
         config=_resolve_length(config, data.samples_per_epoch),
@@ -147,6 +153,7 @@ def prepare_job(given: TrainConfig, *, held_out_only: bool = False, data_version
         parameters=sum(param.numel() for param in model.parameters()),
         trainable=sum(param.numel() for param in model.parameters() if param.requires_grad),
         padding={"trim_padding": padding.trimming(data.seq_len, one_conversation_each=has_chat and not data.pack)},
+        lengths_vary=lengths_vary,
         eval_micro_batch_size=1 if single_samples else config.micro_batch_size,
         decays_by_shape=record.get("decays_by_shape", False),
         notes=tuple(notes),

@@ -19,7 +19,7 @@ from gradloom.core.config import Layout
 from gradloom.core.errors import GradloomError, RankError, UsageError, first_line
 from gradloom.data import fingerprint_changes
 from gradloom.hf.loading import position_limit, quiet_transformers
-from gradloom.train.build import DTYPES, build_engine, build_optimizers
+from gradloom.train.build import DTYPES, attention_kernels, build_engine, build_optimizers
 from gradloom.train.config import flag, under_torchrun
 from gradloom.train.folder import RunFolder
 from gradloom.train.job import Job
@@ -56,6 +56,7 @@ def train_rank(job: Job, identity: dict[str, Any]) -> int:
             _check_ranks_agree(job, identity, folder, claim)
         for line in introduction(job):
             report.say(line)
+        stack.enter_context(attention_kernels(job))
         engine = build_engine(job)
         claim = engine.broadcast_object(claim, "the run's folder")
         if engine.rank and claim:
