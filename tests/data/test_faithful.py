@@ -49,6 +49,12 @@ def test_a_conversation_is_held_out_with_all_its_turns(load, tmp_path, tokenizer
     assert len(held) == 30 and not set(held) & set(trained)
 
 
+def test_a_held_out_file_is_not_trained_on_although_a_shell_glob_names_it(load, tmp_path):
+    first, second = (write_jsonl(tmp_path / f"{text}.jsonl", [{"text": text * 15}]) for text in "ab")
+    assert stream(load(first, second, eval_data=second)) == [*b"a" * 15, 256]
+    assert stream(load(first, second, eval_data=second, version=1)) == [*b"a" * 15, 256, *b"b" * 15, 256]
+
+
 def test_samples_grow_to_hold_the_longest_conversation(load, tmp_path):
     short = write_jsonl(tmp_path / "short.jsonl", [chat("Q", "A")])
     long = write_jsonl(tmp_path / "long.jsonl", [chat("Q", "A"), chat("Q", "A" * 279)])

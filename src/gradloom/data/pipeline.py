@@ -133,15 +133,9 @@ class _Loader:
         eval_sources = find_sources(config.eval_data, "--eval-data") if config.eval_data else []
         if any(source.weight is not None for source in eval_sources):
             raise UsageError("--eval-data takes no weights: all of it is scored, once. Remove them.")
-        held = {file.path.resolve() for source in eval_sources for file in source.files}
-        for source in sources if held else []:
-            both = [file for file in source.files if file.path.resolve() in held]
-            others = [file for file in source.files if file.named or file.path.resolve() not in held]
-            if others and len(others) < len(source.files):
-                source.notes.append(f"Not trained on, as held out: {abridged([f.name for f in both if not f.named])}.")
-                source.files, both = others, [file for file in both if file.named]
-            if still := [file.name for file in both]:
-                source.notes.append(f"Both trained on and held out, which flatters the result: {abridged(still)}.")
+        held_out = {file.path.resolve() for source in eval_sources for file in source.files}
+        for source in sources:
+            self._remove_held_out(source, held_out)
         if self._version > 1:
             for source in sources:
                 separate_splits(source, "--data")
@@ -150,6 +144,22 @@ class _Loader:
         if config.text_field and all(f.format in ("text", "megatron") for s in sources + eval_sources for f in s.files):
             raise UsageError(f"--text-field is {config.text_field!r}, but {sources[0].name} has no fields. Remove it.")
         return sources, eval_sources
+
+    def _remove_held_out(self, source: Source, held_out: set[Path]) -> None:
+        """Takes the files of --eval-data out of a training source, unless they are all that it has.
+
+        That includes files that the user has named, since a shell turns `--data *.jsonl` into such names.
+        """
+        shared = [file for file in source.files if file.path.resolve() in held_out]
+        removed = [file for file in shared if self._version > 1 or not file.named]
+        if 0 < len(removed) < len(source.files):
+            source.notes.append(f"Not trained on, as held out: {abridged([file.name for file in removed])}.")
+            gone = set(removed)
+            source.files = [file for file in source.files if file not in gone]
+            shared = [file for file in shared if file not in gone]
+        if shared:
+            names = abridged([file.name for file in shared])
+            source.notes.append(f"Both trained on and held out, which flatters the result: {names}.")
 
     def load(self, source: Source, shards: list[Shard], seq_len: int, is_training: bool) -> _Loaded:
         fraction = self._config.eval_fraction if is_training else 0.0
