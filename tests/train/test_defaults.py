@@ -16,6 +16,7 @@ import yaml
 from gradloom import UsageError
 from gradloom.cli.main import main
 from gradloom.core.errors import GradloomError
+from gradloom.data import byte_tokenizer
 from gradloom.train import rank
 from gradloom.train.folder import RunFolder
 from gradloom.train.job import prepare_job
@@ -130,6 +131,21 @@ def test_megatron_data_without_a_tokenizer_keeps_the_configs_tokens(settings, fi
     for changes in ({"data": (*data, *text)}, {"data": text, "continue_from": config.out}):
         with pytest.raises(UsageError, match="Name the tokenizer that made those tokens"):
             prepare_job(replace(config, out=None, **changes))
+
+
+def test_data_that_does_not_fit_the_saved_tokenizer_is_refused(settings, tmp_path):
+    llama(vocab_size=1000).save_pretrained(tmp_path / "start")
+    tokenizer = byte_tokenizer()
+    tokenizer.save_pretrained(tmp_path / "start")
+    data = (str(write_megatron(tmp_path / "corpus", [[list(range(800, 1000))]])),)
+    with pytest.raises(UsageError, match=r"holds the token 999, .* with --tokenizer"):
+        prepare_job(settings(model=str(tmp_path / "start"), data=data))
+
+    tokenizer.eos_token = tokenizer.chat_template = None
+    tokenizer.save_pretrained(tmp_path / "no_eos")
+    data = (str(write_jsonl(tmp_path / "pairs.jsonl", [{"prompt": "Question", "completion": "Answer"}] * 9)),)
+    with pytest.raises(UsageError, match="no token to stop on"):
+        prepare_job(settings(tokenizer=str(tmp_path / "no_eos"), data=data))
 
 
 @pytest.mark.parametrize("steps", [1, 2, 4])

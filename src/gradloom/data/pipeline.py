@@ -166,7 +166,7 @@ class _Loader:
         runs: dict[str, list[Windows | Packs]] = {"train": [], "eval": []}
         counts: Counter[str] = Counter()
         for shard in shards:
-            self._check_vocabulary(shard, source)
+            self._check_vocabulary(shard)
             meta = shard.entry.meta
             counts.update(meta["counts"], tokens=meta["text_tokens"] + meta["chat_tokens"])
             windows, rest = divmod(meta["text_tokens"], seq_len)
@@ -189,6 +189,8 @@ class _Loader:
             "held_out_samples": len(held_out),
             "padding": max(0.0, 1 - counts["train_filled"] / max(len(rows) * seq_len, 1)),
             "share": None,
+            "largest_token": max(shard.entry.meta["largest"][0] for shard in shards),
+            "has_endless_answers": any("endless" in shard.entry.meta["remarks"] for shard in shards),
             "notes": source.notes + _notes(shards),
         }
         return _Loaded(shards, rows, held_out, stats)
@@ -207,7 +209,7 @@ class _Loader:
             rows.append(Packs(tokens.folder, plan.folder, split, meta["dtype"], plan.meta[f"{split}_rows"], seq_len))
         return plan.meta
 
-    def _check_vocabulary(self, shard: Shard, source: Source) -> None:
+    def _check_vocabulary(self, shard: Shard) -> None:
         token, (number, line) = shard.entry.meta["largest"]
         file = shard.files[number]
         if token >= self._vocab_size:
@@ -219,9 +221,6 @@ class _Loader:
                 f"{where}: the token {token:,} is outside the model's vocabulary of {self._vocab_size:,}. {remedy} "
                 f"Use a model and tokenizer that match the data, or set vocab_size to {token + 1} or more."
             )
-        note = "The tokens are not this tokenizer's. Name theirs with --tokenizer, so that it is saved with the model."
-        if file.format == "megatron" and token >= self._tokenizer_size and note not in source.notes:
-            source.notes.append(note)
 
 
 def _notes(shards: list[Shard]) -> list[str]:

@@ -123,6 +123,8 @@ def prepare_job(given: TrainConfig, *, held_out_only: bool = False, data_version
         in_place = resumes and goes_on_in_place(config.out, config.continue_from)
         if in_place and fingerprint.fingerprint_changes(record["data"], data.fingerprint):
             data = load(data_version, True)
+    if tokenizer is not None and not resumes and not held_out_only:
+        _check_tokenizer_fits(tokenizer, data)
     config = replace(config, seq_len=data.seq_len)
     if not held_out_only and data.samples_per_epoch < config.global_batch_size:  # Only the default can be too large.
         config = replace(config, global_batch_size=data.samples_per_epoch // smallest_batch * smallest_batch)
@@ -159,6 +161,22 @@ def prepare_job(given: TrainConfig, *, held_out_only: bool = False, data_version
         notes=tuple(notes),
         pipeline=pipeline,
     )
+
+
+def _check_tokenizer_fits(tokenizer: Any, data: Dataset) -> None:
+    """Refuses data from which the model would learn what its saved tokenizer can't read, or never learn to stop."""
+    for source in data.stats["train"]:
+        largest = source["largest_token"]
+        if largest >= len(tokenizer) and largest > max(tokenizer.get_vocab().values()):
+            raise UsageError(
+                f"{source['name']} holds the token {largest:,}, which the tokenizer that would be saved with the model "
+                "doesn't have. Name the tokenizer that made those tokens with --tokenizer."
+            )
+        if source["has_endless_answers"]:
+            raise UsageError(
+                f"The answers in {source['name']} end in no token to stop on, so the model would never stop. Set an "
+                "eos_token in a copy of the tokenizer, and name that with --tokenizer."
+            )
 
 
 def _describe_pipeline(model: Any, config: ResolvedConfig) -> str:
