@@ -1,7 +1,7 @@
 """What gradloom 0.1.0 wrote still loads. Its exports have the names of the model in memory."""
 
 import shutil
-from dataclasses import asdict
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -11,7 +11,8 @@ import gradloom
 from gradloom.checkpoint.source import weights_for
 from gradloom.cli.main import main
 from gradloom.hf.assembly import assemble
-from gradloom.hf.loading import find_model, for_resuming
+from gradloom.hf.loading import find_model
+from gradloom.train.record import unrecorded_build
 from tests.checkpoint.architectures import tiny_model
 from tests.checkpoint.common import assert_same, engine_for, files, tensors_in
 
@@ -65,13 +66,11 @@ def test_an_old_export_is_replaced(tmp_path):
 def test_an_old_run_of_a_multimodal_model_is_built_as_it_was_and_exports_whole(tmp_path):
     tiny_model("qwen3_5", "AutoModelForImageTextToText").save_pretrained(tmp_path / "source")
     source = find_model(str(tmp_path / "source"))
-    old = for_resuming(source, OLD / "checkpoint")
+    old = replace(source, build=unrecorded_build(OLD / "checkpoint"))
     model = assemble(old)[0]
     assert type(model).__name__ == "Qwen3_5ForCausalLM" and all(param.requires_grad for param in model.parameters())
     engine = engine_for(old)
     engine.export(tmp_path / "out")
     assert_same(tensors_in(tmp_path / "out"), tensors_in(tmp_path / "source"))
-    engine.save(tmp_path / "next", extra={"build": asdict(old.build)})
-    assert for_resuming(source, tmp_path / "next") == old
     engine_for(source).save(tmp_path / "new")
-    assert for_resuming(source, tmp_path / "new") == source
+    assert unrecorded_build(tmp_path / "new") == source.build

@@ -18,7 +18,6 @@ from gradloom.checkpoint.export.documents import CONFIG, GENERATION, keep_stop_t
 from gradloom.checkpoint.export.saved import SavedModel
 from gradloom.checkpoint.folders import RECIPE_FILE, TOKENIZER_FOLDER, locate, newest_checkpoint
 from gradloom.checkpoint.lazy import WEIGHT_FILES
-from gradloom.checkpoint.reader import read_extra
 from gradloom.checkpoint.source import has_memory_names, without_quantisation
 from gradloom.core.errors import UsageError, first_line
 from gradloom.hf import hub
@@ -224,22 +223,6 @@ def with_vocabulary(source: ModelSource, size: int) -> ModelSource:
                 setattr(part, key, size)
     text.vocab_size = size
     return replace(source, config=config, added_rows=source.added_rows + size - old if source.weights else 0)
-
-
-def for_resuming(source: ModelSource, checkpoint: Path) -> ModelSource:
-    """The source as the run that saved `checkpoint` built it. Call it before `fit_tokenizer`.
-
-    This is the one place that upgrades a run's record from before it had a "build".
-    """
-    record = read_extra(checkpoint)
-    if isinstance(record, dict) and "build" in record:
-        return replace(source, build=Build(**record["build"]))
-    # 0.2.0 marked the runs that 0.1.0 had begun among its export recipes, and 0.1.0 marked nothing.
-    recipes = SavedModel(checkpoint).recipes
-    if "version" not in recipes and recipes.get("legacy", True):
-        build = Build(causal_lm_class=True, train_towers=True, adapt_routers=True, grow_vocabulary=False)
-        return replace(source, build=build)
-    return source
 
 
 def _read_json(file: Path) -> dict[str, Any]:

@@ -19,9 +19,9 @@ from gradloom.data.shards import BUILT_IN_DATA
 from gradloom.data.sources import abridged, formats_of
 from gradloom.fp8 import choice
 from gradloom.hf.loading import (
+    Build,
     ModelSource,
     find_model,
-    for_resuming,
     load_tokenizer,
     position_limit,
     quiet_transformers,
@@ -340,7 +340,7 @@ def _model_and_tokenizer(config: TrainConfig, earlier: Path | None, record: dict
     fitted = byte_tokenizer() if tokenizer is None else tokenizer
     source = source or _built_in_model(len(fitted))
     if earlier:
-        source = for_resuming(source, earlier)
+        source = replace(source, build=Build(**record["build"]))
     # A stored run may have grown its vocabulary for the byte tokenizer, although its data was already tokens.
     if tokenizer is not None or (record and record["model"].get("vocab_size") == len(fitted)):
         source = fit_tokenizer(source, fitted)

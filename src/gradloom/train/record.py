@@ -1,13 +1,15 @@
 """Reading what a checkpoint records of its run. `gradloom.train.resume` writes that record."""
 
 from contextlib import suppress
-from dataclasses import fields
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
+from gradloom.checkpoint.export.saved import SavedModel
 from gradloom.checkpoint.folders import list_checkpoints, local_folder, newest_checkpoint
 from gradloom.checkpoint.reader import read_extra
 from gradloom.core.errors import DamagedCheckpoint, UsageError
+from gradloom.hf.loading import Build
 from gradloom.train.config import OptimizerOptions
 from gradloom.train.folder import RunFolder
 
@@ -31,7 +33,7 @@ _TEXT_MARKS = ("bos_token_id", "eos_token_id")
 
 
 def run_record(checkpoint: Path, extra: Any) -> dict[str, Any]:
-    """A checkpoint's record in today's form, whichever release wrote it."""
+    """A checkpoint's record in today's form, whichever release wrote it. This is the only place that upgrades one."""
     if not isinstance(extra, dict) or "gradloom_train" not in extra:
         raise UsageError(
             f"{checkpoint} was not written by `gradloom train`, so it can't be resumed. Name another --out, and to "
@@ -44,7 +46,20 @@ def run_record(checkpoint: Path, extra: Any) -> dict[str, Any]:
     if "has_tokenizer" not in extra and extra["weights"] is None:
         # These were the byte tokenizer's even where the data had other tokens, and they don't affect training.
         record["model"] = {key: value for key, value in extra["model"].items() if key not in _TEXT_MARKS}
+    if "build" not in extra:
+        record["build"] = asdict(unrecorded_build(checkpoint))
     return record
+
+
+def unrecorded_build(checkpoint: Path) -> Build:
+    """How a run built its model before runs recorded that.
+
+    0.2.0 marked the runs that 0.1.0 had begun among its export recipes, and 0.1.0 marked nothing.
+    """
+    recipes = SavedModel(checkpoint).recipes
+    if "version" not in recipes and recipes.get("legacy", True):
+        return Build(causal_lm_class=True, train_towers=True, adapt_routers=True, grow_vocabulary=False)
+    return Build()
 
 
 def earlier_run(out: str | None, continue_from: str | None) -> tuple[Path | None, dict[str, Any]]:
