@@ -22,7 +22,7 @@ ORDER = [
     ["loss"],
     ["hf"],
     ["audit"],
-    ["data"],
+    ["data", "launch"],
     ["train"],
     ["planner", "testing"],
     ["doctor"],

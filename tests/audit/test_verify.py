@@ -243,7 +243,7 @@ def test_the_references_muon_is_torchs():
 
 
 def test_a_model_that_the_host_cannot_hold_is_refused(flags, capsys):
-    with patch.object(memory, "host_memory", lambda: 1000), patch("gradloom.train.launch.launch") as launch:
+    with patch.object(memory, "host_memory", lambda: 1000), patch("gradloom.train.job.Job.launch") as launch:
         assert main(["verify", *flags]) == 2
         with pytest.raises(UsageError, match="GiB of host memory"):
             verify(Net(), loss_fn, batches())

@@ -43,14 +43,13 @@ print("sum", mesh.host.combine(mesh.rank + 1, int.__add__, "ranks"))
 LOCAL_RANKS = """
 import os
 from pathlib import Path
-from types import SimpleNamespace
 
 import torch.distributed as dist
 
 from gradloom import Layout
 from gradloom.comm.mesh import Mesh
 from gradloom.testing import RankPool
-from gradloom.train.rendezvous import process_group
+from gradloom.launch.rendezvous import World, process_group
 
 
 def listening():
@@ -63,8 +62,7 @@ def listening():
 if __name__ == "__main__":
     with RankPool() as pool:
         print(*pool.run(2, listening))
-    job = SimpleNamespace(world_size=1, config=SimpleNamespace(timeout=20, device="cpu"))
-    with process_group(job, dist.HashStore(), 0, 0):
+    with process_group(World(size=1, device="cpu", timeout=20), dist.HashStore(), 0, 0):
         print(listening())
 """
 

@@ -37,7 +37,7 @@ def checks(tmp_path_factory):
         ("replayed", "passed", "of its tolerance"),
         ("not-replayed", "failed", "did not replay a graph"),
         ("hang", "timed_out", "rank 1: still running in sleep_for_ever (planted.py:"),
-        ("die", "failed", "rank 1: its worker died of signal 9"),
+        ("die", "failed", "rank 1: its worker was killed by SIGKILL"),
         ("throw", "failed", "rank 1: RuntimeError: CUDA error: an illegal memory access was encountered;"),
         ("last", "passed", ""),
         ("exit", "passed", "cleanly"),
@@ -80,7 +80,7 @@ def test_under_torchrun(tmp_path):
     code, output, report = command(tmp_path / "report.json", *TORCHRUN, *PLANTED, "--device=cpu", "--include", *names)
     assert code == 1 and output.count("NOT all is well") == 1
     assert [statuses(report)[name] for name in [*names, "exit"]] == ["failed", "timed_out", "failed", *["passed"] * 2]
-    assert report["checks"]["die"]["detail"].startswith("rank 1: its worker died")
+    assert report["checks"]["die"]["detail"].startswith("rank 1: its worker was killed")
     assert [rank["rank"] for rank in report["ranks"] if rank["versions"]["torch"]] == [0, 1]
 
 

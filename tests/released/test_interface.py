@@ -21,8 +21,6 @@ def test_the_trainer_uses_only_the_documented_engine():
     api = (HERE.parents[1] / "docs/api.md").read_text(encoding="utf-8")
     for path in (Path(gradloom.__file__).parent / "train").glob("*.py"):
         source = path.read_text(encoding="utf-8")
-        if path.name == "rendezvous.py":  # The ranks' start, before any engine, has the same deadlines.
-            source = re.sub(r"from gradloom\.comm\.(network|start|watchdog) .*", "", source)
         assert not re.search(r"from gradloom\.(comm|grads|sharding|optim|engine)\b", source), path.name
         for node in ast.walk(ast.parse(source)):
             if isinstance(node, ast.Attribute) and ast.unparse(node.value) in ("engine", "self.engine"):

@@ -20,7 +20,6 @@ from gradloom.data import byte_tokenizer
 from gradloom.train import rank
 from gradloom.train.folder import RunFolder
 from gradloom.train.job import prepare_job
-from gradloom.train.launch import launch
 from gradloom.train.loop import Loop
 from gradloom.train.resume import identify
 from gradloom.train.run import train
@@ -114,7 +113,7 @@ def _interfaces(job):
 def test_local_ranks_listen_only_on_loopback(settings, monkeypatch, nproc):
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         monkeypatch.delenv(name, raising=False)
-    assert launch(_interfaces, prepare_job(settings(nproc=nproc))) == ("lo", "lo")
+    assert prepare_job(settings(nproc=nproc)).launch(_interfaces) == ("lo", "lo")
 
 
 def test_megatron_data_without_a_tokenizer_keeps_the_configs_tokens(settings, files, tmp_path):

@@ -14,7 +14,6 @@ import torch.distributed as dist
 from gradloom.core.errors import GradloomError, RankError
 from gradloom.train.config import TrainConfig
 from gradloom.train.job import prepare_job
-from gradloom.train.launch import launch
 from gradloom.train.run import train
 from tests.train.support import (
     assert_same_run,
@@ -97,7 +96,7 @@ def _fail_on_rank_one(job):
 
 def test_the_failing_ranks_error_is_the_one_shown(settings):
     with pytest.raises(GradloomError, match=r"(?s)^Rank 1 failed.*_fail_on_rank_one.*KeyError: 'the real cause'$"):
-        launch(_fail_on_rank_one, prepare_job(settings(nproc=2)))
+        prepare_job(settings(nproc=2)).launch(_fail_on_rank_one)
 
 
 @pytest.mark.parametrize(

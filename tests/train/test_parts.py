@@ -11,12 +11,12 @@ import torch.distributed as dist
 from torch.utils.flop_counter import FlopCounterMode
 
 from gradloom.core.errors import GradloomError, RankError
+from gradloom.launch.rendezvous import fresh_prefix
 from gradloom.train import meter
 from gradloom.train.config import TrainConfig
 from gradloom.train.curves import draw_curves
 from gradloom.train.display import Display
 from gradloom.train.folder import MetricsFile
-from gradloom.train.rendezvous import fresh_prefix
 from gradloom.train.schedule import learning_rate, step_seed
 from tests.train.support import llama
 

@@ -15,7 +15,6 @@ from transformers import MixtralConfig
 from gradloom.core.errors import GradloomError, RankError
 from gradloom.train.config import TrainConfig
 from gradloom.train.job import prepare_job
-from gradloom.train.launch import launch
 from gradloom.train.run import train
 from tests.train.support import (
     TINY,
@@ -185,7 +184,7 @@ def _stall_when_done(job):
 @pytest.mark.thorough
 def test_a_rank_that_stalls_after_its_last_collective_is_named(settings):
     with pytest.raises(RankError, match="No answer from rank 1, which stalled after the others had finished"):
-        launch(_stall_when_done, prepare_job(settings(nproc=2, timeout=10.0)))
+        prepare_job(settings(nproc=2, timeout=10.0)).launch(_stall_when_done)
 
 
 def test_a_rank_that_stalls_at_start_up_is_named(settings):

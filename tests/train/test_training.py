@@ -198,8 +198,8 @@ def test_watching_a_run_changes_no_bit_of_it(settings):
     ],
 )
 def test_bad_input_is_one_message_before_ranks_start(settings, tmp_path, capsys, monkeypatch, changes, message):
-    monkeypatch.setattr("gradloom.train.run.launch", lambda *args: pytest.fail("ranks were started"))
-    monkeypatch.setattr("gradloom.train.launch.rank_server", nullcontext)
+    monkeypatch.setattr("gradloom.train.job.Job.launch", lambda *args: pytest.fail("ranks were started"))
+    monkeypatch.setattr("gradloom.cli.train.fork_server", lambda needed: nullcontext())
     config = settings(**changes)
     (tmp_path / "run.yaml").write_text(dump_settings(config))
     assert main(["train", "--config", str(tmp_path / "run.yaml")]) == 2

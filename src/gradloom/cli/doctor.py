@@ -5,15 +5,15 @@ import time
 import tyro
 
 from gradloom.doctor.config import DoctorConfig
-from gradloom.train.config import TrainConfig
-from gradloom.train.launch import rank_server
+from gradloom.launch.environment import under_torchrun
+from gradloom.launch.workers import fork_server
 
 
 def main(argv: list[str]) -> int:
     began = time.monotonic()
     config = tyro.cli(DoctorConfig, args=argv, prog="gradloom doctor", config=(tyro.conf.DisallowNone,))
     config.check()
-    with rank_server(TrainConfig()):
+    with fork_server(needed=not under_torchrun()):
         from gradloom.doctor.run import examine
 
         return 0 if examine(config, began) else 1

@@ -3,13 +3,14 @@
 import contextlib
 import json
 import math
-import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from gradloom.cli.flags import check_data_paths, parse_config
 from gradloom.core.errors import UsageError
+from gradloom.launch.environment import is_main_process
+from gradloom.launch.workers import fork_server
 from gradloom.train.config import OptimizerOptions, OutputOptions, TrainConfig
 
 if TYPE_CHECKING:
@@ -37,19 +38,17 @@ def main(argv: list[str]) -> int:
     given = parse_config(EvalConfig, argv, prog="gradloom eval", leave_out=(OptimizerOptions, OutputOptions))
     config = _for_scoring(given)
     check_data_paths(config)
-    from gradloom.train.launch import launch, rank_server, under_torchrun
-
-    with rank_server(config):
+    with fork_server(needed=config.starts_ranks):
         from gradloom.data.report import summary_lines
         from gradloom.train.job import prepare_job
 
         job = prepare_job(config, held_out_only=True, data_version=_data_version(given))
         stats: dict[str, Any] = job.data.stats | ({"train": []} if config.eval_data else {})
-        first = not under_torchrun() or os.environ["RANK"] == "0"
-        for line in (*summary_lines(stats), *(f"Note: {note}" for note in job.notes)) if first else ():
-            print(line, flush=True)
-        result = launch(_score, job)
-    if first:
+        if is_main_process():
+            for line in (*summary_lines(stats), *(f"Note: {note}" for note in job.notes)):
+                print(line, flush=True)
+        result = job.launch(_score)
+    if is_main_process():
         _deliver(result, config.json)
     return 0
 
@@ -98,10 +97,10 @@ def _for_scoring(config: EvalConfig) -> EvalConfig:
 
 
 def _score(job: "Job") -> dict[str, Any]:
-    from gradloom.train.build import attention_kernels, build_engine
+    from gradloom.train.build import build_engine
     from gradloom.train.held_out import held_out_loss
 
-    with attention_kernels(job), contextlib.closing(build_engine(job, frozen=True)) as engine:
+    with contextlib.closing(build_engine(job, frozen=True)) as engine:
         loss, tokens = map(float, held_out_loss(job, engine))
     samples = min(job.data.eval_samples, job.config.eval_samples or job.data.eval_samples)
     return {"loss": loss, "scored_tokens": int(tokens), "samples": samples, "seq_len": job.config.seq_len}

@@ -1,6 +1,7 @@
 """`gradloom train`."""
 
 from gradloom.cli.flags import Settings, check_data_paths, parse_config
+from gradloom.launch.workers import fork_server
 from gradloom.train.config import TrainConfig
 
 
@@ -15,9 +16,7 @@ def _inherited(given: Settings) -> Settings:
 def main(argv: list[str]) -> int:
     config = parse_config(TrainConfig, argv, prog="gradloom train", inherit=_inherited)
     check_data_paths(config)
-    from gradloom.train.launch import rank_server
-
-    with rank_server(config):
+    with fork_server(needed=config.starts_ranks):
         from gradloom.train.run import train
 
         return train(config)

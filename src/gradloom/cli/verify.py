@@ -11,7 +11,9 @@ from typing import TYPE_CHECKING, cast
 
 from gradloom.cli.flags import check_data_paths, parse_config
 from gradloom.cli.reports import ReportOptions
-from gradloom.train.config import OutputOptions, TrainConfig, flag, under_torchrun
+from gradloom.launch.environment import under_torchrun
+from gradloom.launch.workers import fork_server
+from gradloom.train.config import OutputOptions, TrainConfig, flag
 
 if TYPE_CHECKING:
     from torch import nn
@@ -54,9 +56,7 @@ def main(argv: list[str]) -> int:
     if config.balance in ("global", "bias"):
         print(f"Plain PyTorch has no --balance {config.balance}, so gradloom verify runs without.", file=sys.stderr)
         config = replace(config, balance=None, balance_rate=None)
-    from gradloom.train.launch import launch, rank_server
-
-    with rank_server(config):
+    with fork_server(needed=config.starts_ranks):
         from gradloom.audit.verify.memory import check_memory
         from gradloom.train.job import prepare_job
 
@@ -68,7 +68,7 @@ def main(argv: list[str]) -> int:
             world_size=job.world_size,
             local_ranks=int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if under_torchrun() else job.world_size,
         )
-        report = launch(_verify_rank, job)
+        report = job.launch(_verify_rank)
     if isinstance(report, bool):
         return 0 if report else 1
     return config.deliver(report)

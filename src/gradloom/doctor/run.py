@@ -1,7 +1,6 @@
 """A whole run: which check comes next, for how long, and when the workers must be replaced."""
 
 import os
-import socket
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
@@ -9,7 +8,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
-import torch
 import torch.distributed as dist
 
 from gradloom.core.errors import RankError, UsageError
@@ -18,11 +16,11 @@ from gradloom.doctor.checks import Check, all_checks, select
 from gradloom.doctor.config import DoctorConfig
 from gradloom.doctor.report import DoctorReport, Result, merge
 from gradloom.doctor.supervisor import Order, Supervisor
-from gradloom.train.config import under_torchrun
-from gradloom.train.rendezvous import torchrun_store
-from gradloom.train.signals import StopRequest, stop_requests
+from gradloom.launch.environment import StopRequest, is_main_process, stop_requests, torchrun_world_size, under_torchrun
+from gradloom.launch.rendezvous import LOOPBACK, start_local_store, torchrun_store, visible_gpus
 
-_START_SECONDS, _EXIT_SECONDS = 120.0, 30.0
+_START_SECONDS = 120.0
+_EXIT_SECONDS = 30.0
 _SPARE_SECONDS = 10.0
 """The end of the time limit, which is kept for ending the workers."""
 _MOST_RANKS_ON_A_GPU = 4
@@ -33,7 +31,7 @@ def examine(config: DoctorConfig, began: float, plan: Callable[[int, int], list[
     """Run the checks that `plan` lists for a job's ranks and its ranks per node. Returns whether all is well."""
     device, size = _device_and_size(config)
     checks = select(plan(size, int(os.environ.get("LOCAL_WORLD_SIZE", size))), config.include, config.exclude)
-    if under_torchrun() and int(os.environ["RANK"]):
+    if not is_main_process():
         with _supervising(config, size) as (supervisor, _):
             return supervisor.follow(time.monotonic() + config.time_limit + _START_SECONDS)
     report = DoctorReport(config, device, size, ["start", "connect", *(check.name for check in checks), "exit"], began)
@@ -49,14 +47,11 @@ def examine(config: DoctorConfig, began: float, plan: Callable[[int, int], list[
 
 
 def _device_and_size(config: DoctorConfig) -> tuple[str, int]:
-    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    gpus = visible_gpus()
     device = config.device or ("cuda" if gpus else "cpu")
     if under_torchrun():
         # A node without its GPUs is a finding, for the report.
-        size = int(os.environ["WORLD_SIZE"])
-        if config.nproc not in (None, size, int(os.environ.get("LOCAL_WORLD_SIZE", size))):
-            raise UsageError(f"torchrun has started {size} ranks, not --nproc {config.nproc}. Leave --nproc out.")
-        return device, size
+        return device, torchrun_world_size(config.nproc)
     if device == "cpu":
         return device, config.nproc or 2
     if not gpus:
@@ -73,13 +68,12 @@ def _device_and_size(config: DoctorConfig) -> tuple[str, int]:
 def _supervising(config: DoctorConfig, size: int) -> Iterator[tuple[Supervisor, StopRequest]]:
     if under_torchrun():
         store, index = torchrun_store(min(config.time_limit, _START_SECONDS))
-        address, local = (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])), os.environ.get("LOCAL_RANK", 0)
-        ranks = [worker.Rank(index=index, size=size, local_index=int(local), store=address, alone=False)]
+        address = (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+        local_index = int(os.environ.get("LOCAL_RANK", 0))
+        ranks = [worker.Rank(index=index, size=size, local_index=local_index, store=address, alone=False)]
     else:
-        # Given no socket, the store would listen on every interface.
-        listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
-        host, port = address = listener.getsockname()
-        store = dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+        store = start_local_store()
+        address = (LOOPBACK, store.port)
         ranks = [worker.Rank(index=i, size=size, local_index=i, store=address, alone=True) for i in range(size)]
     with stop_requests() as stop:
         supervisor = Supervisor(ranks, store, stop)
@@ -116,7 +110,7 @@ class _Run:
             self._report.add(check.name, self._check(check))
         self._spare /= 3
         if self._warm or self._over:
-            self._report.add("exit", self._run(Order(worker.leave, _EXIT_SECONDS)))
+            self._report.add("exit", self._run(Order(worker.leave, _EXIT_SECONDS, last=True)))
         else:
             self._report.add("exit", Result("skipped", "the last check ended the workers"))
 

@@ -5,7 +5,6 @@ one supervisor has all the workers. Under torchrun each has one: rank 0's posts 
 the others carry them out and post their answers.
 """
 
-import multiprocessing
 import os
 import pickle
 import re
@@ -13,16 +12,17 @@ import signal
 import tempfile
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from typing import IO, Any
 
 import torch
 
 from gradloom.core.errors import RankError
 from gradloom.doctor.report import Answer
-from gradloom.doctor.worker import Job, Rank, leave, serve
-from gradloom.train.signals import StopRequest
+from gradloom.doctor.worker import Job, Rank, attempt, describe_error, isolated
+from gradloom.launch.environment import StopRequest
+from gradloom.launch.workers import COMMAND_PRELOAD, JobRaised, WorkerEvent, WorkerExited, WorkerPool, describe_exit
 
 _POLL_SECONDS = 0.05
 _GRACE_SECONDS = 3.0
@@ -37,75 +37,30 @@ class Order:
     job: Job
     seconds: float
     fresh: bool = False
-    """Replace the workers first."""
-
-
-class _Worker:
-    def __init__(self, rank: Rank) -> None:
-        # CUDA is unusable in a forked child if any import so much as counts the GPUs.
-        context: Any = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
-        context.set_forkserver_preload(["gradloom.train.preload"])
-        self._log = tempfile.NamedTemporaryFile("r", errors="replace", prefix="gradloom-doctor-")  # noqa: SIM115
-        self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=serve, args=(theirs, rank, self._log.name), name=f"rank {rank.index}")
-        self._process.start()
-        theirs.close()
-
-    def send(self, job: Job) -> None:
-        self._log.read()
-        with suppress(OSError):  # `answer` finds that it has died.
-            self._pipe.send_bytes(pickle.dumps(job))
-
-    def answer(self, job: Job) -> Answer | None:
-        with suppress(EOFError, OSError):
-            if self._pipe.poll():
-                answer = self._pipe.recv()
-                return answer if answer.end == "passed" else replace(answer, log=self._tail())
-        if (code := self._process.exitcode) is None:
-            return None
-        if code == 0 and job is leave:
-            return Answer("passed", "the workers ended cleanly")
-        how = f"died of signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
-        return Answer("died", f"its worker {how}", log=self._tail())
-
-    def signal(self, number: int) -> None:
-        with suppress(ProcessLookupError):
-            if self._process.exitcode is None:
-                os.kill(self._process.pid, number)
-
-    def stuck(self) -> Answer:
-        """Call after SIGUSR1, on which a worker writes its stack."""
-        log = self._tail()
-        frames = re.findall(r'most recent call first\):\n +File "(.*)", line (\d+) in (.*)', log)
-        where = "".join(f" in {name} ({os.path.basename(path)}:{line})" for path, line, name in frames[-1:])
-        return Answer("stuck", f"still running{where}", log=log)
-
-    def _tail(self) -> str:
-        before, heading, stack = self._log.read().rpartition("Stack (most recent call first)")
-        return before[-_LOG_CHARACTERS:] + heading + (stack[:_LOG_CHARACTERS] if heading else stack[-_LOG_CHARACTERS:])
-
-    def close(self, deadline: float) -> None:
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.join(max(0.0, deadline - time.monotonic()))
-        self._pipe.close()
-        self._log.close()
+    """The workers are replaced first."""
+    last: bool = False
+    """The workers exit afterwards, and their exit codes are the answers."""
 
 
 class Supervisor:
     def __init__(self, ranks: Sequence[Rank], store: Any, stop: StopRequest) -> None:
-        self._ranks, self._store, self._stop = ranks, store, stop
-        self._workers: dict[int, _Worker] = {}
-        self._others = range(len(ranks), ranks[0].size)
-        self._number = 0
+        self._ranks = ranks
+        self._remote_ranks = range(len(ranks), ranks[0].size)
+        self._store = store
+        self._stop = stop
+        self._workers = WorkerPool(COMMAND_PRELOAD, spawn=torch.cuda.is_available())
+        self._logs: dict[int, IO[str]] = {}
+        """Each worker's standard error."""
+        self._order_number = 0
 
     def lead(self, order: Order) -> dict[int, Answer]:
         """On rank 0: have all supervisors carry out an order, and return each rank's answer."""
         self._post(order)
         deadline = time.monotonic() + order.seconds + _ANSWER_SECONDS
         answers = self._carry_out(order)
-        keys = {rank: f"answer/{self._number}/{rank}" for rank in self._others}
-        self._wait(lambda: self._store.check(list(keys.values())), deadline if keys else 0.0)
+        keys = {rank: f"answer/{self._order_number}/{rank}" for rank in self._remote_ranks}
+        if keys:
+            self._wait(lambda: self._store.check(list(keys.values())), deadline)
         for rank, key in keys.items():
             came = self._store.check([key])
             answers[rank] = pickle.loads(self._store.get(key)) if came else Answer("silent", "no answer from its node")
@@ -115,61 +70,94 @@ class Supervisor:
         """On rank 0, once the report is written: torchrun ends all ranks as soon as one exits with an error."""
         self._post(ok)
         # The store may live in this process.
-        self._wait(lambda: self._store.add("left", 0) == len(self._others), time.monotonic() + 1.0)
+        self._wait(lambda: self._store.add("left", 0) == len(self._remote_ranks), time.monotonic() + 1.0)
 
     def follow(self, deadline: float) -> bool:
         """On the other ranks: carry out orders. Returns whether all is well."""
         while True:
-            self._number += 1
-            if not self._wait(lambda: self._store.check([f"order/{self._number}"]), deadline):
+            self._order_number += 1
+            if not self._wait(lambda: self._store.check([f"order/{self._order_number}"]), deadline):
                 raise RankError("The run was stopped." if self._stop.signal else "Rank 0 has stopped answering.")
-            order = pickle.loads(self._store.get(f"order/{self._number}"))
+            order = pickle.loads(self._store.get(f"order/{self._order_number}"))
             if isinstance(order, bool):
                 self._store.add("left", 1)
                 return order
             for rank, answer in self._carry_out(order).items():
                 if self._stop.signal:
                     answer = Answer("silent", "a signal stopped its node")
-                    self._store.set(f"broken/{self._number}", "")
-                self._store.set(f"answer/{self._number}/{rank}", pickle.dumps(answer))
+                    self._store.set(f"broken/{self._order_number}", "")
+                self._store.set(f"answer/{self._order_number}/{rank}", pickle.dumps(answer))
 
     def kill(self) -> None:
-        for worker in self._workers.values():
-            worker.signal(signal.SIGKILL)
-        deadline = time.monotonic() + 2.0  # One that is stuck in the driver may never go.
-        while self._workers:
-            self._workers.popitem()[1].close(deadline)
+        self._workers.kill(timeout=2.0)
+        while self._logs:
+            self._logs.popitem()[1].close()
 
     def _post(self, order: Order | bool) -> None:
-        self._number += 1
-        self._store.set(f"order/{self._number}", pickle.dumps(order))
+        self._order_number += 1
+        self._store.set(f"order/{self._order_number}", pickle.dumps(order))
+
+    def _restart_workers(self) -> None:
+        self.kill()
+        for rank in self._ranks:
+            log = tempfile.NamedTemporaryFile("r", errors="replace", prefix="gradloom-doctor-")  # noqa: SIM115
+            self._logs[rank.index] = log
+            self._workers.start(rank.index, partial(isolated, rank, log.name))
 
     def _carry_out(self, order: Order) -> dict[int, Answer]:
-        deadline, broken = time.monotonic() + order.seconds, f"broken/{self._number}"
+        """Runs the order on this supervisor's workers. A failure on any node shortens the wait on all."""
+        deadline = time.monotonic() + order.seconds
+        broken_key = f"broken/{self._order_number}"
         if order.fresh:
-            self.kill()
-            for rank in self._ranks:
-                self._workers[rank.index] = _Worker(rank)
-        for worker in self._workers.values():
-            worker.send(order.job)
+            self._restart_workers()
+        for log in self._logs.values():
+            log.read()
+        self._workers.submit(self._logs, order.job if order.last else partial(attempt, order.job), last=order.last)
         answers: dict[int, Answer] = {}
-        waiting = dict(self._workers)
 
-        def finished() -> bool:
-            for rank, worker in list(waiting.items()):
-                if answer := worker.answer(order.job):
-                    answers[rank] = answer
-                    del waiting[rank]
-                    if answer.end in ("raised", "died") and not order.fresh:  # No rank waits for another to start.
-                        self._store.set(broken, "")
-            return not waiting
+        def all_answered() -> bool:
+            while event := self._workers.next_event(timeout=0.0):
+                if event.rank not in answers and (answer := self._answer(event, order)):
+                    answers[event.rank] = answer
+                    # Fresh workers don't wait for each other to start.
+                    if answer.end in ("raised", "died") and not order.fresh:
+                        self._store.set(broken_key, "")
+            return len(answers) == len(self._logs)
 
-        self._wait(lambda: finished() or self._store.check([broken]), deadline)
-        if not self._wait(finished, min(deadline, time.monotonic() + _GRACE_SECONDS)):
-            for worker in waiting.values():
-                worker.signal(signal.SIGUSR1)
+        self._wait(lambda: all_answered() or self._store.check([broken_key]), deadline)
+        self._wait(all_answered, min(deadline, time.monotonic() + _GRACE_SECONDS))
+        if stuck := sorted(self._logs.keys() - answers.keys()):
+            self._workers.signal(signal.SIGUSR1, stuck)  # Each writes its stack to its log.
             time.sleep(0.5)
-        return answers | {rank: worker.stuck() for rank, worker in waiting.items()}
+        return answers | {rank: self._stuck_answer(rank) for rank in stuck}
+
+    def _answer(self, event: WorkerEvent, order: Order) -> Answer | None:
+        """The answer that an event amounts to, or None if the worker's exit is still to come."""
+        if isinstance(event, WorkerExited):
+            code = self._workers.exit_code(event.rank, timeout=_GRACE_SECONDS)
+            if code == 0 and order.last:
+                return Answer("passed", "the workers ended cleanly")
+            return Answer("died", f"its worker {describe_exit(code)}", log=self._log_tail(event.rank))
+        if isinstance(event, JobRaised):
+            return Answer("raised", describe_error(event.error), log=self._log_tail(event.rank) + event.traceback)
+        if order.last:
+            return None
+        return event.value if event.value.end == "passed" else replace(event.value, log=self._log_tail(event.rank))
+
+    def _stuck_answer(self, rank: int) -> Answer:
+        log = self._log_tail(rank)
+        frames = re.findall(r'most recent call first\):\n +File "(.*)", line (\d+) in (.*)', log)
+        if not frames:
+            return Answer("stuck", "still running", log=log)
+        path, line, function = frames[-1]
+        return Answer("stuck", f"still running in {function} ({os.path.basename(path)}:{line})", log=log)
+
+    def _log_tail(self, rank: int) -> str:
+        """The end of what the worker wrote during this order, with the innermost frames of a stack dump."""
+        before, heading, after = self._logs[rank].read().rpartition("Stack (most recent call first)")
+        if not heading:
+            return after[-_LOG_CHARACTERS:]
+        return before[-_LOG_CHARACTERS:] + heading + after[:_LOG_CHARACTERS]
 
     def _wait(self, done: Callable[[], bool], deadline: float) -> bool:
         while time.monotonic() < deadline and not self._stop.signal:

@@ -2,22 +2,18 @@
 
 import faulthandler
 import gc
-import multiprocessing
 import os
-import pickle
 import platform
 import shutil
 import signal
 import socket
 import sys
-import threading
 import traceback
 import warnings
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from importlib import import_module, metadata
-from multiprocessing.connection import Connection, wait
 from typing import Any
 
 import torch
@@ -25,12 +21,13 @@ import torch.distributed as dist
 
 from gradloom import __version__
 from gradloom.attention import flash4
+from gradloom.comm.network import loopback_only
 from gradloom.comm.shared_gpu import share_gpus
 from gradloom.core import compiler_compat
-from gradloom.core.errors import GradloomError
 from gradloom.doctor.report import Answer
 from gradloom.fp8 import choice
 from gradloom.kernels import runtime
+from gradloom.launch.rendezvous import gpu_of, share_threads
 
 
 @dataclass(kw_only=True)
@@ -53,25 +50,23 @@ class Rank:
 Job = Callable[[Rank], Answer]
 
 
-def serve(pipe: Connection, rank: Rank, log: str) -> None:
-    os.setsid()  # So that the compiler's processes are killed with this one, and Ctrl-C is the supervisor's.
+@contextmanager
+def isolated(rank: Rank, log: str) -> Iterator[Rank]:
+    """Sets a worker up: its standard error goes to the file `log`, and so does its stack on SIGUSR1."""
+    os.setsid()  # The compiler's processes are then killed with this one.
     os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), 2)
     faulthandler.enable(2, all_threads=False)
     faulthandler.register(signal.SIGUSR1, 2, all_threads=False)
-    threading.Thread(target=_die_with_supervisor, daemon=True).start()
-    while (job := pickle.loads(pipe.recv_bytes())) is not leave:
-        pipe.send(_attempt(job, rank))
-    leave(rank)
+    with loopback_only() if rank.alone else nullcontext():
+        yield rank
 
 
-def _die_with_supervisor() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    wait([parent.sentinel])
-    os.killpg(0, signal.SIGKILL)
+def describe_error(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".strip().splitlines()[0]
 
 
-def _attempt(job: Job, rank: Rank) -> Answer:
+def attempt(job: Job, rank: Rank) -> Answer:
+    """Runs a job and cleans up after it. The answer has its error, if it raised one, and its warnings."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.filterwarnings("ignore", "TensorFloat32")
         try:
@@ -84,15 +79,15 @@ def _attempt(job: Job, rank: Rank) -> Answer:
         except Exception as error:
             traceback.print_exc()
             sys.stderr.flush()
-            answer = Answer("raised", f"{type(error).__name__}: {error}".strip().splitlines()[0])
+            answer = Answer("raised", describe_error(error))
     said = [str(warning.message).partition("\n")[0] for warning in caught if warning.category is UserWarning]
     return replace(answer, warnings=said)
 
 
 def start(rank: Rank, device: str) -> Answer:
     """Take a device and describe it. Needs no other rank."""
-    if rank.alone and "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, torch.get_num_threads() // rank.size))
+    if rank.alone:
+        share_threads(rank.size)
     torch.set_float32_matmul_precision("highest")
     import_module("transformers.models.llama.modeling_llama")  # Slow, and no check's fault.
     versions = {"gradloom": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
@@ -120,37 +115,28 @@ def start(rank: Rank, device: str) -> Answer:
         lacks = dict.fromkeys(("bf16", "kernels", "cuda_graph", "fp8", "flash4"), "needs a GPU")
         if not shutil.which(os.environ.get("CXX", "c++")):
             lacks["compile"] = "needs a C++ compiler"
-    gc.freeze()  # Collecting after each check then only looks at what the checks made.
     place = {"host": socket.gethostname(), "device": str(rank.device), "os": platform.platform()}
     detail = f"{hardware.get('gpu', hardware['cpu'])}, torch {versions['torch']}"
     return Answer("passed", detail, {**place, "hardware": hardware, "versions": versions, "lacks": lacks})
 
 
 def _take_gpu(rank: Rank) -> dict[str, Any]:
-    count = torch.cuda.device_count()
-    index = 0 if count == 1 else rank.local_index  # Slurm can show each task only its own GPU.
-    if rank.alone:
-        index = share_gpus(rank.index)
-    if index >= count:
-        raise GradloomError(f"Local rank {rank.local_index} has no GPU: {socket.gethostname()} shows {count}.")
-    torch.cuda.set_device(index)
-    rank.device = torch.device("cuda", index)
-    card = torch.cuda.get_device_properties(index)
+    rank.device = torch.device("cuda", share_gpus(rank.index)) if rank.alone else gpu_of(rank.local_index)
+    torch.cuda.set_device(rank.device)
+    card = torch.cuda.get_device_properties(rank.device)
     capability = f"{card.major}.{card.minor}"
     return {"gpu": card.name, "gpu_uuid": str(card.uuid), "gpu_bytes": card.total_memory, "capability": capability}
 
 
 def connect(rank: Rank, prefix: str) -> Answer:
     """Before torch 2.15, NCCL connects only in its first collective, so checks of one GPU still run where it can't."""
-    if rank.alone and sys.platform == "linux":
-        os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     store = dist.PrefixStore(prefix, dist.TCPStore(*rank.store))
     backend = "cpu:gloo,cuda:nccl" if rank.device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=rank.index, world_size=rank.size)
-    hosts, versions = (len(set(rank.gather(mine))) for mine in (socket.gethostname(), (__version__, torch.__version__)))
-    if versions > 1:
+    hosts = len(set(rank.gather(socket.gethostname())))
+    if len(set(rank.gather((__version__, torch.__version__)))) > 1:
         warnings.warn("The ranks have different versions of gradloom or torch. The report has each.", stacklevel=1)
-    return Answer("passed", f"{hosts} host{'s' * (hosts > 1)}")
+    return Answer("passed", "1 host" if hosts == 1 else f"{hosts} hosts")
 
 
 def leave(rank: Rank) -> Answer:

@@ -1,12 +1,10 @@
 """The model, engine, optimizer settings and batches that a job describes."""
 
 import warnings
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import gradloom
 from gradloom.checkpoint.export.documents import add_stop_tokens
@@ -65,16 +63,9 @@ def build_engine(job: Job, *, frozen: bool = False) -> gradloom.Engine:
         deterministic=config.deterministic,
         weights=stored.tensors or None,
         seed=config.seed,
-        device=torch.device("cuda", torch.cuda.current_device()) if config.device == "cuda" else torch.device("cpu"),
+        device=job.world.current_device(),
         timeout=config.timeout,
     )
-
-
-def attention_kernels(job: Job) -> AbstractContextManager[object]:
-    """Keeps cuDNN from a job whose lengths vary, since it takes up to a second to build a plan for each new one."""
-    if not job.lengths_vary:
-        return nullcontext()
-    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
 def parameter_groups(model: nn.Module, job: Job) -> list[dict[str, Any]]:

@@ -5,7 +5,6 @@ A field left at None gets a value that suits the model and the device; see `grad
 """
 
 import math
-import os
 import re
 from dataclasses import dataclass, fields
 from typing import Any, Literal, TypeVar
@@ -13,6 +12,7 @@ from typing import Any, Literal, TypeVar
 from gradloom.core.config import Layout, Overlap
 from gradloom.core.errors import UsageError
 from gradloom.data.config import DataConfig
+from gradloom.launch.environment import under_torchrun
 
 T = TypeVar("T")
 
@@ -351,6 +351,11 @@ class TrainConfig(
         return group(**{field.name: getattr(self, field.name) for field in fields(group)})  # type: ignore[arg-type]
 
     @property
+    def starts_ranks(self) -> bool:
+        """Whether the command may have to start processes of its own."""
+        return not (under_torchrun() or self.nproc == 1 or self.dry_run)
+
+    @property
     def layout(self) -> Layout:
         return self.part(Layout)
 
@@ -369,7 +374,3 @@ def with_flags(message: str) -> str:
         word + r"pp_(schedule|cuts|shared)=?", lambda m: f"--pp-{m[1]}" + " " * (m[1] == "schedule"), message
     )
     return re.sub(r"^pp=|(?<=use )pp=", "--pp ", named)
-
-
-def under_torchrun() -> bool:
-    return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"))

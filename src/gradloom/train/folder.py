@@ -15,7 +15,7 @@ from gradloom.checkpoint.export.destination import check_destination
 from gradloom.checkpoint.folders import list_checkpoints, local_folder
 from gradloom.core.claims import Claim, check_owned, holding
 from gradloom.core.errors import GradloomError, UsageError
-from gradloom.train.config import under_torchrun
+from gradloom.launch.environment import torchrun_job_id, under_torchrun
 from gradloom.train.settings import dump_settings
 
 _HEADER = "# gradloom run, format 1. `gradloom train --config THIS_FILE` resumes it.\n"
@@ -33,12 +33,6 @@ def default_folder(store: Any = None) -> str:
     stamp = time.strftime("runs/%Y%m%d-%H%M%S")
     mine = f"{stamp}-{os.getpid()}" if os.path.exists(stamp) else stamp
     return mine if store is None else store.compare_set("gradloom/out", "", mine).decode()
-
-
-def torchrun_job_id() -> str | None:
-    """torchrun calls a job "none" if it was given a port and no --rdzv-id."""
-    job = os.environ.get("TORCHELASTIC_RUN_ID", "none")
-    return job if under_torchrun() and job != "none" else None
 
 
 class RunFolder:

@@ -1,13 +1,15 @@
 """Checks a config against the model, the data and the machine, and fills in what it left open. Starts no rank."""
 
 import math
-import os
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal, cast
+from typing import Any, Literal, TypeVar, cast
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from gradloom.context_parallel.checks import cuttable_decoder
 from gradloom.core.config import OFFLOAD_ON_CPU
@@ -29,13 +31,18 @@ from gradloom.hf.loading import (
 )
 from gradloom.hf.vocabulary import fit_tokenizer
 from gradloom.kernels.runtime import require as require_kernels
+from gradloom.launch.environment import is_main_process, torchrun_world_size, under_torchrun
+from gradloom.launch.ranks import run_on_ranks
+from gradloom.launch.rendezvous import World, visible_gpus
 from gradloom.loss.mtp import MTP_FILE
 from gradloom.model.dtypes import compute_dtypes
 from gradloom.pipeline.stages import make_plan
-from gradloom.train.config import TrainConfig, under_torchrun, with_flags
+from gradloom.train.config import TrainConfig, with_flags
 from gradloom.train.model import assemble_model
 from gradloom.train.padding import PaddingBehaviour, padding_behaviour
 from gradloom.train.record import earlier_run, goes_on_in_place, is_own
+
+T = TypeVar("T")
 
 _BUILT_IN = "the built-in Llama"
 _DEMO_STEPS = 150
@@ -80,7 +87,21 @@ class Job:
     notes: tuple[str, ...]
     """What the user should hear about the input."""
     pipeline: str | None = None
-    """Its schedule, and each stage's blocks."""
+    """The pipeline's schedule, and each stage's blocks."""
+
+    @property
+    def world(self) -> World:
+        return World(size=self.world_size, device=self.config.device, timeout=self.config.timeout)
+
+    def launch(self, function: Callable[..., T], *args: Any) -> T:
+        """Calls `function(job, *args)` on every rank. Returns rank 0's result, or under torchrun this rank's."""
+        return run_on_ranks(self.world, partial(self._run_here, function, *args))
+
+    def _run_here(self, function: Callable[..., T], *args: Any) -> T:
+        # cuDNN's attention takes up to a second to build a plan for each new length.
+        without_cudnn = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+        with sdpa_kernel(without_cudnn) if self.lengths_vary else nullcontext():
+            return function(self, *args)
 
 
 def prepare_job(given: TrainConfig, *, held_out_only: bool = False, data_version: int = fingerprint.VERSION) -> Job:
@@ -242,7 +263,7 @@ def _prepare_data(
             vocab_size=source.config.get_text_config().vocab_size,
             seed=config.seed,
             min_samples=min_samples,
-            progress=not under_torchrun() or os.environ["RANK"] == "0",
+            progress=is_main_process(),
             timeout=config.timeout,
             version=version,
         )
@@ -273,7 +294,7 @@ def _fill(config: TrainConfig, **defaults: Any) -> ResolvedConfig:
 
 
 def _resolve_machine(given: TrainConfig) -> tuple[ResolvedConfig, int]:
-    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    gpus = visible_gpus()
     if given.device == "cuda" and not gpus:
         raise UsageError("--device cuda: PyTorch sees no GPU here. Leave the flag out to train on the CPU.")
     config = _fill(given, device="cuda" if gpus else "cpu")
@@ -287,9 +308,7 @@ def _resolve_machine(given: TrainConfig) -> tuple[ResolvedConfig, int]:
     if not config.tune:
         config = _fill(config, compile=on_gpu)
     if under_torchrun():
-        world_size = int(os.environ["WORLD_SIZE"])
-        if config.nproc not in (None, world_size, int(os.environ.get("LOCAL_WORLD_SIZE", world_size))):
-            raise UsageError(f"torchrun has started {world_size} ranks, not --nproc {config.nproc}. Leave --nproc out.")
+        world_size = torchrun_world_size(config.nproc)
     else:
         fixed = config.layout.least_ranks
         world_size = config.nproc or math.ceil((gpus if on_gpu else 2) / fixed) * fixed

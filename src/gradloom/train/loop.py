@@ -14,6 +14,7 @@ import gradloom
 from gradloom.checkpoint.save import SaveHandle
 from gradloom.core.clock import Mark
 from gradloom.core.errors import GradloomError
+from gradloom.launch.environment import StopRequest
 from gradloom.train.build import Batch, Optimizers, as_stored, microbatches, pinned
 from gradloom.train.folder import RunFolder
 from gradloom.train.held_out import held_out_loss
@@ -23,7 +24,6 @@ from gradloom.train.profile import Profile
 from gradloom.train.report import NullReporter
 from gradloom.train.resume import Position, checkpoint_extra
 from gradloom.train.schedule import is_due, learning_rate, step_seed
-from gradloom.train.signals import StopRequest
 from gradloom.train.spikes import WINDOW, Spikes
 from gradloom.train.stragglers import Stragglers
 

@@ -19,15 +19,15 @@ from gradloom.core.config import Layout
 from gradloom.core.errors import GradloomError, RankError, UsageError, first_line
 from gradloom.data import fingerprint_changes
 from gradloom.hf.loading import position_limit, quiet_transformers
-from gradloom.train.build import DTYPES, attention_kernels, build_engine, build_optimizers
-from gradloom.train.config import flag, under_torchrun
+from gradloom.launch.environment import stop_requests, under_torchrun
+from gradloom.launch.rendezvous import settings_of_rank0
+from gradloom.train.build import DTYPES, build_engine, build_optimizers
+from gradloom.train.config import flag
 from gradloom.train.folder import RunFolder
 from gradloom.train.job import Job
 from gradloom.train.loop import Loop
-from gradloom.train.rendezvous import settings_of_rank0
 from gradloom.train.report import NullReporter, Reporter
 from gradloom.train.resume import resume
-from gradloom.train.signals import stop_requests
 
 _MAY_DIFFER_BY_NODE = (
     "model",
@@ -56,7 +56,6 @@ def train_rank(job: Job, identity: dict[str, Any]) -> int:
             _check_ranks_agree(job, identity, folder, claim)
         for line in introduction(job):
             report.say(line)
-        stack.enter_context(attention_kernels(job))
         engine = build_engine(job)
         claim = engine.broadcast_object(claim, "the run's folder")
         if engine.rank and claim:
@@ -116,7 +115,7 @@ def _check_ranks_agree(job: Job, identity: dict[str, Any], folder: RunFolder, cl
     mine = {flag(f.name): getattr(job.config, f.name) for f in fields(job.config) if f.name not in _MAY_DIFFER_BY_NODE}
     mine["the model"] = _digest([identity["model"], identity["weights_checksum"]])
     mine["held-out samples"] = job.data.eval_samples
-    first = settings_of_rank0([mine, identity["data"], claim], job)
+    first = settings_of_rank0([mine, identity["data"], claim], job.world)
     found = fingerprint_changes(first[1], identity["data"])
     found += [f"{name}: {mine.get(name)}, not {value}." for name, value in first[0].items() if mine.get(name) != value]
     if found:

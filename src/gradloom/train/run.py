@@ -6,12 +6,12 @@ from rich.console import Console
 
 from gradloom.core.errors import printable
 from gradloom.data import preview_samples
-from gradloom.train.config import TrainConfig, under_torchrun
-from gradloom.train.folder import RunFolder, default_folder, torchrun_job_id
+from gradloom.launch.environment import torchrun_job_id, under_torchrun
+from gradloom.launch.rendezvous import torchrun_store
+from gradloom.train.config import TrainConfig
+from gradloom.train.folder import RunFolder, default_folder
 from gradloom.train.job import Job, prepare_job
-from gradloom.train.launch import launch
 from gradloom.train.rank import introduction, train_rank
-from gradloom.train.rendezvous import torchrun_store
 from gradloom.train.resume import check_resumable, identify
 from gradloom.train.trackers import check_installed
 
@@ -31,7 +31,7 @@ def train(config: TrainConfig) -> int:
     if config.dry_run:
         _show(job)
         return 0
-    return launch(train_rank, job, identity)
+    return job.launch(train_rank, identity)
 
 
 def _show(job: Job) -> None:

@@ -1,4 +1,4 @@
-"""Imported once by the fork server, so that each rank starts with the slow imports done."""
+"""Imported once by a command's fork server, so that each rank starts with the slow imports done."""
 
 import contextlib
 import signal
