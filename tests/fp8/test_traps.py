@@ -236,7 +236,7 @@ def test_the_choice_of_layers():
     [
         ({"fp8": True}, "name them in fp8_include"),
         ({"fp8": "blockwise"}, "fp8 must be one of"),
-        ({"fp8": True, "fp8_include": "nothing"}, "fp8_include= names 'nothing'"),
+        ({"fp8": True, "fp8_include": "nothing"}, "fp8_include names 'nothing'"),
         ({"fp8": True, "fuse_wgrad": False}, "needs fuse_wgrad"),
         ({"fp8": True, "tp_overlap": Overlap(atomic_gemm_ag=True), "layout": Layout(tp=2)}, "atomic GEMM"),
     ],

@@ -154,7 +154,7 @@ def test_what_can_not_be_offloaded_is_refused():
     for options, message in [
         ({"offload_optimizer": 1.5}, "a share from 0 to 1"),
         ({"offload_optimizer": "all"}, "a share from 0 to 1"),
-        ({"recompute": "offload", "cuda_graph": True}, "cuda_graph can't be True"),
+        ({"recompute": "offload", "cuda_graph": True}, "cuda_graph=True does not work"),
     ]:
         with pytest.raises(UsageError, match=message):
             gradloom.parallelize(zoo.build(), **options)

@@ -72,7 +72,7 @@ def test_stages_that_are_given_other_batches(ranks):
 
 
 def _refusals():
-    with pytest.raises(UsageError, match="cuda_graph can't be True"):
+    with pytest.raises(UsageError, match="cuda_graph=True does not work"):
         start(deep(), cuda_graph=True)
     with pytest.warns(UserWarning, match="zbv can't put off"):
         engine = start(deep(), "zbv", zero=3)

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -7,10 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import pytest
 import torch
 from safetensors.torch import load_file
 from torch.nn import functional as F
 
+from gradloom.core.errors import UsageError, for_command_line
 from gradloom.train.settings import dump_settings
 
 TINY = {
@@ -43,6 +46,14 @@ def plain_chat_gradients(model, chats):
         count += scored
     (total / count).backward()
     return total.item() / count, {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+
+
+@contextmanager
+def refused(pattern):
+    """Expects a UsageError whose message, as the command prints it, matches `pattern`."""
+    with pytest.raises(UsageError) as caught:
+        yield
+    assert re.search(pattern, for_command_line(caught.value)), for_command_line(caught.value)
 
 
 def records(config):

@@ -9,9 +9,10 @@ import pytest
 from gradloom.cli.flags import parse_config
 from gradloom.cli.main import main
 from gradloom.core.config import Layout, Overlap
-from gradloom.core.errors import UsageError
-from gradloom.train.config import TrainConfig, flag
+from gradloom.core.errors import flag
+from gradloom.train.config import TrainConfig
 from gradloom.train.settings import dump_settings
+from tests.train.support import refused
 
 
 def parse(*args):
@@ -96,7 +97,7 @@ def test_a_saved_config_reads_back_equal(tmp_path):
 )
 def test_a_bad_file_is_explained(tmp_path, text, message):
     (tmp_path / "run.yaml").write_text(text)
-    with pytest.raises(UsageError, match=message):
+    with refused(message):
         parse("--config", tmp_path / "run.yaml")
 
 
@@ -108,13 +109,13 @@ def test_a_bad_file_is_explained(tmp_path, text, message):
         ({"tp_comm_overlap": True}, "--tp to 2"),
         ({"tp": 2, "tp_comm_split_ag": False}, "no effect without --tp-comm-overlap"),
         ({"lora_merge": True}, "no effect without --lora-rank"),
-        ({"lora_rank": 2, "tp": 2}, "LoRA does not work with --tp"),
+        ({"merge_gemms": True, "weight_shards": 2}, "^--merge-gemms does not work with --weight-shards: use --zero 3"),
         ({"timeout": 1e300}, "--timeout must be at most"),
         ({"eval_interval": 5}, "no effect without --eval-data"),
     ],
 )
 def test_settings_that_cannot_work_are_refused(changes, message):
-    with pytest.raises(UsageError, match=message):
+    with refused(message):
         TrainConfig(**changes)
 
 
@@ -123,10 +124,10 @@ def test_a_flag_that_turns_a_feature_off_drops_the_files_settings_for_it(tmp_pat
         "pp: 2\npp_schedule: zbv\ntp: 2\nsequence_parallel: true\ntp_comm_overlap: true\ntp_comm_split_ag: false"
     )
     assert parse("--config", file, "--pp", 1, "--tp", 1) == parse()
-    with pytest.raises(UsageError, match=r"--pp-schedule has no effect without --pp\.$"):
+    with refused(r"--pp-schedule has no effect without --pp\.$"):
         parse("--config", file, "--pp", 1, "--pp-schedule", "zbv")
     file.write_text("pp_schedule: zbv")
-    with pytest.raises(UsageError, match=r"without --pp\. .*run.yaml sets pp_schedule\."):
+    with refused(r"without --pp\. .*run.yaml sets pp_schedule\."):
         parse("--config", file)
 
 

@@ -5,14 +5,13 @@ import torch
 
 from benchmarks.learning import fp8_loss
 from benchmarks.options import Options
-from gradloom import UsageError
 from gradloom.cli.flags import parse_config
 from gradloom.cli.main import main
 from gradloom.train.config import TrainConfig
 from gradloom.train.job import prepare_job
 from gradloom.train.run import train
 from gradloom.train.settings import dump_settings
-from tests.train.support import assert_same_run, column, log, records, weights
+from tests.train.support import assert_same_run, column, log, records, refused, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:On a CPU, ")
 FP8 = {"fp8": "rowwise", "fp8_include": ("*_proj",)}
@@ -65,11 +64,11 @@ def test_the_ways_to_ask(tmp_path, text, flags, expected):
         ({"fp8": "rowwise"}, "--fp8 found no linear layer .* name them in --fp8-include"),
         ({"fp8": "rowwise", "fp8_include": ("nothing",)}, "--fp8-include names 'nothing'"),
         ({"fp8_log_interval": 5}, "--fp8-log-interval has no effect without --fp8"),
-        (FP8 | {"fuse_wgrad": False}, "--fp8 does not work with --no-fuse-wgrad"),
+        (FP8 | {"fuse_wgrad": False}, "--fp8 needs --fuse-wgrad: leave out --no-fuse-wgrad"),
     ],
 )
 def test_bad_flags_are_refused_before_any_rank_starts(settings, changes, message):
-    with pytest.raises(UsageError, match=message):
+    with refused(message):
         prepare_job(settings(**changes))
 
 

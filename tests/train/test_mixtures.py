@@ -8,7 +8,6 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from gradloom import UsageError
 from gradloom.checkpoint.export.export import export_checkpoint
 from gradloom.data import byte_tokenizer
 from gradloom.hf.lora import add_lora
@@ -16,7 +15,7 @@ from gradloom.train.job import prepare_job
 from gradloom.train.run import train
 from tests.checkpoint.architectures import tiny_model
 from tests.tiny import text, tiny
-from tests.train.support import column, log, records, weights
+from tests.train.support import column, log, records, refused, weights
 
 
 @pytest.fixture(scope="module")
@@ -86,7 +85,7 @@ def test_pre_training_without_balancing_is_warned_of(settings, mixtures, kind, m
     ],
 )
 def test_what_a_dense_model_refuses(settings, changes, words):
-    with pytest.raises(UsageError, match=words):
+    with refused(words):
         prepare_job(settings(**changes))
 
 

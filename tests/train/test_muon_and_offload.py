@@ -5,12 +5,11 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import gradloom
-from gradloom import UsageError
 from gradloom.testing import plain_gradients
 from gradloom.train.build import microbatches
 from gradloom.train.job import prepare_job
 from gradloom.train.run import train
-from tests.train.support import assert_same_run, column, log, weights
+from tests.train.support import assert_same_run, column, log, refused, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:On a CPU, ")
 MUON = {"optimizer": "muon", "schedule": "constant", "warmup_steps": 0}
@@ -62,7 +61,7 @@ def test_muon_resumes_under_another_layout_and_as_no_other_optimizer(settings):
     for config in (whole, settings("parted", **MUON, steps=2), parted):
         train(config)
     assert column(parted, "loss") == pytest.approx(column(whole, "loss"), rel=1e-3)
-    with pytest.raises(UsageError, match="--optimizer was muon and is now adamw"):
+    with refused("--optimizer was muon and is now adamw"):
         train(settings("parted", steps=6))
 
 
@@ -84,5 +83,5 @@ def test_offload_changes_no_bit(settings):
     ],
 )
 def test_bad_flags(settings, changes, message):
-    with pytest.raises(UsageError, match=message):
+    with refused(message):
         train(settings(**changes))

@@ -3,12 +3,11 @@
 import pytest
 import torch
 
-from gradloom import UsageError
 from gradloom.data import byte_tokenizer
 from gradloom.train.job import prepare_job
 from gradloom.train.run import train
 from tests.tiny import tiny
-from tests.train.support import column, log, weights
+from tests.train.support import column, log, refused, weights
 
 
 @pytest.fixture(scope="module")
@@ -44,11 +43,11 @@ def test_there_are_enough_micro_batches_by_default(settings, model):
     [
         ({"pp_schedule": "zbv"}, "--pp-schedule has no effect without --pp"),
         ({"pp": 2, "nproc": 2, "pp_cuts": (5,)}, "--pp-cuts must give"),
-        ({"pp": 3, "nproc": 3, "pp_schedule": "zbv"}, "--pp 3 with --pp-schedule 'zbv' needs 6"),
+        ({"pp": 3, "nproc": 3, "pp_schedule": "zbv"}, "--pp 3 with --pp-schedule zbv needs 6"),
         ({"pp": 2, "nproc": 2, "pp_shared": ("nothing",)}, "--pp-shared names 'nothing'"),
-        ({"pp": 2, "nproc": 3}, "pp=2 needs a multiple of 2"),
+        ({"pp": 2, "nproc": 3}, "--pp 2 needs a multiple of 2"),
     ],
 )
 def test_refused_before_any_rank_starts(settings, model, changes, message):
-    with pytest.raises(UsageError, match=message):
+    with refused(message):
         prepare_job(settings(model=model, **changes))

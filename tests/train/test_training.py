@@ -117,7 +117,7 @@ def test_epochs_set_the_steps(settings):
     "layout",
     [
         {"zero": 3},
-        *(pytest.param(x, marks=slow) for x in ({"zero": 0}, {"zero": 1}, {"zero": 2}, {"weight_shards": 2})),
+        *(pytest.param(x, marks=slow) for x in ({"zero": 0}, {"tp": 2}, {"zero": 2}, {"weight_shards": 2})),
     ],
     ids=str,
 )
@@ -137,6 +137,29 @@ def test_lora_on_conversations_gives_an_adapter_or_a_merged_model(settings, file
     loaded = peft.AutoPeftModelForCausalLM.from_pretrained(Path(adapter.out, "model"))
     for model in (loaded, AutoModelForCausalLM.from_pretrained(Path(merged.out, "model"))):
         assert held_out_loss(model, adapter) == pytest.approx(last["eval_loss"], rel=1e-5)
+
+
+@pytest.mark.parametrize("sequence_parallel", [False, True])
+def test_lora_under_tp_equals_plain_peft(settings, files, tmp_path, sequence_parallel):
+    peft = pytest.importorskip("peft")
+    torch.manual_seed(0)
+    # With peft's own start, B is zero, and so is the gradient of A.
+    lora = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM")
+    plain = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(files / "model"), lora)
+    plain.save_pretrained(tmp_path / "adapter")
+    layout = {"nproc": 2, "tp": 2, "sequence_parallel": sequence_parallel}
+    held_out = {"eval_data": (str(files / "held_out.jsonl"),)}
+    config = settings(
+        model=str(tmp_path / "adapter"), lora_rank=2, steps=1, save_wgrads_interval=1, **layout | held_out
+    )
+    assert train(config) == 0
+
+    ids = prepare_job(config).data.batch(range(config.global_batch_size))["input_ids"]
+    plain(ids, labels=ids).loss.backward()
+    expected = {name: param.grad for name, param in plain.named_parameters() if param.requires_grad}
+    assert_gradients_equal(gradloom.load_gradients(f"{config.out}/gradients/step_0000001").wgrads, expected)
+    exported = peft.AutoPeftModelForCausalLM.from_pretrained(Path(config.out, "model"))
+    assert held_out_loss(exported, config) == pytest.approx(records(config)[0]["eval_loss"], rel=1e-5)
 
 
 def test_mtp_is_logged_by_depth_and_picked_up_from_the_side_file(settings):

@@ -7,10 +7,9 @@ from typing import Any, TypeVar
 
 import tyro
 
-from gradloom.core.errors import UsageError
+from gradloom.core.errors import NoEffectError, OptionError, UsageError, flag
 from gradloom.data.config import DataConfig
 from gradloom.data.sources import check_paths
-from gradloom.train.config import NoEffect, flag
 from gradloom.train.settings import closest_setting, read_settings
 
 T = TypeVar("T")
@@ -64,10 +63,10 @@ def parse_config(
     inherited = inherit(settings | given) if inherit else {}
     try:
         return _from_layers(cls, [inherited, settings, given])
-    except UsageError as error:
-        named_here = set(re.findall(r"\w+", str(error).replace("--no-", "").replace("-", "_").replace("__", "")))
-        if in_file := [name for name in settings if name in named_here and name not in given]:
-            raise UsageError(f"{error} {path} sets {', '.join(in_file)}.") from None
+    except OptionError as error:
+        at_fault = {option.setting for option in error.options}
+        if in_file := [name for name in settings if name in at_fault and name not in given]:
+            raise OptionError(*error.args, f" {path} sets {', '.join(in_file)}.") from None
         raise
 
 
@@ -78,12 +77,13 @@ def _from_layers(cls: type[T], layers: list[Settings]) -> T:
     while True:
         try:
             return cls(**merged)
-        except NoEffect as error:
-            switched_at = max((level.get(name, -1) for name in error.switches), default=-1)
-            if switched_at <= level[error.name]:
+        except NoEffectError as error:
+            idle, *switches = (option.setting for option in error.options)
+            switched_at = max(level.get(name, -1) for name in switches)
+            if switched_at <= level[idle]:
                 raise
-            del merged[error.name]
-            level[error.name] = switched_at
+            del merged[idle]
+            level[idle] = switched_at
 
 
 def check_flags(args: Sequence[str], known: Collection[str], prog: str) -> None:

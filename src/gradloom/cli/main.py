@@ -9,7 +9,7 @@ from importlib import import_module
 from typing import Any, TextIO
 
 from gradloom import __version__
-from gradloom.core.errors import GradloomError, UsageError, printable
+from gradloom.core.errors import GradloomError, UsageError, for_command_line, printable
 
 COMMANDS = {
     "train": "Train or fine-tune a Hugging Face language model.",
@@ -64,7 +64,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return _command(args[0], args[1:])
     except GradloomError as error:
-        print(f"gradloom: error: {printable(str(error))}", file=sys.stderr)
+        print(f"gradloom: error: {printable(for_command_line(error))}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
         print("gradloom: interrupted.", file=sys.stderr)

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, cast
 
 from gradloom.cli.flags import check_data_paths, parse_config
 from gradloom.cli.reports import ReportOptions
+from gradloom.core.errors import flag
 from gradloom.launch.environment import under_torchrun
 from gradloom.launch.workers import fork_server
-from gradloom.train.config import OutputOptions, TrainConfig, flag
+from gradloom.train.config import OutputOptions, TrainConfig
 
 if TYPE_CHECKING:
     from torch import nn

@@ -4,7 +4,7 @@ import codecs
 from dataclasses import dataclass
 from datetime import date
 
-from gradloom.core.errors import UsageError
+from gradloom.core.errors import Option, OptionError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,17 +40,27 @@ class DataConfig:
             many = isinstance(value, list | tuple)
             object.__setattr__(self, name, tuple(str(item) for item in (value if many else [value])))
         if not 0 <= self.eval_fraction < 1:
-            raise UsageError(f"--eval-fraction must be at least 0 and below 1, such as 0.05, not {self.eval_fraction}.")
+            raise OptionError(
+                Option("eval_fraction"), f" must be at least 0 and below 1, such as 0.05, not {self.eval_fraction}."
+            )
         if self.eval_fraction and self.eval_data:
-            raise UsageError("--eval-data and --eval-fraction both choose the held-out data. Give one of them.")
+            raise OptionError(
+                Option("eval_data"),
+                " and ",
+                Option("eval_fraction"),
+                " both choose the held-out data. Give one of them.",
+            )
         try:
             object.__setattr__(self, "template_date", date.fromisoformat(str(self.template_date)).isoformat())
         except ValueError:
-            raise UsageError(f"--template-date must be a day such as 2025-01-31, not {self.template_date!r}.") from None
+            raise OptionError(
+                Option("template_date"), f" must be a day such as 2025-01-31, not {self.template_date!r}."
+            ) from None
         if self.data_encoding is not None:
             try:
                 b"a".decode(codecs.lookup(self.data_encoding).name, "ignore")
             except (LookupError, ValueError):
-                raise UsageError(
-                    f"--data-encoding {self.data_encoding!r} is not a text encoding. Try utf-8, cp1252 or utf-16-le."
+                raise OptionError(
+                    Option("data_encoding"),
+                    f" {self.data_encoding!r} is not a text encoding. Try utf-8, cp1252 or utf-16-le.",
                 ) from None

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from gradloom.core.errors import UsageError
-from gradloom.train.config import flag
+from gradloom.core.errors import UsageError, flag
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,27 +1,42 @@
-"""The settings of an engine. `parallelize` documents them."""
+"""The settings of an engine, and the one list of the combinations that are refused. `parallelize` documents each.
+
+This file imports no torch, so that the commands can check their flags against the same list at once.
+"""
+
+from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-import torch
+from gradloom.core.config import Layout, Overlap, Refusal, check_refusals
+from gradloom.core.errors import NoEffectError, Option, OptionError, UsageError, spell
 
-from gradloom.core.config import Layout, Overlap
-from gradloom.core.errors import UsageError
-from gradloom.core.fast_paths import KERNELS, FastPaths
-from gradloom.fp8.choice import RECIPES
-from gradloom.model.names import Modules
-from gradloom.pipeline import schedules
-from gradloom.tensor_parallel.switches import OverlapArgument
+if TYPE_CHECKING:
+    import torch
 
-_COMPUTE = (torch.float32, torch.bfloat16, torch.float64)
+    from gradloom.core.fast_paths import FastPaths
+    from gradloom.model.names import Modules
+    from gradloom.tensor_parallel.switches import OverlapArgument
+
+_COMPUTE_DTYPES = ("torch.float32", "torch.bfloat16", "torch.float64")
+_CHOICES: dict[str, tuple[object, ...]] = {
+    "recompute": (False, True, "selective", "offload"),
+    "fp8": (False, True, "rowwise", "tensorwise"),
+    "pp_schedule": ("1f1b", "interleaved", "zbv"),
+    "balance": (None, "global", "bias"),
+    "cuda_graph": (None, False, True, "auto"),
+    **dict.fromkeys(("negotiate", "merge_gemms", "compile", "kernels"), (None, False, True)),
+    **dict.fromkeys(("keep_gathered", "fuse_wgrad", "deterministic", "tune"), (False, True)),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions:
-    """Those that name parts of one model, or give its values. The engine doesn't keep them."""
+    """The options that name parts of one model, or give its values. The engine doesn't keep them."""
 
     units: Modules | None
     conditional: Modules
@@ -35,29 +50,31 @@ class ModelOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    dtype: torch.dtype | None
-    reduce_dtype: torch.dtype | None
-    bucket_mib: float | None
-    prefetch_mib: float
-    keep_gathered: bool
-    negotiate: bool | None
-    fuse_wgrad: bool
-    merge_gemms: bool | None
-    tp_overlap: OverlapArgument
-    pp_schedule: schedules.Name
-    recompute: bool | Literal["selective", "offload"]
-    offload_optimizer: bool | float
-    fp8: bool | Literal["rowwise", "tensorwise"]
-    compile: bool | None
-    cuda_graph: bool | Literal["auto"] | None
-    kernels: bool | None
-    tune: bool
-    balance: Literal["global", "bias"] | None
-    balance_rate: float | None
-    broadcast_buffers: bool
-    deterministic: bool
-    seed: int
-    timeout: float
+    """The options that hold for any model, with the defaults of `parallelize`."""
+
+    dtype: torch.dtype | None = None
+    reduce_dtype: torch.dtype | None = None
+    bucket_mib: float | None = None
+    prefetch_mib: float = 0.0
+    keep_gathered: bool = False
+    negotiate: bool | None = None
+    fuse_wgrad: bool = True
+    merge_gemms: bool | None = None
+    tp_overlap: OverlapArgument = None
+    pp_schedule: Literal["1f1b", "interleaved", "zbv"] = "1f1b"
+    recompute: bool | Literal["selective", "offload"] = False
+    offload_optimizer: bool | float = False
+    fp8: bool | Literal["rowwise", "tensorwise"] = False
+    compile: bool | None = None
+    cuda_graph: bool | Literal["auto"] | None = None
+    kernels: bool | None = None
+    tune: bool = False
+    balance: Literal["global", "bias"] | None = None
+    balance_rate: float | None = None
+    broadcast_buffers: bool = True
+    deterministic: bool = False
+    seed: int = 0
+    timeout: float = 600.0
 
     def is_open(self, name: str) -> bool:
         """Whether the user has left an option to tuning."""
@@ -72,68 +89,129 @@ class Options:
         return self.fp8 if isinstance(self.fp8, str) else "rowwise"
 
     def fast_paths(self) -> FastPaths:
-        """Before any tuning."""
+        """The fast paths that are on before any tuning."""
+        from gradloom.core.fast_paths import KERNELS, FastPaths
+
         own = {name: bool(getattr(self, name)) for name in ("compile", "cuda_graph", "merge_gemms", "tp_overlap")}
         return FastPaths(**own, **dict.fromkeys(KERNELS, bool(self.kernels)))  # type: ignore[arg-type]
 
+    @property
+    def uses_atomic_gemm(self) -> bool:
+        overlaps = self.tp_overlap.values() if isinstance(self.tp_overlap, Mapping) else [self.tp_overlap]
+        return any(isinstance(each, Overlap) and (each.atomic_gemm_ag or each.atomic_gemm_rs) for each in overlaps)
+
     def graph_blocker(self, layout: Layout) -> str | None:
         """What rules out a CUDA graph for any model."""
-        if self.recompute == "offload":
-            return 'recompute="offload" takes host memory in every step'
-        if layout.ep > 1:
-            return "under ep, the host reads how many tokens each expert gets"
-        return "under pp, the stages' hosts tell each other what they send" if layout.pp > 1 else None
+        for refusal in _GRAPH_REFUSALS:
+            if refusal.applies(replace(self, cuda_graph=True), layout):
+                return spell(refusal.problem, Option.as_argument)
+        return None
 
     def check(self, layout: Layout) -> None:
+        """Raises for a value that an option can't have, and for a combination that is refused."""
         if not isinstance(layout, Layout):
             raise UsageError(f"layout must be a gradloom.Layout, not {layout!r}.")
-        if self.dtype == torch.float16:
+        if str(self.dtype) == "torch.float16":
             raise UsageError("fp16 compute needs loss scaling, which gradloom lacks. Use dtype=torch.bfloat16.")
-        allowed: dict[str, tuple[object, ...]] = {
-            "dtype": (None, *_COMPUTE),
-            "reduce_dtype": (None, *_COMPUTE),
-            "recompute": (False, True, "selective", "offload"),
-            "fp8": (False, True, *RECIPES),
-            "pp_schedule": schedules.NAMES,
-            "balance": (None, "global", "bias"),
-            "cuda_graph": (None, False, True, "auto"),
-            **dict.fromkeys(("negotiate", "merge_gemms", "compile", "kernels"), (None, False, True)),
-            **dict.fromkeys(("keep_gathered", "fuse_wgrad", "deterministic", "tune"), (False, True)),
-        }
-        for name, values in allowed.items():
-            if getattr(self, name) not in values:
-                raise UsageError(f"{name} must be one of {', '.join(map(repr, values))}, not {getattr(self, name)!r}.")
-        for name in ("bucket_mib", "prefetch_mib", "timeout"):
-            value = getattr(self, name)
-            number = isinstance(value, int | float) and (value > 0 if name == "timeout" else value >= 0)
-            if not number and (name, value) != ("bucket_mib", None):
-                raise UsageError(f"{name} must be a positive number, not {value!r}.")
-        if not (isinstance(self.offload_optimizer, int | float) and 0 <= self.offload_optimizer <= 1):
-            raise UsageError(
-                f"offload_optimizer must be True, False or a share from 0 to 1, not {self.offload_optimizer!r}."
-            )
-        if self.cuda_graph is True and (blocker := self.graph_blocker(layout)):
-            raise UsageError(f"cuda_graph can't be True: {blocker}.")
-        if self.balance_rate is not None and not (
-            isinstance(self.balance_rate, int | float) and 0 <= self.balance_rate < math.inf
-        ):
-            raise UsageError(f"balance_rate must be a number that isn't negative, not {self.balance_rate!r}.")
-        if self.balance_rate is not None and self.balance is None:
-            raise UsageError('balance_rate has no effect without balance="global" or "bias".')
-        if self.tp_overlap and layout.tp == 1:
-            raise UsageError("tp_overlap hides tensor-parallel transfers, and there are none: set tp to 2 or more.")
-        if self.fp8 and not self.fuse_wgrad:
-            raise UsageError("fp8 needs fuse_wgrad=True.")
-        overlaps = self.tp_overlap.values() if isinstance(self.tp_overlap, Mapping) else [self.tp_overlap]
-        if self.fp8 and any(isinstance(x, Overlap) and (x.atomic_gemm_ag or x.atomic_gemm_rs) for x in overlaps):
-            raise UsageError("The atomic GEMM has no FP8 form. With fp8, use the split overlaps.")
-        if self.merge_gemms and (layout.weight_shards > 1 or not self.fuse_wgrad):
-            raise UsageError("merge_gemms needs fuse_wgrad=True, and does not work with weight_shards.")
-        if self.recompute == "selective" and self.compile and not traces_whole_blocks(layout):
-            raise UsageError(
-                'recompute="selective" with compile=True does not work with tp, cp or weight_shards. '
-                "Use recompute=True, or one of the two."
-            )
+        for name, is_valid, wanted in self._requirements():
+            if not is_valid:
+                raise OptionError(Option(name), f" must be {wanted}, not {getattr(self, name)!r}.")
+        check_refusals(OPTION_REFUSALS, self, layout)
+
+    def _requirements(self) -> Iterator[tuple[str, bool, str]]:
+        """Yields an option's name, whether its value is valid, and what that must be."""
+        for name in ("dtype", "reduce_dtype"):
+            dtype = getattr(self, name)
+            yield name, dtype is None or repr(dtype) in _COMPUTE_DTYPES, f"one of None, {', '.join(_COMPUTE_DTYPES)}"
+        for name, values in _CHOICES.items():
+            yield name, getattr(self, name) in values, f"one of {', '.join(map(repr, values))}"
+        yield "bucket_mib", self.bucket_mib is None or _is_between(self.bucket_mib, 0, math.inf), "a positive number"
+        yield "prefetch_mib", _is_between(self.prefetch_mib, 0, math.inf), "a positive number"
+        yield "timeout", _is_between(self.timeout, 0, math.inf) and self.timeout > 0, "a positive number"
+        yield "offload_optimizer", _is_between(self.offload_optimizer, 0, 1), "True, False or a share from 0 to 1"
+        rate_is_valid = self.balance_rate is None or _is_between(self.balance_rate, 0, sys.float_info.max)
+        yield "balance_rate", rate_is_valid, "a number that isn't negative"
+
+
+def _is_between(value: object, lowest: float, highest: float) -> bool:
+    return isinstance(value, int | float) and lowest <= value <= highest
+
+
+_GRAPH = Option("cuda_graph", True)
+_GRAPH_REFUSALS = (
+    Refusal(
+        applies=lambda options, layout: options.cuda_graph is True and options.recompute == "offload",
+        problem=(_GRAPH, " does not work with ", Option("recompute", "offload"), ", which takes host memory each step"),
+        remedy=("use ", Option("recompute", True)),
+    ),
+    Refusal(
+        applies=lambda options, layout: options.cuda_graph is True and layout.ep > 1,
+        problem=(_GRAPH, " does not work with ", Option("ep"), ", under which the host reads each expert's load"),
+        remedy=("leave the graph out",),
+    ),
+    Refusal(
+        applies=lambda options, layout: options.cuda_graph is True and layout.pp > 1,
+        problem=(_GRAPH, " does not work with ", Option("pp"), ", whose stages' hosts tell each other what they send"),
+        remedy=("leave the graph out",),
+    ),
+)
+OPTION_REFUSALS = (
+    *_GRAPH_REFUSALS,
+    Refusal(
+        applies=lambda options, layout: options.balance_rate is not None and options.balance is None,
+        problem=(Option("balance_rate"), " has no effect without ", Option("balance")),
+        remedy=("add ", Option("balance", "global"), " or ", Option("balance", "bias")),
+        error=NoEffectError,
+    ),
+    Refusal(
+        applies=lambda options, layout: options.tp_overlap and layout.tp == 1,
+        problem=(Option("tp_overlap"), " hides tensor-parallel transfers, and there are none"),
+        remedy=("set ", Option("tp"), " to 2 or more"),
+        error=NoEffectError,
+    ),
+    Refusal(
+        applies=lambda options, layout: options.fp8 and not options.fuse_wgrad,
+        problem=(Option("fp8"), " needs ", Option("fuse_wgrad", True)),
+        remedy=("leave out ", Option("fuse_wgrad", False)),
+    ),
+    Refusal(
+        applies=lambda options, layout: options.fp8 and options.uses_atomic_gemm,
+        problem=(Option("fp8"), " does not work with the atomic GEMM of ", Option("tp_overlap")),
+        remedy=("use the split overlaps",),
+    ),
+    Refusal(
+        applies=lambda options, layout: options.merge_gemms and not options.fuse_wgrad,
+        problem=(Option("merge_gemms"), " needs ", Option("fuse_wgrad", True)),
+        remedy=("leave out ", Option("fuse_wgrad", False)),
+    ),
+    Refusal(
+        applies=lambda options, layout: options.merge_gemms and layout.weight_shards > 1,
+        problem=(Option("merge_gemms"), " does not work with ", Option("weight_shards")),
+        remedy=("use ", Option("zero", 3), ", or don't merge"),
+    ),
+    Refusal(
+        applies=lambda options, layout: (
+            options.recompute == "selective" and options.compile and not traces_whole_blocks(layout)
+        ),
+        problem=(
+            *(Option("recompute", "selective"), " with ", Option("compile", True), " does not work with "),
+            *(Option("tp"), ", ", Option("cp"), " or ", Option("weight_shards")),
+        ),
+        remedy=("use ", Option("recompute", True), " or ", Option("compile", False)),
+    ),
+)
+HF_TRAINER_REFUSALS = (
+    Refusal(
+        applies=lambda options, layout: layout.pp > 1,
+        problem=("A Trainer runs each backward right after its forward, so ", Option("pp"), " can't work"),
+        remedy=("use gradloom train",),
+    ),
+    Refusal(
+        applies=lambda options, layout: options.cuda_graph,
+        problem=(Option("cuda_graph"), " captures only engine.forward_backward, which a Trainer doesn't call"),
+        remedy=("leave it out",),
+    ),
+)
 
 
 def traces_whole_blocks(layout: Layout) -> bool:
@@ -142,17 +220,18 @@ def traces_whole_blocks(layout: Layout) -> bool:
 
 
 def idle_options(layout: Layout, data_shards: int, given: Mapping[str, Any]) -> Iterator[str]:
-    """What to say of each option that is set and changes nothing. A job too small to shard is no reason."""
+    """Yields a warning for each option that is set and changes nothing. A job too small to shard is no reason."""
     by_weight = layout.weight_shards > 1
-    gathers, splits = layout.gathers_weights, layout.splits_gradients
+    gathers = layout.gathers_weights
+    splits = layout.splits_gradients
     rules = [
         ("tp_plan", given["tp_plan"] is not None and layout.tp == 1, "with tp=1"),
         *((name, given[name] != () and not given["fp8"], "without fp8") for name in ("fp8_include", "fp8_exclude")),
         ("pp_schedule", given["pp_schedule"] != "1f1b" and layout.pp == 1, "with pp=1"),
         ("pp_cuts", given["pp_cuts"] is not None and layout.pp == 1, "with pp=1"),
         ("pp_shared", given["pp_shared"] != () and layout.pp == 1, "with pp=1"),
-        ("keep_gathered", given["keep_gathered"] and not gathers, "where weights stay whole"),
-        ("prefetch_mib", given["prefetch_mib"] and not gathers, "where weights stay whole"),
+        ("keep_gathered", given["keep_gathered"] and not gathers, "where weights stay unsharded"),
+        ("prefetch_mib", given["prefetch_mib"] and not gathers, "where weights stay unsharded"),
         (
             "negotiate",
             given["negotiate"] is not None and not splits and layout.ep == 1,

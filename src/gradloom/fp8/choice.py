@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from gradloom.core import torch_compat
-from gradloom.core.errors import UsageError, first_line
+from gradloom.core.errors import Option, OptionError, first_line
 from gradloom.model.experts import find_routers
 from gradloom.model.families import MERGED_LAYERS, family_class
 from gradloom.model.layers import is_conv1d, is_weight_layer, language_model
@@ -56,7 +56,9 @@ def choose(
     wanted, unwanted = _within(model, include, "fp8_include"), _within(model, exclude, "fp8_exclude")
     for name, module in select(model, include, "fp8_include").items():
         if not set(module.modules()).intersection(able):
-            raise UsageError(f"fp8_include names {name}, a {type(module).__name__}, and no plain linear layer.")
+            raise OptionError(
+                Option("fp8_include"), f" names {name}, a {type(module).__name__}, and no plain linear layer."
+            )
     sets: dict[Any, tuple[Any, ...]] = {layer: (layer,) for layer in able}
     for parent in names:
         siblings = tuple(getattr(parent, name, None) for name in MERGED_LAYERS.get(family_class(parent), ()))
@@ -72,9 +74,12 @@ def choose(
 
     found = [{names[x]: x for x in layers if is_chosen(x)} for layers in dict.fromkeys(sets.values())]
     if not any(found):
-        raise UsageError(
-            f"fp8 found no linear layer of at least {LEAST_WIDTH} inputs and outputs, but for heads and routers, and "
-            "smaller ones gain nothing. To run them in FP8 even so, name them in fp8_include, such as '*_proj'."
+        raise OptionError(
+            Option("fp8"),
+            f" found no linear layer of at least {LEAST_WIDTH} inputs and outputs, but for heads and routers, and "
+            "smaller ones gain nothing. To run them in FP8 even so, name them in ",
+            Option("fp8_include"),
+            ", such as '*_proj'.",
         )
     return [layers for layers in found if layers]
 

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 from torch import nn
 
-from gradloom.core.errors import UsageError
+from gradloom.core.errors import Option, OptionError
 
 Modules = Iterable[nn.Module | type[nn.Module] | str] | nn.Module | type[nn.Module] | str
 """Modules, their classes, or patterns for their names."""
@@ -42,7 +42,7 @@ def select(model: nn.Module, wanted: Modules, option: str) -> dict[str, nn.Modul
         matches = {name for name, module in named.items() if _matches(item, name, module)}
         if not matches:
             shown = item if isinstance(item, type | str) else f"a {type(item).__name__}"
-            raise UsageError(f"{option}= names {shown!r}, but the model has no such module.")
+            raise OptionError(Option(option), f" names {shown!r}, but the model has no such module.")
         found |= matches
     return {name: module for name, module in named.items() if name in found}
 

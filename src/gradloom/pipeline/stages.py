@@ -12,7 +12,7 @@ from torch import nn
 from gradloom.attention.probe import find_decoder
 from gradloom.core import torch_compat
 from gradloom.core.config import Layout
-from gradloom.core.errors import UsageError
+from gradloom.core.errors import Option, OptionError
 from gradloom.model.blocks import repeated_blocks
 from gradloom.model.experts import find_experts
 from gradloom.model.layers import is_callable, language_model
@@ -86,13 +86,18 @@ def make_plan(
     # Gradients that are reduced in each micro-batch would have to stay whole until their W.
     schedule = Schedule(name, layout.pp, each * layout.pp, name == "zbv" and not layout.splits_gradients)
     if len(blocks) < schedule.chunks:
-        raise UsageError(
-            f"pp={layout.pp} with pp_schedule={name!r} needs {schedule.chunks} repeated blocks, and "
-            f"{type(model).__name__} has {len(blocks)}. Use fewer stages{', or 1f1b' * (each > 1)}."
+        raise OptionError(
+            Option("pp", layout.pp),
+            " with ",
+            Option("pp_schedule", name),
+            f" needs {schedule.chunks} repeated blocks, and "
+            f"{type(model).__name__} has {len(blocks)}. Use fewer stages{', or 1f1b' * (each > 1)}.",
         )
     everywhere = select(model, shared, "pp_shared")
     if inside := next((n for n in everywhere if any(within(n, block) for block in blocks)), None):
-        raise UsageError(f"pp_shared names {inside}, but a block and all that is in it belong to one stage.")
+        raise OptionError(
+            Option("pp_shared"), f" names {inside}, but a block and all that is in it belong to one stage."
+        )
     others = list(_beside(model, list(blocks), set(everywhere.values())))
     costs = [_cost(block) for block in blocks.values()]
     costs[-1] += _closing_cost(model, others)
@@ -203,9 +208,10 @@ def _checked(cuts: Sequence[int | str], names: Sequence[str], schedule: Schedule
         listed and all(type(cut) is int for cut in found) and all(a < b for a, b in pairwise([0, *found, len(names)]))
     )
     if not rising or len(found) != schedule.chunks - 1:
-        raise UsageError(
-            f"pp_cuts must give the first block of each chunk after the first: with pp={schedule.stages} and "
+        raise OptionError(
+            Option("pp_cuts"),
+            f" must give the first block of each chunk after the first: with pp={schedule.stages} and "
             f"{schedule.name}, {schedule.chunks - 1} rising numbers from 1 to {len(names) - 1}, or names such as "
-            f"{names[-1]}. It is {cuts!r}."
+            f"{names[-1]}. It is {cuts!r}.",
         )
     return found

@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from gradloom.core.config import Layout
-from gradloom.core.errors import UsageError
-from gradloom.train.config import flag
+from gradloom.core.errors import UsageError, flag
+from gradloom.engine.options import Options
+from gradloom.train.config import recompute_argument
 
 Recompute = Literal["none", "selective", "full", "offload"]
 
@@ -81,7 +82,7 @@ class PlanConfig:
     lora_rank: int = 0
     """Plan for LoRA adapters of this rank on a frozen model."""
     lora_targets: tuple[str, ...] = ()
-    """Layers to adapt. Default: every linear layer but the head and a mixture's routers."""
+    """Layers to adapt. Default: every linear layer but the head and an MoE's routers."""
     bucket_mib: float | None = None
     """The size of a gradient bucket. Default: the engine's."""
 
@@ -96,7 +97,7 @@ class PlanConfig:
     cp: int | None = None
     """Default: searched, down to 4096 tokens of a sample on each rank."""
     ep: int | None = None
-    """Default: searched, for a mixture."""
+    """Default: searched, for an MoE."""
     pp: int | None = None
     """Default: searched, between nodes. The figures are those of the stage that needs most."""
     pp_schedule: Literal["1f1b", "interleaved", "zbv"] | None = None
@@ -136,15 +137,7 @@ class PlanConfig:
             raise UsageError(f"--seq-len must be at least 2, not {self.seq_len}.")
         if self.lora_rank < 0 or (self.lora_targets and not self.lora_rank):
             raise UsageError("LoRA needs a --lora-rank of at least 1.")
-        if self.lora_rank and ((self.tp or 1) > 1 or self.sequence_parallel):
-            raise UsageError("LoRA does not work with --tp. Leave out --tp and --sequence-parallel.")
-        if (
-            self.recompute == "selective"
-            and self.compile
-            and max(self.tp or 1, self.cp or 1, self.weight_shards or 1) > 1
-        ):
-            raise UsageError("--recompute selective needs --no-compile under --tp, --cp or --weight-shards.")
-        Layout(
+        layout = Layout(
             zero=self.zero or 0,
             replicas=self.replicas or 1,
             tp=self.tp or (2 if self.sequence_parallel else 1),
@@ -153,7 +146,9 @@ class PlanConfig:
             ep=self.ep or 1,
             pp=self.pp or 1,
             weight_shards=self.weight_shards or 1,
-        ).data_shards(self.gpus)
+        )
+        layout.data_shards(self.gpus)
+        Options(recompute=recompute_argument(self.recompute or "none"), compile=self.compile).check(layout)
 
     @property
     def hardware(self) -> Hardware:

@@ -9,7 +9,7 @@ from torch import nn
 
 from gradloom.context_parallel.checks import cuttable_decoder
 from gradloom.core.config import Layout
-from gradloom.core.errors import UsageError, first_line
+from gradloom.core.errors import UsageError, first_line, flag, for_command_line
 from gradloom.expert_parallel.apply import spreadable_layers
 from gradloom.hf.loading import position_limit, quiet_transformers
 from gradloom.pipeline import stages as pipeline
@@ -20,7 +20,7 @@ from gradloom.planner.estimate import Cache, Estimate, Estimator
 from gradloom.planner.model import RankModel, find_config, fp8_layers, keeping_no_input, meta_model
 from gradloom.planner.timing import Machine
 from gradloom.planner.trace import Trace
-from gradloom.train.config import TrainConfig, flag
+from gradloom.train.config import TrainConfig
 
 _SHOWN_IF_UNUSUAL = ("pp_schedule", "recompute", "fp8", "reduce_dtype", "lora_rank")
 _STEP_TOKENS = 1 << 19
@@ -141,7 +141,7 @@ def _options(
             return pipeline.make_plan(model, Layout(pp=pp), schedule)
         except UsageError as error:
             if config.pp is not None:
-                left_out[str(error)] = f"--pp {pp} --pp-schedule {schedule}: {error}"
+                left_out[str(error)] = f"--pp {pp} --pp-schedule {schedule}: {for_command_line(error)}"
             return None
 
     fp8 = fp8_layers(model, config)

@@ -50,7 +50,7 @@ def all_cuts(config: PlanConfig, experts: int, cuts_samples: bool) -> Iterator[C
     gpus, in_node = config.gpus, _in_node(config)
     most_cp = max(1, (config.seq_len or 0) // _LEAST_TOKENS) if cuts_samples else 1
     for tp, cp, ep, pp in product(
-        _choices(config.tp, [1] if config.lora_rank else divisors(in_node)),
+        _choices(config.tp, divisors(in_node)),
         _choices(config.cp, (cp for cp in divisors(gpus) if cp <= most_cp)),
         _choices(config.ep, divisors(math.gcd(gpus, experts or 1))),
         _choices(config.pp, (pp for pp in divisors(gpus // in_node) if pp <= _MOST_STAGES)),

@@ -5,28 +5,21 @@ A field left at None gets a value that suits the model and the device; see `grad
 """
 
 import math
-import re
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
 from typing import Any, Literal, TypeVar
 
 from gradloom.core.config import Layout, Overlap
-from gradloom.core.errors import UsageError
+from gradloom.core.errors import NoEffectError, Option, OptionError
 from gradloom.data.config import DataConfig
+from gradloom.engine.options import Options
 from gradloom.launch.environment import under_torchrun
 
 T = TypeVar("T")
 
 
-class NoEffect(UsageError):
-    """A setting that does nothing unless one of the settings `switches` is on."""
-
-    def __init__(self, message: str, name: str = "", switches: tuple[str, ...] = ()) -> None:
-        super().__init__(message)
-        self.name, self.switches = name, switches
-
-
 @dataclass(frozen=True, kw_only=True)
-class ModelOptions:
+class ModelConfig:
     """The model to train."""
 
     model: str | None = None
@@ -46,7 +39,7 @@ class ModelOptions:
     mtp_loss_scaling_factor: float = 0.1
     """The weight of the mean of the depths' losses."""
     balance: Literal["model", "global", "bias"] | None = None
-    """Keep a mixture's experts evenly loaded: by the model's own router loss, by a loss over the global batch, or by
+    """Keep an MoE's experts evenly loaded: by the model's own router loss, by a loss over the global batch, or by
     its routers' bias. Default: only what the model's config turns on."""
     balance_rate: float | None = None
     """The weight of the global loss, by default 0.01, or the bias's step, by default 0.001."""
@@ -57,9 +50,9 @@ class ModelOptions:
     lora_dropout: float = 0.0
     """Dropout on the adapters' inputs."""
     lora_targets: tuple[str, ...] = ()
-    """Layers to adapt, such as q_proj v_proj. Default: every linear layer but the head and a mixture's routers."""
+    """Layers to adapt, such as q_proj v_proj. Default: every linear layer but the head and an MoE's routers."""
     lora_merge: bool = False
-    """Write a whole model with the adapters merged in, instead of an adapter."""
+    """Write the full model with the adapters merged in, instead of an adapter."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -159,7 +152,7 @@ class EngineOptions:
     kernels: bool | None = None
     """Use gradloom's Triton kernels. Default: as tuned, else off."""
     keep_gathered: bool = False
-    """Keep sharded weights whole between forward and backward: less traffic, more memory."""
+    """Keep weights unsharded between forward and backward: less traffic, more memory."""
     bucket_mib: float | None = None
     """The size of a gradient bucket. Default: the engine's."""
     deterministic: bool = False
@@ -195,7 +188,7 @@ class PipelineOptions:
     """How the stages of --pp share the model and the work."""
 
     pp_schedule: Literal["1f1b", "interleaved", "zbv"] = "1f1b"
-    """zbv idles least, and interleaved next. Both cut the blocks into two chunks for each stage."""
+    """zbv idles least, and interleaved next. Both split the blocks into two chunks for each stage."""
     pp_cuts: tuple[int, ...] = ()
     """The first block of each chunk after the first. Default: balanced by cost, with the head."""
     pp_shared: tuple[str, ...] = ()
@@ -244,27 +237,39 @@ class OutputOptions:
     """The length of the closing text sample. 0 for none. Default: a line or two."""
 
 
-_AT_LEAST = {
-    0: "mtp_num_layers mtp_loss_scaling_factor lora_rank seed lr warmup_steps weight_decay clip_grad save_interval "
-    "balance_rate keep_checkpoints eval_interval save_wgrads_interval save_dgrads_interval sample_tokens "
-    "check_replicas_interval fp8_log_interval save_activations_interval",
-    1: "steps global_batch_size micro_batch_size max_skipped_steps nproc eval_samples log_interval",
-    2: "seq_len",
-}
-_POSITIVE = "epochs lora_alpha adam_eps bucket_mib timeout offload_share"
-_BELOW_ONE = "lora_dropout adam_beta1 adam_beta2 muon_momentum"
-_BOUNDED = "timeout epochs bucket_mib weight_decay adam_eps"
-_UP_TO_ONE = "decay_fraction min_lr_ratio offload_share"
+_RANGES: tuple[tuple[str, Callable[[float], bool], str], ...] = (
+    (
+        "at least 0",
+        lambda value: value >= 0,
+        "mtp_num_layers mtp_loss_scaling_factor lora_rank seed lr warmup_steps weight_decay clip_grad save_interval "
+        "balance_rate keep_checkpoints eval_interval save_wgrads_interval save_dgrads_interval sample_tokens "
+        "check_replicas_interval fp8_log_interval save_activations_interval",
+    ),
+    (
+        "at least 1",
+        lambda value: value >= 1,
+        "steps global_batch_size micro_batch_size max_skipped_steps nproc eval_samples log_interval",
+    ),
+    ("at least 2", lambda value: value >= 2, "seq_len"),
+    ("above 0", lambda value: value > 0, "epochs lora_alpha adam_eps bucket_mib timeout offload_share"),
+    ("at least 0 and below 1", lambda value: 0 <= value < 1, "lora_dropout adam_beta1 adam_beta2 muon_momentum"),
+    ("from 0 to 1", lambda value: 0 <= value <= 1, "decay_fraction min_lr_ratio offload_share"),
+    ("above 1", lambda value: value > 1, "skip_spikes"),
+    ("below 2**63", lambda value: value < 2**63, "seed"),
+    ("at most 1e9", lambda value: value <= 1e9, "timeout epochs bucket_mib weight_decay adam_eps"),
+    ("at most 1e36, for its steps to fit in fp32", lambda value: value <= 1e36, "lr"),
+)
+"""What a number must be, the test of that, and the settings that it applies to."""
 
 
-def flag(name: str) -> str:
-    """The flag that sets a field."""
-    return "--" + name.replace("_", "-")
+def recompute_argument(mode: str) -> Any:
+    """The `recompute` of `parallelize` for a value of --recompute."""
+    return {"none": False, "full": True}.get(mode, mode)
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig(
-    ModelOptions,
+    ModelConfig,
     DataConfig,
     BatchOptions,
     OptimizerOptions,
@@ -279,72 +284,61 @@ class TrainConfig(
 
     def __post_init__(self) -> None:
         DataConfig.__post_init__(self)
-        if self.sequence_parallel and self.tp == 1:
-            message = "--sequence-parallel splits activations over tensor-parallel ranks: set --tp to 2 or more."
-            raise NoEffect(message, "sequence_parallel", ("tp",))
         Layout.__post_init__(self)
         if self.lora_targets == ("all-linear",):  # This is peft's name for the default.
             object.__setattr__(self, "lora_targets", ())
-        for lowest, names in _AT_LEAST.items():
-            self._check(names, lambda value, lowest=lowest: value >= lowest, f"at least {lowest}")
-        self._check(_POSITIVE, lambda value: value > 0, "above 0")
-        self._check(_BELOW_ONE, lambda value: 0 <= value < 1, "at least 0 and below 1")
-        self._check(_UP_TO_ONE, lambda value: 0 <= value <= 1, "from 0 to 1")
-        self._check("skip_spikes", lambda value: value > 1, "above 1")
-        self._check("seed", lambda value: value < 2**63, "below 2**63")
-        self._check(_BOUNDED, lambda value: value <= 1e9, "at most 1e9")
-        self._check("lr", lambda value: value <= 1e36, "at most 1e36, for its steps to fit in fp32")
+        self._check_values()
+        self._check_all_have_effect()
+        Options(**self.engine_options()).check(self.layout)
+
+    def _check_values(self) -> None:
+        for wanted, holds, names in _RANGES:
+            for name in names.split():
+                value = getattr(self, name)
+                if value is not None and not (abs(value) < math.inf and holds(value)):
+                    raise OptionError(Option(name), f" must be {wanted}, not {value}.")
         for name in ("model", "tokenizer", "out", "continue_from"):
             if getattr(self, name) == "":
-                raise UsageError(f"{flag(name)} is empty. Give it a value, or leave it out.")
+                raise OptionError(Option(name), " is empty. Give it a value, or leave it out.")
         if self.steps is not None and self.epochs is not None:
-            raise UsageError("--steps and --epochs both set the length of the run. Give one of them.")
-        if self.tp_comm_overlap and self.tp == 1:
-            message = "--tp-comm-overlap hides tensor-parallel transfers: set --tp to 2 or more."
-            raise NoEffect(message, "tp_comm_overlap", ("tp",))
-        if self.lora_rank and self.tp > 1:
-            raise UsageError("LoRA does not work with --tp. Shard the frozen weights with --zero 3 or --weight-shards.")
-        if self.cuda_graph and self.ep > 1:
-            raise UsageError("--cuda-graph does not work with --ep, under which the host reads each expert's tokens.")
-        if self.cuda_graph and self.pp > 1:
-            raise UsageError("--cuda-graph does not work with --pp, whose stages' hosts say what they send.")
-        if self.cuda_graph and self.recompute == "offload":
-            raise UsageError(
-                "--cuda-graph does not work with --recompute offload, which takes host memory in each step."
+            raise OptionError(
+                Option("steps"), " and ", Option("epochs"), " both set the length of the run. Give one of them."
             )
-        if self.fp8 != "none" and (not self.fuse_wgrad or self.tp_comm_atomic_gemm_ag or self.tp_comm_atomic_gemm_rs):
-            raise UsageError(
-                "--fp8 does not work with --no-fuse-wgrad, nor with the atomic GEMMs of --tp-comm-overlap."
-            )
-        self._needs("fp8_", self.fp8 != "none", "--fp8")
-        self._needs("muon_", self.optimizer == "muon", "--optimizer muon")
-        self._needs("offload_share", self.offload_optimizer, "--offload-optimizer")
-        self._needs("pp_", self.pp > 1, "--pp")
-        self._needs("balance_rate", self.balance in ("global", "bias"), "--balance global or --balance bias")
-        self._needs("tp_comm_", self.tp_comm_overlap, "--tp-comm-overlap")
-        self._needs("lora_", self.lora_rank, "--lora-rank")
-        self._needs("mtp_", self.mtp_num_layers, "--mtp-num-layers")
-        saves = self.save_wgrads_interval or self.save_dgrads_interval or self.save_activations_interval
-        self._needs(
-            "save_grads_", saves, "--save-wgrads-interval, --save-dgrads-interval or --save-activations-interval"
-        )
-        self._needs("decay_fraction", self.schedule == "wsd", "--schedule wsd")
-        self._needs("eval_interval", self.eval_data or self.eval_fraction, "--eval-data or --eval-fraction")
-        self._needs("eval_samples", self.eval_data or self.eval_fraction, "--eval-data or --eval-fraction")
 
-    def _check(self, names: str, holds: Any, wanted: str) -> None:
-        for name in names.split():
-            value = getattr(self, name)
-            if value is not None and not (abs(value) < math.inf and holds(value)):
-                raise UsageError(f"{flag(name)} must be {wanted}, not {value}.")
+    def _check_all_have_effect(self) -> None:
+        for prefixes, is_on, switches in self._features():
+            for field in () if is_on else fields(self):
+                is_given = getattr(self, field.name) != field.default
+                if is_given and field.name.startswith(prefixes) and Option(field.name) not in switches:
+                    any_switch = [part for switch in switches for part in (" or ", switch)][1:]
+                    raise NoEffectError(Option(field.name), " has no effect without ", *any_switch, ".")
 
-    def _needs(self, prefix: str, enabled: object, switch: str) -> None:
-        """Refuse settings that would silently do nothing."""
-        for field in fields(self):
-            given = field.name.startswith(prefix) and getattr(self, field.name) != field.default
-            if given and not enabled and flag(field.name) != switch:
-                switches = tuple(name.replace("-", "_") for name in re.findall(r"--([\w-]+)", switch))
-                raise NoEffect(f"{flag(field.name)} has no effect without {switch}.", field.name, switches)
+    def _features(self) -> Iterator[tuple[str | tuple[str, ...], object, list[Option]]]:
+        """Yields for each feature how its settings' names begin, whether it is on, and the options that turn it on."""
+        yield "fp8_", self.fp8 != "none", [Option("fp8")]
+        yield "muon_", self.optimizer == "muon", [Option("optimizer", "muon")]
+        yield "offload_share", self.offload_optimizer, [Option("offload_optimizer")]
+        yield "pp_", self.pp > 1, [Option("pp")]
+        yield "tp_comm_", self.tp_comm_overlap, [Option("tp_comm_overlap")]
+        yield "lora_", self.lora_rank, [Option("lora_rank")]
+        yield "mtp_", self.mtp_num_layers, [Option("mtp_num_layers")]
+        yield "decay_fraction", self.schedule == "wsd", [Option("schedule", "wsd")]
+        intervals = ("save_wgrads_interval", "save_dgrads_interval", "save_activations_interval")
+        yield "save_grads_", any(getattr(self, name) for name in intervals), [Option(name) for name in intervals]
+        has_held_out = self.eval_data or self.eval_fraction
+        yield ("eval_interval", "eval_samples"), has_held_out, [Option("eval_data"), Option("eval_fraction")]
+
+    def engine_options(self) -> dict[str, Any]:
+        """The fields of the engine's `Options` that these settings give, but for the dtypes, which need torch."""
+        shared = {field.name for field in fields(Options)} & {field.name for field in fields(self)}
+        return {name: getattr(self, name) for name in shared - {"dtype", "reduce_dtype"}} | {
+            "tp_overlap": self.overlap,
+            "recompute": recompute_argument(self.recompute),
+            "offload_optimizer": self.offload_share if self.offload_optimizer else False,
+            "fp8": False if self.fp8 == "none" else self.fp8,
+            "balance": None if self.balance == "model" else self.balance,
+            "tune": bool(self.tune),
+        }
 
     def part(self, group: type[T]) -> T:
         """The fields of one base class, such as `Layout` or `DataConfig`, as an instance of it."""
@@ -364,13 +358,3 @@ class TrainConfig(
         if not self.tp_comm_overlap:
             return self.tp_comm_overlap
         return Overlap(**{field.name: getattr(self, f"tp_comm_{field.name}") for field in fields(Overlap)})
-
-
-def with_flags(message: str) -> str:
-    """For the errors of pipelines and of FP8, which name the library's arguments. Other messages can hold paths."""
-    word = r"(?<![^\s(])"  # A module's name may contain one, as in model.fp8 or 'fp8'.
-    message = re.sub(word + r"fp8(?:_(include|exclude))?\b=?", lambda m: flag(m[0].rstrip("=")), message)
-    named = re.sub(
-        word + r"pp_(schedule|cuts|shared)=?", lambda m: f"--pp-{m[1]}" + " " * (m[1] == "schedule"), message
-    )
-    return re.sub(r"^pp=|(?<=use )pp=", "--pp ", named)

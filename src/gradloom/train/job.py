@@ -19,6 +19,7 @@ from gradloom.data.config import DataConfig
 from gradloom.data.dataset import Dataset
 from gradloom.data.shards import BUILT_IN_DATA
 from gradloom.data.sources import abridged, formats_of
+from gradloom.engine.options import traces_whole_blocks
 from gradloom.fp8 import choice
 from gradloom.hf.loading import (
     Build,
@@ -37,7 +38,7 @@ from gradloom.launch.rendezvous import World, visible_gpus
 from gradloom.loss.mtp import MTP_FILE
 from gradloom.model.dtypes import compute_dtypes
 from gradloom.pipeline.stages import make_plan
-from gradloom.train.config import TrainConfig, with_flags
+from gradloom.train.config import TrainConfig
 from gradloom.train.model import assemble_model
 from gradloom.train.padding import PaddingBehaviour, padding_behaviour
 from gradloom.train.record import earlier_run, goes_on_in_place, is_own
@@ -130,7 +131,11 @@ def prepare_job(given: TrainConfig, *, held_out_only: bool = False, data_version
             slicings(model, config.tp, sequence_parallel=config.sequence_parallel)
         if config.cp > 1:
             cuttable_decoder(model)
-        pipeline = _describe_pipeline(model, config) if config.pp > 1 else None
+        pipeline = None
+        if config.pp > 1:
+            pipeline = str(
+                make_plan(model, config.layout, config.pp_schedule, config.pp_cuts or None, config.pp_shared)
+            )
         fp8 = _describe_fp8(model, config) if config.fp8 != "none" else []
         padding = padding_behaviour(model, config.device)
         packed_before = record["data"]["pack"] if resumes else None
@@ -200,23 +205,13 @@ def _check_tokenizer_fits(tokenizer: Any, data: Dataset) -> None:
             )
 
 
-def _describe_pipeline(model: Any, config: ResolvedConfig) -> str:
-    try:
-        return str(make_plan(model, config.layout, config.pp_schedule, config.pp_cuts or None, config.pp_shared))
-    except UsageError as error:
-        raise UsageError(with_flags(str(error))) from None
-
-
 def _describe_fp8(model: Any, config: ResolvedConfig) -> list[str]:
     if config.device == "cuda" and (lacking := choice.unavailable(torch.device("cuda"))):
         raise UsageError(f"--fp8 needs {lacking}. Leave it out.")
     if config.device == "cuda" and config.dtype != "bf16":
         raise UsageError("On a GPU, --fp8 needs --dtype bf16.")
     dtype = torch.bfloat16 if config.dtype == "bf16" else torch.float32
-    try:
-        sets = choice.choose(model, compute_dtypes(model, dtype), dtype, config.fp8_include, config.fp8_exclude)
-    except UsageError as error:
-        raise UsageError(with_flags(str(error))) from None
+    sets = choice.choose(model, compute_dtypes(model, dtype), dtype, config.fp8_include, config.fp8_exclude)
     sizes = [layer.weight.numel() for layers in sets for layer in layers.values()]
     share = sum(sizes) / sum(param.numel() for param in model.parameters())
     on_cpu = f" {choice.ON_CPU}" * (config.device == "cpu")
@@ -306,7 +301,8 @@ def _resolve_machine(given: TrainConfig) -> tuple[ResolvedConfig, int]:
     has_bf16 = on_gpu and torch.cuda.get_device_capability(0) >= (8, 0)
     config = _fill(config, dtype="bf16" if has_bf16 else "fp32", tune=on_gpu)
     if not config.tune:
-        config = _fill(config, compile=on_gpu)
+        can_compile = config.recompute != "selective" or traces_whole_blocks(config.layout)
+        config = _fill(config, compile=on_gpu and can_compile)
     if under_torchrun():
         world_size = torchrun_world_size(config.nproc)
     else:

@@ -16,13 +16,12 @@ import gradloom
 from gradloom.checkpoint.export.destination import free_destination
 from gradloom.core.claims import Claim, holding
 from gradloom.core.config import Layout
-from gradloom.core.errors import GradloomError, RankError, UsageError, first_line
+from gradloom.core.errors import GradloomError, RankError, UsageError, first_line, flag
 from gradloom.data import fingerprint_changes
 from gradloom.hf.loading import position_limit, quiet_transformers
 from gradloom.launch.environment import stop_requests, under_torchrun
 from gradloom.launch.rendezvous import settings_of_rank0
 from gradloom.train.build import DTYPES, build_engine, build_optimizers
-from gradloom.train.config import flag
 from gradloom.train.folder import RunFolder
 from gradloom.train.job import Job
 from gradloom.train.loop import Loop

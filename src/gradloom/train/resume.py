@@ -8,11 +8,11 @@ from typing import Any
 
 import gradloom
 from gradloom.checkpoint.folders import list_checkpoints, newest_checkpoint, set_aside
-from gradloom.core.errors import DamagedCheckpoint, GradloomError, UsageError
+from gradloom.core.errors import DamagedCheckpoint, GradloomError, UsageError, flag
 from gradloom.data import fingerprint_changes
 from gradloom.hf.stored import weights_checksum, weights_digest
 from gradloom.train.build import Optimizers, as_stored
-from gradloom.train.config import TrainConfig, flag
+from gradloom.train.config import TrainConfig
 from gradloom.train.folder import RunFolder
 from gradloom.train.job import Job
 from gradloom.train.record import FORMAT, SHAPING, STEERING, earlier_run, goes_on_in_place, is_own, run_record

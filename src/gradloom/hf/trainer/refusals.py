@@ -3,12 +3,14 @@
 import os
 import sys
 from collections.abc import Iterator, Mapping
+from dataclasses import fields
 from typing import Any
 
 from torch import nn
 
-from gradloom.core.config import Layout
+from gradloom.core.config import Layout, check_refusals
 from gradloom.core.errors import UsageError
+from gradloom.engine.options import HF_TRAINER_REFUSALS, Options
 
 
 def is_trl(cls: type) -> bool:
@@ -16,23 +18,27 @@ def is_trl(cls: type) -> bool:
 
 
 def check_arguments(cls: type, args: Any, layout: Layout, options: Mapping[str, Any]) -> None:
-    for refused, reason in _rules(cls, args, layout, options):
+    engine_options = Options(**{field.name: options[field.name] for field in fields(Options) if field.name in options})
+    check_refusals(HF_TRAINER_REFUSALS, engine_options, layout)
+    for refused, reason in _argument_refusals(cls, args, layout):
         if refused:
             raise UsageError(reason)
 
 
-def _rules(cls: type, args: Any, layout: Layout, options: Mapping[str, Any]) -> Iterator[tuple[object, str]]:
+def _argument_refusals(cls: type, args: Any, layout: Layout) -> Iterator[tuple[object, str]]:
+    """Yields, for each thing that `TrainingArguments` can ask for in vain, whether they do, and the message."""
+
     def given(name: str) -> Any:
         return getattr(args, name, None)
 
-    ranks, shares_batches = args.world_size, layout.data_size(args.world_size) < args.world_size
+    ranks = args.world_size
+    shares_batches = layout.data_size(ranks) < ranks
     sharded = ranks > 1 and layout.gathers_weights
     for name in ("deepspeed", "fsdp", "parallelism_config"):
         yield given(name), f"The engine does the work of {name}. Remove that argument, and choose with the Layout."
     for name in ("DEEPSPEED", "FSDP", "MEGATRON_LM"):
         launched = os.environ.get(f"ACCELERATE_USE_{name}", "").lower() == "true"
         yield launched, f"accelerate was launched with {name}, whose work the engine does. Launch with torchrun."
-    yield layout.pp > 1, "A Trainer runs each backward right after its forward, so pp can't work. Use gradloom train."
     yield args.fp16, "fp16 needs loss scaling, which gradloom lacks. Use bf16=True."
     for name in ("fp16_full_eval", "bf16_full_eval"):
         yield given(name), f"{name} would cast the engine's weights. Remove it: bf16=True also evaluates in bf16."
@@ -50,7 +56,6 @@ def _rules(cls: type, args: Any, layout: Layout, options: Mapping[str, Any]) -> 
         "The engine compiles blocks with Inductor. Remove torch_compile_backend.",
     )
     yield given("torch_compile_mode") not in (None, "default"), "The engine compiles in the default torch_compile_mode."
-    yield options.get("cuda_graph"), "cuda_graph captures only engine.forward_backward, which a Trainer doesn't call."
     optimizer = str(getattr(args.optim, "value", args.optim))
     yield (
         "lomo" in optimizer or "layerwise" in optimizer,
