@@ -32,6 +32,13 @@ def parquet(records):
     return out.getvalue()
 
 
+def long_window_zstd(content):
+    """As `zstd --long=31` writes a stream of unknown size."""
+    parameters = zstandard.ZstdCompressionParameters(window_log=31)
+    compressor = zstandard.ZstdCompressor(compression_params=parameters).compressobj()
+    return compressor.compress(content) + compressor.flush()
+
+
 SAME = {
     "plain.jsonl": JSONL,
     "capitals.JSONL": JSONL.replace('"text":', '"Text":'),
@@ -43,6 +50,7 @@ SAME = {
     "utf-16.jsonl": JSONL.encode("utf-16"),
     "utf-16-be-no-bom.jsonl": JSONL.encode("utf-16-be"),
     "utf-32.jsonl": JSONL.encode("utf-32"),
+    "utf-32-le-no-bom.jsonl": JSONL.encode("utf-32-le"),
     "array.jsonl": json.dumps(RECORDS),
     "indented.jsonl": "\n".join(json.dumps(record, indent=2) for record in RECORDS),
     "lines.json": JSONL,
@@ -52,6 +60,7 @@ SAME = {
     "a.jsonl.gz": gzip.compress(JSONL.encode()),
     "gzip-in-disguise.jsonl": gzip.compress(JSONL.encode()),
     "two-frames.jsonl.zst": zstandard.compress(JSONL.encode()[:30]) + zstandard.compress(JSONL.encode()[30:]),
+    "long-window.jsonl.zst": long_window_zstd(JSONL.encode()),
     "a.json.bz2": bz2.compress(json.dumps(RECORDS).encode()),
     "a.csv.xz": lzma.compress(table().encode()),
     "plain.csv": table(),

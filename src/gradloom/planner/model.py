@@ -14,11 +14,11 @@ from torch import nn
 
 from gradloom.context_parallel import chunks, route
 from gradloom.core.config import Layout
-from gradloom.core.errors import UsageError, first_line
 from gradloom.engine.install_kernels import is_swiglu
 from gradloom.expert_parallel import apply as experts
 from gradloom.expert_parallel.layers import Layer, find_layers
 from gradloom.fp8 import choice
+from gradloom.hf.hub import fetch_config
 from gradloom.hf.loading import ModelSource, empty_model, find_model
 from gradloom.hf.lora import add_lora
 from gradloom.kernels import cross_entropy
@@ -39,19 +39,11 @@ from gradloom.train.build import DTYPES
 
 def find_config(name: str) -> ModelSource:
     """As `find_model`, but it neither needs nor downloads weights."""
-    from huggingface_hub import hf_hub_download
-
     path = Path(name).expanduser()
     if (path / "config.json").is_file():
         path /= "config.json"
     elif not path.exists() and not name.endswith(".json") and not name.startswith((".", "/", "~")):
-        try:
-            path = Path(hf_hub_download(name, "config.json"))
-        except Exception as error:
-            raise UsageError(
-                f"Can't find the model {name}: there is no such file or folder, and the hub did not give its "
-                f"config.json ({first_line(error)}). Check the name, or give the path of a config.json."
-            ) from None
+        path = fetch_config(name)
     return replace(find_model(str(path.absolute())), name=name)
 
 

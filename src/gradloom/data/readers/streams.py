@@ -4,6 +4,7 @@ import bz2
 import codecs
 import gzip
 import io
+import json
 import lzma
 import re
 import zlib
@@ -15,13 +16,6 @@ from gradloom.core.errors import UsageError
 from gradloom.data.limits import MAX_RECORD_CHARACTERS, describe_bad_character
 
 _BLOCK = 1 << 18
-_MARKS = [  # UTF-32's little-endian mark begins with UTF-16's, so it goes first.
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-]
 _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save the sheet as CSV",
     b"\xd0\xcf\x11\xe0": "an Office document. Save it as CSV or text",
@@ -64,7 +58,7 @@ def _decompressed(raw: BinaryIO) -> Any:
 
 
 class _Zstd(io.RawIOBase):
-    """zstandard's own stream reader takes a file that was cut short for a whole one."""
+    """zstandard's own reader doesn't notice a file that was cut short, and pyarrow's refuses `zstd --long=31`."""
 
     def __init__(self, raw: BinaryIO) -> None:
         import zstandard
@@ -96,9 +90,10 @@ class _Zstd(io.RawIOBase):
 
 
 def _encoding(head: bytes, name: str, given: str | None) -> str:
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding
+    """A byte-order mark decides, then --data-encoding. Without either, UTF-16 and UTF-32 show by their zero bytes."""
+    detected = json.detect_encoding(head)
+    if detected in ("utf-8-sig", "utf-16", "utf-32"):
+        return detected
     for magic, kind in _NOT_TEXT.items():
         if head.startswith(magic):
             raise UsageError(f"{name} is {kind}.")
@@ -106,15 +101,13 @@ def _encoding(head: bytes, name: str, given: str | None) -> str:
         raise UsageError(f"{name} is a tar archive. Unpack it, and name the folder.")
     if given is not None:
         return codecs.lookup(given).name
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > max(1, len(head) // 4) and min(even, odd) <= max(even, odd) // 20:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    if even + odd > max(8, len(head) // 20):
+    encoding = detected if head.count(0) > len(head) // 4 else "utf-8"
+    if head.decode(encoding, "ignore").count("\0") > max(8, len(head) // 20):
         raise UsageError(
             f"{name} is not a text file: it begins with many zero bytes. If it is UTF-16 or UTF-32 without a "
             "byte-order mark, say so, as in --data-encoding utf-16-le."
         )
-    return "utf-8"
+    return encoding
 
 
 def bounded_lines(stream: IO[str]) -> Iterator[str | None]:
