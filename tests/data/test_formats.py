@@ -157,6 +157,10 @@ BAD = {
     "fence.csv": ("```csv\ntext\nabc\n```", "line 1: .*code fence"),
     "commas.csv": ('text\n"two\nlines"\nwell, no', "line 4: the row has 2 cells, but the header has 1"),
     "quote.csv": ('id,text\n1,a\n2,"open\n3,c\n', "line 3: a quoted cell is not closed"),
+    "stray.tsv": (
+        'id\ttext\n1\t"Hi," I said\n2\t"Go on\n3\tand end."\n',
+        "line 3: .*line 2 shows that this file doesn't",
+    ),
     "twice.csv": ("text,text\na,b", "line 1: two columns"),
     "header.csv": ("Title\nid;body\n1;a", "The fields are 'id', 'body'"),
     "cut.jsonl.gz": (gzip.compress(LONG)[:-20], "cut short"),

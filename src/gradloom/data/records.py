@@ -99,9 +99,10 @@ class Fields:
 
     def __init__(self, text_field: str | None, version: int = VERSION) -> None:
         self._field = text_field
-        self._strict = version > 1
-        self._wants_chosen = self._strict and _field_name(text_field) == "chosen"
-        self._optional = [*_OPTIONAL, "rejected", *_MEDIA] if self._strict else [*_OPTIONAL]
+        self.strict = version > 1
+        """Whether records are refused that the first version of the rules read as something else than they say."""
+        self._wants_chosen = self.strict and _field_name(text_field) == "chosen"
+        self._optional = [*_OPTIONAL, "rejected", *_MEDIA] if self.strict else [*_OPTIONAL]
         if self._wants_chosen:
             self._optional += _PREFERENCE_PROMPTS
         self._groups = (
@@ -142,7 +143,7 @@ class Fields:
 
     def _checked(self, document: Document, record: _Record) -> Document:
         """Refuses a record that would teach something else than it says, since a part of it can't be learnt."""
-        if not self._strict or not document.learn:
+        if not self.strict or not document.learn:
             return document
         is_preference = is_filled(record.peek("chosen")) and is_filled(record.peek("rejected"))
         named_another = self._field is not None and not document.field.endswith(" and chosen")

@@ -58,7 +58,7 @@ def read_csv(stream: IO[str], name: str, fields: Fields, delimiter: str) -> Iter
         for column in fields.wanted(names):
             if names.count(column) > 1:
                 raise UsageError(f"{name}, line {header.index + 1}: two columns are named {column!r}. Rename one.")
-        for line, cells in _rows(chain(top[header.index + 1 :], lines), header, name):
+        for line, cells in _rows(chain(top[header.index + 1 :], lines), header, name, fields.strict):
             if isinstance(cells, BadRecord):
                 yield line, cells
             elif not any(cell.strip() for cell in cells) or cells == header.cells:
@@ -155,18 +155,39 @@ class _Feed:
         return UsageError(f"{self._name}, line {self.number}: {problem}")
 
 
-def _rows(lines: Iterator[str], header: _Header, name: str) -> Iterator[tuple[int, list[str] | BadRecord]]:
+def _rows(
+    lines: Iterator[str], header: _Header, name: str, strict: bool
+) -> Iterator[tuple[int, list[str] | BadRecord]]:
+    """Yields each row's first line and its cells. After a row with a bad quote, reading goes on at its second line.
+
+    Many TSV writers quote nothing, so there such a row is a text that begins with a quote, and is split at its tabs.
+    In such a file, a row that seems to span lines is really several rows between two stray quotes.
+    """
     feed = _Feed(lines, header, name)
+    unquoted_line = spanning_line = None
+
+    def check_quoting() -> None:
+        if strict and unquoted_line and spanning_line:
+            raise UsageError(
+                f"{name}, line {spanning_line}: a double quote seems to open a text of several lines, but line "
+                f"{unquoted_line} shows that this file doesn't quote its cells. Save it with quoting, or as JSON Lines."
+            )
+
     while True:
         try:
             for cells in csv.reader(feed, delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True):
+                if len(feed.taken) > 1:
+                    spanning_line = spanning_line or feed.number
+                    check_quoting()
                 yield feed.number, cells
                 feed.end_row()
             return
         except csv.Error as error:
             if "field limit" in str(error):
                 yield feed.number, BadRecord(_UNCLOSED)
-            elif header.delimiter == "\t":  # Many TSV writers quote nothing, so a text may begin with a quote.
+            elif header.delimiter == "\t":
+                unquoted_line = unquoted_line or feed.number
+                check_quoting()
                 yield feed.number, feed.taken[0].rstrip("\n").split("\t")
             else:
                 yield feed.number, BadRecord('a quoted cell is not closed properly. Inside quotes, write a " as "".')
