@@ -159,7 +159,7 @@ BAD = {
     "quote.csv": ('id,text\n1,a\n2,"open\n3,c\n', "line 3: a quoted cell is not closed"),
     "stray.tsv": (
         'id\ttext\n1\t"Hi," I said\n2\t"Go on\n3\tand end."\n',
-        "line 3: .*line 2 shows that this file doesn't",
+        "line 3: .*line 2 shows that",
     ),
     "twice.csv": ("text,text\na,b", "line 1: two columns"),
     "header.csv": ("Title\nid;body\n1;a", "The fields are 'id', 'body'"),

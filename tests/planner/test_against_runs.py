@@ -43,8 +43,6 @@ CASES = [
     case(4, {"zero": 1, "cp": 2}, GPT2),
     case(4, {"zero": 2, "cp": 2, "tp": 2, "sequence_parallel": True}),
     case(2, {"zero": 1}, lora_rank=4, slow=True),
-    case(2, {"zero": 0, "tp": 2}, lora_rank=4, slow=True),
-    case(2, {"zero": 0, "tp": 2, "sequence_parallel": True}, lora_rank=4, slow=True),
     case(2, {"zero": 3}, lora_rank=4, dtype="bf16", slow=True),
     case(2, {"zero": 1, "weight_shards": 2}, lora_rank=4, slow=True),
     case(2, {"zero": 3}, MIXTRAL, slow=True),

@@ -111,6 +111,12 @@ def test_every_axis_is_searched_and_train_takes_the_flags(tmp_path):
         assert (taken.layout, taken.pp_schedule) == (estimate.layout, estimate.pp_schedule)
 
 
+def test_lora_is_planned_under_tp_with_flags_that_train_takes(tmp_path):
+    plan = make_plan(PlanConfig(model=write_config(tmp_path), gpus=2, tp=2, lora_rank=4))
+    config = parse_config(TrainConfig, shlex.split(plan.flags(plan.estimates[0])), prog="gradloom train")
+    assert (config.tp, config.lora_rank) == (2, 4)
+
+
 def test_lora_on_a_mixture(tmp_path):
     plan = make_plan(PlanConfig(model=write_config(tmp_path, model_type="mixtral"), gpus=2, lora_rank=4))
     assert plan.estimates[0].recompute == "none" and 0 < plan.trainable < plan.parameters / 2
