@@ -17,7 +17,7 @@ from gradloom import UsageError
 from gradloom.cli.main import main
 from gradloom.core.errors import GradloomError
 from gradloom.data import byte_tokenizer
-from gradloom.train import rank
+from gradloom.train import run
 from gradloom.train.folder import RunFolder
 from gradloom.train.job import prepare_job
 from gradloom.train.loop import Loop
@@ -80,12 +80,12 @@ def test_an_old_lock_does_not_pass_for_a_shared_folder(settings, tmp_path, monke
     shared, own = RunFolder(str(tmp_path / "shared")), RunFolder(str(tmp_path / "own"))
     with own.owned():
         own.lock_file.touch()
-    monkeypatch.setattr(rank, "dist", SimpleNamespace(get_rank=lambda: 1))
+    monkeypatch.setattr(run, "dist", SimpleNamespace(get_rank=lambda: 1))
     with shared.owned() as claim:
-        monkeypatch.setattr(rank, "settings_of_rank0", lambda values, job: [*values[:2], claim])
-        rank._check_ranks_agree(job, identify(job), shared, None)
+        monkeypatch.setattr(run, "settings_of_rank0", lambda values, job: [*values[:2], claim])
+        run._check_ranks_agree(job, identify(job), shared, None)
         with pytest.raises(UsageError, match="file system that all nodes share"):
-            rank._check_ranks_agree(job, identify(job), own, None)
+            run._check_ranks_agree(job, identify(job), own, None)
 
 
 def test_no_training_text_is_printed_logged_or_left_readable(settings, tmp_path, capsys):

@@ -14,10 +14,9 @@ from gradloom.core.errors import GradloomError, RankError
 from gradloom.launch.rendezvous import fresh_prefix
 from gradloom.train import meter
 from gradloom.train.config import TrainConfig
-from gradloom.train.curves import draw_curves
-from gradloom.train.display import Display
 from gradloom.train.folder import MetricsFile
-from gradloom.train.schedule import learning_rate, step_seed
+from gradloom.train.loop import learning_rate, step_seed
+from gradloom.train.report import Display, draw_curves
 from tests.train.support import llama
 
 

@@ -12,8 +12,8 @@ from transformers import AutoModelForCausalLM
 from gradloom import UsageError
 from gradloom.train.build import adamw_options, microbatches, parameter_groups
 from gradloom.train.job import prepare_job
+from gradloom.train.loop import learning_rate
 from gradloom.train.run import train
-from gradloom.train.schedule import learning_rate
 from tests.train.support import assert_same_run, checkpoints, column, log, weights
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from gradloom import UsageError
 from gradloom.train import trackers
-from gradloom.train.display import Pace
+from gradloom.train.report import Pace
 from gradloom.train.run import train
 from tests.train.support import column, log
 

@@ -16,8 +16,7 @@ from gradloom import Layout, RankError
 from gradloom.core import clock
 from gradloom.train.job import prepare_job
 from gradloom.train.run import train
-from gradloom.train.spikes import Spikes
-from gradloom.train.stragglers import Stragglers
+from gradloom.train.trouble import Spikes, Stragglers
 from tests.tiny import own_loss, text, tiny
 from tests.train.support import assert_same_run, column, log, records, weights
 

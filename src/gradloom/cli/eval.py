@@ -98,7 +98,7 @@ def _for_scoring(config: EvalConfig) -> EvalConfig:
 
 def _score(job: "Job") -> dict[str, Any]:
     from gradloom.train.build import build_engine
-    from gradloom.train.held_out import held_out_loss
+    from gradloom.train.loop import held_out_loss
 
     with contextlib.closing(build_engine(job, frozen=True)) as engine:
         loss, tokens = map(float, held_out_loss(job, engine))

@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from gradloom.data.config import DataConfig as DataConfig
     from gradloom.data.dataset import Dataset as Dataset
+    from gradloom.data.encode import byte_tokenizer as byte_tokenizer
     from gradloom.data.fingerprint import fingerprint_changes as fingerprint_changes
     from gradloom.data.pipeline import prepare as prepare
     from gradloom.data.preview import preview_samples as preview_samples
-    from gradloom.data.tokenizer import byte_tokenizer as byte_tokenizer
 
 # Imported on first use, so that the command line can read `config` without waiting for numpy.
 _EXPORTS = {
     "DataConfig": "config",
     "Dataset": "dataset",
-    "byte_tokenizer": "tokenizer",
+    "byte_tokenizer": "encode",
     "fingerprint_changes": "fingerprint",
     "prepare": "pipeline",
     "preview_samples": "preview",

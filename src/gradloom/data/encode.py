@@ -1,4 +1,7 @@
-"""The tokenizer, as the cache needs it: fast, the same on every run, and exact on a text that comes in pieces."""
+"""The tokenizer as the cache needs it: fast, the same on every run, and exact on a text that comes in pieces.
+
+`byte_tokenizer` is one that needs no download.
+"""
 
 import hashlib
 import json
@@ -12,6 +15,14 @@ import numpy as np
 PIECE = 1 << 14  # characters
 _CONTEXT = 64
 _WORD_END = re.compile(r"(?<=\S)\s")
+END, PAD, TURN_START, TURN_END = "<|endoftext|>", "<|pad|>", "<|im_start|>", "<|im_end|>"
+
+_TEMPLATE = (
+    "{% for message in messages %}"
+    "{{ '<|im_start|>' + message['role'] + '\n' + message['content'] + '<|im_end|>\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
+)
 
 
 class Piece(NamedTuple):
@@ -154,3 +165,31 @@ class Cutter:
                 if self._encoder.encode_one(text[cut - _CONTEXT : cut + _CONTEXT])[: len(left)] == left:
                     return cut, cut - _CONTEXT, len(left)
         return near, near, 0
+
+
+def byte_tokenizer() -> Any:
+    """A transformers tokenizer of 260 tokens: the 256 bytes of UTF-8, end of text, padding and two chat marks."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    backend = Tokenizer(models.BPE(vocab={symbol: byte for byte, symbol in enumerate(_byte_symbols())}, merges=[]))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens([END, PAD, TURN_START, TURN_END])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        bos_token=END,
+        eos_token=END,
+        pad_token=PAD,
+        chat_template=_TEMPLATE,
+        clean_up_tokenization_spaces=False,
+    )
+
+
+def _byte_symbols() -> list[str]:
+    """ByteLevel's stand-in for each byte: itself if it prints, else the next character from U+0100."""
+    from tokenizers.pre_tokenizers import ByteLevel
+
+    alphabet = set(ByteLevel.alphabet())
+    spare = iter(sorted(symbol for symbol in alphabet if ord(symbol) > 255))
+    return [chr(byte) if chr(byte) in alphabet else next(spare) for byte in range(256)]

@@ -14,10 +14,9 @@ from gradloom.data.build import describe_place
 from gradloom.data.cache import digest_of
 from gradloom.data.config import DataConfig
 from gradloom.data.dataset import Dataset
-from gradloom.data.progress import Progress
 from gradloom.data.report import REMARKS, counted, describe_losses, describe_source
 from gradloom.data.rows import Chain, Packs, Windows, held_out_count, plan_packs
-from gradloom.data.shards import Shard, Shards
+from gradloom.data.shards import Progress, Shard, Shards
 from gradloom.data.sources import Source, abridged, find_sources, reading_data, separate_splits
 
 _COUNTS = ("documents", "conversations", "tokens", "truncated", "dropped", "unanswered", "empty", "bad")

@@ -2,20 +2,21 @@
 
 import hashlib
 import json
+import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from gradloom.core.errors import UsageError
+from gradloom.core.errors import UsageError, printable
 from gradloom.data.build import tokenise_files
 from gradloom.data.cache import Cache, Entry, digest_of
 from gradloom.data.config import DataConfig
 from gradloom.data.encode import Encoder
 from gradloom.data.megatron import IndexedDataset
-from gradloom.data.progress import Progress
 from gradloom.data.records import Fields
 from gradloom.data.sources import DataFile, abridged
 
@@ -24,6 +25,55 @@ BUILT_IN_DATA = "Python's help text"
 _ALONE_BYTES = 16 << 20
 _SHARED_BYTES = 64 << 20
 _SETTLED_NS = 2_000_000_000  # A file this fresh could change again within its clock's tick.
+_QUIET_SECONDS = 0.5
+_LINE_SECONDS = 10.0
+
+
+class Progress:
+    def __init__(self, enabled: bool) -> None:
+        self._enabled = enabled
+
+    def say(self, text: str) -> None:
+        if self._enabled:
+            print(printable(text), file=sys.stderr, flush=True)
+
+    @contextmanager
+    def task(self, label: str, total_bytes: int) -> Iterator[Callable[[int], None]]:
+        """Yields a function to call with the bytes done so far."""
+        from rich import progress
+        from rich.console import Console
+
+        console = Console(stderr=True)
+        bar = progress.Progress(
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(),
+            progress.DownloadColumn(),
+            progress.TransferSpeedColumn(),
+            progress.TimeRemainingColumn(),
+            console=console,
+            transient=True,
+            refresh_per_second=4,
+        )
+        row = bar.add_task(printable(label), total=total_bytes)
+        started = said = time.monotonic()
+
+        def update(done: int) -> None:
+            nonlocal said
+            now = time.monotonic()
+            if not self._enabled or now - started < _QUIET_SECONDS:
+                return
+            if console.is_terminal:
+                bar.start()
+                bar.update(row, completed=done)
+            elif now - said >= _LINE_SECONDS:
+                said = now
+                self.say(f"{label}: {done / max(total_bytes, 1):.0%} of {total_bytes / 1e6:,.0f} MB")
+
+        try:
+            yield update
+        finally:
+            if bar.live.is_started:
+                bar.stop()
 
 
 @dataclass(frozen=True)

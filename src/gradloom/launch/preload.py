@@ -8,7 +8,7 @@ from importlib import import_module
 signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 for _module in (
-    "gradloom.train.rank",
+    "gradloom.train.run",
     "gradloom.engine.build",
     "gradloom.checkpoint.save",
     "gradloom.checkpoint.load",

@@ -1,4 +1,7 @@
-"""The training loop. A steady step reads nothing from the device; see `Meter`."""
+"""The training loop, with its learning rate and its held-out loss.
+
+A steady step reads nothing from the device; see `Meter`.
+"""
 
 import contextlib
 import math
@@ -14,21 +17,21 @@ import gradloom
 from gradloom.checkpoint.save import SaveHandle
 from gradloom.core.clock import Mark
 from gradloom.core.errors import GradloomError
+from gradloom.core.seeds import derive_seed
 from gradloom.launch.environment import StopRequest
 from gradloom.train.build import Batch, Optimizers, as_stored, microbatches, pinned
+from gradloom.train.config import TrainConfig
 from gradloom.train.folder import RunFolder
-from gradloom.train.held_out import held_out_loss
 from gradloom.train.job import Job
 from gradloom.train.meter import Meter
 from gradloom.train.profile import Profile
 from gradloom.train.report import NullReporter
 from gradloom.train.resume import Position, checkpoint_extra
-from gradloom.train.schedule import is_due, learning_rate, step_seed
-from gradloom.train.spikes import WINDOW, Spikes
-from gradloom.train.stragglers import Stragglers
+from gradloom.train.trouble import WINDOW, Spikes, Stragglers
 
 _SECONDS_BETWEEN_SAVES = 15 * 60
 _SECONDS_BETWEEN_ROUNDS, _MOST_STEPS_BETWEEN_ROUNDS = 1.0, 8
+_BATCHES_AT_ONCE = 64
 
 
 @dataclass
@@ -284,3 +287,54 @@ class Loop:
             self.saving.wait()
             self.saving = None
             self.report.say(f"Saved {self.folder.checkpoint(self.saved_step)}.")
+
+
+def held_out_batches(job: Job, data_rank: int, data_size: int) -> list[list[int]]:
+    """The sample numbers of one data rank's evaluation. Each held-out sample is in exactly one rank's.
+
+    All ranks get equally many, equally large micro-batches, filled up with a row in which nothing is scored.
+    """
+    count = min(job.data.eval_samples, job.config.eval_samples or job.data.eval_samples)
+    size, filler = job.eval_micro_batch_size, job.data.eval_samples
+    starts = [at + data_rank * size for at in range(0, count, size * data_size)]
+    return [[index if index < count else filler for index in range(at, at + size)] for at in starts]
+
+
+def held_out_loss(job: Job, engine: gradloom.Engine) -> tuple[Tensor, Tensor]:
+    """The sum over all scored tokens divided once by their number, and that number. Collective."""
+    rows = held_out_batches(job, engine.data_rank, engine.data_size)
+    total, count = torch.zeros(2, dtype=torch.float64, device=engine.device)
+    engine.model.eval()
+    for at in range(0, len(rows), _BATCHES_AT_ONCE):
+        batches = [job.data.eval_batch(some, **job.padding) for some in rows[at : at + _BATCHES_AT_ONCE]]
+        result = engine.evaluate(gradloom.causal_lm_loss, [pinned(batch, engine.device) for batch in batches])
+        total = total + result.metrics.get("lm_loss", result.loss).double() * result.count
+        count = count + result.count
+    engine.model.train()
+    return total / count, count
+
+
+def learning_rate(config: TrainConfig, step: int) -> float:
+    """The rate of `step`, counted from 1, under a resolved config. The last warm-up step has the peak rate."""
+    peak, steps, warmup = config.lr, config.steps, config.warmup_steps
+    assert peak is not None and steps is not None and warmup is not None
+    if step <= warmup:
+        return peak * step / warmup
+    # Without warm-up the first step still has the peak rate.
+    start = max(warmup, 1)
+    if config.schedule == "wsd":
+        start = max(start, steps - round(steps * config.decay_fraction))
+    if config.schedule == "constant" or step <= start:
+        return peak
+    progress = min(1.0, (step - start) / max(1, steps - start))
+    left = 1 - progress if config.schedule == "wsd" else (1 + math.cos(math.pi * progress)) / 2
+    return peak * (config.min_lr_ratio + (1 - config.min_lr_ratio) * left)
+
+
+def step_seed(seed: int, step: int, data_rank: int) -> int:
+    """Ranks that read the same data draw the same numbers; all other ranks and steps draw different ones."""
+    return derive_seed(seed, step, data_rank)
+
+
+def is_due(step: int, interval: int | None) -> bool:
+    return bool(interval and step % interval == 0)

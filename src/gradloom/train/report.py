@@ -1,16 +1,31 @@
-"""Turns a step's readings into its record, and sends that to metrics.jsonl, the display and TensorBoard."""
+"""What rank 0 tells of a run: each step's record, the lines and the bar that it shows, and the closing picture."""
 
+import contextlib
 import math
+import re
+import sys
+import time
+from collections import defaultdict, deque
+from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Column
 
-from gradloom.train.curves import draw_curves
-from gradloom.train.display import Display
-from gradloom.train.folder import MetricsFile, RunFolder
+from gradloom.core.claims import check_owned
+from gradloom.core.errors import GradloomError, printable
+from gradloom.train.folder import MetricsFile, RunFolder, read_metrics, writing
 from gradloom.train.job import Job
 from gradloom.train.meter import flops_per_token, peak_flops, peak_memory
 from gradloom.train.trackers import Trackers
+
+_SECONDS_BETWEEN_LINES = 3.0
+_STEPS_REMEMBERED = 5000
+_MOST_POINTS = 2000
 
 
 class NullReporter:
@@ -115,3 +130,162 @@ class Reporter(NullReporter):
                 draw_curves(self._folder.metrics, self._folder.path / "curves.png")
             except Exception as error:  # A picture must not cost the model, or hide the error that ended the run.
                 self.say(f"No picture of the curves: {error}")
+
+
+def describe(record: dict[str, Any], *, brief: bool = False) -> str:
+    parts = [f"loss {record['loss']:.4f}"]
+    if not brief:
+        parts += [f"{key} {value:.4f}" for key, value in record.items() if re.fullmatch(r"mtp_\d+_loss", key)]
+        parts += [f"grad norm {record['grad_norm']:.3g}", f"lr {record['lr']:.2e}"]
+    parts += [f"{record['tokens_per_s']:,.0f} tokens/s", f"{record['memory_gib']:.2f} GiB"]
+    if "mfu" in record:
+        parts.append(f"MFU {record['mfu']:.1%}")
+    return "  ".join(parts)
+
+
+class Pace:
+    """Steps by the wall clock, so that evaluations and saves count. The first, which compiles, does not."""
+
+    def __init__(self) -> None:
+        self._marks: deque[tuple[int, float]] = deque(maxlen=_STEPS_REMEMBERED)
+
+    def note(self, step: int, now: float) -> None:
+        self._marks.append((step, now))
+
+    def seconds_until(self, last_step: int) -> float | None:
+        (first, began), (step, now) = self._marks[0], self._marks[-1]
+        return (now - began) / (step - first) * (last_step - step) if step > first else None
+
+
+class Display:
+    def __init__(self, log: Path, steps: int, interval: int | None) -> None:
+        self._log, self._steps, self._interval = log, steps, interval
+        self._progress: Progress | None = None
+        self._last_line = -math.inf
+        self._pace = Pace()
+
+    def say(self, text: str) -> None:
+        self._record(text)
+        self.show(text)
+
+    def show(self, text: str) -> None:
+        """Prints `text`, and leaves it out of log.txt."""
+        encoding = sys.stdout.encoding or "utf-8"
+        text = printable(text).encode(encoding, "backslashreplace").decode(encoding)
+        # A closed pipe or terminal is no reason to lose a run.
+        with contextlib.suppress(OSError):
+            if self._progress is not None:
+                self._progress.console.out(text, highlight=False)
+            else:
+                print(text, flush=True)
+
+    def _record(self, text: str) -> None:
+        with contextlib.suppress(OSError, GradloomError):
+            check_owned(self._log)
+            with self._log.open("a", encoding="utf-8", errors="backslashreplace") as log:
+                log.write(printable(text) + "\n")
+
+    def start(self, done: int) -> None:
+        console = Console()
+        if not sys.stdout.isatty() or console.is_dumb_terminal or done >= self._steps:
+            return
+        self._progress = Progress(
+            MofNCompleteColumn(),
+            BarColumn(bar_width=None, table_column=Column(ratio=1)),
+            TextColumn("{task.description}", markup=False),
+            TimeRemainingColumn(),
+            console=console,
+            expand=True,
+            transient=True,
+            refresh_per_second=4,
+            speed_estimate_period=600,
+        )
+        self._task = self._progress.add_task("starting", total=self._steps, completed=done)
+        self._progress.start()
+
+    def step(self, record: dict[str, Any]) -> None:
+        step, now = record["step"], time.monotonic()
+        self._pace.note(step, now)
+        if self._progress is not None:
+            self._progress.update(self._task, completed=step, description=describe(record, brief=True))
+        if self._interval:
+            due = step % self._interval == 0
+        else:
+            due = self._steps <= 20 or now - self._last_line >= _SECONDS_BETWEEN_LINES
+        if due or step in (1, self._steps):
+            self._last_line = now
+            left = self._pace.seconds_until(self._steps)
+            ending = f"  {timedelta(seconds=round(left))} left" if left else ""
+            self.say(f"step {step:>{len(str(self._steps))}}/{self._steps}  {describe(record)}{ending}")
+        if step == self._steps:
+            self.stop()
+
+    def stop(self) -> None:
+        if self._progress is not None:
+            with contextlib.suppress(OSError):
+                self._progress.stop()
+            self._progress = None
+
+
+def draw_curves(metrics: Path, picture: Path) -> None:
+    # No pyplot: it would choose a backend for the whole process.
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator, StrMethodFormatter
+
+    series, skipped = _read(metrics)
+    figure = Figure(figsize=(13, 3.8), dpi=110, layout="constrained")
+    loss, norm, speed = figure.subplots(1, 3, sharex=True)
+    _line(loss, series["loss"], label="training", color="#1f77b4")
+    if series["eval_loss"]:
+        loss.plot(*zip(*series["eval_loss"], strict=True), "o-", markersize=4, label="held-out", color="#ff7f0e")
+    depths = sorted(key for key in series if key.startswith("mtp_"))
+    for index, key in enumerate(depths):
+        _line(loss, series[key], label=f"MTP depth {key.split('_')[1]}", color=f"C{index + 4}")
+    if series["eval_loss"] or depths:
+        loss.legend(frameon=False)
+    _line(norm, series["grad_norm"], color="#2ca02c")
+    _line(speed, series["tokens_per_s"], color="#555555")
+    if skipped:
+        where = norm.get_xaxis_transform()
+        norm.plot(skipped, [0.96] * len(skipped), "x", color="#d62728", transform=where, label="skipped step")
+        norm.legend(frameon=False)
+    norm.set_ylim(bottom=0)
+    speed.set_ylim(bottom=0)
+    speed.yaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+    for axes, title in ((loss, "Loss"), (norm, "Gradient norm, before clipping"), (speed, "Tokens per second")):
+        axes.set_title(title, loc="left")
+        axes.set_xlabel("step")
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+        axes.grid(alpha=0.25)
+        axes.spines[["top", "right"]].set_visible(False)
+    aside = picture.with_name(f".{picture.name}.partial")
+    with writing(picture):
+        figure.savefig(aside, format="png")
+        aside.replace(picture)
+
+
+def _read(metrics: Path) -> tuple[dict[str, list[tuple[int, float]]], list[int]]:
+    series: dict[str, list[tuple[int, float]]] = defaultdict(list)
+    skipped = []
+    for record, _ in read_metrics(metrics):
+        if record.get("initial_eval_loss") is not None:
+            series["eval_loss"].append((0, record["initial_eval_loss"]))
+        for key, value in record.items():
+            if value is not None and (key in ("loss", "eval_loss", "grad_norm", "tokens_per_s") or key[:4] == "mtp_"):
+                series[key].append((record["step"], value))
+        if record.get("skipped"):
+            skipped.append(record["step"])
+    return series, skipped
+
+
+def _line(axes: Any, points: list[tuple[int, float]], *, color: str, label: str | None = None) -> None:
+    """A long run is drawn as means, inside a band that keeps its spikes."""
+    if not points:
+        return
+    steps, values = np.array(points, dtype=float).T
+    if len(points) > _MOST_POINTS:
+        starts = np.linspace(0, len(points), _MOST_POINTS, endpoint=False).astype(int)
+        steps, low, high = steps[starts], np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)
+        values = np.add.reduceat(values, starts) / np.diff(starts, append=len(points))
+        axes.fill_between(steps, low, high, color=color, alpha=0.2, linewidth=0)
+    axes.plot(steps, values, color=color, label=label, linewidth=1.2, marker="." if len(points) < 30 else None)

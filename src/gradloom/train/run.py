@@ -1,19 +1,50 @@
-"""`gradloom train`, from a config to an exit code."""
+"""`gradloom train`, from a config to an exit code. The command checks its input, and then each rank sets up, trains
+and writes the model."""
 
-from dataclasses import replace
+import contextlib
+import hashlib
+import json
+import os
+import signal
+import time
+from dataclasses import fields, replace
+from typing import Any, cast
 
+import torch
+import torch.distributed as dist
 from rich.console import Console
 
-from gradloom.core.errors import printable
-from gradloom.data import preview_samples
-from gradloom.launch.environment import torchrun_job_id, under_torchrun
-from gradloom.launch.rendezvous import torchrun_store
+import gradloom
+from gradloom.checkpoint.export.destination import free_destination
+from gradloom.core.claims import Claim, holding
+from gradloom.core.config import Layout
+from gradloom.core.errors import GradloomError, RankError, UsageError, first_line, flag, printable
+from gradloom.data import fingerprint_changes, preview_samples
+from gradloom.hf.loading import position_limit, quiet_transformers
+from gradloom.launch.environment import stop_requests, torchrun_job_id, under_torchrun
+from gradloom.launch.rendezvous import settings_of_rank0, torchrun_store
+from gradloom.train.build import DTYPES, build_engine, build_optimizers
 from gradloom.train.config import TrainConfig
 from gradloom.train.folder import RunFolder, default_folder
 from gradloom.train.job import Job, prepare_job
-from gradloom.train.rank import introduction, train_rank
-from gradloom.train.resume import check_resumable, identify
+from gradloom.train.loop import Loop
+from gradloom.train.report import NullReporter, Reporter
+from gradloom.train.resume import check_resumable, identify, resume
 from gradloom.train.trackers import check_installed
+
+_MAY_DIFFER_BY_NODE = (
+    "model",
+    "tokenizer",
+    "data",
+    "eval_data",
+    "chat_template",
+    "cache_dir",
+    "out",
+    "nproc",
+    "continue_from",
+)
+# The closing sample never starts from the training data, which would then be wherever the output is kept.
+_TEXT_PROMPT, _CHAT_PROMPT = "The", "Hello! What can you help me with?"
 
 
 def train(config: TrainConfig) -> int:
@@ -39,3 +70,162 @@ def _show(job: Job) -> None:
     samples = [] if job.tokenizer is None else ["", *preview_samples(job.data, job.tokenizer)]
     for line in (*map(printable, introduction(job)), *samples):
         console.print(line)
+
+
+def train_rank(job: Job, identity: dict[str, Any]) -> int:
+    assert job.config.out is not None
+    config, folder = job.config, RunFolder(job.config.out)
+    with contextlib.ExitStack() as stack:
+        report, claim = NullReporter(), None
+        if dist.get_rank() == 0:
+            claim = stack.enter_context(folder.owned())
+            report = stack.enter_context(contextlib.closing(Reporter(job, folder)))
+        if under_torchrun():
+            _check_ranks_agree(job, identity, folder, claim)
+        for line in introduction(job):
+            report.say(line)
+        engine = build_engine(job)
+        claim = engine.broadcast_object(claim, "the run's folder")
+        if engine.rank and claim:
+            stack.enter_context(holding(replace(claim, folder=folder.path.absolute())))
+        optimizers = build_optimizers(job, engine)
+        position = resume(job, engine, optimizers, identity, report.say)
+        if finished := position.step == config.steps:
+            report.say("This run has finished. Ask for more --steps to go on, or name another --out to start again.")
+        if engine.rank == 0:
+            folder.write_config(config, replace=not finished)
+        # Until here a signal simply ends the job, which has nothing to save yet.
+        stop = stack.enter_context(stop_requests())
+        number = Loop(job, engine, optimizers, folder, report, identity, position).run(stop)
+        if number:
+            report.say(
+                f"Stopped by {signal.Signals(number).name} after step {position.step}, with a checkpoint. "
+                f"To go on, run the same command with --out {config.out}."
+            )
+        else:
+            _write_model(job, engine, folder, report)
+        engine.close()
+    return 128 + number if number else 0
+
+
+def introduction(job: Job) -> list[str]:
+    config = job.config
+    weights = "" if job.source.weights else ", random weights"
+    trained = f", {job.trainable:,} trained" if job.trainable != job.parameters else ""
+    where = torch.cuda.get_device_name() if config.device == "cuda" else "CPU"
+    layout = [
+        f"{field.name}={value}"
+        for field in fields(Layout)
+        if (value := getattr(config, field.name)) != field.default or field.name == "zero"
+    ]
+    options = [
+        name for name in ("tune", "compile", "cuda_graph", "kernels", "tp_comm_overlap") if getattr(config, name)
+    ]
+    options += [] if config.recompute == "none" else [f"recompute={config.recompute}"]
+    options += [] if config.fp8 == "none" else [f"fp8={config.fp8}"]
+    options += ["offload_optimizer"] * config.offload_optimizer + ["muon"] * (config.optimizer == "muon")
+    count = config.global_batch_size // (config.layout.data_size(job.world_size)) // config.micro_batch_size
+    epochs = config.steps * config.global_batch_size / job.data.samples_per_epoch
+    return [
+        f"Model: {job.source.name}: {job.parameters:,} parameters{trained}{weights}",
+        *job.data.summary(),
+        f"Ranks: {job.world_size} x {where}, {', '.join([config.dtype, *layout, *options])}",
+        *([f"Pipeline: {job.pipeline}"] if job.pipeline else []),
+        f"Steps: {config.steps:,} of {config.global_batch_size} x {config.seq_len} tokens ({epochs:.2f} epochs), "
+        f"micro-batches {count} x {config.micro_batch_size} a rank, peak lr {config.lr:g}",
+        f"Out: {config.out}",
+        *(f"Note: {note}" for note in job.notes),
+    ]
+
+
+def _check_ranks_agree(job: Job, identity: dict[str, Any], folder: RunFolder, claim: Claim | None) -> None:
+    """Under torchrun each rank has read the flags and files for itself, and nodes may hold different ones."""
+    mine = {flag(f.name): getattr(job.config, f.name) for f in fields(job.config) if f.name not in _MAY_DIFFER_BY_NODE}
+    mine["the model"] = _digest([identity["model"], identity["weights_checksum"]])
+    mine["held-out samples"] = job.data.eval_samples
+    first = settings_of_rank0([mine, identity["data"], claim], job.world)
+    found = fingerprint_changes(first[1], identity["data"])
+    found += [f"{name}: {mine.get(name)}, not {value}." for name, value in first[0].items() if mine.get(name) != value]
+    if found:
+        raise UsageError(
+            f"Rank {dist.get_rank()} differs from rank 0. {' '.join(found)} "
+            "Give every node the same command and the same files."
+        )
+    deadline = time.monotonic() + min(job.config.timeout / 2, 60)
+    while not _is_visible(replace(first[2], folder=folder.path)):
+        if time.monotonic() > deadline:
+            raise UsageError(
+                f"Rank {dist.get_rank()} can't see rank 0's files in {folder.path}. "
+                "--out must be on a file system that all nodes share."
+            )
+        time.sleep(0.2)
+
+
+def _is_visible(claim: Claim) -> bool:
+    """Whether this node sees the token that rank 0 has just written. Any other file may be from an earlier run."""
+    try:
+        os.listdir(claim.folder)  # A network file system may take a while to show a new file, and this hurries it.
+        claim.check()
+    except (OSError, GradloomError):
+        return False
+    return True
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
+
+
+def _write_model(job: Job, engine: gradloom.Engine, folder: RunFolder, report: NullReporter) -> None:
+    config = job.config
+    adapter = bool(config.lora_rank) and not config.lora_merge
+    # What was put there during the run must neither be lost nor cost the run its result.
+    mine = free_destination(folder.model) if engine.rank == 0 else folder.model
+    path = engine.broadcast_object(mine, "the model's folder")
+    with quiet_transformers():
+        engine.export(
+            path,
+            tokenizer=job.tokenizer,
+            dtype=DTYPES.get(config.export_dtype),
+            lora="adapter" if adapter else "merged",
+        )
+    report.say(f"The {'adapter' if adapter else 'model'} is in {path}.")
+    if config.sample_tokens and job.tokenizer is not None:
+        try:
+            # A model can repeat its training data, so this goes to no file.
+            report.show(f"\nA sample:\n{_sample(job, engine)}")
+        except RankError:
+            raise
+        except Exception as error:  # The run has succeeded, whatever generate() makes of it.
+            report.say(f"No text sample: {first_line(error)}.")
+
+
+def _sample_prompt(job: Job) -> list[int]:
+    if job.data.chat and job.tokenizer.chat_template:
+        question = [{"role": "user", "content": _CHAT_PROMPT}]
+        return job.tokenizer.apply_chat_template(question, add_generation_prompt=True, return_dict=False)
+    return job.tokenizer.encode(_TEXT_PROMPT)
+
+
+def _sample(job: Job, engine: gradloom.Engine) -> str:
+    """Collective. Sharded weights stay sharded, so all ranks must draw the same tokens and stop together."""
+
+    def rank0_scores(_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        return engine.broadcast_object(scores.cpu(), "the sample's scores").to(scores.device)
+
+    prompt = _sample_prompt(job)
+    room = min(job.config.sample_tokens, position_limit(job.source) - len(prompt))
+    ids = torch.tensor([prompt], device=engine.device)
+    torch.manual_seed(job.config.seed)
+    engine.model.eval()
+    with engine.eager(), torch.no_grad(), quiet_transformers():
+        tokens = cast(Any, engine.model).generate(
+            input_ids=ids,
+            attention_mask=torch.ones_like(ids),
+            max_new_tokens=room,
+            do_sample=True,
+            temperature=0.6,
+            top_k=10,
+            logits_processor=[rank0_scores],
+            **({"use_cache": False} if engine.pipeline else {}),
+        )
+    return job.tokenizer.decode([token for token in tokens[0].tolist() if token < len(job.tokenizer)])

@@ -1,17 +1,36 @@
-"""Finding a rank that is steadily slower than the rest.
+"""Watching for trouble during a run: a gradient norm that jumps, and a rank that is steadily slower than the rest."""
 
-All ranks take as long for a step, since they wait for each other. So what counts is the time that each does not wait.
-"""
-
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
+import torch
+from torch import Tensor
+
 import gradloom
 
+WINDOW, _LEAST_KNOWN = 16, 8
 _STEPS_BETWEEN_ON_A_GPU = 16
 _IN_A_ROW = 8
 _SLOWER, _LEAST_SECONDS = 1.2, 0.005
+
+
+class Spikes:
+    """Skipped steps' norms count too, so after a lasting rise the steps go on within half a window."""
+
+    def __init__(self, factor: float, recent: Sequence[float | None], device: torch.device) -> None:
+        norms = [*[None] * WINDOW, *recent][-WINDOW:]
+        self._factor = factor
+        self._recent = torch.tensor([math.nan if norm is None else norm for norm in norms], dtype=torch.float64).to(
+            device
+        )
+
+    def is_spike(self, norm: Tensor) -> Tensor:
+        known, ordered = self._recent.isfinite().sum(), self._recent.sort().values  # NaN comes last.
+        median = ordered.gather(0, (known - 1).clamp(min=0).div(2, rounding_mode="floor")[None])[0]
+        self._recent = torch.cat([self._recent[1:], torch.where(norm.isfinite(), norm.double(), math.nan)[None]])
+        return (known >= _LEAST_KNOWN) & (median > 0) & norm.isfinite() & (norm > self._factor * median)
 
 
 class _Work(NamedTuple):
