@@ -9,7 +9,7 @@ import pytest
 
 from gradloom.core.errors import RankError
 from gradloom.data import build, shards
-from gradloom.data.cache import Cache
+from gradloom.data.cache import TokenCache
 from tests.data.helpers import byte_tokens, chat, stream, write_jsonl
 
 BUILDER = """
@@ -45,13 +45,13 @@ def build_here(folder):
 def test_a_killed_build_leaves_nothing_that_is_used(tmp_path, builder):
     builder.kill()
     builder.wait()
-    entry = Cache(str(tmp_path)).entry("test", 1, build_here)
+    entry = TokenCache(str(tmp_path)).entry("test", 1, build_here)
     assert entry.meta == {"by": "this process"} and (entry.folder / "values").read_text() == "whole"
     assert not list(tmp_path.glob("*/*partial*"))
 
 
 def test_a_second_process_waits_for_the_first_and_uses_its_work(tmp_path, builder):
-    entry = Cache(str(tmp_path), on_wait=builder.stdin.close).entry("test", 1, build_here)
+    entry = TokenCache(str(tmp_path), on_wait=builder.stdin.close).entry("test", 1, build_here)
     assert entry.meta == {"by": "the other process"} and (entry.folder / "values").read_text() == "whole"
 
 
@@ -68,7 +68,7 @@ def test_the_wait_lasts_while_the_builder_lives_and_names_one_that_has_stalled(t
         builder.send_signal(signal.SIGCONT)
         time.sleep(0.05)
     with pytest.raises(RankError, match=f"No sign of life for 1 s from .*process {builder.pid} on "):
-        Cache(str(tmp_path), timeout=1).entry("test", 1, build_here)
+        TokenCache(str(tmp_path), timeout=1).entry("test", 1, build_here)
 
 
 def test_a_warm_cache_neither_reads_nor_tokenises(load, tmp_path, monkeypatch):
@@ -79,7 +79,7 @@ def test_a_warm_cache_neither_reads_nor_tokenises(load, tmp_path, monkeypatch):
     copied = tmp_path / "copy.jsonl"
     copied.write_bytes(path.read_bytes())
     assert load(copied, seq_len=40).samples_per_epoch == 4
-    monkeypatch.setattr(shards.Shards, "_digests", None)
+    monkeypatch.setattr(shards.TokenStore, "_digests", None)
     warm = load(path, seq_len=32)
     assert (warm.stats, warm.fingerprint) == (cold.stats, cold.fingerprint)
 

@@ -25,7 +25,7 @@ import numpy as np
 from gradloom.core.errors import UsageError
 from gradloom.data.chat import Example, Renderer
 from gradloom.data.config import DataConfig
-from gradloom.data.encode import PIECE, Cutter, Encoder, Piece
+from gradloom.data.encode import PIECE, Encoder, TextPiece, TextSplitter
 from gradloom.data.limits import BadRecord
 from gradloom.data.readers.documents import read_documents
 from gradloom.data.records import Conversation, Document, Fields, Text
@@ -43,7 +43,7 @@ def describe_place(file: DataFile, line: int) -> str:
 
 @dataclass
 class _Batch:
-    pieces: list[Piece] = field(default_factory=list)
+    pieces: list[TextPiece] = field(default_factory=list)
     piece_places: list[Place] = field(default_factory=list)
     examples: list[Example] = field(default_factory=list)
     example_places: list[Place] = field(default_factory=list)
@@ -53,7 +53,7 @@ class _Batch:
 
 
 @dataclass
-class _Tokens:
+class _TokenisedBatch:
     text: np.ndarray
     chat: np.ndarray
     mask: np.ndarray
@@ -66,12 +66,12 @@ class _Tokens:
     """The token that ends each answer."""
 
 
-class _Reader:
+class _BatchReader:
     """Turns files into batches of strings, and counts what it meets."""
 
     def __init__(self, encoder: Encoder, config: DataConfig, fields: Fields) -> None:
         self._config, self._fields = config, fields
-        self._cutter, self._renderer = Cutter(encoder), Renderer(encoder, config.template_date)
+        self._cutter, self._renderer = TextSplitter(encoder), Renderer(encoder, config.template_date)
         self._batch_weight = min(os.cpu_count() or 1, 16) << 17
         self._batch = _Batch()
         self.counts: Counter[str] = Counter()
@@ -145,7 +145,9 @@ class _Reader:
             return
         self.counts["documents"] += not document.more
         short = whole and len(document.text) <= PIECE
-        pieces = [Piece(document.text, 0, True, True)] if short else self._cutter.feed(document.text, not document.more)
+        pieces = (
+            [TextPiece(document.text, 0, True, True)] if short else self._cutter.feed(document.text, not document.more)
+        )
         for piece in pieces:
             self._batch.pieces.append(piece)
             self._batch.piece_places.append(place)
@@ -191,7 +193,7 @@ def _missing_suffix(ids: list[int], encoder: Encoder) -> list[int]:
     return [] if ids[len(ids) - len(encoder.suffix) :] == encoder.suffix else encoder.suffix
 
 
-def _tokenise(batch: _Batch, encoder: Encoder) -> _Tokens:
+def _tokenise(batch: _Batch, encoder: Encoder) -> _TokenisedBatch:
     text, text_ends = array("I"), []
     for piece, ids in zip(batch.pieces, encoder.encode([piece.text for piece in batch.pieces]), strict=True):
         if piece.first:
@@ -217,7 +219,7 @@ def _tokenise(batch: _Batch, encoder: Encoder) -> _Tokens:
         if flat and flat[at := int(np.asarray(flat).argmax())] > largest[0]:
             largest = flat[at], places[np.searchsorted(ends, at, "right")]
     lengths = [length for _, length, _ in index]
-    return _Tokens(
+    return _TokenisedBatch(
         np.asarray(text).astype(encoder.dtype),
         np.asarray(chat).astype(encoder.dtype),
         np.concatenate(masks),
@@ -229,9 +231,9 @@ def _tokenise(batch: _Batch, encoder: Encoder) -> _Tokens:
     )
 
 
-def _tokenised(batches: Iterator[_Batch], encoder: Encoder) -> Iterator[_Tokens]:
+def _tokenised(batches: Iterator[_Batch], encoder: Encoder) -> Iterator[_TokenisedBatch]:
     with ThreadPoolExecutor(_IN_FLIGHT) as pool:
-        waiting: deque[Future[_Tokens]] = deque()
+        waiting: deque[Future[_TokenisedBatch]] = deque()
         for batch in batches:
             waiting.append(pool.submit(_tokenise, batch, encoder))
             if len(waiting) > _IN_FLIGHT:
@@ -248,7 +250,7 @@ def tokenise_files(
     fields: Fields,
     update: Callable[[int], None],
 ) -> dict[str, Any]:
-    reader = _Reader(encoder, config, fields)
+    reader = _BatchReader(encoder, config, fields)
     hashes = [hashlib.sha256() for _ in _FILES]
     totals: Counter[str] = Counter(text_tokens=0, chat_tokens=0, examples=0)
     largest: tuple[int, Place] = (-1, (0, 0))

@@ -39,18 +39,18 @@ def digest_of(value: Any) -> str:
 
 
 @dataclass(frozen=True)
-class Entry:
+class CacheEntry:
     folder: Path
     meta: dict[str, Any]
 
 
-class Cache:
+class TokenCache:
     def __init__(self, folder: str | None, on_wait: Callable[[], None] = lambda: None, timeout: float = 600.0) -> None:
         default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "gradloom")
         self.root = Path(folder or default).expanduser().absolute() / f"data-v{VERSION}-{os.getuid()}"
         self._on_wait, self._timeout = on_wait, timeout
 
-    def entry(self, kind: str, key: Any, build: Callable[[Path], dict[str, Any]]) -> Entry:
+    def entry(self, kind: str, key: Any, build: Callable[[Path], dict[str, Any]]) -> CacheEntry:
         """The entry for `key`. If there is none, `build` fills an empty folder and returns what to note about it."""
         folder = self.root / f"{kind}-{digest_of(key)}"
         if (found := _read(folder)) is not None:
@@ -67,7 +67,7 @@ class Cache:
                 "Make room there, or choose another folder with --cache-dir."
             ) from None
 
-    def _build(self, folder: Path, build: Callable[[Path], dict[str, Any]]) -> Entry:
+    def _build(self, folder: Path, build: Callable[[Path], dict[str, Any]]) -> CacheEntry:
         for stale in [folder, *self.root.glob(f"{folder.name}.partial-*")]:
             shutil.rmtree(stale, ignore_errors=True)
         scratch = self.root / f"{folder.name}.partial-{uuid.uuid4().hex[:8]}"
@@ -83,7 +83,7 @@ class Cache:
             scratch.rename(folder)
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
-        return Entry(folder, meta)
+        return CacheEntry(folder, meta)
 
 
 def _checksum(path: Path) -> list[int]:
@@ -94,13 +94,13 @@ def _checksum(path: Path) -> list[int]:
     return [size, checksum]
 
 
-def _read(folder: Path) -> Entry | None:
+def _read(folder: Path) -> CacheEntry | None:
     """None also for an entry that is damaged in any way, which is then built again."""
     try:
         stored = json.loads((folder / _META).read_bytes())
         files, meta = stored["files"], stored["meta"]
         if stored["digest"] == digest_of([files, meta]) and all(_checksum(folder / n) == files[n] for n in files):
-            return Entry(folder, meta)
+            return CacheEntry(folder, meta)
     except (OSError, ValueError, KeyError, TypeError):
         pass
     return None

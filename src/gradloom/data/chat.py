@@ -18,8 +18,8 @@ from gradloom.data.limits import MAX_CONVERSATION_CHARACTERS, BadRecord, check_u
 from gradloom.data.messages import Message, function_of, own_fields
 from gradloom.data.readers.columns import StructFields
 from gradloom.data.records import Conversation
-from gradloom.data.template import Template, answer_stand_in
-from gradloom.data.turns import Turn, render_turn
+from gradloom.data.template import Template, placeholder_answer
+from gradloom.data.turns import AssistantTurn, render_turn
 
 _LONG = 16  # answers
 _SHAPES_KEPT = 4096
@@ -84,7 +84,7 @@ class Renderer:
     @cached_property
     def _end_mark(self) -> str | None:
         with suppress(Exception):  # Plain text needs no template, so one that is missing or broken is no error here.
-            conversation = Conversation([{"role": "user", "content": "?"}, answer_stand_in()], [1], "")
+            conversation = Conversation([{"role": "user", "content": "?"}, placeholder_answer()], [1], "")
             template = Template(self._tokenizer.get_chat_template(), self._encoder, self._day)
             return template.ending(conversation).own_mark
         return None
@@ -127,7 +127,7 @@ class Renderer:
                 raise BadRecord("the template rewrites earlier turns, and this conversation has too many for that.")
         return examples[::-1]
 
-    def _example(self, turn: Turn, remarks: set[str]) -> Example:
+    def _example(self, turn: AssistantTurn, remarks: set[str]) -> Example:
         end_of_text = self._tokenizer.eos_token_id
         closing = () if turn.closed or end_of_text is None else (end_of_text,)
         remarks.update(["closed_with_eos"] * len(closing))
@@ -135,7 +135,7 @@ class Renderer:
         split = not self._encoder.splits_at(turn.prompt, turn.answer)
         return Example(turn.prompt + turn.answer + turn.after, [span], closing=closing, split=split)
 
-    def _span_within(self, template: Template, turn: Turn, later: str) -> tuple[int, int] | None:
+    def _span_within(self, template: Template, turn: AssistantTurn, later: str) -> tuple[int, int] | None:
         """Where the answer lies in the text of a later turn, if that begins with this whole turn."""
         if not turn.closed or not later.startswith(turn.prompt):
             return None

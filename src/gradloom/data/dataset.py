@@ -12,7 +12,7 @@ import numpy as np
 from gradloom.core.errors import GradloomError
 from gradloom.data.order import Blend, permute, shuffle_key
 from gradloom.data.report import summary_lines
-from gradloom.data.rows import Chain, Segment
+from gradloom.data.rows import SampleChain, Segment
 
 if TYPE_CHECKING:
     import torch
@@ -52,9 +52,9 @@ class Dataset:
     It is small and can be pickled, so it can be sent to other processes of the same machine.
     """
 
-    sources: Sequence[Chain]
+    sources: Sequence[SampleChain]
     weights: Sequence[Fraction]
-    held_out: Chain
+    held_out: SampleChain
     seq_len: int
     seed: int
     pack: bool

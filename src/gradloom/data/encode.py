@@ -25,7 +25,7 @@ _TEMPLATE = (
 )
 
 
-class Piece(NamedTuple):
+class TextPiece(NamedTuple):
     text: str
     skip: int
     """Leading tokens that belong to the piece before."""
@@ -131,7 +131,7 @@ def shared_length(one: Sequence[Any], other: Sequence[Any]) -> int:
     return next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
 
 
-class Cutter:
+class TextSplitter:
     """Cuts a long document into pieces whose tokens, joined, are those of the whole.
 
     A cut is made only where the tokenizer itself ends a token. Each later piece starts with the words before the cut,
@@ -146,15 +146,15 @@ class Cutter:
     def idle(self) -> bool:
         return self._first and not self._rest
 
-    def feed(self, text: str, last: bool) -> Iterator[Piece]:
+    def feed(self, text: str, last: bool) -> Iterator[TextPiece]:
         text, start = self._rest + text, 0
         while len(text) - start > PIECE + 16 * _CONTEXT:
             cut, resume, skip = self._cut(text, start + PIECE)
-            yield Piece(text[start:cut], self._skip, self._first, False)
+            yield TextPiece(text[start:cut], self._skip, self._first, False)
             start, self._skip, self._first = resume, skip, False
         self._rest = text[start:]
         if last:
-            yield Piece(self._rest, self._skip, self._first, True)
+            yield TextPiece(self._rest, self._skip, self._first, True)
             self._rest, self._skip, self._first = "", 0, True
 
     def _cut(self, text: str, near: int) -> tuple[int, int, int]:

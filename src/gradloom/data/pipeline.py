@@ -15,9 +15,9 @@ from gradloom.data.cache import digest_of
 from gradloom.data.config import DataConfig
 from gradloom.data.dataset import Dataset
 from gradloom.data.report import REMARKS, counted, describe_losses, describe_source
-from gradloom.data.rows import Chain, Packs, Windows, held_out_count, plan_packs
-from gradloom.data.shards import Progress, Shard, Shards
-from gradloom.data.sources import Source, abridged, find_sources, reading_data, separate_splits
+from gradloom.data.rows import PackedChats, SampleChain, TextWindows, held_out_count, plan_packs
+from gradloom.data.shards import Progress, TokenFiles, TokenStore
+from gradloom.data.sources import DataSource, abridged, find_sources, reading_data, separate_splits
 
 _COUNTS = ("documents", "conversations", "tokens", "truncated", "dropped", "unanswered", "empty", "bad")
 _NAMED_FILES = 100  # A fingerprint names the files of a shard up to this many; it goes into every checkpoint.
@@ -26,9 +26,9 @@ _LENGTH_MULTIPLE = 128
 
 @dataclass(frozen=True)
 class _Loaded:
-    shards: list[Shard]
-    rows: Chain
-    held_out: Chain
+    shards: list[TokenFiles]
+    rows: SampleChain
+    held_out: SampleChain
     stats: dict[str, Any]
 
 
@@ -61,7 +61,7 @@ def prepare(
     vocab_size = len(tokenizer) if vocab_size is None else vocab_size
     if version not in range(1, fingerprint.VERSION + 1):
         raise UsageError(f"The samples have version {version}, which this gradloom doesn't know. Upgrade gradloom.")
-    shards = Shards(config, tokenizer, Progress(progress), timeout, version)
+    shards = TokenStore(config, tokenizer, Progress(progress), timeout, version)
     loader = _Loader(config, tokenizer, vocab_size, shards, version)
     with reading_data():
         sources, eval_sources = loader.find()
@@ -71,7 +71,7 @@ def prepare(
             seq_len = _length_that_fits(list(chain(*train_shards, *eval_shards)), seq_len, max_seq_len)
         train = [loader.load(*pair, seq_len, is_training=True) for pair in zip(sources, train_shards, strict=True)]
         held = [loader.load(*pair, seq_len, is_training=False) for pair in zip(eval_sources, eval_shards, strict=True)]
-    held_out = held[0].rows if held else Chain([run for loaded in train for run in loaded.held_out.runs])
+    held_out = held[0].rows if held else SampleChain([run for loaded in train for run in loaded.held_out.runs])
     _check_enough(train, held, seq_len, min_samples)
     if config.eval_fraction and not len(held_out):
         raise UsageError(f"--eval-fraction {config.eval_fraction} leaves no sample to hold out. Raise it, or add data.")
@@ -103,7 +103,7 @@ def prepare(
     )
 
 
-def _length_that_fits(shards: list[Shard], least: int, most: int) -> int:
+def _length_that_fits(shards: list[TokenFiles], least: int, most: int) -> int:
     shard = max(shards, key=lambda shard: shard.entry.meta["longest"][0])
     longest, (number, line) = shard.entry.meta["longest"]
     if longest > most:
@@ -117,18 +117,18 @@ def _length_that_fits(shards: list[Shard], least: int, most: int) -> int:
 
 
 class _Loader:
-    def __init__(self, config: DataConfig, tokenizer: Any, vocab_size: int, shards: Shards, version: int) -> None:
+    def __init__(self, config: DataConfig, tokenizer: Any, vocab_size: int, shards: TokenStore, version: int) -> None:
         self._config, self._vocab_size, self._version = config, vocab_size, version
         self._tokenizer_size = len(tokenizer)
         self.shards = shards
 
-    def find(self) -> tuple[list[Source], list[Source]]:
+    def find(self) -> tuple[list[DataSource], list[DataSource]]:
         config = self._config
         if config.data:
             sources = find_sources(config.data, "--data")
         else:
             file = self.shards.built_in()
-            sources = [Source(file.name, None, [file])]
+            sources = [DataSource(file.name, None, [file])]
         eval_sources = find_sources(config.eval_data, "--eval-data") if config.eval_data else []
         if any(source.weight is not None for source in eval_sources):
             raise UsageError("--eval-data takes no weights: all of it is scored, once. Remove them.")
@@ -144,7 +144,7 @@ class _Loader:
             raise UsageError(f"--text-field is {config.text_field!r}, but {sources[0].name} has no fields. Remove it.")
         return sources, eval_sources
 
-    def _remove_held_out(self, source: Source, held_out: set[Path]) -> None:
+    def _remove_held_out(self, source: DataSource, held_out: set[Path]) -> None:
         """Takes the files of --eval-data out of a training source, unless they are all that it has.
 
         That includes files that the user has named, since a shell turns `--data *.jsonl` into such names.
@@ -160,9 +160,9 @@ class _Loader:
             names = abridged([file.name for file in shared])
             source.notes.append(f"Both trained on and held out, which flatters the result: {names}.")
 
-    def load(self, source: Source, shards: list[Shard], seq_len: int, is_training: bool) -> _Loaded:
+    def load(self, source: DataSource, shards: list[TokenFiles], seq_len: int, is_training: bool) -> _Loaded:
         fraction = self._config.eval_fraction if is_training else 0.0
-        runs: dict[str, list[Windows | Packs]] = {"train": [], "eval": []}
+        runs: dict[str, list[TextWindows | PackedChats]] = {"train": [], "eval": []}
         counts: Counter[str] = Counter()
         for shard in shards:
             self._check_vocabulary(shard)
@@ -173,12 +173,12 @@ class _Loader:
             cut = meta["text_tokens"] - held * seq_len
             if is_training and self._version == 1:
                 cut -= rest
-            runs["train"].append(Windows(shard.text_path, meta["dtype"], 0, cut, seq_len, overlaps=is_training))
-            runs["eval"].append(Windows(shard.text_path, meta["dtype"], cut, cut + held * seq_len, seq_len))
+            runs["train"].append(TextWindows(shard.text_path, meta["dtype"], 0, cut, seq_len, overlaps=is_training))
+            runs["eval"].append(TextWindows(shard.text_path, meta["dtype"], cut, cut + held * seq_len, seq_len))
             counts["train_filled"] += cut
             if meta["examples"]:
                 counts.update(self._pack(shard, seq_len, fraction, runs))
-        rows, held_out = Chain(runs["train"]), Chain(runs["eval"])
+        rows, held_out = SampleChain(runs["train"]), SampleChain(runs["eval"])
         stats = {
             "name": source.name,
             "files": len(source.files),
@@ -195,7 +195,7 @@ class _Loader:
         return _Loaded(shards, rows, held_out, stats)
 
     def _pack(
-        self, shard: Shard, seq_len: int, fraction: float, runs: dict[str, list[Windows | Packs]]
+        self, shard: TokenFiles, seq_len: int, fraction: float, runs: dict[str, list[TextWindows | PackedChats]]
     ) -> dict[str, int]:
         tokens, meta = shard.entry, shard.entry.meta
         settings = (seq_len, self._config.pack, fraction, self._version > 1)
@@ -205,10 +205,12 @@ class _Loader:
             lambda folder: plan_packs(folder, tokens, *settings),
         )
         for split, rows in runs.items():
-            rows.append(Packs(tokens.folder, plan.folder, split, meta["dtype"], plan.meta[f"{split}_rows"], seq_len))
+            rows.append(
+                PackedChats(tokens.folder, plan.folder, split, meta["dtype"], plan.meta[f"{split}_rows"], seq_len)
+            )
         return plan.meta
 
-    def _check_vocabulary(self, shard: Shard) -> None:
+    def _check_vocabulary(self, shard: TokenFiles) -> None:
         token, (number, line) = shard.entry.meta["largest"]
         file = shard.files[number]
         if token >= self._vocab_size:
@@ -222,7 +224,7 @@ class _Loader:
             )
 
 
-def _notes(shards: list[Shard]) -> list[str]:
+def _notes(shards: list[TokenFiles]) -> list[str]:
     notes = [
         f"Skipped {describe_place(shard.files[number], line)}: {problem}"
         for shard in shards

@@ -71,7 +71,7 @@ def _field_name(name: Any) -> str:
     return fold(name).replace(" ", "_").replace("-", "_")
 
 
-class _Record:
+class _RecordFields:
     """A record's fields in any letter case. Remembers which of them were used."""
 
     def __init__(self, fields: dict[str, Any]) -> None:
@@ -132,16 +132,16 @@ class Fields:
         if isinstance(record, str):
             return _text(record, "")
         if is_conversation(record):
-            return self._checked(_conversation(record, "", _Record({})), _Record({}))
+            return self._checked(_conversation(record, "", _RecordFields({})), _RecordFields({}))
         if not isinstance(record, dict):
             raise BadRecord(f'the record is {kind_of(record)}, not an object such as {{"text": "..."}}.')
-        fields = _Record(record)
+        fields = _RecordFields(record)
         document = self._content(record, fields)
         document.learn = _is_learnt(fields, is_text=isinstance(document, Text))
         document.unread = fields.unread()
         return self._checked(document, fields)
 
-    def _checked(self, document: Document, record: _Record) -> Document:
+    def _checked(self, document: Document, record: _RecordFields) -> Document:
         """Refuses a record that would teach something else than it says, since a part of it can't be learnt."""
         if not self.strict or not document.learn:
             return document
@@ -161,7 +161,7 @@ class Fields:
             raise BadRecord(f"the record has the field {media[0]!r}, but gradloom train reads only text. {remedy}")
         return document
 
-    def _content(self, record: dict[str, Any], fields: _Record) -> Document:
+    def _content(self, record: dict[str, Any], fields: _RecordFields) -> Document:
         if self._wants_chosen and (pair := _chosen_pair(fields)):
             return pair
         if self._field is not None:
@@ -195,7 +195,7 @@ class Fields:
         return value
 
 
-def _is_learnt(record: _Record, is_text: bool) -> bool:
+def _is_learnt(record: _RecordFields, is_text: bool) -> bool:
     learn = True
     for name, read in (_TEXT_SWITCHES if is_text else _CHAT_SWITCHES).items():
         if name not in record or not is_filled(value := record.peek(name)):
@@ -213,7 +213,7 @@ def _holds_media(value: Any) -> bool:
     return isinstance(value, str | bytes | list | dict) and bool(value) and value != "[]"
 
 
-def _chosen_pair(record: _Record) -> Conversation | None:
+def _chosen_pair(record: _RecordFields) -> Conversation | None:
     """A preference record's prompt with its better answer. None if 'chosen' holds the prompt itself."""
     name = next((name for name in _PREFERENCE_PROMPTS if is_filled(record.peek(name))), None)
     chosen = record.take("chosen")
@@ -232,7 +232,7 @@ def _text(value: Any, field: str) -> Text:
     return Text("" if value is None else as_text(value, f"the field {field!r}"), field)
 
 
-def _pair(prompt: Any, answer: Any, group: tuple[str, ...], record: _Record) -> Conversation:
+def _pair(prompt: Any, answer: Any, group: tuple[str, ...], record: _RecordFields) -> Conversation:
     is_alpaca = group[0] == "instruction"
     history = _history(record.take("history")) if _is_list(record.peek("history")) else []
     plain = not isinstance(prompt, list) and not isinstance(answer, list) and not history
@@ -266,7 +266,7 @@ def _history(value: Any) -> list[Any]:
     return [{"role": ("user", "assistant")[i], "content": pair[i]} for pair in value for i in range(2)]
 
 
-def _conversation(value: Any, field: str, record: _Record) -> Conversation:
+def _conversation(value: Any, field: str, record: _RecordFields) -> Conversation:
     value = as_json(value, f"the field {field!r}") or []
     if not isinstance(value, list):
         raise BadRecord(f"the field {field!r} is {kind_of(value)}, not a list of messages.")
@@ -299,7 +299,7 @@ def _conversation(value: Any, field: str, record: _Record) -> Conversation:
     return Conversation([one.message for one in parsed], scored, field, _tools(record), variables, has_muted=has_muted)
 
 
-def _tools(record: _Record) -> list[dict[str, Any]] | None:
+def _tools(record: _RecordFields) -> list[dict[str, Any]] | None:
     for name in ("tools", "functions") if _is_list(record.peek("functions")) else ("tools",):
         if tools := as_json(record.take(name), f"the field {name!r}"):
             tools = [as_json(tool, "a tool") for tool in (tools if isinstance(tools, list) else [tools])]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradloom.data.cache import Entry
+from gradloom.data.cache import CacheEntry
 from gradloom.data.order import permute, shuffle_key
 
 Open = Callable[[Path, str], np.ndarray]
@@ -27,7 +27,7 @@ class Segment(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Windows:
+class TextWindows:
     """Tokens `start` to `stop` of a file, cut every `seq_len`. The last window may be short.
 
     With `overlaps`, a short last window instead begins early enough to be full. The tokens that it shares with the
@@ -65,7 +65,7 @@ class Windows:
 
 
 @dataclass(frozen=True)
-class Packs:
+class PackedChats:
     """The rows that `plan_packs` wrote for one split."""
 
     tokens: Path
@@ -90,10 +90,10 @@ class Packs:
         return [Segment(tokens[cut], mask[cut]) for cut in cuts]
 
 
-class Chain:
+class SampleChain:
     """Several runs of rows, numbered as one."""
 
-    def __init__(self, runs: Sequence[Windows | Packs]) -> None:
+    def __init__(self, runs: Sequence[TextWindows | PackedChats]) -> None:
         self.runs = [run for run in runs if len(run)]
         self._starts = [0, *accumulate(len(run) for run in self.runs)]
 
@@ -102,7 +102,7 @@ class Chain:
 
     @property
     def has_chat(self) -> bool:
-        return any(isinstance(run, Packs) for run in self.runs)
+        return any(isinstance(run, PackedChats) for run in self.runs)
 
     @property
     def is_ragged(self) -> bool:
@@ -139,7 +139,7 @@ def best_fit(lengths: Sequence[int], capacity: int) -> list[list[int]]:
 
 
 def plan_packs(
-    folder: Path, tokens: Entry, seq_len: int, pack: bool, fraction: float, whole_conversations: bool
+    folder: Path, tokens: CacheEntry, seq_len: int, pack: bool, fraction: float, whole_conversations: bool
 ) -> dict[str, Any]:
     """Assign an entry's chat examples to the rows of the splits "train" and "eval".
 

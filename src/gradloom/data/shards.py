@@ -13,7 +13,7 @@ from typing import Any
 
 from gradloom.core.errors import UsageError, printable
 from gradloom.data.build import tokenise_files
-from gradloom.data.cache import Cache, Entry, digest_of
+from gradloom.data.cache import CacheEntry, TokenCache, digest_of
 from gradloom.data.config import DataConfig
 from gradloom.data.encode import Encoder
 from gradloom.data.megatron import IndexedDataset
@@ -77,11 +77,11 @@ class Progress:
 
 
 @dataclass(frozen=True)
-class Shard:
+class TokenFiles:
     files: Sequence[DataFile]
     contents: Sequence[str]
     """A digest of each file."""
-    entry: Entry
+    entry: CacheEntry
 
     @property
     def text_path(self) -> Path:
@@ -89,12 +89,12 @@ class Shard:
         return first.paths[1].absolute() if first.format == "megatron" else self.entry.folder / "text.bin"
 
 
-class Shards:
+class TokenStore:
     def __init__(self, config: DataConfig, tokenizer: Any, progress: Progress, timeout: float, version: int) -> None:
         self._config, self._progress, self._version = config, progress, version
         self._encoder = Encoder(tokenizer)
         waiting = partial(progress.say, "Waiting for another process to prepare the data.")
-        self.cache = Cache(config.cache_dir, waiting, timeout)
+        self.cache = TokenCache(config.cache_dir, waiting, timeout)
 
     @cached_property
     def reading(self) -> dict[str, Any]:
@@ -106,7 +106,7 @@ class Shards:
             "data_encoding": self._config.data_encoding,
         }
 
-    def load(self, files: Sequence[DataFile]) -> list[Shard]:
+    def load(self, files: Sequence[DataFile]) -> list[TokenFiles]:
         return [self._scan(g[0]) if g[0].format == "megatron" else self._tokenise(g) for g in _groups(files)]
 
     def built_in(self) -> DataFile:
@@ -120,7 +120,7 @@ class Shards:
 
         return DataFile(self.cache.entry("help", text, write).folder / "topics.jsonl", "jsonl", BUILT_IN_DATA)
 
-    def _tokenise(self, files: Sequence[DataFile]) -> Shard:
+    def _tokenise(self, files: Sequence[DataFile]) -> TokenFiles:
         marks = _marks(files)
         if _settled(files):
             contents = self.cache.entry("digests", marks, lambda _: {"of": self._digests(files)}).meta["of"]
@@ -136,9 +136,9 @@ class Shards:
 
         settings = [self.reading, self._config.skip_bad_records, self._config.template_date, self._version]
         key = [contents, [file.format for file in files], settings]
-        return Shard(files, contents, self.cache.entry("tokens", key, build))
+        return TokenFiles(files, contents, self.cache.entry("tokens", key, build))
 
-    def _scan(self, file: DataFile) -> Shard:
+    def _scan(self, file: DataFile) -> TokenFiles:
         marks = _marks([file])
 
         def scan(_: Path | None = None) -> dict[str, Any]:
@@ -147,8 +147,8 @@ class Shards:
             _check_unchanged([file], marks)
             return meta
 
-        entry = self.cache.entry("megatron", marks, scan) if _settled([file]) else Entry(file.path.parent, scan())
-        return Shard([file], [entry.meta["digest"]], entry)
+        entry = self.cache.entry("megatron", marks, scan) if _settled([file]) else CacheEntry(file.path.parent, scan())
+        return TokenFiles([file], [entry.meta["digest"]], entry)
 
     def _digests(self, files: Sequence[DataFile]) -> list[str]:
         digests, done = [], 0

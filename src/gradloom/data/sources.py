@@ -62,7 +62,7 @@ class DataFile:
 
 
 @dataclass
-class Source:
+class DataSource:
     """Files that are shuffled together. Without weights, all the data is one source."""
 
     name: str
@@ -71,7 +71,7 @@ class Source:
     notes: list[str] = field(default_factory=list)
 
 
-def find_sources(arguments: Sequence[str], flag: str) -> list[Source]:
+def find_sources(arguments: Sequence[str], flag: str) -> list[DataSource]:
     weighted = _split_weights(arguments, flag)
     groups: list[tuple[list[str], Fraction | None]] = [
         ([path], weight) for path, weight in weighted if weight is not None
@@ -84,7 +84,7 @@ def find_sources(arguments: Sequence[str], flag: str) -> list[Source]:
         for path in paths:
             for file in _files(path, flag, passed_over, notes):
                 files.setdefault(file.path.resolve(), file)
-        source = Source(abridged(paths), weight, list(files.values()), notes)
+        source = DataSource(abridged(paths), weight, list(files.values()), notes)
         if passed_over:
             source.notes.append(f"Not read, as their names are not those of data files: {abridged(passed_over)}.")
         sources.append(source)
@@ -120,7 +120,7 @@ def formats_of(arguments: Sequence[str], flag: str) -> set[str]:
     return formats
 
 
-def separate_splits(source: Source, flag: str) -> None:
+def separate_splits(source: DataSource, flag: str) -> None:
     """Where a folder or glob has brought training files together with held-out ones, keeps the training files.
 
     The names in a corpus can look like splits by chance, so it chooses only if every file is in a split.

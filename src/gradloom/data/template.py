@@ -102,7 +102,7 @@ class Template:
 
     def _find_ending(self, conversation: Conversation) -> Ending:
         head = conversation.messages[: conversation.scored[0]]
-        _, found, tail = self.render(conversation, [*head, answer_stand_in()]).rpartition(ANSWER)
+        _, found, tail = self.render(conversation, [*head, placeholder_answer()]).rpartition(ANSWER)
         if not found:
             raise BadRecord(f"the chat template leaves out message {len(head) + 1}, which is the assistant's.")
         marks = list(self._any_mark.finditer(tail))
@@ -124,7 +124,7 @@ class Template:
         if role not in self._openers:
             head = conversation.messages[: conversation.scored[0]]
             try:
-                text = self.render(conversation, [*head, answer_stand_in(), {"role": role, "content": QUESTION}])
+                text = self.render(conversation, [*head, placeholder_answer(), {"role": role, "content": QUESTION}])
             except Exception:  # The template refuses such a message here, so none follows in use either.
                 text = ""
             gap = text.rpartition(ANSWER)[2].rpartition(QUESTION)[0]
@@ -152,7 +152,7 @@ class Template:
         return message
 
 
-def answer_stand_in() -> Message:
+def placeholder_answer() -> Message:
     return {"role": "assistant", "content": ANSWER}
 
 

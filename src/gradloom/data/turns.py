@@ -13,14 +13,14 @@ from gradloom.data.encode import shared_length
 from gradloom.data.limits import BadRecord
 from gradloom.data.messages import Message, function_of
 from gradloom.data.records import Conversation
-from gradloom.data.template import ANSWER, QUESTION, Template, answer_stand_in, has_reasoning
+from gradloom.data.template import ANSWER, QUESTION, Template, has_reasoning, placeholder_answer
 
 _OPEN, _CLOSE = "<think>", "</think>"
 _THINK_TAGS = re.compile("</?think>")
 _OPEN_TAG = re.compile(r"<([\w:]*(?:think|thought|reason)\w*)>\s*\Z")
 
 
-class Turn(NamedTuple):
+class AssistantTurn(NamedTuple):
     prompt: str
     answer: str
     after: str
@@ -29,7 +29,9 @@ class Turn(NamedTuple):
     """The answer ends with a token to stop on."""
 
 
-def render_turn(template: Template, conversation: Conversation, messages: list[Message], remarks: set[str]) -> Turn:
+def render_turn(
+    template: Template, conversation: Conversation, messages: list[Message], remarks: set[str]
+) -> AssistantTurn:
     """The last of `messages`. Keys of `report.REMARKS` are added to `remarks`."""
     if has_reasoning(messages[-1]) and not template.reasoning_fields:
         message = dict(messages[-1])
@@ -47,7 +49,7 @@ def _prompt_and_answer(
 ) -> tuple[str, str]:
     earlier, text = messages[:-1], template.render(conversation, messages)
     if not earlier:
-        start = shared_length(template.render(conversation, [answer_stand_in()]).partition(ANSWER)[0], text)
+        start = shared_length(template.render(conversation, [placeholder_answer()]).partition(ANSWER)[0], text)
         return text[:start], text[start:]
     prompt = template.render(conversation, earlier, prompt=True)
     if text.startswith(prompt):
@@ -70,7 +72,7 @@ def _answer_alone(template: Template, conversation: Conversation, messages: list
     rendered = [
         template.render(conversation, context, prompt=True),
         template.render(conversation, [*context, message]),
-        template.render(conversation, [*context, answer_stand_in()]),
+        template.render(conversation, [*context, placeholder_answer()]),
     ]
     prompt, text, probe = (one.rpartition(QUESTION)[2] for one in rendered)
     if text.startswith(prompt):
@@ -143,15 +145,15 @@ def _check_whole(answer: str, message: Message, remarks: set[str]) -> None:
             )
 
 
-def _close(template: Template, conversation: Conversation, prompt: str, answer: str, next_role: str) -> Turn:
+def _close(template: Template, conversation: Conversation, prompt: str, answer: str, next_role: str) -> AssistantTurn:
     ending = template.ending(conversation)
     answer = answer.removesuffix(ending.trailer)
     mark, body = template.last_mark(answer), answer.rstrip()
     is_eos = mark is not None and mark == template.encoder.tokenizer.eos_token
     if is_eos or (ending.mark and (mark == ending.mark or template.is_special(mark))):
-        return Turn(prompt, body, answer[len(body) :], True)
+        return AssistantTurn(prompt, body, answer[len(body) :], True)
     # Without an end mark, a model ends its turn by starting the next one, as GLM does with <|user|>.
     for role in () if ending.mark else (next_role, "user"):
         if opener := template.opener(conversation, role):
-            return Turn(prompt, answer.removesuffix(ending.tail) + opener, "", True)
-    return Turn(prompt, body, "", False)
+            return AssistantTurn(prompt, answer.removesuffix(ending.tail) + opener, "", True)
+    return AssistantTurn(prompt, body, "", False)

@@ -37,7 +37,7 @@ def examine(config: DoctorConfig, began: float, plan: Callable[[int, int], list[
     report = DoctorReport(config, device, size, ["start", "connect", *(check.name for check in checks), "exit"], began)
     with _supervising(config, size) as (supervisor, stop):
         try:
-            _Run(config, device, supervisor, stop, report, began).check_all(checks)
+            _Examination(config, device, supervisor, stop, report, began).check_all(checks)
         finally:
             report.finish()
         supervisor.dismiss(report.ok)
@@ -85,7 +85,7 @@ def _supervising(config: DoctorConfig, size: int) -> Iterator[tuple[Supervisor, 
             supervisor.kill()
 
 
-class _Run:
+class _Examination:
     def __init__(
         self,
         config: DoctorConfig,

@@ -17,8 +17,8 @@ from gradloom.pipeline.schedules import Schedule
 from gradloom.planner.config import PlanConfig, Recompute
 from gradloom.planner.model import RankModel
 from gradloom.planner.search import micro_batch_sizes, recompute_modes
-from gradloom.planner.state import Gathering, State, Traffic, sent
-from gradloom.planner.timing import Machine, Work
+from gradloom.planner.state import Gathering, RankBuffers, Traffic, sent
+from gradloom.planner.timing import Machine, RankWork
 from gradloom.sharding.placement import WINDOW_ELEMENTS, default_bucket_mib
 from gradloom.train.build import DTYPES
 
@@ -48,7 +48,7 @@ class Estimate:
 
 
 @dataclass(frozen=True)
-class Stage:
+class PipelineStage:
     """Without a pipeline, the one stage has everything."""
 
     number: int = 0
@@ -57,12 +57,12 @@ class Stage:
     """Each chunk's, of the blocks."""
 
     @classmethod
-    def telling(cls, plan: pipeline.Plan | None) -> list["Stage"]:
+    def worst_candidates(cls, plan: pipeline.Plan | None) -> list["PipelineStage"]:
         """The stages among which are the fullest and the slowest. Of two like ones, the earlier holds more."""
         if plan is None:
             return [cls()]
         shares = tuple((end - start) / plan.blocks for start, end in pairwise([0, *plan.cuts, plan.blocks]))
-        found: dict[tuple[object, ...], Stage] = {}
+        found: dict[tuple[object, ...], PipelineStage] = {}
         for stage in (cls(number, plan.schedule, shares) for number in range(plan.schedule.stages)):
             found.setdefault((stage.number == 0, stage.has_head, round(stage.share * plan.blocks)), stage)
         return list(found.values())
@@ -98,7 +98,7 @@ class Stage:
 
 
 @lru_cache(maxsize=4096)
-def _held(stage: Stage, microbatches: int) -> float:
+def _held(stage: PipelineStage, microbatches: int) -> float:
     assert stage.schedule is not None
     signs = {"F": 1, "B": 0 if stage.schedule.defers else -1, "W": -1}
     actions = stage.schedule.table(microbatches)[stage.number]
@@ -112,19 +112,19 @@ def _length(schedule: Schedule, microbatches: int) -> float:
     return max(span.end for span in spans) / busy
 
 
-class Cache:
+class SharedEstimates:
     """What several layouts have in common."""
 
     def __init__(self, frugal: set[str]) -> None:
         self.frugal = frugal
-        self.states: dict[Any, State] = {}
+        self.states: dict[Any, RankBuffers] = {}
         self.replays: dict[Any, tuple[Gathering, list[int]]] = {}
 
 
 class Estimator:
     """For the layouts of one `RankModel`."""
 
-    def __init__(self, config: PlanConfig, machine: Machine, part: RankModel, cache: Cache) -> None:
+    def __init__(self, config: PlanConfig, machine: Machine, part: RankModel, cache: SharedEstimates) -> None:
         self._config, self._machine, self._part = config, machine, part
         self._placed, self._replays = cache.states, cache.replays
         self._kept = {mode: part.kept(mode, config.compile, cache.frugal) for mode in ("none", "selective", "full")}
@@ -134,19 +134,21 @@ class Estimator:
         config = self._config
         if staged is not None and layout.splits_gradients:
             staged = replace(staged, schedule=replace(staged.schedule, defers=False))
-        stages = [(stage, self._state(layout, staged, stage.number)) for stage in Stage.telling(staged)]
+        stages = [
+            (stage, self._state(layout, staged, stage.number)) for stage in PipelineStage.worst_candidates(staged)
+        ]
         for option in product(recompute_modes(config, layout), micro_batch_sizes(config, layout, self._part.tokens)):
             yield _worst([self._estimate(layout, *stage, *option) for stage in stages])
 
-    def _state(self, layout: Layout, staged: pipeline.Plan | None, stage: int) -> State:
+    def _state(self, layout: Layout, staged: pipeline.Plan | None, stage: int) -> RankBuffers:
         config, key = self._config, (replace(layout, sequence_parallel=False), staged and staged.schedule.name, stage)
         if key not in self._placed:
             bucket_bytes = (config.bucket_mib or default_bucket_mib("cuda")) * 2**20
             grid, wire = Grid(key[0], config.gpus), DTYPES[config.reduce_dtype].itemsize
-            self._placed[key] = State(self._part.params(layout, staged), grid, bucket_bytes, wire, stage)
+            self._placed[key] = RankBuffers(self._part.params(layout, staged), grid, bucket_bytes, wire, stage)
         return self._placed[key]
 
-    def _replay(self, state: State, recompute: Recompute) -> tuple[Gathering, list[int]]:
+    def _replay(self, state: RankBuffers, recompute: Recompute) -> tuple[Gathering, list[int]]:
         """Which buffers are needed depends on the order of use, and hardly on the number of ranks."""
         layout = state.grid.layout
         by_weight = layout.weight_shards > 1
@@ -157,7 +159,9 @@ class Estimator:
             self._replays[key] = gathering, state.staging(uses)
         return self._replays[key]
 
-    def _estimate(self, layout: Layout, stage: Stage, state: State, recompute: Recompute, size: int) -> Estimate:
+    def _estimate(
+        self, layout: Layout, stage: PipelineStage, state: RankBuffers, recompute: Recompute, size: int
+    ) -> Estimate:
         mode, recompute = recompute, "full" if recompute == "offload" else recompute
         part, kept = self._part, self._kept[recompute]
         microbatches = (self._config.global_batch_size or 0) // layout.data_size(self._config.gpus) // size
@@ -215,7 +219,7 @@ class Estimator:
             fits=sum(memory.values()) <= self._machine.usable_bytes,
         )
 
-    def _offload(self, state: State, memory: dict[str, int], inputs: int) -> int:
+    def _offload(self, state: RankBuffers, memory: dict[str, int], inputs: int) -> int:
         """Takes out of `memory` what is on the host, and returns the bytes of masters and state among that."""
         # One input is in use while the next travels.
         memory["activations"] -= inputs - min(inputs, 2 * inputs // max(1, len(self._part.trace.blocks)))
@@ -226,10 +230,10 @@ class Estimator:
         memory["workspace"] = max(memory["workspace"], windows - memory["activations"])
         return _STATE_BYTES * state.master_elements
 
-    def _work(self, state: State, stage: Stage, recompute: Recompute, size: int) -> Work:
+    def _work(self, state: RankBuffers, stage: PipelineStage, recompute: Recompute, size: int) -> RankWork:
         flops, again, mine = self._part.flops, recompute == "full", size * stage.share
         passes = 1 if recompute == "none" else 4 / 3
-        return Work(
+        return RankWork(
             gemm_flops=mine * ((2 + again) * flops["forward"] + flops["weights"])
             + size * flops["head"] * stage.has_head,
             fp8_flops=mine * (2 + again + (self._config.fp8 == "tensorwise")) * flops["fp8"],

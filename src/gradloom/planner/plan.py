@@ -16,7 +16,7 @@ from gradloom.pipeline import stages as pipeline
 from gradloom.pipeline.schedules import Name
 from gradloom.planner import search
 from gradloom.planner.config import PlanConfig
-from gradloom.planner.estimate import Cache, Estimate, Estimator
+from gradloom.planner.estimate import Estimate, Estimator, SharedEstimates
 from gradloom.planner.model import RankModel, find_config, fp8_layers, keeping_no_input, meta_model
 from gradloom.planner.timing import Machine
 from gradloom.planner.trace import Trace
@@ -132,7 +132,7 @@ def _options(
             return 0
 
     @cache
-    def estimator(cuts: search.Cuts) -> Estimator:
+    def estimator(cuts: search.ParallelSizes) -> Estimator:
         return Estimator(config, machine, RankModel(model, trace, *cuts[:4], fp8), shared)
 
     @cache
@@ -145,12 +145,12 @@ def _options(
             return None
 
     fp8 = fp8_layers(model, config)
-    shared = Cache(keeping_no_input(model, config, fp8))
+    shared = SharedEstimates(keeping_no_input(model, config, fp8))
     experts = allowed(config.ep, lambda: min(layer.count for layer in spreadable_layers(model, "--ep ")))
     # Asking whether a model takes cp runs a miniature of it.
-    cuts_samples = any(cuts.cp > 1 for cuts in search.all_cuts(config, experts, True))
+    cuts_samples = any(cuts.cp > 1 for cuts in search.all_sizes(config, experts, True))
     cuts_samples = cuts_samples and allowed(config.cp, lambda: cuttable_decoder(model) is not None) > 0
-    for cuts in search.all_cuts(config, experts, cuts_samples):
+    for cuts in search.all_sizes(config, experts, cuts_samples):
         try:
             _check_batch(config, config.gpus // (cuts.tp * cuts.cp * cuts.pp))
             part = estimator(cuts._replace(pp=1))

@@ -18,7 +18,7 @@ _MOST_STAGES = 16
 _RECOMPUTE: tuple[Recompute, ...] = ("none", "selective", "full", "offload")
 
 
-class Cuts(NamedTuple):
+class ParallelSizes(NamedTuple):
     """How the model and its samples are cut. What is left of the ranks reads different batches."""
 
     tp: int
@@ -45,7 +45,7 @@ def _in_node(config: PlanConfig) -> int:
     return config.gpus if config.gpus <= config.gpus_per_node else math.gcd(config.gpus, config.gpus_per_node)
 
 
-def all_cuts(config: PlanConfig, experts: int, cuts_samples: bool) -> Iterator[Cuts]:
+def all_sizes(config: PlanConfig, experts: int, cuts_samples: bool) -> Iterator[ParallelSizes]:
     """`experts` is how many `ep` can spread in a layer, and `cuts_samples` whether the model takes `cp`."""
     gpus, in_node = config.gpus, _in_node(config)
     most_cp = max(1, (config.seq_len or 0) // _LEAST_TOKENS) if cuts_samples else 1
@@ -58,23 +58,23 @@ def all_cuts(config: PlanConfig, experts: int, cuts_samples: bool) -> Iterator[C
         if gpus % (tp * cp * pp) or gpus % (ep * pp):
             continue
         for split in _choices(config.sequence_parallel, [False, True]):
-            cuts = Cuts(tp, split, cp, ep, pp)
+            cuts = ParallelSizes(tp, split, cp, ep, pp)
             if (tp > 1 or not split) and (
                 tp == 1 or split or config.sequence_parallel is False or not _is_extra(config, cuts)
             ):
                 yield cuts
 
 
-def _is_extra(config: PlanConfig, cuts: Cuts) -> bool:
+def _is_extra(config: PlanConfig, cuts: ParallelSizes) -> bool:
     """Each axis that the search adds multiplies the layouts, so with one, only the usual ways of sharding are tried."""
     return any(getattr(config, axis) is None and getattr(cuts, axis) > 1 for axis in ("cp", "ep", "pp"))
 
 
-def schedules(config: PlanConfig, cuts: Cuts) -> list[Name]:
+def schedules(config: PlanConfig, cuts: ParallelSizes) -> list[Name]:
     return _choices(config.pp_schedule, NAMES) if cuts.pp > 1 else ["1f1b"]
 
 
-def layouts(config: PlanConfig, cuts: Cuts) -> Iterator[Layout]:
+def layouts(config: PlanConfig, cuts: ParallelSizes) -> Iterator[Layout]:
     """Each distinct layout once: with one data shard, every `zero` stage is stage 0."""
     streams, extra = config.gpus // (cuts.tp * cuts.cp * cuts.pp), _is_extra(config, cuts)
     # Each weight is a transfer of its own, which the network's latency would dominate.

@@ -51,7 +51,7 @@ class Gathering:
     """A unit as large as each buffer of the pool, at its peak."""
 
 
-class State:
+class RankBuffers:
     def __init__(
         self, params: Sequence[Param], grid: Grid, bucket_bytes: float, wire_itemsize: int, stage: int = 0
     ) -> None:

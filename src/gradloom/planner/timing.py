@@ -24,7 +24,7 @@ _NODE_LATENCY, _NETWORK_LATENCY, _HOST_PER_BLOCK = 5e-6, 20e-6, 2e-3  # seconds
 _NEVER_HIDDEN = 0.1
 
 
-class Links(NamedTuple):
+class LinkCost(NamedTuple):
     """Bytes that one GPU sends, and the time for them."""
 
     node: float
@@ -33,7 +33,7 @@ class Links(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Work:
+class RankWork:
     """One rank's, in one micro-batch, but for the optimizer's."""
 
     gemm_flops: float
@@ -59,7 +59,7 @@ class Machine:
         self._attention_share = _ATTENTION_SHARE if config.document_len is None else _PACKED_SHARE
         self.peak = (peak_flops(self.hardware.name) or math.nan) / (_FP32_SLOWDOWN if config.dtype == "fp32" else 1)
 
-    def links(self, grid: Grid, traffic: Traffic) -> Links:
+    def links(self, grid: Grid, traffic: Traffic) -> LinkCost:
         """Rings enter and leave each node once, and a group's GPUs in a node share that between their ports."""
         ways, stride = grid.ways(traffic.axes), grid.stride(traffic.axes)
         inside = self._gpus <= self._per_node or self._per_node % (ways * stride) == 0
@@ -72,9 +72,9 @@ class Machine:
         node = traffic.sent - network
         speeds = self.hardware.node_gb_per_s * 1e9, self.hardware.network_gbit_per_s * 1e9 / 8
         latency = traffic.calls * math.log2(ways) * (_NODE_LATENCY if inside else _NETWORK_LATENCY)
-        return Links(node, network, max(node / speeds[0], network / speeds[1]) / _LINK_SHARE + latency)
+        return LinkCost(node, network, max(node / speeds[0], network / speeds[1]) / _LINK_SHARE + latency)
 
-    def step_seconds(self, work: Work, microbatches: float, traffic: Sequence[tuple[Traffic, Links]]) -> float:
+    def step_seconds(self, work: RankWork, microbatches: float, traffic: Sequence[tuple[Traffic, LinkCost]]) -> float:
         """A pipeline's bubble counts as more `microbatches`."""
         memory_speed = self.hardware.memory_gb_per_s * 1e9
         moved = _ACTIVATION_PASSES * work.activation_bytes + _ACCUMULATE_BYTES * work.gradient_elements

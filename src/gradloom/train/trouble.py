@@ -33,7 +33,7 @@ class Spikes:
         return (known >= _LEAST_KNOWN) & (median > 0) & norm.isfinite() & (norm > self._factor * median)
 
 
-class _Work(NamedTuple):
+class _StageTimes(NamedTuple):
     """Of some ranks of one stage."""
 
     longest: float
@@ -42,7 +42,7 @@ class _Work(NamedTuple):
     ranks: int
 
 
-def _merge(a: dict[int, _Work], b: dict[int, _Work]) -> dict[int, _Work]:
+def _merge(a: dict[int, _StageTimes], b: dict[int, _StageTimes]) -> dict[int, _StageTimes]:
     both = ((stage, a[stage], b[stage]) for stage in a.keys() & b.keys())
     return a | b | {s: max(x, y)._replace(total=x.total + y.total, ranks=x.ranks + y.ranks) for s, x, y in both}
 
@@ -71,7 +71,7 @@ class Stragglers:
         if not self._is_due(step) or self._sample is None:
             return []
         engine, seconds = self._engine, self._sample()
-        mine = {engine.pipeline.stage if engine.pipeline else 0: _Work(seconds, engine.rank, seconds, 1)}
+        mine = {engine.pipeline.stage if engine.pipeline else 0: _StageTimes(seconds, engine.rank, seconds, 1)}
         slow = {}
         for work in engine.all_reduce_object(mine, _merge, f"the ranks' times before step {step}").values():
             usual = (work.total - work.longest) / (work.ranks - 1)
