@@ -1,19 +1,129 @@
-"""The model that a config describes."""
+"""The model and the tokenizer that a config describes."""
 
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import gradloom
 from gradloom.core.errors import UsageError
+from gradloom.data import byte_tokenizer
+from gradloom.data.sources import formats_of
 from gradloom.expert_parallel.apply import spreadable_layers
 from gradloom.expert_parallel.balancing import check_method, find_bias
 from gradloom.expert_parallel.layers import find_layers
 from gradloom.hf.assembly import Lora, assemble
-from gradloom.hf.loading import ModelSource
+from gradloom.hf.loading import (
+    Build,
+    ModelSource,
+    find_model,
+    load_tokenizer,
+    tokenizer_of,
+)
 from gradloom.hf.stored import StoredWeights
+from gradloom.hf.vocabulary import fit_tokenizer
+from gradloom.loss.mtp import MTP_FILE
 from gradloom.model.layers import language_model
 from gradloom.train.config import TrainConfig
+from gradloom.train.record import is_own
+
+BUILT_IN_MODEL = "the built-in Llama"
+
+
+def find_model_and_tokenizer(
+    config: TrainConfig, earlier: Path | None, record: dict[str, Any]
+) -> tuple[ModelSource, Any]:
+    side_files = [MTP_FILE] if config.mtp_num_layers else []
+    source = find_model(config.model, side_files=side_files) if config.model else None
+    tokenizer = _find_tokenizer(config, source, earlier, record)
+    fitted = byte_tokenizer() if tokenizer is None else tokenizer
+    source = source or _built_in_model(len(fitted))
+    if earlier:
+        source = replace(source, build=Build(**record["build"]))
+    # A stored run may have grown its vocabulary for the byte tokenizer, although its data was already tokens.
+    if tokenizer is not None or (record and record["model"].get("vocab_size") == len(fitted)):
+        source = fit_tokenizer(source, fitted)
+    if tokenizer is not None and source.weights is None:
+        text = source.config.get_text_config()
+        for key in ("bos_token_id", "eos_token_id"):
+            token = getattr(tokenizer, key)
+            setattr(text, key, token if token is not None and token < text.vocab_size else None)
+    return source, tokenizer
+
+
+def _built_in_model(vocabulary: int) -> ModelSource:
+    from transformers import LlamaConfig
+
+    config = LlamaConfig(
+        vocab_size=vocabulary,
+        hidden_size=128,
+        intermediate_size=384,
+        num_hidden_layers=3,
+        num_attention_heads=4,
+        num_key_value_heads=4,
+        max_position_embeddings=8192,
+        tie_word_embeddings=True,
+        bos_token_id=None,
+        eos_token_id=None,
+    )
+    return ModelSource(name=BUILT_IN_MODEL, config=config)
+
+
+def _find_tokenizer(
+    config: TrainConfig, source: ModelSource | None, earlier: Path | None, record: dict[str, Any]
+) -> Any:
+    """None if the data is already tokens, and neither --tokenizer nor the model says whose they are."""
+    formats = formats_of(config.data, "--data") if config.data else {"text"}
+    all_tokens = formats | formats_of(config.eval_data, "--eval-data") == {"megatron"}
+    if config.tokenizer:
+        tokenizer = byte_tokenizer() if config.tokenizer == "bytes" else load_tokenizer(config.tokenizer)
+    elif source and source.weights:
+        try:
+            tokenizer = load_tokenizer(tokenizer_of(source))
+        except UsageError:
+            if all_tokens:
+                return None
+            raise
+    elif all_tokens:
+        return None
+    else:
+        tokenizer = byte_tokenizer()
+        began_with_bytes = is_own(earlier, config.out) and record["has_tokenizer"]
+        if ("megatron" in formats or not record.get("has_tokenizer", True)) and not began_with_bytes:
+            raise UsageError(
+                "This run mixes Megatron's tokens with data that must still be tokenised. Name the tokenizer that "
+                "made those tokens with --tokenizer."
+            )
+    if config.continue_from and earlier and config.tokenizer == record.get("tokenizer_name"):
+        # The earlier run's --chat-template is in the tokenizer that it saved.
+        with suppress(UsageError):
+            tokenizer.chat_template = load_tokenizer(str(earlier)).chat_template
+    return tokenizer
+
+
+def check_sizes(source: ModelSource) -> None:
+    """transformers builds these models, and they then fail in the first forward pass."""
+    sizes = source.config.get_text_config().to_dict()
+
+    def first(*names: str) -> tuple[str, int]:
+        return next(((name, sizes[name]) for name in names if type(sizes.get(name)) is int), ("", 0))
+
+    heads_name, heads = first("num_attention_heads", "n_head", "n_heads")
+    kv_name, kv_heads = first("num_key_value_heads", "num_kv_heads")
+    if kv_heads > 0 and heads % kv_heads:
+        raise UsageError(
+            f"{source.name} has {heads_name} {heads}, which is not a multiple of its {kv_name} {kv_heads}. "
+            "Correct one of them in its config.json."
+        )
+    experts_name, experts = first("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+    chosen_name, chosen = first("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_k")
+    # Some models give a token "experts" that compute nothing, and one expert stands for a dense layer.
+    if experts > 1 and chosen > experts + first("zero_expert_num")[1]:
+        raise UsageError(
+            f"{source.name} has {chosen_name} {chosen}, but only {experts} experts ({experts_name}). "
+            "Correct one of them in its config.json."
+        )
 
 
 def assemble_model(config: TrainConfig, source: ModelSource, *, whole: bool = False) -> tuple[Any, StoredWeights]:
