@@ -37,7 +37,7 @@ def _stragglers(layout, works):
         stack.enter_context(patch.object(clock, "time", SimpleNamespace(perf_counter=lambda: now[0])))
         stack.enter_context(patch.object(engine.mesh.watchdog, "timed", one_second))
         for step in range(1, 21):
-            said += watch.news(step)
+            said += watch.warnings(step)
             with watch.timing(step):
                 now[0] += works[step % len(works)][engine.rank]
                 engine.evaluate(own_loss, [text()])

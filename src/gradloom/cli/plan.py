@@ -68,7 +68,8 @@ def as_json(plan: "Shortlist") -> dict[str, Any]:
 
 
 def as_text(plan: "Shortlist") -> str:
-    config, best = plan.config, plan.estimates[0]
+    config = plan.config
+    best = plan.estimates[0]
     tokens = (config.global_batch_size or 0) * (config.seq_len or 0)
     parts = {"active": plan.active, "trained": plan.trainable}
     trained = "".join(f" ({_count(count)} {word})" for word, count in parts.items() if count != plan.parameters)
@@ -86,17 +87,19 @@ def as_text(plan: "Shortlist") -> str:
             f"These are the best of each kind of {len(plan.estimates):,} layouts; {fitting:,} fit. --all shows all."
         ]
     for title, items in (("Left out:", plan.left_out), ("Assumptions:", plan.assumptions)):
-        lines += [title] * bool(items)
+        if items:
+            lines.append(title)
         lines += [textwrap.fill(item, _WIDTH, initial_indent="  - ", subsequent_indent="    ") for item in items]
     if best.fits:
         nodes = -(-config.gpus // config.gpus_per_node)
+        memory = f"{_figure(best.total_memory / 2**30)} GiB"
+        if best.host_memory:
+            memory += f", with {_figure(best.host_memory / 2**30)} GiB a GPU pinned on the host"
+        torchrun = f", and start it with torchrun on {nodes:,} nodes" if nodes > 1 else ""
         lines += [
             "",
             f"Best: about {_figure(best.step_seconds)} s a step, {tokens / best.step_seconds:,.0f} tokens/s, "
-            f"{plan.mfu(best):.0%} MFU, in {_figure(best.total_memory / 2**30)} GiB"
-            + f", with {_figure(best.host_memory / 2**30)} GiB a GPU pinned on the host" * bool(best.host_memory)
-            + ". Add your --data"
-            + (f", and start it with torchrun on {nodes:,} nodes:" if nodes > 1 else ":"),
+            f"{plan.mfu(best):.0%} MFU, in {memory}. Add your --data{torchrun}:",
             f"  gradloom train {plan.flags(best)}",
         ]
     return "\n".join(lines)
@@ -106,17 +109,18 @@ def _best_of_each_kind(estimates: list["Estimate"]) -> list["Estimate"]:
     best: dict[Any, Estimate] = {}
     for estimate in estimates:
         layout = estimate.layout
-        cuts = layout.cp > 1, layout.ep > 1, layout.pp > 1
-        best.setdefault((layout.tp, cuts, None if layout.weight_shards > 1 else layout.zero), estimate)
+        axes = layout.cp > 1, layout.ep > 1, layout.pp > 1
+        best.setdefault((layout.tp, axes, None if layout.weight_shards > 1 else layout.zero), estimate)
     return list(best.values())[:_SHOWN]
 
 
 def _settings(estimate: "Estimate") -> dict[str, str]:
-    layout, schedule = estimate.layout, {"interleaved": "+int", "zbv": "+zbv"}.get(estimate.pp_schedule, "")
+    layout = estimate.layout
+    schedule = {"interleaved": "+int", "zbv": "+zbv"}.get(estimate.pp_schedule, "")
     return {
         "zero": str(layout.zero),
         "repl.": str(layout.replicas),
-        "tp": f"{layout.tp}{'+sp' * layout.sequence_parallel}",
+        "tp": f"{layout.tp}+sp" if layout.sequence_parallel else str(layout.tp),
         "cp": str(layout.cp),
         "ep": str(layout.ep),
         "pp": f"{layout.pp}{schedule}",
@@ -147,7 +151,8 @@ def _table(plan: "Shortlist", estimates: list["Estimate"]) -> list[str]:
 
 
 def _no_fit(plan: "Shortlist") -> str:
-    config, smallest = plan.config, plan.estimates[0]
+    config = plan.config
+    smallest = plan.estimates[0]
     passing = smallest.memory["activations"] + smallest.memory["workspace"]
     remedy = "more GPUs, a shorter --seq-len" if 2 * passing > smallest.total_memory else "more GPUs"
     if not config.lora_rank:
@@ -159,7 +164,11 @@ def _no_fit(plan: "Shortlist") -> str:
 
 
 def _figure(value: float) -> str:
-    return "0" if not value else f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2 if value >= 0.1 else 3}f}"
+    """A number with about three significant digits."""
+    if not value:
+        return "0"
+    decimals = next((decimals for least, decimals in ((100, 0), (10, 1), (0.1, 2)) if value >= least), 3)
+    return f"{value:,.{decimals}f}"
 
 
 def _count(number: int) -> str:

@@ -70,8 +70,10 @@ class _BatchReader:
     """Turns files into batches of strings, and counts what it meets."""
 
     def __init__(self, encoder: Encoder, config: DataConfig, fields: Fields) -> None:
-        self._config, self._fields = config, fields
-        self._cutter, self._renderer = TextSplitter(encoder), Renderer(encoder, config.template_date)
+        self._config = config
+        self._fields = fields
+        self._splitter = TextSplitter(encoder)
+        self._renderer = Renderer(encoder, config.template_date)
         self._batch_weight = min(os.cpu_count() or 1, 16) << 17
         self._batch = _Batch()
         self.counts: Counter[str] = Counter()
@@ -139,14 +141,16 @@ class _BatchReader:
 
     def _add_text(self, document: Text, place: Place) -> Iterator[_Batch]:
         self.stop_tokens.update(self._renderer.stop_tokens_of(document.text))
-        whole = self._cutter.idle and not document.more
+        whole = self._splitter.idle and not document.more
         if whole and (not document.text or document.text.isspace()):
             self.counts["empty"] += 1
             return
         self.counts["documents"] += not document.more
         short = whole and len(document.text) <= PIECE
         pieces = (
-            [TextPiece(document.text, 0, True, True)] if short else self._cutter.feed(document.text, not document.more)
+            [TextPiece(document.text, 0, True, True)]
+            if short
+            else self._splitter.feed(document.text, not document.more)
         )
         for piece in pieces:
             self._batch.pieces.append(piece)
@@ -156,7 +160,8 @@ class _BatchReader:
                 yield self._take()
 
     def _take(self) -> _Batch:
-        batch, self._batch = self._batch, _Batch()
+        batch = self._batch
+        self._batch = _Batch()
         return batch
 
     def _bad(self, error: BadRecord, file: DataFile, place: Place) -> None:
@@ -176,7 +181,8 @@ def _chat_tokens(examples: list[Example], encoder: Encoder) -> Iterator[tuple[li
     for example, (ids, spans) in zip(examples, encoded, strict=True):
         if example.split:
             answer = encoder.encode_continuation(example.text[slice(*example.spans[-1])])
-            ids, spans = ids + answer, [*spans, (len(ids), len(ids) + len(answer))]
+            spans = [*spans, (len(ids), len(ids) + len(answer))]
+            ids = ids + answer
         before = _missing_prefix(ids, encoder) if example.framed else []
         after = _missing_suffix(ids, encoder) if example.framed else list(example.closing)
         spans = [(start + len(before), end + len(before)) for start, end in spans]
@@ -194,7 +200,8 @@ def _missing_suffix(ids: list[int], encoder: Encoder) -> list[int]:
 
 
 def _tokenise(batch: _Batch, encoder: Encoder) -> _TokenisedBatch:
-    text, text_ends = array("I"), []
+    text = array("I")
+    text_ends = []
     for piece, ids in zip(batch.pieces, encoder.encode([piece.text for piece in batch.pieces]), strict=True):
         if piece.first:
             text.fromlist(_missing_prefix(ids, encoder))
@@ -203,7 +210,10 @@ def _tokenise(batch: _Batch, encoder: Encoder) -> _TokenisedBatch:
             text.fromlist(_missing_suffix(ids, encoder))
         text_ends.append(len(text))
 
-    chat, masks, index, last_scored = array("I"), [np.zeros(0, np.uint8)], [], []
+    chat = array("I")
+    masks = [np.zeros(0, np.uint8)]
+    index = []
+    last_scored = []
     for (ids, spans), place in zip(_chat_tokens(batch.examples, encoder), batch.example_places, strict=True):
         last_scored += [(ids[end - 1], place) for start, end in spans if end > start]
         mask = np.zeros(len(ids), np.uint8)

@@ -48,7 +48,8 @@ class TokenCache:
     def __init__(self, folder: str | None, on_wait: Callable[[], None] = lambda: None, timeout: float = 600.0) -> None:
         default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "gradloom")
         self.root = Path(folder or default).expanduser().absolute() / f"data-v{VERSION}-{os.getuid()}"
-        self._on_wait, self._timeout = on_wait, timeout
+        self._on_wait = on_wait
+        self._timeout = timeout
 
     def entry(self, kind: str, key: Any, build: Callable[[Path], dict[str, Any]]) -> CacheEntry:
         """The entry for `key`. If there is none, `build` fills an empty folder and returns what to note about it."""
@@ -90,7 +91,8 @@ def _checksum(path: Path) -> list[int]:
     size = checksum = 0
     with path.open("rb") as file:
         while block := file.read(1 << 20):
-            size, checksum = size + len(block), zlib.crc32(block, checksum)
+            size = size + len(block)
+            checksum = zlib.crc32(block, checksum)
     return [size, checksum]
 
 
@@ -98,7 +100,8 @@ def _read(folder: Path) -> CacheEntry | None:
     """None also for an entry that is damaged in any way, which is then built again."""
     try:
         stored = json.loads((folder / _META).read_bytes())
-        files, meta = stored["files"], stored["meta"]
+        files = stored["files"]
+        meta = stored["meta"]
         if stored["digest"] == digest_of([files, meta]) and all(_checksum(folder / n) == files[n] for n in files):
             return CacheEntry(folder, meta)
     except (OSError, ValueError, KeyError, TypeError):
@@ -108,7 +111,9 @@ def _read(folder: Path) -> CacheEntry | None:
 
 @contextmanager
 def locked(folder: Path, timeout: float, on_wait: Callable[[], None]) -> Iterator[None]:
-    lock, pulse, done = FileLock(f"{folder}.lock"), Path(f"{folder}.alive"), threading.Event()
+    lock = FileLock(f"{folder}.lock")
+    pulse = Path(f"{folder}.alive")
+    done = threading.Event()
     _acquire(lock, pulse, timeout, on_wait)
     beating = threading.Thread(target=_beat, args=(pulse, done), daemon=True)
     beating.start()
@@ -133,7 +138,9 @@ def _beat(pulse: Path, done: threading.Event) -> None:
 
 
 def _acquire(lock: FileLock, pulse: Path, timeout: float, on_wait: Callable[[], None]) -> None:
-    last, quiet, period = "", 0.0, 2 * _BEAT_SECONDS
+    last = ""
+    quiet = 0.0
+    period = 2 * _BEAT_SECONDS
     for attempt in count():
         with suppress(Timeout):
             lock.acquire(timeout=period)
@@ -143,7 +150,8 @@ def _acquire(lock: FileLock, pulse: Path, timeout: float, on_wait: Callable[[], 
         quiet += period
         with suppress(OSError):
             if (beat := pulse.read_text(errors="replace")) not in ("", last):
-                last, quiet = beat, 0.0
+                last = beat
+                quiet = 0.0
         if quiet >= timeout:
             holder = last.partition("\n")[0] or "another process"
             raise RankError(

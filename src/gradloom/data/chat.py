@@ -46,7 +46,9 @@ class Rendered(NamedTuple):
 
 class Renderer:
     def __init__(self, encoder: Encoder, day: str) -> None:
-        self._encoder, self._tokenizer, self._day = encoder, encoder.tokenizer, day
+        self._encoder = encoder
+        self._tokenizer = encoder.tokenizer
+        self._day = day
         self._templates: dict[str, Template] = {}
         self._left_out: dict[Any, set[str]] = {}
 
@@ -109,11 +111,12 @@ class Renderer:
         return Rendered([example], set(), [name for name, value in unread.items() if value])
 
     def _examples(self, template: Template, conversation: Conversation, remarks: set[str]) -> list[Example]:
+        """Goes through the answers from the last. Each joins the later example if that begins with its turn."""
         if len(conversation.scored) > _LONG:
-            found: set[str] = set()
-            with suppress(Exception):  # A template may refuse part of a conversation and take the whole.
-                if example := self._long_example(template, conversation, found):
-                    remarks |= found
+            long_remarks: set[str] = set()
+            with suppress(Exception):  # A template may refuse a part of a conversation, and take all of it.
+                if example := self._long_example(template, conversation, long_remarks):
+                    remarks |= long_remarks
                     return [example]
         examples: list[Example] = []
         size = 0
@@ -130,7 +133,8 @@ class Renderer:
     def _example(self, turn: AssistantTurn, remarks: set[str]) -> Example:
         end_of_text = self._tokenizer.eos_token_id
         closing = () if turn.closed or end_of_text is None else (end_of_text,)
-        remarks.update(["closed_with_eos"] * len(closing))
+        if closing:
+            remarks.add("closed_with_eos")
         span = len(turn.prompt), len(turn.prompt) + len(turn.answer)
         split = not self._encoder.splits_at(turn.prompt, turn.answer)
         return Example(turn.prompt + turn.answer + turn.after, [span], closing=closing, split=split)
@@ -153,7 +157,8 @@ class Renderer:
         Rendering each answer with all that came before is quadratic. Instead each is rendered after the start of the
         conversation and the answer before it, and what it adds there must be what comes next in the whole.
         """
-        messages, scored = conversation.messages, conversation.scored
+        messages = conversation.messages
+        scored = conversation.scored
         head = messages[: scored[0]]
         example = self._example(render_turn(template, conversation, messages[: scored[-1] + 1], remarks), remarks)
         spans: list[tuple[int, int]] = []
@@ -193,14 +198,14 @@ class Renderer:
                 self._left_out.clear()
             tags = {i: f"GRADLOOMx{i}x" for i in range(len(messages)) if tagged[i]}
             probe = [{**message, "content": tags.get(i, message["content"])} for i, message in enumerate(messages)]
-            found = set()
+            missing = set()
             with suppress(Exception):  # A template that checks the content, or needs the tools, does read them.
                 text = template.render(conversation, probe, prompt=True)
                 shown = {f"GRADLOOMx{part.partition('x')[0]}x" for part in text.split("GRADLOOMx")}
-                found = {"no_system" if roles[i] == "system" else "no_message" for i in tags if tags[i] not in shown}
+                missing = {"no_system" if roles[i] == "system" else "no_message" for i in tags if tags[i] not in shown}
                 if conversation.tools and text == template.render(replace(conversation, tools=None), probe, True):
-                    found.add("no_tools")
-            self._left_out[shape] = found
+                    missing.add("no_tools")
+            self._left_out[shape] = missing
         return self._left_out.get(shape, set())
 
 

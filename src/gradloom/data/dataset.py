@@ -106,7 +106,8 @@ class Dataset:
         self, indices: Iterable[int], *, mask_padding: bool = True, trim_padding: bool | Sequence[int] = False
     ) -> "dict[str, torch.Tensor]":
         """Held-out samples, in a fixed, shuffled order. A number beyond the last gives a row with nothing scored."""
-        size, key = self.eval_samples, shuffle_key("evaluation")
+        size = self.eval_samples
+        key = shuffle_key("evaluation")
         rows = [self.held_out.row(permute(int(i), size, key), self._maps) if i < size else [] for i in indices]
         arrays = self._collate(rows, labels=True, positions=self.pack and self.held_out.has_chat)
         return self._tensors(arrays, rows, self.held_out.has_chat, mask_padding, trim_padding)

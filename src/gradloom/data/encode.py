@@ -15,7 +15,10 @@ import numpy as np
 PIECE = 1 << 14  # characters
 _CONTEXT = 64
 _WORD_END = re.compile(r"(?<=\S)\s")
-END, PAD, TURN_START, TURN_END = "<|endoftext|>", "<|pad|>", "<|im_start|>", "<|im_end|>"
+END = "<|endoftext|>"
+PAD = "<|pad|>"
+TURN_START = "<|im_start|>"
+TURN_END = "<|im_end|>"
 
 _TEMPLATE = (
     "{% for message in messages %}"
@@ -88,7 +91,8 @@ class Encoder:
         bare = self.tokenizer.encode("a", add_special_tokens=False)
         full = self.tokenizer.encode("a", add_special_tokens=True)
         start = next((i for i in range(len(full)) if full[i : i + len(bare)] == bare), 0)
-        prefix, suffix = full[:start], full[start + len(bare) :]
+        prefix = full[:start]
+        suffix = full[start + len(bare) :]
         end = self.tokenizer.eos_token_id
         return prefix, suffix if end is None or end in suffix else [*suffix, end]
 
@@ -118,7 +122,8 @@ class Encoder:
         """Each text's tokens, and for each span of characters the span of the tokens that touch it."""
         if self._backend is None:
             for text, marks in zip(texts, spans, strict=True):
-                ids, before = self.encode_one(text), [self.encode([text[:a], text[:b]]) for a, b in marks]
+                ids = self.encode_one(text)
+                before = [self.encode([text[:a], text[:b]]) for a, b in marks]
                 yield ids, [(shared_length(ids, start), len(end)) for start, end in before]
             return
         for encoding, marks in zip(self._backend.encode_batch(texts, add_special_tokens=False), spans, strict=True):
@@ -132,32 +137,40 @@ def shared_length(one: Sequence[Any], other: Sequence[Any]) -> int:
 
 
 class TextSplitter:
-    """Cuts a long document into pieces whose tokens, joined, are those of the whole.
+    """Splits a long document into pieces whose tokens, joined, are those of the full text.
 
-    A cut is made only where the tokenizer itself ends a token. Each later piece starts with the words before the cut,
+    It splits only where the tokenizer itself ends a token. Each later piece starts with the words before the split,
     whose tokens are then skipped: a tokenizer that marks the start of a text would otherwise mark every piece.
     """
 
     def __init__(self, encoder: Encoder) -> None:
         self._encoder = encoder
-        self._rest, self._skip, self._first = "", 0, True
+        self._rest = ""
+        self._skip = 0
+        self._first = True
 
     @property
     def idle(self) -> bool:
         return self._first and not self._rest
 
     def feed(self, text: str, last: bool) -> Iterator[TextPiece]:
-        text, start = self._rest + text, 0
+        text = self._rest + text
+        start = 0
         while len(text) - start > PIECE + 16 * _CONTEXT:
             cut, resume, skip = self._cut(text, start + PIECE)
             yield TextPiece(text[start:cut], self._skip, self._first, False)
-            start, self._skip, self._first = resume, skip, False
+            start = resume
+            self._skip = skip
+            self._first = False
         self._rest = text[start:]
         if last:
             yield TextPiece(self._rest, self._skip, self._first, True)
-            self._rest, self._skip, self._first = "", 0, True
+            self._rest = ""
+            self._skip = 0
+            self._first = True
 
     def _cut(self, text: str, near: int) -> tuple[int, int, int]:
+        """Returns where this piece ends, where the next begins, and how many of that one's tokens to skip."""
         word_ends = (match.start() for match in _WORD_END.finditer(text, near, near + 8 * _CONTEXT))
         for candidates in (word_ends, range(near, near + _CONTEXT)):
             for cut in candidates:
@@ -187,7 +200,7 @@ def byte_tokenizer() -> Any:
 
 
 def _byte_symbols() -> list[str]:
-    """ByteLevel's stand-in for each byte: itself if it prints, else the next character from U+0100."""
+    """ByteLevel's symbol for each byte: the byte itself if it prints, else the next character from U+0100."""
     from tokenizers.pre_tokenizers import ByteLevel
 
     alphabet = set(ByteLevel.alphabet())

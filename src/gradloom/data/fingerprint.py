@@ -46,7 +46,8 @@ def _token_changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
         if old["reading"][key] != new["reading"][key]
     ]
     before, after = ({name: digest for s in side["sources"] for name, digest in s["files"]} for side in (old, new))
-    old_contents, new_contents = set(before.values()), set(after.values())
+    old_contents = set(before.values())
+    new_contents = set(after.values())
     groups = {
         "Changed": [name for name in after if name in before and before[name] != after[name]],
         "Added": [name for name in after if name not in before and after[name] not in old_contents],

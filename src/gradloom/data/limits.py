@@ -30,7 +30,8 @@ def check_values(text: str, start: int, stop: int) -> None:
         return
     found = 0
     for number, string in enumerate(_STRING.finditer(text, start, stop)):
-        found, start = found + marks(start, string.start()), string.end()
+        found = found + marks(start, string.start())
+        start = string.end()
         if found > MAX_VALUES or number > 2 * MAX_VALUES:
             raise BadRecord(TOO_MANY)
     if found + marks(start, stop) > MAX_VALUES:

@@ -18,7 +18,8 @@ _CHUNK = 1 << 20  # elements
 
 class IndexedDataset:
     def __init__(self, index: Path) -> None:
-        self.index, self.tokens = index, index.with_suffix(".bin")
+        self.index = index
+        self.tokens = index.with_suffix(".bin")
         with index.open("rb") as file:
             head = file.read(_HEADER.size)
         if len(head) < _HEADER.size or not head.startswith(_MAGIC):
@@ -29,7 +30,8 @@ class IndexedDataset:
         if code not in _DTYPES:
             held = "floating-point numbers" if code in (6, 7) else f"values of the unknown type {code}"
             raise UsageError(f"{index} describes {held}, not tokens.")
-        self.dtype, self.documents = np.dtype(_DTYPES[code]), max(boundaries - 1, 0)
+        self.dtype = np.dtype(_DTYPES[code])
+        self.documents = max(boundaries - 1, 0)
         needed = _HEADER.size + 12 * self.sequences + 8 * boundaries
         if index.stat().st_size < needed:
             raise UsageError(f"{index} is cut short: it has {index.stat().st_size:,} of {needed:,} bytes.")
@@ -69,8 +71,10 @@ class IndexedDataset:
 
     def scan(self, update: Callable[[int], None]) -> dict[str, Any]:
         """The same notes as `build.tokenise_files` makes."""
-        count, digest = self.count_tokens(), hashlib.sha256(self.dtype.str.encode())
-        largest, largest_at = -1, 0
+        count = self.count_tokens()
+        digest = hashlib.sha256(self.dtype.str.encode())
+        largest = -1
+        largest_at = 0
         with self.tokens.open("rb") as file:
             for start in range(0, count, _CHUNK):
                 chunk = np.fromfile(file, self.dtype, _CHUNK)
@@ -81,7 +85,8 @@ class IndexedDataset:
                         f"{chunk.min()} is negative. The data set was written with too small a type: make it again."
                     )
                 if chunk.max() > largest:
-                    largest, largest_at = int(chunk.max()), start + int(chunk.argmax())
+                    largest = int(chunk.max())
+                    largest_at = start + int(chunk.argmax())
                 update(start * self.dtype.itemsize)
         return {
             "text_tokens": count,

@@ -42,11 +42,14 @@ def parse_message(value: Any, number: int) -> Parsed:
     thoughts = [message.pop(name) for name in fields][:1]
     if role in ("function_call", "tool_call"):
         thought, closed, content = as_text(content, f"the content of {what}").rpartition("</think>")
-        thoughts += [thought.strip().removeprefix("<think>").strip()] * bool(closed)
-        calls, content = calls + _listed(content, what), ""
+        if closed:
+            thoughts.append(thought.strip().removeprefix("<think>").strip())
+        calls = calls + _listed(content, what)
+        content = ""
     if isinstance(content, list):
         content = _join_parts(content, thoughts, calls, what)
-    message["role"], message["content"] = _ROLES.get(role, role), as_text(content, f"the content of {what}")
+    message["role"] = _ROLES.get(role, role)
+    message["content"] = as_text(content, f"the content of {what}")
     if any(thoughts):
         message["reasoning_content"] = "\n\n".join(thoughts)
     if calls:

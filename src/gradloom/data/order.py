@@ -24,7 +24,8 @@ def permute(index: int, size: int, key: int) -> int:
     bits = max(3, ((size - 1).bit_length() + 1) // 2)
     half = (1 << bits) - 1
     while True:
-        left, right = index >> bits, index & half
+        left = index >> bits
+        right = index & half
         for turn in range(_ROUNDS):
             left, right = right, left ^ (_mix(key + (right * _ROUNDS + turn) * 0x9E3779B97F4A7C15) & half)
         index = left << bits | right
@@ -48,14 +49,22 @@ class Blend:
         self._sums = [0, *accumulate(int(weight * scale) for weight in weights)]
 
     def locate(self, index: int) -> tuple[int, int]:
-        """The source of sample `index`, and how many samples that source gave before it."""
-        low, high = 0, len(self._sums) - 1
+        """The source of sample `index`, and how many samples that source gave before it.
+
+        The sources are halved again and again. Of the first n samples of a group, its first half gets n times its
+        share, rounded. So a sample belongs to the first half exactly if it makes that count go up.
+        """
+        low = 0
+        high = len(self._sums) - 1
         while high - low > 1:
             middle = (low + high) // 2
-            share, total = self._sums[middle] - self._sums[low], self._sums[high] - self._sums[low]
+            share = self._sums[middle] - self._sums[low]
+            total = self._sums[high] - self._sums[low]
             before, after = ((count * share + total // 2) // total for count in (index, index + 1))
             if after > before:
-                index, high = before, middle
+                index = before
+                high = middle
             else:
-                index, low = index - before, middle
+                index = index - before
+                low = middle
         return low, index

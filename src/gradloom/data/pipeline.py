@@ -118,7 +118,9 @@ def _length_that_fits(shards: list[TokenFiles], least: int, most: int) -> int:
 
 class _Loader:
     def __init__(self, config: DataConfig, tokenizer: Any, vocab_size: int, shards: TokenStore, version: int) -> None:
-        self._config, self._vocab_size, self._version = config, vocab_size, version
+        self._config = config
+        self._vocab_size = vocab_size
+        self._version = version
         self._tokenizer_size = len(tokenizer)
         self.shards = shards
 
@@ -178,7 +180,8 @@ class _Loader:
             counts["train_filled"] += cut
             if meta["examples"]:
                 counts.update(self._pack(shard, seq_len, fraction, runs))
-        rows, held_out = SampleChain(runs["train"]), SampleChain(runs["eval"])
+        rows = SampleChain(runs["train"])
+        held_out = SampleChain(runs["eval"])
         stats = {
             "name": source.name,
             "files": len(source.files),
@@ -197,7 +200,8 @@ class _Loader:
     def _pack(
         self, shard: TokenFiles, seq_len: int, fraction: float, runs: dict[str, list[TextWindows | PackedChats]]
     ) -> dict[str, int]:
-        tokens, meta = shard.entry, shard.entry.meta
+        tokens = shard.entry
+        meta = shard.entry.meta
         settings = (seq_len, self._config.pack, fraction, self._version > 1)
         plan = self.shards.cache.entry(
             "packs",
@@ -215,9 +219,11 @@ class _Loader:
         file = shard.files[number]
         if token >= self._vocab_size:
             if file.format == "megatron":
-                where, remedy = f"{file.paths[1]}, document {line}", "The data was made with another tokenizer."
+                where = f"{file.paths[1]}, document {line}"
+                remedy = "The data was made with another tokenizer."
             else:
-                where, remedy = describe_place(file, line), f"The tokenizer has {self._tokenizer_size:,} tokens."
+                where = describe_place(file, line)
+                remedy = f"The tokenizer has {self._tokenizer_size:,} tokens."
             raise UsageError(
                 f"{where}: the token {token:,} is outside the model's vocabulary of {self._vocab_size:,}. {remedy} "
                 f"Use a model and tokenizer that match the data, or set vocab_size to {token + 1} or more."
@@ -253,9 +259,10 @@ def _check_enough(train: list[_Loaded], held: list[_Loaded], seq_len: int, min_s
         if stats["dropped"] and not stats["samples"]:
             lines.append("Raise --seq-len, so that the answers fit.")
         elif stats["samples"]:
+            or_unpacked = ", or add --no-pack" if loaded.rows.has_chat else ""
             lines.append(
                 f"A step needs {counted(min_samples, 'sample')}, and there are {total:,} in all. "
-                f"Add data, or lower --global-batch-size or --seq-len{', or add --no-pack' * loaded.rows.has_chat}."
+                f"Add data, or lower --global-batch-size or --seq-len{or_unpacked}."
             )
         raise UsageError("\n".join(lines))
 

@@ -9,7 +9,8 @@ from rich.text import Text
 from gradloom.core.errors import UsageError
 from gradloom.data.dataset import IGNORED, Dataset
 
-_OPEN, _CLOSE = "⟦", "⟧"
+_OPEN = "⟦"
+_CLOSE = "⟧"
 _PER_SAMPLE = 3  # conversations
 _CONTEXT = 4  # tokens
 
@@ -33,7 +34,7 @@ def preview_samples(data: Dataset, tokenizer: Any, count: int = 3, *, limit: int
         starts = [at for at, position in enumerate(batch.get("position_ids", [0])) if position == 0]
         parts = list(pairwise([*starts, len(ids)]))
         shown = parts if limit is None else parts[:_PER_SAMPLE]
-        packed = f", in {len(parts):,} conversations" * (len(parts) > 1)
+        packed = f", in {len(parts):,} conversations" if len(parts) > 1 else ""
         lines.append(Text(f"Sample {number}: {len(ids):,} tokens, {sum(scored):,} scored{packed}", style="bold"))
         lines += [Text.assemble("  ", *_stretches(ids[a:b], scored[a:b], tokenizer, limit)) for a, b in shown]
         if len(shown) < len(parts):
@@ -50,9 +51,11 @@ def _stretches(ids: list[int], scored: list[bool], tokenizer: Any, limit: int | 
 
     start = 0
     for is_scored, group in groupby(scored):
-        stop, lead = start + len(list(group)), max(0, start - _CONTEXT)
+        stop = start + len(list(group))
+        lead = max(0, start - _CONTEXT)
         # Decoded on its own, a stretch would lose its first space to some tokenizers.
-        text, before = decode(lead, stop), decode(lead, start)
+        text = decode(lead, stop)
+        before = decode(lead, start)
         text = text[len(before) :] if text.startswith(before) else decode(start, stop)
         if limit is not None and len(text) > limit:
             half = limit // 2

@@ -42,9 +42,9 @@ class TextWindows:
     overlaps: bool = False
 
     def __len__(self) -> int:
-        whole, rest = divmod(self.stop - self.start, self.seq_len)
-        scores_rest = rest > 1 or (rest == 1 and whole > 0 and self.overlaps)
-        return whole + scores_rest
+        full, rest = divmod(self.stop - self.start, self.seq_len)
+        scores_rest = rest > 1 or (rest == 1 and full > 0 and self.overlaps)
+        return full + 1 if scores_rest else full
 
     @property
     def is_ragged(self) -> bool:
@@ -57,7 +57,8 @@ class TextWindows:
 
     def row(self, index: int, open_: Open) -> list[Segment]:
         at = self.start + index * self.seq_len
-        tokens, rest = open_(self.path, self.dtype), self.stop - at
+        tokens = open_(self.path, self.dtype)
+        rest = self.stop - at
         if rest < self.seq_len and self.overlaps and index > 0:
             scored = np.arange(self.seq_len) >= self.seq_len - rest
             return [Segment(tokens[self.stop - self.seq_len : self.stop], scored)]
@@ -66,7 +67,7 @@ class TextWindows:
 
 @dataclass(frozen=True)
 class PackedChats:
-    """The rows that `plan_packs` wrote for one split."""
+    """The packed samples that `plan_packs` wrote for one split."""
 
     tokens: Path
     plan: Path
@@ -85,13 +86,14 @@ class PackedChats:
         first, stop = open_(self.plan / f"{self.split}-rows.bin", "<i8")[index : index + 2]
         members = open_(self.plan / f"{self.split}-members.bin", "<i8")[first:stop]
         examples = open_(self.tokens / "index.bin", "<i8").reshape(-1, 3)[members]
-        tokens, mask = open_(self.tokens / "chat.bin", self.dtype), open_(self.tokens / "mask.bin", "u1")
+        tokens = open_(self.tokens / "chat.bin", self.dtype)
+        mask = open_(self.tokens / "mask.bin", "u1")
         cuts = [slice(start, start + min(length, self.seq_len)) for start, length, _ in examples.tolist()]
         return [Segment(tokens[cut], mask[cut]) for cut in cuts]
 
 
 class SampleChain:
-    """Several runs of rows, numbered as one."""
+    """Several runs of samples, numbered as one."""
 
     def __init__(self, runs: Sequence[TextWindows | PackedChats]) -> None:
         self.runs = [run for run in runs if len(run)]
@@ -118,7 +120,7 @@ class SampleChain:
 
 
 def held_out_count(total: int, fraction: float) -> int:
-    """At least one on each side, where there are two."""
+    """How many of `total` to hold out. Each side gets at least one, if there are two."""
     return min(max(round(total * fraction), 1), total - 1) if fraction and total > 1 else 0
 
 
@@ -129,7 +131,8 @@ def best_fit(lengths: Sequence[int], capacity: int) -> list[list[int]]:
     for item in sorted(range(len(lengths)), key=lambda item: -lengths[item]):
         at = bisect_left(free, (lengths[item], 0))
         if at == len(free):
-            room, row = capacity, len(rows)
+            room = capacity
+            row = len(rows)
             rows.append([])
         else:
             room, row = free.pop(at)
@@ -156,7 +159,8 @@ def plan_packs(
     for start in range(0, total, _PACK_AMONG):
         stop = min(start + _PACK_AMONG, total)
         index = np.fromfile(tokens.folder / "index.bin", "<i8", 3 * (stop - start), offset=24 * start).reshape(-1, 3)
-        lengths, kept = np.minimum(index[:, 1], seq_len), index[:, 2] < seq_len
+        lengths = np.minimum(index[:, 1], seq_len)
+        kept = index[:, 2] < seq_len
         counts.update(dropped=int((~kept).sum()), truncated=int((kept & (index[:, 1] > seq_len)).sum()))
         if whole_conversations:
             origins = np.fromfile(tokens.folder / "origin.bin", "<i8", stop - start, offset=8 * start)

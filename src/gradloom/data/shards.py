@@ -91,7 +91,9 @@ class TokenFiles:
 
 class TokenStore:
     def __init__(self, config: DataConfig, tokenizer: Any, progress: Progress, timeout: float, version: int) -> None:
-        self._config, self._progress, self._version = config, progress, version
+        self._config = config
+        self._progress = progress
+        self._version = version
         self._encoder = Encoder(tokenizer)
         waiting = partial(progress.say, "Waiting for another process to prepare the data.")
         self.cache = TokenCache(config.cache_dir, waiting, timeout)
@@ -151,7 +153,8 @@ class TokenStore:
         return TokenFiles([file], [entry.meta["digest"]], entry)
 
     def _digests(self, files: Sequence[DataFile]) -> list[str]:
-        digests, done = [], 0
+        digests = []
+        done = 0
         with self._progress.task(f"Reading {_label(files)}", sum(file.size for file in files)) as update:
             for file in files:
                 digest = hashlib.sha256()
@@ -173,7 +176,8 @@ def _groups(files: Sequence[DataFile]) -> Iterator[list[DataFile]]:
         small.append(file)
         if (size := size + file.size) >= _SHARED_BYTES:
             yield small
-            small, size = [], 0
+            small = []
+            size = 0
     if small:
         yield small
 

@@ -227,7 +227,9 @@ def _glob(text: str) -> tuple[Path, list[str]]:
     if os.path.isdir(text):
         return Path(text), [text]
     base = next((parent for parent in Path(text).parents if os.path.isdir(parent)), Path())
-    rest = os.path.join(*Path(text).parts[len(base.parts) :], *[""] * text.endswith(os.sep))
+    rest = os.path.join(*Path(text).parts[len(base.parts) :])
+    if text.endswith(os.sep):
+        rest += os.sep
     for pattern in dict.fromkeys([rest.replace("[", "[[]"), rest]):
         if matches := glob.glob(os.path.join(glob.escape(str(base)), pattern), recursive=True):
             return base, sorted(matches)

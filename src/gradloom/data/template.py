@@ -1,4 +1,4 @@
-"""A chat template, and what it shows of itself when it is rendered with stand-ins for the messages."""
+"""A chat template, and what it shows of itself when it is rendered with placeholders for the messages."""
 
 import inspect
 import json
@@ -14,7 +14,8 @@ from gradloom.data.limits import BadRecord
 from gradloom.data.messages import REASONING_FIELDS, Message, function_of
 from gradloom.data.records import Conversation
 
-ANSWER, QUESTION = "GRADLOOMxANSWERxHERE", "GRADLOOMxQUESTIONxHERE"
+ANSWER = "GRADLOOMxANSWERxHERE"
+QUESTION = "GRADLOOMxQUESTIONxHERE"
 _ID_LENGTH = 9  # Mistral's templates take no other.
 
 
@@ -32,7 +33,8 @@ class Ending(NamedTuple):
 
 class Template:
     def __init__(self, source: str, encoder: Encoder, day: str) -> None:
-        self.source, self.encoder = source, encoder
+        self.source = source
+        self.encoder = encoder
         self._tokenizer = encoder.tokenizer
         # transformers turns a function that is passed as a variable into a text, so the clock is set in the source.
         self._program = _with_date(source, day)
@@ -190,13 +192,15 @@ def _wrap_calls(message: Message, as_text: bool) -> Message:
 
 def _number_calls(messages: list[Message]) -> list[Message]:
     """Gives each call an id of nine characters, and each result that of its call: by its old id, or else in order."""
-    numbered, count = [], 0
+    numbered = []
+    count = 0
     waiting: list[tuple[Any, str]] = []
     for message in messages:
         if "tool_calls" in message:
             old = [call.get("id") for call in message["tool_calls"]]
             new = [i if len(str(i)) == _ID_LENGTH else f"call{count + n:05d}" for n, i in enumerate(old)]
-            waiting, count = list(zip(old, map(str, new), strict=True)), count + len(old)
+            waiting = list(zip(old, map(str, new), strict=True))
+            count = count + len(old)
             calls = [{**call, "id": i} for call, (_, i) in zip(message["tool_calls"], waiting, strict=True)]
             message = {**message, "tool_calls": calls}
         elif message["role"] == "tool" and waiting:

@@ -15,7 +15,8 @@ from gradloom.data.messages import Message, function_of
 from gradloom.data.records import Conversation
 from gradloom.data.template import ANSWER, QUESTION, Template, has_reasoning, placeholder_answer
 
-_OPEN, _CLOSE = "<think>", "</think>"
+_OPEN = "<think>"
+_CLOSE = "</think>"
 _THINK_TAGS = re.compile("</?think>")
 _OPEN_TAG = re.compile(r"<([\w:]*(?:think|thought|reason)\w*)>\s*\Z")
 
@@ -40,14 +41,15 @@ def render_turn(
         remarks.add("reasoning_inline")
     prompt, answer = _prompt_and_answer(template, conversation, messages, remarks)
     answer = _with_thoughts(prompt, answer, messages[-1])
-    _check_whole(answer, messages[-1], remarks)
+    _check_complete(answer, messages[-1], remarks)
     return _close(template, conversation, prompt, answer, "tool" if "tool_calls" in messages[-1] else "user")
 
 
 def _prompt_and_answer(
     template: Template, conversation: Conversation, messages: list[Message], remarks: set[str]
 ) -> tuple[str, str]:
-    earlier, text = messages[:-1], template.render(conversation, messages)
+    earlier = messages[:-1]
+    text = template.render(conversation, messages)
     if not earlier:
         start = shared_length(template.render(conversation, [placeholder_answer()]).partition(ANSWER)[0], text)
         return text[:start], text[start:]
@@ -80,7 +82,7 @@ def _answer_alone(template: Template, conversation: Conversation, messages: list
     header = probe.partition(ANSWER)[0].rstrip()
     if header and prompt.rstrip().endswith(header) and text.startswith(header):  # The prompt adds to the question.
         return text[len(header) :].removeprefix(prompt[len(prompt.rstrip()) :])
-    # The stand-in keeps an answer that happens to begin like the rest of the prompt from losing its start.
+    # The placeholder keeps an answer that happens to begin like the rest of the prompt from losing its start.
     shared = min(shared_length(prompt, text), shared_length(prompt, probe))
     for mark in template.marks_in(text[: shared + 256]):
         shared = mark.start() if mark.start() < shared < mark.end() else shared
@@ -109,7 +111,7 @@ def _with_thoughts(prompt: str, answer: str, message: Message) -> str:
 
 
 def _holds(answer: str, text: str) -> bool:
-    """Templates trim, and some quote."""
+    """Whether the rendered answer contains `text`, which a template may have trimmed or quoted as JSON."""
     parts = [part.strip() for part in _THINK_TAGS.split(text)]
     return all(
         part in answer or any(json.dumps(part, ensure_ascii=ascii_)[1:-1] in answer for ascii_ in (False, True))
@@ -117,7 +119,8 @@ def _holds(answer: str, text: str) -> bool:
     )
 
 
-def _check_whole(answer: str, message: Message, remarks: set[str]) -> None:
+def _check_complete(answer: str, message: Message, remarks: set[str]) -> None:
+    """Remarks on text or reasoning that the rendered answer lacks, and refuses one that lacks a tool call."""
     thoughts, _, content = message["content"].rpartition(_CLOSE)
     if not _holds(answer, content):
         remarks.add("part_lost")
@@ -129,7 +132,8 @@ def _check_whole(answer: str, message: Message, remarks: set[str]) -> None:
     functions = [function_of(call) for call in message.get("tool_calls", ())]
     names = [function["name"] for function in functions]
     for function in functions:
-        name, arguments = function["name"], function.get("arguments", function.get("parameters"))
+        name = function["name"]
+        arguments = function.get("arguments", function.get("parameters"))
         keys = list(arguments) if isinstance(arguments, dict) else []
         as_python = keys and repr(arguments) in answer and repr(arguments) not in json.dumps(arguments)
         has_arguments = not as_python and all(_holds(answer, str(key)) for key in keys)
@@ -138,9 +142,9 @@ def _check_whole(answer: str, message: Message, remarks: set[str]) -> None:
         if has_arguments and keys and len(names) == 1:
             remarks.add("part_lost")
         else:
+            among = f", among {len(names)} calls in one message" if len(names) > 1 else ""
             raise BadRecord(
-                f"the chat template can't show the call of {name[:40]!r} whole"
-                f"{f', among {len(names)} calls in one message' * (len(names) > 1)}. Give a template that can "
+                f"the chat template can't show the call of {name[:40]!r} whole{among}. Give a template that can "
                 "(--chat-template), or put each call in a message of its own."
             )
 
@@ -148,7 +152,8 @@ def _check_whole(answer: str, message: Message, remarks: set[str]) -> None:
 def _close(template: Template, conversation: Conversation, prompt: str, answer: str, next_role: str) -> AssistantTurn:
     ending = template.ending(conversation)
     answer = answer.removesuffix(ending.trailer)
-    mark, body = template.last_mark(answer), answer.rstrip()
+    mark = template.last_mark(answer)
+    body = answer.rstrip()
     is_eos = mark is not None and mark == template.encoder.tokenizer.eos_token
     if is_eos or (ending.mark and (mark == ending.mark or template.is_special(mark))):
         return AssistantTurn(prompt, body, answer[len(body) :], True)

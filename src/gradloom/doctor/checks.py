@@ -33,12 +33,14 @@ class Check:
 def all_checks(size: int, per_node: int) -> list[Check]:
     alone = "needs at least 2 ranks" if size == 1 else None
     divisors = [n for n in range(2, size + 1) if size % n == 0] or [2]
-    # As a real job would: cut layers within a node, and keep one replica on each.
+    # As a real job would: shard layers within a node, and keep one replica on each.
     inner = max((n for n in divisors if n <= _MOST_TP and per_node % n == 0), default=divisors[0])
     replicas = size // per_node if size // per_node in divisors else divisors[0]
     no_tp = alone or (f"no tp of at most {_MOST_TP} divides {size} ranks" if inner > _MOST_TP else None)
     no_2d = no_tp or ("needs at least 4 ranks, and not a prime number of them" if len(divisors) == 1 else None)
-    zero3, tp, sequence = Layout(zero=3), Layout(tp=inner), Layout(tp=inner, sequence_parallel=True)
+    zero3 = Layout(zero=3)
+    tp = Layout(tp=inner)
+    sequence = Layout(tp=inner, sequence_parallel=True)
     fast = dict.fromkeys(("compile", "merge_gemms", "kernels", "cuda_graph"), True)
     return [
         Check("gemm", speed.gemm, needs=("own_device",)),

@@ -10,11 +10,12 @@ from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from typing import Any, Literal, get_args
 
-from gradloom.core.errors import UsageError
+from gradloom.core.errors import UsageError, name_ranks
+from gradloom.data.report import counted
 from gradloom.doctor.config import DoctorConfig
 
 FORMAT_VERSION = 1
-_MOST_NAMED, _MOST_CAUSES = 8, 3
+_MOST_CAUSES = 3
 _ROW = "{:<28}{:<11}{:>7}  {}"
 
 # Where ranks end differently, the earlier in this list is the likelier cause.
@@ -43,20 +44,18 @@ class Result:
     failures: Sequence[dict[str, Any]] = ()
 
 
-def _name_ranks(ranks: Sequence[int]) -> str:
-    more = f" and {len(ranks) - _MOST_NAMED} more" if len(ranks) > _MOST_NAMED else ""
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:_MOST_NAMED]))}{more}"
-
-
 def merge(answers: Mapping[int, Answer], seconds: float) -> Result:
+    """One check's result from all ranks' answers. It names the likeliest cause first."""
     ordered = sorted(answers.items(), key=lambda item: (get_args(End).index(item[1].end), item[0]))
     bad = [(rank, answer) for rank, answer in ordered if answer.end != "passed"]
     causes = _grouped((answer.detail, rank) for rank, answer in bad)
     if not bad or (len(causes) == 1 and len(bad) == len(answers) and bad[0][1].end == "wrong"):
         detail = answers[0].detail
     else:
-        listed = [f"{_name_ranks(ranks)}: {cause}" for cause, ranks in causes.items()]
-        detail = "; ".join(listed[:_MOST_CAUSES]) + "; and more in the report" * (len(listed) > _MOST_CAUSES)
+        listed = [f"{name_ranks(ranks)}: {cause}" for cause, ranks in causes.items()]
+        detail = "; ".join(listed[:_MOST_CAUSES])
+        if len(listed) > _MOST_CAUSES:
+            detail += "; and more in the report"
     status: Status = "passed" if not bad else "timed_out" if bad[0][1].end == "stuck" else "failed"
     warnings = sorted({warning for answer in answers.values() for warning in answer.warnings})
     failures = [{"rank": rank, "detail": answer.detail, "log": answer.log} for rank, answer in bad]
@@ -74,14 +73,16 @@ class DoctorReport:
     """Written before the first check and again after each, so that a run that is killed still leaves one."""
 
     def __init__(self, config: DoctorConfig, device: str, size: int, names: Sequence[str], began: float) -> None:
-        self._config, self._device, self._began = config, device, began
+        self._config = config
+        self._device = device
+        self._began = began
         self._started = datetime.now(UTC).isoformat(timespec="seconds")
         self.ranks: list[dict[str, Any]] = [{"rank": rank} for rank in range(size)]
         self._results = dict.fromkeys(names, Result("not_run", "the run ended before it"))
         if os.path.exists(config.out) and not os.path.isfile(config.out):
             raise UsageError(f"--out {config.out} is not a regular file. Name the JSON file to write.")
         self._write()
-        print(f"Checking {size} {device} rank{'s' * (size > 1)}, for at most {config.time_limit:g} s.\n")
+        print(f"Checking {counted(size, f'{device} rank')}, for at most {config.time_limit:g} s.\n")
         print(_ROW.format("check", "status", "seconds", "detail"), flush=True)
 
     @property
@@ -107,11 +108,13 @@ class DoctorReport:
                 print(textwrap.fill(text, 120, subsequent_indent="  ", break_on_hyphens=False))
         counts = Counter(result.status.replace("_", " ") for result in self._results.values())
         tally = ", ".join(f"{count} {status}" for status, count in counts.items())
-        verdict, seconds = "All is well" if self.ok else "NOT all is well", time.monotonic() - self._began
+        verdict = "All is well" if self.ok else "NOT all is well"
+        seconds = time.monotonic() - self._began
         print(f"{verdict}: {tally}, in {seconds:.0f} s. The report is in {self._config.out}.", flush=True)
 
     def _write(self) -> None:
-        out, settings = self._config.out, ("include", "exclude", "time_limit", "check_time_limit")
+        out = self._config.out
+        settings = ("include", "exclude", "time_limit", "check_time_limit")
         content = {
             "format_version": FORMAT_VERSION,
             "ok": self.ok,

@@ -95,8 +95,12 @@ class _Examination:
         report: DoctorReport,
         began: float,
     ) -> None:
-        self._config, self._device, self._supervisor, self._stop = config, device, supervisor, stop
-        self._report, self._end = report, began + config.time_limit
+        self._config = config
+        self._device = device
+        self._supervisor = supervisor
+        self._stop = stop
+        self._report = report
+        self._end = began + config.time_limit
         self._spare = min(_SPARE_SECONDS, config.time_limit / 4)
         self._warm = False
         """Whether the workers are connected and in step."""
@@ -145,10 +149,12 @@ class _Examination:
             self._over = self._over or _OUT_OF_TIME
             return Result("not_run", self._over)
         answers = self._supervisor.lead(replace(order, seconds=min(order.seconds, left)))
-        result, ends = merge(answers, time.monotonic() - began), {answer.end for answer in answers.values()}
+        result = merge(answers, time.monotonic() - began)
+        ends = {answer.end for answer in answers.values()}
         self._warm = ends <= {"passed", "wrong"}
-        for rank, answer in answers.items() if order.fresh else ():
-            self._report.ranks[rank] |= answer.values
+        if order.fresh:
+            for rank, answer in answers.items():
+                self._report.ranks[rank] |= answer.values
         if self._stop.signal:
             self._over = "a signal stopped the run"
         elif result.status == "timed_out" and left < order.seconds:

@@ -29,10 +29,13 @@ COLLECTIVES = ("all-gather", "reduce-scatter", "all-reduce")
 
 # Healthy cards of one model differ by a tenth, and a core that shares its units with another by far more.
 _SLOW_BELOW = {"cuda": 0.8, "cpu": 0.5}
-_GEMM_ROUNDS, _ROUND_SECONDS = 5, 1.0
-_WARM_UP, _TIMED = 3, 5
+_GEMM_ROUNDS = 5
+_ROUND_SECONDS = 1.0
+_WARM_UP = 3
+_TIMED = 5
 _ADAMW: dict[str, Any] = {"lr": 1e-4, "fused": True}
-_FP8_LAYER, _FP8_TOLERANCE = {"cuda": (8192, 8192), "cpu": (40, 64)}, 8e-3  # Rounding to FP8 moves it by 4e-2.
+_FP8_LAYER = {"cuda": (8192, 8192), "cpu": (40, 64)}
+_FP8_TOLERANCE = 8e-3  # Rounding to FP8 moves a result by 4e-2.
 _MODELS = {
     "cuda": {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 8, "num_attention_heads": 16},
     "cpu": {"hidden_size": 256, "intermediate_size": 688, "num_hidden_layers": 2, "num_attention_heads": 4},
@@ -42,9 +45,9 @@ _BATCHES = {"cuda": (32768, (2, 4, 1024)), "cpu": (1024, (2, 2, 64))}
 
 
 def _dtype(rank: Rank) -> tuple[str, torch.dtype]:
-    """The one that training would use."""
-    mine = rank.device.type == "cuda" and torch.cuda.get_device_capability() >= (8, 0)
-    return ("bf16", torch.bfloat16) if all(rank.gather(mine)) else ("fp32", torch.float32)
+    """The dtype that training would use, and its name."""
+    has_bf16 = rank.device.type == "cuda" and torch.cuda.get_device_capability() >= (8, 0)
+    return ("bf16", torch.bfloat16) if all(rank.gather(has_bf16)) else ("fp32", torch.float32)
 
 
 def _seconds(rank: Rank, work: Callable[[], object], repeats: int = 1) -> float:
@@ -69,7 +72,8 @@ def slow_ranks(rates: Sequence[float], below: float) -> list[int]:
 
 def gemm(rank: Rank) -> Answer:
     """All ranks at once, as in training. A rank is only called slow if it is so in each of several rounds."""
-    (label, dtype), on_gpu = _dtype(rank), rank.device.type == "cuda"
+    label, dtype = _dtype(rank)
+    on_gpu = rank.device.type == "cuda"
     size, repeats = (4096, 20) if on_gpu else (384, 1)
     a, b = torch.randn(2, size, size, generator=torch.Generator().manual_seed(0)).to(dtype)
     product = torch.empty_like(a, device=rank.device)
@@ -78,7 +82,8 @@ def gemm(rank: Rank) -> Answer:
     best = 0.0
     for _ in range(_GEMM_ROUNDS):
         rank.gather(None)
-        end, samples = time.monotonic() + _ROUND_SECONDS, [_seconds(rank, work, repeats)]
+        end = time.monotonic() + _ROUND_SECONDS
+        samples = [_seconds(rank, work, repeats)]
         while time.monotonic() < end:
             samples.append(_seconds(rank, work, repeats))
         # A hot GPU slows down only after a burst. On a CPU, other processes disturb all but the fastest samples.
@@ -99,19 +104,21 @@ def gemm(rank: Rank) -> Answer:
 
 def fp8_gemm(rank: Rank, recipe: str) -> Answer:
     """A wide layer's forward and backward, with its casts, compiled if the machine can."""
-    (tokens, width), seconds, on_gpu = _FP8_LAYER[rank.device.type], {}, rank.device.type == "cuda"
+    tokens, width = _FP8_LAYER[rank.device.type]
+    seconds = {}
+    on_gpu = rank.device.type == "cuda"
     compiled = on_gpu and runtime.unavailable(rank.device) is None
     torch.manual_seed(0)
     plain = nn.Sequential(nn.Linear(width, width, bias=False)).to(rank.device, torch.bfloat16)
     x, dy = torch.randn(2, tokens, width, device=rank.device, dtype=torch.bfloat16)
-    found: list[Tensor] = []
+    recorded: list[Tensor] = []
     sides: dict[str, Any] = {"bf16": {}, "fp8": {"fp8": recipe, "fp8_include": "0"}}
     for name, options in sides.items():
         model = copy.deepcopy(plain)
         with closing(parallelize(model, Layout(zero=0), device=rank.device, compile=compiled, **options)) as engine:
 
             def passes(count: int, engine: Engine = engine) -> None:
-                engine.forward_backward(partial(_layer_loss, dy, found), [x] * count, last=False)
+                engine.forward_backward(partial(_layer_loss, dy, recorded), [x] * count, last=False)
 
             passes(_WARM_UP)
             seconds[name] = statistics.median(_together(rank, partial(passes, 8)) for _ in range(_TIMED))
@@ -119,7 +126,7 @@ def fp8_gemm(rank: Rank, recipe: str) -> Answer:
     expected: list[Tensor] = []
     _layer_loss(dy, expected, quantised(plain, [["0"]], recipe).float(), x.float()).backward()
     # On the host, since a broken device would also get the distance wrong.
-    pairs = ((ours.cpu().float(), theirs.cpu()) for ours, theirs in zip(found, expected, strict=True))
+    pairs = ((ours.cpu().float(), theirs.cpu()) for ours, theirs in zip(recorded, expected, strict=True))
     errors = [float((ours - theirs).norm() / theirs.norm()) for ours, theirs in pairs]
     if not all(error <= _FP8_TOLERANCE for error in errors):
         return Answer("wrong", f"forward is off by {errors[0]:.2g} of its norm, and dgrad by {errors[1]:.2g}")
@@ -128,49 +135,53 @@ def fp8_gemm(rank: Rank, recipe: str) -> Answer:
     return Answer("passed", detail, {"seconds": seconds, "compiled": compiled})
 
 
-def _layer_loss(dy: Tensor, found: list[Tensor], model: nn.Module, x: Tensor) -> Tensor:
-    """Leaves in `found` the output, and later the input's gradient. The loss costs next to nothing."""
+def _layer_loss(dy: Tensor, recorded: list[Tensor], model: nn.Module, x: Tensor) -> Tensor:
+    """Leaves in `recorded` the output, and later the input's gradient. The loss costs next to nothing."""
     x = x.detach().requires_grad_()
-    x.register_hook(found.append)
+    x.register_hook(recorded.append)
     y = model(x)
-    found[:] = [y.detach()]
+    recorded[:] = [y.detach()]
     y.register_hook(lambda grad: dy.to(grad.dtype))
     return y.flatten()[0]
 
 
 def link(rank: Rank, kind: str) -> Answer:
     """Bus bandwidth as nccl-tests defines it, which can be held against a link's own rate at any number of ranks."""
-    size, (mib, repeats) = rank.size, (256, 4) if rank.device.type == "cuda" else (16, 1)
+    size = rank.size
+    mib, repeats = (256, 4) if rank.device.type == "cuda" else (16, 1)
     # Small whole numbers, whose sums are exact in any order.
     shares = torch.arange(1.0, size + 1, device=rank.device)[:, None] % 61
     pattern = torch.arange((mib << 18) // size, device=rank.device) % 7 + 1
-    whole, part = (shares + rank.index % 61 * pattern).flatten(), shares[rank.index] * pattern
+    full = (shares + rank.index % 61 * pattern).flatten()
+    shard = shares[rank.index] * pattern
     total = sum(index % 61 for index in range(size)) * pattern
     work: Callable[[], object]
     if kind == "all-gather":
-        work, found, expected = (
-            partial(torch_compat.all_gather_single, whole, part, dist.group.WORLD),
-            whole,
-            shares * pattern,
-        )
+        work = partial(torch_compat.all_gather_single, full, shard, dist.group.WORLD)
+        output = full
+        expected = shares * pattern
     elif kind == "reduce-scatter":
-        work, found = partial(torch_compat.reduce_scatter_single, part, whole, dist.group.WORLD), part
+        work = partial(torch_compat.reduce_scatter_single, shard, full, dist.group.WORLD)
+        output = shard
         expected = size * shares[rank.index] + total
     else:
-        work, found, expected = partial(dist.all_reduce, whole), whole, size * shares + total
+        work = partial(dist.all_reduce, full)
+        output = full
+        expected = size * shares + total
     work()
-    right = torch.equal(found, expected.flatten())
+    right = torch.equal(output, expected.flatten())
     seconds = statistics.median(_together(rank, work, repeats) for _ in range(_TIMED))
-    rate = whole.nbytes / seconds * (size - 1) / size * (2 if kind == "all-reduce" else 1) / 1e9
+    rate = full.nbytes / seconds * (size - 1) / size * (2 if kind == "all-reduce" else 1) / 1e9
     if not right:
         return Answer("wrong", "it delivered wrong values")
-    values = {"bytes": whole.nbytes, "bus_gb_per_second": rate}
+    values = {"bytes": full.nbytes, "bus_gb_per_second": rate}
     return Answer("passed", f"{rate:.3g} GB/s of bus bandwidth, on {mib} MiB", values)
 
 
 def step(rank: Rank) -> Answer:
     """The same model, tokens, loss, precision, clipping and optimizer, fully sharded and not compiled on both sides."""
-    (label, dtype), (vocabulary, shape) = _dtype(rank), _BATCHES[rank.device.type]
+    label, dtype = _dtype(rank)
+    vocabulary, shape = _BATCHES[rank.device.type]
     build = partial(llama, rank.device, vocab_size=vocabulary, **_MODELS[rank.device.type])
     generator = torch.Generator().manual_seed(rank.index)
     batches = list(torch.randint(vocabulary, shape, generator=generator).to(rank.device))

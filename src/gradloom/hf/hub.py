@@ -33,7 +33,8 @@ def fetch_config(name: str) -> Path:
 
 def fetch_weights(name: str, config_file: Path, side_files: Sequence[str]) -> None:
     """Puts the weights, any `side_files` and the files that an export keeps beside `config_file`."""
-    snapshot, kinds = config_file.parent, WEIGHT_FILES if config_file.name == CONFIG else ADAPTER_FILES
+    snapshot = config_file.parent
+    kinds = WEIGHT_FILES if config_file.name == CONFIG else ADAPTER_FILES
     # What is here already comes first, so that a machine without a network asks for nothing more.
     ordered = sorted(kinds, key=lambda file: not (snapshot / file).exists())
     if (weights := next((file for file in ordered if _download(name, snapshot, file)), None)) is None:

@@ -66,7 +66,7 @@ class PlanConfig:
     seq_len: int | None = None
     """Tokens in a sample. Default: 4096, or the model's limit if lower."""
     document_len: int | None = None
-    """For packed rows whose documents don't see each other: the length of a typical token's document."""
+    """For packed sequences whose documents don't see each other: the length of a typical token's document."""
     global_batch_size: int | None = None
     """Samples in a step. Default: about half a million tokens, and at least one sample for each GPU."""
     dtype: Literal["fp32", "bf16"] = "bf16"

@@ -23,7 +23,8 @@ from gradloom.sharding.placement import WINDOW_ELEMENTS, default_bucket_mib
 from gradloom.train.build import DTYPES
 
 _TEMPORARIES = 3  # Backward holds about this many gradients of a block's largest activation.
-_WINDOWS, _STATE_BYTES = 3, 12  # One comes, one is updated and one leaves, each with a master and two moments.
+_WINDOWS = 3  # Of offloaded state: one comes, one is updated and one leaves.
+_STATE_BYTES = 12  # A master and two moments.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +37,7 @@ class Estimate:
     recompute: Recompute
     memory: dict[str, int]
     host_memory: int
-    """What is offloaded."""
+    """The bytes that are offloaded."""
     sent_by_axes: dict[str, int]
     sent_by_link: dict[str, int]
     step_seconds: float
@@ -49,12 +50,12 @@ class Estimate:
 
 @dataclass(frozen=True)
 class PipelineStage:
-    """Without a pipeline, the one stage has everything."""
+    """A stage's part of a model, and its schedule's cost. Without a pipeline, the one has everything."""
 
     number: int = 0
     schedule: Schedule | None = None
     shares: tuple[float, ...] = (1.0,)
-    """Each chunk's, of the blocks."""
+    """Each chunk's share of the blocks."""
 
     @classmethod
     def worst_candidates(cls, plan: pipeline.Plan | None) -> list["PipelineStage"]:
@@ -62,10 +63,10 @@ class PipelineStage:
         if plan is None:
             return [cls()]
         shares = tuple((end - start) / plan.blocks for start, end in pairwise([0, *plan.cuts, plan.blocks]))
-        found: dict[tuple[object, ...], PipelineStage] = {}
+        distinct: dict[tuple[object, ...], PipelineStage] = {}
         for stage in (cls(number, plan.schedule, shares) for number in range(plan.schedule.stages)):
-            found.setdefault((stage.number == 0, stage.has_head, round(stage.share * plan.blocks)), stage)
-        return list(found.values())
+            distinct.setdefault((stage.number == 0, stage.has_head, round(stage.share * plan.blocks)), stage)
+        return list(distinct.values())
 
     @cached_property
     def _chunks(self) -> list[int]:
@@ -81,16 +82,17 @@ class PipelineStage:
 
     @cached_property
     def sends(self) -> int:
-        """Hidden states, and their gradients, for each micro-batch."""
-        schedule, near = self.schedule, (chunk + step for chunk in self._chunks for step in (-1, 1))
+        """How many hidden states and gradients of them this stage sends for each micro-batch."""
+        schedule = self.schedule
+        near = (chunk + step for chunk in self._chunks for step in (-1, 1))
         return sum(0 <= c < schedule.chunks and schedule.stage_of(c) != self.number for c in near) if schedule else 0
 
     def held(self, microbatches: int) -> float:
-        """The most activations at one time, in those of the whole model for one micro-batch."""
+        """The peak of this stage's activations, in units of the full model's for one micro-batch."""
         return _held(self, min(microbatches, 4 * self.schedule.stages)) if self.schedule else 1.0
 
     def length(self, microbatches: int) -> float:
-        """Of a step, in one stage's work for a micro-batch."""
+        """The length of a step with its bubble, in units of one stage's work for a micro-batch."""
         if self.schedule is None:
             return microbatches
         few = min(microbatches, 4 * self.schedule.stages)  # More don't change the bubble.
@@ -122,11 +124,14 @@ class SharedEstimates:
 
 
 class Estimator:
-    """For the layouts of one `RankModel`."""
+    """Estimates the layouts that share one `RankModel`."""
 
     def __init__(self, config: PlanConfig, machine: Machine, part: RankModel, cache: SharedEstimates) -> None:
-        self._config, self._machine, self._part = config, machine, part
-        self._placed, self._replays = cache.states, cache.replays
+        self._config = config
+        self._machine = machine
+        self._part = part
+        self._placed = cache.states
+        self._replays = cache.replays
         self._kept = {mode: part.kept(mode, config.compile, cache.frugal) for mode in ("none", "selective", "full")}
         self._moved = part.kept("none", config.compile, set()).forward
 
@@ -141,10 +146,12 @@ class Estimator:
             yield _worst([self._estimate(layout, *stage, *option) for stage in stages])
 
     def _state(self, layout: Layout, staged: pipeline.Plan | None, stage: int) -> RankBuffers:
-        config, key = self._config, (replace(layout, sequence_parallel=False), staged and staged.schedule.name, stage)
+        config = self._config
+        key = (replace(layout, sequence_parallel=False), staged and staged.schedule.name, stage)
         if key not in self._placed:
             bucket_bytes = (config.bucket_mib or default_bucket_mib("cuda")) * 2**20
-            grid, wire = Grid(key[0], config.gpus), DTYPES[config.reduce_dtype].itemsize
+            grid = Grid(key[0], config.gpus)
+            wire = DTYPES[config.reduce_dtype].itemsize
             self._placed[key] = RankBuffers(self._part.params(layout, staged), grid, bucket_bytes, wire, stage)
         return self._placed[key]
 
@@ -162,13 +169,18 @@ class Estimator:
     def _estimate(
         self, layout: Layout, stage: PipelineStage, state: RankBuffers, recompute: Recompute, size: int
     ) -> Estimate:
-        mode, recompute = recompute, "full" if recompute == "offload" else recompute
-        part, kept = self._part, self._kept[recompute]
+        mode = recompute
+        offloads_inputs = mode == "offload"
+        if offloads_inputs:
+            recompute = "full"
+        part = self._part
+        kept = self._kept[recompute]
         microbatches = (self._config.global_batch_size or 0) // layout.data_size(self._config.gpus) // size
         gathering, staging = self._replay(state, recompute)
         fused = self._config.compile or self._config.kernels
         loss_kept, logits = part.loss_bytes(size * part.tokens, fused) if stage.has_head else (0, 0)
-        loss_kept += 0 if state.split else part.head_gradient_bytes * stage.has_head  # Else it is computed in staging.
+        if stage.has_head and not state.split:  # Otherwise the head's gradient is computed in staging.
+            loss_kept += part.head_gradient_bytes
         memory = state.persistent_bytes | {
             "gathered": state.gathered_bytes(gathering),
             "staging": state.staging_bytes(staging),
@@ -179,7 +191,7 @@ class Estimator:
         }
         if part.fp8:
             memory["fp8"] = state.fp8_bytes(part.fp8_indices)
-        inputs = round(size * kept.inputs * stage.held(microbatches)) * (mode == "offload")
+        inputs = round(size * kept.inputs * stage.held(microbatches)) if offloads_inputs else 0
         host_state = self._offload(state, memory, inputs)
         traffic = [*state.step_traffic, *state.gather_traffic(gathering)]
         for item in part.traffic(size * part.tokens, recompute):
@@ -187,8 +199,8 @@ class Estimator:
         if stage.sends:
             traffic.append(Traffic(pipeline.PP, stage.sends * size * part.hidden_bytes, stage.sends, "micro-batch"))
         if part.partial_elements:
-            mine = 4 * part.partial_elements * state.master_elements / part.trainable_elements
-            traffic.append(Traffic(("tp",), 2 * sent(mine, layout.tp), 1, "after backward"))
+            nbytes = 4 * part.partial_elements * state.master_elements / part.trainable_elements
+            traffic.append(Traffic(("tp",), 2 * sent(nbytes, layout.tp), 1, "after backward"))
         routed = [(item, self._machine.links(state.grid, item)) for item in traffic]
         by_axes: dict[str, int] = {}
         by_link = {"node": 0, "network": 0}
@@ -210,7 +222,7 @@ class Estimator:
             step_seconds=self._machine.step_seconds(
                 replace(
                     self._work(state, stage, recompute, size),
-                    offloaded_inputs=size * kept.inputs * stage.share * (mode == "offload"),
+                    offloaded_inputs=size * kept.inputs * stage.share if offloads_inputs else 0,
                     offloaded_state=host_state,
                 ),
                 stage.length(microbatches),
@@ -231,14 +243,18 @@ class Estimator:
         return _STATE_BYTES * state.master_elements
 
     def _work(self, state: RankBuffers, stage: PipelineStage, recompute: Recompute, size: int) -> RankWork:
-        flops, again, mine = self._part.flops, recompute == "full", size * stage.share
+        flops = self._part.flops
+        samples = size * stage.share
+        forwards = 2 if recompute == "full" else 1
         passes = 1 if recompute == "none" else 4 / 3
+        # Backward repeats each GEMM once for the input's gradient, and attention twice.
+        fp8_weight_gradients = 1 if self._config.fp8 == "tensorwise" else 0
+        head_flops = size * flops["head"] if stage.has_head else 0
         return RankWork(
-            gemm_flops=mine * ((2 + again) * flops["forward"] + flops["weights"])
-            + size * flops["head"] * stage.has_head,
-            fp8_flops=mine * (2 + again + (self._config.fp8 == "tensorwise")) * flops["fp8"],
-            attention_flops=mine * (3 + again) * flops["attention"],
-            activation_bytes=mine * self._moved * passes,
+            gemm_flops=samples * ((forwards + 1) * flops["forward"] + flops["weights"]) + head_flops,
+            fp8_flops=samples * (forwards + 1 + fp8_weight_gradients) * flops["fp8"],
+            attention_flops=samples * (forwards + 2) * flops["attention"],
+            activation_bytes=samples * self._moved * passes,
             gradient_elements=self._part.trainable_elements * stage.share,
             master_elements=state.master_elements,
             overlaps_tp=self._part.sequence_parallel,

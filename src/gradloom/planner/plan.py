@@ -22,10 +22,12 @@ from gradloom.planner.timing import Machine
 from gradloom.planner.trace import Trace
 from gradloom.train.config import TrainConfig
 
-_SHOWN_IF_UNUSUAL = ("pp_schedule", "recompute", "fp8", "reduce_dtype", "lora_rank")
+_PASSED_ON = ("offload_optimizer", "dtype", "fp8", "kernels", "reduce_dtype", "bucket_mib", "lora_rank")
 _STEP_TOKENS = 1 << 19
-NEAR, SPARE = 0.05, 0.25
-"""Times that are this near tell nothing. Among such layouts, one that leaves this share of a GPU free is preferred."""
+NEAR = 0.05
+"""Estimated times that are this near to each other tell nothing."""
+SPARE = 0.25
+"""Among layouts of such times, one that leaves this share of a GPU free is preferred."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,28 +49,30 @@ class Shortlist:
         return self.ideal_seconds / estimate.step_seconds
 
     def flags(self, estimate: Estimate) -> str:
-        """For `gradloom train`."""
-        config, words = self.config, ["--model", self.config.model]
-        words += ["--nproc", str(config.gpus)] * (config.gpus <= config.gpus_per_node)
+        """The flags with which `gradloom train` runs this estimate's layout."""
+        config = self.config
+        words = ["--model", config.model]
+        if config.gpus <= config.gpus_per_node:
+            words += ["--nproc", str(config.gpus)]
         settings = {
-            **{name: getattr(config, name) for name in ("seq_len", "global_batch_size")},
+            "seq_len": config.seq_len,
+            "global_batch_size": config.global_batch_size,
             "micro_batch_size": estimate.micro_batch_size,
             **vars(estimate.layout),
             "pp_schedule": estimate.pp_schedule,
             "recompute": estimate.recompute,
-            "offload_optimizer": bool(config.offload_optimizer),
-            **{
-                name: getattr(config, name)
-                for name in ("dtype", "fp8", "kernels", "reduce_dtype", "bucket_mib", "lora_rank")
-            },
+            **{name: getattr(config, name) for name in _PASSED_ON},
         }
-        usual = {name: value for name, value in vars(Layout()).items() if name != "zero"}
-        usual |= {name: getattr(TrainConfig, name) for name in _SHOWN_IF_UNUSUAL}
         for name, value in settings.items():
-            if value is not False and value != usual.get(name):
-                words += [flag(name)] if value is True else [flag(name), str(value)]
-        words += ["--lora-targets", *config.lora_targets] * bool(config.lora_targets)
-        return shlex.join(words + ["--no-compile"] * (not config.compile))
+            if value is True:
+                words.append(flag(name))
+            elif name == "zero" or (value and value != getattr(TrainConfig, name)):
+                words += [flag(name), str(value)]
+        if config.lora_targets:
+            words += ["--lora-targets", *config.lora_targets]
+        if not config.compile:
+            words.append("--no-compile")
+        return shlex.join(words)
 
 
 def make_plan(config: PlanConfig) -> Shortlist:
@@ -85,11 +89,12 @@ def _search(config: PlanConfig) -> Shortlist:
         config = _with_batch(config, position_limit(source))
         model = meta_model(source, config)
         trace = _traced(model, config)
-    machine, left_out = Machine(config), dict[str, str]()
+    machine = Machine(config)
+    left_out = dict[str, str]()
     options = list(_options(config, machine, model, trace, left_out))
     if not options:
         raise UsageError("\n".join(["No layout is valid with these flags.", *left_out.values()]))
-    whole = RankModel(model, trace, 1, False)
+    unsharded = RankModel(model, trace, 1, False)
     preference = (
         f"Among layouts within {NEAR:.0%} of the fastest, those that leave {SPARE:.0%} of the memory free come first, "
         "and then those with the fewest axes."
@@ -98,8 +103,8 @@ def _search(config: PlanConfig) -> Shortlist:
         config=config,
         parameters=sum(param.numel() for param in model.parameters()),
         trainable=sum(param.numel() for param in model.parameters() if param.requires_grad),
-        active=whole.active_parameters,
-        ideal_seconds=whole.model_flops * (config.global_batch_size or 0) / (config.gpus * machine.peak),
+        active=unsharded.active_parameters,
+        ideal_seconds=unsharded.model_flops * (config.global_batch_size or 0) / (config.gpus * machine.peak),
         estimates=_ranked(options, config.hardware.memory_gib * 2**30),
         left_out=list(left_out.values()),
         assumptions=[*machine.assumptions(), preference],
@@ -147,7 +152,7 @@ def _options(
     fp8 = fp8_layers(model, config)
     shared = SharedEstimates(keeping_no_input(model, config, fp8))
     experts = allowed(config.ep, lambda: min(layer.count for layer in spreadable_layers(model, "--ep ")))
-    # Asking whether a model takes cp runs a miniature of it.
+    # Asking whether a model takes cp runs a probe model.
     cuts_samples = any(cuts.cp > 1 for cuts in search.all_sizes(config, experts, True))
     cuts_samples = cuts_samples and allowed(config.cp, lambda: cuttable_decoder(model) is not None) > 0
     for cuts in search.all_sizes(config, experts, cuts_samples):
@@ -160,15 +165,16 @@ def _options(
         plans = filter(None, (staged(cuts.pp, name) for name in search.schedules(config, cuts)))
         stagings = list(plans) if cuts.pp > 1 else [None]
         for layout in search.layouts(config, cuts):
-            if found := [estimate for plan in stagings for estimate in part.options(layout, plan)]:
-                yield found
+            if estimates := [estimate for plan in stagings for estimate in part.options(layout, plan)]:
+                yield estimates
 
 
 def _ranked(options: Sequence[Sequence[Estimate]], memory: float) -> list[Estimate]:
-    fastest = min((each.step_seconds for found in options for each in found if each.fits), default=0.0)
+    """Takes each layout's best estimate. The preferred one comes first, and the others follow by speed."""
+    fastest = min((each.step_seconds for estimates in options for each in estimates if each.fits), default=0.0)
 
     def by_speed(each: Estimate) -> tuple[float, ...]:
-        return not each.fits, each.step_seconds * each.fits, each.total_memory
+        return not each.fits, each.step_seconds if each.fits else 0.0, each.total_memory
 
     def by_preference(each: Estimate) -> tuple[float, ...]:
         if not each.fits or each.step_seconds > (1 + NEAR) * fastest:
@@ -177,7 +183,7 @@ def _ranked(options: Sequence[Sequence[Estimate]], memory: float) -> list[Estima
         axes = sum(size > 1 for size in (layout.tp, layout.cp, layout.ep, layout.pp, layout.weight_shards))
         return 0, max(each.total_memory, (1 - SPARE) * memory), axes, *by_speed(each)
 
-    first, *others = sorted((min(found, key=by_preference) for found in options), key=by_preference)
+    first, *others = sorted((min(estimates, key=by_preference) for estimates in options), key=by_preference)
     return [first, *sorted(others, key=by_speed)]
 
 
@@ -193,8 +199,8 @@ def _with_batch(config: PlanConfig, limit: int) -> PlanConfig:
     return replace(config, seq_len=seq_len, global_batch_size=size)
 
 
-def _check_batch(config: PlanConfig, streams: int) -> None:
+def _check_batch(config: PlanConfig, data_ranks: int) -> None:
     size = config.micro_batch_size
-    if (config.global_batch_size or 0) % (streams * (size or 1)):
-        parts = f"{streams:,} data ranks" + (f" x --micro-batch-size {size}" if size else "")
+    if (config.global_batch_size or 0) % (data_ranks * (size or 1)):
+        parts = f"{data_ranks:,} data ranks" + (f" x --micro-batch-size {size}" if size else "")
         raise UsageError(f"--global-batch-size {config.global_batch_size} does not divide among {parts}.")

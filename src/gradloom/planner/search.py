@@ -13,13 +13,13 @@ from gradloom.planner.config import PlanConfig, Recompute
 T = TypeVar("T")
 _MICRO_BATCH_TOKENS = 1 << 16
 _LEAST_TOKENS = 4096
-"""Of a sample, on one context-parallel rank."""
+"""The fewest tokens of a sample to put on one context-parallel rank."""
 _MOST_STAGES = 16
 _RECOMPUTE: tuple[Recompute, ...] = ("none", "selective", "full", "offload")
 
 
 class ParallelSizes(NamedTuple):
-    """How the model and its samples are cut. What is left of the ranks reads different batches."""
+    """The sizes of the axes that shard the model and its samples. What is left of the ranks reads different batches."""
 
     tp: int
     sequence_parallel: bool
@@ -29,7 +29,8 @@ class ParallelSizes(NamedTuple):
 
     def __str__(self) -> str:
         sizes = [f"--{name} {size}" for name, size in self._asdict().items() if type(size) is int and size > 1]
-        return " ".join(sizes or ["--tp 1"]) + " --sequence-parallel" * self.sequence_parallel
+        flags = " ".join(sizes or ["--tp 1"])
+        return f"{flags} --sequence-parallel" if self.sequence_parallel else flags
 
 
 def divisors(number: int) -> list[int]:
@@ -45,10 +46,11 @@ def _in_node(config: PlanConfig) -> int:
     return config.gpus if config.gpus <= config.gpus_per_node else math.gcd(config.gpus, config.gpus_per_node)
 
 
-def all_sizes(config: PlanConfig, experts: int, cuts_samples: bool) -> Iterator[ParallelSizes]:
-    """`experts` is how many `ep` can spread in a layer, and `cuts_samples` whether the model takes `cp`."""
-    gpus, in_node = config.gpus, _in_node(config)
-    most_cp = max(1, (config.seq_len or 0) // _LEAST_TOKENS) if cuts_samples else 1
+def all_sizes(config: PlanConfig, experts: int, takes_cp: bool) -> Iterator[ParallelSizes]:
+    """`experts` is how many `ep` can shard in a layer, and `takes_cp` whether the model takes `cp`."""
+    gpus = config.gpus
+    in_node = _in_node(config)
+    most_cp = max(1, (config.seq_len or 0) // _LEAST_TOKENS) if takes_cp else 1
     for tp, cp, ep, pp in product(
         _choices(config.tp, divisors(in_node)),
         _choices(config.cp, (cp for cp in divisors(gpus) if cp <= most_cp)),
@@ -57,37 +59,42 @@ def all_sizes(config: PlanConfig, experts: int, cuts_samples: bool) -> Iterator[
     ):
         if gpus % (tp * cp * pp) or gpus % (ep * pp):
             continue
-        for split in _choices(config.sequence_parallel, [False, True]):
-            cuts = ParallelSizes(tp, split, cp, ep, pp)
-            if (tp > 1 or not split) and (
-                tp == 1 or split or config.sequence_parallel is False or not _is_extra(config, cuts)
-            ):
-                yield cuts
+        for sequence_parallel in _choices(config.sequence_parallel, [False, True]):
+            sizes = ParallelSizes(tp, sequence_parallel, cp, ep, pp)
+            if sequence_parallel and tp == 1:
+                continue
+            is_plain_tp = tp > 1 and not sequence_parallel
+            if is_plain_tp and config.sequence_parallel is None and _is_extra(config, sizes):
+                continue
+            yield sizes
 
 
-def _is_extra(config: PlanConfig, cuts: ParallelSizes) -> bool:
+def _is_extra(config: PlanConfig, sizes: ParallelSizes) -> bool:
     """Each axis that the search adds multiplies the layouts, so with one, only the usual ways of sharding are tried."""
-    return any(getattr(config, axis) is None and getattr(cuts, axis) > 1 for axis in ("cp", "ep", "pp"))
+    return any(getattr(config, axis) is None and getattr(sizes, axis) > 1 for axis in ("cp", "ep", "pp"))
 
 
-def schedules(config: PlanConfig, cuts: ParallelSizes) -> list[Name]:
-    return _choices(config.pp_schedule, NAMES) if cuts.pp > 1 else ["1f1b"]
+def schedules(config: PlanConfig, sizes: ParallelSizes) -> list[Name]:
+    return _choices(config.pp_schedule, NAMES) if sizes.pp > 1 else ["1f1b"]
 
 
-def layouts(config: PlanConfig, cuts: ParallelSizes) -> Iterator[Layout]:
+def layouts(config: PlanConfig, sizes: ParallelSizes) -> Iterator[Layout]:
     """Each distinct layout once: with one data shard, every `zero` stage is stage 0."""
-    streams, extra = config.gpus // (cuts.tp * cuts.cp * cuts.pp), _is_extra(config, cuts)
+    data_ranks = config.gpus // (sizes.tp * sizes.cp * sizes.pp)
+    extra = _is_extra(config, sizes)
     # Each weight is a transfer of its own, which the network's latency would dominate.
-    near = [n for n in divisors(streams) if n == 1 or (_in_node(config) % (n * cuts.tp * cuts.cp) == 0 and not extra)]
+    near = [
+        n for n in divisors(data_ranks) if n == 1 or (_in_node(config) % (n * sizes.tp * sizes.cp) == 0 and not extra)
+    ]
     for shards in _choices(config.weight_shards, near):
-        for replicas in _choices(config.replicas, divisors(streams) if shards == 1 and not extra else [1]):
-            ways, rest = divmod(streams, shards * replicas)
-            alone = ways * cuts.cp == 1
+        for replicas in _choices(config.replicas, divisors(data_ranks) if shards == 1 and not extra else [1]):
+            ways, rest = divmod(data_ranks, shards * replicas)
+            alone = ways * sizes.cp == 1
             for zero in _choices(config.zero, (1, 3) if extra and not alone else range(4)):
-                same = config.zero is None and zero > 0 and alone
-                same |= config.replicas is None and replicas > 1 and (zero == 0 or alone)
-                if not rest and not same and (shards == 1 or zero < 2):
-                    yield Layout(zero=zero, replicas=replicas, weight_shards=shards, **cuts._asdict())
+                repeats_zero0 = config.zero is None and zero > 0 and alone
+                repeats_no_replicas = config.replicas is None and replicas > 1 and (zero == 0 or alone)
+                if not (rest or repeats_zero0 or repeats_no_replicas) and (shards == 1 or zero < 2):
+                    yield Layout(zero=zero, replicas=replicas, weight_shards=shards, **sizes._asdict())
 
 
 def recompute_modes(config: PlanConfig, layout: Layout) -> list[Recompute]:

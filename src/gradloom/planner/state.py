@@ -20,7 +20,7 @@ Use = tuple[int, ...]
 class Traffic(NamedTuple):
     axes: Axes
     sent: float
-    """Bytes that a rank sends: (n - 1) / n of the whole tensor to gather or scatter it, twice that to all-reduce it."""
+    """Bytes that a rank sends: (n - 1) / n of the full tensor to gather or scatter it, twice that to all-reduce it."""
     calls: int
     when: Literal["micro-batch", "after backward", "before forward"]
 
@@ -36,7 +36,7 @@ class Uses:
     forward: Sequence[Use]
     backward: Sequence[Use]
     held: Use = ()
-    """Whole for all of forward."""
+    """The parameters that stay unsharded for all of forward."""
 
 
 @dataclass(frozen=True)
@@ -44,18 +44,21 @@ class Gathering:
     """What the prefetcher does in a micro-batch, by the first parameter of each unit."""
 
     gathers: list[int]
-    """In the middle of a step."""
+    """The gathers of a micro-batch in the middle of a step."""
     at_start: list[int]
-    """Those that a step needs on top, since later micro-batches find their first units whole."""
+    """The gathers that a step needs on top, since later micro-batches find their first units unsharded."""
     slots: list[int]
     """A unit as large as each buffer of the pool, at its peak."""
 
 
 class RankBuffers:
+    """The units and buckets that the engine would give rank 0 of a stage. A unit goes by its first parameter."""
+
     def __init__(
         self, params: Sequence[Param], grid: Grid, bucket_bytes: float, wire_itemsize: int, stage: int = 0
     ) -> None:
-        self.grid, self._wire = grid, wire_itemsize
+        self.grid = grid
+        self._wire = wire_itemsize
         self.buckets = place(params, grid, bucket_bytes, stage)
         self.units = {min(unit.params): (unit, bucket) for bucket in self.buckets for unit in bucket.units}
         self.split_units = frozenset(first for first, (unit, _) in self.units.items() if unit.ways > 1)
@@ -76,16 +79,16 @@ class RankBuffers:
 
     @cache  # noqa: B019 - a plan keeps its states anyway
     def fp8_bytes(self, chosen: frozenset[int]) -> int:
-        """The casts that last: of shards that travel in FP8, and of weights that stay whole."""
+        """The casts that last: of shards that travel in FP8, and of weights that stay unsharded."""
         units = [unit for unit, _ in self.units.values()]
-        whole = (i for unit in units if not unit.transient for i in chosen.intersection(unit.params))
-        return sum(unit.shard_numel for unit in units if unit.fp8) + sum(self._params[i].numel for i in whole)
+        unsharded = (i for unit in units if not unit.transient for i in chosen.intersection(unit.params))
+        return sum(unit.shard_numel for unit in units if unit.fp8) + sum(self._params[i].numel for i in unsharded)
 
-    def _whole_bytes(self, units: Sequence[int]) -> int:
+    def _unsharded_bytes(self, units: Sequence[int]) -> int:
         return sum(map(self._sizes.__getitem__, units))
 
     def gathered_bytes(self, gathering: Gathering) -> int:
-        return self._whole_bytes(gathering.slots)
+        return self._unsharded_bytes(gathering.slots)
 
     def staging_bytes(self, slots: Sequence[int]) -> int:
         return sum(self.units[i][0].numel * self.units[i][1].master_itemsize for i in slots)
@@ -107,7 +110,8 @@ class RankBuffers:
                 for i in written:
                     slots[i] = slots.get(i) or pool.take(split[i].numel, torch.float32, i)
                 in_flight += [slots.pop(i) for i in reversed(written) if last[i] == at]
-                while len(in_flight) > (at + 1 < len(writes)):
+                may_stay = 1 if at + 1 < len(writes) else 0
+                while len(in_flight) > may_stay:
                     pool.give(in_flight.pop(0))
         return pool.at_peak
 
@@ -125,36 +129,45 @@ class RankBuffers:
         """All but the gathers of transient weights."""
         totals: dict[tuple[Axes, Any], list[float]] = {}
         for bucket in self.buckets:
-            for axes, nbytes, when in self._bucket_traffic(bucket) if bucket.trainable else ():
+            if not bucket.trainable:
+                continue
+            for axes, nbytes, when in self._bucket_traffic(bucket):
                 if nbytes:
                     total = totals.setdefault((axes, when), [0.0, 0])
-                    total[0], total[1] = total[0] + nbytes, total[1] + 1
+                    total[0] += nbytes
+                    total[1] += 1
         return [Traffic(axes, nbytes, int(calls), when) for (axes, when), (nbytes, calls) in totals.items()]
 
     def _bucket_traffic(self, bucket: BucketPlan) -> list[tuple[Axes, float, str]]:
-        first, wide = bucket.units[0], bucket.master_itemsize
-        found = [(unit.axes, sent(unit.numel * self._wire, unit.ways), "micro-batch") for unit in bucket.units]
+        first = bucket.units[0]
+        wide = bucket.master_itemsize
+        traffic = [(unit.axes, sent(unit.numel * self._wire, unit.ways), "micro-batch") for unit in bucket.units]
         # Only the first reduction travels narrow.
         size = wide if first.ways > 1 else self._wire
-        found.append((bucket.shard_axes, sent(bucket.numel * size, bucket.shard_ways), "after backward"))
+        traffic.append((bucket.shard_axes, sent(bucket.numel * size, bucket.shard_ways), "after backward"))
         size = wide if bucket.shard_ways > 1 else size
         summed = sent(bucket.master_numel * (size + wide), bucket.replica_ways)
-        found.append((bucket.replica_axes, summed, "after backward"))
+        traffic.append((bucket.replica_axes, summed, "after backward"))
         if first.ways > 1 and not first.transient:
-            return [*found, (first.axes, sent(first.numel * bucket.itemsize, first.ways), "before forward")]
-        return [*found, (bucket.shard_axes, sent(bucket.numel * bucket.itemsize, bucket.shard_ways), "before forward")]
+            return [*traffic, (first.axes, sent(first.numel * bucket.itemsize, first.ways), "before forward")]
+        return [
+            *traffic,
+            (bucket.shard_axes, sent(bucket.numel * bucket.itemsize, bucket.shard_ways), "before forward"),
+        ]
 
     def gather_traffic(self, gathering: Gathering) -> list[Traffic]:
         parts: list[tuple[list[int], Any]] = [
             (gathering.gathers, "micro-batch"),
             (gathering.at_start, "before forward"),
         ]
-        found = []
+        traffic = []
         for axes in dict.fromkeys(self.units[first][0].axes for gathered, _ in parts for first in gathered):
             for gathered, when in parts:
                 alike = [first for first in gathered if self.units[first][0].axes == axes]
-                found.append(Traffic(axes, sent(self._whole_bytes(alike), self.grid.ways(axes)), len(alike), when))
-        return found
+                traffic.append(
+                    Traffic(axes, sent(self._unsharded_bytes(alike), self.grid.ways(axes)), len(alike), when)
+                )
+        return traffic
 
     def gathering(self, uses: Uses) -> Gathering:
         """Replays the uses against the engine's prefetcher, with buffers on the meta device."""
@@ -163,7 +176,9 @@ class RankBuffers:
         order = PrefetchOrder(
             [self._sizes[first] for first in firsts], range(len(firsts)), least_prefetch_bytes(self.buckets)
         )
-        pool, slots, log = _WatchedPool(), dict[int, Slot](), Counter[int]()
+        pool = _WatchedPool()
+        slots = dict[int, Slot]()
+        log = Counter[int]()
 
         def release(units: list[int]) -> None:
             for unit in units:

@@ -13,14 +13,19 @@ from gradloom.planner.state import Traffic
 from gradloom.train.meter import peak_flops
 
 _USABLE_MEMORY = 0.9
-_GEMM_SHARE, _ATTENTION_SHARE, _LINK_SHARE = 0.7, 0.35, 0.7
-_PACKED_SHARE = 0.22  # Packed rows take the flash kernel, which is 1.6 times slower than cuDNN's.
+_GEMM_SHARE = 0.7
+_ATTENTION_SHARE = 0.35
+_LINK_SHARE = 0.7
+_PACKED_SHARE = 0.22  # Packed sequences take the flash kernel, which is 1.6 times slower than cuDNN's.
 _FP8_SPEEDUP = {"none": 1.0, "rowwise": 1.35, "tensorwise": 1.5}  # Of a GEMM with its casts.
 _TP_HIDDEN = 0.5
 _FP32_SLOWDOWN = 16  # No tensor cores.
 _ACTIVATION_PASSES = 8
-_ACCUMULATE_BYTES, _OPTIMIZER_BYTES = 8, 40  # for each element
-_NODE_LATENCY, _NETWORK_LATENCY, _HOST_PER_BLOCK = 5e-6, 20e-6, 2e-3  # seconds
+_ACCUMULATE_BYTES = 8  # moved for each element
+_OPTIMIZER_BYTES = 40
+_NODE_LATENCY = 5e-6  # seconds
+_NETWORK_LATENCY = 20e-6
+_HOST_PER_BLOCK = 2e-3
 _NEVER_HIDDEN = 0.1
 
 
@@ -34,11 +39,11 @@ class LinkCost(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class RankWork:
-    """One rank's, in one micro-batch, but for the optimizer's."""
+    """One rank's work in one micro-batch. `master_elements` and `offloaded_state` are for a step."""
 
     gemm_flops: float
     fp8_flops: float
-    """Among those."""
+    """The part of `gemm_flops` that runs in FP8."""
     attention_flops: float
     activation_bytes: float
     gradient_elements: float
@@ -47,12 +52,14 @@ class RankWork:
     blocks: float
     offloaded_inputs: float = 0.0
     offloaded_state: float = 0.0
-    """Bytes, which go to the host and come back."""
+    """The offloaded inputs and state are in bytes, which go to the host and come back."""
 
 
 class Machine:
     def __init__(self, config: PlanConfig) -> None:
-        self.hardware, self._per_node, self._gpus = config.hardware, config.gpus_per_node, config.gpus
+        self.hardware = config.hardware
+        self._per_node = config.gpus_per_node
+        self._gpus = config.gpus
         self._offloads = bool(config.offload_optimizer) or config.recompute == "offload"
         self.usable_bytes = _USABLE_MEMORY * self.hardware.memory_gib * 2**30
         self._fp8_speedup = _FP8_SPEEDUP[config.fp8]
@@ -61,7 +68,8 @@ class Machine:
 
     def links(self, grid: Grid, traffic: Traffic) -> LinkCost:
         """Rings enter and leave each node once, and a group's GPUs in a node share that between their ports."""
-        ways, stride = grid.ways(traffic.axes), grid.stride(traffic.axes)
+        ways = grid.ways(traffic.axes)
+        stride = grid.stride(traffic.axes)
         inside = self._gpus <= self._per_node or self._per_node % (ways * stride) == 0
         together = max(1, min(ways, self._per_node // stride))
         network = 0.0 if inside else traffic.sent / together
@@ -83,9 +91,9 @@ class Machine:
         compute += moved / memory_speed
         seconds = dict.fromkeys(("tp", "micro-batch", "after backward", "before forward"), 0.0)
         for item, links in traffic:
-            blocks = item.axes in (("tp",), EP) and item.when == "micro-batch"
-            hidden = _TP_HIDDEN * (blocks and item.axes != EP and work.overlaps_tp)
-            seconds["tp" if blocks else item.when] += links.seconds * (1 - hidden)
+            is_blocking = item.axes in (("tp",), EP) and item.when == "micro-batch"
+            hidden = _TP_HIDDEN if is_blocking and item.axes != EP and work.overlaps_tp else 0.0
+            seconds["tp" if is_blocking else item.when] += links.seconds * (1 - hidden)
         host_speed = self.hardware.host_gb_per_s * 1e9 * _LINK_SHARE
         compute += _exposed(2 * work.offloaded_inputs / host_speed, compute / 2)
         busy = max(compute + seconds["tp"], work.blocks * _HOST_PER_BLOCK)
@@ -95,14 +103,15 @@ class Machine:
 
     def assumptions(self) -> list[str]:
         hardware = self.hardware
-        return [
+        fp8 = ""
+        if self._fp8_speedup > 1:
+            fp8 = f"In FP8, with their casts, they are {self._fp8_speedup:g} times as fast. "
+        assumptions = [
             f"{_USABLE_MEMORY:.0%} of {hardware.memory_gib:g} GiB is usable; the rest is for CUDA, NCCL and "
             "fragmentation. The optimizer is AdamW.",
             f"GEMMs reach {_GEMM_SHARE:.0%} and attention {self._attention_share:.0%} of "
-            f"{self.peak / 1e12:,.0f} TFLOP/s. "
-            + f"In FP8, with their casts, they are {self._fp8_speedup:g} times as fast. "
-            * (self._fp8_speedup > 1)
-            + f"Other kernels move each activation {_ACTIVATION_PASSES} times at {hardware.memory_gb_per_s:,g} GB/s. "
+            f"{self.peak / 1e12:,.0f} TFLOP/s. {fp8}"
+            f"Other kernels move each activation {_ACTIVATION_PASSES} times at {hardware.memory_gb_per_s:,g} GB/s. "
             f"Launching a block takes the host {_HOST_PER_BLOCK * 1e3:g} ms a micro-batch.",
             f"Collectives reach {_LINK_SHARE:.0%} of {hardware.node_gb_per_s:g} GB/s within a node of {self._per_node} "
             f"and of {hardware.network_gbit_per_s:g} Gbit/s a GPU between nodes, plus {_NODE_LATENCY * 1e6:g} or "
@@ -110,10 +119,14 @@ class Machine:
             f"Up to {1 - _NEVER_HIDDEN:.0%} of data-parallel traffic hides behind the compute that it can overlap. "
             f"So does context-parallel traffic. With sequence parallelism, {_TP_HIDDEN:.0%} of tensor-parallel traffic "
             "does, and otherwise none of that, nor of the experts'. Routing is even.",
-            *[f"Offload reaches {_LINK_SHARE:.0%} of {hardware.host_gb_per_s:g} GB/s each way, on all GPUs at once."]
-            * self._offloads,
         ]
+        if self._offloads:
+            assumptions.append(
+                f"Offload reaches {_LINK_SHARE:.0%} of {hardware.host_gb_per_s:g} GB/s each way, on all GPUs at once."
+            )
+        return assumptions
 
 
 def _exposed(transfer: float, compute: float) -> float:
+    """The seconds of a transfer that this much compute doesn't hide."""
     return transfer - (1 - _NEVER_HIDDEN) * min(transfer, compute)

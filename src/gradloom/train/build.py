@@ -21,13 +21,13 @@ Optimizers = dict[str, torch.optim.Optimizer]
 
 
 def build_plain_model(job: Job) -> Any:
-    """The same architecture under the same names, whole, in fp32 on the CPU."""
+    """Builds the same architecture under the same names, unsharded, in fp32 on the CPU."""
     with quiet_transformers():
         return assemble_model(job.config, job.source, whole=True)[0]
 
 
 def build_engine(job: Job, *, frozen: bool = False) -> gradloom.Engine:
-    """Collective. No rank holds the whole model on the way."""
+    """Builds the model and its engine. It is collective, and no rank holds the full model on the way."""
     config = job.config
     with quiet_transformers():
         model, stored = assemble_model(config, job.source)
@@ -55,11 +55,12 @@ def parameter_groups(model: nn.Module, job: Job) -> list[dict[str, Any]]:
     """Matrices decay; biases and norms don't, whatever their shape."""
     trainable = [param for param in model.parameters() if param.requires_grad]
     exempt = {id(param) for param in trainable if param.ndim < 2}
-    for module in () if job.decays_by_shape else model.modules():
-        is_norm = any("norm" in kind.__name__.lower() for kind in type(module).__mro__)
-        own = module.named_parameters(recurse=False)
-        # Some models keep a vector as [1, 1, width], to broadcast it.
-        exempt |= {id(p) for name, p in own if is_norm or "bias" in name or _is_vector(p)}
+    if not job.decays_by_shape:
+        for module in model.modules():
+            is_norm = any("norm" in kind.__name__.lower() for kind in type(module).__mro__)
+            for name, param in module.named_parameters(recurse=False):
+                if is_norm or "bias" in name or _is_vector(param):
+                    exempt.add(id(param))
     groups = [
         {"params": [param for param in trainable if id(param) not in exempt], "weight_decay": job.config.weight_decay},
         {"params": [param for param in trainable if id(param) in exempt], "weight_decay": 0.0},
@@ -68,6 +69,7 @@ def parameter_groups(model: nn.Module, job: Job) -> list[dict[str, Any]]:
 
 
 def _is_vector(param: Tensor) -> bool:
+    """Some models keep a vector as [1, 1, width], to broadcast it."""
     return param.ndim > 2 and max(param.shape) == param.numel()
 
 
@@ -76,7 +78,8 @@ def adamw_options(config: TrainConfig) -> dict[str, Any]:
 
 
 def build_optimizers(job: Job, engine: gradloom.Engine) -> Optimizers:
-    config, groups = job.config, parameter_groups(engine.model, job)
+    config = job.config
+    groups = parameter_groups(engine.model, job)
     matrices = gradloom.matrix_groups(engine.model)[0] if config.optimizer == "muon" else []
     if config.optimizer == "muon" and not matrices:
         raise UsageError("--optimizer muon found no trainable matrix in the model's blocks. Use --optimizer adamw.")
@@ -96,18 +99,24 @@ def build_optimizers(job: Job, engine: gradloom.Engine) -> Optimizers:
 
 
 def as_stored(optimizers: Optimizers) -> torch.optim.Optimizer | Optimizers:
-    """In a checkpoint, AdamW alone has no name."""
+    """The optimizers as `engine.save` and `engine.load` take them. In a checkpoint, AdamW alone has no name."""
     return optimizers if "muon" in optimizers else optimizers["adamw"]
 
 
 def microbatches(job: Job, first_sample: int, data_rank: int, data_size: int) -> list[Batch]:
     """One data rank's part of the global batch that starts at `first_sample`."""
-    share, size = job.config.global_batch_size // data_size, job.config.micro_batch_size
-    start = first_sample + data_rank * share
-    asked = {"output_router_logits": True} if job.config.balance == "model" else {}
-    return [job.data.batch(range(at, at + size), **job.padding) | asked for at in range(start, start + share, size)]
+    share = job.config.global_batch_size // data_size
+    size = job.config.micro_batch_size
+    first = first_sample + data_rank * share
+    batches: list[Batch] = []
+    for start in range(first, first + share, size):
+        batch: Batch = job.data.batch(range(start, start + size), trim_padding=job.trim_padding)
+        if job.config.balance == "model":
+            batch["output_router_logits"] = True
+        batches.append(batch)
+    return batches
 
 
 def pinned(batch: Batch, device: torch.device) -> Batch:
-    """The engine moves it. From pageable memory, that copy would make the host wait for the device's queue."""
+    """Pins a batch for the engine to move. A copy from pageable memory would make the host wait for the device."""
     return map_tensors(batch, Tensor.pin_memory) if device.type == "cuda" else batch

@@ -10,6 +10,7 @@ from typing import Any, Literal, cast
 import torch
 
 from gradloom.core.errors import UsageError
+from gradloom.data.report import counted
 from gradloom.data.shards import BUILT_IN_DATA
 from gradloom.data.sources import abridged
 from gradloom.engine.options import traces_whole_blocks
@@ -44,11 +45,13 @@ class ResolvedConfig(TrainConfig):
 
 
 def _fill(config: TrainConfig, **defaults: Any) -> ResolvedConfig:
+    """Sets those of the named settings that are still None."""
     unset = {name: value for name, value in defaults.items() if getattr(config, name) is None}
     return cast(ResolvedConfig, replace(config, **unset))
 
 
 def resolve_machine(given: TrainConfig) -> tuple[ResolvedConfig, int]:
+    """Chooses the device, the dtype and whether to tune. Also returns the number of ranks."""
     gpus = visible_gpus()
     if given.device == "cuda" and not gpus:
         raise UsageError("--device cuda: PyTorch sees no GPU here. Leave the flag out to train on the CPU.")
@@ -97,10 +100,11 @@ def inherit(config: ResolvedConfig, record: dict[str, Any]) -> ResolvedConfig:
 
 def resolve_batch(config: ResolvedConfig, world_size: int) -> ResolvedConfig:
     config = _fill(config, global_batch_size=24 if config.model is None else 8)
-    streams, size = config.layout.data_size(world_size), config.global_batch_size
-    unit = streams * (config.micro_batch_size or 1)
+    data_ranks = config.layout.data_size(world_size)
+    size = config.global_batch_size
+    unit = data_ranks * (config.micro_batch_size or 1)
     if size % unit:
-        parts = f"{streams} data rank{'s' * (streams > 1)}"
+        parts = counted(data_ranks, "data rank")
         if config.micro_batch_size:
             parts += f" x --micro-batch-size {config.micro_batch_size}"
         near = " or ".join(str(count * unit) for count in (size // unit, size // unit + 1) if count)
@@ -115,13 +119,14 @@ def resolve_for_model(config: ResolvedConfig, source: ModelSource) -> ResolvedCo
             "Give --model trained weights, or add --lora-merge."
         )
     limit = position_limit(source)
-    built_in, stored = config.model is None, source.adapter or {}
-    config = _fill(
-        config,
-        seq_len=min(128 if built_in else 1024, limit),
-        lr=3e-3 if built_in else 2e-5 if source.weights and not config.lora_rank else 3e-4,
-        lora_alpha=stored.get("lora_alpha") if stored.get("r") == config.lora_rank else 2.0 * config.lora_rank or None,
-    )
+    if config.model is None:
+        config = _fill(config, seq_len=128, lr=3e-3)
+    trains_stored_weights = source.weights and not config.lora_rank
+    config = _fill(config, seq_len=min(1024, limit), lr=2e-5 if trains_stored_weights else 3e-4)
+    if source.adapter and source.adapter.get("r") == config.lora_rank:
+        config = _fill(config, lora_alpha=source.adapter.get("lora_alpha"))
+    elif config.lora_rank:
+        config = _fill(config, lora_alpha=2.0 * config.lora_rank)
     if config.seq_len > limit:
         raise UsageError(
             f"--seq-len {config.seq_len} is more than the {limit} positions of {source.name}. "
@@ -131,6 +136,7 @@ def resolve_for_model(config: ResolvedConfig, source: ModelSource) -> ResolvedCo
 
 
 def resolve_micro_batch(config: ResolvedConfig, world_size: int) -> ResolvedConfig:
+    """Takes the largest divisor of a data rank's share that is within the token limit and keeps a pipeline busy."""
     share = config.global_batch_size // (config.layout.data_size(world_size))
     most = max(1, _MICRO_BATCH_TOKENS // config.seq_len)
     if config.pp > 1:

@@ -38,18 +38,18 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    """All that a rank needs. Small, and picklable."""
+    """Everything that a rank needs. It is small, and is pickled to the ranks."""
 
     config: ResolvedConfig
     world_size: int
     source: ModelSource
     tokenizer: Any
-    """None for data that is already tokens, if nothing says whose they are."""
+    """The tokenizer to save with the model. It is None for data that is already tokens of an unknown origin."""
     data: Dataset
     parameters: int
     trainable: int
-    padding: dict[str, Any]
-    """How batches keep their padding from this model: the keyword arguments of `Dataset.batch`."""
+    trim_padding: bool | tuple[int, ...]
+    """The argument of `Dataset.batch` that keeps padding from this model."""
     lengths_vary: bool
     """Each micro-batch has the exact length of its sample, so there is no end of new shapes."""
     eval_micro_batch_size: int
@@ -80,59 +80,56 @@ def prepare_job(given: TrainConfig, *, held_out_only: bool = False, data_version
 
     `data_version` is for a new run. One that resumes keeps the version that it began with.
     """
+    # 1. The ranks and the batch.
     config, world_size = defaults.resolve_machine(given)
     smallest_batch = config.layout.data_size(world_size) * (config.micro_batch_size or 1)
     if held_out_only:
         config = replace(config, global_batch_size=smallest_batch)
-    earlier, record = earlier_run(config.out, config.continue_from)
-    resumes = is_own(earlier, config.out)
+    checkpoint, record = earlier_run(config.out, config.continue_from)
     if record:
         config = defaults.inherit(config, record)
     min_samples = 0 if held_out_only else config.global_batch_size or smallest_batch
     config = defaults.resolve_batch(config, world_size)
+
     with quiet_transformers():
-        source, tokenizer = find_model_and_tokenizer(config, earlier, record)
+        # 2. The model, on the meta device.
+        source, tokenizer = find_model_and_tokenizer(config, checkpoint, record)
         check_sizes(source)
         config = defaults.resolve_for_model(config, source)
         model, stored = assemble_model(config, source)
-        if config.tp > 1:
-            from gradloom.tensor_parallel.plan import slicings
-
-            slicings(model, config.tp, sequence_parallel=config.sequence_parallel)
-        if config.cp > 1:
-            cuttable_decoder(model)
-        pipeline = None
-        if config.pp > 1:
-            pipeline = str(
-                make_plan(model, config.layout, config.pp_schedule, config.pp_cuts or None, config.pp_shared)
-            )
-        fp8 = _describe_fp8(model, config) if config.fp8 != "none" else []
+        pipeline = _check_layout(model, config)
+        notes = list(stored.notes)
+        if config.fp8 != "none":
+            notes.append(_describe_fp8(model, config))
         padding = padding_behaviour(model, config.device)
-        packed_before = record["data"]["pack"] if resumes else None
 
-        def load(version: int, may_grow: bool) -> Dataset:
-            """Without --seq-len, a new run's samples grow to hold its longest conversation."""
-            limit = position_limit(source) if may_grow and given.seq_len is None else None
-            return _prepare_data(config, source, tokenizer, padding, packed_before, min_samples, limit, version)
+        # 3. The data.
+        preparation = _DataPreparation(
+            config=config,
+            source=source,
+            tokenizer=tokenizer,
+            padding=padding,
+            min_samples=min_samples,
+            stored=record["data"] if is_own(checkpoint, config.out) else None,
+        )
+        data = preparation.load_as_stored()
+        if data is None:
+            # Without --seq-len, the samples grow to hold the longest conversation.
+            data = preparation.load(data_version, max_seq_len=position_limit(source) if given.seq_len is None else None)
+            if tokenizer is not None and not held_out_only:
+                _check_tokenizer_fits(tokenizer, data)
 
-        data = load(record["data"]["version"], False) if resumes else load(data_version, True)
-        in_place = resumes and goes_on_in_place(config.out, config.continue_from)
-        if in_place and fingerprint.fingerprint_changes(record["data"], data.fingerprint):
-            data = load(data_version, True)
-    if tokenizer is not None and not resumes and not held_out_only:
-        _check_tokenizer_fits(tokenizer, data)
+    # 4. The settings that depend on the data.
     config = replace(config, seq_len=data.seq_len)
     if not held_out_only and data.samples_per_epoch < config.global_batch_size:  # Only the default can be too large.
         config = replace(config, global_batch_size=data.samples_per_epoch // smallest_batch * smallest_batch)
     config = defaults.resolve_micro_batch(config, world_size)
-    notes = [*stored.notes, *fp8]
     if config.device == "cpu" and (config.offload_optimizer or config.recompute == "offload"):
         notes.append(OFFLOAD_ON_CPU)
     if tokenizer is None:
         notes.append("The data is already tokens, so the model is saved without a tokenizer. --tokenizer adds theirs.")
     if data.chat and config.pack and not data.pack:
-        reason = _why_unpacked(config, padding, packed_before, data.seq_len)
-        notes.append(f"Each conversation gets a sample of its own, since {reason}.")
+        notes.append(f"Each conversation gets a sample of its own, since {preparation.why_unpacked(data.seq_len)}.")
     single_samples = padding.needs_single_samples(data.seq_len)
     if single_samples and data.is_padded and config.micro_batch_size > 1:
         config = replace(config, micro_batch_size=1)
@@ -141,7 +138,7 @@ def prepare_job(given: TrainConfig, *, held_out_only: bool = False, data_version
     if lengths_vary:
         # A recurrent block would be compiled again for each length, and no CUDA graph would ever be replayed.
         config = replace(config, compile=bool(given.compile), cuda_graph=bool(given.cuda_graph))
-    has_chat = data.chat or data.held_out.has_chat
+    one_conversation_each = (data.chat or data.held_out.has_chat) and not data.pack
     return Job(
         config=defaults.resolve_length(config, data.samples_per_epoch),
         world_size=world_size,
@@ -150,13 +147,26 @@ def prepare_job(given: TrainConfig, *, held_out_only: bool = False, data_version
         data=data,
         parameters=sum(param.numel() for param in model.parameters()),
         trainable=sum(param.numel() for param in model.parameters() if param.requires_grad),
-        padding={"trim_padding": padding.trimming(data.seq_len, one_conversation_each=has_chat and not data.pack)},
+        trim_padding=padding.trimming(data.seq_len, one_conversation_each=one_conversation_each),
         lengths_vary=lengths_vary,
         eval_micro_batch_size=1 if single_samples else config.micro_batch_size,
         decays_by_shape=record.get("decays_by_shape", False),
         notes=tuple(notes),
         pipeline=pipeline,
     )
+
+
+def _check_layout(model: Any, config: ResolvedConfig) -> str | None:
+    """Raises if the model can't be sharded as the layout says. Returns the description of its pipeline, if any."""
+    if config.tp > 1:
+        from gradloom.tensor_parallel.plan import slicings
+
+        slicings(model, config.tp, sequence_parallel=config.sequence_parallel)
+    if config.cp > 1:
+        cuttable_decoder(model)
+    if config.pp == 1:
+        return None
+    return str(make_plan(model, config.layout, config.pp_schedule, config.pp_cuts or None, config.pp_shared))
 
 
 def _check_tokenizer_fits(tokenizer: Any, data: Dataset) -> None:
@@ -175,7 +185,7 @@ def _check_tokenizer_fits(tokenizer: Any, data: Dataset) -> None:
             )
 
 
-def _describe_fp8(model: Any, config: ResolvedConfig) -> list[str]:
+def _describe_fp8(model: Any, config: ResolvedConfig) -> str:
     if config.device == "cuda" and (lacking := choice.unavailable(torch.device("cuda"))):
         raise UsageError(f"--fp8 needs {lacking}. Leave it out.")
     if config.device == "cuda" and config.dtype != "bf16":
@@ -184,52 +194,64 @@ def _describe_fp8(model: Any, config: ResolvedConfig) -> list[str]:
     sets = choice.choose(model, compute_dtypes(model, dtype), dtype, config.fp8_include, config.fp8_exclude)
     sizes = [layer.weight.numel() for layers in sets for layer in layers.values()]
     share = sum(sizes) / sum(param.numel() for param in model.parameters())
-    on_cpu = f" {choice.ON_CPU}" * (config.device == "cpu")
-    return [f"{len(sizes):,} linear layers, with {share:.0%} of the parameters, run in FP8.{on_cpu}"]
+    note = f"{len(sizes):,} linear layers, with {share:.0%} of the parameters, run in FP8."
+    return f"{note} {choice.ON_CPU}" if config.device == "cpu" else note
 
 
-def _prepare_data(
-    config: ResolvedConfig,
-    source: ModelSource,
-    tokenizer: Any,
-    padding: PaddingBehaviour,
-    packed_before: bool | None,
-    min_samples: int,
-    max_seq_len: int | None,
-    version: int,
-) -> Dataset:
-    def packs(seq_len: int) -> bool:
-        return config.pack and _why_unpacked(config, padding, packed_before, seq_len) is None
+@dataclass(frozen=True, kw_only=True)
+class _DataPreparation:
+    """Prepares the data as one model needs it."""
 
-    def load(pack: bool) -> Dataset:
-        return prepare(
-            replace(config.part(DataConfig), pack=pack),
-            byte_tokenizer() if tokenizer is None else tokenizer,
-            seq_len=config.seq_len,
+    config: ResolvedConfig
+    source: ModelSource
+    tokenizer: Any
+    padding: PaddingBehaviour
+    min_samples: int
+    stored: dict[str, Any] | None
+    """The data's fingerprint in the checkpoint from which this run resumes, if it does."""
+
+    def load_as_stored(self) -> Dataset | None:
+        """The samples of a run that resumes. None for a new run, and for one that goes on in place with other data."""
+        if self.stored is None:
+            return None
+        data = self.load(self.stored["version"], max_seq_len=None)
+        if self._goes_on_in_place and fingerprint.fingerprint_changes(self.stored, data.fingerprint):
+            return None
+        return data
+
+    def load(self, version: int, max_seq_len: int | None) -> Dataset:
+        load = partial(
+            prepare,
+            tokenizer=byte_tokenizer() if self.tokenizer is None else self.tokenizer,
+            seq_len=self.config.seq_len,
             max_seq_len=max_seq_len,
-            vocab_size=source.config.get_text_config().vocab_size,
-            seed=config.seed,
-            min_samples=min_samples,
+            vocab_size=self.source.config.get_text_config().vocab_size,
+            seed=self.config.seed,
+            min_samples=self.min_samples,
             progress=is_main_process(),
-            timeout=config.timeout,
+            timeout=self.config.timeout,
             version=version,
         )
+        unpacked = replace(self.config.part(DataConfig), pack=False)
+        if not self.config.pack or self.why_unpacked(self.config.seq_len):
+            return load(unpacked)
+        data = load(replace(unpacked, pack=True))
+        # The samples may have grown to a length at which this model can't be packed.
+        return load(unpacked) if self.why_unpacked(data.seq_len) else data
 
-    data = load(packs(config.seq_len))
-    # The samples may have grown to a length at which this model can't be packed.
-    return data if packs(data.seq_len) == data.pack else load(False)
-
-
-def _why_unpacked(
-    config: ResolvedConfig, padding: PaddingBehaviour, packed_before: bool | None, seq_len: int
-) -> str | None:
-    """A resumed run keeps its samples, whatever an earlier release knew of its model."""
-    if packed_before:
+    def why_unpacked(self, seq_len: int) -> str | None:
+        """Why conversations can't share a sample, or None if they can. A run that resumes packs as it did before."""
+        packed_before = self.stored["pack"] if self.stored else None
+        if packed_before:
+            return None
+        if self.padding.unpacked:
+            return f"this model can't keep packed ones apart: {self.padding.unpacked}"
+        if self.padding.switches_rope(seq_len):
+            return "a long one would change this model's rotary embedding for those beside it"
+        if packed_before is False and not self._goes_on_in_place:
+            return "this run began that way"
         return None
-    if padding.unpacked:
-        return f"this model can't keep packed ones apart: {padding.unpacked}"
-    if padding.switches_rope(seq_len):
-        return "a long one would change this model's rotary embedding for those beside it"
-    if packed_before is False and not goes_on_in_place(config.out, config.continue_from):
-        return "this run began that way"
-    return None
+
+    @property
+    def _goes_on_in_place(self) -> bool:
+        return goes_on_in_place(self.config.out, self.config.continue_from)

@@ -30,12 +30,20 @@ from gradloom.train.resume import Position, checkpoint_extra
 from gradloom.train.trouble import WINDOW, Spikes, Stragglers
 
 _SECONDS_BETWEEN_SAVES = 15 * 60
-_SECONDS_BETWEEN_ROUNDS, _MOST_STEPS_BETWEEN_ROUNDS = 1.0, 8
+_SECONDS_BETWEEN_ROUNDS = 1.0
+_MOST_STEPS_BETWEEN_ROUNDS = 8
 _BATCHES_AT_ONCE = 64
 
 
 @dataclass
 class Loop:
+    """One rank's steps, evaluations and checkpoints.
+
+    On a GPU the host runs ahead of the device, so a step's loss and norm arrive some steps later, and not at the same
+    step on every rank. Signals and clocks differ between ranks too. So no rank acts on what it has seen itself. Every
+    few steps all meet in `agree`, and decide there whether to save, to stop or to give up.
+    """
+
     job: Job
     engine: gradloom.Engine
     optimizers: Optimizers
@@ -50,47 +58,61 @@ class Loop:
         self.loss_fn = gradloom.causal_lm_loss
         self.meter = Meter(self.device)
         self.saving: SaveHandle | None = None
-        self.saved_step, self.saved_at = self.position.step, time.monotonic()
+        self.saved_step = self.position.step
+        self.saved_at = time.monotonic()
         self.save_wanted = False
-        self.next_round, self.last_round = 0, (self.position.step, time.monotonic())
+        self.next_round = 0
+        """The step after which the ranks next meet in `agree`."""
+        self.last_round = (self.position.step, time.monotonic())
         self.diverged: str | None = None
-        self.stragglers, factor = Stragglers(self.engine), self.config.skip_spikes
-        self.spikes = Spikes(factor, self.position.recent_norms, self.device) if factor else None
+        """Why the run must end, once this rank knows that it must."""
+        self.stragglers = Stragglers(self.engine)
+        self.spikes = None
+        if self.config.skip_spikes:
+            self.spikes = Spikes(self.config.skip_spikes, self.position.recent_norms, self.device)
         self.has_copies = True
 
     def run(self, stop: StopRequest) -> int:
         """Trains to the last step and returns 0, or to the first boundary after a signal and returns its number."""
-        position, config, stopped_by = self.position, self.config, 0
+        position = self.position
+        config = self.config
         first_step = position.step
-        self.report.start(position.step)
-        profile = Profile(config, self.folder, self.engine, position.step, self.report.say)
-        if config.tune and position.step < config.steps:
+        self.report.start(first_step)
+        profile = Profile(config, self.folder, self.engine, first_step, self.report.say)
+        if config.tune and first_step < config.steps:
             self.engine.tune(self.loss_fn, self.batches(), report=self.report.say)
-        held_out = self.job.data.eval_samples > 0
-        values = {"initial_eval_loss": self.evaluate()} if held_out and position.step == 0 else {}
+        has_held_out = self.job.data.eval_samples > 0
+        initial_values = {"initial_eval_loss": self.evaluate()} if has_held_out and first_step == 0 else {}
+        stopped_by = 0
         start = Mark(self.device)
         while position.step < config.steps and not stopped_by:
-            for line in self.stragglers.news(position.step + 1):
+            step = position.step + 1
+            for line in self.stragglers.warnings(step):
                 self.report.say(line)
-            with profile.step(position.step + 1), self.stragglers.timing(position.step + 1):
-                known, trained = self.step()
+            with profile.step(step), self.stragglers.timing(step):
+                host_values, device_values = self.step()
                 end = Mark(self.device)
-            values = trained | values
-            paused = profile.has_written(position.step)
-            if held_out and (is_due(position.step, config.eval_interval) or position.step == config.steps):
-                values["eval_loss"], paused = self.evaluate(), True
-            if is_due(position.step, config.check_replicas_interval):
+            if step == 1:
+                device_values |= initial_values
+
+            # A step's time runs from the end of the one before, unless other work has come between.
+            paused = profile.has_written(step)
+            if has_held_out and (is_due(step, config.eval_interval) or step == config.steps):
+                device_values["eval_loss"] = self.evaluate()
+                paused = True
+            if is_due(step, config.check_replicas_interval):
                 self.check_replicas()
                 paused = True
-            self.meter.submit(known, values, start, end)
+            self.meter.submit(host_values, device_values, start, end)
             self.take_readings()
             stopped_by = self.agree(stop)
-            if self.save_wanted and not stopped_by and position.step < config.steps:
+            if self.save_wanted and not stopped_by and step < config.steps:
                 self.save(last=False)
                 paused = True
-            values, start = {}, Mark(self.device) if paused else end
+            start = Mark(self.device) if paused else end
         profile.finish()
-        stopped_by = stopped_by if position.step < config.steps else 0
+        if position.step >= config.steps:
+            stopped_by = 0
         self.settle()
         if not stopped_by:
             self.check_weights()
@@ -102,8 +124,10 @@ class Loop:
         return stopped_by
 
     def step(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        """One optimizer step. Returns what the host knows of it, and what the device will."""
-        engine, config, step = self.engine, self.config, self.position.step + 1
+        """Runs one optimizer step. Returns its metrics: those that the host knows, and those on the device."""
+        engine = self.engine
+        config = self.config
+        step = self.position.step + 1
         seed = step_seed(config.seed, step, engine.data_rank)
         torch.default_generator.manual_seed(seed)
         if self.device.type == "cuda":
@@ -127,10 +151,10 @@ class Loop:
             engine.skip_step(values["spike"])
         engine.step(*self.optimizers.values())
         if "lm_loss" in values:
-            values["total_loss"], values["loss"] = result.loss, values.pop("lm_loss")
-        if loads := {
-            f"load/{name}": load.max() / load.mean().clamp(min=1e-30) for name, load in engine.expert_load.items()
-        }:
+            values["total_loss"] = result.loss
+            values["loss"] = values.pop("lm_loss")
+        loads = {f"load/{name}": load.max() / load.mean().clamp(min=1e-30) for name, load in engine.expert_load.items()}
+        if loads:
             values |= {"max_load": torch.stack(list(loads.values())).max(), **loads}
         values |= {"skipped": engine.step_skipped.clone(), "first_nonfinite": engine.nonfinite_index}
         engine.zero_grad()
@@ -141,13 +165,14 @@ class Loop:
     def batches(self, steps_back: int = 0) -> list[Batch]:
         """This rank's part of the next step, or of an earlier one."""
         first_sample = max(0, self.position.samples - steps_back * self.config.global_batch_size)
-        found = microbatches(self.job, first_sample, self.engine.data_rank, self.engine.data_size)
-        return [pinned(batch, self.device) for batch in found]
+        batches = microbatches(self.job, first_sample, self.engine.data_rank, self.engine.data_size)
+        return [pinned(batch, self.device) for batch in batches]
 
     @contextlib.contextmanager
     def capturing(self, step: int) -> Iterator[None]:
         config = self.config
-        wgrads, dgrads = is_due(step, config.save_wgrads_interval), is_due(step, config.save_dgrads_interval)
+        wgrads = is_due(step, config.save_wgrads_interval)
+        dgrads = is_due(step, config.save_dgrads_interval)
         activations = is_due(step, config.save_activations_interval)
         if not (wgrads or dgrads or activations):
             yield
@@ -174,20 +199,20 @@ class Loop:
         return held_out_loss(self.job, self.engine)[0]
 
     def take_readings(self, *, wait: bool = False) -> None:
+        """Reports the steps whose metrics have reached the host, and notes if too many in a row were skipped."""
         position = self.position
         for reading in self.meter.arrived(wait=wait):
-            skipped, index = bool(reading.pop("skipped")), int(reading.pop("first_nonfinite"))
-            spike, norm = bool(reading.pop("spike", False)), reading["grad_norm"]
+            skipped = bool(reading.pop("skipped"))
+            index = int(reading.pop("first_nonfinite"))
+            spike = bool(reading.pop("spike", False))
+            norm = reading["grad_norm"]
             position.recent_norms = (*position.recent_norms, norm if math.isfinite(norm) else None)[-WINDOW:]
             position.skipped_in_a_row = position.skipped_in_a_row + 1 if skipped and not spike else 0
             if spike:
                 reading |= {"skipped": True, "spike": True}
             elif skipped:
-                culprit = (
-                    list(dict(self.engine.model.named_parameters()))[index]
-                    if index >= 0
-                    else "the loss or the total norm"
-                )
+                names = [name for name, _ in self.engine.model.named_parameters()]
+                culprit = names[index] if index >= 0 else "the loss or the total norm"
                 reading |= {"skipped": True, "first_nonfinite": culprit}
                 if position.skipped_in_a_row >= min(self.config.max_skipped_steps, self.config.steps):
                     self.diverged = self.diverged or (
@@ -197,13 +222,14 @@ class Loop:
             self.report.step(reading)
 
     def agree(self, stop: StopRequest) -> int:
-        """Signals, clocks and readings reach the ranks at different steps, and all must act at the same one."""
-        step, now = self.position.step, time.monotonic()
+        """Has the ranks pool what they have seen, if it is time to. Returns the signal that any has got, or 0."""
+        step = self.position.step
+        now = time.monotonic()
         if step < self.next_round and not is_due(step, self.config.save_interval):
             return 0
         by_clock = self.config.save_interval is None and now - self.saved_at > _SECONDS_BETWEEN_SAVES
         still_saving = self.saving is not None and not self.saving.done()
-        number, diverged, by_clock, still_saving, seconds_a_step = self.engine.all_reduce_object(
+        signal, diverged, by_clock, still_saving, seconds_a_step = self.engine.all_reduce_object(
             (stop.signal, self.diverged is not None, by_clock, still_saving, self.pace(step, now)),
             lambda ours, theirs: cast(Any, tuple(map(max, ours, theirs))),
             f"the end of step {step}",
@@ -216,11 +242,12 @@ class Loop:
         if not still_saving:
             self.finish_saving()
         self.save_wanted |= by_clock or is_due(self.position.step, self.config.save_interval)
-        return number
+        return signal
 
     def pace(self, step: int, now: float) -> float:
         """The host's seconds for each step since the last round."""
-        (last_step, then), self.last_round = self.last_round, (step, now)
+        last_step, then = self.last_round
+        self.last_round = (step, now)
         return max(now - then, 1e-6) / (step - last_step)
 
     def settle(self) -> None:
@@ -256,8 +283,8 @@ class Loop:
         """Ends a run in which a finite gradient has led to non-finite weights. Collective."""
         groups = [group for optimizer in self.optimizers.values() for group in optimizer.param_groups]
         masters = [master.detach() for group in groups for master in group["params"] if master.numel()]
-        mine = any(bool(~torch.stack(master.aminmax()).isfinite().all()) for master in masters)
-        if self.engine.all_reduce_object(mine, max, "the check of the weights"):
+        has_nonfinite = any(bool(~torch.stack(master.aminmax()).isfinite().all()) for master in masters)
+        if self.engine.all_reduce_object(has_nonfinite, max, "the check of the weights"):
             self.diverged = f"After step {self.position.step}, some weights are not finite."
             self.settle()
 
@@ -278,7 +305,9 @@ class Loop:
             keep=None if in_doubt else self.config.keep_checkpoints or None,
             tokenizer=self.job.tokenizer,
         )
-        self.saved_step, self.saved_at, self.save_wanted = self.position.step, time.monotonic(), False
+        self.saved_step = self.position.step
+        self.saved_at = time.monotonic()
+        self.save_wanted = False
         if last:
             self.report.say(f"Saved {self.folder.checkpoint(self.saved_step)}.")
 
@@ -292,21 +321,24 @@ class Loop:
 def held_out_batches(job: Job, data_rank: int, data_size: int) -> list[list[int]]:
     """The sample numbers of one data rank's evaluation. Each held-out sample is in exactly one rank's.
 
-    All ranks get equally many, equally large micro-batches, filled up with a row in which nothing is scored.
+    All ranks get equally many, equally large micro-batches, filled up with a sample in which nothing is scored.
     """
     count = min(job.data.eval_samples, job.config.eval_samples or job.data.eval_samples)
-    size, filler = job.eval_micro_batch_size, job.data.eval_samples
+    size = job.eval_micro_batch_size
+    filler = job.data.eval_samples
     starts = [at + data_rank * size for at in range(0, count, size * data_size)]
     return [[index if index < count else filler for index in range(at, at + size)] for at in starts]
 
 
 def held_out_loss(job: Job, engine: gradloom.Engine) -> tuple[Tensor, Tensor]:
     """The sum over all scored tokens divided once by their number, and that number. Collective."""
-    rows = held_out_batches(job, engine.data_rank, engine.data_size)
+    numbers = held_out_batches(job, engine.data_rank, engine.data_size)
     total, count = torch.zeros(2, dtype=torch.float64, device=engine.device)
     engine.model.eval()
-    for at in range(0, len(rows), _BATCHES_AT_ONCE):
-        batches = [job.data.eval_batch(some, **job.padding) for some in rows[at : at + _BATCHES_AT_ONCE]]
+    for at in range(0, len(numbers), _BATCHES_AT_ONCE):
+        batches = [
+            job.data.eval_batch(some, trim_padding=job.trim_padding) for some in numbers[at : at + _BATCHES_AT_ONCE]
+        ]
         result = engine.evaluate(gradloom.causal_lm_loss, [pinned(batch, engine.device) for batch in batches])
         total = total + result.metrics.get("lm_loss", result.loss).double() * result.count
         count = count + result.count
@@ -316,7 +348,9 @@ def held_out_loss(job: Job, engine: gradloom.Engine) -> tuple[Tensor, Tensor]:
 
 def learning_rate(config: TrainConfig, step: int) -> float:
     """The rate of `step`, counted from 1, under a resolved config. The last warm-up step has the peak rate."""
-    peak, steps, warmup = config.lr, config.steps, config.warmup_steps
+    peak = config.lr
+    steps = config.steps
+    warmup = config.warmup_steps
     assert peak is not None and steps is not None and warmup is not None
     if step <= warmup:
         return peak * step / warmup

@@ -73,7 +73,7 @@ def _built_in_model(vocabulary: int) -> ModelSource:
 def _find_tokenizer(
     config: TrainConfig, source: ModelSource | None, earlier: Path | None, record: dict[str, Any]
 ) -> Any:
-    """None if the data is already tokens, and neither --tokenizer nor the model says whose they are."""
+    """Returns None if the data is already tokens, and neither --tokenizer nor the model says whose they are."""
     formats = formats_of(config.data, "--data") if config.data else {"text"}
     all_tokens = formats | formats_of(config.eval_data, "--eval-data") == {"megatron"}
     if config.tokenizer:
@@ -103,7 +103,7 @@ def _find_tokenizer(
 
 
 def check_sizes(source: ModelSource) -> None:
-    """transformers builds these models, and they then fail in the first forward pass."""
+    """Refuses sizes with which transformers builds a model that then fails in its first forward pass."""
     sizes = source.config.get_text_config().to_dict()
 
     def first(*names: str) -> tuple[str, int]:
@@ -149,24 +149,27 @@ def assemble_model(config: TrainConfig, source: ModelSource, *, whole: bool = Fa
         freeze=config.freeze,
         whole=whole,
     )
-    return model, replace(stored, notes=[*stored.notes, *_check_mixture(config, source, model)])
+    return model, replace(stored, notes=[*stored.notes, *_check_moe(config, source, model)])
 
 
-def _check_mixture(config: TrainConfig, source: ModelSource, model: Any) -> list[str]:
-    """Returns what the user should hear."""
+def _check_moe(config: TrainConfig, source: ModelSource, model: Any) -> list[str]:
+    """Raises if --ep or --balance can't work for this model. Returns notes for the user."""
     if config.ep > 1:
         spreadable_layers(model, "--ep ")
-    layers, lm, text = find_layers(model), language_model(model), source.config.get_text_config()
+    layers = find_layers(model)
+    lm = language_model(model)
+    text = source.config.get_text_config()
     has_loss = any(getattr(lm, name, 0) for name in ("router_aux_loss_coef", "aux_loss_coef"))
     if config.balance != "model":
         check_method(model, layers, config.balance, "--balance ")
     elif not has_loss:
+        remedy = " Use --balance global." if layers else ""
         raise UsageError(
             f"--balance model needs a router loss of the model's own, and {type(lm).__name__} has none, or its "
-            "router_aux_loss_coef is 0." + " Use --balance global." * bool(layers)
+            f"router_aux_loss_coef is 0.{remedy}"
         )
     balanced = config.balance or (has_loss and getattr(text, "output_router_logits", False))
     if source.weights is not None or balanced or not (layers or has_loss):
         return []
     method = "bias" if any(map(find_bias, layers)) else "global" if layers else "model"
-    return [f"Warning: nothing balances this mixture, so a few experts may get all tokens. Add --balance {method}."]
+    return [f"Warning: nothing balances this MoE, so a few experts may get all tokens. Add --balance {method}."]

@@ -17,7 +17,8 @@ from gradloom.model.layers import language_model
 # Each new length costs an attention plan, a compile or a CUDA graph, so a run has only these shares of --seq-len.
 _LENGTH_SHARES = (1 / 32, 1 / 16, 1 / 8, 1 / 4, 3 / 8, 1 / 2, 3 / 4)
 _LENGTH_MULTIPLE = 16
-_PROBE_LENGTH, _PROBE_REAL_TOKENS = 24, 11
+_PROBE_LENGTH = 24
+_PROBE_REAL_TOKENS = 11
 _TOLERANCE = 1e-3
 # The first small copy that runs decides. A deep one magnifies rounding, and Mamba's layers can't be made narrow.
 _PROBE_SIZES = (Sizes(depth=8), Sizes(), Sizes(heads=sys.maxsize, kv_heads=sys.maxsize, depth=1))

@@ -31,9 +31,12 @@ class Profile:
     ) -> None:
         last = min(config.steps, done + _WARM_UP_STEPS + _TRACED_STEPS)
         self._steps = range(max(done, last - _TRACED_STEPS) + 1, last + 1) if config.profile else range(0)
-        self._kinds = [profiler.ProfilerActivity.CPU] + [profiler.ProfilerActivity.CUDA] * (config.device == "cuda")
+        self._activities = [profiler.ProfilerActivity.CPU]
+        if config.device == "cuda":
+            self._activities.append(profiler.ProfilerActivity.CUDA)
         self._file = folder.path / "profile" / f"rank_{engine.rank}.json"
-        self._say, self._engine = say, engine
+        self._say = say
+        self._engine = engine
         self._running: Any = None
 
     @contextmanager
@@ -42,9 +45,10 @@ class Profile:
             yield
             return
         if self._running is None:
-            self._running = profiler.profile(activities=self._kinds, record_shapes=True, acc_events=True)
+            self._running = profiler.profile(activities=self._activities, record_shapes=True, acc_events=True)
             self._running.start()
-        pipeline, origin = self._engine.pipeline if self.has_written(step) else None, Mark(self._engine.device)
+        pipeline = self._engine.pipeline if self.has_written(step) else None
+        origin = Mark(self._engine.device)
         if pipeline is not None:
             pipeline.timeline = []
         with profiler.record_function(f"step {step}"):
@@ -52,14 +56,15 @@ class Profile:
         if self.has_written(step):
             self.finish()
         if pipeline is not None and pipeline.timeline is not None:
-            mine, pipeline.timeline = bars(pipeline.timeline, origin), None
+            mine = bars(pipeline.timeline, origin)
+            pipeline.timeline = None
             self._draw({pipeline.stage: mine}, f"Step {step}: {pipeline.plan}")
 
     def _draw(self, mine: dict[int, list[Bar]], title: str) -> None:
-        """That of the first pipeline. The stages begin a step together, since the last one ended in a collective."""
+        """Draws the first pipeline. Its stages begin a step together, since the last one ended in a collective."""
         stages = list(self._engine.all_reduce_object(mine, lambda a, b: b | a, "the stages' timeline").items())
         if self._engine.rank == 0:
-            rows = [found for _, found in sorted(stages)]
+            rows = [stage_bars for _, stage_bars in sorted(stages)]
             draw_timeline(rows, title, picture := self._file.with_name("pipeline.png"))
             self._say(f"The stages idled for {idle_share(rows):.0%} of a step's passes. {picture} shows when.")
 
@@ -78,7 +83,7 @@ class Profile:
 
 
 def bars(timeline: list[Timed], origin: Mark) -> list[Bar]:
-    """In seconds. Waits for the device."""
+    """The actions with their times in seconds since `origin`. Waits for the device."""
     for timed in timeline[-1:]:
         timed.end.wait()
     return [Bar(action, start.seconds_since(origin), end.seconds_since(origin)) for action, start, end in timeline]
@@ -95,11 +100,13 @@ def draw_timeline(stages: list[list[Bar]], title: str, picture: Path) -> None:
     from matplotlib.patches import Patch
 
     figure = Figure(figsize=(13, 1.4 + 0.45 * len(stages)), dpi=110, layout="constrained")
-    axes, length = figure.subplots(), max(bar.end for stage in stages for bar in stage)
+    axes = figure.subplots()
+    length = max(bar.end for stage in stages for bar in stage)
     for row, stage in enumerate(stages):
         first = min(bar.action.chunk for bar in stage)
         for action, start, end in stage:
-            colour, alpha = _KINDS[action.kind][1], 1.0 if action.chunk == first else 0.55
+            colour = _KINDS[action.kind][1]
+            alpha = 1.0 if action.chunk == first else 0.55
             axes.barh(
                 row, 1e3 * (end - start), left=1e3 * start, edgecolor="white", linewidth=0.5, color=colour, alpha=alpha
             )

@@ -63,15 +63,17 @@ def unrecorded_build(checkpoint: Path) -> Build:
 
 
 def earlier_run(out: str | None, continue_from: str | None) -> tuple[Path | None, dict[str, Any]]:
-    """The newest whole checkpoint that a run goes on from, if there is one, and its record."""
-    for path in reversed(list_checkpoints(RunFolder(out).checkpoints)) if out else ():
+    """The newest intact checkpoint that a run goes on from, if there is one, and its record."""
+    own_checkpoints = list_checkpoints(RunFolder(out).checkpoints) if out else []
+    for path in reversed(own_checkpoints):
         with suppress(DamagedCheckpoint):
             return path, run_record(path, read_extra(path))
     if continue_from is None:
         return None, {}
-    if (found := newest_checkpoint(local_folder(continue_from, "--continue-from"))) is None:
+    followed = newest_checkpoint(local_folder(continue_from, "--continue-from"))
+    if followed is None:
         raise UsageError(f"--continue-from {continue_from} holds no checkpoint. Name a run's folder, or one.")
-    return found, run_record(found, read_extra(found))
+    return followed, run_record(followed, read_extra(followed))
 
 
 def is_own(checkpoint: Path | None, out: str | None) -> bool:
@@ -83,7 +85,8 @@ def goes_on_in_place(out: str | None, continue_from: str | None) -> bool:
     """Whether --continue-from names the run's own folder, or a checkpoint in it."""
     if continue_from is None or out is None:
         return False
-    named, folder = Path(continue_from).expanduser().resolve(), RunFolder(out)
+    named = Path(continue_from).expanduser().resolve()
+    folder = RunFolder(out)
     return named == folder.path.resolve() or folder.checkpoints.resolve() in (named, named.parent)
 
 
@@ -92,7 +95,8 @@ def inherited_settings(given: dict[str, Any]) -> dict[str, Any]:
 
     The model, the tokenizer and the samples' length are not among them: `prepare_job` takes those from the record.
     """
-    out, continue_from = given.get("out"), given.get("continue_from")
+    out = given.get("out")
+    continue_from = given.get("continue_from")
     _, record = earlier_run(out, continue_from)
     # How to compute depends on the machine, as the layout does.
     left_out = {"dtype", "fp8"}

@@ -41,13 +41,15 @@ class NullReporter:
 
 class Reporter(NullReporter):
     def __init__(self, job: Job, folder: RunFolder) -> None:
-        self._job, self._folder = job, folder
+        self._job = job
+        self._folder = folder
         self._device = torch.device(job.config.device)
         self._display = Display(folder.path / "log.txt", job.config.steps, job.config.log_interval)
         self._metrics: MetricsFile | None = None
         self._trackers: Trackers | None = None
         known = job.config.device == "cuda" and job.config.dtype == "bf16"
-        peak, work = peak_flops(torch.cuda.get_device_name()) if known else None, flops_per_token(job)
+        peak = peak_flops(torch.cuda.get_device_name()) if known else None
+        work = flops_per_token(job)
         self._mfu_per_token_per_s = work / (peak * job.world_size) if peak and work else None
 
     def say(self, text: str) -> None:
@@ -91,7 +93,8 @@ class Reporter(NullReporter):
         return record
 
     def _say_skipped(self, record: dict[str, Any]) -> None:
-        job, step = self._job, record["step"]
+        job = self._job
+        step = record["step"]
 
         def sample(number: int) -> dict[str, Any]:
             ids = job.data.batch([number])["input_ids"][0].tolist()
@@ -153,13 +156,16 @@ class Pace:
         self._marks.append((step, now))
 
     def seconds_until(self, last_step: int) -> float | None:
-        (first, began), (step, now) = self._marks[0], self._marks[-1]
+        first, began = self._marks[0]
+        step, now = self._marks[-1]
         return (now - began) / (step - first) * (last_step - step) if step > first else None
 
 
 class Display:
     def __init__(self, log: Path, steps: int, interval: int | None) -> None:
-        self._log, self._steps, self._interval = log, steps, interval
+        self._log = log
+        self._steps = steps
+        self._interval = interval
         self._progress: Progress | None = None
         self._last_line = -math.inf
         self._pace = Pace()
@@ -204,7 +210,8 @@ class Display:
         self._progress.start()
 
     def step(self, record: dict[str, Any]) -> None:
-        step, now = record["step"], time.monotonic()
+        step = record["step"]
+        now = time.monotonic()
         self._pace.note(step, now)
         if self._progress is not None:
             self._progress.update(self._task, completed=step, description=describe(record, brief=True))
@@ -285,7 +292,9 @@ def _line(axes: Any, points: list[tuple[int, float]], *, color: str, label: str 
     steps, values = np.array(points, dtype=float).T
     if len(points) > _MOST_POINTS:
         starts = np.linspace(0, len(points), _MOST_POINTS, endpoint=False).astype(int)
-        steps, low, high = steps[starts], np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)
+        steps = steps[starts]
+        low = np.minimum.reduceat(values, starts)
+        high = np.maximum.reduceat(values, starts)
         values = np.add.reduceat(values, starts) / np.diff(starts, append=len(points))
         axes.fill_between(steps, low, high, color=color, alpha=0.2, linewidth=0)
     axes.plot(steps, values, color=color, label=label, linewidth=1.2, marker="." if len(points) < 30 else None)

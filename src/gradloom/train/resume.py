@@ -1,4 +1,4 @@
-"""What a checkpoint records of its run, and going on from the newest whole one."""
+"""What a checkpoint records of its run, and going on from the newest intact one."""
 
 import json
 from collections.abc import Callable
@@ -28,7 +28,7 @@ class Position:
     samples: int = 0
     skipped_in_a_row: int = 0
     recent_norms: tuple[float | None, ...] = ()
-    """The gradient's, in the last steps. None if it was not finite."""
+    """The gradient's norms in the last steps, with None where one was not finite."""
 
 
 def identify(job: Job) -> dict[str, Any]:
@@ -57,15 +57,16 @@ def checkpoint_extra(identity: dict[str, Any], position: Position) -> dict[str, 
 
 def differences(saved: dict[str, Any], now: dict[str, Any]) -> list[str]:
     """The changes that make it another model."""
-    old, new = saved["model"], now["model"]
+    old = saved["model"]
+    new = now["model"]
     # A key on one side only comes from another version of transformers.
     keys = ["model_type"] if old["model_type"] != new["model_type"] else sorted(old.keys() & new.keys())
-    found = [f"the model's {key} was {old[key]!r} and is now {new[key]!r}" for key in keys if old[key] != new[key]]
+    changes = [f"the model's {key} was {old[key]!r} and is now {new[key]!r}" for key in keys if old[key] != new[key]]
     # Early records have only the digests, which sample the weights.
     keys = ["weights_checksum"] if "weights_checksum" in saved else ["weights", "base_weights"]
     if any(saved.get(key) != now[key] for key in keys):
-        found.append(f"the starting weights were those of {_origin(saved)}, and those of {_origin(now)} differ")
-    return found + _changed_settings(saved, now, SHAPING)
+        changes.append(f"the starting weights were those of {_origin(saved)}, and those of {_origin(now)} differ")
+    return changes + _changed_settings(saved, now, SHAPING)
 
 
 def _origin(identity: dict[str, Any]) -> str:
@@ -73,7 +74,8 @@ def _origin(identity: dict[str, Any]) -> str:
 
 
 def _changed_settings(saved: dict[str, Any], now: dict[str, Any], names: tuple[str, ...]) -> list[str]:
-    old, new = saved["settings"], now["settings"]
+    old = saved["settings"]
+    new = now["settings"]
     return [
         f"{flag(name)} was {old[name]} and is now {new[name]}"
         for name in names
@@ -82,8 +84,8 @@ def _changed_settings(saved: dict[str, Any], now: dict[str, Any], names: tuple[s
 
 
 def _check_model(path: Path, extra: dict[str, Any], identity: dict[str, Any], remedy: str) -> None:
-    if found := differences(extra, identity):
-        raise UsageError(f"{path} belongs to a run with another model:{_listed(found)}\n{remedy}")
+    if changes := differences(extra, identity):
+        raise UsageError(f"{path} belongs to a run with another model:{_listed(changes)}\n{remedy}")
 
 
 def _listed(changes: list[str]) -> str:
@@ -91,7 +93,7 @@ def _listed(changes: list[str]) -> str:
 
 
 def _check_own(path: Path, extra: dict[str, Any], identity: dict[str, Any], config: TrainConfig) -> list[str]:
-    """For a checkpoint in the run's own folder. Returns the changes of its data, if those are allowed."""
+    """Raises unless the run can resume from this checkpoint in its own folder. Returns allowed changes of its data."""
     _check_model(path, extra, identity, "Undo the change to resume, or name another --out to start a new run.")
     changes = fingerprint_changes(extra["data"], identity["data"])
     if changes and not goes_on_in_place(config.out, config.continue_from):
@@ -134,7 +136,7 @@ def check_resumable(config: TrainConfig, folder: RunFolder, identity: dict[str, 
 def resume(
     job: Job, engine: gradloom.Engine, optimizers: Optimizers, identity: dict[str, Any], say: Callable[[str], None]
 ) -> Position:
-    """Collective. Loads the run's newest whole checkpoint, or else the one that this phase follows, if there is any."""
+    """Collective. Loads the run's newest intact checkpoint, or else the one that this phase follows, if any."""
     groups = [group for optimizer in optimizers.values() for group in optimizer.param_groups]
     settings: list[dict[str, Any]] = [
         {key: group[key] for key in ("betas", "eps", "weight_decay", "momentum") if key in group} for group in groups
@@ -174,8 +176,9 @@ def _resume_own(
             damaged.append(path)
             continue
         changes = _check_own(path, extra, identity, config)
-        for broken in damaged if engine.rank == 0 else ():
-            say(f"The damaged checkpoint is now {set_aside(broken)}.")
+        if engine.rank == 0:
+            for broken in damaged:
+                say(f"The damaged checkpoint is now {set_aside(broken)}.")
         say(f"Resuming from {path}, after step {extra['step']}.")
         for change in (*changes, *_changed_settings(extra, identity, STEERING)):
             say(f"Note: {change.rstrip('.')}.")

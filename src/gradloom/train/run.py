@@ -44,7 +44,8 @@ _MAY_DIFFER_BY_NODE = (
     "continue_from",
 )
 # The closing sample never starts from the training data, which would then be wherever the output is kept.
-_TEXT_PROMPT, _CHAT_PROMPT = "The", "Hello! What can you help me with?"
+_TEXT_PROMPT = "The"
+_CHAT_PROMPT = "Hello! What can you help me with?"
 
 
 def train(config: TrainConfig) -> int:
@@ -74,9 +75,11 @@ def _show(job: Job) -> None:
 
 def train_rank(job: Job, identity: dict[str, Any]) -> int:
     assert job.config.out is not None
-    config, folder = job.config, RunFolder(job.config.out)
+    config = job.config
+    folder = RunFolder(job.config.out)
     with contextlib.ExitStack() as stack:
-        report, claim = NullReporter(), None
+        report = NullReporter()
+        claim = None
         if dist.get_rank() == 0:
             claim = stack.enter_context(folder.owned())
             report = stack.enter_context(contextlib.closing(Reporter(job, folder)))
@@ -96,16 +99,16 @@ def train_rank(job: Job, identity: dict[str, Any]) -> int:
             folder.write_config(config, replace=not finished)
         # Until here a signal simply ends the job, which has nothing to save yet.
         stop = stack.enter_context(stop_requests())
-        number = Loop(job, engine, optimizers, folder, report, identity, position).run(stop)
-        if number:
+        stopped_by = Loop(job, engine, optimizers, folder, report, identity, position).run(stop)
+        if stopped_by:
             report.say(
-                f"Stopped by {signal.Signals(number).name} after step {position.step}, with a checkpoint. "
+                f"Stopped by {signal.Signals(stopped_by).name} after step {position.step}, with a checkpoint. "
                 f"To go on, run the same command with --out {config.out}."
             )
         else:
             _write_model(job, engine, folder, report)
         engine.close()
-    return 128 + number if number else 0
+    return 128 + stopped_by if stopped_by else 0
 
 
 def introduction(job: Job) -> list[str]:
@@ -121,9 +124,11 @@ def introduction(job: Job) -> list[str]:
     options = [
         name for name in ("tune", "compile", "cuda_graph", "kernels", "tp_comm_overlap") if getattr(config, name)
     ]
-    options += [] if config.recompute == "none" else [f"recompute={config.recompute}"]
-    options += [] if config.fp8 == "none" else [f"fp8={config.fp8}"]
-    options += ["offload_optimizer"] * config.offload_optimizer + ["muon"] * (config.optimizer == "muon")
+    options += [f"{name}={getattr(config, name)}" for name in ("recompute", "fp8") if getattr(config, name) != "none"]
+    if config.offload_optimizer:
+        options.append("offload_optimizer")
+    if config.optimizer == "muon":
+        options.append("muon")
     count = config.global_batch_size // (config.layout.data_size(job.world_size)) // config.micro_batch_size
     epochs = config.steps * config.global_batch_size / job.data.samples_per_epoch
     return [
@@ -140,19 +145,22 @@ def introduction(job: Job) -> list[str]:
 
 def _check_ranks_agree(job: Job, identity: dict[str, Any], folder: RunFolder, claim: Claim | None) -> None:
     """Under torchrun each rank has read the flags and files for itself, and nodes may hold different ones."""
-    mine = {flag(f.name): getattr(job.config, f.name) for f in fields(job.config) if f.name not in _MAY_DIFFER_BY_NODE}
-    mine["the model"] = _digest([identity["model"], identity["weights_checksum"]])
-    mine["held-out samples"] = job.data.eval_samples
-    first = settings_of_rank0([mine, identity["data"], claim], job.world)
-    found = fingerprint_changes(first[1], identity["data"])
-    found += [f"{name}: {mine.get(name)}, not {value}." for name, value in first[0].items() if mine.get(name) != value]
-    if found:
+    names = [field.name for field in fields(job.config) if field.name not in _MAY_DIFFER_BY_NODE]
+    settings = {flag(name): getattr(job.config, name) for name in names}
+    settings["the model"] = _digest([identity["model"], identity["weights_checksum"]])
+    settings["held-out samples"] = job.data.eval_samples
+    rank0_settings, rank0_data, rank0_claim = settings_of_rank0([settings, identity["data"], claim], job.world)
+    differences = fingerprint_changes(rank0_data, identity["data"])
+    for name, value in rank0_settings.items():
+        if settings.get(name) != value:
+            differences.append(f"{name}: {settings.get(name)}, not {value}.")
+    if differences:
         raise UsageError(
-            f"Rank {dist.get_rank()} differs from rank 0. {' '.join(found)} "
+            f"Rank {dist.get_rank()} differs from rank 0. {' '.join(differences)} "
             "Give every node the same command and the same files."
         )
     deadline = time.monotonic() + min(job.config.timeout / 2, 60)
-    while not _is_visible(replace(first[2], folder=folder.path)):
+    while not _is_visible(replace(rank0_claim, folder=folder.path)):
         if time.monotonic() > deadline:
             raise UsageError(
                 f"Rank {dist.get_rank()} can't see rank 0's files in {folder.path}. "
@@ -179,8 +187,8 @@ def _write_model(job: Job, engine: gradloom.Engine, folder: RunFolder, report: N
     config = job.config
     adapter = bool(config.lora_rank) and not config.lora_merge
     # What was put there during the run must neither be lost nor cost the run its result.
-    mine = free_destination(folder.model) if engine.rank == 0 else folder.model
-    path = engine.broadcast_object(mine, "the model's folder")
+    destination = free_destination(folder.model) if engine.rank == 0 else folder.model
+    path = engine.broadcast_object(destination, "the model's folder")
     with quiet_transformers():
         engine.export(
             path,
@@ -207,7 +215,7 @@ def _sample_prompt(job: Job) -> list[int]:
 
 
 def _sample(job: Job, engine: gradloom.Engine) -> str:
-    """Collective. Sharded weights stay sharded, so all ranks must draw the same tokens and stop together."""
+    """Generates a text. Weights stay sharded, so all ranks must draw the same tokens and stop together."""
 
     def rank0_scores(_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         return engine.broadcast_object(scores.cpu(), "the sample's scores").to(scores.device)

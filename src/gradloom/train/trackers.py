@@ -103,7 +103,8 @@ class Trackers:
     """`done` is the step that the run goes on from."""
 
     def __init__(self, config: TrainConfig, folder: RunFolder, done: int, say: Callable[[str], None]) -> None:
-        self._say, self._open = say, dict[str, Tracker]()
+        self._say = say
+        self._open = dict[str, Tracker]()
         ids: dict[str, str] = {}
         with suppress(OSError, ValueError, KeyError):
             ids = json.loads(folder.trackers.read_bytes())["run_ids"] if done else {}

@@ -17,9 +17,11 @@ _DECODER = json.JSONDecoder(strict=False)  # A raw tab inside a string is unambi
 
 def read_json(stream: IO[str], name: str, lines_expected: bool) -> Iterator[tuple[int, Any]]:
     """The content decides between one record a line and free layout: suffixes often say the other."""
-    number, head = 1, stream.readline(_BLOCK)
+    number = 1
+    head = stream.readline(_BLOCK)
     while head and _BLANK.fullmatch(head):
-        number, head = number + head.endswith("\n"), stream.readline(_BLOCK)
+        number = number + head.endswith("\n")
+        head = stream.readline(_BLOCK)
     opening = head.lstrip("\ufeff \t")
     whole = _parse_line(head)
     if opening.startswith("["):
@@ -66,7 +68,8 @@ def _describe(error: Exception) -> str:
         return TOO_DEEP
     if not isinstance(error, json.JSONDecodeError):
         return f"not valid JSON ({error})."
-    before, after = error.doc[max(0, error.pos - 40) : error.pos], error.doc[error.pos : error.pos + 40].strip()
+    before = error.doc[max(0, error.pos - 40) : error.pos]
+    after = error.doc[error.pos : error.pos + 40].strip()
     if after.startswith("```"):
         cause = "a Markdown code fence (```). Remove it"
     elif after.startswith(("//", "/*", "#")):
@@ -86,8 +89,11 @@ class _Values:
     """The values of a file in free layout. An outermost array stands for its items."""
 
     def __init__(self, stream: IO[str], head: str, line: int, name: str) -> None:
-        self._stream, self._name = stream, name
-        self._buffer, self._at, self._line = head, 0, line
+        self._stream = stream
+        self._name = name
+        self._buffer = head
+        self._at = 0
+        self._line = line
 
     def __iter__(self) -> Iterator[tuple[int, Any]]:
         while character := self._peek():
@@ -122,7 +128,8 @@ class _Values:
         # Doubling keeps the retries of a long record linear in all.
         more = self._stream.read(min(max(_BLOCK, len(rest)), MAX_RECORD_CHARACTERS + 1 - len(rest)))
         if more:
-            self._buffer, self._at = rest + more, 0
+            self._buffer = rest + more
+            self._at = 0
         return bool(more)
 
     def _peek(self) -> str:
@@ -144,7 +151,8 @@ class _Values:
                     raise self._error(_describe(error), self._buffer.count("\n", self._at, error.pos)) from None
             except (ValueError, RecursionError) as error:
                 raise self._error(_describe(error)) from None
-        line, start = self._line, self._at
+        line = self._line
+        start = self._at
         self._advance(end)
         try:
             check_values(self._buffer, start, end)

@@ -75,7 +75,8 @@ class _Zstd(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         while not self._output:
             # Small reads bound what one call can expand to.
-            data, self._input = self._input or self._raw.read(2048), b""
+            data = self._input or self._raw.read(2048)
+            self._input = b""
             if not data:
                 if self._frame is not None:
                     raise EOFError("the last zstd frame is incomplete")
@@ -83,9 +84,11 @@ class _Zstd(io.RawIOBase):
             self._frame = self._frame or self._codec.decompressobj()
             self._output = memoryview(self._frame.decompress(data))
             if self._frame.eof:
-                self._input, self._frame = self._frame.unused_data, None
+                self._input = self._frame.unused_data
+                self._frame = None
         count = min(len(buffer), len(self._output))
-        buffer[:count], self._output = self._output[:count], self._output[count:]
+        buffer[:count] = self._output[:count]
+        self._output = self._output[count:]
         return count
 
 
@@ -123,7 +126,9 @@ def bounded_lines(stream: IO[str]) -> Iterator[str | None]:
 
 def text_blocks(stream: IO[str], name: str) -> Iterator[str]:
     """A text file in blocks, without blank lines at either end, and ending in one newline unless it is empty."""
-    line, blank, started = 1, "", False
+    line = 1
+    blank = ""
+    started = False
     while block := stream.read(_BLOCK):
         if not block.isascii() and (bad := _SURROGATE.search(block)):
             line += block.count("\n", 0, bad.start())

@@ -112,7 +112,9 @@ class _Feed:
     """Lines for the csv module, which keeps those of the current row, so that reading can go back to its second."""
 
     def __init__(self, lines: Iterator[str], header: _Header, name: str) -> None:
-        self._lines, self._delimiter, self._name = lines, header.delimiter, name
+        self._lines = lines
+        self._delimiter = header.delimiter
+        self._name = name
         self._again: deque[str] = deque()
         self._rereads_left = _HEADER_WITHIN_CHARACTERS
         self._characters = self._separators = 0
@@ -149,7 +151,9 @@ class _Feed:
             if self._rereads_left < 0:
                 raise self._error("row after row opens a double quote that is never closed. Check the file's quoting.")
         self.number += 1 if after_one_line else len(self.taken)
-        self.taken, self._characters, self._separators = [], 0, 0
+        self.taken = []
+        self._characters = 0
+        self._separators = 0
 
     def _error(self, problem: str) -> UsageError:
         return UsageError(f"{self._name}, line {self.number}: {problem}")
