@@ -14,7 +14,7 @@ from tests.data.helpers import byte_tokens, chat, stream, write_jsonl
 
 BUILDER = """
 import sys, time
-from gradloom.data.cache import Cache
+from gradloom.data.cache import TokenCache
 
 def build(folder):
     (folder / "values").write_text("half")
@@ -23,7 +23,7 @@ def build(folder):
     (folder / "values").write_text("whole")
     return {"by": "the other process"}
 
-Cache(sys.argv[1]).entry("test", 1, build)
+TokenCache(sys.argv[1]).entry("test", 1, build)
 """
 
 

@@ -180,8 +180,8 @@ import resource, sys
 import pyarrow.parquet, zstandard
 from pathlib import Path
 from gradloom.core.errors import UsageError
-from gradloom.data.config import DataConfig
 from gradloom.data.readers.documents import read_documents
+from gradloom.data.records import Fields
 from gradloom.data.sources import find_sources
 
 used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
@@ -189,7 +189,8 @@ resource.setrlimit(resource.RLIMIT_AS, (used + (1 << 30),) * 2)
 for file in find_sources([sys.argv[1]], "--data")[0].files:
     try:
         with file.path.open("rb") as raw:
-            outcome = next(bad for _, bad in read_documents(raw, file, DataConfig()) if isinstance(bad, Exception))
+            documents = read_documents(raw, file, Fields(None), None)
+            outcome = next(bad for _, bad in documents if isinstance(bad, Exception))
     except UsageError as error:
         outcome = error
     print(file.path.name, outcome)

@@ -8,7 +8,7 @@ from gradloom.audit.verify.plain import without_dropout
 from gradloom.cli.main import main
 from gradloom.data import byte_tokenizer
 from gradloom.testing import assert_gradients_equal
-from tests.checkpoint.architectures import CannotShrink, causal_kinds, tiny_model
+from tests.checkpoint.architectures import causal_kinds, tiny_model
 from tests.data.helpers import chat, write_jsonl
 from tests.train.support import plain_chat_gradients
 
@@ -22,26 +22,27 @@ REFUSED = {
     **dict.fromkeys(("emu3", "mllama"), "_text_model model"),
     "git": "needs one row of logits for each token",
 }
+# These have no oracle: `tiny_model` can't shrink them, or what it makes doesn't run in plain PyTorch.
+UNTESTED = {
+    *("blt", "cohere_compass_text", "dory", "dots3_note", "dots3_note_text", "gemma3n", "gemma4_assistant"),
+    *("gemma4_unified_assistant", "kolibri1_1", "musicgen", "musicgen_melody", "qwen4_exp", "qwen4_exp_text", "zamba"),
+    *("bailing_hybrid", "kimi_linear", "mimo_v2_flash", "reformer", "xmod", "zamba2"),
+}
+KINDS = [kind for kind in causal_kinds() if kind not in UNTESTED]
 
 
 @pytest.mark.parametrize(
-    "kind", [pytest.param(kind, marks=() if kind in QUICK else pytest.mark.slow) for kind in causal_kinds()]
+    "kind", [pytest.param(kind, marks=() if kind in QUICK else pytest.mark.slow) for kind in KINDS]
 )
 def test_every_architecture_is_right_or_refused(kind, tmp_path, capsys):
     changes = dict(CHANGES.get(kind, {}))
     if kind in MODEL_FOR_MASKED_LM_MAPPING_NAMES or kind == "bert-generation":
         changes["is_decoder"] = True
-    try:
-        model = tiny_model(kind, **changes)
-    except CannotShrink as error:
-        pytest.skip(str(error))
+    model = tiny_model(kind, **changes)
     for name, param in model.named_parameters():
         if name.endswith("q_norm.weight"):  # Gemma 4 scales no scores, and so sharp a softmax magnifies rounding.
             param.data /= 8
-    try:
-        _, gradients = plain_chat_gradients(without_dropout(model), CHATS)
-    except Exception as error:
-        pytest.skip(f"its tiny model doesn't run in plain PyTorch: {error!r}")
+    _, gradients = plain_chat_gradients(without_dropout(model), CHATS)
     model.save_pretrained(tmp_path / "start")
     byte_tokenizer().save_pretrained(tmp_path / "start")
     paths = {"model": "start", "data": write_jsonl(tmp_path / "chats.jsonl", CHATS), "out": "run", "cache-dir": "cache"}
