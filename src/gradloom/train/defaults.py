@@ -14,10 +14,7 @@ from gradloom.data.report import counted
 from gradloom.data.shards import BUILT_IN_DATA
 from gradloom.data.sources import abridged
 from gradloom.engine.options import traces_whole_blocks
-from gradloom.hf.loading import (
-    ModelSource,
-    position_limit,
-)
+from gradloom.hf.loading import ModelSource, position_limit
 from gradloom.kernels.runtime import require as require_kernels
 from gradloom.launch.environment import torchrun_world_size, under_torchrun
 from gradloom.launch.rendezvous import visible_gpus

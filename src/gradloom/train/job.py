@@ -16,11 +16,7 @@ from gradloom.data import byte_tokenizer, fingerprint, prepare
 from gradloom.data.config import DataConfig
 from gradloom.data.dataset import Dataset
 from gradloom.fp8 import choice
-from gradloom.hf.loading import (
-    ModelSource,
-    position_limit,
-    quiet_transformers,
-)
+from gradloom.hf.loading import ModelSource, position_limit, quiet_transformers
 from gradloom.launch.environment import is_main_process
 from gradloom.launch.ranks import run_on_ranks
 from gradloom.launch.rendezvous import World

@@ -14,13 +14,7 @@ from gradloom.expert_parallel.apply import spreadable_layers
 from gradloom.expert_parallel.balancing import check_method, find_bias
 from gradloom.expert_parallel.layers import find_layers
 from gradloom.hf.assembly import Lora, assemble
-from gradloom.hf.loading import (
-    Build,
-    ModelSource,
-    find_model,
-    load_tokenizer,
-    tokenizer_of,
-)
+from gradloom.hf.loading import Build, ModelSource, find_model, load_tokenizer, tokenizer_of
 from gradloom.hf.stored import StoredWeights
 from gradloom.hf.vocabulary import fit_tokenizer
 from gradloom.loss.mtp import MTP_FILE

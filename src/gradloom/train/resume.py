@@ -1,6 +1,7 @@
 """What a checkpoint records of its run, and going on from the newest intact one."""
 
 import json
+import shlex
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
@@ -99,7 +100,8 @@ def _check_own(path: Path, extra: dict[str, Any], identity: dict[str, Any], conf
     if changes and not goes_on_in_place(config.out, config.continue_from):
         raise UsageError(
             f"{path} belongs to a run with another data set:{_listed(changes)}\nUndo the change to resume, add "
-            f"--continue-from {config.out} to go on with this data, or name another --out to start a new run."
+            f"--continue-from {shlex.quote(str(config.out))} to go on with this data, "
+            "or name another --out to start a new run."
         )
     if extra["step"] > identity["settings"]["steps"]:
         raise UsageError(

@@ -5,6 +5,7 @@ import contextlib
 import hashlib
 import json
 import os
+import shlex
 import signal
 import time
 from dataclasses import fields, replace
@@ -103,7 +104,7 @@ def train_rank(job: Job, identity: dict[str, Any]) -> int:
         if stopped_by:
             report.say(
                 f"Stopped by {signal.Signals(stopped_by).name} after step {position.step}, with a checkpoint. "
-                f"To go on, run the same command with --out {config.out}."
+                f"To go on, run the same command with --out {shlex.quote(str(config.out))}."
             )
         else:
             _write_model(job, engine, folder, report)
