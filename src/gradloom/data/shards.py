@@ -2,20 +2,21 @@
 
 import hashlib
 import json
+import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from gradloom.core.errors import UsageError
+from gradloom.core.errors import UsageError, printable
 from gradloom.data.build import tokenise_files
-from gradloom.data.cache import Cache, Entry, digest_of
+from gradloom.data.cache import CacheEntry, TokenCache, digest_of
 from gradloom.data.config import DataConfig
 from gradloom.data.encode import Encoder
 from gradloom.data.megatron import IndexedDataset
-from gradloom.data.progress import Progress
 from gradloom.data.records import Fields
 from gradloom.data.sources import DataFile, abridged
 
@@ -24,14 +25,63 @@ BUILT_IN_DATA = "Python's help text"
 _ALONE_BYTES = 16 << 20
 _SHARED_BYTES = 64 << 20
 _SETTLED_NS = 2_000_000_000  # A file this fresh could change again within its clock's tick.
+_QUIET_SECONDS = 0.5
+_LINE_SECONDS = 10.0
+
+
+class Progress:
+    def __init__(self, enabled: bool) -> None:
+        self._enabled = enabled
+
+    def say(self, text: str) -> None:
+        if self._enabled:
+            print(printable(text), file=sys.stderr, flush=True)
+
+    @contextmanager
+    def task(self, label: str, total_bytes: int) -> Iterator[Callable[[int], None]]:
+        """Yields a function to call with the bytes done so far."""
+        from rich import progress
+        from rich.console import Console
+
+        console = Console(stderr=True)
+        bar = progress.Progress(
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(),
+            progress.DownloadColumn(),
+            progress.TransferSpeedColumn(),
+            progress.TimeRemainingColumn(),
+            console=console,
+            transient=True,
+            refresh_per_second=4,
+        )
+        row = bar.add_task(printable(label), total=total_bytes)
+        started = said = time.monotonic()
+
+        def update(done: int) -> None:
+            nonlocal said
+            now = time.monotonic()
+            if not self._enabled or now - started < _QUIET_SECONDS:
+                return
+            if console.is_terminal:
+                bar.start()
+                bar.update(row, completed=done)
+            elif now - said >= _LINE_SECONDS:
+                said = now
+                self.say(f"{label}: {done / max(total_bytes, 1):.0%} of {total_bytes / 1e6:,.0f} MB")
+
+        try:
+            yield update
+        finally:
+            if bar.live.is_started:
+                bar.stop()
 
 
 @dataclass(frozen=True)
-class Shard:
+class TokenFiles:
     files: Sequence[DataFile]
     contents: Sequence[str]
     """A digest of each file."""
-    entry: Entry
+    entry: CacheEntry
 
     @property
     def text_path(self) -> Path:
@@ -39,12 +89,14 @@ class Shard:
         return first.paths[1].absolute() if first.format == "megatron" else self.entry.folder / "text.bin"
 
 
-class Shards:
+class TokenStore:
     def __init__(self, config: DataConfig, tokenizer: Any, progress: Progress, timeout: float, version: int) -> None:
-        self._config, self._progress, self._version = config, progress, version
+        self._config = config
+        self._progress = progress
+        self._version = version
         self._encoder = Encoder(tokenizer)
         waiting = partial(progress.say, "Waiting for another process to prepare the data.")
-        self.cache = Cache(config.cache_dir, waiting, timeout)
+        self.cache = TokenCache(config.cache_dir, waiting, timeout)
 
     @cached_property
     def reading(self) -> dict[str, Any]:
@@ -56,7 +108,7 @@ class Shards:
             "data_encoding": self._config.data_encoding,
         }
 
-    def load(self, files: Sequence[DataFile]) -> list[Shard]:
+    def load(self, files: Sequence[DataFile]) -> list[TokenFiles]:
         return [self._scan(g[0]) if g[0].format == "megatron" else self._tokenise(g) for g in _groups(files)]
 
     def built_in(self) -> DataFile:
@@ -70,7 +122,7 @@ class Shards:
 
         return DataFile(self.cache.entry("help", text, write).folder / "topics.jsonl", "jsonl", BUILT_IN_DATA)
 
-    def _tokenise(self, files: Sequence[DataFile]) -> Shard:
+    def _tokenise(self, files: Sequence[DataFile]) -> TokenFiles:
         marks = _marks(files)
         if _settled(files):
             contents = self.cache.entry("digests", marks, lambda _: {"of": self._digests(files)}).meta["of"]
@@ -86,9 +138,9 @@ class Shards:
 
         settings = [self.reading, self._config.skip_bad_records, self._config.template_date, self._version]
         key = [contents, [file.format for file in files], settings]
-        return Shard(files, contents, self.cache.entry("tokens", key, build))
+        return TokenFiles(files, contents, self.cache.entry("tokens", key, build))
 
-    def _scan(self, file: DataFile) -> Shard:
+    def _scan(self, file: DataFile) -> TokenFiles:
         marks = _marks([file])
 
         def scan(_: Path | None = None) -> dict[str, Any]:
@@ -97,11 +149,12 @@ class Shards:
             _check_unchanged([file], marks)
             return meta
 
-        entry = self.cache.entry("megatron", marks, scan) if _settled([file]) else Entry(file.path.parent, scan())
-        return Shard([file], [entry.meta["digest"]], entry)
+        entry = self.cache.entry("megatron", marks, scan) if _settled([file]) else CacheEntry(file.path.parent, scan())
+        return TokenFiles([file], [entry.meta["digest"]], entry)
 
     def _digests(self, files: Sequence[DataFile]) -> list[str]:
-        digests, done = [], 0
+        digests = []
+        done = 0
         with self._progress.task(f"Reading {_label(files)}", sum(file.size for file in files)) as update:
             for file in files:
                 digest = hashlib.sha256()
@@ -123,7 +176,8 @@ def _groups(files: Sequence[DataFile]) -> Iterator[list[DataFile]]:
         small.append(file)
         if (size := size + file.size) >= _SHARED_BYTES:
             yield small
-            small, size = [], 0
+            small = []
+            size = 0
     if small:
         yield small
 

@@ -1,4 +1,4 @@
-"""A chat template, and what it shows of itself when it is rendered with stand-ins for the messages."""
+"""A chat template, and what it shows of itself when it is rendered with placeholders for the messages."""
 
 import inspect
 import json
@@ -14,7 +14,8 @@ from gradloom.data.limits import BadRecord
 from gradloom.data.messages import REASONING_FIELDS, Message, function_of
 from gradloom.data.records import Conversation
 
-ANSWER, QUESTION = "GRADLOOMxANSWERxHERE", "GRADLOOMxQUESTIONxHERE"
+ANSWER = "GRADLOOMxANSWERxHERE"
+QUESTION = "GRADLOOMxQUESTIONxHERE"
 _ID_LENGTH = 9  # Mistral's templates take no other.
 
 
@@ -32,7 +33,8 @@ class Ending(NamedTuple):
 
 class Template:
     def __init__(self, source: str, encoder: Encoder, day: str) -> None:
-        self.source, self.encoder = source, encoder
+        self.source = source
+        self.encoder = encoder
         self._tokenizer = encoder.tokenizer
         # transformers turns a function that is passed as a variable into a text, so the clock is set in the source.
         self._program = _with_date(source, day)
@@ -102,7 +104,7 @@ class Template:
 
     def _find_ending(self, conversation: Conversation) -> Ending:
         head = conversation.messages[: conversation.scored[0]]
-        _, found, tail = self.render(conversation, [*head, answer_stand_in()]).rpartition(ANSWER)
+        _, found, tail = self.render(conversation, [*head, placeholder_answer()]).rpartition(ANSWER)
         if not found:
             raise BadRecord(f"the chat template leaves out message {len(head) + 1}, which is the assistant's.")
         marks = list(self._any_mark.finditer(tail))
@@ -124,7 +126,7 @@ class Template:
         if role not in self._openers:
             head = conversation.messages[: conversation.scored[0]]
             try:
-                text = self.render(conversation, [*head, answer_stand_in(), {"role": role, "content": QUESTION}])
+                text = self.render(conversation, [*head, placeholder_answer(), {"role": role, "content": QUESTION}])
             except Exception:  # The template refuses such a message here, so none follows in use either.
                 text = ""
             gap = text.rpartition(ANSWER)[2].rpartition(QUESTION)[0]
@@ -152,7 +154,7 @@ class Template:
         return message
 
 
-def answer_stand_in() -> Message:
+def placeholder_answer() -> Message:
     return {"role": "assistant", "content": ANSWER}
 
 
@@ -190,13 +192,15 @@ def _wrap_calls(message: Message, as_text: bool) -> Message:
 
 def _number_calls(messages: list[Message]) -> list[Message]:
     """Gives each call an id of nine characters, and each result that of its call: by its old id, or else in order."""
-    numbered, count = [], 0
+    numbered = []
+    count = 0
     waiting: list[tuple[Any, str]] = []
     for message in messages:
         if "tool_calls" in message:
             old = [call.get("id") for call in message["tool_calls"]]
             new = [i if len(str(i)) == _ID_LENGTH else f"call{count + n:05d}" for n, i in enumerate(old)]
-            waiting, count = list(zip(old, map(str, new), strict=True)), count + len(old)
+            waiting = list(zip(old, map(str, new), strict=True))
+            count = count + len(old)
             calls = [{**call, "id": i} for call, (_, i) in zip(message["tool_calls"], waiting, strict=True)]
             message = {**message, "tool_calls": calls}
         elif message["role"] == "tool" and waiting:
