@@ -8,8 +8,8 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from gradloom.checkpoint.export.export import export_checkpoint
 from gradloom.data import byte_tokenizer
+from gradloom.hf.export.export import export_checkpoint
 from gradloom.hf.lora import add_lora
 from gradloom.train.job import prepare_job
 from gradloom.train.run import train

@@ -5,10 +5,10 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
-from gradloom.checkpoint.export.saved import SavedModel
 from gradloom.checkpoint.folders import list_checkpoints, local_folder, newest_checkpoint
 from gradloom.checkpoint.reader import read_extra
 from gradloom.core.errors import DamagedCheckpoint, UsageError
+from gradloom.hf.export.saved import SavedModel
 from gradloom.hf.loading import Build
 from gradloom.train.config import OptimizerOptions
 from gradloom.train.folder import RunFolder

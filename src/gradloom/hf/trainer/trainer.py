@@ -18,7 +18,7 @@ from gradloom.engine.engine import Engine
 from gradloom.hf.towers import towers
 from gradloom.hf.trainer.accelerator import EngineAccelerator
 from gradloom.hf.trainer.refusals import check_arguments, check_model, check_second_model, is_trl
-from gradloom.hf.trainer.storage import Storage
+from gradloom.hf.trainer.storage import TrainerStorage
 from gradloom.loss.causal_lm import causal_lm_loss
 from gradloom.loss.mtp import find_mtp
 from gradloom.loss.own import without_logits
@@ -33,7 +33,7 @@ _FOR_FROZEN = ("dtype", "group", "device", "timeout", "prefetch_mib", "compile",
 _FP8 = ("fp8", "fp8_include", "fp8_exclude")
 
 
-class EngineTrainer(Storage):
+class EngineTrainer(TrainerStorage):
     _gradloom_class: Any
     _gradloom_layout: Layout
     _gradloom_options: dict[str, Any]
@@ -50,15 +50,19 @@ class EngineTrainer(Storage):
         """The engine moves only this rank's part."""
 
     def _options(self) -> dict[str, Any]:
-        args, given = self.args, self._gradloom_options
+        """Returns the options of `parallelize`: those that the TrainingArguments imply, and then the user's own."""
+        args = self.args
         options = {"device": args.device, "timeout": float(args.ddp_timeout), "cuda_graph": False}
-        options |= {"dtype": torch.bfloat16} if args.bf16 else {}
-        options |= {"broadcast_buffers": False} if args.ddp_broadcast_buffers is False else {}
-        options |= {"compile": True} if args.torch_compile else {}
-        return options | {name: value for name, value in given.items() if name != "cuda_graph"}
+        if args.bf16:
+            options["dtype"] = torch.bfloat16
+        if args.ddp_broadcast_buffers is False:
+            options["broadcast_buffers"] = False
+        if args.torch_compile:
+            options["compile"] = True
+        return options | {name: value for name, value in self._gradloom_options.items() if name != "cuda_graph"}
 
     def _start_engine(self) -> Engine:
-        """Once for each model: `model_init` makes a new one for every run."""
+        """Returns the model's engine, starting it if need be. `model_init` makes a new model for every run."""
         if (engine := vars(self).get("engine")) is not None and engine.model is self.model:
             return engine
         if engine is not None:

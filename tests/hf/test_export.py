@@ -12,10 +12,10 @@ from safetensors.torch import load_file, load_model
 from torch import nn
 
 import gradloom
-from gradloom.checkpoint.export.export import export_checkpoint
-from gradloom.checkpoint.lazy import open_weights
 from gradloom.cli.main import main
 from gradloom.core.errors import GradloomError, UsageError
+from gradloom.hf.export.export import export_checkpoint
+from gradloom.hf.lazy import open_weights
 from gradloom.testing import hostile
 from tests.checkpoint.common import Net, assert_same, batch, files, llama, llama_loss, setup, train
 
@@ -92,7 +92,7 @@ def test_export_from_gpus(gpu_ranks, tmp_path):
 
 @pytest.mark.parametrize("kind", ["gpt2", "mixtral"])
 def test_models_whose_published_files_have_other_names(tmp_path, kind):
-    from tests.checkpoint.test_sources import hugging_face
+    from tests.hf.test_sources import hugging_face
 
     engine, _ = setup(hugging_face(kind, "cpu"))
     engine.export(tmp_path)
@@ -139,7 +139,7 @@ def test_a_plain_module_with_a_side_file(tmp_path):
 def with_lora(case, inject=False):
     import peft
 
-    from tests.checkpoint.test_sources import hugging_face
+    from tests.hf.test_sources import hugging_face
 
     base = hugging_face("gpt2", "cpu") if case == "conv1d" else llama()
     options = {
@@ -278,7 +278,7 @@ def test_the_command_never_holds_the_model(tmp_path, kind):
     script = """
 import re, sys, pathlib
 import gradloom
-from gradloom.checkpoint.export.export import export_checkpoint
+from gradloom.hf.export.export import export_checkpoint
 peak = lambda: int(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
 before = peak()
 export_checkpoint(*sys.argv[1:])
