@@ -1,4 +1,4 @@
-"""Runs at the start of every process on the null driver, and patches two modules as they are imported."""
+"""Runs at the start of every process on the null driver, and patches a few modules as they are imported."""
 
 import itertools
 import sys
@@ -17,7 +17,16 @@ def _stand_in_for_cudnn(module):
     cudnn_stand_in.install(module)
 
 
-_PATCHES = {"transformers.generation.utils": _stop_by_a_count, "gradloom.attention.torch_ops": _stand_in_for_cudnn}
+def _keep_varlen_on_flash(module):
+    """The benchmarks' peer calls torch's `varlen_attn`, which newer versions give to cuDNN."""
+    module._should_use_cudnn = lambda device_index: False
+
+
+_PATCHES = {
+    "transformers.generation.utils": _stop_by_a_count,
+    "gradloom.attention.torch_ops": _stand_in_for_cudnn,
+    "torch.nn.attention.varlen": _keep_varlen_on_flash,
+}
 
 
 class _Loader(SourceFileLoader):
