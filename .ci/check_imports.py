@@ -23,7 +23,7 @@ ORDER = [
     ["loss"],
     ["hf/trainer"],
     ["audit"],
-    ["data"],
+    ["data", "launch"],
     ["train"],
     ["planner", "testing"],
     ["doctor"],

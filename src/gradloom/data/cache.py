@@ -11,22 +11,27 @@ import hashlib
 import json
 import os
 import shutil
+import socket
+import threading
 import uuid
 import zlib
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import Any
 
-from gradloom.core.errors import UsageError
+from filelock import FileLock, Timeout
+
+from gradloom.core.errors import RankError, UsageError
 from gradloom.core.files import sync
-from gradloom.data.lock import locked
 
 VERSION = 3  # Raise it when the files, or the tokens that some input gives, change.
 _META = "entry"
 # Backup programs pass over a folder that has this tag, and so does --data.
 _TAG = "Signature: 8a477f597d28d172789f06886806bc55\n"
+_BEAT_SECONDS = 0.5
 
 
 def digest_of(value: Any) -> str:
@@ -34,18 +39,19 @@ def digest_of(value: Any) -> str:
 
 
 @dataclass(frozen=True)
-class Entry:
+class CacheEntry:
     folder: Path
     meta: dict[str, Any]
 
 
-class Cache:
+class TokenCache:
     def __init__(self, folder: str | None, on_wait: Callable[[], None] = lambda: None, timeout: float = 600.0) -> None:
         default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "gradloom")
         self.root = Path(folder or default).expanduser().absolute() / f"data-v{VERSION}-{os.getuid()}"
-        self._on_wait, self._timeout = on_wait, timeout
+        self._on_wait = on_wait
+        self._timeout = timeout
 
-    def entry(self, kind: str, key: Any, build: Callable[[Path], dict[str, Any]]) -> Entry:
+    def entry(self, kind: str, key: Any, build: Callable[[Path], dict[str, Any]]) -> CacheEntry:
         """The entry for `key`. If there is none, `build` fills an empty folder and returns what to note about it."""
         folder = self.root / f"{kind}-{digest_of(key)}"
         if (found := _read(folder)) is not None:
@@ -62,7 +68,7 @@ class Cache:
                 "Make room there, or choose another folder with --cache-dir."
             ) from None
 
-    def _build(self, folder: Path, build: Callable[[Path], dict[str, Any]]) -> Entry:
+    def _build(self, folder: Path, build: Callable[[Path], dict[str, Any]]) -> CacheEntry:
         for stale in [folder, *self.root.glob(f"{folder.name}.partial-*")]:
             shutil.rmtree(stale, ignore_errors=True)
         scratch = self.root / f"{folder.name}.partial-{uuid.uuid4().hex[:8]}"
@@ -78,24 +84,77 @@ class Cache:
             scratch.rename(folder)
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
-        return Entry(folder, meta)
+        return CacheEntry(folder, meta)
 
 
 def _checksum(path: Path) -> list[int]:
     size = checksum = 0
     with path.open("rb") as file:
         while block := file.read(1 << 20):
-            size, checksum = size + len(block), zlib.crc32(block, checksum)
+            size = size + len(block)
+            checksum = zlib.crc32(block, checksum)
     return [size, checksum]
 
 
-def _read(folder: Path) -> Entry | None:
+def _read(folder: Path) -> CacheEntry | None:
     """None also for an entry that is damaged in any way, which is then built again."""
     try:
         stored = json.loads((folder / _META).read_bytes())
-        files, meta = stored["files"], stored["meta"]
+        files = stored["files"]
+        meta = stored["meta"]
         if stored["digest"] == digest_of([files, meta]) and all(_checksum(folder / n) == files[n] for n in files):
-            return Entry(folder, meta)
+            return CacheEntry(folder, meta)
     except (OSError, ValueError, KeyError, TypeError):
         pass
     return None
+
+
+@contextmanager
+def locked(folder: Path, timeout: float, on_wait: Callable[[], None]) -> Iterator[None]:
+    lock = FileLock(f"{folder}.lock")
+    pulse = Path(f"{folder}.alive")
+    done = threading.Event()
+    _acquire(lock, pulse, timeout, on_wait)
+    beating = threading.Thread(target=_beat, args=(pulse, done), daemon=True)
+    beating.start()
+    try:
+        yield
+    finally:
+        done.set()
+        beating.join()
+        with suppress(OSError):
+            pulse.unlink()
+        lock.release()
+
+
+def _beat(pulse: Path, done: threading.Event) -> None:
+    rank = f"rank {os.environ['RANK']}, " if "RANK" in os.environ else ""
+    holder = f"{rank}process {os.getpid()} on {socket.gethostname()}"
+    for number in count():
+        with suppress(OSError):
+            pulse.write_text(f"{holder}\n{number}")
+        if done.wait(_BEAT_SECONDS):
+            return
+
+
+def _acquire(lock: FileLock, pulse: Path, timeout: float, on_wait: Callable[[], None]) -> None:
+    last = ""
+    quiet = 0.0
+    period = 2 * _BEAT_SECONDS
+    for attempt in count():
+        with suppress(Timeout):
+            lock.acquire(timeout=period)
+            return
+        if attempt == 0:
+            on_wait()
+        quiet += period
+        with suppress(OSError):
+            if (beat := pulse.read_text(errors="replace")) not in ("", last):
+                last = beat
+                quiet = 0.0
+        if quiet >= timeout:
+            holder = last.partition("\n")[0] or "another process"
+            raise RankError(
+                f"No sign of life for {timeout:g} s from {holder}, which is preparing the data in {pulse.parent}. "
+                "End that process, or choose another --cache-dir."
+            )

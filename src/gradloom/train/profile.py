@@ -1,19 +1,28 @@
-"""`--profile`: each rank's trace of a few steady steps."""
+"""`--profile`: each rank's trace of a few steady steps, and the picture of when a pipeline's stages worked."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from torch import profiler
 
 import gradloom
 from gradloom.core.clock import Mark
+from gradloom.pipeline.apply import Timed
+from gradloom.pipeline.schedules import Action
 from gradloom.train.folder import RunFolder, writing
-from gradloom.train.timeline import Bar, bars, draw_timeline, idle_share
 
 _WARM_UP_STEPS = 4
 """Compiling, learning the order of the units and capturing a graph are over by then."""
 _TRACED_STEPS = 3
+_KINDS = {"F": ("forward", "#1f77b4"), "B": ("backward", "#2ca02c"), "W": ("weight gradients", "#ff7f0e")}
+
+
+class Bar(NamedTuple):
+    action: Action
+    start: float
+    end: float
 
 
 class Profile:
@@ -22,9 +31,12 @@ class Profile:
     ) -> None:
         last = min(config.steps, done + _WARM_UP_STEPS + _TRACED_STEPS)
         self._steps = range(max(done, last - _TRACED_STEPS) + 1, last + 1) if config.profile else range(0)
-        self._kinds = [profiler.ProfilerActivity.CPU] + [profiler.ProfilerActivity.CUDA] * (config.device == "cuda")
+        self._activities = [profiler.ProfilerActivity.CPU]
+        if config.device == "cuda":
+            self._activities.append(profiler.ProfilerActivity.CUDA)
         self._file = folder.path / "profile" / f"rank_{engine.rank}.json"
-        self._say, self._engine = say, engine
+        self._say = say
+        self._engine = engine
         self._running: Any = None
 
     @contextmanager
@@ -33,9 +45,10 @@ class Profile:
             yield
             return
         if self._running is None:
-            self._running = profiler.profile(activities=self._kinds, record_shapes=True, acc_events=True)
+            self._running = profiler.profile(activities=self._activities, record_shapes=True, acc_events=True)
             self._running.start()
-        pipeline, origin = self._engine.pipeline if self.has_written(step) else None, Mark(self._engine.device)
+        pipeline = self._engine.pipeline if self.has_written(step) else None
+        origin = Mark(self._engine.device)
         if pipeline is not None:
             pipeline.timeline = []
         with profiler.record_function(f"step {step}"):
@@ -43,14 +56,15 @@ class Profile:
         if self.has_written(step):
             self.finish()
         if pipeline is not None and pipeline.timeline is not None:
-            mine, pipeline.timeline = bars(pipeline.timeline, origin), None
+            mine = bars(pipeline.timeline, origin)
+            pipeline.timeline = None
             self._draw({pipeline.stage: mine}, f"Step {step}: {pipeline.plan}")
 
     def _draw(self, mine: dict[int, list[Bar]], title: str) -> None:
-        """That of the first pipeline. The stages begin a step together, since the last one ended in a collective."""
+        """Draws the first pipeline. Its stages begin a step together, since the last one ended in a collective."""
         stages = list(self._engine.all_reduce_object(mine, lambda a, b: b | a, "the stages' timeline").items())
         if self._engine.rank == 0:
-            rows = [found for _, found in sorted(stages)]
+            rows = [stage_bars for _, stage_bars in sorted(stages)]
             draw_timeline(rows, title, picture := self._file.with_name("pipeline.png"))
             self._say(f"The stages idled for {idle_share(rows):.0%} of a step's passes. {picture} shows when.")
 
@@ -66,3 +80,45 @@ class Profile:
             self._running.export_chrome_trace(str(self._file))
         self._running = None
         self._say(f"Wrote each rank's trace to {self._file.parent}. Perfetto and chrome://tracing open them.")
+
+
+def bars(timeline: list[Timed], origin: Mark) -> list[Bar]:
+    """The actions with their times in seconds since `origin`. Waits for the device."""
+    for timed in timeline[-1:]:
+        timed.end.wait()
+    return [Bar(action, start.seconds_since(origin), end.seconds_since(origin)) for action, start, end in timeline]
+
+
+def idle_share(stages: list[list[Bar]]) -> float:
+    every = [bar for stage in stages for bar in stage]
+    length = max(bar.end for bar in every) - min(bar.start for bar in every)
+    return 1 - sum(bar.end - bar.start for bar in every) / (length * len(stages))
+
+
+def draw_timeline(stages: list[list[Bar]], title: str, picture: Path) -> None:
+    from matplotlib.figure import Figure
+    from matplotlib.patches import Patch
+
+    figure = Figure(figsize=(13, 1.4 + 0.45 * len(stages)), dpi=110, layout="constrained")
+    axes = figure.subplots()
+    length = max(bar.end for stage in stages for bar in stage)
+    for row, stage in enumerate(stages):
+        first = min(bar.action.chunk for bar in stage)
+        for action, start, end in stage:
+            colour = _KINDS[action.kind][1]
+            alpha = 1.0 if action.chunk == first else 0.55
+            axes.barh(
+                row, 1e3 * (end - start), left=1e3 * start, edgecolor="white", linewidth=0.5, color=colour, alpha=alpha
+            )
+            if end - start > length / 100:
+                axes.text(500 * (start + end), row, str(action.microbatch), ha="center", va="center", fontsize=7)
+    kinds = {bar.action.kind for stage in stages for bar in stage}
+    handles = [Patch(color=colour, label=label) for kind, (label, colour) in _KINDS.items() if kind in kinds]
+    figure.legend(handles=handles, loc="outside upper right", ncols=len(handles), frameon=False)
+    axes.set_yticks(range(len(stages)), [f"stage {row}" for row in range(len(stages))])
+    axes.set_xlabel("ms. Numbers are micro-batches, and a stage's later chunks are paler.")
+    axes.set_title(title, loc="left")
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    with writing(picture):
+        figure.savefig(picture, format="png")
