@@ -1,11 +1,13 @@
 """Transient buffers: gathered weights, and gradients on their way to a reduction."""
 
+import gc
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from weakref import WeakValueDictionary
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from gradloom.core import torch_compat
 
@@ -26,6 +28,8 @@ class Slot:
         """A CUDA graph's replay writes to it, whoever is looking."""
         self._views: dict[Hashable, list[Tensor]] = {}
         self._own_users = torch_compat.storage_users(tensor)
+        self.known_aliases: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+        """The tensors that `outside_aliases` has seen in this memory, by id."""
 
     def assign(self, holder: object, in_graph: bool) -> None:
         self.holder, self.in_graph = holder, self.in_graph or in_graph
@@ -42,6 +46,37 @@ class Slot:
     def referenced(self) -> bool:
         """Whether a view got out: into autograd's saved tensors, a module's output, the user's hands."""
         return torch_compat.storage_users(self.tensor) > self._own_users
+
+
+def outside_aliases(params: Mapping[Slot, Sequence[Tensor]]) -> list[Tensor]:
+    """Returns the user's tensors that share memory with these slots, such as an earlier `param.data`.
+
+    `params` gives the parameters that point into each slot. A storage knows how many tensors use it, but not which.
+    Finding them takes a search of all Python objects, so the search is skipped while those that were found last time
+    account for every use.
+    """
+    slots = {torch_compat.storage_id(slot.tensor): slot for slot in params}
+    managed = {id(param) for slot in params for param in params[slot]}
+
+    def aliases(slot: Slot) -> list[Tensor]:
+        return [t for t in slot.known_aliases.values() if slots.get(torch_compat.storage_id(t)) is slot]
+
+    # Asking for the count makes one more use.
+    if any(torch_compat.storage_users(slot.tensor) > len(aliases(slot)) + len(params[slot]) + 1 for slot in params):
+        objects = gc.get_objects()
+        tensor_types = {cls for cls in set(map(type, objects)) if issubclass(cls, Tensor)}
+        for tensor in objects:
+            if type(tensor) in tensor_types and id(tensor) not in managed:
+                slot = slots.get(torch_compat.storage_id(tensor))
+                if slot is not None:
+                    slot.known_aliases[id(tensor)] = tensor
+
+    def is_users(tensor: Tensor, slot: Slot) -> bool:
+        # The engine's own tensors are views of the flat buffer, or masters, which have a class of their own.
+        is_view = tensor is slot.tensor or torch_compat.view_base(tensor) is slot.tensor
+        return type(tensor) in (Tensor, nn.Parameter) and not is_view
+
+    return [tensor for slot in params for tensor in aliases(slot) if is_users(tensor, slot)]
 
 
 class Views:

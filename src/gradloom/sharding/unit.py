@@ -193,15 +193,27 @@ def give_up(entry: ParamState) -> None:
 
 
 def reclaim(units: Iterable[Unit]) -> None:
-    """Copy assigned `.data` into the buffers, and point the parameters back there."""
+    """Copies assigned `.data` into the buffers, and points the parameters back there.
+
+    In plain PyTorch, an assignment leaves the old values to whoever still holds them, as after `backup = p.data`. Here
+    they are about to be overwritten, so such tensors first get memory of their own.
+    """
     with torch_compat.no_dispatch_modes():
-        found = [pair for unit in units for pair in unit.assigned()]
-    # All before any, since one may have been given another's memory.
-    values = [entry.param.data.clone() for entry, _ in found]
-    for (entry, view), value in zip(found, values, strict=True):
+        assigned = [(unit, entry, view) for unit in units for entry, view in unit.assigned()]
+    if not assigned:
+        return
+    # Read all before writing any, since one parameter may have been given another's memory.
+    new_values = [entry.param.data.clone() for _, entry, _ in assigned]
+    for _, entry, view in assigned:
         entry.param.data = view
-        _check_assigned(entry, value)
-        view.copy_(value)
+    with torch_compat.no_torch_function():
+        for alias in pool.outside_aliases({unit._slot: unit.params for unit, _, _ in assigned if unit._slot}):
+            if any(0 <= alias.data_ptr() - view.data_ptr() < view.nbytes for _, _, view in assigned):
+                with torch.inference_mode(alias.is_inference()):
+                    alias.data = alias.detach().clone()
+    for (_, entry, view), values in zip(assigned, new_values, strict=True):
+        _check_assigned(entry, values)
+        view.copy_(values)
 
 
 def open_groups(plans: Iterable[BucketPlan], mesh: Mesh) -> None:
