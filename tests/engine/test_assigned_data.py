@@ -10,8 +10,10 @@ import torch
 
 import gradloom
 from gradloom.testing import assert_gradients_equal, plain_gradients
+from tests.engine.refusals import refused
 from tests.engine.replay import taped
-from tests.engine.zoo import batch, build, loss_fn, on
+from tests.engine.zoo import Block, batch, build, check, loss_fn, on
+from tests.tensor_parallel.common import compiled_with
 
 
 def _train(engine, optimizer):
@@ -70,3 +72,71 @@ def test_assigning_in_every_step_leaves_other_aliases_alone_and_searches_only_on
     assert searches.call_count == 1
     assert_gradients_equal(engine.full_state_dict(), plain.state_dict())
     assert torch.equal(follower, model.embed.weight)
+
+
+class Decaying(Block):
+    def forward(self, x):
+        self.up.weight.data[0].mul_(0.5)
+        return super().forward(x)
+
+
+class Reassigning(Block):
+    def forward(self, x):
+        self.norm.weight.data = self.norm.weight.data * 0.5
+        return super().forward(x)
+
+
+class DecayingInAHook(Block):
+    def __init__(self, width):
+        super().__init__(width)
+        self.up.register_forward_pre_hook(lambda layer, _: (layer.weight.data.mul_(0.5), None)[1])
+
+
+class ClampingAfterwards(Block):
+    def forward(self, x):
+        y = super().forward(x)
+        self.norm.weight.data.clamp_(max=0.5)
+        return y
+
+
+class WithABuffer(Decaying):
+    def __init__(self, width):
+        super().__init__(width)
+        self.register_buffer("unused", torch.ones(1))
+
+
+class Untraced(Decaying):
+    forward = torch.compiler.disable(Decaying.forward)
+
+
+class Clamping(Block):
+    def forward(self, x):
+        self.norm.weight.data.clamp_(max=0.5)
+        return super().forward(x * self.norm.bias.data.new_ones(()))
+
+
+def _recomputed(layout, block, **options):
+    engine = gradloom.parallelize(build(block=block), layout, **options)
+    refused(r"blocks\.\d changes its own parameters", engine.forward_backward, loss_fn, [batch(0)])
+    engine.zero_grad()
+    return engine
+
+
+def _recomputed_eagerly(layout, recompute):
+    for block in (Decaying, Reassigning, DecayingInAHook, ClampingAfterwards):
+        _recomputed(layout, block, recompute=recompute)
+    engine = check(build(block=Clamping), layout, recompute=True)
+    with engine.gathered():
+        assert {type(param) for param in engine.model.parameters()} == {torch.nn.Parameter}
+
+
+@pytest.mark.parametrize(("name", "recompute"), [("one", "selective"), ("zero3", True), ("gtp", True)])
+def test_recompute_refuses_a_change_through_data_unless_it_is_idempotent(ranks, name, recompute):
+    on(ranks, name, _recomputed_eagerly, recompute)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("block", [Reassigning, WithABuffer, Untraced])
+def test_so_does_recompute_of_compiled_blocks(block):
+    with compiled_with("aot_eager"):
+        _recomputed(gradloom.Layout(), block, recompute=True, compile=True, device="cpu")

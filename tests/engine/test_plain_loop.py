@@ -513,3 +513,24 @@ def _captured(folder):
 
 def test_a_capture_has_the_loops_gradient(ranks, tmp_path):
     ranks.run(2, _captured, tmp_path / "dump")
+
+
+def _hooked(layout):
+    pair = Pair(layout)
+    seen = []
+    pair.model.blocks[2].up.weight.register_post_accumulate_grad_hook(lambda param: seen.append(param.grad.clone()))
+    pair.backward(0, hint=True)
+    pair.backward(1)
+    pair.check_gradients()
+    local = [
+        torch.autograd.grad(pair.loss(pair.plain, pair.engine.rank, i), pair.plain.blocks[2].up.weight)[0]
+        for i in (0, 1)
+    ]
+    torch.testing.assert_close(seen, [local[0], local[0] + local[1]])
+    refused(r"hook of blocks\.2\.up\.weight .*no_sync", pair.backward, 2)
+    pair.model.zero_grad()
+
+
+@pytest.mark.parametrize("name", ["zero0", "zero3"])
+def test_a_post_accumulate_hook_sees_the_sum_so_far_or_raises(ranks, name):
+    on(ranks, name, _hooked)

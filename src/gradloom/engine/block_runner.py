@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial, wraps
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -19,15 +19,13 @@ from gradloom.core.errors import GradloomError
 from gradloom.core.fast_paths import FastPaths
 from gradloom.engine.offloaded_inputs import OffloadedInputs
 from gradloom.engine.options import Options
-from gradloom.engine.recompute import repeatable
+from gradloom.engine.recompute import EditDetector, Recomputation, Scope
 from gradloom.fp8.apply import with_stand_ins
 from gradloom.grads.grouped import grouped_matmul
 from gradloom.grads.ledger import Sink, gradient_sink
 from gradloom.grads.linear import fused_of, merged_linear
 from gradloom.model.experts import find_experts
 from gradloom.model.patches import Patches, is_ours
-
-Scope = Callable[[], AbstractContextManager[object]]
 
 
 class BlockRunner:
@@ -76,6 +74,7 @@ class BlockRunner:
         fused = [(m, gradient_sink(m.weight)) for m in block.modules() if fused_of(m)]  # type: ignore[arg-type]
 
         hooks = [table for inner in block.modules() if inner is not block for table in torch_compat.hook_tables(inner)]
+        edits = EditDetector(block)
 
         @wraps(plain)
         def forward(*args: Any, **kwargs: Any) -> Any:
@@ -91,12 +90,14 @@ class BlockRunner:
                 return fn(*args, **kwargs)
             if compile_ and inside and self._recomputes_inside:
                 # Hugging Face blocks set a context variable, for which the whole block would run uncompiled.
-                with compiler_compat.side_effects_once():
+                with compiler_compat.side_effects_once(), edits.refusing(name, compiled=True):
                     return recomputing(args, kwargs)
             settings = {"use_reentrant": False} if compile_ else self._checkpoint
             flat, given = _by_position(fn, args, kwargs)
+            selective = options.recompute == "selective" and not compile_
+            recomputation = Recomputation(flat, name, block, scope, edits, compiled=compile_, selective=selective)
             with self._offloaded.saving(given) if self._offloaded is not None else nullcontext():
-                return checkpoint(repeatable(flat, name, block, scope), *given, **settings)
+                return checkpoint(recomputation, *given, **settings)
 
         patches.forward(block, compiler_compat.never_compiled(forward, recursive=False))
 

@@ -1,7 +1,12 @@
-"""Running a block's forward a second time, in backward, as if nothing had happened since the first."""
+"""Running a block's forward a second time, in backward, as if nothing had happened since the first.
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+Buffers, attributes and modes are put back for the second run. Parameters are too large for that. A block may still
+change its own, as with a mask or a clamp, if the second run then gives the same outputs and changes them no further.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,75 +14,176 @@ from torch import Tensor, nn
 
 from gradloom.core import torch_compat
 from gradloom.core.errors import GradloomError
+from gradloom.core.trees import tensors_in
 from gradloom.model.replay import Replay
+from gradloom.sharding.guard import is_guarded, watching_data
 
 Table = dict[str, Any]
+Scope = Callable[[], AbstractContextManager[object]]
 
 
-def repeatable(
-    fn: Callable[..., Any], name: str, block: nn.Module, scope: Callable[[], AbstractContextManager[object]]
-) -> Callable[..., Any]:
-    """`fn`, such that a later call sees the modules' buffers, attributes and modes as the first did, and leaves no
-    trace in them."""
-    tables = [table for module in block.modules() for table in (vars(module), torch_compat.tensor_tables(module)[1])]
-    before = _copies(tables)
-    with torch_compat.no_torch_function():
-        params = [(param, param.requires_grad, torch_compat.version(param)) for param in block.parameters()]
-    edited: list[Tensor] | None = None
-    replay = Replay()
+class EditDetector:
+    """Finds out which of its own parameters a block's forward changes."""
 
-    def again(*args: Any) -> Any:
-        with replay.running(again=True):
-            return fn(*args)
+    def __init__(self, block: nn.Module) -> None:
+        self.params = list(block.parameters())
+        self._has_compared = False
 
-    def call(*args: Any) -> Any:
-        nonlocal edited
-        if edited is None:
-            with scope(), replay.running(again=False):
-                result = fn(*args)
-            with torch_compat.no_torch_function():
-                edited = [param for param, _, version in params if torch_compat.version(param) != version]
-            return result
-        then = _copies(before) if torch_compat.keeps_graph() else before
-        with scope(), _as_before(tables, then), _trainable_as_before(params), _unchanged(edited, name):
-            return again(*args)
+    @contextmanager
+    def watching(self, compiled: bool) -> Iterator[list[Tensor]]:
+        """Yields a list that afterwards holds the parameters which were changed inside the block.
 
-    return call
+        Version counters show most changes, and in traced code also those through `.data`. Eager code is watched for
+        the latter. The compiler must see the parameters' own classes, so for whatever it leaves untraced, the values
+        are compared instead. That makes the host wait, and is done in the first call only.
+        """
+        edited: list[Tensor] = []
+        snapshots = []
+        if compiled and not self._has_compared:
+            self._has_compared = True
+            snapshots = _snapshots([param for param in self.params if not is_guarded(param)])
+        before = self._versions()
+        with nullcontext([]) if compiled else watching_data(self.params) as edited_through_data:
+            yield edited
+        after = self._versions()
+        if before != after:
+            edited += [param for param, old, new in zip(self.params, before, after, strict=True) if old != new]
+        edited += edited_through_data + _changed(snapshots)
+
+    @contextmanager
+    def refusing(self, name: str, compiled: bool) -> Iterator[list[Tensor]]:
+        """Raises for any change, where the second run keeps some results of the first and so can't be checked."""
+        with self.watching(compiled) as edited:
+            yield edited
+        if edited:
+            raise GradloomError(
+                f"{name} changes its own parameters in its forward, so it can't be recomputed selectively or inside a "
+                "compiled graph. Make them buffers, or use recompute=True without compile."
+            )
+
+    def _versions(self) -> list[int]:
+        with torch_compat.no_torch_function():
+            return list(map(torch_compat.version, self.params))
+
+
+def _snapshots(tensors: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
+    """Pairs each tensor with a copy. A CUDA graph's capture can't read values, and follows steps that have."""
+    if tensors and tensors[0].is_cuda and torch.cuda.is_current_stream_capturing():
+        return []
+    with torch_compat.no_dispatch_modes():
+        return [(tensor, tensor.detach().clone()) for tensor in tensors]
+
+
+def _changed(snapshots: Sequence[tuple[Tensor, Tensor]]) -> list[Tensor]:
+    with torch_compat.no_dispatch_modes():
+        return [now for now, old in snapshots if not torch.allclose(now.detach(), old, 0, 0, equal_nan=True)]
+
+
+class Recomputation:
+    """One call of a block, for `checkpoint` to run once in forward and again in backward.
+
+    A later run sees the modules' buffers, attributes and modes as the first did, and leaves no trace in them.
+    """
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        name: str,
+        block: nn.Module,
+        scope: Scope,
+        edits: EditDetector,
+        *,
+        compiled: bool,
+        selective: bool,
+    ) -> None:
+        self._fn = fn
+        self._name = name
+        self._scope = scope
+        self._watch = partial(edits.refusing, name, compiled) if selective else partial(edits.watching, compiled)
+        self._tables = [
+            table for module in block.modules() for table in (vars(module), torch_compat.tensor_tables(module)[1])
+        ]
+        self._tables_before = _copies(self._tables)
+        with torch_compat.no_torch_function():
+            self._requires_grad = [(param, param.requires_grad) for param in edits.params]
+        self._replay = Replay()
+        self._edited: list[Tensor] | None = None
+        """The parameters that the first run changed. None until it has run."""
+        self._outputs: list[Tensor] = []
+        """Copies of the first run's outputs, if it changed any parameter."""
+
+    def __call__(self, *args: Any) -> Any:
+        with self._scope():
+            return self._first_run(args) if self._edited is None else self._later_run(args, self._edited)
+
+    def _first_run(self, args: tuple[Any, ...]) -> Any:
+        with self._replay.running(again=False), self._watch() as edited:
+            result = self._fn(*args)
+        self._edited = edited
+        if edited:
+            self._outputs = [copy for _, copy in _snapshots(tensors_in(result))]
+            _save_a_tensor()
+        return result
+
+    def _later_run(self, args: tuple[Any, ...], edited: list[Tensor]) -> Any:
+        tables_before = _copies(self._tables_before) if torch_compat.keeps_graph() else self._tables_before
+        snapshots = _snapshots(edited)
+        with (
+            _tables_restored(self._tables, tables_before),
+            _requires_grad_restored(self._requires_grad),
+            self._replay.running(again=True),
+        ):
+            result = self._fn(*args)
+        if edited:
+            if _changed([*snapshots, *zip(tensors_in(result), self._outputs, strict=False)]):
+                raise GradloomError(
+                    f"{self._name} changes its own parameters in its forward, so recomputing it gives other values. "
+                    "Make them buffers, or turn recompute off."
+                )
+            _save_a_tensor()
+        return result
+
+
+def _save_a_tensor() -> None:
+    """`checkpoint` stops a recomputation at the last tensor that forward saved. This moves that point to here."""
+    torch.ones((), requires_grad=True, device="cpu").exp()
 
 
 def _copies(tables: list[Table]) -> list[Table]:
-    """Tensors that several modules share stay shared."""
+    """Copies the tables and the plain tensors in them. Tensors that several modules share stay shared."""
     copies = [dict(table) for table in tables]
     clones: dict[int, Tensor] = {}
     for table in copies:
         for key, value in table.items():
             if type(value) is Tensor and not value.requires_grad:
-                table[key] = clones[id(value)] = clones[id(value)] if id(value) in clones else value.clone()
+                if id(value) not in clones:
+                    clones[id(value)] = value.clone()
+                table[key] = clones[id(value)]
     return copies
 
 
 @contextmanager
-def _as_before(tables: list[Table], before: list[Table]) -> Iterator[None]:
-    now = [dict(table) for table in tables]
-    for table, then in zip(tables, before, strict=True):
-        restore_table(table, then)
+def _tables_restored(tables: list[Table], earlier: list[Table]) -> Iterator[None]:
+    current = [dict(table) for table in tables]
+    for table, contents in zip(tables, earlier, strict=True):
+        restore_table(table, contents)
     try:
         yield
     finally:
-        for table, later in zip(tables, now, strict=True):
-            restore_table(table, later)
+        for table, contents in zip(tables, current, strict=True):
+            restore_table(table, contents)
 
 
-def restore_table(table: Table, before: Table) -> None:
-    for added in table.keys() - before.keys():
+def restore_table(table: Table, contents: Table) -> None:
+    for added in table.keys() - contents.keys():
         del table[added]
-    table.update(before)
+    table.update(contents)
 
 
 @contextmanager
-def _trainable_as_before(params: list[tuple[nn.Parameter, bool, int]]) -> Iterator[None]:
+def _requires_grad_restored(earlier: list[tuple[nn.Parameter, bool]]) -> Iterator[None]:
     with torch_compat.no_torch_function():
-        changed = [param for param, trainable, _ in params if param.requires_grad != trainable]
+        changed = [param for param, requires_grad in earlier if param.requires_grad != requires_grad]
     for param in changed:
         param.requires_grad_(not param.requires_grad)
     try:
@@ -85,19 +191,3 @@ def _trainable_as_before(params: list[tuple[nn.Parameter, bool, int]]) -> Iterat
     finally:
         for param in changed:
             param.requires_grad_(not param.requires_grad)
-
-
-@contextmanager
-def _unchanged(params: list[Tensor], name: str) -> Iterator[None]:
-    """A block may change its own weights if doing so twice is the same as once, as with a mask or a clamp."""
-    with torch_compat.no_dispatch_modes():
-        values = [param.detach().clone() for param in params]
-    try:
-        yield
-    finally:
-        with torch_compat.no_dispatch_modes():
-            if not all(map(torch.equal, params, values)):
-                raise GradloomError(
-                    f"{name} changes its own parameters in every forward, so recomputing it gives other values. Make "
-                    "them buffers, or turn recompute off."
-                )

@@ -4,8 +4,10 @@ Meanwhile the parameter is an instance of a subclass with a `__torch_function__`
 nothing once it has its own class back.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from functools import cache
 from typing import Any
 
 from torch import Tensor, nn
@@ -32,9 +34,21 @@ class Guard:
             members = {
                 "__torch_function__": classmethod(compiler_compat.never_compiled(torch_function)),
                 "__slots__": (),
+                "_gradloom_guard": self,
             }
             self._classes[original] = type(original)(original.__name__, (original,), members)
         return self._classes[original]
+
+    def apply(self, params: Sequence[Tensor]) -> None:
+        """Guards these parameters, unless they already are."""
+        for param in params:
+            if not is_guarded(param):
+                param.__class__ = self.guarded_class(type(param))
+
+    def remove(self, params: Sequence[Tensor]) -> None:
+        for param in params:
+            if is_guarded(param):
+                param.__class__ = type(param).__bases__[0]
 
     def _intercept(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = operation_name(func)
@@ -52,3 +66,57 @@ class Guard:
         elif isinstance(value, list | tuple):
             for item in value:
                 yield from self._guarded(item)
+
+
+def is_guarded(param: Tensor) -> bool:
+    return "_gradloom_guard" in type(param).__dict__
+
+
+set_data: Callable[[Tensor, Tensor], None] = Tensor.data.__set__  # type: ignore[attr-defined]
+"""Assigns `param.data`, unseen by `watching_data`."""
+
+_data_uses: ContextVar[list[tuple[Tensor, Tensor | None]]] = ContextVar("data_uses")
+"""Each parameter whose `.data` was read, with the alias that was handed out, or assigned, with None."""
+
+
+@contextmanager
+def watching_data(params: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    """Yields a list that afterwards holds the parameters which were changed through `.data` inside the block.
+
+    Such a change doesn't move the parameter's version counter. But each alias that `.data` returns has a counter of its
+    own, so the parameters get a class that keeps those aliases.
+    """
+    changed: list[Tensor] = []
+    uses: list[tuple[Tensor, Tensor | None]] = []
+    token = _data_uses.set(uses)
+    _change_classes(params, _watched_class)
+    try:
+        yield changed
+    finally:
+        _change_classes(params, lambda watched: watched.__bases__[0])
+        _data_uses.reset(token)
+    changed += [param for param, alias in uses if alias is None or torch_compat.any_version(alias)]
+
+
+def _change_classes(params: Sequence[Tensor], change: Callable[[type], type]) -> None:
+    """Changes each parameter's own class. One that is guarded stays so."""
+    for param in params:
+        cls: Any = type(param)
+        if is_guarded(param):
+            param.__class__ = cls._gradloom_guard.guarded_class(change(cls.__bases__[0]))
+        else:
+            param.__class__ = change(cls)
+
+
+@cache
+def _watched_class(original: Any) -> type:
+    def read(param: Tensor) -> Tensor:
+        alias = original.data.__get__(param)
+        _data_uses.get([]).append((param, alias))
+        return alias
+
+    def assign(param: Tensor, value: Tensor) -> None:
+        original.data.__set__(param, value)
+        _data_uses.get([]).append((param, None))
+
+    return type(original)(original.__name__, (original,), {"data": property(read, assign), "__slots__": ()})

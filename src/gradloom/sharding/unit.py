@@ -19,7 +19,7 @@ from gradloom.core.ranges import named_range
 from gradloom.core.spec import ParamSpec
 from gradloom.kernels.adamw import take_edits
 from gradloom.sharding import pool
-from gradloom.sharding.guard import Guard
+from gradloom.sharding.guard import Guard, set_data
 from gradloom.sharding.placement import WINDOW_ELEMENTS, BucketPlan, locate
 
 Specs = Sequence[tuple[nn.Parameter, ParamSpec]]
@@ -59,7 +59,7 @@ class Unit:
         """How many calls are using the gathered weights."""
         self.uses = 0
         """How many have."""
-        self._classes = [(type(param), guard.guarded_class(type(param))) for param in self.params]
+        self._guard = guard
         self._slot = None if plan.transient else pool.Slot(bucket.whole_weights)
         self._absent = [blank(shape, bucket.dtype, bucket.device) for shape in shapes] if plan.transient else []
 
@@ -101,12 +101,10 @@ class Unit:
         return self._slot is not None
 
     def guard(self) -> None:
-        for param, (_, guarded) in zip(self.params, self._classes, strict=True):
-            param.__class__ = guarded
+        self._guard.apply(self.params)
 
     def unguard(self) -> None:
-        for param, (own, _) in zip(self.params, self._classes, strict=True):
-            param.__class__ = own
+        self._guard.remove(self.params)
 
     def hold(self, slot: pool.Slot | None) -> None:
         """The first call brings the gathered weights, and the parameters then point at them."""
@@ -114,7 +112,7 @@ class Unit:
             self._slot = slot
             self.unguard()
             for param, view in zip(self.params, self.views.of(slot), strict=True):
-                param.data = view
+                set_data(param, view)
         self.holds, self.uses = self.holds + 1, self.uses + 1
 
     def let_go(self) -> None:
@@ -124,7 +122,7 @@ class Unit:
                 reclaim([self])
                 write_back(self.shard, self._slot.tensor[self._own])
                 for param, absent in zip(self.params, self._absent, strict=True):
-                    param.data = absent
+                    set_data(param, absent)
             self._slot = None
             self.guard()
 
