@@ -1,7 +1,9 @@
 """Optimizers from other libraries: abstract bases, wrappers, and tables of parameters of their own."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections import OrderedDict, defaultdict
+from functools import partial
 
 import pytest
 import torch
@@ -175,3 +177,95 @@ def _refused(cls, zero, freeze, message):
 def test_tables_that_cannot_follow_are_refused(ranks):
     ranks.run(2, _refused, Lookahead, 1, False, r"Lookahead\.state .* Use zero=0")
     ranks.run(2, _refused, ByPosition, 0, True, r"ByPosition\.slow .* frozen")
+
+
+RATES = {}
+
+
+class ByGlobal(Abstract):
+    def rate(self, param):
+        return RATES.get(id(param), 0.1)
+
+    def eval(self):
+        for param in self.param_groups[0]["params"]:
+            param.data.lerp_(self.state[param].setdefault("zero", torch.zeros_like(param)), RATES.get(id(param), 0.1))
+
+
+def _by_global(model, make):
+    RATES[id(model[0].weight)] = 0.01
+    return make(ByGlobal, list(model.parameters()))
+
+
+def _by_closure(model, make):
+    decays = {model[2].weight: 0.5}
+
+    class Decaying(Lookahead):
+        def __init__(self, params):
+            self.optimizer = make(optim.AdamW, params, lr=0.1, eps=1.0)
+
+        @torch.no_grad()
+        def step(self):
+            self.optimizer.step()
+            for param in self.param_groups[0]["params"]:
+                param.mul_(decays.get(param, 1.0))
+
+    return Decaying(list(model.parameters()))
+
+
+def _through_the_model(model, make):
+    class Sparing(Abstract):
+        def rate(self, param):
+            return 0.0 if param is model[2].bias else 0.1
+
+    return make(Sparing, list(model.parameters()))
+
+
+def _plainly(cls, params, **settings):
+    return cls(params, **settings)
+
+
+def _table_elsewhere(dtype, folder):
+    for build, by_engine in [
+        (_by_global, 0),
+        (_by_global, 1),
+        (_by_closure, 0),
+        (_through_the_model, 0),
+        (_through_the_model, 1),
+    ]:
+        RATES.clear()
+        model, plain = _model(), _model()
+        engine = gradloom.parallelize(model, Layout(zero=0), dtype=dtype)
+        ours, theirs = build(model, engine.optimizer if by_engine else _plainly), build(plain, _plainly)
+        _train(model, ours, [engine.rank])
+        _train(plain, theirs, range(engine.world_size))
+        if build is _by_global:
+            ours.eval()
+            theirs.eval()
+        atol = 1e-6 if dtype == torch.float32 else 1e-2
+        torch.testing.assert_close(dict(engine.full_state_dict()), dict(plain.state_dict()), atol=atol, rtol=0)
+        torch.testing.assert_close(model.state_dict(), {k: v.to(dtype) for k, v in engine.full_state_dict().items()})
+        if build is _by_closure:
+            state = copy.deepcopy(ours.optimizer.state_dict())
+            engine.save(folder, ours.optimizer)
+            engine.load(folder, ours.optimizer)
+            ours.optimizer.load_state_dict(ours.optimizer.state_dict())
+            assert state["state"][0]["exp_avg"].dtype == torch.float32
+            torch.testing.assert_close(ours.optimizer.state_dict()["state"], state["state"], atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
+def test_tables_in_closures_and_globals_work_under_zero_0(ranks, dtype, tmp_path):
+    ranks.run(2, _table_elsewhere, dtype, tmp_path / "checkpoint")
+
+
+def _sharded_with_a_table_elsewhere():
+    model = _model()
+    engine = gradloom.parallelize(model, Layout(zero=1))
+    with pytest.raises(UsageError, match=r"RATES is a table .* 0\.weight"):
+        _by_global(model, partial(engine.optimizer, elementwise=True))
+    with pytest.raises(UsageError, match=r"decays is a table .* 2\.weight"):
+        _train(model, _by_closure(model, _plainly), [engine.rank])
+
+
+def test_they_are_refused_for_shards(ranks):
+    ranks.run(2, _sharded_with_a_table_elsewhere)

@@ -250,7 +250,8 @@ class _Plan:
                 new[name] = map_tensors(self.reader.read(key), lambda tensor: tensor.to(master.device))
             elif name in spans:
                 # As in torch's own load_state_dict, moments follow an fp64 or fp32 master.
-                dtype = master.dtype if stored.dtype in (torch.float32, torch.float64) else stored.dtype
+                is_wide = stored.dtype in (torch.float32, torch.float64)
+                dtype = optimizer.entries[master].master.dtype if is_wide else stored.dtype
                 new[name] = _room(old.get(name), master.shape, dtype, master.device)
                 self._fill_span(key, optimizer.entries[master], new[name])
             else:

@@ -38,8 +38,8 @@ from gradloom.fp8.apply import Fp8
 from gradloom.model.patches import Patches
 from gradloom.model.using import in_loss
 from gradloom.optim.adoption import AdoptedOptimizer, adopt
-from gradloom.optim.optimizer import ShardedOptimizer, Updater, make_optimizer, only_updates
-from gradloom.optim.tables import check_whole_state
+from gradloom.optim.optimizer import ShardedOptimizer, make_optimizer, only_updates
+from gradloom.optim.tables import check_single_state
 from gradloom.pipeline.apply import Pipeline
 from gradloom.sharding.sharder import Sharder
 from gradloom.tensor_parallel.apply import TensorParallel
@@ -315,7 +315,7 @@ class Engine(Access):
                 optimizer.step()
 
     def _adopt(self, optimizer: torch.optim.Optimizer) -> AdoptedOptimizer:
-        adopted = adopt(optimizer, Updater(type(optimizer), self._sharder, self._step, self.fast, adopted=True))
+        adopted = adopt(optimizer, self._sharder, self._step, self.fast)
         self._step.optimizers.add(adopted)
         return adopted
 
@@ -330,7 +330,7 @@ class Engine(Access):
             if not isinstance(inner := getattr(own, "optimizer", None), torch.optim.Optimizer):
                 break
             own = inner
-        check_whole_state(given, own)
+        check_single_state(given, own)
         return self._adopt(own) if not isinstance(own, ShardedOptimizer) and self._plain.owns(own) else own
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:

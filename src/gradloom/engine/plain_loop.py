@@ -23,7 +23,7 @@ from gradloom.engine.step import Phase, Step
 from gradloom.model.patches import ours
 from gradloom.model.using import in_loss
 from gradloom.optim.adoption import AdoptedOptimizer
-from gradloom.optim.optimizer import ShardedOptimizer
+from gradloom.optim.optimizer import ShardedOptimizer, updater_of
 
 # torch has these two hooks only for the whole process. They leave alone whatever belongs to no open engine.
 _by_param: "WeakValueDictionary[int, PlainLoop]" = WeakValueDictionary()
@@ -80,7 +80,10 @@ def _loop_of(optimizer: torch.optim.Optimizer) -> PlainLoop | None:
 
 def _before_update(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     if _open and not isinstance(optimizer, ShardedOptimizer) and (loop := _loop_of(optimizer)):
-        loop.adopt(optimizer)
+        # One that steps inside another's update is a part of that one.
+        is_inner = any(updater_of(outer).masters.is_lent for outer in loop.step.optimizers)
+        if not is_inner:
+            loop.adopt(optimizer)
     if isinstance(optimizer, AdoptedOptimizer):
         optimizer.before_step()
 

@@ -367,7 +367,7 @@ class Step:
         return {entry for masters in updated for entry in masters.entries.values()} or set(self._trainable)
 
     def _read_grads(self) -> None:
-        cleared = [entry for masters in self._masters() for entry in masters.without_grad()]
+        cleared = [entry for masters in self._masters() for entry in masters.take_cleared()]
         if self.plain and self.phase is Phase.ACCUMULATING and (cleared or self._shown.changed(self._shown.views)):
             self._close_late()
         if self.phase in (Phase.ACCUMULATING, Phase.FAILED):

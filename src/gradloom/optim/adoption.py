@@ -15,10 +15,12 @@ from torch import Tensor, optim
 
 from gradloom.core import torch_compat
 from gradloom.core.errors import GradloomError, UsageError
+from gradloom.core.fast_paths import FastPaths
 from gradloom.core.param_state import COUNTERS, ParamState, stays_on_host
 from gradloom.model.patches import ours
-from gradloom.optim.optimizer import ADAMS, ShardedOptimizer, Updater, mixed_class
-from gradloom.optim.tables import carry_over_tables, check_tables, family_of
+from gradloom.optim.optimizer import ADAMS, ShardedOptimizer, Step, Updater, mixed_class
+from gradloom.optim.tables import attributes_of, check_no_lists_by_position, family_of, find_references
+from gradloom.sharding.sharder import Sharder
 
 
 class _StepHooks:
@@ -121,7 +123,7 @@ class AdoptedOptimizer(ShardedOptimizer):
             return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        with self._as_given():
+        with self._as_given(), self._gradloom.masters.lent_to_params():
             super().load_state_dict(state_dict)
 
     @contextmanager
@@ -161,16 +163,20 @@ def _set_members(groups: list[dict[str, Any]], members: list[tuple[list[Tensor],
         group |= {"params": params} if names is None else {"params": params, "param_names": names}
 
 
-def adopt(optimizer: Any, updater: Updater) -> AdoptedOptimizer:
+def adopt(optimizer: Any, sharder: Sharder, step: Step, fast: FastPaths) -> AdoptedOptimizer:
     """If it raises, the optimizer is unchanged."""
     groups = optimizer.param_groups
+    family = family_of(optimizer)
+    attributes = attributes_of(family)
+    ignored = [optimizer.state, *family, *(group["params"] for group in groups)]
+    references = find_references(attributes, ignored, {id(entry.param) for entry in sharder.entries})
+    updater = Updater(type(optimizer), sharder, step, fast, references, adopted=True)
     entries = [entry for _, entry in updater.trainable([param for group in groups for param in group["params"]])]
     for group in groups:
         updater.check_group(group, group["params"])
     for entry in entries:
         _check_state(entry, optimizer.state.get(entry.param, {}))
-    family = family_of(optimizer)
-    check_tables(optimizer, family, entries)
+    check_no_lists_by_position(attributes, groups, {id(entry.param) for entry in entries})
     masters = {id(entry.param): updater.masters.add(entry) for entry in entries}
     whole = []
     for group in groups:
@@ -186,7 +192,6 @@ def adopt(optimizer: Any, updater: Updater) -> AdoptedOptimizer:
             if state := optimizer.state.pop(params[i], None):
                 entry = updater.masters.entries[master]
                 optimizer.state[master] = {key: _moved(key, old, entry, master, group) for key, old in state.items()}
-    carry_over_tables(optimizer, family, updater.masters.entries)
     old_state, new_state = optimizer.state, _State(updater.masters.entries, optimizer.state)
     for member in family:  # A wrapper may share its state with the optimizer inside it.
         vars(member).update({name: new_state for name, value in vars(member).items() if value is old_state})
@@ -219,7 +224,7 @@ def _moved(key: str, value: Any, entry: ParamState, master: Tensor, group: dict[
         return value
     if not value.ndim and (key in COUNTERS or entry.spec.shape):
         return value if stays_on_host(key, group) else value.to(master.device)
-    dtype = master.dtype if value.is_floating_point() else value.dtype
+    dtype = entry.master.dtype if value.is_floating_point() else value.dtype
     if not entry.is_sharded:
         return value.to(master.device, dtype).contiguous()
     if value.shape != entry.spec.shape:  # It was made after tensor parallelism had cut the parameter.

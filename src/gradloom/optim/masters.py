@@ -1,6 +1,11 @@
-"""The tensors in an optimizer's `param_groups`: this rank's fp32 part of each parameter."""
+"""The tensors in an optimizer's `param_groups`, which are also the keys of its `state`.
 
-from collections.abc import Iterator
+Each is normally a *master*: this rank's fp32 part of one parameter. If the optimizer's code knows the parameters by
+identity (see `tables`), an unsharded parameter stays in the group itself. Its `.data` then points at its master
+whenever the optimizer runs.
+"""
+
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from typing import Any, SupportsIndex
 
@@ -16,7 +21,7 @@ _STILL_A_SHARD = frozenset("detach clone float double to flatten view reshape ab
 
 
 class _Master(Tensor):
-    """It trains if its parameter does."""
+    """A master, whose `requires_grad` is that of its parameter."""
 
     __slots__ = ()
     __torch_function__ = torch_compat.NO_TORCH_FUNCTION
@@ -41,7 +46,7 @@ class _Master(Tensor):
         return self.detach().clone()
 
 
-class _Watched(_Master):
+class _WatchedMaster(_Master):
     """A master outside of `step`. Its version counter misses no change, not even one through `.data`."""
 
     __slots__ = ()
@@ -52,12 +57,12 @@ class _Watched(_Master):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        if value.data_ptr() != self.data_ptr():  # As after `p.data += 1`.
+        if value.data_ptr() != self.data_ptr():  # They are equal after `p.data += 1`.
             raise GradloomError("Outside of step(), an optimizer's parameter can't get other memory. Use p.copy_().")
 
 
 class _Shard(Tensor):
-    """A part of a parameter, in the hands of a loop that was written for whole ones."""
+    """A shard of a parameter, in the hands of a loop that was written for full ones. It refuses norms and sums."""
 
     __slots__ = ()
 
@@ -73,79 +78,150 @@ class _Shard(Tensor):
             return result.as_subclass(_Shard) if name in _STILL_A_SHARD and result is not args[0] else result
 
 
-class _WatchedShard(_Shard, _Watched):
+class _WatchedShard(_Shard, _WatchedMaster):
     __slots__ = ()
 
 
 class Masters:
-    """One tensor for each parameter on every rank: flat, and perhaps empty, if the layout shards that parameter."""
+    """One optimizer's tensors. Every rank has one for each parameter: flat, and perhaps empty, if that is sharded.
 
-    def __init__(self, step: Gradients, adopted: bool) -> None:
-        self._adopted = adopted
+    With `keeps_params`, unsharded parameters stand for themselves. With `guards_shards`, shards refuse reductions.
+    """
+
+    def __init__(self, gradients: Gradients, *, keeps_params: bool, guards_shards: bool) -> None:
         self.entries: dict[Tensor, ParamState] = {}
-        self._step, self.in_step = step, False
-        self._grads: list[GradView] = []
+        """The parameter that each tensor in the groups stands for."""
+        self.by_param_id: dict[int, Tensor] = {}
+        self.in_step = False
+        self._gradients = gradients
+        self._keeps_params = keeps_params
+        self._guards_shards = guards_shards
+        self.kept: list[ParamState] = []
+        """The parameters that stay in the groups."""
+        self.is_lent = False
+        # These three have one item for each master that took its parameter's place.
+        self._masters: dict[Tensor, ParamState] = {}
+        self._grad_views: list[GradView] = []
         self._versions: list[int] = []
 
+    def keeps(self, entry: ParamState) -> bool:
+        return self._keeps_params and not (entry.is_sharded or entry.offloaded)
+
     def add(self, entry: ParamState) -> Tensor:
+        """Returns the tensor that is to stand for this parameter in its group."""
+        key: Tensor = entry.param
+        if self.keeps(entry):
+            self.kept.append(entry)
+        else:
+            key = self._new_master(entry)
+        self.entries[key] = entry
+        self.by_param_id[id(entry.param)] = key
+        return key
+
+    def _new_master(self, entry: ParamState) -> Tensor:
         # `.data` has a version counter of its own, which only the user and the optimizer move.
         master = _shaped(entry).data
-        master.grad = grad = GradView.of(master, entry, self._step)
-        master.__class__ = self._resting(entry)
+        grad_view = GradView.of(master, entry, self._gradients)
+        master.grad = grad_view
+        master.__class__ = self._class_outside_step(entry)
+        # Some optimizers read marks, such as `param.use_muon`.
+        vars(master).update({name: value for name, value in vars(entry.param).items() if not name.startswith("_")})
         vars(master)["_param"] = entry.param
-        self.entries[master] = entry
-        self._grads.append(grad)
+        self._masters[master] = entry
+        self._grad_views.append(grad_view)
         self._versions.append(torch_compat.version(master))
         return master
 
-    def _resting(self, entry: ParamState) -> type[Tensor]:
-        return _WatchedShard if self._adopted and entry.is_sharded else _Watched
+    def _class_outside_step(self, entry: ParamState) -> type[Tensor]:
+        return _WatchedShard if self._guards_shards and entry.is_sharded else _WatchedMaster
 
     def edited(self, forget: bool = True) -> list[ParamState]:
-        """Those that have changed outside of `step`."""
+        """Returns the parameters whose masters were changed outside of `step`."""
         if self.in_step:
             return []
+        before = self._versions
         with torch_compat.no_torch_function():
-            before, now = self._versions, list(map(torch_compat.version, self.entries))
-        self._versions = now if forget else before
+            now = list(map(torch_compat.version, self._masters))
+        if forget:
+            self._versions = now
         if before == now:
             return []
-        return [e for e, old, new in zip(self.entries.values(), before, now, strict=True) if old != new]
+        return [entry for entry, old, new in zip(self._masters.values(), before, now, strict=True) if old != new]
 
-    def without_grad(self) -> list[ParamState]:
-        """Those whose `.grad` the user has set to None since the last call."""
+    def take_cleared(self) -> list[ParamState]:
+        """Returns the parameters whose master's `.grad` the user has set to None since the last call."""
         if self.in_step:
             raise GradloomError(
                 "An optimizer's step() is still running. If it failed, call its zero_grad() first. If it only steps "
                 "other optimizers, step those instead."
             )
-        found = []
+        cleared = []
         with torch_compat.no_torch_function():
-            now = [master.grad for master in self.entries]
-        for (master, entry), grad, given in zip(self.entries.items(), self._grads, now, strict=True):
-            if given is not grad:
-                master.grad = grad
-                if given is not None:
+            grads = [master.grad for master in self._masters]
+        for (master, entry), grad_view, grad in zip(self._masters.items(), self._grad_views, grads, strict=True):
+            if grad is not grad_view:
+                master.grad = grad_view
+                if grad is not None:
                     raise GradloomError(f"Assign the .grad of the model's {entry.spec.name}, not of the optimizer's.")
-                found.append(entry)
-        return found
+                cleared.append(entry)
+        return cleared
 
     @contextmanager
-    def stepping(self, used: set[ParamState], by_torch: bool) -> Iterator[None]:
-        """In here they have ordinary gradients. torch's optimizers are fast only on tensors of its own class."""
+    def stepping(self, used: Container[ParamState], by_torch: bool) -> Iterator[None]:
+        """Gives the tensors of the `used` parameters ordinary gradients, and the others none.
+
+        For an optimizer that is `by_torch` they also become plain tensors, since it is only fast on those.
+        """
         self.in_step = True
-        for master, entry in self.entries.items():
+        for master, entry in self._masters.items():
             master.__class__ = Tensor if by_torch else _Master
             master.grad = entry.grad.view(master.shape) if entry in used else None
         try:
-            yield
+            with self.lent_to_params(used):
+                yield
         finally:
-            for (master, entry), grad in zip(self.entries.items(), self._grads, strict=True):
-                if master.data_ptr() != entry.master.data_ptr():  # Some optimizers assign `.data`.
-                    master.data = _shaped(entry).copy_(master.detach())
-                master.grad, master.__class__ = grad, self._resting(entry)
+            for (master, entry), grad_view in zip(self._masters.items(), self._grad_views, strict=True):
+                _point_at_master(master, entry)
+                master.grad = grad_view
+                master.__class__ = self._class_outside_step(entry)
             self.in_step = False
             self.edited()
+
+    @contextmanager
+    def lent_to_params(self, used: Container[ParamState] | None = None) -> Iterator[None]:
+        """Points the `.data` of the parameters that stay in the groups at their masters.
+
+        Each gets an ordinary gradient if it is `used`. Without `used`, it gets a view of the engine's, as masters have.
+        """
+        before = [(entry, entry.param.data, entry.param.grad) for entry in ([] if self.is_lent else self.kept)]
+        was_lent = self.is_lent
+        self.is_lent = True
+        for entry, _, grad in before:
+            param = entry.param
+            param.grad = None
+            param.data = _shaped(entry)
+            if used is None and grad is not None:
+                param.grad = GradView.of(param, entry, self._gradients)
+            elif used is not None and entry in used:
+                param.grad = entry.grad.view(param.shape)
+        had_grad = [entry.param.grad is not None for entry, _, _ in before]
+        try:
+            yield
+        finally:
+            self.is_lent = was_lent
+            for (entry, weight, grad), had in zip(before, had_grad, strict=True):
+                param = entry.param
+                was_cleared = had and param.grad is None
+                param.grad = None
+                _point_at_master(param, entry)
+                param.data = weight
+                param.grad = None if was_cleared else grad
+
+
+def _point_at_master(tensor: Tensor, entry: ParamState) -> None:
+    """Some optimizers assign `.data`. This copies the new values into the master, and points the tensor back at it."""
+    if tensor.data_ptr() != entry.master.data_ptr():
+        tensor.data = _shaped(entry).copy_(tensor.detach())
 
 
 def _shaped(entry: ParamState) -> Tensor:

@@ -23,7 +23,7 @@ from gradloom.optim.masters import Masters
 from gradloom.optim.matrices.rule import MatrixOptimizer, MuonRule, check_group
 from gradloom.optim.matrices.update import MatrixUpdate
 from gradloom.optim.offloaded import update_in_windows
-from gradloom.optim.tables import carry_over_tables
+from gradloom.optim.tables import ParamReferences, find_references
 from gradloom.sharding.sharder import Sharder
 
 _ELEMENTWISE = (
@@ -74,17 +74,19 @@ class Updater:
         sharder: Sharder,
         step: Step,
         fast: FastPaths,
+        references: ParamReferences,
         *,
         elementwise: bool = False,
         adopted: bool = False,
     ) -> None:
-        self.base, self.step, self.masters = base, step, Masters(step, adopted)
+        self.base, self.step, self._tables = base, step, references.tables
+        self.masters = Masters(step, keeps_params=references.exist, guards_shards=adopted)
         self.kernel = FusedAdamW(fast) if base is optim.AdamW else None
         self._matrices = MatrixUpdate(sharder.mesh) if _steps_as(base, optim.Muon, MatrixOptimizer) else None
         self._sharder = sharder
         sharder.watch(self.masters)
         self.known = _is_known(base)
-        self._elementwise, self._in_parts = elementwise, False
+        self._elementwise = elementwise
 
     def check_group(self, group: dict[str, Any], params: Iterable[Tensor]) -> None:
         given = set(map(id, params))
@@ -118,6 +120,13 @@ class Updater:
                 taken.add(entry)
                 chosen.append((name, entry))
         check_optimizer(self.base, [] if self._elementwise else [entry for _, entry in chosen])
+        for _, entry in chosen:
+            if id(entry.param) in self._tables and not self.masters.keeps(entry):
+                raise UsageError(
+                    f"{self._tables[id(entry.param)]} is a table of the model's parameters, and under this layout the "
+                    f"optimizer gets a shard or a copy of {entry.spec.name} instead. Use zero=0 without tp, pp, "
+                    "weight_shards or offload_optimizer, or put the table's values into parameter groups."
+                )
         if self._sharder.offloads and not (self.known or self._elementwise):
             raise UsageError(
                 f"offload_optimizer updates a part of a parameter at a time, and {self.base.__name__} is not known to "
@@ -142,9 +151,10 @@ class Updater:
             on_device = self.base in ADAMS and all(group["fused"] for group in optimizer.param_groups)
             kernel = self.kernel if self.kernel is not None and self.kernel.applies(optimizer, active) else None
             if self._matrices is not None or self._sharder.offloads:
-                self._update_in_parts(optimizer, kernel, gradient, active)
+                with self.masters.lent_to_params():
+                    self._update_in_parts(optimizer, kernel, gradient, active)
             elif kernel is not None:
-                with self._sharder.updating(active.values(), cast=False):
+                with self._sharder.updating(active.values(), cast=False), self.masters.lent_to_params():
                     kernel.update(optimizer, gradient, active)
             elif on_device or not gradient.skipped:
                 stack.enter_context(self._sharder.updating(active.values()))
@@ -161,9 +171,7 @@ class Updater:
         sharder, is_muon = self._sharder, _steps_as(self.base, optim.Muon)
         if (sharder.offloads or not is_muon) and gradient.skipped:
             return
-        with sharder.updating(active.values(), cast=False), ExitStack() as stack:
-            self._in_parts = True
-            stack.callback(setattr, self, "_in_parts", False)
+        with sharder.updating(active.values(), cast=False):
             if self._matrices is not None:
                 self._matrices.run(MuonRule() if is_muon else optimizer, optimizer, gradient, active)
             else:
@@ -174,12 +182,17 @@ class Updater:
     @contextmanager
     def editing(self) -> Iterator[None]:
         """Around a method that may change the masters, so that it starts from the weights and they follow at once."""
-        if self.masters.in_step or self._in_parts:
+        if self.masters.is_lent:
             yield
             return
         self._sharder.publish_edits()
+        if self.masters.kept:
+            self._sharder.wait_weights()
         self._sharder.adopt_edits(self.masters.entries.values())
-        yield
+        with self.masters.lent_to_params():
+            yield
+        for entry in self.masters.kept:
+            entry.weight.copy_(entry.master)
         self._sharder.publish_edits()
 
     def shard_digest(self) -> int:
@@ -224,7 +237,8 @@ class _Made(ShardedOptimizer):
                 "This optimizer state is for other shards than this rank holds: state_dict() has only one rank's part. "
                 "Use engine.save and engine.load, which work under any layout."
             )
-        super().load_state_dict({key: value for key, value in state_dict.items() if key != _SHARD_KEY})
+        with self._gradloom.masters.lent_to_params():
+            super().load_state_dict({key: value for key, value in state_dict.items() if key != _SHARD_KEY})
 
 
 def mixed_class(mixin: type[ShardedOptimizer], cls: type[optim.Optimizer]) -> type:
@@ -278,7 +292,10 @@ def make_optimizer(
     if cls in ADAMS and all(choosers.isdisjoint(options) for options in (kwargs, *groups)):
         kwargs = {**kwargs, "fused": True}
     optimizer: ShardedOptimizer = object.__new__(mixed_class(_Made, cls))
-    optimizer._gradloom = updater = Updater(cls, sharder, step, fast, elementwise=elementwise)
+    settings = [{key: value for key, value in group.items() if key != "params"} for group in groups]
+    roots = {cls.__name__: cls, "A group's setting": settings, **kwargs}
+    references = find_references(roots, (), {id(entry.param) for entry in sharder.entries})
+    optimizer._gradloom = updater = Updater(cls, sharder, step, fast, references, elementwise=elementwise)
     given = list(params) if groups else [{"params": params}]
     if _steps_as(cls, optim.Muon):
         # Its constructor would refuse flat shards, and the settings that only a group can have.
@@ -292,5 +309,4 @@ def make_optimizer(
         cls.__init__(optimizer, given, **kwargs)
     if not updater.masters.entries:
         raise UsageError("The optimizer got no trainable parameter.")
-    carry_over_tables(optimizer, [optimizer], updater.masters.entries)
     return optimizer
