@@ -124,7 +124,7 @@ def _run(trainer: Trainer, batches: list[torch.Tensor], count: int) -> torch.Ten
     loss = [trainer.step(batches) for _ in range(count)][-1]
     if trainer.engine and not batches[0].is_cuda:
         # The new weights are still travelling. That must not be charged to whoever's turn is next.
-        trainer.engine._sharder.wait_weights()
+        trainer.engine._sharder.synchronize()
     return loss
 
 

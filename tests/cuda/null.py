@@ -14,7 +14,7 @@ import torch.distributed as dist
 from gradloom.comm.group import HostGroup
 from gradloom.comm.mesh import Mesh
 from gradloom.comm.network import environment
-from gradloom.model.using import holders
+from gradloom.core.param_records import record_of
 from gradloom.optim.matrices.owners import Holding
 from gradloom.optim.matrices.update import MatrixUpdate
 from gradloom.sharding.placement import locate
@@ -95,7 +95,7 @@ def peers_hold_the_rest():
 def _work_out_holders(update, entries):
     mesh = update._mesh
     for name, entry in entries.items():
-        unit = holders[id(entry.param)].unit_of[id(entry.param)]
+        unit = record_of(entry.param).scopes.unit_of[id(entry.param)]
         bucket, member, found = unit.bucket, unit.members[id(entry.param)], {}
         for rank in range(mesh.size):
             places = (mesh.grid.index(axes, rank) for axes in (unit.plan.axes, bucket.plan.shard_axes))

@@ -34,7 +34,7 @@ class MuonRun(Run):
 @pytest.fixture(autouse=True)
 def _small_windows():
     with (
-        patch("gradloom.optim.windows.WINDOW_ELEMENTS", 1 << 18),
+        patch("gradloom.optim.offload.WINDOW_ELEMENTS", 1 << 18),
         patch("gradloom.optim.matrices.owners.ROUND_ELEMENTS", 1 << 18),
     ):
         yield

@@ -57,7 +57,7 @@ def _short_fourth_step(rank, step):
 
 def _uneven(layout):
     engine = check(build(), layout, batches=_short_fourth_step, steps=5)
-    assert not engine._sharder.schedule.negotiating
+    assert not engine._sharder.negotiator.active
 
 
 @pytest.mark.parametrize("name", ["zero2", "zero3x3", "hybrid3", "gtp-zero1"])

@@ -51,7 +51,7 @@ def _step(engine, optimizers, oracle, step):
 
 
 def _trains(kind, layout, options):
-    with hostile(), patch.object(owners, "ROUND_ELEMENTS", 1000), patch("gradloom.optim.windows.WINDOW_ELEMENTS", 448):
+    with hostile(), patch.object(owners, "ROUND_ELEMENTS", 1000), patch("gradloom.optim.offload.WINDOW_ELEMENTS", 448):
         engine, optimizers = _start(kind, layout, **options)
         oracle = Oracle(kind, LR)
         for step in range(3):

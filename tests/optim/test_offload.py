@@ -23,7 +23,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:On a CPU, offload")
 
 
 def small_windows():
-    return patch("gradloom.optim.windows.WINDOW_ELEMENTS", 64)
+    return patch("gradloom.optim.offload.WINDOW_ELEMENTS", 64)
 
 
 def same(a, b):

@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 from gradloom import Layout
 from gradloom.core.axes import Grid
 from gradloom.sharding import owners
+from gradloom.sharding.gathers import PrefetchOrder
 from gradloom.sharding.placement import Param, locate, place
-from gradloom.sharding.prefetch import PrefetchOrder
 from tests.tiny import tiny
 
 

@@ -158,6 +158,11 @@ def step_hooks(optimizer: torch.optim.Optimizer) -> list[Callable[..., Any]]:
     ]
 
 
+def add_step_hooks(optimizer: torch.optim.Optimizer) -> None:
+    """Makes the `step` of an optimizer's class run the step hooks, as torch's constructor does."""
+    optimizer._patch_step_function()
+
+
 def without_step_hooks(step: F) -> F:
     """torch wraps the `step` of each optimizer class, to run the step hooks."""
     return step.__wrapped__ if getattr(step, "hooked", False) else step  # type: ignore[attr-defined]

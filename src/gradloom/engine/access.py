@@ -53,7 +53,7 @@ class Access:
 
     def iter_gradients(self, *, rank0_only: bool = False) -> Iterator[tuple[str, Tensor]]:
         """`full_gradients`, a few tensors at a time. Every rank must run it to its end."""
-        gradient = self._step.gradient("Reading gradients")
+        gradient = self._step.grads.gradient("Reading gradients")
         if gradient is not None:
             self._step.check_in_step("full_gradients")
             scale = 1 if gradient.scale is None else gradient.scale
@@ -90,13 +90,13 @@ class Access:
         """Have all weights whole, but for `tp`, `ep` and `pp`: for `generate()`, inspection, or the same in-place
         change on every rank. Inside, data ranks need not run alike."""
         self._step.check_in_step("engine.gathered()")
-        with self._sharder.gathered():
+        with self._sharder.unshard_all():
             yield
 
     @property
     def weights_are_whole(self) -> bool:
         """But for `tp` and `ep`. Not collective."""
-        return self._sharder.all_whole
+        return self._sharder.all_unsharded
 
     def using(self, *params: Tensor) -> AbstractContextManager[object]:
         """Gather these weights once for a `with` block that uses them outside their modules."""
@@ -106,8 +106,7 @@ class Access:
         """Raise RankError, with their names, if ranks' copies of weights differ. Returns how many parameters have
         copies. It waits for the device."""
         self._step.check_in_step("engine.check_replicas()")
-        self._sharder.publish_edits()
-        self._sharder.wait_weights()
+        self._sharder.synchronize()
         return check_replicas(self._sharder, self.mesh)
 
     def working_time(self) -> AbstractContextManager[Callable[[], float]]:
@@ -146,12 +145,12 @@ class Access:
         if action is not None:
             self._step.check_in_step(action)
             check_state(self.model, self.entries)
-            self._sharder.publish_edits()
             if self.pipeline is not None:
                 self.pipeline.buffers.share(buffers, with_extra_state(self.model))
             shared_late = late_buffers.share(own_late, self.mesh)
-        outside = self._sharder.values_outside()
-        self._sharder.adopt_edits(self.entries)
+        self._sharder.synchronize(keep_assigned=True)
+        outside = self._sharder.values_outside_shards()
+        self._sharder.copy_edits_to_masters(self.entries)
         optimizers = {
             id(each): OptimizerState(
                 kind=updater_of(each).base.__name__,

@@ -131,7 +131,7 @@ class Assembly:
             found.dtypes,
             given.units,
             given.conditional,
-            spread,
+            dict.fromkeys(spread, ("ep",)),
             found.stages.__getitem__,
             gathered_in_fp8(model, found.fp8_layers, given.conditional),
         )
@@ -192,5 +192,5 @@ class Assembly:
         nested = any(inner in scoped for block in wrapped.values() for inner in block.modules() if inner is not block)
         traceable = traces_whole_blocks(layout) and not nested
         for name, block in wrapped.items():
-            holding = partial(sharder.scopes.holding, scoped[block])
+            holding = partial(sharder.scopes.unsharded, scoped[block])
             self._runner.wrap(name, block, holding, patches, traceable=traceable)

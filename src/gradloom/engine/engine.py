@@ -5,7 +5,6 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
-from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -15,30 +14,30 @@ from gradloom.comm.mesh import Mesh
 from gradloom.context_parallel.apply import ContextParallel
 from gradloom.core.errors import GradloomError, UsageError
 from gradloom.core.fast_paths import FastPaths
+from gradloom.core.param_records import record_of
 from gradloom.core.param_state import ParamState
 from gradloom.core.spec import ParamSpec
 from gradloom.engine.access import Access, Path
-from gradloom.engine.batches import to_device
 from gradloom.engine.block_runner import BlockRunner
 from gradloom.engine.buffers import BufferBroadcast
 from gradloom.engine.cuda_graph.graphs import Graphs
 from gradloom.engine.determinism import Determinism
 from gradloom.engine.options import Options
+from gradloom.engine.passes import PassRunner, run_backward
 from gradloom.engine.plain_loop import PlainLoop
 from gradloom.engine.protect import check_unchanged
 from gradloom.engine.rehearsal import Rehearsals
-from gradloom.engine.stage_passes import StagePasses
-from gradloom.engine.step import Phase, Step
-from gradloom.engine.totals import LossFn, Metrics, Number, StepResult, Totals, split_result
+from gradloom.engine.step import Step
+from gradloom.engine.totals import LossFn, Number, StepResult, split_result
 from gradloom.engine.tuning.choices import Tuning
 from gradloom.engine.tuning.trials import Trials
 from gradloom.expert_parallel.apply import ExpertParallel
 from gradloom.expert_parallel.balancing import Balancing
 from gradloom.fp8.apply import Fp8
 from gradloom.model.patches import Patches
-from gradloom.model.using import in_loss
-from gradloom.optim.adoption import AdoptedOptimizer, adopt
-from gradloom.optim.optimizer import ShardedOptimizer, make_optimizer, only_updates
+from gradloom.optim.adoption import adopt, build
+from gradloom.optim.grad_view import Phase
+from gradloom.optim.optimizer import ShardedOptimizer, only_updates
 from gradloom.optim.tables import check_single_state
 from gradloom.pipeline.apply import Pipeline
 from gradloom.sharding.sharder import Sharder
@@ -48,8 +47,6 @@ if TYPE_CHECKING:
     from gradloom.checkpoint.save import SaveHandle
 
 Optimizers = torch.optim.Optimizer | Mapping[str, torch.optim.Optimizer] | None
-
-_engines: "WeakValueDictionary[int, Engine]" = WeakValueDictionary()
 
 
 class Engine(Access):
@@ -77,22 +74,41 @@ class Engine(Access):
         patches: Patches,
         can_merge: bool,
     ) -> None:
-        self.model, self.mesh, self.options, self.fast, self.dtype = model, mesh, options, fast, dtype
-        self.layout, self.device = mesh.layout, mesh.device
-        self.rank, self.world_size = mesh.rank, mesh.size
-        self.data_rank, self.data_size = mesh.data_rank, mesh.data_size
-        self.blocks, self.tensor_parallel, self.context_parallel = blocks, tensor_parallel, context_parallel
-        self.entries: list[ParamState] = sharder.entries
-        self._sharder, self._runner, self._state_names, self.patches = sharder, runner, state_names, patches
+        self.model = model
+        self.mesh = mesh
+        self.options = options
+        self.fast = fast
+        self.dtype = dtype
+        self.layout = mesh.layout
+        self.device = mesh.device
+        self.rank = mesh.rank
+        self.world_size = mesh.size
+        self.data_rank = mesh.data_rank
+        self.data_size = mesh.data_size
+        self.blocks = blocks
+        self.tensor_parallel = tensor_parallel
+        self.context_parallel = context_parallel
+        self.pipeline = pipeline
         self.balancing = balancing
+        self.fp8 = fp8
+        self.patches = patches
+        self.entries: list[ParamState] = sharder.entries
+        self._entry_of = {id(entry.param): entry for entry in self.entries}
+        self._sharder = sharder
+        self._runner = runner
+        self._state_names = state_names
+        self._originals = originals
+        self._scratch: dict[str, Any] = {}
+        self._closed = False
+
         buffers = BufferBroadcast(model, mesh) if options.broadcast_buffers and mesh.data_size > 1 else None
         axes = (tensor_parallel, context_parallel, expert_parallel, pipeline, buffers)
-        self.pipeline = pipeline
         self._step = Step(sharder, mesh, [axis for axis in axes if axis], balancing)
-        self.fp8, self._one_cast = fp8, fp8.one_cast if fp8 else nullcontext
         self.observers = self._step.observers
-        self._determinism = Determinism(options.deterministic)
-        self._determinism.attach(model, patches)
+        determinism = Determinism(options.deterministic)
+        determinism.attach(model, patches)
+        self._passes = PassRunner(model, sharder, self._step, determinism, pipeline, fp8)
+
         self._rehearsals = Rehearsals(model, mesh, sharder, self._step, dtype, fp8 is not None)
         checked = self._rehearsals if options.is_open("cuda_graph") else None
 
@@ -102,11 +118,9 @@ class Engine(Access):
         graphs = partial(Graphs, model, mesh, sharder, self._step, options, checked, host_state)
         self._graphs = graphs() if options.may("cuda_graph") else None
         self._tuning = Tuning(options, fast, mesh, dtype, runner, self._graphs, can_merge)
-        self._entry_of = {id(entry.param): entry for entry in self.entries}
-        self._originals = originals
-        self._scratch: dict[str, Any] = {}
-        self._shut = False
-        _engines.update(dict.fromkeys(self._entry_of, self))
+
+        for entry in self.entries:
+            record_of(entry.param).engine = self
         trainable = [entry.param for entry in self.entries if entry.trainable]
         self._plain = PlainLoop(self._step, trainable, self._plain_pass, self._adopt)
         patches.set(model, "zero_grad", self.zero_grad)
@@ -117,7 +131,7 @@ class Engine(Access):
     def of(owned: nn.Module | Tensor) -> "Engine | None":
         """The engine that has this parameter or module, if any. Not collective."""
         params = owned.parameters() if isinstance(owned, nn.Module) else [owned]
-        return next((engine for param in params if (engine := _engines.get(id(param))) is not None), None)
+        return next((engine for param in params if (engine := record_of(param).engine) is not None), None)
 
     def check_same(self, name: str, value: Any) -> None:
         """Raise unless the ranks that share a `data_rank` hold the same tensors in `value`."""
@@ -127,7 +141,7 @@ class Engine(Access):
     def wait_for_ranks(self) -> None:
         """Serve the other ranks' gathers until all have come here. Ranks that may have run different modules call this
         between a forward and a collective that is not this engine's."""
-        if not self._shut and (self.layout.gathers_weights or self.layout.ep > 1):
+        if not self._closed and (self.layout.gathers_weights or self.layout.ep > 1):
             self._sharder.schedule.drain()
 
     def spec(self, param: Tensor) -> ParamSpec:
@@ -147,12 +161,12 @@ class Engine(Access):
 
     @contextmanager
     def _plain_pass(self, last: bool) -> Iterator[None]:
-        with self._own_loop("loss.backward()", last, plain=True), self._determinism:
+        with self._own_loop("loss.backward()", last, plain=True), self._passes.determinism:
             yield
 
     @contextmanager
     def _own_loop(self, call: str, last: bool, plain: bool = False) -> Iterator[None]:
-        """Around a micro-batch whose forward the user has run."""
+        """Surrounds the backward of a micro-batch whose forward the user has run."""
         if self.pipeline is not None:
             raise GradloomError(f"Under pp the engine orders the passes, so {call} can't work. Use forward_backward.")
         self._check_can_start(plain)
@@ -161,10 +175,10 @@ class Engine(Access):
                 _warn_untuned(f"in {call}, which has no loss function to try")
             if self.options.cuda_graph is True and plain:
                 warnings.warn(f"cuda_graph captures only engine.forward_backward, and not {call}.", stacklevel=1)
-            self._sharder.schedule.announce(1, last)
+            self._sharder.negotiator.announce(1, last)
             yield
         finally:
-            self._step.pause()
+            self._step.grads.after_passes()
 
     def forward_backward(self, loss_fn: LossFn, microbatches: Iterable[Any], *, last: bool = True) -> Any:
         """Run a step's micro-batches, moved to the device. Returns a `StepResult`, or None with `last=False`.
@@ -174,65 +188,29 @@ class Engine(Access):
         batches = _listed(microbatches)
         self._check_can_start()
         if self._tuning.pending and not self._step.is_open:
-            if self._looked_at:
+            if self._is_observed:
                 _warn_untuned("inside gradloom.capture or engine.eager()")
             else:
                 self.tune(loss_fn, batches)
         try:
             return self._run_step(loss_fn, batches, last)
         finally:
-            self._step.pause()
+            self._step.grads.after_passes()
 
     @property
-    def _looked_at(self) -> bool:
+    def _is_observed(self) -> bool:
         return bool(self.observers) or self._runner.eager
 
     def _run_step(self, loss_fn: LossFn, batches: Sequence[Any], last: bool = True) -> StepResult | None:
-        whole_step = last and not (self._step.is_open or self._step.starts_from_grad or self._looked_at)
-        if self._graphs is not None and self.fast.cuda_graph and whole_step:
-            return self._graphs.run(loss_fn, batches, self._passes)
-        self._sharder.schedule.announce(len(batches), last)
-        self._passes(loss_fn, batches, last)
+        is_entire_step = last and not (self._step.is_open or self._step.starts_from_grad)
+        if self._graphs is not None and self.fast.cuda_graph and is_entire_step and not self._is_observed:
+            return self._graphs.run(loss_fn, batches, self._passes.train)
+        self._sharder.negotiator.announce(len(batches), last)
+        self._passes.train(loss_fn, batches, last)
         return self._step.close() if last else None
 
-    def _passes(self, loss_fn: LossFn, batches: Sequence[Any], last: bool = True) -> None:
-        with self._one_cast():
-            if self.pipeline is not None:
-                self._through_pipeline(self.pipeline, loss_fn, batches, last)
-                return
-            for i, batch in enumerate(batches):
-                loss, count, metrics = self._forward(loss_fn, batch)
-                _run_backward([self], loss, count, metrics, last and i == len(batches) - 1)
-                del loss, metrics
-        if last and not batches:
-            self._step.finish_passes()
-
-    def _through_pipeline(
-        self, pipeline: Pipeline, loss_fn: LossFn, batches: Sequence[Any], last: bool, totals: Totals | None = None
-    ) -> None:
-        passes = StagePasses(
-            step=self._step,
-            schedule=self._sharder.schedule,
-            determinism=self._determinism,
-            forward=partial(self._forward, loss_fn),
-            evaluation=totals,
-        )
-        pipeline.run(passes, batches, last)
-        self._sharder.release_weights()
-
-    def _forward(self, loss_fn: LossFn, batch: Any) -> tuple[Tensor, Number, Metrics]:
-        batch = to_device(batch, self.device)
-        if self.fp8 is not None:
-            self.fp8.next_micro_batch()
-        token = in_loss.set(True)
-        try:
-            with self._determinism:
-                return split_result(loss_fn(self.model, batch))
-        finally:
-            in_loss.reset(token)
-
     def _check_can_start(self, plain: bool = False) -> None:
-        if self._shut:
+        if self._closed:
             raise GradloomError("This engine has been closed.")
         if not (plain or torch.is_grad_enabled()):
             raise GradloomError("A backward pass needs gradients enabled. To only compute losses, use engine.evaluate.")
@@ -249,7 +227,7 @@ class Engine(Access):
             raise UsageError("engine.tune needs an engine that was made with parallelize(..., tune=True).")
         if not self._tuning.pending:
             return
-        if self._step.is_open or self._looked_at:
+        if self._step.is_open or self._is_observed:
             raise GradloomError("Call engine.tune between steps, and outside of gradloom.capture and engine.eager().")
         self._check_can_start()
         trials = Trials(
@@ -258,7 +236,7 @@ class Engine(Access):
             step=self._step,
             fast=self.fast,
             rehearsals=self._rehearsals,
-            passes=self._passes,
+            passes=self._passes.train,
             run_step=self._run_step,
             loss_fn=loss_fn,
             batches=_listed(microbatches)[:1],
@@ -273,21 +251,9 @@ class Engine(Access):
     def evaluate(self, loss_fn: LossFn, microbatches: Iterable[Any]) -> StepResult:
         """The global loss and metrics without gradients, in the model's current mode. Ranks may have different numbers
         of micro-batches, or none."""
-        totals = Totals(self.mesh)
-        self._sharder.publish_edits()
-        for axis in self._step.axes:
-            axis.before_evaluation()
-        with self._sharder.schedule.apart(negotiate=True, evaluating=True), torch.no_grad(), self._one_cast():
-            if self.pipeline is not None:
-                # Stages tell an in-place change by a tensor's version, which inference mode doesn't keep.
-                with torch.inference_mode(False), torch.no_grad():
-                    self._through_pipeline(self.pipeline, loss_fn, _listed(microbatches), False, totals)
-            else:
-                for batch in _checked(microbatches):
-                    totals.add(*self._forward(loss_fn, batch))
-            result = self._step.close_evaluation(totals)
-        self._sharder.release_weights()
-        return result
+        return self._passes.evaluate(loss_fn, _checked(microbatches))
+
+    # Optimizers and the closed gradient
 
     def optimizer(
         self,
@@ -304,52 +270,55 @@ class Engine(Access):
         if isinstance(params, Tensor | set):
             raise UsageError(f"Give the optimizer its parameters in a list, not a {type(params).__name__}.")
         chosen = list(self.model.parameters() if params is None else params)
-        optimizer = make_optimizer(cls, chosen, self._sharder, self._step, elementwise, self.fast, kwargs)
+        optimizer = build(cls, chosen, kwargs, self._sharder, self._step, self.fast, elementwise)
         self._step.optimizers.add(optimizer)
         return optimizer
 
     def step(self, *optimizers: torch.optim.Optimizer) -> None:
         """Step each, and only then gather the new weights. Optimizers that share a bucket would each gather it."""
-        with self._sharder.publishing_once() if all(map(only_updates, optimizers)) else nullcontext():
+        with self._sharder.delaying_weight_gathers() if all(map(only_updates, optimizers)) else nullcontext():
             for optimizer in optimizers:
                 optimizer.step()
 
-    def _adopt(self, optimizer: torch.optim.Optimizer) -> AdoptedOptimizer:
+    def _adopt(self, optimizer: torch.optim.Optimizer) -> ShardedOptimizer:
         adopted = adopt(optimizer, self._sharder, self._step, self.fast)
         self._step.optimizers.add(adopted)
         return adopted
 
-    def own_optimizers(self, given: Optimizers) -> Optimizers:
-        """The optimizers inside any wrappers, such as accelerate's. One that has not stepped yet is adopted now."""
-        if isinstance(given, Mapping):
-            return {name: cast(torch.optim.Optimizer, self.own_optimizers(each)) for name, each in given.items()}
-        if not isinstance(given, torch.optim.Optimizer):
-            return given
-        own = given
-        while not isinstance(own, ShardedOptimizer):
-            if not isinstance(inner := getattr(own, "optimizer", None), torch.optim.Optimizer):
+    def own_optimizers(self, optimizers: Optimizers) -> Optimizers:
+        """Returns the optimizers inside any wrappers, such as accelerate's. One that hasn't stepped is adopted now."""
+        if isinstance(optimizers, Mapping):
+            return {name: cast(torch.optim.Optimizer, self.own_optimizers(one)) for name, one in optimizers.items()}
+        if not isinstance(optimizers, torch.optim.Optimizer):
+            return optimizers
+        innermost = optimizers
+        while not isinstance(innermost, ShardedOptimizer):
+            wrapped = getattr(innermost, "optimizer", None)
+            if not isinstance(wrapped, torch.optim.Optimizer):
                 break
-            own = inner
-        check_single_state(given, own)
-        return self._adopt(own) if not isinstance(own, ShardedOptimizer) and self._plain.owns(own) else own
+            innermost = wrapped
+        check_single_state(optimizers, innermost)
+        if not isinstance(innermost, ShardedOptimizer) and self._plain.owns(innermost):
+            return self._adopt(innermost)
+        return innermost
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
         """Clip the global gradient, and return its norm before clipping."""
-        gradient = self._step.gradient("clip_grad_norm_")
+        gradient = self._step.grads.gradient("clip_grad_norm_")
         if gradient is None:
             raise GradloomError("There is no gradient to clip. Call clip_grad_norm_ between backward and zero_grad().")
         return gradient.clip(max_norm, norm_type)
 
     def skip_step(self, when: Tensor | bool = True) -> None:
         """Have every optimizer skip the closed step. `when` must be the same on all ranks, and may be on the device."""
-        gradient = self._step.gradient("skip_step")
+        gradient = self._step.grads.gradient("skip_step")
         if gradient is None:
             raise GradloomError("There is no step to skip. Call skip_step between backward and optimizer.step().")
         gradient.veto(when.to(self.device).reshape(()).bool() if isinstance(when, Tensor) else bool(when))
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Forget the step's gradient, as `model.zero_grad()` does. Collective only in the middle of a step."""
-        self._step.clear(self.entries, set_to_none)
+        self._step.grads.clear(self.entries, set_to_none)
 
     @property
     def step_open(self) -> bool:
@@ -430,21 +399,20 @@ class Engine(Access):
 
         optimizer = self.own_optimizers(optimizer)
         state = self._state("engine.load")
-        self._sharder.wait_weights()
+        self._sharder.synchronize()
         with self._sharder.updating(self.entries):
             extra, tuning = load(state, path, optimizer)
-        self._sharder.wait_weights()
+        self._sharder.synchronize()
         self._tuning.take_over(tuning)
         return extra
 
     def close(self) -> None:
         """Wait for a background save and for transfers in flight, and free the engine's graphs and communicators.
 
-        A model whose weights are whole is then a plain model again.
+        A model whose weights are all unsharded is then a plain model again.
         """
-        if not self._shut:
-            self._shut = True
-            self._sharder.publish_edits()
+        if not self._closed:
+            self._closed = True
             if self._graphs is not None:
                 self._graphs.forget()
             try:
@@ -455,15 +423,13 @@ class Engine(Access):
             finally:
                 self._scratch.clear()
                 try:
-                    self._sharder.wait_weights()
+                    self._sharder.synchronize()
                 finally:
                     self.mesh.close()
-            if not self._step.is_open and self._sharder.hand_back():
-                self._step.stop_watching()
+            if not self._step.is_open and self._sharder.return_to_pytorch():
+                self._step.grads.return_to_pytorch()
                 self._plain.close()
                 self.patches.undo()
-                for key in self._entry_of:
-                    _engines.pop(key, None)
 
 
 def backward(
@@ -477,22 +443,8 @@ def backward(
     with ExitStack() as stack:
         for engine in named:
             stack.enter_context(engine._own_loop("engine.backward", last))
-        _run_backward(named, loss, count, metrics, last, retain_graph)
+        run_backward([engine._passes for engine in named], loss, count, metrics, last, retain_graph)
         return [engine._step.close() if last else None for engine in named]
-
-
-def _run_backward(
-    engines: Sequence[Engine], loss: Tensor, count: Number, metrics: Metrics, last: bool, retain_graph: bool = False
-) -> None:
-    seed = torch.ones_like(loss) if loss.requires_grad else None
-    for engine in engines:
-        engine._step.add_loss(loss, count, metrics)
-    with ExitStack() as stack:
-        for engine in reversed(engines):  # So that their passes end in the order given.
-            stack.enter_context(engine._determinism)
-            stack.enter_context(engine._step.backward_pass([loss], last=last, seed=seed))
-        if seed is not None:
-            loss.backward(seed, retain_graph=retain_graph)
 
 
 def _warn_untuned(where: str) -> None:

@@ -81,8 +81,8 @@ class State:
         # Frozen weights come first: those that a forward updates, such as a codebook, take no gradient.
         room = _WEIGHT_BYTES_KEPT
         for bucket in sorted(sharder.buckets, key=lambda bucket: (bucket.trainable, bucket.weights.nbytes)):
-            room -= bucket.whole_weights.nbytes + bucket.masters.nbytes
-            kept += [bucket.whole_weights, bucket.masters] if room >= 0 else []
+            room -= bucket.full_weights.nbytes + bucket.masters.nbytes
+            kept += [bucket.full_weights, bucket.masters] if room >= 0 else []
         self._values = [(tensor, tensor.clone()) for tensor in kept]
 
     def _generator_states(self) -> list[Tensor]:

@@ -24,7 +24,7 @@ def protect(model: nn.Module, sharder: Sharder, patches: Patches) -> None:
         if own:
             patches.guard_conversions(module, partial(_check_conversion, own))
             for register in (module.register_state_dict_pre_hook, module.register_load_state_dict_pre_hook):
-                patches.on_undo(register(partial(_check_whole, own, sharder)).remove)
+                patches.on_undo(register(partial(_check_unsharded, own, sharder)).remove)
         if (first := next(module.parameters(), None)) is not None:
             refusal = _NoCopy(entries[id(first)].spec.name)
             patches.set(module, "__deepcopy__", refusal.__reduce_ex__)
@@ -71,11 +71,11 @@ def _check_conversion(entries: Sequence[ParamState], fn: Callable[[Tensor], Tens
             )
 
 
-def _check_whole(entries: Sequence[ParamState], sharder: Sharder, module: nn.Module, *_: Any) -> None:
+def _check_unsharded(entries: Sequence[ParamState], sharder: Sharder, module: nn.Module, *_: Any) -> None:
     present = set(map(id, module.parameters(recurse=False)))
     if not any(id(entry.param) in present for entry in entries):
         return  # The module has other parameters for now, as while a Trainer saves it.
-    if sharder.has_unpublished_edits:
+    if sharder.has_master_edits:
         raise GradloomError(
             f"An optimizer's parameters were changed, and the model's are yet to follow. {GATHER_ADVICE}"
         )
@@ -90,7 +90,7 @@ def _check_whole(entries: Sequence[ParamState], sharder: Sharder, module: nn.Mod
                 f"This rank has only its tensor- or expert-parallel part of {entry.spec.name}. On all ranks, call "
                 "engine.full_state_dict(), engine.export() or engine.load()."
             )
-        if not sharder.is_whole(entry):
+        if not sharder.is_unsharded(entry):
             raise GradloomError(f"{entry.spec.name} is sharded, so the model has no state dict. {GATHER_ADVICE}")
 
 

@@ -5,7 +5,7 @@ change its own, as with a mask or a clamp, if the second run then gives the same
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -43,7 +43,7 @@ class EditDetector:
             self._has_compared = True
             snapshots = _snapshots([param for param in self.params if not is_guarded(param)])
         before = self._versions()
-        with nullcontext([]) if compiled else watching_data(self.params) as edited_through_data:
+        with watching_data(() if compiled else self.params) as edited_through_data:
             yield edited
         after = self._versions()
         if before != after:

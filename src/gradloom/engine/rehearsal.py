@@ -95,13 +95,13 @@ class Rehearsals:
     @contextmanager
     def traceless(self) -> Iterator[State]:
         """Steps in here change nothing that a later step can see. The state that it yields can be restored sooner."""
-        self._sharder.wait_weights()
+        self._sharder.synchronize()
         state = State(self._model, self._sharder, self._mesh.device)
         try:
             with self._step.rehearsing():
                 yield state
         finally:
-            self._sharder.wait_weights()
+            self._sharder.synchronize()
             state.restore()
 
     def rehearse(self, step: Callable[[], StepResult]) -> Sketch:
@@ -110,14 +110,14 @@ class Rehearsals:
 
     def sketch(self, result: StepResult) -> Sketch:
         """Of the step that has just closed, which this also clears."""
-        entries, gradient = self._sharder.entries, self._step.gradient("A rehearsal")
+        entries, gradient = self._sharder.entries, self._step.grads.gradient("A rehearsal")
         folded = torch.zeros(len(entries), _SKETCH, dtype=self._step.layout.dtype, device=self._mesh.device)
         for row, entry in zip(folded, entries, strict=True):
             if gradient is not None and entry in gradient.used:
                 rows, rest = divmod(entry.grad.numel(), _SKETCH)
                 row += entry.grad[rest:].view(rows, _SKETCH).sum(0)
                 row[:rest] += entry.grad[:rest]
-        self._step.clear(entries)
+        self._step.grads.clear(entries)
         return Sketch(float(result.loss), folded.cpu().double())
 
     def reference(self, sketch: Sketch, variants: Sequence[Sketch]) -> Reference:

@@ -37,7 +37,7 @@ def _held(sharder: Sharder) -> Iterator[tuple[Key, Tensor]]:
         spec = entry.spec
         for piece in spec.pieces(entry.master):
             yield (spec.name, "master", piece.box), piece.tensor
-        if sharder.is_whole(entry):
+        if sharder.is_unsharded(entry):
             for piece in replace(spec, span=(0, entry.param.numel())).pieces(entry.param):
                 yield (spec.name, "weight", piece.box), piece.tensor
 

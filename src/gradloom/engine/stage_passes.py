@@ -64,5 +64,4 @@ class StagePasses:
 
     def finish(self) -> None:
         self.step.finish_passes()
-        for axis in self.step.axes:
-            axis.after_passes()
+        self.step.after_passes()

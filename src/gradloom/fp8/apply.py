@@ -70,7 +70,7 @@ class Fp8:
 
     @property
     def nbytes(self) -> int:
-        narrow = sum(unit.shard.nbytes for unit in self._sharder.narrow.values())
+        narrow = sum(unit.shard.nbytes for unit in self._sharder.quantized.values())
         return narrow + sum(weights.nbytes for weights in self._weights)
 
     @contextmanager
@@ -134,11 +134,13 @@ def with_stand_ins(block: nn.Module, compiled: Callable[..., Any]) -> Callable[.
     def call(*args: Any, **kwargs: Any) -> Any:
         for gemm, stand_in in zip(gemms, stand_ins(units, params), strict=True):
             gemm.stand_in = stand_in
-        uses = [unit.uses for unit in units]
+        uses = [unit.unshard_count for unit in units]
         try:
             return compiled(*args, **kwargs)
         except AssertionError as error:  # The compiler looked at a weight, which was then gone again.
-            if not (used := next((x for x, before in zip(units, uses, strict=True) if x.uses != before), None)):
+            if not (
+                used := next((x for x, before in zip(units, uses, strict=True) if x.unshard_count != before), None)
+            ):
                 raise
             raise GradloomError(
                 f"A compiled block uses a weight of {used.name} outside its own layer, and under fp8 a sharded one "

@@ -25,7 +25,7 @@ def stand_ins(units: Sequence[Unit], params: Sequence[Tensor]) -> Sequence[Tenso
 class _StandIns(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, units: Sequence[Unit], *params: Tensor) -> tuple[Tensor, ...]:
-        ctx.updates = [(unit, unit.bucket.updates) for unit in units]
+        ctx.updates = [(unit, unit.bucket.version) for unit in units]
         ctx.set_materialize_grads(False)
         found = [param.new_empty_strided(param.shape, (0, 0)) for param in params]
         ctx.mark_non_differentiable(*(x for x, param in zip(found, params, strict=True) if not param.requires_grad))
@@ -33,7 +33,7 @@ class _StandIns(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        if changed := next((unit for unit, updates in ctx.updates if unit.bucket.updates != updates), None):
+        if changed := next((unit for unit, updates in ctx.updates if unit.bucket.version != updates), None):
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an inplace operation: a "
                 f"weight of {changed.name}"

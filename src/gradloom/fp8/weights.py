@@ -57,7 +57,7 @@ class ScaledWeights:
         self.scales = torch.ones(1, longest + ALIGNMENT, device=mesh.device)
         """The one scale, for each column of a GEMM's result."""
         self.is_sharded = any(unit.plan.transient for unit in self.units)
-        self.is_narrow = all(unit in sharder.narrow for unit in self.units)
+        self.is_narrow = all(unit in sharder.quantized for unit in self.units)
         """Whether they travel as FP8."""
         kept = torch.empty(
             0 if self.is_sharded else sum(s[0] for s in shapes), shapes[0][1], dtype=E4M3, device=mesh.device
@@ -116,18 +116,18 @@ class ScaledWeights:
         return [fused(with_scale, self.fuses_casts)(param.detach(), scale, E4M3) for param in params]
 
     def _uses(self) -> tuple[int, ...]:
-        return tuple(unit.uses for unit in self.units)
+        return tuple(unit.unshard_count for unit in self.units)
 
     def _gathered(self, member: int) -> Tensor:
         unit = self.units[member]
-        slot = self._sharder.scopes.need(self._sharder.narrow[unit])
+        slot = self._sharder.scopes.gather(self._sharder.quantized[unit])
         # A new alias, by which the pool knows that the slot is in use.
         return unit.views.of(slot)[unit.members[id(self._params[member])]].view(E4M3)
 
     def shards(self) -> list[tuple[Tensor, Tensor]]:
         """This rank's part of each weight, and the place for its cast."""
-        spans = ((unit, unit.own_part(param)) for unit, param in zip(self.units, self._params, strict=True))
-        narrow = self._sharder.narrow
+        spans = ((unit, unit.range_in_shard(param)) for unit, param in zip(self.units, self._params, strict=True))
+        narrow = self._sharder.quantized
         return [(unit.shard[own], narrow[unit].shard[own].view(E4M3)) for unit, own in spans if own.start < own.stop]
 
     def cast_shards(self, scale: Tensor) -> None:
@@ -145,7 +145,7 @@ def cast_shards(sets: Sequence[ScaledWeights], changed: Collection[Bucket], mesh
         return
     units: set[Unit] = {unit for each in stale for unit in each.units}
     for unit in sorted(units, key=lambda unit: unit.index):
-        unit.bucket.await_weights()
+        unit.bucket.wait_for_weights()
     amaxes = torch.zeros(len(stale), device=mesh.device)
     for amax, each in zip(amaxes, stale, strict=True):
         for shard, _ in each.shards():

@@ -18,6 +18,7 @@ from torch.utils.hooks import RemovableHandle
 
 from gradloom.core import torch_compat
 from gradloom.core.errors import GradloomError
+from gradloom.core.param_records import record_of
 from gradloom.core.ranges import named_range
 
 _FOLD_BYTES = 32 << 20
@@ -99,14 +100,12 @@ class Sink:
         buffer.index_add_(0, indices.reshape(-1), rows.reshape(-1, *buffer.shape[1:]).to(buffer.dtype))
 
 
-# A lookup only: each sink belongs to its engine, and goes with it.
-_sinks: weakref.WeakValueDictionary[int, Sink] = weakref.WeakValueDictionary()
 CLOSED = Sink(torch.empty(0, device="cpu"))
 
 
 def gradient_sink(weight: Tensor) -> Sink:
     """The sink for `weight`. That of a tensor which no engine trains is never open."""
-    return _sinks.get(id(weight)) or getattr(weight, "_gradloom_sink", CLOSED)
+    return record_of(weight).sink or getattr(weight, "_gradloom_sink", CLOSED)
 
 
 def lend_sink(stand_in: Tensor, sink: Sink) -> None:
@@ -345,7 +344,7 @@ class Ledger:
         unit = UnitGrads(self, name, params, staging)
         self._units.append(unit)
         for sink in unit.sinks:
-            _sinks[id(sink.param)] = sink
+            record_of(sink.param).sink = sink
             # Weak references, because the garbage collector can't see a cycle that runs through a tensor's hook.
             notify = partial(_notify, weakref.ref(self), weakref.ref(sink))
             self._hooks[sink] = unit, sink.param.register_post_accumulate_grad_hook(notify)
@@ -353,9 +352,8 @@ class Ledger:
 
     def close(self) -> None:
         """Leave the parameters to autograd."""
-        for sink, (_, hook) in self._hooks.items():
+        for _, hook in self._hooks.values():
             hook.remove()
-            _sinks.pop(id(sink.param), None)
 
     def start_from_grad(self, param: Tensor) -> None:
         """Have the step add to the `.grad` that the user has set."""

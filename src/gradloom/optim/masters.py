@@ -5,7 +5,8 @@ identity (see `tables`), an unsharded parameter stays in the group itself. Its `
 whenever the optimizer runs.
 """
 
-from collections.abc import Container, Iterator
+from collections import defaultdict
+from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, SupportsIndex
 
@@ -14,7 +15,7 @@ from torch import Tensor
 from gradloom.core import torch_compat
 from gradloom.core.errors import GradloomError
 from gradloom.core.param_state import ParamState
-from gradloom.optim.grad_view import Gradients, GradView
+from gradloom.optim.grad_view import ClosedGradients, GradView
 
 _REDUCTIONS = frozenset("norm linalg_norm linalg_vector_norm _foreach_norm sum mean std var max min amax amin".split())  # noqa: SIM905
 _STILL_A_SHARD = frozenset("detach clone float double to flatten view reshape abs square pow __pow__ mul".split())  # noqa: SIM905
@@ -88,7 +89,7 @@ class Masters:
     With `keeps_params`, unsharded parameters stand for themselves. With `guards_shards`, shards refuse reductions.
     """
 
-    def __init__(self, gradients: Gradients, *, keeps_params: bool, guards_shards: bool) -> None:
+    def __init__(self, gradients: ClosedGradients, *, keeps_params: bool, guards_shards: bool) -> None:
         self.entries: dict[Tensor, ParamState] = {}
         """The parameter that each tensor in the groups stands for."""
         self.by_param_id: dict[int, Tensor] = {}
@@ -99,6 +100,7 @@ class Masters:
         self.kept: list[ParamState] = []
         """The parameters that stay in the groups."""
         self.is_lent = False
+        """Whether the optimizer is running, in an update or in one of its own methods."""
         # These three have one item for each master that took its parameter's place.
         self._masters: dict[Tensor, ParamState] = {}
         self._grad_views: list[GradView] = []
@@ -216,6 +218,38 @@ class Masters:
                 _point_at_master(param, entry)
                 param.data = weight
                 param.grad = None if was_cleared else grad
+
+
+class StateByMaster(defaultdict[Any, Any]):
+    """An optimizer's `state`. Its keys are masters, and it also takes the model's parameters for them."""
+
+    def __init__(self, masters_by_param_id: Mapping[int, Tensor], states: Mapping[Any, Any]) -> None:
+        super().__init__(dict, states)
+        self._masters = masters_by_param_id
+
+    def _key(self, key: Any) -> Any:
+        return self._masters.get(id(key), key)
+
+    def __getitem__(self, key: Any) -> Any:
+        return super().__getitem__(self._key(key))
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        super().__setitem__(self._key(key), value)
+
+    def __delitem__(self, key: Any) -> None:
+        super().__delitem__(self._key(key))
+
+    def __contains__(self, key: Any) -> bool:
+        return super().__contains__(self._key(key))
+
+    def get(self, key: Any, *default: Any) -> Any:
+        return super().get(self._key(key), *default)
+
+    def pop(self, key: Any, *default: Any) -> Any:
+        return super().pop(self._key(key), *default)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return defaultdict, (dict,), None, None, iter(self.items())
 
 
 def _point_at_master(tensor: Tensor, entry: ParamState) -> None:

@@ -122,7 +122,15 @@ class RankModel:
         if key not in self._params:
             stages_of = staged.stages_of if staged else lambda param: (0,)
             self._params[key] = describe(
-                self.model, layout, self.shapes, {}, spread=self._spread, stages_of=stages_of, fp8=self._narrow
+                self.model,
+                layout,
+                self.shapes,
+                {},
+                None,
+                (),
+                dict.fromkeys(self._spread, ("ep",)),
+                stages_of,
+                self._narrow,
             )
         return self._params[key]
 

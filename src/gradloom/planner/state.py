@@ -9,9 +9,9 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from gradloom.core.axes import Axes, Grid
+from gradloom.sharding.gathers import PrefetchOrder
 from gradloom.sharding.placement import BucketPlan, Param, least_prefetch_bytes, place
 from gradloom.sharding.pool import Pool, Slot
-from gradloom.sharding.prefetch import PrefetchOrder
 
 Use = tuple[int, ...]
 """The parameters, by index, whose units one module's call needs."""
@@ -62,7 +62,9 @@ class State:
         self.split = bool(self.split_units)
         self.transient = any(unit.transient for unit, _ in self.units.values())
         self.master_elements = sum(bucket.master_numel for bucket in self.buckets if bucket.trainable)
-        self._sizes = {i: unit.numel * (1 if unit.fp8 else bucket.itemsize) for i, (unit, bucket) in self.units.items()}
+        self._sizes = {
+            i: unit.numel * (1 if unit.quantized else bucket.itemsize) for i, (unit, bucket) in self.units.items()
+        }
         self._params = params
 
     @cached_property
@@ -79,7 +81,7 @@ class State:
         """The casts that last: of shards that travel in FP8, and of weights that stay whole."""
         units = [unit for unit, _ in self.units.values()]
         whole = (i for unit in units if not unit.transient for i in chosen.intersection(unit.params))
-        return sum(unit.shard_numel for unit in units if unit.fp8) + sum(self._params[i].numel for i in whole)
+        return sum(unit.shard_numel for unit in units if unit.quantized) + sum(self._params[i].numel for i in whole)
 
     def _whole_bytes(self, units: Sequence[int]) -> int:
         return sum(map(self._sizes.__getitem__, units))

@@ -1,7 +1,7 @@
-"""Catching every use of a weight that isn't there: gathered away, or still arriving.
+"""Intercepting the uses of a parameter, by giving it a subclass for a while.
 
-Meanwhile the parameter is an instance of a subclass with a `__torch_function__`. It keeps its identity, and costs
-nothing once it has its own class back.
+A parameter whose weight isn't there, because it is sharded or still arriving, is *guarded*: its class has a
+`__torch_function__`. It keeps its identity, and costs nothing once it has its own class back.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -19,11 +19,12 @@ OnUse = Callable[[list[nn.Parameter], str], AbstractContextManager[object]]
 
 
 class Guard:
-    """`on_use(parameters, operation)` returns a context in which those parameters are unguarded."""
+    """Runs each operation on guarded parameters inside `on_use(parameters, operation)`, which must unguard them."""
 
     def __init__(self, on_use: OnUse) -> None:
         self._on_use = on_use
         self._classes: dict[type, type] = {}
+        self._originals: dict[type, type] = {}
 
     def guarded_class(self, original: type) -> type:
         if original not in self._classes:
@@ -37,18 +38,20 @@ class Guard:
                 "_gradloom_guard": self,
             }
             self._classes[original] = type(original)(original.__name__, (original,), members)
+            self._originals[self._classes[original]] = original
         return self._classes[original]
 
     def apply(self, params: Sequence[Tensor]) -> None:
         """Guards these parameters, unless they already are."""
         for param in params:
-            if not is_guarded(param):
-                param.__class__ = self.guarded_class(type(param))
+            cls = type(param)
+            if cls not in self._originals:
+                param.__class__ = self._classes.get(cls) or self.guarded_class(cls)
 
     def remove(self, params: Sequence[Tensor]) -> None:
         for param in params:
-            if is_guarded(param):
-                param.__class__ = type(param).__bases__[0]
+            if original := self._originals.get(type(param)):
+                param.__class__ = original
 
     def _intercept(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = operation_name(func)
@@ -61,7 +64,7 @@ class Guard:
 
     def _guarded(self, value: Any) -> Iterator[nn.Parameter]:
         if isinstance(value, Tensor):
-            if type(value) in self._classes.values():
+            if type(value) in self._originals:
                 yield value  # type: ignore[misc]
         elif isinstance(value, list | tuple):
             for item in value:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Container, Mapping, Sequence
 import torch
 from torch import nn
 
+from gradloom.core.axes import Axes
 from gradloom.core.config import Layout
 from gradloom.model.blocks import repeated_blocks
 from gradloom.model.families import MERGED_LAYERS, family_class
@@ -21,11 +22,11 @@ def describe(
     dtypes: Mapping[nn.Parameter, torch.dtype],
     units: Modules | None = None,
     conditional: Modules = (),
-    spread: Container[nn.Parameter] = (),
+    cut_axes: Mapping[nn.Parameter, Axes] | None = None,
     stages_of: Callable[[nn.Parameter], tuple[int, ...]] = lambda param: (0,),
-    fp8: Container[nn.Parameter] = (),
+    quantized: Container[nn.Parameter] = (),
 ) -> list[Param]:
-    """The model's parameters, in `named_parameters` order, for `placement.place`. `ep` cuts those `spread`."""
+    """Describes the model's parameters for `placement.place`, in `named_parameters` order. See `Param`."""
     skipped = set(select(model, conditional, "conditional").values())
     if layout.weight_shards > 1:
         owners = _weight_owners(model, skipped)
@@ -42,9 +43,9 @@ def describe(
             trainable=param.requires_grad,
             matrix=param.ndim > 1,
             owner=owners.get(param),
-            cut=("ep",) * (param in spread),
+            cut=cut_axes.get(param, ()) if cut_axes else (),
             stages=stages_of(param),
-            fp8=param in fp8,
+            quantized=param in quantized,
             joins_previous=param in joined,
         )
         for name, param in model.named_parameters()
@@ -52,7 +53,7 @@ def describe(
 
 
 def _joined(model: nn.Module) -> set[nn.Parameter]:
-    """All parameters but the first of each set of layers that `merge_gemms` can merge, such as q, k and v."""
+    """Returns all parameters but the first of each set of layers that `merge_gemms` can merge, such as q, k and v."""
     joined = set()
     for parent in model.modules():
         layers = [getattr(parent, name, None) for name in MERGED_LAYERS.get(family_class(parent), ())]
@@ -62,7 +63,7 @@ def _joined(model: nn.Module) -> set[nn.Parameter]:
 
 
 def _block_owners(model: nn.Module, units: dict[str, nn.Module], skipped: set[nn.Module]) -> dict[nn.Parameter, str]:
-    """The innermost unit around all of a parameter's places in the model. The root is always a unit."""
+    """Gives each parameter to the innermost unit around all its places in the model. The root is always a unit."""
     names = {module: name for name, module in units.items()}
     paths: dict[nn.Parameter, tuple[str, ...]] = {}
 
@@ -81,9 +82,9 @@ def _block_owners(model: nn.Module, units: dict[str, nn.Module], skipped: set[nn
 
 
 def _weight_owners(model: nn.Module, skipped: set[nn.Module]) -> dict[nn.Parameter, str]:
-    whole = {param for module in skipped for param in module.parameters()}
+    replicated = {param for module in skipped for param in module.parameters()}
     owners: dict[nn.Parameter, str] = {}
     for name, module in model.named_modules():
-        if is_weight_layer(module) and module.weight not in whole:
+        if is_weight_layer(module) and module.weight not in replicated:
             owners.setdefault(module.weight, name)
     return owners

@@ -23,22 +23,24 @@ class Slot:
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
         self.holder: object = None
-        """Whose data it holds, or held last."""
+        """The object whose data it holds, or held last."""
         self.in_graph = False
-        """A CUDA graph's replay writes to it, whoever is looking."""
+        """Whether a CUDA graph's replay writes to it, whoever else has a view of it."""
         self._views: dict[Hashable, list[Tensor]] = {}
         self._own_users = torch_compat.storage_users(tensor)
         self.known_aliases: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
         """The tensors that `outside_aliases` has seen in this memory, by id."""
 
     def assign(self, holder: object, in_graph: bool) -> None:
-        self.holder, self.in_graph = holder, self.in_graph or in_graph
+        self.holder = holder
+        self.in_graph |= in_graph
 
     def views(self, key: Hashable, build: Callable[[Tensor], list[Tensor]]) -> list[Tensor]:
         views = self._views.get(key)
         if views is None:
             with torch.inference_mode(False):
-                views = self._views[key] = build(self.tensor)
+                views = build(self.tensor)
+            self._views[key] = views
             self._own_users += len(views)
         return views
 
@@ -87,9 +89,9 @@ class Views:
         self._key = repr(self._places)  # Blocks of one kind share their views into a slot.
 
     def of(self, slot: Slot) -> list[Tensor]:
-        return slot.views(self._key, self._cut)
+        return slot.views(self._key, self._build)
 
-    def _cut(self, flat: Tensor) -> list[Tensor]:
+    def _build(self, flat: Tensor) -> list[Tensor]:
         return [flat[offset : offset + math.prod(shape)].view(shape) for shape, offset in self._places]
 
 
@@ -98,16 +100,18 @@ class Pool:
 
     def __init__(self, device: torch.device) -> None:
         self.slots: dict[int, Slot] = {}
-        """By storage."""
-        self.nbytes = self.peak_bytes = 0
-        self._keep_all = self._for_user = False
+        """All slots, by the id of their storage."""
+        self.nbytes = 0
+        self.peak_bytes = 0
+        self._keep_all = False
+        self._for_user = False
         self._device = device
         self._idle: list[Slot] = []
         self._largest = 0
 
     @contextmanager
     def capturing(self) -> Iterator[None]:
-        """Around the capture of a CUDA graph, which goes on using every slot that it has seen."""
+        """Surrounds the capture of a CUDA graph, which goes on using every slot that it has seen."""
         self._keep_all = True
         try:
             yield
@@ -116,7 +120,7 @@ class Pool:
 
     @contextmanager
     def for_user(self) -> Iterator[None]:
-        """Around the taking of slots whose views the user may keep."""
+        """Surrounds the taking of slots whose views the user may keep, so that no graph may write to them."""
         self._for_user = True
         try:
             yield
@@ -124,8 +128,10 @@ class Pool:
             self._for_user = False
 
     def take(self, numel: int, dtype: torch.dtype, holder: object) -> Slot:
-        fitting = (s for s in reversed(self._idle) if s.tensor.numel() == numel and s.tensor.dtype == dtype)
-        slot = next((slot for slot in fitting if not (slot.referenced or (self._for_user and slot.in_graph))), None)
+        """Returns the fitting slot that was given back last, or else a new one."""
+        fitting = (slot for slot in reversed(self._idle) if slot.tensor.numel() == numel and slot.tensor.dtype == dtype)
+        free = (slot for slot in fitting if not (slot.referenced or (self._for_user and slot.in_graph)))
+        slot = next(free, None)
         if slot is None:
             self._largest = max(self._largest, numel * dtype.itemsize)
             self.trim()
@@ -143,7 +149,7 @@ class Pool:
         return any(slot.holder is holder and slot.referenced for slot in self._idle)
 
     def take_again(self, view: Tensor, holder: object) -> Slot | None:
-        """The idle slot of this holder's that `view` looks into, if it does."""
+        """Takes the idle slot of this holder's that `view` looks into, if there is one."""
         slot = self.slots.get(torch_compat.storage_id(view))
         if slot is None or slot.holder is not holder or slot not in self._idle:
             return None
@@ -154,7 +160,7 @@ class Pool:
         self._idle.append(slot)
 
     def trim(self, everything: bool = False) -> None:
-        """Free the longest-idle slots, or a model whose units all differ in size would end up with a slot for each."""
+        """Frees the longest-idle slots. Otherwise a model whose units all differ in size would keep one for each."""
         if self._keep_all:
             return
         spare = [slot for slot in self._idle if not slot.referenced]

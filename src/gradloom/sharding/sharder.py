@@ -1,4 +1,4 @@
-"""A model's buffers, their schedule, and the scopes in which its weights are whole."""
+"""The `Sharder`: it moves a model's parameters into flat buffers, and keeps weights and masters consistent."""
 
 import weakref
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -7,34 +7,43 @@ from itertools import chain, count
 from typing import Protocol
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from gradloom.comm.group import Group, Handle
 from gradloom.comm.mesh import Mesh
-from gradloom.core import torch_compat
+from gradloom.core import param_records, torch_compat
+from gradloom.core.axes import STAGE
 from gradloom.core.errors import GradloomError
 from gradloom.core.param_state import ParamState
 from gradloom.grads.ledger import Ledger
 from gradloom.model.patches import Patches
-from gradloom.model.using import holders
 from gradloom.sharding.gathers import Gathers
 from gradloom.sharding.guard import Guard
+from gradloom.sharding.negotiator import Negotiator
 from gradloom.sharding.placement import Param, least_prefetch_bytes, offloaded, place
 from gradloom.sharding.pool import Pool
 from gradloom.sharding.reductions import Reductions
 from gradloom.sharding.schedule import Schedule
 from gradloom.sharding.scopes import Scopes
-from gradloom.sharding.unit import Bucket, Specs, Unit, entry_elsewhere, give_up, open_groups, reclaim
+from gradloom.sharding.unit import (
+    Bucket,
+    Specs,
+    Unit,
+    copy_assigned_data,
+    create_groups,
+    free_remote_param,
+    remote_entry,
+)
 
 
 class MasterEdits(Protocol):
-    """An optimizer's view of the masters."""
+    """An optimizer's masters, which the user may change outside of its step."""
 
     def edited(self, forget: bool = True) -> list[ParamState]: ...
 
 
 class Sharder:
-    """Takes over the parameters. `fill` gives the masters their first values, while the parameters have theirs."""
+    """Owns the buffers of one model. `fill` gives the masters their first values, while the parameters have theirs."""
 
     def __init__(
         self,
@@ -50,281 +59,321 @@ class Sharder:
         negotiate: bool | None,
         offload_share: float,
     ) -> None:
-        self.mesh, self.offloads = mesh, offload_share > 0
-        self._unpublished: set[Bucket] | None = None
-        self._params, guard, indices = params, Guard(self._on_use), count()
+        self.mesh = mesh
+        self.offloads = offload_share > 0
+        self._delayed_gathers: set[Bucket] | None = None
+        self._after_changes: Callable[[Collection[Bucket]], None] = lambda changed: None
+        self._subsets: dict[Hashable, frozenset[Unit]] = {}
+        self._watched_masters: weakref.WeakSet[MasterEdits] = weakref.WeakSet()
+
+        # 1. Allocate this stage's buffers.
         plans = [place(params, mesh.grid, bucket_bytes, stage) for stage in range(mesh.layout.pp)]
-        open_groups(chain.from_iterable(plans), mesh)
+        create_groups(chain.from_iterable(plans), mesh)
+        guard = Guard(self._on_guarded_use)
+        unit_indices = count()
         self.buckets = [
-            Bucket(plan, params[plan.units[0].params[0]].dtype, indices, specs, mesh, guard, away)  # type: ignore[arg-type]
-            for plan, away in zip(plans[mesh.stage], offloaded(plans[mesh.stage], offload_share), strict=True)
+            Bucket(plan, params[plan.units[0].params[0]].dtype, unit_indices, specs, mesh, guard, on_host)  # type: ignore[arg-type]
+            for plan, on_host in zip(plans[mesh.stage], offloaded(plans[mesh.stage], offload_share), strict=True)
         ]
         self.units = [unit for bucket in self.buckets for unit in bucket.units]
-        by_param = {id(entry.param): entry for unit in self.units for entry in unit.entries}
+        self.quantized = {unit: unit.quantized_copy(next(unit_indices)) for unit in self.units if unit.plan.quantized}
+        """The copy that is gathered in place of each unit that has one. Its user fills it in `after_changes`."""
+        local_entries = {id(entry.param): entry for unit in self.units for entry in unit.entries}
         self.entries = [
-            by_param.get(id(param)) or entry_elsewhere(param, spec, planned.dtype, mesh.device)  # type: ignore[arg-type]
+            local_entries.get(id(param)) or remote_entry(param, spec, planned.dtype, mesh.device)  # type: ignore[arg-type]
             for (param, spec), planned in zip(specs, params, strict=True)
         ]
-        """Of the whole model, other stages' parameters too."""
+        """One for each parameter of the model, on whichever stage."""
+
+        # 2. Move the parameters into them.
         fill(self.entries)
+        self._records = [param_records.register(entry.param) for entry in self.entries]
         for entry in self.entries:
-            if id(entry.param) not in by_param:
-                give_up(entry)
+            if id(entry.param) not in local_entries:
+                free_remote_param(entry)
         for unit in self.units:
-            unit.take_over()
-        self.narrow = {unit: unit.narrowed(next(indices)) for unit in self.units if unit.plan.fp8}
-        """What is gathered in place of each unit of FP8 weights."""
-        self._after_changes: Callable[[Collection[Bucket]], None] = lambda changed: None
-        gathered = [*self.units, *self.narrow.values()]
-        self.pools = self._weight_pool, self._staging_pool = Pool(mesh.device), Pool(mesh.device)
+            unit.point_params_at_buffers()
+
+        # 3. Set up the collectives of a step.
+        gathered_units = [*self.units, *self.quantized.values()]
+        self._weight_pool = Pool(mesh.device)
+        self._staging_pool = Pool(mesh.device)
+        self.pools = self._weight_pool, self._staging_pool
         self.ledger = Ledger()
         prefetch_bytes = max(prefetch_bytes, least_prefetch_bytes([bucket.plan for bucket in self.buckets]))
-        self._gathers = Gathers(gathered, self._weight_pool, prefetch_bytes, keep_gathered)
-        reductions = Reductions(self.units, self.ledger, self._staging_pool, comm_dtype, mesh.runs_ahead)
-        self.schedule = Schedule(gathered, self.ledger, self._gathers, reductions, mesh, negotiate)
-        self.scopes = Scopes(self.units, self.schedule, self._weight_pool, self.publish_edits)
-        self._subsets: dict[Hashable, frozenset[Unit]] = {}
-        self._editors: weakref.WeakSet[MasterEdits] = weakref.WeakSet()
-        holders.update(dict.fromkeys(by_param, self.scopes))
+        self._gathers = Gathers(gathered_units, self._weight_pool, prefetch_bytes, keep_gathered)
+        self.reductions = Reductions(self.units, self.ledger, self._staging_pool, comm_dtype, mesh.runs_ahead)
+        # All units share one vote, because a rank that waits in one vote could answer no other. A parameter that is
+        # divided among data ranks belongs to a module with collectives of its own, so then the whole stage votes.
+        voting_axes = tuple(axis for axis in STAGE if any(axis in unit.plan.axes for unit in self.units))
+        self.negotiator = Negotiator(mesh, STAGE if any(param.cut for param in params) else voting_axes, negotiate)
+        self.schedule = Schedule(gathered_units, self.ledger, self._gathers, self.reductions, self.negotiator)
+        self.scopes = Scopes(self.units, self.schedule, self._weight_pool, self.apply_master_edits)
         for unit in self.units:
+            for param in unit.params:
+                param_records.record_of(param).scopes = self.scopes
             if unit.plan.transient:
                 unit.guard()
-        weakref.finalize(self, _deliver, {g for b in self.buckets for g in (b.shards, b.regather_group)}, mesh.device)
+        groups = {group for bucket in self.buckets for group in (bucket.shards, bucket.gather_group)}
+        weakref.finalize(self, _finish_gathers, groups, mesh.device)
+
+        # 4. Make the first weights from the masters, as after any update.
         with self.updating(self.entries):
             pass
-        self.wait_weights()
+        self.synchronize()
 
-    def _on_use(self, params: list[nn.Parameter], operation: str) -> AbstractContextManager[None]:
-        return self.scopes.on_use(params, operation)
+    # Scopes
+
+    def _on_guarded_use(self, params: list[nn.Parameter], operation: str) -> AbstractContextManager[None]:
+        return self.scopes.on_guarded_use(params, operation)
 
     def attach(
         self, model: nn.Module, blocks: Mapping[str, nn.Module], patches: Patches
     ) -> dict[nn.Module, list[Unit]]:
-        """Make scopes of the calls in which weights are known to be needed. Guards catch every other use."""
-        named = dict(model.named_modules())
-        scoped: dict[str, dict[Unit, None]] = {"": {}}
+        """Makes a scope of each module's call in which weights are known to be needed, and returns those modules with
+        their units. Guards catch every other use."""
+        modules = dict(model.named_modules())
+        needed: dict[str, list[Unit]] = {"": []}
+
+        # A transient unit is needed by the module that owns it.
         for unit in self.units:
-            owner = self._owner(unit)
-            if unit.plan.transient and owner is not None:
-                scoped.setdefault(owner, {})[unit] = None
+            if unit.plan.transient and unit.plan.owner is not None:
+                needed.setdefault(unit.plan.owner, []).append(unit)
+
+        # A block waits for its resident weights, and gathers any that the root owns, since it may be recomputed alone.
         for name, block in blocks.items():
-            outer = (u for u in self._units_with(block.parameters()) if not u.plan.transient or self._owner(u) == "")
-            scoped.setdefault(name, {}).update(dict.fromkeys(outer))
+            units = self._units_of(block.parameters())
+            needed.setdefault(name, []).extend(u for u in units if not u.plan.transient or u.plan.owner == "")
 
-        def inside(name: str) -> bool:
-            return any(name.startswith(f"{block}.") for block in blocks)
+        # A layer of the root may be called without the root, and a tied weight has a second layer outside its owner.
+        for name, module in modules.items():
+            for unit in self._units_of(module.parameters(recurse=False)):
+                if unit.plan.owner == "":
+                    is_covered = any(name.startswith(f"{block}.") for block in blocks)
+                else:
+                    is_covered = f"{name}.".startswith(f"{unit.plan.owner}.")
+                if unit.plan.transient and not is_covered:
+                    needed.setdefault(name, []).append(unit)
 
-        for name, module in named.items():
-            # Layers of the root may be called without it, and a tied weight has a second layer.
-            for unit in self._units_with(module.parameters(recurse=False)):
-                owner = self._owner(unit)
-                if (
-                    unit.plan.transient
-                    and not (owner and f"{name}.".startswith(f"{owner}."))
-                    and not (owner == "" and inside(name))
-                ):
-                    scoped.setdefault(name, {})[unit] = None
-        held = {name: [unit for unit in units if unit not in self.narrow] for name, units in scoped.items()}
-        for name, needed in held.items():
-            self.scopes.attach(named[name], name or "the model's root", needed, patches)
-        return {named[name]: needed for name, needed in held.items()}
+        scoped = {}
+        for name, units in needed.items():
+            scoped[modules[name]] = [unit for unit in dict.fromkeys(units) if unit not in self.quantized]
+            self.scopes.attach(modules[name], name or "the model's root", scoped[modules[name]], patches)
+        return scoped
 
-    def _owner(self, unit: Unit) -> str | None:
-        return self._params[unit.plan.params[0]].owner
-
-    def _units_with(self, params: Iterable[torch.Tensor]) -> list[Unit]:
+    def _units_of(self, params: Iterable[Tensor]) -> list[Unit]:
         return list(dict.fromkeys(filter(None, (self.scopes.unit_of.get(id(param)) for param in params))))
 
-    def only(self, key: Hashable, params: Iterable[torch.Tensor]) -> AbstractContextManager[None]:
-        """Around a forward or a pass that uses just these parameters, and is like all others with its `key`."""
+    def _buckets_of(self, entries: Iterable[ParamState]) -> list[Bucket]:
+        buckets = {unit.bucket for unit in self._units_of(entry.param for entry in entries)}
+        return [bucket for bucket in self.buckets if bucket in buckets]
+
+    def only(self, key: Hashable, params: Iterable[Tensor]) -> AbstractContextManager[None]:
+        """Surrounds a forward or a backward that uses just these parameters, and is like all others with its `key`."""
         if key not in self._subsets:
-            units = self._units_with(params)
-            self._subsets[key] = frozenset([*units, *(self.narrow[unit] for unit in units if unit in self.narrow)])
+            units = self._units_of(params)
+            self._subsets[key] = frozenset(units + [self.quantized[unit] for unit in units if unit in self.quantized])
         return self.schedule.only(key, self._subsets[key])
 
     @property
-    def all_whole(self) -> bool:
-        return len(self.scopes.unit_of) == len(self.entries) and all(unit.is_whole for unit in self.units)
+    def all_unsharded(self) -> bool:
+        return len(self.scopes.unit_of) == len(self.entries) and all(unit.is_unsharded for unit in self.units)
 
-    def is_whole(self, entry: ParamState) -> bool:
-        return any(unit.is_whole for unit in self._units_with([entry.param]))
+    def is_unsharded(self, entry: ParamState) -> bool:
+        return any(unit.is_unsharded for unit in self._units_of([entry.param]))
 
     @contextmanager
-    def gathered(self) -> Iterator[None]:
-        """All weights, for inspection. Any change to them is kept."""
-        self.publish_edits()
-        self.release_weights()
+    def unshard_all(self) -> Iterator[None]:
+        """Unshards all weights for the user, and keeps any change to them."""
+        self.apply_master_edits()
+        self.free_gathered()
         with self._weight_pool.for_user():
-            self.schedule.fetch([unit for unit in self.units if unit.plan.transient])
+            self.schedule.prefetch([unit for unit in self.units if unit.plan.transient])
         try:
-            with self.scopes.holding(self.units, inspecting=True):
-                versions = [list(map(torch_compat.version, unit.params)) for unit in self.units]
+            with self.scopes.unsharded(self.units, inspecting=True):
+                versions = {unit: _versions(unit) for unit in self.units}
                 with self.schedule.serving_all():
                     yield
-                self.publish_edits()
-                self._await_weights()
-                leaving = [unit for unit in self.units if unit.plan.transient and unit.holds == 1]
-                assigned = {unit: unit.take_assigned() for unit in leaving if any(unit.assigned())}
-                changed = [
-                    u
-                    for u, old in zip(self.units, versions, strict=True)
-                    if old != list(map(torch_compat.version, u.params))
-                ]
+                self.synchronize(keep_assigned=True)
+                resharding = [unit for unit in self.units if unit.plan.transient and unit.open_scopes == 1]
+                assigned = {unit: unit.detach_assigned() for unit in resharding if any(unit.assigned())}
+                edited = [unit for unit in self.units if _versions(unit) != versions[unit]]
             for unit, copies in assigned.items():
                 for target, values in copies:
                     target.copy_(values)
-                unit.bucket.count_change()
-            for unit in changed:
-                unit.bucket.adopt_edits()
+                unit.bucket.version += 1
+            for unit in edited:
+                unit.bucket.copy_edits_to_masters()
                 if unit.plan.transient:
-                    unit.bucket.count_change()  # So that a backward through an earlier forward is refused.
-            if not any(unit.holds for unit in self.units):
-                self.release_weights()
+                    unit.bucket.version += 1  # So that a backward through an earlier forward is refused.
+            if not any(unit.open_scopes for unit in self.units):
+                self.free_gathered()
                 self._after_changes(self.buckets)
         finally:
-            self.release_weights()
+            self.free_gathered()
             self._weight_pool.trim(everything=True)
 
-    def release_weights(self) -> None:
-        """Let go of the gathered weights that no call is using."""
-        self._gathers.release_all()
+    def free_gathered(self) -> None:
+        """Frees the gathered weights that no call is using."""
+        self._gathers.free_unused()
 
-    def wait_weights(self, buckets: Iterable[Bucket] | None = None) -> None:
-        """Wait for the weights in flight, and take over the `.data` that the user has assigned."""
-        chosen = self.buckets if buckets is None else list(buckets)
-        for bucket in chosen:
-            bucket.await_weights()
-        reclaim(unit for bucket in chosen for unit in bucket.units)
+    # Keeping weights and masters consistent
 
-    def _await_weights(self) -> None:
-        for bucket in self.buckets:
-            bucket.await_weights()
+    def synchronize(self, *, keep_assigned: bool = False) -> None:
+        """Brings the weights up to date with the last update and with all that the user has changed since. Collective.
 
-    def values_outside(self) -> dict[str, torch.Tensor]:
-        """Wait for the weights in flight, and return this rank's span of each one whose values are not in its shard.
-
-        Unlike `wait_weights` this leaves assigned `.data` where it is. The buffer may be the user's only backup.
+        1. Masters that were edited outside of a step are copied to their weights.
+        2. The all-gathers of new weights are waited for.
+        3. Assigned `.data` is copied into the buffers. A caller that only reads passes `keep_assigned`, so that the
+           assignment can be undone without changing a bit of the masters.
         """
-        self._await_weights()
-        found = (pair for unit in self.units for pair in unit.values_outside())
-        return {entry.spec.name: values[slice(*entry.spec.span)] for entry, values in found}
+        self.apply_master_edits()
+        for bucket in self.buckets:
+            bucket.wait_for_weights()
+        if not keep_assigned:
+            copy_assigned_data(self.units)
 
-    def watch(self, masters: MasterEdits) -> None:
-        self._editors.add(masters)
+    def copy_edits_to_masters(self, entries: Iterable[ParamState]) -> None:
+        """Follows `synchronize` if these masters are to be read. Updates that read the weights anyway do it inline."""
+        for bucket in self._buckets_of(entries):
+            bucket.copy_edits_to_masters()
 
-    @property
-    def has_unpublished_edits(self) -> bool:
-        return any(masters.edited(forget=False) for masters in self._editors)
+    def apply_master_edits(self) -> None:
+        """Does the first part of `synchronize`. A forward needs no more, since it waits for each weight as it comes.
 
-    def publish_edits(self) -> None:
-        """Bring the weights up to date with masters that were changed outside of a step, as a schedule-free
-        optimizer's `eval()` does."""
-        if edited := [entry for masters in self._editors for entry in masters.edited()]:
+        A schedule-free optimizer's `eval()` makes such edits.
+        """
+        if edited := [entry for masters in self._watched_masters for entry in masters.edited()]:
             with self.updating(edited, cast=False):
-                self.wait_weights()
+                self.synchronize()
                 for entry in edited:
                     entry.weight.copy_(entry.master)
 
-    def add_to(self, changes: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
-        """Add whole tensors to buffers or parameters. All ranks add the same."""
+    def watch(self, masters: MasterEdits) -> None:
+        self._watched_masters.add(masters)
+
+    @property
+    def has_master_edits(self) -> bool:
+        return any(masters.edited(forget=False) for masters in self._watched_masters)
+
+    def values_outside_shards(self) -> dict[str, Tensor]:
+        """Returns, by name, this rank's span of each weight whose present values may not be those of its shard."""
+        pairs = (pair for unit in self.units for pair in unit.values_outside_shard())
+        return {entry.spec.name: values[slice(*entry.spec.span)] for entry, values in pairs}
+
+    def add_to(self, changes: Sequence[tuple[Tensor, Tensor]]) -> None:
+        """Adds to each buffer or parameter a tensor of its full shape. All ranks add the same."""
         for tensor, change in changes:
-            if (unit := self.scopes.unit_of.get(id(tensor))) is None:
+            unit = self.scopes.unit_of.get(id(tensor))
+            if unit is None:
                 tensor.add_(change)
                 continue
             entry = unit.entries[unit.members[id(tensor)]]
-            self.wait_weights([unit.bucket])
+            unit.bucket.wait_for_weights()
+            copy_assigned_data(unit.bucket.units)
             with self.updating([entry]):
                 for piece in entry.spec.pieces(entry.master):
                     piece.tensor.add_(change[piece.box.slices].to(piece.tensor.device))
 
-    def adopt_edits(self, entries: Iterable[ParamState]) -> None:
-        """Before these masters are read."""
-        for bucket in self._buckets_of(entries):
-            bucket.adopt_edits()
-
-    def _buckets_of(self, entries: Iterable[ParamState]) -> list[Bucket]:
-        found = {unit.bucket for unit in self._units_with(entry.param for entry in entries)}
-        return [bucket for bucket in self.buckets if bucket in found]
-
     @contextmanager
     def updating(self, entries: Iterable[ParamState], cast: bool = True) -> Iterator[None]:
-        """Around a change to these entries' masters. Their new weights travel while the next forward starts."""
-        if held := next((unit for unit in self.units if unit.holds), None):
-            raise GradloomError(f"The weights can't change while {held.name} is in use. Leave engine.gathered() first.")
+        """Surrounds a change to these parameters' masters, and then starts to all-gather their new weights.
+
+        Without `cast`, the caller has itself written the new weights of this rank's shard.
+        """
+        if in_use := next((unit for unit in self.units if unit.open_scopes), None):
+            raise GradloomError(
+                f"The weights can't change while {in_use.name} is in use. Leave engine.gathered() first."
+            )
         changed = self._buckets_of(entries)
-        self.release_weights()
+        self.free_gathered()
         yield
-        for bucket in changed if cast else ():
-            bucket.cast()
-        if self._unpublished is None:
-            self._publish(set(changed))
+        if cast:
+            for bucket in changed:
+                bucket.copy_masters_to_weights()
+        if self._delayed_gathers is None:
+            self._start_weight_gathers(set(changed))
         else:
-            self._unpublished.update(changed)
-
-    def _publish(self, changed: set[Bucket]) -> None:
-        for bucket in (bucket for bucket in self.buckets if bucket in changed):
-            bucket.publish()
-        self._after_changes(changed)
-
-    def after_changes(self, callback: Callable[[Collection[Bucket]], None]) -> None:
-        """All ranks call it together, with the buckets whose weights may have changed, while none is gathered."""
-        self._after_changes = callback
+            self._delayed_gathers.update(changed)
 
     @contextmanager
-    def publishing_once(self) -> Iterator[None]:
-        """Around several updates, between which no weight is used."""
-        changed = self._unpublished = set()
+    def delaying_weight_gathers(self) -> Iterator[None]:
+        """Surrounds several updates between which no weight is used, so that each bucket is all-gathered only once."""
+        changed: set[Bucket] = set()
+        self._delayed_gathers = changed
         try:
             yield
         finally:
-            self._unpublished = None
-            self._publish(changed)
+            self._delayed_gathers = None
+            self._start_weight_gathers(changed)
+
+    def _start_weight_gathers(self, changed: set[Bucket]) -> None:
+        for bucket in self.buckets:
+            if bucket in changed:
+                bucket.start_weight_gather()
+        self._after_changes(changed)
+
+    def after_changes(self, callback: Callable[[Collection[Bucket]], None]) -> None:
+        """All ranks will call `callback` together, with the buckets that may have changed, while none is gathered."""
+        self._after_changes = callback
+
+    # CUDA graphs
 
     @contextmanager
     def capturing(self) -> Iterator[None]:
-        """Around the capture of a CUDA graph, in which ranks can't negotiate and no slot may be freed."""
-        with self.schedule.apart(negotiate=False), self._weight_pool.capturing(), self._staging_pool.capturing():
+        """Surrounds the capture of a CUDA graph, in which ranks can't negotiate and no slot may be freed."""
+        with (
+            self.negotiator.outside_training(negotiate=False),
+            self._weight_pool.capturing(),
+            self._staging_pool.capturing(),
+        ):
             yield
 
     def forget_capture(self) -> None:
-        """After one that failed: its collectives never ran, and the memory that it made holds nothing."""
+        """Recovers from a capture that failed: its collectives never ran, and the memory that it made holds nothing."""
         self.schedule.forget()
         for unit in self.units:
-            unit.bucket.await_weights()
-            if unit.is_whole:
-                unit.take_over()
+            unit.bucket.wait_for_weights()
+            if unit.is_unsharded:
+                unit.point_params_at_buffers()
 
-    def hand_back(self) -> bool:
-        """If all weights are whole, leave the parameters to plain PyTorch. Returns whether they were."""
-        if not self.all_whole or any(entry.spec.is_cut for entry in self.entries):
+    def return_to_pytorch(self) -> bool:
+        """If this rank has all weights in full, leaves the parameters to plain PyTorch. Returns whether it did."""
+        if not self.all_unsharded or any(entry.spec.is_cut for entry in self.entries):
             return False
         self.ledger.close()
         for unit in self.units:
             if unit.plan.transient:
-                unit.hold(None)  # For good.
+                unit.unshard(None)  # This scope never closes.
         for entry in self.entries:
-            holders.pop(id(entry.param), None)
+            param_records.unregister(entry.param)
         return True
 
     def memory(self) -> dict[str, int]:
-        """Bytes in buffers on this rank. Gathered weights and staging are peaks."""
-        sizes = {"weights": 0, "gradients": 0, "masters": 0}
-        for bucket in self.buckets:
-            sizes["weights"] += bucket.whole_weights.nbytes
-            sizes["gradients"] += bucket.accumulator.nbytes
-            sizes["masters"] += bucket.masters.nbytes * (bucket.has_own_masters and not bucket.offloaded)
-        sizes["host"] = sum(bucket.masters.nbytes for bucket in self.buckets if bucket.offloaded)
-        return sizes | {"gathered": self._weight_pool.peak_bytes, "staging": self._staging_pool.peak_bytes}
+        """Returns the bytes in this rank's buffers. Those of gathered weights and of staging are peaks."""
+        on_device = [bucket for bucket in self.buckets if not bucket.offloaded]
+        return {
+            "weights": sum(bucket.full_weights.nbytes for bucket in self.buckets),
+            "gradients": sum(bucket.accumulator.nbytes for bucket in self.buckets),
+            "masters": sum(bucket.masters.nbytes for bucket in on_device if bucket.has_separate_masters),
+            "host": sum(bucket.masters.nbytes for bucket in self.buckets if bucket.offloaded),
+            "gathered": self._weight_pool.peak_bytes,
+            "staging": self._staging_pool.peak_bytes,
+        }
 
 
-_undelivered: list[Handle] = []
+def _versions(unit: Unit) -> list[int]:
+    return list(map(torch_compat.version, unit.params))
 
 
-def _deliver(groups: set[Group], device: torch.device) -> None:
-    """When an engine is collected: its peers may still be waiting for its part of the last update, and the buffers
+_unfinished_gathers: list[Handle] = []
+
+
+def _finish_gathers(groups: set[Group], device: torch.device) -> None:
+    """Runs when an engine is collected. Its peers may still be waiting for its part of the last update, and the buffers
     must outlive the transfer."""
-    _undelivered.extend(handle for group in groups for handle in group.in_flight if handle.kind == "all_gather")
+    _unfinished_gathers.extend(handle for group in groups for handle in group.in_flight if handle.kind == "all_gather")
     with suppress(RuntimeError), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
         # Waiting for an older event would spoil another engine's capture.
-        while _undelivered and not (device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
-            _undelivered.pop().wait()
+        while _unfinished_gathers and not (device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
+            _unfinished_gathers.pop().wait()

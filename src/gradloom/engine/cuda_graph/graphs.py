@@ -30,7 +30,7 @@ from gradloom.engine.rehearsal import Rehearsals
 from gradloom.engine.step import Step, StepMetadata
 from gradloom.engine.totals import LossFn, StepResult
 from gradloom.sharding.sharder import Sharder
-from gradloom.sharding.unit import Bucket
+from gradloom.sharding.unit import Bucket, copy_assigned_data
 
 Passes = Callable[[LossFn, Sequence[Any]], None]
 
@@ -75,7 +75,8 @@ class Graphs:
         self._state = state
         self._model, self._mesh, self._sharder, self._step = model, mesh, sharder, step
         self._optional, self._rehearsals = options.cuda_graph is not True, rehearsals
-        self._schedule, self._ruled_out = sharder.schedule, options.graph_blocker(mesh.layout)
+        self._negotiator = sharder.negotiator
+        self._ruled_out = options.graph_blocker(mesh.layout)
         self._graphs: dict[Hashable, _Graph] = {}
         self._warm: OrderedDict[Hashable, tuple[int, StepMetadata]] = OrderedDict()
         self._serials = count()
@@ -98,9 +99,9 @@ class Graphs:
         """What is known to rule out a graph, without trying."""
         if self._ruled_out:
             return self._ruled_out
-        if self._schedule.always_negotiates:
+        if self._negotiator.always_active:
             return "negotiate=True lets ranks differ from step to step"
-        if self._schedule.disagreed:
+        if self._negotiator.disagreed:
             return "the ranks run different modules or numbers of micro-batches"
         if self._draws_on_host:
             return "it draws random numbers on the host (as layer drop does), which a replay would repeat"
@@ -108,12 +109,12 @@ class Graphs:
 
     def run(self, loss_fn: LossFn, batches: Sequence[Any], passes: Passes) -> StepResult:
         if not self.available or self.given_up:
-            self._schedule.announce(len(batches), True)
+            self._negotiator.announce(len(batches), True)
             return self._eager(loss_fn, batches, passes)
         key, referenced = signature(self._model, loss_fn, batches)
         key = key, self._state()
         plan = self._next_action(key), self.blocker()
-        announced = self._schedule.announce(len(batches), True, plan)
+        announced = self._negotiator.announce(len(batches), True, plan)
         if announced is None:
             return self._eager(loss_fn, batches, passes)
         plans = [other for other in announced if other is not None]
@@ -193,18 +194,20 @@ class Graphs:
         sharder, step, names = self._sharder, self._step, self._warm[key][1].names
         static = graph_inputs(batches, self._mesh.device)
         inputs = tensors_in(static)
-        self._gates = self._gates or {bucket: self._recorder.gate() for bucket in sharder.buckets if bucket.regathers}
+        self._gates = self._gates or {
+            bucket: self._recorder.gate() for bucket in sharder.buckets if bucket.gathers_after_update
+        }
 
         def run() -> Tensor:
             # In a replay the new weights may still be arriving, as they are in an ordinary step.
             for bucket, gate in self._gates.items():
-                bucket.expect(gate)
+                bucket.guard_until(gate)
             passes(loss_fn, static)
-            sharder.wait_weights()  # In the graph, which must itself copy any `.data` that a hook assigns.
+            sharder.synchronize()  # In the graph, which must itself copy any `.data` that a hook assigns.
             return step.reduce(names)
 
-        sharder.wait_weights()
-        sharder.release_weights()
+        sharder.synchronize()
+        sharder.free_gathered()
         self._mesh.mark()
         failure = None
         with sharder.capturing(), self._mesh.in_graph():
@@ -233,12 +236,13 @@ class Graphs:
 
     def _replay(self, key: Hashable, batches: Sequence[Any]) -> StepResult:
         graph, self._eager_run = self._graphs[key], 0
-        self._sharder.wait_weights(bucket for bucket in self._sharder.buckets if bucket.arriving is None)
-        self._sharder.release_weights()
+        # A bucket that is still being gathered has guarded parameters, whose `.data` can't have been assigned.
+        copy_assigned_data(unit for unit in self._sharder.units if unit.bucket.pending_gather is None)
+        self._sharder.free_gathered()
         for bucket, gate in self._gates.items():
-            if bucket.arriving is not None:
+            if bucket.pending_gather is not None:
                 with gate.opening():
-                    bucket.await_weights()
+                    bucket.wait_for_weights()
         for static, given in zip(graph.inputs, tensors_in(list(batches)), strict=True):
             static.copy_(given, non_blocking=True)
         graph.replay()

@@ -113,7 +113,7 @@ class Trials:
         self.mesh.host.barrier("a timed trial")
         failures: list[TrialFailed | None] = []
         timing = timed(self.mesh.device, lambda: failures.append(self._attempt(self.run_step)))
-        self.step.clear(self.step.layout.entries)
+        self.step.grads.clear(self.step.layout.entries)
         self.agree(failures[0])
         cost = Cost(*timing, torch.cuda.max_memory_allocated(self.mesh.device) if on_gpu else 0)
         return self.mesh.host.combine(cost, Cost.merge, "a trial's cost")

@@ -31,7 +31,7 @@ from gradloom.optim.matrices.rule import (
     step_along,
     transform_parts,
 )
-from gradloom.optim.windows import Windows
+from gradloom.optim.offload import Windows
 
 _Boxes = dict[int, dict[str, list[Box]]]
 
@@ -152,7 +152,7 @@ class _Step:
         return {self._params[name][0]: self._params[name][1] for name in names}
 
     def send(self, round_: _Round, at: int) -> Finish:
-        for windows in self._windows.each(self._active(round_.first), masters=False):
+        for windows in self._windows.batches(self._active(round_.first), masters=False):
             for window in windows:
                 name, grad = window.entry.spec.name, window.entry.grad
                 _, entry, group = self._params[name]
@@ -204,7 +204,7 @@ class _Step:
     def apply(self, round_: _Round) -> None:
         for name in round_.last:
             self._shards[name] = _without_padding(self._params[name][1], self._shards[name])
-        for windows in self._windows.each(self._active(round_.last), states=False):
+        for windows in self._windows.batches(self._active(round_.last), states=False):
             for window in windows:
                 name, master, weight = window.entry.spec.name, window.entry.master, window.entry.weight
                 _, entry, group = self._params[name]
