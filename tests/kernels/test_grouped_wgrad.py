@@ -5,7 +5,7 @@ import torch
 
 from gradloom.core import torch_compat
 from gradloom.core.fast_paths import FastPaths
-from gradloom.grads.grouped import Grouped, Groups
+from gradloom.grads.grouped import Grouped, GroupedGemm, Groups
 from gradloom.kernels import checks, grouped_wgrad
 from tests.expert_parallel.common import build, check_parity
 
@@ -46,9 +46,9 @@ def test_garbage_that_torchs_kernel_leaves_for_an_empty_group_is_not_a_gradient(
         return torch.stack([product if product.any() else product + torch.nan for product in products])
 
     monkeypatch.setattr(torch_compat, "grouped_mm", as_on_blackwell)
-    monkeypatch.setattr(Grouped, "_wgrad_way", lambda *_: "torch")
+    monkeypatch.setattr(GroupedGemm, "wgrad_method", lambda *_: "torch")
     a, b, ends = torch.randn(9, 8), torch.randn(9, 16), torch.tensor([0, 4, 4, 9, 9], dtype=torch.int32)
     found, expected = torch.ones(5, 8, 16), torch.ones(5, 8, 16)
-    Grouped(FastPaths(), False, True).wgrad(found, overwrite, a, b, Groups(ends))
+    GroupedGemm(Grouped(FastPaths(), False, True), Groups(ends)).wgrad(found, overwrite, a.t(), b)
     grouped_wgrad.reference(expected, overwrite, a, b, ends)
     torch.testing.assert_close(found, expected)

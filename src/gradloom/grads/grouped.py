@@ -1,9 +1,13 @@
-"""The linear primitive for experts: each run of rows meets a matrix of its own, and all lie in one parameter."""
+"""The linear primitive for MoE experts, whose matrices lie in one parameter of shape [experts, ., .].
 
-from collections.abc import Callable, Sequence
-from functools import cache, partial
+The rows are sorted by expert, and each group of rows is multiplied by its own matrix. `GroupedGemm` does that as a
+`Gemm`, so experts share the autograd function of every other linear layer, and with it the route into the sinks.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,16 +15,17 @@ from torch import Tensor
 from gradloom.core import compiler_compat, torch_compat
 from gradloom.core.fast_paths import FastPaths
 from gradloom.grads.ledger import CLOSED, Sink, cast, gradient_sink, matmul_into
-from gradloom.grads.linear import send_gradient
+from gradloom.grads.linear import EagerLinear, Gemm
 from gradloom.grads.rows import Copies
 from gradloom.kernels import grouped_wgrad
 
 
 def start_reading(numbers: Tensor) -> Callable[[], list[int]]:
-    """Returns a function that waits for the work that is queued now, and no later work, and gives them."""
+    """Starts to copy numbers to the host. The function that it returns waits for that copy, and for no later work."""
     if not numbers.is_cuda:
         return numbers.tolist
-    on_host, copied = numbers.to("cpu", non_blocking=True), torch.cuda.current_stream(numbers.device).record_event()
+    on_host = numbers.to("cpu", non_blocking=True)
+    copied = torch.cuda.current_stream(numbers.device).record_event()
 
     def read() -> list[int]:
         copied.synchronize()
@@ -33,7 +38,8 @@ class Groups:
     """How many consecutive rows each matrix gets. `ends` is their running sum, as int32 on the rows' device."""
 
     def __init__(self, ends: Tensor, sizes: Sequence[int] | None = None) -> None:
-        self.ends, self._sizes = ends, sizes
+        self.ends = ends
+        self._sizes = sizes
         self._read: Callable[[], list[int]] | None = None
 
     @property
@@ -46,54 +52,117 @@ class Groups:
             self._read = start_reading(self.ends)
 
     def sizes(self, rows: int) -> Sequence[int]:
+        """Returns the groups' sizes, for which the host may have to wait."""
         if self._sizes is None:
-            ends = [0, *(self._read or self.ends.tolist)()[:-1], rows]
+            read = self._read or self.ends.tolist
+            ends = [0, *read()[:-1], rows]
             self._sizes = [end - start for start, end in pairwise(ends)]
         return self._sizes
 
 
 class Grouped(NamedTuple):
-    """How one module's experts are multiplied."""
+    """The settings with which one module's experts are multiplied."""
 
     fast: FastPaths
     transposed: bool
     """Whether each matrix is [inputs, outputs]."""
     fused: bool
+    """Whether weight gradients go straight into the sinks."""
 
     def linear(self, x: Tensor, weight: Tensor, groups: Groups, copies: Copies | None = None) -> Tensor:
         """With `copies`, the rows are those copies of `x`. They are made again in backward, instead of being kept."""
-        if torch.is_grad_enabled() and weight.requires_grad and self._wgrad_way(x, weight, groups) == "each":
+        gemm = GroupedGemm(self, groups, copies)
+        if torch.is_grad_enabled() and weight.requires_grad and gemm.wgrad_method(x, weight) == "loop":
             groups.start_reading()
-        return _linear(x, weight, self, groups, copies)
+        return _linear(x, None, _ExpertLayer(gemm, self.transposed, ()), weight)[0]
 
     def biases(self, bias: Tensor, experts: Tensor) -> Tensor:
-        """`bias[experts]`."""
-        return _biases(bias, experts, self.sink(bias))
+        """Returns `bias[experts]`."""
+        return _biases(bias, experts, self.sink_of(bias))
 
-    def sink(self, weight: Tensor) -> Sink:
+    def sink_of(self, weight: Tensor) -> Sink:
         return gradient_sink(weight) if self.fused else CLOSED
 
-    def _wgrad_way(self, rows: Tensor, weight: Tensor, groups: Groups) -> str:
-        if self.fast.layer_kernels and grouped_wgrad.takes(rows.dtype):
-            return "kernel"
-        in_graph = rows.is_cuda and (self.fast.cuda_graph or torch.cuda.is_current_stream_capturing())
-        # torch's own can neither add nor give fp32, but it is all that a graph can hold.
-        return "torch" if in_graph and not groups.known and _is_native(rows, weight) else "each"
 
-    def wgrad(self, out: Tensor, overwrite: bool, a: Tensor, b: Tensor, groups: Groups) -> None:
-        """For each group's rows, `a.T @ b` into its matrix of `out`."""
-        way = self._wgrad_way(a, out, groups)
-        if way == "kernel" and out.dtype == torch.float32:
-            grouped_wgrad.add(out, overwrite, a, b, groups.ends)
-        elif way == "torch":
+class GroupedGemm(Gemm):
+    """The three GEMMs of one call of experts. Its `matrix` is [experts, outputs, inputs]."""
+
+    def __init__(self, settings: Grouped, groups: Groups, copies: Copies | None = None) -> None:
+        self._settings = settings
+        self._groups = groups
+        self._copies = copies
+
+    def sink_of(self, weight: Tensor) -> Sink:  # type: ignore[override]
+        return self._settings.sink_of(weight)
+
+    def matrix(self, weights: Sequence[Tensor], transposed: bool, dtype: torch.dtype | None = None) -> Tensor:
+        return weights[0].mT if transposed else weights[0]
+
+    def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+        assert bias is None and out is None
+        return self._matmul(self._copies.spread(x) if self._copies else x, weight.mT)
+
+    def dgrad(self, dy: Tensor, weight: Tensor, out: Tensor | None = None, add: bool = False) -> Tensor:
+        assert out is None
+        dx = self._matmul(dy, weight)
+        return self._copies.collect(dx) if self._copies else dx
+
+    def _matmul(self, rows: Tensor, matrices: Tensor) -> Tensor:
+        matrices = cast(matrices, rows.dtype)
+        if torch.is_grad_enabled():  # For a second derivative.
+            parts = rows.split(list(self._groups.sizes(len(rows))))
+            return torch.cat([part @ matrix for part, matrix in zip(parts, matrices, strict=True)])
+        sizes = [] if _has_native_kernel(rows, matrices) else list(self._groups.sizes(len(rows)))
+        return grouped_matmul(rows.contiguous(), matrices, self._groups.ends, sizes)
+
+    def for_wgrad(self, dy: Tensor, x: Tensor, transposed: bool) -> tuple[Gemm, Tensor, Tensor]:
+        return super().for_wgrad(dy.contiguous(), self._copies.spread(x) if self._copies else x, transposed)
+
+    def wgrad_method(self, rows: Tensor, weight: Tensor) -> Literal["kernel", "torch", "loop"]:
+        """Chooses among our Triton kernel, torch's grouped GEMM, and one GEMM for each expert."""
+        fast = self._settings.fast
+        if fast.layer_kernels and grouped_wgrad.takes(rows.dtype):
+            return "kernel"
+        in_graph = rows.is_cuda and (fast.cuda_graph or torch.cuda.is_current_stream_capturing())
+        # torch's own can neither add nor give fp32, but it is all that a CUDA graph can hold.
+        return "torch" if in_graph and not self._groups.known and _has_native_kernel(rows, weight) else "loop"
+
+    def wgrad(self, out: Tensor, overwrite: bool, a: Tensor, b: Tensor) -> None:
+        """Multiplies each group's columns of `a` by its rows of `b`, into its matrix of `out`."""
+        ends = self._groups.ends
+        method = self.wgrad_method(b, out)
+        if method == "kernel" and out.dtype == torch.float32:
+            grouped_wgrad.add(out, overwrite, a.t(), b, ends)
+        elif method == "torch":
             # On Blackwell, torch's kernel leaves garbage as the matrix of a group that has no rows.
-            is_empty = groups.ends.diff(prepend=groups.ends.new_zeros(1)) == 0
-            products = torch_compat.grouped_mm(a.t(), b, groups.ends).masked_fill_(is_empty[:, None, None], 0)
-            (out.copy_ if overwrite else out.add_)(products)
+            is_empty = ends.diff(prepend=ends.new_zeros(1)) == 0
+            products = torch_compat.grouped_mm(a, b, ends).masked_fill_(is_empty[:, None, None], 0)
+            if overwrite:
+                out.copy_(products)
+            else:
+                out.add_(products)
         else:
-            sizes = list(groups.sizes(len(a)))
-            for matrix, left, right in zip(out, a.t().split(sizes, dim=1), b.split(sizes), strict=True):
+            for matrix, (left, right) in zip(out, self._by_group(a, b), strict=True):
                 matmul_into(matrix, overwrite, left, right)
+
+    def product(self, a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
+        if torch.is_grad_enabled():  # For a second derivative.
+            return torch.stack([left @ right for left, right in self._by_group(a, b)])
+        out = a.new_empty(len(self._groups.ends), len(a), b.shape[1])
+        self.wgrad(out, True, a, b)
+        return out
+
+    def _by_group(self, a: Tensor, b: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        sizes = list(self._groups.sizes(len(b)))
+        return zip(a.split(sizes, dim=1), b.split(sizes), strict=True)
+
+
+class _ExpertLayer(NamedTuple):
+    """The fields of a `Fused` that `EagerLinear` reads."""
+
+    gemm: Gemm
+    transposed: bool
+    heights: Sequence[int]
 
 
 @cache
@@ -101,13 +170,14 @@ def _has_grouped_kernel(device: torch.device) -> bool:
     return torch_compat.nvidia_capability(device)[0] in (9, 10)
 
 
-def _is_native(rows: Tensor, weight: Tensor) -> bool:
+def _has_native_kernel(rows: Tensor, weight: Tensor) -> bool:
     aligned = not (weight.shape[1] % 8 or weight.shape[2] % 8)
     return rows.dtype == torch.bfloat16 and aligned and len(rows) > 0 and _has_grouped_kernel(rows.device)
 
 
 @compiler_compat.opaque_op("grouped_matmul")
 def grouped_matmul(rows: Tensor, matrices: Tensor, ends: Tensor, sizes: list[int]) -> Tensor:
+    """With `sizes`, runs one GEMM for each group. Without them, runs torch's grouped kernel."""
     if not sizes:
         return torch_compat.grouped_mm(rows, matrices, ends)
     out = rows.new_empty(len(rows), matrices.shape[2])
@@ -120,50 +190,16 @@ def grouped_matmul(rows: Tensor, matrices: Tensor, ends: Tensor, sizes: list[int
 torch.library.register_fake(grouped_matmul, lambda rows, matrices, *_: rows.new_empty(len(rows), matrices.shape[2]))
 
 
-def _matmul(rows: Tensor, weight: Tensor, transposed: bool, groups: Groups) -> Tensor:
-    matrices = cast(weight if transposed else weight.transpose(1, 2), rows.dtype)
-    if torch.is_grad_enabled():  # For a second derivative.
-        parts = rows.split(list(groups.sizes(len(rows))))
-        return torch.cat([part @ matrix for part, matrix in zip(parts, matrices, strict=True)])
-    sizes = [] if _is_native(rows, weight) else list(groups.sizes(len(rows)))
-    return grouped_matmul(rows.contiguous(), matrices, groups.ends, sizes)
-
-
-class _Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, how: Grouped, groups: Groups, copies: Copies | None) -> Tensor:
-        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
-        ctx.how, ctx.groups, ctx.copies, ctx.sink = how, groups, copies, how.sink(weight)
-        return _matmul(copies.spread(x) if copies else x, weight, how.transposed, groups)
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), how, groups, copies, dx, dw = ctx.saved_tensors, ctx.how, ctx.groups, ctx.copies, None, None
-        dy = dy.contiguous()
-        if ctx.needs_input_grad[0]:
-            dx = _matmul(dy, weight, not how.transposed, groups)
-            dx = copies.collect(dx) if copies else dx
-        if ctx.needs_input_grad[1]:
-            rows = copies.spread(x) if copies else x
-            a, b = (rows, dy) if how.transposed else (dy, rows)
-            if ctx.sink.open:
-                send_gradient(ctx.sink, partial(_write, how, ctx.sink, a, b, groups))
-            elif torch.is_grad_enabled():
-                sizes = list(groups.sizes(len(a)))
-                dw = torch.stack([left.t() @ right for left, right in zip(a.split(sizes), b.split(sizes), strict=True)])
-            else:
-                how.wgrad(dw := a.new_empty(weight.shape), True, a, b, groups)
-        return dx, dw, None, None, None
-
-
-def _write(how: Grouped, sink: Sink, a: Tensor, b: Tensor, groups: Groups) -> None:
-    how.wgrad(*sink.claim(), a, b, groups)
+class _ExpertLinear(EagerLinear):
+    """A class of its own, by which a check of the autograd graph can tell the experts' own use of their weights."""
 
 
 class _Biases(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, bias: Tensor, experts: Tensor, sink: Sink) -> Tensor:
-        ctx.experts, ctx.sink, ctx.shape = experts, sink, bias.shape
+        ctx.experts = experts
+        ctx.sink = sink
+        ctx.shape = bias.shape
         return bias.index_select(0, experts)
 
     @staticmethod
@@ -175,5 +211,6 @@ class _Biases(torch.autograd.Function):
         return wide.new_zeros(ctx.shape).index_add(0, ctx.experts, wide), None, None
 
 
-_linear, _biases = torch_compat.lean_apply(_Linear), torch_compat.lean_apply(_Biases)
-TAKE_EXPERTS_WEIGHTS = (_Linear, _Biases)
+_linear = torch_compat.lean_apply(_ExpertLinear)
+_biases = torch_compat.lean_apply(_Biases)
+TAKE_EXPERTS_WEIGHTS = (_ExpertLinear, _Biases)

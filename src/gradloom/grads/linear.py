@@ -1,6 +1,6 @@
 """The linear primitive: one GEMM for one or more layers, whose weight gradients go straight into the engine's buffers.
 
-Plain, merged, gated and tensor-parallel layers, eager or compiled, all get their weight gradients from
+Plain, merged, gated, expert and tensor-parallel layers, eager or compiled, all get their weight gradients from
 `weight_gradients`, and run their GEMMs through a `Gemm`.
 """
 
@@ -20,26 +20,33 @@ from gradloom.core.handles import from_handle, new_handle
 from gradloom.grads.ledger import CLOSED, Sink, cast, gradient_sink, matmul_into
 from gradloom.model.layers import is_conv1d
 
-FUSED, GEMM_OF = "_gradloom_fused", "_gradloom_gemm"
+# The attributes in which a layer keeps its `Fused`, and a `Gemm` other than the usual one.
+FUSED = "_gradloom_fused"
+GEMM_OF = "_gradloom_gemm"
 
 
 class Gemm:
-    """A linear layer's three GEMMs, in the operands' own precision. `weight` is what `matrix` returns."""
+    """A linear layer's three GEMMs, in the operands' own precision: forward, input gradient and weight gradient.
+
+    A subclass runs them in another number format, or for several matrices at once. Wherever a method takes `weight`,
+    that is what `matrix` returns.
+    """
 
     replaces_forward = False
     """Whether it computes other values than the layer's own forward, and so must also run where nothing trains."""
     joins = 0
     """The size of the only set of layers with which it can be one GEMM, or 0 for any that are like it."""
+    sink_of = staticmethod(gradient_sink)
 
     def weight_of(self, layer: Any) -> Tensor:
-        """The weight, as autograd is to see it."""
+        """Returns the weight as autograd is to see it."""
         return layer.weight
 
     def joined(self, gemms: Sequence["Gemm"]) -> "Gemm":
         return self
 
     def matrix(self, weights: Sequence[Tensor], transposed: bool, dtype: torch.dtype | None = None) -> Tensor:
-        """[outputs, inputs]. Under autocast the other operand's `dtype` is narrower than the weight's."""
+        """Returns the weights as [outputs, inputs]. `dtype` is the other operand's, which autocast makes narrower."""
         return cast(one_weight(weights, transposed), dtype or weights[0].dtype)
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
@@ -54,15 +61,15 @@ class Gemm:
         matmul_into(out, overwrite, a, b)
 
     def product(self, a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
-        """The weight gradient as a tensor of its own, for a weight of that `dtype`."""
+        """Returns the weight gradient as a tensor of its own, for a weight of that `dtype`."""
         return a @ b
 
     def for_wgrad(self, dy: Tensor, x: Tensor, transposed: bool) -> tuple["Gemm", Tensor, Tensor]:
-        """What computes the weight gradient, and from which two matrices."""
+        """Returns the `Gemm` that computes the weight gradient, and the two matrices that it multiplies."""
         return self, *wgrad_operands(dy, x, transposed)
 
     def traced_wgrad(self, dy: Tensor, x: Tensor, transposed: bool, handle: Tensor) -> None:
-        """`handle` is that of the `Fused`."""
+        """Writes the weight gradient from compiled code. `handle` is that of the `Fused`."""
         write_wgrad(*wgrad_operands(dy, x, transposed), handle)
 
 
@@ -87,7 +94,8 @@ class Fused:
     """The layers that one GEMM computes: a single one, or several whose weights lie end to end."""
 
     def __init__(self, layers: Sequence[Any], gemm: Gemm) -> None:
-        self.gemm, self.transposed = gemm, is_conv1d(layers[0])
+        self.gemm = gemm
+        self.transposed = is_conv1d(layers[0])
         self.sinks = [gradient_sink(layer.weight) for layer in layers]
         self.heights = [layer.weight.shape[0] for layer in layers]
         self.trains = self.sinks[0] is not CLOSED
@@ -95,7 +103,7 @@ class Fused:
 
 
 def fused_of(layer: nn.Module) -> Fused | None:
-    """None unless an engine trains this layer's weight and fuses its gradient."""
+    """Returns None unless an engine trains this layer's weight and fuses its gradient."""
     fused = getattr(layer, FUSED, None)
     return fused if fused is not None and fused.trains else None
 
@@ -127,11 +135,11 @@ def can_fuse(x: Tensor, weight: Tensor) -> bool:
 
 
 def linear(fused: Fused, x: Tensor, bias: Tensor | None, *weights: Tensor) -> Sequence[Tensor]:
-    """Each weight's output."""
+    """Returns each weight's output."""
     if not torch.compiler.is_compiling():
         return _eager_linear(x, bias, fused, *weights)
-    whole = _TracedLinear.apply(x, bias, fused, *weights)
-    return (whole,) if len(weights) == 1 else whole.split([len(weight) for weight in weights], dim=-1)
+    joined = _TracedLinear.apply(x, bias, fused, *weights)
+    return (joined,) if len(weights) == 1 else joined.split([len(weight) for weight in weights], dim=-1)
 
 
 def weight_gradients(
@@ -143,17 +151,19 @@ def weight_gradients(
     compiled: bool = False,
     own: Tensor | None = None,
 ) -> Sequence[Tensor | None]:
-    """Send `a @ b`, whose rows are those of the weights one after another, to their sinks. Returns what autograd
-    must get instead, for those that aren't open. Compiled code has settled on None, so there that is an error.
-    `own` is memory of which the compiler knows nothing."""
+    """Sends `a @ b`, whose rows are those of the weights one after another, to their sinks.
+
+    Returns what autograd must get for each weight: None, or the gradient itself if its sink isn't open. `compiled` code
+    has already settled on None, so there a closed sink is an error. `own` is a buffer that the compiler never reuses.
+    """
     if all([sink.open for sink in sinks]):  # noqa: C419 - a generator costs more than it saves
         if (running := sinks[0].running) is None or running.deferred is None:
             _write(gemm, sinks, a, b)
         else:
-            # Inductor reuses an op's operands once it has returned.
-            safe = None if own is None else torch_compat.storage_id(own)
-            kept = (x.clone() if compiled and torch_compat.storage_id(x) != safe else x for x in (a, b))
-            running.deferred.append(partial(_write, gemm, sinks, *kept))
+            # Inductor reuses an op's operands once it has returned, so a deferred GEMM needs copies.
+            own_storage = None if own is None else torch_compat.storage_id(own)
+            operands = (x.clone() if compiled and torch_compat.storage_id(x) != own_storage else x for x in (a, b))
+            running.deferred.append(partial(_write, gemm, sinks, *operands))
         return [None] * len(sinks)
     if len(sinks) > 1:
         parts = zip(sinks, a.split(list(heights)), strict=True)
@@ -170,49 +180,44 @@ def weight_gradients(
     return [None]
 
 
-def send_gradient(sink: Sink, write: Callable[[], None]) -> None:
-    """Run `write`, which fills an open sink, now or with the pass's deferred GEMMs."""
-    if (running := sink.running) is None or running.deferred is None:
-        write()
-    else:
-        running.deferred.append(write)
-
-
 def _write(gemm: Gemm, sinks: Sequence[Sink], a: Tensor, b: Tensor) -> None:
     if len(sinks) == 1:
         gemm.wgrad(*sinks[0].claim(), a, b)
         return
     buffers, overwrites = zip(*[sink.claim() for sink in sinks], strict=True)
-    if len(set(overwrites)) == 1 and (whole := stacked(buffers)) is not None:
-        gemm.wgrad(whole, overwrites[0], a, b)
+    if len(set(overwrites)) == 1 and (joined := stacked(buffers)) is not None:
+        gemm.wgrad(joined, overwrites[0], a, b)
     else:
         for buffer, overwrite, part in zip(buffers, overwrites, a.split([len(b) for b in buffers]), strict=True):
             gemm.wgrad(buffer, overwrite, part, b)
 
 
 def rows(x: Tensor) -> Tensor:
-    """All leading dimensions as one."""
+    """Flattens all leading dimensions into one."""
     return x.flatten(0, -2) if x.ndim > 1 else x[None]
 
 
 def wgrad_operands(dy: Tensor, x: Tensor, transposed: bool) -> tuple[Tensor, Tensor]:
-    """The two matrices whose product is the weight gradient."""
-    dy, x = rows(dy), cast(rows(x), dy.dtype)
+    """Returns the two matrices whose product is the weight gradient."""
+    dy = rows(dy)
+    x = cast(rows(x), dy.dtype)
     return (x.t(), dy) if transposed else (dy.t(), x)
 
 
 def one_weight(weights: Sequence[Tensor], transposed: bool = False) -> Tensor:
-    """The weights as one matrix of [outputs, inputs], without a copy if they lie end to end."""
+    """Returns the weights as one matrix of [outputs, inputs], without a copy if they lie end to end."""
     if len(weights) == 1:
         return weights[0].t() if transposed else weights[0]
     # A view of one weight would hide the others from a double backward.
-    whole = None if torch.is_grad_enabled() else stacked(weights)
-    return torch.cat(list(weights)) if whole is None else whole
+    joined = None if torch.is_grad_enabled() else stacked(weights)
+    return torch.cat(list(weights)) if joined is None else joined
 
 
 def stacked(matrices: Sequence[Tensor]) -> Tensor | None:
+    """Returns one view of matrices that lie end to end in the same buffer, or None if they don't."""
     first = matrices[0]
-    start = end = first.data_ptr()
+    start = first.data_ptr()
+    end = start
     for matrix in matrices:
         if matrix.data_ptr() != end:
             return None
@@ -225,7 +230,8 @@ def stacked(matrices: Sequence[Tensor]) -> Tensor | None:
 
 def side_by_side(parts: Sequence[Tensor]) -> Tensor:
     """`torch.cat` along the last dimension, without a copy if they already lie so, as SwiGLU's kernel leaves them."""
-    first, widths = parts[0], [part.shape[-1] for part in parts]
+    first = parts[0]
+    widths = [part.shape[-1] for part in parts]
     adjacent = not torch.compiler.is_compiling() and all(
         a.stride() == b.stride()
         and a.data_ptr() + a.shape[-1] * a.itemsize == b.data_ptr()
@@ -237,39 +243,51 @@ def side_by_side(parts: Sequence[Tensor]) -> Tensor:
     return torch.cat(list(parts), dim=-1)
 
 
-class _Linear(torch.autograd.Function):
+class EagerLinear(torch.autograd.Function):
+    """Computes each weight's output with one GEMM. Backward sends the weight gradients to their sinks."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, bias: Tensor | None, fused: Fused, *weights: Tensor) -> tuple[Tensor, ...]:
-        ctx.save_for_backward(x if ctx.needs_input_grad[3] else None, *weights)
-        # Those of the weights that were given, which `functional_call` may have swapped.
-        ctx.fused, ctx.sinks = fused, [*map(gradient_sink, weights)]
-        y = fused.gemm.forward(x, fused.gemm.matrix(weights, fused.transposed), bias)
+        gemm = fused.gemm
+        needs_wgrad = ctx.needs_input_grad[3]
+        ctx.save_for_backward(x if needs_wgrad else None, *weights)
+        ctx.fused = fused
+        # These may not be `fused.sinks`, since `functional_call` can swap the weights.
+        ctx.sinks = [*map(gemm.sink_of, weights)]
+        y = gemm.forward(x, gemm.matrix(weights, fused.transposed), bias)
         # Detached, because autograd forbids in-place changes to a view that a custom function returns.
         return (y.detach(),) if len(weights) == 1 else tuple(y.split_with_sizes(fused.heights, dim=-1))
 
     @staticmethod
     def backward(ctx: Any, *dys: Tensor) -> tuple[Tensor | None, ...]:
-        (x, *weights), fused, needs = ctx.saved_tensors, ctx.fused, ctx.needs_input_grad
+        x, *weights = ctx.saved_tensors
+        needs_dx, needs_dbias = ctx.needs_input_grad[:2]
+        fused = ctx.fused
         dy = dys[0] if len(dys) == 1 else side_by_side(dys)
-        dx = fused.gemm.dgrad(dy, fused.gemm.matrix(weights, fused.transposed, dy.dtype)) if needs[0] else None
+        dx = fused.gemm.dgrad(dy, fused.gemm.matrix(weights, fused.transposed, dy.dtype)) if needs_dx else None
         dws: Sequence[Tensor | None] = [None] * len(weights)
         if x is not None:
             gemm, a, b = fused.gemm.for_wgrad(dy, x, fused.transposed)
             dws = weight_gradients(gemm, ctx.sinks, fused.heights, a, b)
-        return dx, rows(dy).sum(0) if needs[1] else None, None, *dws
+        dbias = rows(dy).sum(0) if needs_dbias else None
+        return dx, dbias, None, *dws
 
 
-_eager_linear = torch_compat.lean_apply(_Linear)
+_eager_linear = torch_compat.lean_apply(EagerLinear)
 
 
 class _TracedLinear(torch.autograd.Function):
-    """The same for torch.compile. It can't know where weights lie, nor whether a write overwrites, which as a traced
-    flag would be baked into the graph. So opaque ops find that out when they run."""
+    """The same for torch.compile, with one output.
+
+    Traced code can't know where weights lie, nor whether a write overwrites, which as a traced flag would be baked into
+    the graph. So opaque ops find that out when they run, through the `Fused`'s handle.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, bias: Tensor | None, fused: Fused, *weights: Tensor) -> Tensor:
         ctx.save_for_backward(x, fused.handle, *weights)
-        ctx.gemm, ctx.transposed = fused.gemm, fused.transposed
+        ctx.gemm = fused.gemm
+        ctx.transposed = fused.transposed
         ctx.traceable = len(weights) == 1 or fused.gemm.replaces_forward
         if ctx.traceable:
             return fused.gemm.forward(x, fused.gemm.matrix(weights, fused.transposed), bias).detach()
@@ -278,19 +296,24 @@ class _TracedLinear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (x, handle, *weights), dx = ctx.saved_tensors, None
+        x, handle, *weights = ctx.saved_tensors
+        dx = None
         if ctx.needs_input_grad[0] and ctx.traceable:
             dx = ctx.gemm.dgrad(dy, ctx.gemm.matrix(weights, ctx.transposed, dy.dtype))
         elif ctx.needs_input_grad[0]:
             dx = _merged_dgrad(rows(dy), weights, handle).view(x.shape)
         if ctx.needs_input_grad[3]:
             ctx.gemm.traced_wgrad(dy, x, ctx.transposed, handle)
-        return dx, rows(dy).sum(0) if ctx.needs_input_grad[1] else None, None, *map(in_place_of_gradient, weights)
+        dbias = rows(dy).sum(0) if ctx.needs_input_grad[1] else None
+        return dx, dbias, None, *map(in_place_of_gradient, weights)
 
 
 def in_place_of_gradient(weight: Tensor) -> Tensor | None:
-    """What compiled backward returns for a weight whose gradient has gone to its sink. The compiler cuts autograd's
-    edge to an input that is no leaf and gets None, so one that only stands in for a weight gets zeros of no memory."""
+    """Returns what compiled backward gives autograd for a weight whose gradient has gone to its sink.
+
+    That is usually None. But the compiler removes autograd's edge to an input that is no leaf and gets None, so a
+    weight's placeholder, whose strides are all 0, gets zeros that take no memory.
+    """
     return None if any(weight.stride()) else weight.new_zeros(()).expand(weight.shape)
 
 
