@@ -1,4 +1,4 @@
-"""The half of the `Engine` that looks at what it holds: weights, gradients and state."""
+"""The methods by which users read what an `Engine` holds: weights, gradients and the state for checkpoints."""
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -58,19 +58,20 @@ class Access:
             self._step.check_in_step("full_gradients")
             scale = 1 if gradient.scale is None else gradient.scale
             used = [entry for entry in self.entries if entry in gradient.used]
-            for entry, whole in FullTensors(used, self.mesh, lambda entry: entry.grad * scale).each(rank0_only):
-                yield entry.spec.name, whole
+            for entry, full in FullTensors(used, self.mesh, lambda entry: entry.grad * scale).each(rank0_only):
+                yield entry.spec.name, full
 
     def full_gradients(self, *, rank0_only: bool = False) -> dict[str, Tensor]:
-        """Whole CPU gradients, normalised and clipped so far. A parameter without one is absent."""
+        """Returns full CPU gradients, normalised and clipped so far. A parameter without one is absent."""
         return dict(self.iter_gradients(rank0_only=rank0_only))
 
     def iter_state_dict(self, *, rank0_only: bool = False) -> Iterator[tuple[str, Tensor]]:
         """`full_state_dict`, a few tensors at a time. Every rank must run it to its end."""
         state = self._state("full_state_dict")
-        for entry, whole in FullTensors(state.exact_entries(), self.mesh).each(rank0_only):
-            whole = whole.to(torch.promote_types(whole.dtype, torch.float32)) if whole.is_floating_point() else whole
-            yield from ((name, whole) for name in entry.spec.names)
+        for entry, full in FullTensors(state.exact_entries(), self.mesh).each(rank0_only):
+            if full.is_floating_point():
+                full = full.to(torch.promote_types(full.dtype, torch.float32))
+            yield from ((name, full) for name in entry.spec.names)
         for name, buffer in state.buffers.items():
             value = from_rank0(buffer, name, self.mesh)
             if self.rank == 0 or not rank0_only:
@@ -81,21 +82,23 @@ class Access:
                 yield name, extra
 
     def full_state_dict(self, *, rank0_only: bool = False) -> dict[str, Tensor]:
-        """Whole CPU weights at master precision, and rank 0's buffers and extra state, under the original names."""
+        """Returns full CPU weights at master precision, and rank 0's buffers and extra state, under the original names."""
         found = dict(self.iter_state_dict(rank0_only=rank0_only))
         return {name: found[name] for name in self._state_names if name in found} | found
 
     @contextmanager
     def gathered(self) -> Iterator[None]:
-        """Have all weights whole, but for `tp`, `ep` and `pp`: for `generate()`, inspection, or the same in-place
-        change on every rank. Inside, data ranks need not run alike."""
+        """Unshards all weights, except along `tp`, `ep` and `pp`.
+
+        Use it for `generate()`, inspection, or the same change on every rank. Inside, data ranks need not run alike.
+        """
         self._step.check_in_step("engine.gathered()")
         with self._sharder.unshard_all():
             yield
 
     @property
     def weights_are_whole(self) -> bool:
-        """But for `tp` and `ep`. Not collective."""
+        """Whether all weights are unsharded, except along `tp` and `ep`. Not collective."""
         return self._sharder.all_unsharded
 
     def using(self, *params: Tensor) -> AbstractContextManager[object]:
@@ -133,7 +136,7 @@ class Access:
 
     def broadcast_object(self, value: T, tag: str = "broadcast_object") -> T:
         """Rank 0's value."""
-        return self.all_reduce_object([value][: self.rank == 0], operator.add, tag)[0]
+        return self.all_reduce_object([value] if self.rank == 0 else [], operator.add, tag)[0]
 
     # For checkpoints and exports
 

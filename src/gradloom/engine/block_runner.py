@@ -20,7 +20,7 @@ from gradloom.core.fast_paths import FastPaths
 from gradloom.engine.offloaded_inputs import OffloadedInputs
 from gradloom.engine.options import Options
 from gradloom.engine.recompute import EditDetector, Recomputation, Scope
-from gradloom.fp8.apply import with_stand_ins
+from gradloom.fp8.apply import with_placeholders
 from gradloom.grads.grouped import grouped_matmul
 from gradloom.grads.ledger import Sink, gradient_sink
 from gradloom.grads.linear import fused_of, merged_linear
@@ -29,11 +29,14 @@ from gradloom.model.patches import Patches, is_ours
 
 
 class BlockRunner:
+    """Wraps the forwards of one engine's blocks, and decides at each call how it runs."""
+
     def __init__(self, options: Options, fast: FastPaths, more_kept_ops: Sequence[object], mesh: Mesh) -> None:
         self.eager = False
         """Set while blocks must run uncompiled."""
         self.recomputing = bool(options.recompute)
-        self._options, self._fast = options, fast
+        self._options = options
+        self._fast = fast
         self._offloaded = OffloadedInputs(mesh.host_link) if options.recompute == "offload" else None
         self._dropped: WeakKeyDictionary[Any, set[nn.Module]] = WeakKeyDictionary()
         self._checkpoint: dict[str, Any] = {"use_reentrant": False}
@@ -44,9 +47,10 @@ class BlockRunner:
 
     @contextmanager
     def running(self, *, eager: bool = False, recomputing: bool = False) -> Iterator[None]:
-        """Whatever the options say."""
+        """Within it, blocks run uncompiled or are recomputed, whatever the options say."""
         before = self.eager, self.recomputing
-        self.eager, self.recomputing = self.eager or eager, self.recomputing or recomputing
+        self.eager |= eager
+        self.recomputing |= recomputing
         try:
             yield
         finally:
@@ -57,55 +61,64 @@ class BlockRunner:
         return self._fast.compile and not self.eager
 
     @property
-    def _recomputes_inside(self) -> bool:
+    def _traces_checkpoints(self) -> bool:
         # The compiler recomputes attention with random generators of its own, which a capture doesn't know.
         return not self._fast.cuda_graph or self._options.recompute == "selective"
 
     def wrap(self, name: str, block: nn.Module, scope: Scope, patches: Patches, *, traceable: bool) -> None:
-        """`traceable` says that the block's whole call, recomputation included, can be one compiled graph."""
-        plain, options = block.forward, self._options
-        inside = bool(options.recompute) and traceable and next(block.buffers(), None) is None
-        inside = inside and not find_experts(block) and self._offloaded is None
-        if options.recompute == "selective" and options.compile and not inside:
-            warnings.warn("Compiled blocks with buffers, experts or inner units are recomputed in full.", stacklevel=1)
-        compiled = with_stand_ins(block, torch.compile(plain)) if options.may("compile") else plain
-        whole = partial(_checkpointed, plain, self._checkpoint)
-        recomputing = with_stand_ins(block, torch.compile(whole)) if options.may("compile") else whole
-        fused = [(m, gradient_sink(m.weight)) for m in block.modules() if fused_of(m)]  # type: ignore[arg-type]
+        """Replaces a block's forward. With `traceable`, its call and its recomputation can be one compiled graph.
 
+        A compiled block is recomputed in one of two ways. Where it can, the compiler traces the checkpoint too, and
+        plans the recomputation inside its graph. Otherwise an eager checkpoint runs the compiled forward twice.
+        """
+        plain = block.forward
+        options = self._options
+        has_state = next(block.buffers(), None) is not None or bool(find_experts(block))
+        can_trace_checkpoint = bool(options.recompute) and traceable and not has_state and self._offloaded is None
+        if options.recompute == "selective" and options.compile and not can_trace_checkpoint:
+            warnings.warn("Compiled blocks with buffers, experts or inner units are recomputed in full.", stacklevel=1)
+
+        def maybe_compiled(fn: Callable[..., Any]) -> Callable[..., Any]:
+            return with_placeholders(block, torch.compile(fn)) if options.may("compile") else fn
+
+        compiled = maybe_compiled(plain)
+        compiled_checkpoint = maybe_compiled(partial(_checkpointed, plain, self._checkpoint))
+        fused = [(m, gradient_sink(m.weight)) for m in block.modules() if fused_of(m)]  # type: ignore[arg-type]
         hooks = [table for inner in block.modules() if inner is not block for table in torch_compat.hook_tables(inner)]
         edits = EditDetector(block)
 
         @wraps(plain)
         def forward(*args: Any, **kwargs: Any) -> Any:
-            training = torch.is_grad_enabled()
-            wrapped = self._fast.compile or self.recomputing
-            call = self._without_cache(name, block, args, kwargs) if wrapped else None
+            is_wrapped = self._fast.compile or self.recomputing
+            call = self._without_cache(name, block, args, kwargs) if is_wrapped else None
             if call is None:
                 return plain(*args, **kwargs)
             args, kwargs = call
-            compile_ = self.compiling and _may_compile(fused, hooks)
-            fn = compiled if compile_ else plain
-            if not (training and self.recomputing):
+            compiles = self.compiling and _may_compile(fused, hooks)
+            fn = compiled if compiles else plain
+            if not (self.recomputing and torch.is_grad_enabled()):
                 return fn(*args, **kwargs)
-            if compile_ and inside and self._recomputes_inside:
+            if compiles and can_trace_checkpoint and self._traces_checkpoints:
                 # Hugging Face blocks set a context variable, for which the whole block would run uncompiled.
                 with compiler_compat.side_effects_once(), edits.refusing(name, compiled=True):
-                    return recomputing(args, kwargs)
-            settings = {"use_reentrant": False} if compile_ else self._checkpoint
-            flat, given = _by_position(fn, args, kwargs)
-            selective = options.recompute == "selective" and not compile_
-            recomputation = Recomputation(flat, name, block, scope, edits, compiled=compile_, selective=selective)
-            with self._offloaded.saving(given) if self._offloaded is not None else nullcontext():
-                return checkpoint(recomputation, *given, **settings)
+                    return compiled_checkpoint(args, kwargs)
+            settings = {"use_reentrant": False} if compiles else self._checkpoint
+            selective = options.recompute == "selective" and not compiles
+            positional_fn, inputs = _by_position(fn, args, kwargs)
+            run = Recomputation(positional_fn, name, block, scope, edits, compiled=compiles, selective=selective)
+            with self._offloaded.saving(inputs) if self._offloaded is not None else nullcontext():
+                return checkpoint(run, *inputs, **settings)
 
         patches.forward(block, compiler_compat.never_compiled(forward, recursive=False))
 
     def _without_cache(
         self, name: str, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-        """The call without the empty key-value cache that Hugging Face models make even in training, or None if the
-        cache is wanted. Recomputing would fill it twice, and it would need a compiled graph for each layer."""
+        """Returns the call without the empty key-value cache that Hugging Face models make even in training.
+
+        Recomputing would fill it twice, and it would need a compiled graph for each layer. If the cache is really
+        wanted, this returns None.
+        """
         cache = next((value for value in (*args, *kwargs.values()) if hasattr(type(value), "get_seq_length")), None)
         if cache is None:
             return args, kwargs
@@ -135,14 +148,15 @@ def _may_compile(fused: Sequence[tuple[nn.Module, Sink]], hooks: Sequence[dict[i
 def _by_position(
     fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[Callable[..., Any], list[Any]]:
-    """The same call with its tensors by position, as only those are a checkpoint's to save."""
-    count, names = len(args), [name for name, value in kwargs.items() if isinstance(value, Tensor)]
-    rest = kwargs | dict.fromkeys(names)
+    """Returns the same call with all its tensors passed by position, since a checkpoint saves only those."""
+    count = len(args)
+    names = [name for name, value in kwargs.items() if isinstance(value, Tensor)]
+    without_tensors = kwargs | dict.fromkeys(names)
 
-    def flat(*given: Any) -> Any:
-        return fn(*given[:count], **rest | dict(zip(names, given[count:], strict=True)))
+    def positional_fn(*inputs: Any) -> Any:
+        return fn(*inputs[:count], **without_tensors | dict(zip(names, inputs[count:], strict=True)))
 
-    return flat, [*args, *(kwargs[name] for name in names)]
+    return positional_fn, [*args, *(kwargs[name] for name in names)]
 
 
 def _checkpointed(fn: Callable[..., Any], settings: dict[str, Any], args: Any, kwargs: Any) -> Any:
@@ -158,7 +172,7 @@ def _keeps(costly_ops: set[object], op: Any, args: Sequence[Any], kwargs: dict[s
 
 
 def _costly_ops() -> list[Any]:
-    """What selective recompute keeps the outputs of."""
+    """Returns the operators whose outputs selective recompute keeps."""
     attention = ("flash_attention", "flash_attention_for_cpu", "efficient_attention", "cudnn_attention")
     names = ("mm", "addmm", *(f"_scaled_dot_product_{kind}" for kind in attention))
     return [

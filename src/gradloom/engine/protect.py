@@ -32,7 +32,7 @@ def protect(model: nn.Module, sharder: Sharder, patches: Patches) -> None:
 
 
 def check_unchanged(model: nn.Module, entries: Sequence[ParamState]) -> None:
-    """Raise if the model has a parameter that the engine doesn't hold, or a trainable one that it doesn't train."""
+    """Raises if the model has a parameter that the engine doesn't hold, or a trainable one that it doesn't train."""
     trains = {id(entry.param): entry.trainable for entry in entries}
     with torch_compat.no_torch_function():
         for name, param in model.named_parameters():
@@ -44,7 +44,7 @@ def check_unchanged(model: nn.Module, entries: Sequence[ParamState]) -> None:
 
 
 def check_state(model: nn.Module, entries: Sequence[ParamState]) -> None:
-    """Raise if the engine's weights are no longer those with which the model computes."""
+    """Raises if the engine's weights are no longer those with which the model computes."""
     ours = {name: entry.param for entry in entries for name in entry.spec.names}
     known = set(map(id, ours.values()))
     for name, param in model.named_parameters(remove_duplicate=False):

@@ -18,6 +18,8 @@ Result = tuple[Tensor, Number, Metrics]
 
 @dataclass(kw_only=True)
 class StagePasses:
+    """Trains, or with `evaluation` only adds the losses to those totals."""
+
     step: Step
     schedule: Schedule
     determinism: AbstractContextManager[object]
@@ -52,7 +54,7 @@ class StagePasses:
 
     def write(self, deferred: Deferred) -> None:
         with self.determinism, torch.no_grad():
-            while deferred:  # Each lets go of its operands.
+            while deferred:  # Each frees its operands as soon as it has run.
                 deferred.pop(0)()
 
     def serve(self) -> None:

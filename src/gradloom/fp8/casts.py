@@ -1,7 +1,7 @@
 """Casts to FP8, and the GEMM of two cast matrices.
 
 A scale is the least power of two that brings a tensor's largest value into range, and a cast value times its scale is
-the value again. So a value rounds alike under any scale, unless it is near underflow. That is why neither cutting a
+the value again. So a value rounds alike under any scale, unless it is near underflow. That is why neither sharding a
 tensor among ranks nor joining it with others changes the result.
 """
 
@@ -17,7 +17,8 @@ from gradloom.core import compiler_compat, torch_compat
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+E4M3 = torch.float8_e4m3fn
+E5M2 = torch.float8_e5m2
 ALIGNMENT = 16
 # Each format's largest value is 1.75 times two to this power.
 _EXPONENTS = {E4M3: 8, E5M2: 15}
@@ -31,7 +32,7 @@ def largest(x: Tensor, by_row: bool = False) -> Tensor:
 
 
 def scale_for(amax: Tensor, dtype: torch.dtype) -> Tensor:
-    """In fp32. NaN for a value that isn't finite: the cast would turn that into a number, and hide the overflow."""
+    """Returns an fp32 scale. It is NaN if `amax` isn't finite, since the cast would otherwise hide the overflow."""
     amax = amax.float()
     # Adding to the mantissa carries into the exponent from above 1.75.
     bits = ((amax.clamp(_LEAST, 2.0**127).view(torch.int32) + 0x1FFFFF) & 0x7F800000) - (_EXPONENTS[dtype] << 23)
@@ -43,7 +44,7 @@ def with_scale(x: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def quantise(x: Tensor, dtype: torch.dtype, by_row: bool) -> tuple[Tensor, Tensor]:
-    """A matrix, and its scale: [rows, 1] or 0-d."""
+    """Returns the cast of a matrix, and its scale, which is [rows, 1] or 0-d."""
     scale = scale_for(largest(x, by_row), dtype)
     return with_scale(x, scale, dtype).contiguous(), scale
 
@@ -61,7 +62,7 @@ _compiled = cache(compiler_compat.compiled_for_any_input)
 
 
 def fused(function: Function, wanted: bool) -> Function:
-    """As one or two kernels, also inside an op that a block's compiler doesn't look into. The bits are the same."""
+    """Returns a cast compiled to one or two kernels, for use outside of traced code. The bits are the same."""
     return cast(Function, _compiled(function)) if not torch.compiler.is_compiling() and wanted else function
 
 
@@ -76,24 +77,29 @@ def scaled_product(
 ) -> Tensor:
     """`a @ b.T` of contiguous matrices. `scale_b` is a row of equal values, long enough for `b` with its padding.
     `fast` lets the tensor cores keep their own, shorter, sums."""
-    (height, depth), width = a.shape, len(b)
+    height, depth = a.shape
+    width = len(b)
     if not (height and depth and width):
         return a.new_zeros(height, width, dtype=dtype) if out is None else out.zero_()
-    a, b = _padded(a, 1, ALIGNMENT), _padded(b, ALIGNMENT, ALIGNMENT)
+    a = _padded(a, 1, ALIGNMENT)
+    b = _padded(b, ALIGNMENT, ALIGNMENT)
     scale_b = scale_b[:, : len(b)] if scale_a.ndim else scale_b[0, 0]
-    made = torch.float32 if dtype == torch.float64 else dtype
-    direct = (
-        out is not None and out.is_contiguous() and (out.dtype, width) == (made, len(b)) and not out.data_ptr() % 16
+    gemm_dtype = torch.float32 if dtype == torch.float64 else dtype
+    writes_out = (
+        out is not None
+        and out.is_contiguous()
+        and (out.dtype, width) == (gemm_dtype, len(b))
+        and not out.data_ptr() % 16
     )
-    result = torch_compat.scaled_mm(a, b.t(), scale_a, scale_b, made, fast, out if direct else None)
-    if direct or (out is None and (made, len(b)) == (dtype, width)):
+    result = torch_compat.scaled_mm(a, b.t(), scale_a, scale_b, gemm_dtype, fast, out if writes_out else None)
+    if writes_out or (out is None and (gemm_dtype, len(b)) == (dtype, width)):
         return result
     return result[:, :width].to(dtype).contiguous() if out is None else out.copy_(result[:, :width])
 
 
 def _padded(x: Tensor, rows: int, columns: int) -> Tensor:
     """A GPU takes only multiples of 16, at addresses that are such multiples too."""
-    more = 0, -x.shape[1] % columns, 0, -len(x) % rows
-    if any(more):
-        return F.pad(x.view(torch.uint8), more).view(x.dtype)
+    padding = 0, -x.shape[1] % columns, 0, -len(x) % rows
+    if any(padding):
+        return F.pad(x.view(torch.uint8), padding).view(x.dtype)
     return x.clone() if x.storage_offset() % ALIGNMENT else x

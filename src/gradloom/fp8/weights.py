@@ -1,8 +1,9 @@
 """Where a GEMM finds its FP8 weight.
 
-Weights that stay whole are cast at their first use in a step, and kept. Sharded ones are cast on their shards after
-each update, and gathered in FP8, while the parameters themselves stay away. If anything else asks for those parameters
-it gets them in full, and may change them, so until the next update they are cast at each use.
+Unsharded weights are cast at their first use in a step, and the cast is kept. Sharded ones are cast on their shards
+after each update, and all-gathered in FP8. Their parameters stay guarded meanwhile, and autograd sees a *placeholder*
+with the weight's shape and no memory. If anything else uses such a parameter, it is unsharded in the compute dtype and
+may be changed, so until the next update it is cast at each use.
 """
 
 from collections.abc import Callable, Collection, Hashable, Sequence
@@ -18,27 +19,29 @@ from gradloom.core.axes import STAGE
 from gradloom.core.fast_paths import FastPaths
 from gradloom.core.param_state import ParamState
 from gradloom.fp8.casts import ALIGNMENT, E4M3, fused, largest, scale_for, with_scale
+from gradloom.grads.ledger import gradient_sink, share_sink
 from gradloom.model.patches import is_ours
 from gradloom.model.using import using
+from gradloom.sharding.scopes import modified_error
 from gradloom.sharding.sharder import Sharder
 from gradloom.sharding.unit import Bucket, Unit
 
 
-class Moment(NamedTuple):
-    """Numbers of what is running. The user's code has control between a model's calls, and may edit weights there."""
+class RunningCalls(NamedTuple):
+    """The serial numbers of what is running. Between two calls, the user's code has control and may edit weights."""
 
     engine_call: int | None
     micro_batch: int
     model_call: int | None
 
 
-def cut_group(entry: ParamState, mesh: Mesh) -> Group:
-    """The ranks among which a linear layer may be cut."""
+def model_parallel_group(entry: ParamState, mesh: Mesh) -> Group:
+    """Returns the ranks among which a linear layer may be divided."""
     return mesh.group(tuple(cut.axis for cut in entry.spec.cuts))
 
 
 class ScaledWeights:
-    """The weights of one set of layers."""
+    """The weights of one set of layers, such as q, k and v, which have one scale."""
 
     def __init__(
         self,
@@ -46,26 +49,32 @@ class ScaledWeights:
         entries: Sequence[ParamState],
         sharder: Sharder,
         fast: FastPaths,
-        moment: Callable[[], Moment],
+        running_calls: Callable[[], RunningCalls],
     ) -> None:
-        self.layers, self.entries, self._sharder, self._fast, self._moment = layers, entries, sharder, fast, moment
-        mesh, self._params = sharder.mesh, [entry.param for entry in entries]
+        mesh = sharder.mesh
+        self.layers = layers
+        self.entries = entries
+        self._params = [entry.param for entry in entries]
+        self._sharder = sharder
+        self._fast = fast
+        self._running_calls = running_calls
+        self._peers = model_parallel_group(entries[0], mesh) if any(entry.spec.is_cut for entry in entries) else None
         self.units = [sharder.scopes.unit_of[id(param)] for param in self._params]
-        self._peers = cut_group(entries[0], mesh) if any(entry.spec.is_cut for entry in entries) else None
-        shapes = [entry.spec.local_shape for entry in entries]
-        longest = max(sum(shape[0] for shape in shapes), shapes[0][1])
-        self.scales = torch.ones(1, longest + ALIGNMENT, device=mesh.device)
-        """The one scale, for each column of a GEMM's result."""
         self.is_sharded = any(unit.plan.transient for unit in self.units)
-        self.is_narrow = all(unit in sharder.quantized for unit in self.units)
-        """Whether they travel as FP8."""
-        kept = torch.empty(
-            0 if self.is_sharded else sum(s[0] for s in shapes), shapes[0][1], dtype=E4M3, device=mesh.device
-        )
-        self._kept = [] if self.is_sharded else list(kept.split([shape[0] for shape in shapes]))
-        self.nbytes = kept.nbytes
-        self._cast_at: Hashable = None
-        self._last_forward, self._called_twice = Moment(None, -1, None), False
+        self.gathers_in_fp8 = all(unit in sharder.quantized for unit in self.units)
+
+        heights = [entry.spec.local_shape[0] for entry in entries]
+        width = entries[0].spec.local_shape[1]
+        self.scales = torch.ones(1, max(sum(heights), width) + ALIGNMENT, device=mesh.device)
+        """The one scale, repeated for each column of a GEMM's result."""
+        self._kept_casts: Sequence[Tensor] = ()
+        if not self.is_sharded:
+            self._kept_casts = torch.empty(sum(heights), width, dtype=E4M3, device=mesh.device).split(heights)
+        self.nbytes = sum(cast.nbytes for cast in self._kept_casts)
+        self._cast_key: Hashable = None
+        """The casts are valid for as long as this equals `_cache_key()`, or for shards `_unshard_counts()`."""
+        self._last_forward = RunningCalls(None, -1, None)
+        self._called_twice = False
 
     @property
     def fuses_casts(self) -> bool:
@@ -73,36 +82,42 @@ class ScaledWeights:
 
     @property
     def has_ready_shards(self) -> bool:
-        return self.is_narrow and self._cast_at == self._uses()
+        return self.gathers_in_fp8 and self._cast_key == self._unshard_counts()
 
     def get(self, members: Sequence[int]) -> list[Tensor]:
-        """Some of the weights, with `scales` to match."""
+        """Returns some of the weights in FP8, and sets `scales` to match."""
         if self.has_ready_shards:
             return [self._gathered(member) for member in members]
         if self.is_sharded:
-            self._cast_at = None
+            self._cast_key = None
             with using(*self._params):
                 return self._cast([self._params[member] for member in members])
-        if (now := self._now()) is None or now != self._cast_at:
-            for kept, cast in zip(self._kept, self._cast(self._params), strict=True):
+        key = self._cache_key()
+        if key is None or key != self._cast_key:
+            for kept, cast in zip(self._kept_casts, self._cast(self._params), strict=True):
                 kept.copy_(cast)
-            self._cast_at = now
-        return [self._kept[member] for member in members]
+            self._cast_key = key
+        return [self._kept_casts[member] for member in members]
 
-    def _now(self) -> Hashable:
-        """A cast holds for as long as this stays the same, unless it is None. An edit through `.data` leaves no sign,
-        and a hook may make one in any call. So may a loss that calls the model twice, to swap a teacher in."""
-        now, task = self._moment(), torch_compat.graph_task_id()
-        if task == -1 and now.engine_call is not None:
-            last, self._last_forward = self._last_forward, now
-            self._called_twice |= last.micro_batch == now.micro_batch and last != now
+    def _cache_key(self) -> Hashable:
+        """Returns a value that changes whenever the weights may have, or None if they may at any time.
+
+        An edit through `.data` leaves no sign, so a cast lasts only while no code of the user's can have made one:
+        usually for a whole call of the engine. But a hook may edit in any call of its layer, and a loss that calls the
+        model twice may swap a teacher's weights in. A cast then lasts for one backward, or one forward.
+        """
+        calls = self._running_calls()
+        backward_id = torch_compat.graph_task_id()
+        if backward_id == -1 and calls.engine_call is not None:
+            self._called_twice |= self._last_forward.micro_batch == calls.micro_batch and self._last_forward != calls
+            self._last_forward = calls
         hooked = not all(is_ours(hook) for layer in self.layers for hook in torch_compat.input_hooks(layer).values())
-        if now.engine_call is not None and not (self._called_twice or hooked):
-            span = "engine", now.engine_call
-        elif task != -1:
-            span = "backward", task
-        elif now.model_call is not None and not hooked:
-            span = "forward", now.model_call
+        if calls.engine_call is not None and not (self._called_twice or hooked):
+            span = "engine", calls.engine_call
+        elif backward_id != -1:
+            span = "backward", backward_id
+        elif calls.model_call is not None and not hooked:
+            span = "forward", calls.model_call
         else:
             return None
         with torch_compat.no_torch_function():
@@ -112,10 +127,11 @@ class ScaledWeights:
         amax = torch.stack([largest(param.detach()) for param in self._params]).amax().float()
         if self._peers is not None:
             self._peers.all_reduce(amax, f"the scale of {self.entries[0].spec.name}", "max").wait()
-        self.scales.copy_(scale := scale_for(amax, E4M3))
+        scale = scale_for(amax, E4M3)
+        self.scales.copy_(scale)
         return [fused(with_scale, self.fuses_casts)(param.detach(), scale, E4M3) for param in params]
 
-    def _uses(self) -> tuple[int, ...]:
+    def _unshard_counts(self) -> tuple[int, ...]:
         return tuple(unit.unshard_count for unit in self.units)
 
     def _gathered(self, member: int) -> Tensor:
@@ -125,31 +141,60 @@ class ScaledWeights:
         return unit.views.of(slot)[unit.members[id(self._params[member])]].view(E4M3)
 
     def shards(self) -> list[tuple[Tensor, Tensor]]:
-        """This rank's part of each weight, and the place for its cast."""
-        spans = ((unit, unit.range_in_shard(param)) for unit, param in zip(self.units, self._params, strict=True))
-        narrow = self._sharder.quantized
-        return [(unit.shard[own], narrow[unit].shard[own].view(E4M3)) for unit, own in spans if own.start < own.stop]
+        """Returns this rank's shard of each weight, with the place for its cast."""
+        pairs = []
+        for unit, param in zip(self.units, self._params, strict=True):
+            part = unit.range_in_shard(param)
+            if part.start < part.stop:
+                pairs.append((unit.shard[part], self._sharder.quantized[unit].shard[part].view(E4M3)))
+        return pairs
 
     def cast_shards(self, scale: Tensor) -> None:
         self.scales.copy_(scale)
         for shard, target in self.shards():
             target.copy_(fused(with_scale, self.fuses_casts)(shard, scale, E4M3))
-        self._cast_at = self._uses()
+        self._cast_key = self._unshard_counts()
 
 
 @torch.no_grad()
 def cast_shards(sets: Sequence[ScaledWeights], changed: Collection[Bucket], mesh: Mesh) -> None:
-    """With one reduction for all their scales. Collective."""
-    stale = [each for each in sets if each.is_narrow and any(unit.bucket in changed for unit in each.units)]
+    """Casts the sharded weights in the `changed` buckets, with one all-reduce for all their scales. Collective."""
+    stale = [w for w in sets if w.gathers_in_fp8 and any(unit.bucket in changed for unit in w.units)]
     if not stale:
         return
-    units: set[Unit] = {unit for each in stale for unit in each.units}
-    for unit in sorted(units, key=lambda unit: unit.index):
+    for unit in sorted({unit for weights in stale for unit in weights.units}, key=lambda unit: unit.index):
         unit.bucket.wait_for_weights()
     amaxes = torch.zeros(len(stale), device=mesh.device)
-    for amax, each in zip(amaxes, stale, strict=True):
-        for shard, _ in each.shards():
+    for amax, weights in zip(amaxes, stale, strict=True):
+        for shard, _ in weights.shards():
             amax.clamp_(min=largest(shard))
     mesh.group(STAGE, "step").all_reduce(amaxes, "the weights' scales", "max").wait()
-    for scale, each in zip(scale_for(amaxes, E4M3), stale, strict=True):
-        each.cast_shards(scale)
+    for scale, weights in zip(scale_for(amaxes, E4M3), stale, strict=True):
+        weights.cast_shards(scale)
+
+
+def placeholders(units: Sequence[Unit], params: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Returns for each sharded parameter a tensor of its shape, with no memory and an autograd edge to it."""
+    with torch_compat.no_torch_function(), torch_compat.no_dispatch_modes():
+        tensors = _Placeholders.apply(units, *params)
+    for param, placeholder in zip(params, tensors, strict=True):
+        share_sink(placeholder, gradient_sink(param))
+    return tensors
+
+
+class _Placeholders(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, units: Sequence[Unit], *params: Tensor) -> tuple[Tensor, ...]:
+        ctx.versions = [(unit, unit.bucket.version) for unit in units]
+        ctx.set_materialize_grads(False)
+        tensors = [param.new_empty_strided(param.shape, (0, 0)) for param in params]
+        ctx.mark_non_differentiable(*(x for x, param in zip(tensors, params, strict=True) if not param.requires_grad))
+        return tuple(tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        for unit, version in ctx.versions:
+            if unit.bucket.version != version:
+                raise modified_error(f"a weight of {unit.name}")
+        # Zeros without memory mean that compiled code has sent the gradient to the sink.
+        return None, *(grad if grad is not None and any(grad.stride()) else None for grad in grads)

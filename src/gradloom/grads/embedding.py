@@ -22,7 +22,9 @@ class _Embedding(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, indices: Tensor, weight: Tensor, padding: int | None) -> Tensor:
         ctx.save_for_backward(indices)
-        ctx.sink, ctx.shape, ctx.padding = gradient_sink(weight), weight.shape, padding
+        ctx.sink = gradient_sink(weight)
+        ctx.shape = weight.shape
+        ctx.padding = padding
         return F.embedding(indices, weight).detach()
 
     @staticmethod
@@ -35,7 +37,7 @@ class _Embedding(torch.autograd.Function):
 
 
 def embedding_gradient(sink: Sink, shape: torch.Size, indices: Tensor, rows: Tensor) -> Tensor | None:
-    """As `linear.weight_gradients`."""
+    """Adds the rows to the sink and returns None, or if the sink isn't open, returns the gradient for autograd."""
     if not sink.open:
         return rows.new_zeros(shape).index_add(0, indices, rows)
     sink.add_rows(indices, rows)

@@ -36,7 +36,9 @@ class Sink:
     """
 
     def __init__(self, param: Tensor, name: str = "", unit: "UnitGrads | None" = None) -> None:
-        self.param, self.name, self._unit = param, name, unit
+        self.param = param
+        self.name = name
+        self._unit = unit
 
     @property
     def running(self) -> "BackwardPass | None":
@@ -60,7 +62,7 @@ class Sink:
         return running.reaches_all() or torch_compat.fate_of_gradient(self.param) == "accumulated"
 
     def claim(self) -> tuple[Tensor, bool]:
-        """The weight-shaped buffer, and whether to overwrite all of it (it holds garbage) instead of adding to it."""
+        """Returns the weight-shaped buffer, and whether it holds garbage that must be overwritten, not added to."""
         if self._unit is None:
             raise RuntimeError("This gradient sink is not open. Check `sink.open`, and else return the gradient.")
         return self._unit.claim(self)
@@ -80,11 +82,11 @@ class Sink:
             buffer.add_(gradient, alpha=1 if scale is None else scale)
 
     def borrow(self) -> Tensor | None:
-        """In forward: memory for a gradient that `add_borrowed` may then take over without a copy, if there is any."""
+        """Returns staging memory, if any is free, for a gradient that is computed in forward. See `add_borrowed`."""
         return None if self._unit is None else self._unit.borrow(self)
 
     def add_borrowed(self, gradient: Tensor, scale: Tensor) -> None:
-        """`add`, which may spoil `gradient`."""
+        """Does `add`, without a copy if `gradient` came from `borrow`. It may change `gradient`."""
         if self._unit is None or not self._unit.take_back(self, gradient, scale):
             self.add(gradient, scale)
 
@@ -104,13 +106,13 @@ CLOSED = Sink(torch.empty(0, device="cpu"))
 
 
 def gradient_sink(weight: Tensor) -> Sink:
-    """The sink for `weight`. That of a tensor which no engine trains is never open."""
+    """Returns the sink for `weight`. That of a tensor which no engine trains is never open."""
     return record_of(weight).sink or getattr(weight, "_gradloom_sink", CLOSED)
 
 
-def lend_sink(stand_in: Tensor, sink: Sink) -> None:
-    """For a tensor whose gradient goes on to the weight as it is."""
-    vars(stand_in)["_gradloom_sink"] = sink
+def share_sink(placeholder: Tensor, sink: Sink) -> None:
+    """Gives a weight's sink to a tensor whose gradient goes on to that weight as it is."""
+    vars(placeholder)["_gradloom_sink"] = sink
 
 
 def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -144,20 +146,28 @@ class BackwardPass:
     """
 
     def __init__(self, last: bool, on_progress: Callable[["UnitGrads"], None], defer: bool = False) -> None:
-        self.last, self.on_progress = last, on_progress
+        self.last = last
+        self.on_progress = on_progress
         self.deferred: list[Callable[[], None]] | None = [] if defer else None
         self._task: int | None = None
         self._seed: Tensor | None = None
         self._selective = False
 
     def enter(self, seed: Tensor | None = None, selective: bool = False) -> None:
-        """Call first thing inside autograd, to tell this pass from nested ones. `seed` is a 1 that it starts from.
-        A `selective` pass has `inputs=`."""
-        self._task, self._seed, self._selective = torch_compat.graph_task_id(), seed, selective
+        """Must be the first thing that runs inside autograd, so that this pass can be told from nested ones.
+
+        `seed` is the gradient of 1 that it starts from. A `selective` pass has `inputs=`.
+        """
+        self._task = torch_compat.graph_task_id()
+        self._seed = seed
+        self._selective = selective
 
     def take_deferred(self) -> list[Callable[[], None]]:
-        """For the caller to run, at any time before the step's last pass."""
-        taken, self.deferred = self.deferred or [], None if self.deferred is None else []
+        """Hands the deferred GEMMs to the caller, who runs them at any time before the step's last pass."""
+        if self.deferred is None:
+            return []
+        taken = self.deferred
+        self.deferred = []
         return taken
 
     def reaches_all(self) -> bool:
@@ -176,49 +186,64 @@ class Staging(Protocol):
     """The memory into which a unit's gradients go."""
 
     def buffers(self) -> Sequence[Tensor]:
-        """Each one's destination. It may allocate them."""
+        """Returns each gradient's destination, which it may have to allocate."""
 
     def lend(self, member: int) -> Tensor | None:
-        """One gradient's place in memory that can become the destination, if there is none yet."""
+        """Returns one gradient's place in memory that can become the destination, if there is none yet."""
 
     def adopt(self, lent: Tensor) -> bool:
-        """Make the memory of `lent` the destination, if there still is none."""
+        """Makes the memory of `lent` the destination, if there still is none."""
 
 
 class UnitGrads:
-    """The gradients of one unit, from the start of a pass until they are sealed for a reduction."""
+    """The gradients of one unit, from the start of a pass until they are sealed for a reduction.
+
+    A gradient reaches staging in one of three ways. A fused layer claims its buffer and writes there. An ordinary
+    gradient is taken out of `.grad` when autograd has finished with it, and copied in together with the unit's others.
+    One that a post-accumulate hook of the user's must see stays in `.grad`, as in plain PyTorch, until the last pass.
+    """
 
     def __init__(self, ledger: "Ledger", name: str, params: Sequence[tuple[str, Tensor]], staging: Staging) -> None:
-        self.ledger, self._staging = ledger, staging
+        self.ledger = ledger
         self.sinks = {Sink(param, param_name, self): i for i, (param_name, param) in enumerate(params)}
         self.finished_at = 0
         """When a gradient last arrived, on the ledger's clock."""
+        self._staging = staging
         self._range = named_range(f"backward {name}")
-        self._active = self._sealed = self._narrowed = self._last = False
+        self._range_is_open = False
+        self._sealed = False
+        self._asked_autograd = False
+        self._is_last_pass = False
         self._written: set[Sink] = set()
+        """The sinks whose staging holds a gradient, to which the next write adds."""
         self._pending: set[Sink] = set()
-        self._loose: list[tuple[Sink, Tensor]] = []
-        self._loose_bytes = 0
+        """The sinks that may still get a gradient in this pass."""
+        self._ordinary: list[tuple[Sink, Tensor]] = []
+        self._ordinary_bytes = 0
         self._in_grad: set[Sink] = set()
-        """These accumulate in `.grad`, as in plain PyTorch, until the step's last pass."""
 
     def forget(self) -> None:
         for sink in self._in_grad:
             _take_grad(sink.param)
-        self._written, self._in_grad = set(), set()
-        self._loose, self._loose_bytes, self.finished_at = [], 0, 0
-        self._rest()
+        self._in_grad = set()
+        self._written = set()
+        self._ordinary = []
+        self._ordinary_bytes = 0
+        self.finished_at = 0
+        self._close_range()
 
     def resume(self) -> None:
-        """Staging holds sums, to which the next writes add."""
+        """Notes that staging holds sums, to which the next writes add."""
         self._written = set(self.sinks)
 
     def begin(self, last: bool) -> None:
-        self._pending, self._last = set(self.sinks), last
-        self._sealed = self._narrowed = False
+        self._pending = set(self.sinks)
+        self._is_last_pass = last
+        self._sealed = False
+        self._asked_autograd = False
 
     def claim(self, sink: Sink) -> tuple[Tensor, bool]:
-        self._touch(sink)
+        self._before_write(sink)
         overwrite = sink not in self._written
         self._written.add(sink)
         self.ledger.used.add(sink)
@@ -228,6 +253,7 @@ class UnitGrads:
         return self._staging.lend(self.sinks[sink])
 
     def take_back(self, sink: Sink, gradient: Tensor, scale: Tensor) -> bool:
+        """Makes borrowed memory the unit's staging, and scales the gradient in it. Returns whether that could be."""
         if self._sealed or torch_compat.keeps_graph() or not self._staging.adopt(gradient):
             return False
         buffer, _ = self.claim(sink)
@@ -235,22 +261,24 @@ class UnitGrads:
             buffer.mul_(scale)
         return True
 
-    def _touch(self, sink: Sink) -> None:
+    def _before_write(self, sink: Sink) -> None:
         if self._sealed:
             raise GradloomError(
                 f"A gradient for {sink.name} arrived after it had been sent for reduction. With activation "
                 "checkpointing, pass use_reentrant=False; in a custom autograd function, pass the weight to apply()."
             )
-        if not self._active:
-            self._active = True
+        if not self._range_is_open:
+            self._range_is_open = True
             self._range.start()
 
     def leave_in_grad(self, sink: Sink) -> None:
         self._in_grad.add(sink)
 
     def arrived(self, sink: Sink, hook: RemovableHandle, time: int) -> None:
+        """Notes that autograd has finished with a weight. `hook` is the ledger's own post-accumulate hook on it."""
         self.finished_at = time
-        if len(hook.hooks_dict_ref() or ()) == 1:
+        is_only_hook = len(hook.hooks_dict_ref() or ()) == 1
+        if is_only_hook:
             self._collect(sink)
         elif sink in self.ledger.used:
             raise GradloomError(
@@ -258,60 +286,64 @@ class UnitGrads:
                 "steps, and run every loss.backward() but a step's last inside engine.no_sync()."
             )
         else:
-            self._touch(sink)
+            self._before_write(sink)
             self.leave_in_grad(sink)
             if not torch_compat.run_hook_last(hook):
-                return  # The user's hook is still to run.
+                return  # The user's hook is still to run, and ours then runs again.
         self._pending.discard(sink)
-        if not self._pending or self._loose_bytes > _FOLD_BYTES or self.ledger.reentrant:
+        if not self._pending or self._ordinary_bytes > _FOLD_BYTES or self.ledger.reentrant:
             self._fold()
 
     def _collect(self, sink: Sink) -> None:
         if (gradient := _take_grad(sink.param)) is not None:
-            self._touch(sink)
+            self._before_write(sink)
             gradient = gradient.to_dense() if gradient.is_sparse else gradient
-            self._loose.append((sink, gradient))
-            self._loose_bytes += gradient.nbytes
+            self._ordinary.append((sink, gradient))
+            self._ordinary_bytes += gradient.nbytes
 
     def complete(self, overtaken: bool) -> bool:
-        """Whether nothing more will arrive in this pass. Once `overtaken` by another unit, ask autograd."""
-        if self._pending and overtaken and not self._narrowed:
-            self._narrowed = True
+        """Returns whether nothing more will arrive in this pass.
+
+        A unit that a later one has `overtaken` may be waiting for an unused weight, so autograd is then asked, once.
+        """
+        if self._pending and overtaken and not self._asked_autograd:
+            self._asked_autograd = True
             self._pending = {sink for sink in self._pending if torch_compat.fate_of_gradient(sink.param) != "none"}
         return not self._pending
 
     def _fold(self) -> None:
-        """Move the ordinary gradients that have arrived into staging, all at once."""
-        if self._loose:
-            batches: dict[bool, tuple[list[Tensor], list[Tensor]]] = {True: ([], []), False: ([], [])}
-            for sink, gradient in self._loose:
+        """Moves the ordinary gradients that have arrived into staging, in at most two launches."""
+        if self._ordinary:
+            copies: list[tuple[Tensor, Tensor]] = []
+            sums: list[tuple[Tensor, Tensor]] = []
+            for sink, gradient in self._ordinary:
                 buffer, overwrite = self.claim(sink)
-                batches[overwrite][0].append(buffer)
-                batches[overwrite][1].append(gradient)
-            self._loose, self._loose_bytes = [], 0
+                (copies if overwrite else sums).append((buffer, gradient))
+            self._ordinary = []
+            self._ordinary_bytes = 0
             with torch.no_grad():
-                if batches[True][0]:
-                    torch._foreach_copy_(*batches[True])
-                if batches[False][0]:
-                    torch._foreach_add_(*batches[False])
+                if copies:
+                    torch._foreach_copy_(*zip(*copies, strict=True))
+                if sums:
+                    torch._foreach_add_(*zip(*sums, strict=True))
         if not self._pending:
-            self._rest()
+            self._close_range()
 
     def end(self) -> None:
-        """Nothing more arrives in this pass."""
+        """Notes that nothing more arrives in this pass."""
         self._pending = set()
         self._fold()
-        while self._last and self._in_grad:
+        while self._is_last_pass and self._in_grad:
             self._collect(self._in_grad.pop())
             self._fold()
 
-    def _rest(self) -> None:
-        if self._active:
-            self._active = False
+    def _close_range(self) -> None:
+        if self._range_is_open:
+            self._range_is_open = False
             self._range.stop()
 
     def seal(self) -> None:
-        """Make all of staging valid, for a reduction. The first write after it overwrites."""
+        """Makes all of staging valid for a reduction, by zeroing what was not written. The next write overwrites."""
         self.end()
         if len(self._written) < len(self.sinks):
             buffers = self._staging.buffers()
@@ -351,13 +383,15 @@ class Ledger:
         return unit
 
     def close(self) -> None:
-        """Leave the parameters to autograd."""
+        """Leaves the parameters to autograd."""
         for _, hook in self._hooks.values():
             hook.remove()
 
     def start_from_grad(self, param: Tensor) -> None:
-        """Have the step add to the `.grad` that the user has set."""
-        self._hooks[sink := gradient_sink(param)][0].leave_in_grad(sink)
+        """Makes the step add to the `.grad` that the user has set."""
+        sink = gradient_sink(param)
+        unit, _ = self._hooks[sink]
+        unit.leave_in_grad(sink)
 
     def begin_step(self) -> None:
         self.used.clear()
@@ -365,7 +399,7 @@ class Ledger:
             unit.forget()
 
     def resume(self, params: Iterable[Tensor]) -> None:
-        """These already have a gradient in this step."""
+        """Notes that these parameters already have a gradient in this step."""
         self.used.update(map(gradient_sink, params))
 
     def begin(self, backward: BackwardPass) -> None:
@@ -374,17 +408,19 @@ class Ledger:
             unit.begin(backward.last)
 
     def stop(self) -> None:
-        """Accept no more writes."""
+        """Closes the sinks."""
         self.running = None
 
     def end(self) -> None:
-        for write in (self.running and self.running.deferred) or ():
-            write()
+        if self.running is not None:
+            for write in self.running.deferred or ():
+                write()
         self.stop()
         for unit in self._units:
             unit.end()
 
     def accumulated(self, sink: Sink) -> None:
+        """Runs as autograd's post-accumulate hook, after the last use of a weight in a backward."""
         if (running := self.running) is None:
             _take_grad(sink.param)
             raise GradloomError(FOREIGN_BACKWARD.format(sink.name))
@@ -402,7 +438,7 @@ class Ledger:
 
     @property
     def reports_progress(self) -> bool:
-        """Whether a unit that looks complete is so."""
+        """Whether a unit that looks complete can be reduced. With reentrant or deferred work, more may yet arrive."""
         return not self.reentrant and (self.running is None or self.running.deferred is None)
 
 

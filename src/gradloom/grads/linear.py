@@ -4,7 +4,7 @@ Plain, merged, gated, expert and tensor-parallel layers, eager or compiled, all 
 `weight_gradients`, and run their GEMMs through a `Gemm`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import pairwise
 from types import MethodType

@@ -21,7 +21,8 @@ from gradloom.model.patches import Patches
 class _Merged(Siblings):
     def __init__(self, layers: Sequence[Any], fast: FastPaths) -> None:
         super().__init__(layers)
-        self.fast, self.fused = fast, Fused(layers, joint_gemm(layers))
+        self.fast = fast
+        self.fused = Fused(layers, joint_gemm(layers))
 
     def compute(self, x: Tensor) -> None:
         layers: list[Any] = self.layers
@@ -33,13 +34,13 @@ class _Merged(Siblings):
 
 
 def own_values(outputs: Sequence[Tensor]) -> Sequence[Tensor]:
-    """Attention saves v as it is, and a view would keep q and k alive with it."""
+    """Gives v memory of its own. Attention saves v as it is, and a view would keep q and k alive with it."""
     return (*outputs[:2], outputs[2].contiguous()) if len(outputs) == 3 else outputs
 
 
 def merge_layers(model: nn.Module, patches: Patches, fast: FastPaths) -> bool:
-    """Merge the sets whose layers are all fused and trainable. Returns whether there are any."""
-    found = False
+    """Merges the sets whose layers are all fused and trainable. Returns whether there are any."""
+    any_merged = False
     for parent in model.modules():
         layers: list[Any] = [getattr(parent, name, None) for name in MERGED_LAYERS.get(family_class(parent), ())]
         if (
@@ -48,11 +49,12 @@ def merge_layers(model: nn.Module, patches: Patches, fast: FastPaths) -> bool:
             and can_join(layers)
             and len({layer.bias is None for layer in layers}) == 1
         ):
-            merged, found = _Merged(layers, fast), True
+            merged = _Merged(layers, fast)
+            any_merged = True
             for index, layer in enumerate(layers):
                 patches.set(layer, "_gradloom_merged", (merged, index))
                 patches.forward(layer, MethodType(_forward, layer))
-    return found
+    return any_merged
 
 
 def is_merged(module: Any) -> bool:

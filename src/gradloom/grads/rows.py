@@ -10,12 +10,15 @@ from gradloom.core import torch_compat
 
 
 class Copies(NamedTuple):
-    """Neither direction scatters, so sums are in fp32 and in a fixed order, and nothing reads the device."""
+    """Says which rows are copied where.
+
+    Neither direction scatters, so sums are in fp32 and in a fixed order, and nothing reads the device.
+    """
 
     source: Tensor
-    """For each copy, its row."""
+    """The row of each copy."""
     by_source: Tensor
-    """The copies, sorted by that."""
+    """The indices of the copies, sorted by their rows."""
     starts: Tensor
     """For each row, where its copies start in `by_source`."""
 
@@ -55,4 +58,5 @@ class _Collect(torch.autograd.Function):
         return ctx.copies.spread(grad), None
 
 
-_spread, _collect = torch_compat.lean_apply(_Spread), torch_compat.lean_apply(_Collect)
+_spread = torch_compat.lean_apply(_Spread)
+_collect = torch_compat.lean_apply(_Collect)

@@ -17,7 +17,7 @@ class Siblings:
         self._conditions: tuple[int, bool, bool] | None = None
 
     def may_share(self) -> bool:
-        """Not if a layer has a pre-hook of the user's, which may change its weight just before its own call."""
+        """Returns False if a layer has a pre-hook of the user's, which may change its weight before its own call."""
         for layer in self.layers:
             hooks = torch_compat.input_hooks(layer)
             if hooks and (torch.compiler.is_compiling() or not all(map(is_ours, hooks.values()))):
@@ -25,23 +25,28 @@ class Siblings:
         return True
 
     def keep(self, source: Tensor, outputs: Sequence[Tensor]) -> None:
-        self._source, self._outputs, self._conditions = source, list(outputs), _conditions(source)
+        self._source = source
+        self._outputs = list(outputs)
+        self._conditions = _conditions(source)
 
     def take(self, x: Tensor, index: int) -> Tensor | None:
-        """The layer's output, if it has been computed from this very input."""
+        """Returns the layer's output, if it has been computed from this very input."""
         if self._source is not x or self._conditions != _conditions(x):
             return None
-        out, self._outputs[index] = self._outputs[index], None
+        out = self._outputs[index]
+        self._outputs[index] = None
         if all(other is None for other in self._outputs):
             self.drop()
         return out
 
     def drop(self) -> None:
-        self._source, self._outputs, self._conditions = None, [], None
+        self._source = None
+        self._outputs = []
+        self._conditions = None
 
 
 def _conditions(x: Tensor) -> tuple[int, bool, bool]:
-    """What else a layer's output depends on."""
+    """Returns what else a layer's output depends on."""
     # Traced code can branch on a shape, though not on the version counter itself.
     version = _version(x).shape[0] if torch.compiler.is_compiling() else torch_compat.any_version(x)
     return version, torch.is_grad_enabled(), torch.is_autocast_enabled(x.device.type)

@@ -73,12 +73,17 @@ class Graphs:
     ) -> None:
         """`state` is whatever else on the host decides what a step launches."""
         self._state = state
-        self._model, self._mesh, self._sharder, self._step = model, mesh, sharder, step
-        self._optional, self._rehearsals = options.cuda_graph is not True, rehearsals
+        self._model = model
+        self._mesh = mesh
+        self._sharder = sharder
+        self._step = step
+        self._optional = options.cuda_graph is not True
+        self._rehearsals = rehearsals
         self._negotiator = sharder.negotiator
         self._ruled_out = options.graph_blocker(mesh.layout)
         self._graphs: dict[Hashable, _Graph] = {}
         self._warm: OrderedDict[Hashable, tuple[int, StepMetadata]] = OrderedDict()
+        """For each kind of step, how many warm-up steps it has had, and the metadata of the last."""
         self._serials = count()
         self._recorder = make_recorder(mesh, self.forget)
         self.available = self._recorder is not None
@@ -88,15 +93,17 @@ class Graphs:
             warnings.warn("cuda_graph=True needs a GPU. Steps run without graphs.", stacklevel=5)
 
     def forget(self) -> None:
-        """Start afresh, as after a change of what a step launches."""
+        """Starts afresh, as after a change of what a step launches."""
         self._graphs.clear()
         self._warm.clear()
-        self._eager_run, self._draws_on_host = 0, False
+        self._eager_run = 0
+        """How many steps in a row have run without a graph."""
+        self._draws_on_host = False
         self.given_up: str | None = None
         """Why steps run without graphs from now on."""
 
     def blocker(self) -> str | None:
-        """What is known to rule out a graph, without trying."""
+        """Returns what is known to rule out a graph, without trying."""
         if self._ruled_out:
             return self._ruled_out
         if self._negotiator.always_active:
@@ -113,14 +120,14 @@ class Graphs:
             return self._eager(loss_fn, batches, passes)
         key, referenced = signature(self._model, loss_fn, batches)
         key = key, self._state()
-        plan = self._next_action(key), self.blocker()
-        announced = self._negotiator.announce(len(batches), True, plan)
+        own_action = self._next_action(key)
+        announced = self._negotiator.announce(len(batches), True, (own_action, self.blocker()))
         if announced is None:
             return self._eager(loss_fn, batches, passes)
         plans = [other for other in announced if other is not None]
         # A graph holds collectives, so all ranks replay the same one, or none does.
-        action = plan[0] if all(other == plan[0] for other, _ in plans) else None
-        blocker = min((found for _, found in plans if found), default=None)
+        action = own_action if all(other == own_action for other, _ in plans) else None
+        blocker = min((reason for _, reason in plans if reason), default=None)
         if blocker is None and action == "capture":
             blocker = self._capture_and_check(key, referenced, loss_fn, batches, passes)
         if blocker is not None:
@@ -129,7 +136,7 @@ class Graphs:
         return self._warm_up(key, loss_fn, batches, passes) if action is None else self._replay(key, batches)
 
     def _next_action(self, key: Hashable) -> int | str | None:
-        """The number of the graph to replay, "capture", or None for an ordinary step."""
+        """Returns the number of the graph to replay, "capture", or None for an ordinary step."""
         if key in self._graphs:
             return self._graphs[key].serial
         warm = self._warm.get(key, (0,))[0] >= WARM_UP_STEPS
@@ -171,7 +178,7 @@ class Graphs:
     def _capture_and_check(
         self, key: Hashable, referenced: list[object], loss_fn: LossFn, batches: Sequence[Any], passes: Passes
     ) -> str | None:
-        """Returns why it can't be done."""
+        """Captures a graph, and checks it if there are rehearsals. Returns None, or the reason why that failed."""
         assert self._recorder is not None
         rehearsals = self._rehearsals
         if rehearsals is None:
@@ -191,7 +198,9 @@ class Graphs:
         self, key: Hashable, referenced: list[object], loss_fn: LossFn, batches: Sequence[Any], passes: Passes
     ) -> str | None:
         assert self._recorder is not None
-        sharder, step, names = self._sharder, self._step, self._warm[key][1].names
+        sharder = self._sharder
+        step = self._step
+        _, warm_up_metadata = self._warm[key]
         static = graph_inputs(batches, self._mesh.device)
         inputs = tensors_in(static)
         self._gates = self._gates or {
@@ -204,7 +213,7 @@ class Graphs:
                 bucket.guard_until(gate)
             passes(loss_fn, static)
             sharder.synchronize()  # In the graph, which must itself copy any `.data` that a hook assigns.
-            return step.reduce(names)
+            return step.reduce(warm_up_metadata.names)
 
         sharder.synchronize()
         sharder.free_gathered()
@@ -235,7 +244,8 @@ class Graphs:
         return None
 
     def _replay(self, key: Hashable, batches: Sequence[Any]) -> StepResult:
-        graph, self._eager_run = self._graphs[key], 0
+        graph = self._graphs[key]
+        self._eager_run = 0
         # A bucket that is still being gathered has guarded parameters, whose `.data` can't have been assigned.
         copy_assigned_data(unit for unit in self._sharder.units if unit.bucket.pending_gather is None)
         self._sharder.free_gathered()
@@ -243,8 +253,8 @@ class Graphs:
             if bucket.pending_gather is not None:
                 with gate.opening():
                     bucket.wait_for_weights()
-        for static, given in zip(graph.inputs, tensors_in(list(batches)), strict=True):
-            static.copy_(given, non_blocking=True)
+        for static, tensor in zip(graph.inputs, tensors_in(list(batches)), strict=True):
+            static.copy_(tensor, non_blocking=True)
         graph.replay()
         return self._step.accept(graph.metadata, graph.result.clone())
 
@@ -259,7 +269,7 @@ class Graphs:
 
 
 def describe_error(error: BaseException) -> str:
-    """Its first line, and where the user's code raised it."""
+    """Returns an error's first line, and where the user's code raised it."""
     # Ending a spoilt capture raises too. The first error is the cause.
     while error.__context__ is not None:
         error = error.__context__

@@ -29,12 +29,12 @@ class Gate(Protocol):
 
 class Recorder(Protocol):
     def warming_up(self) -> AbstractContextManager[None]:
-        """Around the ordinary steps before a capture."""
+        """Surrounds the ordinary steps before a capture."""
 
     def gate(self) -> Gate: ...
 
     def capture(self, fn: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
-        """The function that replays `fn`, and the tensor that each replay fills with its result."""
+        """Returns the function that replays `fn`, and the tensor that each replay fills with its result."""
 
 
 def make_recorder(mesh: Mesh, forget: Callable[[], None]) -> Recorder | None:
@@ -59,8 +59,10 @@ class CudaGate:
 
 class CudaRecorder:
     def __init__(self, mesh: Mesh, forget: Callable[[], None]) -> None:
-        self.mesh, self._forget = mesh, forget
-        self._stream, self._gate_stream = _unshared_stream(mesh.device), torch.cuda.Stream(mesh.device)
+        self.mesh = mesh
+        self._forget = forget
+        self._stream = _unshared_stream(mesh.device)
+        self._gate_stream = torch.cuda.Stream(mesh.device)
         self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
         _release_graphs_before_groups()
         _recorders.add(self)
@@ -103,7 +105,7 @@ class CudaRecorder:
         return replay, result
 
     def _end(self, graph: torch.cuda.CUDAGraph, pool: object) -> None:
-        """Leave the process as it was, also after an error with transfers in flight, or one of CUDA's own."""
+        """Leaves the process as it was, also after an error with transfers in flight, or one of CUDA's own."""
         try:
             for stream in self.mesh.streams:
                 with torch.cuda.stream(stream):
@@ -165,7 +167,7 @@ def _without_collector() -> Iterator[None]:
 
 @contextmanager
 def _host_reads_raise() -> Iterator[None]:
-    """So that a host read is a Python error that names its line, before it can spoil the stream."""
+    """Makes a host read a Python error that names its line, before it can spoil the stream."""
     mode = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(action="ignore"):
         torch.cuda.set_sync_debug_mode("error")

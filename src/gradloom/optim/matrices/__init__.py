@@ -1,1 +1,1 @@
-"""Optimizers that transform whole matrices, such as Muon, on shards."""
+"""Optimizers that transform full matrices, such as Muon, on shards."""

@@ -21,7 +21,7 @@ class Holding(NamedTuple):
 
     held: Sequence[Box]
     owned: Sequence[Box]
-    """Those that it answers for, which over all ranks tile the parameter."""
+    """The held boxes for which this rank answers. Over all ranks, these tile the parameter."""
 
 
 class Matrices(NamedTuple):
@@ -30,7 +30,7 @@ class Matrices(NamedTuple):
     name: str
     shape: tuple[int, ...]
     parts: Sequence[tuple[int, int]]
-    """The shapes that each is split into."""
+    """The shapes into which each matrix is split."""
     holders: Mapping[int, Holding]
 
 
@@ -48,20 +48,21 @@ class Task:
         return f"{self.of.name}[{self.box.offset[0]}]"
 
     def targets(self) -> dict[int, list[Box]]:
-        found = {rank: _inside(holding.held, self.box) for rank, holding in self.of.holders.items()}
-        return {rank: boxes for rank, boxes in found.items() if boxes}
+        """Returns the boxes of this task that each rank holds, and to which its result must go."""
+        held = {rank: _inside(holding.held, self.box) for rank, holding in self.of.holders.items()}
+        return {rank: boxes for rank, boxes in held.items() if boxes}
 
     def sources(self) -> dict[int, list[Box]]:
-        """Each element comes from the copy that is nearest to the owner."""
+        """Returns the boxes that each rank sends. Each element comes from the replica that is nearest to the owner."""
         copies = defaultdict(list)
         for rank, boxes in self.targets().items():
             for box in boxes:
                 copies[box].append(rank)
-        found = defaultdict(list)
+        senders = defaultdict(list)
         for holding in self.of.holders.values():
             for box in _inside(holding.owned, self.box):
-                found[min(copies[box], key=lambda rank: abs(rank - self.owner))].append(box)
-        return dict(found)
+                senders[min(copies[box], key=lambda rank: abs(rank - self.owner))].append(box)
+        return dict(senders)
 
 
 def _inside(boxes: Sequence[Box], outer: Box) -> list[Box]:
@@ -69,24 +70,29 @@ def _inside(boxes: Sequence[Box], outer: Box) -> list[Box]:
 
 
 def flops(parts: Sequence[tuple[int, int]]) -> float:
-    """Of five Newton-Schulz iterations."""
+    """Returns the cost of five Newton-Schulz iterations."""
     return sum(20.0 * min(part) ** 2 * max(part) + 10.0 * min(part) ** 3 for part in parts)
 
 
 def plan(params: Sequence[Matrices], ranks: int) -> list[list[Task]]:
-    """The rounds. The costliest tasks are given out first, so ranks have like work in each round too."""
+    """Gives each task an owner, and returns the tasks of each round.
+
+    This is greedy longest-first scheduling, which also gives the ranks like work within each round. `idlest` is a heap
+    of (load, rank), whose outdated items are dropped when they come to the top.
+    """
     mean = sum(math.prod(param.shape[:-2]) * flops(param.parts) for param in params) / ranks
     tasks = sorted((task for param in params for task in _tasks(param, mean)), key=lambda task: -task.flops)
-    loads, idlest = [0.0] * ranks, [(0.0, rank) for rank in range(ranks)]
-    given = 0.0
+    loads = [0.0] * ranks
+    idlest = [(0.0, rank) for rank in range(ranks)]
+    assigned_flops = 0.0
     for cost, equals in groupby(tasks, lambda task: task.flops):
         alike = list(equals)
-        given += cost * len(alike)
+        assigned_flops += cost * len(alike)
         for task in alike:
             while idlest[0][0] != loads[idlest[0][1]]:
                 heapq.heappop(idlest)
             # It stays with a rank that holds much of it, unless that would put the rank ahead of the others.
-            limit = max(_SLACK * given / ranks, idlest[0][0] + cost)
+            limit = max(_SLACK * assigned_flops / ranks, idlest[0][0] + cost)
             shares = Counter({rank: sum(box.numel for box in boxes) for rank, boxes in task.targets().items()})
             fitting = [rank for rank in shares if loads[rank] + cost <= limit]
             task.owner = min(fitting, key=lambda rank: (-shares[rank], loads[rank]), default=idlest[0][1])
@@ -96,23 +102,32 @@ def plan(params: Sequence[Matrices], ranks: int) -> list[list[Task]]:
 
 
 def _tasks(param: Matrices, mean: float) -> list[Task]:
-    whole, cost = Box.whole(param.shape), flops(param.parts)
-    if not whole.numel or len(param.shape) == 2:
-        return [Task(param, whole, cost)] * bool(whole.numel)
+    """Returns one task for a matrix. A stack of experts is divided into slabs that are small beside the `mean` load."""
+    full = Box.whole(param.shape)
+    cost = flops(param.parts)
+    if not full.numel:
+        return []
+    if len(param.shape) == 2:
+        return [Task(param, full, cost)]
     most = max(1, int(min(ROUND_ELEMENTS // math.prod(param.shape[1:]), mean / _SLABS_A_RANK / cost)))
     boxes = (box for holding in param.holders.values() for box in holding.owned)
     edges = sorted({0, param.shape[0], *(box.offset[0] for box in boxes)})
     slabs = ((at, min(most, stop - at)) for start, stop in pairwise(edges) for at in range(start, stop, most))
-    return [Task(param, whole.along(0, at, count), count * cost) for at, count in slabs]
+    return [Task(param, full.along(0, at, count), count * cost) for at, count in slabs]
 
 
 def _rounds(tasks: Sequence[Task]) -> list[list[Task]]:
+    """Fills each owner's rounds in order, with at most `ROUND_ELEMENTS` in each."""
     rounds: list[list[Task]] = []
-    at, filled = Counter[int](), Counter[int]()
+    current_round = Counter[int]()
+    elements = Counter[int]()
     for task in tasks:
-        if filled[task.owner] and filled[task.owner] + task.box.numel > ROUND_ELEMENTS:
-            at[task.owner], filled[task.owner] = at[task.owner] + 1, 0
-        filled[task.owner] += task.box.numel
-        rounds += [[]] * (at[task.owner] == len(rounds))
-        rounds[at[task.owner]].append(task)
+        owner = task.owner
+        if elements[owner] and elements[owner] + task.box.numel > ROUND_ELEMENTS:
+            current_round[owner] += 1
+            elements[owner] = 0
+        elements[owner] += task.box.numel
+        if current_round[owner] == len(rounds):
+            rounds.append([])
+        rounds[current_round[owner]].append(task)
     return rounds

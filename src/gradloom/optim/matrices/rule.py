@@ -1,4 +1,4 @@
-"""A whole-matrix update as three parts, of which only one needs the whole matrix."""
+"""A matrix optimizer's update as three parts, of which only one needs the full matrix."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -20,23 +20,27 @@ class Rule(Protocol):
 
 
 class MatrixOptimizer(optim.Optimizer):
-    """The base of optimizers that need whole matrices. They run under every layout, and without an engine.
+    """The base of optimizers that need full matrices. They run under every layout, and without an engine.
 
     A step multiplies each weight by `1 - lr * weight_decay`, and subtracts `lr * scale * transform(direction)`.
     """
 
     def direction(self, grad: Tensor, state: dict[str, Any], group: Group) -> Tensor:
-        """Element by element: `grad` may be any part of a gradient, and `state` is that part's. Leave `grad` as it
-        is. The result travels in its own dtype."""
+        """Must work element by element: `grad` may be any shard of a gradient, and `state` is that shard's.
+
+        Leave `grad` as it is. The result travels in its own dtype.
+        """
         return grad
 
     def transform(self, matrices: Tensor, group: Group) -> Tensor:
-        """Whole directions as [count, rows, columns], each to be treated by itself. It may change them, and keeps no
-        state."""
+        """Gets full directions as [count, rows, columns], and treats each by itself.
+
+        It may change them in place, and must keep no state.
+        """
         raise NotImplementedError
 
     def scale(self, rows: int, columns: int, group: Group) -> float:
-        """A factor on the rate, for matrices of this shape."""
+        """Returns a factor on the rate, for matrices of this shape."""
         return 1.0
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -54,7 +58,7 @@ class MatrixOptimizer(optim.Optimizer):
 
 
 class MuonRule:
-    """`torch.optim.Muon`'s, with its settings and its state."""
+    """The rule of `torch.optim.Muon`, with its settings and its state."""
 
     def direction(self, grad: Tensor, state: dict[str, Any], group: Group) -> Tensor:
         if "momentum_buffer" not in state:
@@ -64,8 +68,9 @@ class MuonRule:
         return ahead.to(group.get("ns_dtype", torch.bfloat16))
 
     def transform(self, matrices: Tensor, group: Group) -> Tensor:
-        """The Newton-Schulz iteration, on the smaller of the two Gram matrices."""
-        tall, (a, b, c) = matrices.shape[1] > matrices.shape[2], group["ns_coefficients"]
+        """Runs the Newton-Schulz iteration, on the smaller of the two Gram matrices."""
+        a, b, c = group["ns_coefficients"]
+        tall = matrices.shape[1] > matrices.shape[2]
         x = matrices.mT if tall else matrices
         x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp(min=group["eps"])
         for _ in range(group["ns_steps"]):
@@ -93,7 +98,9 @@ def check_group(group: Group, name: str, shape: Sequence[int]) -> None:
             f"{name} has the shape {tuple(shape)}, and this optimizer takes only matrices, or a stack of experts. Give "
             "the others to an optimizer such as AdamW: gradloom.matrix_groups(model) sorts them."
         )
-    dtype, split, dim = group.get("ns_dtype", torch.bfloat16), group.get("split"), group.get("split_dim", -2)
+    dtype = group.get("ns_dtype", torch.bfloat16)
+    split = group.get("split")
+    dim = group.get("split_dim", -2)
     if dtype not in (torch.bfloat16, torch.float32, torch.float64):
         raise UsageError(f"ns_dtype must be torch.bfloat16, torch.float32 or torch.float64, not {dtype!r}.")
     if dim not in (-2, -1):
@@ -112,8 +119,9 @@ def _sizes(shape: Sequence[int], group: Group) -> Sequence[int]:
 
 
 def part_shapes(shape: Sequence[int], group: Group) -> list[tuple[int, int]]:
-    """Of the matrices that one is split into. The sizes of `split` repeat until they fill their dimension."""
-    (rows, columns), dim = shape[-2:], group.get("split_dim", -2)
+    """Returns the shapes into which a matrix is split. The sizes of `split` repeat until they fill their dimension."""
+    rows, columns = shape[-2:]
+    dim = group.get("split_dim", -2)
     split = _sizes(shape, group)
     sizes = [size * shape[dim] // sum(split) for size in split]
     return [(size, columns) if dim == -2 else (rows, size) for size in sizes]
@@ -124,9 +132,11 @@ def first_scale(rule: Rule, shape: Sequence[int], group: Group) -> float:
 
 
 def transform_parts(rule: Rule, matrices: Tensor, group: Group) -> None:
-    """In place. The results have yet to be multiplied by `first_scale`."""
-    split, dim = _sizes(matrices.shape, group), group.get("split_dim", -2)
-    repeats, common = matrices.unflatten(dim, (-1, sum(split))), first_scale(rule, matrices.shape, group)
+    """Transforms each part of the matrices in place. The results have yet to be multiplied by `first_scale`."""
+    split = _sizes(matrices.shape, group)
+    dim = group.get("split_dim", -2)
+    repeats = matrices.unflatten(dim, (-1, sum(split)))
+    common = first_scale(rule, matrices.shape, group)
     for start, size, shape in zip(
         accumulate(split, initial=0), split, part_shapes(matrices.shape, group), strict=False
     ):

@@ -1,4 +1,4 @@
-"""A whole-matrix update of sharded weights.
+"""An update that needs full matrices, such as Muon's, on sharded weights.
 
 Momentum is elementwise, so it stays on the shards. Each matrix's direction goes to one owner, which transforms it and
 sends every rank its part back. That happens in rounds of bounded size: while one is transformed, the next one's
@@ -8,6 +8,7 @@ directions and the last one's results travel.
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, optim
@@ -36,23 +37,33 @@ from gradloom.optim.offload import Windows
 _Boxes = dict[int, dict[str, list[Box]]]
 
 
+class _Param(NamedTuple):
+    key: Tensor
+    """The tensor in the optimizer's group."""
+    entry: ParamState
+    group: Group
+
+
 @dataclass
 class _Round:
-    """What this rank has to do with one."""
+    """This rank's part in one round. The boxes are given by rank, and then by the name of their task."""
 
     tasks: list[Task] = field(default_factory=list)
-    """Those that it owns, or holds a part of."""
-    wholes: _Boxes = field(default_factory=lambda: defaultdict(dict))
+    """The tasks that this rank owns, or holds a shard of."""
+    matrices: _Boxes = field(default_factory=lambda: defaultdict(dict))
+    """The full matrices, on their owners."""
     sources: _Boxes = field(default_factory=lambda: defaultdict(dict))
+    """The shards from which directions are sent."""
     targets: _Boxes = field(default_factory=lambda: defaultdict(dict))
+    """The shards to which results are sent, which includes every replica."""
     first: list[str] = field(default_factory=list)
-    """The parameters whose directions are needed from here on."""
+    """The parameters whose directions are needed from this round on."""
     last: list[str] = field(default_factory=list)
-    """Those whose results are then complete."""
+    """The parameters whose results are complete after this round."""
 
 
 class MatrixUpdate:
-    """One optimizer's. Collective."""
+    """Plans and runs the updates of one optimizer. Collective."""
 
     def __init__(self, mesh: Mesh) -> None:
         self._mesh = mesh
@@ -63,28 +74,35 @@ class MatrixUpdate:
     def run(
         self, rule: Rule, optimizer: optim.Optimizer, gradient: Gradient, active: Mapping[Tensor, ParamState]
     ) -> None:
-        """Only Muon's may be called for a step that is skipped, which it finds out on the device."""
+        """Only with Muon's rule may this be called for a step that is skipped, which it finds out on the device."""
         skip = gradient.skipped if isinstance(rule, MuonRule) else None
-        params: dict[str, tuple[Tensor, ParamState, Group]] = {}
-        for given in optimizer.param_groups:
-            group = given if skip is None else _idle_if(skip, given)
-            params |= {active[key].spec.name: (key, active[key], group) for key in given["params"] if key in active}
+        params: dict[str, _Param] = {}
+        for group in optimizer.param_groups:
+            settings = group if skip is None else _idle_if(skip, group)
+            params |= {
+                active[key].spec.name: _Param(key, active[key], settings) for key in group["params"] if key in active
+            }
         self._plan(params)
         gradient.apply_scale()
-        step = _Step(self._mesh, rule, params, Windows(self._mesh.host_link, optimizer.state), skip)
-        rounds, travelling = self._rounds, dict[int, Finish]()
+        update = _Update(self._mesh, rule, params, Windows(self._mesh.host_link, optimizer.state), skip)
+        rounds = self._rounds
+        in_flight: dict[int, Finish] = {}
+        # A software pipeline of three phases. Each tick works on three rounds, so transfers hide behind the GEMMs.
         with torch.no_grad(), torch.autocast(self._mesh.device.type, enabled=False):
-            for at in range(len(rounds) + 2):
-                if at < len(rounds):
-                    travelling[at] = step.send(rounds[at], at)
-                if 0 <= at - 1 < len(rounds):
-                    travelling.pop(at - 1)()
-                    travelling[at - 1] = step.transform(rounds[at - 1], at - 1)
-                if at >= 2:
-                    travelling.pop(at - 2)()
-                    step.apply(rounds[at - 2])
+            for tick in range(len(rounds) + 2):
+                # 1. Compute the newest round's directions on the shards, and start to send them to their owners.
+                if tick < len(rounds):
+                    in_flight[tick] = update.send(rounds[tick], tick)
+                # 2. Transform the full matrices of the round before, and start to send the results back.
+                if 0 <= tick - 1 < len(rounds):
+                    in_flight.pop(tick - 1)()
+                    in_flight[tick - 1] = update.transform(rounds[tick - 1], tick - 1)
+                # 3. Apply the results of the round before that to the masters.
+                if tick >= 2:
+                    in_flight.pop(tick - 2)()
+                    update.apply(rounds[tick - 2])
 
-    def _plan(self, params: Mapping[str, tuple[Tensor, ParamState, Group]]) -> None:
+    def _plan(self, params: Mapping[str, _Param]) -> None:
         for name, (_, entry, group) in params.items():
             check_group(group, name, entry.spec.shape)
         parts = {name: part_shapes(entry.spec.shape, group) for name, (_, entry, group) in params.items()}
@@ -92,16 +110,17 @@ class MatrixUpdate:
             return
         if new := {name: entry for name, (_, entry, _) in params.items() if name not in self._holders}:
             self._learn_holders(new)
-        found = [Matrices(name, params[name][1].spec.shape, parts[name], self._holders[name]) for name in params]
-        planned = owners.plan(found, self._mesh.size)
-        self._planned_for, self._rounds = parts, [self._own_part(tasks) for tasks in planned]
+        stacks = [Matrices(name, params[name].entry.spec.shape, parts[name], self._holders[name]) for name in params]
+        planned = owners.plan(stacks, self._mesh.size)
+        self._planned_for = parts
+        self._rounds = [self._own_part(tasks) for tasks in planned]
         spans: dict[str, list[int]] = defaultdict(list)
-        for at, tasks in enumerate(planned):
+        for index, tasks in enumerate(planned):
             for task in tasks:
-                spans[task.of.name].append(at)
-        for name, found_in in spans.items():
-            self._rounds[found_in[0]].first.append(name)
-            self._rounds[found_in[-1]].last.append(name)
+                spans[task.of.name].append(index)
+        for name, indices in spans.items():
+            self._rounds[indices[0]].first.append(name)
+            self._rounds[indices[-1]].last.append(name)
 
     def _learn_holders(self, entries: Mapping[str, ParamState]) -> None:
         mine = {
@@ -115,46 +134,54 @@ class MatrixUpdate:
                 self._holders[name][rank] = holding
 
     def _own_part(self, tasks: list[Task]) -> _Round:
-        found, me = _Round(), self._mesh.rank
+        round_ = _Round()
+        me = self._mesh.rank
         for task in tasks:
             if task.owner == me or me in task.of.holders:
-                found.tasks.append(task)
-                found.wholes[task.owner][task.name] = [task.box]
-                for boxes, by_rank in ((found.sources, task.sources()), (found.targets, task.targets())):
+                round_.tasks.append(task)
+                round_.matrices[task.owner][task.name] = [task.box]
+                for boxes, by_rank in ((round_.sources, task.sources()), (round_.targets, task.targets())):
                     for rank in by_rank.keys() if task.owner == me else by_rank.keys() & {me}:
                         boxes[rank][task.name] = by_rank[rank]
-        return found
+        return round_
 
 
 def _idle_if(skip: Tensor, group: Group) -> Group:
-    """Settings under which, if `skip` is true, a gradient of zeros changes nothing."""
+    """Returns settings under which, if `skip` is true, a gradient of zeros changes nothing."""
     go = skip.logical_not().double()
     lr = group["lr"].reshape(()) if isinstance(group["lr"], Tensor) else group["lr"]
     return group | {"lr": go * lr, "momentum": 1 - go * (1 - group["momentum"])}
 
 
-class _Step:
+class _Update:
+    """The buffers of one update, and the three phases of each of its rounds."""
+
     def __init__(
         self,
         mesh: Mesh,
         rule: Rule,
-        params: Mapping[str, tuple[Tensor, ParamState, Group]],
+        params: Mapping[str, _Param],
         windows: Windows,
         skip: Tensor | None,
     ) -> None:
-        self._mesh, self._rule, self._params, self._windows, self._skip = mesh, rule, params, windows, skip
+        self._mesh = mesh
+        self._rule = rule
+        self._params = params
+        self._windows = windows
+        self._skip = skip
         self._shards: dict[str, Tensor] = {}
         """Each parameter's direction, which its result then replaces."""
         self._stacks: dict[int, list[tuple[Tensor, Group]]] = {}
-        self._wholes: dict[int, Parts] = {}
+        self._matrices: dict[int, Parts] = {}
 
     def _active(self, names: list[str]) -> dict[Tensor, ParamState]:
-        return {self._params[name][0]: self._params[name][1] for name in names}
+        return {self._params[name].key: self._params[name].entry for name in names}
 
-    def send(self, round_: _Round, at: int) -> Finish:
+    def send(self, round_: _Round, index: int) -> Finish:
         for windows in self._windows.batches(self._active(round_.first), masters=False):
             for window in windows:
-                name, grad = window.entry.spec.name, window.entry.grad
+                name = window.entry.spec.name
+                grad = window.entry.grad
                 _, entry, group = self._params[name]
                 grad = grad if self._skip is None else grad.masked_fill(self._skip, 0)
                 shaped = grad if entry.offloaded else grad.view(window.key.shape)
@@ -162,51 +189,61 @@ class _Step:
                 if name not in self._shards:
                     self._shards[name] = direction.new_empty(entry.grad.shape)
                 self._shards[name][window.span] = direction
-        self._make_room(round_, at)
+        self._make_room(round_, index)
         sources = self._pieces(round_, round_.sources)
-        return self._move(sources, round_.sources, self._wholes[at], round_.wholes, f"the directions of round {at}")
+        return self._move(
+            sources, round_.sources, self._matrices[index], round_.matrices, f"the directions of round {index}"
+        )
 
-    def _make_room(self, round_: _Round, at: int) -> None:
-        """Matrices that are alike lie in one stack, for batched GEMMs."""
+    def _make_room(self, round_: _Round, index: int) -> None:
+        """Allocates the full matrices that this rank owns. Those that are alike lie in one stack, for batched GEMMs."""
         alike = defaultdict(list)
         for task in round_.tasks:
             if task.owner == self._mesh.rank:
                 name = task.of.name
-                alike[id(self._params[name][2]), task.box.size[-2:], self._shards[name].dtype].append(task)
-        wholes: dict[str, list[tuple[Box, Tensor]]] = {task.name: [] for task in round_.tasks}
-        self._stacks[at], self._wholes[at] = [], wholes
+                alike[id(self._params[name].group), task.box.size[-2:], self._shards[name].dtype].append(task)
+        matrices: dict[str, list[tuple[Box, Tensor]]] = {task.name: [] for task in round_.tasks}
+        self._stacks[index] = []
+        self._matrices[index] = matrices
         for (_, shape, dtype), tasks in alike.items():
             sizes = [task.box.numel for task in tasks]
             flat = torch.empty(sum(sizes), dtype=dtype, device=self._mesh.device)
-            self._stacks[at].append((flat.view(-1, *shape), self._params[tasks[0].of.name][2]))
+            self._stacks[index].append((flat.view(-1, *shape), self._params[tasks[0].of.name].group))
             for task, part in zip(tasks, flat.split(sizes), strict=True):
-                wholes[task.name].append((task.box, part.view(task.box.size)))
+                matrices[task.name].append((task.box, part.view(task.box.size)))
 
     def _pieces(self, round_: _Round, boxes: _Boxes) -> Parts:
-        found, mine = {}, boxes.get(self._mesh.rank, {})
+        """Returns views of this rank's `boxes` in the shards of the directions."""
+        parts = {}
+        mine = boxes.get(self._mesh.rank, {})
         for task in round_.tasks:
-            name, wanted = task.of.name, mine.get(task.name, ())
-            pieces = self._params[name][1].spec.pieces(self._shards[name]) if wanted else ()
+            name = task.of.name
+            wanted = mine.get(task.name, ())
+            pieces = self._params[name].entry.spec.pieces(self._shards[name]) if wanted else ()
             shared = ((piece, piece.box.overlap(task.box)) for piece in pieces)
             views = {box: piece.tensor[box.within(piece.box)] for piece, box in shared if box.numel}
-            found[task.name] = [(box, views[box]) for box in wanted]
-        return found
+            parts[task.name] = [(box, views[box]) for box in wanted]
+        return parts
 
     def _move(self, sources: Parts, held: _Boxes, targets: Parts, wanted: _Boxes, tag: str) -> Finish:
         return start_redistribute(self._mesh.world, sources, held, targets, wanted, self._mesh.device, tag)
 
-    def transform(self, round_: _Round, at: int) -> Finish:
-        for stack, group in self._stacks.pop(at):
+    def transform(self, round_: _Round, index: int) -> Finish:
+        for stack, group in self._stacks.pop(index):
             transform_parts(self._rule, stack, group)
         targets = self._pieces(round_, round_.targets)
-        return self._move(self._wholes.pop(at), round_.wholes, targets, round_.targets, f"the updates of round {at}")
+        return self._move(
+            self._matrices.pop(index), round_.matrices, targets, round_.targets, f"the updates of round {index}"
+        )
 
     def apply(self, round_: _Round) -> None:
         for name in round_.last:
-            self._shards[name] = _without_padding(self._params[name][1], self._shards[name])
+            self._shards[name] = _without_padding(self._params[name].entry, self._shards[name])
         for windows in self._windows.batches(self._active(round_.last), states=False):
             for window in windows:
-                name, master, weight = window.entry.spec.name, window.entry.master, window.entry.weight
+                name = window.entry.spec.name
+                master = window.entry.master
+                weight = window.entry.weight
                 _, entry, group = self._params[name]
                 if weight.dtype != master.dtype:
                     take_edits(master, weight)
