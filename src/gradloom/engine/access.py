@@ -82,7 +82,7 @@ class Access:
                 yield name, extra
 
     def full_state_dict(self, *, rank0_only: bool = False) -> dict[str, Tensor]:
-        """Returns full CPU weights at master precision, and rank 0's buffers and extra state, under the original names."""
+        """Returns full CPU weights at master precision, and rank 0's buffers and extra state, under their own names."""
         found = dict(self.iter_state_dict(rank0_only=rank0_only))
         return {name: found[name] for name in self._state_names if name in found} | found
 

@@ -48,7 +48,8 @@ def find_references(roots: Mapping[str, Any], ignored: Iterable[Any], param_ids:
         if type(value) is int and value in param_ids:
             references.tables[value] = name
         elif issubclass(type(value), dict | set | frozenset):
-            references.tables |= {key: name for key in map(_param_id, value) if key in param_ids}
+            keys = dict.keys(value) if isinstance(value, dict) else value  # A subclass may load its keys lazily.
+            references.tables |= {key: name for key in map(_param_id, keys) if key in param_ids}
         queue.extend(_reachable(name, value))
     return references
 
@@ -68,11 +69,11 @@ def _reachable(name: str, value: Any) -> Iterable[tuple[str, Any]]:
     if cls is FunctionType:
         return _used_by(value)
     if issubclass(cls, type):
-        own_classes = (base for base in value.__mro__ if package_of(base.__module__) not in _FRAMEWORKS)
+        own_classes = (base for base in value.__mro__ if package_of(str(base.__module__)) not in _FRAMEWORKS)
         return [(f"{base.__name__}.{key}", member) for base in own_classes for key, member in vars(base).items()]
     if issubclass(cls, nn.Module):
         return [(name, param) for param in value.parameters()]
-    if package_of(cls.__module__) == "gradloom":  # Of an engine, users reach only its model.
+    if package_of(str(cls.__module__)) == "gradloom":  # Of an engine, users reach only its model.
         return [(name, getattr(value, "__dict__", {}).get("model"))]
     return [(name, inner) for inner in gc.get_referents(value)]
 
