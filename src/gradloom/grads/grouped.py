@@ -92,7 +92,7 @@ class GroupedGemm(Gemm):
         self._groups = groups
         self._copies = copies
 
-    def sink_of(self, weight: Tensor) -> Sink:  # type: ignore[override]
+    def sink_of(self, weight: Tensor) -> Sink:
         return self._settings.sink_of(weight)
 
     def matrix(self, weights: Sequence[Tensor], transposed: bool, dtype: torch.dtype | None = None) -> Tensor:

@@ -323,9 +323,9 @@ class UnitGrads:
             self._ordinary_bytes = 0
             with torch.no_grad():
                 if copies:
-                    torch._foreach_copy_(*zip(*copies, strict=True))
+                    torch._foreach_copy_([buffer for buffer, _ in copies], [gradient for _, gradient in copies])
                 if sums:
-                    torch._foreach_add_(*zip(*sums, strict=True))
+                    torch._foreach_add_([buffer for buffer, _ in sums], [gradient for _, gradient in sums])
         if not self._pending:
             self._close_range()
 
