@@ -1,17 +1,20 @@
 """What gradloom 0.1.0 wrote still loads. Its exports have the names of the model in memory."""
 
 import shutil
-from dataclasses import asdict
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import gradloom
-from gradloom.checkpoint.source import weights_for
+from gradloom.checkpoint.contents import partition_text
 from gradloom.cli.main import main
+from gradloom.core.spec import Cut, ParamSpec, Slicing, Strip
 from gradloom.hf.assembly import assemble
-from gradloom.hf.loading import find_model, for_resuming
+from gradloom.hf.loading import find_model
+from gradloom.hf.source import weights_for
+from gradloom.train.record import unrecorded_build
 from tests.checkpoint.architectures import tiny_model
 from tests.checkpoint.common import assert_same, engine_for, files, tensors_in
 
@@ -30,6 +33,20 @@ def test_an_old_checkpoint_loads_and_exports_under_the_published_names(tmp_path)
     assert_same(engine.full_state_dict(), AutoModelForCausalLM.from_pretrained(THEIRS).state_dict())
     assert main(["export", str(OLD / "checkpoint"), str(tmp_path)]) == 0
     assert_same(tensors_in(tmp_path), tensors_in(THEIRS))
+
+
+def test_the_text_that_checkpoints_hash_stays_the_same():
+    def spec(name, span, *strips_by_axis):
+        cuts = tuple(Cut("tp", 0, Slicing(dim=1, size=4, strips=strips)) for strips in strips_by_axis)
+        return ParamSpec(names=(name,), shape=(2, 8), cuts=cuts, span=span)
+
+    first, second = Strip(local=0, whole=2, length=1), Strip(local=1, whole=5, length=3, copies=2, partial=True)
+    assert partition_text([spec("a.weight", (0, 8), (first, second)), spec("b", (3, 3), (first,), ())]) == (
+        "[('a.weight', Slicing(dim=1, size=4, strips=(Strip(local=0, whole=2, length=1, copies=1, partial=False), "
+        "Strip(local=1, whole=5, length=3, copies=2, partial=True))), (0, 8)), "
+        "('b', Slicing(dim=1, size=4, strips=(Strip(local=0, whole=2, length=1, copies=1, partial=False),)), "
+        "Slicing(dim=1, size=4, strips=()), (3, 3))]"
+    )
 
 
 def test_an_old_checkpoint_leaves_a_late_buffer_as_it_is():
@@ -65,13 +82,11 @@ def test_an_old_export_is_replaced(tmp_path):
 def test_an_old_run_of_a_multimodal_model_is_built_as_it_was_and_exports_whole(tmp_path):
     tiny_model("qwen3_5", "AutoModelForImageTextToText").save_pretrained(tmp_path / "source")
     source = find_model(str(tmp_path / "source"))
-    old = for_resuming(source, OLD / "checkpoint")
+    old = replace(source, build=unrecorded_build(OLD / "checkpoint"))
     model = assemble(old)[0]
     assert type(model).__name__ == "Qwen3_5ForCausalLM" and all(param.requires_grad for param in model.parameters())
     engine = engine_for(old)
     engine.export(tmp_path / "out")
     assert_same(tensors_in(tmp_path / "out"), tensors_in(tmp_path / "source"))
-    engine.save(tmp_path / "next", extra={"build": asdict(old.build)})
-    assert for_resuming(source, tmp_path / "next") == old
     engine_for(source).save(tmp_path / "new")
-    assert for_resuming(source, tmp_path / "new") == source
+    assert unrecorded_build(tmp_path / "new") == source.build

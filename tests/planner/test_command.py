@@ -111,6 +111,12 @@ def test_every_axis_is_searched_and_train_takes_the_flags(tmp_path):
         assert (taken.layout, taken.pp_schedule) == (estimate.layout, estimate.pp_schedule)
 
 
+def test_lora_is_planned_under_tp_with_flags_that_train_takes(tmp_path):
+    plan = make_plan(PlanConfig(model=write_config(tmp_path), gpus=2, tp=2, lora_rank=4))
+    config = parse_config(TrainConfig, shlex.split(plan.flags(plan.estimates[0])), prog="gradloom train")
+    assert (config.tp, config.lora_rank) == (2, 4)
+
+
 def test_lora_on_a_mixture(tmp_path):
     plan = make_plan(PlanConfig(model=write_config(tmp_path, model_type="mixtral"), gpus=2, lora_rank=4))
     assert plan.estimates[0].recompute == "none" and 0 < plan.trainable < plan.parameters / 2
@@ -169,9 +175,8 @@ def test_which_link_carries_a_collective(gpus, layout, axes, network):
         ("--gpus 3 --tp 3", "No layout is valid"),
         ("--gpus 8 --global-batch-size 3", "does not divide among 8 data ranks"),
         ("--seq-len 65", "more than the 64 positions"),
-        ("--zero 3 --weight-shards 2", "works with zero 0 or 1"),
-        ("--lora-rank 8 --sequence-parallel", "LoRA does not work with --tp"),
-        ("--tp 2 --recompute selective", "needs --no-compile"),
+        ("--zero 3 --weight-shards 2", "--weight-shards works with --zero 0 or 1"),
+        ("--tp 2 --recompute selective", "use --recompute or --no-compile"),
         ("--fp8 --gpu a100", "newer than an A100"),
         ("--fp8", "found no linear layer"),
         ("--ep 2", "has none that use"),

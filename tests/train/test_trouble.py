@@ -16,8 +16,7 @@ from gradloom import Layout, RankError
 from gradloom.core import clock
 from gradloom.train.job import prepare_job
 from gradloom.train.run import train
-from gradloom.train.spikes import Spikes
-from gradloom.train.stragglers import Stragglers
+from gradloom.train.trouble import Spikes, Stragglers
 from tests.tiny import own_loss, text, tiny
 from tests.train.support import assert_same_run, column, log, records, weights
 
@@ -38,7 +37,7 @@ def _stragglers(layout, works):
         stack.enter_context(patch.object(clock, "time", SimpleNamespace(perf_counter=lambda: now[0])))
         stack.enter_context(patch.object(engine.mesh.watchdog, "timed", one_second))
         for step in range(1, 21):
-            said += watch.news(step)
+            said += watch.warnings(step)
             with watch.timing(step):
                 now[0] += works[step % len(works)][engine.rank]
                 engine.evaluate(own_loss, [text()])

@@ -12,7 +12,7 @@ import numpy as np
 from gradloom.core.errors import GradloomError
 from gradloom.data.order import Blend, permute, shuffle_key
 from gradloom.data.report import summary_lines
-from gradloom.data.rows import Chain, Segment
+from gradloom.data.rows import SampleChain, Segment
 
 if TYPE_CHECKING:
     import torch
@@ -52,9 +52,9 @@ class Dataset:
     It is small and can be pickled, so it can be sent to other processes of the same machine.
     """
 
-    sources: Sequence[Chain]
+    sources: Sequence[SampleChain]
     weights: Sequence[Fraction]
-    held_out: Chain
+    held_out: SampleChain
     seq_len: int
     seed: int
     pack: bool
@@ -106,7 +106,8 @@ class Dataset:
         self, indices: Iterable[int], *, mask_padding: bool = True, trim_padding: bool | Sequence[int] = False
     ) -> "dict[str, torch.Tensor]":
         """Held-out samples, in a fixed, shuffled order. A number beyond the last gives a row with nothing scored."""
-        size, key = self.eval_samples, shuffle_key("evaluation")
+        size = self.eval_samples
+        key = shuffle_key("evaluation")
         rows = [self.held_out.row(permute(int(i), size, key), self._maps) if i < size else [] for i in indices]
         arrays = self._collate(rows, labels=True, positions=self.pack and self.held_out.has_chat)
         return self._tensors(arrays, rows, self.held_out.has_chat, mask_padding, trim_padding)

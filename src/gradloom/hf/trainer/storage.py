@@ -7,30 +7,32 @@ with saving or loading of its own runs that instead, on a model that holds its f
 import json
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import Trainer
 from transformers.trainer import SCHEDULER_NAME, TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 
-from gradloom.checkpoint.export.merging import has_adapters
-from gradloom.checkpoint.lazy import have_equal_values
 from gradloom.checkpoint.reader import read_extra
 from gradloom.comm.all_ranks import AllRanks
-from gradloom.core.errors import UsageError
+from gradloom.core import torch_compat
+from gradloom.core.errors import GradloomError, UsageError
 from gradloom.core.files import sync
 from gradloom.engine.engine import Engine
-from gradloom.hf.trainer.plain_weights import plain_weights
+from gradloom.hf.adapters.merging import has_adapters
+from gradloom.hf.lazy import have_equal_values
+from gradloom.model.patches import replaced
 
 SUBFOLDER = "gradloom"
 _VERSION = 1
 
 
-class Storage(Trainer):
-    """Every rank runs each of these."""
+class TrainerStorage(Trainer):
+    """The Trainer's saving and loading, done through the engine. Every rank calls each of these methods."""
 
     engine: Engine
     _stored_dtype: torch.dtype
@@ -40,17 +42,17 @@ class Storage(Trainer):
     _in_own_loader = False
 
     def _overrides(self, name: str) -> bool:
-        """Whether the user's classes have their own such method."""
-        ahead = type(self).__mro__[: type(self).__mro__.index(Storage)]
+        """Returns whether the user's classes define the method `name`."""
+        ahead = type(self).__mro__[: type(self).__mro__.index(TrainerStorage)]
         return any(name in vars(cls) for cls in ahead if not cls.__module__.startswith("gradloom."))
 
     def _saves_itself(self) -> bool:
-        """Whether the trainer or the model has saving of its own, for which an export can't stand in."""
+        """Returns whether the trainer or the model has saving of its own, for which an export can't stand in."""
         save = getattr(type(self.model), "save_pretrained", None)
         return self._overrides("_save") or not (save is None or save.__module__.startswith(("transformers.", "peft.")))
 
     def _full_weights(self, *, rank0_only: bool) -> dict[str, Tensor]:
-        """The parameters on the CPU, as the stock Trainer would have them."""
+        """Returns the full parameters on the CPU, as the stock Trainer would have them."""
         named = self.engine.iter_state_dict(rank0_only=rank0_only)
         return {name: value.to(self._given_dtypes[name]) for name, value in named if name in self._given_dtypes}
 
@@ -94,7 +96,8 @@ class Storage(Trainer):
 
     def _save_rng_state(self, output_dir: str) -> None:
         """This is the last file of each rank. Next, rank 0 marks the checkpoint finished and deletes older ones."""
-        save, folder = super()._save_rng_state, Path(output_dir)
+        save = super()._save_rng_state
+        folder = Path(output_dir)
 
         def save_durably() -> None:
             save(output_dir)
@@ -108,7 +111,7 @@ class Storage(Trainer):
         self.engine.save(folder / SUBFOLDER, optimizer, extra)
 
     def _newest_checkpoint(self) -> str:
-        """The Trainer's own search would take a folder that a kill has left half written."""
+        """Returns the newest finished checkpoint. The Trainer's own search would take one that is half written."""
 
         def search() -> str:
             folders = Path(self.args.output_dir).glob("checkpoint-*")
@@ -134,7 +137,8 @@ class Storage(Trainer):
             raise UsageError(
                 f"{folder} has trainer format {found}, and this gradloom reads {_VERSION}. Upgrade gradloom."
             )
-        then, now = extra["samples_per_step"], self.get_total_train_batch_size(self.args)
+        then = extra["samples_per_step"]
+        now = self.get_total_train_batch_size(self.args)
         if then != now and not self.args.ignore_data_skip:
             per_micro_batch = now // self.args.gradient_accumulation_steps
             if then % per_micro_batch == 0:
@@ -148,7 +152,7 @@ class Storage(Trainer):
             )
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        """The weights come later, with the optimizer's state."""
+        """Does nothing, because the engine loads the weights later, with the optimizer's state."""
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is None:
@@ -168,7 +172,7 @@ class Storage(Trainer):
             return
         is_best = name == "_load_best_model"
         if is_best:
-            Storage._load_best_model(self)
+            TrainerStorage._load_best_model(self)
         self.accelerator.prepare_model(self.model)  # With model_init, the model has no engine yet.
         weights = self._full_weights(rank0_only=False)
         loaded = {key: value.clone() for key, value in weights.items()} if is_best else weights
@@ -183,3 +187,27 @@ class Storage(Trainer):
                 f"The trainer's own {name} gives {key} other values than it had at the best checkpoint, and the engine "
                 "can't take those. Set load_best_model_at_end=False, and load that checkpoint after training."
             )
+
+
+@contextmanager
+def plain_weights(model: nn.Module, values: Mapping[str, Tensor], method: str) -> Iterator[None]:
+    """Inside, the model's parameters are ordinary CPU ones that share the memory of `values`. Not collective.
+
+    The modules are still the engine's, so they can't be called meanwhile. `method` is the caller, for that error.
+    """
+
+    def refuse(*_: Any) -> NoReturn:
+        raise GradloomError(
+            f"The model can't run inside the trainer's {method}, where it holds CPU copies of its weights. "
+            "Run it in a callback, on every rank."
+        )
+
+    plain = {id(param): nn.Parameter(values[name], param.requires_grad) for name, param in model.named_parameters()}
+    with ExitStack() as stack:
+        for module in list(model.modules()):
+            parameters = torch_compat.tensor_tables(module)[0]
+            for name, param in list(parameters.items()):
+                if param is not None:
+                    stack.enter_context(replaced(parameters, name, plain[id(param)]))
+            stack.enter_context(module.register_forward_pre_hook(refuse, prepend=True))
+        yield
