@@ -41,7 +41,7 @@ _OVERWRITE_FIRST = re.compile(r"(_foreach_)?(copy_|zero_|fill_)|\w+_like|new_")
 _INDEXED = re.compile(r"embedding$|gather|index_select|index$|index_add_|scatter_|index_put_|nll_loss_forward")
 # The arguments that gradloom's kernels write. They read all others.
 _WRITTEN = {
-    "cross_entropy": ("logits", "found"),
+    "cross_entropy": ("logits", "stats"),
     "rms_norm_forward": ("y",),
     "rms_norm_backward": ("dx", "partial_dw"),
     "grouped_wgrad": ("out",),
