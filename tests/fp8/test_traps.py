@@ -120,7 +120,7 @@ def _casts_once(layout):
     engine, _ = _pair(layout)
     optimizer = engine.optimizer(torch.optim.SGD)
     with patch.object(weights, "with_scale", wraps=weights.with_scale) as cast:
-        engine.forward_backward(own_loss, DATA)
+        engine.forward_backward(gradloom.causal_lm_loss, DATA)
         optimizer.step()
     return sum(call.args[0].numel() for call in cast.call_args_list)
 
@@ -129,6 +129,14 @@ def _casts_once(layout):
 def test_each_weight_is_cast_once_a_step(ranks, name, copies):
     elements = sum(param.numel() for name, param in tiny().named_parameters() if "_proj" in name)
     assert sum(ranks.run(2, _casts_once, LAYOUTS[name])) == copies * elements
+
+
+def test_a_loss_that_edits_weights_through_data_is_seen_in_each_micro_batch():
+    def editing(model, batch):
+        model.model.layers[0].mlp.down_proj.weight.data.mul_(-1.5)
+        return own_loss(model, batch)
+
+    check_step(*_pair(Layout()), DATA, editing)
 
 
 class Peeking(zoo.Block):

@@ -1,7 +1,7 @@
 """Running the forward and backward passes of a call's micro-batches."""
 
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
@@ -37,11 +37,10 @@ class PassRunner:
         self._sharder = sharder
         self._pipeline = pipeline
         self._fp8 = fp8
-        self._one_cast = fp8.one_cast if fp8 else nullcontext
 
     def train(self, loss_fn: LossFn, batches: Sequence[Any], last: bool = True) -> None:
         """Adds the micro-batches' gradients to the step. After the `last` ones, the step is ready to be closed."""
-        with self._one_cast():
+        with self._fp8_casts(loss_fn):
             if self._pipeline is not None:
                 self._run_pipeline(self._pipeline, loss_fn, batches, last)
                 return
@@ -58,7 +57,8 @@ class PassRunner:
         sharder.apply_master_edits()
         for axis in self.step.axes:
             axis.before_evaluation()
-        with sharder.negotiator.outside_training(negotiate=True, evaluating=True), torch.no_grad(), self._one_cast():
+        negotiating = sharder.negotiator.outside_training(negotiate=True, evaluating=True)
+        with negotiating, torch.no_grad(), self._fp8_casts(loss_fn):
             if self._pipeline is not None:
                 # Stages tell an in-place change by a tensor's version, which inference mode doesn't keep.
                 with torch.inference_mode(False), torch.no_grad():
@@ -69,6 +69,9 @@ class PassRunner:
             result = self.step.close_evaluation(totals)
         sharder.free_gathered()
         return result
+
+    def _fp8_casts(self, loss_fn: LossFn) -> AbstractContextManager[None]:
+        return self._fp8.one_cast(self._model, loss_fn) if self._fp8 else nullcontext()
 
     def _run_pipeline(
         self, pipeline: Pipeline, loss_fn: LossFn, batches: Sequence[Any], last: bool, totals: Totals | None = None

@@ -19,7 +19,7 @@ from gradloom.fp8.gemm import Fp8Gemm, PartialOutputs, Watchers, replicated_outp
 from gradloom.fp8.weights import RunningCalls, ScaledWeights, cast_shards, model_parallel_group, placeholders
 from gradloom.grads.linear import FUSED, GEMM_OF, Fused, conv1d_forward, gemm_of, linear_forward
 from gradloom.model.layers import is_conv1d
-from gradloom.model.patches import Patches, has_own_forward
+from gradloom.model.patches import Patches, has_own_forward, runs_users_code
 from gradloom.sharding.sharder import Sharder
 from gradloom.sharding.unit import Bucket
 
@@ -46,6 +46,7 @@ class Fp8:
         self._engine_calls = 0
         self._micro_batches = 0
         self._in_engine_call = False
+        self._casts_each_micro_batch = False
         self._index = {layer: i for i, layer in enumerate(layer for layers in sets for layer in layers.values())}
         # All ranks must ask for a group together, also for another stage's layers.
         groups = {entry: model_parallel_group(entry, sharder.mesh) for entry in sharder.entries}
@@ -83,8 +84,12 @@ class Fp8:
         return shards + sum(weights.nbytes for weights in self._weights)
 
     @contextmanager
-    def one_cast(self) -> Iterator[None]:
-        """Surrounds passes between which the user has no control. Elsewhere a cast lasts for one call of the model."""
+    def one_cast(self, model: nn.Module, loss_fn: Any) -> Iterator[None]:
+        """Surrounds the engine's own passes. Elsewhere a cast lasts for one call of the model.
+
+        The user's code could edit a weight through `.data`. If a forward runs any, a cast lasts for one micro-batch.
+        """
+        self._casts_each_micro_batch = runs_users_code(model, loss_fn)
         self._engine_calls += 1
         self._in_engine_call = True
         try:
@@ -97,6 +102,8 @@ class Fp8:
 
     def next_micro_batch(self) -> None:
         self._micro_batches += 1
+        if self._casts_each_micro_batch:
+            self._engine_calls += 1
 
     def _running_calls(self) -> RunningCalls:
         engine_call = self._engine_calls if self._in_engine_call else None

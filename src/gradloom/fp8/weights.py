@@ -103,8 +103,8 @@ class ScaledWeights:
         """Returns a value that changes whenever the weights may have, or None if they may at any time.
 
         An edit through `.data` leaves no sign, so a cast lasts only while no code of the user's can have made one:
-        usually for a whole call of the engine. But a hook may edit in any call of its layer, and a loss that calls the
-        model twice may swap a teacher's weights in. A cast then lasts for one backward, or one forward.
+        for a step, or under a loss of the user's for a micro-batch. But a hook may edit in any call of its layer, and a
+        loss that calls the model twice may swap a teacher's weights in. A cast then lasts for one backward or forward.
         """
         calls = self._running_calls()
         backward_id = torch_compat.graph_task_id()

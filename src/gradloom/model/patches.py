@@ -10,6 +10,7 @@ from weakref import WeakValueDictionary
 from torch import nn
 
 from gradloom.core import compiler_compat, torch_compat
+from gradloom.core.packages import is_library, package_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -67,6 +68,17 @@ def foreign_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     """The module's own hooks that may do anything."""
     hooks = (getattr(hook, "hook", hook) for table in torch_compat.hook_tables(module) for hook in table.values())
     return [hook for hook in hooks if not is_ours(hook) and not _home(innermost(hook)).startswith(_HARMLESS)]
+
+
+def runs_users_code(model: nn.Module, loss_fn: Any) -> bool:
+    """Whether a forward through this loss function runs any code but gradloom's and that of installed libraries."""
+    if package_of(_home(innermost(loss_fn))) != "gradloom":
+        return True
+    for module in model.modules():
+        package = package_of(type(module).__module__)
+        if not (package == "gradloom" or is_library(package)) or foreign_forward(module) or foreign_hooks(module):
+            return True
+    return False
 
 
 def overridden(target: object, name: str, value: Any) -> AbstractContextManager[None]:
