@@ -5,20 +5,25 @@ identity (see `tables`), an unsharded parameter stays in the group itself. Its `
 whenever the optimizer runs.
 """
 
+import re
 from collections import defaultdict
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, SupportsIndex
 
+import torch
 from torch import Tensor
 
 from gradloom.core import torch_compat
 from gradloom.core.errors import GradloomError
 from gradloom.core.param_state import ParamState
+from gradloom.core.trees import tensors_in
 from gradloom.optim.grad_view import ClosedGradients, GradView
 
 _REDUCTIONS = frozenset("norm linalg_norm linalg_vector_norm _foreach_norm sum mean std var max min amax amin".split())  # noqa: SIM905
 _STILL_A_SHARD = frozenset("detach clone float double to flatten view reshape abs square pow __pow__ mul".split())  # noqa: SIM905
+_IN_PLACE = re.compile(r"\w*[^_]_|__i(add|sub|mul|truediv|div|pow)__|__setitem__")
 
 
 class _Master(Tensor):
@@ -48,9 +53,30 @@ class _Master(Tensor):
 
 
 class _WatchedMaster(_Master):
-    """A master outside of `step`. Its version counter misses no change, not even one through `.data`."""
+    """A master outside of `step`. Its version counter misses no change, not even one through `.data`.
+
+    It calls `_before_edit` before an operation changes it in place, and when one returns a view of it.
+    """
 
     __slots__ = ()
+    _before_edit: Callable[[], None]
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        with torch_compat.no_torch_function():
+            if name in ("__get__", "__set__"):
+                return func(*args, **kwargs)
+            masters = [x for x in tensors_in([args[:1], kwargs.get("out")]) if isinstance(x, _WatchedMaster)]
+            if "out" in kwargs or _IN_PLACE.fullmatch(name):
+                for master in masters:
+                    master._before_edit()
+            result = func(*args, **kwargs)
+            storages = set(map(torch_compat.storage_id, tensors_in(result)))
+            for master in masters:
+                if torch_compat.storage_id(master) in storages:
+                    master._before_edit()
+            return result
 
     @property
     def data(self) -> Tensor:
@@ -74,8 +100,8 @@ class _Shard(Tensor):
                 f"After its first step an optimizer holds only this rank's part of each parameter, so `{name}` would "
                 "miss the rest. Use the model's parameters, inside engine.gathered() if they are sharded too."
             )
+        result = _WatchedMaster.__torch_function__(func, types, args, kwargs)
         with torch_compat.no_torch_function():
-            result = func(*args, **kwargs or {})
             return result.as_subclass(_Shard) if name in _STILL_A_SHARD and result is not args[0] else result
 
 
@@ -105,6 +131,8 @@ class Masters:
         self._masters: dict[Tensor, ParamState] = {}
         self._grad_views: list[GradView] = []
         self._versions: list[int] = []
+        self._rounded: dict[ParamState, Tensor] = {}
+        """Each master that is being edited by hand, as it was before, in the dtype of its weight."""
 
     def keeps(self, entry: ParamState) -> bool:
         return self._keeps_params and not (entry.is_sharded or entry.offloaded)
@@ -128,7 +156,7 @@ class Masters:
         master.__class__ = self._class_outside_step(entry)
         # Some optimizers read marks, such as `param.use_muon`.
         vars(master).update({name: value for name, value in vars(entry.param).items() if not name.startswith("_")})
-        vars(master)["_param"] = entry.param
+        vars(master).update(_param=entry.param, _before_edit=partial(_keep_rounded, self._rounded, entry))
         self._masters[master] = entry
         self._grad_views.append(grad_view)
         self._versions.append(torch_compat.version(master))
@@ -144,11 +172,24 @@ class Masters:
         before = self._versions
         with torch_compat.no_torch_function():
             now = list(map(torch_compat.version, self._masters))
+        edited = []
+        if before != now:
+            edited = [entry for entry, old, new in zip(self._masters.values(), before, now, strict=True) if old != new]
         if forget:
+            self._check_weights_unchanged(edited)
             self._versions = now
-        if before == now:
-            return []
-        return [entry for entry, old, new in zip(self._masters.values(), before, now, strict=True) if old != new]
+            self._rounded.clear()
+        return edited
+
+    def _check_weights_unchanged(self, edited: list[ParamState]) -> None:
+        """An edited master is about to overwrite its weight, so an edit of that weight would be lost."""
+        for entry in edited:
+            rounded = self._rounded.pop(entry, None)
+            if rounded is not None and not torch.allclose(entry.weight, rounded, 0, 0, equal_nan=True):
+                raise GradloomError(
+                    f"Since the last step, {entry.spec.name} was changed both in the model and in an optimizer's "
+                    "param_groups, which hold its fp32 master. One change would be lost. Make both in the same place."
+                )
 
     def take_cleared(self) -> list[ParamState]:
         """Returns the parameters whose master's `.grad` the user has set to None since the last call."""
@@ -250,6 +291,11 @@ class StateByMaster(defaultdict[Any, Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return defaultdict, (dict,), None, None, iter(self.items())
+
+
+def _keep_rounded(rounded: dict[ParamState, Tensor], entry: ParamState) -> None:
+    if entry not in rounded and entry.master.data_ptr() != entry.weight.data_ptr():
+        rounded[entry] = entry.master.to(entry.weight.device, entry.weight.dtype, copy=True)
 
 
 def _point_at_master(tensor: Tensor, entry: ParamState) -> None:
