@@ -108,7 +108,7 @@ def cudnn_on_cpu():
         patch.object(flash, "has_kernels", lambda device, dtype: True),
         patch.object(flash, "serves", lambda *_: False),
         patch.object(flex, "serves", lambda *_: False),
-        patch.multiple(cudnn, _LEAST_LENGTH=2, _MIN_STEP=2, _LENGTHS_IN_AN_OCTAVE=2),
+        patch.multiple(cudnn, _MIN_LENGTH=2, _MIN_STEP=2, _LENGTHS_IN_AN_OCTAVE=2),
         patch.object(cudnn, "_passes_check", cache(cudnn._passes_check.__wrapped__)),
         patch.multiple(
             torch_ops, prefers_cudnn=lambda q, v: True, cudnn_forward=_cudnn_forward, cudnn_backward=_cudnn_backward
