@@ -175,7 +175,7 @@ def _with_units(layout, units):
         ({"dtype": torch.float16}, "loss scaling"),
         ({"recompute": "full"}, "recompute must be one of"),
         ({"timeout": 0}, "timeout"),
-        ({"units": "layers.*"}, "no such module"),
+        ({"units": "stages.*"}, "no such module"),
         ({"tp_overlap": gradloom.Overlap()}, "set tp to 2"),
         ({"merge_gemms": True, "fuse_wgrad": False}, "merge_gemms needs"),
         ({"layout": Layout(replicas=2)}, "multiple of 2 ranks"),

@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from fnmatch import fnmatchcase
 from functools import partial
 from itertools import groupby
 from operator import itemgetter
@@ -35,6 +34,7 @@ from gradloom.checkpoint.state import ModelState
 from gradloom.comm.all_ranks import AllRanks
 from gradloom.core.errors import UsageError
 from gradloom.core.files import sync
+from gradloom.model.names import matching_tensors
 
 _AFTERMATH = "An earlier export there is untouched."
 _Files = dict[str, list[tuple[Product, TensorInfo]]]
@@ -133,12 +133,15 @@ class _Plan:
 
     def _chosen(self, everything: list[Product]) -> list[Product]:
         """A pattern may also match the name that a tensor has in memory."""
+        known = [slot.name for product in everything for slot in product.slots]
+        known += [output["name"] for product in everything for output in product.outputs]
+        excluded = {pattern: set(matching_tensors(pattern, known)) for pattern in self.exclude}
         unused, chosen = set(self.exclude), []
         for product in everything:
             slots = []
             for slot in product.slots:
                 names = (slot.name, *(output["name"] for output in product.outputs))
-                matched = {pattern for pattern in self.exclude if any(fnmatchcase(name, pattern) for name in names)}
+                matched = {pattern for pattern in self.exclude if not excluded[pattern].isdisjoint(names)}
                 unused -= matched
                 slots += [] if matched else [slot]
             chosen += [replace(product, slots=slots)] if slots else []
