@@ -49,5 +49,7 @@ def _message(pipeline, action, rows, length):
     calls = [Call("model.embed_tokens", Form(0, whole, weight.dtype), [])]
     calls += [Call(f"model.layers.{index}", Form(0, shape, weight.dtype), []) for index in range(blocks)]
     splits = [whole[:2] if split else None]
-    handover = Handover(0, calls, f"model.layers.{blocks}", {(0,): 0}, {(blocks, 0): 0}, {}, [], [True], splits, {}, [])
+    handover = Handover(
+        0, calls, f"model.layers.{blocks}", {(0,): 0}, {(blocks, 0): 0}, {}, [], [True], splits, {}, [0]
+    )
     return handover, [(shape, weight.dtype)]

@@ -61,6 +61,9 @@ class Stage:
         self.meetings.append((("end of pass", self.stage, self.action), self.pipelines))
         return []
 
+    def as_in_forward(self):
+        return nullcontext()
+
     def end(self, result):
         return (None, []) if self.schedule.receiver(self.action) else None
 
@@ -91,7 +94,7 @@ def meetings_of(schedule, counts, training=True, fails_at=None, sends_may_block=
             batches=[None] * count,
             last=True,
             device=torch.device("cpu"),
-            new_chunk=lambda number, rank=rank: nullcontext(rank),
+            new_chunk=lambda number, batch, rank=rank: nullcontext(rank),
             around=rank.around,
             sends_may_block=sends_may_block,
             agree=lambda failure: None,

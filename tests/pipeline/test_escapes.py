@@ -1,16 +1,23 @@
 """State that goes from one stage to another other than as a block's result: right, or refused by name."""
 
+import array
 import copy
+import io
 import logging
+import os
+import sys
 import threading
+import weakref
 from contextvars import ContextVar
 from enum import Enum
 from functools import partial
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
+import transformers
 from torch import nn
 
 from gradloom import GradloomError
@@ -95,6 +102,44 @@ def _through_each(writer):
 @pytest.mark.parametrize("writer", ["forward", "hook", "patched-forward"])
 def test_a_value_that_a_block_leaves_for_the_loss_is_refused_wherever_it_is_kept(ranks, writer):
     ranks.run(2, _through_each, writer)
+
+
+def _installed_library():
+    """As MegaBlocks keeps its balancing losses."""
+    library = sys.modules["moe_library"] = ModuleType("moe_library")
+    library.__file__ = "site-packages/moe_library.py"
+    exec("KEPT = []\ndef _keep(x): KEPT.append(x)\ndef save(x): _keep(x)\ndef load(): return KEPT.pop()", vars(library))
+    return library.save, library.load
+
+
+def _library_channels():
+    config, logger, text, numbers = transformers.LlamaConfig(), logging.getLogger("a"), io.StringIO(), array.array("f")
+    table, generator, rng = weakref.WeakKeyDictionary(), torch.Generator(), np.random.default_rng(0)
+    logging.getLogger("b")
+    return {
+        "installed": _installed_library(),
+        "config": (lambda x: setattr(config, "last", x), lambda: config.last),
+        "logger": (lambda x: setattr(logger, "last", x), lambda: logger.last),
+        "logger-by-name": (lambda x: setattr(logging.getLogger("b"), "last", x), lambda: logging.getLogger("b").last),
+        "namespace": (lambda x: setattr(np, "last", x), lambda: np.last),
+        "environment": (lambda x: os.environ.update(LAST=str(x.item())), lambda: float(os.environ["LAST"])),
+        "weak-dict": (lambda x: table.update({Tracker: x}), lambda: table[Tracker]),
+        "text": (lambda x: text.write("x"), lambda: len(text.getvalue())),
+        "numbers": (lambda x: numbers.append(x.item()), lambda: sum(numbers)),
+        "generator": (lambda x: torch.rand((), generator=generator), lambda: torch.rand((), generator=generator)),
+        "numpy-generator": (lambda x: rng.random(), lambda: rng.random()),
+    }
+
+
+def _through_libraries():
+    for name, channel in _library_channels().items():
+        with patch.dict(CHANNELS, {name: channel}), patch.dict(os.environ):
+            _through(name, "forward", "gradient")
+    vars(np).pop("last", None)
+
+
+def test_a_value_that_a_block_leaves_in_another_library_is_refused(ranks):
+    ranks.run(2, _through_libraries)
 
 
 class LateStarter(Block):
@@ -329,6 +374,95 @@ def _anneals(model, x):
     return loss
 
 
+class Scaled(Block):
+    def __init__(self):
+        super().__init__()
+        self.scale, self.settings = 1.0, transformers.LlamaConfig(attention_dropout=1.0)
+
+    def forward(self, x):
+        return super().forward(x) * self.scale * self.settings.attention_dropout
+
+
+class ScaledBetween(Stack):
+    def forward(self, x):
+        x = self.stem(x)
+        for block in self.blocks:
+            x = block(x) * SETTINGS.scale
+        return self.head(x)
+
+
+def _afterwards(change):
+    def loss_fn(model, x):
+        loss = model(x).sum()
+        change(model.blocks[0])
+        return loss
+
+    return loss_fn
+
+
+def _fed_back():
+    model, kept = Stack(), {"last": 0}
+    model.blocks[0].register_forward_hook(lambda module, args, out: out + kept["last"])
+    model.blocks[3].register_forward_hook(lambda module, args, out: kept.update(last=out.detach().mean()))
+    return model
+
+
+def _set_for_the_batch(model, x):
+    SETTINGS.scale = 1 / len(x)
+    return model(x).square().sum()
+
+
+def _counts_first(model, x):
+    SETTINGS.scale += 1
+    return model(x).square().sum()
+
+
+def _changing_inputs():
+    engine, state = start(Stack()), SimpleNamespace(calls=0)
+
+    def loss_fn(model, x):
+        loss = model(x * (1 + state.calls // 5)).sum()
+        state.calls += 1
+        return loss
+
+    engine.forward_backward(loss_fn, rows(5))
+    engine.zero_grad()
+    with pytest.raises(GradloomError, match="give stem different inputs"):
+        engine.forward_backward(loss_fn, rows(1))
+
+
+def test_inputs_that_depend_on_a_count_after_the_call_are_refused_as_soon_as_they_differ(ranks):
+    ranks.run(2, _changing_inputs)
+
+
+def _set_before_the_call(schedule):
+    check_parity(Stack(Annealed), schedule, (5, 3), _set_for_the_batch, data=rows, recompute=True)
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "zbv"])
+def test_recomputed_blocks_read_what_the_loss_function_set_for_their_micro_batch(ranks, schedule):
+    ranks.run(2, _set_before_the_call, schedule)
+
+
+def _counted(schedule):
+    SETTINGS.scale = 1.0
+    expected = plain_gradients(Stack(Annealed), _counts_first, rows(3))[1]
+    SETTINGS.scale = 1.0
+    engine = start(Stack(Annealed), schedule)
+    engine.forward_backward(_counts_first, rows(3))
+    assert_gradients_equal(engine.full_gradients(), expected)
+
+
+def _counted_twice():
+    with pytest.raises(GradloomError, match=r"SETTINGS\.scale is \S+ in one chunk"):
+        _counted("zbv")
+
+
+def test_a_counter_that_blocks_read_is_right_with_one_chunk_and_refused_with_two(ranks):
+    ranks.run(2, _counted, "1f1b")
+    ranks.run(2, _counted_twice)
+
+
 LATE = " changes after the first stage's blocks"
 REFUSED = {
     "number": (lambda: Decaying(lambda m: m.scale, _assign_scale), squares, "scale" + LATE),
@@ -336,6 +470,20 @@ REFUSED = {
     "object": (lambda: Decaying(lambda m: m.state.scale, lambda m, x: _assign_scale(m.state, x)), squares, LATE),
     "read-by-the-loss": (lambda: Decaying(lambda m: 1, _assign_scale), _reads_first, "scale" + LATE),
     "global": (lambda: Stack(Annealed), _anneals, "SETTINGS.scale" + LATE),
+    "block-attribute": (
+        lambda: Stack(Scaled),
+        _afterwards(lambda block: _assign_scale(block, 0.5)),
+        "0.scale" + LATE,
+    ),
+    "block-config": (
+        lambda: Stack(Scaled),
+        _afterwards(lambda block: setattr(block.settings, "attention_dropout", 0.5)),
+        r"settings\.attention_dropout" + LATE,
+    ),
+    "read-between-blocks": (ScaledBetween, _anneals, "SETTINGS.scale" + LATE),
+    "read-by-a-hook": (lambda: _hooked(lambda m, args, out: out * SETTINGS.scale), _anneals, "SETTINGS.scale" + LATE),
+    "new-hook": (Stack, _afterwards(lambda block: block.register_forward_hook(_scale)), r"hook on blocks\.0" + LATE),
+    "fed-back": (_fed_back, squares, r"kept\.last" + LATE),
     "hook-to-hook": (_steered, squares, r"A hook on blocks\.3 changes the model's result"),
     "shared-module": (_shares_a_module, squares, r"blocks\.0 changes blocks\.0\.shared\.last"),
     "nested": (
@@ -349,6 +497,7 @@ REFUSED = {
 
 def _refused(name, schedule):
     build, loss_fn, message = REFUSED[name]
+    SETTINGS.scale = 1.0
     engine = start(build(), schedule)
     with pytest.raises(GradloomError, match=message):
         engine.forward_backward(loss_fn, rows(2))

@@ -13,6 +13,19 @@ DECODERS = tuple(
     Phi Phi3 Phimoe Qwen2 Qwen2Moe Qwen3 Qwen3Moe SmolLM3 StableLm Starcoder2""".split()  # noqa: SIM905
 )
 
+# Libraries whose own code keeps nothing from one block's call that another's result depends on.
+TRUSTED_CODE = frozenset(
+    """accelerate bitsandbytes causal_conv1d einops fla flash_attn gradloom kernels liger_kernel mamba_ssm numpy peft
+    torch torchao transformer_engine transformers xformers""".split()  # noqa: SIM905
+)
+# Modules whose objects change by themselves, or with every message, in ways that mean nothing to a model.
+OPAQUE_OBJECTS = tuple(
+    f"{module}."
+    for module in """asyncio clearml comet_ml concurrent datasets logging loguru mlflow multiprocessing neptune
+    packaging pathlib rich tensorboard tensorboardX threading torch._C torch._dynamo torch._ops torch.distributed
+    torch.utils tqdm trackio triton wandb""".split()  # noqa: SIM905
+)
+
 # GPT-2 has no plan. Phi-3's gathers its fused outputs, so that every rank would compute every head.
 TP_PLANS = {
     "gpt2": {

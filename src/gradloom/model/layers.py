@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from torch import nn
 
 from gradloom.core import torch_compat
+from gradloom.core.trees import members
 
 
 def is_pretrained(module: object) -> bool:
@@ -17,6 +18,11 @@ def is_pretrained(module: object) -> bool:
 def language_model(model: nn.Module) -> nn.Module:
     """The transformers model inside any wrappers (peft, `torch.compile`, DDP), else `model` itself."""
     return next((module for module in model.modules() if hasattr(type(module), "get_output_embeddings")), model)
+
+
+def is_cache(value: object) -> bool:
+    """Whether this is one of transformers' key-value caches."""
+    return hasattr(type(value), "get_seq_length") and members(value) is None
 
 
 def is_conv1d(module: nn.Module) -> bool:

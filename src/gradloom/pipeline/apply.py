@@ -15,16 +15,16 @@ from gradloom.comm.same_data import SameData
 from gradloom.core.absent import pipelined
 from gradloom.core.axis_runtime import AxisRuntime
 from gradloom.core.clock import Mark
-from gradloom.core.packages import package_of
 from gradloom.core.param_state import ParamState
 from gradloom.core.ranges import named_range
 from gradloom.core.trees import map_leaves
 from gradloom.model.patches import Patches
 from gradloom.pipeline.attributes import OwnCopies
 from gradloom.pipeline.chunk import Chunk, Setting
-from gradloom.pipeline.escapes import Modules
+from gradloom.pipeline.escapes import EarlyChanges, Snapshots
 from gradloom.pipeline.forms import Splits
 from gradloom.pipeline.gates import Gates
+from gradloom.pipeline.inputs import InputCheck
 from gradloom.pipeline.links import Links
 from gradloom.pipeline.lockstep import Lockstep
 from gradloom.pipeline.runner import Passes, Result, Run
@@ -71,6 +71,7 @@ class Pipeline(AxisRuntime):
         placed = {module for part in plan.parts for _, module in part.modules}
         self._outer = [module for module in model.modules() if module not in placed]
         self._shared = [module for part in plan.parts if part.shared for _, module in part.modules]
+        self._snapshots = Snapshots(model, plan.parts)
         pipelined.add(model)
         self._settings = {chunk: self._setting(chunk) for chunk in self._params}
         self._forwards = Counter[tuple[int, bool]]()
@@ -87,6 +88,7 @@ class Pipeline(AxisRuntime):
         count = mesh.host.combine(len(batches), max, call)
         self.check_same("micro-batch", {"micro-batch": list(batches), "their other values": _digest(batches)})
         copies = self._own_copies()
+        early = EarlyChanges(self._snapshots, several_chunks=len(self._params) > 1)
         self._same_data.compare_on_device()
         run = Run(
             schedule=schedule,
@@ -96,7 +98,7 @@ class Pipeline(AxisRuntime):
             batches=batches,
             last=last,
             device=mesh.device,
-            new_chunk=lambda number: self._new_chunk(number, training, copies[number]),
+            new_chunk=lambda number, batch: self._new_chunk(number, batch, training, copies[number], early),
             around=self._around,
             sends_may_block=mesh.runs_ahead,
             agree=lambda failure: self._host.combine(failure, lambda a, b: a or b, f"the end of {call}"),
@@ -107,9 +109,6 @@ class Pipeline(AxisRuntime):
             self._earlier_microbatches += count
 
     def _setting(self, chunk: int) -> Setting:
-        names = {module: name for name, module in self._model.named_modules()}
-        earlier = [part for part in self.plan.parts if part.chunks[0] < chunk]
-        later = {module for part in self.plan.parts if part.chunks[-1] > chunk for _, module in part.modules}
         return Setting(
             model=self._model,
             number=chunk,
@@ -117,14 +116,7 @@ class Pipeline(AxisRuntime):
             device=self._mesh.device,
             splits=self._splits,
             modules={module for part in self.plan.parts if chunk in part.chunks for _, module in part.modules},
-            outer=[(name, module) for name, module in self._model.named_modules() if module in self._outer],
-            all_modules=Modules(
-                names=names,
-                finished=names.keys() - later - set(self._outer),
-                in_blocks={module for part in self.plan.parts if part.is_block for _, module in part.modules},
-                earlier_classes={type(module): name for part in earlier[::-1] for name, module in part.modules},
-                packages={package_of(kind.__module__) for module in names for kind in type(module).__mro__[:-1]},
-            ),
+            snapshots=self._snapshots,
         )
 
     def _own_copies(self) -> dict[int, OwnCopies]:
@@ -136,10 +128,14 @@ class Pipeline(AxisRuntime):
         }
 
     @contextmanager
-    def _new_chunk(self, number: int, training: bool, copies: OwnCopies) -> Iterator[Chunk]:
+    def _new_chunk(
+        self, number: int, batch: object, training: bool, copies: OwnCopies, early: EarlyChanges
+    ) -> Iterator[Chunk]:
         careful = self._forwards[number, training] < _CAREFUL_FORWARDS
         with copies.in_place(), ExitStack() as stack:
-            chunk = Chunk(self._settings[number], careful, stack)
+            chunk = Chunk(
+                self._settings[number], early, InputCheck(batch, self._mesh.device, self._errors), careful, stack
+            )
             stack.enter_context(self._gates.running(chunk))
             yield chunk
         if training:

@@ -8,22 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradloom.core import torch_compat
 from gradloom.core.absent import absent
 from gradloom.core.errors import GradloomError
 from gradloom.core.trees import map_tensors
 from gradloom.model.patches import replaced
+from gradloom.model.state import attributes_of, table_of
 from gradloom.pipeline import forms
-from gradloom.pipeline.reach import attributes_of
 
 Place = tuple[str, str]
 """A module's name, and an attribute's or a buffer's."""
 Named = Sequence[tuple[str, nn.Module]]
-
-
-def _table(module: nn.Module, key: str) -> dict[str, Any]:
-    buffers = torch_compat.tensor_tables(module)[1]
-    return buffers if key in buffers else vars(module)
 
 
 def values_at(model: nn.Module, places: Collection[Place]) -> dict[Place, Any]:
@@ -49,7 +43,7 @@ def _guarded(module: nn.Module, key: str, value: Any, name: str) -> Iterator[Non
     inherited, inner = "__getattribute__" not in vars(kind), kind.__getattribute__
 
     def read(instance: nn.Module, attribute: str) -> Any:
-        if attribute == key and instance is module and _table(module, key).get(key) is value:
+        if attribute == key and instance is module and table_of(module, key).get(key) is value:
             raise GradloomError(
                 f"{name} changes after the first stage's blocks, and the next forward reads it before them. Under pp "
                 "the earlier stages would keep its old value. Change it before the blocks, or use pp=1."
@@ -74,7 +68,7 @@ def show_absent(
         if (module := model.get_submodule(name)) not in own:
             origin = f"{name}.{key}"
             value = forms.put_together(skeleton, {}, lambda form: absent(form.shape, form.dtype, device, origin))  # noqa: B023
-            stack.enter_context(replaced(_table(module, key), key, value))
+            stack.enter_context(replaced(table_of(module, key), key, value))
 
 
 class OwnCopies:
@@ -93,9 +87,9 @@ class OwnCopies:
     def in_place(self) -> Iterator[None]:
         with ExitStack() as stack:
             for (module, key), value in self._values.items():
-                stack.enter_context(replaced(_table(module, key), key, value))
+                stack.enter_context(replaced(table_of(module, key), key, value))
             yield
-            self._values = {(module, key): _table(module, key).get(key) for module, key in self._values}
+            self._values = {(module, key): table_of(module, key).get(key) for module, key in self._values}
 
 
 def _copy(tensor: Tensor) -> Tensor:

@@ -8,8 +8,8 @@ until it comes to a later chunk's module. There it stops the function, and hands
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,13 +17,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from gradloom.comm.same_data import checksum
 from gradloom.core import torch_compat
 from gradloom.core.absent import Absent, absent, fill, first_absent, needed, origin_in_memory
 from gradloom.core.errors import GradloomError
 from gradloom.core.trees import tensors_by_path, tensors_in
 from gradloom.pipeline import attributes, escapes, forms, randomness
 from gradloom.pipeline.forms import Form, Splits
+from gradloom.pipeline.inputs import InputCheck, Inputs
 from gradloom.pipeline.stages import Part
 
 Path = tuple[Any, ...]
@@ -51,10 +51,15 @@ class Handover(NamedTuple):
     splits: list[Any]
     left: dict[attributes.Place, Any]
     """What modules have kept in themselves so far."""
-    inputs: list[list[float]]
-    """From a careful chunk, the checksums of the first call's arguments."""
+    input_origins: list[int | str]
+    input_checksums: int | None = None
+    """These two are the `Inputs` of the first call."""
     suspect_hooks: Sequence[str] = ()
     """The modules whose hooks can reach state that an earlier chunk has changed."""
+    acting_hooks: Sequence[str] = ()
+    """The earlier chunks' modules whose hooks have changed the model's result."""
+    early_changes: Mapping[str, str] = {}
+    """What the loss function has set for the model before calling it."""
 
 
 class Stop(Exception):
@@ -72,9 +77,7 @@ class Setting:
     splits: Splits | None
     modules: Collection[nn.Module]
     """Those that it may run."""
-    outer: Sequence[tuple[str, nn.Module]]
-    """Those around the parts, whose code every chunk runs."""
-    all_modules: escapes.Modules
+    snapshots: escapes.Snapshots
     changing: dict[str, set[attributes.Place]] = field(default_factory=dict)
     """By part, the attributes that it has been seen to change."""
     stale: dict[attributes.Place, Any] = field(default_factory=dict)
@@ -84,13 +87,20 @@ class Setting:
 
 
 class Chunk:
-    def __init__(self, setting: Setting, careful: bool, stack: ExitStack) -> None:
+    def __init__(
+        self, setting: Setting, early: escapes.EarlyChanges, input_check: InputCheck, careful: bool, stack: ExitStack
+    ) -> None:
         """A `careful` one also makes the checks that are slow, or that read the device. `stack` closes at its end."""
         self._model, self._number, self._is_last = setting.model, setting.number, setting.is_last
         self._device, self._splits, self._modules = setting.device, setting.splits, setting.modules
         self._careful, self._stack, self._changing = careful, stack, setting.changing
-        self._leaves, self._outer = setting.leaves, setting.outer
-        self._all_modules, self._effects = setting.all_modules, escapes.Effects(setting.all_modules)
+        self._leaves = setting.leaves
+        self._snapshots = setting.snapshots
+        self._at_start = self._snapshots.all_current(self._snapshots.modules)
+        self._early = early
+        self._early_changes: dict[str, str] = {}
+        self._early_values: dict[str, Any] = {}
+        self._effects = escapes.Effects(self._snapshots, self._number)
         self._stale, self._replaying = setting.stale, stack.enter_context(ExitStack())
         self._late: escapes.LateChanges | None = None
         self._as_received: dict[int, Tensor] = {}
@@ -108,7 +118,8 @@ class Chunk:
         self._calls: list[Call] = []
         self._made: dict[int, list[tuple[weakref.ref[Tensor], int, tuple[int, int]]]] = defaultdict(list)
         self._left: dict[attributes.Place, Any] = {}
-        self._inputs: list[list[float]] = []
+        self._input_check = input_check
+        self._inputs = Inputs([], None)
         self._leaving: tuple[Handover, list[Tensor]] | None = None
         self._roots: list[Tensor | None] = []
         self._from_next: list[Tensor | None] = []
@@ -126,8 +137,8 @@ class Chunk:
         self._received, self._count = list(tensors), len(tensors)
         self._suspect_hooks += handover.suspect_hooks
         for name in handover.suspect_hooks:
-            escapes.forbid_acting(name, self._model.get_submodule(name), self._stack)
-        self._late = escapes.LateChanges(self._all_modules, self._outer)
+            escapes.watch_hooks(self._model.get_submodule(name), partial(escapes.refuse_acting_hook, name), self._stack)
+        self._effects.acting_hooks.update(handover.acting_hooks)
         attributes.forbid_reading(self._model, self._stale, self._replaying)
         self.begin(handover.seed)
 
@@ -155,8 +166,8 @@ class Chunk:
                 "Pass use_reentrant=False, or use recompute=True."
             )
         given, compute = forms.arguments(args, kwargs), partial(run, *args, **kwargs)
-        if self._careful and not self._calls:
-            self._compare_inputs(name, given)
+        if not self._calls:
+            self._check_start(name, given)
         if self._earlier is not None:
             if len(self._calls) < len(self._earlier.calls):
                 return self._replay(self._earlier, part, name, compute, given)
@@ -183,7 +194,11 @@ class Chunk:
         if origin := first_absent([result, getattr(result, "metrics", None)]):
             raise needed("the loss", origin)
         if self._late is not None:
-            self._stale |= attributes.values_at(self._model, self._late.end())
+            own_effects = set().union(*self._changing.values())
+            self._stale |= attributes.values_at(self._model, self._late.check(own_effects, self._effects.acting_hooks))
+        self._late = None
+        self._at_start = {}
+        self._early_values = self._early.values()
         if self._careful:
             for name, buffer in self._model.named_buffers():
                 if (origin := origin_in_memory(buffer)) and tuple(name.rpartition(".")[::2]) not in self._left:
@@ -195,15 +210,14 @@ class Chunk:
         leaving, self._leaving = self._leaving, None
         return leaving
 
-    def _compare_inputs(self, name: str, given: dict[Any, Any]) -> None:
-        self._inputs = [checksum(x).tolist() for x in tensors_in(given) if not isinstance(x, Absent)]
-        theirs = self._earlier.inputs if self._earlier is not None else []
-        pairs = zip(self._inputs, theirs, strict=True) if len(theirs) == len(self._inputs) else ()
-        if any(abs(a[0] - b[0]) > max(a[1], b[1]) for a, b in pairs):
-            raise GradloomError(
-                f"The chunks of the pipeline give {name} different inputs. Under pp each runs the loss function for "
-                "itself, so that must take what it needs from its batch, or from the default random generators."
-            )
+    def _check_start(self, name: str, given: dict[Any, Any]) -> None:
+        """At the first call, check that the loss function has done the same here as in the previous chunk."""
+        self._early_changes = self._early.note(self._at_start)
+        self._inputs = self._input_check.summarise(given)
+        if (earlier := self._earlier) is not None:
+            escapes.compare_early_changes(self._early_changes, dict(earlier.early_changes))
+            checksums = None if earlier.input_checksums is None else self._received[earlier.input_checksums]
+            self._input_check.compare(name, self._inputs, Inputs(earlier.input_origins, checksums), self._careful)
 
     def _replay(
         self, earlier: Handover, part: Part, name: str, compute: Callable[[], Any], given: dict[Any, Any]
@@ -252,8 +266,7 @@ class Chunk:
             torch_compat.drop_gradient_hooks(tensor)
         attributes.show_absent(self._model, self._left, self._modules, self._device, self._stack)
         self._earlier, self._received, self._arrived, self._upstream = None, [], {}, {}
-        assert self._late is not None
-        self._late.begin()
+        self._late = escapes.LateChanges(self._snapshots, self._number, self._at_start)
 
     def _compute(self, part: Part, name: str, compute: Callable[[], Any], given: dict[Any, Any]) -> Any:
         self.computed.add(part.name)
@@ -272,7 +285,7 @@ class Chunk:
 
     def _watched(self, part: Part, name: str, compute: Callable[[], Any], given: dict[Any, Any]) -> Any:
         """Later chunks will not see what this call does besides returning."""
-        result, places = self._effects.call(name, part.modules, compute, given)
+        result, places = self._effects.call(part, name, compute, given)
         # One that has ever changed counts, since it may have been given the value that it had.
         ever = self._changing.setdefault(part.name, set())
         ever |= places
@@ -304,6 +317,7 @@ class Chunk:
             for alive, version, place in self._made.get(id(tensor), ())
             if alive() is tensor and version == torch_compat.any_version(tensor)
         }
+        checksums = None if self._inputs.checksums is None else number(self._inputs.checksums)
         collected, inside = forms.take_apart(forms.collected(), {})
         in_collected, leaving = list(map(number, inside)), [tensor for _, tensor in tensors.values()]
         splits = [self._splits and self._splits.split_of(tensor) for tensor in leaving]
@@ -324,8 +338,11 @@ class Chunk:
             trains,
             splits,
             self._left,
-            self._inputs,
+            self._inputs.origins,
+            checksums,
             suspect_hooks,
+            sorted(self._effects.acting_hooks),
+            self._early_changes,
         )
         self._leaving = handover, leaving
 
@@ -338,6 +355,10 @@ class Chunk:
             is_result = any(alive() is tensor for alive, *_ in self._made.get(id(tensor), ()))
             if is_state or is_result or tensor.requires_grad:
                 yield path, tensor
+
+    def as_in_forward(self) -> AbstractContextManager[None]:
+        """Return a context for backward, in which recomputed blocks read what the loss function had set for them."""
+        return self._early.restored(self._early_values)
 
     def roots(self, present: Sequence[bool], gradients: Sequence[Tensor]) -> list[Tensor]:
         """Numbers from which backward starts, given the gradients that the next chunk has for the tensors that left."""

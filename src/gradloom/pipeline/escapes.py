@@ -1,64 +1,191 @@
 """Finding state that one chunk changes and another reads. Each stage has its own copy, so the reader would be wrong.
 
-One rule decides. Whatever a module's call can reach is compared before and after the call. A change to the module's own
-attributes travels with the micro-batch. Any other change is refused if the code of a later chunk can reach it too.
+One rule decides: whatever the model's code can reach is compared over time, and a change is refused if the code of
+another stage can read it. A chunk's forward has three periods.
+
+1. Before its first module call, it runs code that every chunk runs. All chunks must come to the same values, and each
+   backward must see the values of its own forward. That is `EarlyChanges`.
+2. In its modules' calls, it does what later chunks skip. A change to the module's own attributes travels with the
+   micro-batch. Any other is refused if a later chunk can read it. That is `Effects`.
+3. After the point where the previous chunk stopped, it does what earlier chunks never reach. A lasting change is
+   refused if an earlier chunk can read it in its next forward. That is `LateChanges`.
+
+All three compare the same `Snapshots`, one for each part of the model, which last until something in them changes.
 """
 
 import sys
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import ExitStack
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from gradloom.core import torch_compat
 from gradloom.core.errors import GradloomError
-from gradloom.core.packages import package_of
 from gradloom.core.trees import autograd_nodes, tensors_in
-from gradloom.model.patches import foreign_hooks, innermost, is_ours
+from gradloom.model.layers import is_cache
+from gradloom.model.patches import foreign_hooks, is_ours
+from gradloom.model.state import MISSING, Change, Snapshot
 from gradloom.pipeline.attributes import Named, Place
-from gradloom.pipeline.reach import Change, Reach
+from gradloom.pipeline.stages import Part
 
 _RUNNER = "gradloom.pipeline.runner"
+_OUTER = ""
+"""The name of the snapshot of the modules around the parts, whose code every chunk runs."""
 
 
-@dataclass(frozen=True)
-class Root:
-    """Where a walk began: at a module's "attributes", its "code" or its "hooks", or at an "argument"."""
+class Root(NamedTuple):
+    """Where a walk began: at a module's "attributes", "code", "hooks" or "hook table", or at an "argument"."""
 
     kind: str
     name: Any
 
 
-@dataclass(frozen=True, kw_only=True)
-class Modules:
-    """A model's modules, as one chunk sees them."""
+class Snapshots:
+    """The latest snapshot of each part's modules, and another of their hooks. Logging hooks outdate only the second."""
 
-    names: dict[nn.Module, str]
-    finished: Collection[nn.Module]
-    """Those that no later chunk runs."""
-    in_blocks: Collection[nn.Module]
-    earlier_classes: dict[type, str]
-    """The classes of the modules that earlier chunks run, each with the name of one."""
-    packages: set[str]
-    """Those that the model's classes and hooks come from."""
+    def __init__(self, model: nn.Module, parts: Sequence[Part]) -> None:
+        self.parts = parts
+        self.names = {module: name for name, module in model.named_modules()}
+        placed = {module for part in parts for _, module in part.modules}
+        self.modules: dict[str, Named] = {part.name: part.modules for part in parts}
+        self.modules[_OUTER] = [(name, module) for module, name in self.names.items() if module not in placed]
+        self.packages: set[str] = set()
+        """The packages whose code the model and its hooks run."""
+        self.looking_around: set[str] = set()
+        """The parts that can reach modules other than their own."""
+        self._latest: dict[tuple[str, bool], Snapshot] = {}
 
-    def reach(self, by_name: bool = False) -> Reach:
-        return Reach(self.packages, self.names, by_name)
+    def current(self, part: str, of_hooks: bool) -> Snapshot:
+        snapshot = self._latest.get((part, of_hooks))
+        if snapshot is None or not snapshot.is_current():
+            snapshot = self._latest[part, of_hooks] = Snapshot(self.names)
+            (_add_hooks if of_hooks else _add_modules)(snapshot, self.modules[part])
+            self.packages |= snapshot.packages
+            if snapshot.fenced.difference(module for _, module in self.modules[part]):
+                self.looking_around.add(part)
+        return snapshot
+
+    def all_current(self, parts: Iterable[str]) -> dict[tuple[str, bool], Snapshot]:
+        return {(part, of_hooks): self.current(part, of_hooks) for part in parts for of_hooks in (False, True)}
+
+    def forget(self, part: str, of_hooks: bool) -> None:
+        """An outdated snapshot would keep the old values in memory."""
+        self._latest.pop((part, of_hooks), None)
+
+    def readable_by(self, modules: Named, of_hooks: bool) -> Snapshot:
+        """Return what the code of these modules, or of their hooks, can read. This is slow."""
+        snapshot = Snapshot({module for _, module in modules}, by_name=True, libraries=self.packages)
+        (_add_hooks if of_hooks else _add_modules)(snapshot, modules)
+        return snapshot
 
 
-def call_without_changing(name: str, call: Callable[[], Any], given: dict[int | str, Any], reach: Reach) -> Any:
-    """Raise if the call changes an argument, but for a tensor that it returns."""
-    for key, value in given.items():
-        reach.add(value, Root("argument", key))
+def _add_modules(snapshot: Snapshot, modules: Named) -> None:
+    for name, module in modules:
+        snapshot.add_module(module, Root("attributes", name))
+    for name, module in modules:
+        snapshot.add(type(module), Root("code", name))
+
+
+def _add_hooks(snapshot: Snapshot, modules: Named) -> None:
+    for name, module in modules:
+        for table in torch_compat.hook_tables(module)[:2]:
+            snapshot.add_shallow(table, Root("hook table", name))
+        for hook in _hooks_of(module):
+            snapshot.add(hook, Root("hooks", name))
+
+
+class EarlyChanges:
+    """What the loss function sets for the model before it calls it, during one `forward_backward` or `evaluate`."""
+
+    def __init__(self, snapshots: Snapshots, several_chunks: bool) -> None:
+        self._snapshots = snapshots
+        self._several_chunks = several_chunks
+        self._first_changes: dict[str, Change] = {}
+        """The first change of each entry, by its name. It holds the value that the entry had before the call."""
+
+    def note(self, at_start: dict[tuple[str, bool], Snapshot]) -> dict[str, str]:
+        """Return the entries that differ from their values before the call, for comparison with another chunk's."""
+        for (part, of_hooks), snapshot in at_start.items():
+            changes = [change for change in snapshot.changes() if _is_early_data(change, part, of_hooks)]
+            if changes:
+                readable = self._snapshots.readable_by(self._snapshots.modules[part], of_hooks)
+                for change in filter(readable.sees, changes):
+                    self._track(change, part)
+        values = {name: _describe_value(change.read()) for name, change in self._first_changes.items()}
+        return {name: text for name, text in values.items() if text != _describe_value(self._first_changes[name].old)}
+
+    def _track(self, change: Change, part: str) -> None:
+        if change.key is not None:
+            self._first_changes.setdefault(_name_of(change), change)
+        elif part != _OUTER or self._several_chunks:
+            raise GradloomError(
+                f"{_name_of(change)} changes in place before the model's first layer, and the model can read it. Under "
+                "pp, several micro-batches and chunks share it at once. Assign a new value instead, or use pp=1."
+            )
+
+    def values(self) -> dict[str, Any]:
+        return {name: change.read() for name, change in self._first_changes.items()}
+
+    @contextmanager
+    def restored(self, values: dict[str, Any]) -> Iterator[None]:
+        """Put back the `values()` that a forward left, for the recomputation in its backward."""
+        latest = self.values()
+        for name, change in self._first_changes.items():
+            change.write(values.get(name, change.old))
+        try:
+            yield
+        finally:
+            for name, change in self._first_changes.items():
+                change.write(latest[name])
+
+
+def _is_early_data(change: Change, part: str, of_hooks: bool) -> bool:
+    """Each chunk has `OwnCopies` of the outer modules' direct attributes. A list that hooks can reach is a log."""
+    root, *keys = change.path
+    if root.kind == "hook table" or (part == _OUTER and root.kind == "attributes" and len(keys) == 1):
+        return False
+    return not (of_hooks and change.key is None) and not callable(change.read())
+
+
+def _describe_value(value: Any) -> str:
+    """Reading a tensor would wait for its device."""
+    if isinstance(value, Tensor) and value.is_cpu and value.numel() == 1:
+        value = value.item()
+    return repr(value) if isinstance(value, int | float | str | None) else f"a {type(value).__name__}"
+
+
+def compare_early_changes(ours: dict[str, str], theirs: dict[str, str]) -> None:
+    for name in sorted(ours.keys() | theirs.keys()):
+        if ours.get(name) != theirs.get(name):
+            raise GradloomError(
+                f"{name} is {theirs.get(name, 'unchanged')} in one chunk of the pipeline and "
+                f"{ours.get(name, 'unchanged')} in the next, for the same micro-batch. Under pp each chunk runs the "
+                "loss function for itself, so compute this value from the batch, or change it between steps."
+            )
+
+
+def call_without_changing(
+    name: str,
+    call: Callable[[], Any],
+    arguments: dict[int | str, Any],
+    fence: Collection[nn.Module] = (),
+    names: Collection[str] = (),
+) -> Any:
+    """Raise if the call changes an argument, except for a tensor that it returns. Its code uses these `names`."""
+    snapshot = Snapshot(fence, names=names)
+    for key, value in arguments.items():
+        snapshot.add(value, Root("argument", key))
     result = call()
-    for change in reach.changes():
+    for change in filter(snapshot.sees, snapshot.changes()):
         key = change.path[0].name
-        if not any(given[key] is tensor for tensor in tensors_in(result)):
+        if is_cache(arguments[key]):
+            raise _refusal(f"{name} changes .{change.key} of the key-value cache (use_cache=False makes none)")
+        if not any(arguments[key] is tensor for tensor in tensors_in(result)):
             raise _refusal(f"{name} changes its argument {key!r}")
     return result
 
@@ -66,129 +193,172 @@ def call_without_changing(name: str, call: Callable[[], Any], given: dict[int | 
 class Effects:
     """What the modules of one chunk's forward have done besides returning."""
 
-    def __init__(self, modules: Modules) -> None:
-        self._modules = modules
+    def __init__(self, snapshots: Snapshots, chunk: int) -> None:
+        self._snapshots = snapshots
+        self._chunk = chunk
         self._changes: list[tuple[str, Change]] = []
+        self.acting_hooks: set[str] = set()
+        """The names of the modules whose hooks have changed an input or an output."""
 
     def call(
-        self, name: str, own: Named, call: Callable[[], Any], given: dict[int | str, Any]
+        self, part: Part, name: str, call: Callable[[], Any], arguments: dict[int | str, Any]
     ) -> tuple[Any, set[Place]]:
-        """Returns the call's result, and the attributes of its `own` modules in which something has changed."""
-        reach = Reach(self._modules.packages, {module for _, module in own})
-        for inner, module in own:
-            reach.add_module(module, Root("attributes", inner))
-        for inner, module in own:
-            reach.add(type(module), Root("code", inner))
-            for hook in _hooks_of(module):
-                self._modules.packages.add(package_of(getattr(innermost(hook), "__module__", None)))
-                reach.add(hook, Root("hooks", inner))
-        reach.add(_global_hooks(), Root("hooks", name))
-        result = call_without_changing(name, call, given, self._modules.reach())
-        changes = list(reach.changes())
-        self._changes += ((name, change) for change in changes)
-        return result, changed_attributes(changes)
+        """Return the call's result, and the attributes of the part's modules in which something has changed."""
+        snapshots = self._snapshots
+        before = snapshots.all_current([part.name])
+        if part.name in snapshots.looking_around:
+            before |= {(other, False): snapshots.current(other, of_hooks=False) for other in snapshots.modules}
+        if global_hooks := [hook for hook in torch_compat.global_forward_hooks() if not is_ours(hook)]:
+            before["global hooks", True] = Snapshot()
+            before["global hooks", True].add(global_hooks, Root("hooks", name))
+        with ExitStack() as stack:
+            for inner, module in part.modules:
+                watch_hooks(module, partial(self.acting_hooks.add, inner), stack)
+            result = call_without_changing(name, call, arguments, snapshots.names, before[part.name, False].names)
+        changes = {key: snapshot.changes() for key, snapshot in before.items()}
+        for key in changes:
+            if changes[key]:
+                snapshots.forget(*key)
+                self._changes += ((name, change) for change in changes[key])
+        return result, _changed_attributes(changes[part.name, False])
 
     def check(self, carried: Collection[Place]) -> list[str]:
-        """Where the chunk stops, raise if later code can reach a change that isn't `carried` to it.
+        """Where the chunk stops, raise if later code can read a change that isn't `carried` to it.
 
-        Hooks often share a log, to which they only write. So of the later hooks that can reach a change without a
-        gradient, this returns the modules' names, for `forbid_acting`.
+        Hooks often share a log, to which they only write. So this returns the names of the later modules whose hooks
+        can read a change that has no gradient. Those hooks may run, but must not change the model's result.
         """
-        modules = self._modules
-        changes = [
-            (name, change)
-            for name, change in self._changes
-            if not (isinstance(change.holder, nn.Module) and change.holder in modules.finished)
-            or (modules.names[change.holder], change.key) not in carried
-        ]
-        self._changes = []
+        changes, self._changes = self._changes, []
         if not changes:
             return []
-        blocks, outside = self._later_code(carried)
+        names = self._snapshots.names
+        later = [part.name for part in self._snapshots.parts if part.chunks[-1] > self._chunk]
+        unfinished = {module for part in (*later, _OUTER) for _, module in self._snapshots.modules[part]}
+
+        def is_carried(change: Change) -> bool:
+            module = change.holder
+            finished = isinstance(module, nn.Module) and module in names and module not in unfinished
+            return finished and (names[module], change.key) in carried
+
+        changes = [(name, change) for name, change in changes if not is_carried(change)]
+        if not changes:
+            return []
+        blocks, outside = self._later_code(unfinished, carried)
         for name, change in changes:
             if outside.sees(change) or (blocks.sees(change) and not _fills_a_cache(change)):
-                raise _refusal(_describe(name, change))
+                raise _refusal(_describe_effect(name, change))
         suspects = []
-        for module, inner in modules.names.items():
-            if module not in modules.finished and (hooks := _hooks_of(module)):
-                reach = modules.reach(by_name=True)
-                reach.add(hooks, None)
-                seen = [(name, change) for name, change in changes if reach.sees(change)]
-                for name, change in seen:
-                    if _has_gradient(change):
-                        raise _refusal(_describe(name, change))
-                suspects += [inner] if seen else []
+        for module in filter(_hooks_of, unfinished):
+            readable = Snapshot(names, by_name=True, libraries=self._snapshots.packages)
+            readable.add(_hooks_of(module))
+            for name, change in changes:
+                if readable.sees(change) and _has_gradient(change):
+                    raise _refusal(_describe_effect(name, change))
+                if readable.sees(change):
+                    suspects.append(names[module])
         return suspects
 
-    def _later_code(self, carried: Collection[Place]) -> tuple[Reach, Reach]:
-        """What the blocks can reach, and what the loss function and the rest of the model can."""
-        modules = self._modules
-        blocks, outside = modules.reach(by_name=True), modules.reach(by_name=True)
-        for module, name in modules.names.items():
-            reach = blocks if module in modules.in_blocks else outside
-            if module in modules.finished:
-                reach.add_module(module, None, skipped=[key for inner, key in carried if inner == name])
+    def _later_code(self, unfinished: Collection[nn.Module], carried: Collection[Place]) -> tuple[Snapshot, Snapshot]:
+        """Return what the blocks can read, and what the loss function and the rest of the model can."""
+        names = self._snapshots.names
+        blocks, outside = (Snapshot(names, by_name=True, libraries=self._snapshots.packages) for _ in range(2))
+        in_blocks = {module for part in self._snapshots.parts if part.is_block for _, module in part.modules}
+        carried_keys = defaultdict(list)
+        for name, key in carried:
+            carried_keys[name].append(key)
+        for module, name in names.items():
+            snapshot = blocks if module in in_blocks else outside
+            if module in unfinished:
+                snapshot.add_module(module)
+                snapshot.add(type(module))
             else:
-                reach.add_module(module, None)
-                reach.add(type(module), None)
+                snapshot.add_module(module, skipped=carried_keys[name])
         for frame in _frames_of_loss_function():
-            outside.add_code(frame.f_code, frame.f_globals, None)
-            outside.add(list(frame.f_locals.values()), None)
+            outside.add_code(frame.f_code, frame.f_globals)
+            outside.add(list(frame.f_locals.values()))
         return blocks, outside
 
 
 class LateChanges:
-    """What a chunk changes after the point at which the chunk before it stops. The earlier stages never do that."""
+    """What a chunk changes after the point at which the previous chunk stops. Make it at that point."""
 
-    def __init__(self, modules: Modules, outer: Named) -> None:
-        self._modules, self._outer = modules, outer
-        self._watches = [self._watch()]
+    def __init__(self, snapshots: Snapshots, chunk: int, at_start: dict[tuple[str, bool], Snapshot]) -> None:
+        self._snapshots = snapshots
+        self._chunk = chunk
+        self._earlier = [part.name for part in snapshots.parts if part.chunks[0] < chunk]
+        self._at_start = at_start
+        self._at_resume = snapshots.all_current([*self._earlier, _OUTER])
 
-    def _watch(self) -> tuple[Reach, Reach]:
-        attributes, code = self._modules.reach(), self._modules.reach(by_name=True)
-        for name, module in self._outer:
-            attributes.add_module(module, Root("attributes", name))
-        for kind, name in self._modules.earlier_classes.items():
-            code.add(kind, Root("code", name))
-        return attributes, code
+    def check(self, own_effects: Collection[Place], acting_hooks: Collection[str]) -> set[Place]:
+        """Raise if the earlier chunks can read a lasting change. Their `acting_hooks` have changed the model's result.
 
-    def begin(self) -> None:
-        """At that point."""
-        self._watches.append(self._watch())
+        The outer modules' own attributes are often only results, such as an auxiliary loss. So those that have changed
+        are returned, and are refused only once a later forward does read them too early.
+        """
+        snapshots = self._snapshots
+        lasting = {key: self._lasting(key) for key in self._at_resume}
+        stale = _changed_attributes(lasting[_OUTER, False])
+        if not any(lasting.values()):
+            return stale
+        earlier = [named for part in self._earlier for named in snapshots.modules[part]]
+        in_parts = [change for part in self._earlier for change in lasting[part, False]]
+        in_parts = [change for change in in_parts if not _changed_attributes([change]) & set(own_effects)]
+        if snapshots.looking_around.intersection(self._earlier):
+            in_parts += lasting[_OUTER, False]
+        self._refuse(in_parts, earlier, of_hooks=False)
+        in_outer_code = [change for change in lasting[_OUTER, False] if change.path[0].kind == "code"]
+        self._refuse(in_outer_code, snapshots.modules[_OUTER], of_hooks=False)
 
-    def end(self) -> set[Place]:
-        """Returns the outer modules' attributes that have changed, and raises for state of the earlier modules' code.
-        What is back to its value at the forward's start, as after a context manager, doesn't count."""
-        (attributes_at_start, code_at_start), (attributes, code) = self._watches
-        self._watches = []
-        lasting = {(id(change.holder), change.key) for change in code_at_start.changes()}
-        for change in code.changes():
-            if (id(change.holder), change.key) in lasting and code.sees(change) and not _fills_a_cache(change):
-                root, *keys = change.path
-                raise GradloomError(
-                    f"{'.'.join(map(str, keys))} changes after the first stage's blocks, and {root.name} can read it. "
-                    "Under pp the earlier stages would keep its old value. Change it before the blocks, or use pp=1."
-                )
-        return changed_attributes(attributes.changes()) & changed_attributes(attributes_at_start.changes())
+        in_hooks = [change for part in self._earlier for change in lasting[part, True]]
+        if in_hooks:
+            self._refuse(in_hooks, [(name, module) for name, module in earlier if name in acting_hooks], of_hooks=True)
+            # What this chunk's own hooks can reach too is a log that they share with the earlier ones.
+            own = [named for part in snapshots.parts if self._chunk in part.chunks for named in part.modules]
+            logs = snapshots.readable_by([*own, *snapshots.modules[_OUTER]], of_hooks=True)
+            self._refuse([change for change in in_hooks if not logs.sees(change)], earlier, of_hooks=True)
+        return stale
+
+    def _lasting(self, key: tuple[str, bool]) -> list[Change]:
+        """What is back to its value at the forward's start, as after a context manager, doesn't count."""
+        changes = self._at_resume[key].changes()
+        if not changes or self._at_resume[key] is self._at_start[key]:
+            return changes
+        since_start = self._at_start[key].changes()
+        entries = {(id(change.holder), change.key) for change in since_start}
+        attributes = _changed_attributes(since_start)  # One of these may hold a new object, which has changed since.
+        return [
+            change
+            for change in changes
+            if (id(change.holder), change.key) in entries or _changed_attributes([change]) & attributes
+        ]
+
+    def _refuse(self, changes: Sequence[Change], readers: Named, of_hooks: bool) -> None:
+        changes = [change for change in changes if not _fills_a_cache(change)]
+        if not changes:
+            return
+        for change in filter(self._snapshots.readable_by(readers, of_hooks).sees, changes):
+            raise GradloomError(
+                f"{_name_of(change)} changes after the first stage's blocks, and {change.path[0].name or 'the model'} "
+                "can read it. Under pp the earlier stages would keep its old value. Change it between steps or before "
+                "the blocks, or use pp=1."
+            )
 
 
 def _fills_a_cache(change: Change) -> bool:
     """Another stage's blocks fill their own copy. If they were meant to read this one, the next forward replaces the
     entry, and that is refused."""
-    if not change.is_new_key or not isinstance(change.holder, dict) or "__builtins__" in change.holder:
+    if change.old is not MISSING or not isinstance(change.holder, dict) or "__builtins__" in change.holder:
         return False
-    return bool(tensors_in(change.holder.get(change.key))) and not _has_gradient(change)
+    return bool(tensors_in(change.read())) and not _has_gradient(change)
 
 
 def _has_gradient(change: Change) -> bool:
-    holder = change.holder
-    table = holder if isinstance(holder, dict) else getattr(holder, "__dict__", {})
-    reach = Reach(())
-    reach.add(table.get(change.key, holder), None)
-    return any(tensor.requires_grad for tensor in reach.tensors())
+    snapshot = Snapshot()
+    snapshot.add(change.read())
+    return any(tensor.requires_grad for tensor in snapshot.tensors())
 
 
-def changed_attributes(changes: Iterable[Change]) -> set[Place]:
+def _changed_attributes(changes: Iterable[Change]) -> set[Place]:
     return {(change.path[0].name, change.path[1]) for change in changes if change.path[0].kind == "attributes"}
 
 
@@ -196,12 +366,8 @@ def _hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
     return foreign_hooks(module) if any(torch_compat.hook_tables(module)[:2]) else []
 
 
-def _global_hooks() -> list[Callable[..., Any]]:
-    return [hook for hook in torch_compat.global_forward_hooks() if not is_ours(hook)]
-
-
 def _frames_of_loss_function() -> Iterator[FrameType]:
-    """A later chunk goes on with these."""
+    """Yield the running frames that a later chunk goes on with."""
     frame: FrameType | None = sys._getframe()
     while frame is not None and (home := frame.f_globals.get("__name__", "")) != _RUNNER:
         if not home.startswith(("gradloom.", "torch.")):
@@ -209,10 +375,17 @@ def _frames_of_loss_function() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def _describe(name: str, change: Change) -> str:
+def _name_of(change: Change) -> str:
     root, *keys = change.path
-    where = ".".join(map(str, [root.name, *keys] if root.kind == "attributes" else keys)) or "an object that it holds"
-    return f"A hook on {root.name} changes {where}" if root.kind == "hooks" else f"{name} changes {where}"
+    if root.kind == "hook table":
+        return f"A hook on {root.name}"
+    words = [root.name, *keys] if root.kind == "attributes" and root.name else keys
+    return ".".join(map(str, words)) or "an object that it holds"
+
+
+def _describe_effect(name: str, change: Change) -> str:
+    root = change.path[0]
+    return f"{f'A hook on {root.name}' if root.kind == 'hooks' else name} changes {_name_of(change)}"
 
 
 def _refusal(what: str) -> GradloomError:
@@ -223,14 +396,22 @@ def _refusal(what: str) -> GradloomError:
     )
 
 
-def forbid_acting(name: str, module: nn.Module, stack: ExitStack) -> None:
-    """Until `stack` closes, raise if one of the user's hooks on this module changes its input or its output."""
-    hooks = _hooks_of(module)
+def refuse_acting_hook(name: str) -> None:
+    raise GradloomError(
+        f"A hook on {name} changes the model's result, and has access to state that changes on an earlier stage of the "
+        "pipeline, which this stage doesn't see. Give it state of its own, or use pp=1."
+    )
+
+
+def watch_hooks(module: nn.Module, on_action: Callable[[], None], stack: ExitStack) -> None:
+    """Until `stack` closes, call `on_action` if one of the user's hooks on this module changes its input or output."""
+    if not (hooks := _hooks_of(module)):
+        return
     for table in torch_compat.hook_tables(module)[:2]:
         for key, hook in table.items():
             if any(hook is other for other in hooks):
                 table[key] = watched = _WatchedHook(hook)
-                watched.name = name
+                watched.on_action = on_action
                 stack.callback(_restore_hook, table, key, hook)
 
 
@@ -240,19 +421,16 @@ def _restore_hook(table: dict[int, Any], key: int, hook: Any) -> None:
 
 
 class _WatchedHook(partial[Any]):
-    """A partial, so that it is still known for the user's."""
+    """This is a partial, so that it is still known for the user's hook."""
 
-    name: str
+    on_action: Callable[[], None]
 
     def __call__(self, module: nn.Module, *call: Any) -> Any:
         tensors = tensors_in(call)
         versions = list(map(torch_compat.any_version, tensors))
         result = super().__call__(module, *call)
         if (result is not None and result is not call[-1]) or versions != list(map(torch_compat.any_version, tensors)):
-            raise GradloomError(
-                f"A hook on {self.name} changes the model's result, and has access to state that changes on an earlier "
-                "stage of the pipeline, which this stage doesn't see. Give it state of its own, or use pp=1."
-            )
+            self.on_action()
         return result
 
 
@@ -263,12 +441,12 @@ def check_trained(
     plain tensor counts as one if it is among the `leaves` of another `forward` too."""
     known = set(map(id, model.parameters()))
     for node in autograd_nodes([loss]):
-        leaf, lasts = getattr(node, "variable", None), False
-        if leaf is not None and id(leaf) not in known:
-            earlier = leaves.get(id(leaf))
-            lasts = isinstance(leaf, nn.Parameter) or bool(earlier and earlier[0]() is leaf and earlier[1] != forward)
-            leaves[id(leaf)] = weakref.ref(leaf), forward
-        if leaf is not None and lasts:
+        leaf = getattr(node, "variable", None)
+        if leaf is None or id(leaf) in known:
+            continue
+        earlier = leaves.get(id(leaf))
+        leaves[id(leaf)] = weakref.ref(leaf), forward
+        if isinstance(leaf, nn.Parameter) or (earlier is not None and earlier[0]() is leaf and earlier[1] != forward):
             raise GradloomError(
                 f"The loss depends on a parameter of shape {tuple(leaf.shape)} that is not the model's, and under pp "
                 "only one stage would get its gradient. Add it to the model before parallelize."

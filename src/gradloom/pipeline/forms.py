@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from gradloom.core.errors import GradloomError
-from gradloom.core.trees import map_leaves, members
+from gradloom.core.trees import map_leaves
+from gradloom.model.layers import is_cache
 
 _PLAIN = (type(None), bool, int, float, str, torch.dtype)
 _VALUES = (complex, bytes, Enum, Number, range, slice, np.generic, np.ndarray, torch.device)
@@ -110,10 +111,6 @@ def put_together(skeleton: Any, given: dict[int | str, Any], make: Callable[[For
         return make(leaf) if isinstance(leaf, Form) else leaf
 
     return map_leaves(_unshared(skeleton), restore)
-
-
-def is_cache(value: Any) -> bool:
-    return hasattr(type(value), "get_seq_length") and members(value) is None
 
 
 def collected() -> dict[str, list[Any]]:

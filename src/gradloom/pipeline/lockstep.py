@@ -12,11 +12,11 @@ from gradloom.comm.mesh import Mesh
 from gradloom.comm.same_data import SameData
 from gradloom.core.absent import first_absent, needed
 from gradloom.core.errors import GradloomError, RankError
+from gradloom.model.layers import is_cache
 from gradloom.model.using import in_loss
 from gradloom.pipeline import escapes, forms, randomness
 from gradloom.pipeline.failures import Failure
 from gradloom.pipeline.forms import Form, Splits
-from gradloom.pipeline.reach import Reach
 from gradloom.pipeline.schedules import Schedule
 from gradloom.pipeline.stages import PP, Part
 
@@ -39,7 +39,7 @@ class Lockstep:
         result = failure = None
         if self._group.rank == owner:
             try:
-                result = escapes.call_without_changing(name, partial(run, *args, **kwargs), given, Reach(()))
+                result = escapes.call_without_changing(name, partial(run, *args, **kwargs), given)
                 added = {key: values[lengths[key] :] for key, values in lists.items()}
                 skeleton, tensors = forms.take_apart((result, added), given, returned_by=name)
                 if origin := first_absent(tensors):
@@ -89,7 +89,7 @@ class Lockstep:
         tokens = [value for value in given.values() if isinstance(value, Tensor) and not value.is_floating_point()]
         if tokens and not part.is_block:
             self._same_data.check(f"the input of {name}", tokens, None)
-        for cache in filter(forms.is_cache, given.values()):
+        for cache in filter(is_cache, given.values()):
             if name in (seen := self._caches.setdefault(cache, set())):
                 raise GradloomError("Under pp, no stage has the whole key-value cache. Pass use_cache=False.")
             seen.add(name)

@@ -6,7 +6,7 @@ the results along. After a failure a stage computes nothing more, and sends the 
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from threading import Timer
 from typing import Generic, Protocol, TypeVar, runtime_checkable
@@ -77,7 +77,7 @@ class Run(Generic[Result]):
     batches: Sequence[object]
     last: bool
     device: torch.device
-    new_chunk: Callable[[int], AbstractContextManager[Chunk]]
+    new_chunk: Callable[[int, object], AbstractContextManager[Chunk]]
     around: Callable[[Action], AbstractContextManager[object]]
     sends_may_block: bool
     """Whether transfers keep to the stages' common order. gloo's sends block nothing, so there a stage waits only for
@@ -185,7 +185,7 @@ class Run(Generic[Result]):
         batch, result = self.batches[action.microbatch], None
         if action.chunk != self.schedule.chunks_of(self.stage)[-1]:  # A loss function may change its batch.
             batch = map_tensors(batch, lambda tensor: tensor.clone() if tensor.device == self.device else tensor)
-        with self.new_chunk(action.chunk) as chunk:
+        with self.new_chunk(action.chunk, batch) as chunk:
             if isinstance(header, Handover):
                 chunk.receive(header, tensors)
                 tensors.clear()
@@ -214,7 +214,8 @@ class Run(Generic[Result]):
             grads = [] if chunk is None else chunk.gradients
             conclude(([grad is not None for grad in grads], [grad for grad in grads if grad is not None]))
 
-        deferred = self.passes.backward(roots, last=last, defer=self.schedule.defers, then=then)
+        with nullcontext() if chunk is None else chunk.as_in_forward():
+            deferred = self.passes.backward(roots, last=last, defer=self.schedule.defers, then=then)
         if self.schedule.defers:
             self._deferred[action[1:]] = deferred
 

@@ -1,0 +1,409 @@
+"""Snapshots of the mutable state that some code can reach, which tell later what has changed.
+
+The walk starts from values, modules and functions. It follows containers, attributes, closures and the globals that
+code names, into the user's own code and into other libraries. It records each mutable object in one of two ways. A
+*table* has named entries: a dict, an object's attributes, a module's globals. Anything else, such as a list or a
+tensor, has *contents*. Values are compared by identity, and tensors by their version, so no comparison reads a device.
+
+A walk is slow and a comparison is fast. So keep a snapshot for as long as `is_current()` holds.
+"""
+
+import gc
+import io
+import logging
+import operator
+import pickle
+import random
+import sys
+import weakref
+from array import array
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
+from contextvars import ContextVar
+from functools import cache, cached_property, partial
+from itertools import count, islice, repeat
+from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from gradloom.core import torch_compat
+from gradloom.core.packages import is_library, package_of
+from gradloom.model.families import OPAQUE_OBJECTS, TRUSTED_CODE
+from gradloom.model.layers import is_cache
+from gradloom.model.patches import is_ours
+
+MISSING: Any = object()
+"""The value of an entry that doesn't exist."""
+
+_IMMUTABLE = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size, CodeType})
+_SEQUENCES = (list, tuple, set, frozenset, deque)
+_WRAPPERS = (MethodType, BuiltinMethodType, partial, property, staticmethod, classmethod)
+_LRU_CACHE = type(cache(len))
+# These keep their state in C, where only pickling shows it.
+_PICKLED = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random, io.StringIO, io.BytesIO)
+_BOOKKEEPING = frozenset(
+    {*vars(nn.Module()), "_apply", "__deepcopy__", "__getstate__", "_attn_implementation_internal"}
+)
+_ALWAYS_NAMED = ("forward", "__call__", "__enter__", "__exit__", "__getattr__", "__getitem__", "__iter__")
+
+
+class Change(NamedTuple):
+    holder: Any
+    key: Any
+    """The attribute, global or key. It is None if the holder has changed in place, as a list or a tensor does."""
+    path: tuple[Any, ...]
+    """The label of the walk's root, and the keys that lead from there."""
+    old: Any = None
+
+    def read(self) -> Any:
+        """Return what the entry holds now."""
+        if self.key is None:
+            return self.holder
+        if isinstance(self.holder, CellType):
+            return next(iter(gc.get_referents(self.holder)), MISSING)
+        return table_of(self.holder, self.key).get(self.key, MISSING)
+
+    def write(self, value: Any) -> None:
+        """Set the entry, or delete it if `value` is MISSING."""
+        by_attribute = isinstance(self.holder, CellType | type)
+        target = self.holder if by_attribute else table_of(self.holder, self.key)
+        if value is not MISSING:
+            (setattr if by_attribute else operator.setitem)(target, self.key, value)
+        elif self.read() is not MISSING:
+            (delattr if by_attribute else operator.delitem)(target, self.key)
+
+
+class _Table(NamedTuple):
+    holder: Any
+    live: Mapping[Any, Any]
+    recorded: dict[Any, Any]
+    path: tuple[Any, ...]
+    by_name: bool
+    """Whether only the entries that the code names count."""
+
+
+def table_of(holder: Any, key: Any) -> dict[Any, Any]:
+    """Return the dict in which `holder` keeps this entry."""
+    if isinstance(holder, dict):
+        return holder
+    if isinstance(holder, nn.Module) and key in (buffers := torch_compat.tensor_tables(holder)[1]):
+        return buffers
+    return vars(holder)
+
+
+def attributes_of(module: nn.Module) -> dict[str, Any]:
+    """Return a module's buffers and plain attributes, without those that torch and gradloom keep there."""
+    attributes = {key: value for key, value in vars(module).items() if not _is_bookkeeping(key)}
+    return attributes | torch_compat.tensor_tables(module)[1]
+
+
+class Snapshot:
+    """Add all roots first, and compare afterwards.
+
+    Args:
+        fence: The modules at which the walk stops. `fenced` collects those that it has met.
+        by_name: Follow only those attributes of an object that the code found so far names. That suits the question of
+            what code may read. What it may write is safer taken to be everything.
+        names: Names that count as used from the start.
+        libraries: The installed packages whose code is entered. By default that is all but the trusted ones.
+    """
+
+    # Of a larger container, such as a dataset, only the last items are entered, or only the length is compared.
+    most_entered = 256
+    most_compared = 1 << 14
+
+    def __init__(
+        self,
+        fence: Collection[nn.Module] = (),
+        *,
+        by_name: bool = False,
+        names: Collection[str] = (),
+        libraries: Collection[str] | None = None,
+    ) -> None:
+        self.names = {*_ALWAYS_NAMED, *names}
+        self.fenced: set[nn.Module] = set()
+        self.packages: set[str] = set()
+        """The packages whose code the walk has entered."""
+        self._fence = fence
+        self._by_name = by_name
+        self._libraries = libraries
+        self._queue: deque[tuple[Any, tuple[Any, ...]]] = deque()
+        self._waiting_for_name: dict[str, list[tuple[Any, tuple[Any, ...]]]] = {}
+        self._seen: dict[int, Any] = {}
+        self._tables: dict[int, list[_Table]] = {}
+        self._contents: dict[int, tuple[Any, tuple[Any, ...], list[Any]]] = {}
+
+    # Roots
+
+    def add(self, value: Any, label: Any = None) -> None:
+        self._queue.append((value, (label,)))
+        self._walk()
+
+    def add_module(self, module: nn.Module, label: Any = None, skipped: Collection[str] = ()) -> None:
+        """Add a module's own attributes and buffers, also if it is in the fence."""
+        self._record_table(module, (label,), skipped=skipped)
+        self._walk()
+
+    def add_code(self, code: CodeType, scope: dict[str, Any]) -> None:
+        self._record_code(code, scope, (None,))
+        self._walk()
+
+    def add_shallow(self, table: dict[Any, Any], label: Any) -> None:
+        """Watch which entries a dict has, without entering them."""
+        self._tables[id(table)] = [_Table(table, table, dict(table), (label,), by_name=False)]
+
+    # Questions
+
+    def is_current(self) -> bool:
+        """Return whether nothing has changed. This runs in every forward of a pipeline, so it loops in C."""
+        tables, lengths, getters, keys, values = self._fingerprint
+        if list(map(len, tables)) != lengths:
+            return False
+        if not all(map(operator.is_, map(operator.call, getters, keys, repeat(MISSING)), values)):
+            return False
+        return all(self._has_contents(holder, contents) for holder, _, contents in self._contents.values())
+
+    def changes(self) -> list[Change]:
+        if self.is_current():
+            return []
+        changes = [change for tables in self._tables.values() for table in tables for change in self._compare(table)]
+        for holder, path, contents in self._contents.values():
+            if self._has_contents(holder, contents):
+                continue
+            if isinstance(holder, CellType):
+                changes.append(Change(holder, "cell_contents", path, next(iter(contents), MISSING)))
+            else:
+                changes.append(Change(holder, None, path, contents))
+        return changes
+
+    def sees(self, change: Change) -> bool:
+        """Return whether the roots can read what has changed."""
+        if (tables := self._tables.get(id(change.holder))) and change.key is not None:
+            return not tables[0].by_name or change.key in self.names
+        return id(change.holder) in self._contents
+
+    def tensors(self) -> list[Tensor]:
+        return [holder for holder, _, _ in self._contents.values() if isinstance(holder, Tensor)]
+
+    @cached_property
+    def _fingerprint(self) -> tuple[list[Any], list[int], list[Callable[..., Any]], list[Any], list[Any]]:
+        """The tables with their lengths, and then a getter, a key and a value for each entry that counts."""
+        tables = [table for group in self._tables.values() for table in group]
+        getters: list[Callable[..., Any]] = []
+        keys: list[Any] = []
+        values: list[Any] = []
+        for table in tables:
+            counted = self._counted_keys(table)
+            getters += repeat(_getter(table.live), len(counted))
+            keys += counted
+            values += map(table.recorded.get, counted)
+        return [table.live for table in tables], [len(table.recorded) for table in tables], getters, keys, values
+
+    def _counted_keys(self, table: _Table) -> list[Any]:
+        keys = table.recorded.keys() & self.names if table.by_name else table.recorded
+        if table.holder is table.live:
+            return list(keys)
+        return [key for key in keys if not _is_bookkeeping(key)]
+
+    def _compare(self, table: _Table) -> Iterator[Change]:
+        now = _entries(table.live)
+        for key in self._counted_keys(table):
+            if now.get(key, MISSING) is not table.recorded[key]:
+                yield Change(table.holder, key, (*table.path, key), table.recorded[key])
+        for key in now.keys() - table.recorded.keys():
+            is_import = table.by_name and isinstance(now[key], ModuleType | FunctionType | type)
+            if not is_import and not _is_bookkeeping(key):
+                yield Change(table.holder, key, (*table.path, key), MISSING)
+
+    def _has_contents(self, holder: Any, recorded: list[Any]) -> bool:
+        now = _contents(holder, self.most_compared)
+        return len(now) == len(recorded) and all(map(_is_same, recorded, now))
+
+    # The walk
+
+    def _walk(self) -> None:
+        while self._queue:
+            value, path = self._queue.popleft()
+            if type(value) not in _IMMUTABLE and type(value) not in weakref.ProxyTypes and id(value) not in self._seen:
+                self._seen[id(value)] = value
+                self._visit(value, path)
+
+    def _visit(self, value: Any, path: tuple[Any, ...]) -> None:
+        if isinstance(value, nn.Parameter):
+            return
+        if isinstance(value, nn.Module):
+            self._visit_module(value, path)
+        elif isinstance(value, FunctionType):
+            self._visit_function(value, path)
+        elif isinstance(value, ModuleType):
+            self._visit_namespace(value, path)
+        elif isinstance(value, type):
+            if self._enters(value.__module__):
+                self._record_table(value, path, by_name=True)
+                self._queue += ((base, path) for base in value.__bases__)
+        elif isinstance(value, dict) and len(value) <= self.most_compared:
+            self._record_table(value, path)
+        elif isinstance(value, (Tensor, np.ndarray, *_SEQUENCES, dict)):
+            self._record_contents(value, path)
+        else:
+            self._visit_object(value, path)
+
+    def _visit_module(self, module: nn.Module, path: tuple[Any, ...]) -> None:
+        if module in self._fence:
+            self.fenced.add(module)
+            return
+        self._record_table(module, path)
+        self._queue.append((type(module), path))
+        self._queue += ((child, (*path, name)) for name, child in module.named_children())
+
+    def _visit_function(self, function: FunctionType, path: tuple[Any, ...]) -> None:
+        home = function.__globals__.get("__name__", "")
+        if is_ours(function) or home.startswith(("gradloom.", "torch._")):
+            return
+        # Even a trusted library's function may be a decorator around the user's.
+        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        self._queue += ((cell, (*path, name)) for name, cell in cells)
+        self._queue += [(function.__defaults__, path), (function.__kwdefaults__, path)]
+        if self._enters(home):
+            self._record_table(function, path, by_name=True)
+            self._record_code(function.__code__, function.__globals__, path)
+
+    def _visit_namespace(self, namespace: ModuleType, path: tuple[Any, ...]) -> None:
+        if package_of(namespace.__name__) != "gradloom":
+            self._record_table(vars(namespace), path, by_name=True)
+        if namespace is logging:  # `getLogger` reaches any logger by its name.
+            loggers = {"root": logging.root, **logging.root.manager.loggerDict}
+            self._queue += ((logger, (*path, name)) for name, logger in loggers.items())
+
+    def _visit_object(self, value: Any, path: tuple[Any, ...]) -> None:
+        kind = type(value)
+        if isinstance(value, _WRAPPERS):
+            self._record_contents(value, path)
+        elif package_of(kind.__module__) == "gradloom" or _is_default_generator(value):
+            return
+        elif isinstance(value, _PICKLED):
+            self._record_contents(value, path)
+        elif kind is _LRU_CACHE:  # What it remembers, it would compute again.
+            self._queue.append((value.__wrapped__, path))
+        elif _is_opaque(kind) or is_cache(value):
+            if hasattr(value, "__dict__"):
+                self._tables[id(value)] = [_Table(value, vars(value), dict(vars(value)), path, by_name=True)]
+        elif not hasattr(value, "__dict__"):
+            self._queue.append((kind, path))
+            self._record_contents(value, path)
+        else:
+            self._queue.append((kind, path))
+            # Code that isn't entered may use any attribute of its own objects.
+            self._record_table(value, path, by_name=self._by_name and self._enters(kind.__module__))
+
+    def _enters(self, module_name: str | None) -> bool:
+        """Return whether the walk follows the code of this Python module."""
+        package = package_of(module_name)
+        if package in TRUSTED_CODE or package in sys.stdlib_module_names or _is_opaque_module(package):
+            return False
+        if self._libraries is not None and package not in self._libraries and is_library(package):
+            return False
+        self.packages.add(package)
+        return True
+
+    def _record_code(self, code: CodeType, scope: dict[str, Any], path: tuple[Any, ...]) -> None:
+        if self._enters(scope.get("__name__")):
+            for name in _names_in(code) - self.names:
+                self.names.add(name)
+                self._queue += self._waiting_for_name.pop(name, ())
+            self._record_table(scope, path[:1], by_name=True)
+
+    def _record_table(
+        self, holder: Any, path: tuple[Any, ...], by_name: bool = False, skipped: Collection[str] = ()
+    ) -> None:
+        if id(holder) in self._tables:
+            return
+        lives = [holder if isinstance(holder, dict) else vars(holder)]
+        if isinstance(holder, nn.Module):
+            lives.append(torch_compat.tensor_tables(holder)[1])
+        tables = self._tables[id(holder)] = [_Table(holder, live, _entries(live), path, by_name) for live in lives]
+        entries = attributes_of(holder) if isinstance(holder, nn.Module) else tables[0].recorded
+        for key, item in entries.items() if by_name else islice(reversed(entries.items()), self.most_entered):
+            if type(item) in _IMMUTABLE or key in skipped:
+                continue
+            if by_name and key not in self.names:
+                self._waiting_for_name.setdefault(key, []).append((item, (*path, key)))
+            elif not is_ours(item):
+                self._queue.append((item, (*path, key)))
+
+    def _record_contents(self, holder: Any, path: tuple[Any, ...]) -> None:
+        contents = _contents(holder, self.most_compared)
+        if not isinstance(holder, (tuple, frozenset, *_WRAPPERS)):
+            self._contents[id(holder)] = holder, path, contents
+        self._queue += ((item, path) for item in contents[-self.most_entered :])
+
+
+def _entries(table: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Copy a table, past the methods of a subclass of dict, which may load items lazily."""
+    return dict(dict.items(table) if isinstance(table, dict) else table)
+
+
+def _getter(table: Mapping[Any, Any]) -> Callable[..., Any]:
+    return dict.get.__get__(table) if isinstance(table, dict) else table.get
+
+
+def _contents(holder: Any, limit: int) -> list[Any]:
+    """Return values of which some differ after any change to a holder that has no named entries."""
+    if isinstance(holder, Tensor):
+        with torch_compat.no_torch_function():
+            return [torch_compat.any_version(holder)]
+    if isinstance(holder, (*_SEQUENCES, dict)):
+        return [len(holder)] if len(holder) > limit else list(holder)
+    if isinstance(holder, np.ndarray):
+        return [holder.flat[:limit].tobytes()]
+    if isinstance(holder, bytearray | array):
+        return [bytes(holder[-limit:])]
+    if isinstance(holder, torch.Generator):
+        return [holder.get_state().numpy().tobytes()]
+    if isinstance(holder, _PICKLED):
+        with suppress(ValueError, NotImplementedError):  # It is closed, or it draws from the system.
+            return [pickle.dumps(holder)]
+    if isinstance(holder, ContextVar):
+        return [holder.get(None)]
+    if isinstance(holder, weakref.ref):
+        return [holder()]
+    if isinstance(holder, count):
+        return [repr(holder).encode()]
+    return gc.get_referents(holder)
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    return old is new or (type(old) is type(new) and type(old) in (int, bytes) and old == new)
+
+
+def _is_bookkeeping(key: Any) -> bool:
+    return key in _BOOKKEEPING or (isinstance(key, str) and key.startswith("_gradloom"))
+
+
+def _is_default_generator(value: Any) -> bool:
+    """Whoever takes a snapshot looks after these generators itself."""
+    if not isinstance(value, _PICKLED):
+        return False
+    defaults = (random.random.__self__, np.random.rand.__self__, torch.default_generator)  # type: ignore[attr-defined]
+    return any(value is generator for generator in (*defaults, *torch.cuda.default_generators))
+
+
+@cache
+def _is_opaque(kind: type) -> bool:
+    return issubclass(kind, io.IOBase) or any(_is_opaque_module(base.__module__) for base in kind.__mro__)
+
+
+def _is_opaque_module(name: str | None) -> bool:
+    return f"{name}.".startswith(OPAQUE_OBJECTS)
+
+
+@cache
+def _names_in(code: CodeType) -> frozenset[str]:
+    """Return the attributes and globals that code may use, also through `getattr`."""
+    inner = (_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
+    texts = (constant for constant in code.co_consts if isinstance(constant, str))
+    return frozenset(code.co_names).union(texts, *inner)
