@@ -12,10 +12,10 @@ PACKAGE = Path(__file__).parents[1] / "src" / "gradloom"
 ORDER = [
     ["core"],
     ["comm"],
-    ["model"],
     ["kernels"],
-    ["grads"],
     ["attention"],
+    ["model"],
+    ["grads"],
     ["sharding", "tensor_parallel", "context_parallel", "expert_parallel", "pipeline"],
     ["fp8", "optim", "checkpoint"],
     ["engine"],

@@ -20,12 +20,14 @@ if TYPE_CHECKING:
     from gradloom.engine.build import parallelize as parallelize
     from gradloom.engine.engine import Engine as Engine
     from gradloom.engine.engine import backward as backward
+    from gradloom.engine.inspection import inspect as inspect
     from gradloom.engine.totals import StepResult as StepResult
     from gradloom.grads.ledger import gradient_sink as gradient_sink
     from gradloom.hf.trainer.subclass import parallel_trainer as parallel_trainer
     from gradloom.loss.causal_lm import causal_lm_loss as causal_lm_loss
     from gradloom.loss.logprobs import token_logprobs as token_logprobs
     from gradloom.loss.mtp import add_mtp as add_mtp
+    from gradloom.model.roles import annotate as annotate
     from gradloom.optim.matrices.groups import matrix_groups as matrix_groups
     from gradloom.optim.matrices.rule import MatrixOptimizer as MatrixOptimizer
 
@@ -46,6 +48,8 @@ _EXPORTS = {
     "read_extra": "checkpoint.reader",
     "verify_checkpoint": "checkpoint.reader",
     "backward": "engine.engine",
+    "inspect": "engine.inspection",
+    "annotate": "model.roles",
     "parallelize": "engine.build",
     "causal_lm_loss": "loss.causal_lm",
     "token_logprobs": "loss.logprobs",

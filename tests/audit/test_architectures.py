@@ -7,7 +7,7 @@ import pytest
 
 import gradloom
 from gradloom import GradloomError, Layout
-from gradloom.expert_parallel.layers import find_layers
+from gradloom.model.experts import find_moe_layers
 from tests.checkpoint.architectures import causal_kinds
 from tests.pipeline.test_architectures import _batches, _model
 
@@ -19,7 +19,7 @@ def _verify(kind, layout):
             gradloom.causal_lm_loss(model, _batches()[0])
         except Exception as error:
             return f"not built: {error!r}"
-        layout = Layout(**layout, ep=2 if find_layers(model) and "cp" in layout else 1)
+        layout = Layout(**layout, ep=2 if find_moe_layers(model) and "cp" in layout else 1)
         try:
             return gradloom.verify(model, gradloom.causal_lm_loss, _batches()[1:], layout, timeout=120)
         except GradloomError as error:

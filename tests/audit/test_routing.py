@@ -22,7 +22,9 @@ def _verify(kind, layout, replays=True, checkpointing=False, **options):
         model.gradient_checkpointing_enable()
     rank = torch.distributed.get_rank() % layout.data_size(torch.distributed.get_world_size())
     data = [text(rank, 2, 40), padded(rank)]
-    with patch("gradloom.audit.verify.routing.find_layers", lambda model: []) if not replays else torch.enable_grad():
+    with (
+        patch("gradloom.audit.verify.routing.find_moe_layers", lambda model: []) if not replays else torch.enable_grad()
+    ):
         return gradloom.verify(model, gradloom.causal_lm_loss, data, layout, dtype=torch.bfloat16, **options)
 
 

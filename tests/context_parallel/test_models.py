@@ -319,7 +319,7 @@ CHANGES = {
 def refusals():
     for kind in ("mamba", "lfm2_moe", "qwen3_next", "bloom"):
         model = tiny_model(kind)
-        with pytest.raises(UsageError, match=f"cp can't cut the rows of {type(model).__name__}"):
+        with pytest.raises(UsageError, match=f"cp can't shard the sequences of {type(model).__name__}"):
             start(model)
     model = build()
     model.model.layers[1].mlp.act_fn = Smoothed()

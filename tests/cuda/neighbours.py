@@ -45,7 +45,7 @@ def _message(pipeline, action, rows, length):
     shape = (1, whole[0] * whole[1] // layout.tp, whole[2]) if split else whole
     if action.kind == "B":
         return [True], [(shape, weight.dtype)]
-    blocks = pipeline.plan.cuts[action.chunk - 1]
+    blocks = pipeline.plan.split_points[action.chunk - 1]
     calls = [Call("model.embed_tokens", Form(0, whole, weight.dtype), [])]
     calls += [Call(f"model.layers.{index}", Form(0, shape, weight.dtype), []) for index in range(blocks)]
     splits = [whole[:2] if split else None]

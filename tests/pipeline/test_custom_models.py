@@ -16,8 +16,9 @@ from torch.utils.checkpoint import checkpoint
 import gradloom
 from gradloom import GradloomError, UsageError
 from gradloom.core.absent import Absent
+from gradloom.model.info import ModelInfo
 from gradloom.pipeline import randomness
-from gradloom.pipeline.stages import make_plan
+from gradloom.pipeline.stages import plan_pipeline
 from gradloom.testing import assert_gradients_equal, plain_gradients
 from tests.pipeline.common import Block, Stack, check_parity, deep, rows, squares, start
 
@@ -522,16 +523,16 @@ def test_a_stage_holds_only_what_it_runs(ranks):
 
 
 def _plan(model, name="1f1b", pp=2, **options):
-    return make_plan(model, gradloom.Layout(pp=pp), name, **options)
+    return plan_pipeline(ModelInfo.of(model), gradloom.Layout(pp=pp), name, **options)
 
 
 def test_the_head_counts_in_the_balance():
-    assert _plan(deep(depth=10, vocab_size=37)).cuts == [5]
-    assert _plan(deep(depth=10, vocab_size=490)).cuts == [7]  # As large as four blocks.
+    assert _plan(deep(depth=10, vocab_size=37)).split_points == [5]
+    assert _plan(deep(depth=10, vocab_size=490)).split_points == [7]  # As large as four blocks.
 
 
 def test_cuts_by_number_or_name():
-    assert _plan(deep(), pp=3, cuts=[2, "model.layers.7"]).cuts == [2, 7]
+    assert _plan(deep(), pp=3, cuts=[2, "model.layers.7"]).split_points == [2, 7]
     assert (
         str(_plan(deep(), "interleaved", cuts=[1, 2, 4, 5, 8]))
         == "interleaved, blocks 0 and 2-3 and 5-7 | 1 and 4 and 8"

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gradloom.pipeline.cuts import balanced_cuts
 from gradloom.pipeline.links import lanes
 from gradloom.pipeline.schedules import NAMES, Action, Schedule
+from gradloom.pipeline.stages import balanced_split_points
 
 EXAMPLES = settings(max_examples=200, deadline=None, derandomize=True)
 
@@ -80,9 +80,9 @@ def test_no_cuts_give_the_busiest_stage_less(stages, blocks, head):
         return max(sum(costs[a:b]) for a, b in pairwise([0, *cuts, blocks]))
 
     best = min(map(busiest, combinations(range(1, blocks), stages - 1)))
-    assert busiest(balanced_cuts(costs, usual("1f1b", stages))) == pytest.approx(best)
+    assert busiest(balanced_split_points(costs, usual("1f1b", stages))) == pytest.approx(best)
 
 
 def test_the_stage_with_the_head_gets_fewer_blocks_in_both_its_chunks():
-    cuts = balanced_cuts([1.0] * 11 + [7.0], usual("zbv", 2))
+    cuts = balanced_split_points([1.0] * 11 + [7.0], usual("zbv", 2))
     assert cuts[0] + 12 - cuts[2] == 3

@@ -9,7 +9,7 @@ import transformers
 from torch import nn
 
 from gradloom import RankError, UsageError
-from gradloom.attention.miniature import Sizes, miniature
+from gradloom.model.probe_model import Sizes, build_probe_model
 from gradloom.tensor_parallel.plan import default_plan, resolve, slicings
 from gradloom.tensor_parallel.styles import read_styles
 from gradloom.tensor_parallel.traffic import transfers
@@ -59,7 +59,7 @@ def test_a_plan_is_proven_for_the_number_of_ranks_that_use_it():
     ],
 )
 def test_a_trial_finds_a_wrong_plan(changes, failure):
-    twin = miniature(build("phi3"), None, Sizes(heads=4, kv_heads=2))
+    twin = build_probe_model(build("phi3"), None, Sizes(heads=4, kv_heads=2))
     plan = {"qkv_proj": "packed_colwise", "o_proj": "rowwise", "gate_up_proj": "packed_colwise", "down_proj": "rowwise"}
     found = Trial(twin, 2, False).failure(read_styles(twin, plan | changes), True)
     assert found is None if failure is None else failure in found

@@ -23,7 +23,7 @@ from torch import Tensor, nn
 from gradloom.attention.documents import Documents, Scores
 from gradloom.attention.function import LOCAL, Route
 from gradloom.core.errors import UsageError
-from gradloom.model.patches import overridden
+from gradloom.core.overrides import overridden
 
 IMPLEMENTATIONS = ("sdpa", "eager")
 """Those that we stand in for."""

@@ -5,7 +5,6 @@ and the initialisers of that part's modules run, children first, and then those 
 into it too. What they write to other parts falls on meta tensors and costs nothing.
 """
 
-import copy
 import hashlib
 import inspect
 import random
@@ -20,6 +19,7 @@ from torch import Tensor, nn
 from gradloom.core import torch_compat
 from gradloom.core.errors import UsageError
 from gradloom.model.blocks import repeated_blocks
+from gradloom.model.copies import empty_like, meta_copy
 
 _UNWRITTEN_BYTE = 0xA5
 _REMEDY = "Build that module on a real device, or pass its values in `weights`."
@@ -50,38 +50,8 @@ def initial_values(model: nn.Module, seed: int, only: Collection[str] | None = N
     return _Skeleton(meta_copy(model), seed, list(repeated_blocks(model))).values(wanted)
 
 
-def meta_copy(model: nn.Module) -> nn.Module:
-    """A copy of the module tree whose tensors are all on the meta device."""
-    return _copy(model, {id(tensor): _like(tensor, "meta") for tensor in (*model.parameters(), *model.buffers())})
-
-
-def _like(tensor: Tensor, device: str) -> Tensor:
-    data = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
-    return nn.Parameter(data, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else data
-
-
-def _copy(value: Any, memo: dict[int, Any]) -> Any:
-    """Copies modules and the containers between them. Unlike deepcopy, it shares whatever else they refer to."""
-    if id(value) in memo:
-        return memo[id(value)]
-    if isinstance(value, nn.Module):
-        clone = memo[id(value)] = object.__new__(type(value))
-        for key, item in vars(value).items():
-            if key == "config" and id(item) not in memo:
-                memo[id(item)] = copy.deepcopy(item)
-            vars(clone)[key] = _copy(item, memo)
-        return clone
-    if isinstance(value, Tensor):
-        return value.detach().clone()
-    if isinstance(value, dict) and type(value).__name__ in ("dict", "OrderedDict"):
-        return type(value)((key, _copy(item, memo)) for key, item in value.items())
-    if type(value) in (list, tuple):
-        return type(value)(_copy(item, memo) for item in value)
-    return value
-
-
 def _blank(meta: Tensor) -> Tensor:
-    tensor = _like(meta, "cpu")
+    tensor = empty_like(meta, "cpu")
     if tensor.is_floating_point() or tensor.is_complex():
         tensor.detach().fill_(torch.nan)
     else:

@@ -18,6 +18,7 @@ COMMANDS = {
     "diff": "Compare two saved steps or runs, and locate the first difference.",
     "show": "Summarise saved gradients by layer.",
     "export": "Turn a checkpoint into a Hugging Face folder.",
+    "inspect": "Show a model's structure, and which kinds of parallelism work for it.",
     "plan": "Estimate each layout's memory and speed, without a GPU.",
     "doctor": "Check and measure this machine or cluster before training on it.",
 }

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from gradloom.attention import interface
 from gradloom.attention.documents import Documents
-from gradloom.attention.probe import behaviour_of
 from gradloom.comm.device_errors import DeviceErrorFlags
 from gradloom.comm.mesh import Mesh
 from gradloom.comm.same_data import SameData
@@ -27,11 +26,12 @@ from gradloom.core.axis_runtime import AxisRuntime
 from gradloom.core.errors import GradloomError, UsageError
 from gradloom.core.seeds import derive_seed
 from gradloom.core.trees import map_tensors
+from gradloom.model.families import OTHER_STATES
 from gradloom.model.layers import dropout_rates
+from gradloom.model.mixing import behaviour_of
 from gradloom.model.patches import Patches, around
 
 _GRAPH_BLOCKER = "the model has dropout under context parallelism, which reseeds the generator from the host"
-_OTHER_STATES = ("encoder_hidden_states", "deepstack_visual_embeds")
 
 
 class NoCacheUnderCp:
@@ -162,7 +162,7 @@ class ContextParallel(AxisRuntime):
         prepared = mask is not None and getattr(mask, "ndim", 0) != 2
         refused = {
             "a prepared attention mask, as some models make unless they are called through causal_lm_loss": prepared,
-            "the states of an encoder or a vision tower": any(given.get(name) is not None for name in _OTHER_STATES),
+            "the states of an encoder or a vision tower": any(given.get(name) is not None for name in OTHER_STATES),
             "output_attentions": given.get("output_attentions", config.output_attentions),
             "labels": given.get("labels") is not None and self._scores,
             "a changed attn_implementation": interface.implementation_of(config) not in interface.IMPLEMENTATIONS,

@@ -4,22 +4,21 @@ from typing import Any
 
 from torch import nn
 
-from gradloom.attention.probe import behaviour_of, find_decoder, not_causal
 from gradloom.core.errors import UsageError
+from gradloom.model.adapters import is_tokenwise_adapter
 from gradloom.model.blocks import repeated_blocks
-from gradloom.model.layers import language_model
+from gradloom.model.info import ModelInfo
+from gradloom.model.mixing import behaviour_of, not_causal
 from gradloom.model.patches import foreign_forward, foreign_hooks
 
 _TOKENWISE = (nn.Linear, nn.Embedding, nn.LayerNorm, nn.RMSNorm, nn.Dropout, nn.Identity, nn.Sequential)
 
 
-def cuttable_decoder(model: nn.Module) -> Any:
-    """The decoder whose rows `cp` cuts. Raises if that would change its result. `model` may be on the meta device."""
-    lm = language_model(model)
-    decoder = find_decoder(lm)
-    behaviour = behaviour_of(decoder)
-    if behaviour.uncut:
-        raise UsageError(f"cp can't cut the rows of {type(lm).__name__}: {behaviour.uncut}. Use cp=1.")
+def check_cp(info: ModelInfo) -> nn.Module:
+    """Return the decoder, or raise if sharding its sequences would change its result."""
+    decoder = info.decoder
+    if reason := info.token_mixing.uncut:
+        raise UsageError(f"cp can't shard the sequences of {type(info.language_model).__name__}: {reason}. Use cp=1.")
     if foreign_forward(decoder) and not _is_marked(decoder):
         raise _may_need_whole_rows("the forward that was replaced", decoder)
     check_unchanged(decoder)
@@ -68,8 +67,8 @@ def _is_marked(thing: object) -> bool:
 
 
 def _is_tokenwise(module: nn.Module) -> bool:
-    kind, variants = type(module), vars(module).get("lora_variant", {}).values()
-    activation = kind.__module__ == nn.ReLU.__module__ and next(module.children(), None) is None
-    home = kind.__module__.startswith(("peft.tuners.lora", "peft.utils", "torch.distributed.algorithms._checkpoint"))
-    known = kind.forward in (nn.Module.forward, *(each.forward for each in _TOKENWISE))
-    return known or activation or (home and all(type(variant).__name__.startswith("Dora") for variant in variants))
+    kind = type(module)
+    is_known = kind.forward in (nn.Module.forward, *(layer.forward for layer in _TOKENWISE))
+    is_activation = kind.__module__ == nn.ReLU.__module__ and next(module.children(), None) is None
+    is_checkpoint = kind.__module__.startswith("torch.distributed.algorithms._checkpoint")
+    return is_known or is_activation or is_checkpoint or is_tokenwise_adapter(module)

@@ -432,16 +432,6 @@ def global_forward_hooks() -> list[Callable[..., Any]]:
     return [*shared._global_forward_pre_hooks.values(), *shared._global_forward_hooks.values()]
 
 
-def stand_in(module: nn.Module, parameters: dict[str, Tensor], children: dict[str, nn.Module]) -> nn.Module:
-    """A module of the same class and attributes, without its hooks, and with these parameters and children replaced."""
-    twin = object.__new__(type(module))
-    vars(twin).update({**vars(module), **vars(nn.Module())})
-    twin._parameters = {**module._parameters, **parameters}  # type: ignore[dict-item]
-    twin._modules = {**module._modules, **children}
-    twin._buffers = dict(module._buffers)
-    return twin
-
-
 def has_hooks(module: nn.Module) -> bool:
     return bool(module._forward_pre_hooks or output_hooks(module))
 

@@ -50,7 +50,7 @@ class Assembly:
             if options.may("kernels") and runtime.unavailable(mesh.device) is None:
                 install_kernels(model, mesh.device, self._fast, patches)
             tensor_parallel = self._tensor_parallel(spread_experts=expert_parallel is not None)
-            context_parallel = None if found.decoder is None else ContextParallel(found.decoder, mesh, patches)
+            context_parallel = ContextParallel(found.info.decoder, mesh, patches) if mesh.layout.cp > 1 else None
             sharder = self._sharder(tensor_parallel, expert_parallel)
         except Exception:
             patches.undo()
@@ -62,7 +62,7 @@ class Assembly:
             follow_inputs(model, options.dtype, lambda weight: id(weight) not in cut, patches)
         if expert_parallel is not None:
             expert_parallel.connect(sharder.schedule)
-        balancing = self._balancing(sharder, context_parallel) if found.mixture else None
+        balancing = self._balancing(sharder, context_parallel) if found.info.moe_layers else None
         self._wrap_blocks(sharder)
         if options.dtype is not None:
             cast_inputs(model, options.dtype)
@@ -77,7 +77,7 @@ class Assembly:
             sharder,
             fast=self._fast,
             dtype=found.compute,
-            blocks=found.blocks,
+            blocks=found.info.blocks,
             runner=self._runner,
             tensor_parallel=tensor_parallel,
             context_parallel=context_parallel,
@@ -93,7 +93,7 @@ class Assembly:
 
     def _experts(self) -> ExpertParallel | None:
         runner, fused = self._runner, self._options.fuse_wgrad
-        layers, fast, patches = self._found.mixture, self._fast, self._patches
+        layers, fast, patches = self._found.info.moe_layers, self._fast, self._patches
         if self._mesh.layout.ep > 1:
             return ExpertParallel(self._model, layers, self._mesh, fast, patches, lambda: runner.compiling, fused=fused)
         if fused:
@@ -166,7 +166,7 @@ class Assembly:
     def _balancing(self, sharder: Sharder, cut: ContextParallel | None) -> Balancing:
         return Balancing(
             self._model,
-            self._found.mixture,
+            self._found.info.moe_layers,
             self._mesh,
             self._patches,
             self._options.balance,
@@ -178,7 +178,7 @@ class Assembly:
 
     def _wrap_blocks(self, sharder: Sharder) -> None:
         model, options, patches = self._model, self._options, self._patches
-        blocks, layout = self._found.blocks, self._mesh.layout
+        blocks, layout = self._found.info.blocks, self._mesh.layout
         wrapped = (blocks or {"": model}) if options.recompute or options.may("compile") else {}
         if options.recompute and not blocks:
             text = "recompute saves nothing: the model has no repeated blocks. Name some in units=."

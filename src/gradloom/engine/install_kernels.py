@@ -1,6 +1,6 @@
 """Putting the norm and SwiGLU kernels into a model.
 
-No class or name is trusted. A candidate's own `forward` runs on a stand-in, with small CPU tensors, and the module
+No class or name is trusted. A candidate's own `forward` runs on a copy, with small CPU tensors, and the module
 gets a kernel only if values and gradients equal the kernel's reference. So a clamp, a dropout, a mean subtraction or
 another activation each leave a module as it is. The model's own weights are not read, and may be on the meta device.
 """
@@ -18,8 +18,10 @@ from gradloom.core import torch_compat
 from gradloom.core.fast_paths import FastPaths
 from gradloom.grads.gated import swiglu_then
 from gradloom.kernels import checks, grouped_wgrad, rms_norm, runtime, swiglu
+from gradloom.model.copies import copy_module
 from gradloom.model.experts import find_experts, projections
 from gradloom.model.patches import Patches, has_own_forward
+from gradloom.model.sandbox import in_sandbox
 
 _MAGNITUDES = (1e-6, 1e-4, 1e-3, 1e-2, 1.0, 30.0, 1e4)  # small ones show the epsilon, and large ones any clamp
 
@@ -104,7 +106,7 @@ def _norm_settings(module: nn.Module) -> tuple[float, float] | None:
         return None
 
     def own(training: bool, x: Tensor, weight: Tensor) -> Tensor:
-        return torch_compat.stand_in(module, {"weight": weight}, {}).train(training).forward(x)
+        return copy_module(module, [(parameters["weight"], weight)], hooks=False).train(training).forward(x)
 
     for offset in (0.0, 1.0):
         if _agree(own, partial(rms_norm.reference, eps=eps, offset=offset), shape[0], [shape]):
@@ -122,7 +124,9 @@ class _Projection(nn.Module):
 
 
 def is_swiglu(module: nn.Module) -> bool:
-    children, width, inner = dict(module.named_children()), 6, 10
+    children = dict(module.named_children())
+    width = 6
+    inner = 10
     shapes = {"gate_proj": (width, inner), "up_proj": (width, inner), "down_proj": (inner, width)}
     if "gate_up_proj" in children:
         shapes = {"gate_up_proj": (width, 2 * inner), "down_proj": (inner, width)}
@@ -135,24 +139,24 @@ def is_swiglu(module: nn.Module) -> bool:
     ):
         return False
 
-    def twin(matrices: tuple[Tensor, ...]) -> Any:
-        parts = {name: torch_compat.stand_in(child, {}, {}) for name, child in others.items()}
-        return torch_compat.stand_in(module, {}, parts | dict(zip(shapes, map(_Projection, matrices), strict=True)))
+    def small_copy(matrices: tuple[Tensor, ...]) -> Any:
+        layers = zip(map(children.get, shapes), map(_Projection, matrices), strict=True)
+        return copy_module(module, layers, hooks=False)
 
     def expected(x: Tensor, *matrices: Tensor) -> Tensor:
-        mlp = twin(matrices)
+        mlp = small_copy(matrices)
         return mlp.down_proj(swiglu.reference(*_projections(mlp, x)))
 
     def own(training: bool, x: Tensor, *matrices: Tensor) -> Tensor:
-        return twin(matrices).train(training).forward(x)
+        return small_copy(matrices).train(training).forward(x)
 
     return _agree(own, expected, width, list(shapes.values()))
 
 
 def _agree(own: Callable[..., Tensor], expected: Callable[..., Tensor], width: int, shapes: list[Any]) -> bool:
     """Whether `own(training, x, *weights)` is `expected(x, *weights)`, with the same gradients and dtype."""
-    with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.enable_grad():
-        torch.default_generator.manual_seed(0)
+
+    def compare() -> bool:
         random = partial(torch.randn, dtype=torch.float32)
         weights = [random(shape).requires_grad_() for shape in shapes]
         for training, leading in ((True, (2, 3)), (False, (2,))):
@@ -166,7 +170,9 @@ def _agree(own: Callable[..., Tensor], expected: Callable[..., Tensor], width: i
                 return False
             if low.dtype != torch.bfloat16 or not all(_close(*pair) for pair in zip(*found, strict=True)):
                 return False
-    return True
+        return True
+
+    return in_sandbox(compare)
 
 
 def _close(a: Tensor, b: Tensor) -> bool:

@@ -8,42 +8,39 @@ import torch
 from torch import nn
 
 from gradloom.comm.mesh import Mesh
-from gradloom.context_parallel.checks import cuttable_decoder
+from gradloom.context_parallel.checks import check_cp
 from gradloom.core.config import OFFLOAD_ON_CPU
 from gradloom.core.errors import UsageError
 from gradloom.engine import prepare
 from gradloom.engine.fill import Filler
 from gradloom.engine.options import ModelOptions, Options, idle_options
-from gradloom.expert_parallel.apply import spreadable_layers
+from gradloom.expert_parallel.apply import check_ep
 from gradloom.expert_parallel.balancing import check_method, widen_biases
-from gradloom.expert_parallel.layers import Layer, find_layers
 from gradloom.fp8 import choice
 from gradloom.kernels import runtime
-from gradloom.model.blocks import repeated_blocks
 from gradloom.model.dtypes import compute_dtypes, main_dtype
+from gradloom.model.info import ModelInfo
 from gradloom.model.names import select
-from gradloom.pipeline.stages import Plan, make_plan
+from gradloom.pipeline.stages import Plan, plan_pipeline
 
 
 @dataclass(frozen=True, kw_only=True)
 class Survey:
+    info: ModelInfo
     names: dict[nn.Parameter, tuple[str, ...]]
+    """A tied parameter has several."""
     state_names: list[str]
     compute: torch.dtype
     dtypes: Mapping[nn.Parameter, torch.dtype]
-    blocks: dict[str, nn.Module]
     plan: Plan | None
-    """The pipeline's."""
+    """The pipeline's plan, under `pp`."""
     stages: dict[nn.Parameter, tuple[int, ...]]
-    decoder: nn.Module | None
-    """The module whose tokens `cp` cuts."""
-    mixture: list[Layer]
     fp8_layers: list[choice.LayerSet]
     filler: Filler
 
 
 def survey(model: nn.Module, mesh: Mesh, options: Options, given: ModelOptions) -> Survey:
-    """Collective."""
+    """Check the options against the model, and the ranks against each other. Collective."""
     layout = mesh.layout
     if options.kernels:
         runtime.require(mesh.device)
@@ -55,34 +52,37 @@ def survey(model: nn.Module, mesh: Mesh, options: Options, given: ModelOptions) 
         warnings.warn(text, stacklevel=3)
     if mesh.device.type == "cpu" and (options.offload_optimizer or options.recompute == "offload"):
         warnings.warn(OFFLOAD_ON_CPU, stacklevel=3)
+    info = ModelInfo.of(model, units)
     plan = None
     if layout.pp > 1:
-        plan = make_plan(model, layout, options.pp_schedule, given.pp_cuts, given.pp_shared, list(_outermost(units)))
+        plan = plan_pipeline(info, layout, options.pp_schedule, given.pp_cuts, given.pp_shared)
     stages = {param: plan.stages_of(param) if plan else (0,) for param in names}
     placed = [f"{names[param][0]} on the stages {found}" for param, found in stages.items()] if plan else []
     _agree(model, mesh, options, plan, [*placed, f"units={list(units)}", f"conditional={skipped}"])
     prepare.check_modules(model, mesh)
-    dtypes, compute = compute_dtypes(model, options.dtype), options.dtype or main_dtype(model)
+    dtypes = compute_dtypes(model, options.dtype)
+    compute = options.dtype or main_dtype(model)
     fp8_layers = _fp8_layers(model, mesh, dtypes, compute, options.fp8_recipe, given) if options.fp8 else []
     if options.reduce_dtype == torch.float64 and compute != torch.float64:
         raise UsageError("reduce_dtype=torch.float64 needs an fp64 model: gradients are otherwise summed in fp32.")
-    mixture = spreadable_layers(model) if layout.ep > 1 else find_layers(model)
-    check_method(model, mixture, options.balance)
+    if layout.ep > 1:
+        check_ep(info)
+    if layout.cp > 1:
+        check_cp(info)
+    check_method(model, info.moe_layers, options.balance)
     if options.balance == "bias":
-        widen_biases(mixture, dtypes)
+        widen_biases(info.moe_layers, dtypes)
     elsewhere = [names[param][0] for param, found in stages.items() if mesh.stage not in found]
     seed = mesh.host.all_gather_object(options.seed, "parallelize")[0]
     return Survey(
+        info=info,
         names=names,
         compute=compute,
         dtypes=dtypes,
         plan=plan,
         stages=stages,
-        mixture=mixture,
         fp8_layers=fp8_layers,
         filler=Filler(model, names, given.weights, seed, elsewhere),
-        blocks=repeated_blocks(model) or _outermost(units),
-        decoder=cuttable_decoder(model) if layout.cp > 1 else None,
         state_names=list(model.state_dict(keep_vars=True)),
     )
 
@@ -113,7 +113,3 @@ def _fp8_layers(
     if len(set(mesh.host.all_gather_object(repr([[*layers] for layers in found]), "FP8's layers"))) > 1:
         raise UsageError("fp8_include or fp8_exclude differs between ranks.")
     return found
-
-
-def _outermost(modules: dict[str, nn.Module]) -> dict[str, nn.Module]:
-    return {n: m for n, m in modules.items() if n and not any(n.startswith(f"{other}.") for other in modules)}

@@ -16,15 +16,17 @@ from gradloom.core.fast_paths import FastPaths
 from gradloom.core.spec import Cut, Slicing
 from gradloom.core.trees import autograd_nodes
 from gradloom.expert_parallel.dispatch import Homes, slicing_of
-from gradloom.expert_parallel.layers import Layer, find_layers
 from gradloom.expert_parallel.local import LocalExperts, Work
 from gradloom.expert_parallel.serving import Request, Server
-from gradloom.expert_parallel.shared import Early, SharedAfter, SharedBefore, find_order
+from gradloom.expert_parallel.shared import Early, SharedAfter, SharedBefore
 from gradloom.expert_parallel.spread import SpreadLayer, Started, cut_adapters
 from gradloom.grads.grouped import TAKE_EXPERTS_WEIGHTS, Grouped
 from gradloom.grads.ledger import cast
 from gradloom.model import replay
-from gradloom.model.experts import projections
+from gradloom.model.adapters import DELTA_METHODS
+from gradloom.model.call_order import SharedFirst, SharedLast, shared_experts_order
+from gradloom.model.experts import MoELayer, projections
+from gradloom.model.info import ModelInfo
 from gradloom.model.patches import Patches
 
 EP = ("ep",)
@@ -35,29 +37,31 @@ class Negotiator(Protocol):
     def meet(self, request: Any) -> None: ...
 
 
-def spreadable_layers(model: nn.Module, option: str = "ep=") -> list[Layer]:
-    """Raises unless `ep` works for this model, which may be on the meta device."""
-    if not (layers := find_layers(model)):
+def check_ep(info: ModelInfo, option: str = "ep=") -> list[MoELayer]:
+    """Return the layers that `ep` shards, or raise if it doesn't work. `option` is its spelling for errors."""
+    if not info.moe_layers:
         raise UsageError(
-            f"ep spreads experts over ranks, and {type(model).__name__} has none that use transformers' experts "
+            f"ep shards experts over ranks, and {type(info.model).__name__} has none that use transformers' experts "
             f"interface. Use {option}1."
         )
-    for layer in layers:
+    for layer in info.moe_layers:
         if reason := layer.unknown_forward():
             raise UsageError(f"ep can't tell what {layer.name} computes: {reason}. Undo that, or use {option}1.")
-        if other := next((a for a in layer.adapters if not hasattr(a, "get_delta_weight")), None):
-            raise UsageError(f"ep can't spread {layer.name}, which is inside a {type(other).__name__}. Use {option}1.")
-    inside = {p for layer in layers for p in layer.experts.parameters()}
-    parts = {module for layer in layers for module in layer.experts.modules()}
-    for name, module in model.named_modules():
-        if module not in parts and not inside.isdisjoint(module.parameters(recurse=False)):
+        for adapter in layer.adapters:
+            if not hasattr(adapter, DELTA_METHODS[0]):
+                kind = type(adapter).__name__
+                raise UsageError(f"ep can't shard {layer.name}, which is inside a {kind}. Use {option}1.")
+    expert_params = {param for layer in info.moe_layers for param in layer.experts.parameters()}
+    expert_modules = {module for layer in info.moe_layers for module in layer.experts.modules()}
+    for name, module in info.model.named_modules():
+        if module not in expert_modules and not expert_params.isdisjoint(module.parameters(recurse=False)):
             raise UsageError(
-                f"ep can't spread experts that share a parameter with {name}. Untie them, or use {option}1."
+                f"ep can't shard experts that share a parameter with {name}. Untie them, or use {option}1."
             )
-    return layers
+    return info.moe_layers
 
 
-def slicings(layers: Sequence[Layer], ranks: int, rank: int) -> dict[nn.Parameter, Slicing]:
+def slicings(layers: Sequence[MoELayer], ranks: int, rank: int) -> dict[nn.Parameter, Slicing]:
     """Of every parameter in the experts' modules. Those that aren't projections see only this rank's rows."""
     found = {}
     for layer in layers:
@@ -68,13 +72,13 @@ def slicings(layers: Sequence[Layer], ranks: int, rank: int) -> dict[nn.Paramete
     return found
 
 
-def _compute_dtype(layer: Layer, x: Tensor) -> torch.dtype:
+def _compute_dtype(layer: MoELayer, x: Tensor) -> torch.dtype:
     dtype = getattr(layer.experts, projections(layer.experts)[1]).dtype
     lowered = torch.is_autocast_enabled(x.device.type) and dtype != torch.float64
     return torch.get_autocast_dtype(x.device.type) if lowered else dtype
 
 
-def _install(layer: Layer, run: Callable[[Tensor, Tensor, Tensor], Tensor], patches: Patches, whole: bool) -> None:
+def _install(layer: MoELayer, run: Callable[[Tensor, Tensor, Tensor], Tensor], patches: Patches, whole: bool) -> None:
     """Outside of compiled graphs, since sizes depend on the data. Unless `whole`, what `run` calls may be compiled."""
     own, arguments = layer.experts.forward, compiler_compat.never_compiled(layer.arguments)
 
@@ -87,7 +91,7 @@ def _install(layer: Layer, run: Callable[[Tensor, Tensor, Tensor], Tensor], patc
     patches.forward(layer.experts, compiler_compat.never_compiled(forward, recursive=whole))
 
 
-def group_experts(layers: Sequence[Layer], fast: FastPaths, patches: Patches, compiling: Callable[[], bool]) -> None:
+def group_experts(layers: Sequence[MoELayer], fast: FastPaths, patches: Patches, compiling: Callable[[], bool]) -> None:
     """Without `ep`. Experts that may compute something else stay as they are."""
     for layer in layers:
         if layer.unknown_forward() is None:
@@ -96,7 +100,7 @@ def group_experts(layers: Sequence[Layer], fast: FastPaths, patches: Patches, co
             _install(layer, partial(_run_here, layer, local), patches, whole=True)
 
 
-def _run_here(layer: Layer, local: LocalExperts, x: Tensor, index: Tensor, weights: Tensor) -> Tensor:
+def _run_here(layer: MoELayer, local: LocalExperts, x: Tensor, index: Tensor, weights: Tensor) -> Tensor:
     # A choice of no expert goes to the last with no weight, so that the host needn't count those.
     work = replay.once(lambda: Work.of(index.clamp(max=layer.count - 1), layer.count))
     weights = weights.masked_fill(index >= layer.count, 0)
@@ -106,7 +110,7 @@ def _run_here(layer: Layer, local: LocalExperts, x: Tensor, index: Tensor, weigh
 class _SpreadCall:
     """One layer's forward under `ep`."""
 
-    def __init__(self, layer: Layer, spread: SpreadLayer) -> None:
+    def __init__(self, layer: MoELayer, spread: SpreadLayer) -> None:
         self._layer, self._spread = layer, spread
         self._early: Early[Started] = Early()
         self.shared: SharedAfter | None = None
@@ -142,7 +146,7 @@ class ExpertParallel(AxisRuntime):
     def __init__(
         self,
         model: nn.Module,
-        layers: Sequence[Layer],
+        layers: Sequence[MoELayer],
         mesh: Mesh,
         fast: FastPaths,
         patches: Patches,
@@ -158,7 +162,7 @@ class ExpertParallel(AxisRuntime):
         self._cut = {id(param): names[param] for param in cut}
         self._negotiator: Negotiator | None = None
         # Under tp the shared experts have transfers of their own, and other tokens than the routed ones.
-        self._orders = [find_order(layer) if mesh.layout.tp == 1 else None for layer in layers]
+        self._orders = [shared_experts_order(layer) if mesh.layout.tp == 1 else None for layer in layers]
         self._calls: list[_SpreadCall] = []
         trips, served = count(), []
         for number, layer in enumerate(layers):
@@ -178,9 +182,9 @@ class ExpertParallel(AxisRuntime):
         self._negotiator = negotiator
         negotiator.serve_with(self._server.serve, self._server.forget)
         for layer, call, order in zip(self._layers, self._calls, self._orders, strict=True):
-            if isinstance(order, str):
-                call.shared = SharedAfter(layer, order, self._patches)
-            elif order is not None:
+            if isinstance(order, SharedLast):
+                call.shared = SharedAfter(layer, order.source, self._patches)
+            elif isinstance(order, SharedFirst):
                 SharedBefore(layer, order, call.start_early, self._patches)
 
     def _meet(self, request: Request) -> None:

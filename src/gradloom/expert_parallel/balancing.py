@@ -20,7 +20,7 @@ from gradloom.attention.interface import named_arguments
 from gradloom.comm.mesh import Mesh
 from gradloom.core import compiler_compat, torch_compat
 from gradloom.core.errors import GradloomError, UsageError
-from gradloom.expert_parallel.layers import Layer
+from gradloom.model.experts import MoELayer
 from gradloom.model.layers import is_pretrained
 from gradloom.model.patches import Patches
 
@@ -30,22 +30,13 @@ Routed = Callable[[nn.Module, int, Tensor, Tensor], None]
 RATES: Mapping[Method, float] = {"global": 1e-2, "bias": 1e-3}
 GIVEN_MASK = "gradloom_given_mask"
 """On an attention mask that a loss has changed: the one that tells the real tokens."""
-_BIASES = ("e_score_correction_bias", "expert_bias")
 
 
-def find_bias(layer: Layer) -> tuple[nn.Module, str] | None:
-    for module in layer.block.modules():
-        for name in _BIASES:
-            if isinstance(bias := getattr(module, name, None), Tensor) and bias.numel() == layer.count:
-                return module, name
-    return None
-
-
-def check_method(model: nn.Module, layers: Sequence[Layer], method: str | None, option: str = "balance=") -> None:
+def check_method(model: nn.Module, layers: Sequence[MoELayer], method: str | None, option: str = "balance=") -> None:
     kind = type(model).__name__
     if method is not None and not layers:
         raise UsageError(f"{option}{method} balances experts, and {kind} has none that use transformers' interface.")
-    if method == "bias" and not any(map(find_bias, layers)):
+    if method == "bias" and not any(map(MoELayer.balancing_bias, layers)):
         raise UsageError(
             f"{option}bias needs routers with a bias for balancing, which {kind} lacks. Use {option}global."
         )
@@ -53,9 +44,9 @@ def check_method(model: nn.Module, layers: Sequence[Layer], method: str | None, 
         raise UsageError(f"{option}global found no module named gate or router beside {lone.name}.")
 
 
-def widen_biases(layers: Sequence[Layer], dtypes: dict[nn.Parameter, torch.dtype]) -> None:
+def widen_biases(layers: Sequence[MoELayer], dtypes: dict[nn.Parameter, torch.dtype]) -> None:
     """bf16 would lose steps as small as the rate."""
-    for module, name in filter(None, map(find_bias, layers)):
+    for module, name in filter(None, map(MoELayer.balancing_bias, layers)):
         bias = getattr(module, name)
         if isinstance(bias, nn.Parameter):
             dtypes[bias] = torch.promote_types(dtypes[bias], torch.float32)
@@ -70,7 +61,7 @@ class Balancing:
     def __init__(
         self,
         model: nn.Module,
-        layers: Sequence[Layer],
+        layers: Sequence[MoELayer],
         mesh: Mesh,
         patches: Patches,
         method: Method | None,
@@ -96,7 +87,7 @@ class Balancing:
         self._counts = torch.zeros(self._starts[-1], dtype=torch.int64, device=mesh.device)
         self._slopes = torch.zeros(self._starts[-1], dtype=torch.float32, device=mesh.device)
         """What a token's probability of each expert adds to the summed loss, at a rate of 1."""
-        self._biases = [find_bias(layer) if method == "bias" else None for layer in layers]
+        self._biases = [layer.balancing_bias() if method == "bias" else None for layer in layers]
         self.watchers: list[Routed] = []
         self._masks: list[Tensor | None] = []
         self._last_mask: Tensor | None = None

@@ -9,13 +9,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Generic, Literal, TypeVar
 
-import torch
 from torch import Tensor, nn
 
 from gradloom.core import compiler_compat, torch_compat
-from gradloom.core.trees import tensors_in
-from gradloom.expert_parallel.layers import Layer
-from gradloom.model.patches import Patches, around, foreign_forward, foreign_hooks
+from gradloom.model.experts import MoELayer
+from gradloom.model.patches import Patches, around, foreign_hooks
 
 T = TypeVar("T")
 
@@ -43,7 +41,7 @@ class Early(Generic[T]):
 class SharedAfter:
     """For a block that calls its shared experts last, on its own input or on the experts'."""
 
-    def __init__(self, layer: Layer, source: Literal["block", "experts"], patches: Patches) -> None:
+    def __init__(self, layer: MoELayer, source: Literal["block", "experts"], patches: Patches) -> None:
         assert layer.shared is not None
         self._shared, self._forward, self._source = layer.shared, layer.shared.forward, source
         self._input: Tensor | None = None
@@ -73,7 +71,7 @@ class SharedBefore:
     `start` sends the tokens off. `places` are those of the index and the weights in the router's result.
     """
 
-    def __init__(self, layer: Layer, places: Sequence[int], start: Callable[..., None], patches: Patches) -> None:
+    def __init__(self, layer: MoELayer, places: Sequence[int], start: Callable[..., None], patches: Patches) -> None:
         assert layer.shared is not None and layer.router is not None
         self._router, self._route, self._places, self._start = layer.router, layer.router.forward, places, start
         self._in_block = False
@@ -113,49 +111,3 @@ def _watched(module: nn.Module) -> bool:
 
 def _wrap(module: nn.Module, outer: Callable[..., Any], patches: Patches) -> None:
     patches.forward(module, compiler_compat.never_compiled(around(module.forward, outer), recursive=False))
-
-
-def find_order(layer: Layer) -> Literal["block", "experts"] | list[int] | None:
-    """The `source` of a `SharedAfter`, or the `places` of a `SharedBefore`. Call it before the model is patched."""
-    if layer.shared is None or layer.router is None or any(map(foreign_forward, layer.block.modules())):
-        return None
-    calls: dict[str, tuple[tuple[Any, ...], Any]] = {}
-
-    def noted(name: str, forward: Callable[..., Any], *args: Any) -> Any:
-        if name in calls:
-            raise NotImplementedError
-        calls[name] = args, forward(*args)
-        return calls[name][1]
-
-    twins: dict[nn.Module, Any] = {}
-    block, x = _on_meta(layer.block, twins), torch.empty(2, 3, layer.width, device="meta")
-    for name, module in (("shared", layer.shared), ("experts", layer.called)):
-        twins[module].forward = partial(noted, name, lambda hidden, *_: torch.empty_like(hidden))
-    twins[layer.router].forward = partial(noted, "router", twins[layer.router].forward)
-    try:
-        with torch.no_grad():
-            block.forward(x)
-    except Exception:  # Whatever it can't do here, its shared experts then run where the model calls them.
-        return None
-    if calls.keys() != {"shared", "router", "experts"} or len(calls["shared"][0]) != 1:
-        return None
-    (given,), (hidden, *choices) = calls["shared"][0], calls["experts"][0]
-    if list(calls)[-1] == "shared":
-        return "block" if given is x else "experts" if given is hidden else None
-    routed, routing = calls["router"]
-    places = [i for choice in choices for i, value in enumerate(tensors_in(routing)) if value is choice]
-    alike = given is hidden and len(routed) == 1 and routed[0] is given and isinstance(routing, tuple)
-    return places if next(iter(calls)) == "shared" and alike and len(places) == 2 else None
-
-
-def _on_meta(module: nn.Module, twins: dict[nn.Module, Any]) -> Any:
-    def blank(tensor: Tensor) -> Tensor:
-        return torch.empty(
-            tensor.shape, dtype=torch.float32 if tensor.is_floating_point() else tensor.dtype, device="meta"
-        )
-
-    params = {name: blank(param) for name, param in module.named_parameters(recurse=False)}
-    children = {name: _on_meta(child, twins) for name, child in module.named_children()}
-    twins[module] = twin = torch_compat.stand_in(module, params, children)
-    torch_compat.tensor_tables(twin)[1].update({name: blank(b) for name, b in module.named_buffers(recurse=False)})
-    return twin

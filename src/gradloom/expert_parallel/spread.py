@@ -9,13 +9,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gradloom.core import torch_compat
+from gradloom.core.overrides import overridden
 from gradloom.core.spec import Slicing
 from gradloom.expert_parallel.dispatch import Homes, Move, Transfer, Trip
-from gradloom.expert_parallel.layers import Layer
 from gradloom.expert_parallel.local import LocalExperts
 from gradloom.expert_parallel.serving import Request, Tokens
 from gradloom.model import replay
-from gradloom.model.patches import Patches, overridden
+from gradloom.model.adapters import DELTA_METHODS
+from gradloom.model.experts import MoELayer
+from gradloom.model.patches import Patches
 
 
 class Started(NamedTuple):
@@ -31,7 +33,7 @@ class SpreadLayer:
 
     def __init__(
         self,
-        layer: Layer,
+        layer: MoELayer,
         number: int,
         homes: Homes,
         local: LocalExperts,
@@ -86,7 +88,7 @@ class SpreadLayer:
             return self._layer.called.forward(x, weights, trip.work)
 
 
-def cut_adapters(layer: Layer, slicing: Slicing, patches: Patches) -> None:
+def cut_adapters(layer: MoELayer, slicing: Slicing, patches: Patches) -> None:
     """LoRA's factors stay whole on every rank, like a dense layer's. Each rank adds its own experts' part of them."""
 
     def own(value: Any) -> Any:
@@ -98,6 +100,6 @@ def cut_adapters(layer: Layer, slicing: Slicing, patches: Patches) -> None:
         return F.pad(value.narrow(0, first, length), (0, 0, 0, 0, 0, slicing.size - length))
 
     for adapter in layer.adapters:
-        for name in ("get_delta_weight", "get_delta_factors"):
+        for name in DELTA_METHODS:
             if (whole := getattr(adapter, name, None)) is not None:
                 patches.set(adapter, name, lambda *args, whole=whole, **kwargs: own(whole(*args, **kwargs)))

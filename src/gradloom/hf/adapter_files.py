@@ -10,12 +10,12 @@ from torch import Tensor
 
 from gradloom.checkpoint.export import merging
 from gradloom.checkpoint.export.merging import Change, Merger
-from gradloom.checkpoint.initial import meta_copy
 from gradloom.checkpoint.lazy import LazyTensor, open_weights, read_whole
 from gradloom.core.errors import UsageError, first_line
 from gradloom.hf.files import open_files
 from gradloom.hf.loading import ModelSource
 from gradloom.hf.lora import peft_library, wrap
+from gradloom.model.copies import meta_copy
 
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 

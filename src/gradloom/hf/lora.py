@@ -8,9 +8,9 @@ from typing import Any
 from torch import nn
 
 from gradloom.core.errors import UsageError, first_line
-from gradloom.hf.towers import towers
 from gradloom.model.experts import find_routers
 from gradloom.model.layers import is_conv1d
+from gradloom.model.towers import towers
 
 
 def peft_library() -> Any:
@@ -36,7 +36,7 @@ def add_lora(
     """Freezes `model` and wraps it in a PeftModel. `base` is the name under which the adapter will look for it.
 
     The rows of `tokens` in the embedding and in the head are trained too. By default only the language model
-    of a multimodal model gets adapters, and a mixture's routers only if they are `targets`.
+    of a multimodal model gets adapters, and an MoE model's routers only if they are `targets`.
     """
     spared = "" if adapt_towers else _outside_language_model(model)
     routers = [] if adapt_routers or targets else list(find_routers(model))

@@ -22,7 +22,7 @@ from gradloom.core.errors import UsageError
 from gradloom.hf.adapter_files import with_adapter_merged
 from gradloom.hf.files import open_files
 from gradloom.hf.loading import ModelSource, dropout_rates
-from gradloom.hf.towers import towers
+from gradloom.model.towers import towers
 
 _THREADS = 4
 _HARMLESS = (r"rotary_emb\.inv_freq$", r"position_ids$", r"\.(attn|attention)\.(masked_)?bias$")

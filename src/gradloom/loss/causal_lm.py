@@ -12,19 +12,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradloom.attention.probe import find_decoder
 from gradloom.context_parallel.ends import Share
 from gradloom.core import torch_compat
 from gradloom.core.errors import GradloomError, UsageError
+from gradloom.core.overrides import overridden
 from gradloom.loss.batch import IGNORED, Tokens, ahead
 from gradloom.loss.call import has_standard_loss, model_arguments, output_field, output_logits, read_tokens
 from gradloom.loss.deferred import DeferredLogits, real
 from gradloom.loss.head import chunked_head, chunked_losses, deferring, following, plain_loss
 from gradloom.loss.masks import attending, can_score_shares
 from gradloom.loss.mtp import BlockCall, find_mtp, last_block_call
-from gradloom.loss.parts import calls_loss_function, is_traced, output_head
-from gradloom.model.layers import language_model
-from gradloom.model.patches import overridden
+from gradloom.loss.parts import is_traced
+from gradloom.model.call_order import calls_loss_function
+from gradloom.model.layers import find_decoder, language_model, output_head
 
 Metrics = dict[str, tuple[Tensor, Tensor]]
 

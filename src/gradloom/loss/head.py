@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from gradloom.core import compiler_compat, torch_compat
 from gradloom.core.errors import UsageError
+from gradloom.core.overrides import overridden
 from gradloom.engine.engine import Engine
 from gradloom.kernels import cross_entropy, runtime
 from gradloom.kernels.cross_entropy import LogitTransform
@@ -17,7 +18,7 @@ from gradloom.loss.batch import IGNORED
 from gradloom.loss.chunks import ChunkedHead
 from gradloom.loss.deferred import DeferredLogits, HeadCall
 from gradloom.loss.parts import is_plain_linear, is_traced, is_watched
-from gradloom.model.patches import ours, overridden
+from gradloom.model.patches import ours
 from gradloom.model.using import using
 
 

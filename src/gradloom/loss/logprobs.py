@@ -25,8 +25,7 @@ from gradloom.loss.chunks import ChunkedHead
 from gradloom.loss.deferred import DeferredLogits, real
 from gradloom.loss.head import check_labels, chunked_head, deferring
 from gradloom.loss.masks import attending, can_score_shares
-from gradloom.loss.parts import output_head
-from gradloom.model.layers import language_model
+from gradloom.model.layers import language_model, output_head
 from gradloom.tensor_parallel.graph_check import takes_cut_weights
 
 # Chunks a quarter the size of the summed loss's, since post-training also holds a reference model.

@@ -15,8 +15,6 @@ from torch import Tensor, nn
 
 from gradloom.attention import cudnn, flash, interface
 from gradloom.attention.documents import Documents, document_starts, restarts
-from gradloom.attention.probe import behaviour_of, bounds_arguments, changed_attention, find_decoder
-from gradloom.attention.rope import rope_switches
 from gradloom.context_parallel.apply import ContextParallel
 from gradloom.context_parallel.checks import first_change
 from gradloom.context_parallel.ends import Share
@@ -25,9 +23,12 @@ from gradloom.core.fast_paths import FastPaths
 from gradloom.core.trees import map_tensors, tensors_in
 from gradloom.engine.engine import Engine
 from gradloom.loss.batch import Tokens
-from gradloom.loss.parts import is_traced, is_watched, output_head
+from gradloom.loss.parts import is_traced, is_watched
 from gradloom.model.families import family_class
+from gradloom.model.layers import find_decoder, output_head
+from gradloom.model.mixing import behaviour_of, bounds_arguments, changed_attention
 from gradloom.model.patches import foreign_forward, ours
+from gradloom.model.rope import rope_switches
 
 _TEXT = {"attention_mask", "position_ids", "output_router_logits", "output_hidden_states", "output_attentions"}
 

@@ -8,15 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from gradloom.context_parallel.ends import Share
+from gradloom.core.overrides import overridden
 from gradloom.engine.engine import Engine
 from gradloom.loss.batch import IGNORED, ahead
 from gradloom.loss.call import has_standard_loss
 from gradloom.loss.deferred import DeferredLogits, real
 from gradloom.loss.head import chunked_head, chunked_losses, deferring
 from gradloom.loss.masks import can_score_shares
-from gradloom.loss.parts import calls_loss_function, is_traced, is_watched, output_head
-from gradloom.model.layers import language_model
-from gradloom.model.patches import overridden
+from gradloom.loss.parts import is_traced, is_watched
+from gradloom.model.call_order import calls_loss_function
+from gradloom.model.layers import language_model, output_head
 
 
 @contextmanager

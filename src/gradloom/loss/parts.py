@@ -1,6 +1,4 @@
-"""Finding the parts of a language model, and telling a user's changes to them from gradloom's own."""
-
-import inspect
+"""Telling a user's changes to a language model's head and decoder from gradloom's own."""
 
 from torch import nn
 
@@ -8,22 +6,6 @@ from gradloom.core import compiler_compat, torch_compat
 from gradloom.engine.engine import Engine
 from gradloom.grads.linear import gemm_of
 from gradloom.model.patches import innermost, is_ours
-
-
-def output_head(lm: nn.Module) -> nn.Module | None:
-    head = lm.get_output_embeddings() if hasattr(lm, "get_output_embeddings") else None  # type: ignore[operator]
-    head = getattr(lm, "lm_head", None) if head is None else head
-    return head if isinstance(head, nn.Module) else None
-
-
-def calls_loss_function(lm: nn.Module) -> bool:
-    """Whether the model's forward hands its logits and unshifted labels to transformers' `loss_function`."""
-    if not isinstance(getattr(type(lm), "loss_function", None), property):
-        return False
-    forwards = [inspect.unwrap(vars(cls)["forward"]) for cls in type(lm).__mro__ if "forward" in vars(cls)]
-    return "labels" in inspect.signature(forwards[0]).parameters and any(
-        "loss_function" in forward.__code__.co_names for forward in forwards if inspect.isfunction(forward)
-    )
 
 
 def is_plain_linear(head: nn.Linear) -> bool:

@@ -26,6 +26,14 @@ OPAQUE_OBJECTS = tuple(
     torch.utils tqdm trackio triton wandb""".split()  # noqa: SIM905
 )
 
+# The names that models give to the parts of an MoE layer, and to fields of their configs.
+SHARED_EXPERTS = ("shared_experts", "shared_expert", "shared_mlp")
+BALANCING_BIASES = ("e_score_correction_bias", "expert_bias")
+TOP_K_FIELDS = ("top_k", "num_experts_per_tok", "moe_topk", "moe_k", "top_k_experts")
+KV_HEADS_FIELDS = ("num_key_value_heads", "num_kv_heads", "num_query_groups")
+# A decoder's arguments that hold the states of an encoder or a vision tower.
+OTHER_STATES = ("encoder_hidden_states", "deepstack_visual_embeds")
+
 # GPT-2 has no plan. Phi-3's gathers its fused outputs, so that every rank would compute every head.
 TP_PLANS = {
     "gpt2": {

@@ -1,7 +1,8 @@
-"""Telling what kind of layer a module is."""
+"""Telling what kind of layer a module is, and finding a language model's decoder and head."""
 
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 from torch import nn
 
@@ -18,6 +19,27 @@ def is_pretrained(module: object) -> bool:
 def language_model(model: nn.Module) -> nn.Module:
     """The transformers model inside any wrappers (peft, `torch.compile`, DDP), else `model` itself."""
     return next((module for module in model.modules() if hasattr(type(module), "get_output_embeddings")), model)
+
+
+def find_decoder(lm: nn.Module) -> Any:
+    """Return the innermost transformers model that holds the token embeddings, or None if there is none."""
+    try:
+        embeddings = lm.get_input_embeddings() if is_pretrained(lm) else None  # type: ignore[operator]
+    except NotImplementedError:
+        return None
+    # Breadth first, as this runs for every micro-batch.
+    waiting: list[tuple[nn.Module, Any]] = [(lm, None)] if embeddings is not None else []
+    for module, around in waiting:
+        if module is embeddings:
+            return around
+        waiting += [(child, module if is_pretrained(module) else around) for child in module.children()]
+    return None
+
+
+def output_head(lm: nn.Module) -> nn.Module | None:
+    head = lm.get_output_embeddings() if hasattr(lm, "get_output_embeddings") else None  # type: ignore[operator]
+    head = getattr(lm, "lm_head", None) if head is None else head
+    return head if isinstance(head, nn.Module) else None
 
 
 def is_cache(value: object) -> bool:

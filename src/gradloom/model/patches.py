@@ -1,8 +1,8 @@
 """Every lasting change that an engine makes to a model goes through its `Patches`, so that it can be undone."""
 
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial, wraps
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
@@ -67,22 +67,6 @@ def foreign_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     """The module's own hooks that may do anything."""
     hooks = (getattr(hook, "hook", hook) for table in torch_compat.hook_tables(module) for hook in table.values())
     return [hook for hook in hooks if not is_ours(hook) and not _home(innermost(hook)).startswith(_HARMLESS)]
-
-
-def overridden(target: object, name: str, value: Any) -> AbstractContextManager[None]:
-    """Set an instance's attribute for a while, and leave no trace."""
-    return replaced(vars(target), name, value)
-
-
-@contextmanager
-def replaced(table: dict[str, Any], key: str, value: Any) -> Iterator[None]:
-    before, table[key] = table.get(key, _ABSENT), value
-    try:
-        yield
-    finally:
-        table[key] = before
-        if before is _ABSENT:
-            del table[key]
 
 
 def around(inner: Callable[..., Any], outer: Callable[..., Any]) -> Callable[..., Any]:

@@ -280,7 +280,7 @@ class Snapshot:
             self._queue += ((logger, (*path, name)) for name, logger in loggers.items())
 
     def _visit_object(self, value: Any, path: tuple[Any, ...]) -> None:
-        kind = type(value)
+        kind: type = type(value)
         if isinstance(value, _WRAPPERS):
             self._record_contents(value, path)
         elif package_of(kind.__module__) == "gradloom" or _is_default_generator(value):

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from gradloom.core.absent import absent
 from gradloom.core.errors import GradloomError
+from gradloom.core.overrides import replaced
 from gradloom.core.trees import map_tensors
-from gradloom.model.patches import replaced
 from gradloom.model.state import attributes_of, table_of
 from gradloom.pipeline import forms
 

@@ -441,7 +441,7 @@ def check_trained(
     plain tensor counts as one if it is among the `leaves` of another `forward` too."""
     known = set(map(id, model.parameters()))
     for node in autograd_nodes([loss]):
-        leaf = getattr(node, "variable", None)
+        leaf: Any = getattr(node, "variable", None)
         if leaf is None or id(leaf) in known:
             continue
         earlier = leaves.get(id(leaf))

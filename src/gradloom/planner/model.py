@@ -17,15 +17,14 @@ from gradloom.core.config import Layout
 from gradloom.core.errors import UsageError, first_line
 from gradloom.engine.install_kernels import is_swiglu
 from gradloom.expert_parallel import apply as experts
-from gradloom.expert_parallel.layers import Layer, find_layers
 from gradloom.fp8 import choice
 from gradloom.hf.loading import ModelSource, empty_model, find_model
 from gradloom.hf.lora import add_lora
 from gradloom.kernels import cross_entropy
 from gradloom.loss.chunks import ChunkedHead
-from gradloom.loss.parts import output_head
 from gradloom.model.dtypes import compute_dtypes
-from gradloom.model.layers import is_weight_layer, language_model
+from gradloom.model.experts import MoELayer, find_moe_layers
+from gradloom.model.layers import is_weight_layer, language_model, output_head
 from gradloom.pipeline.stages import Plan
 from gradloom.planner.config import PlanConfig
 from gradloom.planner.state import Traffic, Use, Uses, sent
@@ -103,7 +102,7 @@ class RankModel:
         cut = partial(resolve, model, tp, 0, sequence_parallel=sequence_parallel, plan=None, spread_experts=ep > 1)
         self.plan = cut() if tp > 1 else None
         self._slicings = self.plan.slicings if self.plan else {}
-        self._ep, self._mixture = ep, find_layers(model)
+        self._ep, self._mixture = ep, find_moe_layers(model)
         self._spread = experts.slicings(self._mixture, ep, 0) if ep > 1 else {}
         cuts = self._slicings | self._spread
         self.shapes = {param: cut.local_shape(tuple(param.shape)) for param, cut in cuts.items()}
@@ -212,7 +211,7 @@ class RankModel:
     def _experts_shares(self) -> dict[str, float]:
         return {each.name: each.share for each in self.plan.experts} if self.plan else {}
 
-    def _reach(self, layer: Layer) -> float:
+    def _reach(self, layer: MoELayer) -> float:
         """The share of a rank's tokens that go to one `ep` rank, if routing is even."""
         missed = math.comb(layer.count - layer.count // self._ep, self.trace.top_k)
         return 1 - missed / math.comb(layer.count, self.trace.top_k)

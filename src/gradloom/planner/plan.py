@@ -7,11 +7,12 @@ from functools import cache
 
 from torch import nn
 
-from gradloom.context_parallel.checks import cuttable_decoder
+from gradloom.context_parallel.checks import check_cp
 from gradloom.core.config import Layout
 from gradloom.core.errors import UsageError, first_line
-from gradloom.expert_parallel.apply import spreadable_layers
+from gradloom.expert_parallel.apply import check_ep
 from gradloom.hf.loading import position_limit, quiet_transformers
+from gradloom.model.info import ModelInfo
 from gradloom.pipeline import stages as pipeline
 from gradloom.pipeline.schedules import Name
 from gradloom.planner import search
@@ -138,18 +139,19 @@ def _options(
     @cache
     def staged(pp: int, schedule: Name) -> pipeline.Plan | None:
         try:
-            return pipeline.make_plan(model, Layout(pp=pp), schedule)
+            return pipeline.plan_pipeline(info, Layout(pp=pp), schedule)
         except UsageError as error:
             if config.pp is not None:
                 left_out[str(error)] = f"--pp {pp} --pp-schedule {schedule}: {error}"
             return None
 
+    info = ModelInfo.of(model)
     fp8 = fp8_layers(model, config)
     shared = Cache(keeping_no_input(model, config, fp8))
-    experts = allowed(config.ep, lambda: min(layer.count for layer in spreadable_layers(model, "--ep ")))
-    # Asking whether a model takes cp runs a miniature of it.
+    experts = allowed(config.ep, lambda: min(layer.count for layer in check_ep(info, "--ep ")))
+    # Asking whether a model takes cp runs its probe model.
     cuts_samples = any(cuts.cp > 1 for cuts in search.all_cuts(config, experts, True))
-    cuts_samples = cuts_samples and allowed(config.cp, lambda: cuttable_decoder(model) is not None) > 0
+    cuts_samples = cuts_samples and allowed(config.cp, lambda: check_cp(info) is not None) > 0
     for cuts in search.all_cuts(config, experts, cuts_samples):
         try:
             _check_batch(config, config.gpus // (cuts.tp * cuts.cp * cuts.pp))

@@ -22,7 +22,7 @@ class Stage:
         """The stages among which are the fullest and the slowest. Of two like ones, the earlier holds more."""
         if plan is None:
             return [cls()]
-        shares = tuple((end - start) / plan.blocks for start, end in pairwise([0, *plan.cuts, plan.blocks]))
+        shares = tuple((end - start) / plan.blocks for start, end in pairwise([0, *plan.split_points, plan.blocks]))
         found: dict[tuple[object, ...], Stage] = {}
         for stage in (cls(number, plan.schedule, shares) for number in range(plan.schedule.stages)):
             found.setdefault((stage.number == 0, stage.has_head, round(stage.share * plan.blocks)), stage)

@@ -19,15 +19,15 @@ from torch.overrides import TorchFunctionMode
 
 from gradloom.attention.documents import Scores
 from gradloom.core import torch_compat
+from gradloom.core.overrides import overridden
 from gradloom.core.trees import tensors_in
-from gradloom.expert_parallel.layers import Layer, find_layers
 from gradloom.expert_parallel.local import activation
 from gradloom.loss.batch import Tokens
 from gradloom.loss.masks import attending
-from gradloom.model.blocks import repeated_blocks
-from gradloom.model.experts import projections
-from gradloom.model.layers import is_weight_layer, language_model
-from gradloom.model.patches import ours, overridden
+from gradloom.model.experts import MoELayer, projections
+from gradloom.model.info import ModelInfo
+from gradloom.model.layers import is_weight_layer
+from gradloom.model.patches import ours
 
 _GEMMS = ("mm", "addmm", "bmm", "baddbmm", "_grouped_mm", "convolution")
 
@@ -102,16 +102,18 @@ class Kept:
 class Trace:
     def __init__(self, model: nn.Module, seq_len: int, document_len: int | None = None) -> None:
         """`document_len` changes only the count of attention's FLOPs."""
-        self.blocks, self.seq_len = repeated_blocks(model), seq_len
+        info = ModelInfo.of(model)
+        self.blocks = info.blocks
+        self.seq_len = seq_len
         self.top_k = 0
-        """How many experts a token has, in a mixture."""
+        """How many experts a token has, in an MoE model."""
         with ExitStack() as stack:
-            for layer in find_layers(model):
+            for layer in info.moe_layers:
                 hook = ours(partial(self._note_choices, layer))
                 stack.enter_context(layer.called.register_forward_pre_hook(hook, with_kwargs=True))
-            self.sections = _trace(model, self.blocks, seq_len, document_len)
+            self.sections = _trace(info, seq_len, document_len)
 
-    def _note_choices(self, layer: Layer, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _note_choices(self, layer: MoELayer, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.top_k = max(self.top_k, layer.arguments(args, kwargs)[1].shape[-1])
 
     def kept(self, cuts: Cuts, recompute: str, compiled: bool, frugal: set[str]) -> Kept:
@@ -236,7 +238,7 @@ class _GroupedGemm(torch.autograd.Function):
         return out
 
 
-def _experts_forward(recorder: _Recorder, layer: Layer, *args: Any, **kwargs: Any) -> Tensor:
+def _experts_forward(recorder: _Recorder, layer: MoELayer, *args: Any, **kwargs: Any) -> Tensor:
     """As `LocalExperts`, whose counts the meta device can't give."""
     experts, (x, index, weights) = layer.experts, layer.arguments(args, kwargs)
     up, down = (getattr(experts, name) for name in projections(experts))
@@ -268,15 +270,13 @@ class _AsOnGpu(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def _trace(
-    model: nn.Module, blocks: dict[str, nn.Module], seq_len: int, document_len: int | None
-) -> dict[str | None, Section]:
-    lm: Any = language_model(model)
-    recorder = _Recorder(model, document_len)
+def _trace(info: ModelInfo, seq_len: int, document_len: int | None) -> dict[str | None, Section]:
+    lm = info.language_model
+    recorder = _Recorder(info.model, document_len)
     tokens = Tokens.read({"input_ids": torch.zeros(1, seq_len, dtype=torch.long, device="meta")})
     with ExitStack() as stack:
-        stack.enter_context(_watching(model, blocks, recorder))
-        stack.enter_context(attending(model, lm, tokens))
+        stack.enter_context(_watching(info, recorder))
+        stack.enter_context(attending(info.model, lm, tokens))
         for mode in (
             torch.enable_grad(),
             saved_tensors_hooks(recorder.save, lambda nothing: nothing),
@@ -289,7 +289,7 @@ def _trace(
 
 
 @contextmanager
-def _watching(model: nn.Module, blocks: dict[str, nn.Module], recorder: _Recorder) -> Iterator[None]:
+def _watching(info: ModelInfo, recorder: _Recorder) -> Iterator[None]:
     """Tell the recorder which block and layer is running, and stand in for the blocks like one that has run."""
     seen: dict[Any, tuple[Section, Any]] = {}
 
@@ -320,12 +320,12 @@ def _watching(model: nn.Module, blocks: dict[str, nn.Module], recorder: _Recorde
         return forward
 
     with ExitStack() as stack:
-        for name, module in model.named_modules():
-            if name in blocks:
+        for name, module in info.model.named_modules():
+            if name in info.blocks:
                 stack.enter_context(overridden(module, "forward", ours(block_forward(name, module, module.forward))))
             elif is_weight_layer(module):
                 stack.enter_context(overridden(module, "forward", layer_forward(name, module.forward)))
-        for layer in find_layers(model):
+        for layer in info.moe_layers:
             if layer.unknown_forward() is None:
                 stack.enter_context(overridden(layer.called, "forward", partial(_experts_forward, recorder, layer)))
         yield

@@ -9,7 +9,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from gradloom.attention.probe import find_decoder
 from gradloom.comm.device_errors import DeviceErrorFlags
 from gradloom.comm.mesh import Mesh
 from gradloom.comm.same_data import SameData
@@ -20,7 +19,7 @@ from gradloom.core.fast_paths import FastPaths
 from gradloom.core.spec import Cut, Slicing, Strip
 from gradloom.kernels import atomic_gemm
 from gradloom.model.blocks import repeated_blocks
-from gradloom.model.layers import language_model
+from gradloom.model.layers import find_decoder, language_model
 from gradloom.model.patches import Patches
 from gradloom.tensor_parallel import links
 from gradloom.tensor_parallel.atomic import Atomic

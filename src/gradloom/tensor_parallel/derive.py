@@ -16,13 +16,13 @@ from typing import Any
 
 from torch import nn
 
-from gradloom.attention.miniature import Sizes, miniature, quietly
-from gradloom.attention.probe import find_decoder
 from gradloom.core.errors import UsageError
 from gradloom.model.blocks import repeated_blocks
 from gradloom.model.families import DECODERS, family_class
-from gradloom.model.layers import is_pretrained
+from gradloom.model.layers import find_decoder, is_pretrained
 from gradloom.model.names import join, within
+from gradloom.model.probe_model import Sizes, build_probe_model
+from gradloom.model.sandbox import quietly
 from gradloom.tensor_parallel.guesses import Part, Styles, cuts_something, parts_of
 from gradloom.tensor_parallel.resolved import build_plan, is_norm
 from gradloom.tensor_parallel.structure import ancestors, parent
@@ -165,7 +165,7 @@ def _probe(model: Any, blocks: Blocks, tp: int, sequence_parallel: bool, spread_
     with quietly():
         for ranks, sizes in _shapes(model.config, tp, enough if enough < len(blocks) else None):
             try:
-                twin = miniature(model, attention, sizes)
+                twin = build_probe_model(model, attention, sizes)
                 kept = _shared_blocks(twin, blocks)
                 # What a layer does may depend on how many follow it.
                 if sizes.depth and [_switches(twin, name) for name in kept] != [kind[1] for kind in kinds[:enough]]:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from gradloom.core import compiler_compat
 from gradloom.core.errors import GradloomError
-from gradloom.model.patches import overridden
+from gradloom.core.overrides import overridden
 from gradloom.tensor_parallel.cuts import ceil_div
 from gradloom.tensor_parallel.experts import DOWN_BIAS, Experts
 from gradloom.tensor_parallel.functions import Site

@@ -61,14 +61,14 @@ def build_plan(
     model: nn.Module, given: Mapping[str, Style], tp: int, rank: int, *, sequence_parallel: bool, spread_experts: bool
 ) -> Plan:
     modules, styles = dict(model.named_modules()), dict(given)
-    found, _ = structure.group_layers(structure.find_layers(modules, styles), modules)
+    found, _ = structure.group_layers(structure.find_moe_layers(modules, styles), modules)
     holders = [*found, *(parent(name) for name, style in styles.items() if style is Style.EXPERTS)]
     named = (structure.block_name(name, modules, styles) for name in holders)
     stacked = list(dict.fromkeys(filter(None, named)))
     blocks = structure.link_blocks(stacked, modules, styles)
     for name in structure.spread_to_copies(stacked, modules, styles):
         blocks[name] = Block(name=name, module=modules[name], chained=False)
-    found, alone = structure.group_layers(structure.find_layers(modules, styles), modules)
+    found, alone = structure.group_layers(structure.find_moe_layers(modules, styles), modules)
     if not found and not alone and Style.EXPERTS not in styles.values():
         raise UsageError("tp_plan cuts no layer. Give some layers the styles 'colwise' and 'rowwise', or use tp=1.")
     unsplit = bool(stacked) and all(styles.get(parent(name)) is Style.REPLICATED for name in stacked)

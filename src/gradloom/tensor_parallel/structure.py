@@ -130,7 +130,7 @@ def ancestors(name: str) -> list[str]:
     return [".".join(parts[:length]) for length in range(len(parts), -1, -1)]
 
 
-def find_layers(modules: dict[str, nn.Module], styles: dict[str, Style]) -> list[Layer]:
+def find_moe_layers(modules: dict[str, nn.Module], styles: dict[str, Style]) -> list[Layer]:
     """The layers to cut, in the order in which the model registers them."""
     order = {name: index for index, name in enumerate(modules)}
     found = []

@@ -13,13 +13,13 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from gradloom.attention.miniature import VOCABULARY
 from gradloom.comm.group import Group
 from gradloom.core.errors import RankError
 from gradloom.core.fast_paths import FastPaths
 from gradloom.core.spec import Slicing
 from gradloom.core.trees import tensors_in
 from gradloom.model.patches import Patches
+from gradloom.model.probe_model import VOCABULARY
 from gradloom.tensor_parallel import cuts
 from gradloom.tensor_parallel.dropout import RngTracker
 from gradloom.tensor_parallel.graph_check import GraphCheck

@@ -9,7 +9,7 @@ from typing import Any, Literal, cast
 
 import torch
 
-from gradloom.context_parallel.checks import cuttable_decoder
+from gradloom.context_parallel.checks import check_cp
 from gradloom.core.config import OFFLOAD_ON_CPU
 from gradloom.core.errors import UsageError
 from gradloom.data import byte_tokenizer, fingerprint, prepare
@@ -31,7 +31,8 @@ from gradloom.hf.vocabulary import fit_tokenizer
 from gradloom.kernels.runtime import require as require_kernels
 from gradloom.loss.mtp import MTP_FILE
 from gradloom.model.dtypes import compute_dtypes
-from gradloom.pipeline.stages import make_plan
+from gradloom.model.info import ModelInfo
+from gradloom.pipeline.stages import plan_pipeline
 from gradloom.train.config import TrainConfig, under_torchrun, with_flags
 from gradloom.train.model import assemble_model
 from gradloom.train.padding import PaddingBehaviour, padding_behaviour
@@ -106,7 +107,7 @@ def prepare_job(given: TrainConfig, *, held_out_only: bool = False, data_version
 
             slicings(model, config.tp, sequence_parallel=config.sequence_parallel)
         if config.cp > 1:
-            cuttable_decoder(model)
+            check_cp(ModelInfo.of(model))
         pipeline = _describe_pipeline(model, config) if config.pp > 1 else None
         fp8 = _describe_fp8(model, config) if config.fp8 != "none" else []
         padding = padding_behaviour(model, config.device)
@@ -156,7 +157,8 @@ def prepare_job(given: TrainConfig, *, held_out_only: bool = False, data_version
 
 def _describe_pipeline(model: Any, config: ResolvedConfig) -> str:
     try:
-        return str(make_plan(model, config.layout, config.pp_schedule, config.pp_cuts or None, config.pp_shared))
+        info = ModelInfo.of(model)
+        return str(plan_pipeline(info, config.layout, config.pp_schedule, config.pp_cuts or None, config.pp_shared))
     except UsageError as error:
         raise UsageError(with_flags(str(error))) from None
 

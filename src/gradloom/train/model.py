@@ -6,12 +6,13 @@ from typing import Any
 
 import gradloom
 from gradloom.core.errors import UsageError
-from gradloom.expert_parallel.apply import spreadable_layers
-from gradloom.expert_parallel.balancing import check_method, find_bias
-from gradloom.expert_parallel.layers import find_layers
+from gradloom.expert_parallel.apply import check_ep
+from gradloom.expert_parallel.balancing import check_method
 from gradloom.hf.assembly import Lora, assemble
 from gradloom.hf.loading import ModelSource
 from gradloom.hf.stored import StoredWeights
+from gradloom.model.experts import find_moe_layers
+from gradloom.model.info import ModelInfo
 from gradloom.model.layers import language_model
 from gradloom.train.config import TrainConfig
 
@@ -45,8 +46,8 @@ def assemble_model(config: TrainConfig, source: ModelSource, *, whole: bool = Fa
 def _check_mixture(config: TrainConfig, source: ModelSource, model: Any) -> list[str]:
     """Returns what the user should hear."""
     if config.ep > 1:
-        spreadable_layers(model, "--ep ")
-    layers, lm, text = find_layers(model), language_model(model), source.config.get_text_config()
+        check_ep(ModelInfo.of(model), "--ep ")
+    layers, lm, text = find_moe_layers(model), language_model(model), source.config.get_text_config()
     has_loss = any(getattr(lm, name, 0) for name in ("router_aux_loss_coef", "aux_loss_coef"))
     if config.balance != "model":
         check_method(model, layers, config.balance, "--balance ")
@@ -58,5 +59,5 @@ def _check_mixture(config: TrainConfig, source: ModelSource, model: Any) -> list
     balanced = config.balance or (has_loss and getattr(text, "output_router_logits", False))
     if source.weights is not None or balanced or not (layers or has_loss):
         return []
-    method = "bias" if any(map(find_bias, layers)) else "global" if layers else "model"
+    method = "bias" if any(layer.balancing_bias() for layer in layers) else "global" if layers else "model"
     return [f"Warning: nothing balances this mixture, so a few experts may get all tokens. Add --balance {method}."]

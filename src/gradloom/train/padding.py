@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 
-from gradloom.attention.miniature import Sizes, miniature, quietly
-from gradloom.attention.probe import behaviour_of, find_decoder
-from gradloom.attention.rope import rope_switches
 from gradloom.core.errors import UsageError
-from gradloom.model.layers import language_model
+from gradloom.model.layers import find_decoder, language_model
+from gradloom.model.mixing import behaviour_of
+from gradloom.model.probe_model import Sizes, build_probe_model
+from gradloom.model.rope import rope_switches
+from gradloom.model.sandbox import quietly
 
 # Each new length costs an attention plan, a compile or a CUDA graph, so a run has only these shares of --seq-len.
 _LENGTH_SHARES = (1 / 32, 1 / 16, 1 / 8, 1 / 4, 3 / 8, 1 / 2, 3 / 4)
@@ -90,7 +91,7 @@ def _probe(module: Any, sizes: Sizes) -> tuple[float, float]:
         return float((one - other).norm() / other.norm())
 
     with quietly(), torch.no_grad():
-        small = miniature(module, module.config._attn_implementation, sizes)
+        small = build_probe_model(module, module.config._attn_implementation, sizes)
         ids, other_ids = torch.randint(3, 32, (2, 1, _PROBE_LENGTH))
         other_ids[:, :real] = ids[:, :real]
         by_later_tokens = change(first_outputs(other_ids, _PROBE_LENGTH), first_outputs(ids, _PROBE_LENGTH))

@@ -9,9 +9,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils.parametrize import ParametrizationList
 
 from gradloom.core import compiler_compat, torch_compat
-from gradloom.expert_parallel.layers import find_layers
 from gradloom.model.blocks import repeated_blocks
-from gradloom.model.experts import find_routers
+from gradloom.model.experts import find_moe_layers, find_routers
 from gradloom.model.layers import is_callable
 
 
@@ -68,7 +67,7 @@ def activation_modules(model: nn.Module) -> dict[nn.Module, str]:
     watched = watched_modules(model)
     blocks = set(repeated_blocks(model).values())
     # Experts see only some tokens, and a router returns its choices in any order. `ROUTING` stands for both.
-    hidden = inside(layer.called for layer in find_layers(model))
+    hidden = inside(layer.called for layer in find_moe_layers(model))
     hidden |= {router for router in find_routers(model).values() if router not in watched}
     hidden |= inside(module for module in model.modules() if isinstance(module, ParametrizationList))
     chosen = {}

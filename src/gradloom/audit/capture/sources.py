@@ -17,8 +17,7 @@ from gradloom.core import torch_compat
 from gradloom.core.boxes import Box
 from gradloom.core.errors import UsageError
 from gradloom.expert_parallel.balancing import Routed
-from gradloom.expert_parallel.layers import Layer, find_layers
-from gradloom.model.experts import find_experts
+from gradloom.model.experts import MoELayer, find_experts, find_moe_layers
 
 _BY_EXPERT = "inside experts, whose rows are in an order that depends on the kernel"
 
@@ -106,10 +105,10 @@ class Source:
         return set()
 
     def watch_routing(self, stack: ExitStack, receive: Routed, compiled: set[nn.Module]) -> None:
-        def hook(layer: Layer, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        def hook(layer: MoELayer, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             receive(module, layer.count, *layer.arguments(args, kwargs)[1:])
 
-        for layer in find_layers(self.model):
+        for layer in find_moe_layers(self.model):
             if layer.called not in compiled:
                 stack.enter_context(layer.called.register_forward_pre_hook(partial(hook, layer), with_kwargs=True))
 

@@ -19,7 +19,7 @@ from gradloom.audit.capture.activations import by_expert
 from gradloom.audit.dump.gradients import Gradients
 from gradloom.audit.dump.names import ROUTING, activation_name, is_routing
 from gradloom.core import torch_compat
-from gradloom.expert_parallel.layers import Layer, find_layers
+from gradloom.model.experts import MoELayer, find_moe_layers
 
 
 class Routing(NamedTuple):
@@ -37,7 +37,7 @@ class Replay:
     """Makes one model follow a routing for one step."""
 
     def __init__(self, model: nn.Module, routing: Routing) -> None:
-        layers = find_layers(model) if routing.choices else []
+        layers = find_moe_layers(model) if routing.choices else []
         blocks = Counter(layer.block for layer in layers)
         self._routers = [_RouterReplay(layer, routing) for layer in layers if blocks[layer.block] == 1]
 
@@ -64,7 +64,7 @@ class Replay:
 class _RouterReplay(TorchFunctionMode):
     """While an MoE layer runs, this answers each `topk` among its experts, or among groups of them."""
 
-    def __init__(self, layer: Layer, routing: Routing) -> None:
+    def __init__(self, layer: MoELayer, routing: Routing) -> None:
         super().__init__()
         self.layer = layer
         self._choices = routing.choices

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from gradloom.checkpoint.export.merging import is_wrapper
-from gradloom.checkpoint.initial import meta_copy
 from gradloom.core.errors import UsageError
+from gradloom.model.copies import meta_copy
 
 ADAPTER_FILE = "adapter_model.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from gradloom.core import torch_compat
 from gradloom.core.errors import GradloomError
-from gradloom.model.patches import replaced
+from gradloom.core.overrides import replaced
 
 
 @contextmanager

@@ -15,16 +15,15 @@ from gradloom.core.config import Layout
 from gradloom.core.errors import UsageError
 from gradloom.engine.build import parallelize
 from gradloom.engine.engine import Engine
-from gradloom.hf.towers import towers
 from gradloom.hf.trainer.accelerator import EngineAccelerator
 from gradloom.hf.trainer.refusals import check_arguments, check_model, check_second_model, is_trl
 from gradloom.hf.trainer.storage import Storage
 from gradloom.loss.causal_lm import causal_lm_loss
 from gradloom.loss.mtp import find_mtp
 from gradloom.loss.own import without_logits
-from gradloom.loss.parts import output_head
 from gradloom.model.dtypes import main_dtype
-from gradloom.model.layers import is_pretrained, language_model
+from gradloom.model.layers import is_pretrained, language_model, output_head
+from gradloom.model.towers import towers
 from gradloom.optim.optimizer import check_optimizer
 from gradloom.tensor_parallel.plan import default_plan
 from gradloom.tensor_parallel.styles import read_styles

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from gradloom import UsageError, causal_lm_loss
-from gradloom.attention import probe
+from gradloom.model import sandbox
 from tests.checkpoint.architectures import tiny_model
 from tests.context_parallel.common import rows_of
 from tests.tiny import assert_same, loss_by_document
@@ -17,7 +17,7 @@ BATCH = rows_of([2, 1, 70, 11], [40, 41, 3])
 
 @pytest.fixture(autouse=True)
 def fresh_verdicts(monkeypatch):
-    monkeypatch.setattr(probe, "_of_config", {})
+    monkeypatch.setattr(sandbox, "_results", {})
 
 
 def reset_convolution(home, monkeypatch):

@@ -1,10 +1,8 @@
-"""Finding out how a decoder mixes its tokens, by running a miniature of it with its own attention and with ours."""
+"""Finding out how a decoder mixes its tokens, by running its probe model with its own attention and with ours."""
 
 import inspect
 import sys
-import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -19,12 +17,12 @@ from torch.overrides import TorchFunctionMode
 from gradloom.attention.documents import Documents, Scores
 from gradloom.attention.function import LOCAL, Route
 from gradloom.attention.interface import IMPLEMENTATIONS, document_masks, implementation_of, masks_from, no_padding
-from gradloom.attention.miniature import VOCABULARY, NoMiniature, miniature, quietly
 from gradloom.core import torch_compat
 from gradloom.core.errors import UsageError
 from gradloom.model.families import DECODERS, family_class
-from gradloom.model.layers import is_pretrained
 from gradloom.model.patches import foreign_forward, foreign_hooks
+from gradloom.model.probe_model import VOCABULARY, NoProbeModel, build_probe_model, probe_key
+from gradloom.model.sandbox import in_sandbox
 
 _LENGTH = 13
 _DOCUMENTS = ((5, 1, 7), (9, 4))
@@ -32,15 +30,15 @@ _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 1e-1}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Behaviour:
-    """Each text is the reason why something can't be done, and None if it can."""
+class TokenMixing:
+    """How a decoder's tokens affect each other."""
 
     unserved: str | None = None
-    """Standing in for its attention."""
+    """Why gradloom's attention can't replace the model's own, or None if it can."""
     unpacked: str | None = None
-    """Keeping the documents of a row apart."""
+    """Why the documents of a packed sequence can't be kept apart, or None if they can."""
     uncut: str | None = None
-    """Giving each rank some of a row's tokens."""
+    """Why a sequence can't be sharded over ranks, or None if it can."""
     takes_bounds: bool = False
     """It has layers with a state, which they reset if they are given `bounds_arguments`."""
     counts_real_tokens: bool = False
@@ -50,67 +48,46 @@ class Behaviour:
     same_at_padding: bool = False
     """Our attention also gives its results at padding that sees no key. Eager attention lets that see every key."""
     classes: frozenset[type] = frozenset()
-    """Those of the modules that were tried."""
+    """The classes of the probe model's modules."""
     not_causal: frozenset[str] = frozenset()
-    """The last names of those that aren't causal by design, such as a cross-attention."""
+    """The last names of the modules that aren't causal by design, such as a cross-attention."""
 
     @classmethod
-    def unknown(cls, reason: str) -> "Behaviour":
+    def unknown(cls, reason: str) -> "TokenMixing":
         return cls(unserved=reason, unpacked=reason, uncut=reason)
 
 
-_of_decoder: WeakKeyDictionary[nn.Module, tuple[Any, Behaviour]] = WeakKeyDictionary()
-_of_config: dict[tuple[Any, ...], Behaviour] = {}
-_lock = threading.Lock()
+_of_decoder: WeakKeyDictionary[nn.Module, tuple[Any, TokenMixing]] = WeakKeyDictionary()
 
 
-def find_decoder(lm: nn.Module) -> Any:
-    """The innermost transformers model that holds the token embeddings: the stack of blocks. None if there is none."""
-    try:
-        embeddings = lm.get_input_embeddings() if is_pretrained(lm) else None  # type: ignore[operator]
-    except NotImplementedError:
-        return None
-    # Breadth first, as this runs for every micro-batch.
-    waiting: list[tuple[nn.Module, Any]] = [(lm, None)] if embeddings is not None else []
-    for module, around in waiting:
-        if module is embeddings:
-            return around
-        waiting += [(child, module if is_pretrained(module) else around) for child in module.children()]
-    return None
-
-
-def behaviour_of(decoder: Any, device: torch.device | str = "cpu", implementation: str = "") -> Behaviour:
-    """With its own attention, or another `implementation`. It reads no weight, and all ranks get the same answer."""
+def behaviour_of(decoder: Any, device: torch.device | str = "cpu", implementation: str = "") -> TokenMixing:
+    """Probe a decoder with its own attention, or with another `implementation`. All ranks get the same answer."""
     if decoder is None:
-        return Behaviour.unknown("it is not a language model of transformers")
+        return TokenMixing.unknown("it is not a language model of transformers")
     implementation = implementation or implementation_of(decoder.config)
     if implementation not in IMPLEMENTATIONS:
-        return Behaviour.unknown(f"it has attn_implementation={implementation!r}, and not 'sdpa' or 'eager'")
+        return TokenMixing.unknown(f"it has attn_implementation={implementation!r}, and not 'sdpa' or 'eager'")
     device = torch.device("cpu" if str(device) == "meta" else device)
-    setting, found = _of_decoder.get(decoder, (None, Behaviour()))
-    if setting != (implementation, device.type, _code(found.classes)):
+    setting, mixing = _of_decoder.get(decoder, (None, TokenMixing()))
+    if setting != (implementation, device.type, _code(mixing.classes)):
         classes = frozenset(map(type, decoder.modules()))
-        key = type(decoder), implementation, device.type, repr(vars(decoder.config)), _code(classes)
-        # A new thread has none of the caller's modes: no autocast, no dispatch mode, no hooks on saved tensors.
-        with _lock, ThreadPoolExecutor(1) as pool:
-            if key not in _of_config:
-                _of_config[key] = pool.submit(_probe, decoder, device, implementation).result()
-        found = _of_config[key]
-        if found.unserved and family_class(decoder) in DECODERS:  # As when patched with kernels that need a GPU.
-            found = replace(found, unpacked=None)
-        _of_decoder[decoder] = (implementation, device.type, _code(found.classes)), found
-    return found
+        key = "token mixing", probe_key(decoder), implementation, device.type, _code(classes)
+        mixing = in_sandbox(partial(_probe, decoder, device, implementation), key)
+        if mixing.unserved and family_class(decoder) in DECODERS:  # As when patched with kernels that need a GPU.
+            mixing = replace(mixing, unpacked=None)
+        _of_decoder[decoder] = (implementation, device.type, _code(mixing.classes)), mixing
+    return mixing
 
 
 def _code(classes: frozenset[type]) -> frozenset[Any]:
-    """What a patch of transformers would replace."""
+    """Return the functions that a patch of transformers would replace."""
     eager = (vars(sys.modules.get(kind.__module__, sys)).get("eager_attention_forward") for kind in classes)
     sdpa = sys.modules["transformers.modeling_utils"].ALL_ATTENTION_FUNCTIONS["sdpa"]
     return frozenset([sdpa, *eager, *(kind.forward for kind in classes)])  # type: ignore[attr-defined]
 
 
 def changed_attention(decoder: nn.Module, classes: frozenset[type], weights: bool) -> str | None:
-    """A module that is given the mask, and that isn't as its miniature's. With `weights`, a hook on one counts too."""
+    """Name a module that gets the mask, and isn't as in the probe model. With `weights`, a hook on one counts too."""
     for name, module in decoder.named_modules():
         kind: type = type(module)
         if module is decoder or not _takes_mask(kind):
@@ -137,16 +114,16 @@ def bounds_arguments(documents: Documents) -> dict[str, Tensor]:
     return {"seq_idx": documents.ids, "cu_seq_lens_q": documents.offsets()}
 
 
-def _probe(decoder: Any, device: torch.device, implementation: str) -> Behaviour:
-    with quietly(), torch.no_grad():
+def _probe(decoder: Any, device: torch.device, implementation: str) -> TokenMixing:
+    with torch.no_grad():
         try:
-            trial = _Trial(miniature(decoder, implementation))
-        except NoMiniature as error:
-            return Behaviour.unknown(f"no small copy of it could be built, to see how it mixes tokens ({error})")
+            trial = _Experiments(build_probe_model(decoder, implementation))
+        except NoProbeModel as error:
+            return TokenMixing.unknown(f"no small copy of it could be built, to see how it mixes tokens ({error})")
         if reason := _failure(trial.padded, "a small copy of it doesn't run"):
-            return Behaviour.unknown(reason)
+            return TokenMixing.unknown(reason)
         indexing = _failure(trial.ignores_indices, "it numbers the tokens of a row by itself")
-        found = Behaviour(
+        found = TokenMixing(
             unpacked=indexing or _failure(trial.packed, "it carries state from one token to the next"),
             uncut=indexing or _failure(trial.shuffled, "it mixes tokens outside of attention"),
             counts_real_tokens=bool(_failure(trial.counts_padding, "yes")),
@@ -160,11 +137,11 @@ def _probe(decoder: Any, device: torch.device, implementation: str) -> Behaviour
         return found
 
 
-def _resets(trial: "_Trial", device: torch.device) -> bool:
+def _resets(trial: "_Experiments", device: torch.device) -> bool:
     # transformers' own layers can do that only through kernels for GPUs, which are packages of their own.
     if device.type == "cuda" and find_spec("causal_conv1d") is not None:
         torch.cuda.set_device(device if device.index is not None else 0)
-        trial = _Trial(trial.model.to(device, torch.bfloat16))
+        trial = _Experiments(trial.model.to(device, torch.bfloat16))
     return _failure(trial.resets, "no") is None
 
 
@@ -176,9 +153,12 @@ def _failure(check: Callable[[], bool | str], reason: str) -> str | None:
     return None if found is True else found or reason
 
 
-class _Trial:
+class _Experiments:
+    """The experiments on a probe model. Each returns True if it passes, and else False or a reason."""
+
     def __init__(self, model: Any) -> None:
-        self.model, self._like = model, next(model.parameters())
+        self.model = model
+        self._like = next(model.parameters())
         device = self._like.device
         vocabulary = min(VOCABULARY, getattr(model.get_input_embeddings(), "num_embeddings", VOCABULARY))
         self._ids = torch.randint(1, max(vocabulary - 1, 2), (len(_DOCUMENTS), _LENGTH)).to(device)
@@ -281,8 +261,11 @@ class _Trial:
 
 
 class _Shuffled(Route):
+    """Attention for tokens that come in this `order`."""
+
     def __init__(self, order: Tensor) -> None:
-        self._order, self.calls = order, 0
+        self._order = order
+        self.calls = 0
 
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, documents: Documents, how: Scores

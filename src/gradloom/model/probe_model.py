@@ -1,11 +1,7 @@
-"""A narrow twin of a transformers model, with random weights, on which to try its behaviour."""
+"""The probe model: a narrow copy of a transformers model, with random weights, on which to try its behaviour."""
 
 import copy
-import logging
 import re
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -27,15 +23,15 @@ _LIMITS = {
     r"linear_\w*head_dim|mamba_d_state|(ssm_)?state_size|(mamba_)?chunk_size": 8,
     r"\w*(sliding_window|window_size|attention_chunk_size|index_topk)\w*": 4,
 }
-_NARROW = (r"hidden_size|d_model|n_embd|embed_dim|word_embed_proj_dim|embedding_size", _HEADS)
+_WIDTH = r"hidden_size|d_model|n_embd|embed_dim|word_embed_proj_dim|embedding_size"
 
 
-class NoMiniature(Exception):
+class NoProbeModel(Exception):
     pass
 
 
 class Sizes(NamedTuple):
-    """Upper limits."""
+    """Upper limits for the probe model's sizes."""
 
     heads: int = 2
     kv_heads: int = 1
@@ -44,50 +40,44 @@ class Sizes(NamedTuple):
     """For a model whose heads have a width of their own. Otherwise it follows from the heads."""
 
 
-@contextmanager
-def quietly() -> Iterator[None]:
-    """Around a trial, which then prints nothing and draws from a random stream of its own."""
-    logger = logging.getLogger("transformers")
-    level = logger.level
-    logger.setLevel(logging.CRITICAL)
-    try:
-        with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
-            yield
-    finally:
-        logger.setLevel(level)
+def probe_key(model: Any) -> tuple[Any, ...]:
+    """Return what a model's probe model is built from, as a key under which to keep a probe's result."""
+    return type(model), repr(vars(model.config)), frozenset(type(module).forward for module in model.modules())
 
 
-def miniature(model: Any, attention: str | None, sizes: Sizes | None = None) -> nn.Module:
-    """In fp32 on the CPU, in evaluation mode. It draws from torch's generator."""
-    problem, sizes = "", sizes or Sizes()
+def build_probe_model(model: Any, attention: str | None, sizes: Sizes | None = None) -> nn.Module:
+    """Return a model in fp32 on the CPU, in evaluation mode. It draws random numbers, so use the sandbox."""
+    problem = ""
+    sizes = sizes or Sizes()
     for heads in (sizes.heads, None):  # Some layers' sizes are tied to the model's width, which then stays.
         try:
             config = _shrunk(model.config, heads, sizes, attention)
             with torch.device("meta"):
                 size = sum(param.numel() for param in type(model)(config).parameters())
             if size <= _MOST_PARAMETERS:
-                return _shaken(type(model)(config).float().eval())
+                return _randomised(type(model)(config).float().eval())
             problem = problem or f"it keeps {size:,} parameters"
         except Exception as error:  # A config's checks may raise anything.
             problem = problem or repr(error)
-    raise NoMiniature(problem)
+    raise NoProbeModel(problem)
 
 
 def _shrunk(config: Any, heads: int | None, sizes: Sizes, attention: str | None) -> Any:
     small = copy.deepcopy(config)
     _shrink(small, heads, sizes.kv_heads, getattr(config, "num_attention_heads", None))
     for key, value in vars(small).items():
-        for pattern, limit in ((_DEPTH, sizes.depth), (_NARROW[0], sizes.width)):
+        for pattern, limit in ((_DEPTH, sizes.depth), (_WIDTH, sizes.width)):
             if limit is not None and re.fullmatch(pattern, key):
                 vars(small)[key] = _at_most(value, limit)
-    small._attn_implementation, small._experts_implementation = attention, "eager"
+    small._attn_implementation = attention
+    small._experts_implementation = "eager"
     small.output_attentions = small.output_hidden_states = False
     return small
 
 
 def _shrink(config: Any, heads: int | None, kv_heads: int, had: Any) -> None:
-    values, (width, count) = vars(config), _NARROW
+    """Shrink a config and those inside it in place. The model `had` so many heads, and keeps them without `heads`."""
+    values = vars(config)
     narrows = heads is not None and type(had) is int and had > heads
     for key, value in list(values.items()):
         if hasattr(value, "sub_configs"):
@@ -100,9 +90,9 @@ def _shrink(config: Any, heads: int | None, kv_heads: int, had: Any) -> None:
             values[key] = 16
         elif re.fullmatch(_KV_HEADS, key):
             values[key] = _at_most(value, kv_heads)
-        elif narrows and re.fullmatch(width, key) and type(value) is int:
+        elif narrows and re.fullmatch(_WIDTH, key) and type(value) is int:
             values[key] = value // had * heads
-        elif narrows and re.fullmatch(count, key) and not key.startswith("mamba"):
+        elif narrows and re.fullmatch(_HEADS, key) and not key.startswith("mamba"):
             values[key] = _at_most(value, heads or 0)
         elif limit := next((limit for pattern, limit in _LIMITS.items() if re.fullmatch(pattern, key)), None):
             values[key] = _at_most(value, limit)
@@ -115,8 +105,8 @@ def _at_most(value: Any, limit: int) -> Any:
 
 
 @torch.no_grad()
-def _shaken(model: nn.Module) -> nn.Module:
-    """Every layer matters to the output, also one that starts at zero."""
+def _randomised(model: nn.Module) -> nn.Module:
+    """Make every layer matter to the output, also one that starts at zero."""
     for param in model.parameters():
         if param.ndim > 1 and param.is_floating_point():
             param.uniform_(-1.5, 1.5).div_(max(param.shape[-1], 4) ** 0.5)

@@ -1,0 +1,25 @@
+"""`gradloom inspect MODEL`."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+import tyro
+
+
+@dataclass(frozen=True, kw_only=True)
+class InspectConfig:
+    """Show what gradloom finds in a model, and whether packing, tp, cp, ep and pp work for it. Reads no weights."""
+
+    model: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="MODEL")]
+    """A hub name, a folder or a config.json."""
+
+
+def main(argv: list[str]) -> int:
+    config = tyro.cli(InspectConfig, args=argv, prog="gradloom inspect")
+
+    from gradloom.engine.inspection import inspect
+    from gradloom.hf.loading import empty_model
+    from gradloom.planner.model import find_config
+
+    print(inspect(empty_model(find_config(config.model))))
+    return 0
