@@ -11,7 +11,7 @@ import gradloom
 from gradloom import Layout
 from gradloom.attention.documents import Documents
 from gradloom.context_parallel import heads
-from gradloom.expert_parallel.spread import SpreadLayer
+from gradloom.expert_parallel.layer import ShardedExperts
 from gradloom.pipeline.chunk import Chunk
 from gradloom.pipeline.shared import TiedGradients
 from tests.expert_parallel.common import build
@@ -57,13 +57,13 @@ def keys_gradient_averaged(model, batch):
 
 
 def tokens_over_capacity(model, batch):
-    finish = SpreadLayer.finish
+    finish = ShardedExperts.combine
 
     def dropping(layer, started):
         out = finish(layer, started)
         return out * (torch.arange(len(out)) < len(out) - 3)[:, None]
 
-    return patch.object(SpreadLayer, "finish", dropping)
+    return patch.object(ShardedExperts, "combine", dropping)
 
 
 def experts_gradient_times_ep(model, batch):

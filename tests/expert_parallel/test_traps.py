@@ -195,8 +195,8 @@ def _traffic(kind, recompute):
 @pytest.mark.parametrize("kind", ["deepseek_v3", "qwen2_moe"])
 def test_shared_experts_run_while_tokens_travel(ranks, kind):
     order, _ = ranks.run(2, _traffic, kind, False)[0]
-    assert order[:3] == ["launch the tokens", "shared", "wait the tokens"]
-    assert order[-3:] == ["launch the tokens' gradient", "shared", "wait the tokens' gradient"]
+    assert order[:3] == ["launch the dispatch", "shared", "wait the dispatch"]
+    assert order[-3:] == ["launch the dispatch's backward", "shared", "wait the dispatch's backward"]
 
 
 def test_recompute_reuses_the_route(ranks):
@@ -204,11 +204,11 @@ def test_recompute_reuses_the_route(ranks):
 
 
 def _rows_sent():
-    from gradloom.expert_parallel.dispatch import Homes
+    from gradloom.expert_parallel.dispatch import DispatchPlanner
 
     engine = start(build())
     index = torch.tensor([[0, 1, 2], [2, 3, 4], [1, 5, 5]])
-    return Homes(5, engine.mesh.group(("ep",)), engine.device).plan(index)[:3]
+    return DispatchPlanner(5, engine.mesh.group(("ep",)), engine.device).plan(index)[:3]
 
 
 def test_a_token_travels_once_to_each_rank_that_needs_it(ranks):

@@ -1,4 +1,4 @@
-"""Giving a mixture's experts their new forwards. Classes and names stay as they are; the engine cuts the parameters."""
+"""Giving an MoE model's experts their new forwards. Classes and names stay; the engine shards the parameters."""
 
 from collections.abc import Callable, Sequence
 from functools import partial, wraps
@@ -15,11 +15,11 @@ from gradloom.core.errors import GradloomError, UsageError
 from gradloom.core.fast_paths import FastPaths
 from gradloom.core.spec import Cut, Slicing
 from gradloom.core.trees import autograd_nodes
-from gradloom.expert_parallel.dispatch import Homes, slicing_of
-from gradloom.expert_parallel.local import LocalExperts, Work
-from gradloom.expert_parallel.serving import Request, Server
-from gradloom.expert_parallel.shared import Early, SharedAfter, SharedBefore
-from gradloom.expert_parallel.spread import SpreadLayer, Started, cut_adapters
+from gradloom.expert_parallel.dispatch import DispatchPlanner, expert_slicing, local_experts
+from gradloom.expert_parallel.layer import PendingDispatch, ShardedExperts, shard_adapters
+from gradloom.expert_parallel.local import LocalExperts, Permutation
+from gradloom.expert_parallel.serving import ExchangeRequest, ExpertServer
+from gradloom.expert_parallel.shared import EarlyDispatch, EarlyResult, EarlySharedExperts
 from gradloom.grads.grouped import TAKE_EXPERTS_WEIGHTS, Grouped
 from gradloom.grads.ledger import cast
 from gradloom.model import replay
@@ -32,7 +32,9 @@ from gradloom.model.patches import Patches
 EP = ("ep",)
 
 
-class Negotiator(Protocol):
+class MeetingPoint(Protocol):
+    """Where the ranks agree on which collective comes next. Sharding provides it."""
+
     def serve_with(self, serve: Callable[[Any], None], forget: Callable[[], None]) -> None: ...
     def meet(self, request: Any) -> None: ...
 
@@ -62,82 +64,99 @@ def check_ep(info: ModelInfo, option: str = "ep=") -> list[MoELayer]:
 
 
 def slicings(layers: Sequence[MoELayer], ranks: int, rank: int) -> dict[nn.Parameter, Slicing]:
-    """Of every parameter in the experts' modules. Those that aren't projections see only this rank's rows."""
-    found = {}
+    """Return a rank's shard of each parameter in the experts' modules.
+
+    The projections are sharded by expert. Any other parameter, such as a norm's, is replicated. It sees only the tokens
+    that come to this rank, so its gradient is partial.
+    """
+    shards = {}
     for layer in layers:
-        cut = {f"{name}{end}" for name in projections(layer.experts) for end in ("", "_bias")}
-        for name, param in layer.experts.named_parameters():
-            whole = Slicing.replicated(tuple(param.shape), ranks, partial=True)
-            found[param] = slicing_of(layer.count, ranks, rank) if name in cut else whole
-    return found
+        by_expert = _projection_parameters(layer)
+        for param in layer.experts.parameters():
+            if param in by_expert:
+                shards[param] = expert_slicing(layer.count, ranks, rank)
+            else:
+                shards[param] = Slicing.replicated(tuple(param.shape), ranks, partial=True)
+    return shards
+
+
+def _projection_parameters(layer: MoELayer) -> set[nn.Parameter]:
+    names = {f"{projection}{suffix}" for projection in projections(layer.experts) for suffix in ("", "_bias")}
+    return {param for name, param in layer.experts.named_parameters() if name in names}
 
 
 def _compute_dtype(layer: MoELayer, x: Tensor) -> torch.dtype:
     dtype = getattr(layer.experts, projections(layer.experts)[1]).dtype
-    lowered = torch.is_autocast_enabled(x.device.type) and dtype != torch.float64
-    return torch.get_autocast_dtype(x.device.type) if lowered else dtype
+    if torch.is_autocast_enabled(x.device.type) and dtype != torch.float64:
+        return torch.get_autocast_dtype(x.device.type)
+    return dtype
 
 
-def _install(layer: MoELayer, run: Callable[[Tensor, Tensor, Tensor], Tensor], patches: Patches, whole: bool) -> None:
-    """Outside of compiled graphs, since sizes depend on the data. Unless `whole`, what `run` calls may be compiled."""
-    own, arguments = layer.experts.forward, compiler_compat.never_compiled(layer.arguments)
+def _install(layer: MoELayer, run: Callable[[Tensor, Tensor, Tensor], Tensor], patches: Patches, sharded: bool) -> None:
+    """Make `run` the experts' forward. It stays outside of compiled graphs, since its sizes depend on the data.
 
-    @wraps(own)
+    If the experts are `sharded`, what `run` calls may still be compiled, as the shared experts are.
+    """
+    original = layer.experts.forward
+    arguments = compiler_compat.never_compiled(layer.arguments)
+
+    @wraps(original)
     def forward(*args: Any, **kwargs: Any) -> Tensor:
-        if whole and torch_compat.in_functorch():
-            return own(*args, **kwargs)
+        if not sharded and torch_compat.in_functorch():
+            return original(*args, **kwargs)
         return run(*arguments(args, kwargs))
 
-    patches.forward(layer.experts, compiler_compat.never_compiled(forward, recursive=whole))
+    patches.forward(layer.experts, compiler_compat.never_compiled(forward, recursive=not sharded))
 
 
 def group_experts(layers: Sequence[MoELayer], fast: FastPaths, patches: Patches, compiling: Callable[[], bool]) -> None:
-    """Without `ep`. Experts that may compute something else stay as they are."""
+    """Without `ep`, run each layer's experts as grouped GEMMs. Experts that may compute something else stay."""
     for layer in layers:
         if layer.unknown_forward() is None:
             grouped = Grouped(fast, layer.experts.is_transposed, fused=True)
             local = LocalExperts(layer.experts, grouped, 0, compiling)
-            _install(layer, partial(_run_here, layer, local), patches, whole=True)
+            _install(layer, partial(_run_unsharded, layer, local), patches, sharded=False)
 
 
-def _run_here(layer: MoELayer, local: LocalExperts, x: Tensor, index: Tensor, weights: Tensor) -> Tensor:
+def _run_unsharded(layer: MoELayer, local: LocalExperts, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
     # A choice of no expert goes to the last with no weight, so that the host needn't count those.
-    work = replay.once(lambda: Work.of(index.clamp(max=layer.count - 1), layer.count))
-    weights = weights.masked_fill(index >= layer.count, 0)
-    return cast(local(cast(x, _compute_dtype(layer, x)), weights, work), x.dtype)
+    permutation = replay.once(lambda: Permutation.of(expert_ids.clamp(max=layer.count - 1), layer.count))
+    weights = weights.masked_fill(expert_ids >= layer.count, 0)
+    return cast(local(cast(x, _compute_dtype(layer, x)), weights, permutation), x.dtype)
 
 
-class _SpreadCall:
-    """One layer's forward under `ep`."""
+class _ShardedForward:
+    """One layer's forward under `ep`: dispatch, run the shared experts meanwhile, and combine."""
 
-    def __init__(self, layer: MoELayer, spread: SpreadLayer) -> None:
-        self._layer, self._spread = layer, spread
-        self._early: Early[Started] = Early()
-        self.shared: SharedAfter | None = None
+    def __init__(self, layer: MoELayer, experts: ShardedExperts) -> None:
+        self._layer = layer
+        self._experts = experts
+        self._early: EarlyResult[PendingDispatch] = EarlyResult()
+        self.shared_experts: EarlySharedExperts | None = None
 
     @partial(compiler_compat.never_compiled, recursive=False)
-    def run(self, x: Tensor, index: Tensor, weights: Tensor) -> Tensor:
-        started = self._started(x, index, weights)
-        if self.shared is not None:
-            self.shared.meanwhile(x)
-        return self._finish(started, x)
+    def run(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
+        pending = self._dispatch(x, expert_ids, weights)
+        if self.shared_experts is not None:
+            self.shared_experts.run(x)
+        return self._combine(pending, x)
 
     @compiler_compat.never_compiled
-    def start_early(self, x: Tensor, index: Tensor, weights: Tensor) -> None:
-        self._early.put(self._started(x, index, weights), x, index, weights)
+    def dispatch_early(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> None:
+        self._early.put(self._dispatch(x, expert_ids, weights), x, expert_ids, weights)
 
     @compiler_compat.never_compiled
-    def _started(self, x: Tensor, index: Tensor, weights: Tensor) -> Started:
-        waiting = self._early.result
-        if (started := self._early.take(x, index, weights)) is not None:
-            return started
-        if waiting is not None:
-            waiting.transfer.arrive()
-        return self._spread.start(cast(x, _compute_dtype(self._layer, x)), index, weights)
+    def _dispatch(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> PendingDispatch:
+        early = self._early.result
+        if (pending := self._early.take(x, expert_ids, weights)) is not None:
+            return pending
+        if early is not None:  # It was for other tensors, but it must still finish.
+            early.all_to_all.wait()
+        return self._experts.dispatch(cast(x, _compute_dtype(self._layer, x)), expert_ids, weights)
 
     @compiler_compat.never_compiled
-    def _finish(self, started: Started, x: Tensor) -> Tensor:
-        return cast(self._spread.finish(started), x.dtype)
+    def _combine(self, pending: PendingDispatch, x: Tensor) -> Tensor:
+        return cast(self._experts.combine(pending), x.dtype)
 
 
 class ExpertParallel(AxisRuntime):
@@ -154,50 +173,51 @@ class ExpertParallel(AxisRuntime):
         *,
         fused: bool,
     ) -> None:
-        self.group, self._layers, self._patches = mesh.group(EP), layers, patches
-        found = slicings(layers, self.group.size, self.group.rank)
-        self.cuts = {param: Cut(EP[0], self.group.rank, slicing) for param, slicing in found.items()}
-        cut = (param for param, slicing in found.items() if not any(strip.partial for strip in slicing.strips))
+        self.group = group = mesh.group(EP)
+        shards = slicings(layers, group.size, group.rank)
+        self.cuts = {param: Cut(EP[0], group.rank, slicing) for param, slicing in shards.items()}
+        self._layers = layers
+        self._patches = patches
         names = {param: name for name, param in model.named_parameters()}
-        self._cut = {id(param): names[param] for param in cut}
-        self._negotiator: Negotiator | None = None
+        self._sharded_names = {id(param): names[param] for layer in layers for param in _projection_parameters(layer)}
+        self._meeting_point: MeetingPoint | None = None
         # Under tp the shared experts have transfers of their own, and other tokens than the routed ones.
         self._orders = [shared_experts_order(layer) if mesh.layout.tp == 1 else None for layer in layers]
-        self._calls: list[_SpreadCall] = []
-        trips, served = count(), []
-        for number, layer in enumerate(layers):
-            slicing = slicing_of(layer.count, self.group.size, self.group.rank)
+        self._forwards: list[_ShardedForward] = []
+        exchange_numbers = count()
+        served = []
+        for index, layer in enumerate(layers):
+            own = local_experts(layer.count, group.size, group.rank)
             grouped = Grouped(fast, layer.experts.is_transposed, fused)
-            local = LocalExperts(layer.experts, grouped, sum(strip.whole for strip in slicing.strips), compiling)
-            served.append(
-                SpreadLayer(layer, number, Homes(layer.count, self.group, mesh.device), local, trips, self._meet)
-            )
-            self._calls.append(_SpreadCall(layer, served[-1]))
-            _install(layer, self._calls[-1].run, patches, whole=False)
-            cut_adapters(layer, slicing, patches)
-        self._server = Server(served, mesh.device, self._meet)
+            local = LocalExperts(layer.experts, grouped, own.start, compiling)
+            planner = DispatchPlanner(layer.count, group, mesh.device)
+            experts = ShardedExperts(layer, index, planner, local, exchange_numbers, self._meet)
+            forward = _ShardedForward(layer, experts)
+            _install(layer, forward.run, patches, sharded=True)
+            shard_adapters(layer, own, expert_slicing(layer.count, group.size, group.rank).size, patches)
+            served.append(experts)
+            self._forwards.append(forward)
+        self._server = ExpertServer(served, mesh.device, self._meet)
 
-    def connect(self, negotiator: Negotiator) -> None:
-        """Once the layers inside the shared experts and routers have their final forwards."""
-        self._negotiator = negotiator
-        negotiator.serve_with(self._server.serve, self._server.forget)
-        for layer, call, order in zip(self._layers, self._calls, self._orders, strict=True):
+    def connect(self, meeting_point: MeetingPoint) -> None:
+        """Call this once the layers inside the shared experts and the routers have their final forwards."""
+        self._meeting_point = meeting_point
+        meeting_point.serve_with(self._server.serve, self._server.forget)
+        for layer, forward, order in zip(self._layers, self._forwards, self._orders, strict=True):
             if isinstance(order, SharedLast):
-                call.shared = SharedAfter(layer, order.source, self._patches)
+                forward.shared_experts = EarlySharedExperts(layer, order, self._patches)
             elif isinstance(order, SharedFirst):
-                SharedBefore(layer, order, call.start_early, self._patches)
+                EarlyDispatch(layer, order, forward.dispatch_early, self._patches)
 
-    def _meet(self, request: Request) -> None:
-        assert self._negotiator is not None
-        self._negotiator.meet(request)
-
-    # In a step
+    def _meet(self, request: ExchangeRequest) -> None:
+        assert self._meeting_point is not None
+        self._meeting_point.meet(request)
 
     def before_backward(self, loss: Tensor) -> None:
-        """Raise if experts' weights reach `loss` around their layer."""
+        """Raise if experts' weights reach `loss` other than through their layer."""
         for node in autograd_nodes([loss]):
             for source, _ in node.next_functions:
-                name = self._cut.get(id(getattr(source, "variable", None)))
+                name = self._sharded_names.get(id(getattr(source, "variable", None)))
                 if name and torch_compat.node_function(node) not in TAKE_EXPERTS_WEIGHTS:
                     raise GradloomError(
                         f"{name} is used outside its own layer, but ep leaves each rank only some of its experts. For "

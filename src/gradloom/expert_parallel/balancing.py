@@ -26,10 +26,10 @@ from gradloom.model.patches import Patches
 
 Method = Literal["global", "bias"]
 Routed = Callable[[nn.Module, int, Tensor, Tensor], None]
-"""Gets a layer's experts, their number, and its tokens' choices with their weights."""
+"""A function that gets a layer's experts, their number, and its tokens' choices with their weights."""
 RATES: Mapping[Method, float] = {"global": 1e-2, "bias": 1e-3}
 GIVEN_MASK = "gradloom_given_mask"
-"""On an attention mask that a loss has changed: the one that tells the real tokens."""
+"""The attribute in which an attention mask that a loss has changed keeps the original, which tells the real tokens."""
 
 
 def check_method(model: nn.Module, layers: Sequence[MoELayer], method: str | None, option: str = "balance=") -> None:
@@ -45,7 +45,7 @@ def check_method(model: nn.Module, layers: Sequence[MoELayer], method: str | Non
 
 
 def widen_biases(layers: Sequence[MoELayer], dtypes: dict[nn.Parameter, torch.dtype]) -> None:
-    """bf16 would lose steps as small as the rate."""
+    """Keep the balancing biases in fp32, since bf16 would lose steps as small as the rate."""
     for module, name in filter(None, map(MoELayer.balancing_bias, layers)):
         bias = getattr(module, name)
         if isinstance(bias, nn.Parameter):
@@ -55,8 +55,16 @@ def widen_biases(layers: Sequence[MoELayer], dtypes: dict[nn.Parameter, torch.dt
 
 
 class Balancing:
-    """`own_tokens` gives this rank's part of a [rows, length] mask, or of all tokens. `in_pass` says whether a backward
-    is the engine's. `add_to` changes a parameter."""
+    """Counts the experts' load, and balances it by a `method`.
+
+    All layers' counts are in one tensor. Each layer has an entry for each expert, then one for the choices of no
+    expert, and then one for its number of tokens.
+
+    Args:
+        own_tokens: Returns this rank's shard of a [batch, sequence] mask, or of all tokens if it is given None.
+        in_pass: Returns whether the running backward is the engine's.
+        add_to: Adds each change to its parameter or buffer.
+    """
 
     def __init__(
         self,
@@ -71,37 +79,38 @@ class Balancing:
         in_pass: Callable[[], bool],
         add_to: Callable[[Sequence[tuple[Tensor, Tensor]]], None],
     ) -> None:
-        self._layers, self._method, self._own_tokens, self._in_pass, self._add_to = (
-            layers,
-            method,
-            own_tokens,
-            in_pass,
-            add_to,
-        )
-        self._rate = (RATES[method] if rate is None else rate) if method else 0.0
-        self._copies = mesh.loss_copies
-        self._speaks = mesh.grid.is_first_in_stage(mesh.layout.loss_axes, mesh.rank)
-        # After each layer's experts come the choices of none, and its tokens.
+        self.watchers: list[Routed] = []
+        self._layers = layers
+        self._method = method
+        self._own_tokens = own_tokens
+        self._in_pass = in_pass
+        self._add_to = add_to
+        self._rate = 0.0
+        if method is not None:
+            self._rate = RATES[method] if rate is None else rate
+        self._loss_copies = mesh.loss_copies
+        self._reports_counts = mesh.grid.is_first_in_stage(mesh.layout.loss_axes, mesh.rank)
         self._sizes = [layer.count + 2 for layer in layers]
         self._starts = list(accumulate(self._sizes, initial=0))
         self._counts = torch.zeros(self._starts[-1], dtype=torch.int64, device=mesh.device)
         self._slopes = torch.zeros(self._starts[-1], dtype=torch.float32, device=mesh.device)
         """What a token's probability of each expert adds to the summed loss, at a rate of 1."""
         self._biases = [layer.balancing_bias() if method == "bias" else None for layer in layers]
-        self.watchers: list[Routed] = []
-        self._masks: list[Tensor | None] = []
-        self._last_mask: Tensor | None = None
-        self._calls: list[bool] = []
-        """Whether each call of the model for the coming or running backward had a mask."""
-        self._before_backward = False
-        self._logits: dict[int, Any] = {}
-        for module in (module for module in model.modules() if module is model or is_pretrained(module)):
-            patches.before(module, compiler_compat.never_compiled(self._enter), with_kwargs=True)
-            patches.after(module, compiler_compat.never_compiled(self._leave), always_call=True)
-        for number, layer in enumerate(layers):
-            patches.after(layer.called, _hook(self._routed, number), with_kwargs=True)
+        self._mask_stack: list[Tensor | None] = []
+        """The padding mask of each of the nested models that are running."""
+        self._latest_mask: Tensor | None = None
+        self._calls_had_masks: list[bool] = []
+        """For each call of the model that the coming or running backward belongs to, whether it had a mask."""
+        self._awaits_backward = False
+        self._router_logits: dict[int, Any] = {}
+        for module in model.modules():
+            if module is model or is_pretrained(module):
+                patches.before(module, compiler_compat.never_compiled(self._enter_model), with_kwargs=True)
+                patches.after(module, compiler_compat.never_compiled(self._leave_model), always_call=True)
+        for index, layer in enumerate(layers):
+            patches.after(layer.called, _hook(self._after_experts, index), with_kwargs=True)
             if method == "global" and layer.router is not None:
-                patches.after(layer.router, _hook(self._scored, number))
+                patches.after(layer.router, _hook(self._after_router, index))
 
     @property
     def state(self) -> dict[str, Tensor]:
@@ -110,65 +119,83 @@ class Balancing:
 
     # In forward and backward
 
-    def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _enter_model(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         mask = named_arguments(module, args, kwargs).get("attention_mask")
-        mask, outer = getattr(mask, GIVEN_MASK, mask), self._masks[-1] if self._masks else None
-        if not self._masks and torch.is_grad_enabled() and torch_compat.graph_task_id() == -1:
-            self._calls = [*self._calls * self._before_backward, mask is not None]
-            self._before_backward = True
-        self._last_mask = mask if outer is None and isinstance(mask, Tensor) and mask.ndim == 2 else outer
-        self._masks.append(self._last_mask)
+        mask = getattr(mask, GIVEN_MASK, mask)
+        if not self._mask_stack and torch.is_grad_enabled() and torch_compat.graph_task_id() == -1:
+            if not self._awaits_backward:
+                self._calls_had_masks = []
+            self._calls_had_masks.append(mask is not None)
+            self._awaits_backward = True
+        # The outermost padding mask holds for all models inside, which may be given a prepared one.
+        self._latest_mask = self._mask_stack[-1] if self._mask_stack else None
+        if self._latest_mask is None and isinstance(mask, Tensor) and mask.ndim == 2:
+            self._latest_mask = mask
+        self._mask_stack.append(self._latest_mask)
 
-    def _leave(self, *_: Any) -> None:
-        del self._masks[-1:]
+    def _leave_model(self, *_: Any) -> None:
+        del self._mask_stack[-1:]
 
-    def _scored(self, number: int, router: nn.Module, args: Any, output: Any) -> None:
-        self._logits[number] = output[0] if isinstance(output, tuple) else output
+    def _after_router(self, index: int, router: nn.Module, args: Any, output: Any) -> None:
+        self._router_logits[index] = output[0] if isinstance(output, tuple) else output
 
-    def _routed(self, number: int, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], out: Tensor) -> Tensor:
-        layer, logits = self._layers[number], self._logits.pop(number, None)
+    def _after_experts(
+        self, index: int, experts: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], out: Tensor
+    ) -> Tensor:
+        layer = self._layers[index]
+        logits = self._router_logits.pop(index, None)
         for watcher in self.watchers:
             watcher(layer.called, layer.count, *layer.arguments(args, kwargs)[1:])
         if not out.requires_grad:
             return out
-        index = layer.arguments(args, kwargs)[1]
-        recomputed = torch_compat.graph_task_id() != -1
-        # The last mask may be a later call's, and selective recompute refuses an operator that forward didn't run.
-        with torch_compat.no_dispatch_modes() if recomputed else nullcontext():
-            real = self._own_tokens(self._masks[-1] if self._masks else self._last_mask if recomputed else None)
-            real = real.flatten() != 0 if real is not None and real.numel() == len(index) else None
-        if self._method == "global" and not (
-            isinstance(logits, Tensor) and logits.shape[:-1].numel() == len(index) and logits.shape[-1] >= layer.count
-        ):
+        expert_ids = layer.arguments(args, kwargs)[1]
+        tokens = len(expert_ids)
+        has_logits = isinstance(logits, Tensor) and logits.shape[:-1].numel() == tokens
+        if self._method == "global" and not (has_logits and logits.shape[-1] >= layer.count):
             raise GradloomError(f'balance="global" needs the router of {layer.name} to return its logits first.')
-        return _watch(out, logits, partial(self._backward, number, index, real, recomputed))
+        recomputed = torch_compat.graph_task_id() != -1
+        real = self._real_tokens(tokens, recomputed)
+        return _watch(out, logits, partial(self._in_backward, index, expert_ids, real, recomputed))
 
-    def _backward(
-        self, number: int, index: Tensor, real: Tensor | None, recomputed: bool, logits: Tensor | None
+    def _real_tokens(self, tokens: int, recomputed: bool) -> Tensor | None:
+        """Return which of a layer's tokens aren't padding, or None for all."""
+        mask = self._latest_mask if recomputed else None
+        if self._mask_stack:
+            mask = self._mask_stack[-1]
+        # The latest mask may be a later call's, and selective recompute refuses an operator that forward didn't run.
+        with torch_compat.no_dispatch_modes() if recomputed else nullcontext():
+            mask = self._own_tokens(mask)
+            return mask.flatten() != 0 if mask is not None and mask.numel() == tokens else None
+
+    def _in_backward(
+        self, index: int, expert_ids: Tensor, real: Tensor | None, recomputed: bool, logits: Tensor | None
     ) -> Tensor | None:
+        """Count a layer's tokens, and return the global loss's gradient for its router's logits."""
         if not self._in_pass():
             return None
-        self._before_backward = False
-        if recomputed and self._method and len(self._calls) > 1 and any(self._calls):
+        self._awaits_backward = False
+        if recomputed and self._method and len(self._calls_had_masks) > 1 and any(self._calls_had_masks):
             raise GradloomError(
                 "Under reentrant checkpointing, balance= can't tell which of the model's calls a layer repeats, and so "
                 "which tokens are padding. Pass use_reentrant=False, or use recompute=True."
             )
-        start, count = self._starts[number], self._layers[number].count
-        ones = index.new_ones(len(index), dtype=torch.int64) if real is None else real.long()
-        counts = self._counts[start : start + count + 2]
-        counts.index_add_(0, index.clamp(max=count).flatten(), ones[:, None].expand(index.shape).flatten())
-        counts[-1:].add_(ones.sum())
+        start = self._starts[index]
+        experts = self._layers[index].count
+        counted = expert_ids.new_ones(len(expert_ids), dtype=torch.int64) if real is None else real.long()
+        counts = self._counts[start : start + experts + 2]
+        counts.index_add_(0, expert_ids.clamp(max=experts).flatten(), counted[:, None].expand_as(expert_ids).flatten())
+        counts[-1:].add_(counted.sum())
         if logits is None:
             return None
-        scores = logits.reshape(len(index), -1).to(torch.promote_types(logits.dtype, torch.float32))
-        slopes = torch.nn.functional.pad(self._slopes[start : start + count], (0, scores.shape[1] - count))
+        # A token's loss is the dot product of its softmax with the slopes.
+        scores = logits.reshape(len(expert_ids), -1).to(torch.promote_types(logits.dtype, torch.float32))
+        slopes = torch.nn.functional.pad(self._slopes[start : start + experts], (0, scores.shape[1] - experts))
         probabilities = scores.softmax(1)
         gradient = probabilities * (slopes - (probabilities * slopes).sum(1, keepdim=True))
         # Gemma 4's router has taken the softmax itself.
         are_probabilities = (scores >= 0).all() & ((scores.sum(1) - 1).abs() < 1e-3).all()
-        gradient = torch.where(are_probabilities, slopes, gradient) * (ones[:, None] * (self._rate * self._copies))
-        return gradient.view(logits.shape)
+        gradient = torch.where(are_probabilities, slopes, gradient)
+        return (gradient * (counted[:, None] * (self._rate * self._loss_copies))).view(logits.shape)
 
     # In a step
 
@@ -176,44 +203,50 @@ class Balancing:
         self._counts.zero_()
 
     def sums(self) -> Tensor:
-        return self._counts.double() * self._speaks
+        """Return this rank's part of the step's counts. Of the ranks that have the same tokens, one reports them."""
+        return self._counts.double() * self._reports_counts
 
     def load(self, sums: Tensor) -> dict[str, Tensor]:
         return {layer.name: part[:-2] for layer, part in zip(self._layers, sums.split(self._sizes), strict=True)}
 
     @torch.no_grad()
     def update(self, sums: Tensor, count: Tensor, skipped: Tensor) -> None:
+        """Set the slopes or move the biases, given the counts over all ranks and the step's own `count`."""
         changes = []
-        for number, part in enumerate(sums.split(self._sizes) if self._method else ()):
-            load, tokens = part[:-2], part[-1]
+        for index, part in enumerate(sums.split(self._sizes) if self._method else ()):
+            load = part[:-2]
+            tokens = part[-1]
             total = load.sum()
-            stays = skipped | (total == 0) | (count == 0)
+            unchanged = skipped | (total == 0) | (count == 0)
             if self._method == "global":
                 # The step divides by its count, and this loss is a mean over the tokens.
-                slopes = self._slopes[self._starts[number] :][: len(load)]
-                slopes.copy_(torch.where(stays, slopes, len(load) * load / total * count / tokens))
-            elif (place := self._biases[number]) is not None:
+                slopes = self._slopes[self._starts[index] :][: len(load)]
+                slopes.copy_(torch.where(unchanged, slopes, len(load) * load / total * count / tokens))
+            elif (place := self._biases[index]) is not None:
                 bias = getattr(*place)
-                change = (total - len(load) * load).sign() * self._rate * ~stays
+                change = (total - len(load) * load).sign() * self._rate * ~unchanged
                 changes.append((bias, change.view(bias.shape).to(bias.dtype)))
         self._add_to(changes)
 
 
-def _hook(method: Callable[..., Any], number: int) -> Callable[..., Any]:
+def _hook(method: Callable[..., Any], index: int) -> Callable[..., Any]:
     def hook(*args: Any) -> Any:
-        return method(number, *args)
+        return method(index, *args)
 
     return compiler_compat.never_compiled(hook)
 
 
 class _Watch(torch.autograd.Function):
+    """Identity in forward. Backward calls a function, which may give the router's logits a gradient."""
+
     takes_logits = True
-    """For tensor parallelism's check of the graph: they are whole, whatever the experts' output is."""
+    """For tensor parallelism's check of the graph: the logits are replicated, whatever the experts' output is."""
 
     @staticmethod
     def forward(ctx: Any, out: Tensor, logits: Tensor | None, backward: Callable[[Tensor | None], Any]) -> Tensor:
-        # Not saved the usual way, or recomputation would have to run this far.
-        ctx.logits, ctx.on_backward = logits.detach() if logits is not None and logits.requires_grad else None, backward
+        # With save_for_backward, recomputation would have to run this far.
+        ctx.logits = logits.detach() if logits is not None and logits.requires_grad else None
+        ctx.on_backward = backward
         return out.detach()
 
     @staticmethod

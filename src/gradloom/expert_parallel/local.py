@@ -1,4 +1,4 @@
-"""Running the experts that this rank holds on the rows that it has."""
+"""Running the experts that this rank holds on the tokens that it has, with one grouped GEMM for each projection."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -13,64 +13,74 @@ from gradloom.grads.rows import Copies
 from gradloom.model.experts import projections
 
 
-class Work(NamedTuple):
-    """The pairs of a row and an expert, sorted by expert."""
+class Permutation(NamedTuple):
+    """The pairs of a token and one of its experts, sorted by expert. Each pair is one row of the grouped GEMMs."""
 
-    pairs: Tensor
-    """Each one's place in the flattened [rows, k] choices."""
-    experts: Tensor
-    rows: Copies
+    choices: Tensor
+    """Each pair's index in the flattened [tokens, k] choices."""
+    expert_ids: Tensor
+    tokens: Copies
     groups: Groups
+    """Where each expert's rows end."""
 
     @classmethod
-    def of(cls, index: Tensor, count: int, sizes: Sequence[int] | None = None) -> "Work":
-        """`index` chooses among `count` experts. With their `sizes` it may also hold `count`, for none."""
-        experts, pairs = index.flatten().sort(stable=True)
-        if sizes is not None:
-            experts, pairs = experts[: sum(sizes)], pairs[: sum(sizes)]
-        numbers = torch.arange(count, device=index.device, dtype=index.dtype)
-        ends = torch.searchsorted(experts, numbers, right=True, out_int32=True)
-        return cls(pairs, experts, Copies.of(pairs // index.shape[1], len(index)), Groups(ends, sizes))
+    def of(cls, expert_ids: Tensor, num_experts: int, tokens_per_expert: Sequence[int] | None = None) -> "Permutation":
+        """Sort these [tokens, k] choices. With `tokens_per_expert`, the id `num_experts` may stand for no expert."""
+        sorted_ids, choices = expert_ids.flatten().sort(stable=True)
+        if tokens_per_expert is not None:
+            sorted_ids = sorted_ids[: sum(tokens_per_expert)]
+            choices = choices[: sum(tokens_per_expert)]
+        all_ids = torch.arange(num_experts, device=expert_ids.device, dtype=expert_ids.dtype)
+        ends = torch.searchsorted(sorted_ids, all_ids, right=True, out_int32=True)
+        tokens = Copies.of(choices // expert_ids.shape[1], len(expert_ids))
+        return cls(choices, sorted_ids, tokens, Groups(ends, tokens_per_expert))
 
 
 def activation(experts: Any, inner: Tensor, bias: Tensor | None, weights: Tensor | None) -> Tensor:
-    inner = inner if bias is None else inner + cast(bias, inner.dtype)
+    """Compute all that lies between an expert's two GEMMs."""
+    if bias is not None:
+        inner = inner + cast(bias, inner.dtype)
     active = experts._apply_gate(inner) if experts.has_gate else experts.act_fn(inner)
     return cast(active if weights is None else active * weights, inner.dtype)
 
 
 class LocalExperts:
-    """`first` is the number that this rank's first expert has in the whole layer."""
-
-    def __init__(self, experts: Any, grouped: Grouped, first: int, compiling: Callable[[], bool]) -> None:
-        self._experts, self._grouped, self._first, self._compiling = experts, grouped, first, compiling
+    def __init__(self, experts: Any, grouped: Grouped, first_expert: int, compiling: Callable[[], bool]) -> None:
+        """`first_expert` is the id that this rank's first expert has in the full layer."""
+        self._experts = experts
+        self._grouped = grouped
+        self._first_expert = first_expert
+        self._compiling = compiling
         self._compiled: Any = None
 
-    def __call__(self, x: Tensor, weights: Tensor, work: Work, may_compile: bool = True) -> Tensor:
-        """For each row, the weighted sum of its experts' results."""
-        experts, grouped, (up, down) = self._experts, self._grouped, projections(self._experts)
-        normed = getattr(experts, "has_post_expert_norm", False)
-        weights = weights.reshape(-1, 1).index_select(0, work.pairs)
-        inner = grouped.linear(x, getattr(experts, up), work.groups, work.rows)
-        # Weighted ahead of the second GEMM, whose much wider result backward then doesn't need.
+    def __call__(self, x: Tensor, weights: Tensor, permutation: Permutation, may_compile: bool = True) -> Tensor:
+        """Return, for each token, the weighted sum of its experts' results."""
+        experts = self._experts
+        up, down = projections(experts)
+        has_norm = getattr(experts, "has_post_expert_norm", False)
+        weights = weights.reshape(-1, 1).index_select(0, permutation.choices)
+        inner = self._grouped.linear(x, getattr(experts, up), permutation.groups, permutation.tokens)
         # The compiler would make a graph of its own for no row, and for one.
         activate = self._compiled_activation if may_compile and len(inner) > 1 and self._compiling() else activation
-        active = activate(experts, inner, self._bias(up, work), None if normed else weights)
-        out = grouped.linear(active, getattr(experts, down), work.groups)
-        if (bias := self._bias(down, work)) is not None:
-            out = out + cast(bias if normed else bias * weights, out.dtype)
-        if normed:
-            out = cast(experts._apply_post_expert_norm(out, work.experts + self._first) * weights, out.dtype)
-        return work.rows.collect(out)
+        # The weights come ahead of the second GEMM, so that backward doesn't need that GEMM's much wider result.
+        active = activate(experts, inner, self._bias(up, permutation), None if has_norm else weights)
+        out = self._grouped.linear(active, getattr(experts, down), permutation.groups)
+        if (bias := self._bias(down, permutation)) is not None:
+            out = out + cast(bias if has_norm else bias * weights, out.dtype)
+        if has_norm:
+            normed = experts._apply_post_expert_norm(out, permutation.expert_ids + self._first_expert)
+            out = cast(normed * weights, out.dtype)
+        return permutation.tokens.collect(out)
 
-    def _bias(self, projection: str, work: Work) -> Tensor | None:
+    def _bias(self, projection: str, permutation: Permutation) -> Tensor | None:
         if not self._experts.has_bias:
             return None
-        return self._grouped.biases(getattr(self._experts, f"{projection}_bias"), work.experts)
+        return self._grouped.biases(getattr(self._experts, f"{projection}_bias"), permutation.expert_ids)
 
     def _compiled_activation(self, experts: Any, *tensors: Tensor | None) -> Tensor:
         if self._compiled is None:
             self._compiled = torch.compile(activation)
-        for tensor in (tensor for tensor in tensors if tensor is not None):
-            compiler_compat.mark_dynamic(tensor, 0)
+        for tensor in tensors:
+            if tensor is not None:
+                compiler_compat.mark_dynamic(tensor, 0)
         return self._compiled(experts, *tensors)

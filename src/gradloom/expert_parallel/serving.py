@@ -1,8 +1,8 @@
-"""Taking part in other ranks' trips without being in that call of the model.
+"""Running this rank's experts for a call of an MoE layer that only other ranks make.
 
 Ranks may have different numbers of micro-batches, or skip blocks, but their tokens need everyone's experts. So while
-the ranks negotiate, each move is first asked for. The most urgent request goes first, and every rank that didn't make
-it serves it: with no tokens of its own, and outside of its own autograd graph.
+the ranks negotiate, each all-to-all is first requested. The most urgent request goes first. Every rank that didn't
+make that request serves it: it takes part with no tokens of its own, and outside of its own autograd graph.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -16,91 +16,102 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from gradloom.core import torch_compat
 from gradloom.core.errors import RankError
-from gradloom.expert_parallel.dispatch import Move, Trip
+from gradloom.expert_parallel.dispatch import Phase, TokenExchange
 from gradloom.grads.ledger import gradient_sink
 from gradloom.model.using import using
 
-NEW = -1
-_BACKWARD, _FORWARD, _RESULTS, _REFUSED = range(4)
+_NEW_EXCHANGE = -1
+# The kinds of request, from the least urgent to the most.
+_BACKWARD, _FORWARD, _COMBINE, _REFUSED = range(4)
 
 
-class Tokens(NamedTuple):
-    """What a rank must know of the others' tokens to have none like them."""
+class TokenSpec(NamedTuple):
+    """The shapes and dtypes of the other ranks' tokens, which a serving rank's empty tensors must match."""
 
     width: int
-    k: int
+    top_k: int
     dtype: str
     weights_dtype: str
 
     @classmethod
-    def like(cls, x: Tensor, weights: Tensor) -> "Tokens":
-        return cls(x.shape[1], weights.shape[1], *(str(t.dtype).removeprefix("torch.") for t in (x, weights)))
+    def of(cls, x: Tensor, weights: Tensor) -> "TokenSpec":
+        dtypes = (str(tensor.dtype).removeprefix("torch.") for tensor in (x, weights))
+        return cls(x.shape[1], weights.shape[1], *dtypes)
 
-    def none(self, device: torch.device) -> tuple[Tensor, Tensor]:
-        sizes = (self.width, self.dtype), (self.k, self.weights_dtype)
-        x, weights = (torch.empty(0, size, dtype=getattr(torch, dtype), device=device) for size, dtype in sizes)
+    def empty(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        """Return the hidden states and the routing weights of no tokens."""
+        x = torch.empty(0, self.width, dtype=getattr(torch, self.dtype), device=device)
+        weights = torch.empty(0, self.top_k, dtype=getattr(torch, self.weights_dtype), device=device)
         return x, weights
 
 
-class Request(NamedTuple):
-    """The greatest goes first. Ranks must go back through a trip together, so backward waits for all forwards, and then
-    takes the latest trip first."""
+class ExchangeRequest(NamedTuple):
+    """A rank's request for one all-to-all. The greatest goes first.
+
+    A combine goes ahead of any new dispatch, and among new dispatches the earliest layer's does. Ranks must run an
+    exchange's backward together, so backward waits for all forwards, and then takes the latest exchange first.
+    """
 
     urgency: tuple[int, int]
     layer: int
-    trip: int
-    move: Move
-    tokens: Tokens
-    keep: bool = False
-    """Whether backward will need the tokens that arrive."""
+    exchange: int
+    phase: Phase
+    spec: TokenSpec
+    keep_tokens: bool = False
+    """Whether backward will need the dispatched tokens, because no recomputation will send them again."""
     trains: bool = False
     """In forward, whether a backward may follow. In backward, whether it adds to the weights' gradients."""
 
     @classmethod
-    def new(cls, layer: int, tokens: Tokens, keep: bool, trains: bool, latest: int) -> "Request":
-        """In backward, the model's own checkpointing is repeating this rank's `latest` trip through the layer."""
+    def new(cls, layer: int, spec: TokenSpec, keep_tokens: bool, trains: bool, latest: int) -> "ExchangeRequest":
+        """Request a new exchange. In backward, the model's own checkpointing is repeating the layer's `latest` one."""
         urgency = (_FORWARD, -layer) if torch_compat.graph_task_id() == -1 else (_BACKWARD, latest)
-        return cls(urgency, layer, NEW, Move.TOKENS, tokens, keep, trains)
+        return cls(urgency, layer, _NEW_EXCHANGE, Phase.DISPATCH, spec, keep_tokens, trains)
 
     @classmethod
-    def of(cls, trip: Trip, layer: int, move: Move, tokens: Tokens, trains: bool = False) -> "Request":
-        urgency = _RESULTS if move is Move.RESULTS else _BACKWARD
-        return cls((urgency, trip.number), layer, trip.number, move, tokens, trains=trains)
+    def of(
+        cls, exchange: TokenExchange, layer: int, phase: Phase, spec: TokenSpec, trains: bool = False
+    ) -> "ExchangeRequest":
+        kind = _COMBINE if phase is Phase.COMBINE else _BACKWARD
+        return cls((kind, exchange.number), layer, exchange.number, phase, spec, trains=trains)
 
 
-class Served(Protocol):
-    """A layer, as the server needs it."""
-
+class ServedLayer(Protocol):
     name: str
+    parameters: list[Tensor]
 
-    def parameters(self) -> Sequence[Tensor]: ...
-    def plan(self, index: Tensor) -> Trip: ...
-    def compute(self, x: Tensor, weights: Tensor, trip: Trip) -> Tensor: ...
+    def new_exchange(self, expert_ids: Tensor) -> TokenExchange: ...
+    def compute(self, x: Tensor, weights: Tensor, exchange: TokenExchange) -> Tensor: ...
 
 
 @dataclass
-class _Visit:
-    trip: Trip
-    first: Request
-    keep: bool = False
-    arrived: Sequence[Tensor] = ()
-    gradient: Tensor | None = None
-    adds: bool = False
-    results: Sequence[Tensor] = ()
-    """The gradients of what has arrived."""
+class _ServedCall:
+    """What a serving rank keeps from one all-to-all of an exchange until the next."""
+
+    exchange: TokenExchange
+    first_request: ExchangeRequest
+    keep_tokens: bool
+    inputs: Sequence[Tensor] = ()
+    """The hidden states and routing weights that were dispatched to this rank."""
+    output_gradient: Tensor | None = None
+    accumulates: bool = False
+    input_gradients: Sequence[Tensor] = ()
 
 
-class Server:
-    """`meet` returns once all ranks are about to make a request's move."""
-
-    def __init__(self, layers: Sequence[Served], device: torch.device, meet: Callable[[Request], None]) -> None:
-        self._layers, self._device, self._meet = layers, device, meet
-        self._visits: dict[int, _Visit] = {}
+class ExpertServer:
+    def __init__(
+        self, layers: Sequence[ServedLayer], device: torch.device, meet: Callable[[ExchangeRequest], None]
+    ) -> None:
+        """`meet` returns once all ranks are about to make the all-to-all that a request asks for."""
+        self._layers = layers
+        self._device = device
+        self._meet = meet
+        self._calls: dict[int, _ServedCall] = {}
 
     def forget(self) -> None:
-        self._visits.clear()
+        self._calls.clear()
 
-    def serve(self, request: Request) -> None:
+    def serve(self, request: ExchangeRequest) -> None:
         layer = self._layers[request.layer]
         if request.urgency[0] == _REFUSED or not self._can_serve(request):
             self._meet(request._replace(urgency=(_REFUSED, request.urgency[1])))
@@ -108,68 +119,86 @@ class Server:
                 f"Several ranks ran {layer.name} together, but only some go back through that call. Under ep, its "
                 "result must reach every such rank's loss, as often and in the same way. Or use ep=1."
             )
-        with _apart(self._device):
-            if request.move is Move.TOKENS:
-                self._receive(layer, request)
+        with _isolated(self._device):
+            if request.phase is Phase.DISPATCH:
+                self._serve_dispatch(layer, request)
+            elif request.phase is Phase.COMBINE:
+                self._serve_combine(layer, request)
+            elif request.phase is Phase.COMBINE_BACKWARD:
+                self._serve_combine_backward(layer, request)
             else:
-                self._continue(layer, request, self._visits[request.trip])
+                self._serve_dispatch_backward(request)
 
-    def _can_serve(self, request: Request) -> bool:
-        if request.trip == NEW:
+    def _can_serve(self, request: ExchangeRequest) -> bool:
+        """A rank that made the call itself has kept nothing here, so it can't serve that call's backward."""
+        if request.exchange == _NEW_EXCHANGE:
             return True
-        if (visit := self._visits.get(request.trip)) is None:
+        if (call := self._calls.get(request.exchange)) is None:
             return False
-        needed = {Move.RESULTS: visit.arrived, Move.TOKENS_GRADIENT: visit.results}
-        return bool(needed.get(request.move, visit.arrived or not visit.first.keep))
+        if request.phase is Phase.COMBINE:
+            return bool(call.inputs)
+        if request.phase is Phase.DISPATCH_BACKWARD:
+            return bool(call.input_gradients)
+        return bool(call.inputs) or not call.first_request.keep_tokens
 
-    def _receive(self, layer: Served, request: Request) -> None:
+    def _serve_dispatch(self, layer: ServedLayer, request: ExchangeRequest) -> None:
         self._meet(request)
-        x, weights = request.tokens.none(self._device)
-        if request.trip == NEW:
-            trip = layer.plan(weights.long())
-            self._visits[trip.number] = visit = _Visit(trip, request, request.keep)
-        else:
-            visit = self._visits[request.trip]
-            visit.keep = True
-        visit.arrived = visit.trip.move(Move.TOKENS, [x, weights])
-        self._go_back(layer, visit)
+        x, weights = request.spec.empty(self._device)
+        if request.exchange == _NEW_EXCHANGE:
+            exchange = layer.new_exchange(weights.long())
+            call = self._calls[exchange.number] = _ServedCall(exchange, request, request.keep_tokens)
+        else:  # A recomputation sends the tokens again, for the backward that follows.
+            call = self._calls[request.exchange]
+            call.keep_tokens = True
+        call.inputs = call.exchange.run(Phase.DISPATCH, [x, weights])
+        self._backward_if_ready(layer, call)
 
-    def _continue(self, layer: Served, request: Request, visit: _Visit) -> None:
-        if request.move is Move.RESULTS:
-            x, weights = visit.arrived
-            with using(*layer.parameters()):
-                leaving: Sequence[Tensor] = [layer.compute(x, weights, visit.trip)]
-        else:
-            leaving = visit.results if request.move is Move.TOKENS_GRADIENT else request.tokens.none(self._device)[:1]
+    def _serve_combine(self, layer: ServedLayer, request: ExchangeRequest) -> None:
+        call = self._calls[request.exchange]
+        x, weights = call.inputs
+        with using(*layer.parameters):
+            results = layer.compute(x, weights, call.exchange)
         self._meet(request)
-        arrived = visit.trip.move(request.move, leaving)
-        if request.move is Move.RESULTS_GRADIENT:
-            visit.gradient, visit.adds = arrived[0], request.trains
-            self._go_back(layer, visit)
-        elif not visit.first.trains:
-            del self._visits[request.trip]
-        elif request.move is Move.TOKENS_GRADIENT or not visit.keep:
-            visit.arrived = visit.results = ()
+        call.exchange.run(Phase.COMBINE, [results])
+        if not call.first_request.trains:
+            del self._calls[request.exchange]
+        elif not call.keep_tokens:
+            call.inputs = call.input_gradients = ()
 
-    def _go_back(self, layer: Served, visit: _Visit) -> None:
-        """As soon as both the tokens and their results' gradient are here. Recomputation brings them in either
-        order."""
-        if visit.gradient is None or not visit.arrived:
+    def _serve_combine_backward(self, layer: ServedLayer, request: ExchangeRequest) -> None:
+        call = self._calls[request.exchange]
+        no_gradient, _ = request.spec.empty(self._device)
+        self._meet(request)
+        (call.output_gradient,) = call.exchange.run(Phase.COMBINE_BACKWARD, [no_gradient])
+        call.accumulates = request.trains
+        self._backward_if_ready(layer, call)
+
+    def _serve_dispatch_backward(self, request: ExchangeRequest) -> None:
+        call = self._calls[request.exchange]
+        gradients = call.input_gradients
+        self._meet(request)
+        call.exchange.run(Phase.DISPATCH_BACKWARD, gradients)
+        call.inputs = call.input_gradients = ()
+
+    def _backward_if_ready(self, layer: ServedLayer, call: _ServedCall) -> None:
+        """Backward needs both the tokens and their results' gradient. Recomputation brings them in either order."""
+        if call.output_gradient is None or not call.inputs:
             return
-        x, weights = (tensor.detach().requires_grad_() for tensor in visit.arrived)
-        with torch.enable_grad(), using(*layer.parameters()):
-            params = [param for param in layer.parameters() if param.requires_grad and visit.adds]
-            result = layer.compute(x, weights, visit.trip)
-            found = torch.autograd.grad(result, [x, weights, *params], visit.gradient, allow_unused=True)
-        visit.gradient, visit.results = None, found[:2]
-        for param, gradient in zip(params, found[2:], strict=True):
+        x, weights = (tensor.detach().requires_grad_() for tensor in call.inputs)
+        with torch.enable_grad(), using(*layer.parameters):
+            params = [param for param in layer.parameters if param.requires_grad and call.accumulates]
+            results = layer.compute(x, weights, call.exchange)
+            gradients = torch.autograd.grad(results, [x, weights, *params], call.output_gradient, allow_unused=True)
+        call.output_gradient = None
+        call.input_gradients = gradients[:2]
+        for param, gradient in zip(params, gradients[2:], strict=True):
             if gradient is not None:
                 gradient_sink(param).add(gradient)
 
 
 @contextmanager
-def _apart(device: torch.device) -> Iterator[None]:
-    """From whatever this rank is in the middle of, such as a checkpointed forward."""
+def _isolated(device: torch.device) -> Iterator[None]:
+    """Leave the modes of whatever this rank is in the middle of, such as a checkpointed forward."""
     with (
         torch.inference_mode(False),
         torch.no_grad(),

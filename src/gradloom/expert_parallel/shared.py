@@ -1,87 +1,93 @@
-"""Running a layer's shared experts while its tokens travel.
+"""Overlapping a layer's shared experts with the dispatch of its tokens.
 
-Models call them before their router or after their experts, never in between. So one of the calls is made early, and
-its result handed out when the model comes to it, if that is with the very same tensors. A dry run on the meta device
-shows which call that must be.
+Models call their shared experts before the router or after the routed experts, never in between. So one call is made
+early: that of the shared experts, or else those of the router and the dispatch. When the model comes to that call
+itself, it gets the early result, provided that it passes the very same tensors.
 """
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, TypeVar
 
 from torch import Tensor, nn
 
 from gradloom.core import compiler_compat, torch_compat
+from gradloom.model.call_order import SharedFirst, SharedLast
 from gradloom.model.experts import MoELayer
 from gradloom.model.patches import Patches, around, foreign_hooks
 
 T = TypeVar("T")
 
 
-class Early(Generic[T]):
+class EarlyResult(Generic[T]):
     """The result of a call that the model has yet to make."""
 
     def __init__(self) -> None:
         self.result: T | None = None
-        self._given: Sequence[tuple[Tensor, int]] = ()
+        self._arguments: Sequence[tuple[Tensor, int]] = ()
 
-    def put(self, result: T, *given: Tensor) -> None:
-        self.result, self._given = result, [(tensor, torch_compat.any_version(tensor)) for tensor in given]
+    def put(self, result: T, *arguments: Tensor) -> None:
+        self.result = result
+        self._arguments = [(tensor, torch_compat.any_version(tensor)) for tensor in arguments]
 
-    def take(self, *given: object) -> T | None:
-        """None unless it was for these."""
-        same = len(given) == len(self._given) and all(
+    def take(self, *arguments: object) -> T | None:
+        """Return the result if it was for these arguments, and they haven't changed since. Forget it in any case."""
+        same = len(arguments) == len(self._arguments) and all(
             now is then and torch_compat.any_version(then) == version
-            for now, (then, version) in zip(given, self._given, strict=True)
+            for now, (then, version) in zip(arguments, self._arguments, strict=True)
         )
-        result, self.result, self._given = self.result, None, ()
-        return result if same else None
+        result = self.result if same else None
+        self.result = None
+        self._arguments = ()
+        return result
 
 
-class SharedAfter:
-    """For a block that calls its shared experts last, on its own input or on the experts'."""
+class EarlySharedExperts:
+    """For a layer that calls its shared experts last. They run right after the dispatch has started instead."""
 
-    def __init__(self, layer: MoELayer, source: Literal["block", "experts"], patches: Patches) -> None:
+    def __init__(self, layer: MoELayer, order: SharedLast, patches: Patches) -> None:
         assert layer.shared is not None
-        self._shared, self._forward, self._source = layer.shared, layer.shared.forward, source
-        self._input: Tensor | None = None
-        self._early: Early[Tensor] = Early()
-        _wrap(layer.block, self._block, patches)
+        self._shared = layer.shared
+        self._shared_forward = layer.shared.forward
+        self._takes_block_input = order.source == "block"
+        self._block_input: Tensor | None = None
+        self._early: EarlyResult[Tensor] = EarlyResult()
+        _wrap(layer.block, self._around_block, patches)
         _wrap(layer.shared, partial(_early_or_now, self._early), patches)
 
     @partial(compiler_compat.never_compiled, recursive=False)
-    def _block(self, inner: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._input = next(iter((*args, *kwargs.values())), None)
+    def _around_block(self, inner: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._block_input = next(iter((*args, *kwargs.values())), None)
         try:
             return inner(*args, **kwargs)
         finally:
-            self._input = None
+            self._block_input = None
             self._early.take()
 
     @partial(compiler_compat.never_compiled, recursive=False)
-    def meanwhile(self, x: Tensor) -> None:
-        if self._input is not None and not _watched(self._shared):
-            given = self._input if self._source == "block" else x
-            self._early.put(self._forward(given), given)
+    def run(self, experts_input: Tensor) -> None:
+        if self._block_input is not None and not _has_users_hooks(self._shared):
+            x = self._block_input if self._takes_block_input else experts_input
+            self._early.put(self._shared_forward(x), x)
 
 
-class SharedBefore:
-    """For a block that calls its shared experts, its router and its experts in that order, all on one tensor.
+class EarlyDispatch:
+    """For a layer that calls its shared experts first. The router runs ahead of them, and then `dispatch` does."""
 
-    `start` sends the tokens off. `places` are those of the index and the weights in the router's result.
-    """
-
-    def __init__(self, layer: MoELayer, places: Sequence[int], start: Callable[..., None], patches: Patches) -> None:
+    def __init__(self, layer: MoELayer, order: SharedFirst, dispatch: Callable[..., None], patches: Patches) -> None:
         assert layer.shared is not None and layer.router is not None
-        self._router, self._route, self._places, self._start = layer.router, layer.router.forward, places, start
+        self._router = layer.router
+        self._router_forward = layer.router.forward
+        self._order = order
+        self._dispatch = dispatch
         self._in_block = False
-        self._early: Early[Sequence[Tensor]] = Early()
-        _wrap(layer.block, self._block, patches)
-        _wrap(layer.shared, self._shared, patches)
+        self._early: EarlyResult[Sequence[Tensor]] = EarlyResult()
+        _wrap(layer.block, self._around_block, patches)
+        _wrap(layer.shared, self._around_shared, patches)
         _wrap(layer.router, partial(_early_or_now, self._early), patches)
 
     @partial(compiler_compat.never_compiled, recursive=False)
-    def _block(self, inner: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _around_block(self, inner: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._in_block = True
         try:
             return inner(*args, **kwargs)
@@ -90,22 +96,23 @@ class SharedBefore:
             self._early.take()
 
     @partial(compiler_compat.never_compiled, recursive=False)
-    def _shared(self, inner: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self._in_block and len(args) == 1 and not _watched(self._router):
-            self._early.put(routing := self._route(*args), *args)
-            self._start(*args, routing[self._places[0]], routing[self._places[1]])
+    def _around_shared(self, inner: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._in_block and len(args) == 1 and not _has_users_hooks(self._router):
+            routing = self._router_forward(*args)
+            self._early.put(routing, *args)
+            self._dispatch(*args, routing[self._order.index_at], routing[self._order.weights_at])
         return inner(*args, **kwargs)
 
 
 @partial(compiler_compat.never_compiled, recursive=False)
-def _early_or_now(early: Early[Any], inner: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _early_or_now(early: EarlyResult[Any], inner: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     result = compiler_compat.never_compiled(early.take)(*args, *kwargs.values())
     return inner(*args, **kwargs) if result is None else result
 
 
 @compiler_compat.never_compiled
-def _watched(module: nn.Module) -> bool:
-    """A hook of the user's must run before the forward does."""
+def _has_users_hooks(module: nn.Module) -> bool:
+    """A module with a hook of the user's can't run early, since the hook must come first."""
     return bool(foreign_hooks(module))
 
 

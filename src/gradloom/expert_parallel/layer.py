@@ -1,0 +1,122 @@
+"""One MoE layer whose experts are sharded over the `ep` ranks."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from gradloom.core import torch_compat
+from gradloom.core.overrides import overridden
+from gradloom.expert_parallel.dispatch import AsyncAllToAll, DispatchPlanner, Phase, TokenExchange
+from gradloom.expert_parallel.local import LocalExperts
+from gradloom.expert_parallel.serving import ExchangeRequest, TokenSpec
+from gradloom.model import replay
+from gradloom.model.adapters import DELTA_METHODS
+from gradloom.model.experts import MoELayer
+from gradloom.model.patches import Patches
+
+
+class PendingDispatch(NamedTuple):
+    """A call whose tokens are on their way."""
+
+    exchange: TokenExchange
+    spec: TokenSpec
+    all_to_all: AsyncAllToAll
+
+
+class ShardedExperts:
+    """A call is `combine(dispatch(...))`. Work between the two overlaps with the dispatch.
+
+    Args:
+        index: The layer's position among the model's MoE layers.
+        exchange_numbers: The counter that all layers share.
+        meet: Returns once all ranks are about to make the all-to-all that a request asks for.
+    """
+
+    def __init__(
+        self,
+        layer: MoELayer,
+        index: int,
+        planner: DispatchPlanner,
+        local: LocalExperts,
+        exchange_numbers: Iterator[int],
+        meet: Callable[[ExchangeRequest], None],
+    ) -> None:
+        self.name = layer.name
+        self.parameters: list[Tensor] = list(layer.called.parameters())
+        self._layer = layer
+        self._index = index
+        self._planner = planner
+        self._local = local
+        self._exchange_numbers = exchange_numbers
+        self._meet = meet
+        self._latest_exchange = 0
+
+    def dispatch(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> PendingDispatch:
+        """Start to send each token, with its routing weights, to the ranks that hold its experts."""
+        spec = TokenSpec.of(x, weights)
+        exchange = replay.once(partial(self._request_exchange, expert_ids, spec))
+        if exchange.permutation is not None:  # This is a recomputation, so nothing has been requested yet.
+            self._meet(ExchangeRequest.of(exchange, self._index, Phase.DISPATCH, spec))
+        sent = [exchange.plan.sent_tokens.spread(tensor) for tensor in (x, weights)]
+        before_backward = partial(self._request_backward, exchange, spec)
+        return PendingDispatch(exchange, spec, AsyncAllToAll(exchange, Phase.DISPATCH, sent, before_backward))
+
+    def combine(self, pending: PendingDispatch) -> Tensor:
+        """Run this rank's experts on the tokens that arrive, send the results back, and sum them for each token."""
+        exchange, spec, all_to_all = pending
+        x, weights = all_to_all.wait()
+        assert exchange.permutation is not None
+        results = self._local(x, weights, exchange.permutation)
+        self._meet(ExchangeRequest.of(exchange, self._index, Phase.COMBINE, spec))
+        before_backward = partial(self._request_backward, exchange, spec)
+        (returned,) = AsyncAllToAll(exchange, Phase.COMBINE, [results], before_backward).wait()
+        return exchange.plan.sent_tokens.collect(returned)
+
+    def _request_exchange(self, expert_ids: Tensor, spec: TokenSpec) -> TokenExchange:
+        trains = torch.is_grad_enabled()
+        keep_tokens = trains and not replay.will_repeat()
+        self._meet(ExchangeRequest.new(self._index, spec, keep_tokens, trains, self._latest_exchange))
+        exchange = self.new_exchange(expert_ids)
+        self._latest_exchange = exchange.number
+        return exchange
+
+    def _request_backward(self, exchange: TokenExchange, spec: TokenSpec, phase: Phase) -> None:
+        accumulates = phase is Phase.COMBINE_BACKWARD and any(
+            torch_compat.fate_of_gradient(param) == "accumulated" for param in self.parameters
+        )
+        self._meet(ExchangeRequest.of(exchange, self._index, phase, spec, accumulates))
+
+    # The server calls these too.
+
+    def new_exchange(self, expert_ids: Tensor) -> TokenExchange:
+        number = next(self._exchange_numbers)
+        plan = self._planner.plan(expert_ids)
+        return TokenExchange(number=number, name=self.name, group=self._planner.group, plan=plan)
+
+    def compute(self, x: Tensor, weights: Tensor, exchange: TokenExchange) -> Tensor:
+        """Run the local experts through any adapters, which change the weights for the length of their call."""
+        with overridden(self._layer.experts, "forward", partial(self._local, may_compile=False)):
+            return self._layer.called.forward(x, weights, exchange.permutation)
+
+
+def shard_adapters(layer: MoELayer, own_experts: range, slots: int, patches: Patches) -> None:
+    """LoRA's factors stay replicated, like a dense layer's. Have each rank add only its own experts' part of them."""
+
+    def shard(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(map(shard, value))
+        if not isinstance(value, Tensor):
+            return value
+        return F.pad(value.narrow(0, own_experts.start, len(own_experts)), (0, 0, 0, 0, 0, slots - len(own_experts)))
+
+    def sharded(method: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args, **kwargs: shard(method(*args, **kwargs))
+
+    for adapter in layer.adapters:
+        for name in DELTA_METHODS:
+            if hasattr(adapter, name):
+                patches.set(adapter, name, sharded(getattr(adapter, name)))
