@@ -12,7 +12,7 @@ from gradloom import Layout
 from gradloom.attention.documents import Documents
 from gradloom.context_parallel import heads
 from gradloom.expert_parallel.layer import ShardedExperts
-from gradloom.pipeline.chunk import Chunk
+from gradloom.pipeline.chunk import ChunkForward
 from gradloom.pipeline.shared import TiedGradients
 from tests.expert_parallel.common import build
 from tests.tiny import packed, text
@@ -85,18 +85,20 @@ def tied_copies_apart(model, batch):
 
 def stale_activation(model, batch):
     """A stage takes each micro-batch's hidden state for the next one's."""
-    receive, seen = Chunk.receive, []
+    receive, seen = ChunkForward.receive, []
 
     def late(chunk, handover, tensors):
         seen.append([tensor.clone() for tensor in tensors])
         receive(chunk, handover, seen[-2:][0])
 
-    return patch.object(Chunk, "receive", late)
+    return patch.object(ChunkForward, "receive", late)
 
 
 def gradient_scaled_between_stages(model, batch):
-    roots = Chunk.roots
-    return patch.object(Chunk, "roots", lambda chunk, present, found: roots(chunk, present, [x / 2 for x in found]))
+    roots = ChunkForward.roots
+    return patch.object(
+        ChunkForward, "roots", lambda chunk, present, found: roots(chunk, present, [x / 2 for x in found])
+    )
 
 
 def one_token_misrouted(model, batch):

@@ -5,9 +5,9 @@ from unittest.mock import patch
 
 from gradloom.comm.group import HostGroup
 from gradloom.pipeline.apply import Pipeline
-from gradloom.pipeline.chunk import Call, Handover
-from gradloom.pipeline.forms import Form
+from gradloom.pipeline.handover import Handover, RecordedCall
 from gradloom.pipeline.links import Links
+from gradloom.pipeline.placeholders import TensorPlaceholder
 
 
 @contextmanager
@@ -46,10 +46,19 @@ def _message(pipeline, action, rows, length):
     if action.kind == "B":
         return [True], [(shape, weight.dtype)]
     blocks = pipeline.plan.split_points[action.chunk - 1]
-    calls = [Call("model.embed_tokens", Form(0, whole, weight.dtype), [])]
-    calls += [Call(f"model.layers.{index}", Form(0, shape, weight.dtype), []) for index in range(blocks)]
+    calls = [RecordedCall("model.embed_tokens", TensorPlaceholder(0, whole, weight.dtype), [])]
+    calls += [
+        RecordedCall(f"model.layers.{index}", TensorPlaceholder(0, shape, weight.dtype), []) for index in range(blocks)
+    ]
     splits = [whole[:2] if split else None]
     handover = Handover(
-        0, calls, f"model.layers.{blocks}", {(0,): 0}, {(blocks, 0): 0}, {}, [], [True], splits, {}, [0]
+        seed=0,
+        calls=calls,
+        stopped_at=f"model.layers.{blocks}",
+        arguments={(0,): 0},
+        results={(blocks, 0): 0},
+        requires_grad=[True],
+        tp_splits=splits,
+        input_origins=[0],
     )
     return handover, [(shape, weight.dtype)]

@@ -20,10 +20,10 @@ from gradloom.core.ranges import named_range
 from gradloom.core.trees import map_leaves
 from gradloom.model.patches import Patches
 from gradloom.pipeline.attributes import OwnCopies
-from gradloom.pipeline.chunk import Chunk, Setting
-from gradloom.pipeline.escapes import EarlyChanges, Snapshots
-from gradloom.pipeline.forms import Splits
+from gradloom.pipeline.chunk import ChunkContext, ChunkForward
+from gradloom.pipeline.escapes import OUTER, EarlyChanges, Snapshots
 from gradloom.pipeline.gates import Gates
+from gradloom.pipeline.handover import Splits
 from gradloom.pipeline.inputs import InputCheck
 from gradloom.pipeline.links import Links
 from gradloom.pipeline.lockstep import Lockstep
@@ -36,6 +36,7 @@ Only = Callable[[Hashable, Collection[Tensor]], AbstractContextManager[object]]
 """A context for a forward or a pass that uses only these parameters, and that is like all others with its key."""
 
 _CAREFUL_FORWARDS = 2
+"""So many of each chunk's first forwards also make the checks that are slow."""
 
 
 class Timed(NamedTuple):
@@ -45,7 +46,7 @@ class Timed(NamedTuple):
 
 
 class Pipeline(AxisRuntime):
-    """`engine.pipeline`. Making one is collective."""
+    """This is `engine.pipeline`. Making one is collective."""
 
     def __init__(
         self,
@@ -57,38 +58,44 @@ class Pipeline(AxisRuntime):
         splits: Splits | None,
         only: Only,
     ) -> None:
-        self.plan, self.stage = plan, mesh.index(PP)
-        self._model, self._mesh, self._splits, self._only = model, mesh, splits, only
-        self._host, self._errors = mesh.host_group(PP), DeviceErrorFlags(mesh.device)
-        self._same_data = SameData(mesh, PP, self._errors)
-        self._links = Links(mesh, plan.schedule)
-        self._gates = Gates(plan, Lockstep(mesh, plan.schedule, splits, self._same_data), patches)
-        self.tied, self.buffers = TiedGradients(plan, entries, mesh), Buffers(model, plan, mesh)
-        self._params = {
-            chunk: [param for param, chunks in plan.chunks_of.items() if chunk in chunks]
-            for chunk in plan.schedule.chunks_of(self.stage)
-        }
-        placed = {module for part in plan.parts for _, module in part.modules}
-        self._outer = [module for module in model.modules() if module not in placed]
-        self._shared = [module for part in plan.parts if part.shared for _, module in part.modules]
-        self._snapshots = Snapshots(model, plan.parts)
-        pipelined.add(model)
-        self._settings = {chunk: self._setting(chunk) for chunk in self._params}
-        self._forwards = Counter[tuple[int, bool]]()
-        self._earlier_microbatches = 0
+        self.plan = plan
+        self.stage = mesh.index(PP)
         self.position: tuple[int, int] | None = None
         """The micro-batch that is running, counted over all calls, and its chunk."""
         self.timeline: list[Timed] | None = None
-        """If set, it gets each action."""
+        """If this is set, each action is appended to it."""
+        self._model = model
+        self._mesh = mesh
+        self._splits = splits
+        self._only = only
+        self._host = mesh.host_group(PP)
+        self._errors = DeviceErrorFlags(mesh.device)
+        self._same_data = SameData(mesh, PP, self._errors)
+        self._links = Links(mesh, plan.schedule)
+        self._gates = Gates(plan, Lockstep(mesh, plan.schedule, splits, self._same_data), patches)
+        self.tied = TiedGradients(plan, entries, mesh)
+        self.buffers = Buffers(model, plan, mesh)
+        self._chunks = plan.schedule.chunks_of(self.stage)
+        self._params = {
+            chunk: [param for param, chunks in plan.chunks_of.items() if chunk in chunks] for chunk in self._chunks
+        }
+        self._snapshots = Snapshots(model, plan.parts)
+        self._contexts = {chunk: self._context_of(chunk) for chunk in self._chunks}
+        self._forwards = Counter[tuple[int, bool]]()
+        """The number of forwards so far, by chunk and by whether they trained."""
+        self._earlier_microbatches = 0
+        pipelined.add(model)
 
     def run(self, passes: Passes[Result], batches: Sequence[object], last: bool) -> None:
-        """All forwards, and if training all backwards, of these micro-batches. Collective."""
-        mesh, schedule, training = self._mesh, self.plan.schedule, passes.training
+        """Run all forwards of these micro-batches, and in training all backwards. Collective."""
+        mesh = self._mesh
+        schedule = self.plan.schedule
+        training = passes.training
         call = f"forward_backward(last={last})" if training else "evaluate"
         count = mesh.host.combine(len(batches), max, call)
         self.check_same("micro-batch", {"micro-batch": list(batches), "their other values": _digest(batches)})
         copies = self._own_copies()
-        early = EarlyChanges(self._snapshots, several_chunks=len(self._params) > 1)
+        early = EarlyChanges(self._snapshots, several_chunks=len(self._chunks) > 1)
         self._same_data.compare_on_device()
         run = Run(
             schedule=schedule,
@@ -108,8 +115,8 @@ class Pipeline(AxisRuntime):
         finally:
             self._earlier_microbatches += count
 
-    def _setting(self, chunk: int) -> Setting:
-        return Setting(
+    def _context_of(self, chunk: int) -> ChunkContext:
+        return ChunkContext(
             model=self._model,
             number=chunk,
             is_last=chunk == self.plan.schedule.chunks - 1,
@@ -120,22 +127,26 @@ class Pipeline(AxisRuntime):
         )
 
     def _own_copies(self) -> dict[int, OwnCopies]:
-        """The real state is that of the chunk which runs most of its module."""
-        first, *_, last = [*self._params] * 2
-        return {
-            chunk: OwnCopies([*self._outer * (chunk != last), *self._shared * (chunk != first)])
-            for chunk in self._params
-        }
+        """A module's real state belongs to the chunk that runs most of it. That is the rank's last chunk for the outer
+        modules, and its first for the shared ones."""
+        outer = [module for _, module in self._snapshots.modules[OUTER]]
+        shared = [module for part in self.plan.parts if part.shared for _, module in part.modules]
+        copies = {}
+        for chunk in self._chunks:
+            modules = [] if chunk == self._chunks[-1] else list(outer)
+            if chunk != self._chunks[0]:
+                modules += shared
+            copies[chunk] = OwnCopies(modules)
+        return copies
 
     @contextmanager
     def _new_chunk(
         self, number: int, batch: object, training: bool, copies: OwnCopies, early: EarlyChanges
-    ) -> Iterator[Chunk]:
+    ) -> Iterator[ChunkForward]:
         careful = self._forwards[number, training] < _CAREFUL_FORWARDS
+        input_check = InputCheck(batch, self._mesh.device, self._errors)
         with copies.in_place(), ExitStack() as stack:
-            chunk = Chunk(
-                self._settings[number], early, InputCheck(batch, self._mesh.device, self._errors), careful, stack
-            )
+            chunk = ChunkForward(self._contexts[number], early, input_check, careful, stack)
             stack.enter_context(self._gates.running(chunk))
             yield chunk
         if training:
@@ -173,7 +184,13 @@ class Pipeline(AxisRuntime):
 
 
 def _digest(batches: Sequence[Any]) -> Tensor:
-    """Of their texts and numbers."""
+    """Return a checksum of the batches' texts and numbers."""
     plain: list[object] = []
-    map_leaves(list(batches), lambda leaf: (isinstance(leaf, str | bytes | int | float) and plain.append(leaf)) or leaf)  # type: ignore[func-returns-value]
+
+    def note(leaf: object) -> object:
+        if isinstance(leaf, str | bytes | int | float):
+            plain.append(leaf)
+        return leaf
+
+    map_leaves(list(batches), note)
     return torch.tensor(zlib.crc32(repr(plain).encode()), device="cpu")

@@ -1,14 +1,18 @@
 """One chunk's forward of one micro-batch, inside the user's own loss function.
 
-Every chunk runs that function from its start, so masks, positions and labels are at hand on every stage. A chunk
-*replays* the calls of modules that earlier chunks have made: it is told what they returned, and makes do with absent
-tensors of those shapes. At the call where the chunk before it stopped, it takes the real arguments. It then computes,
-until it comes to a later chunk's module. There it stops the function, and hands that call's arguments on.
+Every chunk runs that function from its start, so masks, positions and labels are at hand on every stage. The model's
+calls of its modules then fall into three periods.
+
+1. The chunk *replays* the calls that earlier chunks have made. It is told what they returned, and returns remote
+   tensors of those shapes.
+2. At the call where the previous chunk stopped, it *resumes*: the remote arguments get the values that were sent. From
+   there on it computes.
+3. At the first call of a later chunk's module, it *hands over* that call's arguments, and stops the function.
 """
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -21,53 +25,20 @@ from gradloom.core import torch_compat
 from gradloom.core.absent import Absent, absent, fill, first_absent, needed, origin_in_memory
 from gradloom.core.errors import GradloomError
 from gradloom.core.trees import tensors_by_path, tensors_in
-from gradloom.pipeline import attributes, escapes, forms, randomness
-from gradloom.pipeline.forms import Form, Splits
+from gradloom.pipeline import attributes, escapes, placeholders, randomness
+from gradloom.pipeline.attributes import Attribute
+from gradloom.pipeline.handover import Handover, ReceivedActivation, RecordedCall, SentActivation, Splits
 from gradloom.pipeline.inputs import InputCheck, Inputs
+from gradloom.pipeline.placeholders import Arguments, TensorPlaceholder
 from gradloom.pipeline.stages import Part
 
-Path = tuple[Any, ...]
 
-
-class Call(NamedTuple):
-    name: str
-    result: Any
-    random_state: list[Any]
-    """After it, of the generators that it drew from."""
-
-
-class Handover(NamedTuple):
-    """What a chunk tells the next. The numbers are those of the tensors that come with it."""
-
-    seed: int
-    calls: list[Call]
-    stopped_at: str
-    arguments: dict[Path, int]
-    results: dict[tuple[int, int], int]
-    """By call and place: those that are just what a module returned."""
-    collected: Any
-    in_collected: list[int]
-    trains: list[bool]
-    splits: list[Any]
-    left: dict[attributes.Place, Any]
-    """What modules have kept in themselves so far."""
-    input_origins: list[int | str]
-    input_checksums: int | None = None
-    """These two are the `Inputs` of the first call."""
-    suspect_hooks: Sequence[str] = ()
-    """The modules whose hooks can reach state that an earlier chunk has changed."""
-    acting_hooks: Sequence[str] = ()
-    """The earlier chunks' modules whose hooks have changed the model's result."""
-    early_changes: Mapping[str, str] = {}
-    """What the loss function has set for the model before calling it."""
-
-
-class Stop(Exception):
-    """Ends the loss function at the first call of a later chunk."""
+class StopAtSplitPoint(Exception):
+    """Ends the loss function at the first call of a later chunk's module."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Setting:
+class ChunkContext:
     """What all forwards of one chunk have in common."""
 
     model: nn.Module
@@ -76,295 +47,362 @@ class Setting:
     device: torch.device
     splits: Splits | None
     modules: Collection[nn.Module]
-    """Those that it may run."""
+    """The modules that the chunk may run."""
     snapshots: escapes.Snapshots
-    changing: dict[str, set[attributes.Place]] = field(default_factory=dict)
-    """By part, the attributes that it has been seen to change."""
-    stale: dict[attributes.Place, Any] = field(default_factory=dict)
-    """What the outer modules have changed after the point at which the chunk before stops."""
+    changing: dict[str, set[Attribute]] = field(default_factory=dict)
+    """By part, the attributes that its calls have been seen to change."""
+    stale: dict[Attribute, Any] = field(default_factory=dict)
+    """What the outer modules have changed after the point at which the previous chunk stops."""
     leaves: dict[int, tuple[weakref.ref[Tensor], object]] = field(default_factory=dict)
-    """See `escapes.check_trained`."""
+    """The tensors that aren't the model's and that have needed a gradient, for `escapes.check_trained`."""
 
 
-class Chunk:
+class _Returned(NamedTuple):
+    """A real tensor in a module's result."""
+
+    tensor: weakref.ref[Tensor]
+    version: int
+    place: tuple[int, int]
+    """The call's number, and the tensor's index in its result."""
+
+
+class _Inbox:
+    """The handover from the previous chunk, and its tensors. Each joins the autograd graph when it is first used."""
+
     def __init__(
-        self, setting: Setting, early: escapes.EarlyChanges, input_check: InputCheck, careful: bool, stack: ExitStack
+        self, handover: Handover, tensors: Sequence[Tensor], gradients: list[Tensor | None], context: ChunkContext
     ) -> None:
-        """A `careful` one also makes the checks that are slow, or that read the device. `stack` closes at its end."""
-        self._model, self._number, self._is_last = setting.model, setting.number, setting.is_last
-        self._device, self._splits, self._modules = setting.device, setting.splits, setting.modules
-        self._careful, self._stack, self._changing = careful, stack, setting.changing
-        self._leaves = setting.leaves
-        self._snapshots = setting.snapshots
-        self._at_start = self._snapshots.all_current(self._snapshots.modules)
+        self.handover = handover
+        self.tensors = list(tensors)
+        self.upstream: dict[int, Tensor] = {}
+        """The tensors with a gradient that went into the replayed calls."""
+        self._gradients = gradients
+        self._context = context
+        self._attached: dict[int, Tensor] = {}
+        self._as_received: dict[int, Tensor] = {}
+
+    def attach(self, index: int) -> Tensor:
+        if index not in self._attached:
+            tensor = self.tensors[index]
+            if self.handover.requires_grad[index]:
+                anchor = torch.empty(0, device=self._context.device, requires_grad=True)
+                with torch.enable_grad():
+                    tensor = ReceivedActivation.apply(anchor, tensor, self._gradients, index, *self.upstream.values())
+            self._attached[index] = self._with_split(tensor, index)
+        return self._attached[index]
+
+    def result_tensor(self, call: int, name: str, placeholder: TensorPlaceholder) -> Tensor:
+        """Return a tensor for a replayed call's result: the real one if it was sent, and else a remote one."""
+        index = self.handover.results.get((call, placeholder.index))
+        if index is None:
+            return absent(placeholder.shape, placeholder.dtype, self._context.device, name)
+        if index not in self._as_received:
+            self._as_received[index] = self.tensors[index].clone()
+        return self.attach(index)
+
+    def deliver(self, arguments: Arguments) -> None:
+        """Bring the model to the state in which the previous chunk stopped, at the call with these arguments."""
+        handover = self.handover
+        # A result arrives with all changes that the code between the calls has made to it, and that code has now run
+        # again. Autograd's version shows most such changes to the sender, but not one through `.data`.
+        while self._as_received:
+            index, as_received = self._as_received.popitem()
+            self._attached[index].data = self.tensors[index].data.copy_(as_received)
+        for path, tensor in tensors_by_path(arguments):
+            if isinstance(tensor, Absent) and path in handover.arguments:
+                fill(tensor, self.attach(handover.arguments[path]))
+                self._with_split(tensor, handover.arguments[path])
+        collected = placeholders.unflatten(
+            handover.collected, {}, lambda placeholder: self.attach(handover.collected_indices[placeholder.index])
+        )
+        for key, values in placeholders.collected_outputs().items():
+            values[:] = collected.get(key, ())
+        for tensor in self._attached.values():  # The previous chunk has come as far, and has registered the same hooks.
+            torch_compat.drop_gradient_hooks(tensor)
+
+    def _with_split(self, tensor: Tensor, index: int) -> Tensor:
+        if self._context.splits is not None:
+            self._context.splits.arrived(tensor, self.handover.tp_splits[index])
+        return tensor
+
+
+class ChunkForward:
+    """Call `begin` or `receive`, run the loss function, and call `end`. Keep the object for the backward.
+
+    Args:
+        careful: Also make the checks that are slow, or that wait for the device.
+        stack: It closes at the end of the forward.
+    """
+
+    def __init__(
+        self,
+        context: ChunkContext,
+        early: escapes.EarlyChanges,
+        input_check: InputCheck,
+        careful: bool,
+        stack: ExitStack,
+    ) -> None:
+        self.computed: set[str] = set()
+        """The names of the parts that have really run."""
+        self.gradients: list[Tensor | None] = []
+        """After the backward, the gradient of each tensor that was received."""
+        self._context = context
+        self._stack = stack
+        self._seed = 0
+
+        self._inbox: _Inbox | None = None
+        """This is set for as long as calls are being replayed."""
+        self._while_replaying = stack.enter_context(ExitStack())
+        self._received_count = 0
+        self._calls: list[RecordedCall] = []
+        self._returned: dict[int, list[_Returned]] = defaultdict(list)
+        self._kept_attributes: dict[Attribute, Any] = {}
+
+        self._outgoing: tuple[Handover, list[Tensor]] | None = None
+        self._roots: list[Tensor | None] = []
+        self._gradients_from_next: list[Tensor | None] = []
+
+        self._careful = careful
+        self._input_check = input_check
+        self._inputs = Inputs([], None)
+        self._at_start = context.snapshots.all_current(context.snapshots.modules)
         self._early = early
         self._early_changes: dict[str, str] = {}
         self._early_values: dict[str, Any] = {}
-        self._effects = escapes.Effects(self._snapshots, self._number)
-        self._stale, self._replaying = setting.stale, stack.enter_context(ExitStack())
+        self._effects = escapes.Effects(context.snapshots, context.number)
+        self._suspect_hooks: Sequence[str] = ()
         self._late: escapes.LateChanges | None = None
-        self._as_received: dict[int, Tensor] = {}
-        self._suspect_hooks: list[str] = []
-        self._seed = 0
-        self.computed: set[str] = set()
-        """The names of the parts that it has really run."""
-        self._earlier: Handover | None = None
-        """Until its calls have been replayed."""
-        self._received: list[Tensor] = []
-        self._count = 0
-        self._arrived: dict[int, Tensor] = {}
-        self._upstream: dict[int, Tensor] = {}
-        """What went into the replayed calls, and has a gradient."""
-        self._calls: list[Call] = []
-        self._made: dict[int, list[tuple[weakref.ref[Tensor], int, tuple[int, int]]]] = defaultdict(list)
-        self._left: dict[attributes.Place, Any] = {}
-        self._input_check = input_check
-        self._inputs = Inputs([], None)
-        self._leaving: tuple[Handover, list[Tensor]] | None = None
-        self._roots: list[Tensor | None] = []
-        self._from_next: list[Tensor | None] = []
-        self.gradients: list[Tensor | None] = []
-        """Of the tensors that arrived, once the forward has ended."""
+
+    # Forward
 
     def begin(self, seed: int) -> None:
         """Start the micro-batch's random stream."""
         self._seed = seed
-        randomness.seed_all(seed, self._device)
+        randomness.seed_all(seed, self._context.device)
 
     def receive(self, handover: Handover, tensors: Sequence[Tensor]) -> None:
-        """In place of `begin`, for any chunk but the first."""
-        self._earlier, self._left = handover, dict(handover.left)
-        self._received, self._count = list(tensors), len(tensors)
-        self._suspect_hooks += handover.suspect_hooks
-        for name in handover.suspect_hooks:
-            escapes.watch_hooks(self._model.get_submodule(name), partial(escapes.refuse_acting_hook, name), self._stack)
+        """Any chunk but the first calls this in place of `begin`."""
+        model = self._context.model
+        self._inbox = _Inbox(handover, tensors, self.gradients, self._context)
+        self._received_count = len(tensors)
+        self._kept_attributes = dict(handover.kept_attributes)
         self._effects.acting_hooks.update(handover.acting_hooks)
-        attributes.forbid_reading(self._model, self._stale, self._replaying)
+        self._suspect_hooks = handover.suspect_hooks
+        for name in handover.suspect_hooks:
+            escapes.watch_hooks(model.get_submodule(name), partial(escapes.refuse_acting_hook, name), self._stack)
+        attributes.forbid_reading(model, self._context.stale, self._while_replaying)
         self.begin(handover.seed)
-
-    def _arrival(self, earlier: Handover, index: int) -> Tensor:
-        if index not in self._arrived:
-            tensor = self._received[index]
-            if earlier.trains[index]:
-                anchor = torch.empty(0, device=self._device, requires_grad=True)
-                with torch.enable_grad():
-                    tensor = _Arrival.apply(anchor, tensor, self.gradients, index, *self._upstream.values())
-            if self._splits is not None:
-                self._splits.arrived(tensor, earlier.splits[index])
-            self._arrived[index] = tensor
-        return self._arrived[index]
 
     def call(
         self, part: Part, name: str, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        """In place of each outermost call of a module that has a place in the pipeline."""
-        if self._leaving is not None:
-            raise Stop
+        """This runs in place of each outermost call of a module that has a place in the pipeline."""
+        if self._outgoing is not None:  # The model has caught the exception, and gone on.
+            raise StopAtSplitPoint
         if torch_compat.in_function_forward():
             raise GradloomError(
-                f"{name} runs inside a custom autograd function, such as reentrant checkpointing, which pp can't cut. "
-                "Pass use_reentrant=False, or use recompute=True."
+                f"{name} runs inside a custom autograd function, such as reentrant checkpointing, which pp can't "
+                "split. Pass use_reentrant=False, or use recompute=True."
             )
-        given, compute = forms.arguments(args, kwargs), partial(run, *args, **kwargs)
+        arguments = placeholders.by_key(args, kwargs)
+        compute = partial(run, *args, **kwargs)
         if not self._calls:
-            self._check_start(name, given)
-        if self._earlier is not None:
-            if len(self._calls) < len(self._earlier.calls):
-                return self._replay(self._earlier, part, name, compute, given)
-            self._take_over(self._earlier, name, given)
-        if origin := first_absent(given):
+            self._check_start(name, arguments)
+        if self._inbox is not None:
+            if len(self._calls) < len(self._inbox.handover.calls):
+                return self._replay(self._inbox, part, name, compute, arguments)
+            self._resume(self._inbox, name, arguments)
+        if origin := first_absent(arguments):
             raise needed(name, origin)
-        if self._number in part.chunks:
-            return self._compute(part, name, compute, given)
-        if self._number > part.chunks[-1]:
+        if self._context.number in part.chunks:
+            return self._compute(part, name, compute, arguments)
+        if self._context.number > part.chunks[-1]:
             remedy = "Blocks must run once and in order" if part.is_block else "Name it in pp_shared="
             raise GradloomError(
                 f"{name} is called after {self._calls[-1].name}, but is on an earlier stage of the pipeline. {remedy}, "
                 "and the loss function must call the model only once. Otherwise use pp=1."
             )
-        self._hand_over(name, given)
-        raise Stop
+        self._outgoing = self._hand_over(name, arguments)
+        raise StopAtSplitPoint
 
     def end(self, result: Any) -> tuple[Handover, list[Tensor]] | None:
-        """After the loss function has returned or been stopped. Returns what goes to the next chunk, if any."""
-        if self._earlier is not None:
-            raise _out_of_step("the loss function's end", self._earlier.stopped_at)
-        if not self._is_last and self._leaving is None:
+        """Call this once the loss function has returned or been stopped. It returns what goes to the next chunk."""
+        context = self._context
+        if self._inbox is not None:
+            raise _out_of_step("the loss function's end", self._inbox.handover.stopped_at)
+        if not context.is_last and self._outgoing is None:
             raise GradloomError("The loss function ended before the last stage's blocks had run. Under pp, all must.")
         if origin := first_absent([result, getattr(result, "metrics", None)]):
             raise needed("the loss", origin)
         if self._late is not None:
-            own_effects = set().union(*self._changing.values())
-            self._stale |= attributes.values_at(self._model, self._late.check(own_effects, self._effects.acting_hooks))
-        self._late = None
-        self._at_start = {}
-        self._early_values = self._early.values()
+            stale = self._late.check(set().union(*context.changing.values()), self._effects.acting_hooks)
+            context.stale.update(attributes.values_at(context.model, stale))
         if self._careful:
-            for name, buffer in self._model.named_buffers():
-                if (origin := origin_in_memory(buffer)) and tuple(name.rpartition(".")[::2]) not in self._left:
+            for name, buffer in context.model.named_buffers():
+                module, _, key = name.rpartition(".")
+                if (origin := origin_in_memory(buffer)) and (module, key) not in self._kept_attributes:
                     raise needed(name, origin)
-            for root in tensors_in(result[0] if self._is_last else self._roots):
-                escapes.check_trained(root, self._model, self._leaves, self._seed)
-        self._made.clear()
-        self.gradients += [None] * self._count
-        leaving, self._leaving = self._leaving, None
-        return leaving
+            for root in tensors_in(result[0] if context.is_last else self._roots):
+                escapes.check_trained(root, context.model, context.leaves, self._seed)
+        self._early_values = self._early.values()
+        self.gradients += [None] * self._received_count
+        # This object lives until the backward, and must keep no activation.
+        outgoing = self._outgoing
+        self._outgoing = self._late = None
+        self._at_start = {}
+        self._returned.clear()
+        return outgoing
 
-    def _check_start(self, name: str, given: dict[Any, Any]) -> None:
+    def _check_start(self, name: str, arguments: Arguments) -> None:
         """At the first call, check that the loss function has done the same here as in the previous chunk."""
         self._early_changes = self._early.note(self._at_start)
-        self._inputs = self._input_check.summarise(given)
-        if (earlier := self._earlier) is not None:
-            escapes.compare_early_changes(self._early_changes, dict(earlier.early_changes))
-            checksums = None if earlier.input_checksums is None else self._received[earlier.input_checksums]
-            self._input_check.compare(name, self._inputs, Inputs(earlier.input_origins, checksums), self._careful)
+        self._inputs = self._input_check.summarise(arguments)
+        if self._inbox is not None:
+            handover = self._inbox.handover
+            escapes.compare_early_changes(self._early_changes, handover.early_changes)
+            checksums = None if handover.input_checksums is None else self._inbox.tensors[handover.input_checksums]
+            self._input_check.compare(name, self._inputs, Inputs(handover.input_origins, checksums), self._careful)
 
-    def _replay(
-        self, earlier: Handover, part: Part, name: str, compute: Callable[[], Any], given: dict[Any, Any]
-    ) -> Any:
+    def _replay(self, inbox: _Inbox, part: Part, name: str, compute: Callable[[], Any], arguments: Arguments) -> Any:
         number = len(self._calls)
-        if (call := earlier.calls[number]).name != name:
+        call = inbox.handover.calls[number]
+        if call.name != name:
             raise _out_of_step(name, call.name)
-
-        def make(form: Form) -> Tensor:
-            index = earlier.results.get((number, form.place))
-            if index is None:
-                return absent(form.shape, form.dtype, self._device, name)
-            if index not in self._as_received:
-                self._as_received[index] = self._received[index].clone()
-            return self._arrival(earlier, index)
-
-        again = part.shared and not first_absent(given)
-        if not again:
-            self._upstream |= {id(x): x for x in tensors_in(given) if x.requires_grad and not isinstance(x, Absent)}
-        result = compute() if again else forms.put_together(call.result, given, make)
+        if part.shared and not first_absent(arguments):
+            result = compute()
+            tensors = []
+        else:
+            inbox.upstream |= {id(x): x for x in tensors_in(arguments) if x.requires_grad and not isinstance(x, Absent)}
+            result = placeholders.unflatten(call.result, arguments, partial(inbox.result_tensor, number, name))
+            _, tensors = placeholders.flatten(result, arguments, self._context.device)
         if call.random_state:
-            randomness.set_random_state(self._device, call.random_state)
-        self._note(call, [] if again else forms.take_apart(result, given, self._device)[1])
+            randomness.set_random_state(self._context.device, call.random_state)
+        self._record(call, tensors)
         return result
 
-    def _take_over(self, earlier: Handover, name: str, given: dict[Any, Any]) -> None:
-        if name != earlier.stopped_at:
-            raise _out_of_step(name, earlier.stopped_at)
-        self._replaying.close()
-        # A result arrives with all changes that the code between the calls has made to it, and that code has now run
-        # again. Autograd's version shows most such changes to the sender, but not one through `.data`.
-        while self._as_received:
-            number, received = self._as_received.popitem()
-            self._arrived[number].data = self._received[number].data.copy_(received)
-        for path, tensor in tensors_by_path(given):
-            if isinstance(tensor, Absent) and (index := earlier.arguments.get(path)) is not None:
-                fill(tensor, self._arrival(earlier, index))
-                if self._splits is not None:
-                    self._splits.arrived(tensor, earlier.splits[index])
-        found = forms.put_together(
-            earlier.collected, {}, lambda form: self._arrival(earlier, earlier.in_collected[form.place])
-        )
-        for key, values in forms.collected().items():
-            values[:] = found.get(key, ())
-        for tensor in self._arrived.values():  # The chunk before has come as far, and has registered the same.
-            torch_compat.drop_gradient_hooks(tensor)
-        attributes.show_absent(self._model, self._left, self._modules, self._device, self._stack)
-        self._earlier, self._received, self._arrived, self._upstream = None, [], {}, {}
-        self._late = escapes.LateChanges(self._snapshots, self._number, self._at_start)
+    def _resume(self, inbox: _Inbox, name: str, arguments: Arguments) -> None:
+        context = self._context
+        if name != inbox.handover.stopped_at:
+            raise _out_of_step(name, inbox.handover.stopped_at)
+        self._while_replaying.close()
+        inbox.deliver(arguments)
+        attributes.show_as_remote(context.model, self._kept_attributes, context.modules, context.device, self._stack)
+        self._inbox = None
+        self._late = escapes.LateChanges(context.snapshots, context.number, self._at_start)
 
-    def _compute(self, part: Part, name: str, compute: Callable[[], Any], given: dict[Any, Any]) -> Any:
+    def _compute(self, part: Part, name: str, compute: Callable[[], Any], arguments: Arguments) -> Any:
+        """The last chunk has no one to tell, so it neither watches its calls nor records the generators."""
+        is_last = self._context.is_last
+        device = self._context.device
         self.computed.add(part.name)
-        before = [] if self._is_last else randomness.random_state(self._device)
-        result = compute() if self._is_last and not part.shared else self._watched(part, name, compute, given)
-        if getattr(result, "is_deferred", False) or (self._is_last and not part.is_block):
-            self._calls.append(Call(name, None, []))
+        state_before = [] if is_last else randomness.random_state(device)
+        result = compute() if is_last and not part.shared else self._compute_watched(part, name, compute, arguments)
+        if getattr(result, "is_deferred", False) or (is_last and not part.is_block):
+            self._calls.append(RecordedCall(name, None, []))
             return result
         if origin := first_absent(result):
             raise needed(name, origin)
-        skeleton, tensors = forms.take_apart(result, given, self._device, returned_by=None if self._is_last else name)
-        after = randomness.random_state(self._device) if before else []
-        drawn = [None if old == new else new for old, new in zip(before, after, strict=True)]
-        self._note(Call(name, skeleton, drawn if any(drawn) else []), tensors)
+        structure, tensors = placeholders.flatten(result, arguments, device, returned_by=None if is_last else name)
+        drawn = [] if is_last else randomness.changed_state(device, state_before)
+        self._record(RecordedCall(name, structure, drawn), tensors)
         return result
 
-    def _watched(self, part: Part, name: str, compute: Callable[[], Any], given: dict[Any, Any]) -> Any:
-        """Later chunks will not see what this call does besides returning."""
-        result, places = self._effects.call(part, name, compute, given)
-        # One that has ever changed counts, since it may have been given the value that it had.
-        ever = self._changing.setdefault(part.name, set())
-        ever |= places
-        changed = attributes.values_at(self._model, ever)
-        if part.shared and self._number and (kept := [at for at, value in changed.items() if tensors_in(value)]):
-            raise GradloomError(f"{name} keeps state in {kept[0][1]}, and runs on several stages. Use pp=1.")
-        self._left |= {at: forms.take_apart(value, {})[0] for at, value in changed.items()}
+    def _compute_watched(self, part: Part, name: str, compute: Callable[[], Any], arguments: Arguments) -> Any:
+        """Note what a call does besides returning, since later chunks will not see that."""
+        context = self._context
+        result, changed = self._effects.call(part, name, compute, arguments)
+        # An attribute that has ever changed counts, since it may now have been given the value that it had.
+        changing = context.changing.setdefault(part.name, set())
+        changing |= changed
+        for attribute, value in attributes.values_at(context.model, changing).items():
+            if part.shared and context.number > 0 and tensors_in(value):
+                raise GradloomError(f"{name} keeps state in {attribute[1]}, and runs on several stages. Use pp=1.")
+            self._kept_attributes[attribute], _ = placeholders.flatten(value, {})
         return result
 
-    def _note(self, call: Call, tensors: Sequence[Tensor]) -> None:
-        for place, tensor in enumerate(tensors):
+    def _record(self, call: RecordedCall, tensors: Sequence[Tensor]) -> None:
+        for index, tensor in enumerate(tensors):
             if not isinstance(tensor, Absent):
-                self._made[id(tensor)].append(
-                    (weakref.ref(tensor), torch_compat.any_version(tensor), (len(self._calls), place))
-                )
+                returned = _Returned(weakref.ref(tensor), torch_compat.any_version(tensor), (len(self._calls), index))
+                self._returned[id(tensor)].append(returned)
         self._calls.append(call)
 
-    def _hand_over(self, name: str, given: dict[Any, Any]) -> None:
-        suspect_hooks = sorted({*self._suspect_hooks, *self._effects.check(self._left)})
-        tensors: dict[int, tuple[int, Tensor]] = {}
+    def _as_returned(self, tensor: Tensor) -> list[_Returned]:
+        """Return the places of this very tensor in the modules' results."""
+        return [returned for returned in self._returned.get(id(tensor), ()) if returned.tensor() is tensor]
 
-        def number(tensor: Tensor) -> int:
-            return tensors.setdefault(id(tensor), (len(tensors), tensor))[0]
+    def _hand_over(self, name: str, arguments: Arguments) -> tuple[Handover, list[Tensor]]:
+        splits = self._context.splits
+        suspect_hooks = sorted({*self._suspect_hooks, *self._effects.check(self._kept_attributes)})
+        sent: list[Tensor] = []
+        indices: dict[int, int] = {}
 
-        arguments = {path: number(tensor) for path, tensor in self._needed(given)}
+        def send(tensor: Tensor) -> int:
+            if id(tensor) not in indices:
+                indices[id(tensor)] = len(sent)
+                sent.append(tensor)
+            return indices[id(tensor)]
+
+        argument_indices = {path: send(tensor) for path, tensor in self._arguments_to_send(arguments)}
         results = {
-            place: index
-            for index, tensor in tensors.values()
-            for alive, version, place in self._made.get(id(tensor), ())
-            if alive() is tensor and version == torch_compat.any_version(tensor)
+            returned.place: index
+            for index, tensor in enumerate(sent)
+            for returned in self._as_returned(tensor)
+            if returned.version == torch_compat.any_version(tensor)
         }
-        checksums = None if self._inputs.checksums is None else number(self._inputs.checksums)
-        collected, inside = forms.take_apart(forms.collected(), {})
-        in_collected, leaving = list(map(number, inside)), [tensor for _, tensor in tensors.values()]
-        splits = [self._splits and self._splits.split_of(tensor) for tensor in leaving]
-        trains = [tensor.requires_grad for tensor in leaving]
-        with torch.enable_grad():
-            for index, tensor in enumerate(leaving):
-                self._roots.append(root := _Departure.apply(tensor, self._from_next, index) if trains[index] else None)
-                if root is not None and self._splits is not None:
-                    self._splits.leaves(root, splits[index])
+        input_checksums = None if self._inputs.checksums is None else send(self._inputs.checksums)
+        collected, collected_tensors = placeholders.flatten(placeholders.collected_outputs(), {})
+        collected_indices = [send(tensor) for tensor in collected_tensors]
+        tp_splits = [None if splits is None else splits.split_of(tensor) for tensor in sent]
+        for index, tensor in enumerate(sent):
+            root = None
+            if tensor.requires_grad:
+                with torch.enable_grad():
+                    root = SentActivation.apply(tensor, self._gradients_from_next, index)
+                    if splits is not None:
+                        splits.leaves(root, tp_splits[index])
+            self._roots.append(root)
         handover = Handover(
-            self._seed,
-            self._calls,
-            name,
-            arguments,
-            results,
-            collected,
-            in_collected,
-            trains,
-            splits,
-            self._left,
-            self._inputs.origins,
-            checksums,
-            suspect_hooks,
-            sorted(self._effects.acting_hooks),
-            self._early_changes,
+            seed=self._seed,
+            calls=self._calls,
+            stopped_at=name,
+            arguments=argument_indices,
+            results=results,
+            requires_grad=[tensor.requires_grad for tensor in sent],
+            tp_splits=tp_splits,
+            collected=collected,
+            collected_indices=collected_indices,
+            kept_attributes=self._kept_attributes,
+            input_origins=self._inputs.origins,
+            input_checksums=input_checksums,
+            early_changes=self._early_changes,
+            suspect_hooks=suspect_hooks,
+            acting_hooks=sorted(self._effects.acting_hooks),
         )
-        self._leaving = handover, leaving
+        return handover, sent
 
-    def _needed(self, given: dict[Any, Any]) -> Iterator[tuple[Path, Tensor]]:
-        """Those that may be absent in the next chunk. It makes the rest, such as masks, for itself."""
-        found = [(path, tensor) for path, tensor in tensors_by_path(given) if tensor.device == self._device]
-        for path, tensor in found:
-            (key, *_), first = found[0]
-            is_state = path[0] == key or (tensor.shape, tensor.dtype) == (first.shape, first.dtype)
-            is_result = any(alive() is tensor for alive, *_ in self._made.get(id(tensor), ()))
-            if is_state or is_result or tensor.requires_grad:
+    def _arguments_to_send(self, arguments: Arguments) -> Iterator[tuple[tuple[Any, ...], Tensor]]:
+        """Yield the tensors that may be remote in the next chunk. It makes the rest, such as masks, for itself."""
+        tensors = [(path, x) for path, x in tensors_by_path(arguments) if x.device == self._context.device]
+        if not tensors:
+            return
+        first_path, first = tensors[0]
+        for path, tensor in tensors:
+            is_hidden_state = path[0] == first_path[0] or (tensor.shape, tensor.dtype) == (first.shape, first.dtype)
+            if is_hidden_state or tensor.requires_grad or self._as_returned(tensor):
                 yield path, tensor
+
+    # Backward
+
+    def roots(self, has_gradient: Sequence[bool], gradients: Sequence[Tensor]) -> list[Tensor]:
+        """Take the next chunk's gradients for the sent tensors, and return the scalars from which backward starts."""
+        remaining = iter(gradients)
+        self._gradients_from_next += [next(remaining) if has else None for has in has_gradient]
+        return [root for root, has in zip(self._roots, has_gradient, strict=True) if has and root is not None]
 
     def as_in_forward(self) -> AbstractContextManager[None]:
         """Return a context for backward, in which recomputed blocks read what the loss function had set for them."""
         return self._early.restored(self._early_values)
-
-    def roots(self, present: Sequence[bool], gradients: Sequence[Tensor]) -> list[Tensor]:
-        """Numbers from which backward starts, given the gradients that the next chunk has for the tensors that left."""
-        arrived = iter(gradients)
-        self._from_next += [next(arrived) if has else None for has in present]
-        return [root for root, has in zip(self._roots, present, strict=True) if has and root is not None]
 
 
 def _out_of_step(here: str, there: str) -> GradloomError:
@@ -372,40 +410,3 @@ def _out_of_step(here: str, there: str) -> GradloomError:
         f"One stage of the pipeline came to {here}, where the stage before it came to {there}. Give all stages the "
         "same micro-batches and loss function, and put the model in the same mode on all."
     )
-
-
-class _Arrival(torch.autograd.Function):
-    """Not a leaf, which a block could not change in place. It hangs on what went into the earlier chunks, so that
-    `autograd.grad` can't miss it."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, anchor: Tensor, tensor: Tensor, gradients: list[Tensor | None], index: int, *upstream: Tensor
-    ) -> Tensor:
-        ctx.gradients, ctx.index = gradients, index
-        ctx.set_materialize_grads(False)
-        return tensor.detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[None, ...]:
-        if not ctx.gradients:
-            raise GradloomError(
-                "The loss function takes a gradient through the model, which under pp would end at the edge of this "
-                "stage. Use pp=1."
-            )
-        ctx.gradients[ctx.index] = grad
-        return (None,) * len(ctx.needs_input_grad)
-
-
-class _Departure(torch.autograd.Function):
-    """A number in place of a tensor that has left, so that its memory is free once it is sent."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, gradients: list[Tensor | None], index: int) -> Tensor:
-        ctx.gradients, ctx.index = gradients, index
-        return tensor.new_zeros(())
-
-    @staticmethod
-    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
-        gradient, ctx.gradients[ctx.index] = ctx.gradients[ctx.index], None
-        return gradient, None, None

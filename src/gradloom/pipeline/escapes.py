@@ -16,7 +16,7 @@ All three compare the same `Snapshots`, one for each part of the model, which la
 import sys
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import FrameType
@@ -30,11 +30,11 @@ from gradloom.core.trees import autograd_nodes, tensors_in
 from gradloom.model.layers import is_cache
 from gradloom.model.patches import foreign_hooks, is_ours
 from gradloom.model.state import MISSING, Change, Snapshot
-from gradloom.pipeline.attributes import Named, Place
+from gradloom.pipeline.attributes import Attribute, Named
 from gradloom.pipeline.stages import Part
 
 _RUNNER = "gradloom.pipeline.runner"
-_OUTER = ""
+OUTER = ""
 """The name of the snapshot of the modules around the parts, whose code every chunk runs."""
 
 
@@ -53,7 +53,7 @@ class Snapshots:
         self.names = {module: name for name, module in model.named_modules()}
         placed = {module for part in parts for _, module in part.modules}
         self.modules: dict[str, Named] = {part.name: part.modules for part in parts}
-        self.modules[_OUTER] = [(name, module) for module, name in self.names.items() if module not in placed]
+        self.modules[OUTER] = [(name, module) for module, name in self.names.items() if module not in placed]
         self.packages: set[str] = set()
         """The packages whose code the model and its hooks run."""
         self.looking_around: set[str] = set()
@@ -122,7 +122,7 @@ class EarlyChanges:
     def _track(self, change: Change, part: str) -> None:
         if change.key is not None:
             self._first_changes.setdefault(_name_of(change), change)
-        elif part != _OUTER or self._several_chunks:
+        elif part != OUTER or self._several_chunks:
             raise GradloomError(
                 f"{_name_of(change)} changes in place before the model's first layer, and the model can read it. Under "
                 "pp, several micro-batches and chunks share it at once. Assign a new value instead, or use pp=1."
@@ -147,7 +147,7 @@ class EarlyChanges:
 def _is_early_data(change: Change, part: str, of_hooks: bool) -> bool:
     """Each chunk has `OwnCopies` of the outer modules' direct attributes. A list that hooks can reach is a log."""
     root, *keys = change.path
-    if root.kind == "hook table" or (part == _OUTER and root.kind == "attributes" and len(keys) == 1):
+    if root.kind == "hook table" or (part == OUTER and root.kind == "attributes" and len(keys) == 1):
         return False
     return not (of_hooks and change.key is None) and not callable(change.read())
 
@@ -159,7 +159,7 @@ def _describe_value(value: Any) -> str:
     return repr(value) if isinstance(value, int | float | str | None) else f"a {type(value).__name__}"
 
 
-def compare_early_changes(ours: dict[str, str], theirs: dict[str, str]) -> None:
+def compare_early_changes(ours: dict[str, str], theirs: Mapping[str, str]) -> None:
     for name in sorted(ours.keys() | theirs.keys()):
         if ours.get(name) != theirs.get(name):
             raise GradloomError(
@@ -202,7 +202,7 @@ class Effects:
 
     def call(
         self, part: Part, name: str, call: Callable[[], Any], arguments: dict[int | str, Any]
-    ) -> tuple[Any, set[Place]]:
+    ) -> tuple[Any, set[Attribute]]:
         """Return the call's result, and the attributes of the part's modules in which something has changed."""
         snapshots = self._snapshots
         before = snapshots.all_current([part.name])
@@ -222,7 +222,7 @@ class Effects:
                 self._changes += ((name, change) for change in changes[key])
         return result, _changed_attributes(changes[part.name, False])
 
-    def check(self, carried: Collection[Place]) -> list[str]:
+    def check(self, carried: Collection[Attribute]) -> list[str]:
         """Where the chunk stops, raise if later code can read a change that isn't `carried` to it.
 
         Hooks often share a log, to which they only write. So this returns the names of the later modules whose hooks
@@ -233,7 +233,7 @@ class Effects:
             return []
         names = self._snapshots.names
         later = [part.name for part in self._snapshots.parts if part.chunks[-1] > self._chunk]
-        unfinished = {module for part in (*later, _OUTER) for _, module in self._snapshots.modules[part]}
+        unfinished = {module for part in (*later, OUTER) for _, module in self._snapshots.modules[part]}
 
         def is_carried(change: Change) -> bool:
             module = change.holder
@@ -258,7 +258,9 @@ class Effects:
                     suspects.append(names[module])
         return suspects
 
-    def _later_code(self, unfinished: Collection[nn.Module], carried: Collection[Place]) -> tuple[Snapshot, Snapshot]:
+    def _later_code(
+        self, unfinished: Collection[nn.Module], carried: Collection[Attribute]
+    ) -> tuple[Snapshot, Snapshot]:
         """Return what the blocks can read, and what the loss function and the rest of the model can."""
         names = self._snapshots.names
         blocks, outside = (Snapshot(names, by_name=True, libraries=self._snapshots.packages) for _ in range(2))
@@ -287,9 +289,9 @@ class LateChanges:
         self._chunk = chunk
         self._earlier = [part.name for part in snapshots.parts if part.chunks[0] < chunk]
         self._at_start = at_start
-        self._at_resume = snapshots.all_current([*self._earlier, _OUTER])
+        self._at_resume = snapshots.all_current([*self._earlier, OUTER])
 
-    def check(self, own_effects: Collection[Place], acting_hooks: Collection[str]) -> set[Place]:
+    def check(self, own_effects: Collection[Attribute], acting_hooks: Collection[str]) -> set[Attribute]:
         """Raise if the earlier chunks can read a lasting change. Their `acting_hooks` have changed the model's result.
 
         The outer modules' own attributes are often only results, such as an auxiliary loss. So those that have changed
@@ -297,24 +299,24 @@ class LateChanges:
         """
         snapshots = self._snapshots
         lasting = {key: self._lasting(key) for key in self._at_resume}
-        stale = _changed_attributes(lasting[_OUTER, False])
+        stale = _changed_attributes(lasting[OUTER, False])
         if not any(lasting.values()):
             return stale
         earlier = [named for part in self._earlier for named in snapshots.modules[part]]
         in_parts = [change for part in self._earlier for change in lasting[part, False]]
         in_parts = [change for change in in_parts if not _changed_attributes([change]) & set(own_effects)]
         if snapshots.looking_around.intersection(self._earlier):
-            in_parts += lasting[_OUTER, False]
+            in_parts += lasting[OUTER, False]
         self._refuse(in_parts, earlier, of_hooks=False)
-        in_outer_code = [change for change in lasting[_OUTER, False] if change.path[0].kind == "code"]
-        self._refuse(in_outer_code, snapshots.modules[_OUTER], of_hooks=False)
+        in_outer_code = [change for change in lasting[OUTER, False] if change.path[0].kind == "code"]
+        self._refuse(in_outer_code, snapshots.modules[OUTER], of_hooks=False)
 
         in_hooks = [change for part in self._earlier for change in lasting[part, True]]
         if in_hooks:
             self._refuse(in_hooks, [(name, module) for name, module in earlier if name in acting_hooks], of_hooks=True)
             # What this chunk's own hooks can reach too is a log that they share with the earlier ones.
             own = [named for part in snapshots.parts if self._chunk in part.chunks for named in part.modules]
-            logs = snapshots.readable_by([*own, *snapshots.modules[_OUTER]], of_hooks=True)
+            logs = snapshots.readable_by([*own, *snapshots.modules[OUTER]], of_hooks=True)
             self._refuse([change for change in in_hooks if not logs.sees(change)], earlier, of_hooks=True)
         return stale
 
@@ -358,7 +360,7 @@ def _has_gradient(change: Change) -> bool:
     return any(tensor.requires_grad for tensor in snapshot.tensors())
 
 
-def _changed_attributes(changes: Iterable[Change]) -> set[Place]:
+def _changed_attributes(changes: Iterable[Change]) -> set[Attribute]:
     return {(change.path[0].name, change.path[1]) for change in changes if change.path[0].kind == "attributes"}
 
 

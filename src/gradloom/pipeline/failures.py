@@ -20,9 +20,9 @@ class Failure(NamedTuple):
         return cls(stage, f"{type(error).__name__}: {error}", pickled)
 
     def error(self) -> Exception:
-        """Of the same class, where that can be made again."""
-        found: Exception = GradloomError(self.text)
+        """Return an error to raise on this stage. It has the original's class, if that can be unpickled."""
+        error: Exception = GradloomError(self.text)
         with suppress(Exception):
-            found = pickle.loads(self.pickled)
-        found.add_note(f"This was raised on stage {self.stage} of the pipeline.")
-        return found
+            error = pickle.loads(self.pickled)
+        error.add_note(f"This was raised on stage {self.stage} of the pipeline.")
+        return error

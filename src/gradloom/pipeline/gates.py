@@ -1,5 +1,4 @@
-"""Stepping in where a module that has a place in the pipeline is called: ahead of its hooks, and outside of compiled
-code."""
+"""Intercepting the calls of the modules that have a place in the pipeline, ahead of their hooks and uncompiled."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,15 +12,17 @@ from gradloom.core.absent import first_absent
 from gradloom.core.errors import GradloomError
 from gradloom.model.layers import is_callable
 from gradloom.model.patches import Patches
-from gradloom.pipeline.chunk import Chunk
+from gradloom.pipeline.chunk import ChunkForward
 from gradloom.pipeline.lockstep import Lockstep
 from gradloom.pipeline.stages import Part, Plan
 
 
 class Gates:
+    """Hands those calls to the running chunk, or outside of the engine's calls to `lockstep`."""
+
     def __init__(self, plan: Plan, lockstep: Lockstep, patches: Patches) -> None:
         self._lockstep = lockstep
-        self._chunk: Chunk | None = None
+        self._chunk: ChunkForward | None = None
         self._inside = False
         parts: dict[nn.Module, tuple[str, Part]] = {}
         for part in plan.parts:
@@ -36,7 +37,7 @@ class Gates:
             patches.set(module, compiler_compat.call_attribute(module), compiler_compat.never_compiled(gate))
 
     @contextmanager
-    def running(self, chunk: Chunk) -> Iterator[None]:
+    def running(self, chunk: ChunkForward) -> Iterator[None]:
         self._chunk = chunk
         try:
             yield
@@ -46,7 +47,7 @@ class Gates:
     def _call(self, part: Part, name: str, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._inside:
             return run(*args, **kwargs)
-        if torch_compat.graph_task_id() != -1:
+        if torch_compat.graph_task_id() != -1:  # Backward is recomputing it.
             if first_absent(list(part.module.parameters())):
                 raise GradloomError(
                     f"{name} is recomputed along with modules of another stage. Under pp, checkpoint each block by "

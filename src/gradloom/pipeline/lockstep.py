@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -14,65 +14,89 @@ from gradloom.core.absent import first_absent, needed
 from gradloom.core.errors import GradloomError, RankError
 from gradloom.model.layers import is_cache
 from gradloom.model.using import in_loss
-from gradloom.pipeline import escapes, forms, randomness
+from gradloom.pipeline import escapes, placeholders, randomness
 from gradloom.pipeline.failures import Failure
-from gradloom.pipeline.forms import Form, Splits
+from gradloom.pipeline.handover import Splits
+from gradloom.pipeline.placeholders import Arguments, TensorPlaceholder
 from gradloom.pipeline.schedules import Schedule
 from gradloom.pipeline.stages import PP, Part
 
 
+class _Reply(NamedTuple):
+    """What the stage that has run a module tells the others."""
+
+    structure: Any
+    """The result and the outputs that transformers has collected in the call, with placeholders."""
+    tp_splits: list[Any]
+    random_state: list[Any]
+    """With this, all stages go on to sample the same tokens."""
+
+
 class Lockstep:
     def __init__(self, mesh: Mesh, schedule: Schedule, splits: Splits | None, same_data: SameData) -> None:
-        self._group, self._host, self._device = mesh.group(PP), mesh.host_group(PP), mesh.device
-        self._schedule, self._splits, self._same_data = schedule, splits, same_data
-        self._caches: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()
+        self._group = mesh.group(PP)
+        self._host = mesh.host_group(PP)
+        self._device = mesh.device
+        self._schedule = schedule
+        self._splits = splits
+        self._same_data = same_data
+        self._cache_users: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()
 
     def call(
         self, part: Part, name: str, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        given = forms.arguments(args, kwargs)
-        self._check(part, name, given)
-        owner, lists = self._schedule.stage_of(part.chunks[0]), forms.collected()
-        lengths = {key: len(values) for key, values in lists.items()}
-        header: Any = None
-        tensors: list[Tensor] = []
-        result = failure = None
+        """This runs on all stages, in place of a module's call."""
+        arguments = placeholders.by_key(args, kwargs)
+        self._check(part, name, arguments)
+        owner = self._schedule.stage_of(part.chunks[0])
         if self._group.rank == owner:
-            try:
-                result = escapes.call_without_changing(name, partial(run, *args, **kwargs), given)
-                added = {key: values[lengths[key] :] for key, values in lists.items()}
-                skeleton, tensors = forms.take_apart((result, added), given, returned_by=name)
-                if origin := first_absent(tensors):
-                    raise needed(name, origin)
-                splits = [self._splits and self._splits.split_of(tensor) for tensor in tensors]
-                # With the random state, all stages sample the same tokens.
-                header = skeleton, splits, randomness.random_state(self._device)
-            except RankError:
-                raise
-            except Exception as error:
-                failure, header = error, Failure.of(error, owner)
-        header = self._host.combine(header, lambda a, b: a or b, f"the call of {name}")
-        if isinstance(header, Failure):
-            raise failure or header.error()
-        skeleton, splits, state = header
+            return self._run_and_broadcast(name, partial(run, *args, **kwargs), arguments)
+        return self._receive(name, arguments, owner)
 
-        def share(form: Form) -> Tensor:
-            empty = partial(torch.empty, form.shape, dtype=form.dtype, device=self._device)
-            tensor = tensors[form.place].detach().to(self._device).contiguous() if tensors else empty()
+    def _run_and_broadcast(self, name: str, compute: Callable[[], Any], arguments: Arguments) -> Any:
+        collected = placeholders.collected_outputs()
+        lengths = {key: len(values) for key, values in collected.items()}
+        try:
+            result = escapes.call_without_changing(name, compute, arguments)
+            added = {key: values[lengths[key] :] for key, values in collected.items()}
+            structure, tensors = placeholders.flatten((result, added), arguments, returned_by=name)
+            if origin := first_absent(tensors):
+                raise needed(name, origin)
+            tp_splits = [None if self._splits is None else self._splits.split_of(tensor) for tensor in tensors]
+        except RankError:
+            raise
+        except Exception as error:
+            self._share(Failure.of(error, self._group.rank), name)
+            raise
+        self._share(_Reply(structure, tp_splits, randomness.random_state(self._device)), name)
+        for tensor in tensors:
+            sent = tensor.detach().to(self._device).contiguous()
+            self._group.broadcast(sent, f"the result of {name}", self._group.rank).wait()
+        return result
+
+    def _receive(self, name: str, arguments: Arguments, owner: int) -> Any:
+        reply = self._share(None, name)
+        if isinstance(reply, Failure):
+            raise reply.error()
+
+        def receive(placeholder: TensorPlaceholder) -> Tensor:
+            tensor = torch.empty(placeholder.shape, dtype=placeholder.dtype, device=self._device)
             self._group.broadcast(tensor, f"the result of {name}", owner).wait()
-            if self._splits is not None and not tensors:
-                self._splits.arrived(tensor, splits[form.place])
+            if self._splits is not None:
+                self._splits.arrived(tensor, reply.tp_splits[placeholder.index])
             return tensor
 
-        shared, added = forms.put_together(skeleton, given, share)
-        if self._group.rank == owner:
-            return result
-        randomness.set_random_state(self._device, state)
-        for key, values in lists.items():
+        result, added = placeholders.unflatten(reply.structure, arguments, receive)
+        randomness.set_random_state(self._device, reply.random_state)
+        for key, values in placeholders.collected_outputs().items():
             values += added[key]
-        return shared
+        return result
 
-    def _check(self, part: Part, name: str, given: dict[int | str, Any]) -> None:
+    def _share(self, reply: _Reply | Failure | None, name: str) -> Any:
+        """Return the one reply that isn't None. Collective."""
+        return self._host.combine(reply, lambda a, b: a or b, f"the call of {name}")
+
+    def _check(self, part: Part, name: str, arguments: Arguments) -> None:
         if torch.is_grad_enabled():
             raise GradloomError(
                 f"{name} was called with gradients, outside of engine.forward_backward. Under pp the engine chooses "
@@ -83,13 +107,13 @@ class Lockstep:
             raise GradloomError(
                 f"{name} is of a pipelined model, and is called in another engine's loss function. Give this one pp=1."
             )
-        if origin := first_absent(given):
+        if origin := first_absent(arguments):
             raise needed(name, origin)
         # Only the module's own stage reads them, so the others would never learn that theirs differ.
-        tokens = [value for value in given.values() if isinstance(value, Tensor) and not value.is_floating_point()]
+        tokens = [value for value in arguments.values() if isinstance(value, Tensor) and not value.is_floating_point()]
         if tokens and not part.is_block:
             self._same_data.check(f"the input of {name}", tokens, None)
-        for cache in filter(is_cache, given.values()):
-            if name in (seen := self._caches.setdefault(cache, set())):
+        for cache in filter(is_cache, arguments.values()):
+            if name in (seen := self._cache_users.setdefault(cache, set())):
                 raise GradloomError("Under pp, no stage has the whole key-value cache. Pass use_cache=False.")
             seen.add(name)

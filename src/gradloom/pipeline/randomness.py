@@ -8,11 +8,13 @@ import torch
 
 
 def generators(device: torch.device) -> list[torch.Generator]:
-    return [torch.default_generator, *([torch.cuda.default_generators[device.index]] if device.type == "cuda" else [])]
+    if device.type == "cuda":
+        return [torch.default_generator, torch.cuda.default_generators[device.index]]
+    return [torch.default_generator]
 
 
 def random_state(device: torch.device) -> list[Any]:
-    """Python's, numpy's and torch's."""
+    """Return the states of Python's, numpy's and torch's generators, as values that can be compared and sent."""
     name, keys, *rest = np.random.get_state()
     return [
         random.getstate(),
@@ -21,8 +23,14 @@ def random_state(device: torch.device) -> list[Any]:
     ]
 
 
+def changed_state(device: torch.device, before: list[Any]) -> list[Any]:
+    """Return `random_state` with None for each generator that is as `before`. It is empty if all are."""
+    states = [None if new == old else new for old, new in zip(before, random_state(device), strict=True)]
+    return states if any(states) else []
+
+
 def set_random_state(device: torch.device, states: list[Any]) -> None:
-    """None leaves a generator as it is."""
+    """Restore a `random_state`. None leaves a generator as it is."""
     python, numpy, *others = states
     if python is not None:
         random.setstate(python)

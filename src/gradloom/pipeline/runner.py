@@ -18,8 +18,9 @@ from gradloom.core.errors import RankError, printable
 from gradloom.core.seeds import derive_seed
 from gradloom.core.trees import map_tensors
 from gradloom.pipeline import randomness
-from gradloom.pipeline.chunk import Chunk, Handover, Stop
+from gradloom.pipeline.chunk import ChunkForward, StopAtSplitPoint
 from gradloom.pipeline.failures import Failure
+from gradloom.pipeline.handover import Handover
 from gradloom.pipeline.links import Links
 from gradloom.pipeline.schedules import Action, Schedule, Turn
 
@@ -51,10 +52,10 @@ class Passes(Protocol[Result]):
         """Count what the loss function returned. Returns what backward starts from."""
 
     def check(self, roots: Sequence[Tensor]) -> None:
-        """As `scored` checks a loss."""
+        """Make the checks that `scored` makes of a loss."""
 
     def backward(self, roots: Sequence[Tensor], *, last: bool, defer: bool, then: Callable[[], None]) -> Deferred:
-        """One pass, which calls `then` before it ends. Returns the GEMMs that it has left."""
+        """Run one pass, and call `then` before it ends. Return the weight-gradient GEMMs that it has deferred."""
 
     def write(self, deferred: Deferred) -> None: ...
     def serve(self) -> None:
@@ -68,7 +69,10 @@ class Passes(Protocol[Result]):
 
 @dataclass(kw_only=True)
 class Run(Generic[Result]):
-    """One call, on one stage. It may have fewer `batches` than other data ranks, and then only serves those."""
+    """Runs one call of the engine on one stage.
+
+    It may have fewer `batches` than other data ranks. For their further micro-batches it only serves their gathers.
+    """
 
     schedule: Schedule
     stage: int
@@ -77,21 +81,21 @@ class Run(Generic[Result]):
     batches: Sequence[object]
     last: bool
     device: torch.device
-    new_chunk: Callable[[int, object], AbstractContextManager[Chunk]]
+    new_chunk: Callable[[int, object], AbstractContextManager[ChunkForward]]
     around: Callable[[Action], AbstractContextManager[object]]
     sends_may_block: bool
     """Whether transfers keep to the stages' common order. gloo's sends block nothing, so there a stage waits only for
     what it needs."""
     agree: Callable[[Failure | None], Failure | None]
-    """The first of all stages' failures."""
+    """Returns the first of all stages' failures."""
     failure: Failure | None = None
     error: Exception | None = None
-    """This stage's own."""
+    """The error that this stage itself has raised."""
     _alarm: Timer | None = None
     _receiving: bool = False
     _seed: int = 0
-    _forwards: dict[tuple[int, int], tuple[Chunk, Result | None]] = field(default_factory=dict)
-    """By micro-batch and chunk, those that wait for their backward."""
+    _forwards: dict[tuple[int, int], tuple[ChunkForward, Result | None]] = field(default_factory=dict)
+    """The forwards that wait for their backward, by micro-batch and chunk."""
     _deferred: dict[tuple[int, int], Deferred] = field(default_factory=dict)
 
     def follow(self, turns: Sequence[Turn]) -> None:
@@ -128,7 +132,7 @@ class Run(Generic[Result]):
     def _shrink(self, before: Action | None, action: Action) -> None:
         """Weight gradients whose W doesn't follow at once keep as little as they can."""
         if self.schedule.defers and before and before.kind == "B" and action != before._replace(kind="W"):
-            for write in self._deferred.get(before[1:], ()):
+            for write in self._deferred.get(before.key, ()):
                 if isinstance(write, Shrinkable):
                     write.shrink()
 
@@ -138,6 +142,7 @@ class Run(Generic[Result]):
                 self.links.expect(transfer)
 
     def _act(self, turn: Turn, last: bool) -> None:
+        """Receive an action's input, run it, and send its result. After a failure, send that instead."""
         action = turn.action
         real = action.microbatch < len(self.batches)
         header, tensors = self.links.take(action) if real and self.schedule.sender(action) else (None, [])
@@ -174,7 +179,7 @@ class Run(Generic[Result]):
                 elif action.kind == "B":
                     self._backward(action, header, tensors, conclude, last)
                 elif action.kind == "W":
-                    self.passes.write(self._deferred.pop(action[1:]))
+                    self.passes.write(self._deferred.pop(action.key))
         if self.failure is not None:
             self._forwards.clear()
             self._deferred.clear()
@@ -182,7 +187,8 @@ class Run(Generic[Result]):
 
     def _forward(self, action: Action, header: Header, tensors: list[Tensor]) -> Message | None:
         """Returns what the next chunk gets, unless this is the last."""
-        batch, result = self.batches[action.microbatch], None
+        batch = self.batches[action.microbatch]
+        result = None
         if action.chunk != self.schedule.chunks_of(self.stage)[-1]:  # A loss function may change its batch.
             batch = map_tensors(batch, lambda tensor: tensor.clone() if tensor.device == self.device else tensor)
         with self.new_chunk(action.chunk, batch) as chunk:
@@ -191,23 +197,24 @@ class Run(Generic[Result]):
                 tensors.clear()
             else:
                 chunk.begin(derive_seed(self._seed, action.microbatch))
-            with suppress(Stop):
+            with suppress(StopAtSplitPoint):
                 result = self.passes.forward(batch)
-            leaving = chunk.end(result)
-        if leaving is not None:
+            outgoing = chunk.end(result)
+        if outgoing is not None:
             result = None
         if self.passes.training:
-            self._forwards[action[1:]] = chunk, result
+            self._forwards[action.key] = chunk, result
         elif result is not None:
             self.passes.scored(result)
-        return leaving
+        return outgoing
 
     def _backward(self, action: Action, header: Header, tensors: list[Tensor], conclude: Conclude, last: bool) -> None:
-        chunk, result = self._forwards.pop(action[1:], (None, None))
+        chunk, result = self._forwards.pop(action.key, (None, None))
         roots = [] if result is None else self.passes.scored(result)
         if chunk is not None and result is None:
             assert isinstance(header, list)
-            self.passes.check(roots := chunk.roots(header, tensors))
+            roots = chunk.roots(header, tensors)
+            self.passes.check(roots)
         tensors.clear()
 
         def then() -> None:
@@ -217,7 +224,7 @@ class Run(Generic[Result]):
         with nullcontext() if chunk is None else chunk.as_in_forward():
             deferred = self.passes.backward(roots, last=last, defer=self.schedule.defers, then=then)
         if self.schedule.defers:
-            self._deferred[action[1:]] = deferred
+            self._deferred[action.key] = deferred
 
     @contextmanager
     def _catching(self) -> Iterator[None]:
@@ -226,7 +233,8 @@ class Run(Generic[Result]):
         except Exception as error:
             if self._receiving:  # A message is lost, so the stages can't go on to agree on the error.
                 raise
-            self.failure, self.error = Failure.of(error, self.stage), error
+            self.failure = Failure.of(error, self.stage)
+            self.error = error
             # If the stage's other ranks go on and wait for this one, it may never get to raise.
             self._alarm = Timer(
                 _SECONDS_TO_RAISE, _log.error, ["Stage %d: %s", self.stage, printable(self.failure.text)]

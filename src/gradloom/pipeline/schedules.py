@@ -1,7 +1,7 @@
 """The order in which each stage works. Pure arithmetic.
 
-The blocks are cut into *chunks*, of which a stage has one or more. For each micro-batch, a chunk has a forward F and a
-backward B. Under "zbv" B leaves out the weight gradients. They are a third action W, which no other stage waits for,
+The blocks are split into *chunks*, of which a stage has one or more. For each micro-batch, a chunk has a forward F and
+a backward B. Under "zbv" B leaves out the weight gradients. They are a third action W, which no other stage waits for,
 and so can fill the gaps.
 """
 
@@ -23,6 +23,11 @@ class Action(NamedTuple):
     kind: str
     microbatch: int
     chunk: int
+
+    @property
+    def key(self) -> tuple[int, int]:
+        """What the F, the B and the W of one piece of work have in common."""
+        return self.microbatch, self.chunk
 
 
 class Span(NamedTuple):
@@ -52,7 +57,7 @@ class Schedule:
     name: Name
     stages: int
     chunks: int
-    """Of all stages together."""
+    """The number of chunks on all stages together."""
     defers: bool = False
     """Whether W is an action of its own."""
 
@@ -71,17 +76,20 @@ class Schedule:
 
     def sender(self, action: Action) -> Action | None:
         """The action whose result this one starts from, if that is another chunk's."""
-        chunk = action.chunk + {"F": -1, "B": 1, "W": self.chunks}[action.kind]
-        return action._replace(chunk=chunk) if 0 <= chunk < self.chunks else None
+        return self._neighbour(action, -1)
 
     def receiver(self, action: Action) -> Action | None:
-        chunk = action.chunk + {"F": 1, "B": -1, "W": self.chunks}[action.kind]
-        return action._replace(chunk=chunk) if 0 <= chunk < self.chunks else None
+        """The action that starts from this one's result, if that is another chunk's."""
+        return self._neighbour(action, 1)
+
+    def _neighbour(self, action: Action, step: int) -> Action | None:
+        chunk = action.chunk + (step if action.kind == "F" else -step)
+        return action._replace(chunk=chunk) if action.kind != "W" and 0 <= chunk < self.chunks else None
 
     def table(self, microbatches: int, training: bool = True) -> Table:
-        """Each stage's actions. Those of a larger, regular number of micro-batches, without the surplus."""
+        """Return each stage's actions: the order for a larger, regular number of micro-batches, without the surplus."""
         kinds = ("FBW" if self.defers else "FB") if training else "F"
-        order = self._v if self.name == "zbv" else self._one_by_one
+        order = self._zero_bubble_v if self.name == "zbv" else self._one_forward_one_backward
         return [
             [
                 action
@@ -91,10 +99,11 @@ class Schedule:
             for stage in range(self.stages)
         ]
 
-    def _one_by_one(self, stage: int, microbatches: int) -> Iterator[Action]:
+    def _one_forward_one_backward(self, stage: int, microbatches: int) -> Iterator[Action]:
         """Forwards until the first backward can come, and then one of each. Micro-batches go round the stages in
         groups of as many as there are stages."""
-        size, own = self.stages, self.chunks_of(stage)
+        size = self.stages
+        own = self.chunks_of(stage)
         groups = [range(first, first + size) for first in range(0, microbatches, size)]
         forwards = deque(Action("F", index, chunk) for group in groups for chunk in own for index in group)
         backwards = [Action("B", index, chunk) for group in groups for chunk in own[::-1] for index in group]
@@ -107,12 +116,16 @@ class Schedule:
                 yield forwards.popleft()
             yield backward
 
-    def _v(self, stage: int, microbatches: int) -> Iterator[Action]:
-        """Qi et al., "Pipeline Parallelism with Controllable Memory". Capitals are the chunk on the way up."""
-        rest, regular = self.stages - stage, max(microbatches, 2 * self.stages - 1)
-        pattern = "f" * (2 * rest - 1) + "Ff" * stage + "FBW" * rest
-        pattern += "fbwFBW" * (regular - pattern.count("f")) + "bwFBW" * (rest - 1)
-        pattern += "bB" * stage + "bw" * rest + "W" * stage + "w" * stage
+    def _zero_bubble_v(self, stage: int, microbatches: int) -> Iterator[Action]:
+        """The ZB-V order of Qi et al., "Pipeline Parallelism with Controllable Memory".
+
+        In the pattern, small letters are the actions of the chunk on the way down, and capitals of that on the way up.
+        """
+        rest = self.stages - stage
+        regular = max(microbatches, 2 * self.stages - 1)
+        pattern = "f" * (2 * rest - 1) + "Ff" * stage + "FBW" * rest  # Warm-up.
+        pattern += "fbwFBW" * (regular - pattern.count("f")) + "bwFBW" * (rest - 1)  # Steady state.
+        pattern += "bB" * stage + "bw" * rest + "W" * stage + "w" * stage  # Cool-down.
         numbers = {letter: count() for letter in "fbwFBW"}
         for letter in pattern:
             yield Action(letter.upper(), next(numbers[letter]), self.chunks - 1 - stage if letter.isupper() else stage)
@@ -122,7 +135,8 @@ class Schedule:
         backward."""
         costs = costs or {"F": 1, "B": 1 if self.defers else 2, "W": 1}
         spans: dict[Action, Span] = {}
-        waiting, clocks = [deque(actions) for actions in table], [0.0] * self.stages
+        waiting = [deque(actions) for actions in table]
+        clocks = [0.0] * self.stages
         while any(waiting):
             known = len(spans)
             for stage, actions in enumerate(waiting):

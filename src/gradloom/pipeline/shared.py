@@ -15,7 +15,7 @@ from gradloom.pipeline.stages import PP, Plan
 
 
 class TiedGradients:
-    """Each stage that holds a parameter has the same shard of it, and a part of its gradient."""
+    """Each stage that holds a tied parameter has the same shard of it, and a partial gradient."""
 
     def __init__(self, plan: Plan, entries: Sequence[ParamState], mesh: Mesh) -> None:
         self._group = mesh.group(PP)
@@ -36,12 +36,13 @@ class TiedGradients:
                 )
 
     def add_up(self) -> None:
-        """In the stages' order, so that the copies stay bit-equal."""
+        """All-reduce the partial gradients. Every stage adds them in the same order, so the copies stay bit-equal."""
         rank = self._group.rank
         for entry, stages in self._tied:
             peers = [stage for stage in stages if stage != rank] if rank in stages else []
             parts = {peer: torch.empty_like(entry.grad) for peer in peers}
-            sends, receives = [(entry.grad, peer) for peer in peers], [(part, peer) for peer, part in parts.items()]
+            sends = [(entry.grad, peer) for peer in peers]
+            receives = [(part, peer) for peer, part in parts.items()]
             self._group.exchange(sends, receives, f"the tied {entry.spec.name}", even=False).wait()
             if peers:
                 first, *rest = (parts.get(stage, entry.grad) for stage in stages)
@@ -54,7 +55,10 @@ class Buffers:
     """Every stage has all buffers, and only one that runs a module keeps them up to date."""
 
     def __init__(self, model: nn.Module, plan: Plan, mesh: Mesh) -> None:
-        self._model, self._plan, self._group, self._host = model, plan, mesh.group(PP), mesh.host_group(PP)
+        self._model = model
+        self._plan = plan
+        self._group = mesh.group(PP)
+        self._host = mesh.host_group(PP)
         self._run: set[str] = set()
 
     def have_run(self, parts: set[str]) -> None:
@@ -62,8 +66,12 @@ class Buffers:
 
     @torch.no_grad()
     def share(self, buffers: dict[str, Tensor], with_extra_state: dict[str, nn.Module]) -> None:
-        """Collective. Those of the modules around the blocks are the last chunk's, which alone runs to their end."""
-        schedule, rank = self._plan.schedule, self._group.rank
+        """Broadcast each buffer from the stage that keeps it up to date. Collective.
+
+        For the modules around the blocks that is the last chunk's stage, which alone runs their forward to its end.
+        """
+        schedule = self._plan.schedule
+        rank = self._group.rank
         running = self._host.combine(dict.fromkeys(self._run, rank), lambda a, b: b | a, "the modules' buffers")
         lacking = next(
             ((name, origin) for name, buffer in buffers.items() if (origin := origin_in_memory(buffer))), None
@@ -76,7 +84,8 @@ class Buffers:
                 dict.fromkeys(part.module.modules(), running.get(part.name, schedule.stage_of(part.chunks[0])))
             )
         for name, buffer in buffers.items():
-            value, owner = buffer.contiguous(), owners[self._model.get_submodule(name.rpartition(".")[0])]
+            value = buffer.contiguous()
+            owner = owners[self._model.get_submodule(name.rpartition(".")[0])]
             self._group.broadcast(value.view(-1).view(torch.uint8), name, owner).wait()
             if value is not buffer:
                 buffer.copy_(value)
