@@ -195,7 +195,7 @@ def after_a_prefix(model, batch, **first):
 
 def caches():
     loss_fn = partial(after_a_prefix, use_cache=True)
-    with pytest.warns(UserWarning, match="runs it whole"):
+    with pytest.warns(UserWarning, match="runs it all"):
         model = check_parity(build(), loss_fn, loss_fn, [text(0, 2, 13)]).model
     with pytest.raises(UsageError, match="use_cache=True"), torch.no_grad():
         after_a_prefix(model, text(0, 2, 13))

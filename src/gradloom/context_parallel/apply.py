@@ -1,4 +1,4 @@
-"""Running a decoder on this rank's tokens. Its callers still give it whole rows, and get whole rows back."""
+"""Running a decoder on this rank's shard of the tokens. Its callers still pass and get full sequences."""
 
 import inspect
 import warnings
@@ -42,14 +42,19 @@ class ContextParallel(AxisRuntime):
     """A model's context parallelism, as `engine.context_parallel`. Making one is collective."""
 
     def __init__(self, decoder: Any, mesh: Mesh, patches: Patches) -> None:
-        self.group, self._mesh, self._decoder = mesh.group(CP), mesh, decoder
-        self._route, self._errors = AcrossRanks(self.group), DeviceErrorFlags(mesh.device)
+        self.group = mesh.group(CP)
+        self._mesh = mesh
+        self._decoder = decoder
+        self._route = AcrossRanks(self.group)
+        self._errors = DeviceErrorFlags(mesh.device)
         self._same_data = SameData(mesh, CP, self._errors)
-        self._scores = "labels" in inspect.signature(type(decoder).forward).parameters
+        self._computes_loss = "labels" in inspect.signature(type(decoder).forward).parameters
         self._documents: Documents | None = None
         self._kept: Share | None = None
+        """These two are what a loss has `told` about the coming call."""
         self._running: Share | None = None
         self._latest: Share | None = None
+        """These are the shards of the running call, and of the latest one, which backward may recompute."""
         self._last_position: Tensor | None = None
         patches.forward(decoder, around(decoder.forward, self._forward))
         for module in decoder.modules():
@@ -76,73 +81,91 @@ class ContextParallel(AxisRuntime):
 
     @contextmanager
     def told(self, documents: Documents | None, kept: Share | None) -> Iterator[None]:
-        """Around a call whose `documents` are known. With `kept`, the last hidden states stay as this rank's share."""
-        before, self._documents, self._kept = (self._documents, self._kept), documents, kept
+        """Enter this around a call whose `documents` are known. With `kept`, the last hidden states stay sharded."""
+        before = self._documents, self._kept
+        self._documents = documents
+        self._kept = kept
         try:
             yield
         finally:
             self._documents, self._kept = before
 
     def own_tokens(self, real: Tensor | None) -> Tensor | None:
-        """Which of the running module's tokens are `real`, a mask of whole rows or None for all."""
+        """Return the running module's shard of `real`, which is a mask of full sequences, or None for all tokens."""
         if (share := self._share()) is None:
             return real
-        whole = share.rows, share.length
-        if real is None or real.shape != whole:
-            real = torch.ones(whole, dtype=torch.bool, device=self._mesh.device)
+        shape = share.rows, share.length
+        if real is None or real.shape != shape:
+            real = torch.ones(shape, dtype=torch.bool, device=self._mesh.device)
         return chunks.own(real, self.group.size, self.group.rank)
 
     def _share(self) -> Share | None:
-        kept = self._kept if self._kept is not None and self._kept.group else None
-        return self._running or kept or (self._latest if torch_compat.graph_task_id() != -1 else None)
+        """Return the shard that the running module works on, or None if it has full sequences."""
+        if self._running is not None:
+            return self._running
+        if self._kept is not None and self._kept.group:
+            return self._kept
+        return self._latest if torch_compat.graph_task_id() != -1 else None
 
     def locate(self, shape: tuple[int, ...], stride: tuple[int, ...]) -> tuple[int, int, list[Run]] | bool:
-        """For an activation of the running module: the dimension of its tokens, the whole size of that, and which
-        this rank has. Else whether it is whole."""
+        """Return the token dimension of an activation of the running module, its full size, and this rank's runs.
+
+        The result is True if the activation is replicated, and False if no dimension looks like the tokens.
+        """
         if (share := self._share()) is None or not shape:
             return True
-        size, length = self.group.size, share.length
-        local, runs = 2 * chunks.chunk_length(length, size), chunks.runs(length, size, self.group.rank)
-        if dims := [dim for dim in (1, 2) if len(shape) > dim + 1 and shape[dim] == local]:
+        length = share.length
+        local_length = 2 * chunks.chunk_length(length, self.group.size)
+        runs = chunks.runs(length, self.group.size, self.group.rank)
+        if dims := [dim for dim in (1, 2) if len(shape) > dim + 1 and shape[dim] == local_length]:
             return max(dims, key=stride.__getitem__), length, runs
-        if len(shape) > 1 and shape[0] == share.rows * local:
-            rows = range(share.rows)
-            return 0, share.rows * length, [Run(r * local + a, r * length + b, n) for r in rows for a, b, n in runs]
+        if len(shape) > 1 and shape[0] == share.rows * local_length:  # The batch is flattened, as in an MoE layer.
+            flat_runs = [
+                Run(row * local_length + run.local, row * length + run.whole, run.length)
+                for row in range(share.rows)
+                for run in runs
+            ]
+            return 0, share.rows * length, flat_runs
         return False
 
     # The decoder's call
 
     def _forward(self, inner: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Shard the decoder's inputs, run it with attention across the ranks, and gather its outputs."""
         decoder = self._decoder
-        given = interface.named_arguments(decoder, args, kwargs)
-        tokens = interface.tokens_given(given)
-        if any(isinstance(value, NoCacheUnderCp) for value in given.values()):
+        arguments = interface.named_arguments(decoder, args, kwargs)
+        tokens = interface.tokens_given(arguments)
+        if any(isinstance(value, NoCacheUnderCp) for value in arguments.values()):
             raise UsageError("Under cp, a call makes a key-value cache only if it is given use_cache=True. Pass that.")
-        if tokens is None or interface.has_cache(given) or (given.get("use_cache") and not _checkpoints(decoder)):
-            if torch.is_grad_enabled() and tokens is not None:
-                warnings.warn("A call with a key-value cache isn't cut by cp: each rank runs it whole.", stacklevel=1)
+        if tokens is None:
             return inner(*args, **kwargs)
-        self._check(given)
-        caches = (
-            given.get("use_cache") is None and getattr(decoder.config, "use_cache", False) and not _checkpoints(decoder)
-        )
-        documents, (rows, length) = self._documents or self._read_documents(given, tokens, caches), tokens.shape[:2]
-        positions = given.pop("position_ids", None)
+        use_cache = arguments.get("use_cache")
+        if interface.has_cache(arguments) or (use_cache and not _checkpoints(decoder)):
+            if torch.is_grad_enabled():
+                warnings.warn("A call with a key-value cache isn't sharded by cp: each rank runs it all.", stacklevel=1)
+            return inner(*args, **kwargs)
+        self._check(arguments)
+
+        would_cache = use_cache is None and getattr(decoder.config, "use_cache", False) and not _checkpoints(decoder)
+        documents = self._documents or self._read_documents(arguments, tokens, would_cache)
+        rows, length = tokens.shape[:2]
+        positions = arguments.pop("position_ids", None)
         if positions is None:
             if documents.real is not None and behaviour_of(decoder).counts_real_tokens:
                 raise UsageError(f"{type(decoder).__name__} counts positions from its padding. Pass position_ids.")
             positions = torch.arange(length, device=tokens.device)[None]
+
         share = self._latest = self._kept or Share()
         share.begin(self.group, rows, length, self._own_random)
-        given.pop("attention_mask", None)
-        local = map_tensors(given, lambda x: share.own(x) if x.shape[:2] == (rows, length) else x)
+        arguments.pop("attention_mask", None)
+        local = map_tensors(arguments, lambda x: share.own(x) if x.shape[:2] == (rows, length) else x)
         local["position_ids"] = share.own(positions.flatten(0, -2)).unflatten(0, positions.shape[:-1])
         documents = documents.lengthened(self.group.size * local["position_ids"].shape[-1])
-        local |= {
-            "attention_mask": interface.no_padding(documents.ids.chunk(self.group.size, 1)[0]),
-            "use_cache": False,
-        }
-        self._running, self._last_position = share, positions.max()
+        local["attention_mask"] = interface.no_padding(documents.ids.chunk(self.group.size, 1)[0])
+        local["use_cache"] = False
+
+        self._running = share
+        self._last_position = positions.max()
         try:
             with (
                 interface.masks_from(decoder, interface.document_masks(decoder, documents, self._route)),
@@ -152,32 +175,33 @@ class ContextParallel(AxisRuntime):
         finally:
             self._running = self._last_position = None
         if documents.real is not None and output[0].requires_grad and not behaviour_of(decoder).same_at_padding:
-            output[0].register_hook(
-                partial(_check_unscored, ~chunks.own(documents.real, self.group.size, self.group.rank))
-            )
-        return self._gathered(output, share, caches)
+            padding = ~chunks.own(documents.real, self.group.size, self.group.rank)
+            output[0].register_hook(partial(_check_unscored, padding))
+        return self._gather_outputs(output, share, would_cache)
 
-    def _check(self, given: Mapping[str, Any]) -> None:
-        mask, config = given.get("attention_mask"), self._decoder.config
+    def _check(self, arguments: Mapping[str, Any]) -> None:
+        mask = arguments.get("attention_mask")
+        config = self._decoder.config
         prepared = mask is not None and getattr(mask, "ndim", 0) != 2
         refused = {
             "a prepared attention mask, as some models make unless they are called through causal_lm_loss": prepared,
-            "the states of an encoder or a vision tower": any(given.get(name) is not None for name in OTHER_STATES),
-            "output_attentions": given.get("output_attentions", config.output_attentions),
-            "labels": given.get("labels") is not None and self._scores,
+            "the states of an encoder or a vision tower": any(arguments.get(name) is not None for name in OTHER_STATES),
+            "output_attentions": arguments.get("output_attentions", config.output_attentions),
+            "labels": arguments.get("labels") is not None and self._computes_loss,
             "a changed attn_implementation": interface.implementation_of(config) not in interface.IMPLEMENTATIONS,
         }
-        if what := next((what for what, found in refused.items() if found), None):
-            raise UsageError(f"{type(self._decoder).__name__} was given {what}. That needs whole rows. Use cp=1.")
+        if what := next((what for what, applies in refused.items() if applies), None):
+            raise UsageError(f"{type(self._decoder).__name__} was given {what}. That needs full sequences. Use cp=1.")
         check_unchanged(self._decoder)
-        self.check_same("input", given)
+        self.check_same("input", arguments)
 
-    def _read_documents(self, given: Mapping[str, Any], tokens: Tensor, caches: bool) -> Documents:
-        """By transformers' rule, for a call that isn't our loss's."""
-        mask, positions = given.get("attention_mask"), given.get("position_ids")
+    def _read_documents(self, arguments: Mapping[str, Any], tokens: Tensor, would_cache: bool) -> Documents:
+        """Find the documents by transformers' own rule, for a call that doesn't come from one of our losses."""
+        mask = arguments.get("attention_mask")
+        positions = arguments.get("position_ids")
         if mask is not None:
             return Documents.of_rows(tokens, None if not self._mesh.capturing and mask.all() else mask != 0)
-        if positions is None or caches:
+        if positions is None or would_cache:
             return Documents.of_rows(tokens)
         # Three rows of positions are an image's time, height and width. A fourth, before them, is the text's.
         if not (len(positions) == 4 if positions.ndim == 3 else behaviour_of(self._decoder).finds_documents):
@@ -185,23 +209,24 @@ class ContextParallel(AxisRuntime):
         positions = (positions[0] if positions.ndim == 3 else positions).expand(tokens.shape[:2])
         return Documents.packed(positions.diff(prepend=positions[:, :1]) != 1)
 
-    def _gathered(self, output: Any, share: Share, caches: bool) -> Any:
-        local = 2 * chunks.chunk_length(share.length, self.group.size)
+    def _gather_outputs(self, output: Any, share: Share, would_cache: bool) -> Any:
+        local_length = 2 * chunks.chunk_length(share.length, self.group.size)
 
-        def whole(part: Tensor) -> Tensor:
-            if part.shape[:2] == (share.rows, local) and part.ndim > 2:
-                return share.gather(part)
-            if part.ndim > 1 and len(part) == share.rows * local:  # As a router's logits are.
-                return share.gather(part.unflatten(0, (share.rows, local))).flatten(0, 1)
+        def gather(shard: Tensor) -> Tensor:
+            if shard.shape[:2] == (share.rows, local_length) and shard.ndim > 2:
+                return share.gather(shard)
+            if shard.ndim > 1 and len(shard) == share.rows * local_length:  # As a router's logits are.
+                return share.gather(shard.unflatten(0, (share.rows, local_length))).flatten(0, 1)
             raise GradloomError(
-                f"{type(self._decoder).__name__} returns a tensor of shape {tuple(part.shape)}, which is not one "
+                f"{type(self._decoder).__name__} returns a tensor of shape {tuple(shard.shape)}, which is not one "
                 "vector for each token, so cp can't put it together. Turn that output off, or use cp=1."
             )
 
-        first, *others = output.items() if isinstance(output, Mapping) else enumerate(output)
-        values: dict[Any, Any] = dict([first])
-        values |= {key: map_tensors(value, whole) for key, value in (others if self._kept else (first, *others))}
-        if caches and is_dataclass(output):
+        values: dict[Any, Any] = dict(output.items() if isinstance(output, Mapping) else enumerate(output))
+        for index, key in enumerate(values):
+            if index > 0 or not self._kept:  # The first output is the last hidden states.
+                values[key] = map_tensors(values[key], gather)
+        if would_cache and is_dataclass(output):
             values |= {field.name: NoCacheUnderCp() for field in fields(output) if field.name in interface.CACHES}
         return type(output)(**values) if isinstance(output, Mapping) else tuple(values.values())
 
@@ -232,7 +257,7 @@ class ContextParallel(AxisRuntime):
 
 
 def _checkpoints(decoder: Any) -> bool:
-    """transformers then makes no cache."""
+    """Return whether transformers checkpoints the blocks, in which case it makes no cache."""
     return bool(decoder.training and decoder.is_gradient_checkpointing)
 
 

@@ -1,4 +1,4 @@
-"""Which models can run on some of each row's tokens."""
+"""Which models can run on a shard of each sequence."""
 
 from typing import Any
 
@@ -20,7 +20,7 @@ def check_cp(info: ModelInfo) -> nn.Module:
     if reason := info.token_mixing.uncut:
         raise UsageError(f"cp can't shard the sequences of {type(info.language_model).__name__}: {reason}. Use cp=1.")
     if foreign_forward(decoder) and not _is_marked(decoder):
-        raise _may_need_whole_rows("the forward that was replaced", decoder)
+        raise _may_need_full_sequences("the forward that was replaced", decoder)
     check_unchanged(decoder)
     for prefix, block in repeated_blocks(decoder).items():
         for name, module in block.named_modules(prefix=prefix):
@@ -30,26 +30,28 @@ def check_cp(info: ModelInfo) -> nn.Module:
 
 
 def check_unchanged(decoder: Any) -> None:
-    """Raise if the decoder has anything that its miniature hadn't, and that may need whole rows."""
-    name, behaviour = type(decoder).__name__, behaviour_of(decoder)
+    """Raise if the decoder has anything that its probe model hadn't, and that may need full sequences."""
+    name = type(decoder).__name__
+    mixing = behaviour_of(decoder)
     for prefix, child in decoder.named_children():
-        if change := first_change(child, behaviour.classes, prefix):
-            raise _may_need_whole_rows(change, decoder)
+        if change := first_change(child, mixing.classes, prefix):
+            raise _may_need_full_sequences(change, decoder)
     for attention, last in not_causal(decoder).items():
-        if last not in behaviour.not_causal:
+        if last not in mixing.not_causal:
             raise UsageError(f"{attention} in {name} has is_causal=False, and cp's attention is causal. Use cp=1.")
     if decoder.training and getattr(decoder, "layerdrop", 0):
         raise UsageError(f"{name} has a layerdrop, and the ranks of cp must run the same layers. Set it to 0.")
 
 
-def _may_need_whole_rows(change: str, decoder: nn.Module) -> UsageError:
+def _may_need_full_sequences(change: str, decoder: nn.Module) -> UsageError:
     return UsageError(
-        f"cp can't tell whether {change} in {type(decoder).__name__} needs whole rows. If it treats each token by "
-        "itself and adds nothing to the loss, give it the attribute `gradloom_tokenwise = True`. Else use cp=1."
+        f"cp can't tell whether {change} in {type(decoder).__name__} needs full sequences. If it treats each token "
+        "by itself and adds nothing to the loss, give it the attribute `gradloom_tokenwise = True`. Else use cp=1."
     )
 
 
 def first_change(root: nn.Module, tried: frozenset[type] = frozenset(), prefix: str = "") -> str | None:
+    """Describe the first module or hook that may mix tokens. The classes that were `tried` don't."""
     for name, module in root.named_modules(prefix=prefix):
         if _is_marked(module):
             continue

@@ -1,7 +1,7 @@
-"""Where rows are cut, and where they become whole again.
+"""Where sequences are sharded, and where they are gathered again.
 
-Each rank goes back through its own copy of the loss. So inside the cut, a token's gradient is that of the sum of all
-copies, and outside it is that of one. The engine's mean over the ranks makes both right.
+Each rank runs backward from its own copy of the loss. So where tokens are sharded, a token's gradient is that of the
+sum of all copies, and elsewhere it is that of one copy. The engine's mean over the ranks makes both right.
 """
 
 from collections.abc import Callable
@@ -20,44 +20,50 @@ Scope = Callable[[], AbstractContextManager[object]]
 
 
 class Share:
-    """This rank's tokens of one call's rows. Until `begin`, that is all of them, and nothing here does anything."""
+    """This rank's shard of one call's sequences. Until `begin` it is all of them, and each method is the identity."""
 
     def __init__(self) -> None:
         self.group: Group | None = None
         self.rows = self.length = 0
         self.random: Scope = nullcontext
-        """Around whatever draws dropout's masks for these tokens."""
+        """A context for whatever draws dropout's masks for these tokens."""
 
     def begin(self, group: Group, rows: int, length: int, random: Scope) -> None:
-        self.group, self.rows, self.length, self.random = group, rows, length, random
+        self.group = group
+        self.rows = rows
+        self.length = length
+        self.random = random
 
-    def own(self, whole: Tensor, fill: float = 0) -> Tensor:
-        return whole if self.group is None else _Own.apply(whole, self.group, fill)
+    def own(self, full: Tensor, fill: float = 0) -> Tensor:
+        return full if self.group is None else _Shard.apply(full, self.group, fill)
 
     def gather(self, part: Tensor) -> Tensor:
-        return part if self.group is None else _Gather.apply(part, self.group, self.length)
+        return part if self.group is None else _AllGather.apply(part, self.group, self.length)
 
     def sum(self, part: Tensor) -> Tensor:
-        return part if self.group is None else _Sum.apply(part, self.group)
+        return part if self.group is None else _AllReduce.apply(part, self.group)
 
 
 def _gather(part: Tensor, group: Group, length: int) -> Tensor:
-    parts = part.new_empty(group.size, *part.shape)
-    group.all_gather(parts, part.contiguous(), "the rows' tokens").wait()
-    return chunks.join(parts)[:, :length].contiguous().detach()
+    shards = part.new_empty(group.size, *part.shape)
+    group.all_gather(shards, part.contiguous(), "the sequences' shards").wait()
+    return chunks.join(shards)[:, :length].contiguous().detach()
 
 
 def _sum(part: Tensor, group: Group) -> Tensor:
     total = part.clone(memory_format=torch.contiguous_format)
-    group.all_reduce(total, "the sum over the rows' tokens").wait()
+    group.all_reduce(total, "the sum over the sequences' shards").wait()
     return total
 
 
-class _Own(torch.autograd.Function):
+class _Shard(torch.autograd.Function):
+    """Take this rank's shard in forward. All-gather in backward, and divide by the number of the loss's copies."""
+
     @staticmethod
-    def forward(ctx: Any, whole: Tensor, group: Group, fill: float) -> Tensor:
-        ctx.group, ctx.length = group, whole.shape[1]
-        return chunks.own(whole, group.size, group.rank, fill)
+    def forward(ctx: Any, full: Tensor, group: Group, fill: float) -> Tensor:
+        ctx.group = group
+        ctx.length = full.shape[1]
+        return chunks.own(full, group.size, group.rank, fill)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
@@ -65,22 +71,27 @@ class _Own(torch.autograd.Function):
         return _gather(grad, ctx.group, ctx.length) / ctx.group.size, None, None
 
 
-class _Gather(torch.autograd.Function):
+class _AllGather(torch.autograd.Function):
+    """All-gather in forward, and reduce-scatter in backward."""
+
     @staticmethod
     def forward(ctx: Any, part: Tensor, group: Group, length: int) -> Tensor:
-        ctx.group, ctx.padding = group, part.shape[1] * group.size - length
+        ctx.group = group
+        ctx.padding = part.shape[1] * group.size - length
         return _gather(part, group, length)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         refuse_double_backward()
-        parts = chunks.split(F.pad(grad, (0, 0) * (grad.ndim - 2) + (0, ctx.padding)), ctx.group.size)
-        total = torch.empty_like(parts[0])
-        ctx.group.reduce_scatter(total, parts, "the gradient of the rows' tokens").wait()
+        shards = chunks.split(F.pad(grad, (0, 0) * (grad.ndim - 2) + (0, ctx.padding)), ctx.group.size)
+        total = torch.empty_like(shards[0])
+        ctx.group.reduce_scatter(total, shards, "the gradient of the sequences' shards").wait()
         return total, None, None
 
 
-class _Sum(torch.autograd.Function):
+class _AllReduce(torch.autograd.Function):
+    """All-reduce in forward and in backward."""
+
     @staticmethod
     def forward(ctx: Any, part: Tensor, group: Group) -> Tensor:
         ctx.group = group

@@ -1,6 +1,7 @@
-"""Attention by an exchange of heads (Ulysses): each rank gets all tokens of some heads, and sends their outputs back.
+"""Attention by an all-to-all of heads (Ulysses): each rank gets all tokens of some heads, and sends the outputs back.
 
-A rank's heads go in a few stages, so that one stage's transfers run behind another's attention.
+A rank's heads go in a few groups, so that one group's transfers overlap with another's attention. Tensors are
+[batch, token, head, width].
 """
 
 from collections.abc import Sequence
@@ -14,58 +15,65 @@ from gradloom.attention.documents import Documents, Scores
 from gradloom.comm.group import Group
 from gradloom.context_parallel.chunks import join, split
 
-MOST_STAGES = 4
+MOST_GROUPS = 4
 
 
-class Stage(NamedTuple):
+class HeadGroup(NamedTuple):
     queries: slice
     keys: slice
-    """Consecutive stages may share these."""
+    """The KV heads that those query heads attend to. Consecutive groups may share them."""
 
 
-def stages(heads: int, kv_heads: int) -> list[Stage]:
-    count = max(n for n in range(1, MOST_STAGES + 1) if heads % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0))
-    width, starts = heads // count, [i * kv_heads // count for i in range(count)]
-    return [
-        Stage(slice(i * width, (i + 1) * width), slice(at, at + max(kv_heads // count, 1)))
-        for i, at in enumerate(starts)
-    ]
+def head_groups(heads: int, kv_heads: int) -> list[HeadGroup]:
+    count = max(n for n in range(1, MOST_GROUPS + 1) if divides(heads, kv_heads, n))
+    width = heads // count
+    kv_width = max(kv_heads // count, 1)
+    groups = []
+    for index in range(count):
+        kv_start = index * kv_heads // count
+        groups.append(HeadGroup(slice(index * width, (index + 1) * width), slice(kv_start, kv_start + kv_width)))
+    return groups
 
 
 def divides(heads: int, kv_heads: int, size: int) -> bool:
+    """Return whether the heads can be shared out evenly. Too few KV heads are copied."""
     return heads % size == 0 and (kv_heads % size == 0 or size % kv_heads == 0)
 
 
 def saved_shape(x: Tensor, size: int) -> tuple[int, ...]:
-    """Of q, k, v or the output, once exchanged. With fewer heads than ranks, neighbours get copies."""
+    """Return the shape of q, k, v or the output after the all-to-all."""
     return len(x), x.shape[1] * size, max(x.shape[2] // size, 1), x.shape[3]
 
 
 class _AllToAll:
-    """Each tensor has one part for each rank, along dimension 0."""
+    """It starts when it is made. Each tensor has one part for each rank, along dimension 0."""
 
-    def __init__(self, group: Group, sent: Sequence[Tensor], tag: str) -> None:
-        sent, peers = [x.contiguous() for x in sent], [peer for peer in range(group.size) if peer != group.rank]
-        self._arrived = [torch.empty_like(x) for x in sent]
-        transfers = ([(x[peer], peer) for x in side for peer in peers] for side in (sent, self._arrived))
-        self._handle = group.exchange(*transfers, tag)  # type: ignore[call-arg,arg-type]
-        for x, arrived in zip(sent, self._arrived, strict=True):
-            arrived[group.rank].copy_(x[group.rank])
+    def __init__(self, group: Group, tensors: Sequence[Tensor], tag: str) -> None:
+        tensors = [x.contiguous() for x in tensors]
+        self._received = [torch.empty_like(x) for x in tensors]
+        peers = [peer for peer in range(group.size) if peer != group.rank]
+        sends = [(x[peer], peer) for x in tensors for peer in peers]
+        receives = [(x[peer], peer) for x in self._received for peer in peers]
+        self._handle = group.exchange(sends, receives, tag)
+        for x, received in zip(tensors, self._received, strict=True):
+            received[group.rank].copy_(x[group.rank])
 
     def wait(self) -> list[Tensor]:
         self._handle.wait()
-        arrived, self._arrived = self._arrived, []
-        return arrived
+        received = self._received
+        self._received = []
+        return received
 
 
 def _by_rank(x: Tensor, size: int) -> Tensor:
-    """[rank, batch, token, that rank's heads, width]."""
-    x = x if x.shape[2] >= size else x.repeat_interleave(size // x.shape[2], dim=2)
+    """View a tensor as [rank, batch, token, that rank's heads, width]. With too few heads, neighbours get copies."""
+    if x.shape[2] < size:
+        x = x.repeat_interleave(size // x.shape[2], dim=2)
     return x.unflatten(2, (size, -1)).movedim(2, 0)
 
 
-def _own_sinks(sinks: Tensor | None, group: Group, stage: Stage) -> Tensor | None:
-    return None if sinks is None else sinks.view(group.size, -1)[group.rank, stage.queries]
+def _own_sinks(sinks: Tensor | None, group: Group, heads: HeadGroup) -> Tensor | None:
+    return None if sinks is None else sinks.view(group.size, -1)[group.rank, heads.queries]
 
 
 def forward(
@@ -75,30 +83,44 @@ def forward(
     v: Tensor,
     sinks: Tensor | None,
     documents: Documents,
-    how: Scores,
+    scores: Scores,
     seeds: Tensor,
 ) -> tuple[Tensor, ...]:
-    """The output, the log-sum-exp, and q, k, v and the output as they are after the exchange."""
-    size, out = group.size, q.new_empty(*q.shape[:-1], v.shape[-1])
-    saved = [x.new_empty(saved_shape(x, size)) for x in (q, k, v, out)]
-    lse = q.new_empty(saved[0].shape[:-1], dtype=torch.promote_types(q.dtype, torch.float32))
-    plan, outgoing = stages(saved[0].shape[2], saved[1].shape[2]), [_by_rank(x, size) for x in (q, k, v)]
-    arriving, leaving = [], []
-    for i, stage in enumerate(plan):
-        taken = [stage.queries, *[stage.keys] * 2 * (not i or stage.keys != plan[i - 1].keys)]
-        sent = [x[:, :, :, heads] for x, heads in zip(outgoing, taken, strict=False)]
-        arriving.append(_AllToAll(group, sent, "attention's inputs"))
-    for stage, transfer, seed in zip(plan, arriving, seeds, strict=False):
-        inputs = [x[:, :, heads] for x, heads in zip(saved, (stage.queries, stage.keys, stage.keys), strict=False)]
-        for place, parts in zip(inputs, transfer.wait(), strict=False):
-            place.copy_(join(parts))
-        found = attention.forward(inputs[0], inputs[1], inputs[2], _own_sinks(sinks, group, stage), documents, how)
-        leaving.append(_AllToAll(group, [split(found[0], size)], "attention's output"))
-        for place, value in zip((saved[3][:, :, stage.queries], lse[:, :, stage.queries], seed), found, strict=True):
-            place.copy_(value)
-    for stage, transfer in zip(plan, leaving, strict=True):
-        _by_rank(out, size)[:, :, :, stage.queries].copy_(transfer.wait()[0])
-    return out, lse, *saved
+    """Return the output and the log-sum-exp, and then q, k, v and the output for all tokens of this rank's heads.
+
+    Each group's dropout seed is written to `seeds`.
+    """
+    size = group.size
+    out = q.new_empty(*q.shape[:-1], v.shape[-1])
+    full_q, full_k, full_v, full_out = (x.new_empty(saved_shape(x, size)) for x in (q, k, v, out))
+    lse = q.new_empty(full_q.shape[:-1], dtype=torch.promote_types(q.dtype, torch.float32))
+    groups = head_groups(full_q.shape[2], full_k.shape[2])
+
+    # 1. Start all groups' all-to-alls. KV heads that several groups share are sent once.
+    q_by_rank, k_by_rank, v_by_rank = (_by_rank(x, size) for x in (q, k, v))
+    inputs = []
+    for index, heads in enumerate(groups):
+        sent = [q_by_rank[:, :, :, heads.queries]]
+        if index == 0 or heads.keys != groups[index - 1].keys:
+            sent += [k_by_rank[:, :, :, heads.keys], v_by_rank[:, :, :, heads.keys]]
+        inputs.append(_AllToAll(group, sent, "attention's inputs"))
+
+    # 2. As each group arrives, attend, and start to send its output back.
+    outputs = []
+    for heads, transfer, seed in zip(groups, inputs, seeds, strict=False):
+        qkv = full_q[:, :, heads.queries], full_k[:, :, heads.keys], full_v[:, :, heads.keys]
+        for target, shards in zip(qkv, transfer.wait(), strict=False):
+            target.copy_(join(shards))
+        result, result_lse, used_seed = attention.forward(*qkv, _own_sinks(sinks, group, heads), documents, scores)
+        outputs.append(_AllToAll(group, [split(result, size)], "attention's output"))
+        full_out[:, :, heads.queries].copy_(result)
+        lse[:, :, heads.queries].copy_(result_lse)
+        seed.copy_(used_seed)
+
+    # 3. Collect the outputs for this rank's tokens.
+    for heads, transfer in zip(groups, outputs, strict=True):
+        _by_rank(out, size)[:, :, :, heads.queries].copy_(transfer.wait()[0])
+    return out, lse, full_q, full_k, full_v, full_out
 
 
 def backward(
@@ -107,31 +129,45 @@ def backward(
     saved: Sequence[Tensor],
     sinks: Tensor | None,
     documents: Documents,
-    how: Scores,
+    scores: Scores,
     kv_heads: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    size, (q, k, v, out, lse, seeds) = group.size, saved
-    plan, dsinks = stages(q.shape[2], k.shape[2]), lse.new_zeros(0 if sinks is None else len(sinks))
-    sent = _by_rank(dout, size)
-    arriving = [_AllToAll(group, [sent[:, :, :, stage.queries]], "attention's output gradient") for stage in plan]
-    leaving, sums = [], list[Tensor]()
-    for i, (stage, transfer) in enumerate(zip(plan, arriving, strict=True)):
-        mine, keys = stage
-        inputs = q[:, :, mine], k[:, :, keys], v[:, :, keys], _own_sinks(sinks, group, stage)
-        results = out[:, :, mine], lse[:, :, mine], seeds[i]
-        dq, dk, dv, part = attention.backward(join(transfer.wait()[0]), *inputs, *results, documents, how)
-        sums = (
-            [total.to(lse.dtype).add_(more) for total, more in zip(sums, (dk, dv), strict=True)] if sums else [dk, dv]
-        )
-        done = [dq]
-        if i + 1 == len(plan) or plan[i + 1].keys != keys:
-            done, sums = [dq, *sums], []
-        leaving.append(_AllToAll(group, [split(x.to(q.dtype), size) for x in done], "attention's input gradients"))
-        if (place := _own_sinks(None if sinks is None else dsinks, group, stage)) is not None:
-            place.copy_(part)
-    grads = [x.new_empty(*dout.shape[:2], x.shape[2] * size, x.shape[3]) for x in (q, k, v)]
-    for (mine, keys), transfer in zip(plan, leaving, strict=True):
-        for grad, heads, parts in zip(grads, (mine, keys, keys), transfer.wait(), strict=False):
-            _by_rank(grad, size)[:, :, :, heads].copy_(parts)
-    dk, dv = (x if kv_heads >= size else x.unflatten(2, (kv_heads, -1)).sum(3, dtype=x.dtype) for x in grads[1:])
-    return grads[0], dk, dv, dsinks
+    """Return the gradients of q, k, v and the sinks. The `saved` tensors hold all tokens of this rank's heads."""
+    size = group.size
+    q, k, v, out, lse, seeds = saved
+    groups = head_groups(q.shape[2], k.shape[2])
+    dsinks = lse.new_zeros(0 if sinks is None else len(sinks))
+
+    # 1. Start all groups' all-to-alls of the output's gradient.
+    dout_by_rank = _by_rank(dout, size)
+    tag = "attention's output gradient"
+    incoming = [_AllToAll(group, [dout_by_rank[:, :, :, heads.queries]], tag) for heads in groups]
+
+    # 2. Run each group's backward, and start to send its gradients back. Those of shared KV heads are summed first.
+    outgoing = []
+    kv_sums: list[Tensor] = []
+    for index, (heads, transfer) in enumerate(zip(groups, incoming, strict=True)):
+        inputs = q[:, :, heads.queries], k[:, :, heads.keys], v[:, :, heads.keys], _own_sinks(sinks, group, heads)
+        results = out[:, :, heads.queries], lse[:, :, heads.queries], seeds[index]
+        dq, dk, dv, group_dsinks = attention.backward(join(transfer.wait()[0]), *inputs, *results, documents, scores)
+        if kv_sums:
+            kv_sums = [total.to(lse.dtype).add_(more) for total, more in zip(kv_sums, (dk, dv), strict=True)]
+        else:
+            kv_sums = [dk, dv]
+        finished = [dq]
+        if index + 1 == len(groups) or groups[index + 1].keys != heads.keys:
+            finished += kv_sums
+            kv_sums = []
+        outgoing.append(_AllToAll(group, [split(x.to(q.dtype), size) for x in finished], "attention's input gradients"))
+        if sinks is not None:
+            dsinks.view(size, -1)[group.rank, heads.queries].copy_(group_dsinks)
+
+    # 3. Collect the gradients for this rank's tokens. A KV head that was copied to several ranks gets their sum.
+    dq, dk, dv = (x.new_empty(*dout.shape[:2], x.shape[2] * size, x.shape[3]) for x in (q, k, v))
+    for heads, transfer in zip(groups, outgoing, strict=True):
+        targets = (dq, heads.queries), (dk, heads.keys), (dv, heads.keys)
+        for (gradient, selected), received in zip(targets, transfer.wait(), strict=False):
+            _by_rank(gradient, size)[:, :, :, selected].copy_(received)
+    if kv_heads < size:
+        dk, dv = (x.unflatten(2, (kv_heads, -1)).sum(3, dtype=x.dtype) for x in (dk, dv))
+    return dq, dk, dv, dsinks

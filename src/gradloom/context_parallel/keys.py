@@ -1,7 +1,7 @@
-"""Attention by gathering keys and values: each rank's two chunks of queries attend to all the tokens up to them.
+"""Attention by an all-gather of keys and values: each of a rank's two chunks attends to all the tokens up to its end.
 
-Only the rank's own keys are kept for backward, which gathers them again. The heads go in a few stages, so that one
-stage's transfers run behind another's attention.
+Only the rank's own keys and values are kept for backward, which gathers them again. The heads go in a few groups, so
+that one group's transfers overlap with another's attention. Tensors are [batch, token, head, width].
 """
 
 from collections.abc import Iterator, Sequence
@@ -13,31 +13,35 @@ from gradloom.attention import function as attention
 from gradloom.attention.documents import Documents, Scores
 from gradloom.comm.group import Group, Handle
 from gradloom.context_parallel.chunks import join, runs, split
-from gradloom.context_parallel.heads import Stage, stages
+from gradloom.context_parallel.heads import HeadGroup, head_groups
 
 
-def _gathered(group: Group, q: Tensor, k: Tensor, v: Tensor) -> Iterator[tuple[Stage, Tensor, Tensor]]:
-    """Each stage's whole keys and values, while the next one's are on their way."""
-    share = q.shape[2] // k.shape[2]
-    plan = [Stage(slice(keys.start * share, keys.stop * share), keys) for keys, _ in stages(k.shape[2], k.shape[2])]
+def _gathered(group: Group, q: Tensor, k: Tensor, v: Tensor) -> Iterator[tuple[HeadGroup, Tensor, Tensor]]:
+    """Yield each group of heads with its full keys and values, while the next group's are on their way."""
+    queries_per_key = q.shape[2] // k.shape[2]
+    groups = [
+        HeadGroup(slice(keys.start * queries_per_key, keys.stop * queries_per_key), keys)
+        for _, keys in head_groups(k.shape[2], k.shape[2])
+    ]
 
-    def start(stage: Stage) -> tuple[Tensor, Handle]:
-        mine = torch.cat([k[:, :, stage.keys], v[:, :, stage.keys]], dim=-1).contiguous()
-        parts = mine.new_empty(group.size, *mine.shape)
-        return parts, group.all_gather(parts, mine, "attention's keys and values")
+    def start(heads: HeadGroup) -> tuple[Tensor, Handle]:
+        own = torch.cat([k[:, :, heads.keys], v[:, :, heads.keys]], dim=-1).contiguous()
+        shards = own.new_empty(group.size, *own.shape)
+        return shards, group.all_gather(shards, own, "attention's keys and values")
 
-    coming = start(plan[0])
-    for stage, following in zip(plan, [*plan[1:], None], strict=True):
-        parts, handle = coming
-        coming = start(following) if following else coming
+    upcoming = start(groups[0])
+    for index, heads in enumerate(groups):
+        shards, handle = upcoming
+        if index + 1 < len(groups):
+            upcoming = start(groups[index + 1])
         handle.wait()
-        yield stage, *join(parts).split([k.shape[-1], v.shape[-1]], dim=-1)  # type: ignore[misc]
+        yield heads, *join(shards).split([k.shape[-1], v.shape[-1]], dim=-1)  # type: ignore[misc]
 
 
 def _chunks(group: Group, q: Tensor) -> list[tuple[slice, slice]]:
-    """The queries of each, and its keys."""
-    found = runs(q.shape[1] * group.size, group.size, group.rank)
-    return [(slice(local, local + length), slice(whole + length)) for local, whole, length in found]
+    """For each of this rank's chunks, return its tokens in the shard, and those that it sees in the full sequence."""
+    own = runs(q.shape[1] * group.size, group.size, group.rank)
+    return [(slice(local, local + length), slice(start + length)) for local, start, length in own]
 
 
 def forward(
@@ -47,41 +51,52 @@ def forward(
     v: Tensor,
     sinks: Tensor | None,
     documents: Documents,
-    how: Scores,
+    scores: Scores,
     seeds: Tensor,
 ) -> tuple[Tensor, Tensor]:
+    """Return the output and the log-sum-exp. The dropout seed of each group and chunk is written to `seeds`."""
     out = q.new_empty(*q.shape[:-1], v.shape[-1])
-    lse, unused = q.new_empty(q.shape[:-1], dtype=torch.promote_types(q.dtype, torch.float32)), iter(seeds)
+    lse = q.new_empty(q.shape[:-1], dtype=torch.promote_types(q.dtype, torch.float32))
+    remaining_seeds = iter(seeds)
     for (heads, _), keys, values in _gathered(group, q, k, v):
-        for mine, seen in _chunks(group, q):
-            inputs = q[:, mine, heads], keys[:, seen], values[:, seen], None if sinks is None else sinks[heads]
-            places = out[:, mine, heads], lse[:, mine, heads], next(unused)
-            for place, value in zip(places, attention.forward(*inputs, documents, how), strict=True):
-                place.copy_(value)
+        for own, seen in _chunks(group, q):
+            inputs = q[:, own, heads], keys[:, seen], values[:, seen], None if sinks is None else sinks[heads]
+            targets = out[:, own, heads], lse[:, own, heads], next(remaining_seeds)
+            for target, result in zip(targets, attention.forward(*inputs, documents, scores), strict=True):
+                target.copy_(result)
     return out, lse
 
 
 def backward(
-    group: Group, dout: Tensor, saved: Sequence[Tensor], sinks: Tensor | None, documents: Documents, how: Scores
+    group: Group, dout: Tensor, saved: Sequence[Tensor], sinks: Tensor | None, documents: Documents, scores: Scores
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Return the gradients of q, k, v and the sinks."""
     q, k, v, out, lse, seeds = saved
     dq, dk, dv = (x.new_empty(x.shape) for x in (q, k, v))
-    dsinks, unused, widths = lse.new_zeros(0 if sinks is None else len(sinks)), iter(seeds), [k.shape[-1], v.shape[-1]]
-    leaving = []
+    dsinks = lse.new_zeros(0 if sinks is None else len(sinks))
+    remaining_seeds = iter(seeds)
+    widths = [k.shape[-1], v.shape[-1]]
+    wire_dtype = None if k.dtype == lse.dtype else k.dtype
+
+    # 1. For each group, sum both chunks' partial gradients of the full keys and values, and start a reduce-scatter.
+    reductions = []
     for (heads, kv_heads), keys, values in _gathered(group, q, k, v):
-        both = lse.new_zeros(*keys.shape[:-1], sum(widths))
-        for mine, seen in _chunks(group, q):
-            inputs = q[:, mine, heads], keys[:, seen], values[:, seen], None if sinks is None else sinks[heads]
-            results = out[:, mine, heads], lse[:, mine, heads], next(unused)
-            found = attention.backward(dout[:, mine, heads], *inputs, *results, documents, how)
-            dq[:, mine, heads].copy_(found[0])
-            for place, part in zip((*both[:, seen].split(widths, dim=-1), dsinks[heads]), found[1:], strict=True):
-                place += part
-        parts = split(both, group.size)
-        total, wire = torch.empty_like(parts[0]), None if k.dtype == lse.dtype else k.dtype
-        leaving.append((kv_heads, total, group.reduce_scatter(total, parts, "attention's key gradients", wire)))
-    for kv_heads, total, handle in leaving:
+        partial = lse.new_zeros(*keys.shape[:-1], sum(widths))
+        for own, seen in _chunks(group, q):
+            inputs = q[:, own, heads], keys[:, seen], values[:, seen], None if sinks is None else sinks[heads]
+            results = out[:, own, heads], lse[:, own, heads], next(remaining_seeds)
+            chunk_dq, *to_add = attention.backward(dout[:, own, heads], *inputs, *results, documents, scores)
+            dq[:, own, heads].copy_(chunk_dq)
+            for total, gradient in zip((*partial[:, seen].split(widths, dim=-1), dsinks[heads]), to_add, strict=True):
+                total += gradient
+        shards = split(partial, group.size)
+        reduced = torch.empty_like(shards[0])
+        handle = group.reduce_scatter(reduced, shards, "attention's key gradients", wire_dtype)
+        reductions.append((kv_heads, reduced, handle))
+
+    # 2. Collect the sums for this rank's tokens.
+    for kv_heads, reduced, handle in reductions:
         handle.wait()
-        for grad, part in zip((dk, dv), total.split(widths, dim=-1), strict=True):
-            grad[:, :, kv_heads].copy_(part)
+        for target, gradient in zip((dk, dv), reduced.split(widths, dim=-1), strict=True):
+            target[:, :, kv_heads].copy_(gradient)
     return dq, dk, dv, dsinks
