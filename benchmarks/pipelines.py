@@ -17,7 +17,7 @@ from benchmarks.options import Options
 from benchmarks.report import Report
 from benchmarks.setups import ADAMW, Trainer, cross_entropy, ours
 from benchmarks.workloads import Workload
-from gradloom.pipeline.schedules import NAMES, Name, Schedule
+from gradloom.pipeline.schedules import NAMES, Name, PipelineSchedule
 
 _PEERS: dict[str, tuple[type, Name]] = {
     "torch 1F1B": (pipelining.Schedule1F1B, "1f1b"),
@@ -66,7 +66,7 @@ class _Chunk(nn.Module):
 
 def _torch(workload: Workload, device: torch.device, kind: type, like: Name) -> Trainer:
     size, model, ids = dist.get_world_size(), workload.model(device), torch.cat(workload.batches(device, 0))
-    shape, group = Schedule(like, size, size * (1 + (like != "1f1b"))), dist.new_group()
+    shape, group = PipelineSchedule(like, size, size * (1 + (like != "1f1b"))), dist.new_group()
     own = shape.chunks_of(dist.get_rank())
     chunks = nn.ModuleList(_Chunk(model, number, shape.chunks) for number in own)
     stages = [

@@ -10,7 +10,7 @@ from gradloom import Layout
 from gradloom.comm.mesh import Mesh
 from gradloom.pipeline import apply
 from gradloom.pipeline.links import Links
-from gradloom.pipeline.schedules import NAMES, Schedule, turns
+from gradloom.pipeline.schedules import NAMES, PipelineSchedule, turns
 from tests.cuda import null
 from tests.cuda.deadlocks import check_for_deadlock, tracing_stage
 from tests.cuda.models import Run, batch, deep
@@ -53,7 +53,7 @@ def test_a_stage_has_a_communicator_of_two_ranks_for_each_of_its_routes_and_no_c
     with null.first_rank_of(4, rank=stage), simulated_neighbours(2, 64):
         mesh = Mesh(Layout(pp=4))
         with null.counting() as counts:
-            Links(mesh, Schedule("1f1b", 4, 4))
+            Links(mesh, PipelineSchedule("1f1b", 4, 4))
         mesh.close()
     assert counts["communicator"] == counts["communicator of 2"] == counts["exchange"] == routes
     assert counts["all-reduce"] + counts["all-gather"] + counts["reduce-scatter"] == 0

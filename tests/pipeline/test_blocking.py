@@ -12,8 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gradloom.pipeline.links import Links
-from gradloom.pipeline.runner import Run
-from gradloom.pipeline.schedules import Schedule, turns
+from gradloom.pipeline.runner import StageRun
+from gradloom.pipeline.schedules import PipelineSchedule, turns
 from tests.comm.transports import as_on_gpus
 from tests.pipeline.common import SCHEDULES, Stack, check_parity, rows, squares
 from tests.pipeline.test_schedules import schedules, usual
@@ -86,7 +86,7 @@ def meetings_of(schedule, counts, training=True, fails_at=None, sends_may_block=
     ranks = []
     for stage, (pipeline, count) in product(range(schedule.stages), enumerate(counts)):
         rank = Stage(schedule, stage, pipeline, len(counts), training, fails_at)
-        run = Run(
+        run = StageRun(
             schedule=schedule,
             stage=stage,
             links=rank,
@@ -141,7 +141,7 @@ def test_a_stage_that_has_failed_keeps_to_the_order(schedule, count, data):
 def test_every_schedule_of_a_usual_size(stages):
     shapes = [("1f1b", 1, False), ("zbv", 2, False), ("zbv", 2, True), *(("interleaved", n, False) for n in (2, 3, 4))]
     for (name, each, defers), count in product(shapes, range(1, 4 * stages + 2)):
-        assert not deadlocks(meetings_of(Schedule(name, stages, each * stages, defers), [count]))
+        assert not deadlocks(meetings_of(PipelineSchedule(name, stages, each * stages, defers), [count]))
 
 
 @pytest.mark.parametrize("name", SCHEDULES)

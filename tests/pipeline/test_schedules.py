@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gradloom.pipeline.links import lanes
-from gradloom.pipeline.schedules import NAMES, Action, Schedule
+from gradloom.pipeline.schedules import NAMES, Action, PipelineSchedule
 from gradloom.pipeline.stages import balanced_split_points
 
 EXAMPLES = settings(max_examples=200, deadline=None, derandomize=True)
@@ -18,11 +18,11 @@ EXAMPLES = settings(max_examples=200, deadline=None, derandomize=True)
 def schedules(draw):
     name, stages = draw(st.sampled_from(NAMES)), draw(st.integers(2, 7))
     each = {"1f1b": 1, "interleaved": draw(st.integers(2, 4)), "zbv": 2}[name]
-    return Schedule(name, stages, each * stages, name == "zbv" and draw(st.booleans()))
+    return PipelineSchedule(name, stages, each * stages, name == "zbv" and draw(st.booleans()))
 
 
 def usual(name, stages=4):
-    return Schedule(name, stages, stages * (1 + (name != "1f1b")), name == "zbv")
+    return PipelineSchedule(name, stages, stages * (1 + (name != "1f1b")), name == "zbv")
 
 
 def most_held(schedule, microbatches):

@@ -21,7 +21,7 @@ from gradloom.kernels import runtime
 from gradloom.model.dtypes import compute_dtypes, main_dtype
 from gradloom.model.info import ModelInfo
 from gradloom.model.names import select
-from gradloom.pipeline.stages import Plan, plan_pipeline
+from gradloom.pipeline.stages import PipelinePlan, plan_pipeline
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +32,7 @@ class Survey:
     state_names: list[str]
     compute: torch.dtype
     dtypes: Mapping[nn.Parameter, torch.dtype]
-    plan: Plan | None
+    plan: PipelinePlan | None
     """The pipeline's plan, under `pp`."""
     stages: dict[nn.Parameter, tuple[int, ...]]
     fp8_layers: list[choice.LayerSet]
@@ -87,7 +87,7 @@ def survey(model: nn.Module, mesh: Mesh, options: Options, given: ModelOptions) 
     )
 
 
-def _agree(model: nn.Module, mesh: Mesh, options: Options, plan: Plan | None, more: Sequence[str]) -> None:
+def _agree(model: nn.Module, mesh: Mesh, options: Options, plan: PipelinePlan | None, more: Sequence[str]) -> None:
     settings = [f"{name}={value}" for name, value in vars(options).items() if name not in ("seed", "timeout")]
     chunks = [f"{part.name} in the chunks {part.chunks}" for part in plan.parts] if plan else []
     prepare.agree(model, [str(mesh.layout), *settings, *chunks, *more], mesh)

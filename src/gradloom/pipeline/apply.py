@@ -27,10 +27,10 @@ from gradloom.pipeline.handover import Splits
 from gradloom.pipeline.inputs import InputCheck
 from gradloom.pipeline.links import Links
 from gradloom.pipeline.lockstep import Lockstep
-from gradloom.pipeline.runner import Passes, Result, Run
+from gradloom.pipeline.runner import Passes, Result, StageRun
 from gradloom.pipeline.schedules import Action, turns
-from gradloom.pipeline.shared import Buffers, TiedGradients
-from gradloom.pipeline.stages import PP, Plan
+from gradloom.pipeline.shared import StageBuffers, TiedGradients
+from gradloom.pipeline.stages import PP, PipelinePlan
 
 Only = Callable[[Hashable, Collection[Tensor]], AbstractContextManager[object]]
 """A context for a forward or a pass that uses only these parameters, and that is like all others with its key."""
@@ -51,7 +51,7 @@ class Pipeline(AxisRuntime):
     def __init__(
         self,
         model: nn.Module,
-        plan: Plan,
+        plan: PipelinePlan,
         mesh: Mesh,
         patches: Patches,
         entries: Sequence[ParamState],
@@ -74,7 +74,7 @@ class Pipeline(AxisRuntime):
         self._links = Links(mesh, plan.schedule)
         self._gates = Gates(plan, Lockstep(mesh, plan.schedule, splits, self._same_data), patches)
         self.tied = TiedGradients(plan, entries, mesh)
-        self.buffers = Buffers(model, plan, mesh)
+        self.buffers = StageBuffers(model, plan, mesh)
         self._chunks = plan.schedule.chunks_of(self.stage)
         self._params = {
             chunk: [param for param, chunks in plan.chunks_of.items() if chunk in chunks] for chunk in self._chunks
@@ -97,7 +97,7 @@ class Pipeline(AxisRuntime):
         copies = self._own_copies()
         early = EarlyChanges(self._snapshots, several_chunks=len(self._chunks) > 1)
         self._same_data.compare_on_device()
-        run = Run(
+        run = StageRun(
             schedule=schedule,
             stage=self.stage,
             links=self._links,

@@ -30,7 +30,7 @@ from gradloom.pipeline.attributes import Attribute
 from gradloom.pipeline.handover import Handover, ReceivedActivation, RecordedCall, SentActivation, Splits
 from gradloom.pipeline.inputs import InputCheck, Inputs
 from gradloom.pipeline.placeholders import Arguments, TensorPlaceholder
-from gradloom.pipeline.stages import Part
+from gradloom.pipeline.stages import ModelPart
 
 
 class StopAtSplitPoint(Exception):
@@ -194,7 +194,7 @@ class ChunkForward:
         self.begin(handover.seed)
 
     def call(
-        self, part: Part, name: str, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, part: ModelPart, name: str, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         """This runs in place of each outermost call of a module that has a place in the pipeline."""
         if self._outgoing is not None:  # The model has caught the exception, and gone on.
@@ -263,7 +263,9 @@ class ChunkForward:
             checksums = None if handover.input_checksums is None else self._inbox.tensors[handover.input_checksums]
             self._input_check.compare(name, self._inputs, Inputs(handover.input_origins, checksums), self._careful)
 
-    def _replay(self, inbox: _Inbox, part: Part, name: str, compute: Callable[[], Any], arguments: Arguments) -> Any:
+    def _replay(
+        self, inbox: _Inbox, part: ModelPart, name: str, compute: Callable[[], Any], arguments: Arguments
+    ) -> Any:
         number = len(self._calls)
         call = inbox.handover.calls[number]
         if call.name != name:
@@ -290,7 +292,7 @@ class ChunkForward:
         self._inbox = None
         self._late = escapes.LateChanges(context.snapshots, context.number, self._at_start)
 
-    def _compute(self, part: Part, name: str, compute: Callable[[], Any], arguments: Arguments) -> Any:
+    def _compute(self, part: ModelPart, name: str, compute: Callable[[], Any], arguments: Arguments) -> Any:
         """The last chunk has no one to tell, so it neither watches its calls nor records the generators."""
         is_last = self._context.is_last
         device = self._context.device
@@ -307,7 +309,7 @@ class ChunkForward:
         self._record(RecordedCall(name, structure, drawn), tensors)
         return result
 
-    def _compute_watched(self, part: Part, name: str, compute: Callable[[], Any], arguments: Arguments) -> Any:
+    def _compute_watched(self, part: ModelPart, name: str, compute: Callable[[], Any], arguments: Arguments) -> Any:
         """Note what a call does besides returning, since later chunks will not see that."""
         context = self._context
         result, changed = self._effects.call(part, name, compute, arguments)

@@ -31,7 +31,7 @@ from gradloom.model.layers import is_cache
 from gradloom.model.patches import foreign_hooks, is_ours
 from gradloom.model.state import MISSING, Change, Snapshot
 from gradloom.pipeline.attributes import Attribute, Named
-from gradloom.pipeline.stages import Part
+from gradloom.pipeline.stages import ModelPart
 
 _RUNNER = "gradloom.pipeline.runner"
 OUTER = ""
@@ -48,7 +48,7 @@ class Root(NamedTuple):
 class Snapshots:
     """The latest snapshot of each part's modules, and another of their hooks. Logging hooks outdate only the second."""
 
-    def __init__(self, model: nn.Module, parts: Sequence[Part]) -> None:
+    def __init__(self, model: nn.Module, parts: Sequence[ModelPart]) -> None:
         self.parts = parts
         self.names = {module: name for name, module in model.named_modules()}
         placed = {module for part in parts for _, module in part.modules}
@@ -201,7 +201,7 @@ class Effects:
         """The names of the modules whose hooks have changed an input or an output."""
 
     def call(
-        self, part: Part, name: str, call: Callable[[], Any], arguments: dict[int | str, Any]
+        self, part: ModelPart, name: str, call: Callable[[], Any], arguments: dict[int | str, Any]
     ) -> tuple[Any, set[Attribute]]:
         """Return the call's result, and the attributes of the part's modules in which something has changed."""
         snapshots = self._snapshots

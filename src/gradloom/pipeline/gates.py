@@ -14,17 +14,17 @@ from gradloom.model.layers import is_callable
 from gradloom.model.patches import Patches
 from gradloom.pipeline.chunk import ChunkForward
 from gradloom.pipeline.lockstep import Lockstep
-from gradloom.pipeline.stages import Part, Plan
+from gradloom.pipeline.stages import ModelPart, PipelinePlan
 
 
 class Gates:
     """Hands those calls to the running chunk, or outside of the engine's calls to `lockstep`."""
 
-    def __init__(self, plan: Plan, lockstep: Lockstep, patches: Patches) -> None:
+    def __init__(self, plan: PipelinePlan, lockstep: Lockstep, patches: Patches) -> None:
         self._lockstep = lockstep
         self._chunk: ChunkForward | None = None
         self._inside = False
-        parts: dict[nn.Module, tuple[str, Part]] = {}
+        parts: dict[nn.Module, tuple[str, ModelPart]] = {}
         for part in plan.parts:
             for name, module in _outermost_callables(part.name, part.module):
                 if module in parts:  # One module under two names.
@@ -44,7 +44,7 @@ class Gates:
         finally:
             self._chunk = None
 
-    def _call(self, part: Part, name: str, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, part: ModelPart, name: str, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._inside:
             return run(*args, **kwargs)
         if torch_compat.graph_task_id() != -1:  # Backward is recomputing it.

@@ -16,7 +16,7 @@ from torch import Tensor
 from gradloom.comm.group import Group, Handle
 from gradloom.comm.mesh import Mesh
 from gradloom.comm.transport import Finish
-from gradloom.pipeline.schedules import Action, Schedule
+from gradloom.pipeline.schedules import Action, PipelineSchedule
 from gradloom.pipeline.stages import PP
 
 _KINDS = {"F": "activations", "B": "gradients"}
@@ -40,7 +40,7 @@ def lanes(routes: Sequence[tuple[int, int]]) -> dict[tuple[int, int], int]:
 class Links:
     """A transfer is known by the action that takes it. Making one is collective."""
 
-    def __init__(self, mesh: Mesh, schedule: Schedule) -> None:
+    def __init__(self, mesh: Mesh, schedule: PipelineSchedule) -> None:
         self._schedule = schedule
         self._stage = mesh.index(PP)
         self._device = mesh.device

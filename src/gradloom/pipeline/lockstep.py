@@ -18,8 +18,8 @@ from gradloom.pipeline import escapes, placeholders, randomness
 from gradloom.pipeline.failures import Failure
 from gradloom.pipeline.handover import Splits
 from gradloom.pipeline.placeholders import Arguments, TensorPlaceholder
-from gradloom.pipeline.schedules import Schedule
-from gradloom.pipeline.stages import PP, Part
+from gradloom.pipeline.schedules import PipelineSchedule
+from gradloom.pipeline.stages import PP, ModelPart
 
 
 class _Reply(NamedTuple):
@@ -33,7 +33,7 @@ class _Reply(NamedTuple):
 
 
 class Lockstep:
-    def __init__(self, mesh: Mesh, schedule: Schedule, splits: Splits | None, same_data: SameData) -> None:
+    def __init__(self, mesh: Mesh, schedule: PipelineSchedule, splits: Splits | None, same_data: SameData) -> None:
         self._group = mesh.group(PP)
         self._host = mesh.host_group(PP)
         self._device = mesh.device
@@ -43,7 +43,7 @@ class Lockstep:
         self._cache_users: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()
 
     def call(
-        self, part: Part, name: str, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, part: ModelPart, name: str, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         """This runs on all stages, in place of a module's call."""
         arguments = placeholders.by_key(args, kwargs)
@@ -96,7 +96,7 @@ class Lockstep:
         """Return the one reply that isn't None. Collective."""
         return self._host.combine(reply, lambda a, b: a or b, f"the call of {name}")
 
-    def _check(self, part: Part, name: str, arguments: Arguments) -> None:
+    def _check(self, part: ModelPart, name: str, arguments: Arguments) -> None:
         if torch.is_grad_enabled():
             raise GradloomError(
                 f"{name} was called with gradients, outside of engine.forward_backward. Under pp the engine chooses "

@@ -22,7 +22,7 @@ from gradloom.pipeline.chunk import ChunkForward, StopAtSplitPoint
 from gradloom.pipeline.failures import Failure
 from gradloom.pipeline.handover import Handover
 from gradloom.pipeline.links import Links
-from gradloom.pipeline.schedules import Action, Schedule, Turn
+from gradloom.pipeline.schedules import Action, PipelineSchedule, Turn
 
 Deferred = list[Callable[[], None]]
 Header = Handover | list[bool] | Failure | None
@@ -68,13 +68,13 @@ class Passes(Protocol[Result]):
 
 
 @dataclass(kw_only=True)
-class Run(Generic[Result]):
+class StageRun(Generic[Result]):
     """Runs one call of the engine on one stage.
 
     It may have fewer `batches` than other data ranks. For their further micro-batches it only serves their gathers.
     """
 
-    schedule: Schedule
+    schedule: PipelineSchedule
     stage: int
     links: Links
     passes: Passes[Result]

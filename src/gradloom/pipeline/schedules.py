@@ -53,7 +53,7 @@ _Place = tuple[float, int]
 
 
 @dataclass(frozen=True)
-class Schedule:
+class PipelineSchedule:
     name: Name
     stages: int
     chunks: int
@@ -150,7 +150,7 @@ class Schedule:
 
 
 @lru_cache(maxsize=32)
-def turns(schedule: Schedule, stage: int, microbatches: int, training: bool) -> list[Turn]:
+def turns(schedule: PipelineSchedule, stage: int, microbatches: int, training: bool) -> list[Turn]:
     """A stage's actions, with its sends and receives in an order that all stages share.
 
     Transfers are ordered by the time at which their sender ends, and then by its stage. Each stage launches its own in

@@ -11,13 +11,13 @@ from gradloom.core import torch_compat
 from gradloom.core.absent import needed, origin_in_memory
 from gradloom.core.errors import GradloomError
 from gradloom.core.param_state import ParamState
-from gradloom.pipeline.stages import PP, Plan
+from gradloom.pipeline.stages import PP, PipelinePlan
 
 
 class TiedGradients:
     """Each stage that holds a tied parameter has the same shard of it, and a partial gradient."""
 
-    def __init__(self, plan: Plan, entries: Sequence[ParamState], mesh: Mesh) -> None:
+    def __init__(self, plan: PipelinePlan, entries: Sequence[ParamState], mesh: Mesh) -> None:
         self._group = mesh.group(PP)
         tied = ((entry, plan.stages_of(entry.param)) for entry in entries if entry.trainable)
         self._tied = [(entry, stages) for entry, stages in tied if len(stages) > 1]
@@ -51,10 +51,10 @@ class TiedGradients:
                 torch.add(first, rest[-1], out=entry.grad)
 
 
-class Buffers:
+class StageBuffers:
     """Every stage has all buffers, and only one that runs a module keeps them up to date."""
 
-    def __init__(self, model: nn.Module, plan: Plan, mesh: Mesh) -> None:
+    def __init__(self, model: nn.Module, plan: PipelinePlan, mesh: Mesh) -> None:
         self._model = model
         self._plan = plan
         self._group = mesh.group(PP)

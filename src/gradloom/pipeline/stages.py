@@ -16,13 +16,13 @@ from gradloom.model.call_order import AFTER_BLOCKS, BesideBlocks, Side
 from gradloom.model.info import ModelInfo
 from gradloom.model.names import Modules, lineage, select, within
 from gradloom.pipeline import schedules
-from gradloom.pipeline.schedules import Schedule
+from gradloom.pipeline.schedules import PipelineSchedule
 
 PP = ("pp",)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Part:
+class ModelPart:
     """A block, or a module beside the blocks, with all that is in it."""
 
     name: str
@@ -37,15 +37,15 @@ class Part:
     def modules(self) -> list[tuple[str, nn.Module]]:
         return list(self.module.named_modules(prefix=self.name))
 
-    def joined(self, other: "Part") -> "Part":
+    def joined(self, other: "ModelPart") -> "ModelPart":
         """Return the part for a module that is in both this one and `other`."""
         return replace(self, chunks=tuple(sorted({*self.chunks, *other.chunks})), shared=self.shared or other.shared)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
-    schedule: Schedule
-    parts: list[Part]
+class PipelinePlan:
+    schedule: PipelineSchedule
+    parts: list[ModelPart]
     split_points: list[int]
     """The index of the first block of each chunk but the first."""
     chunks_of: dict[nn.Parameter, set[int]]
@@ -70,7 +70,7 @@ def plan_pipeline(
     name: schedules.Name,
     cuts: Sequence[int | str] | None = None,
     shared: Modules = (),
-) -> Plan:
+) -> PipelinePlan:
     """Raise UsageError if the model can't be split so. `cuts` and `shared` are `pp_cuts` and `pp_shared`."""
     schedule = _choose_schedule(info, layout, name, cuts)
     others = _beside_blocks(info, shared)
@@ -79,7 +79,7 @@ def plan_pipeline(
     else:
         split_points = _read_split_points(cuts, list(info.layers), schedule)
     blocks = [
-        Part(name=path, module=block, chunks=(bisect_right(split_points, index),), is_block=True)
+        ModelPart(name=path, module=block, chunks=(bisect_right(split_points, index),), is_block=True)
         for index, (path, block) in enumerate(info.layers.items())
     ]
 
@@ -96,22 +96,22 @@ def plan_pipeline(
         chunks_by_side = {Side.BEFORE: near[:1], Side.AFTER: near[-1:], Side.AMONG: among}
         chunks = tuple(sorted({chunk for side in sides for chunk in chunks_by_side[side]}))
         if isinstance(holder, nn.Module):
-            parts.append(Part(name=path, module=holder, chunks=chunks, shared=Side.AMONG in sides))
+            parts.append(ModelPart(name=path, module=holder, chunks=chunks, shared=Side.AMONG in sides))
         else:
             chunks_of[holder].update(chunks)
     for part in parts:
         for param in part.module.parameters():
             chunks_of[param].update(part.chunks)
-    return Plan(schedule=schedule, parts=parts, split_points=split_points, chunks_of=dict(chunks_of))
+    return PipelinePlan(schedule=schedule, parts=parts, split_points=split_points, chunks_of=dict(chunks_of))
 
 
-def _choose_schedule(info: ModelInfo, layout: Layout, name: schedules.Name, cuts: object) -> Schedule:
+def _choose_schedule(info: ModelInfo, layout: Layout, name: schedules.Name, cuts: object) -> PipelineSchedule:
     chunks_per_stage = 1 if name == "1f1b" else 2
     if name == "interleaved" and isinstance(cuts, Sequence):
         chunks_per_stage = max(2, (len(cuts) + 1) // layout.pp)
     # Gradients that are reduced in each micro-batch would have to stay unsharded until their W.
     defers = name == "zbv" and not layout.splits_gradients
-    schedule = Schedule(name, layout.pp, chunks_per_stage * layout.pp, defers)
+    schedule = PipelineSchedule(name, layout.pp, chunks_per_stage * layout.pp, defers)
     if len(info.layers) < schedule.chunks:
         remedy = "Use fewer stages" if name == "1f1b" else "Use fewer stages, or 1f1b"
         raise UsageError(
@@ -160,7 +160,7 @@ def _costs(info: ModelInfo, others: Sequence[BesideBlocks]) -> list[float]:
     return costs
 
 
-def balanced_split_points(costs: Sequence[float], schedule: Schedule) -> list[int]:
+def balanced_split_points(costs: Sequence[float], schedule: PipelineSchedule) -> list[int]:
     """Return the first block of each chunk but the first, such that all stages have about as much work.
 
     The search starts from even numbers of blocks. Each move shifts a run of neighbouring split points by one block, and
@@ -192,7 +192,7 @@ def _is_rising(numbers: Sequence[int]) -> bool:
     return all(a < b for a, b in pairwise(numbers))
 
 
-def _read_split_points(cuts: Sequence[int | str], names: Sequence[str], schedule: Schedule) -> list[int]:
+def _read_split_points(cuts: Sequence[int | str], names: Sequence[str], schedule: PipelineSchedule) -> list[int]:
     if isinstance(cuts, Sequence) and not isinstance(cuts, str) and len(cuts) == schedule.chunks - 1:
         points: list[Any] = [names.index(cut) if cut in names else cut for cut in cuts]
         if all(type(point) is int for point in points) and _is_rising([0, *points, len(names)]):

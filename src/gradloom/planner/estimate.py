@@ -64,7 +64,7 @@ class Estimator:
         self._kept = {mode: part.kept(mode, config.compile, cache.frugal) for mode in ("none", "selective", "full")}
         self._moved = part.kept("none", config.compile, set()).forward
 
-    def options(self, layout: Layout, staged: pipeline.Plan | None) -> Iterator[Estimate]:
+    def options(self, layout: Layout, staged: pipeline.PipelinePlan | None) -> Iterator[Estimate]:
         config = self._config
         if staged is not None and layout.splits_gradients:
             staged = replace(staged, schedule=replace(staged.schedule, defers=False))
@@ -72,7 +72,7 @@ class Estimator:
         for option in product(recompute_modes(config, layout), micro_batch_sizes(config, layout, self._part.tokens)):
             yield _worst([self._estimate(layout, *stage, *option) for stage in stages])
 
-    def _state(self, layout: Layout, staged: pipeline.Plan | None, stage: int) -> State:
+    def _state(self, layout: Layout, staged: pipeline.PipelinePlan | None, stage: int) -> State:
         config, key = self._config, (replace(layout, sequence_parallel=False), staged and staged.schedule.name, stage)
         if key not in self._placed:
             bucket_bytes = (config.bucket_mib or default_bucket_mib("cuda")) * 2**20

@@ -25,7 +25,7 @@ from gradloom.loss.chunks import ChunkedHead
 from gradloom.model.dtypes import compute_dtypes
 from gradloom.model.experts import MoELayer, find_moe_layers
 from gradloom.model.layers import is_weight_layer, language_model, output_head
-from gradloom.pipeline.stages import Plan
+from gradloom.pipeline.stages import PipelinePlan
 from gradloom.planner.config import PlanConfig
 from gradloom.planner.state import Traffic, Use, Uses, sent
 from gradloom.planner.trace import Cuts, Heads, Kept, Trace
@@ -116,7 +116,7 @@ class RankModel:
         self.fp8 = {name: layer for layers in fp8 for name, layer in layers.items()}
         self._narrow = choice.gathered_in_fp8(model, list(fp8)) if fp8 else set()
 
-    def params(self, layout: Layout, staged: Plan | None = None) -> list[Param]:
+    def params(self, layout: Layout, staged: PipelinePlan | None = None) -> list[Param]:
         key = layout.weight_shards > 1, staged and (staged.schedule.name, staged.schedule.stages)
         if key not in self._params:
             stages_of = staged.stages_of if staged else lambda param: (0,)

@@ -137,7 +137,7 @@ def _options(
         return Estimator(config, machine, RankModel(model, trace, *cuts[:4], fp8), shared)
 
     @cache
-    def staged(pp: int, schedule: Name) -> pipeline.Plan | None:
+    def staged(pp: int, schedule: Name) -> pipeline.PipelinePlan | None:
         try:
             return pipeline.plan_pipeline(info, Layout(pp=pp), schedule)
         except UsageError as error:

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import accumulate, pairwise
 
-from gradloom.pipeline.schedules import Schedule
-from gradloom.pipeline.stages import Plan
+from gradloom.pipeline.schedules import PipelineSchedule
+from gradloom.pipeline.stages import PipelinePlan
 
 
 @dataclass(frozen=True)
@@ -13,12 +13,12 @@ class Stage:
     """Without a pipeline, the one stage has everything."""
 
     number: int = 0
-    schedule: Schedule | None = None
+    schedule: PipelineSchedule | None = None
     shares: tuple[float, ...] = (1.0,)
     """Each chunk's, of the blocks."""
 
     @classmethod
-    def telling(cls, plan: Plan | None) -> list["Stage"]:
+    def telling(cls, plan: PipelinePlan | None) -> list["Stage"]:
         """The stages among which are the fullest and the slowest. Of two like ones, the earlier holds more."""
         if plan is None:
             return [cls()]
@@ -67,7 +67,7 @@ def _held(stage: Stage, microbatches: int) -> float:
 
 
 @lru_cache(maxsize=1024)
-def _length(schedule: Schedule, microbatches: int) -> float:
+def _length(schedule: PipelineSchedule, microbatches: int) -> float:
     spans = schedule.timeline(schedule.table(microbatches)).values()
     busy = sum(span.end - span.start for span in spans) / (schedule.stages * microbatches)
     return max(span.end for span in spans) / busy
