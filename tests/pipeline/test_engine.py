@@ -1,6 +1,7 @@
 """The rest of the engine under `pp`: failures, evaluation, direct calls, loading, checkpoints and saved gradients."""
 
 import copy
+import cProfile
 import warnings
 from unittest.mock import patch
 
@@ -283,3 +284,22 @@ def _tuned(schedule):
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_tuning(ranks, schedule):
     ranks.run(2, _tuned, schedule)
+
+
+def _python_calls_until_a_first_step(depth):
+    model, profile = deep(depth=depth), cProfile.Profile()
+    with profile:
+        engine = start(model)
+        engine.forward_backward(gradloom.causal_lm_loss, [text()])
+    engine.close()
+    return sum(entry.callcount for entry in profile.getstats() if "gradloom" in getattr(entry.code, "co_filename", ""))
+
+
+def _growth():
+    _, *calls = map(_python_calls_until_a_first_step, (2, 8, 24, 40))  # The first fills caches.
+    return (calls[2] - calls[1]) / (calls[1] - calls[0])
+
+
+@pytest.mark.thorough
+def test_the_work_until_a_first_step_is_linear_in_the_number_of_layers(ranks):
+    assert max(ranks.run(2, _growth)) < 1.03

@@ -45,9 +45,8 @@ _WRAPPERS = (MethodType, BuiltinMethodType, partial, property, staticmethod, cla
 _LRU_CACHE = type(cache(len))
 # These keep their state in C, where only pickling shows it.
 _PICKLED = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random, io.StringIO, io.BytesIO)
-_BOOKKEEPING = frozenset(
-    {*vars(nn.Module()), "_apply", "__deepcopy__", "__getstate__", "_attn_implementation_internal"}
-)
+_OF_EVERY_MODULE = frozenset({*vars(nn.Module()), "_apply", "__deepcopy__", "__getstate__"})
+"""torch's own attributes, and the guards that an engine puts on each module."""
 _ALWAYS_NAMED = ("forward", "__call__", "__enter__", "__exit__", "__getattr__", "__getitem__", "__iter__")
 
 
@@ -97,7 +96,7 @@ def table_of(holder: Any, key: Any) -> dict[Any, Any]:
 
 def attributes_of(module: nn.Module) -> dict[str, Any]:
     """Return a module's buffers and plain attributes, without those that torch and gradloom keep there."""
-    attributes = {key: value for key, value in vars(module).items() if not _is_bookkeeping(key)}
+    attributes = {key: value for key, value in vars(module).items() if not _is_bookkeeping(module, key)}
     return attributes | torch_compat.tensor_tables(module)[1]
 
 
@@ -205,9 +204,7 @@ class Snapshot:
 
     def _counted_keys(self, table: _Table) -> list[Any]:
         keys = table.recorded.keys() & self.names if table.by_name else table.recorded
-        if table.holder is table.live:
-            return list(keys)
-        return [key for key in keys if not _is_bookkeeping(key)]
+        return [key for key in keys if not _is_bookkeeping(table.holder, key)]
 
     def _compare(self, table: _Table) -> Iterator[Change]:
         now = _entries(table.live)
@@ -215,8 +212,9 @@ class Snapshot:
             if now.get(key, MISSING) is not table.recorded[key]:
                 yield Change(table.holder, key, (*table.path, key), table.recorded[key])
         for key in now.keys() - table.recorded.keys():
-            is_import = table.by_name and isinstance(now[key], ModuleType | FunctionType | type)
-            if not is_import and not _is_bookkeeping(key):
+            # An import adds a module, and may add functions and classes to a namespace.
+            is_import = isinstance(now[key], (ModuleType, FunctionType, type) if table.by_name else ModuleType)
+            if not is_import and not _is_bookkeeping(table.holder, key):
                 yield Change(table.holder, key, (*table.path, key), MISSING)
 
     def _has_contents(self, holder: Any, recorded: list[Any]) -> bool:
@@ -312,7 +310,7 @@ class Snapshot:
 
     def _record_code(self, code: CodeType, scope: dict[str, Any], path: tuple[Any, ...]) -> None:
         if self._enters(scope.get("__name__")):
-            for name in _names_in(code) - self.names:
+            for name in sorted(_names_in(code) - self.names):  # So that all ranks find the same paths.
                 self.names.add(name)
                 self._queue += self._waiting_for_name.pop(name, ())
             self._record_table(scope, path[:1], by_name=True)
@@ -380,8 +378,10 @@ def _is_same(old: Any, new: Any) -> bool:
     return old is new or (type(old) is type(new) and type(old) in (int, bytes) and old == new)
 
 
-def _is_bookkeeping(key: Any) -> bool:
-    return key in _BOOKKEEPING or (isinstance(key, str) and key.startswith("_gradloom"))
+def _is_bookkeeping(holder: Any, key: Any) -> bool:
+    if isinstance(holder, nn.Module):
+        return key in _OF_EVERY_MODULE or key.startswith("_gradloom")
+    return key == "_attn_implementation_internal"  # Our attention changes this in a config for each call.
 
 
 def _is_default_generator(value: Any) -> bool:

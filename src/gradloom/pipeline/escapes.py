@@ -24,7 +24,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from gradloom.comm.same_data import checksum
 from gradloom.core import torch_compat
+from gradloom.core.absent import Absent
 from gradloom.core.errors import GradloomError
 from gradloom.core.trees import autograd_nodes, tensors_in
 from gradloom.model.layers import is_cache
@@ -153,9 +155,11 @@ def _is_early_data(change: Change, part: str, of_hooks: bool) -> bool:
 
 
 def _describe_value(value: Any) -> str:
-    """Reading a tensor would wait for its device."""
-    if isinstance(value, Tensor) and value.is_cpu and value.numel() == 1:
-        value = value.item()
+    """For a tensor this waits for the device. Few loss functions leave one for the blocks."""
+    if isinstance(value, Tensor) and not isinstance(value, Absent):
+        return f"a tensor with the checksum {float(checksum(value)[0]):.6g}"
+    if value is MISSING:
+        return "unset"
     return repr(value) if isinstance(value, int | float | str | None) else f"a {type(value).__name__}"
 
 
@@ -323,6 +327,8 @@ class LateChanges:
     def _lasting(self, key: tuple[str, bool]) -> list[Change]:
         """What is back to its value at the forward's start, as after a context manager, doesn't count."""
         changes = self._at_resume[key].changes()
+        if changes:
+            self._snapshots.forget(*key)
         if not changes or self._at_resume[key] is self._at_start[key]:
             return changes
         since_start = self._at_start[key].changes()
