@@ -28,7 +28,7 @@ _MOST_NAMES = 12
 class Inspection:
     info: ModelInfo
     refusals: dict[str, str | None]
-    """For each of "packing", "tp", "cp", "ep" and "pp": why it doesn't work on two ranks, or None if it does."""
+    """For each of "packing", "tp", "cp", "ep" and "pp": why it doesn't work even on few ranks, or None if it does."""
 
     def __repr__(self) -> str:
         parameters = list(self.info.model.parameters())
@@ -46,9 +46,11 @@ def inspect(model: nn.Module) -> Inspection:
     if Engine.of(model) is not None:
         raise UsageError("This model already has an engine, which has changed it. Call inspect before parallelize.")
     info = ModelInfo.of(model)
+    heads = 2 if info.attention is None else info.attention.queries
+    tp = next((ranks for ranks in range(2, heads + 1) if heads % ranks == 0), 2)
     refusals = {
         "packing": info.token_mixing.unpacked,
-        "tp": _refusal(lambda: resolve(model, 2, 0, sequence_parallel=False, plan=None)),
+        "tp": _refusal(lambda: resolve(model, tp, 0, sequence_parallel=False, plan=None)),
         "cp": _refusal(lambda: check_cp(info)),
         "ep": _refusal(lambda: check_ep(info)),
         "pp": _refusal(lambda: plan_pipeline(info, Layout(pp=2), "1f1b")),

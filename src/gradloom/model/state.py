@@ -18,7 +18,7 @@ import sys
 import weakref
 from array import array
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import cache, cached_property, partial
@@ -78,7 +78,7 @@ class Change(NamedTuple):
 
 class _Table(NamedTuple):
     holder: Any
-    live: Mapping[Any, Any]
+    live: dict[Any, Any]
     recorded: dict[Any, Any]
     path: tuple[Any, ...]
     by_name: bool
@@ -159,10 +159,10 @@ class Snapshot:
 
     def is_current(self) -> bool:
         """Return whether nothing has changed. This runs in every forward of a pipeline, so it loops in C."""
-        tables, lengths, getters, keys, values = self._fingerprint
+        tables, lengths, table_of_entry, keys, values = self._fingerprint
         if list(map(len, tables)) != lengths:
             return False
-        if not all(map(operator.is_, map(operator.call, getters, keys, repeat(MISSING)), values)):
+        if not all(map(operator.is_, map(dict.get, table_of_entry, keys, repeat(MISSING)), values)):
             return False
         return all(self._has_contents(holder, contents) for holder, _, contents in self._contents.values())
 
@@ -189,18 +189,19 @@ class Snapshot:
         return [holder for holder, _, _ in self._contents.values() if isinstance(holder, Tensor)]
 
     @cached_property
-    def _fingerprint(self) -> tuple[list[Any], list[int], list[Callable[..., Any]], list[Any], list[Any]]:
-        """The tables with their lengths, and then a getter, a key and a value for each entry that counts."""
+    def _fingerprint(self) -> tuple[list[Any], list[int], list[Any], list[Any], list[Any]]:
+        """The tables with their lengths, and then a table, a key and a value for each entry that counts."""
         tables = [table for group in self._tables.values() for table in group]
-        getters: list[Callable[..., Any]] = []
+        table_of_entry: list[dict[Any, Any]] = []
         keys: list[Any] = []
         values: list[Any] = []
         for table in tables:
             counted = self._counted_keys(table)
-            getters += repeat(_getter(table.live), len(counted))
+            table_of_entry += repeat(table.live, len(counted))
             keys += counted
             values += map(table.recorded.get, counted)
-        return [table.live for table in tables], [len(table.recorded) for table in tables], getters, keys, values
+        lengths = [len(table.recorded) for table in tables]
+        return [table.live for table in tables], lengths, table_of_entry, keys, values
 
     def _counted_keys(self, table: _Table) -> list[Any]:
         keys = table.recorded.keys() & self.names if table.by_name else table.recorded
@@ -289,7 +290,7 @@ class Snapshot:
             self._queue.append((value.__wrapped__, path))
         elif _is_opaque(kind) or is_cache(value):
             if hasattr(value, "__dict__"):
-                self._tables[id(value)] = [_Table(value, vars(value), dict(vars(value)), path, by_name=True)]
+                self._tables[id(value)] = [_Table(value, _namespace(value), dict(vars(value)), path, by_name=True)]
         elif not hasattr(value, "__dict__"):
             self._queue.append((kind, path))
             self._record_contents(value, path)
@@ -320,7 +321,7 @@ class Snapshot:
     ) -> None:
         if id(holder) in self._tables:
             return
-        lives = [holder if isinstance(holder, dict) else vars(holder)]
+        lives = [holder if isinstance(holder, dict) else _namespace(holder)]
         if isinstance(holder, nn.Module):
             lives.append(torch_compat.tensor_tables(holder)[1])
         tables = self._tables[id(holder)] = [_Table(holder, live, _entries(live), path, by_name) for live in lives]
@@ -340,13 +341,15 @@ class Snapshot:
         self._queue += ((item, path) for item in contents[-self.most_entered :])
 
 
-def _entries(table: Mapping[Any, Any]) -> dict[Any, Any]:
+def _entries(table: dict[Any, Any]) -> dict[Any, Any]:
     """Copy a table, past the methods of a subclass of dict, which may load items lazily."""
-    return dict(dict.items(table) if isinstance(table, dict) else table)
+    return dict(dict.items(table))
 
 
-def _getter(table: Mapping[Any, Any]) -> Callable[..., Any]:
-    return dict.get.__get__(table) if isinstance(table, dict) else table.get
+def _namespace(holder: Any) -> dict[str, Any]:
+    """Return the dict of an object's attributes. For a class, `vars` gives only a view of that."""
+    attributes = vars(holder)
+    return attributes if isinstance(attributes, dict) else gc.get_referents(attributes)[0]
 
 
 def _contents(holder: Any, limit: int) -> list[Any]:

@@ -270,9 +270,9 @@ class ChunkForward:
         call = inbox.handover.calls[number]
         if call.name != name:
             raise _out_of_step(name, call.name)
+        tensors: list[Tensor] = []
         if part.shared and not first_absent(arguments):
             result = compute()
-            tensors = []
         else:
             inbox.upstream |= {id(x): x for x in tensors_in(arguments) if x.requires_grad and not isinstance(x, Absent)}
             result = placeholders.unflatten(call.result, arguments, partial(inbox.result_tensor, number, name))

@@ -452,10 +452,11 @@ def check_trained(
         leaf: Any = getattr(node, "variable", None)
         if leaf is None or id(leaf) in known:
             continue
+        shape = tuple(leaf.shape)
         earlier = leaves.get(id(leaf))
         leaves[id(leaf)] = weakref.ref(leaf), forward
         if isinstance(leaf, nn.Parameter) or (earlier is not None and earlier[0]() is leaf and earlier[1] != forward):
             raise GradloomError(
-                f"The loss depends on a parameter of shape {tuple(leaf.shape)} that is not the model's, and under pp "
+                f"The loss depends on a parameter of shape {shape} that is not the model's, and under pp "
                 "only one stage would get its gradient. Add it to the model before parallelize."
             )
