@@ -2,19 +2,18 @@
 
 import copy
 import warnings
-from collections import Counter
 
 import pytest
-import torch
 
 import gradloom
 from gradloom import UsageError
-from gradloom.testing import assert_gradients_equal, plain_gradients
-from tests.checkpoint.architectures import VOCABULARY, causal_kinds, tiny_config, tiny_model
+from gradloom.testing import plain_gradients
+from tests.checkpoint.architectures import VOCABULARY, tiny_config, tiny_model
 from tests.context_parallel.common import rows_of, start
+from tests.model.verdicts import check_verdicts, compare, dtype_of, each_share
 from tests.tiny import loss_by_document
 
-PACKED, CUT = 110, 100
+EXPECTED = {}
 
 
 def _batches():
@@ -33,36 +32,27 @@ def _model(kind):
     return tiny_model(kind, **changes).eval()
 
 
-def verdict(kind, cut, dtype=torch.float32):
+def verdict(kind, cp):
     with warnings.catch_warnings(action="ignore"):
         try:
-            model = _model(kind).to(dtype)
-            loss, expected = plain_gradients(copy.deepcopy(model), loss_by_document, _batches())
+            model = _model(kind).to(dtype_of(kind))
+            expected = plain_gradients(copy.deepcopy(model), loss_by_document, _batches())
         except Exception:
-            return "not built" if dtype == torch.float32 else f"WRONG: {kind}"
+            return "not built"
         try:
-            engine = start(model) if cut else None
-            if engine:
-                ours = engine.forward_backward(gradloom.causal_lm_loss, _batches()).loss, engine.full_gradients()
-            else:
-                ours = plain_gradients(model, gradloom.causal_lm_loss, _batches())
+            if cp == 1:
+                return compare(plain_gradients(model, gradloom.causal_lm_loss, _batches()), expected)
+            engine = start(model)
+            ours = engine.forward_backward(gradloom.causal_lm_loss, _batches()).loss, engine.full_gradients()
         except UsageError as error:
             assert type(model).__name__ in str(error), error
             return "refused"
-    try:
-        assert float(ours[0]) == pytest.approx(float(loss), rel=1e-5)
-        assert_gradients_equal(ours[1], expected)
-    except AssertionError as error:
-        # Gemma 4 doesn't scale its scores, which magnifies rounding. A real difference would stay in fp64.
-        return verdict(kind, cut, torch.float64) if dtype == torch.float32 else f"WRONG: {kind}: {str(error)[:300]}"
-    return "equal"
+        engine.close()
+    return compare(ours, expected)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("cut", "least"), [(False, PACKED), (True, CUT)], ids=["packed", "cp"])
-def test_every_architecture(ranks, cut, least):
-    verdicts = {kind: ranks.run(1 + cut, verdict, kind, cut)[0] for kind in causal_kinds()}
-    counts = Counter(verdicts.values())
-    print(counts, verdicts)
-    assert counts.keys() <= {"equal", "refused", "not built"}
-    assert counts["equal"] >= least
+@each_share
+@pytest.mark.parametrize("cp", [1, 2], ids=["packed", "cp"])
+def test_every_architecture(ranks, cp, share):
+    check_verdicts(lambda kind: ranks.run(cp, verdict, kind, cp)[0], EXPECTED, share)

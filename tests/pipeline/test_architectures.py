@@ -1,8 +1,8 @@
 """Every causal architecture in transformers: under `pp=2` it is right or it is refused."""
 
 import copy
+import re
 import warnings
-from collections import Counter
 from contextlib import suppress
 
 import pytest
@@ -10,13 +10,14 @@ import torch
 
 import gradloom
 from gradloom import GradloomError
-from gradloom.testing import assert_gradients_equal, plain_gradients
-from tests.checkpoint.architectures import VOCABULARY, causal_kinds, tiny_config, tiny_model
+from gradloom.testing import plain_gradients
+from tests.checkpoint.architectures import VOCABULARY, tiny_config, tiny_model
 from tests.expert_parallel.common import batches
+from tests.model.verdicts import check_verdicts, compare, dtype_of, each_share
 from tests.pipeline.common import start
-from tests.tiny import loss_by_document
+from tests.tiny import loss_by_document, own_loss
 
-LEAST = 120
+EXPECTED = {}
 
 
 def _batches():
@@ -42,7 +43,7 @@ def _loss(model, batch):
 def _expected(plain):
     """For each loss function that works in one process."""
     has_routers, found = getattr(plain.config, "output_router_logits", False), {}
-    oracles = {gradloom.causal_lm_loss: gradloom.causal_lm_loss if has_routers else loss_by_document, _loss: _loss}
+    oracles = {gradloom.causal_lm_loss: own_loss if has_routers else loss_by_document, _loss: _loss}
     for ours, oracle in oracles.items():
         with suppress(Exception):
             ours(plain, _batches()[0])
@@ -50,39 +51,29 @@ def _expected(plain):
     return found
 
 
-def verdict(kind, dtype=torch.float32):
+def verdict(kind):
     with warnings.catch_warnings(action="ignore"):
         try:
-            model = _model(kind).to(dtype)
+            model = _model(kind).to(dtype_of(kind))
         except Exception:
             return "not built"
         if not (expected := _expected(copy.deepcopy(model))):
-            return "not built" if dtype == torch.float32 else f"WRONG: {kind}"
+            return "not built"
+        results = {}
         try:
-            engine, found = start(model), {}
+            engine = start(model)
             for loss_fn in expected:
-                found[loss_fn] = engine.forward_backward(loss_fn, _batches()).loss, engine.full_gradients()
+                results[loss_fn] = engine.forward_backward(loss_fn, _batches()).loss, engine.full_gradients()
                 engine.zero_grad()
         except GradloomError as error:
-            assert "pp" in str(error), error
-            return f"refused: {str(error)[:120]}"
-        except Exception as error:
-            return f"WRONG: {kind}: {error!r}"
+            assert re.search(r"\bpp\b", str(error)), error
+            return "refused"
         engine.close()
-    try:
-        for loss_fn, (loss, gradients) in expected.items():
-            assert float(found[loss_fn][0]) == pytest.approx(float(loss), rel=1e-5)
-            assert_gradients_equal(found[loss_fn][1], gradients)
-    except AssertionError as error:
-        # Gemma 4 doesn't scale its scores, which magnifies rounding. A real difference would stay in fp64.
-        return verdict(kind, torch.float64) if dtype == torch.float32 else f"WRONG: {kind}: {str(error)[:300]}"
-    return "equal"
+    verdicts = [compare(results[loss_fn], expected[loss_fn]) for loss_fn in expected]
+    return next((each for each in verdicts if each != "equal"), "equal")
 
 
 @pytest.mark.slow
-def test_every_architecture(ranks):
-    verdicts = {kind: ranks.run(2, verdict, kind)[0] for kind in causal_kinds()}
-    counts = Counter(found.partition(":")[0] for found in verdicts.values())
-    print(counts, {kind: found for kind, found in verdicts.items() if found != "equal"})
-    assert counts.keys() <= {"equal", "refused", "not built"}
-    assert counts["equal"] >= LEAST
+@each_share
+def test_every_architecture(ranks, share):
+    check_verdicts(lambda kind: ranks.run(2, verdict, kind)[0], EXPECTED, share)
