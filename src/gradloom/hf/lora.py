@@ -8,9 +8,8 @@ from typing import Any
 from torch import nn
 
 from gradloom.core.errors import UsageError, first_line
-from gradloom.model.experts import find_routers
+from gradloom.model.info import ModelInfo
 from gradloom.model.layers import is_conv1d
-from gradloom.model.towers import towers
 
 
 def peft_library() -> Any:
@@ -38,8 +37,9 @@ def add_lora(
     The rows of `tokens` in the embedding and in the head are trained too. By default only the language model
     of a multimodal model gets adapters, and an MoE model's routers only if they are `targets`.
     """
-    spared = "" if adapt_towers else _outside_language_model(model)
-    routers = [] if adapt_routers or targets else list(find_routers(model))
+    info = ModelInfo.of(model)
+    spared = "" if adapt_towers else _outside_language_model(model, info.towers)
+    routers = [] if adapt_routers or targets else list(info.routers)
     if routers:
         anywhere = sorted({re.sub(r"\d+", r"\\d+", re.escape(name)) for name in routers})
         spared = "|".join(filter(None, (spared, *(rf"{name}(\..*)?" for name in anywhere))))
@@ -96,15 +96,16 @@ def wrap(model: Any, config: Any) -> Any:
     return wrapped.train()
 
 
-def _outside_language_model(model: Any) -> str:
-    """A regular expression for the names of the other modules; empty if the model has no towers.
+def _outside_language_model(model: Any, towers: Sequence[str]) -> str:
+    """Return a regular expression for the names of the other modules. It is empty if the model has no towers.
 
     It also matches all of the text-only class that AutoModelForCausalLM builds for some such models. peft then refuses
     that class, where it would otherwise leave the adapter's weights out, because they have other names.
     """
-    if not (others := [rf"{re.escape(name)}(\..*)?" for name in towers(model)]):
+    if not (others := [rf"{re.escape(name)}(\..*)?" for name in towers]):
         return ""
-    decoder, ends = model.get_decoder(), (model.get_input_embeddings(), model.get_output_embeddings())
+    decoder = model.get_decoder()
+    ends = (model.get_input_embeddings(), model.get_output_embeddings())
     names = {module: re.escape(name) for name, module in model.named_modules()}
     if names.get(decoder):
         others.append(rf"(?!({'|'.join(names[part] for part in (decoder, *ends) if part in names)})(\.|$)).*")

@@ -15,7 +15,6 @@ from torch import nn
 from gradloom.context_parallel import chunks, route
 from gradloom.core.config import Layout
 from gradloom.core.errors import UsageError, first_line
-from gradloom.engine.install_kernels import is_swiglu
 from gradloom.expert_parallel import apply as experts
 from gradloom.fp8 import choice
 from gradloom.hf.loading import ModelSource, empty_model, find_model
@@ -24,6 +23,7 @@ from gradloom.kernels import cross_entropy
 from gradloom.loss.chunks import ChunkedHead
 from gradloom.model.dtypes import compute_dtypes
 from gradloom.model.experts import MoELayer, find_moe_layers
+from gradloom.model.formulas import is_swiglu
 from gradloom.model.layers import is_weight_layer, language_model, output_head
 from gradloom.pipeline.stages import PipelinePlan
 from gradloom.planner.config import PlanConfig

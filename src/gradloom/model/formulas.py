@@ -1,0 +1,113 @@
+"""Recognising an RMSNorm or a SwiGLU MLP by what it computes.
+
+No class is trusted. A candidate's own `forward` runs on a copy, with small CPU tensors, and it counts only if values
+and gradients equal the kernel's reference. So a clamp, a dropout, a mean subtraction or another activation each rule a
+module out. The model's own weights are not read, and may be on the meta device.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradloom.core import torch_compat
+from gradloom.kernels import rms_norm, swiglu
+from gradloom.model.copies import copy_module
+from gradloom.model.sandbox import in_sandbox
+
+_MAGNITUDES = (1e-6, 1e-4, 1e-3, 1e-2, 1.0, 30.0, 1e4)  # small ones show the epsilon, and large ones any clamp
+
+
+def gate_and_up(module: Any, x: Tensor) -> tuple[Tensor, Tensor]:
+    if hasattr(module, "gate_up_proj"):
+        return module.gate_up_proj(x).chunk(2, dim=-1)
+    return module.gate_proj(x), module.up_proj(x)
+
+
+def rms_norm_settings(module: nn.Module) -> tuple[float, float] | None:
+    """Return the epsilon and the weight's offset if the module is an RMSNorm, and else None."""
+    parameters = dict(module.named_parameters())
+    if list(parameters) != ["weight"] or [*module.children(), *module.buffers()]:
+        return None
+    shape = parameters["weight"].shape
+    epsilons = [vars(module).get(name) for name in ("variance_epsilon", "eps", "epsilon")]
+    eps = next((value for value in epsilons if isinstance(value, float)), None)
+    if len(shape) != 1 or not 0 < shape[0] <= rms_norm.MAX_WIDTH or eps is None:
+        return None
+
+    def own(training: bool, x: Tensor, weight: Tensor) -> Tensor:
+        return copy_module(module, [(parameters["weight"], weight)], hooks=False).train(training).forward(x)
+
+    for offset in (0.0, 1.0):
+        if _agree(own, partial(rms_norm.reference, eps=eps, offset=offset), shape[0], [shape]):
+            return eps, offset
+    return None
+
+
+class _Projection(nn.Module):
+    def __init__(self, matrix: Tensor) -> None:
+        super().__init__()
+        self.matrix = matrix
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x @ self.matrix
+
+
+def is_swiglu(module: nn.Module) -> bool:
+    children = dict(module.named_children())
+    width = 6
+    inner = 10
+    shapes = {"gate_proj": (width, inner), "up_proj": (width, inner), "down_proj": (inner, width)}
+    if "gate_up_proj" in children:
+        shapes = {"gate_up_proj": (width, 2 * inner), "down_proj": (inner, width)}
+    others = {name: child for name, child in children.items() if name not in shapes}
+    if not shapes.keys() <= children.keys() or list(module.parameters(recurse=False)):
+        return False
+    # The new forward calls only the projections, so the rest must have nothing to train and no one watching.
+    if any(
+        list(child.parameters()) or list(child.children()) or torch_compat.has_hooks(child) for child in others.values()
+    ):
+        return False
+
+    def small_copy(matrices: tuple[Tensor, ...]) -> Any:
+        layers = zip(map(children.get, shapes), map(_Projection, matrices), strict=True)
+        return copy_module(module, layers, hooks=False)
+
+    def expected(x: Tensor, *matrices: Tensor) -> Tensor:
+        mlp = small_copy(matrices)
+        return mlp.down_proj(swiglu.reference(*gate_and_up(mlp, x)))
+
+    def own(training: bool, x: Tensor, *matrices: Tensor) -> Tensor:
+        return small_copy(matrices).train(training).forward(x)
+
+    return _agree(own, expected, width, list(shapes.values()))
+
+
+def _agree(own: Callable[..., Tensor], expected: Callable[..., Tensor], width: int, shapes: list[Any]) -> bool:
+    """Whether `own(training, x, *weights)` is `expected(x, *weights)`, with the same gradients and dtype."""
+
+    def compare() -> bool:
+        random = partial(torch.randn, dtype=torch.float32)
+        weights = [random(shape).requires_grad_() for shape in shapes]
+        for training, leading in ((True, (2, 3)), (False, (2,))):
+            x = torch.stack([random(*leading, width) * size for size in _MAGNITUDES]).requires_grad_()
+            upstream = random(x.shape)
+            try:
+                results = [own(training, x, *weights), expected(x, *weights)]
+                values = [[y, *torch.autograd.grad(y, [x, *weights], upstream)] for y in results]
+                low = own(training, *(tensor.bfloat16() for tensor in (x, *weights)))
+            except Exception:  # whatever a forward can't do with these inputs, it is not the function that we look for
+                return False
+            if low.dtype != torch.bfloat16 or not all(_close(*pair) for pair in zip(*values, strict=True)):
+                return False
+        return True
+
+    return in_sandbox(compare)
+
+
+def _close(a: Tensor, b: Tensor) -> bool:
+    """Compare each slice by itself, since their magnitudes differ."""
+    a, b = (x.detach().double().reshape(len(x) if x.ndim > 2 else 1, -1) for x in (a, b))
+    return a.shape == b.shape and bool(((a - b).norm(dim=1) <= 1e-5 * b.norm(dim=1)).all())
