@@ -16,10 +16,10 @@ import yaml
 from gradloom import UsageError
 from gradloom.cli.main import main
 from gradloom.core.errors import GradloomError
-from gradloom.train import rank
+from gradloom.data import byte_tokenizer
+from gradloom.train import run
 from gradloom.train.folder import RunFolder
 from gradloom.train.job import prepare_job
-from gradloom.train.launch import launch
 from gradloom.train.loop import Loop
 from gradloom.train.resume import identify
 from gradloom.train.run import train
@@ -80,12 +80,12 @@ def test_an_old_lock_does_not_pass_for_a_shared_folder(settings, tmp_path, monke
     shared, own = RunFolder(str(tmp_path / "shared")), RunFolder(str(tmp_path / "own"))
     with own.owned():
         own.lock_file.touch()
-    monkeypatch.setattr(rank, "dist", SimpleNamespace(get_rank=lambda: 1))
+    monkeypatch.setattr(run, "dist", SimpleNamespace(get_rank=lambda: 1))
     with shared.owned() as claim:
-        monkeypatch.setattr(rank, "settings_of_rank0", lambda values, job: [*values[:2], claim])
-        rank._check_ranks_agree(job, identify(job), shared, None)
+        monkeypatch.setattr(run, "settings_of_rank0", lambda values, job: [*values[:2], claim])
+        run._check_ranks_agree(job, identify(job), shared, None)
         with pytest.raises(UsageError, match="file system that all nodes share"):
-            rank._check_ranks_agree(job, identify(job), own, None)
+            run._check_ranks_agree(job, identify(job), own, None)
 
 
 def test_no_training_text_is_printed_logged_or_left_readable(settings, tmp_path, capsys):
@@ -113,7 +113,7 @@ def _interfaces(job):
 def test_local_ranks_listen_only_on_loopback(settings, monkeypatch, nproc):
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         monkeypatch.delenv(name, raising=False)
-    assert launch(_interfaces, prepare_job(settings(nproc=nproc))) == ("lo", "lo")
+    assert prepare_job(settings(nproc=nproc)).launch(_interfaces) == ("lo", "lo")
 
 
 def test_megatron_data_without_a_tokenizer_keeps_the_configs_tokens(settings, files, tmp_path):
@@ -130,6 +130,21 @@ def test_megatron_data_without_a_tokenizer_keeps_the_configs_tokens(settings, fi
     for changes in ({"data": (*data, *text)}, {"data": text, "continue_from": config.out}):
         with pytest.raises(UsageError, match="Name the tokenizer that made those tokens"):
             prepare_job(replace(config, out=None, **changes))
+
+
+def test_data_that_does_not_fit_the_saved_tokenizer_is_refused(settings, tmp_path):
+    llama(vocab_size=1000).save_pretrained(tmp_path / "start")
+    tokenizer = byte_tokenizer()
+    tokenizer.save_pretrained(tmp_path / "start")
+    data = (str(write_megatron(tmp_path / "corpus", [[list(range(800, 1000))]])),)
+    with pytest.raises(UsageError, match=r"holds the token 999, .* with --tokenizer"):
+        prepare_job(settings(model=str(tmp_path / "start"), data=data))
+
+    tokenizer.eos_token = tokenizer.chat_template = None
+    tokenizer.save_pretrained(tmp_path / "no_eos")
+    data = (str(write_jsonl(tmp_path / "pairs.jsonl", [{"prompt": "Question", "completion": "Answer"}] * 9)),)
+    with pytest.raises(UsageError, match="no token to stop on"):
+        prepare_job(settings(tokenizer=str(tmp_path / "no_eos"), data=data))
 
 
 @pytest.mark.parametrize("steps", [1, 2, 4])

@@ -18,8 +18,8 @@ from gradloom.data.limits import MAX_CONVERSATION_CHARACTERS, BadRecord, check_u
 from gradloom.data.messages import Message, function_of, own_fields
 from gradloom.data.readers.columns import StructFields
 from gradloom.data.records import Conversation
-from gradloom.data.template import Template, answer_stand_in
-from gradloom.data.turns import Turn, render_turn
+from gradloom.data.template import Template, placeholder_answer
+from gradloom.data.turns import AssistantTurn, render_turn
 
 _LONG = 16  # answers
 _SHAPES_KEPT = 4096
@@ -46,7 +46,9 @@ class Rendered(NamedTuple):
 
 class Renderer:
     def __init__(self, encoder: Encoder, day: str) -> None:
-        self._encoder, self._tokenizer, self._day = encoder, encoder.tokenizer, day
+        self._encoder = encoder
+        self._tokenizer = encoder.tokenizer
+        self._day = day
         self._templates: dict[str, Template] = {}
         self._left_out: dict[Any, set[str]] = {}
 
@@ -84,7 +86,7 @@ class Renderer:
     @cached_property
     def _end_mark(self) -> str | None:
         with suppress(Exception):  # Plain text needs no template, so one that is missing or broken is no error here.
-            conversation = Conversation([{"role": "user", "content": "?"}, answer_stand_in()], [1], "")
+            conversation = Conversation([{"role": "user", "content": "?"}, placeholder_answer()], [1], "")
             template = Template(self._tokenizer.get_chat_template(), self._encoder, self._day)
             return template.ending(conversation).own_mark
         return None
@@ -109,11 +111,12 @@ class Renderer:
         return Rendered([example], set(), [name for name, value in unread.items() if value])
 
     def _examples(self, template: Template, conversation: Conversation, remarks: set[str]) -> list[Example]:
+        """Goes through the answers from the last. Each joins the later example if that begins with its turn."""
         if len(conversation.scored) > _LONG:
-            found: set[str] = set()
-            with suppress(Exception):  # A template may refuse part of a conversation and take the whole.
-                if example := self._long_example(template, conversation, found):
-                    remarks |= found
+            long_remarks: set[str] = set()
+            with suppress(Exception):  # A template may refuse a part of a conversation, and take all of it.
+                if example := self._long_example(template, conversation, long_remarks):
+                    remarks |= long_remarks
                     return [example]
         examples: list[Example] = []
         size = 0
@@ -127,15 +130,16 @@ class Renderer:
                 raise BadRecord("the template rewrites earlier turns, and this conversation has too many for that.")
         return examples[::-1]
 
-    def _example(self, turn: Turn, remarks: set[str]) -> Example:
+    def _example(self, turn: AssistantTurn, remarks: set[str]) -> Example:
         end_of_text = self._tokenizer.eos_token_id
         closing = () if turn.closed or end_of_text is None else (end_of_text,)
-        remarks.update(["closed_with_eos"] * len(closing))
+        if closing:
+            remarks.add("closed_with_eos")
         span = len(turn.prompt), len(turn.prompt) + len(turn.answer)
         split = not self._encoder.splits_at(turn.prompt, turn.answer)
         return Example(turn.prompt + turn.answer + turn.after, [span], closing=closing, split=split)
 
-    def _span_within(self, template: Template, turn: Turn, later: str) -> tuple[int, int] | None:
+    def _span_within(self, template: Template, turn: AssistantTurn, later: str) -> tuple[int, int] | None:
         """Where the answer lies in the text of a later turn, if that begins with this whole turn."""
         if not turn.closed or not later.startswith(turn.prompt):
             return None
@@ -153,7 +157,8 @@ class Renderer:
         Rendering each answer with all that came before is quadratic. Instead each is rendered after the start of the
         conversation and the answer before it, and what it adds there must be what comes next in the whole.
         """
-        messages, scored = conversation.messages, conversation.scored
+        messages = conversation.messages
+        scored = conversation.scored
         head = messages[: scored[0]]
         example = self._example(render_turn(template, conversation, messages[: scored[-1] + 1], remarks), remarks)
         spans: list[tuple[int, int]] = []
@@ -193,14 +198,14 @@ class Renderer:
                 self._left_out.clear()
             tags = {i: f"GRADLOOMx{i}x" for i in range(len(messages)) if tagged[i]}
             probe = [{**message, "content": tags.get(i, message["content"])} for i, message in enumerate(messages)]
-            found = set()
+            missing = set()
             with suppress(Exception):  # A template that checks the content, or needs the tools, does read them.
                 text = template.render(conversation, probe, prompt=True)
                 shown = {f"GRADLOOMx{part.partition('x')[0]}x" for part in text.split("GRADLOOMx")}
-                found = {"no_system" if roles[i] == "system" else "no_message" for i in tags if tags[i] not in shown}
+                missing = {"no_system" if roles[i] == "system" else "no_message" for i in tags if tags[i] not in shown}
                 if conversation.tools and text == template.render(replace(conversation, tools=None), probe, True):
-                    found.add("no_tools")
-            self._left_out[shape] = found
+                    missing.add("no_tools")
+            self._left_out[shape] = missing
         return self._left_out.get(shape, set())
 
 

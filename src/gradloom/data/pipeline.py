@@ -14,11 +14,10 @@ from gradloom.data.build import describe_place
 from gradloom.data.cache import digest_of
 from gradloom.data.config import DataConfig
 from gradloom.data.dataset import Dataset
-from gradloom.data.progress import Progress
 from gradloom.data.report import REMARKS, counted, describe_losses, describe_source
-from gradloom.data.rows import Chain, Packs, Windows, held_out_count, plan_packs
-from gradloom.data.shards import Shard, Shards
-from gradloom.data.sources import Source, abridged, find_sources, reading_data, separate_splits
+from gradloom.data.rows import PackedChats, SampleChain, TextWindows, held_out_count, plan_packs
+from gradloom.data.shards import Progress, TokenFiles, TokenStore
+from gradloom.data.sources import DataSource, abridged, find_sources, reading_data, separate_splits
 
 _COUNTS = ("documents", "conversations", "tokens", "truncated", "dropped", "unanswered", "empty", "bad")
 _NAMED_FILES = 100  # A fingerprint names the files of a shard up to this many; it goes into every checkpoint.
@@ -27,9 +26,9 @@ _LENGTH_MULTIPLE = 128
 
 @dataclass(frozen=True)
 class _Loaded:
-    shards: list[Shard]
-    rows: Chain
-    held_out: Chain
+    shards: list[TokenFiles]
+    rows: SampleChain
+    held_out: SampleChain
     stats: dict[str, Any]
 
 
@@ -62,7 +61,7 @@ def prepare(
     vocab_size = len(tokenizer) if vocab_size is None else vocab_size
     if version not in range(1, fingerprint.VERSION + 1):
         raise UsageError(f"The samples have version {version}, which this gradloom doesn't know. Upgrade gradloom.")
-    shards = Shards(config, tokenizer, Progress(progress), timeout, version)
+    shards = TokenStore(config, tokenizer, Progress(progress), timeout, version)
     loader = _Loader(config, tokenizer, vocab_size, shards, version)
     with reading_data():
         sources, eval_sources = loader.find()
@@ -72,7 +71,7 @@ def prepare(
             seq_len = _length_that_fits(list(chain(*train_shards, *eval_shards)), seq_len, max_seq_len)
         train = [loader.load(*pair, seq_len, is_training=True) for pair in zip(sources, train_shards, strict=True)]
         held = [loader.load(*pair, seq_len, is_training=False) for pair in zip(eval_sources, eval_shards, strict=True)]
-    held_out = held[0].rows if held else Chain([run for loaded in train for run in loaded.held_out.runs])
+    held_out = held[0].rows if held else SampleChain([run for loaded in train for run in loaded.held_out.runs])
     _check_enough(train, held, seq_len, min_samples)
     if config.eval_fraction and not len(held_out):
         raise UsageError(f"--eval-fraction {config.eval_fraction} leaves no sample to hold out. Raise it, or add data.")
@@ -104,7 +103,7 @@ def prepare(
     )
 
 
-def _length_that_fits(shards: list[Shard], least: int, most: int) -> int:
+def _length_that_fits(shards: list[TokenFiles], least: int, most: int) -> int:
     shard = max(shards, key=lambda shard: shard.entry.meta["longest"][0])
     longest, (number, line) = shard.entry.meta["longest"]
     if longest > most:
@@ -118,30 +117,26 @@ def _length_that_fits(shards: list[Shard], least: int, most: int) -> int:
 
 
 class _Loader:
-    def __init__(self, config: DataConfig, tokenizer: Any, vocab_size: int, shards: Shards, version: int) -> None:
-        self._config, self._vocab_size, self._version = config, vocab_size, version
+    def __init__(self, config: DataConfig, tokenizer: Any, vocab_size: int, shards: TokenStore, version: int) -> None:
+        self._config = config
+        self._vocab_size = vocab_size
+        self._version = version
         self._tokenizer_size = len(tokenizer)
         self.shards = shards
 
-    def find(self) -> tuple[list[Source], list[Source]]:
+    def find(self) -> tuple[list[DataSource], list[DataSource]]:
         config = self._config
         if config.data:
             sources = find_sources(config.data, "--data")
         else:
             file = self.shards.built_in()
-            sources = [Source(file.name, None, [file])]
+            sources = [DataSource(file.name, None, [file])]
         eval_sources = find_sources(config.eval_data, "--eval-data") if config.eval_data else []
         if any(source.weight is not None for source in eval_sources):
             raise UsageError("--eval-data takes no weights: all of it is scored, once. Remove them.")
-        held = {file.path.resolve() for source in eval_sources for file in source.files}
-        for source in sources if held else []:
-            both = [file for file in source.files if file.path.resolve() in held]
-            others = [file for file in source.files if file.named or file.path.resolve() not in held]
-            if others and len(others) < len(source.files):
-                source.notes.append(f"Not trained on, as held out: {abridged([f.name for f in both if not f.named])}.")
-                source.files, both = others, [file for file in both if file.named]
-            if still := [file.name for file in both]:
-                source.notes.append(f"Both trained on and held out, which flatters the result: {abridged(still)}.")
+        held_out = {file.path.resolve() for source in eval_sources for file in source.files}
+        for source in sources:
+            self._remove_held_out(source, held_out)
         if self._version > 1:
             for source in sources:
                 separate_splits(source, "--data")
@@ -151,12 +146,28 @@ class _Loader:
             raise UsageError(f"--text-field is {config.text_field!r}, but {sources[0].name} has no fields. Remove it.")
         return sources, eval_sources
 
-    def load(self, source: Source, shards: list[Shard], seq_len: int, is_training: bool) -> _Loaded:
+    def _remove_held_out(self, source: DataSource, held_out: set[Path]) -> None:
+        """Takes the files of --eval-data out of a training source, unless they are all that it has.
+
+        That includes files that the user has named, since a shell turns `--data *.jsonl` into such names.
+        """
+        shared = [file for file in source.files if file.path.resolve() in held_out]
+        removed = [file for file in shared if self._version > 1 or not file.named]
+        if 0 < len(removed) < len(source.files):
+            source.notes.append(f"Not trained on, as held out: {abridged([file.name for file in removed])}.")
+            gone = set(removed)
+            source.files = [file for file in source.files if file not in gone]
+            shared = [file for file in shared if file not in gone]
+        if shared:
+            names = abridged([file.name for file in shared])
+            source.notes.append(f"Both trained on and held out, which flatters the result: {names}.")
+
+    def load(self, source: DataSource, shards: list[TokenFiles], seq_len: int, is_training: bool) -> _Loaded:
         fraction = self._config.eval_fraction if is_training else 0.0
-        runs: dict[str, list[Windows | Packs]] = {"train": [], "eval": []}
+        runs: dict[str, list[TextWindows | PackedChats]] = {"train": [], "eval": []}
         counts: Counter[str] = Counter()
         for shard in shards:
-            self._check_vocabulary(shard, source)
+            self._check_vocabulary(shard)
             meta = shard.entry.meta
             counts.update(meta["counts"], tokens=meta["text_tokens"] + meta["chat_tokens"])
             windows, rest = divmod(meta["text_tokens"], seq_len)
@@ -164,12 +175,13 @@ class _Loader:
             cut = meta["text_tokens"] - held * seq_len
             if is_training and self._version == 1:
                 cut -= rest
-            runs["train"].append(Windows(shard.text_path, meta["dtype"], 0, cut, seq_len, overlaps=is_training))
-            runs["eval"].append(Windows(shard.text_path, meta["dtype"], cut, cut + held * seq_len, seq_len))
+            runs["train"].append(TextWindows(shard.text_path, meta["dtype"], 0, cut, seq_len, overlaps=is_training))
+            runs["eval"].append(TextWindows(shard.text_path, meta["dtype"], cut, cut + held * seq_len, seq_len))
             counts["train_filled"] += cut
             if meta["examples"]:
                 counts.update(self._pack(shard, seq_len, fraction, runs))
-        rows, held_out = Chain(runs["train"]), Chain(runs["eval"])
+        rows = SampleChain(runs["train"])
+        held_out = SampleChain(runs["eval"])
         stats = {
             "name": source.name,
             "files": len(source.files),
@@ -179,14 +191,17 @@ class _Loader:
             "held_out_samples": len(held_out),
             "padding": max(0.0, 1 - counts["train_filled"] / max(len(rows) * seq_len, 1)),
             "share": None,
+            "largest_token": max(shard.entry.meta["largest"][0] for shard in shards),
+            "has_endless_answers": any("endless" in shard.entry.meta["remarks"] for shard in shards),
             "notes": source.notes + _notes(shards),
         }
         return _Loaded(shards, rows, held_out, stats)
 
     def _pack(
-        self, shard: Shard, seq_len: int, fraction: float, runs: dict[str, list[Windows | Packs]]
+        self, shard: TokenFiles, seq_len: int, fraction: float, runs: dict[str, list[TextWindows | PackedChats]]
     ) -> dict[str, int]:
-        tokens, meta = shard.entry, shard.entry.meta
+        tokens = shard.entry
+        meta = shard.entry.meta
         settings = (seq_len, self._config.pack, fraction, self._version > 1)
         plan = self.shards.cache.entry(
             "packs",
@@ -194,27 +209,28 @@ class _Loader:
             lambda folder: plan_packs(folder, tokens, *settings),
         )
         for split, rows in runs.items():
-            rows.append(Packs(tokens.folder, plan.folder, split, meta["dtype"], plan.meta[f"{split}_rows"], seq_len))
+            rows.append(
+                PackedChats(tokens.folder, plan.folder, split, meta["dtype"], plan.meta[f"{split}_rows"], seq_len)
+            )
         return plan.meta
 
-    def _check_vocabulary(self, shard: Shard, source: Source) -> None:
+    def _check_vocabulary(self, shard: TokenFiles) -> None:
         token, (number, line) = shard.entry.meta["largest"]
         file = shard.files[number]
         if token >= self._vocab_size:
             if file.format == "megatron":
-                where, remedy = f"{file.paths[1]}, document {line}", "The data was made with another tokenizer."
+                where = f"{file.paths[1]}, document {line}"
+                remedy = "The data was made with another tokenizer."
             else:
-                where, remedy = describe_place(file, line), f"The tokenizer has {self._tokenizer_size:,} tokens."
+                where = describe_place(file, line)
+                remedy = f"The tokenizer has {self._tokenizer_size:,} tokens."
             raise UsageError(
                 f"{where}: the token {token:,} is outside the model's vocabulary of {self._vocab_size:,}. {remedy} "
                 f"Use a model and tokenizer that match the data, or set vocab_size to {token + 1} or more."
             )
-        note = "The tokens are not this tokenizer's. Name theirs with --tokenizer, so that it is saved with the model."
-        if file.format == "megatron" and token >= self._tokenizer_size and note not in source.notes:
-            source.notes.append(note)
 
 
-def _notes(shards: list[Shard]) -> list[str]:
+def _notes(shards: list[TokenFiles]) -> list[str]:
     notes = [
         f"Skipped {describe_place(shard.files[number], line)}: {problem}"
         for shard in shards
@@ -243,9 +259,10 @@ def _check_enough(train: list[_Loaded], held: list[_Loaded], seq_len: int, min_s
         if stats["dropped"] and not stats["samples"]:
             lines.append("Raise --seq-len, so that the answers fit.")
         elif stats["samples"]:
+            or_unpacked = ", or add --no-pack" if loaded.rows.has_chat else ""
             lines.append(
                 f"A step needs {counted(min_samples, 'sample')}, and there are {total:,} in all. "
-                f"Add data, or lower --global-batch-size or --seq-len{', or add --no-pack' * loaded.rows.has_chat}."
+                f"Add data, or lower --global-batch-size or --seq-len{or_unpacked}."
             )
         raise UsageError("\n".join(lines))
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from gradloom.comm.mesh import Mesh
 from gradloom.core import compiler_compat, torch_compat
 from gradloom.core.axis_runtime import AxisRuntime
-from gradloom.core.errors import GradloomError, UsageError
+from gradloom.core.errors import GradloomError, Option, OptionError
 from gradloom.core.fast_paths import FastPaths
 from gradloom.core.spec import Cut, Slicing
 from gradloom.core.trees import autograd_nodes
@@ -39,28 +39,30 @@ class MeetingPoint(Protocol):
     def meet(self, request: Any) -> None: ...
 
 
-def check_ep(info: ModelInfo, option: str = "ep=") -> list[MoELayer]:
-    """Return the layers that `ep` shards, or raise if it doesn't work. `option` is its spelling for errors."""
+def check_ep(info: ModelInfo) -> list[MoELayer]:
+    """Return the layers that `ep` shards, or raise if it doesn't work for this model."""
     if not info.moe_layers:
-        raise UsageError(
-            f"ep shards experts over ranks, and {type(info.model).__name__} has none that use transformers' experts "
-            f"interface. Use {option}1."
+        kind = type(info.model).__name__
+        raise _refusal(
+            f"ep shards experts over ranks, and {kind} has none that use transformers' experts interface. Use"
         )
     for layer in info.moe_layers:
         if reason := layer.unknown_forward():
-            raise UsageError(f"ep can't tell what {layer.name} computes: {reason}. Undo that, or use {option}1.")
+            raise _refusal(f"ep can't tell what {layer.name} computes: {reason}. Undo that, or use")
         for adapter in layer.adapters:
             if not hasattr(adapter, DELTA_METHODS[0]):
-                kind = type(adapter).__name__
-                raise UsageError(f"ep can't shard {layer.name}, which is inside a {kind}. Use {option}1.")
+                raise _refusal(f"ep can't shard {layer.name}, which is inside a {type(adapter).__name__}. Use")
     expert_params = {param for layer in info.moe_layers for param in layer.experts.parameters()}
     expert_modules = {module for layer in info.moe_layers for module in layer.experts.modules()}
     for name, module in info.model.named_modules():
         if module not in expert_modules and not expert_params.isdisjoint(module.parameters(recurse=False)):
-            raise UsageError(
-                f"ep can't shard experts that share a parameter with {name}. Untie them, or use {option}1."
-            )
+            raise _refusal(f"ep can't shard experts that share a parameter with {name}. Untie them, or use")
     return info.moe_layers
+
+
+def _refusal(message: str) -> OptionError:
+    """The message ends in "ep=1", or on the command line in "--ep 1"."""
+    return OptionError(f"{message} ", Option("ep", 1), ".")
 
 
 def slicings(layers: Sequence[MoELayer], ranks: int, rank: int) -> dict[nn.Parameter, Slicing]:

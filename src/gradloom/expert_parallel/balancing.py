@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from gradloom.attention.interface import named_arguments
 from gradloom.comm.mesh import Mesh
 from gradloom.core import compiler_compat, torch_compat
-from gradloom.core.errors import GradloomError, UsageError
+from gradloom.core.errors import GradloomError, Option, OptionError
 from gradloom.model.experts import MoELayer
 from gradloom.model.layers import is_pretrained
 from gradloom.model.patches import Patches
@@ -32,16 +32,16 @@ GIVEN_MASK = "gradloom_given_mask"
 """The attribute in which an attention mask that a loss has changed keeps the original, which tells the real tokens."""
 
 
-def check_method(model: nn.Module, layers: Sequence[MoELayer], method: str | None, option: str = "balance=") -> None:
+def check_method(model: nn.Module, layers: Sequence[MoELayer], method: str | None) -> None:
     kind = type(model).__name__
+    option = Option("balance", method)
     if method is not None and not layers:
-        raise UsageError(f"{option}{method} balances experts, and {kind} has none that use transformers' interface.")
-    if method == "bias" and not any(map(MoELayer.balancing_bias, layers)):
-        raise UsageError(
-            f"{option}bias needs routers with a bias for balancing, which {kind} lacks. Use {option}global."
-        )
+        raise OptionError(option, f" balances experts, and {kind} has none that use transformers' interface.")
+    if method == "bias" and not any(layer.balancing_bias() for layer in layers):
+        problem = f" needs routers with a bias for balancing, which {kind} lacks. Use "
+        raise OptionError(option, problem, Option("balance", "global"), ".")
     if method == "global" and (lone := next((layer for layer in layers if layer.router is None), None)):
-        raise UsageError(f"{option}global found no module named gate or router beside {lone.name}.")
+        raise OptionError(option, f" found no router beside {lone.name}. Name it with gradloom.annotate.")
 
 
 def widen_biases(layers: Sequence[MoELayer], dtypes: dict[nn.Parameter, torch.dtype]) -> None:

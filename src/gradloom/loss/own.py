@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from gradloom.context_parallel.ends import Share
 from gradloom.core.overrides import overridden
+from gradloom.core.transformers_compat import LOSS_ATTRIBUTE, has_standard_loss
 from gradloom.engine.engine import Engine
 from gradloom.loss.batch import IGNORED, ahead
-from gradloom.loss.call import has_standard_loss
 from gradloom.loss.deferred import DeferredLogits, real
 from gradloom.loss.head import chunked_head, chunked_losses, deferring
 from gradloom.loss.masks import can_score_shares
@@ -22,7 +22,7 @@ from gradloom.model.layers import language_model, output_head
 
 @contextmanager
 def without_logits(model: nn.Module) -> Iterator[None]:
-    """For one call. A model whose loss can't be chunked runs as it is."""
+    """Compute the loss of one call of the model in chunks. A model whose loss can't be chunked runs unchanged."""
     lm = language_model(model)
     standard = calls_loss_function(lm) and has_standard_loss(lm) and not (is_traced(model, lm) or is_watched(model, lm))
     if not standard or (head := chunked_head(model, output_head(lm), None)) is None:
@@ -34,8 +34,8 @@ def without_logits(model: nn.Module) -> Iterator[None]:
     def loss_function(logits: Tensor, labels: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         from transformers.loss.loss_utils import ForCausalLMLoss
 
-        usual = not args[1:] and kwargs.get("ignore_index", IGNORED) == IGNORED
-        if not usual or not isinstance(logits, DeferredLogits) or logits.call.values:
+        has_default_options = not args[1:] and kwargs.get("ignore_index", IGNORED) == IGNORED
+        if not has_default_options or not isinstance(logits, DeferredLogits) or logits.call.values:
             return ForCausalLMLoss(share.gather(real(logits)), labels, *args, **kwargs)
         targets = ahead(labels, 1, IGNORED) if kwargs.get("shift_labels") is None else kwargs["shift_labels"]
         total, _ = chunked_losses(head, [logits.call.hidden], [share.own(targets, IGNORED)], [1.0], logits.transform)
@@ -45,7 +45,7 @@ def without_logits(model: nn.Module) -> Iterator[None]:
         return share.sum(total) / count.masked_fill(count == 0, 1) + (count * 0) / count
 
     with (
-        overridden(lm, "_loss_function", loss_function),
+        overridden(lm, LOSS_ATTRIBUTE, loss_function),
         deferring(model, head, lambda output: output),
         cut.told(None, share) if cut else nullcontext(),
     ):

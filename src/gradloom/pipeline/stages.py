@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 
 from gradloom.core.config import Layout
-from gradloom.core.errors import UsageError
+from gradloom.core.errors import Option, OptionError
 from gradloom.model.call_order import AFTER_BLOCKS, BesideBlocks, Side
 from gradloom.model.info import ModelInfo
 from gradloom.model.names import Modules, lineage, select, within
@@ -114,10 +114,8 @@ def _choose_schedule(info: ModelInfo, layout: Layout, name: schedules.Name, cuts
     schedule = PipelineSchedule(name, layout.pp, chunks_per_stage * layout.pp, defers)
     if len(info.layers) < schedule.chunks:
         remedy = "Use fewer stages" if name == "1f1b" else "Use fewer stages, or 1f1b"
-        raise UsageError(
-            f"pp={layout.pp} with pp_schedule={name!r} needs {schedule.chunks} repeated blocks, and "
-            f"{type(info.model).__name__} has {len(info.layers)}. {remedy}."
-        )
+        problem = f" needs {schedule.chunks} repeated blocks, and {type(info.model).__name__} has {len(info.layers)}."
+        raise OptionError(Option("pp", layout.pp), " with ", Option("pp_schedule", name), f"{problem} {remedy}.")
     return schedule
 
 
@@ -125,7 +123,9 @@ def _beside_blocks(info: ModelInfo, shared: Modules) -> list[tuple[BesideBlocks,
     """Return all that is outside the blocks, each with whether the user wants it on every stage."""
     named = select(info.model, shared, "pp_shared")
     if inside := next((name for name in named if not info.layers.keys().isdisjoint(lineage(name))), None):
-        raise UsageError(f"pp_shared names {inside}, but a block and all that is in it belong to one stage.")
+        raise OptionError(
+            Option("pp_shared"), f" names {inside}, but a block and all that is in it belong to one stage."
+        )
     others = []
     for other in info.call_order:
         if isinstance(other.holder, nn.Module):
@@ -197,8 +197,9 @@ def _read_split_points(cuts: Sequence[int | str], names: Sequence[str], schedule
         points: list[Any] = [names.index(cut) if cut in names else cut for cut in cuts]
         if all(type(point) is int for point in points) and _is_rising([0, *points, len(names)]):
             return points
-    raise UsageError(
-        f"pp_cuts must give the first block of each chunk after the first: with pp={schedule.stages} and "
+    raise OptionError(
+        Option("pp_cuts"),
+        f" must give the first block of each chunk after the first: with pp={schedule.stages} and "
         f"{schedule.name}, {schedule.chunks - 1} rising numbers from 1 to {len(names) - 1}, or names such as "
-        f"{names[-1]}. It is {cuts!r}."
+        f"{names[-1]}. It is {cuts!r}.",
     )

@@ -1,4 +1,4 @@
-"""Imported once by the fork server, so that each rank starts with the slow imports done."""
+"""Imported once by a command's fork server, so that each rank starts with the slow imports done."""
 
 import contextlib
 import signal
@@ -8,7 +8,7 @@ from importlib import import_module
 signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 for _module in (
-    "gradloom.train.rank",
+    "gradloom.train.run",
     "gradloom.engine.build",
     "gradloom.checkpoint.save",
     "gradloom.checkpoint.load",
