@@ -94,6 +94,7 @@ def meetings_of(schedule, counts, training=True, fails_at=None, sends_may_block=
             batches=[None] * count,
             last=True,
             device=torch.device("cpu"),
+            to_device=lambda batch: batch,
             new_chunk=lambda number, batch, rank=rank: nullcontext(rank),
             around=rank.around,
             sends_may_block=sends_may_block,

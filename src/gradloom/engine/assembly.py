@@ -10,6 +10,7 @@ from gradloom.context_parallel.apply import ContextParallel
 from gradloom.context_parallel.route import cp_attention
 from gradloom.core import compiler_compat
 from gradloom.core.spec import ParamSpec
+from gradloom.engine.batches import to_device
 from gradloom.engine.block_runner import BlockRunner
 from gradloom.engine.casts import cast_inputs, follow_inputs
 from gradloom.engine.engine import Engine
@@ -69,7 +70,8 @@ class Assembly:
         protect(model, sharder, patches)
         pipeline = None
         if found.plan is not None:
-            pipeline = Pipeline(model, found.plan, mesh, patches, sharder.entries, tensor_parallel, sharder.only)
+            move = partial(to_device, device=mesh.device)
+            pipeline = Pipeline(model, found.plan, mesh, patches, sharder.entries, tensor_parallel, sharder.only, move)
         return Engine(
             model,
             mesh,

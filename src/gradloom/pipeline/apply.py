@@ -57,6 +57,7 @@ class Pipeline(AxisRuntime):
         entries: Sequence[ParamState],
         splits: Splits | None,
         only: Only,
+        to_device: Callable[[object], object],
     ) -> None:
         self.plan = plan
         self.stage = mesh.index(PP)
@@ -68,6 +69,7 @@ class Pipeline(AxisRuntime):
         self._mesh = mesh
         self._splits = splits
         self._only = only
+        self._to_device = to_device
         self._host = mesh.host_group(PP)
         self._errors = DeviceErrorFlags(mesh.device)
         self._same_data = SameData(mesh, PP, self._errors)
@@ -105,6 +107,7 @@ class Pipeline(AxisRuntime):
             batches=batches,
             last=last,
             device=mesh.device,
+            to_device=self._to_device,
             new_chunk=lambda number, batch: self._new_chunk(number, batch, training, copies[number], early),
             around=self._around,
             sends_may_block=mesh.runs_ahead,

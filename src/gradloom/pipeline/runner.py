@@ -81,6 +81,7 @@ class StageRun(Generic[Result]):
     batches: Sequence[object]
     last: bool
     device: torch.device
+    to_device: Callable[[object], object]
     new_chunk: Callable[[int, object], AbstractContextManager[ChunkForward]]
     around: Callable[[Action], AbstractContextManager[object]]
     sends_may_block: bool
@@ -191,6 +192,7 @@ class StageRun(Generic[Result]):
         result = None
         if action.chunk != self.schedule.chunks_of(self.stage)[-1]:  # A loss function may change its batch.
             batch = map_tensors(batch, lambda tensor: tensor.clone() if tensor.device == self.device else tensor)
+        batch = self.to_device(batch)  # Now, so that the chunk knows the very tensors that the loss function gets.
         with self.new_chunk(action.chunk, batch) as chunk:
             if isinstance(header, Handover):
                 chunk.receive(header, tensors)
