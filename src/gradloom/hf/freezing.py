@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 from torch import nn
 
-from gradloom.checkpoint.export.merging import Merger
 from gradloom.core.errors import UsageError
+from gradloom.hf.adapters.merging import Merger
 from gradloom.model.names import matching_tensors
 
 

@@ -1,8 +1,11 @@
 """Recording how a function rearranges tensors, as plain JSON, and doing the same again later.
 
-transformers converts a whole state dict at once, and needs the model for it. Here it runs once on meta tensors while
-each call is noted. The notes fall into small conversions, such as one layer's experts, that an export replays one at a
-time, with no model and under any version of transformers.
+transformers converts a full state dict at once, and needs the model for it. An export has one tensor at a time, and
+may have no model. So `record` runs the conversion once on meta tensors, and notes for each result which call made it
+and which inputs it derives from. Results with the same inputs form one `Conversion`, such as one layer's experts.
+`replay` runs that on real tensors, under any version of transformers. This one splits a fused weight in two:
+
+    {"inputs": ["gate_up"], "steps": [["chunk", [{"value": 0}, 2], {"dim": 0}]], "outputs": {"gate": 1, "up": 2}}
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -22,7 +25,7 @@ _METHODS = (
 )
 _OPERATIONS: dict[str, Callable[..., Any]] = {name: getattr(torch, name) for name in _FUNCTIONS}
 _OPERATIONS |= {name: getattr(Tensor, name) for name in _METHODS}
-"""All that a recording can run. It comes from a checkpoint, so these only move values."""
+"""The only operations that a recording can run. It comes from a checkpoint, so they do nothing but move values."""
 _SAME_VALUES = ("clone", "contiguous", "detach")
 _SYNONYMS = {"view": "reshape", "concat": "cat", "concatenate": "cat"}
 
@@ -37,17 +40,19 @@ class Conversion(TypedDict):
 
 
 @dataclass(frozen=True, eq=False)
-class _Call:
+class _TracedCall:
     operation: str
     args: Any
     kwargs: dict[str, Any]
-    results: int
+    num_results: int
 
 
 @dataclass(frozen=True)
-class _Value:
+class _TracedValue:
+    """A tensor that derives from `inputs`. It is result number `position` of `call`, or without one, an input."""
+
     inputs: frozenset[str]
-    call: _Call | None = None
+    call: _TracedCall | None = None
     position: int = 0
 
 
@@ -57,31 +62,34 @@ def _mapped(value: Any, leaf: Callable[[Any], Any]) -> Any:
     return leaf(value)
 
 
-class _Recorder(TorchFunctionMode):
+class _ConversionTracer(TorchFunctionMode):
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         super().__init__()
-        self.values = {id(tensor): _Value(frozenset([name])) for name, tensor in tensors.items()}
+        self.values = {id(tensor): _TracedValue(frozenset([name])) for name, tensor in tensors.items()}
         self._alive = list(tensors.values())  # So that no id is used twice.
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         inputs: set[str] = set()
 
-        def known(item: Any) -> Any:
+        def as_traced(item: Any) -> Any:
             value = self.values.get(id(item)) if isinstance(item, Tensor) else None
             inputs.update(value.inputs if value else ())
             return value or item
 
-        noted = _mapped(args, known), {key: _mapped(item, known) for key, item in (kwargs or {}).items()}
-        result = func(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        traced_args = _mapped(args, as_traced)
+        traced_kwargs = {key: _mapped(item, as_traced) for key, item in kwargs.items()}
+        result = func(*args, **kwargs)
         results = [t for t in (result if isinstance(result, list | tuple) else [result]) if isinstance(t, Tensor)]
         name = _SYNONYMS.get(func.__name__, func.__name__)
         if not inputs or not (results or name == "__setitem__"):
-            return result
+            return result  # It uses none of our tensors, or only asks for a shape or the like.
         if name in _SAME_VALUES:
-            self.values[id(result)] = noted[0][0]
+            self.values[id(result)] = traced_args[0]
         elif name in _OPERATIONS:
-            call, roots = _Call(name, *noted, len(results)), frozenset(inputs)
-            self.values |= {id(tensor): _Value(roots, call, at) for at, tensor in enumerate(results)}
+            call = _TracedCall(name, traced_args, traced_kwargs, len(results))
+            roots = frozenset(inputs)
+            self.values |= {id(tensor): _TracedValue(roots, call, at) for at, tensor in enumerate(results)}
         else:
             raise NotImplementedError(f"it applies {name} to {min(inputs)}")
         self._alive += results
@@ -91,37 +99,39 @@ class _Recorder(TorchFunctionMode):
 def record(
     convert: Callable[[dict[str, Tensor]], Mapping[str, Tensor]], shapes: Mapping[str, Sequence[int]]
 ) -> list[Conversion]:
-    """What `convert` does to tensors of these shapes. Raises NotImplementedError if it does more than move values."""
+    """Returns what `convert` does to tensors of these shapes. Raises NotImplementedError if it changes any value."""
     tensors = {name: torch.empty(tuple(shape), device="meta") for name, shape in shapes.items()}
-    with _Recorder(tensors) as recorder:
+    with _ConversionTracer(tensors) as recorder:
         converted = convert(dict(tensors))
-    groups: dict[frozenset[str], dict[str, _Value]] = {}
+    groups: dict[frozenset[str], dict[str, _TracedValue]] = {}
     for name, tensor in converted.items():
         if (value := recorder.values.get(id(tensor))) is None:
             raise NotImplementedError(f"it makes {name} from none of the model's tensors")
         groups.setdefault(value.inputs, {})[name] = value
     if lost := tensors.keys() - {name for inputs in groups for name in inputs}:
         raise NotImplementedError(f"it leaves out {min(lost)}")
-    return [_written(sorted(inputs), outputs) for inputs, outputs in groups.items()]
+    return [_to_json(sorted(inputs), outputs) for inputs, outputs in groups.items()]
 
 
-def _written(inputs: list[str], outputs: dict[str, _Value]) -> Conversion:
+def _to_json(inputs: list[str], outputs: dict[str, _TracedValue]) -> Conversion:
+    """Walks back from the outputs, and lists each call after the calls that make its arguments."""
     steps: list[Any] = []
-    first: dict[_Call, int] = {}
+    first_result: dict[_TracedCall, int] = {}
     count = len(inputs)
 
-    def number(value: _Value) -> int:
+    def number(value: _TracedValue) -> int:
         nonlocal count
         if (call := value.call) is None:
             return inputs.index(min(value.inputs))
-        if call not in first:
+        if call not in first_result:
             step = [call.operation, [*map(encode, call.args)], {key: encode(item) for key, item in call.kwargs.items()}]
             steps.append(step)
-            first[call], count = count, count + call.results
-        return first[call] + value.position
+            first_result[call] = count
+            count += call.num_results
+        return first_result[call] + value.position
 
     def encode(item: Any) -> Any:
-        if isinstance(item, _Value):
+        if isinstance(item, _TracedValue):
             return {"value": number(item)}
         if isinstance(item, slice):
             return {"slice": [item.start, item.stop, item.step]}
@@ -135,7 +145,7 @@ def _written(inputs: list[str], outputs: dict[str, _Value]) -> Conversion:
 
 
 def replay(conversion: Conversion, inputs: Sequence[Tensor]) -> dict[str, Tensor]:
-    """The conversion's outputs, which may be views of `inputs`."""
+    """Returns the conversion's outputs, which may be views of `inputs`."""
     values = list(inputs)
 
     def decode(item: Any) -> Any:
