@@ -14,7 +14,21 @@ from tests.expert_parallel.common import share as own_batches
 from tests.model.verdicts import check_verdicts, compare, dtype_of, each_share
 from tests.tiny import loss_by_document
 
-EXPECTED = {}
+EXPECTED = {
+    "equal": """
+        afmoe aria_text axk1 axk2 beam cohere2_moe deepseek_v2 deepseek_v3 deepseek_v32 deepseek_v4 dots1 ergo
+        ernie4_5_moe exaone_moe flex_olmo flint gemma4_text glm4_moe glm4_moe_lite glm_moe_dsa gpt_oss granitemoe
+        granitemoe_swa granitemoehybrid granitemoeshared hunyuan_v1_moe hy_v3 hy_v4 inkling2_loop_text inkling2_text
+        inkling_text jamba kolibri1 laguna lara_mini lfm2_moe longcat_flash mellum minicpm5_moe minimax minimax_m2
+        minimax_m3_vl_text mixtral nemotron_h olmoe param2moe phimoe qwen2_moe qwen3_5_moe qwen3_5_moe_text qwen3_moe
+        qwen3_next qwen4_moe qwen4_moe_text sarvam_mla sarvam_moe solar_open zaya
+    """,
+    "not built": """
+        bailing_hybrid blt cohere_compass_text dory dots3_note dots3_note_text gemma3n gemma4_assistant
+        gemma4_unified_assistant kimi_linear kolibri1_1 mimo_v2_flash musicgen musicgen_melody qwen4_exp qwen4_exp_text
+        zamba
+    """,
+}
 _MOE_SETTINGS = {"output_router_logits": False, "enable_moe_block": True}
 
 
