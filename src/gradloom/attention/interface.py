@@ -30,8 +30,8 @@ from gradloom.attention.documents import Documents, Scores
 from gradloom.attention.function import LOCAL, Route
 from gradloom.core import transformers_compat
 from gradloom.core.errors import UsageError
+from gradloom.core.overrides import overridden
 from gradloom.core.transformers_compat import ATTENTION_ATTRIBUTE
-from gradloom.model.patches import overridden
 
 IMPLEMENTATIONS = ("sdpa", "eager")
 """The attention implementations of transformers that ours can replace."""

@@ -22,7 +22,7 @@ from gradloom.hf.export.saved import open_files
 from gradloom.hf.lazy import LazyTensor, Resized, SourceTensor, read_full, read_in_parts
 from gradloom.hf.loading import ModelSource, dropout_rates
 from gradloom.hf.source import Source, has_memory_names, load_source, remember, source_of, tied_value
-from gradloom.hf.towers import towers
+from gradloom.model.towers import towers
 
 _THREADS = 4
 _OLD_BUFFERS = (r"rotary_emb\.inv_freq$", r"position_ids$", r"\.(attn|attention)\.(masked_)?bias$")

@@ -1,8 +1,8 @@
 """Every lasting change that an engine makes to a model goes through its `Patches`, so that it can be undone."""
 
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial, wraps
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
@@ -79,22 +79,6 @@ def runs_users_code(model: nn.Module, loss_fn: Any) -> bool:
         if not (package == "gradloom" or is_library(package)) or foreign_forward(module) or foreign_hooks(module):
             return True
     return False
-
-
-def overridden(target: object, name: str, value: Any) -> AbstractContextManager[None]:
-    """Set an instance's attribute for a while, and leave no trace."""
-    return replaced(vars(target), name, value)
-
-
-@contextmanager
-def replaced(table: dict[str, Any], key: str, value: Any) -> Iterator[None]:
-    before, table[key] = table.get(key, _ABSENT), value
-    try:
-        yield
-    finally:
-        table[key] = before
-        if before is _ABSENT:
-            del table[key]
 
 
 def around(inner: Callable[..., Any], outer: Callable[..., Any]) -> Callable[..., Any]:

@@ -10,14 +10,15 @@ import gradloom
 from gradloom.core.errors import UsageError
 from gradloom.data import byte_tokenizer
 from gradloom.data.sources import formats_of
-from gradloom.expert_parallel.apply import spreadable_layers
-from gradloom.expert_parallel.balancing import check_method, find_bias
-from gradloom.expert_parallel.layers import find_layers
+from gradloom.expert_parallel.apply import check_ep
+from gradloom.expert_parallel.balancing import check_method
 from gradloom.hf.assembly import Lora, assemble
 from gradloom.hf.loading import Build, ModelSource, find_model, load_tokenizer, tokenizer_of
 from gradloom.hf.stored import StoredWeights
 from gradloom.hf.vocabulary import fit_tokenizer
 from gradloom.loss.mtp import MTP_FILE
+from gradloom.model.experts import find_moe_layers
+from gradloom.model.info import ModelInfo
 from gradloom.model.layers import language_model
 from gradloom.train.config import TrainConfig
 from gradloom.train.record import is_own
@@ -149,13 +150,13 @@ def assemble_model(config: TrainConfig, source: ModelSource, *, whole: bool = Fa
 def _check_moe(config: TrainConfig, source: ModelSource, model: Any) -> list[str]:
     """Raises if --ep or --balance can't work for this model. Returns notes for the user."""
     if config.ep > 1:
-        spreadable_layers(model, "--ep ")
-    layers = find_layers(model)
+        check_ep(ModelInfo.of(model))
+    layers = find_moe_layers(model)
     lm = language_model(model)
     text = source.config.get_text_config()
     has_loss = any(getattr(lm, name, 0) for name in ("router_aux_loss_coef", "aux_loss_coef"))
     if config.balance != "model":
-        check_method(model, layers, config.balance, "--balance ")
+        check_method(model, layers, config.balance)
     elif not has_loss:
         remedy = " Use --balance global." if layers else ""
         raise UsageError(
@@ -165,5 +166,5 @@ def _check_moe(config: TrainConfig, source: ModelSource, model: Any) -> list[str
     balanced = config.balance or (has_loss and getattr(text, "output_router_logits", False))
     if source.weights is not None or balanced or not (layers or has_loss):
         return []
-    method = "bias" if any(map(find_bias, layers)) else "global" if layers else "model"
+    method = "bias" if any(layer.balancing_bias() for layer in layers) else "global" if layers else "model"
     return [f"Warning: nothing balances this MoE, so a few experts may get all tokens. Add --balance {method}."]
