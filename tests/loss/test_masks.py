@@ -91,6 +91,13 @@ def test_a_model_that_numbers_its_own_tokens_refuses_packed_documents():
         causal_lm_loss(model, packed())
 
 
+@pytest.mark.parametrize("kind", ["gemma", "gemma3_text"])
+def test_a_model_that_attends_to_later_tokens_keeps_its_mask_of_right_padding(kind):
+    mask = torch.tensor([[1] * 5 + [0] * 4, [1] * 9])
+    batch = {**text(), "attention_mask": mask, "labels": text()["input_ids"].masked_fill(mask == 0, -100)}
+    assert_same(tiny(kind, use_bidirectional_attention=True), causal_lm_loss, own_loss, batch, text())
+
+
 def test_a_model_whose_own_loss_does_not_shift():
     sizes = {"d_model": 16, "decoder_layers": 1, "decoder_attention_heads": 2, "decoder_ffn_dim": 8, "dropout": 0.0}
     assert_same(tiny("bart", **sizes), causal_lm_loss, loss_by_document, text())

@@ -189,6 +189,9 @@ class _Experiments:
             return "it computes with its attention mask by itself"
         if not route.calls:
             return "its layers don't go through transformers' attention interface"
+        # Without a mask, a layer with `is_causal=False` sees later tokens, even if its model's masks are causal.
+        if not self._same(self._ours(self._ids, Documents.of_rows(self._ids)), self._own(self._ids)):
+            return "its attention does more than gradloom's"
         self.same_at_padding = self._same(ours, own)
         return self._same(ours[real], own[real]) or "its attention does more than gradloom's"
 
