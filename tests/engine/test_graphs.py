@@ -3,6 +3,7 @@
 import gc
 import random
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -184,6 +185,22 @@ def _changing(layout):
     assert follow(layout, make, weighted, two_batches, steps=10, between=between) == (3, 4)
 
 
+SETTINGS = SimpleNamespace(factors=[1.0])
+
+
+class Scaled(Block):
+    def forward(self, x):
+        return super().forward(x) * SETTINGS.factors[0]
+
+
+def _a_global_that_blocks_read(layout):
+    def between(engine, optimizer, step):
+        if not engine.options.cuda_graph:
+            SETTINGS.factors[0] = 0.5 if 3 <= step < 7 else 1.0
+
+    assert follow(layout, lambda: build(block=Scaled), loss_fn, two_batches, steps=8, between=between) == (2, 4)
+
+
 def _shapes_differ_between_ranks(layout):
     def batches(rank, step):
         return [{"ids": batch(rank, 0, step)["ids"][:, : 3 + (rank == 1 and step == 3)]}]
@@ -191,7 +208,7 @@ def _shapes_differ_between_ranks(layout):
     assert follow(layout, build, loss_fn, batches, steps=6) == (1, 3)
 
 
-@pytest.mark.parametrize("case", [_changing, _shapes_differ_between_ranks])
+@pytest.mark.parametrize("case", [_changing, _a_global_that_blocks_read, _shapes_differ_between_ranks])
 def test_new_shapes_and_python_state_never_replay_an_old_graph(pool, case):
     on(pool, "zero3", case)
 

@@ -24,7 +24,7 @@ from gradloom.core.errors import GradloomError
 from gradloom.core.trees import tensors_in
 from gradloom.engine.batches import graph_inputs
 from gradloom.engine.cuda_graph.recorder import Gate, make_recorder
-from gradloom.engine.cuda_graph.signature import signature
+from gradloom.engine.cuda_graph.signature import PythonState, signature
 from gradloom.engine.options import Options
 from gradloom.engine.rehearsal import Rehearsals
 from gradloom.engine.step import Step, StepMetadata
@@ -84,6 +84,8 @@ class Graphs:
         self._graphs: dict[Hashable, _Graph] = {}
         self._warm: OrderedDict[Hashable, tuple[int, StepMetadata]] = OrderedDict()
         """For each kind of step, how many warm-up steps it has had, and the metadata of the last."""
+        self._python_states: dict[Hashable, PythonState] = {}
+        """For each kind of step, from the start of its last warm-up step."""
         self._serials = count()
         self._recorder = make_recorder(mesh, self.forget)
         self.available = self._recorder is not None
@@ -96,6 +98,7 @@ class Graphs:
         """Starts afresh, as after a change of what a step launches."""
         self._graphs.clear()
         self._warm.clear()
+        self._python_states.clear()
         self._eager_run = 0
         """How many steps in a row have run without a graph."""
         self._draws_on_host = False
@@ -120,6 +123,8 @@ class Graphs:
             return self._eager(loss_fn, batches, passes)
         key, referenced = signature(self._model, loss_fn, batches)
         key = key, self._state()
+        if key in self._python_states and self._python_states[key].has_changed():
+            self._start_kind_afresh(key)
         own_action = self._next_action(key)
         announced = self._negotiator.announce(len(batches), True, (own_action, self.blocker()))
         if announced is None:
@@ -134,6 +139,12 @@ class Graphs:
             self._give_up(blocker)
             return self._eager(loss_fn, batches, passes)
         return self._warm_up(key, loss_fn, batches, passes) if action is None else self._replay(key, batches)
+
+    def _start_kind_afresh(self, key: Hashable) -> None:
+        self._python_states.pop(key, None)
+        self._warm.pop(key, None)
+        if key in self._graphs:
+            self._graphs.clear()
 
     def _next_action(self, key: Hashable) -> int | str | None:
         """Returns the number of the graph to replay, "capture", or None for an ordinary step."""
@@ -150,6 +161,9 @@ class Graphs:
         assert self._recorder is not None
         if len(self._graphs) == _MAX_GRAPHS and self._eager_run >= _STALE_STEPS:
             self._graphs.clear()
+        # A first step may change state only to compile or to probe.
+        if key in self._warm and key not in self._python_states:
+            self._python_states[key] = PythonState(self._model, loss_fn, self._mesh.device)
         before = self._host_randomness()
         # With what a capture will know of the batches, so that it meets no kernel that must still be compiled.
         with self._recorder.warming_up():
@@ -160,7 +174,7 @@ class Graphs:
         metadata = self._step.sync_metadata()
         self._warm[key] = seen + 1, metadata
         if len(self._warm) > _MAX_KINDS_SEEN:
-            self._warm.popitem(last=False)
+            self._start_kind_afresh(next(kind for kind in self._warm if kind not in self._graphs))
         self._eager_run += 1
         if self._eager_run == _PATIENCE_STEPS:
             warnings.warn(

@@ -1,9 +1,14 @@
-"""What a CUDA graph bakes in. A step may replay a graph only if all of it is the same."""
+"""What a CUDA graph bakes in. A step may replay a graph only if all of it is the same.
 
+`signature` sorts steps into kinds by what commonly varies, so that a few kinds can take turns. `PythonState` then
+watches all else that the code of one kind can read.
+"""
+
+import dis
 from collections.abc import Hashable, Sequence
 from enum import Enum
-from functools import partial
-from types import FunctionType, MethodType, ModuleType
+from functools import cache, partial
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -12,6 +17,8 @@ from torch import Tensor, nn
 from gradloom.core import torch_compat
 from gradloom.core.trees import members
 from gradloom.engine.batches import graph_facts
+from gradloom.model.patches import foreign_hooks
+from gradloom.model.state import Change, Snapshot
 
 _PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device, Enum)
 _DEPTH = 3
@@ -35,6 +42,41 @@ def signature(model: nn.Module, loss_fn: Any, batches: Sequence[Any]) -> tuple[H
             torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),
         )
     return key, reader.referenced
+
+
+class PythonState(Snapshot):
+    """All that the model, its hooks and a loss function can read, as it is now."""
+
+    def __init__(self, model: nn.Module, loss_fn: Any, device: torch.device) -> None:
+        super().__init__(by_name=True)
+        self._device = device
+        self._read_names: set[str] = set()
+        for root in (model, loss_fn, *(hook for module in model.modules() for hook in foreign_hooks(module))):
+            self.add(root)
+
+    def has_changed(self) -> bool:
+        return any(self.sees(change) and self._matters(change) for change in self.changes())
+
+    def _matters(self, change: Change) -> bool:
+        now = change.read()
+        if change.key is None and isinstance(now, Tensor):
+            return now.device != self._device  # A replay reads the device's memory anew.
+        is_attribute = not isinstance(change.holder, dict | CellType | nn.Module)
+        if isinstance(now, Tensor) and is_attribute and change.key not in self._read_names:
+            return False  # The code only stores a result there, and each replay writes to that tensor again.
+        return not (isinstance(now, _PLAIN) and type(now) is type(change.old) and now == change.old)
+
+    def _record_code(self, code: CodeType, scope: dict[str, Any], path: tuple[Any, ...]) -> None:
+        if self._enters(scope.get("__name__")):
+            self._read_names |= _names_read_by(code)
+        super()._record_code(code, scope, path)
+
+
+@cache
+def _names_read_by(code: CodeType) -> frozenset[str]:
+    loads = (step.argval for step in dis.get_instructions(code) if step.opname.startswith("LOAD_"))
+    inner = (_names_read_by(constant) for constant in code.co_consts if isinstance(constant, CodeType))
+    return frozenset(name for name in loads if isinstance(name, str)).union(*inner)
 
 
 class _Reader:
