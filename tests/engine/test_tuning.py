@@ -15,8 +15,9 @@ import torch.distributed as dist
 from torch import nn
 
 import gradloom
-from gradloom import Layout, UsageError
+from gradloom import GradloomError, Layout, UsageError
 from gradloom.core.clock import Timing
+from gradloom.engine import forward_state
 from gradloom.engine.tuning import trials
 from gradloom.grads import linear
 from gradloom.testing import assert_gradients_equal, plain_gradients
@@ -141,6 +142,31 @@ def _no_trace(layout):
 @pytest.mark.parametrize("name", ["zero1", pytest.param("zero3", marks=pytest.mark.slow)])
 def test_the_trials_leave_no_trace(ranks, name):
     on(ranks, name, _no_trace)
+
+
+class Annealed:
+    def __init__(self):
+        self.calls, self.losses, self.total = 0, [], torch.zeros(())
+
+    def __call__(self, model, batch):
+        self.calls += 1
+        self.total += 1
+        self.losses.append(loss_fn(model, batch)[0].detach())
+        return loss_fn(model, batch)[0] / self.calls
+
+
+def test_the_trials_leave_no_trace_in_the_loss_function_or_a_hook():
+    model, annealed, seen = build(), Annealed(), []
+    model.blocks[0].register_forward_hook(lambda *_: seen.append(None))
+    engine = gradloom.parallelize(model, tune=True, device="cpu", **ONLY)
+    engine.forward_backward(annealed, two_batches(0, 0))
+    assert (annealed.calls, len(annealed.losses), annealed.total, len(seen)) == (2, 2, 2, 4)
+
+
+def test_weights_that_trials_change_and_cannot_restore_are_an_error():
+    engine = gradloom.parallelize(build(block=Restless), tune=True, device="cpu", **ONLY)
+    with patch.object(forward_state, "_BYTES_KEPT", 0), pytest.raises(GradloomError, match="changes its own weights"):
+        engine.tune(loss_fn, two_batches(0, 0))
 
 
 def _doubling(gemm, sinks, a, b, write=linear._write):

@@ -1,9 +1,10 @@
-"""What a forward may change, kept so that it can be put back after a rehearsal."""
+"""What a forward may change, kept so that it can be put back after a trial step."""
 
 import random
 import sys
 from collections import deque
-from types import SimpleNamespace
+from functools import partial
+from types import CellType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,15 @@ import torch
 from torch import Tensor, nn
 
 from gradloom.core import torch_compat
+from gradloom.core.errors import GradloomError
 from gradloom.core.packages import is_library, package_of
 from gradloom.engine.recompute import restore_table
+from gradloom.model.patches import foreign_hooks
 from gradloom.model.state import Snapshot
 from gradloom.sharding.sharder import Sharder
 
-_WEIGHT_BYTES_KEPT = 256 << 20
+_BYTES_KEPT = 256 << 20
+"""Of the weights, and of any one tensor that the loss function or a hook can reach, which may be a whole dataset."""
 
 
 class _OwnData(Snapshot):
@@ -25,30 +29,70 @@ class _OwnData(Snapshot):
     most_entered = most_compared = sys.maxsize
 
     def _visit(self, value: Any, path: tuple[Any, ...]) -> None:
-        is_data = isinstance(value, dict | list | tuple | set | deque | Tensor | SimpleNamespace)
-        if is_data or not (callable(value) or is_library(package_of(type(value).__module__))):
+        if self._is_own(value):
             super()._visit(value, path)
 
+    def _is_own(self, value: Any) -> bool:
+        is_data = isinstance(value, dict | list | tuple | set | deque | Tensor | SimpleNamespace)
+        return is_data or not (callable(value) or is_library(package_of(type(value).__module__)))
 
-class State:
-    """What a forward may change: random state, buffers, the modules' attributes and what those contain, and in a few
-    models their weights."""
+    def plain_tensors(self) -> list[Tensor]:
+        return [x for x in self.tensors() if type(x) is Tensor and not x.is_meta and not x.requires_grad]
 
-    def __init__(self, model: nn.Module, sharder: Sharder, device: torch.device) -> None:
+    def restore_containers(self) -> None:
+        for change in self.changes():
+            if not self.sees(change):  # The compiler adds globals of its own to the user's modules.
+                continue
+            if change.key is not None:
+                change.write(change.old)
+            elif isinstance(container := change.holder, list | set | deque):
+                container.clear()
+                (container.update if isinstance(container, set) else container.extend)(change.old)
+
+
+class _OwnCode(_OwnData):
+    """The same for what the user's functions name: their closures, globals and attributes."""
+
+    most_entered = Snapshot.most_entered
+
+    def __init__(self) -> None:
+        super().__init__(by_name=True, libraries=())
+
+    def _is_own(self, value: Any) -> bool:
+        if isinstance(value, nn.Module):
+            return False
+        is_users_callable = callable(value) and not is_library(package_of(type(value).__module__))
+        is_code = isinstance(value, FunctionType | MethodType | partial | CellType | type)
+        return is_code or is_users_callable or super()._is_own(value)
+
+
+class ForwardState:
+    """The random state, the buffers, the modules' attributes and what those contain, the state of hooks and of a loss
+    function, and the weights, which the forward of a few models changes."""
+
+    def __init__(self, model: nn.Module, sharder: Sharder, device: torch.device, loss_fn: Any = None) -> None:
         self._device = device
         self._random = random.getstate(), np.random.get_state()
         self._generators = self._generator_states()
         self._tables: list[tuple[dict[str, Any], dict[str, Any]]] = []
         self._data = _OwnData()
+        self._code = _OwnCode()
+        self._code.add(loss_fn)
         for module in model.modules():
             self._tables += [(table, dict(table)) for table in (vars(module), torch_compat.tensor_tables(module)[1])]
             self._data.add_module(module)
-        kept = [x for x in self._data.tensors() if type(x) is Tensor and not x.is_meta and not x.requires_grad]
+            for hook in foreign_hooks(module):
+                self._code.add(hook)
+
+        named = self._code.plain_tensors()
+        self._too_large = [(x, torch_compat.any_version(x)) for x in named if x.nbytes > _BYTES_KEPT]
+        kept = self._data.plain_tensors() + [x for x in named if x.nbytes <= _BYTES_KEPT]
         # Frozen weights come first: those that a forward updates, such as a codebook, take no gradient.
-        room = _WEIGHT_BYTES_KEPT
+        room = _BYTES_KEPT
         for bucket in sorted(sharder.buckets, key=lambda bucket: (bucket.trainable, bucket.weights.nbytes)):
             room -= bucket.full_weights.nbytes + bucket.masters.nbytes
-            kept += [bucket.full_weights, bucket.masters] if room >= 0 else []
+            if room >= 0:
+                kept += [bucket.full_weights, bucket.masters]
         self._values = [(tensor, tensor.clone()) for tensor in kept]
 
     def _generator_states(self) -> list[Tensor]:
@@ -68,13 +112,14 @@ class State:
             torch.cuda.set_rng_state(self._generators[1], self._device)
         for table, before in self._tables:
             restore_table(table, before)
-        for change in self._data.changes():
-            if change.key is not None:
-                change.write(change.old)
-            elif isinstance(container := change.holder, list | set | deque):
-                container.clear()
-                (container.update if isinstance(container, set) else container.extend)(change.old)
+        self._data.restore_containers()
+        self._code.restore_containers()
         for tensor, value in self._values:
             # An expanded tensor can't be written to, so it hasn't been. `.data` keeps the version as it is.
             if tensor.shape == value.shape and 0 not in tensor.stride():
                 tensor.data.copy_(value)
+        if any(torch_compat.any_version(tensor) != version for tensor, version in self._too_large):
+            raise GradloomError(
+                "The loss function or a hook changes a tensor that is too large to restore after a trial step. Make it "
+                "a buffer of the model, or turn tuning off."
+            )

@@ -22,9 +22,11 @@ from torch import Tensor, nn
 from gradloom.comm.mesh import Mesh
 from gradloom.core import torch_compat
 from gradloom.core.comparison import FAST_PATH, Tolerance
-from gradloom.engine.forward_state import State
+from gradloom.core.errors import GradloomError
+from gradloom.engine.forward_state import ForwardState
+from gradloom.engine.replicas import checksum_of
 from gradloom.engine.step import Step
-from gradloom.engine.totals import StepResult
+from gradloom.engine.totals import LossFn, StepResult
 from gradloom.sharding.sharder import Sharder
 
 # A prime, so that the elements that are added up line up with no row or column.
@@ -92,16 +94,33 @@ class Rehearsals:
         self._dtype = dtype
 
     @contextmanager
-    def traceless(self) -> Iterator[State]:
+    def traceless(self, loss_fn: LossFn | None = None) -> Iterator[ForwardState]:
         """Steps in here change nothing that a later step can see. The state that it yields can be restored sooner."""
         self._sharder.synchronize()
-        state = State(self._model, self._sharder, self._mesh.device)
+        state = ForwardState(self._model, self._sharder, self._mesh.device, loss_fn)
         try:
             with self._step.rehearsing():
                 yield state
         finally:
             self._sharder.synchronize()
             state.restore()
+
+    @contextmanager
+    def keeping_weights(self) -> Iterator[None]:
+        """Raises on all ranks if the weights end up changed. `traceless` has room to restore only some of them."""
+        before = self._weight_checksums()
+        yield
+        if self._mesh.host.combine(self._weight_checksums() != before, max, "the weights after tuning"):
+            raise GradloomError(
+                "This model's forward changes its own weights, and they are too large for tuning to restore after its "
+                "trial steps. Load the model again, and turn tuning off."
+            )
+
+    def _weight_checksums(self) -> list[int]:
+        self._sharder.synchronize()
+        return [
+            int(checksum_of(bucket.full_weights)) for bucket in self._sharder.buckets if bucket.full_weights.numel()
+        ]
 
     def rehearse(self, step: Callable[[], StepResult]) -> Sketch:
         with self.traceless():

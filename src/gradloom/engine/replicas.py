@@ -24,7 +24,7 @@ _MOST_NAMED = 8
 def check_replicas(sharder: Sharder, mesh: Mesh) -> int:
     """Raise on all ranks if any copies differ in a bit. Returns how many parameters have copies."""
     parts = dict(_held(sharder))
-    sums = torch.stack([_checksum(part).to(mesh.device) for part in parts.values()]).tolist() if parts else []
+    sums = torch.stack([checksum_of(part).to(mesh.device) for part in parts.values()]).tolist() if parts else []
     everyone = mesh.host.gather(dict(zip(parts, sums, strict=True)), "the weights' checksums")
     copied, differing = AllRanks(group=mesh.host, task="").first("the weights' checksums", lambda: _compare(everyone))
     if differing:
@@ -42,7 +42,7 @@ def _held(sharder: Sharder) -> Iterator[tuple[Key, Tensor]]:
                 yield (spec.name, "weight", piece.box), piece.tensor
 
 
-def _checksum(tensor: Tensor) -> Tensor:
+def checksum_of(tensor: Tensor) -> Tensor:
     bits = torch.atleast_1d(tensor).view(_BITS[tensor.element_size()])
     rows = max(1, _ELEMENTS_AT_ONCE * len(bits) // max(1, bits.numel()))
     return torch.stack([part.sum(dtype=torch.int64) for part in bits.split(rows)]).sum()

@@ -49,7 +49,8 @@ class Tuning:
         heading = "Tuned as in the checkpoint:"
         began = time.monotonic()
         if self._choices is None:
-            self._choices = self._tuner(trials).run()
+            with trials.rehearsals.keeping_weights():
+                self._choices = self._tuner(trials).run()
             heading = f"Tuned in {time.monotonic() - began:.0f} s, on one micro-batch:"
         self.pending = False
         if self._mesh.rank == 0 and self._choices:

@@ -14,7 +14,7 @@ from gradloom.core.errors import GradloomError, RankError
 from gradloom.core.fast_paths import FastPaths
 from gradloom.core.trees import map_tensors, tensors_in
 from gradloom.engine.cuda_graph.graphs import WARM_UP_STEPS, Passes, describe_error
-from gradloom.engine.forward_state import State
+from gradloom.engine.forward_state import ForwardState
 from gradloom.engine.rehearsal import REROUNDING_FACTORS, Reference, Rehearsals, Sketch, rerounded
 from gradloom.engine.step import Step
 from gradloom.engine.totals import LossFn
@@ -74,7 +74,7 @@ class Trials:
 
     def gradient(self, *, dropout: bool = True, rerounding: float | None = None) -> tuple[Sketch, bool]:
         """The gradient, and whether random numbers went into it."""
-        with self.rehearsals.traceless() as state, nullcontext() if dropout else _evaluating(self.model):
+        with self.rehearsals.traceless(self.loss_fn) as state, nullcontext() if dropout else _evaluating(self.model):
             with nullcontext() if rerounding is None else rerounded(rerounding):
                 failure = self._attempt(self.passes)
             try:
@@ -92,7 +92,7 @@ class Trials:
 
         The settings take turns, in an order that reverses each time, because a card slows down as it warms up.
         """
-        with self.rehearsals.traceless() as state:
+        with self.rehearsals.traceless(self.loss_fn) as state:
             for apply in settings:
                 apply()
                 # The first step is still negotiated. A graph needs its warm-up and its capture too.
@@ -108,7 +108,7 @@ class Trials:
                     row.append(self._timed_step(state))
         return costs
 
-    def _timed_step(self, state: State) -> Cost:
+    def _timed_step(self, state: ForwardState) -> Cost:
         state.restore()
         if on_gpu := self.mesh.device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(self.mesh.device)
