@@ -16,7 +16,9 @@ from gradloom.core.trees import tensors_by_path
 
 T = TypeVar("T")
 
-_SAMPLED_ELEMENTS = 4096
+_COLUMNS = 1021
+"""A tensor is folded into this many sums, each with its own weight. A prime lines up with no dimension."""
+_MOST_IN_FP64 = 1 << 20
 _EARLY_CALLS = 4
 _MAX_PENDING = 256
 
@@ -35,16 +37,25 @@ def _by_name(value: Any, name: str) -> dict[str, Tensor]:
 def checksum(tensor: Tensor) -> Tensor:
     """Return a position-weighted sum of the tensor, and the amount by which two ranks' sums may differ.
 
-    Integers are summed in full. Floats are sampled, and on a GPU they may differ between ranks by rounding.
+    Every element counts. On a GPU, floats may differ between ranks by rounding.
     """
     flat = tensor.detach().reshape(-1)
-    tolerance = 1e-12
-    if flat.is_floating_point() or flat.is_complex():
-        flat = flat[:: max(len(flat) // _SAMPLED_ELEMENTS, 1)].real
-        tolerance = 1e-2 if flat.is_cuda else 1e-5
-    weighted = flat.double() * (torch.arange(len(flat), device=flat.device) % 1021 + 1)
+    if flat.is_complex():
+        flat = flat.real + flat.imag
+    weights = torch.arange(1, _COLUMNS + 1, dtype=torch.float64, device=flat.device)
+    dtype = (
+        torch.float32 if flat.is_floating_point() and flat.itemsize < 8 and len(flat) > _MOST_IN_FP64 else torch.float64
+    )
+    rows, rest = divmod(len(flat), _COLUMNS)
+    columns = flat[rest:].reshape(rows, _COLUMNS).sum(0, dtype=dtype)
+    columns[:rest] += flat[:rest]
+    weighted = columns * weights
+    allowed = weighted.norm() * (1e-6 if dtype == torch.float32 else 1e-12)
+    if flat.is_floating_point():
+        size = torch.linalg.vector_norm(flat, dtype=dtype)
+        allowed += size * ((1e-2 if flat.is_cuda else 1e-5) * _COLUMNS / 2)
     # A NaN on one rank is no fault here: the engine skips that step on all of them.
-    return torch.stack([weighted.sum().nan_to_num(0, 0, 0), (weighted.norm() * tolerance).nan_to_num(math.inf)])
+    return torch.stack([weighted.sum().nan_to_num(0, 0, 0), allowed.nan_to_num(math.inf)])
 
 
 class SameData:
