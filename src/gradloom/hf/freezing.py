@@ -1,26 +1,25 @@
 """Freezing parameters by name."""
 
 from collections.abc import Iterable
+from fnmatch import fnmatchcase
 
 from torch import nn
 
 from gradloom.core.errors import UsageError
 from gradloom.hf.adapters.merging import Merger
-from gradloom.model.names import matching_tensors
 
 
 def freeze(model: nn.Module, patterns: Iterable[str], *, what: str = "The pattern") -> list[str]:
-    """Freeze the parameters that match, and return their names. Call it before `parallelize`.
+    """Freezes the parameters that match, and returns their names. Call it before `parallelize`.
 
-    A pattern names parameters, or modules with all that is in them: `embed_tokens`, `layers.0`, `layers.[0-7].mlp` or
-    `*norm`. A tied weight is frozen under all its names. `what` is the flag, for errors.
+    A pattern is shell-style, and matches any run of whole words of a name: `embed_tokens`, `layers.0`,
+    `layers.[0-7].mlp` or `*norm`. A tied weight is frozen under all its names. `what` is the flag, for errors.
     """
-    merger = Merger(model)
-    frozen: set[int] = set()
+    merger, frozen = Merger(model), set()
     named = list(model.named_parameters(remove_duplicate=False))
-    spellings = {spelt: param for name, param in named for spelt in (name, merger.plain_name(name)) if spelt}
+    spellings = [(f".{spelt}.", param) for name, param in named for spelt in (name, merger.plain_name(name)) if spelt]
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
-        matched = {id(spellings[name]) for name in matching_tensors(pattern, spellings)}
+        matched = {id(param) for name, param in spellings if fnmatchcase(name, f"*.{pattern}.*")}
         if not matched:
             first, middle = (merger.plain_name(name) or name for name, _ in (named[0], named[len(named) // 2]))
             raise UsageError(f"{what} {pattern!r} matches no parameter. Names look like {first!r} and {middle!r}.")

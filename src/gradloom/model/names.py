@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from fnmatch import fnmatchcase, translate
+from fnmatch import fnmatchcase
 
 from torch import nn
 
@@ -27,34 +27,22 @@ def lineage(name: str) -> list[str]:
 
 
 def matching(pattern: str, names: Iterable[str], *, anywhere: bool = True) -> list[str]:
-    """Return the names that a pattern chooses. All options use this one rule.
+    """Return the names that fit a pattern of a tensor-parallel plan, in which `*` stays within one word.
 
-    The wildcards are the shell's, and each stays within one word of a dotted name. The first of these steps that
-    matches anything decides. Without `anywhere`, only the first is taken.
-
-    1. Full names. A pattern that starts with `*` skips this step, so that `*.bias` doesn't stop at `head.bias`.
-    2. The ends of names.
-    3. The ends of names, where a `*` may span several words.
+    With `anywhere`, a pattern that fits no full name chooses the names that end in it.
     """
+    body = "[^.]*".join(re.escape(part) for part in pattern.split("*"))
     names = [name for name in names if name]
-    words = [re.compile(translate(word)) for word in pattern.split(".")]
-
-    def ends_in_pattern(name: str) -> bool:
-        last_words = name.split(".")[-len(words) :]
-        return len(last_words) == len(words) and all(map(re.match, words, last_words))
-
-    ends = list(filter(ends_in_pattern, names))
-    full = [name for name in ends if name.count(".") + 1 == len(words)]
-    if not anywhere or (full and not pattern.startswith("*")):
-        return full
-    return ends or [name for name in names if fnmatchcase(f".{name}", f"*.{pattern}")]
+    full_matches = list(filter(re.compile(body).fullmatch, names))
+    if full_matches or not anywhere:
+        return full_matches
+    return list(filter(re.compile(rf".*\.{body}").fullmatch, names))
 
 
-def matching_tensors(pattern: str, names: Iterable[str]) -> list[str]:
-    """Return the tensors' names that a pattern chooses, directly or through a module around them."""
-    lineages = {name: lineage(name) for name in names}
-    chosen = set(matching(pattern, {scope for scopes in lineages.values() for scope in scopes}))
-    return [name for name, scopes in lineages.items() if not chosen.isdisjoint(scopes)]
+def _outermost_matches(pattern: str, names: Iterable[str]) -> list[str]:
+    """A module stands for all that is in it, so a shell pattern doesn't also name the modules inside its matches."""
+    matches = {name for name in names if name and fnmatchcase(name, pattern)}
+    return [name for name in matches if matches.isdisjoint(lineage(name)[:-1])]
 
 
 def select(model: nn.Module, wanted: Modules, option: str) -> dict[str, nn.Module]:
@@ -70,7 +58,7 @@ def select(model: nn.Module, wanted: Modules, option: str) -> dict[str, nn.Modul
     selected: set[str] = set()
     for item in items:
         if isinstance(item, str):
-            names = matching(item, modules)
+            names = _outermost_matches(item, modules)
         elif isinstance(item, type):
             names = [name for name, module in modules.items() if isinstance(module, item)]
         else:

@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
 from functools import partial
 from itertools import groupby
 from operator import itemgetter
@@ -40,7 +41,6 @@ from gradloom.hf.export.tensor_groups import TensorGroup, WeightReader, tensor_g
 from gradloom.hf.lazy import INDEX, LazyTensor
 from gradloom.hf.shards import TensorInfo
 from gradloom.hf.source import source_of
-from gradloom.model.names import matching_tensors
 
 _AFTERMATH = "An earlier export there is untouched."
 _FileContents = dict[str, list[tuple[TensorGroup, TensorInfo]]]
@@ -143,18 +143,18 @@ class _ExportPlan:
 
     def _chosen(self, everything: list[TensorGroup]) -> list[TensorGroup]:
         """A pattern may also match the name that a tensor has in memory."""
-        known = [info.name for group in everything for info in group.infos]
-        known += [output["name"] for group in everything for output in group.outputs]
-        excluded = {pattern: set(matching_tensors(pattern, known)) for pattern in self.exclude}
-        unused, chosen = set(self.exclude), []
+        unused = set(self.exclude)
+        chosen = []
         for group in everything:
             infos = []
             for info in group.infos:
                 names = (info.name, *(output["name"] for output in group.outputs))
-                matched = {pattern for pattern in self.exclude if not excluded[pattern].isdisjoint(names)}
+                matched = {pattern for pattern in self.exclude if any(fnmatchcase(name, pattern) for name in names)}
                 unused -= matched
-                infos += [] if matched else [info]
-            chosen += [replace(group, infos=infos)] if infos else []
+                if not matched:
+                    infos.append(info)
+            if infos:
+                chosen.append(replace(group, infos=infos))
         if unused and everything:
             example = everything[0].infos[0].name
             raise UsageError(f"exclude={min(unused)!r} matches no tensor. Names look like {example!r}.")
