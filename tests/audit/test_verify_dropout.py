@@ -73,7 +73,7 @@ def test_a_loss_whose_gradient_is_not_its_derivative_is_unchecked():
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("flags", [[], ["--no-dropout"]])
+@pytest.mark.parametrize("flags", [["--offload-optimizer", "--offload-share", "0.5"], ["--no-dropout"]])
 def test_the_command_checks_the_dropout_that_training_would_have(tmp_path, capsys, flags):
     tiny("gpt2", vocab_size=300, resid_pdrop=0.1).config.save_pretrained(tmp_path)
     arguments = [
@@ -90,4 +90,4 @@ def test_the_command_checks_the_dropout_that_training_would_have(tmp_path, capsy
     ]
     assert main(["verify", *arguments]) == 0
     kinds = {tensor["kind"] for tensor in json.loads(capsys.readouterr().out)["steps"][-1]["tensors"]}
-    assert ("slope" in kinds) == (not flags)
+    assert ("slope" in kinds) == ("--no-dropout" not in flags)

@@ -9,12 +9,15 @@ def agree(a, b):
     return abs(total - other_total) <= max(allowed, other_allowed)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64, torch.int64, torch.bool])
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, torch.bfloat16, torch.float64, torch.int64, torch.bool, torch.float8_e4m3fn]
+)
 @pytest.mark.parametrize("shape", [(7,), (16, 4096), (400, 4096)])
 def test_a_difference_in_one_column_shows(dtype, shape):
-    values = (4 * torch.rand(shape, generator=torch.Generator().manual_seed(0))).floor().to(dtype)
+    values = (4 * torch.rand(shape, generator=torch.Generator().manual_seed(0))).floor()
     changed = values.clone()
     changed[..., 1] = changed[..., 1] == 0
+    values, changed = values.to(dtype), changed.to(dtype)
     assert agree(values, values.clone()) and not agree(values, changed)
 
 

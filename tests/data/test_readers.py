@@ -180,6 +180,7 @@ import resource, sys
 import pyarrow.parquet, zstandard
 from pathlib import Path
 from gradloom.core.errors import UsageError
+from gradloom.data.readers import streams
 from gradloom.data.readers.documents import read_documents
 from gradloom.data.records import Fields
 from gradloom.data.sources import find_sources
@@ -217,3 +218,9 @@ def test_small_files_that_expand_without_end_are_refused_within_a_gibibyte(tmp_p
     said = dict(line.split(".zst ", 1) for line in done.stdout.splitlines())
     for name, (*_, message) in BOMBS.items():
         assert message in said.get(name, ""), (name, said.get(name), done.stderr)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("first", ["A", "\u4e00", "\u201c"])
+def test_the_first_character_does_not_decide_the_byte_order(encoding, first):
+    assert streams._encoding(f"{first} {'Plain text. ' * 99}".encode(encoding), "file", None) == encoding

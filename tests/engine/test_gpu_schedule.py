@@ -180,3 +180,19 @@ def _activations_alive(layout, **options):
 @pytest.mark.parametrize("recompute", [False, True])
 def test_no_activation_waits_for_the_collector(ranks, name, recompute):
     like_gpus(ranks, name, _activations_alive, recompute=recompute)
+
+
+def _one_rank_leaves_the_loop(layout):
+    engine = gradloom.parallelize(build(), layout, timeout=20)
+    for step in range(3):
+        engine.forward_backward(loss_fn, two_batches(engine.data_rank, step))
+        engine.zero_grad()
+    with pytest.raises(RankError, match=r"out of step: .* rank 1 is at the end"):
+        if engine.rank == 0:
+            engine.forward_backward(loss_fn, two_batches(0, 3))
+        else:
+            engine.broadcast_object(None, "the end")
+
+
+def test_a_rank_that_leaves_a_steady_loop_is_named(ranks):
+    like_gpus(ranks, "zero3", _one_rank_leaves_the_loop)

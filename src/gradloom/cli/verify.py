@@ -116,6 +116,7 @@ def _make_engine(job: "Job", variant: "Variant") -> "Engine":
     config = job.config if variant == "as asked" else replace(job.config, dtype="fp32")
     if variant == "dropout":
         changes: dict[str, Any] = FOR_DROPOUT | {"fp8": "none"}
+        changes |= {name: getattr(TrainConfig, name) for name in ("fp8_log_interval", "offload_share")}
         engine = build.build_engine(replace(job, config=replace(config, **changes)))
     else:
         engine = build.build_engine(replace(job, config=replace(config, dropout=False)))

@@ -42,6 +42,8 @@ def checksum(tensor: Tensor) -> Tensor:
     flat = tensor.detach().reshape(-1)
     if flat.is_complex():
         flat = flat.real + flat.imag
+    elif flat.is_floating_point() and flat.itemsize == 1:  # torch has no arithmetic for FP8.
+        flat = flat.bfloat16()
     weights = torch.arange(1, _COLUMNS + 1, dtype=torch.float64, device=flat.device)
     dtype = (
         torch.float32 if flat.is_floating_point() and flat.itemsize < 8 and len(flat) > _MOST_IN_FP64 else torch.float64

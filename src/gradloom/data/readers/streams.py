@@ -104,7 +104,11 @@ def _encoding(head: bytes, name: str, given: str | None) -> str:
         raise UsageError(f"{name} is a tar archive. Unpack it, and name the folder.")
     if given is not None:
         return codecs.lookup(given).name
-    encoding = detected if head.count(0) > len(head) // 4 else "utf-8"
+    encoding = "utf-8"
+    if head.count(0) > len(head) // 4:
+        # The first character, by which `detected` goes, may have no zero byte, or one on the other side.
+        is_little_endian = head[1::2].count(0) > head[0::2].count(0)
+        encoding = detected if detected.startswith("utf-32") else "utf-16-le" if is_little_endian else "utf-16-be"
     if head.decode(encoding, "ignore").count("\0") > max(8, len(head) // 20):
         raise UsageError(
             f"{name} is not a text file: it begins with many zero bytes. If it is UTF-16 or UTF-32 without a "
