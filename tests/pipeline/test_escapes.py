@@ -407,6 +407,13 @@ def _fed_back():
     return model
 
 
+class ScalingItsInput(Block):
+    """What its backward needs depends on the scale, so a recomputation must read the same one."""
+
+    def forward(self, x):
+        return super().forward(x * SETTINGS.scale)
+
+
 def _set_for_the_batch(model, x):
     SETTINGS.scale = 1 / len(x)
     return model(x).square().sum()
@@ -436,7 +443,7 @@ def test_inputs_that_depend_on_a_count_after_the_call_are_refused_as_soon_as_the
 
 
 def _set_before_the_call(schedule):
-    check_parity(Stack(Annealed), schedule, (5, 3), _set_for_the_batch, data=rows, recompute=True)
+    check_parity(Stack(ScalingItsInput), schedule, (5, 3), _set_for_the_batch, data=rows, recompute=True)
 
 
 @pytest.mark.parametrize("schedule", ["1f1b", "zbv"])
