@@ -105,3 +105,16 @@ def _own_buffers():
 
 def test_ranks_can_keep_their_own_buffers(ranks):
     ranks.run(2, _own_buffers)
+
+
+def _evaluate_after_uneven_forwards():
+    engine = gradloom.parallelize(build().eval(), Layout(zero=3), negotiate=True, timeout=20)
+    with torch.no_grad():
+        for _ in range(1 + 2 * engine.rank):
+            engine.model(inputs(0))
+    expected = loss_fn(build().eval(), inputs(0)).item()
+    assert float(engine.evaluate(loss_fn, [inputs(0)]).loss) == pytest.approx(expected)
+
+
+def test_a_rank_serves_the_others_forwards_before_it_evaluates(ranks):
+    ranks.run(2, _evaluate_after_uneven_forwards)

@@ -201,6 +201,24 @@ def _a_global_that_blocks_read(layout):
     assert follow(layout, lambda: build(block=Scaled), loss_fn, two_batches, steps=8, between=between) == (2, 4)
 
 
+class Weighted:
+    def __init__(self, weight):
+        self.weights = {"main": weight}
+
+    def __call__(self, model, batch):
+        return loss_fn(model, batch)[0] * self.weights["main"]
+
+
+def _a_new_loss_object_in_each_step(layout):
+    with taped():
+        engines = [start(build(), layout, cuda_graph=on) for on in (True, False)]
+        for step in range(5):
+            for engine in engines:
+                engine.zero_grad()
+                engine.forward_backward(Weighted(1.0 + step), two_batches(engine.data_rank, 0))
+            assert_gradients_equal(*(engine.full_gradients() for engine in engines))
+
+
 def _shapes_differ_between_ranks(layout):
     def batches(rank, step):
         return [{"ids": batch(rank, 0, step)["ids"][:, : 3 + (rank == 1 and step == 3)]}]
@@ -208,7 +226,9 @@ def _shapes_differ_between_ranks(layout):
     assert follow(layout, build, loss_fn, batches, steps=6) == (1, 3)
 
 
-@pytest.mark.parametrize("case", [_changing, _a_global_that_blocks_read, _shapes_differ_between_ranks])
+@pytest.mark.parametrize(
+    "case", [_changing, _a_global_that_blocks_read, _a_new_loss_object_in_each_step, _shapes_differ_between_ranks]
+)
 def test_new_shapes_and_python_state_never_replay_an_old_graph(pool, case):
     on(pool, "zero3", case)
 

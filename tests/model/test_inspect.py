@@ -127,3 +127,7 @@ def test_corrections_replace_what_would_be_found():
 def test_bad_corrections(blocks, message):
     with pytest.raises(UsageError, match=message):
         gradloom.annotate(Stack(), blocks=blocks)
+
+
+def test_tp_is_tried_with_a_size_that_fits_the_kv_heads():
+    assert gradloom.inspect(tiny(num_attention_heads=6, num_key_value_heads=3, hidden_size=24)).refusals["tp"] is None

@@ -269,3 +269,41 @@ def _sharded_with_a_table_elsewhere():
 
 def test_they_are_refused_for_shards(ranks):
     ranks.run(2, _sharded_with_a_table_elsewhere)
+
+
+def _with_an_ema():
+    averages = []
+    for is_plain in (False, True):
+        model = _model()
+        if not is_plain:
+            engine = gradloom.parallelize(model, Layout(zero=1))
+        ema = {param: param.detach().clone() for param in model.parameters()}
+        optimizer = optim.SGD(model.parameters(), lr=0.1)
+        optimizer.register_step_post_hook(lambda *_, ema=ema: [ema[p].lerp_(p.detach(), 0.5) for p in ema] and None)
+        _train(model, optimizer, [0, 1] if is_plain else [engine.rank])
+        averages.append(list(ema.values()))
+    torch.testing.assert_close(*averages)
+
+
+def test_a_hook_that_never_looks_at_the_groups_may_keep_a_table_of_sharded_parameters(ranks):
+    ranks.run(2, _with_an_ema)
+
+
+def test_a_table_that_is_added_to_the_engines_optimizer_is_refused():
+    engine = gradloom.parallelize(_model(), device="cpu")
+    optimizer = engine.optimizer(optim.SGD)
+    optimizer.skipped = {engine.model[0].bias}
+    with pytest.raises(UsageError, match=r"SGD\.skipped is a table"):
+        _train(engine.model, optimizer, [0])
+
+
+@pytest.mark.filterwarnings("ignore:On a CPU")
+def test_a_subclass_that_calls_its_bases_step_can_be_offloaded():
+    class Derived(optim.AdamW):
+        def step(self, closure=None):
+            return super().step(closure)
+
+    plain, engine = _model(), gradloom.parallelize(_model(), device="cpu", offload_optimizer=True)
+    _train(plain, optim.AdamW(plain.parameters()), [0])
+    _train(engine.model, engine.optimizer(Derived, elementwise=True), [0])
+    torch.testing.assert_close(dict(engine.full_state_dict()), dict(plain.state_dict()))

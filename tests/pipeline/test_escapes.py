@@ -20,6 +20,7 @@ import torch
 import transformers
 from torch import nn
 
+import gradloom
 from gradloom import GradloomError
 from gradloom.testing import assert_gradients_equal, plain_gradients
 from tests.pipeline.common import Block, Stack, check_parity, rows, squares, start
@@ -112,12 +113,19 @@ def _installed_library():
     return library.save, library.load
 
 
+def _own_module_with_a_librarys_name():
+    module = ModuleType("fla")
+    exec("KEPT = []\ndef save(x): KEPT.append(x)\ndef load(): return KEPT.pop()", vars(module))
+    return module.save, module.load
+
+
 def _library_channels():
     config, logger, text, numbers = transformers.LlamaConfig(), logging.getLogger("a"), io.StringIO(), array.array("f")
     table, generator, rng = weakref.WeakKeyDictionary(), torch.Generator(), np.random.default_rng(0)
     logging.getLogger("b")
     return {
         "installed": _installed_library(),
+        "namesake": _own_module_with_a_librarys_name(),
         "config": (lambda x: setattr(config, "last", x), lambda: config.last),
         "logger": (lambda x: setattr(logger, "last", x), lambda: logger.last),
         "logger-by-name": (lambda x: setattr(logging.getLogger("b"), "last", x), lambda: logging.getLogger("b").last),
@@ -442,6 +450,61 @@ def _set_before_the_call(schedule):
 @pytest.mark.parametrize("schedule", ["1f1b", "zbv"])
 def test_recomputed_blocks_read_what_the_loss_function_set_for_their_micro_batch(ranks, schedule):
     ranks.run(2, _set_before_the_call, schedule)
+
+
+class ReadsTheModel(Block):
+    def forward(self, x):
+        return super().forward(SETTINGS.apply(x) * self.parent[0].scale)
+
+
+def _sets_for_its_call(model, x):
+    factor = 1 + float(x.abs().mean())
+    model.scale, SETTINGS.apply = factor, lambda hidden: hidden / factor**2
+    try:
+        return squares(model, x)
+    finally:
+        SETTINGS.apply = None
+
+
+def _reads_the_model(pp):
+    def build():
+        model = Stack(ReadsTheModel)
+        model.scale = 1.0
+        for block in model.blocks:
+            block.parent = [model]
+        return model
+
+    SETTINGS.apply = None
+    engine = gradloom.parallelize(build(), gradloom.Layout(pp=pp), recompute=True)
+    engine.forward_backward(_sets_for_its_call, rows(3))
+    assert_gradients_equal(engine.full_gradients(), plain_gradients(build(), _sets_for_its_call, rows(3))[1])
+
+
+@pytest.mark.parametrize("pp", [1, 2])
+def test_recompute_sees_a_function_that_was_set_for_the_call_and_the_models_attribute(ranks, pp):
+    ranks.run(pp, _reads_the_model, pp)
+
+
+def _library_that_compiles_on_first_use():
+    library = sys.modules["jit_library"] = ModuleType("jit_library")
+    library.__file__ = "site-packages/jit_library.py"
+    exec("CACHE = {}\ndef double(x): return CACHE.setdefault(x.dtype, lambda y: 2 * y)(x)", vars(library))
+
+    class Doubling(Block):
+        def forward(self, x):
+            return library.double(super().forward(x))
+
+    def by_key(model, batch):
+        return squares(model, batch["input"])
+
+    batches = [{"input": x, "target": x} for x in rows(4)]  # One tensor under two keys.
+    engine = start(Stack(Doubling), "zbv")
+    engine.forward_backward(by_key, batches)
+    assert_gradients_equal(engine.full_gradients(), plain_gradients(Stack(Doubling), by_key, batches)[1])
+
+
+def test_a_librarys_cache_of_kernels_and_a_batch_with_aliases_are_not_refused(ranks):
+    ranks.run(2, _library_that_compiles_on_first_use)
 
 
 def _counted(schedule):

@@ -77,10 +77,10 @@ def backward(
 
 @compiler_compat.opaque_op("document_attention", random=True)
 def document_attention(
-    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, documents: list[Tensor], how: list[float]
+    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, documents: list[Tensor], scoring: list[float]
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`how` holds the fields of `Scores`. Selective recomputation reads it by that name, to look for dropout."""
-    return forward(q, k, v, sinks, Documents(*documents), Scores(*how))
+    return forward(q, k, v, sinks, Documents(*documents), Scores(*scoring))
 
 
 @torch.library.register_fake(document_attention)

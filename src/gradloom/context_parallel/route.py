@@ -37,10 +37,10 @@ class AcrossRanks(Route):
         self.handle = new_handle(self)
 
     def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, documents: Documents, scores: Scores
+        self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, documents: Documents, scoring: Scores
     ) -> Tensor:
         ways = self.size if exchanges_heads(q.shape[2], k.shape[2], self.size) else 0
-        settings = [float(value) for value in scores]
+        settings = [float(value) for value in scoring]
         return _ShardedAttention.apply(q, k, v, sinks, documents.tensors, settings, self.handle, ways)
 
 
@@ -51,7 +51,7 @@ def cp_attention(
     v: Tensor,
     sinks: Tensor | None,
     documents: list[Tensor],
-    scores: list[float],
+    scoring: list[float],
     handle: Tensor,
     ways: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
@@ -60,14 +60,14 @@ def cp_attention(
     `ways` is the number of ranks that exchange heads. If it is 0, keys are gathered, and the last four are empty.
     """
     seeds = q.new_zeros(_SEEDS, dtype=torch.int64)
-    arguments = from_handle(handle).group, q, k, v, sinks, Documents(*documents), Scores(*scores), seeds
+    arguments = from_handle(handle).group, q, k, v, sinks, Documents(*documents), Scores(*scoring), seeds
     if ways:
         return seeds, *heads.forward(*arguments)  # type: ignore[return-value]
     return seeds, *keys.forward(*arguments), *(q.new_empty(0) for _ in range(4))  # type: ignore[return-value]
 
 
 @torch.library.register_fake(cp_attention)
-def _(q: Tensor, k: Tensor, v: Tensor, sinks: Any, documents: Any, scores: Any, handle: Tensor, ways: int) -> Any:
+def _(q: Tensor, k: Tensor, v: Tensor, sinks: Any, documents: Any, scoring: Any, handle: Tensor, ways: int) -> Any:
     out = q.new_empty(*q.shape[:-1], v.shape[-1])
     saved = [x.new_empty(heads.saved_shape(x, ways) if ways else 0) for x in (q, k, v, out)]
     lse = q.new_empty((saved[0] if ways else q).shape[:-1], dtype=torch.promote_types(q.dtype, torch.float32))
@@ -80,12 +80,12 @@ def _backward(
     saved: list[Tensor],
     sinks: Tensor | None,
     documents: list[Tensor],
-    scores: list[float],
+    scoring: list[float],
     handle: Tensor,
     ways: int,
     kv_heads: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    arguments = from_handle(handle).group, dout, saved, sinks, Documents(*documents), Scores(*scores)
+    arguments = from_handle(handle).group, dout, saved, sinks, Documents(*documents), Scores(*scoring)
     return heads.backward(*arguments, kv_heads) if ways else keys.backward(*arguments)
 
 
@@ -106,13 +106,13 @@ class _ShardedAttention(torch.autograd.Function):
         v: Tensor,
         sinks: Tensor | None,
         documents: list[Tensor],
-        scores: list[float],
+        scoring: list[float],
         handle: Tensor,
         ways: int,
     ) -> Tensor:
-        seeds, out, lse, *exchanged = cp_attention(q, k, v, sinks, documents, scores, handle, ways)
+        seeds, out, lse, *exchanged = cp_attention(q, k, v, sinks, documents, scoring, handle, ways)
         ctx.save_for_backward(*(exchanged if ways else (q, k, v, out)), lse, seeds, sinks, handle, *documents)
-        ctx.scores = scores
+        ctx.scores = scoring
         ctx.ways = ways
         ctx.kv_heads = k.shape[2]
         return out.detach()

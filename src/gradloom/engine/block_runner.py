@@ -19,7 +19,7 @@ from gradloom.core.errors import GradloomError
 from gradloom.core.fast_paths import FastPaths
 from gradloom.engine.offloaded_inputs import OffloadedInputs
 from gradloom.engine.options import Options
-from gradloom.engine.recompute import EditDetector, Recomputation, Scope
+from gradloom.engine.recompute import EditDetector, OutsideState, Recomputation, Scope
 from gradloom.fp8.apply import with_placeholders
 from gradloom.grads.grouped import grouped_matmul
 from gradloom.grads.ledger import Sink, gradient_sink
@@ -86,6 +86,7 @@ class BlockRunner:
         fused = [(m, gradient_sink(m.weight)) for m in block.modules() if fused_of(m)]  # type: ignore[arg-type]
         hooks = [table for inner in block.modules() if inner is not block for table in torch_compat.hook_tables(inner)]
         edits = EditDetector(block)
+        outside = OutsideState(block)
 
         @wraps(plain)
         def forward(*args: Any, **kwargs: Any) -> Any:
@@ -105,7 +106,9 @@ class BlockRunner:
             settings = {"use_reentrant": False} if compiles else self._checkpoint
             selective = options.recompute == "selective" and not compiles
             positional_fn, inputs = _by_position(fn, args, kwargs)
-            run = Recomputation(positional_fn, name, block, scope, edits, compiled=compiles, selective=selective)
+            run = Recomputation(
+                positional_fn, name, block, scope, edits, outside, compiled=compiles, selective=selective
+            )
             with self._offloaded.saving(inputs) if self._offloaded is not None else nullcontext():
                 return checkpoint(run, *inputs, **settings)
 
@@ -168,7 +171,9 @@ def _keeps(costly_ops: set[object], op: Any, args: Sequence[Any], kwargs: dict[s
     if op not in costly_ops:
         return False
     arguments = torch_compat.named_arguments(op, args, kwargs)
-    return not (Scores(*arguments["how"]).dropout if "how" in arguments else arguments.get("dropout_p"))
+    if "documents" in arguments:  # One of gradloom's attention operators.
+        return not Scores(*arguments["scoring"]).dropout
+    return not arguments.get("dropout_p")
 
 
 def _costly_ops() -> list[Any]:

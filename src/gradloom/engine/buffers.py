@@ -7,15 +7,18 @@ caches, such as a rotary table that depends on this rank's longest sequence, and
 
 import operator
 from collections import defaultdict
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
 
+from gradloom.comm.group import Group
 from gradloom.comm.mesh import Mesh
 from gradloom.core import torch_compat
 from gradloom.core.axis_runtime import AxisRuntime
 
 _Schema = dict[str, tuple[torch.Size, torch.dtype]]
+_BUCKET_BYTES = 32 << 20
 _TAG = "the model's buffers"
 
 
@@ -55,11 +58,32 @@ class BufferBroadcast(AxisRuntime):
                 self._model.get_submodule(owner).register_buffer(leaf, buffers[name])
             by_dtype[dtype].append(buffers[name].data)
         for tensors in by_dtype.values():
-            flat = torch.cat([tensor.to(mesh.device).flatten() for tensor in tensors])
-            group.broadcast(flat.view(torch.uint8), _TAG).wait()
-            if group.rank != 0:
-                parts = flat.split([tensor.numel() for tensor in tensors])
-                torch._foreach_copy_(tensors, [part.view_as(to) for part, to in zip(parts, tensors, strict=True)])
+            for bucket in _buckets(tensors):
+                _broadcast_bucket(bucket, group, mesh.device)
+
+
+def _buckets(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
+    """Small buffers travel together. A large one travels alone, and needs no copy."""
+    bucket: list[Tensor] = []
+    nbytes = 0
+    for tensor in tensors:
+        if bucket and nbytes + tensor.nbytes > _BUCKET_BYTES:
+            yield bucket
+            bucket = []
+            nbytes = 0
+        bucket.append(tensor)
+        nbytes += tensor.nbytes
+    yield bucket
+
+
+def _broadcast_bucket(tensors: list[Tensor], group: Group, device: torch.device) -> None:
+    flats = [tensor.to(device).flatten() for tensor in tensors]
+    flat = flats[0].contiguous() if len(flats) == 1 else torch.cat(flats)
+    if flat.numel():
+        group.broadcast(flat.view(torch.uint8), _TAG).wait()
+    if group.rank != 0:
+        parts = flat.split([tensor.numel() for tensor in tensors])
+        torch._foreach_copy_(tensors, [part.view_as(to) for part, to in zip(parts, tensors, strict=True)])
 
 
 def _persistent_buffers(model: nn.Module) -> dict[str, Tensor | None]:

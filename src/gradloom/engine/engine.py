@@ -364,9 +364,9 @@ class Engine(Access):
         index = int(self.nonfinite_index)
         return self.entries[index].spec.name if index >= 0 else None
 
-    def traceless(self) -> AbstractContextManager[object]:
-        """Buffers, module attributes and random state that forward passes change in here are restored afterwards."""
-        return self._rehearsals.traceless()
+    def traceless(self, loss_fn: LossFn | None = None) -> AbstractContextManager[object]:
+        """Restores afterwards the buffers, module attributes, random state and `loss_fn`'s state that steps change."""
+        return self._rehearsals.traceless(loss_fn)
 
     def eager(self) -> AbstractContextManager[None]:
         """Run without compiled blocks and CUDA graphs."""

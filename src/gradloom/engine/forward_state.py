@@ -1,10 +1,6 @@
 """What a forward may change, kept so that it can be put back after a trial step."""
 
 import random
-import sys
-from collections import deque
-from functools import partial
-from types import CellType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -13,57 +9,13 @@ from torch import Tensor, nn
 
 from gradloom.core import torch_compat
 from gradloom.core.errors import GradloomError
-from gradloom.core.packages import is_library, package_of
 from gradloom.engine.recompute import restore_table
 from gradloom.model.patches import foreign_hooks
-from gradloom.model.state import Snapshot
+from gradloom.model.user_state import UserCode, UserData
 from gradloom.sharding.sharder import Sharder
 
 _BYTES_KEPT = 256 << 20
 """Of the weights, and of any one tensor that the loss function or a hook can reach, which may be a whole dataset."""
-
-
-class _OwnData(Snapshot):
-    """Only containers, tensors and the user's own objects. A library's objects may be shared with other threads."""
-
-    most_entered = most_compared = sys.maxsize
-
-    def _visit(self, value: Any, path: tuple[Any, ...]) -> None:
-        if self._is_own(value):
-            super()._visit(value, path)
-
-    def _is_own(self, value: Any) -> bool:
-        is_data = isinstance(value, dict | list | tuple | set | deque | Tensor | SimpleNamespace)
-        return is_data or not (callable(value) or is_library(package_of(type(value).__module__)))
-
-    def plain_tensors(self) -> list[Tensor]:
-        return [x for x in self.tensors() if type(x) is Tensor and not x.is_meta and not x.requires_grad]
-
-    def restore_containers(self) -> None:
-        for change in self.changes():
-            if not self.sees(change):  # The compiler adds globals of its own to the user's modules.
-                continue
-            if change.key is not None:
-                change.write(change.old)
-            elif isinstance(container := change.holder, list | set | deque):
-                container.clear()
-                (container.update if isinstance(container, set) else container.extend)(change.old)
-
-
-class _OwnCode(_OwnData):
-    """The same for what the user's functions name: their closures, globals and attributes."""
-
-    most_entered = Snapshot.most_entered
-
-    def __init__(self) -> None:
-        super().__init__(by_name=True, libraries=())
-
-    def _is_own(self, value: Any) -> bool:
-        if isinstance(value, nn.Module):
-            return False
-        is_users_callable = callable(value) and not is_library(package_of(type(value).__module__))
-        is_code = isinstance(value, FunctionType | MethodType | partial | CellType | type)
-        return is_code or is_users_callable or super()._is_own(value)
 
 
 class ForwardState:
@@ -75,8 +27,8 @@ class ForwardState:
         self._random = random.getstate(), np.random.get_state()
         self._generators = self._generator_states()
         self._tables: list[tuple[dict[str, Any], dict[str, Any]]] = []
-        self._data = _OwnData()
-        self._code = _OwnCode()
+        self._data = UserData()
+        self._code = UserCode()
         self._code.add(loss_fn)
         for module in model.modules():
             self._tables += [(table, dict(table)) for table in (vars(module), torch_compat.tensor_tables(module)[1])]

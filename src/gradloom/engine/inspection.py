@@ -47,7 +47,9 @@ def inspect(model: nn.Module) -> Inspection:
         raise UsageError("This model already has an engine, which has changed it. Call inspect before parallelize.")
     info = ModelInfo.of(model)
     heads = 2 if info.attention is None else info.attention.queries
-    tp = next((ranks for ranks in range(2, heads + 1) if heads % ranks == 0), 2)
+    kv_heads = 1 if info.attention is None else info.attention.key_values
+    fitting = (n for n in range(2, heads + 1) if heads % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0))
+    tp = next(fitting, 2)
     refusals = {
         "packing": info.token_mixing.unpacked,
         "tp": _refusal(lambda: resolve(model, tp, 0, sequence_parallel=False, plan=None)),

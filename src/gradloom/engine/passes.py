@@ -55,6 +55,8 @@ class PassRunner:
         sharder = self._sharder
         totals = Totals(sharder.mesh)
         sharder.apply_master_edits()
+        if sharder.mesh.layout.gathers_weights or sharder.mesh.layout.ep > 1:
+            sharder.schedule.drain()  # Another rank may still need this one for a forward of its own.
         for axis in self.step.axes:
             axis.before_evaluation()
         negotiating = sharder.negotiator.outside_training(negotiate=True, evaluating=True)

@@ -1,11 +1,12 @@
 """Running a block's forward a second time, in backward, as if nothing had happened since the first.
 
-Buffers, attributes and modes are put back for the second run. Parameters are too large for that. A block may still
-change its own, as with a mask or a clamp, if the second run then gives the same outputs and changes them no further.
+Buffers, attributes, modes and the globals that the user's code reads are put back for the second run. Parameters are
+too large for that. A block may still change its own, as with a mask or a clamp, if the second run then gives the same
+outputs and changes them no further.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -14,8 +15,12 @@ from torch import Tensor, nn
 
 from gradloom.core import torch_compat
 from gradloom.core.errors import GradloomError
+from gradloom.core.packages import is_library, package_of
 from gradloom.core.trees import tensors_in
+from gradloom.model.patches import is_ours
 from gradloom.model.replay import Replay
+from gradloom.model.state import attributes_of
+from gradloom.model.user_state import UserCode
 from gradloom.sharding.guard import is_guarded, watching_data
 
 Table = dict[str, Any]
@@ -79,6 +84,35 @@ def _changed(snapshots: Sequence[tuple[Tensor, Tensor]]) -> list[Tensor]:
         return [now for now, old in snapshots if not torch.allclose(now.detach(), old, 0, 0, equal_nan=True)]
 
 
+class OutsideState:
+    """What a block's code reads besides its modules' own attributes: globals, closures and shared objects.
+
+    A loss function may set such a value for one call, and reset it before backward. Only the user's code is followed.
+    """
+
+    def __init__(self, block: nn.Module) -> None:
+        modules = list(block.modules())
+        packages = {module: package_of(type(module).__module__) for module in modules}
+        self._users = [module for module, name in packages.items() if name != "gradloom" and not is_library(name)]
+        self._hook_tables = [torch_compat.hook_tables(module)[:2] for module in modules[1:]]
+        self._hooks: list[Any] = []
+        self._latest: UserCode | None = None
+
+    def now(self) -> UserCode | None:
+        """Returns a snapshot, which is the previous one if nothing has changed, or None if there is no such code."""
+        hooks = [hook for pair in self._hook_tables for table in pair for hook in table.values() if not is_ours(hook)]
+        if not (self._users or hooks):
+            return None
+        if self._latest is None or hooks != self._hooks or not self._latest.is_current():
+            self._hooks = hooks
+            self._latest = UserCode()
+            attributes = (value for module in self._users for value in attributes_of(module).values())
+            shared = [value for value in attributes if not isinstance(value, Tensor)]
+            for root in (*hooks, *map(type, self._users), *shared):
+                self._latest.add(root)
+        return self._latest
+
+
 class Recomputation:
     """One call of a block, for `checkpoint` to run once in forward and again in backward.
 
@@ -92,6 +126,7 @@ class Recomputation:
         block: nn.Module,
         scope: Scope,
         edits: EditDetector,
+        outside: OutsideState,
         *,
         compiled: bool,
         selective: bool,
@@ -106,6 +141,8 @@ class Recomputation:
         self._tables_before = _copies(self._tables)
         with torch_compat.no_torch_function():
             self._requires_grad = [(param, param.requires_grad) for param in edits.params]
+        self._watched = () if compiled else edits.params
+        self._outside = outside.now()
         self._replay = Replay()
         self._edited: list[Tensor] | None = None
         """The parameters that the first run changed. None until it has run."""
@@ -131,7 +168,9 @@ class Recomputation:
         with (
             _tables_restored(self._tables, tables_before),
             _requires_grad_restored(self._requires_grad),
+            nullcontext() if self._outside is None else self._outside.as_recorded(),
             self._replay.running(again=True),
+            watching_data(self._watched),  # So that code which the user has compiled sees the same classes.
         ):
             result = self._fn(*args)
         if edited:

@@ -122,8 +122,8 @@ class Rehearsals:
             int(checksum_of(bucket.full_weights)) for bucket in self._sharder.buckets if bucket.full_weights.numel()
         ]
 
-    def rehearse(self, step: Callable[[], StepResult]) -> Sketch:
-        with self.traceless():
+    def rehearse(self, step: Callable[[], StepResult], loss_fn: LossFn) -> Sketch:
+        with self.traceless(loss_fn):
             return self.sketch(step())
 
     def sketch(self, result: StepResult) -> Sketch:

@@ -14,9 +14,10 @@ DECODERS = tuple(
 )
 
 # Libraries whose own code keeps nothing from one block's call that another's result depends on.
-TRUSTED_CODE = frozenset(
-    """accelerate bitsandbytes causal_conv1d einops fla flash_attn gradloom kernels liger_kernel mamba_ssm numpy peft
-    torch torchao transformer_engine transformers xformers""".split()  # noqa: SIM905
+ALWAYS_TRUSTED = frozenset({"gradloom", "peft", "torch", "transformers"})
+TRUSTED_LIBRARIES = frozenset(
+    """accelerate bitsandbytes causal_conv1d einops fla flash_attn kernels liger_kernel mamba_ssm numpy torchao
+    transformer_engine xformers""".split()  # noqa: SIM905
 )
 # Modules whose objects change by themselves, or with every message, in ways that mean nothing to a model.
 OPAQUE_OBJECTS = tuple(

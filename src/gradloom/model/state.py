@@ -32,7 +32,7 @@ from torch import Tensor, nn
 
 from gradloom.core import torch_compat
 from gradloom.core.packages import is_library, package_of
-from gradloom.model.families import OPAQUE_OBJECTS, TRUSTED_CODE
+from gradloom.model.families import ALWAYS_TRUSTED, OPAQUE_OBJECTS, TRUSTED_LIBRARIES
 from gradloom.model.layers import is_cache
 from gradloom.model.patches import is_ours
 
@@ -302,7 +302,9 @@ class Snapshot:
     def _enters(self, module_name: str | None) -> bool:
         """Return whether the walk follows the code of this Python module."""
         package = package_of(module_name)
-        if package in TRUSTED_CODE or package in sys.stdlib_module_names or _is_opaque_module(package):
+        if package in ALWAYS_TRUSTED or package in sys.stdlib_module_names or _is_opaque_module(package):
+            return False
+        if package in TRUSTED_LIBRARIES and is_library(package):
             return False
         if self._libraries is not None and package not in self._libraries and is_library(package):
             return False
@@ -401,7 +403,9 @@ def _is_opaque(kind: type) -> bool:
 
 
 def _is_opaque_module(name: str | None) -> bool:
-    return f"{name}.".startswith(OPAQUE_OBJECTS)
+    """A project may have a module of its own with the name of a library, such as `datasets.py`."""
+    package = package_of(name)
+    return f"{name}.".startswith(OPAQUE_OBJECTS) and (package in ALWAYS_TRUSTED or is_library(package))
 
 
 @cache

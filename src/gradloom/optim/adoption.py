@@ -33,7 +33,13 @@ from gradloom.optim.optimizer import (
     set_members,
     steps_as,
 )
-from gradloom.optim.tables import attributes_of, check_no_lists_by_position, family_of, find_references
+from gradloom.optim.tables import (
+    attributes_of,
+    check_no_lists_by_position,
+    family_of,
+    find_in_attributes,
+    find_references,
+)
 from gradloom.sharding.sharder import Sharder
 
 # Settings that gradloom's Muon takes from a group, and that torch's constructor would refuse.
@@ -86,7 +92,7 @@ def adopt(optimizer: optim.Optimizer, sharder: Sharder, step: GradientSource, fa
     family = family_of(optimizer)
     attributes = attributes_of(family)
     ignored = [optimizer.state, *family, *(group["params"] for group in groups)]
-    references = find_references(attributes, ignored, _param_ids(sharder))
+    references = find_in_attributes(attributes, ignored, _param_ids(sharder))
     updater = Updater(type(optimizer), sharder, step, fast, references, elementwise=False, built_by_engine=False)
     entries = updater.checked_entries(groups)
     for entry in entries:

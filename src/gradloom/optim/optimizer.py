@@ -27,7 +27,7 @@ from gradloom.optim.masters import Masters, StateByMaster
 from gradloom.optim.matrices.rule import MatrixOptimizer, MuonRule, check_group
 from gradloom.optim.matrices.update import MatrixUpdate
 from gradloom.optim.offload import update_in_windows
-from gradloom.optim.tables import ParamReferences
+from gradloom.optim.tables import ParamReferences, attributes_of, find_in_attributes
 from gradloom.sharding.sharder import Sharder
 
 _ELEMENTWISE = (
@@ -97,6 +97,7 @@ class Updater:
         self._matrices = MatrixUpdate(sharder.mesh) if steps_as(base, optim.Muon, MatrixOptimizer) else None
         self._sharder = sharder
         self._tables = references.tables
+        self._may_have_late_tables = built_by_engine
         self._elementwise = elementwise
         self._entry_of = {id(entry.param): entry for entry in sharder.entries}
         sharder.watch(self.masters)
@@ -138,6 +139,18 @@ class Updater:
                 "weight_shards or offload_optimizer, or put the table's values into parameter groups."
             )
 
+    def _check_late_tables(self, optimizer: optim.Optimizer) -> None:
+        """An optimizer that the engine builds has its masters before the user can give it attributes or hooks."""
+        ignored = [optimizer, optimizer.state, *(group["params"] for group in optimizer.param_groups)]
+        tables = find_in_attributes(attributes_of([optimizer]), ignored, self._entry_of).tables
+        for key, entry in self.masters.entries.items():
+            if id(entry.param) in tables and key is not entry.param:
+                raise UsageError(
+                    f"{tables[id(entry.param)]} is a table of the model's parameters, but this optimizer holds a "
+                    f"master in place of {entry.spec.name}. Key the table by the tensors in its param_groups."
+                )
+        self._may_have_late_tables = False
+
     def with_masters(self, group: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
         """Returns a group as the user gave it, with masters for its trainable parameters and without the others."""
         items = group["params"]
@@ -155,6 +168,8 @@ class Updater:
     def update(self, optimizer: optim.Optimizer) -> Iterator[None]:
         """Surrounds a call of the optimizer's `step`. If `masters.in_step` is true inside, the class's own `step` must
         run there. Otherwise there is nothing to update, or this has already done it in a faster way."""
+        if self._may_have_late_tables:
+            self._check_late_tables(optimizer)
         gradient = self.step.gradient_for_update()
         self._sharder.synchronize()
         entries = self.masters.entries
@@ -240,17 +255,23 @@ class StepHooks:
         torch_compat.run_hook_first(self._post_hook)
 
     def _enter(self, optimizer: optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not self._depth:
+        if self._depth:
+            self._depth += 1
+        else:
             # A closure makes the gradient, so it must run first. `args[0]` is the optimizer.
             if len(args) > 1 and callable(args[1]):
                 args = (args[0], _evaluated(args[1]), *args[2:])
             elif callable(kwargs.get("closure")):
                 kwargs = kwargs | {"closure": _evaluated(kwargs["closure"])}
-            self._update.enter_context(self._updater.update(optimizer))
+            self._depth = 1  # An update in windows calls `step` while it is being entered.
+            try:
+                self._update.enter_context(self._updater.update(optimizer))
+            except BaseException:
+                self._depth = 0
+                raise
             self.has_update = self._updater.masters.in_step
             if not self.has_update:  # Whoever holds the class's own `step` will call it anyway.
                 self._update.enter_context(self._nothing_to_update(optimizer))
-        self._depth += 1
         return args, kwargs
 
     @contextmanager

@@ -19,6 +19,7 @@ from torch import Tensor, nn, optim
 
 from gradloom.core.errors import UsageError
 from gradloom.core.packages import package_of
+from gradloom.model.patches import is_ours
 
 # The classes and globals of these packages hold no table of a user's parameters.
 _FRAMEWORKS = frozenset({"torch", "gradloom", "accelerate", "transformers", *sys.stdlib_module_names} - {"__main__"})
@@ -31,6 +32,23 @@ class ParamReferences:
     exist: bool = False
     tables: dict[int, str] = field(default_factory=dict)
     """For the id of each parameter that is a key of some dict or set, the name under which that was reached."""
+    uses_groups: bool = False
+    """Whether the code can get at `param_groups` or `state`, where it would meet masters."""
+
+
+def find_in_attributes(attributes: Mapping[str, Any], ignored: Sequence[Any], ids: Container[int]) -> ParamReferences:
+    """Searches the `attributes_of` some optimizers. A step hook that never looks at their groups meets no master, so
+    its tables don't count. An EMA's is one."""
+    hook_tables = {name: value for name, value in attributes.items() if name.endswith(("pre_hooks", "post_hooks"))}
+    others = {name: value for name, value in attributes.items() if name not in hook_tables}
+    references = find_references(others, ignored, ids)
+    for name, table in hook_tables.items():
+        for hook in table.values() if isinstance(table, dict) else [table]:
+            of_hook = find_references({name: hook}, ignored, ids)
+            if of_hook.uses_groups and not is_ours(hook):
+                references.exist |= of_hook.exist
+                references.tables |= of_hook.tables
+    return references
 
 
 def find_references(roots: Mapping[str, Any], ignored: Iterable[Any], param_ids: Container[int]) -> ParamReferences:
@@ -38,13 +56,17 @@ def find_references(roots: Mapping[str, Any], ignored: Iterable[Any], param_ids:
     references = ParamReferences()
     # The values are kept, so that no id is used again during the search.
     seen = {id(value): value for value in ignored}
+    of_groups = {key for key, value in seen.items() if isinstance(value, dict | list)}
     queue = deque(roots.items())
     while queue:
         name, value = queue.popleft()
+        references.uses_groups |= id(value) in of_groups
         if id(value) in seen:
             continue
         seen[id(value)] = value
         references.exist |= _param_id(value) in param_ids
+        if type(value) is FunctionType:
+            references.uses_groups |= not {"param_groups", "state"}.isdisjoint(_names_in(value.__code__))
         if type(value) is int and value in param_ids:
             references.tables[value] = name
         elif issubclass(type(value), dict | set | frozenset):

@@ -244,7 +244,6 @@ class ChunkForward:
                     raise needed(name, origin)
             for root in tensors_in(result[0] if context.is_last else self._roots):
                 escapes.check_trained(root, context.model, context.leaves, self._seed)
-        self._early_values = self._early.values()
         self.gradients += [None] * self._received_count
         # This object lives until the backward, and must keep no activation.
         outgoing = self._outgoing
@@ -256,6 +255,7 @@ class ChunkForward:
     def _check_start(self, name: str, arguments: Arguments) -> None:
         """At the first call, check that the loss function has done the same here as in the previous chunk."""
         self._early_changes = self._early.note(self._at_start)
+        self._early_values = self._early.values()
         self._inputs = self._input_check.summarise(arguments)
         if self._inbox is not None:
             handover = self._inbox.handover

@@ -28,6 +28,7 @@ from gradloom.comm.same_data import checksum
 from gradloom.core import torch_compat
 from gradloom.core.absent import Absent
 from gradloom.core.errors import GradloomError
+from gradloom.core.packages import package_of
 from gradloom.core.trees import autograd_nodes, tensors_in
 from gradloom.model.layers import is_cache
 from gradloom.model.patches import foreign_hooks, is_ours
@@ -113,13 +114,27 @@ class EarlyChanges:
     def note(self, at_start: dict[tuple[str, bool], Snapshot]) -> dict[str, str]:
         """Return the entries that differ from their values before the call, for comparison with another chunk's."""
         for (part, of_hooks), snapshot in at_start.items():
-            changes = [change for change in snapshot.changes() if _is_early_data(change, part, of_hooks)]
+            changes = [change for change in snapshot.changes() if self._is_data(change, part, of_hooks)]
             if changes:
                 readable = self._snapshots.readable_by(self._snapshots.modules[part], of_hooks)
                 for change in filter(readable.sees, changes):
                     self._track(change, part)
         values = {name: _describe_value(change.read()) for name, change in self._first_changes.items()}
         return {name: text for name, text in values.items() if text != _describe_value(self._first_changes[name].old)}
+
+    def _is_data(self, change: Change, part: str, of_hooks: bool) -> bool:
+        root, *keys = change.path
+        if root.kind == "hook table":
+            return False
+        # Each chunk has `OwnCopies` of these, which is enough unless a block can read them in its backward.
+        is_outer_attribute = part == OUTER and root.kind == "attributes" and len(keys) == 1
+        blocks = (other.name for other in self._snapshots.parts if other.is_block)
+        if is_outer_attribute and self._snapshots.looking_around.isdisjoint(blocks):
+            return False
+        if change.key is None:
+            return not of_hooks or isinstance(change.holder, Tensor)  # A list that hooks can reach is a log.
+        value = change.read()
+        return not (is_ours(value) or package_of(getattr(value, "__module__", None)) == "gradloom")
 
     def _track(self, change: Change, part: str) -> None:
         if change.key is not None:
@@ -144,14 +159,6 @@ class EarlyChanges:
         finally:
             for name, change in self._first_changes.items():
                 change.write(latest[name])
-
-
-def _is_early_data(change: Change, part: str, of_hooks: bool) -> bool:
-    """Each chunk has `OwnCopies` of the outer modules' direct attributes. A list that hooks can reach is a log."""
-    root, *keys = change.path
-    if root.kind == "hook table" or (part == OUTER and root.kind == "attributes" and len(keys) == 1):
-        return False
-    return not (of_hooks and change.key is None) and not callable(change.read())
 
 
 def _describe_value(value: Any) -> str:
@@ -357,7 +364,10 @@ def _fills_a_cache(change: Change) -> bool:
     entry, and that is refused."""
     if change.old is not MISSING or not isinstance(change.holder, dict) or "__builtins__" in change.holder:
         return False
-    return bool(tensors_in(change.read())) and not _has_gradient(change)
+    if change.path[0].kind == "hook table":
+        return False
+    value = change.read()  # Kernel libraries keep compiled functions that way.
+    return bool(tensors_in(value) or callable(value)) and not _has_gradient(change)
 
 
 def _has_gradient(change: Change) -> bool:

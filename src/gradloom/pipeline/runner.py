@@ -16,7 +16,7 @@ from torch import Tensor
 
 from gradloom.core.errors import RankError, printable
 from gradloom.core.seeds import derive_seed
-from gradloom.core.trees import map_tensors
+from gradloom.core.trees import map_tensors, tensors_in
 from gradloom.pipeline import randomness
 from gradloom.pipeline.chunk import ChunkForward, StopAtSplitPoint
 from gradloom.pipeline.failures import Failure
@@ -191,7 +191,9 @@ class StageRun(Generic[Result]):
         batch = self.batches[action.microbatch]
         result = None
         if action.chunk != self.schedule.chunks_of(self.stage)[-1]:  # A loss function may change its batch.
-            batch = map_tensors(batch, lambda tensor: tensor.clone() if tensor.device == self.device else tensor)
+            # A tensor that it has under two keys stays one tensor.
+            copies = {id(tensor): tensor.clone() for tensor in tensors_in(batch) if tensor.device == self.device}
+            batch = map_tensors(batch, lambda tensor: copies.get(id(tensor), tensor))
         batch = self.to_device(batch)  # Now, so that the chunk knows the very tensors that the loss function gets.
         with self.new_chunk(action.chunk, batch) as chunk:
             if isinstance(header, Handover):

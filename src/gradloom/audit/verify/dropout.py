@@ -71,7 +71,7 @@ class _FiniteDifferences:
         self._mover = cast(_Mover, engine.optimizer(_Mover, list(self._params.values()), elementwise=True))
 
     def compare(self) -> list[TensorDiff]:
-        with self._engine.traceless():
+        with self._engine.traceless(self._loss_fn):
             loss = float(self._engine.forward_backward(self._loss_fn, self._batches).loss)
             squares = {name: float(p.grad.norm()) ** 2 for name, p in self._params.items() if p.grad is not None}
             self._mover.step()
@@ -113,7 +113,7 @@ class _FiniteDifferences:
     def _loss_at(self, indices: Sequence[int], distance: float) -> float:
         """It runs backward too, since a forward without gradients may take other kernels, which draw other masks."""
         self._mover.move(indices, distance)
-        with self._engine.traceless():
+        with self._engine.traceless(self._loss_fn):
             loss = self._engine.forward_backward(self._loss_fn, self._batches).loss
             self._engine.zero_grad()
         return float(loss)

@@ -200,12 +200,14 @@ class Graphs:
         # Before the capture, which frees this step's memory for the graph's.
         with self._recorder.warming_up():
             inputs = (graph_inputs(batches, self._mesh.device) for _ in range(2))
-            first, second = (rehearsals.rehearse(partial(self._eager, loss_fn, copies, passes)) for copies in inputs)
+            steps = (partial(self._eager, loss_fn, copies, passes) for copies in inputs)
+            first, second = (rehearsals.rehearse(step, loss_fn) for step in steps)
         # A replay runs the same kernels, so it may differ only as two ordinary steps do, by the order of atomic sums.
         expected = rehearsals.reference(first, [second])
         if failure := self._capture(key, referenced, loss_fn, batches, passes):
             return failure
-        difference = rehearsals.difference(rehearsals.rehearse(partial(self._replay, key, batches)), expected)
+        replayed = rehearsals.rehearse(partial(self._replay, key, batches), loss_fn)
+        difference = rehearsals.difference(replayed, expected)
         return difference and f"its first replay differs from an ordinary step, in that {difference}"
 
     def _capture(

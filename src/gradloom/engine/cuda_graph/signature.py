@@ -109,6 +109,11 @@ class _Reader:
             self.referenced.append(value)
             return id(value)
         kind: Any = getattr(value, "__code__", type(value))
+        is_object = not isinstance(value, FunctionType | MethodType | partial | dict | list | tuple)
+        if is_object and len(inner) < len(vars(value)):
+            # `PythonState` watches its other attributes, but only those of this very object.
+            self.referenced.append(value)
+            kind = id(value)
         return kind, *(self.value(item, depth - 1) for item in inner)
 
     @staticmethod
