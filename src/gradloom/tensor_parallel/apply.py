@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from gradloom.attention.probe import find_decoder
@@ -34,6 +35,7 @@ from gradloom.tensor_parallel.placement import Locator, Placement, Side
 from gradloom.tensor_parallel.plan import resolve
 from gradloom.tensor_parallel.resolved import Plan
 from gradloom.tensor_parallel.schedules import NO_OVERLAP, OverlapSchedule
+from gradloom.tensor_parallel.sequence import may_edit_between_blocks
 from gradloom.tensor_parallel.structure import Layer
 from gradloom.tensor_parallel.styles import Style
 from gradloom.tensor_parallel.switches import OverlapArgument, Switches
@@ -71,7 +73,21 @@ def apply(
     if plan is None and mesh.rank == 0:
         _warn_of_whole_weights(model, resolved)
     switches = Switches(overlap, [name for name, _ in model.named_modules()], [x.name for x in resolved.layers()])
+    for param in resolved.slicings:
+        _detach_from_old_graphs(param)
     return TensorParallel(model, mesh, resolved, switches, fast, patches)
+
+
+def _detach_from_old_graphs(param: nn.Parameter) -> None:
+    """Make autograd forget the parameter's AccumulateGrad node, which expects gradients of the unsharded shape.
+
+    The node survives if a result of an earlier forward does, as in RecurrentGemma's layers. torch drops it when the
+    parameter's dtype changes.
+    """
+    if param.requires_grad:
+        data = param.data
+        param.data = data.new_empty(0, dtype=torch.float32 if data.dtype == torch.float64 else torch.float64)
+        param.data = data
 
 
 def cut_of(param: nn.Parameter, mesh: Mesh, parallel: "TensorParallel | None") -> Cut:
@@ -258,14 +274,17 @@ class TensorParallel(AxisRuntime):
             sums=sums,
         )
 
-    def _entry(self, forward: Callable[..., Any]) -> Callable[..., Any]:
+    def _entry(self, module: nn.Module) -> Callable[..., Any]:
         """Wrap the forward of the model, or of a part of it that calls blocks."""
+        forward = module.forward
 
         def entered(*args: Any, **kwargs: Any) -> Any:
-            stack = self._enter({"input": args, **kwargs})
+            inputs = {"input": args, **kwargs}
+            stack = self._enter(inputs)
             try:
-                result = forward(*args, **kwargs)
-                return self._stacks.finish(result) if self.plan.sequence_parallel else result
+                with self._stacks.running(self.plan.sequence_parallel and may_edit_between_blocks(module, inputs)):
+                    result = forward(*args, **kwargs)
+                    return self._stacks.finish(result) if self.plan.sequence_parallel else result
             finally:
                 self._leave(stack)
 
@@ -283,7 +302,6 @@ class TensorParallel(AxisRuntime):
             seeds = rng.agreed(self._same_data.check("input", inputs, rng.seeds() if wanted else None))
         stack = ExitStack()
         stack.enter_context(self._rng.shared(seeds))
-        stack.enter_context(self._stacks.running())
         return stack
 
     @compiler_compat.never_compiled

@@ -53,7 +53,7 @@ class Installation:
         self.stacks = Stacks(context, self._site("the hidden states"))
         self.columns: dict[nn.Module, ColumnForward] = {}
 
-    def install(self, model: nn.Module, entry: Callable[[Forward], Forward]) -> None:
+    def install(self, model: nn.Module, entry: Callable[[nn.Module], Forward]) -> None:
         """`entry` wraps the forward of the model, and of each part of it that calls blocks."""
         plan, context, patch, modules = self._plan, self._context, self._patches.forward, dict(model.named_modules())
         holders = [block.module for block in plan.blocks] + [region.module for region in plan.regions]
@@ -76,7 +76,7 @@ class Installation:
         for name in callers:
             inside = any(within(name, block.name) for block in plan.blocks)
             if not inside and type(modules[name]).forward is not nn.Module.forward:
-                patch(modules[name], entry(modules[name].forward))
+                patch(modules[name], entry(modules[name]))
 
     def _site(self, name: str, layers: Sequence[Layer] = (), like: Sequence[Layer] = (), sums: bool = True) -> Site:
         schedule = self._schedules(name or "the model", like, sums)

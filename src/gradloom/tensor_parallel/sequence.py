@@ -4,22 +4,33 @@ These are hooks on the blocks, so they stay outside compile and recompute, and a
 tensor is known by its memory, which views and detached copies share.
 """
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from torch import Tensor, UntypedStorage
 
 from gradloom.core import compiler_compat, torch_compat
 from gradloom.core.errors import GradloomError
+from gradloom.core.trees import tensors_in
+from gradloom.model.layers import is_pretrained
 from gradloom.model.patches import Patches
 from gradloom.tensor_parallel.functions import Site
 from gradloom.tensor_parallel.layers import Context, gather_tokens, input_name, is_split, split_tokens
 from gradloom.tensor_parallel.structure import Block
 
 _ARGUMENT = "gradloom_tokens"
+_SHAPE_ERROR = re.compile("shape|size|dimension")
+
+
+def may_edit_between_blocks(module: Any, inputs: dict[str, Any]) -> bool:
+    """Whether a transformers decoder was given activations besides its embeddings. It may add them to the hidden state
+    between its blocks, as Qwen3-VL does with image features."""
+    others = {name: value for name, value in inputs.items() if name not in ("inputs_embeds", "attention_mask")}
+    return is_pretrained(module) and any(tensor.is_floating_point() for tensor in tensors_in(others))
 
 
 class Stacks:
@@ -29,6 +40,13 @@ class Stacks:
         self._running = False
         self._unfinished: str | None = None
         """The block whose split output no block has taken yet."""
+        self._unchained = False
+        """Whether every block gathers its output in the running call."""
+        self._unchained_inputs: WeakSet[UntypedStorage] = WeakSet()
+        """The inputs of such calls' blocks, by which their recomputation is recognised."""
+        self._gathers_output = False
+        self._current: str | None = None
+        """The block that is running, or that ran last, while the hidden state is split."""
 
     def attach(self, block: Block, site: Site, patches: Patches) -> None:
         before = partial(self._before, block, site, input_name(block.module))
@@ -47,14 +65,23 @@ class Stacks:
             self._tokens[x.untyped_storage()] = tokens
 
     @contextmanager
-    def running(self) -> Iterator[None]:
+    def running(self, unchained: bool = False) -> Iterator[None]:
         """Around the forward of a module that calls blocks."""
-        outer = self._running, self._unfinished
-        self._running, self._unfinished = True, None
+        outer = self._running, self._unfinished, self._unchained, self._current
+        self._running, self._unfinished, self._unchained, self._current = True, None, unchained, None
         try:
             yield
+        except (RuntimeError, IndexError) as error:
+            raw = type(error) in (RuntimeError, IndexError)
+            if self._current is None or not raw or not _SHAPE_ERROR.search(str(error)):
+                raise
+            raise GradloomError(
+                f"The model failed in or after {self._current}, where sequence_parallel leaves each rank only some "
+                f"of the hidden state's tokens: {error}\nThat happens if it combines the hidden state with a tensor "
+                "that has all tokens. Turn sequence_parallel off."
+            ) from error
         finally:
-            self._running, self._unfinished = outer
+            self._running, self._unfinished, self._unchained, self._current = outer
 
     @compiler_compat.never_compiled
     def finish(self, result: Any) -> Any:
@@ -83,7 +110,13 @@ class Stacks:
                 f"is a {type(x).__name__}. Turn sequence_parallel off."
             )
         tokens, recomputing = self.tokens_of(x), torch_compat.graph_task_id() >= 0
-        if recomputing and tokens is None and not block.first:
+        unchained = self._unchained
+        if type(x) is Tensor and unchained:
+            self._unchained_inputs.add(x.untyped_storage())
+        elif type(x) is Tensor and recomputing:
+            unchained = x.untyped_storage() in self._unchained_inputs
+        self._gathers_output = block.last or unchained
+        if recomputing and tokens is None and not (block.first or unchained):
             raise GradloomError(
                 f"{block.name} is recomputed from a copy of its input, so sequence_parallel can't tell how that is "
                 "split. Use recompute=True instead of this kind of checkpointing."
@@ -100,6 +133,7 @@ class Stacks:
             self._tokens[x.untyped_storage()] = tokens
         elif not is_split(x, tokens, site.size):
             raise _broken_chain(self._unfinished or "a block", f"it was reshaped before {block.name} ran")
+        self._current = block.name
         kwargs = {**kwargs, _ARGUMENT: tokens}
         return ((x, *args[1:]), kwargs) if args else (args, {**kwargs, name: x})
 
@@ -113,10 +147,11 @@ class Stacks:
                 "alone or first in a tuple. Turn sequence_parallel off."
             )
         if self._running:
-            self._unfinished = None if block.last else block.name
-        if not block.last:
+            self._unfinished = None if self._gathers_output else block.name
+        if not self._gathers_output:
             self._tokens[out.untyped_storage()] = tokens
             return result
+        self._current = None
         out = gather_tokens(out, tokens, site, self._context)
         return type(result)((out, *result[1:])) if several else out
 

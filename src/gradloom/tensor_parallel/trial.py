@@ -3,7 +3,7 @@
 import copy
 import math
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
@@ -171,7 +171,9 @@ def _schedule(link: Link, name: str, like: Sequence[Layer], sums: bool) -> Overl
     return OverlapSchedule(name=name, switches=NO_OVERLAP, fast=FastPaths(), link=link, sums=sums)
 
 
-def _entry(installation: Installation, forward: Forward) -> Callable[..., Any]:
+def _entry(installation: Installation, module: nn.Module) -> Forward:
+    forward = module.forward
+
     def entered(*args: Any, **kwargs: Any) -> Any:
         with installation.stacks.running():
             return installation.stacks.finish(forward(*args, **kwargs))
