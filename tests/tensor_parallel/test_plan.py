@@ -97,6 +97,7 @@ REFUSED = [
     (Net, None, "Net has no tensor-parallel plan"),
     (Net, ["up"], "tp_plan must map patterns"),
     (Net, {"up": "sideways"}, "'up' the style 'sideways'"),
+    (Net, {"up": "colwise_rep"}, "the style 'colwise_rep'.*colwise_gather_output"),
     (Net, {"blocks.*.mlp.upp": "colwise"}, "matches nothing.*blocks.0.mlp.up"),
     (Net, {"norm": "replicate"}, "cuts no layer"),
     (Net, {"up": "colwise"}, "'blocks.0.mlp.up'.*no 'rowwise' layer"),

@@ -41,8 +41,6 @@ UNCUT = (Style.PARTIAL, Style.SEQUENCE, Style.REPLICATED, Style.LATENT, Style.MI
 _NAMES = {style.value: style for style in Style if style is not Style.MIXTURE}
 SPELLINGS: dict[str, Style | None] = {
     **_NAMES,
-    "colwise_rep": Style.GATHERED_COLUMN,
-    "rowwise_rep": Style.SPLITTING_ROW,
     "unit_colwise": Style.COLUMN,
     "unit_rowwise": Style.ROW,
     # These only tell transformers how to run a module.
