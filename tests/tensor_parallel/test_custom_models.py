@@ -229,7 +229,7 @@ UP_DOWN = {"up": "colwise", "down": "rowwise"}
 WRONG = {
     "cut weight": (Net, MLP_PLAN, False, plus(lambda b: b.mlp.up.weight.norm()), "'blocks.0.mlp.up.weight' is used"),
     "partial weight": (Net, MLP_PLAN, True, plus(lambda b: b.norm.weight.sum()), "'blocks.0.norm.weight' is used"),
-    "leak": (mlp_of(leaking), MLP_PLAN, False, plus(lambda b: b.mlp.hidden.norm()), "'blocks.0.mlp.up' is cut by feat"),
+    "leak": (mlp_of(leaking), MLP_PLAN, False, plus(lambda b: b.mlp.hidden.norm()), "'blocks.0.mlp.up' is sharded by"),
     "input in the middle": (
         mlp_of(lambda self, x: self.down(self.up(x) * x[..., :1])), MLP_PLAN, False, None, "'blocks.1.mlp.down'",
     ),

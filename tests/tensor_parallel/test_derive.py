@@ -10,14 +10,15 @@ from torch import nn
 
 from gradloom import RankError, UsageError
 from gradloom.attention.miniature import Sizes, miniature
+from gradloom.planner.tp_traffic import block_traffic
+from gradloom.tensor_parallel.placements import REPLICATE
 from gradloom.tensor_parallel.plan import default_plan, resolve, slicings
 from gradloom.tensor_parallel.styles import read_styles
-from gradloom.tensor_parallel.traffic import transfers
 from gradloom.tensor_parallel.trial import Trial
 from gradloom.testing import recorded
 from tests.checkpoint.architectures import tiny_model
 from tests.tensor_parallel.common import MLP_PLAN, Net, build, check_parity, start
-from tests.tensor_parallel.test_architectures import verdict
+from tests.tensor_parallel.test_architectures import expected_verdict, verdict
 from tests.tiny import own_loss, text
 
 
@@ -27,7 +28,7 @@ def test_equals_plain(ranks, kind):
     behind the experts."""
     if kind not in transformers.CONFIG_MAPPING:
         pytest.skip("not in this version of transformers")
-    assert ranks.run(2, verdict, kind, True) == ["equal"] * 2
+    assert ranks.run(2, verdict, kind, True)[0] == expected_verdict(kind, True)
 
 
 def styles_of(model, block, tp=2):
@@ -88,7 +89,7 @@ def changed():
     model = build("stablelm")
     model.model.layers[1].mlp.up_proj.__class__ = Cumulative
     plan = check_parity(model, sequence_parallel=True).tensor_parallel.plan
-    return [plan.is_whole(block.mlp.down_proj.weight) for block in model.model.layers]
+    return [plan.parameters[block.mlp.down_proj.weight] == REPLICATE for block in model.model.layers]
 
 
 def test_a_part_that_the_miniature_lacks_stays_whole(ranks):
@@ -135,8 +136,8 @@ def warnings_of(kind):
 
 
 def test_what_is_not_done_is_said(ranks):
-    assert "sequence_parallel splits nothing, because transformer.h.0" in ranks.run(2, warnings_of, "openai-gpt")[0]
-    assert "of the blocks' weights whole" in ranks.run(2, warnings_of, "xlnet")[0]
+    assert "sequence_parallel shards nothing, because transformer.h.0" in ranks.run(2, warnings_of, "openai-gpt")[0]
+    assert "of the blocks' weights replicated" in ranks.run(2, warnings_of, "xlnet")[0]
 
 
 def disagreeing():
@@ -151,7 +152,8 @@ def test_ranks_must_have_one_plan(ranks):
 
 def traffic(kind, sequence_parallel):
     model = tiny_model(kind)
-    forward, backward = transfers(resolve(copy.deepcopy(model), 2, 0, sequence_parallel=sequence_parallel, plan=None))
+    plan = resolve(copy.deepcopy(model), 2, 0, sequence_parallel=sequence_parallel, plan=None)
+    forward, backward = block_traffic(plan)
     engine = start(model, sequence_parallel=sequence_parallel)
     with recorded() as events:
         engine.forward_backward(own_loss, [text(rows=2, length=8)])

@@ -13,9 +13,9 @@ from gradloom.comm.mesh import Mesh
 from gradloom.core import torch_compat
 from gradloom.core.fast_paths import FastPaths
 from gradloom.grads.linear import GEMM
-from gradloom.tensor_parallel.cuts import TP
 from gradloom.tensor_parallel.links import SymmetricLink
-from gradloom.tensor_parallel.schedules import Matrix, OverlapSchedule
+from gradloom.tensor_parallel.overlap import Matrix, OverlapSchedule
+from gradloom.tensor_parallel.placements import TP
 
 
 class Mapped:

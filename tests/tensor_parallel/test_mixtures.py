@@ -13,7 +13,8 @@ from torch import nn
 import gradloom
 from gradloom import GradloomError
 from gradloom.model.experts import find_experts
-from gradloom.tensor_parallel import apply, cuts
+from gradloom.tensor_parallel import apply
+from gradloom.tensor_parallel.placements import PARTIAL, partial_slicing
 from gradloom.tensor_parallel.plan import default_plan, resolve, slicings
 from gradloom.testing import assert_gradients_equal, hostile, recorded
 from tests.tensor_parallel.common import batches, build, check_parity, check_step, compiled_with, share, start
@@ -44,7 +45,7 @@ def family(kind, tp, changes):
             check_step(engine, plain, data=[text(rows=1, length=2)])
         plan = engine.tensor_parallel.plan
         assert plan.sequence_parallel == sequence_parallel
-        assert [experts.summed_later for experts in plan.experts] == [True] * len(find_experts(plain))
+        assert [experts.output == PARTIAL for experts in plan.experts] == [True] * len(find_experts(plain))
         assert all(pair.heads for region in plan.regions if "attn" in region.name for pair in region.pairs)
         torch.testing.assert_close(model(**text()).logits, plain(**text()).logits)
         prompt = text()["input_ids"]
@@ -135,7 +136,7 @@ def with_lora(kind):
         model = adapted(kind)
         assert any("experts.lora_A" in name for name, _ in model.named_parameters())
         plan = check_parity(model, sequence_parallel=sequence_parallel).tensor_parallel.plan
-        assert plan.experts and all(experts.summed_later for experts in plan.experts)
+        assert plan.experts and all(experts.output == PARTIAL for experts in plan.experts)
 
 
 @EACH
@@ -199,7 +200,7 @@ def captured(kind, folder, sequence_parallel, fused):
     model = mixture(kind)
     plan = None if fused else default_plan(model, 2, sequence_parallel=sequence_parallel)
     engine = start(model, 2, sequence_parallel, tp_plan=plan)
-    assert {experts.summed_later for experts in engine.tensor_parallel.plan.experts} == {fused}
+    assert {experts.output == PARTIAL for experts in engine.tensor_parallel.plan.experts} == {fused}
     with gradloom.capture(engine, folder):
         engine.forward_backward(own_loss, share(engine, batches()))
 
@@ -263,10 +264,10 @@ def test_routed_and_shared_experts_share_their_transfers(ranks, kind):
 
 def cut_and_summed(model, *args, **kwargs):
     """Spreads the experts' tokens, and has their gradients summed over the ranks, as another axis would."""
-    plan = resolve(model, *args, **{**kwargs, "spread_experts": True})
+    plan = resolve(model, *args, **{**kwargs, "experts_by_token": True})
     inner = [param for experts in find_experts(model).values() for param in experts.parameters()]
     assert inner and plan.slicings.keys().isdisjoint(inner)
-    plan.slicings.update({param: cuts.partial(param.shape, plan.tp) for param in inner})
+    plan.slicings.update({param: partial_slicing(param.shape, plan.tp) for param in inner})
     return plan
 
 
@@ -305,7 +306,7 @@ def counting(forward, seen, hidden, *rest):
         ("mixtral", 4, "attention only"),
     ],
 )
-def test_spread_experts_get_each_token_once(ranks, kind, tp, variant):
+def test_experts_by_token_get_each_token_once(ranks, kind, tp, variant):
     """With two tokens, two of four ranks have none."""
     ranks.run(tp, spread, kind, tp, variant)
 
@@ -381,7 +382,7 @@ def misused():
     for penalty, message in [
         (lambda: block.mlp.experts.down_proj.norm(), "experts.down_proj' is used outside its own layer"),
         (lambda: block.self_attn.sinks.norm(), "sinks' is used outside its attention"),
-        (lambda: kept[-1].norm(), "experts' is one term of a sum"),
+        (lambda: kept[-1].norm(), "experts' is partial"),
     ]:
         with pytest.raises(GradloomError, match=message):
             engine.forward_backward(lambda m, batch, penalty=penalty: own_loss(m, batch)[0] + penalty(), [text()])

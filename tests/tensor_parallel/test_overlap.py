@@ -116,7 +116,7 @@ def per_layer():
     assert found == {"blocks.0.mlp.down output": {"gemm"}, "blocks.1.mlp.up input gradient": {"wgrad"}}
     for wrong, message in [
         ({"self_attn.q_proj": True, "self_attn.k_proj": None}, "share one transfer"),
-        ({"input_layernorm": True}, "'input_layernorm', which is not a cut layer"),
+        ({"input_layernorm": True}, "'input_layernorm', which is not a sharded layer"),
         ({"mlp": "yes"}, r"tp_overlap\['mlp'\] must be"),
         ("split_ag", "tp_overlap must be"),
     ]:

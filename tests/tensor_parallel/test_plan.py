@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from gradloom.core.errors import UsageError
-from gradloom.tensor_parallel import cuts
+from gradloom.tensor_parallel import placements
 from gradloom.tensor_parallel.plan import slicings
 from tests.tensor_parallel.common import MLP, MLP_PLAN, Block, Net, build
 
@@ -26,16 +26,18 @@ def holders(all_cuts, total):
 
 @given(units=st.integers(1, 40), unit=st.integers(1, 4), tp=st.integers(1, 9))
 def test_even_cuts_tile(units, unit, tp):
-    found = [cuts.even_cut(units * unit, tp, rank, unit=unit) for rank in range(tp)]
+    found = [placements.even_slicing(units * unit, tp, rank, unit=unit) for rank in range(tp)]
     assert holders(found, units * unit) == [1] * (units * unit)
 
 
 @given(kv_heads=st.integers(1, 6), group=st.integers(1, 6), tp=st.integers(1, 12))
 def test_each_query_head_is_beside_its_kv_head(kv_heads, group, tp):
     heads = kv_heads * group
-    if cuts.splits_heads(heads, kv_heads, tp):
-        parts = [[(n, cuts.head_cut(n, 1, tp, rank)) for n in (heads, kv_heads)] for rank in range(tp)]
-        assert holders([cuts.packed_cut(p) for p in parts], heads + kv_heads) == pytest.approx([1] * (heads + kv_heads))
+    if placements.can_shard_heads(heads, kv_heads, tp):
+        parts = [[(n, placements.head_slicing(n, 1, tp, rank)) for n in (heads, kv_heads)] for rank in range(tp)]
+        assert holders([placements.packed_slicing(p) for p in parts], heads + kv_heads) == pytest.approx(
+            [1] * (heads + kv_heads)
+        )
         for (_, queries), (_, keys) in parts:
             (q,), (k,) = queries.strips, keys.strips
             local = [k.whole + index // (q.length // k.length) for index in range(q.length)]
@@ -43,7 +45,7 @@ def test_each_query_head_is_beside_its_kv_head(kv_heads, group, tp):
 
 
 def test_a_large_vocabulary_is_padded_for_tensor_cores():
-    found = [cuts.vocabulary_cut(50257, 4, rank) for rank in range(4)]
+    found = [placements.vocabulary_slicing(50257, 4, rank) for rank in range(4)]
     assert found[0].size % 8 == 0
     assert holders(found, 50257) == [1] * 50257
 
@@ -99,7 +101,7 @@ REFUSED = [
     (Net, {"up": "sideways"}, "'up' the style 'sideways'"),
     (Net, {"up": "colwise_rep"}, "the style 'colwise_rep'.*colwise_gather_output"),
     (Net, {"blocks.*.mlp.upp": "colwise"}, "matches nothing.*blocks.0.mlp.up"),
-    (Net, {"norm": "replicate"}, "cuts no layer"),
+    (Net, {"norm": "replicate"}, "shards no layer"),
     (Net, {"up": "colwise"}, "'blocks.0.mlp.up'.*no 'rowwise' layer"),
     (Net, {"down": "rowwise"}, "'blocks.0.mlp.down'.*no 'colwise' layer"),
     (Net, {**MLP_PLAN, "norm": "colwise"}, "'blocks.0.norm'.*it is a LayerNorm"),

@@ -31,7 +31,7 @@ from gradloom.sharding import owners
 from gradloom.sharding.placement import default_bucket_mib
 from gradloom.sharding.sharder import Sharder
 from gradloom.tensor_parallel import apply as tp
-from gradloom.tensor_parallel.functions import saved_ops
+from gradloom.tensor_parallel.linear import saved_ops
 
 _MIB = 1 << 20
 
@@ -49,7 +49,7 @@ class Assembly:
             expert_parallel = self._experts()
             if options.may("kernels") and runtime.unavailable(mesh.device) is None:
                 install_kernels(model, mesh.device, self._fast, patches)
-            tensor_parallel = self._tensor_parallel(spread_experts=expert_parallel is not None)
+            tensor_parallel = self._tensor_parallel(experts_by_token=expert_parallel is not None)
             context_parallel = None if found.decoder is None else ContextParallel(found.decoder, mesh, patches)
             sharder = self._sharder(tensor_parallel, expert_parallel)
         except Exception:
@@ -100,7 +100,7 @@ class Assembly:
             group_experts(layers, fast, patches, lambda: runner.compiling)
         return None
 
-    def _tensor_parallel(self, spread_experts: bool) -> tp.TensorParallel | None:
+    def _tensor_parallel(self, experts_by_token: bool) -> tp.TensorParallel | None:
         overlap = self._options.is_open("tp_overlap") or self._options.tp_overlap
         return tp.apply(
             self._model,
@@ -109,7 +109,7 @@ class Assembly:
             self._patches,
             plan=self._given.tp_plan,
             overlap=overlap,
-            spread_experts=spread_experts,
+            experts_by_token=experts_by_token,
         )
 
     def _sharder(self, tensor_parallel: tp.TensorParallel | None, expert_parallel: ExpertParallel | None) -> Sharder:
@@ -150,7 +150,7 @@ class Assembly:
         )
 
     def _fp8(self, sharder: Sharder, cut: tp.TensorParallel | None) -> Fp8:
-        by_heads = cut.fed_by_heads() if cut else set()
+        by_heads = cut.feeding_heads() if cut else set()
         return Fp8(self._found.fp8_layers, self._options.fp8_recipe, sharder, self._fast, self._patches, by_heads)
 
     def _fuse(self, cut: tp.TensorParallel | None) -> bool:

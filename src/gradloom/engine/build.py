@@ -17,7 +17,7 @@ from gradloom.engine.engine import Engine
 from gradloom.engine.options import ModelOptions, Options
 from gradloom.engine.survey import survey
 from gradloom.model.names import Modules
-from gradloom.tensor_parallel.switches import OverlapArgument
+from gradloom.tensor_parallel.overlap import OverlapArgument
 
 
 def parallelize(

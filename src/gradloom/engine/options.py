@@ -14,7 +14,7 @@ from gradloom.core.fast_paths import KERNELS, FastPaths
 from gradloom.fp8.choice import RECIPES
 from gradloom.model.names import Modules
 from gradloom.pipeline import schedules
-from gradloom.tensor_parallel.switches import OverlapArgument
+from gradloom.tensor_parallel.overlap import OverlapArgument
 
 _COMPUTE = (torch.float32, torch.bfloat16, torch.float64)
 

@@ -216,8 +216,8 @@ def _hook(method: Callable[..., Any], number: int) -> Callable[..., Any]:
 
 
 class _Watch(torch.autograd.Function):
-    takes_logits = True
-    """For tensor parallelism's check of the graph: they are whole, whatever the experts' output is."""
+    replicated_inputs = (1,)
+    """For tensor parallelism's graph check: the logits are replicated, even if the experts' output is partial."""
 
     @staticmethod
     def forward(ctx: Any, out: Tensor, logits: Tensor | None, backward: Callable[[Tensor | None], Any]) -> Tensor:

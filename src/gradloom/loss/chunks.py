@@ -17,7 +17,7 @@ from torch.autograd.function import once_differentiable
 from gradloom.comm.group import Group
 from gradloom.grads.ledger import gradient_sink, matmul_into
 from gradloom.kernels.cross_entropy import REFERENCE, CrossEntropy, LogitTransform
-from gradloom.tensor_parallel.graph_check import takes_cut_weights
+from gradloom.tensor_parallel.graph_check import takes_sharded_weights
 
 _ROW_ALIGNMENT = 64  # GEMMs are slow on rows of odd length, such as GPT-2's 50,257
 
@@ -90,7 +90,7 @@ class ChunkedHead:
             gradient[self.rows.stop :].zero_()
 
 
-@takes_cut_weights
+@takes_sharded_weights
 class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
     def forward(

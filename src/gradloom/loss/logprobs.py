@@ -27,7 +27,7 @@ from gradloom.loss.head import check_labels, chunked_head, deferring
 from gradloom.loss.masks import attending, can_score_shares
 from gradloom.loss.parts import output_head
 from gradloom.model.layers import language_model
-from gradloom.tensor_parallel.graph_check import takes_cut_weights
+from gradloom.tensor_parallel.graph_check import takes_sharded_weights
 
 # Chunks a quarter the size of the summed loss's, since post-training also holds a reference model.
 _SHARE = 4
@@ -72,7 +72,7 @@ def _score(logits: Tensor, targets: Tensor, head: ChunkedHead | None, temperatur
         return _LogProbs.apply(hidden, head.module.weight, head.module.bias, targets, transform, head)
 
 
-@takes_cut_weights
+@takes_sharded_weights
 class _LogProbs(torch.autograd.Function):
     @staticmethod
     def forward(

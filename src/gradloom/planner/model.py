@@ -26,9 +26,11 @@ from gradloom.loss.chunks import ChunkedHead
 from gradloom.loss.parts import output_head
 from gradloom.model.dtypes import compute_dtypes
 from gradloom.model.layers import is_weight_layer, language_model
+from gradloom.model.names import within
 from gradloom.pipeline.stages import Plan
 from gradloom.planner.config import PlanConfig
 from gradloom.planner.state import Traffic, Use, Uses, sent
+from gradloom.planner.tp_traffic import block_traffic
 from gradloom.planner.trace import Cuts, Heads, Kept, Trace
 from gradloom.sharding.owners import describe
 from gradloom.sharding.placement import Param
@@ -100,7 +102,7 @@ class RankModel:
         self.model, self.trace, self.tp, self.sequence_parallel, self.cp = model, trace, tp, sequence_parallel, cp
         self.tokens = 2 * chunks.chunk_length(trace.seq_len, cp) if cp > 1 else trace.seq_len
         """Its share of a sample."""
-        cut = partial(resolve, model, tp, 0, sequence_parallel=sequence_parallel, plan=None, spread_experts=ep > 1)
+        cut = partial(resolve, model, tp, 0, sequence_parallel=sequence_parallel, plan=None, experts_by_token=ep > 1)
         self.plan = cut() if tp > 1 else None
         self._slicings = self.plan.slicings if self.plan else {}
         self._ep, self._mixture = ep, find_layers(model)
@@ -134,7 +136,7 @@ class RankModel:
     @cached_property
     def cuts(self) -> Cuts:
         cut = [x for x in self._layers if x.style in COLUMNS and x.style is not Style.GATHERED_COLUMN]
-        columns = {x.name: x.cut.size / x.total for x in cut} | self._experts_shares
+        columns = {x.name: x.slicing.size / x.total for x in cut} | self._experts_shares
         return Cuts(columns, 1 / self.tp if self.sequence_parallel else 1.0)
 
     @cache  # noqa: B019 - a plan keeps these anyway
@@ -169,7 +171,7 @@ class RankModel:
         forward, rebuilt = kept.forward * share, kept.rebuilt * share
         if recompute == "selective" and self.sequence_parallel:
             # The gathered input is one of the results of the column layers' operation.
-            forward += sum(pair.columns[0].other for _, pair in self._pairs) * self.tokens * self._itemsize
+            forward += sum(pair.columns[0].width for _, pair in self._pairs) * self.tokens * self._itemsize
         # An exchange of heads keeps a second copy of attention's output, and any copies of scarce keys and values.
         copies = [
             (x.queries * x.value_width + max(self.cp - x.keys, 0) * (x.width + x.value_width)) * self._itemsize
@@ -194,7 +196,7 @@ class RankModel:
     def flops(self) -> dict[str, float]:
         """For one sample: the blocks' GEMMs in forward and those of them in FP8, the weight gradients' GEMMs, attention
         in forward, and the head."""
-        shares = {layer.name: layer.cut.size / layer.total for layer in self._layers} | self._experts_shares
+        shares = {layer.name: layer.slicing.size / layer.total for layer in self._layers} | self._experts_shares
         modules: dict[Any, Any] = dict(self.model.named_modules())
         totals = {"forward": 0.0, "fp8": 0.0, "weights": 0.0, "attention": 0.0}
         for section in self.trace.sections.values():
@@ -270,21 +272,12 @@ class RankModel:
         """
         found: dict[str, list[tuple[int, int]]] = {"forward": [], "backward": [], "ends": []}
         assert self.plan is not None
-        for region, pair in self._pairs:
-            split = self.plan.splits_sequence(region)
-            inputs, outputs = {column.other for column in pair.columns}, [row.other for row in pair.rows]
-            if split:
-                found["forward"] += [(width, 1) for width in (*inputs, *outputs)]
-                found["backward"] += [(width, 1) for width in (*inputs, *inputs, *outputs)]
-            else:
-                found["forward"] += [(2 * width, 1) for width in outputs]
-                found["backward"] += [(2 * width, 1) for width in inputs]
-            found["forward"] += [(x.total, 1) for x in pair.columns if x.style is Style.GATHERED_COLUMN]
-            found["backward"] += [(x.total, 1) for x in pair.rows if x.style is Style.SPLITTING_ROW]
+        for part, widths in zip(("forward", "backward"), block_traffic(self.plan), strict=True):
+            found[part] += [(width, 1) for width in widths]
         if self.sequence_parallel:
             found["ends"] += [(self._hidden, 1)] * sum(block.first + block.last for block in self.plan.blocks)
-        for layer in self.plan.alone:
-            found["ends"].append((2 * layer.other, 1))
+        for layer in (x for x in self.plan.standalone if not any(within(x.name, b.name) for b in self.plan.blocks)):
+            found["ends"].append((2 * layer.width, 1))
             if layer.style not in EMBEDDINGS:  # The loss gathers two fp32 statistics from each rank.
                 found["ends"].append((2 * self.tp * 4 // self._itemsize, 1))
         return {part: (sum(width for width, _ in items), len(items)) for part, items in found.items()}

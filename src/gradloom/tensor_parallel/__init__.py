@@ -1,7 +1,8 @@
-"""Tensor and sequence parallelism.
+"""Megatron-style tensor and sequence parallelism for unmodified models. Start reading at `placements`.
 
-`plan` decides how each parameter is cut, with no ranks: it takes the user's `styles`, or has `derive` find some among
-the `guesses` and put them to a `trial`, and `resolved` works out the cuts. `apply` then has `install` give the model
-the forwards of `layers` and `mixtures`. They call the autograd `functions` and `transfers`, which run the GEMMs and
-collectives of `schedules` over one of the `links`.
+Planning needs no ranks and changes nothing. `plan` takes the user's `styles`, or derives some from `guesses` and a
+`trial`. From the styles, `build` gives each module and parameter its placements, as a `structure.TpPlan`.
+
+The rest only reads that plan. `apply` has `install` give the model the forwards of `layers`, `moe` and `sequence`.
+Those call the GEMMs in `linear`, which `overlap` schedules, and `collectives.redistribute` for all other transfers.
 """

@@ -1,4 +1,4 @@
-"""Applies a plan to a model. Classes, names and parameters stay as they are; the engine cuts the parameters."""
+"""Applies a plan to a model. Classes, names and parameters stay as they are: the engine shards the parameters."""
 
 import functools
 import warnings
@@ -14,9 +14,9 @@ from gradloom.attention.probe import find_decoder
 from gradloom.comm.device_errors import DeviceErrorFlags
 from gradloom.comm.mesh import Mesh
 from gradloom.comm.same_data import SameData
-from gradloom.core import compiler_compat, torch_compat
+from gradloom.core import compiler_compat
 from gradloom.core.axis_runtime import AxisRuntime
-from gradloom.core.errors import GradloomError, RankError
+from gradloom.core.errors import RankError
 from gradloom.core.fast_paths import FastPaths
 from gradloom.core.spec import Cut, Slicing, Strip
 from gradloom.kernels import atomic_gemm
@@ -24,23 +24,16 @@ from gradloom.model.blocks import repeated_blocks
 from gradloom.model.layers import language_model
 from gradloom.model.patches import Patches
 from gradloom.tensor_parallel import links
-from gradloom.tensor_parallel.atomic import Atomic
-from gradloom.tensor_parallel.cuts import TP
+from gradloom.tensor_parallel.collectives import ForwardState
 from gradloom.tensor_parallel.dropout import GRAPH_BLOCKER, RngTracker, has_dropout
-from gradloom.tensor_parallel.functions import Column
-from gradloom.tensor_parallel.graph_check import TOKENS, UNSEEN, WHOLE, GraphCheck, mark
-from gradloom.tensor_parallel.install import Installation, families
-from gradloom.tensor_parallel.layers import Context
-from gradloom.tensor_parallel.placement import Locator, Placement, Side
+from gradloom.tensor_parallel.graph_check import GraphCheck
+from gradloom.tensor_parallel.install import Installation, column_groups
+from gradloom.tensor_parallel.linear import watch_column_input
+from gradloom.tensor_parallel.overlap import OverlapArgument, OverlapSchedule, OverlapSettings
+from gradloom.tensor_parallel.placements import REPLICATE, SHARD_TOKENS, TP, ModulePlacement, Replicate
 from gradloom.tensor_parallel.plan import resolve
-from gradloom.tensor_parallel.resolved import Plan
-from gradloom.tensor_parallel.schedules import NO_OVERLAP, OverlapSchedule
-from gradloom.tensor_parallel.sequence import may_edit_between_blocks
-from gradloom.tensor_parallel.structure import Layer
+from gradloom.tensor_parallel.structure import ShardedLayer, TpPlan
 from gradloom.tensor_parallel.styles import Style
-from gradloom.tensor_parallel.switches import OverlapArgument, Switches
-
-_MOSTLY = 0.5
 
 
 def apply(
@@ -51,31 +44,55 @@ def apply(
     *,
     plan: Mapping[str, str] | None = None,
     overlap: OverlapArgument = None,
-    spread_experts: bool = False,
+    experts_by_token: bool = False,
 ) -> "TensorParallel | None":
-    """Make `model` run on its share of each cut layer. Collective. If it raises, the model is unchanged.
-
-    With `spread_experts`, as under `ep`, the experts aren't cut. Each rank hands them other tokens, and the caller sums
-    their gradients over the ranks.
-    """
-    layout = mesh.layout
-    if layout.tp == 1:
+    """Make `model` run on its shard of each layer. Collective. `PlanOptions` explains `experts_by_token`."""
+    tp = mesh.layout.tp
+    if tp == 1:
         return None
+    sequence_parallel = mesh.layout.sequence_parallel
     resolved = resolve(
-        model,
-        layout.tp,
-        mesh.index(TP),
-        sequence_parallel=layout.sequence_parallel,
-        plan=plan,
-        spread_experts=spread_experts,
+        model, tp, mesh.index(TP), sequence_parallel=sequence_parallel, plan=plan, experts_by_token=experts_by_token
     )
-    _agree(resolved, mesh)
+    _check_same_plan(resolved, mesh)
     if plan is None and mesh.rank == 0:
-        _warn_of_whole_weights(model, resolved)
-    switches = Switches(overlap, [name for name, _ in model.named_modules()], [x.name for x in resolved.layers()])
+        _warn_if_mostly_replicated(model, resolved)
+    names = [name for name, _ in model.named_modules()]
+    settings = OverlapSettings(overlap, names, [layer.name for layer in resolved.layers()])
     for param in resolved.slicings:
         _detach_from_old_graphs(param)
-    return TensorParallel(model, mesh, resolved, switches, fast, patches)
+    return TensorParallel(model, mesh, resolved, settings, fast, patches)
+
+
+def cut_of(param: nn.Parameter, mesh: Mesh, parallel: "TensorParallel | None") -> Cut:
+    slicing = parallel.plan.slicings.get(param) if parallel else None
+    return Cut(TP[0], mesh.index(TP), slicing or Slicing.replicated(tuple(param.shape), mesh.layout.tp))
+
+
+def _check_same_plan(plan: TpPlan, mesh: Mesh) -> None:
+    """Each rank has derived the plan by itself."""
+    styles = sorted((name, style.value) for name, style in plan.styles.items())
+    digests = mesh.host.all_gather_object(zlib.crc32(repr(styles).encode()), "the tensor-parallel plan")
+    if len(set(digests)) > 1:
+        other = next(rank for rank, digest in enumerate(digests) if digest != digests[0])
+        raise RankError(
+            f"Ranks 0 and {other} have different tensor-parallel plans. Give all ranks the same tp_plan, and the same "
+            "version of transformers."
+        )
+
+
+def _warn_if_mostly_replicated(model: nn.Module, plan: TpPlan) -> None:
+    blocks = repeated_blocks(find_decoder(language_model(model)) or model).values()
+    inside = {param for block in blocks for param in block.parameters()}
+    params = {name: param for name, param in model.named_parameters() if param in inside}
+    replicated = {name: p.numel() for name, p in params.items() if isinstance(plan.parameters[p], Replicate)}
+    share = sum(replicated.values()) / max(sum(param.numel() for param in inside), 1)
+    if share > 0.5:
+        warnings.warn(
+            f"Tensor parallelism leaves {share:.0%} of the blocks' weights replicated, such as "
+            f"{max(replicated, key=replicated.__getitem__)}. zero=3 shards them over the data ranks.",
+            stacklevel=1,
+        )
 
 
 def _detach_from_old_graphs(param: nn.Parameter) -> None:
@@ -90,88 +107,110 @@ def _detach_from_old_graphs(param: nn.Parameter) -> None:
         param.data = data
 
 
-def cut_of(param: nn.Parameter, mesh: Mesh, parallel: "TensorParallel | None") -> Cut:
-    slicing = parallel.plan.slicings.get(param) if parallel else None
-    return Cut(TP[0], mesh.index(TP), slicing or Slicing.replicated(tuple(param.shape), mesh.layout.tp))
-
-
-def _warn_of_whole_weights(model: nn.Module, plan: Plan) -> None:
-    decoder = find_decoder(language_model(model))
-    inside = {param for block in repeated_blocks(decoder or model).values() for param in block.parameters()}
-    sizes = {name: param.numel() for name, param in model.named_parameters() if param in inside}
-    whole = {name: sizes[name] for name, param in model.named_parameters() if param in inside and plan.is_whole(param)}
-    if sum(whole.values()) > _MOSTLY * sum(sizes.values()):
-        warnings.warn(
-            f"Tensor parallelism leaves {sum(whole.values()) / sum(sizes.values()):.0%} of the blocks' weights whole "
-            f"on every rank, such as {max(whole, key=whole.__getitem__)}. zero=3 shards them over the data ranks.",
-            stacklevel=1,
-        )
-
-
-def _agree(plan: Plan, mesh: Mesh) -> None:
-    """Each rank has derived the plan by itself."""
-    styles = sorted((name, style.value) for name, style in plan.styles.items())
-    digests = mesh.host.all_gather_object(zlib.crc32(repr(styles).encode()), "the tensor-parallel plan")
-    if len(set(digests)) > 1:
-        other = next(rank for rank, digest in enumerate(digests) if digest != digests[0])
-        raise RankError(
-            f"Ranks 0 and {other} have different tensor-parallel plans. Give all ranks the same tp_plan, and the same "
-            "version of transformers."
-        )
-
-
 class TensorParallel(AxisRuntime):
     """A model's tensor parallelism, as `engine.tensor_parallel`."""
 
     def __init__(
-        self,
-        model: nn.Module,
-        mesh: Mesh,
-        plan: Plan,
-        switches: Switches,
-        fast: FastPaths,
-        patches: Patches,
+        self, model: nn.Module, mesh: Mesh, plan: TpPlan, settings: OverlapSettings, fast: FastPaths, patches: Patches
     ) -> None:
-        self.plan, self.group, self.host = plan, mesh.group(TP), mesh.host_group(TP)
-        self._mesh, self._switches, self._fast = mesh, switches, fast
-        self._errors, self._rng = DeviceErrorFlags(mesh.device), RngTracker(mesh, self._has_dropout)
-        self._context = Context(self._rng, sharded_weights=mesh.layout.weight_shards > 1)
-        self._same_data, self._locator = SameData(mesh, TP, self._errors), Locator(model, plan)
-        self._graph_check = GraphCheck(model, plan, self._context)
-        self._model, self._random = model, has_dropout(model)
-        self._connect()
-        installation = Installation(plan, self._context, self._schedule, patches)
-        self._stacks, self._columns = installation.stacks, installation.columns
-        installation.install(model, self._entry)
+        self.plan = plan
+        self.group = mesh.group(TP)
+        self.host = mesh.host_group(TP)
+        self._mesh = mesh
+        self._errors = DeviceErrorFlags(mesh.device)
+        self._same_data = SameData(mesh, TP, self._errors)
+        random = has_dropout(model)
+        self._expects_draws = lambda: random and model.training
+        self._rng = RngTracker(mesh, self._expects_draws)
+        self._state = ForwardState(self.group, self._rng, gathers_weights=mesh.layout.weight_shards > 1)
+        self._graph_check = GraphCheck(model, plan, self._state)
+        link, atomic = self._connect(settings, fast)
 
-    def vocabulary(self, head: nn.Module) -> Strip | None:
-        """The rows of the vocabulary that this rank's head holds before its padding. None if it is not cut so."""
-        for layer in self.plan.alone:
-            if layer.module is head and layer.style is Style.GATHERED_COLUMN and layer.dim == 0:
-                return layer.cut.strips[0] if layer.cut.strips else Strip(local=0, whole=layer.total, length=0)
-        return None
+        def schedule_of(name: str, layers: Sequence[ShardedLayer]) -> OverlapSchedule:
+            switches = settings.of([layer.name for layer in layers])
+            return OverlapSchedule(name=name or "the model", switches=switches, fast=fast, link=link, atomic=atomic)
 
-    @property
-    def can_merge(self) -> bool:
-        return any(column.family is not None and column.family.can_merge for column in self._columns.values())
+        installation = Installation(model, plan, self._state, schedule_of, patches)
+        self._sequence = installation.sequence
+        self._groups = installation.groups
+        for module in installation.callers:
+            patches.forward(module, self._with_same_data_and_seed(module.forward))
+        if plan.sequence_parallel and not plan.blocks:
+            self._warn("sequence_parallel shards nothing, since no sharded layer is in a ModuleList or Sequential.")
+        elif mesh.layout.sequence_parallel and not plan.sequence_parallel:
+            self._warn(
+                f"sequence_parallel shards nothing, because {plan.blocks[0].name} and the blocks like it need all "
+                "tokens. Their layers are still sharded."
+            )
 
-    def fed_by_heads(self) -> set[nn.Module]:
-        """Layers on whole inputs, of whose output's gradient a rank has only its own heads' term where they aren't
-        cut."""
-        found = {column.module for region in self.plan.regions for pair in region.pairs for column in pair.columns}
-        for region in (region for region in self.plan.regions if region.latent):
-            widths = {row.other for pair in region.pairs for row in pair.rows}
-            found |= {x for x in region.module.modules() if isinstance(x, nn.Linear) and x.in_features in widths}
-        return found
+    def _connect(self, settings: OverlapSettings, fast: FastPaths) -> tuple[links.Link, links.AtomicGemm | None]:
+        """Choose the link and the atomic GEMM, and warn of what was asked for and can't be done."""
+        mesh = self._mesh
+        wants_atomic = has_atomic_use = pipelined = False
+        for layer in self.plan.standalone:
+            settings.of([layer.name])  # This raises for a conflict, before the model changes.
+        for region in self.plan.regions:
+            scatters = region.inner_output == SHARD_TOKENS
+            for layers in column_groups(region) + [[row] for pair in region.pairs for row in pair.rows]:
+                overlap = settings.of([layer.name for layer in layers])
+                is_atomic = overlap.atomic_gemm_ag or overlap.atomic_gemm_rs
+                wants_atomic |= is_atomic
+                has_atomic_use |= scatters and is_atomic
+                pipelined |= scatters and (is_atomic or overlap.split_ag or overlap.split_rs)
+        link = links.connect(mesh) if pipelined else links.Link(self.group)
+        if not wants_atomic:
+            return link, None
+        if not has_atomic_use:
+            self._warn("atomic_gemm_ag and atomic_gemm_rs do nothing without sequence_parallel.")
+        elif reason := atomic_gemm.unavailable(mesh.device):
+            self._warn(f"The atomic GEMM can't run here ({reason}), so its split form is used instead.")
+        elif mesh.device.type == "cuda" and not isinstance(link, links.SymmetricLink):
+            # Its programs fill the GPU while they wait, and NCCL's kernels may then find no room to run.
+            self._warn("The atomic GEMM needs symmetric memory, which these ranks lack, so its split form is used.")
+        else:
+            if fast.cuda_graph:
+                self._warn("The atomic GEMM can't run in a CUDA graph, so graphs hold its split form.")
+            return link, links.AtomicGemm(link, self._errors, mesh)
+        return link, None
+
+    def _warn(self, text: str) -> None:
+        if self._mesh.rank == 0:
+            warnings.warn(text, stacklevel=1)
+
+    def _with_same_data_and_seed(self, inner: Callable[..., Any]) -> Callable[..., Any]:
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            stack = self._enter({"input": args, **kwargs})
+            try:
+                return inner(*args, **kwargs)
+            finally:
+                self._leave(stack)
+
+        return functools.wraps(inner)(compiler_compat.never_compiled(forward, recursive=False))
+
+    @compiler_compat.never_compiled
+    def _enter(self, inputs: dict[str, Any]) -> ExitStack:
+        """The outermost call compares the ranks' inputs, and agrees on their random seeds in the same message."""
+        rng = self._rng
+        if rng.depth or self._mesh.capturing:
+            seeds = rng.seeds()
+            if not rng.depth:
+                self._same_data.check("input", inputs, None)
+        else:
+            proposed = rng.seeds() if self._same_data.on_host or rng.may_draw else None
+            seeds = rng.agreed(self._same_data.check("input", inputs, proposed))
+        stack = ExitStack()
+        stack.enter_context(rng.shared(seeds))
+        return stack
+
+    @compiler_compat.never_compiled
+    def _leave(self, stack: ExitStack) -> None:
+        stack.close()
 
     def graph_blocker(self) -> str | None:
-        return GRAPH_BLOCKER if self._rng.drew or self._has_dropout() else None
-
-    def _has_dropout(self) -> bool:
-        return self._random and self._model.training
+        return GRAPH_BLOCKER if self._rng.drew or self._expects_draws() else None
 
     def before_step(self) -> None:
-        """Raise for a fault that the GPU has found. Never waits for it."""
+        """Raise for a fault that the GPU has found. This never waits for the GPU."""
         self.after_passes()
         self._errors.check()
 
@@ -184,126 +223,53 @@ class TensorParallel(AxisRuntime):
         self._same_data.check(name, value, None)
 
     def before_backward(self, loss: Tensor) -> None:
-        """Raise if a cut tensor reaches `loss` around its layers, or the ranks' losses differ. Collective."""
+        """Raise if a tensor reaches `loss` with the wrong placement, or the ranks' losses differ. Collective."""
         self._graph_check.run(loss, self._rng.private_draws)
         self.check_same("the loss", loss)
 
+    @property
+    def can_merge(self) -> bool:
+        return any(group.can_merge for group in self._groups.values())
+
+    def placement_of(self, module: nn.Module) -> ModulePlacement:
+        return self.plan.modules.get(module, ModulePlacement(None, None))
+
+    def vocabulary(self, head: nn.Module) -> Strip | None:
+        """Return the rows that this rank's head holds before its padding. None if it isn't sharded by vocabulary."""
+        for layer in self.plan.standalone:
+            if layer.module is head and layer.style is Style.GATHERED_COLUMN and layer.dim_of(head) == 0:
+                return layer.slicing.strips[0] if layer.slicing.strips else Strip(local=0, whole=layer.total, length=0)
+        return None
+
+    def feeding_heads(self) -> set[nn.Module]:
+        """Return the layers that read a region's input and feed its heads or features. For an output that several
+        ranks compute, each of them has a partial gradient."""
+        layers = set(self._groups)
+        for region in (region for region in self.plan.regions if region.is_latent):
+            widths = {row.width for pair in region.pairs for row in pair.rows}
+            layers |= {x for x in region.module.modules() if isinstance(x, nn.Linear) and x.in_features in widths}
+        return layers
+
     def split_of(self, tensor: Tensor) -> tuple[int, ...] | None:
-        """For an activation that goes to another stage: its whole leading shape, if this rank has only some tokens."""
-        return self._stacks.tokens_of(tensor)
+        """Return the unsharded leading shape of a hidden state that is sharded by tokens, and otherwise None."""
+        return self._sequence.tokens_of(tensor)
 
-    def leaves(self, root: Tensor, split: tuple[int, ...] | None) -> None:
-        """Backward will start from `root`, in that activation's place."""
-        mark(root, self._context, "the next stage", WHOLE if split is None else TOKENS, [WHOLE])
+    def leaves(self, root: Tensor, tokens: tuple[int, ...] | None) -> None:
+        """Note that backward will start from `root`, in the place of an activation that goes to another device."""
+        self._sequence.site.mark(root, REPLICATE if tokens is None else SHARD_TOKENS, REPLICATE)
 
-    def arrived(self, tensor: Tensor, split: tuple[int, ...] | None) -> None:
-        self._stacks.adopt(tensor, split)
-        mark(tensor, self._context, "the stage before", UNSEEN, [WHOLE if split is None else TOKENS])
+    def arrived(self, tensor: Tensor, tokens: tuple[int, ...] | None) -> None:
+        """Note that forward goes on from an activation of another device, whose `split_of` was `tokens`."""
+        self._sequence.continue_with(tensor, tokens)
+        self._sequence.site.mark(tensor, None, REPLICATE if tokens is None else SHARD_TOKENS)
 
-    def locate(self, module: nn.Module, side: Side, tensor: Tensor) -> Placement | None:
-        """How the gradient of a module's input or output merges into the whole one. Call it from a forward hook."""
-        tokens = self._context.tokens or self._stacks.tokens_of(tensor)
-        return self._locator.locate(module, side, tensor, tokens, self.is_column(module))
-
-    def locate_value(self, module: nn.Module, side: Side, tensor: Tensor) -> Placement | None:
-        """The same for the activation itself."""
-        return self._locator.locate_value(module, side, tensor, self._context.tokens or self._stacks.tokens_of(tensor))
+    @property
+    def block_tokens(self) -> tuple[int, ...] | None:
+        """The unsharded leading shape of the running block's input, while that is sharded by tokens."""
+        return self._state.tokens
 
     def is_column(self, module: nn.Module) -> bool:
         """Whether the layer may share an autograd node with its siblings, so that `watch_input` is needed."""
-        return module in self._columns
+        return module in self._groups
 
-    def watch_input(self, module: nn.Module, output: Tensor, callback: Callable[[Tensor], None]) -> None:
-        """Have backward pass `callback` this rank's part of what the call that gave `output` sends to its input."""
-        node: Any = output.grad_fn
-        index = output.output_nr
-        while node is not None and torch_compat.node_function(node) is not Column:
-            node, index = node.next_functions[0] if node.next_functions else (None, 0)
-        if node is not None:
-            if node.site.modules[index] is not module:
-                raise GradloomError("watch_input needs the output that this column layer itself returned.")
-            node.taps.append((index, callback))
-
-    def _connect(self) -> None:
-        """Choose the link, and say once what was asked for and can't be done."""
-        plan, mesh = self.plan, self._mesh
-        settings = [
-            (plan.splits_sequence(region), self._switches.of([layer.name for layer in layers]))
-            for region in plan.regions
-            for pair in region.pairs
-            for layers in (*families(region, pair), *([row] for row in pair.rows))
-        ]
-        for layer in plan.alone:
-            self._switches.of([layer.name])
-        atomic = [split for split, overlap in settings if overlap.atomic_gemm_ag or overlap.atomic_gemm_rs]
-        pipelined = any(atomic) or any(split and (overlap.split_ag or overlap.split_rs) for split, overlap in settings)
-        self._link = links.connect(mesh) if pipelined else links.Link(mesh.group(TP))
-        self._atomic = None
-        if atomic and not any(atomic):
-            self._say("atomic_gemm_ag and atomic_gemm_rs do nothing without sequence_parallel.")
-        elif atomic and (reason := atomic_gemm.unavailable(mesh.device)):
-            self._say(f"The atomic GEMM can't run here ({reason}), so its split form is used instead.")
-        elif atomic and mesh.device.type == "cuda" and not isinstance(self._link, links.SymmetricLink):
-            # Its programs fill the GPU while they wait, and NCCL's kernels may then find no room to run.
-            self._say("The atomic GEMM needs symmetric memory, which these ranks lack, so its split form is used.")
-        elif atomic:
-            self._atomic = Atomic(self._link, self._errors, mesh)
-            if self._fast.cuda_graph:
-                self._say("The atomic GEMM can't run in a CUDA graph, so graphs hold its split form.")
-        if plan.sequence_parallel and not plan.blocks:
-            self._say(
-                "sequence_parallel splits nothing, because no cut layer is in a ModuleList or Sequential of blocks."
-            )
-        elif mesh.layout.sequence_parallel and not plan.sequence_parallel:
-            self._say(
-                f"sequence_parallel splits nothing, because {plan.blocks[0].name} and the blocks like it need all "
-                "tokens. Their layers are still cut."
-            )
-
-    def _say(self, text: str) -> None:
-        if self._mesh.rank == 0:
-            warnings.warn(text, stacklevel=1)
-
-    def _schedule(self, name: str, like: Sequence[Layer], sums: bool) -> OverlapSchedule:
-        return OverlapSchedule(
-            name=name,
-            switches=self._switches.of([layer.name for layer in like]) if like else NO_OVERLAP,
-            fast=self._fast,
-            link=self._link,
-            atomic=self._atomic,
-            sums=sums,
-        )
-
-    def _entry(self, module: nn.Module) -> Callable[..., Any]:
-        """Wrap the forward of the model, or of a part of it that calls blocks."""
-        forward = module.forward
-
-        def entered(*args: Any, **kwargs: Any) -> Any:
-            inputs = {"input": args, **kwargs}
-            stack = self._enter(inputs)
-            try:
-                with self._stacks.running(self.plan.sequence_parallel and may_edit_between_blocks(module, inputs)):
-                    result = forward(*args, **kwargs)
-                    return self._stacks.finish(result) if self.plan.sequence_parallel else result
-            finally:
-                self._leave(stack)
-
-        return functools.wraps(forward)(compiler_compat.never_compiled(entered, recursive=False))
-
-    @compiler_compat.never_compiled
-    def _enter(self, inputs: dict[str, Any]) -> ExitStack:
-        rng = self._rng
-        if rng.depth or self._mesh.capturing:
-            seeds = rng.seeds()
-            if not rng.depth:
-                self._same_data.check("input", inputs, None)
-        else:
-            wanted = self._same_data.on_host or rng.may_draw
-            seeds = rng.agreed(self._same_data.check("input", inputs, rng.seeds() if wanted else None))
-        stack = ExitStack()
-        stack.enter_context(self._rng.shared(seeds))
-        return stack
-
-    @compiler_compat.never_compiled
-    def _leave(self, stack: ExitStack) -> None:
-        stack.close()
+    watch_input = staticmethod(watch_column_input)

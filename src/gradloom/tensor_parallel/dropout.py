@@ -1,4 +1,5 @@
-"""Random numbers: equal on all tensor-parallel ranks where activations are whole, and different where they are cut.
+"""Random numbers: equal on all tensor-parallel ranks where activations are replicated, and different where
+they are sharded.
 
 Both streams live in the default generator, and each seed is a hash of the state before it. So recompute, which
 restores only that generator, draws the same masks, and a checkpoint has nothing else to save.
@@ -10,14 +11,14 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from gradloom.comm.mesh import Mesh
 from gradloom.core import compiler_compat, torch_compat
 from gradloom.core.errors import GradloomError, RankError
 from gradloom.core.seeds import derive_seed
 from gradloom.model.layers import dropout_rates
-from gradloom.tensor_parallel.cuts import TP
+from gradloom.tensor_parallel.placements import TP
 
 GRAPH_BLOCKER = (
     "the model draws random numbers (dropout) under tensor parallelism, which reseeds the generator from the host"
@@ -29,18 +30,22 @@ def has_dropout(module: nn.Module) -> bool:
 
 
 class RngTracker:
+    """Switches the default generator between the stream that all ranks share and this rank's own."""
+
     def __init__(self, mesh: Mesh, expected: Callable[[], bool]) -> None:
         """`expected` says whether the model, as it is now, is known to draw."""
-        self._mesh, self._host, self._expected = mesh, mesh.host_group(TP), expected
+        self._mesh = mesh
+        self._host = mesh.host_group(TP)
+        self._expected = expected
         self.depth = 0
         """How many `shared` blocks are open."""
-        self._rank, self._data_rank = mesh.index(TP), mesh.data_rank
+        self._rank = mesh.index(TP)
         self._generators = [torch.default_generator]
         if mesh.device.type == "cuda":
             torch.cuda.init()
             self._generators.insert(0, torch.cuda.default_generators[mesh.device.index])
         self.switching: bool | None = None
-        """Whether `use` acts in the running block. None outside of any."""
+        """Whether `use` acts in the running block. It is None outside of all blocks."""
         self.own = False
         self.drew = False
         """Whether the model has ever drawn a number on the device."""
@@ -52,7 +57,7 @@ class RngTracker:
         self._drew_anywhere = False
 
     def seeds(self) -> list[int]:
-        """What this rank proposes for `shared`."""
+        """Return the seeds that this rank proposes for `shared`."""
         if self._mesh.capturing:
             if self.drew:
                 raise GradloomError(f"Can't capture a CUDA graph: {GRAPH_BLOCKER}.")
@@ -64,8 +69,8 @@ class RngTracker:
         return self._drew_anywhere or self._expected()
 
     def agreed(self, seeds: list[int] | None) -> list[int]:
-        """The seeds for `shared`. The ranks don't ask each other while the model draws nothing, and should it start
-        to, it has seeds that follow from the last that they agreed on."""
+        """Return the seeds for `shared`. While the model draws nothing, the ranks exchange no `seeds`. If it starts
+        to draw after all, it gets seeds that follow from the last exchange."""
         self._agreed = [derive_seed(seed, "later") for seed in self._agreed] if seeds is None else seeds
         return self._agreed
 
@@ -75,7 +80,7 @@ class RngTracker:
         generators = self._generators[: len(seeds)]
         before = [generator.get_state() for generator in generators]
         for generator, seed in zip(generators, seeds, strict=True):
-            generator.manual_seed(derive_seed(seed, self._data_rank) if generator is generators[0] else seed)
+            generator.manual_seed(derive_seed(seed, self._mesh.data_rank) if generator is generators[0] else seed)
         seeded = [generator.get_state() for generator in generators]
         self.depth += 1
         try:
@@ -90,10 +95,15 @@ class RngTracker:
                     self.drew |= generator is generators[0]
                     self._drew_anywhere = True
 
-    def enclose(self, switching: bool, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Run a block or a region, and come back to the stream of before. The outermost decides whether `use` acts."""
-        outer, own = self.switching, self.own
-        self.switching = switching if outer is None else outer
+    def enclose(self, draws: bool, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Run a block or a region, and then return to the stream of before.
+
+        Reseeding breaks a compiled graph, so there `use` acts only if the outermost block or region `draws`.
+        """
+        outer = self.switching
+        own = self.own
+        if outer is None:
+            self.switching = draws or not torch.compiler.is_compiling()
         try:
             return fn(*args, **kwargs)
         finally:
@@ -110,11 +120,13 @@ class RngTracker:
             return
         if own and not self.depth and torch_compat.graph_task_id() < 0 and self._expected():
             self._check_alike()
-        generator, self.own = self._generators[0], own
+        generator = self._generators[0]
+        self.own = own
         if own:
-            self._shared, self._since = generator.get_state(), torch_compat.autograd_clock()
+            self._shared = generator.get_state()
+            self._since = torch_compat.autograd_clock()
             self._seeded = generator.manual_seed(derive_seed(self._shared, self._rank)).get_state()
-        elif torch.equal(generator.get_state(), self._seeded):
+        elif torch.equal(generator.get_state(), self._seeded):  # Nothing was drawn.
             generator.set_state(self._shared)
         else:
             generator.manual_seed(derive_seed(self._shared, "next"))
@@ -130,3 +142,22 @@ class RngTracker:
 
 
 _switch = compiler_compat.never_compiled(RngTracker.switch)
+
+
+class LoraDropoutForward:
+    """LoRA's dropout acts on a layer's input, but runs after the base layer has chosen the stream for its output."""
+
+    def __init__(self, module: nn.Module, rng: RngTracker, own: bool, restores: bool = False) -> None:
+        """`restores` is for an adapter whose factors aren't sharded layers, and so choose no stream themselves."""
+        self.inner = module.forward
+        self.rng = rng
+        self.own = own
+        self.restores = restores
+
+    def forward(self, input: Tensor) -> Tensor:
+        before = self.rng.own
+        self.rng.use(self.own)
+        out = self.inner(input)
+        if self.restores:
+            self.rng.use(before)
+        return out

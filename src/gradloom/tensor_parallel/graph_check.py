@@ -1,154 +1,159 @@
-"""Checks, on the autograd graph, that the model uses cut tensors as its plan says.
+"""Checks, on the autograd graph, that the model uses each tensor with the placement that the plan gives it.
 
-Each tensor is whole, cut by features or split by tokens, and only our own nodes change that. Walking back from the
-loss therefore shows a weight or an activation that reaches it some other way, whose gradient would be wrong.
+Only our own nodes change a placement, and each carries a `Mark` with the placements on its two sides. So a walk back
+from the loss, which is replicated, knows the placement in which every tensor is used. It finds any weight or activation
+that reaches the loss some other way, and whose gradient would be wrong.
+
+The walk doesn't tell a Partial from a replicated tensor with a partial gradient, since an MoE layer multiplies the two.
 """
 
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
-import torch
 from torch import Tensor, nn
 
 from gradloom.core import torch_compat
 from gradloom.core.errors import GradloomError
-from gradloom.tensor_parallel.resolved import Plan
-
-WHOLE, FEATURES, HEADS, TOKENS, UNSEEN = "whole", "cut by features", "cut by heads", "split by tokens", "unseen"
-TERMS = "one term of a sum"
-"""In a summing region: of the gradient, and after a mixture's experts of the activation too."""
+from gradloom.tensor_parallel.collectives import MARK, ForwardState, Mark
+from gradloom.tensor_parallel.placements import (
+    PARTIAL,
+    REPLICATE,
+    SHARD_FEATURES,
+    SHARD_HEADS,
+    SHARD_TOKENS,
+    Placement,
+    Shard,
+)
+from gradloom.tensor_parallel.structure import TpPlan
 
 T = TypeVar("T")
 
-_KEY = "gradloom.tp"
-_TAKE_CUT_WEIGHTS: set[object] = set()
+_TAKE_SHARDED_WEIGHTS: set[object] = set()
 _OPAQUE = ("CompiledFunction", "CheckpointFunction")
 _REDUCING = ("Mean", "Sum", "Var", "Std", "Amax", "Amin", "LinalgVectorNorm", "Softmax", "LogSoftmax", "Logsumexp")
 _MIXING = (*_REDUCING, "Cumsum", "Cumprod", "Roll", "Flip")
 _MOVING = (*_MIXING, "Slice", "Select", "Cat", "Transpose", "IndexSelect", "Split")
 _ACROSS_FEATURES = ("NativeLayerNorm", "FusedRmsNorm", "NativeGroupNorm", "Bmm", "Baddbmm", "ScaledDotProduct")
+_BETWEEN_PAIR = (SHARD_FEATURES, SHARD_HEADS)
 
 
-class Crossing(NamedTuple):
-    """One of our nodes: how its first argument and each of its results are cut. Its other arguments are weights."""
-
-    owner: object
-    name: str
-    input: str
-    outputs: Sequence[str]
-
-
-def takes_cut_weights(function: T) -> T:
-    """For an autograd function that knows that each rank gives it only a part of a weight."""
-    _TAKE_CUT_WEIGHTS.add(function)
+def takes_sharded_weights(function: T) -> T:
+    """Declare that an autograd function knows that each rank gives it only a shard of a weight."""
+    _TAKE_SHARDED_WEIGHTS.add(function)
     return function
 
 
-def mark(result: Tensor, owner: object, name: str, input: str, outputs: Sequence[str]) -> None:
-    if result.grad_fn is not None:
-        result.grad_fn.metadata[_KEY] = Crossing(owner, name, input, outputs)  # type: ignore[index]
+def _tracked(placement: Placement | None) -> Placement | None:
+    """Return the constant by which the walk knows a placement. It compares those by identity, which is fastest."""
+    if placement is None or placement is REPLICATE or isinstance(placement, Shard):
+        return placement
+    return PARTIAL
 
 
 class GraphCheck:
-    def __init__(self, model: nn.Module, plan: Plan, owner: object) -> None:
-        self._names = {id(param): name for name, param in model.named_parameters()}
+    def __init__(self, model: nn.Module, plan: TpPlan, owner: ForwardState) -> None:
+        self._parameters = {id(param): (name, plan.parameters[param]) for name, param in model.named_parameters()}
         self._assumed = {id(param) for param in plan.assumed}
-        cut = {p for layer in plan.layers() for p in layer.cut_parameters()}
-        self._cut = {id(param) for param in cut}
-        self._by_head = {id(param) for param in plan.by_head}
-        inner = {param for experts in plan.experts for param in experts.module.parameters()}
-        self._experts = {id(param) for param in inner}
-        self._partial = {id(param) for param in plan.slicings if param not in cut}
         self._owner = owner
 
     def run(self, loss: Tensor, private_draws: Iterable[range]) -> None:
         draws = sorted(private_draws, key=lambda draw: draw.start)
-        # Each edge has the node that it leaves, how the tensor is used, and the layer of ours that it feeds.
-        edges: list[tuple[Any, int, Any, str, str]] = [(loss.grad_fn, loss.output_nr, None, WHOLE, "the loss")]
+        # An edge has the node and output that it comes from, the node that uses it, the placement in which it is used
+        # (None if that is unknown), and the layer of ours that it leads to.
+        edges: list[tuple[Any, int, Any, Placement | None, str]]
+        edges = [(loss.grad_fn, loss.output_nr, None, REPLICATE, "the loss")]
         seen = set()
         while edges:
-            node, index, user, state, feeds = edges.pop()
+            node, index, user, used_as, feeds = edges.pop()
             if node is None:
                 continue
             if hasattr(node, "variable"):
-                self._check_leaf(node.variable, user, state, feeds)
+                self._check_leaf(node.variable, user, used_as, feeds)
                 continue
-            crossing = node.metadata.get(_KEY)
-            if crossing is not None and crossing.owner is self._owner:
-                _check_crossing(crossing, index, state, feeds)
-                state, feeds, inputs = crossing.input, repr(crossing.name), node.next_functions[:1]
-            elif crossing is not None or node.name().startswith(_OPAQUE):
-                state, inputs = UNSEEN, node.next_functions
+            mark = node.metadata.get(MARK)
+            inputs = node.next_functions
+            if mark is not None and mark.owner is self._owner:
+                _check_mark(mark, index, used_as, feeds)
+                used_as = _tracked(mark.input)
+                feeds = repr(mark.name)
+                inputs = inputs[:1]
+            elif mark is not None or node.name().startswith(_OPAQUE):
+                used_as = None
             else:
-                _check_op(node, state, feeds, draws)
-                inputs = node.next_functions
-            if (node, state) not in seen:
-                seen.add((node, state))
-                from_router = state == TERMS and getattr(torch_compat.node_function(node), "takes_logits", False)
-                for place, (source, number) in enumerate(inputs):
-                    edges.append((source, number, node, WHOLE if place and from_router else state, feeds))
+                _check_op(node, used_as, feeds, draws)
+            if (node, id(used_as)) not in seen:
+                seen.add((node, id(used_as)))
+                # An autograd function may list the arguments that stay replicated even if its result is partial.
+                function = torch_compat.node_function(node) if used_as is PARTIAL else None
+                replicated = () if function is None else getattr(function, "replicated_inputs", ())
+                for position, (source, number) in enumerate(inputs):
+                    edges.append((source, number, node, REPLICATE if position in replicated else used_as, feeds))
 
-    def _check_leaf(self, leaf: Tensor, user: Any, state: str, feeds: str) -> None:
-        name = repr(self._names[id(leaf)]) if id(leaf) in self._names else "A tensor that requires a gradient"
-        if state == UNSEEN:
+    def _check_leaf(self, leaf: Tensor, user: Any, used_as: Placement | None, feeds: str) -> None:
+        key, placement = self._parameters.get(id(leaf), (None, REPLICATE))
+        name = "A tensor that requires a gradient" if key is None else repr(key)
+        if used_as is None:
             if id(leaf) in self._assumed and user.name().startswith(_OPAQUE):
                 raise GradloomError(
-                    f"{name} lies beside cut layers, and compilation or reentrant checkpointing hides how it is "
-                    "used. In tp_plan, call it 'replicate' if it acts on whole activations, or "
+                    f"{name} lies beside sharded layers, and compilation or reentrant checkpointing hides how it is "
+                    "used. In tp_plan, call it 'replicate' if it acts on replicated activations, or "
                     "'replicated_with_grad_allreduce' if it acts on each head alike."
                 )
-        elif id(leaf) in self._by_head:
-            if state not in (HEADS, FEATURES):
+        elif placement is SHARD_HEADS:
+            if used_as not in _BETWEEN_PAIR:
                 raise GradloomError(
                     f"{name} is used outside its attention, but tensor parallelism leaves each rank only its own "
                     "heads' part of it. For a penalty on it, use the optimizer's weight decay."
                 )
-        elif id(leaf) in self._cut or id(leaf) in self._experts:
-            if id(leaf) in self._experts or torch_compat.node_function(user) not in _TAKE_CUT_WEIGHTS:
+        elif isinstance(placement, Shard):
+            if torch_compat.node_function(user) not in _TAKE_SHARDED_WEIGHTS:
                 raise GradloomError(
-                    f"{name} is used outside its own layer, but tensor parallelism leaves each rank only a part of "
+                    f"{name} is used outside its own layer, but tensor parallelism leaves each rank only a shard of "
                     "it. Call the layer instead (for a penalty on weights, use the optimizer's weight decay), or "
                     "leave the layer out of tp_plan."
                 )
-        elif id(leaf) in self._partial and state == WHOLE:
+        elif placement is not REPLICATE and used_as is REPLICATE:
             raise GradloomError(
-                f"{name} is used on whole tensors on the way to {feeds}, but the ranks' gradients for it are summed, "
-                "so that use would count once for each rank. Use it only inside its layer, or call it 'replicate' "
-                "in tp_plan."
+                f"{name} is used on replicated tensors on the way to {feeds}, but its gradient is summed over the "
+                "ranks, so that use would count once for each rank. Use it only inside its layer, or call it "
+                "'replicate' in tp_plan."
             )
-        elif id(leaf) not in self._partial and state != WHOLE:
-            style = "sequence_parallel" if state == TOKENS else "replicated_with_grad_allreduce"
+        elif placement is REPLICATE and used_as is not REPLICATE:
+            style = "sequence_parallel" if used_as is SHARD_TOKENS else "replicated_with_grad_allreduce"
             raise GradloomError(
-                f"{name} acts on activations that are {state}, on the way to {feeds}, so each rank gets only a part "
+                f"{name} acts on activations that are {used_as}, on the way to {feeds}, so each rank gets only a part "
                 f"of its gradient. If it is a parameter of that block, call it {style!r} in tp_plan. Otherwise leave "
                 "those layers out of tp_plan."
             )
 
 
-def _check_crossing(crossing: Crossing, index: int, state: str, feeds: str) -> None:
-    actual = crossing.outputs[index]
-    # What a summing region takes in may go straight to its heads.
-    feeds_heads = actual == TERMS and crossing.input in (WHOLE, TOKENS) and state in (FEATURES, HEADS)
-    if UNSEEN not in (state, actual) and state != actual and {state, actual} != {FEATURES, HEADS} and not feeds_heads:
-        raise GradloomError(
-            f"The result of {crossing.name!r} is {actual} on each rank, but on the way to {feeds} it is used as if it "
-            f"were {state}, which gives a wrong gradient. Between a column layer and its row layer, activations must "
-            "come only from column layers and go only to the row layer. Use 'colwise_gather_output' and "
-            "'rowwise_split_input' there, or turn sequence_parallel off if tokens are split."
-        )
+def _check_mark(mark: Mark, index: int, used_as: Placement | None, feeds: str) -> None:
+    actual = _tracked(mark.outputs[index])
+    if actual is None or used_as is None or actual is used_as:
+        return
+    # What a region has given a partial gradient at its entry may go straight to its heads.
+    is_region_input = actual is PARTIAL and mark.input in (REPLICATE, SHARD_TOKENS)
+    if used_as in _BETWEEN_PAIR and (actual in _BETWEEN_PAIR or is_region_input):
+        return
+    raise GradloomError(
+        f"The result of {mark.name!r} is {mark.outputs[index]}, but on the way to {feeds} it is used as if it were "
+        f"{used_as}, which gives a wrong gradient. Between a column layer and its row layer, activations must come "
+        "only from column layers and go only to the row layer. Use 'colwise_gather_output' and 'rowwise_split_input' "
+        "there, or turn sequence_parallel off if tokens are sharded."
+    )
 
 
-def _check_op(node: Any, state: str, feeds: str, draws: Sequence[range]) -> None:
+def _check_op(node: Any, placement: Placement | None, feeds: str, draws: Sequence[range]) -> None:
     name = node.name()
-    if state == WHOLE and draws:
+    if placement is REPLICATE and draws:
         time = torch_compat.node_time(node)
         if time in draws[bisect_right(draws, time, key=lambda draw: draw.start) - 1]:
             raise GradloomError(
-                f"On the way to {feeds}, a whole activation is computed ({name}) between a column layer and its row "
-                "layer, where each rank draws its own dropout masks. Compute it before the one or after the other."
+                f"On the way to {feeds}, a replicated activation is computed ({name}) between a column layer and its "
+                "row layer, where each rank draws its own dropout masks. Compute it before the one or after the other."
             )
-    elif state == TOKENS and name.startswith(_MOVING):
+    elif placement is SHARD_TOKENS and name.startswith(_MOVING):
         dims, shape, result = torch_compat.node_dims(node)
         unchanged = name.startswith("Slice") and shape == result
         if len(shape) == 3 and shape[0] == 1 and (not dims or min(dims) < 2) and not unchanged:
@@ -157,7 +162,7 @@ def _check_op(node: Any, state: str, feeds: str, draws: Sequence[range]) -> None
                 "where sequence_parallel gives each rank only some of them. Move that into a submodule and call it "
                 "'replicate' in tp_plan, or turn sequence_parallel off."
             )
-    elif state == FEATURES and name.startswith(_MIXING + _ACROSS_FEATURES):
+    elif placement is SHARD_FEATURES and name.startswith(_MIXING + _ACROSS_FEATURES):
         dims, shape, _ = torch_compat.node_dims(node)
         if name.startswith(_ACROSS_FEATURES) or not dims or len(shape) - 1 in dims:
             raise GradloomError(
@@ -165,7 +170,3 @@ def _check_op(node: Any, state: str, feeds: str, draws: Sequence[range]) -> None
                 "this is attention, give its module `head_dim` and `num_heads` attributes, and take its shapes from "
                 "them. Otherwise use 'colwise_gather_output' and 'rowwise_split_input' in tp_plan."
             )
-
-
-def is_eager() -> bool:
-    return not torch.compiler.is_compiling()

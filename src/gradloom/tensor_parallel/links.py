@@ -1,18 +1,25 @@
-"""How the chunks of a pipelined gather or scatter travel: by send and receive, or through symmetric memory."""
+"""How the chunks of a pipelined all-gather or reduce-scatter travel: by send and receive, or through symmetric memory.
+
+The atomic GEMM runs beside either kind of link.
+"""
 
 import math
 import socket
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from gradloom.comm.device_errors import DeviceErrorFlags, Fault
 from gradloom.comm.group import Group
 from gradloom.comm.mesh import Mesh
 from gradloom.core import torch_compat
-from gradloom.tensor_parallel.cuts import TP
+from gradloom.kernels import atomic_gemm
+from gradloom.kernels.runtime import DTYPES
+from gradloom.tensor_parallel.placements import TP
 
 _FIRST_BYTES = 1 << 20
 
@@ -23,18 +30,20 @@ class Link:
     def __init__(self, group: Group) -> None:
         self.group = group
 
-    def gather(self, whole: Tensor, tag: str) -> Iterator[int]:
+    def gather(self, gathered: Tensor, tag: str) -> Iterator[int]:
         """Fill in the other ranks' chunks. Yields chunks rank, rank - 1, ..., each while the next is on its way."""
         rank, size = self.group.rank, self.group.size
         for step in range(size - 1):
-            here, coming = (rank - step) % size, (rank - step - 1) % size
-            moving = self.group.exchange([(whole[here], (rank + 1) % size)], [(whole[coming], (rank - 1) % size)], tag)
-            yield here
-            moving.wait()
+            ready = (rank - step) % size
+            send = gathered[ready], (rank + 1) % size
+            receive = gathered[(ready - 1) % size], (rank - 1) % size
+            transfer = self.group.exchange([send], [receive], tag)
+            yield ready
+            transfer.wait()
         yield (rank + 1) % size
 
     def outbox(self, shape: tuple[int, ...], like: Tensor) -> Tensor:
-        """The buffer for the next `scatter`."""
+        """Return the buffer for the next `scatter`."""
         return like.new_empty(shape)
 
     def scatter(self, parts: Tensor, arrived: Tensor, produce: Callable[[int], None], tag: str) -> None:
@@ -43,14 +52,14 @@ class Link:
         This rank's own chunk comes last. What the others computed for it lands in `arrived`.
         """
         rank, size = self.group.rank, self.group.size
-        moving = []
+        transfers = []
         for step in range(1, size):
             target, source = (rank + step) % size, (rank - step) % size
             produce(target)
-            moving.append(self.group.exchange([(parts[target], target)], [(arrived[step - 1], source)], tag))
+            transfers.append(self.group.exchange([(parts[target], target)], [(arrived[step - 1], source)], tag))
         produce(rank)
-        for handle in moving:
-            handle.wait()
+        for transfer in transfers:
+            transfer.wait()
 
 
 class SymmetricLink(Link):
@@ -61,7 +70,8 @@ class SymmetricLink(Link):
 
     def __init__(self, mesh: Mesh) -> None:
         super().__init__(mesh.group(TP))
-        self._device, self._timeout_ms = mesh.device, min(int(mesh.timeout * 1000), 2**31 - 1)
+        self._device = mesh.device
+        self._timeout_ms = min(int(mesh.timeout * 1000), 2**31 - 1)
         self._stream: Any = mesh.new_stream()
         # Outgrown buffers stay, because a CUDA graph may refer to them. Each is at least twice the one before.
         self._buffers: list[tuple[Tensor, Any]] = []
@@ -80,19 +90,21 @@ class SymmetricLink(Link):
     def _barrier(self) -> None:
         self._buffers[-1][1].barrier(0, self._timeout_ms)
 
-    def gather(self, whole: Tensor, tag: str) -> Iterator[int]:
-        rank, size, shape = self.group.rank, self.group.size, tuple(whole.shape[1:])
-        if not self._reserve(whole[0].nbytes):
-            yield from super().gather(whole, tag)
+    def gather(self, gathered: Tensor, tag: str) -> Iterator[int]:
+        rank, size = self.group.rank, self.group.size
+        shape = tuple(gathered.shape[1:])
+        if not self._reserve(gathered[0].nbytes):
+            yield from super().gather(gathered, tag)
             return
-        current, landed = torch.cuda.current_stream(self._device), []
+        current = torch.cuda.current_stream(self._device)
+        landed = []
         self._stream.wait_stream(current)
         with torch.cuda.stream(self._stream):
-            self._at(rank, shape, whole.dtype).copy_(whole[rank])
+            self._at(rank, shape, gathered.dtype).copy_(gathered[rank])
             self._barrier()
             for step in range(1, size):
                 source = (rank - step) % size
-                whole[source].copy_(self._at(source, shape, whole.dtype))
+                gathered[source].copy_(self._at(source, shape, gathered.dtype))
                 landed.append((source, self._stream.record_event()))
             self._barrier()
         yield rank
@@ -125,13 +137,13 @@ class SymmetricLink(Link):
     def works(self) -> bool:
         """Whether a trial gather brings the right values. Collective."""
         expected = torch.arange(1, self.group.size + 1, device=self._device).repeat_interleave(64).view(-1, 64)
-        whole = expected * (expected == self.group.rank + 1)
-        list(self.gather(whole, "a trial of symmetric memory"))
-        return torch.equal(whole, expected)
+        gathered = expected * (expected == self.group.rank + 1)
+        list(self.gather(gathered, "a trial of symmetric memory"))
+        return torch.equal(gathered, expected)
 
 
 def connect(mesh: Mesh) -> Link:
-    """The best link between this rank's tensor-parallel peers. Collective over them."""
+    """Return the best link between this rank's tensor-parallel peers. Collective over them."""
     if mesh.device.type != "cuda" or mesh.simulated:
         return Link(mesh.group(TP))
     count = torch.cuda.device_count()
@@ -142,7 +154,8 @@ def connect(mesh: Mesh) -> Link:
     }
     mine = (socket.gethostname(), str(torch.cuda.get_device_properties(mesh.device).uuid), reachable)
     peers = mesh.host_group(TP).all_gather_object(mine, "the choice of a link")
-    hosts, cards = {host for host, _, _ in peers}, {card for _, card, _ in peers}
+    hosts = {host for host, _, _ in peers}
+    cards = {card for _, card, _ in peers}
     if len(hosts) > 1 or len(cards) < len(peers) or not all(cards <= seen for _, _, seen in peers):
         return Link(mesh.group(TP))
     link = SymmetricLink(mesh)
@@ -150,8 +163,61 @@ def connect(mesh: Mesh) -> Link:
         problem = None if link.works() else "a trial gave wrong values"
     except (RuntimeError, ImportError) as error:
         problem = str(error)
-    problems = [found for found in mesh.host_group(TP).all_gather_object(problem, "the choice of a link") if found]
+    problems = [text for text in mesh.host_group(TP).all_gather_object(problem, "the choice of a link") if text]
     if problems:
         warnings.warn(f"Symmetric memory is not usable ({problems[0]}), so chunks go by NCCL.", stacklevel=1)
         return Link(mesh.group(TP))
     return link
+
+
+class AtomicGemm:
+    """Runs one GEMM kernel beside a link's transfers. The two meet only through counters in device memory."""
+
+    def __init__(self, link: Link, errors: DeviceErrorFlags, mesh: Mesh) -> None:
+        self._link = link
+        self._errors = errors
+        self._mesh = mesh
+        self._spins = atomic_gemm.spins_for(mesh.timeout)
+        self._stream = mesh.new_stream()
+
+    def takes(self, x: Tensor) -> bool:
+        """In a CUDA graph, nothing would make the transfers start before the kernel that waits for them."""
+        return x.dtype in DTYPES and not self._mesh.capturing
+
+    @contextmanager
+    def _forked(self) -> Iterator[Any]:
+        """Yield the context of a side stream, which follows what was queued before and is joined at the end."""
+        if self._stream is None:
+            yield nullcontext()
+        else:
+            current = torch.cuda.current_stream(self._mesh.device)
+            self._stream.wait_stream(current)
+            yield torch.cuda.stream(self._stream)
+            current.wait_stream(self._stream)
+        self._errors.publish()
+
+    def _chunks(self, rows: int, first: int, step: int) -> atomic_gemm.Chunks:
+        return atomic_gemm.Chunks(
+            counters=torch.zeros(self._link.group.size, dtype=torch.int32, device=self._mesh.device),
+            failed=self._errors.flag(Fault.LOST_CHUNK),
+            rows=rows,
+            first=first % self._link.group.size,
+            step=step,
+            spins=self._spins,
+        )
+
+    def gather_matmul(self, gathered: Tensor, matrices: Sequence[Tensor], outs: Sequence[Tensor], tag: str) -> None:
+        chunks = self._chunks(gathered.shape[1], self._link.group.rank, -1)
+        with self._forked() as side_stream:
+            # The transfers are queued first, so that they can never sit behind the kernel that waits for them.
+            with side_stream:
+                for chunk in self._link.gather(gathered, tag):
+                    chunks.counters[chunk].fill_(1)
+            atomic_gemm.matmul(gathered.flatten(0, 1)[: len(outs[0])], matrices, outs, chunks, waits=True)
+
+    def matmul_scatter(self, x: Tensor, matrix: Tensor, parts: Tensor, arrived: Tensor, tag: str) -> None:
+        chunks = self._chunks(parts.shape[1], self._link.group.rank + 1, 1)
+        with self._forked() as side_stream:
+            tiles = atomic_gemm.matmul(x, [matrix], [parts.flatten(0, 1)[: len(x)]], chunks, waits=False)
+            with side_stream:
+                self._link.scatter(parts, arrived, lambda chunk: atomic_gemm.wait_for(chunks, chunk, tiles), tag)

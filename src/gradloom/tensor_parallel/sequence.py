@@ -1,116 +1,138 @@
-"""Splits the hidden state where it enters a stack of blocks, and gathers it where it leaves.
+"""Shards the hidden state by tokens where it enters a stack of blocks, and gathers it where it leaves.
 
-These are hooks on the blocks, so they stay outside compile and recompute, and all blocks run the same code. A split
-tensor is known by its memory, which views and detached copies share.
+Hooks on the blocks do that. They stay outside compile and recompute, so all blocks run the same code. A token shard
+is recognised by its storage, which views and detached copies share.
 """
 
+import functools
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
-from torch import Tensor, UntypedStorage
+from torch import Tensor, UntypedStorage, nn
 
 from gradloom.core import compiler_compat, torch_compat
 from gradloom.core.errors import GradloomError
 from gradloom.core.trees import tensors_in
 from gradloom.model.layers import is_pretrained
 from gradloom.model.patches import Patches
-from gradloom.tensor_parallel.functions import Site
-from gradloom.tensor_parallel.layers import Context, gather_tokens, input_name, is_split, split_tokens
-from gradloom.tensor_parallel.structure import Block
+from gradloom.tensor_parallel.collectives import ForwardState, Site, redistribute
+from gradloom.tensor_parallel.dropout import has_dropout
+from gradloom.tensor_parallel.inspection import first_argument
+from gradloom.tensor_parallel.placements import REPLICATE, SHARD_TOKENS
+from gradloom.tensor_parallel.structure import StackedBlock
 
-_ARGUMENT = "gradloom_tokens"
+_TOKENS_ARGUMENT = "gradloom_tokens"
+_CHECKPOINT = "_gradient_checkpointing_func"
 _SHAPE_ERROR = re.compile("shape|size|dimension")
 
 
-def may_edit_between_blocks(module: Any, inputs: dict[str, Any]) -> bool:
-    """Whether a transformers decoder was given activations besides its embeddings. It may add them to the hidden state
-    between its blocks, as Qwen3-VL does with image features."""
-    others = {name: value for name, value in inputs.items() if name not in ("inputs_embeds", "attention_mask")}
-    return is_pretrained(module) and any(tensor.is_floating_point() for tensor in tensors_in(others))
+@dataclass
+class _StackCall:
+    """A running forward of a module that calls blocks."""
+
+    unchained: bool
+    """Whether every block gathers its output."""
+    block: str | None = None
+    """The block that is running, or that ran last, while the hidden state is sharded."""
+    pending: bool = False
+    """Whether a block's sharded output has yet to reach a block that gathers."""
 
 
-class Stacks:
-    def __init__(self, context: Context, site: Site) -> None:
-        self._context, self._site = context, site
+class SequenceSharding:
+    def __init__(self, state: ForwardState) -> None:
+        self.site = Site("the hidden states", state)
         self._tokens: WeakKeyDictionary[UntypedStorage, tuple[int, ...]] = WeakKeyDictionary()
-        self._running = False
-        self._unfinished: str | None = None
-        """The block whose split output no block has taken yet."""
-        self._unchained = False
-        """Whether every block gathers its output in the running call."""
+        self._call: _StackCall | None = None
         self._unchained_inputs: WeakSet[UntypedStorage] = WeakSet()
-        """The inputs of such calls' blocks, by which their recomputation is recognised."""
+        """The blocks' inputs in unchained calls, by which a recomputation knows that it has to gather too."""
         self._gathers_output = False
-        self._current: str | None = None
-        """The block that is running, or that ran last, while the hidden state is split."""
-
-    def attach(self, block: Block, site: Site, patches: Patches) -> None:
-        before = partial(self._before, block, site, input_name(block.module))
-        patches.before(block.module, before, with_kwargs=True)
-        after = partial(self._after, block, site)
-        patches.after(block.module, after, with_kwargs=True, prepend=True)
 
     def tokens_of(self, x: Tensor) -> tuple[int, ...] | None:
-        """The whole leading shape of a block's split input or output. None for a whole tensor."""
+        """Return the unsharded leading shape of a block's sharded input or output, or None for any other tensor."""
         return self._tokens.get(x.untyped_storage()) if type(x) is Tensor and not x.is_sparse else None
 
-    def adopt(self, x: Tensor, tokens: tuple[int, ...] | None) -> None:
-        """`x` comes from another stage, where the stack has gone on."""
-        self._unfinished = None
+    def continue_with(self, x: Tensor, tokens: tuple[int, ...] | None) -> None:
+        """Go on from `x`, which blocks on another device have computed."""
+        if self._call is not None:
+            self._call.pending = False
         if tokens is not None:
             self._tokens[x.untyped_storage()] = tokens
 
-    @contextmanager
-    def running(self, unchained: bool = False) -> Iterator[None]:
-        """Around the forward of a module that calls blocks."""
-        outer = self._running, self._unfinished, self._unchained, self._current
-        self._running, self._unfinished, self._unchained, self._current = True, None, unchained, None
-        try:
-            yield
-        except (RuntimeError, IndexError) as error:
-            raw = type(error) in (RuntimeError, IndexError)
-            if self._current is None or not raw or not _SHAPE_ERROR.search(str(error)):
+    def attach_to_block(self, block: StackedBlock, patches: Patches) -> None:
+        site = Site(block.name, self.site.state)
+        before = functools.partial(self._before, block, site, first_argument(block.module))
+        patches.before(block.module, before, with_kwargs=True)
+        patches.after(block.module, functools.partial(self._after, block, site), with_kwargs=True, prepend=True)
+
+    def attach_to_caller(self, module: nn.Module, patches: Patches) -> None:
+        inner = module.forward
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            outer = self._call
+            self._begin(module, args, kwargs)
+            try:
+                return self._finish(inner(*args, **kwargs))
+            except (RuntimeError, IndexError) as error:
+                self._explain(error)
                 raise
-            raise GradloomError(
-                f"The model failed in or after {self._current}, where sequence_parallel leaves each rank only some "
-                f"of the hidden state's tokens: {error}\nThat happens if it combines the hidden state with a tensor "
-                "that has all tokens. Turn sequence_parallel off."
-            ) from error
-        finally:
-            self._running, self._unfinished, self._unchained, self._current = outer
+            finally:
+                self._call = outer
+
+        patches.forward(module, functools.wraps(inner)(compiler_compat.never_compiled(forward, recursive=False)))
 
     @compiler_compat.never_compiled
-    def finish(self, result: Any) -> Any:
-        """Gather the split tensors in that module's result, such as those of `output_hidden_states`."""
-        if self._unfinished is not None:
-            raise _broken_chain(self._unfinished, "the last block of its stack did not run after it")
-        return self._whole(result)
+    def _begin(self, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
+        """A transformers decoder that is given activations besides its embeddings may add them to the hidden state
+        between its blocks, as Qwen3-VL does with image features. So such a call is unchained."""
+        others = [value for name, value in kwargs.items() if name not in ("inputs_embeds", "attention_mask")]
+        has_activations = is_pretrained(module) and any(x.is_floating_point() for x in tensors_in([args, others]))
+        self._call = _StackCall(unchained=has_activations)
 
-    def _whole(self, value: Any) -> Any:
-        if isinstance(value, Tensor):
-            tokens = self.tokens_of(value)
-            return value if tokens is None else gather_tokens(value, tokens, self._site, self._context)
+    @compiler_compat.never_compiled
+    def _explain(self, error: Exception) -> None:
+        block = self._call and self._call.block
+        if block and type(error) in (RuntimeError, IndexError) and _SHAPE_ERROR.search(str(error)):
+            raise GradloomError(
+                f"The model failed in or after {block}, where sequence_parallel leaves each rank only some of the "
+                f"hidden state's tokens: {error}\nThat happens if it combines the hidden state with a tensor that has "
+                "all tokens. Turn sequence_parallel off."
+            ) from error
+
+    @compiler_compat.never_compiled
+    def _finish(self, result: Any) -> Any:
+        self._check_chain("the last block of its stack did not run after it")
+        return self._gather_all(result)
+
+    def _check_chain(self, problem: str) -> None:
+        if self._call is not None and self._call.pending:
+            raise _broken_chain(self._call.block, problem)
+
+    def _gather_all(self, value: Any) -> Any:
+        """Gather the token shards in a result, such as those of `output_hidden_states`."""
+        if isinstance(value, Tensor) and (tokens := self.tokens_of(value)) is not None:
+            return redistribute(value, SHARD_TOKENS, REPLICATE, self.site, tokens=tokens)
         if type(value) in (tuple, list):
-            return type(value)(self._whole(item) for item in value)
+            return type(value)(self._gather_all(item) for item in value)
         if isinstance(value, dict):
             for key in list(value):
-                value[key] = self._whole(value[key])
+                value[key] = self._gather_all(value[key])
         return value
 
     @compiler_compat.never_compiled
-    def _before(self, block: Block, site: Site, name: str, _: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+    def _before(self, block: StackedBlock, site: Site, name: str, _: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         x = args[0] if args else kwargs.get(name)
         if not isinstance(x, Tensor) or x.dim() < 2 or not x.is_floating_point():
             raise GradloomError(
                 f"sequence_parallel needs the first argument of {block.name} to be a tensor of hidden states, but it "
                 f"is a {type(x).__name__}. Turn sequence_parallel off."
             )
-        tokens, recomputing = self.tokens_of(x), torch_compat.graph_task_id() >= 0
-        unchained = self._unchained
+        call = self._call
+        tokens = self.tokens_of(x)
+        recomputing = torch_compat.graph_task_id() >= 0
+        unchained = call is not None and call.unchained
         if type(x) is Tensor and unchained:
             self._unchained_inputs.add(x.untyped_storage())
         elif type(x) is Tensor and recomputing:
@@ -119,45 +141,87 @@ class Stacks:
         if recomputing and tokens is None and not (block.first or unchained):
             raise GradloomError(
                 f"{block.name} is recomputed from a copy of its input, so sequence_parallel can't tell how that is "
-                "split. Use recompute=True instead of this kind of checkpointing."
+                "sharded. Use recompute=True instead of this kind of checkpointing."
             )
-        if not (recomputing or self._running or block.last):
+        if call is None and not (recomputing or block.last):
             raise GradloomError(
                 f"{block.name} was called outside its model's forward. Under sequence_parallel it returns only this "
                 "rank's tokens: call the model, with output_hidden_states=True if you need them."
             )
-        if tokens is None and self._unfinished is not None:
-            raise _broken_chain(self._unfinished, f"it was changed or dropped before {block.name} ran")
         if tokens is None:
-            tokens, x = tuple(x.shape[:-1]), split_tokens(x, site, self._context)
+            self._check_chain(f"it was changed or dropped before {block.name} ran")
+            tokens = tuple(x.shape[:-1])
+            x = redistribute(x, REPLICATE, SHARD_TOKENS, site)
             self._tokens[x.untyped_storage()] = tokens
-        elif not is_split(x, tokens, site.size):
-            raise _broken_chain(self._unfinished or "a block", f"it was reshaped before {block.name} ran")
-        self._current = block.name
-        kwargs = {**kwargs, _ARGUMENT: tokens}
+        elif not site.is_token_shard(x, tokens):
+            raise _broken_chain(call and call.block, f"it was reshaped before {block.name} ran")
+        if call is not None:
+            call.block = block.name
+        kwargs = {**kwargs, _TOKENS_ARGUMENT: tokens}
         return ((x, *args[1:]), kwargs) if args else (args, {**kwargs, name: x})
 
     @compiler_compat.never_compiled
-    def _after(self, block: Block, site: Site, _: Any, args: tuple, kwargs: dict[str, Any], result: Any) -> Any:
-        tokens, several = kwargs[_ARGUMENT], type(result) in (tuple, list)
+    def _after(self, block: StackedBlock, site: Site, _: Any, args: tuple, kwargs: dict[str, Any], result: Any) -> Any:
+        tokens = kwargs[_TOKENS_ARGUMENT]
+        several = type(result) in (tuple, list)
         out = result[0] if several else result
-        if not is_split(out, tokens, site.size):
+        if not site.is_token_shard(out, tokens):
             raise GradloomError(
                 f"sequence_parallel needs {block.name} to return hidden states for the tokens that it was given, "
                 "alone or first in a tuple. Turn sequence_parallel off."
             )
-        if self._running:
-            self._unfinished = None if self._gathers_output else block.name
+        if self._call is not None:
+            self._call.pending = not self._gathers_output
+            self._call.block = None if self._gathers_output else block.name
         if not self._gathers_output:
             self._tokens[out.untyped_storage()] = tokens
             return result
-        self._current = None
-        out = gather_tokens(out, tokens, site, self._context)
+        out = redistribute(out, SHARD_TOKENS, REPLICATE, site, tokens=tokens)
         return type(result)((out, *result[1:])) if several else out
 
 
-def _broken_chain(name: str, what: str) -> GradloomError:
+def _broken_chain(name: object, problem: str) -> GradloomError:
     return GradloomError(
-        f"Under sequence_parallel the output of {name} holds only this rank's tokens, and must go straight to another "
-        f"block, but {what}. Turn sequence_parallel off."
+        f"Under sequence_parallel the output of {name or 'a block'} holds only this rank's tokens, and must go "
+        f"straight to another block, but {problem}. Turn sequence_parallel off."
     )
+
+
+class BlockForward:
+    """Tells a block's layers the unsharded shape of its input. That comes as an argument, so that a recomputation
+    sees the right one."""
+
+    def __init__(self, module: nn.Module, state: ForwardState) -> None:
+        self.module: Any = module
+        self.inner = module.forward
+        self.state = state
+        self.has_dropout = has_dropout(module)
+
+    def forward(self, *args: Any, gradloom_tokens: tuple[int, ...] | None = None, **kwargs: Any) -> Any:
+        block = self.module
+        if gradloom_tokens is None or not (getattr(block, "gradient_checkpointing", False) and block.training):
+            return self._with_tokens(gradloom_tokens, self.inner, *args, **kwargs)
+        # transformers' own checkpointing would recompute only the forward that this one wraps.
+        checkpoint = getattr(block, _CHECKPOINT, None)
+        setattr(block, _CHECKPOINT, functools.partial(self._checkpoint, checkpoint, gradloom_tokens))
+        try:
+            return self._with_tokens(gradloom_tokens, self.inner, *args, **kwargs)
+        finally:
+            setattr(block, _CHECKPOINT, checkpoint)
+
+    def _checkpoint(self, checkpoint: Any, tokens: tuple[int, ...], fn: Any, *args: Any, **kwargs: Any) -> Any:
+        self.state.rng.use(own=False)
+        return checkpoint(functools.partial(self._with_tokens, tokens, fn), *args, **kwargs)
+
+    def _with_tokens(self, tokens: tuple[int, ...] | None, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        outer = self.state.tokens
+        self.state.tokens = tokens
+        try:
+            return self.state.rng.enclose(self.has_dropout and self.module.training, self._run, (fn, args, kwargs), {})
+        finally:
+            self.state.tokens = outer
+
+    def _run(self, fn: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+        if self.state.tokens is not None:
+            self.state.rng.use(own=True)
+        return fn(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""Plans are data: patterns of module names, and the style in which each module is cut."""
+"""Styles, as in transformers' `tp_plan`: patterns of module names, and how each such module is sharded."""
 
 from collections.abc import Mapping
 from enum import Enum
@@ -8,10 +8,9 @@ from torch import nn
 
 from gradloom.core.errors import UsageError
 from gradloom.model.families import TP_PLANS
-from gradloom.model.layers import is_conv1d, is_pretrained
+from gradloom.model.layers import is_pretrained
 from gradloom.model.names import join, matching
-from gradloom.model.patches import has_own_forward
-from gradloom.tensor_parallel.experts import holds_experts
+from gradloom.tensor_parallel.inspection import holds_experts, is_plain_embedding, is_plain_linear
 
 
 class Style(Enum):
@@ -24,21 +23,25 @@ class Style(Enum):
     SPLITTING_ROW = "rowwise_split_input"
     VOCABULARY = "embedding_rowwise"
     EMBEDDING_COLUMN = "embedding_colwise"
-    PARTIAL = "replicated_with_grad_allreduce"
+    PER_HEAD = "replicated_with_grad_allreduce"
     SEQUENCE = "sequence_parallel"
     REPLICATED = "replicate"
     LATENT = "mla_kv_a_proj"
     EXPERTS = "moe_tp_experts"
-    MIXTURE = "mixture"
-    """Like REPLICATED, with one sum for all its experts. That can be wrong, so only the probe may choose it."""
+    MOE = "mixture"
+    """An MoE layer that reduces its routed and shared experts' outputs at once. Only a trial may choose this style,
+    since it is wrong if anything but a sum follows the experts."""
 
+
+Styles = dict[str, Style]
+"""Styles by the names of modules and parameters."""
 
 COLUMNS = (Style.COLUMN, Style.PACKED_COLUMN, Style.INTERLEAVED_COLUMN, Style.HEADWISE, Style.GATHERED_COLUMN)
 ROWS = (Style.ROW, Style.SPLITTING_ROW)
 EMBEDDINGS = (Style.VOCABULARY, Style.EMBEDDING_COLUMN)
-UNCUT = (Style.PARTIAL, Style.SEQUENCE, Style.REPLICATED, Style.LATENT, Style.MIXTURE)
+UNSHARDED = (Style.PER_HEAD, Style.SEQUENCE, Style.REPLICATED, Style.LATENT, Style.MOE)
 
-_NAMES = {style.value: style for style in Style if style is not Style.MIXTURE}
+_NAMES = {style.value: style for style in Style if style is not Style.MOE}
 SPELLINGS: dict[str, Style | None] = {
     **_NAMES,
     "unit_colwise": Style.COLUMN,
@@ -49,45 +52,26 @@ SPELLINGS: dict[str, Style | None] = {
 }
 
 
-def is_linear(module: nn.Module) -> bool:
-    return (type(module).forward is nn.Linear.forward or is_conv1d(module)) and _is_untouched(module)
-
-
-def is_embedding(module: nn.Module) -> bool:
-    return (
-        isinstance(module, nn.Embedding)
-        and module.max_norm is None
-        and not (module.sparse or module.scale_grad_by_freq)
-        and _is_untouched(module)
-    )
-
-
-def _is_untouched(module: nn.Module) -> bool:
-    names = {name for name, _ in module.named_parameters()}
-    return not has_own_forward(module) and "weight" in names and names <= {"weight", "bias"}
-
-
-def is_lora(module: nn.Module) -> bool:
-    return all(hasattr(module, name) for name in ("base_layer", "lora_A", "lora_B", "lora_dropout"))
-
-
 def declared_styles(model: nn.Module) -> dict[str, Any]:
-    """What the Hugging Face models inside `model` say about their own layers, unchecked."""
+    """Return, unchecked, the spellings that the transformers models inside `model` give to their own layers."""
     names = [name for name, _ in model.named_modules()] + [name for name, _ in model.named_parameters()]
-    found = {}
+    spellings = {}
     for prefix, module in model.named_modules():
         if is_pretrained(module):
             config: Any = module.config
             plan = TP_PLANS.get(config.model_type) or getattr(config, "base_model_tp_plan", None) or {}
             for pattern, style in plan.items():
-                found.update(dict.fromkeys(matching(join(prefix, pattern), names, anywhere=False), style))
-    return found
+                spellings.update(dict.fromkeys(matching(join(prefix, pattern), names, anywhere=False), style))
+    return spellings
 
 
-def read_styles(model: nn.Module, plan: Mapping[str, str] | None) -> dict[str, Style]:
-    """The style of each module or parameter that `plan` names, or else that the model's own plan does, as it stands."""
+def read_styles(model: nn.Module, plan: Mapping[str, str] | None) -> Styles:
+    """Return the style of each module or parameter that `plan` names, or else that the model's own plan does."""
     if plan is None:
-        return _own_styles(model)
+        styles = _parse(model, declared_styles(model))
+        if not styles:
+            raise no_plan(model)
+        return with_vocabulary(model, styles)
     if not isinstance(plan, Mapping) or not plan or not all(isinstance(pattern, str) for pattern in plan):
         raise UsageError(
             f"tp_plan must map patterns of module names to styles, such as {{'blocks.*.up': 'colwise', "
@@ -95,33 +79,33 @@ def read_styles(model: nn.Module, plan: Mapping[str, str] | None) -> dict[str, S
         )
     modules = [name for name, _ in model.named_modules()]
     parameters = [name for name, _ in model.named_parameters()]
-    found = {}
+    spellings = {}
     for pattern, spelling in plan.items():
         names = matching(pattern, modules) or matching(pattern, parameters)
         if not isinstance(spelling, str) or (spelling not in SPELLINGS and not set(names) & set(parameters)):
             raise _unknown(spelling, pattern)
         if not names:
-            layers = [name for name, module in model.named_modules() if is_linear(module)]
+            layers = [name for name, module in model.named_modules() if is_plain_linear(module)]
             raise UsageError(
                 f"tp_plan names {pattern!r}, which matches nothing in the model. Its first linear layers are: "
                 f"{', '.join(layers[:8])}."
             )
-        found.update(dict.fromkeys(names, spelling))
-    return _parsed(model, found)
+        spellings.update(dict.fromkeys(names, spelling))
+    return _parse(model, spellings)
 
 
-def _parsed(model: nn.Module, spellings: Mapping[str, Any]) -> dict[str, Style]:
-    """What transformers says of the experts' weights is left out: their module's own flags tell how they are stored."""
+def _parse(model: nn.Module, spellings: Mapping[str, Any]) -> Styles:
+    """Any style of an experts' weight only marks their module, whose own flags tell how the weights are stored."""
     experts = {name for name, module in model.named_modules() if holds_experts(module)}
-    found = {}
+    styles = {}
     for name, spelling in spellings.items():
-        if (owner := name.rpartition(".")[0]) in experts and SPELLINGS.get(spelling) not in UNCUT:
-            found[owner] = Style.EXPERTS
+        if (owner := name.rpartition(".")[0]) in experts and SPELLINGS.get(spelling) not in UNSHARDED:
+            styles[owner] = Style.EXPERTS
         elif spelling not in SPELLINGS:
             raise _unknown(spelling, name)
         elif (style := SPELLINGS[spelling]) is not None:
-            found[name] = style
-    return found
+            styles[name] = style
+    return styles
 
 
 def _unknown(spelling: Any, name: str) -> UsageError:
@@ -138,23 +122,20 @@ def no_plan(model: nn.Module, reason: str = "") -> UsageError:
     )
 
 
-def _own_styles(model: nn.Module) -> dict[str, Style]:
-    found = _parsed(model, declared_styles(model))
-    if not found:
-        raise no_plan(model)
-    return with_ends(model, found)
-
-
-def with_ends(model: nn.Module, styles: Mapping[str, Style], cut: bool = True) -> dict[str, Style]:
-    """`styles`, with the embedding and the head cut by vocabulary, or else whole."""
+def with_vocabulary(model: nn.Module, styles: Styles, sharded: bool = True) -> Styles:
+    """Return `styles` with the embedding and the head sharded by vocabulary, or else with the embedding replicated."""
     names = {module: name for name, module in model.named_modules()}
     owner: Any = next(module for module in model.modules() if is_pretrained(module))
-    embedding, head = owner.get_input_embeddings(), owner.get_output_embeddings()
-    ends = [(embedding, Style.VOCABULARY, is_embedding), (head, Style.GATHERED_COLUMN, is_linear)]
-    able = {module: style for module, style, test in ends if cut and module in names and test(module)}
-    # An end that we can't cut (wrapped by an adapter, say) stays whole, and so does whatever shares a parameter.
-    for _ in ends:
-        elsewhere = {p for module in names if module not in able for p in module.parameters(recurse=False)}
-        able = {module: style for module, style in able.items() if elsewhere.isdisjoint(module.parameters())}
-    found = {name: style for name, style in styles.items() if name != names.get(embedding)}
-    return found | {names[module]: style for module, style in able.items()}
+    embedding = owner.get_input_embeddings()
+    head = owner.get_output_embeddings()
+    ends = {}
+    if sharded and embedding in names and is_plain_embedding(embedding):
+        ends[embedding] = Style.VOCABULARY
+    if sharded and head in names and is_plain_linear(head):
+        ends[head] = Style.GATHERED_COLUMN
+    # A layer that shares a parameter with a replicated module stays replicated. That may then affect the other one.
+    for _ in range(2):
+        replicated = {p for module in names if module not in ends for p in module.parameters(recurse=False)}
+        ends = {module: style for module, style in ends.items() if replicated.isdisjoint(module.parameters())}
+    others = {name: style for name, style in styles.items() if name != names.get(embedding)}
+    return others | {names[module]: style for module, style in ends.items()}

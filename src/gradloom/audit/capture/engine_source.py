@@ -1,6 +1,5 @@
 """What capture needs to know about a model that an engine trains."""
 
-import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
@@ -13,14 +12,14 @@ from torch import Tensor, nn
 from gradloom.audit.capture.edges import Receiver, watch_tensor
 from gradloom.audit.capture.modules import compiled_modules, inside
 from gradloom.audit.capture.sources import Part, Place, Source, Wgrad
+from gradloom.audit.capture.tp_places import tp_place
 from gradloom.context_parallel.chunks import Run
-from gradloom.core.boxes import Box, flat_boxes
+from gradloom.core.boxes import Box
 from gradloom.core.errors import UsageError
 from gradloom.engine.engine import Engine
 from gradloom.expert_parallel.balancing import Routed
 from gradloom.grads.linear import gemm_of
 from gradloom.grads.merged import is_merged
-from gradloom.tensor_parallel.placement import Placement
 
 _SHARED = "every stage of the pipeline runs it, and has a part of its gradient"
 
@@ -151,8 +150,8 @@ class EngineSource(Source):
     def _locate(self, module: nn.Module, side: Any, tensor: Tensor, is_value: bool) -> Place | None:
         if self.tp is None or tensor.ndim == 0:
             place = self._replicated(tensor)
-        elif found := (self.tp.locate_value if is_value else self.tp.locate)(module, side, tensor):
-            place = Place(shape=found.shape, pieces=partial(_pieces, found), summed=found.summed)
+        elif found := tp_place(self.tp, module, side, tensor, is_value):
+            place = found
         else:
             return None
         return self._among_tokens(place, tensor, is_value)
@@ -200,20 +199,6 @@ class EngineSource(Source):
                 owned = {piece.box for piece in spec.owned(entry.grad)}
                 parts = [Part(piece.box, piece.tensor, piece.box in owned) for piece in spec.pieces(entry.grad)]
             yield Wgrad(spec.names, spec.shape, parts, entry.trainable)
-
-
-def _pieces(placement: Placement, grad: Tensor) -> list[tuple[Box, Tensor]]:
-    """Under sequence parallelism a rank holds a run of the flattened tokens, which may span samples."""
-    pieces = placement.pieces(grad)
-    if placement.view == placement.shape:
-        return pieces
-    found = []
-    for run, tensor in pieces:
-        start = run.offset[0] * math.prod(run.size[1:])
-        boxes = flat_boxes(placement.shape, start, start + run.numel)
-        parts = tensor.reshape(-1).split([box.numel for box in boxes]) if boxes else []
-        found += [(box, part.view(box.size)) for box, part in zip(boxes, parts, strict=True)]
-    return found
 
 
 def _none(grad: Tensor) -> list[tuple[Box, Tensor]]:

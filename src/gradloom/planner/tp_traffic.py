@@ -1,0 +1,40 @@
+"""What a tensor-parallel plan's blocks send between ranks, read from its placements."""
+
+from gradloom.model.names import within
+from gradloom.tensor_parallel.collectives import collective
+from gradloom.tensor_parallel.placements import PARTIAL, PARTIAL_GRAD, SHARD_TOKENS, Placement
+from gradloom.tensor_parallel.structure import TpPlan
+
+_VOLUMES = {"all_gather": 1, "reduce_scatter": 1, "all_reduce": 2}
+
+
+def block_traffic(plan: TpPlan) -> tuple[list[int], list[int]]:
+    """Return, for forward and for backward, the features of a token that each collective in the blocks moves.
+
+    An all-reduce counts twice. The routing weights are too few to count.
+    """
+    moves: list[tuple[Placement, Placement, int]] = []
+    widths = [layer.width for region in plan.regions for layer in region.layers() if not layer.is_column]
+    hidden = next(iter(widths or [experts.hidden for experts in plan.experts]), 0)
+    layers = [layer for layer in plan.standalone if any(within(layer.name, block.name) for block in plan.blocks)]
+    column_inputs: list[tuple[Placement, int]] = [(layer.input, layer.width) for layer in layers if layer.is_column]
+    for region in plan.regions:
+        layers += region.layers()
+        if not region.gathers_for_columns and not region.is_router:
+            moves += [(region.input, region.inner_input, hidden), (region.inner_output, region.output, hidden)]
+        source = region.input if region.gathers_for_columns else region.inner_input
+        column_inputs += [(source, width) for pair in region.pairs for width in {x.width for x in pair.columns}]
+    moves += [(source, PARTIAL_GRAD, width) for source, width in column_inputs]
+    for layer in layers:
+        if layer.is_column:
+            moves.append((layer.shard, layer.output, layer.total))
+        else:
+            moves += [(layer.input, layer.shard, layer.total), (PARTIAL, layer.output, layer.width)]
+    for experts in plan.experts:
+        width = experts.hidden if experts.routed else experts.hidden * experts.count
+        moves += [(experts.input, experts.inner_input, width), (experts.inner_output, experts.output, width)]
+    forward = [width * _VOLUMES.get(collective(src, dst), 0) for src, dst, width in moves]
+    backward = [width * _VOLUMES.get(collective(dst.grad, src.grad), 0) for src, dst, width in moves]
+    # A column layer saves only its token shard, which it gathers again for the weights' gradients.
+    backward += [width for source, width in column_inputs if source == SHARD_TOKENS]
+    return [volume for volume in forward if volume], [volume for volume in backward if volume]
