@@ -1,4 +1,7 @@
-"""The tokenizer, as the cache needs it: fast, the same on every run, and exact on a text that comes in pieces."""
+"""The tokenizer as the cache needs it: fast, the same on every run, and exact on a text that comes in pieces.
+
+`byte_tokenizer` is one that needs no download.
+"""
 
 import hashlib
 import json
@@ -12,9 +15,20 @@ import numpy as np
 PIECE = 1 << 14  # characters
 _CONTEXT = 64
 _WORD_END = re.compile(r"(?<=\S)\s")
+END = "<|endoftext|>"
+PAD = "<|pad|>"
+TURN_START = "<|im_start|>"
+TURN_END = "<|im_end|>"
+
+_TEMPLATE = (
+    "{% for message in messages %}"
+    "{{ '<|im_start|>' + message['role'] + '\n' + message['content'] + '<|im_end|>\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
+)
 
 
-class Piece(NamedTuple):
+class TextPiece(NamedTuple):
     text: str
     skip: int
     """Leading tokens that belong to the piece before."""
@@ -77,7 +91,8 @@ class Encoder:
         bare = self.tokenizer.encode("a", add_special_tokens=False)
         full = self.tokenizer.encode("a", add_special_tokens=True)
         start = next((i for i in range(len(full)) if full[i : i + len(bare)] == bare), 0)
-        prefix, suffix = full[:start], full[start + len(bare) :]
+        prefix = full[:start]
+        suffix = full[start + len(bare) :]
         end = self.tokenizer.eos_token_id
         return prefix, suffix if end is None or end in suffix else [*suffix, end]
 
@@ -107,7 +122,8 @@ class Encoder:
         """Each text's tokens, and for each span of characters the span of the tokens that touch it."""
         if self._backend is None:
             for text, marks in zip(texts, spans, strict=True):
-                ids, before = self.encode_one(text), [self.encode([text[:a], text[:b]]) for a, b in marks]
+                ids = self.encode_one(text)
+                before = [self.encode([text[:a], text[:b]]) for a, b in marks]
                 yield ids, [(shared_length(ids, start), len(end)) for start, end in before]
             return
         for encoding, marks in zip(self._backend.encode_batch(texts, add_special_tokens=False), spans, strict=True):
@@ -120,33 +136,41 @@ def shared_length(one: Sequence[Any], other: Sequence[Any]) -> int:
     return next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
 
 
-class Cutter:
-    """Cuts a long document into pieces whose tokens, joined, are those of the whole.
+class TextSplitter:
+    """Splits a long document into pieces whose tokens, joined, are those of the full text.
 
-    A cut is made only where the tokenizer itself ends a token. Each later piece starts with the words before the cut,
+    It splits only where the tokenizer itself ends a token. Each later piece starts with the words before the split,
     whose tokens are then skipped: a tokenizer that marks the start of a text would otherwise mark every piece.
     """
 
     def __init__(self, encoder: Encoder) -> None:
         self._encoder = encoder
-        self._rest, self._skip, self._first = "", 0, True
+        self._rest = ""
+        self._skip = 0
+        self._first = True
 
     @property
     def idle(self) -> bool:
         return self._first and not self._rest
 
-    def feed(self, text: str, last: bool) -> Iterator[Piece]:
-        text, start = self._rest + text, 0
+    def feed(self, text: str, last: bool) -> Iterator[TextPiece]:
+        text = self._rest + text
+        start = 0
         while len(text) - start > PIECE + 16 * _CONTEXT:
             cut, resume, skip = self._cut(text, start + PIECE)
-            yield Piece(text[start:cut], self._skip, self._first, False)
-            start, self._skip, self._first = resume, skip, False
+            yield TextPiece(text[start:cut], self._skip, self._first, False)
+            start = resume
+            self._skip = skip
+            self._first = False
         self._rest = text[start:]
         if last:
-            yield Piece(self._rest, self._skip, self._first, True)
-            self._rest, self._skip, self._first = "", 0, True
+            yield TextPiece(self._rest, self._skip, self._first, True)
+            self._rest = ""
+            self._skip = 0
+            self._first = True
 
     def _cut(self, text: str, near: int) -> tuple[int, int, int]:
+        """Returns where this piece ends, where the next begins, and how many of that one's tokens to skip."""
         word_ends = (match.start() for match in _WORD_END.finditer(text, near, near + 8 * _CONTEXT))
         for candidates in (word_ends, range(near, near + _CONTEXT)):
             for cut in candidates:
@@ -154,3 +178,31 @@ class Cutter:
                 if self._encoder.encode_one(text[cut - _CONTEXT : cut + _CONTEXT])[: len(left)] == left:
                     return cut, cut - _CONTEXT, len(left)
         return near, near, 0
+
+
+def byte_tokenizer() -> Any:
+    """A transformers tokenizer of 260 tokens: the 256 bytes of UTF-8, end of text, padding and two chat marks."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    backend = Tokenizer(models.BPE(vocab={symbol: byte for byte, symbol in enumerate(_byte_symbols())}, merges=[]))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens([END, PAD, TURN_START, TURN_END])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        bos_token=END,
+        eos_token=END,
+        pad_token=PAD,
+        chat_template=_TEMPLATE,
+        clean_up_tokenization_spaces=False,
+    )
+
+
+def _byte_symbols() -> list[str]:
+    """ByteLevel's symbol for each byte: the byte itself if it prints, else the next character from U+0100."""
+    from tokenizers.pre_tokenizers import ByteLevel
+
+    alphabet = set(ByteLevel.alphabet())
+    spare = iter(sorted(symbol for symbol in alphabet if ord(symbol) > 255))
+    return [chr(byte) if chr(byte) in alphabet else next(spare) for byte in range(256)]

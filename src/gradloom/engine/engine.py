@@ -395,6 +395,10 @@ class Engine(Access):
         index = int(self.nonfinite_index)
         return self.entries[index].spec.name if index >= 0 else None
 
+    def traceless(self) -> AbstractContextManager[object]:
+        """Buffers, module attributes and random state that forward passes change in here are restored afterwards."""
+        return self._rehearsals.traceless()
+
     def eager(self) -> AbstractContextManager[None]:
         """Run without compiled blocks and CUDA graphs."""
         return self._runner.running(eager=True)
@@ -420,9 +424,12 @@ class Engine(Access):
         `keep` prunes older checkpoints to that many. `tokenizer` is stored for `gradloom export`.
         """
         from gradloom.checkpoint.save import save
+        from gradloom.hf.export.saved import export_attachment
 
         optimizer = self.own_optimizers(optimizer)
-        return save(self._state("engine.save"), path, optimizer, extra, background, keep=keep, tokenizer=tokenizer)
+        state = self._state("engine.save")
+        attach = partial(export_attachment, state, tokenizer)
+        return save(state, path, optimizer, extra, background, keep=keep, attach=attach)
 
     def load(self, path: Path, optimizer: Optimizers = None) -> Any:
         """Load a checkpoint in place, and return its `extra`."""

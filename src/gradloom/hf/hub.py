@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from gradloom.checkpoint.export import companions
-from gradloom.checkpoint.export.adapters import ADAPTER_CONFIG, ADAPTER_FILE
-from gradloom.checkpoint.export.documents import CONFIG, GENERATION
-from gradloom.checkpoint.lazy import WEIGHT_FILES, read_index
 from gradloom.core.errors import UsageError, first_line
+from gradloom.hf import companions
+from gradloom.hf.adapters.saving import ADAPTER_CONFIG, ADAPTER_FILE
+from gradloom.hf.export.configs import CONFIG, GENERATION
+from gradloom.hf.lazy import WEIGHT_FILES, read_index
 
 ADAPTER_FILES = (ADAPTER_FILE, "adapter_model.bin")
 
@@ -33,7 +33,8 @@ def fetch_config(name: str) -> Path:
 
 def fetch_weights(name: str, config_file: Path, side_files: Sequence[str]) -> None:
     """Puts the weights, any `side_files` and the files that an export keeps beside `config_file`."""
-    snapshot, kinds = config_file.parent, WEIGHT_FILES if config_file.name == CONFIG else ADAPTER_FILES
+    snapshot = config_file.parent
+    kinds = WEIGHT_FILES if config_file.name == CONFIG else ADAPTER_FILES
     # What is here already comes first, so that a machine without a network asks for nothing more.
     ordered = sorted(kinds, key=lambda file: not (snapshot / file).exists())
     if (weights := next((file for file in ordered if _download(name, snapshot, file)), None)) is None:

@@ -1,13 +1,15 @@
 """Reading what a checkpoint records of its run. `gradloom.train.resume` writes that record."""
 
 from contextlib import suppress
-from dataclasses import fields
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
 from gradloom.checkpoint.folders import list_checkpoints, local_folder, newest_checkpoint
 from gradloom.checkpoint.reader import read_extra
 from gradloom.core.errors import DamagedCheckpoint, UsageError
+from gradloom.hf.export.saved import SavedModel
+from gradloom.hf.loading import Build
 from gradloom.train.config import OptimizerOptions
 from gradloom.train.folder import RunFolder
 
@@ -31,7 +33,7 @@ _TEXT_MARKS = ("bos_token_id", "eos_token_id")
 
 
 def run_record(checkpoint: Path, extra: Any) -> dict[str, Any]:
-    """A checkpoint's record in today's form, whichever release wrote it."""
+    """A checkpoint's record in today's form, whichever release wrote it. This is the only place that upgrades one."""
     if not isinstance(extra, dict) or "gradloom_train" not in extra:
         raise UsageError(
             f"{checkpoint} was not written by `gradloom train`, so it can't be resumed. Name another --out, and to "
@@ -44,19 +46,34 @@ def run_record(checkpoint: Path, extra: Any) -> dict[str, Any]:
     if "has_tokenizer" not in extra and extra["weights"] is None:
         # These were the byte tokenizer's even where the data had other tokens, and they don't affect training.
         record["model"] = {key: value for key, value in extra["model"].items() if key not in _TEXT_MARKS}
+    if "build" not in extra:
+        record["build"] = asdict(unrecorded_build(checkpoint))
     return record
 
 
+def unrecorded_build(checkpoint: Path) -> Build:
+    """How a run built its model before runs recorded that.
+
+    0.2.0 marked the runs that 0.1.0 had begun among its export recipes, and 0.1.0 marked nothing.
+    """
+    recipes = SavedModel(checkpoint).recipes
+    if "version" not in recipes and recipes.get("legacy", True):
+        return Build(causal_lm_class=True, train_towers=True, adapt_routers=True, grow_vocabulary=False)
+    return Build()
+
+
 def earlier_run(out: str | None, continue_from: str | None) -> tuple[Path | None, dict[str, Any]]:
-    """The newest whole checkpoint that a run goes on from, if there is one, and its record."""
-    for path in reversed(list_checkpoints(RunFolder(out).checkpoints)) if out else ():
+    """The newest intact checkpoint that a run goes on from, if there is one, and its record."""
+    own_checkpoints = list_checkpoints(RunFolder(out).checkpoints) if out else []
+    for path in reversed(own_checkpoints):
         with suppress(DamagedCheckpoint):
             return path, run_record(path, read_extra(path))
     if continue_from is None:
         return None, {}
-    if (found := newest_checkpoint(local_folder(continue_from, "--continue-from"))) is None:
+    followed = newest_checkpoint(local_folder(continue_from, "--continue-from"))
+    if followed is None:
         raise UsageError(f"--continue-from {continue_from} holds no checkpoint. Name a run's folder, or one.")
-    return found, run_record(found, read_extra(found))
+    return followed, run_record(followed, read_extra(followed))
 
 
 def is_own(checkpoint: Path | None, out: str | None) -> bool:
@@ -68,7 +85,8 @@ def goes_on_in_place(out: str | None, continue_from: str | None) -> bool:
     """Whether --continue-from names the run's own folder, or a checkpoint in it."""
     if continue_from is None or out is None:
         return False
-    named, folder = Path(continue_from).expanduser().resolve(), RunFolder(out)
+    named = Path(continue_from).expanduser().resolve()
+    folder = RunFolder(out)
     return named == folder.path.resolve() or folder.checkpoints.resolve() in (named, named.parent)
 
 
@@ -77,7 +95,8 @@ def inherited_settings(given: dict[str, Any]) -> dict[str, Any]:
 
     The model, the tokenizer and the samples' length are not among them: `prepare_job` takes those from the record.
     """
-    out, continue_from = given.get("out"), given.get("continue_from")
+    out = given.get("out")
+    continue_from = given.get("continue_from")
     _, record = earlier_run(out, continue_from)
     # How to compute depends on the machine, as the layout does.
     left_out = {"dtype", "fp8"}
