@@ -88,8 +88,8 @@ class SequenceSharding:
         """A transformers decoder that is given activations besides its embeddings may add them to the hidden state
         between its blocks, as Qwen3-VL does with image features. So such a call is unchained."""
         others = [value for name, value in kwargs.items() if name not in ("inputs_embeds", "attention_mask")]
-        has_activations = is_pretrained(module) and any(x.is_floating_point() for x in tensors_in([args, others]))
-        self._call = _StackCall(unchained=has_activations)
+        has_activations = any(x.is_floating_point() and x.dim() > 1 for x in tensors_in([args, others]))
+        self._call = _StackCall(unchained=has_activations and is_pretrained(module))
 
     @compiler_compat.never_compiled
     def _explain(self, error: Exception) -> None:
