@@ -178,12 +178,12 @@ class EmbeddingForward(TorchFunctionMode):
     def __init__(self, layer: ShardedLayer, site: Site) -> None:
         self.layer = layer
         self.site = site
-        self.inner = layer.module.forward
+        self.own_forward = layer.module.forward
 
     @compiler_compat.never_compiled
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         with self:
-            return self.inner(*args, **kwargs)
+            return self.own_forward(*args, **kwargs)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.embedding and args[1] is self.layer.module.weight:

@@ -162,7 +162,8 @@ class ExpertsForward:
         hidden, *routing = self._arguments(args, kwargs)
         x = redistribute(hidden, experts.input, experts.inner_input, site)
         if routing:
-            routing[1] = redistribute(routing[1], REPLICATE, experts.inner_input, site)
+            index, weights, *more = routing
+            routing = [index, redistribute(weights, REPLICATE, experts.inner_input, site), *more]
         if experts.by_token:
             out = self._on_own_tokens(math.prod(hidden.shape[:-1]), x[0], routing, kwargs)[None]
         elif experts.has_bias:
