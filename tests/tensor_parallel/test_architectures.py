@@ -37,7 +37,7 @@ SEQUENCE_NOT_SHARDED = """deepseek_v4 gemma3n_text gemma4 gemma4_text gpt_neox_j
 MOSTLY_REPLICATED = """bamba dbrx git inkling2_loop_text inkling2_text inkling_text jamba nemotron_h phi4_multimodal
     qwen4 qwen4_moe qwen4_moe_text qwen4_text xlnet zaya"""
 # In these, fp32's rounding alone exceeds the tolerance. Gemma 4 doesn't scale its attention scores.
-IN_FP64 = "cpmant gemma4 gemma4_text gemma4_unified gemma4_unified_text"
+IN_FP64 = "cpmant gemma4_text gemma4_unified gemma4_unified_text"
 
 
 def _batches():

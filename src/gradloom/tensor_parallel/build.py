@@ -234,6 +234,8 @@ class _PlanBuilder:
             # Among a pair's layers, a module without a style or weights could be on either side of them.
             has_role = name in self.styles or next(module.parameters(), None) is not None
             if region is not None and region.pairs and name not in self.blocks and (name in holders or not has_role):
+                if self.styles.get(name) is Style.SEQUENCE and within(region.pairs[-1].rows[-1].name, name):
+                    plan.modules[module] = ModulePlacement(None, region.inner_output)  # As BERT's `output` is.
                 continue
             placement = self._acts_on(name)
             if placement == SHARD_HEADS:
