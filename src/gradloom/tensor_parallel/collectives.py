@@ -151,7 +151,7 @@ def _run(name: str, x: Tensor, handle: Tensor, rank: int, dim: int, total: int, 
     if name == "slice":
         return shard
     after = total - (rank + 1) * length
-    return F.pad(shard, (0, 0, rank * length, torch.sym_max(after, 0)))[:, :total].detach()
+    return F.pad(shard, (0, 0, rank * length, max(after, 0)))[:, :total].detach()
 
 
 @compiler_compat.ordered_op("tp_collective")
