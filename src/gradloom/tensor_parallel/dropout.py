@@ -100,10 +100,14 @@ class RngTracker:
 
         Reseeding breaks a compiled graph, so there `use` acts only if the outermost block or region `draws`.
         """
+        # After a graph break, a function with `try` runs uncompiled. So this is decided in one that has none.
+        return self._enclose(draws or not torch.compiler.is_compiling(), fn, args, kwargs)
+
+    def _enclose(self, switching: bool, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         outer = self.switching
         own = self.own
         if outer is None:
-            self.switching = draws or not torch.compiler.is_compiling()
+            self.switching = switching
         try:
             return fn(*args, **kwargs)
         finally:
