@@ -1,9 +1,6 @@
-"""What a forward may change, kept so that it can be put back after a rehearsal."""
+"""What a forward may change, kept so that it can be put back after a trial step."""
 
 import random
-from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Iterable
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -11,78 +8,43 @@ import torch
 from torch import Tensor, nn
 
 from gradloom.core import torch_compat
-from gradloom.core.packages import is_library, package_of
+from gradloom.core.errors import GradloomError
 from gradloom.engine.recompute import restore_table
+from gradloom.model.patches import foreign_hooks
+from gradloom.model.user_state import UserCode, UserData
 from gradloom.sharding.sharder import Sharder
 
-_WEIGHT_BYTES_KEPT = 256 << 20
-_CONTAINERS = (dict, defaultdict, OrderedDict, Counter, list, set, deque)
-_TORCHS_OWN = frozenset(vars(nn.Module()))
+_BYTES_KEPT = 256 << 20
+"""Of the weights, and of any one tensor that the loss function or a hook can reach, which may be a whole dataset."""
 
 
-def _is_users(attribute: str) -> bool:
-    return attribute not in _TORCHS_OWN and not attribute.startswith("_gradloom")
+class ForwardState:
+    """The random state, the buffers, the modules' attributes and what those contain, the state of hooks and of a loss
+    function, and the weights, which the forward of a few models changes."""
 
-
-def _items(container: Any) -> Iterable[Any]:
-    return container.items() if isinstance(container, dict) else container
-
-
-def _containers(roots: Iterable[Any]) -> tuple[list[Any], list[Any]]:
-    """The mutable containers within reach of `roots`, among them the attributes of the user's own objects, and all the
-    other values in those."""
-    containers, others = [], []
-    waiting, seen = list(roots), set()
-    while waiting:
-        value = waiting.pop()
-        if id(value) in seen:
-            continue
-        seen.add(id(value))
-        if type(value) in _CONTAINERS:
-            containers.append(value)
-            waiting += value.values() if isinstance(value, dict) else value
-        elif isinstance(value, tuple):
-            waiting += value
-        elif _is_users_object(value):
-            waiting.append(vars(value))
-        else:
-            others.append(value)
-    return containers, others
-
-
-def _is_users_object(value: Any) -> bool:
-    """Objects of a library may be shared with threads, or belong to the engine itself."""
-    if isinstance(value, SimpleNamespace):
-        return True
-    if isinstance(value, nn.Module | Tensor) or callable(value) or not hasattr(value, "__dict__"):
-        return False
-    package = package_of(type(value).__module__)
-    return package != "gradloom" and not is_library(package)
-
-
-class State:
-    """What a forward may change: random state, buffers, the modules' attributes and what those contain, and in a few
-    models their weights."""
-
-    def __init__(self, model: nn.Module, sharder: Sharder, device: torch.device) -> None:
+    def __init__(self, model: nn.Module, sharder: Sharder, device: torch.device, loss_fn: Any = None) -> None:
         self._device = device
         self._random = random.getstate(), np.random.get_state()
         self._generators = self._generator_states()
-        tables = [
-            table for module in model.modules() for table in (vars(module), torch_compat.tensor_tables(module)[1])
-        ]
-        self._tables = [(table, dict(table)) for table in tables]
-        own = (value for module in model.modules() for name, value in vars(module).items() if _is_users(name))
-        containers, held = _containers(own)
-        self._containers = [(container, list(_items(container))) for container in containers]
-        values = [*(value for table in tables for value in table.values()), *held]
-        tensors = {id(value): value for value in values if type(value) is Tensor}
-        kept = [tensor for tensor in tensors.values() if not tensor.is_meta and not tensor.requires_grad]
+        self._tables: list[tuple[dict[str, Any], dict[str, Any]]] = []
+        self._data = UserData()
+        self._code = UserCode()
+        self._code.add(loss_fn)
+        for module in model.modules():
+            self._tables += [(table, dict(table)) for table in (vars(module), torch_compat.tensor_tables(module)[1])]
+            self._data.add_module(module)
+            for hook in foreign_hooks(module):
+                self._code.add(hook)
+
+        named = self._code.plain_tensors()
+        self._too_large = [(x, torch_compat.any_version(x)) for x in named if x.nbytes > _BYTES_KEPT]
+        kept = self._data.plain_tensors() + [x for x in named if x.nbytes <= _BYTES_KEPT]
         # Frozen weights come first: those that a forward updates, such as a codebook, take no gradient.
-        room = _WEIGHT_BYTES_KEPT
+        room = _BYTES_KEPT
         for bucket in sorted(sharder.buckets, key=lambda bucket: (bucket.trainable, bucket.weights.nbytes)):
             room -= bucket.full_weights.nbytes + bucket.masters.nbytes
-            kept += [bucket.full_weights, bucket.masters] if room >= 0 else []
+            if room >= 0:
+                kept += [bucket.full_weights, bucket.masters]
         self._values = [(tensor, tensor.clone()) for tensor in kept]
 
     def _generator_states(self) -> list[Tensor]:
@@ -102,16 +64,14 @@ class State:
             torch.cuda.set_rng_state(self._generators[1], self._device)
         for table, before in self._tables:
             restore_table(table, before)
-        for container, items in self._containers:
-            container.clear()
-            if isinstance(container, dict):
-                for key, item in items:
-                    container[key] = item
-            elif isinstance(container, set):
-                container.update(items)
-            else:
-                container.extend(items)
+        self._data.restore_containers()
+        self._code.restore_containers()
         for tensor, value in self._values:
             # An expanded tensor can't be written to, so it hasn't been. `.data` keeps the version as it is.
             if tensor.shape == value.shape and 0 not in tensor.stride():
                 tensor.data.copy_(value)
+        if any(torch_compat.any_version(tensor) != version for tensor, version in self._too_large):
+            raise GradloomError(
+                "The loss function or a hook changes a tensor that is too large to restore after a trial step. Make it "
+                "a buffer of the model, or turn tuning off."
+            )

@@ -20,34 +20,51 @@ def within(name: str, ancestor: str) -> bool:
     return not ancestor or name == ancestor or name.startswith(ancestor + ".")
 
 
+def lineage(name: str) -> list[str]:
+    """Return the names of the modules around `name`, outermost first, and then `name` itself."""
+    words = name.split(".")
+    return [".".join(words[:count]) for count in range(1, len(words) + 1)]
+
+
 def matching(pattern: str, names: Iterable[str], *, anywhere: bool = True) -> list[str]:
-    """The names that fit a pattern in the style of transformers' plans, in which `*` stays within one component.
-    Failing that, those that end in it."""
+    """Return the names that fit a pattern of a tensor-parallel plan, in which `*` stays within one word.
+
+    With `anywhere`, a pattern that fits no full name chooses the names that end in it.
+    """
     body = "[^.]*".join(re.escape(part) for part in pattern.split("*"))
     names = [name for name in names if name]
-    found = list(filter(re.compile(body).fullmatch, names))
-    return found or (list(filter(re.compile(rf".*\.{body}").fullmatch, names)) if anywhere else [])
+    full_matches = list(filter(re.compile(body).fullmatch, names))
+    if full_matches or not anywhere:
+        return full_matches
+    return list(filter(re.compile(rf".*\.{body}").fullmatch, names))
+
+
+def _outermost_matches(pattern: str, names: Iterable[str]) -> list[str]:
+    """A module stands for all that is in it, so a shell pattern doesn't also name the modules inside its matches."""
+    matches = {name for name in names if name and fnmatchcase(name, pattern)}
+    return [name for name in matches if matches.isdisjoint(lineage(name)[:-1])]
 
 
 def select(model: nn.Module, wanted: Modules, option: str) -> dict[str, nn.Module]:
-    """The modules that an option names, in the model's order. Here a pattern is shell-style."""
+    """Return the modules that an option names, in the model's order."""
     items: list[object]
     if isinstance(wanted, nn.ModuleList | nn.ModuleDict):
         items = list(wanted.children())
+    elif isinstance(wanted, nn.Module | type | str):
+        items = [wanted]
     else:
-        items = [wanted] if isinstance(wanted, nn.Module | type | str) else list(wanted)
-    named = dict(model.named_modules())
-    found: set[str] = set()
+        items = list(wanted)
+    modules = dict(model.named_modules())
+    selected: set[str] = set()
     for item in items:
-        matches = {name for name, module in named.items() if _matches(item, name, module)}
-        if not matches:
+        if isinstance(item, str):
+            names = _outermost_matches(item, modules)
+        elif isinstance(item, type):
+            names = [name for name, module in modules.items() if isinstance(module, item)]
+        else:
+            names = [name for name, module in modules.items() if module is item]
+        if not names:
             shown = item if isinstance(item, type | str) else f"a {type(item).__name__}"
             raise OptionError(Option(option), f" names {shown!r}, but the model has no such module.")
-        found |= matches
-    return {name: module for name, module in named.items() if name in found}
-
-
-def _matches(item: object, name: str, module: nn.Module) -> bool:
-    if isinstance(item, str):
-        return fnmatchcase(name, item)
-    return isinstance(module, item) if isinstance(item, type) else module is item
+        selected.update(names)
+    return {name: module for name, module in modules.items() if name in selected}

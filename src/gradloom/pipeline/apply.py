@@ -15,27 +15,28 @@ from gradloom.comm.same_data import SameData
 from gradloom.core.absent import pipelined
 from gradloom.core.axis_runtime import AxisRuntime
 from gradloom.core.clock import Mark
-from gradloom.core.packages import package_of
 from gradloom.core.param_state import ParamState
 from gradloom.core.ranges import named_range
 from gradloom.core.trees import map_leaves
 from gradloom.model.patches import Patches
 from gradloom.pipeline.attributes import OwnCopies
-from gradloom.pipeline.chunk import Chunk, Setting
-from gradloom.pipeline.escapes import Modules
-from gradloom.pipeline.forms import Splits
+from gradloom.pipeline.chunk import ChunkContext, ChunkForward
+from gradloom.pipeline.escapes import OUTER, EarlyChanges, Snapshots
 from gradloom.pipeline.gates import Gates
+from gradloom.pipeline.handover import Splits
+from gradloom.pipeline.inputs import InputCheck
 from gradloom.pipeline.links import Links
 from gradloom.pipeline.lockstep import Lockstep
-from gradloom.pipeline.runner import Passes, Result, Run
+from gradloom.pipeline.runner import Passes, Result, StageRun
 from gradloom.pipeline.schedules import Action, turns
-from gradloom.pipeline.shared import Buffers, TiedGradients
-from gradloom.pipeline.stages import PP, Plan
+from gradloom.pipeline.shared import StageBuffers, TiedGradients
+from gradloom.pipeline.stages import PP, PipelinePlan
 
 Only = Callable[[Hashable, Collection[Tensor]], AbstractContextManager[object]]
 """A context for a forward or a pass that uses only these parameters, and that is like all others with its key."""
 
 _CAREFUL_FORWARDS = 2
+"""So many of each chunk's first forwards also make the checks that are slow."""
 
 
 class Timed(NamedTuple):
@@ -45,50 +46,60 @@ class Timed(NamedTuple):
 
 
 class Pipeline(AxisRuntime):
-    """`engine.pipeline`. Making one is collective."""
+    """This is `engine.pipeline`. Making one is collective."""
 
     def __init__(
         self,
         model: nn.Module,
-        plan: Plan,
+        plan: PipelinePlan,
         mesh: Mesh,
         patches: Patches,
         entries: Sequence[ParamState],
         splits: Splits | None,
         only: Only,
+        to_device: Callable[[object], object],
     ) -> None:
-        self.plan, self.stage = plan, mesh.index(PP)
-        self._model, self._mesh, self._splits, self._only = model, mesh, splits, only
-        self._host, self._errors = mesh.host_group(PP), DeviceErrorFlags(mesh.device)
-        self._same_data = SameData(mesh, PP, self._errors)
-        self._links = Links(mesh, plan.schedule)
-        self._gates = Gates(plan, Lockstep(mesh, plan.schedule, splits, self._same_data), patches)
-        self.tied, self.buffers = TiedGradients(plan, entries, mesh), Buffers(model, plan, mesh)
-        self._params = {
-            chunk: [param for param, chunks in plan.chunks_of.items() if chunk in chunks]
-            for chunk in plan.schedule.chunks_of(self.stage)
-        }
-        placed = {module for part in plan.parts for _, module in part.modules}
-        self._outer = [module for module in model.modules() if module not in placed]
-        self._shared = [module for part in plan.parts if part.shared for _, module in part.modules]
-        pipelined.add(model)
-        self._settings = {chunk: self._setting(chunk) for chunk in self._params}
-        self._forwards = Counter[tuple[int, bool]]()
-        self._earlier_microbatches = 0
+        self.plan = plan
+        self.stage = mesh.index(PP)
         self.position: tuple[int, int] | None = None
         """The micro-batch that is running, counted over all calls, and its chunk."""
         self.timeline: list[Timed] | None = None
-        """If set, it gets each action."""
+        """If this is set, each action is appended to it."""
+        self._model = model
+        self._mesh = mesh
+        self._splits = splits
+        self._only = only
+        self._to_device = to_device
+        self._host = mesh.host_group(PP)
+        self._errors = DeviceErrorFlags(mesh.device)
+        self._same_data = SameData(mesh, PP, self._errors)
+        self._links = Links(mesh, plan.schedule)
+        self._gates = Gates(plan, Lockstep(mesh, plan.schedule, splits, self._same_data), patches)
+        self.tied = TiedGradients(plan, entries, mesh)
+        self.buffers = StageBuffers(model, plan, mesh)
+        self._chunks = plan.schedule.chunks_of(self.stage)
+        self._params = {
+            chunk: [param for param, chunks in plan.chunks_of.items() if chunk in chunks] for chunk in self._chunks
+        }
+        self._snapshots = Snapshots(model, plan.parts)
+        self._contexts = {chunk: self._context_of(chunk) for chunk in self._chunks}
+        self._forwards = Counter[tuple[int, bool]]()
+        """The number of forwards so far, by chunk and by whether they trained."""
+        self._earlier_microbatches = 0
+        pipelined.add(model)
 
     def run(self, passes: Passes[Result], batches: Sequence[object], last: bool) -> None:
-        """All forwards, and if training all backwards, of these micro-batches. Collective."""
-        mesh, schedule, training = self._mesh, self.plan.schedule, passes.training
+        """Run all forwards of these micro-batches, and in training all backwards. Collective."""
+        mesh = self._mesh
+        schedule = self.plan.schedule
+        training = passes.training
         call = f"forward_backward(last={last})" if training else "evaluate"
         count = mesh.host.combine(len(batches), max, call)
         self.check_same("micro-batch", {"micro-batch": list(batches), "their other values": _digest(batches)})
         copies = self._own_copies()
+        early = EarlyChanges(self._snapshots, several_chunks=len(self._chunks) > 1)
         self._same_data.compare_on_device()
-        run = Run(
+        run = StageRun(
             schedule=schedule,
             stage=self.stage,
             links=self._links,
@@ -96,7 +107,8 @@ class Pipeline(AxisRuntime):
             batches=batches,
             last=last,
             device=mesh.device,
-            new_chunk=lambda number: self._new_chunk(number, training, copies[number]),
+            to_device=self._to_device,
+            new_chunk=lambda number, batch: self._new_chunk(number, batch, training, copies[number], early),
             around=self._around,
             sends_may_block=mesh.runs_ahead,
             agree=lambda failure: self._host.combine(failure, lambda a, b: a or b, f"the end of {call}"),
@@ -106,40 +118,38 @@ class Pipeline(AxisRuntime):
         finally:
             self._earlier_microbatches += count
 
-    def _setting(self, chunk: int) -> Setting:
-        names = {module: name for name, module in self._model.named_modules()}
-        earlier = [part for part in self.plan.parts if part.chunks[0] < chunk]
-        later = {module for part in self.plan.parts if part.chunks[-1] > chunk for _, module in part.modules}
-        return Setting(
+    def _context_of(self, chunk: int) -> ChunkContext:
+        return ChunkContext(
             model=self._model,
             number=chunk,
             is_last=chunk == self.plan.schedule.chunks - 1,
             device=self._mesh.device,
             splits=self._splits,
             modules={module for part in self.plan.parts if chunk in part.chunks for _, module in part.modules},
-            outer=[(name, module) for name, module in self._model.named_modules() if module in self._outer],
-            all_modules=Modules(
-                names=names,
-                finished=names.keys() - later - set(self._outer),
-                in_blocks={module for part in self.plan.parts if part.is_block for _, module in part.modules},
-                earlier_classes={type(module): name for part in earlier[::-1] for name, module in part.modules},
-                packages={package_of(kind.__module__) for module in names for kind in type(module).__mro__[:-1]},
-            ),
+            snapshots=self._snapshots,
         )
 
     def _own_copies(self) -> dict[int, OwnCopies]:
-        """The real state is that of the chunk which runs most of its module."""
-        first, *_, last = [*self._params] * 2
-        return {
-            chunk: OwnCopies([*self._outer * (chunk != last), *self._shared * (chunk != first)])
-            for chunk in self._params
-        }
+        """A module's real state belongs to the chunk that runs most of it. That is the rank's last chunk for the outer
+        modules, and its first for the shared ones."""
+        outer = [module for _, module in self._snapshots.modules[OUTER]]
+        shared = [module for part in self.plan.parts if part.shared for _, module in part.modules]
+        copies = {}
+        for chunk in self._chunks:
+            modules = [] if chunk == self._chunks[-1] else list(outer)
+            if chunk != self._chunks[0]:
+                modules += shared
+            copies[chunk] = OwnCopies(modules)
+        return copies
 
     @contextmanager
-    def _new_chunk(self, number: int, training: bool, copies: OwnCopies) -> Iterator[Chunk]:
+    def _new_chunk(
+        self, number: int, batch: object, training: bool, copies: OwnCopies, early: EarlyChanges
+    ) -> Iterator[ChunkForward]:
         careful = self._forwards[number, training] < _CAREFUL_FORWARDS
+        input_check = InputCheck(batch, self._mesh.device, self._errors)
         with copies.in_place(), ExitStack() as stack:
-            chunk = Chunk(self._settings[number], careful, stack)
+            chunk = ChunkForward(self._contexts[number], early, input_check, careful, stack)
             stack.enter_context(self._gates.running(chunk))
             yield chunk
         if training:
@@ -177,7 +187,13 @@ class Pipeline(AxisRuntime):
 
 
 def _digest(batches: Sequence[Any]) -> Tensor:
-    """Of their texts and numbers."""
+    """Return a checksum of the batches' texts and numbers."""
     plain: list[object] = []
-    map_leaves(list(batches), lambda leaf: (isinstance(leaf, str | bytes | int | float) and plain.append(leaf)) or leaf)  # type: ignore[func-returns-value]
+
+    def note(leaf: object) -> object:
+        if isinstance(leaf, str | bytes | int | float):
+            plain.append(leaf)
+        return leaf
+
+    map_leaves(list(batches), note)
     return torch.tensor(zlib.crc32(repr(plain).encode()), device="cpu")

@@ -13,7 +13,7 @@ from typing import Any
 from gradloom.core.axes import Grid
 from gradloom.core.config import Layout
 from gradloom.pipeline import stages as pipeline
-from gradloom.pipeline.schedules import Schedule
+from gradloom.pipeline.schedules import PipelineSchedule
 from gradloom.planner.config import PlanConfig, Recompute
 from gradloom.planner.model import RankModel
 from gradloom.planner.search import micro_batch_sizes, recompute_modes
@@ -53,16 +53,16 @@ class PipelineStage:
     """A stage's part of a model, and its schedule's cost. Without a pipeline, the one has everything."""
 
     number: int = 0
-    schedule: Schedule | None = None
+    schedule: PipelineSchedule | None = None
     shares: tuple[float, ...] = (1.0,)
     """Each chunk's share of the blocks."""
 
     @classmethod
-    def worst_candidates(cls, plan: pipeline.Plan | None) -> list["PipelineStage"]:
+    def worst_candidates(cls, plan: pipeline.PipelinePlan | None) -> list["PipelineStage"]:
         """The stages among which are the fullest and the slowest. Of two like ones, the earlier holds more."""
         if plan is None:
             return [cls()]
-        shares = tuple((end - start) / plan.blocks for start, end in pairwise([0, *plan.cuts, plan.blocks]))
+        shares = tuple((end - start) / plan.blocks for start, end in pairwise([0, *plan.split_points, plan.blocks]))
         distinct: dict[tuple[object, ...], PipelineStage] = {}
         for stage in (cls(number, plan.schedule, shares) for number in range(plan.schedule.stages)):
             distinct.setdefault((stage.number == 0, stage.has_head, round(stage.share * plan.blocks)), stage)
@@ -108,7 +108,7 @@ def _held(stage: PipelineStage, microbatches: int) -> float:
 
 
 @lru_cache(maxsize=1024)
-def _length(schedule: Schedule, microbatches: int) -> float:
+def _length(schedule: PipelineSchedule, microbatches: int) -> float:
     spans = schedule.timeline(schedule.table(microbatches)).values()
     busy = sum(span.end - span.start for span in spans) / (schedule.stages * microbatches)
     return max(span.end for span in spans) / busy
@@ -135,7 +135,7 @@ class Estimator:
         self._kept = {mode: part.kept(mode, config.compile, cache.frugal) for mode in ("none", "selective", "full")}
         self._moved = part.kept("none", config.compile, set()).forward
 
-    def options(self, layout: Layout, staged: pipeline.Plan | None) -> Iterator[Estimate]:
+    def options(self, layout: Layout, staged: pipeline.PipelinePlan | None) -> Iterator[Estimate]:
         config = self._config
         if staged is not None and layout.splits_gradients:
             staged = replace(staged, schedule=replace(staged.schedule, defers=False))
@@ -145,7 +145,7 @@ class Estimator:
         for option in product(recompute_modes(config, layout), micro_batch_sizes(config, layout, self._part.tokens)):
             yield _worst([self._estimate(layout, *stage, *option) for stage in stages])
 
-    def _state(self, layout: Layout, staged: pipeline.Plan | None, stage: int) -> RankBuffers:
+    def _state(self, layout: Layout, staged: pipeline.PipelinePlan | None, stage: int) -> RankBuffers:
         config = self._config
         key = (replace(layout, sequence_parallel=False), staged and staged.schedule.name, stage)
         if key not in self._placed:

@@ -14,20 +14,19 @@ from torch import nn
 
 from gradloom.context_parallel import chunks, route
 from gradloom.core.config import Layout
-from gradloom.engine.install_kernels import is_swiglu
 from gradloom.expert_parallel import apply as experts
-from gradloom.expert_parallel.layers import Layer, find_layers
 from gradloom.fp8 import choice
 from gradloom.hf.hub import fetch_config
 from gradloom.hf.loading import ModelSource, empty_model, find_model
 from gradloom.hf.lora import add_lora
 from gradloom.kernels import cross_entropy
 from gradloom.loss.chunks import ChunkedHead
-from gradloom.loss.parts import output_head
 from gradloom.model.dtypes import compute_dtypes
-from gradloom.model.layers import is_weight_layer, language_model
+from gradloom.model.experts import MoELayer, find_moe_layers
+from gradloom.model.formulas import is_swiglu
+from gradloom.model.layers import is_weight_layer, language_model, output_head
 from gradloom.model.names import within
-from gradloom.pipeline.stages import Plan
+from gradloom.pipeline.stages import PipelinePlan
 from gradloom.planner.config import PlanConfig
 from gradloom.planner.state import Traffic, Use, Uses, sent
 from gradloom.planner.tp_traffic import block_traffic
@@ -97,7 +96,7 @@ class RankModel:
         cut = partial(resolve, model, tp, 0, sequence_parallel=sequence_parallel, plan=None, experts_by_token=ep > 1)
         self.plan = cut() if tp > 1 else None
         self._slicings = self.plan.slicings if self.plan else {}
-        self._ep, self._mixture = ep, find_layers(model)
+        self._ep, self._mixture = ep, find_moe_layers(model)
         self._spread = experts.slicings(self._mixture, ep, 0) if ep > 1 else {}
         cuts = self._slicings | self._spread
         self.shapes = {param: cut.local_shape(tuple(param.shape)) for param, cut in cuts.items()}
@@ -111,7 +110,7 @@ class RankModel:
         self.fp8 = {name: layer for layers in fp8 for name, layer in layers.items()}
         self._narrow = choice.gathered_in_fp8(model, list(fp8)) if fp8 else set()
 
-    def params(self, layout: Layout, staged: Plan | None = None) -> list[Param]:
+    def params(self, layout: Layout, staged: PipelinePlan | None = None) -> list[Param]:
         key = layout.weight_shards > 1, staged and (staged.schedule.name, staged.schedule.stages)
         if key not in self._params:
             stages_of = staged.stages_of if staged else lambda param: (0,)
@@ -214,7 +213,7 @@ class RankModel:
     def _experts_shares(self) -> dict[str, float]:
         return {each.name: each.share for each in self.plan.experts} if self.plan else {}
 
-    def _reach(self, layer: Layer) -> float:
+    def _reach(self, layer: MoELayer) -> float:
         """The share of a rank's tokens that go to one `ep` rank, if routing is even."""
         missed = math.comb(layer.count - layer.count // self._ep, self.trace.top_k)
         return 1 - missed / math.comb(layer.count, self.trace.top_k)

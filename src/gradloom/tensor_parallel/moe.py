@@ -16,9 +16,10 @@ from torch import Tensor, nn
 
 from gradloom.core import compiler_compat
 from gradloom.core.errors import GradloomError
+from gradloom.core.overrides import overridden
 from gradloom.core.spec import Slicing
 from gradloom.model.experts import is_experts
-from gradloom.model.patches import foreign_forward, overridden
+from gradloom.model.patches import foreign_forward
 from gradloom.tensor_parallel import inspection, placements
 from gradloom.tensor_parallel.collectives import Site, identity, redistribute
 from gradloom.tensor_parallel.placements import PARTIAL, PARTIAL_GRAD, REPLICATE, SHARD_TOKENS, Placement, even_slicing

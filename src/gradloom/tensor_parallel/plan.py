@@ -13,14 +13,14 @@ from typing import Any
 
 from torch import nn
 
-from gradloom.attention.miniature import Sizes, miniature, quietly
-from gradloom.attention.probe import find_decoder
 from gradloom.core.errors import UsageError
 from gradloom.core.spec import Slicing
 from gradloom.model.blocks import repeated_blocks
 from gradloom.model.families import DECODERS, family_class
-from gradloom.model.layers import is_pretrained
+from gradloom.model.layers import find_decoder, is_pretrained
 from gradloom.model.names import join, within
+from gradloom.model.probe_model import Sizes, build_probe_model
+from gradloom.model.sandbox import quietly
 from gradloom.tensor_parallel.build import build_plan
 from gradloom.tensor_parallel.guesses import UNSHARDED_GUESS, BlockPart, parts_of, relative, shards_something
 from gradloom.tensor_parallel.inspection import is_norm, on_new_thread, peft_wrappers
@@ -190,7 +190,7 @@ def _probe(model: Any, blocks: Blocks, options: PlanOptions) -> _Selection | str
     with quietly():
         for ranks, sizes in _probe_sizes(model.config, options.tp, depth if depth < len(blocks) else None):
             try:
-                probe = miniature(model, attention, sizes)
+                probe = build_probe_model(model, attention, sizes)
                 shared = _shared_blocks(probe, blocks)
                 # What a block does may depend on how many follow it.
                 if sizes.depth and [_behaviour(probe, name) for name in shared] != behaviours[:depth]:

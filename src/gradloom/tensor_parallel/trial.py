@@ -12,13 +12,13 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from gradloom.attention.miniature import VOCABULARY
 from gradloom.comm.group import Group
 from gradloom.core.errors import RankError
 from gradloom.core.fast_paths import FastPaths
 from gradloom.core.spec import Slicing
 from gradloom.core.trees import tensors_in
 from gradloom.model.patches import Patches
+from gradloom.model.probe_model import VOCABULARY
 from gradloom.tensor_parallel.build import build_plan
 from gradloom.tensor_parallel.collectives import ForwardState
 from gradloom.tensor_parallel.dropout import RngTracker

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from gradloom.context_parallel.checks import cuttable_decoder
+from gradloom.context_parallel.checks import check_cp
 from gradloom.core.config import OFFLOAD_ON_CPU
 from gradloom.core.errors import UsageError
 from gradloom.data import byte_tokenizer, fingerprint, prepare
@@ -21,7 +21,8 @@ from gradloom.launch.environment import is_main_process
 from gradloom.launch.ranks import run_on_ranks
 from gradloom.launch.rendezvous import World
 from gradloom.model.dtypes import compute_dtypes
-from gradloom.pipeline.stages import make_plan
+from gradloom.model.info import ModelInfo
+from gradloom.pipeline.stages import plan_pipeline
 from gradloom.train import defaults
 from gradloom.train.config import TrainConfig
 from gradloom.train.defaults import ResolvedConfig
@@ -159,10 +160,11 @@ def _check_layout(model: Any, config: ResolvedConfig) -> str | None:
 
         slicings(model, config.tp, sequence_parallel=config.sequence_parallel)
     if config.cp > 1:
-        cuttable_decoder(model)
+        check_cp(ModelInfo.of(model))
     if config.pp == 1:
         return None
-    return str(make_plan(model, config.layout, config.pp_schedule, config.pp_cuts or None, config.pp_shared))
+    info = ModelInfo.of(model)
+    return str(plan_pipeline(info, config.layout, config.pp_schedule, config.pp_cuts or None, config.pp_shared))
 
 
 def _check_tokenizer_fits(tokenizer: Any, data: Dataset) -> None:

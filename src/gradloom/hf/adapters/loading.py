@@ -13,10 +13,10 @@ from gradloom.core.errors import UsageError, first_line
 from gradloom.hf.adapters import merging
 from gradloom.hf.adapters.merging import Merger, WeightChange
 from gradloom.hf.export.saved import open_files
-from gradloom.hf.initial import meta_copy
 from gradloom.hf.lazy import Computed, LazyTensor, open_weights, read_full
 from gradloom.hf.loading import ModelSource
 from gradloom.hf.lora import peft_library, wrap
+from gradloom.model.copies import meta_copy
 
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 """The values of `init_lora_weights` that leave the base model's weights as they are."""

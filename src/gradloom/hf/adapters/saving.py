@@ -10,7 +10,7 @@ import torch
 
 from gradloom.core.errors import UsageError
 from gradloom.hf.adapters.merging import is_wrapper
-from gradloom.hf.initial import meta_copy
+from gradloom.model.copies import meta_copy
 
 ADAPTER_FILE = "adapter_model.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"

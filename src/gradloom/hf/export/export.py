@@ -143,15 +143,18 @@ class _ExportPlan:
 
     def _chosen(self, everything: list[TensorGroup]) -> list[TensorGroup]:
         """A pattern may also match the name that a tensor has in memory."""
-        unused, chosen = set(self.exclude), []
+        unused = set(self.exclude)
+        chosen = []
         for group in everything:
             infos = []
             for info in group.infos:
                 names = (info.name, *(output["name"] for output in group.outputs))
                 matched = {pattern for pattern in self.exclude if any(fnmatchcase(name, pattern) for name in names)}
                 unused -= matched
-                infos += [] if matched else [info]
-            chosen += [replace(group, infos=infos)] if infos else []
+                if not matched:
+                    infos.append(info)
+            if infos:
+                chosen.append(replace(group, infos=infos))
         if unused and everything:
             example = everything[0].infos[0].name
             raise UsageError(f"exclude={min(unused)!r} matches no tensor. Names look like {example!r}.")

@@ -22,10 +22,10 @@ from gradloom.comm.all_ranks import AllRanks
 from gradloom.core import torch_compat
 from gradloom.core.errors import GradloomError, UsageError
 from gradloom.core.files import sync
+from gradloom.core.overrides import replaced
 from gradloom.engine.engine import Engine
 from gradloom.hf.adapters.merging import has_adapters
 from gradloom.hf.lazy import have_equal_values
-from gradloom.model.patches import replaced
 
 SUBFOLDER = "gradloom"
 _VERSION = 1
