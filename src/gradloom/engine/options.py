@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
     from gradloom.core.fast_paths import FastPaths
     from gradloom.model.names import Modules
-    from gradloom.tensor_parallel.switches import OverlapArgument
+    from gradloom.tensor_parallel.overlap import OverlapArgument
 
 _COMPUTE_DTYPES = ("torch.float32", "torch.bfloat16", "torch.float64")
 _CHOICES: dict[str, tuple[object, ...]] = {
