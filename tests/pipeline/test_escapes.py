@@ -534,7 +534,20 @@ def test_a_counter_that_blocks_read_is_right_with_one_chunk_and_refused_with_two
 
 
 LATE = " changes after the first stage's blocks"
+
+
+class CachesItsInput(Block):
+    def forward(self, x):
+        return super().forward(x) + CACHE.setdefault("first", x.detach().mean())
+
+
+def _with_an_empty_cache():
+    CACHE.clear()
+    return Stack(CachesItsInput)
+
+
 REFUSED = {
+    "cached-activation": (_with_an_empty_cache, squares, r"CACHE\['first'\] that don't follow"),
     "number": (lambda: Decaying(lambda m: m.scale, _assign_scale), squares, "scale" + LATE),
     "buffer": (lambda: Decaying(lambda m: m.mean.item(), lambda m, x: m.mean.add_(x)), squares, "mean" + LATE),
     "object": (lambda: Decaying(lambda m: m.state.scale, lambda m, x: _assign_scale(m.state, x)), squares, LATE),

@@ -187,6 +187,8 @@ class ChunkForward:
         self._received_count = len(tensors)
         self._kept_attributes = dict(handover.kept_attributes)
         self._effects.acting_hooks.update(handover.acting_hooks)
+        self._effects.cache_entries.update(handover.cache_entries)
+        self._context.snapshots.note_cache_entries(handover.cache_entries)
         self._suspect_hooks = handover.suspect_hooks
         for name in handover.suspect_hooks:
             escapes.watch_hooks(model.get_submodule(name), partial(escapes.refuse_acting_hook, name), self._stack)
@@ -242,8 +244,8 @@ class ChunkForward:
                 module, _, key = name.rpartition(".")
                 if (origin := origin_in_memory(buffer)) and (module, key) not in self._kept_attributes:
                     raise needed(name, origin)
-            for root in tensors_in(result[0] if context.is_last else self._roots):
-                escapes.check_trained(root, context.model, context.leaves, self._seed)
+        roots = tensors_in(result[0] if context.is_last else self._roots)
+        escapes.check_trained(roots, context.model, context.leaves, self._seed)
         self.gradients += [None] * self._received_count
         # This object lives until the backward, and must keep no activation.
         outgoing = self._outgoing
@@ -378,6 +380,7 @@ class ChunkForward:
             input_origins=self._inputs.origins,
             input_checksums=input_checksums,
             early_changes=self._early_changes,
+            cache_entries=self._effects.cache_entries,
             suspect_hooks=suspect_hooks,
             acting_hooks=sorted(self._effects.acting_hooks),
         )

@@ -62,6 +62,14 @@ class Snapshots:
         self.looking_around: set[str] = set()
         """The parts that can reach modules other than their own."""
         self._latest: dict[tuple[str, bool], Snapshot] = {}
+        self._cache_entries: dict[str, str] = {}
+
+    def note_cache_entries(self, entries: Mapping[str, str]) -> None:
+        """Raise if an entry of a shared cache has had another value, here or on an earlier stage. It then depends on
+        more than its key, so the stages can't each fill their own."""
+        for name, value in entries.items():
+            if self._cache_entries.setdefault(name, value) != value:
+                raise _refusal(f"Blocks put values into {name} that don't follow from its key alone")
 
     def current(self, part: str, of_hooks: bool) -> Snapshot:
         snapshot = self._latest.get((part, of_hooks))
@@ -208,6 +216,8 @@ class Effects:
         self._snapshots = snapshots
         self._chunk = chunk
         self._changes: list[tuple[str, Change]] = []
+        self.cache_entries: dict[str, str] = {}
+        """What this chunk and the earlier ones have put into shared caches."""
         self.acting_hooks: set[str] = set()
         """The names of the modules whose hooks have changed an input or an output."""
 
@@ -258,6 +268,8 @@ class Effects:
         for name, change in changes:
             if outside.sees(change) or (blocks.sees(change) and not _fills_a_cache(change)):
                 raise _refusal(_describe_effect(name, change))
+        self.cache_entries |= _cache_entries(change for _, change in changes if blocks.sees(change))
+        self._snapshots.note_cache_entries(self.cache_entries)
         suspects = []
         for module in filter(_hooks_of, unfinished):
             readable = Snapshot(names, by_name=True, libraries=self._snapshots.packages)
@@ -313,6 +325,7 @@ class LateChanges:
         stale = _changed_attributes(lasting[OUTER, False])
         if not any(lasting.values()):
             return stale
+        snapshots.note_cache_entries(_cache_entries(c for part in self._earlier for c in lasting[part, False]))
         earlier = [named for part in self._earlier for named in snapshots.modules[part]]
         in_parts = [change for part in self._earlier for change in lasting[part, False]]
         in_parts = [change for change in in_parts if not _changed_attributes([change]) & set(own_effects)]
@@ -368,6 +381,15 @@ def _fills_a_cache(change: Change) -> bool:
         return False
     value = change.read()  # Kernel libraries keep compiled functions that way.
     return bool(tensors_in(value) or callable(value)) and not _has_gradient(change)
+
+
+def _cache_entries(changes: Iterable[Change]) -> dict[str, str]:
+    """Describe the tensors with which these changes fill caches, by the cache's name and the key."""
+    entries = {}
+    for change in filter(_fills_a_cache, changes):
+        if tensors := tensors_in(change.read()):
+            entries[f"{change.path[-2]}[{change.key!r}]"] = ", ".join(map(_describe_value, tensors))
+    return entries
 
 
 def _has_gradient(change: Change) -> bool:
@@ -453,12 +475,14 @@ class _WatchedHook(partial[Any]):
 
 
 def check_trained(
-    loss: Tensor, model: nn.Module, leaves: dict[int, tuple[weakref.ref[Tensor], object]], forward: object
+    roots: list[Tensor], model: nn.Module, leaves: dict[int, tuple[weakref.ref[Tensor], object]], forward: object
 ) -> None:
     """Raise if backward from here would reach a parameter of which only this stage would then have the gradient. A
     plain tensor counts as one if it is among the `leaves` of another `forward` too."""
     known = set(map(id, model.parameters()))
-    for node in autograd_nodes([loss]):
+    for key in [key for key, (leaf, _) in leaves.items() if leaf() is None]:
+        del leaves[key]
+    for node in autograd_nodes(roots):
         leaf: Any = getattr(node, "variable", None)
         if leaf is None or id(leaf) in known:
             continue

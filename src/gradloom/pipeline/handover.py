@@ -56,6 +56,8 @@ class Handover:
     """These two are the `Inputs` of the first call."""
     early_changes: Mapping[str, str] = field(default_factory=dict)
     """What the loss function has set for the model before calling it."""
+    cache_entries: Mapping[str, str] = field(default_factory=dict)
+    """What the earlier chunks' blocks have put into shared caches in this forward."""
     suspect_hooks: Sequence[str] = ()
     """The later modules whose hooks can read state that an earlier chunk has changed."""
     acting_hooks: Sequence[str] = ()
