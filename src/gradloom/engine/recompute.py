@@ -81,7 +81,7 @@ def _snapshots(tensors: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
 
 def _changed(snapshots: Sequence[tuple[Tensor, Tensor]]) -> list[Tensor]:
     with torch_compat.no_dispatch_modes():
-        return [now for now, old in snapshots if not torch.allclose(now.detach(), old, 0, 0, equal_nan=True)]
+        return [now for now, old in snapshots if (~torch.isclose(now.detach(), old, 0, 0, equal_nan=True)).any()]
 
 
 class OutsideState:
