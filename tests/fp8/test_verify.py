@@ -58,7 +58,7 @@ def _planted(fault):
     cast_shards, wgrad = weights.ScaledWeights.cast_shards, gemm._CastWgrad.wgrad
 
     def only_once(self, scale):
-        return self._cast_at is None and cast_shards(self, scale)
+        return self._cast_key is None and cast_shards(self, scale)
 
     faults = {
         "stale": patch.object(weights.ScaledWeights, "cast_shards", only_once),
