@@ -239,7 +239,7 @@ def _hook(method: Callable[..., Any], index: int) -> Callable[..., Any]:
 class _Watch(torch.autograd.Function):
     """Identity in forward. Backward calls a function, which may give the router's logits a gradient."""
 
-    takes_logits = True
+    replicated_inputs = (1,)
     """For tensor parallelism's check of the graph: the logits are replicated, whatever the experts' output is."""
 
     @staticmethod
