@@ -9,7 +9,7 @@ from torch.nn.attention.flex_attention import create_block_mask
 from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface
 
-from gradloom.attention.documents import Documents, Scores, measure
+from gradloom.attention.documents import Documents, ScoreOptions, measure
 from gradloom.attention.function import LOCAL
 
 _GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
@@ -46,7 +46,9 @@ def _flash4(
     module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: None, *, documents: Documents, **options: Any
 ) -> tuple[Tensor, None]:
     """FlashAttention 4 through gradloom's op, which unlike the library's own function compiles without a break."""
-    return LOCAL.attend(*(x.transpose(1, 2) for x in (q, k, v)), None, documents, Scores(options["scaling"])), None
+    return LOCAL.attend(
+        *(x.transpose(1, 2) for x in (q, k, v)), None, documents, ScoreOptions(options["scaling"])
+    ), None
 
 
 AttentionInterface.register("varlen", _varlen)

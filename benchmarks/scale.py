@@ -210,7 +210,7 @@ class Peers:
             for at, unit in enumerate(bucket.plan.units):
                 for member, number in enumerate(unit.params):
                     spec = self._engine.entries[number].spec
-                    start, stop, _ = locate(bucket.plan, at, member, Box.whole(spec.shape).numel, rank, 0)
+                    start, stop, _ = locate(bucket.plan, at, member, Box.full(spec.shape).numel, rank, 0)
                     if start < stop:
                         found[spec.name] = flat_boxes(spec.shape, start, stop)
         return found

@@ -10,7 +10,7 @@ import torch
 from gradloom import GradloomError, Layout
 from gradloom.attention import cudnn, flash, flash4, flex, tiles, torch_ops
 from gradloom.attention.checks import Case as Batch
-from gradloom.attention.documents import Bounds, Documents, Scores
+from gradloom.attention.documents import Bounds, Documents, ScoreOptions
 from gradloom.attention.function import LOCAL, check_attention, kernel_for
 from gradloom.comm.mesh import Mesh
 from gradloom.context_parallel import chunks, heads, route
@@ -33,11 +33,11 @@ class Case:
         self.starts = (torch.rand(shape, generator=generator) < rng.choice([0, 0.05, 0.3, 1]) * 70 / longest).to(device)
         self.starts[:, 0] = True
         self.real = (torch.rand(shape, generator=generator) < 0.7).to(device) if rng.random() < 0.4 else None
-        self.how = Scores(width**-0.5, rng.choice([0, 0, 1, 3, 20]), rng.choice([0, 0, 0, 1.5]))
+        self.how = ScoreOptions(width**-0.5, rng.choice([0, 0, 1, 3, 20]), rng.choice([0, 0, 0, 1.5]))
         # As in a CUDA graph, there may be room to spare.
         bounds = rng.choice([None, Bounds(self.starts.numel(), shape[1], packed=not plain)])
         if plain:
-            self.starts[:, 1:], self.how = False, Scores(self.how.scale)
+            self.starts[:, 1:], self.how = False, ScoreOptions(self.how.scale)
         if left_padded := self.real is not None and (plain or rng.random() < 0.5):
             padding = torch.randint(shape[1] + 1, (shape[0], 1), generator=generator)
             self.real = (torch.arange(shape[1]) >= padding).to(device)
@@ -128,9 +128,9 @@ def test_dropout_has_its_rate_and_backward_repeats_its_masks(kernel):
     torch.manual_seed(0)
     q, k = (torch.randn(2, 64, 2, 4, dtype=torch.float64, requires_grad=True) for _ in "qk")
     v = torch.eye(64, dtype=torch.float64)[None, :, None].repeat(2, 1, 2, 1).requires_grad_()
-    documents, ids = Documents.of_rows(q), torch.zeros(2, 64)
+    documents, ids = Documents.one_per_sequence(q), torch.zeros(2, 64)
     with kernel():
-        out, again = (LOCAL.attend(q, k, v, None, documents, Scores(0.5, dropout=0.25)) for _ in range(2))
+        out, again = (LOCAL.attend(q, k, v, None, documents, ScoreOptions(0.5, dropout=0.25)) for _ in range(2))
         dout = torch.randn_like(out)
         found = torch.autograd.grad(out, (q, k, v), dout)
     # With these values, the output is the weights themselves.
@@ -238,8 +238,8 @@ def test_flash4_on_a_gpu():
 def _repeats_its_dropout(kernel, how):
     q, k = (torch.randn(2, 64, 2, 64, device="cuda", dtype=torch.bfloat16) for _ in "qk")
     v = torch.eye(64, device="cuda", dtype=torch.bfloat16)[None, :, None].repeat(2, 1, 2, 1).requires_grad_()
-    assert kernel_for(q, v, Documents.of_rows(q), how) is kernel
-    out = LOCAL.attend(q, k, v, None, Documents.of_rows(q), how)
+    assert kernel_for(q, v, Documents.one_per_sequence(q), how) is kernel
+    out = LOCAL.attend(q, k, v, None, Documents.one_per_sequence(q), how)
     dout = torch.randn_like(out)
     assert 0.7 < (out != 0).sum() / (4 * 64 * 65 / 2) < 0.8
     _near(torch.autograd.grad(out, v, dout), [torch.einsum("bqhk,bqhd->bkhd", out.float(), dout.float())], out.dtype)
@@ -247,12 +247,12 @@ def _repeats_its_dropout(kernel, how):
 
 @pytest.mark.gpu
 def test_flash_repeats_its_dropout_in_backward():
-    _repeats_its_dropout(flash, Scores(0.125, dropout=0.25))
+    _repeats_its_dropout(flash, ScoreOptions(0.125, dropout=0.25))
 
 
 @pytest.mark.gpu
 def test_flex_repeats_its_dropout_in_backward():
-    _repeats_its_dropout(flex, Scores(0.125, softcap=30.0, dropout=0.25))
+    _repeats_its_dropout(flex, ScoreOptions(0.125, softcap=30.0, dropout=0.25))
 
 
 def _across_gpus():

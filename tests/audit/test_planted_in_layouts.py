@@ -36,7 +36,9 @@ def wrong_epsilon(model, batch):
 
 
 def documents_see_each_other(model, batch):
-    return patch("gradloom.loss.masks._MaskSetup._documents", lambda call, real: Documents.of_rows(batch["input_ids"]))
+    return patch(
+        "gradloom.loss.masks._MaskSetup._documents", lambda call, real: Documents.one_per_sequence(batch["input_ids"])
+    )
 
 
 def local_positions(model, batch):

@@ -29,7 +29,7 @@ def jobs(draw):
         dtype = draw(st.sampled_from([None, torch.float32, torch.bfloat16, torch.int8]))
         sizes = st.lists(st.integers(0, 5), max_size=4) | st.just([3, 2**32])
         entry = IndexEntry(("model", name), tuple(draw(sizes)) if dtype else (), dtype)
-        total = Box.whole(entry.shape).numel
+        total = Box.full(entry.shape).numel
         cuts = [0, *sorted(draw(st.integers(0, total)) for _ in ranks[1:]), total]
         for rank, written in enumerate(ranks):
             if (boxes := flat_boxes(entry.shape, cuts[rank], cuts[rank + 1])) or rank == 0:
@@ -91,7 +91,7 @@ def test_pytorchs_index_with_more_names_and_files_than_a_byte_counts():
 @given(jobs(), st.data())
 def test_the_chunks_found_for_boxes_are_those_that_overlap(ranks, data):
     for stored in merged(ranks).values():
-        places = st.integers(0, Box.whole(stored.shape).numel)
+        places = st.integers(0, Box.full(stored.shape).numel)
         boxes = flat_boxes(stored.shape, *sorted([data.draw(places), data.draw(places)]))
         expected = [chunk for chunk in stored.chunks if any(box.overlap(chunk.box).numel for box in boxes)]
         assert stored.overlapping(boxes) == expected

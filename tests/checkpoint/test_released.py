@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import gradloom
 from gradloom.checkpoint.contents import partition_text
 from gradloom.cli.main import main
-from gradloom.core.spec import Cut, ParamSpec, Slicing, Strip
+from gradloom.core.spec import AxisShard, ParamSpec, Slicing, Strip
 from gradloom.hf.assembly import assemble
 from gradloom.hf.loading import find_model
 from gradloom.hf.source import weights_for
@@ -37,7 +37,7 @@ def test_an_old_checkpoint_loads_and_exports_under_the_published_names(tmp_path)
 
 def test_the_text_that_checkpoints_hash_stays_the_same():
     def spec(name, span, *strips_by_axis):
-        cuts = tuple(Cut("tp", 0, Slicing(dim=1, size=4, strips=strips)) for strips in strips_by_axis)
+        cuts = tuple(AxisShard("tp", 0, Slicing(dim=1, size=4, strips=strips)) for strips in strips_by_axis)
         return ParamSpec(names=(name,), shape=(2, 8), cuts=cuts, span=span)
 
     first, second = Strip(local=0, whole=2, length=1), Strip(local=1, whole=5, length=3, copies=2, partial=True)

@@ -18,7 +18,7 @@ def _from_spans_to_columns():
     sources, targets = {}, {}
     for name, whole in wholes.items():
         sources[name] = [(box, whole[box.slices]) for box in flat_boxes(whole.shape, *spans[name][mesh.rank])]
-        box = Box.whole(whole.shape).along(1, *columns[name][mesh.rank])
+        box = Box.full(whole.shape).along(1, *columns[name][mesh.rank])
         targets[name] = [(box, whole.new_full(box.size, -1))]
     held, wanted = (mesh.host.all_gather_object(boxes_of(parts), "boxes") for parts in (sources, targets))
     redistribute(mesh.world, sources, held, targets, wanted, mesh.device, "a test")

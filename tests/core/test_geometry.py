@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from gradloom import Layout
 from gradloom.core.axes import ALL, Grid
 from gradloom.core.boxes import flat_boxes
-from gradloom.core.spec import Cut, ParamSpec, Slicing, Strip
+from gradloom.core.spec import AxisShard, ParamSpec, Slicing, Strip
 
 shapes = st.lists(st.integers(1, 5), max_size=4).map(tuple)
 
@@ -33,7 +33,7 @@ def test_owned_pieces_tile_a_parameter_once(shape, tp, shards, data):
         numel = math.prod(slicing.local_shape(shape))
         for shard in range(shards):
             span = (numel * shard // shards, numel * (shard + 1) // shards)
-            spec = ParamSpec(names=("w",), shape=shape, cuts=(Cut("tp", rank, slicing),), span=span)
+            spec = ParamSpec(names=("w",), shape=shape, cuts=(AxisShard("tp", rank, slicing),), span=span)
             for piece in spec.owned(torch.ones(span[1] - span[0])):
                 seen[piece.box.slices] += piece.tensor
     assert torch.equal(seen, torch.ones(shape))
@@ -72,7 +72,7 @@ def test_a_parameter_may_be_cut_along_two_axes(shape, outer, inner, data):
     for ranks in itertools.product(range(outer), range(inner)):
         local, cuts = whole, []
         for axis, dim, ways, rank in zip("ab", dims, (outer, inner), ranks, strict=True):
-            cuts.append(Cut(axis, rank, slicing := _even(dim, local.shape[dim], ways, rank)))
+            cuts.append(AxisShard(axis, rank, slicing := _even(dim, local.shape[dim], ways, rank)))
             padded = torch.cat(
                 [local, local.new_zeros(slicing.local_shape(local.shape)).repeat_interleave(ways, dim)], dim
             )

@@ -164,7 +164,7 @@ def _train(kind, folder, layout, name):
     changes = {"ffn_dim": 24, "word_embed_proj_dim": 16, "dropout": 0.0, "init_std": 0.2} if name == "opt" else {}
     trainer = make(kind, folder, layout, model=tiny(name, **changes), max_steps=2)
     trainer.train()
-    is_sharded = layout is not None and any(entry.spec.is_cut for entry in trainer.engine.entries)
+    is_sharded = layout is not None and any(entry.spec.is_model_parallel for entry in trainer.engine.entries)
     return weights(trainer), trainer.state.total_flos, is_sharded
 
 

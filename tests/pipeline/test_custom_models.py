@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import gradloom
 from gradloom import GradloomError, UsageError
-from gradloom.core.absent import Absent
+from gradloom.core.remote import RemoteTensor
 from gradloom.model.info import ModelInfo
 from gradloom.pipeline import randomness
 from gradloom.pipeline.stages import plan_pipeline
@@ -513,7 +513,7 @@ def test_each_buffer_is_that_of_the_stage_that_runs_it(ranks):
 
 def _held():
     engine = start(Stack())
-    return {name.rpartition(".")[0] for name, p in engine.model.named_parameters() if not isinstance(p, Absent)}
+    return {name.rpartition(".")[0] for name, p in engine.model.named_parameters() if not isinstance(p, RemoteTensor)}
 
 
 def test_a_stage_holds_only_what_it_runs(ranks):

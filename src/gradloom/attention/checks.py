@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from gradloom.attention.documents import Documents, Scores
+from gradloom.attention.documents import Documents, ScoreOptions
 from gradloom.core import torch_compat
 
 
@@ -41,8 +41,8 @@ class Case:
         on_host = Documents.packed(starts).knowing(left_padded=self.padding == "left", flash4=self.flash4)
         return Documents(on_host.ids.to(device), on_host.bounds, None if real is None else real.to(device))
 
-    def scores(self) -> Scores:
-        return Scores(self.width**-0.5, self.window, self.softcap)
+    def scores(self) -> ScoreOptions:
+        return ScoreOptions(self.width**-0.5, self.window, self.softcap)
 
     def tensors(self, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
         """Return random queries, keys, values and a gradient of the output."""
@@ -87,7 +87,7 @@ def _tile_norms(x: Tensor) -> Tensor:
     return torch.stack([tile.square().sum((1, 3)).sqrt() for tile in x.split(64, dim=1)])
 
 
-def _dense(q: Tensor, k: Tensor, v: Tensor, documents: Documents, scoring: Scores) -> Tensor:
+def _dense(q: Tensor, k: Tensor, v: Tensor, documents: Documents, scoring: ScoreOptions) -> Tensor:
     queries = q.shape[1]
     length = k.shape[1]
     index = torch.arange(length, device=q.device)

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from gradloom.attention import flash, torch_ops
 from gradloom.attention.checks import Case, check_kernel
-from gradloom.attention.documents import Documents, Scores
+from gradloom.attention.documents import Documents, ScoreOptions
 from gradloom.core.errors import first_line
 
 # Below this length attention is a small part of a step, and flash attention needs no plan.
@@ -42,7 +42,7 @@ def is_common_length(length: int) -> bool:
     return length % _SHORT_STEP == 0 if length < _MIN_LENGTH else planned_length(length) == length
 
 
-def serves(q: Tensor, v: Tensor, documents: Documents, scoring: Scores) -> bool:
+def serves(q: Tensor, v: Tensor, documents: Documents, scoring: ScoreOptions) -> bool:
     known = documents.known
     queries = q.shape[1]
     keys = v.shape[1]
@@ -88,7 +88,9 @@ def is_preferred(device: torch.device, dtype: torch.dtype) -> bool:
     return torch_ops.prefers_cudnn(example, example)
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, documents: Documents, scoring: Scores) -> tuple[Tensor, Tensor, Tensor]:
+def forward(
+    q: Tensor, k: Tensor, v: Tensor, documents: Documents, scoring: ScoreOptions
+) -> tuple[Tensor, Tensor, Tensor]:
     layout = _KernelLayout(q, documents)
     queries = layout.for_kernel(q)
     results = []
@@ -117,7 +119,7 @@ def backward(
     lse: Tensor,
     seed: Tensor,
     documents: Documents,
-    scoring: Scores,
+    scoring: ScoreOptions,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Run each call's backward with the merged output and lse, which gives exactly its part of the gradients."""
     layout = _KernelLayout(q, documents)

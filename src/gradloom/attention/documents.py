@@ -70,7 +70,7 @@ class Documents:
     """[batch, sequence]: False at padding, whose keys no query sees. None means that nothing is masked."""
 
     @classmethod
-    def of_rows(cls, like: Tensor, real: Tensor | None = None) -> "Documents":
+    def one_per_sequence(cls, like: Tensor, real: Tensor | None = None) -> "Documents":
         """Make one document of each sequence of `like`."""
         batch, length = like.shape[:2]
         ids = torch.arange(batch, dtype=torch.int32, device=like.device)[:, None].expand(batch, length)
@@ -119,7 +119,7 @@ class Documents:
         return self.real.logical_not().sum(1, dtype=torch.int32)
 
 
-class Scores(NamedTuple):
+class ScoreOptions(NamedTuple):
     """How a layer turns queries and keys into attention weights. A window, cap or dropout of 0 is off."""
 
     scale: float

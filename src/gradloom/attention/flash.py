@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gradloom.attention import flash4, torch_ops
-from gradloom.attention.documents import Documents, Scores
+from gradloom.attention.documents import Documents, ScoreOptions
 from gradloom.attention.torch_ops import VarlenArguments
 
 _QUERY_CHANNEL = 256.0
@@ -26,7 +26,7 @@ _FEW_DOCUMENTS = 256
 _MIN_MEAN_LENGTH = 32
 
 
-def serves(q: Tensor, v: Tensor, documents: Documents, scoring: Scores) -> bool:
+def serves(q: Tensor, v: Tensor, documents: Documents, scoring: ScoreOptions) -> bool:
     if not has_kernels(q.device, q.dtype) or scoring.softcap or scoring.dropout == 1:
         return False
     max_documents = max(_FEW_DOCUMENTS, documents.ids.numel() // _MIN_MEAN_LENGTH)
@@ -42,7 +42,7 @@ def has_kernels(device: torch.device, dtype: torch.dtype) -> bool:
     return torch.backends.cuda.is_flash_attention_available() and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
-def uses_flash4(q: Tensor, v: Tensor, documents: Documents, scoring: Scores) -> bool:
+def uses_flash4(q: Tensor, v: Tensor, documents: Documents, scoring: ScoreOptions) -> bool:
     return (
         bool(documents.known.flash4)
         and not scoring.dropout
@@ -50,12 +50,14 @@ def uses_flash4(q: Tensor, v: Tensor, documents: Documents, scoring: Scores) -> 
     )
 
 
-def _library(q: Tensor, v: Tensor, documents: Documents, scoring: Scores) -> Any:
+def _library(q: Tensor, v: Tensor, documents: Documents, scoring: ScoreOptions) -> Any:
     """Return the module whose `flash_forward` and `flash_backward` to call."""
     return flash4 if uses_flash4(q, v, documents, scoring) else torch_ops
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, documents: Documents, scoring: Scores) -> tuple[Tensor, Tensor, Tensor]:
+def forward(
+    q: Tensor, k: Tensor, v: Tensor, documents: Documents, scoring: ScoreOptions
+) -> tuple[Tensor, Tensor, Tensor]:
     kernel = _library(q, v, documents, scoring).flash_forward
     out, lse, seed = kernel(*_operands(q, k, v, documents), *_arguments(q, k, documents, scoring))
     out = out[..., : v.shape[-1]].unflatten(0, q.shape[:2])
@@ -79,7 +81,7 @@ def backward(
     lse: Tensor,
     seed: Tensor,
     documents: Documents,
-    scoring: Scores,
+    scoring: ScoreOptions,
 ) -> tuple[Tensor, Tensor, Tensor]:
     head_dim = _padded_head_dim(q, v, documents)
     grads = _library(q, v, documents, scoring).flash_backward(
@@ -125,7 +127,7 @@ def _operands(q: Tensor, k: Tensor, v: Tensor, documents: Documents) -> tuple[Te
     return queries, keys, values
 
 
-def _arguments(q: Tensor, k: Tensor, documents: Documents, scoring: Scores) -> VarlenArguments:
+def _arguments(q: Tensor, k: Tensor, documents: Documents, scoring: ScoreOptions) -> VarlenArguments:
     """Describe the documents as the kernel's sequences. The kernel aligns each one's last query with its last key."""
     num_queries = q.shape[1]
     num_keys = k.shape[1]

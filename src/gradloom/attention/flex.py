@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gradloom.attention import flash, tiles
-from gradloom.attention.documents import Documents, Scores
+from gradloom.attention.documents import Documents, ScoreOptions
 from gradloom.core import compiler_compat, torch_compat
 from gradloom.kernels import runtime
 
@@ -36,7 +36,7 @@ _WIDE_TILES = {
 }
 
 
-def serves(q: Tensor, v: Tensor, documents: Documents, scoring: Scores) -> bool:
+def serves(q: Tensor, v: Tensor, documents: Documents, scoring: ScoreOptions) -> bool:
     head_dim = max(q.shape[-1], v.shape[-1])
     if not flash.has_kernels(q.device, q.dtype) or head_dim > _MAX_HEAD_DIM or scoring.dropout == 1:
         return False
@@ -46,7 +46,9 @@ def serves(q: Tensor, v: Tensor, documents: Documents, scoring: Scores) -> bool:
     return runtime.unavailable(q.device) is None and not compiler_compat.compiler_is_off()
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, documents: Documents, scoring: Scores) -> tuple[Tensor, Tensor, Tensor]:
+def forward(
+    q: Tensor, k: Tensor, v: Tensor, documents: Documents, scoring: ScoreOptions
+) -> tuple[Tensor, Tensor, Tensor]:
     seed = tiles.new_seed(q, scoring)
     with torch_compat.fresh_autograd():
         out, lse = (x.detach() for x in _attend(_leaves(q, k, v), q, k, v, seed, documents, scoring))
@@ -62,7 +64,7 @@ def backward(
     lse: Tensor,
     seed: Tensor,
     documents: Documents,
-    scoring: Scores,
+    scoring: ScoreOptions,
 ) -> tuple[Tensor, Tensor, Tensor]:
     with torch_compat.fresh_autograd():
         leaves = _leaves(q, k, v)
@@ -99,7 +101,7 @@ def _unflattened(flat: Tensor, shape: torch.Size) -> Tensor:
 
 
 def _attend(
-    leaves: list[Tensor], q: Tensor, k: Tensor, v: Tensor, seed: Tensor, documents: Documents, scoring: Scores
+    leaves: list[Tensor], q: Tensor, k: Tensor, v: Tensor, seed: Tensor, documents: Documents, scoring: ScoreOptions
 ) -> tuple[Tensor, Tensor]:
     """Return the output and the lse, both differentiable. The lse of a query that sees no key is -inf."""
     first, last, real = _visible_keys(q.shape[1], k.shape[1], documents, scoring)
@@ -113,7 +115,9 @@ def _attend(
     return _unflattened(out, q.shape[:-1] + v.shape[-1:]), lse[: tokens.numel()].unflatten(0, tokens)
 
 
-def _visible_keys(queries: int, keys: int, documents: Documents, scoring: Scores) -> tuple[Tensor, Tensor, Tensor]:
+def _visible_keys(
+    queries: int, keys: int, documents: Documents, scoring: ScoreOptions
+) -> tuple[Tensor, Tensor, Tensor]:
     """Return each query's first and last visible key, and which keys are real, all in the flattened batch.
 
     The queries that pad the last block see what the last real query sees.

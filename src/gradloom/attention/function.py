@@ -13,18 +13,18 @@ from torch import Tensor
 
 from gradloom.attention import cudnn, flash, flex, tiles
 from gradloom.attention.checks import Case, check_kernel
-from gradloom.attention.documents import Documents, Scores
+from gradloom.attention.documents import Documents, ScoreOptions
 from gradloom.core import compiler_compat
 from gradloom.core.errors import GradloomError
 
 
-def kernel_for(q: Tensor, v: Tensor, documents: Documents, scoring: Scores) -> ModuleType:
+def kernel_for(q: Tensor, v: Tensor, documents: Documents, scoring: ScoreOptions) -> ModuleType:
     """Return the module of the fastest kernel that computes this attention exactly."""
     order = (flash, cudnn, flex) if flash.uses_flash4(q, v, documents, scoring) else (cudnn, flash, flex)
     return next((kernel for kernel in order if kernel.serves(q, v, documents, scoring)), tiles)
 
 
-def kernel_name(q: Tensor, v: Tensor, documents: Documents, scoring: Scores) -> str:
+def kernel_name(q: Tensor, v: Tensor, documents: Documents, scoring: ScoreOptions) -> str:
     kernel = kernel_for(q, v, documents, scoring)
     if kernel is flash:
         return "FlashAttention 4" if flash.uses_flash4(q, v, documents, scoring) else "FlashAttention 2"
@@ -39,7 +39,7 @@ def check_attention(device: torch.device, dtype: torch.dtype, case: Case) -> tup
 
 
 def forward(
-    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, documents: Documents, scoring: Scores
+    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, documents: Documents, scoring: ScoreOptions
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the output, the lse and dropout's seed. A query that sees no key gets an output of 0 and an lse of
     +inf."""
@@ -63,7 +63,7 @@ def backward(
     lse: Tensor,
     seed: Tensor,
     documents: Documents,
-    scoring: Scores,
+    scoring: ScoreOptions,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Return the gradients of q, k, v and the sinks. The last has the dtype of `lse`, and is empty without sinks."""
     with torch.autocast(q.device.type, enabled=False):
@@ -79,8 +79,8 @@ def backward(
 def document_attention(
     q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, documents: list[Tensor], scoring: list[float]
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`how` holds the fields of `Scores`. Selective recomputation reads it by that name, to look for dropout."""
-    return forward(q, k, v, sinks, Documents(*documents), Scores(*scoring))
+    """`how` holds the fields of `ScoreOptions`. Selective recomputation reads it by that name, to look for dropout."""
+    return forward(q, k, v, sinks, Documents(*documents), ScoreOptions(*scoring))
 
 
 @torch.library.register_fake(document_attention)
@@ -102,7 +102,7 @@ def _backward(
     documents: list[Tensor],
     scoring: list[float],
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    return backward(dout, q, k, v, sinks, out, lse, seed, Documents(*documents), Scores(*scoring))
+    return backward(dout, q, k, v, sinks, out, lse, seed, Documents(*documents), ScoreOptions(*scoring))
 
 
 @torch.library.register_fake(_backward)
@@ -139,7 +139,7 @@ class Route:
     """Runs a layer's attention with all tokens on this rank. Context parallelism subclasses it to reach other ranks."""
 
     def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, documents: Documents, scoring: Scores
+        self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, documents: Documents, scoring: ScoreOptions
     ) -> Tensor:
         return _Attention.apply(q, k, v, sinks, documents.tensors, [float(value) for value in scoring])
 

@@ -26,7 +26,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradloom.attention.documents import Documents, Scores
+from gradloom.attention.documents import Documents, ScoreOptions
 from gradloom.attention.function import LOCAL, Route
 from gradloom.core import transformers_compat
 from gradloom.core.errors import UsageError
@@ -171,7 +171,7 @@ def _attention(
     softcap = options.get("softcap") if own == "eager" else None  # transformers' sdpa ignores the cap.
     autocasts = not query.is_meta and torch.is_autocast_enabled(device) and value.dtype != torch.float64
     dtype = torch.get_autocast_dtype(device) if autocasts else value.dtype
-    scoring = Scores(
+    scoring = ScoreOptions(
         scale=query.shape[-1] ** -0.5 if scale is None else scale,
         window=mask.window,
         softcap=softcap or 0.0,

@@ -9,14 +9,16 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from gradloom.attention.documents import Documents, Scores
+from gradloom.attention.documents import Documents, ScoreOptions
 
 # The maximum number of scores, and of queries, in one tile.
 _LIMITS = {"cpu": (1 << 21, 128), "cuda": (1 << 27, 1024)}
 _SPLITMIX = (-0x61C8864680B583EB, -0x40A7B892E31B1A47, -0x6B2FB644ECCEEE15)
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, documents: Documents, scoring: Scores) -> tuple[Tensor, Tensor, Tensor]:
+def forward(
+    q: Tensor, k: Tensor, v: Tensor, documents: Documents, scoring: ScoreOptions
+) -> tuple[Tensor, Tensor, Tensor]:
     out = q.new_empty(*q.shape[:-1], v.shape[-1])
     lse = q.new_empty(q.shape[:-1], dtype=torch.promote_types(q.dtype, torch.float32))
     seed = new_seed(q, scoring)
@@ -44,7 +46,7 @@ def backward(
     lse: Tensor,
     seed: Tensor,
     documents: Documents,
-    scoring: Scores,
+    scoring: ScoreOptions,
 ) -> tuple[Tensor, Tensor, Tensor]:
     dq = q.new_empty(q.shape)
     dk = lse.new_zeros(k.shape)
@@ -73,7 +75,9 @@ def backward(
     return dq, dk.to(k.dtype), dv.to(v.dtype)
 
 
-def _tiles(q: Tensor, num_keys: int, documents: Documents, scoring: Scores) -> Iterator[tuple[slice, slice, Tensor]]:
+def _tiles(
+    q: Tensor, num_keys: int, documents: Documents, scoring: ScoreOptions
+) -> Iterator[tuple[slice, slice, Tensor]]:
     """Yield each tile's queries, the keys that they might see, and a [batch, query, key] mask of those they don't."""
     batch, num_queries, heads, _ = q.shape
     # No query sees further back than the window or the longest document, where those are known.
@@ -104,7 +108,7 @@ def _copy_ungrouped(target: Tensor, grouped: Tensor) -> None:
     target.transpose(1, 2).copy_(grouped.view(len(target), target.shape[2], target.shape[1], -1))
 
 
-def _scores(queries: Tensor, keys: Tensor, scoring: Scores) -> Tensor:
+def _scores(queries: Tensor, keys: Tensor, scoring: ScoreOptions) -> Tensor:
     scores = (queries @ keys.mT).to(torch.promote_types(keys.dtype, torch.float32))
     if scoring.softcap:
         return scores.mul_(scoring.scale / scoring.softcap).tanh_().mul_(scoring.softcap)
@@ -116,7 +120,7 @@ def _mask_(scores: Tensor, masked: Tensor) -> Tensor:
     return scores
 
 
-def new_seed(like: Tensor, scoring: Scores) -> Tensor:
+def new_seed(like: Tensor, scoring: ScoreOptions) -> Tensor:
     """Return a seed for dropout. The device's generator advances only if there is dropout."""
     return torch.randint(1 << 62, (2,), device=like.device) if scoring.dropout else like.new_zeros(2, dtype=torch.int64)
 

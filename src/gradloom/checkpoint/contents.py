@@ -79,13 +79,13 @@ def sharded_item(key: Key, entry: ParamState, shard: Tensor) -> SaveItem:
 
 
 def value_item(key: Key, value: Any) -> SaveItem:
-    return SaveItem(key=key, parts=[(Box.whole(()), encode_checked(value, ".".join(key)))], replicated=True)
+    return SaveItem(key=key, parts=[(Box.full(()), encode_checked(value, ".".join(key)))], replicated=True)
 
 
 def replicated_item(key: Key, value: Any) -> SaveItem:
     if not isinstance(value, Tensor):
         return value_item(key, value)
-    parts = split(Box.whole(value.shape), value.detach())
+    parts = split(Box.full(value.shape), value.detach())
     return SaveItem(key=key, shape=tuple(value.shape), dtype=value.dtype, parts=list(parts), replicated=True)
 
 

@@ -168,7 +168,7 @@ def decode(data: bytes) -> Index:
     for name, described in metadata.state_dict_metadata.items():
         key = tuple(metadata.planner_data[name])
         if isinstance(described, BytesStorageMetadata):
-            chunks[IndexEntry(key, (), None)] = [chunk(Box.whole(()), MetadataIndex(name))]
+            chunks[IndexEntry(key, (), None)] = [chunk(Box.full(()), MetadataIndex(name))]
         else:
             boxes = [Box(tuple(part.offsets), tuple(part.sizes)) for part in described.chunks]
             entry = IndexEntry(key, tuple(described.size), described.properties.dtype)

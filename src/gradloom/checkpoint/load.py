@@ -110,7 +110,7 @@ class _LoadPlan:
             if not entry.trainable:
                 self.assignments.append(partial(self._fill_original, entry))
         for name, buffer in buffers.items():
-            targets = [(Box.whole(buffer.shape), buffer)]
+            targets = [(Box.full(buffer.shape), buffer)]
             self.assignments.append(partial(self.reader.read_into, self._own_copy(("model", name)), targets))
         for name, tensor in state.engine_state.items():
             self._add_engine_state(("engine", name), tensor)
@@ -156,7 +156,7 @@ class _LoadPlan:
         value = None
         if (stored := self.reader.index.get(key)) is not None and stored.dtype is not None:
             value = _reuse_or_allocate(present, stored.shape, stored.dtype, self.state.mesh.device)
-            self.reader.read_into(key, [(Box.whole(stored.shape), value)])
+            self.reader.read_into(key, [(Box.full(stored.shape), value)])
         elif not _records_late_buffers(self.reader):
             return
         late_buffers.set_buffer(self.state.model, name, value)
@@ -177,7 +177,7 @@ class _LoadPlan:
         elif stored.shape != tuple(tensor.shape):
             raise self._misfit(f"the engine's {key[1]} has the shape {list(stored.shape)}, not {list(tensor.shape)}")
         else:
-            self.assignments.append(partial(self.reader.read_into, key, [(Box.whole(tensor.shape), tensor)]))
+            self.assignments.append(partial(self.reader.read_into, key, [(Box.full(tensor.shape), tensor)]))
 
     def complete(self, optimizers: Optimizers) -> Any:
         """Plans the part that reads values, and so needs verified files. Returns the checkpoint's `extra`."""
@@ -312,7 +312,7 @@ class _LoadPlan:
                 new[name] = _reuse_or_allocate(
                     old.get(name), stored.shape, stored.dtype, "cpu" if on_host else master.device
                 )
-                self.reader.read_into(key, [(Box.whole(stored.shape), new[name])])
+                self.reader.read_into(key, [(Box.full(stored.shape), new[name])])
         if new:
             optimizer.state[master].clear()
             optimizer.state[master].update(new)

@@ -49,7 +49,7 @@ class CheckpointReader:
         if stored.dtype is None:
             return self._load(stored.chunks[0])
         full = torch.empty(stored.shape, dtype=stored.dtype, device="cpu")
-        self.read_into(key, [(Box.whole(stored.shape), full)])
+        self.read_into(key, [(Box.full(stored.shape), full)])
         return full
 
     def read_into(self, key: Key, targets: Sequence[tuple[Box, Tensor]]) -> None:

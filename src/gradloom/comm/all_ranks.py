@@ -22,12 +22,12 @@ _ADVICE = {
 }
 
 
-class _Failure(NamedTuple):
+class _RankFailure(NamedTuple):
     kind: type[GradloomError]
     message: str
 
 
-_Outcome = tuple[Any, _Failure | None]
+_Outcome = tuple[Any, _RankFailure | None]
 """The merged result of some ranks, or the first of their failures."""
 
 
@@ -124,19 +124,19 @@ class AllRanks:
             any_rank_has_more = self.fold(tag, partial(run, batch), operator.or_)
         return results
 
-    def _describe(self, error: Exception) -> _Failure:
+    def _describe(self, error: Exception) -> _RankFailure:
         for kind in (DamagedCheckpoint, UsageError):
             if isinstance(error, kind):
-                return _Failure(kind, str(error))
+                return _RankFailure(kind, str(error))
         if isinstance(error, OSError) and error.errno:
             place = f" ({error.filename})" if error.filename else ""
             problem = f"{error.strerror}{place}. {_ADVICE.get(error.errno, '')}".strip()
         else:
             problem = str(error) if isinstance(error, GradloomError) else f"{error!r}."
         if not self.task:
-            return _Failure(GradloomError, problem)
+            return _RankFailure(GradloomError, problem)
         where = f" on rank {self.rank}" if self.size > 1 else ""
-        return _Failure(GradloomError, f"{self.task} failed{where}: {problem} {self.aftermath}".strip())
+        return _RankFailure(GradloomError, f"{self.task} failed{where}: {problem} {self.aftermath}".strip())
 
 
 def _keep_left(left: T, right: T) -> T:

@@ -41,14 +41,14 @@ class FullTensors:
         tag = f"the full {batch[0].spec.name}"
         sources = {entry.spec.name: _owned(entry, self._stored(entry)) for entry in batch}
         source_boxes = {rank: self._boxes_by_rank[rank] for name in sources for rank in self._owners.get(name, ())}
-        target_boxes = {0: {entry.spec.name: [Box.whole(entry.spec.shape)] for entry in batch}}
+        target_boxes = {0: {entry.spec.name: [Box.full(entry.spec.shape)] for entry in batch}}
         full_tensors = []
         if mesh.rank == 0 or not rank0_only:
             full_tensors = [entry.master.new_empty(entry.spec.shape, device=mesh.device) for entry in batch]
         targets = {}
         if mesh.rank == 0:
             for entry, full in zip(batch, full_tensors, strict=True):
-                targets[entry.spec.name] = [(Box.whole(entry.spec.shape), full)]
+                targets[entry.spec.name] = [(Box.full(entry.spec.shape), full)]
         redistribute(mesh.world, sources, source_boxes, targets, target_boxes, mesh.device, tag)
         if not rank0_only and mesh.size > 1:
             for full in full_tensors:

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from gradloom.comm.device_errors import DIFFERENT_DATA, DeviceErrorFlags, Fault
 from gradloom.comm.mesh import Mesh
-from gradloom.core.absent import Absent
 from gradloom.core.axes import Axes
 from gradloom.core.errors import RankError
+from gradloom.core.remote import RemoteTensor
 from gradloom.core.trees import tensors_by_path
 
 T = TypeVar("T")
@@ -30,7 +30,7 @@ def _by_name(value: Any, name: str) -> dict[str, Tensor]:
     return {
         key: tensor
         for key, tensor in sorted(tensors.items())
-        if not (isinstance(tensor, Absent) or tensor.is_sparse or tensor.is_nested or tensor.is_meta)
+        if not (isinstance(tensor, RemoteTensor) or tensor.is_sparse or tensor.is_nested or tensor.is_meta)
     }
 
 

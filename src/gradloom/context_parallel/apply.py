@@ -200,12 +200,12 @@ class ContextParallel(AxisRuntime):
         mask = arguments.get("attention_mask")
         positions = arguments.get("position_ids")
         if mask is not None:
-            return Documents.of_rows(tokens, None if not self._mesh.capturing and mask.all() else mask != 0)
+            return Documents.one_per_sequence(tokens, None if not self._mesh.capturing and mask.all() else mask != 0)
         if positions is None or would_cache:
-            return Documents.of_rows(tokens)
+            return Documents.one_per_sequence(tokens)
         # Three rows of positions are an image's time, height and width. A fourth, before them, is the text's.
         if not (len(positions) == 4 if positions.ndim == 3 else behaviour_of(self._decoder).finds_documents):
-            return Documents.of_rows(tokens)
+            return Documents.one_per_sequence(tokens)
         positions = (positions[0] if positions.ndim == 3 else positions).expand(tokens.shape[:2])
         return Documents.packed(positions.diff(prepend=positions[:, :1]) != 1)
 

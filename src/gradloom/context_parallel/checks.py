@@ -17,7 +17,7 @@ _TOKENWISE = (nn.Linear, nn.Embedding, nn.LayerNorm, nn.RMSNorm, nn.Dropout, nn.
 def check_cp(info: ModelInfo) -> nn.Module:
     """Return the decoder, or raise if sharding its sequences would change its result."""
     decoder = info.decoder
-    if reason := info.token_mixing.uncut:
+    if reason := info.token_mixing.why_no_cp:
         raise UsageError(f"cp can't shard the sequences of {type(info.language_model).__name__}: {reason}. Use cp=1.")
     if foreign_forward(decoder) and not _is_marked(decoder):
         raise _may_need_full_sequences("the forward that was replaced", decoder)

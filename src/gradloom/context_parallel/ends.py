@@ -35,7 +35,7 @@ class Share:
         self.random = random
 
     def own(self, full: Tensor, fill: float = 0) -> Tensor:
-        return full if self.group is None else _Shard.apply(full, self.group, fill)
+        return full if self.group is None else _ShardSequence.apply(full, self.group, fill)
 
     def gather(self, part: Tensor) -> Tensor:
         return part if self.group is None else _AllGather.apply(part, self.group, self.length)
@@ -56,7 +56,7 @@ def _sum(part: Tensor, group: Group) -> Tensor:
     return total
 
 
-class _Shard(torch.autograd.Function):
+class _ShardSequence(torch.autograd.Function):
     """Take this rank's shard in forward. All-gather in backward, and divide by the number of the loss's copies."""
 
     @staticmethod

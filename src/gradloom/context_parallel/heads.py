@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from gradloom.attention import function as attention
-from gradloom.attention.documents import Documents, Scores
+from gradloom.attention.documents import Documents, ScoreOptions
 from gradloom.comm.group import Group
 from gradloom.context_parallel.chunks import join, split
 
@@ -83,7 +83,7 @@ def forward(
     v: Tensor,
     sinks: Tensor | None,
     documents: Documents,
-    scores: Scores,
+    scores: ScoreOptions,
     seeds: Tensor,
 ) -> tuple[Tensor, ...]:
     """Return the output and the log-sum-exp, and then q, k, v and the output for all tokens of this rank's heads.
@@ -129,7 +129,7 @@ def backward(
     saved: Sequence[Tensor],
     sinks: Tensor | None,
     documents: Documents,
-    scores: Scores,
+    scores: ScoreOptions,
     kv_heads: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Return the gradients of q, k, v and the sinks. The `saved` tensors hold all tokens of this rank's heads."""

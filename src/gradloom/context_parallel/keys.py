@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gradloom.attention import function as attention
-from gradloom.attention.documents import Documents, Scores
+from gradloom.attention.documents import Documents, ScoreOptions
 from gradloom.comm.group import Group, Handle
 from gradloom.context_parallel.chunks import join, runs, split
 from gradloom.context_parallel.heads import HeadGroup, head_groups
@@ -51,7 +51,7 @@ def forward(
     v: Tensor,
     sinks: Tensor | None,
     documents: Documents,
-    scores: Scores,
+    scores: ScoreOptions,
     seeds: Tensor,
 ) -> tuple[Tensor, Tensor]:
     """Return the output and the log-sum-exp. The dropout seed of each group and chunk is written to `seeds`."""
@@ -68,7 +68,12 @@ def forward(
 
 
 def backward(
-    group: Group, dout: Tensor, saved: Sequence[Tensor], sinks: Tensor | None, documents: Documents, scores: Scores
+    group: Group,
+    dout: Tensor,
+    saved: Sequence[Tensor],
+    sinks: Tensor | None,
+    documents: Documents,
+    scores: ScoreOptions,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Return the gradients of q, k, v and the sinks."""
     q, k, v, out, lse, seeds = saved

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradloom.attention.documents import Documents, Scores
+from gradloom.attention.documents import Documents, ScoreOptions
 from gradloom.attention.function import Route, refuse_double_backward
 from gradloom.comm.group import Group
 from gradloom.context_parallel import heads, keys
@@ -37,7 +37,7 @@ class AcrossRanks(Route):
         self.handle = new_handle(self)
 
     def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, documents: Documents, scoring: Scores
+        self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, documents: Documents, scoring: ScoreOptions
     ) -> Tensor:
         ways = self.size if exchanges_heads(q.shape[2], k.shape[2], self.size) else 0
         settings = [float(value) for value in scoring]
@@ -60,7 +60,7 @@ def cp_attention(
     `ways` is the number of ranks that exchange heads. If it is 0, keys are gathered, and the last four are empty.
     """
     seeds = q.new_zeros(_SEEDS, dtype=torch.int64)
-    arguments = from_handle(handle).group, q, k, v, sinks, Documents(*documents), Scores(*scoring), seeds
+    arguments = from_handle(handle).group, q, k, v, sinks, Documents(*documents), ScoreOptions(*scoring), seeds
     if ways:
         return seeds, *heads.forward(*arguments)  # type: ignore[return-value]
     return seeds, *keys.forward(*arguments), *(q.new_empty(0) for _ in range(4))  # type: ignore[return-value]
@@ -85,7 +85,7 @@ def _backward(
     ways: int,
     kv_heads: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    arguments = from_handle(handle).group, dout, saved, sinks, Documents(*documents), Scores(*scoring)
+    arguments = from_handle(handle).group, dout, saved, sinks, Documents(*documents), ScoreOptions(*scoring)
     return heads.backward(*arguments, kv_heads) if ways else keys.backward(*arguments)
 
 

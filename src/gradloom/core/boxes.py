@@ -12,7 +12,7 @@ class Box(NamedTuple):
     size: tuple[int, ...]
 
     @classmethod
-    def whole(cls, shape: Sequence[int]) -> "Box":
+    def full(cls, shape: Sequence[int]) -> "Box":
         return cls((0,) * len(shape), tuple(shape))
 
     @property
@@ -64,5 +64,5 @@ def flat_boxes(shape: Sequence[int], start: int, stop: int) -> list[Box]:
     if start % row_size:
         boxes += in_row(full_start - 1, start % row_size, row_size)
     if full_stop > full_start:
-        boxes.append(Box.whole(shape).along(0, full_start, full_stop - full_start))
+        boxes.append(Box.full(shape).along(0, full_start, full_stop - full_start))
     return boxes + in_row(full_stop, 0, stop % row_size)

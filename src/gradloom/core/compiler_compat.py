@@ -35,12 +35,12 @@ def compiled_for_any_input(fn: Callable[..., Any]) -> Callable[..., Any]:
 
     Dtypes, square shapes, offsets and autograd's state each need a graph, and torch stops compiling after 8.
     """
-    return many_variants()(torch.compile(fn, dynamic=True))
+    return higher_recompile_limit()(torch.compile(fn, dynamic=True))
 
 
 def compiled_with_constants(fn: Callable[..., Any]) -> Callable[..., Any]:
     """Compile `fn` with every number, and every size that isn't marked dynamic, as a constant of its kernels."""
-    return many_variants()(torch.compile(fn, dynamic=False, fullgraph=True))
+    return higher_recompile_limit()(torch.compile(fn, dynamic=False, fullgraph=True))
 
 
 @cache
@@ -122,7 +122,7 @@ def compiler_is_off() -> bool:
     return config.disable or os.environ.get("TORCHDYNAMO_DISABLE") == "1" or eval_frame._stance.stance == "force_eager"
 
 
-def many_variants() -> Any:
+def higher_recompile_limit() -> Any:
     """Return a context, or decorator, that raises the recompile limit from torch's 8 to 64."""
     from torch._dynamo import config
 

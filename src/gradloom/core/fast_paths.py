@@ -26,7 +26,7 @@ class FastPaths:
     adamw_kernel: bool = False
     heads: set[tuple[int, torch.dtype]] = field(default_factory=set)
     """The vocabulary size and dtype of each LM head that the chunked loss has run. Tuning checks the kernel there."""
-    attention_widths: set[int] = field(default_factory=set)
+    head_dims: set[int] = field(default_factory=set)
     """The head sizes of the layers that can use gradloom's attention. Tuning checks the kernel there."""
 
     def switches(self) -> tuple[bool, ...]:
@@ -39,7 +39,7 @@ class FastPaths:
     def as_in(self, other: "FastPaths") -> Iterator[None]:
         """Use the switches of `other` inside a block."""
         before = dict(vars(self))
-        vars(self).update(vars(other), heads=self.heads, attention_widths=self.attention_widths)
+        vars(self).update(vars(other), heads=self.heads, head_dims=self.head_dims)
         try:
             yield
         finally:

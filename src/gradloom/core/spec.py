@@ -54,7 +54,7 @@ class Slicing:
         return (*shape[: self.dim], self.size, *shape[self.dim + 1 :]) if shape else ()
 
 
-class Cut(NamedTuple):
+class AxisShard(NamedTuple):
     """How one axis of model parallelism shards a parameter on this rank."""
 
     axis: str
@@ -79,7 +79,7 @@ class ParamSpec:
     names: tuple[str, ...]
     """All names of a tied parameter, in `named_parameters` order."""
     shape: tuple[int, ...]
-    cuts: tuple[Cut, ...]
+    cuts: tuple[AxisShard, ...]
     """The shardings by model parallelism, in order. Each applies to the result of the one before."""
     span: tuple[int, int] = (0, 0)
     """The elements of the flattened local tensor that are stored here. The span may be empty."""
@@ -102,7 +102,7 @@ class ParamSpec:
         return shape
 
     @property
-    def is_cut(self) -> bool:
+    def is_model_parallel(self) -> bool:
         """True if model parallelism leaves this rank a local tensor of another shape than the full one."""
         return self.local_shape != self.shape
 

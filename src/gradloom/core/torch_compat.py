@@ -84,7 +84,7 @@ def lean_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
-def fate_of_gradient(param: Tensor) -> Literal["none", "accumulated", "returned"]:
+def gradient_destination(param: Tensor) -> Literal["none", "accumulated", "returned"]:
     """Say what the running backward pass does with this leaf's gradient. "returned" means `torch.autograd.grad`."""
     with no_torch_function(), torch.enable_grad():
         if graph_task_id() == -1 or not param.requires_grad:
@@ -193,7 +193,7 @@ def saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tenso
     return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
-def unseen_hooks(
+def internal_saved_tensor_hooks(
     pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor], outer: object = None
 ) -> torch.autograd.graph.saved_tensors_hooks:
     """Make saved-tensor hooks that selective checkpointing ignores in favour of the `outer` pair.

@@ -59,7 +59,7 @@ class Assembly:
         fp8 = self._fp8(sharder, tensor_parallel) if found.fp8_layers else None
         can_merge = options.fuse_wgrad and self._fuse(tensor_parallel)
         if options.dtype is not None:
-            cut = {id(entry.param) for entry in sharder.entries if entry.spec.is_cut}
+            cut = {id(entry.param) for entry in sharder.entries if entry.spec.is_model_parallel}
             follow_inputs(model, options.dtype, lambda weight: id(weight) not in cut, patches)
         if expert_parallel is not None:
             expert_parallel.connect(sharder.schedule)

@@ -24,7 +24,7 @@ _GRAPH_DOCUMENTS = 128
 _GRAPH_TOKENS_PER_DOCUMENT = 64
 
 
-class Facts(NamedTuple):
+class BatchInfo(NamedTuple):
     """What the host knows about a batch's padding and documents."""
 
     mask_is_causal: bool = False
@@ -39,7 +39,7 @@ class Facts(NamedTuple):
 
 def to_device(batch: Any, device: torch.device) -> Any:
     moved = map_leaves(batch, lambda x: x.to(device, non_blocking=x.is_cpu) if isinstance(x, Tensor) else x)
-    return moved if moved is batch else _with_facts(moved, facts_of(batch))
+    return moved if moved is batch else _with_facts(moved, batch_info(batch))
 
 
 def graph_inputs(batches: Sequence[Any], device: torch.device) -> list[Any]:
@@ -50,26 +50,26 @@ def graph_inputs(batches: Sequence[Any], device: torch.device) -> list[Any]:
             return value
         return value.detach().to(device, copy=True, non_blocking=value.is_cpu)
 
-    facts = graph_facts(batches) or [facts_of(batch, read_device=True) for batch in batches]
+    facts = graph_batch_info(batches) or [batch_info(batch, read_device=True) for batch in batches]
     return [_with_facts(map_leaves(batch, copy), known) for batch, known in zip(batches, facts, strict=True)]
 
 
-def _with_facts(batch: Any, facts: Facts) -> Any:
+def _with_facts(batch: Any, facts: BatchInfo) -> Any:
     if any(facts):
         setattr(batch["input_ids"], _CACHE_ATTRIBUTE, (_versions(batch), facts))
     return batch
 
 
-def facts_of(batch: Any, *, read_device: bool = False) -> Facts:
+def batch_info(batch: Any, *, read_device: bool = False) -> BatchInfo:
     """Return the batch's cached facts, or work them out from its CPU tensors.
 
     With `read_device`, a mask or positions that are only on the GPU are copied back, which synchronizes.
     """
     if not isinstance(batch, Mapping) or not all(isinstance(batch.get(key), Tensor | None) for key in _KEYS):
-        return Facts()
+        return BatchInfo()
     ids, mask, positions, labels = map(batch.get, _KEYS)
     if ids is None or ids.ndim != 2 or (mask is not None and mask.shape != ids.shape):
-        return Facts()
+        return BatchInfo()
     if (cached := getattr(ids, _CACHE_ATTRIBUTE, None)) is not None:
         versions, facts = cached
         if versions == _versions(batch):
@@ -81,7 +81,7 @@ def facts_of(batch: Any, *, read_device: bool = False) -> Facts:
         positions = None if positions is None else positions.cpu()
         labels = None if labels is None or mask is None or mask.all() else labels.cpu()
     if mask is not None and not mask.is_cpu:
-        return Facts()
+        return BatchInfo()
     bounds = None
     if positions is not None and positions.is_cpu:
         bounds = measure(document_starts(positions, mask, ids.shape), mask)
@@ -89,21 +89,21 @@ def facts_of(batch: Any, *, read_device: bool = False) -> Facts:
             # Whether a position that skips ahead starts a document depends on the model, so the bounds allow for both.
             bounds = bounds._replace(documents=bounds.documents + jumps, packed=True)
     if mask is None:
-        return Facts(bounds=bounds)
+        return BatchInfo(bounds=bounds)
     real = (mask != 0).numpy()
     if _padding_is_harmless(real, labels):
-        return Facts(mask_is_causal=True, bounds=bounds, mask_was_read=True)
+        return BatchInfo(mask_is_causal=True, bounds=bounds, mask_was_read=True)
     left_padding = real.cumsum(1) == 0
     left_padded = _padding_is_harmless(real | left_padding, labels)
-    return Facts(bounds=bounds, mask_was_read=True, left_padded=left_padded)
+    return BatchInfo(bounds=bounds, mask_was_read=True, left_padded=left_padded)
 
 
-def graph_facts(batches: Sequence[Any]) -> tuple[Facts, ...] | None:
+def graph_batch_info(batches: Sequence[Any]) -> tuple[BatchInfo, ...] | None:
     """Return facts that hold for every step that can replay this step's graph, or None if it has too many documents.
 
     All micro-batches are treated like the most general one, or each combination of them would need its own graph.
     """
-    facts = [facts_of(batch, read_device=True) for batch in batches]
+    facts = [batch_info(batch, read_device=True) for batch in batches]
     packed = any(known.bounds is not None and known.bounds.packed for known in facts)
     left_padded = any(known.left_padded for known in facts)
     for index, (batch, known) in enumerate(zip(batches, facts, strict=True)):

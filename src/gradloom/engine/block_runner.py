@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from gradloom.attention.documents import Scores
+from gradloom.attention.documents import ScoreOptions
 from gradloom.attention.function import document_attention
 from gradloom.comm.mesh import Mesh
 from gradloom.core import compiler_compat, torch_compat
@@ -172,7 +172,7 @@ def _keeps(costly_ops: set[object], op: Any, args: Sequence[Any], kwargs: dict[s
         return False
     arguments = torch_compat.named_arguments(op, args, kwargs)
     if "documents" in arguments:  # One of gradloom's attention operators.
-        return not Scores(*arguments["scoring"]).dropout
+        return not ScoreOptions(*arguments["scoring"]).dropout
     return not arguments.get("dropout_p")
 
 

@@ -66,7 +66,7 @@ class OffloadedInputs:
                 return outer_unpack, outer_pack(tensor)
             return _unchanged, (tensor.detach(), torch_compat.version(tensor))
 
-        with torch_compat.unseen_hooks(pack, _unpack, outer):
+        with torch_compat.internal_saved_tensor_hooks(pack, _unpack, outer):
             yield
 
     def _wait_for_copies(self) -> None:

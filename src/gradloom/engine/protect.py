@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from gradloom.core import torch_compat
-from gradloom.core.absent import Absent
 from gradloom.core.errors import GradloomError
 from gradloom.core.param_state import ParamState
+from gradloom.core.remote import RemoteTensor
 from gradloom.model.patches import Patches
 from gradloom.sharding.scopes import GATHER_ADVICE
 from gradloom.sharding.sharder import Sharder
@@ -80,12 +80,12 @@ def _check_unsharded(entries: Sequence[ParamState], sharder: Sharder, module: nn
             f"An optimizer's parameters were changed, and the model's are yet to follow. {GATHER_ADVICE}"
         )
     for entry in entries:
-        if isinstance(entry.param, Absent):
+        if isinstance(entry.param, RemoteTensor):
             raise GradloomError(
                 f"{entry.spec.name} is on another stage of the pipeline. On all ranks, call engine.full_state_dict(), "
                 "engine.export() or engine.load()."
             )
-        if entry.spec.is_cut:
+        if entry.spec.is_model_parallel:
             raise GradloomError(
                 f"This rank has only its tensor- or expert-parallel part of {entry.spec.name}. On all ranks, call "
                 "engine.full_state_dict(), engine.export() or engine.load()."

@@ -13,7 +13,7 @@ from gradloom.core import compiler_compat, torch_compat
 from gradloom.core.axis_runtime import AxisRuntime
 from gradloom.core.errors import GradloomError, Option, OptionError
 from gradloom.core.fast_paths import FastPaths
-from gradloom.core.spec import Cut, Slicing
+from gradloom.core.spec import AxisShard, Slicing
 from gradloom.core.trees import autograd_nodes
 from gradloom.expert_parallel.dispatch import DispatchPlanner, expert_slicing, local_experts
 from gradloom.expert_parallel.layer import PendingDispatch, ShardedExperts, shard_adapters
@@ -177,7 +177,7 @@ class ExpertParallel(AxisRuntime):
     ) -> None:
         self.group = group = mesh.group(EP)
         shards = slicings(layers, group.size, group.rank)
-        self.cuts = {param: Cut(EP[0], group.rank, slicing) for param, slicing in shards.items()}
+        self.cuts = {param: AxisShard(EP[0], group.rank, slicing) for param, slicing in shards.items()}
         self._layers = layers
         self._patches = patches
         names = {param: name for name, param in model.named_parameters()}

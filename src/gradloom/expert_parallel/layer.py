@@ -86,7 +86,7 @@ class ShardedExperts:
 
     def _request_backward(self, exchange: TokenExchange, spec: TokenSpec, phase: Phase) -> None:
         accumulates = phase is Phase.COMBINE_BACKWARD and any(
-            torch_compat.fate_of_gradient(param) == "accumulated" for param in self.parameters
+            torch_compat.gradient_destination(param) == "accumulated" for param in self.parameters
         )
         self._meet(ExchangeRequest.of(exchange, self._index, phase, spec, accumulates))
 

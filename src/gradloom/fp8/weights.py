@@ -58,7 +58,9 @@ class ScaledWeights:
         self._sharder = sharder
         self._fast = fast
         self._running_calls = running_calls
-        self._peers = model_parallel_group(entries[0], mesh) if any(entry.spec.is_cut for entry in entries) else None
+        self._peers = (
+            model_parallel_group(entries[0], mesh) if any(entry.spec.is_model_parallel for entry in entries) else None
+        )
         self.units = [sharder.scopes.unit_of[id(param)] for param in self._params]
         self.is_sharded = any(unit.plan.transient for unit in self.units)
         self.gathers_in_fp8 = all(unit in sharder.quantized for unit in self.units)

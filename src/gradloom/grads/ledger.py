@@ -59,7 +59,7 @@ class Sink:
         with torch_compat.no_torch_function():
             if not self.param.requires_grad or torch_compat.gradient_hooks(self.param) != (0, 1):
                 return False
-        return running.reaches_all() or torch_compat.fate_of_gradient(self.param) == "accumulated"
+        return running.reaches_all() or torch_compat.gradient_destination(self.param) == "accumulated"
 
     def claim(self) -> tuple[Tensor, bool]:
         """Returns the weight-shaped buffer, and whether it holds garbage that must be overwritten, not added to."""
@@ -308,7 +308,7 @@ class UnitGrads:
         """
         if self._pending and overtaken and not self._asked_autograd:
             self._asked_autograd = True
-            self._pending = {sink for sink in self._pending if torch_compat.fate_of_gradient(sink.param) != "none"}
+            self._pending = {sink for sink in self._pending if torch_compat.gradient_destination(sink.param) != "none"}
         return not self._pending
 
     def _fold(self) -> None:

@@ -170,7 +170,7 @@ def weight_gradients(
         return [weight_gradients(gemm, [sink], (), part, b, compiled, own)[0] for sink, part in parts]
     if not compiled:
         return [gemm.product(a, b, sinks[0].param.dtype)]
-    fate = torch_compat.fate_of_gradient(sinks[0].param)
+    fate = torch_compat.gradient_destination(sinks[0].param)
     # In a backward that isn't the engine's, the ledger has the better message.
     if fate == "returned" or (fate == "accumulated" and sinks[0].running):
         raise GradloomError(

@@ -38,7 +38,7 @@ class Settings(NamedTuple):
     weight_decay: float
 
 
-def take_edits(master: Tensor, weight: Tensor) -> None:
+def copy_edits_to_master(master: Tensor, weight: Tensor) -> None:
     """Copy the user's edits into the master: the elements in which `weight` no longer equals the rounded master."""
     torch.where(master.to(weight.dtype) == weight, master, weight, out=master)
 
@@ -51,7 +51,7 @@ def reference(slots: Sequence[AdamWTensors], settings: Settings, scale: Tensor, 
     beta1, beta2 = settings.betas
     for slot in slots:
         if slot.weight is not None:
-            take_edits(slot.master, slot.weight)
+            copy_edits_to_master(slot.master, slot.weight)
         step = slot.step.add_(1).double()
         grad = slot.grad * scale
         slot.exp_avg.lerp_(grad, 1 - beta1)
@@ -68,7 +68,7 @@ def unfused(slots: Sequence[AdamWTensors], settings: Settings, scale: Tensor, sk
     masters, grads, exp_avgs, exp_avg_sqs, weights, steps = (list(column) for column in zip(*slots, strict=True))
     for master, weight in zip(masters, weights, strict=True):
         if weight is not None:
-            take_edits(master, weight)
+            copy_edits_to_master(master, weight)
     torch._foreach_mul_(grads, scale)
     adamw(
         masters,

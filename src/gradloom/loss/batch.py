@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from gradloom.attention.documents import restarts
 from gradloom.core import torch_compat
 from gradloom.core.errors import UsageError
-from gradloom.engine.batches import Facts, facts_of
+from gradloom.engine.batches import BatchInfo, batch_info
 from gradloom.expert_parallel.balancing import GIVEN_MASK
 
 IGNORED = -100
@@ -35,7 +35,7 @@ class Tokens:
     """True where a token and the one before it are both real and in one document. None means true everywhere."""
     inputs: dict[str, Any]
     """The model's other keyword arguments."""
-    facts: Facts
+    facts: BatchInfo
 
     @classmethod
     def read(
@@ -47,7 +47,7 @@ class Tokens:
         """Validate a batch, and fold its padding, document boundaries and loss masks into the labels.
 
         `model_takes` says whether the model's forward names an argument, and so makes its own use of it.
-        `read_device` is passed to `facts_of`.
+        `read_device` is passed to `batch_info`.
         """
         _check(batch)
         if batch.get("loss_weights") is not None and not model_takes("loss_weights"):
@@ -78,7 +78,7 @@ class Tokens:
                 labels = labels.masked_fill(_unscored(key, inputs.pop(key), input_ids), IGNORED)
         if scored is not None:
             labels = labels.masked_fill(~scored, IGNORED)
-        facts = facts_of(batch, read_device=read_device)
+        facts = batch_info(batch, read_device=read_device)
         return cls(input_ids=input_ids, labels=labels, follows=follows, inputs=inputs, facts=facts)
 
     def reaches(self, steps: int) -> Tensor:

@@ -22,7 +22,7 @@ from gradloom.loss.batch import IGNORED, Tokens, ahead
 from gradloom.loss.call import model_arguments, output_field, output_logits, read_tokens
 from gradloom.loss.deferred import DeferredLogits, real
 from gradloom.loss.head import chunked_head, chunked_losses, deferring, following, plain_loss
-from gradloom.loss.masks import attending, can_score_shares
+from gradloom.loss.masks import attending, can_keep_output_sharded
 from gradloom.loss.mtp import BlockCall, find_mtp, last_block_call
 from gradloom.loss.parts import is_traced
 from gradloom.model.call_order import calls_loss_function
@@ -87,7 +87,7 @@ class _LossCall:
         with ExitStack() as stack:
             replaces_loss = self.gives_labels and has_standard_loss(self.lm) and not is_traced(self.model, self.lm)
             # Under cp the logits can stay sharded, unless a loss function of the model's own will read them.
-            in_shares = (replaces_loss or not self.gives_labels) and can_score_shares(self.model, self.lm)
+            in_shares = (replaces_loss or not self.gives_labels) and can_keep_output_sharded(self.model, self.lm)
             if self.mtp is not None and replaces_loss and not in_shares:
                 raise UsageError(
                     "Under cp, multi-token prediction can't show full sequences to a hook or a changed forward on the "

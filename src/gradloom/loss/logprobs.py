@@ -24,7 +24,7 @@ from gradloom.loss.call import model_arguments, output_logits, read_tokens
 from gradloom.loss.chunks import ChunkedHead
 from gradloom.loss.deferred import DeferredLogits, real
 from gradloom.loss.head import check_labels, chunked_head, deferring
-from gradloom.loss.masks import attending, can_score_shares
+from gradloom.loss.masks import attending, can_keep_output_sharded
 from gradloom.model.layers import language_model, output_head
 from gradloom.tensor_parallel.graph_check import takes_sharded_weights
 
@@ -58,7 +58,7 @@ def token_logprobs(
             )
         return F.pad(share.gather(_score(logits, mine.flatten(), head, temperature).view(mine.shape))[:, :-1], (1, 0))
 
-    kept = share if can_score_shares(model, lm) else None
+    kept = share if can_keep_output_sharded(model, lm) else None
     with attending(model, lm, tokens, kept), deferring(model, head, finish) if head else nullcontext():
         output = model(tokens.input_ids, **model_arguments(lm, tokens))
     if head and output is not None:

@@ -37,7 +37,7 @@ from gradloom.model.rope import rope_switches
 _TEXT_KEYS = {"attention_mask", "position_ids", "output_router_logits", "output_hidden_states", "output_attentions"}
 
 
-def can_score_shares(model: nn.Module, lm: nn.Module) -> bool:
+def can_keep_output_sharded(model: nn.Module, lm: nn.Module) -> bool:
     """Return whether only the head reads the decoder's output, so that under `cp` that output can stay sharded."""
     head, decoder, engine = output_head(lm), find_decoder(lm), Engine.of(model)
     if engine is None or engine.context_parallel is None:
@@ -111,7 +111,7 @@ class _MaskSetup:
                 self._refuse_packing(reason)
             self.positions = None
         self._check_documents_are_independent()
-        if traced or (self.behaviour.unserved and self.behaviour.unpacked):
+        if traced or (self.behaviour.why_own_attention and self.behaviour.unpacked):
             return
         # A multimodal model may build dense masks for its decoder. For plain text, stop it and let the decoder ask.
         self.skips_outer_masks = decoder.config is not self.lm.config and self.tokens.inputs.keys() <= _TEXT_KEYS
@@ -157,8 +157,8 @@ class _MaskSetup:
             self._refuse_packing("images, or a wrapper such as prompt tuning, change its decoder's inputs")
             return (), given
         documents = self._documents(mask)
-        if ids.is_cuda and not (self.fast.attention_widths or self.dense or self.behaviour.unserved):
-            self.fast.attention_widths.update(_head_widths(decoder))
+        if ids.is_cuda and not (self.fast.head_dims or self.dense or self.behaviour.why_own_attention):
+            self.fast.head_dims.update(_head_widths(decoder))
         if self.cut is not None:
             self.stack.enter_context(self.cut.told(documents, self.kept))
             return (), given
@@ -177,7 +177,7 @@ class _MaskSetup:
         if mask is not None and not (facts.mask_is_causal and mask is self.padding):
             real = (mask != 0).cumsum(1) > 0 if left_padded else mask != 0
         if self.positions is None:
-            documents = Documents.of_rows(ids, real)
+            documents = Documents.one_per_sequence(ids, real)
         else:
             starts = document_starts(self.positions, self.padding, ids.shape, jumps=self.behaviour.finds_documents)
             documents = Documents.packed(starts, facts.bounds, real)
@@ -189,7 +189,7 @@ class _MaskSetup:
         packed = self.positions is not None
         padded = documents.real is not None
         eager = interface.implementation_of(decoder.config) == "eager"
-        dense = self.dense or self.behaviour.unserved or (padded and not self.behaviour.same_at_padding)
+        dense = self.dense or self.behaviour.why_own_attention or (padded and not self.behaviour.same_at_padding)
         dense = dense or given.get("output_attentions", decoder.config.output_attentions)
         # Eager attention is the user's choice, if the model has another.
         dense = dense or (eager and not packed and transformers_compat.supports_sdpa(decoder))
@@ -200,7 +200,7 @@ class _MaskSetup:
             if window is None:
                 self._refuse_packing("its mask isn't causal, as with images")
                 return interface.own_mask(request)
-            if self.behaviour.unserved and not packed and self.padding is not None:
+            if self.behaviour.why_own_attention and not packed and self.padding is not None:
                 return interface.own_mask(request)  # Only the probe shows that padding on the right is harmless.
             needs_mask = eager or packed or padded or 0 < window < documents.ids.shape[1]
             if not needs_mask and request.get("allow_is_causal_skip", True):

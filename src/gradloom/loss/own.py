@@ -14,7 +14,7 @@ from gradloom.engine.engine import Engine
 from gradloom.loss.batch import IGNORED, ahead
 from gradloom.loss.deferred import DeferredLogits, real
 from gradloom.loss.head import chunked_head, chunked_losses, deferring
-from gradloom.loss.masks import can_score_shares
+from gradloom.loss.masks import can_keep_output_sharded
 from gradloom.loss.parts import is_traced, is_watched
 from gradloom.model.call_order import calls_loss_function
 from gradloom.model.layers import language_model, output_head
@@ -29,7 +29,7 @@ def without_logits(model: nn.Module) -> Iterator[None]:
         yield
         return
     share, engine = Share(), Engine.of(model)
-    cut = engine.context_parallel if engine is not None and can_score_shares(model, lm) else None
+    cut = engine.context_parallel if engine is not None and can_keep_output_sharded(model, lm) else None
 
     def loss_function(logits: Tensor, labels: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         from transformers.loss.loss_utils import ForCausalLMLoss

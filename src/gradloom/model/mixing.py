@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from gradloom.attention.documents import Documents, Scores
+from gradloom.attention.documents import Documents, ScoreOptions
 from gradloom.attention.function import LOCAL, Route
 from gradloom.attention.interface import IMPLEMENTATIONS, document_masks, implementation_of, masks_from, no_padding
 from gradloom.core import torch_compat
@@ -33,11 +33,11 @@ _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 1e-1}
 class TokenMixing:
     """How a decoder's tokens affect each other."""
 
-    unserved: str | None = None
+    why_own_attention: str | None = None
     """Why gradloom's attention can't replace the model's own, or None if it can."""
     unpacked: str | None = None
     """Why the documents of a packed sequence can't be kept apart, or None if they can."""
-    uncut: str | None = None
+    why_no_cp: str | None = None
     """Why a sequence can't be sharded over ranks, or None if it can."""
     takes_bounds: bool = False
     """It has layers with a state, which they reset if they are given `bounds_arguments`."""
@@ -54,7 +54,7 @@ class TokenMixing:
 
     @classmethod
     def unknown(cls, reason: str) -> "TokenMixing":
-        return cls(unserved=reason, unpacked=reason, uncut=reason)
+        return cls(why_own_attention=reason, unpacked=reason, why_no_cp=reason)
 
 
 _of_decoder: WeakKeyDictionary[nn.Module, tuple[Any, TokenMixing]] = WeakKeyDictionary()
@@ -73,7 +73,9 @@ def behaviour_of(decoder: Any, device: torch.device | str = "cpu", implementatio
         classes = frozenset(map(type, decoder.modules()))
         key = "token mixing", probe_key(decoder), implementation, device.type, _code(classes)
         mixing = in_sandbox(partial(_probe, decoder, device, implementation), key)
-        if mixing.unserved and family_class(decoder) in DECODERS:  # As when patched with kernels that need a GPU.
+        if (
+            mixing.why_own_attention and family_class(decoder) in DECODERS
+        ):  # As when patched with kernels that need a GPU.
             mixing = replace(mixing, unpacked=None)
         _of_decoder[decoder] = (implementation, device.type, _code(mixing.classes)), mixing
     return mixing
@@ -125,7 +127,7 @@ def _probe(decoder: Any, device: torch.device, implementation: str) -> TokenMixi
         indexing = _failure(trial.ignores_indices, "it numbers the tokens of a row by itself")
         found = TokenMixing(
             unpacked=indexing or _failure(trial.packed, "it carries state from one token to the next"),
-            uncut=indexing or _failure(trial.shuffled, "it mixes tokens outside of attention"),
+            why_no_cp=indexing or _failure(trial.shuffled, "it mixes tokens outside of attention"),
             counts_real_tokens=bool(_failure(trial.counts_padding, "yes")),
             finds_documents=not _failure(trial.finds_documents, "no"),
             same_at_padding=trial.same_at_padding,
@@ -182,7 +184,7 @@ class _Experiments:
         real, route = self._real, _Shuffled(self._index[0])
         own = self._own(self._ids, attention_mask=real.long())
         try:
-            ours = self._ours(self._ids, Documents.of_rows(real, real), route, attention_mask=real.long())
+            ours = self._ours(self._ids, Documents.one_per_sequence(real, real), route, attention_mask=real.long())
         except UsageError:
             return "its attention has a bias, or a mask that is more than causal with a window"
         except (AttributeError, TypeError):
@@ -190,7 +192,7 @@ class _Experiments:
         if not route.calls:
             return "its layers don't go through transformers' attention interface"
         # Without a mask, a layer with `is_causal=False` sees later tokens, even if its model's masks are causal.
-        if not self._same(self._ours(self._ids, Documents.of_rows(self._ids)), self._own(self._ids)):
+        if not self._same(self._ours(self._ids, Documents.one_per_sequence(self._ids)), self._own(self._ids)):
             return "its attention does more than gradloom's"
         self.same_at_padding = self._same(ours, own)
         return self._same(ours[real], own[real]) or "its attention does more than gradloom's"
@@ -226,7 +228,7 @@ class _Experiments:
 
     def ignores_indices(self) -> bool:
         """A token's index may matter only thousands of tokens in, so the indices are made that large."""
-        run = partial(self._ours, self._ids, Documents.of_rows(self._ids), position_ids=self._index)
+        run = partial(self._ours, self._ids, Documents.one_per_sequence(self._ids), position_ids=self._index)
         with _FarIndices():
             far = run(route=_Shuffled(self._index[0]))
         return self._same(far, run())
@@ -239,7 +241,7 @@ class _Experiments:
         with self._outputs() as found:
             positions = self._index[:, order]
             ours = self._ours(
-                self._ids[:, order], Documents.of_rows(self._ids), _Shuffled(order), position_ids=positions
+                self._ids[:, order], Documents.one_per_sequence(self._ids), _Shuffled(order), position_ids=positions
             )
         if self._same(ours, whole[:, order]):
             return True
@@ -271,7 +273,7 @@ class _Shuffled(Route):
         self.calls = 0
 
     def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, documents: Documents, how: Scores
+        self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, documents: Documents, how: ScoreOptions
     ) -> Tensor:
         self.calls += 1
         with torch_compat.no_function_modes():

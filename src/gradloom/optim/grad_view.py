@@ -130,7 +130,7 @@ def _change_in_place(gradient: Gradient, entry: ParamState, op: Any, args: Any, 
         gradient.edit(entry, change)
 
 
-class _Views:
+class _GradViews:
     """The views that parameters have as their `.grad` in one step. They stop working when this object is dropped."""
 
     def __init__(self, source: ClosedGradients) -> None:
@@ -215,7 +215,7 @@ class ParamGrads:
     def __init__(self, step: StepControl, trainable: Sequence[ParamState]) -> None:
         self._step = step
         self._trainable = trainable
-        self._views = _Views(self)
+        self._views = _GradViews(self)
         self._zeros: set[ParamState] = set()
         """The parameters that `zero_grad(set_to_none=False)` left with zeros: they have a gradient even if unused."""
         self._discarded: set[ParamState] = set()
@@ -254,7 +254,7 @@ class ParamGrads:
 
     def begin_step(self) -> list[ParamState]:
         """Invalidates the last step's views. Returns the parameters whose `.grad` the user has set for this step."""
-        self._views = _Views(self)
+        self._views = _GradViews(self)
         assigned = self._views.assigned(self._trainable)
         for entry, grad in assigned.items():
             _check_assigned(entry, grad)
@@ -397,7 +397,7 @@ class ParamGrads:
             step.latest.drop(entries)
             if self._to_clear().isdisjoint(step.latest.used):
                 self._views.withdraw()
-                self._views = _Views(self)
+                self._views = _GradViews(self)
                 step.phase = Phase.IDLE
         else:
             for entry in step.latest.used.intersection(entries):

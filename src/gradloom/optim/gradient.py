@@ -301,7 +301,7 @@ class Gradient:
             change(self._squares[self._layout.index[entry]])
 
     def assign(self, entry: ParamState, value: Tensor) -> None:
-        if entry.spec.is_cut:
+        if entry.spec.is_model_parallel:
             raise GradloomError(f"Each rank has only a part of {entry.spec.name}, so its .grad can't be assigned.")
         full = value.detach().to_dense()
         self.edit(entry, lambda piece, place: piece.copy_(full[place]))

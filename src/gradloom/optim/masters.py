@@ -88,7 +88,7 @@ class _WatchedMaster(_Master):
             raise GradloomError("Outside of step(), an optimizer's parameter can't get other memory. Use p.copy_().")
 
 
-class _Shard(Tensor):
+class _MasterShard(Tensor):
     """A shard of a parameter, in the hands of a loop that was written for full ones. It refuses norms and sums."""
 
     __slots__ = ()
@@ -102,10 +102,10 @@ class _Shard(Tensor):
             )
         result = _WatchedMaster.__torch_function__(func, types, args, kwargs)
         with torch_compat.no_torch_function():
-            return result.as_subclass(_Shard) if name in _STILL_A_SHARD and result is not args[0] else result
+            return result.as_subclass(_MasterShard) if name in _STILL_A_SHARD and result is not args[0] else result
 
 
-class _WatchedShard(_Shard, _WatchedMaster):
+class _WatchedShard(_MasterShard, _WatchedMaster):
     __slots__ = ()
 
 

@@ -19,7 +19,7 @@ from gradloom.core import torch_compat
 from gradloom.core.errors import GradloomError
 from gradloom.core.param_state import COUNTERS, ParamState, stays_on_host
 from gradloom.core.trees import tensors_in
-from gradloom.kernels.adamw import take_edits
+from gradloom.kernels.adamw import copy_edits_to_master
 from gradloom.optim.fused_adamw import FusedAdamW
 from gradloom.optim.gradient import Gradient
 from gradloom.sharding.placement import WINDOW_ELEMENTS
@@ -204,7 +204,7 @@ def update_in_windows(
 def _step_windows(temporary: optim.Optimizer, params: Mapping[Tensor, Window]) -> None:
     for param, window in params.items():
         if window.entry.weight.dtype != param.dtype:
-            take_edits(window.entry.master, window.entry.weight)
+            copy_edits_to_master(window.entry.master, window.entry.weight)
         param.grad = window.entry.grad.view(param.shape)
     torch_compat.without_step_hooks(type(temporary).step)(temporary)
     for param, window in params.items():

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from gradloom.comm.device_errors import DeviceErrorFlags
 from gradloom.comm.mesh import Mesh
 from gradloom.comm.same_data import SameData
-from gradloom.core.absent import pipelined
 from gradloom.core.axis_runtime import AxisRuntime
 from gradloom.core.clock import Mark
 from gradloom.core.param_state import ParamState
 from gradloom.core.ranges import named_range
+from gradloom.core.remote import pipelined
 from gradloom.core.trees import map_leaves
 from gradloom.model.patches import Patches
 from gradloom.pipeline.attributes import OwnCopies

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradloom.core.absent import absent
 from gradloom.core.errors import GradloomError
 from gradloom.core.overrides import replaced
+from gradloom.core.remote import remote_tensor
 from gradloom.model.names import join
 from gradloom.model.state import attributes_of, table_of
 from gradloom.pipeline.placeholders import TensorPlaceholder, unflatten
@@ -71,7 +71,7 @@ def show_as_remote(
     """
 
     def remote(origin: str, placeholder: TensorPlaceholder) -> Tensor:
-        return absent(placeholder.shape, placeholder.dtype, device, origin)
+        return remote_tensor(placeholder.shape, placeholder.dtype, device, origin)
 
     for (name, key), structure in kept.items():
         module = model.get_submodule(name)

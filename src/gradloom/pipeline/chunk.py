@@ -22,8 +22,15 @@ import torch
 from torch import Tensor, nn
 
 from gradloom.core import torch_compat
-from gradloom.core.absent import Absent, absent, fill, first_absent, needed, origin_in_memory
 from gradloom.core.errors import GradloomError
+from gradloom.core.remote import (
+    RemoteTensor,
+    first_remote_origin,
+    materialize,
+    origin_in_memory,
+    remote_tensor,
+    remote_value_error,
+)
 from gradloom.core.trees import tensors_by_path, tensors_in
 from gradloom.pipeline import attributes, escapes, placeholders, randomness
 from gradloom.pipeline.attributes import Attribute
@@ -95,7 +102,7 @@ class _Inbox:
         """Return a tensor for a replayed call's result: the real one if it was sent, and else a remote one."""
         index = self.handover.results.get((call, placeholder.index))
         if index is None:
-            return absent(placeholder.shape, placeholder.dtype, self._context.device, name)
+            return remote_tensor(placeholder.shape, placeholder.dtype, self._context.device, name)
         if index not in self._as_received:
             self._as_received[index] = self.tensors[index].clone()
         return self.attach(index)
@@ -109,8 +116,8 @@ class _Inbox:
             index, as_received = self._as_received.popitem()
             self._attached[index].data = self.tensors[index].data.copy_(as_received)
         for path, tensor in tensors_by_path(arguments):
-            if isinstance(tensor, Absent) and path in handover.arguments:
-                fill(tensor, self.attach(handover.arguments[path]))
+            if isinstance(tensor, RemoteTensor) and path in handover.arguments:
+                materialize(tensor, self.attach(handover.arguments[path]))
                 self._with_split(tensor, handover.arguments[path])
         collected = placeholders.unflatten(
             handover.collected, {}, lambda placeholder: self.attach(handover.collected_indices[placeholder.index])
@@ -214,8 +221,8 @@ class ChunkForward:
             if len(self._calls) < len(self._inbox.handover.calls):
                 return self._replay(self._inbox, part, name, compute, arguments)
             self._resume(self._inbox, name, arguments)
-        if origin := first_absent(arguments):
-            raise needed(name, origin)
+        if origin := first_remote_origin(arguments):
+            raise remote_value_error(name, origin)
         if self._context.number in part.chunks:
             return self._compute(part, name, compute, arguments)
         if self._context.number > part.chunks[-1]:
@@ -234,8 +241,8 @@ class ChunkForward:
             raise _out_of_step("the loss function's end", self._inbox.handover.stopped_at)
         if not context.is_last and self._outgoing is None:
             raise GradloomError("The loss function ended before the last stage's blocks had run. Under pp, all must.")
-        if origin := first_absent([result, getattr(result, "metrics", None)]):
-            raise needed("the loss", origin)
+        if origin := first_remote_origin([result, getattr(result, "metrics", None)]):
+            raise remote_value_error("the loss", origin)
         if self._late is not None:
             stale = self._late.check(set().union(*context.changing.values()), self._effects.acting_hooks)
             context.stale.update(attributes.values_at(context.model, stale))
@@ -243,7 +250,7 @@ class ChunkForward:
             for name, buffer in context.model.named_buffers():
                 module, _, key = name.rpartition(".")
                 if (origin := origin_in_memory(buffer)) and (module, key) not in self._kept_attributes:
-                    raise needed(name, origin)
+                    raise remote_value_error(name, origin)
         roots = tensors_in(result[0] if context.is_last else self._roots)
         escapes.check_trained(roots, context.model, context.leaves, self._seed)
         self.gradients += [None] * self._received_count
@@ -273,10 +280,12 @@ class ChunkForward:
         if call.name != name:
             raise _out_of_step(name, call.name)
         tensors: list[Tensor] = []
-        if part.shared and not first_absent(arguments):
+        if part.shared and not first_remote_origin(arguments):
             result = compute()
         else:
-            inbox.upstream |= {id(x): x for x in tensors_in(arguments) if x.requires_grad and not isinstance(x, Absent)}
+            inbox.upstream |= {
+                id(x): x for x in tensors_in(arguments) if x.requires_grad and not isinstance(x, RemoteTensor)
+            }
             result = placeholders.unflatten(call.result, arguments, partial(inbox.result_tensor, number, name))
             _, tensors = placeholders.flatten(result, arguments, self._context.device)
         if call.random_state:
@@ -304,8 +313,8 @@ class ChunkForward:
         if getattr(result, "is_deferred", False) or (is_last and not part.is_block):
             self._calls.append(RecordedCall(name, None, []))
             return result
-        if origin := first_absent(result):
-            raise needed(name, origin)
+        if origin := first_remote_origin(result):
+            raise remote_value_error(name, origin)
         structure, tensors = placeholders.flatten(result, arguments, device, returned_by=None if is_last else name)
         drawn = [] if is_last else randomness.changed_state(device, state_before)
         self._record(RecordedCall(name, structure, drawn), tensors)
@@ -326,7 +335,7 @@ class ChunkForward:
 
     def _record(self, call: RecordedCall, tensors: Sequence[Tensor]) -> None:
         for index, tensor in enumerate(tensors):
-            if not isinstance(tensor, Absent):
+            if not isinstance(tensor, RemoteTensor):
                 returned = _Returned(weakref.ref(tensor), torch_compat.any_version(tensor), (len(self._calls), index))
                 self._returned[id(tensor)].append(returned)
         self._calls.append(call)

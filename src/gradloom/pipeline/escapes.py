@@ -26,9 +26,9 @@ from torch import Tensor, nn
 
 from gradloom.comm.same_data import checksum
 from gradloom.core import torch_compat
-from gradloom.core.absent import Absent
 from gradloom.core.errors import GradloomError
 from gradloom.core.packages import package_of
+from gradloom.core.remote import RemoteTensor
 from gradloom.core.trees import autograd_nodes, tensors_in
 from gradloom.model.layers import is_cache
 from gradloom.model.patches import foreign_hooks, is_ours
@@ -171,7 +171,7 @@ class EarlyChanges:
 
 def _describe_value(value: Any) -> str:
     """For a tensor this waits for the device. Few loss functions leave one for the blocks."""
-    if isinstance(value, Tensor) and not isinstance(value, Absent):
+    if isinstance(value, Tensor) and not isinstance(value, RemoteTensor):
         return f"a tensor with the checksum {float(checksum(value)[0]):.6g}"
     if value is MISSING:
         return "unset"

@@ -8,8 +8,8 @@ from typing import Any
 from torch import nn
 
 from gradloom.core import compiler_compat, torch_compat
-from gradloom.core.absent import first_absent
 from gradloom.core.errors import GradloomError
+from gradloom.core.remote import first_remote_origin
 from gradloom.model.layers import is_callable
 from gradloom.model.patches import Patches
 from gradloom.pipeline.chunk import ChunkForward
@@ -48,7 +48,7 @@ class Gates:
         if self._inside:
             return run(*args, **kwargs)
         if torch_compat.graph_task_id() != -1:  # Backward is recomputing it.
-            if first_absent(list(part.module.parameters())):
+            if first_remote_origin(list(part.module.parameters())):
                 raise GradloomError(
                     f"{name} is recomputed along with modules of another stage. Under pp, checkpoint each block by "
                     "itself, or use recompute=True."

@@ -8,8 +8,8 @@ from torch import Tensor
 from gradloom.comm.device_errors import DeviceErrorFlags, Fault
 from gradloom.comm.same_data import checksum
 from gradloom.core import torch_compat
-from gradloom.core.absent import Absent
 from gradloom.core.errors import GradloomError
+from gradloom.core.remote import RemoteTensor
 from gradloom.core.trees import tensors_in
 
 
@@ -40,7 +40,7 @@ class InputCheck:
         origins: list[int | str] = []
         checksums = []
         for tensor in tensors_in(arguments):
-            origins.append("remote" if isinstance(tensor, Absent) else untouched.get(id(tensor), "computed"))
+            origins.append("remote" if isinstance(tensor, RemoteTensor) else untouched.get(id(tensor), "computed"))
             if origins[-1] == "computed":
                 checksums.append(checksum(tensor).to(self._device, non_blocking=True))
         return Inputs(origins, torch.stack(checksums) if checksums else None)

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from gradloom.comm.mesh import Mesh
 from gradloom.comm.same_data import SameData
-from gradloom.core.absent import first_absent, needed
 from gradloom.core.errors import GradloomError, RankError
+from gradloom.core.remote import first_remote_origin, remote_value_error
 from gradloom.model.layers import is_cache
 from gradloom.model.using import in_loss
 from gradloom.pipeline import escapes, placeholders, randomness
@@ -60,8 +60,8 @@ class Lockstep:
             result = escapes.call_without_changing(name, compute, arguments)
             added = {key: values[lengths[key] :] for key, values in collected.items()}
             structure, tensors = placeholders.flatten((result, added), arguments, returned_by=name)
-            if origin := first_absent(tensors):
-                raise needed(name, origin)
+            if origin := first_remote_origin(tensors):
+                raise remote_value_error(name, origin)
             tp_splits = [None if self._splits is None else self._splits.split_of(tensor) for tensor in tensors]
         except RankError:
             raise
@@ -107,8 +107,8 @@ class Lockstep:
             raise GradloomError(
                 f"{name} is of a pipelined model, and is called in another engine's loss function. Give this one pp=1."
             )
-        if origin := first_absent(arguments):
-            raise needed(name, origin)
+        if origin := first_remote_origin(arguments):
+            raise remote_value_error(name, origin)
         # Only the module's own stage reads them, so the others would never learn that theirs differ.
         tokens = [value for value in arguments.values() if isinstance(value, Tensor) and not value.is_floating_point()]
         if tokens and not part.is_block:

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from gradloom.comm.mesh import Mesh
 from gradloom.core import torch_compat
-from gradloom.core.absent import needed, origin_in_memory
 from gradloom.core.errors import GradloomError
 from gradloom.core.param_state import ParamState
+from gradloom.core.remote import origin_in_memory, remote_value_error
 from gradloom.pipeline.stages import PP, PipelinePlan
 
 
@@ -77,7 +77,7 @@ class StageBuffers:
             ((name, origin) for name, buffer in buffers.items() if (origin := origin_in_memory(buffer))), None
         )
         if lacking := self._host.combine(lacking, lambda a, b: a or b, "the modules' buffers"):
-            raise needed(*lacking)
+            raise remote_value_error(*lacking)
         owners: dict[nn.Module, int] = defaultdict(lambda: schedule.stage_of(schedule.chunks - 1))
         for part in self._plan.parts:
             owners.update(

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 
-from gradloom.attention.documents import Scores
+from gradloom.attention.documents import ScoreOptions
 from gradloom.core import torch_compat
 from gradloom.core.overrides import overridden
 from gradloom.core.trees import tensors_in
@@ -140,7 +140,7 @@ def _after_fusion(section: Section, frugal: set[str]) -> list[Value]:
     return list(dict.fromkeys(value for group in groups for value in group))
 
 
-class _Recorder:
+class _TraceRecorder:
     def __init__(self, model: nn.Module, document_len: int | None) -> None:
         self._document_len = document_len
         self.sections: dict[str | None, Section] = {None: Section()}
@@ -190,7 +190,7 @@ class _Recorder:
             self.sections[self.block].gemm_flops[self.layer] += _flops(name, args, result)
         if attends := name == "document_attention":
             length, width = args[0].shape[1], args[0].shape[-1] + args[2].shape[-1]
-            pairs = self.pairs(length, Scores(*args[-1]).window)
+            pairs = self.pairs(length, ScoreOptions(*args[-1]).window)
             self.sections[self.block].attention_flops += 2 * args[0].shape[2] * pairs * width
             heads = Heads(args[0].shape[2], args[1].shape[2], args[1].shape[3], args[2].shape[3])
             self.sections[self.block].attentions.append(heads)
@@ -207,11 +207,11 @@ def _flops(name: str, args: Any, result: Tensor) -> int:
     return 2 * result.numel() * args[1 if "add" in name else 0].shape[-1]
 
 
-class _Attention(torch.autograd.Function):
+class _TracedAttention(torch.autograd.Function):
     """Keeps what a GPU's fused attention keeps. The meta device would choose the kernel that keeps all scores."""
 
     @staticmethod
-    def forward(ctx: Any, recorder: _Recorder, query: Tensor, key: Tensor, value: Tensor, mask: Any) -> Tensor:
+    def forward(ctx: Any, recorder: _TraceRecorder, query: Tensor, key: Tensor, value: Tensor, mask: Any) -> Tensor:
         batch, heads, length, _ = query.shape
         out = query.new_empty(batch, length, heads, value.shape[-1])
         log_sums = query.new_empty(batch, heads, length, dtype=torch.float32)
@@ -226,11 +226,11 @@ class _Attention(torch.autograd.Function):
         return out.transpose(1, 2)
 
 
-class _GroupedGemm(torch.autograd.Function):
+class _TracedGroupedGemm(torch.autograd.Function):
     """Keeps only its input, as the engine's does, which gathers the rows again in backward."""
 
     @staticmethod
-    def forward(ctx: Any, recorder: _Recorder, x: Tensor, weight: Tensor, rows: int, transposed: bool) -> Tensor:
+    def forward(ctx: Any, recorder: _TraceRecorder, x: Tensor, weight: Tensor, rows: int, transposed: bool) -> Tensor:
         out = x.new_empty(rows, weight.shape[2 if transposed else 1])
         recorder.note(out, recorder.values(x), costly=True)
         recorder.sections[recorder.block].gemm_flops[recorder.layer] += 2 * rows * weight.shape[1:].numel()
@@ -238,20 +238,20 @@ class _GroupedGemm(torch.autograd.Function):
         return out
 
 
-def _experts_forward(recorder: _Recorder, layer: MoELayer, *args: Any, **kwargs: Any) -> Tensor:
+def _experts_forward(recorder: _TraceRecorder, layer: MoELayer, *args: Any, **kwargs: Any) -> Tensor:
     """As `LocalExperts`, whose counts the meta device can't give."""
     experts, (x, index, weights) = layer.experts, layer.arguments(args, kwargs)
     up, down = (getattr(experts, name) for name in projections(experts))
     recorder.layer = layer.name
-    inner = _GroupedGemm.apply(recorder, x, up, index.numel(), experts.is_transposed)
+    inner = _TracedGroupedGemm.apply(recorder, x, up, index.numel(), experts.is_transposed)
     active = activation(experts, inner, None, weights.reshape(-1, 1))
-    out = _GroupedGemm.apply(recorder, active, down, index.numel(), experts.is_transposed)
+    out = _TracedGroupedGemm.apply(recorder, active, down, index.numel(), experts.is_transposed)
     recorder.layer = None
     return out[: len(x)].clone()
 
 
 class _AsOnGpu(TorchFunctionMode):
-    def __init__(self, recorder: _Recorder) -> None:
+    def __init__(self, recorder: _TraceRecorder) -> None:
         super().__init__()
         self._recorder = recorder
 
@@ -259,7 +259,7 @@ class _AsOnGpu(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is F.scaled_dot_product_attention:
             given = dict(zip(("query", "key", "value", "attn_mask"), args, strict=False)) | kwargs
-            return _Attention.apply(
+            return _TracedAttention.apply(
                 self._recorder, given["query"], given["key"], given["value"], given.get("attn_mask")
             )
         if func is F.dropout and kwargs["training"] and 0 < kwargs["p"] < 1:
@@ -272,7 +272,7 @@ class _AsOnGpu(TorchFunctionMode):
 
 def _trace(info: ModelInfo, seq_len: int, document_len: int | None) -> dict[str | None, Section]:
     lm = info.language_model
-    recorder = _Recorder(info.model, document_len)
+    recorder = _TraceRecorder(info.model, document_len)
     tokens = Tokens.read({"input_ids": torch.zeros(1, seq_len, dtype=torch.long, device="meta")})
     with ExitStack() as stack:
         stack.enter_context(_watching(info, recorder))
@@ -289,7 +289,7 @@ def _trace(info: ModelInfo, seq_len: int, document_len: int | None) -> dict[str 
 
 
 @contextmanager
-def _watching(info: ModelInfo, recorder: _Recorder) -> Iterator[None]:
+def _watching(info: ModelInfo, recorder: _TraceRecorder) -> Iterator[None]:
     """Tell the recorder which block and layer is running, and stand in for the blocks like one that has run."""
     seen: dict[Any, tuple[Section, Any]] = {}
 

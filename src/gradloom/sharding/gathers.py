@@ -22,7 +22,7 @@ _FIRST_USES = 6
 _NEGLIGIBLE = 1000
 
 
-class _Use(NamedTuple):
+class _UnitUse(NamedTuple):
     unit: int
     backward: bool
     """Recomputation counts as backward."""
@@ -44,8 +44,10 @@ class PrefetchOrder:
         self._sizes = sizes
         self._depth_bytes = depth_bytes
         self._keep = keep
-        self._trace = [_Use(unit, False) for unit in first_guess] + [_Use(unit, True) for unit in reversed(first_guess)]
-        self._next_trace: list[_Use] = []
+        self._trace = [_UnitUse(unit, False) for unit in first_guess] + [
+            _UnitUse(unit, True) for unit in reversed(first_guess)
+        ]
+        self._next_trace: list[_UnitUse] = []
         self._cursor = -1
         self._is_on_trace = False
         self._another_micro_batch_follows = False
@@ -69,7 +71,7 @@ class PrefetchOrder:
 
     def visit(self, unit: int, backward: bool, training: bool) -> None:
         """Records a use, and moves the cursor to its next place in the trace, or failing that to its first."""
-        use = _Use(unit, backward)
+        use = _UnitUse(unit, backward)
         is_repeat = self._next_trace and self._next_trace[-1] == use
         if training and not is_repeat and len(self._next_trace) < _MAX_USES_PER_UNIT * len(self._sizes):
             self._next_trace.append(use)
@@ -104,7 +106,7 @@ class PrefetchOrder:
                 return
             yield use.unit
 
-    def _remaining_uses(self) -> Iterator[_Use]:
+    def _remaining_uses(self) -> Iterator[_UnitUse]:
         if self._is_on_trace:
             for position in range(self._cursor + 1, len(self._trace)):
                 yield self._trace[position]

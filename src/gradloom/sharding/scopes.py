@@ -62,7 +62,7 @@ class Scopes:
         self._open_calls = 0
         """How many of them are calls of modules."""
         self._call_number = 0
-        self._own_hooks = torch_compat.unseen_hooks(self._pack, self._unpack)
+        self._own_hooks = torch_compat.internal_saved_tensor_hooks(self._pack, self._unpack)
 
     @property
     def running_call(self) -> int | None:
@@ -176,7 +176,7 @@ class Scopes:
 
         if not one_op:
             pack.scopes = self  # type: ignore[attr-defined]
-        return torch_compat.unseen_hooks(compiler_compat.never_compiled(pack), self._unpack, outer)
+        return torch_compat.internal_saved_tensor_hooks(compiler_compat.never_compiled(pack), self._unpack, outer)
 
     def _saved_view(self, tensor: Tensor) -> _SavedWeight | None:
         slot = self._pool.slots.get(torch_compat.storage_id(tensor))

@@ -339,7 +339,7 @@ class Sharder:
 
     def return_to_pytorch(self) -> bool:
         """If this rank has all weights in full, leaves the parameters to plain PyTorch. Returns whether it did."""
-        if not self.all_unsharded or any(entry.spec.is_cut for entry in self.entries):
+        if not self.all_unsharded or any(entry.spec.is_model_parallel for entry in self.entries):
             return False
         self.ledger.close()
         for unit in self.units:

@@ -17,12 +17,12 @@ from torch import Tensor, nn
 
 from gradloom.comm.mesh import Mesh
 from gradloom.core import torch_compat
-from gradloom.core.absent import blank, make_absent
 from gradloom.core.errors import GradloomError
 from gradloom.core.param_state import ParamState
 from gradloom.core.ranges import named_range
+from gradloom.core.remote import empty_placeholder, make_remote
 from gradloom.core.spec import ParamSpec
-from gradloom.kernels.adamw import take_edits
+from gradloom.kernels.adamw import copy_edits_to_master
 from gradloom.sharding import pool
 from gradloom.sharding.guard import Guard, set_data
 from gradloom.sharding.placement import WINDOW_ELEMENTS, BucketPlan, locate
@@ -78,7 +78,9 @@ class Unit:
         self.slot = None if plan.transient else pool.Slot(bucket.full_weights)
         """The buffer that the parameters point into, or None while they are sharded."""
         self._guard = guard
-        self._placeholders = [blank(shape, bucket.dtype, bucket.device) for shape in shapes] if plan.transient else []
+        self._placeholders = (
+            [empty_placeholder(shape, bucket.dtype, bucket.device) for shape in shapes] if plan.transient else []
+        )
 
     def _entry(self, position: int, member: int, param: nn.Parameter, spec: ParamSpec, pipelined: bool) -> ParamState:
         bucket = self.bucket
@@ -91,7 +93,7 @@ class Unit:
             weight=bucket.weights.narrow(0, offset, stop - start),
             master=bucket.masters.narrow(0, offset - bucket.master_range.start, stop - start),
             grad=bucket.accumulator[offset : offset + stop - start],
-            is_sharded=self.is_sharded or bucket.shards.size > 1 or spec.is_cut or pipelined,
+            is_sharded=self.is_sharded or bucket.shards.size > 1 or spec.is_model_parallel or pipelined,
             offloaded=bucket.offloaded,
         )
 
@@ -242,8 +244,8 @@ def remote_entry(param: nn.Parameter, spec: ParamSpec, dtype: torch.dtype, devic
 
 def free_remote_param(entry: ParamState) -> None:
     """Leaves a parameter of another pipeline stage with a shape and no memory."""
-    _point_at(entry.param, blank(entry.spec.local_shape, entry.weight.dtype, entry.weight.device))
-    make_absent(entry.param, entry.spec.name)
+    _point_at(entry.param, empty_placeholder(entry.spec.local_shape, entry.weight.dtype, entry.weight.device))
+    make_remote(entry.param, entry.spec.name)
 
 
 def create_groups(plans: Iterable[BucketPlan], mesh: Mesh) -> None:
@@ -308,10 +310,10 @@ class Bucket:
             windows = zip(self.masters.split(WINDOW_ELEMENTS), weights.split(WINDOW_ELEMENTS), strict=True)
             for on_host, window in windows:
                 on_device = on_host.to(self.device)
-                take_edits(on_device, window)
+                copy_edits_to_master(on_device, window)
                 on_host.copy_(on_device)
         elif self.has_separate_masters:
-            take_edits(self.masters, weights)
+            copy_edits_to_master(self.masters, weights)
 
     @property
     def gathers_after_update(self) -> bool:

@@ -17,7 +17,7 @@ from gradloom.core import compiler_compat
 from gradloom.core.axis_runtime import AxisRuntime
 from gradloom.core.errors import RankError
 from gradloom.core.fast_paths import FastPaths
-from gradloom.core.spec import Cut, Slicing, Strip
+from gradloom.core.spec import AxisShard, Slicing, Strip
 from gradloom.kernels import atomic_gemm
 from gradloom.model.blocks import repeated_blocks
 from gradloom.model.layers import find_decoder, language_model
@@ -63,9 +63,9 @@ def apply(
     return TensorParallel(model, mesh, resolved, settings, fast, patches)
 
 
-def cut_of(param: nn.Parameter, mesh: Mesh, parallel: "TensorParallel | None") -> Cut:
+def cut_of(param: nn.Parameter, mesh: Mesh, parallel: "TensorParallel | None") -> AxisShard:
     slicing = parallel.plan.slicings.get(param) if parallel else None
-    return Cut(TP[0], mesh.index(TP), slicing or Slicing.replicated(tuple(param.shape), mesh.layout.tp))
+    return AxisShard(TP[0], mesh.index(TP), slicing or Slicing.replicated(tuple(param.shape), mesh.layout.tp))
 
 
 def _check_same_plan(plan: TpPlan, mesh: Mesh) -> None:

@@ -15,12 +15,12 @@ from gradloom.attention.interface import named_arguments
 from gradloom.audit.capture.edges import tensors_in, watch_edge
 from gradloom.audit.capture.modules import activation_modules, watched_modules
 from gradloom.audit.capture.recorder import COMPILED, DEFERRED, UNPLACED, DgradRecord, inputs_of, outputs_of
-from gradloom.audit.capture.sources import Place, Source
+from gradloom.audit.capture.sources import CaptureSource, Place
 from gradloom.audit.dump.names import GATES, ROUTING, NameFilter, activation_name
 from gradloom.audit.dump.writer import Writer
 from gradloom.core import torch_compat
-from gradloom.core.absent import first_absent
 from gradloom.core.boxes import Box
+from gradloom.core.remote import first_remote_origin
 from gradloom.model.patches import ours
 
 
@@ -55,7 +55,7 @@ def by_expert(index: Tensor, values: Tensor, experts: int) -> Tensor:
 
 
 class ActivationRecorder:
-    def __init__(self, source: Source, writer: Writer, names: NameFilter, batch_dim: int, eager: bool) -> None:
+    def __init__(self, source: CaptureSource, writer: Writer, names: NameFilter, batch_dim: int, eager: bool) -> None:
         self._source = source
         self._writer = writer
         self._names = names
@@ -126,7 +126,12 @@ class ActivationRecorder:
     def _save(self, module: nn.Module, slot: str, tensor: Tensor) -> None:
         forward = self._running[-1]
         name = activation_name(self._modules[module], slot)
-        if forward is None or first_absent(tensor) or not tensor.is_floating_point() or not self._names.keeps(name):
+        if (
+            forward is None
+            or first_remote_origin(tensor)
+            or not tensor.is_floating_point()
+            or not self._names.keeps(name)
+        ):
             return
         place = self._source.locate_value(module, "output" if slot.startswith("output") else "input", tensor)
         if place is None:
@@ -195,7 +200,7 @@ def _for_each_sample(
         return shape, pieces
     boxes = (box.along(dim, 0, samples) for box, _ in pieces)
     pieces = [(box, piece.expand(box.size)) for box, (_, piece) in zip(boxes, pieces, strict=True)]
-    return Box.whole(shape).along(dim, 0, samples).size, pieces
+    return Box.full(shape).along(dim, 0, samples).size, pieces
 
 
 def _real_tokens(real: Tensor | None, shape: tuple[int, ...]) -> Tensor | None:

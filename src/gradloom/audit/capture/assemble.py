@@ -143,7 +143,7 @@ def _joined(
                 moved = Box(part.offset, part.size).along(dim, part.offset[dim] + start, part.size[dim])
                 parts.append((replace(part, offset=moved.offset), f"data rank {data_rank}'s micro-batch {microbatch}"))
             start += 0 if add_up else of_microbatch[0].shape[dim]
-        largest = Box.whole([max(sizes) for sizes in zip(*(record.shape for record in records), strict=True)])
+        largest = Box.full([max(sizes) for sizes in zip(*(record.shape for record in records), strict=True)])
         tensor = _stored(name, kind, largest.along(dim, 0, 1 if add_up else start).size, parts, dim, scale)
         tensors.append(replace(tensor, microbatches=1 if add_up else len(microbatches)))
     return tensors

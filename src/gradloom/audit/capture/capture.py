@@ -26,7 +26,7 @@ from gradloom.audit.capture.assemble import (
 from gradloom.audit.capture.engine_source import EngineSource
 from gradloom.audit.capture.modules import clean_modules
 from gradloom.audit.capture.recorder import COMPILED, DgradRecorder
-from gradloom.audit.capture.sources import Source, Wgrad, torch_source
+from gradloom.audit.capture.sources import CaptureSource, Wgrad, torch_source
 from gradloom.audit.dump.gradients import Origin
 from gradloom.audit.dump.manifest import manifest_text
 from gradloom.audit.dump.names import EVERYTHING, Kind, NameFilter, Patterns, activation_name, dgrad_name, module_of
@@ -95,7 +95,7 @@ def capture_all(
     return saving.running(statistics_only=False, eager=False, batch_dim=0, durable=False)
 
 
-def _source(target: Engine | nn.Module, group: dist.ProcessGroup | None, loss_scale: float) -> Source:
+def _source(target: Engine | nn.Module, group: dist.ProcessGroup | None, loss_scale: float) -> CaptureSource:
     if not isinstance(target, Engine | nn.Module):
         raise UsageError(f"capture takes an engine or an nn.Module, not a {type(target).__name__}.")
     engine = target if isinstance(target, Engine) else Engine.of(target)
@@ -113,7 +113,7 @@ def _source(target: Engine | nn.Module, group: dist.ProcessGroup | None, loss_sc
 class _Capture:
     """One capture, from agreeing on a staging folder to giving it the step's name."""
 
-    def __init__(self, source: Source, path: Path, kinds: tuple[Kind, ...], names: NameFilter) -> None:
+    def __init__(self, source: CaptureSource, path: Path, kinds: tuple[Kind, ...], names: NameFilter) -> None:
         self.source = source
         self.path = path
         self.kinds = kinds

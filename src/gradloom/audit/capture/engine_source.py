@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from gradloom.audit.capture.edges import Receiver, watch_tensor
 from gradloom.audit.capture.modules import compiled_modules, inside
-from gradloom.audit.capture.sources import Part, Place, Source, Wgrad
+from gradloom.audit.capture.sources import CaptureSource, Part, Place, Wgrad
 from gradloom.audit.capture.tp_places import tp_place
 from gradloom.context_parallel.chunks import Run
 from gradloom.core.boxes import Box
@@ -24,7 +24,7 @@ from gradloom.grads.merged import is_merged
 _SHARED = "every stage of the pipeline runs it, and has a part of its gradient"
 
 
-class EngineSource(Source):
+class EngineSource(CaptureSource):
     """One of the engine's observers. It talks over the host group, so no training collective changes."""
 
     name = "gradloom"
@@ -168,7 +168,7 @@ class EngineSource(Source):
         if found is False:
             return None
         dim, total, runs = found
-        shape = Box.whole(place.shape).along(dim, 0, total).size
+        shape = Box.full(place.shape).along(dim, 0, total).size
         return replace(place, shape=shape, pieces=lambda grad: list(_in_rows(place.pieces(grad), dim, runs)))
 
     def watch_fused_input(self, module: nn.Module, output: Any, receive: Receiver) -> bool:

@@ -19,7 +19,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from gradloom.audit.capture.edges import Inflow, Receiver, nodes_since, tensors_in, watch_edge, watch_tensor
 from gradloom.audit.capture.modules import parameter_owners, watched_modules
-from gradloom.audit.capture.sources import Place, Source
+from gradloom.audit.capture.sources import CaptureSource, Place
 from gradloom.audit.dump.names import NameFilter, dgrad_name
 from gradloom.audit.dump.statistics import widened
 from gradloom.audit.dump.writer import Writer, Written
@@ -73,7 +73,9 @@ class _Entered:
 
 
 class DgradRecorder:
-    def __init__(self, source: Source, writer: Writer, names: NameFilter | None, batch_dim: int, eager: bool) -> None:
+    def __init__(
+        self, source: CaptureSource, writer: Writer, names: NameFilter | None, batch_dim: int, eager: bool
+    ) -> None:
         """`names` chooses the activation gradients to save; with None, only the order of calls is noted."""
         self.source = source
         self.writer = writer

@@ -48,7 +48,7 @@ class Place:
     """The pieces of different ranks overlap, and add up."""
 
 
-class Source:
+class CaptureSource:
     """A module in one process, or one whose gradients the ranks of `group` average."""
 
     name = "torch"
@@ -117,7 +117,7 @@ class Source:
         return not torch.is_grad_enabled()
 
     def whole(self, tensor: Tensor) -> Place:
-        return Place(shape=tuple(tensor.shape), pieces=lambda grad: [(Box.whole(grad.shape), grad)])
+        return Place(shape=tuple(tensor.shape), pieces=lambda grad: [(Box.full(grad.shape), grad)])
 
     def locate(self, module: nn.Module, side: str, tensor: Tensor) -> Place | None:
         """None if the ranks' gradients of this input or output can't be merged."""
@@ -142,10 +142,10 @@ class Source:
             yield Wgrad(tuple(names), tuple(param.shape), parts, param.requires_grad)
 
     def _parts(self, name: str, grad: Tensor) -> list[Part]:
-        return [Part(Box.whole(grad.shape), grad.to_dense(), self.rank == 0)]
+        return [Part(Box.full(grad.shape), grad.to_dense(), self.rank == 0)]
 
 
-class FsdpSource(Source):
+class FsdpSource(CaptureSource):
     name = "fsdp2"
 
     def __init__(self, model: nn.Module, units: list[Any], group: dist.ProcessGroup | None, loss_scale: float) -> None:
@@ -163,7 +163,7 @@ class FsdpSource(Source):
     def _parts(self, name: str, grad: Any) -> list[Part]:
         if not hasattr(grad, "device_mesh"):
             return super()._parts(name, grad)
-        box, owned = Box.whole(grad.shape), True
+        box, owned = Box.full(grad.shape), True
         for axis, (placement, index) in enumerate(zip(grad.placements, grad.device_mesh.get_coordinate(), strict=True)):
             if placement.is_replicate():
                 owned &= index == 0
@@ -192,9 +192,9 @@ def _fsdp_group(model: nn.Module) -> dist.ProcessGroup | None:
     return dist.group.WORLD
 
 
-def torch_source(model: nn.Module, group: dist.ProcessGroup | None, loss_scale: float) -> Source:
+def torch_source(model: nn.Module, group: dist.ProcessGroup | None, loss_scale: float) -> CaptureSource:
     if not (dist.is_available() and dist.is_initialized()):
-        return Source(model, None, loss_scale)
+        return CaptureSource(model, None, loss_scale)
     from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
     if units := [module for module in model.modules() if isinstance(module, FSDPModule)]:
@@ -205,7 +205,7 @@ def torch_source(model: nn.Module, group: dist.ProcessGroup | None, loss_scale: 
         raise UsageError(f"This model has DTensor parameters but is not under fully_shard. {_ONLY_DATA_PARALLEL}")
     ddp = next((module for module in model.modules() if isinstance(module, DistributedDataParallel)), None)
     if ddp is None:
-        return Source(model, group, loss_scale)
-    source = Source(model, ddp.process_group if group is None else group, loss_scale)
+        return CaptureSource(model, group, loss_scale)
+    source = CaptureSource(model, ddp.process_group if group is None else group, loss_scale)
     source.name = "ddp"
     return source

@@ -80,7 +80,7 @@ def _pieces(shape: tuple[int, ...], view: tuple[int, ...], slicing: Slicing, loc
     for strip in slicing.strips:
         values = local.narrow(slicing.dim, strip.local, strip.length)
         if view == shape:
-            pieces.append((Box.whole(shape).along(slicing.dim, strip.whole, strip.length), values))
+            pieces.append((Box.full(shape).along(slicing.dim, strip.whole, strip.length), values))
         else:  # A run of the flattened tokens may span samples.
             boxes = flat_boxes(shape, strip.whole * shape[-1], (strip.whole + strip.length) * shape[-1])
             runs = values.reshape(-1).split([box.numel for box in boxes]) if boxes else []

@@ -182,7 +182,7 @@ def _candidates(pair: TensorPair, a: Tensor, error: Tensor) -> Iterator[tuple[st
         start, stop = (int(wrong_at[0]), int(wrong_at[-1]) + 1) if len(wrong_at) else (0, length)
         signal = _profile(a, dim)
         if stop - start <= 0.8 * length and math.hypot(signal[:start].norm(), signal[stop:].norm()) > pair.allowed:
-            ranges.append(Box.whole(a.shape).along(dim, start, stop - start))
+            ranges.append(Box.full(a.shape).along(dim, start, stop - start))
     if ranges:
         box = min(ranges, key=lambda box: box.numel)
         yield f"one region, {_extent(pair.a, [box], tuple(a.shape))}", [box]

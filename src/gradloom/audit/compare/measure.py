@@ -156,7 +156,7 @@ def _padded(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
     if tensor.shape == shape:
         return tensor
     padded = tensor.new_zeros(shape)
-    padded[Box.whole(tensor.shape).slices] = tensor
+    padded[Box.full(tensor.shape).slices] = tensor
     return padded
 
 

@@ -13,7 +13,7 @@ from gradloom.core.errors import UsageError
 
 
 @dataclass(frozen=True, kw_only=True)
-class Region:
+class OwnedBox:
     """The part of a tensor that one rank, or one micro-batch on one rank, contributed."""
 
     owner: str
@@ -31,7 +31,7 @@ class Saved:
     """None in a statistics-only dump."""
     aliases: tuple[str, ...] = ()
     """The other names of a tied parameter."""
-    regions: tuple[Region, ...] = ()
+    regions: tuple[OwnedBox, ...] = ()
     batch_dim: int = 0
     microbatches: int = 1
     """How many micro-batches are joined along `batch_dim`."""

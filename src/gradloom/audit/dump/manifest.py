@@ -16,7 +16,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from gradloom.audit.dump.gradients import Gradients, Origin, Region, Saved
+from gradloom.audit.dump.gradients import Gradients, Origin, OwnedBox, Saved
 from gradloom.audit.dump.names import BY_SAMPLE, Kind, NameFilter
 from gradloom.audit.dump.statistics import Statistics
 from gradloom.core.boxes import Box
@@ -185,7 +185,9 @@ def _saved(files: _OpenFiles, tensors: Sequence[StoredTensor]) -> list[Saved]:
                 shape=tensor.shape,
                 read=None if tensor.statistics else read,
                 aliases=tensor.aliases,
-                regions=tuple(Region(owner=piece.owner, box=Box(piece.offset, piece.size)) for piece in tensor.pieces),
+                regions=tuple(
+                    OwnedBox(owner=piece.owner, box=Box(piece.offset, piece.size)) for piece in tensor.pieces
+                ),
                 batch_dim=tensor.batch_dim,
                 microbatches=tensor.microbatches,
                 stored_statistics=tensor.statistics,

@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from gradloom.audit.dump.gradients import Gradients, Origin, Region, Saved
+from gradloom.audit.dump.gradients import Gradients, Origin, OwnedBox, Saved
 from gradloom.audit.dump.names import Kind, module_of
 from gradloom.audit.dump.statistics import widened
 from gradloom.core.boxes import Box
@@ -46,7 +46,7 @@ class _RankFiles:
             chunks = self._open[file] = _load(file)
         return chunks
 
-    def tensor(self, shard: "_Shard") -> Tensor:
+    def tensor(self, shard: "_FileShard") -> Tensor:
         tensor = self.chunks(shard.file)[shard.chunk][shard.key]
         self._bytes += tensor.nbytes
         if self._bytes > _REMAP_BYTES:
@@ -77,7 +77,7 @@ def _load(file: Path) -> dict[str, dict[str, Tensor]]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Shard:
+class _FileShard:
     file: Path
     chunk: str
     key: str
@@ -128,9 +128,9 @@ def _rank_files(folder: Path) -> dict[str, list[Path]]:
     return grid
 
 
-def _shards(files: _RankFiles, grid: dict[str, list[Path]]) -> dict[str, list[_Shard]]:
+def _shards(files: _RankFiles, grid: dict[str, list[Path]]) -> dict[str, list[_FileShard]]:
     """Each tensor's shards, under its name in the full model. Every pipeline stage numbers its layers from 0."""
-    named: dict[str, list[_Shard]] = defaultdict(list)
+    named: dict[str, list[_FileShard]] = defaultdict(list)
     content = {outer: files.chunks(row[0]) for outer, row in grid.items()}
     keys = {outer: {key for chunk in chunks.values() for key in chunk} for outer, chunks in content.items()}
     # A lone suffix is the expert rank if those files all hold the same experts, and else the pipeline rank.
@@ -149,13 +149,15 @@ def _shards(files: _RankFiles, grid: dict[str, list[Path]]) -> dict[str, list[_S
                         name = f"{match[1]}{first_layer + int(match[2])}{key[match.end() :]}"
                     shape = tuple(tensor.shape)
                     dtype = tensor.dtype
-                    named[name].append(_Shard(file=file, chunk=chunk, key=key, outer=outer, shape=shape, dtype=dtype))
+                    named[name].append(
+                        _FileShard(file=file, chunk=chunk, key=key, outer=outer, shape=shape, dtype=dtype)
+                    )
             first_layer += layers
     return named
 
 
 class _ShardMerger:
-    def __init__(self, files: _RankFiles, shards: dict[str, list[_Shard]]) -> None:
+    def __init__(self, files: _RankFiles, shards: dict[str, list[_FileShard]]) -> None:
         self.files = files
         self.shards = shards
         self.left_out: dict[str, str] = {}
@@ -206,14 +208,14 @@ class _ShardMerger:
         labels = [f"{name}@{shard.file.stem}" for shard in self.shards[name]]
         return [self._joined(label, kind, [shard]) for label, shard in zip(labels, self.shards[name], strict=True)]
 
-    def _joined(self, name: str, kind: Kind, shards: Sequence[_Shard], dim: int = 0, parts: int = 1) -> Saved:
-        full = Box.whole(shards[0].shape)
+    def _joined(self, name: str, kind: Kind, shards: Sequence[_FileShard], dim: int = 0, parts: int = 1) -> Saved:
+        full = Box.full(shards[0].shape)
         regions = []
         if len(shards) > 1:
             length = full.size[dim] // parts
             full = full.along(dim, 0, full.size[dim] * len(shards))
             regions = [
-                Region(
+                OwnedBox(
                     owner=f"tensor-parallel rank {at % len(shards)}'s shard", box=full.along(dim, at * length, length)
                 )
                 for at in range(parts * len(shards))
@@ -223,7 +225,7 @@ class _ShardMerger:
         return Saved(name=name, kind=kind, shape=full.size, read=read, regions=tuple(regions), batch_dim=batch_dim)
 
 
-def _read(files: _RankFiles, shards: Sequence[_Shard], dim: int, parts: int) -> Tensor:
+def _read(files: _RankFiles, shards: Sequence[_FileShard], dim: int, parts: int) -> Tensor:
     if len(shards) == 1:
         return widened(files.tensor(shards[0]).clone())
     halves = [files.tensor(shard).chunk(parts, dim) for shard in shards]

@@ -37,7 +37,7 @@ class Cell(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Mark:
+class ChartPoint:
     """One tensor in the chart."""
 
     name: str
@@ -56,7 +56,9 @@ def diff_page(report: Comparison) -> str:
     for index, tensor in enumerate(step.tensors):
         value = math.inf if math.isinf(tensor.excess) and not tensor.tolerance else tensor.error or 0.0
         value = math.inf if tensor.cause and tensor.cause.kind == "non-finite" else value
-        marks.append(Mark(name=tensor.name, kind=tensor.kind, value=value, bad=not tensor.ok, limit=tensor.tolerance))
+        marks.append(
+            ChartPoint(name=tensor.name, kind=tensor.kind, value=value, bad=not tensor.ok, limit=tensor.tolerance)
+        )
         cells = [Cell(str(index + 1), index), Cell(tensor.name), Cell(tensor.kind), _shape(tensor.shape)]
         cells += [Cell(text.number(norm), norm or 0.0) for norm in (tensor.norm_a, tensor.norm_b)]
         cells += [Cell(text.small(tensor.error), value), Cell(text.small(tensor.tolerance), tensor.tolerance or 0.0)]
@@ -83,7 +85,7 @@ def show_page(summary: Summary) -> str:
     rows = []
     for index, tensor in enumerate(summary.tensors):
         bad = tensor.nonfinite > 0
-        marks.append(Mark(name=tensor.name, kind=tensor.kind, value=math.inf if bad else tensor.norm, bad=bad))
+        marks.append(ChartPoint(name=tensor.name, kind=tensor.kind, value=math.inf if bad else tensor.norm, bad=bad))
         cells = [Cell(str(index + 1), index), Cell(tensor.name), Cell(tensor.kind), _shape(tensor.shape or ())]
         cells += [Cell(text.number(value), value) for value in (tensor.norm, tensor.max_abs)]
         cells += [Cell(text.share(n, tensor.numel), n / max(1, tensor.numel)) for n in (tensor.zeros, tensor.nonfinite)]
@@ -109,7 +111,7 @@ def _shape(shape: Sequence[int]) -> Cell:
     return Cell(" \N{MULTIPLICATION SIGN} ".join(map(str, shape)), math.prod(shape))
 
 
-def _chart(marks: Sequence[Mark]) -> dict[str, Any]:
+def _chart(marks: Sequence[ChartPoint]) -> dict[str, Any]:
     """A logarithmic scatter plot, in order. Zeros have a row at the bottom; faults without a size, the top."""
     values = [value for mark in marks for value in (mark.value, min(mark.limit or 0, 1)) if 0 < value < math.inf]
     high = math.ceil(math.log10(max(values, default=1.0)))

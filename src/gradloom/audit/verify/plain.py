@@ -20,7 +20,7 @@ from gradloom.audit.dump.load import load_gradients
 from gradloom.audit.dump.names import NameFilter
 from gradloom.audit.dump.statistics import norm_of, widened
 from gradloom.audit.threads import host_threads
-from gradloom.audit.verify.routing import Replay, Routing
+from gradloom.audit.verify.routing import Routing, RoutingReplay
 from gradloom.core import torch_compat
 from gradloom.core.trees import map_tensors
 from gradloom.engine.totals import LossFn
@@ -148,7 +148,7 @@ def plain_step(
     device = next(model.parameters()).device
     total = 0.0
     counted = 0.0
-    replay = Replay(model, routing)
+    replay = RoutingReplay(model, routing)
     is_slow = device.type == "cpu" and any(param.dtype == torch.bfloat16 for param in model.parameters())
     gemms = torch_compat.dispatch_mode(_with_fp32_gemms) if is_slow else nullcontext()
     with capture_all(model, path, names, loss_scale=count or 1.0), gemms:

@@ -26,14 +26,14 @@ class Routing(NamedTuple):
     choices: Mapping[str, Tensor]
     """The experts that the engine chose in each layer, for all micro-batches, as a dump has them."""
     near: float
-    """Scores are nearly tied if they are within this share of the range of their token's."""
+    """ScoreOptions are nearly tied if they are within this share of the range of their token's."""
 
 
 def choices_of(step: Gradients) -> dict[str, Tensor]:
     return {saved.name: saved.read() != 0 for saved in step.saved if is_routing(saved.name) and saved.read}
 
 
-class Replay:
+class RoutingReplay:
     """Makes one model follow a routing for one step."""
 
     def __init__(self, model: nn.Module, routing: Routing) -> None:

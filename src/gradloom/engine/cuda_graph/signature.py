@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from gradloom.core import torch_compat
 from gradloom.core.trees import members
-from gradloom.engine.batches import graph_facts
+from gradloom.engine.batches import graph_batch_info
 from gradloom.model.patches import foreign_hooks
 from gradloom.model.state import Change, Snapshot
 
@@ -35,7 +35,7 @@ def signature(model: nn.Module, loss_fn: Any, batches: Sequence[Any]) -> tuple[H
     with torch_compat.no_torch_function():
         key = (
             reader.batch(batches),
-            object() if (facts := graph_facts(batches)) is None else facts,
+            object() if (facts := graph_batch_info(batches)) is None else facts,
             reader.value(loss_fn, _DEPTH),
             tuple(reader.module(module) for module in model.modules()),
             tuple((param.requires_grad, *torch_compat.gradient_hooks(param)) for param in model.parameters()),

@@ -94,7 +94,7 @@ class Tuner:
             choices = dict.fromkeys(paths, Choice(False, "not tried"))
         else:
             # Each setting of a block is a compiled variant of its own. Only the chosen one is of use afterwards.
-            with compiler_compat.many_variants() if self._options.may("compile") else nullcontext():
+            with compiler_compat.higher_recompile_limit() if self._options.may("compile") else nullcontext():
                 choices = {path: self._choose(path) for path in paths}
             if self._fast.compile:
                 compiler_compat.forget_compiled_code()
@@ -185,7 +185,7 @@ class Tuner:
         device = self._mesh.device
         rows = self._trials.tokens
         if path == "attention_kernel":
-            widths = [width for width in sorted(self._fast.attention_widths) if flash4.takes(device, width)]
+            widths = [width for width in sorted(self._fast.head_dims) if flash4.takes(device, width)]
             cases = (Case(width=width, mean_document=200, flash4=True) for width in widths)
             has_kernel = flash.has_kernels(device, self._dtype)
             return [partial(check_kernel, flash, device, self._dtype, case) for case in cases if has_kernel]

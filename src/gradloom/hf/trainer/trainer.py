@@ -121,7 +121,7 @@ class EngineTrainer(TrainerStorage):
     def floating_point_ops(self, inputs: Any) -> float:
         """The Trainer's estimate counts the parameters on this rank, of which `tp` and `ep` leave only a shard."""
         ops = super().floating_point_ops(inputs)
-        if not ops or not (sharded := [entry for entry in self.engine.entries if entry.spec.is_cut]):
+        if not ops or not (sharded := [entry for entry in self.engine.entries if entry.spec.is_model_parallel]):
             return ops
         embeddings = {id(module.weight) for module in self.model.modules() if isinstance(module, nn.Embedding)}
         specs = [entry.spec for entry in sharded if id(entry.param) not in embeddings]

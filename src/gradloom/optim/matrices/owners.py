@@ -103,7 +103,7 @@ def plan(params: Sequence[Matrices], ranks: int) -> list[list[Task]]:
 
 def _tasks(param: Matrices, mean: float) -> list[Task]:
     """Returns one task for a matrix. A stack of experts is divided into slabs that are small beside the `mean` load."""
-    full = Box.whole(param.shape)
+    full = Box.full(param.shape)
     cost = flops(param.parts)
     if not full.numel:
         return []

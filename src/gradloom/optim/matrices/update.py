@@ -18,7 +18,7 @@ from gradloom.comm.redistribute import Parts, start_redistribute
 from gradloom.comm.transport import Finish
 from gradloom.core.boxes import Box
 from gradloom.core.param_state import ParamState
-from gradloom.kernels.adamw import take_edits
+from gradloom.kernels.adamw import copy_edits_to_master
 from gradloom.optim.gradient import Gradient
 from gradloom.optim.matrices import owners
 from gradloom.optim.matrices.owners import Holding, Matrices, Task
@@ -37,7 +37,7 @@ from gradloom.optim.offload import Windows
 _Boxes = dict[int, dict[str, list[Box]]]
 
 
-class _Param(NamedTuple):
+class _MatrixParam(NamedTuple):
     key: Tensor
     """The tensor in the optimizer's group."""
     entry: ParamState
@@ -76,11 +76,13 @@ class MatrixUpdate:
     ) -> None:
         """Only with Muon's rule may this be called for a step that is skipped, which it finds out on the device."""
         skip = gradient.skipped if isinstance(rule, MuonRule) else None
-        params: dict[str, _Param] = {}
+        params: dict[str, _MatrixParam] = {}
         for group in optimizer.param_groups:
             settings = group if skip is None else _idle_if(skip, group)
             params |= {
-                active[key].spec.name: _Param(key, active[key], settings) for key in group["params"] if key in active
+                active[key].spec.name: _MatrixParam(key, active[key], settings)
+                for key in group["params"]
+                if key in active
             }
         self._plan(params)
         gradient.apply_scale()
@@ -102,7 +104,7 @@ class MatrixUpdate:
                     in_flight.pop(tick - 2)()
                     update.apply(rounds[tick - 2])
 
-    def _plan(self, params: Mapping[str, _Param]) -> None:
+    def _plan(self, params: Mapping[str, _MatrixParam]) -> None:
         for name, (_, entry, group) in params.items():
             check_group(group, name, entry.spec.shape)
         parts = {name: part_shapes(entry.spec.shape, group) for name, (_, entry, group) in params.items()}
@@ -160,7 +162,7 @@ class _Update:
         self,
         mesh: Mesh,
         rule: Rule,
-        params: Mapping[str, _Param],
+        params: Mapping[str, _MatrixParam],
         windows: Windows,
         skip: Tensor | None,
     ) -> None:
@@ -246,7 +248,7 @@ class _Update:
                 weight = window.entry.weight
                 _, entry, group = self._params[name]
                 if weight.dtype != master.dtype:
-                    take_edits(master, weight)
+                    copy_edits_to_master(master, weight)
                 scale = first_scale(self._rule, entry.spec.shape, group)
                 step_along(master, self._shards[name][window.span], scale, group)
                 if weight.dtype != master.dtype:
@@ -257,7 +259,7 @@ class _Update:
 
 def _without_padding(entry: ParamState, update: Tensor) -> Tensor:
     """Tensor parallelism's padding is in no matrix, and must stay zero."""
-    pieces = entry.spec.pieces(update) if entry.spec.is_cut else None
+    pieces = entry.spec.pieces(update) if entry.spec.is_model_parallel else None
     if pieces is None or sum(piece.box.numel for piece in pieces) == len(update):
         return update
     clean = torch.zeros_like(update)

@@ -1,6 +1,6 @@
 """Tensors that only another pipeline stage has.
 
-One has a shape and no values. Whatever is computed from it is absent too, and knows where that began. So a stage can
+One has a shape and no values. Whatever is computed from it is remote too, and knows where that began. So a stage can
 run all of a model's own code, and still tell for certain whether a result depends on something that it lacks.
 """
 
@@ -26,11 +26,11 @@ _DRAWING = ("dropout", "normal", "uniform", "bernoulli", "random", "exponential"
 _SIZED_BY_VALUES = frozenset({"nonzero", "argwhere", "unique", "unique_consecutive", "bincount"})
 
 pipelined: WeakSet[nn.Module] = WeakSet()
-"""The models whose state no absent value may be written to."""
+"""The models whose state no remote value may be written to."""
 _blanks: WeakKeyDictionary[torch.UntypedStorage, str] = WeakKeyDictionary()
 
 
-class Absent(Tensor):
+class RemoteTensor(Tensor):
     __slots__ = ()
 
     @classmethod
@@ -39,30 +39,30 @@ class Absent(Tensor):
         name, kwargs = operation_name(func), kwargs or {}
         first = args[0] if args else None
         with torch_compat.no_torch_function():
-            reads = name in _FILLING and first_absent((args[1:], kwargs))
-            imitates = name.endswith("_like") or (name in _IMITATING and not isinstance(first, Absent))
+            reads = name in _FILLING and first_remote_origin((args[1:], kwargs))
+            imitates = name.endswith("_like") or (name in _IMITATING and not isinstance(first, RemoteTensor))
             if (name in _METADATA or imitates) and not reads:
                 return func(*args, **kwargs)
-            origin = first_absent((args, kwargs)) or "a tensor"
+            origin = first_remote_origin((args, kwargs)) or "a tensor"
             if name in ("__repr__", "__format__"):
-                return f"<absent: {origin} is on another pipeline stage>"
+                return f"<remote: {origin} is on another pipeline stage>"
             writes = name in _WRITING or (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace")
             target = kwargs.get("tensor", first) if writes or name == "data=" else kwargs.get("out")
-            if isinstance(target, Absent):
+            if isinstance(target, RemoteTensor):
                 if any(word in name for word in _DRAWING):  # So that every stage's generator stays in step.
                     _run(func, args, kwargs, like=lambda x: x.new_zeros(x.shape))
                 return target
             if name == "_assert_async":
                 return None
             if _has_no_shape(name, args, kwargs) or name == "data=" or any(map(_lasts, tensors_in(target))):
-                raise needed(f"`{name}`", origin)
+                raise remote_value_error(f"`{name}`", origin)
             return _follow(name, func, args, kwargs, target, origin)
 
 
 def _has_no_shape(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
-    """Whether the shape of the result depends on absent values."""
+    """Whether the shape of the result depends on remote values."""
     if name in ("__getitem__", "masked_select", "repeat_interleave"):
-        later = (x for x in tensors_in((args[1:], kwargs)) if isinstance(x, Absent))
+        later = (x for x in tensors_in((args[1:], kwargs)) if isinstance(x, RemoteTensor))
         return any(name != "__getitem__" or x.dtype == torch.bool for x in later)
     return name in _SIZED_BY_VALUES or (name == "where" and len(args) + len(kwargs) == 1)
 
@@ -75,7 +75,7 @@ def _lasts(tensor: Tensor) -> bool:
 
 
 def _run(func: Any, args: Any, kwargs: dict[str, Any], like: Callable[[Tensor], Tensor]) -> Any:
-    args, kwargs = map_tensors((args, kwargs), lambda x: like(x) if isinstance(x, Absent) else x)
+    args, kwargs = map_tensors((args, kwargs), lambda x: like(x) if isinstance(x, RemoteTensor) else x)
     with torch.no_grad():
         return func(*args, **kwargs)
 
@@ -87,15 +87,15 @@ def _follow(name: str, func: Any, args: Any, kwargs: dict[str, Any], target: Any
         for written in tensors_in([target, *map(torch_compat.view_base, tensors_in(target))]):
             if written.is_floating_point():  # For other views of it.
                 written.data.fill_(torch.nan)
-            make_absent(written, origin)
+            make_remote(written, origin)
         return result
     if not tensors_in(result):
-        raise needed(f"`{name}`", origin)
+        raise remote_value_error(f"`{name}`", origin)
     given = {id(tensor) for tensor in tensors_in((args, kwargs))}
-    return map_tensors(result, lambda x: x if id(x) in given else absent(x.shape, x.dtype, x.device, origin))
+    return map_tensors(result, lambda x: x if id(x) in given else remote_tensor(x.shape, x.dtype, x.device, origin))
 
 
-def needed(what: str, origin: str) -> GradloomError:
+def remote_value_error(what: str, origin: str) -> GradloomError:
     return GradloomError(
         f"Under pp, {what} needs {origin}, which is on another stage. If that is no part of a block, name its module "
         "in pp_shared=. Blocks can hand on only what they return to the next, and a penalty on their weights is the "
@@ -103,36 +103,40 @@ def needed(what: str, origin: str) -> GradloomError:
     )
 
 
-def blank(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+def empty_placeholder(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     """It takes no memory."""
     return torch.full((), torch.nan if dtype.is_floating_point else 0, dtype=dtype, device=device).expand(tuple(shape))
 
 
-def absent(shape: Sequence[int], dtype: torch.dtype, device: torch.device, origin: str) -> Tensor:
-    tensor = blank(shape, dtype, device).data
+def remote_tensor(shape: Sequence[int], dtype: torch.dtype, device: torch.device, origin: str) -> Tensor:
+    tensor = empty_placeholder(shape, dtype, device).data
     _blanks[tensor.untyped_storage()] = origin
-    return make_absent(tensor, origin)
+    return make_remote(tensor, origin)
 
 
 def origin_in_memory(tensor: Tensor) -> str | None:
-    """`first_absent`, also of a tensor whose `.data` has been assigned an absent one, of which no class hears."""
-    return first_absent(tensor) or (None if tensor.is_sparse else _blanks.get(tensor.untyped_storage()))
+    """As `first_remote_origin`, but also for a tensor whose `.data` has been assigned a remote one."""
+    return first_remote_origin(tensor) or (None if tensor.is_sparse else _blanks.get(tensor.untyped_storage()))
 
 
-def make_absent(tensor: Tensor, origin: str) -> Tensor:
-    if not isinstance(tensor, Absent):
-        tensor.__class__ = _absent_class(type(tensor))
+def make_remote(tensor: Tensor, origin: str) -> Tensor:
+    if not isinstance(tensor, RemoteTensor):
+        tensor.__class__ = _remote_class(type(tensor))
         vars(tensor)[_ORIGIN] = origin
     return tensor
 
 
 @cache
-def _absent_class(original: type) -> type:
-    return Absent if original is Tensor else type(original)(original.__name__, (Absent, original), {"__slots__": ()})
+def _remote_class(original: type) -> type:
+    return (
+        RemoteTensor
+        if original is Tensor
+        else type(original)(original.__name__, (RemoteTensor, original), {"__slots__": ()})
+    )
 
 
-def fill(tensor: Tensor, value: Tensor) -> None:
-    """Make an absent tensor real, for all who refer to it. Its gradient goes to `value`."""
+def materialize(tensor: Tensor, value: Tensor) -> None:
+    """Make a remote tensor real, for all who refer to it. Its gradient goes to `value`."""
     tensor.__class__ = Tensor
     del vars(tensor)[_ORIGIN]
     tensor.data = torch.empty_like(value)
@@ -141,6 +145,6 @@ def fill(tensor: Tensor, value: Tensor) -> None:
         tensor.copy_(value)
 
 
-def first_absent(value: Any) -> str | None:
-    """The origin of the first absent tensor in these containers."""
-    return next((vars(x).get(_ORIGIN, "a tensor") for x in tensors_in(value) if isinstance(x, Absent)), None)
+def first_remote_origin(value: Any) -> str | None:
+    """The origin of the first remote tensor in these containers."""
+    return next((vars(x).get(_ORIGIN, "a tensor") for x in tensors_in(value) if isinstance(x, RemoteTensor)), None)
