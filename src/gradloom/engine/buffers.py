@@ -26,11 +26,11 @@ class BufferBroadcast(AxisRuntime):
     def __init__(self, model: nn.Module, mesh: Mesh) -> None:
         self._model = model
         self._mesh = mesh
-        self._has_buffers: bool | None = None
-        """Whether any rank's model has some. A forward may register one, so it is unknown until the first update."""
+        self._has_buffers = bool(_persistent_buffers(model))
+        """The same on all ranks. A forward may register the first one, so each evaluation asks again."""
 
     def before_update(self) -> None:
-        if self._has_buffers is not False:
+        if self._has_buffers:
             self._broadcast()
 
     def before_evaluation(self) -> None:
