@@ -21,6 +21,10 @@ def test_a_difference_in_one_column_shows(dtype, shape):
     assert agree(values, values.clone()) and not agree(values, changed)
 
 
+def test_a_scalar_may_differ_only_by_rounding():
+    assert not agree(torch.tensor(3.0), torch.tensor(3.0001))
+
+
 def test_rounding_and_empty_tensors_raise_no_alarm():
     values = torch.rand(400, 4096, generator=torch.Generator().manual_seed(0))
     assert agree(values, values * 3 / 3) and agree(values[:0], values[:0])

@@ -296,3 +296,22 @@ def bad_steps():
 
 def test_different_data_and_misuse_leave_the_engine_usable(ranks):
     ranks.run(2, bad_steps)
+
+
+def _hidden_from_the_graph():
+    make, plan, _, _, message = WRONG["softmax"]
+    with compiled_with("aot_eager"), pytest.raises(GradloomError, match=message):
+        start(make(), tp_plan=plan, compile=True).forward_backward(square_loss, points())
+
+    model = build("llama")
+    model.lm_head.weight.requires_grad_(False)
+
+    def own_head(model, batch):
+        return F.linear(model.model(batch["input_ids"])[0], model.lm_head.weight).logsumexp(-1).sum()
+
+    with pytest.raises(RankError, match="different values for the loss"):
+        start(model).forward_backward(own_head, [text()])
+
+
+def test_a_wrong_plan_under_compile_and_a_frozen_weight_outside_its_layer_are_refused(ranks):
+    ranks.run(2, _hidden_from_the_graph)

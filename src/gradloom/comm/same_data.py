@@ -55,7 +55,8 @@ def checksum(tensor: Tensor) -> Tensor:
     allowed = weighted.norm() * (1e-6 if dtype == torch.float32 else 1e-12)
     if flat.is_floating_point():
         size = torch.linalg.vector_norm(flat, dtype=dtype)
-        allowed += size * ((1e-2 if flat.is_cuda else 1e-5) * _COLUMNS / 2)
+        mean_weight = (min(len(flat), _COLUMNS) + 1) / 2
+        allowed += size * (mean_weight * (1e-2 if flat.is_cuda else 1e-5))
     # A NaN on one rank is no fault here: the engine skips that step on all of them.
     return torch.stack([weighted.sum().nan_to_num(0, 0, 0), allowed.nan_to_num(math.inf)])
 

@@ -193,6 +193,8 @@ class Assembly:
                 patches.forward(module, compiler_compat.never_compiled(module.forward))
         nested = any(inner in scoped for block in wrapped.values() for inner in block.modules() if inner is not block)
         traceable = traces_whole_blocks(layout) and not nested
+        if options.compile and layout.tp > 1 and self._given.tp_plan is not None:
+            self._runner.eager_once.update(wrapped.values())
         for name, block in wrapped.items():
             holding = partial(sharder.scopes.unsharded, scoped[block])
             self._runner.wrap(name, block, holding, patches, traceable=traceable)

@@ -34,6 +34,8 @@ class BlockRunner:
     def __init__(self, options: Options, fast: FastPaths, more_kept_ops: Sequence[object], mesh: Mesh) -> None:
         self.eager = False
         """Set while blocks must run uncompiled."""
+        self.eager_once: set[nn.Module] = set()
+        """The blocks whose next training call runs uncompiled, so that a check can read its autograd graph."""
         self.recomputing = bool(options.recompute)
         self._options = options
         self._fast = fast
@@ -96,6 +98,9 @@ class BlockRunner:
                 return plain(*args, **kwargs)
             args, kwargs = call
             compiles = self.compiling and _may_compile(fused, hooks)
+            if block in self.eager_once and torch.is_grad_enabled():
+                self.eager_once.remove(block)
+                compiles = False
             fn = compiled if compiles else plain
             if not (self.recomputing and torch.is_grad_enabled()):
                 return fn(*args, **kwargs)

@@ -411,6 +411,7 @@ class Engine(Access):
             extra, tuning = load(state, path, optimizer)
         self._sharder.synchronize()
         self._tuning.take_over(tuning)
+        self._runner.eager_once.clear()  # A run that resumes must compute the bits of one that never stopped.
         return extra
 
     def close(self) -> None:
