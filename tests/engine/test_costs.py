@@ -163,6 +163,11 @@ def test_zero3_keeps_one_nth_of_the_state(ranks, name):
         assert lasting == pytest.approx((2 + 4 + 4 + 8) * numel / LAYOUTS[name][0], rel=0.03)
 
 
+def test_memory_lists_the_kinds_that_are_unused(ranks):
+    for memory, _ in on(ranks, "zero3", _memory):
+        assert memory["fp8"] == memory["host"] == 0
+
+
 @pytest.mark.parametrize(("ahead", "recompute"), [(1, False), (1, True), (3, False)])
 def test_passing_buffers_are_bounded_by_the_prefetch_depth(ranks, ahead, recompute):
     block = 4 * sum(param.numel() for param in build(width=WIDTH).blocks[0].parameters())

@@ -195,6 +195,30 @@ def test_documents_are_those_of_transformers_collator(start, more):
         causal_lm_loss(tiny("bloom"), flattened(position_ids_start=start))
 
 
+@pytest.mark.parametrize("multiple", [None, 8])
+@pytest.mark.parametrize("packing", [False, True])
+def test_documents_are_those_of_trls_padding_free_collator(packing, multiple):
+    pytest.importorskip("trl")
+    from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
+
+    examples = [{"input_ids": ids} for ids in text(rows=3, length=6)["input_ids"].tolist()]
+    for example, lengths in zip(examples, ([2, 4], [6], [3, 1, 2]), strict=True):
+        example["labels"] = [*example["input_ids"][:4], -100, example["input_ids"][5]]
+        if packing:
+            example["seq_lengths"] = lengths
+    batch = DataCollatorForLanguageModeling(pad_token_id=0, padding_free=True, pad_to_multiple_of=multiple)(examples)
+    assert_same(tiny(), causal_lm_loss, own_loss, batch)
+    assert_same(tiny(), causal_lm_loss, loss_by_document, batch)
+
+
+@pytest.mark.parametrize("bounds", ["return_flash_attn_kwargs", "return_seq_idx"])
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+def test_bounds_without_positions_mean_what_they_mean_to_the_model(kind, bounds):
+    """Outside FlashAttention, transformers lets the documents of such a batch see each other."""
+    batch = flattened(return_position_ids=False, **{bounds: True})
+    assert_same(tiny(kind), causal_lm_loss, own_loss, batch)
+
+
 @pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "opt"])
 def test_positions_that_skip_ahead_mean_what_they_mean_to_the_model(kind, masked):

@@ -29,19 +29,30 @@ def test_mlflow_has_every_step_in_one_run_across_a_resume(settings, tmp_path, mo
     assert run.data.params["seq_len"] == "16" and run.info.status == "FINISHED"
 
 
-def test_wandb_has_every_step_under_one_id_across_a_resume(settings, tmp_path, monkeypatch):
+@pytest.fixture
+def wandb(tmp_path, monkeypatch):
     for name in ("CACHE_DIR", "CONFIG_DIR", "DATA_DIR"):
         monkeypatch.setenv(f"WANDB_{name}", str(tmp_path / "wandb"))
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    wandb = pytest.importorskip("wandb")
+    monkeypatch.delenv("WANDB_CONSOLE", raising=False)
+    module = pytest.importorskip("wandb")
+    yield module
+    module.teardown()
+
+
+def test_wandb_captures_no_console_output(settings, wandb, monkeypatch):
+    consoles, real = [], wandb.Run.log
+    monkeypatch.setattr(wandb.Run, "log", lambda run, data: (real(run, data), consoles.append(run.settings.console)))
+    assert train(settings(report_to=("wandb",), steps=1)) == 0
+    assert consoles == ["off"]
+
+
+def test_wandb_has_every_step_under_one_id_across_a_resume(settings, wandb, monkeypatch):
     logged, real = [], wandb.Run.log
     monkeypatch.setattr(wandb.Run, "log", lambda run, data: (real(run, data), logged.append((run.id, data))))
     config = settings(report_to=("wandb",))
-    try:
-        assert train(replace(config, steps=2)) == train(config) == 0
-    finally:
-        wandb.teardown()
+    assert train(replace(config, steps=2)) == train(config) == 0
     run_id = json.loads(Path(config.out, "trackers.json").read_text())["run_ids"]["wandb"]
     assert [(id_, data["step"], data["loss"]) for id_, data in logged] == [
         (run_id, step, loss) for step, loss in enumerate(column(config, "loss"), 1)
