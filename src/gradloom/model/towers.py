@@ -19,6 +19,9 @@ def towers(model: Any) -> list[str]:
     foreign = [m for m in model.modules() if _is_model(m) and type(m.config) in others - {type(text)}]
     if language[:1] == [model] and not foreign:
         return []
+    # Parts with configs of their own make up the language model itself if one of them embeds the tokens, as in BLT.
+    if language[:1] == [model] and any(model.get_input_embeddings() in part.modules() for part in foreign):
+        return []
     ours = {
         id(p)
         for part in (*language, model.get_input_embeddings(), model.get_output_embeddings())
