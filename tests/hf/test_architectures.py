@@ -31,12 +31,13 @@ NO_TINY_MULTIMODAL = """
 """.split()  # noqa: SIM905
 REFUSED_AS_NOT_CAUSAL = """
     bert big_bird blip blip-2 camembert data2vec-text diffusion_gemma electra ernie idefics instructblip
-    instructblipvideo kosmos-2 kosmos-2.5 megatron-bert mistral4 paligemma pi0 pi05 pix2struct pp_formulanet rembert
+    instructblipvideo kosmos-2 kosmos-2.5 megatron-bert paligemma pi0 pi05 pix2struct pp_formulanet rembert
     roberta roberta-prelayernorm roc_bert roformer shieldgemma2 udop voxtral_realtime xlm xlm-roberta xlm-roberta-xl
     xmod
 """.split()  # noqa: SIM905
 TINY_FAILS_ON_TEXT = """
-    glm46v glm4v glm4v_moe glm_ocr glmga hunyuan_vl paddleocr_vl qwen2_5_omni_thinker qwen2_5_vl qwen2_vl step3p7
+    glm46v glm4v glm4v_moe glm_ocr glmga hunyuan_vl mistral4 paddleocr_vl qwen2_5_omni_thinker qwen2_5_vl qwen2_vl
+    step3p7
 """.split()  # noqa: SIM905
 
 CAUSAL_KINDS = [kind for kind in causal_kinds() if kind not in NO_TINY_CAUSAL]

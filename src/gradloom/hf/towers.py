@@ -17,6 +17,8 @@ def multimodal_class(config: Any) -> Any:
     from transformers.models.auto import modeling_auto
 
     kind, text = config.model_type, getattr(config, "text_config", None)
+    if kind == "mistral4":  # It has no towers, but transformers lists Mistral4ForCausalLM only under this auto class.
+        return transformers.AutoModelForImageTextToText
     if text is None or kind in _NOT_CAUSAL or any(getattr(c, "is_encoder_decoder", False) for c in (config, text)):
         return None
     if getattr(text, "use_bidirectional_attention", None) in (True, "all"):
