@@ -28,6 +28,8 @@ _MODEL_FORMS = (
     "--model takes a hub name such as HuggingFaceTB/SmolLM2-135M, the folder of a model, an adapter, a checkpoint or "
     "a run, or a config.json."
 )
+# transformers lists these as causal language models, but they take another model's states, or audio codes.
+_NEED_MORE_THAN_TEXT = ("gemma4_assistant", "gemma4_unified_assistant", "musicgen", "musicgen_melody")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -268,10 +270,14 @@ def _check_causal(config: Any, file: Path) -> None:
     )
 
     kind = config.model_type
-    # BERT has a language-model head too, but its attention would see the token that it is asked to predict.
-    sees_ahead = kind in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False)
-    sees_ahead |= getattr(config.get_text_config(), "use_bidirectional_attention", None) in (True, "all")
-    if kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or sees_ahead or getattr(config, "is_encoder_decoder", False):
+    if (
+        kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+        or kind in _NEED_MORE_THAN_TEXT
+        or getattr(config, "is_encoder_decoder", False)
+        # BERT has a language-model head too, but its attention would see the token that it is asked to predict.
+        or (kind in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False))
+        or getattr(config.get_text_config(), "use_bidirectional_attention", None) in (True, "all")
+    ):
         raise UsageError(
             f"{file} describes a {kind} model, which is not a causal language model. "
             "Train it from Python with gradloom.parallelize and your own loss."
