@@ -1,0 +1,176 @@
+"""Configs for the architectures of which the shared shrinking rule makes no model that runs."""
+
+_DENSE = {
+    "vocab_size": 288,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+_MOE = {"moe_intermediate_size": 24, "num_experts_per_tok": 2}
+_MLA = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8}
+_ROPE = {"rope_type": "default", "rope_theta": 1e4}
+_KIMI = {
+    **_DENSE,
+    **_MLA,
+    "moe_intermediate_size": 24,
+    "num_experts": 4,
+    "num_experts_per_token": 2,
+    "num_expert_group": 1,
+    "topk_group": 1,
+    "linear_head_dim": 8,
+    "linear_num_heads": 4,
+    "layer_types": ["linear_attention", "full_attention"] * 2,
+}
+_ZAMBA = {**_DENSE, "mamba_d_state": 8, "layers_block_type": ["linear_attention", "hybrid"] * 2}
+_BLT_PART = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 4}
+_DOTS3 = {
+    **_DENSE,
+    **_MOE,
+    **_MLA,
+    "n_routed_experts": 4,
+    "shared_experts_intermediate_size": 24,
+    "head_dim": 16,
+    "index_head_dim": 16,
+    "index_n_heads": 4,
+    "sliding_window": 8,
+    "layer_types": ["indexed_attention", "sliding_attention"] * 2,
+    "per_layer_config": {},
+}
+_QWEN4 = {
+    **_DENSE,
+    **_MOE,
+    "head_dim": 8,
+    "num_experts": 4,
+    "shared_expert_intermediate_size": 24,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 4,
+    "hc_lowrank": 8,
+    "ple_layer_ids": [2],
+    "heads_per_ngram": 2,
+    "ngram_vocab_size_base": 100,
+    "split_ngram_parts": 2,
+    "indexer_n_heads": 2,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 8,
+    "indexer_budget": 64,
+    "indexer_compress_ratio": 4,
+    "rope_parameters": _ROPE | {"mrope_section": [2, 1, 1]},
+}
+_ASSISTANT = {
+    "text_config": {
+        **_DENSE,
+        "head_dim": 8,
+        "global_head_dim": 8,
+        "hidden_size_per_layer_input": 0,
+        "vocab_size_per_layer_input": 0,
+        "num_kv_shared_layers": 4,
+    },
+    "backbone_hidden_size": 32,
+}
+_MUSICGEN = {
+    "text_encoder": {"model_type": "t5", "vocab_size": 288, "d_model": 32, "d_ff": 48, "num_layers": 1},
+    "audio_encoder": {"model_type": "encodec", "hidden_size": 8, "num_filters": 2},
+    "decoder": {"hidden_size": 32, "ffn_dim": 48, "num_hidden_layers": 1},
+}
+
+CONFIGS = {
+    "bailing_hybrid": _KIMI,
+    "blt": {
+        "vocab_size": 288,
+        "encoder_hash_byte_group_vocab": 64,
+        "patcher_config": _BLT_PART | {"vocab_size": 288},
+        "encoder_config": _BLT_PART | {"vocab_size": 288, "hidden_size_global": 64},
+        "decoder_config": _BLT_PART | {"vocab_size": 288, "hidden_size_global": 64},
+        "global_config": _BLT_PART | {"hidden_size": 64},
+    },
+    "cohere_compass_text": _DENSE | {"rope_parameters": {"full_attention": _ROPE | {"mrope_section": [1, 1, 2]}}},
+    # Its scales are divided by initializer_range. With the default, noise on them makes the model chaotic.
+    "dory": _DENSE | {"head_dim": 8, "n_input_layers": 1, "n_output_layers": 1, "initializer_range": 0.2},
+    "dots3_note": {
+        "text_config": _DOTS3,
+        "vision_config": {
+            **_BLT_PART,
+            "mlp_layer_types": ["dense"],
+            "adapter_in_dim": 32,
+            "adapter_out_dim": 32,
+        },
+        "audio_config": _BLT_PART | {"downsample_hidden_size": 8, "adapter_input_size": 32, "adapter_out_dim": 32},
+    },
+    "dots3_note_text": _DOTS3,
+    "gemma3n": {
+        "text_config": {
+            **_DENSE,
+            "head_dim": 8,
+            "vocab_size_per_layer_input": 272,
+            "hidden_size_per_layer_input": 8,
+            "laurel_rank": 4,
+            "sliding_window": 8,
+            "layer_types": ["sliding_attention", "full_attention"] * 2,
+            "num_kv_shared_layers": 2,
+            "activation_sparsity_pattern": [0.95, 0.0, 0.0, 0.0],
+        },
+        "vision_config": {"vocab_size": 8, "vocab_offset": 272, "model_args": {"channel_multiplier": 0.05}},
+        "audio_config": {"vocab_size": 8, "vocab_offset": 280, "hidden_size": 32, "conf_num_hidden_layers": 1},
+        "image_token_id": 273,
+        "audio_token_id": 281,
+    },
+    "gemma4_assistant": _ASSISTANT,
+    "gemma4_unified_assistant": _ASSISTANT,
+    "kimi_linear": _KIMI,
+    "kolibri1_1": {
+        **_DENSE,
+        **_MOE,
+        "head_dim": 16,
+        "num_key_value_heads": 2,
+        "num_local_experts": 4,
+        "shared_expert_intermediate_size": 24,
+        "mlp_only_intermediate_size": 48,
+        "index_num_heads": 2,
+        "sliding_window": 8,
+        "layer_types": ["sliding_attention", "indexed_attention"] * 2,
+    },
+    "mimo_v2_flash": {
+        **_DENSE,
+        **_MOE,
+        "num_key_value_heads": 2,
+        "head_dim": 12,
+        "v_head_dim": 8,
+        "n_routed_experts": 4,
+        "sliding_window": 8,
+    },
+    "mistral4": _DENSE | _MOE | _MLA | {"n_routed_experts": 4},
+    "musicgen": _MUSICGEN,
+    "musicgen_melody": _MUSICGEN,
+    "qwen4_exp": {
+        "text_config": _QWEN4,
+        "vision_config": {
+            "depth": 1,
+            "hidden_size": 32,
+            "intermediate_size": 48,
+            "num_heads": 4,
+            "out_hidden_size": 32,
+        },
+    },
+    "qwen4_exp_text": _QWEN4,
+    "reformer": {
+        "hidden_size": 32,
+        "feed_forward_size": 48,
+        "num_attention_heads": 4,
+        "attention_head_size": 8,
+        "attn_layers": ["local", "local"],
+        "axial_pos_embds": False,
+        "local_attn_chunk_length": 1,
+        "local_num_chunks_before": 4,
+        "is_decoder": True,
+    },
+    "xmod": _DENSE | {"is_decoder": True, "default_language": "en_XX"},
+    "zamba": _ZAMBA,
+    "zamba2": _ZAMBA | {"chunk_size": 16, "use_shared_attention_adapter": True, "adapter_rank": 4},
+}
