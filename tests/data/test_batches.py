@@ -46,11 +46,28 @@ def test_padding_reaches_neither_a_routers_loss_nor_scaled_positions(load, tmp_p
         assert not agrees(data.batch([0], mask_padding=False))
 
 
+def test_a_stock_model_keeps_the_conversations_of_a_packed_batch_apart(load, tmp_path):
+    import transformers
+
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model("llama", **SIZES, **HEADS, use_cache=False)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    path = write_jsonl(tmp_path / "a.jsonl", [chat("Hi", "Hello."), chat("Bye", "See you.")])
+
+    def gradients(batches):
+        loss = sum(model(**batch).loss * (batch["labels"] != -100).sum() for batch in batches)
+        return torch.autograd.grad(loss, list(model.parameters()))
+
+    alone = load(path, seq_len=80, pack=False)
+    expected = gradients([alone.batch([number], trim_padding=True) for number in range(2)])
+    torch.testing.assert_close(gradients([load(path, seq_len=80).batch([0])]), expected)
+
+
 def test_trimmed_and_masked_held_out_rows(load, tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", [chat("Q", "A")])
     data = load(path, eval_data=path, seq_len=64)
     batch = data.eval_batch([0, 1], trim_padding=True)
-    assert batch["attention_mask"].tolist() == [[1] * 23, [0] * 23]
+    assert batch["packed_mask"].tolist() == [[1] * 23, [0] * 23]
     assert batch["position_ids"].tolist() == [list(range(23)), [0] * 23]
     assert data.eval_batch([1], trim_padding=True)["labels"].tolist() == [[-100, -100]]
 

@@ -93,9 +93,10 @@ class Dataset:
     ) -> "dict[str, torch.Tensor]":
         """Training samples, for `causal_lm_loss`. Numbers run on through the epochs, each in a new order.
 
-        Short samples are padded on the right. `mask_padding` marks that in an `attention_mask`, and gives the padding
-        of packed sequences position 0. `trim_padding=True` ends the batch with its longest sample, so a single sample
-        has no padding. Given several lengths instead, it takes the shortest of them that holds that sample.
+        Short samples are padded on the right. `mask_padding` marks that in an `attention_mask`. Packed sequences have a
+        `packed_mask` instead, and their padding has position 0. `trim_padding=True` ends the batch with its longest
+        sample, so a single sample has no padding. Given several lengths instead, it takes the shortest of them that
+        holds that sample.
         """
         rows = [self._row(int(index)) for index in indices]
         labels = any(source.is_ragged for source in self.sources)
@@ -166,7 +167,9 @@ class Dataset:
         real = np.arange(self.seq_len) < lengths[:, None]
         # Conversations get a mask even where they happen to fill the batch, so that all batches have the same keys.
         if mask and (chat or not real[:, :width].all()):
-            arrays["attention_mask"] = real.astype(np.int64)
-            if "position_ids" in arrays:
+            # A transformers model that is given an `attention_mask` lets packed conversations see each other.
+            is_packed = "position_ids" in arrays
+            arrays["packed_mask" if is_packed else "attention_mask"] = real.astype(np.int64)
+            if is_packed:
                 arrays["position_ids"] *= real
         return {name: torch.from_numpy(np.ascontiguousarray(values[:, :width])) for name, values in arrays.items()}

@@ -17,7 +17,6 @@ from gradloom.core import torch_compat
 from gradloom.core.trees import map_leaves
 
 _CACHE_ATTRIBUTE = "_gradloom_facts"
-_KEYS = ("input_ids", "attention_mask", "position_ids", "labels")
 _IGNORED = -100
 # A CUDA graph has room for a fixed number of documents: the larger of what these two give. Even empty ones cost time.
 _GRAPH_DOCUMENTS = 128
@@ -65,9 +64,9 @@ def batch_info(batch: Any, *, read_device: bool = False) -> BatchInfo:
 
     With `read_device`, a mask or positions that are only on the GPU are copied back, which synchronizes.
     """
-    if not isinstance(batch, Mapping) or not all(isinstance(batch.get(key), Tensor | None) for key in _KEYS):
+    if not isinstance(batch, Mapping) or not all(isinstance(value, Tensor | None) for value in _tensors(batch)):
         return BatchInfo()
-    ids, mask, positions, labels = map(batch.get, _KEYS)
+    ids, mask, positions, labels = _tensors(batch)
     if ids is None or ids.ndim != 2 or (mask is not None and mask.shape != ids.shape):
         return BatchInfo()
     if (cached := getattr(ids, _CACHE_ATTRIBUTE, None)) is not None:
@@ -134,5 +133,11 @@ def _padding_is_harmless(real: np.ndarray, labels: Tensor | None) -> bool:
 
 def _versions(batch: Mapping[str, Any]) -> list[tuple[int, int] | None]:
     """Identify the batch's tensors and their versions. Cached facts are valid only while these stay the same."""
-    tensors = map(batch.get, _KEYS)
-    return [None if tensor is None else (id(tensor), torch_compat.any_version(tensor)) for tensor in tensors]
+    return [None if tensor is None else (id(tensor), torch_compat.any_version(tensor)) for tensor in _tensors(batch)]
+
+
+def _tensors(batch: Mapping[str, Any]) -> tuple[Any, Any, Any, Any]:
+    """Return the tokens, the mask under either of its names, the positions and the labels."""
+    mask = batch.get("attention_mask")
+    mask = batch.get("packed_mask") if mask is None else mask
+    return batch.get("input_ids"), mask, batch.get("position_ids"), batch.get("labels")

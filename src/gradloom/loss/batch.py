@@ -58,6 +58,8 @@ class Tokens:
         inputs = {key: value for key, value in batch.items() if value is not None}
         input_ids = inputs.pop("input_ids")
         labels = inputs.pop("labels", None)
+        if "packed_mask" in inputs:
+            inputs["attention_mask"] = inputs.pop("packed_mask")
         mask = inputs.get("attention_mask")
         positions = inputs.get("position_ids")
         padding = mask if mask is not None and mask.ndim == 2 else None
@@ -101,13 +103,15 @@ def _check(batch: Mapping[str, Any]) -> None:
     for key in _REFUSED:
         if batch.get(key) is not None:
             raise UsageError(f"causal_lm_loss shifts and counts the labels itself. Remove {key!r} from the batch.")
-    for key in ("input_ids", "labels", "attention_mask", "position_ids"):
+    if batch.get("attention_mask") is not None and batch.get("packed_mask") is not None:
+        raise UsageError("The batch has both 'attention_mask' and 'packed_mask', which mean the same. Remove one.")
+    for key in ("input_ids", "labels", "attention_mask", "packed_mask", "position_ids"):
         value = batch.get(key)
         if value is None:
             continue
         if not isinstance(value, Tensor):
             raise UsageError(f"batch[{key!r}] is a {type(value).__name__}. Make it a tensor.")
-        if key != "attention_mask" and (value.is_floating_point() or value.dtype == torch.bool):
+        if not key.endswith("_mask") and (value.is_floating_point() or value.dtype == torch.bool):
             raise UsageError(f"batch[{key!r}] has dtype {value.dtype}. Make it an integer tensor.")
         shape = batch["input_ids"].shape
         if len(shape) != 2 or 0 in shape:
