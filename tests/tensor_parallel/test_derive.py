@@ -150,6 +150,14 @@ def test_ranks_must_have_one_plan(ranks):
     ranks.run(2, disagreeing)
 
 
+def test_a_towers_width_does_not_set_the_decoders_traffic():
+    config = transformers.Llama4Config(text_config={"num_hidden_layers": 2}, vision_config={"num_hidden_layers": 1})
+    with torch.device("meta"):
+        model = transformers.Llama4ForConditionalGeneration(config)
+    forward, _ = block_traffic(resolve(model, 2, 0, sequence_parallel=False, plan=None))
+    assert forward.count(2 * config.text_config.hidden_size) == 4  # Each block's attention and experts.
+
+
 def traffic(kind, sequence_parallel):
     model = tiny_model(kind)
     plan = resolve(copy.deepcopy(model), 2, 0, sequence_parallel=sequence_parallel, plan=None)

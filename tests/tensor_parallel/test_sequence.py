@@ -8,6 +8,7 @@ import transformers
 
 import gradloom
 from gradloom import GradloomError
+from gradloom.testing import recorded
 from tests.checkpoint.architectures import tiny_model
 from tests.tensor_parallel.common import MLP_PLAN, Block, Net, check_parity, check_step, points, square_loss, start
 from tests.tiny import own_loss, text
@@ -48,6 +49,17 @@ def images_and_text(checkpointing):
 @pytest.mark.parametrize("checkpointing", ["none", "gradloom", "transformers"])
 def test_image_features_that_are_added_between_blocks(ranks, checkpointing):
     ranks.run(2, images_and_text, checkpointing)
+
+
+def gathers(**more):
+    engine = start(tiny_model("llama"), sequence_parallel=True)
+    with recorded() as events:
+        engine.forward_backward(lambda model, batch: (model(**batch).logits.sum(), 1), [text() | more])
+    return sum(event.phase == "launch" and event.kind == "all_gather" for event in events)
+
+
+def test_a_batchs_other_tensors_cost_no_gathers(ranks):
+    assert ranks.run(2, gathers, advantages=torch.ones(2, 8)) == ranks.run(2, gathers)
 
 
 def recurrent_state():

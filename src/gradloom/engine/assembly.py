@@ -121,7 +121,7 @@ class Assembly:
             param: ParamSpec(
                 names=aliases,
                 shape=tuple(param.shape),
-                cuts=(spread.get(param) or tp.cut_of(param, mesh, tensor_parallel),),
+                cuts=(spread.get(param) or tp.axis_shard(param, mesh, tensor_parallel),),
                 primary=found.stages[param][0] == mesh.stage,
             )
             for param, aliases in found.names.items()

@@ -129,7 +129,7 @@ class _Inbox:
 
     def _with_split(self, tensor: Tensor, index: int) -> Tensor:
         if self._context.splits is not None:
-            self._context.splits.arrived(tensor, self.handover.tp_splits[index])
+            self._context.splits.mark_received(tensor, self.handover.tp_splits[index])
         return tensor
 
 
@@ -366,14 +366,14 @@ class ChunkForward:
         input_checksums = None if self._inputs.checksums is None else send(self._inputs.checksums)
         collected, collected_tensors = placeholders.flatten(placeholders.collected_outputs(), {})
         collected_indices = [send(tensor) for tensor in collected_tensors]
-        tp_splits = [None if splits is None else splits.split_of(tensor) for tensor in sent]
+        tp_splits = [None if splits is None else splits.tokens_of(tensor) for tensor in sent]
         for index, tensor in enumerate(sent):
             root = None
             if tensor.requires_grad:
                 with torch.enable_grad():
                     root = SentActivation.apply(tensor, self._gradients_from_next, index)
                     if splits is not None:
-                        splits.leaves(root, tp_splits[index])
+                        splits.mark_sent(root, tp_splits[index])
             self._roots.append(root)
         handover = Handover(
             seed=self._seed,

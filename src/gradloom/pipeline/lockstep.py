@@ -62,7 +62,7 @@ class Lockstep:
             structure, tensors = placeholders.flatten((result, added), arguments, returned_by=name)
             if origin := first_remote_origin(tensors):
                 raise remote_value_error(name, origin)
-            tp_splits = [None if self._splits is None else self._splits.split_of(tensor) for tensor in tensors]
+            tp_splits = [None if self._splits is None else self._splits.tokens_of(tensor) for tensor in tensors]
         except RankError:
             raise
         except Exception as error:
@@ -83,7 +83,7 @@ class Lockstep:
             tensor = torch.empty(placeholder.shape, dtype=placeholder.dtype, device=self._device)
             self._group.broadcast(tensor, f"the result of {name}", owner).wait()
             if self._splits is not None:
-                self._splits.arrived(tensor, reply.tp_splits[placeholder.index])
+                self._splits.mark_received(tensor, reply.tp_splits[placeholder.index])
             return tensor
 
         result, added = placeholders.unflatten(reply.structure, arguments, receive)

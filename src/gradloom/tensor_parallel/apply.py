@@ -63,7 +63,7 @@ def apply(
     return TensorParallel(model, mesh, resolved, settings, fast, patches)
 
 
-def cut_of(param: nn.Parameter, mesh: Mesh, parallel: "TensorParallel | None") -> AxisShard:
+def axis_shard(param: nn.Parameter, mesh: Mesh, parallel: "TensorParallel | None") -> AxisShard:
     slicing = parallel.plan.slicings.get(param) if parallel else None
     return AxisShard(TP[0], mesh.index(TP), slicing or Slicing.replicated(tuple(param.shape), mesh.layout.tp))
 
@@ -249,16 +249,16 @@ class TensorParallel(AxisRuntime):
             layers |= {x for x in region.module.modules() if isinstance(x, nn.Linear) and x.in_features in widths}
         return layers
 
-    def split_of(self, tensor: Tensor) -> tuple[int, ...] | None:
+    def tokens_of(self, tensor: Tensor) -> tuple[int, ...] | None:
         """Return the unsharded leading shape of a hidden state that is sharded by tokens, and otherwise None."""
         return self._sequence.tokens_of(tensor)
 
-    def leaves(self, root: Tensor, tokens: tuple[int, ...] | None) -> None:
+    def mark_sent(self, root: Tensor, tokens: tuple[int, ...] | None) -> None:
         """Note that backward will start from `root`, in the place of an activation that goes to another device."""
         self._sequence.site.mark(root, REPLICATE if tokens is None else SHARD_TOKENS, REPLICATE)
 
-    def arrived(self, tensor: Tensor, tokens: tuple[int, ...] | None) -> None:
-        """Note that forward goes on from an activation of another device, whose `split_of` was `tokens`."""
+    def mark_received(self, tensor: Tensor, tokens: tuple[int, ...] | None) -> None:
+        """Note that forward goes on from an activation of another device, whose `tokens_of` was `tokens`."""
         self._sequence.continue_with(tensor, tokens)
         self._sequence.site.mark(tensor, None, REPLICATE if tokens is None else SHARD_TOKENS)
 

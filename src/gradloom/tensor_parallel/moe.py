@@ -166,7 +166,7 @@ class ExpertsForward:
             index, weights, *more = routing
             routing = [index, redistribute(weights, REPLICATE, experts.inner_input, site), *more]
         if experts.by_token:
-            out = self._on_own_tokens(math.prod(hidden.shape[:-1]), x[0], routing, kwargs)[None]
+            out = self._on_own_tokens(math.prod(hidden.shape[:-1]), x.squeeze(0), routing, kwargs)[None]
         elif experts.has_bias:
             out = _with_one_bias(self, x.flatten(0, -2), *routing, **kwargs)
         else:
@@ -200,7 +200,7 @@ class ExpertsForward:
         index, weights, *more = routing
         length = len(x)
         index = index.reshape(tokens, -1)[self.site.rank * length : (self.site.rank + 1) * length]
-        out = self.inner(x[: len(index)], index, weights[0, : len(index)], *more, **kwargs)
+        out = self.inner(x[: len(index)], index, weights.squeeze(0)[: len(index)], *more, **kwargs)
         is_idle = torch.is_grad_enabled() and not out.requires_grad and any(p.requires_grad for p in self.params)
         out = _DependOn.apply(out, x, weights, out.new_empty(0).requires_grad_() if is_idle else None)
         return F.pad(out, (0, 0, 0, length - len(index)))

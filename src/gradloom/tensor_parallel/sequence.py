@@ -5,6 +5,7 @@ is recognised by its storage, which views and detached copies share.
 """
 
 import functools
+import inspect
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -34,7 +35,7 @@ class _StackCall:
     """A running forward of a module that calls blocks."""
 
     unchained: bool
-    """Whether every block gathers its output."""
+    """Whether every block gathers its output. Otherwise the blocks are chained: each hands the next its token shard."""
     block: str | None = None
     """The block that is running, or that ran last, while the hidden state is sharded."""
     pending: bool = False
@@ -69,10 +70,11 @@ class SequenceSharding:
 
     def attach_to_caller(self, module: nn.Module, patches: Patches) -> None:
         inner = module.forward
+        keywords = inspect.signature(type(module).forward).parameters.keys() - {"inputs_embeds", "attention_mask"}
 
         def forward(*args: Any, **kwargs: Any) -> Any:
             outer = self._call
-            self._begin(module, args, kwargs)
+            self._begin(module, args, kwargs, keywords)
             try:
                 return self._finish(inner(*args, **kwargs))
             except (RuntimeError, IndexError) as error:
@@ -84,10 +86,11 @@ class SequenceSharding:
         patches.forward(module, functools.wraps(inner)(compiler_compat.never_compiled(forward, recursive=False)))
 
     @compiler_compat.never_compiled
-    def _begin(self, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
+    def _begin(self, module: nn.Module, args: tuple, kwargs: dict[str, Any], keywords: set[str]) -> None:
         """A transformers decoder that is given activations besides its embeddings may add them to the hidden state
-        between its blocks, as Qwen3-VL does with image features. So such a call is unchained."""
-        others = [value for name, value in kwargs.items() if name not in ("inputs_embeds", "attention_mask")]
+        between its blocks, as Qwen3-VL does with image features. So such a call is unchained. Only the `keywords` that
+        its forward names count, since transformers hands it the rest of the batch too."""
+        others = [value for name, value in kwargs.items() if name in keywords]
         has_activations = any(x.is_floating_point() and x.dim() > 1 for x in tensors_in([args, others]))
         self._call = _StackCall(unchained=has_activations and is_pretrained(module))
 
@@ -98,7 +101,7 @@ class SequenceSharding:
             raise GradloomError(
                 f"The model failed in or after {block}, where sequence_parallel leaves each rank only some of the "
                 f"hidden state's tokens: {error}\nThat happens if it combines the hidden state with a tensor that has "
-                "all tokens. Turn sequence_parallel off."
+                "all tokens. Turn sequence_parallel off. If it still fails then, check the shapes of its inputs."
             ) from error
 
     @compiler_compat.never_compiled

@@ -30,12 +30,12 @@ def tp_place(tp: TensorParallel, module: nn.Module, side: str, x: Tensor, is_val
     placement = placed.input if side == "input" else placed.output
     if placement is None or (is_value and isinstance(placement, Partial)):
         return None
-    if placement == REPLICATE and tp.split_of(x) is not None:  # A module between two blocks gets their token shard.
+    if placement == REPLICATE and tp.tokens_of(x) is not None:  # A module between two blocks gets their token shard.
         placement = SHARD_TOKENS
     elif side == "input" and placed.input_width not in (None, x.shape[-1]):
         placement = REPLICATE
     # A block's own hooks may see the sequence before it is sharded, or after it is gathered.
-    tokens = (tp.block_tokens or tp.split_of(x)) if placement == SHARD_TOKENS else None
+    tokens = (tp.block_tokens or tp.tokens_of(x)) if placement == SHARD_TOKENS else None
     if placement == SHARD_TOKENS and tokens is None:
         placement = REPLICATE
     if not is_value:
