@@ -69,15 +69,15 @@ def test_a_loss_function_may_keep_its_last_loss(job):
 def test_an_engine_that_dies_during_a_capture_does_not_spoil_it(job):
     def dropping(model, batch):
         if torch.cuda.is_current_stream_capturing():
-            dropping.other = None
+            run.engine.other = None
             gc.collect()
         return gradloom.causal_lm_loss(model, batch)
 
-    dropping.other = Run(Layout(zero=1))
-    dropping.other.steps(1)
     with Run(Layout(zero=1), loss_fn=dropping, cuda_graph=True) as run:
+        run.engine.other = Run(Layout(zero=1))  # A graph watches the loss function's state, but not the engine's.
+        run.engine.other.steps(1)
         assert replays(run) == 2
-    assert dropping.other is None
+    assert run.engine.other is None
 
 
 def test_an_engine_that_dies_leaves_no_transfer_writing_to_free_memory(job):

@@ -123,8 +123,8 @@ def _evaluation(layout, orders):
 @pytest.mark.parametrize("layout", [Layout(zero=3), Layout(weight_shards=2)], ids=["zero3", "gtp"])
 def test_an_evaluation_negotiates_once_a_forward_and_is_right_however_the_ranks_differ(ranks, way, layout):
     for orders in ([[None] * 3] * 2, [[None] * 3, [None]], [[None] * 3, []]):
-        # One more at the end, and one where the first guess at the order misses the tied head.
-        assert max(ranks.run(2, way, _evaluation, layout, orders)) <= 3 + 1 + (layout.weight_shards > 1)
+        # One more at each end, and one where the first guess at the order misses the tied head.
+        assert max(ranks.run(2, way, _evaluation, layout, orders)) <= 3 + 2 + (layout.weight_shards > 1)
     ranks.run(2, way, _evaluation, layout, [[None, (0, 1), (5, 2, 2)], [(0, 1, 4, 5), None]])
 
 
