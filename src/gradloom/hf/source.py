@@ -303,9 +303,9 @@ def is_text_part(model: Any, config: Mapping[str, Any]) -> bool:
 
 
 def _is_stored_architecture(model: Any, config: Mapping[str, Any]) -> bool:
+    """Returns whether the model has the depth and the class that `config` names."""
     import transformers
 
-    """Returns whether the model has the depth and the class that `config` names."""
     text = config.get("text_config") or config
     ours = model.config.get_text_config()
     for key in ("num_hidden_layers", ours.attribute_map.get("num_hidden_layers")):

@@ -33,7 +33,7 @@ _TEXT_MARKS = ("bos_token_id", "eos_token_id")
 
 
 def run_record(checkpoint: Path, extra: Any) -> dict[str, Any]:
-    """A checkpoint's record in today's form, whichever release wrote it. This is the only place that upgrades one."""
+    """A checkpoint's record in the current form, whichever release wrote it. Nothing else upgrades one."""
     if not isinstance(extra, dict) or "gradloom_train" not in extra:
         raise UsageError(
             f"{checkpoint} was not written by `gradloom train`, so it can't be resumed. Name another --out, and to "
