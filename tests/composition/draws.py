@@ -99,11 +99,15 @@ class Run:
 
     @property
     def refused(self):
-        """The combinations that docs/layouts.md lists as unsupported."""
+        """The start of the error, for a combination that docs/layouts.md lists as unsupported."""
         options, cut = self.options, max(self.layout.tp, self.layout.cp, self.layout.weight_shards) > 1
-        merged = options["merge_gemms"]
-        selective = options["compile"] and options["recompute"] == "selective"
-        return (merged and (self.layout.weight_shards > 1 or not options["fuse_wgrad"])) or (selective and cut)
+        if options["merge_gemms"] and not options["fuse_wgrad"]:
+            return "merge_gemms needs fuse_wgrad=True"
+        if options["merge_gemms"] and self.layout.weight_shards > 1:
+            return "merge_gemms does not work with weight_shards"
+        if options["compile"] and options["recompute"] == "selective" and cut:
+            return "recompute=.selective. with compile=True does not work with"
+        return None
 
 
 class Draw:

@@ -56,7 +56,7 @@ def _train(seed, phase, folder):
         # The second run starts from other weights, so that only the checkpoint can make it right.
         model, options = draw.model(values=phase), {**run.options, "timeout": 120}
         if run.refused:
-            with pytest.raises(gradloom.UsageError, match="weight_shards"):
+            with pytest.raises(gradloom.UsageError, match=run.refused):
                 gradloom.parallelize(model, run.layout, **options)
             options |= {"merge_gemms": False, "compile": False}
         engine = gradloom.parallelize(model, run.layout, **options)
