@@ -23,6 +23,7 @@ from gradloom.core import torch_compat
 from gradloom.core.errors import UsageError
 from gradloom.model.blocks import repeated_blocks
 from gradloom.model.copies import empty_like, meta_copy
+from gradloom.model.names import ancestors
 
 _UNWRITTEN_BYTE = 0xA5
 _REMEDY = "Build that module on a real device, or pass its values in `weights`."
@@ -70,12 +71,6 @@ def _unwritten(tensor: Tensor | None) -> bool:
     return bool((tensor.contiguous().view(-1).view(torch.uint8) == _UNWRITTEN_BYTE).all())
 
 
-def _lineage(name: str) -> list[str]:
-    """Returns a module's name, then those of its ancestors up to the root."""
-    words = name.split(".") if name else []
-    return [".".join(words[:count]) for count in range(len(words), -1, -1)]
-
-
 @contextmanager
 def _private_randomness() -> Iterator[None]:
     """Restores the user's random states afterwards."""
@@ -98,7 +93,7 @@ class _BlockInitialiser:
         self.registrations: dict[int, list[_Registration]] = {}  # By the id of the tensor. A tied one has several.
         self.parts: dict[str, dict[str, _Registration]] = {}
         for owner, module in self.modules.items():
-            part = next((name for name in _lineage(owner) if name in blocks), owner)
+            part = next((name for name in ancestors(owner) if name in blocks), owner)
             for table in torch_compat.tensor_tables(module):
                 for key, tensor in table.items():
                     if tensor is None:
@@ -131,10 +126,10 @@ class _BlockInitialiser:
         """Gives `part` memory, runs the initialisers that can reach `needed`, and takes the memory away again."""
         for slot in self.parts[part].values():
             self._bind(slot, _blank(slot.meta))
-        names = {name for slot in needed.values() for name in _lineage(slot.owner)}
+        names = {name for slot in needed.values() for name in ancestors(slot.owner)}
         try:
             with _private_randomness():
-                for name in sorted(names, key=lambda name: (-len(_lineage(name)), name)):
+                for name in sorted(names, key=lambda name: (-len(ancestors(name)), name)):
                     self._run(name, part)
             return {name: slot.table[slot.key].detach() for name, slot in returned.items()}
         finally:
@@ -178,7 +173,7 @@ class _BlockInitialiser:
         """Returns the `_init_weights(module)` of the nearest enclosing model."""
         if any(word.startswith("lora_") for word in name.split(".")):
             return None
-        for ancestor in _lineage(name):
+        for ancestor in ancestors(name):
             model: Any = self.modules[ancestor]
             if hasattr(type(model), "_init_weights") and inspect.signature(model._init_weights).parameters:
                 return model._init_weights
@@ -186,7 +181,7 @@ class _BlockInitialiser:
 
     def _reset_adapters(self, name: str, layer: Any) -> None:
         """peft adds its layers to a finished model, whose own scheme would make them start as a random change."""
-        configs: Any = next((c for at in _lineage(name) if (c := getattr(self.modules[at], "peft_config", None))), {})
+        configs: Any = next((c for at in ancestors(name) if (c := getattr(self.modules[at], "peft_config", None))), {})
         for adapter in (*layer.lora_A, *layer.lora_embedding_A):
             method = getattr(configs.get(adapter), "init_lora_weights", True)
             if method not in (True, False, "gaussian"):

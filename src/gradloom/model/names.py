@@ -20,6 +20,12 @@ def within(name: str, ancestor: str) -> bool:
     return not ancestor or name == ancestor or name.startswith(ancestor + ".")
 
 
+def ancestors(name: str) -> list[str]:
+    """Return `name` itself and each module above it up to the root, nearest first."""
+    parts = name.split(".") if name else []
+    return [".".join(parts[:length]) for length in range(len(parts), -1, -1)]
+
+
 def lineage(name: str) -> list[str]:
     """Return the names of the modules around `name`, outermost first, and then `name` itself."""
     words = name.split(".")

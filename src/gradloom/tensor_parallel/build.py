@@ -14,7 +14,7 @@ from torch import nn
 from gradloom.core.errors import UsageError
 from gradloom.core.spec import Slicing
 from gradloom.model.experts import find_experts
-from gradloom.model.names import join, within
+from gradloom.model.names import ancestors, join, within
 from gradloom.tensor_parallel import heads, inspection, placements, structure
 from gradloom.tensor_parallel.moe import ShardedExperts
 from gradloom.tensor_parallel.placements import (
@@ -29,7 +29,7 @@ from gradloom.tensor_parallel.placements import (
     Replicate,
     Shard,
 )
-from gradloom.tensor_parallel.structure import PlanOptions, Region, StackedBlock, TpPlan, ancestors, nearest, parent
+from gradloom.tensor_parallel.structure import PlanOptions, Region, StackedBlock, TpPlan, nearest, parent
 from gradloom.tensor_parallel.styles import UNSHARDED, Style, Styles, declared_styles
 
 

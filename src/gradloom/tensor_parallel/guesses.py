@@ -11,11 +11,10 @@ from typing import Any
 from torch import nn
 
 from gradloom.model.layers import dropout_rates, is_conv1d
-from gradloom.model.names import join, within
+from gradloom.model.names import ancestors, join, within
 from gradloom.model.patches import foreign_forward
 from gradloom.tensor_parallel import inspection
 from gradloom.tensor_parallel.inspection import LATENT_LAYER, holds_experts, is_linear, is_norm, unwrap, walk
-from gradloom.tensor_parallel.structure import ancestors
 from gradloom.tensor_parallel.styles import COLUMNS, ROWS, SPELLINGS, Style, Styles
 
 UNSHARDED_GUESS = "unsharded"

@@ -18,13 +18,13 @@ from gradloom.core.spec import Slicing
 from gradloom.model.blocks import repeated_blocks
 from gradloom.model.families import DECODERS, family_class
 from gradloom.model.layers import find_decoder, is_pretrained
-from gradloom.model.names import join, within
+from gradloom.model.names import ancestors, join, within
 from gradloom.model.probe_model import Sizes, build_probe_model
 from gradloom.model.sandbox import quietly
 from gradloom.tensor_parallel.build import build_plan
 from gradloom.tensor_parallel.guesses import UNSHARDED_GUESS, BlockPart, parts_of, relative, shards_something
 from gradloom.tensor_parallel.inspection import is_norm, on_new_thread, peft_wrappers
-from gradloom.tensor_parallel.structure import PlanOptions, TpPlan, ancestors, parent
+from gradloom.tensor_parallel.structure import PlanOptions, TpPlan, parent
 from gradloom.tensor_parallel.styles import (
     SPELLINGS,
     Style,

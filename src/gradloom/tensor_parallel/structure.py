@@ -14,7 +14,7 @@ from torch import nn
 from gradloom.core.errors import UsageError
 from gradloom.core.spec import Slicing
 from gradloom.model.layers import is_conv1d, is_pretrained
-from gradloom.model.names import join, within
+from gradloom.model.names import ancestors, join, within
 from gradloom.tensor_parallel.inspection import LoraParts, is_plain_embedding, is_plain_linear, lora_parts
 from gradloom.tensor_parallel.moe import ShardedExperts
 from gradloom.tensor_parallel.placements import (
@@ -157,12 +157,6 @@ class TpPlan:
 
 def parent(name: str) -> str:
     return name.rpartition(".")[0]
-
-
-def ancestors(name: str) -> list[str]:
-    """Return `name` itself and each module above it, nearest first."""
-    parts = name.split(".") if name else []
-    return [".".join(parts[:length]) for length in range(len(parts), -1, -1)]
 
 
 def nearest(name: str, named: Mapping[str, T]) -> T | None:
