@@ -184,6 +184,9 @@ def _compiled_under_other_backwards(layout):
         assert engine.compiled_blocks
         model, plain = build(), build()
         engine = start(model, layout, compile=True)
+        # With a plan of the user's, the first call runs uncompiled, so that tp can check its graph.
+        engine.forward_backward(loss_fn, [batch(0)])
+        engine.zero_grad()
         for layer in ("blocks.0.up", "blocks.1.down"):
             weight = model.get_submodule(layer).weight
             refused(rf"{layer}\.weight .* engine\.eager", torch.autograd.grad, loss_fn(model, batch(0))[0], weight)
