@@ -13,8 +13,7 @@ from torch import nn
 
 from gradloom import capture, diff
 from gradloom.cli.main import main
-
-from .models import Net, batches, plain_step, save
+from tests.audit.models import Net, batches, plain_step, save
 
 MARKUP = '<img src=x onerror="document[`title`]=1">[bold]\x1b[2J'
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
