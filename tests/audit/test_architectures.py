@@ -9,19 +9,19 @@ import gradloom
 from gradloom import GradloomError, Layout
 from gradloom.model.experts import find_moe_layers
 from tests.checkpoint.architectures import causal_kinds
-from tests.pipeline.test_architectures import _batches, _model
+from tests.model.verdicts import sweep_batches, sweep_model
 
 
 def _verify(kind, layout):
     with warnings.catch_warnings(action="ignore"):
         try:
-            model = _model(kind)
-            gradloom.causal_lm_loss(model, _batches()[0])
+            model = sweep_model(kind)
+            gradloom.causal_lm_loss(model, sweep_batches()[0])
         except Exception as error:
             return f"not built: {error!r}"
         layout = Layout(**layout, ep=2 if find_moe_layers(model) and "cp" in layout else 1)
         try:
-            return gradloom.verify(model, gradloom.causal_lm_loss, _batches()[1:], layout, timeout=120)
+            return gradloom.verify(model, gradloom.causal_lm_loss, sweep_batches()[1:], layout, timeout=120)
         except GradloomError as error:
             assert any(words in str(error) for words in ("tp", "cp", "pp", "ep=", "parallelism")), error
             return f"refused: {error}"

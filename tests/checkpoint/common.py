@@ -137,3 +137,18 @@ def read_with_torch(checkpoint):
     with tempfile.TemporaryDirectory() as folder:
         dcp_to_torch_save(checkpoint, Path(folder) / "whole.pt")
         return torch.load(Path(folder) / "whole.pt")
+
+
+def hugging_face(kind, device, **kwargs):
+    import transformers
+
+    sizes = {"vocab_size": 96, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "pad_token_id": 1}
+    more = {
+        "llama": {"intermediate_size": 64, "tie_word_embeddings": True},
+        "gpt2": {"bos_token_id": 0, "eos_token_id": 0},
+        "gemma2": {"intermediate_size": 64, "head_dim": 16},
+        "mixtral": {"intermediate_size": 64, "num_key_value_heads": 2},
+    }
+    config = transformers.AutoConfig.for_model(kind, **sizes, **more[kind])
+    with torch.device(device):
+        return transformers.AutoModelForCausalLM.from_config(config, **kwargs)

@@ -307,3 +307,6 @@ class Draw:
         if form == "packed":
             return {"input_ids": ids, "labels": labels, "position_ids": torch.where(at < cut, at, at - cut)}
         return {"input_ids": ids, "labels": labels}
+
+
+ALL = 1000

@@ -12,11 +12,10 @@ import gradloom
 from gradloom.audit.verify.quantised import quantised
 from gradloom.testing import assert_gradients_equal, hostile, plain_gradients
 from tests.comm.transports import as_on_cpus, as_on_gpus
-from tests.composition.draws import Draw
+from tests.composition.draws import ALL, Draw
 from tests.engine.replay import taped
 from tests.tensor_parallel.common import compiled_with
 
-ALL = 1000
 # In 485, a rank gathers for another while it recomputes a block. In 707, a mixture's step can't be captured.
 QUICK = (*range(8), 485, 707)
 

@@ -10,8 +10,7 @@ import gradloom
 from gradloom.testing import assert_gradients_equal, plain_gradients
 from tests.context_parallel.common import WINDOW, build, check_parity, mixed, rows_of, start
 from tests.engine.replay import taped
-from tests.tensor_parallel.common import check_step, compiled_with, share
-from tests.tensor_parallel.test_compose import lora_model
+from tests.tensor_parallel.common import check_step, compiled_with, lora_model, share
 from tests.tiny import documents, loss_by_document, mtp_loss, own_loss, shake, text
 
 SEQUENCE = {"tp": 2, "sequence_parallel": True}

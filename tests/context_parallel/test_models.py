@@ -18,7 +18,7 @@ from gradloom.testing import recorded
 from tests.attention.dense import flash_on_cpu
 from tests.checkpoint.architectures import tiny_model
 from tests.context_parallel.common import WINDOW, build, check_parity, mixed, rows_of, start
-from tests.tensor_parallel.test_compose import lora_model
+from tests.tensor_parallel.common import lora_model
 from tests.tiny import loss_by_document, own_loss, text
 
 SIZES = pytest.mark.parametrize("size", [2, 3, 4])

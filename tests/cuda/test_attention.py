@@ -13,7 +13,7 @@ from gradloom.attention import cudnn, flash, flash4, function, torch_ops
 from gradloom.attention.checks import Case
 from tests.cuda import costs, null
 from tests.cuda.models import Run, batch, deep
-from tests.cuda.test_layouts import check_steady_steps
+from tests.cuda.steady import check_steady_steps
 
 pytestmark = pytest.mark.usefixtures("job")
 

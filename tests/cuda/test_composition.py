@@ -7,8 +7,7 @@ import pytest
 import torch
 
 import gradloom
-from tests.composition.draws import Draw
-from tests.composition.test_composition import ALL
+from tests.composition.draws import ALL, Draw
 from tests.cuda import null
 from tests.cuda.neighbours import simulated_neighbours
 from tests.cuda.races import checking_races

@@ -8,7 +8,7 @@ from tests.cuda import null
 from tests.cuda.models import DEPTH, Run, deep
 from tests.cuda.races import checking_races
 from tests.cuda.routing import even_routing
-from tests.cuda.test_layouts import nothing_left_to_the_collector
+from tests.cuda.steady import nothing_left_to_the_collector
 
 pytestmark = pytest.mark.usefixtures("job")
 

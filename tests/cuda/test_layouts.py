@@ -1,8 +1,7 @@
 """Every layout and option, as rank 0 of 8. `conftest.py` checks each test for races and for stray devices."""
 
-import gc
 import warnings
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -12,18 +11,15 @@ from torch._dynamo.utils import counters
 import gradloom
 from gradloom import Layout, Overlap
 from gradloom.fp8.casts import transposed, with_scale
-from tests.cuda import null
 from tests.cuda.models import Run, deep
 from tests.cuda.races import checking_races
+from tests.cuda.steady import FP8, SEQUENCE, SMALL, WIRE, check_steady_steps
 from tests.cuda.symmetric import symmetric_memory
 
 pytestmark = pytest.mark.usefixtures("job")
 
-SMALL, WIRE = {"bucket_mib": 4}, {"reduce_dtype": torch.bfloat16}
 FAST = {"kernels": True, "merge_gemms": True}
-FP8 = {"fp8": True, "fp8_include": "*_proj"}
 TENSORWISE = FP8 | {"fp8": "tensorwise"}
-SEQUENCE = Layout(tp=4, sequence_parallel=True, zero=3)
 ATOMIC = Overlap(atomic_gemm_ag=True, atomic_gemm_rs=True)
 
 EAGER = {
@@ -75,36 +71,6 @@ COMPILED = {
 
 def links_for(name):
     return symmetric_memory() if "symmetric" in name else nullcontext()
-
-
-@contextmanager
-def nothing_left_to_the_collector():
-    while gc.collect():  # What the compiler and earlier engines left takes several rounds.
-        pass
-    gc.disable()
-    try:
-        yield
-        left = torch.cuda.memory_allocated()
-        gc.collect()
-        assert torch.cuda.memory_allocated() == left
-    finally:
-        gc.enable()
-
-
-def check_steady_steps(run, replays):
-    """Returns what a step launches."""
-    run.steps(1 + replays)
-    with checking_races():
-        run.steps(2)
-    with nothing_left_to_the_collector(), null.counting() as counts:
-        run.steps(1)
-        held = torch.cuda.memory_allocated()
-        run.steps(1)
-        assert torch.cuda.memory_allocated() == held
-    assert counts["host sync"] == counts["event sync"] == counts["capture"] == 0
-    assert counts["replay"] == 2 * replays
-    assert (counts["gemm"] == 0) == replays
-    return counts
 
 
 @pytest.mark.parametrize("graph", [False, True], ids=["steps", "graph"])

@@ -11,7 +11,7 @@ from tests.cuda import null
 from tests.cuda.models import Run, deep
 from tests.cuda.null import peers_hold_the_rest
 from tests.cuda.races import checking_races
-from tests.cuda.test_layouts import check_steady_steps
+from tests.cuda.steady import check_steady_steps
 
 
 class MuonRun(Run):

@@ -16,7 +16,7 @@ from tests.cuda.deadlocks import check_for_deadlock, tracing_stage
 from tests.cuda.models import Run, batch, deep
 from tests.cuda.neighbours import simulated_neighbours
 from tests.cuda.races import checking_races
-from tests.cuda.test_layouts import FP8, nothing_left_to_the_collector
+from tests.cuda.steady import FP8, nothing_left_to_the_collector
 
 CASES = {
     "first": (0, "1f1b", {}, {}),

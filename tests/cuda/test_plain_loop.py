@@ -9,7 +9,7 @@ import gradloom
 from gradloom import Layout
 from tests.cuda import null
 from tests.cuda.models import Run
-from tests.cuda.test_layouts import FP8, SEQUENCE, SMALL, check_steady_steps
+from tests.cuda.steady import FP8, SEQUENCE, SMALL, check_steady_steps
 
 
 class Loop(Run):

@@ -10,8 +10,8 @@ from gradloom.engine.tuning import trials
 from tests.cuda import costs, null
 from tests.cuda.models import Run
 from tests.cuda.races import checking_races
+from tests.cuda.steady import SEQUENCE, check_steady_steps
 from tests.cuda.symmetric import symmetric_memory
-from tests.cuda.test_layouts import SEQUENCE, check_steady_steps
 
 pytestmark = [pytest.mark.usefixtures("job"), pytest.mark.filterwarnings("error:.*([Tt]uning|tuned|CUDA graph)")]
 

@@ -5,77 +5,10 @@ import torch
 
 import gradloom
 from gradloom import UsageError
-from gradloom.testing import assert_gradients_equal, hostile, plain_gradients
-from tests.checkpoint.architectures import tiny_model
+from gradloom.testing import assert_gradients_equal, plain_gradients
 from tests.expert_parallel.common import FAMILIES, build, oracle_of, share, start
+from tests.expert_parallel.textbook import Textbook, check_against_textbook, step_batches
 from tests.tiny import own_loss, padded, text, tiny
-
-SGD = {"lr": 0.1, "momentum": 0.9}
-
-
-def _data(step):
-    """Five micro-batches, in some of which a row ends in padding."""
-    found = [text(10 * step + i, 2, 6 + i) for i in range(5)]
-    for batch in found[::2]:
-        batch["attention_mask"] = torch.ones_like(batch["input_ids"])
-        batch["attention_mask"][0, 4:] = 0
-        batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
-    return found
-
-
-class Textbook:
-    def __init__(self, model, method, rate):
-        self.model, self.method, self.rate = model, method, rate
-        blocks = [module for module in model.modules() if hasattr(module, "experts")]
-        self.routers = [getattr(block, "gate", None) or block.router for block in blocks]
-        self.routed, self.shares, self.count_per_token = {}, {}, 0
-        for router in self.routers:
-            router.register_forward_hook(lambda router, _, out: self.routed.update({router: out}))
-
-    def loss(self, model, batch):
-        total, count = own_loss(model, batch)
-        real = batch.get("attention_mask", torch.ones_like(batch["input_ids"])).flatten().bool()
-        self.tokens, self.count = self.tokens + int(real.sum()), self.count + int(count)
-        for router in self.routers:
-            logits, _, index = self.routed[router]
-            self.load[router] += index[real].flatten().bincount(minlength=logits.shape[1])
-            if self.method == "global" and self.shares:
-                switch = logits.shape[1] * (logits[real].softmax(1) * self.shares[router]).sum()
-                total = total + self.rate * self.count_per_token * switch
-        return total, count
-
-    def gradients(self, data):
-        self.load, self.tokens, self.count = dict.fromkeys(self.routers, 0), 0, 0
-        return plain_gradients(self.model, self.loss, data)[1]
-
-    def update(self):
-        self.shares = {router: load / load.sum() for router, load in self.load.items()}
-        self.count_per_token = self.count / self.tokens
-        for router, load in self.load.items() if self.method == "bias" else ():
-            bias = next(t for name, t in (*router.named_buffers(), *router.named_parameters()) if "correction" in name)
-            bias.data += self.rate * (load.double().mean() - load).sign().float()
-
-
-def _against_textbook(kind, method, options):
-    model = build(kind) if kind in FAMILIES else tiny_model(kind, moe_layer_start_index=0)
-    book = Textbook(oracle_of(model), method, 0.5 if method == "global" else 0.02)
-    with hostile():
-        engine = start(model, balance=method, balance_rate=book.rate, **options)
-        optimizers = engine.optimizer(torch.optim.SGD, **SGD), torch.optim.SGD(book.model.parameters(), **SGD)
-        for step in range(3):
-            expected = book.gradients(_data(step))
-            engine.evaluate(gradloom.causal_lm_loss, share(engine, _data(9)))
-            engine.forward_backward(gradloom.causal_lm_loss, share(engine, _data(step)))
-            assert_gradients_equal(engine.full_gradients(), expected)
-            assert [load.tolist() for load in engine.expert_load.values()] == [x.tolist() for x in book.load.values()]
-            for optimizer in optimizers:
-                optimizer.step()
-                optimizer.zero_grad()
-            book.update()
-            assert_gradients_equal(state := engine.full_state_dict(), book.model.state_dict())
-            assert all(torch.equal(t, state[n]) for n, t in book.model.state_dict().items() if "correction" in n)
-            book.model.load_state_dict(state)
-
 
 METHODS = [*((kind, "global") for kind in FAMILIES), ("deepseek_v3", "bias")]
 
@@ -84,7 +17,7 @@ METHODS = [*((kind, "global") for kind in FAMILIES), ("deepseek_v3", "bias")]
 @pytest.mark.parametrize("size", [2, 3, 4])
 @pytest.mark.parametrize(("kind", "method"), METHODS)
 def test_families(ranks, kind, method, size):
-    ranks.run(size, _against_textbook, kind, method, {})
+    ranks.run(size, check_against_textbook, kind, method, {})
 
 
 LAYOUTS = {
@@ -102,7 +35,7 @@ LAYOUTS = {
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_no_layout_changes_it(ranks, layout, method):
     size, options = LAYOUTS[layout]
-    ranks.run(size, _against_textbook, "deepseek_v3", method, options)
+    ranks.run(size, check_against_textbook, "deepseek_v3", method, options)
 
 
 def _loads_with_padding():
@@ -145,7 +78,7 @@ def test_selective_recompute_of_a_call_without_a_mask_after_one_with():
 
 
 def test_a_bias_that_is_a_sharded_parameter(ranks):
-    ranks.run(2, _against_textbook, "ernie4_5_moe", "bias", {"zero": 3})
+    ranks.run(2, check_against_textbook, "ernie4_5_moe", "bias", {"zero": 3})
 
 
 def _state(engine):
@@ -179,8 +112,8 @@ def test_a_skipped_or_dropped_step_changes_nothing(ranks, method):
 def _plain_loop_load():
     model = build()
     engine, book = start(model), Textbook(oracle_of(build()), None, 0)
-    book.gradients(_data(0)[:4])
-    for batch in share(engine, _data(0)[:4]):
+    book.gradients(step_batches(0)[:4])
+    for batch in share(engine, step_batches(0)[:4]):
         own_loss(model, batch)[0].backward()
     assert [load.tolist() for load in engine.expert_load.values()] == [x.tolist() for x in book.load.values()]
 
@@ -195,7 +128,7 @@ def _saved_and_loaded(kind, method, source, target, options):
     if source:
         engine.load(source, optimizer)
     for step in () if source else range(2):
-        engine.forward_backward(gradloom.causal_lm_loss, share(engine, _data(step)))
+        engine.forward_backward(gradloom.causal_lm_loss, share(engine, step_batches(step)))
         optimizer.step()
         optimizer.zero_grad()
     engine.save(target, optimizer)
@@ -224,7 +157,7 @@ def test_checkpoints_move_between_sizes_bit_for_bit(ranks, kind, method, tmp_pat
 
 def _own_router_loss():
     model = build(output_router_logits=True, router_aux_loss_coef=0.5)
-    plain, engine, data = oracle_of(model), start(model), _data(0)
+    plain, engine, data = oracle_of(model), start(model), step_batches(0)
     result = engine.forward_backward(gradloom.causal_lm_loss, share(engine, data))
     loss, expected = plain_gradients(plain, own_loss, data)
     assert_gradients_equal(engine.full_gradients(), expected)

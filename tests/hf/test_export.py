@@ -17,7 +17,7 @@ from gradloom.core.errors import GradloomError, UsageError
 from gradloom.hf.export.export import export_checkpoint
 from gradloom.hf.lazy import open_weights
 from gradloom.testing import hostile
-from tests.checkpoint.common import Net, assert_same, batch, files, llama, llama_loss, setup, train
+from tests.checkpoint.common import Net, assert_same, batch, files, hugging_face, llama, llama_loss, setup, train
 
 
 def pretrained(folder):
@@ -92,7 +92,6 @@ def test_export_from_gpus(gpu_ranks, tmp_path):
 
 @pytest.mark.parametrize("kind", ["gpt2", "mixtral"])
 def test_models_whose_published_files_have_other_names(tmp_path, kind):
-    from tests.hf.test_sources import hugging_face
 
     engine, _ = setup(hugging_face(kind, "cpu"))
     engine.export(tmp_path)
@@ -138,8 +137,6 @@ def test_a_plain_module_with_a_side_file(tmp_path):
 
 def with_lora(case, inject=False):
     import peft
-
-    from tests.hf.test_sources import hugging_face
 
     base = hugging_face("gpt2", "cpu") if case == "conv1d" else llama()
     options = {

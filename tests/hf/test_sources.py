@@ -9,6 +9,7 @@ from torch import nn
 from gradloom.core.errors import UsageError
 from gradloom.hf.initial import initial_values
 from gradloom.hf.lazy import open_weights
+from tests.checkpoint.common import hugging_face
 
 TENSORS = {"a": torch.arange(24.0).view(2, 3, 4), "b": torch.tensor(3), "c": torch.ones(5).bfloat16()}
 
@@ -50,21 +51,6 @@ def test_bad_weights_are_named(tmp_path):
     (tmp_path / "model.safetensors.index.json").unlink()
     with pytest.raises(UsageError, match="a is in both"):
         open_weights(tmp_path)
-
-
-def hugging_face(kind, device, **kwargs):
-    import transformers
-
-    sizes = {"vocab_size": 96, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "pad_token_id": 1}
-    more = {
-        "llama": {"intermediate_size": 64, "tie_word_embeddings": True},
-        "gpt2": {"bos_token_id": 0, "eos_token_id": 0},
-        "gemma2": {"intermediate_size": 64, "head_dim": 16},
-        "mixtral": {"intermediate_size": 64, "num_key_value_heads": 2},
-    }
-    config = transformers.AutoConfig.for_model(kind, **sizes, **more[kind])
-    with torch.device(device):
-        return transformers.AutoModelForCausalLM.from_config(config, **kwargs)
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma2", "mixtral"])

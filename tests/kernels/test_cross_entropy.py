@@ -1,24 +1,11 @@
 import pytest
 import torch
-import torch.nn.functional as F
 
 from gradloom.kernels import cross_entropy
 from gradloom.kernels.cross_entropy import LogitTransform
+from tests.kernels.rounding import assert_rounded, exact
 
 SQUASHES = [LogitTransform(), LogitTransform(-0.3), LogitTransform(1 / 30, 30.0), LogitTransform(0.5, 2.0)]
-
-
-def assert_rounded(found, exact, scale=None):
-    """`found` is `exact` but for fp32 arithmetic and one rounding. Triton's interpreter rounds toward zero."""
-    floor = 2e-6 * float(exact.abs().max() if scale is None else scale)
-    torch.testing.assert_close(found.double(), exact.double(), rtol=1e-5 + torch.finfo(found.dtype).eps, atol=floor)
-
-
-def exact(logits, targets, transform, weights):
-    x = logits.double().requires_grad_()
-    z = x * transform.scale if transform.cap is None else transform.cap * torch.tanh(x * transform.scale)
-    losses = F.cross_entropy(z, targets, reduction="none")
-    return losses.detach(), torch.autograd.grad(losses, x, weights.double())[0]
 
 
 def check(device, name, columns, dtype, transform):

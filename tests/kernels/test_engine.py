@@ -10,7 +10,7 @@ from gradloom import Layout, UsageError, causal_lm_loss, parallelize
 from gradloom.kernels import runtime
 from gradloom.optim.optimizer import updater_of
 from gradloom.testing import assert_gradients_equal, plain_gradients
-from tests.loss.test_mtp import with_mtp
+from tests.loss.common import with_mtp
 from tests.tiny import mtp_loss, text, tiny
 
 

@@ -15,7 +15,7 @@ from gradloom.engine.install_kernels import install_kernels
 from gradloom.kernels import checks, rms_norm, runtime, swiglu
 from gradloom.model.patches import Patches
 from gradloom.testing import assert_gradients_equal, plain_gradients
-from tests.kernels.test_cross_entropy import assert_rounded
+from tests.kernels.rounding import assert_rounded
 from tests.tensor_parallel.common import compiled_with
 from tests.tiny import own_loss, text, tiny
 

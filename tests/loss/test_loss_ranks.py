@@ -12,8 +12,7 @@ from torch import nn
 
 from gradloom import Layout, UsageError, add_mtp, causal_lm_loss, parallelize
 from gradloom.testing import assert_gradients_equal, hostile, plain_gradients, recorded
-from tests.loss.test_loss import Watch, in_fours
-from tests.loss.test_mtp import with_mtp
+from tests.loss.common import Watch, in_fours, with_mtp
 from tests.tiny import VOCABULARY, loss_by_document, mtp_loss, mtp_sums, own_loss, packed, padded, text, tiny
 
 LAYOUTS = {

@@ -8,7 +8,7 @@ import torch
 from gradloom import GradloomError, UsageError, causal_lm_loss
 from gradloom.loss.mtp import add_mtp
 from gradloom.model.families import DECODERS
-from tests.loss.test_loss import rows_of_logits
+from tests.loss.common import rows_of_logits
 from tests.tiny import assert_same, loss_by_document, own_loss, packed, padded, text, tiny
 
 KINDS = """

@@ -7,14 +7,8 @@ import torch
 from safetensors.torch import save_file
 
 from gradloom import GradloomError, UsageError, add_mtp, causal_lm_loss
-from tests.loss.test_loss import Watch, rows_of_logits, with_logits
-from tests.tiny import assert_same, mtp_loss, mtp_sums, packed, padded, shake, text, tiny
-
-
-def with_mtp(kind="llama", depth=2, factor=0.1, **changes):
-    model = tiny(kind, **changes)
-    shake(add_mtp(model, depth, loss_scaling_factor=factor))
-    return model
+from tests.loss.common import Watch, rows_of_logits, with_logits, with_mtp
+from tests.tiny import assert_same, mtp_loss, mtp_sums, packed, padded, text, tiny
 
 
 def save(model, folder, **metadata):

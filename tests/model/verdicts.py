@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from gradloom.testing import assert_gradients_equal
-from tests.checkpoint.architectures import causal_kinds
+from tests.checkpoint.architectures import VOCABULARY, causal_kinds, tiny_config, tiny_model
+from tests.expert_parallel.common import batches
 
 SHARES = 4
 each_share = pytest.mark.parametrize("share", range(SHARES))
@@ -36,3 +37,15 @@ def check_verdicts(verdict_of, table, share, default="equal"):
     listed = {kind: verdict for verdict, kinds in table.items() for kind in kinds.split()}
     kinds = causal_kinds()[share::SHARES]
     assert {kind: verdict_of(kind) for kind in kinds} == {kind: listed.get(kind, default) for kind in kinds}
+
+
+def sweep_batches():
+    # No special token, as a model may take one for padding.
+    return [{"input_ids": (batch["input_ids"] * 5 + 20) % (VOCABULARY - 32)} for batch in batches(3)]
+
+
+def sweep_model(kind):
+    config = vars(tiny_config(kind))
+    changes = {key: 3 for key in ("sliding_window", "attention_chunk_size") if config.get(key)}
+    changes |= {key: True for key in ("is_decoder", "output_router_logits") if key in config}
+    return tiny_model(kind, **changes).eval()

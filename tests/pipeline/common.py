@@ -1,14 +1,19 @@
 """Models with enough blocks for any schedule, and the comparison of steps with plain PyTorch's."""
 
+import copy
 import dataclasses
+import random
+from unittest.mock import patch
 
+import numpy as np
 import torch
 from torch import nn
 
 import gradloom
-from gradloom.testing import hostile
+from gradloom.pipeline import randomness
+from gradloom.testing import assert_gradients_equal, hostile, plain_gradients
 from tests.expert_parallel.common import batches, check_step, oracle_of
-from tests.tiny import own_loss, tiny
+from tests.tiny import own_loss, packed, padded, text, tiny
 
 SCHEDULES = ["1f1b", "interleaved", "zbv"]
 _LAYOUT = [field.name for field in dataclasses.fields(gradloom.Layout)]
@@ -66,3 +71,40 @@ def rows(count, seed=0):
 
 def squares(model, x):
     return model(x).square().sum(), len(x)
+
+
+class Dropping(Block):
+    def forward(self, x):
+        return super().forward(nn.functional.dropout(x, 0.5)) * (random.random() + np.random.rand())
+
+
+def _noisy(model, x):
+    noise = torch.randn_like(x) * random.random()
+    return (model(x + noise) - noise[:, :3] + torch.rand(())).square().sum()
+
+
+def check_random_numbers(schedule, options):
+    plain, seeds, seed_all = Stack(Dropping), {}, randomness.seed_all
+    engine = start(copy.deepcopy(plain), schedule, **options)
+    plain.to(engine.device)
+    torch.manual_seed(engine.rank)
+
+    def noting(seed, device):
+        seeds[seed] = None
+        seed_all(seed, device)
+
+    def seeded(model, batch):
+        seed_all(batch[1], engine.device)
+        return _noisy(model, batch[0].to(engine.device))
+
+    for step in (1, 2):
+        with patch.object(randomness, "seed_all", noting):
+            engine.forward_backward(_noisy, rows(3))
+        assert len(seeds) == 3 * step
+        expected = plain_gradients(plain, seeded, zip(rows(3), list(seeds)[-3:], strict=True))[1]
+        assert_gradients_equal(engine.full_gradients(), expected)
+        engine.zero_grad()
+
+
+def mixed(count, seed):
+    return [(packed, padded, text)[i % 3](10 * seed + i) for i in range(count)]

@@ -11,9 +11,7 @@ import torch
 import gradloom
 from gradloom import GradloomError
 from gradloom.testing import plain_gradients
-from tests.checkpoint.architectures import VOCABULARY, tiny_config, tiny_model
-from tests.expert_parallel.common import batches
-from tests.model.verdicts import check_verdicts, compare, dtype_of, each_share
+from tests.model.verdicts import check_verdicts, compare, dtype_of, each_share, sweep_batches, sweep_model
 from tests.pipeline.common import start
 from tests.tiny import loss_by_document, own_loss
 
@@ -27,18 +25,6 @@ EXPECTED = {
         reformer xmod zamba zamba2
     """,
 }
-
-
-def _batches():
-    # No special token, as a model may take one for padding.
-    return [{"input_ids": (batch["input_ids"] * 5 + 20) % (VOCABULARY - 32)} for batch in batches(3)]
-
-
-def _model(kind):
-    config = vars(tiny_config(kind))
-    changes = {key: 3 for key in ("sliding_window", "attention_chunk_size") if config.get(key)}
-    changes |= {key: True for key in ("is_decoder", "output_router_logits") if key in config}
-    return tiny_model(kind, **changes).eval()
 
 
 def _loss(model, batch):
@@ -55,15 +41,15 @@ def _expected(plain):
     oracles = {gradloom.causal_lm_loss: own_loss if has_routers else loss_by_document, _loss: _loss}
     for ours, oracle in oracles.items():
         with suppress(Exception):
-            ours(plain, _batches()[0])
-            found[ours] = plain_gradients(plain, oracle, _batches())
+            ours(plain, sweep_batches()[0])
+            found[ours] = plain_gradients(plain, oracle, sweep_batches())
     return found
 
 
 def verdict(kind):
     with warnings.catch_warnings(action="ignore"):
         try:
-            model = _model(kind).to(dtype_of(kind))
+            model = sweep_model(kind).to(dtype_of(kind))
         except Exception:
             return "not built"
         if not (expected := _expected(copy.deepcopy(model))):
@@ -72,7 +58,7 @@ def verdict(kind):
         try:
             engine = start(model)
             for loss_fn in expected:
-                results[loss_fn] = engine.forward_backward(loss_fn, _batches()).loss, engine.full_gradients()
+                results[loss_fn] = engine.forward_backward(loss_fn, sweep_batches()).loss, engine.full_gradients()
                 engine.zero_grad()
         except GradloomError as error:
             assert re.search(r"\bpp\b", str(error)), error

@@ -16,7 +16,7 @@ from gradloom.pipeline.runner import StageRun
 from gradloom.pipeline.schedules import PipelineSchedule, turns
 from tests.comm.transports import as_on_gpus
 from tests.pipeline.common import SCHEDULES, Stack, check_parity, rows, squares
-from tests.pipeline.test_schedules import schedules, usual
+from tests.pipeline.strategies import schedules, usual
 
 
 class Stage:

@@ -1,13 +1,10 @@
 """Models that aren't transformers': right, or refused by name."""
 
 import copy
-import random
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import NamedTuple
-from unittest.mock import patch
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -17,10 +14,18 @@ import gradloom
 from gradloom import GradloomError, UsageError
 from gradloom.core.remote import RemoteTensor
 from gradloom.model.info import ModelInfo
-from gradloom.pipeline import randomness
 from gradloom.pipeline.stages import plan_pipeline
 from gradloom.testing import assert_gradients_equal, plain_gradients
-from tests.pipeline.common import Block, Stack, check_parity, deep, rows, squares, start
+from tests.pipeline.common import (
+    Block,
+    Stack,
+    check_parity,
+    check_random_numbers,
+    deep,
+    rows,
+    squares,
+    start,
+)
 
 
 class ResidualOutside(Stack):
@@ -379,42 +384,9 @@ def test_the_remedies_work(ranks):
     ranks.run(2, _remedies)
 
 
-class Dropping(Block):
-    def forward(self, x):
-        return super().forward(nn.functional.dropout(x, 0.5)) * (random.random() + np.random.rand())
-
-
-def _noisy(model, x):
-    noise = torch.randn_like(x) * random.random()
-    return (model(x + noise) - noise[:, :3] + torch.rand(())).square().sum()
-
-
-def _random_numbers(schedule, options):
-    plain, seeds, seed_all = Stack(Dropping), {}, randomness.seed_all
-    engine = start(copy.deepcopy(plain), schedule, **options)
-    plain.to(engine.device)
-    torch.manual_seed(engine.rank)
-
-    def noting(seed, device):
-        seeds[seed] = None
-        seed_all(seed, device)
-
-    def seeded(model, batch):
-        seed_all(batch[1], engine.device)
-        return _noisy(model, batch[0].to(engine.device))
-
-    for step in (1, 2):
-        with patch.object(randomness, "seed_all", noting):
-            engine.forward_backward(_noisy, rows(3))
-        assert len(seeds) == 3 * step
-        expected = plain_gradients(plain, seeded, zip(rows(3), list(seeds)[-3:], strict=True))[1]
-        assert_gradients_equal(engine.full_gradients(), expected)
-        engine.zero_grad()
-
-
 @pytest.mark.parametrize(("size", "schedule", "options"), [(4, "1f1b", {}), (2, "zbv", {"recompute": True})])
 def test_a_micro_batch_draws_what_one_process_would_from_its_seed(ranks, size, schedule, options):
-    ranks.run(size, _random_numbers, schedule, options)
+    ranks.run(size, check_random_numbers, schedule, options)
 
 
 def _own_generator():

@@ -14,7 +14,7 @@ from gradloom import GradloomError, RankError, UsageError
 from gradloom.engine import fill
 from gradloom.testing import plain_gradients
 from tests.expert_parallel.common import batches, build, check_step, oracle_of, share
-from tests.expert_parallel.test_balancing import _against_textbook
+from tests.expert_parallel.textbook import check_against_textbook
 from tests.pipeline.common import SCHEDULES, Block, Stack, deep, rows, squares, start
 from tests.tiny import own_loss, packed, shake, text
 
@@ -270,7 +270,7 @@ def test_a_module_that_runs_on_two_stages_has_its_calls_in_order(ranks, tmp_path
 
 @pytest.mark.parametrize("method", ["global", "bias"])
 def test_balancing(ranks, method):
-    ranks.run(4, _against_textbook, "deepseek_v3", method, {"pp": 2, "ep": 2})
+    ranks.run(4, check_against_textbook, "deepseek_v3", method, {"pp": 2, "ep": 2})
 
 
 def _tuned(schedule):

@@ -9,9 +9,7 @@ from torch import nn
 
 import gradloom
 from gradloom.pipeline.links import Links
-from tests.pipeline.common import SCHEDULES, check_parity, deep, squares, start
-from tests.pipeline.test_custom_models import _random_numbers
-from tests.pipeline.test_gradients import mixed
+from tests.pipeline.common import SCHEDULES, check_parity, check_random_numbers, deep, mixed, squares, start
 from tests.tiny import loss_by_document
 
 pytestmark = pytest.mark.gpu
@@ -33,7 +31,7 @@ def test_gradients(gpu_ranks, size, options, schedule):
 
 
 def test_random_numbers(gpu_ranks):
-    gpu_ranks.run(2, _random_numbers, "zbv", {"recompute": True})
+    gpu_ranks.run(2, check_random_numbers, "zbv", {"recompute": True})
 
 
 class _Wide(nn.Module):

@@ -11,16 +11,12 @@ import gradloom
 from gradloom.comm import mesh
 from gradloom.testing import assert_gradients_equal, plain_gradients, recorded
 from tests.expert_parallel.common import batches, build, check_step, oracle_of, share
-from tests.pipeline.common import SCHEDULES, check_parity, deep, start
+from tests.pipeline.common import SCHEDULES, check_parity, deep, mixed, start
 from tests.tensor_parallel.common import compiled_with
-from tests.tiny import loss_by_document, mtp_loss, own_loss, packed, padded, shake, text
+from tests.tiny import loss_by_document, mtp_loss, own_loss, packed, shake, text
 
 ALL_STAGES = pytest.mark.parametrize("size", [2, 3, 4])
 ALL_SCHEDULES = pytest.mark.parametrize("schedule", SCHEDULES)
-
-
-def mixed(count, seed):
-    return [(packed, padded, text)[i % 3](10 * seed + i) for i in range(count)]
 
 
 def _any_number(schedule):

@@ -8,21 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gradloom.pipeline.links import lanes
-from gradloom.pipeline.schedules import NAMES, Action, PipelineSchedule
+from gradloom.pipeline.schedules import Action
 from gradloom.pipeline.stages import balanced_split_points
+from tests.pipeline.strategies import schedules, usual
 
 EXAMPLES = settings(max_examples=200, deadline=None, derandomize=True)
-
-
-@st.composite
-def schedules(draw):
-    name, stages = draw(st.sampled_from(NAMES)), draw(st.integers(2, 7))
-    each = {"1f1b": 1, "interleaved": draw(st.integers(2, 4)), "zbv": 2}[name]
-    return PipelineSchedule(name, stages, each * stages, name == "zbv" and draw(st.booleans()))
-
-
-def usual(name, stages=4):
-    return PipelineSchedule(name, stages, stages * (1 + (name != "1f1b")), name == "zbv")
 
 
 def most_held(schedule, microbatches):

@@ -103,3 +103,10 @@ def points(count=2):
 
 def square_loss(model, x):
     return F.mse_loss(model(x), x[..., :2])
+
+
+def lora_model(kind, **options):
+    import peft
+
+    config = peft.LoraConfig(r=3, target_modules="all-linear", init_lora_weights=False, **options)
+    return peft.get_peft_model(build(kind, num_key_value_heads=1), config)

@@ -10,7 +10,16 @@ import torch.distributed as dist
 import gradloom
 from gradloom import UsageError
 from gradloom.testing import assert_gradients_equal, hostile, plain_gradients, recorded
-from tests.tensor_parallel.common import batches, build, check_parity, check_step, compiled_with, share, start
+from tests.tensor_parallel.common import (
+    batches,
+    build,
+    check_parity,
+    check_step,
+    compiled_with,
+    lora_model,
+    share,
+    start,
+)
 from tests.tiny import mtp_loss, own_loss, shake, text
 
 BOTH = pytest.mark.parametrize("sequence_parallel", [False, True])
@@ -66,13 +75,6 @@ def with_mtp(sequence_parallel, **options):
 def test_mtp_blocks_are_cut_too(ranks, sequence_parallel):
     ranks.run(2, with_mtp, sequence_parallel, recompute=True)
     ranks.run(4, with_mtp, sequence_parallel, weight_shards=2)
-
-
-def lora_model(kind, **options):
-    import peft
-
-    config = peft.LoraConfig(r=3, target_modules="all-linear", init_lora_weights=False, **options)
-    return peft.get_peft_model(build(kind, num_key_value_heads=1), config)
 
 
 def with_lora(kind):
