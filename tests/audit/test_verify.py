@@ -10,7 +10,7 @@ from torch import nn
 import gradloom
 from gradloom import Layout, UsageError, diff, verify
 from gradloom.audit.compare import measure
-from gradloom.audit.threads import host_threads
+from gradloom.audit.dump.statistics import host_threads
 from gradloom.audit.verify import memory
 from gradloom.audit.verify.optimizers import PlainMuon
 from gradloom.cli.main import main

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import gradloom
-from gradloom.audit.verify import on_disk, reference
+from gradloom.audit.verify import memory, reference
 
 
 def live_bytes():
@@ -35,6 +35,6 @@ def test_the_reference_holds_16_bytes_a_parameter_and_leaves_no_file(tmp_path, m
 
 
 def test_no_room_for_the_weights_is_a_clear_error():
-    full = patch.object(on_disk, "save_file", side_effect=OSError("No space left on device"))
+    full = patch.object(memory, "save_file", side_effect=OSError("No space left on device"))
     with full, pytest.raises(gradloom.GradloomError, match=r"No space left.*set TMPDIR"):
         run(nn.Linear(256, 2))

@@ -11,8 +11,7 @@ import gradloom
 from gradloom.checkpoint.export.documents import add_stop_tokens
 from gradloom.core.errors import UsageError
 from gradloom.data import byte_tokenizer
-from gradloom.hf.assembly import Lora, assemble
-from gradloom.hf.freezing import freeze
+from gradloom.hf.assembly import Lora, assemble, freeze_matching
 from gradloom.hf.loading import find_model, load_tokenizer, tokenizer_of
 from gradloom.hf.stored import weights_digest
 from gradloom.hf.vocabulary import fit_tokenizer
@@ -208,12 +207,12 @@ def test_lora_leaves_a_tower_alone(tmp_path, kind, targets):
 
 def test_freezing_by_name():
     model = llama(num_hidden_layers=11)
-    frozen = freeze(model, ["lm_head", "layers.1", "layers.[23].*norm"])
+    frozen = freeze_matching(model, ["lm_head", "layers.1", "layers.[23].*norm"])
     assert frozen == [name for name, param in model.named_parameters() if not param.requires_grad]
     assert "model.embed_tokens.weight" in frozen and len(frozen) == 1 + 9 + 4
     for patterns, message in [(["layers.0", "embed"], "'embed' matches no parameter"), (["*"], "nothing to train")]:
         with pytest.raises(UsageError, match=message):
-            freeze(model, patterns)
+            freeze_matching(model, patterns)
     assert frozen == [name for name, param in model.named_parameters() if not param.requires_grad]
 
 

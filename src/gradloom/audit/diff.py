@@ -3,15 +3,31 @@
 import math
 
 from gradloom.audit.compare.compare import Rules, compare
+from gradloom.audit.compare.findings import Comparison
 from gradloom.audit.dump.gradients import Gradients
 from gradloom.audit.dump.load import SavedSteps, Source, find_steps
 from gradloom.audit.dump.names import NameFilter, Patterns
-from gradloom.audit.render.report import Report
-from gradloom.audit.threads import host_threads
+from gradloom.audit.dump.statistics import host_threads
+from gradloom.audit.render.text import diff_text
 from gradloom.core.comparison import DUMPS
 from gradloom.core.errors import UsageError
 
 _SHORT_NAMES = {"fp64": "float64", "fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+
+
+class Report(Comparison):
+    """What `diff` and `verify` return."""
+
+    def to_html(self) -> str:
+        """One self-contained page."""
+        from gradloom.audit.render.page import diff_page
+
+        return diff_page(self)
+
+    def __str__(self) -> str:
+        return diff_text(self)
+
+    __repr__ = __str__
 
 
 def diff(

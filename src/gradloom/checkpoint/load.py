@@ -18,10 +18,9 @@ from gradloom.checkpoint import contents, late_buffers
 from gradloom.checkpoint.contents import Optimizers
 from gradloom.checkpoint.folders import RECIPE_FILE, TUNING_FILE, StrPath
 from gradloom.checkpoint.index import Key
-from gradloom.checkpoint.originals import can_round
 from gradloom.checkpoint.reader import CheckpointReader
 from gradloom.checkpoint.save import finish_together, joint_partition
-from gradloom.checkpoint.state import ModelState, OptimizerState
+from gradloom.checkpoint.state import ModelState, OptimizerState, can_round
 from gradloom.comm.all_ranks import AllRanks
 from gradloom.core.axes import Grid
 from gradloom.core.boxes import Box

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from gradloom.core.errors import UsageError
 
 if TYPE_CHECKING:
-    from gradloom.audit.render.report import Report
+    from gradloom.audit.diff import Report
 
 
 @dataclass(frozen=True, kw_only=True)

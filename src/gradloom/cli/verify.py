@@ -17,7 +17,7 @@ from gradloom.train.config import OutputOptions, TrainConfig
 if TYPE_CHECKING:
     from torch import nn
 
-    from gradloom.audit.render.report import Report
+    from gradloom.audit.diff import Report
     from gradloom.audit.verify.verify import Variant
     from gradloom.engine.engine import Engine
     from gradloom.train.job import Job

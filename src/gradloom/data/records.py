@@ -6,10 +6,19 @@ from typing import Any
 
 from gradloom.data.fingerprint import VERSION
 from gradloom.data.limits import MAX_MESSAGES, BadRecord
-from gradloom.data.messages import Message, parse_message
+from gradloom.data.messages import (
+    Message,
+    as_json,
+    as_switch,
+    as_text,
+    as_truth,
+    fold,
+    is_filled,
+    kind_of,
+    parse_message,
+)
 from gradloom.data.readers.json_records import is_conversation
 from gradloom.data.sources import abridged
-from gradloom.data.values import as_json, as_switch, as_text, as_truth, fold, is_filled, kind_of
 
 # The first group whose fields are all present wins.
 _USUAL = [

@@ -11,8 +11,7 @@ from torch import Tensor, nn
 
 from gradloom.checkpoint import late_buffers
 from gradloom.checkpoint.contents import with_extra_state
-from gradloom.checkpoint.originals import Originals
-from gradloom.checkpoint.state import ModelState, OptimizerState
+from gradloom.checkpoint.state import ModelState, OptimizerState, Originals
 from gradloom.comm.full_tensors import FullTensors
 from gradloom.comm.mesh import Mesh
 from gradloom.core.param_state import ParamState

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, cast
 import torch
 from torch import Tensor, nn
 
-from gradloom.checkpoint.originals import Originals
+from gradloom.checkpoint.state import Originals
 from gradloom.comm.mesh import Mesh
 from gradloom.context_parallel.apply import ContextParallel
 from gradloom.core.errors import GradloomError, UsageError

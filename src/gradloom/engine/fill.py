@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradloom.checkpoint.originals import Originals, can_round, with_edits
+from gradloom.checkpoint.state import Originals, can_round, with_edits
 from gradloom.comm.mesh import Mesh
 from gradloom.core.errors import UsageError
 from gradloom.core.param_state import ParamState

@@ -1,13 +1,14 @@
 """From a model's source to what `parallelize` takes: the model, its adapters, and lazy values for its tensors."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
+from torch import nn
 
 from gradloom.core.errors import UsageError
-from gradloom.hf import freezing
 from gradloom.hf.adapters.loading import adapter_config, adapter_tensors, token_rows
 from gradloom.hf.adapters.merging import Merger
 from gradloom.hf.export.saved import SavedModel
@@ -71,7 +72,7 @@ def assemble(
     tensors = {names[id(before[name])]: lazy for name, lazy in stored.tensors.items()}
     tensors |= {names[id(state[name])]: lazy for name, lazy in adapter.items()}
     tensors = token_rows(model, names, tensors) | _side_tensors(source, model) | tensors
-    if frozen := freezing.freeze(model, freeze, what="--freeze"):
+    if frozen := freeze_matching(model, freeze):
         notes.append(f"--freeze matches {len(frozen)} of the model's tensors, from {frozen[0]} to {frozen[-1]}.")
     if whole:
         with torch.no_grad():
@@ -145,3 +146,27 @@ def _side_tensors(source: ModelSource, model: Any) -> dict[str, LazyTensor]:
                 raise UsageError(f"{source.name} has another {plain} than this model. Build it as that run did.")
             values |= tensors
     return values
+
+
+def freeze_matching(model: nn.Module, patterns: Iterable[str]) -> list[str]:
+    """Freezes the parameters that match, and returns their names. Call it before `parallelize`.
+
+    A pattern is shell-style, and matches any run of whole words of a name: `embed_tokens`, `layers.0`,
+    `layers.[0-7].mlp` or `*norm`. A tied weight is frozen under all its names.
+    """
+    merger = Merger(model)
+    frozen = set()
+    named = list(model.named_parameters(remove_duplicate=False))
+    spellings = [(f".{spelt}.", param) for name, param in named for spelt in (name, merger.plain_name(name)) if spelt]
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        matched = {id(param) for name, param in spellings if fnmatchcase(name, f"*.{pattern}.*")}
+        if not matched:
+            first, middle = (merger.plain_name(name) or name for name, _ in (named[0], named[len(named) // 2]))
+            raise UsageError(f"--freeze {pattern!r} matches no parameter. Names look like {first!r} and {middle!r}.")
+        frozen |= matched
+    if frozen and not any(param.requires_grad and id(param) not in frozen for _, param in named):
+        raise UsageError("--freeze would leave nothing to train. Freeze less.")
+    for _, param in named:
+        if id(param) in frozen:
+            param.requires_grad_(False)
+    return [name for name, param in model.named_parameters() if id(param) in frozen]

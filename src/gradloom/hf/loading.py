@@ -22,7 +22,7 @@ from gradloom.hf.export.configs import CONFIG, GENERATION, parse_config
 from gradloom.hf.export.saved import SavedModel, check_export_is_not_newer, open_files
 from gradloom.hf.lazy import WEIGHT_FILES
 from gradloom.hf.source import has_memory_names, without_quantisation
-from gradloom.hf.towers import freeze_towers, multimodal_class
+from gradloom.model.towers import towers
 
 _MODEL_FORMS = (
     "--model takes a hub name such as HuggingFaceTB/SmolLM2-135M, the folder of a model, an adapter, a checkpoint or "
@@ -30,6 +30,11 @@ _MODEL_FORMS = (
 )
 # transformers lists these as causal language models, but they take another model's states, or audio codes.
 _NEED_MORE_THAN_TEXT = ("gemma4_assistant", "gemma4_unified_assistant", "musicgen", "musicgen_melody")
+# On text alone these attend to later tokens, don't predict the next one, or don't run.
+_NOT_CAUSAL = (
+    *("blip", "blip-2", "diffusion_gemma", "instructblip", "instructblipvideo", "kosmos-2", "kosmos-2.5", "paligemma"),
+    *("pi0", "pi05", "shieldgemma2", "voxtral_realtime"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -342,6 +347,32 @@ def model_config(source: ModelSource, *, dropout: bool = True) -> Any:
 def dropout_rates(config: Any) -> dict[str, float]:
     words = ("dropout", "pdrop", "layerdrop", "jitter")
     return {key: rate for key, rate in vars(config).items() if isinstance(rate, float) and any(w in key for w in words)}
+
+
+def multimodal_class(config: Any) -> Any:
+    """The auto class that builds the whole of a causal language model with towers. None for any other model."""
+    import transformers
+    from transformers.models.auto import modeling_auto
+
+    kind, text = config.model_type, getattr(config, "text_config", None)
+    if kind == "mistral4":  # It has no towers, but transformers lists Mistral4ForCausalLM only under this auto class.
+        return transformers.AutoModelForImageTextToText
+    if text is None or kind in _NOT_CAUSAL or any(getattr(c, "is_encoder_decoder", False) for c in (config, text)):
+        return None
+    if getattr(text, "use_bidirectional_attention", None) in (True, "all"):
+        return None
+    if kind in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
+        return transformers.AutoModelForImageTextToText
+    if kind in modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES:
+        return transformers.AutoModelForMultimodalLM
+    return None
+
+
+def freeze_towers(model: Any) -> None:
+    frozen = tuple(f"{name}." for name in towers(model))
+    for name, param in model.named_parameters():
+        if f"{name}.".startswith(frozen):
+            param.requires_grad_(False)
 
 
 def _auto_class(source: ModelSource) -> Any:

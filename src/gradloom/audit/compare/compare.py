@@ -6,10 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from gradloom.audit.compare.causes import TensorPair, cause, quick_cause, shared_factor_cause
-from gradloom.audit.compare.findings import Cause, StepDiff, TensorDiff
-from gradloom.audit.compare.heat import HeatMap, heat_map
-from gradloom.audit.compare.hints import hint
+from gradloom.audit.compare.causes import TensorPair, cause, hint, quick_cause, shared_factor_cause
+from gradloom.audit.compare.findings import Cause, HeatMap, StepDiff, TensorDiff, heat_map
 from gradloom.audit.compare.measure import (
     ROUNDED_ONCE,
     Distance,
@@ -17,10 +15,10 @@ from gradloom.audit.compare.measure import (
     comparable,
     measure_all,
     per_microbatch,
+    scaled_together,
     tolerance_for,
     typical_norms,
 )
-from gradloom.audit.compare.shared_factor import scaled_together
 from gradloom.audit.dump.gradients import Gradients, Saved
 from gradloom.audit.dump.names import BY_SAMPLE, EVERYTHING, NameFilter, is_routing
 from gradloom.core.comparison import DUMPS

@@ -1,10 +1,16 @@
-"""The distance between two saved tensors, and how much of it rounding explains."""
+"""The distance between two saved tensors, and how much of it rounding explains.
+
+A factor that most gradients share is found too, though it may be within the tolerance of each. Rounding noise is nearly
+orthogonal to a gradient, so it hardly changes the factor that fits one tensor to another. On SmolLM2-135M, bf16's
+wgrads are 5% from fp32's, and the median of their factors is within 0.5% of 1.
+"""
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from statistics import median
 
 import torch
 from torch import Tensor
@@ -20,6 +26,10 @@ TOO_WIDE = 1 / 3
 """A relative tolerance under which a tensor could be half as large again, and pass."""
 ROUNDED_ONCE = DUMPS["float16"]
 """For wgrads that were computed in fp32 and sent in 16 bits."""
+_FEWEST_TENSORS = 3
+_FEWEST_ELEMENTS = 16
+_SHARE_OF_TOLERANCE = 0.15
+"""The least factor that counts: 1.5% in bf16."""
 
 
 def tolerance_for(precision: str, parameters: int, relative: float | None) -> Tolerance:
@@ -180,3 +190,37 @@ def typical_norms(measured: Sequence[tuple[Saved, Distance]]) -> dict[str, float
         saved.name: math.sqrt(gap.numel * max(squares[group] / max(1, counts[group]) for group in groups(saved)))
         for saved, gap in measured
     }
+
+
+def scaled_together(
+    measured: Sequence[tuple[Saved, Distance]], tolerance: Tolerance, allowed: float
+) -> dict[str, float]:
+    """The gradients that have a common factor other than 1, each with that factor. Each kind is judged by itself.
+
+    `allowed` is how far from 1 rounding is known to take that factor.
+    """
+    scaled: dict[str, float] = {}
+    for pairs in _by_kind(measured):
+        factor = median(gap.factor for gap in pairs.values())
+        spread = median(abs(gap.factor - factor) for gap in pairs.values())
+        noise = median(gap.residual / gap.b.norm for gap in pairs.values())
+        if abs(factor - 1) > max(allowed, _SHARE_OF_TOLERANCE * tolerance.relative, 2 * spread, noise / 3):
+            scaled |= {name: factor for name, gap in pairs.items() if abs(gap.factor - factor) < abs(gap.factor - 1)}
+    return scaled
+
+
+def factor_error(measured: Sequence[tuple[Saved, Distance]]) -> float:
+    """How far the gradients' factors typically are from 1."""
+    return max((median(abs(gap.factor - 1) for gap in pairs.values()) for pairs in _by_kind(measured)), default=0.0)
+
+
+def _by_kind(measured: Sequence[tuple[Saved, Distance]]) -> Iterator[dict[str, Distance]]:
+    for kind in ("wgrad", "dgrad"):
+        pairs = {saved.name: gap for saved, gap in measured if saved.kind == kind and _has_a_factor(gap)}
+        if len(pairs) >= _FEWEST_TENSORS:
+            yield pairs
+
+
+def _has_a_factor(gap: Distance) -> bool:
+    """A gradient that is mathematically zero holds only noise, to which any factor fits as badly."""
+    return gap.finite and gap.numel >= _FEWEST_ELEMENTS and gap.residual < 0.5 * gap.b.norm

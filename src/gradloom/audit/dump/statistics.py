@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -41,6 +42,24 @@ class Statistics:
             nonfinite=self.nonfinite,
             sketch=tuple(value * scale for value in self.sketch),
         )
+
+
+@contextmanager
+def host_threads(count: int) -> Iterator[None]:
+    """Sets how many threads torch uses on the host.
+
+    A comparison takes one: its operations are many and small, and on a busy machine each would wait for the thread
+    that has no core.
+    """
+    before = torch.get_num_threads()
+    if count == before:
+        yield
+        return
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def widened(tensor: Tensor) -> Tensor:

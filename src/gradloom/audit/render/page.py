@@ -13,8 +13,7 @@ import jinja2
 import numpy as np
 from PIL import Image
 
-from gradloom.audit.compare.findings import Comparison
-from gradloom.audit.compare.heat import HeatMap
+from gradloom.audit.compare.findings import Comparison, HeatMap
 from gradloom.audit.dump.names import layer_of
 from gradloom.audit.render import text
 from gradloom.audit.render.show import Summary

@@ -5,8 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
-from gradloom.audit.compare.findings import strict_json
-from gradloom.audit.compare.heat import HeatMap, heat_map
+from gradloom.audit.compare.findings import HeatMap, heat_map, strict_json
 from gradloom.audit.dump.gradients import Gradients, Origin
 from gradloom.audit.dump.load import Source, find_steps
 from gradloom.audit.dump.names import BY_SAMPLE, Kind, NameFilter, Patterns, layer_of

@@ -18,8 +18,7 @@ from gradloom.audit.compare.compare import NORM
 from gradloom.audit.dump.gradients import Gradients
 from gradloom.audit.dump.load import load_gradients
 from gradloom.audit.dump.names import NameFilter
-from gradloom.audit.dump.statistics import norm_of, widened
-from gradloom.audit.threads import host_threads
+from gradloom.audit.dump.statistics import host_threads, norm_of, widened
 from gradloom.audit.verify.routing import Routing, RoutingReplay
 from gradloom.core import torch_compat
 from gradloom.core.trees import map_tensors

@@ -15,13 +15,11 @@ from torch import Tensor, nn
 
 from gradloom.audit.compare.compare import NORM, Rules, compare
 from gradloom.audit.compare.findings import StepDiff, TensorDiff
-from gradloom.audit.compare.measure import Distance, measure_all
-from gradloom.audit.compare.shared_factor import factor_error
+from gradloom.audit.compare.measure import Distance, factor_error, measure_all
 from gradloom.audit.dump.gradients import Gradients, Saved
 from gradloom.audit.dump.names import Kind, NameFilter, is_routing
-from gradloom.audit.dump.statistics import norm_of
-from gradloom.audit.threads import host_threads
-from gradloom.audit.verify.on_disk import OnDisk
+from gradloom.audit.dump.statistics import host_threads, norm_of
+from gradloom.audit.verify.memory import OnDisk
 from gradloom.audit.verify.optimizers import MUON_TOLERANCE, PlainMuon
 from gradloom.audit.verify.plain import LossFn, in_dtypes, in_fp64, plain_step, set_clipped_gradients
 from gradloom.audit.verify.quantised import unquantised

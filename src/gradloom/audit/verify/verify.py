@@ -21,16 +21,15 @@ from torch import nn
 from gradloom.audit.capture.capture import capture_all
 from gradloom.audit.compare.compare import NORM
 from gradloom.audit.compare.findings import StepDiff
+from gradloom.audit.diff import Report
 from gradloom.audit.dump.gradients import Gradients, Origin, Saved
 from gradloom.audit.dump.load import load_gradients
 from gradloom.audit.dump.names import EVERYTHING, ROUTING, NameFilter, Patterns, activation_name, is_routing
-from gradloom.audit.render.report import Report
+from gradloom.audit.dump.statistics import host_threads
 from gradloom.audit.render.text import plural
-from gradloom.audit.threads import host_threads
 from gradloom.audit.verify.dropout import check_dropout
 from gradloom.audit.verify.gemms import checked_gemms
-from gradloom.audit.verify.memory import check_memory
-from gradloom.audit.verify.on_disk import OnDisk
+from gradloom.audit.verify.memory import OnDisk, check_memory
 from gradloom.audit.verify.optimizers import OptimizerFactory
 from gradloom.audit.verify.plain import (
     LossFn,
