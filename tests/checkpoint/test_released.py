@@ -17,6 +17,7 @@ from gradloom.hf.source import weights_for
 from gradloom.train.record import unrecorded_build
 from tests.checkpoint.architectures import tiny_model
 from tests.checkpoint.common import assert_same, engine_for, files, tensors_in
+from tests.train.tiny_configs import CONFIGS
 
 OLD = Path(__file__).with_name("released")
 THEIRS = OLD / "by_transformers"
@@ -82,11 +83,21 @@ def test_an_old_export_is_replaced(tmp_path):
 def test_an_old_run_of_a_multimodal_model_is_built_as_it_was_and_exports_whole(tmp_path):
     tiny_model("qwen3_5", "AutoModelForImageTextToText").save_pretrained(tmp_path / "source")
     source = find_model(str(tmp_path / "source"))
-    old = replace(source, build=unrecorded_build(OLD / "checkpoint"))
+    old = replace(source, build=unrecorded_build(OLD / "checkpoint", "qwen3_5"))
     model = assemble(old)[0]
     assert type(model).__name__ == "Qwen3_5ForCausalLM" and all(param.requires_grad for param in model.parameters())
     engine = engine_for(old)
     engine.export(tmp_path / "out")
     assert_same(tensors_in(tmp_path / "out"), tensors_in(tmp_path / "source"))
     engine_for(source).save(tmp_path / "new")
-    assert unrecorded_build(tmp_path / "new") == source.build
+    assert unrecorded_build(tmp_path / "new", "qwen3_5") == source.build
+
+
+def test_an_old_run_of_blt_keeps_frozen_what_its_release_froze(tmp_path):
+    engine_for(THEIRS).save(tmp_path / "checkpoint")
+    AutoConfig.for_model("blt", **CONFIGS["blt"]).save_pretrained(tmp_path)
+    source = find_model(str(tmp_path / "config.json"))
+    old = assemble(replace(source, build=unrecorded_build(tmp_path / "checkpoint", "blt")))[0]
+    trained = {name for name, param in old.named_parameters() if param.requires_grad}
+    assert trained == {"model.encoder_hash_tok_embedding.weight", "lm_head.weight"}
+    assert all(param.requires_grad for param in assemble(source)[0].parameters())

@@ -11,8 +11,9 @@ from gradloom.cli.flags import parse_config
 from gradloom.cli.main import main
 from gradloom.core.axes import Grid
 from gradloom.core.errors import UsageError
+from gradloom.hf.loading import find_config
 from gradloom.planner.config import PlanConfig
-from gradloom.planner.model import RankModel, find_config, meta_model
+from gradloom.planner.model import RankModel, meta_model
 from gradloom.planner.plan import make_plan
 from gradloom.planner.state import Traffic
 from gradloom.planner.timing import Machine

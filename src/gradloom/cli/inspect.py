@@ -18,8 +18,7 @@ def main(argv: list[str]) -> int:
     config = tyro.cli(InspectConfig, args=argv, prog="gradloom inspect")
 
     from gradloom.engine.inspection import inspect
-    from gradloom.hf.loading import empty_model
-    from gradloom.planner.model import find_config
+    from gradloom.hf.loading import empty_model, find_config
 
     print(inspect(empty_model(find_config(config.model))))
     return 0

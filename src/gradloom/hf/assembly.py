@@ -13,7 +13,7 @@ from gradloom.hf.adapters.loading import adapter_config, adapter_tensors, token_
 from gradloom.hf.adapters.merging import Merger
 from gradloom.hf.export.saved import SavedModel
 from gradloom.hf.lazy import LazyTensor, read_full
-from gradloom.hf.loading import ModelSource, as_adapter, empty_model, whole_model
+from gradloom.hf.loading import ModelSource, as_adapter, empty_model, pretrained_model
 from gradloom.hf.lora import add_lora, wrap
 from gradloom.hf.stored import StoredWeights, stored_weights
 
@@ -48,7 +48,7 @@ def assemble(
     source = as_adapter(source) if continued else source
     if whole and source.is_plain:
         stored_weights(source, empty_model(source))  # transformers would load some files that this refuses.
-        model = whole_model(source, dropout=dropout)
+        model = pretrained_model(source, dropout=dropout)
         stored = StoredWeights({}, [])
     else:
         model = empty_model(source, dropout=dropout, device="cpu" if whole else "meta")

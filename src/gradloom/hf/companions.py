@@ -9,10 +9,6 @@ from typing import Any
 from gradloom.checkpoint.export.switch import files_in
 from gradloom.core.errors import UsageError
 
-_PROCESSORS = (
-    *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
-    "audio_tokenizer_config.json",
-)
 _TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 _TEMPLATES = "additional_chat_templates"
 _VOCABULARY = ("tokenizer.model", "spiece.model", "vocab.json", "vocab.txt", "merges.txt", "tekken.json")
@@ -20,21 +16,20 @@ _ADDED = "added_tokens.json"
 _SPECIAL = "special_tokens_map.json"
 _PROCESSOR_TEMPLATE = "chat_template.json"
 
-NAMES = (*_PROCESSORS, *_TOKENIZER, *_VOCABULARY, _ADDED, _SPECIAL, _PROCESSOR_TEMPLATE, "LICENSE", "NOTICE")
-"""The files to ask a hub for. Only listed files are kept, since a model's folder may also hold its owner's data."""
-_PATTERNS = (
-    *(*NAMES, f"{_TEMPLATES}/*.jinja", "LICEN[CS]E*", "NOTICE*", "USE_POLICY*"),
+PATTERNS = (
+    *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
+    *("audio_tokenizer_config.json", *_TOKENIZER, *_VOCABULARY, _ADDED, _SPECIAL, _PROCESSOR_TEMPLATE),
+    *(f"{_TEMPLATES}/*.jinja", "LICEN[CS]E*", "NOTICE*", "USE_POLICY*"),
     *("configuration_*.py", "modeling_*.py", "tokenization_*.py", "*processing_*.py"),
 )
+"""Only these files are kept, since a model's folder may also hold its owner's data."""
 
 
 def read_companions(folder: Path) -> dict[str, bytes]:
     files = (*folder.glob("*"), *folder.glob(f"{_TEMPLATES}/*"))
     names = {file.relative_to(folder).as_posix(): file for file in files if file.is_file()}
     try:
-        return {
-            name: names[name].read_bytes() for name in sorted(names) if any(fnmatchcase(name, p) for p in _PATTERNS)
-        }
+        return {name: names[name].read_bytes() for name in sorted(names) if any(fnmatchcase(name, p) for p in PATTERNS)}
     except OSError as error:
         raise UsageError(f"Can't read {error.filename}, which an export copies: {error.strerror}.") from None
 

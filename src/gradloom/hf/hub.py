@@ -1,6 +1,7 @@
 """Fetching a model's or an adapter's files from the Hugging Face hub into its cache."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from gradloom.core.errors import UsageError, first_line
@@ -13,60 +14,50 @@ ADAPTER_FILES = (ADAPTER_FILE, "adapter_model.bin")
 
 
 def fetch_config(name: str) -> Path:
-    """The repository's config.json, or else its adapter_config.json."""
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
-
+    """Returns the repository's config.json, or else its adapter_config.json."""
     try:
-        try:
-            is_adapter = isinstance(try_to_load_from_cache(name, ADAPTER_CONFIG), str)
-            return Path(hf_hub_download(name, ADAPTER_CONFIG if is_adapter else CONFIG))
-        except Exception as error:
-            if not _is_missing(error):
-                raise
-            return Path(hf_hub_download(name, ADAPTER_CONFIG))
-    except Exception as error:
-        raise UsageError(
-            f"Can't find the model {name}: there is no such file or folder, and the hub did not give its config.json "
-            f"({first_line(error)}). Check the name, the network and, for a gated model, `hf auth login`."
-        ) from None
+        snapshot = _download(name, None, [])
+    except UsageError as error:
+        raise UsageError(f"Can't find the model {name}: there is no such file or folder. {error}") from None
+    for file in (CONFIG, ADAPTER_CONFIG):
+        if (snapshot / file).exists():
+            return snapshot / file
+    raise UsageError(f"The hub model {name} has no {CONFIG}, so it is not a transformers model.")
 
 
-def fetch_weights(name: str, config_file: Path, side_files: Sequence[str]) -> None:
-    """Puts the weights, any `side_files` and the files that an export keeps beside `config_file`."""
-    snapshot = config_file.parent
-    kinds = WEIGHT_FILES if config_file.name == CONFIG else ADAPTER_FILES
+def fetch_weights(name: str, snapshot: Path, side_files: Sequence[str]) -> None:
+    """Puts the weights, and those of the `side_files` that the model has, in the snapshot of the model's config."""
+
+    def fetch(files: Sequence[str]) -> bool:
+        """Returns whether the model has all these files."""
+        if not all((snapshot / file).exists() for file in files):
+            _download(name, snapshot.name, files)
+        return all((snapshot / file).exists() for file in files)
+
+    kinds = [*WEIGHT_FILES] if (snapshot / CONFIG).exists() else []
+    if (snapshot / ADAPTER_CONFIG).exists():
+        kinds += ADAPTER_FILES
     # What is here already comes first, so that a machine without a network asks for nothing more.
     ordered = sorted(kinds, key=lambda file: not (snapshot / file).exists())
-    if (weights := next((file for file in ordered if _download(name, snapshot, file)), None)) is None:
-        raise UsageError(f"The hub model {name} has no PyTorch weights ({kinds[0]} or its index).")
+    if (weights := next((file for file in ordered if fetch([file])), None)) is None:
+        raise UsageError(f"The hub model {name} has no PyTorch weights ({kinds[0]}), or the hub can't be reached.")
     shards = sorted(set(read_index(snapshot / weights).values())) if weights.endswith(".json") else []
-    for file in (*shards, *side_files):
-        _download(name, snapshot, file)
+    fetch([*shards, *side_files])
+
+
+def fetch_companions(name: str, snapshot: Path) -> None:
+    with suppress(UsageError):  # Without a network, those in the cache must do.
+        _download(name, snapshot.name, [GENERATION, *companions.PATTERNS])
+
+
+def _download(name: str, commit: str | None, patterns: Sequence[str]) -> Path:
+    """Fetches the configs and the files that match, and returns their folder. Offline, that is what the cache has."""
+    from huggingface_hub import snapshot_download
+
     try:
-        for file in (GENERATION, *companions.NAMES):
-            _download(name, snapshot, file)
-    except UsageError:  # Without a network, those in the cache must do.
-        return
-
-
-def _download(name: str, snapshot: Path, file: str) -> bool:
-    """Fetches a file of the snapshot's own commit. False if the model has none of that name."""
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
-
-    if (cached := try_to_load_from_cache(name, file, revision=snapshot.name)) is not None:
-        return isinstance(cached, str)
-    try:
-        hf_hub_download(name, file, revision=snapshot.name)
+        return Path(snapshot_download(name, revision=commit, allow_patterns=[CONFIG, ADAPTER_CONFIG, *patterns]))
     except Exception as error:
-        if _is_missing(error):
-            return False
         raise UsageError(
-            f"Can't download {file} of {name} ({first_line(error)}). Check the network and the disk."
+            f"The hub did not give the files of {name} ({first_line(error)}). Check the name, the network, the disk "
+            "and, for a gated model, `hf auth login`."
         ) from None
-    return True
-
-
-def _is_missing(error: BaseException) -> bool:
-    """Whether the answer was 404. A mirror's reaches us as the cause of an error about the connection."""
-    responses = (getattr(each, "response", None) for each in (error, error.__cause__))
-    return any(getattr(response, "status_code", None) == 404 for response in responses)

@@ -22,18 +22,14 @@ from gradloom.hf.export.configs import CONFIG, GENERATION, parse_config
 from gradloom.hf.export.saved import SavedModel, check_export_is_not_newer, open_files
 from gradloom.hf.lazy import WEIGHT_FILES
 from gradloom.hf.source import has_memory_names, without_quantisation
+from gradloom.model import families
+from gradloom.model.names import within
+from gradloom.model.roles import annotate
 from gradloom.model.towers import towers
 
 _MODEL_FORMS = (
     "--model takes a hub name such as HuggingFaceTB/SmolLM2-135M, the folder of a model, an adapter, a checkpoint or "
     "a run, or a config.json."
-)
-# transformers lists these as causal language models, but they take another model's states, or audio codes.
-_NEED_MORE_THAN_TEXT = ("gemma4_assistant", "gemma4_unified_assistant", "musicgen", "musicgen_melody")
-# On text alone these attend to later tokens, don't predict the next one, or don't run.
-_NOT_CAUSAL = (
-    *("blip", "blip-2", "diffusion_gemma", "instructblip", "instructblipvideo", "kosmos-2", "kosmos-2.5", "paligemma"),
-    *("pi0", "pi05", "shieldgemma2", "voxtral_realtime"),
 )
 
 
@@ -44,6 +40,8 @@ class Build:
     causal_lm_class: bool = False
     """Whether AutoModelForCausalLM builds a multimodal model too. That leaves out the towers of some."""
     train_towers: bool = False
+    towers: Sequence[str] = ()
+    """The names of the modules to take for towers, in place of those that would be found."""
     adapt_routers: bool = False
     """Whether LoRA's default targets include an MoE's routers."""
     grow_vocabulary: bool = True
@@ -76,6 +74,13 @@ class ModelSource:
         return self.weights.parent if self.weights and self.weights.name == RECIPE_FILE else None
 
     @property
+    def companion_folder(self) -> Path | None:
+        """Where its tokenizer and its licence are, if it has weights."""
+        if self.checkpoint is not None:
+            return self.checkpoint / TOKENIZER_FOLDER
+        return self.weights.parent if self.weights else None
+
+    @property
     def is_plain(self) -> bool:
         """Whether transformers can load it by itself."""
         if self.weights is None:
@@ -88,6 +93,17 @@ def find_model(name: str, *, side_files: Sequence[str] = ()) -> ModelSource:
     return _find(name, side_files, adapters=True)
 
 
+def find_config(name: str) -> ModelSource:
+    """Reads what --model names, but neither needs nor downloads its weights."""
+    path = Path(name).expanduser()
+    if (path / CONFIG).is_file():
+        path /= CONFIG
+    elif not path.exists() and not _looks_like_a_path(name):
+        with quiet_transformers():
+            path = hub.fetch_config(name)
+    return replace(find_model(str(path.absolute())), name=name)
+
+
 def _find(name: str, side_files: Sequence[str], adapters: bool) -> ModelSource:
     path = Path(name).expanduser()
     from_hub = None
@@ -96,11 +112,14 @@ def _find(name: str, side_files: Sequence[str], adapters: bool) -> ModelSource:
     if not os.path.isdir(path):
         if _looks_like_a_path(name):
             raise UsageError(f"The model {name} does not exist. {_MODEL_FORMS}")
-        config_file = hub.fetch_config(name)
+        with quiet_transformers():
+            config_file = hub.fetch_config(name)
         if config_file.name == CONFIG:
             _check_before_download(name, config_file)
-        hub.fetch_weights(name, config_file, side_files)
         path = config_file.parent
+        hub.fetch_weights(name, path, side_files)
+        with quiet_transformers():
+            hub.fetch_companions(name, path)
         from_hub = name
     if _export_in(path) != path:
         check_export_is_not_newer(path)
@@ -263,37 +282,41 @@ def _config(values: dict[str, Any], file: Path) -> Any:
         config = parse_config(CONFIG_MAPPING[kind], without_quantisation(values))
     except Exception as error:
         raise UsageError(f"{file} is not a valid {kind} config: {first_line(error)}.") from None
-    if multimodal_class(config) is None:
-        _check_causal(config, file)
-    return config
-
-
-def _check_causal(config: Any, file: Path) -> None:
-    from transformers.models.auto.modeling_auto import (
-        MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
-        MODEL_FOR_MASKED_LM_MAPPING_NAMES,
-    )
-
-    kind = config.model_type
-    if (
-        kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-        or kind in _NEED_MORE_THAN_TEXT
-        or getattr(config, "is_encoder_decoder", False)
-        # BERT has a language-model head too, but its attention would see the token that it is asked to predict.
-        or (kind in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False))
-        or getattr(config.get_text_config(), "use_bidirectional_attention", None) in (True, "all")
-    ):
+    if _auto_class(config) is None:
         raise UsageError(
             f"{file} describes a {kind} model, which is not a causal language model. "
             "Train it from Python with gradloom.parallelize and your own loss."
         )
+    return config
+
+
+def _auto_class(config: Any) -> Any:
+    """Returns the auto class that builds a causal language model with all its towers, or None for any other model."""
+    import transformers
+    from transformers.models.auto import modeling_auto
+
+    kind = config.model_type
+    text = getattr(config, "text_config", None)
+    is_encoder_decoder = any(getattr(part, "is_encoder_decoder", False) for part in (config, text))
+    if kind in families.NOT_CAUSAL_ON_TEXT or is_encoder_decoder:
+        return None
+    if getattr(config.get_text_config(), "use_bidirectional_attention", None) in (True, "all"):
+        return None
+    if text is not None or kind in families.LISTED_AS_MULTIMODAL:
+        if kind in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
+            return transformers.AutoModelForImageTextToText
+        if kind in modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES:
+            return transformers.AutoModelForMultimodalLM
+    # BERT has a language-model head too, but its attention would see the token that it is asked to predict.
+    if kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False):
+        return None
+    return transformers.AutoModelForCausalLM if kind in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES else None
 
 
 def tokenizer_of(source: ModelSource) -> str:
     """Returns the name of the source's tokenizer, for `load_tokenizer`. An adapter without one has its base's."""
-    if source.weights is None:
+    if (folder := source.companion_folder) is None:
         return source.name
-    folder = source.checkpoint / TOKENIZER_FOLDER if source.checkpoint else source.weights.parent
     if source.base and not any(folder.glob("tokenizer*")):
         return tokenizer_of(source.base)
     return source.from_hub or str(folder)
@@ -349,38 +372,10 @@ def dropout_rates(config: Any) -> dict[str, float]:
     return {key: rate for key, rate in vars(config).items() if isinstance(rate, float) and any(w in key for w in words)}
 
 
-def multimodal_class(config: Any) -> Any:
-    """The auto class that builds the whole of a causal language model with towers. None for any other model."""
-    import transformers
-    from transformers.models.auto import modeling_auto
-
-    kind, text = config.model_type, getattr(config, "text_config", None)
-    if kind == "mistral4":  # It has no towers, but transformers lists Mistral4ForCausalLM only under this auto class.
-        return transformers.AutoModelForImageTextToText
-    if text is None or kind in _NOT_CAUSAL or any(getattr(c, "is_encoder_decoder", False) for c in (config, text)):
-        return None
-    if getattr(text, "use_bidirectional_attention", None) in (True, "all"):
-        return None
-    if kind in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
-        return transformers.AutoModelForImageTextToText
-    if kind in modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES:
-        return transformers.AutoModelForMultimodalLM
-    return None
-
-
-def freeze_towers(model: Any) -> None:
-    frozen = tuple(f"{name}." for name in towers(model))
-    for name, param in model.named_parameters():
-        if f"{name}.".startswith(frozen):
-            param.requires_grad_(False)
-
-
-def _auto_class(source: ModelSource) -> Any:
+def _model_class(source: ModelSource) -> Any:
     from transformers import AutoModelForCausalLM
 
-    if source.build.causal_lm_class:
-        return AutoModelForCausalLM
-    return multimodal_class(source.config) or AutoModelForCausalLM
+    return AutoModelForCausalLM if source.build.causal_lm_class else _auto_class(source.config)
 
 
 def empty_model(source: ModelSource, *, dropout: bool = True, device: str = "meta") -> Any:
@@ -388,13 +383,13 @@ def empty_model(source: ModelSource, *, dropout: bool = True, device: str = "met
     try:
         with torch.device(device):
             config = model_config(source, dropout=dropout)
-            model = _auto_class(source).from_config(config, dtype=torch.float32, trust_remote_code=False)
+            model = _model_class(source).from_config(config, dtype=torch.float32, trust_remote_code=False)
     except Exception as error:
         raise UsageError(f"Can't build the model that {source.name} describes: {first_line(error)}.") from error
     return _prepare_for_training(model, source)
 
 
-def whole_model(source: ModelSource, *, dropout: bool = True) -> Any:
+def pretrained_model(source: ModelSource, *, dropout: bool = True) -> Any:
     """Has transformers itself load the model, in fp32 on the CPU. `assemble(whole=True)` takes any source."""
     if source.weights is None:
         return empty_model(source, dropout=dropout, device="cpu")
@@ -404,7 +399,7 @@ def whole_model(source: ModelSource, *, dropout: bool = True) -> Any:
         )
     with quiet_transformers():
         config = model_config(source, dropout=dropout)
-        model = _auto_class(source).from_pretrained(source.weights.parent, config=config, dtype=torch.float32)
+        model = _model_class(source).from_pretrained(source.weights.parent, config=config, dtype=torch.float32)
     return _prepare_for_training(model, source)
 
 
@@ -415,8 +410,12 @@ def _prepare_for_training(model: Any, source: ModelSource) -> Any:
         model.generation_config = GenerationConfig.from_dict(copy.deepcopy(source.generation))
         if source.base and source.generation != source.base.generation:
             keep_stop_tokens(model)
-    if not source.build.train_towers:
-        freeze_towers(model)
+    if source.build.towers:
+        annotate(model, towers=[module for name, module in model.named_modules() if name in source.build.towers])
+    frozen = [] if source.build.train_towers else towers(model)
+    for name, param in model.named_parameters():
+        if any(within(name, tower) for tower in frozen):
+            param.requires_grad_(False)
     return model.train()
 
 

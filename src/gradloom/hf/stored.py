@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from gradloom.checkpoint.contents import raw_bytes
-from gradloom.checkpoint.folders import RECIPE_FILE, TOKENIZER_FOLDER
+from gradloom.checkpoint.folders import RECIPE_FILE
 from gradloom.checkpoint.manifest import Manifest
 from gradloom.core.errors import UsageError
 from gradloom.hf import naming
@@ -118,9 +118,7 @@ def _known(source: ModelSource) -> Source:
 
 
 def _companions(source: ModelSource) -> dict[str, bytes]:
-    if source.weights is None:
-        return {}
-    return read_companions(source.checkpoint / TOKENIZER_FOLDER if source.checkpoint else source.weights.parent)
+    return read_companions(source.companion_folder) if source.companion_folder else {}
 
 
 def _fitted(source: ModelSource, name: str, stored: SourceTensor, shapes: naming.Shapes) -> LazyTensor:

@@ -35,6 +35,21 @@ KV_HEADS_FIELDS = ("num_key_value_heads", "num_kv_heads", "num_query_groups")
 # A decoder's arguments that hold the states of an encoder or a vision tower.
 OTHER_STATES = ("encoder_hidden_states", "deepstack_visual_embeds")
 
+# transformers lists these as language models that generate text, but they can't be trained on text alone.
+NOT_CAUSAL_ON_TEXT = (
+    # They take another model's states, or audio codes.
+    *("gemma4_assistant", "gemma4_unified_assistant", "musicgen", "musicgen_melody"),
+    # They attend to later tokens, don't predict the next one, or don't run.
+    *("blip", "blip-2", "diffusion_gemma", "instructblip", "instructblipvideo", "kosmos-2", "kosmos-2.5", "paligemma"),
+    *("pi0", "pi05", "shieldgemma2", "voxtral_realtime"),
+)
+# These have no towers, but transformers lists their language models only under AutoModelForImageTextToText.
+LISTED_AS_MULTIMODAL = ("mistral4",)
+# Parts of language models that earlier releases took for towers. The runs that they began keep them frozen.
+FORMER_TOWERS = {"blt": ("model.local_encoder", "model.global_transformer", "model.local_decoder", "model.patcher")}
+# The last layer of an MLP that `is_swiglu` accepts.
+SWIGLU_OUTPUT = "down_proj"
+
 # GPT-2 has no plan. Phi-3's gathers its fused outputs, so that every rank would compute every head.
 TP_PLANS = {
     "gpt2": {
@@ -73,6 +88,18 @@ def fused_split(parent: Any, name: str) -> int | tuple[int, ...] | None:
     if kind == ("GPT2Attention", "c_attn"):
         return 2 if parent.is_cross_attention else 3
     return 2 if kind[0] and name == "gate_up_proj" else None
+
+
+def is_basic_layer(module: nn.Module) -> bool:
+    """Whether this is a linear layer, an embedding or a norm. Norms share no base class, so their names tell."""
+    kind = type(module).__name__
+    is_norm = "Norm" in kind and next(module.children(), None) is None
+    return is_norm or kind.endswith("Conv1D") or isinstance(module, nn.Linear | nn.Embedding | nn.EmbeddingBag)
+
+
+def caps_logits(config: Any) -> bool:
+    """Whether the model passes its logits through a soft cap, as Gemma 2 does."""
+    return bool(getattr(config.get_text_config(), "final_logit_softcapping", None))
 
 
 def family_class(module: nn.Module | None) -> str:

@@ -2,11 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cache, cached_property, partial
 from itertools import groupby
 from operator import attrgetter
-from pathlib import Path
 from typing import Any, cast
 
 import torch
@@ -16,8 +14,7 @@ from gradloom.context_parallel import chunks, route
 from gradloom.core.config import Layout
 from gradloom.expert_parallel import apply as experts
 from gradloom.fp8 import choice
-from gradloom.hf.hub import fetch_config
-from gradloom.hf.loading import ModelSource, empty_model, find_model
+from gradloom.hf.loading import ModelSource, empty_model
 from gradloom.hf.lora import add_lora
 from gradloom.kernels import cross_entropy
 from gradloom.loss.chunks import ChunkedHead
@@ -36,16 +33,6 @@ from gradloom.sharding.placement import Param
 from gradloom.tensor_parallel.plan import resolve
 from gradloom.tensor_parallel.styles import COLUMNS, EMBEDDINGS, Style
 from gradloom.train.build import DTYPES
-
-
-def find_config(name: str) -> ModelSource:
-    """As `find_model`, but it neither needs nor downloads weights."""
-    path = Path(name).expanduser()
-    if (path / "config.json").is_file():
-        path /= "config.json"
-    elif not path.exists() and not name.endswith(".json") and not name.startswith((".", "/", "~")):
-        path = fetch_config(name)
-    return replace(find_model(str(path.absolute())), name=name)
 
 
 def meta_model(source: ModelSource, config: PlanConfig) -> nn.Module:

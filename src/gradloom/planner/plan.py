@@ -11,14 +11,14 @@ from gradloom.context_parallel.checks import check_cp
 from gradloom.core.config import Layout
 from gradloom.core.errors import UsageError, first_line, flag, for_command_line
 from gradloom.expert_parallel.apply import check_ep
-from gradloom.hf.loading import position_limit, quiet_transformers
+from gradloom.hf.loading import find_config, position_limit, quiet_transformers
 from gradloom.model.info import ModelInfo
 from gradloom.pipeline import stages as pipeline
 from gradloom.pipeline.schedules import Name
 from gradloom.planner import search
 from gradloom.planner.config import PlanConfig
 from gradloom.planner.estimate import Estimate, Estimator, SharedEstimates
-from gradloom.planner.model import RankModel, find_config, fp8_layers, keeping_no_input, meta_model
+from gradloom.planner.model import RankModel, fp8_layers, keeping_no_input, meta_model
 from gradloom.planner.timing import Machine
 from gradloom.planner.trace import Trace
 from gradloom.train.config import TrainConfig

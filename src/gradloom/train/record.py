@@ -10,6 +10,7 @@ from gradloom.checkpoint.reader import read_extra
 from gradloom.core.errors import DamagedCheckpoint, UsageError
 from gradloom.hf.export.saved import SavedModel
 from gradloom.hf.loading import Build
+from gradloom.model.families import FORMER_TOWERS
 from gradloom.train.config import OptimizerOptions
 from gradloom.train.folder import RunFolder
 
@@ -47,11 +48,11 @@ def run_record(checkpoint: Path, extra: Any) -> dict[str, Any]:
         # These were the byte tokenizer's even where the data had other tokens, and they don't affect training.
         record["model"] = {key: value for key, value in extra["model"].items() if key not in _TEXT_MARKS}
     if "build" not in extra:
-        record["build"] = asdict(unrecorded_build(checkpoint))
+        record["build"] = asdict(unrecorded_build(checkpoint, extra["model"]["model_type"]))
     return record
 
 
-def unrecorded_build(checkpoint: Path) -> Build:
+def unrecorded_build(checkpoint: Path, model_type: str) -> Build:
     """How a run built its model before runs recorded that.
 
     0.2.0 marked the runs that 0.1.0 had begun among its export recipes, and 0.1.0 marked nothing.
@@ -59,7 +60,7 @@ def unrecorded_build(checkpoint: Path) -> Build:
     recipes = SavedModel(checkpoint).recipes
     if "version" not in recipes and recipes.get("legacy", True):
         return Build(causal_lm_class=True, train_towers=True, adapt_routers=True, grow_vocabulary=False)
-    return Build()
+    return Build(towers=FORMER_TOWERS.get(model_type, ()))
 
 
 def earlier_run(out: str | None, continue_from: str | None) -> tuple[Path | None, dict[str, Any]]:

@@ -11,6 +11,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 from gradloom.core import compiler_compat, torch_compat
 from gradloom.model.blocks import repeated_blocks
 from gradloom.model.experts import find_moe_layers, find_routers
+from gradloom.model.families import is_basic_layer
 from gradloom.model.layers import is_callable
 
 
@@ -46,7 +47,7 @@ def watched_modules(model: nn.Module) -> dict[nn.Module, str]:
         module for module in model.modules() if compiler_compat.compiles_children(module) and module is not model
     }
     for name, module in clean_modules(model):
-        if (module in blocks or _is_layer(module)) and module not in watched and name not in taken:
+        if (module in blocks or is_basic_layer(module)) and module not in watched and name not in taken:
             watched[module] = name
             taken.add(name)
     return watched
@@ -83,12 +84,6 @@ def activation_modules(model: nn.Module) -> dict[nn.Module, str]:
             chosen[module] = name
             taken.add(name)
     return chosen
-
-
-def _is_layer(module: nn.Module) -> bool:
-    kind = type(module).__name__
-    is_norm = "Norm" in kind and next(module.children(), None) is None
-    return is_norm or kind.endswith("Conv1D") or isinstance(module, nn.Linear | nn.Embedding | nn.EmbeddingBag)
 
 
 def inside(modules: Iterable[nn.Module]) -> set[nn.Module]:
