@@ -76,8 +76,8 @@ def wrong_gradient(rank, dtype, factor):
 
 
 def wrong_update(rank):
-    def faulty(engine, cls, original=Engine.optimizer, **options):
-        return original(engine, cls, **options | {"weight_decay": 0.0})
+    def faulty(engine, cls, params, original=Engine.optimizer, **options):
+        return original(engine, cls, params, **options | {"weight_decay": 0.0})
 
     with on_last(rank, patch.object(Engine, "optimizer", faulty)):
         return gradients.steps(rank, Layout(zero=1), torch.float32)

@@ -27,10 +27,10 @@ def checks(tmp_path_factory):
 @pytest.mark.parametrize(
     ("name", "status", "says"),
     [
-        ("wrong-gradient", "failed", "in step 1, the gradient of model.layers.1.post_attention_layernorm.weight"),
-        ("wrong-bf16", "failed", "in step 1, the gradient of model.layers.1.post_attention_layernorm.weight"),
+        ("wrong-gradient", "failed", "in step 1, model.layers.1.mlp.down_proj.weight (wgrad) differs"),
+        ("wrong-bf16", "failed", "in step 1, model.layers.1.mlp.down_proj.weight (wgrad) differs"),
         ("right-bf16", "passed", "of its tolerance"),
-        ("wrong-update", "failed", "in step 1, the update of model."),
+        ("wrong-update", "failed", "in step 1, model.embed_tokens.weight/update (updated weight) differs"),
         ("wrong-link", "failed", "rank 1: it delivered wrong values"),
         ("slow-rank", "failed", f"rank 1: slow, on {socket.gethostname()}"),
         ("slow-moment", "passed", "TFLOP/s"),

@@ -1,6 +1,5 @@
 """Measuring GEMMs, links and a training step. Each also checks its values: a wrong result has no speed."""
 
-import copy
 import math
 import socket
 import statistics
@@ -17,13 +16,15 @@ from torch import Tensor, nn
 from gradloom.audit.verify.quantised import quantised
 from gradloom.core import torch_compat
 from gradloom.core.clock import timed
+from gradloom.core.comparison import SMALL_MODEL, Tolerance, compare
 from gradloom.core.config import Layout
-from gradloom.doctor.gradients import llama
+from gradloom.doctor.gradients import small_model
 from gradloom.doctor.report import Answer
 from gradloom.doctor.worker import Rank
 from gradloom.engine.build import parallelize
 from gradloom.engine.engine import Engine
 from gradloom.kernels import runtime
+from gradloom.model.copies import deep_copy
 
 COLLECTIVES = ("all-gather", "reduce-scatter", "all-reduce")
 
@@ -35,7 +36,7 @@ _WARM_UP = 3
 _TIMED = 5
 _ADAMW: dict[str, Any] = {"lr": 1e-4, "fused": True}
 _FP8_LAYER = {"cuda": (8192, 8192), "cpu": (40, 64)}
-_FP8_TOLERANCE = 8e-3  # Rounding to FP8 moves a result by 4e-2.
+_FP8_TOLERANCE = Tolerance(8e-3)  # Rounding to FP8 moves a result by 4e-2.
 _MODELS = {
     "cuda": {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 8, "num_attention_heads": 16},
     "cpu": {"hidden_size": 256, "intermediate_size": 688, "num_hidden_layers": 2, "num_attention_heads": 4},
@@ -62,6 +63,16 @@ def _together(rank: Rank, work: Callable[[], object], repeats: int = 1) -> float
     """The slowest rank's time, from a common start."""
     rank.gather(None)
     return max(rank.gather(_seconds(rank, work, repeats)))
+
+
+def _fault(pairs: dict[str, tuple[Tensor, Tensor]], tolerance: Tolerance) -> str | None:
+    """Compares results with their references on the host, since a broken device would get the distance wrong too."""
+    ours = {name: result.cpu() for name, (result, _) in pairs.items()}
+    references = {name: reference.cpu() for name, (_, reference) in pairs.items()}
+    for difference in compare(ours, references, tolerance):
+        if not difference.ok or not difference.norm:
+            return f"{difference.name} is off by {difference.error:.2g}, of a norm of {difference.norm:.2g}"
+    return None
 
 
 def slow_ranks(rates: Sequence[float], below: float) -> list[int]:
@@ -92,10 +103,9 @@ def gemm(rank: Rank) -> Answer:
         if not (slow := slow_ranks(rates, _SLOW_BELOW[rank.device.type])):
             break
     values = {"dtype": label, "size": size, "tflops": rates, "slow_ranks": slow}
-    expected = a[::64].double() @ b.double()
-    error = float((product[::64].cpu() - expected).norm() / expected.norm())
-    if not error <= max(2 * torch.finfo(dtype).eps, 1e-5):
-        return Answer("wrong", f"a {label} product is off by {error:.2g} of its norm", values)
+    rounding = Tolerance(max(2 * torch.finfo(dtype).eps, SMALL_MODEL.relative))
+    if fault := _fault({f"a {label} product": (product[::64], a[::64].double() @ b.double())}, rounding):
+        return Answer("wrong", fault, values)
     detail = f"{label}, {min(rates):.3g} to {max(rates):.3g} TFLOP/s"
     if rank.index in slow:
         return Answer("wrong", f"slow, on {socket.gethostname()} (all ranks: {detail})", values)
@@ -114,7 +124,7 @@ def fp8_gemm(rank: Rank, recipe: str) -> Answer:
     recorded: list[Tensor] = []
     sides: dict[str, Any] = {"bf16": {}, "fp8": {"fp8": recipe, "fp8_include": "0"}}
     for name, options in sides.items():
-        model = copy.deepcopy(plain)
+        model = deep_copy(plain)
         with closing(parallelize(model, Layout(zero=0), device=rank.device, compile=compiled, **options)) as engine:
 
             def passes(count: int, engine: Engine = engine) -> None:
@@ -125,11 +135,9 @@ def fp8_gemm(rank: Rank, recipe: str) -> Answer:
             engine.zero_grad()
     expected: list[Tensor] = []
     _layer_loss(dy, expected, quantised(plain, [["0"]], recipe).float(), x.float()).backward()
-    # On the host, since a broken device would also get the distance wrong.
-    pairs = ((ours.cpu().float(), theirs.cpu()) for ours, theirs in zip(recorded, expected, strict=True))
-    errors = [float((ours - theirs).norm() / theirs.norm()) for ours, theirs in pairs]
-    if not all(error <= _FP8_TOLERANCE for error in errors):
-        return Answer("wrong", f"forward is off by {errors[0]:.2g} of its norm, and dgrad by {errors[1]:.2g}")
+    pairs = zip(recorded, expected, strict=True)
+    if fault := _fault(dict(zip(("forward", "dgrad"), pairs, strict=True)), _FP8_TOLERANCE):
+        return Answer("wrong", fault)
     ratio = seconds["bf16"] / seconds["fp8"]
     detail = f"{ratio:.2f} times bf16's speed, for {tokens:,} tokens through {width:,} x {width:,} and back"
     return Answer("passed", detail, {"seconds": seconds, "compiled": compiled})
@@ -182,7 +190,7 @@ def step(rank: Rank) -> Answer:
     """The same model, tokens, loss, precision, clipping and optimizer, fully sharded and not compiled on both sides."""
     label, dtype = _dtype(rank)
     vocabulary, shape = _BATCHES[rank.device.type]
-    build = partial(llama, rank.device, vocab_size=vocabulary, **_MODELS[rank.device.type])
+    build = partial(small_model, rank.device, vocab_size=vocabulary, **_MODELS[rank.device.type])
     generator = torch.Generator().manual_seed(rank.index)
     batches = list(torch.randint(vocabulary, shape, generator=generator).to(rank.device))
     times: dict[str, list[float]] = {"gradloom": [], "fsdp2": []}

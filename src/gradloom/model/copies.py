@@ -44,6 +44,14 @@ def meta_copy(model: nn.Module, *, hooks: bool = True) -> nn.Module:
     return copy_module(model, substitutes, hooks=hooks)
 
 
+def deep_copy(model: nn.Module) -> nn.Module:
+    """Return a copy that shares nothing. Results of a forward that modules keep, as recurrent ones do, are detached."""
+    values = [value for module in model.modules() for value in (*vars(module).values(), *module.buffers(False))]
+    values += [item for value in values if isinstance(value, list | tuple) for item in value]
+    kept = (value for value in values if isinstance(value, Tensor) and not value.is_leaf)
+    return copy.deepcopy(model, {id(tensor): tensor.detach().clone() for tensor in kept})
+
+
 def empty_like(tensor: Tensor, device: str) -> Tensor:
     """Return an uninitialised tensor like this one. For a parameter it is a parameter."""
     data = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)

@@ -78,11 +78,13 @@ def findings(report: Comparison) -> list[tuple[str, str]]:
     first = report.first
     if first is None:
         worst = max((tensor for step in report.steps for tensor in step.tensors), key=lambda tensor: tensor.excess)
-        closest = ("Closest to its limit", f"{worst.name}: {_error(worst)}") if worst.excess else ("Error", "none")
+        closest = (
+            ("Closest to its limit", f"{worst.name}: {describe_size(worst)}") if worst.excess else ("Error", "none")
+        )
         return [*_unchecked(report), closest, *_from_bf16(last)]
     order = "forward" if first.kind == "activation" else "backward"
-    lines = [(f"First in {order} order", f"{first.name} ({_KINDS[first.kind]})")]
-    lines += [("Size", _error(first))] if first.error is not None else []
+    lines = [(f"First in {order} order", describe_tensor(first))]
+    lines += [("Size", describe_size(first))] if first.error is not None else []
     lines += [("Likely cause", f"{first.cause}.")] if first.cause else []
     lines += [("Taken together", last.hint)] if last.hint else []
     lines += [("Last equal step", str(report.steps[-2].step))] if len(report.steps) > 1 else []
@@ -97,7 +99,7 @@ def _unchecked(report: Comparison) -> list[tuple[str, str]]:
         reason = "Finite differences fail for this loss without dropout too, as when it detaches a tensor or autocasts."
         return [("With dropout on", reason), ("To check the rest", "Set the model's dropout rates to 0.")]
     remedy = "Run the same layout in fp32 and without FP8, and compare with no wide --rtol."
-    return [("Widest tolerance", f"{widest.name}: {_error(widest)}"), ("To check those", remedy)]
+    return [("Widest tolerance", f"{widest.name}: {describe_size(widest)}"), ("To check those", remedy)]
 
 
 def status(tensor: TensorDiff) -> str:
@@ -113,7 +115,11 @@ def _from_bf16(step: StepDiff) -> list[tuple[str, str]]:
     return [("Distance from bf16", f"{middle:.1%} for the median wgrad, and at most {most:.1%}, for {name}")]
 
 
-def _error(tensor: TensorDiff) -> str:
+def describe_tensor(tensor: TensorDiff) -> str:
+    return f"{tensor.name} ({_KINDS[tensor.kind]})"
+
+
+def describe_size(tensor: TensorDiff) -> str:
     return f"relative error {small(tensor.error)}, where {small(tensor.tolerance)} is allowed"
 
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from gradloom.audit.compare.findings import TensorDiff
 from gradloom.audit.verify.quantised import rounded_weight
 from gradloom.core import torch_compat
+from gradloom.core.comparison import Tolerance, compare, norm_of
 from gradloom.engine.engine import Engine
 from gradloom.fp8.gemm import Fp8Gemm
 from gradloom.grads.linear import gemm_of
@@ -31,7 +32,8 @@ def checked_gemms(engine: Engine) -> Iterator[list[TensorDiff]]:
     if engine.fp8 is None:
         yield results
         return
-    weights, worst = _rounded_weights(engine), dict[str, TensorDiff]()
+    weights = _rounded_weights(engine)
+    worst: dict[str, TensorDiff] = {}
 
     def check(gemm: Fp8Gemm, backward: bool, x: Tensor, scale: Tensor, result: Tensor) -> None:
         if engine.mesh.capturing:
@@ -41,15 +43,22 @@ def checked_gemms(engine: Engine) -> Iterator[list[TensorDiff]]:
             weight = torch.cat([weights[entry.spec.name] for entry in gemm.entries]).double()
             values = x[rows].cpu().double() * (scale[rows] if scale.ndim else scale).cpu()
             expected = values @ (weight if backward != gemm.transposed else weight.t())
+            rounding = Tolerance(_TOLERANCES[x.device.type] + torch.finfo(result.dtype).eps / 2)
             ours = result[rows].cpu()
-            norms = float(expected.norm()), float(ours.double().norm())
-            error = float((ours - expected).norm()) / (max(norms) or 1.0)
-        allowed = _TOLERANCES[x.device.type] + torch.finfo(result.dtype).eps / 2
+            (difference,) = compare({"product": ours}, {"product": expected}, rounding)
+            diff = TensorDiff(
+                name="",
+                kind="gemm",
+                shape=tuple(result.shape),
+                ok=difference.ok,
+                norm_a=difference.norm,
+                norm_b=norm_of(ours),
+                error=difference.error / (difference.norm or 1.0),
+                tolerance=rounding.relative,
+            )
         for entry in gemm.entries:
             name = f"{entry.spec.name.removesuffix('.weight')}/fp8 {'dgrad' if backward else 'forward'}"
-            sizes = {"norm_a": norms[0], "norm_b": norms[1], "error": error, "tolerance": allowed}
-            diff = TensorDiff(name=name, kind="gemm", shape=tuple(result.shape), ok=error <= allowed, **sizes)  # type: ignore[arg-type]
-            worst.update(_worse(worst, {name: diff}))
+            worst.update(_worse(worst, {name: replace(diff, name=name)}))
 
     engine.fp8.watchers.products = check
     try:

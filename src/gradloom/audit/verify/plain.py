@@ -1,6 +1,5 @@
 """The reference of `verify`: one process, the model's own forward, and torch's own optimizer."""
 
-import copy
 import inspect
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -25,18 +24,11 @@ from gradloom.core.trees import map_tensors
 from gradloom.engine.totals import LossFn
 from gradloom.loss.causal_lm import causal_lm_loss
 from gradloom.loss.mtp import find_mtp
+from gradloom.model.copies import deep_copy
 from gradloom.model.experts import find_experts
 from gradloom.model.layers import dropout_rates
 
 _GEMMS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default)
-
-
-def copy_of(model: nn.Module) -> nn.Module:
-    """A deep copy. Results of a forward that modules have kept, as recurrent layers do, are detached for it."""
-    values = [value for module in model.modules() for value in (*vars(module).values(), *module.buffers(False))]
-    values += [item for value in values if isinstance(value, list | tuple) for item in value]
-    kept = (value for value in values if isinstance(value, Tensor) and not value.is_leaf)
-    return copy.deepcopy(model, {id(tensor): tensor.detach().clone() for tensor in kept})
 
 
 def without_dropout(model: nn.Module) -> nn.Module:
@@ -70,7 +62,7 @@ def _is_unshifted(loss: Tensor, logits: Tensor | None, labels: Tensor) -> bool:
 
 def in_dtypes(model: nn.Module, dtypes: Mapping[str, torch.dtype], inputs: torch.dtype) -> nn.Module:
     """A copy with its parameters in these dtypes, which casts its floating inputs. Buffers are only ever widened."""
-    model = copy_of(model)
+    model = deep_copy(model)
     if inputs == torch.float64:
         with_fp64_experts(model.double())
     for name, param in model.named_parameters():
@@ -171,11 +163,3 @@ def set_clipped_gradients(model: nn.Module, gradients: Mapping[str, Tensor], max
     scale = min(1.0, max_norm / (norm + 1e-6)) if max_norm else 1.0
     for name, param in model.named_parameters():
         param.grad = gradients[name].to(param.device, param.dtype).mul_(scale) if name in gradients else None
-
-
-def plain_update(
-    model: nn.Module, optimizer: torch.optim.Optimizer, gradients: Mapping[str, Tensor], max_norm: float | None
-) -> None:
-    set_clipped_gradients(model, gradients, max_norm)
-    optimizer.step()
-    model.zero_grad()

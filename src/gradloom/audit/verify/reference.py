@@ -1,4 +1,10 @@
-"""Rank 0's half of `verify`: repeat the engine's step in plain PyTorch, and judge the two."""
+"""The judging half of `verify`: repeat the engine's step in plain PyTorch, and compare the two.
+
+The reference computes in fp32, or in fp64 if the engine does. How far the engine may be from it depends on the engine's
+dtype. In fp32 the tolerance is fixed, and a narrow miss is judged again beside the reference's own distance from fp64.
+In bf16 and FP8 the reference also runs in bf16, and each tensor's tolerance follows from the distance between its runs.
+If the gradients pass, both sides' optimizers must then make the same update from them.
+"""
 
 import glob
 import math
@@ -72,6 +78,8 @@ class ReferenceRun:
     """Whether the model is `quantised`."""
     threads: int
     """For the model and its optimizer."""
+    fp32_tolerance: float | None = None
+    """The relative error to allow for what is computed in fp32, in place of the usual one."""
 
     def judge(self, ours: EngineOutcome, folder: Path) -> StepDiff:
         # In fp32 one choice in a thousand may be a tie.
@@ -87,6 +95,7 @@ class ReferenceRun:
             return self._with_updates(
                 _compare_calibrated(plain, rough, captured, rules, BESIDE_PLAIN_BF16), ours, captured
             )
+        rules = replace(rules, relative=self.fp32_tolerance)
         result = compare(plain, captured, rules)
         if coarsest == torch.float32 and result.different and all(t.excess < _NEAR_MISS for t in result.different):
             result = self._judge_near_miss(plain, captured, rules, result, ours, folder)
@@ -157,7 +166,7 @@ class ReferenceRun:
             self.model.zero_grad()
             muons = [optimizer for optimizer in self.optimizers if isinstance(optimizer, PlainMuon)]
             by_muon = {id(param) for muon in muons for group in muon.param_groups for param in group["params"]}
-            usual = DUMPS["float32"].relative
+            usual = self.fp32_tolerance or DUMPS["float32"].relative
             relative = {name: MUON_TOLERANCE if id(param) in by_muon else usual for name, param in trainable.items()}
             result = _compare_updates(before, trainable, ours.weights, like, relative)
         with torch.no_grad():

@@ -26,7 +26,7 @@ class Routing(NamedTuple):
     choices: Mapping[str, Tensor]
     """The experts that the engine chose in each layer, for all micro-batches, as a dump has them."""
     near: float
-    """ScoreOptions are nearly tied if they are within this share of the range of their token's."""
+    """Scores are nearly tied if they are within this share of the range of their token's."""
 
 
 def choices_of(step: Gradients) -> dict[str, Tensor]:

@@ -31,14 +31,7 @@ from gradloom.audit.verify.dropout import check_dropout
 from gradloom.audit.verify.gemms import checked_gemms
 from gradloom.audit.verify.memory import OnDisk, check_memory
 from gradloom.audit.verify.optimizers import OptimizerFactory
-from gradloom.audit.verify.plain import (
-    LossFn,
-    cast_inputs,
-    copy_of,
-    plain_causal_lm_loss,
-    with_fp64_experts,
-    without_dropout,
-)
+from gradloom.audit.verify.plain import LossFn, cast_inputs, plain_causal_lm_loss, with_fp64_experts, without_dropout
 from gradloom.audit.verify.quantised import quantised
 from gradloom.audit.verify.reference import LABELS, EngineOutcome, ReferenceRun
 from gradloom.comm.all_ranks import AllRanks
@@ -48,6 +41,7 @@ from gradloom.core.trees import map_tensors
 from gradloom.engine.build import parallelize
 from gradloom.engine.engine import Engine
 from gradloom.loss.causal_lm import causal_lm_loss
+from gradloom.model.copies import deep_copy
 from gradloom.model.dtypes import main_dtype
 from gradloom.model.layers import dropout_rates
 from gradloom.optim.matrices.groups import matrix_groups
@@ -138,12 +132,12 @@ def verify(
         if variant == "dropout":
             is_fp64 = (options.get("dtype") or main_dtype(model)) == torch.float64
             exact: dict[str, Any] = {"dtype": torch.float64 if is_fp64 else torch.float32}
-            return parallelize(copy_of(model), layout, **(options | exact | FOR_DROPOUT))
+            return parallelize(deep_copy(model), layout, **(options | exact | FOR_DROPOUT))
         settings = options | {"dtype": torch.float32} if variant == "fp32" else options
-        return parallelize(without_dropout(copy_of(model)), layout, **settings)
+        return parallelize(without_dropout(deep_copy(model)), layout, **settings)
 
     def make_plain(engine: Engine) -> nn.Module | None:
-        return without_dropout(copy_of(model)) if engine.rank == 0 else None
+        return without_dropout(deep_copy(model)) if engine.rank == 0 else None
 
     return check(Sides(make_engine, make_plain), config)
 
@@ -233,14 +227,15 @@ def _check_steps(engine: Engine, plain: nn.Module | None, config: VerifySteps) -
             config, names=replace(config.names, include=(*config.names.include, activation_name("*", ROUTING)))
         )
     optimizers = config.optimizers(OptimizerFactory(engine))
-    reference = None if plain is None else _reference(engine, plain, config)
+    reference = None if plain is None else start_reference(engine, plain, config)
     if engine.options.tune:
         engine.tune(config.loss_fn, config.batches(engine, 1), report=partial(print, file=sys.stderr))
     steps: list[StepDiff] = []
     for step in range(1, 1 + STEPS + (GRAPH_STEPS if engine.fast.cuda_graph else 0)):
         with _folder(engine, config.keep) as folder:
-            outcome = _engine_step(engine, optimizers, config, step, folder)
-            steps.append(_on_rank_zero(engine, _judge, reference, outcome, folder))
+            dump = folder / "ours" / f"step_{step:07d}" if step <= STEPS else None
+            outcome = engine_step(engine, optimizers, config, step, dump, rank0_only=True)
+            steps.append(_on_rank_zero(engine, judge_step, reference, outcome, folder))
             del outcome  # Its full gradients would stay beside the next step's.
         if steps[-1].differs:
             break
@@ -261,7 +256,7 @@ def _check_steps(engine: Engine, plain: nn.Module | None, config: VerifySteps) -
     return Report(a="PyTorch in one process", b=_described(engine), steps=tuple(steps), notes=(*notes,), labels=LABELS)
 
 
-def _judge(reference: ReferenceRun, outcome: EngineOutcome, folder: Path) -> StepDiff:
+def judge_step(reference: ReferenceRun, outcome: EngineOutcome, folder: Path) -> StepDiff:
     if outcome.saved.saved and all(is_routing(saved.name) for saved in outcome.saved.saved):
         example = next(iter(outcome.gradients), "model.norm.weight")
         raise UsageError(f"include matched nothing but routing. Patterns are globs on names such as {example}.")
@@ -278,7 +273,8 @@ def _random_state() -> list[torch.Tensor]:
     return [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
 
 
-def _reference(engine: Engine, plain: nn.Module, config: VerifySteps) -> ReferenceRun:
+def start_reference(engine: Engine, plain: nn.Module, config: VerifySteps) -> ReferenceRun:
+    """Prepares `plain`, which has the engine's weights, to repeat and judge the engine's steps."""
     dtypes = {entry.spec.name: entry.param.dtype for entry in engine.entries if entry.param.is_floating_point()}
     exact = torch.float64 if torch.float64 in dtypes.values() else torch.float32
     cast_inputs(plain.to(engine.device, exact), exact)
@@ -298,31 +294,36 @@ def _reference(engine: Engine, plain: nn.Module, config: VerifySteps) -> Referen
     )
 
 
-def _engine_step(
-    engine: Engine, optimizers: Sequence[torch.optim.Optimizer], config: VerifySteps, step: int, folder: Path
-) -> EngineOutcome | None:
+def engine_step(
+    engine: Engine,
+    optimizers: Sequence[torch.optim.Optimizer],
+    config: VerifySteps,
+    step: int,
+    dump: Path | None,
+    *,
+    rank0_only: bool,
+) -> EngineOutcome:
+    """Collective. Without a `dump` folder, only the weights' gradients are kept. Only rank 0 gets the batches."""
     batches = config.batches(engine, step)
-    path = folder / "ours" / f"step_{step:07d}"
-    saving = capture_all(engine, path, config.names)
-    with checked_gemms(engine) as gemms, saving if step <= STEPS else contextlib.nullcontext():
+    saving = contextlib.nullcontext() if dump is None else capture_all(engine, dump, config.names)
+    with checked_gemms(engine) as gemms, saving:
         result = engine.forward_backward(config.loss_fn, batches)
-    gradients = dict(engine.iter_gradients(rank0_only=True))
+    gradients = dict(engine.iter_gradients(rank0_only=rank0_only))
     norm = engine.clip_grad_norm_(config.max_norm or math.inf)
     engine.step(*optimizers)
     for optimizer in optimizers:
         optimizer.zero_grad()
     names = {name for entry in engine.entries for name in entry.spec.names}
-    weights = OnDisk((name, weight) for name, weight in engine.iter_state_dict(rank0_only=True) if name in names)
+    state = engine.iter_state_dict(rank0_only=rank0_only)
+    weights = OnDisk((name, weight) for name, weight in state if name in names)
     # Ranks that read the same samples send them once.
     sends = engine.mesh.grid.is_first(engine.layout.batch_axes, engine.rank)
     own = map_tensors(batches, torch.Tensor.cpu) if sends else ()
     shares = engine.mesh.host.gather(own, "verify's batches")
-    if engine.rank != 0:
-        return None
     return EngineOutcome(
         step=step,
         batches=[batch for share in shares for batch in share],
-        saved=load_gradients(path) if step <= STEPS else _unsaved(engine, gradients, step),
+        saved=load_gradients(dump) if dump is not None and engine.rank == 0 else _unsaved(engine, gradients, step),
         scalars={"count": float(result.count), "loss": float(result.loss), NORM: float(norm)},
         gradients=gradients,
         weights=weights,
