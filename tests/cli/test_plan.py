@@ -142,9 +142,9 @@ def test_flops_are_the_textbook_count(tmp_path):
     in_blocks = sum(param.numel() for param in model.model.layers.parameters() if param.ndim == 2)
     expected = {"forward": 2 * 32 * in_blocks, "attention": 2 * 5 * 64 * 32 * 32, "head": 6 * 32 * 500 * 64}
     expected["fp8"] = 0
-    assert RankModel(model, Trace(model, 32, 8), 1, False).flops["attention"] == expected["attention"] / 4
+    assert RankModel(Trace(model, 32, 8), 1, False).flops["attention"] == expected["attention"] / 4
     for tp in (1, 2):
-        flops = RankModel(model, trace, tp, False).flops
+        flops = RankModel(trace, tp, False).flops
         textbook = {name: count / tp for name, count in (expected | {"weights": expected["forward"]}).items()}
         # Some versions of transformers compute the rotary angles with a matmul, of 512 FLOPs here.
         assert flops == pytest.approx(textbook, abs=512)
@@ -217,4 +217,4 @@ def test_a_window_bounds_attentions_work(tmp_path, kind):
     layers = {"layer_types": ["sliding_attention"] * 5} if kind != "mistral" else {}
     config = PlanConfig(model=write_config(tmp_path, model_type=kind, sliding_window=8, **layers))
     model = meta_model(find_config(config.model), config)
-    assert RankModel(model, Trace(model, 32), 1, False).flops["attention"] == 4 * 5 * 64 * 8 * (32 - 4)
+    assert RankModel(Trace(model, 32), 1, False).flops["attention"] == 4 * 5 * 64 * 8 * (32 - 4)

@@ -152,5 +152,9 @@ class PlanConfig:
 
     @property
     def hardware(self) -> Hardware:
-        given = {"memory_gib": self.gpu_memory_gib, "network_gbit_per_s": self.network_gbit_per_s}
-        return replace(_GPUS[self.gpu.lower()], **{k: v for k, v in given.items() if v is not None})  # type: ignore[arg-type]
+        gpu = _GPUS[self.gpu.lower()]
+        return replace(
+            gpu,
+            memory_gib=self.gpu_memory_gib or gpu.memory_gib,
+            network_gbit_per_s=self.network_gbit_per_s or gpu.network_gbit_per_s,
+        )

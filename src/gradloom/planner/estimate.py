@@ -117,8 +117,8 @@ def _length(schedule: PipelineSchedule, microbatches: int) -> float:
 class SharedEstimates:
     """What several layouts have in common."""
 
-    def __init__(self, frugal: set[str]) -> None:
-        self.frugal = frugal
+    def __init__(self, keep_no_input: set[str]) -> None:
+        self.keep_no_input = keep_no_input
         self.states: dict[Any, RankBuffers] = {}
         self.replays: dict[Any, tuple[Gathering, list[int]]] = {}
 
@@ -132,27 +132,30 @@ class Estimator:
         self._part = part
         self._placed = cache.states
         self._replays = cache.replays
-        self._kept = {mode: part.kept(mode, config.compile, cache.frugal) for mode in ("none", "selective", "full")}
+        self._kept = {
+            mode: part.kept(mode, config.compile, cache.keep_no_input) for mode in ("none", "selective", "full")
+        }
         self._moved = part.kept("none", config.compile, set()).forward
 
-    def options(self, layout: Layout, staged: pipeline.PipelinePlan | None) -> Iterator[Estimate]:
+    def options(self, layout: Layout, pipeline_plan: pipeline.PipelinePlan | None) -> Iterator[Estimate]:
         config = self._config
-        if staged is not None and layout.splits_gradients:
-            staged = replace(staged, schedule=replace(staged.schedule, defers=False))
+        if pipeline_plan is not None and layout.splits_gradients:
+            pipeline_plan = replace(pipeline_plan, schedule=replace(pipeline_plan.schedule, defers=False))
         stages = [
-            (stage, self._state(layout, staged, stage.number)) for stage in PipelineStage.worst_candidates(staged)
+            (stage, self._state(layout, pipeline_plan, stage.number))
+            for stage in PipelineStage.worst_candidates(pipeline_plan)
         ]
         for option in product(recompute_modes(config, layout), micro_batch_sizes(config, layout, self._part.tokens)):
             yield _worst([self._estimate(layout, *stage, *option) for stage in stages])
 
-    def _state(self, layout: Layout, staged: pipeline.PipelinePlan | None, stage: int) -> RankBuffers:
+    def _state(self, layout: Layout, pipeline_plan: pipeline.PipelinePlan | None, stage: int) -> RankBuffers:
         config = self._config
-        key = (replace(layout, sequence_parallel=False), staged and staged.schedule.name, stage)
+        key = (replace(layout, sequence_parallel=False), pipeline_plan and pipeline_plan.schedule.name, stage)
         if key not in self._placed:
             bucket_bytes = (config.bucket_mib or default_bucket_mib("cuda")) * 2**20
             grid = Grid(key[0], config.gpus)
             wire = DTYPES[config.reduce_dtype].itemsize
-            self._placed[key] = RankBuffers(self._part.params(layout, staged), grid, bucket_bytes, wire, stage)
+            self._placed[key] = RankBuffers(self._part.params(layout, pipeline_plan), grid, bucket_bytes, wire, stage)
         return self._placed[key]
 
     def _replay(self, state: RankBuffers, recompute: Recompute) -> tuple[Gathering, list[int]]:
@@ -167,12 +170,11 @@ class Estimator:
         return self._replays[key]
 
     def _estimate(
-        self, layout: Layout, stage: PipelineStage, state: RankBuffers, recompute: Recompute, size: int
+        self, layout: Layout, stage: PipelineStage, state: RankBuffers, mode: Recompute, size: int
     ) -> Estimate:
-        mode = recompute
+        """Returns one stage's figures for micro-batches of `size` samples."""
         offloads_inputs = mode == "offload"
-        if offloads_inputs:
-            recompute = "full"
+        recompute: Recompute = "full" if offloads_inputs else mode
         part = self._part
         kept = self._kept[recompute]
         microbatches = (self._config.global_batch_size or 0) // layout.data_size(self._config.gpus) // size
@@ -234,7 +236,7 @@ class Estimator:
     def _offload(self, state: RankBuffers, memory: dict[str, int], inputs: int) -> int:
         """Takes out of `memory` what is on the host, and returns the bytes of masters and state among that."""
         # One input is in use while the next travels.
-        memory["activations"] -= inputs - min(inputs, 2 * inputs // max(1, len(self._part.trace.blocks)))
+        memory["activations"] -= inputs - min(inputs, 2 * inputs // max(1, len(self._part.trace.info.blocks)))
         if not self._config.offload_optimizer:
             return 0
         memory["masters"] = memory["moments"] = 0
@@ -258,7 +260,7 @@ class Estimator:
             gradient_elements=self._part.trainable_elements * stage.share,
             master_elements=state.master_elements,
             overlaps_tp=self._part.sequence_parallel,
-            blocks=len(self._part.trace.blocks) * stage.share * passes,
+            blocks=len(self._part.trace.info.blocks) * stage.share * passes,
         )
 
 

@@ -12,13 +12,12 @@ from gradloom.core.config import Layout
 from gradloom.core.errors import UsageError, first_line, flag, for_command_line
 from gradloom.expert_parallel.apply import check_ep
 from gradloom.hf.loading import find_config, position_limit, quiet_transformers
-from gradloom.model.info import ModelInfo
 from gradloom.pipeline import stages as pipeline
 from gradloom.pipeline.schedules import Name
 from gradloom.planner import search
 from gradloom.planner.config import PlanConfig
 from gradloom.planner.estimate import Estimate, Estimator, SharedEstimates
-from gradloom.planner.model import RankModel, fp8_layers, keeping_no_input, meta_model
+from gradloom.planner.model import RankModel, fp8_layers, layers_keeping_no_input, meta_model
 from gradloom.planner.timing import Machine
 from gradloom.planner.trace import Trace
 from gradloom.train.config import TrainConfig
@@ -92,10 +91,10 @@ def _search(config: PlanConfig) -> Shortlist:
         trace = _traced(model, config)
     machine = Machine(config)
     left_out = dict[str, str]()
-    options = list(_options(config, machine, model, trace, left_out))
+    options = list(_options(config, machine, trace, left_out))
     if not options:
         raise UsageError("\n".join(["No layout is valid with these flags.", *left_out.values()]))
-    unsharded = RankModel(model, trace, 1, False)
+    unsharded = RankModel(trace)
     preference = (
         f"Among layouts within {NEAR:.0%} of the fastest, those that leave {SPARE:.0%} of the memory free come first, "
         "and then those with the fewest axes."
@@ -123,12 +122,11 @@ def _traced(model: nn.Module, config: PlanConfig) -> Trace:
         ) from error
 
 
-def _options(
-    config: PlanConfig, machine: Machine, model: nn.Module, trace: Trace, left_out: dict[str, str]
-) -> Iterator[list[Estimate]]:
+def _options(config: PlanConfig, machine: Machine, trace: Trace, left_out: dict[str, str]) -> Iterator[list[Estimate]]:
     """For each layout, its estimates under all schedules, micro-batch sizes and ways to recompute."""
 
     def allowed(asked: int | None, check: Callable[[], int]) -> int:
+        """Returns the check's result, or 0 if the model refuses an axis that the user has not asked for."""
         try:
             with quiet_transformers():
                 return check()
@@ -138,11 +136,13 @@ def _options(
             return 0
 
     @cache
-    def estimator(cuts: search.ParallelSizes) -> Estimator:
-        return Estimator(config, machine, RankModel(model, trace, *cuts[:4], fp8), shared)
+    def estimator(sizes: search.ParallelSizes) -> Estimator:
+        return Estimator(
+            config, machine, RankModel(trace, sizes.tp, sizes.sequence_parallel, sizes.cp, sizes.ep, fp8), shared
+        )
 
     @cache
-    def staged(pp: int, schedule: Name) -> pipeline.PipelinePlan | None:
+    def pipeline_plan(pp: int, schedule: Name) -> pipeline.PipelinePlan | None:
         try:
             return pipeline.plan_pipeline(info, Layout(pp=pp), schedule)
         except UsageError as error:
@@ -150,40 +150,42 @@ def _options(
                 left_out[str(error)] = f"--pp {pp} --pp-schedule {schedule}: {for_command_line(error)}"
             return None
 
-    info = ModelInfo.of(model)
-    fp8 = fp8_layers(model, config)
-    shared = SharedEstimates(keeping_no_input(model, config, fp8))
+    info = trace.info
+    fp8 = fp8_layers(info.model, config)
+    shared = SharedEstimates(layers_keeping_no_input(info.model, config, fp8))
     experts = allowed(config.ep, lambda: min(layer.count for layer in check_ep(info)))
     # Asking whether a model takes cp runs a probe model.
-    cuts_samples = any(cuts.cp > 1 for cuts in search.all_sizes(config, experts, True))
-    cuts_samples = cuts_samples and allowed(config.cp, lambda: check_cp(info) is not None) > 0
-    for cuts in search.all_sizes(config, experts, cuts_samples):
+    takes_cp = any(sizes.cp > 1 for sizes in search.all_sizes(config, experts, True))
+    takes_cp = takes_cp and allowed(config.cp, lambda: check_cp(info) is not None) > 0
+    for sizes in search.all_sizes(config, experts, takes_cp):
         try:
-            _check_batch(config, config.gpus // (cuts.tp * cuts.cp * cuts.pp))
-            part = estimator(cuts._replace(pp=1))
+            _check_batch(config, config.gpus // (sizes.tp * sizes.cp * sizes.pp))
+            estimating = estimator(sizes._replace(pp=1))
         except UsageError as error:
-            left_out.setdefault(str(error), f"{cuts}: {error}")
+            left_out.setdefault(str(error), f"{sizes}: {error}")
             continue
-        plans = filter(None, (staged(cuts.pp, name) for name in search.schedules(config, cuts)))
-        stagings = list(plans) if cuts.pp > 1 else [None]
-        for layout in search.layouts(config, cuts):
-            if estimates := [estimate for plan in stagings for estimate in part.options(layout, plan)]:
+        plans = filter(None, (pipeline_plan(sizes.pp, name) for name in search.schedules(config, sizes)))
+        pipelines = list(plans) if sizes.pp > 1 else [None]
+        for layout in search.layouts(config, sizes):
+            if estimates := [estimate for plan in pipelines for estimate in estimating.options(layout, plan)]:
                 yield estimates
 
 
 def _ranked(options: Sequence[Sequence[Estimate]], memory: float) -> list[Estimate]:
     """Takes each layout's best estimate. The preferred one comes first, and the others follow by speed."""
-    fastest = min((each.step_seconds for estimates in options for each in estimates if each.fits), default=0.0)
+    fastest = min(
+        (estimate.step_seconds for estimates in options for estimate in estimates if estimate.fits), default=0.0
+    )
 
-    def by_speed(each: Estimate) -> tuple[float, ...]:
-        return not each.fits, each.step_seconds if each.fits else 0.0, each.total_memory
+    def by_speed(estimate: Estimate) -> tuple[float, ...]:
+        return not estimate.fits, estimate.step_seconds if estimate.fits else 0.0, estimate.total_memory
 
-    def by_preference(each: Estimate) -> tuple[float, ...]:
-        if not each.fits or each.step_seconds > (1 + NEAR) * fastest:
-            return 1, *by_speed(each)
-        layout = each.layout
+    def by_preference(estimate: Estimate) -> tuple[float, ...]:
+        if not estimate.fits or estimate.step_seconds > (1 + NEAR) * fastest:
+            return 1, *by_speed(estimate)
+        layout = estimate.layout
         axes = sum(size > 1 for size in (layout.tp, layout.cp, layout.ep, layout.pp, layout.weight_shards))
-        return 0, max(each.total_memory, (1 - SPARE) * memory), axes, *by_speed(each)
+        return 0, max(estimate.total_memory, (1 - SPARE) * memory), axes, *by_speed(estimate)
 
     first, *others = sorted((min(estimates, key=by_preference) for estimates in options), key=by_preference)
     return [first, *sorted(others, key=by_speed)]

@@ -38,8 +38,8 @@ def divisors(number: int) -> list[int]:
     return sorted({*low, *(number // divisor for divisor in low)})
 
 
-def _choices(given: T | None, possible: Iterable[T]) -> list[T]:
-    return list(possible) if given is None else [given]
+def _choices(fixed: T | None, possible: Iterable[T]) -> list[T]:
+    return list(possible) if fixed is None else [fixed]
 
 
 def _in_node(config: PlanConfig) -> int:

@@ -13,7 +13,7 @@ from gradloom.sharding.gathers import PrefetchOrder
 from gradloom.sharding.placement import BucketPlan, Param, least_prefetch_bytes, place
 from gradloom.sharding.pool import Pool, Slot
 
-Use = tuple[int, ...]
+WeightUse = tuple[int, ...]
 """The parameters, by index, whose units one module's call needs."""
 
 
@@ -30,12 +30,12 @@ def sent(nbytes: float, ways: int) -> float:
 
 
 @dataclass(frozen=True)
-class Uses:
+class WeightUses:
     """The order in which a micro-batch needs weights."""
 
-    forward: Sequence[Use]
-    backward: Sequence[Use]
-    held: Use = ()
+    forward: Sequence[WeightUse]
+    backward: Sequence[WeightUse]
+    held: WeightUse = ()
     """The parameters that stay unsharded for all of forward."""
 
 
@@ -76,7 +76,8 @@ class RankBuffers:
         for bucket in self.buckets:
             for name, nbytes in bucket.persistent_bytes().items():
                 totals[name] += nbytes
-            totals["moments"] += 2 * bucket.master_numel * bucket.master_itemsize * bucket.trainable
+            if bucket.trainable:
+                totals["moments"] += 2 * bucket.master_numel * bucket.master_itemsize
         return totals
 
     @cache  # noqa: B019 - a plan keeps its states anyway
@@ -95,7 +96,7 @@ class RankBuffers:
     def staging_bytes(self, slots: Sequence[int]) -> int:
         return sum(self.units[i][0].numel * self.units[i][1].master_itemsize for i in slots)
 
-    def staging(self, uses: Uses) -> list[int]:
+    def staging(self, uses: WeightUses) -> list[int]:
         """A unit as large as each buffer of the staging pool, at its peak.
 
         A unit has its buffer from its first gradient until the next unit's reduction starts.
@@ -171,7 +172,7 @@ class RankBuffers:
                 )
         return traffic
 
-    def gathering(self, uses: Uses) -> Gathering:
+    def gathering(self, uses: WeightUses) -> Gathering:
         """Replays the uses against the engine's prefetcher, with buffers on the meta device."""
         firsts = sorted(first for first, (unit, _) in self.units.items() if unit.transient)
         unit_of = {param: index for index, first in enumerate(firsts) for param in self.units[first][0].params}
@@ -179,14 +180,14 @@ class RankBuffers:
             [self._sizes[first] for first in firsts], range(len(firsts)), least_prefetch_bytes(self.buckets)
         )
         pool = _WatchedPool()
-        slots = dict[int, Slot]()
+        slots: dict[int, Slot] = {}
         log = Counter[int]()
 
         def release(units: list[int]) -> None:
             for unit in units:
                 pool.give(slots.pop(unit))
 
-        def enter(use: Use, backward: bool, held: set[int]) -> set[int]:
+        def enter(use: WeightUse, backward: bool, held: set[int]) -> set[int]:
             """Returns the units that are then in use."""
             for unit in dict.fromkeys(unit_of[param] for param in use if param in unit_of):
                 if unit not in held:

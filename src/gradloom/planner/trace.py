@@ -33,7 +33,7 @@ _GEMMS = ("mm", "addmm", "bmm", "baddbmm", "_grouped_mm", "convolution")
 
 
 @dataclass(eq=False)
-class Value:
+class TracedMemory:
     """The memory of one tensor and its views."""
 
     nbytes: int
@@ -41,7 +41,7 @@ class Value:
     """Where it was made."""
     after: frozenset[str] = frozenset()
     """The nearest linear layers from which it was computed."""
-    roots: tuple["Value", ...] = ()
+    roots: tuple["TracedMemory", ...] = ()
     """What cheap operations alone compute it from. Empty if it must itself be kept."""
     costly: bool = False
     """A GEMM or attention made it."""
@@ -61,11 +61,11 @@ class Section:
     """What one block does, standing for `count` like it. Everything outside the blocks is one more section."""
 
     count: int = 1
-    inputs: list[Value] = field(default_factory=list)
-    saved: dict[Value, None] = field(default_factory=dict)
-    operands: dict[Value, set[str | None]] = field(default_factory=dict)
+    inputs: list[TracedMemory] = field(default_factory=list)
+    saved: dict[TracedMemory, None] = field(default_factory=dict)
+    operands: dict[TracedMemory, set[str | None]] = field(default_factory=dict)
     """What its GEMMs and attention read, and the layers that do."""
-    results: list[Value] = field(default_factory=list)
+    results: list[TracedMemory] = field(default_factory=list)
     """What they write."""
     gemm_flops: Counter[str | None] = field(default_factory=Counter)
     """In forward, by layer."""
@@ -74,19 +74,19 @@ class Section:
 
 
 @dataclass(frozen=True)
-class Cuts:
+class TpShares:
     """The share of each column layer's output that a tensor-parallel rank holds, and its share of a block's tokens."""
 
     columns: Mapping[str, float]
     sequence: float = 1.0
 
-    def bytes_of(self, value: Value, in_block: bool) -> float:
+    def bytes_of(self, value: TracedMemory, in_block: bool) -> float:
         shares = [self.columns[name] for name in value.after if name in self.columns]
         return value.nbytes * (max(shares) if shares else self.sequence if in_block else 1.0)
 
 
 @dataclass(frozen=True)
-class Kept:
+class KeptBytes:
     """Bytes for each sample of a micro-batch."""
 
     forward: float
@@ -102,8 +102,7 @@ class Kept:
 class Trace:
     def __init__(self, model: nn.Module, seq_len: int, document_len: int | None = None) -> None:
         """`document_len` changes only the count of attention's FLOPs."""
-        info = ModelInfo.of(model)
-        self.blocks = info.blocks
+        self.info = info = ModelInfo.of(model)
         self.seq_len = seq_len
         self.top_k = 0
         """How many experts a token has, in an MoE model."""
@@ -116,26 +115,27 @@ class Trace:
     def _note_choices(self, layer: MoELayer, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.top_k = max(self.top_k, layer.arguments(args, kwargs)[1].shape[-1])
 
-    def kept(self, cuts: Cuts, recompute: str, compiled: bool, frugal: set[str]) -> Kept:
+    def kept(self, shares: TpShares, recompute: str, compiled: bool, keep_no_input: set[str]) -> KeptBytes:
+        """Returns what a rank with these `shares` keeps of one sample. Only compiled code can use `keep_no_input`."""
         shared = dict.fromkeys(self.sections[None].saved)
         forward = rebuilt = largest = inputs = 0.0
         for name, section in self.sections.items():
             if name is None:
                 continue
-            needed = _after_fusion(section, frugal) if compiled else list(section.saved)
+            needed = _after_fusion(section, keep_no_input) if compiled else list(section.saved)
             own = [value for value in needed if value.block == name or value in section.inputs]
             shared.update((value, None) for value in needed if value not in own)
             stay = {"none": own, "selective": section.inputs + section.results, "full": section.inputs}[recompute]
-            forward += section.count * sum(cuts.bytes_of(value, True) for value in stay)
-            inputs += section.count * sum(cuts.bytes_of(value, True) for value in section.inputs)
-            rebuilt = max(rebuilt, sum(cuts.bytes_of(value, True) for value in own if value not in stay))
-            largest = max([largest, *(cuts.bytes_of(value, True) for value in own)])
-        return Kept(forward + sum(cuts.bytes_of(value, False) for value in shared), rebuilt, largest, inputs)
+            forward += section.count * sum(shares.bytes_of(value, True) for value in stay)
+            inputs += section.count * sum(shares.bytes_of(value, True) for value in section.inputs)
+            rebuilt = max(rebuilt, sum(shares.bytes_of(value, True) for value in own if value not in stay))
+            largest = max([largest, *(shares.bytes_of(value, True) for value in own)])
+        return KeptBytes(forward + sum(shares.bytes_of(value, False) for value in shared), rebuilt, largest, inputs)
 
 
-def _after_fusion(section: Section, frugal: set[str]) -> list[Value]:
+def _after_fusion(section: Section, keep_no_input: set[str]) -> list[TracedMemory]:
     """A compiled block keeps the operands of its GEMMs, and recomputes other cheap results from their roots."""
-    operands = {value for value, layers in section.operands.items() if not layers <= frugal}
+    operands = {value for value, layers in section.operands.items() if not layers <= keep_no_input}
     groups = ((value,) if value in operands else value.roots or (value,) for value in section.saved)
     return list(dict.fromkeys(value for group in groups for value in group))
 
@@ -147,7 +147,7 @@ class _TraceRecorder:
         self.block: str | None = None
         self.layer: str | None = None
         self._weights = {torch_compat.storage_id(tensor) for tensor in (*model.parameters(), *model.buffers())}
-        self._values: dict[int, tuple[Value, Tensor]] = {}  # Holding the tensor keeps its storage's id in use.
+        self._values: dict[int, tuple[TracedMemory, Tensor]] = {}  # Holding the tensor keeps its storage's id in use.
 
     def pairs(self, length: int, window: float = 0) -> float:
         """Of a query and a key that it sees."""
@@ -155,19 +155,19 @@ class _TraceRecorder:
         reach = min(window or document, document)
         return reach * (document - reach / 2) * length / document
 
-    def values(self, things: Any) -> list[Value]:
-        found = (self._values.get(torch_compat.storage_id(tensor)) for tensor in tensors_in(things))
-        return list(dict.fromkeys(entry[0] for entry in found if entry))
+    def values(self, things: Any) -> list[TracedMemory]:
+        entries = (self._values.get(torch_compat.storage_id(tensor)) for tensor in tensors_in(things))
+        return list(dict.fromkeys(entry[0] for entry in entries if entry))
 
     def save(self, tensor: Tensor) -> Tensor:
         self.sections[self.block].saved.update(dict.fromkeys(self.values(tensor)))
         return torch.empty(0)  # No backward will ask for it.
 
-    def note(self, tensor: Tensor, sources: list[Value], costly: bool = False, fusible: bool = True) -> None:
+    def note(self, tensor: Tensor, sources: list[TracedMemory], costly: bool = False, fusible: bool = True) -> None:
         key = torch_compat.storage_id(tensor)
         if key in self._values or key in self._weights:
             return
-        value = Value(tensor.untyped_storage().nbytes(), self.block, costly=costly)
+        value = TracedMemory(tensor.untyped_storage().nbytes(), self.block, costly=costly)
         local = [source for source in sources if source.block == self.block]
         by_layer = costly and self.layer is not None
         value.after = frozenset([self.layer or ""]) if by_layer else frozenset().union(*(s.after for s in local))
@@ -189,7 +189,8 @@ class _TraceRecorder:
         if name in _GEMMS:
             self.sections[self.block].gemm_flops[self.layer] += _flops(name, args, result)
         if attends := name == "document_attention":
-            length, width = args[0].shape[1], args[0].shape[-1] + args[2].shape[-1]
+            length = args[0].shape[1]
+            width = args[0].shape[-1] + args[2].shape[-1]
             pairs = self.pairs(length, ScoreOptions(*args[-1]).window)
             self.sections[self.block].attention_flops += 2 * args[0].shape[2] * pairs * width
             heads = Heads(args[0].shape[2], args[1].shape[2], args[1].shape[3], args[2].shape[3])
@@ -240,7 +241,8 @@ class _TracedGroupedGemm(torch.autograd.Function):
 
 def _experts_forward(recorder: _TraceRecorder, layer: MoELayer, *args: Any, **kwargs: Any) -> Tensor:
     """As `LocalExperts`, whose counts the meta device can't give."""
-    experts, (x, index, weights) = layer.experts, layer.arguments(args, kwargs)
+    experts = layer.experts
+    x, index, weights = layer.arguments(args, kwargs)
     up, down = (getattr(experts, name) for name in projections(experts))
     recorder.layer = layer.name
     inner = _TracedGroupedGemm.apply(recorder, x, up, index.numel(), experts.is_transposed)
@@ -258,9 +260,9 @@ class _AsOnGpu(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is F.scaled_dot_product_attention:
-            given = dict(zip(("query", "key", "value", "attn_mask"), args, strict=False)) | kwargs
+            arguments = dict(zip(("query", "key", "value", "attn_mask"), args, strict=False)) | kwargs
             return _TracedAttention.apply(
-                self._recorder, given["query"], given["key"], given["value"], given.get("attn_mask")
+                self._recorder, arguments["query"], arguments["key"], arguments["value"], arguments.get("attn_mask")
             )
         if func is F.dropout and kwargs["training"] and 0 < kwargs["p"] < 1:
             return torch.native_dropout(args[0], kwargs["p"], True)[0]
