@@ -91,7 +91,7 @@ def test_a_text_loses_only_the_blank_lines_at_its_ends(text, block, data):
 def test_parquet_reads_back_in_any_row_groups(written, group):
     rows = [{"messages": [{"role": "user", "content": text} for text in each]} for each in written]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file := io.BytesIO(), row_group_size=group)
-    assert list(columns.read_parquet(file, "f", Fields(None))) == list(enumerate(rows, 1))
+    assert list(columns.read_columns(file, "f", Fields(None), True)) == list(enumerate(rows, 1))
 
 
 @seeded
@@ -171,7 +171,7 @@ def test_a_record_of_too_many_values_is_refused_before_it_is_parsed(kind, start)
 
 def test_rows_that_repeat_a_large_value_are_read_a_few_at_a_time():
     pyarrow.parquet.write_table(pyarrow.table({"text": ["a" * (1 << 20)] * 64}), file := io.BytesIO())
-    sizes = [batch.nbytes >> 20 for batch in columns._batches(pyarrow.parquet.ParquetFile(file), ["text"])]
+    sizes = [batch.nbytes >> 20 for batch in columns._parquet_batches(pyarrow.parquet.ParquetFile(file), ["text"])]
     assert sum(sizes) == 64 and max(sizes) <= 8
 
 

@@ -5,7 +5,7 @@ import math
 from gradloom.audit.compare.compare import Rules, compare
 from gradloom.audit.compare.findings import Comparison
 from gradloom.audit.dump.gradients import Gradients
-from gradloom.audit.dump.load import SavedSteps, Source, find_steps
+from gradloom.audit.dump.load import DumpSource, SavedSteps, find_steps
 from gradloom.audit.dump.names import NameFilter, Patterns
 from gradloom.audit.dump.statistics import host_threads
 from gradloom.audit.render.text import diff_text
@@ -31,8 +31,8 @@ class Report(Comparison):
 
 
 def diff(
-    a: Source,
-    b: Source,
+    a: DumpSource,
+    b: DumpSource,
     *,
     step: int | None = None,
     include: Patterns = None,

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradloom.checkpoint import late_buffers
-from gradloom.checkpoint.index import Key
+from gradloom.checkpoint.index import StateKey
 from gradloom.checkpoint.plain import encode_checked
 from gradloom.checkpoint.state import ModelState, OptimizerState
 from gradloom.core.boxes import Box
@@ -18,7 +18,7 @@ from gradloom.core.errors import UsageError
 from gradloom.core.param_state import COUNTERS, ParamState
 from gradloom.core.spec import ParamSpec, Slicing
 
-Optimizers = Optimizer | Mapping[str, Optimizer] | None
+OptimizerArgument = Optimizer | Mapping[str, Optimizer] | None
 
 CHUNK_BYTES = 64 << 20
 """The largest chunk, which bounds the memory that one copy or read takes."""
@@ -28,7 +28,7 @@ CHUNK_BYTES = 64 << 20
 class SaveItem:
     """This rank's parts of one tensor or, without a dtype, one serialised Python value."""
 
-    key: Key
+    key: StateKey
     shape: tuple[int, ...] = ()
     dtype: torch.dtype | None = None
     parts: list[tuple[Box, Tensor | bytes]]
@@ -45,7 +45,7 @@ class SaveItem:
         return replace(self, key=rank_key(rank, self.key))
 
 
-def rank_key(rank: int, key: Key) -> Key:
+def rank_key(rank: int, key: StateKey) -> StateKey:
     """Returns the key for a rank's own copy of a replicated value."""
     return ("ranks", str(rank), *key)
 
@@ -71,18 +71,18 @@ def split(box: Box, tensor: Tensor) -> Iterator[tuple[Box, Tensor]]:
         yield from split(box.along(dim, box.offset[dim] + start, size), tensor.narrow(dim, start, size))
 
 
-def sharded_item(key: Key, entry: ParamState, shard: Tensor) -> SaveItem:
+def sharded_item(key: StateKey, entry: ParamState, shard: Tensor) -> SaveItem:
     """Returns the boxes that this rank owns of a tensor that is sharded like the parameter `entry`."""
     pieces = entry.spec.owned(shard.contiguous())
     parts = [part for piece in pieces for part in split(piece.box, piece.tensor)]
     return SaveItem(key=key, shape=tuple(entry.spec.shape), dtype=shard.dtype, parts=list(parts))
 
 
-def value_item(key: Key, value: Any) -> SaveItem:
+def value_item(key: StateKey, value: Any) -> SaveItem:
     return SaveItem(key=key, parts=[(Box.full(()), encode_checked(value, ".".join(key)))], replicated=True)
 
 
-def replicated_item(key: Key, value: Any) -> SaveItem:
+def replicated_item(key: StateKey, value: Any) -> SaveItem:
     if not isinstance(value, Tensor):
         return value_item(key, value)
     parts = split(Box.full(value.shape), value.detach())
@@ -146,16 +146,16 @@ def _slicing_text(slicing: Slicing) -> str:
     return f"Slicing(dim={slicing.dim}, size={slicing.size}, strips=({strips}))"
 
 
-def named_optimizers(state: ModelState, given: Optimizers) -> dict[Key, OptimizerState]:
+def named_optimizers(state: ModelState, optimizers: OptimizerArgument) -> dict[StateKey, OptimizerState]:
     """Returns each optimizer's state by the key that it is saved under."""
-    if given is None:
+    if optimizers is None:
         return {}
-    if not isinstance(given, Mapping):
-        by_key: dict[Key, Any] = {("optimizer",): given}
-    elif all(isinstance(name, str) for name in given):
-        by_key = {("optimizers", name): optimizer for name, optimizer in given.items()}
+    if not isinstance(optimizers, Mapping):
+        by_key: dict[StateKey, Any] = {("optimizer",): optimizers}
+    elif all(isinstance(name, str) for name in optimizers):
+        by_key = {("optimizers", name): optimizer for name, optimizer in optimizers.items()}
     else:
-        raise UsageError(f"The names of optimizers must be strings, not {list(given)}.")
+        raise UsageError(f"The names of optimizers must be strings, not {list(optimizers)}.")
     for key, optimizer in by_key.items():
         if id(optimizer) not in state.optimizers:
             raise UsageError(
@@ -165,14 +165,14 @@ def named_optimizers(state: ModelState, given: Optimizers) -> dict[Key, Optimize
     return {key: state.optimizers[id(optimizer)] for key, optimizer in by_key.items()}
 
 
-ElementwiseStates = dict[Key, frozenset[tuple[str, torch.dtype]] | None]
+ElementwiseStates = dict[StateKey, frozenset[tuple[str, torch.dtype]] | None]
 """The names and dtypes of the states that have one value for each element of a parameter, such as Adam's moments.
 
 The key is the optimizer's key and then the parameter's name. Only these states can be resharded. The value is None
 where ranks disagree, as with an 8-bit optimizer that keeps small shards in fp32."""
 
 
-def elementwise_states(optimizers: Mapping[Key, OptimizerState]) -> ElementwiseStates:
+def elementwise_states(optimizers: Mapping[StateKey, OptimizerState]) -> ElementwiseStates:
     """Returns this rank's states that have the shape of their master weight."""
     result: ElementwiseStates = {}
     for key, optimizer in optimizers.items():
@@ -196,7 +196,7 @@ def merge_elementwise(first: ElementwiseStates, second: ElementwiseStates) -> El
 
 
 def optimizer_items(
-    key: Key, optimizer: OptimizerState, elementwise: ElementwiseStates
+    key: StateKey, optimizer: OptimizerState, elementwise: ElementwiseStates
 ) -> tuple[list[SaveItem], set[str]]:
     """Returns an optimizer's state, and the names of the states that are saved as shards of a full tensor.
 

@@ -23,7 +23,7 @@ import torch
 from gradloom.core.boxes import Box
 from gradloom.core.errors import GradloomError
 
-Key = tuple[str, ...]
+StateKey = tuple[str, ...]
 """A place in the nested state dict, such as ("optimizer", "state", "norm.weight", "exp_avg")."""
 
 VERSION = 1
@@ -43,7 +43,7 @@ class StoredChunk(NamedTuple):
 class IndexEntry(NamedTuple):
     """The key and type of a full tensor or, without a dtype, a Python value."""
 
-    key: Key
+    key: StateKey
     shape: tuple[int, ...]
     dtype: torch.dtype | None
 
@@ -91,7 +91,7 @@ class StoredValue:
         ]
 
 
-class Index(Mapping[Key, StoredValue]):
+class Index(Mapping[StateKey, StoredValue]):
     """Maps each key to its chunks. `rows` holds the chunks of each entry in turn, and `counts` says how many."""
 
     def __init__(
@@ -115,22 +115,22 @@ class Index(Mapping[Key, StoredValue]):
         return cls(list(chunks), counts, table, list(file_numbers))
 
     @cached_property
-    def _stored(self) -> dict[Key, StoredValue]:
+    def _stored(self) -> dict[StateKey, StoredValue]:
         parts = np.split(self.rows, np.cumsum(self.counts)[:-1]) if self.entries else []
         return {
             e.key: StoredValue(e.shape, e.dtype, rows, self.files) for e, rows in zip(self.entries, parts, strict=True)
         }
 
-    def __getitem__(self, key: Key) -> StoredValue:
+    def __getitem__(self, key: StateKey) -> StoredValue:
         return self._stored[key]
 
-    def __iter__(self) -> Iterator[Key]:
+    def __iter__(self) -> Iterator[StateKey]:
         return iter(self._stored)
 
     def __len__(self) -> int:
         return len(self.entries)
 
-    def with_aliases(self, aliases: Mapping[Key, Key]) -> "Index":
+    def with_aliases(self, aliases: Mapping[StateKey, StateKey]) -> "Index":
         """Returns an index with further keys that share the chunks of others, as the names of a tied weight do."""
         added = [IndexEntry(alias, self[key].shape, self[key].dtype) for alias, key in aliases.items()]
         rows = [self[key].rows for key in aliases.values()]
@@ -176,7 +176,7 @@ def merge(parts: Sequence[Index]) -> Index:
     Each distinct entry gets a number, and each row the number of its entry. A stable sort by that number then brings
     an entry's rows together, in rank order.
     """
-    entries: dict[Key, tuple[int, IndexEntry]] = {}
+    entries: dict[StateKey, tuple[int, IndexEntry]] = {}
     numbers: dict[int, np.ndarray] = {}  # By the id of a list of entries, which equal ranks share.
     width = max(_width(part.rows) for part in parts)
     files: list[str] = []
@@ -204,7 +204,7 @@ def merge(parts: Sequence[Index]) -> Index:
     return index
 
 
-def _number(entries: dict[Key, tuple[int, IndexEntry]], entry: IndexEntry) -> int:
+def _number(entries: dict[StateKey, tuple[int, IndexEntry]], entry: IndexEntry) -> int:
     """Returns the entry's number, and adds it to `entries` if it is new."""
     number, first = entries.setdefault(entry.key, (len(entries), entry))
     if first != entry:

@@ -8,12 +8,12 @@ from collections.abc import Container
 
 from torch import Tensor, nn
 
-from gradloom.checkpoint.index import Key
+from gradloom.checkpoint.index import StateKey
 from gradloom.comm.mesh import Mesh
 from gradloom.core import torch_compat
 
 
-def marker(name: str) -> Key:
+def marker(name: str) -> StateKey:
     """Returns the key whose presence in a checkpoint says that this buffer was set late."""
     return "late_buffers", name
 

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 
 from gradloom.checkpoint import contents, late_buffers
-from gradloom.checkpoint.contents import Optimizers
+from gradloom.checkpoint.contents import OptimizerArgument
 from gradloom.checkpoint.folders import RECIPE_FILE, TUNING_FILE, StrPath
-from gradloom.checkpoint.index import Key
+from gradloom.checkpoint.index import StateKey
 from gradloom.checkpoint.reader import CheckpointReader
 from gradloom.checkpoint.save import finish_together, joint_partition
 from gradloom.checkpoint.state import ModelState, OptimizerState, can_round
@@ -25,7 +25,7 @@ from gradloom.comm.all_ranks import AllRanks
 from gradloom.core.axes import Grid
 from gradloom.core.boxes import Box
 from gradloom.core.config import Layout
-from gradloom.core.errors import UsageError
+from gradloom.core.errors import UsageError, abridged
 from gradloom.core.param_state import ParamState, stays_on_host
 from gradloom.core.trees import map_tensors
 
@@ -37,7 +37,7 @@ _ASSIGNMENTS_PER_ROUND = 64
 _NOT_STATE = frozenset({"params", "param_names", "foreach", "fused", "capturable", "differentiable"})
 
 
-def load(state: ModelState, path: StrPath, optimizer: Optimizers = None) -> tuple[Any, dict[str, Any] | None]:
+def load(state: ModelState, path: StrPath, optimizer: OptimizerArgument = None) -> tuple[Any, dict[str, Any] | None]:
     """Restores weights, buffers and the given optimizers. Returns the checkpoint's `extra` and tuning. Collective."""
     ranks = AllRanks(group=state.mesh.host, task=f"Loading {path}", aftermath="Nothing has been changed.")
     finish_together(state)
@@ -126,10 +126,10 @@ class _LoadPlan:
         shapes |= {name: tuple(buffer.shape) for name, buffer in buffers.items()}
         required = [*shapes, *contents.with_extra_state(self.state.model)]
         if missing := [name for name in required if ("model", name) not in index]:
-            raise self._misfit(f"it lacks the model's {_some(missing)}")
+            raise self._misfit(f"it lacks the model's {abridged(missing)}")
         allowed = {*required, *late, *(name for entry in entries for name in entry.spec.names)}
         if surplus := [key[1] for key in index if key[0] == "model" and key[1] not in allowed]:
-            raise self._misfit(f"the model lacks its {_some(surplus)}")
+            raise self._misfit(f"the model lacks its {abridged(surplus)}")
         for name, shape in shapes.items():
             saved_shape = index[self._own_copy(("model", name))].shape
             if saved_shape != shape:
@@ -170,7 +170,7 @@ class _LoadPlan:
             if entry.spec.primary:
                 self._fill_shard(key, entry, shard)
 
-    def _add_engine_state(self, key: Key, tensor: Tensor) -> None:
+    def _add_engine_state(self, key: StateKey, tensor: Tensor) -> None:
         if (stored := self.reader.index.get(key)) is None:
             self.assignments.append(tensor.zero_)
         elif stored.shape != tuple(tensor.shape):
@@ -178,7 +178,7 @@ class _LoadPlan:
         else:
             self.assignments.append(partial(self.reader.read_into, key, [(Box.full(tensor.shape), tensor)]))
 
-    def complete(self, optimizers: Optimizers) -> Any:
+    def complete(self, optimizers: OptimizerArgument) -> Any:
         """Plans the part that reads values, and so needs verified files. Returns the checkpoint's `extra`."""
         for name, module in contents.with_extra_state(self.state.model).items():
             self.assignments.append(partial(module.set_extra_state, self.reader.read(self._own_copy(("model", name)))))
@@ -186,7 +186,7 @@ class _LoadPlan:
             self._add_optimizer(key, optimizer)
         return self.reader.read(("extra",))
 
-    def _own_copy(self, key: Key) -> Key:
+    def _own_copy(self, key: StateKey) -> StateKey:
         """Returns the key of this rank's copy of a replicated value. That is rank 0's unless the copies differed."""
         own = contents.rank_key(self._saved_rank, key)
         return own if own in self.reader.index else key
@@ -203,18 +203,18 @@ class _LoadPlan:
             return mesh.rank
         return saved.peers(batch_axes, 0)[mesh.data_rank]
 
-    def _fill_shard(self, key: Key, entry: ParamState, shard: Tensor) -> None:
+    def _fill_shard(self, key: StateKey, entry: ParamState, shard: Tensor) -> None:
         pieces = entry.spec.pieces(shard)
         if sum(piece.box.numel for piece in pieces) < shard.numel():
             shard.zero_()  # Padding is not saved, and may hold what a diverged run left there.
         self.reader.read_into(key, [(piece.box, piece.tensor) for piece in pieces])
 
-    def _add_optimizer(self, key: Key, optimizer: OptimizerState) -> None:
+    def _add_optimizer(self, key: StateKey, optimizer: OptimizerState) -> None:
         name = ".".join(key)
         described = self.reader.manifest.optimizers
         if name not in described:
             raise UsageError(
-                f"{self.reader.folder} holds {_some(list(described)) if described else 'no optimizer state'}, but "
+                f"{self.reader.folder} holds {abridged(list(described)) if described else 'no optimizer state'}, but "
                 f"{name} was asked for. Pass optimizers as they were passed to save(), or none to load the weights "
                 "alone."
             )
@@ -225,13 +225,13 @@ class _LoadPlan:
         self.assignments.append(partial(_set_groups, optimizer, groups))
         self._add_states(key, optimizer)
 
-    def _add_states(self, key: Key, optimizer: OptimizerState) -> None:
+    def _add_states(self, key: StateKey, optimizer: OptimizerState) -> None:
         """Plans an optimizer's `state`. Elementwise states are resharded, and any other is loaded as it was saved."""
         name = ".".join(key)
         described = self.reader.manifest.optimizers[name]
         index = self.reader.index
         per_rank = {stored_key[2:] for stored_key in index if stored_key[0] == "ranks"}
-        keys_by_parameter: dict[str, dict[str, Key]] = {}
+        keys_by_parameter: dict[str, dict[str, StateKey]] = {}
         for state_key in (*index, *sorted(per_rank)):
             if state_key[: len(key) + 1] == (*key, "state"):
                 parameter, state_name = state_key[-2:]
@@ -253,11 +253,11 @@ class _LoadPlan:
             self._check_portable(name, shared, shared in per_rank, sharded=False)
             self.assignments.append(partial(optimizer.state.update, self.reader.read(self._own_copy(shared))))
 
-    def _has_shape_of(self, key: Key, entry: ParamState) -> bool:
+    def _has_shape_of(self, key: StateKey, entry: ParamState) -> bool:
         stored = self.reader.index.get(key)
         return stored is not None and stored.dtype is not None and stored.shape == tuple(entry.spec.shape)
 
-    def _check_portable(self, name: str, key: Key, varies: bool, sharded: bool) -> None:
+    def _check_portable(self, name: str, key: StateKey, varies: bool, sharded: bool) -> None:
         """Raises if a state that can't be resharded depends on the sharding, and the sharding has changed.
 
         It depends on it if it differed between ranks, or if it is more than a scalar and parameters are sharded.
@@ -278,16 +278,16 @@ class _LoadPlan:
             names = {optimizer.entries[master].spec.name for master in group["params"]}
             saved_names = set(saved_group["params"])
             if added := sorted(names - saved_names):
-                raise self._optimizer_misfit(name, f"its parameter group {number} lacked {_some(added)}")
+                raise self._optimizer_misfit(name, f"its parameter group {number} lacked {abridged(added)}")
             if removed := sorted(saved_names - names):
-                raise self._optimizer_misfit(name, f"its parameter group {number} had {_some(removed)}")
+                raise self._optimizer_misfit(name, f"its parameter group {number} had {abridged(removed)}")
 
     def _set_state(
         self,
         optimizer: OptimizerState,
         group: dict[str, Any],
         master: Tensor,
-        saved: dict[str, Key],
+        saved: dict[str, StateKey],
         elementwise: set[str],
     ) -> None:
         """Replaces one parameter's optimizer state, reusing its tensors where they fit."""
@@ -347,7 +347,3 @@ def _set_groups(optimizer: OptimizerState, saved: list[dict[str, Any]]) -> None:
                 group[name] = value.item()
             else:
                 group[name] = value
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

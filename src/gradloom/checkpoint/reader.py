@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gradloom.checkpoint import dcp, plain
 from gradloom.checkpoint.folders import DCP_INDEX_FILE, EXTRA_FILE, INDEX_FILE, StrPath, locate
-from gradloom.checkpoint.index import Index, Key, StoredChunk
+from gradloom.checkpoint.index import Index, StateKey, StoredChunk
 from gradloom.checkpoint.manifest import Manifest, damaged
 from gradloom.core.boxes import Box
 
@@ -43,7 +43,7 @@ class CheckpointReader:
     def verify(self, file: str) -> None:
         self.manifest.verify(self.folder, file)
 
-    def read(self, key: Key) -> Any:
+    def read(self, key: StateKey) -> Any:
         """Returns a full tensor or a Python value."""
         stored = self.index[key]
         if stored.dtype is None:
@@ -52,7 +52,7 @@ class CheckpointReader:
         self.read_into(key, [(Box.full(stored.shape), full)])
         return full
 
-    def read_into(self, key: Key, targets: Sequence[tuple[Box, Tensor]]) -> None:
+    def read_into(self, key: StateKey, targets: Sequence[tuple[Box, Tensor]]) -> None:
         """Fills each tensor with its box of the stored one, reading only the chunks that overlap."""
         for chunk in self.index[key].overlapping(box for box, _ in targets if box.numel):
             values = self._load(chunk)

@@ -24,7 +24,7 @@ from typing import Any
 import torch
 
 from gradloom.checkpoint import contents, dcp, folders, index
-from gradloom.checkpoint.contents import Optimizers, SaveItem
+from gradloom.checkpoint.contents import OptimizerArgument, SaveItem
 from gradloom.checkpoint.folders import (
     DCP_INDEX_FILE,
     EXTRA_FILE,
@@ -32,7 +32,7 @@ from gradloom.checkpoint.folders import (
     TUNING_FILE,
     StrPath,
 )
-from gradloom.checkpoint.index import Key
+from gradloom.checkpoint.index import StateKey
 from gradloom.checkpoint.manifest import MANIFEST, Manifest
 from gradloom.checkpoint.state import ModelState, OptimizerState
 from gradloom.checkpoint.writer import (
@@ -137,7 +137,7 @@ class _SaveJob:
 def save(
     state: ModelState,
     path: StrPath,
-    optimizer: Optimizers = None,
+    optimizer: OptimizerArgument = None,
     extra: Any = None,
     background: bool = False,
     *,
@@ -184,7 +184,7 @@ def save(
 def _collect(
     state: ModelState,
     path: Path,
-    optimizers: dict[Key, OptimizerState],
+    optimizers: dict[StateKey, OptimizerState],
     elementwise: contents.ElementwiseStates,
     keep: int | None,
 ) -> _SaveJob:
@@ -240,9 +240,9 @@ def _write(ranks: AllRanks, job: _SaveJob, staging: Path, threads: int) -> None:
 
 def _to_write(ranks: AllRanks, job: _SaveJob, staging: Path) -> list[SaveItem]:
     """Returns this rank's own shards, and its copies of replicated values where they differ from rank 0's."""
-    digests: dict[Key, bytes] = {}
+    digests: dict[StateKey, bytes] = {}
 
-    def digests_of_rank0() -> dict[Key, bytes]:
+    def digests_of_rank0() -> dict[StateKey, bytes]:
         if not staging.is_dir():
             raise UsageError(
                 f"Rank {ranks.rank} can't see the folder that rank 0 made in {staging.parent}. Every rank must save to "
@@ -267,7 +267,7 @@ def _seal(job: _SaveJob, staging: Path, reports: list[RankReport]) -> None:
                 f"Rank {rank} saves {report.optimizers or 'no optimizer'}, and rank 0 "
                 f"{reports[0].optimizers or 'no optimizer'}. Every rank must pass the same optimizers."
             )
-    ties: dict[Key, Key] = {("model", name): ("model", first) for name, first in job.ties.items()}
+    ties: dict[StateKey, StateKey] = {("model", name): ("model", first) for name, first in job.ties.items()}
     stored = index.merge([report.index for report in reports]).with_aliases(ties)
     files = {name: entry for report in reports for name, entry in report.files.items()}
     files[DCP_INDEX_FILE] = write_file(staging / DCP_INDEX_FILE, dcp.encode(stored))

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from gradloom.checkpoint import plain
 from gradloom.checkpoint.contents import SaveItem
-from gradloom.checkpoint.index import Index, IndexEntry, Key, StoredChunk
+from gradloom.checkpoint.index import Index, IndexEntry, StateKey, StoredChunk
 from gradloom.comm.all_ranks import AllRanks
 from gradloom.core.boxes import Box
 from gradloom.core.errors import GradloomError
@@ -27,13 +27,13 @@ from gradloom.core.errors import GradloomError
 FILE_BYTES = 1 << 30
 """The largest data file. A load verifies each file on one thread of one rank, so smaller files spread that work."""
 
-FilePart = tuple[Key, Box, Tensor | bytes]
+FilePart = tuple[StateKey, Box, Tensor | bytes]
 
 
 class WrittenFile(NamedTuple):
     name: str
     fingerprint: dict[str, Any]
-    chunks: list[tuple[Key, StoredChunk]]
+    chunks: list[tuple[StateKey, StoredChunk]]
 
 
 def write_file(file: Path, blocks: Iterable[bytes | memoryview]) -> dict[str, Any]:
@@ -69,7 +69,7 @@ def divide_into_files(items: Iterable[SaveItem]) -> list[list[FilePart]]:
 
 def write_parts(file: Path, parts: list[FilePart]) -> WrittenFile:
     """Writes a data file, which is one `torch.save` archive after another."""
-    chunks: list[tuple[Key, StoredChunk]] = []
+    chunks: list[tuple[StateKey, StoredChunk]] = []
 
     def blocks() -> Iterable[bytes]:
         offset = 0

@@ -35,14 +35,14 @@ class EvalConfig(EvalOptions, TrainConfig):
 
 
 def main(argv: list[str]) -> int:
-    given = parse_config(EvalConfig, argv, prog="gradloom eval", leave_out=(OptimizerOptions, OutputOptions))
-    config = _for_scoring(given)
+    parsed = parse_config(EvalConfig, argv, prog="gradloom eval", leave_out=(OptimizerOptions, OutputOptions))
+    config = _for_scoring(parsed)
     check_data_paths(config)
     with fork_server(needed=config.starts_ranks):
         from gradloom.data.report import summary_lines
         from gradloom.train.job import prepare_job
 
-        job = prepare_job(config, held_out_only=True, data_version=_data_version(given))
+        job = prepare_job(config, held_out_only=True, data_version=_data_version(parsed))
         stats: dict[str, Any] = job.data.stats | ({"train": []} if config.eval_data else {})
         if is_main_process():
             for line in (*summary_lines(stats), *(f"Note: {note}" for note in job.notes)):

@@ -13,7 +13,7 @@ from gradloom.data.sources import check_paths
 from gradloom.train.settings import closest_setting, read_settings
 
 T = TypeVar("T")
-Settings = dict[str, Any]
+SettingValues = dict[str, Any]
 
 _MARKERS = (tyro.conf.OmitArgPrefixes, tyro.conf.DisallowNone)
 _BARE = {"--recompute": "full", "--fp8": "rowwise"}
@@ -33,7 +33,7 @@ def parse_config(
     *,
     prog: str,
     leave_out: Sequence[type] = (),
-    inherit: Callable[[Settings], Settings] | None = None,
+    inherit: Callable[[SettingValues], SettingValues] | None = None,
 ) -> T:
     """Build `cls` from `argv` and the file that `--config` names.
 
@@ -50,27 +50,27 @@ def parse_config(
     )
 
     named = {arg.split("=")[0].replace("_", "-") for arg in args if arg.startswith("--")}
-    given = {
+    flags = {
         field.name: getattr(getattr(parsed, _title(group)), field.name)
         for group in groups
         for field in fields(group)
         if named & {flag(field.name), flag(f"no_{field.name}")}
     }
-    path = given.pop("config", None)
+    path = flags.pop("config", None)
     settings = read_settings(path, cls) if path is not None else {}
-    if given.keys() & {"steps", "epochs"}:
+    if flags.keys() & {"steps", "epochs"}:
         settings = {key: value for key, value in settings.items() if key not in ("steps", "epochs")}
-    inherited = inherit(settings | given) if inherit else {}
+    inherited = inherit(settings | flags) if inherit else {}
     try:
-        return _from_layers(cls, [inherited, settings, given])
+        return _from_layers(cls, [inherited, settings, flags])
     except OptionError as error:
         at_fault = {option.setting for option in error.options}
-        if in_file := [name for name in settings if name in at_fault and name not in given]:
+        if in_file := [name for name in settings if name in at_fault and name not in flags]:
             raise OptionError(*error.args, f" {path} sets {', '.join(in_file)}.") from None
         raise
 
 
-def _from_layers(cls: type[T], layers: list[Settings]) -> T:
+def _from_layers(cls: type[T], layers: list[SettingValues]) -> T:
     """Later layers override earlier ones. Turning a feature off also drops what earlier layers say about it."""
     merged = {name: value for layer in layers for name, value in layer.items()}
     level = {name: number for number, layer in enumerate(layers) for name in layer}

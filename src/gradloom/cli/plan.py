@@ -59,8 +59,9 @@ def as_json(plan: "Shortlist") -> dict[str, Any]:
         "active": plan.active,
         "best": plan.flags(best) if best.fits else None,
         "layouts": [
-            asdict(each) | {"total_memory": each.total_memory, "mfu": plan.mfu(each), "flags": plan.flags(each)}
-            for each in plan.estimates
+            asdict(estimate)
+            | {"total_memory": estimate.total_memory, "mfu": plan.mfu(estimate), "flags": plan.flags(estimate)}
+            for estimate in plan.estimates
         ],
         "left_out": plan.left_out,
         "assumptions": plan.assumptions,

@@ -1,16 +1,16 @@
 """`gradloom train`."""
 
-from gradloom.cli.flags import Settings, check_data_paths, parse_config
+from gradloom.cli.flags import SettingValues, check_data_paths, parse_config
 from gradloom.launch.workers import fork_server
 from gradloom.train.config import TrainConfig
 
 
-def _inherited(given: Settings) -> Settings:
-    if not given.get("continue_from"):
+def _inherited(settings: SettingValues) -> SettingValues:
+    if not settings.get("continue_from"):
         return {}
     from gradloom.train.record import inherited_settings
 
-    return inherited_settings(given)
+    return inherited_settings(settings)
 
 
 def main(argv: list[str]) -> int:

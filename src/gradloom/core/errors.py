@@ -1,7 +1,7 @@
 """The errors that gradloom raises on purpose."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 _MAX_RANKS_NAMED = 8
@@ -83,10 +83,17 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
+def abridged(items: Sequence[object], limit: int = 3) -> str:
+    shown = ", ".join(str(item) for item in items[:limit])
+    return f"{shown} and {len(items) - limit:,} more" if len(items) > limit else shown
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def name_ranks(ranks: list[int]) -> str:
-    named = ", ".join(map(str, ranks[:_MAX_RANKS_NAMED]))
-    more = f" and {len(ranks) - _MAX_RANKS_NAMED} more" if len(ranks) > _MAX_RANKS_NAMED else ""
-    return f"ranks {named}{more}" if len(ranks) > 1 else f"rank {named}"
+    return f"{'ranks' if len(ranks) > 1 else 'rank'} {abridged(ranks, _MAX_RANKS_NAMED)}"
 
 
 def first_line(error: BaseException) -> str:

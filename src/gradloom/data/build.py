@@ -34,7 +34,7 @@ from gradloom.data.sources import DataFile
 _FILES = ("text.bin", "chat.bin", "mask.bin", "index.bin")
 _UNREAD_NAMES = 100
 _IN_FLIGHT = 2  # The tokenizer frees the GIL, so one batch is read while others are tokenised.
-Place = tuple[int, int]  # file number, line
+FileLine = tuple[int, int]  # file number, line
 
 
 def describe_place(file: DataFile, line: int) -> str:
@@ -42,11 +42,11 @@ def describe_place(file: DataFile, line: int) -> str:
 
 
 @dataclass
-class _Batch:
+class _StringBatch:
     pieces: list[TextPiece] = field(default_factory=list)
-    piece_places: list[Place] = field(default_factory=list)
+    piece_places: list[FileLine] = field(default_factory=list)
     examples: list[Example] = field(default_factory=list)
-    example_places: list[Place] = field(default_factory=list)
+    example_places: list[FileLine] = field(default_factory=list)
     origins: list[int] = field(default_factory=list)
     weight: int = 0
     """Characters, and some more for each item."""
@@ -59,10 +59,10 @@ class _TokenisedBatch:
     mask: np.ndarray
     index: np.ndarray
     origins: np.ndarray
-    largest: tuple[int, Place]
-    longest: tuple[int, Place]
+    largest: tuple[int, FileLine]
+    longest: tuple[int, FileLine]
     """The length of the longest chat example."""
-    last_scored: list[tuple[int, Place]]
+    last_scored: list[tuple[int, FileLine]]
     """The token that ends each answer."""
 
 
@@ -75,7 +75,7 @@ class _BatchReader:
         self._splitter = TextSplitter(encoder)
         self._renderer = Renderer(encoder, config.template_date)
         self._batch_weight = min(os.cpu_count() or 1, 16) << 17
-        self._batch = _Batch()
+        self._batch = _StringBatch()
         self.counts: Counter[str] = Counter()
         self.fields: set[str] = set()
         self.unread: dict[str, None] = {}
@@ -85,7 +85,7 @@ class _BatchReader:
         self.first_bad: list[tuple[int, int, str]] = []
         self.empty_files: list[int] = []
 
-    def batches(self, files: Sequence[DataFile], update: Callable[[int], None]) -> Iterator[_Batch]:
+    def batches(self, files: Sequence[DataFile], update: Callable[[int], None]) -> Iterator[_StringBatch]:
         done = 0
         for number, file in enumerate(files):
             before = self.counts["documents"] + self.counts["conversations"]
@@ -104,10 +104,10 @@ class _BatchReader:
                 self.empty_files.append(number)
         yield self._batch
 
-    def remark(self, key: str, place: Place) -> None:
+    def remark(self, key: str, place: FileLine) -> None:
         self.remarks.setdefault(key, [0, *place])[0] += 1
 
-    def _add(self, document: Document, file: DataFile, place: Place) -> Iterator[_Batch]:
+    def _add(self, document: Document, file: DataFile, place: FileLine) -> Iterator[_StringBatch]:
         self.fields.add(document.field)
         self._note_unread(document.unread)
         if not document.learn:
@@ -121,7 +121,7 @@ class _BatchReader:
         if names and len(self.unread) < _UNREAD_NAMES:
             self.unread.update(dict.fromkeys(name[:40] for name in names[:_UNREAD_NAMES]))
 
-    def _add_conversation(self, conversation: Conversation, file: DataFile, place: Place) -> Iterator[_Batch]:
+    def _add_conversation(self, conversation: Conversation, file: DataFile, place: FileLine) -> Iterator[_StringBatch]:
         if conversation.has_muted:
             self.remark("answer_off", place)
         if not conversation.scored:
@@ -139,14 +139,14 @@ class _BatchReader:
         if self._batch.weight >= self._batch_weight:
             yield self._take()
 
-    def _add_text(self, document: Text, place: Place) -> Iterator[_Batch]:
+    def _add_text(self, document: Text, place: FileLine) -> Iterator[_StringBatch]:
         self.stop_tokens.update(self._renderer.stop_tokens_of(document.text))
-        whole = self._splitter.idle and not document.more
-        if whole and (not document.text or document.text.isspace()):
+        is_complete = self._splitter.idle and not document.more
+        if is_complete and (not document.text or document.text.isspace()):
             self.counts["empty"] += 1
             return
         self.counts["documents"] += not document.more
-        short = whole and len(document.text) <= PIECE
+        short = is_complete and len(document.text) <= PIECE
         pieces = (
             [TextPiece(document.text, 0, True, True)]
             if short
@@ -159,12 +159,12 @@ class _BatchReader:
             if self._batch.weight >= self._batch_weight:
                 yield self._take()
 
-    def _take(self) -> _Batch:
+    def _take(self) -> _StringBatch:
         batch = self._batch
-        self._batch = _Batch()
+        self._batch = _StringBatch()
         return batch
 
-    def _bad(self, error: BadRecord, file: DataFile, place: Place) -> None:
+    def _bad(self, error: BadRecord, file: DataFile, place: FileLine) -> None:
         if not self._config.skip_bad_records:
             raise UsageError(
                 f"{describe_place(file, place[1])}: {error}\nTo go on without such records, add --skip-bad-records."
@@ -199,7 +199,7 @@ def _missing_suffix(ids: list[int], encoder: Encoder) -> list[int]:
     return [] if ids[len(ids) - len(encoder.suffix) :] == encoder.suffix else encoder.suffix
 
 
-def _tokenise(batch: _Batch, encoder: Encoder) -> _TokenisedBatch:
+def _tokenise(batch: _StringBatch, encoder: Encoder) -> _TokenisedBatch:
     text = array("I")
     text_ends = []
     for piece, ids in zip(batch.pieces, encoder.encode([piece.text for piece in batch.pieces]), strict=True):
@@ -223,7 +223,7 @@ def _tokenise(batch: _Batch, encoder: Encoder) -> _TokenisedBatch:
         chat.fromlist(ids)
         masks.append(mask)
 
-    largest: tuple[int, Place] = (-1, (0, 0))
+    largest: tuple[int, FileLine] = (-1, (0, 0))
     chat_ends = [start + length for start, length, _ in index]
     for flat, ends, places in ((text, text_ends, batch.piece_places), (chat, chat_ends, batch.example_places)):
         if flat and flat[at := int(np.asarray(flat).argmax())] > largest[0]:
@@ -241,7 +241,7 @@ def _tokenise(batch: _Batch, encoder: Encoder) -> _TokenisedBatch:
     )
 
 
-def _tokenised(batches: Iterator[_Batch], encoder: Encoder) -> Iterator[_TokenisedBatch]:
+def _tokenised(batches: Iterator[_StringBatch], encoder: Encoder) -> Iterator[_TokenisedBatch]:
     with ThreadPoolExecutor(_IN_FLIGHT) as pool:
         waiting: deque[Future[_TokenisedBatch]] = deque()
         for batch in batches:
@@ -263,8 +263,8 @@ def tokenise_files(
     reader = _BatchReader(encoder, config, fields)
     hashes = [hashlib.sha256() for _ in _FILES]
     totals: Counter[str] = Counter(text_tokens=0, chat_tokens=0, examples=0)
-    largest: tuple[int, Place] = (-1, (0, 0))
-    longest: tuple[int, Place] = (0, (0, 0))
+    largest: tuple[int, FileLine] = (-1, (0, 0))
+    longest: tuple[int, FileLine] = (0, (0, 0))
     can_stop = {*encoder.tokenizer.added_tokens_decoder, *encoder.suffix}
     with ExitStack() as stack:
         outputs = [stack.enter_context((folder / name).open("wb")) for name in _FILES]

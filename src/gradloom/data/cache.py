@@ -54,8 +54,8 @@ class TokenCache:
     def entry(self, kind: str, key: Any, build: Callable[[Path], dict[str, Any]]) -> CacheEntry:
         """The entry for `key`. If there is none, `build` fills an empty folder and returns what to note about it."""
         folder = self.root / f"{kind}-{digest_of(key)}"
-        if (found := _read(folder)) is not None:
-            return found
+        if (entry := _read(folder)) is not None:
+            return entry
         try:
             self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
             if not (tag := self.root / "CACHEDIR.TAG").exists():

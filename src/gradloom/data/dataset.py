@@ -31,18 +31,18 @@ class _Maps:
         return _Maps, ()
 
     def __call__(self, path: Path, dtype: str) -> np.ndarray:
-        found = self._maps.pop(path, None)
-        if found is None:
+        mapped = self._maps.pop(path, None)
+        if mapped is None:
             try:
-                found = np.asarray(np.memmap(path, dtype, "r"))
+                mapped = np.asarray(np.memmap(path, dtype, "r"))
             except (OSError, ValueError) as error:
                 raise GradloomError(
                     f"Can't read the tokens in {path}: {error}. Keep the data cache in place while a run uses it."
                 ) from None
-        self._maps[path] = found
+        self._maps[path] = mapped
         if len(self._maps) > _OPEN_FILES:
             self._maps.popitem(last=False)
-        return found
+        return mapped
 
 
 @dataclass(kw_only=True, eq=False, repr=False)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gradloom.data.sources import abridged
+from gradloom.core.errors import abridged
 
 VERSION = 2
 """Of the rules that turn files into samples. Raise it when they change, and keep the old ones for stored runs.

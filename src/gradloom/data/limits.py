@@ -28,13 +28,13 @@ def check_values(text: str, start: int, stop: int) -> None:
 
     if stop - start <= MAX_VALUES or marks(start, stop) <= MAX_VALUES:
         return
-    found = 0
+    count = 0
     for number, string in enumerate(_STRING.finditer(text, start, stop)):
-        found = found + marks(start, string.start())
+        count = count + marks(start, string.start())
         start = string.end()
-        if found > MAX_VALUES or number > 2 * MAX_VALUES:
+        if count > MAX_VALUES or number > 2 * MAX_VALUES:
             raise BadRecord(TOO_MANY)
-    if found + marks(start, stop) > MAX_VALUES:
+    if count + marks(start, stop) > MAX_VALUES:
         raise BadRecord(TOO_MANY)
 
 

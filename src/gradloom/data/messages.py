@@ -6,9 +6,9 @@ The `as_*` functions read one value of a message or a record, and check its type
 import json
 from typing import Any, NamedTuple
 
+from gradloom.core.errors import abridged
 from gradloom.data.limits import MAX_RECORD_CHARACTERS, TOO_LONG, BadRecord, check_unicode
 from gradloom.data.readers.json_records import parse_json
-from gradloom.data.sources import abridged
 
 Message = dict[str, Any]
 

@@ -8,16 +8,16 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from gradloom.core.errors import UsageError
+from gradloom.core.errors import UsageError, abridged, counted
 from gradloom.data import fingerprint
 from gradloom.data.build import describe_place
 from gradloom.data.cache import digest_of
 from gradloom.data.config import DataConfig
 from gradloom.data.dataset import Dataset
-from gradloom.data.report import REMARKS, counted, describe_losses, describe_source
+from gradloom.data.report import REMARKS, describe_losses, describe_source
 from gradloom.data.rows import PackedChats, SampleChain, TextWindows, held_out_count, plan_packs
 from gradloom.data.shards import Progress, TokenFiles, TokenStore
-from gradloom.data.sources import DataSource, abridged, find_sources, reading_data, separate_splits
+from gradloom.data.sources import DataSource, find_sources, reading_data, separate_splits
 
 _COUNTS = ("documents", "conversations", "tokens", "truncated", "dropped", "unanswered", "empty", "bad")
 _NAMED_FILES = 100  # A fingerprint names the files of a shard up to this many; it goes into every checkpoint.

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from gradloom.core.errors import abridged
 from gradloom.data.fingerprint import VERSION
 from gradloom.data.limits import MAX_MESSAGES, BadRecord
 from gradloom.data.messages import (
@@ -18,7 +19,6 @@ from gradloom.data.messages import (
     parse_message,
 )
 from gradloom.data.readers.json_records import is_conversation
-from gradloom.data.sources import abridged
 
 # The first group whose fields are all present wins.
 _USUAL = [
@@ -129,11 +129,11 @@ class Fields:
         names = list(names)
         if self._field is None and {"chosen", "rejected"} <= set(map(_field_name, names)):
             return _IS_PREFERENCE
-        found = abridged([repr(str(name)[:40]) for name in names], 12) or "none"
+        listed = abridged([repr(str(name)[:40]) for name in names], 12) or "none"
         if self._field is not None:
-            return f"there is no field {self._field!r}, which --text-field names. The fields are {found}."
+            return f"there is no field {self._field!r}, which --text-field names. The fields are {listed}."
         return (
-            f"there is no field 'text', 'messages', or 'prompt' and 'completion'. The fields are {found}. "
+            f"there is no field 'text', 'messages', or 'prompt' and 'completion'. The fields are {listed}. "
             "Name the one to train on with --text-field."
         )
 
@@ -194,8 +194,8 @@ class Fields:
     def _named(self, record: dict[str, Any]) -> Any:
         assert self._field is not None
         value: Any = record
-        whole = _field_name(self._field) in map(_field_name, record)
-        for name in [self._field] if whole else self._field.split("."):
+        is_one_name = _field_name(self._field) in map(_field_name, record)
+        for name in [self._field] if is_one_name else self._field.split("."):
             names = list(value) if isinstance(value, dict) else []
             key = name if name in names else next((key for key in names if _field_name(key) == _field_name(name)), None)
             if key is None:

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from gradloom.core.errors import counted
+
 _LOSSES = {
     "truncated": "{conversations} cut to --seq-len {seq_len}",
     "dropped": "{conversations} dropped, with no answer in the first {seq_len} tokens",
@@ -26,10 +28,6 @@ REMARKS = {
     "struct_arguments": "{} with tool arguments stored as a struct, which keeps neither nulls, nor the order of keys, "
     "nor 1 apart from 1.0: store them as JSON text",
 }
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def summary_lines(stats: dict[str, Any]) -> list[str]:

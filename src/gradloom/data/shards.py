@@ -11,14 +11,14 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from gradloom.core.errors import UsageError, printable
+from gradloom.core.errors import UsageError, abridged, printable
 from gradloom.data.build import tokenise_files
 from gradloom.data.cache import CacheEntry, TokenCache, digest_of
 from gradloom.data.config import DataConfig
 from gradloom.data.encode import Encoder
 from gradloom.data.megatron import IndexedDataset
 from gradloom.data.records import Fields
-from gradloom.data.sources import DataFile, abridged
+from gradloom.data.sources import DataFile
 
 BUILT_IN_DATA = "Python's help text"
 # A large file has an entry to itself, so a killed run or one changed file costs only that file. Small ones share.

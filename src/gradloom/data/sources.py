@@ -15,7 +15,7 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-from gradloom.core.errors import UsageError
+from gradloom.core.errors import UsageError, abridged
 
 _FORMATS = {
     **dict.fromkeys([".txt", ".text", ".md", ".rst"], "text"),
@@ -153,13 +153,8 @@ def separate_splits(source: DataSource, flag: str) -> None:
 def _split_of(inner: str, names: str) -> str | None:
     """Which of `names` a file belongs to: that of a folder, as in test/a.jsonl, or else its path's last such word."""
     folders = [folder for folder in Path(inner.lower()).parent.parts if re.fullmatch(names, folder)]
-    found = folders or re.findall(rf"(?<![a-z])(?:{names})(?![a-z])", inner.lower())
-    return found[-1] if found else None
-
-
-def abridged(items: Sequence[object], limit: int = 3) -> str:
-    shown = ", ".join(str(item) for item in items[:limit])
-    return f"{shown} and {len(items) - limit:,} more" if len(items) > limit else shown
+    words = folders or re.findall(rf"(?<![a-z])(?:{names})(?![a-z])", inner.lower())
+    return words[-1] if words else None
 
 
 def _split_weights(arguments: Sequence[str], flag: str) -> list[tuple[str, Fraction | None]]:

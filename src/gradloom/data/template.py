@@ -104,8 +104,8 @@ class Template:
 
     def _find_ending(self, conversation: Conversation) -> Ending:
         head = conversation.messages[: conversation.scored[0]]
-        _, found, tail = self.render(conversation, [*head, placeholder_answer()]).rpartition(ANSWER)
-        if not found:
+        _, has_answer, tail = self.render(conversation, [*head, placeholder_answer()]).rpartition(ANSWER)
+        if not has_answer:
             raise BadRecord(f"the chat template leaves out message {len(head) + 1}, which is the assistant's.")
         marks = list(self._any_mark.finditer(tail))
         if not marks:

@@ -11,7 +11,7 @@ import torch
 from gradloom.core.config import Layout
 from gradloom.core.errors import UsageError
 from gradloom.doctor import gradients, speed
-from gradloom.doctor.worker import Job
+from gradloom.doctor.worker import CheckJob
 from gradloom.fp8.choice import RECIPES
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -22,7 +22,7 @@ _MOST_TP = 8
 @dataclass(frozen=True)
 class Check:
     name: str
-    job: Job
+    job: CheckJob
     seconds: float = 45.0
     needs: tuple[str, ...] = ()
     """It is skipped if a worker says that it lacks one of these."""

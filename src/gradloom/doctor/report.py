@@ -10,8 +10,7 @@ from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from typing import Any, Literal, get_args
 
-from gradloom.core.errors import UsageError, name_ranks
-from gradloom.data.report import counted
+from gradloom.core.errors import UsageError, counted, name_ranks
 from gradloom.doctor.config import DoctorConfig
 
 FORMAT_VERSION = 1
@@ -35,7 +34,7 @@ class Answer:
 
 
 @dataclass(frozen=True)
-class Result:
+class CheckResult:
     status: Status
     detail: str
     seconds: float = 0.0
@@ -44,7 +43,7 @@ class Result:
     failures: Sequence[dict[str, Any]] = ()
 
 
-def merge(answers: Mapping[int, Answer], seconds: float) -> Result:
+def merge(answers: Mapping[int, Answer], seconds: float) -> CheckResult:
     """One check's result from all ranks' answers. It names the likeliest cause first."""
     ordered = sorted(answers.items(), key=lambda item: (get_args(End).index(item[1].end), item[0]))
     bad = [(rank, answer) for rank, answer in ordered if answer.end != "passed"]
@@ -59,7 +58,7 @@ def merge(answers: Mapping[int, Answer], seconds: float) -> Result:
     status: Status = "passed" if not bad else "timed_out" if bad[0][1].end == "stuck" else "failed"
     warnings = sorted({warning for answer in answers.values() for warning in answer.warnings})
     failures = [{"rank": rank, "detail": answer.detail, "log": answer.log} for rank, answer in bad]
-    return Result(status, detail, round(seconds, 2), answers[0].values, warnings, failures)
+    return CheckResult(status, detail, round(seconds, 2), answers[0].values, warnings, failures)
 
 
 def _grouped(pairs: Iterable[tuple[str, Any]]) -> dict[str, list[Any]]:
@@ -78,7 +77,7 @@ class DoctorReport:
         self._began = began
         self._started = datetime.now(UTC).isoformat(timespec="seconds")
         self.ranks: list[dict[str, Any]] = [{"rank": rank} for rank in range(size)]
-        self._results = dict.fromkeys(names, Result("not_run", "the run ended before it"))
+        self._results = dict.fromkeys(names, CheckResult("not_run", "the run ended before it"))
         if os.path.exists(config.out) and not os.path.isfile(config.out):
             raise UsageError(f"--out {config.out} is not a regular file. Name the JSON file to write.")
         self._write()
@@ -89,7 +88,7 @@ class DoctorReport:
     def ok(self) -> bool:
         return all(result.status in ("passed", "skipped") for result in self._results.values())
 
-    def add(self, name: str, result: Result) -> None:
+    def add(self, name: str, result: CheckResult) -> None:
         self._results[name] = result
         self._write()
         if result.status not in ("skipped", "not_run"):

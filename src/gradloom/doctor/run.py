@@ -14,7 +14,7 @@ from gradloom.core.errors import RankError, UsageError
 from gradloom.doctor import worker
 from gradloom.doctor.checks import Check, all_checks, select
 from gradloom.doctor.config import DoctorConfig
-from gradloom.doctor.report import DoctorReport, Result, merge
+from gradloom.doctor.report import CheckResult, DoctorReport, merge
 from gradloom.doctor.supervisor import Order, Supervisor
 from gradloom.launch.environment import StopRequest, is_main_process, stop_requests, torchrun_world_size, under_torchrun
 from gradloom.launch.rendezvous import LOOPBACK, start_local_store, torchrun_store, visible_gpus
@@ -116,12 +116,12 @@ class _Examination:
         if self._warm or self._over:
             self._report.add("exit", self._run(Order(worker.leave, _EXIT_SECONDS, last=True)))
         else:
-            self._report.add("exit", Result("skipped", "the last check ended the workers"))
+            self._report.add("exit", CheckResult("skipped", "the last check ended the workers"))
 
-    def _check(self, check: Check) -> Result:
+    def _check(self, check: Check) -> CheckResult:
         lacking = (rank.get("lacks", {}).get(need) for need in check.needs for rank in self._report.ranks)
         if reason := check.skip or next(filter(None, lacking), None):
-            return Result("skipped", reason)
+            return CheckResult("skipped", reason)
         if not self._warm and not self._over:
             for _, result in self._start():
                 if result.status in ("failed", "timed_out"):
@@ -129,7 +129,7 @@ class _Examination:
                     break
         return self._run(Order(check.job, self._config.check_time_limit or check.seconds))
 
-    def _start(self) -> Iterator[tuple[str, Result]]:
+    def _start(self) -> Iterator[tuple[str, CheckResult]]:
         seconds = max(_START_SECONDS, self._config.check_time_limit or 0)
         orders = {
             "start": Order(partial(worker.start, device=self._device), seconds, fresh=True),
@@ -142,12 +142,12 @@ class _Examination:
                 self._over = self._over or f"the workers did not {name}"
             yield name, replace(result, values={})
 
-    def _run(self, order: Order) -> Result:
+    def _run(self, order: Order) -> CheckResult:
         began = time.monotonic()
         left = self._end - self._spare - began
         if self._over or left <= 0:
             self._over = self._over or _OUT_OF_TIME
-            return Result("not_run", self._over)
+            return CheckResult("not_run", self._over)
         answers = self._supervisor.lead(replace(order, seconds=min(order.seconds, left)))
         result = merge(answers, time.monotonic() - began)
         ends = {answer.end for answer in answers.values()}

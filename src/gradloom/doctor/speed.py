@@ -37,7 +37,7 @@ _TIMED = 5
 _ADAMW: dict[str, Any] = {"lr": 1e-4, "fused": True}
 _FP8_LAYER = {"cuda": (8192, 8192), "cpu": (40, 64)}
 _FP8_TOLERANCE = Tolerance(8e-3)  # Rounding to FP8 moves a result by 4e-2.
-_MODELS = {
+_MODELS: dict[str, dict[str, Any]] = {
     "cuda": {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 8, "num_attention_heads": 16},
     "cpu": {"hidden_size": 256, "intermediate_size": 688, "num_hidden_layers": 2, "num_attention_heads": 4},
 }

@@ -20,7 +20,7 @@ import torch
 
 from gradloom.core.errors import RankError
 from gradloom.doctor.report import Answer
-from gradloom.doctor.worker import Job, Rank, attempt, describe_error, isolated
+from gradloom.doctor.worker import CheckJob, Rank, attempt, describe_error, isolated
 from gradloom.launch.environment import StopRequest
 from gradloom.launch.workers import COMMAND_PRELOAD, JobRaised, WorkerEvent, WorkerExited, WorkerPool, describe_exit
 
@@ -34,7 +34,7 @@ _LOG_CHARACTERS = 6000
 
 @dataclass(frozen=True)
 class Order:
-    job: Job
+    job: CheckJob
     seconds: float
     fresh: bool = False
     """The workers are replaced first."""

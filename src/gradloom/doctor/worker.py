@@ -47,7 +47,7 @@ class Rank:
         return values
 
 
-Job = Callable[[Rank], Answer]
+CheckJob = Callable[[Rank], Answer]
 
 
 @contextmanager
@@ -65,7 +65,7 @@ def describe_error(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}".strip().splitlines()[0]
 
 
-def attempt(job: Job, rank: Rank) -> Answer:
+def attempt(job: CheckJob, rank: Rank) -> Answer:
     """Runs a job and cleans up after it. The answer has its error, if it raised one, and its warnings."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.filterwarnings("ignore", "TensorFloat32")

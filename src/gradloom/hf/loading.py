@@ -424,7 +424,8 @@ def quiet_transformers() -> Iterator[None]:
     """Holds back transformers' advice and progress bars, which every rank would repeat."""
     from transformers.utils import logging as their_logging
 
-    level, bars = their_logging.get_verbosity(), their_logging.is_progress_bar_enabled()
+    level = their_logging.get_verbosity()
+    bars = their_logging.is_progress_bar_enabled()
     their_logging.set_verbosity(logging.ERROR)
     their_logging.disable_progress_bar()
     try:

@@ -119,7 +119,8 @@ def _matches(name: str, target: str) -> bool:
 def _token_rows(model: Any, tokens: Sequence[int], targets: Sequence[str]) -> dict[str, list[int]]:
     """peft ties a tied head's rows to the embedding's by itself."""
     names = {module: name for name, module in model.named_modules()}
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    embedding = model.get_input_embeddings()
+    head = model.get_output_embeddings()
     for layer in (embedding, head):
         if clash := next((target for target in targets if _matches(names.get(layer, ""), target)), None):
             raise UsageError(

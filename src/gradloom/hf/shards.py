@@ -3,8 +3,9 @@
 import json
 import math
 import re
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -44,6 +45,15 @@ class TensorInfo(NamedTuple):
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def commonest_dtype(tensors: Iterable[Any]) -> torch.dtype | None:
+    """Returns the floating-point dtype that most elements have, among things with a `shape` and a `dtype`."""
+    elements: Counter[torch.dtype] = Counter()
+    for tensor in tensors:
+        if tensor.dtype.is_floating_point:
+            elements[tensor.dtype] += math.prod(tensor.shape)
+    return elements.most_common(1)[0][0] if elements.total() else None
 
 
 def parse_size(size: int | str) -> int:

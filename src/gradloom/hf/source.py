@@ -7,9 +7,7 @@ A model gets stored weights in three ways: from the trainer (`load_source`), fro
 
 import json
 import logging
-import math
 import os
-from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -28,6 +26,7 @@ from gradloom.hf.companions import read_companions
 from gradloom.hf.lazy import Resized, SourceTensor, have_equal_values, open_weights, read_full
 from gradloom.hf.naming import NameMatch, Shapes
 from gradloom.hf.shards import TensorInfo
+from gradloom.model.adapters import base_model
 from gradloom.model.layers import is_pretrained
 
 _ATTRIBUTE = "_gradloom_source"
@@ -73,7 +72,7 @@ class Source:
 
     def carried_file(self) -> Iterator[bytes | memoryview]:
         """Yields the carried tensors as a safetensors file, in pieces."""
-        infos = shards.in_file_order([TensorInfo(name, each.shape, each.dtype) for name, each in self.carried.items()])
+        infos = shards.in_file_order([TensorInfo(name, lazy.shape, lazy.dtype) for name, lazy in self.carried.items()])
         yield shards.header(infos, {"format": "pt"})
         for info in infos:
             yield raw_bytes(read_full(self.carried[info.name]))
@@ -85,7 +84,7 @@ def remember(model: nn.Module, source: Source) -> None:
 
 def source_of(model: nn.Module) -> Source | None:
     """Returns the source of this model, or of the one inside its peft wrapper."""
-    return vars(Merger(model).base).get(_ATTRIBUTE)
+    return vars(base_model(model)).get(_ATTRIBUTE)
 
 
 # Reading a source's weights
@@ -236,11 +235,7 @@ def _describe(
     The dtypes always apply. The stored names and the unused tensors apply only if the model is still the stored one:
     the same class and depth, with no parameter that the files lack.
     """
-    elements: Counter[torch.dtype] = Counter()
-    for lazy in files.values():
-        if lazy.dtype.is_floating_point and not quantised.holds_codes(lazy.dtype):
-            elements[lazy.dtype] += math.prod(lazy.shape)
-    main = elements.most_common(1)[0][0] if elements else None
+    main = shards.commonest_dtype(lazy for lazy in files.values() if not quantised.holds_codes(lazy.dtype))
     dtypes = {name: lazy.dtype for name, lazy in match.tensors.items()}
     if dequantised:
         main = torch.bfloat16  # The scales are often fp32, and say nothing of the weights.

@@ -14,7 +14,7 @@ from torch import Tensor
 from gradloom.checkpoint.contents import raw_bytes
 from gradloom.checkpoint.folders import RECIPE_FILE
 from gradloom.checkpoint.manifest import Manifest
-from gradloom.core.errors import UsageError
+from gradloom.core.errors import UsageError, abridged
 from gradloom.hf import naming
 from gradloom.hf.adapters.loading import with_adapter_merged
 from gradloom.hf.companions import overlaid, read_companions
@@ -165,17 +165,17 @@ def _check_missing(
     required = [name for name, param in missing.items() if id(param) not in in_head]
     unused = [name for name in unused if not any(re.search(pattern, name) for pattern in _OLD_BUFFERS)]
     if required:
-        others = f" They do hold {_some(unused)}, which the model lacks." if unused else ""
+        others = f" They do hold {abridged(unused, 1)}, which the model lacks." if unused else ""
         raise UsageError(
-            f"The files of {source.name} hold no value for {_some(required)}.{others} "
+            f"The files of {source.name} hold no value for {abridged(required, 1)}.{others} "
             "Use the config.json that belongs to these weights."
         )
     notes = []
     if missing:
-        notes.append(f"{source.name} has no {_some(list(missing))}, which starts at random.")
+        notes.append(f"{source.name} has no {abridged(list(missing), 1)}, which starts at random.")
     if unused:
         fate = "An export has them unchanged." if kept else "An export leaves them out."
-        notes.append(f"The model has no use for the stored {_some(unused)}. {fate}")
+        notes.append(f"The model has no use for the stored {abridged(unused, 1)}. {fate}")
     return notes
 
 
@@ -193,7 +193,3 @@ def _notes(source: ModelSource, model: Any, described: Source, merge: bool) -> l
         if not any("processor_config" in name for name in described.companions):
             notes.append(f"{source.name} has no preprocessor_config.json here, so its export will have none.")
     return notes
-
-
-def _some(names: list[str]) -> str:
-    return names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")

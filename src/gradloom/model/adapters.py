@@ -15,6 +15,11 @@ def unwrap(module: nn.Module) -> list[Any]:
     return [module, *unwrap(inner)] if isinstance(inner, nn.Module) else [module]
 
 
+def base_model(model: Any) -> Any:
+    """Return the model inside a PeftModel, or else `model`. Adapters can also be injected, with no wrapper."""
+    return model.get_base_model() if hasattr(type(model), "get_base_model") else model
+
+
 def outer_name(name: str) -> str:
     """Return the name of the outermost wrapper around a layer, which is the name that the layer had before."""
     while name.endswith(f".{_INNER}"):

@@ -9,10 +9,8 @@ from typing import Any, Literal, cast
 
 import torch
 
-from gradloom.core.errors import UsageError
-from gradloom.data.report import counted
+from gradloom.core.errors import UsageError, abridged, counted
 from gradloom.data.shards import BUILT_IN_DATA
-from gradloom.data.sources import abridged
 from gradloom.engine.options import traces_whole_blocks
 from gradloom.hf.loading import ModelSource, position_limit
 from gradloom.kernels.runtime import require as require_kernels

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
 from gradloom.attention.interface import named_arguments
-from gradloom.audit.capture.edges import tensors_in, watch_edge
+from gradloom.audit.capture.edges import named_tensors, watch_edge
 from gradloom.audit.capture.modules import activation_modules, watched_modules
 from gradloom.audit.capture.recorder import COMPILED, DEFERRED, UNPLACED, DgradRecord, inputs_of, outputs_of
-from gradloom.audit.capture.sources import CaptureSource, Place
+from gradloom.audit.capture.sources import ActivationPlace, CaptureSource
 from gradloom.audit.dump.names import GATES, ROUTING, NameFilter, activation_name
 from gradloom.audit.dump.writer import Writer
 from gradloom.core import torch_compat
@@ -49,7 +49,8 @@ class _Forward:
 
 def by_expert(index: Tensor, values: Tensor, experts: int) -> Tensor:
     """(tokens, experts), with `values` where `index` chooses. The order of a token's choices leaves no trace."""
-    index, values = index.reshape(-1, index.shape[-1]), values.reshape(-1, index.shape[-1])
+    values = values.reshape(-1, index.shape[-1])
+    index = index.reshape(-1, index.shape[-1])
     dense = values.new_zeros(len(index), experts + 1)
     return dense.scatter_add_(1, index.long().clamp(0, experts), values)[:, :experts]
 
@@ -103,10 +104,11 @@ class ActivationRecorder:
                 self.left_out[activation_name(self._modules[module], "output0")] = DEFERRED
             else:
                 # Further results, such as attention's weights, depend on the kernel. A table of angles has two.
-                for slot, tensor in outputs_of(output)[: 1 if next(module.parameters(), None) is not None else None]:
+                has_parameters = next(module.parameters(), None) is not None
+                for slot, tensor in outputs_of(output)[:1] if has_parameters else outputs_of(output):
                     self._save(module, slot, tensor)
         if forward is not None and forward.position is None and not getattr(output, "is_deferred", False):
-            for _, tensor in tensors_in(output, ""):
+            for _, tensor in named_tensors(output, ""):
                 if not getattr(tensor, "is_deferred", False) and tensor.grad_fn is not None:
                     watch_edge(get_gradient_edge(tensor), partial(self._reached, forward))
         self._running.pop()
@@ -133,7 +135,7 @@ class ActivationRecorder:
             or not self._names.keeps(name)
         ):
             return
-        place = self._source.locate_value(module, "output" if slot.startswith("output") else "input", tensor)
+        place = self._source.locate(module, "output" if slot.startswith("output") else "input", tensor, is_value=True)
         if place is None:
             self.left_out[name] = UNPLACED
             return
@@ -161,7 +163,10 @@ class ActivationRecorder:
         tasks = sorted({forward.task for forward in self._forwards if forward.task is not None})
         by_position: dict[tuple[int, int], list[Activation]] = {}
         for forward in self._forwards:
-            if position := forward.position or (forward.task is not None and (tasks.index(forward.task), 0)):
+            position = forward.position
+            if position is None and forward.task is not None:
+                position = tasks.index(forward.task), 0
+            if position is not None:
                 by_position.setdefault(position, []).extend(forward.activations)
         for (microbatch, chunk), activations in by_position.items():
             seen = Counter[tuple[str, str]]()
@@ -191,7 +196,7 @@ def _unseen() -> Iterator[None]:
 
 
 def _for_each_sample(
-    place: Place, tensor: Tensor, dim: int, samples: int
+    place: ActivationPlace, tensor: Tensor, dim: int, samples: int
 ) -> tuple[tuple[int, ...], list[tuple[Box, Tensor]]]:
     """What a micro-batch's samples share, such as positions, is saved for each, so that no split changes it."""
     shape = place.shape or (1,)

@@ -11,7 +11,7 @@ import torch
 from gradloom.audit.capture.activations import Activation
 from gradloom.audit.capture.recorder import DgradRecord
 from gradloom.audit.dump.manifest import StoredPiece, StoredTensor
-from gradloom.audit.dump.names import Kind, activation_name, dgrad_name, module_of
+from gradloom.audit.dump.names import TensorKind, activation_name, dgrad_name, module_of
 from gradloom.audit.dump.statistics import SKETCH_SIZE, Statistics, fold
 from gradloom.audit.dump.writer import Written
 from gradloom.core.boxes import Box
@@ -46,7 +46,7 @@ class RankIndex:
 
 
 def _stored(
-    name: str, kind: Kind, shape: tuple[int, ...], parts: Sequence[tuple[Written, str]], dim: int, scale: float
+    name: str, kind: TensorKind, shape: tuple[int, ...], parts: Sequence[tuple[Written, str]], dim: int, scale: float
 ) -> StoredTensor:
     dtype = "float64" if any(part.double for part, _ in parts) else "float32"
     tensor = StoredTensor(name=name, kind=kind, shape=shape, dtype=dtype, batch_dim=dim)
@@ -121,7 +121,7 @@ def join_activations(ranks: Sequence[RankIndex], left_out: dict[str, str]) -> li
 
 def _joined(
     by_name: Mapping[str, Mapping[tuple[int, int], Sequence[DgradRecord]]],
-    kind: Kind,
+    kind: TensorKind,
     scale: float,
     left_out: dict[str, str],
 ) -> list[StoredTensor]:

@@ -7,6 +7,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
 
@@ -29,8 +30,16 @@ from gradloom.audit.capture.recorder import COMPILED, DgradRecorder
 from gradloom.audit.capture.sources import CaptureSource, Wgrad, torch_source
 from gradloom.audit.dump.gradients import Origin
 from gradloom.audit.dump.manifest import manifest_text
-from gradloom.audit.dump.names import EVERYTHING, Kind, NameFilter, Patterns, activation_name, dgrad_name, module_of
-from gradloom.audit.dump.statistics import norm_of
+from gradloom.audit.dump.names import (
+    EVERYTHING,
+    NameFilter,
+    Patterns,
+    TensorKind,
+    activation_name,
+    dgrad_name,
+    module_of,
+)
+from gradloom.audit.dump.statistics import finite_norm
 from gradloom.audit.dump.writer import Writer, check_target
 from gradloom.comm.all_ranks import AllRanks
 from gradloom.core.errors import GradloomError, UsageError
@@ -72,7 +81,7 @@ def capture(
         group: Without an engine: the ranks that average their gradients, if you do that yourself.
         loss_scale: Without an engine: what the loss was multiplied by. All gradients are divided by it.
     """
-    wanted: dict[Kind, bool] = {"wgrad": wgrads, "dgrad": dgrads, "activation": activations}
+    wanted: dict[TensorKind, bool] = {"wgrad": wgrads, "dgrad": dgrads, "activation": activations}
     if not (kinds := [kind for kind in wanted if wanted[kind]]):
         raise UsageError("This capture would save nothing: wgrads, dgrads and activations are all False.")
     if type(batch_dim) is not int or batch_dim < 0:
@@ -80,19 +89,17 @@ def capture(
     if not 0 < loss_scale < math.inf:
         raise UsageError(f"loss_scale must be a positive number, not {loss_scale!r}.")
     source = _source(target, group, float(loss_scale))
-    saving = _Capture(source, Path(path).expanduser().resolve(), tuple(kinds), NameFilter.of(include, exclude))
-    with saving.running(statistics_only=statistics_only, eager=eager, batch_dim=batch_dim, durable=True):
+    names = NameFilter.of(include, exclude)
+    saving = _Capture(source, Path(path), names, tuple(kinds), statistics_only, eager, batch_dim, durable=True)
+    with saving.running():
         yield
 
 
 def capture_all(
     target: Engine | nn.Module, path: Path, names: NameFilter, *, loss_scale: float = 1.0
 ) -> contextlib.AbstractContextManager[None]:
-    """Every kind, for `verify`. Its dumps are seldom kept, so it doesn't wait for the disk."""
-    saving = _Capture(
-        _source(target, None, loss_scale), path.expanduser().resolve(), ("wgrad", "dgrad", "activation"), names
-    )
-    return saving.running(statistics_only=False, eager=False, batch_dim=0, durable=False)
+    """Saves every kind of tensor, for `verify`. Its dumps are seldom kept, so it doesn't wait for the disk."""
+    return _Capture(_source(target, None, loss_scale), path, names).running()
 
 
 def _source(target: Engine | nn.Module, group: dist.ProcessGroup | None, loss_scale: float) -> CaptureSource:
@@ -110,60 +117,64 @@ def _source(target: Engine | nn.Module, group: dist.ProcessGroup | None, loss_sc
     return EngineSource(engine)
 
 
+@dataclass
 class _Capture:
-    """One capture, from agreeing on a staging folder to giving it the step's name."""
+    """One capture. Each rank writes its parts to a hidden staging folder while the step runs.
 
-    def __init__(self, source: CaptureSource, path: Path, kinds: tuple[Kind, ...], names: NameFilter) -> None:
-        self.source = source
-        self.path = path
-        self.kinds = kinds
-        self.names = names
-        self._ranks = AllRanks(group=source, task=f"Saving gradients in {path}")
-        self._wgrads: list[WgradRecord] = []
-        self._parameters: list[Wgrad] = []
-        self._writer: Writer | None = None
-        self._activations: ActivationRecorder | None = None
+    Then the ranks exchange their lists of those parts. Rank 0 joins them into the manifest, and renames the folder.
+    """
+
+    source: CaptureSource
+    path: Path
+    names: NameFilter
+    kinds: tuple[TensorKind, ...] = ("wgrad", "dgrad", "activation")
+    statistics_only: bool = False
+    eager: bool = False
+    batch_dim: int = 0
+    durable: bool = False
+    """Whether the files are synced."""
 
     @contextlib.contextmanager
-    def running(self, *, statistics_only: bool, eager: bool, batch_dim: int, durable: bool) -> Iterator[None]:
+    def running(self) -> Iterator[None]:
+        self.path = self.path.expanduser().resolve()
+        self._wgrads: list[WgradRecord] = []
+        self._parameters: list[Wgrad] = []
+        ranks = AllRanks(group=self.source, task=f"Saving gradients in {self.path}")
+        token = ranks.first("capture", self._prepare)
+        staging = self.path.with_name(f".{self.path.name}.{token}.partial")
+        self._writer = Writer(
+            staging, token, self.source.rank, statistics_only=self.statistics_only, durable=self.durable
+        )
         try:
             with contextlib.ExitStack() as stack:
-                self._start(stack, statistics_only, eager, batch_dim, durable)
+                self._attach(stack)
                 yield
-                ranks = self._ranks.share("capture", self._index)
-                self._ranks.first("capture", lambda: self._publish(ranks))
+                indexes = ranks.share("capture", self._index)
+                ranks.first("capture", lambda: self._publish(indexes))
         except BaseException:
-            if self._writer is not None:
-                self._writer.discard()
+            self._writer.discard()
             raise
 
-    def _start(
-        self, stack: contextlib.ExitStack, statistics_only: bool, eager: bool, batch_dim: int, durable: bool
-    ) -> None:
-        token = self._ranks.first("capture", self._prepare)
-        staging = self.path.with_name(f".{self.path.name}.{token}.partial")
-        self._writer = writer = Writer(
-            staging, token, self.source.rank, statistics_only=statistics_only, durable=durable
-        )
-        self._recorder = DgradRecorder(
-            self.source, writer, self.names if "dgrad" in self.kinds else None, batch_dim, eager
-        )
+    def _attach(self, stack: contextlib.ExitStack) -> None:
+        dgrad_names = self.names if "dgrad" in self.kinds else None
+        self._recorder = DgradRecorder(self.source, self._writer, dgrad_names, self.batch_dim, self.eager)
         self._recorder.attach(stack)
+        self._activations = None
         if "activation" in self.kinds:
-            self._activations = ActivationRecorder(self.source, writer, self.names, batch_dim, eager)
+            self._activations = ActivationRecorder(self.source, self._writer, self.names, self.batch_dim, self.eager)
             self._activations.attach(stack)
         self.source.attach(stack, self._recorder.end_microbatch, self._write_wgrads)
-        if eager:
+        if self.eager:
             stack.enter_context(self.source.eager())
 
     def _prepare(self) -> str:
+        """Clears what killed captures left, and returns the random token that names this one."""
         check_target(self.path)
         for stale in self.path.parent.glob(f".{glob.escape(self.path.name)}.{'?' * 12}.partial"):
             shutil.rmtree(stale, ignore_errors=True)
         return uuid.uuid4().hex[:12]
 
     def _write_wgrads(self) -> None:
-        assert self._writer is not None
         for wgrad in self.source.wgrads():
             self._parameters.append(wgrad._replace(parts=None if wgrad.parts is None else []))
             if "wgrad" not in self.kinds or wgrad.parts is None or not self.names.keeps(*wgrad.names):
@@ -171,14 +182,13 @@ class _Capture:
             if any(part.tensor.is_complex() for part in wgrad.parts):
                 raise UsageError(f"{wgrad.names[0]} has a complex gradient, which can't be saved. Use exclude=.")
             written = [self._writer.add(part.tensor, part.box.offset) for part in wgrad.parts if part.owned]
-            norms = {part.box: norm_of(part.tensor) for part in wgrad.parts} if self.source.has_copies else {}
+            norms = {part.box: finite_norm(part.tensor) for part in wgrad.parts} if self.source.has_copies else {}
             self._wgrads.append(WgradRecord(names=wgrad.names, shape=wgrad.shape, written=written, norms=norms))
 
     def _index(self) -> RankIndex:
         source = self.source
         recorder = self._recorder
         writer = self._writer
-        assert writer is not None
         source.finish()
         writer.flush()
         if writer.failure:
@@ -200,7 +210,6 @@ class _Capture:
         )
 
     def _publish(self, ranks: list[RankIndex]) -> None:
-        assert self._writer is not None
         spans = {name: calls for index in reversed(ranks) for name, calls in index.spans.items()}
         left_out = self._not_called(set(spans)) if "dgrad" in self.kinds else {}
         left_out |= {key: why for index in ranks for key, why in index.left_out.items()}

@@ -18,11 +18,11 @@ from gradloom.core.trees import members
 Receiver = Callable[[Tensor], None]
 
 
-def tensors_in(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
+def named_tensors(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
     if isinstance(value, Tensor) and value.layout == torch.strided and not (value.is_nested or value.is_complex()):
         yield name, value
     for index, item in enumerate((members(value) or {}).values()):
-        yield from tensors_in(item, f"{name}.{index}")
+        yield from named_tensors(item, f"{name}.{index}")
 
 
 def watch_edge(edge: GradientEdge, receive: Receiver) -> None:
@@ -46,7 +46,8 @@ def watch_tensor(tensor: Tensor, receive: Receiver) -> None:
     # gradient to its base. `clock` shares the view's version counter, but not its memory.
     clock = tensor.detach()
     clock.data = tensor.new_empty(0)
-    version, base_stride = torch_compat.version(clock), base.stride()
+    version = torch_compat.version(clock)
+    base_stride = base.stride()
     geometry = tensor.shape, tensor.stride(), tensor.storage_offset() - base.storage_offset()
 
     def from_view(grad: Tensor) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from gradloom.audit.capture.edges import Receiver, watch_tensor
 from gradloom.audit.capture.modules import compiled_modules, inside
-from gradloom.audit.capture.sources import CaptureSource, Part, Place, Wgrad
+from gradloom.audit.capture.sources import ActivationPlace, CaptureSource, Part, Wgrad
 from gradloom.audit.capture.tp_places import tp_place
 from gradloom.context_parallel.chunks import Run
 from gradloom.core.boxes import Box
@@ -31,9 +31,13 @@ class EngineSource(CaptureSource):
 
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine.model)
-        self.engine, self.tp = engine, engine.tensor_parallel
-        self.rank, self.size, self.data_rank = engine.rank, engine.world_size, engine.data_rank
+        self.engine = engine
+        self.tp = engine.tensor_parallel
+        self.rank = engine.rank
+        self.size = engine.world_size
+        self.data_rank = engine.data_rank
         self.has_copies = self.size > 1
+        self.shards_heads = self.tp is not None
         self.wire = torch.bfloat16 if engine.options.reduce_dtype == torch.bfloat16 else None
         self._first_of_tp = self.tp is None or self.tp.group.rank == 0
         self._in_backward = False
@@ -50,14 +54,13 @@ class EngineSource(CaptureSource):
         self._in_backward = self._count is None
         if (position := self.position()) is not None:
             self._seen.add(position[0])
-        self.microbatches = len(self._seen) if self.engine.pipeline else self.microbatches + self._in_backward
+        if self.engine.pipeline:
+            self.microbatches = len(self._seen)
+        elif self._in_backward:
+            self.microbatches += 1
 
     def position(self) -> tuple[int, int] | None:
         return None if self.engine.pipeline is None else self.engine.pipeline.position
-
-    @property
-    def cuts_heads(self) -> bool:
-        return self.tp is not None
 
     def left_out(self) -> dict[nn.Module, str]:
         parts = self.engine.pipeline.plan.parts if self.engine.pipeline else ()
@@ -110,7 +113,7 @@ class EngineSource(CaptureSource):
 
     def sizes(self) -> dict[str, float]:
         layout = self.engine.layout
-        return {
+        sizes = {
             "data-parallel size": self.engine.data_size,
             "tensor-parallel size": layout.tp,
             "context-parallel size": layout.cp,
@@ -119,11 +122,10 @@ class EngineSource(CaptureSource):
             "number of weight shards": layout.weight_shards,
             "number of replicas": layout.replicas,
             "loss count": self._count or 0,
-        } | (
-            {"world size": self.size}
-            if self.size not in (layout.tp, layout.cp, layout.ep, layout.pp, self.engine.data_size)
-            else {}
-        )
+        }
+        if self.size not in (layout.tp, layout.cp, layout.ep, layout.pp, self.engine.data_size):
+            sizes["world size"] = self.size
+        return sizes
 
     def compiled(self) -> set[nn.Module]:
         return inside(self.engine.compiled_blocks.values()) | compiled_modules(self.model)
@@ -134,56 +136,51 @@ class EngineSource(CaptureSource):
     def in_step_backward(self) -> bool:
         return self._in_backward
 
-    def whole(self, tensor: Tensor) -> Place:
-        return self._among_tokens(self._replicated(tensor), tensor) or Place(shape=tuple(tensor.shape), pieces=_none)
+    def locate_replicated(self, tensor: Tensor) -> ActivationPlace:
+        place = self._in_full_sequence(self._on_first_tp_rank(tensor), tensor, is_value=False)
+        return place or ActivationPlace(shape=tuple(tensor.shape), pieces=_no_pieces)
 
-    def _replicated(self, tensor: Tensor) -> Place:
-        place = super().whole(tensor)
-        return place if self._first_of_tp else replace(place, pieces=_none)
-
-    def locate(self, module: nn.Module, side: Any, tensor: Tensor) -> Place | None:
-        return self._locate(module, side, tensor, is_value=False)
-
-    def locate_value(self, module: nn.Module, side: Any, tensor: Tensor) -> Place | None:
-        return self._locate(module, side, tensor, is_value=True)
-
-    def _locate(self, module: nn.Module, side: Any, tensor: Tensor, is_value: bool) -> Place | None:
+    def locate(self, module: nn.Module, side: Any, tensor: Tensor, *, is_value: bool = False) -> ActivationPlace | None:
         if self.tp is None or tensor.ndim == 0:
-            place = self._replicated(tensor)
-        elif found := tp_place(self.tp, module, side, tensor, is_value):
-            place = found
-        else:
-            return None
-        return self._among_tokens(place, tensor, is_value)
+            return self._in_full_sequence(self._on_first_tp_rank(tensor), tensor, is_value)
+        place = tp_place(self.tp, module, side, tensor, is_value)
+        return place and self._in_full_sequence(place, tensor, is_value)
 
-    def _among_tokens(self, place: Place, tensor: Tensor, is_value: bool = False) -> Place | None:
-        """From a place among this rank's tokens to one in whole rows."""
-        if (cut := self.engine.context_parallel) is None:
+    def _on_first_tp_rank(self, tensor: Tensor) -> ActivationPlace:
+        """Only the first tensor-parallel rank saves what all of them have."""
+        place = super().locate_replicated(tensor)
+        return place if self._first_of_tp else replace(place, pieces=_no_pieces)
+
+    def _in_full_sequence(self, place: ActivationPlace, tensor: Tensor, is_value: bool) -> ActivationPlace | None:
+        """Turns a place among this context-parallel rank's tokens into one among all tokens."""
+        if (cp := self.engine.context_parallel) is None:
             return place
-        found = cut.locate(place.shape, tensor.stride())
-        if found is True:
-            # Outside the cut, a gradient is that of only one of the loss's copies.
-            size = 1 if is_value else cut.group.size
-            return replace(place, pieces=_none if cut.group.rank else lambda grad: place.pieces(grad * size))
-        if found is False:
+        sharding = cp.locate(place.shape, tensor.stride())
+        if sharding is True:
+            # The tensor is replicated. Its gradient is that of only one of the ranks' copies of the loss.
+            copies = 1 if is_value else cp.group.size
+            return replace(place, pieces=_no_pieces if cp.group.rank else lambda grad: place.pieces(grad * copies))
+        if sharding is False:
             return None
-        dim, total, runs = found
+        dim, total, runs = sharding
         shape = Box.full(place.shape).along(dim, 0, total).size
-        return replace(place, shape=shape, pieces=lambda grad: list(_in_rows(place.pieces(grad), dim, runs)))
+        return replace(place, shape=shape, pieces=lambda grad: list(_at_full_offsets(place.pieces(grad), dim, runs)))
 
     def watch_fused_input(self, module: nn.Module, output: Any, receive: Receiver) -> bool:
         if is_merged(module):
             # The merged GEMM gives only the sum of its layers' parts.
-            watch_tensor(output, partial(self._send_back, module, receive))
+            watch_tensor(output, partial(self._report_dgrad, module, receive))
             return True
         fused = self.tp is not None and self.tp.is_column(module)
         if fused and self.tp is not None:
             self.tp.watch_input(module, output, receive)
         return fused
 
-    def _send_back(self, linear: Any, receive: Receiver, grad: Tensor) -> None:
+    def _report_dgrad(self, linear: Any, receive: Receiver, grad: Tensor) -> None:
         gemm = gemm_of(linear)
-        with torch.no_grad(), self.engine.using(*[linear.weight] * (not gemm.replaces_forward)):
+        # A GEMM that replaces the layer's forward, as FP8's does, gathers its own copy of the weight.
+        unsharded = [] if gemm.replaces_forward else [linear.weight]
+        with torch.no_grad(), self.engine.using(*unsharded):
             receive(gemm.dgrad(grad, gemm.matrix([linear.weight], False, grad.dtype)))
 
     def sum_parts(self, tensor: Tensor) -> Tensor | None:
@@ -194,22 +191,21 @@ class EngineSource(CaptureSource):
     def wgrads(self) -> Iterator[Wgrad]:
         self.dtypes |= {entry.param.dtype for entry in self.engine.entries}
         for entry in self.engine.entries:
-            spec, parts = entry.spec, None
+            spec = entry.spec
+            parts = None
             if self.engine.has_gradient(entry):
                 owned = {piece.box for piece in spec.owned(entry.grad)}
                 parts = [Part(piece.box, piece.tensor, piece.box in owned) for piece in spec.pieces(entry.grad)]
             yield Wgrad(spec.names, spec.shape, parts, entry.trainable)
 
 
-def _none(grad: Tensor) -> list[tuple[Box, Tensor]]:
+def _no_pieces(grad: Tensor) -> list[tuple[Box, Tensor]]:
     return []
 
 
-def _in_rows(pieces: list[tuple[Box, Tensor]], dim: int, runs: list[Run]) -> Iterator[tuple[Box, Tensor]]:
+def _at_full_offsets(pieces: list[tuple[Box, Tensor]], dim: int, runs: list[Run]) -> Iterator[tuple[Box, Tensor]]:
     for box, tensor in pieces:
-        for local, whole, length in runs:
-            if (shared := box.overlap(box.along(dim, local, length))).numel:
-                yield (
-                    shared.along(dim, shared.offset[dim] - local + whole, shared.size[dim]),
-                    tensor[shared.within(box)],
-                )
+        for local_start, full_start, length in runs:
+            if (shared := box.overlap(box.along(dim, local_start, length))).numel:
+                start = shared.offset[dim] - local_start + full_start
+                yield shared.along(dim, start, shared.size[dim]), tensor[shared.within(box)]

@@ -17,9 +17,9 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from gradloom.audit.capture.edges import Inflow, Receiver, nodes_since, tensors_in, watch_edge, watch_tensor
+from gradloom.audit.capture.edges import Inflow, Receiver, named_tensors, nodes_since, watch_edge, watch_tensor
 from gradloom.audit.capture.modules import parameter_owners, watched_modules
-from gradloom.audit.capture.sources import CaptureSource, Place
+from gradloom.audit.capture.sources import ActivationPlace, CaptureSource
 from gradloom.audit.dump.names import NameFilter, dgrad_name
 from gradloom.audit.dump.statistics import widened
 from gradloom.audit.dump.writer import Writer, Written
@@ -66,10 +66,16 @@ class _ModuleCall:
 
 @dataclass(kw_only=True)
 class _Entered:
+    """What a module's pre-hook notes for its forward hook."""
+
     tick: int
+    """When the call began, on a clock that advances with each call's start and end."""
     first_node: int
+    """The sequence number of the first autograd node that the call may make."""
     nodes: set[Any]
-    inputs: list[tuple[str, GradientEdge, Place | None, Place]]
+    """The autograd nodes of its inputs."""
+    inputs: list[tuple[str, GradientEdge, ActivationPlace | None, ActivationPlace]]
+    """Each input's slot and edge, the place of its gradient, and that place if the gradient is replicated."""
 
 
 class DgradRecorder:
@@ -127,7 +133,12 @@ class DgradRecorder:
         if self._samples is None and tensors and tensors[0][1].ndim > self.batch_dim:
             self._samples = tensors[0][1].shape[self.batch_dim]
         inputs = [
-            (slot, get_gradient_edge(tensor), self.source.locate(module, "input", tensor), self.source.whole(tensor))
+            (
+                slot,
+                get_gradient_edge(tensor),
+                self.source.locate(module, "input", tensor),
+                self.source.locate_replicated(tensor),
+            )
             for slot, tensor in tensors
             if self._wants(module, slot) and tensor.requires_grad
         ]
@@ -177,14 +188,14 @@ class DgradRecorder:
             # The loss takes over the head's work. Without multi-token prediction, only it uses the head's input.
             alone = not self._predicts_ahead
             self.left_out[dgrad_name(call.module, "output0") if alone else call.module] = DEFERRED
-            for slot, edge, _, whole in entered.inputs if alone else ():
-                watch_edge(edge, self._receiver(module, call, slot, whole))
+            for slot, edge, _, replicated in entered.inputs if alone else ():
+                watch_edge(edge, self._receiver(module, call, slot, replicated))
             return
         outputs = [(slot, tensor) for slot, tensor in outputs if tensor.grad_fn is not None]
         for slot, tensor in outputs:
             if self._wants(module, slot):
                 # Beside its result, a block may return its attention's weights, which are those of this rank's heads.
-                by_head = self.source.cuts_heads and slot != "output0" and tensor.ndim == 4
+                by_head = self.source.shards_heads and slot != "output0" and tensor.ndim == 4
                 place = None if by_head else self.source.locate(module, "output", tensor)
                 watch_tensor(tensor, self._receiver(module, call, slot, place))
         nodes = (
@@ -199,7 +210,7 @@ class DgradRecorder:
             else:
                 self._inflows[call.position].append(Inflow(nodes, edge, receive))
 
-    def _receiver(self, module: nn.Module, call: _ModuleCall, slot: str, place: Place | None) -> Receiver:
+    def _receiver(self, module: nn.Module, call: _ModuleCall, slot: str, place: ActivationPlace | None) -> Receiver:
         if place is None:
             self.left_out[dgrad_name(call.module, slot)] = UNPLACED
             return lambda grad: None
@@ -210,17 +221,17 @@ class DgradRecorder:
         record = DgradRecord(module=call.module, slot=slot, shape=shape, batch_dim=dim, shared=shared)
         return partial(self._receive, call, record, place)
 
-    def _receive(self, call: _ModuleCall, record: DgradRecord, place: Place, grad: Tensor) -> None:
+    def _receive(self, call: _ModuleCall, record: DgradRecord, place: ActivationPlace, grad: Tensor) -> None:
         if not self._open or not self.source.in_step_backward():
             return
         self._after_backward = True
         self._join(call, record)
         pieces = place.pieces(torch.atleast_1d(grad.detach()))
         if place.summed and self.writer.statistics_only:
-            whole = widened(torch.zeros(record.shape, dtype=grad.dtype, device="cpu"))
+            full = widened(torch.zeros(record.shape, dtype=grad.dtype, device="cpu"))
             for box, tensor in pieces:
-                whole[box.slices] += tensor.cpu()
-            self._unsummed.append((record, whole))
+                full[box.slices] += tensor.cpu()
+            self._unsummed.append((record, full))
         else:
             record.written += [self.writer.add(tensor, box.offset, record.batch_dim) for box, tensor in pieces]
 
@@ -229,7 +240,10 @@ class DgradRecorder:
         running = torch_compat.graph_task_id()
         if not call.records:
             self._calls.append(call)
-            task = call.task if call.task != -1 else running if running != -1 else self._last_task
+            # Reentrant checkpointing runs a backward pass inside another. All its calls belong to the outer one.
+            task = call.task if call.task != -1 else running
+            if task == -1:
+                task = max(self._outer_task.values(), default=0)
             call.task = self._outer_task.get(task, task)
             self._outer_task.setdefault(running, call.task)
             self._outer_task.pop(-1, None)
@@ -239,17 +253,13 @@ class DgradRecorder:
         if record.arrivals > 1 and self.writer.statistics_only:
             self.left_out[dgrad_name(record.module, record.slot)] = REPEATED
 
-    @property
-    def _last_task(self) -> int:
-        return max(self._outer_task.values(), default=0)
-
     def end_microbatch(self) -> None:
         with torch.no_grad():
             for inflow in self._inflows.pop(self.source.position(), ()):
                 inflow.flush()
         for record, part in self._unsummed:
-            if (whole := self.source.sum_parts(part)) is not None:
-                record.written.append(self.writer.add(whole, (0,) * whole.ndim, record.batch_dim))
+            if (full := self.source.sum_parts(part)) is not None:
+                record.written.append(self.writer.add(full, (0,) * full.ndim, record.batch_dim))
         self._unsummed = []
         self._new_spans = set()
         self._tick = 0
@@ -264,7 +274,8 @@ class DgradRecorder:
         for call in sorted(self._calls, key=lambda call: call.order):
             seen[call.task, call.module] += 1
             for record in call.records:
-                record.microbatch, record.call = microbatches[call.task], seen[call.task, call.module]
+                record.microbatch = microbatches[call.task]
+                record.call = seen[call.task, call.module]
                 if call.position is not None:
                     record.microbatch, record.chunk = call.position
                 if not {record.module, dgrad_name(record.module, record.slot)} & self.left_out.keys():
@@ -274,7 +285,7 @@ class DgradRecorder:
 
 def outputs_of(output: Any) -> list[tuple[str, Tensor]]:
     items = list((members(output) or {}).values()) or [output]
-    return [named for index, item in enumerate(items) for named in tensors_in(item, f"output{index}")]
+    return [named for index, item in enumerate(items) for named in named_tensors(item, f"output{index}")]
 
 
 @cache
@@ -290,6 +301,6 @@ def _positions(forward: Any) -> dict[str, int]:
 def inputs_of(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
     """An argument has the same number whether it is passed by position or by keyword."""
     for index, value in enumerate(args):
-        yield from tensors_in(value, f"input{index}")
+        yield from named_tensors(value, f"input{index}")
     for key, value in kwargs.items():
-        yield from tensors_in(value, f"input{_positions(type(module).forward).get(key, f'.{key}')}")
+        yield from named_tensors(value, f"input{_positions(type(module).forward).get(key, f'.{key}')}")

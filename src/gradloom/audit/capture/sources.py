@@ -39,8 +39,8 @@ class Wgrad(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Place:
-    """Where this rank's part of an activation, or of its gradient, belongs in the whole micro-batch's."""
+class ActivationPlace:
+    """Where this rank's part of an activation, or of its gradient, belongs in the micro-batch's unsharded tensor."""
 
     shape: tuple[int, ...]
     pieces: Callable[[Tensor], list[tuple[Box, Tensor]]]
@@ -49,24 +49,32 @@ class Place:
 
 
 class CaptureSource:
-    """A module in one process, or one whose gradients the ranks of `group` average."""
+    """Answers capture's questions about how a model is trained, and which part of each tensor this rank has.
+
+    This class is for a module in one process, or one whose gradients the ranks of `group` average. Subclasses are for
+    FSDP2 and for an engine.
+    """
 
     name = "torch"
     microbatches = 0
     """On this rank, where that is known without watching backward."""
+    shards_heads = False
 
     def __init__(self, model: nn.Module, group: dist.ProcessGroup | None = None, loss_scale: float = 1.0) -> None:
-        self.model, self.group = model, group
+        self.model = model
+        self.group = group
         self.rank = self.data_rank = 0 if group is None else dist.get_rank(group)
         self.size = 1 if group is None else dist.get_world_size(group)
-        self.wgrad_scale, self.dgrad_scale = 1 / loss_scale, 1 / (loss_scale * self.size)
+        self.wgrad_scale = 1 / loss_scale
+        self.dgrad_scale = 1 / (loss_scale * self.size)
         self.dtypes: set[torch.dtype] = set()
         self.wire: torch.dtype | None = None
         self.has_copies = self.size > 1
 
     def attach(self, stack: ExitStack, end_microbatch: Callable[[], None], write_wgrads: Callable[[], None]) -> None:
         """Arrange for the two calls: after each micro-batch or at least the last, and when the wgrads are ready."""
-        self._end_microbatch, self._write_wgrads = end_microbatch, write_wgrads
+        self._end_microbatch = end_microbatch
+        self._write_wgrads = write_wgrads
 
     def finish(self) -> None:
         """The block has ended."""
@@ -74,10 +82,10 @@ class CaptureSource:
         self._write_wgrads()
 
     def all_gather_object(self, value: Any, tag: str) -> list[Any]:
-        found = [value] * self.size
+        values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(found, value, group=self.group)
-        return found
+            dist.all_gather_object(values, value, group=self.group)
+        return values
 
     def sizes(self) -> dict[str, float]:
         return {"data-parallel size": self.size}
@@ -92,12 +100,8 @@ class CaptureSource:
         """In a pipeline, where passes don't follow their forwards: the running micro-batch, and its chunk."""
         return None
 
-    @property
-    def cuts_heads(self) -> bool:
-        return False
-
     def left_out(self) -> dict[nn.Module, str]:
-        """The modules whose activation gradients no rank has whole, and why."""
+        """The modules whose activation gradients no rank has in full, and why."""
         return dict.fromkeys(inside(find_experts(self.model).values()), _BY_EXPERT)
 
     def repeated(self) -> set[nn.Module]:
@@ -116,16 +120,13 @@ class CaptureSource:
         # A backward that builds a graph, as for a gradient penalty, is part of the loss.
         return not torch.is_grad_enabled()
 
-    def whole(self, tensor: Tensor) -> Place:
-        return Place(shape=tuple(tensor.shape), pieces=lambda grad: [(Box.full(grad.shape), grad)])
+    def locate_replicated(self, tensor: Tensor) -> ActivationPlace:
+        """Locates an activation that all tensor-parallel ranks have in full."""
+        return ActivationPlace(shape=tuple(tensor.shape), pieces=lambda grad: [(Box.full(grad.shape), grad)])
 
-    def locate(self, module: nn.Module, side: str, tensor: Tensor) -> Place | None:
-        """None if the ranks' gradients of this input or output can't be merged."""
-        return self.whole(tensor)
-
-    def locate_value(self, module: nn.Module, side: str, tensor: Tensor) -> Place | None:
-        """The same for the activation itself."""
-        return self.whole(tensor)
+    def locate(self, module: nn.Module, side: str, tensor: Tensor, *, is_value: bool = False) -> ActivationPlace | None:
+        """Locates the gradient of a module's input or output, or its value. None means that the parts can't merge."""
+        return self.locate_replicated(tensor)
 
     def watch_fused_input(self, module: nn.Module, output: Any, receive: Receiver) -> bool:
         """Watch the input of a layer that shares its autograd node with others. False for any other layer."""
@@ -163,15 +164,16 @@ class FsdpSource(CaptureSource):
     def _parts(self, name: str, grad: Any) -> list[Part]:
         if not hasattr(grad, "device_mesh"):
             return super()._parts(name, grad)
-        box, owned = Box.full(grad.shape), True
+        box = Box.full(grad.shape)
+        owned = True
         for axis, (placement, index) in enumerate(zip(grad.placements, grad.device_mesh.get_coordinate(), strict=True)):
             if placement.is_replicate():
                 owned &= index == 0
             elif type(placement).__name__ == "Shard" and axis == len(grad.placements) - 1 and box.size == grad.shape:
-                whole = grad.shape[placement.dim]
-                length = -(-whole // grad.device_mesh.size(axis))
-                start = min(whole, index * length)
-                box = box.along(placement.dim, start, min(length, whole - start))
+                full_length = grad.shape[placement.dim]
+                length = -(-full_length // grad.device_mesh.size(axis))
+                start = min(full_length, index * length)
+                box = box.along(placement.dim, start, min(length, full_length - start))
             else:
                 raise UsageError(f"{name} is placed as {grad.placements}. {_ONLY_DATA_PARALLEL}")
         return [Part(box, grad.to_local(), owned)] if box.numel else []

@@ -6,7 +6,7 @@ from functools import partial
 
 from torch import Tensor, nn
 
-from gradloom.audit.capture.sources import Place
+from gradloom.audit.capture.sources import ActivationPlace
 from gradloom.core.boxes import Box, flat_boxes
 from gradloom.core.spec import Slicing
 from gradloom.tensor_parallel.apply import TensorParallel
@@ -21,7 +21,7 @@ from gradloom.tensor_parallel.placements import (
 )
 
 
-def tp_place(tp: TensorParallel, module: nn.Module, side: str, x: Tensor, is_value: bool) -> Place | None:
+def tp_place(tp: TensorParallel, module: nn.Module, side: str, x: Tensor, is_value: bool) -> ActivationPlace | None:
     """Locate a module's input or output `x`, or its gradient. None means that the ranks' tensors can't be merged.
 
     Call this from a forward hook.
@@ -58,7 +58,7 @@ def tp_place(tp: TensorParallel, module: nn.Module, side: str, x: Tensor, is_val
     summed = not is_value and any(strip.partial for strip in slicing.strips)
     strips = [s for s in slicing.strips if (summed and s.partial) or tp.group.rank % s.copies == 0]
     pieces = partial(_pieces, shape, view, replace(slicing, strips=tuple(strips)))
-    return Place(shape=shape, pieces=pieces, summed=summed)
+    return ActivationPlace(shape=shape, pieces=pieces, summed=summed)
 
 
 def _sharded_dim(placed: ModulePlacement, slicing: Slicing, x: Tensor) -> int | None:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from gradloom.audit.dump.names import Kind
+from gradloom.audit.dump.names import TensorKind
 from gradloom.audit.dump.statistics import CHUNK
 
 JSON_VERSION = 1
@@ -45,7 +45,7 @@ class TensorDiff:
     """One tensor of two steps. The numbers are None where it is missing from one or has another shape there."""
 
     name: str
-    kind: Kind | Literal["gemm", "slope"]
+    kind: TensorKind | Literal["gemm", "slope"]
     shape: tuple[int, ...]
     ok: bool
     norm_a: float | None = None

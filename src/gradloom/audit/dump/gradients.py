@@ -6,7 +6,7 @@ from functools import cached_property
 
 from torch import Tensor
 
-from gradloom.audit.dump.names import BY_SAMPLE, EVERYTHING, Kind, NameFilter, module_of
+from gradloom.audit.dump.names import BY_SAMPLE, EVERYTHING, NameFilter, TensorKind, module_of
 from gradloom.audit.dump.statistics import Statistics, sketch, summarise
 from gradloom.core.boxes import Box
 from gradloom.core.errors import UsageError
@@ -25,7 +25,7 @@ class Saved:
     """A tensor that has not been read yet."""
 
     name: str
-    kind: Kind
+    kind: TensorKind
     shape: tuple[int, ...]
     read: Callable[[], Tensor] | None
     """None in a statistics-only dump."""
@@ -59,7 +59,7 @@ class Origin:
     """The dtype in which ranks sent their wgrads, if that is coarser."""
     sizes: Mapping[str, float] = field(default_factory=dict)
     """Group sizes and counts, by the words that a report uses for them."""
-    kinds: tuple[Kind, ...] = ("wgrad", "dgrad")
+    kinds: tuple[TensorKind, ...] = ("wgrad", "dgrad")
     names: NameFilter = EVERYTHING
     parameters: Mapping[str, Sequence[int]] | None = None
     """The shape of every parameter, saved or not, under each of its names."""

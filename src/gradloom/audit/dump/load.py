@@ -11,12 +11,12 @@ from pathlib import Path
 from gradloom.audit.dump.gradients import Gradients
 from gradloom.audit.dump.manifest import MANIFEST, read_dump
 from gradloom.audit.dump.megatron import RANK_FILE, read_megatron
-from gradloom.audit.dump.names import Kind
+from gradloom.audit.dump.names import TensorKind
 from gradloom.core.errors import UsageError
 
-Source = str | os.PathLike[str] | Gradients
+DumpSource = str | os.PathLike[str] | Gradients
 _STEP = re.compile(r"(?:step|iter)_(\d+)")
-_MEGATRON_KINDS: dict[str, Kind] = {"wgrads": "wgrad", "dgrads": "dgrad"}
+_MEGATRON_KINDS: dict[str, TensorKind] = {"wgrads": "wgrad", "dgrads": "dgrad"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +53,7 @@ def load_gradients(path: str | os.PathLike[str], step: int | None = None) -> Gra
     return gradients
 
 
-def find_steps(source: Source) -> SavedSteps:
+def find_steps(source: DumpSource) -> SavedSteps:
     if isinstance(source, Gradients):
         return SavedSteps(path=source.path, openers={source.step: lambda: source}, is_run=False)
     path = Path(source).expanduser()
@@ -102,7 +102,7 @@ def _run(path: Path) -> dict[int, Callable[[], Gradients]]:
             if any(openers.values()):
                 # A step that lost its manifest must fail when it is opened, not vanish from the run.
                 return {step: opener or partial(read_dump, steps[step], step) for step, opener in openers.items()}
-    by_step: dict[int, dict[Kind, Path]] = {}
+    by_step: dict[int, dict[TensorKind, Path]] = {}
     for label, kind in _MEGATRON_KINDS.items():
         for step, child in _numbered(path / label).items():
             by_step.setdefault(step, {})[kind] = child

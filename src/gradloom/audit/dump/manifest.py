@@ -17,7 +17,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from gradloom.audit.dump.gradients import Gradients, Origin, OwnedBox, Saved
-from gradloom.audit.dump.names import BY_SAMPLE, Kind, NameFilter
+from gradloom.audit.dump.names import BY_SAMPLE, NameFilter, TensorKind
 from gradloom.audit.dump.statistics import Statistics
 from gradloom.core.boxes import Box
 from gradloom.core.errors import UsageError
@@ -43,7 +43,7 @@ class StoredPiece:
 @dataclass(frozen=True, kw_only=True)
 class StoredTensor:
     name: str
-    kind: Kind
+    kind: TensorKind
     shape: tuple[int, ...]
     dtype: str
     scale: float = 1.0

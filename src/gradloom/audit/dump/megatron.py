@@ -1,7 +1,7 @@
 """Megatron-LM's dumps: `<save>/{wgrads,dgrads}/iter_0000001/mp_rank_<tp>[_<pp>][_<ep>].pth`.
 
-The files don't say how a tensor was cut, so it is told from Megatron's layer names and checked against the shapes. A
-tensor that no rule covers is kept as its shards, `<name>@<rank>`, and listed as left out.
+The files don't say how a tensor was sharded, so it is told from Megatron's layer names and checked against the shapes.
+A tensor that no rule covers is kept as its shards, `<name>@<rank>`, and listed as left out.
 """
 
 import pickle
@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from gradloom.audit.dump.gradients import Gradients, Origin, OwnedBox, Saved
-from gradloom.audit.dump.names import Kind, module_of
+from gradloom.audit.dump.names import TensorKind, module_of
 from gradloom.audit.dump.statistics import widened
 from gradloom.core.boxes import Box
 from gradloom.core.errors import UsageError
@@ -87,7 +87,7 @@ class _FileShard:
     dtype: torch.dtype
 
 
-def read_megatron(folders: Mapping[Kind, Path], path: str, step: int | None) -> Gradients:
+def read_megatron(folders: Mapping[TensorKind, Path], path: str, step: int | None) -> Gradients:
     files = _RankFiles()
     notes = []
     grids = {kind: _rank_files(folder) for kind, folder in folders.items()}
@@ -166,7 +166,7 @@ class _ShardMerger:
         )
         self.sequence = max(lengths, default=None)
 
-    def merge(self, name: str, kind: Kind) -> list[Saved]:
+    def merge(self, name: str, kind: TensorKind) -> list[Saved]:
         shards = self.shards[name]
         if len(shards) > 1 and ".experts." in name:
             return self._unmerged(name, kind, "the files don't say how experts were split")
@@ -203,12 +203,12 @@ class _ShardMerger:
         other = self.shards.get(f"{fc2}.weight") or self.shards.get(f"{fc2}/input0")
         return {other[0].shape[-1]: 1, 2 * other[0].shape[-1]: 2}.get(width) if other else None
 
-    def _unmerged(self, name: str, kind: Kind, reason: str) -> list[Saved]:
+    def _unmerged(self, name: str, kind: TensorKind, reason: str) -> list[Saved]:
         self.left_out[name] = f"can't be merged with certainty: {reason}"
         labels = [f"{name}@{shard.file.stem}" for shard in self.shards[name]]
         return [self._joined(label, kind, [shard]) for label, shard in zip(labels, self.shards[name], strict=True)]
 
-    def _joined(self, name: str, kind: Kind, shards: Sequence[_FileShard], dim: int = 0, parts: int = 1) -> Saved:
+    def _joined(self, name: str, kind: TensorKind, shards: Sequence[_FileShard], dim: int = 0, parts: int = 1) -> Saved:
         full = Box.full(shards[0].shape)
         regions = []
         if len(shards) > 1:

@@ -11,12 +11,13 @@ from typing import Literal
 
 from gradloom.core.errors import UsageError
 
-Kind = Literal["wgrad", "dgrad", "activation", "weight", "scalar"]
+TensorKind = Literal["wgrad", "dgrad", "activation", "weight", "scalar"]
 """Dumps hold the first three. `verify` also compares updated weights, the loss and the norm."""
-BY_SAMPLE: tuple[Kind, ...] = ("dgrad", "activation")
+BY_SAMPLE: tuple[TensorKind, ...] = ("dgrad", "activation")
 
-ROUTING, GATES = "routing", "gates"
-"""Activations of an MoE layer's experts, as (tokens, experts): a 1 for each choice, and its weight."""
+# Activations of an MoE layer's experts, as (tokens, experts): a 1 for each choice, and its weight.
+ROUTING = "routing"
+GATES = "gates"
 
 Patterns = str | Iterable[str] | None
 

@@ -83,7 +83,7 @@ def _squares(tensor: Tensor) -> float:
     return sum(chunk.dot(chunk).item() for chunk in chunks(tensor))
 
 
-def norm_of(tensor: Tensor) -> float:
+def finite_norm(tensor: Tensor) -> float:
     """Of the finite elements."""
     squares = _squares(tensor)
     return math.sqrt(squares) if math.isfinite(squares) else summarise(tensor, squares).norm

@@ -58,7 +58,9 @@ class Writer:
         self._bytes = 0
 
     def add(self, tensor: Tensor, offset: tuple[int, ...], batch_dim: int | None = None) -> Written:
-        tensor, size, double = tensor.detach(), tuple(tensor.shape), tensor.dtype == torch.float64
+        tensor = tensor.detach()
+        size = tuple(tensor.shape)
+        double = tensor.dtype == torch.float64
         if self.statistics_only:
             statistics = summarise(tensor)
             rows = project(tensor, offset, batch_dim or 0)

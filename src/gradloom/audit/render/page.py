@@ -17,6 +17,7 @@ from gradloom.audit.compare.findings import Comparison, HeatMap
 from gradloom.audit.dump.names import layer_of
 from gradloom.audit.render import text
 from gradloom.audit.render.show import Summary
+from gradloom.core.errors import counted
 
 _WIDTH = 1100
 _HEIGHT = 250
@@ -72,7 +73,17 @@ def diff_page(report: Comparison) -> str:
         chart=_chart(marks),
         maps_title=f"Where the error is: |{name_b} - {name_a}|",
         maps=[_picture(heat_map) for heat_map in step.heat_maps],
-        columns=["#", "Tensor", "Kind", "Shape", f"Norm {name_a}", f"Norm {name_b}", "Error", "Allowed", "Finding"],
+        columns=[
+            "#",
+            "Tensor",
+            "Kind",
+            "Shape",
+            f"Norm {name_a}",
+            f"Norm {name_b}",
+            "Error",
+            "Allowed",
+            "Finding",
+        ],
         rows=rows,
         only_bad="Only differences",
         notes=[*(f"Not compared: {line}." for line in text.by_reason(step.not_compared)), *report.notes],
@@ -93,7 +104,7 @@ def show_page(summary: Summary) -> str:
         title="gradloom: saved gradients",
         badge="Not finite" if summary.first_nonfinite else "Finite",
         mood="bad" if summary.first_nonfinite else "good",
-        headline=text.plural(len(rows), "tensor") + ("" if summary.step is None else f" of step {summary.step}"),
+        headline=counted(len(rows), "tensor") + ("" if summary.step is None else f" of step {summary.step}"),
         facts=[("Path", summary.path), *text.show_heading(summary)],
         chart_title="Norm by depth",
         chart=_chart(marks),

@@ -7,8 +7,8 @@ from dataclasses import asdict, dataclass
 
 from gradloom.audit.compare.findings import HeatMap, heat_map, strict_json
 from gradloom.audit.dump.gradients import Gradients, Origin
-from gradloom.audit.dump.load import Source, find_steps
-from gradloom.audit.dump.names import BY_SAMPLE, Kind, NameFilter, Patterns, layer_of
+from gradloom.audit.dump.load import DumpSource, find_steps
+from gradloom.audit.dump.names import BY_SAMPLE, NameFilter, Patterns, TensorKind, layer_of
 from gradloom.core.errors import UsageError
 
 _HEAT_MAPS = 6
@@ -19,7 +19,7 @@ class SummaryRow:
     """One tensor, or all of one kind in a layer. `norm` and `max_abs` cover the finite elements."""
 
     name: str
-    kind: Kind
+    kind: TensorKind
     shape: tuple[int, ...] | None
     numel: int
     norm: float
@@ -41,7 +41,7 @@ class Summary:
 
     @property
     def layers(self) -> list[SummaryRow]:
-        groups: dict[str, dict[Kind, list[SummaryRow]]] = defaultdict(
+        groups: dict[str, dict[TensorKind, list[SummaryRow]]] = defaultdict(
             lambda: {"activation": [], "wgrad": [], "dgrad": []}
         )
         for row in self.tensors:
@@ -79,7 +79,7 @@ def _total(name: str, rows: Sequence[SummaryRow]) -> SummaryRow:
     )
 
 
-def show(source: Source, *, step: int | None = None, include: Patterns = None, exclude: Patterns = None) -> Summary:
+def show(source: DumpSource, *, step: int | None = None, include: Patterns = None, exclude: Patterns = None) -> Summary:
     """Norms, zeros and non-finite counts of a saved step: by default a run's last."""
     steps = find_steps(source)
     names = NameFilter.of(include, exclude)

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from gradloom.audit.compare.findings import Comparison, StepDiff, TensorDiff
 from gradloom.audit.render.show import Summary
+from gradloom.core.errors import abridged, counted
 
 _LISTED = 12
 _KINDS = {
@@ -29,10 +30,6 @@ def small(value: float | None) -> str:
     return "-" if value is None else f"{value:.1e}" if value else "0"
 
 
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def _table(rows: Sequence[Sequence[str]], numeric: range) -> list[str]:
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
@@ -46,23 +43,19 @@ def by_reason(reasons: Mapping[str, str]) -> list[str]:
     names = defaultdict(list)
     for name, reason in reasons.items():
         names[reason].append(name)
-    lines = []
-    for reason, tensors in names.items():
-        more = f" and {len(tensors) - 2} more" if len(tensors) > 2 else ""
-        lines.append(f"{', '.join(tensors[:2])}{more} ({reason})")
-    return lines
+    return [f"{abridged(tensors, 2)} ({reason})" for reason, tensors in names.items()]
 
 
 def contents(step: StepDiff) -> str:
     counts = {word: sum(tensor.kind == kind for tensor in step.tensors) for kind, word in _KINDS.items()}
-    return ", ".join(plural(count, word) for word, count in counts.items() if count)
+    return ", ".join(counted(count, word) for word, count in counts.items() if count)
 
 
 def verdict(report: Comparison) -> str:
     last = report.steps[-1]
     at = "" if last.step is None else f" at step {last.step}"
     if report.differs:
-        return f"{len(last.different):,} of {plural(len(last.tensors), 'tensor')} differ{at}."
+        return f"{len(last.different):,} of {counted(len(last.tensors), 'tensor')} differ{at}."
     if report.unchecked:
         count = f"{len(report.unchecked):,}"
         return f"nothing differs among {contents(last)}, but the tolerance of {count} is too wide to show a fault."

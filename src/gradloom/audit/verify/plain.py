@@ -17,7 +17,7 @@ from gradloom.audit.compare.compare import NORM
 from gradloom.audit.dump.gradients import Gradients
 from gradloom.audit.dump.load import load_gradients
 from gradloom.audit.dump.names import NameFilter
-from gradloom.audit.dump.statistics import host_threads, norm_of, widened
+from gradloom.audit.dump.statistics import finite_norm, host_threads, widened
 from gradloom.audit.verify.routing import Routing, RoutingReplay
 from gradloom.core import torch_compat
 from gradloom.core.trees import map_tensors
@@ -122,7 +122,7 @@ def _with_fp32_gemms(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 @host_threads(1)
 def _total_norm(tensors: Iterable[Tensor]) -> float:
-    return math.hypot(*map(norm_of, tensors))
+    return math.hypot(*map(finite_norm, tensors))
 
 
 def plain_step(

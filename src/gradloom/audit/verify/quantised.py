@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 # The largest value, the bits of the mantissa, and the exponent of the least normal value.
-E4M3, E5M2 = (448.0, 3, -6), (57344.0, 2, -14)
+E4M3 = (448.0, 3, -6)
+E5M2 = (57344.0, 2, -14)
 
 
 def rounded(x: Tensor, form: tuple[float, int, int], amax: Tensor) -> Tensor:

@@ -23,8 +23,8 @@ from gradloom.audit.compare.compare import NORM, Rules, compare
 from gradloom.audit.compare.findings import StepDiff, TensorDiff
 from gradloom.audit.compare.measure import Distance, factor_error, measure_all
 from gradloom.audit.dump.gradients import Gradients, Saved
-from gradloom.audit.dump.names import Kind, NameFilter, is_routing
-from gradloom.audit.dump.statistics import host_threads, norm_of
+from gradloom.audit.dump.names import NameFilter, TensorKind, is_routing
+from gradloom.audit.dump.statistics import finite_norm, host_threads
 from gradloom.audit.verify.memory import OnDisk
 from gradloom.audit.verify.optimizers import MUON_TOLERANCE, PlainMuon
 from gradloom.audit.verify.plain import LossFn, in_dtypes, in_fp64, plain_step, set_clipped_gradients
@@ -211,12 +211,12 @@ def _compare_updates(
     allowed = {}
     for name, new in plain.items():
         tolerance = update_tolerance(relative[name], new.dtype)
-        allowed[f"{name}/update"] = tolerance.allowed(norm_of(change(plain, name)), norm_of(before[name]))
+        allowed[f"{name}/update"] = tolerance.allowed(finite_norm(change(plain, name)), finite_norm(before[name]))
     return compare(updates(plain), updates(ours), Rules(labels=LABELS, precision="float32", allowed=allowed))
 
 
 def _with_scalars(gradients: Gradients, scalars: Mapping[str, float]) -> Gradients:
-    kind: Kind = "scalar"
+    kind: TensorKind = "scalar"
     saved = {
         name: Saved(name=name, kind=kind, shape=(), read=partial(torch.tensor, value, dtype=torch.float64))
         for name, value in scalars.items()

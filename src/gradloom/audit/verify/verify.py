@@ -26,7 +26,6 @@ from gradloom.audit.dump.gradients import Gradients, Origin, Saved
 from gradloom.audit.dump.load import load_gradients
 from gradloom.audit.dump.names import EVERYTHING, ROUTING, NameFilter, Patterns, activation_name, is_routing
 from gradloom.audit.dump.statistics import host_threads
-from gradloom.audit.render.text import plural
 from gradloom.audit.verify.dropout import check_dropout
 from gradloom.audit.verify.gemms import checked_gemms
 from gradloom.audit.verify.memory import OnDisk, check_memory
@@ -36,7 +35,7 @@ from gradloom.audit.verify.quantised import quantised
 from gradloom.audit.verify.reference import LABELS, EngineOutcome, ReferenceRun
 from gradloom.comm.all_ranks import AllRanks
 from gradloom.core.config import Layout
-from gradloom.core.errors import UsageError
+from gradloom.core.errors import UsageError, counted
 from gradloom.core.trees import map_tensors
 from gradloom.engine.build import parallelize
 from gradloom.engine.engine import Engine
@@ -215,8 +214,8 @@ def _against_plain(sides: Sides, config: VerifySteps) -> Report:
     except UsageError as error:
         return replace(first, notes=(*first.notes, f"This layout can't be repeated in fp32. {error}"))
     note = (
-        f"In bf16 nothing differed, but the tolerance of {plural(len(first.unchecked), 'tensor')} was too wide to show "
-        "a fault. This report is of the same layout in fp32."
+        f"In bf16 nothing differed, but the tolerance of {counted(len(first.unchecked), 'tensor')} was too wide to "
+        "show a fault. This report is of the same layout in fp32."
     )
     return replace(second, notes=(note, *second.notes))
 
@@ -364,4 +363,4 @@ def _described(engine: Engine) -> str:
     words = [f"{key}={value}" for key, value in settings.items()]
     words += [key for key in options if getattr(engine.options, key)]
     words += [path for path, on in (engine.tuned or {}).items() if on]
-    return f"gradloom on {plural(engine.world_size, 'rank')}, {', '.join(words)}"
+    return f"gradloom on {counted(engine.world_size, 'rank')}, {', '.join(words)}"

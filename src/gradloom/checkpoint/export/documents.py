@@ -2,20 +2,18 @@
 
 import operator
 from collections.abc import Iterable
-from typing import Any
 
 from torch import nn
 
 from gradloom.core.errors import UsageError
+from gradloom.model.adapters import base_model
 
 _OWN_STOPS = "_gradloom_own_stop_tokens"
 
 
 def add_stop_tokens(model: nn.Module, token_ids: Iterable[int]) -> None:
     """Makes `generate` stop on these tokens too: in this model, and in its exports and those of its checkpoints."""
-    base: Any = model
-    if hasattr(type(model), "get_base_model"):
-        base = base.get_base_model()
+    base = base_model(model)
     if (generation := getattr(base, "generation_config", None)) is None:
         raise UsageError(f"{type(base).__name__} has no generation_config, so it can't be given stop tokens.")
     size = base.config.get_text_config().vocab_size

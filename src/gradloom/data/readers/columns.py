@@ -22,21 +22,27 @@ class StructFields(dict[str, Any]):
     """An object that was stored as a struct, and so may differ from the one that was written."""
 
 
-def read_parquet(raw: BinaryIO, name: str, fields: Fields) -> Iterator[tuple[int, Any]]:
+def read_columns(raw: BinaryIO, name: str, fields: Fields, is_parquet: bool) -> Iterator[tuple[int, Any]]:
     import pyarrow
     import pyarrow.parquet
 
     try:
-        table = pyarrow.parquet.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
-        columns = _columns(table.schema_arrow, name, fields)
-        yield from enumerate(_records(_batches(table, columns), table.schema_arrow, columns), 1)
+        if is_parquet:
+            table = pyarrow.parquet.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
+            schema = table.schema_arrow
+        else:
+            schema, batches = _open_arrow(raw)
+        if not (columns := fields.wanted(schema.names)):
+            raise UsageError(f"{name}: {fields.describe_missing(schema.names)}")
+        yield from enumerate(_records(_parquet_batches(table, columns) if is_parquet else batches, schema, columns), 1)
     except MemoryError:
         raise
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
-        raise UsageError(f"{name} is not a whole Parquet file ({error}). Copy or download it again.") from None
+        kind = "Parquet" if is_parquet else "Arrow"
+        raise UsageError(f"{name} is not a whole {kind} file ({error}). Copy or download it again.") from None
 
 
-def _batches(table: Any, columns: list[str]) -> Iterator[Any]:
+def _parquet_batches(table: Any, columns: list[str]) -> Iterator[Any]:
     for number in range(table.num_row_groups):
         group = table.metadata.row_group(number)
         read = partial(table.iter_batches, row_groups=[number], columns=columns, use_threads=False)
@@ -45,25 +51,14 @@ def _batches(table: Any, columns: list[str]) -> Iterator[Any]:
         yield from read(_batch_rows(max(first, group.total_byte_size // max(group.num_rows, 1))))
 
 
-def read_arrow(raw: BinaryIO, name: str, fields: Fields) -> Iterator[tuple[int, Any]]:
-    import pyarrow
+def _open_arrow(raw: BinaryIO) -> tuple[Any, Iterable[Any]]:
+    """Returns the schema and the record batches of a Feather file, or of a stream such as `datasets` writes."""
+    from pyarrow import ipc
 
-    try:
-        has_footer = raw.read(6) == b"ARROW1"  # Feather has one. The datasets library writes a stream.
-        raw.seek(0)
-        reader = pyarrow.ipc.open_file(raw) if has_footer else pyarrow.ipc.open_stream(raw)
-        batches = map(reader.get_batch, range(reader.num_record_batches)) if has_footer else reader
-        yield from enumerate(_records(batches, reader.schema, _columns(reader.schema, name, fields)), 1)
-    except MemoryError:
-        raise
-    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
-        raise UsageError(f"{name} is not a whole Arrow file ({error}). Save or download it again.") from None
-
-
-def _columns(schema: Any, name: str, fields: Fields) -> list[str]:
-    if not (columns := fields.wanted(schema.names)):
-        raise UsageError(f"{name}: {fields.describe_missing(schema.names)}")
-    return columns
+    is_feather = raw.read(6) == b"ARROW1"
+    raw.seek(0)
+    reader = ipc.open_file(raw) if is_feather else ipc.open_stream(raw)
+    return reader.schema, map(reader.get_batch, range(reader.num_record_batches)) if is_feather else reader
 
 
 def _batch_rows(row_bytes: int) -> int:

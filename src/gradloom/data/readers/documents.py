@@ -5,7 +5,7 @@ from typing import Any, BinaryIO
 
 from gradloom.core.errors import UsageError
 from gradloom.data.limits import BadRecord
-from gradloom.data.readers.columns import read_arrow, read_parquet
+from gradloom.data.readers.columns import read_columns
 from gradloom.data.readers.json_records import parse_json, read_json
 from gradloom.data.readers.streams import open_text, text_blocks
 from gradloom.data.readers.tables import read_csv
@@ -30,8 +30,7 @@ def _read(
     raw: BinaryIO, file: DataFile, fields: Fields, encoding: str | None
 ) -> Iterator[tuple[int, Document | BadRecord]]:
     if file.format in ("parquet", "arrow"):
-        read = read_parquet if file.format == "parquet" else read_arrow
-        yield from _documents(read(raw, file.name, fields), fields)
+        yield from _documents(read_columns(raw, file.name, fields, is_parquet=file.format == "parquet"), fields)
         return
     kind = _sniff(file, encoding) if file.format == "unknown" else file.format
     with open_text(raw, file.name, encoding) as stream:

@@ -23,11 +23,11 @@ def read_json(stream: IO[str], name: str, lines_expected: bool) -> Iterator[tupl
         number = number + head.endswith("\n")
         head = stream.readline(_BLOCK)
     opening = head.lstrip("\ufeff \t")
-    whole = _parse_line(head)
+    first_record = _parse_line(head)
     if opening.startswith("["):
-        by_line = is_conversation(whole)
+        by_line = is_conversation(first_record)
     else:
-        by_line = opening.strip() != "{" if lines_expected else isinstance(whole, dict)
+        by_line = opening.strip() != "{" if lines_expected else isinstance(first_record, dict)
     if not by_line:
         yield from _Values(stream, head, number, name)
         return
@@ -106,8 +106,8 @@ class _Values:
                 if (character := self._peek()) == ",":
                     self._advance(self._at + 1)
                 elif character != "]":
-                    found = repr(character) if character else "the end of the file, which is cut short"
-                    raise self._error(f"not valid JSON: expected a comma or ] after the record, but found {found}.")
+                    following = repr(character) if character else "the end of the file, which is cut short"
+                    raise self._error(f"not valid JSON: expected a comma or ] after the record, but found {following}.")
             self._advance(self._at + 1)
 
     def _error(self, message: str, lines_on: int = 0) -> UsageError:

@@ -92,7 +92,7 @@ class _Zstd(io.RawIOBase):
         return count
 
 
-def _encoding(head: bytes, name: str, given: str | None) -> str:
+def _encoding(head: bytes, name: str, named_encoding: str | None) -> str:
     """A byte-order mark decides, then --data-encoding. Without either, UTF-16 and UTF-32 show by their zero bytes."""
     detected = json.detect_encoding(head)
     if detected in ("utf-8-sig", "utf-16", "utf-32"):
@@ -102,8 +102,8 @@ def _encoding(head: bytes, name: str, given: str | None) -> str:
             raise UsageError(f"{name} is {kind}.")
     if head[257:262] == b"ustar" and b"\0" in head[:257]:
         raise UsageError(f"{name} is a tar archive. Unpack it, and name the folder.")
-    if given is not None:
-        return codecs.lookup(given).name
+    if named_encoding is not None:
+        return codecs.lookup(named_encoding).name
     encoding = "utf-8"
     if head.count(0) > len(head) // 4:
         # The first character, by which `detected` goes, may have no zero byte, or one on the other side.

@@ -21,7 +21,7 @@ _TOO_WIDE = f"over {_MAX_PARTS:,} separators. Save such records as JSON Lines."
 
 
 @dataclass(frozen=True)
-class _Header:
+class _CsvHeader:
     index: int
     cells: list[str]
     delimiter: str
@@ -84,34 +84,34 @@ def _checked_lines(stream: IO[str], name: str) -> Iterator[str]:
         yield line
 
 
-def _find_header(top: list[str], name: str, fields: Fields, usual: str) -> _Header:
+def _find_header(top: list[str], name: str, fields: Fields, usual: str) -> _CsvHeader:
     """The first row that names the wanted columns, under the separator that cuts it into most cells."""
-    found: _Header | None = None
+    header: _CsvHeader | None = None
     widest: list[str] = []
     for index, line in enumerate(top):
-        if line.startswith("```") and found is None:
+        if line.startswith("```") and header is None:
             raise UsageError(f"{name}, line {index + 1}: a Markdown code fence (```). Remove it and the closing one.")
-        splits = [_Header(index, next(csv.reader([line], delimiter=d), []), d) for d in [usual, *",;\t|"]]
+        splits = [_CsvHeader(index, next(csv.reader([line], delimiter=d), []), d) for d in [usual, *",;\t|"]]
         row = max(splits, key=lambda split: split.filled)
         if row.spaced:
-            row = _Header(index, [" " + cell.strip().strip('"') for cell in row.cells], row.delimiter)
+            row = _CsvHeader(index, [" " + cell.strip().strip('"') for cell in row.cells], row.delimiter)
         if not row.filled:
             continue
         is_header = bool(fields.wanted(row.names))
         # A title, or a row of group names, may itself say "Text". The true header is then next, and fuller.
-        if found and not (is_header and row.filled > found.filled and not any(n.isdigit() for n in row.names)):
+        if header and not (is_header and row.filled > header.filled and not any(n.isdigit() for n in row.names)):
             break
-        found = row if is_header else None
+        header = row if is_header else None
         widest = row.names if row.filled > len(widest) else widest
-    if found is None:
+    if header is None:
         raise UsageError(f"{name}: in the header row, {fields.describe_missing(widest)}")
-    return found
+    return header
 
 
 class _Feed:
     """Lines for the csv module, which keeps those of the current row, so that reading can go back to its second."""
 
-    def __init__(self, lines: Iterator[str], header: _Header, name: str) -> None:
+    def __init__(self, lines: Iterator[str], header: _CsvHeader, name: str) -> None:
         self._lines = lines
         self._delimiter = header.delimiter
         self._name = name
@@ -160,7 +160,7 @@ class _Feed:
 
 
 def _rows(
-    lines: Iterator[str], header: _Header, name: str, strict: bool
+    lines: Iterator[str], header: _CsvHeader, name: str, strict: bool
 ) -> Iterator[tuple[int, list[str] | BadRecord]]:
     """Yields each row's first line and its cells. After a row with a bad quote, reading goes on at its second line.
 

@@ -57,7 +57,9 @@ def adapter_tensors(source: ModelSource, model: Any) -> tuple[Any, dict[str, Laz
     for name, param in wrapped.named_parameters():
         if param.requires_grad and id(param) not in values:
             raise _misfit(source, f"it has no value for {name}")
-    return wrapped, dict(open_weights({name: values[id(each)] for name, each in state.items() if id(each) in values}))
+    return wrapped, dict(
+        open_weights({name: values[id(tensor)] for name, tensor in state.items() if id(tensor) in values})
+    )
 
 
 def _placed(source: ModelSource, wrapped: Any) -> dict[str, Tensor]:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from gradloom.checkpoint.state import ModelState
 from gradloom.core.errors import UsageError
+from gradloom.model.adapters import base_model
 
 
 class LoraUpdate(TypedDict):
@@ -68,11 +69,6 @@ def has_adapters(model: nn.Module) -> bool:
     return bool(getattr(model, "peft_config", None))
 
 
-def is_wrapper(model: nn.Module) -> bool:
-    """Returns whether this is a PeftModel. A model can also have adapters injected into it, with no wrapper."""
-    return hasattr(type(model), "get_base_model")
-
-
 def check_not_unloaded(state: ModelState) -> None:
     """Raises if peft has removed adapters that the engine still holds."""
     present = set(map(id, state.model.parameters()))
@@ -87,7 +83,7 @@ class Merger:
     """Maps a model's names to its *plain* names, which it has without adapters. A model with none keeps its names."""
 
     def __init__(self, model: Any) -> None:
-        self.base = model.get_base_model() if is_wrapper(model) else model
+        self.base = base_model(model)
         self._configs = model.peft_config if has_adapters(model) else {}
         modules = dict(model.named_modules(remove_duplicate=False)) if self._configs else {"": model}
         self._prefix = next(f"{name}." if name else "" for name, module in modules.items() if module is self.base)
@@ -190,8 +186,8 @@ def _active(layer: Any) -> list[str]:
     return [] if layer.disable_adapters else list(layer.active_adapters)
 
 
-def _unmergeable(found: str) -> UsageError:
+def _unmergeable(problem: str) -> UsageError:
     return UsageError(
-        f"{found}, and only plain LoRA on linear layers, embeddings and experts is merged here. Export the adapter "
+        f"{problem}, and only plain LoRA on linear layers, embeddings and experts is merged here. Export the adapter "
         'alone (lora="adapter", --lora adapter) and merge it with peft\'s merge_and_unload().'
     )

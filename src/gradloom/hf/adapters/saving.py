@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from gradloom.core.errors import UsageError
-from gradloom.hf.adapters.merging import is_wrapper
+from gradloom.model.adapters import base_model
 from gradloom.model.copies import meta_copy
 
 ADAPTER_FILE = "adapter_model.safetensors"
@@ -70,15 +70,15 @@ def _sources(skeleton: Any, adapter: str, names: list[str], resized: bool) -> di
     known = {id(tensor): name for name, tensor in tensors.items()}
     if not all(id(tensor) in known for tensor in chosen.values()):
         raise _computed(config)
-    prefix = "" if is_wrapper(skeleton) else _PEFT_PREFIX
+    prefix = _PEFT_PREFIX if base_model(skeleton) is skeleton else ""
     return {prefix + name: known[id(tensor)] for name, tensor in chosen.items()}
 
 
 def _document(model: Any, config: Any) -> dict[str, Any]:
-    base = model.get_base_model() if is_wrapper(model) else model
+    base = base_model(model)
     document = json.loads(json.dumps(config.to_dict(), default=sorted)) | {"inference_mode": True}
     document["base_model_name_or_path"] = config.base_model_name_or_path or vars(base).get("name_or_path") or None
-    if config.task_type is None and is_wrapper(model):
+    if config.task_type is None and base is not model:
         document["auto_mapping"] = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
     return document
 

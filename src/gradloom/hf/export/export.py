@@ -6,8 +6,6 @@ are written in a staging folder, and `Destination` puts them in place at the end
 """
 
 import json
-import math
-from collections import Counter
 from collections.abc import Collection, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -203,7 +201,9 @@ class _ExportWriter:
         main = {info: name for name, tensors in files.items() for group, info in tensors if group.file is None}
         documents = dict(plan.recipe["documents"])
         if CONFIG in documents:
-            own = [info for tensors in files.values() for each, info in tensors if each.outputs and each.file is None]
+            own = [
+                info for tensors in files.values() for group, info in tensors if group.outputs and group.file is None
+            ]
             documents[CONFIG] = _with_dtype(documents[CONFIG], own)
         if len(set(main.values())) > 1:
             places = {info.name: name for info, name in main.items()}
@@ -244,13 +244,9 @@ class _ExportWriter:
 
 def _with_dtype(config: dict[str, Any], infos: Collection[TensorInfo]) -> dict[str, Any]:
     """Returns the config with the dtype of most of the weights, to which from_pretrained casts them all."""
-    elements: Counter[torch.dtype] = Counter()
-    for info in infos:
-        if info.dtype.is_floating_point:
-            elements[info.dtype] += math.prod(info.shape)
-    if not elements.total():
+    if (commonest := shards.commonest_dtype(infos)) is None:
         return config
-    dtype = {"dtype": shards.dtype_name(elements.most_common(1)[0][0])}
+    dtype = {"dtype": shards.dtype_name(commonest)}
     parts = {key: part | dtype for key, part in config.items() if isinstance(part, dict) and "dtype" in part}
     return config | parts | dtype
 

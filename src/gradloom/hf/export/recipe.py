@@ -91,7 +91,7 @@ def recipes(state: ModelState) -> dict[str, Recipe | str | int]:
 def recipe(state: ModelState, kind: str) -> Recipe:
     """Returns the recipe of the "merged" or the "adapter" export."""
     if kind == "adapter" and not has_adapters(state.model):
-        raise UsageError("The model has no peft adapter, so there is none to export. Export it whole.")
+        raise UsageError("The model has no peft adapter, so there is none to export. Export the full model.")
     merger = Merger(state.model)
     source = source_of(state.model)
     sides = side_modules(state.model)
@@ -235,7 +235,11 @@ def conversions(model: Any, shapes: Shapes, source: Source | None) -> list[Conve
         )
         return []
     # A tensor that keeps its name and its layout needs no conversion.
-    return [each for each in result if each["steps"] or list(each["outputs"]) != each["inputs"]]
+    return [
+        conversion
+        for conversion in result
+        if conversion["steps"] or list(conversion["outputs"]) != conversion["inputs"]
+    ]
 
 
 def _adapter_recipe(model: nn.Module, merger: Merger, tensors: list[_ModelTensor], source: Source | None) -> Recipe:

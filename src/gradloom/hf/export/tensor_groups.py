@@ -90,9 +90,9 @@ def tensor_groups(recipe: Recipe, weights: WeightReader, dtype: torch.dtype | No
             continue
         for conversion in by_first_input.get(output["name"], ()):
             outputs = [main[name] for name in conversion["inputs"]]
-            inputs = [info(each) for each in outputs]
-            results = tracing.replay(conversion, [torch.empty(each.shape, device="meta") for each in inputs])
-            widest = reduce(torch.promote_types, (each.dtype for each in inputs))
+            inputs = [info(source) for source in outputs]
+            results = tracing.replay(conversion, [torch.empty(tensor.shape, device="meta") for tensor in inputs])
+            widest = reduce(torch.promote_types, (tensor.dtype for tensor in inputs))
             infos = [TensorInfo(name, tuple(meta.shape), widest) for name, meta in results.items()]
             groups.append(TensorGroup(infos=infos, outputs=outputs, conversion=conversion))
     for name, (shape, carried_dtype) in recipe["carried"].items():
