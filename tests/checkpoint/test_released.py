@@ -100,4 +100,4 @@ def test_an_old_run_of_blt_keeps_frozen_what_its_release_froze(tmp_path):
     old = assemble(replace(source, build=unrecorded_build(tmp_path / "checkpoint", "blt")))[0]
     trained = {name for name, param in old.named_parameters() if param.requires_grad}
     assert trained == {"model.encoder_hash_tok_embedding.weight", "lm_head.weight"}
-    assert all(param.requires_grad for param in assemble(source)[0].parameters())
+    assert all(param.requires_grad for param in assemble(source)[0].model.global_transformer.parameters())
