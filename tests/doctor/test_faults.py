@@ -30,7 +30,7 @@ def checks(tmp_path_factory):
         ("wrong-gradient", "failed", "in step 1, model.layers.1.mlp.down_proj.weight (wgrad) differs"),
         ("wrong-bf16", "failed", "in step 1, model.layers.1.mlp.down_proj.weight (wgrad) differs"),
         ("right-bf16", "passed", "of its tolerance"),
-        ("wrong-update", "failed", "in step 1, model.embed_tokens.weight/update (updated weight) differs"),
+        ("wrong-update", "failed", "in step 1, model.layers.0.input_layernorm.weight/update (updated weight)"),
         ("wrong-link", "failed", "rank 1: it delivered wrong values"),
         ("slow-rank", "failed", f"rank 1: slow, on {socket.gethostname()}"),
         ("slow-moment", "passed", "TFLOP/s"),

@@ -152,7 +152,7 @@ def _fault(result: StepDiff) -> str | None:
     if not result.different:
         return None
     first = result.different[0]
-    size = "" if first.error is None else f", with a {describe_size(first)}"
+    size = "" if first.error is None else f": {describe_size(first)}"
     return f"in step {result.step}, {describe_tensor(first)} differs from plain PyTorch's{size}"
 
 
