@@ -6,8 +6,8 @@ from unittest.mock import patch
 
 import torch
 
+from gradloom.comm import links
 from gradloom.core import torch_compat
-from gradloom.tensor_parallel import links
 from tests.cuda.null import library
 
 _BARRIER_NS = 4000

@@ -9,6 +9,7 @@ import transformers
 from torch import nn
 
 from gradloom import RankError, UsageError
+from gradloom.model.info import ModelInfo
 from gradloom.model.probe_model import Sizes, build_probe_model
 from gradloom.planner.tp_traffic import block_traffic
 from gradloom.tensor_parallel.placements import REPLICATE
@@ -154,13 +155,13 @@ def test_a_towers_width_does_not_set_the_decoders_traffic():
     config = transformers.Llama4Config(text_config={"num_hidden_layers": 2}, vision_config={"num_hidden_layers": 1})
     with torch.device("meta"):
         model = transformers.Llama4ForConditionalGeneration(config)
-    forward, _ = block_traffic(resolve(model, 2, 0, sequence_parallel=False, plan=None))
+    forward, _ = block_traffic(resolve(ModelInfo.of(model), 2, 0, sequence_parallel=False, plan=None))
     assert forward.count(2 * config.text_config.hidden_size) == 4  # Each block's attention and experts.
 
 
 def traffic(kind, sequence_parallel):
     model = tiny_model(kind)
-    plan = resolve(copy.deepcopy(model), 2, 0, sequence_parallel=sequence_parallel, plan=None)
+    plan = resolve(ModelInfo.of(copy.deepcopy(model)), 2, 0, sequence_parallel=sequence_parallel, plan=None)
     forward, backward = block_traffic(plan)
     engine = start(model, sequence_parallel=sequence_parallel)
     with recorded() as events:

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from gradloom import Overlap, RankError
-from gradloom.tensor_parallel import links
+from gradloom.comm import links
 from gradloom.testing import hostile
 from tests.tensor_parallel.common import OFF, build, check_parity, check_step, start
 from tests.tensor_parallel.test_mixtures import mixture
@@ -21,9 +21,9 @@ pytestmark = pytest.mark.gpu
 EVERYTHING = Overlap(atomic_gemm_ag=True, atomic_gemm_rs=True)
 
 
-def symmetric_link(mesh):
+def symmetric_link(mesh, axes):
     """Also for ranks that share a GPU, which `connect` leaves to NCCL."""
-    link = links.SymmetricLink(mesh)
+    link = links.SymmetricLink(mesh, axes)
     assert link.works()
     return link
 
@@ -32,7 +32,9 @@ def all_switches(symmetric):
     settings = [Overlap(**{**OFF, switch: True}) for switch in SWITCHES] + [None, Overlap(), EVERYTHING]
     with (
         hostile(),
-        patch.object(links, "connect", symmetric_link if symmetric else lambda mesh: links.Link(mesh.group(("tp",)))),
+        patch.object(
+            links, "connect", symmetric_link if symmetric else lambda mesh, axes: links.Link(mesh.group(axes))
+        ),
     ):
         for overlap in settings:
             check_parity(build("qwen3"), tp=dist.get_world_size(), sequence_parallel=True, tp_overlap=overlap).close()

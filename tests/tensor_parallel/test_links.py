@@ -9,11 +9,11 @@ from unittest.mock import MagicMock, patch
 import torch
 
 from gradloom import Layout, Overlap
+from gradloom.comm.links import SymmetricLink
 from gradloom.comm.mesh import Mesh
 from gradloom.core import torch_compat
 from gradloom.core.fast_paths import FastPaths
 from gradloom.grads.linear import GEMM
-from gradloom.tensor_parallel.links import SymmetricLink
 from gradloom.tensor_parallel.overlap import Matrix, OverlapSchedule
 from gradloom.tensor_parallel.placements import TP
 
@@ -49,7 +49,7 @@ def through_mapped_files(folder):
         streams = {"current_stream": MagicMock(), "stream": nullcontext}
         stack.enter_context(patch.multiple(torch.cuda, is_current_stream_capturing=lambda: False, **streams))
         stack.enter_context(patch.object(mesh, "new_stream", MagicMock()))
-        link = SymmetricLink(mesh)
+        link = SymmetricLink(mesh, TP)
         assert link.works()
         schedule = OverlapSchedule(name="layer", switches=Overlap(), fast=FastPaths(tp_overlap=True), link=link)
         for tokens in (7, 2, 30_001, 7):

@@ -12,9 +12,10 @@ from torch import nn
 
 import gradloom
 from gradloom import GradloomError
+from gradloom.core.spec import Slicing
 from gradloom.model.experts import find_experts
 from gradloom.tensor_parallel import apply
-from gradloom.tensor_parallel.placements import PARTIAL, partial_slicing
+from gradloom.tensor_parallel.placements import PARTIAL
 from gradloom.tensor_parallel.plan import default_plan, resolve, slicings
 from gradloom.testing import assert_gradients_equal, hostile, recorded
 from tests.tensor_parallel.common import batches, build, check_parity, check_step, compiled_with, share, start
@@ -262,12 +263,12 @@ def test_routed_and_shared_experts_share_their_transfers(ranks, kind):
     assert ranks.run(2, transfers, kind, False)[0] == {"all_reduce": 3}
 
 
-def cut_and_summed(model, *args, **kwargs):
+def cut_and_summed(info, *args, **kwargs):
     """Spreads the experts' tokens, and has their gradients summed over the ranks, as another axis would."""
-    plan = resolve(model, *args, **{**kwargs, "experts_by_token": True})
-    inner = [param for experts in find_experts(model).values() for param in experts.parameters()]
+    plan = resolve(info, *args, **{**kwargs, "experts_by_token": True})
+    inner = [param for experts in find_experts(info.model).values() for param in experts.parameters()]
     assert inner and plan.slicings.keys().isdisjoint(inner)
-    plan.slicings.update({param: partial_slicing(param.shape, plan.tp) for param in inner})
+    plan.slicings.update({param: Slicing.replicated(param.shape, plan.tp, partial=True) for param in inner})
     return plan
 
 

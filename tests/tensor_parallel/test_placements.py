@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 from gradloom import Layout
 from gradloom.comm.mesh import Mesh
+from gradloom.model.info import ModelInfo
 from gradloom.tensor_parallel.collectives import ForwardState, Site, redistribute
 from gradloom.tensor_parallel.placements import (
     PARTIAL,
@@ -78,7 +79,7 @@ def test_every_move_of_a_tensor_and_its_gradient(ranks):
 @pytest.mark.parametrize("sequence_parallel", [False, True])
 def test_the_placements_of_a_dense_block(sequence_parallel):
     model = build("qwen3")
-    plan = resolve(model, 2, 0, sequence_parallel=sequence_parallel, plan=None)
+    plan = resolve(ModelInfo.of(model), 2, 0, sequence_parallel=sequence_parallel, plan=None)
     block = model.model.layers[0]
     hidden = SHARD_TOKENS if sequence_parallel else REPLICATE
     for name, input, output, weight in [

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from gradloom.core.errors import UsageError
+from gradloom.core.spec import Slicing
 from gradloom.tensor_parallel import placements
 from gradloom.tensor_parallel.plan import slicings
 from tests.tensor_parallel.common import MLP, MLP_PLAN, Block, Net, build
@@ -26,7 +27,7 @@ def holders(all_cuts, total):
 
 @given(units=st.integers(1, 40), unit=st.integers(1, 4), tp=st.integers(1, 9))
 def test_even_cuts_tile(units, unit, tp):
-    found = [placements.even_slicing(units * unit, tp, rank, unit=unit) for rank in range(tp)]
+    found = [Slicing.even(units * unit, tp, rank, unit=unit) for rank in range(tp)]
     assert holders(found, units * unit) == [1] * (units * unit)
 
 
@@ -35,9 +36,7 @@ def test_each_query_head_is_beside_its_kv_head(kv_heads, group, tp):
     heads = kv_heads * group
     if placements.can_shard_heads(heads, kv_heads, tp):
         parts = [[(n, placements.head_slicing(n, 1, tp, rank)) for n in (heads, kv_heads)] for rank in range(tp)]
-        assert holders([placements.packed_slicing(p) for p in parts], heads + kv_heads) == pytest.approx(
-            [1] * (heads + kv_heads)
-        )
+        assert holders([Slicing.packed(p) for p in parts], heads + kv_heads) == pytest.approx([1] * (heads + kv_heads))
         for (_, queries), (_, keys) in parts:
             (q,), (k,) = queries.strips, keys.strips
             local = [k.whole + index // (q.length // k.length) for index in range(q.length)]

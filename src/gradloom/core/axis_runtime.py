@@ -2,10 +2,12 @@
 
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 
 class AxisRuntime:
+    """Each default is right for an axis that shards no activation. So an instance of this class stands for none."""
+
     def before_step(self) -> None:
         """Raise for any fault that the device has found since the last step."""
 
@@ -30,3 +32,19 @@ class AxisRuntime:
 
     def check_same(self, name: str, value: Any) -> None:
         """If this axis's ranks read the same samples, raise unless they hold the same tensors in `value`."""
+
+    def has_replicated_input(self, layer: nn.Module) -> bool:
+        """Return whether this axis has several ranks that are sure to give the layer the same input."""
+        return False
+
+    # An activation that goes to another device takes its `sharding_of` with it.
+
+    def sharding_of(self, activation: Tensor) -> Any:
+        """Return a picklable description of how this axis shards an activation, or None if it doesn't."""
+        return None
+
+    def on_send(self, root: Tensor, sharding: Any) -> None:
+        """Note that backward will start from `root`, in the place of an activation that has been sent."""
+
+    def on_receive(self, activation: Tensor, sharding: Any) -> None:
+        """Note that forward goes on from an activation that another device has computed."""

@@ -53,6 +53,11 @@ FAST_PATH = {
 """For tuning, where steps with other rounding give the noise. These shares cover what such steps can't show, such as
 another order of a GEMM's sums."""
 
+PROBE = {torch.float64: Tolerance(1e-4, 1e-7), torch.float32: Tolerance(2e-3, 2e-6)}
+"""For a sharded probe model against the unsharded one. Even in fp64, models compute norms and softmaxes in fp32."""
+FORMULA = Tolerance(1e-5)
+"""For a single module in fp32 against the formula that it is thought to compute."""
+
 DUMPS = {
     "float64": Tolerance(1e-10, 1e-13, zero=1e-12),
     "float32": Tolerance(1e-4, 1e-6, zero=1e-5),
@@ -102,6 +107,10 @@ def compare(
         error = distance(ours[name], expected) if name in ours else math.inf
         differences.append(Difference(name, error, norms[name], tolerance.allowed(norms[name], scale, noise)))
     return differences
+
+
+def agrees(ours: Tensor, reference: Tensor, tolerance: Tolerance, scale: float | None = None) -> bool:
+    return compare({"": ours}, {"": reference}, tolerance, scale=scale)[0].ok
 
 
 def update_tolerance(relative: float, dtype: torch.dtype) -> Tolerance:

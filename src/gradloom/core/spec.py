@@ -10,14 +10,19 @@ A parameter is sharded in two stages:
 all work from those boxes.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from gradloom.core.boxes import Box, flat_boxes
+
+
+def ceil_div(total: int, parts: int) -> int:
+    return -(-total // parts)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,8 +55,46 @@ class Slicing:
         size = shape[0] if shape else 1
         return cls(dim=0, size=size, strips=(Strip(local=0, whole=0, length=size, copies=copies, partial=partial),))
 
+    @classmethod
+    def even(cls, total: int, ranks: int, rank: int, *, unit: int = 1) -> "Slicing":
+        """Give each rank one run of `unit`s. If `ranks` doesn't divide their number, the last ranks are padded."""
+        size = ceil_div(total, unit * ranks) * unit
+        start = min(rank * size, total)
+        length = min(size, total - start)
+        return cls(dim=0, size=size, strips=(Strip(local=0, whole=start, length=length),) if length else ())
+
+    @classmethod
+    def packed(cls, parts: Sequence[tuple[int, "Slicing"]]) -> "Slicing":
+        """Shard several matrices that are stored end to end, given each one's full size and its own slicing."""
+        strips = []
+        local = full = 0
+        for total, slicing in parts:
+            strips += [replace(strip, local=local + strip.local, whole=full + strip.whole) for strip in slicing.strips]
+            local += slicing.size
+            full += total
+        return cls(dim=0, size=local, strips=tuple(strips))
+
+    def interleaved(self, count: int) -> "Slicing":
+        """Shard `count` matrices whose indices alternate, each as this slicing does."""
+        strips = (
+            replace(s, local=s.local * count, whole=s.whole * count, length=s.length * count) for s in self.strips
+        )
+        return replace(self, size=self.size * count, strips=tuple(strips))
+
+    @property
+    def unpadded_size(self) -> int:
+        return sum(strip.length for strip in self.strips)
+
     def local_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return (*shape[: self.dim], self.size, *shape[self.dim + 1 :]) if shape else ()
+
+    def views(self, local: Tensor, full: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield each strip's view of the local tensor, with its view of the full one."""
+        for strip in self.strips:
+            yield (
+                torch.atleast_1d(local).narrow(self.dim, strip.local, strip.length),
+                torch.atleast_1d(full).narrow(self.dim, strip.whole, strip.length),
+            )
 
 
 class AxisShard(NamedTuple):

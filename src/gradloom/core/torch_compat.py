@@ -96,6 +96,18 @@ def gradient_destination(param: Tensor) -> Literal["none", "accumulated", "retur
         return "returned"
 
 
+def forget_accumulator(param: nn.Parameter) -> None:
+    """Make autograd forget the parameter's AccumulateGrad node, which expects gradients of the old shape.
+
+    The node survives if a result of an earlier forward does, as in RecurrentGemma's layers. torch drops it when the
+    parameter's dtype changes.
+    """
+    if param.requires_grad:
+        data = param.data
+        param.data = data.new_empty(0, dtype=torch.float32 if data.dtype == torch.float64 else torch.float64)
+        param.data = data
+
+
 def around_backward(context: Callable[[Sequence[Any], Sequence[Any], bool], AbstractContextManager[object]]) -> None:
     """From now on, each `backward()` runs inside `context(roots, inputs, create_graph)`. `autograd.grad` doesn't.
 

@@ -7,6 +7,9 @@ from torch import nn
 ATTENTION_ATTRIBUTE = "_attn_implementation_internal"
 """Where a config stores the name of its attention implementation. Setting it leaves the sub-configs unchanged."""
 
+CHECKPOINT_ATTRIBUTE = "_gradient_checkpointing_func"
+"""Where a block stores the function that runs it under `gradient_checkpointing_enable`."""
+
 LOSS_ATTRIBUTE = "_loss_function"
 """Where a model stores a `loss_function` that was assigned to it."""
 

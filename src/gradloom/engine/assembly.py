@@ -9,6 +9,7 @@ from gradloom.comm.mesh import Mesh
 from gradloom.context_parallel.apply import ContextParallel
 from gradloom.context_parallel.route import cp_attention
 from gradloom.core import compiler_compat
+from gradloom.core.axis_runtime import AxisRuntime
 from gradloom.core.spec import ParamSpec
 from gradloom.engine.batches import to_device
 from gradloom.engine.block_runner import BlockRunner
@@ -56,7 +57,8 @@ class Assembly:
         except Exception:
             patches.undo()
             raise
-        fp8 = self._fp8(sharder, tensor_parallel) if found.fp8_layers else None
+        inner_axis = tensor_parallel or AxisRuntime()
+        fp8 = self._fp8(sharder, inner_axis) if found.fp8_layers else None
         can_merge = options.fuse_wgrad and self._fuse(tensor_parallel)
         if options.dtype is not None:
             cut = {id(entry.param) for entry in sharder.entries if entry.spec.is_model_parallel}
@@ -71,7 +73,7 @@ class Assembly:
         pipeline = None
         if found.plan is not None:
             move = partial(to_device, device=mesh.device)
-            pipeline = Pipeline(model, found.plan, mesh, patches, sharder.entries, tensor_parallel, sharder.only, move)
+            pipeline = Pipeline(model, found.plan, mesh, patches, sharder.entries, inner_axis, sharder.only, move)
         return Engine(
             model,
             mesh,
@@ -97,7 +99,9 @@ class Assembly:
         runner, fused = self._runner, self._options.fuse_wgrad
         layers, fast, patches = self._found.info.moe_layers, self._fast, self._patches
         if self._mesh.layout.ep > 1:
-            return ExpertParallel(self._model, layers, self._mesh, fast, patches, lambda: runner.compiling, fused=fused)
+            # Under tp the shared experts have transfers of their own, and other tokens than the routed ones.
+            options = {"fused": fused, "overlaps_shared": self._mesh.layout.tp == 1}
+            return ExpertParallel(self._model, layers, self._mesh, fast, patches, lambda: runner.compiling, **options)
         if fused:
             group_experts(layers, fast, patches, lambda: runner.compiling)
         return None
@@ -105,7 +109,7 @@ class Assembly:
     def _tensor_parallel(self, experts_by_token: bool) -> tp.TensorParallel | None:
         overlap = self._options.is_open("tp_overlap") or self._options.tp_overlap
         return tp.apply(
-            self._model,
+            self._found.info,
             self._mesh,
             self._fast,
             self._patches,
@@ -151,9 +155,8 @@ class Assembly:
             offload_share=float(options.offload_optimizer),
         )
 
-    def _fp8(self, sharder: Sharder, cut: tp.TensorParallel | None) -> Fp8:
-        by_heads = cut.feeding_heads() if cut else set()
-        return Fp8(self._found.fp8_layers, self._options.fp8_recipe, sharder, self._fast, self._patches, by_heads)
+    def _fp8(self, sharder: Sharder, inner_axis: AxisRuntime) -> Fp8:
+        return Fp8(self._found.fp8_layers, self._options.fp8_recipe, sharder, self._fast, self._patches, inner_axis)
 
     def _fuse(self, cut: tp.TensorParallel | None) -> bool:
         """Returns whether some layers can share a GEMM."""

@@ -52,7 +52,7 @@ def inspect(model: nn.Module) -> Inspection:
     tp = next(fitting, 2)
     refusals = {
         "packing": info.token_mixing.unpacked,
-        "tp": _refusal(lambda: resolve(model, tp, 0, sequence_parallel=False, plan=None)),
+        "tp": _refusal(lambda: resolve(info, tp, 0, sequence_parallel=False, plan=None)),
         "cp": _refusal(lambda: check_cp(info)),
         "ep": _refusal(lambda: check_ep(info)),
         "pp": _refusal(lambda: plan_pipeline(info, Layout(pp=2), "1f1b")),

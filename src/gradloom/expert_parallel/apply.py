@@ -23,7 +23,7 @@ from gradloom.expert_parallel.shared import EarlyDispatch, EarlyResult, EarlySha
 from gradloom.grads.grouped import TAKE_EXPERTS_WEIGHTS, Grouped
 from gradloom.grads.ledger import cast
 from gradloom.model import replay
-from gradloom.model.adapters import DELTA_METHODS
+from gradloom.model.adapters import adds_to_weights
 from gradloom.model.call_order import SharedFirst, SharedLast, shared_experts_order
 from gradloom.model.experts import MoELayer, projections
 from gradloom.model.info import ModelInfo
@@ -50,7 +50,7 @@ def check_ep(info: ModelInfo) -> list[MoELayer]:
         if reason := layer.unknown_forward():
             raise _refusal(f"ep can't tell what {layer.name} computes: {reason}. Undo that, or use")
         for adapter in layer.adapters:
-            if not hasattr(adapter, DELTA_METHODS[0]):
+            if not adds_to_weights(adapter):
                 raise _refusal(f"ep can't shard {layer.name}, which is inside a {type(adapter).__name__}. Use")
     expert_params = {param for layer in info.moe_layers for param in layer.experts.parameters()}
     expert_modules = {module for layer in info.moe_layers for module in layer.experts.modules()}
@@ -174,7 +174,9 @@ class ExpertParallel(AxisRuntime):
         compiling: Callable[[], bool],
         *,
         fused: bool,
+        overlaps_shared: bool,
     ) -> None:
+        """With `overlaps_shared`, the shared experts may run earlier than the model calls them."""
         self.group = group = mesh.group(EP)
         shards = slicings(layers, group.size, group.rank)
         self.cuts = {param: AxisShard(EP[0], group.rank, slicing) for param, slicing in shards.items()}
@@ -183,8 +185,7 @@ class ExpertParallel(AxisRuntime):
         names = {param: name for name, param in model.named_parameters()}
         self._sharded_names = {id(param): names[param] for layer in layers for param in _projection_parameters(layer)}
         self._meeting_point: MeetingPoint | None = None
-        # Under tp the shared experts have transfers of their own, and other tokens than the routed ones.
-        self._orders = [shared_experts_order(layer) if mesh.layout.tp == 1 else None for layer in layers]
+        self._orders = [shared_experts_order(layer) if overlaps_shared else None for layer in layers]
         self._forwards: list[_ShardedForward] = []
         exchange_numbers = count()
         served = []

@@ -14,7 +14,7 @@ from gradloom.expert_parallel.dispatch import AsyncAllToAll, DispatchPlanner, Ph
 from gradloom.expert_parallel.local import LocalExperts
 from gradloom.expert_parallel.serving import ExchangeRequest, TokenSpec
 from gradloom.model import replay
-from gradloom.model.adapters import DELTA_METHODS
+from gradloom.model.adapters import transform_deltas
 from gradloom.model.experts import MoELayer
 from gradloom.model.patches import Patches
 
@@ -113,10 +113,5 @@ def shard_adapters(layer: MoELayer, own_experts: range, slots: int, patches: Pat
             return value
         return F.pad(value.narrow(0, own_experts.start, len(own_experts)), (0, 0, 0, 0, 0, slots - len(own_experts)))
 
-    def sharded(method: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *args, **kwargs: shard(method(*args, **kwargs))
-
     for adapter in layer.adapters:
-        for name in DELTA_METHODS:
-            if hasattr(adapter, name):
-                patches.set(adapter, name, sharded(getattr(adapter, name)))
+        transform_deltas(adapter, shard, patches)

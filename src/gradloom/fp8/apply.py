@@ -1,6 +1,6 @@
 """An engine's FP8 layers."""
 
-from collections.abc import Callable, Collection, Container, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from itertools import product
 from types import MethodType
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from gradloom.core import compiler_compat, torch_compat
 from gradloom.core.axes import STAGE
+from gradloom.core.axis_runtime import AxisRuntime
 from gradloom.core.errors import GradloomError
 from gradloom.core.fast_paths import FastPaths
 from gradloom.fp8.casts import E4M3, with_scale
@@ -36,7 +37,7 @@ class Fp8:
         sharder: Sharder,
         fast: FastPaths,
         patches: Patches,
-        fed_by_heads: Container[nn.Module],
+        inner_axis: AxisRuntime,
     ) -> None:
         self.recipe = recipe
         self.sets = [list(layers) for layers in sets]
@@ -61,7 +62,7 @@ class Fp8:
             weights = ScaledWeights(layers, entries, sharder, fast, self._running_calls)
             self._weights.append(weights)
             strips = [
-                replicated_outputs(layer, entry) if layer in fed_by_heads else []
+                replicated_outputs(layer, entry) if inner_axis.has_replicated_input(layer) else []
                 for layer, entry in zip(layers, entries, strict=True)
             ]
             partial_outputs = PartialOutputs(strips, groups[entries[0]])

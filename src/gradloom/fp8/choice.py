@@ -11,7 +11,7 @@ from gradloom.core import torch_compat
 from gradloom.core.errors import Option, OptionError, first_line
 from gradloom.model.experts import find_routers
 from gradloom.model.families import MERGED_LAYERS, family_class
-from gradloom.model.layers import is_conv1d, is_weight_layer, language_model
+from gradloom.model.layers import is_linear, is_weight_layer, language_model
 from gradloom.model.names import Modules, select
 from gradloom.model.patches import foreign_forward
 
@@ -85,8 +85,7 @@ def choose(
 
 
 def _is_plain(module: Any) -> bool:
-    linear = type(module).forward is nn.Linear.forward or is_conv1d(module)
-    return linear and is_weight_layer(module) and not foreign_forward(module)
+    return is_linear(module) and is_weight_layer(module) and not foreign_forward(module)
 
 
 def _within(model: nn.Module, wanted: Modules, option: str) -> set[nn.Module]:

@@ -28,7 +28,7 @@ from gradloom.model.blocks import has_state, repeated_blocks
 from gradloom.model.copies import meta_copy
 from gradloom.model.experts import MoELayer
 from gradloom.model.layers import find_decoder, is_pretrained, language_model
-from gradloom.model.names import join, lineage, within
+from gradloom.model.names import ancestors, join, within
 from gradloom.model.patches import foreign_forward
 from gradloom.model.probe_model import build_probe_model, probe_key
 from gradloom.model.sandbox import in_sandbox
@@ -62,9 +62,9 @@ def beside_blocks(model: nn.Module, blocks: Collection[str]) -> list[BesideBlock
     names_in_lm = {module: name for name, module in lm.named_modules()}
     declared = _declared_sides(model, lm)
     block_modules = set(map(model.get_submodule, blocks))
-    leading = {name for block in blocks for name in lineage(block)}
+    leading = {name for block in blocks for name in ancestors(block)}
     result = []
-    for prefix in ["", *sorted(leading.difference(blocks))]:
+    for prefix in sorted({"", *leading.difference(blocks)}):
         parent = model.get_submodule(prefix)
         children = dict(parent.named_children())
         inner = {name for name in children if join(prefix, name) in leading}
@@ -173,7 +173,7 @@ def _traced_uses(lm: Any) -> dict[tuple[str, type], list[_ChildUse]]:
         classes = {name: type(module) for name, module in small.named_modules()}
         by_parent = defaultdict(list)
         for use in uses:
-            for name in lineage(use.name):
+            for name in ancestors(use.name)[:-1]:
                 parent, _, child = name.rpartition(".")
                 by_parent[parent, classes[parent]].append(_ChildUse(child, use.is_call, within(parent, use.caller)))
         return dict(by_parent)

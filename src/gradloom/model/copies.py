@@ -36,6 +36,11 @@ def copy_module(module: nn.Module, substitutes: Iterable[tuple[object, object]] 
     return copy_of(module)
 
 
+def copy_sharing_weights(model: nn.Module) -> nn.Module:
+    """Return a copy that shares nothing but its weights' memory, so that it can run on another thread."""
+    return copy.deepcopy(model, {id(p): nn.Parameter(p.data, p.requires_grad) for p in model.parameters()})
+
+
 def meta_copy(model: nn.Module, *, hooks: bool = True) -> nn.Module:
     """Return a copy whose parameters and buffers are on the meta device, and whose configs are its own."""
     configs = {id(config): config for module in model.modules() if (config := vars(module).get("config")) is not None}

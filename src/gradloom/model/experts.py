@@ -6,12 +6,14 @@ in one parameter.
 """
 
 import inspect
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
 
-from gradloom.model.adapters import outer_name, unwrap
+from gradloom.core.errors import GradloomError
+from gradloom.model.adapters import outer_name, unwrap, wrappers
 from gradloom.model.families import BALANCING_BIASES, SHARED_EXPERTS, TOP_K_FIELDS, family_class
 from gradloom.model.names import join
 from gradloom.model.patches import foreign_forward
@@ -80,6 +82,53 @@ class MoELayer:
         return f'it runs as {chosen!r}, not as after model.set_experts_implementation("grouped_mm")'
 
 
+class ExpertWeights:
+    """How a module for which `holds_experts` is true stores its weights, and how it is called."""
+
+    down = "down_proj"
+    down_bias = "down_proj_bias"
+
+    def __init__(self, module: Any) -> None:
+        self.module = module
+        self.routed = is_experts(module)
+        """False for dense experts, which take every token for every expert, and no routing arguments."""
+        self.has_gate: bool = not self.routed or module.has_gate
+        self.has_bias: bool = self.routed and module.has_bias
+        self.transposed: bool = not self.routed or module.is_transposed
+        """Whether the weights are [experts, inputs, outputs], and not [experts, outputs, inputs]."""
+        self.interleaved = not getattr(module, "is_concatenated", True)
+        """Whether the features of gate and up alternate."""
+        self.up = "gate_up_proj" if self.has_gate else "up_proj"
+        self.up_bias = f"{self.up}_bias"
+        down = getattr(module, self.down)
+        self.count, self.hidden, self.width = (down.mT if self.transposed else down).shape
+        names = list(inspect.signature(type(module).forward).parameters)
+        self.argument_names = names[1:4] if self.routed else names[1:2]
+
+    def take_arguments(self, args: Sequence[Any], kwargs: dict[str, Any], name: str) -> list[Tensor]:
+        """Return the hidden state, the experts' indices and the routing weights. Those that were passed by keyword are
+        taken out of `kwargs`, by the class's names for them or else by what they hold."""
+        values = list(args)
+        for position in range(len(args), len(self.argument_names)):
+            wanted = self.argument_names[position]
+            fitting = [wanted] if wanted in kwargs else [key for key in kwargs if _may_be(position, key, kwargs[key])]
+            if len(fitting) != 1:
+                raise GradloomError(
+                    f"{name} was called without {wanted!r}. Under tensor parallelism, pass it "
+                    f"{', '.join(self.argument_names)}, by position or by these names."
+                )
+            values.append(kwargs.pop(fitting[0]))
+        return values
+
+
+def _may_be(position: int, name: str, value: Any) -> bool:
+    if not isinstance(value, Tensor):
+        return False
+    if position == 1:
+        return not value.is_floating_point()
+    return value.is_floating_point() and ("weight" in name or "score" in name) == (position == 2)
+
+
 def find_moe_layers(model: nn.Module) -> list[MoELayer]:
     layers = []
     for inner_name, experts in find_experts(model).items():
@@ -88,10 +137,10 @@ def find_moe_layers(model: nn.Module) -> list[MoELayer]:
         layer = MoELayer(
             name=name,
             experts=experts,
-            adapters=unwrap(model.get_submodule(name))[:-1],
+            adapters=wrappers(model.get_submodule(name)),
             block=block,
-            router=next(iter(_routers_in(block).values()), None),
-            shared=_shared_experts_in(block),
+            router=next(iter(routers_in(block).values()), None),
+            shared=shared_experts_in(block),
             count=len(getattr(experts, projections(experts)[1])),
         )
         layers.append(layer)
@@ -109,6 +158,16 @@ def is_experts(module: nn.Module) -> bool:
     return all(name in own and own[name].ndim == 3 for name in projections(module))
 
 
+def holds_experts(module: nn.Module) -> bool:
+    """Whether this is an experts module or peft's wrapper around one. Llama 4's dense experts count too: they take
+    every token for every expert, already weighted."""
+    inner = unwrap(module)
+    own = {name: param.ndim for name, param in inner.named_parameters(recurse=False)}
+    if own == {"gate_up_proj": 3, "down_proj": 3} and len(inspect.signature(type(inner).forward).parameters) == 2:
+        return True
+    return is_experts(inner)
+
+
 def projections(experts: Any) -> tuple[str, str]:
     """Return the names of the two weights. With `has_bias`, each has a parameter of that name and `_bias` beside it."""
     return "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
@@ -119,11 +178,11 @@ def find_routers(model: nn.Module) -> dict[str, nn.Module]:
     return {
         join(prefix, name): router
         for prefix, module in model.named_modules()
-        for name, router in _routers_in(module).items()
+        for name, router in routers_in(module).items()
     }
 
 
-def _routers_in(parent: nn.Module) -> dict[str, nn.Module]:
+def routers_in(parent: nn.Module) -> dict[str, nn.Module]:
     """A router is named `router`, or is named `gate` and has experts beside it."""
     routers = {}
     for name, child in parent.named_children():
@@ -136,10 +195,10 @@ def _routers_in(parent: nn.Module) -> dict[str, nn.Module]:
 
 
 def _has_experts(parent: nn.Module) -> bool:
-    return hasattr(parent, "experts") or any(is_experts(unwrap(child)[-1]) for child in parent.children())
+    return hasattr(parent, "experts") or any(map(holds_experts, parent.children()))
 
 
-def _shared_experts_in(parent: nn.Module) -> nn.Module | None:
+def shared_experts_in(parent: nn.Module) -> nn.Module | None:
     for name, child in parent.named_children():
         marked = annotated(child, "shared_experts")
         if marked or (marked is None and name in SHARED_EXPERTS):

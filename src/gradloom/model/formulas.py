@@ -1,10 +1,11 @@
-"""Recognising an RMSNorm or a SwiGLU MLP by what it computes.
+"""Recognising a module by what it computes: an RMSNorm, a SwiGLU MLP, or experts that sum over their features.
 
 No class is trusted. A candidate's own `forward` runs on a copy, with small CPU tensors, and it counts only if values
-and gradients equal the kernel's reference. So a clamp, a dropout, a mean subtraction or another activation each rule a
+and gradients equal the formula's. So a clamp, a dropout, a mean subtraction or another activation each rule a
 module out. The model's own weights are not read, and may be on the meta device.
 """
 
+import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -13,8 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from gradloom.core import torch_compat
+from gradloom.core.comparison import FORMULA, PROBE, agrees
 from gradloom.kernels import rms_norm, swiglu
 from gradloom.model.copies import copy_module
+from gradloom.model.experts import ExpertWeights
+from gradloom.model.patches import foreign_forward
 from gradloom.model.sandbox import in_sandbox
 
 _MAGNITUDES = (1e-6, 1e-4, 1e-3, 1e-2, 1.0, 30.0, 1e4)  # small ones show the epsilon, and large ones any clamp
@@ -109,5 +113,67 @@ def _agree(own: Callable[..., Tensor], expected: Callable[..., Tensor], width: i
 
 def _close(a: Tensor, b: Tensor) -> bool:
     """Compare each slice by itself, since their magnitudes differ."""
-    a, b = (x.detach().double().reshape(len(x) if x.ndim > 2 else 1, -1) for x in (a, b))
-    return a.shape == b.shape and bool(((a - b).norm(dim=1) <= 1e-5 * b.norm(dim=1)).all())
+    if a.shape != b.shape:
+        return False
+    slices = zip(a, b, strict=True) if a.ndim > 2 else [(a, b)]
+    return all(agrees(ours, reference, FORMULA) for ours, reference in slices)
+
+
+def sums_over_features(experts: ExpertWeights, padded: bool) -> bool:
+    """Whether the experts' output is the sum of those of slices of their features, as an MLP's is. It isn't if each
+    expert ends in a norm. With `padded`, a feature whose first weights are zero must also add nothing."""
+    module = experts.module
+    known = {experts.up, experts.down, *((experts.up_bias, experts.down_bias) if experts.has_bias else ())}
+    if dict(module.named_parameters()).keys() != known:
+        return False
+    if foreign_forward(module) or getattr(module, "has_post_expert_norm", False):
+        return False
+
+    def probe() -> bool:
+        try:
+            return _halves_add_up(experts, padded)
+        except Exception:  # A forward that can't take small weights may raise anything.
+            return False
+
+    settings = {name: value for name, value in vars(module).items() if isinstance(value, int | float | str)}
+    activation = type(getattr(module, "act_fn", None))
+    key: Any = type(module).forward, type(module), repr(module), activation, repr(settings), padded
+    return in_sandbox(probe, key)
+
+
+def _halves_add_up(experts: ExpertWeights, padded: bool) -> bool:
+    """Run the class's own forward on small random weights, with one token for each expert."""
+    module = experts.module
+    count = experts.count
+    hidden = 4
+    width = 6
+    draw = partial(torch.randn, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    # The second dimension holds gate and up.
+    up = draw(count, 2 if experts.has_gate else 1, width, hidden)
+    up_bias = draw(up.shape[:3])
+    down = draw(count, hidden, width)
+    down_bias = draw(count, hidden)
+    if padded:
+        up[:, :, -1] = up_bias[:, :, -1] = 0
+    # Some models have further experts without weights, which return their input.
+    counts = (value for name, value in vars(module).items() if "experts" in name and type(value) is int)
+    tokens = max([count, *counts]) if experts.routed else count
+    inputs = [draw(tokens, hidden)]
+    if experts.routed:
+        inputs += [torch.arange(tokens)[:, None], draw(tokens, 1)]
+
+    def run(features: slice, bias_share: float) -> Tensor:
+        def fused(parts: Tensor) -> Tensor:
+            parts = parts[:, :, features]
+            return (parts.transpose(1, 2) if experts.interleaved else parts).flatten(1, 2)
+
+        weights = {experts.up: fused(up), experts.down: down[:, :, features]}
+        weights = {name: (weight.mT if experts.transposed else weight).contiguous() for name, weight in weights.items()}
+        if experts.has_bias:
+            weights |= {experts.up_bias: fused(up_bias), experts.down_bias: down_bias * bias_share}
+        small = copy_module(module, [(getattr(module, name), weight) for name, weight in weights.items()], hooks=False)
+        vars(small).update({name: hidden for name in ("hidden_size", "hidden_dim") if name in vars(module)})
+        return inspect.unwrap(type(module).forward)(small, *inputs)
+
+    halves = run(slice(width // 2), 0.5) + run(slice(width // 2, width), 0.5)
+    return agrees(halves, run(slice(width - 1 if padded else width), 1.0), PROBE[torch.float64])

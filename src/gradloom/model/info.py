@@ -1,25 +1,21 @@
 """What gradloom knows about a model. Finding it out reads no weight, so the model may be on the meta device."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import nn
 
 from gradloom.model.adapters import find_adapters
+from gradloom.model.attention import AttentionHeads
 from gradloom.model.blocks import outermost, repeated_blocks, with_neighbours
 from gradloom.model.call_order import BesideBlocks, beside_blocks
 from gradloom.model.experts import MoELayer, find_moe_layers, find_routers
 from gradloom.model.families import KV_HEADS_FIELDS
-from gradloom.model.layers import find_decoder, language_model, output_head
+from gradloom.model.layers import find_decoder, is_pretrained, language_model, output_head
 from gradloom.model.mixing import TokenMixing, behaviour_of
 from gradloom.model.roles import annotated_modules
 from gradloom.model.towers import towers
-
-
-class AttentionHeads(NamedTuple):
-    queries: int
-    key_values: int
 
 
 @dataclass(eq=False, frozen=True, kw_only=True)
@@ -57,13 +53,26 @@ class ModelInfo:
         )
 
     @cached_property
+    def pretrained(self) -> "ModelInfo":
+        """This same description, but with the decoder, embedding and head of the transformers model even if it lies
+        inside a wrapper that acts as a language model itself."""
+        inner = next(filter(is_pretrained, self.model.modules()), self.language_model)
+        if inner is self.language_model:
+            return self
+        return replace(ModelInfo.of(inner), model=self.model, blocks=self.blocks, moe_layers=self.moe_layers)
+
+    @cached_property
+    def decoder_blocks(self) -> dict[str, nn.Module]:
+        """The blocks without those of towers and of extra heads."""
+        inside = set((self.model if self.decoder is None else self.decoder).modules())
+        return {name: block for name, block in self.blocks.items() if block in inside}
+
+    @cached_property
     def layers(self) -> dict[str, nn.Module]:
         """The stack that a pipeline splits: the decoder's blocks, and the other layers in their lists."""
-        inside = set((self.model if self.decoder is None else self.decoder).modules())
-        blocks = {name: block for name, block in self.blocks.items() if block in inside}
         if annotated_modules(self.model, "blocks") is not None:
-            return blocks
-        return with_neighbours(self.model, set(blocks.values()))
+            return self.decoder_blocks
+        return with_neighbours(self.model, set(self.decoder_blocks.values()))
 
     @cached_property
     def call_order(self) -> list[BesideBlocks]:

@@ -1,5 +1,7 @@
 """Telling what kind of layer a module is, and finding a language model's decoder and head."""
 
+import inspect
+import re
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -8,6 +10,7 @@ from torch import nn
 
 from gradloom.core import torch_compat
 from gradloom.core.trees import members
+from gradloom.model.patches import has_own_forward
 
 
 def is_pretrained(module: object) -> bool:
@@ -53,6 +56,33 @@ def is_conv1d(module: nn.Module) -> bool:
     return forward.__qualname__ == "Conv1D.forward" and forward.__module__.startswith("transformers.")
 
 
+def is_linear(module: nn.Module) -> bool:
+    return type(module).forward is nn.Linear.forward or is_conv1d(module)
+
+
+def is_plain_linear(module: nn.Module) -> bool:
+    """Whether this is a linear layer with no other forward and no other parameters than its class's."""
+    return is_linear(module) and _is_unmodified(module)
+
+
+def is_plain_embedding(module: nn.Module) -> bool:
+    if not isinstance(module, nn.Embedding):
+        return False
+    return module.max_norm is None and not (module.sparse or module.scale_grad_by_freq) and _is_unmodified(module)
+
+
+def _is_unmodified(module: nn.Module) -> bool:
+    names = {name for name, _ in module.named_parameters()}
+    return not has_own_forward(module) and "weight" in names and names <= {"weight", "bias"}
+
+
+def is_norm(module: nn.Module) -> bool:
+    """Whether the module normalises the features of each token."""
+    name = type(module).__name__
+    vectors = all(param.dim() == 1 for param in module.parameters())
+    return vectors and "norm" in name.lower() and not re.search("Batch|Group|Instance", name)
+
+
 def is_weight_layer(module: nn.Module) -> bool:
     """Whether this is a linear layer or an embedding that holds its own weight."""
     known = isinstance(module, nn.Linear | nn.Embedding) or is_conv1d(module)
@@ -72,6 +102,14 @@ def dropout_rates(model: nn.Module, words: tuple[str, ...] = ("drop",)) -> Itera
                 yield module, name
 
 
+def has_dropout(module: nn.Module) -> bool:
+    return any(dropout_rates(module))
+
+
 def is_callable(module: nn.Module) -> bool:
     """Unlike a ModuleList. A scripted module's class raises when asked for its forward."""
     return getattr(type(module), "forward", None) is not nn.Module.forward
+
+
+def first_argument(module: nn.Module) -> str:
+    return next(iter(inspect.signature(module.forward).parameters), "")

@@ -1,12 +1,15 @@
 """Names of modules, and the patterns by which options choose among them."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
+from typing import TypeVar
 
 from torch import nn
 
 from gradloom.core.errors import Option, OptionError
+
+T = TypeVar("T")
 
 Modules = Iterable[nn.Module | type[nn.Module] | str] | nn.Module | type[nn.Module] | str
 """Modules, their classes, or patterns for their names."""
@@ -14,6 +17,10 @@ Modules = Iterable[nn.Module | type[nn.Module] | str] | nn.Module | type[nn.Modu
 
 def join(*names: str) -> str:
     return ".".join(name for name in names if name)
+
+
+def parent(name: str) -> str:
+    return name.rpartition(".")[0]
 
 
 def within(name: str, ancestor: str) -> bool:
@@ -26,10 +33,14 @@ def ancestors(name: str) -> list[str]:
     return [".".join(parts[:length]) for length in range(len(parts), -1, -1)]
 
 
-def lineage(name: str) -> list[str]:
-    """Return the names of the modules around `name`, outermost first, and then `name` itself."""
-    words = name.split(".")
-    return [".".join(words[:count]) for count in range(1, len(words) + 1)]
+def nearest(name: str, named: Mapping[str, T]) -> T | None:
+    """Return the entry for `name`, or else for the nearest module above it that has one."""
+    return next((named[above] for above in ancestors(name) if above in named), None)
+
+
+def relative(named: Mapping[str, T], prefix: str) -> dict[str, T]:
+    """Return the entries inside the module `prefix`, by their names within it."""
+    return {name[len(prefix) :].lstrip("."): value for name, value in named.items() if within(name, prefix)}
 
 
 def matching(pattern: str, names: Iterable[str], *, anywhere: bool = True) -> list[str]:
@@ -48,7 +59,7 @@ def matching(pattern: str, names: Iterable[str], *, anywhere: bool = True) -> li
 def _outermost_matches(pattern: str, names: Iterable[str]) -> list[str]:
     """A module stands for all that is in it, so a shell pattern doesn't also name the modules inside its matches."""
     matches = {name for name in names if name and fnmatchcase(name, pattern)}
-    return [name for name in matches if matches.isdisjoint(lineage(name)[:-1])]
+    return [name for name in matches if matches.isdisjoint(ancestors(name)[1:])]
 
 
 def select(model: nn.Module, wanted: Modules, option: str) -> dict[str, nn.Module]:

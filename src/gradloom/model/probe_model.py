@@ -1,14 +1,26 @@
 """The probe model: a narrow copy of a transformers model, with random weights, on which to try its behaviour."""
 
 import copy
+import math
 import re
+from collections.abc import Iterator
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+
+from gradloom.core.comparison import PROBE, agrees, norm_of
+from gradloom.core.trees import tensors_in
+from gradloom.model.copies import copy_sharing_weights
 
 VOCABULARY = 64
 _MOST_PARAMETERS = 200_000_000
+_MOST_IN_FP64 = 30_000_000
+_NARROW = 96
+# The number of tokens is odd, so that a shard of them is padded. Neither size is one that a model is likely to have.
+_SEQUENCES = 3
+_LENGTH = 7
 _HEADS = r"(\w+_)?(n_head|n_heads|attention_heads)|num_heads"
 _KV_HEADS = r"(\w+_)?(key_value_heads|kv_heads|kv_n_heads)"
 _DEPTH = r"num_hidden_layers|n_layers?|num_layers|decoder_layers"
@@ -38,6 +50,15 @@ class Sizes(NamedTuple):
     depth: int | None = None
     width: int | None = None
     """For a model whose heads have a width of their own. Otherwise it follows from the heads."""
+
+
+def sizes_to_try(config: Any, kv_heads: int, depth: int | None) -> Iterator[Sizes]:
+    """Yield the sizes of probe models with up to so many KV heads, smallest first. Grouped attention stays grouped."""
+    is_grouped = vars(config).get("num_key_value_heads") not in (None, getattr(config, "num_attention_heads", None))
+    can_narrow = vars(config).get("head_dim") is not None and getattr(config, "hidden_size", 0) > _NARROW
+    heads = 2 * kv_heads if is_grouped or kv_heads < 4 else kv_heads
+    for blocks, width in product(dict.fromkeys([depth, None]), [_NARROW, None] if can_narrow else [None]):
+        yield Sizes(heads=heads, kv_heads=kv_heads, depth=blocks, width=width)
 
 
 def probe_key(model: Any) -> tuple[Any, ...]:
@@ -100,7 +121,7 @@ def _shrink(config: Any, heads: int | None, kv_heads: int, had: Any) -> None:
 
 def _at_most(value: Any, limit: int) -> Any:
     if isinstance(value, list | tuple):
-        return [_at_most(each, limit) for each in value]
+        return [_at_most(item, limit) for item in value]
     return min(value, limit) if type(value) is int else value
 
 
@@ -113,3 +134,51 @@ def _randomised(model: nn.Module) -> nn.Module:
         elif param.is_floating_point():
             param.add_(torch.rand_like(param) / 2)
     return model
+
+
+class ProbeStep:
+    """A probe model's gradients on a small batch, against which to check a changed copy of it.
+
+    Making one runs the model, in fp64 where it can, and raises whatever that raises.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        vocabulary = min(VOCABULARY, getattr(model.get_input_embeddings(), "num_embeddings", VOCABULARY))
+        self._ids = torch.randint(1, max(vocabulary - 1, 2), (_SEQUENCES, _LENGTH))
+        self._mask = (torch.arange(_LENGTH) < _LENGTH - torch.arange(_SEQUENCES)[:, None]).long()
+        self.called: set[str] = set()
+        """The names of the modules that ran. Nothing is known of the others."""
+        is_small = sum(param.numel() for param in model.parameters()) <= _MOST_IN_FP64
+        try:
+            self.gradients = self._run(model.double() if is_small else model)
+        except RuntimeError:
+            self.gradients = self._run(model.float())
+        self._norm = math.hypot(*map(norm_of, self.gradients.values()))
+        if not 0 < self._norm < math.inf:
+            raise ValueError("its gradient is zero, or not finite")
+
+    def _run(self, model: nn.Module) -> dict[str, Tensor]:
+        model = copy_sharing_weights(model)  # A model may keep state from one call to the next.
+        names = {module: name for name, module in model.named_modules()}
+        for module in names:
+            module.register_forward_pre_hook(lambda called, _: self.called.add(names[called]))
+        loss = self.loss(model)
+        if list(names) != list(model.modules()):
+            raise ValueError("it replaces its own modules as it runs")
+        loss.backward()
+        trained = ((name, param) for name, param in model.named_parameters() if param.requires_grad)
+        return {name: torch.zeros_like(param) if param.grad is None else param.grad for name, param in trained}
+
+    def loss(self, model: Any) -> Tensor:
+        """Return a loss that depends on all of the model's results, such as its routers' logits."""
+        more = {"output_router_logits": True} if hasattr(model.config, "output_router_logits") else {}
+        result = model(input_ids=self._ids, attention_mask=self._mask, use_cache=False, **more)
+        generator = torch.Generator().manual_seed(0)
+        outputs = [x for x in tensors_in(result) if x.requires_grad]
+        return torch.stack([(x.double() * torch.randn(x.shape, generator=generator)).sum() for x in outputs]).sum()
+
+    def has_gradient(self, name: str, gradient: Tensor) -> bool:
+        """Whether this is the parameter's gradient, up to rounding."""
+        expected = self.gradients[name]
+        return agrees(gradient, expected, PROBE[expected.dtype], self._norm)

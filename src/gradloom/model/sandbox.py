@@ -3,7 +3,7 @@
 import logging
 import threading
 import warnings
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -37,6 +37,13 @@ def in_sandbox(probe: Callable[[], T], key: Hashable | None = None) -> T:
         return run()
     with _lock, ThreadPoolExecutor(1, _THREAD) as pool:
         return pool.submit(run).result()
+
+
+def on_threads(functions: Sequence[Callable[[], object]]) -> list[BaseException]:
+    """Inside the sandbox, run each function on a thread of its own. Return what they raised."""
+    with ThreadPoolExecutor(len(functions), _THREAD) as pool:
+        runs = [pool.submit(function) for function in functions]
+    return [error for run in runs if (error := run.exception()) is not None]
 
 
 @contextmanager

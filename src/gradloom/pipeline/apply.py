@@ -23,7 +23,6 @@ from gradloom.pipeline.attributes import OwnCopies
 from gradloom.pipeline.chunk import ChunkContext, ChunkForward
 from gradloom.pipeline.escapes import OUTER, EarlyChanges, Snapshots
 from gradloom.pipeline.gates import Gates
-from gradloom.pipeline.handover import Splits
 from gradloom.pipeline.inputs import InputCheck
 from gradloom.pipeline.links import Links
 from gradloom.pipeline.lockstep import Lockstep
@@ -55,7 +54,7 @@ class Pipeline(AxisRuntime):
         mesh: Mesh,
         patches: Patches,
         entries: Sequence[ParamState],
-        splits: Splits | None,
+        inner_axis: AxisRuntime,
         only: Only,
         to_device: Callable[[object], object],
     ) -> None:
@@ -67,14 +66,14 @@ class Pipeline(AxisRuntime):
         """If this is set, each action is appended to it."""
         self._model = model
         self._mesh = mesh
-        self._splits = splits
+        self._inner_axis = inner_axis
         self._only = only
         self._to_device = to_device
         self._host = mesh.host_group(PP)
         self._errors = DeviceErrorFlags(mesh.device)
         self._same_data = SameData(mesh, PP, self._errors)
         self._links = Links(mesh, plan.schedule)
-        self._gates = Gates(plan, Lockstep(mesh, plan.schedule, splits, self._same_data), patches)
+        self._gates = Gates(plan, Lockstep(mesh, plan.schedule, inner_axis, self._same_data), patches)
         self.tied = TiedGradients(plan, entries, mesh)
         self.buffers = StageBuffers(model, plan, mesh)
         self._chunks = plan.schedule.chunks_of(self.stage)
@@ -124,7 +123,7 @@ class Pipeline(AxisRuntime):
             number=chunk,
             is_last=chunk == self.plan.schedule.chunks - 1,
             device=self._mesh.device,
-            splits=self._splits,
+            inner_axis=self._inner_axis,
             modules={module for part in self.plan.parts if chunk in part.chunks for _, module in part.modules},
             snapshots=self._snapshots,
         )

@@ -22,6 +22,7 @@ import torch
 from torch import Tensor, nn
 
 from gradloom.core import torch_compat
+from gradloom.core.axis_runtime import AxisRuntime
 from gradloom.core.errors import GradloomError
 from gradloom.core.remote import (
     RemoteTensor,
@@ -34,7 +35,7 @@ from gradloom.core.remote import (
 from gradloom.core.trees import tensors_by_path, tensors_in
 from gradloom.pipeline import attributes, escapes, placeholders, randomness
 from gradloom.pipeline.attributes import Attribute
-from gradloom.pipeline.handover import Handover, ReceivedActivation, RecordedCall, SentActivation, Splits
+from gradloom.pipeline.handover import Handover, ReceivedActivation, RecordedCall, SentActivation
 from gradloom.pipeline.inputs import InputCheck, Inputs
 from gradloom.pipeline.placeholders import Arguments, TensorPlaceholder
 from gradloom.pipeline.stages import ModelPart
@@ -52,7 +53,8 @@ class ChunkContext:
     number: int
     is_last: bool
     device: torch.device
-    splits: Splits | None
+    inner_axis: AxisRuntime
+    """The axis that may shard the activations between blocks."""
     modules: Collection[nn.Module]
     """The modules that the chunk may run."""
     snapshots: escapes.Snapshots
@@ -95,7 +97,7 @@ class _Inbox:
                 anchor = torch.empty(0, device=self._context.device, requires_grad=True)
                 with torch.enable_grad():
                     tensor = ReceivedActivation.apply(anchor, tensor, self._gradients, index, *self.upstream.values())
-            self._attached[index] = self._with_split(tensor, index)
+            self._attached[index] = self._with_sharding(tensor, index)
         return self._attached[index]
 
     def result_tensor(self, call: int, name: str, placeholder: TensorPlaceholder) -> Tensor:
@@ -118,7 +120,7 @@ class _Inbox:
         for path, tensor in tensors_by_path(arguments):
             if isinstance(tensor, RemoteTensor) and path in handover.arguments:
                 materialize(tensor, self.attach(handover.arguments[path]))
-                self._with_split(tensor, handover.arguments[path])
+                self._with_sharding(tensor, handover.arguments[path])
         collected = placeholders.unflatten(
             handover.collected, {}, lambda placeholder: self.attach(handover.collected_indices[placeholder.index])
         )
@@ -127,9 +129,8 @@ class _Inbox:
         for tensor in self._attached.values():  # The previous chunk has come as far, and has registered the same hooks.
             torch_compat.drop_gradient_hooks(tensor)
 
-    def _with_split(self, tensor: Tensor, index: int) -> Tensor:
-        if self._context.splits is not None:
-            self._context.splits.mark_received(tensor, self.handover.tp_splits[index])
+    def _with_sharding(self, tensor: Tensor, index: int) -> Tensor:
+        self._context.inner_axis.on_receive(tensor, self.handover.shardings[index])
         return tensor
 
 
@@ -345,7 +346,7 @@ class ChunkForward:
         return [returned for returned in self._returned.get(id(tensor), ()) if returned.tensor() is tensor]
 
     def _hand_over(self, name: str, arguments: Arguments) -> tuple[Handover, list[Tensor]]:
-        splits = self._context.splits
+        inner_axis = self._context.inner_axis
         suspect_hooks = sorted({*self._suspect_hooks, *self._effects.check(self._kept_attributes)})
         sent: list[Tensor] = []
         indices: dict[int, int] = {}
@@ -366,14 +367,13 @@ class ChunkForward:
         input_checksums = None if self._inputs.checksums is None else send(self._inputs.checksums)
         collected, collected_tensors = placeholders.flatten(placeholders.collected_outputs(), {})
         collected_indices = [send(tensor) for tensor in collected_tensors]
-        tp_splits = [None if splits is None else splits.tokens_of(tensor) for tensor in sent]
+        shardings = [inner_axis.sharding_of(tensor) for tensor in sent]
         for index, tensor in enumerate(sent):
             root = None
             if tensor.requires_grad:
                 with torch.enable_grad():
                     root = SentActivation.apply(tensor, self._gradients_from_next, index)
-                    if splits is not None:
-                        splits.mark_sent(root, tp_splits[index])
+                    inner_axis.on_send(root, shardings[index])
             self._roots.append(root)
         handover = Handover(
             seed=self._seed,
@@ -382,7 +382,7 @@ class ChunkForward:
             arguments=argument_indices,
             results=results,
             requires_grad=[tensor.requires_grad for tensor in sent],
-            tp_splits=tp_splits,
+            shardings=shardings,
             collected=collected,
             collected_indices=collected_indices,
             kept_attributes=self._kept_attributes,

@@ -2,21 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from gradloom.core.errors import GradloomError
 from gradloom.pipeline.attributes import Attribute
-
-
-class Splits(Protocol):
-    """Tensor parallelism, which must know of each activation whether its sequence is sharded."""
-
-    def tokens_of(self, tensor: Tensor) -> Any: ...
-    def mark_sent(self, root: Tensor, split: Any) -> None: ...
-    def mark_received(self, tensor: Tensor, split: Any) -> None: ...
 
 
 class RecordedCall(NamedTuple):
@@ -43,7 +35,8 @@ class Handover:
     results: dict[tuple[int, int], int]
     """The index of each tensor that is just what a module returned, by the call's number and its placeholder's."""
     requires_grad: list[bool]
-    tp_splits: list[Any]
+    shardings: list[Any]
+    """Each tensor's `AxisRuntime.sharding_of`."""
     collected: Any = field(default_factory=dict)
     """The outputs that transformers has collected so far, with placeholders."""
     collected_indices: Sequence[int] = ()

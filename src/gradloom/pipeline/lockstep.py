@@ -10,13 +10,13 @@ from torch import Tensor
 
 from gradloom.comm.mesh import Mesh
 from gradloom.comm.same_data import SameData
+from gradloom.core.axis_runtime import AxisRuntime
 from gradloom.core.errors import GradloomError, RankError
 from gradloom.core.remote import first_remote_origin, remote_value_error
 from gradloom.model.layers import is_cache
 from gradloom.model.using import in_loss
 from gradloom.pipeline import escapes, placeholders, randomness
 from gradloom.pipeline.failures import Failure
-from gradloom.pipeline.handover import Splits
 from gradloom.pipeline.placeholders import Arguments, TensorPlaceholder
 from gradloom.pipeline.schedules import PipelineSchedule
 from gradloom.pipeline.stages import PP, ModelPart
@@ -27,18 +27,18 @@ class _Reply(NamedTuple):
 
     structure: Any
     """The result and the outputs that transformers has collected in the call, with placeholders."""
-    tp_splits: list[Any]
+    shardings: list[Any]
     random_state: list[Any]
     """With this, all stages go on to sample the same tokens."""
 
 
 class Lockstep:
-    def __init__(self, mesh: Mesh, schedule: PipelineSchedule, splits: Splits | None, same_data: SameData) -> None:
+    def __init__(self, mesh: Mesh, schedule: PipelineSchedule, inner_axis: AxisRuntime, same_data: SameData) -> None:
         self._group = mesh.group(PP)
         self._host = mesh.host_group(PP)
         self._device = mesh.device
         self._schedule = schedule
-        self._splits = splits
+        self._inner_axis = inner_axis
         self._same_data = same_data
         self._cache_users: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()
 
@@ -62,13 +62,13 @@ class Lockstep:
             structure, tensors = placeholders.flatten((result, added), arguments, returned_by=name)
             if origin := first_remote_origin(tensors):
                 raise remote_value_error(name, origin)
-            tp_splits = [None if self._splits is None else self._splits.tokens_of(tensor) for tensor in tensors]
+            shardings = [self._inner_axis.sharding_of(tensor) for tensor in tensors]
         except RankError:
             raise
         except Exception as error:
             self._share(Failure.of(error, self._group.rank), name)
             raise
-        self._share(_Reply(structure, tp_splits, randomness.random_state(self._device)), name)
+        self._share(_Reply(structure, shardings, randomness.random_state(self._device)), name)
         for tensor in tensors:
             sent = tensor.detach().to(self._device).contiguous()
             self._group.broadcast(sent, f"the result of {name}", self._group.rank).wait()
@@ -82,8 +82,7 @@ class Lockstep:
         def receive(placeholder: TensorPlaceholder) -> Tensor:
             tensor = torch.empty(placeholder.shape, dtype=placeholder.dtype, device=self._device)
             self._group.broadcast(tensor, f"the result of {name}", owner).wait()
-            if self._splits is not None:
-                self._splits.mark_received(tensor, reply.tp_splits[placeholder.index])
+            self._inner_axis.on_receive(tensor, reply.shardings[placeholder.index])
             return tensor
 
         result, added = placeholders.unflatten(reply.structure, arguments, receive)

@@ -14,7 +14,7 @@ from gradloom.core.config import Layout
 from gradloom.core.errors import Option, OptionError
 from gradloom.model.call_order import AFTER_BLOCKS, BesideBlocks, Side
 from gradloom.model.info import ModelInfo
-from gradloom.model.names import Modules, lineage, select, within
+from gradloom.model.names import Modules, ancestors, select, within
 from gradloom.pipeline import schedules
 from gradloom.pipeline.schedules import PipelineSchedule
 
@@ -122,7 +122,7 @@ def _choose_schedule(info: ModelInfo, layout: Layout, name: schedules.Name, cuts
 def _beside_blocks(info: ModelInfo, shared: Modules) -> list[tuple[BesideBlocks, bool]]:
     """Return all that is outside the blocks, each with whether the user wants it on every stage."""
     named = select(info.model, shared, "pp_shared")
-    if inside := next((name for name in named if not info.layers.keys().isdisjoint(lineage(name))), None):
+    if inside := next((name for name in named if not info.layers.keys().isdisjoint(ancestors(name))), None):
         raise OptionError(
             Option("pp_shared"), f" names {inside}, but a block and all that is in it belong to one stage."
         )

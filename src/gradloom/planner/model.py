@@ -90,7 +90,7 @@ class RankModel:
         self.tp_plan = None
         if tp > 1:
             self.tp_plan = resolve(
-                model, tp, 0, sequence_parallel=sequence_parallel, plan=None, experts_by_token=ep > 1
+                trace.info, tp, 0, sequence_parallel=sequence_parallel, plan=None, experts_by_token=ep > 1
             )
         self._moe_layers = trace.info.moe_layers
         self._tp_slicings = self.tp_plan.slicings if self.tp_plan else {}

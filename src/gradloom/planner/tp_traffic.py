@@ -15,7 +15,7 @@ def block_traffic(plan: TpPlan) -> tuple[list[int], list[int]]:
     """
     moves: list[tuple[Placement, Placement, int]] = []
     widths = {layer.name: layer.width for region in plan.regions for layer in region.layers() if not layer.is_column}
-    widths |= {experts.name: experts.hidden for experts in plan.experts}
+    widths |= {experts.name: experts.weights.hidden for experts in plan.experts}
     layers = [layer for layer in plan.standalone if any(within(layer.name, block.name) for block in plan.blocks)]
     column_inputs: list[tuple[Placement, int]] = [(layer.input, layer.width) for layer in layers if layer.is_column]
     for region in plan.regions:
@@ -32,7 +32,7 @@ def block_traffic(plan: TpPlan) -> tuple[list[int], list[int]]:
         else:
             moves += [(layer.input, layer.shard, layer.total), (PARTIAL, layer.output, layer.width)]
     for experts in plan.experts:
-        width = experts.hidden if experts.routed else experts.hidden * experts.count
+        width = experts.weights.hidden if experts.weights.routed else experts.weights.hidden * experts.weights.count
         moves += [(experts.input, experts.inner_input, width), (experts.inner_output, experts.output, width)]
     forward = [width * _VOLUMES.get(collective(src, dst), 0) for src, dst, width in moves]
     backward = [width * _VOLUMES.get(collective(dst.grad, src.grad), 0) for src, dst, width in moves]

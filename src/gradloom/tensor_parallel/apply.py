@@ -7,28 +7,27 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
+from gradloom.comm import links
 from gradloom.comm.device_errors import DeviceErrorFlags
 from gradloom.comm.mesh import Mesh
 from gradloom.comm.same_data import SameData
-from gradloom.core import compiler_compat
+from gradloom.core import compiler_compat, torch_compat
 from gradloom.core.axis_runtime import AxisRuntime
 from gradloom.core.errors import RankError
 from gradloom.core.fast_paths import FastPaths
 from gradloom.core.spec import AxisShard, Slicing, Strip
 from gradloom.kernels import atomic_gemm
-from gradloom.model.blocks import repeated_blocks
-from gradloom.model.layers import find_decoder, language_model
+from gradloom.model.info import ModelInfo
+from gradloom.model.layers import has_dropout
 from gradloom.model.patches import Patches
-from gradloom.tensor_parallel import links
 from gradloom.tensor_parallel.collectives import ForwardState
-from gradloom.tensor_parallel.dropout import GRAPH_BLOCKER, RngTracker, has_dropout
+from gradloom.tensor_parallel.dropout import GRAPH_BLOCKER, RngTracker
 from gradloom.tensor_parallel.graph_check import GraphCheck
 from gradloom.tensor_parallel.install import Installation, column_groups
 from gradloom.tensor_parallel.linear import watch_column_input
-from gradloom.tensor_parallel.overlap import OverlapArgument, OverlapSchedule, OverlapSettings
+from gradloom.tensor_parallel.overlap import AtomicGemm, OverlapArgument, OverlapSchedule, OverlapSettings
 from gradloom.tensor_parallel.placements import REPLICATE, SHARD_TOKENS, TP, ModulePlacement, Replicate
 from gradloom.tensor_parallel.plan import resolve
 from gradloom.tensor_parallel.structure import ShardedLayer, TpPlan
@@ -36,7 +35,7 @@ from gradloom.tensor_parallel.styles import Style
 
 
 def apply(
-    model: nn.Module,
+    info: ModelInfo,
     mesh: Mesh,
     fast: FastPaths,
     patches: Patches,
@@ -45,22 +44,22 @@ def apply(
     overlap: OverlapArgument = None,
     experts_by_token: bool = False,
 ) -> "TensorParallel | None":
-    """Make `model` run on its shard of each layer. Collective. `PlanOptions` explains `experts_by_token`."""
+    """Make the model run on its shard of each layer. Collective. `PlanOptions` explains `experts_by_token`."""
     tp = mesh.layout.tp
     if tp == 1:
         return None
     sequence_parallel = mesh.layout.sequence_parallel
     resolved = resolve(
-        model, tp, mesh.index(TP), sequence_parallel=sequence_parallel, plan=plan, experts_by_token=experts_by_token
+        info, tp, mesh.index(TP), sequence_parallel=sequence_parallel, plan=plan, experts_by_token=experts_by_token
     )
     _check_same_plan(resolved, mesh)
     if plan is None and mesh.rank == 0:
-        _warn_if_mostly_replicated(model, resolved)
-    names = [name for name, _ in model.named_modules()]
+        _warn_if_mostly_replicated(info, resolved)
+    names = [name for name, _ in info.model.named_modules()]
     settings = OverlapSettings(overlap, names, [layer.name for layer in resolved.layers()])
     for param in resolved.slicings:
-        _detach_from_old_graphs(param)
-    return TensorParallel(model, mesh, resolved, settings, fast, patches)
+        torch_compat.forget_accumulator(param)
+    return TensorParallel(info.model, mesh, resolved, settings, fast, patches)
 
 
 def axis_shard(param: nn.Parameter, mesh: Mesh, parallel: "TensorParallel | None") -> AxisShard:
@@ -80,10 +79,9 @@ def _check_same_plan(plan: TpPlan, mesh: Mesh) -> None:
         )
 
 
-def _warn_if_mostly_replicated(model: nn.Module, plan: TpPlan) -> None:
-    blocks = repeated_blocks(find_decoder(language_model(model)) or model).values()
-    inside = {param for block in blocks for param in block.parameters()}
-    params = {name: param for name, param in model.named_parameters() if param in inside}
+def _warn_if_mostly_replicated(info: ModelInfo, plan: TpPlan) -> None:
+    inside = {param for block in info.decoder_blocks.values() for param in block.parameters()}
+    params = {name: param for name, param in info.model.named_parameters() if param in inside}
     replicated = {name: p.numel() for name, p in params.items() if isinstance(plan.parameters[p], Replicate)}
     share = sum(replicated.values()) / max(sum(param.numel() for param in inside), 1)
     if share > 0.5:
@@ -92,18 +90,6 @@ def _warn_if_mostly_replicated(model: nn.Module, plan: TpPlan) -> None:
             f"{max(replicated, key=replicated.__getitem__)}. zero=3 shards them over the data ranks.",
             stacklevel=1,
         )
-
-
-def _detach_from_old_graphs(param: nn.Parameter) -> None:
-    """Make autograd forget the parameter's AccumulateGrad node, which expects gradients of the unsharded shape.
-
-    The node survives if a result of an earlier forward does, as in RecurrentGemma's layers. torch drops it when the
-    parameter's dtype changes.
-    """
-    if param.requires_grad:
-        data = param.data
-        param.data = data.new_empty(0, dtype=torch.float32 if data.dtype == torch.float64 else torch.float64)
-        param.data = data
 
 
 class TensorParallel(AxisRuntime):
@@ -142,7 +128,7 @@ class TensorParallel(AxisRuntime):
                 "tokens. Their layers are still sharded."
             )
 
-    def _connect(self, settings: OverlapSettings, fast: FastPaths) -> tuple[links.Link, links.AtomicGemm | None]:
+    def _connect(self, settings: OverlapSettings, fast: FastPaths) -> tuple[links.Link, AtomicGemm | None]:
         """Choose the link and the atomic GEMM, and warn of what was asked for and can't be done."""
         mesh = self._mesh
         wants_atomic = has_atomic_use = pipelined = False
@@ -156,7 +142,7 @@ class TensorParallel(AxisRuntime):
                 wants_atomic |= is_atomic
                 has_atomic_use |= scatters and is_atomic
                 pipelined |= scatters and (is_atomic or overlap.split_ag or overlap.split_rs)
-        link = links.connect(mesh) if pipelined else links.Link(self.group)
+        link = links.connect(mesh, TP) if pipelined else links.Link(self.group)
         if not wants_atomic:
             return link, None
         if not has_atomic_use:
@@ -169,7 +155,7 @@ class TensorParallel(AxisRuntime):
         else:
             if fast.cuda_graph:
                 self._warn("The atomic GEMM can't run in a CUDA graph, so graphs hold its split form.")
-            return link, links.AtomicGemm(link, self._errors, mesh)
+            return link, AtomicGemm(link, self._errors, mesh)
         return link, None
 
     def _warn(self, text: str) -> None:
@@ -240,27 +226,22 @@ class TensorParallel(AxisRuntime):
                 return layer.slicing.strips[0] if layer.slicing.strips else Strip(local=0, whole=layer.total, length=0)
         return None
 
-    def feeding_heads(self) -> set[nn.Module]:
-        """Return the layers that read a region's input and feed its heads or features. For an output that several
-        ranks compute, each of them has a partial gradient."""
-        layers = set(self._groups)
-        for region in (region for region in self.plan.regions if region.is_latent):
-            widths = {row.width for pair in region.pairs for row in pair.rows}
-            layers |= {x for x in region.module.modules() if isinstance(x, nn.Linear) and x.in_features in widths}
-        return layers
+    def has_replicated_input(self, layer: nn.Module) -> bool:
+        """That is sure for the layers that read a region's input. In latent attention, their width tells which."""
+        latent = (region for region in self.plan.regions if region.is_latent and layer in region.module.modules())
+        widths = {row.width for region in latent for pair in region.pairs for row in pair.rows}
+        return layer in self._groups or getattr(layer, "in_features", None) in widths
 
-    def tokens_of(self, tensor: Tensor) -> tuple[int, ...] | None:
+    def sharding_of(self, activation: Tensor) -> tuple[int, ...] | None:
         """Return the unsharded leading shape of a hidden state that is sharded by tokens, and otherwise None."""
-        return self._sequence.tokens_of(tensor)
+        return self._sequence.tokens_of(activation)
 
-    def mark_sent(self, root: Tensor, tokens: tuple[int, ...] | None) -> None:
-        """Note that backward will start from `root`, in the place of an activation that goes to another device."""
-        self._sequence.site.mark(root, REPLICATE if tokens is None else SHARD_TOKENS, REPLICATE)
+    def on_send(self, root: Tensor, sharding: tuple[int, ...] | None) -> None:
+        self._sequence.site.mark(root, REPLICATE if sharding is None else SHARD_TOKENS, REPLICATE)
 
-    def mark_received(self, tensor: Tensor, tokens: tuple[int, ...] | None) -> None:
-        """Note that forward goes on from an activation of another device, whose `tokens_of` was `tokens`."""
-        self._sequence.continue_with(tensor, tokens)
-        self._sequence.site.mark(tensor, None, REPLICATE if tokens is None else SHARD_TOKENS)
+    def on_receive(self, activation: Tensor, sharding: tuple[int, ...] | None) -> None:
+        self._sequence.continue_with(activation, sharding)
+        self._sequence.site.mark(activation, None, REPLICATE if sharding is None else SHARD_TOKENS)
 
     @property
     def block_tokens(self) -> tuple[int, ...] | None:

@@ -13,9 +13,13 @@ from torch import nn
 
 from gradloom.core.errors import UsageError
 from gradloom.core.spec import Slicing
-from gradloom.model.experts import find_experts
-from gradloom.model.names import ancestors, join, within
-from gradloom.tensor_parallel import heads, inspection, placements, structure
+from gradloom.model.adapters import outer_name
+from gradloom.model.attention import AttentionHeads
+from gradloom.model.experts import find_experts, holds_experts, routers_in
+from gradloom.model.layers import is_norm
+from gradloom.model.names import ancestors, join, nearest, parent, within
+from gradloom.model.parts import declared_tp_plan
+from gradloom.tensor_parallel import heads, placements, structure
 from gradloom.tensor_parallel.moe import ShardedExperts
 from gradloom.tensor_parallel.placements import (
     PARTIAL,
@@ -29,8 +33,8 @@ from gradloom.tensor_parallel.placements import (
     Replicate,
     Shard,
 )
-from gradloom.tensor_parallel.structure import PlanOptions, Region, StackedBlock, TpPlan, nearest, parent
-from gradloom.tensor_parallel.styles import UNSHARDED, Style, Styles, declared_styles
+from gradloom.tensor_parallel.structure import PlanOptions, Region, StackedBlock, TpPlan
+from gradloom.tensor_parallel.styles import UNSHARDED, Style, Styles
 
 
 def build_plan(model: nn.Module, styles: Styles, options: PlanOptions, rank: int) -> TpPlan:
@@ -78,9 +82,9 @@ class _PlanBuilder:
 
     def _shard_experts(self, model: nn.Module, by_token: bool) -> None:
         if by_token:  # The caller sums all experts' gradients over the ranks, whatever the styles say.
-            self.styles |= dict.fromkeys(map(inspection.outer_name, find_experts(model)), Style.EXPERTS)
+            self.styles |= dict.fromkeys(map(outer_name, find_experts(model)), Style.EXPERTS)
         for name in self._styled(Style.EXPERTS):
-            if name not in self.modules or not inspection.holds_experts(self.modules[name]):
+            if name not in self.modules or not holds_experts(self.modules[name]):
                 raise UsageError(
                     f"The tensor-parallel plan shards {name!r} as {Style.EXPERTS.value!r}, which needs a module of "
                     "transformers' experts interface. Leave it out of tp_plan."
@@ -102,9 +106,8 @@ class _PlanBuilder:
                 self.styles[name] = Style.REPLICATED
                 continue
             self.moe_layers[name] = self.regions[name] = Region(name, self.modules[name], pairs=[])
-            for key, child in self.modules[name].named_children():
-                if inspection.ROUTER.fullmatch(key):
-                    self.regions[join(name, key)] = Region(join(name, key), child, pairs=[], is_router=True)
+            for key, router in routers_in(self.modules[name]).items():
+                self.regions[join(name, key)] = Region(join(name, key), router, pairs=[], is_router=True)
 
     def _shard_layers(self, model: nn.Module) -> None:
         for name in self._styled(Style.LATENT):
@@ -116,7 +119,7 @@ class _PlanBuilder:
                 )
             region.is_latent = True
         # The model's own plan vouches for layers of the same last two names too, as in MTP's copy of a block.
-        declared = declared_styles(model)
+        declared = declared_tp_plan(model)
         tails = {tuple(name.split(".")[-2:]) for name in declared if declared[name] in ("colwise", "unit_colwise")}
         trusted = {name for name in self.styles if tuple(name.split(".")[-2:]) in tails}
         heads.shard_pairs(list(self.regions.values()), trusted, self.plan.tp, self.plan.rank)
@@ -176,7 +179,7 @@ class _PlanBuilder:
             elif region.is_router:  # Its loss is replicated, so inside it all gradients are.
                 region.inner_input = region.inner_output = REPLICATE
                 # Dense experts take their input already scaled by the router's first result.
-                region.output = REPLICATE if self._experts_in(parent(name))[0].routed else input
+                region.output = REPLICATE if self._experts_in(parent(name))[0].weights.routed else input
             elif name in self.moe_layers:
                 self._place_moe_layer(region)
             elif input == SHARD_TOKENS and name not in self.blocks:
@@ -255,15 +258,15 @@ class _PlanBuilder:
             plan.modules |= dict.fromkeys(layer.sharded_modules.values(), sharded)
             plan.modules |= dict.fromkeys(layer.replicated_factors, ModulePlacement(outer_side, outer_side))
         for experts in plan.experts:
-            placed = ModulePlacement(experts.input, experts.output, input_width=experts.hidden)
+            placed = ModulePlacement(experts.input, experts.output, input_width=experts.weights.hidden)
             plan.modules |= dict.fromkeys([experts.module, *experts.wrappers], placed)
 
     def _place_per_head(self, name: str) -> dict[nn.Module, ModulePlacement]:
-        """Place a norm of each query, key or value head. Its name's first letter tells which."""
+        """Place a norm of each query, key or value head."""
         region = nearest(name, self.regions)
         assert region is not None
         pair = region.pairs[0]
-        count = {"q": pair.heads, "k": pair.kv_heads, "v": pair.kv_heads}.get(name.rpartition(".")[2][:1])
+        count = AttentionHeads(pair.heads, pair.kv_heads).seen_by(name)
         if not count or len(region.pairs) > 1:
             return {}
         slicing = placements.head_slicing(count, 1, self.plan.tp, self.plan.rank)
@@ -298,7 +301,7 @@ class _PlanBuilder:
                 else:
                     placement, slicing = self._place_unsharded(name, module, param), None
                 if placement == PARTIAL_GRAD:
-                    slicing = placements.partial_slicing(param.shape, plan.tp)
+                    slicing = Slicing.replicated(tuple(param.shape), plan.tp, partial=True)
                 other, expected = first_use.setdefault(param, (name, slicing))
                 if slicing != expected:
                     raise UsageError(
@@ -313,7 +316,7 @@ class _PlanBuilder:
     def _place_unsharded(self, name: str, module: nn.Module, param: nn.Parameter) -> Placement:
         activation = self._acts_on(name)
         region = nearest(name, self.regions)
-        if activation == SHARD_TOKENS and self._style_in_block(name) is None and not inspection.is_norm(module):
+        if activation == SHARD_TOKENS and self._style_in_block(name) is None and not is_norm(module):
             raise UsageError(
                 f"{name!r} would see only this rank's tokens under sequence_parallel, and the plan doesn't say that "
                 "this is right. In tp_plan, call its module 'sequence_parallel' if it treats each token by itself, "

@@ -17,8 +17,9 @@ from gradloom.comm.group import Group
 from gradloom.core import compiler_compat
 from gradloom.core.errors import GradloomError
 from gradloom.core.handles import from_handle, new_handle
+from gradloom.core.spec import ceil_div
 from gradloom.tensor_parallel.dropout import RngTracker
-from gradloom.tensor_parallel.placements import Placement, Shard, ceil_div
+from gradloom.tensor_parallel.placements import Placement, Shard
 
 MARK = "gradloom.tp"
 

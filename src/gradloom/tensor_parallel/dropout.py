@@ -17,16 +17,11 @@ from gradloom.comm.mesh import Mesh
 from gradloom.core import compiler_compat, torch_compat
 from gradloom.core.errors import GradloomError, RankError
 from gradloom.core.seeds import derive_seed
-from gradloom.model.layers import dropout_rates
 from gradloom.tensor_parallel.placements import TP
 
 GRAPH_BLOCKER = (
     "the model draws random numbers (dropout) under tensor parallelism, which reseeds the generator from the host"
 )
-
-
-def has_dropout(module: nn.Module) -> bool:
-    return any(dropout_rates(module))
 
 
 class RngTracker:

@@ -1,14 +1,14 @@
 """Shards the layers of each pair so that they fit together: by heads in attention, and by features elsewhere."""
 
-from typing import Any
-
 from torch import nn
 
 from gradloom.core.errors import UsageError
 from gradloom.core.spec import Slicing
-from gradloom.tensor_parallel import inspection
-from gradloom.tensor_parallel.placements import SHARD_HEADS, can_shard_heads, even_slicing, head_slicing, packed_slicing
-from gradloom.tensor_parallel.structure import ColumnRowPair, Region, ShardedLayer, parent
+from gradloom.model.attention import AttentionHeads, attributes_for, head_numbers
+from gradloom.model.names import parent
+from gradloom.model.patches import Patches
+from gradloom.tensor_parallel.placements import SHARD_HEADS, can_shard_heads, head_slicing
+from gradloom.tensor_parallel.structure import ColumnRowPair, Region, ShardedLayer
 from gradloom.tensor_parallel.styles import Style
 
 
@@ -35,12 +35,12 @@ def shard_pairs(regions: list[Region], trusted: set[str], tp: int, rank: int) ->
                 if layer.is_column and region.shards_activations:
                     layer.slicing = _column_slicing(region, pair, layer, tp, rank)
                 else:
-                    layer.slicing = even_slicing(layer.total, tp, rank, unit=pair.head_size or 1)
+                    layer.slicing = Slicing.even(layer.total, tp, rank, unit=pair.head_size or 1)
 
 
 def _attention_module(region: Region, pair: ColumnRowPair) -> nn.Module:
     """Return the module that knows the heads: the region, or as in BERT, its child with the column layers."""
-    if any(inspection.head_numbers(region.module)):
+    if any(head_numbers(region.module)):
         return region.module
     return region.module.get_submodule(parent(pair.columns[0].name)[len(region.name) :].lstrip("."))
 
@@ -51,7 +51,7 @@ def _by_query_head(region: Region, column: ShardedLayer) -> bool:
 
 def _count_heads(region: Region, pair: ColumnRowPair) -> None:
     width = pair.rows[0].total
-    size, count = inspection.head_numbers(_attention_module(region, pair))
+    size, count = head_numbers(_attention_module(region, pair))
     # Latent attention's queries and keys are wider than its values, so its own head size doesn't apply.
     if count and (not size or region.is_latent):
         size = 0 if width % count else width // count
@@ -107,20 +107,20 @@ def _misfit(layer: ShardedLayer, pair: ColumnRowPair) -> UsageError:
 def _column_slicing(region: Region, pair: ColumnRowPair, column: ShardedLayer, tp: int, rank: int) -> Slicing:
     width = pair.rows[0].total
     head_size = pair.head_size
-    like_row = width, even_slicing(width, tp, rank, unit=head_size or 1)
+    like_row = width, Slicing.even(width, tp, rank, unit=head_size or 1)
     if _by_query_head(region, column):
-        return even_slicing(column.total, tp, rank, unit=column.total // pair.heads)
+        return Slicing.even(column.total, tp, rank, unit=column.total // pair.heads)
     if column.style is Style.PACKED_COLUMN and head_size:
         kv_heads = _kv_heads(pair, column)
         kv = kv_heads * head_size, head_slicing(kv_heads, head_size, tp, rank)
-        return packed_slicing([like_row, kv, kv] if len(pair.columns) == 1 else [kv, kv])
+        return Slicing.packed([like_row, kv, kv] if len(pair.columns) == 1 else [kv, kv])
     if column.total < width and head_size:
         return head_slicing(column.total // head_size, head_size, tp, rank)
     if column.total % width:
         raise _misfit(column, pair)
     if column.style is Style.PACKED_COLUMN:
-        return packed_slicing([like_row] * (column.total // width))
-    return even_slicing(column.total, tp, rank, unit=column.total // width * (head_size or 1))
+        return Slicing.packed([like_row] * (column.total // width))
+    return Slicing.even(column.total, tp, rank, unit=column.total // width * (head_size or 1))
 
 
 def parameter_slicing(name: str, param: nn.Parameter, region: Region | None, tp: int, rank: int) -> Slicing:
@@ -131,40 +131,17 @@ def parameter_slicing(name: str, param: nn.Parameter, region: Region | None, tp:
         raise UsageError(
             f"The tensor-parallel plan shards the parameter {name!r} by heads, but {problem}. Leave it out of tp_plan."
         )
-    return even_slicing(len(param), tp, rank, unit=len(param) // heads)
+    return Slicing.even(len(param), tp, rank, unit=len(param) // heads)
 
 
-class LocalConfig:
-    """The model's config as one attention module sees it: with this rank's head counts, and otherwise live."""
-
-    def __init__(self, config: Any, heads: int, kv_heads: int) -> None:
-        self.whole_config = config
-        self.num_attention_heads = heads
-        self.num_key_value_heads = kv_heads
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "whole_config":
-            raise AttributeError(name)
-        return getattr(self.whole_config, name)
-
-
-def local_attributes(region: Region, tp: int, is_in_block: bool) -> list[tuple[nn.Module, str, Any]]:
-    """Return this rank's values for the attributes from which an attention module takes its shapes."""
+def set_local_heads(region: Region, tp: int, is_in_block: bool, patches: Patches) -> None:
+    """Have an attention module take its shapes from this rank's numbers of heads."""
     pair = next((pair for pair in region.pairs if pair.heads), None)
     if pair is None:
-        return []
+        return
     module = _attention_module(region, pair)
-    heads = pair.heads // tp
-    kv_heads = max(pair.kv_heads // tp, 1)
-    values: dict[str, Any] = {}
-    for pattern, full, local in (
-        (inspection.HEADS, pair.heads, heads),
-        (inspection.KV_HEADS, pair.kv_heads, kv_heads),
-        (inspection.QUERIES_PER_KV, pair.heads // pair.kv_heads, heads // kv_heads),
-        (inspection.ALL_HEADS_SIZE, pair.heads * pair.head_size, heads * pair.head_size),
-    ):
-        values |= {name: local for name, value in inspection.size_attributes(module, pattern).items() if value == full}
-    config = vars(module).get("config")
-    if is_in_block and pair.columns[0].style is Style.PACKED_COLUMN and hasattr(config, "num_key_value_heads"):
-        values["config"] = LocalConfig(config, heads, kv_heads)
-    return [(module, name, value) for name, value in values.items()]
+    full = AttentionHeads(pair.heads, pair.kv_heads)
+    local = AttentionHeads(pair.heads // tp, max(pair.kv_heads // tp, 1))
+    in_config = is_in_block and pair.columns[0].style is Style.PACKED_COLUMN
+    for name, value in attributes_for(module, full, local, pair.head_size, in_config).items():
+        patches.set(module, name, value)

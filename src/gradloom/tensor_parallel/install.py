@@ -4,19 +4,20 @@ from collections.abc import Callable, Sequence
 
 from torch import nn
 
+from gradloom.model.adapters import lora_parts
 from gradloom.model.layers import is_conv1d
-from gradloom.model.names import within
+from gradloom.model.names import parent, within
 from gradloom.model.patches import Patches
-from gradloom.tensor_parallel import heads, inspection
 from gradloom.tensor_parallel.collectives import ForwardState, Site
 from gradloom.tensor_parallel.dropout import LoraDropoutForward
+from gradloom.tensor_parallel.heads import set_local_heads
 from gradloom.tensor_parallel.layers import ColumnForward, ColumnGroup, EmbeddingForward, RegionForward, RowForward
 from gradloom.tensor_parallel.linear import MAX_SIBLINGS, LinearSite
 from gradloom.tensor_parallel.moe import ExpertsForward
 from gradloom.tensor_parallel.overlap import OverlapSchedule
 from gradloom.tensor_parallel.placements import Shard
 from gradloom.tensor_parallel.sequence import BlockForward, SequenceSharding
-from gradloom.tensor_parallel.structure import Region, ShardedLayer, TpPlan, parent
+from gradloom.tensor_parallel.structure import Region, ShardedLayer, TpPlan
 from gradloom.tensor_parallel.styles import EMBEDDINGS, Style
 
 ScheduleOf = Callable[[str, Sequence[ShardedLayer]], OverlapSchedule]
@@ -80,11 +81,10 @@ class Installation:
         for row in (row for pair in region.pairs for row in pair.rows):
             self._install_layer(row, [row])
         is_in_block = any(within(parent(region.name), block.name) for block in plan.blocks)
-        for module, name, value in heads.local_attributes(region, plan.tp, is_in_block):
-            patches.set(module, name, value)
+        set_local_heads(region, plan.tp, is_in_block, patches)
         if region.is_latent:  # All ranks draw alike for its replicated layers, also after a column layer.
             sharded = {layer.module for layer in region.layers()}
-            for lora in filter(None, map(inspection.lora_parts, region.module.modules())):
+            for lora in filter(None, map(lora_parts, region.module.modules())):
                 for dropout in () if lora.base in sharded else lora.dropouts:
                     patches.forward(dropout, LoraDropoutForward(dropout, self._state.rng, False, restores=True).forward)
         # A "replicate" module in a region, such as a norm of its input, may come before the column layers.

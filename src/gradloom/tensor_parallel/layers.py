@@ -17,21 +17,12 @@ from gradloom.grads.ledger import gradient_sink
 from gradloom.grads.linear import can_join, gemm_of, rows
 from gradloom.grads.merged import own_values
 from gradloom.grads.siblings import Siblings
+from gradloom.model.layers import first_argument, has_dropout
 from gradloom.model.using import using
 from gradloom.tensor_parallel.collectives import Site, redistribute
-from gradloom.tensor_parallel.dropout import has_dropout
 from gradloom.tensor_parallel.graph_check import takes_sharded_weights
-from gradloom.tensor_parallel.inspection import first_argument
 from gradloom.tensor_parallel.linear import LinearSite, column_linear, refuse_double_backward, row_linear
-from gradloom.tensor_parallel.placements import (
-    REPLICATE,
-    SHARD_FEATURES,
-    SHARD_TOKENS,
-    Partial,
-    Placement,
-    Shard,
-    unpadded_size,
-)
+from gradloom.tensor_parallel.placements import REPLICATE, SHARD_FEATURES, SHARD_TOKENS, Partial, Placement, Shard
 from gradloom.tensor_parallel.structure import Region, ShardedLayer
 from gradloom.tensor_parallel.styles import Style
 
@@ -143,7 +134,7 @@ class RowForward:
         self.site = site
         self.module = site.modules[0]
         self.features = layer.slicing.size
-        self.unpadded_features = unpadded_size(layer.slicing)
+        self.unpadded_features = layer.slicing.unpadded_size
         self.takes_shard = isinstance(layer.input, Shard)
         self.scatters = isinstance(layer.output, Shard)
 
@@ -198,7 +189,7 @@ class EmbeddingForward(TorchFunctionMode):
             site.mark(out, REPLICATE, SHARD_FEATURES)
             return redistribute(out, SHARD_FEATURES, REPLICATE, site, width=layer.total)
         local = ids - (layer.slicing.strips[0].whole if layer.slicing.strips else 0)
-        is_local = (local >= 0) & (local < unpadded_size(layer.slicing))
+        is_local = (local >= 0) & (local < layer.slicing.unpadded_size)
         # An id outside the vocabulary stays out of range, and fails on every rank as it would in one process.
         index = (local * is_local).masked_fill_((ids < 0) | (ids >= layer.total), -1)
         out = _Lookup.apply(index, weight, site, is_local, trains & is_local)

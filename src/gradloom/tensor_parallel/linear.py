@@ -15,6 +15,7 @@ from gradloom.comm.group import Group
 from gradloom.core import compiler_compat, torch_compat
 from gradloom.core.errors import GradloomError
 from gradloom.core.handles import from_handle
+from gradloom.core.spec import ceil_div
 from gradloom.grads import linear
 from gradloom.grads.ledger import CLOSED, Sink, gradient_sink
 from gradloom.grads.linear import Gemm, fused_of, gemm_of, rows
@@ -22,7 +23,7 @@ from gradloom.model.layers import is_conv1d
 from gradloom.tensor_parallel.collectives import ForwardState, Site, collective, own_slice
 from gradloom.tensor_parallel.graph_check import takes_sharded_weights
 from gradloom.tensor_parallel.overlap import Matrix, OverlapSchedule
-from gradloom.tensor_parallel.placements import PARTIAL, Placement, ceil_div
+from gradloom.tensor_parallel.placements import PARTIAL, Placement
 
 MAX_SIBLINGS = 3
 _FIRST = slice(0, 1)

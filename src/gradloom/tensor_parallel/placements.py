@@ -3,11 +3,8 @@
 A placement also says, as `grad`, how the tensor's gradient is distributed. The tensors themselves are plain ones.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
-
-from torch import Tensor
 
 from gradloom.core.spec import Slicing, Strip
 
@@ -95,21 +92,9 @@ class ModulePlacement:
     """If given, inputs of other widths are replicated, as the experts' routing weights are."""
 
 
-def ceil_div(total: int, parts: int) -> int:
-    return -(-total // parts)
-
-
-def even_slicing(total: int, tp: int, rank: int, *, unit: int = 1) -> Slicing:
-    """Give each rank one run of `unit`s. If `tp` doesn't divide their number, the last ranks are padded."""
-    size = ceil_div(total, unit * tp) * unit
-    start = min(rank * size, total)
-    length = min(size, total - start)
-    return Slicing(dim=0, size=size, strips=(Strip(local=0, whole=start, length=length),) if length else ())
-
-
 def vocabulary_slicing(total: int, tp: int, rank: int) -> Slicing:
     """Shards of a large vocabulary are padded to a multiple of 8, without which tensor cores run slowly."""
-    return even_slicing(total, tp, rank, unit=8 if total >= 1024 * tp else 1)
+    return Slicing.even(total, tp, rank, unit=8 if total >= 1024 * tp else 1)
 
 
 def can_shard_heads(heads: int, kv_heads: int, tp: int) -> bool:
@@ -120,43 +105,7 @@ def can_shard_heads(heads: int, kv_heads: int, tp: int) -> bool:
 def head_slicing(heads: int, head_size: int, tp: int, rank: int) -> Slicing:
     """Shard by heads. With fewer heads than ranks, neighbours hold copies, whose gradients are partial."""
     if heads >= tp:
-        return even_slicing(heads * head_size, tp, rank, unit=head_size)
+        return Slicing.even(heads * head_size, tp, rank, unit=head_size)
     copies = tp // heads
     strip = Strip(local=0, whole=rank // copies * head_size, length=head_size, copies=copies, partial=True)
     return Slicing(dim=0, size=head_size, strips=(strip,))
-
-
-def packed_slicing(parts: Sequence[tuple[int, Slicing]]) -> Slicing:
-    """Shard several projections that are stored end to end, given each one's full size and its own slicing."""
-    strips = []
-    local = full = 0
-    for total, slicing in parts:
-        strips += [replace(strip, local=local + strip.local, whole=full + strip.whole) for strip in slicing.strips]
-        local += slicing.size
-        full += total
-    return Slicing(dim=0, size=local, strips=tuple(strips))
-
-
-def interleaved_slicing(slicing: Slicing, count: int) -> Slicing:
-    """Shard `count` projections whose features alternate, given the slicing of one."""
-    strips = [replace(s, local=s.local * count, whole=s.whole * count, length=s.length * count) for s in slicing.strips]
-    return Slicing(dim=slicing.dim, size=slicing.size * count, strips=tuple(strips))
-
-
-def partial_slicing(shape: Sequence[int], tp: int) -> Slicing:
-    """Describe a replicated parameter with a partial gradient, which the engine all-reduces once a step."""
-    return Slicing.replicated(tuple(shape), tp, partial=True)
-
-
-def local_shard(full: Tensor, slicing: Slicing, padding: float = 0.0) -> Tensor:
-    if not full.ndim:
-        return full.clone()
-    dim = slicing.dim
-    local = full.new_full(slicing.local_shape(tuple(full.shape)), padding)
-    for strip in slicing.strips:
-        local.narrow(dim, strip.local, strip.length).copy_(full.narrow(dim, strip.whole, strip.length))
-    return local
-
-
-def unpadded_size(slicing: Slicing) -> int:
-    return sum(strip.length for strip in slicing.strips)

@@ -5,32 +5,31 @@ shard each part of a block, and trials on a small probe model with random weight
 gradient. Whatever the probe model doesn't have, or doesn't run, stays replicated.
 """
 
-import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from itertools import product
 from typing import Any
 
 from torch import nn
 
-from gradloom.core.errors import UsageError
+from gradloom.core.errors import UsageError, first_line
 from gradloom.core.spec import Slicing
-from gradloom.model.blocks import repeated_blocks
+from gradloom.core.transformers_compat import attention_implementation
 from gradloom.model.families import DECODERS, family_class
-from gradloom.model.layers import find_decoder, is_pretrained
-from gradloom.model.names import ancestors, join, within
-from gradloom.model.probe_model import Sizes, build_probe_model
-from gradloom.model.sandbox import quietly
+from gradloom.model.info import ModelInfo
+from gradloom.model.layers import is_norm
+from gradloom.model.names import ancestors, join, parent, relative, within
+from gradloom.model.parts import declared_tp_plan, settings_of
+from gradloom.model.probe_model import build_probe_model, probe_key, sizes_to_try
+from gradloom.model.sandbox import in_sandbox
 from gradloom.tensor_parallel.build import build_plan
-from gradloom.tensor_parallel.guesses import UNSHARDED_GUESS, BlockPart, parts_of, relative, shards_something
-from gradloom.tensor_parallel.inspection import is_norm, on_new_thread, peft_wrappers
-from gradloom.tensor_parallel.structure import PlanOptions, TpPlan, parent
+from gradloom.tensor_parallel.guesses import UNSHARDED_GUESS, BlockPart, parts_of, shards_something
+from gradloom.tensor_parallel.structure import PlanOptions, TpPlan
 from gradloom.tensor_parallel.styles import (
     SPELLINGS,
     Style,
     Styles,
-    declared_styles,
     no_plan,
+    own_styles,
     read_styles,
     with_vocabulary,
 )
@@ -41,13 +40,10 @@ Blocks = dict[str, dict[str, BlockPart]]
 """The parts of each block, by the block's name within the model that is probed."""
 
 _MOST_RANKS = 16
-_PROBE_WIDTH = 96
-_selections: dict[tuple[Any, ...], "_Selection | str"] = {}
-_lock = threading.Lock()
 
 
 def resolve(
-    model: nn.Module,
+    info: ModelInfo,
     tp: int,
     rank: int,
     *,
@@ -56,20 +52,22 @@ def resolve(
     experts_by_token: bool = False,
 ) -> TpPlan:
     options = PlanOptions(tp, sequence_parallel, experts_by_token)
-    styles = _default_styles(model, options) if plan is None else read_styles(model, plan)
-    return build_plan(model, styles, options, rank)
+    styles = _default_styles(info.pretrained, options) if plan is None else read_styles(info.model, plan)
+    return build_plan(info.model, styles, options, rank)
 
 
 def slicings(
     model: nn.Module, tp: int, rank: int = 0, *, sequence_parallel: bool = False, plan: Mapping[str, str] | None = None
 ) -> dict[nn.Parameter, Slicing]:
     """Return one rank's part of each parameter that is sharded or has a partial gradient."""
-    return {} if tp == 1 else resolve(model, tp, rank, sequence_parallel=sequence_parallel, plan=plan).slicings
+    if tp == 1:
+        return {}
+    return resolve(ModelInfo.of(model), tp, rank, sequence_parallel=sequence_parallel, plan=plan).slicings
 
 
 def default_plan(model: nn.Module, tp: int, *, sequence_parallel: bool = False) -> dict[str, str]:
     """Return a `tp_plan` that shards the model as it is sharded without one, to be changed and passed."""
-    styles = _default_styles(model, PlanOptions(tp, sequence_parallel))
+    styles = _default_styles(ModelInfo.of(model).pretrained, PlanOptions(tp, sequence_parallel))
     return {name: (Style.REPLICATED if style is Style.MOE else style).value for name, style in styles.items()}
 
 
@@ -92,34 +90,30 @@ class _Unproven(UsageError):
     """The probe model says nothing about this model, for or against its own plan."""
 
 
-def _default_styles(model: nn.Module, options: PlanOptions) -> Styles:
+def _default_styles(info: ModelInfo, options: PlanOptions) -> Styles:
     """All ranks get the same result."""
-    owner = next((module for module in model.modules() if is_pretrained(module)), None)
-    if owner is None or (decoder := find_decoder(owner)) is None:
-        return read_styles(model, None)
-    declared = declared_styles(model)
-    stacked = _stacked_blocks(model, decoder)
+    if info.decoder is None:
+        return own_styles(info)
+    declared = declared_tp_plan(info.model)
+    blocks = info.decoder_blocks.items()
+    stacked = {
+        name: block for name, block in blocks if isinstance(info.model.get_submodule(parent(name)), nn.ModuleList)
+    }
     covered = all(_is_covered(name, block, declared) for name, block in stacked.items())
-    if covered and family_class(decoder) in DECODERS:
-        return read_styles(model, None)
+    if covered and family_class(info.decoder) in DECODERS:
+        return own_styles(info)
     try:
-        styles = _derive(model, owner, decoder, covered, options)
-        build_plan(model, styles, options, 0)
+        parts = {name: parts_of(block, relative(declared, name)) for name, block in stacked.items()}
+        styles = _derive(info, parts, declared, covered, options)
+        build_plan(info.model, styles, options, 0)
     except UsageError as error:
         # The model's own plan may shard less, and so fit sizes or adapters that the derived one doesn't.
         try:
-            styles = read_styles(model, None)
-            build_plan(model, styles, options, 0)
+            styles = own_styles(info)
+            build_plan(info.model, styles, options, 0)
         except UsageError as own_error:
             raise (own_error if declared and isinstance(error, _Unproven) else error) from None
     return styles
-
-
-def _stacked_blocks(model: nn.Module, decoder: nn.Module) -> dict[str, nn.Module]:
-    """Return the decoder's repeated blocks that lie in a ModuleList, by their names in `model`."""
-    prefix = next(name for name, module in model.named_modules() if module is decoder)
-    lists = {name for name, module in decoder.named_modules() if isinstance(module, nn.ModuleList)}
-    return {join(prefix, name): block for name, block in repeated_blocks(decoder).items() if parent(name) in lists}
 
 
 def _is_covered(name: str, block: nn.Module, declared: Mapping[str, Any]) -> bool:
@@ -130,10 +124,9 @@ def _is_covered(name: str, block: nn.Module, declared: Mapping[str, Any]) -> boo
     return all(key not in layers and not layers.isdisjoint(ancestors(key)) for key in rest)
 
 
-def _derive(model: nn.Module, owner: Any, decoder: Any, covered: bool, options: PlanOptions) -> Styles:
+def _derive(info: ModelInfo, parts: Blocks, declared: Mapping[str, Any], covered: bool, options: PlanOptions) -> Styles:
+    model, owner, decoder = info.model, info.language_model, info.decoder
     names = {module: name for name, module in model.named_modules()}
-    declared = declared_styles(model)
-    parts = {name: parts_of(block, relative(declared, name)) for name, block in _stacked_blocks(model, decoder).items()}
     selection: _Selection | str = "it has no stack of blocks"
     # Towers may be too large for a probe model, and a head may need more than tokens. Then only the decoder is probed.
     has_towers = owner.config is not decoder.config and owner.config.sub_configs
@@ -143,13 +136,13 @@ def _derive(model: nn.Module, owner: Any, decoder: Any, covered: bool, options: 
     if isinstance(selection, str):
         raise _Unproven(*no_plan(model, f"none could be derived: {selection}").args)
     if covered and any(part.form not in selection.tried_forms for block in parts.values() for part in block.values()):
-        return read_styles(model, None)  # This happens if some of the model's modules have been replaced.
+        return own_styles(info)  # This happens if some of the model's modules have been replaced.
     styles = _styles_of(parts, selection)
     towers = {name: SPELLINGS.get(style) for name, style in declared.items() if not within(name, names[decoder])}
     styles |= {name: style for name, style in towers.items() if style is not None}
     if not shards_something(styles) and not declared:
         raise no_plan(model, "no way of sharding its blocks gave the right gradient on a small copy of it")
-    return with_vocabulary(model, styles, selection.vocabulary)
+    return with_vocabulary(info, styles, selection.vocabulary)
 
 
 def _styles_of(blocks: Blocks, selection: _Selection) -> Styles:
@@ -171,58 +164,34 @@ def _styles_of(blocks: Blocks, selection: _Selection) -> Styles:
 
 def _select(model: Any, blocks: Blocks, options: PlanOptions) -> _Selection | str:
     """Return the best selection, or the reason why the model can't be probed."""
-    code = frozenset(type(module).forward for module in model.modules())
-    key = type(model), repr(vars(model.config)), repr(blocks), code, options
-    with _lock:
-        if key not in _selections:
-            _selections[key] = on_new_thread(lambda: _probe(model, blocks, options))
-    return _selections[key]
+    return in_sandbox(lambda: _probe(model, blocks, options), (probe_key(model), repr(blocks), options))
 
 
 def _probe(model: Any, blocks: Blocks, options: PlanOptions) -> _Selection | str:
     # The probe model needs only enough blocks to have one of each kind.
-    behaviours = [_behaviour(model, name) for name in blocks]
+    settings = [settings_of(model.get_submodule(name)) for name in blocks]
     forms = [[part.form for part in parts.values()] for parts in blocks.values()]
-    kinds = list(zip(forms, behaviours, strict=True))
+    kinds = list(zip(forms, settings, strict=True))
     depth = max(2, *(kinds.index(kind) + 1 for kind in kinds))
-    attention = "eager" if model.config._attn_implementation == "eager" else None
+    attention = "eager" if attention_implementation(model.config) == "eager" else None
+    # A fused weight may suit two ranks and not eight, so the real number of ranks comes first.
+    tp = options.tp
+    heads = getattr(model.config, "num_attention_heads", None) or tp
     problem = ""
-    with quietly():
-        for ranks, sizes in _probe_sizes(model.config, options.tp, depth if depth < len(blocks) else None):
+    for ranks in dict.fromkeys([tp, 2] if tp <= _MOST_RANKS and heads % tp == 0 else [2]):
+        for sizes in sizes_to_try(model.config, ranks, depth if depth < len(blocks) else None):
             try:
                 probe = build_probe_model(model, attention, sizes)
                 shared = _shared_blocks(probe, blocks)
                 # What a block does may depend on how many follow it.
-                if sizes.depth and [_behaviour(probe, name) for name in shared] != behaviours[:depth]:
+                if sizes.depth and [settings_of(probe.get_submodule(name)) for name in shared] != settings[:depth]:
                     continue
                 trial = Trial(probe, ranks, options.experts_by_token)
             except Exception as error:  # A model that can't run may raise anything.
-                problem = f"{type(error).__name__}: {' '.join(str(error).split())[:160]}"
+                problem = f"{type(error).__name__}: {first_line(error)}"
                 continue
-            return _Search(probe, shared, trial).best(options.sequence_parallel)
+            return _Search(ModelInfo.of(probe), shared, trial).best(options.sequence_parallel)
     return f"a small copy of it doesn't run ({problem})"
-
-
-def _probe_sizes(config: Any, tp: int, depth: int | None) -> Iterator[tuple[int, Sizes]]:
-    """Yield numbers of ranks, and the sizes of probe models to try with them, smallest first.
-
-    A fused weight may suit two ranks and not eight, so the real number of ranks comes first. The probe model then has
-    as many KV heads as ranks, or fewer if the model does.
-    """
-    heads = getattr(config, "num_attention_heads", None) or tp
-    is_grouped = vars(config).get("num_key_value_heads") not in (None, heads)
-    can_narrow = vars(config).get("head_dim") is not None and getattr(config, "hidden_size", 0) > _PROBE_WIDTH
-    for ranks in dict.fromkeys([tp, 2] if tp <= _MOST_RANKS and heads % tp == 0 else [2]):
-        query_heads = 2 * ranks if is_grouped or ranks < 4 else ranks
-        for blocks, width in product(dict.fromkeys([depth, None]), [_PROBE_WIDTH, None] if can_narrow else [None]):
-            yield ranks, Sizes(heads=query_heads, kv_heads=ranks, depth=blocks, width=width)
-
-
-def _behaviour(model: nn.Module, block: str) -> list[tuple[str, Any]]:
-    """Return the attributes that make blocks of one form behave differently, such as a sliding window."""
-    modules = (module for module in model.get_submodule(block).modules() if not peft_wrappers(module))
-    items = (item for module in modules for item in vars(module).items() if isinstance(item[1], bool | str))
-    return [(key, value) for key, value in items if not key.startswith("_") and key != "training"]
 
 
 def _shared_blocks(probe: nn.Module, blocks: Blocks) -> Blocks:
@@ -248,12 +217,13 @@ class _Search:
     3. Shard the sequence for as many parts as allow it.
     """
 
-    def __init__(self, probe: nn.Module, blocks: Blocks, trial: Trial) -> None:
+    def __init__(self, probe: ModelInfo, blocks: Blocks, trial: Trial) -> None:
         self._probe = probe
         self._blocks = blocks
         self._trial = trial
         self._results: dict[tuple[Any, ...], bool] = {}
-        ran = [part for block in blocks for name, part in blocks[block].items() if join(block, name) in trial.called]
+        called = trial.unsharded.called
+        ran = [part for block in blocks for name, part in blocks[block].items() if join(block, name) in called]
         self._forms = frozenset(part.form for part in ran)
         self._labels: dict[Role, list[str]] = {}
         for part in ran:

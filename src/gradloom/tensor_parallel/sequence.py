@@ -16,17 +16,15 @@ from torch import Tensor, UntypedStorage, nn
 
 from gradloom.core import compiler_compat, torch_compat
 from gradloom.core.errors import GradloomError
+from gradloom.core.transformers_compat import CHECKPOINT_ATTRIBUTE
 from gradloom.core.trees import tensors_in
-from gradloom.model.layers import is_pretrained
+from gradloom.model.layers import first_argument, has_dropout, is_pretrained
 from gradloom.model.patches import Patches
 from gradloom.tensor_parallel.collectives import ForwardState, Site, redistribute
-from gradloom.tensor_parallel.dropout import has_dropout
-from gradloom.tensor_parallel.inspection import first_argument
 from gradloom.tensor_parallel.placements import REPLICATE, SHARD_TOKENS
 from gradloom.tensor_parallel.structure import StackedBlock
 
 _TOKENS_ARGUMENT = "gradloom_tokens"
-_CHECKPOINT = "_gradient_checkpointing_func"
 _SHAPE_ERROR = re.compile("shape|size|dimension")
 
 
@@ -205,12 +203,12 @@ class BlockForward:
         if gradloom_tokens is None or not (getattr(block, "gradient_checkpointing", False) and block.training):
             return self._with_tokens(gradloom_tokens, self.inner, *args, **kwargs)
         # transformers' own checkpointing would recompute only the forward that this one wraps.
-        checkpoint = getattr(block, _CHECKPOINT, None)
-        setattr(block, _CHECKPOINT, functools.partial(self._checkpoint, checkpoint, gradloom_tokens))
+        checkpoint = getattr(block, CHECKPOINT_ATTRIBUTE, None)
+        setattr(block, CHECKPOINT_ATTRIBUTE, functools.partial(self._checkpoint, checkpoint, gradloom_tokens))
         try:
             return self._with_tokens(gradloom_tokens, self.inner, *args, **kwargs)
         finally:
-            setattr(block, _CHECKPOINT, checkpoint)
+            setattr(block, CHECKPOINT_ATTRIBUTE, checkpoint)
 
     def _checkpoint(self, checkpoint: Any, tokens: tuple[int, ...], fn: Any, *args: Any, **kwargs: Any) -> Any:
         self.state.rng.use(own=False)

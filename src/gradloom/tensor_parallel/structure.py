@@ -7,15 +7,15 @@ all tokens. A *block* is the element of a list of modules that holds regions. Se
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from gradloom.core.errors import UsageError
 from gradloom.core.spec import Slicing
-from gradloom.model.layers import is_conv1d, is_pretrained
-from gradloom.model.names import ancestors, join, within
-from gradloom.tensor_parallel.inspection import LoraParts, is_plain_embedding, is_plain_linear, lora_parts
+from gradloom.model.adapters import LoraParts, lora_parts
+from gradloom.model.layers import is_conv1d, is_plain_embedding, is_plain_linear, is_pretrained
+from gradloom.model.names import ancestors, join, parent, within
 from gradloom.tensor_parallel.moe import ShardedExperts
 from gradloom.tensor_parallel.placements import (
     REPLICATE,
@@ -26,8 +26,6 @@ from gradloom.tensor_parallel.placements import (
     Shard,
 )
 from gradloom.tensor_parallel.styles import COLUMNS, EMBEDDINGS, ROWS, UNSHARDED, Style, Styles
-
-T = TypeVar("T")
 
 BY_HEAD = (Style.HEADWISE, Style.COLUMN)
 """The styles that shard a bare parameter of an attention by heads."""
@@ -153,14 +151,6 @@ class TpPlan:
 
     def layers(self) -> list[ShardedLayer]:
         return self.standalone + [layer for region in self.regions for layer in region.layers()]
-
-
-def parent(name: str) -> str:
-    return name.rpartition(".")[0]
-
-
-def nearest(name: str, named: Mapping[str, T]) -> T | None:
-    return next((named[above] for above in ancestors(name) if above in named), None)
 
 
 def find_pairs(modules: dict[str, nn.Module], styles: Styles) -> tuple[dict[str, Region], list[ShardedLayer]]:

@@ -7,10 +7,11 @@ from typing import Any
 from torch import nn
 
 from gradloom.core.errors import UsageError
-from gradloom.model.families import TP_PLANS
-from gradloom.model.layers import is_pretrained
-from gradloom.model.names import join, matching
-from gradloom.tensor_parallel.inspection import holds_experts, is_plain_embedding, is_plain_linear
+from gradloom.model.experts import holds_experts
+from gradloom.model.info import ModelInfo
+from gradloom.model.layers import is_plain_embedding, is_plain_linear
+from gradloom.model.names import matching, parent
+from gradloom.model.parts import declared_tp_plan
 
 
 class Style(Enum):
@@ -52,26 +53,16 @@ SPELLINGS: dict[str, Style | None] = {
 }
 
 
-def declared_styles(model: nn.Module) -> dict[str, Any]:
-    """Return, unchecked, the spellings that the transformers models inside `model` give to their own layers."""
-    names = [name for name, _ in model.named_modules()] + [name for name, _ in model.named_parameters()]
-    spellings = {}
-    for prefix, module in model.named_modules():
-        if is_pretrained(module):
-            config: Any = module.config
-            plan = TP_PLANS.get(config.model_type) or getattr(config, "base_model_tp_plan", None) or {}
-            for pattern, style in plan.items():
-                spellings.update(dict.fromkeys(matching(join(prefix, pattern), names, anywhere=False), style))
-    return spellings
+def own_styles(info: ModelInfo) -> Styles:
+    """Return the style of each module or parameter that the model's own plan names."""
+    styles = _parse(info.model, declared_tp_plan(info.model))
+    if not styles:
+        raise no_plan(info.model)
+    return with_vocabulary(info, styles)
 
 
-def read_styles(model: nn.Module, plan: Mapping[str, str] | None) -> Styles:
-    """Return the style of each module or parameter that `plan` names, or else that the model's own plan does."""
-    if plan is None:
-        styles = _parse(model, declared_styles(model))
-        if not styles:
-            raise no_plan(model)
-        return with_vocabulary(model, styles)
+def read_styles(model: nn.Module, plan: Mapping[str, str]) -> Styles:
+    """Return the style of each module or parameter that the user's `plan` names."""
     if not isinstance(plan, Mapping) or not plan or not all(isinstance(pattern, str) for pattern in plan):
         raise UsageError(
             f"tp_plan must map patterns of module names to styles, such as {{'blocks.*.up': 'colwise', "
@@ -99,8 +90,8 @@ def _parse(model: nn.Module, spellings: Mapping[str, Any]) -> Styles:
     experts = {name for name, module in model.named_modules() if holds_experts(module)}
     styles = {}
     for name, spelling in spellings.items():
-        if (owner := name.rpartition(".")[0]) in experts and SPELLINGS.get(spelling) not in UNSHARDED:
-            styles[owner] = Style.EXPERTS
+        if parent(name) in experts and SPELLINGS.get(spelling) not in UNSHARDED:
+            styles[parent(name)] = Style.EXPERTS
         elif spelling not in SPELLINGS:
             raise _unknown(spelling, name)
         elif (style := SPELLINGS[spelling]) is not None:
@@ -122,12 +113,11 @@ def no_plan(model: nn.Module, reason: str = "") -> UsageError:
     )
 
 
-def with_vocabulary(model: nn.Module, styles: Styles, sharded: bool = True) -> Styles:
+def with_vocabulary(info: ModelInfo, styles: Styles, sharded: bool = True) -> Styles:
     """Return `styles` with the embedding and the head sharded by vocabulary, or else with the embedding replicated."""
-    names = {module: name for name, module in model.named_modules()}
-    owner: Any = next(module for module in model.modules() if is_pretrained(module))
-    embedding = owner.get_input_embeddings()
-    head = owner.get_output_embeddings()
+    names: dict[Any, str] = {module: name for name, module in info.model.named_modules()}
+    embedding: Any = info.embedding
+    head: Any = info.head
     ends = {}
     if sharded and embedding in names and is_plain_embedding(embedding):
         ends[embedding] = Style.VOCABULARY

@@ -10,15 +10,7 @@ from gradloom.audit.capture.sources import ActivationPlace
 from gradloom.core.boxes import Box, flat_boxes
 from gradloom.core.spec import Slicing
 from gradloom.tensor_parallel.apply import TensorParallel
-from gradloom.tensor_parallel.placements import (
-    PARTIAL,
-    REPLICATE,
-    SHARD_TOKENS,
-    ModulePlacement,
-    Partial,
-    Shard,
-    even_slicing,
-)
+from gradloom.tensor_parallel.placements import PARTIAL, REPLICATE, SHARD_TOKENS, ModulePlacement, Partial, Shard
 
 
 def tp_place(tp: TensorParallel, module: nn.Module, side: str, x: Tensor, is_value: bool) -> ActivationPlace | None:
@@ -30,12 +22,12 @@ def tp_place(tp: TensorParallel, module: nn.Module, side: str, x: Tensor, is_val
     placement = placed.input if side == "input" else placed.output
     if placement is None or (is_value and isinstance(placement, Partial)):
         return None
-    if placement == REPLICATE and tp.tokens_of(x) is not None:  # A module between two blocks gets their token shard.
+    if placement == REPLICATE and tp.sharding_of(x) is not None:  # A module between two blocks gets their token shard.
         placement = SHARD_TOKENS
     elif side == "input" and placed.input_width not in (None, x.shape[-1]):
         placement = REPLICATE
     # A block's own hooks may see the sequence before it is sharded, or after it is gathered.
-    tokens = (tp.block_tokens or tp.tokens_of(x)) if placement == SHARD_TOKENS else None
+    tokens = (tp.block_tokens or tp.sharding_of(x)) if placement == SHARD_TOKENS else None
     if placement == SHARD_TOKENS and tokens is None:
         placement = REPLICATE
     if not is_value:
@@ -44,7 +36,7 @@ def tp_place(tp: TensorParallel, module: nn.Module, side: str, x: Tensor, is_val
     shape = view = tuple(x.shape) if tokens is None else (*tokens, x.shape[-1])
     if placement == SHARD_TOKENS:
         view = math.prod(shape[:-1]), shape[-1]
-        slicing = even_slicing(view[0], tp.group.size, tp.group.rank)
+        slicing = Slicing.even(view[0], tp.group.size, tp.group.rank)
         if x.shape[:-1] != (1, slicing.size):
             return None
     elif isinstance(placement, Shard):

@@ -1,25 +1,21 @@
 """How the chunks of a pipelined all-gather or reduce-scatter travel: by send and receive, or through symmetric memory.
 
-The atomic GEMM runs beside either kind of link.
+The caller computes on each chunk while the next one is on its way.
 """
 
 import math
 import socket
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradloom.comm.device_errors import DeviceErrorFlags, Fault
 from gradloom.comm.group import Group
 from gradloom.comm.mesh import Mesh
 from gradloom.core import torch_compat
-from gradloom.kernels import atomic_gemm
-from gradloom.kernels.runtime import DTYPES
-from gradloom.tensor_parallel.placements import TP
+from gradloom.core.axes import Axes
 
 _FIRST_BYTES = 1 << 20
 
@@ -68,8 +64,8 @@ class SymmetricLink(Link):
     A barrier before a read says that the chunk is written. One after the last read lets its owner write again.
     """
 
-    def __init__(self, mesh: Mesh) -> None:
-        super().__init__(mesh.group(TP))
+    def __init__(self, mesh: Mesh, axes: Axes) -> None:
+        super().__init__(mesh.group(axes))
         self._device = mesh.device
         self._timeout_ms = min(int(mesh.timeout * 1000), 2**31 - 1)
         self._stream: Any = mesh.new_stream()
@@ -142,10 +138,10 @@ class SymmetricLink(Link):
         return torch.equal(gathered, expected)
 
 
-def connect(mesh: Mesh) -> Link:
-    """Return the best link between this rank's tensor-parallel peers. Collective over them."""
+def connect(mesh: Mesh, axes: Axes) -> Link:
+    """Return the best link between this rank's peers along `axes`. Collective over them."""
     if mesh.device.type != "cuda" or mesh.simulated:
-        return Link(mesh.group(TP))
+        return Link(mesh.group(axes))
     count = torch.cuda.device_count()
     reachable = {
         str(torch.cuda.get_device_properties(index).uuid)
@@ -153,71 +149,18 @@ def connect(mesh: Mesh) -> Link:
         if index == mesh.device.index or torch.cuda.can_device_access_peer(mesh.device, index)
     }
     mine = (socket.gethostname(), str(torch.cuda.get_device_properties(mesh.device).uuid), reachable)
-    peers = mesh.host_group(TP).all_gather_object(mine, "the choice of a link")
+    peers = mesh.host_group(axes).all_gather_object(mine, "the choice of a link")
     hosts = {host for host, _, _ in peers}
     cards = {card for _, card, _ in peers}
     if len(hosts) > 1 or len(cards) < len(peers) or not all(cards <= seen for _, _, seen in peers):
-        return Link(mesh.group(TP))
-    link = SymmetricLink(mesh)
+        return Link(mesh.group(axes))
+    link = SymmetricLink(mesh, axes)
     try:
         problem = None if link.works() else "a trial gave wrong values"
     except (RuntimeError, ImportError) as error:
         problem = str(error)
-    problems = [text for text in mesh.host_group(TP).all_gather_object(problem, "the choice of a link") if text]
+    problems = [text for text in mesh.host_group(axes).all_gather_object(problem, "the choice of a link") if text]
     if problems:
         warnings.warn(f"Symmetric memory is not usable ({problems[0]}), so chunks go by NCCL.", stacklevel=1)
-        return Link(mesh.group(TP))
+        return Link(mesh.group(axes))
     return link
-
-
-class AtomicGemm:
-    """Runs one GEMM kernel beside a link's transfers. The two meet only through counters in device memory."""
-
-    def __init__(self, link: Link, errors: DeviceErrorFlags, mesh: Mesh) -> None:
-        self._link = link
-        self._errors = errors
-        self._mesh = mesh
-        self._spins = atomic_gemm.spins_for(mesh.timeout)
-        self._stream = mesh.new_stream()
-
-    def takes(self, x: Tensor) -> bool:
-        """In a CUDA graph, nothing would make the transfers start before the kernel that waits for them."""
-        return x.dtype in DTYPES and not self._mesh.capturing
-
-    @contextmanager
-    def _forked(self) -> Iterator[Any]:
-        """Yield the context of a side stream, which follows what was queued before and is joined at the end."""
-        if self._stream is None:
-            yield nullcontext()
-        else:
-            current = torch.cuda.current_stream(self._mesh.device)
-            self._stream.wait_stream(current)
-            yield torch.cuda.stream(self._stream)
-            current.wait_stream(self._stream)
-        self._errors.publish()
-
-    def _chunks(self, rows: int, first: int, step: int) -> atomic_gemm.Chunks:
-        return atomic_gemm.Chunks(
-            counters=torch.zeros(self._link.group.size, dtype=torch.int32, device=self._mesh.device),
-            failed=self._errors.flag(Fault.LOST_CHUNK),
-            rows=rows,
-            first=first % self._link.group.size,
-            step=step,
-            spins=self._spins,
-        )
-
-    def gather_matmul(self, gathered: Tensor, matrices: Sequence[Tensor], outs: Sequence[Tensor], tag: str) -> None:
-        chunks = self._chunks(gathered.shape[1], self._link.group.rank, -1)
-        with self._forked() as side_stream:
-            # The transfers are queued first, so that they can never sit behind the kernel that waits for them.
-            with side_stream:
-                for chunk in self._link.gather(gathered, tag):
-                    chunks.counters[chunk].fill_(1)
-            atomic_gemm.matmul(gathered.flatten(0, 1)[: len(outs[0])], matrices, outs, chunks, waits=True)
-
-    def matmul_scatter(self, x: Tensor, matrix: Tensor, parts: Tensor, arrived: Tensor, tag: str) -> None:
-        chunks = self._chunks(parts.shape[1], self._link.group.rank + 1, 1)
-        with self._forked() as side_stream:
-            tiles = atomic_gemm.matmul(x, [matrix], [parts.flatten(0, 1)[: len(x)]], chunks, waits=False)
-            with side_stream:
-                self._link.scatter(parts, arrived, lambda chunk: atomic_gemm.wait_for(chunks, chunk, tiles), tag)
