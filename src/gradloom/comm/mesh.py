@@ -15,7 +15,7 @@ from gradloom.comm.start import default_group, own_store, pick_device, watchdog_
 from gradloom.comm.transport import Connection, NcclTransport, P2PTransport, Transport
 from gradloom.comm.watchdog import DIVERGED, Watchdog
 from gradloom.core import torch_compat
-from gradloom.core.axes import ALL, Axes, Grid
+from gradloom.core.axes import ALL, STAGE, Axes, Grid
 from gradloom.core.config import Layout
 from gradloom.core.errors import RankError
 
@@ -58,6 +58,8 @@ class Mesh:
         self.data_rank = self.index(layout.batch_axes)
         self.data_size = self.grid.ways(layout.batch_axes)
         self.stage = self.grid.stage(self.rank)
+        self.stages = self.size // self.grid.ways(STAGE)
+        """The number of sets of ranks that hold different modules."""
         self.counts_loss = self.grid.is_first_in_stage(layout.batch_axes, self.rank)
         """Whether this rank adds its loss to the totals. Of the ranks that compute the same loss, only one does."""
         self.loss_copies = self.grid.ways(layout.loss_axes) // self.data_size

@@ -1,8 +1,10 @@
 """Uses of transformers' private interfaces, kept together so that a new version has one file to break."""
 
+import sys
+from collections.abc import Callable
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 ATTENTION_ATTRIBUTE = "_attn_implementation_internal"
 """Where a config stores the name of its attention implementation. Setting it leaves the sub-configs unchanged."""
@@ -43,3 +45,20 @@ def has_standard_loss(model: Any) -> bool:
 def initialize_like(model: Any, module: nn.Module) -> None:
     """Initialise `module` and its children as `model` initialises its own layers."""
     module.apply(model._init_weights)
+
+
+def collected_outputs() -> dict[str, list[Any]]:
+    """Return the lists in which transformers is collecting the blocks' hidden states, attentions or routers' logits."""
+    variable = getattr(sys.modules.get("transformers.utils.output_capturing"), "_active_collector", None)
+    collector = None if variable is None else variable.get()
+    return {key: value for key, value in (collector or {}).items() if isinstance(value, list)}
+
+
+def experts_activation(experts: Any, inner: Tensor) -> Tensor:
+    """Apply an experts module's own gate or activation to the result of its first projection."""
+    return experts._apply_gate(inner) if experts.has_gate else experts.act_fn(inner)
+
+
+def experts_norm(experts: Any) -> Callable[[Tensor, Tensor], Tensor] | None:
+    """Return the norm in which each expert ends, if there is one. It takes the rows, and their experts' ids."""
+    return experts._apply_post_expert_norm if getattr(experts, "has_post_expert_norm", False) else None

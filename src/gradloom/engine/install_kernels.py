@@ -1,6 +1,5 @@
 """Putting the norm and SwiGLU kernels into the modules that compute exactly those formulas."""
 
-import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
 from types import MethodType
@@ -13,30 +12,22 @@ from gradloom.core.fast_paths import FastPaths
 from gradloom.grads.gated import swiglu_then
 from gradloom.kernels import checks, grouped_wgrad, rms_norm, runtime, swiglu
 from gradloom.model.experts import find_experts, projections
-from gradloom.model.formulas import gate_and_up, is_swiglu, rms_norm_settings
-from gradloom.model.patches import Patches, has_own_forward
+from gradloom.model.formulas import down_projection, find_formulas, gate_and_up
+from gradloom.model.patches import Patches
 
 
 def install_kernels(model: nn.Module, device: torch.device, fast: FastPaths, patches: Patches) -> dict[str, str]:
     """Give each RMSNorm and SwiGLU MLP a forward that can use our kernels. Returns each one's kernel by module name."""
     runtime.require(device)
-    installed = {}
-    module: Any
-    for name, module in model.named_modules():
-        if has_own_forward(module) or len(inspect.signature(module.forward).parameters) != 1:
-            continue
+    norms, mlps = find_formulas(model)
+    for name in (*norms, *mlps):
+        module = model.get_submodule(name)
         # Methods, and settings on the module: the compiler would guard on a partial's identity, block by block.
-        if settings := rms_norm_settings(module):
-            patches.forward(module, MethodType(_norm_forward, module))
-            patches.set(module, "_gradloom_norm", settings)
-            installed[name] = "rms_norm"
-        elif is_swiglu(module):
-            patches.forward(module, MethodType(_mlp_forward, module))
-            installed[name] = "swiglu"
-        else:
-            continue
+        patches.forward(module, MethodType(_norm_forward if name in norms else _mlp_forward, module))
         patches.set(module, "_gradloom_fast", fast)
-    return installed
+        if name in norms:
+            patches.set(module, "_gradloom_norm", norms[name])
+    return dict.fromkeys(norms, "rms_norm") | dict.fromkeys(mlps, "swiglu")
 
 
 def kernel_checks(
@@ -48,8 +39,8 @@ def kernel_checks(
     for module in model.modules():
         if hasattr(module, "_gradloom_norm"):
             norms.add((module.weight.shape[0], *module._gradloom_norm))
-        elif hasattr(module, "_gradloom_fast") and hasattr(module, "down_proj"):
-            widths.add(module.down_proj.weight.shape[1])
+        elif hasattr(module, "_gradloom_fast"):
+            widths.add(down_projection(module).weight.shape[1])
     experts = find_experts(model).values() if grouped_wgrad.takes(dtype) else ()
     matrices = {getattr(module, name).shape[1:] for module in experts for name in projections(module)}
     return [
@@ -75,5 +66,5 @@ def _mlp_forward(module: Any, *args: Tensor, **kwargs: Tensor) -> Tensor:
         return type(module).forward(module, x)
     gate, up = gate_and_up(module, x)
     if gate.dtype == up.dtype and gate.dtype in runtime.DTYPES and gate.shape == up.shape:
-        return swiglu_then(module.down_proj, gate, up)
-    return module.down_proj(swiglu.reference(gate, up))
+        return swiglu_then(down_projection(module), gate, up)
+    return down_projection(module)(swiglu.reference(gate, up))

@@ -21,7 +21,7 @@ from gradloom.expert_parallel.local import LocalExperts, Permutation
 from gradloom.expert_parallel.serving import ExchangeRequest, ExpertServer
 from gradloom.expert_parallel.shared import EarlyDispatch, EarlyResult, EarlySharedExperts
 from gradloom.grads.grouped import TAKE_EXPERTS_WEIGHTS, Grouped
-from gradloom.grads.ledger import cast
+from gradloom.grads.ledger import autocast_dtype, cast
 from gradloom.model import replay
 from gradloom.model.adapters import adds_to_weights
 from gradloom.model.call_order import SharedFirst, SharedLast, shared_experts_order
@@ -88,10 +88,7 @@ def _projection_parameters(layer: MoELayer) -> set[nn.Parameter]:
 
 
 def _compute_dtype(layer: MoELayer, x: Tensor) -> torch.dtype:
-    dtype = getattr(layer.experts, projections(layer.experts)[1]).dtype
-    if torch.is_autocast_enabled(x.device.type) and dtype != torch.float64:
-        return torch.get_autocast_dtype(x.device.type)
-    return dtype
+    return autocast_dtype(getattr(layer.experts, projections(layer.experts)[1]).dtype, x.device)
 
 
 def _install(layer: MoELayer, run: Callable[[Tensor, Tensor, Tensor], Tensor], patches: Patches, sharded: bool) -> None:

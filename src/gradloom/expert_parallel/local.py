@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from gradloom.core import compiler_compat
+from gradloom.core.transformers_compat import experts_activation, experts_norm
 from gradloom.grads.grouped import Grouped, Groups
 from gradloom.grads.ledger import cast
 from gradloom.grads.rows import Copies
@@ -40,7 +41,7 @@ def activation(experts: Any, inner: Tensor, bias: Tensor | None, weights: Tensor
     """Compute all that lies between an expert's two GEMMs."""
     if bias is not None:
         inner = inner + cast(bias, inner.dtype)
-    active = experts._apply_gate(inner) if experts.has_gate else experts.act_fn(inner)
+    active = experts_activation(experts, inner)
     return cast(active if weights is None else active * weights, inner.dtype)
 
 
@@ -57,18 +58,18 @@ class LocalExperts:
         """Return, for each token, the weighted sum of its experts' results."""
         experts = self._experts
         up, down = projections(experts)
-        has_norm = getattr(experts, "has_post_expert_norm", False)
+        norm = experts_norm(experts)
         weights = weights.reshape(-1, 1).index_select(0, permutation.choices)
         inner = self._grouped.linear(x, getattr(experts, up), permutation.groups, permutation.tokens)
         # The compiler would make a graph of its own for no row, and for one.
         activate = self._compiled_activation if may_compile and len(inner) > 1 and self._compiling() else activation
         # The weights come ahead of the second GEMM, so that backward doesn't need that GEMM's much wider result.
-        active = activate(experts, inner, self._bias(up, permutation), None if has_norm else weights)
+        active = activate(experts, inner, self._bias(up, permutation), None if norm else weights)
         out = self._grouped.linear(active, getattr(experts, down), permutation.groups)
         if (bias := self._bias(down, permutation)) is not None:
-            out = out + cast(bias if has_norm else bias * weights, out.dtype)
-        if has_norm:
-            normed = experts._apply_post_expert_norm(out, permutation.expert_ids + self._first_expert)
+            out = out + cast(bias if norm else bias * weights, out.dtype)
+        if norm:
+            normed = norm(out, permutation.expert_ids + self._first_expert)
             out = cast(normed * weights, out.dtype)
         return permutation.tokens.collect(out)
 

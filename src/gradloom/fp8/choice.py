@@ -1,4 +1,4 @@
-"""Which layers run in FP8. It goes by whole shapes and names, so no layout changes it."""
+"""Which layers run in FP8. The choice goes by unsharded shapes and names, so no layout changes it."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -10,8 +10,7 @@ from torch import nn
 from gradloom.core import torch_compat
 from gradloom.core.errors import Option, OptionError, first_line
 from gradloom.model.experts import find_routers
-from gradloom.model.families import MERGED_LAYERS, family_class
-from gradloom.model.layers import is_linear, is_weight_layer, language_model
+from gradloom.model.layers import is_linear, is_weight_layer, prediction_heads, sibling_projections
 from gradloom.model.names import Modules, select
 from gradloom.model.patches import foreign_forward
 
@@ -30,9 +29,10 @@ def unavailable(device: torch.device) -> str | None:
     name = torch.cuda.get_device_name(device)
     if torch.version.hip:
         return f"an NVIDIA GPU, whose FP8 formats it uses, and this is an {name}"
-    if (found := torch.cuda.get_device_capability(device)) >= (8, 9):
+    major, minor = torch.cuda.get_device_capability(device)
+    if (major, minor) >= (8, 9):
         return None
-    return f"a GPU of compute capability 8.9, such as an H100 or an L40S, and this {name} has {found[0]}.{found[1]}"
+    return f"a GPU of compute capability 8.9, such as an H100 or an L40S, and this {name} has {major}.{minor}"
 
 
 def gemm_failure(device: torch.device, recipe: str) -> str | None:
@@ -51,29 +51,30 @@ def gemm_failure(device: torch.device, recipe: str) -> str | None:
 def choose(
     model: nn.Module, dtypes: Mapping[Any, torch.dtype], compute: torch.dtype, include: Modules, exclude: Modules
 ) -> list[LayerSet]:
+    """Return the layers that run in FP8, in their sets. Only plain linear layers of the `compute` dtype can."""
     names = {module: name for name, module in model.named_modules()}
     able: list[Any] = [module for module in names if _is_plain(module) and dtypes[module.weight] == compute]
-    wanted, unwanted = _within(model, include, "fp8_include"), _within(model, exclude, "fp8_exclude")
+    wanted = _within(model, include, "fp8_include")
+    unwanted = _within(model, exclude, "fp8_exclude")
     for name, module in select(model, include, "fp8_include").items():
         if not set(module.modules()).intersection(able):
             raise OptionError(
                 Option("fp8_include"), f" names {name}, a {type(module).__name__}, and no plain linear layer."
             )
     sets: dict[Any, tuple[Any, ...]] = {layer: (layer,) for layer in able}
-    for parent in names:
-        siblings = tuple(getattr(parent, name, None) for name in MERGED_LAYERS.get(family_class(parent), ()))
+    for siblings in sibling_projections(model):
         if all(layer in sets for layer in siblings):
             sets |= dict.fromkeys(siblings, siblings)
-    special = _heads_and_routers(model)
+    heads_and_routers = (*prediction_heads(model), *find_routers(model).values())
+    sensitive = {inner for module in heads_and_routers for inner in module.modules()}
 
     def is_chosen(layer: Any) -> bool:
-        outputs, inputs = sum(len(each.weight) for each in sets[layer]), layer.weight.shape[1]
-        return layer not in unwanted and (
-            layer in wanted or (min(outputs, inputs) >= LEAST_WIDTH and layer not in special)
-        )
+        outputs = sum(len(sibling.weight) for sibling in sets[layer])
+        pays = min(outputs, layer.weight.shape[1]) >= LEAST_WIDTH and layer not in sensitive
+        return layer not in unwanted and (pays or layer in wanted)
 
-    found = [{names[x]: x for x in layers if is_chosen(x)} for layers in dict.fromkeys(sets.values())]
-    if not any(found):
+    chosen = [{names[x]: x for x in layers if is_chosen(x)} for layers in dict.fromkeys(sets.values())]
+    if not any(chosen):
         raise OptionError(
             Option("fp8"),
             f" found no linear layer of at least {LEAST_WIDTH} inputs and outputs, but for heads and routers, and "
@@ -81,7 +82,7 @@ def choose(
             Option("fp8_include"),
             ", such as '*_proj'.",
         )
-    return [layers for layers in found if layers]
+    return [layers for layers in chosen if layers]
 
 
 def _is_plain(module: Any) -> bool:
@@ -92,19 +93,13 @@ def _within(model: nn.Module, wanted: Modules, option: str) -> set[nn.Module]:
     return {inner for module in select(model, wanted, option).values() for inner in module.modules()}
 
 
-def _heads_and_routers(model: nn.Module) -> set[nn.Module]:
-    inner: Any = language_model(model)
-    head = inner.get_output_embeddings() if hasattr(inner, "get_output_embeddings") else None
-    named = [module for name, module in model.named_children() if name in ("head", "lm_head", "output", "classifier")]
-    outer = (module for module in (head, *named, *find_routers(model).values()) if module is not None)
-    return {each for module in outer for each in module.modules()}
-
-
 def gathered_in_fp8(model: nn.Module, sets: list[LayerSet], conditional: Modules = ()) -> set[nn.Parameter]:
     """The weights that, when sharded, travel as FP8: those that only their own layer holds, and that all ranks use."""
     holders = Counter(param for module in model.modules() for param in module.parameters(recurse=False))
     skipped = _within(model, conditional, "conditional")
-    fit = (
-        layers.values() for layers in sets if all(holders[x.weight] == 1 and x not in skipped for x in layers.values())
-    )
-    return {layer.weight for layers in fit for layer in layers}
+    return {
+        layer.weight
+        for layers in sets
+        if all(holders[layer.weight] == 1 and layer not in skipped for layer in layers.values())
+        for layer in layers.values()
+    }

@@ -21,7 +21,7 @@ from gradloom.core.spec import Strip
 from gradloom.fp8 import casts
 from gradloom.fp8.casts import E4M3, E5M2
 from gradloom.fp8.weights import ScaledWeights, placeholders
-from gradloom.grads.ledger import cast
+from gradloom.grads.ledger import autocast, cast
 from gradloom.grads.linear import Gemm, rows, stacked, weight_gradients
 from gradloom.model.layers import is_conv1d
 
@@ -119,9 +119,7 @@ class Fp8Gemm(Gemm):
         return self
 
     def forward(self, x: Tensor, weight: Any, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
-        if torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
-            x = x.to(torch.get_autocast_dtype(x.device.type))
-        y = self._product(x, False, out)
+        y = self._product(autocast(x), False, out)
         return y if bias is None else y + cast(bias, y.dtype)
 
     def dgrad(self, dy: Tensor, weight: Any, out: Tensor | None = None, add: bool = False) -> Tensor:

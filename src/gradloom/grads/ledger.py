@@ -120,6 +120,17 @@ def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype == dtype else tensor.to(dtype)
 
 
+def autocast_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """Returns the dtype in which a GEMM runs on an operand of this dtype."""
+    if torch.is_autocast_enabled(device.type) and dtype != torch.float64:
+        return torch.get_autocast_dtype(device.type)
+    return dtype
+
+
+def autocast(x: Tensor) -> Tensor:
+    return cast(x, autocast_dtype(x.dtype, x.device))
+
+
 def matmul_into(out: Tensor, overwrite: bool, a: Tensor, b: Tensor) -> None:
     """`out = a @ b` or `out += a @ b`, with no temporary of `out`'s size."""
     if not a.shape[1]:

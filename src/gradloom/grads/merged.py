@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from gradloom.core.fast_paths import FastPaths
 from gradloom.grads.linear import Fused, can_fuse, can_join, is_fused, joint_gemm, linear, linear_forward
 from gradloom.grads.siblings import Siblings
-from gradloom.model.families import MERGED_LAYERS, family_class
+from gradloom.model.layers import sibling_projections
 from gradloom.model.patches import Patches
 
 
@@ -41,14 +41,8 @@ def own_values(outputs: Sequence[Tensor]) -> Sequence[Tensor]:
 def merge_layers(model: nn.Module, patches: Patches, fast: FastPaths) -> bool:
     """Merges the sets whose layers are all fused and trainable. Returns whether there are any."""
     any_merged = False
-    for parent in model.modules():
-        layers: list[Any] = [getattr(parent, name, None) for name in MERGED_LAYERS.get(family_class(parent), ())]
-        if (
-            layers
-            and all(map(is_fused, layers))
-            and can_join(layers)
-            and len({layer.bias is None for layer in layers}) == 1
-        ):
+    for layers in sibling_projections(model):
+        if all(map(is_fused, layers)) and can_join(layers) and len({layer.bias is None for layer in layers}) == 1:
             merged = _Merged(layers, fast)
             any_merged = True
             for index, layer in enumerate(layers):

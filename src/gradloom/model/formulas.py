@@ -18,10 +18,31 @@ from gradloom.core.comparison import FORMULA, PROBE, agrees
 from gradloom.kernels import rms_norm, swiglu
 from gradloom.model.copies import copy_module
 from gradloom.model.experts import ExpertWeights
-from gradloom.model.patches import foreign_forward
+from gradloom.model.patches import foreign_forward, has_own_forward
 from gradloom.model.sandbox import in_sandbox
 
 _MAGNITUDES = (1e-6, 1e-4, 1e-3, 1e-2, 1.0, 30.0, 1e4)  # small ones show the epsilon, and large ones any clamp
+
+
+def find_formulas(model: nn.Module) -> tuple[dict[str, tuple[float, float]], list[str]]:
+    """Return the RMSNorms with their `rms_norm_settings`, and the SwiGLU MLPs, by name.
+
+    A module whose forward has been replaced, or takes more than one argument, is neither.
+    """
+    norms = {}
+    mlps = []
+    for name, module in model.named_modules():
+        if has_own_forward(module) or len(inspect.signature(module.forward).parameters) != 1:
+            continue
+        if settings := rms_norm_settings(module):
+            norms[name] = settings
+        elif is_swiglu(module):
+            mlps.append(name)
+    return norms, mlps
+
+
+def down_projection(mlp: Any) -> Any:
+    return mlp.down_proj
 
 
 def gate_and_up(module: Any, x: Tensor) -> tuple[Tensor, Tensor]:

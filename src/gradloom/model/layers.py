@@ -10,6 +10,7 @@ from torch import nn
 
 from gradloom.core import torch_compat
 from gradloom.core.trees import members
+from gradloom.model.families import HEAD_NAMES, MERGED_LAYERS, family_class
 from gradloom.model.patches import has_own_forward
 
 
@@ -43,6 +44,19 @@ def output_head(lm: nn.Module) -> nn.Module | None:
     head = lm.get_output_embeddings() if hasattr(lm, "get_output_embeddings") else None  # type: ignore[operator]
     head = getattr(lm, "lm_head", None) if head is None else head
     return head if isinstance(head, nn.Module) else None
+
+
+def prediction_heads(model: nn.Module) -> list[nn.Module]:
+    """Return the language model's head, and the model's children that are named as heads are."""
+    named = [module for name, module in model.named_children() if name in HEAD_NAMES]
+    return [head for head in (output_head(language_model(model)), *named) if head is not None]
+
+
+def sibling_projections(model: nn.Module) -> Iterator[tuple[Any, ...]]:
+    """Yield each set of layers that a known family always calls in order on one tensor, such as q, k and v."""
+    for parent in model.modules():
+        if names := MERGED_LAYERS.get(family_class(parent)):
+            yield tuple(getattr(parent, name, None) for name in names)
 
 
 def is_cache(value: object) -> bool:

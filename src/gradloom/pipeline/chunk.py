@@ -32,6 +32,7 @@ from gradloom.core.remote import (
     remote_tensor,
     remote_value_error,
 )
+from gradloom.core.transformers_compat import collected_outputs
 from gradloom.core.trees import tensors_by_path, tensors_in
 from gradloom.pipeline import attributes, escapes, placeholders, randomness
 from gradloom.pipeline.attributes import Attribute
@@ -124,7 +125,7 @@ class _Inbox:
         collected = placeholders.unflatten(
             handover.collected, {}, lambda placeholder: self.attach(handover.collected_indices[placeholder.index])
         )
-        for key, values in placeholders.collected_outputs().items():
+        for key, values in collected_outputs().items():
             values[:] = collected.get(key, ())
         for tensor in self._attached.values():  # The previous chunk has come as far, and has registered the same hooks.
             torch_compat.drop_gradient_hooks(tensor)
@@ -365,7 +366,7 @@ class ChunkForward:
             if returned.version == torch_compat.any_version(tensor)
         }
         input_checksums = None if self._inputs.checksums is None else send(self._inputs.checksums)
-        collected, collected_tensors = placeholders.flatten(placeholders.collected_outputs(), {})
+        collected, collected_tensors = placeholders.flatten(collected_outputs(), {})
         collected_indices = [send(tensor) for tensor in collected_tensors]
         shardings = [inner_axis.sharding_of(tensor) for tensor in sent]
         for index, tensor in enumerate(sent):

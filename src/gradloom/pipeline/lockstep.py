@@ -13,6 +13,7 @@ from gradloom.comm.same_data import SameData
 from gradloom.core.axis_runtime import AxisRuntime
 from gradloom.core.errors import GradloomError, RankError
 from gradloom.core.remote import first_remote_origin, remote_value_error
+from gradloom.core.transformers_compat import collected_outputs
 from gradloom.model.layers import is_cache
 from gradloom.model.using import in_loss
 from gradloom.pipeline import escapes, placeholders, randomness
@@ -54,7 +55,7 @@ class Lockstep:
         return self._receive(name, arguments, owner)
 
     def _run_and_broadcast(self, name: str, compute: Callable[[], Any], arguments: Arguments) -> Any:
-        collected = placeholders.collected_outputs()
+        collected = collected_outputs()
         lengths = {key: len(values) for key, values in collected.items()}
         try:
             result = escapes.call_without_changing(name, compute, arguments)
@@ -87,7 +88,7 @@ class Lockstep:
 
         result, added = placeholders.unflatten(reply.structure, arguments, receive)
         randomness.set_random_state(self._device, reply.random_state)
-        for key, values in placeholders.collected_outputs().items():
+        for key, values in collected_outputs().items():
             values += added[key]
         return result
 

@@ -1,7 +1,6 @@
 """A module's result with placeholders for its tensors, which is how one stage describes it to another."""
 
 import copy
-import sys
 from collections.abc import Callable
 from enum import Enum
 from numbers import Number
@@ -112,10 +111,3 @@ def _is_plain(value: Any) -> bool:
 def _own_copy(structure: Any) -> Any:
     """The model may go on to change a list that a module has returned, and each chunk does that for itself."""
     return structure if isinstance(structure, TensorPlaceholder) else copy.deepcopy(structure)
-
-
-def collected_outputs() -> dict[str, list[Any]]:
-    """Return the lists in which transformers is collecting the blocks' hidden states, attentions or routers' logits."""
-    variable = getattr(sys.modules.get("transformers.utils.output_capturing"), "_active_collector", None)
-    collector = None if variable is None else variable.get()
-    return {key: value for key, value in (collector or {}).items() if isinstance(value, list)}

@@ -6,11 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-
-def generators(device: torch.device) -> list[torch.Generator]:
-    if device.type == "cuda":
-        return [torch.default_generator, torch.cuda.default_generators[device.index]]
-    return [torch.default_generator]
+from gradloom.core.seeds import default_generators
 
 
 def random_state(device: torch.device) -> list[Any]:
@@ -19,7 +15,7 @@ def random_state(device: torch.device) -> list[Any]:
     return [
         random.getstate(),
         (name, np.asarray(keys).tobytes(), *rest),
-        *(g.get_state().numpy().tobytes() for g in generators(device)),
+        *(g.get_state().numpy().tobytes() for g in default_generators(device)),
     ]
 
 
@@ -37,13 +33,13 @@ def set_random_state(device: torch.device, states: list[Any]) -> None:
     if numpy is not None:
         name, keys, position, has_gauss, gauss = numpy
         np.random.set_state((name, np.frombuffer(keys, np.uint32), position, has_gauss, gauss))
-    for generator, state in zip(generators(device), others, strict=True):
+    for generator, state in zip(default_generators(device), others, strict=True):
         if state is not None:
             generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
 
 
 def seed_all(seed: int, device: torch.device) -> None:
-    for generator in generators(device):
+    for generator in default_generators(device):
         generator.manual_seed(seed)
     random.seed(seed)
     np.random.seed(seed % 2**32)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from gradloom.core.errors import RankError, printable
-from gradloom.core.seeds import derive_seed
+from gradloom.core.seeds import default_generators, derive_seed
 from gradloom.core.trees import map_tensors, tensors_in
 from gradloom.pipeline import randomness
 from gradloom.pipeline.chunk import ChunkForward, StopAtSplitPoint
@@ -248,7 +248,7 @@ class StageRun(Generic[Result]):
     @contextmanager
     def _own_random_state(self) -> Iterator[None]:
         """Each micro-batch has a stream of its own, which passes from stage to stage. The user's moves on by one."""
-        self._seed = derive_seed(*(generator.get_state() for generator in randomness.generators(self.device)))
+        self._seed = derive_seed(*(generator.get_state() for generator in default_generators(self.device)))
         states = randomness.random_state(self.device)
         try:
             yield

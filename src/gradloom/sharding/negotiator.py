@@ -72,7 +72,7 @@ class Negotiator:
     def __init__(self, mesh: Mesh, axes: Axes, negotiate: bool | None) -> None:
         self._voters = mesh.host_group(axes, "schedule")
         # Ranks that are at different calls are told so at once only if those calls use the same group.
-        self._stage = mesh.host if mesh.layout.pp == 1 else mesh.host_group(STAGE)
+        self._stage = mesh.host if mesh.stages == 1 else mesh.host_group(STAGE)
         self.leads = self._stage.rank == 0
         """Whether the stage's other ranks take their order of reductions from this one."""
         self._enabled = bool(axes) and not mesh.simulated and negotiate is not False

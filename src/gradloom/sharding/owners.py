@@ -9,8 +9,7 @@ from torch import nn
 from gradloom.core.axes import Axes
 from gradloom.core.config import Layout
 from gradloom.model.blocks import repeated_blocks
-from gradloom.model.families import MERGED_LAYERS, family_class
-from gradloom.model.layers import is_weight_layer
+from gradloom.model.layers import is_weight_layer, sibling_projections
 from gradloom.model.names import Modules, select
 from gradloom.sharding.placement import Param
 
@@ -55,10 +54,9 @@ def describe(
 def _joined(model: nn.Module) -> set[nn.Parameter]:
     """Returns all parameters but the first of each set of layers that `merge_gemms` can merge, such as q, k and v."""
     joined = set()
-    for parent in model.modules():
-        layers = [getattr(parent, name, None) for name in MERGED_LAYERS.get(family_class(parent), ())]
-        if layers and all(isinstance(layer, nn.Linear) for layer in layers):
-            joined.update([param for layer in layers for param in layer.parameters()][1:])  # type: ignore[union-attr]
+    for layers in sibling_projections(model):
+        if all(isinstance(layer, nn.Linear) for layer in layers):
+            joined.update([param for layer in layers for param in layer.parameters()][1:])
     return joined
 
 

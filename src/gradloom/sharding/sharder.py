@@ -67,7 +67,7 @@ class Sharder:
         self._watched_masters: weakref.WeakSet[MasterEdits] = weakref.WeakSet()
 
         # 1. Allocate this stage's buffers.
-        plans = [place(params, mesh.grid, bucket_bytes, stage) for stage in range(mesh.layout.pp)]
+        plans = [place(params, mesh.grid, bucket_bytes, stage) for stage in range(mesh.stages)]
         create_groups(chain.from_iterable(plans), mesh)
         guard = Guard(self._on_guarded_use)
         unit_indices = count()

@@ -64,8 +64,8 @@ class Unit:
         self._shard_range = slice(shard_start, shard_start + plan.shard_numel)
         """Where this rank's shard lies in the unsharded unit."""
 
-        pipelined = mesh.layout.pp > 1
-        self.entries = [self._entry(position, member, *specs[i], pipelined) for member, i in enumerate(plan.params)]
+        has_stages = mesh.stages > 1
+        self.entries = [self._entry(position, member, *specs[i], has_stages) for member, i in enumerate(plan.params)]
         self.params = [entry.param for entry in self.entries]
         self.members = {id(param): member for member, param in enumerate(self.params)}
         shapes = [entry.spec.local_shape for entry in self.entries]
@@ -82,7 +82,7 @@ class Unit:
             [empty_placeholder(shape, bucket.dtype, bucket.device) for shape in shapes] if plan.transient else []
         )
 
-    def _entry(self, position: int, member: int, param: nn.Parameter, spec: ParamSpec, pipelined: bool) -> ParamState:
+    def _entry(self, position: int, member: int, param: nn.Parameter, spec: ParamSpec, has_stages: bool) -> ParamState:
         bucket = self.bucket
         numel = math.prod(spec.local_shape)
         start, stop, offset = locate(bucket.plan, position, member, numel, self.gather_group.rank, bucket.shards.rank)
@@ -93,7 +93,7 @@ class Unit:
             weight=bucket.weights.narrow(0, offset, stop - start),
             master=bucket.masters.narrow(0, offset - bucket.master_range.start, stop - start),
             grad=bucket.accumulator[offset : offset + stop - start],
-            is_sharded=self.is_sharded or bucket.shards.size > 1 or spec.is_model_parallel or pipelined,
+            is_sharded=self.is_sharded or bucket.shards.size > 1 or spec.is_model_parallel or has_stages,
             offloaded=bucket.offloaded,
         )
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from gradloom.comm.mesh import Mesh
 from gradloom.core import compiler_compat, torch_compat
 from gradloom.core.errors import GradloomError, RankError
-from gradloom.core.seeds import derive_seed
+from gradloom.core.seeds import default_generators, derive_seed
 from gradloom.tensor_parallel.placements import TP
 
 GRAPH_BLOCKER = (
@@ -35,10 +35,8 @@ class RngTracker:
         self.depth = 0
         """How many `shared` blocks are open."""
         self._rank = mesh.index(TP)
-        self._generators = [torch.default_generator]
-        if mesh.device.type == "cuda":
-            torch.cuda.init()
-            self._generators.insert(0, torch.cuda.default_generators[mesh.device.index])
+        self._generators = default_generators(mesh.device)[::-1]
+        """The device's own generator is the first."""
         self.switching: bool | None = None
         """Whether `use` acts in the running block. It is None outside of all blocks."""
         self.own = False

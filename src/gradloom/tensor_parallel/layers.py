@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from gradloom.core import compiler_compat
 from gradloom.core.errors import GradloomError
 from gradloom.grads.embedding import embedding_gradient
-from gradloom.grads.ledger import gradient_sink
+from gradloom.grads.ledger import autocast, gradient_sink
 from gradloom.grads.linear import can_join, gemm_of, rows
 from gradloom.grads.merged import own_values
 from gradloom.grads.siblings import Siblings
@@ -25,12 +25,6 @@ from gradloom.tensor_parallel.linear import LinearSite, column_linear, refuse_do
 from gradloom.tensor_parallel.placements import REPLICATE, SHARD_FEATURES, SHARD_TOKENS, Partial, Placement, Shard
 from gradloom.tensor_parallel.structure import Region, ShardedLayer
 from gradloom.tensor_parallel.styles import Style
-
-
-def _autocast(x: Tensor) -> Tensor:
-    if torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
-        return x.to(torch.get_autocast_dtype(x.device.type))
-    return x
 
 
 class ColumnGroup(Siblings):
@@ -77,7 +71,7 @@ class ColumnGroup(Siblings):
         weights = site.weights()
         merged = self.can_merge and site.schedule.fast.merge_gemms and all(w.requires_grad for w in weights)
         merged = merged and can_join(site.modules)
-        outs = column_linear(site, _autocast(x), weights, input, merged)
+        outs = column_linear(site, autocast(x), weights, input, merged)
         return (*own_values(outs[: len(weights)]), *outs[len(weights) :]) if merged else outs
 
     def _project_eagerly(self, x: Tensor, input: Placement, for_later: bool) -> tuple[Tensor, ...]:
@@ -140,7 +134,7 @@ class RowForward:
 
     def forward(self, input: Tensor) -> Tensor:
         layer, site = self.layer, self.site
-        x = _autocast(input)
+        x = autocast(input)
         width = self.features if self.takes_shard else layer.total
         if x.shape[-1] != width or (self.scatters and math.prod(x.shape[:-1]) != math.prod(site.block_tokens())):
             raise GradloomError(
