@@ -7,7 +7,7 @@ from unittest.mock import patch
 import torch
 
 from gradloom.comm import links
-from gradloom.core import torch_compat
+from gradloom.core import distributed_compat
 from tests.cuda.null import library
 
 _BARRIER_NS = 4000
@@ -47,7 +47,7 @@ def symmetric_buffer(nbytes, device, group):
 def symmetric_memory():
     """Tensor-parallel ranks in here are linked as the GPUs of one node are."""
     with (
-        patch.object(torch_compat, "symmetric_buffer", symmetric_buffer),
+        patch.object(distributed_compat, "symmetric_buffer", symmetric_buffer),
         patch.object(links, "connect", links.SymmetricLink),
     ):
         yield

@@ -8,6 +8,8 @@ import ast
 import sys
 from importlib.machinery import PathFinder, SourceFileLoader
 
+from gradloom.core import distributed_compat
+
 
 class _AssertsAsExpressions(ast.NodeTransformer):
     def visit_Assert(self, node):
@@ -50,14 +52,13 @@ def turn_value_checks_off():
     import torch
 
     import gradloom.testing
-    from gradloom.core import torch_compat
     from gradloom.testing import pool
     from tests.cuda import symmetric
 
     sys.meta_path.insert(0, _Finder)
     torch.testing.assert_close = _never_failing(torch.testing.assert_close)
     gradloom.testing.assert_gradients_equal = _never_failing(gradloom.testing.assert_gradients_equal)
-    torch_compat.symmetric_buffer = symmetric.symmetric_buffer
+    distributed_compat.symmetric_buffer = symmetric.symmetric_buffer
 
     # Ranks tell their engines apart by a number that they broadcast, which must really arrive.
     start = torch.distributed.init_process_group

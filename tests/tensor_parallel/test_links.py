@@ -11,7 +11,7 @@ import torch
 from gradloom import Layout, Overlap
 from gradloom.comm.links import SymmetricLink
 from gradloom.comm.mesh import Mesh
-from gradloom.core import torch_compat
+from gradloom.core import distributed_compat
 from gradloom.core.fast_paths import FastPaths
 from gradloom.grads.linear import GEMM
 from gradloom.tensor_parallel.overlap import Matrix, OverlapSchedule
@@ -43,7 +43,7 @@ def through_mapped_files(folder):
         return handle.memory[mesh.rank], handle
 
     with ExitStack() as stack:
-        stack.enter_context(patch.object(torch_compat, "symmetric_buffer", allocate))
+        stack.enter_context(patch.object(distributed_compat, "symmetric_buffer", allocate))
         stack.enter_context(patch.object(mesh.group(TP), "process_group", object()))
         stack.enter_context(patch.object(mesh.group(TP), "exchange", None))
         streams = {"current_stream": MagicMock(), "stream": nullcontext}

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from gradloom.comm.group import Group
 from gradloom.comm.mesh import Mesh
-from gradloom.core import torch_compat
+from gradloom.core import distributed_compat
 from gradloom.core.axes import Axes
 
 _FIRST_BYTES = 1 << 20
@@ -77,7 +77,7 @@ class SymmetricLink(Link):
         if nbytes > have and not torch.cuda.is_current_stream_capturing():
             assert self.group.process_group is not None
             have = max(nbytes, 2 * have, _FIRST_BYTES)
-            self._buffers.append(torch_compat.symmetric_buffer(have, self._device, self.group.process_group))
+            self._buffers.append(distributed_compat.symmetric_buffer(have, self._device, self.group.process_group))
         return 0 < nbytes <= have
 
     def _at(self, rank: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

@@ -14,7 +14,7 @@ from gradloom.comm.host_link import HostLink
 from gradloom.comm.start import default_group, own_store, pick_device, watchdog_for
 from gradloom.comm.transport import Connection, NcclTransport, P2PTransport, Transport
 from gradloom.comm.watchdog import DIVERGED, Watchdog
-from gradloom.core import torch_compat
+from gradloom.core import distributed_compat
 from gradloom.core.axes import ALL, STAGE, Axes, Grid
 from gradloom.core.config import Layout
 from gradloom.core.errors import RankError
@@ -267,7 +267,7 @@ class Mesh:
         on_nccl = self.device.type == "cuda" and not self.simulated
         backend = "nccl" if on_nccl else "gloo"
         groups = {}
-        with torch_compat.without_splitting():
+        with distributed_compat.without_splitting():
             for ranks in [own] if is_subset else partition:
                 groups[ranks] = dist.new_group(
                     [global_ranks[rank] for rank in ranks],
@@ -291,5 +291,5 @@ def _warm_up(group: dist.ProcessGroup, device: torch.device) -> None:
     full = torch.zeros(group.size(), device=device)
     shard = full.new_zeros(1)
     dist.all_reduce(full, group=group)
-    torch_compat.all_gather_single(full, shard, group=group)
-    torch_compat.reduce_scatter_single(shard, full, group=group)
+    distributed_compat.all_gather_single(full, shard, group=group)
+    distributed_compat.reduce_scatter_single(shard, full, group=group)

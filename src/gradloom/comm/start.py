@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from gradloom.comm.network import environment, gloo_interface, root_of
 from gradloom.comm.watchdog import Watchdog
-from gradloom.core import torch_compat
+from gradloom.core import distributed_compat
 from gradloom.core.deadlines import within
 from gradloom.core.errors import UsageError
 
@@ -43,7 +43,7 @@ def default_group(device: torch.device | str | None, timeout: float) -> dist.Pro
             "world_size": size,
             "timeout": start_timeout,
         }
-        if cuda and torch_compat.NCCL_GUESSES_DEVICE:
+        if cuda and distributed_compat.NCCL_GUESSES_DEVICE:
             options["device_id"] = local_device
         start = partial(dist.init_process_group, "cpu:gloo,cuda:nccl" if cuda else "gloo", **options)
         # Otherwise gloo would open a socket to every other rank, which few scripts on GPUs use.
@@ -67,7 +67,7 @@ def destroy_at_exit(device: torch.device) -> None:
         if device.type == "cuda":
             torch.cuda.set_device(device)
         if device.type == "cuda" and hasattr(sys, "last_value"):  # Python sets that for an uncaught error.
-            torch_compat.abort_all_groups()
+            distributed_compat.abort_all_groups()
         else:
             dist.destroy_process_group()
 
@@ -96,7 +96,7 @@ def configure_nccl() -> None:
 def watchdog_for(group: dist.ProcessGroup, timeout: float, device: torch.device) -> Watchdog:
     """Make a watchdog for `group`. Those of the world all report to the root store, so that ranks hear each other
     however far their start has got."""
-    store = torch_compat.group_store(group)
+    store = distributed_compat.group_store(group)
     return Watchdog(root_of(store) if group is dist.group.WORLD else store, group.rank(), group.size(), timeout, device)
 
 
@@ -105,7 +105,7 @@ def own_store(group: dist.ProcessGroup, device: torch.device) -> dist.Store:
     collective."""
     token = torch.tensor([secrets.randbits(62)], device="cpu" if "gloo" in str(dist.get_backend(group)) else device)
     dist.broadcast(token, group=group, group_src=0)
-    return dist.PrefixStore(f"gradloom/{token.item()}", torch_compat.group_store(group))
+    return dist.PrefixStore(f"gradloom/{token.item()}", distributed_compat.group_store(group))
 
 
 def pick_device(wanted: torch.device | str | None, backend: str) -> torch.device:
@@ -126,3 +126,14 @@ def pick_device(wanted: torch.device | str | None, backend: str) -> torch.device
     os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
     torch.cuda.set_device(device)
     return device
+
+
+def share_gpus(rank: int) -> int:
+    """Return the index of this local rank's GPU, assigned round-robin, so that a layout can be checked on fewer GPUs
+    than it has ranks. Call it before NCCL starts in this process."""
+    os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
+    host, index = divmod(rank, torch.cuda.device_count())
+    # NCCL refuses two ranks on one GPU unless it takes them for different hosts. The others keep their real links.
+    if host:
+        os.environ.update(NCCL_HOSTID=f"host{host}", NCCL_IB_DISABLE="1")
+    return index

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from gradloom.comm.network import GLOO_INTERFACE, gloo_interface
 from gradloom.comm.watchdog import Watchdog
-from gradloom.core import torch_compat
+from gradloom.core import distributed_compat, torch_compat
 from gradloom.core.errors import GradloomError, RankError
 
 Finish = Callable[[], None]
@@ -107,7 +107,7 @@ class Connection:
         timeout = timedelta(seconds=self._watchdog.start_patience)
         try:
             with gloo_interface(store):
-                return self._watchdog.within(what, partial(torch_compat.new_gloo, store, rank, size, timeout))
+                return self._watchdog.within(what, partial(distributed_compat.new_gloo, store, rank, size, timeout))
         except RankError as error:
             raise RankError(
                 f"{error} If all ranks are running, gloo may be on the wrong network: set {GLOO_INTERFACE} to the "
@@ -297,7 +297,7 @@ class NcclTransport:
         return lambda _operands=work: event.wait(torch_compat.current_stream(self._device))  # type: ignore[misc]
 
     def all_gather(self, key: int, out: Tensor, part: Tensor) -> Finish:
-        return self._run(lambda: torch_compat.all_gather_single(_flat(out), _flat(part), group=self._group))
+        return self._run(lambda: distributed_compat.all_gather_single(_flat(out), _flat(part), group=self._group))
 
     def reduce_scatter(self, key: int, out: Tensor, full: Tensor, comm_dtype: torch.dtype | None, add: bool) -> Finish:
         out = _flat(out)
@@ -318,7 +318,7 @@ class NcclTransport:
     ) -> Callable[[], object]:
         """Allocate the scratch buffers of a reduce-scatter, and return the function that launches it."""
         if comm_dtype is None:
-            return lambda: torch_compat.reduce_scatter_single(out, full, group=self._group)
+            return lambda: distributed_compat.reduce_scatter_single(out, full, group=self._group)
         # NCCL would add in `comm_dtype` too, so the parts go through an all-to-all and are added here.
         sent = torch.empty_like(full, dtype=comm_dtype)
         received = torch.empty_like(full, dtype=comm_dtype)
@@ -339,7 +339,7 @@ class NcclTransport:
 
         def work() -> None:
             scatter()
-            torch_compat.all_gather_single(flat, shard, group=self._group)
+            distributed_compat.all_gather_single(flat, shard, group=self._group)
 
         return self._run(work)
 

@@ -1,19 +1,17 @@
-"""Calls into torch's private or version-dependent interfaces.
+"""Calls into torch's private or version-dependent interfaces, by subject.
 
-Those of the compiler are in `compiler_compat.py`, and the attention operators are in `attention/torch_ops.py`.
+Those of the compiler are in `compiler_compat.py`, those of torch.distributed in `distributed_compat.py`, and the
+attention operators in `attention/torch_ops.py`.
 """
 
 import inspect
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
-from datetime import timedelta
 from functools import cache, partial
 from operator import attrgetter
 from typing import Any, Literal, TypeVar
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils import checkpoint
 
@@ -21,54 +19,11 @@ from gradloom.core.compiler_compat import untraced
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+
 _CPU_HAS_ONE_SCALE = torch.__version__ < "2.13"
 
-NCCL_GUESSES_DEVICE = torch.__version__ >= "2.15"
-"""Whether an NCCL group without a `device_id` binds itself to the device of LOCAL_RANK, and refuses any other."""
 
-
-def _blocking(options: Any) -> Any:
-    options.asyncOp = False
-    return options
-
-
-_GATHER = _blocking(dist.distributed_c10d.AllgatherOptions())
-_SCATTER = _blocking(dist.ReduceScatterOptions())
-
-
-def all_gather_single(out: Tensor, part: Tensor, group: Any) -> None:
-    """All-gather on the current stream, without torch's Python wrapper, which takes the host as long as the launch."""
-    if (work := group._allgather_base(out, part, _GATHER)) is not None:
-        work.wait()
-
-
-def reduce_scatter_single(out: Tensor, full: Tensor, group: Any) -> None:
-    """Reduce-scatter on the current stream, also without torch's Python wrapper."""
-    if (work := group._reduce_scatter_base(out, full, _SCATTER)) is not None:
-        work.wait()
-
-
-_streams: dict[tuple[int, int, int], torch.cuda.Stream] = {}
-
-
-def current_stream(device_index: int) -> torch.cuda.Stream:
-    """Return `torch.cuda.current_stream`, without making a new object each time."""
-    key = torch._C._cuda_getCurrentStream(device_index)
-    if key not in _streams:
-        _streams[key] = torch.cuda.current_stream(device_index)
-    return _streams[key]
-
-
-graph_task_id: Callable[[], int] = torch._C._current_graph_task_id
-"""Returns the id of the running backward pass, or -1 outside of one. A nested backward has an id of its own."""
-
-no_torch_function: Callable[[], AbstractContextManager[None]] = torch._C.DisableTorchFunctionSubclass
-
-no_function_modes: Callable[[], AbstractContextManager[None]] = torch._C.DisableTorchFunction
-
-BATCH_NORMS = nn.modules.batchnorm._NormBase
-
-NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+# Tensors and their memory
 
 version: Callable[[Tensor], int] = attrgetter("_version")
 """Returns a tensor's version counter, which goes up with each in-place change that autograd sees."""
@@ -79,9 +34,170 @@ def any_version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else version(tensor)
 
 
-def lean_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """Return `function.apply` without its checks for torch.func, which cost as much as a small GEMM."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+def view_base(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def storage_id(tensor: Tensor) -> int:
+    try:
+        return torch._C._storage_id(tensor)  # type: ignore[attr-defined]
+    except RuntimeError:  # Sparse tensors have none.
+        return 0
+
+
+def storage_users(tensor: Tensor) -> int:
+    """Return the storage's reference count, which goes up by one for each live view of it."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+
+
+def wrapper_tensor(cls: type, like: Tensor) -> Any:
+    """Make an instance of a subclass with `__torch_dispatch__`, which has a shape and no memory."""
+    return Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)
+
+
+def map_instances(kind: type, fn: Callable[[Any], Any], tree: Any) -> Any:
+    """Apply `fn` to each instance of `kind` in nested containers."""
+    from torch.utils._pytree import tree_map_only
+
+    return tree_map_only(kind, fn, tree)
+
+
+# Overriding operations
+
+no_torch_function: Callable[[], AbstractContextManager[None]] = torch._C.DisableTorchFunctionSubclass
+
+
+no_function_modes: Callable[[], AbstractContextManager[None]] = torch._C.DisableTorchFunction
+
+
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+
+
+def dispatch_mode(handler: Callable[[Any, Any, dict[str, Any]], Any]) -> AbstractContextManager[Any]:
+    """Within it, `handler(op, args, kwargs)` runs in place of each operator, below autograd."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Mode(TorchDispatchMode):
+        supports_higher_order_operators = True
+
+        @classmethod
+        def ignore_compile_internals(cls) -> bool:
+            """Compiled code stays compiled, and shows only the operators that it calls."""
+            return True
+
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            return handler(func, args, kwargs or {})
+
+    return Mode()
+
+
+def no_dispatch_modes() -> AbstractContextManager[None]:
+    return torch._C._DisableTorchDispatch()
+
+
+def named_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
+
+
+def in_functorch() -> bool:
+    """Return whether a torch.func transform is running."""
+    return torch._C._are_functorch_transforms_active()
+
+
+# Modules and their hooks
+
+BATCH_NORMS = nn.modules.batchnorm._NormBase
+
+
+def own_parameter(module: nn.Module, name: str) -> Tensor | None:
+    """Return the parameter that the module itself registers as `name`, bypassing properties and parametrizations."""
+    return module._parameters.get(name)
+
+
+def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the dicts in which a module keeps its own parameters and its buffers."""
+    return module._parameters, module._buffers
+
+
+def is_persistent(module: nn.Module, buffer: str) -> bool:
+    return buffer not in module._non_persistent_buffers_set
+
+
+def registered_children(module: nn.Module) -> list[tuple[str, nn.Module]]:
+    """List `named_children`, but with a child that is registered twice under both of its names."""
+    return [(name, child) for name, child in module._modules.items() if child is not None]
+
+
+def convert_buffers(module: nn.Module, check: Callable[..., None], fn: Any, recurse: bool = True) -> nn.Module:
+    """Replace `module._apply`, which `.to()` and the like call. It passes `fn` to `check`, and skips own parameters."""
+    check(fn)
+    own = module._parameters
+    module._parameters = {}
+    try:
+        return type(module)._apply(module, fn, recurse)
+    finally:
+        module._parameters = own
+
+
+def hook_tables(module: nn.Module) -> tuple[dict[int, Any], ...]:
+    return module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
+
+
+def input_hooks(module: nn.Module) -> dict[int, Callable[..., Any]]:
+    return module._forward_pre_hooks
+
+
+def output_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    """Return the hooks, global ones included, that see this module's output or its gradient."""
+    shared = nn.modules.module
+    tables = (
+        module._forward_hooks,
+        module._backward_hooks,
+        module._backward_pre_hooks,
+        shared._global_forward_hooks,
+        shared._global_backward_hooks,
+        shared._global_backward_pre_hooks,
+    )
+    return [getattr(hook, "hook", hook) for table in tables for hook in table.values()]
+
+
+def global_forward_hooks() -> list[Callable[..., Any]]:
+    shared = nn.modules.module
+    return [*shared._global_forward_pre_hooks.values(), *shared._global_forward_hooks.values()]
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_pre_hooks or output_hooks(module))
+
+
+def has_own_hooks(module: nn.Module) -> bool:
+    """Return `has_hooks`, in a form that the compiler can trace. It never traces a module under global hooks."""
+    return bool(
+        module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks
+    )
+
+
+def run_hook_first(handle: Any) -> None:
+    handle.hooks_dict_ref().move_to_end(handle.id, last=False)
+
+
+def run_hook_last(handle: Any) -> bool:
+    """Move a hook behind all others of its kind, and return whether it was there already."""
+    hooks = handle.hooks_dict_ref()
+    was_last = next(reversed(hooks)) == handle.id
+    hooks[handle.id] = hooks.pop(handle.id)
+    return was_last
+
+
+# Backward passes
+
+graph_task_id: Callable[[], int] = torch._C._current_graph_task_id
+"""Returns the id of the running backward pass, or -1 outside of one. A nested backward has an id of its own."""
+
+
+def keeps_graph() -> bool:
+    """Return whether the running backward pass has `retain_graph`."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
 def gradient_destination(param: Tensor) -> Literal["none", "accumulated", "returned"]:
@@ -94,6 +210,16 @@ def gradient_destination(param: Tensor) -> Literal["none", "accumulated", "retur
         return "accumulated" if torch._C._will_engine_execute_node(node) else "none"
     except RuntimeError:  # torch refuses to answer for exactly the leaves whose gradients it returns.
         return "returned"
+
+
+def gradient_hooks(tensor: Tensor) -> tuple[int, int]:
+    """Count the tensor's gradient hooks and its post-accumulate hooks. Call this under `no_torch_function`."""
+    return len(tensor._backward_hooks or ()), len(tensor._post_accumulate_grad_hooks or ())
+
+
+def drop_gradient_hooks(tensor: Tensor) -> None:
+    if tensor._backward_hooks:
+        tensor._backward_hooks.clear()
 
 
 def forget_accumulator(param: nn.Parameter) -> None:
@@ -123,81 +249,69 @@ def around_backward(context: Callable[[Sequence[Any], Sequence[Any], bool], Abst
     torch.autograd._engine_run_backward = wrapped  # type: ignore[assignment]
 
 
-def keeps_graph() -> bool:
-    """Return whether the running backward pass has `retain_graph`."""
-    return torch._C._autograd._get_current_graph_task_keep_graph()
+def lean_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """Return `function.apply` without its checks for torch.func, which cost as much as a small GEMM."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
-def gradient_hooks(tensor: Tensor) -> tuple[int, int]:
-    """Count the tensor's gradient hooks and its post-accumulate hooks. Call this under `no_torch_function`."""
-    return len(tensor._backward_hooks or ()), len(tensor._post_accumulate_grad_hooks or ())
-
-
-def drop_gradient_hooks(tensor: Tensor) -> None:
-    if tensor._backward_hooks:
-        tensor._backward_hooks.clear()
-
-
-def run_hook_last(handle: Any) -> bool:
-    """Move a hook behind all others of its kind, and return whether it was there already."""
-    hooks = handle.hooks_dict_ref()
-    was_last = next(reversed(hooks)) == handle.id
-    hooks[handle.id] = hooks.pop(handle.id)
-    return was_last
-
-
-def run_hook_first(handle: Any) -> None:
-    handle.hooks_dict_ref().move_to_end(handle.id, last=False)
-
-
-def wrapper_tensor(cls: type, like: Tensor) -> Any:
-    """Make an instance of a subclass with `__torch_dispatch__`, which has a shape and no memory."""
-    return Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)
+def in_function_forward() -> bool:
+    """Return whether gradients are off only because the forward of a custom autograd function is running."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 @contextmanager
-def skipping(optimizer: torch.optim.Optimizer, skip: Tensor) -> Iterator[None]:
-    """Have torch's fused Adam skip its step if `skip` is true on the device."""
-    vars(optimizer)["found_inf"] = skip.float()
-    try:
+def fresh_autograd() -> Iterator[None]:
+    """Within it, autograd and the compiler work as at the top of a script, also inside an op or a backward pass."""
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    keys = torch._C.DispatchKey
+    with ExitStack() as stack:
+        stack.enter_context(_disable_current_modes())
+        stack.enter_context(torch.inference_mode(False))
+        for key in (keys.ADInplaceOrView, keys.AutogradFunctionality, keys.AutogradOther, keys.Python):
+            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+        stack.enter_context(torch.enable_grad())
+        if saved_tensor_hooks() is not None:  # Those of a checkpoint, say, must not see what is saved in here.
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor))
         yield
-    finally:
-        del vars(optimizer)["found_inf"]
 
 
-def step_hooks(optimizer: torch.optim.Optimizer) -> list[Callable[..., Any]]:
-    """Return every hook that runs around this optimizer's step, global ones included."""
-    from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
-
-    tables = (
-        vars(optimizer).get("_optimizer_step_pre_hooks", {}),
-        vars(optimizer).get("_optimizer_step_post_hooks", {}),
-        _global_optimizer_pre_hooks,
-        _global_optimizer_post_hooks,
-    )
-    return [hook for table in tables for hook in table.values()]
+# The nodes of autograd's graph
 
 
-def add_step_hooks(optimizer: torch.optim.Optimizer) -> None:
-    """Makes the `step` of an optimizer's class run the step hooks, as torch's constructor does."""
-    optimizer._patch_step_function()
+def autograd_clock() -> int:
+    """Return the sequence number that goes up with each autograd node that this thread makes."""
+    return torch.autograd._get_sequence_nr()
 
 
-def without_step_hooks(step: F) -> F:
-    """Remove the wrapper that torch puts around each optimizer class's `step` to run the step hooks."""
-    return step.__wrapped__ if getattr(step, "hooked", False) else step  # type: ignore[attr-defined]
+def node_time(node: Any) -> int:
+    """Return the `autograd_clock` at which a node was made."""
+    return node._sequence_nr()
 
 
-def storage_id(tensor: Tensor) -> int:
-    try:
-        return torch._C._storage_id(tensor)  # type: ignore[attr-defined]
-    except RuntimeError:  # Sparse tensors have none.
-        return 0
+def running_node() -> Any:
+    """Return the autograd node that this thread is running, or None."""
+    return torch._C._current_autograd_node()
 
 
-def storage_users(tensor: Tensor) -> int:
-    """Return the storage's reference count, which goes up by one for each live view of it."""
-    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+def node_function(node: Any) -> type | None:
+    """The custom autograd function that made a node."""
+    return getattr(node, "_forward_cls", None)
+
+
+def node_dims(node: Any) -> tuple[list[int], tuple[int, ...], tuple[int, ...]]:
+    """The dimensions along which a node's op acted, and the shapes of its input (if kept, else output) and output."""
+    dims: list[int] = []
+    for name in ("_saved_dim", "_saved_dims", "_saved_dim0", "_saved_dim1"):
+        saved = getattr(node, name, None)
+        dims += [saved] if isinstance(saved, int) else saved or []
+    output = tuple(node._input_metadata[0].shape)
+    shape = tuple(getattr(node, "_saved_self_sym_sizes", output))
+    # Negative dimensions come back as unsigned 64-bit numbers.
+    return [(dim - (1 << 64) if dim >> 62 > 0 else dim) % max(len(shape), 1) for dim in dims], shape, output
+
+
+# Saved tensors and checkpointing
 
 
 def saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:
@@ -251,65 +365,53 @@ def _selective_contexts(keeps: Callable[[Any, Any, Any], bool]) -> tuple[Any, An
     return forward, recompute
 
 
-def named_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    return dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
-
-
-def profiling() -> bool:
-    return torch.autograd._profiler_enabled()
-
-
-def own_parameter(module: nn.Module, name: str) -> Tensor | None:
-    """Return the parameter that the module itself registers as `name`, bypassing properties and parametrizations."""
-    return module._parameters.get(name)
-
-
-def convert_buffers(module: nn.Module, check: Callable[..., None], fn: Any, recurse: bool = True) -> nn.Module:
-    """Replace `module._apply`, which `.to()` and the like call. It passes `fn` to `check`, and skips own parameters."""
-    check(fn)
-    own = module._parameters
-    module._parameters = {}
-    try:
-        return type(module)._apply(module, fn, recurse)
-    finally:
-        module._parameters = own
-
-
-def group_store(group: dist.ProcessGroup) -> dist.Store:
-    return dist.distributed_c10d._get_process_group_store(group)
+# Optimizers
 
 
 @contextmanager
-def without_splitting() -> Iterator[None]:
-    """Make `new_group` connect afresh. With a bound device it would split the world, which needs every rank."""
-    world: Any = dist.group.WORLD
-    device = world.bound_device_id
-    world.bound_device_id = None
+def skipping(optimizer: torch.optim.Optimizer, skip: Tensor) -> Iterator[None]:
+    """Have torch's fused Adam skip its step if `skip` is true on the device."""
+    vars(optimizer)["found_inf"] = skip.float()
     try:
         yield
     finally:
-        world.bound_device_id = device
+        del vars(optimizer)["found_inf"]
 
 
-def abort_all_groups() -> None:
-    """End every communicator and its running kernels, without waiting for any other rank."""
-    dist.distributed_c10d._abort_process_group()
+def step_hooks(optimizer: torch.optim.Optimizer) -> list[Callable[..., Any]]:
+    """Return every hook that runs around this optimizer's step, global ones included."""
+    from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+    tables = (
+        vars(optimizer).get("_optimizer_step_pre_hooks", {}),
+        vars(optimizer).get("_optimizer_step_post_hooks", {}),
+        _global_optimizer_pre_hooks,
+        _global_optimizer_post_hooks,
+    )
+    return [hook for table in tables for hook in table.values()]
 
 
-def number_groups_from(first: int) -> None:
-    """Set the counter by which torch names groups, which otherwise restarts with each default group."""
-    dist.distributed_c10d._world.group_count = first
+def add_step_hooks(optimizer: torch.optim.Optimizer) -> None:
+    """Makes the `step` of an optimizer's class run the step hooks, as torch's constructor does."""
+    optimizer._patch_step_function()
 
 
-def before_group_shutdown(callback: Callable[[dist.ProcessGroup], None]) -> None:
-    """From now on, have `destroy_process_group` call `callback` on each group before it ends it."""
-    shutdown = dist.ProcessGroup.shutdown
+def without_step_hooks(step: F) -> F:
+    """Remove the wrapper that torch puts around each optimizer class's `step` to run the step hooks."""
+    return step.__wrapped__ if getattr(step, "hooked", False) else step  # type: ignore[attr-defined]
 
-    def announced(group: dist.ProcessGroup) -> None:
-        callback(group)
-        shutdown(group)
 
-    dist.ProcessGroup.shutdown = announced  # type: ignore[method-assign,assignment]
+# Devices and GEMMs
+
+_streams: dict[tuple[int, int, int], torch.cuda.Stream] = {}
+
+
+def current_stream(device_index: int) -> torch.cuda.Stream:
+    """Return `torch.cuda.current_stream`, without making a new object each time."""
+    key = torch._C._cuda_getCurrentStream(device_index)
+    if key not in _streams:
+        _streams[key] = torch.cuda.current_stream(device_index)
+    return _streams[key]
 
 
 def end_failed_capture(device: torch.device, pool: Any) -> None:
@@ -319,51 +421,6 @@ def end_failed_capture(device: torch.device, pool: Any) -> None:
     with suppress(RuntimeError):  # torch 2.13 has seen to this half.
         torch._C._cuda_endAllocateToPool(device.index, pool)
     torch._C._cuda_releasePool(device.index, pool)
-
-
-@contextmanager
-def fresh_autograd() -> Iterator[None]:
-    """Within it, autograd and the compiler work as at the top of a script, also inside an op or a backward pass."""
-    from torch.utils._python_dispatch import _disable_current_modes
-
-    keys = torch._C.DispatchKey
-    with ExitStack() as stack:
-        stack.enter_context(_disable_current_modes())
-        stack.enter_context(torch.inference_mode(False))
-        for key in (keys.ADInplaceOrView, keys.AutogradFunctionality, keys.AutogradOther, keys.Python):
-            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
-        stack.enter_context(torch.enable_grad())
-        if saved_tensor_hooks() is not None:  # Those of a checkpoint, say, must not see what is saved in here.
-            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor))
-        yield
-
-
-def grouped_mm(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
-    return torch._grouped_mm(a, b, ends)
-
-
-def scaled_mm(
-    a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, dtype: torch.dtype, fast: bool, out: Tensor | None
-) -> Tensor:
-    if _CPU_HAS_ONE_SCALE and a.is_cpu and scale_a.ndim:
-        product = (a.float() @ b.float()).mul_(scale_a).mul_(scale_b)
-        return product.to(dtype) if out is None else out.copy_(product)
-    return torch._scaled_mm(a, b, scale_a, scale_b, out_dtype=dtype, use_fast_accum=fast, out=out)
-
-
-@cache
-def nvidia_capability(device: torch.device) -> tuple[int, int]:
-    """Return an NVIDIA GPU's compute capability, and (0, 0) for any other device. ROCm's numbers mean other things."""
-    return torch.cuda.get_device_capability(device) if device.type == "cuda" and not torch.version.hip else (0, 0)
-
-
-def gemms_use_tf32() -> bool:
-    return torch.backends.cuda.matmul.fp32_precision == "tf32"
-
-
-def in_functorch() -> bool:
-    """Return whether a torch.func transform is running."""
-    return torch._C._are_functorch_transforms_active()
 
 
 def spin_device(cycles: int) -> None:
@@ -377,164 +434,28 @@ def assert_on_device(condition: Tensor, message: str) -> None:
     torch._assert_async(condition, message)
 
 
-def map_instances(kind: type, fn: Callable[[Any], Any], tree: Any) -> Any:
-    """Apply `fn` to each instance of `kind` in nested containers."""
-    from torch.utils._pytree import tree_map_only
-
-    return tree_map_only(kind, fn, tree)
+def profiling() -> bool:
+    return torch.autograd._profiler_enabled()
 
 
-def output_hooks(module: nn.Module) -> list[Callable[..., Any]]:
-    """Return the hooks, global ones included, that see this module's output or its gradient."""
-    shared = nn.modules.module
-    tables = (
-        module._forward_hooks,
-        module._backward_hooks,
-        module._backward_pre_hooks,
-        shared._global_forward_hooks,
-        shared._global_backward_hooks,
-        shared._global_backward_pre_hooks,
-    )
-    return [getattr(hook, "hook", hook) for table in tables for hook in table.values()]
+@cache
+def nvidia_capability(device: torch.device) -> tuple[int, int]:
+    """Return an NVIDIA GPU's compute capability, and (0, 0) for any other device. ROCm's numbers mean other things."""
+    return torch.cuda.get_device_capability(device) if device.type == "cuda" and not torch.version.hip else (0, 0)
 
 
-def global_forward_hooks() -> list[Callable[..., Any]]:
-    shared = nn.modules.module
-    return [*shared._global_forward_pre_hooks.values(), *shared._global_forward_hooks.values()]
+def gemms_use_tf32() -> bool:
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
-def has_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_pre_hooks or output_hooks(module))
+def grouped_mm(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
+    return torch._grouped_mm(a, b, ends)
 
 
-def has_own_hooks(module: nn.Module) -> bool:
-    """Return `has_hooks`, in a form that the compiler can trace. It never traces a module under global hooks."""
-    return bool(
-        module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks
-    )
-
-
-def dcp_storage_info_class() -> type:
-    """Return the class by which a distributed checkpoint's index points at a range of a file."""
-    from torch.distributed.checkpoint.filesystem import _StorageInfo
-
-    return _StorageInfo
-
-
-def autograd_clock() -> int:
-    """Return the sequence number that goes up with each autograd node that this thread makes."""
-    return torch.autograd._get_sequence_nr()
-
-
-def node_time(node: Any) -> int:
-    """Return the `autograd_clock` at which a node was made."""
-    return node._sequence_nr()
-
-
-def running_node() -> Any:
-    """Return the autograd node that this thread is running, or None."""
-    return torch._C._current_autograd_node()
-
-
-def view_base(tensor: Tensor) -> Tensor | None:
-    return tensor._base
-
-
-def fsdp_settings(module: Any) -> list[tuple[float | None, torch.dtype | None]]:
-    """Return the custom gradient divisor and the reduction dtype of each parameter of an FSDP2 module."""
-    state = module._get_fsdp_state()
-    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
-    return [(g.gradient_divide_factor, p.mp_policy.reduce_dtype) for g in filter(None, groups) for p in g.fsdp_params]
-
-
-def registered_children(module: nn.Module) -> list[tuple[str, nn.Module]]:
-    """List `named_children`, but with a child that is registered twice under both of its names."""
-    return [(name, child) for name, child in module._modules.items() if child is not None]
-
-
-def in_function_forward() -> bool:
-    """Return whether gradients are off only because the forward of a custom autograd function is running."""
-    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
-
-
-def node_function(node: Any) -> type | None:
-    """The custom autograd function that made a node."""
-    return getattr(node, "_forward_cls", None)
-
-
-def node_dims(node: Any) -> tuple[list[int], tuple[int, ...], tuple[int, ...]]:
-    """The dimensions along which a node's op acted, and the shapes of its input (if kept, else output) and output."""
-    dims: list[int] = []
-    for name in ("_saved_dim", "_saved_dims", "_saved_dim0", "_saved_dim1"):
-        saved = getattr(node, name, None)
-        dims += [saved] if isinstance(saved, int) else saved or []
-    output = tuple(node._input_metadata[0].shape)
-    shape = tuple(getattr(node, "_saved_self_sym_sizes", output))
-    # Negative dimensions come back as unsigned 64-bit numbers.
-    return [(dim - (1 << 64) if dim >> 62 > 0 else dim) % max(len(shape), 1) for dim in dims], shape, output
-
-
-def symmetric_buffer(nbytes: int, device: torch.device, group: dist.ProcessGroup) -> tuple[Tensor, Any]:
-    """Allocate bytes that the group's other GPUs can read, and a handle with `get_buffer` and `barrier`. Collective."""
-    from torch.distributed import _symmetric_memory
-
-    buffer = _symmetric_memory.empty(nbytes, dtype=torch.uint8, device=device)
-    return buffer, _symmetric_memory.rendezvous(buffer, group)
-
-
-def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Return the dicts in which a module keeps its own parameters and its buffers."""
-    return module._parameters, module._buffers
-
-
-def input_hooks(module: nn.Module) -> dict[int, Callable[..., Any]]:
-    return module._forward_pre_hooks
-
-
-def is_persistent(module: nn.Module, buffer: str) -> bool:
-    return buffer not in module._non_persistent_buffers_set
-
-
-def hook_tables(module: nn.Module) -> tuple[dict[int, Any], ...]:
-    return module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
-
-
-def dispatch_mode(handler: Callable[[Any, Any, dict[str, Any]], Any]) -> AbstractContextManager[Any]:
-    """Within it, `handler(op, args, kwargs)` runs in place of each operator, below autograd."""
-    from torch.utils._python_dispatch import TorchDispatchMode
-
-    class Mode(TorchDispatchMode):
-        supports_higher_order_operators = True
-
-        @classmethod
-        def ignore_compile_internals(cls) -> bool:
-            """Compiled code stays compiled, and shows only the operators that it calls."""
-            return True
-
-        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            return handler(func, args, kwargs or {})
-
-    return Mode()
-
-
-def no_dispatch_modes() -> AbstractContextManager[None]:
-    return torch._C._DisableTorchDispatch()
-
-
-_gloo_devices: dict[int, list[Any]] = {}
-
-
-def new_gloo(store: dist.Store, rank: int, size: int, timeout: timedelta) -> "dist.ProcessGroupGloo":
-    """Make a gloo group that torch doesn't register, for sends and receives only.
-
-    All such groups share one polling thread, and start none of the threads that run collectives.
-    """
-    if os.getpid() not in _gloo_devices:
-        backend = dist.ProcessGroupGloo(store, rank, size, timeout)
-        _gloo_devices[os.getpid()] = backend.options._devices  # type: ignore[attr-defined]
-        return backend
-    options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
-    options._devices = _gloo_devices[os.getpid()]
-    options._timeout = timeout
-    options._threads = 0
-    return dist.ProcessGroupGloo(store, rank, size, options)
+def scaled_mm(
+    a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, dtype: torch.dtype, fast: bool, out: Tensor | None
+) -> Tensor:
+    if _CPU_HAS_ONE_SCALE and a.is_cpu and scale_a.ndim:
+        product = (a.float() @ b.float()).mul_(scale_a).mul_(scale_b)
+        return product.to(dtype) if out is None else out.copy_(product)
+    return torch._scaled_mm(a, b, scale_a, scale_b, out_dtype=dtype, use_fast_accum=fast, out=out)

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from gradloom.audit.verify.quantised import quantised
-from gradloom.core import torch_compat
+from gradloom.core import distributed_compat
 from gradloom.core.clock import timed
 from gradloom.core.comparison import SMALL_MODEL, Tolerance, compare
 from gradloom.core.config import Layout
@@ -165,11 +165,11 @@ def link(rank: Rank, kind: str) -> Answer:
     total = sum(index % 61 for index in range(size)) * pattern
     work: Callable[[], object]
     if kind == "all-gather":
-        work = partial(torch_compat.all_gather_single, full, shard, dist.group.WORLD)
+        work = partial(distributed_compat.all_gather_single, full, shard, dist.group.WORLD)
         output = full
         expected = shares * pattern
     elif kind == "reduce-scatter":
-        work = partial(torch_compat.reduce_scatter_single, shard, full, dist.group.WORLD)
+        work = partial(distributed_compat.reduce_scatter_single, shard, full, dist.group.WORLD)
         output = shard
         expected = size * shares[rank.index] + total
     else:

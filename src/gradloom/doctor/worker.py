@@ -22,7 +22,7 @@ import torch.distributed as dist
 from gradloom import __version__
 from gradloom.attention import flash4
 from gradloom.comm.network import loopback_only
-from gradloom.comm.shared_gpu import share_gpus
+from gradloom.comm.start import share_gpus
 from gradloom.core import compiler_compat
 from gradloom.doctor.report import Answer
 from gradloom.fp8 import choice

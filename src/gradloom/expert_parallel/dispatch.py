@@ -18,8 +18,7 @@ from gradloom.core import torch_compat
 from gradloom.core.errors import GradloomError
 from gradloom.core.spec import Slicing, Strip
 from gradloom.expert_parallel.local import Permutation
-from gradloom.grads.grouped import start_reading
-from gradloom.grads.rows import Copies
+from gradloom.grads.grouped import Copies, start_reading
 
 
 class Phase(IntEnum):

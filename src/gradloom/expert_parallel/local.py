@@ -8,9 +8,8 @@ from torch import Tensor
 
 from gradloom.core import compiler_compat
 from gradloom.core.transformers_compat import experts_activation, experts_norm
-from gradloom.grads.grouped import Grouped, Groups
+from gradloom.grads.grouped import Copies, Grouped, Groups
 from gradloom.grads.ledger import cast
-from gradloom.grads.rows import Copies
 from gradloom.model.experts import projections
 
 

@@ -1,6 +1,8 @@
 """What crosses a split point: the header that one chunk sends to the next, and the two ends of the autograd graph."""
 
+import pickle
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -55,6 +57,29 @@ class Handover:
     """The later modules whose hooks can read state that an earlier chunk has changed."""
     acting_hooks: Sequence[str] = ()
     """The earlier modules whose hooks have changed the model's result."""
+
+
+class Failure(NamedTuple):
+    """An error on its way to the other stages, which is sent in place of a handover."""
+
+    stage: int
+    text: str
+    pickled: bytes
+
+    @classmethod
+    def of(cls, error: Exception, stage: int) -> "Failure":
+        pickled = b""
+        with suppress(Exception):  # An error may hold anything.
+            pickled = pickle.dumps(error)
+        return cls(stage, f"{type(error).__name__}: {error}", pickled)
+
+    def error(self) -> Exception:
+        """Return an error to raise on this stage. It has the original's class, if that can be unpickled."""
+        error: Exception = GradloomError(self.text)
+        with suppress(Exception):
+            error = pickle.loads(self.pickled)
+        error.add_note(f"This was raised on stage {self.stage} of the pipeline.")
+        return error
 
 
 class ReceivedActivation(torch.autograd.Function):

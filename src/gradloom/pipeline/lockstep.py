@@ -17,7 +17,7 @@ from gradloom.core.transformers_compat import collected_outputs
 from gradloom.model.layers import is_cache
 from gradloom.model.using import in_loss
 from gradloom.pipeline import escapes, placeholders, randomness
-from gradloom.pipeline.failures import Failure
+from gradloom.pipeline.handover import Failure
 from gradloom.pipeline.placeholders import Arguments, TensorPlaceholder
 from gradloom.pipeline.schedules import PipelineSchedule
 from gradloom.pipeline.stages import PP, ModelPart

@@ -19,8 +19,7 @@ from gradloom.core.seeds import default_generators, derive_seed
 from gradloom.core.trees import map_tensors, tensors_in
 from gradloom.pipeline import randomness
 from gradloom.pipeline.chunk import ChunkForward, StopAtSplitPoint
-from gradloom.pipeline.failures import Failure
-from gradloom.pipeline.handover import Handover
+from gradloom.pipeline.handover import Failure, Handover
 from gradloom.pipeline.links import Links
 from gradloom.pipeline.schedules import Action, PipelineSchedule, Turn
 

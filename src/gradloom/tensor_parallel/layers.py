@@ -12,11 +12,10 @@ from torch.overrides import TorchFunctionMode
 
 from gradloom.core import compiler_compat
 from gradloom.core.errors import GradloomError
-from gradloom.grads.embedding import embedding_gradient
+from gradloom.grads.fuse import embedding_gradient
 from gradloom.grads.ledger import autocast, gradient_sink
 from gradloom.grads.linear import can_join, gemm_of, rows
-from gradloom.grads.merged import own_values
-from gradloom.grads.siblings import Siblings
+from gradloom.grads.merged import Siblings, own_values
 from gradloom.model.layers import first_argument, has_dropout
 from gradloom.model.using import using
 from gradloom.tensor_parallel.collectives import Site, redistribute

@@ -14,8 +14,8 @@ import torch
 import torch.distributed as dist
 
 from gradloom.comm.network import loopback_only
-from gradloom.comm.shared_gpu import share_gpus
-from gradloom.core import torch_compat
+from gradloom.comm.start import share_gpus
+from gradloom.core import distributed_compat
 from gradloom.launch.workers import JobRaised, JobReturned, WorkerExited, WorkerPool
 
 T = TypeVar("T")
@@ -92,7 +92,7 @@ def _run(backend: str, folder: str, number: int, size: int, call: Callable[[], T
     store = dist.FileStore(f"{folder}/{number}", size)
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timedelta(minutes=5))
     # Symmetric memory remembers a group's peers by its name, also after the group has ended.
-    torch_compat.number_groups_from(1 + number * _GROUPS_PER_RUN)
+    distributed_compat.number_groups_from(1 + number * _GROUPS_PER_RUN)
     # No rank may tear its group down while another still connects to it.
     _meet(store, "started", size)
     result = call()

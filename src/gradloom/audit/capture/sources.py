@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from gradloom.audit.capture.edges import Receiver
 from gradloom.audit.capture.modules import clean_parameters, compiled_modules, inside
-from gradloom.core import torch_compat
+from gradloom.core import distributed_compat
 from gradloom.core.boxes import Box
 from gradloom.core.errors import UsageError
 from gradloom.expert_parallel.balancing import Routed
@@ -151,7 +151,7 @@ class FsdpSource(CaptureSource):
 
     def __init__(self, model: nn.Module, units: list[Any], group: dist.ProcessGroup | None, loss_scale: float) -> None:
         super().__init__(model, _fsdp_group(model) if group is None else group, loss_scale)
-        settings = [setting for unit in units for setting in torch_compat.fsdp_settings(unit)]
+        settings = [setting for unit in units for setting in distributed_compat.fsdp_settings(unit)]
         divisors = {factor or self.size for factor, _ in settings}
         if len(divisors) > 1:
             raise UsageError(

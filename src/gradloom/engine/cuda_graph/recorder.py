@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from gradloom.comm.mesh import Mesh
-from gradloom.core import torch_compat
+from gradloom.core import distributed_compat, torch_compat
 
 
 class Gate(Protocol):
@@ -148,7 +148,7 @@ def _release_graphs_before_groups() -> None:
             if group is None or recorder.mesh.uses(group):
                 recorder.release()
 
-    torch_compat.before_group_shutdown(release)
+    distributed_compat.before_group_shutdown(release)
     atexit.register(release)
 
 
