@@ -74,11 +74,11 @@ def simulated_link(seconds_per_byte: float) -> Iterator[None]:
 
     def start(group: Group, key: int, kind: str, tag: str, nbytes: int, args: tuple[Any, ...]) -> Callable[[], None]:
         nonlocal free_at
-        if kind not in ("exchange", "all_gather", "reduce_scatter") or group.name != "tp":
+        if kind not in ("send_recv", "all_gather", "reduce_scatter") or group.name != "tp":
             return real(group, key, kind, tag, nbytes, args)
         # Zeros, because stale memory may hold denormal numbers, which slow a GEMM down.
-        (args[1][0][0] if kind == "exchange" else args[0]).zero_()
-        sent = nbytes if kind == "exchange" else nbytes * (group.size - 1) / group.size
+        (args[1][0][0] if kind == "send_recv" else args[0]).zero_()
+        sent = nbytes if kind == "send_recv" else nbytes * (group.size - 1) / group.size
         free_at = ends = max(free_at, time.perf_counter()) + sent * seconds_per_byte * (".mlp." in tag)
 
         def wait() -> None:

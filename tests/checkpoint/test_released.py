@@ -39,9 +39,9 @@ def test_an_old_checkpoint_loads_and_exports_under_the_published_names(tmp_path)
 def test_the_text_that_checkpoints_hash_stays_the_same():
     def spec(name, span, *strips_by_axis):
         cuts = tuple(AxisShard("tp", 0, Slicing(dim=1, size=4, strips=strips)) for strips in strips_by_axis)
-        return ParamSpec(names=(name,), shape=(2, 8), cuts=cuts, span=span)
+        return ParamSpec(names=(name,), shape=(2, 8), axis_shards=cuts, span=span)
 
-    first, second = Strip(local=0, whole=2, length=1), Strip(local=1, whole=5, length=3, copies=2, partial=True)
+    first, second = Strip(local=0, full=2, length=1), Strip(local=1, full=5, length=3, copies=2, partial=True)
     assert partition_text([spec("a.weight", (0, 8), (first, second)), spec("b", (3, 3), (first,), ())]) == (
         "[('a.weight', Slicing(dim=1, size=4, strips=(Strip(local=0, whole=2, length=1, copies=1, partial=False), "
         "Strip(local=1, whole=5, length=3, copies=2, partial=True))), (0, 8)), "

@@ -33,7 +33,7 @@ def _collectives(numel, comm_dtype):
     torch.testing.assert_close(added, size + total.view(size, numel).sum(0), rtol=1e-5, atol=1e-4)
 
     ring = torch.empty(size * numel)
-    group.exchange([(parts[rank], (rank + 1) % size)], [(ring, (rank - 1) % size)], "t").wait()
+    group.send_recv([(parts[rank], (rank + 1) % size)], [(ring, (rank - 1) % size)], "t").wait()
     assert torch.equal(ring, parts[rank - 1])
 
     out = torch.empty(size, size * numel)

@@ -173,7 +173,7 @@ def _pairs_in_a_part_of_the_job():
             assert group.ranks == (tuple(sorted(pair)) if mesh.rank in pair else (mesh.rank,))
             if mesh.rank in pair:
                 mine, theirs = torch.tensor([mesh.rank]), torch.tensor([-1])
-                group.exchange([(mine, 1 - group.rank)], [(theirs, 1 - group.rank)], "ranks").wait()
+                group.send_recv([(mine, 1 - group.rank)], [(theirs, 1 - group.rank)], "ranks").wait()
                 assert theirs == sum(pair) - mesh.rank
         mesh.close()
 
@@ -203,7 +203,7 @@ def _communicator_memory():
 
     def with_sends(purpose):
         transfers = [(large[0], 1 - mesh.rank)], []
-        mesh.pair(ALL, purpose, [(0, 1)]).exchange(*transfers[:: -1 if mesh.rank else 1], "large", even=False).wait()
+        mesh.pair(ALL, purpose, [(0, 1)]).send_recv(*transfers[:: -1 if mesh.rank else 1], "large", even=False).wait()
 
     for use in (with_collectives, with_sends):
         use(f"first {use.__name__}")  # It also loads NCCL's kernels.

@@ -29,11 +29,11 @@ def test_owned_pieces_tile_a_parameter_once(shape, tp, shards, data):
     size, seen = -(-shape[dim] // tp), torch.zeros(shape)
     for rank in range(tp):
         length = max(0, min(size, shape[dim] - rank * size))
-        slicing = Slicing(dim=dim, size=size, strips=(Strip(local=0, whole=rank * size, length=length),))
+        slicing = Slicing(dim=dim, size=size, strips=(Strip(local=0, full=rank * size, length=length),))
         numel = math.prod(slicing.local_shape(shape))
         for shard in range(shards):
             span = (numel * shard // shards, numel * (shard + 1) // shards)
-            spec = ParamSpec(names=("w",), shape=shape, cuts=(AxisShard("tp", rank, slicing),), span=span)
+            spec = ParamSpec(names=("w",), shape=shape, axis_shards=(AxisShard("tp", rank, slicing),), span=span)
             for piece in spec.owned(torch.ones(span[1] - span[0])):
                 seen[piece.box.slices] += piece.tensor
     assert torch.equal(seen, torch.ones(shape))
@@ -60,7 +60,7 @@ def test_groups_along_any_axes_partition_the_ranks(sizes, chosen):
 
 def _even(dim, total, ways, rank):
     size = -(-total // ways)
-    strip = Strip(local=0, whole=rank * size, length=max(0, min(size, total - rank * size)))
+    strip = Strip(local=0, full=rank * size, length=max(0, min(size, total - rank * size)))
     return Slicing(dim=dim, size=size, strips=(strip,))
 
 
@@ -77,7 +77,7 @@ def test_a_parameter_may_be_cut_along_two_axes(shape, outer, inner, data):
                 [local, local.new_zeros(slicing.local_shape(local.shape)).repeat_interleave(ways, dim)], dim
             )
             local = padded.narrow(dim, rank * slicing.size, slicing.size)
-        spec = ParamSpec(names=("w",), shape=shape, cuts=tuple(cuts), span=(0, local.numel()))
+        spec = ParamSpec(names=("w",), shape=shape, axis_shards=tuple(cuts), span=(0, local.numel()))
         for piece in spec.owned(local.contiguous()):
             found[piece.box.slices] += piece.tensor
     assert torch.equal(found, whole)

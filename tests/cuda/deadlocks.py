@@ -15,7 +15,7 @@ from tests.cuda import null
 @contextmanager
 def tracing_stage():
     """Yields a list that at the end has the first launches and the transfers, as of a process that has just started."""
-    exchange = Group.exchange
+    exchange = Group.send_recv
 
     def noting(group, sends, receives, tag, even=True):
         if group.name.startswith("pp lane"):
@@ -23,7 +23,7 @@ def tracing_stage():
         return exchange(group, sends, receives, tag, even)
 
     null.library.null_unload_kernels()
-    with patch.object(Group, "exchange", noting), null.tracing() as events:
+    with patch.object(Group, "send_recv", noting), null.tracing() as events:
         yield events
 
 

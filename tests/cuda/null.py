@@ -100,9 +100,9 @@ def _work_out_holders(update, entries):
         for rank in range(mesh.size):
             places = (mesh.grid.index(axes, rank) for axes in (unit.plan.axes, bucket.plan.shard_axes))
             span = locate(bucket.plan, bucket.units.index(unit), member, entry.param.numel(), *places)[:2]
-            cuts = tuple(_cut_of(cut, mesh.grid.index((cut.axis,), rank)) for cut in entry.spec.cuts)
+            cuts = tuple(_cut_of(cut, mesh.grid.index((cut.axis,), rank)) for cut in entry.spec.axis_shards)
             spec = replace(
-                entry.spec, span=span, cuts=cuts, primary=not mesh.grid.index(bucket.plan.replica_axes, rank)
+                entry.spec, span=span, axis_shards=cuts, primary=not mesh.grid.index(bucket.plan.replica_axes, rank)
             )
             stored = torch.empty(span[1] - span[0], device="meta")
             found[rank] = Holding(*([piece.box for piece in of(stored)] for of in (spec.pieces, spec.owned)))
@@ -111,7 +111,7 @@ def _work_out_holders(update, entries):
 
 def _cut_of(first, rank):
     """If the cut is even."""
-    strips = (replace(x, whole=x.whole + rank // x.copies * x.length) for x in first.slicing.strips)
+    strips = (replace(x, full=x.full + rank // x.copies * x.length) for x in first.slicing.strips)
     return first._replace(rank=rank, slicing=replace(first.slicing, strips=tuple(strips)))
 
 

@@ -163,20 +163,20 @@ def test_a_skipped_step_changes_neither_weights_nor_momentum(ranks, options):
 def _costs(layout):
     engine, optimizers = _start("llama", layout, torch.bfloat16)
     engine.forward_backward(gradloom.causal_lm_loss, [text()])
-    seen, sent, transform, exchange = [], [], rule.MuonRule.transform, engine.mesh.world.exchange
+    seen, sent, transform, exchange = [], [], rule.MuonRule.transform, engine.mesh.world.send_recv
     with ExitStack() as stack:
         stack.enter_context(
             patch.object(rule.MuonRule, "transform", lambda *args: seen.append(args[1].numel()) or transform(*args))
         )
         stack.enter_context(
-            patch.object(engine.mesh.world, "exchange", lambda *a, **k: sent.extend(a[0]) or exchange(*a, **k))
+            patch.object(engine.mesh.world, "send_recv", lambda *a, **k: sent.extend(a[0]) or exchange(*a, **k))
         )
         stack.enter_context(patch.object(owners, "ROUND_ELEMENTS", 1000))
         events = stack.enter_context(recorded())
         engine.step(*optimizers.values())
     launched = [event.tag for event in events if (event.phase, event.kind) == ("launch", "all_gather")]
     assert len(launched) == len(set(launched))
-    order = [(event.phase, event.tag) for event in events if event.kind == "exchange"]
+    order = [(event.phase, event.tag) for event in events if event.kind == "send_recv"]
     assert order.index(("launch", "the directions of round 1")) < order.index(("wait", "the directions of round 0"))
     assert order.index(("launch", "the updates of round 1")) < order.index(("wait", "the updates of round 0"))
     return sum(seen), sum(tensor.nbytes for tensor, _ in sent)

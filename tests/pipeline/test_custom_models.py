@@ -504,9 +504,9 @@ def test_the_head_counts_in_the_balance():
 
 
 def test_cuts_by_number_or_name():
-    assert _plan(deep(), pp=3, cuts=[2, "model.layers.7"]).split_points == [2, 7]
+    assert _plan(deep(), pp=3, pp_cuts=[2, "model.layers.7"]).split_points == [2, 7]
     assert (
-        str(_plan(deep(), "interleaved", cuts=[1, 2, 4, 5, 8]))
+        str(_plan(deep(), "interleaved", pp_cuts=[1, 2, 4, 5, 8]))
         == "interleaved, blocks 0 and 2-3 and 5-7 | 1 and 4 and 8"
     )
 
@@ -514,7 +514,7 @@ def test_cuts_by_number_or_name():
 @pytest.mark.parametrize("cuts", [[], [0], [9], [3, 5], ["model.norm"], "4", 4, [4.0]])
 def test_bad_cuts(cuts):
     with pytest.raises(UsageError, match="1 rising numbers from 1 to 8"):
-        _plan(deep(), cuts=cuts)
+        _plan(deep(), pp_cuts=cuts)
 
 
 def test_too_few_blocks():

@@ -84,7 +84,7 @@ def _sent(events, layout):
         # The sums of the loss and the norm go over all ranks, and are a few hundred bytes.
         everyone = {"tp", "weight", "shard", "replica"} <= set(event.group.split())
         if event.phase == "launch" and axes and not everyone and not event.group.startswith("host"):
-            share = {"exchange": 1, "all_reduce": 2 * (ways - 1) / ways}.get(event.kind, (ways - 1) / ways)
+            share = {"send_recv": 1, "all_reduce": 2 * (ways - 1) / ways}.get(event.kind, (ways - 1) / ways)
             totals["+".join(axes)] += event.nbytes * share
     return dict(totals)
 

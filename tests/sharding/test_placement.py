@@ -75,7 +75,9 @@ def test_the_forecast_follows_the_last_microbatch_within_its_depth():
 def test_a_parameter_is_never_summed_along_an_axis_that_cuts_it():
     grid = Grid(Layout(zero=3, replicas=2), 8)
     common = {"numel": 64, "dtype": 4, "itemsize": 4, "trainable": True, "matrix": True, "owner": "block"}
-    dense, expert = place([Param(name="dense", **common), Param(name="expert", cut=("shard",), **common)], grid, 0)
+    dense, expert = place(
+        [Param(name="dense", **common), Param(name="expert", sharded_by=("shard",), **common)], grid, 0
+    )
     assert (dense.units[0].ways, dense.shard_ways, dense.replica_ways) == (4, 1, 2)
     assert (expert.units[0].ways, expert.shard_ways, expert.replica_ways) == (1, 1, 2)
 

@@ -77,7 +77,7 @@ def test_a_lost_chunk_is_an_error():
     alarm = DeviceErrorFlags(torch.device("cpu"))
     alarm.check()
     alarm.flag(Fault.LOST_CHUNK).fill_(1)
-    alarm.publish()
+    alarm.copy_to_host()
     with pytest.raises(RankError, match="gave up waiting for a chunk"):
         alarm.check()
 

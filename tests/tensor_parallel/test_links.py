@@ -45,7 +45,7 @@ def through_mapped_files(folder):
     with ExitStack() as stack:
         stack.enter_context(patch.object(distributed_compat, "symmetric_buffer", allocate))
         stack.enter_context(patch.object(mesh.group(TP), "process_group", object()))
-        stack.enter_context(patch.object(mesh.group(TP), "exchange", None))
+        stack.enter_context(patch.object(mesh.group(TP), "send_recv", None))
         streams = {"current_stream": MagicMock(), "stream": nullcontext}
         stack.enter_context(patch.multiple(torch.cuda, is_current_stream_capturing=lambda: False, **streams))
         stack.enter_context(patch.object(mesh, "new_stream", MagicMock()))

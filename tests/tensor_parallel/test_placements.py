@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from gradloom import Layout
 from gradloom.comm.mesh import Mesh
 from gradloom.model.info import ModelInfo
-from gradloom.tensor_parallel.collectives import ForwardState, Site, redistribute
+from gradloom.tensor_parallel.collectives import SharedState, Site, redistribute
 from gradloom.tensor_parallel.placements import (
     PARTIAL,
     PARTIAL_GRAD,
@@ -51,7 +51,7 @@ def distribute(full, placement, rank):
 
 def every_move():
     group = Mesh(Layout(tp=3), device="cpu").group(TP)
-    site = Site("a test", ForwardState(group, None))
+    site = Site("a test", SharedState(group, None))
     value = torch.arange(20.0).view(2, 2, 5)
     gradient = value.flip(0) + 1
 

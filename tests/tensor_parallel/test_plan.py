@@ -19,7 +19,7 @@ def holders(all_cuts, total):
     for cut in all_cuts:
         for strip in cut.strips:
             assert strip.local + strip.length <= cut.size
-            for index in range(strip.whole, strip.whole + strip.length):
+            for index in range(strip.full, strip.full + strip.length):
                 held[index] += 1 / strip.copies
     assert len({cut.size for cut in all_cuts}) == 1
     return held
@@ -39,8 +39,8 @@ def test_each_query_head_is_beside_its_kv_head(kv_heads, group, tp):
         assert holders([Slicing.packed(p) for p in parts], heads + kv_heads) == pytest.approx([1] * (heads + kv_heads))
         for (_, queries), (_, keys) in parts:
             (q,), (k,) = queries.strips, keys.strips
-            local = [k.whole + index // (q.length // k.length) for index in range(q.length)]
-            assert local == [(q.whole + index) // group for index in range(q.length)]
+            local = [k.full + index // (q.length // k.length) for index in range(q.length)]
+            assert local == [(q.full + index) // group for index in range(q.length)]
 
 
 def test_a_large_vocabulary_is_padded_for_tensor_cores():

@@ -137,7 +137,7 @@ def partition_text(specs: Iterable[ParamSpec]) -> str:
 
 def _slicing_text(slicing: Slicing) -> str:
     strips = ", ".join(
-        f"Strip(local={strip.local}, whole={strip.whole}, length={strip.length}, "
+        f"Strip(local={strip.local}, whole={strip.full}, length={strip.length}, "
         f"copies={strip.copies}, partial={strip.partial})"
         for strip in slicing.strips
     )

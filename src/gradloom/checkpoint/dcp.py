@@ -29,8 +29,8 @@ from torch.distributed.checkpoint.metadata import (
 
 from gradloom.checkpoint.index import Index, IndexEntry, StoredChunk, StoredValue
 from gradloom.core.boxes import Box
+from gradloom.core.distributed_compat import dcp_storage_info_class
 from gradloom.core.errors import GradloomError
-from gradloom.core.torch_compat import dcp_storage_info_class
 
 _DCP = "torch.distributed.checkpoint"
 _CLASSES = ("Metadata", "MetadataIndex", "TensorProperties", "_MEM_FORMAT_ENCODING")

@@ -251,7 +251,7 @@ def _to_write(ranks: AllRanks, job: _SaveJob, staging: Path) -> list[SaveItem]:
         digests.update({item.key: item.digest() for item in job.items if item.replicated and ranks.size > 1})
         return digests if ranks.rank == 0 else {}
 
-    of_rank0 = ranks.fold("comparing replicated state", digests_of_rank0, lambda former, _: former)
+    of_rank0 = ranks.all_reduce("comparing replicated state", digests_of_rank0, lambda former, _: former)
     if ranks.rank == 0:
         return list(job.items)
     own = [item for item in job.items if item.parts and not item.replicated]

@@ -136,7 +136,7 @@ def submit_report(ranks: AllRanks, staging: Path, make: Callable[[], RankReport]
         report_file(staging, ranks.rank).write_bytes(data)
         return zlib.crc32(data)
 
-    checksum = ranks.fold("a save's index", submit, operator.add)
+    checksum = ranks.all_reduce("a save's index", submit, operator.add)
     return lambda: own + collect(staging, ranks.size, checksum)
 
 

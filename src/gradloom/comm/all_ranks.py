@@ -56,7 +56,7 @@ class AllRanks:
     def size(self) -> int:
         return self.group.size if self.group else 1
 
-    def fold(self, tag: str, work: Callable[[], T], merge: Callable[[T, T], T]) -> T:
+    def all_reduce(self, tag: str, work: Callable[[], T], merge: Callable[[T, T], T]) -> T:
         """Run `work` on every rank, and all-reduce the results with `merge`.
 
         If it fails on any ranks, the failure of the lowest one is raised on all.
@@ -91,17 +91,17 @@ class AllRanks:
 
     def share(self, tag: str, work: Callable[[], T]) -> list[T]:
         """Run `work` on every rank, and all-gather the results. The traffic grows with the number of ranks."""
-        return self.fold(tag, lambda: [work()], operator.add)
+        return self.all_reduce(tag, lambda: [work()], operator.add)
 
     def each(self, tag: str, work: Callable[[], T]) -> T:
         """Run `work` on every rank, and return this rank's own result."""
         results: list[T] = []
-        self.fold(tag, lambda: results.append(work()), _keep_left)
+        self.all_reduce(tag, lambda: results.append(work()), _keep_left)
         return results[0]
 
     def first(self, tag: str, work: Callable[[], T]) -> T:
         """Run `work` on rank 0, and broadcast its result."""
-        return self.fold(tag, lambda: work() if self.rank == 0 else None, _keep_left)  # type: ignore[return-value]
+        return self.all_reduce(tag, lambda: work() if self.rank == 0 else None, _keep_left)  # type: ignore[return-value]
 
     def rounds(self, tag: str, jobs: Sequence[Callable[[], T]], threads: int = 1) -> list[T]:
         """Run this rank's jobs, `threads` at a time, and return their results.
@@ -121,7 +121,7 @@ class AllRanks:
         any_rank_has_more = True
         while any_rank_has_more:
             batch = jobs[len(results) : len(results) + threads]
-            any_rank_has_more = self.fold(tag, partial(run, batch), operator.or_)
+            any_rank_has_more = self.all_reduce(tag, partial(run, batch), operator.or_)
         return results
 
     def _describe(self, error: Exception) -> _RankFailure:

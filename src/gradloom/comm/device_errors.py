@@ -33,10 +33,10 @@ class DeviceErrorFlags:
         self._host_flags = torch.zeros(len(Fault), dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
 
     def flag(self, fault: Fault) -> Tensor:
-        """Return the fault's flag, one int32 on the device. Set it, and then call `publish`."""
+        """Return the fault's flag, one int32 on the device. Set it, and then call `copy_to_host`."""
         return self._flags[fault : fault + 1]
 
-    def publish(self) -> None:
+    def copy_to_host(self) -> None:
         """Queue a copy of the flags to the host."""
         self._host_flags.copy_(self._flags, non_blocking=True)
 

@@ -156,7 +156,7 @@ class Group:
     def broadcast(self, tensor: Tensor, tag: str, src: int = 0) -> Handle:
         return self._launch("broadcast", tag, [tensor], tensor.nbytes, tensor, src)
 
-    def exchange(self, sends: Transfers, receives: Transfers, tag: str, even: bool = True) -> Handle:
+    def send_recv(self, sends: Transfers, receives: Transfers, tag: str, even: bool = True) -> Handle:
         """Launch a batch of sends and receives. Every rank of the group must call this, even with none.
 
         `even` says that all ranks send the same number of bytes. That number then goes into the hash, and so is
@@ -164,7 +164,7 @@ class Group:
         """
         tensors = [tensor for tensor, _ in (*sends, *receives)]
         nbytes = sum(tensor.nbytes for tensor, _ in sends) if even else 0
-        return self._launch("exchange", tag, tensors, nbytes, sends, receives)
+        return self._launch("send_recv", tag, tensors, nbytes, sends, receives)
 
     def all_to_all(
         self,
@@ -282,7 +282,7 @@ class HostGroup(Group):
 
         self._round += 1
         try:
-            tags, result = self._fold(({tag: self.ranks[self.rank]}, value), merge_tagged)
+            tags, result = self._all_reduce_object(({tag: self.ranks[self.rank]}, value), merge_tagged)
         except RuntimeError as error:
             raise self.failure(detail or tag, error) from error
         if len(tags) > 1:
@@ -338,7 +338,7 @@ class HostGroup(Group):
         message = _encode(value, _MESSAGE)
         sends = [(message[:_MESSAGE], peer), (message[_MESSAGE:], peer)]
         handle = Handle(self, "message", tag, message.numel())
-        handle.start(partial(self._transport.exchange, key, sends, []))
+        handle.start(partial(self._transport.send_recv, key, sends, []))
         return handle.wait
 
     def receive(self, peer: int) -> Callable[[str], Any]:
@@ -346,14 +346,14 @@ class HostGroup(Group):
         key = self._next_key(peer, self.rank)
         frame = bytearray(_MESSAGE)
         handle = Handle(self, "message", f"rank {self.ranks[peer]}", _MESSAGE)
-        handle.start(partial(self._transport.exchange, key, [], [(_as_tensor(frame), peer)]))
+        handle.start(partial(self._transport.send_recv, key, [], [(_as_tensor(frame), peer)]))
 
         def wait(tag: str) -> Any:
             handle.tag = f"{tag} from {handle.tag}"
             handle.wait()
             tail = _tail_buffer(frame)
             if tail:
-                handle.start(partial(self._transport.exchange, key + 1, [], [(_as_tensor(tail), peer)]))
+                handle.start(partial(self._transport.send_recv, key + 1, [], [(_as_tensor(tail), peer)]))
                 handle.wait()
             return _decode(frame, tail)
 
@@ -366,7 +366,7 @@ class HostGroup(Group):
     def barrier(self, tag: str) -> None:
         self.combine(None, lambda a, b: None, tag)
 
-    def _fold(self, value: T, merge: Callable[[T, T], T]) -> T:
+    def _all_reduce_object(self, value: T, merge: Callable[[T, T], T]) -> T:
         if self.size <= ALL_PAIRS:
             peers = neighbours(self.rank, self.size)
             values = self._swap(value, peers, peers, 0)
@@ -398,13 +398,13 @@ class HostGroup(Group):
     ) -> None:
         sends = [(message, peer) for peer in targets]
         receives = [(_as_tensor(buffer), peer) for buffer, peer in zip(buffers, sources, strict=True) if buffer]
-        self._watchdog.timed(self._transport.exchange(key, sends, receives))
+        self._watchdog.timed(self._transport.send_recv(key, sends, receives))
 
 
 class SimulatedHostGroup(HostGroup):
     """A host group on torch's fake process group, which has no peers. They are assumed to send what this rank sends."""
 
-    def _fold(self, value: T, merge: Callable[[T, T], T]) -> T:
+    def _all_reduce_object(self, value: T, merge: Callable[[T, T], T]) -> T:
         return reduce(merge, [value] * self.size)
 
 

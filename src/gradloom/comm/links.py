@@ -33,7 +33,7 @@ class Link:
             ready = (rank - step) % size
             send = gathered[ready], (rank + 1) % size
             receive = gathered[(ready - 1) % size], (rank - 1) % size
-            transfer = self.group.exchange([send], [receive], tag)
+            transfer = self.group.send_recv([send], [receive], tag)
             yield ready
             transfer.wait()
         yield (rank + 1) % size
@@ -52,7 +52,7 @@ class Link:
         for step in range(1, size):
             target, source = (rank + step) % size, (rank - step) % size
             produce(target)
-            transfers.append(self.group.exchange([(parts[target], target)], [(arrived[step - 1], source)], tag))
+            transfers.append(self.group.send_recv([(parts[target], target)], [(arrived[step - 1], source)], tag))
         produce(rank)
         for transfer in transfers:
             transfer.wait()

@@ -80,7 +80,7 @@ def start_redistribute(
                 buffer = torch.empty(target.shape, dtype=target.dtype, device=device)
                 final_copies.append((target, buffer))
             receives.append((buffer, peer))
-    handle = group.exchange(_as_bytes(sends), _as_bytes(receives), tag, even=False) if group.size > 1 else None
+    handle = group.send_recv(_as_bytes(sends), _as_bytes(receives), tag, even=False) if group.size > 1 else None
 
     def finish() -> None:
         if handle is not None:

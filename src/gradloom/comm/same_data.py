@@ -17,7 +17,7 @@ from gradloom.core.trees import tensors_by_path
 T = TypeVar("T")
 
 _COLUMNS = 1021
-"""A tensor is folded into this many sums, each with its own weight. A prime lines up with no dimension."""
+"""A tensor is reduced to this many sums, each with its own weight. A prime lines up with no dimension."""
 _MOST_IN_FP64 = 1 << 20
 _EARLY_CALLS = 4
 _MAX_PENDING = 256
@@ -129,7 +129,7 @@ class SameData:
             bounds = torch.stack([sums, -sums, tolerances])
             self._group.all_reduce(bounds, "the comparison of the ranks' data", op="max").wait()
             self._errors.flag(Fault.DATA).bitwise_or_((bounds[0] + bounds[1] > bounds[2]).any())
-            self._errors.publish()
+            self._errors.copy_to_host()
 
     def _drop_failed_capture(self) -> None:
         """Drop the checksums that a failed capture has left pending, since they were never computed."""

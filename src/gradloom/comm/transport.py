@@ -41,7 +41,7 @@ class Transport(Protocol):
         self, key: int, out: Tensor, full: Tensor, comm_dtype: torch.dtype | None, add: bool
     ) -> Finish: ...
     def broadcast(self, key: int, tensor: Tensor, src: int) -> Finish: ...
-    def exchange(self, key: int, sends: Transfers, receives: Transfers) -> Finish: ...
+    def send_recv(self, key: int, sends: Transfers, receives: Transfers) -> Finish: ...
     def all_to_all(
         self,
         key: int,
@@ -148,7 +148,7 @@ class P2PTransport:
     def _peers(self) -> list[int]:
         return [peer for peer in range(len(self._ranks)) if peer != self._rank]
 
-    def exchange(self, key: int, sends: Transfers, receives: Transfers) -> Finish:
+    def send_recv(self, key: int, sends: Transfers, receives: Transfers) -> Finish:
         for source, target in zip(self._local(sends), self._local(receives), strict=True):
             target.copy_(source)
         works = self._post(key, sends, receives)
@@ -169,7 +169,7 @@ class P2PTransport:
     ) -> Finish:
         sends = [(piece, peer) for part in parts for peer, piece in enumerate(part.split(list(input_splits)))]
         receives = [(piece, peer) for out in outs for peer, piece in enumerate(out.split(list(output_splits)))]
-        return self.exchange(key, sends, receives)
+        return self.send_recv(key, sends, receives)
 
     def _local(self, transfers: Transfers) -> list[Tensor]:
         return [tensor for tensor, peer in transfers if peer == self._rank]
@@ -203,7 +203,7 @@ class P2PTransport:
         """All-gather every rank's `local` into `parts`."""
         sends = [(local, peer) for peer in self._peers]
         receives = [(parts[peer], peer) for peer in self._peers]
-        finish = self.exchange(key, sends, receives)
+        finish = self.send_recv(key, sends, receives)
         if parts[self._rank].data_ptr() != local.data_ptr():
             parts[self._rank].copy_(local)
         return finish
@@ -216,7 +216,7 @@ class P2PTransport:
         """Send `parts[i]` to rank i, and reduce the parts that are meant for this rank into `out`."""
         local = parts[self._rank]
         receives = [(torch.empty_like(local), peer) for peer in self._peers]
-        wait = self.exchange(key, [(parts[peer], peer) for peer in self._peers], receives)
+        wait = self.send_recv(key, [(parts[peer], peer) for peer in self._peers], receives)
 
         def finish() -> None:
             wait()
@@ -255,8 +255,8 @@ class P2PTransport:
 
     def broadcast(self, key: int, tensor: Tensor, src: int) -> Finish:
         if self._rank == src:
-            return self.exchange(key, [(tensor, peer) for peer in self._peers], [])
-        return self.exchange(key, [], [(tensor, src)])
+            return self.send_recv(key, [(tensor, peer) for peer in self._peers], [])
+        return self.send_recv(key, [], [(tensor, src)])
 
 
 class NcclTransport:
@@ -365,7 +365,7 @@ class NcclTransport:
         """Cache the group's global ranks. Given a rank in the group, torch would search them for each transfer."""
         return dist.get_process_group_ranks(self._group)
 
-    def exchange(self, key: int, sends: Transfers, receives: Transfers) -> Finish:
+    def send_recv(self, key: int, sends: Transfers, receives: Transfers) -> Finish:
         ops = [
             dist.P2POp(verb, tensor, self._global_ranks[peer], self._group)
             for verb, transfers in ((dist.irecv, receives), (dist.isend, sends))

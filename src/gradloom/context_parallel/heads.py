@@ -54,7 +54,7 @@ class _AllToAll:
         peers = [peer for peer in range(group.size) if peer != group.rank]
         sends = [(x[peer], peer) for x in tensors for peer in peers]
         receives = [(x[peer], peer) for x in self._received for peer in peers]
-        self._handle = group.exchange(sends, receives, tag)
+        self._handle = group.send_recv(sends, receives, tag)
         for x, received in zip(tensors, self._received, strict=True):
             received[group.rank].copy_(x[group.rank])
 

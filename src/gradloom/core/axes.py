@@ -43,25 +43,25 @@ class ParamAxes(NamedTuple):
 
 
 @cache
-def param_axes(layout: Layout, *, in_unit: bool, trainable: bool, cut: Axes = ()) -> ParamAxes:
+def param_axes(layout: Layout, *, in_unit: bool, trainable: bool, sharded_by: Axes = ()) -> ParamAxes:
     """Assign each axis that sums a parameter's gradient to a level.
 
-    `in_unit` says whether some module's call unshards the parameter and reduces its gradient. `cut` lists the axes of
-    model parallelism that shard it. Ranks along those hold different elements, so nothing is summed over them.
+    `in_unit` says whether some module's call unshards the parameter and reduces its gradient. `sharded_by` lists the
+    axes of model parallelism that shard it. Ranks along those hold different elements, so nothing is summed over them.
     """
     unit_axes: Axes = ()
-    if _grid_of(cut) is ALL:
-        summed = without(layout.loss_axes, cut)
+    if _grid_of(sharded_by) is ALL:
+        summed = without(layout.loss_axes, sharded_by)
         if layout.weight_shards > 1:
             unit_axes = ("weight",)
         elif layout.zero > 1:
             unit_axes = ("cp", "shard")
     else:  # Every rank of the stage sends the experts different tokens, even the ranks of `tp`.
-        summed = without(EXPERTS, cut)
+        summed = without(EXPERTS, sharded_by)
         if layout.zero > 1:
             unit_axes = ("expert_shard",)
     transient = in_unit and layout.gathers_weights
-    unit = without(unit_axes, cut) if in_unit and (trainable or transient) else ()
+    unit = without(unit_axes, sharded_by) if in_unit and (trainable or transient) else ()
     shard = without(summed, (*unit, "replica", "expert_replica")) if layout.zero and trainable else ()
     return ParamAxes(unit, shard, replica=without(summed, unit + shard), transient=transient and bool(unit))
 

@@ -91,15 +91,15 @@ def _follow(name: str, func: Any, args: Any, kwargs: dict[str, Any], target: Any
         return result
     if not tensors_in(result):
         raise remote_value_error(f"`{name}`", origin)
-    given = {id(tensor) for tensor in tensors_in((args, kwargs))}
-    return map_tensors(result, lambda x: x if id(x) in given else remote_tensor(x.shape, x.dtype, x.device, origin))
+    inputs = {id(tensor) for tensor in tensors_in((args, kwargs))}
+    return map_tensors(result, lambda x: x if id(x) in inputs else remote_tensor(x.shape, x.dtype, x.device, origin))
 
 
 def remote_value_error(what: str, origin: str) -> GradloomError:
     return GradloomError(
         f"Under pp, {what} needs {origin}, which is on another stage. If that is no part of a block, name its module "
         "in pp_shared=. Blocks can hand on only what they return to the next, and a penalty on their weights is the "
-        "optimizer's weight decay. Whole weights are in engine.full_state_dict()."
+        "optimizer's weight decay. Full weights are in engine.full_state_dict()."
     )
 
 

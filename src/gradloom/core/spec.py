@@ -27,10 +27,10 @@ def ceil_div(total: int, parts: int) -> int:
 
 @dataclass(frozen=True, kw_only=True)
 class Strip:
-    """Indices `whole:whole + length` of the full dimension, stored at `local:local + length` of the local one."""
+    """Indices `full:full + length` of the full dimension, stored at `local:local + length` of the local one."""
 
     local: int
-    whole: int
+    full: int
     length: int
     copies: int = 1
     """How many consecutive ranks of the axis hold this same strip."""
@@ -53,7 +53,7 @@ class Slicing:
     @classmethod
     def replicated(cls, shape: tuple[int, ...], copies: int, *, partial: bool = False) -> "Slicing":
         size = shape[0] if shape else 1
-        return cls(dim=0, size=size, strips=(Strip(local=0, whole=0, length=size, copies=copies, partial=partial),))
+        return cls(dim=0, size=size, strips=(Strip(local=0, full=0, length=size, copies=copies, partial=partial),))
 
     @classmethod
     def even(cls, total: int, ranks: int, rank: int, *, unit: int = 1) -> "Slicing":
@@ -61,7 +61,7 @@ class Slicing:
         size = ceil_div(total, unit * ranks) * unit
         start = min(rank * size, total)
         length = min(size, total - start)
-        return cls(dim=0, size=size, strips=(Strip(local=0, whole=start, length=length),) if length else ())
+        return cls(dim=0, size=size, strips=(Strip(local=0, full=start, length=length),) if length else ())
 
     @classmethod
     def packed(cls, parts: Sequence[tuple[int, "Slicing"]]) -> "Slicing":
@@ -69,16 +69,14 @@ class Slicing:
         strips = []
         local = full = 0
         for total, slicing in parts:
-            strips += [replace(strip, local=local + strip.local, whole=full + strip.whole) for strip in slicing.strips]
+            strips += [replace(strip, local=local + strip.local, full=full + strip.full) for strip in slicing.strips]
             local += slicing.size
             full += total
         return cls(dim=0, size=local, strips=tuple(strips))
 
     def interleaved(self, count: int) -> "Slicing":
         """Shard `count` matrices whose indices alternate, each as this slicing does."""
-        strips = (
-            replace(s, local=s.local * count, whole=s.whole * count, length=s.length * count) for s in self.strips
-        )
+        strips = (replace(s, local=s.local * count, full=s.full * count, length=s.length * count) for s in self.strips)
         return replace(self, size=self.size * count, strips=tuple(strips))
 
     @property
@@ -93,7 +91,7 @@ class Slicing:
         for strip in self.strips:
             yield (
                 torch.atleast_1d(local).narrow(self.dim, strip.local, strip.length),
-                torch.atleast_1d(full).narrow(self.dim, strip.whole, strip.length),
+                torch.atleast_1d(full).narrow(self.dim, strip.full, strip.length),
             )
 
 
@@ -112,7 +110,7 @@ class Piece(NamedTuple):
     box: Box
     tensor: Tensor
     strips: tuple[Strip, ...] = ()
-    """For each of the parameter's `cuts`, the strip that contains this piece."""
+    """For each of the parameter's `axis_shards`, the strip that contains this piece."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,7 +120,7 @@ class ParamSpec:
     names: tuple[str, ...]
     """All names of a tied parameter, in `named_parameters` order."""
     shape: tuple[int, ...]
-    cuts: tuple[AxisShard, ...]
+    axis_shards: tuple[AxisShard, ...]
     """The shardings by model parallelism, in order. Each applies to the result of the one before."""
     span: tuple[int, int] = (0, 0)
     """The elements of the flattened local tensor that are stored here. The span may be empty."""
@@ -135,7 +133,7 @@ class ParamSpec:
 
     @property
     def slicings(self) -> tuple[Slicing, ...]:
-        return tuple(cut.slicing for cut in self.cuts)
+        return tuple(shard.slicing for shard in self.axis_shards)
 
     @cached_property
     def local_shape(self) -> tuple[int, ...]:
@@ -163,7 +161,7 @@ class ParamSpec:
         return [
             piece
             for piece in (self.pieces(stored) if self.primary else ())
-            if all(cut.rank % strip.copies == 0 for cut, strip in zip(self.cuts, piece.strips, strict=True))
+            if all(shard.rank % strip.copies == 0 for shard, strip in zip(self.axis_shards, piece.strips, strict=True))
         ]
 
 
@@ -179,5 +177,5 @@ def _undo_slicing(piece: Piece, slicing: Slicing) -> Iterator[Piece]:
         first = max(start, strip.local)
         length = min(start + box.size[dim], strip.local + strip.length) - first
         if length > 0:
-            moved_box = box.along(dim, strip.whole + first - strip.local, length)
+            moved_box = box.along(dim, strip.full + first - strip.local, length)
             yield Piece(moved_box, view.narrow(dim, first - start, length), (strip, *later_strips))

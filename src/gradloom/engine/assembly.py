@@ -120,12 +120,12 @@ class Assembly:
 
     def _sharder(self, tensor_parallel: tp.TensorParallel | None, expert_parallel: ExpertParallel | None) -> Sharder:
         model, mesh, options, given, found = self._model, self._mesh, self._options, self._given, self._found
-        spread = expert_parallel.cuts if expert_parallel else {}
+        by_expert = expert_parallel.axis_shards if expert_parallel else {}
         specs = {
             param: ParamSpec(
                 names=aliases,
                 shape=tuple(param.shape),
-                cuts=(spread.get(param) or tp.axis_shard(param, mesh, tensor_parallel),),
+                axis_shards=(by_expert.get(param) or tp.axis_shard(param, mesh, tensor_parallel),),
                 primary=found.stages[param][0] == mesh.stage,
             )
             for param, aliases in found.names.items()
@@ -137,7 +137,7 @@ class Assembly:
             found.dtypes,
             given.units,
             given.conditional,
-            dict.fromkeys(spread, ("ep",)),
+            dict.fromkeys(by_expert, ("ep",)),
             found.stages.__getitem__,
             gathered_in_fp8(model, found.fp8_layers, given.conditional),
         )

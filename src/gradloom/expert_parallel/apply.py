@@ -18,7 +18,7 @@ from gradloom.core.trees import autograd_nodes
 from gradloom.expert_parallel.dispatch import DispatchPlanner, expert_slicing, local_experts
 from gradloom.expert_parallel.layer import PendingDispatch, ShardedExperts, shard_adapters
 from gradloom.expert_parallel.local import LocalExperts, Permutation
-from gradloom.expert_parallel.serving import ExchangeRequest, ExpertServer
+from gradloom.expert_parallel.serving import AllToAllRequest, ExpertServer
 from gradloom.expert_parallel.shared import EarlyDispatch, EarlyResult, EarlySharedExperts
 from gradloom.grads.grouped import TAKE_EXPERTS_WEIGHTS, Grouped
 from gradloom.grads.ledger import autocast_dtype, cast
@@ -176,7 +176,7 @@ class ExpertParallel(AxisRuntime):
         """With `overlaps_shared`, the shared experts may run earlier than the model calls them."""
         self.group = group = mesh.group(EP)
         shards = slicings(layers, group.size, group.rank)
-        self.cuts = {param: AxisShard(EP[0], group.rank, slicing) for param, slicing in shards.items()}
+        self.axis_shards = {param: AxisShard(EP[0], group.rank, slicing) for param, slicing in shards.items()}
         self._layers = layers
         self._patches = patches
         names = {param: name for name, param in model.named_parameters()}
@@ -184,14 +184,14 @@ class ExpertParallel(AxisRuntime):
         self._meeting_point: MeetingPoint | None = None
         self._orders = [shared_experts_order(layer) if overlaps_shared else None for layer in layers]
         self._forwards: list[_ShardedForward] = []
-        exchange_numbers = count()
+        call_numbers = count()
         served = []
         for index, layer in enumerate(layers):
             own = local_experts(layer.count, group.size, group.rank)
             grouped = Grouped(fast, layer.experts.is_transposed, fused)
             local = LocalExperts(layer.experts, grouped, own.start, compiling)
             planner = DispatchPlanner(layer.count, group, mesh.device)
-            experts = ShardedExperts(layer, index, planner, local, exchange_numbers, self._meet)
+            experts = ShardedExperts(layer, index, planner, local, call_numbers, self._meet)
             forward = _ShardedForward(layer, experts)
             _install(layer, forward.run, patches, sharded=True)
             shard_adapters(layer, own, expert_slicing(layer.count, group.size, group.rank).size, patches)
@@ -209,7 +209,7 @@ class ExpertParallel(AxisRuntime):
             elif isinstance(order, SharedFirst):
                 EarlyDispatch(layer, order, forward.dispatch_early, self._patches)
 
-    def _meet(self, request: ExchangeRequest) -> None:
+    def _meet(self, request: AllToAllRequest) -> None:
         assert self._meeting_point is not None
         self._meeting_point.meet(request)
 

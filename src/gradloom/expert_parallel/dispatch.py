@@ -21,7 +21,7 @@ from gradloom.expert_parallel.local import Permutation
 from gradloom.grads.grouped import Copies, start_reading
 
 
-class Phase(IntEnum):
+class DispatchPhase(IntEnum):
     """The four all-to-alls of a layer's call, in the order in which they run."""
 
     DISPATCH = 0
@@ -30,8 +30,11 @@ class Phase(IntEnum):
     DISPATCH_BACKWARD = 3
 
 
-_BACKWARD_OF = {Phase.DISPATCH: Phase.DISPATCH_BACKWARD, Phase.COMBINE: Phase.COMBINE_BACKWARD}
-_TOWARDS_EXPERTS = (Phase.DISPATCH, Phase.COMBINE_BACKWARD)
+_BACKWARD_OF = {
+    DispatchPhase.DISPATCH: DispatchPhase.DISPATCH_BACKWARD,
+    DispatchPhase.COMBINE: DispatchPhase.COMBINE_BACKWARD,
+}
+_TOWARDS_EXPERTS = (DispatchPhase.DISPATCH, DispatchPhase.COMBINE_BACKWARD)
 _LABELS = ("dispatch", "combine", "combine's backward", "dispatch's backward")
 
 
@@ -43,7 +46,7 @@ def local_experts(num_experts: int, ranks: int, rank: int) -> range:
 def expert_slicing(num_experts: int, ranks: int, rank: int) -> Slicing:
     """Return a rank's shard of a weight that holds all experts. A rank with fewer experts pads its shard."""
     own = local_experts(num_experts, ranks, rank)
-    strips = (Strip(local=0, whole=own.start, length=len(own)),) if own else ()
+    strips = (Strip(local=0, full=own.start, length=len(own)),) if own else ()
     return Slicing(dim=0, size=-(-num_experts // ranks), strips=strips)
 
 
@@ -124,18 +127,18 @@ class _InFlight(NamedTuple):
 
 
 @dataclass(eq=False, kw_only=True)
-class TokenExchange:
-    """The all-to-alls of one call of one layer. A recomputation of that call uses the same exchange again."""
+class TokenDispatcher:
+    """The all-to-alls of one call of one layer. A recomputation of that call uses the same dispatcher again."""
 
     number: int
-    """All ranks count the exchanges of all layers alike."""
+    """All ranks count the calls of all layers alike."""
     name: str
     group: Group
     plan: DispatchPlan
     permutation: Permutation | None = None
     """The received tokens, sorted by expert. It is known once the first dispatch has finished."""
 
-    def start(self, phase: Phase, tensors: Sequence[Tensor]) -> _InFlight:
+    def start(self, phase: DispatchPhase, tensors: Sequence[Tensor]) -> _InFlight:
         input_splits, output_splits = self._splits(phase)
         is_first = self.permutation is None
         if is_first:  # The first dispatch also carries each token's local expert ids.
@@ -154,13 +157,13 @@ class TokenExchange:
 
         return _InFlight(received, wait)
 
-    def run(self, phase: Phase, tensors: Sequence[Tensor]) -> list[Tensor]:
+    def run(self, phase: DispatchPhase, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Make one all-to-all, outside of autograd."""
         received, wait = self.start(phase, tensors)
         wait()
         return received
 
-    def _splits(self, phase: Phase) -> tuple[list[int], list[int]]:
+    def _splits(self, phase: DispatchPhase) -> tuple[list[int], list[int]]:
         if phase in _TOWARDS_EXPERTS:
             return self.plan.input_splits, self.plan.output_splits
         return self.plan.output_splits, self.plan.input_splits
@@ -175,9 +178,13 @@ class AsyncAllToAll:
     """
 
     def __init__(
-        self, exchange: TokenExchange, phase: Phase, tensors: Sequence[Tensor], before_backward: Callable[[Phase], None]
+        self,
+        dispatcher: TokenDispatcher,
+        phase: DispatchPhase,
+        tensors: Sequence[Tensor],
+        before_backward: Callable[[DispatchPhase], None],
     ) -> None:
-        self._state = _SharedByNodes(exchange, phase, before_backward)
+        self._state = _SharedByNodes(dispatcher, phase, before_backward)
         self._unfinished = _start(self._state, *tensors)
 
     def wait(self) -> tuple[Tensor, ...]:
@@ -188,9 +195,9 @@ class AsyncAllToAll:
 class _SharedByNodes:
     """This is apart from `AsyncAllToAll`, which holds the graph and so would be in a reference cycle with it."""
 
-    exchange: TokenExchange
-    phase: Phase
-    before_backward: Callable[[Phase], None]
+    dispatcher: TokenDispatcher
+    phase: DispatchPhase
+    before_backward: Callable[[DispatchPhase], None]
     in_flight: _InFlight | None = None
 
     def finish(self) -> tuple[Tensor, ...]:
@@ -207,7 +214,7 @@ class _StartAllToAll(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, state: _SharedByNodes, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.state = state
-        state.in_flight = state.exchange.start(state.phase, tensors)
+        state.in_flight = state.dispatcher.start(state.phase, tensors)
         return tuple(tensor.detach() for tensor in state.in_flight.received)
 
     @staticmethod
@@ -227,10 +234,10 @@ class _WaitAllToAll(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         state = ctx.state
         if torch.is_grad_enabled():
-            raise GradloomError(f"Under ep, {state.exchange.name} has no second derivative. Use ep=1.")
+            raise GradloomError(f"Under ep, {state.dispatcher.name} has no second derivative. Use ep=1.")
         phase = _BACKWARD_OF[state.phase]
         state.before_backward(phase)
-        state.in_flight = state.exchange.start(phase, grads)
+        state.in_flight = state.dispatcher.start(phase, grads)
         return None, *grads  # These only make `_StartAllToAll.backward` run.
 
 

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from gradloom.core import torch_compat
 from gradloom.core.overrides import overridden
-from gradloom.expert_parallel.dispatch import AsyncAllToAll, DispatchPlanner, Phase, TokenExchange
+from gradloom.expert_parallel.dispatch import AsyncAllToAll, DispatchPhase, DispatchPlanner, TokenDispatcher
 from gradloom.expert_parallel.local import LocalExperts
-from gradloom.expert_parallel.serving import ExchangeRequest, TokenSpec
+from gradloom.expert_parallel.serving import AllToAllRequest, TokenSpec
 from gradloom.model import replay
 from gradloom.model.adapters import transform_deltas
 from gradloom.model.experts import MoELayer
@@ -22,7 +22,7 @@ from gradloom.model.patches import Patches
 class PendingDispatch(NamedTuple):
     """A call whose tokens are on their way."""
 
-    exchange: TokenExchange
+    dispatcher: TokenDispatcher
     spec: TokenSpec
     all_to_all: AsyncAllToAll
 
@@ -32,7 +32,7 @@ class ShardedExperts:
 
     Args:
         index: The layer's position among the model's MoE layers.
-        exchange_numbers: The counter that all layers share.
+        call_numbers: The counter that all layers share.
         meet: Returns once all ranks are about to make the all-to-all that a request asks for.
     """
 
@@ -42,8 +42,8 @@ class ShardedExperts:
         index: int,
         planner: DispatchPlanner,
         local: LocalExperts,
-        exchange_numbers: Iterator[int],
-        meet: Callable[[ExchangeRequest], None],
+        call_numbers: Iterator[int],
+        meet: Callable[[AllToAllRequest], None],
     ) -> None:
         self.name = layer.name
         self.parameters: list[Tensor] = list(layer.called.parameters())
@@ -51,56 +51,58 @@ class ShardedExperts:
         self._index = index
         self._planner = planner
         self._local = local
-        self._exchange_numbers = exchange_numbers
+        self._call_numbers = call_numbers
         self._meet = meet
-        self._latest_exchange = 0
+        self._latest_call = 0
 
     def dispatch(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> PendingDispatch:
         """Start to send each token, with its routing weights, to the ranks that hold its experts."""
         spec = TokenSpec.of(x, weights)
-        exchange = replay.once(partial(self._request_exchange, expert_ids, spec))
-        if exchange.permutation is not None:  # This is a recomputation, so nothing has been requested yet.
-            self._meet(ExchangeRequest.of(exchange, self._index, Phase.DISPATCH, spec))
-        sent = [exchange.plan.sent_tokens.spread(tensor) for tensor in (x, weights)]
-        before_backward = partial(self._request_backward, exchange, spec)
-        return PendingDispatch(exchange, spec, AsyncAllToAll(exchange, Phase.DISPATCH, sent, before_backward))
+        dispatcher = replay.once(partial(self._request_dispatcher, expert_ids, spec))
+        if dispatcher.permutation is not None:  # This is a recomputation, so nothing has been requested yet.
+            self._meet(AllToAllRequest.of(dispatcher, self._index, DispatchPhase.DISPATCH, spec))
+        sent = [dispatcher.plan.sent_tokens.permute(tensor) for tensor in (x, weights)]
+        before_backward = partial(self._request_backward, dispatcher, spec)
+        return PendingDispatch(
+            dispatcher, spec, AsyncAllToAll(dispatcher, DispatchPhase.DISPATCH, sent, before_backward)
+        )
 
     def combine(self, pending: PendingDispatch) -> Tensor:
         """Run this rank's experts on the tokens that arrive, send the results back, and sum them for each token."""
-        exchange, spec, all_to_all = pending
+        dispatcher, spec, all_to_all = pending
         x, weights = all_to_all.wait()
-        assert exchange.permutation is not None
-        results = self._local(x, weights, exchange.permutation)
-        self._meet(ExchangeRequest.of(exchange, self._index, Phase.COMBINE, spec))
-        before_backward = partial(self._request_backward, exchange, spec)
-        (returned,) = AsyncAllToAll(exchange, Phase.COMBINE, [results], before_backward).wait()
-        return exchange.plan.sent_tokens.collect(returned)
+        assert dispatcher.permutation is not None
+        results = self._local(x, weights, dispatcher.permutation)
+        self._meet(AllToAllRequest.of(dispatcher, self._index, DispatchPhase.COMBINE, spec))
+        before_backward = partial(self._request_backward, dispatcher, spec)
+        (returned,) = AsyncAllToAll(dispatcher, DispatchPhase.COMBINE, [results], before_backward).wait()
+        return dispatcher.plan.sent_tokens.unpermute(returned)
 
-    def _request_exchange(self, expert_ids: Tensor, spec: TokenSpec) -> TokenExchange:
+    def _request_dispatcher(self, expert_ids: Tensor, spec: TokenSpec) -> TokenDispatcher:
         trains = torch.is_grad_enabled()
         keep_tokens = trains and not replay.will_repeat()
-        self._meet(ExchangeRequest.new(self._index, spec, keep_tokens, trains, self._latest_exchange))
-        exchange = self.new_exchange(expert_ids)
-        self._latest_exchange = exchange.number
-        return exchange
+        self._meet(AllToAllRequest.new(self._index, spec, keep_tokens, trains, self._latest_call))
+        dispatcher = self.new_dispatcher(expert_ids)
+        self._latest_call = dispatcher.number
+        return dispatcher
 
-    def _request_backward(self, exchange: TokenExchange, spec: TokenSpec, phase: Phase) -> None:
-        accumulates = phase is Phase.COMBINE_BACKWARD and any(
+    def _request_backward(self, dispatcher: TokenDispatcher, spec: TokenSpec, phase: DispatchPhase) -> None:
+        accumulates = phase is DispatchPhase.COMBINE_BACKWARD and any(
             torch_compat.gradient_destination(param) == "accumulated" for param in self.parameters
         )
-        self._meet(ExchangeRequest.of(exchange, self._index, phase, spec, accumulates))
+        self._meet(AllToAllRequest.of(dispatcher, self._index, phase, spec, accumulates))
 
     # The server calls these too.
 
-    def new_exchange(self, expert_ids: Tensor) -> TokenExchange:
-        number = next(self._exchange_numbers)
+    def new_dispatcher(self, expert_ids: Tensor) -> TokenDispatcher:
+        number = next(self._call_numbers)
         plan = self._planner.plan(expert_ids)
-        return TokenExchange(number=number, name=self.name, group=self._planner.group, plan=plan)
+        return TokenDispatcher(number=number, name=self.name, group=self._planner.group, plan=plan)
 
-    def compute(self, x: Tensor, weights: Tensor, exchange: TokenExchange) -> Tensor:
+    def compute(self, x: Tensor, weights: Tensor, dispatcher: TokenDispatcher) -> Tensor:
         """Run the local experts through any adapters, which change the weights for the length of their call."""
         with overridden(self._layer.experts, "forward", partial(self._local, may_compile=False)):
-            return self._layer.called.forward(x, weights, exchange.permutation)
+            return self._layer.called.forward(x, weights, dispatcher.permutation)
 
 
 def shard_adapters(layer: MoELayer, own_experts: range, slots: int, patches: Patches) -> None:

@@ -70,7 +70,7 @@ class LocalExperts:
         if norm:
             normed = norm(out, permutation.expert_ids + self._first_expert)
             out = cast(normed * weights, out.dtype)
-        return permutation.tokens.collect(out)
+        return permutation.tokens.unpermute(out)
 
     def _bias(self, projection: str, permutation: Permutation) -> Tensor | None:
         if not self._experts.has_bias:

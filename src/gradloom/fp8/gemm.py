@@ -38,7 +38,7 @@ class Watchers:
 
 def replicated_outputs(layer: nn.Module, entry: ParamState) -> list[Strip]:
     """Returns the output features that several ranks compute, such as scarce key-value heads."""
-    slicings = (cut.slicing for cut in entry.spec.cuts if cut.slicing.dim == is_conv1d(layer))
+    slicings = (shard.slicing for shard in entry.spec.axis_shards if shard.slicing.dim == is_conv1d(layer))
     return [strip for slicing in slicings for strip in slicing.strips if strip.partial and strip.copies > 1]
 
 

@@ -37,7 +37,7 @@ class RunningCalls(NamedTuple):
 
 def model_parallel_group(entry: ParamState, mesh: Mesh) -> Group:
     """Returns the ranks among which a linear layer may be divided."""
-    return mesh.group(tuple(cut.axis for cut in entry.spec.cuts))
+    return mesh.group(tuple(shard.axis for shard in entry.spec.axis_shards))
 
 
 class ScaledWeights:

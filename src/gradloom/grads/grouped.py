@@ -52,14 +52,14 @@ class Copies(NamedTuple):
         ordered, by_source = source.sort(stable=True)
         return cls(source, by_source, torch.searchsorted(ordered, torch.arange(rows, device=source.device)))
 
-    def spread(self, rows: Tensor) -> Tensor:
-        return _spread(rows, self)
+    def permute(self, rows: Tensor) -> Tensor:
+        return _permute(rows, self)
 
-    def collect(self, copies: Tensor) -> Tensor:
-        return _collect(copies, self)
+    def unpermute(self, copies: Tensor) -> Tensor:
+        return _unpermute(copies, self)
 
 
-class _Spread(torch.autograd.Function):
+class _Permute(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, copies: Copies) -> Tensor:
         ctx.copies = copies
@@ -67,10 +67,10 @@ class _Spread(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return ctx.copies.collect(grad), None
+        return ctx.copies.unpermute(grad), None
 
 
-class _Collect(torch.autograd.Function):
+class _Unpermute(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, copies: Copies) -> Tensor:
         ctx.copies = copies
@@ -80,11 +80,11 @@ class _Collect(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return ctx.copies.spread(grad), None
+        return ctx.copies.permute(grad), None
 
 
-_spread = torch_compat.lean_apply(_Spread)
-_collect = torch_compat.lean_apply(_Collect)
+_permute = torch_compat.lean_apply(_Permute)
+_unpermute = torch_compat.lean_apply(_Unpermute)
 
 
 class Groups:
@@ -153,12 +153,12 @@ class GroupedGemm(Gemm):
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
         assert bias is None and out is None
-        return self._matmul(self._copies.spread(x) if self._copies else x, weight.mT)
+        return self._matmul(self._copies.permute(x) if self._copies else x, weight.mT)
 
     def dgrad(self, dy: Tensor, weight: Tensor, out: Tensor | None = None, add: bool = False) -> Tensor:
         assert out is None
         dx = self._matmul(dy, weight)
-        return self._copies.collect(dx) if self._copies else dx
+        return self._copies.unpermute(dx) if self._copies else dx
 
     def _matmul(self, rows: Tensor, matrices: Tensor) -> Tensor:
         matrices = cast(matrices, rows.dtype)
@@ -169,7 +169,7 @@ class GroupedGemm(Gemm):
         return grouped_matmul(rows.contiguous(), matrices, self._groups.ends, sizes)
 
     def for_wgrad(self, dy: Tensor, x: Tensor, transposed: bool) -> tuple[Gemm, Tensor, Tensor]:
-        return super().for_wgrad(dy.contiguous(), self._copies.spread(x) if self._copies else x, transposed)
+        return super().for_wgrad(dy.contiguous(), self._copies.permute(x) if self._copies else x, transposed)
 
     def wgrad_method(self, rows: Tensor, weight: Tensor) -> Literal["kernel", "torch", "loop"]:
         """Chooses among our Triton kernel, torch's grouped GEMM, and one GEMM for each expert."""

@@ -1,7 +1,7 @@
 """Where each gradient goes, whether the next write overwrites or adds, and when it is complete.
 
 A layer writes its weight gradient through the weight's *sink*, and returns None to autograd. Any other use of the
-weight gives an ordinary gradient. Autograd's post-accumulate hook fires once, after all uses of either kind: it folds
+weight gives an ordinary gradient. Autograd's post-accumulate hook fires once, after all uses of either kind: it adds
 in the ordinary gradient, and marks the weight complete. Nothing here communicates.
 """
 
@@ -21,7 +21,7 @@ from gradloom.core.errors import GradloomError
 from gradloom.core.param_records import record_of
 from gradloom.core.ranges import named_range
 
-_FOLD_BYTES = 32 << 20
+_MAX_ORDINARY_BYTES = 32 << 20
 FOREIGN_BACKWARD = (
     "A backward pass reached {} outside of its engine's step. For a loss that crosses several engines, call "
     "gradloom.backward(loss, engines) or loss.backward(). A loss function must only return its loss."
@@ -302,8 +302,8 @@ class UnitGrads:
             if not torch_compat.run_hook_last(hook):
                 return  # The user's hook is still to run, and ours then runs again.
         self._pending.discard(sink)
-        if not self._pending or self._ordinary_bytes > _FOLD_BYTES or self.ledger.reentrant:
-            self._fold()
+        if not self._pending or self._ordinary_bytes > _MAX_ORDINARY_BYTES or self.ledger.reentrant:
+            self._move_to_staging()
 
     def _collect(self, sink: Sink) -> None:
         if (gradient := _take_grad(sink.param)) is not None:
@@ -322,7 +322,7 @@ class UnitGrads:
             self._pending = {sink for sink in self._pending if torch_compat.gradient_destination(sink.param) != "none"}
         return not self._pending
 
-    def _fold(self) -> None:
+    def _move_to_staging(self) -> None:
         """Moves the ordinary gradients that have arrived into staging, in at most two launches."""
         if self._ordinary:
             copies: list[tuple[Tensor, Tensor]] = []
@@ -343,10 +343,10 @@ class UnitGrads:
     def end(self) -> None:
         """Notes that nothing more arrives in this pass."""
         self._pending = set()
-        self._fold()
+        self._move_to_staging()
         while self._is_last_pass and self._in_grad:
             self._collect(self._in_grad.pop())
-            self._fold()
+            self._move_to_staging()
 
     def _close_range(self) -> None:
         if self._range_is_open:
@@ -454,5 +454,5 @@ class Ledger:
 
 
 def _notify(ledger: Callable[[], Ledger | None], sink: Callable[[], Sink | None], _: Tensor) -> None:
-    if (alive := ledger()) is not None and (found := sink()) is not None:
-        alive.accumulated(found)
+    if (alive := ledger()) is not None and (living_sink := sink()) is not None:
+        alive.accumulated(living_sink)

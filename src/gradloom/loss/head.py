@@ -57,7 +57,7 @@ def chunked_head(model: nn.Module, head: nn.Module | None, chunk_tokens: int | N
         module=head,
         dtype=dtype,
         rows=slice(0, head.weight.shape[0]) if strip is None else slice(strip.local, strip.local + strip.length),
-        first_token=0 if strip is None else strip.whole,
+        first_token=0 if strip is None else strip.full,
         group=group,
         kernel=kernel,
         chunk_tokens=chunk_tokens,

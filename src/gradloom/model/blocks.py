@@ -20,7 +20,7 @@ def repeated_blocks(model: nn.Module) -> dict[str, nn.Module]:
         return corrected
     declared = {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
     # A few models declare only parts of their blocks, which no list holds.
-    declared &= {type(inner).__name__ for each in model.modules() if isinstance(each, _CONTAINERS) for inner in each}
+    declared &= {type(inner).__name__ for m in model.modules() if isinstance(m, _CONTAINERS) for inner in m}
     listed_blocks: set[nn.Module] = set()
 
     def search(module: nn.Module) -> None:

@@ -39,9 +39,9 @@ def _parameters_of(module: nn.Module | None) -> list[nn.Parameter]:
 
 
 def _outside(prefix: str, module: nn.Module, ours: set[int]) -> list[str]:
-    found = [prefix + name for name, param in module.named_parameters(recurse=False) if id(param) not in ours]
+    names = [prefix + name for name, param in module.named_parameters(recurse=False) if id(param) not in ours]
     for name, child in module.named_children():
         inside = [id(param) in ours for param in child.parameters()]
         if not all(inside):
-            found += _outside(f"{prefix}{name}.", child, ours) if any(inside) else [prefix + name]
-    return found
+            names += _outside(f"{prefix}{name}.", child, ours) if any(inside) else [prefix + name]
+    return names

@@ -1,4 +1,4 @@
-"""Having sharded weights whole outside of their own modules' calls."""
+"""Unsharding weights outside of their own modules' calls."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,7 +14,7 @@ in_loss: ContextVar[bool] = ContextVar("in_loss", default=False)
 
 @contextmanager
 def using(*weights: Tensor) -> Iterator[None]:
-    """Have sharded weights whole inside a `with` block. What autograd saves of them is gathered again in backward."""
+    """Unshard these weights inside a `with` block. What autograd saves of them is gathered again in backward."""
     with ExitStack() as stack:
         for weight in weights:
             if (scopes := record_of(weight).scopes) is not None:

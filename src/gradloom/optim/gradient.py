@@ -38,11 +38,11 @@ class GradientLayout:
         partial: dict[str, list[tuple[Tensor, int]]] = {axis: [] for axis in ALL + EXPERTS}
         for entry in trainable:
             for piece in entry.spec.pieces(entry.grad):
-                for cut, strip in zip(entry.spec.cuts, piece.strips, strict=True):
+                for shard, strip in zip(entry.spec.axis_shards, piece.strips, strict=True):
                     if strip.partial and strip.copies > 1:
-                        partial[cut.axis].append((piece.tensor, strip.copies))
+                        partial[shard.axis].append((piece.tensor, strip.copies))
         # All ranks must ask for a group together, also those that have no partial gradient.
-        groups = {cut.axis: mesh.group((cut.axis,)) for entry in entries for cut in entry.spec.cuts}
+        groups = {shard.axis: mesh.group((shard.axis,)) for entry in entries for shard in entry.spec.axis_shards}
         self._partial = [_PartialSums(groups[axis], parts, self.dtype) for axis, parts in partial.items() if parts]
 
     def sum_partial(self) -> None:

@@ -57,7 +57,7 @@ class InputCheck:
                 differs = bool(too_far)
             else:
                 self._errors.flag(Fault.DATA).bitwise_or_(too_far)
-                self._errors.publish()
+                self._errors.copy_to_host()
         if differs:
             raise GradloomError(
                 f"The chunks of the pipeline give {name} different inputs. Under pp each runs the loss function for "

@@ -77,7 +77,7 @@ class Links:
         if tensors:
             group = self._groups[self._stage, target]
             sends = [(tensor, 1 - group.rank) for tensor in tensors]
-            self._sending[to].append(group.exchange(sends, [], _tag(to), even=False).wait)
+            self._sending[to].append(group.send_recv(sends, [], _tag(to), even=False).wait)
 
     def listen(self, actions: Iterable[Action]) -> None:
         """Be ready for these transfers' headers, so that sending one takes no answer from this rank."""
@@ -98,7 +98,7 @@ class Links:
         tensors = [torch.empty(shape, dtype=dtype, device=self._device) for shape, dtype in shapes]
         group = self._groups[source, self._stage]
         receives = [(tensor, 1 - group.rank) for tensor in tensors]
-        handle = group.exchange([], receives, _tag(action), even=False) if tensors else None
+        handle = group.send_recv([], receives, _tag(action), even=False) if tensors else None
         self._receiving[action] = _Receive(header, tensors, handle)
 
     def take(self, action: Action) -> tuple[Any, list[Tensor]]:

@@ -43,7 +43,7 @@ class TiedGradients:
             parts = {peer: torch.empty_like(entry.grad) for peer in peers}
             sends = [(entry.grad, peer) for peer in peers]
             receives = [(part, peer) for peer, part in parts.items()]
-            self._group.exchange(sends, receives, f"the tied {entry.spec.name}", even=False).wait()
+            self._group.send_recv(sends, receives, f"the tied {entry.spec.name}", even=False).wait()
             if peers:
                 first, *rest = (parts.get(stage, entry.grad) for stage in stages)
                 for part in rest[:-1]:

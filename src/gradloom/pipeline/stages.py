@@ -68,16 +68,16 @@ def plan_pipeline(
     info: ModelInfo,
     layout: Layout,
     name: schedules.Name,
-    cuts: Sequence[int | str] | None = None,
+    pp_cuts: Sequence[int | str] | None = None,
     shared: Modules = (),
 ) -> PipelinePlan:
-    """Raise UsageError if the model can't be split so. `cuts` and `shared` are `pp_cuts` and `pp_shared`."""
-    schedule = _choose_schedule(info, layout, name, cuts)
+    """Raise UsageError if the model can't be split so. `shared` is `pp_shared`."""
+    schedule = _choose_schedule(info, layout, name, pp_cuts)
     others = _beside_blocks(info, shared)
-    if cuts is None:
+    if pp_cuts is None:
         split_points = balanced_split_points(_costs(info, [other for other, _ in others]), schedule)
     else:
-        split_points = _read_split_points(cuts, list(info.layers), schedule)
+        split_points = _read_split_points(pp_cuts, list(info.layers), schedule)
     blocks = [
         ModelPart(name=path, module=block, chunks=(bisect_right(split_points, index),), is_block=True)
         for index, (path, block) in enumerate(info.layers.items())
@@ -105,10 +105,10 @@ def plan_pipeline(
     return PipelinePlan(schedule=schedule, parts=parts, split_points=split_points, chunks_of=dict(chunks_of))
 
 
-def _choose_schedule(info: ModelInfo, layout: Layout, name: schedules.Name, cuts: object) -> PipelineSchedule:
+def _choose_schedule(info: ModelInfo, layout: Layout, name: schedules.Name, pp_cuts: object) -> PipelineSchedule:
     chunks_per_stage = 1 if name == "1f1b" else 2
-    if name == "interleaved" and isinstance(cuts, Sequence):
-        chunks_per_stage = max(2, (len(cuts) + 1) // layout.pp)
+    if name == "interleaved" and isinstance(pp_cuts, Sequence):
+        chunks_per_stage = max(2, (len(pp_cuts) + 1) // layout.pp)
     # Gradients that are reduced in each micro-batch would have to stay unsharded until their W.
     defers = name == "zbv" and not layout.splits_gradients
     schedule = PipelineSchedule(name, layout.pp, chunks_per_stage * layout.pp, defers)
@@ -192,14 +192,14 @@ def _is_rising(numbers: Sequence[int]) -> bool:
     return all(a < b for a, b in pairwise(numbers))
 
 
-def _read_split_points(cuts: Sequence[int | str], names: Sequence[str], schedule: PipelineSchedule) -> list[int]:
-    if isinstance(cuts, Sequence) and not isinstance(cuts, str) and len(cuts) == schedule.chunks - 1:
-        points: list[Any] = [names.index(cut) if cut in names else cut for cut in cuts]
+def _read_split_points(pp_cuts: Sequence[int | str], names: Sequence[str], schedule: PipelineSchedule) -> list[int]:
+    if isinstance(pp_cuts, Sequence) and not isinstance(pp_cuts, str) and len(pp_cuts) == schedule.chunks - 1:
+        points: list[Any] = [names.index(point) if point in names else point for point in pp_cuts]
         if all(type(point) is int for point in points) and _is_rising([0, *points, len(names)]):
             return points
     raise OptionError(
         Option("pp_cuts"),
         f" must give the first block of each chunk after the first: with pp={schedule.stages} and "
         f"{schedule.name}, {schedule.chunks - 1} rising numbers from 1 to {len(names) - 1}, or names such as "
-        f"{names[-1]}. It is {cuts!r}.",
+        f"{names[-1]}. It is {pp_cuts!r}.",
     )

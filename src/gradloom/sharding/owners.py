@@ -21,7 +21,7 @@ def describe(
     dtypes: Mapping[nn.Parameter, torch.dtype],
     units: Modules | None = None,
     conditional: Modules = (),
-    cut_axes: Mapping[nn.Parameter, Axes] | None = None,
+    sharded_by: Mapping[nn.Parameter, Axes] | None = None,
     stages_of: Callable[[nn.Parameter], tuple[int, ...]] = lambda param: (0,),
     quantized: Container[nn.Parameter] = (),
 ) -> list[Param]:
@@ -42,7 +42,7 @@ def describe(
             trainable=param.requires_grad,
             matrix=param.ndim > 1,
             owner=owners.get(param),
-            cut=cut_axes.get(param, ()) if cut_axes else (),
+            sharded_by=sharded_by.get(param, ()) if sharded_by else (),
             stages=stages_of(param),
             quantized=param in quantized,
             joins_previous=param in joined,

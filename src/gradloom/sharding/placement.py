@@ -46,7 +46,7 @@ class Param:
     matrix: bool
     owner: str | None
     """The module with which it is gathered. Under `weight_shards`, None for one that stays replicated."""
-    cut: Axes = ()
+    sharded_by: Axes = ()
     """The axes along which data ranks hold different parts of it."""
     stages: tuple[int, ...] = (0,)
     """The pipeline's stages that hold it."""
@@ -147,12 +147,14 @@ def place(params: Sequence[Param], grid: Grid, bucket_bytes: float, stage: int =
     for i, param in enumerate(params):
         if stage not in param.stages:
             continue
-        axes = param_axes(grid.layout, in_unit=param.owner is not None, trainable=param.trainable, cut=param.cut)
+        axes = param_axes(
+            grid.layout, in_unit=param.owner is not None, trainable=param.trainable, sharded_by=param.sharded_by
+        )
         if grid.ways(axes.unit) > 1:
             kind = _Kind(axes, param.dtype, param.stages, param.trainable, param.quantized and axes.transient)
             sharded.setdefault(kind, []).append(i)
         else:
-            axes = param_axes(grid.layout, in_unit=False, trainable=param.trainable, cut=param.cut)
+            axes = param_axes(grid.layout, in_unit=False, trainable=param.trainable, sharded_by=param.sharded_by)
             replicated.setdefault(_Kind(axes, param.dtype, param.stages, param.trainable, False), []).append(i)
 
     buckets: list[BucketPlan] = []
@@ -188,7 +190,7 @@ def _sharded_buckets(
     for i in members:
         by_owner.setdefault(params[i].owner, []).append(i)
     # One module may own several units, whose names must differ.
-    suffix = "".join(f" ({axis})" for axis in params[members[0]].cut)
+    suffix = "".join(f" ({axis})" for axis in params[members[0]].sharded_by)
     if not kind.trainable:
         suffix += " (frozen)"
     if kind.quantized:

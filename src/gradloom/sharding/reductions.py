@@ -21,7 +21,7 @@ from gradloom.sharding.unit import Bucket, Unit
 _MAX_IN_FLIGHT_WITH_SCRATCH = 4
 
 
-class _Staging:
+class _PooledStaging:
     """Where a unit's gradients are written: its reduce-scatter's input, or without one, the accumulator itself."""
 
     def __init__(self, unit: Unit, pool: Pool, wait_for_scatters: Callable[[int], None]) -> None:
@@ -73,7 +73,9 @@ class Reductions:
         # With sharded units a peer may be waiting for us to join a gather, so we must not wait for it.
         bounded = (comm_dtype is not None or not runs_ahead) and not any(unit.is_sharded for unit in units)
         self._max_in_flight = _MAX_IN_FLIGHT_WITH_SCRATCH if bounded else 2 * len(units)
-        self._staging = {unit: _Staging(unit, pool, self._wait_for_scatters) for unit in units if unit.bucket.trainable}
+        self._staging = {
+            unit: _PooledStaging(unit, pool, self._wait_for_scatters) for unit in units if unit.bucket.trainable
+        }
         self._grads = {
             unit: ledger.add_unit(unit.name, [(entry.spec.name, entry.param) for entry in unit.entries], staging)
             for unit, staging in self._staging.items()

@@ -106,7 +106,9 @@ class Sharder:
         # All units share one vote, because a rank that waits in one vote could answer no other. A parameter that is
         # divided among data ranks belongs to a module with collectives of its own, so then the whole stage votes.
         voting_axes = tuple(axis for axis in STAGE if any(axis in unit.plan.axes for unit in self.units))
-        self.negotiator = Negotiator(mesh, STAGE if any(param.cut for param in params) else voting_axes, negotiate)
+        self.negotiator = Negotiator(
+            mesh, STAGE if any(param.sharded_by for param in params) else voting_axes, negotiate
+        )
         self.schedule = Schedule(gathered_units, self.ledger, self._gathers, self.reductions, self.negotiator)
         self.scopes = Scopes(self.units, self.schedule, self._weight_pool, self.apply_master_edits)
         for unit in self.units:

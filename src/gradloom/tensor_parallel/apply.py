@@ -22,7 +22,7 @@ from gradloom.kernels import atomic_gemm
 from gradloom.model.info import ModelInfo
 from gradloom.model.layers import has_dropout
 from gradloom.model.patches import Patches
-from gradloom.tensor_parallel.collectives import ForwardState
+from gradloom.tensor_parallel.collectives import SharedState
 from gradloom.tensor_parallel.dropout import GRAPH_BLOCKER, RngTracker
 from gradloom.tensor_parallel.graph_check import GraphCheck
 from gradloom.tensor_parallel.install import Installation, column_groups
@@ -107,7 +107,7 @@ class TensorParallel(AxisRuntime):
         random = has_dropout(model)
         self._expects_draws = lambda: random and model.training
         self._rng = RngTracker(mesh, self._expects_draws)
-        self._state = ForwardState(self.group, self._rng, gathers_weights=mesh.layout.weight_shards > 1)
+        self._state = SharedState(self.group, self._rng, gathers_weights=mesh.layout.weight_shards > 1)
         self._graph_check = GraphCheck(model, plan, self._state)
         link, atomic = self._connect(settings, fast)
 
@@ -223,7 +223,7 @@ class TensorParallel(AxisRuntime):
         """Return the rows that this rank's head holds before its padding. None if it isn't sharded by vocabulary."""
         for layer in self.plan.standalone:
             if layer.module is head and layer.style is Style.GATHERED_COLUMN and layer.dim_of(head) == 0:
-                return layer.slicing.strips[0] if layer.slicing.strips else Strip(local=0, whole=layer.total, length=0)
+                return layer.slicing.strips[0] if layer.slicing.strips else Strip(local=0, full=layer.total, length=0)
         return None
 
     def has_replicated_input(self, layer: nn.Module) -> bool:

@@ -20,7 +20,7 @@ from gradloom.model.layers import is_norm
 from gradloom.model.names import ancestors, join, nearest, parent, within
 from gradloom.model.parts import declared_tp_plan
 from gradloom.tensor_parallel import heads, placements, structure
-from gradloom.tensor_parallel.moe import ShardedExperts
+from gradloom.tensor_parallel.moe import TpExperts
 from gradloom.tensor_parallel.placements import (
     PARTIAL,
     PARTIAL_GRAD,
@@ -89,11 +89,11 @@ class _PlanBuilder:
                     f"The tensor-parallel plan shards {name!r} as {Style.EXPERTS.value!r}, which needs a module of "
                     "transformers' experts interface. Leave it out of tp_plan."
                 )
-            experts = ShardedExperts(name, self.modules[name], by_token)
+            experts = TpExperts(name, self.modules[name], by_token)
             if experts.shard(self.plan.tp, self.plan.rank):
                 self.plan.experts.append(experts)
 
-    def _experts_in(self, name: str) -> list[ShardedExperts]:
+    def _experts_in(self, name: str) -> list[TpExperts]:
         return [experts for experts in self.plan.experts if parent(experts.name) == name]
 
     def _find_moe_layers(self) -> None:
@@ -285,7 +285,7 @@ class _PlanBuilder:
                 known[module, "bias"] = (
                     (Shard(0), layer.slicing) if layer.is_column else (_replicated(outer_side), None)
                 )
-        experts: dict[str, ShardedExperts | None] = dict.fromkeys(self._styled(Style.EXPERTS))
+        experts: dict[str, TpExperts | None] = dict.fromkeys(self._styled(Style.EXPERTS))
         experts |= {sharded.name: sharded for sharded in plan.experts}
         first_use: dict[nn.Parameter, tuple[str, Slicing | None]] = {}
         for prefix, module in self.modules.items():
@@ -339,7 +339,7 @@ def _replicated(activation: Placement) -> Placement:
 
 
 def _place_in_experts(
-    experts: ShardedExperts | None, module: nn.Module, param: nn.Parameter
+    experts: TpExperts | None, module: nn.Module, param: nn.Parameter
 ) -> tuple[Placement, Slicing | None]:
     if experts is None:
         return REPLICATE, None

@@ -24,7 +24,7 @@ from gradloom.tensor_parallel.placements import Placement, Shard
 MARK = "gradloom.tp"
 
 
-class ForwardState:
+class SharedState:
     """What all the layers of one model share while it runs."""
 
     def __init__(self, group: Group, rng: RngTracker, gathers_weights: bool = False) -> None:
@@ -36,10 +36,10 @@ class ForwardState:
         """The unsharded leading shape of the running block's input, while that is sharded by tokens."""
 
 
-class Mark(NamedTuple):
+class NodePlacements(NamedTuple):
     """What the graph check knows of one of our autograd nodes. Its arguments after the first are weights."""
 
-    owner: ForwardState
+    owner: SharedState
     name: str
     input: Placement | None
     outputs: Sequence[Placement | None]
@@ -48,7 +48,7 @@ class Mark(NamedTuple):
 class Site:
     """A place in the model at which the ranks communicate."""
 
-    def __init__(self, name: str, state: ForwardState) -> None:
+    def __init__(self, name: str, state: SharedState) -> None:
         self.name = name or "the model"
         self.state = state
         self.rank = state.group.rank
@@ -58,7 +58,7 @@ class Site:
     def mark(self, result: Tensor, input: Placement | None, *outputs: Placement | None) -> None:
         """Tell the graph check the placements around the node that made `result`. None is not checked."""
         if not torch.compiler.is_compiling() and result.grad_fn is not None:
-            result.grad_fn.metadata[MARK] = Mark(self.state, self.name, input, outputs)  # type: ignore[index]
+            result.grad_fn.metadata[MARK] = NodePlacements(self.state, self.name, input, outputs)  # type: ignore[index]
 
     def block_tokens(self) -> tuple[int, ...]:
         if self.state.tokens is None:

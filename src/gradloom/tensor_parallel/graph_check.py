@@ -1,8 +1,8 @@
 """Checks, on the autograd graph, that the model uses each tensor with the placement that the plan gives it.
 
-Only our own nodes change a placement, and each carries a `Mark` with the placements on its two sides. So a walk back
-from the loss, which is replicated, knows the placement in which every tensor is used. It finds any weight or activation
-that reaches the loss some other way, and whose gradient would be wrong.
+Only our own nodes change a placement, and each is marked with its `NodePlacements`. So a walk back from the loss, which
+is replicated, knows the placement in which every tensor is used. It finds any weight or activation that reaches the
+loss some other way, and whose gradient would be wrong.
 
 The walk doesn't tell a Partial from a replicated tensor with a partial gradient, since an MoE layer multiplies the two.
 """
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from gradloom.core import torch_compat
 from gradloom.core.errors import GradloomError
-from gradloom.tensor_parallel.collectives import MARK, ForwardState, Mark
+from gradloom.tensor_parallel.collectives import MARK, NodePlacements, SharedState
 from gradloom.tensor_parallel.placements import (
     PARTIAL,
     REPLICATE,
@@ -52,7 +52,7 @@ def _tracked(placement: Placement | None) -> Placement | None:
 
 
 class GraphCheck:
-    def __init__(self, model: nn.Module, plan: TpPlan, owner: ForwardState) -> None:
+    def __init__(self, model: nn.Module, plan: TpPlan, owner: SharedState) -> None:
         self._parameters = {id(param): (name, plan.parameters[param]) for name, param in model.named_parameters()}
         self._assumed = {id(param) for param in plan.assumed}
         self._owner = owner
@@ -128,7 +128,7 @@ class GraphCheck:
             )
 
 
-def _check_mark(mark: Mark, index: int, used_as: Placement | None, feeds: str) -> None:
+def _check_mark(mark: NodePlacements, index: int, used_as: Placement | None, feeds: str) -> None:
     actual = _tracked(mark.outputs[index])
     if actual is None or used_as is None or actual is used_as:
         return

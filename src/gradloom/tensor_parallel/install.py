@@ -8,7 +8,7 @@ from gradloom.model.adapters import lora_parts
 from gradloom.model.layers import is_conv1d
 from gradloom.model.names import parent, within
 from gradloom.model.patches import Patches
-from gradloom.tensor_parallel.collectives import ForwardState, Site
+from gradloom.tensor_parallel.collectives import SharedState, Site
 from gradloom.tensor_parallel.dropout import LoraDropoutForward
 from gradloom.tensor_parallel.heads import set_local_heads
 from gradloom.tensor_parallel.layers import ColumnForward, ColumnGroup, EmbeddingForward, RegionForward, RowForward
@@ -38,7 +38,7 @@ def column_groups(region: Region) -> list[list[ShardedLayer]]:
 
 class Installation:
     def __init__(
-        self, model: nn.Module, plan: TpPlan, state: ForwardState, schedule_of: ScheduleOf, patches: Patches
+        self, model: nn.Module, plan: TpPlan, state: SharedState, schedule_of: ScheduleOf, patches: Patches
     ) -> None:
         self._plan = plan
         self._state = state

@@ -181,7 +181,7 @@ class EmbeddingForward(TorchFunctionMode):
             out = _Lookup.apply(ids, weight, site, None, trains)
             site.mark(out, REPLICATE, SHARD_FEATURES)
             return redistribute(out, SHARD_FEATURES, REPLICATE, site, width=layer.total)
-        local = ids - (layer.slicing.strips[0].whole if layer.slicing.strips else 0)
+        local = ids - (layer.slicing.strips[0].full if layer.slicing.strips else 0)
         is_local = (local >= 0) & (local < layer.slicing.unpadded_size)
         # An id outside the vocabulary stays out of range, and fails on every rank as it would in one process.
         index = (local * is_local).masked_fill_((ids < 0) | (ids >= layer.total), -1)

@@ -20,7 +20,7 @@ from gradloom.grads import linear
 from gradloom.grads.ledger import CLOSED, Sink, gradient_sink
 from gradloom.grads.linear import Gemm, fused_of, gemm_of, rows
 from gradloom.model.layers import is_conv1d
-from gradloom.tensor_parallel.collectives import ForwardState, Site, collective, own_slice
+from gradloom.tensor_parallel.collectives import SharedState, Site, collective, own_slice
 from gradloom.tensor_parallel.graph_check import takes_sharded_weights
 from gradloom.tensor_parallel.overlap import Matrix, OverlapSchedule
 from gradloom.tensor_parallel.placements import PARTIAL, Placement
@@ -32,7 +32,7 @@ _FIRST = slice(0, 1)
 class LinearSite(Site):
     """One row layer, or up to MAX_SIBLINGS column layers on one input. `which` selects the layers of one GEMM."""
 
-    def __init__(self, schedule: OverlapSchedule, state: ForwardState, modules: Sequence[Any]) -> None:
+    def __init__(self, schedule: OverlapSchedule, state: SharedState, modules: Sequence[Any]) -> None:
         super().__init__(schedule.name, state)
         self.schedule = schedule
         self.modules = list(modules)
@@ -107,14 +107,14 @@ class _Regather:
             self._group.all_gather(self._shards(), self._shard, self._tag).wait()
 
 
-def _unfold(matrix: Tensor, shape: Sequence[int]) -> Tensor:
+def _unflatten(matrix: Tensor, shape: Sequence[int]) -> Tensor:
     return matrix.view(*shape, matrix.shape[-1])
 
 
 def _four(tensors: Sequence[Tensor | None], like: Tensor) -> Any:
-    """An op returns a fixed number of tensors. Empty ones stand for those that are absent."""
-    absent = [None] * (1 + MAX_SIBLINGS - len(tensors))
-    return tuple(like.new_empty(0) if tensor is None else tensor for tensor in [*tensors, *absent])
+    """An op returns a fixed number of tensors. Empty ones stand for those that are missing."""
+    missing = [None] * (1 + MAX_SIBLINGS - len(tensors))
+    return tuple(like.new_empty(0) if tensor is None else tensor for tensor in [*tensors, *missing])
 
 
 def _gemms(count: int, merged: bool) -> list[slice]:
@@ -134,7 +134,7 @@ def _column(
         full, outs = site.schedule.gather_matmul(flat, matrices, math.prod(shape))
     else:
         full, outs = None, [matrix.forward(flat, x.new_empty(len(flat), matrix.shape[0])) for matrix in matrices]
-    return _four([None if out is None else _unfold(out, shape) for out in (full, *outs)], x)
+    return _four([None if out is None else _unflatten(out, shape) for out in (full, *outs)], x)
 
 
 @torch.library.register_fake(_column)
@@ -156,7 +156,7 @@ def _row(handle: Tensor, x: Tensor, weight: Tensor, transposed: bool, reduction:
     out = matrix.forward(flat, x.new_empty(len(flat), matrix.shape[0]))
     if reduction == "all_reduce":
         site.state.group.all_reduce(out, f"{site.name} output").wait()
-    return _unfold(out, x.shape[:-1])
+    return _unflatten(out, x.shape[:-1])
 
 
 @torch.library.register_fake(_row)
@@ -268,8 +268,8 @@ def column_linear(
     """
     reduction = collective(PARTIAL, input.grad)
     shape = site.block_tokens() if reduction == "reduce_scatter" else x.shape[:-1]
-    absent = [None] * (MAX_SIBLINGS - len(weights))
-    return _Column.apply(x, *weights, *absent, site, list(shape), reduction, merged)
+    missing = [None] * (MAX_SIBLINGS - len(weights))
+    return _Column.apply(x, *weights, *missing, site, list(shape), reduction, merged)
 
 
 def row_linear(site: LinearSite, x: Tensor, output: Placement) -> Tensor:

@@ -24,7 +24,7 @@ from gradloom.tensor_parallel.placements import PARTIAL, PARTIAL_GRAD, REPLICATE
 _ALIGNMENT = 8
 
 
-class ShardedExperts:
+class TpExperts:
     """An experts module. As a region does, it redistributes its input and output around its own code."""
 
     def __init__(self, name: str, outermost: nn.Module, by_token: bool) -> None:
@@ -83,7 +83,7 @@ def _weight_slicings(weights: ExpertWeights, features: Slicing) -> dict[str, Sli
 class ExpertsForward:
     """Takes and returns all tokens. The routing weights are replicated, as is their gradient."""
 
-    def __init__(self, experts: ShardedExperts, site: Site) -> None:
+    def __init__(self, experts: TpExperts, site: Site) -> None:
         self.experts = experts
         self.site = site
         self.inner = experts.module.forward

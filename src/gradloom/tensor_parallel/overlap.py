@@ -115,7 +115,7 @@ class AtomicGemm:
             self._stream.wait_stream(current)
             yield torch.cuda.stream(self._stream)
             current.wait_stream(self._stream)
-        self._errors.publish()
+        self._errors.copy_to_host()
 
     def _chunks(self, rows: int, first: int, step: int) -> atomic_gemm.Chunks:
         return atomic_gemm.Chunks(

@@ -107,5 +107,5 @@ def head_slicing(heads: int, head_size: int, tp: int, rank: int) -> Slicing:
     if heads >= tp:
         return Slicing.even(heads * head_size, tp, rank, unit=head_size)
     copies = tp // heads
-    strip = Strip(local=0, whole=rank // copies * head_size, length=head_size, copies=copies, partial=True)
+    strip = Strip(local=0, full=rank // copies * head_size, length=head_size, copies=copies, partial=True)
     return Slicing(dim=0, size=head_size, strips=(strip,))

@@ -20,7 +20,7 @@ from gradloom.core.transformers_compat import CHECKPOINT_ATTRIBUTE
 from gradloom.core.trees import tensors_in
 from gradloom.model.layers import first_argument, has_dropout, is_pretrained
 from gradloom.model.patches import Patches
-from gradloom.tensor_parallel.collectives import ForwardState, Site, redistribute
+from gradloom.tensor_parallel.collectives import SharedState, Site, redistribute
 from gradloom.tensor_parallel.placements import REPLICATE, SHARD_TOKENS
 from gradloom.tensor_parallel.structure import StackedBlock
 
@@ -41,7 +41,7 @@ class _StackCall:
 
 
 class SequenceSharding:
-    def __init__(self, state: ForwardState) -> None:
+    def __init__(self, state: SharedState) -> None:
         self.site = Site("the hidden states", state)
         self._tokens: WeakKeyDictionary[UntypedStorage, tuple[int, ...]] = WeakKeyDictionary()
         self._call: _StackCall | None = None
@@ -192,7 +192,7 @@ class BlockForward:
     """Tells a block's layers the unsharded shape of its input. That comes as an argument, so that a recomputation
     sees the right one."""
 
-    def __init__(self, module: nn.Module, state: ForwardState) -> None:
+    def __init__(self, module: nn.Module, state: SharedState) -> None:
         self.module: Any = module
         self.inner = module.forward
         self.state = state

@@ -16,7 +16,7 @@ from gradloom.core.spec import Slicing
 from gradloom.model.adapters import LoraParts, lora_parts
 from gradloom.model.layers import is_conv1d, is_plain_embedding, is_plain_linear, is_pretrained
 from gradloom.model.names import ancestors, join, parent, within
-from gradloom.tensor_parallel.moe import ShardedExperts
+from gradloom.tensor_parallel.moe import TpExperts
 from gradloom.tensor_parallel.placements import (
     REPLICATE,
     SHARD_FEATURES,
@@ -140,7 +140,7 @@ class TpPlan:
     regions: list[Region]
     standalone: list[ShardedLayer]
     """The layers outside any pair, such as the embedding and the head. Their inputs and outputs are replicated."""
-    experts: list[ShardedExperts] = field(default_factory=list)
+    experts: list[TpExperts] = field(default_factory=list)
     modules: dict[nn.Module, ModulePlacement] = field(default_factory=dict)
     """A module whose placements aren't known, such as the activation function of an MLP, is absent."""
     parameters: dict[nn.Parameter, Placement] = field(default_factory=dict)

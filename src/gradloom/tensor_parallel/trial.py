@@ -20,7 +20,7 @@ from gradloom.model.patches import Patches
 from gradloom.model.probe_model import ProbeStep
 from gradloom.model.sandbox import on_threads
 from gradloom.tensor_parallel.build import build_plan
-from gradloom.tensor_parallel.collectives import ForwardState
+from gradloom.tensor_parallel.collectives import SharedState
 from gradloom.tensor_parallel.dropout import RngTracker
 from gradloom.tensor_parallel.graph_check import GraphCheck
 from gradloom.tensor_parallel.install import Installation
@@ -68,7 +68,7 @@ class Trial:
             plan = build_plan(model, styles, options, group.rank)
             if any(plan.styles[name] is not style for name, style in styles.items() if style is Style.MOE):
                 raise ValueError("its experts can't be sharded")
-            state = ForwardState(group, _NoDraws())
+            state = SharedState(group, _NoDraws())
             check = GraphCheck(model, plan, state)
             Installation(model, plan, state, schedule_of, Patches())
             slicings: dict[Any, Slicing] = dict(plan.slicings)

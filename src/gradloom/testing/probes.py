@@ -113,7 +113,7 @@ def hostile() -> Iterator[None]:
 
 
 def _operands(group: Group, kind: str, args: tuple[Any, ...]) -> tuple[list[Tensor], list[Tensor]]:
-    if kind == "exchange":
+    if kind == "send_recv":
         return [tensor for tensor, _ in args[0]], [tensor for tensor, _ in args[1]]
     if kind == "all_to_all":
         return list(args[1]), list(args[0])

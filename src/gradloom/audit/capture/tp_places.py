@@ -72,9 +72,9 @@ def _pieces(shape: tuple[int, ...], view: tuple[int, ...], slicing: Slicing, loc
     for strip in slicing.strips:
         values = local.narrow(slicing.dim, strip.local, strip.length)
         if view == shape:
-            pieces.append((Box.full(shape).along(slicing.dim, strip.whole, strip.length), values))
+            pieces.append((Box.full(shape).along(slicing.dim, strip.full, strip.length), values))
         else:  # A run of the flattened tokens may span samples.
-            boxes = flat_boxes(shape, strip.whole * shape[-1], (strip.whole + strip.length) * shape[-1])
+            boxes = flat_boxes(shape, strip.full * shape[-1], (strip.full + strip.length) * shape[-1])
             runs = values.reshape(-1).split([box.numel for box in boxes]) if boxes else []
             pieces += [(box, run.view(box.size)) for box, run in zip(boxes, runs, strict=True)]
     return pieces
