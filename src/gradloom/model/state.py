@@ -18,11 +18,11 @@ import sys
 import weakref
 from array import array
 from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import cache, cached_property, partial
-from itertools import count, islice, repeat
+from itertools import chain, count, islice, repeat, starmap
 from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -83,6 +83,30 @@ class _Table(NamedTuple):
     path: tuple[Any, ...]
     by_name: bool
     """Whether only the entries that the code names count."""
+
+
+class Fingerprint(NamedTuple):
+    """All that snapshots compare, in flat lists. A pipeline checks it in every forward, so `holds` loops in C."""
+
+    tables: list[dict[Any, Any]]
+    lengths: list[int]
+    table_of_entry: list[dict[Any, Any]]
+    keys: list[Any]
+    values: list[Any]
+    contents: list[tuple[Any, list[Any], int]]
+    """Each holder with its recorded contents, and the most items of it that are compared."""
+
+    @classmethod
+    def of_all(cls, snapshots: Iterable["Snapshot"]) -> "Fingerprint":
+        fields = zip(*(snapshot.fingerprint for snapshot in snapshots), strict=True)
+        return cls(*(list(chain.from_iterable(lists)) for lists in fields))
+
+    def holds(self) -> bool:
+        if list(map(len, self.tables)) != self.lengths:
+            return False
+        if not all(map(operator.is_, map(dict.get, self.table_of_entry, self.keys, repeat(MISSING)), self.values)):
+            return False
+        return all(starmap(_has_contents, self.contents))
 
 
 def table_of(holder: Any, key: Any) -> dict[Any, Any]:
@@ -158,20 +182,15 @@ class Snapshot:
     # Questions
 
     def is_current(self) -> bool:
-        """Return whether nothing has changed. This runs in every forward of a pipeline, so it loops in C."""
-        tables, lengths, table_of_entry, keys, values = self._fingerprint
-        if list(map(len, tables)) != lengths:
-            return False
-        if not all(map(operator.is_, map(dict.get, table_of_entry, keys, repeat(MISSING)), values)):
-            return False
-        return all(self._has_contents(holder, contents) for holder, _, contents in self._contents.values())
+        """Return whether nothing has changed."""
+        return self.fingerprint.holds()
 
     def changes(self) -> list[Change]:
         if self.is_current():
             return []
         changes = [change for tables in self._tables.values() for table in tables for change in self._compare(table)]
         for holder, path, contents in self._contents.values():
-            if self._has_contents(holder, contents):
+            if _has_contents(holder, contents, self.most_compared):
                 continue
             if isinstance(holder, CellType):
                 changes.append(Change(holder, "cell_contents", path, next(iter(contents), MISSING)))
@@ -189,19 +208,19 @@ class Snapshot:
         return [holder for holder, _, _ in self._contents.values() if isinstance(holder, Tensor)]
 
     @cached_property
-    def _fingerprint(self) -> tuple[list[Any], list[int], list[Any], list[Any], list[Any]]:
-        """The tables with their lengths, and then a table, a key and a value for each entry that counts."""
-        tables = [table for group in self._tables.values() for table in group]
-        table_of_entry: list[dict[Any, Any]] = []
-        keys: list[Any] = []
-        values: list[Any] = []
-        for table in tables:
+    def fingerprint(self) -> Fingerprint:
+        result = Fingerprint([], [], [], [], [], [])
+        for table in chain.from_iterable(self._tables.values()):
             counted = self._counted_keys(table)
-            table_of_entry += repeat(table.live, len(counted))
-            keys += counted
-            values += map(table.recorded.get, counted)
-        lengths = [len(table.recorded) for table in tables]
-        return [table.live for table in tables], lengths, table_of_entry, keys, values
+            result.tables.append(table.live)
+            result.lengths.append(len(table.recorded))
+            result.table_of_entry.extend(repeat(table.live, len(counted)))
+            result.keys.extend(counted)
+            result.values.extend(map(table.recorded.get, counted))
+        result.contents.extend(
+            (holder, contents, self.most_compared) for holder, _, contents in self._contents.values()
+        )
+        return result
 
     def _counted_keys(self, table: _Table) -> list[Any]:
         keys = table.recorded.keys() & self.names if table.by_name else table.recorded
@@ -217,10 +236,6 @@ class Snapshot:
             is_import = isinstance(now[key], (ModuleType, FunctionType, type) if table.by_name else ModuleType)
             if not is_import and not _is_bookkeeping(table.holder, key):
                 yield Change(table.holder, key, (*table.path, key), MISSING)
-
-    def _has_contents(self, holder: Any, recorded: list[Any]) -> bool:
-        now = _contents(holder, self.most_compared)
-        return len(now) == len(recorded) and all(map(_is_same, recorded, now))
 
     # The walk
 
@@ -377,6 +392,11 @@ def _contents(holder: Any, limit: int) -> list[Any]:
     if isinstance(holder, count):
         return [repr(holder).encode()]
     return gc.get_referents(holder)
+
+
+def _has_contents(holder: Any, recorded: list[Any], limit: int) -> bool:
+    now = _contents(holder, limit)
+    return len(now) == len(recorded) and all(map(_is_same, recorded, now))
 
 
 def _is_same(old: Any, new: Any) -> bool:

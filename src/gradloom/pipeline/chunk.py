@@ -174,7 +174,7 @@ class ChunkForward:
         self._careful = careful
         self._input_check = input_check
         self._inputs = Inputs([], None)
-        self._at_start = context.snapshots.all_current(context.snapshots.modules)
+        self._at_start: escapes.ModelSnapshots | None = context.snapshots.of_model()
         self._early = early
         self._early_changes: dict[str, str] = {}
         self._early_values: dict[str, Any] = {}
@@ -258,13 +258,13 @@ class ChunkForward:
         self.gradients += [None] * self._received_count
         # This object lives until the backward, and must keep no activation.
         outgoing = self._outgoing
-        self._outgoing = self._late = None
-        self._at_start = {}
+        self._outgoing = self._late = self._at_start = None
         self._returned.clear()
         return outgoing
 
     def _check_start(self, name: str, arguments: Arguments) -> None:
         """At the first call, check that the loss function has done the same here as in the previous chunk."""
+        assert self._at_start is not None
         self._early_changes = self._early.note(self._at_start)
         self._early_values = self._early.values()
         self._inputs = self._input_check.summarise(arguments)
@@ -303,6 +303,7 @@ class ChunkForward:
         inbox.deliver(arguments)
         attributes.show_as_remote(context.model, self._kept_attributes, context.modules, context.device, self._stack)
         self._inbox = None
+        assert self._at_start is not None
         self._late = escapes.LateChanges(context.snapshots, context.number, self._at_start)
 
     def _compute(self, part: ModelPart, name: str, compute: Callable[[], Any], arguments: Arguments) -> Any:

@@ -32,7 +32,7 @@ from gradloom.core.remote import RemoteTensor
 from gradloom.core.trees import autograd_nodes, tensors_in
 from gradloom.model.layers import is_cache
 from gradloom.model.patches import foreign_hooks, is_ours
-from gradloom.model.state import MISSING, Change, Snapshot
+from gradloom.model.state import MISSING, Change, Fingerprint, Snapshot
 from gradloom.pipeline.attributes import Attribute, Named
 from gradloom.pipeline.stages import ModelPart
 
@@ -46,6 +46,13 @@ class Root(NamedTuple):
 
     kind: str
     name: Any
+
+
+class ModelSnapshots(NamedTuple):
+    """The snapshots of all parts at one time, with one quick check for the usual case that none has changed."""
+
+    by_part: dict[tuple[str, bool], Snapshot]
+    fingerprint: Fingerprint
 
 
 class Snapshots:
@@ -62,6 +69,7 @@ class Snapshots:
         self.looking_around: set[str] = set()
         """The parts that can reach modules other than their own."""
         self._latest: dict[tuple[str, bool], Snapshot] = {}
+        self._of_model: ModelSnapshots | None = None
         self._cache_entries: dict[str, str] = {}
 
     def note_cache_entries(self, entries: Mapping[str, str]) -> None:
@@ -74,6 +82,7 @@ class Snapshots:
     def current(self, part: str, of_hooks: bool) -> Snapshot:
         snapshot = self._latest.get((part, of_hooks))
         if snapshot is None or not snapshot.is_current():
+            self._of_model = None
             snapshot = self._latest[part, of_hooks] = Snapshot(self.names)
             (_add_hooks if of_hooks else _add_modules)(snapshot, self.modules[part])
             self.packages |= snapshot.packages
@@ -84,9 +93,16 @@ class Snapshots:
     def all_current(self, parts: Iterable[str]) -> dict[tuple[str, bool], Snapshot]:
         return {(part, of_hooks): self.current(part, of_hooks) for part in parts for of_hooks in (False, True)}
 
+    def of_model(self) -> ModelSnapshots:
+        if self._of_model is None or not self._of_model.fingerprint.holds():
+            by_part = self.all_current(self.modules)
+            self._of_model = ModelSnapshots(by_part, Fingerprint.of_all(by_part.values()))
+        return self._of_model
+
     def forget(self, part: str, of_hooks: bool) -> None:
         """An outdated snapshot would keep the old values in memory."""
         self._latest.pop((part, of_hooks), None)
+        self._of_model = None
 
     def readable_by(self, modules: Named, of_hooks: bool) -> Snapshot:
         """Return what the code of these modules, or of their hooks, can read. This is slow."""
@@ -119,9 +135,10 @@ class EarlyChanges:
         self._first_changes: dict[str, Change] = {}
         """The first change of each entry, by its name. It holds the value that the entry had before the call."""
 
-    def note(self, at_start: dict[tuple[str, bool], Snapshot]) -> dict[str, str]:
+    def note(self, at_start: ModelSnapshots) -> dict[str, str]:
         """Return the entries that differ from their values before the call, for comparison with another chunk's."""
-        for (part, of_hooks), snapshot in at_start.items():
+        maybe_changed = {} if at_start.fingerprint.holds() else at_start.by_part
+        for (part, of_hooks), snapshot in maybe_changed.items():
             changes = [change for change in snapshot.changes() if self._is_data(change, part, of_hooks)]
             if changes:
                 readable = self._snapshots.readable_by(self._snapshots.modules[part], of_hooks)
@@ -307,11 +324,11 @@ class Effects:
 class LateChanges:
     """What a chunk changes after the point at which the previous chunk stops. Make it at that point."""
 
-    def __init__(self, snapshots: Snapshots, chunk: int, at_start: dict[tuple[str, bool], Snapshot]) -> None:
+    def __init__(self, snapshots: Snapshots, chunk: int, at_start: ModelSnapshots) -> None:
         self._snapshots = snapshots
         self._chunk = chunk
         self._earlier = [part.name for part in snapshots.parts if part.chunks[0] < chunk]
-        self._at_start = at_start
+        self._at_start = at_start.by_part
         self._at_resume = snapshots.all_current([*self._earlier, OUTER])
 
     def check(self, own_effects: Collection[Attribute], acting_hooks: Collection[str]) -> set[Attribute]:
