@@ -16,7 +16,7 @@ from gradloom.checkpoint.state import ModelState, OptimizerState
 from gradloom.core.boxes import Box
 from gradloom.core.errors import UsageError
 from gradloom.core.param_state import COUNTERS, ParamState
-from gradloom.core.spec import ParamSpec, Slicing
+from gradloom.core.spec import ParamSpec
 
 OptimizerArgument = Optimizer | Mapping[str, Optimizer] | None
 
@@ -130,20 +130,9 @@ def partition_text(specs: Iterable[ParamSpec]) -> str:
     """
     described = []
     for spec in specs:
-        fields = [repr(spec.name), *map(_slicing_text, spec.slicings), repr(spec.span)]
+        fields = [repr(spec.name), *map(str, spec.slicings), repr(spec.span)]
         described.append(f"({', '.join(fields)})")
     return f"[{', '.join(described)}]"
-
-
-def _slicing_text(slicing: Slicing) -> str:
-    strips = ", ".join(
-        f"Strip(local={strip.local}, whole={strip.full}, length={strip.length}, "
-        f"copies={strip.copies}, partial={strip.partial})"
-        for strip in slicing.strips
-    )
-    if len(slicing.strips) == 1:
-        strips += ","
-    return f"Slicing(dim={slicing.dim}, size={slicing.size}, strips=({strips}))"
 
 
 def named_optimizers(state: ModelState, optimizers: OptimizerArgument) -> dict[StateKey, OptimizerState]:

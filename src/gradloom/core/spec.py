@@ -83,6 +83,17 @@ class Slicing:
     def unpadded_size(self) -> int:
         return sum(strip.length for strip in self.strips)
 
+    def __str__(self) -> str:
+        """Checkpoints and optimizers' state dicts store digests of this text, so its words are part of their format."""
+        strips = ", ".join(
+            f"Strip(local={strip.local}, whole={strip.full}, length={strip.length}, "
+            f"copies={strip.copies}, partial={strip.partial})"
+            for strip in self.strips
+        )
+        if len(self.strips) == 1:
+            strips += ","
+        return f"Slicing(dim={self.dim}, size={self.size}, strips=({strips}))"
+
     def local_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return (*shape[: self.dim], self.size, *shape[self.dim + 1 :]) if shape else ()
 
