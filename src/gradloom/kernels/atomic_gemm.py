@@ -11,13 +11,17 @@ Its PyTorch reference is `torch.mm`.
 
 import functools
 import importlib.util
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from gradloom.comm.device_errors import DeviceErrorFlags, Fault
+from gradloom.comm.links import Link
+from gradloom.comm.mesh import Mesh
 from gradloom.kernels import runtime
 
 SPARE_CORES = 8
@@ -95,15 +99,8 @@ def matmul(x: Tensor, matrices: Sequence[Tensor], outs: Sequence[Tensor], chunks
         _device_code().chunked_matmul[(min(max(cores, 1), tiles * num_chunks),)](
             *(x, *x.shape, *x.stride()),
             *operands,
-            *(
-                chunks.counters,
-                chunks.failed,
-                num_chunks,
-                chunks.rows,
-                chunks.first,
-                chunks.step % num_chunks,
-                chunks.spins,
-            ),
+            *(chunks.counters, chunks.failed, num_chunks),
+            *(chunks.rows, chunks.first, chunks.step % num_chunks, chunks.spins),
             MATRICES=len(matrices),
             WAITS=waits,
             **options,
@@ -115,3 +112,56 @@ def wait_for(chunks: Chunks, chunk: int, tiles: int) -> None:
     """Block the current stream until a chunk's counter reaches `tiles`, or the wait times out."""
     with runtime.on(chunks.counters.device):
         _device_code().wait_for_chunk[(1,)](chunks.counters, chunks.failed, chunk, tiles, chunks.spins, num_warps=1)
+
+
+class AtomicGemm:
+    """Runs one GEMM kernel beside a link's transfers. The two meet only through counters in device memory."""
+
+    def __init__(self, link: Link, errors: DeviceErrorFlags, mesh: Mesh) -> None:
+        self._link = link
+        self._errors = errors
+        self._mesh = mesh
+        self._spins = spins_for(mesh.timeout)
+        self._stream = mesh.new_stream()
+
+    def takes(self, x: Tensor) -> bool:
+        """In a CUDA graph, nothing would make the transfers start before the kernel that waits for them."""
+        return x.dtype in runtime.DTYPES and not self._mesh.capturing
+
+    @contextmanager
+    def _forked(self) -> Iterator[Any]:
+        """Yield the context of a side stream, which follows what was queued before and is joined at the end."""
+        if self._stream is None:
+            yield nullcontext()
+        else:
+            current = torch.cuda.current_stream(self._mesh.device)
+            self._stream.wait_stream(current)
+            yield torch.cuda.stream(self._stream)
+            current.wait_stream(self._stream)
+        self._errors.copy_to_host()
+
+    def _chunks(self, rows: int, first: int, step: int) -> Chunks:
+        return Chunks(
+            counters=torch.zeros(self._link.group.size, dtype=torch.int32, device=self._mesh.device),
+            failed=self._errors.flag(Fault.LOST_CHUNK),
+            rows=rows,
+            first=first % self._link.group.size,
+            step=step,
+            spins=self._spins,
+        )
+
+    def gather_matmul(self, gathered: Tensor, matrices: Sequence[Tensor], outs: Sequence[Tensor], tag: str) -> None:
+        chunks = self._chunks(gathered.shape[1], self._link.group.rank, -1)
+        with self._forked() as side_stream:
+            # The transfers are queued first, so that they can never sit behind the kernel that waits for them.
+            with side_stream:
+                for chunk in self._link.gather(gathered, tag):
+                    chunks.counters[chunk].fill_(1)
+            matmul(gathered.flatten(0, 1)[: len(outs[0])], matrices, outs, chunks, waits=True)
+
+    def matmul_scatter(self, x: Tensor, matrix: Tensor, parts: Tensor, arrived: Tensor, tag: str) -> None:
+        chunks = self._chunks(parts.shape[1], self._link.group.rank + 1, 1)
+        with self._forked() as side_stream:
+            tiles = matmul(x, [matrix], [parts.flatten(0, 1)[: len(x)]], chunks, waits=False)
+            with side_stream:
+                self._link.scatter(parts, arrived, lambda chunk: wait_for(chunks, chunk, tiles), tag)

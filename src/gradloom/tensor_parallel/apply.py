@@ -27,7 +27,7 @@ from gradloom.tensor_parallel.dropout import GRAPH_BLOCKER, RngTracker
 from gradloom.tensor_parallel.graph_check import GraphCheck
 from gradloom.tensor_parallel.install import Installation, column_groups
 from gradloom.tensor_parallel.linear import watch_column_input
-from gradloom.tensor_parallel.overlap import AtomicGemm, OverlapArgument, OverlapSchedule, OverlapSettings
+from gradloom.tensor_parallel.overlap import OverlapArgument, OverlapSchedule, OverlapSettings
 from gradloom.tensor_parallel.placements import REPLICATE, SHARD_TOKENS, TP, ModulePlacement, Replicate
 from gradloom.tensor_parallel.plan import resolve
 from gradloom.tensor_parallel.structure import ShardedLayer, TpPlan
@@ -128,7 +128,7 @@ class TensorParallel(AxisRuntime):
                 "tokens. Their layers are still sharded."
             )
 
-    def _connect(self, settings: OverlapSettings, fast: FastPaths) -> tuple[links.Link, AtomicGemm | None]:
+    def _connect(self, settings: OverlapSettings, fast: FastPaths) -> tuple[links.Link, atomic_gemm.AtomicGemm | None]:
         """Choose the link and the atomic GEMM, and warn of what was asked for and can't be done."""
         mesh = self._mesh
         wants_atomic = has_atomic_use = pipelined = False
@@ -155,7 +155,7 @@ class TensorParallel(AxisRuntime):
         else:
             if fast.cuda_graph:
                 self._warn("The atomic GEMM can't run in a CUDA graph, so graphs hold its split form.")
-            return link, AtomicGemm(link, self._errors, mesh)
+            return link, atomic_gemm.AtomicGemm(link, self._errors, mesh)
         return link, None
 
     def _warn(self, text: str) -> None:

@@ -4,25 +4,20 @@ Activations here are matrices of tokens by features. A token shard has ceil(toke
 shards end in padding. No GEMM reads the padding, and its gradient is zero.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from gradloom.comm.device_errors import DeviceErrorFlags, Fault
 from gradloom.comm.links import Link
-from gradloom.comm.mesh import Mesh
 from gradloom.core.config import Overlap
 from gradloom.core.errors import UsageError
 from gradloom.core.fast_paths import FastPaths
 from gradloom.core.ranges import named_range
 from gradloom.core.spec import ceil_div
 from gradloom.grads.linear import Gemm
-from gradloom.kernels import atomic_gemm
-from gradloom.kernels.runtime import DTYPES
+from gradloom.kernels.atomic_gemm import AtomicGemm
 from gradloom.model.names import matching, within
 
 NO_OVERLAP = Overlap(split_ag=False, split_rs=False, bulk_dgrad=False, bulk_wgrad=False)
@@ -89,59 +84,6 @@ class Matrix(NamedTuple):
 
     def dgrad(self, dy: Tensor, out: Tensor | None = None, add: bool = False) -> Tensor:
         return self.gemm.dgrad(dy, self.values, out, add)
-
-
-class AtomicGemm:
-    """Runs one GEMM kernel beside a link's transfers. The two meet only through counters in device memory."""
-
-    def __init__(self, link: Link, errors: DeviceErrorFlags, mesh: Mesh) -> None:
-        self._link = link
-        self._errors = errors
-        self._mesh = mesh
-        self._spins = atomic_gemm.spins_for(mesh.timeout)
-        self._stream = mesh.new_stream()
-
-    def takes(self, x: Tensor) -> bool:
-        """In a CUDA graph, nothing would make the transfers start before the kernel that waits for them."""
-        return x.dtype in DTYPES and not self._mesh.capturing
-
-    @contextmanager
-    def _forked(self) -> Iterator[Any]:
-        """Yield the context of a side stream, which follows what was queued before and is joined at the end."""
-        if self._stream is None:
-            yield nullcontext()
-        else:
-            current = torch.cuda.current_stream(self._mesh.device)
-            self._stream.wait_stream(current)
-            yield torch.cuda.stream(self._stream)
-            current.wait_stream(self._stream)
-        self._errors.copy_to_host()
-
-    def _chunks(self, rows: int, first: int, step: int) -> atomic_gemm.Chunks:
-        return atomic_gemm.Chunks(
-            counters=torch.zeros(self._link.group.size, dtype=torch.int32, device=self._mesh.device),
-            failed=self._errors.flag(Fault.LOST_CHUNK),
-            rows=rows,
-            first=first % self._link.group.size,
-            step=step,
-            spins=self._spins,
-        )
-
-    def gather_matmul(self, gathered: Tensor, matrices: Sequence[Tensor], outs: Sequence[Tensor], tag: str) -> None:
-        chunks = self._chunks(gathered.shape[1], self._link.group.rank, -1)
-        with self._forked() as side_stream:
-            # The transfers are queued first, so that they can never sit behind the kernel that waits for them.
-            with side_stream:
-                for chunk in self._link.gather(gathered, tag):
-                    chunks.counters[chunk].fill_(1)
-            atomic_gemm.matmul(gathered.flatten(0, 1)[: len(outs[0])], matrices, outs, chunks, waits=True)
-
-    def matmul_scatter(self, x: Tensor, matrix: Tensor, parts: Tensor, arrived: Tensor, tag: str) -> None:
-        chunks = self._chunks(parts.shape[1], self._link.group.rank + 1, 1)
-        with self._forked() as side_stream:
-            tiles = atomic_gemm.matmul(x, [matrix], [parts.flatten(0, 1)[: len(x)]], chunks, waits=False)
-            with side_stream:
-                self._link.scatter(parts, arrived, lambda chunk: atomic_gemm.wait_for(chunks, chunk, tiles), tag)
 
 
 @dataclass(frozen=True, kw_only=True)
