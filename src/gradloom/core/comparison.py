@@ -27,7 +27,7 @@ class Tolerance:
     floor: float = 0.0
     margin: float = 4.0
     zero: float = 0.0
-    """Of `scale`. A tensor below this on both sides is mathematically zero, and holds only rounding errors."""
+    """A tensor below this share of `scale` on both sides is mathematically zero, and holds only rounding errors."""
 
     def allowed(self, norm: Size, scale: float = 0.0, noise: Size | float = 0.0) -> Size:
         return self.relative * norm + self.floor * scale + self.margin * noise
@@ -74,7 +74,7 @@ class Difference(NamedTuple):
     error: float
     """‖ours - reference‖, which is infinite if ours is absent or has another shape."""
     norm: float
-    """Of the reference."""
+    """‖reference‖."""
     allowed: float
 
     @property

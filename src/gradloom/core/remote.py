@@ -1,7 +1,8 @@
 """Tensors that only another pipeline stage has.
 
-One has a shape and no values. Whatever is computed from it is remote too, and knows where that began. So a stage can
-run all of a model's own code, and still tell for certain whether a result depends on something that it lacks.
+A *remote* tensor has a shape and no values. Whatever is computed from it is remote too, and keeps its *origin*: the
+name of the module or parameter that it came from. So a stage can run all of a model's own code, and still tell for
+certain whether a result depends on something that it lacks.
 """
 
 from collections.abc import Callable, Sequence
@@ -27,7 +28,7 @@ _SIZED_BY_VALUES = frozenset({"nonzero", "argwhere", "unique", "unique_consecuti
 
 pipelined: WeakSet[nn.Module] = WeakSet()
 """The models whose state no remote value may be written to."""
-_blanks: WeakKeyDictionary[torch.UntypedStorage, str] = WeakKeyDictionary()
+_origin_of_storage: WeakKeyDictionary[torch.UntypedStorage, str] = WeakKeyDictionary()
 
 
 class RemoteTensor(Tensor):
@@ -36,9 +37,11 @@ class RemoteTensor(Tensor):
     @classmethod
     @compiler_compat.never_compiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = operation_name(func), kwargs or {}
+        name = operation_name(func)
+        kwargs = kwargs or {}
         first = args[0] if args else None
         with torch_compat.no_torch_function():
+            # 1. An operation that reads only a shape, a dtype or a device gives a real result.
             reads = name in _FILLING and first_remote_origin((args[1:], kwargs))
             imitates = name.endswith("_like") or (name in _IMITATING and not isinstance(first, RemoteTensor))
             if (name in _METADATA or imitates) and not reads:
@@ -46,6 +49,7 @@ class RemoteTensor(Tensor):
             origin = first_remote_origin((args, kwargs)) or "a tensor"
             if name in ("__repr__", "__format__"):
                 return f"<remote: {origin} is on another pipeline stage>"
+            # 2. A write into a remote tensor changes nothing.
             writes = name in _WRITING or (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace")
             target = kwargs.get("tensor", first) if writes or name == "data=" else kwargs.get("out")
             if isinstance(target, RemoteTensor):
@@ -54,12 +58,17 @@ class RemoteTensor(Tensor):
                 return target
             if name == "_assert_async":
                 return None
-            if _has_no_shape(name, args, kwargs) or name == "data=" or any(map(_lasts, tensors_in(target))):
+            # 3. Any other result is remote, unless its shape needs values or it would become the model's state.
+            if (
+                _shape_needs_values(name, args, kwargs)
+                or name == "data="
+                or any(map(_is_model_state, tensors_in(target)))
+            ):
                 raise remote_value_error(f"`{name}`", origin)
-            return _follow(name, func, args, kwargs, target, origin)
+            return _propagate(name, func, args, kwargs, target, origin)
 
 
-def _has_no_shape(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+def _shape_needs_values(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
     """Whether the shape of the result depends on remote values."""
     if name in ("__getitem__", "masked_select", "repeat_interleave"):
         later = (x for x in tensors_in((args[1:], kwargs)) if isinstance(x, RemoteTensor))
@@ -67,8 +76,8 @@ def _has_no_shape(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
     return name in _SIZED_BY_VALUES or (name == "where" and len(args) + len(kwargs) == 1)
 
 
-def _lasts(tensor: Tensor) -> bool:
-    """Whether it is, or views, a parameter or a buffer."""
+def _is_model_state(tensor: Tensor) -> bool:
+    """Whether the tensor is, or views, a parameter or a buffer."""
     memory = torch_compat.storage_id(tensor)
     held = (x for model in pipelined for x in (*model.parameters(), *model.buffers()))
     return isinstance(tensor, nn.Parameter) or any(torch_compat.storage_id(x) == memory for x in held)
@@ -80,8 +89,8 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any], like: Callable[[Tensor], 
         return func(*args, **kwargs)
 
 
-def _follow(name: str, func: Any, args: Any, kwargs: dict[str, Any], target: Any, origin: str) -> Any:
-    """The operation really runs, on values that any takes: that gives its shapes, and draws what it would."""
+def _propagate(name: str, func: Any, args: Any, kwargs: dict[str, Any], target: Any, origin: str) -> Any:
+    """Run the operation on dummy values, for its shapes and its random draws, and make its results remote."""
     result = _run(func, args, kwargs, lambda x: x.new_full((), 0.5 if x.is_floating_point() else 0).expand(x.shape))
     if target is not None:
         for written in tensors_in([target, *map(torch_compat.view_base, tensors_in(target))]):
@@ -104,19 +113,21 @@ def remote_value_error(what: str, origin: str) -> GradloomError:
 
 
 def empty_placeholder(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """It takes no memory."""
+    """Return a tensor of this shape that takes no memory. Floats in it are NaN."""
     return torch.full((), torch.nan if dtype.is_floating_point else 0, dtype=dtype, device=device).expand(tuple(shape))
 
 
 def remote_tensor(shape: Sequence[int], dtype: torch.dtype, device: torch.device, origin: str) -> Tensor:
     tensor = empty_placeholder(shape, dtype, device).data
-    _blanks[tensor.untyped_storage()] = origin
+    _origin_of_storage[tensor.untyped_storage()] = origin
     return make_remote(tensor, origin)
 
 
 def origin_in_memory(tensor: Tensor) -> str | None:
-    """As `first_remote_origin`, but also for a tensor whose `.data` has been assigned a remote one."""
-    return first_remote_origin(tensor) or (None if tensor.is_sparse else _blanks.get(tensor.untyped_storage()))
+    """Return `first_remote_origin`, also for a tensor whose `.data` has been assigned a remote one."""
+    return first_remote_origin(tensor) or (
+        None if tensor.is_sparse else _origin_of_storage.get(tensor.untyped_storage())
+    )
 
 
 def make_remote(tensor: Tensor, origin: str) -> Tensor:
@@ -146,5 +157,5 @@ def materialize(tensor: Tensor, value: Tensor) -> None:
 
 
 def first_remote_origin(value: Any) -> str | None:
-    """The origin of the first remote tensor in these containers."""
+    """Return the origin of the first remote tensor in these containers."""
     return next((vars(x).get(_ORIGIN, "a tensor") for x in tensors_in(value) if isinstance(x, RemoteTensor)), None)

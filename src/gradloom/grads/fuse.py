@@ -35,7 +35,7 @@ def fuse_layers(model: nn.Module, patches: Patches) -> None:
 
 
 def embedding_forward(self: nn.Embedding, input: Tensor) -> Tensor:
-    """Its backward adds only the rows that were used to the sink."""
+    """Look up rows as `nn.Embedding` does. Backward adds only those rows to the sink."""
     weight = self.weight
     trains = torch.is_grad_enabled() and weight.requires_grad
     if not trains or self.scale_grad_by_freq or torch.compiler.is_compiling() or torch_compat.in_functorch():

@@ -33,6 +33,8 @@ BALANCING_BIASES = ("e_score_correction_bias", "expert_bias")
 TOP_K_FIELDS = ("top_k", "num_experts_per_tok", "moe_topk", "moe_k", "top_k_experts")
 KV_HEADS_FIELDS = ("num_key_value_heads", "num_kv_heads", "num_query_groups")
 HEAD_NAMES = ("head", "lm_head", "output", "classifier")
+# A decoder's arguments that may be float tensors, and that it adds to nothing between its blocks.
+OWN_INPUTS = frozenset({"inputs_embeds", "attention_mask"})
 # A decoder's arguments that hold the states of an encoder or a vision tower.
 OTHER_STATES = ("encoder_hidden_states", "deepstack_visual_embeds")
 

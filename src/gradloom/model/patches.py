@@ -17,6 +17,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 _ABSENT = object()
 _ours: WeakValueDictionary[int, Callable[..., Any]] = WeakValueDictionary()
 _around_foreign: WeakValueDictionary[int, Callable[..., Any]] = WeakValueDictionary()
+"""Our forwards that wrap one of the user's, by their ids."""
 # Their hooks only collect outputs, or make them require a gradient.
 _HARMLESS = (
     "gradloom.",
@@ -43,7 +44,7 @@ def has_own_forward(module: nn.Module) -> bool:
 
 
 def innermost(function: Any) -> Any:
-    """The function behind partials, bound methods and the compiler's wrappers."""
+    """Return the function behind partials, bound methods and the compiler's wrappers."""
     if isinstance(function, partial):
         return innermost(function.func)
     function = getattr(function, "__func__", function)
@@ -58,14 +59,14 @@ def _home(function: Any) -> str:
 
 
 def foreign_forward(module: nn.Module) -> bool:
-    """Whether anyone but gradloom has."""
+    """Whether anyone but gradloom has replaced the forward of this module's class."""
     if (forward := vars(module).get("forward")) is None:
         return False
     return id(forward) in _around_foreign if is_ours(forward) else innermost(forward) is not type(module).forward
 
 
 def foreign_hooks(module: nn.Module) -> list[Callable[..., Any]]:
-    """The module's own hooks that may do anything."""
+    """Return the module's hooks, without gradloom's and those that only collect outputs."""
     hooks = (getattr(hook, "hook", hook) for table in torch_compat.hook_tables(module) for hook in table.values())
     return [hook for hook in hooks if not is_ours(hook) and not _home(innermost(hook)).startswith(_HARMLESS)]
 
@@ -82,7 +83,7 @@ def runs_users_code(model: nn.Module, loss_fn: Any) -> bool:
 
 
 def around(inner: Callable[..., Any], outer: Callable[..., Any]) -> Callable[..., Any]:
-    """A forward that looks like `inner`, and passes it to `outer` ahead of its arguments."""
+    """Return a forward that looks like `inner`, and passes it to `outer` ahead of its arguments."""
 
     @wraps(inner)
     def forward(*args: Any, **kwargs: Any) -> Any:
@@ -92,9 +93,12 @@ def around(inner: Callable[..., Any], outer: Callable[..., Any]) -> Callable[...
 
 
 class Patches:
-    """Each new forward wraps or replaces the one before, so `parallelize` fixes their order, innermost first: experts,
+    """The changes that one engine has made to a model.
+
+    Each new forward wraps or replaces the one before, so `parallelize` fixes their order, innermost first: experts,
     kernels, tensor and context parallelism, FP8, fused layers, merged GEMMs, recompute and compile. They are undone in
-    reverse."""
+    reverse.
+    """
 
     def __init__(self) -> None:
         self._undo = ExitStack()
@@ -111,7 +115,7 @@ class Patches:
         self.set(module, "forward", ours(forward))
 
     def before(self, module: nn.Module, hook: Callable[..., Any], **options: bool) -> None:
-        """A forward pre-hook, ahead of those that the module has."""
+        """Add a forward pre-hook, ahead of those that the module has."""
         self.on_undo(module.register_forward_pre_hook(ours(hook), prepend=True, **options).remove)
 
     def after(self, module: nn.Module, hook: Callable[..., Any], **options: bool) -> None:

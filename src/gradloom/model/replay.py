@@ -1,4 +1,4 @@
-"""What a forward leaves for its own recomputation, so that the second run needn't find it out again."""
+"""What a forward leaves for its own recomputation, so that the second run needn't work it out again."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,15 +11,17 @@ _running: ContextVar["Replay | None"] = ContextVar("replay", default=None)
 
 
 class Replay:
-    """Of one call that will be recomputed."""
+    """The results of `once` in one checkpointed call, in order."""
 
     def __init__(self) -> None:
         self.values: list[Any] = []
-        self.again: Iterator[Any] | None = None
+        self.remaining: Iterator[Any] | None = None
+        """In a recomputation, the values that it has yet to ask for. It is None in the first run."""
 
     @contextmanager
     def running(self, again: bool) -> Iterator[None]:
-        self.again = iter(self.values) if again else None
+        """Surround the call's first run, or with `again` its recomputation."""
+        self.remaining = iter(self.values) if again else None
         token = _running.set(self)
         try:
             yield
@@ -28,14 +30,15 @@ class Replay:
 
 
 def will_repeat() -> bool:
-    return (replay := _running.get()) is not None and replay.again is None
+    """Return whether this is the first run of a call that will be recomputed."""
+    return (replay := _running.get()) is not None and replay.remaining is None
 
 
-def once(find: Callable[[], T]) -> T:
-    """`find()`, or in a recomputation what it gave the first time."""
+def once(compute: Callable[[], T]) -> T:
+    """Return `compute()`, or in a recomputation what that gave the first time."""
     if (replay := _running.get()) is None:
-        return find()
-    if replay.again is not None:
-        return next(replay.again)
-    replay.values.append(value := find())
+        return compute()
+    if replay.remaining is not None:
+        return next(replay.remaining)
+    replay.values.append(value := compute())
     return value

@@ -14,7 +14,7 @@ from gradloom.optim.gradient import Gradient
 
 
 class FusedAdamW:
-    """Replaces the passes that take over edits, scale the gradients, update and cast the masters."""
+    """Does in one pass: copy the user's edits to the masters, scale the gradients, update, and cast the masters."""
 
     def __init__(self, fast: FastPaths) -> None:
         self._fast = fast
@@ -38,7 +38,8 @@ def _tensors(optimizer: optim.Optimizer, master: Tensor, entry: ParamState) -> A
     state = optimizer.state[master]
     if not state:
         state["step"] = master.new_zeros(())
-        state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(master), torch.zeros_like(master)
+        state["exp_avg"] = torch.zeros_like(master)
+        state["exp_avg_sq"] = torch.zeros_like(master)
     weight = entry.weight if entry.weight.dtype == torch.bfloat16 else None
     return AdamWTensors(entry.master, entry.grad, state["exp_avg"], state["exp_avg_sq"], weight, state["step"])
 

@@ -63,7 +63,8 @@ class _WatchedMaster(_Master):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        name = getattr(func, "__name__", "")
+        kwargs = kwargs or {}
         with torch_compat.no_torch_function():
             if name in ("__get__", "__set__"):
                 return func(*args, **kwargs)

@@ -363,7 +363,7 @@ class ShardedOptimizer(optim.Optimizer):
         self._gradloom.step.grads.clear(self._gradloom.masters.entries.values(), set_to_none)
 
     def state_dict(self) -> dict[str, Any]:
-        """Of an optimizer that the engine built, this is one rank's part. `engine.save` writes all ranks'."""
+        """An optimizer that the engine built returns one rank's part. `engine.save` writes that of all ranks."""
         if self._gradloom.built_by_engine:
             return {**super().state_dict(), _SHARD_KEY: self._gradloom.shard_digest()}
         with _original_groups(self):

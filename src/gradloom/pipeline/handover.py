@@ -48,7 +48,7 @@ class Handover:
     # The rest is only for checks.
     input_origins: list[int | str]
     input_checksums: int | None = None
-    """These two are the `Inputs` of the first call."""
+    """With `input_origins`, this gives the `Inputs` of the first call."""
     early_changes: Mapping[str, str] = field(default_factory=dict)
     """What the loss function has set for the model before calling it."""
     cache_entries: Mapping[str, str] = field(default_factory=dict)

@@ -73,16 +73,13 @@ class StageBuffers:
         schedule = self._plan.schedule
         rank = self._group.rank
         running = self._host.combine(dict.fromkeys(self._run, rank), lambda a, b: b | a, "the modules' buffers")
-        lacking = next(
-            ((name, origin) for name, buffer in buffers.items() if (origin := origin_in_memory(buffer))), None
-        )
-        if lacking := self._host.combine(lacking, lambda a, b: a or b, "the modules' buffers"):
-            raise remote_value_error(*lacking)
+        remote = ((name, origin) for name, buffer in buffers.items() if (origin := origin_in_memory(buffer)))
+        if first_remote := self._host.combine(next(remote, None), lambda a, b: a or b, "the modules' buffers"):
+            raise remote_value_error(*first_remote)
         owners: dict[nn.Module, int] = defaultdict(lambda: schedule.stage_of(schedule.chunks - 1))
         for part in self._plan.parts:
-            owners.update(
-                dict.fromkeys(part.module.modules(), running.get(part.name, schedule.stage_of(part.chunks[0])))
-            )
+            owner = running.get(part.name, schedule.stage_of(part.chunks[0]))
+            owners.update(dict.fromkeys(part.module.modules(), owner))
         for name, buffer in buffers.items():
             value = buffer.contiguous()
             owner = owners[self._model.get_submodule(name.rpartition(".")[0])]

@@ -13,9 +13,8 @@ from torch import nn
 
 from gradloom.core.errors import UsageError
 from gradloom.core.spec import Slicing
-from gradloom.model.adapters import outer_name
 from gradloom.model.attention import AttentionHeads
-from gradloom.model.experts import find_experts, holds_experts, routers_in
+from gradloom.model.experts import find_moe_layers, holds_experts, routers_in
 from gradloom.model.layers import is_norm
 from gradloom.model.names import ancestors, join, nearest, parent, within
 from gradloom.model.parts import declared_tp_plan
@@ -82,7 +81,7 @@ class _PlanBuilder:
 
     def _shard_experts(self, model: nn.Module, by_token: bool) -> None:
         if by_token:  # The caller sums all experts' gradients over the ranks, whatever the styles say.
-            self.styles |= dict.fromkeys(map(outer_name, find_experts(model)), Style.EXPERTS)
+            self.styles |= {layer.name: Style.EXPERTS for layer in find_moe_layers(model)}
         for name in self._styled(Style.EXPERTS):
             if name not in self.modules or not holds_experts(self.modules[name]):
                 raise UsageError(
@@ -299,7 +298,8 @@ class _PlanBuilder:
                     placement = SHARD_HEADS
                     slicing = heads.parameter_slicing(name, param, nearest(name, self.regions), plan.tp, plan.rank)
                 else:
-                    placement, slicing = self._place_unsharded(name, module, param), None
+                    placement = self._place_unsharded(name, module, param)
+                    slicing = None
                 if placement == PARTIAL_GRAD:
                     slicing = Slicing.replicated(tuple(param.shape), plan.tp, partial=True)
                 other, expected = first_use.setdefault(param, (name, slicing))

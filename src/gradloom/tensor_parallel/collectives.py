@@ -133,12 +133,12 @@ class _Redistribute(torch.autograd.Function):
         ctx.collective = backward
         ctx.handle = site.handle
         ctx.rank = site.rank
-        ctx.dim, ctx.total, ctx.length = dim, total, length
+        ctx.sizes = dim, total, length
         return _run(forward, x, site.handle, site.rank, dim, total, length)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        dx = _run(ctx.collective, dy, ctx.handle, ctx.rank, ctx.dim, ctx.total, ctx.length)
+        dx = _run(ctx.collective, dy, ctx.handle, ctx.rank, *ctx.sizes)
         return dx, None, None, None, None, None, None
 
 

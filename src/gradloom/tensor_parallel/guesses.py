@@ -29,7 +29,7 @@ _STYLE_FOR = {
 @dataclass(frozen=True)
 class BlockPart:
     role: tuple[str, str]
-    """Its name within the block, and its class. All parts of one role are sharded alike."""
+    """The part's name within the block, and its class. All parts of one role are sharded alike."""
     form: tuple[Any, ...]
     """The classes and parameters that it is made of. A trial's result holds only for parts of the same form."""
     guesses: dict[str, Styles]

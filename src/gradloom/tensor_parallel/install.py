@@ -37,6 +37,8 @@ def column_groups(region: Region) -> list[list[ShardedLayer]]:
 
 
 class Installation:
+    """Making one patches the model from the inside out: layers and experts, regions, blocks, and their callers."""
+
     def __init__(
         self, model: nn.Module, plan: TpPlan, state: SharedState, schedule_of: ScheduleOf, patches: Patches
     ) -> None:

@@ -35,32 +35,35 @@ class ColumnGroup(Siblings):
         self.site = site
         self.shard = shard
         self.can_merge = len(site.modules) > 1 and not (site.transposed or site.state.gathers_weights)
-        self._due = False
+        self._pending = False
+        """Whether the next call of one of the layers is to compute them all."""
         self._gathered_weights: ExitStack | None = None
 
     def open(self) -> None:
-        self._due = self.may_share()
+        self._pending = self.may_share()
 
     def close(self) -> None:
-        self._due = False
+        self._pending = False
         self.drop()
 
     def output(self, x: Tensor, input: Placement, index: int) -> Tensor | None:
-        if self._due:
-            self._due = False
+        """Return one layer's output for `x`, or None if the layer has to compute it alone."""
+        if self._pending:
+            self._pending = False
             self.keep(x, self.project(x, input, for_later=True)[: len(self.layers)])
         return self.take(x, index)
 
     def gather_input(self, shard: Tensor) -> Tensor | None:
         """All-gather a token shard behind these layers' GEMMs, whose outputs then wait for the layers' calls."""
-        if not self._due:
+        if not self._pending:
             return None
-        self._due = False
+        self._pending = False
         *outs, full = self.project(shard, SHARD_TOKENS, for_later=True)
         self.keep(full, outs)
         return full
 
     def project(self, x: Tensor, input: Placement, for_later: bool = False) -> tuple[Tensor, ...]:
+        """Return what `column_linear` does. With `for_later`, the layers' own calls are still to come."""
         if self.site.state.gathers_weights or not torch.compiler.is_compiling():
             return _project_eagerly(self, x, input, for_later)
         return self._compute(x, input)
@@ -100,6 +103,8 @@ _release_weights = compiler_compat.never_compiled(ColumnGroup._release_weights)
 
 
 class ColumnForward:
+    """Megatron's `ColumnParallelLinear`: the GEMM, perhaps shared with its `group`, and then any gather."""
+
     def __init__(self, layer: ShardedLayer, site: LinearSite, group: ColumnGroup | None) -> None:
         self.layer = layer
         self.site = site
@@ -122,6 +127,8 @@ class ColumnForward:
 
 
 class RowForward:
+    """Megatron's `RowParallelLinear`: any split of the input, the GEMM with its reduction, and then the bias."""
+
     def __init__(self, layer: ShardedLayer, site: LinearSite) -> None:
         self.layer = layer
         self.site = site

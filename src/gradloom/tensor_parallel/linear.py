@@ -2,6 +2,10 @@
 
 A column layer redistributes its input to replicated with a partial gradient, and then multiplies. A row layer
 multiplies, and then redistributes its partial output. Both send their weight gradients to the engine's sinks.
+
+`reduction` always names the collective that sums the partial side: a row layer's output, or a column layer's input
+gradient. It is "reduce_scatter" under sequence parallelism, where the other direction is an all-gather. It is
+"all_reduce" without that, and "identity" where an enclosing region does the sum.
 """
 
 import math
@@ -30,7 +34,7 @@ _FIRST = slice(0, 1)
 
 
 class LinearSite(Site):
-    """One row layer, or up to MAX_SIBLINGS column layers on one input. `which` selects the layers of one GEMM."""
+    """One row layer, or up to MAX_SIBLINGS column layers on one input. `layers` selects the layers of one GEMM."""
 
     def __init__(self, schedule: OverlapSchedule, state: SharedState, modules: Sequence[Any]) -> None:
         super().__init__(schedule.name, state)
@@ -47,16 +51,16 @@ class LinearSite(Site):
         pairs = zip(self.modules, weights or [module.weight for module in self.modules], strict=True)
         return [CLOSED if fused_of(module) is None else gradient_sink(weight) for module, weight in pairs]
 
-    def gemm(self, which: slice) -> Gemm:
-        if len(modules := self.modules[which]) == 1:
+    def gemm(self, layers: slice) -> Gemm:
+        if len(modules := self.modules[layers]) == 1:
             return gemm_of(modules[0])
         if self._joint is None:
             self._joint = linear.joint_gemm(modules)
         return self._joint
 
-    def matrix(self, weights: Sequence[Tensor], like: Tensor, which: slice = _FIRST) -> Matrix:
-        gemm = self.gemm(which)
-        return Matrix(gemm, gemm.matrix(weights[which], self.transposed, like.dtype))
+    def matrix(self, weights: Sequence[Tensor], like: Tensor, layers: slice = _FIRST) -> Matrix:
+        gemm = self.gemm(layers)
+        return Matrix(gemm, gemm.matrix(weights[layers], self.transposed, like.dtype))
 
     def wgrads(
         self,
@@ -76,11 +80,11 @@ class LinearSite(Site):
         if gathered is not None and gathered.numel() and running is not None and running.deferred is not None:
             running.deferred.append(_Regather(gathered, self.state.group, f"{self.name} operand"))
         dws: list[Tensor | None] = [None] * len(weights)
-        for which, dy in dys:
-            gemm, a, b = self.gemm(which).for_wgrad(dy, x, self.transposed)
-            heights = [len(weight) for weight in weights[which]]
-            must_sink = compiled and sinks[which.start] is not CLOSED
-            dws[which] = linear.weight_gradients(gemm, sinks[which], heights, a, b, must_sink, gathered)
+        for layers, dy in dys:
+            gemm, a, b = self.gemm(layers).for_wgrad(dy, x, self.transposed)
+            heights = [len(weight) for weight in weights[layers]]
+            must_sink = compiled and sinks[layers.start] is not CLOSED
+            dws[layers] = linear.weight_gradients(gemm, sinks[layers], heights, a, b, must_sink, gathered)
         return dws
 
 
@@ -111,7 +115,7 @@ def _unflatten(matrix: Tensor, shape: Sequence[int]) -> Tensor:
     return matrix.view(*shape, matrix.shape[-1])
 
 
-def _four(tensors: Sequence[Tensor | None], like: Tensor) -> Any:
+def _op_results(tensors: Sequence[Tensor | None], like: Tensor) -> Any:
     """An op returns a fixed number of tensors. Empty ones stand for those that are missing."""
     missing = [None] * (1 + MAX_SIBLINGS - len(tensors))
     return tuple(like.new_empty(0) if tensor is None else tensor for tensor in [*tensors, *missing])
@@ -129,12 +133,13 @@ def _column(
     """Return the gathered input, and each GEMM's output. All have the leading `shape`."""
     site = from_handle(handle)
     flat = rows(x)
-    matrices = [site.matrix(weights, x, which) for which in _gemms(len(weights), merged)]
+    matrices = [site.matrix(weights, x, layers) for layers in _gemms(len(weights), merged)]
     if gathers:
         full, outs = site.schedule.gather_matmul(flat, matrices, math.prod(shape))
     else:
-        full, outs = None, [matrix.forward(flat, x.new_empty(len(flat), matrix.shape[0])) for matrix in matrices]
-    return _four([None if out is None else _unflatten(out, shape) for out in (full, *outs)], x)
+        full = None
+        outs = [matrix.forward(flat, x.new_empty(len(flat), matrix.shape[0])) for matrix in matrices]
+    return _op_results([None if out is None else _unflatten(out, shape) for out in (full, *outs)], x)
 
 
 @torch.library.register_fake(_column)
@@ -142,8 +147,8 @@ def _(
     handle: Tensor, x: Tensor, weights: list[Tensor], shape: list[int], transposed: bool, gathers: bool, merged: bool
 ) -> Any:
     widths = [weight.shape[int(transposed)] for weight in weights]
-    outs = [x.new_empty(*shape, sum(widths[which])) for which in _gemms(len(weights), merged)]
-    return _four([x.new_empty(*shape, x.shape[-1]) if gathers else None, *outs], x)
+    outs = [x.new_empty(*shape, sum(widths[layers])) for layers in _gemms(len(weights), merged)]
+    return _op_results([x.new_empty(*shape, x.shape[-1]) if gathers else None, *outs], x)
 
 
 @compiler_compat.ordered_op("tp_row")
@@ -181,12 +186,12 @@ def _gradients(
 ) -> list[Tensor | None]:
     """Return the gradients of the input and of the weights, as far as `needs` asks. `dys` has one for each GEMM."""
     gemms = _gemms(len(weights), merged=len(dys) < len(weights))
-    used = [(which, rows(dy)) for which, dy in zip(gemms, dys, strict=True) if dy is not None]
+    used = [(layers, rows(dy)) for layers, dy in zip(gemms, dys, strict=True) if dy is not None]
     dws: list[Tensor | None] = [None] * len(weights)
     if not used:
         return [None, *dws]
-    dgrads = [(dy, site.matrix(weights, dy, which)) for which, dy in used if needs[0]]
-    trained = [(which, dy) for which, dy in used if needs[1 + which.start]]
+    dgrads = [(dy, site.matrix(weights, dy, layers)) for layers, dy in used if needs[0]]
+    trained = [(layers, dy) for layers, dy in used if needs[1 + layers.start]]
     sharded = reduction == "reduce_scatter"
     dy = used[0][1]
     if is_column:
@@ -219,13 +224,13 @@ def _compiled_gradients(
     reduction: str,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """`returned` says which of the gradients come back, and don't go to a sink."""
-    return _four(_gradients(from_handle(handle), None, x, weights, dys, needs, is_column, reduction), x)
+    return _op_results(_gradients(from_handle(handle), None, x, weights, dys, needs, is_column, reduction), x)
 
 
 @torch.library.register_fake(_compiled_gradients)
 def _(handle: Tensor, x: Tensor, weights: list[Tensor], dys: Any, needs: Any, returned: list[bool], *_: Any) -> Any:
     pairs = zip((x, *weights), returned, strict=True)
-    return _four([x.new_empty(like.shape) if wanted else None for like, wanted in pairs], x)
+    return _op_results([x.new_empty(like.shape) if wanted else None for like, wanted in pairs], x)
 
 
 def _save(ctx: Any, site: LinearSite, x: Tensor, weights: Sequence[Tensor], reduction: str) -> None:
@@ -240,6 +245,7 @@ def _save(ctx: Any, site: LinearSite, x: Tensor, weights: Sequence[Tensor], redu
 
 
 def _backward(ctx: Any, saved: Sequence[Tensor], dys: list[Tensor], is_column: bool) -> list[Tensor | None]:
+    """Eager code computes the gradients directly. Traced code goes through an op, which finds the sinks as it runs."""
     handle, x, *weights = saved
     needs = [ctx.needs_input_grad[index] for index in range(1 + len(weights))]
     if not ctx.traced:

@@ -125,8 +125,9 @@ def _is_covered(name: str, block: nn.Module, declared: Mapping[str, Any]) -> boo
 
 
 def _derive(info: ModelInfo, parts: Blocks, declared: Mapping[str, Any], covered: bool, options: PlanOptions) -> Styles:
-    model, owner, decoder = info.model, info.language_model, info.decoder
-    names = {module: name for name, module in model.named_modules()}
+    owner = info.language_model
+    decoder = info.decoder
+    names = {module: name for name, module in info.model.named_modules()}
     selection: _Selection | str = "it has no stack of blocks"
     # Towers may be too large for a probe model, and a head may need more than tokens. Then only the decoder is probed.
     has_towers = owner.config is not decoder.config and owner.config.sub_configs
@@ -134,14 +135,14 @@ def _derive(info: ModelInfo, parts: Blocks, declared: Mapping[str, Any], covered
         if isinstance(selection := _select(probed, relative(parts, names[probed]), options), _Selection):
             break
     if isinstance(selection, str):
-        raise _Unproven(*no_plan(model, f"none could be derived: {selection}").args)
+        raise _Unproven(*no_plan(info.model, f"none could be derived: {selection}").args)
     if covered and any(part.form not in selection.tried_forms for block in parts.values() for part in block.values()):
         return own_styles(info)  # This happens if some of the model's modules have been replaced.
     styles = _styles_of(parts, selection)
     towers = {name: SPELLINGS.get(style) for name, style in declared.items() if not within(name, names[decoder])}
     styles |= {name: style for name, style in towers.items() if style is not None}
     if not shards_something(styles) and not declared:
-        raise no_plan(model, "no way of sharding its blocks gave the right gradient on a small copy of it")
+        raise no_plan(info.model, "no way of sharding its blocks gave the right gradient on a small copy of it")
     return with_vocabulary(info, styles, selection.vocabulary)
 
 

@@ -18,6 +18,7 @@ from gradloom.core import compiler_compat, torch_compat
 from gradloom.core.errors import GradloomError
 from gradloom.core.transformers_compat import CHECKPOINT_ATTRIBUTE
 from gradloom.core.trees import tensors_in
+from gradloom.model.families import OWN_INPUTS
 from gradloom.model.layers import first_argument, has_dropout, is_pretrained
 from gradloom.model.patches import Patches
 from gradloom.tensor_parallel.collectives import SharedState, Site, redistribute
@@ -68,7 +69,7 @@ class SequenceSharding:
 
     def attach_to_caller(self, module: nn.Module, patches: Patches) -> None:
         inner = module.forward
-        keywords = inspect.signature(type(module).forward).parameters.keys() - {"inputs_embeds", "attention_mask"}
+        keywords = inspect.signature(type(module).forward).parameters.keys() - OWN_INPUTS
 
         def forward(*args: Any, **kwargs: Any) -> Any:
             outer = self._call

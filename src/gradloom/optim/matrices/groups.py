@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from gradloom.model.blocks import repeated_blocks
-from gradloom.model.experts import find_routers, is_experts, projections
+from gradloom.model.experts import ExpertWeights, find_routers, is_experts
 from gradloom.model.families import fused_split
 from gradloom.model.layers import is_conv1d, is_weight_layer
 
@@ -14,7 +14,7 @@ _Split = tuple[tuple[int, ...] | int | None, int]
 
 
 def matrix_groups(model: nn.Module) -> tuple[list[dict[str, Any]], list[nn.Parameter]]:
-    """Parameter groups of the blocks' trainable matrices, with fused ones split, and the other trainable parameters.
+    """Returns groups of the blocks' trainable matrices, with fused ones split, and the other trainable parameters.
 
     Those matrices are the weights of linear layers and of experts. Embeddings, heads and routers are not among them.
     """
@@ -43,6 +43,10 @@ def matrix_groups(model: nn.Module) -> tuple[list[dict[str, Any]], list[nn.Param
 
 
 def _of_experts(experts: Any) -> dict[int, _Split]:
-    first, second = (getattr(experts, name) for name in projections(experts))
-    split = None if not experts.has_gate else 2 if getattr(experts, "is_concatenated", True) else (1, 1)
-    return {id(first): (split, -1 if experts.is_transposed else -2), id(second): (None, -2)}
+    weights = ExpertWeights(experts)
+    split: tuple[int, ...] | int | None = None
+    if weights.has_gate:
+        split = (1, 1) if weights.interleaved else 2
+    up = getattr(experts, weights.up)
+    down = getattr(experts, weights.down)
+    return {id(up): (split, -1 if weights.transposed else -2), id(down): (None, -2)}
