@@ -163,7 +163,9 @@ class Peers:
             dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=self.size)
             stack.callback(dist.destroy_process_group)
             stack.enter_context(patch.object(Mesh, "_connect", lambda _: connection))
-            stack.enter_context(patch.object(SimulatedHostGroup, "_fold", lambda *args: self._fold(*args)))
+            stack.enter_context(
+                patch.object(SimulatedHostGroup, "_all_reduce_object", lambda *args: self._all_reduce_object(*args))
+            )
             stack.enter_context(patch.object(HostGroup, "_swap", lambda *args: self._swap(*args)))
             stack.enter_context(patch.object(HostGroup, "gather", lambda *args: self._gather(gather, *args)))
             stack.enter_context(patch.object(save, "_to_write", partial(self._to_write, save._to_write)))
@@ -173,13 +175,13 @@ class Peers:
     def built(self, engine: gradloom.Engine) -> None:
         self._engine = engine
 
-    def _fold(self, host: HostGroup, value: Any, merge: Callable[[Any, Any], Any]) -> Any:
+    def _all_reduce_object(self, host: HostGroup, value: Any, merge: Callable[[Any, Any], Any]) -> Any:
         @cache
         def of_many(count: int) -> Any:
             return value if count == 1 else merge(of_many(count // 2), of_many(count - count // 2))
 
         self._said = of_many
-        result = HostGroup._fold(host, value, merge)
+        result = HostGroup._all_reduce_object(host, value, merge)
         if host.rank == 0:
             self._concluded.append(result)
         return result

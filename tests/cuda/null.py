@@ -76,7 +76,7 @@ def first_rank_of(size, nodes=1, rank=0, **options):
     with ExitStack() as stack:
         stack.enter_context(patch.object(Mesh, "_new_native", partialmethod(_placed, Mesh._new_native, size // nodes)))
         stack.enter_context(patch.object(Mesh, "_connect", lambda mesh: None))
-        stack.enter_context(patch.object(HostGroup, "_fold", _echo))
+        stack.enter_context(patch.object(HostGroup, "_all_reduce_object", _echo))
         store = _WITH_FIRST_RANKS if rank else dist.HashStore()
         # Since torch 2.15, a group without a device_id takes its device from this variable.
         with environment({"LOCAL_RANK": str(torch.cuda.current_device())}):
