@@ -12,7 +12,7 @@ from gradloom import Layout, UsageError, diff, verify
 from gradloom.audit.compare import measure
 from gradloom.audit.dump.statistics import host_threads
 from gradloom.audit.verify import memory
-from gradloom.audit.verify.optimizers import PlainMuon
+from gradloom.audit.verify.plain import PlainMuon
 from gradloom.cli.main import main
 from gradloom.optim.matrices.rule import MuonRule
 from tests.expert_parallel.common import build

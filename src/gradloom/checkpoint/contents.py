@@ -1,7 +1,7 @@
 """Lists what a rank has to save, under the keys of PyTorch's own state dicts."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gradloom.checkpoint import late_buffers
 from gradloom.checkpoint.index import StateKey
 from gradloom.checkpoint.plain import encode_checked
 from gradloom.checkpoint.state import ModelState, OptimizerState
+from gradloom.comm.mesh import Mesh
+from gradloom.core import torch_compat
 from gradloom.core.boxes import Box
 from gradloom.core.errors import UsageError
 from gradloom.core.param_state import COUNTERS, ParamState
@@ -89,6 +90,31 @@ def replicated_item(key: StateKey, value: Any) -> SaveItem:
     return SaveItem(key=key, shape=tuple(value.shape), dtype=value.dtype, parts=list(parts), replicated=True)
 
 
+def late_marker(name: str) -> StateKey:
+    """Returns the key whose presence in a checkpoint says that this buffer was set late."""
+    return "late_buffers", name
+
+
+def find_late_buffers(model: nn.Module, known: Container[str]) -> dict[str, Tensor]:
+    """Returns this rank's *late* buffers: persistent ones that got their first value after `parallelize`.
+
+    Ranks may differ in which of these they have, and in their shapes. A checkpoint marks them, so that a model that has
+    yet to make them can be given them. `known` has the names in the model's state at `parallelize`.
+    """
+    buffers = {}
+    for name, buffer in model.named_buffers(remove_duplicate=False):
+        parent, _, leaf = name.rpartition(".")
+        if name not in known and torch_compat.is_persistent(model.get_submodule(parent), leaf):
+            buffers[name] = buffer
+    return buffers
+
+
+def share_late_buffers(own: dict[str, Tensor], mesh: Mesh) -> dict[str, Tensor]:
+    """Returns each buffer that any rank has, with the value of the first rank that has it. Collective."""
+    mine = {name: buffer.detach().to("cpu", copy=True) for name, buffer in own.items()}
+    return mesh.host.combine(mine, lambda first, later: later | first, "the buffers that were set late")
+
+
 def model_items(state: ModelState) -> Iterator[SaveItem]:
     for entry in state.exact_entries():
         yield sharded_item(("model", entry.spec.name), entry, entry.master)
@@ -96,7 +122,7 @@ def model_items(state: ModelState) -> Iterator[SaveItem]:
         own = state.late_buffers.get(name)
         yield replicated_item(("model", name), buffer if own is None else own)
     for name in state.late_buffers:
-        yield value_item(late_buffers.marker(name), True)
+        yield value_item(late_marker(name), True)
     for name, module in with_extra_state(state.model).items():
         yield value_item(("model", name), module.get_extra_state())
 

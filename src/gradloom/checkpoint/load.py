@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradloom.checkpoint import contents, late_buffers
+from gradloom.checkpoint import contents
 from gradloom.checkpoint.contents import OptimizerArgument
 from gradloom.checkpoint.folders import RECIPE_FILE, TUNING_FILE, StrPath
 from gradloom.checkpoint.index import StateKey
@@ -143,7 +143,7 @@ class _LoadPlan:
         index = self.reader.index
         state = self.state
         modules = dict(state.model.named_modules(remove_duplicate=False))
-        marked = {key[1] for key in index if key[0] == "model" and late_buffers.marker(key[1]) in index}
+        marked = {key[1] for key in index if key[0] == "model" and contents.late_marker(key[1]) in index}
         names = {name for name in marked - state.buffers.keys() if name.rpartition(".")[0] in modules}
         names |= state.late_buffers.keys()
         self.assignments += [partial(self._set_late_buffer, name) for name in sorted(names)]
@@ -158,7 +158,8 @@ class _LoadPlan:
             self.reader.read_into(key, [(Box.full(stored.shape), value)])
         elif not _records_late_buffers(self.reader):
             return
-        late_buffers.set_buffer(self.state.model, name, value)
+        parent, _, leaf = name.rpartition(".")
+        self.state.model.get_submodule(parent).register_buffer(leaf, value)
 
     def _fill_original(self, entry: ParamState) -> None:
         """Keeps the stored values of a frozen weight in host memory, if the compute dtype would round them."""

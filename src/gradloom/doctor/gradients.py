@@ -22,8 +22,7 @@ from gradloom.audit.compare.compare import NORM
 from gradloom.audit.compare.findings import StepDiff
 from gradloom.audit.dump.names import NameFilter
 from gradloom.audit.render.text import describe_size, describe_tensor
-from gradloom.audit.verify.optimizers import OptimizerFactory
-from gradloom.audit.verify.plain import plain_causal_lm_loss
+from gradloom.audit.verify.plain import OptimizerFactory, plain_causal_lm_loss
 from gradloom.audit.verify.verify import VerifySteps, engine_step, judge_step, start_reference
 from gradloom.core.comparison import SMALL_MODEL
 from gradloom.core.config import Layout

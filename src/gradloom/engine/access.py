@@ -9,8 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from gradloom.checkpoint import late_buffers
-from gradloom.checkpoint.contents import with_extra_state
+from gradloom.checkpoint.contents import find_late_buffers, share_late_buffers, with_extra_state
 from gradloom.checkpoint.state import ModelState, OptimizerState, Originals
 from gradloom.comm.full_tensors import FullTensors
 from gradloom.comm.mesh import Mesh
@@ -142,14 +141,14 @@ class Access:
     def _state(self, action: str | None) -> ModelState:
         persistent = set(self._state_names)
         buffers = {name: b for name, b in self.model.named_buffers(remove_duplicate=False) if name in persistent}
-        own_late = late_buffers.late_buffers(self.model, persistent)
+        own_late = find_late_buffers(self.model, persistent)
         shared_late = {}
         if action is not None:
             self._step.check_in_step(action)
             check_state(self.model, self.entries)
             if self.pipeline is not None:
                 self.pipeline.buffers.share(buffers, with_extra_state(self.model))
-            shared_late = late_buffers.share(own_late, self.mesh)
+            shared_late = share_late_buffers(own_late, self.mesh)
         self._sharder.synchronize(keep_assigned=True)
         outside = self._sharder.values_outside_shards()
         self._sharder.copy_edits_to_masters(self.entries)

@@ -173,6 +173,14 @@ def projections(experts: Any) -> tuple[str, str]:
     return "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
 
 
+def with_fp64_experts(model: nn.Module) -> None:
+    """Have the experts run one by one, since torch's grouped GEMM has no fp64."""
+    for experts in find_experts(model).values():
+        config: Any = getattr(experts, "config", None)
+        if getattr(config, "_experts_implementation", None) in ("grouped_mm", "auto"):
+            config._experts_implementation = "eager"
+
+
 def find_routers(model: nn.Module) -> dict[str, nn.Module]:
     """Return the routers of all MoE layers, also of those whose experts have another interface."""
     return {

@@ -1,4 +1,8 @@
-"""The reference of `verify`: one process, the model's own forward, and torch's own optimizer."""
+"""The reference of `verify`: one process, the model's own forward, and torch's own optimizer.
+
+Only Muon is written again. In bf16 its iteration turns the last bit of a gradient into percents of the update, so both
+sides iterate in fp32. torch's own class can't do that, nor does it take split or stacked matrices.
+"""
 
 import inspect
 import math
@@ -8,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, nn, optim
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
@@ -21,14 +25,17 @@ from gradloom.audit.dump.statistics import finite_norm, host_threads, widened
 from gradloom.audit.verify.routing import Routing, RoutingReplay
 from gradloom.core import torch_compat
 from gradloom.core.trees import map_tensors
+from gradloom.engine.engine import Engine
 from gradloom.engine.totals import LossFn
 from gradloom.loss.causal_lm import causal_lm_loss
 from gradloom.loss.mtp import find_mtp
 from gradloom.model.copies import deep_copy
-from gradloom.model.experts import find_experts
+from gradloom.model.experts import with_fp64_experts
 from gradloom.model.layers import dropout_rates
 
 _GEMMS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default)
+MUON_TOLERANCE = 1e-2
+"""Of an update. Five iterations magnify fp32's rounding up to 500 times in a gradient of low rank."""
 
 
 def without_dropout(model: nn.Module) -> nn.Module:
@@ -69,14 +76,6 @@ def in_dtypes(model: nn.Module, dtypes: Mapping[str, torch.dtype], inputs: torch
         param.data = param.data.to(dtypes.get(name, param.dtype))
     cast_inputs(model, inputs)
     return model
-
-
-def with_fp64_experts(model: nn.Module) -> None:
-    """torch's grouped GEMM has no fp64."""
-    for experts in find_experts(model).values():
-        config: Any = getattr(experts, "config", None)
-        if getattr(config, "_experts_implementation", None) in ("grouped_mm", "auto"):
-            config._experts_implementation = "eager"
 
 
 def cast_inputs(model: nn.Module, dtype: torch.dtype) -> None:
@@ -163,3 +162,65 @@ def set_clipped_gradients(model: nn.Module, gradients: Mapping[str, Tensor], max
     scale = min(1.0, max_norm / (norm + 1e-6)) if max_norm else 1.0
     for name, param in model.named_parameters():
         param.grad = gradients[name].to(param.device, param.dtype).mul_(scale) if name in gradients else None
+
+
+class OptimizerFactory:
+    """This has an engine's `model` and `optimizer`, so that one function can make either side's optimizers."""
+
+    def __init__(self, target: Engine | nn.Module) -> None:
+        self._engine = target if isinstance(target, Engine) else None
+        self.model = target.model if isinstance(target, Engine) else target
+
+    def optimizer(self, cls: type[optim.Optimizer], params: Sequence[Any], **options: Any) -> optim.Optimizer:
+        if self._engine is None:
+            return PlainMuon(params, **options) if cls is optim.Muon else cls(params, **options)
+        if cls is optim.Muon:
+            options["ns_dtype"] = torch.float32
+        return self._engine.optimizer(cls, params, **options)
+
+
+class PlainMuon(optim.Optimizer):
+    """`torch.optim.Muon` in the parameters' dtype, one matrix at a time. It shares no code with the engine's."""
+
+    def __init__(self, params: Sequence[Any], **options: Any) -> None:
+        super().__init__(params, optim.Muon([torch.zeros(1, 1)], **options).defaults)
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            for param in (param for param in group["params"] if param.grad is not None):
+                momentum = self.state[param].setdefault("momentum_buffer", torch.zeros_like(param))
+                momentum.lerp_(param.grad, 1 - group["momentum"])
+                direction = param.grad.lerp(momentum, group["momentum"]) if group["nesterov"] else momentum
+                param.mul_(1 - group["lr"] * group["weight_decay"])
+                stacked = (tensor.view(-1, *param.shape[-2:]) for tensor in (param, direction.contiguous()))
+                for weight, matrix in zip(*stacked, strict=True):
+                    _update_matrix(weight, matrix, group)
+
+
+def _update_matrix(weight: Tensor, direction: Tensor, group: dict[str, Any]) -> None:
+    dim = group.get("split_dim", -2) % 2
+    split = group.get("split") or 1
+    length = weight.shape[dim]
+    sizes = [length // split] * split if isinstance(split, int) else list(split)
+    part_of_line = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes)).repeat(length // sum(sizes))
+    for part in range(len(sizes)):
+        lines = (part_of_line == part).nonzero().flatten().to(weight.device)
+        update = _orthogonalised(direction.index_select(dim, lines), group)
+        rows, columns = update.shape
+        if group["adjust_lr_fn"] == "match_rms_adamw":
+            scale = 0.2 * math.sqrt(max(rows, columns))
+        else:
+            scale = math.sqrt(max(1, rows / columns))
+        weight.index_add_(dim, lines, update, alpha=-group["lr"] * scale)
+
+
+def _orthogonalised(matrix: Tensor, group: dict[str, Any]) -> Tensor:
+    if matrix.shape[0] > matrix.shape[1]:
+        return _orthogonalised(matrix.T, group).T
+    a, b, c = group["ns_coefficients"]
+    x = matrix / matrix.norm().clamp(min=group["eps"])
+    for _ in range(group["ns_steps"]):
+        gram = x @ x.T
+        x = a * x + (b * gram + c * gram @ gram) @ x
+    return x

@@ -26,8 +26,15 @@ from gradloom.audit.dump.gradients import Gradients, Saved
 from gradloom.audit.dump.names import NameFilter, TensorKind, is_routing
 from gradloom.audit.dump.statistics import finite_norm, host_threads
 from gradloom.audit.verify.memory import OnDisk
-from gradloom.audit.verify.optimizers import MUON_TOLERANCE, PlainMuon
-from gradloom.audit.verify.plain import LossFn, in_dtypes, in_fp64, plain_step, set_clipped_gradients
+from gradloom.audit.verify.plain import (
+    MUON_TOLERANCE,
+    LossFn,
+    PlainMuon,
+    in_dtypes,
+    in_fp64,
+    plain_step,
+    set_clipped_gradients,
+)
 from gradloom.audit.verify.quantised import unquantised
 from gradloom.audit.verify.routing import Routing, choices_of
 from gradloom.core.comparison import (

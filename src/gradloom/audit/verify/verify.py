@@ -29,8 +29,7 @@ from gradloom.audit.dump.statistics import host_threads
 from gradloom.audit.verify.dropout import check_dropout
 from gradloom.audit.verify.gemms import checked_gemms
 from gradloom.audit.verify.memory import OnDisk, check_memory
-from gradloom.audit.verify.optimizers import OptimizerFactory
-from gradloom.audit.verify.plain import LossFn, cast_inputs, plain_causal_lm_loss, with_fp64_experts, without_dropout
+from gradloom.audit.verify.plain import LossFn, OptimizerFactory, cast_inputs, plain_causal_lm_loss, without_dropout
 from gradloom.audit.verify.quantised import quantised
 from gradloom.audit.verify.reference import LABELS, EngineOutcome, ReferenceRun
 from gradloom.comm.all_ranks import AllRanks
@@ -42,6 +41,7 @@ from gradloom.engine.engine import Engine
 from gradloom.loss.causal_lm import causal_lm_loss
 from gradloom.model.copies import deep_copy
 from gradloom.model.dtypes import main_dtype
+from gradloom.model.experts import with_fp64_experts
 from gradloom.model.layers import dropout_rates
 from gradloom.optim.matrices.groups import matrix_groups
 
