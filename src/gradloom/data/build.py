@@ -13,7 +13,7 @@ import hashlib
 import os
 from array import array
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -43,23 +43,29 @@ def describe_place(file: DataFile, line: int) -> str:
 
 @dataclass
 class _StringBatch:
+    """Text pieces and chat examples that are tokenised in one call, each with the line that it came from."""
+
     pieces: list[TextPiece] = field(default_factory=list)
     piece_places: list[FileLine] = field(default_factory=list)
     examples: list[Example] = field(default_factory=list)
     example_places: list[FileLine] = field(default_factory=list)
     origins: list[int] = field(default_factory=list)
-    weight: int = 0
-    """Characters, and some more for each item."""
+    """For each example, the number of its conversation."""
+    size: int = 0
+    """The batch's characters, and some more for each item."""
 
 
 @dataclass
 class _TokenisedBatch:
+    """A batch's part of each of the entry's files, and what messages may need to point at."""
+
     text: np.ndarray
     chat: np.ndarray
     mask: np.ndarray
     index: np.ndarray
     origins: np.ndarray
     largest: tuple[int, FileLine]
+    """The largest token id."""
     longest: tuple[int, FileLine]
     """The length of the longest chat example."""
     last_scored: list[tuple[int, FileLine]]
@@ -74,7 +80,7 @@ class _BatchReader:
         self._fields = fields
         self._splitter = TextSplitter(encoder)
         self._renderer = Renderer(encoder, config.template_date)
-        self._batch_weight = min(os.cpu_count() or 1, 16) << 17
+        self._full_size = min(os.cpu_count() or 1, 16) << 17
         self._batch = _StringBatch()
         self.counts: Counter[str] = Counter()
         self.fields: set[str] = set()
@@ -97,7 +103,7 @@ class _BatchReader:
                         yield from self._add(document, file, (number, line))
                     except BadRecord as error:
                         self._bad(error, file, (number, line))
-                    if not self._batch.weight:
+                    if not self._batch.size:
                         update(done + raw.tell())
             done += file.size
             if before == self.counts["documents"] + self.counts["conversations"]:
@@ -135,8 +141,8 @@ class _BatchReader:
         self.counts["conversations"] += 1
         self._batch.examples += examples
         self._batch.example_places += [place] * len(examples)
-        self._batch.weight += sum(len(example.text) + 32 for example in examples)
-        if self._batch.weight >= self._batch_weight:
+        self._batch.size += sum(len(example.text) + 32 for example in examples)
+        if self._batch.size >= self._full_size:
             yield self._take()
 
     def _add_text(self, document: Text, place: FileLine) -> Iterator[_StringBatch]:
@@ -145,18 +151,16 @@ class _BatchReader:
         if is_complete and (not document.text or document.text.isspace()):
             self.counts["empty"] += 1
             return
-        self.counts["documents"] += not document.more
-        short = is_complete and len(document.text) <= PIECE
-        pieces = (
-            [TextPiece(document.text, 0, True, True)]
-            if short
-            else self._splitter.feed(document.text, not document.more)
-        )
+        if not document.more:
+            self.counts["documents"] += 1
+        pieces: Iterable[TextPiece] = [TextPiece(document.text, 0, True, True)]
+        if not is_complete or len(document.text) > PIECE:
+            pieces = self._splitter.feed(document.text, not document.more)
         for piece in pieces:
             self._batch.pieces.append(piece)
             self._batch.piece_places.append(place)
-            self._batch.weight += len(piece.text) + 32
-            if self._batch.weight >= self._batch_weight:
+            self._batch.size += len(piece.text) + 32
+            if self._batch.size >= self._full_size:
                 yield self._take()
 
     def _take(self) -> _StringBatch:
@@ -225,9 +229,11 @@ def _tokenise(batch: _StringBatch, encoder: Encoder) -> _TokenisedBatch:
 
     largest: tuple[int, FileLine] = (-1, (0, 0))
     chat_ends = [start + length for start, length, _ in index]
-    for flat, ends, places in ((text, text_ends, batch.piece_places), (chat, chat_ends, batch.example_places)):
-        if flat and flat[at := int(np.asarray(flat).argmax())] > largest[0]:
-            largest = flat[at], places[np.searchsorted(ends, at, "right")]
+    for tokens, ends, places in ((text, text_ends, batch.piece_places), (chat, chat_ends, batch.example_places)):
+        if tokens:
+            at = int(np.asarray(tokens).argmax())
+            if tokens[at] > largest[0]:
+                largest = tokens[at], places[np.searchsorted(ends, at, "right")]
     lengths = [length for _, length, _ in index]
     return _TokenisedBatch(
         np.asarray(text).astype(encoder.dtype),
@@ -260,6 +266,7 @@ def tokenise_files(
     fields: Fields,
     update: Callable[[int], None],
 ) -> dict[str, Any]:
+    """Writes the entry's files in `folder`, and returns its counts and notes. `update` gets the bytes read so far."""
     reader = _BatchReader(encoder, config, fields)
     hashes = [hashlib.sha256() for _ in _FILES]
     totals: Counter[str] = Counter(text_tokens=0, chat_tokens=0, examples=0)

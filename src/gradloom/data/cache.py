@@ -91,7 +91,7 @@ def _checksum(path: Path) -> list[int]:
     size = checksum = 0
     with path.open("rb") as file:
         while block := file.read(1 << 20):
-            size = size + len(block)
+            size += len(block)
             checksum = zlib.crc32(block, checksum)
     return [size, checksum]
 

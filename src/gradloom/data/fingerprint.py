@@ -5,7 +5,7 @@ from typing import Any
 from gradloom.core.errors import abridged
 
 VERSION = 2
-"""Of the rules that turn files into samples. Raise it when they change, and keep the old ones for stored runs.
+"""The version of the rules that turn files into samples. When they change, keep the old ones for stored runs.
 
 Version 1 reads every split of a folder, holds out single turns of a conversation, drops the end of a text that doesn't
 fill a sample, passes over images, and takes the chosen answer of preference records unasked.

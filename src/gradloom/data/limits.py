@@ -30,7 +30,7 @@ def check_values(text: str, start: int, stop: int) -> None:
         return
     count = 0
     for number, string in enumerate(_STRING.finditer(text, start, stop)):
-        count = count + marks(start, string.start())
+        count += marks(start, string.start())
         start = string.end()
         if count > MAX_VALUES or number > 2 * MAX_VALUES:
             raise BadRecord(TOO_MANY)

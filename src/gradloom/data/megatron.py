@@ -70,7 +70,7 @@ class IndexedDataset:
         return sum(int((chunk <= sequence).sum()) for chunk in starts)
 
     def scan(self, update: Callable[[int], None]) -> dict[str, Any]:
-        """The same notes as `build.tokenise_files` makes."""
+        """Checks the tokens, and returns the same notes on them as `build.tokenise_files` does."""
         count = self.count_tokens()
         digest = hashlib.sha256(self.dtype.str.encode())
         largest = -1

@@ -47,7 +47,7 @@ def parse_message(value: Any, number: int) -> Parsed:
         thought, closed, content = as_text(content, f"the content of {what}").rpartition("</think>")
         if closed:
             thoughts.append(thought.strip().removeprefix("<think>").strip())
-        calls = calls + _listed(content, what)
+        calls += _listed(content, what)
         content = ""
     if isinstance(content, list):
         content = _join_parts(content, thoughts, calls, what)

@@ -65,6 +65,6 @@ class Blend:
                 index = before
                 high = middle
             else:
-                index = index - before
+                index -= before
                 low = middle
         return low, index

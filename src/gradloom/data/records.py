@@ -119,7 +119,7 @@ class Fields:
         )
 
     def wanted(self, columns: Iterable[str]) -> list[str]:
-        """Those of a table's columns that may be read; none if they don't suffice."""
+        """Returns the columns of a table that may be read, or none if they don't suffice."""
         columns = list(columns)
         present = set(map(_field_name, columns))
         names = {name for group in self._groups if present.issuperset(group) for name in group}

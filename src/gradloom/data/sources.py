@@ -47,7 +47,7 @@ class DataFile:
     named: bool = True
     """The user gave this very file, not a folder or glob that holds it."""
     inner: str = ""
-    """Its path below the folder, or the fixed part of the glob, that found it. Splits are told by this.
+    """The file's path below the folder, or the fixed part of the glob, that found it. Splits are told by this.
 
     It is empty if the user has chosen the file, by its name or by its split.
     """

@@ -200,7 +200,7 @@ def _number_calls(messages: list[Message]) -> list[Message]:
             old = [call.get("id") for call in message["tool_calls"]]
             new = [i if len(str(i)) == _ID_LENGTH else f"call{count + n:05d}" for n, i in enumerate(old)]
             waiting = list(zip(old, map(str, new), strict=True))
-            count = count + len(old)
+            count += len(old)
             calls = [{**call, "id": i} for call, (_, i) in zip(message["tool_calls"], waiting, strict=True)]
             message = {**message, "tool_calls": calls}
         elif message["role"] == "tool" and waiting:

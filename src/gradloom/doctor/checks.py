@@ -25,7 +25,7 @@ class Check:
     job: CheckJob
     seconds: float = 45.0
     needs: tuple[str, ...] = ()
-    """It is skipped if a worker says that it lacks one of these."""
+    """The check is skipped if a worker says that it lacks one of these."""
     skip: str | None = None
     """Why the number of ranks rules it out."""
 

@@ -187,7 +187,7 @@ def link(rank: Rank, kind: str) -> Answer:
 
 
 def step(rank: Rank) -> Answer:
-    """The same model, tokens, loss, precision, clipping and optimizer, fully sharded and not compiled on both sides."""
+    """Times `zero=3` beside FSDP2, uncompiled, with the same model, tokens, loss, precision, clipping and optimizer."""
     label, dtype = _dtype(rank)
     vocabulary, shape = _BATCHES[rank.device.type]
     build = partial(small_model, rank.device, vocab_size=vocabulary, **_MODELS[rank.device.type])

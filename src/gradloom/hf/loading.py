@@ -58,7 +58,7 @@ class ModelSource:
     generation: dict[str, Any] | None = None
     """The contents of its generation_config.json."""
     from_hub: str | None = None
-    """Its name on the hub, if it came from there."""
+    """The model's name on the hub, if it came from there."""
     adapter: dict[str, Any] | None = None
     """The adapter_config.json of an adapter, or of a checkpoint that has one."""
     base: "ModelSource | None" = None

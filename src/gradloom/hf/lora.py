@@ -38,16 +38,17 @@ def add_lora(
     of a multimodal model gets adapters, and an MoE model's routers only if they are `targets`.
     """
     info = ModelInfo.of(model)
-    spared = "" if adapt_towers else _outside_language_model(model, info.towers)
+    # peft takes the modules to leave alone as one regular expression.
+    excluded = "" if adapt_towers else _outside_language_model(model, info.towers)
     routers = [] if adapt_routers or targets else list(info.routers)
     if routers:
-        anywhere = sorted({re.sub(r"\d+", r"\\d+", re.escape(name)) for name in routers})
-        spared = "|".join(filter(None, (spared, *(rf"{name}(\..*)?" for name in anywhere))))
+        in_any_block = sorted({re.sub(r"\d+", r"\\d+", re.escape(name)) for name in routers})
+        excluded = "|".join(filter(None, (excluded, *(rf"{name}(\..*)?" for name in in_any_block))))
     layers = [
         name
         for name, module in model.named_modules()
         if isinstance(module, nn.Linear | nn.Embedding) or is_conv1d(module)
-        if not re.fullmatch(spared, name)
+        if not re.fullmatch(excluded, name)
     ]
     # peft is content when one target of several matches.
     for target in targets:
@@ -60,20 +61,22 @@ def add_lora(
         lora_alpha=alpha,
         lora_dropout=dropout,
         target_modules=_all_but_routers(model, layers) if routers else list(targets) or "all-linear",
-        exclude_modules=spared or None,
+        exclude_modules=excluded or None,
         trainable_token_indices=_token_rows(model, tokens, targets) if tokens else None,
         base_model_name_or_path=base,
     )
     wrapped = wrap(model, config)
-    if routers:
+    if routers:  # The saved config lists only the targets that the model has.
         used = wrapped.peft_config["default"]
         used.target_modules = {name for name in used.target_modules if any(_matches(layer, name) for layer in layers)}
     return wrapped
 
 
 def _all_but_routers(model: Any, layers: Sequence[str]) -> list[str]:
-    """peft's "all-linear" takes a router that isn't a linear layer whatever is excluded. It finds fused experts by the
-    names that their layers once had."""
+    """Returns targets that stand for peft's "all-linear", which would also adapt a router that is no linear layer.
+
+    peft finds fused experts by the names that their layers had before transformers fused them, so those are added.
+    """
     modules = {name: model.get_submodule(name) for name in layers}
     head = model.get_output_embeddings()
     linear = (name for name, module in modules.items() if module is not head and not isinstance(module, nn.Embedding))
@@ -117,7 +120,7 @@ def _matches(name: str, target: str) -> bool:
 
 
 def _token_rows(model: Any, tokens: Sequence[int], targets: Sequence[str]) -> dict[str, list[int]]:
-    """peft ties a tied head's rows to the embedding's by itself."""
+    """Returns the rows to train, by layer. peft ties a tied head's rows to the embedding's by itself."""
     names = {module: name for name, module in model.named_modules()}
     embedding = model.get_input_embeddings()
     head = model.get_output_embeddings()

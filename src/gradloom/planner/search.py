@@ -39,6 +39,7 @@ def divisors(number: int) -> list[int]:
 
 
 def _choices(fixed: T | None, possible: Iterable[T]) -> list[T]:
+    """Returns the values to try for one setting: the user's, or else all that are possible."""
     return list(possible) if fixed is None else [fixed]
 
 
@@ -64,12 +65,12 @@ def all_sizes(config: PlanConfig, experts: int, takes_cp: bool) -> Iterator[Para
             if sequence_parallel and tp == 1:
                 continue
             is_plain_tp = tp > 1 and not sequence_parallel
-            if is_plain_tp and config.sequence_parallel is None and _is_extra(config, sizes):
+            if is_plain_tp and config.sequence_parallel is None and _adds_an_axis(config, sizes):
                 continue
             yield sizes
 
 
-def _is_extra(config: PlanConfig, sizes: ParallelSizes) -> bool:
+def _adds_an_axis(config: PlanConfig, sizes: ParallelSizes) -> bool:
     """Each axis that the search adds multiplies the layouts, so with one, only the usual ways of sharding are tried."""
     return any(getattr(config, axis) is None and getattr(sizes, axis) > 1 for axis in ("cp", "ep", "pp"))
 
@@ -81,20 +82,21 @@ def schedules(config: PlanConfig, sizes: ParallelSizes) -> list[Name]:
 def layouts(config: PlanConfig, sizes: ParallelSizes) -> Iterator[Layout]:
     """Each distinct layout once: with one data shard, every `zero` stage is stage 0."""
     data_ranks = config.gpus // (sizes.tp * sizes.cp * sizes.pp)
-    extra = _is_extra(config, sizes)
-    # Each weight is a transfer of its own, which the network's latency would dominate.
-    near = [
-        n for n in divisors(data_ranks) if n == 1 or (_in_node(config) % (n * sizes.tp * sizes.cp) == 0 and not extra)
-    ]
-    for shards in _choices(config.weight_shards, near):
-        for replicas in _choices(config.replicas, divisors(data_ranks) if shards == 1 and not extra else [1]):
-            ways, rest = divmod(data_ranks, shards * replicas)
-            alone = ways * sizes.cp == 1
-            for zero in _choices(config.zero, (1, 3) if extra and not alone else range(4)):
-                repeats_zero0 = config.zero is None and zero > 0 and alone
-                repeats_no_replicas = config.replicas is None and replicas > 1 and (zero == 0 or alone)
-                if not (rest or repeats_zero0 or repeats_no_replicas) and (shards == 1 or zero < 2):
-                    yield Layout(zero=zero, replicas=replicas, weight_shards=shards, **sizes._asdict())
+    only_usual = _adds_an_axis(config, sizes)
+    # Each weight is a transfer of its own, which the network's latency would dominate. So its shards stay in a node.
+    in_one_node = [n for n in divisors(data_ranks) if n == 1 or _in_node(config) % (n * sizes.tp * sizes.cp) == 0]
+    for weight_shards in _choices(config.weight_shards, [1] if only_usual else in_one_node):
+        for replicas in _choices(config.replicas, [1] if only_usual or weight_shards > 1 else divisors(data_ranks)):
+            data_shards, rest = divmod(data_ranks, weight_shards * replicas)
+            if rest:
+                continue
+            has_one_shard = data_shards * sizes.cp == 1
+            for zero in _choices(config.zero, (1, 3) if only_usual and not has_one_shard else range(4)):
+                same_as_zero0 = config.zero is None and zero > 0 and has_one_shard
+                same_as_no_replicas = config.replicas is None and replicas > 1 and (zero == 0 or has_one_shard)
+                is_valid = weight_shards == 1 or zero < 2
+                if is_valid and not same_as_zero0 and not same_as_no_replicas:
+                    yield Layout(zero=zero, replicas=replicas, weight_shards=weight_shards, **sizes._asdict())
 
 
 def recompute_modes(config: PlanConfig, layout: Layout) -> list[Recompute]:

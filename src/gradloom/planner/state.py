@@ -1,4 +1,10 @@
-"""A rank's buffers and data-parallel traffic, from the engine's own placement and prefetcher."""
+"""A rank's buffers and data-parallel traffic, from the engine's own placement and prefetcher.
+
+A *unit* is the parameters that are gathered and reduce-scattered together, as an FSDP group is, and a *bucket* is this
+rank's parts of some units. Their lasting buffers follow from the placement alone. Unsharded weights, and the *staging*
+buffers in which gradients wait for their reduce-scatter, come from pools. To find those pools' peaks, a micro-batch's
+order of weights is replayed against the engine's own code, on the meta device.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -106,7 +112,7 @@ class RankBuffers:
         writes = [dict.fromkeys(unit_of[param] for param in use if param in unit_of) for use in reversed(uses.forward)]
         last = {i: at for at, written in enumerate(writes) for i in written}
         pool = _WatchedPool()
-        for _ in range(2):
+        for _ in range(2):  # The second micro-batch finds the first one's buffers in the pool.
             slots: dict[int, Slot] = {}
             in_flight: list[Slot] = []
             for at, written in enumerate(writes):
@@ -142,21 +148,25 @@ class RankBuffers:
         return [Traffic(axes, nbytes, int(calls), when) for (axes, when), (nbytes, calls) in totals.items()]
 
     def _bucket_traffic(self, bucket: BucketPlan) -> list[tuple[Axes, float, str]]:
+        """Returns the axes, the bytes sent and the moment of each collective for a bucket and its units."""
         first = bucket.units[0]
-        wide = bucket.master_itemsize
+        # The units' reduce-scatters, the bucket's reduce-scatter, and the all-reduce over replicas.
         traffic = [(unit.axes, sent(unit.numel * self._wire, unit.ways), "micro-batch") for unit in bucket.units]
-        # Only the first reduction travels narrow.
-        size = wide if first.ways > 1 else self._wire
-        traffic.append((bucket.shard_axes, sent(bucket.numel * size, bucket.shard_ways), "after backward"))
-        size = wide if bucket.shard_ways > 1 else size
-        summed = sent(bucket.master_numel * (size + wide), bucket.replica_ways)
+        # Only the first of those that has several ranks travels in the wire's dtype.
+        itemsize = bucket.master_itemsize if first.ways > 1 else self._wire
+        traffic.append((bucket.shard_axes, sent(bucket.numel * itemsize, bucket.shard_ways), "after backward"))
+        if bucket.shard_ways > 1:
+            itemsize = bucket.master_itemsize
+        summed = sent(bucket.master_numel * (itemsize + bucket.master_itemsize), bucket.replica_ways)
         traffic.append((bucket.replica_axes, summed, "after backward"))
+        # The all-gather of the new weights: of the unit under ZeRO-2, and else of the bucket.
         if first.ways > 1 and not first.transient:
-            return [*traffic, (first.axes, sent(first.numel * bucket.itemsize, first.ways), "before forward")]
-        return [
-            *traffic,
-            (bucket.shard_axes, sent(bucket.numel * bucket.itemsize, bucket.shard_ways), "before forward"),
-        ]
+            traffic.append((first.axes, sent(first.numel * bucket.itemsize, first.ways), "before forward"))
+        else:
+            traffic.append(
+                (bucket.shard_axes, sent(bucket.numel * bucket.itemsize, bucket.shard_ways), "before forward")
+            )
+        return traffic
 
     def gather_traffic(self, gathering: Gathering) -> list[Traffic]:
         parts: list[tuple[list[int], Any]] = [
@@ -200,6 +210,7 @@ class RankBuffers:
             return held
 
         def microbatch(last: bool) -> Counter[int]:
+            """Returns how often each unit is gathered."""
             log.clear()
             held = enter(uses.held, False, set())
             for use in uses.forward:
@@ -210,8 +221,12 @@ class RankBuffers:
             release(order.end_pass(dict.fromkeys(slots, False)))
             return log.copy()
 
-        # Steps of two micro-batches, of one and of three. The very first teaches it the order.
-        _, _, alone, _, middle, _ = map(microbatch, (False, True, True, False, False, True))
+        def step(count: int) -> list[Counter[int]]:
+            return [microbatch(last=number == count - 1) for number in range(count)]
+
+        step(2)  # This teaches the prefetcher the order.
+        (alone,) = step(1)
+        _, middle, _ = step(3)
         return Gathering(list(middle.elements()), list((alone - middle).elements()), pool.at_peak)
 
 

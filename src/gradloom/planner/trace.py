@@ -48,7 +48,7 @@ class TracedMemory:
 
 
 class Heads(NamedTuple):
-    """Of one attention."""
+    """The numbers of query and key heads of one attention, and the sizes of its key and value heads."""
 
     queries: int
     keys: int
@@ -150,7 +150,7 @@ class _TraceRecorder:
         self._values: dict[int, tuple[TracedMemory, Tensor]] = {}  # Holding the tensor keeps its storage's id in use.
 
     def pairs(self, length: int, window: float = 0) -> float:
-        """Of a query and a key that it sees."""
+        """Returns the number of pairs of a query and a key that it sees."""
         document = min(self._document_len or length, length)
         reach = min(window or document, document)
         return reach * (document - reach / 2) * length / document

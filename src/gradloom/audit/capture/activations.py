@@ -31,7 +31,7 @@ class Activation(DgradRecord):
     repeated: bool
     """Later chunks of the pipeline make the same call again."""
     place: int = 0
-    """Its index among all the activations that its pipeline chunk saves of this micro-batch."""
+    """The index among all the activations that the same pipeline chunk saves of this micro-batch."""
 
 
 @dataclass(kw_only=True)
@@ -41,7 +41,7 @@ class _Forward:
     position: tuple[int, int] | None
     samples: int
     real: Tensor | None
-    """Its attention mask, as (samples, tokens)."""
+    """The call's attention mask, as (samples, tokens)."""
     task: int | None = None
     """The backward pass that reached it."""
     activations: list[Activation] = field(default_factory=list)

@@ -1,10 +1,14 @@
-"""Turning what each rank wrote into the manifest's list of full tensors. No communication and no files."""
+"""Turns what each rank wrote into the manifest's list of full tensors. It uses no communication and no files.
+
+A weight's gradient is the shards that its owners wrote. An activation, or its gradient, is the micro-batches of all
+data ranks one after another along the batch dimension, so that it doesn't depend on how the batch was divided. A
+module's calls are numbered through the whole forward pass, though each pipeline chunk counted only its own.
+"""
 
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import reduce
 
 import torch
 
@@ -15,6 +19,7 @@ from gradloom.audit.dump.names import TensorKind, activation_name, dgrad_name, m
 from gradloom.audit.dump.statistics import SKETCH_SIZE, Statistics, fold
 from gradloom.audit.dump.writer import Written
 from gradloom.core.boxes import Box
+from gradloom.model.names import ancestors, within
 
 Spans = Mapping[str, Sequence[tuple[int, int]]]
 _NOTHING = Statistics(norm=0.0, max_abs=0.0, nonzeros=0, nonfinite=0, sketch=(0.0,) * SKETCH_SIZE)
@@ -26,7 +31,7 @@ class WgradRecord:
     shape: tuple[int, ...]
     written: list[Written]
     norms: dict[Box, float]
-    """Of each box that the rank holds, owned or not, to tell whether the copies agree."""
+    """The norm of each box that the rank holds, owned or not, to tell whether the copies agree."""
 
 
 @dataclass(kw_only=True)
@@ -48,17 +53,20 @@ class RankIndex:
 def _stored(
     name: str, kind: TensorKind, shape: tuple[int, ...], parts: Sequence[tuple[Written, str]], dim: int, scale: float
 ) -> StoredTensor:
+    """Describes one tensor from its parts, each with the name of its owner. `dim` is the batch dimension."""
     dtype = "float64" if any(part.double for part, _ in parts) else "float32"
     tensor = StoredTensor(name=name, kind=kind, shape=shape, dtype=dtype, batch_dim=dim)
     if not any(part.statistics for part, _ in parts):
         pieces = [StoredPiece(file=p.file, key=p.key, offset=p.offset, size=p.size, owner=owner) for p, owner in parts]
         return replace(tensor, pieces=tuple(pieces), scale=scale)
-    summaries = [
-        stats if part.rows is None else replace(stats, sketch=fold(torch.tensor(part.rows), dim, part.offset[dim]))
-        for part, _ in parts
-        if (stats := part.statistics)
-    ]
-    return replace(tensor, statistics=reduce(Statistics.__add__, summaries, _NOTHING).scaled(scale))
+    total = _NOTHING
+    for part, _ in parts:
+        if (statistics := part.statistics) is None:
+            continue
+        if part.rows is not None:  # The sketch depends on the samples' place in the batch, which is known only now.
+            statistics = replace(statistics, sketch=fold(torch.tensor(part.rows), dim, part.offset[dim]))
+        total += statistics
+    return replace(tensor, statistics=total.scaled(scale))
 
 
 def join_wgrads(ranks: Sequence[RankIndex], scale: float) -> list[StoredTensor]:
@@ -88,6 +96,7 @@ def _disagreement(holders: Iterable[tuple[int, WgradRecord]]) -> str | None:
 
 def join_dgrads(ranks: Sequence[RankIndex], scale: float, left_out: dict[str, str]) -> list[StoredTensor]:
     by_name: dict[str, dict[tuple[int, int], list[DgradRecord]]] = defaultdict(lambda: defaultdict(list))
+    # How often each chunk called a module, by data rank, micro-batch and module.
     calls: dict[tuple[int, int, str], dict[int, int]] = defaultdict(dict)
     for index in ranks:
         for record in index.dgrads:
@@ -111,7 +120,9 @@ def join_activations(ranks: Sequence[RankIndex], left_out: dict[str, str]) -> li
             by_moment.setdefault((activation.chunk, activation.call), []).append(activation)
     by_name: dict[str, dict[tuple[int, int], list[Activation]]] = defaultdict(dict)
     for (data_rank, microbatch, module, slot), by_moment in calls.items():
-        moments = [at for at in sorted(by_moment) if not by_moment[at][0].repeated or at[0] == min(by_moment)[0]]
+        # A moment is a chunk and a call in it. Of the calls that every chunk repeats, only the first chunk's count.
+        first_chunk, _ = min(by_moment)
+        moments = [at for at in sorted(by_moment) if at[0] == first_chunk or not by_moment[at][0].repeated]
         for call, moment in enumerate(moments, 1):
             by_name[activation_name(module, slot, call)][data_rank, microbatch] = by_moment[moment]
     first = {name: by_moment[min(by_moment)][0] for name, by_moment in by_name.items()}
@@ -134,6 +145,7 @@ def _joined(
             continue
         dim = records[0].batch_dim
         summaries = any(part.statistics for record in records for part in record.written)
+        # A table of positions is looked up once for all samples, so its micro-batches' gradients are summed instead.
         shared = any(record.shared for record in records)
         add_up = shared and not summaries and all(record.shape[dim] == 1 for record in records)
         parts = []
@@ -150,20 +162,25 @@ def _joined(
 
 
 def backward_order(tensors: Sequence[StoredTensor], modules: Sequence[str], spans: Spans) -> list[StoredTensor]:
-    """Forward order, reversed: a module's output, its weights, then its input. A shared weight is complete last.
+    """Sorts gradients as backward makes them: a module's output, its weights, then its input.
 
-    `modules` has all names in the order of registration, which places those whose calls were not seen.
+    `spans` has the ticks at which each call of a module began and ended in forward, and the order is by those,
+    reversed. A weight counts as used just after its module's first call began, so a shared one is complete last.
+    `modules` has all names in the order of registration. A module whose calls were not seen follows the one before it.
     """
     began: dict[str, tuple[float, int]] = {}
     for index, name in enumerate(modules):
         if name in spans:
-            began.setdefault(name, (spans[name][0][0] + 0.5, 0))
+            first_start, _ = spans[name][0]
+            began.setdefault(name, (first_start + 0.5, 0))
             continue
-        before = modules[index - 1] if index else ""
-        tick = began[before][0] if index else 0.0
-        while before and not f"{name}.".startswith(f"{before}."):
-            tick = max(tick, spans[before][0][1] + 0.5) if before in spans else tick
-            before = before.rpartition(".")[0]
+        previous = modules[index - 1] if index else ""
+        tick = began[previous][0] if index else 0.0
+        # It also comes after the end of each module around the previous one that doesn't hold it too.
+        for finished in ancestors(previous):
+            if finished in spans and not within(name, finished):
+                _, first_end = spans[finished][0]
+                tick = max(tick, first_end + 0.5)
         began.setdefault(name, (tick, index))
 
     def place(tensor: StoredTensor) -> tuple[float, int]:
@@ -171,6 +188,8 @@ def backward_order(tensors: Sequence[StoredTensor], modules: Sequence[str], span
             return min(began.get(module_of(name), (0.0, 0)) for name in (tensor.name, *tensor.aliases))
         module, _, slot = tensor.name.rpartition("/")
         calls = spans.get(module) or [(0, 0)]
-        return calls[min(int(slot.partition("#")[2] or 1), len(calls)) - 1][slot.startswith("output")], 0
+        call = min(int(slot.partition("#")[2] or 1), len(calls))
+        start, end = calls[call - 1]
+        return (end if slot.startswith("output") else start), 0
 
     return sorted(tensors, key=place, reverse=True)

@@ -58,7 +58,7 @@ class TensorDiff:
     from_bf16: float | None = None
     """Under FP8, B's `error` against plain PyTorch in bf16."""
     unchecked: bool = False
-    """It is within its tolerance, but that is too wide to mean anything."""
+    """The tensor is within its tolerance, but that is too wide to mean anything."""
 
     @property
     def excess(self) -> float:

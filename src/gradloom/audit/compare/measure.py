@@ -100,9 +100,9 @@ def _products(a: Tensor, b: Tensor) -> tuple[float, float, float, float]:
     """a·a, b·b, a·b, and the square of their difference."""
     aa = bb = ab = dd = 0.0
     for x, y in zip(chunks(a), chunks(b), strict=True):
-        aa = aa + x.dot(x).item()
-        bb = bb + y.dot(y).item()
-        ab = ab + x.dot(y).item()
+        aa += x.dot(x).item()
+        bb += y.dot(y).item()
+        ab += x.dot(y).item()
         dd += y.sub_(x).dot(y).item()
     return aa, bb, ab, dd
 

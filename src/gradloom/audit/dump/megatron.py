@@ -82,7 +82,7 @@ class _FileShard:
     chunk: str
     key: str
     outer: str
-    """The file's pipeline and expert ranks."""
+    """The end of the file's name, which has its pipeline and expert ranks, as in "_001_000"."""
     shape: tuple[int, ...]
     dtype: torch.dtype
 
@@ -137,8 +137,10 @@ def _shards(files: _RankFiles, grid: dict[str, list[Path]]) -> dict[str, list[_F
     alike = len({frozenset(names) for names in keys.values()}) == 1
     experts_only = len(grid) == 1 or (alike and any(".experts." in key for names in keys.values() for key in names))
     stages = {outer: "" if experts_only else outer.split("_")[1] for outer in grid}
+    chunk_names = {name for chunks in content.values() for name in chunks}
     first_layer = 0
-    for chunk in sorted({name for chunks in content.values() for name in chunks}, key=lambda name: int(name[11:])):
+    # With interleaving, the layers go through every stage's first chunk, then through every stage's second, and so on.
+    for chunk in sorted(chunk_names, key=lambda name: int(name.removeprefix("model_chunk"))):
         for stage in sorted(set(stages.values())):
             layers = 0
             for outer, file in ((key, file) for key in grid if stages[key] == stage for file in grid[key]):
@@ -157,6 +159,8 @@ def _shards(files: _RankFiles, grid: dict[str, list[Path]]) -> dict[str, list[_F
 
 
 class _ShardMerger:
+    """Joins the tensor-parallel ranks' shards of each tensor, by the rule that its name matches."""
+
     def __init__(self, files: _RankFiles, shards: dict[str, list[_FileShard]]) -> None:
         self.files = files
         self.shards = shards
@@ -165,6 +169,7 @@ class _ShardMerger:
             group[0].shape[0] for name, group in shards.items() if _SHARDED_BY_FEATURES.search(name) and group[0].shape
         )
         self.sequence = max(lengths, default=None)
+        """The full sequence length. Under sequence parallelism, only activations sharded by features have it."""
 
     def merge(self, name: str, kind: TensorKind) -> list[Saved]:
         shards = self.shards[name]
@@ -184,7 +189,7 @@ class _ShardMerger:
         if _SHARDED_BY_COLUMNS.search(name):
             return [self._joined(name, kind, shards, 1)]
         if _REPLICATED_ACTIVATION.search(name) and shape[0] * len(shards) == self.sequence:
-            return [self._joined(name, kind, shards, 0)]
+            return [self._joined(name, kind, shards, 0)]  # Sequence parallelism has sharded its tokens.
         first = self.files.tensor(shards[0])
         if all(torch.allclose(first, self.files.tensor(shard), 0, 0, equal_nan=True) for shard in shards[1:]):
             return [self._joined(name, kind, shards[:1])]
@@ -201,7 +206,9 @@ class _ShardMerger:
         width = self.shards[name][0].shape[-1 if "/" in name else 0]
         fc2 = module.removesuffix("1") + "2"
         other = self.shards.get(f"{fc2}.weight") or self.shards.get(f"{fc2}/input0")
-        return {other[0].shape[-1]: 1, 2 * other[0].shape[-1]: 2}.get(width) if other else None
+        if not other or width not in (other[0].shape[-1], 2 * other[0].shape[-1]):
+            return None
+        return 1 if width == other[0].shape[-1] else 2
 
     def _unmerged(self, name: str, kind: TensorKind, reason: str) -> list[Saved]:
         self.left_out[name] = f"can't be merged with certainty: {reason}"

@@ -84,7 +84,7 @@ def _squares(tensor: Tensor) -> float:
 
 
 def finite_norm(tensor: Tensor) -> float:
-    """Of the finite elements."""
+    """Returns the norm of the finite elements."""
     squares = _squares(tensor)
     return math.sqrt(squares) if math.isfinite(squares) else summarise(tensor, squares).norm
 

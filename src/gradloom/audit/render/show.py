@@ -50,7 +50,7 @@ class Summary:
 
     @property
     def norm(self) -> float | None:
-        """Of all the weight gradients shown."""
+        """The norm of all the weight gradients shown."""
         norms = [row.norm for row in self.tensors if row.kind == "wgrad"]
         return math.hypot(*norms) if norms else None
 

@@ -22,12 +22,12 @@ from gradloom.engine.engine import Engine
 from gradloom.engine.totals import LossFn
 
 TOLERANCE = 3e-3
-"""Of a slope. An error at right angles to the gradient shows as its square, so this finds one of about 6%."""
+"""A slope's relative error. One at right angles to the gradient shows as its square, so this finds about 6%."""
 _LOSS_CHANGES = (1e-3, 1e-4, 1e-2, 1e-5)
 """How far a move is to change the loss, as a share of it. Large moves meet curvature, and small ones rounding."""
 _DIRECTIONS = 4
 _LEAST_SHARE = 1e-2
-"""Of the gradient's squared norm. Along a direction with less, the move would have to be too large."""
+"""A direction's least share of the gradient's squared norm. Along one with less, the move would be too large."""
 
 
 def check_dropout(engine: Engine, loss_fn: LossFn, batches: Sequence[Any]) -> list[TensorDiff]:
@@ -44,7 +44,7 @@ def check_dropout(engine: Engine, loss_fn: LossFn, batches: Sequence[Any]) -> li
 
 
 class _Mover(torch.optim.Optimizer):
-    """Its step only keeps this rank's shard of each gradient. `move` then changes the weights along those."""
+    """`step` only keeps this rank's shard of each gradient. `move` then changes the weights along those."""
 
     def __init__(self, params: Iterable[Any]) -> None:
         super().__init__(params, {})
@@ -111,7 +111,7 @@ class _FiniteDifferences:
         )
 
     def _loss_at(self, indices: Sequence[int], distance: float) -> float:
-        """It runs backward too, since a forward without gradients may take other kernels, which draw other masks."""
+        """Runs backward too, since a forward without gradients may take other kernels, which draw other masks."""
         self._mover.move(indices, distance)
         with self._engine.traceless(self._loss_fn):
             loss = self._engine.forward_backward(self._loss_fn, self._batches).loss

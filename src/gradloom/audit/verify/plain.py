@@ -35,7 +35,7 @@ from gradloom.model.layers import dropout_rates
 
 _GEMMS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default)
 MUON_TOLERANCE = 1e-2
-"""Of an update. Five iterations magnify fp32's rounding up to 500 times in a gradient of low rank."""
+"""An update's relative error. Five iterations magnify fp32's rounding up to 500 times in a gradient of low rank."""
 
 
 def without_dropout(model: nn.Module) -> nn.Module:
@@ -148,8 +148,8 @@ def plain_step(
                 loss, scored = result[:2] if isinstance(result, tuple) else (result, 1)
                 if loss.requires_grad:
                     loss.backward()
-            total = total + float(loss.detach())
-            counted = counted + float(scored)
+            total += float(loss.detach())
+            counted += float(scored)
     norm = _total_norm(p.grad.to_dense() for p in model.parameters() if p.grad is not None)
     model.zero_grad()
     scalars = {"count": counted, "loss": total / (counted or 1.0), NORM: norm / (count or 1.0)}

@@ -52,7 +52,7 @@ _MOST_PATTERNS = 200
 _FEW_ELEMENTS = 64
 _NEAR_TIES = {"fp32": 1e-3, "bf16": 0.25, "fp8": 1.0}
 _STRAY_CHOICES = 8
-"""Of one layer's experts. A few near ties may fall otherwise in bf16, even if plain PyTorch happened to have none."""
+"""How many of a layer's near ties may fall otherwise in bf16, even if plain PyTorch happened to have none."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,11 +61,11 @@ class EngineOutcome:
 
     step: int
     batches: Sequence[Any]
-    """Of all data ranks, in order."""
+    """The micro-batches of all data ranks, in order."""
     saved: Gradients
     scalars: dict[str, float]
     gradients: dict[str, Tensor]
-    """Before clipping."""
+    """The full gradients, before clipping."""
     weights: OnDisk
     """The masters, after the update."""
     gemms: Sequence[TensorDiff]
@@ -84,7 +84,7 @@ class ReferenceRun:
     fp8: bool
     """Whether the model is `quantised`."""
     threads: int
-    """For the model and its optimizer."""
+    """The host threads for the model and its optimizer."""
     fp32_tolerance: float | None = None
     """The relative error to allow for what is computed in fp32, in place of the usual one."""
 

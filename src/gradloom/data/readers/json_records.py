@@ -20,7 +20,7 @@ def read_json(stream: IO[str], name: str, lines_expected: bool) -> Iterator[tupl
     number = 1
     head = stream.readline(_BLOCK)
     while head and _BLANK.fullmatch(head):
-        number = number + head.endswith("\n")
+        number += head.count("\n")
         head = stream.readline(_BLOCK)
     opening = head.lstrip("\ufeff \t")
     first_record = _parse_line(head)

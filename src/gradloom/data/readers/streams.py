@@ -144,7 +144,9 @@ def text_blocks(stream: IO[str], name: str) -> Iterator[str]:
             if len(blank) > MAX_RECORD_CHARACTERS:
                 raise UsageError(f"{name}, line {line}: over {MAX_RECORD_CHARACTERS:,} blank characters in a row.")
             continue
-        body, blank = blank + body, block[len(body) :]
+        trailing = block[len(body) :]
+        body = blank + body
+        blank = trailing
         if not started:
             body = body[body.rfind("\n", 0, len(body) - len(body.lstrip())) + 1 :]
         started = True

@@ -40,13 +40,13 @@ class RecipeTensor(TypedDict):
 
     name: str
     source: str
-    """Its name in the engine and in the checkpoint."""
+    """The tensor's name in the engine and in the checkpoint."""
     file: str | None
     """The side file or adapter file that it goes to, or None for the model's own files."""
     cast: bool
     """Whether an export's `dtype` applies to it."""
     dtype: str | None
-    """Its dtype in an export that asks for none. None stands for the dtype that the engine or checkpoint has."""
+    """The dtype in an export that asks for none. None stands for the dtype that the engine or checkpoint has."""
     updates: list[WeightChange]
 
 
