@@ -126,7 +126,7 @@ def test_truncated_and_dropped_conversations_are_counted(load, tmp_path, tokeniz
 
 
 def test_every_conversation_is_in_one_split_once(load, tmp_path, tokenizer, monkeypatch):
-    monkeypatch.setattr("gradloom.data.rows._PACK_AMONG", 32)
+    monkeypatch.setattr("gradloom.data.samples._PACK_AMONG", 32)
     records = [chat(f"{n}", "x" * (n % 40 + 1)) for n in range(100)]
     data = load(write_jsonl(tmp_path / "a.jsonl", records), seq_len=200, eval_fraction=0.1)
     train = conversations(data.batch(range(data.samples_per_epoch)), data.pad_id)

@@ -34,7 +34,7 @@ def test_a_text_is_learnt_once_to_its_end(load, tmp_path, count, fraction):
 
 
 def test_a_conversation_is_held_out_with_all_its_turns(load, tmp_path, tokenizer, monkeypatch):
-    monkeypatch.setattr("gradloom.data.rows._PACK_AMONG", 32)  # Some conversations then straddle two rounds.
+    monkeypatch.setattr("gradloom.data.samples._PACK_AMONG", 32)  # Some conversations then straddle two rounds.
     own = copy.deepcopy(tokenizer)
     drops_reasoning = "(m.content if loop.last else m.content.split('|')[-1])"
     own.chat_template = EACH + CHATML.replace("m.content", drops_reasoning) + PROMPT

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from gradloom.data import fingerprint_changes
 from gradloom.data.order import Blend, permute, shuffle_key
-from gradloom.data.rows import best_fit
+from gradloom.data.samples import best_fit
 from tests.data.helpers import byte_tokens, write_jsonl, write_megatron
 
 

@@ -88,7 +88,7 @@ def test_what_the_trainer_loads_comes_out_as_it_went_in(tmp_path, kind):
 @pytest.mark.parametrize("kind", cases(MULTIMODAL_KINDS, but=REFUSED_AS_NOT_CAUSAL + TINY_FAILS_ON_TEXT))
 def test_a_multimodal_model_is_causal_on_text_and_only_its_towers_are_frozen(tmp_path, kind):
     theirs = saved_by_transformers(kind, tmp_path, MULTIMODAL).eval()
-    model = assemble(find_model(str(tmp_path)), whole=True)[0].eval()
+    model = assemble(find_model(str(tmp_path)), on_cpu=True)[0].eval()
     ids = torch.arange(40, 48).view(1, -1)
     logits = theirs(input_ids=ids, use_cache=False).logits
     changed = model(input_ids=torch.cat([ids[:, :-1], ids[:, :1]], 1), use_cache=False).logits

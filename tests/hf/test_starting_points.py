@@ -113,7 +113,7 @@ def test_a_checkpoint_or_a_run_is_a_model(tmp_path):
         for name in (str(path), tokenizer_of(find_model(str(path)))):
             assert load_tokenizer(name).get_vocab() == byte_tokenizer().get_vocab()
     source = find_model(str(tmp_path / "run"))
-    assert_same(assemble(source, extend=gradloom.add_mtp, whole=True)[0].state_dict(), engine.full_state_dict())
+    assert_same(assemble(source, extend=gradloom.add_mtp, on_cpu=True)[0].state_dict(), engine.full_state_dict())
     older = find_model(str(tmp_path / "run/checkpoints/step_1"))
     assert weights_digest(source.weights) != weights_digest(older.weights)
     with pytest.raises(UsageError, match="gradloom export"):
@@ -153,7 +153,7 @@ def test_an_adapter_that_peft_saved_is_merged_in_or_trained_further(tmp_path, ki
     for lora in (None, Lora(rank=4, merge=True)):
         engine_for(source, lora=lora).export(tmp_path / "merged")
         assert loss_of(AutoModelForCausalLM.from_pretrained(tmp_path / "merged")) == close(loss_of(theirs))
-    assert loss_of(assemble(source, lora=Lora(rank=2), whole=True)[0]) == close(loss_of(theirs))
+    assert loss_of(assemble(source, lora=Lora(rank=2), on_cpu=True)[0]) == close(loss_of(theirs))
     engine = engine_for(source, lora=Lora(rank=2))
     engine.export(tmp_path / "same", lora="adapter")
     assert_same(tensors_in(tmp_path / "same"), tensors_in(adapter))

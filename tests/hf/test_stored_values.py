@@ -44,7 +44,7 @@ def start(model, **options):
 
 WAYS = {
     "trainer": engine_for,
-    "whole": lambda folder: start(assemble(find_model(str(folder)), whole=True)[0]),
+    "whole": lambda folder: start(assemble(find_model(str(folder)), on_cpu=True)[0]),
     "weights": lambda folder: start(empty(folder), weights=folder),
     "mapping": lambda folder: start(empty(folder), weights=load_file(folder / "model.safetensors")),
     "from_pretrained": lambda folder: start(AUTO.from_pretrained(folder)),

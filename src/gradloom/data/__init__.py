@@ -1,7 +1,7 @@
 """From files to batches: find, read, tokenise once into a cache, then serve any sample by its number.
 
 `pipeline.prepare` runs the stages: `sources` lists files, `readers` and `records` turn them into documents, `build`
-tokenises those into the `cache`, `rows` cuts or packs tokens into samples, and `order` shuffles and blends them.
+tokenises those into the `cache`, `samples` cuts or packs tokens into samples, and `order` shuffles and blends them.
 """
 
 from importlib import import_module

@@ -12,7 +12,7 @@ import numpy as np
 from gradloom.core.errors import GradloomError
 from gradloom.data.order import Blend, permute, shuffle_key
 from gradloom.data.report import summary_lines
-from gradloom.data.rows import SampleChain, Segment
+from gradloom.data.samples import SampleChain, Segment
 
 if TYPE_CHECKING:
     import torch
@@ -98,41 +98,41 @@ class Dataset:
         sample, so a single sample has no padding. Given several lengths instead, it takes the shortest of them that
         holds that sample.
         """
-        rows = [self._row(int(index)) for index in indices]
+        samples = [self._sample(int(index)) for index in indices]
         labels = any(source.is_ragged for source in self.sources)
-        arrays = self._collate(rows, labels=labels, positions=self.chat and self.pack)
-        return self._tensors(arrays, rows, self.chat, mask_padding, trim_padding)
+        arrays = self._collate(samples, labels=labels, positions=self.chat and self.pack)
+        return self._tensors(arrays, samples, self.chat, mask_padding, trim_padding)
 
     def eval_batch(
         self, indices: Iterable[int], *, mask_padding: bool = True, trim_padding: bool | Sequence[int] = False
     ) -> "dict[str, torch.Tensor]":
-        """Held-out samples, in a fixed, shuffled order. A number beyond the last gives a row with nothing scored."""
+        """Held-out samples, in a fixed, shuffled order. A number beyond the last gives one with nothing scored."""
         size = self.eval_samples
         key = shuffle_key("evaluation")
-        rows = [self.held_out.row(permute(int(i), size, key), self._maps) if i < size else [] for i in indices]
-        arrays = self._collate(rows, labels=True, positions=self.pack and self.held_out.has_chat)
-        return self._tensors(arrays, rows, self.held_out.has_chat, mask_padding, trim_padding)
+        samples = [self.held_out.sample(permute(int(i), size, key), self._maps) if i < size else [] for i in indices]
+        arrays = self._collate(samples, labels=True, positions=self.pack and self.held_out.has_chat)
+        return self._tensors(arrays, samples, self.held_out.has_chat, mask_padding, trim_padding)
 
     def summary(self) -> list[str]:
         """What was read, truncated and dropped, as plain text."""
         return summary_lines(self.stats)
 
-    def _row(self, index: int) -> list[Segment]:
+    def _sample(self, index: int) -> list[Segment]:
         if index < 0:
             raise IndexError(f"Samples are numbered from 0, not {index}.")
         number, drawn = self._blend.locate(index)
         source = self.sources[number]
         epoch, at = divmod(drawn, len(source))
-        return source.row(permute(at, len(source), shuffle_key(self.seed, number, epoch)), self._maps)
+        return source.sample(permute(at, len(source), shuffle_key(self.seed, number, epoch)), self._maps)
 
-    def _collate(self, rows: list[list[Segment]], labels: bool, positions: bool) -> dict[str, np.ndarray]:
-        shape = (len(rows), self.seq_len)
+    def _collate(self, samples: list[list[Segment]], labels: bool, positions: bool) -> dict[str, np.ndarray]:
+        shape = (len(samples), self.seq_len)
         arrays = {"input_ids": np.full(shape, self.pad_id, np.int64)}
         if labels:
             arrays["labels"] = np.full(shape, IGNORED, np.int64)
         if positions:
             arrays["position_ids"] = np.empty(shape, np.int64)
-        for number, segments in enumerate(rows):
+        for number, segments in enumerate(samples):
             at = 0
             for tokens, scored in segments:
                 here = np.s_[number, at : at + len(tokens)]
@@ -151,15 +151,15 @@ class Dataset:
     def _tensors(
         self,
         arrays: dict[str, np.ndarray],
-        rows: list[list[Segment]],
+        samples: list[list[Segment]],
         chat: bool,
         mask: bool,
         trim: bool | Sequence[int],
     ) -> "dict[str, torch.Tensor]":
         import torch
 
-        lengths = np.array([sum(len(tokens) for tokens, _ in segments) for segments in rows], np.int64)
-        longest = int(lengths.max(initial=2))  # An empty row keeps a token and one to predict.
+        lengths = np.array([sum(len(tokens) for tokens, _ in segments) for segments in samples], np.int64)
+        longest = int(lengths.max(initial=2))  # An empty sample keeps a token and one to predict.
         if isinstance(trim, bool):
             width = longest if trim else self.seq_len
         else:

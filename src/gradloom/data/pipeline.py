@@ -15,7 +15,7 @@ from gradloom.data.cache import digest_of
 from gradloom.data.config import DataConfig
 from gradloom.data.dataset import Dataset
 from gradloom.data.report import REMARKS, describe_losses, describe_source
-from gradloom.data.rows import PackedChats, SampleChain, TextWindows, held_out_count, plan_packs
+from gradloom.data.samples import PackedChats, SampleChain, TextWindows, held_out_count, plan_packs
 from gradloom.data.shards import Progress, TokenFiles, TokenStore
 from gradloom.data.sources import DataSource, find_sources, reading_data, separate_splits
 
@@ -27,7 +27,7 @@ _LENGTH_MULTIPLE = 128
 @dataclass(frozen=True)
 class _Loaded:
     shards: list[TokenFiles]
-    rows: SampleChain
+    samples: SampleChain
     held_out: SampleChain
     stats: dict[str, Any]
 
@@ -71,7 +71,7 @@ def prepare(
             seq_len = _length_that_fits(list(chain(*train_shards, *eval_shards)), seq_len, max_seq_len)
         train = [loader.load(*pair, seq_len, is_training=True) for pair in zip(sources, train_shards, strict=True)]
         held = [loader.load(*pair, seq_len, is_training=False) for pair in zip(eval_sources, eval_shards, strict=True)]
-    held_out = held[0].rows if held else SampleChain([run for loaded in train for run in loaded.held_out.runs])
+    held_out = held[0].samples if held else SampleChain([run for loaded in train for run in loaded.held_out.runs])
     _check_enough(train, held, seq_len, min_samples)
     if config.eval_fraction and not len(held_out):
         raise UsageError(f"--eval-fraction {config.eval_fraction} leaves no sample to hold out. Raise it, or add data.")
@@ -82,7 +82,7 @@ def prepare(
         loaded.stats["share"] = float(share) if len(train) > 1 else None
     pads = [token for token in (tokenizer.pad_token_id, tokenizer.eos_token_id) if token is not None]
     return Dataset(
-        sources=[loaded.rows for loaded in train],
+        sources=[loaded.samples for loaded in train],
         weights=shares,
         held_out=held_out,
         seq_len=seq_len,
@@ -95,7 +95,7 @@ def prepare(
             "seq_len": seq_len,
             "seed": int(seed),
             "eval_fraction": config.eval_fraction,
-            "pack": config.pack if any(loaded.rows.has_chat for loaded in train) else None,
+            "pack": config.pack if any(loaded.samples.has_chat for loaded in train) else None,
             "reading": loader.shards.reading,
             "sources": [_source_fingerprint(loaded, share) for loaded, share in zip(train, shares, strict=True)],
         },
@@ -172,30 +172,34 @@ class _Loader:
             counts.update(meta["counts"], tokens=meta["text_tokens"] + meta["chat_tokens"])
             windows, rest = divmod(meta["text_tokens"], seq_len)
             held = held_out_count(windows, fraction)
-            cut = meta["text_tokens"] - held * seq_len
+            train_end = meta["text_tokens"] - held * seq_len
             if is_training and self._version == 1:
-                cut -= rest
-            runs["train"].append(TextWindows(shard.text_path, meta["dtype"], 0, cut, seq_len, overlaps=is_training))
-            runs["eval"].append(TextWindows(shard.text_path, meta["dtype"], cut, cut + held * seq_len, seq_len))
-            counts["train_filled"] += cut
+                train_end -= rest
+            runs["train"].append(
+                TextWindows(shard.text_path, meta["dtype"], 0, train_end, seq_len, overlaps=is_training)
+            )
+            runs["eval"].append(
+                TextWindows(shard.text_path, meta["dtype"], train_end, train_end + held * seq_len, seq_len)
+            )
+            counts["train_filled"] += train_end
             if meta["examples"]:
                 counts.update(self._pack(shard, seq_len, fraction, runs))
-        rows = SampleChain(runs["train"])
+        samples = SampleChain(runs["train"])
         held_out = SampleChain(runs["eval"])
         stats = {
             "name": source.name,
             "files": len(source.files),
             "fields": sorted({name for shard in shards for name in shard.entry.meta["fields"]}),
             **{name: counts[name] for name in _COUNTS},
-            "samples": len(rows),
+            "samples": len(samples),
             "held_out_samples": len(held_out),
-            "padding": max(0.0, 1 - counts["train_filled"] / max(len(rows) * seq_len, 1)),
+            "padding": max(0.0, 1 - counts["train_filled"] / max(len(samples) * seq_len, 1)),
             "share": None,
             "largest_token": max(shard.entry.meta["largest"][0] for shard in shards),
             "has_endless_answers": any("endless" in shard.entry.meta["remarks"] for shard in shards),
             "notes": source.notes + _notes(shards),
         }
-        return _Loaded(shards, rows, held_out, stats)
+        return _Loaded(shards, samples, held_out, stats)
 
     def _pack(
         self, shard: TokenFiles, seq_len: int, fraction: float, runs: dict[str, list[TextWindows | PackedChats]]
@@ -208,8 +212,8 @@ class _Loader:
             [tokens.folder.name, meta["digest"], settings],
             lambda folder: plan_packs(folder, tokens, *settings),
         )
-        for split, rows in runs.items():
-            rows.append(
+        for split, samples in runs.items():
+            samples.append(
                 PackedChats(tokens.folder, plan.folder, split, meta["dtype"], plan.meta[f"{split}_rows"], seq_len)
             )
         return plan.meta
@@ -249,9 +253,9 @@ def _notes(shards: list[TokenFiles]) -> list[str]:
 
 
 def _check_enough(train: list[_Loaded], held: list[_Loaded], seq_len: int, min_samples: int) -> None:
-    total = sum(len(loaded.rows) for loaded in train)
+    total = sum(len(loaded.samples) for loaded in train)
     for loaded in [*train, *held] if min_samples else held:
-        if len(loaded.rows) and total >= min_samples:
+        if len(loaded.samples) and total >= min_samples:
             continue
         stats = loaded.stats
         lines = [f"Too little data in {stats['name']}: {describe_source(stats, seq_len)}"]
@@ -259,7 +263,7 @@ def _check_enough(train: list[_Loaded], held: list[_Loaded], seq_len: int, min_s
         if stats["dropped"] and not stats["samples"]:
             lines.append("Raise --seq-len, so that the answers fit.")
         elif stats["samples"]:
-            or_unpacked = ", or add --no-pack" if loaded.rows.has_chat else ""
+            or_unpacked = ", or add --no-pack" if loaded.samples.has_chat else ""
             lines.append(
                 f"A step needs {counted(min_samples, 'sample')}, and there are {total:,} in all. "
                 f"Add data, or lower --global-batch-size or --seq-len{or_unpacked}."

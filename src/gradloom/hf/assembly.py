@@ -37,21 +37,21 @@ def assemble(
     lora: Lora | None = None,
     extend: Callable[[Any], object] | None = None,
     freeze: Sequence[str] = (),
-    whole: bool = False,
+    on_cpu: bool = False,
 ) -> tuple[Any, StoredWeights]:
-    """Returns the model on the meta device, and `weights=` for it. With `whole`, it is on the CPU with its values.
+    """Returns the model on the meta device, and `weights=` for it. With `on_cpu`, it has its values instead.
 
     If `source` has an adapter that matches `lora`, that one is trained further. Otherwise `lora` adds a new one, and a
     stored adapter is merged in. `extend(model)` adds modules in place, and `freeze` has name patterns.
     """
     continued = lora is not None and _continues(source, lora)
     source = as_adapter(source) if continued else source
-    if whole and source.is_plain:
+    if on_cpu and source.is_plain:
         stored_weights(source, empty_model(source))  # transformers would load some files that this refuses.
         model = pretrained_model(source, dropout=dropout)
         stored = StoredWeights({}, [])
     else:
-        model = empty_model(source, dropout=dropout, device="cpu" if whole else "meta")
+        model = empty_model(source, dropout=dropout, device="cpu" if on_cpu else "meta")
         stored = stored_weights(source, model, merge=not continued)
     before = model.state_dict(keep_vars=True)
     notes = list(stored.notes)
@@ -74,7 +74,7 @@ def assemble(
     tensors = token_rows(model, names, tensors) | _side_tensors(source, model) | tensors
     if frozen := freeze_matching(model, freeze):
         notes.append(f"--freeze matches {len(frozen)} of the model's tensors, from {frozen[0]} to {frozen[-1]}.")
-    if whole:
+    if on_cpu:
         with torch.no_grad():
             for name, lazy in tensors.items():
                 state[name].copy_(read_full(lazy))

@@ -390,7 +390,7 @@ def empty_model(source: ModelSource, *, dropout: bool = True, device: str = "met
 
 
 def pretrained_model(source: ModelSource, *, dropout: bool = True) -> Any:
-    """Has transformers itself load the model, in fp32 on the CPU. `assemble(whole=True)` takes any source."""
+    """Has transformers itself load the model, in fp32 on the CPU. `assemble(on_cpu=True)` takes any source."""
     if source.weights is None:
         return empty_model(source, dropout=dropout, device="cpu")
     if source.checkpoint or source.base:

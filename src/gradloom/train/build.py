@@ -23,7 +23,7 @@ Optimizers = dict[str, torch.optim.Optimizer]
 def build_plain_model(job: Job) -> Any:
     """Builds the same architecture under the same names, unsharded, in fp32 on the CPU."""
     with quiet_transformers():
-        return assemble_model(job.config, job.source, whole=True)[0]
+        return assemble_model(job.config, job.source, on_cpu=True)[0]
 
 
 def build_engine(job: Job, *, frozen: bool = False) -> gradloom.Engine:

@@ -121,7 +121,7 @@ def check_sizes(source: ModelSource) -> None:
         )
 
 
-def assemble_model(config: TrainConfig, source: ModelSource, *, whole: bool = False) -> tuple[Any, StoredWeights]:
+def assemble_model(config: TrainConfig, source: ModelSource, *, on_cpu: bool = False) -> tuple[Any, StoredWeights]:
     """The model on the meta device, with its adapters and extra depths, and lazy tensors for what is stored."""
     lora = Lora(
         rank=config.lora_rank,
@@ -142,7 +142,7 @@ def assemble_model(config: TrainConfig, source: ModelSource, *, whole: bool = Fa
         lora=lora if config.lora_rank else None,
         extend=add_depths if config.mtp_num_layers else None,
         freeze=config.freeze,
-        whole=whole,
+        on_cpu=on_cpu,
     )
     return model, replace(stored, notes=[*stored.notes, *_check_moe(config, source, model)])
 

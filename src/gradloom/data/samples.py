@@ -55,7 +55,7 @@ class TextWindows:
     def is_padded(self) -> bool:
         return self.is_ragged and not (self.overlaps and len(self) > 1)
 
-    def row(self, index: int, open_: Open) -> list[Segment]:
+    def sample(self, index: int, open_: Open) -> list[Segment]:
         at = self.start + index * self.seq_len
         tokens = open_(self.path, self.dtype)
         rest = self.stop - at
@@ -82,14 +82,14 @@ class PackedChats:
     def __len__(self) -> int:
         return self.count
 
-    def row(self, index: int, open_: Open) -> list[Segment]:
+    def sample(self, index: int, open_: Open) -> list[Segment]:
         first, stop = open_(self.plan / f"{self.split}-rows.bin", "<i8")[index : index + 2]
         members = open_(self.plan / f"{self.split}-members.bin", "<i8")[first:stop]
         examples = open_(self.tokens / "index.bin", "<i8").reshape(-1, 3)[members]
         tokens = open_(self.tokens / "chat.bin", self.dtype)
         mask = open_(self.tokens / "mask.bin", "u1")
-        cuts = [slice(start, start + min(length, self.seq_len)) for start, length, _ in examples.tolist()]
-        return [Segment(tokens[cut], mask[cut]) for cut in cuts]
+        spans = [slice(start, start + min(length, self.seq_len)) for start, length, _ in examples.tolist()]
+        return [Segment(tokens[span], mask[span]) for span in spans]
 
 
 class SampleChain:
@@ -114,9 +114,9 @@ class SampleChain:
     def is_padded(self) -> bool:
         return any(run.is_padded for run in self.runs)
 
-    def row(self, index: int, open_: Open) -> list[Segment]:
+    def sample(self, index: int, open_: Open) -> list[Segment]:
         at = bisect_right(self._starts, index) - 1
-        return self.runs[at].row(index - self._starts[at], open_)
+        return self.runs[at].sample(index - self._starts[at], open_)
 
 
 def held_out_count(total: int, fraction: float) -> int:
@@ -125,35 +125,35 @@ def held_out_count(total: int, fraction: float) -> int:
 
 
 def best_fit(lengths: Sequence[int], capacity: int) -> list[list[int]]:
-    """Best-fit decreasing: the positions in `lengths` that share each row."""
-    rows: list[list[int]] = []
-    free: list[tuple[int, int]] = []  # (room, row), sorted
+    """Best-fit decreasing: the positions in `lengths` that share each sample."""
+    samples: list[list[int]] = []
+    free: list[tuple[int, int]] = []  # (room, sample), sorted
     for item in sorted(range(len(lengths)), key=lambda item: -lengths[item]):
         at = bisect_left(free, (lengths[item], 0))
         if at == len(free):
             room = capacity
-            row = len(rows)
-            rows.append([])
+            sample = len(samples)
+            samples.append([])
         else:
-            room, row = free.pop(at)
-        rows[row].append(item)
-        insort(free, (room - lengths[item], row))
-    return rows
+            room, sample = free.pop(at)
+        samples[sample].append(item)
+        insort(free, (room - lengths[item], sample))
+    return samples
 
 
 def plan_packs(
-    folder: Path, tokens: CacheEntry, seq_len: int, pack: bool, fraction: float, whole_conversations: bool
+    folder: Path, tokens: CacheEntry, seq_len: int, pack: bool, fraction: float, by_conversation: bool
 ) -> dict[str, Any]:
-    """Assign an entry's chat examples to the rows of the splits "train" and "eval".
+    """Assign an entry's chat examples to the samples of the splits "train" and "eval".
 
     A conversation can become several examples, each of which repeats the earlier answers in its prompt. With
-    `whole_conversations`, all of them go to the same split.
+    `by_conversation`, all of them go to the same split.
     """
     counts: Counter[str] = Counter()
     for split in ("train", "eval"):
         _append(folder / f"{split}-rows.bin", [0])
     total = tokens.meta["examples"]
-    if whole_conversations:
+    if by_conversation:
         conversations = tokens.meta["counts"]["conversations"]
         held_conversations = _choose(held_out_count(conversations, fraction), conversations, shuffle_key("held out"))
     for start in range(0, total, _PACK_AMONG):
@@ -162,17 +162,20 @@ def plan_packs(
         lengths = np.minimum(index[:, 1], seq_len)
         kept = index[:, 2] < seq_len
         counts.update(dropped=int((~kept).sum()), truncated=int((kept & (index[:, 1] > seq_len)).sum()))
-        if whole_conversations:
+        if by_conversation:
             origins = np.fromfile(tokens.folder / "origin.bin", "<i8", stop - start, offset=8 * start)
             is_held = held_conversations[origins]
         else:
             held = held_out_count(total, fraction)
             is_held = _choose(stop * held // total - start * held // total, len(index), shuffle_key("held out", start))
         for split, chosen in (("train", np.flatnonzero(kept & ~is_held)), ("eval", np.flatnonzero(kept & is_held))):
-            rows = best_fit(lengths[chosen].tolist(), seq_len) if pack else [[i] for i in range(len(chosen))]
-            _append(folder / f"{split}-members.bin", start + chosen[[item for row in rows for item in row]])
-            _append(folder / f"{split}-rows.bin", counts[f"{split}_members"] + np.cumsum([len(row) for row in rows]))
-            counts.update({f"{split}_members": len(chosen), f"{split}_rows": len(rows)})
+            samples = best_fit(lengths[chosen].tolist(), seq_len) if pack else [[i] for i in range(len(chosen))]
+            _append(folder / f"{split}-members.bin", start + chosen[[item for sample in samples for item in sample]])
+            _append(
+                folder / f"{split}-rows.bin",
+                counts[f"{split}_members"] + np.cumsum([len(sample) for sample in samples]),
+            )
+            counts.update({f"{split}_members": len(chosen), f"{split}_rows": len(samples)})
             counts[f"{split}_filled"] += int(lengths[chosen].sum())
     return dict(counts)
 
