@@ -6,11 +6,16 @@ BIN := $(VENV)/bin
 CUDA_VENV ?= .venv-cuda
 CUDA_PACKAGES ?= $(subst ==,===,$(shell grep ^torch constraints.txt))
 ON_NULL_DRIVER := $(CUDA_VENV)/bin/python -m tests.cuda
+CUDA_PROGRAMS := tests/cuda/test_doctor.py tests/cuda/test_programs.py
+# The number of pytest's processes. With 0, tests run in pytest's own, as a debugger needs.
+JOBS ?= 2
+PYTEST := $(BIN)/python -m pytest --numprocesses $(JOBS)
 
 # `check-gpu` installs nothing. It takes this environment if it exists, and else the machine's own Python.
 INSTALLED_PYTHON := $(if $(wildcard $(VENV)/installed),$(BIN)/python,$(PYTHON))
 
-.PHONY: check-gpu demo test test-thorough test-slow test-cuda test-cuda-paths test-gpu-unchecked test-gpu lint bench bench-modelled
+.PHONY: check-gpu demo test test-thorough test-slow test-exhaustive test-gpu lint bench bench-modelled
+.PHONY: null-driver test-cuda test-cuda-paths test-cuda-programs test-gpu-unchecked
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -27,22 +32,30 @@ demo: $(VENV)/installed
 	$(BIN)/gradloom train $(ARGS)
 
 test: $(VENV)/installed
-	$(BIN)/python -m pytest -m 'not slow and not thorough' $(ARGS)
+	$(PYTEST) --dist loadfile -m 'not slow and not thorough' $(ARGS)
 
 test-thorough: $(VENV)/installed
-	$(BIN)/python -m pytest -m 'thorough and not slow' $(ARGS)
+	$(PYTEST) --dist loadfile -m 'thorough and not slow' $(ARGS)
 
 test-slow: $(VENV)/installed
-	$(BIN)/python -m pytest -m slow $(ARGS)
+	$(PYTEST) --dist worksteal -m 'slow and not exhaustive' $(ARGS)
 
-test-cuda: $(CUDA_VENV)/installed
-	$(ON_NULL_DRIVER) -c pass  # Builds the driver, once.
-	$(MAKE) --jobs 2 --output-sync --keep-going test-cuda-paths test-gpu-unchecked
+test-exhaustive: $(VENV)/installed
+	$(PYTEST) --dist worksteal -m exhaustive $(ARGS)
 
-test-cuda-paths: $(CUDA_VENV)/installed
-	$(ON_NULL_DRIVER) -m pytest tests/cuda $(ARGS)
+null-driver: $(CUDA_VENV)/installed
+	$(ON_NULL_DRIVER) -c pass  # Builds it once, before jobs that run side by side.
 
-test-gpu-unchecked: $(CUDA_VENV)/installed
+test-cuda:
+	$(MAKE) --jobs 2 --output-sync --keep-going test-cuda-paths test-cuda-programs test-gpu-unchecked
+
+test-cuda-paths: null-driver
+	$(ON_NULL_DRIVER) -m pytest tests/cuda $(addprefix --ignore=,$(CUDA_PROGRAMS)) $(ARGS)
+
+test-cuda-programs: null-driver
+	$(ON_NULL_DRIVER) -m pytest $(CUDA_PROGRAMS) $(ARGS)
+
+test-gpu-unchecked: null-driver
 	NULL_DRIVER_VALUES=unchecked $(ON_NULL_DRIVER) -m pytest -m 'gpu and not slow' --assert=plain $(ARGS)
 
 test-gpu: $(VENV)/installed

@@ -1,12 +1,14 @@
+import gc
 import os
-import zlib
-from collections import Counter, defaultdict
+from collections import defaultdict
+from multiprocessing import forkserver
 
 import pytest
 import torch
 
+from gradloom.launch.workers import COMMAND_PRELOAD
 from gradloom.testing import RankPool
-from tests.cuda import null
+from tests.tiers import assign_tiers
 
 # The models are tiny, and idle OpenMP threads would spin on the cores that the ranks need.
 torch.set_num_threads(1)
@@ -29,57 +31,61 @@ def pytest_addoption(parser):
     parser.addoption("--share", default="1/1", help="With --one-case, I/N runs the I-th of N equal shares of them.")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports make millions of objects that last. Python's collector would walk them again in every full collection."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # Triton's bindings report as a leak whatever is still frozen at exit.
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem():
+    """Here a test still has all its cases, so their tiers don't depend on what the command line selects."""
+    cases = yield
+    if isinstance(cases, list) and cases and (mark := cases[0].get_closest_marker("tiers")):
+        assign_tiers(cases, mark.kwargs)
+    return cases
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("exhaustive"):  # So that `-m 'not slow'` leaves it out too.
+            item.add_marker("slow")
     if config.getoption("--one-case"):
         items[:] = _one_case_each(items, *map(int, config.getoption("--share").split("/")))
         return
-    matrices = defaultdict(list)
     for item in items:
-        if on_gpu := bool(item.get_closest_marker("gpu")):
+        if item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))
-        mark = item.get_closest_marker("sampled")
-        # A real GPU runs every case.
-        if mark and not item.get_closest_marker("slow") and (null.LOADED or not on_gpu):
-            matrices[item.function, on_gpu, *mark.args].append(item)
-    for (*_, count), cases in matrices.items():
-        for item in _left_out(cases, count):
-            item.add_marker(pytest.mark.slow)
-    on_ranks = defaultdict(list)
-    for item in items:
-        # A case that starts ranks or a run takes about a second.
-        starts = not {"ranks", "settings"}.isdisjoint(item.fixturenames)
-        if starts and hasattr(item, "callspec") and not item.get_closest_marker("slow"):
-            on_ranks[item.function].append(item)
-    for cases in on_ranks.values():
-        for item in _left_out(cases, 1):
-            item.add_marker(pytest.mark.thorough)
 
 
 def _one_case_each(items, share, shares):
+    """Takes each test's middle case, since its first is often one rank with no option."""
     functions = defaultdict(list)
     for item in items:
         if item.get_closest_marker("gpu") and not item.get_closest_marker("slow"):
             functions[item.function].append(item)
-    return [min(cases, key=_scrambled) for cases in functions.values()][share - 1 :: shares]
+    return [cases[len(cases) // 2] for cases in functions.values()][share - 1 :: shares]
 
 
-def _scrambled(item):
-    return zlib.crc32(item.name.encode())
+@pytest.fixture(scope="session", autouse=True)
+def _fork_server():
+    """Starts the server that forks all ranks, the trainer's too, with the imports that any of them needs.
 
-
-def _left_out(cases, count):
-    """All but `count` cases, which are always the same ones and use each argument's values as evenly as they can."""
-    rest, used = sorted(cases, key=_scrambled), Counter()
-
-    def values(item):
-        return [(name, id(value)) for name, value in item.callspec.params.items()]
-
-    for _ in range(min(count, len(rest))):
-        chosen = min(rest, key=lambda item: sum(used[value] for value in values(item)))
-        rest.remove(chosen)
-        used.update(values(chosen))
-    return rest
+    With a CUDA build, the first pool starts it instead: some of these imports would make CUDA unusable after a fork.
+    """
+    if not torch.backends.cuda.is_built():
+        forkserver.set_forkserver_preload([*COMMAND_PRELOAD, "torch._dynamo", "gradloom.testing", "peft", *PRELOAD])
+        forkserver.ensure_running()
 
 
 @pytest.fixture(scope="session")

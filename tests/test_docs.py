@@ -28,7 +28,6 @@ from tests.tiny import text, tiny
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted(ROOT.glob("docs/*.md"))
-QUICK = ("checkpoints", "layouts", "loss")
 SMALLER = {
     r"--steps \d{3,}": "--steps 4",
     r"--(nproc|ep|cp) 8": r"--\1 2",
@@ -168,11 +167,8 @@ def _python(folder, page, code):
             torch.testing.assert_close(torch.linalg.svdvals(change), torch.full((16,), 0.02))
 
 
-@pytest.mark.parametrize(
-    "page",
-    [pytest.param(page, marks=[pytest.mark.slow] * (page.stem not in QUICK)) for page in PAGES if any(_blocks(page))],
-    ids=lambda page: page.stem,
-)
+@pytest.mark.parametrize("page", [page for page in PAGES if any(_blocks(page))], ids=lambda page: page.stem)
+@pytest.mark.tiers(quick="loss", thorough=["checkpoints", "layouts"])
 def test_a_pages_examples_run(ranks, files, page, tmp_path, monkeypatch):
     monkeypatch.chdir(folder := shutil.copytree(files, tmp_path / "here"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))

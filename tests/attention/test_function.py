@@ -95,8 +95,9 @@ def _across_ranks(kernel):
 
 @pytest.mark.parametrize("kernel", [small_tiles, flash_on_cpu, cudnn_on_cpu, flex_on_cpu])
 @pytest.mark.parametrize("size", [2, 3, 4])
-@pytest.mark.sampled(6)
-@pytest.mark.thorough
+@pytest.mark.tiers(
+    thorough=["2-small_tiles", "2-flash_on_cpu", "3-small_tiles", "3-flex_on_cpu", "4-flash_on_cpu", "4-cudnn_on_cpu"]
+)
 def test_exchanged_heads_and_gathered_keys(ranks, size, kernel):
     ranks.run(size, _across_ranks, kernel)
 

@@ -115,8 +115,7 @@ def _steps(folder, kind, layout, options):
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.sampled(3)
-@pytest.mark.thorough
+@pytest.mark.tiers(thorough=["zero 3, selective", "sp, ep, latent", "pp, sp, cp"])
 def test_every_axis_saves_the_same_and_changes_nothing(ranks, tmp_path, case):
     kind, size, layout, options = CASES[case]
     ranks.run(size, _steps, tmp_path, kind, Layout(**layout), options)

@@ -82,7 +82,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.sampled(3)
+@pytest.mark.tiers(quick="zero 0", thorough=["zero 2, GPT-2", "weight shards, MTP"])
 def test_every_layout_saves_the_same_and_changes_nothing(ranks, tmp_path, case):
     size, layout, model, options = CASES[case]
     results = ranks.run(size, run, tmp_path, layout, model, options)

@@ -118,7 +118,7 @@ def reference(tmp_path_factory):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
 @pytest.mark.parametrize("bug", BUGS)
-@pytest.mark.sampled(18)
+@pytest.mark.tiers(quick=18, thorough=0)
 def test_is_caught_and_located(tmp_path, reference, bug, dtype):
     step, first, kind, words, shows_in_bf16 = BUGS[bug]
     model = Net().to(dtype)

@@ -161,7 +161,10 @@ def _verify(plant, dtype):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
 @pytest.mark.parametrize("plant", BUGS)
-@pytest.mark.sampled(4)
+@pytest.mark.tiers(
+    quick="experts_gradient_times_ep-fp32",
+    thorough=["wrong_rotary_base-bf16", "keys_gradient_averaged-fp32", "weights_not_normalised-bf16"],
+)
 def test_is_caught_and_located(ranks, plant, dtype):
     report, (*_, first, words) = ranks.run(2, _verify, plant, dtype)[0], BUGS[plant]
     assert report.verdict == "different" and report.first.name.startswith(first), report

@@ -43,8 +43,7 @@ CASES = [
 
 
 @pytest.mark.parametrize(("kind", "layout", "options"), CASES)
-@pytest.mark.sampled(1)
-@pytest.mark.thorough
+@pytest.mark.tiers(thorough="qwen3_moe-layout1-options1")
 def test_replayed_routing_keeps_tolerances_narrow(ranks, kind, layout, options):
     report = ranks.run(2, _verify, kind, layout, **options)[0]
     assert report.verdict == "equal" and statistics.median(_tolerances(report)) < 0.15, report

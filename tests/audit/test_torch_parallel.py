@@ -41,7 +41,7 @@ def step(how, path, statistics_only=False):
 
 
 @pytest.mark.parametrize(("how", "size"), [("ddp", 2), ("by hand", 2), ("fsdp2", 2), ("fsdp2", 3), ("hsdp", 4)])
-@pytest.mark.sampled(2)
+@pytest.mark.tiers(quick="ddp-2", thorough="hsdp-4")
 def test_equals_one_process(ranks, tmp_path, how, size):
     reference = load_gradients(save(tmp_path / "plain", None, batches(**DATA)))
     for statistics_only in (False, True):

@@ -31,6 +31,7 @@ def own_model(layout, options):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
+@pytest.mark.tiers(quick="bf16")
 def test_a_users_model_passes_on_every_rank(ranks, tmp_path, dtype):
     for report in ranks.run(2, own_model, Layout(zero=3), {"dtype": dtype, "keep": tmp_path}):
         assert report.ok and len(report.steps) == 2, report
@@ -113,7 +114,10 @@ def with_fault(fault, dtype=None, **options):
         ("optimizer", None, 1, "embed.weight/update"),
     ],
 )
-@pytest.mark.sampled(3)
+@pytest.mark.tiers(
+    quick="backward-dtype1-1-blocks.1.down/input0",
+    thorough=["second step-None-2-blocks.1.down/input0", "count-dtype3-1-count"],
+)
 def test_faults_are_located(ranks, fault, dtype, step, first):
     (report,) = ranks.run(1, with_fault, fault, dtype)
     assert (report.ok, report.step, report.first.name) == (False, step, first), report
@@ -226,6 +230,7 @@ def with_muon(kind, layout):
 
 
 @pytest.mark.parametrize(("kind", "layout"), [("mixtral", Layout(ep=2)), ("gpt2", Layout(zero=3))])
+@pytest.mark.tiers(quick=1)
 def test_muon_of_split_and_stacked_matrices(ranks, kind, layout):
     report = ranks.run(2, with_muon, kind, layout)[0]
     assert report.ok, report

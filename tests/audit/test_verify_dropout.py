@@ -38,6 +38,7 @@ def _verify(layout, options):
     ],
 )
 @pytest.mark.filterwarnings("ignore:On a CPU")
+@pytest.mark.tiers(quick=1)
 def test_right_layouts_are_equal(ranks, layout, options):
     for report in ranks.run(2, _verify, layout, options):
         assert report.ok and len(slopes(report)) > 1 and "With dropout on" in str(report), report

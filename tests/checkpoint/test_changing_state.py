@@ -59,6 +59,7 @@ def set_on_some_ranks(folder, setters):
 
 
 @pytest.mark.parametrize("setters", [(0, 1), (1,)], ids=str)
+@pytest.mark.tiers(quick=1)
 def test_ranks_may_differ_in_a_late_buffer(ranks, tmp_path, setters):
     first = inputs(setters[0]).mean(0)
     for rank, (resumed, full) in enumerate(ranks.run(2, set_on_some_ranks, tmp_path, setters)):
@@ -89,6 +90,7 @@ def export_an_average(folder, layout, inside):
 
 @pytest.mark.parametrize("layout", [{"zero": 0}, {"zero": 1}, {"zero": 2}, {"zero": 3}, {"weight_shards": 2}], ids=str)
 @pytest.mark.parametrize("inside", [False, True])
+@pytest.mark.tiers(quick=1)
 def test_weights_that_are_swapped_out_for_an_export_come_back(ranks, tmp_path, layout, inside):
     for trained, restored, loss in ranks.run(2, export_an_average, tmp_path, layout, inside):
         assert_same(restored, trained)

@@ -149,6 +149,7 @@ def fail_on_one_rank(folder, fault, message, background):
     ("fault", "message"),
     [(small_disk, "failed on rank 1: File too large"), (full_at_sync, r"rank 1: No space left.*rank00001.*Free some")],
 )
+@pytest.mark.tiers(quick=1)
 def test_a_failed_save_is_raised_everywhere_and_keeps_the_old_one(ranks, tmp_path, fault, message, background):
     ranks.run(2, fail_on_one_rank, tmp_path, fault, message, background)
     assert names(tmp_path) == ["step_3"]

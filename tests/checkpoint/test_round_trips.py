@@ -90,7 +90,7 @@ def saved(ranks, tmp_path_factory):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.sampled(3)
+@pytest.mark.tiers(quick="weight_shards", thorough=["zero2", "zero3"])
 def test_every_layout_loads_every_other(ranks, saved, kind):
     size, layout = KINDS[kind]
     ranks.run(size, load_each, saved, layout)
@@ -107,6 +107,7 @@ def test_each_element_is_written_once(saved):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("background", [False, True])
+@pytest.mark.tiers(thorough=["False", "True"])
 def test_round_trip_on_gpus(gpu_ranks, ranks, tmp_path, background):
     whole = gpu_ranks.run(2, save_llama, tmp_path / "c", {"zero": 3}, background)[0]
     gpu_ranks.run(2, load_each, {tmp_path / "c": whole}, {"zero": 1, "tp": 2})
@@ -165,6 +166,7 @@ def resume_exactly(folder, layout, background):
 
 
 @pytest.mark.parametrize(("layout", "background"), [({"zero": 1}, True), ({"zero": 3}, False)])
+@pytest.mark.tiers(quick=1)
 def test_a_resumed_run_has_the_unbroken_runs_bits(ranks, tmp_path, layout, background):
     first, second = ranks.run(2, resume_exactly, tmp_path / "c", layout, background)
     assert not torch.equal(first, second)

@@ -62,6 +62,7 @@ def _open_and_close(folder):
 
 @counts_descriptors
 @pytest.mark.parametrize(("over", "size"), [(as_on_gpus, 2), (as_on_cpus, 5)])
+@pytest.mark.tiers(quick="as_on_cpus-5")
 def test_close_frees_every_descriptor(ranks, tmp_path, over, size):
     for counts in ranks.run(size, over, _open_and_close, tmp_path):
         assert len(set(counts)) == 1, counts
@@ -91,6 +92,7 @@ def _messages():
 
 
 @pytest.mark.parametrize("size", [3, 7])
+@pytest.mark.tiers(quick="7")
 def test_host_messages(ranks, size):
     ranks.run(size, _messages)
 
@@ -179,6 +181,7 @@ def _pairs_in_a_part_of_the_job():
 
 
 @pytest.mark.parametrize("over", [as_on_gpus, as_on_cpus])
+@pytest.mark.tiers(quick="as_on_cpus")
 def test_pairs_connect_without_the_other_ranks(ranks, over):
     ranks.run(4, over, _pairs_in_a_part_of_the_job)
 

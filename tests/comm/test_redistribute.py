@@ -28,6 +28,7 @@ def _from_spans_to_columns():
 
 
 @pytest.mark.parametrize("over", [as_on_cpus, as_on_gpus])
+@pytest.mark.tiers(quick="as_on_gpus")
 def test_boxes_reach_the_ranks_that_want_them(ranks, over):
     ranks.run(3, over, _from_spans_to_columns)
 

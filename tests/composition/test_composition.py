@@ -16,9 +16,6 @@ from tests.composition.draws import ALL, Draw
 from tests.engine.replay import taped
 from tests.tensor_parallel.common import compiled_with
 
-# In 485, a rank gathers for another while it recomputes a block. In 707, a mixture's step can't be captured.
-QUICK = (*range(8), 485, 707)
-
 
 def _picked(model, share):
     trainable = [param for param in model.parameters() if param.requires_grad]
@@ -105,9 +102,9 @@ def _step(draw, phase, engine, optimizers, step, folder):
     return result.loss, norm, gradients, engine.full_state_dict()
 
 
-@pytest.mark.parametrize(
-    "seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed not in QUICK)) for seed in range(ALL)]
-)
+# In 485, a rank gathers for another while it recomputes a block. In 707, an MoE model's step can't be captured.
+@pytest.mark.parametrize("seed", range(ALL))
+@pytest.mark.tiers(quick="0", thorough=["1", "2", "3", "4", "5", "6", "7", "485", "707"], slow=140)
 def test_any_combination_equals_one_process(ranks, seed, tmp_path):
     draw = Draw(seed)
     print(draw)

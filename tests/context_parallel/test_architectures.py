@@ -10,25 +10,10 @@ from gradloom import UsageError
 from gradloom.testing import plain_gradients
 from tests.checkpoint.architectures import VOCABULARY, tiny_config, tiny_model
 from tests.context_parallel.common import rows_of, start
-from tests.model.verdicts import check_verdicts, compare, dtype_of, each_share
+from tests.model.verdicts import NOT_BUILT, REFUSED_UNDER_CP, check_verdicts, compare, dtype_of, each_share
 from tests.tiny import loss_by_document
 
-EXPECTED = {
-    "refused": """
-        axk2 bamba bart big_bird bigbird_pegasus blenderbot blenderbot-small bloom camembert cpmant data2vec-text
-        deepseek_v32 deepseek_v4 doge falcon_h1 falcon_mamba git glm_moe_dsa gpt_neo gpt_neox_japanese granitemoehybrid
-        hy_v4 inkling2_loop_text inkling2_text inkling_text jamba lara_mini lfm2_moe lfm3 llama4 llama4_text mamba
-        mamba2 marian mbart megatron-bert minimax mpt mvp nemotron_h olmo_hybrid openai-gpt pegasus plbart prophetnet
-        qwen3_5 qwen3_5_moe qwen3_5_moe_text qwen3_5_text qwen3_next qwen4 qwen4_moe qwen4_moe_text qwen4_text
-        recurrent_gemma rembert roberta roberta-prelayernorm roformer rwkv trocr xglm xlm xlm-roberta xlm-roberta-xl
-        xlnet xlstm zaya
-    """,
-    "not built": """
-        bailing_hybrid blt cohere_compass_text dory dots3_note dots3_note_text gemma3n gemma4_assistant
-        gemma4_unified_assistant kimi_linear kolibri1_1 mimo_v2_flash musicgen musicgen_melody qwen4_exp qwen4_exp_text
-        reformer xmod zamba zamba2
-    """,
-}
+EXPECTED = {"refused": REFUSED_UNDER_CP, "not built": NOT_BUILT}
 
 
 def _batches():

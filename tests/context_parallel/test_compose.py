@@ -34,6 +34,7 @@ def with_options(**options):
     ],
     ids=str,
 )
+@pytest.mark.tiers(quick=1)
 def test_options(ranks, options):
     ranks.run(4, with_options, **options)
 
@@ -43,6 +44,7 @@ def with_fused_heads(cp):
 
 
 @pytest.mark.parametrize("cp", [1, 2])
+@pytest.mark.tiers(quick=1)
 def test_an_attention_whose_config_tp_has_wrapped(ranks, cp):
     ranks.run(2 * cp, with_fused_heads, cp)
 
@@ -54,6 +56,7 @@ def with_mtp(**options):
 
 
 @pytest.mark.parametrize(("size", "options"), [(2, {}), (3, {"zero": 3, "recompute": True}), (4, SEQUENCE | {"cp": 2})])
+@pytest.mark.tiers(quick=1)
 def test_mtp(ranks, size, options):
     ranks.run(size, with_mtp, **options)
 
@@ -82,6 +85,7 @@ def with_logprobs(**options):
 
 
 @pytest.mark.parametrize(("size", "options"), [(3, {"zero": 3}), (4, SEQUENCE | {"cp": 2})])
+@pytest.mark.tiers(quick=1)
 def test_token_logprobs(ranks, size, options):
     ranks.run(size, with_logprobs, **options)
 
@@ -169,6 +173,7 @@ def graphed(**options):
 
 
 @pytest.mark.parametrize(("size", "options"), [(1, {}), (2, {"zero": 3, "recompute": True})])
+@pytest.mark.tiers(quick=1)
 def test_one_cuda_graph_serves_any_documents(ranks, size, options):
     ranks.run(size, graphed, **options)
 
@@ -202,6 +207,7 @@ def captured(kind, folder, **options):
     ("kind", "size", "options"),
     [("qwen3", 3, {}), ("gpt2", 2, {"recompute": True}), ("llama", 4, SEQUENCE | {"cp": 2})],
 )
+@pytest.mark.tiers(quick=1)
 def test_capture_merges_every_activation_gradient(ranks, tmp_path, kind, size, options):
     model = build(kind)
     with gradloom.capture(model, tmp_path / "plain"):
@@ -240,6 +246,6 @@ def _on_gpus(**options):
 @pytest.mark.gpu
 @pytest.mark.parametrize("size", [1, 2])
 @pytest.mark.parametrize("options", [{}, {"zero": 3, "recompute": True, "compile": True, "cuda_graph": True}], ids=str)
-@pytest.mark.sampled(2)
+@pytest.mark.tiers(thorough=2)
 def test_on_gpus(gpu_ranks, size, options):
     gpu_ranks.run(size, _on_gpus, **options)

@@ -46,13 +46,14 @@ def one_kind(kind, by_heads, kernel):
 @pytest.mark.parametrize("by_heads", [False, True], ids=["keys", "heads"])
 @SIZES
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.sampled(18)
+@pytest.mark.tiers(quick="phimoe-4-keys", thorough=17)
 def test_windows_documents_and_padding(ranks, kind, size, by_heads):
     ranks.run(size, one_kind, kind, by_heads, nullcontext)
 
 
 @pytest.mark.parametrize("by_heads", [False, True], ids=["keys", "heads"])
 @pytest.mark.parametrize("kind", ["gpt_oss", "deepseek_v3"])
+@pytest.mark.tiers(quick="gpt_oss-heads")
 def test_with_the_gpus_kernel(ranks, kind, by_heads):
     ranks.run(3, one_kind, kind, by_heads, flash_on_cpu)
 
@@ -62,6 +63,7 @@ def any_length():
 
 
 @SIZES
+@pytest.mark.tiers(quick="4")
 def test_any_length(ranks, size):
     ranks.run(size, any_length)
 
@@ -96,6 +98,7 @@ def scaled_rotary(rope):
     ],
     ids=lambda rope: rope["rope_type"],
 )
+@pytest.mark.tiers(quick="longrope-4")
 def test_rotary_embeddings_scale_by_the_whole_row(ranks, size, rope):
     ranks.run(size, scaled_rotary, rope)
 
@@ -108,6 +111,7 @@ def router_loss(loss_fn):
 
 
 @pytest.mark.parametrize("loss_fn", [gradloom.causal_lm_loss, own_loss])
+@pytest.mark.tiers(quick="own_loss")
 def test_a_routers_loss_sees_whole_rows(ranks, loss_fn):
     ranks.run(3, router_loss, loss_fn)
 
@@ -133,7 +137,10 @@ def late_recompute(how):
 
 @pytest.mark.parametrize("size", [1, 2, 3, 4])
 @pytest.mark.parametrize("how", [True, "selective", "transformers", "reentrant"])
-@pytest.mark.sampled(8)
+@pytest.mark.tiers(
+    quick="True-1",
+    thorough=["True-2", "True-3", "selective-3", "selective-4", "transformers-2", "reentrant-1", "reentrant-4"],
+)
 def test_a_recomputation_has_its_own_documents(ranks, how, size):
     ranks.run(size, late_recompute, how)
 
@@ -169,6 +176,7 @@ def any_loss():
 
 
 @SIZES
+@pytest.mark.tiers(quick=1)
 def test_any_loss_gets_whole_logits_and_states(ranks, size):
     ranks.run(size, any_loss)
 
@@ -183,6 +191,7 @@ def hooked_head(when):
 
 
 @pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.tiers(quick=1)
 def test_a_hook_on_the_head_sees_whole_rows(ranks, when):
     ranks.run(2, hooked_head, when)
 
@@ -237,6 +246,7 @@ def scored_padding(attention):
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.tiers(quick="eager")
 def test_a_prediction_from_padding_is_right_or_refused(ranks, attention):
     ranks.run(2, scored_padding, attention)
 
@@ -249,6 +259,7 @@ def text_of_a_vision_model():
 
 
 @pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.tiers(quick=1)
 def test_the_text_of_a_vision_model(ranks, size):
     ranks.run(size, text_of_a_vision_model)
 
@@ -299,6 +310,7 @@ def transfers(by_heads):
 
 
 @pytest.mark.parametrize("by_heads", [False, True], ids=["keys", "heads"])
+@pytest.mark.tiers(quick="heads")
 def test_later_heads_travel_while_earlier_ones_are_computed(ranks, by_heads):
     assert ranks.run(2, transfers, by_heads)[0][:2] == ["launch", "launch"]
 
@@ -375,5 +387,6 @@ def different_data(key):
 
 
 @pytest.mark.parametrize("key", ["input_ids", "labels", "position_ids"])
+@pytest.mark.tiers(quick="position_ids")
 def test_ranks_with_different_rows_are_told(ranks, key):
     ranks.run(2, different_data, key)

@@ -13,12 +13,9 @@ from tests.cuda.neighbours import simulated_neighbours
 from tests.cuda.races import checking_races
 from tests.cuda.routing import even_routing
 
-QUICK = 6
 
-
-@pytest.mark.parametrize(
-    "seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= QUICK)) for seed in range(ALL)]
-)
+@pytest.mark.parametrize("seed", range(ALL))
+@pytest.mark.tiers(quick=6, thorough=0)
 def test_any_combination_starts_and_steps(seed):
     draw = Draw(seed)
     print(draw)

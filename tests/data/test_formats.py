@@ -255,6 +255,7 @@ def test_folders_and_globs(load, tmp_path):
         (["train.txt"], {"seq_len": 1}, "at least 2"),
     ],
 )
+@pytest.mark.tiers(quick=1)
 def test_bad_settings(load, tmp_path, monkeypatch, data, settings, message):
     monkeypatch.chdir(tmp_path)
     save(tmp_path / "train.txt", "word " * 20)
@@ -272,6 +273,7 @@ def test_bad_settings(load, tmp_path, monkeypatch, data, settings, message):
         {"template_date": "today"},
     ],
 )
+@pytest.mark.tiers(quick=1)
 def test_bad_configs(settings):
     with pytest.raises(UsageError):
         DataConfig(**settings)

@@ -71,12 +71,13 @@ def _trains(layout, kind, **options):
 
 @pytest.mark.parametrize("name", BASIC)
 @pytest.mark.parametrize("kind", [_bert, _t5, _vit, _resnet, _moe])
-@pytest.mark.sampled(10)
+@pytest.mark.tiers(quick="_resnet-zero3", thorough=9)
 def test_equals_plain(ranks, name, kind):
     on(ranks, name, _trains, kind)
 
 
 @pytest.mark.parametrize("kind", [_bert, _t5, _vit, _resnet, _moe])
+@pytest.mark.tiers(quick="_resnet")
 def test_equals_plain_with_recompute(ranks, kind):
     on(ranks, "zero3x3", _trains, kind, recompute=True)
 

@@ -68,6 +68,7 @@ def _against_ddp(layout):
 
 
 @pytest.mark.parametrize("zero", [0, 3])
+@pytest.mark.tiers(quick=1)
 def test_a_plain_loop_has_the_buffers_and_gradients_of_ddp(ranks, zero):
     ranks.run(2, _against_ddp, Layout(zero=zero))
 
@@ -90,6 +91,7 @@ def _first_rows():
 
 
 @pytest.mark.parametrize("make", [build, _first_rows])
+@pytest.mark.tiers(quick="_first_rows")
 def test_evaluate_scores_the_model_that_is_saved(ranks, make):
     ranks.run(2, _evaluate_after_forwards, make)
 

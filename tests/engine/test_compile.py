@@ -53,6 +53,7 @@ def _small(layout, **options):
 
 
 @pytest.mark.parametrize(("name", "recompute"), [("zero1", True), ("gtp", True)])
+@pytest.mark.tiers(quick="gtp-True")
 def test_compiled_blocks_equal_plain(ranks, name, recompute):
     on(ranks, name, _small, recompute=recompute)
 
@@ -73,6 +74,7 @@ def _merged(layout, kind, **options):
     ("name", "kind", "options"),
     [("zero1", "llama", {}), ("zero1", "qwen2", {"bucket_mib": 9}), ("zero3", "qwen3", {"recompute": True})],
 )
+@pytest.mark.tiers(quick=1)
 def test_merged_gemms_equal_plain(ranks, name, kind, options):
     on(ranks, name, _merged, kind, **options)
 

@@ -50,6 +50,7 @@ def _closed(layout):
 
 
 @pytest.mark.parametrize("name", ["zero0", "zero1", "zero2", "zero3", "gtp"])
+@pytest.mark.tiers(quick="zero1")
 def test_after_close_a_whole_model_is_plain_and_can_be_parallelized_again(ranks, name):
     on(ranks, name, _closed)
 
@@ -72,6 +73,7 @@ def _failed(layout, kind):
 
 
 @pytest.mark.parametrize(("axes", "kind"), [({"tp": 2}, "llama"), ({"cp": 2, "ep": 2}, "qwen3_moe")])
+@pytest.mark.tiers(quick=1)
 def test_a_failure_to_read_the_weights_leaves_a_plain_model(ranks, axes, kind):
     ranks.run(2, _failed, Layout(zero=0, **axes), kind)
 

@@ -43,20 +43,21 @@ def _variants(layout, case):
 
 @pytest.mark.parametrize("name", LAYOUTS)
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.sampled(26)
+@pytest.mark.tiers(quick="ranks_skip_blocks-zero1x3", thorough=2 * len(CASES) - 1)
 def test_equals_plain(ranks, name, case):
     on(ranks, name, _variants, case)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["zero1", "zero2", "zero3x3", "hybrid3", "gtp"])
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.tiers(slow=2 * len(CASES))
 def test_equals_plain_when_compiled(ranks, name, case, recompute):
     on(ranks, name, _compiled, case, recompute)
 
 
 @pytest.mark.parametrize("name", ["zero3", "gtp"])
+@pytest.mark.tiers(quick=1)
 def test_a_weight_that_backward_has_unpacked_keeps_its_slot(ranks, name):
     on(ranks, name, one_function_saves_the_frozen_weights_of_many_units)
 
@@ -69,7 +70,7 @@ def _compiled(layout, case, recompute):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", LAYOUTS)
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.sampled(19)
+@pytest.mark.tiers(thorough=len(LAYOUTS))
 def test_equals_plain_on_nccl(gpu_ranks, name, case):
     on(gpu_ranks, name, case, negotiate=True)
 
@@ -201,14 +202,14 @@ def _tied_on_meta(layout):
 @pytest.mark.parametrize(
     "case", [_accumulates, _different_seeds_and_shapes, _nan_on_one_rank, _exception_in_backward, _tied_on_meta]
 )
-@pytest.mark.sampled(19)
+@pytest.mark.tiers(quick="_tied_on_meta-gtp", thorough=18)
 def test_case(ranks, name, case):
     on(ranks, name, case)
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
 @pytest.mark.parametrize("wire", [None, torch.bfloat16])
-@pytest.mark.sampled(12)
+@pytest.mark.tiers(quick="None-hybrid2", thorough=18)
 def test_256_and_1_make_257_in_bf16(ranks, name, wire):
     on(ranks, name, _sums_exactly, wire)
 
@@ -227,6 +228,7 @@ def _reentrant(layout):
 
 
 @pytest.mark.parametrize("name", BASIC)
+@pytest.mark.tiers(quick="gtp")
 def test_reentrant_checkpointing_is_right_but_warns(ranks, name):
     on(ranks, name, _reentrant)
 
@@ -238,16 +240,19 @@ def _diverging_without_negotiation(layout):
 
 
 @pytest.mark.parametrize("name", ["zero3", "gtp"])
+@pytest.mark.tiers(quick="gtp")
 def test_without_negotiation_diverging_ranks_get_an_error_that_names_the_block(ranks, name):
     on(ranks, name, _diverging_without_negotiation)
 
 
 @pytest.mark.parametrize("name", BASIC)
+@pytest.mark.tiers(quick="gtp")
 def test_conditional_modules_may_be_skipped_without_negotiation(ranks, name):
     on(ranks, name, ranks_skip_blocks, negotiate=False, conditional=Block)
 
 
 @pytest.mark.parametrize("name", ["zero1", "zero2"])
+@pytest.mark.tiers(quick=1)
 def test_up_to_zero2_any_module_may_be_skipped_without_negotiation(ranks, name):
     on(ranks, name, ranks_skip_blocks, negotiate=False)
     on(ranks, name, branches_in_opposite_orders, negotiate=False)
@@ -303,6 +308,6 @@ def _autocast_and_in_place(layout):
 @pytest.mark.parametrize(
     "case", [_gradient_penalty, _tensor_hook, _two_forwards_then_two_backwards, _autocast_and_in_place]
 )
-@pytest.mark.sampled(10)
+@pytest.mark.tiers(quick="_gradient_penalty-gtp", thorough=9)
 def test_unusual_loops(ranks, name, case):
     on(ranks, name, case)

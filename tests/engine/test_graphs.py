@@ -65,8 +65,16 @@ def _with_dropout(layout):
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
-@pytest.mark.sampled(3)
-@pytest.mark.thorough
+@pytest.mark.tiers(
+    thorough=[
+        "ranks-zero1x3",
+        "ranks-hybrid2",
+        "ranks-gtp-zero1",
+        "gpu_ranks-one",
+        "gpu_ranks-zero2x4",
+        "gpu_ranks-hybrid1",
+    ]
+)
 def test_replays_equal_eager_steps(pool, name):
     on(pool, name, _with_dropout)
 
@@ -94,8 +102,7 @@ def _with_mtp(layout):
     [(1, Layout()), (2, Layout(zero=3)), (4, Layout(weight_shards=2)), (2, Layout(tp=2, sequence_parallel=True))],
     ids=str,
 )
-@pytest.mark.sampled(2)
-@pytest.mark.thorough
+@pytest.mark.tiers(thorough=2)
 def test_a_tied_head_with_mtp_uses_no_freed_memory(pool, size, layout):
     pool.run(size, _with_mtp, layout)
 
@@ -290,7 +297,7 @@ def _compiled(layout):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["one", "zero1", "zero3x4", "gtp-zero1"])
-@pytest.mark.sampled(1)
+@pytest.mark.tiers(thorough="zero1")
 def test_graphs_hold_compiled_blocks(gpu_ranks, name):
     on(gpu_ranks, name, _compiled)
 

@@ -36,14 +36,23 @@ def _compiled(layout, move):
 
 @pytest.mark.parametrize("name", EVERY)
 @pytest.mark.parametrize("move", MOVES)
-@pytest.mark.sampled(2 * len(MOVES))
+@pytest.mark.tiers(quick=".data assigned-zero3", thorough=2 * len(MOVES) - 1)
 def test_equals_plain(ranks, name, move):
     on(ranks, name, _eager, move)
 
 
 @pytest.mark.parametrize("name", ["zero1", "zero3"])
 @pytest.mark.parametrize("move", MOVES)
-@pytest.mark.sampled(6)
+@pytest.mark.tiers(
+    quick="torch's clipping by value-zero1",
+    thorough=[
+        "grad set to None-zero1",
+        "grad scaled by its norm-zero3",
+        "masked by a pre-hook that assigns .data-zero1",
+        "grad.data assigned-zero3",
+        "the optimizer assigns .data-zero3",
+    ],
+)
 def test_equals_plain_when_compiled(ranks, name, move):
     on(ranks, name, _compiled, move)
 
@@ -51,7 +60,7 @@ def test_equals_plain_when_compiled(ranks, name, move):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", BASIC)
 @pytest.mark.parametrize("move", MOVES)
-@pytest.mark.sampled(10)
+@pytest.mark.tiers(thorough=10)
 def test_equals_plain_on_nccl(gpu_ranks, name, move):
     on(gpu_ranks, name, make, move, negotiate=True)
 
@@ -107,6 +116,7 @@ def _refusals(layout):
 
 
 @pytest.mark.parametrize("name", ["one", "zero1", "zero3", "gtp"])
+@pytest.mark.tiers(quick="zero1")
 def test_the_rest_is_refused(ranks, name):
     on(ranks, name, _refusals)
 
@@ -147,6 +157,7 @@ def _edited_in_bf16(layout, by_optimizer):
 
 @pytest.mark.parametrize("name", ["zero0", "zero1", "zero2", "zero3"])
 @pytest.mark.parametrize("by_optimizer", [False, True])
+@pytest.mark.tiers(quick="False-zero3")
 def test_in_bf16_an_edit_through_data_lasts_and_the_other_masters_keep_their_low_bits(ranks, name, by_optimizer):
     on(ranks, name, _edited_in_bf16, by_optimizer)
 
@@ -166,6 +177,7 @@ def _twice(layout, **options):
     [(2, Layout(zero=3), {}), (2, Layout(weight_shards=2), {"recompute": True}), (2, Layout(tp=2), {})],
     ids=str,
 )
+@pytest.mark.tiers(quick=1)
 def test_two_backward_passes_through_one_forward(ranks, size, layout, options):
     ranks.run(size, _twice, layout, **options)
 
@@ -196,6 +208,7 @@ def _compiled_under_other_backwards(layout):
 
 
 @pytest.mark.parametrize("layout", [Layout(zero=3), Layout(tp=2)], ids=str)
+@pytest.mark.tiers(quick=1)
 def test_compiled_blocks_under_reentrant_checkpointing_and_autograd_grad(ranks, layout):
     ranks.run(2, _compiled_under_other_backwards, layout)
 
@@ -268,6 +281,7 @@ def _pruned_siblings(layout):
 
 
 @pytest.mark.parametrize("layout", [Layout(), Layout(tp=2), Layout(tp=2, sequence_parallel=True)], ids=str)
+@pytest.mark.tiers(quick=1)
 def test_a_layer_with_a_pre_hook_is_not_computed_ahead_of_it(ranks, layout):
     ranks.run(2, _pruned_siblings, layout)
 
@@ -326,6 +340,7 @@ def _warnings(layout, options):
         ("units", nn.Linear, "zero1", "zero2"),
     ],
 )
+@pytest.mark.tiers(quick="prefetch_mib-4-zero1-gtp")
 def test_an_option_without_effect_says_so(ranks, option, value, idle, working):
     (said,) = on(ranks, idle, _warnings, {option: value})[0]
     assert said.startswith(f"{option} has no effect")
@@ -371,6 +386,7 @@ def _schedule_free(layout, dtype):
 
 @pytest.mark.parametrize("name", ["one", "zero3"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.tiers(quick=1)
 def test_edits_of_weights_and_of_masters_both_last(ranks, name, dtype):
     on(ranks, name, _schedule_free, dtype)
 
@@ -415,6 +431,7 @@ def _edit_between_forward_and_backward(layout):
 
 
 @pytest.mark.parametrize("name", ["zero1", "zero3"])
+@pytest.mark.tiers(quick=1)
 def test_an_edit_between_forward_and_backward_is_refused_as_in_plain_pytorch(ranks, name):
     on(ranks, name, _edit_between_forward_and_backward)
 

@@ -10,7 +10,7 @@ def _plain(layout, **options):
 @pytest.mark.parametrize("name", LAYOUTS)
 @pytest.mark.parametrize("fuse", [True, False])
 @pytest.mark.parametrize("recompute", [False, True, "selective"])
-@pytest.mark.sampled(19)
+@pytest.mark.tiers(quick="False-False-zero1x3", thorough=18)
 def test_every_layout_equals_plain(ranks, name, fuse, recompute):
     on(ranks, name, _plain, fuse_wgrad=fuse, recompute=recompute)
 
@@ -29,6 +29,6 @@ def test_every_layout_equals_plain(ranks, name, fuse, recompute):
     ],
     ids=str,
 )
-@pytest.mark.sampled(14)
+@pytest.mark.tiers(quick=1, thorough=13)
 def test_options_keep_the_gradient(ranks, name, options):
     on(ranks, name, _plain, **options)

@@ -99,14 +99,14 @@ def _loop(layout, hints, **options):
 
 @pytest.mark.parametrize("name", LAYOUTS)
 @pytest.mark.parametrize("hints", HINTS)
-@pytest.mark.sampled(24)
+@pytest.mark.tiers(quick=1, thorough=23)
 def test_equals_one_process(ranks, name, hints):
     on(ranks, name, _loop, hints)
 
 
 @pytest.mark.parametrize("name", BASIC)
 @pytest.mark.parametrize("hints", HINTS)
-@pytest.mark.sampled(6)
+@pytest.mark.tiers(quick="odd-zero2", thorough=["none-zero3", "usual-zero1", "all-zero0", "all-gtp", "odd-zero0"])
 def test_equals_one_process_with_the_schedule_of_gpus(ranks, name, hints):
     size, layout = LAYOUTS[name]
     ranks.run(size, as_on_gpus, _loop, layout, hints)
@@ -115,7 +115,7 @@ def test_equals_one_process_with_the_schedule_of_gpus(ranks, name, hints):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", BASIC)
 @pytest.mark.parametrize("hints", HINTS)
-@pytest.mark.sampled(4)
+@pytest.mark.tiers(thorough=["none-zero2", "usual-zero1", "all-gtp", "odd-zero0"])
 def test_equals_one_process_on_nccl(gpu_ranks, name, hints):
     on(gpu_ranks, name, _loop, hints)
 
@@ -140,8 +140,7 @@ def _decoder(layout, hints, **options):
     ids=str,
 )
 @pytest.mark.parametrize("hints", ["none", "all"])
-@pytest.mark.sampled(3)
-@pytest.mark.thorough
+@pytest.mark.tiers(thorough=3)
 def test_a_decoder_whose_copies_have_partial_gradients(ranks, size, layout, options, hints):
     ranks.run(size, _decoder, layout, hints, **options)
 
@@ -175,6 +174,7 @@ def _going_on(layout, hint):
 
 
 @pytest.mark.parametrize("name", ["one", *BASIC, "hybrid1", "gtp-zero1", "gtp-tp"])
+@pytest.mark.tiers(quick="zero2")
 def test_a_backward_adds_to_whatever_was_made_of_the_gradient(ranks, name):
     on(ranks, name, _going_on, hint=False)
     on(ranks, name, _going_on, hint=True)
@@ -195,6 +195,7 @@ def _uneven(layout):
 
 
 @pytest.mark.parametrize("name", BASIC)
+@pytest.mark.tiers(quick="zero1")
 def test_ranks_may_run_different_numbers_of_micro_batches(ranks, name):
     on(ranks, name, _uneven)
 
@@ -270,6 +271,7 @@ def _other_calls(layout):
 
 
 @pytest.mark.parametrize("name", ["zero1", "zero3", "gtp"])
+@pytest.mark.tiers(quick="gtp")
 def test_other_forms_of_backward(ranks, name):
     on(ranks, name, _other_calls)
 
@@ -345,7 +347,9 @@ def _with_a_past(layout, kind, folder):
 
 @pytest.mark.parametrize("name", ["zero0", "zero1x3", "zero3", "gtp-tp"])
 @pytest.mark.parametrize("kind", OPTIMIZERS)
-@pytest.mark.sampled(6)
+@pytest.mark.tiers(
+    quick="nadam-zero0", thorough=["adamw-zero1x3", "adamw-zero3", "adagrad-zero1x3", "adagrad-gtp-tp", "nadam-gtp-tp"]
+)
 def test_an_optimizer_keeps_its_state_and_its_hooks(ranks, name, kind, tmp_path):
     on(ranks, name, _with_a_past, kind, tmp_path / "checkpoint")
 
@@ -410,6 +414,7 @@ def _not_finite(layout):
 
 
 @pytest.mark.parametrize("name", ["one", "zero3"])
+@pytest.mark.tiers(quick="zero3")
 def test_only_the_gradients_that_an_optimizer_gets_can_skip_its_step(ranks, name):
     on(ranks, name, _not_finite)
 
@@ -488,6 +493,7 @@ def _refusals(layout):
 
 
 @pytest.mark.parametrize("name", ["zero1", "zero3"])
+@pytest.mark.tiers(quick=1)
 def test_the_rest_is_refused(ranks, name):
     on(ranks, name, _refusals)
 
@@ -532,5 +538,6 @@ def _hooked(layout):
 
 
 @pytest.mark.parametrize("name", ["zero0", "zero3"])
+@pytest.mark.tiers(quick=1)
 def test_a_post_accumulate_hook_sees_the_sum_so_far_or_raises(ranks, name):
     on(ranks, name, _hooked)

@@ -23,6 +23,7 @@ def _against_no_recompute(layout, device, dtype):
 
 
 @pytest.mark.parametrize("cp", [1, 2])
+@pytest.mark.tiers(quick=1)
 def test_selective_recompute_with_dropout_in_attention(ranks, cp):
     ranks.run(cp, _against_no_recompute, Layout(cp=cp), "cpu", None)
 

@@ -20,6 +20,7 @@ def _rounds_once(layout):
 
 
 @pytest.mark.parametrize("name", ["hybrid1", "hybrid3", "gtp-zero0", "gtp-zero1"])
+@pytest.mark.tiers(quick="hybrid3")
 def test_only_the_first_of_two_reductions_rounds(ranks, name):
     on(ranks, name, _rounds_once)
 
@@ -53,6 +54,7 @@ def _late_write(layout):
 
 
 @pytest.mark.parametrize("name", ["zero1", "zero3"])
+@pytest.mark.tiers(quick="zero3")
 def test_a_write_after_the_reduction_is_an_error(ranks, name):
     on(ranks, name, _late_write)
 
@@ -93,6 +95,7 @@ def _forward_before_the_update(layout):
 
 
 @pytest.mark.parametrize("name", ["zero1", "zero2", "zero3", "gtp-zero1"])
+@pytest.mark.tiers(quick="zero3")
 def test_no_weight_from_before_the_update_is_seen_after_it(ranks, name):
     on(ranks, name, _forward_before_the_update)
 

@@ -84,6 +84,7 @@ def _by_speed(gains_by_rank, **options):
 
 
 @pytest.mark.parametrize(("gains", "on_"), [((1.25, 1.25), True), ((0.8, 0.8), False), ((2.0, 0.8), False)])
+@pytest.mark.tiers(quick=1)
 def test_all_ranks_choose_alike_by_the_slowest_and_the_first_says_so(ranks, gains, on_):
     (first, said), (second, silent) = ranks.run(2, _by_speed, gains)
     assert first == second == {"merge_gemms": on_} and not silent
@@ -91,6 +92,7 @@ def test_all_ranks_choose_alike_by_the_slowest_and_the_first_says_so(ranks, gain
 
 
 @pytest.mark.parametrize(("gain", "wanted"), [(2.0, False), (0.5, True)])
+@pytest.mark.tiers(quick="0.5-True")
 def test_an_option_that_the_user_sets_wins(ranks, gain, wanted):
     assert ranks.run(1, _by_speed, [gain], merge_gemms=wanted) == [({}, [])]
 
@@ -194,6 +196,7 @@ def _failing(layout, planted, cause):
 @pytest.mark.parametrize(
     ("planted", "cause"), [(_doubling, "layers.1.mlp.up_proj.weight"), (_raising, "no such kernel")]
 )
+@pytest.mark.tiers(quick=1)
 def test_a_check_that_fails_on_one_rank_costs_a_warning(ranks, way, zero, planted, cause):
     ranks.run(2, way, _failing, Layout(zero=zero), planted, cause)
 
@@ -291,6 +294,7 @@ def _graph(layout, lag, expected):
 
 
 @pytest.mark.parametrize(("lag", "expected"), [(0.001, True), (0.5, False)])
+@pytest.mark.tiers(quick=1)
 def test_a_graph_is_tried_only_where_the_host_is_the_limit(ranks, lag, expected):
     ranks.run(2, as_on_gpus, _graph, Layout(zero=3), lag, expected)
 
@@ -374,6 +378,6 @@ def _on_gpus(layout):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("layout", [Layout(zero=3), Layout(tp=2, sequence_parallel=True)], ids=["zero3", "tp"])
-@pytest.mark.sampled(1)
+@pytest.mark.tiers(thorough="zero3")
 def test_a_tuned_engine_equals_plain_on_gpus(gpu_ranks, layout):
     gpu_ranks.run(2, _on_gpus, layout)

@@ -44,6 +44,7 @@ def _wrong_calls(layout):
 
 
 @pytest.mark.parametrize("name", BASIC)
+@pytest.mark.tiers(quick="zero1")
 def test_wrong_calls_name_the_remedy_and_spoil_nothing(ranks, name):
     on(ranks, name, _wrong_calls)
 
@@ -75,6 +76,7 @@ def _looking_at_weights(layout, folder):
 
 
 @pytest.mark.parametrize("name", BASIC)
+@pytest.mark.tiers(quick="zero1")
 def test_weights_are_whole_or_refused(ranks, name, tmp_path):
     on(ranks, name, _looking_at_weights, tmp_path)
 
@@ -93,6 +95,7 @@ def _edited(layout, dtype):
 
 @pytest.mark.parametrize("name", BASIC)
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+@pytest.mark.tiers(quick="None-zero3")
 def test_an_edit_of_gathered_weights_reaches_the_masters(ranks, name, dtype):
     on(ranks, name, _edited, dtype)
 
@@ -109,6 +112,7 @@ def _stale_forward(layout):
 
 
 @pytest.mark.parametrize("name", BASIC)
+@pytest.mark.tiers(quick="gtp")
 def test_a_forward_from_before_the_update_is_refused_as_in_plain_pytorch(ranks, name):
     on(ranks, name, _stale_forward)
 
@@ -133,6 +137,7 @@ def _two_engines(layout, other):
 
 
 @pytest.mark.parametrize(("name", "other"), [("zero3", Layout(zero=1)), ("gtp", Layout(weight_shards=2))], ids=str)
+@pytest.mark.tiers(quick=1)
 def test_a_loss_may_cross_two_engines(ranks, name, other):
     on(ranks, name, _two_engines, other)
 
@@ -161,6 +166,7 @@ def test_initial_weights_do_not_depend_on_the_layout(ranks):
 
 
 @pytest.mark.parametrize("units", [nn.Linear, "blocks.[02]", [], [Block, "*.up"]], ids=str)
+@pytest.mark.tiers(quick=1)
 def test_any_modules_may_be_units(ranks, units):
     on(ranks, "zero3", _with_units, units)
 

@@ -13,9 +13,12 @@ from tests.tiny import own_loss, padded, text, tiny
 METHODS = [*((kind, "global") for kind in FAMILIES), ("deepseek_v3", "bias")]
 
 
-@pytest.mark.sampled(6)
 @pytest.mark.parametrize("size", [2, 3, 4])
 @pytest.mark.parametrize(("kind", "method"), METHODS)
+@pytest.mark.tiers(
+    quick="deepseek_v3-global-4",
+    thorough=["mixtral-global-2", "qwen3_moe-global-3", "gpt_oss-global-2", "deepseek_v3-bias-3", "deepseek_v3-bias-4"],
+)
 def test_families(ranks, kind, method, size):
     ranks.run(size, check_against_textbook, kind, method, {})
 
@@ -30,9 +33,12 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.sampled(len(LAYOUTS))
 @pytest.mark.parametrize("method", ["global", "bias"])
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.tiers(
+    quick="recompute-bias",
+    thorough=["alone-bias", "zero3-recompute-global", "cp-global", "tp-bias", "tp-sequence-ep-global"],
+)
 def test_no_layout_changes_it(ranks, layout, method):
     size, options = LAYOUTS[layout]
     ranks.run(size, check_against_textbook, "deepseek_v3", method, options)
@@ -105,6 +111,7 @@ def _only_updates_count(method):
 
 
 @pytest.mark.parametrize("method", ["global", "bias"])
+@pytest.mark.tiers(quick="bias")
 def test_a_skipped_or_dropped_step_changes_nothing(ranks, method):
     ranks.run(2, _only_updates_count, method)
 
@@ -137,8 +144,8 @@ def _saved_and_loaded(kind, method, source, target, options):
     return engine.full_state_dict(), _state(engine), local
 
 
-@pytest.mark.sampled(2)
 @pytest.mark.parametrize(("kind", "method"), METHODS)
+@pytest.mark.tiers(quick="deepseek_v3-bias", thorough="mixtral-global")
 def test_checkpoints_move_between_sizes_bit_for_bit(ranks, kind, method, tmp_path):
     import transformers
 

@@ -36,8 +36,8 @@ WAYS = {
 }
 
 
-@pytest.mark.sampled(4)
 @pytest.mark.parametrize("size", [1, 2])
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.tiers(thorough=["fp32-2", "bf16-2", "kernel-1", "graph-1"])
 def test_gradients(gpu_ranks, way, size):
     gpu_ranks.run(size, _steps, *WAYS[way])

@@ -9,9 +9,12 @@ def parity(kind, options, counts=(None,), **changes):
     check_parity(build(kind, **changes), counts, **options).close()
 
 
-@pytest.mark.sampled(8)
 @pytest.mark.parametrize("kind", [*FAMILIES, "qwen2_moe"])
 @pytest.mark.parametrize("size", [1, 2, 3, 4])
+@pytest.mark.tiers(
+    quick="4-qwen2_moe",
+    thorough=["1-qwen3_moe", "1-gpt_oss", "2-mixtral", "2-qwen3_moe", "3-gpt_oss", "3-deepseek_v3", "4-mixtral"],
+)
 def test_families(ranks, kind, size):
     ranks.run(size, parity, kind, {"zero": size - 1}, output_router_logits=kind != "deepseek_v3")
 
@@ -37,9 +40,9 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.sampled(len(LAYOUTS))
 @pytest.mark.parametrize("kind", ["mixtral", "deepseek_v3", "qwen2_moe"])
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.tiers(quick=1, thorough=16)
 def test_layouts_with_any_numbers_of_micro_batches(ranks, layout, kind):
     """The same for all, then one more for some, and then none for most."""
     size, options = LAYOUTS[layout]

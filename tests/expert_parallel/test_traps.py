@@ -38,6 +38,7 @@ def _only_expert_zero(options):
 
 
 @pytest.mark.parametrize(("size", "options"), [(1, {}), (2, {}), (4, {"ep": 2, "zero": 3})])
+@pytest.mark.tiers(quick=1)
 def test_idle_experts_and_ranks_get_zeros_and_decay(ranks, size, options):
     ranks.run(size, _only_expert_zero, options)
 
@@ -55,6 +56,7 @@ def test_experts_across_replicas_of_another_size(ranks):
 
 
 @pytest.mark.parametrize("options", [{}, {"ep": 2, "zero": 3, "recompute": True}])
+@pytest.mark.tiers(quick=1)
 def test_ranks_that_stopped_negotiating_still_serve_a_short_step(ranks, options):
     ranks.run(4, as_on_gpus, _parity, "deepseek_v3", options, (None, None, None, 5, None, 1))
 
@@ -77,6 +79,7 @@ def _fp64():
 
 
 @pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.tiers(quick=1)
 def test_fp64(ranks, size):
     ranks.run(size, _fp64)
 
@@ -99,6 +102,7 @@ def _sums_in_fp32():
 
 
 @pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.tiers(quick="2")
 def test_bf16_gradients_add_up_in_fp32(ranks, size):
     ranks.run(size, _sums_in_fp32)
 
@@ -117,6 +121,7 @@ def _evaluate_and_generate(options):
 
 
 @pytest.mark.parametrize("options", [{}, {"ep": 2, "zero": 3}])
+@pytest.mark.tiers(quick=1)
 def test_each_rank_evaluates_and_generates_as_much_as_it_likes(ranks, options):
     ranks.run(4, _evaluate_and_generate, options)
 
@@ -148,9 +153,9 @@ def _other_blocks(options):
         check_step(start(model, **options), plain, data, _call)
 
 
-@pytest.mark.sampled(3)
 @pytest.mark.parametrize("recompute", [False, True])
 @pytest.mark.parametrize(("size", "options"), [(2, {}), (4, {"ep": 2, "zero": 3}), (4, {"ep": 2, "zero": 2})])
+@pytest.mark.tiers(quick="4-options2-False", thorough=["2-options0-True", "4-options1-False"])
 def test_ranks_skip_repeat_and_reorder_blocks(ranks, size, options, recompute):
     ranks.run(size, _other_blocks, options | {"recompute": recompute})
 
@@ -173,6 +178,7 @@ def _own_checkpointing(reentrant):
 
 @pytest.mark.filterwarnings("ignore:.*reentrant")
 @pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.tiers(quick=1)
 def test_transformers_own_checkpointing(ranks, reentrant):
     ranks.run(2, _own_checkpointing, reentrant)
 
@@ -193,6 +199,7 @@ def _traffic(kind, recompute):
 
 
 @pytest.mark.parametrize("kind", ["deepseek_v3", "qwen2_moe"])
+@pytest.mark.tiers(quick=1)
 def test_shared_experts_run_while_tokens_travel(ranks, kind):
     order, _ = ranks.run(2, _traffic, kind, False)[0]
     assert order[:3] == ["launch the dispatch", "shared", "wait the dispatch"]
@@ -228,6 +235,7 @@ def _hooks_change_the_calls(kind):
 
 
 @pytest.mark.parametrize("kind", ["deepseek_v3", "qwen2_moe"])
+@pytest.mark.tiers(quick="qwen2_moe")
 def test_calls_made_early_are_not_used_for_other_inputs(ranks, kind):
     ranks.run(2, _hooks_change_the_calls, kind)
 
@@ -237,10 +245,12 @@ def _lora(options, names):
     check_parity(peft.get_peft_model(build("qwen3_moe"), settings), (None, 1), **options)
 
 
-@pytest.mark.sampled(4)
 @pytest.mark.parametrize("names", [[], ["experts.gate_up_proj", "experts.down_proj"]], ids=["attention", "experts"])
 @pytest.mark.parametrize(
     ("size", "options"), [(1, {}), (2, {"recompute": True}), (4, {"ep": 2, "zero": 3}), (4, {"tp": 2})]
+)
+@pytest.mark.tiers(
+    quick="2-options1-experts", thorough=["1-options0-attention", "4-options2-attention", "4-options3-experts"]
 )
 def test_lora(ranks, size, options, names):
     ranks.run(size, _lora, options, names)
@@ -254,6 +264,7 @@ def _mtp(options):
 
 
 @pytest.mark.parametrize("options", [{"zero": 3, "recompute": True}, {"cp": 2}])
+@pytest.mark.tiers(quick=1)
 def test_multi_token_prediction(ranks, options):
     ranks.run(2, _mtp, options)
 
@@ -274,8 +285,7 @@ def _compiled(kind, backend, options):
     ("kind", "size", "options"),
     [("gpt_oss", 1, {"recompute": True}), ("deepseek_v3", 2, {"zero": 3}), ("qwen2_moe", 2, {"recompute": True})],
 )
-@pytest.mark.sampled(1)
-@pytest.mark.thorough
+@pytest.mark.tiers(thorough="qwen2_moe-2-options2-aot_eager")
 def test_compiled_blocks_share_their_graphs(ranks, kind, size, options, backend):
     ranks.run(size, _compiled, kind, backend, options)
 
@@ -328,6 +338,7 @@ def _refused(loss_fn, words):
 @pytest.mark.parametrize(
     ("loss_fn", "words"), [(_penalty, "down_proj is used outside"), (_second_derivative, "second")]
 )
+@pytest.mark.tiers(quick="_second_derivative-second")
 def test_what_only_whole_experts_allow(ranks, loss_fn, words):
     ranks.run(2, _refused, loss_fn, words)
     ranks.run(2, partial(_whole_experts, loss_fn))

@@ -2,20 +2,22 @@
 
 import copy
 import warnings
-from collections import Counter
+from unittest.mock import patch
 
 import pytest
 import torch
 
 import gradloom
-from gradloom import GradloomError, Layout
+from gradloom import Layout
+from gradloom.core import torch_compat
 from gradloom.fp8.choice import _is_plain
 from gradloom.testing import plain_gradients
 from tests.checkpoint.architectures import VOCABULARY, causal_kinds, tiny_model
 from tests.expert_parallel.common import batches, oracle_of
 from tests.fp8.common import check_step, oracle_for, start
+from tests.model.verdicts import NOT_BUILT, expected_verdict
 
-LEAST = 170
+EXPECTED = {"not built": NOT_BUILT}
 # With millions of values, some would always round the other way.
 NARROWER = {
     "cpmant": {"dim_ff": 32, "dim_head": 8, "prompt_length": 2},
@@ -43,36 +45,28 @@ def _train(model, plain, data):
     engine.close()
 
 
-def verdict(kind, draw=0):
+def _scaled_mm_in_fp64(a, b, scale_a, scale_b, dtype, fast, out):
+    """The real GEMM sums in fp32. In one model of ten, some later value would then round the other way."""
+    product = (a.double() @ b.double()) * scale_a * scale_b
+    return product if out is None else out.copy_(product)
+
+
+def verdict(kind):
+    """Raises if the model is refused, or if the loss or a gradient differs from the oracle's."""
     # No special token, as a model may take one for padding.
-    data = [{"input_ids": (batch["input_ids"] * (5 + draw) + 20) % (VOCABULARY - 32)} for batch in batches(2)]
+    data = [{"input_ids": (batch["input_ids"] * 5 + 20) % (VOCABULARY - 32)} for batch in batches(2)]
     with warnings.catch_warnings(action="ignore"):
         try:
             model = oracle_of(tiny_model(kind, **NARROWER.get(kind, {})).eval().double())
             plain_gradients(copy.deepcopy(model), _loss, data)
         except Exception:
             return "not built"
-        try:
+        with patch.object(torch_compat, "scaled_mm", _scaled_mm_in_fp64):
             _train(model, copy.deepcopy(model), data)
-        except GradloomError as error:
-            return f"refused: {str(error)[:200]}"
-        except Exception as error:
-            return f"WRONG: {repr(error)[:300]}"
     return "equal"
 
 
-def _on_some_data(ranks, kind):
-    """The FP8 GEMM sums in fp32, so in one run of ten a value rounds the other way. A fault would show on any data."""
-    for draw in range(4):
-        if "Differences" not in (found := ranks.run(2, verdict, kind, draw)[0]):
-            break
-    return found
-
-
 @pytest.mark.slow
-def test_every_architecture(ranks):
-    verdicts = {kind: _on_some_data(ranks, kind) for kind in causal_kinds()}
-    counts = Counter(found.partition(":")[0] for found in verdicts.values())
-    print(counts, {kind: found for kind, found in verdicts.items() if found != "equal"})
-    assert counts.keys() <= {"equal", "not built"}
-    assert counts["equal"] >= LEAST
+@pytest.mark.parametrize("kind", causal_kinds())
+def test_every_architecture(ranks, kind):
+    assert ranks.run(2, verdict, kind)[0] == expected_verdict(EXPECTED, kind)

@@ -22,9 +22,9 @@ def _trains(kind, layout, options):
     check_training(model_of(kind), layout, **options)
 
 
-@pytest.mark.sampled(18)
 @pytest.mark.parametrize("way", [as_on_cpus, as_on_gpus])
 @pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.tiers(quick="ep-uneven-as_on_cpus", thorough=17)
 def test_the_default_recipe_gives_one_gradient(ranks, name, way):
     size, kind, layout = LAYOUTS[name]
     ranks.run(size, way, _trains, kind, layout, {})
@@ -64,9 +64,9 @@ def _with_options(layout, options, backend="aot_eager"):
         assert counters["stats"]["unique_graphs"] == 1 and not counters["graph_break"]
 
 
-@pytest.mark.sampled(20)
 @pytest.mark.parametrize("recipe", ["rowwise", "tensorwise"])
 @pytest.mark.parametrize("name", OPTIONS)
+@pytest.mark.tiers(quick="shards-tp-tensorwise", thorough=19)
 def test_options(ranks, name, recipe):
     size, layout, options = OPTIONS[name]
     ranks.run(size, _with_options, layout, options | {"fp8": recipe})
@@ -81,6 +81,7 @@ def test_with_inductor(ranks, name, recipe):
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "phi3"])
+@pytest.mark.tiers(quick=1)
 def test_tensorwise_on_transposed_and_fused_weights(ranks, kind):
     ranks.run(2, _trains, kind, Layout(zero=3), {"fp8": "tensorwise"})
 
@@ -94,6 +95,7 @@ def _fed_by_heads(kind, options):
 @pytest.mark.parametrize(
     ("kind", "options"), [("llama", {"merge_gemms": True}), ("phi3", {}), ("deepseek_v3", {"compile": True})]
 )
+@pytest.mark.tiers(quick=1)
 def test_an_output_that_several_ranks_compute_rounds_as_one(ranks, kind, options):
     ranks.run(2, _fed_by_heads, kind, options)
 
@@ -122,6 +124,7 @@ def _gathered_bytes(layout, fp8):
 
 
 @pytest.mark.parametrize("layout", [Layout(zero=3), Layout(weight_shards=2)], ids=["zero3", "weight-shards"])
+@pytest.mark.tiers(quick="weight-shards")
 def test_half_the_bytes_are_gathered(ranks, layout):
     narrow, wide = (ranks.run(2, _gathered_bytes, layout, fp8)[0] for fp8 in (True, False))
     assert narrow <= 0.51 * wide

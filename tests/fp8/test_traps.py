@@ -52,6 +52,7 @@ def _overflows(layout, recipe):
 
 
 @pytest.mark.parametrize(("name", "recipe"), [("zero1", "rowwise"), ("zero3", "tensorwise")])
+@pytest.mark.tiers(quick="zero3-tensorwise")
 def test_an_overflow_skips_the_step(ranks, name, recipe):
     ranks.run(2, _overflows, LAYOUTS[name], recipe)
 
@@ -112,6 +113,7 @@ def _changes(layout, folder):
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.tiers(quick="tp")
 def test_no_cast_outlives_its_weight(ranks, tmp_path, name):
     ranks.run(2, _changes, LAYOUTS[name], tmp_path / "saved")
 
@@ -126,6 +128,7 @@ def _casts_once(layout):
 
 
 @pytest.mark.parametrize(("name", "copies"), [("zero1", 2), ("zero3", 1), ("shards", 1), ("tp", 1)])
+@pytest.mark.tiers(quick="shards-1")
 def test_each_weight_is_cast_once_a_step(ranks, name, copies):
     elements = sum(param.numel() for name, param in tiny().named_parameters() if "_proj" in name)
     assert sum(ranks.run(2, _casts_once, LAYOUTS[name])) == copies * elements
@@ -170,6 +173,7 @@ def _other_uses(layout, compile):
 
 @pytest.mark.filterwarnings("ignore:Blocks whose")
 @pytest.mark.parametrize(("name", "compile"), [("zero3", False), ("zero3", True), ("shards", False), ("zero1", True)])
+@pytest.mark.tiers(quick="shards-False")
 def test_frozen_shared_hooked_and_otherwise_used_weights_on_ranks_that_differ(ranks, name, compile):
     ranks.run(2, _other_uses, LAYOUTS[name], compile)
 
@@ -195,6 +199,7 @@ def _plain_loop(layout):
 
 
 @pytest.mark.parametrize("name", ["zero1", "zero3"])
+@pytest.mark.tiers(quick="zero3")
 def test_a_plain_loop(ranks, name):
     ranks.run(2, _plain_loop, LAYOUTS[name])
 
@@ -218,6 +223,7 @@ def _replays(layout):
 
 
 @pytest.mark.parametrize("name", ["zero1", "zero3"])
+@pytest.mark.tiers(quick=1)
 def test_a_graph_replays_with_new_weights(ranks, name):
     ranks.run(2, _replays, LAYOUTS[name])
 
@@ -277,6 +283,7 @@ def _statistics(layout):
 
 
 @pytest.mark.parametrize("name", ["zero1", "zero3"])
+@pytest.mark.tiers(quick="zero3")
 def test_statistics(ranks, name):
     shares = {"input": (1 / 16, 2 / 16), "gradient": (1 / 2, 0), "weight": (3 / 8, 0)}
     fates = ("underflow", "saturated")
@@ -313,6 +320,7 @@ def _reaches_every_weight(layout, options):
         (Layout(weight_shards=2), {}),
     ],
 )
+@pytest.mark.tiers(quick=1)
 def test_autograd_knows_of_the_weights_of_compiled_blocks(ranks, layout, options):
     """Or else their unit would be taken for complete, and reduced before its gradients are written."""
     ranks.run(2 * layout.tp, _reaches_every_weight, layout, options)

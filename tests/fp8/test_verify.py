@@ -47,8 +47,8 @@ def test_on_a_gpu(gpu_ranks, layout, recipe, options):
 
 
 @pytest.mark.gpu
-@pytest.mark.sampled(1)
 @pytest.mark.parametrize("recipe", ["rowwise", "tensorwise"])
+@pytest.mark.tiers(thorough="tensorwise")
 def test_with_every_fast_path_on_a_gpu(gpu_ranks, recipe):
     fast = dict.fromkeys(("compile", "kernels", "merge_gemms", "cuda_graph"), True)
     assert not gpu_ranks.run(2, _verify, Layout(zero=3), recipe, **fast)[0].differs
@@ -78,6 +78,7 @@ def _planted(fault):
 @pytest.mark.parametrize(
     ("fault", "step", "kind"), [("stale", 2, "gemm"), ("own scale", 1, "gemm"), ("wgrad", 1, "wgrad")]
 )
+@pytest.mark.tiers(quick="wgrad-1-wgrad")
 def test_a_planted_fault_is_found(ranks, fault, step, kind):
     report = ranks.run(2, _planted, fault)[0]
     assert (report.ok, report.step, report.first.kind) == (False, step, kind)
@@ -90,6 +91,7 @@ def _doctor(recipe):
 
 
 @pytest.mark.parametrize("recipe", ["rowwise", "tensorwise"])
+@pytest.mark.tiers(quick="tensorwise")
 def test_the_checks_of_doctor_pass(ranks, recipe):
     for answer in ranks.run(2, _doctor, recipe)[0]:
         assert answer.end == "passed", answer

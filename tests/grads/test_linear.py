@@ -40,6 +40,7 @@ def _gemms(layout, merged):
 
 @pytest.mark.parametrize("layout", [Layout(zero=3), Layout(tp=2), Layout(tp=2, sequence_parallel=True)], ids=str)
 @pytest.mark.parametrize(("merged", "count"), [(False, 2 * 7 + 1), (True, 2 * 4 + 1)])
+@pytest.mark.tiers(quick=1)
 def test_every_linear_layer_runs_its_three_gemms_through_the_strategy(ranks, layout, merged, count):
     assert ranks.run(2, _gemms, layout, merged)[0] == dict.fromkeys(("forward", "dgrad", "wgrad"), count)
 
@@ -93,5 +94,6 @@ def _deferred(layout, backend):
 @pytest.mark.parametrize(
     ("name", "backend"), [("zero1", None), ("zero3", None), pytest.param("zero3", "inductor", marks=pytest.mark.slow)]
 )
+@pytest.mark.tiers(quick=1)
 def test_any_autograd_call_may_run_in_a_pass_and_its_weight_gradients_may_wait(ranks, name, backend):
     on(ranks, name, _deferred, backend)

@@ -78,6 +78,7 @@ def without_order(file):
 
 
 @pytest.mark.parametrize("case", [*LORAS, "prompt", "ia3"])
+@pytest.mark.tiers(quick="dora")
 def test_an_adapter_is_what_peft_saves(ranks, tmp_path, case):
     ours, theirs = exported(ranks, tmp_path, case, "adapter"), tmp_path / "theirs"
     adapted(tmp_path, case).save_pretrained(theirs)
@@ -91,6 +92,7 @@ def test_an_adapter_is_what_peft_saves(ranks, tmp_path, case):
 
 
 @pytest.mark.parametrize("case", MERGED)
+@pytest.mark.tiers(quick="embedding")
 def test_a_merged_export_computes_what_the_adapted_model_did(ranks, tmp_path, case):
     ours, ids = exported(ranks, tmp_path, case, "merged"), torch.tensor([[3, 9, 30, 4]])
     model = adapted(tmp_path, case).eval()

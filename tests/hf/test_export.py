@@ -44,6 +44,7 @@ def train_and_export(folder, layout):
 
 
 @pytest.mark.parametrize(("size", "layout"), [(3, {"zero": 3}), (4, {"zero": 1, "tp": 2})])
+@pytest.mark.tiers(quick=1)
 def test_both_exports_load_with_transformers(ranks, tmp_path, capsys, size, layout):
     from transformers import AutoTokenizer
 

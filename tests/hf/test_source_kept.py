@@ -42,9 +42,9 @@ def train_and_export(folder, layout):
     return engine.full_state_dict()
 
 
-@pytest.mark.sampled(3)
 @pytest.mark.parametrize("layout", [{"zero": 3}, {"tp": 2}])
 @pytest.mark.parametrize("kind", ["qwen3_5", "qwen3_vl", "gemma3"])
+@pytest.mark.tiers(quick="qwen3_5-layout0", thorough=["qwen3_vl-layout0", "gemma3-layout1"])
 def test_a_vision_language_model_trains_on_text_and_exports_whole(ranks, tmp_path, kind, layout):
     tiny_model(kind, VISION).save_pretrained(source := tmp_path / "source")
     rewrite(source, lambda stored: stored | {"mtp.fc.weight": torch.randn(3, 5).bfloat16()})

@@ -67,10 +67,13 @@ def grow_and_train(folder, layout, lora):
     return loss_of(engine.model, WITH_NEW)
 
 
-@pytest.mark.sampled(5)
 @pytest.mark.parametrize("layout", [{"zero": 1}, {"zero": 3}, {"tp": 2}, {"weight_shards": 2}])
 @pytest.mark.parametrize("lora", [None, Lora(rank=2)])
 @pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.tiers(
+    quick="False-lora1-layout2",
+    thorough=["True-None-layout3", "True-lora1-layout1", "False-None-layout0", "False-None-layout3"],
+)
 def test_added_tokens_get_rows_that_are_trained_and_exported(ranks, tmp_path, layout, lora, tied):
     base = save_base(tmp_path, llama(vocab_size=SIZE, tie_word_embeddings=tied))
     loss = ranks.run(2, grow_and_train, tmp_path, layout, lora)[0]
@@ -131,6 +134,7 @@ def read_in_parts(path, layout):
 
 
 @pytest.mark.parametrize("layout", [{"zero": 3}, {"tp": 2}])
+@pytest.mark.tiers(quick=1)
 def test_ranks_read_their_parts_of_a_checkpoint(ranks, tmp_path, layout):
     engine = engine_for(save_base(tmp_path))
     engine.save(tmp_path / "checkpoint")

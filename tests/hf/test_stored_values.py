@@ -176,10 +176,18 @@ def train_in_bf16(folder, layout, lora):
     resumed.export(folder / "resumed")
 
 
-@pytest.mark.sampled(5)
 @pytest.mark.parametrize("layout", [{"zero": 1}, {"zero": 3}, {"tp": 2}, {"pp": 2}, {"weight_shards": 2}], ids=str)
 @pytest.mark.parametrize("lora", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.tiers(
+    quick="torch.float16-False-{'zero': 3}",
+    thorough=[
+        "torch.float32-True-{'pp': 2}",
+        "torch.float32-True-{'weight_shards': 2}",
+        "torch.float16-False-{'zero': 1}",
+        "torch.bfloat16-True-{'tp': 2}",
+    ],
+)
 def test_frozen_weights_keep_their_bits_under_bf16_compute(ranks, tmp_path, layout, lora, dtype):
     stored = tensors_in(store(tmp_path / "source", mixed(dtype)))
     ranks.run(2, train_in_bf16, tmp_path, layout, lora)

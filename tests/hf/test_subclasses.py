@@ -60,8 +60,7 @@ def _saved(folder):
 
 
 @pytest.mark.parametrize("layout", [ZERO1, ZERO3, TP], ids=str)
-@pytest.mark.sampled(2)
-@pytest.mark.thorough
+@pytest.mark.tiers(thorough=2)
 def test_a_subclass_saves_and_loads_in_its_own_way(ranks, layout, tmp_path):
     expected = on_rank(_own_format, tmp_path / "stock", None)
     for found in ranks.run(2, on_rank, _own_format, tmp_path / "run", layout):

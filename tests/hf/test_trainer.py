@@ -93,6 +93,7 @@ def assert_same(found, expected):
 
 @pytest.mark.parametrize("layout", [ZERO1, ZERO3, TP], ids=str)
 @pytest.mark.parametrize("kind", ["Trainer", "SFTTrainer", "DPOTrainer"])
+@pytest.mark.tiers(quick=1)
 def test_training_equals_the_stock_class(ranks, kind, layout, tmp_path, shared):
     expected = stock(kind, shared)
     assert len(expected[1]) == 3
@@ -101,34 +102,39 @@ def test_training_equals_the_stock_class(ranks, kind, layout, tmp_path, shared):
         assert_same(found, expected)
 
 
+USUAL_CASES = [
+    ("SFTTrainer", "lora", 2, TP, {}),
+    ("Trainer", "tied", 4, Layout(zero=3, tp=2, sequence_parallel=True), {}),
+    ("Trainer", "own optimizer", 2, Layout(weight_shards=2), {}),
+    ("DPOTrainer", "precomputed", 2, ZERO3, {}),
+    ("DPOTrainer", "precomputed", 4, TP, {}),
+    ("Trainer", "tied", 4, Layout(zero=3, cp=2), {}),
+    ("SFTTrainer", "packed", 2, Layout(cp=2), {}),
+    ("DPOTrainer", "", 2, Layout(zero=3, cp=2), {}),
+]
+SLOW_CASES = [
+    ("Trainer", "smoothed", 2, TP, {}),
+    ("Trainer", "model_init", 2, Layout(zero=2), {"tune": True, "compile": False}),
+    ("SFTTrainer", "tied", 4, Layout(tp=2, sequence_parallel=True), {}),
+    ("SFTTrainer", "tied", 2, Layout(weight_shards=2), {}),
+    ("SFTTrainer", "", 2, Layout(weight_shards=2), {"recompute": True}),
+    ("SFTTrainer", "lora", 2, ZERO3, {"tune": True, "compile": False}),
+    ("SFTTrainer", "reentrant lora", 2, ZERO3, {}),
+    ("SFTTrainer", "packed", 2, ZERO3, {}),
+    ("DPOTrainer", "lora", 2, ZERO3, {}),
+    ("DPOTrainer", "lora", 2, TP, {}),
+    ("DPOTrainer", "synced", 2, ZERO1, {}),
+    ("KTOTrainer", "", 2, TP, {}),
+    ("SFTTrainer", "lora", 2, Layout(cp=2), {}),
+]
+
+
 @pytest.mark.parametrize(
     ("kind", "name", "size", "layout", "options"),
-    [
-        ("Trainer", "tied", 4, Layout(zero=3, tp=2, sequence_parallel=True), {}),
-        ("Trainer", "own optimizer", 2, Layout(weight_shards=2), {}),
-        ("Trainer", "smoothed", 2, TP, {}),
-        ("Trainer", "model_init", 2, Layout(zero=2), {"tune": True, "compile": False}),
-        ("SFTTrainer", "tied", 4, Layout(tp=2, sequence_parallel=True), {}),
-        ("SFTTrainer", "tied", 2, Layout(weight_shards=2), {}),
-        ("SFTTrainer", "", 2, Layout(weight_shards=2), {"recompute": True}),
-        ("SFTTrainer", "lora", 2, ZERO3, {"tune": True, "compile": False}),
-        ("SFTTrainer", "lora", 2, TP, {}),
-        ("SFTTrainer", "reentrant lora", 2, ZERO3, {}),
-        ("SFTTrainer", "packed", 2, ZERO3, {}),
-        ("DPOTrainer", "lora", 2, ZERO3, {}),
-        ("DPOTrainer", "lora", 2, TP, {}),
-        ("DPOTrainer", "precomputed", 2, ZERO3, {}),
-        ("DPOTrainer", "precomputed", 4, TP, {}),
-        ("DPOTrainer", "synced", 2, ZERO1, {}),
-        ("KTOTrainer", "", 2, TP, {}),
-        ("Trainer", "tied", 4, Layout(zero=3, cp=2), {}),
-        ("SFTTrainer", "packed", 2, Layout(cp=2), {}),
-        ("SFTTrainer", "lora", 2, Layout(cp=2), {}),
-        ("DPOTrainer", "", 2, Layout(zero=3, cp=2), {}),
-    ],
+    [*USUAL_CASES, *(pytest.param(*case, marks=pytest.mark.slow) for case in SLOW_CASES)],
     ids=str,
 )
-@pytest.mark.sampled(8)
+@pytest.mark.tiers(quick=1)
 def test_with_other_arguments(ranks, kind, name, size, layout, options, tmp_path, shared):
     assert_same(ranks.run(size, on_rank, _train, kind, tmp_path, layout, name, options)[0], stock(kind, shared, name))
 
@@ -182,7 +188,7 @@ def _mixture(kind, folder, layout, accumulation):
 
 @pytest.mark.parametrize("kind", ["Trainer", "SFTTrainer"])
 @pytest.mark.parametrize("accumulation", [1, 4])
-@pytest.mark.sampled(2)
+@pytest.mark.tiers(quick="1-SFTTrainer", thorough="4-Trainer")
 def test_a_routers_loss_has_the_weight_that_it_has_under_ddp(ranks, kind, accumulation, tmp_path):
     ours, ddp = (ranks.run(2, on_rank, _mixture, kind, tmp_path, layout, accumulation)[0] for layout in (ZERO3, None))
     assert_same(ours, ddp)
@@ -196,6 +202,7 @@ def _bf16(kind, folder, layout):
 
 
 @pytest.mark.parametrize(("kind", "layout"), [("Trainer", TP), ("SFTTrainer", ZERO1), ("DPOTrainer", ZERO3)], ids=str)
+@pytest.mark.tiers(quick=1)
 def test_bf16_has_fp32_masters(ranks, kind, layout, tmp_path, shared):
     found, log, dtype = ranks.run(2, on_rank, _bf16, kind, tmp_path, layout)[0]
     (expected, expected_log), first = stock(kind, shared), tiny().state_dict()
@@ -232,6 +239,7 @@ def _evaluate(folder, layout, **settings):
 
 
 @pytest.mark.parametrize(("size", "layout"), [(2, ZERO3), (2, TP), (4, Layout(tp=2, zero=3))], ids=str)
+@pytest.mark.tiers(quick=1)
 def test_evaluation_and_prediction_of_an_odd_set_before_any_training(ranks, size, layout, tmp_path):
     # The stock class weighs tokens within each round of the data ranks, so its loss depends on their number.
     expected = ranks.run(size // layout.tp, on_rank, _evaluate, tmp_path, None)[0]
@@ -257,7 +265,7 @@ _nothing = warnings.catch_warnings
     [("Trainer", "", ZERO3, TP), ("SFTTrainer", "lora", TP, ZERO3), ("DPOTrainer", "", ZERO1, ZERO3)],
     ids=str,
 )
-@pytest.mark.sampled(2)
+@pytest.mark.tiers(quick=1, thorough=1)
 def test_saving_and_resuming_under_another_layout(ranks, kind, name, before, after, tmp_path):
     expected = on_rank(_checkpointed, kind, tmp_path / "stock", None, name, False)
     assert_same(ranks.run(2, on_rank, _checkpointed, kind, tmp_path / "run", before, name, False)[0], expected)
@@ -295,6 +303,7 @@ def _best(folder, layout, only_model):
 
 
 @pytest.mark.parametrize(("layout", "only_model"), [(ZERO3, False), (TP, True)], ids=str)
+@pytest.mark.tiers(quick=1)
 def test_callbacks_and_the_best_model_at_the_end(ranks, layout, only_model, tmp_path):
     expected = on_rank(_best, tmp_path / "stock", None, only_model)
     found = ranks.run(2, on_rank, _best, tmp_path / "run", layout, only_model)[1]

@@ -109,6 +109,7 @@ def test_gradients(on_kernels):
 @pytest.mark.parametrize(
     ("dtype", "settings"), [(torch.float32, {}), (torch.bfloat16, {}), (torch.bfloat16, {"amsgrad": True})], ids=str
 )
+@pytest.mark.tiers(quick=1)
 def test_updates(on_kernels, dtype, settings):
     on_kernels(check_updates, Layout(), dtype, settings)
 
@@ -129,8 +130,7 @@ def check_layout(device, layout):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS, ids=["zero1", "zero2", "zero3", "shards2", "tp"])
-@pytest.mark.sampled(1)
-@pytest.mark.thorough
+@pytest.mark.tiers(thorough=["interpreter-tp", "gpu-shards2"])
 def test_two_ranks(on_kernel_ranks, layout):
     on_kernel_ranks(check_layout, layout)
 

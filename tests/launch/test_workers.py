@@ -33,6 +33,7 @@ def fail(how):
         ("die", RuntimeError, "Rank 1 died"),
     ],
 )
+@pytest.mark.tiers(quick="die-RuntimeError-Rank 1 died")
 def test_workers_are_reused_until_one_fails(ranks, how, kind, words):
     before = ranks.run(2, pid)
     assert ranks.run(1, pid) == before[:1]

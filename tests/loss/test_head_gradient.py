@@ -55,6 +55,7 @@ def _equals_plain(layout, use, tied):
 
 
 @pytest.mark.parametrize("use", [alone, scaled, hooked, two_calls, one_call_unused, the_head_again, looked_at_first])
+@pytest.mark.tiers(quick="one_call_unused")
 def test_equals_plain_whatever_becomes_of_the_loss(ranks, use):
     for layout, tied in ((Layout(zero=2), False), (Layout(zero=3), True), (Layout(weight_shards=2), True)):
         ranks.run(2, _equals_plain, layout, use, tied)

@@ -39,7 +39,7 @@ def weighted(logprobs):
 @pytest.mark.parametrize("kind", ["llama", "gemma2", "granite", "gpt2", "phi", "mixtral"])
 @pytest.mark.parametrize("form", BATCHES)
 @pytest.mark.parametrize("temperature", [1.0, 0.7])
-@pytest.mark.sampled(10)
+@pytest.mark.tiers(quick=10, thorough=0)
 def test_values_and_gradients(kind, form, temperature):
     model, batch = tiny(kind), BATCHES[form]()
     if kind == "gpt2" and form == "padded":
@@ -97,7 +97,7 @@ CASES = [
 
 @pytest.mark.parametrize(("size", "layout", "options"), CASES, ids=str)
 @pytest.mark.parametrize("tied", [False, True])
-@pytest.mark.sampled(6)
+@pytest.mark.tiers(quick=1, thorough=5)
 def test_with_a_frozen_reference(ranks, size, layout, options, tied):
     ranks.run(size, _dpo, layout, tied, **options)
 
@@ -105,7 +105,7 @@ def test_with_a_frozen_reference(ranks, size, layout, options, tied):
 @pytest.mark.gpu
 @pytest.mark.parametrize("layout", [Layout(zero=3), Layout(tp=2)], ids=str)
 @pytest.mark.parametrize("kernels", [False, True])
-@pytest.mark.sampled(2)
+@pytest.mark.tiers(thorough=2)
 def test_on_a_gpu(gpu_ranks, layout, kernels):
     gpu_ranks.run(2, _dpo, layout, False, kernels=kernels)
 

@@ -112,6 +112,7 @@ def test_frozen_parts(frozen):
         ({"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]}, 18),
     ],
 )
+@pytest.mark.tiers(quick=1)
 def test_lora(settings, rows):
     peft = pytest.importorskip("peft")
     model = peft.get_peft_model(tiny(), peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, **settings))

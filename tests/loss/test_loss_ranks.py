@@ -69,14 +69,16 @@ def check_mtp(layout, cases, **options):
 @pytest.mark.parametrize(
     "cases", [[(1, False), (2, True)], pytest.param([(1, True), (2, False)], marks=pytest.mark.slow)]
 )
-@pytest.mark.sampled(2)
+@pytest.mark.tiers(quick="cases0-shards2-zero1", thorough="cases0-tp")
 def test_mtp(ranks, size, layout, cases):
     ranks.run(size, check_mtp, layout, cases)
 
 
 @layouts(SOME)
 @pytest.mark.parametrize("options", [{"recompute": True}, {"fuse_wgrad": False}], ids=str)
-@pytest.mark.sampled(3)
+@pytest.mark.tiers(
+    quick="{'fuse_wgrad': False}-shards2", thorough=["{'recompute': True}-zero1", "{'fuse_wgrad': False}-zero3"]
+)
 def test_mtp_with_options(ranks, size, layout, options):
     ranks.run(size, check_mtp, layout, [(2, True)], steps=1, **options)
 
@@ -90,7 +92,9 @@ def test_mtp_compiled(ranks, size, layout):
 @pytest.mark.gpu
 @layouts(SOME)
 @pytest.mark.parametrize("options", [{}, {"compile": True}, {"kernels": True}, {"cuda_graph": True}], ids=str)
-@pytest.mark.sampled(4)
+@pytest.mark.tiers(
+    thorough=["{}-zero1", "{'compile': True}-shards2", "{'kernels': True}-tp-sequence", "{'cuda_graph': True}-zero3"]
+)
 def test_mtp_on_gpus(gpu_ranks, size, layout, options):
     gpu_ranks.run(size, check_mtp, layout, [(2, True)], kinds=[text, text], steps=4, **options)
 
@@ -107,7 +111,7 @@ def check_heads(layout):
 
 
 @layouts(SOME)
-@pytest.mark.sampled(2)
+@pytest.mark.tiers(quick="zero3", thorough="zero1")
 def test_other_heads(ranks, size, layout):
     ranks.run(size, check_heads, layout)
 
@@ -121,6 +125,7 @@ def check_wrapped(layout):
 
 
 @layouts(["zero3", "shards2"])
+@pytest.mark.tiers(quick=1)
 def test_lora_and_a_router(ranks, size, layout):
     pytest.importorskip("peft")
     ranks.run(size, check_wrapped, layout)
@@ -137,6 +142,7 @@ def check_chunks(layout):
 
 
 @layouts(SOME)
+@pytest.mark.tiers(quick="shards2")
 def test_the_engines_own_hooks_do_not_bring_back_whole_logits(ranks, size, layout):
     for rows, launched in ranks.run(size, check_chunks, layout):
         assert rows == (4 if layout.tp == 1 else 0)
@@ -158,6 +164,7 @@ def check_small_vocabulary(size):
 
 
 @pytest.mark.parametrize("size", [2, VOCABULARY])
+@pytest.mark.tiers(quick=1)
 def test_padded_and_empty_strips_of_the_vocabulary(ranks, size):
     assert ranks.run(4, check_small_vocabulary, size) == [pytest.approx(math.log(size))] * 4
 

@@ -38,7 +38,9 @@ def test_every_listed_decoder_is_tested():
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.sampled(8)
+@pytest.mark.tiers(
+    quick=["cohere2", "gemma", "granitemoe", "llama", "mistral", "mixtral", "olmo2", "stablelm"], thorough=0
+)
 def test_a_common_decoder(kind):
     model = windowed(kind).eval()  # PhiMoE samples its experts in training
     assert_same(model, causal_lm_loss, loss_by_document, text(), text(length=3), packed_and_padded())

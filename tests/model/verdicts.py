@@ -14,6 +14,23 @@ from tests.expert_parallel.common import batches
 SHARES = 4
 each_share = pytest.mark.parametrize("share", range(SHARES))
 
+# No tiny model of these runs in plain PyTorch on tokens alone.
+NOT_BUILT = """
+    bailing_hybrid blt cohere_compass_text dory dots3_note dots3_note_text gemma3n gemma4_assistant
+    gemma4_unified_assistant kimi_linear kolibri1_1 mimo_v2_flash musicgen musicgen_melody qwen4_exp qwen4_exp_text
+    reformer xmod zamba zamba2
+"""
+REFUSED_UNDER_CP = """
+    axk2 bamba bart big_bird bigbird_pegasus blenderbot blenderbot-small bloom camembert cpmant data2vec-text
+    deepseek_v32 deepseek_v4 doge falcon_h1 falcon_mamba git glm_moe_dsa gpt_neo gpt_neox_japanese granitemoehybrid
+    hy_v4 inkling2_loop_text inkling2_text inkling_text jamba lara_mini lfm2_moe lfm3 llama4 llama4_text mamba
+    mamba2 marian mbart megatron-bert minimax mpt mvp nemotron_h olmo_hybrid openai-gpt pegasus plbart prophetnet
+    qwen3_5 qwen3_5_moe qwen3_5_moe_text qwen3_5_text qwen3_next qwen4 qwen4_moe qwen4_moe_text qwen4_text
+    recurrent_gemma rembert roberta roberta-prelayernorm roformer rwkv trocr xglm xlm xlm-roberta xlm-roberta-xl
+    xlnet xlstm zaya
+"""
+REFUSED_UNDER_PP = "gemma3n_text gemma4 gemma4_text gemma4_unified gemma4_unified_text hrm_text roformer xlm"
+
 # These don't scale their attention scores, which magnifies rounding beyond the tolerance for fp32.
 _IN_FP64 = {"gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text"}
 
@@ -34,9 +51,13 @@ def compare(ours, expected):
 
 def check_verdicts(verdict_of, table, share, default="equal"):
     """`table` maps a verdict to the names of its architectures, as one text."""
-    listed = {kind: verdict for verdict, kinds in table.items() for kind in kinds.split()}
     kinds = causal_kinds()[share::SHARES]
-    assert {kind: verdict_of(kind) for kind in kinds} == {kind: listed.get(kind, default) for kind in kinds}
+    expected = {kind: expected_verdict(table, kind, default) for kind in kinds}
+    assert {kind: verdict_of(kind) for kind in kinds} == expected
+
+
+def expected_verdict(table, kind, default="equal"):
+    return next((verdict for verdict, kinds in table.items() if kind in kinds.split()), default)
 
 
 def sweep_batches():

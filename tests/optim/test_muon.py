@@ -58,7 +58,6 @@ def _trains(kind, layout, options):
             _step(engine, optimizers, oracle, step)
 
 
-@pytest.mark.sampled(20)
 @pytest.mark.parametrize("way", [as_on_cpus, as_on_gpus])
 @pytest.mark.parametrize(
     "options",
@@ -66,15 +65,16 @@ def _trains(kind, layout, options):
     ids=["fp32", "bf16", "offload", "half-offload-bf16"],
 )
 @pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.tiers(quick="zero0-offload-as_on_gpus", thorough=19)
 def test_updates_equal_one_process(ranks, name, options, way):
     size, kind, layout = LAYOUTS[name]
     ranks.run(size, way, _trains, kind, layout, options)
 
 
 @pytest.mark.gpu
-@pytest.mark.sampled(3)
 @pytest.mark.parametrize("options", [{}, {"offload_optimizer": True, "dtype": torch.bfloat16}], ids=["fp32", "offload"])
 @pytest.mark.parametrize("name", ["one", "zero1", "tp-zero3", "ep"])
+@pytest.mark.tiers(thorough=["one-fp32", "zero1-offload", "tp-zero3-fp32"])
 def test_updates_on_a_gpu(gpu_ranks, name, options):
     size, kind, layout = LAYOUTS[name]
     gpu_ranks.run(size, _trains, kind, layout, options)
@@ -97,6 +97,7 @@ def _phase(kind, layout, folder, oracle, options):
         ("gpt_oss", [(4, Layout(ep=4)), (2, Layout(tp=2))]),
     ],
 )
+@pytest.mark.tiers(quick=1)
 def test_a_resume_under_another_layout(ranks, tmp_path, kind, layouts):
     oracle = Oracle(kind, LR)
     for at, (size, layout) in enumerate(layouts):
@@ -139,6 +140,7 @@ def _like_torch(layout, own, settings):
         ("zero3", {"lr": 0.1, "ns_steps": 2, "ns_coefficients": (1.5, -0.5, 0.0), "momentum": 0.5, "weight_decay": 0}),
     ],
 )
+@pytest.mark.tiers(quick=1)
 def test_the_default_iteration_is_that_of_torch(ranks, name, own, settings):
     zoo.on(ranks, name, _like_torch, own, settings)
 
@@ -156,6 +158,7 @@ def _skips(layout, options):
 
 
 @pytest.mark.parametrize("options", [{}, {"offload_optimizer": True}])
+@pytest.mark.tiers(quick=1)
 def test_a_skipped_step_changes_neither_weights_nor_momentum(ranks, options):
     ranks.run(2, _skips, Layout(), options)
 
@@ -183,6 +186,7 @@ def _costs(layout):
 
 
 @pytest.mark.parametrize("layout", [Layout(), Layout(zero=3), Layout(tp=2)], ids=str)
+@pytest.mark.tiers(quick=1)
 def test_each_matrix_is_transformed_once_for_at_most_four_bytes_an_element(ranks, layout):
     elements = sum(param.numel() for name, param in model_of("llama").named_parameters() if is_matrix(name, param))
     transformed, sent = map(sum, zip(*ranks.run(4, _costs, layout), strict=True))
@@ -225,6 +229,7 @@ def _of_the_user(layout, options):
 
 @pytest.mark.parametrize("options", [{}, {"offload_optimizer": True}])
 @pytest.mark.parametrize("name", ["zero3x3", "gtp-tp"])
+@pytest.mark.tiers(quick=1)
 def test_a_matrix_optimizer_of_the_user(ranks, name, options):
     zoo.on(ranks, name, _of_the_user, options)
 
@@ -238,6 +243,7 @@ def test_a_matrix_optimizer_of_the_user(ranks, name, options):
         ({"ns_dtype": torch.int8}, "ns_dtype must"),
     ],
 )
+@pytest.mark.tiers(quick=1)
 def test_bad_settings_are_named(settings, message):
     engine = gradloom.parallelize(zoo.build())
     with pytest.raises(UsageError, match=message):

@@ -68,19 +68,30 @@ def _same_bits(kind, layout, options, share, folder):
         engine.close()
 
 
-@pytest.mark.sampled(8)
 @pytest.mark.parametrize("share", [True, 0.4])
 @pytest.mark.parametrize("options", [{}, {"dtype": torch.bfloat16}], ids=["fp32", "bf16"])
 @pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.tiers(
+    quick="ep-bf16-0.4",
+    thorough=[
+        "zero3-fp32-0.4",
+        "hybrid-bf16-True",
+        "tp-copies-bf16-True",
+        "cp-fp32-0.4",
+        "tp-experts-bf16-True",
+        "pp-fp32-True",
+        "pp-ep-fp32-0.4",
+    ],
+)
 def test_the_same_weights_and_checkpoints(ranks, tmp_path, name, options, share):
     size, kind, layout = LAYOUTS[name]
     ranks.run(size, _same_bits, kind, layout, options, share, tmp_path)
 
 
 @pytest.mark.gpu
-@pytest.mark.sampled(2)
 @pytest.mark.parametrize("options", [{}, {"dtype": torch.bfloat16, "kernels": True}], ids=["fp32", "bf16-kernels"])
 @pytest.mark.parametrize("name", ["one", "zero1", "tp-zero3"])
+@pytest.mark.tiers(thorough=["one-bf16-kernels", "zero1-fp32"])
 def test_the_same_bits_on_a_gpu(gpu_ranks, tmp_path, name, options):
     size, kind, layout = LAYOUTS[name]
     gpu_ranks.run(size, _same_bits, kind, layout, options, True, tmp_path)
@@ -130,6 +141,7 @@ def _other_optimizers(layout, share):
 
 
 @pytest.mark.parametrize(("name", "share"), [("one", True), ("zero3x3", 0.5)])
+@pytest.mark.tiers(quick="zero3x3-0.5")
 def test_every_elementwise_optimizer(ranks, name, share):
     zoo.on(ranks, name, _other_optimizers, share)
 
@@ -185,6 +197,7 @@ def _inputs_leave(layout, compile):
 @pytest.mark.parametrize(
     ("layout", "compile"), [(Layout(zero=3), False), (Layout(weight_shards=2), False), (Layout(), True)]
 )
+@pytest.mark.tiers(quick=1)
 def test_only_the_inputs_are_copied_and_their_memory_is_freed(ranks, layout, compile):
     ranks.run(2, _inputs_leave, layout, compile)
 

@@ -47,6 +47,7 @@ def _trains_like_plain(layout, classes):
 
 
 @pytest.mark.parametrize("name", [*BASIC, "hybrid3", "gtp-zero1"])
+@pytest.mark.tiers(quick="gtp-zero1")
 def test_groups_schedulers_and_clipping(ranks, name):
     on(ranks, name, _trains_like_plain, [optim.AdamW, optim.SGD])
 
@@ -66,6 +67,7 @@ def _other_optimizers(layout):
 
 
 @pytest.mark.parametrize("name", ["zero0", "zero1"])
+@pytest.mark.tiers(quick=1)
 def test_an_optimizer_that_needs_whole_tensors_gets_them_or_is_refused(ranks, name):
     on(ranks, name, _other_optimizers)
 
@@ -83,6 +85,7 @@ def _norms(layout):
 
 
 @pytest.mark.parametrize("name", ["zero0", "zero1x3", "hybrid3", "gtp-zero0"])
+@pytest.mark.tiers(quick="gtp-zero0")
 def test_any_norm_is_global_and_clipping_twice_compounds(ranks, name):
     on(ranks, name, _norms)
 
@@ -106,6 +109,7 @@ def _bf16_masters(layout):
 
 
 @pytest.mark.parametrize("name", BASIC)
+@pytest.mark.tiers(quick="gtp")
 def test_bf16_weights_follow_fp32_masters(ranks, name):
     on(ranks, name, _bf16_masters)
 
@@ -130,6 +134,7 @@ def _two_optimizers(layout):
 
 
 @pytest.mark.parametrize("name", ["zero1", "zero3"])
+@pytest.mark.tiers(quick="zero3")
 def test_two_optimizers_share_a_step(ranks, name):
     on(ranks, name, _two_optimizers)
 
@@ -150,6 +155,7 @@ def _frozen_later(layout):
 
 
 @pytest.mark.parametrize("name", BASIC)
+@pytest.mark.tiers(quick="zero3")
 def test_a_block_may_be_frozen_for_a_while(ranks, name):
     on(ranks, name, _frozen_later)
 

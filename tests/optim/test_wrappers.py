@@ -131,6 +131,7 @@ def _like_plain(cls, dtype):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
 @pytest.mark.parametrize("cls", [Abstract, Tables, Lookahead, HookedLookahead, SharedState])
+@pytest.mark.tiers(quick="Tables-fp32")
 def test_under_zero_0_the_weights_are_those_of_plain_pytorch(ranks, cls, dtype):
     ranks.run(2, _like_plain, cls, dtype)
 
@@ -254,6 +255,7 @@ def _table_elsewhere(dtype, folder):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
+@pytest.mark.tiers(quick=1)
 def test_tables_in_closures_and_globals_work_under_zero_0(ranks, dtype, tmp_path):
     ranks.run(2, _table_elsewhere, dtype, tmp_path / "checkpoint")
 

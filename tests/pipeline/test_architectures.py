@@ -11,20 +11,20 @@ import torch
 import gradloom
 from gradloom import GradloomError
 from gradloom.testing import plain_gradients
-from tests.model.verdicts import check_verdicts, compare, dtype_of, each_share, sweep_batches, sweep_model
+from tests.model.verdicts import (
+    NOT_BUILT,
+    REFUSED_UNDER_PP,
+    check_verdicts,
+    compare,
+    dtype_of,
+    each_share,
+    sweep_batches,
+    sweep_model,
+)
 from tests.pipeline.common import start
 from tests.tiny import loss_by_document, own_loss
 
-EXPECTED = {
-    "refused": """
-        gemma3n_text gemma4 gemma4_text gemma4_unified gemma4_unified_text hrm_text roformer xlm
-    """,
-    "not built": """
-        bailing_hybrid blt cohere_compass_text dory dots3_note dots3_note_text gemma3n gemma4_assistant
-        gemma4_unified_assistant kimi_linear kolibri1_1 mimo_v2_flash musicgen musicgen_melody qwen4_exp qwen4_exp_text
-        reformer xmod zamba zamba2
-    """,
-}
+EXPECTED = {"refused": REFUSED_UNDER_PP, "not built": NOT_BUILT}
 
 
 def _loss(model, batch):

@@ -163,5 +163,6 @@ def _with_blocking_sends(schedule, options):
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
 @pytest.mark.parametrize(("size", "options"), [(2, {}), (4, {"pp": 2})])
+@pytest.mark.tiers(quick=1)
 def test_real_ranks_whose_sends_block_give_the_plain_gradient(ranks, size, options, schedule):
     ranks.run(size, as_on_gpus, _with_blocking_sends, schedule, {"timeout": 30, **options})

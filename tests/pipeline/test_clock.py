@@ -64,6 +64,7 @@ def _simulated(schedule):
 
 
 @pytest.mark.parametrize(("schedule", "idle", "held"), [("1f1b", 0.27, 8), ("interleaved", 0.16, 11), ("zbv", 0.06, 8)])
+@pytest.mark.tiers(quick="interleaved-0.16-11")
 def test_four_stages_and_eight_micro_batches(ranks, schedule, idle, held):
     ends, busy, most_held = zip(*ranks.run(4, _simulated, schedule), strict=True)
     assert set(busy) == {8 * 2 * 3}

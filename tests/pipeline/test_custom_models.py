@@ -198,6 +198,7 @@ def _right(name, schedule):
 
 @pytest.mark.parametrize(("size", "schedule"), [(4, "1f1b"), (2, "zbv")])
 @pytest.mark.parametrize("name", RIGHT)
+@pytest.mark.tiers(quick="tied-by-hand-4-1f1b")
 def test_right(ranks, name, size, schedule):
     ranks.run(size, _right, name, schedule)
 
@@ -366,6 +367,7 @@ def _refused(name):
 
 
 @pytest.mark.parametrize("name", REFUSED)
+@pytest.mark.tiers(quick=1)
 def test_refused_on_every_stage(ranks, name):
     ranks.run(2, _refused, name)
 
@@ -385,6 +387,7 @@ def test_the_remedies_work(ranks):
 
 
 @pytest.mark.parametrize(("size", "schedule", "options"), [(4, "1f1b", {}), (2, "zbv", {"recompute": True})])
+@pytest.mark.tiers(quick=1)
 def test_a_micro_batch_draws_what_one_process_would_from_its_seed(ranks, size, schedule, options):
     ranks.run(size, check_random_numbers, schedule, options)
 
@@ -420,6 +423,7 @@ def _outer_state(schedule):
 
 
 @pytest.mark.parametrize("schedule", ["interleaved", "zbv"])
+@pytest.mark.tiers(quick=1)
 def test_state_outside_the_blocks_advances_once_for_each_micro_batch(ranks, schedule):
     ranks.run(2, _outer_state, schedule)
 

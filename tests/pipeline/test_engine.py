@@ -57,6 +57,7 @@ def _failure(schedule, options):
     ("size", "schedule", "options"),
     [(4, "1f1b", {}), (3, "zbv", {}), (2, "interleaved", {}), (4, "zbv", {"pp": 2, "zero": 3})],
 )
+@pytest.mark.tiers(quick=1)
 def test_a_failure_ends_all_stages_with_its_error_and_the_next_step_is_right(ranks, size, schedule, options):
     ranks.run(size, _failure, schedule, options)
 
@@ -133,6 +134,7 @@ def _without_gradients(schedule, options):
         (4, "interleaved", {"pp": 2, "tp": 2, "sequence_parallel": True}),
     ],
 )
+@pytest.mark.tiers(quick=1)
 def test_evaluation_and_direct_calls(ranks, size, schedule, options):
     samples = ranks.run(size, _without_gradients, schedule, options)
     assert torch.equal(samples[0], samples[-1])
@@ -168,6 +170,7 @@ def _loading(stored):
 
 
 @pytest.mark.parametrize("stored", [True, False])
+@pytest.mark.tiers(quick=1)
 def test_a_rank_neither_reads_nor_makes_another_stages_weights(ranks, stored):
     ranks.run(2, _loading, stored)
 
@@ -269,6 +272,7 @@ def test_a_module_that_runs_on_two_stages_has_its_calls_in_order(ranks, tmp_path
 
 
 @pytest.mark.parametrize("method", ["global", "bias"])
+@pytest.mark.tiers(quick=1)
 def test_balancing(ranks, method):
     ranks.run(4, check_against_textbook, "deepseek_v3", method, {"pp": 2, "ep": 2})
 
@@ -280,8 +284,8 @@ def _tuned(schedule):
     assert engine.tuned["merge_gemms"] and not engine.tuned["cuda_graph"]
 
 
-@pytest.mark.sampled(1)
 @pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.tiers(quick="interleaved", thorough=0)
 def test_tuning(ranks, schedule):
     ranks.run(2, _tuned, schedule)
 

@@ -101,6 +101,7 @@ def _through_each(writer):
 
 
 @pytest.mark.parametrize("writer", ["forward", "hook", "patched-forward"])
+@pytest.mark.tiers(quick="patched-forward")
 def test_a_value_that_a_block_leaves_for_the_loss_is_refused_wherever_it_is_kept(ranks, writer):
     ranks.run(2, _through_each, writer)
 
@@ -261,6 +262,7 @@ def _right(name, schedule):
 
 @pytest.mark.parametrize("schedule", ["1f1b", "zbv"])
 @pytest.mark.parametrize("name", RIGHT)
+@pytest.mark.tiers(quick="values-1f1b")
 def test_right(ranks, name, schedule):
     ranks.run(2, _right, name, schedule)
 
@@ -455,6 +457,7 @@ def _set_before_the_call(schedule):
 
 
 @pytest.mark.parametrize("schedule", ["1f1b", "zbv"])
+@pytest.mark.tiers(quick=1)
 def test_recomputed_blocks_read_what_the_loss_function_set_for_their_micro_batch(ranks, schedule):
     ranks.run(2, _set_before_the_call, schedule)
 
@@ -488,6 +491,7 @@ def _reads_the_model(pp):
 
 
 @pytest.mark.parametrize("pp", [1, 2])
+@pytest.mark.tiers(quick="2")
 def test_recompute_sees_a_function_that_was_set_for_the_call_and_the_models_attribute(ranks, pp):
     ranks.run(pp, _reads_the_model, pp)
 
@@ -589,6 +593,7 @@ def _refused(name, schedule):
 
 @pytest.mark.parametrize("schedule", ["1f1b", "zbv"])
 @pytest.mark.parametrize("name", REFUSED)
+@pytest.mark.tiers(quick="number-zbv")
 def test_refused_on_every_stage(ranks, name, schedule):
     ranks.run(2, _refused, name, schedule)
 
@@ -612,5 +617,6 @@ def _clamped(schedule):
 
 
 @pytest.mark.parametrize("schedule", ["1f1b", "zbv"])
+@pytest.mark.tiers(quick="zbv")
 def test_a_hook_on_a_tied_weight_is_refused_and_the_remedy_works(ranks, schedule):
     ranks.run(2, _clamped, schedule)

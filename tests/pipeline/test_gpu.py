@@ -61,6 +61,6 @@ def _blocking(schedule):
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
-@pytest.mark.sampled(1)
+@pytest.mark.tiers(thorough="1f1b")
 def test_a_host_that_waits_for_each_send_does_not_deadlock(gpu_ranks, schedule):
     gpu_ranks.run(2, _blocking, schedule)

@@ -25,6 +25,7 @@ def _any_number(schedule):
 
 @ALL_STAGES
 @ALL_SCHEDULES
+@pytest.mark.tiers(quick=1)
 def test_any_number_of_micro_batches_of_any_length_with_tied_embeddings(ranks, schedule, size):
     ranks.run(size, _any_number, schedule)
 
@@ -47,10 +48,10 @@ def _family(kind, schedule):
     check_parity(model, schedule, (3,), gradloom.causal_lm_loss, loss_by_document, lambda *_: data, pp_cuts=cuts)
 
 
-@pytest.mark.sampled(4)
 @ALL_STAGES
 @pytest.mark.parametrize("schedule", ["1f1b", "zbv"])
 @pytest.mark.parametrize("kind", _FAMILIES)
+@pytest.mark.tiers(quick="granite-zbv-4", thorough=["gemma3_text-1f1b-2", "gemma3_text-1f1b-4", "gpt2-zbv-3"])
 def test_scaled_embeddings_windows_and_packed_rows(ranks, kind, schedule, size):
     ranks.run(size, _family, kind, schedule)
 
@@ -60,9 +61,9 @@ def _router_loss(schedule, options):
     check_parity(model, schedule, (3,), gradloom.causal_lm_loss, own_loss, **options)
 
 
-@pytest.mark.sampled(3)
 @ALL_STAGES
 @ALL_SCHEDULES
+@pytest.mark.tiers(quick="interleaved-4", thorough=["1f1b-2", "zbv-3"])
 def test_the_router_loss_reaches_the_first_stages_routers(ranks, schedule, size):
     ranks.run(size, _router_loss, schedule, {})
 
@@ -79,6 +80,7 @@ def _every_hidden_state(schedule, options):
 @pytest.mark.parametrize(
     ("size", "schedule", "options"), [(3, "zbv", {}), (4, "1f1b", {"pp": 2, "tp": 2, "sequence_parallel": True})]
 )
+@pytest.mark.tiers(quick=1)
 def test_a_loss_of_all_hidden_states(ranks, size, schedule, options):
     ranks.run(size, _every_hidden_state, schedule, options)
 
@@ -105,17 +107,16 @@ def _layout(schedule, options, on_gpu):
         check_parity(model, schedule, counts, gradloom.causal_lm_loss, loss_by_document, mixed, pp=2, **options)
 
 
-@pytest.mark.sampled(len(LAYOUTS))
 @ALL_SCHEDULES
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.tiers(quick="zero3-1f1b", thorough=11)
 def test_layouts_whose_data_ranks_have_any_numbers_of_micro_batches(ranks, layout, schedule):
     ranks.run(4, _layout, schedule, LAYOUTS[layout], False)
 
 
-@pytest.mark.sampled(3)
 @ALL_SCHEDULES
 @pytest.mark.parametrize("layout", ["zero1", "zero3", "tp-sequence"])
-@pytest.mark.thorough
+@pytest.mark.tiers(thorough=["zero1-interleaved", "zero3-zbv", "tp-sequence-1f1b"])
 def test_the_order_of_transfers_that_gpus_use(ranks, layout, schedule):
     ranks.run(4, _layout, schedule, LAYOUTS[layout], True)
 
@@ -135,17 +136,17 @@ def _experts(schedule, options):
         check_parity(build("deepseek_v3", num_hidden_layers=5), schedule, (4, 3, 1), pp=2, ep=2, **options)
 
 
-@pytest.mark.sampled(3)
 @ALL_SCHEDULES
 @pytest.mark.parametrize(
     "options", [{}, {"zero": 3, "recompute": True}, {"tp": 2, "sequence_parallel": True}], ids=["zero1", "zero3", "tp"]
 )
+@pytest.mark.tiers(quick="zero1-zbv", thorough=["zero3-1f1b", "tp-interleaved"])
 def test_expert_parallelism(ranks, schedule, options):
     ranks.run(4, _experts, schedule, options)
 
 
 @pytest.mark.parametrize("options", [{"ep": 2}, {"cp": 2}, {"tp": 2}], ids=["ep", "cp", "tp"])
-@pytest.mark.sampled(1)
+@pytest.mark.tiers(quick="cp", thorough=0)
 def test_the_router_loss_under_other_axes(ranks, options):
     ranks.run(4, _router_loss, "zbv", {"pp": 2, **options})
 
@@ -159,6 +160,7 @@ def _mtp(schedule, options):
 @pytest.mark.parametrize(
     ("size", "schedule", "options"), [(3, "1f1b", {}), (2, "zbv", {}), (4, "interleaved", {"pp": 2, "zero": 3})]
 )
+@pytest.mark.tiers(quick=1)
 def test_multi_token_prediction(ranks, size, schedule, options):
     ranks.run(size, _mtp, schedule, options)
 
@@ -173,6 +175,7 @@ def _lora(schedule, layers, options):
     [(2, "zbv", None, {"recompute": True}), (3, "1f1b", [7], {}), (4, "interleaved", [0], {"pp": 2, "zero": 2})],
     ids=["all", "only-the-last-stage", "only-the-first-stage"],
 )
+@pytest.mark.tiers(quick=1)
 def test_lora(ranks, size, schedule, layers, options):
     ranks.run(size, _lora, schedule, layers, options)
 
@@ -217,6 +220,7 @@ def _in_two_calls(schedule):
 
 
 @ALL_SCHEDULES
+@pytest.mark.tiers(quick="interleaved")
 def test_a_step_of_several_calls(ranks, schedule):
     ranks.run(2, _in_two_calls, schedule)
 
@@ -232,9 +236,9 @@ def _collectives(schedule, zero):
     return [event.kind for event in events if event.phase == "launch" and (zero == 1 or event.tag == "model.layers.0")]
 
 
-@pytest.mark.sampled(2)
 @ALL_STAGES
 @pytest.mark.parametrize("schedule", ["1f1b", "interleaved"])
+@pytest.mark.tiers(quick="interleaved-3", thorough="1f1b-4")
 def test_a_chunks_pass_moves_only_its_own_units(ranks, schedule, size):
     """Six micro-batches. The first stage has block 0, and its last pass is that block's."""
     assert ranks.run(2 * size, _collectives, schedule, 1)[0].count("reduce_scatter") == 1

@@ -14,9 +14,9 @@ TIED = {"tie_word_embeddings": True}
 MIXTRAL = {"model_type": "mixtral", "num_local_experts": 4}
 
 
-def case(world, layout, model=None, slow=False, **settings):
+def case(world, layout, model=None, **settings):
     name = "-".join(f"{key}={value}" for key, value in {**layout, **settings, **(model or {})}.items() if value != 0.0)
-    return pytest.param(world, layout, model or {}, settings, id=f"{world}:{name}", marks=[pytest.mark.slow] * slow)
+    return pytest.param(world, layout, model or {}, settings, id=f"{world}:{name}")
 
 
 CASES = [
@@ -42,19 +42,27 @@ CASES = [
     case(4, {"zero": 1, "cp": 4}, dtype="bf16", recompute="full"),
     case(4, {"zero": 1, "cp": 2}, GPT2),
     case(4, {"zero": 2, "cp": 2, "tp": 2, "sequence_parallel": True}),
-    case(2, {"zero": 1}, lora_rank=4, slow=True),
-    case(2, {"zero": 3}, lora_rank=4, dtype="bf16", slow=True),
-    case(2, {"zero": 1, "weight_shards": 2}, lora_rank=4, slow=True),
-    case(2, {"zero": 3}, MIXTRAL, slow=True),
-    case(2, {"zero": 2}, {"model_type": "gemma2", "sliding_window": 8}, slow=True),
-    case(2, {"zero": 0, "tp": 2}, {"model_type": "phi3"}, slow=True),
-    case(1, {"zero": 0}, compile=True, dtype="bf16", slow=True),
-    case(1, {"zero": 0}, GPT2, compile=True, slow=True),
+    case(2, {"zero": 1}, lora_rank=4),
+    case(2, {"zero": 3}, lora_rank=4, dtype="bf16"),
+    case(2, {"zero": 1, "weight_shards": 2}, lora_rank=4),
+    case(2, {"zero": 3}, MIXTRAL),
+    case(2, {"zero": 2}, {"model_type": "gemma2", "sliding_window": 8}),
+    case(2, {"zero": 0, "tp": 2}, {"model_type": "phi3"}),
+    case(1, {"zero": 0}, compile=True, dtype="bf16"),
+    case(1, {"zero": 0}, GPT2, compile=True),
 ]
 
 
 @pytest.mark.parametrize(("world", "layout", "model", "settings"), CASES)
-@pytest.mark.sampled(5)
+@pytest.mark.tiers(
+    quick="4:zero=1-replicas=2",
+    thorough=[
+        "1:",
+        "2:zero=1-dtype=bf16-reduce_dtype=bf16-recompute=full-tie_word_embeddings=True",
+        "3:zero=3",
+        "4:zero=1-weight_shards=2-recompute=full",
+    ],
+)
 def test_the_plan_matches_a_real_step(ranks, tmp_path, world, layout, model, settings):
     layout = Layout(**layout)
     config = PlanConfig(

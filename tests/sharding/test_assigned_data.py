@@ -51,6 +51,7 @@ def _swapped_out(layout, action, folder):
 
 
 @pytest.mark.parametrize("name", ["zero0", "zero1", "zero3"])
+@pytest.mark.tiers(quick="zero1")
 def test_a_backup_of_the_weights_outlives_whatever_takes_over_the_assigned_ones(ranks, name, tmp_path):
     for action in ("step", "load", "replay", "check_replicas", *["close"] * (name != "zero3")):
         on(ranks, name, _swapped_out, action, tmp_path / action)
@@ -131,6 +132,7 @@ def _recomputed_eagerly(layout, recompute):
 
 
 @pytest.mark.parametrize(("name", "recompute"), [("one", "selective"), ("zero3", True), ("gtp", True)])
+@pytest.mark.tiers(quick=1)
 def test_recompute_refuses_a_change_through_data_unless_it_is_idempotent(ranks, name, recompute):
     on(ranks, name, _recomputed_eagerly, recompute)
 

@@ -57,6 +57,7 @@ TRAFFIC = {
 
 
 @pytest.mark.parametrize("name", TRAFFIC)
+@pytest.mark.tiers(quick="zero1")
 def test_bytes_equal_the_theory(ranks, name):
     launches, numel = on(ranks, name, _launches)[0]
     sent = Counter()
@@ -84,6 +85,7 @@ def _per_microbatch(launches, kind, tags):
     ],
     ids=str,
 )
+@pytest.mark.tiers(quick=1)
 def test_zero3_gathers_a_block_once_in_each_direction(ranks, options, gathers):
     launches, _ = on(ranks, "zero3", _launches, **options)[0]
     assert _per_microbatch(launches, "all_gather", BLOCKS) == gathers
@@ -120,6 +122,7 @@ def _timeline(layout, steps, **options):
 
 
 @pytest.mark.parametrize("name", ["zero0", "zero1"])
+@pytest.mark.tiers(quick="zero1")
 def test_buckets_reduce_during_the_first_steps_backward(ranks, name):
     events = on(ranks, name, _timeline, 1)[0]
     reductions = [i for i, e in enumerate(events) if e[0] == "launch" and "reduce" in e[1] and e[2] != _BOOKKEEPING]
@@ -128,6 +131,7 @@ def test_buckets_reduce_during_the_first_steps_backward(ranks, name):
 
 
 @pytest.mark.parametrize("name", ["zero1", "zero2"])
+@pytest.mark.tiers(quick=1)
 def test_new_weights_arrive_during_the_next_forward(ranks, name):
     events = on(ranks, name, _timeline, 1)[0]
     later = events[events.index(("updated",)) :]
@@ -136,6 +140,7 @@ def test_new_weights_arrive_during_the_next_forward(ranks, name):
 
 
 @pytest.mark.parametrize("steps", [1, 2])
+@pytest.mark.tiers(quick=1)
 def test_zero3_transfers_are_in_flight_while_the_neighbouring_block_runs(ranks, steps):
     events = on(ranks, "zero3", _timeline, steps)[0]
 
@@ -157,6 +162,7 @@ def _memory(layout, **options):
 
 
 @pytest.mark.parametrize("name", ["zero3", "zero3x3", "zero3x4"])
+@pytest.mark.tiers(quick="zero3x4")
 def test_zero3_keeps_one_nth_of_the_state(ranks, name):
     for memory, numel in on(ranks, name, _memory, dtype=torch.bfloat16):
         lasting = sum(memory[kind] for kind in ("weights", "gradients", "masters", "optimizer"))
@@ -169,6 +175,7 @@ def test_memory_lists_the_kinds_that_are_unused(ranks):
 
 
 @pytest.mark.parametrize(("ahead", "recompute"), [(1, False), (1, True), (3, False)])
+@pytest.mark.tiers(quick="3-False")
 def test_passing_buffers_are_bounded_by_the_prefetch_depth(ranks, ahead, recompute):
     block = 4 * sum(param.numel() for param in build(width=WIDTH).blocks[0].parameters())
     options = {"depth": 12, "recompute": recompute, "prefetch_mib": (ahead + 0.5) * block / 2**20}
@@ -200,6 +207,7 @@ def _weight_sized_writes(layout, **options):
 
 
 @pytest.mark.parametrize("name", ["zero1x3", "zero3x4", "gtp"])
+@pytest.mark.tiers(quick="zero3x4")
 def test_only_the_gemm_writes_anything_of_a_weights_size(ranks, name):
     assert on(ranks, name, _weight_sized_writes, bucket_mib=0.15)[0] == {"addmm.out": 2 * 2 * DEPTH}
     assert "mm.default" in on(ranks, name, _weight_sized_writes, fuse_wgrad=False)[0]

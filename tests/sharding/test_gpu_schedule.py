@@ -44,7 +44,7 @@ def _settled(layout, **options):
 
 
 @pytest.mark.parametrize("name", [name for name in LAYOUTS if name != "one"])
-@pytest.mark.sampled(7)
+@pytest.mark.tiers(quick="gtp-zero1", thorough=["zero2x3", "zero2x4", "hybrid1", "gtp", "gtp-zero0", "gtp-tp"])
 def test_steps_equal_plain_after_negotiation_has_stopped(ranks, name):
     layout = LAYOUTS[name][1]
     split = layout.zero > 1 or layout.weight_shards > 1
@@ -61,6 +61,7 @@ def _uneven(layout):
 
 
 @pytest.mark.parametrize("name", ["zero2", "zero3x3", "hybrid3", "gtp-zero1"])
+@pytest.mark.tiers(quick=1)
 def test_an_epochs_uneven_last_step_equals_plain(ranks, name):
     like_gpus(ranks, name, _uneven)
 
@@ -83,6 +84,7 @@ def _uneven_by_other_calls(layout, graph):
 
 
 @pytest.mark.parametrize("graph", [False, True], ids=["by-hand", "between-replays"])
+@pytest.mark.tiers(quick="between-replays")
 def test_an_uneven_step_in_other_loops(ranks, graph):
     like_gpus(ranks, "zero3", _uneven_by_other_calls, graph)
 
@@ -101,6 +103,7 @@ def _launch_order(layout):
 
 
 @pytest.mark.parametrize("name", ["gtp-zero0", "gtp-zero1", "hybrid3"])
+@pytest.mark.tiers(quick=1)
 def test_ranks_that_differ_launch_all_collectives_in_one_order(ranks, name):
     first, *others = like_gpus(ranks, name, _launch_order)
     assert all(other == first for other in others)
@@ -121,6 +124,7 @@ def _evaluation(layout, orders):
 
 @pytest.mark.parametrize("way", [as_on_cpus, as_on_gpus])
 @pytest.mark.parametrize("layout", [Layout(zero=3), Layout(weight_shards=2)], ids=["zero3", "gtp"])
+@pytest.mark.tiers(quick=1)
 def test_an_evaluation_negotiates_once_a_forward_and_is_right_however_the_ranks_differ(ranks, way, layout):
     for orders in ([[None] * 3] * 2, [[None] * 3, [None]], [[None] * 3, []]):
         # One more at each end, and one where the first guess at the order misses the tied head.
@@ -178,6 +182,7 @@ def _activations_alive(layout, **options):
 
 @pytest.mark.parametrize("name", ["zero1", "zero3", "gtp"])
 @pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.tiers(quick="False-gtp")
 def test_no_activation_waits_for_the_collector(ranks, name, recompute):
     like_gpus(ranks, name, _activations_alive, recompute=recompute)
 

@@ -43,7 +43,7 @@ def with_options(**options):
     ],
     ids=str,
 )
-@pytest.mark.sampled(6)
+@pytest.mark.tiers(quick=1, thorough=5)
 def test_options(ranks, sequence_parallel, options):
     ranks.run(4, with_options, sequence_parallel=sequence_parallel, tp_overlap=True, **options)
 
@@ -59,6 +59,7 @@ def weight_gathers(sequence_parallel):
 
 
 @BOTH
+@pytest.mark.tiers(quick=1)
 def test_siblings_gather_each_sharded_weight_once_a_pass(ranks, sequence_parallel):
     assert list(ranks.run(4, weight_gathers, sequence_parallel)[0].values()) == [2] * 7
 
@@ -72,6 +73,7 @@ def with_mtp(sequence_parallel, **options):
 
 
 @BOTH
+@pytest.mark.tiers(quick=1)
 def test_mtp_blocks_are_cut_too(ranks, sequence_parallel):
     ranks.run(2, with_mtp, sequence_parallel, recompute=True)
     ranks.run(4, with_mtp, sequence_parallel, weight_shards=2)
@@ -92,6 +94,7 @@ def with_lora(kind):
 
 
 @pytest.mark.parametrize("kind", ["qwen2", "gpt2", "olmo2"])
+@pytest.mark.tiers(quick="olmo2")
 def test_lora(ranks, kind):
     pytest.importorskip("peft")
     first, second = ranks.run(2, with_lora, kind)
@@ -108,6 +111,7 @@ def partly_frozen(sequence_parallel):
 
 
 @BOTH
+@pytest.mark.tiers(quick=1)
 def test_frozen_layers(ranks, sequence_parallel):
     ranks.run(2, partly_frozen, sequence_parallel)
 
@@ -132,6 +136,7 @@ def narrow(autocast):
 
 
 @pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.tiers(quick="True")
 def test_bf16(ranks, autocast):
     ranks.run(2, narrow, autocast)
 
@@ -205,7 +210,7 @@ def captured(kind, folder, tp, sequence_parallel):
     ("kind", "tp", "sequence_parallel"),
     [("qwen3", 4, True), ("gemma3_text", 2, False), ("gpt2", 2, True), ("olmo2", 2, True), ("phi3", 4, False)],
 )
-@pytest.mark.sampled(2)
+@pytest.mark.tiers(quick="gpt2-2-True", thorough="phi3-4-False")
 def test_capture_merges_every_activation_gradient(ranks, tmp_path, kind, tp, sequence_parallel):
     model = build(kind)
     with gradloom.capture(model, tmp_path / "plain"):

@@ -168,6 +168,7 @@ def right(case, **options):
 
 
 @pytest.mark.parametrize("case", RIGHT)
+@pytest.mark.tiers(quick="sequential of blocks")
 def test_equals_plain(ranks, case):
     ranks.run(2, right, case)
 
@@ -260,6 +261,7 @@ def wrong(case):
 
 
 @pytest.mark.parametrize("case", WRONG)
+@pytest.mark.tiers(quick="partial weight")
 def test_refused_by_name(ranks, case):
     ranks.run(2, wrong, case)
 

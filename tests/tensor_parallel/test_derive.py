@@ -24,6 +24,7 @@ from tests.tiny import own_loss, text
 
 
 @pytest.mark.parametrize("kind", ["opt", "bert", "bloom", "llama4_text", "qwen3_next", "axk1"])
+@pytest.mark.tiers(quick="bert")
 def test_equals_plain(ranks, kind):
     """An MLP in the block itself, a residual inside attention, ALiBi, dense experts, linear attention, and a norm
     behind the experts."""
@@ -175,7 +176,7 @@ def traffic(kind, sequence_parallel):
 
 @pytest.mark.parametrize("kind", ["deepseek_v3", "llama4_text", "qwen3_next"])
 @pytest.mark.parametrize("sequence_parallel", [False, True])
-@pytest.mark.sampled(2)
+@pytest.mark.tiers(quick="False-llama4_text", thorough="True-qwen3_next")
 def test_the_planner_is_told_each_transfer(ranks, kind, sequence_parallel):
     measured, told = ranks.run(2, traffic, kind, sequence_parallel)[0]
     assert measured == told

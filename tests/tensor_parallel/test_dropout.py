@@ -53,6 +53,7 @@ def two_steps(sequence_parallel):
 
 
 @pytest.mark.parametrize("sequence_parallel", [False, True])
+@pytest.mark.tiers(quick="True")
 def test_masks_and_the_gradient_that_they_give(ranks, sequence_parallel):
     results = ranks.run(4, two_steps, sequence_parallel)
     plain = dropping_net()
@@ -99,7 +100,7 @@ def recomputed(kind, rates, sequence_parallel):
     ("kind", "rates"),
     [("gpt2", {"attn_pdrop": 0.5, "resid_pdrop": 0.5, "embd_pdrop": 0.5}), ("olmo2", {"attention_dropout": 0.5})],
 )
-@pytest.mark.sampled(2)
+@pytest.mark.tiers(quick="gpt2-rates0-False", thorough="olmo2-rates1-True")
 def test_recompute_draws_the_same_masks(ranks, kind, rates, sequence_parallel):
     (loss, _), (other, _) = ranks.run(2, recomputed, kind, rates, sequence_parallel)
     assert torch.equal(loss, other)

@@ -38,16 +38,19 @@ def family(kind, tp, changes):
 
 
 @pytest.mark.parametrize("kind", FAMILIES)
+@pytest.mark.tiers(quick="gemma2")
 def test_family(ranks, kind):
     ranks.run(2, family, kind, 2, FAMILIES[kind])
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3", "phi3"])
+@pytest.mark.tiers(quick=1)
 def test_fewer_kv_heads_than_ranks(ranks, kind):
     ranks.run(4, family, kind, 4, FAMILIES[kind])
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "phi3", "olmo2"])
+@pytest.mark.tiers(quick=1)
 def test_widths_that_tp_does_not_divide(ranks, kind):
     sizes = {"hidden_size": 24, "num_attention_heads": 6, "num_key_value_heads": 3, "intermediate_size": 25}
     ranks.run(3, family, kind, 3, {**sizes, "n_inner": 25, "activation_function": "sigmoid"})
@@ -62,6 +65,7 @@ def with_data_ranks(zero):
 
 
 @pytest.mark.parametrize("zero", range(4))
+@pytest.mark.tiers(quick=1)
 def test_two_data_ranks_of_two(ranks, zero):
     ranks.run(4, with_data_ranks, zero)
 
@@ -152,6 +156,7 @@ def zero_logits(vocabulary):
 
 
 @pytest.mark.parametrize("vocabulary", [37, 5])
+@pytest.mark.tiers(quick=1)
 def test_vocabulary_that_tp_does_not_divide(ranks, vocabulary):
     """With 5 tokens, the last of 4 ranks holds only padding."""
     for losses in ranks.run(4, zero_logits, vocabulary):

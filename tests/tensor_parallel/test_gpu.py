@@ -43,7 +43,7 @@ def all_switches(symmetric):
 
 @pytest.mark.parametrize("symmetric", [False, True])
 @pytest.mark.parametrize("size", [2, 4])
-@pytest.mark.sampled(2)
+@pytest.mark.tiers(thorough=["2-False", "4-True"])
 def test_all_switches(gpu_ranks, size, symmetric):
     gpu_ranks.run(size, all_switches, symmetric)
 

@@ -29,5 +29,6 @@ def _penalised_late(layout, kind, name):
     ],
     ids=["tp", "ep"],
 )
+@pytest.mark.tiers(quick="ep")
 def test_a_penalty_in_the_twentieth_micro_batch(ranks, layout, kind, name):
     ranks.run(2, _penalised_late, layout, kind, name)

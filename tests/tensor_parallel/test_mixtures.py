@@ -55,11 +55,13 @@ def family(kind, tp, changes):
 
 
 @EACH
+@pytest.mark.tiers(quick=1)
 def test_family(ranks, kind):
     ranks.run(2, family, kind, 2, {})
 
 
 @pytest.mark.parametrize("kind", ["qwen2_moe", "gpt_oss", "deepseek_v3"])
+@pytest.mark.tiers(quick="gpt_oss")
 def test_widths_that_tp_does_not_divide(ranks, kind):
     heads = {"num_attention_heads": 6, "num_key_value_heads": 6 if kind == "deepseek_v3" else 3, "hidden_size": 24}
     widths = {"intermediate_size": 20, "moe_intermediate_size": 4, "shared_expert_intermediate_size": 7}
@@ -90,7 +92,7 @@ def with_options(kind, **options):
     ],
     ids=str,
 )
-@pytest.mark.sampled(5)
+@pytest.mark.tiers(quick=1, thorough=4)
 def test_options(ranks, kind, sequence_parallel, options):
     ranks.run(4, with_options, kind, sequence_parallel=sequence_parallel, **options)
 
@@ -110,8 +112,7 @@ def compiled(kind, sequence_parallel, variant, backend="aot_eager"):
 @pytest.mark.parametrize(
     ("sequence_parallel", "variant"), [(True, "recompute"), (False, ""), (False, "apart"), (True, "router loss")]
 )
-@pytest.mark.sampled(1)
-@pytest.mark.thorough
+@pytest.mark.tiers(thorough="True-recompute-qwen2_moe")
 def test_compile(ranks, kind, sequence_parallel, variant):
     ranks.run(2, compiled, kind, sequence_parallel, variant)
 
@@ -141,6 +142,7 @@ def with_lora(kind):
 
 
 @EACH
+@pytest.mark.tiers(quick="qwen3_moe")
 def test_lora(ranks, kind):
     pytest.importorskip("peft")
     ranks.run(2, with_lora, kind)
@@ -164,7 +166,7 @@ def with_dropout(kind, sequence_parallel):
 
 @pytest.mark.parametrize("kind", ["qwen2_moe", "deepseek_v3"])
 @BOTH
-@pytest.mark.sampled(1)
+@pytest.mark.tiers(quick="False-qwen2_moe", thorough=0)
 def test_dropout_leaves_the_ranks_alike(ranks, kind, sequence_parallel):
     pytest.importorskip("peft")
     assert torch.equal(*ranks.run(2, with_dropout, kind, sequence_parallel))
@@ -180,7 +182,7 @@ def verified(kind, dtype):
 
 @EACH
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.sampled(1)
+@pytest.mark.tiers(quick="torch.bfloat16-qwen3_moe", thorough=0)
 def test_verify(ranks, kind, dtype):
     ranks.run(2, verified, kind, dtype)
 
@@ -193,6 +195,7 @@ def with_mtp(sequence_parallel):
 
 
 @BOTH
+@pytest.mark.tiers(quick=1)
 def test_mtp_blocks_are_cut_too(ranks, sequence_parallel):
     ranks.run(2, with_mtp, sequence_parallel)
 
@@ -209,7 +212,10 @@ def captured(kind, folder, sequence_parallel, fused):
 @EACH
 @BOTH
 @pytest.mark.parametrize("fused", [False, True])
-@pytest.mark.sampled(5)
+@pytest.mark.tiers(
+    quick="True-False-mixtral",
+    thorough=["False-False-qwen2_moe", "False-True-gpt_oss", "False-True-deepseek_v3", "True-True-qwen3_moe"],
+)
 def test_capture_merges_every_activation_gradient(ranks, tmp_path, kind, sequence_parallel, fused):
     model = mixture(kind)
     with gradloom.capture(model, tmp_path / "plain"):
@@ -241,6 +247,7 @@ def load(kind, folder):
 
 
 @EACH
+@pytest.mark.tiers(quick="qwen3_moe")
 def test_checkpoints_and_exports_hold_whole_experts(ranks, tmp_path, kind):
     state, logits = ranks.run(2, train_and_save, kind, tmp_path)[0]
     torch.testing.assert_close(ranks.run(1, load, kind, tmp_path)[0], state, rtol=0, atol=0)
@@ -257,6 +264,7 @@ def transfers(kind, sequence_parallel):
 
 
 @pytest.mark.parametrize("kind", ["qwen2_moe", "deepseek_v3"])
+@pytest.mark.tiers(quick=1)
 def test_routed_and_shared_experts_share_their_transfers(ranks, kind):
     """The routing weights' gradient has a small all-reduce of its own."""
     assert ranks.run(2, transfers, kind, True)[0] == {"all_gather": 2, "reduce_scatter": 2, "all_reduce": 1}
@@ -307,6 +315,7 @@ def counting(forward, seen, hidden, *rest):
         ("mixtral", 4, "attention only"),
     ],
 )
+@pytest.mark.tiers(quick="gpt_oss-2-")
 def test_experts_by_token_get_each_token_once(ranks, kind, tp, variant):
     """With two tokens, two of four ranks have none."""
     ranks.run(tp, spread, kind, tp, variant)
@@ -324,7 +333,7 @@ def with_ep(kind, sequence_parallel, ep):
 @EACH
 @BOTH
 @pytest.mark.parametrize("ep", [2, 4])
-@pytest.mark.sampled(2)
+@pytest.mark.tiers(quick="4-True-deepseek_v3", thorough="2-False-mixtral")
 def test_with_expert_parallelism(ranks, kind, sequence_parallel, ep):
     ranks.run(4, with_ep, kind, sequence_parallel, ep)
 
@@ -359,6 +368,7 @@ def by_keyword(sequence_parallel):
 
 
 @BOTH
+@pytest.mark.tiers(quick="True")
 def test_a_plan_that_names_only_the_experts(ranks, sequence_parallel):
     ranks.run(2, by_keyword, sequence_parallel)
 
@@ -372,6 +382,7 @@ def jittering(sequence_parallel):
 
 
 @BOTH
+@pytest.mark.tiers(quick="True")
 def test_router_noise(ranks, sequence_parallel):
     torch.testing.assert_close(*ranks.run(2, jittering, sequence_parallel), rtol=0, atol=0)
 

@@ -37,8 +37,7 @@ def every_combination(sequence_parallel, switches):
         pytest.param(3, False, SWITCHES, marks=pytest.mark.slow),
     ],
 )
-@pytest.mark.sampled(2)
-@pytest.mark.thorough
+@pytest.mark.tiers(thorough=["2-True-switches0", "4-True-switches1"])
 def test_every_combination_gives_the_same_gradient(ranks, size, sequence_parallel, switches):
     ranks.run(size, every_combination, sequence_parallel, switches)
 
@@ -94,6 +93,7 @@ def one_switch(switch, sequence_parallel):
 
 
 @pytest.mark.parametrize("switch", SWITCHES)
+@pytest.mark.tiers(quick=1)
 def test_each_switch_puts_its_transfer_in_flight_during_its_gemm(ranks, switch):
     expected = HIDES[switch.replace("atomic_gemm", "split")]
     (first, said), (second, also_said) = ranks.run(2, one_switch, switch, True)

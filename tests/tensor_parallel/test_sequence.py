@@ -47,6 +47,7 @@ def images_and_text(checkpointing):
 
 
 @pytest.mark.parametrize("checkpointing", ["none", "gradloom", "transformers"])
+@pytest.mark.tiers(quick="gradloom")
 def test_image_features_that_are_added_between_blocks(ranks, checkpointing):
     ranks.run(2, images_and_text, checkpointing)
 
@@ -111,5 +112,6 @@ def refused_and_remedied(make):
 
 
 @pytest.mark.parametrize("make", [GatesInBlocks, MasksBetweenBlocks])
+@pytest.mark.tiers(quick="MasksBetweenBlocks")
 def test_a_shape_error_names_its_cause(ranks, make):
     ranks.run(2, refused_and_remedied, make)

@@ -110,6 +110,7 @@ def _interfaces(job):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="loopback has another name")
 @pytest.mark.parametrize("nproc", [1, 2])
+@pytest.mark.tiers(quick="2")
 def test_local_ranks_listen_only_on_loopback(settings, monkeypatch, nproc):
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         monkeypatch.delenv(name, raising=False)
@@ -148,6 +149,7 @@ def test_data_that_does_not_fit_the_saved_tokenizer_is_refused(settings, tmp_pat
 
 
 @pytest.mark.parametrize("steps", [1, 2, 4])
+@pytest.mark.tiers(quick="2")
 def test_a_run_that_diverges_at_its_end_exports_nothing(settings, steps):
     config = settings(steps=steps, lr=1e30, warmup_steps=0)
     with pytest.raises(GradloomError, match=r"finite.*The run has stopped"):
@@ -184,6 +186,7 @@ def test_one_bad_batch_at_the_end_is_no_failure(settings, monkeypatch):
         ({"model_type": "mixtral", "num_local_experts": 2, "num_experts_per_tok": 3}, "3, but only 2 experts"),
     ],
 )
+@pytest.mark.tiers(quick=1)
 def test_sizes_that_cannot_work_are_refused(settings, tmp_path, changes, message):
     (tmp_path / "config.json").write_text(json.dumps(llama().config.to_diff_dict() | changes))
     with pytest.raises(UsageError, match=message):

@@ -70,9 +70,8 @@ def moment(rng, config, kind):
     }[kind]
 
 
-@pytest.mark.parametrize("seed", [seed if seed < 3 else pytest.param(seed, marks=slow) for seed in range(50)])
-@pytest.mark.sampled(2)
-@pytest.mark.thorough
+@pytest.mark.parametrize("seed", range(50))
+@pytest.mark.tiers(thorough=2, slow=13)  # In 15 seeds, each moment meets each choice of ranks.
 def test_a_kill_at_any_moment_loses_nothing(unbroken, tmp_path, seed):
     rng, config = random.Random(seed), replace(unbroken, out=str(tmp_path / "run"))
     reached = moment(rng, config, ["writing", "step", "export", "save", "published"][seed % 5])

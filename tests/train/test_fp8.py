@@ -67,6 +67,7 @@ def test_the_ways_to_ask(tmp_path, text, flags, expected):
         (FP8 | {"fuse_wgrad": False}, "--fp8 needs --fuse-wgrad: leave out --no-fuse-wgrad"),
     ],
 )
+@pytest.mark.tiers(quick=1)
 def test_bad_flags_are_refused_before_any_rank_starts(settings, changes, message):
     with refused(message):
         prepare_job(settings(**changes))
@@ -80,7 +81,7 @@ def test_verify_takes_the_flags_of_a_lora_run(settings, tmp_path, capfd):
     assert "Distance from bf16" in capfd.readouterr().out
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive  # It takes 90 minutes on a CPU without bf16 instructions.
 def test_300_steps_on_real_text_end_within_a_percent_of_bf16():
     rows = fp8_loss(Options(only=("bf16", "rowwise", "tensorwise"))).rows
     for recipe in ("rowwise", "tensorwise"):

@@ -27,8 +27,8 @@ def mixtures(tmp_path_factory):
     return folder
 
 
-@pytest.mark.sampled(1)
 @pytest.mark.parametrize(("kind", "method"), [("qwen3_moe", "global"), ("deepseek_v3", "bias")])
+@pytest.mark.tiers(quick="qwen3_moe-global", thorough=0)
 def test_a_resume_under_another_ep_goes_on_alike(settings, mixtures, kind, method):
     same = {"model": str(mixtures / kind), "balance": method, "balance_rate": 0.1, "schedule": "constant"}
     whole, halves = settings("whole", **same), settings("halves", **same, nproc=2, ep=2)
@@ -69,6 +69,7 @@ def test_the_routers_loss_is_logged_apart_and_is_no_part_of_perplexity(settings,
 
 
 @pytest.mark.parametrize(("kind", "method"), [("qwen3_moe", "global"), ("deepseek_v3", "bias")])
+@pytest.mark.tiers(quick=1)
 def test_pre_training_without_balancing_is_warned_of(settings, mixtures, kind, method):
     model = str(mixtures / kind / "config.json")
     assert any(f"Add --balance {method}" in note for note in prepare_job(settings(model=model)).notes)
@@ -84,6 +85,7 @@ def test_pre_training_without_balancing_is_warned_of(settings, mixtures, kind, m
         ({"balance_rate": 0.1}, "no effect without --balance"),
     ],
 )
+@pytest.mark.tiers(quick=1)
 def test_what_a_dense_model_refuses(settings, changes, words):
     with refused(words):
         prepare_job(settings(**changes))

@@ -82,6 +82,7 @@ def test_offload_changes_no_bit(settings):
         ({"optimizer": "muon", "freeze": ("*_proj",)}, "found no trainable matrix"),
     ],
 )
+@pytest.mark.tiers(quick=1)
 def test_bad_flags(settings, changes, message):
     with refused(message):
         train(settings(**changes))

@@ -38,6 +38,7 @@ def state(folder):
 
 
 @pytest.mark.parametrize("moment", MOMENTS)
+@pytest.mark.tiers(quick="pruning")
 def test_a_run_whose_folder_another_has_taken_stops_and_touches_nothing(settings, tmp_path, moment):
     theirs = tmp_path / "theirs"
     for name in ("step_0000001", "step_0000002", "step_0000003", ".step_0000004.0123456789ab.partial"):

@@ -72,6 +72,7 @@ def test_trimmed_lengths_are_few(settings, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["bert-generation", "cpmant", "xlnet"])
+@pytest.mark.tiers(quick=1)
 def test_a_model_that_sees_later_tokens_is_refused(settings, tmp_path, kind):
     torch.manual_seed(0)
     with pytest.raises(UsageError, match="not a causal language model"):

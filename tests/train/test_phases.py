@@ -90,7 +90,7 @@ def test_what_a_phase_cannot_follow_is_refused_before_it_starts(settings, files)
 
 @pytest.mark.parametrize("start", ["", "checkpoints/step_0000002", "model"])
 @pytest.mark.parametrize("lora_rank", [0, 2])
-@pytest.mark.sampled(3)
+@pytest.mark.tiers(quick="2-checkpoints/step_0000002", thorough=["0-", "2-model"])
 def test_model_may_be_a_run_a_checkpoint_or_an_adapter(settings, start, lora_rank):
     first = settings("first", steps=2, lora_rank=lora_rank)
     second = settings("second", model=f"{first.out}/{start}", steps=1, lora_rank=lora_rank)

@@ -48,6 +48,7 @@ def test_there_are_enough_micro_batches_by_default(settings, model):
         ({"pp": 2, "nproc": 3}, "--pp 2 needs a multiple of 2"),
     ],
 )
+@pytest.mark.tiers(quick=1)
 def test_refused_before_any_rank_starts(settings, model, changes, message):
     with refused(message):
         prepare_job(settings(model=model, **changes))

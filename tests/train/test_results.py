@@ -110,6 +110,7 @@ WHOLE_ROW = {
 
 @pytest.mark.parametrize("pack", [True, False])
 @pytest.mark.parametrize("name", WHOLE_ROW)
+@pytest.mark.tiers(quick=1)
 def test_padding_reaches_nothing(settings, tmp_path, name, pack):
     kind, changes = WHOLE_ROW[name]
     data = write_chats(tmp_path / "chats.jsonl", [("Hi", "Hello there.")])
@@ -129,6 +130,7 @@ def test_padding_reaches_nothing(settings, tmp_path, name, pack):
     ("kind", "changes", "exempt"),
     [("cohere", {"use_qk_norm": True}, "q_norm.weight"), ("gpt_oss", {}, "experts.gate_up_proj_bias")],
 )
+@pytest.mark.tiers(quick=1)
 def test_norms_and_biases_never_decay(settings, tmp_path, kind, changes, exempt):
     job = prepare_job(settings(model=saved(tmp_path / "start", kind, **changes)))
     model = assemble_model(job.config, job.source)[0]
@@ -153,6 +155,7 @@ def test_frozen_parameters_come_out_as_they_went_in(settings, files):
 
 
 @pytest.mark.parametrize("lora_rank", [0, 2])
+@pytest.mark.tiers(quick=1)
 def test_added_tokens_get_rows_that_are_trained_and_exported(settings, tmp_path, lora_rank):
     from peft import AutoPeftModelForCausalLM
 

@@ -195,6 +195,7 @@ def test_non_finite_steps_are_logged_and_several_stop_the_run(settings, monkeypa
 
 
 @pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS])
+@pytest.mark.tiers(quick=1)
 def test_a_failed_background_save_ends_the_run_and_keeps_the_last_checkpoint(settings, monkeypatch, code):
     whole, config = settings("whole", steps=6), settings(steps=6, save_interval=2, keep_checkpoints=1)
     assert train(whole) == 0

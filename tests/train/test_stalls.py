@@ -51,10 +51,11 @@ MOMENTS = ["start", "connected", "step", "save", "writing", "published", "export
 
 def cases(count):
     """Each moment meets each fault, and the layouts take turns."""
-    faults = [("rank", "SIGSTOP"), ("rank", "SIGKILL")] * 2 + [("launcher", "SIGSTOP"), ("launcher", "SIGKILL")]
+    faults = [("rank", "SIGSTOP"), ("rank", "SIGKILL"), ("launcher", "SIGSTOP"), ("launcher", "SIGKILL")]
     for seed in range(count):
         layout, moment = list(LAYOUTS)[seed % len(LAYOUTS)], MOMENTS[seed % len(MOMENTS)]
-        yield seed, layout, moment, *faults[seed // len(MOMENTS) % len(faults)]
+        tier = pytest.mark.slow if seed < len(MOMENTS) * len(faults) else pytest.mark.exhaustive
+        yield pytest.param(seed, layout, moment, *faults[seed // len(MOMENTS) % len(faults)], marks=tier)
 
 
 @pytest.fixture(scope="module")
@@ -159,7 +160,6 @@ def fail_the_launcher(rng, config, moment, number, folder):
     return struck + time.monotonic() - ended, said.rpartition("gradloom: error:")[2] if code == 1 else code
 
 
-@slow
 @pytest.mark.parametrize(("seed", "layout", "moment", "victim", "fault"), list(cases(100)))
 def test_a_run_ends_and_resumes(unbroken, tmp_path, record_property, seed, layout, moment, victim, fault):
     whole, rng, number = unbroken(layout), random.Random(seed), signal.Signals[fault]

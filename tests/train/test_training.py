@@ -74,6 +74,7 @@ def held_out_loss(model, config):
     ],
     ids=str,
 )
+@pytest.mark.tiers(quick=1)
 def test_a_run_equals_plain_pytorch(settings, files, layout):
     held_out = (str(files / "held_out.jsonl"),)
     common = {"steps": 3, "warmup_steps": 1, "global_batch_size": 12, "clip_grad": 0.5, "sample_tokens": 4}
@@ -140,6 +141,7 @@ def test_lora_on_conversations_gives_an_adapter_or_a_merged_model(settings, file
 
 
 @pytest.mark.parametrize("sequence_parallel", [False, True])
+@pytest.mark.tiers(quick="True")
 def test_lora_under_tp_equals_plain_peft(settings, files, tmp_path, sequence_parallel):
     peft = pytest.importorskip("peft")
     torch.manual_seed(0)
@@ -220,6 +222,7 @@ def test_watching_a_run_changes_no_bit_of_it(settings):
         ({"lora_rank": 2, "lora_targets": ("q_proj", "vproj")}, "no layer named 'vproj'"),
     ],
 )
+@pytest.mark.tiers(quick=1)
 def test_bad_input_is_one_message_before_ranks_start(settings, tmp_path, capsys, monkeypatch, changes, message):
     monkeypatch.setattr("gradloom.train.job.Job.launch", lambda *args: pytest.fail("ranks were started"))
     monkeypatch.setattr("gradloom.cli.train.fork_server", lambda needed: nullcontext())
@@ -233,6 +236,7 @@ def test_bad_input_is_one_message_before_ranks_start(settings, tmp_path, capsys,
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("cuda_graph", [False, True])
+@pytest.mark.tiers(thorough=["True", "False"])
 def test_a_steady_step_never_waits_for_the_gpu(settings, monkeypatch, cuda_graph):
     from gradloom.train.loop import Loop
 

@@ -54,6 +54,7 @@ def _stragglers(layout, works):
     ],
     ids=["slow", "nearly-alike", "not-steadily", "within-its-stage"],
 )
+@pytest.mark.tiers(quick=1)
 def test_a_steadily_slower_rank_is_named_once(ranks, layout, works, named):
     said = ranks.run(4, _stragglers, layout, works)[0]
     assert [int(line.split()[2]) for line in said] == named
@@ -83,6 +84,7 @@ def _flipped(layout, name, master):
     ],
     ids=["gathered", "masters", "replicas", "tp", "tied"],
 )
+@pytest.mark.tiers(quick="replicas")
 def test_one_flipped_bit_is_found(ranks, size, layout, name, master):
     ranks.run(size, _flipped, layout, name, master)
 
@@ -130,6 +132,7 @@ def _vetoed(kind, settings):
 
 
 @pytest.mark.parametrize(("kind", "settings"), [(torch.optim.AdamW, {}), (torch.optim.SGD, {"lr": 0.1})])
+@pytest.mark.tiers(quick=1)
 def test_a_step_that_is_told_to_skip_changes_nothing(ranks, kind, settings):
     ranks.run(2, _vetoed, kind, settings)
 
