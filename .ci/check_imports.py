@@ -17,7 +17,7 @@ ORDER = [
     ["model"],
     ["grads"],
     ["sharding", "tensor_parallel", "context_parallel", "expert_parallel", "pipeline"],
-    ["fp8", "optim", "checkpoint"],
+    ["skipping", "fp8", "optim", "checkpoint"],
     ["hf"],
     ["engine"],
     ["loss"],

@@ -139,12 +139,15 @@ class Draw:
         self._more = random.Random(f"more {seed}")
         self.window = self._more.randint(2, 6) if self.family in WINDOWED and self._more.random() < 0.7 else None
         self.lora = bool(self.family) and not self.mtp and self._more.random() < 0.15
+        self._skips = random.Random(f"skips {seed}")
+        self.redundant = bool(self.family) and self._skips.random() < 0.6
+        """Whether its sequences are long enough, and have enough padding and common prefixes, for skipping to pay."""
         self.runs = [self._run(last=False), self._run(last=True)]
 
     def __repr__(self):
         runs = "".join(f"\n  {run.size} ranks, {run.layout}, {run.options}, capture={run.capture}" for run in self.runs)
         model = f"{self.family or 'Net'}, mtp={self.mtp}, frozen={self.frozen}, matrices={self.matrices}"
-        model += f", window={self.window}, lora={self.lora}"
+        model += f", window={self.window}, lora={self.lora}, redundant={self.redundant}"
         return f"seed {self.seed}: {model}{runs}"
 
     def moves(self, phase, step):
@@ -257,6 +260,7 @@ class Draw:
                 options["pp_cuts"] = sorted(self._more.sample(range(1, self.depth), chunks - 1))
         options["deterministic"] = self._more.random() < 0.1
         options["tune"] = self._more.random() < 0.05
+        options |= {name: self._skips.random() < 0.85 for name in ("unpad", "share_prefixes")}
         if layout.tp > 1:
             options["tp_plan"] = None if self.family else NET_PLAN
             switches = {name: rng.random() < 0.6 for name in ("split_ag", "split_rs", "bulk_dgrad", "bulk_wgrad")}
@@ -292,7 +296,12 @@ class Draw:
     def _batch(self, rows, length, form, order):
         rng = self._rng
         generator = torch.Generator().manual_seed(rng.getrandbits(32))
+        if self.redundant:
+            rows, length = rows + 1, 4 * length
         ids = torch.randint(self.vocabulary, (rows, length), generator=generator)
+        for row in range(1, rows if self.redundant else 0):
+            shared = self._skips.choice([0, length, *self._skips.sample(range(length), 4)])
+            ids[row, :shared] = ids[self._skips.randrange(row), :shared]
         labels = ids.masked_fill(torch.rand(rows, length, generator=generator) < rng.choice([0, 0, 0.3]), -100)
         at, cut = torch.arange(length), torch.randint(4, length + 1, (rows, 1), generator=generator)
         if self.family is None:  # A pipeline's blocks may be skipped, but not repeated or reordered.

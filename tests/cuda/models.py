@@ -1,8 +1,11 @@
 """A deep model that costs nothing on the null driver, and a training step."""
 
+from unittest.mock import patch
+
 import torch
 
 import gradloom
+from gradloom.attention import function
 from tests.tiny import tiny
 
 DEPTH = 12
@@ -15,8 +18,13 @@ def deep(kind="llama", **changes):
         return tiny(kind, **sizes | changes)
 
 
+def distinct(length):
+    """Two sequences with no prefix in common."""
+    return torch.arange(2)[:, None].repeat(1, length)
+
+
 def batch(**more):
-    tensors = {"input_ids": torch.zeros(2, 64, dtype=torch.long), **more}
+    tensors = {"input_ids": distinct(64), **more}
     return {name: tensor.pin_memory() for name, tensor in tensors.items()}
 
 
@@ -40,3 +48,17 @@ class Run:
 
     def __exit__(self, *_):
         self.engine.close()
+
+
+def kernels_of(run):
+    """The attention kernels of one step."""
+    names = set()
+
+    def forward(q, k, v, sinks, documents, how, usual=function.forward):
+        if q.dtype == torch.bfloat16:  # The model's probe runs in fp32.
+            names.add(function.kernel_name(q, v, documents, how))
+        return usual(q, k, v, sinks, documents, how)
+
+    with patch.object(function, "forward", forward):
+        run.steps(1)
+    return names

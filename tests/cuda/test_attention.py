@@ -9,35 +9,22 @@ from torch._dynamo.utils import counters
 
 import gradloom
 from gradloom import Layout
-from gradloom.attention import cudnn, flash, flash4, function, torch_ops
+from gradloom.attention import cudnn, flash, flash4, torch_ops
 from gradloom.attention.checks import Case
 from tests.cuda import costs, null
-from tests.cuda.models import Run, batch, deep
+from tests.cuda.models import Run, batch, deep, distinct, kernels_of
 from tests.cuda.steady import check_steady_steps
 
 pytestmark = pytest.mark.usefixtures("job")
 
 LENGTH = 1000
-IDS = torch.zeros(2, LENGTH, dtype=torch.long)
+IDS = distinct(LENGTH)
 RIGHT = (torch.arange(LENGTH) < torch.tensor([[LENGTH], [400]])).long()
 CUDNN, FLASH, FLEX = "cuDNN", "FlashAttention 2", "flex attention"
 
 
 def positions(document, length=LENGTH):
     return (torch.arange(length) % document).repeat(2, 1)
-
-
-def kernels_of(run):
-    names = set()
-
-    def forward(q, k, v, sinks, documents, how, usual=function.forward):
-        if q.dtype == torch.bfloat16:  # The model's probe runs in fp32.
-            names.add(function.kernel_name(q, v, documents, how))
-        return usual(q, k, v, sinks, documents, how)
-
-    with patch.object(function, "forward", forward):
-        run.steps(1)
-    return names
 
 
 def shallow(kind="llama", **changes):
@@ -61,7 +48,7 @@ BATCHES = {
 @pytest.mark.parametrize("name", BATCHES)
 def test_each_batch_gets_its_kernel(name, graph):
     keys, kernel = BATCHES[name]
-    with Run(Layout(zero=1), shallow(), cuda_graph=graph) as run:
+    with Run(Layout(zero=1), shallow(), cuda_graph=graph, unpad=False, share_prefixes=False) as run:
         run.batches = [batch(input_ids=IDS, **keys)]
         assert kernels_of(run) == {kernel}
         check_steady_steps(run, graph)
@@ -70,14 +57,14 @@ def test_each_batch_gets_its_kernel(name, graph):
 @pytest.mark.parametrize("length", [64, 1024])
 def test_a_plain_batch_of_a_common_length_keeps_the_models_own_attention(length):
     with Run(Layout(zero=1), shallow()) as run:
-        run.batches = [batch(input_ids=IDS.new_zeros(2, length))]
+        run.batches = [batch(input_ids=distinct(length))]
         assert not kernels_of(run)
 
 
 @pytest.mark.parametrize("cp", [2, 4], ids=["gathered-keys", "exchanged-heads"])
 def test_one_document_under_cp_goes_to_cudnn(cp):
     with Run(Layout(zero=1, cp=cp), shallow()) as run:
-        run.batches = [batch(input_ids=IDS.new_zeros(2, 4096))]
+        run.batches = [batch(input_ids=distinct(4096))]
         assert kernels_of(run) == {CUDNN}
         check_steady_steps(run, False)
 
@@ -134,7 +121,7 @@ def test_varying_lengths_share_compiled_blocks_and_cudnn_plans():
         patch.object(torch_ops, "cudnn_forward", forward),
     ):
         for length in range(1024, 100, -37):
-            run.batches = [batch(input_ids=IDS.new_zeros(2, length))]
+            run.batches = [batch(input_ids=distinct(length))]
             run.steps(1)
     assert sorted(shape[1] for shape in shapes) == [768, 1024]
     assert counters["stats"]["unique_graphs"] == 2  # For the first length, and for any.

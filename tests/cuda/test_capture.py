@@ -94,7 +94,7 @@ def test_the_process_group_can_be_destroyed_under_a_live_graph():
 
 
 def replays_at(run, length, steps):
-    run.batches = [{"input_ids": torch.zeros(2, length, dtype=torch.long).pin_memory()}]
+    run.batches = [{"input_ids": torch.arange(2)[:, None].repeat(1, length).pin_memory()}]
     return replays(run, steps)
 
 
@@ -174,7 +174,7 @@ def idle_share(layout, nodes=1, **options):
     """Of a modelled step that is large enough for transfers to hide."""
     model = deep(hidden_size=2048, intermediate_size=8192, num_attention_heads=16, head_dim=128)
     with null.first_rank_of(8 * nodes, nodes), Run(layout, model, **options) as run, modelled() as costs:
-        run.batches = [{"input_ids": torch.zeros(4, 2048, dtype=torch.long).pin_memory()}] * 3
+        run.batches = [{"input_ids": torch.arange(4)[:, None].repeat(1, 2048).pin_memory()}] * 3
         run.steps(3)
         spent = costs.measure(run.steps)
     return spent.idle / spent.total

@@ -80,7 +80,7 @@ def test_offloaded_inputs_need_no_wait_and_no_memory_for_each_block():
     peaks = {}
     for recompute in (True, "offload"):
         with Run(Layout(), recompute=recompute) as run:
-            run.batches = [{"input_ids": torch.zeros(64, 64, dtype=torch.long).pin_memory()}]
+            run.batches = [{"input_ids": torch.arange(64)[:, None].repeat(1, 64).pin_memory()}]
             check_steady_steps(run, replays=False)
             held = []
             run.engine.model.model.norm.register_forward_hook(

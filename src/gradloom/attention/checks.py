@@ -1,13 +1,12 @@
 """Checking an attention kernel on this device against fp32 PyTorch with a dense mask."""
 
 from dataclasses import dataclass
-from types import ModuleType
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from gradloom.attention.documents import Documents, ScoreOptions
+from gradloom.attention.documents import Bounds, Documents, ScoreOptions
 from gradloom.core import torch_compat
 
 
@@ -28,8 +27,17 @@ class Case:
     window: int = 0
     softcap: float = 0.0
     flash4: bool = False
+    shared_prefix: int = 0
+    """If set, the batch is one sequence: this many tokens, and then two branches of equal length that share them."""
 
     def documents(self, device: torch.device) -> Documents:
+        if self.shared_prefix:
+            tokens = torch.arange(self.length, device=device)
+            fork = self.second_branch
+            slot_tokens = torch.cat([tokens[:fork], tokens[: self.shared_prefix], tokens[fork:]])
+            ids = (torch.arange(len(slot_tokens), device=device) >= fork).int()[None]
+            bounds = torch.tensor(Bounds(2, self.length, flash4=self.flash4), device="cpu")
+            return Documents(ids, bounds, None, slot_tokens, tokens + self.shared_prefix * (tokens >= fork))
         draws = torch.rand(2, 2, self.length, generator=torch.Generator().manual_seed(0), device="cpu")
         starts = draws[0] < (1 / self.mean_document if self.mean_document else 0)
         starts[:, 0] = True
@@ -40,6 +48,21 @@ class Case:
             real = draws[1] < 0.7
         on_host = Documents.packed(starts).knowing(left_padded=self.padding == "left", flash4=self.flash4)
         return Documents(on_host.ids.to(device), on_host.bounds, None if real is None else real.to(device))
+
+    @property
+    def second_branch(self) -> int:
+        return (self.shared_prefix + self.length) // 2
+
+    def visible(self, documents: Documents) -> Tensor:
+        """Return the dense [batch, query, key] mask."""
+        keys = torch.arange(self.length, device=documents.ids.device)
+        queries = keys[-(self.queries or self.length) :, None]
+        visible = (keys <= queries) & (queries - keys < (self.window or self.length))
+        if self.shared_prefix:
+            in_first_branch = (keys >= self.shared_prefix) & (keys < self.second_branch)
+            return (visible & ~(in_first_branch & (queries >= self.second_branch)))[None]
+        visible = visible & (documents.ids[:, -len(queries) :, None] == documents.ids[:, None])
+        return visible if documents.real is None else visible & documents.real[:, None]
 
     def scores(self) -> ScoreOptions:
         return ScoreOptions(self.width**-0.5, self.window, self.softcap)
@@ -55,10 +78,11 @@ class Case:
             (self.length, self.kv_heads, value_width),
             (queries, self.heads, value_width),
         ]
-        return [torch.randn(2, *shape, generator=generator, device=device, dtype=dtype) for shape in shapes]
+        batch = 1 if self.shared_prefix else 2
+        return [torch.randn(batch, *shape, generator=generator, device=device, dtype=dtype) for shape in shapes]
 
 
-def check_kernel(kernel: ModuleType, device: torch.device, dtype: torch.dtype, case: Case) -> str | None:
+def check_kernel(kernel: Any, device: torch.device, dtype: torch.dtype, case: Case) -> str | None:
     """Describe what is wrong with the kernel's output or gradients, or return None.
 
     Each head of each 64 tokens is compared by itself, so that one wrong tile shows.
@@ -70,7 +94,7 @@ def check_kernel(kernel: ModuleType, device: torch.device, dtype: torch.dtype, c
         out, lse, seed = kernel.forward(q, k, v, documents, scores)
         results = [out, *kernel.backward(dout, q, k, v, out, lse, seed, documents, scores)]
         leaves = [x.detach().float().requires_grad_() for x in (q, k, v)]
-        exact = _dense(leaves[0], leaves[1], leaves[2], documents, scores)
+        exact = _dense(leaves[0], leaves[1], leaves[2], case.visible(documents), scores)
         expected = [exact.detach(), *torch.autograd.grad(exact, leaves, dout.float())]
     tolerance = max(2 * torch.finfo(dtype).eps, 2e-3)  # The reference may run in TF32.
     names = ("output", "queries' gradient", "keys' gradient", "values' gradient")
@@ -87,15 +111,7 @@ def _tile_norms(x: Tensor) -> Tensor:
     return torch.stack([tile.square().sum((1, 3)).sqrt() for tile in x.split(64, dim=1)])
 
 
-def _dense(q: Tensor, k: Tensor, v: Tensor, documents: Documents, scoring: ScoreOptions) -> Tensor:
-    queries = q.shape[1]
-    length = k.shape[1]
-    index = torch.arange(length, device=q.device)
-    distance = index[-queries:, None] - index
-    visible = (documents.ids[:, -queries:, None] == documents.ids[:, None]) & (distance >= 0)
-    visible &= distance < (scoring.window or length)
-    if documents.real is not None:
-        visible &= documents.real[:, None]
+def _dense(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scoring: ScoreOptions) -> Tensor:
     k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], dim=2) for x in (k, v))
     scores = torch.einsum("bqhd,bkhd->bhqk", q, k) * scoring.scale
     if scoring.softcap:

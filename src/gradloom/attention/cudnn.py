@@ -21,6 +21,7 @@ from torch import Tensor
 from gradloom.attention import flash, torch_ops
 from gradloom.attention.checks import Case, check_kernel
 from gradloom.attention.documents import Documents, ScoreOptions
+from gradloom.attention.tiles import merge_by_lse
 from gradloom.core.errors import first_line
 
 # Below this length attention is a small part of a step, and flash attention needs no plan.
@@ -97,10 +98,8 @@ def forward(
     for keys, values, causal in layout.calls(k, v):
         results.append(torch_ops.cudnn_forward(queries, keys, values, causal, scoring.scale))
     out, lse = results[0]
-    for other_out, other_lse in results[1:]:
-        other_share = (other_lse - lse).sigmoid_()[..., None]  # exp(other_lse) / (exp(lse) + exp(other_lse))
-        out = torch.lerp(out.to(lse.dtype), other_out.to(lse.dtype), other_share).to(q.dtype)
-        lse = torch.logaddexp(lse, other_lse)
+    for other in results[1:]:
+        out, lse = merge_by_lse(out, lse, *other)
     out = layout.from_kernel(out)
     lse = layout.from_kernel(lse)
     if documents.real is not None:

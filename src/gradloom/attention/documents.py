@@ -1,5 +1,6 @@
 """Which tokens of a batch may attend to each other."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -60,7 +61,11 @@ def measure(starts: Tensor, mask: Tensor | None = None) -> Bounds:
 
 @dataclass(frozen=True)
 class Documents:
-    """A batch's documents and padding. No shape depends on the number of documents, so compiled code doesn't either."""
+    """A batch's documents and padding. No shape depends on the number of documents, so compiled code doesn't either.
+
+    If documents share prefixes, the batch is one sequence that has each shared token once. `ids` and `real` then
+    describe the documents laid end to end, each with its own copy of its prefix. A place in that layout is a *slot*.
+    """
 
     ids: Tensor
     """[batch, sequence], int32: each token's document, numbered from 0 through the flattened batch."""
@@ -68,6 +73,11 @@ class Documents:
     """`Bounds`, as a CPU tensor. Only opaque ops read it, so compiled code doesn't depend on it."""
     real: Tensor | None = None
     """[batch, sequence]: False at padding, whose keys no query sees. None means that nothing is masked."""
+    slot_tokens: Tensor | None = None
+    """With shared prefixes, the token that each slot holds."""
+    token_slots: Tensor | None = None
+    """With shared prefixes, the first slot that holds each token. These ascend, and in each document they are the last
+    slots. Slots past the last token's are unused."""
 
     @classmethod
     def one_per_sequence(cls, like: Tensor, real: Tensor | None = None) -> "Documents":
@@ -94,17 +104,45 @@ class Documents:
 
     @property
     def tensors(self) -> list[Tensor]:
-        """The fields as a list, to pass to an op. The op gets this object back as `Documents(*tensors)`."""
-        return [self.ids, self.bounds] if self.real is None else [self.ids, self.bounds, self.real]
+        """The fields as a list, to pass to an op. The op gets this object back from `from_tensors`."""
+        fields = self.ids, self.bounds, self.real, self.slot_tokens, self.token_slots
+        return [tensor for tensor in fields if tensor is not None]
+
+    @classmethod
+    def from_tensors(cls, tensors: Sequence[Tensor]) -> "Documents":
+        ids, bounds, *optional = tensors
+        real = optional.pop(0) if len(optional) % 2 else None
+        return cls(ids, bounds, real, *optional)
 
     def offsets(self) -> Tensor:
         """Return `cu_seqlens` for the flattened batch. Documents that the upper bound has to spare are empty."""
         numbers = torch.arange(self.known.documents + 1, dtype=torch.int32, device=self.ids.device)
         return torch.searchsorted(self.ids.flatten(), numbers, out_int32=True)
 
+    def cu_seqlens(self, num_queries: int, num_keys: int, split_left_padding: bool = False) -> tuple[Tensor, Tensor]:
+        """Return `cu_seqlens` for the queries and for the keys. A document's last query belongs to its last key.
+
+        With `split_left_padding`, the padding before each sequence's first real token is a document of its own.
+        """
+        offsets = self.offsets()
+        if self.token_slots is not None:
+            offsets = offsets.clamp(max=self.token_slots[-1:].int() + 1)
+            return torch.searchsorted(self.token_slots, offsets, out_int32=True), offsets
+        length = self.ids.shape[1]
+        if split_left_padding:
+            sequence_starts = torch.arange(0, self.ids.numel(), length, dtype=torch.int32, device=offsets.device)
+            offsets = torch.cat([offsets, sequence_starts + self.left_padding()]).sort().values
+        if num_queries == length:
+            return offsets, offsets
+        # The keys are each sequence's first tokens, and the queries are the last of those. Clip the documents to both.
+        sequence = offsets // length
+        position = offsets % length
+        cu_seqlens_q = sequence * num_queries + (position - num_keys + num_queries).clamp(0, num_queries)
+        return cu_seqlens_q, sequence * num_keys + position.clamp(max=num_keys)
+
     def lengthened(self, length: int) -> "Documents":
         """Extend each sequence's last document up to `length`. No earlier token can see the new ones."""
-        added = length - self.ids.shape[1]
+        added = length - (self.ids.shape[1] if self.token_slots is None else len(self.token_slots))
         if not added:
             return self
         known = self.known

@@ -131,21 +131,8 @@ def _arguments(q: Tensor, k: Tensor, documents: Documents, scoring: ScoreOptions
     """Describe the documents as the kernel's sequences. The kernel aligns each one's last query with its last key."""
     num_queries = q.shape[1]
     num_keys = k.shape[1]
-    length = documents.ids.shape[1]
-    offsets = documents.offsets()
-    if documents.real is not None and not _masks_by_channel(documents):
-        # A boundary at each sequence's first real token makes its left padding a document.
-        sequence_starts = torch.arange(0, documents.ids.numel(), length, dtype=torch.int32, device=q.device)
-        offsets = torch.cat([offsets, sequence_starts + documents.left_padding()]).sort().values
-    if num_queries < length:
-        # The keys are each sequence's first tokens, and the queries are the last of those. Clip the documents to both.
-        sequence = offsets // length
-        position = offsets % length
-        cu_seqlens_q = sequence * num_queries + (position - num_keys + num_queries).clamp(0, num_queries)
-        cu_seqlens_k = sequence * num_keys + position.clamp(max=num_keys)
-    else:
-        cu_seqlens_q = offsets
-        cu_seqlens_k = offsets
+    split_left_padding = documents.real is not None and not _masks_by_channel(documents)
+    cu_seqlens_q, cu_seqlens_k = documents.cu_seqlens(num_queries, num_keys, split_left_padding)
     longest = documents.known.longest
     return VarlenArguments(
         cu_seqlens_q,

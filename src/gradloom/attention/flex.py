@@ -125,8 +125,11 @@ def _visible_keys(
     ids = documents.ids[:, :keys].contiguous()
     batch = len(ids)
     device = ids.device
-    last = torch.arange(keys - queries, keys, device=device).expand(batch, queries)
-    first = torch.searchsorted(ids, ids[:, keys - queries :].contiguous())  # This is the start of the query's document.
+    own_keys = (
+        torch.arange(keys - queries, keys, device=device) if documents.token_slots is None else documents.token_slots
+    )
+    last = own_keys.expand(batch, queries)
+    first = torch.searchsorted(ids, ids.gather(1, last))  # This is the start of the query's document.
     if scoring.window:
         first = torch.maximum(first, last - int(scoring.window) + 1)
     sequence_starts = torch.arange(0, batch * keys, keys, device=device)[:, None]

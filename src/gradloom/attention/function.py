@@ -11,16 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradloom.attention import cudnn, flash, flex, tiles
+from gradloom.attention import cpu, cudnn, flash, flex, tiles
 from gradloom.attention.checks import Case, check_kernel
 from gradloom.attention.documents import Documents, ScoreOptions
+from gradloom.attention.prefixes import WithPrefixes
 from gradloom.core import compiler_compat
 from gradloom.core.errors import GradloomError
 
 
 def kernel_for(q: Tensor, v: Tensor, documents: Documents, scoring: ScoreOptions) -> ModuleType:
     """Return the module of the fastest kernel that computes this attention exactly."""
-    order = (flash, cudnn, flex) if flash.uses_flash4(q, v, documents, scoring) else (cudnn, flash, flex)
+    order = (flash, cudnn, flex) if flash.uses_flash4(q, v, documents, scoring) else (cudnn, flash, flex, cpu)
     return next((kernel for kernel in order if kernel.serves(q, v, documents, scoring)), tiles)
 
 
@@ -28,14 +29,14 @@ def kernel_name(q: Tensor, v: Tensor, documents: Documents, scoring: ScoreOption
     kernel = kernel_for(q, v, documents, scoring)
     if kernel is flash:
         return "FlashAttention 4" if flash.uses_flash4(q, v, documents, scoring) else "FlashAttention 2"
-    return {cudnn: "cuDNN", flex: "flex attention", tiles: "plain PyTorch"}[kernel]
+    return {cudnn: "cuDNN", flex: "flex attention", cpu: "torch's CPU kernel", tiles: "plain PyTorch"}[kernel]
 
 
 def check_attention(device: torch.device, dtype: torch.dtype, case: Case) -> tuple[str, str | None]:
     """Check the kernel that would run this case. Return its name, and what is wrong with its results, if anything."""
     q, _, v, _ = case.tensors(device, dtype)
     arguments = q, v, case.documents(device), case.scores()
-    return kernel_name(*arguments), check_kernel(kernel_for(*arguments), device, dtype, case)
+    return kernel_name(*arguments), check_kernel(WithPrefixes(kernel_for(*arguments)), device, dtype, case)
 
 
 def forward(
@@ -43,8 +44,9 @@ def forward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the output, the lse and dropout's seed. A query that sees no key gets an output of 0 and an lse of
     +inf."""
+    run = WithPrefixes(kernel_for(q, v, documents, scoring)).forward
     with torch.autocast(q.device.type, enabled=False):
-        out, lse, seed = kernel_for(q, v, documents, scoring).forward(q, k, v, documents, scoring)
+        out, lse, seed = run(q, k, v, documents, scoring)
     if sinks is not None:
         # An attention sink is one more key, whose value is zero. Given this output and lse, the kernels' backward is
         # right without knowing of it.
@@ -66,8 +68,9 @@ def backward(
     scoring: ScoreOptions,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Return the gradients of q, k, v and the sinks. The last has the dtype of `lse`, and is empty without sinks."""
+    run = WithPrefixes(kernel_for(q, v, documents, scoring)).backward
     with torch.autocast(q.device.type, enabled=False):
-        dq, dk, dv = kernel_for(q, v, documents, scoring).backward(dout, q, k, v, out, lse, seed, documents, scoring)
+        dq, dk, dv = run(dout, q, k, v, out, lse, seed, documents, scoring)
     if sinks is None:
         return dq, dk, dv, lse.new_empty(0)
     sink_weights = (sinks - lse).exp_()
@@ -79,8 +82,8 @@ def backward(
 def document_attention(
     q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, documents: list[Tensor], scoring: list[float]
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`how` holds the fields of `ScoreOptions`. Selective recomputation reads it by that name, to look for dropout."""
-    return forward(q, k, v, sinks, Documents(*documents), ScoreOptions(*scoring))
+    """`scoring` holds the fields of `ScoreOptions`. Selective recompute reads it by that name, to find dropout."""
+    return forward(q, k, v, sinks, Documents.from_tensors(documents), ScoreOptions(*scoring))
 
 
 @torch.library.register_fake(document_attention)
@@ -102,7 +105,7 @@ def _backward(
     documents: list[Tensor],
     scoring: list[float],
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    return backward(dout, q, k, v, sinks, out, lse, seed, Documents(*documents), ScoreOptions(*scoring))
+    return backward(dout, q, k, v, sinks, out, lse, seed, Documents.from_tensors(documents), ScoreOptions(*scoring))
 
 
 @torch.library.register_fake(_backward)
@@ -131,7 +134,8 @@ class _Attention(torch.autograd.Function):
 def refuse_double_backward() -> None:
     if torch.is_grad_enabled() and not torch.compiler.is_compiling():
         raise GradloomError(
-            "gradloom's attention has no second derivative. Pass chunked=False to causal_lm_loss, and use cp=1."
+            "gradloom's attention has no second derivative. Pass chunked=False to causal_lm_loss, and use cp=1. For a "
+            "direct call of the model, give it attn_implementation='eager'."
         )
 
 

@@ -17,7 +17,7 @@ import inspect
 import sys
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from functools import cache, partial
@@ -70,11 +70,11 @@ def tokens_given(arguments: dict[str, Any]) -> Tensor | None:
     return next((x for x in map(arguments.get, ("inputs_embeds", "input_ids")) if isinstance(x, Tensor)), None)
 
 
-def has_cache(arguments: dict[str, Any]) -> bool:
+def has_cache(arguments: Mapping[str, Any]) -> bool:
     return any(arguments.get(name) is not None for name in CACHES)
 
 
-def no_padding(like: Tensor) -> Tensor:
+def no_padding(like: Any) -> Tensor:
     """Return an all-ones mask. Given no mask, transformers would synchronize to look for documents and padding."""
     return torch.ones(like.shape[:2], dtype=torch.bool, device=like.device)
 

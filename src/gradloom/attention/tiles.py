@@ -120,6 +120,13 @@ def _mask_(scores: Tensor, masked: Tensor) -> Tensor:
     return scores
 
 
+def merge_by_lse(out: Tensor, lse: Tensor, other_out: Tensor, other_lse: Tensor) -> tuple[Tensor, Tensor]:
+    """Given the same queries' attention to two sets of keys, return their attention to both."""
+    other_share = (other_lse - lse).sigmoid_()[..., None]  # exp(other_lse) / (exp(lse) + exp(other_lse))
+    merged = torch.lerp(out.to(lse.dtype), other_out.to(lse.dtype), other_share)
+    return merged.to(out.dtype), torch.logaddexp(lse, other_lse)
+
+
 def new_seed(like: Tensor, scoring: ScoreOptions) -> Tensor:
     """Return a seed for dropout. The device's generator advances only if there is dropout."""
     return torch.randint(1 << 62, (2,), device=like.device) if scoring.dropout else like.new_zeros(2, dtype=torch.int64)

@@ -1,4 +1,4 @@
-"""torch's private attention operators, for FlashAttention 2 and cuDNN."""
+"""torch's private attention operators, for FlashAttention 2, cuDNN and the CPU."""
 
 from functools import cache
 from typing import Any, NamedTuple
@@ -98,5 +98,22 @@ def cudnn_backward(
         0.0,  # dropout_p
         causal,
         scale=scale,
+    )
+    return dq.transpose(1, 2), dk.transpose(1, 2), dv.transpose(1, 2)
+
+
+def cpu_forward(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
+    """As `cudnn_forward`, with the kernel that SDPA uses on a CPU."""
+    operands = (x.transpose(1, 2) for x in (q, k, v))
+    out, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*operands, 0.0, causal, scale=scale)
+    return out.transpose(1, 2), lse.transpose(1, 2)
+
+
+def cpu_backward(
+    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, causal: bool, scale: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    operands = (x.transpose(1, 2) for x in (dout, q, k, v, out, lse))
+    dq, dk, dv = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+        *operands, 0.0, causal, scale=scale
     )
     return dq.transpose(1, 2), dk.transpose(1, 2), dv.transpose(1, 2)

@@ -26,16 +26,12 @@ from gradloom.core.axis_runtime import AxisRuntime
 from gradloom.core.errors import GradloomError, UsageError
 from gradloom.core.seeds import derive_seed
 from gradloom.core.trees import map_tensors
+from gradloom.model import tokenwise
 from gradloom.model.families import OTHER_STATES
-from gradloom.model.layers import dropout_rates
 from gradloom.model.mixing import behaviour_of
 from gradloom.model.patches import Patches, around
 
 _GRAPH_BLOCKER = "the model has dropout under context parallelism, which reseeds the generator from the host"
-
-
-class NoCacheUnderCp:
-    """In place of the cache that a call would have made by default. With None, the next call would lose its context."""
 
 
 class ContextParallel(AxisRuntime):
@@ -71,7 +67,7 @@ class ContextParallel(AxisRuntime):
         self._same_data.compare_on_device()
 
     def graph_blocker(self) -> str | None:
-        return _GRAPH_BLOCKER if self._has_dropout() else None
+        return _GRAPH_BLOCKER if tokenwise.has_dropout(self._decoder) else None
 
     def check_same(self, name: str, value: Any) -> None:
         """Raise unless all context-parallel ranks hold the same tensors in `value`. Collective."""
@@ -89,6 +85,12 @@ class ContextParallel(AxisRuntime):
             yield
         finally:
             self._documents, self._kept = before
+
+    def keep_sharded(self, rows: int, length: int) -> Share | None:
+        """Return the shard of such sequences in which a loss has asked to get the last hidden states, if it has."""
+        if self._kept is not None:
+            self._kept.begin(self.group, rows, length, self._own_random)
+        return self._kept
 
     def own_tokens(self, real: Tensor | None) -> Tensor | None:
         """Return the running module's shard of `real`, which is a mask of full sequences, or None for all tokens."""
@@ -135,19 +137,17 @@ class ContextParallel(AxisRuntime):
         decoder = self._decoder
         arguments = interface.named_arguments(decoder, args, kwargs)
         tokens = interface.tokens_given(arguments)
-        if any(isinstance(value, NoCacheUnderCp) for value in arguments.values()):
-            raise UsageError("Under cp, a call makes a key-value cache only if it is given use_cache=True. Pass that.")
+        tokenwise.refuse_no_cache(arguments)
         if tokens is None:
             return inner(*args, **kwargs)
-        use_cache = arguments.get("use_cache")
-        if interface.has_cache(arguments) or (use_cache and not _checkpoints(decoder)):
+        if tokenwise.wants_cache(decoder, arguments):
             if torch.is_grad_enabled():
                 warnings.warn("A call with a key-value cache isn't sharded by cp: each rank runs it all.", stacklevel=1)
             return inner(*args, **kwargs)
         self._check(arguments)
 
-        would_cache = use_cache is None and getattr(decoder.config, "use_cache", False) and not _checkpoints(decoder)
-        documents = self._documents or self._read_documents(arguments, tokens, would_cache)
+        would_cache = tokenwise.caches_by_default(decoder, arguments)
+        documents = self._documents or self._read_documents(arguments, tokens)
         rows, length = tokens.shape[:2]
         positions = arguments.pop("position_ids", None)
         if positions is None:
@@ -161,7 +161,7 @@ class ContextParallel(AxisRuntime):
         local = map_tensors(arguments, lambda x: share.own(x) if x.shape[:2] == (rows, length) else x)
         local["position_ids"] = share.own(positions.flatten(0, -2)).unflatten(0, positions.shape[:-1])
         documents = documents.lengthened(self.group.size * local["position_ids"].shape[-1])
-        local["attention_mask"] = interface.no_padding(documents.ids.chunk(self.group.size, 1)[0])
+        local["attention_mask"] = interface.no_padding(interface.tokens_given(local))
         local["use_cache"] = False
 
         self._running = share
@@ -195,19 +195,15 @@ class ContextParallel(AxisRuntime):
         check_unchanged(self._decoder)
         self.check_same("input", arguments)
 
-    def _read_documents(self, arguments: Mapping[str, Any], tokens: Tensor, would_cache: bool) -> Documents:
+    def _read_documents(self, arguments: Mapping[str, Any], tokens: Tensor) -> Documents:
         """Find the documents by transformers' own rule, for a call that doesn't come from one of our losses."""
         mask = arguments.get("attention_mask")
-        positions = arguments.get("position_ids")
         if mask is not None:
             return Documents.one_per_sequence(tokens, None if not self._mesh.capturing and mask.all() else mask != 0)
-        if positions is None or would_cache:
-            return Documents.one_per_sequence(tokens)
-        # Three rows of positions are an image's time, height and width. A fourth, before them, is the text's.
-        if not (len(positions) == 4 if positions.ndim == 3 else behaviour_of(self._decoder).finds_documents):
-            return Documents.one_per_sequence(tokens)
-        positions = (positions[0] if positions.ndim == 3 else positions).expand(tokens.shape[:2])
-        return Documents.packed(positions.diff(prepend=positions[:, :1]) != 1)
+        starts = tokenwise.own_document_starts(self._decoder, arguments, arguments.get("position_ids"))
+        return (
+            Documents.one_per_sequence(tokens) if starts is None else Documents.packed(starts.expand(tokens.shape[:2]))
+        )
 
     def _gather_outputs(self, output: Any, share: Share, would_cache: bool) -> Any:
         local_length = 2 * chunks.chunk_length(share.length, self.group.size)
@@ -227,7 +223,7 @@ class ContextParallel(AxisRuntime):
             if index > 0 or not self._kept:  # The first output is the last hidden states.
                 values[key] = map_tensors(values[key], gather)
         if would_cache and is_dataclass(output):
-            values |= {field.name: NoCacheUnderCp() for field in fields(output) if field.name in interface.CACHES}
+            values |= {field.name: tokenwise.NoCache() for field in fields(output) if field.name in interface.CACHES}
         return type(output)(**values) if isinstance(output, Mapping) else tuple(values.values())
 
     def _rotary(self, inner: Callable[..., Any], x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -237,13 +233,10 @@ class ContextParallel(AxisRuntime):
         longer = torch.cat([position_ids, self._last_position.expand(*position_ids.shape[:-1], 1)], dim=-1)
         return map_tensors(inner(x, longer, *args, **kwargs), lambda table: table[..., :-1, :].contiguous())
 
-    def _has_dropout(self) -> bool:
-        return any(module.training for module, _ in dropout_rates(self._decoder, ("drop", "jitter")))
-
     @contextmanager
     def _own_random(self) -> Iterator[None]:
         """The ranks may be seeded alike, and their tokens must not share masks. Their generators stay in step."""
-        if not self._has_dropout():
+        if not tokenwise.has_dropout(self._decoder):
             yield
             return
         device = self._mesh.device
@@ -254,11 +247,6 @@ class ContextParallel(AxisRuntime):
             yield
         finally:
             torch.rand(1, device=device, generator=generator.set_state(state))
-
-
-def _checkpoints(decoder: Any) -> bool:
-    """Return whether transformers checkpoints the blocks, in which case it makes no cache."""
-    return bool(decoder.training and decoder.is_gradient_checkpointing)
 
 
 def _check_unscored(padding: Tensor, gradient: Tensor) -> None:

@@ -60,7 +60,8 @@ def cp_attention(
     `ways` is the number of ranks that exchange heads. If it is 0, keys are gathered, and the last four are empty.
     """
     seeds = q.new_zeros(_SEEDS, dtype=torch.int64)
-    arguments = from_handle(handle).group, q, k, v, sinks, Documents(*documents), ScoreOptions(*scoring), seeds
+    described = Documents.from_tensors(documents)
+    arguments = from_handle(handle).group, q, k, v, sinks, described, ScoreOptions(*scoring), seeds
     if ways:
         return seeds, *heads.forward(*arguments)  # type: ignore[return-value]
     return seeds, *keys.forward(*arguments), *(q.new_empty(0) for _ in range(4))  # type: ignore[return-value]
@@ -85,7 +86,7 @@ def _backward(
     ways: int,
     kv_heads: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    arguments = from_handle(handle).group, dout, saved, sinks, Documents(*documents), ScoreOptions(*scoring)
+    arguments = from_handle(handle).group, dout, saved, sinks, Documents.from_tensors(documents), ScoreOptions(*scoring)
     return heads.backward(*arguments, kv_heads) if ways else keys.backward(*arguments)
 
 

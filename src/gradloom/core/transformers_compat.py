@@ -24,6 +24,11 @@ def supports_sdpa(model: Any) -> bool:
     return model._supports_sdpa
 
 
+def checkpoints_blocks(model: nn.Module) -> bool:
+    """The property that says this has another name in each version."""
+    return any(vars(module).get("gradient_checkpointing") for module in model.modules())
+
+
 def mask_function_names(function: Any) -> set[str]:
     """Return the names of the functions in `masking_utils` that a mask function combines with `and_masks`."""
     name = getattr(function, "__qualname__", "").partition(".")[0]

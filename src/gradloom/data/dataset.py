@@ -113,6 +113,10 @@ class Dataset:
         arrays = self._collate(samples, labels=True, positions=self.pack and self.held_out.has_chat)
         return self._tensors(arrays, samples, self.held_out.has_chat, mask_padding, trim_padding)
 
+    def documents(self, index: int) -> list[np.ndarray]:
+        """The tokens of each document in a training sample."""
+        return [segment.tokens for segment in self._sample(index)]
+
     def summary(self) -> list[str]:
         """What was read, truncated and dropped, as plain text."""
         return summary_lines(self.stats)

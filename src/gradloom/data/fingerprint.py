@@ -7,8 +7,8 @@ from gradloom.core.errors import abridged
 VERSION = 2
 """The version of the rules that turn files into samples. When they change, keep the old ones for stored runs.
 
-Version 1 reads every split of a folder, holds out single turns of a conversation, drops the end of a text that doesn't
-fill a sample, passes over images, and takes the chosen answer of preference records unasked.
+Version 1 reads every split of a folder, holds out and packs the turns of a conversation one by one, drops the end of a
+text that doesn't fill a sample, passes over images, and takes the chosen answer of preference records unasked.
 """
 _FLAGS = {"seq_len": "--seq-len", "seed": "--seed", "eval_fraction": "--eval-fraction", "pack": "--pack"}
 _READING = {

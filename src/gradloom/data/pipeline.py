@@ -209,7 +209,7 @@ class _Loader:
         settings = (seq_len, self._config.pack, fraction, self._version > 1)
         plan = self.shards.cache.entry(
             "packs",
-            [tokens.folder.name, meta["digest"], settings],
+            [tokens.folder.name, meta["digest"], settings, "by conversation"],
             lambda folder: plan_packs(folder, tokens, *settings),
         )
         for split, samples in runs.items():

@@ -147,7 +147,8 @@ def plan_packs(
     """Assign an entry's chat examples to the samples of the splits "train" and "eval".
 
     A conversation can become several examples, each of which repeats the earlier answers in its prompt. With
-    `by_conversation`, all of them go to the same split.
+    `by_conversation`, all of them go to the same split, and as many as fit go to the same sample, where the engine
+    computes what they have in common once.
     """
     counts: Counter[str] = Counter()
     for split in ("train", "eval"):
@@ -169,7 +170,12 @@ def plan_packs(
             held = held_out_count(total, fraction)
             is_held = _choose(stop * held // total - start * held // total, len(index), shuffle_key("held out", start))
         for split, chosen in (("train", np.flatnonzero(kept & ~is_held)), ("eval", np.flatnonzero(kept & is_held))):
-            samples = best_fit(lengths[chosen].tolist(), seq_len) if pack else [[i] for i in range(len(chosen))]
+            samples = [[i] for i in range(len(chosen))]
+            if pack:
+                sizes = lengths[chosen].tolist()
+                groups = _by_conversation(origins[chosen].tolist(), sizes, seq_len) if by_conversation else samples
+                packs = best_fit([sum(sizes[item] for item in group) for group in groups], seq_len)
+                samples = [[item for group in members for item in groups[group]] for members in packs]
             _append(folder / f"{split}-members.bin", start + chosen[[item for sample in samples for item in sample]])
             _append(
                 folder / f"{split}-rows.bin",
@@ -178,6 +184,19 @@ def plan_packs(
             counts.update({f"{split}_members": len(chosen), f"{split}_rows": len(samples)})
             counts[f"{split}_filled"] += int(lengths[chosen].sum())
     return dict(counts)
+
+
+def _by_conversation(origins: Sequence[int], lengths: Sequence[int], capacity: int) -> list[list[int]]:
+    """Groups consecutive examples of one conversation that fit a sample, from its last, which share the most."""
+    groups: list[list[int]] = []
+    room = 0
+    for item in reversed(range(len(origins))):
+        if not groups or origins[item] != origins[item + 1] or lengths[item] > room:
+            groups.append([])
+            room = capacity
+        groups[-1].append(item)
+        room -= lengths[item]
+    return groups[::-1]
 
 
 def _choose(count: int, total: int, key: int) -> np.ndarray:

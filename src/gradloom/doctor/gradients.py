@@ -54,6 +54,7 @@ ATTENTION = {
     "left-padded": Case(padding="left"),
     "cp": Case(length=1536, queries=512),
     "packed": Case(mean_document=200, padding="left"),
+    "prefixes": Case(shared_prefix=300),
     "window": Case(window=300),
     "masked": Case(padding="anywhere"),
     "softcap": Case(width=256, softcap=2.0, mean_document=400, padding="left"),

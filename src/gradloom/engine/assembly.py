@@ -28,10 +28,13 @@ from gradloom.grads.fuse import fuse_layers
 from gradloom.grads.merged import merge_layers
 from gradloom.kernels import runtime
 from gradloom.model.patches import Patches
+from gradloom.model.tokenwise import hidden_size
 from gradloom.pipeline.apply import Pipeline
 from gradloom.sharding import owners
 from gradloom.sharding.placement import default_bucket_mib
 from gradloom.sharding.sharder import Sharder
+from gradloom.skipping.apply import Skipping, has_blocks_of_its_own
+from gradloom.skipping.plan import Planner
 from gradloom.tensor_parallel import apply as tp
 from gradloom.tensor_parallel.linear import saved_ops
 
@@ -66,6 +69,7 @@ class Assembly:
         if expert_parallel is not None:
             expert_parallel.connect(sharder.schedule)
         balancing = self._balancing(sharder, context_parallel) if found.info.moe_layers else None
+        skipping = self._skipping(context_parallel, balancing)
         self._wrap_blocks(sharder)
         if options.dtype is not None:
             cast_inputs(model, options.dtype)
@@ -88,6 +92,7 @@ class Assembly:
             expert_parallel=expert_parallel,
             pipeline=pipeline,
             balancing=balancing,
+            skipping=skipping,
             fp8=fp8,
             state_names=found.state_names,
             originals=found.filler.originals,
@@ -180,6 +185,19 @@ class Assembly:
             in_pass=lambda: sharder.ledger.running is not None,
             add_to=sharder.add_to,
         )
+
+    def _skipping(self, context_parallel: ContextParallel | None, balancing: Balancing | None) -> Skipping | None:
+        info, options, mesh = self._found.info, self._options, self._mesh
+        if not (options.unpad or options.share_prefixes) or not has_blocks_of_its_own(info):
+            return None
+        planner = Planner(
+            unpad=options.unpad,
+            share_prefixes=options.share_prefixes,
+            multiple=mesh.layout.tp * 2 * mesh.layout.cp,
+            width=hidden_size(info.decoder.config),
+            on_gpu=mesh.device.type == "cuda",
+        )
+        return Skipping(info, mesh, self._patches, self._fast, planner, context_parallel, balancing)
 
     def _wrap_blocks(self, sharder: Sharder) -> None:
         model, options, patches = self._model, self._options, self._patches

@@ -15,7 +15,10 @@ from torch import Tensor
 from gradloom.attention.documents import Bounds, document_starts, measure
 from gradloom.core import torch_compat
 from gradloom.core.trees import map_leaves
+from gradloom.skipping.graphs import GraphPlan
+from gradloom.skipping.host import remember_source
 
+LOSS_MASKS = ("loss_mask", "completion_mask", "assistant_masks")
 _CACHE_ATTRIBUTE = "_gradloom_facts"
 _IGNORED = -100
 # A CUDA graph has room for a fixed number of documents: the larger of what these two give. Even empty ones cost time.
@@ -34,15 +37,25 @@ class BatchInfo(NamedTuple):
     """True if the host has seen the mask. These facts are then worth caching even if all the others are unset."""
     left_padded: bool = False
     """True if only the padding before each sequence's first real token can change a scored token."""
+    graph_plan: GraphPlan | None = None
+    """If the batch is a CUDA graph's input, what it skips. The host must then not look at its values."""
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
-    moved = map_leaves(batch, lambda x: x.to(device, non_blocking=x.is_cpu) if isinstance(x, Tensor) else x)
+    def move(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        return remember_source(value.to(device, non_blocking=value.is_cpu), value)
+
+    moved = map_leaves(batch, move)
     return moved if moved is batch else _with_facts(moved, batch_info(batch))
 
 
-def graph_inputs(batches: Sequence[Any], device: torch.device) -> list[Any]:
-    """Copy a step's micro-batches into static buffers, to which later steps' micro-batches can be written."""
+def graph_inputs(batches: Sequence[Any], plans: Sequence[GraphPlan], device: torch.device) -> list[Any]:
+    """Copy a step's micro-batches into static buffers, to which later steps' micro-batches can be written.
+
+    `plans` must be on the device already.
+    """
 
     def copy(value: Any) -> Any:
         if not isinstance(value, Tensor):
@@ -50,7 +63,13 @@ def graph_inputs(batches: Sequence[Any], device: torch.device) -> list[Any]:
         return value.detach().to(device, copy=True, non_blocking=value.is_cpu)
 
     facts = graph_batch_info(batches) or [batch_info(batch, read_device=True) for batch in batches]
-    return [_with_facts(map_leaves(batch, copy), known) for batch, known in zip(batches, facts, strict=True)]
+    inputs = []
+    for batch, known, plan in zip(batches, facts, plans, strict=True):
+        has_tokens = isinstance(batch, Mapping) and all(isinstance(value, Tensor | None) for value in _tensors(batch))
+        if has_tokens and batch.get("input_ids") is not None:
+            known = known._replace(graph_plan=plan)
+        inputs.append(_with_facts(map_leaves(batch, copy), known))
+    return inputs
 
 
 def _with_facts(batch: Any, facts: BatchInfo) -> Any:
@@ -133,7 +152,10 @@ def _padding_is_harmless(real: np.ndarray, labels: Tensor | None) -> bool:
 
 def _versions(batch: Mapping[str, Any]) -> list[tuple[int, int] | None]:
     """Identify the batch's tensors and their versions. Cached facts are valid only while these stay the same."""
-    return [None if tensor is None else (id(tensor), torch_compat.any_version(tensor)) for tensor in _tensors(batch)]
+    tensors = *_tensors(batch), *map(batch.get, LOSS_MASKS)
+    return [
+        (id(tensor), torch_compat.any_version(tensor)) if isinstance(tensor, Tensor) else None for tensor in tensors
+    ]
 
 
 def _tensors(batch: Mapping[str, Any]) -> tuple[Any, Any, Any, Any]:

@@ -48,6 +48,8 @@ def parallelize(
     cuda_graph: bool | Literal["auto"] | None = None,
     kernels: bool | None = None,
     tune: bool = False,
+    unpad: bool = True,
+    share_prefixes: bool = True,
     balance: Literal["global", "bias"] | None = None,
     balance_rate: float | None = None,
     broadcast_buffers: bool = True,
@@ -83,6 +85,8 @@ def parallelize(
         kernels: Use gradloom's Triton kernels.
         tune: Before the first step, try each of `compile`, `merge_gemms`, `kernels`, `tp_overlap` and `cuda_graph`
             that is left at None, and turn on those that pass their checks and pay. Without it, None is off.
+        unpad: The decoder computes no padding, wherever that is exact. See docs/skipping.md.
+        share_prefixes: Sequences of a micro-batch that start alike compute that start once, wherever that is exact.
         balance, balance_rate: How a mixture's experts are kept evenly loaded. See docs/experts.md.
         broadcast_buffers: With each update and evaluation, give all data ranks the first one's persistent buffers.
         deterministic: Use only deterministic kernels.

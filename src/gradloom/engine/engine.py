@@ -41,6 +41,7 @@ from gradloom.optim.optimizer import ShardedOptimizer, only_updates
 from gradloom.optim.tables import check_single_state
 from gradloom.pipeline.apply import Pipeline
 from gradloom.sharding.sharder import Sharder
+from gradloom.skipping.apply import Skipping
 from gradloom.tensor_parallel.apply import TensorParallel
 
 if TYPE_CHECKING:
@@ -68,6 +69,7 @@ class Engine(Access):
         expert_parallel: ExpertParallel | None,
         pipeline: Pipeline | None,
         balancing: Balancing | None,
+        skipping: Skipping | None,
         fp8: Fp8 | None,
         state_names: Sequence[str],
         originals: Originals,
@@ -90,6 +92,7 @@ class Engine(Access):
         self.context_parallel = context_parallel
         self.pipeline = pipeline
         self.balancing = balancing
+        self.skipping = skipping
         self.fp8 = fp8
         self.patches = patches
         self.entries: list[ParamState] = sharder.entries
@@ -107,7 +110,7 @@ class Engine(Access):
         self.observers = self._step.observers
         determinism = Determinism(options.deterministic)
         determinism.attach(model, patches)
-        self._passes = PassRunner(model, sharder, self._step, determinism, pipeline, fp8)
+        self._passes = PassRunner(model, sharder, self._step, determinism, pipeline, skipping, fp8)
 
         self._rehearsals = Rehearsals(model, mesh, sharder, self._step, dtype, fp8 is not None)
         checked = self._rehearsals if options.is_open("cuda_graph") else None
@@ -115,7 +118,7 @@ class Engine(Access):
         def host_state() -> Hashable:
             return fast.switches(), fp8.ready_casts() if fp8 else None
 
-        graphs = partial(Graphs, model, mesh, sharder, self._step, options, checked, host_state)
+        graphs = partial(Graphs, model, mesh, sharder, self._step, options, checked, host_state, skipping)
         self._graphs = graphs() if options.may("cuda_graph") else None
         self._tuning = Tuning(options, fast, mesh, dtype, runner, self._graphs, can_merge)
 
@@ -349,6 +352,11 @@ class Engine(Access):
         device."""
         latest = self._step.latest
         return self.balancing.load(latest.tally) if self.balancing is not None and latest is not None else {}
+
+    def skipped_share(self) -> float:
+        """The share of this rank's training tokens that `unpad` and `share_prefixes` have skipped since the last call
+        of this method. Not collective."""
+        return 0.0 if self.skipping is None else self.skipping.take_skipped_share()
 
     @contextmanager
     def fp8_statistics(self) -> Iterator[dict[str, Tensor]]:

@@ -16,6 +16,7 @@ from gradloom.engine.engine import Engine
 from gradloom.expert_parallel.apply import check_ep
 from gradloom.model.call_order import Side
 from gradloom.model.info import ModelInfo
+from gradloom.model.tokenwise import why_never_skipped
 from gradloom.pipeline.stages import plan_pipeline
 from gradloom.tensor_parallel.plan import resolve
 
@@ -28,7 +29,7 @@ _MOST_NAMES = 12
 class Inspection:
     info: ModelInfo
     refusals: dict[str, str | None]
-    """For each of "packing", "tp", "cp", "ep" and "pp": why it doesn't work even on few ranks, or None if it does."""
+    """For "packing", "skipping", "tp", "cp", "ep" and "pp": why it doesn't work even on few ranks, or else None."""
 
     def __repr__(self) -> str:
         parameters = list(self.info.model.parameters())
@@ -52,6 +53,7 @@ def inspect(model: nn.Module) -> Inspection:
     tp = next(fitting, 2)
     refusals = {
         "packing": info.token_mixing.unpacked,
+        "skipping": why_never_skipped(info.decoder),
         "tp": _refusal(lambda: resolve(info, tp, 0, sequence_parallel=False, plan=None)),
         "cp": _refusal(lambda: check_cp(info)),
         "ep": _refusal(lambda: check_ep(info)),

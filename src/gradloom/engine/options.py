@@ -31,6 +31,7 @@ _CHOICES: dict[str, tuple[object, ...]] = {
     "cuda_graph": (None, False, True, "auto"),
     **dict.fromkeys(("negotiate", "merge_gemms", "compile", "kernels"), (None, False, True)),
     **dict.fromkeys(("keep_gathered", "fuse_wgrad", "deterministic", "tune"), (False, True)),
+    **dict.fromkeys(("unpad", "share_prefixes"), (False, True)),
 }
 
 
@@ -69,6 +70,8 @@ class Options:
     cuda_graph: bool | Literal["auto"] | None = None
     kernels: bool | None = None
     tune: bool = False
+    unpad: bool = True
+    share_prefixes: bool = True
     balance: Literal["global", "bias"] | None = None
     balance_rate: float | None = None
     broadcast_buffers: bool = True

@@ -17,6 +17,7 @@ from gradloom.fp8.apply import Fp8
 from gradloom.model.using import in_loss
 from gradloom.pipeline.apply import Pipeline
 from gradloom.sharding.sharder import Sharder
+from gradloom.skipping.apply import Skipping
 
 
 class PassRunner:
@@ -29,6 +30,7 @@ class PassRunner:
         step: Step,
         determinism: Determinism,
         pipeline: Pipeline | None,
+        skipping: Skipping | None,
         fp8: Fp8 | None,
     ) -> None:
         self.step = step
@@ -36,6 +38,7 @@ class PassRunner:
         self._model = model
         self._sharder = sharder
         self._pipeline = pipeline
+        self._skipping = skipping
         self._fp8 = fp8
 
     def train(self, loss_fn: LossFn, batches: Sequence[Any], last: bool = True) -> None:
@@ -85,7 +88,8 @@ class PassRunner:
             forward=partial(self._forward, loss_fn),
             evaluation=totals,
         )
-        pipeline.run(passes, batches, last)
+        with self._skipping.in_pipeline() if self._skipping else nullcontext():
+            pipeline.run(passes, batches, last)
         self._sharder.free_gathered()
 
     def _forward(self, loss_fn: LossFn, batch: Any) -> tuple[Tensor, Number, Metrics]:

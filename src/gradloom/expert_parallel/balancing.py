@@ -7,8 +7,8 @@ after each step, the bias that takes part only in choosing moves by the rate, to
 Tokens are counted when backward passes their layer. So recomputation, evaluation and generation count nothing.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import accumulate
 from typing import Any, Literal
@@ -97,7 +97,7 @@ class Balancing:
         """What a token's probability of each expert adds to the summed loss, at a rate of 1."""
         self._biases = [layer.balancing_bias() if method == "bias" else None for layer in layers]
         self._mask_stack: list[Tensor | None] = []
-        """The padding mask of each of the nested models that are running."""
+        """For each of the nested models that are running, how often each of its tokens counts. Padding has 0."""
         self._latest_mask: Tensor | None = None
         self._calls_had_masks: list[bool] = []
         """For each call of the model that the coming or running backward belongs to, whether it had a mask."""
@@ -130,11 +130,21 @@ class Balancing:
         # The outermost padding mask holds for all models inside, which may be given a prepared one.
         self._latest_mask = self._mask_stack[-1] if self._mask_stack else None
         if self._latest_mask is None and isinstance(mask, Tensor) and mask.ndim == 2:
-            self._latest_mask = mask
+            self._latest_mask = mask != 0
         self._mask_stack.append(self._latest_mask)
 
     def _leave_model(self, *_: Any) -> None:
         del self._mask_stack[-1:]
+
+    @contextmanager
+    def counting(self, copies: Tensor) -> Iterator[None]:
+        """Within it, each token counts as often as `copies` says, since it stands for that many of the caller's."""
+        self._latest_mask = copies
+        self._mask_stack.append(copies)
+        try:
+            yield
+        finally:
+            del self._mask_stack[-1:]
 
     def _after_router(self, index: int, router: nn.Module, args: Any, output: Any) -> None:
         self._router_logits[index] = output[0] if isinstance(output, tuple) else output
@@ -158,14 +168,14 @@ class Balancing:
         return _watch(out, logits, partial(self._in_backward, index, expert_ids, real, recomputed))
 
     def _real_tokens(self, tokens: int, recomputed: bool) -> Tensor | None:
-        """Return which of a layer's tokens aren't padding, or None for all."""
+        """Return how often each of a layer's tokens counts, or None if all count once."""
         mask = self._latest_mask if recomputed else None
         if self._mask_stack:
             mask = self._mask_stack[-1]
         # The latest mask may be a later call's, and selective recompute refuses an operator that forward didn't run.
         with torch_compat.no_dispatch_modes() if recomputed else nullcontext():
             mask = self._own_tokens(mask)
-            return mask.flatten() != 0 if mask is not None and mask.numel() == tokens else None
+            return mask.flatten() if mask is not None and mask.numel() == tokens else None
 
     def _in_backward(
         self, index: int, expert_ids: Tensor, real: Tensor | None, recomputed: bool, logits: Tensor | None

@@ -11,12 +11,13 @@ from torch.nn import functional as F
 from gradloom.attention.documents import restarts
 from gradloom.core import torch_compat
 from gradloom.core.errors import UsageError
-from gradloom.engine.batches import BatchInfo, batch_info
+from gradloom.engine.batches import LOSS_MASKS, BatchInfo, batch_info
 from gradloom.expert_parallel.balancing import GIVEN_MASK
+from gradloom.skipping.host import on_host
 
 IGNORED = -100
 _REFUSED = ("shift_labels", "num_items_in_batch", "logits_to_keep")
-_LOSS_MASKS = ("loss_mask", "completion_mask", "assistant_masks")
+_READ = ("input_ids", "labels", "attention_mask", "packed_mask", "position_ids", *LOSS_MASKS)
 
 
 def ahead(values: Tensor, steps: int, fill: int) -> Tensor:
@@ -36,6 +37,8 @@ class Tokens:
     inputs: dict[str, Any]
     """The model's other keyword arguments."""
     facts: BatchInfo
+    host: "Tokens | None" = None
+    """The same batch on the CPU, if the host can have it without a further wait."""
 
     @classmethod
     def read(
@@ -75,13 +78,25 @@ class Tokens:
             inputs["attention_mask"] = mask.masked_fill(~real.any(), 1)
             setattr(inputs["attention_mask"], GIVEN_MASK, mask)
         labels = (input_ids if labels is None else labels).long()
-        for key in _LOSS_MASKS:
+        for key in LOSS_MASKS:
             if key in inputs and not model_takes(key):
                 labels = labels.masked_fill(_unscored(key, inputs.pop(key), input_ids), IGNORED)
         if scored is not None:
             labels = labels.masked_fill(~scored, IGNORED)
         facts = batch_info(batch, read_device=read_device)
         return cls(input_ids=input_ids, labels=labels, follows=follows, inputs=inputs, facts=facts)
+
+    @classmethod
+    def read_on_host(
+        cls, batch: Mapping[str, Any], model_takes: Callable[[str], bool], read_device: bool
+    ) -> "Tokens | None":
+        """Read the CPU's copy of a batch. `read_device` allows a wait for a mask or positions, as in `batch_info`."""
+        tensors = {key: batch[key] for key in _READ if isinstance(batch.get(key), Tensor)}
+        if any(tensor.ndim != 2 for tensor in tensors.values()):
+            return None
+        read_device &= not tensors.keys().isdisjoint(("attention_mask", "packed_mask", "position_ids"))
+        copies = {key: on_host(tensor, read_device) for key, tensor in tensors.items()}
+        return None if any(copy is None for copy in copies.values()) else cls.read(copies, model_takes)
 
     def reaches(self, steps: int) -> Tensor:
         """Mark each position t for which tokens t to t + steps are all real and in one document."""

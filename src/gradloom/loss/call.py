@@ -2,14 +2,17 @@
 
 import inspect
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from gradloom.core.errors import GradloomError
 from gradloom.engine.engine import Engine
 from gradloom.loss.batch import Tokens
-from gradloom.model.layers import language_model
+from gradloom.loss.skipped import read_for_graphs
+from gradloom.model.layers import find_decoder, language_model
 
 
 def read_tokens(model: nn.Module, batch: Mapping[str, Any]) -> Tokens:
@@ -20,10 +23,23 @@ def read_tokens(model: nn.Module, batch: Mapping[str, Any]) -> Tokens:
 
     engine = Engine.of(model)
     # A capture can't read the device, so its warm-up must not either, or it would compile and load other kernels.
-    tokens = Tokens.read(batch, model_takes, read_device=engine is None or not engine.fast.cuda_graph)
+    read_device = engine is None or not engine.fast.cuda_graph
+    tokens = Tokens.read(batch, model_takes, read_device)
     if engine is not None:
         engine.check_same("labels", tokens.labels)
-    return tokens
+    if tokens.facts.graph_plan is not None:
+        if engine is not None and engine.skipping is not None and engine.skipping.read_batch is None:
+            read_for_graphs(engine.skipping, find_decoder(language_model(model)), model_takes)
+        return tokens
+    if torch.compiler.is_compiling() or _is_capturing(engine, tokens.input_ids):
+        return tokens
+    return replace(
+        tokens, host=tokens if tokens.labels.is_cpu else Tokens.read_on_host(batch, model_takes, read_device)
+    )
+
+
+def _is_capturing(engine: Engine | None, ids: Tensor) -> bool:
+    return ids.is_cuda and torch.cuda.is_current_stream_capturing() if engine is None else engine.mesh.capturing
 
 
 def model_arguments(lm: nn.Module, tokens: Tokens) -> dict[str, Any]:

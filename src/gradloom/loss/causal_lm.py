@@ -25,6 +25,7 @@ from gradloom.loss.head import chunked_head, chunked_losses, deferring, followin
 from gradloom.loss.masks import attending, can_keep_output_sharded
 from gradloom.loss.mtp import BlockCall, find_mtp, last_block_call
 from gradloom.loss.parts import is_traced
+from gradloom.loss.skipped import count_scored
 from gradloom.model.call_order import calls_loss_function
 from gradloom.model.layers import find_decoder, language_model, output_head
 
@@ -94,7 +95,9 @@ class _LossCall:
                     "model, its decoder or its head. Remove that, or use cp=1."
                 )
             kept = self.share if in_shares else None
-            stack.enter_context(attending(self.model, self.lm, self.tokens, kept, dense=self.plain))
+            stack.enter_context(
+                attending(self.model, self.lm, self.tokens, kept, dense=self.plain, skip=self.mtp is None)
+            )
             if replaces_loss:
                 stack.enter_context(overridden(self.lm, LOSS_ATTRIBUTE, self._loss_function))
             if self.mtp is not None:
@@ -113,7 +116,8 @@ class _LossCall:
         """Replace transformers' ForCausalLMLoss. A wrapper may have lengthened `labels`, so they override the
         batch's."""
         targets = kwargs.get("shift_labels")
-        total = self._score(logits, ahead(labels, 1, IGNORED) if targets is None else targets)
+        is_own = targets is None and labels is self.tokens.labels
+        total = self._score(logits, ahead(labels, 1, IGNORED) if targets is None else targets, is_own)
         mean = total / self.count.clamp(min=1)
         self.scored = _ComputedLoss(total, mean, mean.clone())
         return self.scored.returned
@@ -136,7 +140,7 @@ class _LossCall:
                     f"{type(self.lm).__name__} also returns {extra_logits[0]}, so its own loss is more than next-token "
                     "loss. Write a loss function that calls the model with labels."
                 )
-            return self._score(output_logits(output), ahead(self.tokens.labels, 1, IGNORED))
+            return self._score(output_logits(output), ahead(self.tokens.labels, 1, IGNORED), is_own=True)
         if self.scored is None:
             return torch.where(self.count > 0, output["loss"] * self.count, 0)  # A mean over no tokens is NaN.
         total, mean, returned = self.scored
@@ -147,8 +151,11 @@ class _LossCall:
             self.metrics["router_loss"] = router_loss.detach() * self.count, self.count
         return total + (output["loss"] - mean) * self.count
 
-    def _score(self, logits: Tensor, targets: Tensor) -> Tensor:
-        """Return the summed loss of the main prediction and of any MTP depths, and set the count and the metrics."""
+    def _score(self, logits: Tensor, targets: Tensor, is_own: bool) -> Tensor:
+        """Return the summed loss of the main prediction and of any MTP depths, and set the count and the metrics.
+
+        `is_own` says that the targets are the batch's, which the host may have counted.
+        """
         self.count = (targets != IGNORED).sum()
         share, mine = self.share, self.share.own(targets, IGNORED)
         if logits.shape[:-1].numel() != mine.numel():
@@ -174,7 +181,8 @@ class _LossCall:
             factors += [self.mtp.loss_scaling_factor / len(depths)] * len(depths)
         own_targets = [mine, *(share.own(target, IGNORED) for target in all_targets[1:])]
         if self.chunked is not None and not logits.call.values:  # Nothing has needed the real logits.
-            total, sums = chunked_losses(self.chunked, states, own_targets, factors, logits.transform)
+            scored = count_scored(self.tokens, share) if is_own and self.mtp is None else None
+            total, sums = chunked_losses(self.chunked, states, own_targets, factors, logits.transform, scored)
         else:
             others = [logits.transform(real(self.head(state))) for state in states[1:]]  # type: ignore[misc]
             sums = [plain_loss(*pair) for pair in zip([real(logits), *others], own_targets, strict=True)]

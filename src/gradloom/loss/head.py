@@ -18,6 +18,7 @@ from gradloom.loss.batch import IGNORED
 from gradloom.loss.chunks import ChunkedHead
 from gradloom.loss.deferred import DeferredLogits, HeadCall
 from gradloom.loss.parts import is_plain_linear, is_traced, is_watched
+from gradloom.loss.skipped import scored_rows
 from gradloom.model.patches import ours
 from gradloom.model.using import using
 
@@ -130,17 +131,26 @@ def following(head: nn.Module) -> Iterator[None]:
 
 
 def chunked_losses(
-    chunked: ChunkedHead, states: list[Tensor], targets: list[Tensor], factors: list[float], transform: LogitTransform
+    chunked: ChunkedHead,
+    states: list[Tensor],
+    targets: list[Tensor],
+    factors: list[float],
+    transform: LogitTransform,
+    scored: int | None,
 ) -> tuple[Tensor, list[Tensor]]:
     """Return the total loss, weighted by `factors`, and the summed loss of each of `states`.
 
-    The states are concatenated, so that one pass and one gradient buffer for the head serve them all.
+    The states are concatenated, so that one pass and one gradient buffer for the head serve them all. `scored` is an
+    upper bound on the number of scored tokens of a single state. The head then runs on only that many.
     """
     sum_dtype = torch.promote_types(chunked.dtype, torch.float32)
     flat_targets = [target.reshape(-1) for target in targets]
     check_labels(flat_targets[0], chunked)
-    weights = [(target != IGNORED).to(sum_dtype) * factor for target, factor in zip(flat_targets, factors, strict=True)]
     hidden = [state.reshape(-1, state.shape[-1]) for state in states]
+    if (rows := scored_rows(flat_targets[0], scored)) is not None:
+        hidden = [hidden[0].index_select(0, rows)]
+        flat_targets = [flat_targets[0][rows]]
+    weights = [(target != IGNORED).to(sum_dtype) * factor for target, factor in zip(flat_targets, factors, strict=True)]
     total, losses = chunked.losses(_join(hidden), _join(flat_targets), _join(weights), transform)
     return total, list(losses.view(len(states), -1).sum(dim=1))
 

@@ -25,6 +25,7 @@ from gradloom.loss.chunks import ChunkedHead
 from gradloom.loss.deferred import DeferredLogits, real
 from gradloom.loss.head import check_labels, chunked_head, deferring
 from gradloom.loss.masks import attending, can_keep_output_sharded
+from gradloom.loss.skipped import count_scored, scored_rows
 from gradloom.model.layers import language_model, output_head
 from gradloom.tensor_parallel.graph_check import takes_sharded_weights
 
@@ -56,7 +57,8 @@ def token_logprobs(
                 f"{type(lm).__name__} gave logits of shape {tuple(logits.shape)} for tokens of shape "
                 f"{tuple(targets.shape)}. token_logprobs needs one row of logits for each token."
             )
-        return F.pad(share.gather(_score(logits, mine.flatten(), head, temperature).view(mine.shape))[:, :-1], (1, 0))
+        logprobs = _score(logits, mine.flatten(), head, temperature, count_scored(tokens, share))
+        return F.pad(share.gather(logprobs.view(mine.shape))[:, :-1], (1, 0))
 
     kept = share if can_keep_output_sharded(model, lm) else None
     with attending(model, lm, tokens, kept), deferring(model, head, finish) if head else nullcontext():
@@ -66,7 +68,7 @@ def token_logprobs(
     return finish(output)
 
 
-def _score(logits: Tensor, targets: Tensor, head: ChunkedHead | None, temperature: float) -> Tensor:
+def _score(logits: Tensor, targets: Tensor, head: ChunkedHead | None, temperature: float, scored: int | None) -> Tensor:
     if head is None or not isinstance(logits, DeferredLogits) or logits.call.values:
         scaled = LogitTransform(1 / temperature)(real(logits))
         return -F.cross_entropy(scaled.flatten(0, -2), targets, ignore_index=IGNORED, reduction="none")
@@ -74,8 +76,12 @@ def _score(logits: Tensor, targets: Tensor, head: ChunkedHead | None, temperatur
     scale, cap = logits.transform
     transform = LogitTransform(scale / temperature) if cap is None else LogitTransform(scale, cap / temperature)
     hidden = logits.call.hidden.flatten(0, -2).to(head.dtype)
+    weight, bias = head.module.weight, head.module.bias
     with torch.autocast(hidden.device.type, enabled=False):
-        return _LogProbs.apply(hidden, head.module.weight, head.module.bias, targets, transform, head)
+        if (rows := scored_rows(targets, scored)) is None:
+            return _LogProbs.apply(hidden, weight, bias, targets, transform, head)
+        logprobs = _LogProbs.apply(hidden.index_select(0, rows), weight, bias, targets[rows], transform, head)
+        return logprobs.new_zeros(len(targets)).index_copy(0, rows, logprobs)
 
 
 @takes_sharded_weights

@@ -19,7 +19,6 @@ from torch import Tensor, nn
 from gradloom.attention import cudnn, flash, interface
 from gradloom.attention.documents import Documents, document_starts, restarts
 from gradloom.context_parallel.apply import ContextParallel
-from gradloom.context_parallel.checks import first_change
 from gradloom.context_parallel.ends import Share
 from gradloom.core import transformers_compat
 from gradloom.core.errors import UsageError
@@ -27,12 +26,15 @@ from gradloom.core.fast_paths import FastPaths
 from gradloom.core.trees import map_tensors, tensors_in
 from gradloom.engine.engine import Engine
 from gradloom.loss.batch import Tokens
-from gradloom.loss.parts import is_traced, is_watched
+from gradloom.loss.parts import is_traced, is_watched, lineage_of
+from gradloom.loss.skipped import what_to_skip
 from gradloom.model.families import family_class
 from gradloom.model.layers import find_decoder, output_head
 from gradloom.model.mixing import behaviour_of, bounds_arguments, changed_attention
-from gradloom.model.patches import foreign_forward, ours
+from gradloom.model.patches import foreign_forward, foreign_hooks, ours
 from gradloom.model.rope import rope_switches
+from gradloom.model.tokenwise import first_change
+from gradloom.skipping.apply import Skipping
 
 _TEXT_KEYS = {"attention_mask", "position_ids", "output_router_logits", "output_hidden_states", "output_attentions"}
 
@@ -49,20 +51,30 @@ def can_keep_output_sharded(model: nn.Module, lm: nn.Module) -> bool:
 
 @contextmanager
 def attending(
-    model: nn.Module, lm: nn.Module, tokens: Tokens, kept: Share | None = None, dense: bool = False
+    model: nn.Module, lm: nn.Module, tokens: Tokens, kept: Share | None = None, dense: bool = False, skip: bool = True
 ) -> Iterator[None]:
     """For one call of the model, keep attention inside each packed document, or raise if that isn't possible.
 
     Under `cp`, passing `kept` leaves the decoder's output sharded, and records this rank's shard in it. `dense` asks
-    for the model's own attention.
+    for the model's own attention, and `skip=False` for blocks that get the batch in its own shape.
     """
     decoder, given, engine = find_decoder(lm), tokens.inputs.get("attention_mask"), Engine.of(model)
     with ExitStack() as stack:
-        if cut := engine and engine.context_parallel:
-            stack.enter_context(cut.told(None, kept))
+        if context_parallel := engine and engine.context_parallel:
+            stack.enter_context(context_parallel.told(None, kept))
+        if skipping := engine and engine.skipping:
+            stack.enter_context(skipping.told(None))
         if given is None or given.ndim == 2:  # A 4-d mask is the caller's own, and is left alone.
             call = _MaskSetup(
-                lm, decoder, tokens, stack, cut or None, kept, dense, engine.fast if engine else FastPaths()
+                lm,
+                decoder,
+                tokens,
+                stack,
+                context_parallel=context_parallel or None,
+                skipping=skipping if skipping and skip and not dense else None,
+                kept=kept,
+                dense=dense,
+                fast=engine.fast if engine else FastPaths(),
             )
             call.prepare(model)
         yield
@@ -83,7 +95,9 @@ class _MaskSetup:
         decoder: Any,
         tokens: Tokens,
         stack: ExitStack,
-        cut: ContextParallel | None,
+        *,
+        context_parallel: ContextParallel | None,
+        skipping: Skipping | None,
         kept: Share | None,
         dense: bool,
         fast: FastPaths,
@@ -93,7 +107,8 @@ class _MaskSetup:
         self.decoder = decoder
         self.tokens = tokens
         self.stack = stack
-        self.cut = cut
+        self.context_parallel = context_parallel
+        self.skipping = skipping
         self.kept = kept
         self.dense, self.behaviour = dense, behaviour_of(decoder, tokens.input_ids.device)
         self.padding = tokens.inputs.get("attention_mask")
@@ -144,6 +159,8 @@ class _MaskSetup:
     def _before(self, decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Check the decoder's inputs, and make its masks ours. This is its forward pre-hook."""
         self.until_decoder.close()
+        if self.skipping is not None:  # In case the model has called its decoder before, on other inputs.
+            self.stack.enter_context(self.skipping.told(None))
         given = interface.named_arguments(decoder, args, kwargs)
         ids = self.tokens.input_ids
         inputs = interface.tokens_given(given)
@@ -156,17 +173,30 @@ class _MaskSetup:
         if changed or (self.positions is not None and given.get("position_ids") is None):
             self._refuse_packing("images, or a wrapper such as prompt tuning, change its decoder's inputs")
             return (), given
+        self._tell_skipping(given, mask)
         documents = self._documents(mask)
         if ids.is_cuda and not (self.fast.head_dims or self.dense or self.behaviour.why_own_attention):
             self.fast.head_dims.update(_head_widths(decoder))
-        if self.cut is not None:
-            self.stack.enter_context(self.cut.told(documents, self.kept))
+        if self.context_parallel is not None:
+            self.stack.enter_context(self.context_parallel.told(documents, self.kept))
             return (), given
         given["attention_mask"] = interface.no_padding(ids) if mask is None else mask
         if self.positions is not None and self.behaviour.takes_bounds:
             given, documents = self._as_one_sequence(given, documents)
         self.stack.enter_context(interface.masks_from(decoder, self._maker(documents, given)))
         return (), given
+
+    def _tell_skipping(self, given: dict[str, Any], mask: Tensor | None) -> None:
+        """Let the decoder skip tokens, if it gets the very tensors that the host has read."""
+        ids = given.get("input_ids")
+        if self.skipping is None or mask is not self.padding or given.get("position_ids") is not self.positions:
+            return
+        # A multimodal model embeds plain text itself, with the decoder's table.
+        embeds_text = self.skips_outer_masks and family_class(self.lm) and not foreign_forward(self.lm)
+        knows_embeddings = ids is self.tokens.input_ids or (
+            ids is None and embeds_text and not any(map(foreign_hooks, lineage_of(self.lm, self.decoder)))
+        )
+        self.stack.enter_context(self.skipping.told(what_to_skip(self.decoder, self.tokens, bool(knows_embeddings))))
 
     def _documents(self, mask: Tensor | None) -> Documents:
         """Describe the batch's documents, masking only the padding that could change a scored token."""

@@ -16,8 +16,10 @@ from gradloom.loss.deferred import DeferredLogits, real
 from gradloom.loss.head import chunked_head, chunked_losses, deferring
 from gradloom.loss.masks import can_keep_output_sharded
 from gradloom.loss.parts import is_traced, is_watched
+from gradloom.loss.skipped import count_targets
 from gradloom.model.call_order import calls_loss_function
 from gradloom.model.layers import language_model, output_head
+from gradloom.skipping.host import on_host
 
 
 @contextmanager
@@ -29,7 +31,8 @@ def without_logits(model: nn.Module) -> Iterator[None]:
         yield
         return
     share, engine = Share(), Engine.of(model)
-    cut = engine.context_parallel if engine is not None and can_keep_output_sharded(model, lm) else None
+    skipping = None if engine is None else engine.skipping
+    context_parallel = engine.context_parallel if engine is not None and can_keep_output_sharded(model, lm) else None
 
     def loss_function(logits: Tensor, labels: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         from transformers.loss.loss_utils import ForCausalLMLoss
@@ -37,8 +40,13 @@ def without_logits(model: nn.Module) -> Iterator[None]:
         has_default_options = not args[1:] and kwargs.get("ignore_index", IGNORED) == IGNORED
         if not has_default_options or not isinstance(logits, DeferredLogits) or logits.call.values:
             return ForCausalLMLoss(share.gather(real(logits)), labels, *args, **kwargs)
-        targets = ahead(labels, 1, IGNORED) if kwargs.get("shift_labels") is None else kwargs["shift_labels"]
-        total, _ = chunked_losses(head, [logits.call.hidden], [share.own(targets, IGNORED)], [1.0], logits.transform)
+        is_shifted = kwargs.get("shift_labels") is not None
+        labels = kwargs["shift_labels"] if is_shifted else labels
+        targets = labels if is_shifted else ahead(labels, 1, IGNORED)
+        host = skipping.labels_on_host(labels) if skipping else on_host(labels, read_device=False)
+        scored = None if host is None else count_targets(host if is_shifted else ahead(host, 1, IGNORED), share)
+        own_targets = [share.own(targets, IGNORED)]
+        total, _ = chunked_losses(head, [logits.call.hidden], own_targets, [1.0], logits.transform, scored)
         count = kwargs.get("num_items_in_batch")
         count = (targets != IGNORED).sum() if count is None else torch.as_tensor(count)
         # As in transformers, a mean over no tokens is NaN, and its gradient zero.
@@ -47,6 +55,6 @@ def without_logits(model: nn.Module) -> Iterator[None]:
     with (
         overridden(lm, LOSS_ATTRIBUTE, loss_function),
         deferring(model, head, lambda output: output),
-        cut.told(None, share) if cut else nullcontext(),
+        context_parallel.told(None, share) if context_parallel else nullcontext(),
     ):
         yield

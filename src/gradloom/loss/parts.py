@@ -20,7 +20,7 @@ def is_plain_linear(head: nn.Linear) -> bool:
 
 def is_watched(model: nn.Module, head: nn.Module) -> bool:
     """Whether anyone but gradloom has a hook that would see the head's output or its gradient."""
-    return not all(is_ours(hook) for module in _lineage(model, head) for hook in torch_compat.output_hooks(module))
+    return not all(is_ours(hook) for module in lineage_of(model, head) for hook in torch_compat.output_hooks(module))
 
 
 def is_traced(model: nn.Module, part: nn.Module) -> bool:
@@ -28,10 +28,10 @@ def is_traced(model: nn.Module, part: nn.Module) -> bool:
     engine, wrapped = Engine.of(model), set()
     if engine is not None and (engine.fast.compile or engine.options.recompute):
         wrapped = set(engine.blocks.values()) or {engine.model}
-    return any(module in wrapped or compiler_compat.is_compiled(module) for module in _lineage(model, part))
+    return any(module in wrapped or compiler_compat.is_compiled(module) for module in lineage_of(model, part))
 
 
-def _lineage(model: nn.Module, part: nn.Module) -> list[nn.Module]:
+def lineage_of(model: nn.Module, part: nn.Module) -> list[nn.Module]:
     """The modules from `model` down to `part`. Breadth first, as this runs for every micro-batch and heads lie high."""
     paths = [[model]]
     for path in paths:

@@ -19,11 +19,15 @@ from gradloom.attention.function import LOCAL, Route
 from gradloom.attention.interface import IMPLEMENTATIONS, document_masks, implementation_of, masks_from, no_padding
 from gradloom.core import torch_compat
 from gradloom.core.errors import UsageError
+from gradloom.core.overrides import overridden
 from gradloom.model.families import DECODERS, family_class
+from gradloom.model.layers import dropout_rates
 from gradloom.model.patches import foreign_forward, foreign_hooks
 from gradloom.model.probe_model import VOCABULARY, NoProbeModel, build_probe_model, probe_key
 from gradloom.model.sandbox import in_sandbox
 
+NOISE_WORDS = ("drop", "jitter")
+"""The words in the names of attributes that set how much noise a module adds in training."""
 _LENGTH = 13
 _DOCUMENTS = ((5, 1, 7), (9, 4))
 _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 1e-1}
@@ -47,6 +51,8 @@ class TokenMixing:
     """Called with no mask and no cache, it starts a document wherever its `position_ids` jump."""
     same_at_padding: bool = False
     """Our attention also gives its results at padding that sees no key. Eager attention lets that see every key."""
+    differs_in_training: bool = False
+    """With all rates of dropout at 0, it still computes something else in training than in evaluation."""
     classes: frozenset[type] = frozenset()
     """The classes of the probe model's modules."""
     not_causal: frozenset[str] = frozenset()
@@ -131,6 +137,7 @@ def _probe(decoder: Any, device: torch.device, implementation: str) -> TokenMixi
             counts_real_tokens=bool(_failure(trial.counts_padding, "yes")),
             finds_documents=not _failure(trial.finds_documents, "no"),
             same_at_padding=trial.same_at_padding,
+            differs_in_training=bool(_failure(trial.same_in_training, "yes")),
             classes=frozenset(map(type, trial.model.modules())),
             not_causal=frozenset(not_causal(trial.model).values()),
         )
@@ -200,6 +207,15 @@ class _Experiments:
     def counts_padding(self) -> bool:
         own = partial(self._own, self._ids, attention_mask=self._real.long())
         return self._same(own()[self._real], own(position_ids=self._index)[self._real])
+
+    def same_in_training(self) -> bool:
+        with ExitStack() as stack:
+            for module, name in list(dropout_rates(self.model, NOISE_WORDS)):
+                stack.enter_context(overridden(module, name, 0.0))
+            evaluated = self._own(self._ids)
+            stack.callback(self.model.eval)
+            self.model.train()
+            return self._same(self._own(self._ids), evaluated)
 
     def _one_by_one(self) -> Tensor:
         documents = self._ids.flatten().split([length for row in _DOCUMENTS for length in row])

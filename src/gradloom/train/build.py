@@ -1,6 +1,7 @@
 """The model, engine, optimizer settings and batches that a job describes."""
 
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ from gradloom.checkpoint.export.documents import add_stop_tokens
 from gradloom.core.errors import UsageError
 from gradloom.core.trees import map_tensors
 from gradloom.hf.loading import quiet_transformers
+from gradloom.model.tokenwise import hidden_size
+from gradloom.skipping.order import arrange, deal
 from gradloom.train.config import TrainConfig
 from gradloom.train.job import Job
 from gradloom.train.model import assemble_model
@@ -103,14 +106,30 @@ def as_stored(optimizers: Optimizers) -> torch.optim.Optimizer | Optimizers:
     return optimizers if "muon" in optimizers else optimizers["adamw"]
 
 
+def arranges_samples(job: Job) -> bool:
+    """Whether a step's samples are ordered by their prefixes and cost. Text windows all cost the same, and a model's
+    own router loss depends on which samples share a micro-batch."""
+    config = job.config
+    has_router_loss = config.balance == "model" or getattr(
+        job.source.config.get_text_config(), "output_router_logits", False
+    )
+    return job.data.chat and (config.unpad or config.share_prefixes) and not has_router_loss
+
+
 def microbatches(job: Job, first_sample: int, data_rank: int, data_size: int) -> list[Batch]:
     """One data rank's part of the global batch that starts at `first_sample`."""
-    share = job.config.global_batch_size // data_size
-    size = job.config.micro_batch_size
-    first = first_sample + data_rank * share
+    config = job.config
+    size = config.micro_batch_size
+    samples: Sequence[int] = range(first_sample, first_sample + config.global_batch_size)
+    if arranges_samples(job):
+        order = arrange([job.data.documents(sample) for sample in samples], hidden_size(job.source.config))
+        numbers = deal([samples[index] for index in order], size, data_rank, data_size)
+    else:
+        share = config.global_batch_size // data_size
+        numbers = deal(samples[data_rank * share : (data_rank + 1) * share], size, data_rank=0, data_size=1)
     batches: list[Batch] = []
-    for start in range(first, first + share, size):
-        batch: Batch = job.data.batch(range(start, start + size), trim_padding=job.trim_padding)
+    for chosen in numbers:
+        batch: Batch = job.data.batch(chosen, trim_padding=job.trim_padding)
         if job.config.balance == "model":
             batch["output_router_logits"] = True
         batches.append(batch)

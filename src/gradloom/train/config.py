@@ -151,6 +151,10 @@ class EngineOptions:
     """Replay each step's forward and backward as one CUDA graph. Default: as tuned, else off."""
     kernels: bool | None = None
     """Use gradloom's Triton kernels. Default: as tuned, else off."""
+    unpad: bool = True
+    """Compute no padding, wherever that is exact."""
+    share_prefixes: bool = True
+    """Compute the common start of a micro-batch's sequences once, wherever that is exact."""
     keep_gathered: bool = False
     """Keep weights unsharded between forward and backward: less traffic, more memory."""
     bucket_mib: float | None = None

@@ -19,7 +19,7 @@ from gradloom.core.clock import Mark
 from gradloom.core.errors import GradloomError
 from gradloom.core.seeds import derive_seed
 from gradloom.launch.environment import StopRequest
-from gradloom.train.build import Batch, Optimizers, as_stored, microbatches, pinned
+from gradloom.train.build import Batch, Optimizers, arranges_samples, as_stored, microbatches, pinned
 from gradloom.train.config import TrainConfig
 from gradloom.train.folder import RunFolder
 from gradloom.train.job import Job
@@ -141,6 +141,7 @@ class Loop:
         counting: contextlib.AbstractContextManager[dict[str, Tensor]] = contextlib.nullcontext({})
         if is_due(step, config.fp8_log_interval):
             counting = engine.fp8_statistics()
+        engine.skipped_share()  # It then counts this step alone, and not tuning's trials.
         with self.capturing(step), counting as shares:
             result = engine.forward_backward(self.loss_fn, self.batches())
         norm = engine.clip_grad_norm_(config.clip_grad or float("inf"))
@@ -160,7 +161,10 @@ class Loop:
         engine.zero_grad()
         self.position.step = step
         self.position.samples += config.global_batch_size
-        return {"step": step, "lr": lr, "samples": self.position.samples}, values
+        host_values = {"step": step, "lr": lr, "samples": self.position.samples}
+        if self.job.data.chat:
+            host_values["skipped_token_share"] = engine.skipped_share()
+        return host_values, values
 
     def batches(self, steps_back: int = 0) -> list[Batch]:
         """This rank's part of the next step, or of an earlier one."""
@@ -187,6 +191,7 @@ class Loop:
             exclude=config.save_grads_exclude,
             statistics_only=config.save_grads_stats_only,
             eager=config.save_grads_eager,
+            interleaved=arranges_samples(self.job),
         ):
             yield
 

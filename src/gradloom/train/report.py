@@ -86,7 +86,7 @@ class Reporter(NullReporter):
         record["epoch"] = record["samples"] / self._job.data.samples_per_epoch
         record["memory_gib"] = peak_memory(self._device) / 2**30
         if self._mfu_per_token_per_s:
-            record["mfu"] = speed * self._mfu_per_token_per_s
+            record["mfu"] = speed * (1 - record.get("skipped_token_share", 0)) * self._mfu_per_token_per_s
         for name in ("initial_eval", "eval"):
             if (loss := record.get(f"{name}_loss")) is not None:
                 record[f"{name}_perplexity"] = math.inf if loss > 700 else math.exp(loss)
@@ -140,6 +140,8 @@ def describe(record: dict[str, Any], *, brief: bool = False) -> str:
     if not brief:
         parts += [f"{key} {value:.4f}" for key, value in record.items() if re.fullmatch(r"mtp_\d+_loss", key)]
         parts += [f"grad norm {record['grad_norm']:.3g}", f"lr {record['lr']:.2e}"]
+        if record.get("skipped_token_share"):
+            parts.append(f"{record['skipped_token_share']:.0%} of tokens skipped")
     parts += [f"{record['tokens_per_s']:,.0f} tokens/s", f"{record['memory_gib']:.2f} GiB"]
     if "mfu" in record:
         parts.append(f"MFU {record['mfu']:.1%}")

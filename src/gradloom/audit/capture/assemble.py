@@ -94,7 +94,9 @@ def _disagreement(holders: Iterable[tuple[int, WgradRecord]]) -> str | None:
     return None
 
 
-def join_dgrads(ranks: Sequence[RankIndex], scale: float, left_out: dict[str, str]) -> list[StoredTensor]:
+def join_dgrads(
+    ranks: Sequence[RankIndex], scale: float, left_out: dict[str, str], interleaved: bool
+) -> list[StoredTensor]:
     by_name: dict[str, dict[tuple[int, int], list[DgradRecord]]] = defaultdict(lambda: defaultdict(list))
     # How often each chunk called a module, by data rank, micro-batch and module.
     calls: dict[tuple[int, int, str], dict[int, int]] = defaultdict(dict)
@@ -107,11 +109,12 @@ def join_dgrads(ranks: Sequence[RankIndex], scale: float, left_out: dict[str, st
             by_chunk = calls[index.data_rank, record.microbatch, record.module]
             earlier = sum(count for chunk, count in by_chunk.items() if chunk < record.chunk)
             name = dgrad_name(record.module, record.slot, earlier + record.call)
-            by_name[name][index.data_rank, record.microbatch].append(record)
-    return _joined(by_name, "dgrad", scale, left_out)
+            if dgrad_name(record.module, record.slot) not in left_out:  # Perhaps by another rank.
+                by_name[name][index.data_rank, record.microbatch].append(record)
+    return _joined(by_name, "dgrad", scale, left_out, interleaved)
 
 
-def join_activations(ranks: Sequence[RankIndex], left_out: dict[str, str]) -> list[StoredTensor]:
+def join_activations(ranks: Sequence[RankIndex], left_out: dict[str, str], interleaved: bool) -> list[StoredTensor]:
     """Joins each module's calls over chunks, micro-batches and ranks, and returns the tensors in forward order."""
     calls: dict[tuple[int, int, str, str], dict[tuple[int, int], list[Activation]]] = defaultdict(dict)
     for index in ranks:
@@ -127,7 +130,7 @@ def join_activations(ranks: Sequence[RankIndex], left_out: dict[str, str]) -> li
             by_name[activation_name(module, slot, call)][data_rank, microbatch] = by_moment[moment]
     first = {name: by_moment[min(by_moment)][0] for name, by_moment in by_name.items()}
     in_order = sorted(first, key=lambda name: (first[name].chunk, first[name].place))
-    return _joined({name: by_name[name] for name in in_order}, "activation", 1.0, left_out)
+    return _joined({name: by_name[name] for name in in_order}, "activation", 1.0, left_out, interleaved)
 
 
 def _joined(
@@ -135,8 +138,12 @@ def _joined(
     kind: TensorKind,
     scale: float,
     left_out: dict[str, str],
+    interleaved: bool,
 ) -> list[StoredTensor]:
-    """Join micro-batches in global sample order: by data rank, then by micro-batch. Shorter ones get zeros."""
+    """Join micro-batches in global sample order. Shorter ones get zeros.
+
+    That order is by data rank and then by micro-batch, or the other way round if they are `interleaved`.
+    """
     tensors = []
     for name, microbatches in by_name.items():
         records = [record for of_microbatch in microbatches.values() for record in of_microbatch]
@@ -150,7 +157,8 @@ def _joined(
         add_up = shared and not summaries and all(record.shape[dim] == 1 for record in records)
         parts = []
         start = 0
-        for (data_rank, microbatch), of_microbatch in sorted(microbatches.items()):
+        for data_rank, microbatch in sorted(microbatches, key=lambda at: at[::-1] if interleaved else at):
+            of_microbatch = microbatches[data_rank, microbatch]
             for part in (part for record in of_microbatch for part in record.written):
                 moved = Box(part.offset, part.size).along(dim, part.offset[dim] + start, part.size[dim])
                 parts.append((replace(part, offset=moved.offset), f"data rank {data_rank}'s micro-batch {microbatch}"))

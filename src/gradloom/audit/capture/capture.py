@@ -26,7 +26,7 @@ from gradloom.audit.capture.assemble import (
 )
 from gradloom.audit.capture.engine_source import EngineSource
 from gradloom.audit.capture.modules import clean_modules
-from gradloom.audit.capture.recorder import COMPILED, DgradRecorder
+from gradloom.audit.capture.recorder import COMPILED, SUMMED, DgradRecorder
 from gradloom.audit.capture.sources import CaptureSource, Wgrad, torch_source
 from gradloom.audit.dump.gradients import Origin
 from gradloom.audit.dump.manifest import manifest_text
@@ -61,6 +61,7 @@ def capture(
     statistics_only: bool = False,
     eager: bool = False,
     batch_dim: int = 0,
+    interleaved: bool = False,
     group: dist.ProcessGroup | None = None,
     loss_scale: float = 1.0,
 ) -> Iterator[None]:
@@ -76,8 +77,9 @@ def capture(
         include: Keep only tensors whose name, or that of a module around them, matches one of these globs.
         exclude: Drop those that match one of these.
         statistics_only: Keep norms, counts and a small sketch of each tensor, which `show` and `diff` can use.
-        eager: Run this step uncompiled, to see inside compiled blocks. Its last bits may change.
+        eager: Run this step uncompiled and on every token, to see all gradients. Its last bits may change.
         batch_dim: The dimension of activations along which micro-batches are joined.
+        interleaved: The data ranks took the micro-batches in turns, so join them in that order, and not rank by rank.
         group: Without an engine: the ranks that average their gradients, if you do that yourself.
         loss_scale: Without an engine: what the loss was multiplied by. All gradients are divided by it.
     """
@@ -90,7 +92,9 @@ def capture(
         raise UsageError(f"loss_scale must be a positive number, not {loss_scale!r}.")
     source = _source(target, group, float(loss_scale))
     names = NameFilter.of(include, exclude)
-    saving = _Capture(source, Path(path), names, tuple(kinds), statistics_only, eager, batch_dim, durable=True)
+    saving = _Capture(
+        source, Path(path), names, tuple(kinds), statistics_only, eager, batch_dim, interleaved, durable=True
+    )
     with saving.running():
         yield
 
@@ -131,6 +135,7 @@ class _Capture:
     statistics_only: bool = False
     eager: bool = False
     batch_dim: int = 0
+    interleaved: bool = False
     durable: bool = False
     """Whether the files are synced."""
 
@@ -215,8 +220,8 @@ class _Capture:
         left_out |= {key: why for index in ranks for key, why in index.left_out.items()}
         left_out = {key: why for key, why in left_out.items() if self._asked_for(key)}
         tensors = join_wgrads(ranks, self.source.wgrad_scale)
-        tensors += join_dgrads(ranks, self.source.dgrad_scale, left_out)
-        forward = join_activations(ranks, left_out)
+        tensors += join_dgrads(ranks, self.source.dgrad_scale, left_out, self.interleaved)
+        forward = join_activations(ranks, left_out, self.interleaved)
         self._check_not_empty(bool(forward or tensors), left_out)
         origin = Origin(
             source=self.source.name,
@@ -260,6 +265,8 @@ class _Capture:
             return
         if COMPILED in left_out.values():
             remedy = "The modules that match are inside compiled code: pass eager=True."
+        elif SUMMED in left_out.values():
+            remedy = "The modules that match ran on shared prefixes: pass eager=True."
         elif self.names == EVERYTHING:
             remedy = "Run the forward and backward passes of linears, embeddings, norms or blocks inside the block."
         else:

@@ -6,7 +6,7 @@ where that part lies among this rank's tokens, and context parallelism says wher
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,15 +16,19 @@ from torch import Tensor, nn
 
 from gradloom.audit.capture.edges import Receiver, watch_tensor
 from gradloom.audit.capture.modules import compiled_modules, inside
+from gradloom.audit.capture.skipped_places import in_callers_batch
 from gradloom.audit.capture.sources import ActivationPlace, CaptureSource, Part, Wgrad
 from gradloom.context_parallel.chunks import Run
 from gradloom.core.boxes import Box, flat_boxes
 from gradloom.core.errors import UsageError
+from gradloom.core.overrides import overridden
 from gradloom.core.spec import Slicing
 from gradloom.engine.engine import Engine
 from gradloom.expert_parallel.balancing import Routed
 from gradloom.grads.linear import gemm_of
 from gradloom.grads.merged import is_merged
+from gradloom.model.layers import language_model
+from gradloom.skipping.plan import SkipPlan
 from gradloom.tensor_parallel.apply import TensorParallel
 from gradloom.tensor_parallel.placements import PARTIAL, REPLICATE, SHARD_TOKENS, ModulePlacement, Partial, Shard
 
@@ -137,8 +141,22 @@ class EngineSource(CaptureSource):
     def compiled(self) -> set[nn.Module]:
         return inside(self.engine.compiled_blocks.values()) | compiled_modules(self.model)
 
-    def eager(self) -> AbstractContextManager[Any]:
-        return self.engine.eager()
+    @contextmanager
+    def eager(self) -> Iterator[None]:
+        skipping = self.engine.skipping
+        with self.engine.eager(), overridden(skipping, "is_paused", True) if skipping else nullcontext():
+            yield
+
+    def has_only_sums(self, module: nn.Module) -> bool:
+        plan = self._skip_plan()
+        if plan is None:
+            return False
+        # Without skipping, a table of positions may be looked up once for all sequences.
+        lm: Any = language_model(self.model)
+        return plan.tree.merges_places or (isinstance(module, nn.Embedding) and module is not lm.get_input_embeddings())
+
+    def _skip_plan(self) -> SkipPlan | None:
+        return None if self.engine.skipping is None else self.engine.skipping.running_plan
 
     def in_step_backward(self) -> bool:
         return self._in_backward
@@ -149,9 +167,12 @@ class EngineSource(CaptureSource):
 
     def locate(self, module: nn.Module, side: Any, tensor: Tensor, *, is_value: bool = False) -> ActivationPlace | None:
         if self.tp is None or tensor.ndim == 0:
-            return self._in_full_sequence(self._on_first_tp_rank(tensor), tensor, is_value)
-        place = _tp_place(self.tp, module, side, tensor, is_value)
-        return place and self._in_full_sequence(place, tensor, is_value)
+            place: ActivationPlace | None = self._on_first_tp_rank(tensor)
+        else:
+            place = _tp_place(self.tp, module, side, tensor, is_value)
+        place = place and self._in_full_sequence(place, tensor, is_value)
+        plan = self._skip_plan()
+        return place if place is None or plan is None else in_callers_batch(place, tensor.stride(), plan)
 
     def _on_first_tp_rank(self, tensor: Tensor) -> ActivationPlace:
         """Only the first tensor-parallel rank saves what all of them have."""

@@ -30,6 +30,7 @@ from gradloom.model.patches import ours
 
 COMPILED = "inside compiled code; capture with eager=True to see it"
 DEFERRED = "the chunked loss never holds the full logits"
+SUMMED = "sequences share its tokens, and only the sum of their gradients exists; capture with eager=True to see it"
 UNPLACED = "its tensor-parallel parts can't be merged with certainty"
 REPEATED = "several backward passes reached it, and statistics don't add up"
 _TICKS_OF_A_CHUNK = 1 << 32
@@ -211,8 +212,9 @@ class DgradRecorder:
                 self._inflows[call.position].append(Inflow(nodes, edge, receive))
 
     def _receiver(self, module: nn.Module, call: _ModuleCall, slot: str, place: ActivationPlace | None) -> Receiver:
-        if place is None:
-            self.left_out[dgrad_name(call.module, slot)] = UNPLACED
+        has_only_sums = self.source.has_only_sums(module)
+        if place is None or has_only_sums:
+            self.left_out[dgrad_name(call.module, slot)] = SUMMED if has_only_sums else UNPLACED
             return lambda grad: None
         shape = place.shape or (1,)
         dim = self.batch_dim if len(shape) > self.batch_dim + 1 else 0

@@ -116,6 +116,10 @@ class CaptureSource:
             if layer.called not in compiled:
                 stack.enter_context(layer.called.register_forward_pre_hook(partial(hook, layer), with_kwargs=True))
 
+    def has_only_sums(self, module: nn.Module) -> bool:
+        """Whether the running module's gradients are sums over the sequences that share a token."""
+        return False
+
     def in_step_backward(self) -> bool:
         # A backward that builds a graph, as for a gradient penalty, is part of the loss.
         return not torch.is_grad_enabled()

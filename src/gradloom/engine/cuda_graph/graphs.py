@@ -31,6 +31,8 @@ from gradloom.engine.step import Step, StepMetadata
 from gradloom.engine.totals import LossFn, StepResult
 from gradloom.sharding.sharder import Sharder
 from gradloom.sharding.unit import Bucket, copy_assigned_data
+from gradloom.skipping.apply import Skipping
+from gradloom.skipping.graphs import GraphPlan, StepSkipping, plan_tensors
 
 Passes = Callable[[LossFn, Sequence[Any]], None]
 
@@ -53,6 +55,20 @@ class _Graph:
     """All memory from outside the graph's pool that it refers to, and the objects whose ids are in its key."""
 
 
+@dataclass(frozen=True)
+class _StepInputs:
+    batches: Sequence[Any]
+    plans: Sequence[GraphPlan]
+
+    def tensors(self) -> list[Tensor]:
+        return [*tensors_in(list(self.batches)), *plan_tensors(self.plans)]
+
+    def copied(self, device: torch.device) -> "_StepInputs":
+        """Returns static buffers with these values, and with all that a capture will know about them."""
+        plans = [plan.on_device(device) for plan in self.plans]
+        return _StepInputs(graph_inputs(self.batches, plans, device), plans)
+
+
 class Graphs:
     """Runs each step by replaying the graph of its kind, or as an ordinary step until there is one.
 
@@ -70,9 +86,11 @@ class Graphs:
         options: Options,
         rehearsals: Rehearsals | None,
         state: Callable[[], Hashable],
+        skipping: Skipping | None,
     ) -> None:
         """`state` is whatever else on the host decides what a step launches."""
         self._state = state
+        self._skipping = skipping
         self._model = model
         self._mesh = mesh
         self._sharder = sharder
@@ -121,24 +139,34 @@ class Graphs:
         if not self.available or self.given_up:
             self._negotiator.announce(len(batches), True)
             return self._eager(loss_fn, batches, passes)
-        key, referenced = signature(self._model, loss_fn, batches)
-        key = key, self._state()
-        if key in self._python_states and self._python_states[key].has_changed():
-            self._start_kind_afresh(key)
-        own_action = self._next_action(key)
-        announced = self._negotiator.announce(len(batches), True, (own_action, self.blocker()))
+        kind, referenced = signature(self._model, loss_fn, batches)
+        skipping = StepSkipping(self._skipping, batches)
+        keys = {size: (kind, self._state(), size) for size in skipping.sizes()}
+        for key in keys.values():
+            if key in self._python_states and self._python_states[key].has_changed():
+                self._start_kind_afresh(key)
+        own_actions = tuple((size, self._next_action(key)) for size, key in keys.items())
+        announced = self._negotiator.announce(len(batches), True, (own_actions, self.blocker()))
         if announced is None:
             return self._eager(loss_fn, batches, passes)
-        plans = [other for other in announced if other is not None]
+        votes = [vote for vote in announced if vote is not None]
+        actions_by_rank = [dict(actions) for actions, _ in votes]
+        size = min(size for size in keys if all(size in actions for actions in actions_by_rank))
         # A graph holds collectives, so all ranks replay the same one, or none does.
-        action = own_action if all(other == own_action for other, _ in plans) else None
-        blocker = min((reason for _, reason in plans if reason), default=None)
+        wanted = {actions[size] for actions in actions_by_rank}
+        action = wanted.pop() if len(wanted) == 1 else None
+        blocker = min((reason for _, reason in votes if reason), default=None)
+        key = keys[size]
+        inputs = _StepInputs(batches, skipping.plans(size))
         if blocker is None and action == "capture":
-            blocker = self._capture_and_check(key, referenced, loss_fn, batches, passes)
+            blocker = self._capture_and_check(key, referenced, loss_fn, inputs, passes)
         if blocker is not None:
             self._give_up(blocker)
             return self._eager(loss_fn, batches, passes)
-        return self._warm_up(key, loss_fn, batches, passes) if action is None else self._replay(key, batches)
+        if action is None:
+            return self._warm_up(key, loss_fn, inputs, passes)
+        skipping.count_replay(size)
+        return self._replay(key, inputs)
 
     def _start_kind_afresh(self, key: Hashable) -> None:
         self._python_states.pop(key, None)
@@ -157,7 +185,7 @@ class Graphs:
         passes(loss_fn, batches)
         return self._step.close()
 
-    def _warm_up(self, key: Hashable, loss_fn: LossFn, batches: Sequence[Any], passes: Passes) -> StepResult:
+    def _warm_up(self, key: Hashable, loss_fn: LossFn, inputs: _StepInputs, passes: Passes) -> StepResult:
         assert self._recorder is not None
         if len(self._graphs) == _MAX_GRAPHS and self._eager_run >= _STALE_STEPS:
             self._graphs.clear()
@@ -167,7 +195,7 @@ class Graphs:
         before = self._host_randomness()
         # With what a capture will know of the batches, so that it meets no kernel that must still be compiled.
         with self._recorder.warming_up():
-            passes(loss_fn, graph_inputs(batches, self._mesh.device))
+            passes(loss_fn, inputs.copied(self._mesh.device).batches)
         seen = self._warm.pop(key, (0,))[0]
         # A first call may draw numbers only to compile or to probe.
         self._draws_on_host |= bool(seen) and before != self._host_randomness()
@@ -190,35 +218,35 @@ class Graphs:
         return random.getstate(), np.asarray(words).tobytes(), position, cpu
 
     def _capture_and_check(
-        self, key: Hashable, referenced: list[object], loss_fn: LossFn, batches: Sequence[Any], passes: Passes
+        self, key: Hashable, referenced: list[object], loss_fn: LossFn, inputs: _StepInputs, passes: Passes
     ) -> str | None:
         """Captures a graph, and checks it if there are rehearsals. Returns None, or the reason why that failed."""
         assert self._recorder is not None
         rehearsals = self._rehearsals
         if rehearsals is None:
-            return self._capture(key, referenced, loss_fn, batches, passes)
+            return self._capture(key, referenced, loss_fn, inputs, passes)
         # Before the capture, which frees this step's memory for the graph's.
         with self._recorder.warming_up():
-            inputs = (graph_inputs(batches, self._mesh.device) for _ in range(2))
-            steps = (partial(self._eager, loss_fn, copies, passes) for copies in inputs)
+            copies = (inputs.copied(self._mesh.device).batches for _ in range(2))
+            steps = (partial(self._eager, loss_fn, batches, passes) for batches in copies)
             first, second = (rehearsals.rehearse(step, loss_fn) for step in steps)
         # A replay runs the same kernels, so it may differ only as two ordinary steps do, by the order of atomic sums.
         expected = rehearsals.reference(first, [second])
-        if failure := self._capture(key, referenced, loss_fn, batches, passes):
+        if failure := self._capture(key, referenced, loss_fn, inputs, passes):
             return failure
-        replayed = rehearsals.rehearse(partial(self._replay, key, batches), loss_fn)
+        replayed = rehearsals.rehearse(partial(self._replay, key, inputs), loss_fn)
         difference = rehearsals.difference(replayed, expected)
         return difference and f"its first replay differs from an ordinary step, in that {difference}"
 
     def _capture(
-        self, key: Hashable, referenced: list[object], loss_fn: LossFn, batches: Sequence[Any], passes: Passes
+        self, key: Hashable, referenced: list[object], loss_fn: LossFn, inputs: _StepInputs, passes: Passes
     ) -> str | None:
         assert self._recorder is not None
         sharder = self._sharder
         step = self._step
         _, warm_up_metadata = self._warm[key]
-        static = graph_inputs(batches, self._mesh.device)
-        inputs = tensors_in(static)
+        static = inputs.copied(self._mesh.device)
+        static_tensors = static.tensors()
         self._gates = self._gates or {
             bucket: self._recorder.gate() for bucket in sharder.buckets if bucket.gathers_after_update
         }
@@ -227,7 +255,7 @@ class Graphs:
             # In a replay the new weights may still be arriving, as they are in an ordinary step.
             for bucket, gate in self._gates.items():
                 bucket.guard_until(gate)
-            passes(loss_fn, static)
+            passes(loss_fn, static.batches)
             sharder.synchronize()  # In the graph, which must itself copy any `.data` that a hook assigns.
             return step.reduce(warm_up_metadata.names)
 
@@ -252,14 +280,14 @@ class Graphs:
         self._graphs[key] = _Graph(
             serial=next(self._serials),
             replay=replay,
-            inputs=inputs,
+            inputs=static_tensors,
             result=result,
             metadata=metadata,
             keep_alive=[*slots, *referenced],
         )
         return None
 
-    def _replay(self, key: Hashable, batches: Sequence[Any]) -> StepResult:
+    def _replay(self, key: Hashable, inputs: _StepInputs) -> StepResult:
         graph = self._graphs[key]
         self._eager_run = 0
         # A bucket that is still being gathered has guarded parameters, whose `.data` can't have been assigned.
@@ -269,7 +297,7 @@ class Graphs:
             if bucket.pending_gather is not None:
                 with gate.opening():
                     bucket.wait_for_weights()
-        for static, tensor in zip(graph.inputs, tensors_in(list(batches)), strict=True):
+        for static, tensor in zip(graph.inputs, inputs.tensors(), strict=True):
             static.copy_(tensor, non_blocking=True)
         graph.replay()
         return self._step.accept(graph.metadata, graph.result.clone())

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from gradloom.core.config import Layout
 from gradloom.core.errors import UsageError
 from gradloom.engine.build import parallelize
+from gradloom.hf.trainer.regroup import regroup_completions, stock_kind
 
 T = TypeVar("T")
 
@@ -41,7 +42,25 @@ def parallel_trainer(cls: type[T], layout: Layout = Layout(), **options: Any) ->
     for name in ("_load_from_checkpoint", "_load_best_model"):
         if getattr(cls, name) is not getattr(Trainer, name):
             setattr(made, name, _on_plain_weights(getattr(cls, name), name))
+    if any(base.__name__ == "GRPOTrainer" for base in cls.__mro__):
+        made._prepare_inputs = _with_groups_together(made._prepare_inputs)
     return made
+
+
+def _with_groups_together(prepare: Any) -> Any:
+    """GRPO's `_prepare_inputs` fills a buffer of micro-batches whenever it generates, and returns one of them."""
+
+    @wraps(prepare)
+    def wrapped(self: Any, inputs: Any) -> Any:
+        before = self._buffered_inputs
+        batch = prepare(self, inputs)
+        buffer = self._buffered_inputs
+        if buffer is before or batch is not buffer[0] or stock_kind(self) != "GRPOTrainer":
+            return batch
+        self._buffered_inputs = regroup_completions(self, buffer)
+        return self._buffered_inputs[0]
+
+    return wrapped
 
 
 def _on_plain_weights(load: Any, name: str) -> Any:

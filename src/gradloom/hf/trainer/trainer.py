@@ -16,7 +16,9 @@ from gradloom.core.errors import UsageError
 from gradloom.engine.build import parallelize
 from gradloom.engine.engine import Engine
 from gradloom.hf.trainer.accelerator import EngineAccelerator
+from gradloom.hf.trainer.fused_head import ScoredTokens
 from gradloom.hf.trainer.refusals import check_arguments, check_model, check_second_model, is_trl
+from gradloom.hf.trainer.regroup import regroup_padded, rows_in_a_sample
 from gradloom.hf.trainer.storage import TrainerStorage
 from gradloom.loss.causal_lm import causal_lm_loss
 from gradloom.loss.mtp import find_mtp
@@ -29,6 +31,7 @@ from gradloom.tensor_parallel.plan import default_plan
 from gradloom.tensor_parallel.styles import read_styles
 
 _FOR_FROZEN = ("dtype", "group", "device", "timeout", "prefetch_mib", "compile", "kernels", "deterministic")
+_SKIPPING = ("unpad", "share_prefixes")
 _FP8 = ("fp8", "fp8_include", "fp8_exclude")
 
 
@@ -87,7 +90,9 @@ class EngineTrainer(TrainerStorage):
             check_second_model(model)
             # A reference must round as the policy does, or their log-ratio would start as noise.
             alike = _FP8 if model is getattr(self, "ref_model", None) else ()
-            options = {name: x for name, x in self._options().items() if name in (*_FOR_FROZEN, "tp_plan", *alike)}
+            options = {
+                name: x for name, x in self._options().items() if name in (*_FOR_FROZEN, *_SKIPPING, "tp_plan", *alike)
+            }
             self._parallelize(model.requires_grad_(False), options)
 
     def _parallelize(self, model: Any, options: dict[str, Any]) -> Engine:
@@ -100,6 +105,8 @@ class EngineTrainer(TrainerStorage):
             options.setdefault("negotiate", True)
         engine = parallelize(model, layout, **options)
         self.accelerator.turns.watch(engine)
+        if engine.skipping is not None and is_trl(self._gradloom_class):
+            ScoredTokens(model, engine.patches)
         if self.args.bf16:  # As accelerate does.
             mixed = torch.autocast(engine.device.type, torch.bfloat16)(model.forward)
             engine.patches.set(model, "forward", convert_outputs_to_fp32(mixed))
@@ -141,6 +148,16 @@ class EngineTrainer(TrainerStorage):
         if resume_from_checkpoint:
             self._check_resumable(Path(resume_from_checkpoint))
         return super().train(resume_from_checkpoint, *args, **kwargs)
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple[list[Any], Any]:
+        batches, count = super().get_batch_samples(*args, **kwargs)
+        rows = rows_in_a_sample(self, counted=count is not None)
+        return batches if rows is None else regroup_padded(self, batches, rows), count
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if "loss" in logs and (share := self.engine.skipped_share()):
+            logs["skipped_token_share"] = share
+        super().log(logs, *args, **kwargs)
 
     def training_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if self.engine.tuned is None and isinstance(inputs, Mapping):
