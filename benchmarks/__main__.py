@@ -10,6 +10,13 @@ from functools import partial
 import tyro
 
 from benchmarks.options import CPU_SUITES, GPU_SUITES, MODELLED_SUITES, Options
+from benchmarks.report import Report
+
+
+def _trl(options: Options) -> Report:
+    from benchmarks import trl_trainers  # No other suite needs TRL.
+
+    return trl_trainers.throughput(options)
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -19,7 +26,19 @@ def main(argv: list[str] | None = None) -> int:
     import torch
     import transformers
 
-    from benchmarks import attention, cpu, fp8, gpu, learning, long_context, mixtures, pipelines, plans, trainers
+    from benchmarks import (
+        attention,
+        cpu,
+        fp8,
+        gpu,
+        learning,
+        long_context,
+        mixtures,
+        pipelines,
+        plans,
+        skipping,
+        trainers,
+    )
     from tests.cuda import null
 
     has_gpu = torch.cuda.is_available()
@@ -40,6 +59,9 @@ def main(argv: list[str] | None = None) -> int:
     suites |= {"mixture": mixtures.throughput, "pipeline": pipelines.throughput, "plan-speed": plans.speed}
     suites |= {
         "attention": attention.kernels,
+        "trl": _trl,
+        "skipping": partial(skipping.measured, "post-cpu"),
+        "1b-skipping": partial(skipping.measured, "1b"),
         "fp8": fp8.on_a_gpu,
         "fp8-loss": learning.fp8_loss,
         "muon-loss": learning.muon_loss,
@@ -49,6 +71,7 @@ def main(argv: list[str] | None = None) -> int:
 
         suites |= {"calibration": modelled.calibration, "1b-modelled": modelled.throughput, "idle": modelled.idle}
         suites |= {"host": modelled.host, "dpo": modelled.dpo, "muon": modelled.muon, "fp8-modelled": fp8.modelled}
+        suites |= {"skipping-modelled": skipping.modelled}
         suites |= {"packed-gpu": long_context.packed, "context": long_context.context}
         suites |= {"experts": mixtures.modelled_experts, "stages": pipelines.stages, "plan-memory": plans.memory}
 

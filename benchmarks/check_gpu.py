@@ -24,6 +24,7 @@ import tyro
 ROOT = Path(__file__).parents[1]
 TUNED = "gradloom, tuned"
 BENCHMARKS = {"1b": ("FSDP2 + compile", TUNED), "135m": ("FSDP2 + compile, graphed by hand", TUNED)}
+_UNCOMPILED_BENCHMARKS = {"1b-skipping": ("*",)}
 # doctor's checks that spend their time compiling run beside the others, on ranks of their own.
 _COMPILING_CHECKS = {
     "doctor-kernels": ("attention-*", "kernel*"),
@@ -105,10 +106,11 @@ class Run:
         # Inductor chose its kernels' launch settings by timing them on a busy card.
         for path in (self._scratch / "inductor").rglob("*.best_config"):
             path.unlink()
-        for done, (suite, rows) in enumerate(BENCHMARKS.items()):
+        benchmarks = _UNCOMPILED_BENCHMARKS | BENCHMARKS  # The quickest first, since it leaves its time to the others.
+        for done, (suite, rows) in enumerate(benchmarks.items()):
             left = (1 - _SPARE_SHARE) * self._settings.time_limit - (time.monotonic() - self._began)
             arguments = [*self._benchmark(suite, rows), "--json", self._out / f"{suite}.json"]
-            self._wait([self._start(suite, arguments, left / (len(BENCHMARKS) - done))], show=True)
+            self._wait([self._start(suite, arguments, left / (len(benchmarks) - done))], show=True)
         passed = all(result["status"] == "passed" for result in self._results.values())
         verdict = "Every part passed" if passed else "NOT every part passed"
         print(f"{verdict}, in {time.monotonic() - self._began:.0f} s. The logs are in {self._settings.out}.")

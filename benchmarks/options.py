@@ -10,20 +10,21 @@ import tyro
 T = TypeVar("T")
 Suite = Literal[
     *("cpu", "trainer", "overhead", "memory", "save", "packed", "mixture", "pipeline"),
-    *("fp8-loss", "muon-loss", "plan-speed"),
+    *("trl", "skipping", "fp8-loss", "muon-loss", "plan-speed"),
     *("135m", "135m-fake8", "1b", "1b-fake8", "1b-packed", "1b-packed-fake8", "attention", "fp8", "curve"),
+    *("1b-skipping", "skipping-modelled"),
     *("calibration", "1b-modelled", "idle", "host", "dpo", "packed-gpu", "context", "experts", "stages"),
     *("fp8-modelled", "muon", "plan-memory"),
 ]
 MODELLED_SUITES = (
     *("calibration", "1b-modelled", "idle", "host", "dpo", "packed-gpu", "context", "experts", "stages"),
-    *("fp8-modelled", "muon", "plan-memory"),
+    *("fp8-modelled", "muon", "plan-memory", "skipping-modelled"),
 )
 CPU_SUITES = (
     *("cpu", "trainer", "overhead", "memory", "save", "packed", "mixture", "pipeline"),
-    *("fp8-loss", "muon-loss", "plan-speed"),
+    *("trl", "skipping", "fp8-loss", "muon-loss", "plan-speed"),
 )
-GPU_SUITES = ("135m", "135m-fake8", "1b", "1b-fake8", "1b-packed", "attention", "fp8", "curve")
+GPU_SUITES = ("135m", "135m-fake8", "1b", "1b-fake8", "1b-packed", "1b-skipping", "attention", "fp8", "curve")
 
 
 @dataclass(frozen=True, kw_only=True)

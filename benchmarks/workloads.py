@@ -122,6 +122,9 @@ WORKLOADS = {
     "cpu": Workload(
         hidden=256, ffn=688, layers=8, heads=4, kv_heads=4, vocabulary=2048, sequence=128, micro_batch=2, **_FP32
     ),
+    "post-cpu": Workload(
+        hidden=512, ffn=1792, layers=4, heads=8, kv_heads=2, vocabulary=4096, sequence=4096, micro_batch=1, **_FP32
+    ),
     "moe-cpu": Workload(
         hidden=256,
         ffn=128,
