@@ -23,10 +23,11 @@ class ScoredTokens:
         self._lm: Any = language_model(model)
         self._is_scored: Tensor | None = None
         """During such a call, [batch, sequence - 1]."""
+        backbone: Any = getattr(self._lm, "base_model", None)
         # Prompt tuning lengthens the labels on their way to the head.
-        if getattr(self._lm, "base_model", self._lm) is not self._lm and not hasattr(model, "prompt_encoder"):
+        if backbone not in (None, self._lm) and not hasattr(model, "prompt_encoder"):
             patches.before(model, self._select_targets, with_kwargs=True)
-            patches.after(self._lm.base_model, self._select_hidden_states)
+            patches.after(backbone, self._select_hidden_states)
             patches.after(model, self._restore_outputs, always_call=True)
 
     def _select_targets(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
