@@ -13,6 +13,7 @@ from tests.data.helpers import CHATML, EACH, PROMPT, chat, conversations, notes,
 
 Q, A, B = *chat("Q", "A")["messages"], {"role": "assistant", "content": "B"}
 ONE = "<user\nQ>\n<assistant\n«A>»\n"
+DROPS_REASONING = EACH + CHATML.replace("m.content", "(m.content if loop.last else m.content.split('|')[-1])") + PROMPT
 
 
 @pytest.mark.parametrize("count", [2, 7, 8, 9, 15, 16, 17, 43])
@@ -36,8 +37,7 @@ def test_a_text_is_learnt_once_to_its_end(load, tmp_path, count, fraction):
 def test_a_conversation_is_held_out_with_all_its_turns(load, tmp_path, tokenizer, monkeypatch):
     monkeypatch.setattr("gradloom.data.samples._PACK_AMONG", 32)  # Some conversations then straddle two rounds.
     own = copy.deepcopy(tokenizer)
-    drops_reasoning = "(m.content if loop.last else m.content.split('|')[-1])"
-    own.chat_template = EACH + CHATML.replace("m.content", drops_reasoning) + PROMPT
+    own.chat_template = DROPS_REASONING
     records = [chat(f"#{number}", "hm|a", "q", "hm|b", "q", "hm|c") for number in range(50)]
     data = load(write_jsonl(tmp_path / "a.jsonl", records), tokenizer=own, seq_len=256, eval_fraction=0.2)
 
@@ -63,6 +63,22 @@ def test_samples_grow_to_hold_the_longest_conversation(load, tmp_path):
     assert load(short, eval_data=long, seq_len=64, max_seq_len=1000).seq_len == 384
     with pytest.raises(UsageError, match=r"long.jsonl, line 2: .* 301 tokens, and the model takes 300.*--seq-len 300"):
         load(long, seq_len=64, max_seq_len=300)
+
+
+def test_samples_grow_to_keep_the_examples_of_a_typical_conversation_together(load, tmp_path, tokenizer):
+    own = copy.deepcopy(tokenizer)
+    own.chat_template = DROPS_REASONING
+    split, single = chat(*["q" * 40, "hm|a"] * 4), chat("q" * 200, "a")
+
+    def length(records, max_seq_len=1000, **settings):
+        file = write_jsonl(tmp_path / "a.jsonl", records)
+        return load(file, tokenizer=own, seq_len=256, max_seq_len=max_seq_len, **settings).seq_len
+
+    assert length([split] * 8) == length([split] * 8 + [single] * 8) == 640  # Its four examples have 632 tokens.
+    assert length([split] * 8, max_seq_len=500) == 500
+    assert length([split] * 8, min_samples=6) == 384
+    assert length([split] * 8 + [single] * 32) == length([split] * 8, pack=False) == 256
+    assert length([split] * 8 + [{"text": "t" * 6000}]) == length([split] * 8, max_seq_len=None) == 256
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "parquet"])

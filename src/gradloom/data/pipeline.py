@@ -8,6 +8,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from gradloom.core.errors import UsageError, abridged, counted
 from gradloom.data import fingerprint
 from gradloom.data.build import describe_place
@@ -15,13 +17,22 @@ from gradloom.data.cache import digest_of
 from gradloom.data.config import DataConfig
 from gradloom.data.dataset import Dataset
 from gradloom.data.report import REMARKS, describe_losses, describe_source
-from gradloom.data.samples import PackedChats, SampleChain, TextWindows, held_out_count, plan_packs
+from gradloom.data.samples import (
+    PackedChats,
+    SampleChain,
+    TextWindows,
+    conversation_lengths,
+    held_out_count,
+    plan_packs,
+)
 from gradloom.data.shards import Progress, TokenFiles, TokenStore
 from gradloom.data.sources import DataSource, find_sources, reading_data, separate_splits
 
 _COUNTS = ("documents", "conversations", "tokens", "truncated", "dropped", "unanswered", "empty", "bad")
 _NAMED_FILES = 100  # A fingerprint names the files of a shard up to this many; it goes into every checkpoint.
 _LENGTH_MULTIPLE = 128
+_MOST_FOR_SHARING = 4096
+"""Samples grow no further for the sake of shared prefixes. A default micro-batch has this many tokens anyway."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +63,8 @@ def prepare(
     another process that builds the same cache ends once that has been silent for `timeout` seconds.
 
     Conversations are cut to `seq_len`. With `max_seq_len`, none is: the samples grow up to that length to hold the
-    longest, and a longer one is an error. To get a stored run's samples again, pass its `fingerprint["version"]`.
+    longest, and a longer one is an error. They also grow to keep together the examples into which a template splits a
+    conversation. To get a stored run's samples again, pass its `fingerprint["version"]`.
     """
     if seq_len < 2:
         raise UsageError(f"--seq-len must be at least 2, a token and the next one to predict, not {seq_len}.")
@@ -69,6 +81,8 @@ def prepare(
         eval_shards = [shards.load(source.files) for source in eval_sources]
         if max_seq_len is not None:
             seq_len = _length_that_fits(list(chain(*train_shards, *eval_shards)), seq_len, max_seq_len)
+            if config.pack and version > 1:
+                seq_len = _length_that_shares(list(chain(*train_shards)), seq_len, max_seq_len, min_samples)
         train = [loader.load(*pair, seq_len, is_training=True) for pair in zip(sources, train_shards, strict=True)]
         held = [loader.load(*pair, seq_len, is_training=False) for pair in zip(eval_sources, eval_shards, strict=True)]
     held_out = held[0].samples if held else SampleChain([run for loaded in train for run in loaded.held_out.runs])
@@ -114,6 +128,28 @@ def _length_that_fits(shards: list[TokenFiles], least: int, most: int) -> int:
     if longest <= least:
         return least
     return min(most, math.ceil(longest / _LENGTH_MULTIPLE) * _LENGTH_MULTIPLE)
+
+
+def _length_that_shares(shards: list[TokenFiles], least: int, most: int, min_samples: int) -> int:
+    """Return a length that holds all the examples of a typical conversation, whose prefixes are then computed once.
+
+    Half of the tokens are in plain text, or in conversations that are no longer than the typical one.
+    """
+    metas = [shard.entry.meta for shard in shards]
+    if all(meta["examples"] <= meta["counts"].get("conversations", 0) for meta in metas):
+        return least
+    lengths = np.concatenate([conversation_lengths(shard.entry) for shard in shards if shard.entry.meta["examples"]])
+    lengths.sort()
+    text_tokens = sum(meta["text_tokens"] for meta in metas)
+    tokens_so_far = text_tokens + np.cumsum(lengths)
+    tokens = int(tokens_so_far[-1])
+    if text_tokens >= tokens / 2:
+        return least
+    typical = int(lengths[np.searchsorted(tokens_so_far, tokens / 2)])
+    # A small data set must still fill a step, after some of it is held out.
+    fills_a_step = tokens // (2 * max(min_samples, 1)) // _LENGTH_MULTIPLE * _LENGTH_MULTIPLE
+    wanted = math.ceil(typical / _LENGTH_MULTIPLE) * _LENGTH_MULTIPLE
+    return least if typical <= least else max(least, min(wanted, fills_a_step, most, _MOST_FOR_SHARING))
 
 
 class _Loader:

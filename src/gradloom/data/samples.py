@@ -141,6 +141,12 @@ def best_fit(lengths: Sequence[int], capacity: int) -> list[list[int]]:
     return samples
 
 
+def conversation_lengths(tokens: CacheEntry) -> np.ndarray:
+    """For each conversation of an entry, the tokens of all its examples together."""
+    lengths = np.memmap(tokens.folder / "index.bin", "<i8", "r")[1::3]
+    return np.bincount(np.memmap(tokens.folder / "origin.bin", "<i8", "r"), lengths).astype(np.int64)
+
+
 def plan_packs(
     folder: Path, tokens: CacheEntry, seq_len: int, pack: bool, fraction: float, by_conversation: bool
 ) -> dict[str, Any]:

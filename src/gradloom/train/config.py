@@ -64,8 +64,8 @@ class BatchOptions:
     epochs: float | None = None
     """Passes over the data, instead of --steps."""
     seq_len: int | None = None
-    """Tokens in a sample. Default: 1024 (128 for the built-in model), or more to hold the longest conversation,
-    within the model's limit."""
+    """Tokens in a sample. Default: 1024 (128 for the built-in model), or more to hold the longest conversation
+    and to keep a conversation's examples together, within the model's limit."""
     global_batch_size: int | None = None
     """Samples in a step, over all ranks. Default: 8 (24 for the built-in model), or fewer if the data has no more."""
     micro_batch_size: int | None = None
