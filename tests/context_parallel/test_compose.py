@@ -125,7 +125,8 @@ def test_a_plain_loop_and_evaluation(ranks):
     ranks.run(4, plain_loop)
 
 
-CHANGING = [([24], [24]), ([3, 21], [8, 8, 8]), ([1, 2] * 8, [5, 19]), ([11, 13], [2] * 12), ([24], [23, 1])]
+# Each scores more than 32 tokens. With fewer, the head would have a graph of another size.
+CHANGING = [([24], [24]), ([3, 21], [8, 8, 8]), ([1, 2] * 6 + [6], [24]), ([11, 13], [2] * 12), ([24], [23, 1])]
 
 
 def compiled(backend, **options):

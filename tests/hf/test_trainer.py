@@ -320,6 +320,11 @@ class Doubling(transformers.Trainer):
         return (loss, outputs) if return_outputs else loss
 
 
+def test_a_loss_on_the_logits_at_padding_names_its_remedy(tmp_path):
+    with launched(), pytest.raises(RuntimeError, match="output at padding.*unpad=False"):
+        make("Trainer", tmp_path, ZERO1, cls=Doubling, max_steps=1).train()
+
+
 @pytest.mark.parametrize(("cls", "bf16"), [(None, False), (None, True), (Doubling, False)])
 def test_the_models_own_loss_makes_no_logits_unless_they_are_read(cls, bf16, tmp_path):
     shapes = set()
@@ -331,7 +336,7 @@ def test_the_models_own_loss_makes_no_logits_unless_they_are_read(cls, bf16, tmp
         return result
 
     with launched():
-        trainer = make("Trainer", tmp_path, ZERO1, cls=cls, max_steps=1, bf16=bf16)
+        trainer = make("Trainer", tmp_path, ZERO1, {"unpad": cls is None}, cls=cls, max_steps=1, bf16=bf16)
         with torch_compat.dispatch_mode(note):
             trainer.train()
             trainer.evaluate()

@@ -42,7 +42,7 @@ def test_a_moe_model_with_adapters_on_the_meta_device():
 
 def test_a_model_that_is_not_of_transformers():
     report = gradloom.inspect(Stack())
-    assert _refused(report) == {"packing", "tp", "cp", "ep"}
+    assert _refused(report) == {"packing", "skipping", "tp", "cp", "ep"}
     assert "4 x blocks.* (Block)" in str(report)
     assert _sides(Stack()) == {"stem": {Side.BEFORE}, "head": {Side.AFTER}}
 
@@ -59,7 +59,7 @@ def test_the_command_needs_only_a_config(tmp_path, capsys):
     verdicts = dict(
         line.split()[:2] for line in capsys.readouterr().out.split("\n\n")[-1].splitlines() if line[0] != " "
     )
-    assert verdicts == {"packing": "works", "tp": "works", "cp": "works", "ep": "no:", "pp": "works"}
+    assert verdicts == dict.fromkeys(("packing", "skipping", "tp", "cp", "pp"), "works") | {"ep": "no:"}
     assert main(["inspect", str(tmp_path / "missing.json")]) == 2
 
 

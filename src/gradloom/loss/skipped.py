@@ -44,13 +44,13 @@ def _read_before_step(decoder: nn.Module, model_takes: Any, batch: Any) -> tuple
     except UsageError:  # It is meant for another loss function. If not, the loss will raise this again.
         return None
     described = None if host is None else _describe(decoder, host)
-    return None if host is None or described is None else (described, int((host.labels[:, 1:] != IGNORED).sum()))
+    return None if host is None or described is None else (described, _count_labels(host.labels[:, 1:]))
 
 
 def _describe(decoder: nn.Module, host: Tokens) -> HostBatch | None:
     shape = host.input_ids.shape
     mask = getattr(host.inputs.get("attention_mask"), GIVEN_MASK, None)
-    if mask is not None and not mask.any():
+    if mask is not None and not mask.numpy().any():
         return None
     positions = host.inputs.get("position_ids")
     starts = None
@@ -68,7 +68,11 @@ def count_scored(tokens: Tokens, share: Share) -> int | None:
 
 
 def count_targets(host_targets: Tensor, share: Share) -> int:
-    return rounded(int((share.own(host_targets, IGNORED) != IGNORED).sum()))
+    return rounded(_count_labels(share.own(host_targets, IGNORED)))
+
+
+def _count_labels(host_labels: Tensor) -> int:
+    return int((host_labels.numpy() != IGNORED).sum())
 
 
 def scored_rows(targets: Tensor, bound: int | None) -> Tensor | None:
