@@ -1,12 +1,14 @@
 """Context parallelism with the engine's other options."""
 
 import copy
+from unittest.mock import patch
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 import gradloom
+from gradloom.kernels import cross_entropy
 from gradloom.testing import assert_gradients_equal, plain_gradients
 from tests.context_parallel.common import WINDOW, build, check_parity, mixed, rows_of, start
 from tests.engine.replay import taped
@@ -132,16 +134,14 @@ CHANGING = [([24], [24]), ([3, 21], [8, 8, 8]), ([1, 2] * 6 + [6], [24]), ([11, 
 def compiled(backend, **options):
     model = build(num_hidden_layers=3)
     plain = copy.deepcopy(model)
-    with compiled_with(backend) as graphs:
-        engine, found = start(model, compile=True, **options), set()
+    # The loss is traced again for another number of scored tokens, so only the blocks' graphs are counted.
+    losses = cross_entropy.CrossEntropy(*(torch.compile(fn, backend=backend) for fn in cross_entropy.REFERENCE))
+    with compiled_with(backend) as graphs, patch.object(cross_entropy, "compiled", lambda: losses):
+        engine = start(model, compile=True, **options)
         for seed, rows in enumerate(CHANGING):
             check_step(engine, plain, gradloom.causal_lm_loss, [rows_of(*rows, seed=seed)], loss_by_document)
             model.zero_grad()
-            count, breaks = graphs()
-            assert not breaks
-            found.add(count)
-    of_loss = 2 if "tp" in options else 1  # Under tp a transfer parts its statistics from its gradient.
-    assert found in ({1}, {1 + of_loss}), found  # The blocks', and the loss's unless this process has it already.
+            assert graphs() == (1, [])
 
 
 @pytest.mark.parametrize(("size", "options"), [(1, {}), (2, {"zero": 3, "recompute": True})])
