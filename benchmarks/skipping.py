@@ -82,7 +82,7 @@ WORKLOADS: dict[str, Callable[[Texts], list[Batch]]] = {
     "sft": partial(_answers, lambda texts: [texts.tokens() for _ in range(8)], 1),
     "dpo": partial(_answers, lambda texts: [texts.tokens() for _ in range(4)], 2),
     "grpo": partial(_answers, lambda texts: [texts.long_prompt()], 8),
-    "chats in 2k samples": partial(_chats, seq_len=2048),
+    "chats": partial(_chats, seq_len=4096),  # To which the trainer's samples grow by default.
     "chats in 8k samples": partial(_chats, seq_len=8192),
     "nothing to skip": _dense,
 }
