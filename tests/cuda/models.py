@@ -19,8 +19,8 @@ def deep(kind="llama", **changes):
 
 
 def distinct(length):
-    """Two sequences with no prefix in common."""
-    return torch.arange(2)[:, None].repeat(1, length)
+    """Two sequences with no prefix in common, also if they are divided into documents."""
+    return (torch.arange(length) + torch.tensor([[0], [511]])) % 1021
 
 
 def batch(**more):

@@ -58,7 +58,7 @@ def _message(pipeline, action, rows, length):
         arguments={(0,): 0},
         results={(blocks, 0): 0},
         requires_grad=[True],
-        tp_splits=splits,
+        shardings=splits,
         input_origins=[0],
     )
     return handover, [(shape, weight.dtype)]

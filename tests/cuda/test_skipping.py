@@ -44,9 +44,9 @@ def logprobs(model, batch):
 def test_other_tokens_cost_no_sync_and_no_other_graph(layout, loss_fn, options):
     with Run(layout, deep(num_hidden_layers=2), loss_fn, **options) as run:
         run.batches = [answers(300, 20, 212, 90, 40)]
+        run.steps(1)  # Before a graph's first step, the engine doesn't know how the loss reads a batch.
         if "compile" not in options:
             assert kernels_of(run) == {"FlashAttention 2"}
-        run.steps(1)
         check_steady_steps(run, "cuda_graph" in options)
         compiled = counters["stats"]["unique_graphs"]
         run.engine.skipped_share()

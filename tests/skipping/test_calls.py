@@ -12,6 +12,7 @@ import gradloom
 from gradloom import UsageError
 from gradloom.attention import tiles
 from gradloom.loss.chunks import ChunkedHead
+from gradloom.skipping.host import host_batch
 from gradloom.testing import assert_gradients_equal, plain_gradients
 from tests.skipping.common import WINDOW, build, check_parity, conversations, mixed, packed, stacked, start, unshared
 from tests.tiny import loss_by_document, own_loss, shake
@@ -35,6 +36,16 @@ def masked_by_hand(model, batch):
 @pytest.mark.parametrize("left", [0, 4])
 def test_a_loss_that_masks_padding_by_itself(left):
     assert skipped(build(), masked_by_hand, stacked(conversations(), left=left)) > 0.5
+
+
+def test_tokens_that_differ_from_the_hosts_copy_are_an_error():
+    engine = start(build())
+    ids = conversations()[0].repeat(4, 1)
+    with engine.skipping.told(host_batch(ids.shape, ids.clone(), None, None, None, None)):
+        engine.model(ids)
+        ids[2, 3] = (ids[2, 3] + 1) % 10
+        with pytest.raises(RuntimeError, match="input_ids were changed.*share_prefixes=False"):
+            engine.model(ids)
 
 
 def test_labels_on_padding_are_computed_and_prefixes_still_shared():

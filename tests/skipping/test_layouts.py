@@ -209,10 +209,13 @@ def _on_gpus(kind, changes, options):
     for step in range(4):
         batches = [stacked([x.repeat_interleave(4) for x in conversations(step)], length=256)]
         engine.zero_grad()
-        engine.forward_backward(gradloom.causal_lm_loss, batches)
+        # Every other batch must be read back from the device.
+        given = [{key: value.to(engine.device if step % 2 else "cpu") for key, value in batches[0].items()}]
+        engine.forward_backward(gradloom.causal_lm_loss, given)
         expected = plain_gradients(plain, loss_by_document, batches)[1]
         assert_gradients_equal(engine.full_gradients(), expected, rtol=5e-2, floor=1e-3)
-        assert engine.skipped_share() >= 0.5
+        is_first_for_graph = step == 0 and options.get("cuda_graph")  # The loss hasn't yet said how it reads a batch.
+        assert engine.skipped_share() >= 0.5 or is_first_for_graph
     engine.close()
 
 

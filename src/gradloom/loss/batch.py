@@ -13,7 +13,7 @@ from gradloom.core import torch_compat
 from gradloom.core.errors import UsageError
 from gradloom.engine.batches import LOSS_MASKS, BatchInfo, batch_info
 from gradloom.expert_parallel.balancing import GIVEN_MASK
-from gradloom.skipping.host import on_host
+from gradloom.skipping.host import all_on_host
 
 IGNORED = -100
 _REFUSED = ("shift_labels", "num_items_in_batch", "logits_to_keep")
@@ -41,16 +41,10 @@ class Tokens:
     """The same batch on the CPU, if the host can have it without a further wait."""
 
     @classmethod
-    def read(
-        cls,
-        batch: Mapping[str, Any],
-        model_takes: Callable[[str], bool] = lambda key: False,
-        read_device: bool = False,
-    ) -> "Tokens":
+    def read(cls, batch: Mapping[str, Any], model_takes: Callable[[str], bool] = lambda key: False) -> "Tokens":
         """Validate a batch, and fold its padding, document boundaries and loss masks into the labels.
 
         `model_takes` says whether the model's forward names an argument, and so makes its own use of it.
-        `read_device` is passed to `batch_info`.
         """
         _check(batch)
         if batch.get("loss_weights") is not None and not model_takes("loss_weights"):
@@ -83,8 +77,7 @@ class Tokens:
                 labels = labels.masked_fill(_unscored(key, inputs.pop(key), input_ids), IGNORED)
         if scored is not None:
             labels = labels.masked_fill(~scored, IGNORED)
-        facts = batch_info(batch, read_device=read_device)
-        return cls(input_ids=input_ids, labels=labels, follows=follows, inputs=inputs, facts=facts)
+        return cls(input_ids=input_ids, labels=labels, follows=follows, inputs=inputs, facts=batch_info(batch))
 
     @classmethod
     def read_on_host(
@@ -95,8 +88,8 @@ class Tokens:
         if any(tensor.ndim != 2 for tensor in tensors.values()):
             return None
         read_device &= not tensors.keys().isdisjoint(("attention_mask", "packed_mask", "position_ids"))
-        copies = {key: on_host(tensor, read_device) for key, tensor in tensors.items()}
-        return None if any(copy is None for copy in copies.values()) else cls.read(copies, model_takes)
+        copies = all_on_host(tensors, read_device)
+        return None if copies is None else cls.read(copies, model_takes)
 
     def reaches(self, steps: int) -> Tensor:
         """Mark each position t for which tokens t to t + steps are all real and in one document."""

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from gradloom.core.errors import GradloomError
+from gradloom.engine.batches import batch_info
 from gradloom.engine.engine import Engine
 from gradloom.loss.batch import Tokens
 from gradloom.loss.skipped import read_for_graphs
@@ -24,7 +25,7 @@ def read_tokens(model: nn.Module, batch: Mapping[str, Any]) -> Tokens:
     engine = Engine.of(model)
     # A capture can't read the device, so its warm-up must not either, or it would compile and load other kernels.
     read_device = engine is None or not engine.fast.cuda_graph
-    tokens = Tokens.read(batch, model_takes, read_device)
+    tokens = Tokens.read(batch, model_takes)
     if engine is not None:
         engine.check_same("labels", tokens.labels)
     if tokens.facts.graph_plan is not None:
@@ -33,9 +34,12 @@ def read_tokens(model: nn.Module, batch: Mapping[str, Any]) -> Tokens:
         return tokens
     if torch.compiler.is_compiling() or _is_capturing(engine, tokens.input_ids):
         return tokens
-    return replace(
-        tokens, host=tokens if tokens.labels.is_cpu else Tokens.read_on_host(batch, model_takes, read_device)
-    )
+    if tokens.labels.is_cpu:
+        return replace(tokens, host=tokens)
+    host = Tokens.read_on_host(batch, model_takes, read_device)
+    if host is None:
+        return replace(tokens, facts=batch_info(batch, read_device=read_device))
+    return replace(tokens, host=host, facts=tokens.facts if any(tokens.facts) else host.facts)
 
 
 def _is_capturing(engine: Engine | None, ids: Tensor) -> bool:

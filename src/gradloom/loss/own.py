@@ -43,7 +43,7 @@ def without_logits(model: nn.Module) -> Iterator[None]:
         is_shifted = kwargs.get("shift_labels") is not None
         labels = kwargs["shift_labels"] if is_shifted else labels
         targets = labels if is_shifted else ahead(labels, 1, IGNORED)
-        host = skipping.labels_on_host(labels) if skipping else on_host(labels, read_device=False)
+        host = skipping.labels_on_host(labels) if skipping else on_host(labels)
         scored = None if host is None else count_targets(host if is_shifted else ahead(host, 1, IGNORED), share)
         own_targets = [share.own(targets, IGNORED)]
         total, _ = chunked_losses(head, [logits.call.hidden], own_targets, [1.0], logits.transform, scored)

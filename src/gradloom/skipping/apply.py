@@ -31,13 +31,17 @@ from gradloom.model import tokenwise
 from gradloom.model.info import ModelInfo
 from gradloom.model.mixing import behaviour_of
 from gradloom.model.patches import Patches, around
-from gradloom.skipping.host import host_batch, on_host
+from gradloom.skipping.host import all_on_host, host_batch, on_host
 from gradloom.skipping.plan import FlatBatch, Planner, SkipPlan
 from gradloom.skipping.restore import restore
 from gradloom.skipping.tree import HostBatch
 
 _IGNORED = -100
 _DIRECT = object()
+_CHANGED_TOKENS = (
+    "input_ids were changed after their shared prefixes were found, as through `.data` or in a hook. Change them "
+    "before the call and without `.data`, or pass share_prefixes=False."
+)
 
 
 @dataclass
@@ -127,7 +131,7 @@ class Skipping:
         """Return the running call's labels on the CPU, if that takes no further wait for the device."""
         if self._host_labels is not None and self._host_labels[0] is labels:
             return self._host_labels[1]
-        return on_host(labels, read_device=False)
+        return on_host(labels)
 
     def why_not(self) -> str | None:
         """Return why the model, as it is now, must compute every token."""
@@ -217,11 +221,11 @@ class Skipping:
         # Given a mask or positions, transformers itself would wait for the device. A graph's warm-up must run what
         # its capture will, which reads nothing.
         read_device = (mask is not None or positions is not None) and not self._fast.cuda_graph
-        given = [None if inputs.is_floating_point() else inputs, mask, positions, labels]
-        copies = [None if tensor is None else on_host(tensor, read_device) for tensor in given]
-        if any(copy is None and tensor is not None for copy, tensor in zip(copies, given, strict=True)):
+        ids = None if inputs.is_floating_point() else inputs
+        copies = all_on_host({"ids": ids, "mask": mask, "positions": positions, "labels": labels}, read_device)
+        if copies is None:
             return None
-        ids, host_mask, host_positions, host_labels = copies
+        ids, host_mask, host_positions, host_labels = map(copies.get, ("ids", "mask", "positions", "labels"))
 
         used = None
         if labels is not None and host_labels is not None:
@@ -243,6 +247,10 @@ class Skipping:
         for name in ("input_ids", "inputs_embeds"):
             if arguments.get(name) is not None:
                 flat_arguments[name] = arguments[name].flatten(0, 1).index_select(0, flat.token_places)[None]
+        if plan.sizes.slots and arguments.get("input_ids") is not None:
+            # The host planned from its own copy, which an edit through `.data` would have left behind.
+            matches = flat_arguments["input_ids"][0, flat.place_tokens] == arguments["input_ids"]
+            torch_compat.assert_on_device((matches | flat.is_skipped).all(), _CHANGED_TOKENS)
         with ExitStack() as stack:
             stack.enter_context(overridden(self, "_running", plan))
             if self._balancing is not None:

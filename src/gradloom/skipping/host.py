@@ -1,5 +1,7 @@
 """Reading a micro-batch on the host. A tensor that the engine has moved to the device remembers where it came from."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -16,14 +18,32 @@ def remember_source(moved: Tensor, source: Tensor) -> Tensor:
     return moved
 
 
-def on_host(tensor: Tensor, read_device: bool) -> Tensor | None:
-    """Return the tensor's values on the CPU, or None if that would synchronize and `read_device` doesn't allow it."""
+def on_host(tensor: Tensor) -> Tensor | None:
+    """Return the tensor's values on the CPU, or None if that would synchronize."""
     if tensor.is_cpu:
         return tensor
     source, *versions = getattr(tensor, _SOURCE, (None,))
     if source is not None and versions == [torch_compat.any_version(source), torch_compat.any_version(tensor)]:
         return source
-    return tensor.cpu() if read_device and tensor.is_cuda else None
+    return None
+
+
+def all_on_host(tensors: Mapping[str, Tensor | None], read_device: bool) -> dict[str, Tensor] | None:
+    """Return the tensors that aren't None on the CPU. With `read_device`, those that are only on the GPU come back in
+    one copy. Without, the result is None if there are any."""
+    given = {name: tensor for name, tensor in tensors.items() if tensor is not None}
+    copies = {name: copy for name, tensor in given.items() if (copy := on_host(tensor)) is not None}
+    missing = {name: tensor for name, tensor in given.items() if name not in copies}
+    if not missing:
+        return copies
+    if not read_device or not all(tensor.is_cuda for tensor in missing.values()):
+        return None
+    # fp64 holds every token, position and mask exactly.
+    joined = torch.cat([tensor.detach().flatten().double() for tensor in missing.values()]).cpu()
+    parts = joined.split([tensor.numel() for tensor in missing.values()])
+    for (name, tensor), part in zip(missing.items(), parts, strict=True):
+        copies[name] = part.view(tensor.shape).to(tensor.dtype)
+    return copies
 
 
 def host_batch(
