@@ -321,7 +321,7 @@ class Doubling(transformers.Trainer):
 
 
 def test_a_loss_on_the_logits_at_padding_names_its_remedy(tmp_path):
-    with launched(), pytest.raises(RuntimeError, match="output at padding.*unpad=False"):
+    with launched(), pytest.raises(RuntimeError, match=r"output at padding.*unpad=False"):
         make("Trainer", tmp_path, ZERO1, cls=Doubling, max_steps=1).train()
 
 

@@ -44,7 +44,7 @@ def test_tokens_that_differ_from_the_hosts_copy_are_an_error():
     with engine.skipping.told(host_batch(ids.shape, ids.clone(), None, None, None, None)):
         engine.model(ids)
         ids[2, 3] = (ids[2, 3] + 1) % 10
-        with pytest.raises(RuntimeError, match="input_ids were changed.*share_prefixes=False"):
+        with pytest.raises(RuntimeError, match=r"input_ids were changed.*share_prefixes=False"):
             engine.model(ids)
 
 
