@@ -123,7 +123,7 @@ class ContextParallel(AxisRuntime):
             return max(dims, key=stride.__getitem__), length, runs
         if len(shape) > 1 and shape[0] == share.rows * local_length:  # The batch is flattened, as in an MoE layer.
             flat_runs = [
-                Run(row * local_length + run.local, row * length + run.whole, run.length)
+                Run(row * local_length + run.local, row * length + run.full, run.length)
                 for row in range(share.rows)
                 for run in runs
             ]

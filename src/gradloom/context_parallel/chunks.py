@@ -13,10 +13,10 @@ CP = ("cp",)
 
 
 class Run(NamedTuple):
-    """The tokens `whole:whole + length` of a full sequence, which a rank keeps at `local:local + length`."""
+    """The tokens `full:full + length` of a full sequence, which a rank keeps at `local:local + length`."""
 
     local: int
-    whole: int
+    full: int
     length: int
 
 

@@ -46,7 +46,7 @@ def saved_shape(x: Tensor, size: int) -> tuple[int, ...]:
 
 
 class _AllToAll:
-    """It starts when it is made. Each tensor has one part for each rank, along dimension 0."""
+    """An exchange that starts when it is made. Each tensor has one part for each rank, along dimension 0."""
 
     def __init__(self, group: Group, tensors: Sequence[Tensor], tag: str) -> None:
         tensors = [x.contiguous() for x in tensors]

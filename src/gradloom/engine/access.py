@@ -81,8 +81,8 @@ class Access:
 
     def full_state_dict(self, *, rank0_only: bool = False) -> dict[str, Tensor]:
         """Returns full CPU weights at master precision, and rank 0's buffers and extra state, under their own names."""
-        found = dict(self.iter_state_dict(rank0_only=rank0_only))
-        return {name: found[name] for name in self._state_names if name in found} | found
+        state = dict(self.iter_state_dict(rank0_only=rank0_only))
+        return {name: state[name] for name in self._state_names if name in state} | state
 
     @contextmanager
     def gathered(self) -> Iterator[None]:
@@ -153,13 +153,13 @@ class Access:
         outside = self._sharder.values_outside_shards()
         self._sharder.copy_edits_to_masters(self.entries)
         optimizers = {
-            id(each): OptimizerState(
-                kind=updater_of(each).base.__name__,
-                entries=updater_of(each).masters.entries,
-                state=each.state,
-                param_groups=each.param_groups,
+            id(optimizer): OptimizerState(
+                kind=updater_of(optimizer).base.__name__,
+                entries=updater_of(optimizer).masters.entries,
+                state=optimizer.state,
+                param_groups=optimizer.param_groups,
             )
-            for each in self._step.optimizers
+            for optimizer in self._step.optimizers
         }
         return ModelState(
             model=self.model,

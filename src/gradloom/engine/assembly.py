@@ -1,4 +1,13 @@
-"""Changing a model, layer on layer, into one that an engine trains. `Patches` gives the order."""
+"""Turning a plain model into one that an engine trains, by applying each axis and feature in its order.
+
+1. The axes that shard layers or tokens come first: `ep`, `tp` and `cp`. They decide each parameter's local shape.
+2. The sharder then moves the local parameters into flat buckets, which it shards over the data ranks.
+3. FP8 and fused weight gradients patch the layers, and so need the buckets.
+4. Each block is wrapped for unsharding, recompute and compile.
+5. The pipeline comes last, since it runs the finished blocks.
+
+A new axis is an `AxisRuntime` that is made in step 1, and gives its parameters an `axis_shards` entry in `_sharder`.
+"""
 
 import warnings
 from functools import partial
@@ -42,50 +51,63 @@ _MIB = 1 << 20
 
 
 class Assembly:
-    def __init__(self, model: nn.Module, mesh: Mesh, options: Options, given: ModelOptions, found: Survey) -> None:
-        self._model, self._mesh, self._options, self._given, self._found = model, mesh, options, given, found
-        self._fast, self._patches = options.fast_paths(), Patches()
+    """Holds what the steps of building one engine have in common."""
+
+    def __init__(
+        self, model: nn.Module, mesh: Mesh, options: Options, model_options: ModelOptions, survey: Survey
+    ) -> None:
+        self._model = model
+        self._mesh = mesh
+        self._options = options
+        self._model_options = model_options
+        self._survey = survey
+        self._fast = options.fast_paths()
+        self._patches = Patches()
         self._runner = BlockRunner(options, self._fast, [*saved_ops, cp_attention, fp8_matmul], mesh)
 
     def engine(self) -> Engine:
-        """Collective. An error before the weights are sharded leaves a plain model."""
-        model, mesh, options, found, patches = self._model, self._mesh, self._options, self._found, self._patches
+        """Builds the engine. Collective. An error before the weights are sharded leaves a plain model."""
+        model = self._model
+        mesh = self._mesh
+        options = self._options
+        survey = self._survey
+        patches = self._patches
         try:
             expert_parallel = self._experts()
             if options.may("kernels") and runtime.unavailable(mesh.device) is None:
                 install_kernels(model, mesh.device, self._fast, patches)
             tensor_parallel = self._tensor_parallel(experts_by_token=expert_parallel is not None)
-            context_parallel = ContextParallel(found.info.decoder, mesh, patches) if mesh.layout.cp > 1 else None
+            context_parallel = ContextParallel(survey.info.decoder, mesh, patches) if mesh.layout.cp > 1 else None
             sharder = self._sharder(tensor_parallel, expert_parallel)
         except Exception:
             patches.undo()
             raise
         inner_axis = tensor_parallel or AxisRuntime()
-        fp8 = self._fp8(sharder, inner_axis) if found.fp8_layers else None
+        fp8 = self._fp8(sharder, inner_axis) if survey.fp8_layers else None
         can_merge = options.fuse_wgrad and self._fuse(tensor_parallel)
         if options.dtype is not None:
-            cut = {id(entry.param) for entry in sharder.entries if entry.spec.is_model_parallel}
-            follow_inputs(model, options.dtype, lambda weight: id(weight) not in cut, patches)
+            model_parallel = {id(entry.param) for entry in sharder.entries if entry.spec.is_model_parallel}
+            follow_inputs(model, options.dtype, lambda weight: id(weight) not in model_parallel, patches)
         if expert_parallel is not None:
             expert_parallel.connect(sharder.schedule)
-        balancing = self._balancing(sharder, context_parallel) if found.info.moe_layers else None
+        balancing = self._balancing(sharder, context_parallel) if survey.info.moe_layers else None
         skipping = self._skipping(context_parallel, balancing)
         self._wrap_blocks(sharder)
         if options.dtype is not None:
             cast_inputs(model, options.dtype)
         protect(model, sharder, patches)
         pipeline = None
-        if found.plan is not None:
+        if survey.plan is not None:
             move = partial(to_device, device=mesh.device)
-            pipeline = Pipeline(model, found.plan, mesh, patches, sharder.entries, inner_axis, sharder.only, move)
+            pipeline = Pipeline(model, survey.plan, mesh, patches, sharder.entries, inner_axis, sharder.only, move)
         return Engine(
             model,
             mesh,
             options,
             sharder,
             fast=self._fast,
-            dtype=found.compute,
-            blocks=found.info.blocks,
+            dtype=survey.compute,
+            blocks=survey.info.blocks,
             runner=self._runner,
             tensor_parallel=tensor_parallel,
             context_parallel=context_parallel,
@@ -94,64 +116,78 @@ class Assembly:
             balancing=balancing,
             skipping=skipping,
             fp8=fp8,
-            state_names=found.state_names,
-            originals=found.filler.originals,
+            state_names=survey.state_names,
+            originals=survey.filler.originals,
             patches=patches,
             can_merge=can_merge,
         )
 
     def _experts(self) -> ExpertParallel | None:
-        runner, fused = self._runner, self._options.fuse_wgrad
-        layers, fast, patches = self._found.info.moe_layers, self._fast, self._patches
+        layers = self._survey.info.moe_layers
+        runner = self._runner
+
+        def is_compiling() -> bool:
+            return runner.compiling
+
         if self._mesh.layout.ep > 1:
-            # Under tp the shared experts have transfers of their own, and other tokens than the routed ones.
-            options = {"fused": fused, "overlaps_shared": self._mesh.layout.tp == 1}
-            return ExpertParallel(self._model, layers, self._mesh, fast, patches, lambda: runner.compiling, **options)
-        if fused:
-            group_experts(layers, fast, patches, lambda: runner.compiling)
+            return ExpertParallel(
+                self._model,
+                layers,
+                self._mesh,
+                self._fast,
+                self._patches,
+                is_compiling,
+                fused=self._options.fuse_wgrad,
+                # Under tp the shared experts have transfers of their own, and other tokens than the routed ones.
+                overlaps_shared=self._mesh.layout.tp == 1,
+            )
+        if self._options.fuse_wgrad:
+            group_experts(layers, self._fast, self._patches, is_compiling)
         return None
 
     def _tensor_parallel(self, experts_by_token: bool) -> tp.TensorParallel | None:
         overlap = self._options.is_open("tp_overlap") or self._options.tp_overlap
         return tp.apply(
-            self._found.info,
+            self._survey.info,
             self._mesh,
             self._fast,
             self._patches,
-            plan=self._given.tp_plan,
+            plan=self._model_options.tp_plan,
             overlap=overlap,
             experts_by_token=experts_by_token,
         )
 
     def _sharder(self, tensor_parallel: tp.TensorParallel | None, expert_parallel: ExpertParallel | None) -> Sharder:
-        model, mesh, options, given, found = self._model, self._mesh, self._options, self._given, self._found
+        mesh = self._mesh
+        options = self._options
+        survey = self._survey
         by_expert = expert_parallel.axis_shards if expert_parallel else {}
         specs = {
             param: ParamSpec(
                 names=aliases,
                 shape=tuple(param.shape),
                 axis_shards=(by_expert.get(param) or tp.axis_shard(param, mesh, tensor_parallel),),
-                primary=found.stages[param][0] == mesh.stage,
+                primary=survey.stages[param][0] == mesh.stage,
             )
-            for param, aliases in found.names.items()
+            for param, aliases in survey.names.items()
         }
         params = owners.describe(
-            model,
+            self._model,
             mesh.layout,
             {param: spec.local_shape for param, spec in specs.items()},
-            found.dtypes,
-            given.units,
-            given.conditional,
+            survey.dtypes,
+            self._model_options.units,
+            self._model_options.conditional,
             dict.fromkeys(by_expert, ("ep",)),
-            found.stages.__getitem__,
-            gathered_in_fp8(model, found.fp8_layers, given.conditional),
+            survey.stages.__getitem__,
+            gathered_in_fp8(self._model, survey.fp8_layers, self._model_options.conditional),
         )
         bucket_mib = default_bucket_mib(mesh.device.type) if options.bucket_mib is None else options.bucket_mib
         return Sharder(
             list(specs.items()),
             params,
             mesh,
-            partial(found.filler.fill, mesh=mesh),
+            partial(survey.filler.fill, mesh=mesh),
             bucket_bytes=bucket_mib * _MIB,
             prefetch_bytes=options.prefetch_mib * _MIB,
             keep_gathered=options.keep_gathered,
@@ -161,33 +197,37 @@ class Assembly:
         )
 
     def _fp8(self, sharder: Sharder, inner_axis: AxisRuntime) -> Fp8:
-        return Fp8(self._found.fp8_layers, self._options.fp8_recipe, sharder, self._fast, self._patches, inner_axis)
+        return Fp8(self._survey.fp8_layers, self._options.fp8_recipe, sharder, self._fast, self._patches, inner_axis)
 
-    def _fuse(self, cut: tp.TensorParallel | None) -> bool:
-        """Returns whether some layers can share a GEMM."""
-        model, options, patches = self._model, self._options, self._patches
-        fuse_layers(model, patches)
-        wanted = options.may("merge_gemms") and self._mesh.layout.weight_shards == 1
-        can_merge = wanted and (merge_layers(model, patches, self._fast) or (cut is not None and cut.can_merge))
+    def _fuse(self, tensor_parallel: tp.TensorParallel | None) -> bool:
+        """Fuses the layers' weight gradients, and returns whether some layers can also share a GEMM."""
+        options = self._options
+        fuse_layers(self._model, self._patches)
+        can_merge = False
+        if options.may("merge_gemms") and self._mesh.layout.weight_shards == 1:
+            can_merge = merge_layers(self._model, self._patches, self._fast)
+            can_merge = can_merge or (tensor_parallel is not None and tensor_parallel.can_merge)
         if options.merge_gemms and not can_merge:
             warnings.warn("merge_gemms found no trainable q, k, v or gate, up layers of a known family.", stacklevel=4)
         return can_merge
 
-    def _balancing(self, sharder: Sharder, cut: ContextParallel | None) -> Balancing:
+    def _balancing(self, sharder: Sharder, context_parallel: ContextParallel | None) -> Balancing:
         return Balancing(
             self._model,
-            self._found.info.moe_layers,
+            self._survey.info.moe_layers,
             self._mesh,
             self._patches,
             self._options.balance,
             self._options.balance_rate,
-            own_tokens=cut.own_tokens if cut else lambda mask: mask,
+            own_tokens=context_parallel.own_tokens if context_parallel else lambda mask: mask,
             in_pass=lambda: sharder.ledger.running is not None,
             add_to=sharder.add_to,
         )
 
     def _skipping(self, context_parallel: ContextParallel | None, balancing: Balancing | None) -> Skipping | None:
-        info, options, mesh = self._found.info, self._options, self._mesh
+        info = self._survey.info
+        options = self._options
+        mesh = self._mesh
         if not (options.unpad or options.share_prefixes) or not has_blocks_of_its_own(info):
             return None
         planner = Planner(
@@ -200,8 +240,12 @@ class Assembly:
         return Skipping(info, mesh, self._patches, self._fast, planner, context_parallel, balancing)
 
     def _wrap_blocks(self, sharder: Sharder) -> None:
-        model, options, patches = self._model, self._options, self._patches
-        blocks, layout = self._found.info.blocks, self._mesh.layout
+        """Attaches the sharder's hooks, and wraps the blocks for recompute and compile."""
+        model = self._model
+        options = self._options
+        patches = self._patches
+        blocks = self._survey.info.blocks
+        layout = self._mesh.layout
         wrapped = (blocks or {"": model}) if options.recompute or options.may("compile") else {}
         if options.recompute and not blocks:
             text = "recompute saves nothing: the model has no repeated blocks. Name some in units=."
@@ -212,10 +256,11 @@ class Assembly:
         if options.may("compile") and layout.weight_shards > 1:
             for module in scoped.keys() - {model, *wrapped.values()}:
                 patches.forward(module, compiler_compat.never_compiled(module.forward))
+        # A block can be traced as one graph only if no unit inside it must be gathered.
         nested = any(inner in scoped for block in wrapped.values() for inner in block.modules() if inner is not block)
         traceable = traces_whole_blocks(layout) and not nested
-        if options.compile and layout.tp > 1 and self._given.tp_plan is not None:
+        if options.compile and layout.tp > 1 and self._model_options.tp_plan is not None:
             self._runner.eager_once.update(wrapped.values())
         for name, block in wrapped.items():
-            holding = partial(sharder.scopes.unsharded, scoped[block])
-            self._runner.wrap(name, block, holding, patches, traceable=traceable)
+            unsharded = partial(sharder.scopes.unsharded, scoped[block])
+            self._runner.wrap(name, block, unsharded, patches, traceable=traceable)

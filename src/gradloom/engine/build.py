@@ -60,7 +60,7 @@ def parallelize(
     device: torch.device | str | None = None,
     timeout: float = 600.0,
 ) -> Engine:
-    """Spread `model` over all ranks, in place, and return the engine that trains it. Collective.
+    """Shard or replicate `model` over all ranks, in place, and return the engine that trains it. Collective.
 
     Args:
         dtype: The compute dtype; by default the model's. Masters start from the values before the cast.
@@ -69,7 +69,7 @@ def parallelize(
         conditional: Modules that some ranks may skip. Their parameters join the unit around them.
         bucket_mib: How much gradient one reduction carries.
         prefetch_mib: How far ahead weights are gathered. The next unit always is.
-        keep_gathered: Keep weights whole from forward to backward.
+        keep_gathered: Keep weights unsharded from forward to backward.
         negotiate: Whether ranks agree on each gather first, which lets them run different modules. By default they
             do on a CPU, and on a GPU until they have run alike for two steps.
         fuse_wgrad: Have weight-gradient GEMMs write straight into the fp32 buffers.
@@ -87,7 +87,7 @@ def parallelize(
             that is left at None, and turn on those that pass their checks and pay. Without it, None is off.
         unpad: The decoder computes no padding, wherever that is exact. See docs/skipping.md.
         share_prefixes: Sequences of a micro-batch that start alike compute that start once, wherever that is exact.
-        balance, balance_rate: How a mixture's experts are kept evenly loaded. See docs/experts.md.
+        balance, balance_rate: How an MoE's experts are kept evenly loaded. See docs/experts.md.
         broadcast_buffers: With each update and evaluation, give all data ranks the first one's persistent buffers.
         deterministic: Use only deterministic kernels.
         weights: A safetensors file or folder, or a mapping, of which each rank reads its own part.
@@ -97,11 +97,11 @@ def parallelize(
     """
     arguments = locals()
     options = Options(**{field.name: arguments[field.name] for field in fields(Options)})
-    given = ModelOptions(**{field.name: arguments[field.name] for field in fields(ModelOptions)})
+    model_options = ModelOptions(**{field.name: arguments[field.name] for field in fields(ModelOptions)})
     options.check(layout)
     _check_model(model)
     mesh = Mesh(layout, group, device, timeout)
-    return Assembly(model, mesh, options, given, survey(model, mesh, options, given)).engine()
+    return Assembly(model, mesh, options, model_options, survey(model, mesh, options, model_options)).engine()
 
 
 def _check_model(model: nn.Module) -> None:

@@ -22,11 +22,11 @@ from gradloom.engine.block_runner import BlockRunner
 from gradloom.engine.buffers import BufferBroadcast
 from gradloom.engine.cuda_graph.graphs import Graphs
 from gradloom.engine.determinism import Determinism
+from gradloom.engine.dry_runs import DryRuns
 from gradloom.engine.options import Options
 from gradloom.engine.passes import PassRunner, run_backward
 from gradloom.engine.plain_loop import PlainLoop
 from gradloom.engine.protect import check_unchanged
-from gradloom.engine.rehearsal import Rehearsals
 from gradloom.engine.step import Step
 from gradloom.engine.totals import LossFn, Number, StepResult, split_result
 from gradloom.engine.tuning.choices import Tuning
@@ -112,8 +112,8 @@ class Engine(Access):
         determinism.attach(model, patches)
         self._passes = PassRunner(model, sharder, self._step, determinism, pipeline, skipping, fp8)
 
-        self._rehearsals = Rehearsals(model, mesh, sharder, self._step, dtype, fp8 is not None)
-        checked = self._rehearsals if options.is_open("cuda_graph") else None
+        self._dry_runs = DryRuns(model, mesh, sharder, self._step, dtype, fp8 is not None)
+        checked = self._dry_runs if options.is_open("cuda_graph") else None
 
         def host_state() -> Hashable:
             return fast.switches(), fp8.ready_casts() if fp8 else None
@@ -238,7 +238,7 @@ class Engine(Access):
             mesh=self.mesh,
             step=self._step,
             fast=self.fast,
-            rehearsals=self._rehearsals,
+            dry_runs=self._dry_runs,
             passes=self._passes.train,
             run_step=self._run_step,
             loss_fn=loss_fn,
@@ -364,8 +364,8 @@ class Engine(Access):
         and weight, the share of values that underflow and that saturate. They stay on the device."""
         if self.fp8 is None:
             raise UsageError("engine.fp8_statistics needs an engine that was made with parallelize(..., fp8=True).")
-        with self.eager(), self.fp8.statistics() as found:
-            yield found
+        with self.eager(), self.fp8.statistics() as statistics:
+            yield statistics
 
     def first_nonfinite(self) -> str | None:
         """The first parameter whose gradient in the latest step is not finite. Not collective; waits for the device."""
@@ -374,7 +374,7 @@ class Engine(Access):
 
     def traceless(self, loss_fn: LossFn | None = None) -> AbstractContextManager[object]:
         """Restores afterwards the buffers, module attributes, random state and `loss_fn`'s state that steps change."""
-        return self._rehearsals.traceless(loss_fn)
+        return self._dry_runs.traceless(loss_fn)
 
     def eager(self) -> AbstractContextManager[None]:
         """Run without compiled blocks and CUDA graphs."""
@@ -418,7 +418,7 @@ class Engine(Access):
         with self._sharder.updating(self.entries):
             extra, tuning = load(state, path, optimizer)
         self._sharder.synchronize()
-        self._tuning.take_over(tuning)
+        self._tuning.load_record(tuning)
         self._runner.eager_once.clear()  # A run that resumes must compute the bits of one that never stopped.
         return extra
 

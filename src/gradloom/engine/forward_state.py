@@ -15,7 +15,7 @@ from gradloom.model.user_state import UserCode, UserData
 from gradloom.sharding.sharder import Sharder
 
 _BYTES_KEPT = 256 << 20
-"""Of the weights, and of any one tensor that the loss function or a hook can reach, which may be a whole dataset."""
+"""This limits the weights that are copied, and each tensor that user code can reach, which may be a full dataset."""
 
 
 class ForwardState:

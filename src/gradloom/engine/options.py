@@ -101,7 +101,9 @@ class Options:
     @property
     def uses_atomic_gemm(self) -> bool:
         overlaps = self.tp_overlap.values() if isinstance(self.tp_overlap, Mapping) else [self.tp_overlap]
-        return any(isinstance(each, Overlap) and (each.atomic_gemm_ag or each.atomic_gemm_rs) for each in overlaps)
+        return any(
+            isinstance(overlap, Overlap) and (overlap.atomic_gemm_ag or overlap.atomic_gemm_rs) for overlap in overlaps
+        )
 
     def graph_blocker(self, layout: Layout) -> str | None:
         """What rules out a CUDA graph for any model."""
@@ -222,36 +224,43 @@ def traces_whole_blocks(layout: Layout) -> bool:
     return layout.tp == layout.cp == layout.weight_shards == 1
 
 
-def idle_options(layout: Layout, data_shards: int, given: Mapping[str, Any]) -> Iterator[str]:
+def idle_options(layout: Layout, data_shards: int, arguments: Mapping[str, Any]) -> Iterator[str]:
     """Yields a warning for each option that is set and changes nothing. A job too small to shard is no reason."""
     by_weight = layout.weight_shards > 1
     gathers = layout.gathers_weights
     splits = layout.splits_gradients
     rules = [
-        ("tp_plan", given["tp_plan"] is not None and layout.tp == 1, "with tp=1"),
-        *((name, given[name] != () and not given["fp8"], "without fp8") for name in ("fp8_include", "fp8_exclude")),
-        ("pp_schedule", given["pp_schedule"] != "1f1b" and layout.pp == 1, "with pp=1"),
-        ("pp_cuts", given["pp_cuts"] is not None and layout.pp == 1, "with pp=1"),
-        ("pp_shared", given["pp_shared"] != () and layout.pp == 1, "with pp=1"),
-        ("keep_gathered", given["keep_gathered"] and not gathers, "where weights stay unsharded"),
-        ("prefetch_mib", given["prefetch_mib"] and not gathers, "where weights stay unsharded"),
+        ("tp_plan", arguments["tp_plan"] is not None and layout.tp == 1, "with tp=1"),
+        *(
+            (name, arguments[name] != () and not arguments["fp8"], "without fp8")
+            for name in ("fp8_include", "fp8_exclude")
+        ),
+        ("pp_schedule", arguments["pp_schedule"] != "1f1b" and layout.pp == 1, "with pp=1"),
+        ("pp_cuts", arguments["pp_cuts"] is not None and layout.pp == 1, "with pp=1"),
+        ("pp_shared", arguments["pp_shared"] != () and layout.pp == 1, "with pp=1"),
+        ("keep_gathered", arguments["keep_gathered"] and not gathers, "where weights stay unsharded"),
+        ("prefetch_mib", arguments["prefetch_mib"] and not gathers, "where weights stay unsharded"),
         (
             "negotiate",
-            given["negotiate"] is not None and not splits and layout.ep == 1,
+            arguments["negotiate"] is not None and not splits and layout.ep == 1,
             "where ranks may always differ",
         ),
-        ("conditional", given["conditional"] and not splits, "where ranks may always differ"),
+        ("conditional", arguments["conditional"] and not splits, "where ranks may always differ"),
         (
             "bucket_mib",
-            given["bucket_mib"] is not None and layout.zero > 1 and data_shards * layout.cp > 1,
+            arguments["bucket_mib"] is not None and layout.zero > 1 and data_shards * layout.cp > 1,
             "where units are buckets",
         ),
-        ("units", given["units"] is not None and (by_weight or not splits), "on sharding here, and only marks blocks"),
+        (
+            "units",
+            arguments["units"] is not None and (by_weight or not splits),
+            "on sharding here, and only marks blocks",
+        ),
     ]
     for name, idle, where in rules:
         if idle:
             yield f"{name} has no effect {where} ({layout})."
-    if layout.pp > 1 and given["pp_schedule"] == "zbv" and splits:
+    if layout.pp > 1 and arguments["pp_schedule"] == "zbv" and splits:
         yield (
             "zbv can't put off weight gradients that are reduced in every micro-batch, so its stages idle more. "
             "Use zero=1 without weight_shards."

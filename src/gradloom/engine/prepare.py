@@ -34,7 +34,7 @@ def find_ties(model: nn.Module) -> dict[nn.Parameter, tuple[str, ...]]:
             raise UsageError(f"{one} and {other} overlap in memory. Tie them as one parameter, or clone one of them.")
     if not names:
         raise UsageError("The model has no parameters.")
-    return {param: tuple(found) for param, found in names.items()}
+    return {param: tuple(aliases) for param, aliases in names.items()}
 
 
 def _check_parameter(name: str, param: nn.Parameter) -> None:
@@ -54,15 +54,21 @@ def agree(model: nn.Module, settings: Sequence[str], mesh: Mesh) -> None:
     """Raise on every rank unless all have the same model and settings."""
     lines = [
         *settings,
-        *(
-            f"{name} of shape {tuple(t.shape)}, {t.dtype}{', frozen' * (not t.requires_grad)}{', meta' * t.is_meta}"
-            for name, t in model.named_parameters(remove_duplicate=False)
-        ),
+        *(_describe(name, param) for name, param in model.named_parameters(remove_duplicate=False)),
         f"{len(list(model.parameters()))} distinct parameters",
-        *(f"{name} of shape {tuple(t.shape)}, {t.dtype}{', meta' * t.is_meta}" for name, t in model.named_buffers()),
+        *(_describe(name, buffer) for name, buffer in model.named_buffers()),
     ]
     digests = mesh.host.all_gather_object(hashlib.sha256("\n".join(lines).encode()).digest(), "parallelize")
     if (other := next((rank for rank, digest in enumerate(digests) if digest != digests[0]), None)) is not None:
         both = mesh.host.all_gather_object(lines if mesh.rank in (0, other) else [], "parallelize")
         a, b = next((a, b) for a, b in zip_longest(both[0], both[other], fillvalue="nothing") if a != b)
         raise RankError(f"The ranks differ: rank 0 has {a}, where rank {other} has {b}. Build the same model on all.")
+
+
+def _describe(name: str, tensor: torch.Tensor) -> str:
+    text = f"{name} of shape {tuple(tensor.shape)}, {tensor.dtype}"
+    if isinstance(tensor, nn.Parameter) and not tensor.requires_grad:
+        text += ", frozen"
+    if tensor.is_meta:
+        text += ", meta"
+    return text

@@ -316,7 +316,7 @@ class Step:
     # Outside of steps
 
     @contextmanager
-    def rehearsing(self) -> Iterator[None]:
+    def dry_running(self) -> Iterator[None]:
         """Steps in here don't count. The first is negotiated, so that a rank that fails in it can serve the others."""
         latest = self.latest
         with self.grads.set_aside() as assigned:

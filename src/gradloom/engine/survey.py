@@ -28,26 +28,28 @@ from gradloom.pipeline.stages import PipelinePlan, plan_pipeline
 class Survey:
     info: ModelInfo
     names: dict[nn.Parameter, tuple[str, ...]]
-    """A tied parameter has several."""
+    """Each parameter's names. A tied parameter has several."""
     state_names: list[str]
+    """The keys of the plain model's `state_dict`, in their order."""
     compute: torch.dtype
     dtypes: Mapping[nn.Parameter, torch.dtype]
     plan: PipelinePlan | None
     """The pipeline's plan, under `pp`."""
     stages: dict[nn.Parameter, tuple[int, ...]]
+    """The pipeline stages that hold each parameter."""
     fp8_layers: list[choice.LayerSet]
     filler: Filler
 
 
-def survey(model: nn.Module, mesh: Mesh, options: Options, given: ModelOptions) -> Survey:
+def survey(model: nn.Module, mesh: Mesh, options: Options, model_options: ModelOptions) -> Survey:
     """Check the options against the model, and the ranks against each other. Collective."""
     layout = mesh.layout
     if options.kernels:
         runtime.require(mesh.device)
     names = prepare.find_ties(model)
-    units = select(model, given.units, "units") if given.units is not None else {}
-    skipped = list(select(model, given.conditional, "conditional"))
-    arguments = vars(options) | vars(given) | {"conditional": skipped}
+    units = select(model, model_options.units, "units") if model_options.units is not None else {}
+    conditional = list(select(model, model_options.conditional, "conditional"))
+    arguments = vars(options) | vars(model_options) | {"conditional": conditional}
     for text in idle_options(layout, layout.data_shards(mesh.size), arguments):
         warnings.warn(text, stacklevel=3)
     if mesh.device.type == "cpu" and (options.offload_optimizer or options.recompute == "offload"):
@@ -55,14 +57,14 @@ def survey(model: nn.Module, mesh: Mesh, options: Options, given: ModelOptions) 
     info = ModelInfo.of(model, units)
     plan = None
     if layout.pp > 1:
-        plan = plan_pipeline(info, layout, options.pp_schedule, given.pp_cuts, given.pp_shared)
+        plan = plan_pipeline(info, layout, options.pp_schedule, model_options.pp_cuts, model_options.pp_shared)
     stages = {param: plan.stages_of(param) if plan else (0,) for param in names}
-    placed = [f"{names[param][0]} on the stages {found}" for param, found in stages.items()] if plan else []
-    _agree(model, mesh, options, plan, [*placed, f"units={list(units)}", f"conditional={skipped}"])
+    placed = [f"{names[param][0]} on the stages {owners}" for param, owners in stages.items()] if plan else []
+    _agree(model, mesh, options, plan, [*placed, f"units={list(units)}", f"conditional={conditional}"])
     prepare.check_modules(model, mesh)
     dtypes = compute_dtypes(model, options.dtype)
     compute = options.dtype or main_dtype(model)
-    fp8_layers = _fp8_layers(model, mesh, dtypes, compute, options.fp8_recipe, given) if options.fp8 else []
+    fp8_layers = _fp8_layers(model, mesh, dtypes, compute, options.fp8_recipe, model_options) if options.fp8 else []
     if options.reduce_dtype == torch.float64 and compute != torch.float64:
         raise UsageError("reduce_dtype=torch.float64 needs an fp64 model: gradients are otherwise summed in fp32.")
     if layout.ep > 1:
@@ -72,7 +74,7 @@ def survey(model: nn.Module, mesh: Mesh, options: Options, given: ModelOptions) 
     check_method(model, info.moe_layers, options.balance)
     if options.balance == "bias":
         widen_biases(info.moe_layers, dtypes)
-    elsewhere = [names[param][0] for param, found in stages.items() if mesh.stage not in found]
+    elsewhere = [names[param][0] for param, owners in stages.items() if mesh.stage not in owners]
     seed = mesh.host.all_gather_object(options.seed, "parallelize")[0]
     return Survey(
         info=info,
@@ -82,7 +84,7 @@ def survey(model: nn.Module, mesh: Mesh, options: Options, given: ModelOptions) 
         plan=plan,
         stages=stages,
         fp8_layers=fp8_layers,
-        filler=Filler(model, names, given.weights, seed, elsewhere),
+        filler=Filler(model, names, model_options.weights, seed, elsewhere),
         state_names=list(model.state_dict(keep_vars=True)),
     )
 
@@ -99,7 +101,7 @@ def _fp8_layers(
     dtypes: Mapping[nn.Parameter, torch.dtype],
     compute: torch.dtype,
     recipe: str,
-    given: ModelOptions,
+    model_options: ModelOptions,
 ) -> list[choice.LayerSet]:
     if lacking := choice.unavailable(mesh.device):
         raise UsageError(f"fp8 needs {lacking}. Turn it off.")
@@ -107,9 +109,9 @@ def _fp8_layers(
         raise UsageError("On a GPU, fp8 needs dtype=torch.bfloat16.")
     if failure := mesh.host.combine(choice.gemm_failure(mesh.device, recipe), lambda a, b: a or b, "FP8's GEMM"):
         raise UsageError(f'The GEMM of fp8="{recipe}" fails on this {failure}. Use the other recipe, or turn fp8 off.')
-    found = choice.choose(model, dtypes, compute, given.fp8_include, given.fp8_exclude)
+    layer_sets = choice.choose(model, dtypes, compute, model_options.fp8_include, model_options.fp8_exclude)
     if mesh.device.type == "cpu":
         warnings.warn(choice.ON_CPU, stacklevel=4)
-    if len(set(mesh.host.all_gather_object(repr([[*layers] for layers in found]), "FP8's layers"))) > 1:
+    if len(set(mesh.host.all_gather_object(repr([[*layers] for layers in layer_sets]), "FP8's layers"))) > 1:
         raise UsageError("fp8_include or fp8_exclude differs between ranks.")
-    return found
+    return layer_sets

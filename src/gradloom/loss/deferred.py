@@ -68,7 +68,7 @@ class DeferredLogits(Tensor):
     call: HeadCall
     transform: LogitTransform
     value_index: int
-    """Its index among the call's tensors."""
+    """This value's index among the call's tensors."""
 
     @classmethod
     def of(

@@ -52,7 +52,7 @@ def chunked_head(model: nn.Module, head: nn.Module | None, chunk_tokens: int | N
         if engine.tensor_parallel is not None:
             strip = engine.tensor_parallel.vocabulary(head)
             if strip is None and engine.spec(head.weight).is_model_parallel:
-                return None  # cut some other way than by vocabulary
+                return None  # The head is sharded by something other than the vocabulary.
             group = None if strip is None else engine.tensor_parallel.group
     return ChunkedHead(
         module=head,

@@ -41,12 +41,13 @@ _TEXT_KEYS = {"attention_mask", "position_ids", "output_router_logits", "output_
 
 def can_keep_output_sharded(model: nn.Module, lm: nn.Module) -> bool:
     """Return whether only the head reads the decoder's output, so that under `cp` that output can stay sharded."""
-    head, decoder, engine = output_head(lm), find_decoder(lm), Engine.of(model)
+    head = output_head(lm)
+    engine = Engine.of(model)
     if engine is None or engine.context_parallel is None:
         return True
     if head is None or not family_class(lm) or foreign_forward(lm) or first_change(head):
         return False
-    return not (is_watched(model, head) or is_watched(model, decoder))
+    return not (is_watched(model, head) or is_watched(model, find_decoder(lm)))
 
 
 @contextmanager
@@ -58,16 +59,17 @@ def attending(
     Under `cp`, passing `kept` leaves the decoder's output sharded, and records this rank's shard in it. `dense` asks
     for the model's own attention, and `skip=False` for blocks that get the batch in its own shape.
     """
-    decoder, given, engine = find_decoder(lm), tokens.inputs.get("attention_mask"), Engine.of(model)
+    mask = tokens.inputs.get("attention_mask")
+    engine = Engine.of(model)
     with ExitStack() as stack:
         if context_parallel := engine and engine.context_parallel:
             stack.enter_context(context_parallel.told(None, kept))
         if skipping := engine and engine.skipping:
             stack.enter_context(skipping.told(None))
-        if given is None or given.ndim == 2:  # A 4-d mask is the caller's own, and is left alone.
+        if mask is None or mask.ndim == 2:  # A 4-d mask is the caller's own, and is left alone.
             call = _MaskSetup(
                 lm,
-                decoder,
+                find_decoder(lm),
                 tokens,
                 stack,
                 context_parallel=context_parallel or None,
@@ -110,7 +112,8 @@ class _MaskSetup:
         self.context_parallel = context_parallel
         self.skipping = skipping
         self.kept = kept
-        self.dense, self.behaviour = dense, behaviour_of(decoder, tokens.input_ids.device)
+        self.dense = dense
+        self.behaviour = behaviour_of(decoder, tokens.input_ids.device)
         self.padding = tokens.inputs.get("attention_mask")
         self.positions = tokens.inputs.get("position_ids")
         self.until_decoder = stack.enter_context(ExitStack())
@@ -161,35 +164,35 @@ class _MaskSetup:
         self.until_decoder.close()
         if self.skipping is not None:  # In case the model has called its decoder before, on other inputs.
             self.stack.enter_context(self.skipping.told(None))
-        given = interface.named_arguments(decoder, args, kwargs)
+        arguments = interface.named_arguments(decoder, args, kwargs)
         ids = self.tokens.input_ids
-        inputs = interface.tokens_given(given)
-        mask = given.get("attention_mask")
+        inputs = interface.tokens_given(arguments)
+        mask = arguments.get("attention_mask")
         if self.skips_outer_masks and not isinstance(mask, Tensor):
             mask = self.padding
-            given["attention_mask"] = mask
-        changed = inputs is None or inputs.shape[:2] != ids.shape or interface.has_cache(given)
+            arguments["attention_mask"] = mask
+        changed = inputs is None or inputs.shape[:2] != ids.shape or interface.has_cache(arguments)
         changed |= mask is not None and getattr(mask, "shape", None) != ids.shape
-        if changed or (self.positions is not None and given.get("position_ids") is None):
+        if changed or (self.positions is not None and arguments.get("position_ids") is None):
             self._refuse_packing("images, or a wrapper such as prompt tuning, change its decoder's inputs")
-            return (), given
-        self._tell_skipping(given, mask)
+            return (), arguments
+        self._tell_skipping(arguments, mask)
         documents = self._documents(mask)
         if ids.is_cuda and not (self.fast.head_dims or self.dense or self.behaviour.why_own_attention):
             self.fast.head_dims.update(_head_widths(decoder))
         if self.context_parallel is not None:
             self.stack.enter_context(self.context_parallel.told(documents, self.kept))
-            return (), given
-        given["attention_mask"] = interface.no_padding(ids) if mask is None else mask
+            return (), arguments
+        arguments["attention_mask"] = interface.no_padding(ids) if mask is None else mask
         if self.positions is not None and self.behaviour.takes_bounds:
-            given, documents = self._as_one_sequence(given, documents)
-        self.stack.enter_context(interface.masks_from(decoder, self._maker(documents, given)))
-        return (), given
+            arguments, documents = self._as_one_sequence(arguments, documents)
+        self.stack.enter_context(interface.masks_from(decoder, self._mask_maker(documents, arguments)))
+        return (), arguments
 
-    def _tell_skipping(self, given: dict[str, Any], mask: Tensor | None) -> None:
+    def _tell_skipping(self, arguments: dict[str, Any], mask: Tensor | None) -> None:
         """Let the decoder skip tokens, if it gets the very tensors that the host has read."""
-        ids = given.get("input_ids")
-        if self.skipping is None or mask is not self.padding or given.get("position_ids") is not self.positions:
+        ids = arguments.get("input_ids")
+        if self.skipping is None or mask is not self.padding or arguments.get("position_ids") is not self.positions:
             return
         # A multimodal model embeds plain text itself, with the decoder's table.
         embeds_text = self.skips_outer_masks and family_class(self.lm) and not foreign_forward(self.lm)
@@ -213,14 +216,14 @@ class _MaskSetup:
             documents = Documents.packed(starts, facts.bounds, real)
         return documents.knowing(left_padded=left_padded, flash4=self.fast.attention_kernel)
 
-    def _maker(self, documents: Documents, given: dict[str, Any]) -> interface.MaskMaker:
+    def _mask_maker(self, documents: Documents, arguments: dict[str, Any]) -> interface.MaskMaker:
         """Return the function that answers each request for a mask: with none, a `DocumentMask` or a dense one."""
         decoder = self.decoder
         packed = self.positions is not None
         padded = documents.real is not None
         eager = interface.implementation_of(decoder.config) == "eager"
         dense = self.dense or self.behaviour.why_own_attention or (padded and not self.behaviour.same_at_padding)
-        dense = dense or given.get("output_attentions", decoder.config.output_attentions)
+        dense = dense or arguments.get("output_attentions", decoder.config.output_attentions)
         # Eager attention is the user's choice, if the model has another.
         dense = dense or (eager and not packed and transformers_compat.supports_sdpa(decoder))
         document_mask = interface.document_masks(decoder, documents)
@@ -258,7 +261,7 @@ class _MaskSetup:
             return False
         return self.fast.attention_kernel or (not cudnn.is_common_length(length) and cudnn.is_preferred(device, dtype))
 
-    def _as_one_sequence(self, given: dict[str, Any], documents: Documents) -> tuple[dict[str, Any], Documents]:
+    def _as_one_sequence(self, arguments: dict[str, Any], documents: Documents) -> tuple[dict[str, Any], Documents]:
         """Flatten the batch to size 1, as the kernels that reset a layer's state at each document require."""
         shape = self.tokens.input_ids.shape
         flat_shape = (1, self.tokens.input_ids.numel())
@@ -271,9 +274,9 @@ class _MaskSetup:
         after = ours(lambda _, args, output: reshaped(flat_shape, shape, output))
         self.stack.enter_context(self.decoder.register_forward_hook(after, prepend=True))
         positions = self.positions.expand(shape)  # type: ignore[union-attr]
-        given = reshaped(shape, flat_shape, given | {"position_ids": positions})
+        arguments = reshaped(shape, flat_shape, arguments | {"position_ids": positions})
         documents = reshaped(shape, flat_shape, documents.knowing(packed=True, left_padded=False))
-        return given | bounds_arguments(documents), documents
+        return arguments | bounds_arguments(documents), documents
 
     def _refuse_packing(self, reason: str) -> None:
         """Raise if the batch really packs several documents in a sequence. With `position_ids`, this synchronizes."""

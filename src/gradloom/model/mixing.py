@@ -44,7 +44,7 @@ class TokenMixing:
     why_no_cp: str | None = None
     """Why a sequence can't be sharded over ranks, or None if it can."""
     takes_bounds: bool = False
-    """It has layers with a state, which they reset if they are given `bounds_arguments`."""
+    """The decoder has layers with a state, which they reset if they are given `bounds_arguments`."""
     counts_real_tokens: bool = False
     """Without `position_ids`, its positions skip the padding."""
     finds_documents: bool = False
@@ -79,9 +79,8 @@ def behaviour_of(decoder: Any, device: torch.device | str = "cpu", implementatio
         classes = frozenset(map(type, decoder.modules()))
         key = "token mixing", probe_key(decoder), implementation, device.type, _code(classes)
         mixing = in_sandbox(partial(_probe, decoder, device, implementation), key)
-        if (
-            mixing.why_own_attention and family_class(decoder) in DECODERS
-        ):  # As when patched with kernels that need a GPU.
+        # The probe of a known decoder fails when that is patched with kernels that need a GPU.
+        if mixing.why_own_attention and family_class(decoder) in DECODERS:
             mixing = replace(mixing, unpacked=None)
         _of_decoder[decoder] = (implementation, device.type, _code(mixing.classes)), mixing
     return mixing
@@ -131,7 +130,7 @@ def _probe(decoder: Any, device: torch.device, implementation: str) -> TokenMixi
         if reason := _failure(trial.padded, "a small copy of it doesn't run"):
             return TokenMixing.unknown(reason)
         indexing = _failure(trial.ignores_indices, "it numbers the tokens of a row by itself")
-        found = TokenMixing(
+        mixing = TokenMixing(
             unpacked=indexing or _failure(trial.packed, "it carries state from one token to the next"),
             why_no_cp=indexing or _failure(trial.shuffled, "it mixes tokens outside of attention"),
             counts_real_tokens=bool(_failure(trial.counts_padding, "yes")),
@@ -141,9 +140,9 @@ def _probe(decoder: Any, device: torch.device, implementation: str) -> TokenMixi
             classes=frozenset(map(type, trial.model.modules())),
             not_causal=frozenset(not_causal(trial.model).values()),
         )
-        if found.unpacked and not indexing and _resets(trial, device):
-            return replace(found, unpacked=None, takes_bounds=True)
-        return found
+        if mixing.unpacked and not indexing and _resets(trial, device):
+            return replace(mixing, unpacked=None, takes_bounds=True)
+        return mixing
 
 
 def _resets(trial: "_Experiments", device: torch.device) -> bool:
@@ -155,11 +154,12 @@ def _resets(trial: "_Experiments", device: torch.device) -> bool:
 
 
 def _failure(check: Callable[[], bool | str], reason: str) -> str | None:
+    """Run an experiment. Return None if it passes, and else its own reason or this one."""
     try:
-        found = check()
+        outcome = check()
     except Exception as error:  # Whatever a model can't do with our masks, it isn't served.
         return f"{reason} ({type(error).__name__}: {' '.join(str(error).split())[:160]})"
-    return None if found is True else found or reason
+    return None if outcome is True else outcome or reason
 
 
 class _Experiments:
@@ -220,8 +220,8 @@ class _Experiments:
     def _one_by_one(self) -> Tensor:
         documents = self._ids.flatten().split([length for row in _DOCUMENTS for length in row])
         # Padded on the right to one batch, which changes nothing in a causal model.
-        found = self._own(nn.utils.rnn.pad_sequence(list(documents), batch_first=True, padding_value=1))
-        return torch.cat([row[: len(document)] for row, document in zip(found, documents, strict=True)])
+        outputs = self._own(nn.utils.rnn.pad_sequence(list(documents), batch_first=True, padding_value=1))
+        return torch.cat([row[: len(document)] for row, document in zip(outputs, documents, strict=True)])
 
     def packed(self) -> bool:
         documents = Documents.packed(self._positions == 0)
@@ -253,32 +253,32 @@ class _Experiments:
         """If only attention knows the tokens' order, they may come in any."""
         order = torch.randperm(_LENGTH)
         with self._outputs() as expected:
-            whole = self._own(self._ids)
-        with self._outputs() as found:
+            in_order = self._own(self._ids)
+        with self._outputs() as actual:
             positions = self._index[:, order]
             ours = self._ours(
                 self._ids[:, order], Documents.one_per_sequence(self._ids), _Shuffled(order), position_ids=positions
             )
-        if self._same(ours, whole[:, order]):
+        if self._same(ours, in_order[:, order]):
             return True
-        name = next((n for n in expected if n in found and not self._same(found[n], expected[n][:, order])), "")
+        name = next((n for n in expected if n in actual and not self._same(actual[n], expected[n][:, order])), "")
         return (
             f"it mixes tokens outside of attention, or ignores position_ids{name and f'. That first shows in {name}'}"
         )
 
     @contextmanager
     def _outputs(self) -> Iterator[dict[str, Tensor]]:
-        found: dict[str, Tensor] = {}
+        outputs: dict[str, Tensor] = {}
 
         def note(name: str, module: nn.Module, _: Any, output: Any) -> None:
             output = output[0] if isinstance(output, tuple) and output else output
             if isinstance(output, Tensor) and output.ndim > 2 and output.shape[:2] == self._ids.shape:
-                found.setdefault(f"{name} (a {type(module).__name__})", output.clone())
+                outputs.setdefault(f"{name} (a {type(module).__name__})", output.clone())
 
         with ExitStack() as hooks:
             for name, module in list(self.model.named_modules())[1:]:
                 hooks.enter_context(module.register_forward_hook(partial(note, name)))
-            yield found
+            yield outputs
 
 
 class _Shuffled(Route):
@@ -289,12 +289,12 @@ class _Shuffled(Route):
         self.calls = 0
 
     def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, documents: Documents, how: ScoreOptions
+        self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, documents: Documents, options: ScoreOptions
     ) -> Tensor:
         self.calls += 1
         with torch_compat.no_function_modes():
             q, k, v = (x[:, self._order.argsort()] for x in (q, k, v))
-            return super().attend(q, k, v, sinks, documents, how)[:, self._order]
+            return super().attend(q, k, v, sinks, documents, options)[:, self._order]
 
 
 class _FarIndices(TorchFunctionMode):

@@ -227,7 +227,7 @@ class TensorParallel(AxisRuntime):
         return None
 
     def has_replicated_input(self, layer: nn.Module) -> bool:
-        """That is sure for the layers that read a region's input. In latent attention, their width tells which."""
+        """A layer that reads a region's input has a replicated one. In latent attention, its width tells that."""
         latent = (region for region in self.plan.regions if region.is_latent and layer in region.module.modules())
         widths = {row.width for region in latent for pair in region.pairs for row in pair.rows}
         return layer in self._groups or getattr(layer, "in_features", None) in widths

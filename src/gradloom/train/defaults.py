@@ -45,12 +45,12 @@ def _fill(config: TrainConfig, **defaults: Any) -> ResolvedConfig:
     return cast(ResolvedConfig, replace(config, **unset))
 
 
-def resolve_machine(given: TrainConfig) -> tuple[ResolvedConfig, int]:
+def resolve_machine(requested: TrainConfig) -> tuple[ResolvedConfig, int]:
     """Chooses the device, the dtype and whether to tune. Also returns the number of ranks."""
     gpus = visible_gpus()
-    if given.device == "cuda" and not gpus:
+    if requested.device == "cuda" and not gpus:
         raise UsageError("--device cuda: PyTorch sees no GPU here. Leave the flag out to train on the CPU.")
-    config = _fill(given, device="cuda" if gpus else "cpu")
+    config = _fill(requested, device="cuda" if gpus else "cpu")
     on_gpu = config.device == "cuda"
     if config.cuda_graph and not on_gpu:
         raise UsageError("--cuda-graph needs a GPU, and this run is on the CPU. Leave the flag out.")

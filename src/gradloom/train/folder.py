@@ -80,12 +80,14 @@ class RunFolder:
             check_destination(self.model)
             return
         if self.model.exists() and not (self.model.is_dir() and not any(self.model.iterdir())):
-            found = self.model
+            in_the_way = self.model
         elif self.metrics.exists() and not _is_ours(self._config_file()):
-            found = self.metrics
+            in_the_way = self.metrics
         else:
             return
-        raise UsageError(f"A new run would replace {found}, and there is no checkpoint to resume. Name another --out.")
+        raise UsageError(
+            f"A new run would replace {in_the_way}, and there is no checkpoint to resume. Name another --out."
+        )
 
     @contextmanager
     def locked(self) -> Iterator[None]:

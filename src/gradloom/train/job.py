@@ -72,13 +72,13 @@ class Job:
             return function(self, *args)
 
 
-def prepare_job(given: TrainConfig, *, held_out_only: bool = False, data_version: int = fingerprint.VERSION) -> Job:
+def prepare_job(requested: TrainConfig, *, held_out_only: bool = False, data_version: int = fingerprint.VERSION) -> Job:
     """Raises UsageError for any input that can't work, the cheapest checks first. Tokenises the data.
 
     `data_version` is for a new run. One that resumes keeps the version that it began with.
     """
     # 1. The ranks and the batch.
-    config, world_size = defaults.resolve_machine(given)
+    config, world_size = defaults.resolve_machine(requested)
     smallest_batch = config.layout.data_size(world_size) * (config.micro_batch_size or 1)
     if held_out_only:
         config = replace(config, global_batch_size=smallest_batch)
@@ -112,7 +112,8 @@ def prepare_job(given: TrainConfig, *, held_out_only: bool = False, data_version
         data = preparation.load_as_stored()
         if data is None:
             # Without --seq-len, the samples grow to hold the longest conversation.
-            data = preparation.load(data_version, max_seq_len=position_limit(source) if given.seq_len is None else None)
+            max_seq_len = position_limit(source) if requested.seq_len is None else None
+            data = preparation.load(data_version, max_seq_len=max_seq_len)
             if tokenizer is not None and not held_out_only:
                 _check_tokenizer_fits(tokenizer, data)
 
@@ -134,7 +135,7 @@ def prepare_job(given: TrainConfig, *, held_out_only: bool = False, data_version
     lengths_vary = padding.sees_padding and (data.is_padded or data.held_out.has_chat)
     if lengths_vary:
         # A recurrent block would be compiled again for each length, and no CUDA graph would ever be replayed.
-        config = replace(config, compile=bool(given.compile), cuda_graph=bool(given.cuda_graph))
+        config = replace(config, compile=bool(requested.compile), cuda_graph=bool(requested.cuda_graph))
     one_conversation_each = (data.chat or data.held_out.has_chat) and not data.pack
     return Job(
         config=defaults.resolve_length(config, data.samples_per_epoch),

@@ -32,7 +32,7 @@ class PaddingBehaviour:
     unpacked: str | None
     """Why it can't keep packed conversations apart, or None if it can."""
     sees_padding: bool
-    """Its results change with the amount of padding, or it could not be shown that they don't."""
+    """The model's results change with the amount of padding, or it could not be shown that they don't."""
     rope_switches: tuple[int, ...]
     """The lengths beyond which RoPE uses other frequencies, for a whole micro-batch at once."""
 
@@ -55,7 +55,7 @@ class PaddingBehaviour:
 
 
 def padding_behaviour(model: Any, device: str) -> PaddingBehaviour:
-    """It reads no weight. Raises UsageError for a model that sees the tokens that it is to predict."""
+    """Probes a model without reading its weights. Raises UsageError if it sees the tokens that it is to predict."""
     lm: Any = language_model(model)
     unpacked = behaviour_of(find_decoder(lm), device).unpacked
     # To a model that can be packed, padding is one more document that the others don't see.

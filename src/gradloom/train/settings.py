@@ -118,8 +118,8 @@ def _value(node: yaml.Node, kind: Any, what: str) -> Any:
     choices = get_args(kind) if get_origin(kind) is Literal else ()
     wanted = "one of " + ", ".join(map(str, choices)) if choices else _WANTED[kind]
     if null or not isinstance(node, yaml.ScalarNode):
-        found = "nothing" if null else "a list" if isinstance(node, yaml.SequenceNode) else "nested keys"
-        raise UsageError(f"{what} must be {wanted}, but the file has {found}.")
+        content = "nothing" if null else "a list" if isinstance(node, yaml.SequenceNode) else "nested keys"
+        raise UsageError(f"{what} must be {wanted}, but the file has {content}.")
     try:
         return _scalar(node.value, kind, choices)
     except (KeyError, ValueError):

@@ -59,7 +59,7 @@ class Distance:
     factor: float
     """The f that minimises ‖B - f A‖."""
     residual: float
-    """That minimum."""
+    """The least value of ‖B - f A‖."""
 
     @property
     def norm(self) -> float:

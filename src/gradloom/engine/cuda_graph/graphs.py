@@ -25,8 +25,8 @@ from gradloom.core.trees import tensors_in
 from gradloom.engine.batches import graph_inputs
 from gradloom.engine.cuda_graph.recorder import Gate, make_recorder
 from gradloom.engine.cuda_graph.signature import PythonState, signature
+from gradloom.engine.dry_runs import DryRuns
 from gradloom.engine.options import Options
-from gradloom.engine.rehearsal import Rehearsals
 from gradloom.engine.step import Step, StepMetadata
 from gradloom.engine.totals import LossFn, StepResult
 from gradloom.sharding.sharder import Sharder
@@ -74,7 +74,7 @@ class Graphs:
 
     Graphs are only ever dropped all together. They share cuBLAS's workspaces, which torch frees with any one of them.
 
-    With `rehearsals`, a new graph's first replay must give the gradient of an ordinary step before it counts.
+    With `dry_runs`, a new graph's first replay must give the gradient of an ordinary step before it counts.
     """
 
     def __init__(
@@ -84,7 +84,7 @@ class Graphs:
         sharder: Sharder,
         step: Step,
         options: Options,
-        rehearsals: Rehearsals | None,
+        dry_runs: DryRuns | None,
         state: Callable[[], Hashable],
         skipping: Skipping | None,
     ) -> None:
@@ -96,7 +96,7 @@ class Graphs:
         self._sharder = sharder
         self._step = step
         self._optional = options.cuda_graph is not True
-        self._rehearsals = rehearsals
+        self._dry_runs = dry_runs
         self._negotiator = sharder.negotiator
         self._ruled_out = options.graph_blocker(mesh.layout)
         self._graphs: dict[Hashable, _Graph] = {}
@@ -220,22 +220,22 @@ class Graphs:
     def _capture_and_check(
         self, key: Hashable, referenced: list[object], loss_fn: LossFn, inputs: _StepInputs, passes: Passes
     ) -> str | None:
-        """Captures a graph, and checks it if there are rehearsals. Returns None, or the reason why that failed."""
+        """Captures a graph, and checks it if `dry_runs` was given. Returns None, or the reason why that failed."""
         assert self._recorder is not None
-        rehearsals = self._rehearsals
-        if rehearsals is None:
+        dry_runs = self._dry_runs
+        if dry_runs is None:
             return self._capture(key, referenced, loss_fn, inputs, passes)
         # Before the capture, which frees this step's memory for the graph's.
         with self._recorder.warming_up():
             copies = (inputs.copied(self._mesh.device).batches for _ in range(2))
             steps = (partial(self._eager, loss_fn, batches, passes) for batches in copies)
-            first, second = (rehearsals.rehearse(step, loss_fn) for step in steps)
+            first, second = (dry_runs.run(step, loss_fn) for step in steps)
         # A replay runs the same kernels, so it may differ only as two ordinary steps do, by the order of atomic sums.
-        expected = rehearsals.reference(first, [second])
+        expected = dry_runs.reference(first, [second])
         if failure := self._capture(key, referenced, loss_fn, inputs, passes):
             return failure
-        replayed = rehearsals.rehearse(partial(self._replay, key, inputs), loss_fn)
-        difference = rehearsals.difference(replayed, expected)
+        replayed = dry_runs.run(partial(self._replay, key, inputs), loss_fn)
+        difference = dry_runs.difference(replayed, expected)
         return difference and f"its first replay differs from an ordinary step, in that {difference}"
 
     def _capture(

@@ -49,7 +49,7 @@ class Tuning:
         heading = "Tuned as in the checkpoint:"
         began = time.monotonic()
         if self._choices is None:
-            with trials.rehearsals.keeping_weights():
+            with trials.dry_runs.keeping_weights():
                 self._choices = self._tuner(trials).run()
             heading = f"Tuned in {time.monotonic() - began:.0f} s, on one micro-batch:"
         self.pending = False
@@ -63,8 +63,8 @@ class Tuning:
         choices = {path: choice._asdict() for path, choice in self._choices.items()}
         return {"version": VERSION, "conditions": self._conditions, "choices": choices}
 
-    def take_over(self, record: dict[str, Any] | None) -> None:
-        """So that a run that resumes under the same conditions computes the same bits. Under others it tunes anew."""
+    def load_record(self, record: dict[str, Any] | None) -> None:
+        """Takes a checkpoint's choices if its conditions hold, so that the run resumes with the same bits."""
         if record is None or record["version"] != VERSION or self._conditions is None:
             return
         # A record says nothing of an option that is newer than it is.

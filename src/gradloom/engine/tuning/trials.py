@@ -14,8 +14,8 @@ from gradloom.core.errors import GradloomError, RankError
 from gradloom.core.fast_paths import FastPaths
 from gradloom.core.trees import map_tensors, tensors_in
 from gradloom.engine.cuda_graph.graphs import WARM_UP_STEPS, Passes, describe_error
+from gradloom.engine.dry_runs import REROUNDING_FACTORS, DryRuns, Reference, Sketch, rerounded
 from gradloom.engine.forward_state import ForwardState
-from gradloom.engine.rehearsal import REROUNDING_FACTORS, Reference, Rehearsals, Sketch, rerounded
 from gradloom.engine.step import Step
 from gradloom.engine.totals import LossFn
 
@@ -52,7 +52,7 @@ class Trials:
     mesh: Mesh
     step: Step
     fast: FastPaths
-    rehearsals: Rehearsals
+    dry_runs: DryRuns
     passes: Passes
     run_step: Callable[[LossFn, Sequence[Any]], object]
     """Runs a full step, in a CUDA graph if those are on."""
@@ -70,18 +70,18 @@ class Trials:
         """The gradient with its rounding noise, and whether random numbers went into it."""
         sketch, is_random = self.gradient(dropout=dropout)
         variants = [self.gradient(dropout=dropout, rerounding=factor)[0] for factor in REROUNDING_FACTORS]
-        return self.rehearsals.reference(sketch, variants), is_random
+        return self.dry_runs.reference(sketch, variants), is_random
 
     def gradient(self, *, dropout: bool = True, rerounding: float | None = None) -> tuple[Sketch, bool]:
         """The gradient, and whether random numbers went into it."""
-        with self.rehearsals.traceless(self.loss_fn) as state, nullcontext() if dropout else _evaluating(self.model):
+        with self.dry_runs.traceless(self.loss_fn) as state, nullcontext() if dropout else _evaluating(self.model):
             with nullcontext() if rerounding is None else rerounded(rerounding):
                 failure = self._attempt(self.passes)
             try:
                 if failure is not None:
                     # The other ranks may not have failed, and need this one's part in their collectives.
                     self.step.finish_passes()
-                sketch = self.rehearsals.sketch(self.step.close())
+                sketch = self.dry_runs.sketch(self.step.close())
             finally:
                 self.step.reset()
             self.agree(failure)
@@ -92,7 +92,7 @@ class Trials:
 
         The settings take turns, in an order that reverses each time, because a card slows down as it warms up.
         """
-        with self.rehearsals.traceless(self.loss_fn) as state:
+        with self.dry_runs.traceless(self.loss_fn) as state:
             for apply in settings:
                 apply()
                 # The first step is still negotiated. A graph needs its warm-up and its capture too.

@@ -23,9 +23,9 @@ from gradloom.core.clock import timed
 from gradloom.core.fast_paths import KERNELS, FastPaths
 from gradloom.engine.block_runner import BlockRunner
 from gradloom.engine.cuda_graph.graphs import Graphs
+from gradloom.engine.dry_runs import Reference
 from gradloom.engine.install_kernels import kernel_checks
 from gradloom.engine.options import Options, traces_whole_blocks
-from gradloom.engine.rehearsal import Reference
 from gradloom.engine.tuning.trials import Cost, TrialFailed, Trials, attempt
 from gradloom.kernels import adamw, checks, runtime
 from gradloom.optim.optimizer import updater_of
@@ -79,10 +79,11 @@ class Tuner:
         self._dtype = dtype
         self._mesh = trials.mesh
         self._cost: Cost | None = None
-        """Of a step with the paths chosen so far. None while that doesn't fit in memory."""
+        """The cost of a step with the paths chosen so far. None while that doesn't fit in memory."""
         self._references: dict[bool, Reference] = {}
-        """With dropout and without."""
-        self._random = self._needs_recompute = False
+        """The gradient before any fast path, by whether dropout was on."""
+        self._is_random = False
+        self._needs_recompute = False
 
     def run(self) -> dict[str, Choice]:
         """Sets the fast paths. Collective."""
@@ -105,7 +106,7 @@ class Tuner:
 
     def _start(self) -> None:
         try:
-            self._references[True], self._random = self._trials.reference()
+            self._references[True], self._is_random = self._trials.reference()
             self._cost = _typical(self._trials.costs([lambda: None])[0])
         except TrialFailed as failure:
             if not failure.out_of_memory or self._blocks.recomputing:
@@ -114,8 +115,8 @@ class Tuner:
             self._needs_recompute = True
             self._start_afresh()
             with self._as_at_first():
-                self._references[True], self._random = self._trials.reference()
-        if self._trials.rehearsals.difference(self._references[True].sketch, self._references[True]):
+                self._references[True], self._is_random = self._trials.reference()
+        if self._trials.dry_runs.difference(self._references[True].sketch, self._references[True]):
             raise TrialFailed("it is not finite")
 
     def _choose(self, path: str) -> Choice:
@@ -225,9 +226,9 @@ class Tuner:
         return choice
 
     def _check_gradient(self) -> None:
-        difference = self._trials.rehearsals.difference
+        difference = self._trials.dry_runs.difference
         fault = difference(self._trials.gradient()[0], self._references[True])
-        if fault and self._random:
+        if fault and self._is_random:
             # Compiled dropout draws other masks.
             if False not in self._references:
                 with self._as_at_first():

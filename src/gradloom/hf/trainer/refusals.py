@@ -72,7 +72,7 @@ def _argument_refusals(cls: type, args: Any, layout: Layout) -> Iterator[tuple[o
         "use_vllm would send vLLM only rank 0's shard of the weights that ep and tp divide. Use ep=1 and tp=1.",
     )
     for name in ("use_vllm", "sync_ref_model"):
-        yield sharded and given(name), f"{name} reads whole weights, which this layout shards. Use zero=2 or less."
+        yield sharded and given(name), f"{name} reads full weights, which this layout shards. Use zero=2 or less."
     yield layout.cp > 1 and given("neftune_noise_alpha"), "NEFTune scales with a row's length, which cp cuts. Use cp=1."
     if shares_batches:
         same = "doesn't know that the ranks of a tp or cp group must get the same batch."

@@ -115,7 +115,7 @@ class TrainerStorage(Trainer):
 
         def search() -> str:
             folders = Path(self.args.output_dir).glob("checkpoint-*")
-            steps = {int(found[1]): each for each in folders if (found := re.fullmatch(r"checkpoint-(\d+)", each.name))}
+            steps = {int(match[1]): path for path in folders if (match := re.fullmatch(r"checkpoint-(\d+)", path.name))}
             for step in sorted(steps, reverse=True):
                 try:
                     json.loads((steps[step] / TRAINER_STATE_NAME).read_bytes())  # It is written last.
@@ -133,9 +133,9 @@ class TrainerStorage(Trainer):
                 "save_only_model=True. To start a new run from its weights, load it with from_pretrained."
             )
         extra = read_extra(folder / SUBFOLDER)
-        if (found := extra.get("trainer_format")) != _VERSION:
+        if (version := extra.get("trainer_format")) != _VERSION:
             raise UsageError(
-                f"{folder} has trainer format {found}, and this gradloom reads {_VERSION}. Upgrade gradloom."
+                f"{folder} has trainer format {version}, and this gradloom reads {_VERSION}. Upgrade gradloom."
             )
         then = extra["samples_per_step"]
         now = self.get_total_train_batch_size(self.args)

@@ -99,7 +99,7 @@ class EngineTrainer(TrainerStorage):
         check_model(model)
         layout = self._gradloom_layout
         if layout.tp > 1 and is_trl(self._gradloom_class):
-            options["tp_plan"] = _with_whole_head(model, layout, options.get("tp_plan"))
+            options["tp_plan"] = _with_replicated_head(model, layout, options.get("tp_plan"))
         if (layout.splits_gradients or layout.ep > 1) and self.accelerator.num_processes > 1 and _has_towers(model):
             # On GPUs, ranks otherwise stop negotiating once they have run alike, and a later batch may have no image.
             options.setdefault("negotiate", True)
@@ -199,11 +199,12 @@ def _has_towers(model: nn.Module) -> bool:
     return is_pretrained(inner) and inner.config.get_text_config() is not inner.config and bool(towers(inner))
 
 
-def _with_whole_head(model: Any, layout: Layout, plan: Mapping[str, str] | None) -> dict[str, str]:
-    """TRL's losses multiply by the head's weight themselves, so it can't be cut, nor an embedding tied to it."""
+def _with_replicated_head(model: Any, layout: Layout, plan: Mapping[str, str] | None) -> dict[str, str]:
+    """TRL's losses multiply by the head's weight themselves, so tp shards neither it nor a tied embedding."""
     head = output_head(language_model(model))
-    whole = set() if head is None else set(map(id, head.parameters()))
-    owners = {name for name, module in model.named_modules() if whole & set(map(id, module.parameters(recurse=False)))}
+    weights = set() if head is None else set(map(id, head.parameters()))
+    modules = model.named_modules()
+    owners = {name for name, module in modules if weights & set(map(id, module.parameters(recurse=False)))}
     if plan is None:
         styles = default_plan(model, layout.tp, sequence_parallel=layout.sequence_parallel)
     else:

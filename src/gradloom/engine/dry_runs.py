@@ -1,11 +1,11 @@
-"""Steps that leave no trace, run to see whether two ways of computing give the same gradient.
+"""Dry runs: steps that leave no trace, and show whether two ways of computing give the same gradient.
 
 How far rounding moves a gradient depends on the weights: in bf16 it is a fraction of a percent for a fresh model, and
 often a tenth for a pretrained one. So a reference comes with its own noise. That is measured by running the same step
 again with the results of its GEMMs rounded differently.
 
-Noise mostly points away from the gradient, while a wrong factor points along it. So a difference is judged twice: as a
-whole, and by its part along the gradient.
+Noise mostly points away from the gradient, while a wrong factor points along it. So a difference is judged twice: by
+its norm, and by its part along the gradient.
 """
 
 import re
@@ -61,7 +61,7 @@ class _Distances(NamedTuple):
     along: np.ndarray
     """The size of the difference's projection on the expected gradient."""
     norms: np.ndarray
-    """Of the expected gradient."""
+    """The norm of the expected gradient."""
 
 
 def rerounded(factor: float) -> AbstractContextManager[object]:
@@ -82,7 +82,9 @@ def _is_gemm(op: Any) -> bool:
     return bool(re.search(r"(mm|matmul|linear|convolution)(\.|$)", op.__name__))
 
 
-class Rehearsals:
+class DryRuns:
+    """Runs steps whose effects are undone, and compares their gradients. Tuning and CUDA graphs check by it."""
+
     def __init__(
         self, model: nn.Module, mesh: Mesh, sharder: Sharder, step: Step, dtype: torch.dtype, fp8: bool
     ) -> None:
@@ -99,7 +101,7 @@ class Rehearsals:
         self._sharder.synchronize()
         state = ForwardState(self._model, self._sharder, self._mesh.device, loss_fn)
         try:
-            with self._step.rehearsing():
+            with self._step.dry_running():
                 yield state
         finally:
             self._sharder.synchronize()
@@ -122,14 +124,14 @@ class Rehearsals:
             int(checksum_of(bucket.full_weights)) for bucket in self._sharder.buckets if bucket.full_weights.numel()
         ]
 
-    def rehearse(self, step: Callable[[], StepResult], loss_fn: LossFn) -> Sketch:
+    def run(self, step: Callable[[], StepResult], loss_fn: LossFn) -> Sketch:
         with self.traceless(loss_fn):
             return self.sketch(step())
 
     def sketch(self, result: StepResult) -> Sketch:
-        """Of the step that has just closed, which this also clears."""
+        """Returns the sketch of the step that has just closed, and clears its gradient."""
         entries = self._sharder.entries
-        gradient = self._step.grads.gradient("A rehearsal")
+        gradient = self._step.grads.gradient("A dry run")
         folded = torch.zeros(len(entries), _SKETCH, dtype=self._step.layout.dtype, device=self._mesh.device)
         for row, entry in zip(folded, entries, strict=True):
             if gradient is not None and entry in gradient.used:
