@@ -239,7 +239,7 @@ class Skipping:
     def _run(self, inner: Callable[..., Any], arguments: dict[str, Any], device: torch.device, plan: SkipPlan) -> Any:
         decoder = self._decoder
         flat = plan.on_device(device, self._fast.attention_kernel)
-        flat_arguments = arguments | {
+        flat_arguments: dict[str, Any] = arguments | {
             "attention_mask": interface.no_padding(flat.positions),
             "position_ids": flat.positions,
             "use_cache": False,
