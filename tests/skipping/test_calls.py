@@ -78,9 +78,12 @@ def test_a_nan_is_not_taken_for_a_use_of_padding():
     assert engine.step_skipped and engine.skipped_share() > 0.3
 
 
+@pytest.mark.parametrize("has_labels", [False, True])
 @pytest.mark.parametrize("frozen", [False, True])
-def test_a_call_that_no_backward_checks_gives_every_output_at_padding(frozen):
-    model, batch = build(), inputs(stacked(conversations(), left=2)) | {"use_cache": False}
+def test_a_call_that_no_backward_checks_gives_every_output_at_padding(frozen, has_labels):
+    model, batch = build(), stacked(conversations(), left=2) | {"use_cache": False}
+    if not has_labels:
+        del batch["labels"]
     expected = model(**batch, output_hidden_states=True)
     model.model.requires_grad_(not frozen)
     start(model)
@@ -152,6 +155,14 @@ def test_a_reward_model():
     assert (
         skipped(model, lambda model, batch: model(**inputs(batch)).logits.exp().sum(), stacked(conversations())) > 0.5
     )
+
+
+def test_question_answering_scores_its_padding():
+    def loss_fn(model, batch):
+        return model(**inputs(batch), start_positions=torch.arange(6), end_positions=torch.arange(6) + 2).loss
+
+    model = shake(transformers.AutoModelForQuestionAnswering.from_config(build().config))
+    assert skipped(model, loss_fn, stacked(conversations())) > 0.2
 
 
 def test_rope_that_scales_with_the_longest_position_still_sees_the_paddings():

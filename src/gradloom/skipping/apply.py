@@ -4,8 +4,9 @@ A call is skipped only if that changes nothing but rounding. Otherwise it runs a
 
 - `causal_lm_loss` and `token_logprobs` know which outputs they use, and `tell` that.
 - For a direct call, the `labels` that the model got say it. Without labels, all padding is skipped but the one before a
-  real token, and backward raises if the loss has used any. A call without labels that can't have a backward computes
-  all its padding, since nothing would check it.
+  real token. Either way, backward raises if the loss has used any that was skipped.
+- A direct call whose decoder gets no backward computes all its padding, since nothing would check it. The exception is
+  TRL's fused LM head, which returns nothing of the positions that aren't scored.
 """
 
 import operator
@@ -92,8 +93,8 @@ class Skipping:
         self._peers = [mesh.host_group((axis,)) for axis, size in sizes.items() if size > 1]
         """The ranks that get the same micro-batches. They must all skip or none, though a hook may be on only one."""
         self._told: Any = _DIRECT
-        self._labels: list[Tensor | None] = []
-        """The `labels` of each running call of a model around the decoder."""
+        self._outer_calls: list[Mapping[str, Any]] = []
+        """The arguments of each running call of a model around the decoder."""
         self._host_labels: tuple[Tensor, Tensor] | None = None
         self._running: SkipPlan | None = None
         self._latest: SkipPlan | None = None
@@ -141,11 +142,11 @@ class Skipping:
 
     def _enter_model(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if not torch.compiler.is_compiling():
-            self._labels.append(interface.named_arguments(module, args, kwargs).get("labels"))
+            self._outer_calls.append(interface.named_arguments(module, args, kwargs))
 
     def _leave_model(self, *_: Any) -> None:
         if not torch.compiler.is_compiling():
-            del self._labels[-1:]
+            del self._outer_calls[-1:]
             self._host_labels = None
 
     def _forward(self, inner: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -209,7 +210,7 @@ class Skipping:
             return None
         if positions is not None and getattr(positions, "shape", None) not in (shape, (1, shape[1])):
             return None
-        candidates = arguments.get("shift_labels"), *reversed(self._labels)
+        candidates = arguments.get("shift_labels"), *(call.get("labels") for call in reversed(self._outer_calls))
         labels = next((x for x in candidates if isinstance(x, Tensor) and x.shape == shape), None)
         trains = torch.is_grad_enabled() and (
             inputs.requires_grad or any(param.requires_grad for param in self._decoder.parameters())
@@ -227,14 +228,20 @@ class Skipping:
             return None
         ids, host_mask, host_positions, host_labels = map(copies.get, ("ids", "mask", "positions", "labels"))
 
-        used = None
         if labels is not None and host_labels is not None:
             self._host_labels = labels, host_labels
-            used = _at_or_before(host_labels != _IGNORED)
-        elif host_mask is not None:
-            used = _at_or_before(host_mask != 0) if trains else torch.ones_like(host_mask, dtype=torch.bool)
+        used = None if host_mask is None else self._used_places(host_mask, host_labels, trains)
         starts = tokenwise.own_document_starts(self._decoder, arguments, host_positions)
         return host_batch(shape, ids, host_mask, host_positions, None if starts is None else starts.expand(shape), used)
+
+    def _used_places(self, mask: Tensor, labels: Tensor | None, trains: bool) -> Tensor:
+        """Mark the places whose outputs a direct call computes even if they are padding."""
+        returns_only_scored = labels is not None and any(call.get("fused_lm_head") for call in self._outer_calls)
+        # The loss of extractive question answering is a softmax over all positions.
+        scores_padding = any(call.get("start_positions") is not None for call in self._outer_calls)
+        if scores_padding or not (trains or returns_only_scored):
+            return torch.ones_like(mask, dtype=torch.bool)
+        return _at_or_before(mask != 0 if labels is None else labels != _IGNORED)
 
     def _run(self, inner: Callable[..., Any], arguments: dict[str, Any], device: torch.device, plan: SkipPlan) -> Any:
         decoder = self._decoder
