@@ -71,6 +71,16 @@ def test_a_loss_on_skipped_padding_is_an_error_whose_remedy_works(use):
     assert skipped(build(), loss_fn, stacked(conversations()), unpad=False) > 0.2
 
 
+def test_a_maximum_over_padding_is_an_error_when_all_sequences_start_alike():
+    def loss_fn(model, batch):
+        return model.model(**inputs(batch)).last_hidden_state.max(1).values.sum()
+
+    batch = stacked(conversations())
+    batch["input_ids"][:, 0] = 1
+    with pytest.raises(RuntimeError, match="output at padding"):
+        start(build()).forward_backward(loss_fn, [batch])
+
+
 def test_a_nan_is_not_taken_for_a_use_of_padding():
     engine = start(build())
     engine.forward_backward(lambda model, batch: masked_by_hand(model, batch)[0] * torch.nan, [unshared()])

@@ -62,7 +62,11 @@ class FlatBatch(NamedTuple):
     copies: Tensor
     """For each token, the number of real places that it stands for."""
     place_tokens: Tensor
-    """[batch, sequence]. A skipped place has token 0."""
+    """[batch, sequence]. A skipped place has the last token, which is most often a filler.
+
+    The first would hide a maximum over a sequence's padding: sequences tend to start with it, and a tie goes to the
+    earlier place.
+    """
     is_skipped: Tensor
     documents: Documents
 
@@ -89,9 +93,9 @@ class SkipPlan:
         )
         place_tokens = place_tokens.view(sizes.shape)
         flat_positions = positions[None].clone()
-        return FlatBatch(
-            token_places, flat_positions, copies, place_tokens.clamp(min=0), place_tokens == SKIPPED, documents
-        )
+        is_skipped = place_tokens == SKIPPED
+        place_tokens = place_tokens.masked_fill(is_skipped, tokens - 1)
+        return FlatBatch(token_places, flat_positions, copies, place_tokens, is_skipped, documents)
 
 
 @dataclass(frozen=True, kw_only=True)
