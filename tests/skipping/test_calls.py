@@ -121,6 +121,18 @@ def test_generation_and_caches_are_left_alone():
         model(batch["input_ids"][:, :1], past_key_values=model(**batch).past_key_values)
 
 
+def test_a_tuple_of_outputs_keeps_the_place_of_its_cache():
+    def loss_fn(model, batch):
+        _, _, hidden_states = model.model(**inputs(batch), return_dict=False, output_hidden_states=True)
+        return hidden_states[1][batch["attention_mask"] != 0].square().mean()
+
+    assert skipped(build(), loss_fn, stacked(conversations())) == 0
+
+
+def test_positions_that_are_fractions():
+    assert skipped(build(), own_loss, stacked(conversations()) | {"position_ids": torch.arange(47)[None] / 2}) == 0
+
+
 def test_a_packed_call_gets_no_dense_mask():
     generator = torch.Generator().manual_seed(0)
     positions = torch.cat([torch.arange(n) for n in (20, 3, 24)])[None]

@@ -171,6 +171,9 @@ class Skipping:
             return None
         if not tokenwise.has_only_plain_arguments(self._decoder, arguments):
             return None
+        positions = arguments.get("position_ids")
+        if isinstance(positions, Tensor) and positions.is_floating_point():  # A plan holds only integers.
+            return None
         if isinstance(self._told, SkipPlan):
             plan: SkipPlan | None = self._told
         elif isinstance(self._told, HostBatch):
@@ -215,7 +218,9 @@ class Skipping:
         trains = torch.is_grad_enabled() and (
             inputs.requires_grad or any(param.requires_grad for param in self._decoder.parameters())
         )
-        may_use_cache = labels is None and not (trains and self._decoder.training)
+        # In a tuple, the outputs after a missing cache would move forward.
+        returns_tuple = arguments.get("return_dict") is False or not self._decoder.config.return_dict
+        may_use_cache = returns_tuple or (labels is None and not (trains and self._decoder.training))
         if (may_use_cache and tokenwise.caches_by_default(self._decoder, arguments)) or self._mesh.capturing:
             return None
 
