@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from transformers.models.llama.modeling_llama import LlamaMLP
 
 import gradloom
 from gradloom import UsageError
@@ -199,6 +200,12 @@ def _with_hook():
     return model
 
 
+def _with_scaled_embedding_gradients():
+    model = build()
+    model.model.embed_tokens.scale_grad_by_freq = True
+    return model
+
+
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
@@ -208,8 +215,9 @@ def _with_hook():
         (lambda: build(attention="eager"), "eager"),
         (lambda: build("opt", dropout=0.0, ffn_dim=8, word_embed_proj_dim=16), "counts positions"),
         (lambda: build("mamba"), "attention"),
+        (_with_scaled_embedding_gradients, "scale_grad_by_freq"),
     ],
-    ids=["dropout", "jitter", "hook", "eager", "positions from the mask", "state"],
+    ids=["dropout", "jitter", "hook", "eager", "positions from the mask", "state", "token frequencies"],
 )
 def test_where_skipping_would_change_the_result_the_call_is_the_models_own(make, reason):
     batch = stacked(conversations(), left=2)
@@ -222,6 +230,50 @@ def test_where_skipping_would_change_the_result_the_call_is_the_models_own(make,
     assert_gradients_equal(engine.full_gradients(), expected)
     assert engine.skipped_share() == 0
     assert reason in engine.skipping.reason
+
+
+class PenalisedMLP(LlamaMLP):
+    def forward(self, x):
+        hidden = self.act_fn(self.gate_proj(x)) * self.up_proj(x)
+        self.penalty = hidden.abs().mean()
+        return self.down_proj(hidden)
+
+
+class PenalisedModel(transformers.LlamaModel):
+    def __init__(self, config):
+        super().__init__(config)
+        for layer in self.layers:
+            layer.mlp = PenalisedMLP(config)
+
+
+def _with_penalty(model, batch):
+    return model(**batch).loss + sum(vars(layer.mlp).pop("penalty") for layer in model.model.layers)
+
+
+def test_a_custom_architecture_may_add_to_the_loss_unless_it_is_marked():
+    def make():
+        model = build()
+        model.model = PenalisedModel(model.config)
+        return model
+
+    assert skipped(make(), _with_penalty, stacked(conversations())) == 0
+    marked = make()
+    marked.model.gradloom_tokenwise = True
+    assert skipped(marked, own_loss, stacked(conversations())) > 0.5
+
+
+def test_a_patched_class_may_add_to_the_loss():
+    with patch.object(LlamaMLP, "forward", PenalisedMLP.forward):
+        assert skipped(build(), _with_penalty, stacked(conversations())) == 0
+
+
+def test_a_global_hook_may_add_to_the_loss():
+    def keep_penalty(module, args, output):
+        if isinstance(module, LlamaMLP):
+            module.penalty = output.square().mean()
+
+    with torch.nn.modules.module.register_module_forward_hook(keep_penalty):
+        assert skipped(build(), _with_penalty, stacked(conversations())) == 0
 
 
 def test_a_hook_that_changes_the_decoders_tokens():

@@ -3,6 +3,8 @@
 The probe in `mixing.py` answers that for the model's own code. This file looks for what a user has added since.
 """
 
+import inspect
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,14 +12,17 @@ import torch
 from torch import Tensor, nn
 
 from gradloom.attention.interface import CACHES, has_cache, implementation_of
-from gradloom.core import transformers_compat
+from gradloom.core import torch_compat, transformers_compat
 from gradloom.core.errors import UsageError
+from gradloom.core.packages import package_of
 from gradloom.model.adapters import is_tokenwise_adapter
+from gradloom.model.families import ALWAYS_TRUSTED, TRUSTED_LIBRARIES
 from gradloom.model.layers import dropout_rates
 from gradloom.model.mixing import NOISE_WORDS, behaviour_of, not_causal
-from gradloom.model.patches import foreign_forward, foreign_hooks
+from gradloom.model.patches import foreign_forward, foreign_hooks, innermost
 
 _TOKENWISE = (nn.Linear, nn.Embedding, nn.LayerNorm, nn.RMSNorm, nn.Dropout, nn.Identity, nn.Sequential)
+_KNOWN_PACKAGES = ALWAYS_TRUSTED | TRUSTED_LIBRARIES | {"trl"} | sys.stdlib_module_names
 # The arguments that a decoder reads token by token, and those that it ignores unless it has flash attention.
 _PLAIN_ARGUMENTS = frozenset(
     """input_ids inputs_embeds attention_mask position_ids use_cache return_dict output_hidden_states
@@ -92,7 +97,34 @@ def why_never_skipped(decoder: Any) -> str | None:
         return reason
     if implementation_of(decoder.config) == "eager" and transformers_compat.supports_sdpa(decoder):
         return "it was given attn_implementation='eager'"
+    if kind := _first_custom_class(decoder, mixing.classes):
+        return f"{kind.__name__} has custom code, which may add to the loss"
     return None
+
+
+def _first_custom_class(decoder: nn.Module, classes: frozenset[type]) -> type | None:
+    """Return the first of the probe model's `classes` that the user wrote or patched, and hasn't marked.
+
+    The probe compares only outputs. It misses what a layer keeps for the loss, such as a mean over its tokens.
+    """
+    custom = {kind for kind in classes if is_custom(kind) or is_custom(kind.forward)}  # type: ignore[attr-defined]
+    if not custom or is_marked(decoder):
+        return None
+    return next(
+        (type(module) for module in decoder.modules() if type(module) in custom and not is_marked(module)), None
+    )
+
+
+def is_custom(code: Any) -> bool:
+    """Return whether a class, a callable or a callable that it wraps comes from outside the libraries that we know."""
+    code = innermost(code)
+    if is_marked(code):
+        return False
+    if inspect.isfunction(code):  # Its `__module__` won't do, since functools.wraps copies that.
+        home = code.__globals__.get("__name__")
+    else:
+        home = (code if isinstance(code, type) else type(code)).__module__
+    return package_of(home) not in _KNOWN_PACKAGES or (hasattr(code, "__wrapped__") and is_custom(code.__wrapped__))
 
 
 def why_not_skipped(decoder: Any) -> str | None:
@@ -107,8 +139,12 @@ def why_not_skipped(decoder: Any) -> str | None:
         return "its forward was replaced"
     if change := first_change_inside(decoder):
         return f"{change} may need full sequences"
+    if any(map(is_custom, torch_compat.global_forward_hooks())):
+        return "a global module hook may need full sequences"
     if attention := first_not_causal(decoder):
         return f"{attention} has is_causal=False"
+    if any(vars(module).get("scale_grad_by_freq") for module in decoder.modules()):
+        return "an embedding has scale_grad_by_freq=True, and so counts its tokens"
     return None
 
 
