@@ -5,17 +5,21 @@ classes' own losses, so any other is left alone.
 """
 
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
+from gradloom.core.overrides import overridden
 from gradloom.core.transformers_compat import has_standard_loss
 from gradloom.engine.engine import Engine
 from gradloom.model.call_order import calls_loss_function
 from gradloom.model.layers import language_model
+from gradloom.model.patches import foreign_hooks
 from gradloom.model.rope import rope_switches
+from gradloom.model.tokenwise import is_custom
 from gradloom.skipping.order import arrange, deal
 
 Batch = dict[str, Any]
@@ -56,7 +60,19 @@ def _may_regroup(trainer: Any) -> bool:
         or not vars(trainer).keys().isdisjoint(_LOSS_METHODS)
     ):
         return False
-    return skipping.why_not() is None
+    if _may_have_own_loss(trainer.model) or _may_have_own_loss(lm):
+        return False
+    with ExitStack() as stack:
+        # The Trainer turns dropout on only in `training_step`, so it is off at the start and after an evaluation.
+        if not trainer.model.training:
+            for module in trainer.model.modules():
+                stack.enter_context(overridden(module, "training", True))
+        return skipping.why_not() is None
+
+
+def _may_have_own_loss(model: nn.Module) -> bool:
+    """Return whether the user's code computes or sees the model's output. It may take a mean over the micro-batch."""
+    return any(map(is_custom, (type(model), model.forward, *foreign_hooks(model))))
 
 
 def rows_in_a_sample(trainer: Any, counted: bool) -> int | None:
