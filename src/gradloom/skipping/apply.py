@@ -259,7 +259,7 @@ class Skipping:
         for name in ("input_ids", "inputs_embeds"):
             if arguments.get(name) is not None:
                 flat_arguments[name] = arguments[name].flatten(0, 1).index_select(0, flat.token_places)[None]
-        if plan.sizes.slots and arguments.get("input_ids") is not None:
+        if (plan.sizes.slots or plan.tree.merges_places) and arguments.get("input_ids") is not None:
             # The host planned from its own copy, which an edit through `.data` would have left behind.
             matches = flat_arguments["input_ids"][0, flat.place_tokens] == arguments["input_ids"]
             torch_compat.assert_on_device((matches | flat.is_skipped).all(), _CHANGED_TOKENS)
