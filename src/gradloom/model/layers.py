@@ -106,13 +106,9 @@ def is_weight_layer(module: nn.Module) -> bool:
 def dropout_rates(model: nn.Module, words: tuple[str, ...] = ("drop",)) -> Iterator[tuple[nn.Module, str]]:
     """Each attribute that holds a rate above zero: a dropout layer's own, or one with such a word in its name."""
     for module in model.modules():
-        is_layer = any("Drop" in kind.__name__ for kind in type(module).__mro__)
-        for name, rate in list(vars(module).items()):
-            if (
-                isinstance(rate, float)
-                and rate > 0
-                and (any(word in name for word in words) or (is_layer and name == "p"))
-            ):
+        for name in [name for name, rate in vars(module).items() if isinstance(rate, float) and rate > 0]:
+            is_own_rate = name == "p" and any("Drop" in kind.__name__ for kind in type(module).__mro__)
+            if is_own_rate or any(word in name for word in words):
                 yield module, name
 
 

@@ -67,7 +67,10 @@ def foreign_forward(module: nn.Module) -> bool:
 
 def foreign_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     """Return the module's hooks, without gradloom's and those that only collect outputs."""
-    hooks = (getattr(hook, "hook", hook) for table in torch_compat.hook_tables(module) for hook in table.values())
+    tables = torch_compat.hook_tables(module)
+    if not any(tables):  # As for most modules, each of which is asked in every call that skips tokens.
+        return []
+    hooks = (getattr(hook, "hook", hook) for table in tables for hook in table.values())
     return [hook for hook in hooks if not is_ours(hook) and not _home(innermost(hook)).startswith(_HARMLESS)]
 
 

@@ -164,14 +164,15 @@ def first_not_causal(decoder: nn.Module) -> str | None:
 def first_change(root: nn.Module, tried: frozenset[type] = frozenset(), prefix: str = "") -> str | None:
     """Describe the first module or hook that may mix tokens. The classes that were `tried` don't."""
     for name, module in root.named_modules(prefix=prefix):
-        if is_marked(module):
-            continue
+        change = None
         if type(module) not in tried and not _is_tokenwise(module):
-            return f"{name}, a {type(module).__name__},"
-        if foreign_forward(module):
-            return f"{name}, whose forward was replaced,"
-        if not all(map(is_marked, foreign_hooks(module))):
-            return f"a hook on {name}"
+            change = f"{name}, a {type(module).__name__},"
+        elif foreign_forward(module):
+            change = f"{name}, whose forward was replaced,"
+        elif not all(map(is_marked, foreign_hooks(module))):
+            change = f"a hook on {name}"
+        if change and not is_marked(module):  # A module is slow to say that it lacks an attribute, so this comes last.
+            return change
     return None
 
 
