@@ -2,6 +2,7 @@
 
 import html
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -222,5 +223,8 @@ def test_memory_does_not_grow_with_the_dump(tmp_path):
         with capture(model, tmp_path / name):
             for param in model.parameters():
                 param.grad = torch.rand_like(param)
-    done = subprocess.run([sys.executable, "-c", PEAK, tmp_path / "a", tmp_path / "b"], capture_output=True, check=True)
+    # By default glibc keeps some freed tensors, and how many differs from run to run.
+    env = os.environ | {"MALLOC_MMAP_THRESHOLD_": "131072"}
+    command = [sys.executable, "-c", PEAK, tmp_path / "a", tmp_path / "b"]
+    done = subprocess.run(command, env=env, capture_output=True, check=True)
     assert int(done.stdout) < 0.5 * sum(param.nbytes for param in model.parameters())

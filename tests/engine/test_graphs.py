@@ -92,7 +92,8 @@ def _with_mtp(layout):
         return [torch.full((size,), float("nan"), device=engine.device) for size in range(1, 2000, 7)]
 
     def batches(rank, step):
-        return [text(100 * step + 2 * rank + i) for i in range(2)]
+        # At this length nothing can be skipped, which would take one more warm-up step.
+        return [text(100 * step + 2 * rank + i, length=8) for i in range(2)]
 
     assert follow(layout, make, gradloom.causal_lm_loss, batches, between=spoil_freed_memory) == (1, 3)
 

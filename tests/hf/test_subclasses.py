@@ -159,9 +159,9 @@ def test_vllm_is_refused_where_experts_are_sharded(ranks, tmp_path):
     ranks.run(2, on_rank, _vllm_under_ep, tmp_path)
 
 
-def _train(kind, folder, layout, name):
+def _train(kind, folder, layout, name, options=None):
     changes = {"ffn_dim": 24, "word_embed_proj_dim": 16, "dropout": 0.0, "init_std": 0.2} if name == "opt" else {}
-    trainer = make(kind, folder, layout, model=tiny(name, **changes), max_steps=2)
+    trainer = make(kind, folder, layout, options, model=tiny(name, **changes), max_steps=2)
     trainer.train()
     is_sharded = layout is not None and any(entry.spec.is_model_parallel for entry in trainer.engine.entries)
     return weights(trainer), trainer.state.total_flos, is_sharded
@@ -180,7 +180,9 @@ def test_trl_under_tp_on_a_model_whose_plan_is_derived(ranks, tmp_path):
 @pytest.mark.thorough
 def test_total_flos_is_that_of_the_stock_class(ranks, layout, name, tmp_path):
     expected = on_rank(_train, "Trainer", tmp_path, None, name)[1]
-    assert ranks.run(2, on_rank, _train, "Trainer", tmp_path, layout, name)[0][1] == pytest.approx(expected, rel=1e-6)
+    same_padding = {"unpad": False, "share_prefixes": False}  # Regrouped samples have less, and it is counted.
+    flos = ranks.run(2, on_rank, _train, "Trainer", tmp_path, layout, name, same_padding)[0][1]
+    assert flos == pytest.approx(expected, rel=1e-6)
 
 
 def _llava():

@@ -139,6 +139,8 @@ class Balancing:
     @contextmanager
     def counting(self, copies: Tensor) -> Iterator[None]:
         """Within it, each token counts as often as `copies` says, since it stands for that many of the caller's."""
+        if self._awaits_backward and torch.is_grad_enabled():
+            self._calls_had_masks[-1] = True
         self._latest_mask = copies
         self._mask_stack.append(copies)
         try:
@@ -187,7 +189,7 @@ class Balancing:
         if recomputed and self._method and len(self._calls_had_masks) > 1 and any(self._calls_had_masks):
             raise GradloomError(
                 "Under reentrant checkpointing, balance= can't tell which of the model's calls a layer repeats, and so "
-                "which tokens are padding. Pass use_reentrant=False, or use recompute=True."
+                "which tokens are padding or shared. Pass use_reentrant=False, or use recompute=True."
             )
         start = self._starts[index]
         experts = self._layers[index].count

@@ -163,7 +163,8 @@ def regroup_completions(trainer: Any, batches: list[Batch]) -> list[Batch]:
     is_sum = trainer.loss_type in _GRPO_LOSSES and trainer.top_entropy_quantile == 1
     if not is_sum or getattr(trainer, "_entropy_bonus_enabled", False) or max(accumulated, len(batches)) % in_a_step:
         return batches
-    if in_a_step == 1 or not all(batch.keys() <= _GRPO_KEYS for batch in batches) or not _may_regroup(trainer):
+    is_stock = all(batch.keys() <= _GRPO_KEYS and batch["advantages"].ndim == 1 for batch in batches)
+    if in_a_step == 1 or not is_stock or not _may_regroup(trainer):
         return batches
     steps = (batches[start : start + in_a_step] for start in range(0, len(batches), in_a_step))
     return [batch for step in steps for batch in _regroup_step(trainer, step)]
