@@ -80,7 +80,7 @@ def test_a_sample_depends_only_on_its_number(load, tmp_path):
         assert torch.equal(torch.cat(parts[::-1]), whole)
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_the_order_is_that_of_the_fingerprints_version(load, tmp_path, version):
     """Checkpoints rely on it. If it must change, raise `fingerprint.VERSION`."""
     data = load(

@@ -61,3 +61,14 @@ def fingerprint_digest(load, tokenizer, run):
 def test_a_fingerprint_changes_only_with_the_tokens(load, tmp_path, monkeypatch, tokenizer, run):
     monkeypatch.chdir(tmp_path)
     assert (fingerprint_digest(load, tokenizer, run) == (UNCHANGED | CORRECTED)[run]) == (run in UNCHANGED)
+
+
+@pytest.mark.parametrize(
+    ("version", "lengths"), [(1, [380, 381, 75, 379]), (2, [380, 381, 75, 379]), (3, [384, 384, 192, 255])]
+)
+def test_each_version_keeps_its_packing_of_a_conversations_turns(load, tmp_path, tokenizer, version, lengths):
+    own = copy.deepcopy(tokenizer)
+    own.chat_template = RUNS["rewriting"][1]
+    records = [chat("q" * length, "hmm|a", "r", "well|b", "s", "so|c") for length in range(1, 40, 7)]
+    data = load(write_jsonl(tmp_path / "a.jsonl", records), tokenizer=own, seq_len=384, version=version)
+    assert data.batch(range(data.samples_per_epoch))["packed_mask"].sum(1).tolist() == lengths

@@ -4,11 +4,12 @@ from typing import Any
 
 from gradloom.core.errors import abridged
 
-VERSION = 2
+VERSION = 3
 """The version of the rules that turn files into samples. When they change, keep the old ones for stored runs.
 
-Version 1 reads every split of a folder, holds out and packs the turns of a conversation one by one, drops the end of a
-text that doesn't fill a sample, passes over images, and takes the chosen answer of preference records unasked.
+Version 2 packs the turns of a conversation one by one. Version 1 also holds them out one by one, reads every split of a
+folder, drops the end of a text that doesn't fill a sample, passes over images, and takes the chosen answer of
+preference records unasked.
 """
 _FLAGS = {"seq_len": "--seq-len", "seed": "--seed", "eval_fraction": "--eval-fraction", "pack": "--pack"}
 _READING = {

@@ -242,10 +242,10 @@ class _Loader:
     ) -> dict[str, int]:
         tokens = shard.entry
         meta = shard.entry.meta
-        settings = (seq_len, self._config.pack, fraction, self._version > 1)
+        settings = (seq_len, self._config.pack, fraction, self._version)
         plan = self.shards.cache.entry(
             "packs",
-            [tokens.folder.name, meta["digest"], settings, "by conversation"],
+            [tokens.folder.name, meta["digest"], settings],
             lambda folder: plan_packs(folder, tokens, *settings),
         )
         for split, samples in runs.items():

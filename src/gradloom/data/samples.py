@@ -148,14 +148,15 @@ def conversation_lengths(tokens: CacheEntry) -> np.ndarray:
 
 
 def plan_packs(
-    folder: Path, tokens: CacheEntry, seq_len: int, pack: bool, fraction: float, by_conversation: bool
+    folder: Path, tokens: CacheEntry, seq_len: int, pack: bool, fraction: float, version: int
 ) -> dict[str, Any]:
     """Assign an entry's chat examples to the samples of the splits "train" and "eval".
 
-    A conversation can become several examples, each of which repeats the earlier answers in its prompt. With
-    `by_conversation`, all of them go to the same split, and as many as fit go to the same sample, where the engine
+    A conversation can become several examples, each of which repeats the earlier answers in its prompt. From
+    `version` 2, all of them go to the same split. From 3, as many as fit go to the same sample, where the engine
     computes what they have in common once.
     """
+    by_conversation = version > 1
     counts: Counter[str] = Counter()
     for split in ("train", "eval"):
         _append(folder / f"{split}-rows.bin", [0])
@@ -179,7 +180,7 @@ def plan_packs(
             samples = [[i] for i in range(len(chosen))]
             if pack:
                 sizes = lengths[chosen].tolist()
-                groups = _by_conversation(origins[chosen].tolist(), sizes, seq_len) if by_conversation else samples
+                groups = _by_conversation(origins[chosen].tolist(), sizes, seq_len) if version > 2 else samples
                 packs = best_fit([sum(sizes[item] for item in group) for group in groups], seq_len)
                 samples = [[item for group in members for item in groups[group]] for members in packs]
             _append(folder / f"{split}-members.bin", start + chosen[[item for sample in samples for item in sample]])
