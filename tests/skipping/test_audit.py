@@ -6,7 +6,7 @@ import torch
 import gradloom
 from gradloom import Layout
 from tests.skipping.common import MOE, build, conversations, mixed, stacked, start, unshared
-from tests.tiny import own_loss
+from tests.tiny import VOCABULARY, own_loss
 
 
 def _verify(kind, changes, layout, shares):
@@ -33,6 +33,29 @@ def _verify(kind, changes, layout, shares):
 )
 def test_verify_compares_activations_in_the_callers_shape(ranks, kind, changes, layout, shares):
     ranks.run(2, _verify, kind, changes, layout, shares)
+
+
+def _verify_reentrant(layout, calls):
+    def loss_fn(model, batches):
+        losses, counts = zip(*(own_loss(model, batch) for batch in batches), strict=True)
+        return sum(losses), sum(counts)
+
+    model = build()
+    model.gradient_checkpointing_enable({"use_reentrant": True})
+    # They have as many tokens in other places, fewer tokens, and nothing to skip.
+    lengths = (50, 12, 23), (12, 23, 50), (50, 5, 4), (50, 50, 50)
+    torch.manual_seed(0)
+    batches = [stacked([torch.randint(VOCABULARY, (n,)) for n in of_batch]) for of_batch in lengths]
+    report = gradloom.verify(model, loss_fn, [batches[at : at + calls] for at in range(0, 4, calls)], layout)
+    assert report.verdict == "equal", str(report)
+    compared = {tensor.name for tensor in report.steps[0].tensors if tensor.ok and not tensor.unchecked}
+    assert "model.layers.0.mlp.up_proj/output0" in compared
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("size", "layout", "calls"), [(1, Layout(), 2), (2, Layout(pp=2), 1)], ids=["calls", "pp"])
+def test_reentrant_checkpointing_may_recompute_an_earlier_call(ranks, size, layout, calls):
+    ranks.run(size, _verify_reentrant, layout, calls)
 
 
 def test_looking_changes_nothing(tmp_path):

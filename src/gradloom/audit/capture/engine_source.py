@@ -19,6 +19,7 @@ from gradloom.audit.capture.modules import compiled_modules, inside
 from gradloom.audit.capture.skipped_places import in_callers_batch
 from gradloom.audit.capture.sources import ActivationPlace, CaptureSource, Part, Wgrad
 from gradloom.context_parallel.chunks import Run
+from gradloom.core import torch_compat
 from gradloom.core.boxes import Box, flat_boxes
 from gradloom.core.errors import UsageError
 from gradloom.core.overrides import overridden
@@ -55,6 +56,8 @@ class EngineSource(CaptureSource):
         self._seen: set[int] = set()
         self._count: float | None = None
         self._failure: UsageError | None = None
+        self._skip_plans: list[tuple[SkipPlan | None, int]] = []
+        """The plans by which forward has run, in order, each with the autograd clock at its last module's end."""
 
     def attach(self, stack: ExitStack, end_microbatch: Callable[[], None], write_wgrads: Callable[[], None]) -> None:
         super().attach(stack, end_microbatch, write_wgrads)
@@ -155,8 +158,21 @@ class EngineSource(CaptureSource):
         lm: Any = language_model(self.model)
         return plan.tree.merges_places or (isinstance(module, nn.Embedding) and module is not lm.get_input_embeddings())
 
+    def after_module_forward(self) -> None:
+        plan = self._skip_plan()
+        if self._skip_plans and self._skip_plans[-1][0] is plan:
+            self._skip_plans.pop()
+        self._skip_plans.append((plan, torch_compat.autograd_clock()))
+
     def _skip_plan(self) -> SkipPlan | None:
-        return None if self.engine.skipping is None else self.engine.skipping.running_plan
+        """Return the plan of the running module's tokens. Backward may recompute any call, not only the latest."""
+        if self.engine.skipping is None:
+            return None
+        if (node := torch_compat.running_node()) is not None:
+            for plan, end in self._skip_plans:
+                if torch_compat.node_time(node) < end:
+                    return plan
+        return self.engine.skipping.running_plan
 
     def in_step_backward(self) -> bool:
         return self._in_backward

@@ -155,6 +155,8 @@ class DgradRecorder:
         entered = self._entered[module].pop()
         task = torch_compat.graph_task_id()
         outputs = outputs_of(output)
+        if task == -1:
+            self.source.after_module_forward()
         if task == -1 and module is self.source.model and torch.is_grad_enabled():
             self.forwards += 1
         if module not in self._ordered or (module in self.modules and not outputs):

@@ -116,6 +116,9 @@ class CaptureSource:
             if layer.called not in compiled:
                 stack.enter_context(layer.called.register_forward_pre_hook(partial(hook, layer), with_kwargs=True))
 
+    def after_module_forward(self) -> None:
+        """The recorder calls this when a module returns, unless backward is recomputing it."""
+
     def has_only_sums(self, module: nn.Module) -> bool:
         """Whether the running module's gradients are sums over the sequences that share a token."""
         return False
