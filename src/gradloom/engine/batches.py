@@ -47,6 +47,10 @@ def to_device(batch: Any, device: torch.device) -> Any:
             return value
         return remember_source(value.to(device, non_blocking=value.is_cpu), value)
 
+    if torch.is_inference_mode_enabled():
+        # An inference tensor has no version, so an edit in place would leave the host's copy and facts stale.
+        with torch.inference_mode(False), torch.no_grad():
+            return to_device(batch, device)
     moved = map_leaves(batch, move)
     return moved if moved is batch else _with_facts(moved, batch_info(batch))
 
