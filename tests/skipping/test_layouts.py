@@ -61,9 +61,11 @@ def _routers(options):
     results = []
     for skips in (True, False):
         engine = start(build("qwen2_moe"), balance="global", unpad=skips, share_prefixes=skips, **options)
-        for step in range(2):
-            engine.zero_grad()
-            engine.forward_backward(gradloom.causal_lm_loss, mixed(engine.data_rank + 2 * step))
+        optimizer = engine.optimizer(torch.optim.SGD, lr=0.0)
+        engine.forward_backward(gradloom.causal_lm_loss, mixed(engine.data_rank))
+        optimizer.step()  # The global loss has no gradient before the first update.
+        engine.zero_grad()
+        engine.forward_backward(gradloom.causal_lm_loss, mixed(engine.data_rank + 2))
         results.append((engine.full_gradients(), engine.expert_load))
         assert (engine.skipped_share() > 0.3) == skips
     assert_gradients_equal(results[0][0], results[1][0])
