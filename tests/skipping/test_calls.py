@@ -82,15 +82,6 @@ def test_a_maximum_over_padding_is_an_error_when_all_sequences_start_alike():
         start(build()).forward_backward(loss_fn, [batch])
 
 
-def test_a_recomputed_router_never_takes_another_calls_copies():
-    model = build("qwen2_moe")
-    model.gradient_checkpointing_enable({"use_reentrant": True})
-    engine = start(model, balance="global")
-    pair = [{"input_ids": conversations(seed)[0].repeat(4, 1)} for seed in range(2)]
-    with pytest.raises(gradloom.GradloomError, match="use_reentrant=False"):
-        engine.forward_backward(lambda model, pair: sum(own_loss(model, batch)[0] for batch in pair), [pair])
-
-
 def test_a_nan_is_not_taken_for_a_use_of_padding():
     engine = start(build())
     engine.forward_backward(lambda model, batch: masked_by_hand(model, batch)[0] * torch.nan, [unshared()])

@@ -128,10 +128,15 @@ class Balancing:
             self._calls_had_masks.append(mask is not None)
             self._awaits_backward = True
         # The outermost padding mask holds for all models inside, which may be given a prepared one.
-        self._latest_mask = self._mask_stack[-1] if self._mask_stack else None
-        if self._latest_mask is None and isinstance(mask, Tensor) and mask.ndim == 2:
-            self._latest_mask = mask != 0
-        self._mask_stack.append(self._latest_mask)
+        real = self._mask_stack[-1] if self._mask_stack else None
+        if real is None and isinstance(mask, Tensor) and mask.ndim == 2:
+            real = mask != 0
+        self._push_mask(real)
+
+    def _push_mask(self, mask: Tensor | None) -> None:
+        self._mask_stack.append(mask)
+        if torch.is_grad_enabled():  # Backward repeats no layer of another call.
+            self._latest_mask = mask
 
     def _leave_model(self, *_: Any) -> None:
         del self._mask_stack[-1:]
@@ -139,10 +144,9 @@ class Balancing:
     @contextmanager
     def counting(self, copies: Tensor) -> Iterator[None]:
         """Within it, each token counts as often as `copies` says, since it stands for that many of the caller's."""
-        if self._awaits_backward and torch.is_grad_enabled():
+        self._push_mask(copies)
+        if self._calls_had_masks and torch.is_grad_enabled() and torch_compat.graph_task_id() == -1:
             self._calls_had_masks[-1] = True
-        self._latest_mask = copies
-        self._mask_stack.append(copies)
         try:
             yield
         finally:
