@@ -8,11 +8,15 @@ import pytest
 import gradloom
 from gradloom.testing import plain_gradients
 from tests.checkpoint.architectures import VOCABULARY
-from tests.model.verdicts import NOT_BUILT, check_verdicts, compare, dtype_of, each_share, sweep_model
+from tests.model.verdicts import NOT_BUILT, REFUSED_UNDER_CP, check_verdicts, compare, dtype_of, each_share, sweep_model
 from tests.skipping.common import conversations, stacked
 from tests.tiny import own_loss
 
-EXPECTED = {"not built": NOT_BUILT}
+EXPECTED = {
+    "not built": f"{NOT_BUILT} git",  # GIT doesn't run on these batches in plain PyTorch.
+    # In a direct call, the Gemmas' wrappers prepare dense masks, and OPT counts its positions from its padding.
+    "computes every token": f"{REFUSED_UNDER_CP} gemma3 gemma4 gemma4_unified opt",
+}
 
 
 def _batches():
