@@ -2,6 +2,7 @@
 
 import random
 from contextlib import nullcontext
+from dataclasses import replace
 from unittest.mock import patch
 
 import pytest
@@ -15,6 +16,7 @@ from gradloom.attention.function import LOCAL, check_attention, kernel_for
 from gradloom.comm.mesh import Mesh
 from gradloom.context_parallel import chunks, heads, route
 from gradloom.context_parallel.ends import Share
+from gradloom.doctor.gradients import ATTENTION
 from gradloom.testing import hostile
 from tests.attention.dense import cudnn_on_cpu, dense_attention, flash_on_cpu, flex_on_cpu
 
@@ -267,3 +269,9 @@ def _across_gpus():
 @pytest.mark.gpu
 def test_across_gpus(gpu_ranks):
     gpu_ranks.run(2, _across_gpus)
+
+
+@pytest.mark.parametrize("name", [name for name in ATTENTION if name.startswith("prefixes")])
+def test_doctors_references_for_shared_prefixes_are_right(name):
+    case = replace(ATTENTION[name], heads=2, width=16)
+    assert check_attention(torch.device("cpu"), torch.float32, case)[1] is None

@@ -162,7 +162,8 @@ def test_tuning_checks_flash4_and_then_uses_it(fault, recwarn):
     ):
         run.batches = [batch(input_ids=IDS, position_ids=positions(100))]
         run.steps(1)
-        assert [call.args[3].width for call in check.call_args_list] == [32]
+        cases = [call.args[3] for call in check.call_args_list]
+        assert [(case.width, case.shared_prefix) for case in cases] == [(32, 0), (32, 300)]
         assert kernels_of(run) == {FLASH if fault else "FlashAttention 4"}
     assert any("Tuning leaves attention_kernel off" in str(warning.message) for warning in recwarn) == bool(fault)
 

@@ -57,10 +57,12 @@ class Case:
         """Return the dense [batch, query, key] mask."""
         keys = torch.arange(self.length, device=documents.ids.device)
         queries = keys[-(self.queries or self.length) :, None]
-        visible = (keys <= queries) & (queries - keys < (self.window or self.length))
         if self.shared_prefix:
             in_first_branch = (keys >= self.shared_prefix) & (keys < self.second_branch)
+            positions = keys - (keys >= self.second_branch) * (self.second_branch - self.shared_prefix)
+            visible = (keys <= queries) & (positions[queries] - positions < (self.window or self.length))
             return (visible & ~(in_first_branch & (queries >= self.second_branch)))[None]
+        visible = (keys <= queries) & (queries - keys < (self.window or self.length))
         visible = visible & (documents.ids[:, -len(queries) :, None] == documents.ids[:, None])
         return visible if documents.real is None else visible & documents.real[:, None]
 

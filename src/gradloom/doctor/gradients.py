@@ -55,6 +55,8 @@ ATTENTION = {
     "cp": Case(length=1536, queries=512),
     "packed": Case(mean_document=200, padding="left"),
     "prefixes": Case(shared_prefix=300),
+    "prefixes-window": Case(shared_prefix=300, window=200),
+    "prefixes-softcap": Case(shared_prefix=300, width=256, softcap=2.0),
     "window": Case(window=300),
     "masked": Case(padding="anywhere"),
     "softcap": Case(width=256, softcap=2.0, mean_document=400, padding="left"),

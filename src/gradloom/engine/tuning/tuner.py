@@ -9,6 +9,7 @@ import gc
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from statistics import median
 from typing import NamedTuple
@@ -17,6 +18,7 @@ import torch
 
 from gradloom.attention import flash, flash4
 from gradloom.attention.checks import Case, check_kernel
+from gradloom.attention.prefixes import WithPrefixes
 from gradloom.comm.mesh import Mesh
 from gradloom.core import compiler_compat
 from gradloom.core.clock import timed
@@ -38,6 +40,7 @@ _LEAST_SAVING, _MOST_LOSS = 0.05, 1.01
 # A device that is the limit ends at least a full launch queue behind the host, or else a good part of the step.
 _MOST_LAG_SECONDS, _MOST_LAG_SHARE = 0.03, 0.25
 _ADAMW_TURNS = 5
+_FLASH4_CASES = (Case(mean_document=200, flash4=True), Case(shared_prefix=300, window=200, flash4=True))
 
 
 class Choice(NamedTuple):
@@ -187,9 +190,10 @@ class Tuner:
         rows = self._trials.tokens
         if path == "attention_kernel":
             widths = [width for width in sorted(self._fast.head_dims) if flash4.takes(device, width)]
-            cases = (Case(width=width, mean_document=200, flash4=True) for width in widths)
-            has_kernel = flash.has_kernels(device, self._dtype)
-            return [partial(check_kernel, flash, device, self._dtype, case) for case in cases if has_kernel]
+            if not flash.has_kernels(device, self._dtype):
+                return []
+            cases = [replace(case, width=width) for width in widths for case in _FLASH4_CASES]
+            return [partial(check_kernel, WithPrefixes(flash), device, self._dtype, case) for case in cases]
         if path == "cross_entropy_kernel":
             return [partial(checks.check_cross_entropy, device, dtype, rows, size) for size, dtype in self._fast.heads]
         return kernel_checks(self._trials.model, device, self._dtype, rows) if path == "layer_kernels" else []
