@@ -20,7 +20,8 @@ _RANKS = 8
 
 
 def _batch(length: int, document: int | None = None) -> dict[str, torch.Tensor]:
-    batch = {"input_ids": torch.zeros(1, length, dtype=torch.long)}
+    # Random tokens, so that documents share no prefix.
+    batch = {"input_ids": torch.randint(256, (1, length), generator=torch.Generator().manual_seed(0))}
     return batch | ({"position_ids": torch.arange(length)[None] % document} if document else {})
 
 

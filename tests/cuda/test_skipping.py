@@ -59,6 +59,16 @@ def test_other_tokens_cost_no_sync_and_no_other_graph(layout, loss_fn, options):
     assert counters["stats"]["unique_graphs"] == compiled
 
 
+def test_packed_tokens_on_the_device_are_not_read_back():
+    with Run(Layout(zero=1), deep(num_hidden_layers=2)) as run:
+        packed = batch(position_ids=torch.arange(64).repeat(2, 1) % 20)
+        run.batches = [packed | {"input_ids": packed["input_ids"].cuda()}]
+        run.steps(2)
+        with null.counting() as counts:
+            run.steps(1)
+    assert counts["host sync"] == 0
+
+
 def test_memory_follows_the_distinct_tokens():
     peaks = {}
     for skips in (False, True):

@@ -13,7 +13,7 @@ from gradloom.core import torch_compat
 from gradloom.core.errors import UsageError
 from gradloom.engine.batches import LOSS_MASKS, BatchInfo, batch_info
 from gradloom.expert_parallel.balancing import GIVEN_MASK
-from gradloom.skipping.host import all_on_host
+from gradloom.skipping.host import all_on_host, on_host
 
 IGNORED = -100
 _REFUSED = ("shift_labels", "num_items_in_batch", "logits_to_keep")
@@ -87,8 +87,10 @@ class Tokens:
         tensors = {key: batch[key] for key in _READ if isinstance(batch.get(key), Tensor)}
         if any(tensor.ndim != 2 for tensor in tensors.values()):
             return None
-        read_device &= not tensors.keys().isdisjoint(("attention_mask", "packed_mask", "position_ids"))
-        copies = all_on_host(tensors, read_device)
+        # Without padding, shared prefixes are too rare to be worth a wait that the positions don't need.
+        has_mask = "attention_mask" in tensors or "packed_mask" in tensors
+        needs_positions = "position_ids" in tensors and on_host(tensors["position_ids"]) is None
+        copies = all_on_host(tensors, read_device and (has_mask or needs_positions))
         return None if copies is None else cls.read(copies, model_takes)
 
     def reaches(self, steps: int) -> Tensor:
