@@ -83,7 +83,7 @@ def _time(device: torch.device, workload: Workload, rows: dict[str, Any], turns:
             for name, trainer in trainers.items():
                 losses.setdefault(name, trainer.train().training_loss)
     return {
-        name: Timing(seconds=clock.seconds, first_loss=losses[name], finite=True, reserved_gib=None)
+        name: Timing(seconds=clock.seconds, first_loss=losses[name], finite=True, reserved_gib=None, tuned=None)
         for name, clock in clocks.items()
     }
 
