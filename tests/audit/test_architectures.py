@@ -19,10 +19,12 @@ from tests.model.verdicts import (
 )
 
 LAYOUTS = {"tp": {"tp": 2, "sequence_parallel": True}, "cp": {"cp": 2}, "pp": {"pp": 2}}
+# `causal_lm_loss` refuses GIT and ProphetNet. Reformer runs only in evaluation, and is refused under each axis.
+NOT_RUN = NOT_BUILT.replace("reformer", "git prophetnet")
 EXPECTED = {
-    "tp": {"not built": NOT_BUILT, "refused": "big_bird falcon falcon_mamba jetmoe mamba mamba2 prophetnet"},
-    "cp": {"not built": NOT_BUILT, "refused": REFUSED_UNDER_CP},
-    "pp": {"not built": NOT_BUILT, "refused": REFUSED_UNDER_PP},
+    "tp": {"not built": NOT_RUN, "refused": "big_bird falcon falcon_mamba jetmoe mamba mamba2 reformer"},
+    "cp": {"not built": NOT_RUN, "refused": f"{REFUSED_UNDER_CP} reformer"},
+    "pp": {"not built": NOT_RUN, "refused": f"{REFUSED_UNDER_PP} reformer"},
 }
 
 
