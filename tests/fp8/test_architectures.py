@@ -10,6 +10,7 @@ import torch
 import gradloom
 from gradloom import Layout
 from gradloom.core import torch_compat
+from gradloom.fp8 import casts
 from gradloom.fp8.choice import _is_plain
 from gradloom.testing import plain_gradients
 from tests.checkpoint.architectures import VOCABULARY, causal_kinds, tiny_model
@@ -17,7 +18,9 @@ from tests.expert_parallel.common import batches, oracle_of
 from tests.fp8.common import check_step, oracle_for, start
 from tests.model.verdicts import NOT_BUILT, expected_verdict
 
-EXPECTED = {"not built": NOT_BUILT}
+# Plain PyTorch doesn't train these tiny models in fp64 with their default cache.
+NOT_RUN = "bamba blenderbot granitemoehybrid hrm_text inkling2_loop_text inkling2_text jamba rwkv xglm xlstm"
+EXPECTED = {"not built": f"{NOT_BUILT} {NOT_RUN}"}
 # With millions of values, some would always round the other way.
 NARROWER = {
     "cpmant": {"dim_ff": 32, "dim_head": 8, "prompt_length": 2},
@@ -51,6 +54,14 @@ def _scaled_mm_in_fp64(a, b, scale_a, scale_b, dtype, fast, out):
     return product if out is None else out.copy_(product)
 
 
+def _cast_once(x, scale, dtype):
+    """torch casts fp64 to FP8 through fp32, which rounds twice. Rounding to an odd fp32 makes that harmless."""
+    exact = x / scale.to(x.dtype)
+    near = exact.float()
+    odd = near.nextafter(torch.where(exact > near, torch.inf, -torch.inf))
+    return torch.where((near != exact) & (near.view(torch.int32) % 2 == 0), odd, near).to(dtype)
+
+
 def verdict(kind):
     """Raises if the model is refused, or if the loss or a gradient differs from the oracle's."""
     # No special token, as a model may take one for padding.
@@ -61,7 +72,7 @@ def verdict(kind):
             plain_gradients(copy.deepcopy(model), _loss, data)
         except Exception:
             return "not built"
-        with patch.object(torch_compat, "scaled_mm", _scaled_mm_in_fp64):
+        with patch.object(torch_compat, "scaled_mm", _scaled_mm_in_fp64), patch.object(casts, "with_scale", _cast_once):
             _train(model, copy.deepcopy(model), data)
     return "equal"
 
