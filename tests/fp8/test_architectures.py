@@ -9,8 +9,8 @@ import torch
 
 import gradloom
 from gradloom import Layout
+from gradloom.audit.verify import quantised
 from gradloom.core import torch_compat
-from gradloom.fp8 import casts
 from gradloom.fp8.choice import _is_plain
 from gradloom.testing import plain_gradients
 from tests.checkpoint.architectures import VOCABULARY, causal_kinds, tiny_model
@@ -54,12 +54,9 @@ def _scaled_mm_in_fp64(a, b, scale_a, scale_b, dtype, fast, out):
     return product if out is None else out.copy_(product)
 
 
-def _cast_once(x, scale, dtype):
-    """torch casts fp64 to FP8 through fp32, which rounds twice. Rounding to an odd fp32 makes that harmless."""
-    exact = x / scale.to(x.dtype)
-    near = exact.float()
-    odd = near.nextafter(torch.where(exact > near, torch.inf, -torch.inf))
-    return torch.where((near != exact) & (near.view(torch.int32) % 2 == 0), odd, near).to(dtype)
+def _through_fp32(x, form, amax, rounded=quantised.rounded):
+    """torch casts fp64 to FP8 through fp32, which turns a near tie into a tie. The oracle must do so too."""
+    return rounded(x.float(), form, amax).to(x.dtype)
 
 
 def verdict(kind):
@@ -72,7 +69,10 @@ def verdict(kind):
             plain_gradients(copy.deepcopy(model), _loss, data)
         except Exception:
             return "not built"
-        with patch.object(torch_compat, "scaled_mm", _scaled_mm_in_fp64), patch.object(casts, "with_scale", _cast_once):
+        with (
+            patch.object(torch_compat, "scaled_mm", _scaled_mm_in_fp64),
+            patch.object(quantised, "rounded", _through_fp32),
+        ):
             _train(model, copy.deepcopy(model), data)
     return "equal"
 
