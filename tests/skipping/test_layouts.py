@@ -233,3 +233,14 @@ def _on_gpus(kind, changes, options):
 @pytest.mark.tiers(thorough=2)
 def test_on_gpus(gpu_ranks, size, kind, changes, options):
     gpu_ranks.run(size, _on_gpus, kind, changes, options)
+
+
+def _embedding_that_counts_its_tokens():
+    model = build()
+    model.model.embed_tokens.scale_grad_by_freq = True
+    with pytest.raises(gradloom.UsageError, match="scale_grad_by_freq"):
+        start(model, cp=2)
+
+
+def test_cp_refuses_an_embedding_that_counts_its_tokens(ranks):
+    ranks.run(2, _embedding_that_counts_its_tokens)

@@ -8,7 +8,7 @@ from gradloom.core.errors import UsageError
 from gradloom.model.blocks import repeated_blocks
 from gradloom.model.info import ModelInfo
 from gradloom.model.patches import foreign_forward
-from gradloom.model.tokenwise import first_change_inside, first_not_causal, is_marked
+from gradloom.model.tokenwise import counts_its_tokens, first_change_inside, first_not_causal, is_marked
 
 
 def check_cp(info: ModelInfo) -> nn.Module:
@@ -33,6 +33,11 @@ def check_unchanged(decoder: Any) -> None:
         raise _may_need_full_sequences(change, decoder)
     if attention := first_not_causal(decoder):
         raise UsageError(f"{attention} in {name} has is_causal=False, and cp's attention is causal. Use cp=1.")
+    if counts_its_tokens(decoder):
+        raise UsageError(
+            f"An embedding in {name} has scale_grad_by_freq=True, and a rank of cp would count only its own tokens. "
+            "Turn that off, or use cp=1."
+        )
     if decoder.training and getattr(decoder, "layerdrop", 0):
         raise UsageError(f"{name} has a layerdrop, and the ranks of cp must run the same layers. Set it to 0.")
 

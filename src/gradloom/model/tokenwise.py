@@ -143,9 +143,14 @@ def why_not_skipped(decoder: Any) -> str | None:
         return "a global module hook may need full sequences"
     if attention := first_not_causal(decoder):
         return f"{attention} has is_causal=False"
-    if any(vars(module).get("scale_grad_by_freq") for module in decoder.modules()):
+    if counts_its_tokens(decoder):
         return "an embedding has scale_grad_by_freq=True, and so counts its tokens"
     return None
+
+
+def counts_its_tokens(decoder: nn.Module) -> bool:
+    """Return whether an embedding divides each token's gradient by the number of times that the call has the token."""
+    return any(vars(module).get("scale_grad_by_freq") for module in decoder.modules())
 
 
 def first_change_inside(decoder: nn.Module) -> str | None:
