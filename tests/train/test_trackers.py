@@ -1,6 +1,7 @@
 """Weights & Biases and MLflow, offline, and the time left."""
 
 import json
+import threading
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,12 +14,16 @@ from gradloom.train.run import train
 from tests.train.support import column, log
 
 
-@pytest.mark.thorough
-def test_mlflow_has_every_step_in_one_run_across_a_resume(settings, tmp_path, monkeypatch):
+@pytest.fixture
+def mlflow(tmp_path, monkeypatch):
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
     monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "mlruns").as_uri())
-    mlflow = pytest.importorskip("mlflow")
+    return pytest.importorskip("mlflow")
+
+
+@pytest.mark.thorough
+def test_mlflow_has_every_step_in_one_run_across_a_resume(settings, mlflow):
     config = settings(report_to=("mlflow",), eval_fraction=0.2)
     assert train(replace(config, steps=2)) == train(config) == 0
     client = mlflow.MlflowClient()
@@ -27,6 +32,23 @@ def test_mlflow_has_every_step_in_one_run_across_a_resume(settings, tmp_path, mo
     assert history == list(zip(range(1, 5), column(config, "loss"), strict=True))
     assert 0 in [metric.step for metric in client.get_metric_history(run.info.run_id, "eval_loss")]
     assert run.data.params["seq_len"] == "16" and run.info.status == "FINISHED"
+
+
+@pytest.mark.thorough
+def test_mlflow_gets_the_steps_in_order_from_one_thread_and_a_failure_ends_its_run(settings, mlflow, monkeypatch):
+    sent = []
+
+    def log_metrics(values, step, **options):
+        sent.append((step, threading.get_ident(), options["synchronous"]))
+        if step == 4:
+            raise ConnectionError("the server has gone")
+
+    monkeypatch.setattr(mlflow, "log_metrics", log_metrics)
+    config = settings(report_to=("mlflow",))
+    assert train(config) == 0
+    sender = sent[0][1]
+    assert sent == [(step, sender, True) for step in range(1, 5)] and sender != threading.get_ident()
+    assert "goes on without mlflow: the server has gone" in log(config) and mlflow.active_run() is None
 
 
 @pytest.fixture

@@ -5,7 +5,9 @@ import json
 import math
 import os
 import time
+from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
@@ -66,20 +68,31 @@ class _Wandb:
 
 
 class _Mlflow:
+    """Sends from one thread of its own. MLflow's asynchronous logging uses several, and they race in its file store."""
+
     def __init__(self, config: TrainConfig, folder: RunFolder, done: int, run_id: str | None) -> None:
         import mlflow
 
         self._mlflow = mlflow
+        self._sender = ThreadPoolExecutor(max_workers=1)
+        self._pending = deque[Future[None]]()
         self.run_id = mlflow.start_run(run_id, run_name=None if run_id else folder.path.name).info.run_id
         if run_id is None:  # Its parameters can't change.
             mlflow.log_params({key: value for key, value in asdict(config).items() if value not in (None, ())})
 
     def log(self, step: int, values: dict[str, float]) -> None:
-        self._mlflow.log_metrics(values, step, synchronous=False, run_id=self.run_id, timestamp=int(time.time() * 1e3))
+        while self._pending and self._pending[0].done():
+            self._pending.popleft().result()  # Raises what an earlier step's sending raised.
+        options = {"synchronous": True, "run_id": self.run_id, "timestamp": int(time.time() * 1e3)}
+        self._pending.append(self._sender.submit(self._mlflow.log_metrics, values, step, **options))
 
     def close(self) -> None:
-        self._mlflow.flush_async_logging()
-        self._mlflow.end_run()
+        try:
+            for sending in self._pending:
+                sending.result()
+        finally:
+            self._sender.shutdown(cancel_futures=True)
+            self._mlflow.end_run()
 
 
 _KINDS: dict[str, Callable[[TrainConfig, RunFolder, int, str | None], Tracker]] = {
@@ -139,5 +152,6 @@ class Trackers:
         try:
             action()
         except Exception as error:
-            del self._open[name]
+            with suppress(Exception):  # A run that stays open would keep this process from starting another.
+                self._open.pop(name).close()
             self._say(f"The run goes on without {name}: {first_line(error)}.")
