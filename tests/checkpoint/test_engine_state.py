@@ -15,7 +15,7 @@ def round_trip(folder):
     engine, _ = setup(zero=3)
 
     def holding(**tensors):
-        return replace(engine._state("a test"), engine_state=tensors)
+        return replace(engine._checkpointer.state("a test"), engine_state=tensors)
 
     saved = {"loads": torch.arange(6.0).view(2, 3), "count": torch.tensor(7), "dropped": torch.ones(2)}
     save(holding(**saved), folder / "now")

@@ -4,6 +4,8 @@ A `Group` moves tensors, and keeps a running hash of its collectives by which ra
 `HostGroup` moves small Python objects between the hosts.
 """
 
+import hashlib
+import operator
 import pickle
 import zlib
 from collections import Counter, deque
@@ -296,6 +298,15 @@ class HostGroup(Group):
             return [value]
         runs = self.combine([(pickle.dumps(value), 1)], _join_runs, tag)
         return [pickle.loads(data) for data, count in runs for _ in range(count)]
+
+    def broadcast_object(self, value: T, tag: str) -> T:
+        """Return the first rank's value."""
+        return self.combine([value] if self.rank == 0 else [], operator.add, tag)[0]
+
+    def first_to_differ(self, text: str, tag: str) -> int | None:
+        """Return the first rank whose text isn't rank 0's, or None if all agree. Only digests are sent."""
+        digests = self.all_gather_object(hashlib.sha256(text.encode()).digest(), tag)
+        return next((rank for rank, digest in enumerate(digests) if digest != digests[0]), None)
 
     def gather(self, value: T, tag: str) -> list[T]:
         """Return every rank's value on rank 0, and an empty list elsewhere.

@@ -1,15 +1,20 @@
-"""The Engine: what `parallelize` returns."""
+"""The Engine: what `parallelize` returns.
+
+It is the public face of its parts, and checks that each call may be made now. The `Sharder` has the weights, the `Step`
+has the gradient, the `PassRunner` runs micro-batches, and the `Checkpointer` reads and writes the state.
+"""
 
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
 from gradloom.checkpoint.state import Originals
+from gradloom.comm.full_tensors import FullTensors
 from gradloom.comm.mesh import Mesh
 from gradloom.context_parallel.apply import ContextParallel
 from gradloom.core.errors import GradloomError, UsageError
@@ -17,16 +22,18 @@ from gradloom.core.fast_paths import FastPaths
 from gradloom.core.param_records import record_of
 from gradloom.core.param_state import ParamState
 from gradloom.core.spec import ParamSpec
-from gradloom.engine.access import Access, Path
 from gradloom.engine.block_runner import BlockRunner
 from gradloom.engine.buffers import BufferBroadcast
+from gradloom.engine.checkpointer import Checkpointer, Path
 from gradloom.engine.cuda_graph.graphs import Graphs
 from gradloom.engine.determinism import Determinism
 from gradloom.engine.dry_runs import DryRuns
+from gradloom.engine.metadata import checked_barrier
 from gradloom.engine.options import Options
 from gradloom.engine.passes import PassRunner, run_backward
 from gradloom.engine.plain_loop import PlainLoop
 from gradloom.engine.protect import check_unchanged
+from gradloom.engine.replicas import check_replicas
 from gradloom.engine.step import Step
 from gradloom.engine.totals import LossFn, Number, StepResult, split_result
 from gradloom.engine.tuning.choices import Tuning
@@ -35,10 +42,10 @@ from gradloom.expert_parallel.apply import ExpertParallel
 from gradloom.expert_parallel.balancing import Balancing
 from gradloom.fp8.apply import Fp8
 from gradloom.model.patches import Patches
-from gradloom.optim.adoption import adopt, build
+from gradloom.model.using import using
+from gradloom.optim.adoption import adopt, build, unwrapped
 from gradloom.optim.grad_view import Phase
-from gradloom.optim.optimizer import ShardedOptimizer, only_updates
-from gradloom.optim.tables import check_single_state
+from gradloom.optim.optimizer import ShardedOptimizer, only_updates, updater_of
 from gradloom.pipeline.apply import Pipeline
 from gradloom.sharding.sharder import Sharder
 from gradloom.skipping.apply import Skipping
@@ -47,10 +54,11 @@ from gradloom.tensor_parallel.apply import TensorParallel
 if TYPE_CHECKING:
     from gradloom.checkpoint.save import SaveHandle
 
+T = TypeVar("T")
 Optimizers = torch.optim.Optimizer | Mapping[str, torch.optim.Optimizer] | None
 
 
-class Engine(Access):
+class Engine:
     """Trains one model on all ranks. Made by `parallelize`. Unless it says otherwise, a method is collective."""
 
     def __init__(
@@ -99,9 +107,6 @@ class Engine(Access):
         self._entry_of = {id(entry.param): entry for entry in self.entries}
         self._sharder = sharder
         self._runner = runner
-        self._state_names = state_names
-        self._originals = originals
-        self._scratch: dict[str, Any] = {}
         self._closed = False
 
         buffers = BufferBroadcast(model, mesh) if options.broadcast_buffers and mesh.data_size > 1 else None
@@ -121,6 +126,17 @@ class Engine(Access):
         graphs = partial(Graphs, model, mesh, sharder, self._step, options, checked, host_state, skipping)
         self._graphs = graphs() if options.may("cuda_graph") else None
         self._tuning = Tuning(options, fast, mesh, dtype, runner, self._graphs, can_merge)
+        self._checkpointer = Checkpointer(
+            model,
+            sharder,
+            self._step,
+            self._tuning,
+            dtype=dtype,
+            state_names=state_names,
+            originals=originals,
+            pipeline=pipeline,
+            balancing=balancing,
+        )
 
         for entry in self.entries:
             record_of(entry.param).engine = self
@@ -294,13 +310,7 @@ class Engine(Access):
             return {name: cast(torch.optim.Optimizer, self.own_optimizers(one)) for name, one in optimizers.items()}
         if not isinstance(optimizers, torch.optim.Optimizer):
             return optimizers
-        innermost = optimizers
-        while not isinstance(innermost, ShardedOptimizer):
-            wrapped = getattr(innermost, "optimizer", None)
-            if not isinstance(wrapped, torch.optim.Optimizer):
-                break
-            innermost = wrapped
-        check_single_state(optimizers, innermost)
+        innermost = unwrapped(optimizers)
         if not isinstance(innermost, ShardedOptimizer) and self._plain.owns(innermost):
             return self._adopt(innermost)
         return innermost
@@ -384,6 +394,85 @@ class Engine(Access):
     def compiled_blocks(self) -> dict[str, nn.Module]:
         return (self.blocks or {"": self.model}) if self._runner.compiling else {}
 
+    # Reading gradients and weights
+
+    def has_gradient(self, entry: ParamState) -> bool:
+        return self._step.latest is not None and entry in self._step.latest.used
+
+    def iter_gradients(self, *, rank0_only: bool = False) -> Iterator[tuple[str, Tensor]]:
+        """`full_gradients`, a few tensors at a time. Every rank must run it to its end."""
+        gradient = self._step.grads.gradient("Reading gradients")
+        if gradient is not None:
+            checked_barrier(self._sharder, "full_gradients")
+            scale = 1 if gradient.scale is None else gradient.scale
+            used = [entry for entry in self.entries if entry in gradient.used]
+            for entry, full in FullTensors(used, self.mesh, lambda entry: entry.grad * scale).each(rank0_only):
+                yield entry.spec.name, full
+
+    def full_gradients(self, *, rank0_only: bool = False) -> dict[str, Tensor]:
+        """Returns full CPU gradients, normalised and clipped so far. A parameter without one is absent."""
+        return dict(self.iter_gradients(rank0_only=rank0_only))
+
+    def iter_state_dict(self, *, rank0_only: bool = False) -> Iterator[tuple[str, Tensor]]:
+        """`full_state_dict`, a few tensors at a time. Every rank must run it to its end."""
+        return self._checkpointer.iter_state_dict(rank0_only)
+
+    def full_state_dict(self, *, rank0_only: bool = False) -> dict[str, Tensor]:
+        """Returns full CPU weights at master precision, and rank 0's buffers and extra state, under their own names."""
+        return self._checkpointer.full_state_dict(rank0_only)
+
+    @contextmanager
+    def gathered(self) -> Iterator[None]:
+        """Unshards all weights, except along `tp`, `ep` and `pp`.
+
+        Use it for `generate()`, inspection, or the same change on every rank. Inside, data ranks need not run alike.
+        """
+        checked_barrier(self._sharder, "engine.gathered()")
+        with self._sharder.unshard_all():
+            yield
+
+    @property
+    def weights_are_whole(self) -> bool:
+        """Whether all weights are unsharded, except along `tp` and `ep`. Not collective."""
+        return self._sharder.all_unsharded
+
+    def using(self, *params: Tensor) -> AbstractContextManager[object]:
+        """Gather these weights once for a `with` block that uses them outside their modules."""
+        return using(*params)
+
+    def check_replicas(self) -> int:
+        """Raise RankError, with their names, if ranks' copies of weights differ. Returns how many parameters have
+        copies. It waits for the device."""
+        checked_barrier(self._sharder, "engine.check_replicas()")
+        self._sharder.synchronize()
+        return check_replicas(self._sharder, self.mesh)
+
+    def working_time(self) -> AbstractContextManager[Callable[[], float]]:
+        """Yields a function for afterwards: the seconds that this rank worked in the block, and didn't wait for others.
+        That function waits for the device. Not collective."""
+        return self.mesh.watchdog.working_time()
+
+    def memory(self) -> dict[str, int]:
+        """Bytes in this rank's buffers, by kind; for the transient kinds, the peak. Not collective."""
+        sizes = self._sharder.memory() | {"optimizer": 0, "fp8": self.fp8.nbytes if self.fp8 else 0}
+        for optimizer in self._step.optimizers:
+            for master, entry in updater_of(optimizer).masters.entries.items():
+                state = optimizer.state.get(master, {}).values()
+                sizes["host" if entry.offloaded else "optimizer"] += sum(
+                    v.nbytes for v in state if isinstance(v, Tensor)
+                )
+        return sizes
+
+    # Small Python values, on the host
+
+    def all_reduce_object(self, value: T, combine: Callable[[T, T], T], tag: str = "all_reduce_object") -> T:
+        """Fold the ranks' values in rank order. It never waits for the device. `tag` names the call in errors."""
+        return self.mesh.host.combine(value, combine, tag)
+
+    def broadcast_object(self, value: T, tag: str = "broadcast_object") -> T:
+        """Rank 0's value."""
+        return self.mesh.host.broadcast_object(value, tag)
+
     # Checkpoints
 
     def save(
@@ -400,27 +489,21 @@ class Engine(Access):
 
         `keep` prunes older checkpoints to that many. `tokenizer` is stored for `gradloom export`.
         """
-        from gradloom.checkpoint.save import save
-        from gradloom.hf.export.saved import export_attachment
-
-        optimizer = self.own_optimizers(optimizer)
-        state = self._state("engine.save")
-        attach = partial(export_attachment, state, tokenizer)
-        return save(state, path, optimizer, extra, background, keep=keep, attach=attach)
+        return self._checkpointer.save(path, self.own_optimizers(optimizer), extra, background, keep, tokenizer)
 
     def load(self, path: Path, optimizer: Optimizers = None) -> Any:
         """Load a checkpoint in place, and return its `extra`."""
-        from gradloom.checkpoint.load import load
-
-        optimizer = self.own_optimizers(optimizer)
-        state = self._state("engine.load")
-        self._sharder.synchronize()
-        with self._sharder.updating(self.entries):
-            extra, tuning = load(state, path, optimizer)
-        self._sharder.synchronize()
-        self._tuning.load_record(tuning)
+        extra = self._checkpointer.load(path, self.own_optimizers(optimizer))
         self._runner.eager_once.clear()  # A run that resumes must compute the bits of one that never stopped.
         return extra
+
+    def export(self, path: Path, **options: Any) -> None:
+        """Write a Hugging Face folder. See docs/checkpoints.md for the options."""
+        self._checkpointer.export(path, **options)
+
+    def check_export(self, **options: Any) -> None:
+        """Raise now if `export` would refuse this model."""
+        self._checkpointer.check_export(**options)
 
     def close(self) -> None:
         """Wait for a background save and for transfers in flight, and free the engine's graphs and communicators.
@@ -432,12 +515,8 @@ class Engine(Access):
             if self._graphs is not None:
                 self._graphs.forget()
             try:
-                if self._scratch:
-                    from gradloom.checkpoint.save import finish
-
-                    finish(self._state(None))
+                self._checkpointer.close()
             finally:
-                self._scratch.clear()
                 try:
                     self._sharder.synchronize()
                 finally:

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from gradloom.engine.batches import to_device
 from gradloom.engine.determinism import Determinism
+from gradloom.engine.metadata import checked_barrier
 from gradloom.engine.stage_passes import StagePasses
 from gradloom.engine.step import Step
-from gradloom.engine.totals import LossFn, Metrics, Number, StepResult, Totals, split_result
+from gradloom.engine.totals import LossFn, Metrics, Number, StepResult, Totals, read_totals, split_result
 from gradloom.fp8.apply import Fp8
 from gradloom.model.using import in_loss
 from gradloom.pipeline.apply import Pipeline
@@ -71,7 +72,9 @@ class PassRunner:
             else:
                 for batch in batches:
                     totals.add(*self._forward(loss_fn, batch))
-            result = self.step.close_evaluation(totals)
+            self.step.after_passes()
+            names = sorted(checked_barrier(sharder, "the end of an evaluation", names=totals.names).names)
+            result = read_totals(totals.reduce(names), names, self.step.layout.dtype)
         sharder.free_gathered()
         return result
 

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Protocol
 from weakref import WeakSet
 
 import torch
@@ -13,6 +12,7 @@ from gradloom.comm.mesh import Mesh
 from gradloom.core.axis_runtime import AxisRuntime
 from gradloom.core.errors import GradloomError, RankError
 from gradloom.core.param_state import ParamState
+from gradloom.engine.metadata import StepMetadata, exchange_metadata
 from gradloom.engine.totals import Metrics, Number, StepResult, Totals, read_totals
 from gradloom.grads.ledger import BackwardPass, gradient_sink
 from gradloom.optim.grad_view import ParamGrads, Phase
@@ -34,38 +34,6 @@ class Tally(Protocol):
     def begin(self) -> None: ...
     def sums(self) -> Tensor: ...
     def update(self, sums: Tensor, count: Tensor, skipped: Tensor) -> None: ...
-
-
-@dataclass(frozen=True, kw_only=True)
-class StepMetadata:
-    """What the ranks tell each other once a step, on the host."""
-
-    unused: frozenset[int] = frozenset()
-    """The indices of the trainable parameters that got no gradient."""
-    names: frozenset[str] = frozenset()
-    """The names of the metrics."""
-    unit_orders: dict[int, tuple[int, ...]] = field(default_factory=dict)
-    """For each pipeline stage, the order in which its first rank's units got their gradients."""
-    balance: int
-    """See `Mesh.balance`."""
-    disagreed: bool = False
-    detached: bool = False
-    """Whether some loss had a count, and yet no graph."""
-    abandoned: frozenset[bool] = frozenset()
-    optimizer_steps: frozenset[int] = frozenset()
-    """In a plain loop, how often each rank has called `optimizer.step()`."""
-
-    def merge(self, other: "StepMetadata") -> "StepMetadata":
-        return StepMetadata(
-            unused=self.unused & other.unused,
-            names=self.names | other.names,
-            unit_orders=self.unit_orders | other.unit_orders,
-            balance=self.balance + other.balance,
-            disagreed=self.disagreed or other.disagreed,
-            detached=self.detached or other.detached,
-            abandoned=self.abandoned | other.abandoned,
-            optimizer_steps=self.optimizer_steps | other.optimizer_steps,
-        )
 
 
 class Step:
@@ -223,7 +191,8 @@ class Step:
         """Checks that the ranks ran the same collectives, and returns what any of them used."""
         self.phase = Phase.FAILED  # Until `accept` or `reset`.
         sharder = self._sharder
-        metadata = self._exchange(
+        metadata = exchange_metadata(
+            self._mesh,
             "the end of a step",
             unused=frozenset(i for i, sink in enumerate(self._sinks) if sink not in sharder.ledger.used),
             names=self._totals.names,
@@ -242,13 +211,6 @@ class Step:
             raise RankError("Some ranks abandoned this step with zero_grad() while others finished it.")
         if metadata.detached and len(metadata.unused) == len(self._sinks) and not abandoned:
             raise GradloomError("The loss depends on no trainable parameter. Was it detached, or made under no_grad?")
-        return metadata
-
-    def _exchange(self, tag: str, **fields: Any) -> StepMetadata:
-        mesh = self._mesh
-        metadata = mesh.host.combine(StepMetadata(balance=mesh.balance(), **fields), StepMetadata.merge, tag)
-        if metadata.balance:
-            mesh.check_digests()
         return metadata
 
     def _used(self, metadata: StepMetadata) -> set[ParamState]:
@@ -313,8 +275,6 @@ class Step:
                 axis.before_update()
         return gradient
 
-    # Outside of steps
-
     @contextmanager
     def dry_running(self) -> Iterator[None]:
         """Steps in here don't count. The first is negotiated, so that a rank that fails in it can serve the others."""
@@ -327,14 +287,3 @@ class Step:
                 self.latest = latest
                 for entry in assigned:
                     self._sharder.ledger.start_from_grad(entry.param)
-
-    def close_evaluation(self, totals: Totals) -> StepResult:
-        self.after_passes()
-        self._schedule.drain()
-        names = sorted(self._exchange("the end of an evaluation", names=totals.names).names)
-        return read_totals(totals.reduce(names), names, self.layout.dtype)
-
-    def check_in_step(self, tag: str) -> None:
-        """Lets slower ranks finish, and checks that all ran the same. Call it before a collective outside of a step."""
-        self._schedule.drain()
-        self._exchange(tag)

@@ -36,6 +36,7 @@ from gradloom.optim.optimizer import (
 from gradloom.optim.tables import (
     attributes_of,
     check_no_lists_by_position,
+    check_single_state,
     family_of,
     find_in_attributes,
     find_references,
@@ -120,6 +121,18 @@ def adopt(optimizer: optim.Optimizer, sharder: Sharder, step: GradientSource, fa
             if state := optimizer.state.pop(entry.param, None):
                 optimizer.state[master] = {key: _sharded_state(key, old, entry, group) for key, old in state.items()}
     return _attach(optimizer, updater, family, original_members)
+
+
+def unwrapped(optimizer: optim.Optimizer) -> optim.Optimizer:
+    """Returns the optimizer inside any wrappers, such as accelerate's. Raises if a wrapper has state of its own."""
+    innermost = optimizer
+    while not isinstance(innermost, ShardedOptimizer):
+        wrapped = getattr(innermost, "optimizer", None)
+        if not isinstance(wrapped, optim.Optimizer):
+            break
+        innermost = wrapped
+    check_single_state(optimizer, innermost)
+    return innermost
 
 
 def _param_ids(sharder: Sharder) -> set[int]:

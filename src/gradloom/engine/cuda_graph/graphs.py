@@ -26,8 +26,9 @@ from gradloom.engine.batches import graph_inputs
 from gradloom.engine.cuda_graph.recorder import Gate, make_recorder
 from gradloom.engine.cuda_graph.signature import PythonState, signature
 from gradloom.engine.dry_runs import DryRuns
+from gradloom.engine.metadata import StepMetadata
 from gradloom.engine.options import Options
-from gradloom.engine.step import Step, StepMetadata
+from gradloom.engine.step import Step
 from gradloom.engine.totals import LossFn, StepResult
 from gradloom.sharding.sharder import Sharder
 from gradloom.sharding.unit import Bucket, copy_assigned_data
