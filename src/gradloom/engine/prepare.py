@@ -1,6 +1,5 @@
 """Reading a model before anything changes it: its ties, and whether all ranks have the same one."""
 
-import hashlib
 from collections.abc import Sequence
 from itertools import pairwise, zip_longest
 
@@ -58,8 +57,7 @@ def agree(model: nn.Module, settings: Sequence[str], mesh: Mesh) -> None:
         f"{len(list(model.parameters()))} distinct parameters",
         *(_describe(name, buffer) for name, buffer in model.named_buffers()),
     ]
-    digests = mesh.host.all_gather_object(hashlib.sha256("\n".join(lines).encode()).digest(), "parallelize")
-    if (other := next((rank for rank, digest in enumerate(digests) if digest != digests[0]), None)) is not None:
+    if (other := mesh.host.first_to_differ("\n".join(lines), "parallelize")) is not None:
         both = mesh.host.all_gather_object(lines if mesh.rank in (0, other) else [], "parallelize")
         a, b = next((a, b) for a, b in zip_longest(both[0], both[other], fillvalue="nothing") if a != b)
         raise RankError(f"The ranks differ: rank 0 has {a}, where rank {other} has {b}. Build the same model on all.")

@@ -75,7 +75,7 @@ def survey(model: nn.Module, mesh: Mesh, options: Options, model_options: ModelO
     if options.balance == "bias":
         widen_biases(info.moe_layers, dtypes)
     elsewhere = [names[param][0] for param, owners in stages.items() if mesh.stage not in owners]
-    seed = mesh.host.all_gather_object(options.seed, "parallelize")[0]
+    seed = mesh.host.broadcast_object(options.seed, "parallelize")
     return Survey(
         info=info,
         names=names,
@@ -112,6 +112,6 @@ def _fp8_layers(
     layer_sets = choice.choose(model, dtypes, compute, model_options.fp8_include, model_options.fp8_exclude)
     if mesh.device.type == "cpu":
         warnings.warn(choice.ON_CPU, stacklevel=4)
-    if len(set(mesh.host.all_gather_object(repr([[*layers] for layers in layer_sets]), "FP8's layers"))) > 1:
+    if mesh.host.first_to_differ(repr([[*layers] for layers in layer_sets]), "FP8's layers") is not None:
         raise UsageError("fp8_include or fp8_exclude differs between ranks.")
     return layer_sets

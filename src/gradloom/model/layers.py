@@ -3,14 +3,15 @@
 import inspect
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache
 from typing import Any
 
 from torch import nn
 
 from gradloom.core import torch_compat
-from gradloom.core.trees import members
-from gradloom.model.families import HEAD_NAMES, MERGED_LAYERS, family_class
+from gradloom.core.trees import members, tensors_in
+from gradloom.model.families import HEAD_NAMES, MERGED_LAYERS, OWN_INPUTS, family_class
 from gradloom.model.patches import has_own_forward
 
 
@@ -57,6 +58,21 @@ def sibling_projections(model: nn.Module) -> Iterator[tuple[Any, ...]]:
     for parent in model.modules():
         if names := MERGED_LAYERS.get(family_class(parent)):
             yield tuple(getattr(parent, name, None) for name in names)
+
+
+def may_add_between_blocks(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether this call gives a transformers decoder activations besides its embeddings. It may add those to the hidden
+    state between its blocks, as Qwen3-VL does with image features."""
+    if not is_pretrained(module):
+        return False
+    others = [value for name, value in kwargs.items() if name in _other_inputs(type(module).forward)]
+    return any(x.is_floating_point() and x.dim() > 1 for x in tensors_in([args, others]))
+
+
+@cache
+def _other_inputs(forward: Callable[..., Any]) -> set[str]:
+    """Only the keywords that a forward names count, since transformers hands it the rest of the batch too."""
+    return inspect.signature(forward).parameters.keys() - OWN_INPUTS
 
 
 def is_cache(value: object) -> bool:

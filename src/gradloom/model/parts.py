@@ -4,7 +4,7 @@ A *part* is a child of a block, such as its attention. Names here are relative t
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
@@ -35,6 +35,14 @@ def declared_tp_plan(model: nn.Module) -> dict[str, Any]:
             for pattern, style in plan.items():
                 spellings.update(dict.fromkeys(matching(join(prefix, pattern), names, anywhere=False), style))
     return spellings
+
+
+def declared_columns(model: nn.Module, names: Iterable[str]) -> set[str]:
+    """Return those of these layers that the model's own plan calls "colwise". It vouches for layers with the same last
+    two names too, as in MTP's copy of a block."""
+    declared = declared_tp_plan(model)
+    tails = {tuple(name.split(".")[-2:]) for name in declared if declared[name] in ("colwise", "unit_colwise")}
+    return {name for name in names if tuple(name.split(".")[-2:]) in tails}
 
 
 def parts(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:

@@ -2,7 +2,6 @@
 
 import functools
 import warnings
-import zlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -70,9 +69,7 @@ def axis_shard(param: nn.Parameter, mesh: Mesh, parallel: "TensorParallel | None
 def _check_same_plan(plan: TpPlan, mesh: Mesh) -> None:
     """Each rank has derived the plan by itself."""
     styles = sorted((name, style.value) for name, style in plan.styles.items())
-    digests = mesh.host.all_gather_object(zlib.crc32(repr(styles).encode()), "the tensor-parallel plan")
-    if len(set(digests)) > 1:
-        other = next(rank for rank, digest in enumerate(digests) if digest != digests[0])
+    if (other := mesh.host.first_to_differ(repr(styles), "the tensor-parallel plan")) is not None:
         raise RankError(
             f"Ranks 0 and {other} have different tensor-parallel plans. Give all ranks the same tp_plan, and the same "
             "version of transformers."

@@ -17,7 +17,7 @@ from gradloom.model.attention import AttentionHeads
 from gradloom.model.experts import find_moe_layers, holds_experts, routers_in
 from gradloom.model.layers import is_norm
 from gradloom.model.names import ancestors, join, nearest, parent, within
-from gradloom.model.parts import declared_tp_plan
+from gradloom.model.parts import declared_columns
 from gradloom.tensor_parallel import heads, placements, structure
 from gradloom.tensor_parallel.moe import TpExperts
 from gradloom.tensor_parallel.placements import (
@@ -117,10 +117,7 @@ class _PlanBuilder:
                     "'colwise' and 'rowwise' layers. Add those to tp_plan, or leave it out."
                 )
             region.is_latent = True
-        # The model's own plan vouches for layers of the same last two names too, as in MTP's copy of a block.
-        declared = declared_tp_plan(model)
-        tails = {tuple(name.split(".")[-2:]) for name in declared if declared[name] in ("colwise", "unit_colwise")}
-        trusted = {name for name in self.styles if tuple(name.split(".")[-2:]) in tails}
+        trusted = declared_columns(model, self.styles)
         heads.shard_pairs(list(self.regions.values()), trusted, self.plan.tp, self.plan.rank)
         for layer in self.plan.standalone:
             layer.slicing = placements.vocabulary_slicing(layer.total, self.plan.tp, self.plan.rank)

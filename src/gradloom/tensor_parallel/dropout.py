@@ -131,7 +131,7 @@ class RngTracker:
                 self.private_draws.append(range(self._since, torch_compat.autograd_clock()))
 
     def _check_alike(self) -> None:
-        if len(set(self._host.all_gather_object(self.seeds()[0], "the check of random states"))) > 1:
+        if self._host.first_to_differ(str(self.seeds()[0]), "the check of random states") is not None:
             raise RankError(
                 "A block with dropout was called outside the model's forward, and the tensor-parallel ranks' random "
                 "states differ, so their masks would. Call the model itself, or seed those ranks alike."

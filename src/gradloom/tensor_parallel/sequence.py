@@ -5,7 +5,6 @@ is recognised by its storage, which views and detached copies share.
 """
 
 import functools
-import inspect
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,9 +16,8 @@ from torch import Tensor, UntypedStorage, nn
 from gradloom.core import compiler_compat, torch_compat
 from gradloom.core.errors import GradloomError
 from gradloom.core.transformers_compat import CHECKPOINT_ATTRIBUTE
-from gradloom.core.trees import tensors_in
-from gradloom.model.families import OWN_INPUTS
-from gradloom.model.layers import first_argument, has_dropout, is_pretrained
+from gradloom.core.trees import map_tensors
+from gradloom.model.layers import first_argument, has_dropout, may_add_between_blocks
 from gradloom.model.patches import Patches
 from gradloom.tensor_parallel.collectives import SharedState, Site, redistribute
 from gradloom.tensor_parallel.placements import REPLICATE, SHARD_TOKENS
@@ -69,11 +67,10 @@ class SequenceSharding:
 
     def attach_to_caller(self, module: nn.Module, patches: Patches) -> None:
         inner = module.forward
-        keywords = inspect.signature(type(module).forward).parameters.keys() - OWN_INPUTS
 
         def forward(*args: Any, **kwargs: Any) -> Any:
             outer = self._call
-            self._begin(module, args, kwargs, keywords)
+            self._begin(module, args, kwargs)
             try:
                 return self._finish(inner(*args, **kwargs))
             except (RuntimeError, IndexError) as error:
@@ -85,13 +82,8 @@ class SequenceSharding:
         patches.forward(module, functools.wraps(inner)(compiler_compat.never_compiled(forward, recursive=False)))
 
     @compiler_compat.never_compiled
-    def _begin(self, module: nn.Module, args: tuple, kwargs: dict[str, Any], keywords: set[str]) -> None:
-        """A transformers decoder that is given activations besides its embeddings may add them to the hidden state
-        between its blocks, as Qwen3-VL does with image features. So such a call is unchained. Only the `keywords` that
-        its forward names count, since transformers hands it the rest of the batch too."""
-        others = [value for name, value in kwargs.items() if name in keywords]
-        has_activations = any(x.is_floating_point() and x.dim() > 1 for x in tensors_in([args, others]))
-        self._call = _StackCall(unchained=has_activations and is_pretrained(module))
+    def _begin(self, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
+        self._call = _StackCall(unchained=may_add_between_blocks(module, args, kwargs))
 
     @compiler_compat.never_compiled
     def _explain(self, error: Exception) -> None:
@@ -105,23 +97,17 @@ class SequenceSharding:
 
     @compiler_compat.never_compiled
     def _finish(self, result: Any) -> Any:
+        """Gather the token shards in a result, such as those of `output_hidden_states`."""
         self._check_chain("the last block of its stack did not run after it")
-        return self._gather_all(result)
+        return map_tensors(result, self._unsharded)
+
+    def _unsharded(self, x: Tensor) -> Tensor:
+        tokens = self.tokens_of(x)
+        return x if tokens is None else redistribute(x, SHARD_TOKENS, REPLICATE, self.site, tokens=tokens)
 
     def _check_chain(self, problem: str) -> None:
         if self._call is not None and self._call.pending:
             raise _broken_chain(self._call.block, problem)
-
-    def _gather_all(self, value: Any) -> Any:
-        """Gather the token shards in a result, such as those of `output_hidden_states`."""
-        if isinstance(value, Tensor) and (tokens := self.tokens_of(value)) is not None:
-            return redistribute(value, SHARD_TOKENS, REPLICATE, self.site, tokens=tokens)
-        if type(value) in (tuple, list):
-            return type(value)(self._gather_all(item) for item in value)
-        if isinstance(value, dict):
-            for key in list(value):
-                value[key] = self._gather_all(value[key])
-        return value
 
     @compiler_compat.never_compiled
     def _before(self, block: StackedBlock, site: Site, name: str, _: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
