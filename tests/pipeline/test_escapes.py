@@ -22,8 +22,9 @@ from torch import nn
 
 import gradloom
 from gradloom import GradloomError
+from gradloom.pipeline import escapes
 from gradloom.testing import assert_gradients_equal, plain_gradients
-from tests.pipeline.common import Block, Stack, check_parity, rows, squares, start
+from tests.pipeline.common import Block, Stack, check_parity, deep, rows, squares, start
 
 LOSSES, CACHE, LATEST, LOCAL = [], {}, None, threading.local()
 VARIABLE, SETTINGS = ContextVar("variable"), SimpleNamespace(scale=1.0)
@@ -168,6 +169,19 @@ def _late():
     with pytest.raises(GradloomError, match=r"blocks\.0 changes LOSSES"):
         engine.forward_backward(squares, rows(1))
     LOSSES.clear()
+
+
+def _walks_in_a_step():
+    engine = start(deep(depth=2))
+    microbatches = [{"input_ids": torch.arange(8)[None]}] * 3
+    engine.forward_backward(gradloom.causal_lm_loss, microbatches, last=False)
+    with patch.object(escapes, "_add_modules", wraps=escapes._add_modules) as walk:
+        engine.forward_backward(gradloom.causal_lm_loss, microbatches)
+    return walk.call_count
+
+
+def test_the_losss_patches_for_one_call_cost_a_later_stage_one_snapshot_and_the_first_none(ranks):
+    assert ranks.run(2, _walks_in_a_step) == [0, 3]
 
 
 def test_every_forward_is_checked(ranks):

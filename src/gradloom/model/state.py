@@ -120,7 +120,7 @@ def table_of(holder: Any, key: Any) -> dict[Any, Any]:
 
 def attributes_of(module: nn.Module) -> dict[str, Any]:
     """Return a module's buffers and plain attributes, without those that torch and gradloom keep there."""
-    attributes = {key: value for key, value in vars(module).items() if not _is_bookkeeping(module, key)}
+    attributes = {key: vars(module)[key] for key in _without_bookkeeping(module, vars(module))}
     return attributes | torch_compat.tensor_tables(module)[1]
 
 
@@ -188,7 +188,7 @@ class Snapshot:
     def changes(self) -> list[Change]:
         if self.is_current():
             return []
-        changes = [change for tables in self._tables.values() for table in tables for change in self._compare(table)]
+        changes = [change for table, keys in self._counted_keys for change in _compare(table, keys)]
         for holder, path, contents in self._contents.values():
             if _has_contents(holder, contents, self.most_compared):
                 continue
@@ -210,8 +210,7 @@ class Snapshot:
     @cached_property
     def fingerprint(self) -> Fingerprint:
         result = Fingerprint([], [], [], [], [], [])
-        for table in chain.from_iterable(self._tables.values()):
-            counted = self._counted_keys(table)
+        for table, counted in self._counted_keys:
             result.tables.append(table.live)
             result.lengths.append(len(table.recorded))
             result.table_of_entry.extend(repeat(table.live, len(counted)))
@@ -222,20 +221,14 @@ class Snapshot:
         )
         return result
 
-    def _counted_keys(self, table: _Table) -> list[Any]:
-        keys = table.recorded.keys() & self.names if table.by_name else table.recorded
-        return [key for key in keys if not _is_bookkeeping(table.holder, key)]
-
-    def _compare(self, table: _Table) -> Iterator[Change]:
-        now = _entries(table.live)
-        for key in self._counted_keys(table):
-            if now.get(key, MISSING) is not table.recorded[key]:
-                yield Change(table.holder, key, (*table.path, key), table.recorded[key])
-        for key in now.keys() - table.recorded.keys():
-            # An import adds a module, and may add functions and classes to a namespace.
-            is_import = isinstance(now[key], (ModuleType, FunctionType, type) if table.by_name else ModuleType)
-            if not is_import and not _is_bookkeeping(table.holder, key):
-                yield Change(table.holder, key, (*table.path, key), MISSING)
+    @cached_property
+    def _counted_keys(self) -> list[tuple[_Table, list[Any]]]:
+        """Each table, with the keys of the recorded entries that are compared."""
+        counted = []
+        for table in chain.from_iterable(self._tables.values()):
+            keys = table.recorded.keys() & self.names if table.by_name else table.recorded
+            counted.append((table, _without_bookkeeping(table.holder, keys)))
+        return counted
 
     # The walk
 
@@ -358,6 +351,18 @@ class Snapshot:
         self._queue += ((item, path) for item in contents[-self.most_entered :])
 
 
+def _compare(table: _Table, counted_keys: Iterable[Any]) -> Iterator[Change]:
+    now = _entries(table.live)
+    for key in counted_keys:
+        if now.get(key, MISSING) is not table.recorded[key]:
+            yield Change(table.holder, key, (*table.path, key), table.recorded[key])
+    if added := now.keys() - table.recorded.keys():
+        for key in _without_bookkeeping(table.holder, added):
+            # An import adds a module, and may add functions and classes to a namespace.
+            if not isinstance(now[key], (ModuleType, FunctionType, type) if table.by_name else ModuleType):
+                yield Change(table.holder, key, (*table.path, key), MISSING)
+
+
 def _entries(table: dict[Any, Any]) -> dict[Any, Any]:
     """Copy a table, past the methods of a subclass of dict, which may load items lazily."""
     return dict(dict.items(table))
@@ -403,10 +408,11 @@ def _is_same(old: Any, new: Any) -> bool:
     return old is new or (type(old) is type(new) and type(old) in (int, bytes) and old == new)
 
 
-def _is_bookkeeping(holder: Any, key: Any) -> bool:
+def _without_bookkeeping(holder: Any, keys: Iterable[Any]) -> list[Any]:
     if isinstance(holder, nn.Module):
-        return key in _OF_EVERY_MODULE or key.startswith("_gradloom")
-    return key == "_attn_implementation_internal"  # Our attention changes this in a config for each call.
+        return [key for key in keys if key not in _OF_EVERY_MODULE and not key.startswith("_gradloom")]
+    # Our attention changes this in a config for each call.
+    return [key for key in keys if key != "_attn_implementation_internal"]
 
 
 def _is_default_generator(value: Any) -> bool:

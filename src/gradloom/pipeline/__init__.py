@@ -5,5 +5,5 @@
 - For each forward the runner calls the user's own loss function. The `gates` on the modules hand each call to `chunk`,
   which lets only this stage's part compute, and ends with a `handover` to the next chunk. Whatever only another stage
   has is a remote tensor (`RemoteTensor`), which has a shape and no values.
-- `escapes`, `attributes` and `inputs` check that nothing passes between stages in any other way.
+- `escapes`, `hooks`, `attributes` and `inputs` check that nothing passes between stages in any other way.
 """

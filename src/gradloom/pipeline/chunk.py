@@ -34,7 +34,7 @@ from gradloom.core.remote import (
 )
 from gradloom.core.transformers_compat import collected_outputs
 from gradloom.core.trees import tensors_by_path, tensors_in
-from gradloom.pipeline import attributes, escapes, placeholders, randomness
+from gradloom.pipeline import attributes, escapes, hooks, placeholders, randomness
 from gradloom.pipeline.attributes import Attribute
 from gradloom.pipeline.handover import Handover, ReceivedActivation, RecordedCall, SentActivation
 from gradloom.pipeline.inputs import InputCheck, Inputs
@@ -200,7 +200,7 @@ class ChunkForward:
         self._context.snapshots.note_cache_entries(handover.cache_entries)
         self._suspect_hooks = handover.suspect_hooks
         for name in handover.suspect_hooks:
-            escapes.watch_hooks(model.get_submodule(name), partial(escapes.refuse_acting_hook, name), self._stack)
+            hooks.watch_hooks(model.get_submodule(name), partial(hooks.refuse_acting_hook, name), self._stack)
         attributes.forbid_reading(model, self._context.stale, self._while_replaying)
         self.begin(handover.seed)
 

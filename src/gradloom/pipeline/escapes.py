@@ -31,9 +31,10 @@ from gradloom.core.packages import package_of
 from gradloom.core.remote import RemoteTensor
 from gradloom.core.trees import autograd_nodes, tensors_in
 from gradloom.model.layers import is_cache
-from gradloom.model.patches import foreign_hooks, is_ours
+from gradloom.model.patches import is_ours
 from gradloom.model.state import MISSING, Change, Fingerprint, Snapshot
 from gradloom.pipeline.attributes import Attribute, Named
+from gradloom.pipeline.hooks import users_hooks, watch_hooks
 from gradloom.pipeline.stages import ModelPart
 
 _RUNNER = "gradloom.pipeline.runner"
@@ -99,6 +100,11 @@ class Snapshots:
             self._of_model = ModelSnapshots(by_part, Fingerprint.of_all(by_part.values()))
         return self._of_model
 
+    def return_to(self, earlier: ModelSnapshots) -> None:
+        """Use these snapshots again, since all that had changed has changed back."""
+        self._latest = dict(earlier.by_part)
+        self._of_model = earlier
+
     def forget(self, part: str, of_hooks: bool) -> None:
         """An outdated snapshot would keep the old values in memory."""
         self._latest.pop((part, of_hooks), None)
@@ -122,7 +128,7 @@ def _add_hooks(snapshot: Snapshot, modules: Named) -> None:
     for name, module in modules:
         for table in torch_compat.hook_tables(module)[:2]:
             snapshot.add_shallow(table, Root("hook table", name))
-        for hook in _hooks_of(module):
+        for hook in users_hooks(module):
             snapshot.add(hook, Root("hooks", name))
 
 
@@ -288,9 +294,9 @@ class Effects:
         self.cache_entries |= _cache_entries(change for _, change in changes if blocks.sees(change))
         self._snapshots.note_cache_entries(self.cache_entries)
         suspects = []
-        for module in filter(_hooks_of, unfinished):
+        for module in filter(users_hooks, unfinished):
             readable = Snapshot(names, by_name=True, libraries=self._snapshots.packages)
-            readable.add(_hooks_of(module))
+            readable.add(users_hooks(module))
             for name, change in changes:
                 if readable.sees(change) and _has_gradient(change):
                     raise _refusal(_describe_effect(name, change))
@@ -328,7 +334,7 @@ class LateChanges:
         self._snapshots = snapshots
         self._chunk = chunk
         self._earlier = [part.name for part in snapshots.parts if part.chunks[0] < chunk]
-        self._at_start = at_start.by_part
+        self._at_start = at_start
         self._at_resume = snapshots.all_current([*self._earlier, OUTER])
 
     def check(self, own_effects: Collection[Attribute], acting_hooks: Collection[str]) -> set[Attribute]:
@@ -338,6 +344,9 @@ class LateChanges:
         are returned, and are refused only once a later forward does read them too early.
         """
         snapshots = self._snapshots
+        if self._at_start.fingerprint.holds():  # As usual, nothing lasts. A loss's patches for one call are undone.
+            snapshots.return_to(self._at_start)
+            return set()
         lasting = {key: self._lasting(key) for key in self._at_resume}
         stale = _changed_attributes(lasting[OUTER, False])
         if not any(lasting.values()):
@@ -366,9 +375,9 @@ class LateChanges:
         changes = self._at_resume[key].changes()
         if changes:
             self._snapshots.forget(*key)
-        if not changes or self._at_resume[key] is self._at_start[key]:
+        if not changes or self._at_resume[key] is self._at_start.by_part[key]:
             return changes
-        since_start = self._at_start[key].changes()
+        since_start = self._at_start.by_part[key].changes()
         entries = {(id(change.holder), change.key) for change in since_start}
         attributes = _changed_attributes(since_start)  # One of these may hold a new object, which has changed since.
         return [
@@ -419,10 +428,6 @@ def _changed_attributes(changes: Iterable[Change]) -> set[Attribute]:
     return {(change.path[0].name, change.path[1]) for change in changes if change.path[0].kind == "attributes"}
 
 
-def _hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
-    return foreign_hooks(module) if any(torch_compat.hook_tables(module)[:2]) else []
-
-
 def _frames_of_loss_function() -> Iterator[FrameType]:
     """Yield the running frames that a later chunk goes on with."""
     frame: FrameType | None = sys._getframe()
@@ -451,44 +456,6 @@ def _refusal(what: str) -> GradloomError:
         "returns. To log a value, detach() it in a hook, and keep it where the model and the loss function don't look. "
         "Otherwise use pp=1."
     )
-
-
-def refuse_acting_hook(name: str) -> None:
-    raise GradloomError(
-        f"A hook on {name} changes the model's result, and has access to state that changes on an earlier stage of the "
-        "pipeline, which this stage doesn't see. Give it state of its own, or use pp=1."
-    )
-
-
-def watch_hooks(module: nn.Module, on_action: Callable[[], None], stack: ExitStack) -> None:
-    """Until `stack` closes, call `on_action` if one of the user's hooks on this module changes its input or output."""
-    if not (hooks := _hooks_of(module)):
-        return
-    for table in torch_compat.hook_tables(module)[:2]:
-        for key, hook in table.items():
-            if any(hook is other for other in hooks):
-                table[key] = watched = _WatchedHook(hook)
-                watched.on_action = on_action
-                stack.callback(_restore_hook, table, key, hook)
-
-
-def _restore_hook(table: dict[int, Any], key: int, hook: Any) -> None:
-    if key in table:
-        table[key] = hook
-
-
-class _WatchedHook(partial[Any]):
-    """This is a partial, so that it is still known for the user's hook."""
-
-    on_action: Callable[[], None]
-
-    def __call__(self, module: nn.Module, *call: Any) -> Any:
-        tensors = tensors_in(call)
-        versions = list(map(torch_compat.any_version, tensors))
-        result = super().__call__(module, *call)
-        if (result is not None and result is not call[-1]) or versions != list(map(torch_compat.any_version, tensors)):
-            self.on_action()
-        return result
 
 
 def check_trained(
