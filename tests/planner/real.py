@@ -66,7 +66,8 @@ def measure(config, layout):
     step()
     with recorded() as events:
         step()
-    with profile(profile_memory=True) as profiler:
+    # On some CPUs, oneDNN's bf16 GEMM packs a copy of its weight, which would count as the step's. A GPU's doesn't.
+    with torch.backends.mkldnn.flags(enabled=config.compile), profile(profile_memory=True) as profiler:
         engine.forward_backward(loss, [batch] * MICRO_BATCHES)
     found = {"memory": engine.memory(), "sent": _sent(events, layout), **_allocated(profiler)}
     engine.close()
