@@ -61,12 +61,21 @@ def test_a_micro_batch_of_padding_counts_for_nothing(ranks):
 def _two_calls_under_reentrant_checkpointing():
     model = build()
     model.gradient_checkpointing_enable({"use_reentrant": True})
-    engine = start(model, balance="global")
-    for _ in range(2):
-        engine.forward_backward(own_loss, [padded(), padded(1)])
-        engine.zero_grad()
+    engine = start(model, balance="global", unpad=False, share_prefixes=False)
+    first, second = padded(), padded(1)
+    second["attention_mask"] = torch.ones_like(second["attention_mask"])
+    engine.forward_backward(own_loss, [first, second])
+    one_by_one = engine.expert_load
+    engine.zero_grad()
+    engine.forward_backward(lambda model, batch: own_loss(model, batch)[0] + own_loss(model, second)[0], [first])
+    torch.testing.assert_close(engine.expert_load, one_by_one, rtol=0, atol=0)
+    engine.zero_grad()
+
+    early, late = (own_loss(model, first)[0] for _ in range(2))
+    engine.backward(early, last=False)
+    own_loss(model, second)
     with pytest.raises(gradloom.GradloomError, match="use_reentrant=False"):
-        engine.forward_backward(lambda model, batch: own_loss(model, batch)[0] + own_loss(model, text())[0], [padded()])
+        engine.backward(late)
 
 
 def test_a_recomputed_layer_never_takes_another_calls_mask(ranks):

@@ -294,6 +294,11 @@ def running_node() -> Any:
     return torch._C._current_autograd_node()
 
 
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call this when the backward that this thread is running ends, unless it fails."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
 def node_function(node: Any) -> type | None:
     """The custom autograd function that made a node."""
     return getattr(node, "_forward_cls", None)

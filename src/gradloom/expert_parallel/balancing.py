@@ -21,6 +21,7 @@ from gradloom.comm.mesh import Mesh
 from gradloom.core import compiler_compat, torch_compat
 from gradloom.core.errors import GradloomError, Option, OptionError
 from gradloom.model.experts import MoELayer
+from gradloom.model.forward_log import ForwardLog
 from gradloom.model.layers import is_pretrained
 from gradloom.model.patches import Patches
 
@@ -30,6 +31,9 @@ Routed = Callable[[nn.Module, int, Tensor, Tensor], None]
 RATES: Mapping[Method, float] = {"global": 1e-2, "bias": 1e-3}
 GIVEN_MASK = "gradloom_given_mask"
 """The attribute in which an attention mask that a loss has changed keeps the original, which tells the real tokens."""
+_FREED: Any = object()
+"""Stands for masks that are no longer kept."""
+_MOST_MASKS = 1024
 
 
 def check_method(model: nn.Module, layers: Sequence[MoELayer], method: str | None) -> None:
@@ -98,15 +102,14 @@ class Balancing:
         self._biases = [layer.balancing_bias() if method == "bias" else None for layer in layers]
         self._mask_stack: list[Tensor | None] = []
         """For each of the nested models that are running, how often each of its tokens counts. Padding has 0."""
-        self._latest_mask: Tensor | None = None
-        self._calls_had_masks: list[bool] = []
-        """For each call of the model that the coming or running backward belongs to, whether it had a mask."""
-        self._awaits_backward = False
+        self._past_masks = ForwardLog[Tensor | None]()
+        """The masks of the forwards since the last backward, for layers that reentrant checkpointing runs again."""
+        self._backward_has_run = False
         self._router_logits: dict[int, Any] = {}
         for module in model.modules():
             if module is model or is_pretrained(module):
                 patches.before(module, compiler_compat.never_compiled(self._enter_model), with_kwargs=True)
-                patches.after(module, compiler_compat.never_compiled(self._leave_model), always_call=True)
+                patches.after(module, compiler_compat.never_compiled(self._pop_mask), always_call=True)
         for index, layer in enumerate(layers):
             patches.after(layer.called, _hook(self._after_experts, index), with_kwargs=True)
             if method == "global" and layer.router is not None:
@@ -122,11 +125,6 @@ class Balancing:
     def _enter_model(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         mask = named_arguments(module, args, kwargs).get("attention_mask")
         mask = getattr(mask, GIVEN_MASK, mask)
-        if not self._mask_stack and torch.is_grad_enabled() and torch_compat.graph_task_id() == -1:
-            if not self._awaits_backward:
-                self._calls_had_masks = []
-            self._calls_had_masks.append(mask is not None)
-            self._awaits_backward = True
         # The outermost padding mask holds for all models inside, which may be given a prepared one.
         real = self._mask_stack[-1] if self._mask_stack else None
         if real is None and isinstance(mask, Tensor) and mask.ndim == 2:
@@ -134,23 +132,33 @@ class Balancing:
         self._push_mask(real)
 
     def _push_mask(self, mask: Tensor | None) -> None:
+        if not self._mask_stack and torch.is_grad_enabled() and torch_compat.graph_task_id() == -1:
+            self._free_past_masks()
+        self._note_mask()
         self._mask_stack.append(mask)
-        if torch.is_grad_enabled():  # Backward repeats no layer of another call.
-            self._latest_mask = mask
 
-    def _leave_model(self, *_: Any) -> None:
+    def _pop_mask(self, *_: Any) -> None:
+        self._note_mask()
         del self._mask_stack[-1:]
+
+    def _note_mask(self) -> None:
+        if torch.is_grad_enabled():  # Backward repeats no layer of another call.
+            self._past_masks.note(self._mask_stack[-1] if self._mask_stack else None)
+
+    def _free_past_masks(self) -> None:
+        entries = self._past_masks.entries
+        if self._backward_has_run or len(entries) > _MOST_MASKS:
+            self._past_masks.replace_all(None if all(mask is None for mask, _ in entries) else _FREED)
+        self._backward_has_run = False
 
     @contextmanager
     def counting(self, copies: Tensor) -> Iterator[None]:
         """Within it, each token counts as often as `copies` says, since it stands for that many of the caller's."""
         self._push_mask(copies)
-        if self._calls_had_masks and torch.is_grad_enabled() and torch_compat.graph_task_id() == -1:
-            self._calls_had_masks[-1] = True
         try:
             yield
         finally:
-            del self._mask_stack[-1:]
+            self._pop_mask()
 
     def _after_router(self, index: int, router: nn.Module, args: Any, output: Any) -> None:
         self._router_logits[index] = output[0] if isinstance(output, tuple) else output
@@ -162,6 +170,7 @@ class Balancing:
         logits = self._router_logits.pop(index, None)
         for watcher in self.watchers:
             watcher(layer.called, layer.count, *layer.arguments(args, kwargs)[1:])
+        mask = self._mask_stack[-1] if self._mask_stack else self._past_masks.repeated(default=None)
         if not out.requires_grad:
             return out
         expert_ids = layer.arguments(args, kwargs)[1]
@@ -169,31 +178,27 @@ class Balancing:
         has_logits = isinstance(logits, Tensor) and logits.shape[:-1].numel() == tokens
         if self._method == "global" and not (has_logits and logits.shape[-1] >= layer.count):
             raise GradloomError(f'balance="global" needs the router of {layer.name} to return its logits first.')
-        recomputed = torch_compat.graph_task_id() != -1
-        real = self._real_tokens(tokens, recomputed)
-        return _watch(out, logits, partial(self._in_backward, index, expert_ids, real, recomputed))
+        real = None if mask is _FREED else self._real_tokens(mask, tokens)
+        return _watch(out, logits, partial(self._in_backward, index, expert_ids, real, mask is _FREED))
 
-    def _real_tokens(self, tokens: int, recomputed: bool) -> Tensor | None:
+    def _real_tokens(self, mask: Tensor | None, tokens: int) -> Tensor | None:
         """Return how often each of a layer's tokens counts, or None if all count once."""
-        mask = self._latest_mask if recomputed else None
-        if self._mask_stack:
-            mask = self._mask_stack[-1]
-        # The latest mask may be a later call's, and selective recompute refuses an operator that forward didn't run.
-        with torch_compat.no_dispatch_modes() if recomputed else nullcontext():
+        # Selective recompute refuses an operator that forward didn't run.
+        with torch_compat.no_dispatch_modes() if torch_compat.graph_task_id() != -1 else nullcontext():
             mask = self._own_tokens(mask)
             return mask.flatten() if mask is not None and mask.numel() == tokens else None
 
     def _in_backward(
-        self, index: int, expert_ids: Tensor, real: Tensor | None, recomputed: bool, logits: Tensor | None
+        self, index: int, expert_ids: Tensor, real: Tensor | None, mask_is_freed: bool, logits: Tensor | None
     ) -> Tensor | None:
         """Count a layer's tokens, and return the global loss's gradient for its router's logits."""
         if not self._in_pass():
             return None
-        self._awaits_backward = False
-        if recomputed and self._method and len(self._calls_had_masks) > 1 and any(self._calls_had_masks):
+        self._backward_has_run = True
+        if mask_is_freed and self._method:
             raise GradloomError(
-                "Under reentrant checkpointing, balance= can't tell which of the model's calls a layer repeats, and so "
-                "which tokens are padding or shared. Pass use_reentrant=False, or use recompute=True."
+                "Under reentrant checkpointing, balance= keeps a forward's padding mask only until another forward "
+                "follows a backward. Run this backward sooner, pass use_reentrant=False, or use recompute=True."
             )
         start = self._starts[index]
         experts = self._layers[index].count

@@ -19,7 +19,6 @@ from gradloom.audit.capture.modules import compiled_modules, inside
 from gradloom.audit.capture.skipped_places import in_callers_batch
 from gradloom.audit.capture.sources import ActivationPlace, CaptureSource, Part, Wgrad
 from gradloom.context_parallel.chunks import Run
-from gradloom.core import torch_compat
 from gradloom.core.boxes import Box, flat_boxes
 from gradloom.core.errors import UsageError
 from gradloom.core.overrides import overridden
@@ -28,6 +27,7 @@ from gradloom.engine.engine import Engine
 from gradloom.expert_parallel.balancing import Routed
 from gradloom.grads.linear import gemm_of
 from gradloom.grads.merged import is_merged
+from gradloom.model.forward_log import ForwardLog
 from gradloom.model.layers import language_model
 from gradloom.skipping.plan import SkipPlan
 from gradloom.tensor_parallel.apply import TensorParallel
@@ -56,7 +56,7 @@ class EngineSource(CaptureSource):
         self._seen: set[int] = set()
         self._count: float | None = None
         self._failure: UsageError | None = None
-        self._skip_plans: list[tuple[SkipPlan | None, int]] = []
+        self._skip_plans = ForwardLog[SkipPlan | None]()
         """The plans by which forward has run, in order, each with the autograd clock at its last module's end."""
 
     def attach(self, stack: ExitStack, end_microbatch: Callable[[], None], write_wgrads: Callable[[], None]) -> None:
@@ -159,20 +159,12 @@ class EngineSource(CaptureSource):
         return plan.tree.merges_places or (isinstance(module, nn.Embedding) and module is not lm.get_input_embeddings())
 
     def after_module_forward(self) -> None:
-        plan = self._skip_plan()
-        if self._skip_plans and self._skip_plans[-1][0] is plan:
-            self._skip_plans.pop()
-        self._skip_plans.append((plan, torch_compat.autograd_clock()))
+        self._skip_plans.note(self._skip_plan())
 
     def _skip_plan(self) -> SkipPlan | None:
         """Return the plan of the running module's tokens. Backward may recompute any call, not only the latest."""
-        if self.engine.skipping is None:
-            return None
-        if (node := torch_compat.running_node()) is not None:
-            for plan, end in self._skip_plans:
-                if torch_compat.node_time(node) < end:
-                    return plan
-        return self.engine.skipping.running_plan
+        skipping = self.engine.skipping
+        return None if skipping is None else self._skip_plans.repeated(default=skipping.running_plan)
 
     def in_step_backward(self) -> bool:
         return self._in_backward
