@@ -5,7 +5,6 @@ A `Group` moves tensors, and keeps a running hash of its collectives by which ra
 """
 
 import hashlib
-import operator
 import pickle
 import zlib
 from collections import Counter, deque
@@ -20,6 +19,7 @@ from torch import Tensor
 from gradloom.comm.transport import CLOSED, Finish, NcclTransport, Transfers, Transport
 from gradloom.comm.watchdog import Watchdog
 from gradloom.core.errors import GradloomError, RankError
+from gradloom.core.spec import ceil_div
 
 T = TypeVar("T")
 
@@ -300,8 +300,8 @@ class HostGroup(Group):
         return [pickle.loads(data) for data, count in runs for _ in range(count)]
 
     def broadcast_object(self, value: T, tag: str) -> T:
-        """Return the first rank's value."""
-        return self.combine([value] if self.rank == 0 else [], operator.add, tag)[0]
+        """Return the first rank's value. The others' travel too, so pass None for a large one there."""
+        return self.combine(value, lambda first, _: first, tag)
 
     def first_to_differ(self, text: str, tag: str) -> int | None:
         """Return the first rank whose text isn't rank 0's, or None if all agree. Only digests are sent."""
@@ -319,7 +319,7 @@ class HostGroup(Group):
             return values if self.rank == 0 else []
         data = pickle.dumps(value)
         prefix = f"{self.name}{self.ranks[0]}:{self._round}"
-        num_parts = self.combine(-(-len(data) // _STORED_BYTES), max, tag)
+        num_parts = self.combine(ceil_div(len(data), _STORED_BYTES), max, tag)
 
         def keys(rank: int) -> list[str]:
             return [f"{prefix}/{rank}/{part}" for part in range(num_parts)]

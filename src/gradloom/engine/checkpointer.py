@@ -110,7 +110,8 @@ class Checkpointer:
             if mesh.rank == 0 or not rank0_only:
                 yield name, value.to("cpu", copy=True)
         for name, module in with_extra_state(self._model).items():
-            extra = mesh.host.broadcast_object(module.get_extra_state(), name)
+            own = module.get_extra_state()
+            extra: Any = mesh.host.broadcast_object(own if mesh.rank == 0 else None, name)
             if mesh.rank == 0 or not rank0_only:
                 yield name, extra
 

@@ -471,7 +471,7 @@ class Engine:
 
     def broadcast_object(self, value: T, tag: str = "broadcast_object") -> T:
         """Rank 0's value."""
-        return self.mesh.host.broadcast_object(value, tag)
+        return cast(T, self.mesh.host.broadcast_object(value if self.rank == 0 else None, tag))
 
     # Checkpoints
 
