@@ -3,7 +3,7 @@ import torch
 
 from gradloom import Layout
 from gradloom.comm.mesh import Mesh
-from gradloom.comm.redistribute import boxes_of, redistribute
+from gradloom.comm.redistribute import boxes_of, start_redistribute
 from gradloom.core.boxes import Box, flat_boxes
 from tests.comm.transports import as_on_cpus, as_on_gpus
 
@@ -21,7 +21,7 @@ def _from_spans_to_columns():
         box = Box.full(whole.shape).along(1, *columns[name][mesh.rank])
         targets[name] = [(box, whole.new_full(box.size, -1))]
     held, wanted = (mesh.host.all_gather_object(boxes_of(parts), "boxes") for parts in (sources, targets))
-    redistribute(mesh.world, sources, held, targets, wanted, mesh.device, "a test")
+    start_redistribute(mesh.world, sources, held, targets, wanted, mesh.device, "a test")()
     for name, ((box, found),) in targets.items():
         assert torch.equal(found, wholes[name][box.slices])
     mesh.close()

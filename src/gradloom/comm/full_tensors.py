@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gradloom.comm.mesh import Mesh
-from gradloom.comm.redistribute import boxes_of, redistribute
+from gradloom.comm.redistribute import boxes_of, start_redistribute
 from gradloom.core.boxes import Box
 from gradloom.core.param_state import ParamState
 
@@ -49,7 +49,8 @@ class FullTensors:
         if mesh.rank == 0:
             for entry, full in zip(batch, full_tensors, strict=True):
                 targets[entry.spec.name] = [(Box.full(entry.spec.shape), full)]
-        redistribute(mesh.world, sources, source_boxes, targets, target_boxes, mesh.device, tag)
+        finish = start_redistribute(mesh.world, sources, source_boxes, targets, target_boxes, mesh.device, tag)
+        finish()
         if not rank0_only and mesh.size > 1:
             for full in full_tensors:
                 mesh.world.broadcast(full.view(-1).view(torch.uint8), tag).wait()

@@ -7,7 +7,7 @@ import math
 import socket
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -58,6 +58,12 @@ class Link:
             transfer.wait()
 
 
+class _SymmetricBuffer(NamedTuple):
+    memory: Tensor
+    handle: Any
+    """torch's handle, which maps the peers' buffers and has their barrier."""
+
+
 class SymmetricLink(Link):
     """Each GPU copies chunks straight out of its peers' memory, with a copy engine, so the GEMM keeps all its cores.
 
@@ -70,21 +76,23 @@ class SymmetricLink(Link):
         self._timeout_ms = min(int(mesh.timeout * 1000), 2**31 - 1)
         self._stream: Any = mesh.new_stream()
         # Outgrown buffers stay, because a CUDA graph may refer to them. Each is at least twice the one before.
-        self._buffers: list[tuple[Tensor, Any]] = []
+        self._buffers: list[_SymmetricBuffer] = []
 
     def _reserve(self, nbytes: int) -> bool:
-        have = self._buffers[-1][0].numel() if self._buffers else 0
-        if nbytes > have and not torch.cuda.is_current_stream_capturing():
+        """Return whether the buffer can hold so much. It grows if need be, which is collective, except in a capture."""
+        capacity = self._buffers[-1].memory.numel() if self._buffers else 0
+        if nbytes > capacity and not torch.cuda.is_current_stream_capturing():
             assert self.group.process_group is not None
-            have = max(nbytes, 2 * have, _FIRST_BYTES)
-            self._buffers.append(distributed_compat.symmetric_buffer(have, self._device, self.group.process_group))
-        return 0 < nbytes <= have
+            capacity = max(nbytes, 2 * capacity, _FIRST_BYTES)
+            memory, handle = distributed_compat.symmetric_buffer(capacity, self._device, self.group.process_group)
+            self._buffers.append(_SymmetricBuffer(memory, handle))
+        return 0 < nbytes <= capacity
 
-    def _at(self, rank: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        return self._buffers[-1][1].get_buffer(rank, shape, dtype)
+    def _buffer_of(self, rank: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return self._buffers[-1].handle.get_buffer(rank, shape, dtype)
 
     def _barrier(self) -> None:
-        self._buffers[-1][1].barrier(0, self._timeout_ms)
+        self._buffers[-1].handle.barrier(0, self._timeout_ms)
 
     def gather(self, gathered: Tensor, tag: str) -> Iterator[int]:
         rank, size = self.group.rank, self.group.size
@@ -96,11 +104,11 @@ class SymmetricLink(Link):
         landed = []
         self._stream.wait_stream(current)
         with torch.cuda.stream(self._stream):
-            self._at(rank, shape, gathered.dtype).copy_(gathered[rank])
+            self._buffer_of(rank, shape, gathered.dtype).copy_(gathered[rank])
             self._barrier()
             for step in range(1, size):
                 source = (rank - step) % size
-                gathered[source].copy_(self._at(source, shape, gathered.dtype))
+                gathered[source].copy_(self._buffer_of(source, shape, gathered.dtype))
                 landed.append((source, self._stream.record_event()))
             self._barrier()
         yield rank
@@ -112,7 +120,7 @@ class SymmetricLink(Link):
     def outbox(self, shape: tuple[int, ...], like: Tensor) -> Tensor:
         if not self._reserve(math.prod(shape) * like.element_size()):
             return super().outbox(shape, like)
-        return self._at(self.group.rank, shape, like.dtype)
+        return self._buffer_of(self.group.rank, shape, like.dtype)
 
     def scatter(self, parts: Tensor, arrived: Tensor, produce: Callable[[int], None], tag: str) -> None:
         rank, size = self.group.rank, self.group.size
@@ -124,7 +132,8 @@ class SymmetricLink(Link):
             self._stream.wait_stream(current)
             with torch.cuda.stream(self._stream):
                 self._barrier()
-                arrived[step - 1].copy_(self._at((rank - step) % size, tuple(parts.shape), parts.dtype)[rank])
+                peers_parts = self._buffer_of((rank - step) % size, tuple(parts.shape), parts.dtype)
+                arrived[step - 1].copy_(peers_parts[rank])
                 if step == size - 1:
                     self._barrier()
         produce(rank)
@@ -142,6 +151,7 @@ def connect(mesh: Mesh, axes: Axes) -> Link:
     """Return the best link between this rank's peers along `axes`. Collective over them."""
     if mesh.device.type != "cuda" or mesh.simulated:
         return Link(mesh.group(axes))
+    # Symmetric memory needs one node, a card for each rank, and peer access between all those cards.
     count = torch.cuda.device_count()
     reachable = {
         str(torch.cuda.get_device_properties(index).uuid)

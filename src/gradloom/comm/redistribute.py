@@ -24,22 +24,6 @@ def boxes_of(parts: Parts) -> dict[str, list[Box]]:
     return {name: [box for box, _ in pieces] for name, pieces in parts.items() if pieces}
 
 
-def redistribute(
-    group: Group,
-    sources: Parts,
-    source_boxes: Boxes,
-    targets: Parts,
-    target_boxes: Boxes,
-    device: torch.device,
-    tag: str,
-) -> None:
-    """Fill `targets` from the ranks' `sources`, in one batch of sends and receives. This is collective.
-
-    No element may be in the sources of two ranks. Every rank names the same tensors in `sources`, in the same order.
-    """
-    start_redistribute(group, sources, source_boxes, targets, target_boxes, device, tag)()
-
-
 def start_redistribute(
     group: Group,
     sources: Parts,
@@ -49,7 +33,11 @@ def start_redistribute(
     device: torch.device,
     tag: str,
 ) -> Finish:
-    """Start a `redistribute`, and return the function that completes it."""
+    """Start to fill `targets` from the ranks' `sources`, in one batch of sends and receives. This is collective.
+
+    No element may be in the sources of two ranks. Every rank names the same tensors in `sources`, in the same order.
+    The returned function completes it.
+    """
     sends = []
     receives = []
     final_copies: list[tuple[Tensor, Tensor]] = []

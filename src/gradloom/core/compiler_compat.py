@@ -166,7 +166,7 @@ def is_compiled(module: nn.Module) -> bool:
     """Return whether torch.compile traces this module's call: as a wrapper, in place, or through its forward."""
     forward = vars(module).get("forward")
     wrapped = hasattr(forward, "_torchdynamo_orig_callable") and not getattr(forward, "_torchdynamo_disable", False)
-    return wrapped or "_orig_mod" in module._modules or module._compiled_call_impl is not None
+    return wrapped or compiles_children(module) or compiles_own_call(module)
 
 
 COMPILER_WRAPPERS = ("torch._compile", "torch._dynamo.eval_frame")

@@ -32,6 +32,8 @@ from gradloom.launch.rendezvous import gpu_of, share_threads
 
 @dataclass(kw_only=True)
 class Rank:
+    """What each check knows of the rank that runs it."""
+
     index: int
     size: int
     local_index: int
@@ -80,8 +82,8 @@ def attempt(job: CheckJob, rank: Rank) -> Answer:
             traceback.print_exc()
             sys.stderr.flush()
             answer = Answer("raised", describe_error(error))
-    said = [str(warning.message).partition("\n")[0] for warning in caught if warning.category is UserWarning]
-    return replace(answer, warnings=said)
+    messages = [str(warning.message).partition("\n")[0] for warning in caught if warning.category is UserWarning]
+    return replace(answer, warnings=messages)
 
 
 def start(rank: Rank, device: str) -> Answer:
@@ -95,7 +97,7 @@ def start(rank: Rank, device: str) -> Answer:
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
     hardware = {"cpu": platform.machine(), "cores": os.cpu_count(), "threads": torch.get_num_threads()}
-    lacks = {}
+    lacks = {}  # For each need that a check may have and this rank can't meet, why the check is skipped.
     if device == "cuda":
         hardware |= _take_gpu(rank)
         versions["cuda"] = str(torch.version.cuda)
@@ -129,7 +131,8 @@ def _take_gpu(rank: Rank) -> dict[str, Any]:
 
 
 def connect(rank: Rank, prefix: str) -> Answer:
-    """Before torch 2.15, NCCL connects only in its first collective, so checks of one GPU still run where it can't."""
+    """Starts the process group. Before torch 2.15, NCCL connects only in its first collective, so checks of one GPU
+    still run where it can't."""
     store = dist.PrefixStore(prefix, dist.TCPStore(*rank.store))
     backend = "cpu:gloo,cuda:nccl" if rank.device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=rank.index, world_size=rank.size)

@@ -49,7 +49,7 @@ class BufferBroadcast(AxisRuntime):
         buffers = {name: buffer for name, buffer in declared.items() if buffer is not None}
         # A forward may have created or resized a buffer, so the first rank says what it has.
         own: _Schema = {name: (buffer.shape, buffer.dtype) for name, buffer in buffers.items()}
-        schema = mesh.host_group(mesh.layout.batch_axes).combine(own, lambda first, _: first, _TAG)
+        schema = mesh.host_group(mesh.layout.batch_axes).broadcast_object(own, _TAG)
         by_dtype: dict[torch.dtype, list[Tensor]] = defaultdict(list)
         for name, (shape, dtype) in schema.items():
             if own.get(name) != (shape, dtype):

@@ -16,7 +16,7 @@ from torch import Tensor
 from gradloom.comm.group import Group
 from gradloom.core import torch_compat
 from gradloom.core.errors import GradloomError
-from gradloom.core.spec import Slicing, Strip
+from gradloom.core.spec import Slicing, Strip, ceil_div
 from gradloom.expert_parallel.local import Permutation
 from gradloom.grads.grouped import Copies, start_reading
 
@@ -47,7 +47,7 @@ def expert_slicing(num_experts: int, ranks: int, rank: int) -> Slicing:
     """Return a rank's shard of a weight that holds all experts. A rank with fewer experts pads its shard."""
     own = local_experts(num_experts, ranks, rank)
     strips = (Strip(local=0, full=own.start, length=len(own)),) if own else ()
-    return Slicing(dim=0, size=-(-num_experts // ranks), strips=strips)
+    return Slicing(dim=0, size=ceil_div(num_experts, ranks), strips=strips)
 
 
 class DispatchPlan(NamedTuple):
@@ -74,7 +74,7 @@ class DispatchPlanner:
     def __init__(self, num_experts: int, group: Group, device: torch.device) -> None:
         self.group = group
         self._num_experts = num_experts
-        self._slots_per_rank = -(-num_experts // group.size)
+        self._slots_per_rank = ceil_div(num_experts, group.size)
         slots = [
             rank * self._slots_per_rank + slot
             for rank in range(group.size)

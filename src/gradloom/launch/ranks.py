@@ -37,6 +37,7 @@ _GRACE_SECONDS = 10.0
 """How long the other ranks get to say what they were waiting for, once one has died."""
 _POLL_SECONDS = 0.2
 _LOST_PEER = ("closed by peer", "reset by peer", "Broken pipe")
+"""Words by which gloo and the store say that another rank has gone."""
 
 
 def run_on_ranks(world: World, function: Callable[[], T]) -> T:

@@ -43,19 +43,19 @@ def watch_tensor(tensor: Tensor, receive: Receiver) -> None:
         watch_edge(get_gradient_edge(tensor), receive)
         return
     # An in-place change to a view, such as a linear's output, takes the view's node out of the graph and sends the
-    # gradient to its base. `clock` shares the view's version counter, but not its memory.
-    clock = tensor.detach()
-    clock.data = tensor.new_empty(0)
-    version = torch_compat.version(clock)
+    # gradient to its base. `witness` shares the view's version counter, but not its memory.
+    witness = tensor.detach()
+    witness.data = tensor.new_empty(0)
+    version = torch_compat.version(witness)
     base_stride = base.stride()
     geometry = tensor.shape, tensor.stride(), tensor.storage_offset() - base.storage_offset()
 
     def from_view(grad: Tensor) -> None:
-        if torch_compat.version(clock) == version:
+        if torch_compat.version(witness) == version:
             receive(grad)
 
     def from_base(grad: Tensor) -> None:
-        if torch_compat.version(clock) != version:
+        if torch_compat.version(witness) != version:
             receive(grad.new_empty_strided(grad.shape, base_stride).copy_(grad).as_strided(*geometry))
 
     watch_edge(get_gradient_edge(tensor), from_view)

@@ -16,6 +16,7 @@ from gradloom.audit.capture.modules import clean_parameters, compiled_modules, i
 from gradloom.core import distributed_compat
 from gradloom.core.boxes import Box
 from gradloom.core.errors import UsageError
+from gradloom.core.spec import ceil_div
 from gradloom.expert_parallel.balancing import Routed
 from gradloom.model.experts import MoELayer, find_experts, find_moe_layers
 
@@ -178,7 +179,7 @@ class FsdpSource(CaptureSource):
                 owned &= index == 0
             elif type(placement).__name__ == "Shard" and axis == len(grad.placements) - 1 and box.size == grad.shape:
                 full_length = grad.shape[placement.dim]
-                length = -(-full_length // grad.device_mesh.size(axis))
+                length = ceil_div(full_length, grad.device_mesh.size(axis))
                 start = min(full_length, index * length)
                 box = box.along(placement.dim, start, min(length, full_length - start))
             else:

@@ -83,5 +83,5 @@ class Tuning:
 def _conditions(options: Options, mesh: Mesh, dtype: torch.dtype) -> dict[str, Any]:
     settings = {name: str(value) for name, value in vars(options).items() if name not in ("seed", "timeout")}
     device = torch.cuda.get_device_name(mesh.device) if mesh.device.type == "cuda" else "cpu"
-    first = mesh.host.combine({"device": device, "torch": str(torch.__version__)}, lambda a, _: a, "parallelize")
+    first = mesh.host.broadcast_object({"device": device, "torch": str(torch.__version__)}, "parallelize")
     return settings | asdict(mesh.layout) | first | {"dtype": str(dtype), "ranks": mesh.size}

@@ -42,6 +42,7 @@ class _MatrixParam(NamedTuple):
     """The tensor in the optimizer's group."""
     entry: ParamState
     group: Group
+    """The settings of its parameter group."""
 
 
 @dataclass
@@ -74,7 +75,10 @@ class MatrixUpdate:
     def run(
         self, rule: Rule, optimizer: optim.Optimizer, gradient: Gradient, active: Mapping[Tensor, ParamState]
     ) -> None:
-        """Only with Muon's rule may this be called for a step that is skipped, which it finds out on the device."""
+        """Updates the `active` parameters, which are given by their tensors in the optimizer's groups.
+
+        Only with Muon's rule may this be called for a step that is skipped, which it finds out on the device.
+        """
         skip = gradient.skipped if isinstance(rule, MuonRule) else None
         params: dict[str, _MatrixParam] = {}
         for group in optimizer.param_groups:
@@ -105,6 +109,7 @@ class MatrixUpdate:
                     update.apply(rounds[tick - 2])
 
     def _plan(self, params: Mapping[str, _MatrixParam]) -> None:
+        """Gives each matrix an owner and a round, unless the matrices are those of the last plan."""
         for name, (_, entry, group) in params.items():
             check_group(group, name, entry.spec.shape)
         parts = {name: part_shapes(entry.spec.shape, group) for name, (_, entry, group) in params.items()}
@@ -125,17 +130,20 @@ class MatrixUpdate:
             self._rounds[indices[-1]].last.append(name)
 
     def _learn_holders(self, entries: Mapping[str, ParamState]) -> None:
-        mine = {
-            name: Holding(*([piece.box for piece in of(entry.grad)] for of in (entry.spec.pieces, entry.spec.owned)))
-            for name, entry in entries.items()
-        }
-        everyone = self._mesh.host.all_gather_object({n: h for n, h in mine.items() if h.held}, "the matrices' boxes")
+        """Has the ranks tell each other which slices of these parameters they hold."""
+        mine = {}
+        for name, entry in entries.items():
+            held = [piece.box for piece in entry.spec.pieces(entry.grad)]
+            if held:
+                mine[name] = Holding(held, [piece.box for piece in entry.spec.owned(entry.grad)])
+        everyone = self._mesh.host.all_gather_object(mine, "the matrices' boxes")
         self._holders |= {name: {} for name in entries}
         for rank, holdings in enumerate(everyone):
             for name, holding in holdings.items():
                 self._holders[name][rank] = holding
 
     def _own_part(self, tasks: list[Task]) -> _Round:
+        """An owner needs every rank's boxes of its matrix. Any other holder needs only its own, and the owner's."""
         round_ = _Round()
         me = self._mesh.rank
         for task in tasks:
@@ -180,6 +188,7 @@ class _Update:
         return {self._params[name].key: self._params[name].entry for name in names}
 
     def send(self, round_: _Round, index: int) -> Finish:
+        """Phase 1. Offloaded state comes to the device a window at a time. Any other is one window as it is."""
         for windows in self._windows.batches(self._active(round_.first), masters=False):
             for window in windows:
                 name = window.entry.spec.name
