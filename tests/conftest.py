@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 from collections import defaultdict
 from multiprocessing import forkserver
 
@@ -40,6 +41,18 @@ def pytest_collection():
     finally:
         gc.freeze()
         gc.enable()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol():
+    """The same goes for what a test imports, such as the compiler."""
+    modules = len(sys.modules)
+    try:
+        return (yield)
+    finally:
+        if len(sys.modules) > modules + 20:
+            gc.collect()
+            gc.freeze()
 
 
 def pytest_unconfigure():

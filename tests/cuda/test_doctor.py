@@ -1,11 +1,17 @@
 """Every check of `gradloom doctor` runs to its end on CUDA ranks. The device reads as zeros, which it must notice."""
 
+import pytest
+
 from tests.doctor.support import DOCTOR, PATIENT, PLANTED, command, statuses
 
+# all-fast-paths compiles too, and these layouts run the same code in fp32 as in bf16.
+SAME_IN_FP32 = ["zero[012]", "replicas", "weight-shards", "tp*", "cp", "pp", "merge-gemms", "kernels", "cuda-graph"]
+WITHOUT_REPEATS = ["--exclude", "compile", *(f"{name}/fp32" for name in SAME_IN_FP32)]
 
-def test_every_check_runs_through(tmp_path):
-    # all-fast-paths compiles too.
-    code, output, report = command(tmp_path / "report.json", *DOCTOR, *PATIENT, "--nproc=2", "--exclude", "compile")
+
+@pytest.mark.parametrize("chosen", [WITHOUT_REPEATS, pytest.param([], marks=pytest.mark.slow)], ids=["once", "all"])
+def test_every_check_runs_through(tmp_path, chosen):
+    code, output, report = command(tmp_path / "report.json", *DOCTOR, *PATIENT, "--nproc=2", *chosen)
     checks = report["checks"]
     assert code == 1 and [rank["device"] for rank in report["ranks"]] == ["cuda:0", "cuda:1"], output
     # A worker in which the driver has found a fault exits with 70.

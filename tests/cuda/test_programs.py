@@ -136,9 +136,23 @@ def test_the_trainer_on_smollm2(tmp_path, flags):
     assert "Tuned in" in train(tmp_path, "HuggingFaceTB/SmolLM2-135M", "--steps", 6, *flags)
 
 
-@pytest.mark.parametrize("suites", [GPU_SUITES, MODELLED_SUITES], ids=["gpu", "modelled"])
-def test_the_benchmarks_run_through(tmp_path, suites):
-    python("-m", "benchmarks", *suites, "--tiny", "--steps", 1, "--json", tmp_path / "out.json")
+# At a tiny size `1b` and the fake groups repeat `135m` and `fp8`. The test of check-gpu runs `1b-skipping` and the
+# tuned rows, the trainer's tests run its command, and `calibration` has a test of its own.
+DISTINCT_SUITES = ["135m", "1b-packed", "attention", "fp8", "curve"]
+DISTINCT_ROWS = ["FSDP2", "FSDP2 + compile", "FSDP2*attention", "autocast*", "gradloom + compile", "1b: *"]
+DISTINCT_ROWS += ["*heads of*", "left-padded", "under cp"]
+
+
+@pytest.mark.parametrize(
+    ("suites", "rows"),
+    [
+        pytest.param(DISTINCT_SUITES, DISTINCT_ROWS, id="gpu"),
+        pytest.param([suite for suite in MODELLED_SUITES if suite != "calibration"], ["*"], id="modelled"),
+        pytest.param(GPU_SUITES, ["*"], id="gpu-all", marks=pytest.mark.slow),
+    ],
+)
+def test_the_benchmarks_run_through(tmp_path, suites, rows):
+    python("-m", "benchmarks", *suites, "--tiny", "--steps", 1, "--json", tmp_path / "out.json", "--only", *rows)
     reports = json.loads((tmp_path / "out.json").read_text())["suites"]
     assert all(len(reports[suite]["rows"]) > 1 for suite in suites)
 
@@ -146,7 +160,9 @@ def test_the_benchmarks_run_through(tmp_path, suites):
 def test_check_gpu_runs_through_and_reports_each_part(tmp_path, monkeypatch):
     """doctor must fail, since the device reads as zeros. Other tests run all of its checks, and all GPU tests."""
     monkeypatch.setenv("NULL_DRIVER_VALUES", "unchecked")
-    monkeypatch.setenv("PYTEST_ADDOPTS", "--assert=plain")
+    # Collecting every file would take longer than these two tests.
+    files = "tests/comm/test_redistribute.py tests/attention/test_function.py"
+    monkeypatch.setenv("PYTEST_ADDOPTS", f"--assert=plain {files}")
     fewer = ["--doctor", "zero3/bf16", "--tests", "test_on_nccl or test_cudnn_on_a_gpu", "--tiny"]
     said = python("-m", "benchmarks.check_gpu", "--out", tmp_path, "--time-limit", 3000, *fewer, code=1)
     statuses = {name: part["status"] for name, part in json.loads((tmp_path / "summary.json").read_text()).items()}
