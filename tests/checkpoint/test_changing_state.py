@@ -90,7 +90,7 @@ def export_an_average(folder, layout, inside):
 
 @pytest.mark.parametrize("layout", [{"zero": 0}, {"zero": 1}, {"zero": 2}, {"zero": 3}, {"weight_shards": 2}], ids=str)
 @pytest.mark.parametrize("inside", [False, True])
-@pytest.mark.tiers(quick=1)
+@pytest.mark.tiers(quick=1, thorough=4)
 def test_weights_that_are_swapped_out_for_an_export_come_back(ranks, tmp_path, layout, inside):
     for trained, restored, loss in ranks.run(2, export_an_average, tmp_path, layout, inside):
         assert_same(restored, trained)

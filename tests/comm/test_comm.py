@@ -55,7 +55,7 @@ def _collectives(numel, comm_dtype):
 @pytest.mark.parametrize(
     ("numel", "comm_dtype"), [(3, None), (9000, None), (3, torch.bfloat16), (9000, torch.bfloat16)]
 )
-@pytest.mark.tiers(quick="3-None-3-as_on_gpus")
+@pytest.mark.tiers(quick="3-None-3-as_on_gpus", thorough=11)
 def test_collectives_give_the_sum_and_the_same_bits_everywhere(ranks, over, size, numel, comm_dtype):
     first, *others = ranks.run(size, over, _collectives, numel, comm_dtype)
     assert all(torch.equal(first, other) for other in others)

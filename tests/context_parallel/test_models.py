@@ -46,7 +46,7 @@ def one_kind(kind, by_heads, kernel):
 @pytest.mark.parametrize("by_heads", [False, True], ids=["keys", "heads"])
 @SIZES
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.tiers(quick="phimoe-4-keys", thorough=17)
+@pytest.mark.tiers(quick="phimoe-4-keys", thorough=8)
 def test_windows_documents_and_padding(ranks, kind, size, by_heads):
     ranks.run(size, one_kind, kind, by_heads, nullcontext)
 
@@ -98,7 +98,7 @@ def scaled_rotary(rope):
     ],
     ids=lambda rope: rope["rope_type"],
 )
-@pytest.mark.tiers(quick="longrope-4")
+@pytest.mark.tiers(quick="longrope-4", thorough=2)
 def test_rotary_embeddings_scale_by_the_whole_row(ranks, size, rope):
     ranks.run(size, scaled_rotary, rope)
 

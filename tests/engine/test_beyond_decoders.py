@@ -71,7 +71,7 @@ def _trains(layout, kind, **options):
 
 @pytest.mark.parametrize("name", BASIC)
 @pytest.mark.parametrize("kind", [_bert, _t5, _vit, _resnet, _moe])
-@pytest.mark.tiers(quick="_resnet-zero3", thorough=9)
+@pytest.mark.tiers(quick="_resnet-zero3", thorough=4)
 def test_equals_plain(ranks, name, kind):
     on(ranks, name, _trains, kind)
 

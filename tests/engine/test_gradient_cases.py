@@ -202,7 +202,7 @@ def _tied_on_meta(layout):
 @pytest.mark.parametrize(
     "case", [_accumulates, _different_seeds_and_shapes, _nan_on_one_rank, _exception_in_backward, _tied_on_meta]
 )
-@pytest.mark.tiers(quick="_tied_on_meta-gtp", thorough=18)
+@pytest.mark.tiers(quick="_tied_on_meta-gtp", thorough=8)
 def test_case(ranks, name, case):
     on(ranks, name, case)
 
@@ -308,6 +308,6 @@ def _autocast_and_in_place(layout):
 @pytest.mark.parametrize(
     "case", [_gradient_penalty, _tensor_hook, _two_forwards_then_two_backwards, _autocast_and_in_place]
 )
-@pytest.mark.tiers(quick="_gradient_penalty-gtp", thorough=9)
+@pytest.mark.tiers(quick="_gradient_penalty-gtp", thorough=4)
 def test_unusual_loops(ranks, name, case):
     on(ranks, name, case)

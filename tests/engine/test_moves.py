@@ -157,7 +157,7 @@ def _edited_in_bf16(layout, by_optimizer):
 
 @pytest.mark.parametrize("name", ["zero0", "zero1", "zero2", "zero3"])
 @pytest.mark.parametrize("by_optimizer", [False, True])
-@pytest.mark.tiers(quick="False-zero3")
+@pytest.mark.tiers(quick="False-zero3", thorough=3)
 def test_in_bf16_an_edit_through_data_lasts_and_the_other_masters_keep_their_low_bits(ranks, name, by_optimizer):
     on(ranks, name, _edited_in_bf16, by_optimizer)
 

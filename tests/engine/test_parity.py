@@ -29,6 +29,6 @@ def test_every_layout_equals_plain(ranks, name, fuse, recompute):
     ],
     ids=str,
 )
-@pytest.mark.tiers(quick=1, thorough=13)
+@pytest.mark.tiers(quick=1, thorough=6)
 def test_options_keep_the_gradient(ranks, name, options):
     on(ranks, name, _plain, **options)

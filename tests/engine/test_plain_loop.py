@@ -99,7 +99,7 @@ def _loop(layout, hints, **options):
 
 @pytest.mark.parametrize("name", LAYOUTS)
 @pytest.mark.parametrize("hints", HINTS)
-@pytest.mark.tiers(quick=1, thorough=23)
+@pytest.mark.tiers(quick=1, thorough=11)
 def test_equals_one_process(ranks, name, hints):
     on(ranks, name, _loop, hints)
 

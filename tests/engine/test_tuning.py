@@ -196,7 +196,7 @@ def _failing(layout, planted, cause):
 @pytest.mark.parametrize(
     ("planted", "cause"), [(_doubling, "layers.1.mlp.up_proj.weight"), (_raising, "no such kernel")]
 )
-@pytest.mark.tiers(quick=1)
+@pytest.mark.tiers(quick=1, thorough=3)
 def test_a_check_that_fails_on_one_rank_costs_a_warning(ranks, way, zero, planted, cause):
     ranks.run(2, way, _failing, Layout(zero=zero), planted, cause)
 

@@ -95,7 +95,7 @@ def _edited(layout, dtype):
 
 @pytest.mark.parametrize("name", BASIC)
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16])
-@pytest.mark.tiers(quick="None-zero3")
+@pytest.mark.tiers(quick="None-zero3", thorough=4)
 def test_an_edit_of_gathered_weights_reaches_the_masters(ranks, name, dtype):
     on(ranks, name, _edited, dtype)
 

@@ -66,7 +66,7 @@ def _with_options(layout, options, backend="aot_eager"):
 
 @pytest.mark.parametrize("recipe", ["rowwise", "tensorwise"])
 @pytest.mark.parametrize("name", OPTIONS)
-@pytest.mark.tiers(quick="shards-tp-tensorwise", thorough=19)
+@pytest.mark.tiers(quick="shards-tp-tensorwise", thorough=10)
 def test_options(ranks, name, recipe):
     size, layout, options = OPTIONS[name]
     ranks.run(size, _with_options, layout, options | {"fp8": recipe})

@@ -93,7 +93,7 @@ def assert_same(found, expected):
 
 @pytest.mark.parametrize("layout", [ZERO1, ZERO3, TP], ids=str)
 @pytest.mark.parametrize("kind", ["Trainer", "SFTTrainer", "DPOTrainer"])
-@pytest.mark.tiers(quick=1)
+@pytest.mark.tiers(quick=1, thorough=3)
 def test_training_equals_the_stock_class(ranks, kind, layout, tmp_path, shared):
     expected = stock(kind, shared)
     assert len(expected[1]) == 3

@@ -131,7 +131,7 @@ def _like_plain(cls, dtype):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
 @pytest.mark.parametrize("cls", [Abstract, Tables, Lookahead, HookedLookahead, SharedState])
-@pytest.mark.tiers(quick="Tables-fp32")
+@pytest.mark.tiers(quick="Tables-fp32", thorough=4)
 def test_under_zero_0_the_weights_are_those_of_plain_pytorch(ranks, cls, dtype):
     ranks.run(2, _like_plain, cls, dtype)
 

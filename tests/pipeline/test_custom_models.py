@@ -198,7 +198,7 @@ def _right(name, schedule):
 
 @pytest.mark.parametrize(("size", "schedule"), [(4, "1f1b"), (2, "zbv")])
 @pytest.mark.parametrize("name", RIGHT)
-@pytest.mark.tiers(quick="tied-by-hand-4-1f1b")
+@pytest.mark.tiers(quick="tied-by-hand-4-1f1b", thorough=13)
 def test_right(ranks, name, size, schedule):
     ranks.run(size, _right, name, schedule)
 

@@ -276,7 +276,7 @@ def _right(name, schedule):
 
 @pytest.mark.parametrize("schedule", ["1f1b", "zbv"])
 @pytest.mark.parametrize("name", RIGHT)
-@pytest.mark.tiers(quick="values-1f1b")
+@pytest.mark.tiers(quick="values-1f1b", thorough=5)
 def test_right(ranks, name, schedule):
     ranks.run(2, _right, name, schedule)
 
@@ -607,7 +607,7 @@ def _refused(name, schedule):
 
 @pytest.mark.parametrize("schedule", ["1f1b", "zbv"])
 @pytest.mark.parametrize("name", REFUSED)
-@pytest.mark.tiers(quick="number-zbv")
+@pytest.mark.tiers(quick="number-zbv", thorough=15)
 def test_refused_on_every_stage(ranks, name, schedule):
     ranks.run(2, _refused, name, schedule)
 

@@ -25,7 +25,7 @@ def _any_number(schedule):
 
 @ALL_STAGES
 @ALL_SCHEDULES
-@pytest.mark.tiers(quick=1)
+@pytest.mark.tiers(quick=1, thorough=2)
 def test_any_number_of_micro_batches_of_any_length_with_tied_embeddings(ranks, schedule, size):
     ranks.run(size, _any_number, schedule)
 

@@ -110,7 +110,7 @@ WHOLE_ROW = {
 
 @pytest.mark.parametrize("pack", [True, False])
 @pytest.mark.parametrize("name", WHOLE_ROW)
-@pytest.mark.tiers(quick=1)
+@pytest.mark.tiers(quick=1, thorough=2)
 def test_padding_reaches_nothing(settings, tmp_path, name, pack):
     kind, changes = WHOLE_ROW[name]
     data = write_chats(tmp_path / "chats.jsonl", [("Hi", "Hello there.")])
