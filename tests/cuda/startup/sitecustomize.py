@@ -1,8 +1,6 @@
 """Runs at the start of every process on the null driver, and patches a few modules as they are imported."""
 
-import gc
 import itertools
-import os
 import sys
 from importlib.machinery import PathFinder, SourceFileLoader
 
@@ -48,6 +46,3 @@ class _Finder:
 
 
 sys.meta_path.insert(0, _Finder)
-# A program that a test starts mostly imports and compiles, and would spend an eighth of that time in full collections.
-if "PYTEST_CURRENT_TEST" in os.environ:
-    gc.set_threshold(*gc.get_threshold()[:2], 1000)
