@@ -14,6 +14,7 @@ ORDER = [
     ["comm"],
     ["kernels"],
     ["attention"],
+    ["recurrent"],
     ["model"],
     ["grads"],
     ["sharding", "tensor_parallel", "context_parallel", "expert_parallel", "pipeline"],
@@ -30,7 +31,7 @@ ORDER = [
     ["cli"],
 ]
 LEVEL = {folder: level for level, folders in enumerate(ORDER) for folder in folders}
-LAZY = {"accelerate", "transformers", "peft", "triton"}
+LAZY = {"accelerate", "fla", "transformers", "peft", "triton"}
 # These are themselves imported only inside functions.
 LATE = {"kernels/device_code.py", "kernels/atomic_gemm_code.py"}
 LATE |= {f"hf/trainer/{name}.py" for name in ("accelerator", "storage", "trainer")}

@@ -346,7 +346,7 @@ REFUSED = {
     ),
     "shape": (lambda: Before(lambda model, x: x / len((x > 0).nonzero())), squares, "`nonzero` needs stem"),
     "write": (lambda: Before(lambda model, x: x + model.mean.data.add_(x.mean())), squares, "`add_` needs stem"),
-    "dict": (SharesADict, squares, r"blocks\.0 changes its argument 1"),
+    "dict": (SharesADict, squares, r"blocks\.1 changes its argument 1"),
     "object": (shares_an_object, squares, r"blocks\.0 changes blocks\.\d\.shared\.last"),
     "long-skip": (LongSkip, squares, "head needs stem.*pp_shared="),
     "all-outputs": (SumsAllOutputs, squares, r"the loss needs blocks\.0"),

@@ -64,8 +64,9 @@ def test_a_model_that_sees_masked_padding_gets_none_and_no_plan_for_each_length(
 
 def test_trimmed_lengths_are_few(settings, tmp_path):
     data = write_jsonl(tmp_path / "chats.jsonl", [chat("Q", "A" * length) for length in range(1, 1000, 10)])
-    model = saved(tiny_model("mamba", num_hidden_layers=1), tmp_path / "start")
-    job = prepare_job(settings(model=model, data=(str(data),), seq_len=1024, global_batch_size=100, micro_batch_size=1))
+    model = saved(tiny_model("bloom", n_layer=1), tmp_path / "start")
+    sizes = {"seq_len": 1024, "global_batch_size": 100, "micro_batch_size": 1}
+    job = prepare_job(settings(model=model, data=(str(data),), **sizes))
     batches = microbatches(job, 0, 0, 1)
     assert {batch["input_ids"].shape[1] for batch in batches} == {32, 64, 128, 256, 384, 512, 768, 1024}
     assert sorted(int(batch["attention_mask"].sum()) for batch in batches) == list(range(23, 1022, 10))
@@ -81,8 +82,8 @@ def test_a_model_that_sees_later_tokens_is_refused(settings, tmp_path, kind):
 
 @pytest.mark.parametrize("kind", ["qwen3_next", "granitemoehybrid"])
 @pytest.mark.thorough
-def test_hybrid_models_of_full_size_are_found_to_ignore_padding(kind):
+def test_hybrid_models_of_full_size_are_packed(kind):
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind))
-    behaviour = padding_behaviour(model, "cpu")
-    assert behaviour.unpacked and not behaviour.sees_padding
+    behaviour = padding_behaviour(model)
+    assert behaviour.unpacked is None and not behaviour.sees_padding

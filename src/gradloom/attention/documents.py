@@ -78,6 +78,12 @@ class Documents:
     token_slots: Tensor | None = None
     """With shared prefixes, the first slot that holds each token. These ascend, and in each document they are the last
     slots. Slots past the last token's are unused."""
+    selected: Tensor | None = None
+    """[batch, sequence, k]: under sparse attention, the keys that each token sees. They are counted from its document's
+    start, and -1 is none."""
+    distances: Tensor | None = None
+    """[batch, sequence], int32, on the CPU: how far before each token the previous one of its document lies, or 0 at a
+    document's start. Only layers with a state need it. None means that each sequence is one document."""
 
     @classmethod
     def one_per_sequence(cls, like: Tensor, real: Tensor | None = None) -> "Documents":
@@ -104,15 +110,51 @@ class Documents:
 
     @property
     def tensors(self) -> list[Tensor]:
-        """The fields as a list, to pass to an op. The op gets this object back from `from_tensors`."""
-        fields = self.ids, self.bounds, self.real, self.slot_tokens, self.token_slots
+        """The fields that attention needs, to pass to an op. The op gets this object back from `from_tensors`."""
+        fields = self.ids, self.bounds, self.real, self.slot_tokens, self.token_slots, self.selected
         return [tensor for tensor in fields if tensor is not None]
 
     @classmethod
     def from_tensors(cls, tensors: Sequence[Tensor]) -> "Documents":
         ids, bounds, *optional = tensors
+        selected = optional.pop() if optional and optional[-1].ndim == 3 else None
         real = optional.pop(0) if len(optional) % 2 else None
-        return cls(ids, bounds, real, *optional)
+        slot_tokens, token_slots = optional or (None, None)
+        return cls(ids, bounds, real, slot_tokens, token_slots, selected)
+
+    def with_distances(self, host_starts: Tensor | None = None) -> "Documents":
+        """Return the same documents with their `distances`. Without `host_starts`, this may synchronize."""
+        if self.distances is not None or not self.known.packed:
+            return self
+        if host_starts is None:
+            host_starts = self.ids.cpu().diff(prepend=torch.full((len(self.ids), 1), -1, device="cpu")) != 0
+        return replace(self, distances=(~host_starts).to(torch.int32, memory_format=torch.contiguous_format))
+
+    def by_token(self, x: Tensor) -> Tensor:
+        """Given a value for each slot, such as `real`, return that of each token."""
+        return x if self.token_slots is None else x[:, self.token_slots]
+
+    def indices(self, from_first_real: bool = False) -> Tensor:
+        """Return each slot's index in its document. Padding before its first real token may get negative ones."""
+        index = torch.arange(self.ids.numel(), device=self.ids.device)
+        ids = self.ids.flatten().long()
+        counted = index
+        if from_first_real and self.real is not None:
+            counted = index.where(self.real.flatten(), len(index))
+        firsts = torch.full_like(index, len(index)).scatter_reduce(0, ids, counted, "amin")
+        return (index - firsts[ids]).view(self.ids.shape)
+
+    def chunked(self, size: int) -> "Documents":
+        """Split each document after every `size` tokens, counted from its first real one."""
+        known = self.known
+        if 0 < known.longest <= size:
+            return self
+        indices = self.indices(from_first_real=True)
+        starts = (self.indices() == 0) | ((indices > 0) & (indices % size == 0))
+        ids = starts.flatten().cumsum(0, dtype=torch.int32).view(starts.shape) - 1
+        documents = known.documents and known.documents + ids.numel() // size
+        longest = size if self.real is None else known.longest
+        return replace(self, ids=ids).knowing(documents=documents, longest=longest, packed=True)
 
     def offsets(self) -> Tensor:
         """Return `cu_seqlens` for the flattened batch. Documents that the upper bound has to spare are empty."""
@@ -149,12 +191,20 @@ class Documents:
         ids = torch.cat([self.ids, self.ids[:, -1:].expand(-1, added)], dim=1)
         real = None if self.real is None else F.pad(self.real, (0, added), value=bool(known.left_padded))
         longest = known.longest + added if known.longest else 0
-        return Documents(ids, self.bounds, real).knowing(longest=longest)
+        distances = None if self.distances is None else F.pad(self.distances, (0, added), value=1)
+        return Documents(ids, self.bounds, real, distances=distances).knowing(longest=longest)
 
     def left_padding(self) -> Tensor:
         """Count the tokens before each sequence's first real one. The batch must be `left_padded`."""
         assert self.real is not None
         return self.real.logical_not().sum(1, dtype=torch.int32)
+
+
+def replace_selected(documents: Documents, selected: Tensor) -> Documents:
+    """This is `dataclasses.replace`, which the compiler can't trace."""
+    return Documents(
+        documents.ids, documents.bounds, documents.real, documents.slot_tokens, documents.token_slots, selected
+    )
 
 
 class ScoreOptions(NamedTuple):

@@ -17,10 +17,13 @@ from gradloom.attention.documents import Documents, ScoreOptions
 from gradloom.attention.prefixes import WithPrefixes
 from gradloom.core import compiler_compat
 from gradloom.core.errors import GradloomError
+from gradloom.core.handles import new_handle
 
 
 def kernel_for(q: Tensor, v: Tensor, documents: Documents, scoring: ScoreOptions) -> ModuleType:
     """Return the module of the fastest kernel that computes this attention exactly."""
+    if documents.selected is not None:
+        return tiles
     order = (flash, cudnn, flex) if flash.uses_flash4(q, v, documents, scoring) else (cudnn, flash, flex, cpu)
     return next((kernel for kernel in order if kernel.serves(q, v, documents, scoring)), tiles)
 
@@ -134,13 +137,37 @@ class _Attention(torch.autograd.Function):
 def refuse_double_backward() -> None:
     if torch.is_grad_enabled() and not torch.compiler.is_compiling():
         raise GradloomError(
-            "gradloom's attention has no second derivative. Pass chunked=False to causal_lm_loss, and use cp=1. For a "
-            "direct call of the model, give it attn_implementation='eager'."
+            "gradloom's attention and recurrences have no second derivative. Pass chunked=False to causal_lm_loss, and "
+            "use cp=1. For a direct call of the model, give it attn_implementation='eager'."
         )
 
 
 class Route:
-    """Runs a layer's attention with all tokens on this rank. Context parallelism subclasses it to reach other ranks."""
+    """How a layer that mixes tokens reaches all of them. Here they are all on this rank, and in order.
+
+    Context parallelism subclasses it to reach other ranks. Tokens lie along dimension 1, and heads along dimension 2.
+    """
+
+    size = 1
+    rank = 0
+
+    def __init__(self) -> None:
+        self.handle = new_handle(self)
+
+    def all_tokens(self, shard: Tensor) -> Tensor:
+        """Return full sequences. Their gradient is partial, and backward sums it."""
+        return shard
+
+    def own_tokens(self, full: Tensor) -> Tensor:
+        return full
+
+    def to_heads(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Exchange all heads of this rank's tokens for all tokens of its heads. Autograd doesn't follow this."""
+        return tensors
+
+    def to_tokens(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Undo `to_heads`."""
+        return tensors
 
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, documents: Documents, scoring: ScoreOptions

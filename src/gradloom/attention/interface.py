@@ -55,6 +55,12 @@ class DocumentMask:
         self.window = window
         self.route = route
 
+    def __getitem__(self, index: Any) -> "DocumentMask":
+        """Gemma 4 slices its masks to the queries whose logits are wanted, which in training are all."""
+        if not (isinstance(index, tuple) and all(part in (slice(None), slice(0, None)) for part in index)):
+            raise TypeError("gradloom's attention has no dense mask to index.")
+        return self
+
 
 def implementation_of(config: Any) -> str:
     """Return the model's own attention implementation, even while ours replaces it."""
@@ -99,27 +105,33 @@ def without_masks(config: Any) -> AbstractContextManager[None]:
 
 
 def document_masks(decoder: nn.Module, documents: Documents, route: Route = LOCAL) -> MaskMaker:
-    """Return a maker of `DocumentMask`s. It raises if the model asks for anything but a causal or sliding mask."""
+    """Return a maker of `DocumentMask`s. It raises for any mask but a causal one, with a window or with chunks."""
 
     def make(request: dict[str, Any]) -> DocumentMask:
+        if chunk := chunk_of(request):
+            return document_mask(decoder, documents.chunked(chunk), 0, route)
         if (window := window_of(request)) is None:
             raise UsageError(
-                f"{type(decoder).__name__} asks for a mask that isn't causal or has chunks, as for images, so its "
-                "sequences can't be packed or sharded. Put one document in each sequence, and use cp=1."
+                f"{type(decoder).__name__} asks for a mask that isn't causal, as for images, so its sequences can't be "
+                "packed or sharded. Put one document in each sequence, and use cp=1."
             )
-        mask = DocumentMask(documents, window, route)
-        layer_configs = (vars(module).get("config") for module in decoder.modules() if module is not decoder)
-        configs = (
-            getattr(config, "whole_config", config) for config in layer_configs
-        )  # Tensor parallelism wraps some.
-        distinct = {id(config): config for config in configs if ATTENTION_ATTRIBUTE in getattr(config, "__dict__", ())}
-        for config in distinct.values():
-            _live_masks[id(config)] += 1
-            setattr(config, ATTENTION_ATTRIBUTE, _PREFIX + implementation_of(config))
-            weakref.finalize(mask, _release, config)
-        return mask
+        return document_mask(decoder, documents, window, route)
 
     return make
+
+
+def document_mask(decoder: nn.Module, documents: Documents, window: int, route: Route) -> DocumentMask:
+    """Return a mask, and have the decoder's layers call our attention function for as long as it lives."""
+    mask = DocumentMask(documents, window, route)
+    layer_configs = (vars(module).get("config") for module in decoder.modules() if module is not decoder)
+    configs = (getattr(config, "whole_config", config) for config in layer_configs)  # Tensor parallelism wraps some.
+    distinct = {id(config): config for config in configs if ATTENTION_ATTRIBUTE in getattr(config, "__dict__", ())}
+    _register()
+    for config in distinct.values():
+        _live_masks[id(config)] += 1
+        setattr(config, ATTENTION_ATTRIBUTE, _PREFIX + implementation_of(config))
+        weakref.finalize(mask, _release, config)
+    return mask
 
 
 def _release(config: Any) -> None:
@@ -136,6 +148,12 @@ def window_of(request: dict[str, Any]) -> int | None:
     if parts == {"causal_mask_function"}:
         return 0
     return request.get("local_size") if parts == {"causal_mask_function", "sliding_window_overlay"} else None
+
+
+def chunk_of(request: dict[str, Any]) -> int:
+    """Return the size of the chunks within which a causal mask keeps attention, or 0 if it has none."""
+    parts = transformers_compat.mask_function_names(request["mask_function"])
+    return request.get("local_size", 0) if parts == {"causal_mask_function", "chunked_overlay"} else 0
 
 
 def own_mask(request: dict[str, Any], documents: Documents | None = None) -> Any:

@@ -68,7 +68,12 @@ class _Slots:
         self._query_slots = documents.token_slots[self._num_keys - q.shape[1] : self._num_keys]
         self._sources = self._slot_tokens.clamp(max=self._num_keys - 1)
         self._queries_too = queries_too
-        self.documents = replace(documents, slot_tokens=None, token_slots=None if queries_too else self._query_slots)
+        self.documents = replace(
+            documents,
+            slot_tokens=None,
+            token_slots=None if queries_too else self._query_slots,
+            selected=None if documents.selected is None else _select(documents.selected, self._slot_tokens),
+        )
 
     def from_keys(self, x: Tensor) -> Tensor:
         return _select(x, self._sources)

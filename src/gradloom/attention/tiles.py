@@ -86,6 +86,7 @@ def _tiles(
     tile_size = max(16, min(max_queries, max_scores // (batch * heads * reach)))
     positions = torch.arange(num_keys, device=q.device)
     first_query = num_keys - num_queries
+    document_starts = None if documents.selected is None else positions - documents.indices()[:, :num_keys]
     for start in range(first_query, num_keys, tile_size):
         stop = min(start + tile_size, num_keys)
         keys = slice(max(0, start - reach + 1), stop)
@@ -94,7 +95,17 @@ def _tiles(
         masked = other_document | (distance < 0) | (distance >= reach)
         if documents.real is not None:
             masked |= ~documents.real[:, None, keys]
+        if documents.selected is not None and document_starts is not None:
+            masked |= ~_is_selected(documents.selected[:, start:stop], document_starts[:, start:stop], keys)
         yield slice(start - first_query, stop - first_query), keys, masked
+
+
+def _is_selected(selected: Tensor, document_starts: Tensor, keys: slice) -> Tensor:
+    """Return a [batch, query, key] mask of the selected ones among these `keys`."""
+    count = keys.stop - keys.start
+    columns = selected + (document_starts[..., None] - keys.start)
+    columns = columns.where((selected >= 0) & (columns >= 0) & (columns < count), count)
+    return selected.new_zeros(*selected.shape[:2], count + 1, dtype=torch.bool).scatter_(2, columns, True)[..., :count]
 
 
 def _group_heads(x: Tensor, kv_heads: int) -> Tensor:

@@ -24,12 +24,14 @@ from gradloom.context_parallel.route import AcrossRanks
 from gradloom.core import torch_compat
 from gradloom.core.axis_runtime import AxisRuntime
 from gradloom.core.errors import GradloomError, UsageError
+from gradloom.core.fast_paths import FastPaths
 from gradloom.core.seeds import derive_seed
 from gradloom.core.trees import map_tensors
 from gradloom.model import tokenwise
 from gradloom.model.families import OTHER_STATES
 from gradloom.model.mixing import behaviour_of
 from gradloom.model.patches import Patches, around
+from gradloom.model.running import padding_mask, running
 
 _GRAPH_BLOCKER = "the model has dropout under context parallelism, which reseeds the generator from the host"
 
@@ -37,10 +39,11 @@ _GRAPH_BLOCKER = "the model has dropout under context parallelism, which reseeds
 class ContextParallel(AxisRuntime):
     """A model's context parallelism, as `engine.context_parallel`. Making one is collective."""
 
-    def __init__(self, decoder: Any, mesh: Mesh, patches: Patches) -> None:
+    def __init__(self, decoder: Any, mesh: Mesh, fast: FastPaths, patches: Patches) -> None:
         self.group = mesh.group(CP)
         self._mesh = mesh
         self._decoder = decoder
+        self._fast = fast
         self._route = AcrossRanks(self.group)
         self._errors = DeviceErrorFlags(mesh.device)
         self._same_data = SameData(mesh, CP, self._errors)
@@ -147,7 +150,7 @@ class ContextParallel(AxisRuntime):
         self._check(arguments)
 
         would_cache = tokenwise.caches_by_default(decoder, arguments)
-        documents = self._documents or self._read_documents(arguments, tokens)
+        documents = self._documents or tokenwise.read_documents(decoder, arguments, tokens)
         rows, length = tokens.shape[:2]
         positions = arguments.pop("position_ids", None)
         if positions is None:
@@ -158,10 +161,12 @@ class ContextParallel(AxisRuntime):
         share = self._latest = self._kept or Share()
         share.begin(self.group, rows, length, self._own_random)
         arguments.pop("attention_mask", None)
+        arguments.pop("logits_to_keep", None)  # With it, Gemma 4's last blocks would get only the last tokens.
         local = map_tensors(arguments, lambda x: share.own(x) if x.shape[:2] == (rows, length) else x)
         local["position_ids"] = share.own(positions.flatten(0, -2)).unflatten(0, positions.shape[:-1])
+        layers = behaviour_of(decoder).layers
+        documents = documents.with_distances() if layers else documents
         documents = documents.lengthened(self.group.size * local["position_ids"].shape[-1])
-        local["attention_mask"] = interface.no_padding(interface.tokens_given(local))
         local["use_cache"] = False
 
         self._running = share
@@ -169,8 +174,10 @@ class ContextParallel(AxisRuntime):
         try:
             with (
                 interface.masks_from(decoder, interface.document_masks(decoder, documents, self._route)),
+                running(decoder, layers, documents, self._route, self._fast) as call,
                 share.random(),
             ):
+                local["attention_mask"] = padding_mask(call, interface.tokens_given(local))
                 output = inner(**local)
         finally:
             self._running = self._last_position = None
@@ -183,10 +190,12 @@ class ContextParallel(AxisRuntime):
         mask = arguments.get("attention_mask")
         config = self._decoder.config
         prepared = mask is not None and getattr(mask, "ndim", 0) != 2
+        own_bounds = tokenwise.has_own_bounds(self._decoder, arguments)
         refused = {
             "a prepared attention mask, as some models make unless they are called through causal_lm_loss": prepared,
             "the states of an encoder or a vision tower": any(arguments.get(name) is not None for name in OTHER_STATES),
             "output_attentions": arguments.get("output_attentions", config.output_attentions),
+            "seq_idx or cu_seq_lens_q in place of position_ids": self._documents is None and own_bounds,
             "labels": arguments.get("labels") is not None and self._computes_loss,
             "a changed attn_implementation": interface.implementation_of(config) not in interface.IMPLEMENTATIONS,
         }
@@ -194,16 +203,6 @@ class ContextParallel(AxisRuntime):
             raise UsageError(f"{type(self._decoder).__name__} was given {what}. That needs full sequences. Use cp=1.")
         check_unchanged(self._decoder)
         self.check_same("input", arguments)
-
-    def _read_documents(self, arguments: Mapping[str, Any], tokens: Tensor) -> Documents:
-        """Find the documents by transformers' own rule, for a call that doesn't come from one of our losses."""
-        mask = arguments.get("attention_mask")
-        if mask is not None:
-            return Documents.one_per_sequence(tokens, None if not self._mesh.capturing and mask.all() else mask != 0)
-        starts = tokenwise.own_document_starts(self._decoder, arguments, arguments.get("position_ids"))
-        return (
-            Documents.one_per_sequence(tokens) if starts is None else Documents.packed(starts.expand(tokens.shape[:2]))
-        )
 
     def _gather_outputs(self, output: Any, share: Share, would_cache: bool) -> Any:
         local_length = 2 * chunks.chunk_length(share.length, self.group.size)

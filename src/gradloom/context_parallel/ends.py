@@ -38,10 +38,15 @@ class Share:
         return full if self.group is None else _ShardSequence.apply(full, self.group, fill)
 
     def gather(self, part: Tensor) -> Tensor:
-        return part if self.group is None else _AllGather.apply(part, self.group, self.length)
+        return part if self.group is None else all_gather(part, self.group, self.length)
 
     def sum(self, part: Tensor) -> Tensor:
         return part if self.group is None else _AllReduce.apply(part, self.group)
+
+
+def all_gather(part: Tensor, group: Group, length: int) -> Tensor:
+    """Return the first `length` tokens of the full sequences. Backward reduce-scatters their gradient."""
+    return _AllGather.apply(part, group, length)
 
 
 def _gather(part: Tensor, group: Group, length: int) -> Tensor:

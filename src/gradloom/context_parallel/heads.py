@@ -45,7 +45,7 @@ def saved_shape(x: Tensor, size: int) -> tuple[int, ...]:
     return len(x), x.shape[1] * size, max(x.shape[2] // size, 1), x.shape[3]
 
 
-class _AllToAll:
+class AllToAll:
     """An exchange that starts when it is made. Each tensor has one part for each rank, along dimension 0."""
 
     def __init__(self, group: Group, tensors: Sequence[Tensor], tag: str) -> None:
@@ -103,7 +103,7 @@ def forward(
         sent = [q_by_rank[:, :, :, heads.queries]]
         if index == 0 or heads.keys != groups[index - 1].keys:
             sent += [k_by_rank[:, :, :, heads.keys], v_by_rank[:, :, :, heads.keys]]
-        inputs.append(_AllToAll(group, sent, "attention's inputs"))
+        inputs.append(AllToAll(group, sent, "attention's inputs"))
 
     # 2. As each group arrives, attend, and start to send its output back.
     outputs = []
@@ -112,7 +112,7 @@ def forward(
         for target, shards in zip(qkv, transfer.wait(), strict=False):
             target.copy_(join(shards))
         result, result_lse, used_seed = attention.forward(*qkv, _own_sinks(sinks, group, heads), documents, scores)
-        outputs.append(_AllToAll(group, [split(result, size)], "attention's output"))
+        outputs.append(AllToAll(group, [split(result, size)], "attention's output"))
         full_out[:, :, heads.queries].copy_(result)
         lse[:, :, heads.queries].copy_(result_lse)
         seed.copy_(used_seed)
@@ -141,7 +141,7 @@ def backward(
     # 1. Start all groups' all-to-alls of the output's gradient.
     dout_by_rank = _by_rank(dout, size)
     tag = "attention's output gradient"
-    incoming = [_AllToAll(group, [dout_by_rank[:, :, :, heads.queries]], tag) for heads in groups]
+    incoming = [AllToAll(group, [dout_by_rank[:, :, :, heads.queries]], tag) for heads in groups]
 
     # 2. Run each group's backward, and start to send its gradients back. Those of shared KV heads are summed first.
     outgoing = []
@@ -158,7 +158,7 @@ def backward(
         if index + 1 == len(groups) or groups[index + 1].keys != heads.keys:
             finished += kv_sums
             kv_sums = []
-        outgoing.append(_AllToAll(group, [split(x.to(q.dtype), size) for x in finished], "attention's input gradients"))
+        outgoing.append(AllToAll(group, [split(x.to(q.dtype), size) for x in finished], "attention's input gradients"))
         if sinks is not None:
             dsinks.view(size, -1)[group.rank, heads.queries].copy_(group_dsinks)
 

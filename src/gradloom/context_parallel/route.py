@@ -8,9 +8,10 @@ from torch import Tensor
 from gradloom.attention.documents import Documents, ScoreOptions
 from gradloom.attention.function import Route, refuse_double_backward
 from gradloom.comm.group import Group
-from gradloom.context_parallel import heads, keys
+from gradloom.context_parallel import chunks, heads, keys
+from gradloom.context_parallel.ends import all_gather
 from gradloom.core import compiler_compat
-from gradloom.core.handles import from_handle, new_handle
+from gradloom.core.handles import from_handle
 
 _SEEDS = (2 * heads.MOST_GROUPS, 2)
 
@@ -32,9 +33,26 @@ def exchanges_heads(query_heads: int, kv_heads: int, size: int) -> bool:
 
 class AcrossRanks(Route):
     def __init__(self, group: Group) -> None:
+        super().__init__()
         self.group = group
         self.size = group.size
-        self.handle = new_handle(self)
+        self.rank = group.rank
+
+    def all_tokens(self, shard: Tensor) -> Tensor:
+        return all_gather(shard, self.group, self.size * shard.shape[1])
+
+    def own_tokens(self, full: Tensor) -> Tensor:
+        halves = full.chunk(2 * self.size, dim=1)
+        return torch.cat([halves[self.rank], halves[-1 - self.rank]], dim=1)
+
+    def to_heads(self, tensors: list[Tensor]) -> list[Tensor]:
+        by_rank = [x.unflatten(2, (self.size, -1)).movedim(2, 0) for x in tensors]
+        return [chunks.join(shards) for shards in heads.AllToAll(self.group, by_rank, "a recurrence's tokens").wait()]
+
+    def to_tokens(self, tensors: list[Tensor]) -> list[Tensor]:
+        shards = [chunks.split(x, self.size) for x in tensors]
+        received = heads.AllToAll(self.group, shards, "a recurrence's heads").wait()
+        return [by_rank.movedim(0, 2).flatten(2, 3) for by_rank in received]
 
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, documents: Documents, scoring: ScoreOptions

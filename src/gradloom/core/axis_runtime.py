@@ -4,6 +4,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+AS_COMPUTED = "as computed"
+"""The sharding of an activation from inside a block, which the next stage's blocks use as this stage's would."""
+
 
 class AxisRuntime:
     """Each default is right for an axis that shards no activation. So an instance of this class stands for none."""

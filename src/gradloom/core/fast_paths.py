@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-KERNELS = ("attention_kernel", "layer_kernels", "cross_entropy_kernel", "adamw_kernel")
+KERNELS = ("attention_kernel", "layer_kernels", "state_kernels", "cross_entropy_kernel", "adamw_kernel")
 
 
 @dataclass(kw_only=True)
@@ -22,6 +22,10 @@ class FastPaths:
     """Use FlashAttention 4, if it is installed and supports the model's head size."""
     layer_kernels: bool = False
     """Use the kernels for RMSNorm, SwiGLU and the experts' weight gradients."""
+    state_kernels: bool = False
+    """Use flash-linear-attention's kernels for short convolutions, the delta rule and Mamba-2."""
+    chooses_state_kernels: bool = False
+    """Tuning decides on those. Where it leaves them off, transformers must not use them by itself either."""
     cross_entropy_kernel: bool = False
     adamw_kernel: bool = False
     heads: set[tuple[int, torch.dtype]] = field(default_factory=set)

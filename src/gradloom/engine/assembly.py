@@ -36,6 +36,7 @@ from gradloom.fp8.gemm import fp8_matmul
 from gradloom.grads.fuse import fuse_layers
 from gradloom.grads.merged import merge_layers
 from gradloom.kernels import runtime
+from gradloom.model.direct_calls import follow_documents
 from gradloom.model.patches import Patches
 from gradloom.model.tokenwise import hidden_size
 from gradloom.pipeline.apply import Pipeline
@@ -63,6 +64,7 @@ class Assembly:
         self._survey = survey
         self._fast = options.fast_paths()
         self._patches = Patches()
+        self._has_state = False
         self._runner = BlockRunner(options, self._fast, [*saved_ops, cp_attention, fp8_matmul], mesh)
 
     def engine(self) -> Engine:
@@ -76,8 +78,11 @@ class Assembly:
             expert_parallel = self._experts()
             if options.may("kernels") and runtime.unavailable(mesh.device) is None:
                 install_kernels(model, mesh.device, self._fast, patches)
+            self._has_state = follow_documents(model, survey.info.decoder, self._fast, patches)
             tensor_parallel = self._tensor_parallel(experts_by_token=expert_parallel is not None)
-            context_parallel = ContextParallel(survey.info.decoder, mesh, patches) if mesh.layout.cp > 1 else None
+            context_parallel = None
+            if mesh.layout.cp > 1:
+                context_parallel = ContextParallel(survey.info.decoder, mesh, self._fast, patches)
             sharder = self._sharder(tensor_parallel, expert_parallel)
         except Exception:
             patches.undo()
@@ -236,6 +241,7 @@ class Assembly:
             multiple=mesh.layout.tp * 2 * mesh.layout.cp,
             width=hidden_size(info.decoder.config),
             on_gpu=mesh.device.type == "cuda",
+            keeps_left_padding=self._has_state and info.token_mixing.needs_left_padding,
         )
         return Skipping(info, mesh, self._patches, self._fast, planner, context_parallel, balancing)
 

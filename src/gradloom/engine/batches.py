@@ -120,6 +120,11 @@ def batch_info(batch: Any, *, read_device: bool = False) -> BatchInfo:
     return BatchInfo(bounds=bounds, mask_was_read=True, left_padded=left_padded)
 
 
+def is_packed(batch: Any) -> bool:
+    bounds = batch_info(batch, read_device=True).bounds
+    return bounds is not None and bool(bounds.packed)
+
+
 def graph_batch_info(batches: Sequence[Any]) -> tuple[BatchInfo, ...] | None:
     """Return facts that hold for every step that can replay this step's graph, or None if it has too many documents.
 

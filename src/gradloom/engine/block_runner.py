@@ -26,6 +26,8 @@ from gradloom.grads.ledger import Sink, gradient_sink
 from gradloom.grads.linear import fused_of, merged_linear
 from gradloom.model.experts import find_experts
 from gradloom.model.patches import Patches, is_ours
+from gradloom.model.running import runs_uncompiled
+from gradloom.recurrent.function import cp_recurrence, recurrence
 
 
 class BlockRunner:
@@ -76,6 +78,7 @@ class BlockRunner:
         plain = block.forward
         options = self._options
         has_state = next(block.buffers(), None) is not None or bool(find_experts(block))
+        has_state = has_state or any(map(runs_uncompiled, block.modules()))
         can_trace_checkpoint = bool(options.recompute) and traceable and not has_state and self._offloaded is None
         if options.recompute == "selective" and options.compile and not can_trace_checkpoint:
             warnings.warn("Compiled blocks with buffers, experts or inner units are recomputed in full.", stacklevel=1)
@@ -189,5 +192,7 @@ def _costly_ops() -> list[Any]:
         merged_linear,
         grouped_matmul,
         document_attention,
+        recurrence,
+        cp_recurrence,
         *(getattr(torch.ops.aten, name).default for name in names),
     ]

@@ -81,6 +81,10 @@ def _describe(info: ModelInfo) -> dict[str, str]:
     def used(side: Side) -> str:
         return _summarise(part.name for part in info.call_order if side in part.sides)
 
+    def of_classes(classes: frozenset[type]) -> str:
+        return listed(module for module in names if type(module) in classes)
+
+    layers = info.token_mixing.layers
     tied = getattr(info.embedding, "weight", False) is getattr(info.head, "weight", None)
     heads = info.attention
     sizes = {f"{layer.count} experts" + (f", top {layer.top_k}" if layer.top_k else "") for layer in info.moe_layers}
@@ -90,6 +94,9 @@ def _describe(info: ModelInfo) -> dict[str, str]:
         "Head": listed([info.head]) + (", tied to the embedding" if tied else ""),
         "Blocks": _summarise(f"{name} ({type(block).__name__})" for name, block in info.blocks.items()) or "none",
         "Attention": "" if heads is None else f"{heads.queries} heads, {heads.key_values} KV heads",
+        "Recurrent layers": of_classes(layers.recurrent),
+        "Run by document": of_classes(layers.per_document),
+        "Indexers": of_classes(layers.indexers),
         "Experts": "; ".join([listed(layer.called for layer in info.moe_layers), *sorted(sizes)]),
         "Routers": _summarise(info.routers),
         "Shared experts": listed(layer.shared for layer in info.moe_layers),

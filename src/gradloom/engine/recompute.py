@@ -17,6 +17,7 @@ from gradloom.core import torch_compat
 from gradloom.core.errors import GradloomError
 from gradloom.core.packages import is_library, package_of
 from gradloom.core.trees import tensors_in
+from gradloom.model import sequences
 from gradloom.model.patches import is_ours
 from gradloom.model.replay import Replay
 from gradloom.model.state import attributes_of
@@ -144,6 +145,7 @@ class Recomputation:
         self._watched = () if compiled else edits.params
         self._outside = outside.now()
         self._replay = Replay()
+        self._sequences = sequences.current()
         self._edited: list[Tensor] | None = None
         """The parameters that the first run changed. None until it has run."""
         self._outputs: list[Tensor] = []
@@ -170,6 +172,7 @@ class Recomputation:
             _requires_grad_restored(self._requires_grad),
             nullcontext() if self._outside is None else self._outside.as_recorded(),
             self._replay.running(again=True),
+            sequences.as_current(self._sequences),
             watching_data(self._watched),  # So that code which the user has compiled sees the same classes.
         ):
             result = self._fn(*args)

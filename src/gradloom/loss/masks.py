@@ -23,17 +23,19 @@ from gradloom.context_parallel.ends import Share
 from gradloom.core import transformers_compat
 from gradloom.core.errors import UsageError
 from gradloom.core.fast_paths import FastPaths
-from gradloom.core.trees import map_tensors, tensors_in
+from gradloom.core.trees import tensors_in
 from gradloom.engine.engine import Engine
 from gradloom.loss.batch import Tokens
 from gradloom.loss.parts import is_traced, is_watched, lineage_of
 from gradloom.loss.skipped import what_to_skip
+from gradloom.model.direct_calls import why_not_packed
 from gradloom.model.families import family_class
 from gradloom.model.layers import find_decoder, output_head
-from gradloom.model.mixing import behaviour_of, bounds_arguments, changed_attention
+from gradloom.model.mixing import behaviour_of, changed_attention
 from gradloom.model.patches import foreign_forward, foreign_hooks, ours
 from gradloom.model.rope import rope_switches
-from gradloom.model.tokenwise import first_change
+from gradloom.model.running import running
+from gradloom.model.tokenwise import first_change, has_own_bounds
 from gradloom.skipping.apply import Skipping
 
 _TEXT_KEYS = {"attention_mask", "position_ids", "output_router_logits", "output_hidden_states", "output_attentions"}
@@ -113,7 +115,7 @@ class _MaskSetup:
         self.skipping = skipping
         self.kept = kept
         self.dense = dense
-        self.behaviour = behaviour_of(decoder, tokens.input_ids.device)
+        self.behaviour = behaviour_of(decoder)
         self.padding = tokens.inputs.get("attention_mask")
         self.positions = tokens.inputs.get("position_ids")
         self.until_decoder = stack.enter_context(ExitStack())
@@ -173,6 +175,8 @@ class _MaskSetup:
             arguments["attention_mask"] = mask
         changed = inputs is None or inputs.shape[:2] != ids.shape or interface.has_cache(arguments)
         changed |= mask is not None and getattr(mask, "shape", None) != ids.shape
+        if self.positions is not None and not self.behaviour.reads_positions:
+            arguments["position_ids"] = self.positions  # A model without attention may not pass them on.
         if changed or (self.positions is not None and arguments.get("position_ids") is None):
             self._refuse_packing("images, or a wrapper such as prompt tuning, change its decoder's inputs")
             return (), arguments
@@ -180,13 +184,17 @@ class _MaskSetup:
         documents = self._documents(mask)
         if ids.is_cuda and not (self.fast.head_dims or self.dense or self.behaviour.why_own_attention):
             self.fast.head_dims.update(_head_widths(decoder))
+        if self.behaviour.layers and self.positions is None and has_own_bounds(decoder, arguments):
+            return (), arguments
         if self.context_parallel is not None:
             self.stack.enter_context(self.context_parallel.told(documents, self.kept))
             return (), arguments
         arguments["attention_mask"] = interface.no_padding(ids) if mask is None else mask
-        if self.positions is not None and self.behaviour.takes_bounds:
-            arguments, documents = self._as_one_sequence(arguments, documents)
-        self.stack.enter_context(interface.masks_from(decoder, self._mask_maker(documents, arguments)))
+        dense = self._needs_dense_masks(documents, arguments)
+        if layers := self.behaviour.layers:
+            dense = self._is_dense_with_state(documents, arguments, dense)
+            self.stack.enter_context(running(decoder, layers, documents, fast=self.fast, own_attention=dense))
+        self.stack.enter_context(interface.masks_from(decoder, self._mask_maker(documents, dense)))
         return (), arguments
 
     def _tell_skipping(self, arguments: dict[str, Any], mask: Tensor | None) -> None:
@@ -214,22 +222,48 @@ class _MaskSetup:
         else:
             starts = document_starts(self.positions, self.padding, ids.shape, jumps=self.behaviour.finds_documents)
             documents = Documents.packed(starts, facts.bounds, real)
+            if self.behaviour.layers and (host := self.tokens.host) is not None:
+                on_host = host.inputs["position_ids"], host.inputs.get("attention_mask"), ids.shape
+                documents = documents.with_distances(document_starts(*on_host, jumps=self.behaviour.finds_documents))
         return documents.knowing(left_padded=left_padded, flash4=self.fast.attention_kernel)
 
-    def _mask_maker(self, documents: Documents, arguments: dict[str, Any]) -> interface.MaskMaker:
+    def _needs_dense_masks(self, documents: Documents, arguments: dict[str, Any]) -> bool:
+        """Return whether the call must run the model's own attention."""
+        decoder = self.decoder
+        padded = documents.real is not None
+        if self.dense or self.behaviour.why_own_attention or (padded and not self.behaviour.same_at_padding):
+            return True
+        if arguments.get("output_attentions", decoder.config.output_attentions):
+            return True
+        # Eager attention is the user's choice, if the model has another.
+        eager = interface.implementation_of(decoder.config) == "eager"
+        return eager and self.positions is None and transformers_compat.supports_sdpa(decoder)
+
+    def _is_dense_with_state(self, documents: Documents, arguments: dict[str, Any], dense: bool) -> bool:
+        """Decide the same for a decoder with `SequenceLayers`, of which some can't be packed by a dense mask."""
+        decoder = self.decoder
+        changed = changed_attention(decoder, self.behaviour.classes, weights=False)
+        if not documents.known.packed:
+            return dense or bool(changed)
+        wants_weights = arguments.get("output_attentions", decoder.config.output_attentions)
+        if reason := why_not_packed(decoder, changed, bool(wants_weights)):
+            self._refuse_packing(reason)
+        return dense and not self.behaviour.layers.need_our_attention
+
+    def _mask_maker(self, documents: Documents, dense: bool) -> interface.MaskMaker:
         """Return the function that answers each request for a mask: with none, a `DocumentMask` or a dense one."""
         decoder = self.decoder
         packed = self.positions is not None
         padded = documents.real is not None
         eager = interface.implementation_of(decoder.config) == "eager"
-        dense = self.dense or self.behaviour.why_own_attention or (padded and not self.behaviour.same_at_padding)
-        dense = dense or arguments.get("output_attentions", decoder.config.output_attentions)
-        # Eager attention is the user's choice, if the model has another.
-        dense = dense or (eager and not packed and transformers_compat.supports_sdpa(decoder))
         document_mask = interface.document_masks(decoder, documents)
 
         def make(request: dict[str, Any]) -> Any:
             window = interface.window_of(request)
+            if self.behaviour.layers.need_our_attention and documents.known.packed:
+                return document_mask(request)
+            if interface.chunk_of(request) and not (dense or changed_attention(decoder, self.behaviour.classes, eager)):
+                return document_mask(request)
             if window is None:
                 self._refuse_packing("its mask isn't causal, as with images")
                 return interface.own_mask(request)
@@ -260,23 +294,6 @@ class _MaskSetup:
         if not flash.has_kernels(device, dtype):
             return False
         return self.fast.attention_kernel or (not cudnn.is_common_length(length) and cudnn.is_preferred(device, dtype))
-
-    def _as_one_sequence(self, arguments: dict[str, Any], documents: Documents) -> tuple[dict[str, Any], Documents]:
-        """Flatten the batch to size 1, as the kernels that reset a layer's state at each document require."""
-        shape = self.tokens.input_ids.shape
-        flat_shape = (1, self.tokens.input_ids.numel())
-
-        def reshaped(old: tuple[int, ...], new: tuple[int, ...], value: Any) -> Any:
-            return map_tensors(value, lambda x: x.reshape(*new, *x.shape[2:]) if x.shape[:2] == old else x)
-
-        if not documents.known.documents:
-            raise UsageError("In a CUDA graph, this model's packed batches must come from the CPU.")
-        after = ours(lambda _, args, output: reshaped(flat_shape, shape, output))
-        self.stack.enter_context(self.decoder.register_forward_hook(after, prepend=True))
-        positions = self.positions.expand(shape)  # type: ignore[union-attr]
-        arguments = reshaped(shape, flat_shape, arguments | {"position_ids": positions})
-        documents = reshaped(shape, flat_shape, documents.knowing(packed=True, left_padded=False))
-        return arguments | bounds_arguments(documents), documents
 
     def _refuse_packing(self, reason: str) -> None:
         """Raise if the batch really packs several documents in a sequence. With `position_ids`, this synchronizes."""

@@ -24,10 +24,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from gradloom.core.trees import tensors_in
-from gradloom.model.blocks import has_state, repeated_blocks
+from gradloom.model.blocks import has_state, repeated_blocks, with_neighbours
 from gradloom.model.copies import meta_copy
 from gradloom.model.experts import MoELayer
-from gradloom.model.layers import find_decoder, is_pretrained, language_model
+from gradloom.model.families import DECODERS, family_class
+from gradloom.model.layers import find_decoder, is_callable, is_pretrained, language_model
 from gradloom.model.names import ancestors, join, within
 from gradloom.model.patches import foreign_forward
 from gradloom.model.probe_model import build_probe_model, probe_key
@@ -189,6 +190,51 @@ def _sides_in_trace(uses: Sequence[_ChildUse], inner: Collection[str]) -> dict[s
         if among and use.is_direct:
             sides[use.name].add(_side(index, among[0], among[-1]))
     return sides
+
+
+def feeding_later_blocks(decoder: Any) -> frozenset[nn.Module]:
+    """Return the decoder's children whose results reach a later block without passing through the first, as Gemma 4's
+    per-layer embeddings do."""
+
+    def probe() -> frozenset[str]:
+        try:
+            return _feeding_later_blocks(build_probe_model(decoder, "eager"))
+        except Exception:  # A probe model can fail to build or to run in any way.
+            return frozenset()
+
+    if decoder is None or family_class(decoder) in DECODERS:
+        return frozenset()
+    names = in_sandbox(probe, ("feeding later blocks", probe_key(decoder)))
+    return frozenset(child for name, child in decoder.named_children() if name in names)
+
+
+def _feeding_later_blocks(small: nn.Module) -> frozenset[str]:
+    """Walk autograd's graph back from the blocks' arguments, as far as the first module's result."""
+    blocks = with_neighbours(small, set(repeated_blocks(small).values()))
+    children = {name: child for name, child in small.named_children() if has_state(child) and is_callable(child)}
+    made_by: dict[Any, str] = {}
+    arguments: list[list[Any]] = []
+
+    def after(name: str, module: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
+        # What a block leaves in its arguments is its result too.
+        results = tensors_in([result, args, kwargs] if name in blocks else result)
+        given = arguments[-1] if name in blocks else ()
+        made_by.update({x.grad_fn: name for x in results if x.grad_fn not in given})
+
+    for block in blocks.values():
+        block.register_forward_pre_hook(
+            lambda _, *call: arguments.append([x.grad_fn for x in tensors_in(call)]), with_kwargs=True
+        )
+    for name, module in (blocks | children).items():
+        module.register_forward_hook(partial(after, name), with_kwargs=True)
+    small(input_ids=torch.randint(3, 32, (2, 8)), use_cache=False)
+    nodes = list({node for later in arguments[1:] for node in later} - {None})
+    seen = {*nodes, None}
+    for node in nodes:
+        sources = () if node in made_by else {source for source, _ in node.next_functions} - seen
+        nodes += sources
+        seen.update(sources)
+    return frozenset(made_by[node] for node in nodes if made_by.get(node) in children)
 
 
 class SharedLast(NamedTuple):

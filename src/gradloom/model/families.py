@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 # Decoders whose last block multi-token prediction can build again and call alone, and that a dense mask can pack even
 # if they can't be probed. Tests check every entry.
@@ -98,6 +98,17 @@ def is_basic_layer(module: nn.Module) -> bool:
     kind = type(module).__name__
     is_norm = "Norm" in kind and next(module.children(), None) is None
     return is_norm or kind.endswith("Conv1D") or isinstance(module, nn.Linear | nn.Embedding | nn.EmbeddingBag)
+
+
+def has_temperature(module: Any) -> bool:
+    """Whether this is one of Llama 4's attentions without RoPE, which scale each query by its index."""
+    return family_class(module) == "Llama4TextAttention" and bool(
+        module.attn_temperature_tuning and not module.use_rope
+    )
+
+
+def query_temperature(attention: Any, indices: Tensor) -> Tensor:
+    return ((indices.float() + 1) / attention.floor_scale).floor().log1p() * attention.attn_scale + 1
 
 
 def caps_logits(config: Any) -> bool:

@@ -2,11 +2,10 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from importlib.util import find_spec
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -14,23 +13,28 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from gradloom.attention.documents import Documents, ScoreOptions
+from gradloom.attention.documents import Documents
 from gradloom.attention.function import LOCAL, Route
 from gradloom.attention.interface import IMPLEMENTATIONS, document_masks, implementation_of, masks_from, no_padding
-from gradloom.core import torch_compat
 from gradloom.core.errors import UsageError
 from gradloom.core.overrides import overridden
 from gradloom.model.families import DECODERS, family_class
 from gradloom.model.layers import dropout_rates
 from gradloom.model.patches import foreign_forward, foreign_hooks
 from gradloom.model.probe_model import VOCABULARY, NoProbeModel, build_probe_model, probe_key
+from gradloom.model.recurrences import homes_of
+from gradloom.model.running import running
 from gradloom.model.sandbox import in_sandbox
+from gradloom.model.sequences import SequenceLayers, current
+from gradloom.model.stateful import Shuffled, find_sequence_layers
 
 NOISE_WORDS = ("drop", "jitter")
 """The words in the names of attributes that set how much noise a module adds in training."""
 _LENGTH = 13
 _DOCUMENTS = ((5, 1, 7), (9, 4))
-_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 1e-1}
+_PADDING = 3
+_TOLERANCE = 1e-3
+_OUR_ARITHMETIC = ("gradloom.attention", "gradloom.recurrent")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,8 +47,12 @@ class TokenMixing:
     """Why the documents of a packed sequence can't be kept apart, or None if they can."""
     why_no_cp: str | None = None
     """Why a sequence can't be sharded over ranks, or None if it can."""
-    takes_bounds: bool = False
-    """The decoder has layers with a state, which they reset if they are given `bounds_arguments`."""
+    layers: SequenceLayers = field(default_factory=SequenceLayers)
+    """The layers that must be told of the documents, besides plain attention."""
+    needs_left_padding: bool = False
+    """Through those layers, its results depend on how much padding comes before a sequence."""
+    reads_positions: bool = True
+    """False if it has no attention, and its results don't depend on `position_ids`."""
     counts_real_tokens: bool = False
     """Without `position_ids`, its positions skip the padding."""
     finds_documents: bool = False
@@ -66,24 +74,28 @@ class TokenMixing:
 _of_decoder: WeakKeyDictionary[nn.Module, tuple[Any, TokenMixing]] = WeakKeyDictionary()
 
 
-def behaviour_of(decoder: Any, device: torch.device | str = "cpu", implementation: str = "") -> TokenMixing:
+def behaviour_of(decoder: Any, implementation: str = "") -> TokenMixing:
     """Probe a decoder with its own attention, or with another `implementation`. All ranks get the same answer."""
     if decoder is None:
         return TokenMixing.unknown("it is not a language model of transformers")
     implementation = implementation or implementation_of(decoder.config)
     if implementation not in IMPLEMENTATIONS:
         return TokenMixing.unknown(f"it has attn_implementation={implementation!r}, and not 'sdpa' or 'eager'")
-    device = torch.device("cpu" if str(device) == "meta" else device)
     setting, mixing = _of_decoder.get(decoder, (None, TokenMixing()))
-    if setting != (implementation, device.type, _code(mixing.classes)):
+    if setting != (implementation, _code(mixing.classes)):
         classes = frozenset(map(type, decoder.modules()))
-        key = "token mixing", probe_key(decoder), implementation, device.type, _code(classes)
-        mixing = in_sandbox(partial(_probe, decoder, device, implementation), key)
+        key = "token mixing", probe_key(decoder), implementation, _code(classes)
+        mixing = in_sandbox(partial(_probe, decoder, implementation), key)
         # The probe of a known decoder fails when that is patched with kernels that need a GPU.
         if mixing.why_own_attention and family_class(decoder) in DECODERS:
             mixing = replace(mixing, unpacked=None)
-        _of_decoder[decoder] = (implementation, device.type, _code(mixing.classes)), mixing
+        _of_decoder[decoder] = (implementation, _code(mixing.classes)), mixing
     return mixing
+
+
+def sequence_layers(decoder: Any) -> SequenceLayers:
+    """Return `behaviour_of(decoder).layers`, without a probe if the decoder is known to have none."""
+    return SequenceLayers() if family_class(decoder) in DECODERS else behaviour_of(decoder).layers
 
 
 def _code(classes: frozenset[type]) -> frozenset[Any]:
@@ -116,41 +128,37 @@ def _takes_mask(kind: type) -> bool:
     return any("attention_mask" in inspect.signature(forward).parameters for forward in forwards)
 
 
-def bounds_arguments(documents: Documents) -> dict[str, Tensor]:
-    """How transformers tells convolutions, Mamba and linear attention of the documents in a batch of one row."""
-    return {"seq_idx": documents.ids, "cu_seq_lens_q": documents.offsets()}
-
-
-def _probe(decoder: Any, device: torch.device, implementation: str) -> TokenMixing:
+def _probe(decoder: Any, implementation: str) -> TokenMixing:
     with torch.no_grad():
         try:
             trial = _Experiments(build_probe_model(decoder, implementation))
         except NoProbeModel as error:
             return TokenMixing.unknown(f"no small copy of it could be built, to see how it mixes tokens ({error})")
-        if reason := _failure(trial.padded, "a small copy of it doesn't run"):
-            return TokenMixing.unknown(reason)
-        indexing = _failure(trial.ignores_indices, "it numbers the tokens of a row by itself")
-        mixing = TokenMixing(
-            unpacked=indexing or _failure(trial.packed, "it carries state from one token to the next"),
-            why_no_cp=indexing or _failure(trial.shuffled, "it mixes tokens outside of attention"),
-            counts_real_tokens=bool(_failure(trial.counts_padding, "yes")),
-            finds_documents=not _failure(trial.finds_documents, "no"),
-            same_at_padding=trial.same_at_padding,
-            differs_in_training=bool(_failure(trial.same_in_training, "yes")),
-            classes=frozenset(map(type, trial.model.modules())),
-            not_causal=frozenset(not_causal(trial.model).values()),
-        )
-        if mixing.unpacked and not indexing and _resets(trial, device):
-            return replace(mixing, unpacked=None, takes_bounds=True)
+        why_no_cp = _failure(trial.shuffled, "it mixes tokens outside of attention")
+        mixing = _verdicts(trial, why_no_cp)
+        if mixing.unpacked and trial.layers:  # Those layers are then left to themselves, also in other calls.
+            trial.layers = SequenceLayers()
+            return replace(_verdicts(trial, None), unpacked=mixing.unpacked, why_no_cp=mixing.unpacked)
         return mixing
 
 
-def _resets(trial: "_Experiments", device: torch.device) -> bool:
-    # transformers' own layers can do that only through kernels for GPUs, which are packages of their own.
-    if device.type == "cuda" and find_spec("causal_conv1d") is not None:
-        torch.cuda.set_device(device if device.index is not None else 0)
-        trial = _Experiments(trial.model.to(device, torch.bfloat16))
-    return _failure(trial.resets, "no") is None
+def _verdicts(trial: "_Experiments", why_no_cp: str | None) -> TokenMixing:
+    if reason := _failure(trial.padded, "a small copy of it doesn't run"):
+        return TokenMixing.unknown(reason)
+    indexing = _failure(trial.ignores_indices, "it numbers the tokens of a row by itself")
+    return TokenMixing(
+        unpacked=indexing or _failure(trial.packed, "it carries state from one token to the next"),
+        why_no_cp=indexing or why_no_cp,
+        layers=trial.layers,
+        needs_left_padding=bool(trial.layers) and bool(_failure(trial.ignores_left_padding, "yes")),
+        reads_positions=trial.has_attention or bool(_failure(trial.ignores_positions, "yes")),
+        counts_real_tokens=bool(_failure(trial.counts_padding, "yes")),
+        finds_documents=trial.layers.need_our_attention or not _failure(trial.finds_documents, "no"),
+        same_at_padding=trial.same_at_padding,
+        differs_in_training=bool(_failure(trial.same_in_training, "yes")),
+        classes=frozenset(map(type, trial.model.modules())),
+        not_causal=frozenset(not_causal(trial.model).values()),
+    )
 
 
 def _failure(check: Callable[[], bool | str], reason: str) -> str | None:
@@ -167,28 +175,36 @@ class _Experiments:
 
     def __init__(self, model: Any) -> None:
         self.model = model
-        self._like = next(model.parameters())
-        device = self._like.device
+        self.layers = SequenceLayers()
+        """What `shuffled` has found. The other experiments use it."""
         vocabulary = min(VOCABULARY, getattr(model.get_input_embeddings(), "num_embeddings", VOCABULARY))
-        self._ids = torch.randint(1, max(vocabulary - 1, 2), (len(_DOCUMENTS), _LENGTH)).to(device)
-        self._index = torch.arange(_LENGTH, device=device).expand_as(self._ids)
-        self._positions = torch.stack([torch.cat([*map(torch.arange, row)]) for row in _DOCUMENTS]).to(device)
+        self._ids = torch.randint(1, max(vocabulary - 1, 2), (len(_DOCUMENTS), _LENGTH))
+        self._index = torch.arange(_LENGTH).expand_as(self._ids)
+        self._positions = torch.stack([torch.cat([*map(torch.arange, row)]) for row in _DOCUMENTS])
         self.same_at_padding = False
-        self._real = self._index >= torch.tensor([[3], [0]], device=device)
+        self.has_attention = True
+        self._real = self._index >= torch.tensor([[_PADDING], [0]])
+        # Within this call nothing is changed, but that no recurrence hands CPU tensors to a GPU's kernel.
+        homes = homes_of(frozenset(map(type, model.modules())))
+        self._unchanged = SequenceLayers(homes=homes, recurrent=frozenset([type(model)] if homes else []))
 
-    def _own(self, ids: Tensor | None, **more: Any) -> Tensor:
-        return self.model(input_ids=ids, use_cache=False, **more)[0]
+    def _own(self, ids: Tensor, **more: Any) -> Tensor:
+        with running(self.model, self._unchanged, None):
+            return self.model(input_ids=ids, use_cache=False, **more)[0]
 
-    def _ours(self, ids: Tensor | None, documents: Documents, route: Route = LOCAL, **more: Any) -> Tensor:
-        with masks_from(self.model, document_masks(self.model, documents, route)):
-            return self._own(ids, **{"attention_mask": no_padding(documents.ids)} | more)
+    def _ours(self, ids: Tensor, documents: Documents, route: Route = LOCAL, **more: Any) -> Tensor:
+        with (
+            running(self.model, self.layers or self._unchanged, documents if self.layers else None, route),
+            masks_from(self.model, document_masks(self.model, documents, route)),
+        ):
+            return self.model(input_ids=ids, use_cache=False, **{"attention_mask": no_padding(ids)} | more)[0]
 
     def _same(self, a: Tensor, b: Tensor) -> bool:
         a, b = a.float().flatten(0, -2), b.float().flatten(0, -2)
-        return bool(((a - b).norm(dim=-1) <= _TOLERANCE[self._like.dtype] * b.norm(dim=-1)).all())
+        return bool(((a - b).norm(dim=-1) <= _TOLERANCE * b.norm(dim=-1)).all())
 
     def padded(self) -> bool | str:
-        real, route = self._real, _Shuffled(self._index[0])
+        real, route = self._real, Shuffled(self._index[0])
         own = self._own(self._ids, attention_mask=real.long())
         try:
             ours = self._ours(self._ids, Documents.one_per_sequence(real, real), route, attention_mask=real.long())
@@ -196,13 +212,17 @@ class _Experiments:
             return "its attention has a bias, or a mask that is more than causal with a window"
         except (AttributeError, TypeError):
             return "it computes with its attention mask by itself"
-        if not route.calls:
+        self.has_attention = route.attentions > 0
+        if not (self.has_attention or self.layers):
             return "its layers don't go through transformers' attention interface"
         # Without a mask, a layer with `is_causal=False` sees later tokens, even if its model's masks are causal.
         if not self._same(self._ours(self._ids, Documents.one_per_sequence(self._ids)), self._own(self._ids)):
             return "its attention does more than gradloom's"
         self.same_at_padding = self._same(ours, own)
         return self._same(ours[real], own[real]) or "its attention does more than gradloom's"
+
+    def ignores_positions(self) -> bool:
+        return self._same(self._own(self._ids, position_ids=self._positions), self._own(self._ids))
 
     def counts_padding(self) -> bool:
         own = partial(self._own, self._ids, attention_mask=self._real.long())
@@ -219,6 +239,8 @@ class _Experiments:
 
     def _one_by_one(self) -> Tensor:
         documents = self._ids.flatten().split([length for row in _DOCUMENTS for length in row])
+        if self.layers.indexers:  # How an indexer breaks ties depends on the number of keys.
+            return torch.cat([self._own(document[None])[0] for document in documents])
         # Padded on the right to one batch, which changes nothing in a causal model.
         outputs = self._own(nn.utils.rnn.pad_sequence(list(documents), batch_first=True, padding_value=1))
         return torch.cat([row[: len(document)] for row, document in zip(outputs, documents, strict=True)])
@@ -228,76 +250,53 @@ class _Experiments:
         return self._same(self._ours(self._ids, documents, position_ids=self._positions), self._one_by_one())
 
     def finds_documents(self) -> bool:
-        return self._same(self._own(self._ids, position_ids=self._positions), self._one_by_one())
+        documents = Documents.packed(self._positions == 0)
+        with running(self.model, self.layers or self._unchanged, documents if self.layers else None):
+            result = self.model(input_ids=self._ids, position_ids=self._positions, use_cache=False)[0]
+        return self._same(result, self._one_by_one())
 
-    def resets(self) -> bool:
-        """In bf16 a small leak would pass for rounding, but its gradient isn't exactly zero."""
-        positions, first = self._positions.view(1, -1), _DOCUMENTS[0][0]
-        documents = Documents.packed(positions == 0)
-        with torch.enable_grad():
-            embedded = self.model.get_input_embeddings()(self._ids.view(1, -1)).detach().requires_grad_()
-            more = {"inputs_embeds": embedded, "position_ids": positions, **bounds_arguments(documents)}
-            ours = self._ours(None, documents, **more)
-            (gradient,) = torch.autograd.grad(ours[:, first:, 0].sum(), embedded)
-        apart = not gradient[:, :first].any() and bool(gradient[:, first:].any())
-        return apart and self._same(ours, self._one_by_one())
+    def ignores_left_padding(self) -> bool:
+        """Skipping leaves one token of that padding, or none."""
+
+        def run(start: int) -> Tensor:
+            return self._own(
+                self._ids[:1, start:], attention_mask=self._real[:1, start:], position_ids=self._index[:1, start:]
+            )
+
+        full = run(0)
+        return self._same(run(_PADDING), full[:, _PADDING:]) and self._same(run(_PADDING - 1), full[:, _PADDING - 1 :])
 
     def ignores_indices(self) -> bool:
         """A token's index may matter only thousands of tokens in, so the indices are made that large."""
         run = partial(self._ours, self._ids, Documents.one_per_sequence(self._ids), position_ids=self._index)
         with _FarIndices():
-            far = run(route=_Shuffled(self._index[0]))
+            far = run(route=Shuffled(self._index[0]))
         return self._same(far, run())
 
     def shuffled(self) -> bool | str:
         """If only attention knows the tokens' order, they may come in any."""
-        order = torch.randperm(_LENGTH)
-        with self._outputs() as expected:
-            in_order = self._own(self._ids)
-        with self._outputs() as actual:
-            positions = self._index[:, order]
-            ours = self._ours(
-                self._ids[:, order], Documents.one_per_sequence(self._ids), _Shuffled(order), position_ids=positions
-            )
-        if self._same(ours, in_order[:, order]):
-            return True
-        name = next((n for n in expected if n in actual and not self._same(actual[n], expected[n][:, order])), "")
-        return (
-            f"it mixes tokens outside of attention, or ignores position_ids{name and f'. That first shows in {name}'}"
-        )
+        route = Shuffled(torch.randperm(_LENGTH))
 
-    @contextmanager
-    def _outputs(self) -> Iterator[dict[str, Tensor]]:
-        outputs: dict[str, Tensor] = {}
+        def run(layers: SequenceLayers) -> Tensor:
+            with overridden(self, "layers", layers):
+                ids, positions = map(route.own_tokens, (self._ids, self._index))
+                return self._ours(ids, Documents.one_per_sequence(ids), route, position_ids=positions)
 
-        def note(name: str, module: nn.Module, _: Any, output: Any) -> None:
-            output = output[0] if isinstance(output, tuple) and output else output
-            if isinstance(output, Tensor) and output.ndim > 2 and output.shape[:2] == self._ids.shape:
-                outputs.setdefault(f"{name} (a {type(module).__name__})", output.clone())
-
-        with ExitStack() as hooks:
-            for name, module in list(self.model.named_modules())[1:]:
-                hooks.enter_context(module.register_forward_hook(partial(note, name)))
-            yield outputs
-
-
-class _Shuffled(Route):
-    """Attention for tokens that come in this `order`."""
-
-    def __init__(self, order: Tensor) -> None:
-        self._order = order
-        self.calls = 0
-
-    def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, documents: Documents, options: ScoreOptions
-    ) -> Tensor:
-        self.calls += 1
-        with torch_compat.no_function_modes():
-            q, k, v = (x[:, self._order.argsort()] for x in (q, k, v))
-            return super().attend(q, k, v, sinks, documents, options)[:, self._order]
+        in_order = partial(self._own, self._ids)
+        layers = find_sequence_layers(self.model, self._ids.shape, route, in_order, run, self._same)
+        if isinstance(layers, str):
+            where = layers and f". That first shows in {layers}"
+            return f"it mixes tokens outside of attention, or ignores position_ids{where}"
+        self.layers = layers
+        return True
 
 
 class _FarIndices(TorchFunctionMode):
+    """What runs on one document at a time may number its tokens."""
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
-        return result * 1_000_003 if func is torch.arange and len(result) == _LENGTH else result
+        is_model_code = not sys._getframe(1).f_globals["__name__"].startswith(_OUR_ARITHMETIC)
+        in_one_document = (call := current()) is not None and call.documents is None and call.route is not LOCAL
+        is_index = func is torch.arange and len(result) == _LENGTH and is_model_code and not in_one_document
+        return result * 1_000_003 if is_index else result

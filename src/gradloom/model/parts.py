@@ -128,7 +128,7 @@ class Projections:
     @classmethod
     def of(cls, part: nn.Module) -> "Projections | None":
         layers = linear_layers(part)
-        # On a GPU, recurrent layers hand their weights to fused kernels, which a probe on the CPU doesn't see.
+        # On a GPU, other recurrent layers hand their weights to fused kernels, which a probe on the CPU doesn't see.
         if len(layers) < 2 or any(isinstance(module, nn.Conv1d) for module in part.modules()):
             return None
         named_outputs = [name for name in layers if _OUTPUT_LAYER.fullmatch(name.rpartition(".")[2])]

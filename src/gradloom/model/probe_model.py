@@ -30,11 +30,19 @@ _LIMITS = {
     r"\w*(intermediate_size|ffn_dim|ffn_hidden_size|mlp_dim)\w*|n_inner|d_ff|dff|\w+_lora_rank": 16,
     r"\w*(num|n|routed|local)_experts": 4,
     r"num_experts_per_tok(en)?|moe_topk|moe_k|top_k_experts": 2,
+    r"hc_lowrank|ple_embed_dim": 16,
     r"n_group|topk_group|num_expert_groups?": 1,
-    r"linear_num_\w*heads": 2,
     r"linear_\w*head_dim|mamba_d_state|(ssm_)?state_size|(mamba_)?chunk_size": 8,
-    r"\w*(sliding_window|window_size|attention_chunk_size|index_topk)\w*": 4,
+    r"\w*(sliding_window|window_size|attention_chunk_size|index_topk|indexer_budget)\w*|floor_scale": 4,
+    r"indexer_compress_ratio": 2,
 }
+# The number of heads, their size, their groups, and the factor on the model's width that they must make up, if any.
+_MAMBA2_FIELDS = (
+    ("mamba_n_heads", "mamba_d_head", "mamba_n_groups", "mamba_expand"),
+    ("mamba_num_heads", "mamba_head_dim", "n_groups", ""),
+    ("n_mamba_heads", "mamba_headdim", "mamba_ngroups", "mamba_expand"),
+    ("num_heads", "head_dim", "n_groups", "expand"),
+)
 _WIDTH = r"hidden_size|d_model|n_embd|embed_dim|word_embed_proj_dim|embedding_size"
 
 
@@ -117,6 +125,29 @@ def _shrink(config: Any, heads: int | None, kv_heads: int, had: Any) -> None:
             values[key] = _at_most(value, heads or 0)
         elif limit := next((limit for pattern, limit in _LIMITS.items() if re.fullmatch(pattern, key)), None):
             values[key] = _at_most(value, limit)
+    _shrink_recurrent_heads(values, kv_heads)
+
+
+def _shrink_recurrent_heads(values: dict[str, Any], kv_heads: int) -> None:
+    """Keep a few heads in the delta rule and Mamba-2, as grouped as they were. Mamba's must fill its inner width."""
+    keys, heads = values.get("linear_num_key_heads"), values.get("linear_num_value_heads")
+    if type(keys) is int and type(heads) is int:
+        values["linear_num_key_heads"] = min(keys, max(kv_heads, 2))
+        values["linear_num_value_heads"] = values["linear_num_key_heads"] * max(heads // keys, 1)
+        # A head's first outputs can be next to zero, and its norm would then magnify rounding in layer after layer.
+        values["rms_norm_eps"] = 1e-2
+    for count, size, groups, expand in _MAMBA2_FIELDS:
+        if not all(type(values.get(key)) is int for key in (count, size, groups)):
+            continue
+        values[groups] = min(values[groups], max(kv_heads, 2))
+        values[count] = 2 * max(kv_heads, 2)
+        values[size] = min(values[size], 8)
+        if "num_attention_heads" not in values:
+            values["hidden_size"] = 4 * values[count]
+        if values.get("mamba_d_ssm"):
+            values["mamba_d_ssm"] = values[count] * values[size]
+        elif expand:
+            values[size] = int(values[expand] * values["hidden_size"]) // values[count]
 
 
 def _at_most(value: Any, limit: int) -> Any:

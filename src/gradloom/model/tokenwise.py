@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gradloom.attention.documents import Documents
 from gradloom.attention.interface import CACHES, has_cache, implementation_of
 from gradloom.core import torch_compat, transformers_compat
 from gradloom.core.errors import UsageError
@@ -20,6 +21,7 @@ from gradloom.model.families import ALWAYS_TRUSTED, TRUSTED_LIBRARIES
 from gradloom.model.layers import dropout_rates
 from gradloom.model.mixing import NOISE_WORDS, behaviour_of, not_causal
 from gradloom.model.patches import foreign_forward, foreign_hooks, innermost
+from gradloom.model.sequences import BOUNDS_ARGUMENTS
 
 _TOKENWISE = (nn.Linear, nn.Embedding, nn.LayerNorm, nn.RMSNorm, nn.Dropout, nn.Identity, nn.Sequential)
 _KNOWN_PACKAGES = ALWAYS_TRUSTED | TRUSTED_LIBRARIES | {"trl"} | sys.stdlib_module_names
@@ -27,7 +29,7 @@ _KNOWN_PACKAGES = ALWAYS_TRUSTED | TRUSTED_LIBRARIES | {"trl"} | sys.stdlib_modu
 _PLAIN_ARGUMENTS = frozenset(
     """input_ids inputs_embeds attention_mask position_ids use_cache return_dict output_hidden_states
     output_router_logits output_attentions num_items_in_batch shift_labels logits_to_keep
-    cu_seq_lens_q cu_seq_lens_k max_length_q max_length_k""".split()  # noqa: SIM905
+    seq_idx cu_seq_lens_q cu_seq_lens_k max_length_q max_length_k""".split()  # noqa: SIM905
 )
 
 
@@ -72,11 +74,28 @@ def own_document_starts(decoder: Any, arguments: Mapping[str, Any], positions: T
     return positions.diff(prepend=positions[:, :1]) != 1
 
 
+def read_documents(decoder: Any, arguments: Mapping[str, Any], tokens: Tensor) -> Documents:
+    """Find the documents of a call that doesn't come from one of our losses, by transformers' own rule."""
+    if (mask := arguments.get("attention_mask")) is not None:
+        can_read = not (mask.is_cuda and torch.cuda.is_current_stream_capturing())
+        return Documents.one_per_sequence(tokens, None if can_read and mask.all() else mask != 0)
+    starts = own_document_starts(decoder, arguments, arguments.get("position_ids"))
+    return Documents.one_per_sequence(tokens) if starts is None else Documents.packed(starts.expand(tokens.shape[:2]))
+
+
+def has_own_bounds(decoder: Any, arguments: Mapping[str, Any]) -> bool:
+    """Return whether the call tells layers with a state of its documents, and its positions don't tell us."""
+    if all(arguments.get(name) is None for name in BOUNDS_ARGUMENTS) or not behaviour_of(decoder).layers:
+        return False
+    return own_document_starts(decoder, arguments, arguments.get("position_ids")) is None
+
+
 def has_only_plain_arguments(decoder: Any, arguments: Mapping[str, Any]) -> bool:
     """Return whether a call is on text alone, and needs neither a cache nor attention's weights."""
     if arguments.get("output_attentions", decoder.config.output_attentions) or wants_cache(decoder, arguments):
         return False
-    return all(value is None or name in _PLAIN_ARGUMENTS for name, value in arguments.items())
+    is_plain = all(value is None or name in _PLAIN_ARGUMENTS for name, value in arguments.items())
+    return is_plain and not has_own_bounds(decoder, arguments)
 
 
 def hidden_size(config: Any) -> int:

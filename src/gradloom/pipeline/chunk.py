@@ -22,7 +22,7 @@ import torch
 from torch import Tensor, nn
 
 from gradloom.core import torch_compat
-from gradloom.core.axis_runtime import AxisRuntime
+from gradloom.core.axis_runtime import AS_COMPUTED, AxisRuntime
 from gradloom.core.errors import GradloomError
 from gradloom.core.remote import (
     RemoteTensor,
@@ -38,7 +38,7 @@ from gradloom.pipeline import attributes, escapes, hooks, placeholders, randomne
 from gradloom.pipeline.attributes import Attribute
 from gradloom.pipeline.handover import Handover, ReceivedActivation, RecordedCall, SentActivation
 from gradloom.pipeline.inputs import InputCheck, Inputs
-from gradloom.pipeline.placeholders import Arguments, TensorPlaceholder
+from gradloom.pipeline.placeholders import Additions, Arguments, TensorPlaceholder
 from gradloom.pipeline.stages import ModelPart
 
 
@@ -165,6 +165,10 @@ class ChunkForward:
         self._received_count = 0
         self._calls: list[RecordedCall] = []
         self._returned: dict[int, list[_Returned]] = defaultdict(list)
+        self._added: dict[int, Tensor] = {}
+        """The tensors among the calls' `Additions`, by their ids."""
+        self._carried: list[Tensor] = []
+        """The results that go to the next chunk, although the call at which it resumes may not have them."""
         self._kept_attributes: dict[Attribute, Any] = {}
 
         self._outgoing: tuple[Handover, list[Tensor]] | None = None
@@ -260,6 +264,8 @@ class ChunkForward:
         outgoing = self._outgoing
         self._outgoing = self._late = self._at_start = None
         self._returned.clear()
+        self._added.clear()
+        self._carried.clear()
         return outgoing
 
     def _check_start(self, name: str, arguments: Arguments) -> None:
@@ -288,11 +294,13 @@ class ChunkForward:
             inbox.upstream |= {
                 id(x): x for x in tensors_in(arguments) if x.requires_grad and not isinstance(x, RemoteTensor)
             }
-            result = placeholders.unflatten(call.result, arguments, partial(inbox.result_tensor, number, name))
-            _, tensors = placeholders.flatten(result, arguments, self._context.device)
+            result, added = placeholders.unflatten(call.result, arguments, partial(inbox.result_tensor, number, name))
+            Additions(arguments).put_back(added)
+            self._added |= {id(tensor): tensor for tensor in tensors_in(added)}
+            _, tensors = placeholders.flatten((result, added), arguments, self._context.device)
         if call.random_state:
             randomness.set_random_state(self._context.device, call.random_state)
-        self._record(call, tensors)
+        self._record(part, call, tensors)
         return result
 
     def _resume(self, inbox: _Inbox, name: str, arguments: Arguments) -> None:
@@ -312,15 +320,22 @@ class ChunkForward:
         device = self._context.device
         self.computed.add(part.name)
         state_before = [] if is_last else randomness.random_state(device)
-        result = compute() if is_last and not part.shared else self._compute_watched(part, name, compute, arguments)
+        additions = Additions(arguments)
+        if is_last and not part.shared:
+            result = compute()
+        else:
+            result = self._compute_watched(part, name, partial(additions.taken_from, compute), arguments)
+            additions.put_back(additions.entries)
+            self._added |= {id(tensor): tensor for tensor in tensors_in(additions.entries)}
         if getattr(result, "is_deferred", False) or (is_last and not part.is_block):
-            self._calls.append(RecordedCall(name, None, []))
+            self._calls.append(RecordedCall(name, (None, {}), []))
             return result
         if origin := first_remote_origin(result):
             raise remote_value_error(name, origin)
-        structure, tensors = placeholders.flatten(result, arguments, device, returned_by=None if is_last else name)
+        returned_by = None if is_last else name
+        structure, tensors = placeholders.flatten((result, additions.entries), arguments, device, returned_by)
         drawn = [] if is_last else randomness.changed_state(device, state_before)
-        self._record(RecordedCall(name, structure, drawn), tensors)
+        self._record(part, RecordedCall(name, structure, drawn), tensors)
         return result
 
     def _compute_watched(self, part: ModelPart, name: str, compute: Callable[[], Any], arguments: Arguments) -> Any:
@@ -336,9 +351,11 @@ class ChunkForward:
             self._kept_attributes[attribute], _ = placeholders.flatten(value, {})
         return result
 
-    def _record(self, call: RecordedCall, tensors: Sequence[Tensor]) -> None:
+    def _record(self, part: ModelPart, call: RecordedCall, tensors: Sequence[Tensor]) -> None:
         for index, tensor in enumerate(tensors):
             if not isinstance(tensor, RemoteTensor):
+                if part.is_carried and not self._context.is_last:
+                    self._carried.append(tensor)
                 returned = _Returned(weakref.ref(tensor), torch_compat.any_version(tensor), (len(self._calls), index))
                 self._returned[id(tensor)].append(returned)
         self._calls.append(call)
@@ -360,6 +377,8 @@ class ChunkForward:
             return indices[id(tensor)]
 
         argument_indices = {path: send(tensor) for path, tensor in self._arguments_to_send(arguments)}
+        for tensor in self._carried:
+            send(tensor)
         results = {
             returned.place: index
             for index, tensor in enumerate(sent)
@@ -369,7 +388,7 @@ class ChunkForward:
         input_checksums = None if self._inputs.checksums is None else send(self._inputs.checksums)
         collected, collected_tensors = placeholders.flatten(collected_outputs(), {})
         collected_indices = [send(tensor) for tensor in collected_tensors]
-        shardings = [inner_axis.sharding_of(tensor) for tensor in sent]
+        shardings = [inner_axis.sharding_of(x) or (AS_COMPUTED if id(x) in self._added else None) for x in sent]
         for index, tensor in enumerate(sent):
             root = None
             if tensor.requires_grad:

@@ -18,7 +18,7 @@ class RecordedCall(NamedTuple):
 
     name: str
     result: Any
-    """The result, with placeholders for its tensors."""
+    """The result and its `Additions`, with placeholders for their tensors."""
     random_state: list[Any]
     """The state, after the call, of the generators that it drew from."""
 

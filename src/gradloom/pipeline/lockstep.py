@@ -58,9 +58,11 @@ class Lockstep:
         collected = collected_outputs()
         lengths = {key: len(values) for key, values in collected.items()}
         try:
-            result = escapes.call_without_changing(name, compute, arguments)
+            additions = placeholders.Additions(arguments)
+            result = escapes.call_without_changing(name, partial(additions.taken_from, compute), arguments)
+            additions.put_back(additions.entries)
             added = {key: values[lengths[key] :] for key, values in collected.items()}
-            structure, tensors = placeholders.flatten((result, added), arguments, returned_by=name)
+            structure, tensors = placeholders.flatten((result, added, additions.entries), arguments, returned_by=name)
             if origin := first_remote_origin(tensors):
                 raise remote_value_error(name, origin)
             shardings = [self._inner_axis.sharding_of(tensor) for tensor in tensors]
@@ -86,7 +88,8 @@ class Lockstep:
             self._inner_axis.on_receive(tensor, reply.shardings[placeholder.index])
             return tensor
 
-        result, added = placeholders.unflatten(reply.structure, arguments, receive)
+        result, added, entries = placeholders.unflatten(reply.structure, arguments, receive)
+        placeholders.Additions(arguments).put_back(entries)
         randomness.set_random_state(self._device, reply.random_state)
         for key, values in collected_outputs().items():
             values += added[key]

@@ -1,6 +1,7 @@
 """A module's result with placeholders for its tensors, which is how one stage describes it to another."""
 
 import copy
+from collections import UserDict
 from collections.abc import Callable
 from enum import Enum
 from numbers import Number
@@ -60,6 +61,28 @@ class _ObjectPlaceholder:
 
 def by_key(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
     return {**dict(enumerate(args)), **kwargs}  # type: ignore[dict-item]
+
+
+class Additions:
+    """The entries that a call adds to dicts among its arguments, as Gemma 4's blocks do with shared keys and values.
+    They count as part of its result."""
+
+    def __init__(self, arguments: Arguments) -> None:
+        self._dicts = {key: value for key, value in arguments.items() if isinstance(value, dict | UserDict)}
+        self.entries: dict[int | str, dict[Any, Any]] = {}
+
+    def taken_from(self, call: Callable[[], Any]) -> Any:
+        """Make the call, and take the new entries out again, so that it leaves its arguments as they were."""
+        before = {key: set(table) for key, table in self._dicts.items()}
+        result = call()
+        for key, table in self._dicts.items():
+            if added := [name for name in table if name not in before[key] and _is_plain(name)]:
+                self.entries[key] = {name: table.pop(name) for name in added}
+        return result
+
+    def put_back(self, entries: dict[int | str, dict[Any, Any]]) -> None:
+        for key, added in entries.items():
+            self._dicts[key].update(added)
 
 
 def flatten(

@@ -12,7 +12,7 @@ from torch import nn
 
 from gradloom.core.config import Layout
 from gradloom.core.errors import Option, OptionError
-from gradloom.model.call_order import AFTER_BLOCKS, BesideBlocks, Side
+from gradloom.model.call_order import AFTER_BLOCKS, BesideBlocks, Side, feeding_later_blocks
 from gradloom.model.info import ModelInfo
 from gradloom.model.names import Modules, ancestors, select, within
 from gradloom.pipeline import schedules
@@ -32,6 +32,8 @@ class ModelPart:
     is_block: bool = False
     shared: bool = False
     """Every chunk runs it again."""
+    is_carried: bool = False
+    """Later blocks need its result, so every chunk sends that on."""
 
     @cached_property
     def modules(self) -> list[tuple[str, nn.Module]]:
@@ -89,6 +91,7 @@ def plan_pipeline(
         return sorted({block.chunks[0] for block in blocks if within(block.name, parent)})
 
     parts = list(blocks)
+    feeding = feeding_later_blocks(info.decoder)
     chunks_of: dict[nn.Parameter, set[int]] = defaultdict(set)
     for (path, holder, sides), on_every_stage in others:
         near = chunks_inside(path.rpartition(".")[0])
@@ -96,7 +99,9 @@ def plan_pipeline(
         chunks_by_side = {Side.BEFORE: near[:1], Side.AFTER: near[-1:], Side.AMONG: among}
         chunks = tuple(sorted({chunk for side in sides for chunk in chunks_by_side[side]}))
         if isinstance(holder, nn.Module):
-            parts.append(ModelPart(name=path, module=holder, chunks=chunks, shared=Side.AMONG in sides))
+            is_shared = Side.AMONG in sides
+            is_carried = holder in feeding and not is_shared
+            parts.append(ModelPart(name=path, module=holder, chunks=chunks, shared=is_shared, is_carried=is_carried))
         else:
             chunks_of[holder].update(chunks)
     for part in parts:

@@ -12,7 +12,7 @@ A call is skipped only if that changes nothing but rounding. Otherwise it runs a
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any
 
 import torch
@@ -32,6 +32,7 @@ from gradloom.model import tokenwise
 from gradloom.model.info import ModelInfo
 from gradloom.model.mixing import behaviour_of
 from gradloom.model.patches import Patches, around
+from gradloom.model.running import padding_mask, running
 from gradloom.skipping.host import all_on_host, host_batch, on_host
 from gradloom.skipping.plan import FlatBatch, Planner, SkipPlan
 from gradloom.skipping.restore import restore
@@ -251,11 +252,14 @@ class Skipping:
     def _run(self, inner: Callable[..., Any], arguments: dict[str, Any], device: torch.device, plan: SkipPlan) -> Any:
         decoder = self._decoder
         flat = plan.on_device(device, self._fast.attention_kernel)
+        layers = behaviour_of(decoder).layers
+        documents = replace(flat.documents, distances=plan.distances()) if layers else flat.documents
         flat_arguments: dict[str, Any] = arguments | {
             "attention_mask": interface.no_padding(flat.positions),
             "position_ids": flat.positions,
             "use_cache": False,
         }
+        flat_arguments.pop("logits_to_keep", None)  # With it, Gemma 4's last blocks would get only the last tokens.
         for name in ("input_ids", "inputs_embeds"):
             if arguments.get(name) is not None:
                 flat_arguments[name] = arguments[name].flatten(0, 1).index_select(0, flat.token_places)[None]
@@ -268,9 +272,11 @@ class Skipping:
             if self._balancing is not None:
                 stack.enter_context(self._balancing.counting(flat.copies[None]))
             if self._context_parallel is None:
-                stack.enter_context(interface.masks_from(decoder, interface.document_masks(decoder, flat.documents)))
+                stack.enter_context(interface.masks_from(decoder, interface.document_masks(decoder, documents)))
+                call = stack.enter_context(running(decoder, layers, documents, fast=self._fast))
+                flat_arguments["attention_mask"] = padding_mask(call, flat.positions)
             else:
-                stack.enter_context(self._context_parallel.told(flat.documents, None))
+                stack.enter_context(self._context_parallel.told(documents, None))
             output = inner(**flat_arguments)
         return self._restore_outputs(output, flat, tokenwise.caches_by_default(decoder, arguments))
 

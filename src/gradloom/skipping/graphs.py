@@ -46,8 +46,10 @@ def plan_tensors(plans: Sequence[GraphPlan]) -> list[Tensor]:
 class StepSkipping:
     """What one step's micro-batches can skip. It is nothing until a loss has said how it reads them."""
 
-    def __init__(self, skipping: Skipping | None, batches: Sequence[Any]) -> None:
+    def __init__(self, skipping: Skipping | None, batches: Sequence[Any], only_in_head: bool = False) -> None:
+        """`only_in_head` is for a decoder whose layers with a state need each step's documents on the host."""
         self._skipping = skipping
+        self._only_in_head = only_in_head
         self._count = len(batches)
         self._readings = []
         if skipping is not None and skipping.read_batch is not None:
@@ -61,7 +63,7 @@ class StepSkipping:
             return [GraphSize()]
         assert self._skipping is not None
         decoder_shares = [share for share in _DECODER_SHARES if self._decoder_fits(share)]
-        if decoder_shares and self._skipping.why_not():
+        if decoder_shares and (self._only_in_head or self._skipping.why_not()):
             decoder_shares = []
         head_shares = [
             share

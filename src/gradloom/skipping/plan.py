@@ -77,6 +77,14 @@ class SkipPlan:
     indices: Tensor
     tree: TokenTree
 
+    def distances(self) -> Tensor:
+        """Return `Documents.distances`. A CUDA graph can't use these, since they choose its kernels."""
+        tree = self.tree
+        slots = tree.token_slots
+        distances = np.arange(len(slots)) - tree.slot_tokens[slots - 1]
+        distances[np.isin(slots, np.cumsum(tree.document_lengths) - tree.document_lengths)] = 0
+        return torch.from_numpy(distances.astype(np.int32))[None]
+
     def on_device(self, device: torch.device, flash4: bool) -> FlatBatch:
         sizes = self.sizes
         tokens = sizes.tokens
@@ -106,8 +114,11 @@ class Planner:
     """The number of tokens is a multiple of this, so that ranks can shard them evenly."""
     width: int
     on_gpu: bool
+    keeps_left_padding: bool = False
 
     def tree(self, batch: HostBatch) -> TokenTree | None:
+        if self.keeps_left_padding:
+            batch = batch._replace(needed=np.logical_or.accumulate(batch.needed[:, ::-1], axis=1)[:, ::-1])
         if not self.unpad:
             batch = batch._replace(needed=np.ones_like(batch.needed))
         return build_tree(batch if self.share_prefixes else batch._replace(ids=None), _MIN_SAVING)

@@ -13,7 +13,7 @@ from gradloom.comm.device_errors import DeviceErrorFlags
 from gradloom.comm.mesh import Mesh
 from gradloom.comm.same_data import SameData
 from gradloom.core import compiler_compat, torch_compat
-from gradloom.core.axis_runtime import AxisRuntime
+from gradloom.core.axis_runtime import AS_COMPUTED, AxisRuntime
 from gradloom.core.errors import RankError
 from gradloom.core.fast_paths import FastPaths
 from gradloom.core.spec import AxisShard, Slicing, Strip
@@ -27,7 +27,7 @@ from gradloom.tensor_parallel.graph_check import GraphCheck
 from gradloom.tensor_parallel.install import Installation, column_groups
 from gradloom.tensor_parallel.linear import watch_column_input
 from gradloom.tensor_parallel.overlap import OverlapArgument, OverlapSchedule, OverlapSettings
-from gradloom.tensor_parallel.placements import REPLICATE, SHARD_TOKENS, TP, ModulePlacement, Replicate
+from gradloom.tensor_parallel.placements import REPLICATE, SHARD_TOKENS, TP, ModulePlacement, Placement, Replicate
 from gradloom.tensor_parallel.plan import resolve
 from gradloom.tensor_parallel.structure import ShardedLayer, TpPlan
 from gradloom.tensor_parallel.styles import Style
@@ -87,6 +87,12 @@ def _warn_if_mostly_replicated(info: ModelInfo, plan: TpPlan) -> None:
             f"{max(replicated, key=replicated.__getitem__)}. zero=3 shards them over the data ranks.",
             stacklevel=1,
         )
+
+
+def _placement(sharding: Any) -> Placement | None:
+    if sharding == AS_COMPUTED:
+        return None
+    return REPLICATE if sharding is None else SHARD_TOKENS
 
 
 class TensorParallel(AxisRuntime):
@@ -233,12 +239,13 @@ class TensorParallel(AxisRuntime):
         """Return the unsharded leading shape of a hidden state that is sharded by tokens, and otherwise None."""
         return self._sequence.tokens_of(activation)
 
-    def on_send(self, root: Tensor, sharding: tuple[int, ...] | None) -> None:
-        self._sequence.site.mark(root, REPLICATE if sharding is None else SHARD_TOKENS, REPLICATE)
+    def on_send(self, root: Tensor, sharding: Any) -> None:
+        self._sequence.site.mark(root, _placement(sharding), REPLICATE)
 
-    def on_receive(self, activation: Tensor, sharding: tuple[int, ...] | None) -> None:
-        self._sequence.continue_with(activation, sharding)
-        self._sequence.site.mark(activation, None, REPLICATE if sharding is None else SHARD_TOKENS)
+    def on_receive(self, activation: Tensor, sharding: Any) -> None:
+        if sharding != AS_COMPUTED:
+            self._sequence.continue_with(activation, sharding)
+        self._sequence.site.mark(activation, None, _placement(sharding))
 
     @property
     def block_tokens(self) -> tuple[int, ...] | None:

@@ -18,7 +18,7 @@ from gradloom.model.experts import find_moe_layers, holds_experts, routers_in
 from gradloom.model.layers import is_norm
 from gradloom.model.names import ancestors, join, nearest, parent, within
 from gradloom.model.parts import declared_columns
-from gradloom.tensor_parallel import heads, placements, structure
+from gradloom.tensor_parallel import heads, placements, recurrent, structure
 from gradloom.tensor_parallel.moe import TpExperts
 from gradloom.tensor_parallel.placements import (
     PARTIAL,
@@ -44,6 +44,9 @@ class _PlanBuilder:
     def __init__(self, model: nn.Module, styles: Styles, options: PlanOptions, rank: int) -> None:
         self.modules = modules = dict(model.named_modules())
         self.styles = styles
+        self.recurrent = recurrent.style_recurrent_layers(modules, styles)
+        self.by_head: dict[str, Slicing] = {}
+        """The slicings of the other parameters of recurrent layers."""
         self.blocks = structure.find_blocks(modules, styles)
         opted_out = bool(self.blocks) and all(styles.get(parent(name)) is Style.REPLICATED for name in self.blocks)
         for name in structure.style_copies(self.blocks, modules, styles):
@@ -118,7 +121,12 @@ class _PlanBuilder:
                 )
             region.is_latent = True
         trusted = declared_columns(model, self.styles)
-        heads.shard_pairs(list(self.regions.values()), trusted, self.plan.tp, self.plan.rank)
+        for name, region in self.regions.items():
+            region.recurrent = self.recurrent.get(name)
+            if region.recurrent is not None:
+                self.by_head |= recurrent.shard_region(region, region.recurrent, self.plan.tp, self.plan.rank)
+        others = [region for region in self.regions.values() if region.recurrent is None]
+        heads.shard_pairs(others, trusted, self.plan.tp, self.plan.rank)
         for layer in self.plan.standalone:
             layer.slicing = placements.vocabulary_slicing(layer.total, self.plan.tp, self.plan.rank)
 
@@ -291,6 +299,9 @@ class _PlanBuilder:
                     placement, slicing = known[module, key]
                 elif not experts.keys().isdisjoint(ancestors(prefix)):
                     placement, slicing = _place_in_experts(nearest(prefix, experts), module, param)
+                elif name in self.by_head:
+                    placement = SHARD_HEADS
+                    slicing = self.by_head[name]
                 elif self.styles.get(name) in structure.BY_HEAD:
                     placement = SHARD_HEADS
                     slicing = heads.parameter_slicing(name, param, nearest(name, self.regions), plan.tp, plan.rank)

@@ -15,6 +15,7 @@ from gradloom.model.experts import holds_experts, shared_experts_in
 from gradloom.model.layers import is_linear, is_norm
 from gradloom.model.names import join, relative, within
 from gradloom.model.parts import ParameterUse, Projections, form_of, has_noise, linear_layers, own_mlp, parts
+from gradloom.model.recurrent_heads import recurrent_heads
 from gradloom.tensor_parallel.styles import COLUMNS, ROWS, SPELLINGS, Style, Styles
 
 UNSHARDED_GUESS = "unsharded"
@@ -63,7 +64,7 @@ def parts_of(block: nn.Module, declared: Mapping[str, Any], like: BlockPart | No
 
 
 def shards_something(styles: Styles) -> bool:
-    return any(style in (*COLUMNS, *ROWS, Style.EXPERTS) for style in styles.values())
+    return any(style in (*COLUMNS, *ROWS, Style.EXPERTS, Style.RECURRENT) for style in styles.values())
 
 
 def _guess(part: nn.Module, declared: Mapping[str, Any]) -> dict[str, Styles]:
@@ -71,6 +72,8 @@ def _guess(part: nn.Module, declared: Mapping[str, Any]) -> dict[str, Styles]:
         return {"experts": {"": Style.EXPERTS}}
     if any(map(holds_experts, part.children())):
         return _guess_moe(part)
+    if recurrent_heads(part) is not None:
+        return {"recurrent": {"": Style.RECURRENT}}
     own = {name: style for name in linear_layers(part) if (style := SPELLINGS.get(declared.get(name, ""))) is not None}
     own_gathered: Styles = {n: own[n] for n in own if own[n] in (Style.GATHERED_COLUMN, Style.SPLITTING_ROW)}
     if (layers := Projections.of(part)) is None:

@@ -8,6 +8,7 @@ from gradloom.model.adapters import lora_parts
 from gradloom.model.layers import is_conv1d
 from gradloom.model.names import parent, within
 from gradloom.model.patches import Patches
+from gradloom.tensor_parallel import recurrent
 from gradloom.tensor_parallel.collectives import SharedState, Site
 from gradloom.tensor_parallel.dropout import LoraDropoutForward
 from gradloom.tensor_parallel.heads import set_local_heads
@@ -84,6 +85,8 @@ class Installation:
             self._install_layer(row, [row])
         is_in_block = any(within(parent(region.name), block.name) for block in plan.blocks)
         set_local_heads(region, plan.tp, is_in_block, patches)
+        if region.recurrent is not None:
+            recurrent.set_local_heads(region, region.recurrent, Site(region.name, self._state), patches)
         if region.is_latent:  # All ranks draw alike for its replicated layers, also after a column layer.
             sharded = {layer.module for layer in region.layers()}
             for lora in filter(None, map(lora_parts, region.module.modules())):

@@ -16,6 +16,7 @@ from gradloom.core.spec import Slicing
 from gradloom.model.adapters import LoraParts, lora_parts
 from gradloom.model.layers import is_conv1d, is_plain_embedding, is_plain_linear, is_pretrained
 from gradloom.model.names import ancestors, join, parent, within
+from gradloom.model.recurrent_heads import RecurrentHeads
 from gradloom.tensor_parallel.moe import TpExperts
 from gradloom.tensor_parallel.placements import (
     REPLICATE,
@@ -113,6 +114,7 @@ class Region:
     is_latent: bool = False
     """In latent attention, replicated layers feed the heads."""
     is_router: bool = False
+    recurrent: RecurrentHeads | None = None
 
     def layers(self) -> list[ShardedLayer]:
         return [layer for pair in self.pairs for layer in (*pair.columns, *pair.rows)]
@@ -179,7 +181,7 @@ def _find_layers(modules: dict[str, nn.Module], styles: Styles) -> list[ShardedL
     for name in sorted(styles, key=lambda name: order.get(name, -1)):
         style = styles[name]
         module = modules.get(name)
-        if style in (*UNSHARDED, Style.EXPERTS) or (module is None and style in BY_HEAD):
+        if style in (*UNSHARDED, Style.EXPERTS, Style.RECURRENT) or (module is None and style in BY_HEAD):
             continue
         lora = None if style in EMBEDDINGS else lora_parts(module)
         if lora is not None and not lora.is_plain:

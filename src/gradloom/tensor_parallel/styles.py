@@ -29,6 +29,7 @@ class Style(Enum):
     REPLICATED = "replicate"
     LATENT = "mla_kv_a_proj"
     EXPERTS = "moe_tp_experts"
+    RECURRENT = "recurrent"
     MOE = "mixture"
     """An MoE layer that reduces its routed and shared experts' outputs at once. Only a trial may choose this style,
     since it is wrong if anything but a sum follows the experts."""

@@ -98,7 +98,7 @@ def prepare_job(requested: TrainConfig, *, held_out_only: bool = False, data_ver
         notes = list(stored.notes)
         if config.fp8 != "none":
             notes.append(_describe_fp8(model, config))
-        padding = padding_behaviour(model, config.device)
+        padding = padding_behaviour(model)
 
         # 3. The data.
         preparation = _DataPreparation(

@@ -54,10 +54,10 @@ class PaddingBehaviour:
         return tuple(sorted(length for length in {*lengths, *self.rope_switches} if length < seq_len))
 
 
-def padding_behaviour(model: Any, device: str) -> PaddingBehaviour:
+def padding_behaviour(model: Any) -> PaddingBehaviour:
     """Probes a model without reading its weights. Raises UsageError if it sees the tokens that it is to predict."""
     lm: Any = language_model(model)
-    unpacked = behaviour_of(find_decoder(lm), device).unpacked
+    unpacked = behaviour_of(find_decoder(lm)).unpacked
     # To a model that can be packed, padding is one more document that the others don't see.
     sees_padding = unpacked is not None and _sees_padding(lm)
     return PaddingBehaviour(unpacked, sees_padding, rope_switches(lm.config.get_text_config()))

@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from gradloom.comm.mesh import Mesh
 from gradloom.core.errors import GradloomError
 from gradloom.core.trees import tensors_in
-from gradloom.engine.batches import graph_inputs
+from gradloom.engine.batches import graph_inputs, is_packed
 from gradloom.engine.cuda_graph.recorder import Gate, make_recorder
 from gradloom.engine.cuda_graph.signature import PythonState, signature
 from gradloom.engine.dry_runs import DryRuns
@@ -30,6 +30,8 @@ from gradloom.engine.metadata import StepMetadata
 from gradloom.engine.options import Options
 from gradloom.engine.step import Step
 from gradloom.engine.totals import LossFn, StepResult
+from gradloom.model.layers import find_decoder, language_model
+from gradloom.model.mixing import sequence_layers
 from gradloom.sharding.sharder import Sharder
 from gradloom.sharding.unit import Bucket, copy_assigned_data
 from gradloom.skipping.apply import Skipping
@@ -93,6 +95,7 @@ class Graphs:
         self._state = state
         self._skipping = skipping
         self._model = model
+        self._has_state = bool(sequence_layers(find_decoder(language_model(model))))
         self._mesh = mesh
         self._sharder = sharder
         self._step = step
@@ -141,16 +144,18 @@ class Graphs:
             self._negotiator.announce(len(batches), True)
             return self._eager(loss_fn, batches, passes)
         kind, referenced = signature(self._model, loss_fn, batches)
-        skipping = StepSkipping(self._skipping, batches)
+        skipping = StepSkipping(self._skipping, batches, only_in_head=self._has_state)
         keys = {size: (kind, self._state(), size) for size in skipping.sizes()}
         for key in keys.values():
             if key in self._python_states and self._python_states[key].has_changed():
                 self._start_kind_afresh(key)
         own_actions = tuple((size, self._next_action(key)) for size, key in keys.items())
+        if self._has_state and any(map(is_packed, batches)):  # Its documents' lengths choose the kernels' grids.
+            own_actions = ()
         announced = self._negotiator.announce(len(batches), True, (own_actions, self.blocker()))
-        if announced is None:
+        votes = [vote for vote in announced or () if vote is not None]
+        if announced is None or not all(actions for actions, _ in votes):
             return self._eager(loss_fn, batches, passes)
-        votes = [vote for vote in announced if vote is not None]
         actions_by_rank = [dict(actions) for actions, _ in votes]
         size = min(size for size in keys if all(size in actions for actions in actions_by_rank))
         # A graph holds collectives, so all ranks replay the same one, or none does.

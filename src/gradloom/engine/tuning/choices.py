@@ -36,6 +36,7 @@ class Tuning:
         self._tuner = partial(
             Tuner, options=options, fast=fast, blocks=blocks, graphs=graphs, dtype=dtype, can_merge=can_merge
         )
+        fast.chooses_state_kernels = options.is_open("kernels")
         self._choices: dict[str, Choice] | None = None if options.tune else {}
         self.pending = options.tune
         """Whether the choices are still to be made, or to be reported."""
@@ -72,6 +73,7 @@ class Tuning:
             return
         before = self.chosen
         self._choices = {path: Choice(**choice) for path, choice in record["choices"].items()}
+        self._fast.chooses_state_kernels = "state_kernels" in self._choices
         if self.chosen != before:
             self.pending = True
             for path, choice in self._choices.items():

@@ -30,10 +30,17 @@ from gradloom.engine.install_kernels import kernel_checks
 from gradloom.engine.options import Options, traces_whole_blocks
 from gradloom.engine.tuning.trials import Cost, TrialFailed, Trials, attempt
 from gradloom.kernels import adamw, checks, runtime
+from gradloom.model.layers import find_decoder, language_model
+from gradloom.model.mixing import sequence_layers
+from gradloom.model.sequences import SequenceLayers
 from gradloom.optim.optimizer import updater_of
+from gradloom.recurrent import fla
+from gradloom.recurrent.checks import check_recurrence, has_kernel
+from gradloom.recurrent.function import uses
 
 # A graph comes early, so that the rest are judged by the device's time where the host's no longer counts.
-_ORDER = ("compile", "cuda_graph", "merge_gemms", "tp_overlap", *KERNELS)
+# The recurrences' kernels come first, since without them every later trial would be several times slower.
+_ORDER = tuple(dict.fromkeys(("state_kernels", "compile", "cuda_graph", "merge_gemms", "tp_overlap", *KERNELS)))
 _LEAST_GAIN = 1.002
 # A path also pays if it saves this share of the memory for next to no time.
 _LEAST_SAVING, _MOST_LOSS = 0.05, 1.01
@@ -152,6 +159,11 @@ class Tuner:
             return f"no kernel for {self._dtype}"
         if path == "attention_kernel" and (lacking := flash4.unavailable(self._mesh.device)):
             return f"needs {lacking}"
+        if path == "state_kernels":
+            if not self._state_layers().recurrent:
+                return "nothing here uses it"
+            if lacking := fla.unavailable(self._mesh.device):
+                return f"needs {lacking}"
         if path == "adamw_kernel":
             fuses = any(updater_of(optimizer).kernel for optimizer in self._trials.step.optimizers)
             return None if fuses else "the optimizer is not torch's AdamW"
@@ -194,9 +206,16 @@ class Tuner:
                 return []
             cases = [replace(case, width=width) for width in widths for case in _FLASH4_CASES]
             return [partial(check_kernel, WithPrefixes(flash), device, self._dtype, case) for case in cases]
+        if path == "state_kernels":
+            homes = self._state_layers().homes
+            own = (use for use in sorted(uses, key=repr) if use.function.rpartition(".")[0] in homes)
+            return [partial(check_recurrence, use, device) for use in own if has_kernel(use, device)]
         if path == "cross_entropy_kernel":
             return [partial(checks.check_cross_entropy, device, dtype, rows, size) for size, dtype in self._fast.heads]
         return kernel_checks(self._trials.model, device, self._dtype, rows) if path == "layer_kernels" else []
+
+    def _state_layers(self) -> SequenceLayers:
+        return sequence_layers(find_decoder(language_model(self._trials.model)))
 
     def _check_alone(self, kernel_checks: Sequence[Callable[[], str | None]]) -> None:
         faults: list[str | None] = []
@@ -272,7 +291,8 @@ class Tuner:
 
     @contextmanager
     def _as_at_first(self) -> Iterator[None]:
-        with self._fast.as_in(self._options.fast_paths()), self._blocks.running(recomputing=self._needs_recompute):
+        at_first = replace(self._options.fast_paths(), chooses_state_kernels=self._fast.chooses_state_kernels)
+        with self._fast.as_in(at_first), self._blocks.running(recomputing=self._needs_recompute):
             yield
 
     def _start_afresh(self) -> None:
