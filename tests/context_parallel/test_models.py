@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from transformers.models.llama.modeling_llama import LlamaMLP
 
 import gradloom
 from gradloom import GradloomError, UsageError
@@ -18,6 +19,7 @@ from gradloom.testing import recorded
 from tests.attention.dense import flash_on_cpu
 from tests.checkpoint.architectures import tiny_model
 from tests.context_parallel.common import WINDOW, build, check_parity, mixed, rows_of, start
+from tests.skipping.test_calls import PenalisedMLP, PenalisedModel
 from tests.tensor_parallel.common import lora_model
 from tests.tiny import loss_by_document, own_loss, text
 
@@ -329,7 +331,7 @@ CHANGES = {
 
 
 def refusals():
-    for kind in ("mamba", "lfm2_moe", "qwen3_next", "bloom"):
+    for kind in ("gpt_neo", "bloom"):
         model = tiny_model(kind)
         with pytest.raises(UsageError, match=f"cp can't shard the sequences of {type(model).__name__}"):
             start(model)
@@ -376,6 +378,23 @@ def refusals():
 
 def test_what_mixes_tokens_outside_attention_is_refused_by_name(ranks):
     ranks.run(2, refusals)
+
+
+def kept_activations():
+    def make(mlp):
+        with patch("tests.skipping.test_calls.PenalisedMLP", mlp):
+            model = build()
+            model.model = type("Custom", (PenalisedModel,), {})(model.config)
+            return model, gradloom.inspect(model).refusals["cp"]
+
+    assert "keeps activations" in make(PenalisedMLP)[1]
+    assert make(type("Harmless", (LlamaMLP,), {}))[1] is None
+    with nn.modules.module.register_module_forward_hook(lambda *_: None), pytest.raises(UsageError, match="global"):
+        start(build())
+
+
+def test_custom_code_is_refused_only_if_it_may_keep_something_for_the_loss(ranks):
+    ranks.run(2, kept_activations)
 
 
 def different_data(key):

@@ -214,10 +214,10 @@ def _with_scaled_embedding_gradients():
         (_with_hook, "a hook on layers.0"),
         (lambda: build(attention="eager"), "eager"),
         (lambda: build("opt", dropout=0.0, ffn_dim=8, word_embed_proj_dim=16), "counts positions"),
-        (lambda: build("mamba"), "attention"),
+        (lambda: build("bloom"), "attention"),
         (_with_scaled_embedding_gradients, "scale_grad_by_freq"),
     ],
-    ids=["dropout", "jitter", "hook", "eager", "positions from the mask", "state", "token frequencies"],
+    ids=["dropout", "jitter", "hook", "eager", "positions from the mask", "own attention", "token frequencies"],
 )
 def test_where_skipping_would_change_the_result_the_call_is_the_models_own(make, reason):
     batch = stacked(conversations(), left=2)

@@ -7,8 +7,14 @@ from torch import nn
 from gradloom.core.errors import UsageError
 from gradloom.model.blocks import repeated_blocks
 from gradloom.model.info import ModelInfo
-from gradloom.model.patches import foreign_forward
-from gradloom.model.tokenwise import counts_its_tokens, first_change_inside, first_not_causal, is_marked
+from gradloom.model.patches import foreign_forward, is_marked
+from gradloom.model.tokenwise import (
+    counts_its_tokens,
+    first_change_inside,
+    first_keeping_class,
+    first_not_causal,
+    has_custom_global_hook,
+)
 
 
 def check_cp(info: ModelInfo) -> nn.Module:
@@ -31,6 +37,10 @@ def check_unchanged(decoder: Any) -> None:
     name = type(decoder).__name__
     if change := first_change_inside(decoder):
         raise _may_need_full_sequences(change, decoder)
+    if kind := first_keeping_class(decoder):
+        raise _may_need_full_sequences(f"the class {kind.__name__}, or another that keeps activations,", decoder)
+    if has_custom_global_hook():
+        raise _may_need_full_sequences("a global module hook", decoder)
     if attention := first_not_causal(decoder):
         raise UsageError(f"{attention} in {name} has is_causal=False, and cp's attention is causal. Use cp=1.")
     if counts_its_tokens(decoder):

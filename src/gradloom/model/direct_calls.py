@@ -70,6 +70,8 @@ def why_not_packed(decoder: Any, changed: str | None, wants_weights: bool) -> st
     """Return why this call of a decoder with such layers can't be packed. `changed` is from `changed_attention`."""
     if changed:
         return f"{changed} was changed, and may no longer reset its state at a document's start"
+    if behaviour_of(decoder).layers.per_document and (kind := tokenwise.first_keeping_class(decoder)):
+        return f"some layers would run on each document, and {kind.__name__} may keep only the last one's result"
     if wants_weights and behaviour_of(decoder).layers.need_our_attention:
         return "output_attentions needs its own attention"
     return None

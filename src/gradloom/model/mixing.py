@@ -1,7 +1,9 @@
 """Finding out how a decoder mixes its tokens, by running its probe model with its own attention and with ours."""
 
+import gc
 import inspect
 import sys
+import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -20,7 +22,7 @@ from gradloom.core.errors import UsageError
 from gradloom.core.overrides import overridden
 from gradloom.model.families import DECODERS, family_class
 from gradloom.model.layers import dropout_rates
-from gradloom.model.patches import foreign_forward, foreign_hooks
+from gradloom.model.patches import foreign_forward, foreign_hooks, is_custom
 from gradloom.model.probe_model import VOCABULARY, NoProbeModel, build_probe_model, probe_key
 from gradloom.model.recurrences import homes_of
 from gradloom.model.running import running
@@ -61,6 +63,8 @@ class TokenMixing:
     """Our attention also gives its results at padding that sees no key. Eager attention lets that see every key."""
     differs_in_training: bool = False
     """With all rates of dropout at 0, it still computes something else in training than in evaluation."""
+    keeps_activations: bool = False
+    """A call leaves something that has a gradient outside of its result, as a layer's auxiliary loss would be."""
     classes: frozenset[type] = frozenset()
     """The classes of the probe model's modules."""
     not_causal: frozenset[str] = frozenset()
@@ -146,6 +150,8 @@ def _verdicts(trial: "_Experiments", why_no_cp: str | None) -> TokenMixing:
     if reason := _failure(trial.padded, "a small copy of it doesn't run"):
         return TokenMixing.unknown(reason)
     indexing = _failure(trial.ignores_indices, "it numbers the tokens of a row by itself")
+    classes = frozenset(map(type, trial.model.modules()))
+    has_own_code = any(is_custom(kind) or is_custom(kind.forward) for kind in classes)
     return TokenMixing(
         unpacked=indexing or _failure(trial.packed, "it carries state from one token to the next"),
         why_no_cp=indexing or why_no_cp,
@@ -156,7 +162,8 @@ def _verdicts(trial: "_Experiments", why_no_cp: str | None) -> TokenMixing:
         finds_documents=trial.layers.need_our_attention or not _failure(trial.finds_documents, "no"),
         same_at_padding=trial.same_at_padding,
         differs_in_training=bool(_failure(trial.same_in_training, "yes")),
-        classes=frozenset(map(type, trial.model.modules())),
+        keeps_activations=has_own_code and bool(_failure(trial.keeps_nothing, "yes")),
+        classes=classes,
         not_causal=frozenset(not_causal(trial.model).values()),
     )
 
@@ -236,6 +243,27 @@ class _Experiments:
             stack.callback(self.model.eval)
             self.model.train()
             return self._same(self._own(self._ids), evaluated)
+
+    def keeps_nothing(self) -> bool:
+        """Once the result is dropped, only what the model has kept can hold on to the start of its autograd graph."""
+        witness: set[None] = set()
+        is_alive = weakref.ref(witness)
+        witnesses = [witness]
+        del witness
+
+        def mark(module: nn.Module, args: Any, embedded: Tensor) -> None:
+            if witnesses and embedded.grad_fn is not None:
+                embedded.grad_fn.metadata["witness"] = witnesses.pop()  # type: ignore[index]
+
+        with self.model.get_input_embeddings().register_forward_hook(mark), torch.enable_grad():
+            try:
+                self.model.train()
+                self._own(self._ids)
+            finally:
+                self.model.eval()
+        if is_alive() is not None:
+            gc.collect()
+        return is_alive() is None
 
     def _one_by_one(self) -> Tensor:
         documents = self._ids.flatten().split([length for row in _DOCUMENTS for length in row])

@@ -1,6 +1,7 @@
 """Every lasting change that an engine makes to a model goes through its `Patches`, so that it can be undone."""
 
 import inspect
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial, wraps
@@ -11,10 +12,12 @@ from torch import nn
 
 from gradloom.core import compiler_compat, torch_compat
 from gradloom.core.packages import is_library, package_of
+from gradloom.model.families import ALWAYS_TRUSTED, TRUSTED_LIBRARIES
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _ABSENT = object()
+_KNOWN_PACKAGES = ALWAYS_TRUSTED | TRUSTED_LIBRARIES | {"trl"} | sys.stdlib_module_names
 _ours: WeakValueDictionary[int, Callable[..., Any]] = WeakValueDictionary()
 _around_foreign: WeakValueDictionary[int, Callable[..., Any]] = WeakValueDictionary()
 """Our forwards that wrap one of the user's, by their ids."""
@@ -72,6 +75,20 @@ def foreign_hooks(module: nn.Module) -> list[Callable[..., Any]]:
         return []
     hooks = (getattr(hook, "hook", hook) for table in tables for hook in table.values())
     return [hook for hook in hooks if not is_ours(hook) and not _home(innermost(hook)).startswith(_HARMLESS)]
+
+
+def is_marked(thing: object) -> bool:
+    """Return whether the user has promised that a module or a hook treats each token by itself."""
+    return getattr(thing, "gradloom_tokenwise", False) is True
+
+
+def is_custom(code: Any) -> bool:
+    """Return whether a class, a callable or a callable that it wraps comes from outside the libraries that we know."""
+    code = innermost(code)
+    if is_marked(code):
+        return False
+    home = code.__module__ if isinstance(code, type) else _home(code)
+    return package_of(home) not in _KNOWN_PACKAGES or (hasattr(code, "__wrapped__") and is_custom(code.__wrapped__))
 
 
 def runs_users_code(model: nn.Module, loss_fn: Any) -> bool:

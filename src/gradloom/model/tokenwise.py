@@ -3,8 +3,6 @@
 The probe in `mixing.py` answers that for the model's own code. This file looks for what a user has added since.
 """
 
-import inspect
-import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,16 +13,13 @@ from gradloom.attention.documents import Documents
 from gradloom.attention.interface import CACHES, has_cache, implementation_of
 from gradloom.core import torch_compat, transformers_compat
 from gradloom.core.errors import UsageError
-from gradloom.core.packages import package_of
 from gradloom.model.adapters import is_tokenwise_adapter
-from gradloom.model.families import ALWAYS_TRUSTED, TRUSTED_LIBRARIES
 from gradloom.model.layers import dropout_rates
 from gradloom.model.mixing import NOISE_WORDS, behaviour_of, not_causal
-from gradloom.model.patches import foreign_forward, foreign_hooks, innermost
+from gradloom.model.patches import foreign_forward, foreign_hooks, is_custom, is_marked
 from gradloom.model.sequences import BOUNDS_ARGUMENTS
 
 _TOKENWISE = (nn.Linear, nn.Embedding, nn.LayerNorm, nn.RMSNorm, nn.Dropout, nn.Identity, nn.Sequential)
-_KNOWN_PACKAGES = ALWAYS_TRUSTED | TRUSTED_LIBRARIES | {"trl"} | sys.stdlib_module_names
 # The arguments that a decoder reads token by token, and those that it ignores unless it has flash attention.
 _PLAIN_ARGUMENTS = frozenset(
     """input_ids inputs_embeds attention_mask position_ids use_cache return_dict output_hidden_states
@@ -134,16 +129,14 @@ def _first_custom_class(decoder: nn.Module, classes: frozenset[type]) -> type | 
     )
 
 
-def is_custom(code: Any) -> bool:
-    """Return whether a class, a callable or a callable that it wraps comes from outside the libraries that we know."""
-    code = innermost(code)
-    if is_marked(code):
-        return False
-    if inspect.isfunction(code):  # Its `__module__` won't do, since functools.wraps copies that.
-        home = code.__globals__.get("__name__")
-    else:
-        home = (code if isinstance(code, type) else type(code)).__module__
-    return package_of(home) not in _KNOWN_PACKAGES or (hasattr(code, "__wrapped__") and is_custom(code.__wrapped__))
+def first_keeping_class(decoder: nn.Module) -> type | None:
+    """Return a custom class of a decoder that keeps activations. What it keeps would be of only some of the tokens."""
+    mixing = behaviour_of(decoder)
+    return _first_custom_class(decoder, mixing.classes) if mixing.keeps_activations else None
+
+
+def has_custom_global_hook() -> bool:
+    return any(map(is_custom, torch_compat.global_forward_hooks()))
 
 
 def why_not_skipped(decoder: Any) -> str | None:
@@ -158,7 +151,7 @@ def why_not_skipped(decoder: Any) -> str | None:
         return "its forward was replaced"
     if change := first_change_inside(decoder):
         return f"{change} may need full sequences"
-    if any(map(is_custom, torch_compat.global_forward_hooks())):
+    if has_custom_global_hook():
         return "a global module hook may need full sequences"
     if attention := first_not_causal(decoder):
         return f"{attention} has is_causal=False"
@@ -198,11 +191,6 @@ def first_change(root: nn.Module, tried: frozenset[type] = frozenset(), prefix: 
         if change and not is_marked(module):  # A module is slow to say that it lacks an attribute, so this comes last.
             return change
     return None
-
-
-def is_marked(thing: object) -> bool:
-    """Return whether the user has promised that a module or a hook treats each token by itself."""
-    return getattr(thing, "gradloom_tokenwise", False) is True
 
 
 def _is_tokenwise(module: nn.Module) -> bool:

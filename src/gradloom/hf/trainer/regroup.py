@@ -17,9 +17,8 @@ from gradloom.core.transformers_compat import has_standard_loss
 from gradloom.engine.engine import Engine
 from gradloom.model.call_order import calls_loss_function
 from gradloom.model.layers import language_model
-from gradloom.model.patches import foreign_hooks
+from gradloom.model.patches import foreign_hooks, is_custom
 from gradloom.model.rope import rope_switches
-from gradloom.model.tokenwise import is_custom
 from gradloom.skipping.order import arrange, deal
 
 Batch = dict[str, Any]
