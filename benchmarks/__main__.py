@@ -36,6 +36,7 @@ def main(argv: list[str] | None = None) -> int:
         mixtures,
         pipelines,
         plans,
+        qlora,
         skipping,
         trainers,
     )
@@ -62,6 +63,7 @@ def main(argv: list[str] | None = None) -> int:
         "trl": _trl,
         "skipping": partial(skipping.measured, "post-cpu"),
         "1b-skipping": partial(skipping.measured, "1b"),
+        "qlora": qlora.measured,
         "fp8": fp8.on_a_gpu,
         "fp8-loss": learning.fp8_loss,
         "muon-loss": learning.muon_loss,
@@ -71,7 +73,8 @@ def main(argv: list[str] | None = None) -> int:
 
         suites |= {"calibration": modelled.calibration, "1b-modelled": modelled.throughput, "idle": modelled.idle}
         suites |= {"host": modelled.host, "dpo": modelled.dpo, "muon": modelled.muon, "fp8-modelled": fp8.modelled}
-        suites |= {"skipping-modelled": skipping.modelled}
+        suites |= {"skipping-modelled": skipping.modelled, "qlora-modelled": qlora.modelled}
+        suites |= {"qlora-memory": qlora.memory}
         suites |= {"packed-gpu": long_context.packed, "context": long_context.context}
         suites |= {"experts": mixtures.modelled_experts, "stages": pipelines.stages, "plan-memory": plans.memory}
 

@@ -24,7 +24,7 @@ import tyro
 ROOT = Path(__file__).parents[1]
 TUNED = "gradloom, tuned"
 BENCHMARKS = {"1b": ("FSDP2 + compile", TUNED), "135m": ("FSDP2 + compile, graphed by hand", TUNED)}
-_UNCOMPILED_BENCHMARKS = {"1b-skipping": ("*",)}
+_UNCOMPILED_BENCHMARKS = {"qlora": ("*",), "1b-skipping": ("*",)}
 # doctor's checks that spend their time compiling run beside the others, on ranks of their own.
 _COMPILING_CHECKS = {
     "doctor-kernels": ("attention-*", "kernel*"),

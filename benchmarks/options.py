@@ -12,19 +12,22 @@ Suite = Literal[
     *("cpu", "trainer", "overhead", "memory", "save", "packed", "mixture", "pipeline"),
     *("trl", "skipping", "fp8-loss", "muon-loss", "plan-speed"),
     *("135m", "135m-fake8", "1b", "1b-fake8", "1b-packed", "1b-packed-fake8", "attention", "fp8", "curve"),
-    *("1b-skipping", "skipping-modelled"),
+    *("1b-skipping", "skipping-modelled", "qlora", "qlora-modelled", "qlora-memory"),
     *("calibration", "1b-modelled", "idle", "host", "dpo", "packed-gpu", "context", "experts", "stages"),
     *("fp8-modelled", "muon", "plan-memory"),
 ]
 MODELLED_SUITES = (
     *("calibration", "1b-modelled", "idle", "host", "dpo", "packed-gpu", "context", "experts", "stages"),
-    *("fp8-modelled", "muon", "plan-memory", "skipping-modelled"),
+    *("fp8-modelled", "muon", "plan-memory", "skipping-modelled", "qlora-modelled", "qlora-memory"),
 )
 CPU_SUITES = (
     *("cpu", "trainer", "overhead", "memory", "save", "packed", "mixture", "pipeline"),
     *("trl", "skipping", "fp8-loss", "muon-loss", "plan-speed"),
 )
-GPU_SUITES = ("135m", "135m-fake8", "1b", "1b-fake8", "1b-packed", "1b-skipping", "attention", "fp8", "curve")
+GPU_SUITES = (
+    *("135m", "135m-fake8", "1b", "1b-fake8", "1b-packed", "1b-skipping"),
+    *("attention", "fp8", "qlora", "curve"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -277,13 +277,13 @@ def test_loading_runs_no_code_even_with_right_checksums(tmp_path, name):
 def test_the_manifest_is_versioned_and_has_plain_checksums(tmp_path, monkeypatch):
     engine, _ = setup()
     with monkeypatch.context() as newer:
-        newer.setattr(manifest, "VERSION", 2)
+        newer.setattr(manifest, "VERSIONS", (3, 4))
         engine.save(tmp_path / "c")
     listed = json.loads((tmp_path / "c/gradloom.json").read_text())["files"]
     assert sorted([*listed, "gradloom.json"]) == names(tmp_path / "c")
     for name, line in listed.items():
         assert hashlib.sha256((tmp_path / "c" / name).read_bytes()).hexdigest() == line["sha256"]
-    with pytest.raises(UsageError, match=r"version 2.*Upgrade"):
+    with pytest.raises(UsageError, match=r"version 3.*Upgrade"):
         engine.load(tmp_path / "c")
 
 

@@ -44,6 +44,7 @@ _WRITTEN = {
     "cross_entropy": ("logits", "stats"),
     "rms_norm_forward": ("y",),
     "rms_norm_backward": ("dx", "partial_dw"),
+    "dequantize": ("out",),
     "grouped_wgrad": ("out",),
     "swiglu_forward": ("y",),
     "swiglu_backward": ("both", "y"),
@@ -199,6 +200,8 @@ def _our_own(function, args):
     if name not in _WRITTEN:  # AdamW is given addresses, and the atomic GEMM orders itself by counters.
         return Kernel(name, "triton", [])
     given = dict(zip(function.arg_names, args, strict=False))
+    if name == "dequantize":  # Its scales lie among its words.
+        del given["scales"]
     read = [value for key, value in given.items() if key not in _WRITTEN[name]]
     # Cross-entropy goes over its logits twice, and they are too large for the cache.
     read += [given["logits"]] * 2 if "logits" in given else []

@@ -167,7 +167,7 @@ def test_check_gpu_runs_through_and_reports_each_part(tmp_path, monkeypatch):
     said = python("-m", "benchmarks.check_gpu", "--out", tmp_path, "--time-limit", 3000, *fewer, code=1)
     statuses = {name: part["status"] for name, part in json.loads((tmp_path / "summary.json").read_text()).items()}
     assert statuses.pop("doctor") == "failed" and set(statuses.values()) == {"passed"}, said
-    assert statuses.keys() >= {"tests-1", "1b", "135m", "1b-skipping"} and "computes wrongly" in said
+    assert statuses.keys() >= {"tests-1", "1b", "135m", "1b-skipping", "qlora"} and "computes wrongly" in said
     assert "gradloom, tuned" in json.loads((tmp_path / "1b.json").read_text())["suites"]["1b"]["rows"]
 
 

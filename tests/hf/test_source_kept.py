@@ -37,7 +37,7 @@ def step(engine):
 
 def train_and_export(folder, layout):
     engine = engine_for(folder / "source", layout)
-    engine.save(folder / "checkpoint", step(engine))
+    engine.save(folder / "checkpoint", step(engine), store_frozen=True)  # These tiny models are mostly tower.
     engine.export(folder / "live")
     return engine.full_state_dict()
 

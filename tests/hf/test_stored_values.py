@@ -67,6 +67,10 @@ def fp8(stored, names=(UP,)):
     return stored
 
 
+def without_scales(stored):
+    return {name: tensor for name, tensor in fp8(stored).items() if "scale" not in name}
+
+
 def int8(stored):
     return stored | {UP: (stored[UP] * 1024).to(torch.int8), UP.replace("weight", "SCB"): torch.ones(22)}
 
@@ -77,10 +81,20 @@ def packed(stored):
 
 
 @pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("quantise", [fp8, int8, packed])
-def test_quantised_tensors_are_refused_whatever_the_config_says(tmp_path, way, quantise):
+@pytest.mark.parametrize("quantise", [without_scales, int8, packed])
+def test_codes_that_cannot_be_decoded_are_refused_whatever_the_config_says(tmp_path, way, quantise):
     with pytest.raises(UsageError, match=r"is quantised: it holds .*up_proj"):
         WAYS[way](store(tmp_path, quantise))
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_fp8_is_decoded_or_refused_even_if_no_config_mentions_it(tmp_path, way):
+    source = store(tmp_path, fp8)
+    if way == "from_pretrained":
+        with pytest.raises(UsageError, match="has left the scales out"):
+            WAYS[way](source)
+    else:
+        assert torch.equal(WAYS[way](source).full_state_dict()[UP], tensors_in(source)[UP].float() / 1024)
 
 
 def test_a_model_that_holds_codes_is_refused():
@@ -110,6 +124,8 @@ def test_a_source_that_was_dequantised_on_loading_keeps_its_other_tensors_and_fi
     assert expected[UP].abs().max() < 1
     start(model).export(tmp_path / "out", dtype=torch.float32)
     unused = {name: tensor for name, tensor in tensors_in(source).items() if name.startswith("mtp.")}
+    # The export's config has no quantisation, so no tensor of it may have any.
+    unused["mtp.fc.weight"] = (unused["mtp.fc.weight"].float() * unused.pop("mtp.fc.weight_scale_inv")).bfloat16()
     assert_same(tensors_in(tmp_path / "out"), expected | unused)
     assert_same(AUTO.from_pretrained(tmp_path / "out").state_dict(), expected)
     assert files(tmp_path / "out")["LICENSE"] == b"terms"

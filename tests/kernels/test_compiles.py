@@ -8,6 +8,8 @@ triton = pytest.importorskip("triton")
 
 LOGITS = "*bf16 *i64 *fp32 *fp32 i32 i32 i32 fp32 fp32"
 ADAMW = "*i64 *i32 *fp32 *i1 {} " + "fp32 " * 7
+PACKED = {"ROW_BLOCKS": 23, "INPUTS": 2880, "BLOCK": 128, "BLOCK_BYTES": 68, "BITS": 4, "GROUP": 64, "SCALES_START": 64}
+PACKED |= {"SCALE_BYTES": 2, "ZERO_POINTS_START": 0, "FACTOR": 0, "ROUNDING": "bfloat16", "TILE": 32}
 CASES = [
     ("adamw", ADAMW.format("fp32"), {"LR_ON_DEVICE": False, "WEIGHT": True, "ALIGNED": True, "BLOCK": 1024}, 8),
     ("adamw", ADAMW.format("*fp32"), {"LR_ON_DEVICE": True, "WEIGHT": False, "ALIGNED": False, "BLOCK": 1024}, 8),
@@ -21,6 +23,13 @@ CASES = [
         "*bf16 *bf16 *i32 *fp32 i32 i32",
         {"OVERWRITE": False, "ROWS": 128, "COLUMNS": 128, "DEPTH": 32},
         8,
+    ),
+    ("dequantize", "*i32 *bf16 *fp32 *fp32 *bf16 i32", PACKED, 4),
+    (
+        "dequantize",
+        "*i32 *u8 *fp32 *fp32 *fp32 i32",
+        PACKED | {"SCALE_BYTES": 1, "ZERO_POINTS_START": 66, "FACTOR": 2},
+        4,
     ),
     ("swiglu_forward", "*bf16 " * 3 + "i32 " * 3, {"BLOCK": 1024}, 4),
     ("swiglu_backward", "*bf16 " * 5 + "i32 " * 3, {"BLOCK": 1024, "RESULT": True}, 4),
@@ -36,10 +45,14 @@ def test_compiles_for_sm_90(name, types, constants, warps):
     signature = dict(zip(kernel.arg_names, [*types.split(), *["constexpr"] * len(constants)], strict=True))
     # The chunked loss aligns the rows of its logits, whatever the vocabulary.
     aligned = {(0,): [["tt.divisibility", 16]], (6,): [["tt.divisibility", 16]]} if name == "cross_entropy" else None
+    if name == "dequantize":
+        aligned = {(4,): [["tt.divisibility", 16]]}
     source = ASTSource(kernel, signature, constants, aligned)
     compiled = triton.compile(source, target=GPUTarget("cuda", 90, 32), options={"num_warps": warps})
     assert compiled.asm["cubin"]
     if name == "cross_entropy" and constants["BLOCK"] > 64:
         assert "ld.global.v4" in compiled.asm["ptx"] and "st.global.v4" in compiled.asm["ptx"]
+    if name == "dequantize":
+        assert "st.global.v4" in compiled.asm["ptx"]
     if name == "adamw":
         assert ("ld.global.v4" in compiled.asm["ptx"]) == constants["ALIGNED"]

@@ -14,7 +14,7 @@ from gradloom.checkpoint.plain import encode_checked
 from gradloom.checkpoint.state import ModelState, OptimizerState
 from gradloom.comm.mesh import Mesh
 from gradloom.core import torch_compat
-from gradloom.core.boxes import Box
+from gradloom.core.boxes import Box, split_box
 from gradloom.core.errors import UsageError
 from gradloom.core.param_state import COUNTERS, ParamState
 from gradloom.core.spec import ParamSpec
@@ -58,18 +58,10 @@ def raw_bytes(tensor: Tensor) -> memoryview:
     return flat.view(torch.uint8).numpy().data
 
 
-def split(box: Box, tensor: Tensor) -> Iterator[tuple[Box, Tensor]]:
-    """Splits a box into chunks of at most CHUNK_BYTES, along its outermost dimensions. An empty box has none."""
-    if not tensor.numel():
-        return
-    if tensor.nbytes <= CHUNK_BYTES:
-        yield box, tensor
-        return
-    dim = next(dim for dim, size in enumerate(box.size) if size > 1)
-    rows = max(1, CHUNK_BYTES // (tensor.nbytes // box.size[dim]))
-    for start in range(0, box.size[dim], rows):
-        size = min(rows, box.size[dim] - start)
-        yield from split(box.along(dim, box.offset[dim] + start, size), tensor.narrow(dim, start, size))
+def split(box: Box, tensor: Tensor, nbytes: int | None = None) -> Iterator[tuple[Box, Tensor]]:
+    """Splits a box, and the tensor that holds it, into chunks of at most `nbytes`, by default CHUNK_BYTES."""
+    for part in split_box(box, max(1, (nbytes or CHUNK_BYTES) // tensor.itemsize)):
+        yield part, tensor if part == box else tensor[part.within(box)]
 
 
 def sharded_item(key: StateKey, entry: ParamState, shard: Tensor) -> SaveItem:
@@ -115,8 +107,8 @@ def share_late_buffers(own: dict[str, Tensor], mesh: Mesh) -> dict[str, Tensor]:
     return mesh.host.combine(mine, lambda first, later: later | first, "the buffers that were set late")
 
 
-def model_items(state: ModelState) -> Iterator[SaveItem]:
-    for entry in state.exact_entries():
+def model_items(state: ModelState, left_out: Container[str]) -> Iterator[SaveItem]:
+    for entry in state.exact_entries(without=left_out):
         yield sharded_item(("model", entry.spec.name), entry, entry.master)
     for name, buffer in state.buffers.items():
         own = state.late_buffers.get(name)

@@ -6,10 +6,11 @@ rank. Values are then copied into the tensors that are already there, so their a
 """
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any
+from pathlib import Path
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from torch import Tensor
 from gradloom.checkpoint import contents
 from gradloom.checkpoint.contents import OptimizerArgument
 from gradloom.checkpoint.folders import RECIPE_FILE, TUNING_FILE, StrPath
+from gradloom.checkpoint.frozen import FrozenWeights, add_over_ranks, checksum, held_checksums
 from gradloom.checkpoint.index import StateKey
 from gradloom.checkpoint.reader import CheckpointReader
 from gradloom.checkpoint.save import finish_together, joint_partition
@@ -37,13 +39,30 @@ _ASSIGNMENTS_PER_ROUND = 64
 _NOT_STATE = frozenset({"params", "param_names", "foreach", "fused", "capturable", "differentiable"})
 
 
-def load(state: ModelState, path: StrPath, optimizer: OptimizerArgument = None) -> tuple[Any, dict[str, Any] | None]:
+class FrozenSource(Protocol):
+    """Reads the frozen weights that a checkpoint has left out."""
+
+    def parts(
+        self, name: str, targets: Sequence[tuple[Box, Tensor]], device: torch.device
+    ) -> Iterator[tuple[Box, Tensor]]: ...
+
+    def changed(self, name: str) -> UsageError: ...
+
+
+def load(
+    state: ModelState,
+    path: StrPath,
+    optimizer: OptimizerArgument,
+    open_source: Callable[[Path, FrozenWeights], FrozenSource],
+) -> tuple[Any, dict[str, Any] | None]:
     """Restores weights, buffers and the given optimizers. Returns the checkpoint's `extra` and tuning. Collective."""
     ranks = AllRanks(group=state.mesh.host, task=f"Loading {path}", aftermath="Nothing has been changed.")
     finish_together(state)
     reader = ranks.each("a load", partial(CheckpointReader, path))
     plan = _LoadPlan(reader, state, same_partition=_compare(state, reader, ranks, path))
     ranks.each("matching the model", plan.add_model)
+    if reader.frozen.left_out:
+        plan.add_left_out(open_source(reader.folder, reader.frozen), ranks)
 
     # Dealing the files out by size gives each rank about the same number of bytes.
     files = sorted(reader.manifest.files, key=lambda name: -reader.manifest.files[name]["bytes"])
@@ -105,6 +124,8 @@ class _LoadPlan:
         buffers = {name: buffer for name, buffer in state.buffers.items() if name not in late}
         self._check_model(buffers, late)
         for entry in state.entries:
+            if self._is_left_out(entry.spec.name):
+                continue
             self.assignments.append(partial(self._fill_shard, ("model", entry.spec.name), entry, entry.master))
             if not entry.trainable:
                 self.assignments.append(partial(self._fill_original, entry))
@@ -114,26 +135,82 @@ class _LoadPlan:
         for name, tensor in state.engine_state.items():
             self._add_engine_state(("engine", name), tensor)
 
+    def _is_left_out(self, name: str) -> bool:
+        return self.reader.first_name(name) in self.reader.frozen.left_out
+
     def _check_model(self, buffers: dict[str, Tensor], late: set[str]) -> None:
         """Raises unless the checkpoint has the model's ties, names and shapes."""
-        index = self.reader.index
+        reader = self.reader
         entries = self.state.entries
+        saved_shapes = {key[1]: reader.index[self._own_copy(key)].shape for key in reader.index if key[0] == "model"}
+        for name in filter(self._is_left_out, (*reader.frozen.left_out, *reader.manifest.ties)):
+            saved_shapes[name] = tuple(reader.frozen.left_out[reader.first_name(name)].shape)
         for entry in entries:
-            saved = {self.reader.manifest.ties.get(name, name) for name in entry.spec.names if ("model", name) in index}
+            saved = {reader.first_name(name) for name in entry.spec.names if name in saved_shapes}
             if len(saved) > 1:
                 raise self._misfit(f"{' and '.join(sorted(saved))} are tied in the model but not in the checkpoint")
         shapes = {entry.spec.name: tuple(entry.spec.shape) for entry in entries}
         shapes |= {name: tuple(buffer.shape) for name, buffer in buffers.items()}
         required = [*shapes, *contents.with_extra_state(self.state.model)]
-        if missing := [name for name in required if ("model", name) not in index]:
+        if missing := [name for name in required if name not in saved_shapes]:
             raise self._misfit(f"it lacks the model's {abridged(missing)}")
         allowed = {*required, *late, *(name for entry in entries for name in entry.spec.names)}
-        if surplus := [key[1] for key in index if key[0] == "model" and key[1] not in allowed]:
+        if surplus := [name for name in saved_shapes if name not in allowed]:
             raise self._misfit(f"the model lacks its {abridged(surplus)}")
+        for entry in entries:
+            then = reader.frozen.packed.get(entry.spec.name)
+            now = entry.spec.packing
+            if then != now and not (now and now.has_bytes_of(then)) and str(then) != str(now):
+                raise self._misfit(
+                    f"{entry.spec.name} is {then or 'not quantised'} in it and {now or 'not quantised'} in the model, "
+                    "which takes the same source, the same frozen weights and the same `quantize`"
+                )
+            if now is not None and not now.has_bytes_of(then):
+                raise self._misfit(f"{entry.spec.name} is packed as {then!r} in it and as {now!r} in the model")
         for name, shape in shapes.items():
-            saved_shape = index[self._own_copy(("model", name))].shape
-            if saved_shape != shape:
-                raise self._misfit(f"{name} has the shape {list(saved_shape)} in it and {list(shape)} in the model")
+            if saved_shapes[name] != shape:
+                problem = f"{name} has the shape {list(saved_shapes[name])} in it and {list(shape)} in the model"
+                raise self._misfit(problem)
+
+    def add_left_out(self, source: FrozenSource, ranks: AllRanks) -> None:
+        """Plans the weights that are still in their source. Only those that the model lacks are read. Collective."""
+        state = self.state
+        reader = self.reader
+        entries = [entry for entry in state.entries if self._is_left_out(entry.spec.name)]
+        expected = {e.spec.name: reader.frozen.left_out[reader.first_name(e.spec.name)].checksum for e in entries}
+        held = held_checksums((entry for entry in state.exact_entries() if entry.spec.name in expected), state.mesh)
+        stale = [entry for entry in entries if held[entry.spec.name] != expected[entry.spec.name]]
+        if state.originals.source is not None:
+            state.originals.source.is_needed = True
+
+        def checksums() -> dict[str, Tensor]:
+            partial_sums = {}
+            for entry in stale:
+                owned = [(piece.box, piece.tensor) for piece in entry.spec.owned(entry.master)]
+                parts = source.parts(reader.first_name(entry.spec.name), owned, state.mesh.device)
+                partial_sums[entry.spec.name] = checksum(parts, state.mesh.device)
+            return partial_sums
+
+        def compare(stored: dict[str, int]) -> None:
+            if changed := next((name for name in stored if stored[name] != expected[name]), None):
+                raise source.changed(changed)
+
+        stored = add_over_ranks(ranks.each("reading the frozen weights' source", checksums), state.mesh)
+        ranks.each("checking the frozen weights' source", partial(compare, stored))
+        self.assignments += [partial(self._fill_from_source, source, entry) for entry in stale]
+
+    def _fill_from_source(self, source: FrozenSource, entry: ParamState) -> None:
+        name = self.reader.first_name(entry.spec.name)
+        dtype = getattr(torch, self.reader.frozen.left_out[name].dtype)
+        shards = [entry.master]
+        self.state.originals.discard(entry)
+        if can_round(dtype, entry):
+            exact = self.state.originals.add(entry, dtype)
+            shards += [exact] if entry.spec.primary else []
+        for shard in shards:
+            for piece in entry.spec.pieces(shard):
+                for box, values in source.parts(name, [(piece.box, piece.tensor)], self.state.mesh.device):
+                    piece.tensor[box.within(piece.box)].copy_(values)
 
     def _add_late_buffers(self) -> set[str]:
         """Buffers that either side set after `parallelize` become what the checkpoint has, or None.

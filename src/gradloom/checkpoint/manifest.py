@@ -6,11 +6,13 @@ from dataclasses import asdict, dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from gradloom.checkpoint.frozen import FROZEN_FILE
 from gradloom.core.errors import DamagedCheckpoint, UsageError
 
 MANIFEST = "gradloom.json"
 FORMAT = "gradloom-checkpoint"
-VERSION = 1
+VERSIONS = (1, 2)
+"""Those of a checkpoint without `frozen.json`, and with it. A release that knows no such file can open the first."""
 
 
 def damaged(file: Path, problem: str) -> DamagedCheckpoint:
@@ -51,7 +53,7 @@ class Manifest:
         return hashlib.sha256(json.dumps(self.files).encode()).hexdigest()
 
     def encode(self) -> bytes:
-        return _encode({"format": FORMAT, "version": VERSION, **asdict(self)})
+        return _encode({"format": FORMAT, "version": VERSIONS[FROZEN_FILE in self.files], **asdict(self)})
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
@@ -68,10 +70,10 @@ class Manifest:
             raise damaged(file, "does not match its checksum")
         format_name = fields.pop("format", None)
         version = fields.pop("version", None)
-        if (format_name, version) != (FORMAT, VERSION):
+        if format_name != FORMAT or version not in VERSIONS:
             raise UsageError(
-                f"{folder} has the format {format_name} version {version}, and this gradloom reads version {VERSION}. "
-                "Upgrade gradloom."
+                f"{folder} has the format {format_name} version {version}, and this gradloom reads up to "
+                f"{VERSIONS[-1]}. Upgrade gradloom."
             )
         manifest = cls(**fields)
         if not all(map(is_inside, manifest.files)):

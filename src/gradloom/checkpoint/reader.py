@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gradloom.checkpoint import dcp, plain
 from gradloom.checkpoint.folders import DCP_INDEX_FILE, EXTRA_FILE, INDEX_FILE, StrPath, locate
+from gradloom.checkpoint.frozen import FROZEN_FILE, FrozenWeights
 from gradloom.checkpoint.index import Index, StateKey, StoredChunk
 from gradloom.checkpoint.manifest import Manifest, damaged
 from gradloom.core.boxes import Box
@@ -26,6 +27,14 @@ class CheckpointReader:
             index = self._index(DCP_INDEX_FILE, dcp.decode)
         assert index is not None
         self.index: Index = index
+        self.frozen = FrozenWeights()
+        if FROZEN_FILE in self.manifest.files:
+            self.verify(FROZEN_FILE)
+            self.frozen = FrozenWeights.decode((self.folder / FROZEN_FILE).read_bytes())
+
+    def first_name(self, name: str) -> str:
+        """Returns the name under which `frozen` lists a weight, which may be tied."""
+        return self.manifest.ties.get(name, name)
 
     def _index(self, name: str, decode: Callable[[bytes], Index | None]) -> Index | None:
         self.verify(name)

@@ -32,6 +32,7 @@ from gradloom.checkpoint.folders import (
     TUNING_FILE,
     StrPath,
 )
+from gradloom.checkpoint.frozen import FROZEN_FILE, FrozenWeights, describe_frozen
 from gradloom.checkpoint.index import StateKey
 from gradloom.checkpoint.manifest import MANIFEST, Manifest
 from gradloom.checkpoint.state import ModelState, OptimizerState
@@ -129,6 +130,7 @@ class _SaveJob:
     layout: dict[str, Any]
     ties: dict[str, str]
     tuning: dict[str, Any] | None
+    frozen: FrozenWeights
     # Only rank 0 has these.
     extra: SaveItem | None = None
     write_attachment: Attachment | None = None
@@ -143,11 +145,13 @@ def save(
     *,
     keep: int | None = None,
     attach: Callable[[], Attachment] | None = None,
+    store_frozen: bool = False,
 ) -> SaveHandle | None:
     """Saves weights, buffers, optimizer state and rank 0's `extra`. Collective.
 
     `keep` deletes older checkpoints with the same prefix once this one is published. `attach` runs on rank 0
     before this call returns, so it may read the live model. The function that it returns may run in the background.
+    `store_frozen` also saves the frozen weights that their source still holds.
     """
     ranks = AllRanks(group=state.mesh.host, task=f"Saving {path}", aftermath="Earlier checkpoints are untouched.")
     finish_together(state)
@@ -156,9 +160,11 @@ def save(
     elementwise = state.mesh.host.combine(
         contents.elementwise_states(named), contents.merge_elementwise, "the optimizers' states"
     )
+    source = None if store_frozen else state.originals.source
+    frozen = describe_frozen(state.exact_entries() if source else state.entries, source, state.mesh)
 
     def prepare() -> _SaveJob:
-        job = _collect(state, folders.local_folder(path), named, elementwise, keep)
+        job = _collect(state, folders.local_folder(path), named, elementwise, keep, frozen)
         if ranks.rank == 0:
             job.write_attachment = attach() if attach else None
             job.extra = contents.value_item(("extra",), extra)
@@ -187,10 +193,11 @@ def _collect(
     optimizers: dict[StateKey, OptimizerState],
     elementwise: contents.ElementwiseStates,
     keep: int | None,
+    frozen: FrozenWeights,
 ) -> _SaveJob:
     if keep is not None:
         folders.series(path, keep)
-    items = [*contents.model_items(state), *contents.engine_items(state)]
+    items = [*contents.model_items(state, frozen.left_out), *contents.engine_items(state)]
     described = {}
     for key, optimizer in optimizers.items():
         states, sharded_states = contents.optimizer_items(key, optimizer, elementwise)
@@ -209,6 +216,7 @@ def _collect(
         layout=asdict(state.mesh.layout),
         ties={name: entry.spec.name for entry in state.entries for name in entry.spec.names[1:]},
         tuning=state.tuning,
+        frozen=frozen,
     )
 
 
@@ -267,13 +275,17 @@ def _seal(job: _SaveJob, staging: Path, reports: list[RankReport]) -> None:
                 f"Rank {rank} saves {report.optimizers or 'no optimizer'}, and rank 0 "
                 f"{reports[0].optimizers or 'no optimizer'}. Every rank must pass the same optimizers."
             )
-    ties: dict[StateKey, StateKey] = {("model", name): ("model", first) for name, first in job.ties.items()}
+    ties: dict[StateKey, StateKey] = {
+        ("model", name): ("model", first) for name, first in job.ties.items() if first not in job.frozen.left_out
+    }
     stored = index.merge([report.index for report in reports]).with_aliases(ties)
     files = {name: entry for report in reports for name, entry in report.files.items()}
     files[DCP_INDEX_FILE] = write_file(staging / DCP_INDEX_FILE, dcp.encode(stored))
     files[INDEX_FILE] = write_file(staging / INDEX_FILE, [stored.encode()])
     if job.write_attachment is not None:
         files |= job.write_attachment(staging)
+    if job.frozen:
+        files[FROZEN_FILE] = write_file(staging / FROZEN_FILE, [job.frozen.encode()])
     if job.tuning is not None:
         files[TUNING_FILE] = write_file(staging / TUNING_FILE, [json.dumps(job.tuning, indent=1).encode()])
     manifest = Manifest(

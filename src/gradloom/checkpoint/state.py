@@ -1,12 +1,13 @@
 """The view of an engine that saving, loading and exporting work from."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from gradloom.checkpoint.frozen import NamedSource
 from gradloom.comm.mesh import Mesh
 from gradloom.core.param_state import ParamState
 
@@ -37,6 +38,8 @@ class Originals:
         self._shards: dict[str, Tensor] = {}
         self.dtypes: dict[str, torch.dtype] = {}
         """The dtype in which each narrowed frozen weight was given, even if no value of it was rounded."""
+        self.source: NamedSource | None = None
+        """The files that also hold frozen weights, if checkpoints may leave those out."""
 
     def add(self, entry: ParamState, dtype: torch.dtype) -> Tensor:
         """Returns the shard for the caller to fill. It starts as the weight's values, and is empty on a replica."""
@@ -96,10 +99,12 @@ class ModelState:
     scratch: dict[str, Any] = field(default_factory=dict)
     """What saving and exporting keep between calls. It is the same dict for the life of an engine."""
 
-    def exact_entries(self) -> list[ParamState]:
+    def exact_entries(self, without: Container[str] = ()) -> list[ParamState]:
         """Returns read-only entries whose `master` holds each weight's current values at full precision."""
         entries = []
         for entry in self.entries:
+            if entry.spec.name in without:
+                continue
             values = entry.master
             if entry.spec.name in self.outside:
                 values = with_edits(values, self.outside[entry.spec.name])

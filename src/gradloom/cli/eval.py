@@ -79,6 +79,7 @@ def _for_scoring(config: EvalConfig) -> EvalConfig:
     # A stored adapter is merged in, and prediction depths are no part of the language loss.
     unused = (
         "lora_",
+        "quantize",  # It would round most of a merged adapter away.
         "mtp_",
         "balance",
         "freeze",

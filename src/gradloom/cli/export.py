@@ -27,6 +27,9 @@ class ExportConfig:
     """For a LoRA run: add the adapters into the weights, or write them alone for peft."""
     tokenizer: str | None = None
     """A hub name, a folder or `bytes`. By default, the tokenizer in the checkpoint."""
+    model: str | None = None
+    """The folder or hub name of the model that training started from, if it has moved. A LoRA run's checkpoints leave
+    their frozen weights there."""
     exclude: tuple[str, ...] = ()
     """Patterns of tensor names to leave out, such as 'mtp.*'."""
     overwrite: bool = False
@@ -42,12 +45,15 @@ def main(argv: list[str]) -> int:
     from gradloom.checkpoint.folders import newest_checkpoint
     from gradloom.hf.export.export import export_checkpoint
     from gradloom.hf.export.saved import check_export_is_not_newer
+    from gradloom.hf.loading import find_model
 
     checkpoint = newest_checkpoint(config.checkpoint) or config.checkpoint
-    check_export_is_not_newer(Path(config.checkpoint))
+    source = None if config.model is None else find_model(config.model).companion_folder
+    check_export_is_not_newer(Path(config.checkpoint), source)
     sizes = export_checkpoint(
         checkpoint,
         config.out,
+        model=config.model,
         tokenizer=_tokenizer(config.tokenizer),
         dtype=getattr(torch, _DTYPES[config.dtype]) if config.dtype in _DTYPES else None,
         max_shard_size=config.max_shard_size,

@@ -158,6 +158,8 @@ def _no_fit(plan: "Shortlist") -> str:
     remedy = "more GPUs, a shorter --seq-len" if 2 * passing > smallest.total_memory else "more GPUs"
     if not config.lora_rank:
         remedy += " or --lora-rank"
+    elif not config.quantize:
+        remedy += " or --quantize nf4"
     return (
         f"No layout fits: the smallest needs {_figure(smallest.total_memory / 2**30)} GiB, too much for a GPU of "
         f"{config.hardware.memory_gib:g}. Try {remedy}, and leave out any other layout flags."

@@ -1,7 +1,7 @@
 """Rectangular regions of tensors. This is pure arithmetic."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 
@@ -39,6 +39,17 @@ class Box(NamedTuple):
         return Box(
             (*self.offset[:dim], offset, *self.offset[dim + 1 :]), (*self.size[:dim], size, *self.size[dim + 1 :])
         )
+
+
+def split_box(box: Box, most: int) -> Iterator[Box]:
+    """Split a box into ones of at most `most` elements, along its outermost dimensions. An empty box has none."""
+    if box.numel <= most:
+        yield from [box] if box.numel else []
+        return
+    dim = next(dim for dim, size in enumerate(box.size) if size > 1)
+    rows = max(1, most // (box.numel // box.size[dim]))
+    for start in range(0, box.size[dim], rows):
+        yield from split_box(box.along(dim, box.offset[dim] + start, min(rows, box.size[dim] - start)), most)
 
 
 def flat_boxes(shape: Sequence[int], start: int, stop: int) -> list[Box]:

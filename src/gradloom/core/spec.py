@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from gradloom.core.boxes import Box, flat_boxes
+from gradloom.core.packing import Packing
 
 
 def ceil_div(total: int, parts: int) -> int:
@@ -36,6 +37,8 @@ class Strip:
     """How many consecutive ranks of the axis hold this same strip."""
     partial: bool = False
     """Whether each copy's gradient is partial, so that the engine must all-reduce them."""
+    borrowed: bool = False
+    """Whether another rank holds these indices as a part of its own strip, and saves them."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -137,6 +140,8 @@ class ParamSpec:
     """The elements of the flattened local tensor that are stored here. The span may be empty."""
     primary: bool = True
     """Whether this rank is the first of the data-parallel ranks that store this same span."""
+    packing: Packing | None = None
+    """For a frozen weight that stays quantised, how it does. The fields above then describe its bytes."""
 
     @property
     def name(self) -> str:
@@ -173,6 +178,7 @@ class ParamSpec:
             piece
             for piece in (self.pieces(stored) if self.primary else ())
             if all(shard.rank % strip.copies == 0 for shard, strip in zip(self.axis_shards, piece.strips, strict=True))
+            if not any(strip.borrowed for strip in piece.strips)
         ]
 
 

@@ -114,6 +114,10 @@ def own_parameter(module: nn.Module, name: str) -> Tensor | None:
     return module._parameters.get(name)
 
 
+def has_state_dict_hook(module: nn.Module, hook: object) -> bool:
+    return hook in module._state_dict_hooks.values()
+
+
 def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """Return the dicts in which a module keeps its own parameters and its buffers."""
     return module._parameters, module._buffers

@@ -2,7 +2,7 @@
 
 1. The axes that shard layers or tokens come first: `ep`, `tp` and `cp`. They decide each parameter's local shape.
 2. The sharder then moves the local parameters into flat buckets, which it shards over the data ranks.
-3. FP8 and fused weight gradients patch the layers, and so need the buckets.
+3. Packed weights, FP8 and fused weight gradients patch the layers, and so need the buckets.
 4. Each block is wrapped for unsharding, recompute and compile.
 5. The pipeline comes last, since it runs the finished blocks.
 
@@ -12,6 +12,7 @@ A new axis is an `AxisRuntime` that is made in step 1, and gives its parameters 
 import warnings
 from functools import partial
 
+import torch
 from torch import nn
 
 from gradloom.comm.mesh import Mesh
@@ -19,6 +20,7 @@ from gradloom.context_parallel.apply import ContextParallel
 from gradloom.context_parallel.route import cp_attention
 from gradloom.core import compiler_compat
 from gradloom.core.axis_runtime import AxisRuntime
+from gradloom.core.packing import Packing
 from gradloom.core.spec import ParamSpec
 from gradloom.engine.batches import to_device
 from gradloom.engine.block_runner import BlockRunner
@@ -35,6 +37,8 @@ from gradloom.fp8.choice import gathered_in_fp8
 from gradloom.fp8.gemm import fp8_matmul
 from gradloom.grads.fuse import fuse_layers
 from gradloom.grads.merged import merge_layers
+from gradloom.grads.packed import Decoder, packed_matmul
+from gradloom.hf.quantization import apply as quantization
 from gradloom.kernels import runtime
 from gradloom.model.direct_calls import follow_documents
 from gradloom.model.patches import Patches
@@ -65,7 +69,8 @@ class Assembly:
         self._fast = options.fast_paths()
         self._patches = Patches()
         self._has_state = False
-        self._runner = BlockRunner(options, self._fast, [*saved_ops, cp_attention, fp8_matmul], mesh)
+        self._runner = BlockRunner(options, self._fast, [*saved_ops, cp_attention, fp8_matmul, packed_matmul], mesh)
+        self._packed: dict[nn.Parameter, tuple[quantization.Candidate, Packing, Decoder]] = {}
 
     def engine(self) -> Engine:
         """Builds the engine. Collective. An error before the weights are sharded leaves a plain model."""
@@ -87,6 +92,7 @@ class Assembly:
         except Exception:
             patches.undo()
             raise
+        quantization.install(self._packed, survey.dtypes, options.kernels is not False, patches)
         inner_axis = tensor_parallel or AxisRuntime()
         fp8 = self._fp8(sharder, inner_axis) if survey.fp8_layers else None
         can_merge = options.fuse_wgrad and self._fuse(tensor_parallel)
@@ -146,8 +152,9 @@ class Assembly:
                 # Under tp the shared experts have transfers of their own, and other tokens than the routed ones.
                 overlaps_shared=self._mesh.layout.tp == 1,
             )
-        if self._options.fuse_wgrad:
-            group_experts(layers, self._fast, self._patches, is_compiling)
+        if not self._options.fuse_wgrad:  # Only the grouped GEMMs take packed weights.
+            layers = [layer for layer in layers if any(p in self._survey.packed for p in layer.experts.parameters())]
+        group_experts(layers, self._fast, self._patches, is_compiling, fused=self._options.fuse_wgrad)
         return None
 
     def _tensor_parallel(self, experts_by_token: bool) -> tp.TensorParallel | None:
@@ -176,11 +183,14 @@ class Assembly:
             )
             for param, aliases in survey.names.items()
         }
+        for param, (candidate, packing) in survey.packed.items():
+            specs[param], decoder = quantization.packed_spec(specs[param], packing)
+            self._packed[param] = candidate, packing, decoder
         params = owners.describe(
             self._model,
             mesh.layout,
             {param: spec.local_shape for param, spec in specs.items()},
-            survey.dtypes,
+            {**survey.dtypes, **dict.fromkeys(survey.packed, torch.uint8)},
             self._model_options.units,
             self._model_options.conditional,
             dict.fromkeys(by_expert, ("ep",)),

@@ -16,6 +16,7 @@ from gradloom.engine.assembly import Assembly
 from gradloom.engine.engine import Engine
 from gradloom.engine.options import ModelOptions, Options
 from gradloom.engine.survey import survey
+from gradloom.hf.held import unpacked
 from gradloom.model.names import Modules
 from gradloom.tensor_parallel.overlap import OverlapArgument
 
@@ -44,6 +45,7 @@ def parallelize(
     fp8: bool | Literal["rowwise", "tensorwise"] = False,
     fp8_include: Modules = (),
     fp8_exclude: Modules = (),
+    quantize: Literal["nf4"] | None = None,
     compile: bool | None = None,
     cuda_graph: bool | Literal["auto"] | None = None,
     kernels: bool | None = None,
@@ -80,6 +82,7 @@ def parallelize(
             "offload" keeps each block's input on the host.
         offload_optimizer: Keep masters and optimizer state on the host: all, or this share of them.
         fp8, fp8_include, fp8_exclude: Run the large linear layers' GEMMs in FP8. See docs/fp8.md.
+        quantize: Store the frozen linear and expert weights in 4 bits. See docs/quantization.md.
         compile: Compile each block.
         cuda_graph: Capture `forward_backward`. With "auto", a model that can't be captured runs without.
         kernels: Use gradloom's Triton kernels.
@@ -101,7 +104,8 @@ def parallelize(
     options.check(layout)
     _check_model(model)
     mesh = Mesh(layout, group, device, timeout)
-    return Assembly(model, mesh, options, model_options, survey(model, mesh, options, model_options)).engine()
+    with unpacked(model) as held:
+        return Assembly(model, mesh, options, model_options, survey(model, mesh, options, model_options, held)).engine()
 
 
 def _check_model(model: nn.Module) -> None:

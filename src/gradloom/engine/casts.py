@@ -35,7 +35,7 @@ def follow_inputs(
     for module in model.modules():
         is_plain_linear = isinstance(module, nn.Linear) and type(module).forward is nn.Linear.forward
         weight = torch_compat.own_parameter(module, "weight") if is_plain_linear else None
-        if weight is not None and weight.dtype != dtype and is_unsharded(weight):
+        if weight is not None and weight.is_floating_point() and weight.dtype != dtype and is_unsharded(weight):
             patches.forward(module, _FollowsInput(module).forward)
 
 

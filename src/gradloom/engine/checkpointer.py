@@ -17,6 +17,8 @@ from gradloom.engine.protect import check_state
 from gradloom.engine.step import Step
 from gradloom.engine.tuning.choices import Tuning
 from gradloom.expert_parallel.balancing import Balancing
+from gradloom.hf.frozen import SourceReader
+from gradloom.hf.quantization.encode import unpack
 from gradloom.optim.optimizer import updater_of
 from gradloom.pipeline.apply import Pipeline
 from gradloom.sharding.sharder import Sharder
@@ -102,6 +104,7 @@ class Checkpointer:
         mesh = self._mesh
         state = self.state("full_state_dict")
         for entry, full in FullTensors(state.exact_entries(), mesh).each(rank0_only):
+            full = unpack(full, entry.spec.packing)
             if full.is_floating_point():
                 full = full.to(torch.promote_types(full.dtype, torch.float32))
             yield from ((name, full) for name in entry.spec.names)
@@ -121,14 +124,21 @@ class Checkpointer:
         return {name: state[name] for name in self._state_names if name in state} | state
 
     def save(
-        self, path: Path, optimizer: Any, extra: Any, background: bool, keep: int | None, tokenizer: Any
+        self,
+        path: Path,
+        optimizer: Any,
+        extra: Any,
+        background: bool,
+        keep: int | None,
+        tokenizer: Any,
+        store_frozen: bool,
     ) -> "SaveHandle | None":
         from gradloom.checkpoint.save import save
         from gradloom.hf.export.saved import export_attachment
 
         state = self.state("engine.save")
         attach = partial(export_attachment, state, tokenizer)
-        return save(state, path, optimizer, extra, background, keep=keep, attach=attach)
+        return save(state, path, optimizer, extra, background, keep=keep, attach=attach, store_frozen=store_frozen)
 
     def load(self, path: Path, optimizer: Any) -> Any:
         from gradloom.checkpoint.load import load
@@ -136,7 +146,7 @@ class Checkpointer:
         state = self.state("engine.load")
         self._sharder.synchronize()
         with self._sharder.updating(self._entries):
-            extra, tuning = load(state, path, optimizer)
+            extra, tuning = load(state, path, optimizer, SourceReader)
         self._sharder.synchronize()
         self._tuning.load_record(tuning)
         return extra

@@ -484,12 +484,16 @@ class Engine:
         background: bool = False,
         keep: int | None = None,
         tokenizer: Any = None,
+        store_frozen: bool = False,
     ) -> "SaveHandle | None":
         """Write a checkpoint that loads under any layout. Returns once it is durable, or with `background` a handle.
 
-        `keep` prunes older checkpoints to that many. `tokenizer` is stored for `gradloom export`.
+        `keep` prunes older checkpoints to that many. `tokenizer` is stored for `gradloom export`. With
+        `store_frozen`, the checkpoint also holds the frozen weights that it could leave in their source.
         """
-        return self._checkpointer.save(path, self.own_optimizers(optimizer), extra, background, keep, tokenizer)
+        return self._checkpointer.save(
+            path, self.own_optimizers(optimizer), extra, background, keep, tokenizer, store_frozen
+        )
 
     def load(self, path: Path, optimizer: Optimizers = None) -> Any:
         """Load a checkpoint in place, and return its `extra`."""

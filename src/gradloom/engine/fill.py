@@ -1,6 +1,7 @@
 """Giving the masters and buffers their first values, without any rank holding the full model."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,8 +11,11 @@ from gradloom.checkpoint.state import Originals, can_round, with_edits
 from gradloom.comm.mesh import Mesh
 from gradloom.core.errors import UsageError
 from gradloom.core.param_state import ParamState
+from gradloom.hf.adapters.merging import has_adapters
+from gradloom.hf.frozen import Origin, name_source
 from gradloom.hf.initial import initial_values
-from gradloom.hf.lazy import SourceTensor, read_full
+from gradloom.hf.lazy import FileTensor, SourceTensor, read_full
+from gradloom.hf.quantised import in_chunks, read_box
 from gradloom.hf.source import find_loaded_source, source_of, tied_value, weights_for
 
 
@@ -29,11 +33,15 @@ class Filler:
         weights: Any,
         seed: int,
         elsewhere: Collection[str] = (),
+        held: Mapping[str, SourceTensor] | None = None,
     ) -> None:
-        """`elsewhere` names the parameters that only other pipeline stages hold, which are not initialised here."""
+        """`elsewhere` names the parameters that only other pipeline stages hold, which are not initialised here.
+
+        `held` has the values of the meta parameters that stand for weights which the model held packed.
+        """
         self._model = model
         self.originals = Originals()
-        stored = weights_for(model, weights) if weights is not None else {}
+        stored = {**(held or {}), **(weights_for(model, weights) if weights is not None else {})}
         self._loaded_from = find_loaded_source(model)
         buffers: dict[Tensor, list[str]] = {}
         for name, buffer in model.named_buffers(remove_duplicate=False):
@@ -63,6 +71,10 @@ class Filler:
         here = to_initialise.difference(elsewhere)
         self._initial: Iterator[tuple[str, Tensor]] = initial_values(model, seed, only=here) if here else iter(())
 
+    def stored(self, name: str) -> SourceTensor | None:
+        """Returns the lazy value from which a parameter will be filled, by its first name."""
+        return self._stored.get(name)
+
     @torch.no_grad()
     def fill(self, entries: Sequence[ParamState], mesh: Mesh) -> None:
         """Fills the masters and the buffers. Collective."""
@@ -70,8 +82,7 @@ class Filler:
         buffers = {}
         for name, value in self._initial:
             if name in by_name:
-                for piece in by_name[name].spec.pieces(by_name[name].master):
-                    piece.tensor.copy_(value[piece.box.slices])
+                _copy(value, by_name[name], by_name[name].master)
             else:
                 buffers[name] = value
         for name, entry in by_name.items():
@@ -81,6 +92,7 @@ class Filler:
                 self._fill(entry, from_rank0(entry.param, name, mesh))
                 self._recover_stored_bits(entry)
         self._agree_on_originals(entries, mesh)
+        self._name_source(entries, mesh)
         self._fill_buffers(buffers, mesh)
         if mesh.rank == 0 and (source := source_of(self._model)):
             source.read_carried()
@@ -102,15 +114,25 @@ class Filler:
 
     def _fill(self, entry: ParamState, full: Any) -> None:
         """Copies this rank's pieces of a parameter, and keeps those of a frozen one if that rounds them."""
-        values = []
-        for piece in entry.spec.pieces(entry.master):
-            value = full[piece.box.slices]
-            piece.tensor.copy_(value)
-            if not entry.trainable:
-                values.append(value)
-        if can_round(full.dtype, entry):
+        rounded = _copy(full, entry, entry.master)
+        if entry.spec.packing is not None or can_round(full.dtype, entry):
             self.originals.dtypes[entry.spec.name] = full.dtype
-        self._keep_if_rounded(entry, values)
+        if rounded is not None and entry.spec.primary:
+            _copy(full, entry, self.originals.add(entry, rounded))
+
+    def _name_source(self, entries: Sequence[ParamState], mesh: Mesh) -> None:
+        origins = {}
+        for entry in entries:
+            stored = self._stored.get(entry.spec.name)
+            loaded = next((self._loaded_from[name] for name in entry.spec.names if name in self._loaded_from), None)
+            if isinstance(stored, FileTensor) and stored.files:
+                origins[entry.spec.name] = Origin(lazy=stored, was_read=True)
+            elif isinstance(loaded, FileTensor):
+                origins[entry.spec.name] = Origin(lazy=loaded, was_read=False)
+        exact = [
+            entry if (shard := self.originals.get(entry)) is None else replace(entry, master=shard) for entry in entries
+        ]
+        self.originals.source = name_source(exact, origins, has_adapters(self._model), mesh)
 
     def _recover_stored_bits(self, entry: ParamState) -> None:
         """`from_pretrained(dtype=...)` may have rounded a frozen weight before we saw it."""
@@ -119,18 +141,10 @@ class Filler:
             return
         if self.originals.get(entry) is None and entry.spec.primary:
             pieces = entry.spec.pieces(entry.master)
-            self._keep_if_rounded(entry, [with_edits(stored[piece.box.slices], piece.tensor) for piece in pieces])
-
-    def _keep_if_rounded(self, entry: ParamState, values: list[Tensor]) -> None:
-        """Keeps `values`, one for each of the entry's pieces, in host memory if the compute dtype rounds any."""
-        if not entry.spec.primary:
-            return
-        narrowed = [value.cpu() for value in values if can_round(value.dtype, entry)]
-        rounded = [value for value in narrowed if not torch.equal(value.to(entry.master.dtype).to(value.dtype), value)]
-        if rounded:
-            shard = self.originals.add(entry, max((value.dtype for value in rounded), key=lambda dtype: dtype.itemsize))
-            for piece, value in zip(entry.spec.pieces(shard), values, strict=True):
-                piece.tensor.copy_(value)
+            values = [with_edits(stored[piece.box.slices], piece.tensor) for piece in pieces]
+            if rounded := next((value.dtype for value in values if _is_rounded(value, entry)), None):
+                for piece, value in zip(entry.spec.pieces(self.originals.add(entry, rounded)), values, strict=True):
+                    piece.tensor.copy_(value)
 
     def _agree_on_originals(self, entries: Sequence[ParamState], mesh: Mesh) -> None:
         """If any rank's shard of a weight was rounded, all ranks save that weight in the wider dtype."""
@@ -146,6 +160,26 @@ class Filler:
                 shard = self.originals.add(entry, dtypes[name])
                 if name in shards:
                     shard.copy_(shards[name])
+
+
+def _copy(full: Any, entry: ParamState, shard: Tensor) -> torch.dtype | None:
+    """Fills a shard a small part at a time. Returns the dtype of the values, if the weight's own rounds any."""
+    packing = entry.spec.packing
+    rounded = None
+    for piece in entry.spec.pieces(shard):
+        for box, target in in_chunks(full, packing, piece.box, piece.tensor):
+            values = read_box(full, packing, box, shard.device)
+            target.copy_(values)
+            if rounded not in (values.dtype, torch.float64) and _is_rounded(values, entry):
+                rounded = torch.promote_types(values.dtype, rounded or values.dtype)
+    return rounded
+
+
+def _is_rounded(values: Tensor, entry: ParamState) -> bool:
+    if not can_round(values.dtype, entry):
+        return False
+    values = values.cpu()
+    return not torch.equal(values.to(entry.master.dtype).to(values.dtype), values)
 
 
 def _widest_dtypes(a: dict[str, torch.dtype], b: dict[str, torch.dtype]) -> dict[str, torch.dtype]:

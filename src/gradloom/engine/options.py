@@ -26,6 +26,7 @@ _COMPUTE_DTYPES = ("torch.float32", "torch.bfloat16", "torch.float64")
 _CHOICES: dict[str, tuple[object, ...]] = {
     "recompute": (False, True, "selective", "offload"),
     "fp8": (False, True, "rowwise", "tensorwise"),
+    "quantize": (None, "nf4"),
     "pp_schedule": ("1f1b", "interleaved", "zbv"),
     "balance": (None, "global", "bias"),
     "cuda_graph": (None, False, True, "auto"),
@@ -66,6 +67,7 @@ class Options:
     recompute: bool | Literal["selective", "offload"] = False
     offload_optimizer: bool | float = False
     fp8: bool | Literal["rowwise", "tensorwise"] = False
+    quantize: Literal["nf4"] | None = None
     compile: bool | None = None
     cuda_graph: bool | Literal["auto"] | None = None
     kernels: bool | None = None
@@ -178,6 +180,11 @@ OPTION_REFUSALS = (
         applies=lambda options, layout: options.fp8 and not options.fuse_wgrad,
         problem=(Option("fp8"), " needs ", Option("fuse_wgrad", True)),
         remedy=("leave out ", Option("fuse_wgrad", False)),
+    ),
+    Refusal(
+        applies=lambda options, layout: options.fp8 and options.quantize,
+        problem=(Option("fp8"), " does not work with ", Option("quantize"), ", whose weights it would round again"),
+        remedy=("leave out one of them",),
     ),
     Refusal(
         applies=lambda options, layout: options.fp8 and options.uses_atomic_gemm,

@@ -1,5 +1,6 @@
 """What `parallelize` finds out about a model before it changes it. Most refusals come from here."""
 
+import hashlib
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,13 +11,17 @@ from torch import nn
 from gradloom.comm.mesh import Mesh
 from gradloom.context_parallel.checks import check_cp
 from gradloom.core.config import OFFLOAD_ON_CPU
-from gradloom.core.errors import UsageError
+from gradloom.core.errors import Option, OptionError, RankError, UsageError
+from gradloom.core.packing import Packing
 from gradloom.engine import prepare
 from gradloom.engine.fill import Filler
 from gradloom.engine.options import ModelOptions, Options, idle_options
 from gradloom.expert_parallel.apply import check_ep
 from gradloom.expert_parallel.balancing import check_method, widen_biases
 from gradloom.fp8 import choice
+from gradloom.hf.lazy import SourceTensor
+from gradloom.hf.quantised import choose_packed
+from gradloom.hf.quantization.apply import Candidate
 from gradloom.kernels import runtime
 from gradloom.model.dtypes import compute_dtypes, main_dtype
 from gradloom.model.info import ModelInfo
@@ -38,11 +43,15 @@ class Survey:
     stages: dict[nn.Parameter, tuple[int, ...]]
     """The pipeline stages that hold each parameter."""
     fp8_layers: list[choice.LayerSet]
+    packed: dict[nn.Parameter, tuple[Candidate, Packing]]
+    """The frozen weights that stay quantised."""
     filler: Filler
 
 
-def survey(model: nn.Module, mesh: Mesh, options: Options, model_options: ModelOptions) -> Survey:
-    """Check the options against the model, and the ranks against each other. Collective."""
+def survey(
+    model: nn.Module, mesh: Mesh, options: Options, model_options: ModelOptions, held: Mapping[str, SourceTensor]
+) -> Survey:
+    """Check the options against the model, and the ranks against each other. `held` is as for `Filler`. Collective."""
     layout = mesh.layout
     if options.kernels:
         runtime.require(mesh.device)
@@ -76,6 +85,12 @@ def survey(model: nn.Module, mesh: Mesh, options: Options, model_options: ModelO
         widen_biases(info.moe_layers, dtypes)
     elsewhere = [names[param][0] for param, owners in stages.items() if mesh.stage not in owners]
     seed = mesh.host.broadcast_object(options.seed, "parallelize")
+    filler = Filler(model, names, model_options.weights, seed, elsewhere, held)
+    packed = choose_packed(info, {param: filler.stored(names[param][0]) for param in names}, options.quantize)
+    if packed and options.fp8:
+        raise OptionError(Option("fp8"), " does not work with frozen weights that stay quantised. Leave it out.")
+    if packed or not all(param.requires_grad for param in names):
+        _agree_on_packings({names[param][0]: packing for param, (_, packing) in packed.items()}, mesh)
     return Survey(
         info=info,
         names=names,
@@ -84,7 +99,8 @@ def survey(model: nn.Module, mesh: Mesh, options: Options, model_options: ModelO
         plan=plan,
         stages=stages,
         fp8_layers=fp8_layers,
-        filler=Filler(model, names, model_options.weights, seed, elsewhere),
+        packed=packed,
+        filler=filler,
         state_names=list(model.state_dict(keep_vars=True)),
     )
 
@@ -93,6 +109,12 @@ def _agree(model: nn.Module, mesh: Mesh, options: Options, plan: PipelinePlan | 
     settings = [f"{name}={value}" for name, value in vars(options).items() if name not in ("seed", "timeout")]
     chunks = [f"{part.name} in the chunks {part.chunks}" for part in plan.parts] if plan else []
     prepare.agree(model, [str(mesh.layout), *settings, *chunks, *more], mesh)
+
+
+def _agree_on_packings(packings: dict[str, Packing], mesh: Mesh) -> None:
+    digest = hashlib.sha256(repr(packings).encode()).digest()
+    if len(set(mesh.host.all_gather_object(digest, "parallelize"))) > 1:
+        raise RankError("The ranks' weights are quantised in different ways. Give all of them the same files.")
 
 
 def _fp8_layers(

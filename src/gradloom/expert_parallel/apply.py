@@ -23,11 +23,11 @@ from gradloom.expert_parallel.shared import EarlyDispatch, EarlyResult, EarlySha
 from gradloom.grads.grouped import TAKE_EXPERTS_WEIGHTS, Grouped
 from gradloom.grads.ledger import autocast_dtype, cast
 from gradloom.model import replay
-from gradloom.model.adapters import adds_to_weights
+from gradloom.model.adapters import adapts_by_factors, adds_to_weights
 from gradloom.model.call_order import SharedFirst, SharedLast, shared_experts_order
 from gradloom.model.experts import MoELayer, projections
 from gradloom.model.info import ModelInfo
-from gradloom.model.patches import Patches
+from gradloom.model.patches import Patches, around
 
 EP = ("ep",)
 
@@ -108,12 +108,33 @@ def _install(layer: MoELayer, run: Callable[[Tensor, Tensor, Tensor], Tensor], p
     patches.forward(layer.experts, compiler_compat.never_compiled(forward, recursive=not sharded))
 
 
-def group_experts(layers: Sequence[MoELayer], fast: FastPaths, patches: Patches, compiling: Callable[[], bool]) -> None:
+def _take_over_adapters(layer: MoELayer, patches: Patches, sharded: bool) -> list[Any]:
+    """Return the LoRA wrappers that `LocalExperts` computes. They no longer add their updates to the weights."""
+    taken = [wrapper for wrapper in layer.adapters if adapts_by_factors(wrapper, projections(layer.experts))]
+
+    def bypass(wrapper: Any, original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        # peft refuses `adapter_names`, and under functorch the experts run their own forward.
+        if kwargs.get("adapter_names") is not None or (not sharded and torch_compat.in_functorch()):
+            return original(*args, **kwargs)
+        kwargs.pop("adapter_names", None)
+        return wrapper.base_layer(*args, **kwargs)
+
+    for wrapper in taken:
+        forward = around(wrapper.forward, partial(bypass, wrapper))
+        patches.forward(wrapper, compiler_compat.never_compiled(forward, recursive=not sharded))
+    return taken
+
+
+def group_experts(
+    layers: Sequence[MoELayer], fast: FastPaths, patches: Patches, compiling: Callable[[], bool], fused: bool = True
+) -> None:
     """Without `ep`, run each layer's experts as grouped GEMMs. Experts that may compute something else stay."""
     for layer in layers:
         if layer.unknown_forward() is None:
-            grouped = Grouped(fast, layer.experts.is_transposed, fused=True)
-            local = LocalExperts(layer.experts, grouped, 0, compiling)
+            grouped = Grouped(fast, layer.experts.is_transposed, fused)
+            local = LocalExperts(
+                layer.experts, _take_over_adapters(layer, patches, sharded=False), grouped, 0, compiling
+            )
             _install(layer, partial(_run_unsharded, layer, local), patches, sharded=False)
 
 
@@ -189,7 +210,9 @@ class ExpertParallel(AxisRuntime):
         for index, layer in enumerate(layers):
             own = local_experts(layer.count, group.size, group.rank)
             grouped = Grouped(fast, layer.experts.is_transposed, fused)
-            local = LocalExperts(layer.experts, grouped, own.start, compiling)
+            local = LocalExperts(
+                layer.experts, _take_over_adapters(layer, patches, sharded=True), grouped, own.start, compiling
+            )
             planner = DispatchPlanner(layer.count, group, mesh.device)
             experts = ShardedExperts(layer, index, planner, local, call_numbers, self._meet)
             forward = _ShardedForward(layer, experts)

@@ -4,13 +4,18 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from gradloom.core import compiler_compat
 from gradloom.core.transformers_compat import experts_activation, experts_norm
 from gradloom.grads.grouped import Copies, Grouped, Groups
 from gradloom.grads.ledger import cast
+from gradloom.model.adapters import active_factors
 from gradloom.model.experts import projections
+
+_RANK_MULTIPLE = 8
+"""torch's grouped GEMM needs rows that are multiples of 16 bytes."""
 
 
 class Permutation(NamedTuple):
@@ -45,8 +50,12 @@ def activation(experts: Any, inner: Tensor, bias: Tensor | None, weights: Tensor
 
 
 class LocalExperts:
-    def __init__(self, experts: Any, grouped: Grouped, first_expert: int, compiling: Callable[[], bool]) -> None:
-        """`first_expert` is the id that this rank's first expert has in the full layer."""
+    def __init__(
+        self, experts: Any, adapters: Sequence[Any], grouped: Grouped, first_expert: int, compiling: Callable[[], bool]
+    ) -> None:
+        """`adapters` are the LoRA wrappers whose updates are computed here. `first_expert` is the id that this rank's
+        first expert has in the full layer."""
+        self._adapters = adapters
         self._experts = experts
         self._grouped = grouped
         self._first_expert = first_expert
@@ -59,18 +68,31 @@ class LocalExperts:
         up, down = projections(experts)
         norm = experts_norm(experts)
         weights = weights.reshape(-1, 1).index_select(0, permutation.choices)
-        inner = self._grouped.linear(x, getattr(experts, up), permutation.groups, permutation.tokens)
+        inner = self._project(x, up, permutation.groups, permutation.tokens)
         # The compiler would make a graph of its own for no row, and for one.
         activate = self._compiled_activation if may_compile and len(inner) > 1 and self._compiling() else activation
         # The weights come ahead of the second GEMM, so that backward doesn't need that GEMM's much wider result.
         active = activate(experts, inner, self._bias(up, permutation), None if norm else weights)
-        out = self._grouped.linear(active, getattr(experts, down), permutation.groups)
+        out = self._project(active, down, permutation.groups)
         if (bias := self._bias(down, permutation)) is not None:
             out = out + cast(bias if norm else bias * weights, out.dtype)
         if norm:
             normed = norm(out, permutation.expert_ids + self._first_expert)
             out = cast(normed * weights, out.dtype)
         return permutation.tokens.unpermute(out)
+
+    def _project(self, x: Tensor, projection: str, groups: Groups, copies: Copies | None = None) -> Tensor:
+        """LoRA adds two narrow grouped GEMMs, so that no tensor of the weight's size is made or gets a gradient."""
+        grouped = self._grouped
+        out = grouped.linear(x, getattr(self._experts, projection), groups, copies)
+        for wrapper in self._adapters:
+            for left, right, scale in active_factors(wrapper) if wrapper.parameter_name == projection else ():
+                padding = -left.shape[-1] % _RANK_MULTIPLE
+                left = F.pad(left, (0, padding)).contiguous()
+                right = F.pad(right, (0, 0, 0, padding)).contiguous()
+                first, second = (left, right) if grouped.transposed else (right, left)
+                out = out + grouped.linear(grouped.linear(x, first, groups, copies) * scale, second, groups)
+        return out
 
     def _bias(self, projection: str, permutation: Permutation) -> Tensor | None:
         if not self._experts.has_bias:

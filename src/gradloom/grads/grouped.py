@@ -17,6 +17,7 @@ from gradloom.core import compiler_compat, torch_compat
 from gradloom.core.fast_paths import FastPaths
 from gradloom.grads.ledger import CLOSED, Sink, cast, gradient_sink, matmul_into
 from gradloom.grads.linear import EagerLinear, Gemm
+from gradloom.grads.packed import PackedWeight, decode
 from gradloom.kernels import grouped_wgrad
 
 
@@ -124,9 +125,14 @@ class Grouped(NamedTuple):
 
     def linear(self, x: Tensor, weight: Tensor, groups: Groups, copies: Copies | None = None) -> Tensor:
         """With `copies`, the rows are those copies of `x`. They are made again in backward, instead of being kept."""
+        if isinstance(weight, PackedWeight):
+            packed = _PackedGroupedGemm(self, groups, copies, weight, x.dtype)
+            return _linear(x, None, _ExpertLayer(packed, self.transposed, ()), weight.param)[0]
         gemm = GroupedGemm(self, groups, copies)
         if torch.is_grad_enabled() and weight.requires_grad and gemm.wgrad_method(x, weight) == "loop":
-            groups.start_reading()
+            returns_product = self.sink_of(weight) is CLOSED
+            if not (returns_product and _has_native_kernel(x, weight)):
+                groups.start_reading()
         return _linear(x, None, _ExpertLayer(gemm, self.transposed, ()), weight)[0]
 
     def biases(self, bias: Tensor, experts: Tensor) -> Tensor:
@@ -187,9 +193,7 @@ class GroupedGemm(Gemm):
         if method == "kernel" and out.dtype == torch.float32:
             grouped_wgrad.add(out, overwrite, a.t(), b, ends)
         elif method == "torch":
-            # On Blackwell, torch's kernel leaves garbage as the matrix of a group that has no rows.
-            is_empty = ends.diff(prepend=ends.new_zeros(1)) == 0
-            products = torch_compat.grouped_mm(a, b, ends).masked_fill_(is_empty[:, None, None], 0)
+            products = self._native_products(a, b)
             if overwrite:
                 out.copy_(products)
             else:
@@ -202,12 +206,35 @@ class GroupedGemm(Gemm):
         if torch.is_grad_enabled():  # For a second derivative.
             return torch.stack([left @ right for left, right in self._by_group(a, b)])
         out = a.new_empty(len(self._groups.ends), len(a), b.shape[1])
+        if _has_native_kernel(b, out):
+            return self._native_products(a, b)
         self.wgrad(out, True, a, b)
         return out
+
+    def _native_products(self, a: Tensor, b: Tensor) -> Tensor:
+        ends = self._groups.ends
+        # On Blackwell, torch's kernel leaves garbage as the matrix of a group that has no rows.
+        is_empty = ends.diff(prepend=ends.new_zeros(1)) == 0
+        return torch_compat.grouped_mm(a, b, ends).masked_fill_(is_empty[:, None, None], 0)
 
     def _by_group(self, a: Tensor, b: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         sizes = list(self._groups.sizes(len(b)))
         return zip(a.split(sizes, dim=1), b.split(sizes), strict=True)
+
+
+class _PackedGroupedGemm(GroupedGemm):
+    """Takes the bytes of experts that stay quantised, and decodes them for each GEMM."""
+
+    def __init__(
+        self, settings: Grouped, groups: Groups, copies: Copies | None, weight: PackedWeight, dtype: torch.dtype
+    ) -> None:
+        super().__init__(settings, groups, copies)
+        self._weight = weight
+        self._dtype = dtype
+
+    def matrix(self, weights: Sequence[Tensor], transposed: bool, dtype: torch.dtype | None = None) -> Tensor:
+        values = decode(weights[0], self._weight.decoder.register(), dtype or self._dtype)
+        return values if self._weight.packing.transposed == transposed else values.mT
 
 
 class _ExpertLayer(NamedTuple):

@@ -14,7 +14,8 @@ from gradloom.hf.adapters.merging import Merger
 from gradloom.hf.export.saved import SavedModel
 from gradloom.hf.lazy import LazyTensor, read_full
 from gradloom.hf.loading import ModelSource, as_adapter, empty_model, pretrained_model
-from gradloom.hf.lora import add_lora, wrap
+from gradloom.hf.lora import ALL_LINEAR, add_lora, wrap
+from gradloom.hf.quantised import is_quantised
 from gradloom.hf.stored import StoredWeights, stored_weights
 
 
@@ -28,6 +29,10 @@ class Lora:
     """By default all the language model's linear layers, or a stored adapter's."""
     merge: bool = False
     """Whether the export will be merged. If not, peft must be able to load the base model."""
+
+    def __post_init__(self) -> None:
+        targets = (self.targets,) if isinstance(self.targets, str) else tuple(self.targets)
+        object.__setattr__(self, "targets", () if targets == (ALL_LINEAR,) else targets)
 
 
 def assemble(
@@ -46,8 +51,7 @@ def assemble(
     """
     continued = lora is not None and _continues(source, lora)
     source = as_adapter(source) if continued else source
-    if on_cpu and source.is_plain:
-        stored_weights(source, empty_model(source))  # transformers would load some files that this refuses.
+    if on_cpu and source.is_plain and not _is_quantised(source):
         model = pretrained_model(source, dropout=dropout)
         stored = StoredWeights({}, [])
     else:
@@ -79,6 +83,11 @@ def assemble(
             for name, lazy in tensors.items():
                 state[name].copy_(read_full(lazy))
     return model, StoredWeights(tensors, notes)
+
+
+def _is_quantised(source: ModelSource) -> bool:
+    """This also raises for files that transformers would load, and that are refused here."""
+    return any(map(is_quantised, stored_weights(source, empty_model(source)).tensors.values()))
 
 
 def _continues(source: ModelSource, lora: Lora) -> bool:
@@ -128,6 +137,7 @@ def _with_new_adapter(model: Any, source: ModelSource, lora: Lora, dropout: bool
         tokens=source.new_tokens,
         adapt_towers=source.build.train_towers,
         adapt_routers=source.build.adapt_routers,
+        adapt_all_experts=source.build.adapt_all_experts,
     )
 
 

@@ -54,6 +54,10 @@ def initial_values(model: nn.Module, seed: int, only: Collection[str] | None = N
     return _BlockInitialiser(meta_copy(model), seed, list(repeated_blocks(model))).values(wanted)
 
 
+def _is_in_adapter(name: str) -> bool:
+    return any(word.startswith("lora_") for word in name.split("."))
+
+
 def _blank(meta: Tensor) -> Tensor:
     tensor = empty_like(meta, "cpu")
     if tensor.is_floating_point() or tensor.is_complex():
@@ -108,7 +112,7 @@ class _BlockInitialiser:
             chosen = {name: slot for name, slot in slots.items() if name in wanted}
             if not chosen:
                 continue
-            values = self._initialise(part, chosen, chosen)
+            values = self._initialise_alone(part, chosen) or self._initialise(part, chosen, chosen)
             if len(chosen) < len(slots) and any(map(_unwritten, values.values())):
                 values = self._initialise(part, slots, chosen)  # They derive from the tensors that were left out.
             for name, slot in chosen.items():
@@ -120,12 +124,32 @@ class _BlockInitialiser:
                     )
                 yield name, values.pop(name)
 
+    def _initialise_alone(self, part: str, chosen: dict[str, _Registration]) -> dict[str, Tensor] | None:
+        """Returns the values of adapters and buffers, which a stored block lacks, without memory for its weights."""
+        weights = {
+            name: slot
+            for name, slot in self.parts[part].items()
+            if isinstance(slot.meta, nn.Parameter) and not _is_in_adapter(name)
+        }
+        if not weights or weights.keys() & chosen.keys():
+            return None
+        try:
+            values = self._initialise(part, chosen, chosen, left_out=weights)
+        except UsageError:  # They may derive from the weights.
+            return None
+        return None if any(value.is_meta or _unwritten(value) for value in values.values()) else values
+
     def _initialise(
-        self, part: str, needed: dict[str, _Registration], returned: dict[str, _Registration]
+        self,
+        part: str,
+        needed: dict[str, _Registration],
+        returned: dict[str, _Registration],
+        left_out: Collection[str] = (),
     ) -> dict[str, Tensor]:
         """Gives `part` memory, runs the initialisers that can reach `needed`, and takes the memory away again."""
-        for slot in self.parts[part].values():
-            self._bind(slot, _blank(slot.meta))
+        for name, slot in self.parts[part].items():
+            if name not in left_out:
+                self._bind(slot, _blank(slot.meta))
         names = {name for slot in needed.values() for name in ancestors(slot.owner)}
         try:
             with _private_randomness():
@@ -171,7 +195,7 @@ class _BlockInitialiser:
 
     def _scheme(self, name: str) -> Callable[[nn.Module], None] | None:
         """Returns the `_init_weights(module)` of the nearest enclosing model."""
-        if any(word.startswith("lora_") for word in name.split(".")):
+        if _is_in_adapter(name):
             return None
         for ancestor in ancestors(name):
             model: Any = self.modules[ancestor]

@@ -15,7 +15,9 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from gradloom.core.errors import UsageError, first_line
+from gradloom.core.packing import Packing
 from gradloom.hf.shards import DTYPE_CODES
+from gradloom.hf.tracing import Conversion
 
 INDEX = "model.safetensors.index.json"
 WEIGHT_FILES = ("model.safetensors", INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
@@ -41,6 +43,35 @@ class SourceTensor(LazyTensor, Protocol):
     @property
     def dtype(self) -> torch.dtype:
         """The dtype that it has in a model's folder. Reading a checkpoint's tensor may give a wider one."""
+
+
+class FileTensor:
+    """A `SourceTensor` of which any rows can be read cheaply, and which can say how to read it again later."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def files(self) -> set[Path]:
+        """The files that it is read from. There are none if it is made from tensors in memory."""
+        raise NotImplementedError
+
+    @property
+    def conversion(self) -> Conversion:
+        """How it is made from the tensors of those files, once the quantised ones are decoded."""
+        return Conversion(inputs=[self.name], steps=[], outputs={self.name: 0})
+
+    def packing(self) -> Packing | None:
+        """Returns how it is quantised, if it is."""
+        return None
+
+    def packed(self, rows: tuple[slice, ...], device: torch.device) -> Tensor:
+        """Returns the bytes of some rows of a quantised tensor. `rows` has a slice for each dimension but the last."""
+        raise NotImplementedError
+
+    def __getitem__(self, slices: tuple[slice, ...]) -> Tensor:
+        raise NotImplementedError
 
 
 def read_full(lazy: LazyTensor) -> Tensor:
@@ -120,11 +151,15 @@ class Computed:
 
 
 @dataclass(frozen=True)
-class _InFile:
+class _InFile(FileTensor):
     file: Path
     name: str
     shape: tuple[int, ...]
     dtype: torch.dtype
+
+    @property
+    def files(self) -> set[Path]:
+        return {self.file}
 
     def __getitem__(self, slices: tuple[slice, ...]) -> Tensor:
         # The file is mapped for this read only, so the pages that it touched don't stay resident.
@@ -162,7 +197,9 @@ def read_index(index: Path) -> dict[str, str]:
         raise UsageError(f"{index} is not an index with a weight_map ({error!r}).") from error
 
 
-def _from_value(name: str, value: Any) -> _InMemory:
+def _from_value(name: str, value: Any) -> SourceTensor:
+    if isinstance(value, FileTensor):
+        return value
     if not hasattr(value, "shape") or not hasattr(value, "__getitem__"):
         raise UsageError(f"weights[{name!r}] is a {type(value).__name__}, not a tensor.")
     if getattr(value, "is_meta", False):

@@ -21,6 +21,7 @@ from gradloom.hf.adapters.saving import ADAPTER_CONFIG
 from gradloom.hf.export.configs import CONFIG, GENERATION, parse_config
 from gradloom.hf.export.saved import SavedModel, check_export_is_not_newer, open_files
 from gradloom.hf.lazy import WEIGHT_FILES
+from gradloom.hf.quantised import check_format, quantisation_config
 from gradloom.hf.source import has_memory_names, without_quantisation
 from gradloom.model import families
 from gradloom.model.names import within
@@ -44,6 +45,8 @@ class Build:
     """The names of the modules to take for towers, in place of those that would be found."""
     adapt_routers: bool = False
     """Whether LoRA's default targets include an MoE's routers."""
+    adapt_all_experts: bool = True
+    """Whether LoRA's targets take in the experts of every architecture alike. Otherwise peft decides."""
     grow_vocabulary: bool = True
 
 
@@ -68,6 +71,8 @@ class ModelSource:
     new_tokens: tuple[int, ...] = ()
     """The ids of tokens that the weights have not been trained on. A LoRA adapter trains their rows."""
     build: Build = Build()
+    quantization: dict[str, Any] | None = None
+    """What its config.json says of its quantisation. `config` has none of that, and the stored tensors decide."""
 
     @property
     def checkpoint(self) -> Path | None:
@@ -108,7 +113,8 @@ def _find(name: str, side_files: Sequence[str], adapters: bool) -> ModelSource:
     path = Path(name).expanduser()
     from_hub = None
     if os.path.isfile(path):
-        return ModelSource(name=name, config=_config(_read_json(path), path))
+        values = _read_json(path)
+        return ModelSource(name=name, config=_config(values, path), quantization=quantisation_config(values))
     if not os.path.isdir(path):
         if _looks_like_a_path(name):
             raise UsageError(f"The model {name} does not exist. {_MODEL_FORMS}")
@@ -138,8 +144,7 @@ def _find(name: str, side_files: Sequence[str], adapters: bool) -> ModelSource:
 def _check_before_download(name: str, config_file: Path) -> None:
     values = _read_json(config_file)
     _config(values, config_file)
-    if values.get("quantization_config") or (values.get("text_config") or {}).get("quantization_config"):
-        raise UsageError(f"{name} is a quantised model, which can't be trained. Use its unquantised original.")
+    check_format(name, quantisation_config(values))
 
 
 def _looks_like_a_path(name: str) -> bool:

@@ -6,6 +6,7 @@ built as one tensor. Every call into transformers' conversion code is here.
 
 import copy
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial, reduce
 from typing import Any
@@ -15,7 +16,8 @@ from torch import Tensor
 
 from gradloom.core.errors import UsageError
 from gradloom.hf import tracing
-from gradloom.hf.lazy import Computed, SourceTensor, read_full
+from gradloom.hf.lazy import Computed, FileTensor, SourceTensor, read_full
+from gradloom.hf.rearranged import Rearranged
 from gradloom.hf.tracing import Conversion
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -43,11 +45,27 @@ class _PendingConversion:
     sources: list[tuple[str, str, SourceTensor]] = field(default_factory=list)
     """Each stored tensor, after its name and the converter's pattern that matched it."""
 
-    def run(self, *, meta: bool) -> dict[str, Tensor]:
+    def lazy_results(self, cache: dict[str, Tensor]) -> dict[str, SourceTensor]:
+        """Returns the model's tensors. If the converter only moves values, a part of one costs only that part."""
+        stored = {key: lazy for key, _, lazy in self.sources}
+        in_files = {key: lazy for key, lazy in stored.items() if isinstance(lazy, FileTensor)}
+        if len(in_files) == len(stored):
+            with suppress(NotImplementedError, UsageError):
+                conversions = tracing.record(self._convert, {key: lazy.shape for key, lazy in stored.items()})
+                return {
+                    name: Rearranged(name, each, in_files, cache) for each in conversions for name in each["outputs"]
+                }
+        dtype = reduce(torch.promote_types, {lazy.dtype for lazy in stored.values()})
+        metas = self._convert({key: torch.empty(lazy.shape, device="meta") for key, lazy in stored.items()})
+        return {name: Computed(name, tuple(meta.shape), dtype, self._read, cache) for name, meta in metas.items()}
+
+    def _read(self) -> dict[str, Tensor]:
+        return self._convert({key: read_full(lazy) for key, _, lazy in self.sources})
+
+    def _convert(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         converter = copy.deepcopy(self.converter)
-        for key, pattern, lazy in self.sources:
-            tensor = torch.empty(lazy.shape, device="meta") if meta else read_full(lazy)
-            converter.add_tensor(self.target, key, pattern, tensor)
+        for key, pattern, _ in self.sources:
+            converter.add_tensor(self.target, key, pattern, tensors.pop(key))
         try:
             results = converter.convert(self.target, model=self.model, config=self.model.config)
         except Exception as error:
@@ -97,9 +115,7 @@ def match(model: Any, shapes: Shapes, files: Mapping[str, SourceTensor], *, conv
     tensors = {name: files[key] for name, key in renamed.items()}
     cache: dict[str, Tensor] = {}
     for conversion in pending.values():
-        dtype = reduce(torch.promote_types, {lazy.dtype for _, _, lazy in conversion.sources})
-        for name, meta in conversion.run(meta=True).items():
-            tensors[name] = Computed(name, tuple(meta.shape), dtype, partial(conversion.run, meta=False), cache)
+        tensors |= conversion.lazy_results(cache)
     return NameMatch(tensors=tensors, renamed=renamed, unused=unused, rules=[rule for rule in rules if rule.was_used()])
 
 

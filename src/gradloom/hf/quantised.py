@@ -1,19 +1,46 @@
-"""Recognising quantised weights by their stored tensors. A config may not mention them, or do so in another file."""
+"""Stored models with quantised weights: reading them as if they had none, and refusing what can't be read."""
 
+import json
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from gradloom.core.errors import UsageError
-from gradloom.hf.lazy import SourceTensor
+from gradloom.checkpoint.contents import split
+from gradloom.core.boxes import Box
+from gradloom.core.errors import Option, OptionError, UsageError
+from gradloom.core.packing import Packing, swapped
+from gradloom.hf.formats import Quantised, find_quantised, weight_schemes
+from gradloom.hf.lazy import FileTensor, LazyTensor, SourceTensor
+from gradloom.hf.quantization.apply import Candidate, candidates
+from gradloom.hf.quantization.encode import nf4_codec, quantize_nf4
+from gradloom.hf.rearranged import Rearranged
 from gradloom.hf.shards import dtype_name
+from gradloom.model.info import ModelInfo
+from gradloom.model.layers import is_conv1d
 
 _PACKED_DTYPES = (torch.int8, torch.uint8, torch.int16, torch.uint16, torch.int32, torch.uint32)
 # GPTQ's and AWQ's qweight, compressed-tensors' weight_packed, MXFP4's blocks and HQQ's W_q, besides a plain weight.
 _WEIGHT = re.compile(r"(weight|weight_packed|_blocks|\.W_q)$")
-_SCALE = re.compile(r"weight_scale(_inv)?$")
+_SCALE = re.compile(r"(weight_scale|_scale_inv|weight_global_scale|weight_scale_2|qscale_weight|weight\.absmax)$")
+_ANY_SCALE = re.compile(r"(scale|zero_point|absmax|g_idx)[^.]*$")
+_FOR_ACTIVATIONS = re.compile(
+    r"[._]((activation|input|output|[qkv]|kv|prob)_(global_)?(scale(_ub|_inv)?|zero_point)|qscale_act|scale_input)$"
+)
+_METHODS = ("fp8", "fbgemm_fp8", "mxfp8", "mxfp4", "nvfp4", "modelopt", "bitsandbytes", "compressed-tensors")
+_READ = (
+    "gradloom reads FP8, MXFP8, MXFP4, NVFP4, bitsandbytes' NF4 and FP4, and compressed-tensors' int4, each with its "
+    "scales. Use the unquantised original, or dequantise the model and save it in bf16."
+)
+_PLAIN_BYTES_AT_ONCE = 16 << 20
+_PACKED_BYTES_AT_ONCE = 2 << 20
+
+
+class QuantisedSource(UsageError):
+    """The stored tensors of a model's weights are codes that can't be read."""
 
 
 def is_float8(dtype: torch.dtype) -> bool:
@@ -23,6 +50,80 @@ def is_float8(dtype: torch.dtype) -> bool:
 def holds_codes(dtype: torch.dtype) -> bool:
     """Returns whether a weight of this dtype needs a scale or a table to give its values."""
     return is_float8(dtype) or dtype in _PACKED_DTYPES
+
+
+def packing_of(lazy: object) -> Packing | None:
+    return lazy.packing() if isinstance(lazy, FileTensor) else None
+
+
+def is_quantised(lazy: object) -> bool:
+    """Returns whether any stored tensor of which this one is made is quantised."""
+    return any(map(is_quantised, lazy.inputs)) if isinstance(lazy, Rearranged) else isinstance(lazy, Quantised)
+
+
+# A model's files
+
+
+def quantisation_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the part of a config.json that describes its quantisation."""
+    parts = (part.get("quantization_config") for part in (config, config.get("text_config")) if isinstance(part, dict))
+    return next((part for part in parts if isinstance(part, dict)), {})
+
+
+def _config_beside(files: Mapping[str, SourceTensor]) -> dict[str, Any]:
+    paths = (path for lazy in files.values() if isinstance(lazy, FileTensor) for path in lazy.files)
+    try:
+        return quantisation_config(json.loads(Path(next(paths)).with_name("config.json").read_bytes()))
+    except (StopIteration, OSError, ValueError, AttributeError):
+        return {}
+
+
+def unread_format(config: Mapping[str, Any]) -> str | None:
+    """Returns the name of the format that a `quantization_config` describes, unless that is read."""
+    method = config.get("quant_method")
+    if method == "bitsandbytes" and (config.get("load_in_8bit") or config.get("_load_in_8bit")):
+        return "bitsandbytes' 8 bits"
+    if config.get("transform_config"):
+        return "compressed-tensors with rotated weights"
+    for scheme in weight_schemes(config):
+        kind = f"{scheme.get('type')}{scheme.get('num_bits')}"
+        if scheme and kind not in ("int4", "float4", "float8"):
+            return f"{method}' {kind}"
+    return None if method is None or method in _METHODS else str(method)
+
+
+def check_format(source: str, config: Mapping[str, Any]) -> None:
+    if kind := unread_format(config):
+        raise QuantisedSource(f"{source} is quantised in the format of {kind}. {_READ}")
+
+
+def decoded(
+    source: str, files: Mapping[str, SourceTensor], state: Mapping[str, Tensor] | None = None
+) -> Mapping[str, SourceTensor]:
+    """Returns `files` with one lazy tensor in place of each quantised weight's codes and scales.
+
+    Scales of activations are left out, since training computes in its own dtype. So is nothing that the model's
+    `state` has in the stored form.
+    """
+    if not any(holds_codes(lazy.dtype) for lazy in files.values()):
+        return files
+    state = state or {}
+    config = _config_beside(files)
+    weights = [
+        weight
+        for weight in find_quantised(files, config)
+        if not any(key in state and state[key].dtype == part.dtype for key, part in weight.parts.items())
+    ]
+    if not weights:
+        return files
+    if config.get("transform_config"):  # The layers' inputs would have to be rotated too.
+        check_format(source, config)
+    used = {key for weight in weights for key in weight.parts}
+    rest = {key: lazy for key, lazy in files.items() if key not in used}
+    if twice := next((weight.name for weight in weights if weight.name in rest), None):
+        raise UsageError(f"{source} holds {twice} both quantised and not. Remove the files that don't belong to it.")
+    rest = {key: lazy for key, lazy in rest.items() if key in state or not _FOR_ACTIVATIONS.search(key)}
+    return rest | {weight.name: weight for weight in weights}
 
 
 def quantised_tensors(files: Mapping[str, SourceTensor], state: Mapping[str, Tensor]) -> list[str]:
@@ -40,12 +141,108 @@ def quantised_tensors(files: Mapping[str, SourceTensor], state: Mapping[str, Ten
     return quantised
 
 
-class QuantisedSource(UsageError):
-    """The stored tensors of a model's weights are codes."""
-
-
-def refusal(source: str, name: str, dtype: torch.dtype) -> QuantisedSource:
+def refusal(source: str, name: str, files: Mapping[str, SourceTensor]) -> QuantisedSource:
+    kind = unread_format(_config_beside(files))
+    problem = "and no weight that goes with that scale" if _SCALE.search(name) else "with no scale of a known kind"
     return QuantisedSource(
-        f"{source} is quantised: it holds {name} as {dtype_name(dtype)}. gradloom can't train "
-        "quantised weights. Use the unquantised original, or dequantise the model and save it in bf16."
+        f"{source} is quantised: it holds {name} as {dtype_name(files[name].dtype)}, "
+        f"{f'in the format of {kind}' if kind else problem}. {_READ}"
     )
+
+
+def check_decoded(
+    source: str,
+    model: nn.Module,
+    files: Mapping[str, SourceTensor],
+    unused: Collection[str],
+    tensors: Mapping[str, Any],
+) -> None:
+    """Raises if a decoded weight may not be what its publisher meant. `tensors` are by the model's names."""
+    used = files.keys() - set(unused)
+    modules = {name.rpartition(".")[0] for name in used if isinstance(files[name], Quantised)}
+    if not modules:
+        return
+    used_modules = {name.rpartition(".")[0] for name in used}
+    for name in unused:
+        module = name.rpartition(".")[0]
+        if (
+            module in modules
+            or module.rpartition(".")[0] in modules
+            or (module in used_modules and _ANY_SCALE.search(name))
+        ):
+            raise QuantisedSource(f"{source} is quantised, and no known format has a use for its {name}. {_READ}")
+    for name, module in model.named_modules():
+        packing = packing_of(tensors.get(f"{name}.weight"))
+        if packing is not None and is_conv1d(module) and packing.codec.codes in ("nf4", "fp4"):
+            raise transposed_by_bitsandbytes(name)
+
+
+def transposed_by_bitsandbytes(name: str) -> UsageError:
+    return UsageError(
+        f"bitsandbytes has transposed {name}, which is a Conv1D layer. Load the unquantised model, and have gradloom "
+        'quantise it with quantize="nf4".'
+    )
+
+
+def formats_in(files: Mapping[str, SourceTensor]) -> list[str]:
+    return sorted({lazy.format for lazy in files.values() if isinstance(lazy, Quantised)})
+
+
+# Which weights stay quantised
+
+
+def choose_packed(
+    info: ModelInfo, stored: Mapping[nn.Parameter, LazyTensor | None], quantize: str | None
+) -> dict[nn.Parameter, tuple[Candidate, Packing]]:
+    """Returns the frozen weights that keep their stored bytes, and those that `quantize` packs as they load."""
+    if not quantize and not any(packing_of(lazy) for param, lazy in stored.items() if not param.requires_grad):
+        return {}
+    packed = {}
+    for param, candidate in candidates(info).items():
+        lazy: Any = stored.get(param)
+        if packing := packing_of(lazy):
+            if candidate.is_experts or packing.transposed == candidate.transposed:
+                packed[param] = candidate, packing
+        elif quantize:
+            codec = nf4_codec((param if lazy is None else lazy).dtype)
+            packed[param] = (
+                candidate,
+                Packing(codec=codec, shape=tuple(param.shape), transposed=candidate.transposed, on_load=True),
+            )
+    if quantize and not packed:
+        raise OptionError(
+            Option("quantize"),
+            " stores frozen weights in 4 bits, and no linear layer or expert in the model's blocks is frozen. Add LoRA "
+            "adapters, or freeze some.",
+        )
+    return packed
+
+
+# Reading a part of a weight
+
+
+def read_box(lazy: LazyTensor, packing: Packing | None, box: Box, device: torch.device) -> Tensor:
+    """Returns a box of the weight, or with a `packing` of its packed bytes, which are made on `device`."""
+    if packing is None:
+        return lazy[box.slices]
+    *leading, columns = box.slices
+    if isinstance(lazy, FileTensor) and packing.has_bytes_of(lazy.packing()):
+        return lazy.packed(tuple(leading), device)[..., columns]
+    rows = (*leading, slice(None))
+    values = lazy[swapped(rows)].mT if packing.transposed else lazy[rows]
+    return quantize_nf4(values.to(device), packing.codec)[..., columns]
+
+
+def can_read_as(lazy: LazyTensor, packing: Packing | None) -> bool:
+    """Returns whether `read_box` takes these two."""
+    if packing is None:
+        return True
+    is_nf4 = (packing.codec.codes, packing.codec.zero_points) == ("nf4", False) and packing_of(lazy) is None
+    return tuple(lazy.shape) == packing.shape and (is_nf4 or packing.has_bytes_of(packing_of(lazy)))
+
+
+def in_chunks(lazy: LazyTensor, packing: Packing | None, box: Box, target: Tensor) -> Iterator[tuple[Box, Tensor]]:
+    """Divides a box, and the tensor that has its shape, so that reading one part takes little memory."""
+    if packing is not None:
+        return split(box, target, _PACKED_BYTES_AT_ONCE)
+    return split(box, target, _PLAIN_BYTES_AT_ONCE) if isinstance(lazy, FileTensor) else iter([(box, target)])

@@ -57,6 +57,8 @@ class Source:
     """The stored shapes, by the stored names."""
     carried: dict[str, SourceTensor] = field(default_factory=dict)
     """Stored tensors that the model has no use for, such as a prediction head. An export has them too."""
+    formats: list[str] = field(default_factory=list)
+    """The names of the formats in which weights are quantised. The other fields describe those as decoded."""
 
     def __deepcopy__(self, memo: object) -> "Source":
         return self
@@ -97,19 +99,22 @@ def load_source(model: Any, name: str, files: Mapping[str, SourceTensor], known:
     names that the model has in memory.
     """
     state = model.state_dict(keep_vars=True)
-    match = _match_unquantised(model, state, name, files, convert=convert)
+    files = quantised.decoded(name, files, state)
+    match = _match_decoded(model, state, name, files, convert=convert)
     remember(model, _describe(model, _shapes(state), files, match, known, convert=convert))
     return match
 
 
 def weights_for(model: nn.Module, weights: str | os.PathLike[str] | Mapping[str, Any]) -> Mapping[str, SourceTensor]:
     """Returns the tensors of `weights=`, under the model's own names."""
-    files = open_weights(weights)
+    stored = open_weights(weights)
     state = model.state_dict(keep_vars=True)
     name = "`weights`" if isinstance(weights, Mapping) else os.fspath(weights)
+    files = quantised.decoded(name, stored, state)
     if isinstance(weights, Mapping) or not is_pretrained(model):
         if codes := quantised.quantised_tensors(files, state):
-            raise quantised.refusal(name, codes[0], files[codes[0]].dtype)
+            raise quantised.refusal(name, codes[0], files)
+        quantised.check_decoded(name, model, files, files.keys() - state.keys(), files)
         return files
     path = Path(weights).absolute()
     convert = not has_memory_names(path)
@@ -118,23 +123,25 @@ def weights_for(model: nn.Module, weights: str | os.PathLike[str] | Mapping[str,
     else:
         # A state dict that someone saved has the model's own names.
         convert = convert and not all(key in files for key, _ in model.named_parameters())
-        match = _match_unquantised(model, state, name, files, convert=convert)
+        match = _match_decoded(model, state, name, files, convert=convert)
     return {key: files[key] for key in match.unused} | match.tensors
 
 
-def _match_unquantised(
+def _match_decoded(
     model: Any, state: Mapping[str, Tensor], name: str, files: Mapping[str, SourceTensor], *, convert: bool
 ) -> NameMatch:
-    """Matches the files, and raises if a weight of the model is quantised in them. An unused tensor may be."""
-    codes = quantised.quantised_tensors(files, state)
+    """Matches the files, and raises if they still have codes for a weight of the model. An unused tensor may be any."""
     shapes = _shapes(state)
-    if not codes:
-        return naming.match(model, shapes, files, convert=convert)
-    with suppress(UsageError):  # A converter may fail for lack of the quantised tensors.
-        match = _match_without(codes, model, shapes, files, convert=convert)
-        if set(codes) <= set(match.unused) and not _lacks_parameters(model, shapes, match):
-            return match
-    raise quantised.refusal(name, codes[0], files[codes[0]].dtype)
+    match = None
+    if codes := quantised.quantised_tensors(files, state):
+        with suppress(UsageError):  # A converter may fail for lack of the quantised tensors.
+            match = _match_without(codes, model, shapes, files, convert=convert)
+        left = [key for key in codes if match is None or key not in match.unused]
+        if match is None or left or _lacks_parameters(model, shapes, match):
+            raise quantised.refusal(name, (left or codes)[0], files)
+    match = match or naming.match(model, shapes, files, convert=convert)
+    quantised.check_decoded(name, model, files, match.unused, match.tensors)
+    return match
 
 
 def _match_without(
@@ -198,19 +205,27 @@ def _describe_loaded(
     shapes = _shapes(state)
     convert = not has_memory_names(folder)
     as_loaded = naming.saving_rules(model) if convert else None
+    # transformers leaves this mark where it has dequantised. Otherwise it has taken the codes for the weights.
+    was_decoded = vars(model).get("is_quantized") is False
     dequantised = False
     try:
-        files = open_weights(folder)
-        match = _match_unquantised(model, state, str(folder), files, convert=convert)
+        files = quantised.decoded(str(folder), open_weights(folder), state)
+        match = _match_decoded(model, state, str(folder), files, convert=convert)
     except quantised.QuantisedSource:
-        # transformers leaves this mark where it has dequantised. Otherwise it has taken the codes for the weights.
-        if vars(model).get("is_quantized") is not False:
+        if not was_decoded:
             raise
+        files = open_weights(folder)
         scales = [name for name in quantised.quantised_tensors(files, state) if not name.endswith(".weight")]
         match = _match_without(scales, model, shapes, files, convert=convert)
         dequantised = True
     except UsageError:  # The folder has changed since, or its weights are in a format that only transformers reads.
         return replace(known, rules=as_loaded), {}
+    coded = [name for name, lazy in match.tensors.items() if quantised.is_quantised(lazy) and not state[name].is_meta]
+    if coded and not was_decoded:
+        raise quantised.QuantisedSource(
+            f"{folder} is quantised: it holds {coded[0]} as codes and scales, and from_pretrained has left the scales "
+            "out. Build the model on the meta device, and pass that folder as `weights`."
+        )
     source = _describe(model, shapes, files, match, known, convert=convert, dequantised=dequantised)
     if not source.keeps_names:
         source = replace(source, rules=as_loaded)
@@ -241,6 +256,7 @@ def _describe(
         main = torch.bfloat16  # The scales are often fp32, and say nothing of the weights.
         dtypes = {name: torch.bfloat16 if quantised.holds_codes(dtype) else dtype for name, dtype in dtypes.items()}
     source = replace(known, dtype=main, dtypes=dtypes, rules=match.rules if convert else None)
+    source = replace(source, formats=quantised.formats_in(files))
     # Packed weights have other names than the parameters that were made from them.
     incomplete = not dequantised and _lacks_parameters(model, shapes, match)
     if incomplete or not _is_stored_architecture(model, known.config):

@@ -183,6 +183,11 @@ def _notes(source: ModelSource, model: Any, described: Source, merge: bool) -> l
     notes = []
     if source.checkpoint is not None and source.checkpoint != Path(source.name).expanduser().absolute():
         notes.append(f"The weights are those of {source.checkpoint}.")
+    if described.formats:
+        notes.append(
+            f"{(source.base or source).name} is stored in {' and '.join(described.formats)}. Weights that train are "
+            "decoded, and frozen ones stay quantised. Activations are not quantised."
+        )
     if source.adapter is not None and merge:
         notes.append(f"The adapter of {source.name} is merged into the weights that training starts from.")
     if source.added_rows and not source.base:

@@ -283,3 +283,55 @@ def grouped_wgrad(
     if not OVERWRITE:
         total += tl.load(places, mask=inside, other=0.0)
     tl.store(places, total, mask=inside)
+
+
+@triton.jit
+def dequantize(
+    words,
+    scales,
+    table,
+    scale_table,
+    out,
+    blocks,
+    ROW_BLOCKS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    BLOCK_BYTES: tl.constexpr,
+    BITS: tl.constexpr,
+    GROUP: tl.constexpr,
+    SCALES_START: tl.constexpr,
+    SCALE_BYTES: tl.constexpr,
+    ZERO_POINTS_START: tl.constexpr,
+    FACTOR: tl.constexpr,
+    ROUNDING: tl.constexpr,
+    TILE: tl.constexpr,
+):
+    """Decode TILE blocks. `words` and `scales` are the same bytes. Each row of the tile is one word of codes."""
+    CODES: tl.constexpr = 32 // BITS
+    WORDS: tl.constexpr = BLOCK // CODES
+    index = tl.arange(0, TILE * WORDS)[:, None]
+    block = tl.program_id(0) * TILE + index // WORDS
+    word = index % WORDS
+    inside = block < blocks
+    first_word = block.to(tl.int64) * (BLOCK_BYTES // 4)
+    group = word * CODES // GROUP
+    place = tl.arange(0, CODES)[None, :]
+    codes = (tl.load(words + first_word + word, mask=inside, other=0) >> (place * BITS)) & ((1 << BITS) - 1)
+    values = tl.load(table + codes)
+    scale = tl.load(scales + (first_word * 4 + SCALES_START) // SCALE_BYTES + group, mask=inside, other=0)
+    scale = tl.load(scale_table + scale.to(tl.int32)) if SCALE_BYTES == 1 else scale.to(tl.float32)
+    if FACTOR != 0:
+        factor = tl.load(words + first_word + WORDS, mask=inside, other=0).to(tl.float32, bitcast=True)
+        scale = scale * factor if FACTOR == 1 else tl.div_rn(scale, tl.where(factor != 0, factor, 1.0))
+    if ZERO_POINTS_START != 0:
+        byte = ZERO_POINTS_START + group
+        zero_points = tl.load(words + first_word + byte // 4, mask=inside, other=0)
+        values -= ((zero_points << (24 - byte % 4 * 8)) >> 24).to(tl.float32)
+    values *= scale
+    if ROUNDING == "bfloat16":
+        values = values.to(tl.bfloat16).to(tl.float32)
+    if ROUNDING == "float16":
+        values = values.to(tl.float16).to(tl.float32)
+    column = block % ROW_BLOCKS * BLOCK + word * CODES + place
+    row = (block // ROW_BLOCKS).to(tl.int64)
+    tl.store(out + row * INPUTS + column, values.to(out.dtype.element_ty), mask=inside & (column < INPUTS))

@@ -1,9 +1,9 @@
 """What gradloom knows of the wrappers that peft puts around a model's layers."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from gradloom.model.layers import is_plain_linear
 from gradloom.model.names import join
@@ -94,6 +94,20 @@ def expert_lora_factors(wrapper: Any) -> tuple[str, dict[int, tuple[list[nn.Para
     b = [factor.weight for factor in wrapper.lora_B.values()], 0
     swapped = getattr(wrapper, "_did_swap_in_out_features", False)
     return wrapper.parameter_name, {1: b, 2: a} if swapped else {1: a, 2: b}
+
+
+def adapts_by_factors(wrapper: nn.Module, weights: Sequence[str]) -> bool:
+    """Whether a wrapper around experts is LoRA on one of these weights, and can give its update as two factors."""
+    return vars(wrapper).get("parameter_name") in weights and hasattr(wrapper, _DELTA_METHODS[1])
+
+
+def active_factors(wrapper: Any) -> list[tuple[Tensor, Tensor, float]]:
+    """Return what such a wrapper adds to its weight now: `scale * left @ right` for each triple."""
+    if wrapper.disable_adapters and wrapper.merged:
+        wrapper.unmerge()  # As its own forward does.
+    if wrapper.disable_adapters or wrapper.merged:
+        return []
+    return [wrapper.get_delta_factors(adapter) for adapter in wrapper.active_adapters if adapter in wrapper.lora_A]
 
 
 def adds_to_weights(wrapper: nn.Module) -> bool:

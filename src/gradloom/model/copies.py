@@ -26,7 +26,7 @@ def copy_module(module: nn.Module, substitutes: Iterable[tuple[object, object]] 
                 vars(clone).update({key: empty for key, empty in vars(nn.Module()).items() if "hook" in key})
             return clone
         if isinstance(value, Tensor):
-            return value.detach().clone()
+            return value if value.detach() is value else value.detach().clone()  # A packed weight is its own alias.
         if type(value) in (dict, OrderedDict):
             return type(value)((key, copy_of(item)) for key, item in value.items())
         if type(value) in (list, tuple):

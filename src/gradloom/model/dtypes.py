@@ -17,7 +17,10 @@ def main_dtype(model: nn.Module) -> torch.dtype:
 
 
 def _check_unquantised(model: nn.Module) -> None:
-    remedy = "gradloom can't train quantised weights. Load the unquantised original, or dequantise the model first."
+    remedy = (
+        "Of the ways in which from_pretrained keeps weights quantised, gradloom takes only load_in_4bit. Build the "
+        "model on the meta device and pass its folder as `weights`, or have from_pretrained dequantise it."
+    )
     if any(vars(module).get("is_quantized") is True for module in model.modules()):
         raise UsageError(f"The model is quantised. {remedy}")
     for name, param in model.named_parameters():

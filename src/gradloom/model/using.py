@@ -17,6 +17,7 @@ def using(*weights: Tensor) -> Iterator[None]:
     """Unshard these weights inside a `with` block. What autograd saves of them is gathered again in backward."""
     with ExitStack() as stack:
         for weight in weights:
+            weight = vars(weight).get("param", weight)  # A packed weight stands for the parameter with its bytes.
             if (scopes := record_of(weight).scopes) is not None:
                 stack.enter_context(scopes.unsharded_param(weight))
         yield

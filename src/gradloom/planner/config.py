@@ -82,7 +82,9 @@ class PlanConfig:
     lora_rank: int = 0
     """Plan for LoRA adapters of this rank on a frozen model."""
     lora_targets: tuple[str, ...] = ()
-    """Layers to adapt. Default: every linear layer but the head and an MoE's routers."""
+    """Layers to adapt. Default: every linear layer and every expert, but not the head or an MoE's routers."""
+    quantize: Literal["nf4"] | None = None
+    """Plan for frozen weights in 4 bits. A model that is published quantised needs no flag."""
     bucket_mib: float | None = None
     """The size of a gradient bucket. Default: the engine's."""
 
@@ -135,8 +137,8 @@ class PlanConfig:
             raise UsageError(f"--gpus {self.gpus:,} is beyond the limit of {_MOST_GPUS:,}.")
         if self.seq_len is not None and self.seq_len < 2:
             raise UsageError(f"--seq-len must be at least 2, not {self.seq_len}.")
-        if self.lora_rank < 0 or (self.lora_targets and not self.lora_rank):
-            raise UsageError("LoRA needs a --lora-rank of at least 1.")
+        if self.lora_rank < 0 or ((self.lora_targets or self.quantize) and not self.lora_rank):
+            raise UsageError("LoRA and --quantize need a --lora-rank of at least 1.")
         layout = Layout(
             zero=self.zero or 0,
             replicas=self.replicas or 1,

@@ -183,13 +183,14 @@ class Estimator:
         loss_kept, logits = part.loss_bytes(size * part.tokens, fused) if stage.has_head else (0, 0)
         if stage.has_head and not state.split:  # Otherwise the head's gradient is computed in staging.
             loss_kept += part.head_gradient_bytes
+        in_backward = size * (kept.rebuilt + _TEMPORARIES * kept.largest) + part.largest_decoded
         memory = state.persistent_bytes | {
             "gathered": state.gathered_bytes(gathering),
             "staging": state.staging_bytes(staging),
             "wire_scratch": state.scratch_bytes,
             "activations": round(size * kept.forward * stage.held(microbatches) + loss_kept),
             # The logits are gone before backward starts, and what the loss keeps before it reaches the blocks.
-            "workspace": round(max(logits, size * (kept.rebuilt + _TEMPORARIES * kept.largest) - loss_kept)),
+            "workspace": round(max(logits, in_backward - loss_kept)),
         }
         if part.fp8:
             memory["fp8"] = state.fp8_bytes(part.fp8_indices)

@@ -5,7 +5,7 @@ parallelism and pipeline stages don't change these figures, so many layouts shar
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache, cached_property
 from itertools import groupby
 from operator import attrgetter
@@ -16,16 +16,25 @@ from torch import nn
 
 from gradloom.context_parallel import chunks, route
 from gradloom.core.config import Layout
+from gradloom.core.errors import UsageError
+from gradloom.core.packing import Packing
+from gradloom.core.spec import AxisShard, ParamSpec, Slicing
 from gradloom.expert_parallel import apply as experts
 from gradloom.fp8 import choice
+from gradloom.hf.adapters.merging import Merger
+from gradloom.hf.formats import declared_codec
 from gradloom.hf.loading import ModelSource, empty_model
 from gradloom.hf.lora import add_lora
+from gradloom.hf.quantised import check_format
+from gradloom.hf.quantization.apply import candidates, packed_spec
+from gradloom.hf.quantization.encode import nf4_codec
 from gradloom.kernels import cross_entropy
 from gradloom.loss.chunks import ChunkedHead
 from gradloom.model.dtypes import compute_dtypes
 from gradloom.model.experts import MoELayer
 from gradloom.model.families import SWIGLU_OUTPUT, caps_logits
 from gradloom.model.formulas import is_swiglu
+from gradloom.model.info import ModelInfo
 from gradloom.model.layers import is_weight_layer
 from gradloom.model.names import within
 from gradloom.pipeline.stages import PipelinePlan
@@ -50,6 +59,22 @@ def meta_model(source: ModelSource, config: PlanConfig) -> nn.Module:
     for param, dtype in compute_dtypes(model, DTYPES[config.dtype]).items():
         param.data = torch.empty_like(param, dtype=dtype)
     return model
+
+
+def packed_weights(source: ModelSource, info: ModelInfo, config: PlanConfig) -> dict[nn.Parameter, Packing]:
+    """Returns the frozen weights that would stay quantised, as far as the source's config tells."""
+    check_format(source.name, source.quantization or {})
+    merger = Merger(info.model)
+    names = {param: merger.plain_name(name) or name for name, param in info.model.named_parameters()}
+    stored_dtype = source.config.dtype or torch.bfloat16
+    packed = {}
+    for param, candidate in candidates(info).items() if source.quantization or config.quantize else ():
+        codec = declared_codec(source.quantization or {}, names[param], candidate.is_experts)
+        if codec := codec or (nf4_codec(stored_dtype) if config.quantize else None):
+            packed[param] = Packing(codec=codec, shape=tuple(param.shape), transposed=candidate.transposed)
+    if packed and config.fp8 != "none":
+        raise UsageError("--fp8 does not work with frozen weights that stay quantised. Leave it out.")
+    return packed
 
 
 def fp8_layers(model: nn.Module, config: PlanConfig) -> list[choice.LayerSet]:
@@ -78,6 +103,7 @@ class RankModel:
         cp: int = 1,
         ep: int = 1,
         fp8: Sequence[choice.LayerSet] = (),
+        packed: Mapping[nn.Parameter, Packing] | None = None,
     ) -> None:
         self.trace = trace
         self.model = model = trace.info.model
@@ -97,6 +123,16 @@ class RankModel:
         self._ep_slicings = experts.slicings(self._moe_layers, ep, 0) if ep > 1 else {}
         slicings = self._tp_slicings | self._ep_slicings
         self._local_shapes = {param: slicing.local_shape(tuple(param.shape)) for param, slicing in slicings.items()}
+        self._packed = packed or {}
+        decoded = [math.prod(self._local_shapes.get(param, param.shape)) * param.itemsize for param in self._packed]
+        self.largest_decoded = max(decoded, default=0)
+        """The bytes of the largest weight that is decoded for its GEMM."""
+        for param, packing in self._packed.items():
+            shard = AxisShard("", 0, slicings.get(param) or Slicing.replicated(packing.shape, 1))
+            spec = ParamSpec(names=("",), shape=packing.shape, axis_shards=(shard,))
+            self._local_shapes[param] = packed_spec(spec, packing)[0].local_shape
+        self.decoding_bytes = sum(decoded) + sum(math.prod(self._local_shapes[param]) for param in self._packed)
+        """What decoding every packed weight once reads and writes."""
         self._pairs = [pair for region in self.tp_plan.regions for pair in region.pairs] if self.tp_plan else []
         """Each group of column-parallel layers, with the row-parallel layers that follow it."""
         self._head = cast(nn.Linear, trace.info.head)
@@ -115,8 +151,9 @@ class RankModel:
         if key not in self._params:
             stages_of = pipeline.stages_of if pipeline else lambda param: (0,)
             axes = dict.fromkeys(self._ep_slicings, ("ep",))
+            dtypes = dict.fromkeys(self._packed, torch.uint8)
             self._params[key] = describe(
-                self.model, layout, self._local_shapes, {}, None, (), axes, stages_of, self._gathered_in_fp8
+                self.model, layout, self._local_shapes, dtypes, None, (), axes, stages_of, self._gathered_in_fp8
             )
         return self._params[key]
 

@@ -10,6 +10,7 @@ from torch import nn
 from gradloom.context_parallel.checks import check_cp
 from gradloom.core.config import Layout
 from gradloom.core.errors import UsageError, first_line, flag, for_command_line
+from gradloom.core.packing import Packing
 from gradloom.expert_parallel.apply import check_ep
 from gradloom.hf.loading import find_config, position_limit, quiet_transformers
 from gradloom.pipeline import stages as pipeline
@@ -17,12 +18,12 @@ from gradloom.pipeline.schedules import Name
 from gradloom.planner import search
 from gradloom.planner.config import PlanConfig
 from gradloom.planner.estimate import Estimate, Estimator, SharedEstimates
-from gradloom.planner.model import RankModel, fp8_layers, layers_keeping_no_input, meta_model
+from gradloom.planner.model import RankModel, fp8_layers, layers_keeping_no_input, meta_model, packed_weights
 from gradloom.planner.timing import Machine
 from gradloom.planner.trace import Trace
 from gradloom.train.config import TrainConfig
 
-_PASSED_ON = ("offload_optimizer", "dtype", "fp8", "kernels", "reduce_dtype", "bucket_mib", "lora_rank")
+_PASSED_ON = ("offload_optimizer", "dtype", "fp8", "kernels", "reduce_dtype", "bucket_mib", "lora_rank", "quantize")
 _STEP_TOKENS = 1 << 19
 NEAR = 0.05
 """Estimated times that are this near to each other tell nothing."""
@@ -91,7 +92,7 @@ def _search(config: PlanConfig) -> Shortlist:
         trace = _traced(model, config)
     machine = Machine(config)
     left_out = dict[str, str]()
-    options = list(_options(config, machine, trace, left_out))
+    options = list(_options(config, machine, trace, packed_weights(source, trace.info, config), left_out))
     if not options:
         raise UsageError("\n".join(["No layout is valid with these flags.", *left_out.values()]))
     unsharded = RankModel(trace)
@@ -122,7 +123,9 @@ def _traced(model: nn.Module, config: PlanConfig) -> Trace:
         ) from error
 
 
-def _options(config: PlanConfig, machine: Machine, trace: Trace, left_out: dict[str, str]) -> Iterator[list[Estimate]]:
+def _options(
+    config: PlanConfig, machine: Machine, trace: Trace, packed: dict[nn.Parameter, Packing], left_out: dict[str, str]
+) -> Iterator[list[Estimate]]:
     """For each layout, its estimates under all schedules, micro-batch sizes and ways to recompute."""
 
     def allowed(asked: int | None, check: Callable[[], int]) -> int:
@@ -138,7 +141,10 @@ def _options(config: PlanConfig, machine: Machine, trace: Trace, left_out: dict[
     @cache
     def estimator(sizes: search.ParallelSizes) -> Estimator:
         return Estimator(
-            config, machine, RankModel(trace, sizes.tp, sizes.sequence_parallel, sizes.cp, sizes.ep, fp8), shared
+            config,
+            machine,
+            RankModel(trace, sizes.tp, sizes.sequence_parallel, sizes.cp, sizes.ep, fp8, packed),
+            shared,
         )
 
     @cache

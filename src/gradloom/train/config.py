@@ -50,9 +50,13 @@ class ModelConfig:
     lora_dropout: float = 0.0
     """Dropout on the adapters' inputs."""
     lora_targets: tuple[str, ...] = ()
-    """Layers to adapt, such as q_proj v_proj. Default: every linear layer but the head and an MoE's routers."""
+    """Layers to adapt, such as q_proj v_proj. Default: all-linear, which is every linear layer and every expert, but
+    not the head or an MoE's routers."""
     lora_merge: bool = False
     """Write the full model with the adapters merged in, instead of an adapter."""
+    quantize: Literal["nf4"] | None = None
+    """Store the frozen linear and expert weights in 4 bits: with --lora-rank, QLoRA. A model that is published
+    quantised needs no flag."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -209,6 +213,8 @@ class OutputOptions:
     """Steps between checkpoints; 0 saves only when stopped by a signal. Default: every 15 minutes."""
     keep_checkpoints: int = 2
     """How many of the newest checkpoints to keep; 0 keeps all."""
+    store_frozen: bool = False
+    """Have checkpoints hold the frozen weights too. Otherwise they leave those in --model's files where they can."""
     eval_interval: int | None = None
     """Steps between held-out evaluations; 0 for only before and after. Default: a tenth of the run, at least 10."""
     eval_samples: int | None = None

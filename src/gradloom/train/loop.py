@@ -309,6 +309,7 @@ class Loop:
             background=not last,
             keep=None if in_doubt else self.config.keep_checkpoints or None,
             tokenizer=self.job.tokenizer,
+            store_frozen=self.config.store_frozen,
         )
         self.saved_step = self.position.step
         self.saved_at = time.monotonic()

@@ -15,7 +15,7 @@ from gradloom.train.config import OptimizerOptions
 from gradloom.train.folder import RunFolder
 
 FORMAT = 1
-SHAPING = ("mtp_num_layers", "lora_rank", "lora_alpha", "lora_targets", "freeze", "optimizer")
+SHAPING = ("mtp_num_layers", "lora_rank", "lora_alpha", "lora_targets", "freeze", "optimizer", "quantize")
 """The settings that decide which tensors a checkpoint holds."""
 STEERING = (
     "steps",
@@ -42,13 +42,14 @@ def run_record(checkpoint: Path, extra: Any) -> dict[str, Any]:
         )
     if (version := extra["gradloom_train"]) != FORMAT:
         raise UsageError(f"{checkpoint} has run format {version}, and this gradloom reads {FORMAT}. Upgrade gradloom.")
-    record = {"decays_by_shape": True, "has_tokenizer": True} | extra
-    record["settings"] = {"freeze": [], "optimizer": "adamw", "fp8": "none"} | extra["settings"]
+    record: dict[str, Any] = {"decays_by_shape": True, "has_tokenizer": True} | extra
+    record["settings"] = {"freeze": [], "optimizer": "adamw", "fp8": "none", "quantize": None} | extra["settings"]
     if "has_tokenizer" not in extra and extra["weights"] is None:
         # These were the byte tokenizer's even where the data had other tokens, and they don't affect training.
         record["model"] = {key: value for key, value in extra["model"].items() if key not in _TEXT_MARKS}
     if "build" not in extra:
         record["build"] = asdict(unrecorded_build(checkpoint, extra["model"]["model_type"]))
+    record["build"] = record["build"] | {"adapt_all_experts": extra.get("build", {}).get("adapt_all_experts", False)}
     return record
 
 

@@ -126,6 +126,8 @@ def introduction(job: Job) -> list[str]:
         name for name in ("tune", "compile", "cuda_graph", "kernels", "tp_comm_overlap") if getattr(config, name)
     ]
     options += [f"{name}={getattr(config, name)}" for name in ("recompute", "fp8") if getattr(config, name) != "none"]
+    if config.quantize:
+        options.append(f"quantize={config.quantize}")
     if config.offload_optimizer:
         options.append("offload_optimizer")
     if config.optimizer == "muon":

@@ -31,6 +31,7 @@ _OTHER_NAMES = {
     "dtype": "bf16 fp16 torch_dtype mixed_precision",
     "lora_rank": "lora_r lora use_peft",
     "lora_targets": "target_modules lora_target_modules",
+    "quantize": "load_in_4bit qlora quantization",
     "save_interval": "save_steps",
     "eval_interval": "eval_steps",
     "log_interval": "logging_steps",

@@ -232,7 +232,7 @@ class EngineSource(CaptureSource):
             if self.engine.has_gradient(entry):
                 owned = {piece.box for piece in spec.owned(entry.grad)}
                 parts = [Part(piece.box, piece.tensor, piece.box in owned) for piece in spec.pieces(entry.grad)]
-            yield Wgrad(spec.names, spec.shape, parts, entry.trainable)
+            yield Wgrad(spec.names, (spec.packing or spec).shape, parts, entry.trainable)
 
 
 def _no_pieces(grad: Tensor) -> list[tuple[Box, Tensor]]:

@@ -33,11 +33,15 @@ from gradloom.audit.verify.plain import LossFn, OptimizerFactory, cast_inputs, p
 from gradloom.audit.verify.quantised import quantised
 from gradloom.audit.verify.reference import LABELS, EngineOutcome, ReferenceRun
 from gradloom.comm.all_ranks import AllRanks
+from gradloom.core.boxes import Box
 from gradloom.core.config import Layout
 from gradloom.core.errors import UsageError, counted
 from gradloom.core.trees import map_tensors
 from gradloom.engine.build import parallelize
 from gradloom.engine.engine import Engine
+from gradloom.hf.held import decode_in_place
+from gradloom.hf.quantised import read_box
+from gradloom.hf.quantization.encode import unpack
 from gradloom.loss.causal_lm import causal_lm_loss
 from gradloom.model.copies import deep_copy
 from gradloom.model.dtypes import main_dtype
@@ -136,7 +140,11 @@ def verify(
         return parallelize(without_dropout(deep_copy(model)), layout, **settings)
 
     def make_plain(engine: Engine) -> nn.Module | None:
-        return without_dropout(deep_copy(model)) if engine.rank == 0 else None
+        if engine.rank != 0:
+            return None
+        plain = deep_copy(model)
+        decode_in_place(plain)
+        return without_dropout(plain)
 
     return check(Sides(make_engine, make_plain), config)
 
@@ -245,6 +253,8 @@ def _check_steps(engine: Engine, plain: nn.Module | None, config: VerifySteps) -
         )
     if any(isinstance(optimizer, torch.optim.Muon) for optimizer in optimizers):
         notes.append("Muon iterates in fp32 on both sides, since in bf16 it magnifies rounding.")
+    if any(entry.spec.packing for entry in engine.entries):
+        notes.append("The reference has the decoded values of the weights that stay quantised.")
     if engine.fp8 is not None:
         notes.append(
             "The reference rounds to FP8 too. Each GEMM is checked from its own input, and each gradient's tolerance "
@@ -275,6 +285,12 @@ def _random_state() -> list[torch.Tensor]:
 def start_reference(engine: Engine, plain: nn.Module, config: VerifySteps) -> ReferenceRun:
     """Prepares `plain`, which has the engine's weights, to repeat and judge the engine's steps."""
     dtypes = {entry.spec.name: entry.param.dtype for entry in engine.entries if entry.param.is_floating_point()}
+    for entry in engine.entries:
+        if (packing := entry.spec.packing) is not None:
+            dtypes[entry.spec.name] = engine.dtype
+            if packing.on_load:
+                weight = plain.get_parameter(entry.spec.name).detach()
+                weight.copy_(unpack(read_box(weight, packing, Box.full(packing.packed_shape), weight.device), packing))
     exact = torch.float64 if torch.float64 in dtypes.values() else torch.float32
     cast_inputs(plain.to(engine.device, exact), exact)
     if exact == torch.float64:
@@ -359,7 +375,7 @@ def _folder(engine: Engine, keep: Path | None) -> Iterator[Path]:
 def _described(engine: Engine) -> str:
     settings = {key: value for key, value in vars(engine.layout).items() if value != getattr(_DEFAULT_LAYOUT, key)}
     settings = {"zero": engine.layout.zero} | settings
-    options = ("tp_overlap", "recompute", "offload_optimizer", "fp8", "compile", "cuda_graph", "kernels")
+    options = ("tp_overlap", "recompute", "offload_optimizer", "fp8", "quantize", "compile", "cuda_graph", "kernels")
     words = [f"{key}={value}" for key, value in settings.items()]
     words += [key for key in options if getattr(engine.options, key)]
     words += [path for path, on in (engine.tuned or {}).items() if on]

@@ -37,8 +37,7 @@ def model_documents(model: Any, source: Source | None, *, untied: bool) -> dict[
         config = source.config | {"text_config": text}
         if "vocab_size" in config and config["vocab_size"] == source.config["text_config"].get("vocab_size"):
             config["vocab_size"] = text["vocab_size"]
-    if source:
-        config = _updated(without_quantisation(config), source.restored)
+    config = _updated(without_quantisation(config), source.restored if source else {})
     if untied:
         for part in (config, config.get("text_config")):
             if isinstance(part, dict):

@@ -31,12 +31,16 @@ from gradloom.core.errors import UsageError
 from gradloom.core.files import sync
 from gradloom.hf import shards
 from gradloom.hf.adapters.merging import check_not_unloaded
+from gradloom.hf.adapters.saving import ADAPTER_CONFIG
 from gradloom.hf.companions import write_companions
 from gradloom.hf.export.configs import CONFIG
 from gradloom.hf.export.recipe import Recipe, check_tokenizer, recipe
 from gradloom.hf.export.saved import SavedModel
 from gradloom.hf.export.tensor_groups import TensorGroup, WeightReader, tensor_groups
+from gradloom.hf.frozen import check_not_source
 from gradloom.hf.lazy import INDEX, LazyTensor
+from gradloom.hf.loading import find_model
+from gradloom.hf.quantization.encode import unpack
 from gradloom.hf.shards import TensorInfo
 from gradloom.hf.source import source_of
 
@@ -86,6 +90,8 @@ def export(state: ModelState, path: StrPath, **options: Any) -> None:
 
     def plan() -> _ExportPlan:
         check_not_unloaded(state)
+        if (named := state.originals.source) is not None and named.is_needed:
+            check_not_source(folder, named.folder)
         if source := source_of(state.model):
             extras.companions = source.companions
             extras.carried = source.carried
@@ -100,17 +106,27 @@ def check_export(state: ModelState, **options: Any) -> None:
     ranks.first("an export's plan", lambda: bool(recipe(state, ExportOptions(**options).lora)))
 
 
-def export_checkpoint(checkpoint: StrPath, path: StrPath, **options: Any) -> dict[str, int]:
-    """Writes a checkpoint's model as a Hugging Face folder, in one process. Returns the size of each file written."""
+def export_checkpoint(
+    checkpoint: StrPath, path: StrPath, *, model: str | None = None, **options: Any
+) -> dict[str, int]:
+    """Writes a checkpoint's model as a Hugging Face folder, in one process. Returns the size of each file written.
+
+    `model` is the folder or the hub name of the model that training started from, if that has moved.
+    """
     ranks = AllRanks(group=None, task=f"Exporting {checkpoint} to {path}", aftermath=_AFTERMATH)
     folder = local_folder(path)
     chosen = ExportOptions(**options)
-    saved = ranks.each("opening", partial(SavedModel, checkpoint))
+    moved = None if model is None else find_model(model)
+    saved = ranks.each("opening", partial(SavedModel, checkpoint, moved.companion_folder if moved else None))
+    saved.source.check_not_replaced_by(folder)
     if folder.resolve().is_relative_to(saved.reader.folder.resolve()):
         raise UsageError(f"{path} is in the checkpoint, and would be deleted with it. Export to another folder.")
     ranks.rounds("checksums", [partial(saved.reader.verify, name) for name in saved.files], 4)
     extras = _ExportExtras(tokenizer=chosen.tokenizer, companions=saved.companions(), carried=saved.carried)
     plan = ranks.each("a plan", lambda: _ExportPlan(saved.recipe(chosen.lora), chosen))
+    for name, document in plan.recipe["documents"].items():
+        if moved is not None and name.endswith(ADAPTER_CONFIG):
+            document["base_model_name_or_path"] = moved.from_hub or str(moved.companion_folder)
     return _write(ranks, saved, plan, folder, extras)
 
 
@@ -262,11 +278,12 @@ class LiveWeights:
 
     def describe(self, name: str) -> tuple[tuple[int, ...], torch.dtype]:
         if entry := self._entries.get(name):
-            return tuple(entry.spec.shape), entry.master.dtype
+            packing = entry.spec.packing
+            return (packing.shape, torch.float32) if packing else (tuple(entry.spec.shape), entry.master.dtype)
         return tuple(self._state.buffers[name].shape), self._state.buffers[name].dtype
 
     def read(self, name: str) -> Tensor | None:
         mesh = self._state.mesh
         if not (entry := self._entries.get(name)):
             return self._state.buffers[name].detach().cpu() if mesh.rank == 0 else None
-        return next(iter(self._full.read([entry])), None)
+        return next((unpack(full, entry.spec.packing) for full in self._full.read([entry])), None)

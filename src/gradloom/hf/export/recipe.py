@@ -129,8 +129,8 @@ def _tensors(state: ModelState) -> list[_ModelTensor]:
     tensors = [
         _ModelTensor(
             names=entry.spec.names,
-            shape=entry.spec.shape,
-            cast=entry.param.dtype == state.dtype and entry.master.is_floating_point(),
+            shape=(entry.spec.packing or entry.spec).shape,
+            cast=bool(entry.spec.packing) or (entry.param.dtype == state.dtype and entry.master.is_floating_point()),
             trained=entry.trainable,
             given_dtype=state.originals.dtypes.get(entry.spec.name),
         )

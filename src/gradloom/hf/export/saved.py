@@ -34,13 +34,15 @@ from gradloom.hf.companions import write_companions
 from gradloom.hf.export.configs import CONFIG, parse_config
 from gradloom.hf.export.recipe import VERSION, Recipe, check_tokenizer, conversions, recipes
 from gradloom.hf.export.tensor_groups import TensorGroup, tensor_groups
+from gradloom.hf.frozen import SourceReader
 from gradloom.hf.lazy import WEIGHT_FILES, Computed, SourceTensor, open_weights, read_in_parts
+from gradloom.hf.quantization.encode import unpack
 from gradloom.hf.source import Source, source_of
 from gradloom.hf.tracing import Conversion
 
 
 def export_attachment(state: ModelState, tokenizer: Any) -> Attachment:
-    """Collects what `gradloom export` needs, so that it depends neither on the model's code nor on its source."""
+    """Collects what `gradloom export` needs, so that it needs neither the model's code nor its source's other files."""
     check_tokenizer(tokenizer)
     return partial(_write_attachment, recipes(state), source_of(state.model), tokenizer)
 
@@ -65,8 +67,10 @@ def _write_attachment(
 class SavedModel:
     """An open checkpoint, as a `WeightReader`. Verify `files` with its `reader` before trusting any tensor."""
 
-    def __init__(self, path: StrPath) -> None:
+    def __init__(self, path: StrPath, source: Path | None = None) -> None:
+        """`source` is the new place of the model in which the checkpoint has left its frozen weights."""
         self.reader = CheckpointReader(path)
+        self.source = SourceReader(self.reader.folder, self.reader.frozen, source)
         self.reader.verify(RECIPE_FILE)
         self.recipes = json.loads((self.reader.folder / RECIPE_FILE).read_bytes())
         if (version := self.recipes.get("version", 1)) > VERSION:
@@ -128,12 +132,26 @@ class SavedModel:
         return open_weights(self.reader.folder / CARRIED_FILE) if CARRIED_FILE in self._listed else {}
 
     def describe(self, name: str) -> tuple[tuple[int, ...], torch.dtype]:
+        if packing := self.reader.frozen.packed.get(name):
+            return packing.shape, torch.float32
+        if weight := self.reader.frozen.left_out.get(self.reader.first_name(name)):
+            return tuple(weight.shape), getattr(torch, weight.dtype)
         stored = self.reader.index["model", name]
         assert stored.dtype is not None
         return stored.shape, stored.dtype
 
     def read(self, name: str) -> Tensor:
-        return self.reader.read(("model", name))
+        packing = self.reader.frozen.packed.get(name)
+        shape, dtype = (packing.packed_shape, torch.uint8) if packing else self.describe(name)
+        return unpack(self.read_stored(name, Box.full(shape), dtype), packing)
+
+    def read_stored(self, name: str, box: Box, dtype: torch.dtype) -> Tensor:
+        """Returns a box of a weight, or of a packed one's bytes, from the checkpoint or from its source."""
+        if (first := self.reader.first_name(name)) in self.reader.frozen.left_out:
+            return self.source.read(first, box)
+        values = torch.empty(box.size, dtype=dtype, device="cpu")
+        self.reader.read_into(("model", name), [(box, values)])
+        return values
 
     def tensors(self, kind: str, file: str | None = None) -> dict[str, SourceTensor]:
         """Returns the lazy tensors of one side file of an export, or by default of the model's own files."""
@@ -144,7 +162,7 @@ class SavedModel:
                 continue
             is_only_renamed = len(group.sources) == 1 and not (group.conversion and group.conversion["steps"])
             for name, shape, dtype in group.infos:
-                if is_only_renamed:
+                if is_only_renamed and group.sources[0] not in self.reader.frozen.packed:
                     tensors[name] = _InCheckpoint(self, group.sources[0], shape, dtype)
                 elif group.outputs:
                     tensors[name] = Computed(name, shape, dtype, partial(self._compute, group), cache)
@@ -170,9 +188,7 @@ class _InCheckpoint:
             spans = [range(size)[part] for part, size in zip(slices, self.shape, strict=True)]
             if all(span.step == 1 for span in spans):
                 box = Box(tuple(span.start for span in spans), tuple(map(len, spans)))
-                values = torch.empty(box.size, dtype=self.model.describe(self.name)[1], device="cpu")
-                self.model.reader.read_into(("model", self.name), [(box, values)])
-                return values
+                return self.model.read_stored(self.name, box, self.model.describe(self.name)[1])
         return self.model.read(self.name)[slices].clone(memory_format=torch.contiguous_format)
 
 
@@ -186,7 +202,7 @@ def open_files(weights: Path, kind: str = "merged") -> Mapping[str, SourceTensor
     return open_weights(weights)
 
 
-def check_export_is_not_newer(run: Path) -> None:
+def check_export_is_not_newer(run: Path, source: Path | None = None) -> None:
     """Raises if the folder has checkpoints and a `model` folder that is the export of none of them.
 
     An export records no step, and files' times don't survive copying, so this compares the weights.
@@ -195,15 +211,17 @@ def check_export_is_not_newer(run: Path) -> None:
     newest = newest_checkpoint(run)
     if newest is None or newest == run or not any((export / name).is_file() for name in (*WEIGHT_FILES, ADAPTER_FILE)):
         return
-    if not any(_is_export_of(export, checkpoint) for checkpoint in reversed(list_checkpoints(newest.parent))):
+    if not any(
+        _is_export_of(export, SavedModel(checkpoint, source))
+        for checkpoint in reversed(list_checkpoints(newest.parent))
+    ):
         raise UsageError(
             f"The model in {export} is not that of the checkpoint {newest}, and either may be the later one. "
             "Name the one that you want, in place of the run's folder."
         )
 
 
-def _is_export_of(export: Path, checkpoint: Path) -> bool:
-    saved = SavedModel(checkpoint)
+def _is_export_of(export: Path, saved: SavedModel) -> bool:
     is_adapter = (export / ADAPTER_FILE).is_file()
     kind = "adapter" if is_adapter else "merged"
     if not saved.documents(kind):

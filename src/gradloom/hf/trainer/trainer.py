@@ -32,7 +32,7 @@ from gradloom.tensor_parallel.styles import read_styles
 
 _FOR_FROZEN = ("dtype", "group", "device", "timeout", "prefetch_mib", "compile", "kernels", "deterministic")
 _SKIPPING = ("unpad", "share_prefixes")
-_FP8 = ("fp8", "fp8_include", "fp8_exclude")
+_ROUNDING = ("fp8", "fp8_include", "fp8_exclude", "quantize")
 
 
 class EngineTrainer(TrainerStorage):
@@ -74,6 +74,9 @@ class EngineTrainer(TrainerStorage):
         self._stored_dtype = main_dtype(self.model)
         self._given_dtypes = {name: param.dtype for name, param in self.model.named_parameters()}
         self.engine = self._parallelize(self.model, self._options())
+        self._given_dtypes |= {
+            entry.spec.name: self._stored_dtype for entry in self.engine.entries if entry.spec.packing
+        }
         self._check_optimizer()
         if not self._saves_itself():
             self.engine.check_export(**self._export_options())
@@ -89,7 +92,7 @@ class EngineTrainer(TrainerStorage):
                 raise UsageError("This trainer trains a second model. Give that one an engine with parallelize first.")
             check_second_model(model)
             # A reference must round as the policy does, or their log-ratio would start as noise.
-            alike = _FP8 if model is getattr(self, "ref_model", None) else ()
+            alike = _ROUNDING if model is getattr(self, "ref_model", None) else ()
             options = {
                 name: x for name, x in self._options().items() if name in (*_FOR_FROZEN, *_SKIPPING, "tp_plan", *alike)
             }
