@@ -150,7 +150,7 @@ def _verdicts(trial: "_Experiments", why_no_cp: str | None) -> TokenMixing:
     if reason := _failure(trial.padded, "a small copy of it doesn't run"):
         return TokenMixing.unknown(reason)
     indexing = _failure(trial.ignores_indices, "it numbers the tokens of a row by itself")
-    classes = frozenset(map(type, trial.model.modules()))
+    classes: frozenset[Any] = frozenset(map(type, trial.model.modules()))
     has_own_code = any(is_custom(kind) or is_custom(kind.forward) for kind in classes)
     return TokenMixing(
         unpacked=indexing or _failure(trial.packed, "it carries state from one token to the next"),

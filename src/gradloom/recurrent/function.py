@@ -13,8 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gradloom.attention.function import Route, refuse_double_backward
-from gradloom.core import compiler_compat, torch_compat
+from gradloom.core import compiler_compat
 from gradloom.core.handles import from_handle
+from gradloom.core.torch_compat import fresh_autograd
 from gradloom.recurrent.scans import Scan
 from gradloom.recurrent.segments import Forest
 
@@ -120,7 +121,7 @@ def _backward(
     """A weight's gradient is zero outside this rank's heads, and so partial like any other under `cp`."""
     scan, route, tokens, weights, forest = _prepare(tensors, distances, handle, function, activation, numbers)
     dout, *tokens = route.to_heads([dout, *tokens])
-    with torch_compat.fresh_autograd(), torch.autocast(dout.device.type, enabled=False):
+    with fresh_autograd(), torch.autocast(dout.device.type, enabled=False):
         leaves = [x.detach().requires_grad_() for x in (*tokens, *weights)]
         out = scan.run(leaves[: len(tokens)], leaves[len(tokens) :], forest)
         grads = list(torch.autograd.grad(out, leaves, dout))
