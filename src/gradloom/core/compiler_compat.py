@@ -109,6 +109,14 @@ def untraced(fn: F) -> F:
 ordered_op = partial(opaque_op, ordered=True)
 
 
+def prefer_older_graphs() -> None:
+    """Have a compiled function run the oldest of its graphs that fits, and not the latest used.
+
+    A recomputation then runs the graph that its forward did, even if a more general one has been compiled since.
+    """
+    torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
+
+
 def mark_dynamic(tensor: Tensor, *dims: int) -> None:
     """Have one compiled graph serve any size along these dimensions."""
     for dim in dims:

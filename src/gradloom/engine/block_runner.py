@@ -44,6 +44,8 @@ class BlockRunner:
         self._offloaded = OffloadedInputs(mesh.host_link) if options.recompute == "offload" else None
         self._dropped: WeakKeyDictionary[Any, set[nn.Module]] = WeakKeyDictionary()
         self._checkpoint: dict[str, Any] = {"use_reentrant": False}
+        if options.may("compile"):
+            compiler_compat.prefer_older_graphs()
         if options.recompute == "selective":
             self._checkpoint |= torch_compat.selective_checkpoint_options(
                 partial(_keeps, {*_costly_ops(), *more_kept_ops})

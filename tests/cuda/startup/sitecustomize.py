@@ -22,7 +22,15 @@ def _keep_varlen_on_flash(module):
     module._should_use_cudnn = lambda device_index: False
 
 
+def _keep_one_configuration(module):
+    """flash-linear-attention's autotuning would compile dozens of each kernel, to choose by made-up timings."""
+    from tests.recurrent.autotuning import keep_one_configuration
+
+    keep_one_configuration()
+
+
 _PATCHES = {
+    "fla": _keep_one_configuration,
     "transformers.generation.utils": _stop_by_a_count,
     "gradloom.attention.torch_ops": _stand_in_for_cudnn,
     "torch.nn.attention.varlen": _keep_varlen_on_flash,
