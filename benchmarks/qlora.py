@@ -147,8 +147,12 @@ def memory(options: Options) -> Report:
         {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 288, "num_local_experts": 4} if options.tiny else {}
     )
     gpt_oss = transformers.GptOssConfig(num_hidden_layers=options.layers or (2 if options.tiny else 36), **sizes)
-    rows = {"Llama 3 70B, NF4": (llama, "nf4"), "gpt-oss-120b, MXFP4": (gpt_oss, None)}
-    for name, (config, quantize) in options.choose(rows).items():
+    rows = {
+        "Llama 3 70B, NF4": (llama, "nf4", True),
+        "Llama 3 70B, NF4, offloaded inputs": (llama, "nf4", "offload"),
+        "gpt-oss-120b, MXFP4": (gpt_oss, None, True),
+    }
+    for name, (config, quantize, recompute) in options.choose(rows).items():
         gc.collect()
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
@@ -157,7 +161,7 @@ def memory(options: Options) -> Report:
             model, stored = assemble(find_model(folder), lora=Lora(rank=RANK))
             with _host_growth() as grown:
                 engine = gradloom.parallelize(
-                    model, weights=stored.tensors, dtype=torch.bfloat16, quantize=quantize, recompute=True
+                    model, weights=stored.tensors, dtype=torch.bfloat16, quantize=quantize, recompute=recompute
                 )
             trainer = _trainer(engine)
             for _ in range(2):

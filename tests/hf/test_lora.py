@@ -61,6 +61,14 @@ def test_targets_name_experts_as_they_name_an_mlps_layers(kind):
         adapted(tiny(kind), ["o_proj", "nothing"])
 
 
+def test_a_run_of_an_earlier_release_keeps_the_adapters_that_peft_chose():
+    assert expert_ranks(adapted(tiny("mixtral"), adapt_all_experts=False)) == {
+        "gate_up_proj": (8, 2.0),
+        "down_proj": (4, 2.0),
+    }
+    assert not expert_ranks(adapted(tiny("gpt_oss"), adapt_all_experts=False))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", causal_kinds())
 def test_every_default_adapter_trains_on_packed_weights(kind):

@@ -58,7 +58,7 @@ def _compressed(weight, preset, **changes):
 
 
 def _modelopt(weight):
-    """The same codes under ModelOpt's names, with a second scale that multiplies. A power of two keeps the values."""
+    """The same codes under ModelOpt's names, with a second scale that multiplies."""
     from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
 
     stored, _ = _compressed(weight, "NVFP4A16")
@@ -67,6 +67,14 @@ def _modelopt(weight):
     values = codes * (stored["weight_scale"].float() * factor).repeat_interleave(16, 1)
     names = {"weight": stored["weight_packed"], "weight_scale": stored["weight_scale"], "weight_scale_2": factor}
     return names | {"input_scale": torch.ones(())}, values.bfloat16()
+
+
+def _deepseek_fp4(weight):
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
+    codes = torch.randint(-128, 128, (len(weight), weight.shape[1] // 2), dtype=torch.int8)
+    scales = torch.randint(120, 124, (len(weight), weight.shape[1] // 32), dtype=torch.uint8).view(torch.float8_e8m0fnu)
+    return {"weight": codes, "scale": scales}, Fp8Dequantize(None)._dequantize_one(codes, scales, torch.float32)
 
 
 def bitsandbytes(weight, kind="nf4", nested=False, storage=torch.uint8):
@@ -95,6 +103,7 @@ FORMATS = {
     "row-fp8": lambda weight: _compressed(weight, "FP8_DYNAMIC"),
     "mxfp8": lambda weight: _compressed(weight, "MXFP8A16"),
     "mxfp4": lambda weight: _compressed(weight, "MXFP4A16"),
+    "deepseek-mxfp4": _deepseek_fp4,
     "nvfp4": lambda weight: _compressed(weight, "NVFP4A16"),
     "modelopt-nvfp4": _modelopt,
     "int4": lambda weight: _compressed(weight, "W4A16", group_size=32),

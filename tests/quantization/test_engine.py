@@ -9,9 +9,10 @@ from torch.autograd.graph import saved_tensors_hooks
 import gradloom
 from gradloom.core.errors import GradloomError, UsageError
 from gradloom.testing import assert_gradients_equal, plain_gradients
+from tests.checkpoint.architectures import tiny_model
 from tests.quantization.common import batches, expected_gradients, gradients, lora_engine, plain_lora
 from tests.quantization.sources import load, store
-from tests.tiny import own_loss
+from tests.tiny import loss_by_document, own_loss, packed
 
 IDS = batches()[0]["input_ids"]
 
@@ -26,14 +27,14 @@ def llama(tmp_path_factory):
 def test_no_decoded_weight_and_no_full_update_is_saved_for_backward(tmp_path, kind, compiled):
     source, _ = store(tmp_path, kind, "on-load")
     engine = lora_engine(source, quantize="nf4", compile=compiled)
-    packed = [entry for entry in engine.entries if entry.spec.packing]
-    assert {entry.param.dtype for entry in packed} == {torch.uint8}
-    assert len(packed) == {"llama": 14, "qwen3_moe": 12}[kind]
+    entries = [entry for entry in engine.entries if entry.spec.packing]
+    assert {entry.param.dtype for entry in entries} == {torch.uint8}
+    assert len(entries) == {"llama": 14, "qwen3_moe": 12}[kind]
     saved = []
     with saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
         engine.model(IDS[:1, :3], use_cache=False)
     assert any(tensor.dtype == torch.uint8 for tensor in saved)
-    shapes = {tuple(sorted(entry.spec.packing.shape)) for entry in packed}
+    shapes = {tuple(sorted(entry.spec.packing.shape)) for entry in entries}
     assert not [t.shape for t in saved if t.is_floating_point() and tuple(sorted(t.shape)) in shapes]
 
 
@@ -86,6 +87,33 @@ def test_dora_reads_the_decoded_weight(llama):
 
     engine = gradloom.parallelize(with_dora(llama[1]), quantize="nf4", device="cpu")
     assert_gradients_equal(gradients(engine), plain_gradients(with_dora(llama[1]), own_loss, batches())[1])
+
+
+def hybrid_gradients(kind, layout):
+    """Packed sequences, for which layers with a state are run document by document."""
+    torch.manual_seed(0)
+    model = plain_lora(tiny_model(kind).eval())
+    plain = copy.deepcopy(model)
+    engine = gradloom.parallelize(model, gradloom.Layout(**layout), quantize="nf4", device="cpu")
+    plain.load_state_dict(engine.full_state_dict())
+    engine.forward_backward(gradloom.causal_lm_loss, [packed()])
+    expected = plain_gradients(plain, loss_by_document, [packed()])[1]
+    assert_gradients_equal(engine.full_gradients(), expected, rtol=1e-4, floor=1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "layout"),
+    [
+        (kind, layout)
+        for kind in ("qwen3_next", "nemotron_h", "lfm2", "falcon")
+        for layout in ({"tp": 2}, {"cp": 2}, {"pp": 2}, {"zero": 3})
+        if (kind, layout) != ("falcon", {"tp": 2})  # It has no plan.
+    ],
+    ids=str,
+)
+def test_layers_with_a_state_or_a_forward_of_their_own(ranks, kind, layout):
+    ranks.run(2, hybrid_gradients, kind, layout)
 
 
 def verdict(source, layout, dtype):

@@ -1,6 +1,8 @@
 """QLoRA from the command line and from a Trainer script."""
 
+import gc
 import json
+import weakref
 
 import peft
 import pytest
@@ -20,7 +22,7 @@ from tests.tiny import text
 
 def in_4_bits(folder, **settings):
     config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_compute_dtype=torch.float32, **settings)
-    model = peft.prepare_model_for_kbit_training(load(folder, quantization_config=config, device_map="cpu"), False)
+    model = peft.prepare_model_for_kbit_training(load(folder, quantization_config=config, device_map="cpu"))
     torch.manual_seed(0)
     return peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False))
 
@@ -73,7 +75,10 @@ def test_a_model_that_bitsandbytes_saved_is_verified_and_left_out_of_checkpoints
     with pytest.raises(UsageError, match="fp8"):
         gradloom.parallelize(model, device="cpu", fp8=True)
     assert sum(type(module).__name__ == "Linear4bit" for module in model.modules()) == 14 + 4
+    given = weakref.ref(next(param for param in model.parameters() if param.dtype == torch.uint8))
     engine = gradloom.parallelize(model, device="cpu")
+    gc.collect()
+    assert given() is None
     engine.save(tmp_path / "checkpoint")
     assert all("lora_" in key[1] for key in CheckpointReader(tmp_path / "checkpoint").index if key[0] == "model")
     engine.export(tmp_path / "out", dtype=torch.float32)

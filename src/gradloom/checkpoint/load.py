@@ -160,7 +160,7 @@ class _LoadPlan:
         for entry in entries:
             then = reader.frozen.packed.get(entry.spec.name)
             now = entry.spec.packing
-            if then != now and not (now and now.has_bytes_of(then)) and str(then) != str(now):
+            if str(then) != str(now):
                 raise self._misfit(
                     f"{entry.spec.name} is {then or 'not quantised'} in it and {now or 'not quantised'} in the model, "
                     "which takes the same source, the same frozen weights and the same `quantize`"

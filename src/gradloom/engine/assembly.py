@@ -186,6 +186,8 @@ class Assembly:
         for param, (candidate, packing) in survey.packed.items():
             specs[param], decoder = quantization.packed_spec(specs[param], packing)
             self._packed[param] = candidate, packing, decoder
+        if survey.packed:
+            specs |= quantization.equalised({param: specs[param] for param in survey.packed}, mesh)
         params = owners.describe(
             self._model,
             mesh.layout,

@@ -85,6 +85,7 @@ class Filler:
                 _copy(value, by_name[name], by_name[name].master)
             else:
                 buffers[name] = value
+            del value  # Otherwise it would stay while the next is made.
         for name, entry in by_name.items():
             if name in self._stored:
                 self._fill(entry, self._stored[name])

@@ -86,7 +86,8 @@ def survey(
     elsewhere = [names[param][0] for param, owners in stages.items() if mesh.stage not in owners]
     seed = mesh.host.broadcast_object(options.seed, "parallelize")
     filler = Filler(model, names, model_options.weights, seed, elsewhere, held)
-    packed = choose_packed(info, {param: filler.stored(names[param][0]) for param in names}, options.quantize)
+    precise = {param for param, dtype in dtypes.items() if dtype.itemsize > compute.itemsize}
+    packed = choose_packed(info, {param: filler.stored(names[param][0]) for param in names}, options.quantize, precise)
     if packed and options.fp8:
         raise OptionError(Option("fp8"), " does not work with frozen weights that stay quantised. Leave it out.")
     if packed or not all(param.requires_grad for param in names):

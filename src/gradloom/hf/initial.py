@@ -1,8 +1,9 @@
-"""Initial values for a model on the meta device, one block or module at a time.
+"""Initial values for a model on the meta device, one layer at a time.
 
-The work happens on a copy of the module tree whose tensors are all meta. One part of it at a time gets real memory,
-and the initialisers of that part's modules run, children first, and then those of its ancestors, which may write
-into it too. What they write to other parts falls on meta tensors and costs nothing.
+The work happens on a copy of the module tree whose tensors are all meta. One group of tensors at a time gets real
+memory, and the initialisers of their modules run, children first, and then those of their ancestors, which may write
+into them too. What they write elsewhere falls on meta tensors and costs nothing. A group is one module's tensors,
+joined with any others of its block that an initialiser uses together with them.
 
 The memory starts as NaN, or a byte pattern for integers, so a tensor that no initialiser writes is noticed. Each
 initialiser's seed comes from its module's name, so every rank gets the same values whichever parts it makes.
@@ -18,14 +19,18 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from gradloom.core import torch_compat
 from gradloom.core.errors import UsageError
+from gradloom.core.trees import tensors_in
 from gradloom.model.blocks import repeated_blocks
 from gradloom.model.copies import empty_like, meta_copy
 from gradloom.model.names import ancestors
 
 _UNWRITTEN_BYTE = 0xA5
+_SMALL_PART_BYTES = 4 << 20
+"""A part of this size is not worth the time of dividing it."""
 _REMEDY = "Build that module on a real device, or pass its values in `weights`."
 
 
@@ -36,6 +41,27 @@ class _Registration(NamedTuple):
     table: dict[str, Any]
     key: str
     meta: Tensor
+
+
+_Slots = dict[str, _Registration]
+
+
+def _children_first(slots: _Slots) -> list[str]:
+    """Returns the names of the modules whose initialisers can reach these tensors, in the order in which they run."""
+    names = {name for slot in slots.values() for name in ancestors(slot.owner)}
+    return sorted(names, key=lambda name: (-len(ancestors(name)), name))
+
+
+class _UsedTensors(TorchFunctionMode):
+    """Notes each tensor of which anything is asked."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.ids: set[int] = set()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.ids.update(map(id, tensors_in((args, kwargs))))
+        return func(*args, **kwargs or {})
 
 
 def initial_values(model: nn.Module, seed: int, only: Collection[str] | None = None) -> Iterator[tuple[str, Tensor]]:
@@ -71,7 +97,7 @@ def _unwritten(tensor: Tensor | None) -> bool:
     if tensor is None or tensor.is_meta or not tensor.numel():
         return False
     if tensor.is_floating_point() or tensor.is_complex():
-        return bool(tensor.isnan().any())
+        return bool(tensor.isnan().any() if tensor.is_complex() else tensor.amax().isnan())
     return bool((tensor.contiguous().view(-1).view(torch.uint8) == _UNWRITTEN_BYTE).all())
 
 
@@ -109,62 +135,68 @@ class _BlockInitialiser:
 
     def values(self, wanted: set[str]) -> Iterator[tuple[str, Tensor]]:
         for part, slots in self.parts.items():
-            chosen = {name: slot for name, slot in slots.items() if name in wanted}
-            if not chosen:
-                continue
-            values = self._initialise_alone(part, chosen) or self._initialise(part, chosen, chosen)
-            if len(chosen) < len(slots) and any(map(_unwritten, values.values())):
-                values = self._initialise(part, slots, chosen)  # They derive from the tensors that were left out.
-            for name, slot in chosen.items():
-                if _unwritten(values[name]) or values[name].is_meta:
-                    kind = type(self.modules[slot.owner]).__name__
-                    raise UsageError(
-                        f"{name} is on the meta device and no initialiser gave it a value. Set it in "
-                        f"{kind}.reset_parameters(), build that module on a real device, or pass it in `weights`."
-                    )
-                yield name, values.pop(name)
+            for group in () if wanted.isdisjoint(slots) else self._groups(part):
+                yield from self._values_of(part, group, {name: slot for name, slot in group.items() if name in wanted})
 
-    def _initialise_alone(self, part: str, chosen: dict[str, _Registration]) -> dict[str, Tensor] | None:
-        """Returns the values of adapters and buffers, which a stored block lacks, without memory for its weights."""
-        weights = {
-            name: slot
-            for name, slot in self.parts[part].items()
-            if isinstance(slot.meta, nn.Parameter) and not _is_in_adapter(name)
-        }
-        if not weights or weights.keys() & chosen.keys():
-            return None
-        try:
-            values = self._initialise(part, chosen, chosen, left_out=weights)
-        except UsageError:  # They may derive from the weights.
-            return None
-        return None if any(value.is_meta or _unwritten(value) for value in values.values()) else values
+    def _values_of(self, part: str, group: _Slots, chosen: _Slots) -> Iterator[tuple[str, Tensor]]:
+        if not chosen:
+            return
+        slots = self.parts[part]
+        values = self._initialise(part, group, chosen, chosen)
+        if len(chosen) < len(slots) and any(map(_unwritten, values.values())):
+            values = self._initialise(part, slots, slots, chosen)  # They derive from the tensors that were left out.
+        for name, slot in chosen.items():
+            if _unwritten(values[name]) or values[name].is_meta:
+                kind = type(self.modules[slot.owner]).__name__
+                raise UsageError(
+                    f"{name} is on the meta device and no initialiser gave it a value. Set it in "
+                    f"{kind}.reset_parameters(), build that module on a real device, or pass it in `weights`."
+                )
+            yield name, values.pop(name)
 
-    def _initialise(
-        self,
-        part: str,
-        needed: dict[str, _Registration],
-        returned: dict[str, _Registration],
-        left_out: Collection[str] = (),
-    ) -> dict[str, Tensor]:
-        """Gives `part` memory, runs the initialisers that can reach `needed`, and takes the memory away again."""
-        for name, slot in self.parts[part].items():
-            if name not in left_out:
-                self._bind(slot, _blank(slot.meta))
-        names = {name for slot in needed.values() for name in ancestors(slot.owner)}
+    def _groups(self, part: str) -> list[_Slots]:
+        """Divides a part's tensors by a dry run of its initialisers. Each then draws as it would for the full part."""
+        slots = self.parts[part]
+        owner_of = {id(slot.meta): slot.owner for slot in slots.values()}
+        together = {owner: frozenset([owner]) for owner in owner_of.values()}
+        if len(together) == 1 or sum(slot.meta.nbytes for slot in slots.values()) <= _SMALL_PART_BYTES:
+            return [slots]
         try:
             with _private_randomness():
-                for name in sorted(names, key=lambda name: (-len(ancestors(name)), name)):
+                for name in _children_first(slots):
+                    with _UsedTensors() as used:
+                        self._run(name, part, always_reset=True)
+                    owners = {owner_of[key] for key in used.ids if key in owner_of} | (together.keys() & {name})
+                    joined = frozenset().union(*(together[owner] for owner in owners))
+                    together |= dict.fromkeys(joined, joined)
+        except UsageError:  # An initialiser needs values.
+            return [slots]
+        finally:
+            self._free()
+        groups = dict.fromkeys(together.values())
+        return [{name: slot for name, slot in slots.items() if slot.owner in owners} for owners in groups]
+
+    def _initialise(self, part: str, real: _Slots, needed: _Slots, returned: _Slots) -> dict[str, Tensor]:
+        """Gives `real` memory, runs the initialisers that can reach `needed`, and takes the memory away again."""
+        for slot in real.values():
+            self._bind(slot, _blank(slot.meta))
+        try:
+            with _private_randomness():
+                for name in _children_first(needed):
                     self._run(name, part)
             return {name: slot.table[slot.key].detach() for name, slot in returned.items()}
         finally:
-            for slots in self.registrations.values():
-                self._bind(slots[0], slots[0].meta)
+            self._free()
+
+    def _free(self) -> None:
+        for slots in self.registrations.values():
+            self._bind(slots[0], slots[0].meta)
 
     def _bind(self, slot: _Registration, tensor: Tensor) -> None:
         for place in self.registrations[id(slot.meta)]:
             place.table[place.key] = tensor
 
-    def _run(self, name: str, part: str) -> None:
+    def _run(self, name: str, part: str, always_reset: bool = False) -> None:
         """Runs the model's `_init_weights` on a module, and the module's own reset if that leaves a tensor out."""
         module = self.modules[name]
         # The part is in the seed too, or an ancestor would draw the same numbers for every block.
@@ -181,7 +213,7 @@ class _BlockInitialiser:
             if scheme:
                 scheme(module)
             own = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
-            if reset and (not scheme or any(map(_unwritten, own))):
+            if reset and (not scheme or (always_reset and own) or any(map(_unwritten, own))):
                 reset(module)
                 if scheme:
                     scheme(module)  # It has the last word, as it does after a constructor.

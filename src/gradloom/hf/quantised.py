@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Container, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from gradloom.hf.rearranged import Rearranged
 from gradloom.hf.shards import dtype_name
 from gradloom.model.info import ModelInfo
 from gradloom.model.layers import is_conv1d
+from gradloom.model.names import parent
 
 _PACKED_DTYPES = (torch.int8, torch.uint8, torch.int16, torch.uint16, torch.int32, torch.uint32)
 # GPTQ's and AWQ's qweight, compressed-tensors' weight_packed, MXFP4's blocks and HQQ's W_q, besides a plain weight.
@@ -35,8 +36,9 @@ _READ = (
     "gradloom reads FP8, MXFP8, MXFP4, NVFP4, bitsandbytes' NF4 and FP4, and compressed-tensors' int4, each with its "
     "scales. Use the unquantised original, or dequantise the model and save it in bf16."
 )
-_PLAIN_BYTES_AT_ONCE = 16 << 20
-_PACKED_BYTES_AT_ONCE = 2 << 20
+_READ_AT_ONCE = 16 << 20
+_QUANTISED_AT_ONCE = 2 << 20
+"""In bytes of the result. Quantising takes forty times as many on the way."""
 
 
 class QuantisedSource(UsageError):
@@ -102,8 +104,8 @@ def decoded(
 ) -> Mapping[str, SourceTensor]:
     """Returns `files` with one lazy tensor in place of each quantised weight's codes and scales.
 
-    Scales of activations are left out, since training computes in its own dtype. So is nothing that the model's
-    `state` has in the stored form.
+    Scales of activations are left out, since training computes in its own dtype. A tensor that the model's `state` has
+    in the stored form stays as it is.
     """
     if not any(holds_codes(lazy.dtype) for lazy in files.values()):
         return files
@@ -122,7 +124,11 @@ def decoded(
     rest = {key: lazy for key, lazy in files.items() if key not in used}
     if twice := next((weight.name for weight in weights if weight.name in rest), None):
         raise UsageError(f"{source} holds {twice} both quantised and not. Remove the files that don't belong to it.")
-    rest = {key: lazy for key, lazy in rest.items() if key in state or not _FOR_ACTIVATIONS.search(key)}
+    # They lie beside a quantised weight, or for keys and values in the attention module around it.
+    modules = {parent(weight.name) for weight in weights}
+    modules |= set(map(parent, modules))
+    for key in [key for key in rest if key not in state and parent(key) in modules and _FOR_ACTIVATIONS.search(key)]:
+        del rest[key]
     return rest | {weight.name: weight for weight in weights}
 
 
@@ -159,17 +165,13 @@ def check_decoded(
 ) -> None:
     """Raises if a decoded weight may not be what its publisher meant. `tensors` are by the model's names."""
     used = files.keys() - set(unused)
-    modules = {name.rpartition(".")[0] for name in used if isinstance(files[name], Quantised)}
+    modules = {parent(name) for name in used if isinstance(files[name], Quantised)}
     if not modules:
         return
-    used_modules = {name.rpartition(".")[0] for name in used}
+    used_modules = {parent(name) for name in used}
     for name in unused:
-        module = name.rpartition(".")[0]
-        if (
-            module in modules
-            or module.rpartition(".")[0] in modules
-            or (module in used_modules and _ANY_SCALE.search(name))
-        ):
+        module = parent(name)
+        if module in modules or parent(module) in modules or (module in used_modules and _ANY_SCALE.search(name)):
             raise QuantisedSource(f"{source} is quantised, and no known format has a use for its {name}. {_READ}")
     for name, module in model.named_modules():
         packing = packing_of(tensors.get(f"{name}.weight"))
@@ -192,9 +194,15 @@ def formats_in(files: Mapping[str, SourceTensor]) -> list[str]:
 
 
 def choose_packed(
-    info: ModelInfo, stored: Mapping[nn.Parameter, LazyTensor | None], quantize: str | None
+    info: ModelInfo,
+    stored: Mapping[nn.Parameter, LazyTensor | None],
+    quantize: str | None,
+    precise: Container[nn.Parameter],
 ) -> dict[nn.Parameter, tuple[Candidate, Packing]]:
-    """Returns the frozen weights that keep their stored bytes, and those that `quantize` packs as they load."""
+    """Returns the frozen weights that keep their stored bytes, and those that `quantize` packs as they load.
+
+    It leaves out the `precise` ones, which the model keeps in a wider dtype than the rest.
+    """
     if not quantize and not any(packing_of(lazy) for param, lazy in stored.items() if not param.requires_grad):
         return {}
     packed = {}
@@ -203,7 +211,7 @@ def choose_packed(
         if packing := packing_of(lazy):
             if candidate.is_experts or packing.transposed == candidate.transposed:
                 packed[param] = candidate, packing
-        elif quantize:
+        elif quantize and param not in precise:
             codec = nf4_codec((param if lazy is None else lazy).dtype)
             packed[param] = (
                 candidate,
@@ -243,6 +251,6 @@ def can_read_as(lazy: LazyTensor, packing: Packing | None) -> bool:
 
 def in_chunks(lazy: LazyTensor, packing: Packing | None, box: Box, target: Tensor) -> Iterator[tuple[Box, Tensor]]:
     """Divides a box, and the tensor that has its shape, so that reading one part takes little memory."""
-    if packing is not None:
-        return split(box, target, _PACKED_BYTES_AT_ONCE)
-    return split(box, target, _PLAIN_BYTES_AT_ONCE) if isinstance(lazy, FileTensor) else iter([(box, target)])
+    if packing is not None and not packing.has_bytes_of(packing_of(lazy)):
+        return split(box, target, _QUANTISED_AT_ONCE)
+    return split(box, target, _READ_AT_ONCE) if isinstance(lazy, FileTensor) else iter([(box, target)])

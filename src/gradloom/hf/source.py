@@ -357,7 +357,7 @@ def without_quantisation(config: Mapping[str, Any]) -> dict[str, Any]:
     return {
         key: without_quantisation(value) if isinstance(value, dict) else value
         for key, value in config.items()
-        if key != "quantization_config"
+        if key not in ("quantization_config", "compression_config")
     }
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from gradloom.comm.mesh import Mesh
 from gradloom.core import compiler_compat, torch_compat
 from gradloom.core.packing import BLOCK, Codec, Packing
 from gradloom.core.spec import ParamSpec, Slicing, Strip, ceil_div
@@ -85,6 +86,17 @@ def packed_spec(spec: ParamSpec, packing: Packing) -> tuple[ParamSpec, Decoder]:
         slicing, decoder = _by_blocks(slicing, packing.codec)
     shards = (shard._replace(slicing=slicing),)
     return replace(spec, shape=packing.packed_shape, axis_shards=shards, packing=packing), decoder
+
+
+def equalised(specs: Mapping[nn.Parameter, ParamSpec], mesh: Mesh) -> dict[nn.Parameter, ParamSpec]:
+    """Pads packed shards to the most blocks that any rank holds, so that all plan the same buckets. Collective."""
+    mine = [spec.slicings[0].size for spec in specs.values()]
+    sizes = mesh.host.combine(mine, lambda first, second: [*map(max, first, second)], "the packed shards' sizes")
+    padded = {}
+    for (param, spec), size in zip(specs.items(), sizes, strict=True):
+        (shard,) = spec.axis_shards
+        padded[param] = replace(spec, axis_shards=(shard._replace(slicing=replace(shard.slicing, size=size)),))
+    return padded
 
 
 def _by_blocks(slicing: Slicing, codec: Codec) -> tuple[Slicing, Decoder]:
