@@ -97,9 +97,10 @@ def test_default_lora_leaves_routers_alone(kind):
         model = add_lora(tiny_model(kind), base="base", rank=2, alpha=4, dropout=0, targets=[], **options)
         return {name: param.shape for name, param in model.named_parameters() if param.requires_grad}
 
-    as_released = adapted(adapt_routers=True)
+    as_released = adapted(adapt_routers=True, adapt_all_experts=False)
     others = {name: shape for name, shape in as_released.items() if ".gate." not in name and ".router." not in name}
-    assert adapted() == others != as_released
+    assert adapted(adapt_all_experts=False) == others != as_released
+    assert not any(".gate." in name or ".router." in name for name in adapted())
 
 
 @pytest.mark.thorough

@@ -47,5 +47,5 @@ def test_a_run_of_the_first_release_goes_on_recording_how_its_model_is_built(tmp
     monkeypatch.chdir(shutil.copytree(Path(__file__).parents[1] / "released/0.1.0", tmp_path / "copy"))
     assert main(["train", "--config", "run/config.yaml", "--steps", "3", "--nproc", "1"]) == 0
     build = gradloom.read_extra("run/checkpoints/step_0000003")["build"]
-    assert build.pop("towers") == []
+    assert build.pop("towers") == [] and build.pop("adapt_all_experts") is False
     assert build == {"causal_lm_class": True, "train_towers": True, "adapt_routers": True, "grow_vocabulary": False}

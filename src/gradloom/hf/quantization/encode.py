@@ -60,7 +60,8 @@ def quantize_nf4(values: Tensor, codec: Codec) -> Tensor:
     absmax = groups.abs().amax(-1, keepdim=True)
     levels = table("nf4", values.device)
     scaled = groups * absmax.clamp(min=1e-38).reciprocal()
-    codes = torch.bucketize(scaled, (levels[:-1] + levels[1:]) / 2, out_int32=True).to(torch.uint8).flatten(-2)
+    bounds = (levels[:-1] + levels[1:]) / 2
+    codes = torch.bucketize(scaled.contiguous(), bounds, out_int32=True).to(torch.uint8).flatten(-2)
     # Only the bytes that hold values are packed, so that the padding is zeros, as for a file's codes.
     pairs = (codes[..., 0::2] | codes[..., 1::2] << 4)[..., : -(-values.shape[-1] // 2)]
     return pack(codec, pairs, absmax.squeeze(-1).to(getattr(torch, codec.scale)))
