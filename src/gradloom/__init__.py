@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from gradloom.loss.causal_lm import causal_lm_loss as causal_lm_loss
     from gradloom.loss.logprobs import token_logprobs as token_logprobs
     from gradloom.loss.mtp import add_mtp as add_mtp
+    from gradloom.loss.stored_mtp import load_mtp as load_mtp
     from gradloom.model.roles import annotate as annotate
     from gradloom.optim.matrices.groups import matrix_groups as matrix_groups
     from gradloom.optim.matrices.rule import MatrixOptimizer as MatrixOptimizer
@@ -55,6 +56,7 @@ _EXPORTS = {
     "token_logprobs": "loss.logprobs",
     "parallel_trainer": "hf.trainer.subclass",
     "add_mtp": "loss.mtp",
+    "load_mtp": "loss.stored_mtp",
     "matrix_groups": "optim.matrices.groups",
     "MatrixOptimizer": "optim.matrices.rule",
     "capture": "audit.capture.capture",

@@ -15,6 +15,7 @@ from gradloom.hf.adapters.merging import has_adapters
 from gradloom.hf.frozen import Origin, name_source
 from gradloom.hf.initial import initial_values
 from gradloom.hf.lazy import FileTensor, SourceTensor, read_full
+from gradloom.hf.prediction_head import first_values
 from gradloom.hf.quantised import in_chunks, read_box
 from gradloom.hf.source import find_loaded_source, source_of, tied_value, weights_for
 
@@ -41,7 +42,7 @@ class Filler:
         """
         self._model = model
         self.originals = Originals()
-        stored = {**(held or {}), **(weights_for(model, weights) if weights is not None else {})}
+        stored = {**first_values(model), **(held or {}), **(weights_for(model, weights) if weights is not None else {})}
         self._loaded_from = find_loaded_source(model)
         buffers: dict[Tensor, list[str]] = {}
         for name, buffer in model.named_buffers(remove_duplicate=False):

@@ -98,7 +98,7 @@ def load_source(model: Any, name: str, files: Mapping[str, SourceTensor], known:
     `known` has the fields that don't depend on the tensors. Without `convert`, the files are taken to have the
     names that the model has in memory.
     """
-    state = model.state_dict(keep_vars=True)
+    state = _main_state(model)
     files = quantised.decoded(name, files, state)
     match = _match_decoded(model, state, name, files, convert=convert)
     remember(model, _describe(model, _shapes(state), files, match, known, convert=convert))
@@ -178,7 +178,7 @@ def find_loaded_source(model: nn.Module) -> dict[str, SourceTensor]:
     base = merger.base
     if source_of(model) is not None or not is_pretrained(base) or not naming.was_loaded(base):
         return {}
-    folder = _loaded_folder(base)
+    folder = loaded_folder(base)
     is_trained = any(param.requires_grad for param in model.parameters())
     if is_trained and base.name_or_path and not _is_on_this_machine(str(base.name_or_path)):
         raise UsageError(
@@ -189,8 +189,7 @@ def find_loaded_source(model: nn.Module) -> dict[str, SourceTensor]:
         )
     if folder is None or (known := _read_folder(base, folder)) is None:
         return {}
-    sides = tuple(f"{name}." for name in side_modules(model))
-    named = {name: tensor for name, tensor in model.state_dict(keep_vars=True).items() if not name.startswith(sides)}
+    named = _main_state(model)
     plain_names = {name: plain for name in named if (plain := merger.plain_name(name))}
     state = {plain: named[name] for name, plain in plain_names.items()}
     source, stored = _describe_loaded(base, state, folder, known)
@@ -338,6 +337,11 @@ def side_modules(model: nn.Module) -> dict[str, Any]:
     }
 
 
+def _main_state(model: nn.Module) -> dict[str, Tensor]:
+    sides = tuple(f"{name}." for name in side_modules(model))
+    return {name: tensor for name, tensor in model.state_dict(keep_vars=True).items() if not name.startswith(sides)}
+
+
 def _shapes(tensors: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
     return {name: tuple(tensor.shape) for name, tensor in tensors.items() if hasattr(tensor, "shape")}
 
@@ -368,7 +372,8 @@ def _is_on_this_machine(name: str) -> bool:
     return os.path.exists(name) or Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}").is_dir()
 
 
-def _loaded_folder(model: Any) -> Path | None:
+def loaded_folder(model: Any) -> Path | None:
+    """Returns the folder that the model's `name_or_path` stands for, if it is on this machine."""
     from huggingface_hub import try_to_load_from_cache
 
     name = str(model.name_or_path or "")

@@ -7,8 +7,8 @@ through the model's own head. Depth 0 is the model, and its state is the head's 
 import copy
 import math
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -23,8 +23,10 @@ from gradloom.core.errors import GradloomError, UsageError
 from gradloom.engine.engine import Engine
 from gradloom.loss.batch import IGNORED, Tokens, ahead
 from gradloom.model.families import DECODERS, family_class
-from gradloom.model.layers import language_model
+from gradloom.model.layers import find_decoder, language_model
 from gradloom.model.patches import ours
+from gradloom.model.running import resumed
+from gradloom.model.sequences import Sequences, current
 
 MTP_FILE = "mtp.safetensors"
 _FORMAT_KEY = "gradloom_mtp"
@@ -37,6 +39,9 @@ class BlockCall:
 
     args: tuple = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
+    sequences: Sequences | None = None
+    streams: Any = None
+    """In a model with hyper-connections, the state before they are mixed for the head."""
 
 
 class MTPDepth(nn.Module):
@@ -60,7 +65,7 @@ class MTP(nn.Module):
     gradloom_export_file = MTP_FILE
     gradloom_after_blocks = True
 
-    def __init__(self, depths: list[MTPDepth], loss_scaling_factor: float) -> None:
+    def __init__(self, depths: Sequence[nn.Module], loss_scaling_factor: float) -> None:
         super().__init__()
         self.depths = nn.ModuleList(depths)
         self.loss_scaling_factor = loss_scaling_factor
@@ -84,7 +89,7 @@ class MTP(nn.Module):
         predictions = []
         for k, depth in enumerate(self.depths, start=1):
             next_ids = ahead(tokens.input_ids, k, 0).masked_fill(~tokens.reaches(k), 0)
-            with share.random():
+            with share.random(), resumed(call.sequences, depth):
                 hidden = depth(hidden, lm.get_input_embeddings()(share.own(next_ids)), call)
             targets = ahead(tokens.labels, k + 1, IGNORED).masked_fill(~tokens.reaches(k + 1), IGNORED)
             predictions.append((hidden, targets))
@@ -106,8 +111,6 @@ def add_mtp(
     """
     if type(num_layers) is not int or num_layers < 1:
         raise UsageError(f"MTP's num_layers must be a whole number of at least 1, not {num_layers!r}.")
-    if not isinstance(loss_scaling_factor, int | float) or not 0 <= loss_scaling_factor < math.inf:
-        raise UsageError(f"MTP's loss_scaling_factor must be finite and at least 0, not {loss_scaling_factor!r}.")
     lm: Any = language_model(model)
     decoder: Any = getattr(lm, "base_model", None)
     if family_class(decoder) not in DECODERS or not _is_causal(decoder.config) or lm.get_output_embeddings() is None:
@@ -115,20 +118,26 @@ def add_mtp(
             f"add_mtp does not know how to extend {type(lm).__name__}. It takes the causal language models of "
             "transformers that docs/loss.md lists, such as Llama, Mistral, Qwen, Gemma and GPT-2."
         )
-    if hasattr(lm, "mtp"):
-        raise UsageError(f"{type(lm).__name__} already has an attribute 'mtp'. Call add_mtp once, with all the depths.")
-    if Engine.of(model) is not None:
-        raise UsageError("The model is already parallelized. Call add_mtp before parallelize.")
-
+    check_extension(model, loss_scaling_factor, "add_mtp")
     file = _weights_file(weights)
     embedding = lm.get_input_embeddings().weight
     device = torch.device("cpu") if file is not None and embedding.is_meta else embedding.device
-    depths = [_new_depth(lm, decoder, embedding.dtype, device) for _ in range(num_layers)]
+    depths = [new_depth(lm, decoder, embedding.dtype, device) for _ in range(num_layers)]
     mtp = MTP(depths, float(loss_scaling_factor))
     if file is not None:
-        _load(mtp, file)
+        load_depths(mtp, file)
     lm.mtp = mtp.train(lm.training)
     return mtp
+
+
+def check_extension(model: nn.Module, loss_scaling_factor: float, function: str) -> None:
+    """Raise unless this `function` can add depths to the model now."""
+    if not isinstance(loss_scaling_factor, int | float) or not 0 <= loss_scaling_factor < math.inf:
+        raise UsageError(f"MTP's loss_scaling_factor must be finite and at least 0, not {loss_scaling_factor!r}.")
+    if hasattr(lm := language_model(model), "mtp"):
+        raise UsageError(f"{type(lm).__name__} already has an attribute 'mtp'. Call {function} once, for all depths.")
+    if Engine.of(model) is not None:
+        raise UsageError(f"The model is already parallelized. Call {function} before parallelize.")
 
 
 def find_mtp(model: nn.Module) -> MTP | None:
@@ -144,9 +153,18 @@ def last_block_call(lm: nn.Module, call: BlockCall) -> Iterator[None]:
     def record(_: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
         call.args = args[1:]
         call.kwargs = dict(kwargs)
+        call.sequences = current()
 
-    last = _blocks(lm.base_model)[-1]
-    with last.register_forward_pre_hook(ours(record), with_kwargs=True, prepend=True):
+    @compiler_compat.never_compiled
+    def record_streams(_: nn.Module, args: tuple) -> None:
+        call.streams = args[0]
+
+    decoder = find_decoder(lm)
+    last = _blocks(decoder)[-1]
+    with ExitStack() as stack:
+        stack.enter_context(last.register_forward_pre_hook(ours(record), with_kwargs=True, prepend=True))
+        if (mixer := getattr(decoder, "hyper_connection_mixer", None)) is not None:
+            stack.enter_context(mixer.register_forward_pre_hook(ours(record_streams)))
         yield
 
 
@@ -158,7 +176,7 @@ def _blocks(decoder: Any) -> nn.ModuleList:
     return decoder.layers if hasattr(decoder, "layers") else decoder.h
 
 
-def _new_depth(lm: Any, decoder: Any, dtype: torch.dtype, device: torch.device) -> MTPDepth:
+def new_depth(lm: Any, decoder: Any, dtype: torch.dtype, device: torch.device) -> MTPDepth:
     """Build a depth whose block is configured like the decoder's last, and whose norms are like that block's."""
     blocks = _blocks(decoder)
     with device:
@@ -181,7 +199,7 @@ def _weights_file(weights: str | os.PathLike[str] | None) -> Path | None:
     return path if path.exists() else None
 
 
-def _load(mtp: MTP, path: Path) -> None:
+def load_depths(mtp: MTP, path: Path) -> None:
     try:
         with safe_open(path, framework="pt") as file:
             version = (file.metadata() or {}).get(_FORMAT_KEY, _FORMAT)

@@ -36,6 +36,8 @@ class ModelConfig:
     """Don't train the parameters whose names, or those of modules around them, match one of these globs."""
     mtp_num_layers: int = 0
     """Multi-token prediction depths to add."""
+    mtp_head: bool = False
+    """Also train the multi-token prediction head that the checkpoint came with."""
     mtp_loss_scaling_factor: float = 0.1
     """The weight of the mean of the depths' losses."""
     balance: Literal["model", "global", "bias"] | None = None
@@ -331,7 +333,7 @@ class TrainConfig(
         yield "pp_", self.pp > 1, [Option("pp")]
         yield "tp_comm_", self.tp_comm_overlap, [Option("tp_comm_overlap")]
         yield "lora_", self.lora_rank, [Option("lora_rank")]
-        yield "mtp_", self.mtp_num_layers, [Option("mtp_num_layers")]
+        yield "mtp_", self.mtp_num_layers or self.mtp_head, [Option("mtp_num_layers"), Option("mtp_head")]
         yield "decay_fraction", self.schedule == "wsd", [Option("schedule", "wsd")]
         intervals = ("save_wgrads_interval", "save_dgrads_interval", "save_activations_interval")
         yield "save_grads_", any(getattr(self, name) for name in intervals), [Option(name) for name in intervals]

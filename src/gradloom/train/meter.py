@@ -48,7 +48,7 @@ def flops_per_token(job: Job) -> float | None:
     if not all(isinstance(size, int) and size > 0 for size in (hidden, *heads)):
         return None
     widths = [n * (getattr(layer, "head_dim", None) or hidden // n) for n, layer in zip(heads, layers, strict=True)]
-    depths = job.config.mtp_num_layers
+    depths = job.config.mtp_num_layers or int(job.config.mtp_head)
     attention = 12 * (sum(widths) + depths * widths[-1])
     # A lookup costs nothing, and each extra depth uses the head once more.
     extra_heads = depths - (not getattr(config, "tie_word_embeddings", False))

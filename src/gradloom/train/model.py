@@ -1,5 +1,6 @@
 """The model and the tokenizer that a config describes."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -17,6 +18,7 @@ from gradloom.hf.loading import Build, ModelSource, find_model, load_tokenizer, 
 from gradloom.hf.stored import StoredWeights
 from gradloom.hf.vocabulary import fit_tokenizer
 from gradloom.loss.mtp import MTP_FILE
+from gradloom.loss.stored_mtp import HEAD_FILE
 from gradloom.model.experts import find_moe_layers
 from gradloom.model.info import ModelInfo
 from gradloom.model.layers import language_model
@@ -29,7 +31,7 @@ BUILT_IN_MODEL = "the built-in Llama"
 def find_model_and_tokenizer(
     config: TrainConfig, earlier: Path | None, record: dict[str, Any]
 ) -> tuple[ModelSource, Any]:
-    side_files = [MTP_FILE] if config.mtp_num_layers else []
+    side_files = [MTP_FILE] if config.mtp_num_layers else [HEAD_FILE] if config.mtp_head else []
     source = find_model(config.model, side_files=side_files) if config.model else None
     tokenizer = _find_tokenizer(config, source, earlier, record)
     fitted = byte_tokenizer() if tokenizer is None else tokenizer
@@ -130,21 +132,27 @@ def assemble_model(config: TrainConfig, source: ModelSource, *, on_cpu: bool = F
         targets=config.lora_targets,
         merge=config.lora_merge,
     )
-    add_depths = partial(
-        gradloom.add_mtp,
-        num_layers=config.mtp_num_layers,
-        loss_scaling_factor=config.mtp_loss_scaling_factor,
-        weights=source.weights.parent if source.weights else None,
-    )
     model, stored = assemble(
         source,
         dropout=config.dropout,
         lora=lora if config.lora_rank else None,
-        extend=add_depths if config.mtp_num_layers else None,
+        extend=_prediction_depths(config, source),
         freeze=config.freeze,
         on_cpu=on_cpu,
     )
     return model, replace(stored, notes=[*stored.notes, *_check_moe(config, source, model)])
+
+
+def _prediction_depths(config: TrainConfig, source: ModelSource) -> Callable[[Any], object] | None:
+    if config.mtp_head and config.mtp_num_layers:
+        raise UsageError("--mtp-head trains the checkpoint's own depths, and --mtp-num-layers new ones. Give only one.")
+    if config.mtp_head and source.weights is None:
+        raise UsageError(f"--mtp-head needs a checkpoint, and {source.name} has no weights. Use --mtp-num-layers.")
+    folder = source.weights.parent if source.weights else None
+    shared: dict[str, Any] = {"loss_scaling_factor": config.mtp_loss_scaling_factor, "weights": folder}
+    if config.mtp_head:
+        return partial(gradloom.load_mtp, **shared)
+    return partial(gradloom.add_mtp, num_layers=config.mtp_num_layers, **shared) if config.mtp_num_layers else None
 
 
 def _check_moe(config: TrainConfig, source: ModelSource, model: Any) -> list[str]:

@@ -15,7 +15,7 @@ from gradloom.train.config import OptimizerOptions
 from gradloom.train.folder import RunFolder
 
 FORMAT = 1
-SHAPING = ("mtp_num_layers", "lora_rank", "lora_alpha", "lora_targets", "freeze", "optimizer", "quantize")
+SHAPING = ("mtp_num_layers", "lora_rank", "lora_alpha", "lora_targets", "freeze", "optimizer", "quantize", "mtp_head")
 """The settings that decide which tensors a checkpoint holds."""
 STEERING = (
     "steps",

@@ -7,11 +7,12 @@ writes the same folder as `engine.export` without building the model. It describ
 2. Its `conversions` give those the names and shapes of the source's files, as by unstacking an MoE's experts.
 
 A submodule with the attribute `gradloom_export_file` has its tensors written to that file, beside the model's, with
-`gradloom_export_metadata` in the header.
+`gradloom_export_metadata` in the header. A full export puts a source's own prediction head back where it came from.
 """
 
 import json
 import logging
+from dataclasses import replace
 from typing import Any, NamedTuple, TypedDict
 
 import torch
@@ -24,6 +25,7 @@ from gradloom.hf.adapters.merging import Merger, WeightChange, has_adapters
 from gradloom.hf.adapters.saving import ADAPTER_CONFIG, ADAPTER_FILE, adapters_of
 from gradloom.hf.export.configs import adapter_documents, model_documents
 from gradloom.hf.naming import Shapes
+from gradloom.hf.prediction_head import StoredHead, stored_heads
 from gradloom.hf.shards import dtype_name
 from gradloom.hf.source import Source, side_modules, source_of, vocabulary_sizes
 from gradloom.hf.tracing import Conversion
@@ -95,6 +97,7 @@ def recipe(state: ModelState, kind: str) -> Recipe:
     merger = Merger(state.model)
     source = source_of(state.model)
     sides = side_modules(state.model)
+    heads = stored_heads(state.model) if kind == "merged" else {}
     main_tensors = []
     side_outputs = []
     for tensor in _tensors(state):
@@ -104,7 +107,9 @@ def recipe(state: ModelState, kind: str) -> Recipe:
             continue
         name = tensor.names[0]
         side = _side_of(name, sides)
-        if side and (plain := merger.plain_name(name)):
+        if side in heads:
+            side_outputs.append(_head_output(merger, tensor, heads[side], name.removeprefix(f"{side}."), source))
+        elif side and (plain := merger.plain_name(name)):
             output = _output(merger, tensor, name, source if kind == "merged" else None)
             output["name"] = plain.removeprefix(merger.plain_prefix(side))
             output["file"] = str(sides[side].gradloom_export_file)
@@ -120,9 +125,38 @@ def recipe(state: ModelState, kind: str) -> Recipe:
             state.scratch["conversions"] = conversions(merger.base, written, source)
             state.scratch["traced_shapes"] = written
         result["conversions"] = state.scratch["conversions"]
+    for head in heads.values():
+        side_outputs += _copies(merger, main_tensors, head, source)
+        result["conversions"] = [*result["conversions"], *head.conversions]
+        result["carried"] = {name: info for name, info in result["carried"].items() if name not in head.stored_names}
     result["outputs"] += side_outputs
-    result["metadata"] = {module.gradloom_export_file: _header_of(module) for module in sides.values()}
+    in_files = (module for name, module in sides.items() if name not in heads)
+    result["metadata"] = {module.gradloom_export_file: _header_of(module) for module in in_files}
     return result
+
+
+def _head_output(
+    merger: Merger, tensor: _ModelTensor, head: StoredHead, own_name: str, source: Source | None
+) -> RecipeTensor:
+    name = tensor.names[0]
+    source = source and replace(source, dtypes={merger.plain_name(name) or name: head.dtypes[own_name]})
+    output = _output(merger, tensor, name, source)
+    output["name"] = head.names[own_name]
+    return output
+
+
+def _copies(merger: Merger, tensors: list[_ModelTensor], head: StoredHead, source: Source | None) -> list[RecipeTensor]:
+    """The head was trained with the model's own embedding and output layer, so its copies of them follow those."""
+    model = merger.base
+    layers = {"embedding": model.get_input_embeddings(), "head": model.get_output_embeddings()}
+    weights = {module: f"{name}.weight" for name, module in model.named_modules()}
+    by_plain_name = {merger.plain_name(name): (tensor, name) for tensor in tensors for name in tensor.names}
+    outputs = []
+    for stored_name, role in head.copies.items():
+        output = _output(merger, *by_plain_name[weights[layers[role]]], source)
+        output["name"] = stored_name
+        outputs.append(output)
+    return outputs
 
 
 def _tensors(state: ModelState) -> list[_ModelTensor]:
