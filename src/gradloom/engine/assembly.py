@@ -41,6 +41,7 @@ from gradloom.grads.packed import Decoder, packed_matmul
 from gradloom.hf.quantization import apply as quantization
 from gradloom.kernels import runtime
 from gradloom.model.direct_calls import follow_documents
+from gradloom.model.experts import route_tokens
 from gradloom.model.patches import Patches
 from gradloom.model.tokenwise import hidden_size
 from gradloom.pipeline.apply import Pipeline
@@ -140,6 +141,7 @@ class Assembly:
         def is_compiling() -> bool:
             return runner.compiling
 
+        route_tokens(layers, self._patches)
         if self._mesh.layout.ep > 1:
             return ExpertParallel(
                 self._model,
@@ -152,8 +154,9 @@ class Assembly:
                 # Under tp the shared experts have transfers of their own, and other tokens than the routed ones.
                 overlaps_shared=self._mesh.layout.tp == 1,
             )
-        if not self._options.fuse_wgrad:  # Only the grouped GEMMs take packed weights.
-            layers = [layer for layer in layers if any(p in self._survey.packed for p in layer.experts.parameters())]
+        if not self._options.fuse_wgrad:  # Only the grouped GEMMs take packed weights, or a dense layer's choices.
+            packed = self._survey.packed
+            layers = [x for x in layers if x.is_dense or any(param in packed for param in x.experts.parameters())]
         group_experts(layers, self._fast, self._patches, is_compiling, fused=self._options.fuse_wgrad)
         return None
 

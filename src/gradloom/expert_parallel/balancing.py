@@ -161,7 +161,8 @@ class Balancing:
             self._pop_mask()
 
     def _after_router(self, index: int, router: nn.Module, args: Any, output: Any) -> None:
-        self._router_logits[index] = output[0] if isinstance(output, tuple) else output
+        position = 1 if self._layers[index].is_dense else 0
+        self._router_logits[index] = output[position] if isinstance(output, tuple) else output
 
     def _after_experts(
         self, index: int, experts: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], out: Tensor

@@ -45,6 +45,8 @@ def activation(experts: Any, inner: Tensor, bias: Tensor | None, weights: Tensor
     """Compute all that lies between an expert's two GEMMs."""
     if bias is not None:
         inner = inner + cast(bias, inner.dtype)
+    if weights is not None and getattr(experts, "weighs_inputs", False):
+        return cast(experts_activation(experts, inner * weights), inner.dtype)
     active = experts_activation(experts, inner)
     return cast(active if weights is None else active * weights, inner.dtype)
 

@@ -256,6 +256,8 @@ def shared_experts_order(layer: MoELayer) -> SharedFirst | SharedLast | None:
     """Return when a layer runs its shared experts, or None if that isn't plain. Call it before the model is patched."""
     if layer.shared is None or layer.router is None or any(map(foreign_forward, layer.block.modules())):
         return None
+    if layer.is_dense:
+        return SharedLast("experts")
     names: dict[Any, str] = {module: name for name, module in layer.block.named_modules()}
     roles = {names[layer.shared]: "shared", names[layer.router]: "router", names[layer.called]: "experts"}
 

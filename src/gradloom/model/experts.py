@@ -2,21 +2,23 @@
 
 An experts module has transformers' experts interface, or looks the same. It is called as
 `experts(hidden [tokens, width], index [tokens, k], weights [tokens, k])`, and holds each projection of all its experts
-in one parameter.
+in one parameter. Llama 4's counts too, since `route_tokens` gives it that interface.
 """
 
 import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
+from gradloom.core import torch_compat
 from gradloom.core.errors import GradloomError
 from gradloom.model.adapters import outer_name, unwrap, wrappers
 from gradloom.model.families import BALANCING_BIASES, SHARED_EXPERTS, TOP_K_FIELDS, family_class
 from gradloom.model.names import join
-from gradloom.model.patches import foreign_forward
+from gradloom.model.patches import Patches, foreign_forward, foreign_hooks
 from gradloom.model.roles import annotated
 
 _FLAGS = ("has_gate", "has_bias", "is_transposed")
@@ -45,7 +47,17 @@ class MoELayer:
 
     @property
     def width(self) -> int:
-        return self.experts.down_proj.shape[2 if self.experts.is_transposed else 1]
+        return self.experts.down_proj.shape[2 if self.transposed else 1]
+
+    @property
+    def transposed(self) -> bool:
+        """Whether the weights are [experts, inputs, outputs]."""
+        return self.is_dense or self.experts.is_transposed
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether the model's own code runs every expert on every token. See `route_tokens`."""
+        return family_class(self.experts) == "Llama4TextExperts"
 
     @property
     def top_k(self) -> int | None:
@@ -74,12 +86,43 @@ class MoELayer:
         experts = self.experts
         if foreign_forward(experts):
             return "its forward was replaced"
+        if self.is_dense:
+            return None
         if getattr(type(experts).forward, "__globals__", {}).get("__name__") != "transformers.integrations.moe":
             return "its class has a forward of its own"
         chosen = getattr(experts.config, "_experts_implementation", None)
         if chosen in _BY_FLAGS or (chosen in (None, "eager") and family_class(experts)):
             return None
         return f'it runs as {chosen!r}, not as after model.set_experts_implementation("grouped_mm")'
+
+
+def route_tokens(layers: Sequence[MoELayer], patches: Patches) -> None:
+    """Have each dense layer call its experts through the interface. The caller gives those a forward that takes it.
+
+    Llama 4 scales a copy of each token for each expert by its routing weight, which is 0 unless the expert was chosen.
+    The experts have no bias, so the other copies add nothing.
+    """
+    for layer in layers:
+        if layer.is_dense:
+            flags = {"has_gate": True, "has_bias": False, "is_transposed": True, "weighs_inputs": True}
+            for name, value in flags.items():
+                patches.set(layer.experts, name, value)
+            patches.set(layer.experts, "_apply_gate", partial(_gated, layer.experts.act_fn))
+            patches.forward(layer.block, partial(_routed_forward, layer.block))
+
+
+def _gated(activation: nn.Module, gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=-1)
+    return up * activation(gate)
+
+
+def _routed_forward(block: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
+    if torch_compat.in_functorch():  # There the experts run their own forward.
+        return type(block).forward(block, hidden_states)
+    hidden = hidden_states.reshape(-1, block.hidden_dim)
+    scores, logits = block.router(hidden)
+    weights, index = scores.topk(block.top_k)
+    return block.experts(hidden, index, weights) + block.shared_expert(hidden), logits
 
 
 class ExpertWeights:
@@ -102,8 +145,8 @@ class ExpertWeights:
         self.up_bias = f"{self.up}_bias"
         down = getattr(module, self.down)
         self.count, self.hidden, self.width = (down.mT if self.transposed else down).shape
-        names = list(inspect.signature(type(module).forward).parameters)
-        self.argument_names = names[1:4] if self.routed else names[1:2]
+        self.argument_names = list(inspect.signature(type(module).forward).parameters)[1:4]
+        """The names in the forward of the module's class, which has only one for dense experts."""
 
     def take_arguments(self, args: Sequence[Any], kwargs: dict[str, Any], name: str) -> list[Tensor]:
         """Return the hidden state, the experts' indices and the routing weights. Those that were passed by keyword are
@@ -148,7 +191,16 @@ def find_moe_layers(model: nn.Module) -> list[MoELayer]:
 
 
 def find_experts(model: nn.Module) -> dict[str, nn.Module]:
-    return {name: module for name, module in model.named_modules() if is_experts(module)}
+    modules = dict(model.named_modules())
+    dense = {unwrap(block.experts) for block in modules.values() if _is_plain_llama4(block)}
+    return {name: module for name, module in modules.items() if is_experts(module) or module in dense}
+
+
+def _is_plain_llama4(block: Any) -> bool:
+    """Whether this is an MoE layer of Llama 4 in which no code of the user's would notice `route_tokens`."""
+    if family_class(block) != "Llama4TextMoe" or family_class(unwrap(block.experts)) != "Llama4TextExperts":
+        return False
+    return not (foreign_forward(block) or foreign_forward(unwrap(block.experts)) or foreign_hooks(block.experts))
 
 
 def is_experts(module: nn.Module) -> bool:
@@ -170,7 +222,7 @@ def holds_experts(module: nn.Module) -> bool:
 
 def projections(experts: Any) -> tuple[str, str]:
     """Return the names of the two weights. With `has_bias`, each has a parameter of that name and `_bias` beside it."""
-    return "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
+    return "gate_up_proj" if getattr(experts, "has_gate", True) else "up_proj", "down_proj"
 
 
 def with_fp64_experts(model: nn.Module) -> None:

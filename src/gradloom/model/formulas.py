@@ -178,9 +178,10 @@ def _halves_add_up(experts: ExpertWeights, padded: bool) -> bool:
         up[:, :, -1] = up_bias[:, :, -1] = 0
     # Some models have further experts without weights, which return their input.
     counts = (value for name, value in vars(module).items() if "experts" in name and type(value) is int)
-    tokens = max([count, *counts]) if experts.routed else count
+    takes_routing = len(experts.argument_names) > 1
+    tokens = max([count, *counts]) if takes_routing else count
     inputs = [draw(tokens, hidden)]
-    if experts.routed:
+    if takes_routing:
         inputs += [torch.arange(tokens)[:, None], draw(tokens, 1)]
 
     def run(features: slice, bias_share: float) -> Tensor:

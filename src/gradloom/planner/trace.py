@@ -24,10 +24,10 @@ from gradloom.core.trees import tensors_in
 from gradloom.expert_parallel.local import activation
 from gradloom.loss.batch import Tokens
 from gradloom.loss.masks import attending
-from gradloom.model.experts import MoELayer, projections
+from gradloom.model.experts import MoELayer, projections, route_tokens
 from gradloom.model.info import ModelInfo
 from gradloom.model.layers import is_weight_layer
-from gradloom.model.patches import ours
+from gradloom.model.patches import Patches, ours
 
 _GEMMS = ("mm", "addmm", "bmm", "baddbmm", "_grouped_mm", "convolution")
 
@@ -103,6 +103,7 @@ class Trace:
     def __init__(self, model: nn.Module, seq_len: int, document_len: int | None = None) -> None:
         """`document_len` changes only the count of attention's FLOPs."""
         self.info = info = ModelInfo.of(model)
+        route_tokens(info.moe_layers, Patches())  # For good, since the model is the planner's own.
         self.seq_len = seq_len
         self.top_k = 0
         """How many experts a token has, in an MoE model."""

@@ -113,8 +113,18 @@ class CaptureSource:
         def hook(layer: MoELayer, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             receive(module, layer.count, *layer.arguments(args, kwargs)[1:])
 
+        def dense_hook(layer: MoELayer, router: nn.Module, args: Any, output: tuple[Tensor, Tensor]) -> None:
+            scores = output[0]  # Those of the experts that weren't chosen are 0.
+            receive(
+                layer.called, layer.count, torch.arange(layer.count, device=scores.device).expand_as(scores), scores
+            )
+
         for layer in find_moe_layers(self.model):
-            if layer.called not in compiled:
+            if layer.called in compiled:
+                continue
+            if layer.is_dense:
+                stack.enter_context(layer.block.router.register_forward_hook(partial(dense_hook, layer)))
+            else:
                 stack.enter_context(layer.called.register_forward_pre_hook(partial(hook, layer), with_kwargs=True))
 
     def after_module_forward(self) -> None:

@@ -64,7 +64,7 @@ def _experts(info: ModelInfo) -> Iterator[Candidate]:
     for layer in info.moe_layers:
         names = projections(layer.experts)
         if layer.unknown_forward() is None and all(adapts_by_factors(wrapper, names) for wrapper in layer.adapters):
-            yield from (Candidate(layer.experts, name, layer.experts.is_transposed, True) for name in names)
+            yield from (Candidate(layer.experts, name, layer.transposed, True) for name in names)
 
 
 def packed_spec(spec: ParamSpec, packing: Packing) -> tuple[ParamSpec, Decoder]:

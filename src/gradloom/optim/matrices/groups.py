@@ -26,7 +26,8 @@ def matrix_groups(model: nn.Module) -> tuple[list[dict[str, Any]], list[nn.Param
     splits: dict[int, _Split] = {}
     parent: Any
     for parent in (module for block in blocks for module in block.modules()):
-        splits |= _of_experts(parent) if is_experts(parent) else {}
+        if is_experts(parent) and not getattr(parent, "weighs_inputs", False):  # As without an engine, for Llama 4.
+            splits |= _of_experts(parent)
         for name, layer in parent.named_children():
             if is_weight_layer(layer):
                 splits[id(layer.weight)] = fused_split(parent, name), -1 if is_conv1d(layer) else -2
