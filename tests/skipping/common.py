@@ -12,7 +12,7 @@ from tests.tiny import VOCABULARY, loss_by_document, tiny
 
 WINDOW = {"sliding_window": 5, "use_sliding_window": True, "layer_types": ["sliding_attention", "full_attention"]}
 MOE = {"output_router_logits": True, "router_aux_loss_coef": 0.5, "experts_implementation": "eager"}
-_LAYOUT = ("zero", "tp", "sequence_parallel", "cp", "ep", "pp", "weight_shards")
+_LAYOUT = ("zero", "replicas", "tp", "sequence_parallel", "cp", "ep", "pp", "weight_shards")
 
 
 def build(kind="llama", **changes):

@@ -10,6 +10,7 @@ A new axis is an `AxisRuntime` that is made in step 1, and gives its parameters 
 """
 
 import warnings
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -19,6 +20,7 @@ from gradloom.comm.mesh import Mesh
 from gradloom.context_parallel.apply import ContextParallel
 from gradloom.context_parallel.route import cp_attention
 from gradloom.core import compiler_compat
+from gradloom.core.axes import Axes
 from gradloom.core.axis_runtime import AxisRuntime
 from gradloom.core.packing import Packing
 from gradloom.core.spec import ParamSpec
@@ -42,12 +44,13 @@ from gradloom.hf.quantization import apply as quantization
 from gradloom.kernels import runtime
 from gradloom.model.direct_calls import follow_documents
 from gradloom.model.experts import route_tokens
-from gradloom.model.patches import Patches
+from gradloom.model.patches import Patches, has_own_forward
 from gradloom.model.tokenwise import hidden_size
 from gradloom.pipeline.apply import Pipeline
 from gradloom.sharding import owners
 from gradloom.sharding.placement import default_bucket_mib
 from gradloom.sharding.sharder import Sharder
+from gradloom.sharding.tables import ShardedTables, find_tables, table_axes
 from gradloom.skipping.apply import Skipping, has_blocks_of_its_own
 from gradloom.skipping.plan import Planner
 from gradloom.tensor_parallel import apply as tp
@@ -70,6 +73,7 @@ class Assembly:
         self._fast = options.fast_paths()
         self._patches = Patches()
         self._has_state = False
+        self._large_tables = find_tables(survey.info)
         self._runner = BlockRunner(options, self._fast, [*saved_ops, cp_attention, fp8_matmul, packed_matmul], mesh)
         self._packed: dict[nn.Parameter, tuple[quantization.Candidate, Packing, Decoder]] = {}
 
@@ -89,7 +93,8 @@ class Assembly:
             context_parallel = None
             if mesh.layout.cp > 1:
                 context_parallel = ContextParallel(survey.info.decoder, mesh, self._fast, patches)
-            sharder = self._sharder(tensor_parallel, expert_parallel)
+            tables = self._tables()
+            sharder = self._sharder(tensor_parallel, expert_parallel, tables)
         except Exception:
             patches.undo()
             raise
@@ -100,8 +105,9 @@ class Assembly:
         if options.dtype is not None:
             model_parallel = {id(entry.param) for entry in sharder.entries if entry.spec.is_model_parallel}
             follow_inputs(model, options.dtype, lambda weight: id(weight) not in model_parallel, patches)
-        if expert_parallel is not None:
-            expert_parallel.connect(sharder.schedule)
+        for axis in (expert_parallel, tables):
+            if axis is not None:
+                axis.connect(sharder.schedule)
         balancing = self._balancing(sharder, context_parallel) if survey.info.moe_layers else None
         skipping = self._skipping(context_parallel, balancing)
         self._wrap_blocks(sharder)
@@ -123,7 +129,7 @@ class Assembly:
             runner=self._runner,
             tensor_parallel=tensor_parallel,
             context_parallel=context_parallel,
-            expert_parallel=expert_parallel,
+            expert_parallel=expert_parallel or tables,  # type: ignore[arg-type]
             pipeline=pipeline,
             balancing=balancing,
             skipping=skipping,
@@ -172,7 +178,19 @@ class Assembly:
             experts_by_token=experts_by_token,
         )
 
-    def _sharder(self, tensor_parallel: tp.TensorParallel | None, expert_parallel: ExpertParallel | None) -> Sharder:
+    def _tables(self) -> ShardedTables | None:
+        """A table that tensor parallelism has given a forward is left to that."""
+        modules = {name: module for name, module in self._large_tables.items() if not has_own_forward(module)}
+        if not modules or self._mesh.grid.ways(table_axes(self._mesh.layout)) == 1:
+            return None
+        return ShardedTables(modules, self._mesh, self._patches)
+
+    def _sharder(
+        self,
+        tensor_parallel: tp.TensorParallel | None,
+        expert_parallel: ExpertParallel | None,
+        tables: ShardedTables | None,
+    ) -> Sharder:
         mesh = self._mesh
         options = self._options
         survey = self._survey
@@ -186,6 +204,11 @@ class Assembly:
             )
             for param, aliases in survey.names.items()
         }
+        sharded_by: dict[nn.Parameter, Axes] = dict.fromkeys(by_expert, ("ep",))
+        if tables is not None:
+            for param, shard in tables.axis_shards.items():
+                specs[param] = replace(specs[param], axis_shards=(*specs[param].axis_shards, shard))
+                sharded_by[param] = tables.axes
         for param, (candidate, packing) in survey.packed.items():
             specs[param], decoder = quantization.packed_spec(specs[param], packing)
             self._packed[param] = candidate, packing, decoder
@@ -198,7 +221,7 @@ class Assembly:
             {**survey.dtypes, **dict.fromkeys(survey.packed, torch.uint8)},
             self._model_options.units,
             self._model_options.conditional,
-            dict.fromkeys(by_expert, ("ep",)),
+            sharded_by,
             survey.stages.__getitem__,
             gathered_in_fp8(self._model, survey.fp8_layers, self._model_options.conditional),
         )

@@ -18,6 +18,7 @@ from gradloom.model.call_order import Side
 from gradloom.model.info import ModelInfo
 from gradloom.model.tokenwise import why_never_skipped
 from gradloom.pipeline.stages import plan_pipeline
+from gradloom.sharding.tables import find_tables
 from gradloom.tensor_parallel.plan import resolve
 
 _WIDTH = 118
@@ -97,6 +98,7 @@ def _describe(info: ModelInfo) -> dict[str, str]:
         "Recurrent layers": of_classes(layers.recurrent),
         "Run by document": of_classes(layers.per_document),
         "Indexers": of_classes(layers.indexers),
+        "Sharded tables": _summarise(find_tables(info)),
         "Experts": "; ".join([listed(layer.called for layer in info.moe_layers), *sorted(sizes)]),
         "Routers": _summarise(info.routers),
         "Shared experts": listed(layer.shared for layer in info.moe_layers),

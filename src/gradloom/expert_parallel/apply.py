@@ -35,7 +35,7 @@ EP = ("ep",)
 class MeetingPoint(Protocol):
     """Where the ranks agree on which collective comes next. Sharding provides it."""
 
-    def serve_with(self, serve: Callable[[Any], None], forget: Callable[[], None]) -> None: ...
+    def serve_with(self, kind: type, serve: Callable[[Any], None], forget: Callable[[], None]) -> None: ...
     def meet(self, request: Any) -> None: ...
 
 
@@ -225,7 +225,7 @@ class ExpertParallel(AxisRuntime):
     def connect(self, meeting_point: MeetingPoint) -> None:
         """Call this once the layers inside the shared experts and the routers have their final forwards."""
         self._meeting_point = meeting_point
-        meeting_point.serve_with(self._server.serve, self._server.forget)
+        meeting_point.serve_with(AllToAllRequest, self._server.serve, self._server.forget)
         for layer, forward, order in zip(self._layers, self._forwards, self._orders, strict=True):
             if isinstance(order, SharedLast):
                 forward.shared_experts = EarlySharedExperts(layer, order, self._patches)

@@ -5,19 +5,18 @@ the ranks negotiate, each all-to-all is first requested. The most urgent request
 make that request serves it: it takes part with no tokens of its own, and outside of its own autograd graph.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import saved_tensors_hooks
 
 from gradloom.core import torch_compat
 from gradloom.core.errors import RankError
 from gradloom.expert_parallel.dispatch import DispatchPhase, TokenDispatcher
 from gradloom.grads.ledger import gradient_sink
+from gradloom.model.sandbox import isolated
 from gradloom.model.using import using
 
 _NEW_CALL = -1
@@ -120,7 +119,7 @@ class ExpertServer:
                 f"Several ranks ran {layer.name} together, but only some go back through that call. Under ep, its "
                 "result must reach every such rank's loss, as often and in the same way. Or use ep=1."
             )
-        with _isolated(self._device):
+        with isolated(self._device):
             if request.phase is DispatchPhase.DISPATCH:
                 self._serve_dispatch(layer, request)
             elif request.phase is DispatchPhase.COMBINE:
@@ -195,16 +194,3 @@ class ExpertServer:
         for param, gradient in zip(params, gradients[2:], strict=True):
             if gradient is not None:
                 gradient_sink(param).add(gradient)
-
-
-@contextmanager
-def _isolated(device: torch.device) -> Iterator[None]:
-    """Leave the modes of whatever this rank is in the middle of, such as a checkpointed forward."""
-    with (
-        torch.inference_mode(False),
-        torch.no_grad(),
-        torch_compat.no_dispatch_modes(),
-        torch.autocast(device.type, enabled=False),
-        saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
-    ):
-        yield

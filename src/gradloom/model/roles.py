@@ -10,7 +10,7 @@ from torch import nn
 from gradloom.core.errors import UsageError
 from gradloom.model.names import Modules, select
 
-Role = Literal["blocks", "routers", "shared_experts", "towers"]
+Role = Literal["blocks", "routers", "shared_experts", "towers", "tables"]
 _MARKS = "_gradloom_roles"
 
 
@@ -21,6 +21,7 @@ def annotate(
     routers: Modules | None = None,
     shared_experts: Modules | None = None,
     towers: Modules | None = None,
+    tables: Modules | None = None,
 ) -> None:
     """Tell gradloom which modules have a role, in place of those that it would find. Call it before `parallelize`.
 
@@ -28,7 +29,13 @@ def annotate(
     """
     if not isinstance(model, nn.Module):
         raise UsageError(f"annotate takes an nn.Module, not a {type(model).__name__}.")
-    wanted = {"blocks": blocks, "routers": routers, "shared_experts": shared_experts, "towers": towers}
+    wanted = {
+        "blocks": blocks,
+        "routers": routers,
+        "shared_experts": shared_experts,
+        "towers": towers,
+        "tables": tables,
+    }
     chosen = {role: set(select(model, named, role).values()) for role, named in wanted.items() if named is not None}
     for module in chosen.get("blocks", ()):
         if module is model or not chosen["blocks"].isdisjoint(list(module.modules())[1:]):

@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from gradloom.core import torch_compat
+
 T = TypeVar("T")
 
 _THREAD = "gradloom-sandbox"
@@ -58,3 +60,16 @@ def quietly() -> Iterator[None]:
             yield
     finally:
         logger.setLevel(level)
+
+
+@contextmanager
+def isolated(device: torch.device) -> Iterator[None]:
+    """Leave the modes of whatever this rank is in the middle of, such as a checkpointed forward."""
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch_compat.no_dispatch_modes(),
+        torch.autocast(device.type, enabled=False),
+        torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor),
+    ):
+        yield

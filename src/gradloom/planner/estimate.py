@@ -155,7 +155,7 @@ class Estimator:
             bucket_bytes = (config.bucket_mib or default_bucket_mib("cuda")) * 2**20
             grid = Grid(key[0], config.gpus)
             wire = DTYPES[config.reduce_dtype].itemsize
-            self._placed[key] = RankBuffers(self._part.params(layout, pipeline_plan), grid, bucket_bytes, wire, stage)
+            self._placed[key] = RankBuffers(self._part.params(grid, pipeline_plan), grid, bucket_bytes, wire, stage)
         return self._placed[key]
 
     def _replay(self, state: RankBuffers, recompute: Recompute) -> tuple[Gathering, list[int]]:

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from gradloom.context_parallel import chunks, route
-from gradloom.core.config import Layout
+from gradloom.core.axes import Axes, Grid
 from gradloom.core.errors import UsageError
 from gradloom.core.packing import Packing
 from gradloom.core.spec import AxisShard, ParamSpec, Slicing
@@ -44,6 +44,7 @@ from gradloom.planner.tp_traffic import block_traffic
 from gradloom.planner.trace import Heads, KeptBytes, TpShares, Trace
 from gradloom.sharding.owners import describe
 from gradloom.sharding.placement import Param
+from gradloom.sharding.tables import find_tables, table_axes
 from gradloom.tensor_parallel.plan import resolve
 from gradloom.tensor_parallel.styles import COLUMNS, EMBEDDINGS, Style
 from gradloom.train.build import DTYPES
@@ -123,6 +124,8 @@ class RankModel:
         self._ep_slicings = experts.slicings(self._moe_layers, ep, 0) if ep > 1 else {}
         slicings = self._tp_slicings | self._ep_slicings
         self._local_shapes = {param: slicing.local_shape(tuple(param.shape)) for param, slicing in slicings.items()}
+        tables = (cast(nn.Parameter, table.weight) for table in find_tables(trace.info).values())
+        self._tables = [table for table in tables if self._local_shapes.get(table, table.shape) == table.shape]
         self._packed = packed or {}
         decoded = [math.prod(self._local_shapes.get(param, param.shape)) * param.itemsize for param in self._packed]
         self.largest_decoded = max(decoded, default=0)
@@ -145,15 +148,22 @@ class RankModel:
 
     # Parameters
 
-    def params(self, layout: Layout, pipeline: PipelinePlan | None = None) -> list[Param]:
+    def params(self, grid: Grid, pipeline: PipelinePlan | None = None) -> list[Param]:
         """Describes the parameters as the engine's placement takes them."""
-        key = layout.weight_shards > 1, pipeline and (pipeline.schedule.name, pipeline.schedule.stages)
+        layout = grid.layout
+        over = table_axes(layout) if self._tables else ()
+        stages = pipeline and (pipeline.schedule.name, pipeline.schedule.stages)
+        key = layout.weight_shards > 1, stages, over, grid.ways(over)
         if key not in self._params:
             stages_of = pipeline.stages_of if pipeline else lambda param: (0,)
-            axes = dict.fromkeys(self._ep_slicings, ("ep",))
+            axes: dict[nn.Parameter, Axes] = dict.fromkeys(self._ep_slicings, ("ep",))
+            shapes = dict(self._local_shapes)
+            for table in self._tables if grid.ways(over) > 1 else ():
+                axes[table] = over
+                shapes[table] = Slicing.even(len(table), grid.ways(over), 0).local_shape(tuple(table.shape))
             dtypes = dict.fromkeys(self._packed, torch.uint8)
             self._params[key] = describe(
-                self.model, layout, self._local_shapes, dtypes, None, (), axes, stages_of, self._gathered_in_fp8
+                self.model, layout, shapes, dtypes, None, (), axes, stages_of, self._gathered_in_fp8
             )
         return self._params[key]
 

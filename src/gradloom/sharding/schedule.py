@@ -44,8 +44,8 @@ class Schedule:
         self._is_last_everywhere = False
         self._promised: deque[int] = deque()
         self._subset: Collection[Unit] | None = None
-        self._serve: Callable[[Any], None] | None = None
-        self._forget_served: Callable[[], None] = lambda: None
+        self._servers: dict[type, Callable[[Any], None]] = {}
+        self._forget_served: list[Callable[[], None]] = []
         self._serving_depth = 0
 
     # Weights
@@ -79,10 +79,11 @@ class Schedule:
 
     # The modules' own collectives
 
-    def serve_with(self, serve: Callable[[Any], None], forget: Callable[[], None]) -> None:
-        """Registers `serve`, which does this rank's part of another's request. `forget` is called after each step."""
-        self._serve = serve
-        self._forget_served = forget
+    def serve_with(self, kind: type, serve: Callable[[Any], None], forget: Callable[[], None] = lambda: None) -> None:
+        """Registers `serve`, which does this rank's part of another's request of this kind. `forget` is called after
+        each step. Requests of all kinds must be comparable."""
+        self._servers[kind] = serve
+        self._forget_served.append(forget)
 
     def meet(self, request: tuple[Any, ...]) -> None:
         """Returns once all ranks are here with this request."""
@@ -94,7 +95,7 @@ class Schedule:
     @contextmanager
     def serving_all(self) -> Iterator[None]:
         """Surrounds code in which each rank may call the model as it likes."""
-        if self._serve is None:
+        if not self._servers:
             yield
             return
         with self._negotiator.outside_training(negotiate=True):
@@ -160,7 +161,8 @@ class Schedule:
     # Steps
 
     def begin_step(self, unit_order: Sequence[int] = ()) -> None:
-        self._forget_served()
+        for forget in self._forget_served:
+            forget()
         self._ledger.begin_step()
         self._reductions.begin_step(unit_order)
 
@@ -191,7 +193,7 @@ class Schedule:
 
         # 2. Vote.
         negotiator = self._negotiator
-        expected = self._gathers.expected() if negotiator.evaluating and self._serve is None else ()
+        expected = self._gathers.expected() if negotiator.evaluating and not self._servers else ()
         promises = None if idle else tuple(index for index in expected if index not in wanted)
         # Offer any reductions that are ready too. But a request that is being served may yet add to a gradient.
         if negotiator.active and self._in_pass and not (ready or self._serving_depth) and self._ledger.reports_progress:
@@ -207,10 +209,10 @@ class Schedule:
         if agreed.ready:
             self._is_last_everywhere = agreed.last
             self._reductions.reduce_scatter(agreed.ready, agreed.last)
-        if self._serve is not None and (blocked or request) and agreed.request != request:
+        if self._servers and (blocked or request) and agreed.request != request:
             self._serving_depth += 1
             try:
-                self._serve(agreed.request)
+                self._servers[type(agreed.request)](agreed.request)
             finally:
                 self._serving_depth -= 1
         return agreed
