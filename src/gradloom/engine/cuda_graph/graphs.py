@@ -4,6 +4,7 @@ Warm-up is the first two real steps of each kind, and capture runs nothing, so n
 optimizer stay outside the graph: they are a few launches, and the learning rate may change freely.
 """
 
+import gc
 import random
 import traceback
 import warnings
@@ -198,6 +199,8 @@ class Graphs:
         # A first step may change state only to compile or to probe.
         if key in self._warm and key not in self._python_states:
             self._python_states[key] = PythonState(self._model, loss_fn, self._mesh.device)
+        if self._warm.get(key, (0,))[0] == WARM_UP_STEPS - 1:
+            gc.collect()  # Freeing what tuning left behind can drop a compiled graph, which a capture can't compile.
         before = self._host_randomness()
         # With what a capture will know of the batches, so that it meets no kernel that must still be compiled.
         with self._recorder.warming_up():
