@@ -25,7 +25,7 @@ $(VENV)/installed: pyproject.toml constraints.txt
 
 $(CUDA_VENV)/installed: pyproject.toml constraints.txt
 	test -x $(CUDA_VENV)/bin/python || $(PYTHON) -m venv $(CUDA_VENV)
-	$(CUDA_VENV)/bin/python -m pip install --quiet $(CUDA_PACKAGES) --editable ".[lora]" hypothesis pytest
+	$(CUDA_VENV)/bin/python -m pip install --quiet $(CUDA_PACKAGES) --editable ".[linear,lora]" hypothesis pytest
 	touch $@
 
 demo: $(VENV)/installed

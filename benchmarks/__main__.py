@@ -69,13 +69,14 @@ def main(argv: list[str] | None = None) -> int:
         "muon-loss": learning.muon_loss,
     }
     if null.LOADED:
-        from benchmarks import modelled
+        from benchmarks import hybrids, modelled
 
         suites |= {"calibration": modelled.calibration, "1b-modelled": modelled.throughput, "idle": modelled.idle}
         suites |= {"host": modelled.host, "dpo": modelled.dpo, "muon": modelled.muon, "fp8-modelled": fp8.modelled}
         suites |= {"skipping-modelled": skipping.modelled, "qlora-modelled": qlora.modelled}
         suites |= {"qlora-memory": qlora.memory}
         suites |= {"packed-gpu": long_context.packed, "context": long_context.context}
+        suites |= {"hybrid-blocks": hybrids.blocks, "hybrid-context": hybrids.context}
         suites |= {"experts": mixtures.modelled_experts, "stages": pipelines.stages, "plan-memory": plans.memory}
 
     card = f", {torch.cuda.get_device_name()}" if has_gpu else ""

@@ -22,7 +22,7 @@ LAYOUTS = {"tp": {"tp": 2, "sequence_parallel": True}, "cp": {"cp": 2}, "pp": {"
 # `causal_lm_loss` refuses GIT and ProphetNet. Reformer runs only in evaluation, and is refused under each axis.
 NOT_RUN = NOT_BUILT.replace("reformer", "git prophetnet")
 EXPECTED = {
-    "tp": {"not built": NOT_RUN, "refused": "big_bird falcon falcon_mamba jetmoe mamba mamba2 reformer"},
+    "tp": {"not built": NOT_RUN, "refused": "big_bird falcon falcon_mamba jetmoe mamba reformer"},
     "cp": {"not built": NOT_RUN, "refused": f"{REFUSED_UNDER_CP} reformer"},
     "pp": {"not built": NOT_RUN, "refused": f"{REFUSED_UNDER_PP} reformer"},
 }

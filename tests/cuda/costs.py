@@ -15,7 +15,7 @@ from tests.cuda.null import library
 
 FLOPS_PER_NS = {"gemm": 720e3, "fp8": 1300e3, "fp8 rowwise": 1150e3}
 FLOPS_PER_NS |= {"cudnn": 325e3, "flash 2": 203e3, "flex": 160e3, "efficient": 110e3}
-BYTES_PER_NS = dict.fromkeys([*FLOPS_PER_NS, "triton"], 4300) | {"operator": 2800}
+BYTES_PER_NS = dict.fromkeys([*FLOPS_PER_NS, "triton"], 4300) | {"operator": 2800, "fla": 1800}
 
 
 def nanoseconds(kernel):

@@ -17,6 +17,7 @@ from triton.runtime.jit import JITFunction
 
 from gradloom.attention import flex
 from gradloom.kernels.adamw import AdamWPass
+from gradloom.recurrent import function as recurrence
 
 
 class Use(NamedTuple):
@@ -30,7 +31,7 @@ class Use(NamedTuple):
 class Kernel(NamedTuple):
     name: str
     kind: str
-    """"gemm", "fp8", "fp8 rowwise", "operator", "triton", or one of `ATTENTION`."""
+    """"gemm", "fp8", "fp8 rowwise", "operator", "triton", "fla", or one of `ATTENTION`."""
     uses: list[Use]
     flops: float = 0.0
 
@@ -182,7 +183,7 @@ def _accesses(source, name):
     return [len(re.findall(rf"tl\.{verb}\({name}\b", source)) for verb in ("load", "(?:store|atomic_add)")]
 
 
-def _generated(tuner, args):
+def _generated(tuner, args, _):
     names = [name for name, kind in tuner.triton_meta["signature"].items() if kind != "constexpr"]
     given = dict(zip(names, args, strict=False))
     points = math.prod(value for name, value in given.items() if name.endswith("numel")) or math.inf
@@ -195,8 +196,28 @@ def _generated(tuner, args):
     return Kernel(tuner.inductor_meta["kernel_name"], "triton", uses)
 
 
-def _our_own(function, args):
+def _is_flas(function):
+    return function.fn.__module__.startswith("fla.")
+
+
+@contextmanager
+def fla_without_its_compiler():
+    """Yields the names of flash-linear-attention's kernels that are launched. Compiling them takes minutes."""
+    names, run = set(), JITFunction.run
+
+    def note(self, *args, **kwargs):
+        if not _is_flas(self):
+            return run(self, *args, **kwargs)
+        names.add(self.fn.__name__)
+
+    with patch.object(JITFunction, "run", note):
+        yield names
+
+
+def _triton(function, args, kwargs):
     name = function.fn.__name__
+    if _is_flas(function):  # Each argument is charged once. Which of them are written is not known.
+        return Kernel(name, "fla", _uses([*args, *kwargs.values()], False))
     if name not in _WRITTEN:  # AdamW is given addresses, and the atomic GEMM orders itself by counters.
         return Kernel(name, "triton", [])
     given = dict(zip(function.arg_names, args, strict=False))
@@ -226,16 +247,22 @@ def each_kernel(listen):
 
         def run(self, *args, **kwargs):
             result = original(self, *args, **kwargs)
-            listen(describe(self, args))
+            listen(describe(self, args, kwargs))
             return result
 
         return patch.object(owner, method, run)
 
+    @contextmanager
+    def still_listening(fresh_autograd=recurrence.fresh_autograd):
+        with fresh_autograd(), _Operators(listen):
+            yield
+
     with ExitStack() as stack:
+        stack.enter_context(patch.object(recurrence, "fresh_autograd", still_listening))
         stack.enter_context(hooked(CachingAutotuner, "run", _generated))
-        stack.enter_context(hooked(JITFunction, "run", _our_own))
-        stack.enter_context(hooked(AdamWPass, "__call__", lambda _, args: _adamw(args[0])))
-        stack.enter_context(hooked(flex, "forward", lambda first, args: _flex((first, *args), False)))
-        stack.enter_context(hooked(flex, "backward", lambda first, args: _flex((first, *args), True)))
+        stack.enter_context(hooked(JITFunction, "run", _triton))
+        stack.enter_context(hooked(AdamWPass, "__call__", lambda _, args, __: _adamw(args[0])))
+        stack.enter_context(hooked(flex, "forward", lambda first, args, _: _flex((first, *args), False)))
+        stack.enter_context(hooked(flex, "backward", lambda first, args, _: _flex((first, *args), True)))
         stack.enter_context(_Operators(listen))
         yield

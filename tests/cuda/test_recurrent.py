@@ -1,13 +1,12 @@
 """Layers with a state and sparse attention on a GPU: steady steps, one compiled graph for a kind of block, and graphs."""
 
-from unittest.mock import patch
-
 import pytest
 import torch
 from torch._dynamo.utils import counters
 
 from gradloom import Layout
 from tests.cuda import null
+from tests.cuda.kernels import fla_without_its_compiler
 from tests.cuda.models import Run, batch
 from tests.cuda.steady import check_steady_steps
 from tests.cuda.test_skipping import answers
@@ -32,18 +31,8 @@ def packed(length):
 
 @pytest.fixture
 def launched():
-    """The names of flash-linear-attention's kernels that a test launches. Only a slow test waits for their compiler."""
-    from triton.runtime.jit import JITFunction
-
     pytest.importorskip("fla")
-    names, run = set(), JITFunction.run
-
-    def note(self, *args, **kwargs):
-        if not self.fn.__module__.startswith("fla."):
-            return run(self, *args, **kwargs)
-        names.add(self.fn.__name__)
-
-    with patch.object(JITFunction, "run", note):
+    with fla_without_its_compiler() as names:
         yield names
 
 

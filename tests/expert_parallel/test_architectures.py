@@ -21,7 +21,7 @@ EXPECTED = {
         granitemoe_swa granitemoehybrid granitemoeshared hunyuan_v1_moe hy_v3 hy_v4 inkling2_loop_text inkling2_text
         inkling_text jamba kolibri1 laguna lara_mini lfm2_moe longcat_flash mellum minicpm5_moe minimax minimax_m2
         minimax_m3_vl_text mixtral nemotron_h olmoe param2moe phimoe qwen2_moe qwen3_5_moe qwen3_5_moe_text qwen3_moe
-        qwen3_next qwen4_moe qwen4_moe_text sarvam_mla sarvam_moe solar_open zaya
+        qwen3_next qwen4_moe qwen4_moe_text sarvam_mla sarvam_moe solar_open zaya llama4 llama4_text
     """,
     "not built": """
         bailing_hybrid blt cohere_compass_text dory dots3_note dots3_note_text gemma3n gemma4_assistant

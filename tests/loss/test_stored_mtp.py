@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 import gradloom
 from tests.context_parallel.common import rows_of
-from tests.recurrent.families import _LATENT, _SIZES, FAMILIES, build
+from tests.recurrent.families import _LATENT, _SIZES, build
 from tests.skipping.common import start
 from tests.tiny import documents
 
@@ -28,7 +28,7 @@ def main_model(family):
         return transformers.AutoModelForCausalLM.from_config(config)
     if family == "qwen4_moe":
         return build(family, num_mtp_layers=1).float()
-    return build(family, layer_types=FAMILIES[family][1]["layer_types"][:3] + ["full_attention"], **ONE_DEPTH)
+    return build(family, layer_types=["linear_attention", "full_attention"] * 2, **ONE_DEPTH)
 
 
 def write_checkpoint(family, folder):

@@ -21,15 +21,12 @@ NOT_BUILT = """
     reformer xmod zamba zamba2
 """
 REFUSED_UNDER_CP = """
-    axk2 bamba bart big_bird bigbird_pegasus blenderbot blenderbot-small bloom camembert cpmant data2vec-text
-    deepseek_v32 deepseek_v4 doge falcon_h1 falcon_mamba git glm_moe_dsa gpt_neo gpt_neox_japanese granitemoehybrid
-    hy_v4 inkling2_loop_text inkling2_text inkling_text jamba lara_mini lfm2_moe lfm3 llama4 llama4_text mamba
-    mamba2 marian mbart megatron-bert minimax mpt mvp nemotron_h olmo_hybrid openai-gpt pegasus plbart prophetnet
-    qwen3_5 qwen3_5_moe qwen3_5_moe_text qwen3_5_text qwen3_next qwen4 qwen4_moe qwen4_moe_text qwen4_text
-    recurrent_gemma rembert roberta roberta-prelayernorm roformer rwkv trocr xglm xlm xlm-roberta xlm-roberta-xl
-    xlnet xlstm zaya
+    bart big_bird bigbird_pegasus blenderbot blenderbot-small bloom camembert cpmant data2vec-text deepseek_v4 doge
+    git gpt_neo gpt_neox_japanese inkling2_loop_text inkling2_text inkling_text marian mbart megatron-bert mpt mvp
+    openai-gpt pegasus plbart prophetnet rembert roberta roberta-prelayernorm roformer trocr xglm xlm xlm-roberta
+    xlm-roberta-xl xlnet
 """
-REFUSED_UNDER_PP = "gemma3n_text gemma4 gemma4_text gemma4_unified gemma4_unified_text hrm_text roformer xlm"
+REFUSED_UNDER_PP = "hrm_text roformer xlm"
 
 # These don't scale their attention scores, which magnifies rounding beyond the tolerance for fp32.
 _IN_FP64 = {"gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text"}

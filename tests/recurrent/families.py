@@ -131,7 +131,17 @@ FAMILIES = {
     ),
     "mamba": ("mamba", {"state_size": 4, "time_step_rank": 4, "intermediate_size": 64}),
 }
-WITH_EXPERTS = "qwen3_5_moe qwen3_next qwen4_moe nemotron_h granite4 lfm2_moe gemma4_moe glm5 llama4".split()
+WITH_EXPERTS = [
+    "qwen3_5_moe",
+    "qwen3_next",
+    "qwen4_moe",
+    "nemotron_h",
+    "granite4",
+    "lfm2_moe",
+    "gemma4_moe",
+    "glm5",
+    "llama4",
+]
 # These need interfaces that transformers has had only since 5.27.
 _RECENT = ("qwen4", "qwen4_moe", "lfm3", "glm5", "deepseek_v32")
 

@@ -28,13 +28,12 @@ REFUSED = {
     "falcon_mamba": NO_RIGHT_PLAN,
     "jetmoe": NO_RIGHT_PLAN,
     "mamba": NO_RIGHT_PLAN,
-    "mamba2": NO_RIGHT_PLAN,
     "prophetnet": NO_PROBE,
 }
 # Their blocks need all tokens.
 SEQUENCE_NOT_SHARDED = """deepseek_v4 gemma3n_text gemma4 gemma4_text gpt_neox_japanese hy_v4 inkling2_loop_text
     inkling2_text openai-gpt xlm zaya"""
-MOSTLY_REPLICATED = """bamba dbrx git inkling2_loop_text inkling2_text inkling_text jamba nemotron_h phi4_multimodal
+MOSTLY_REPLICATED = """dbrx git inkling2_loop_text inkling2_text inkling_text jamba phi4_multimodal
     qwen4 qwen4_moe qwen4_moe_text qwen4_text xlnet zaya"""
 # In these, fp32's rounding alone exceeds the tolerance. Gemma 4 doesn't scale its attention scores.
 IN_FP64 = "cpmant gemma4_text gemma4_unified gemma4_unified_text"

@@ -164,6 +164,10 @@ def _randomised(model: nn.Module) -> nn.Module:
             param.uniform_(-1.5, 1.5).div_(max(param.shape[-1], 4) ** 0.5)
         elif param.is_floating_point():
             param.add_(torch.rand_like(param) / 2)
+    for settings in map(vars, model.modules()):
+        # Gemma doesn't scale its attention scores. With random weights, each block would then magnify rounding.
+        if settings.get("scaling") == 1 and type(settings.get("head_dim")) is int:
+            settings["scaling"] = settings["head_dim"] ** -0.5
     return model
 
 

@@ -122,9 +122,9 @@ class CaptureSource:
         for layer in find_moe_layers(self.model):
             if layer.called in compiled:
                 continue
-            if layer.is_dense:
-                stack.enter_context(layer.block.router.register_forward_hook(partial(dense_hook, layer)))
-            else:
+            if layer.is_dense and layer.router is not None:
+                stack.enter_context(layer.router.register_forward_hook(partial(dense_hook, layer)))
+            elif not layer.is_dense:
                 stack.enter_context(layer.called.register_forward_pre_hook(partial(hook, layer), with_kwargs=True))
 
     def after_module_forward(self) -> None:
