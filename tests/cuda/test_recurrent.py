@@ -1,4 +1,4 @@
-"""Layers with a state and sparse attention on a GPU: steady steps, one compiled graph for a kind of block, and graphs."""
+"""Layers with a state and sparse attention on a GPU: steady steps, compiled blocks and CUDA graphs."""
 
 import pytest
 import torch

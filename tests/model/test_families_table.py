@@ -1,4 +1,4 @@
-"""The manual's table of model families is what `inspect` says. `python -m tests.model.test_families_table` prints it."""
+"""The manual's table of model families is what `inspect` says. Run this module to print it."""
 
 from pathlib import Path
 
