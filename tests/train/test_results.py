@@ -193,7 +193,7 @@ def test_a_vision_language_checkpoint_trains_on_chats_and_keeps_its_tower(settin
 
 
 def test_a_model_that_cannot_be_packed_gets_a_row_for_each_conversation_and_says_so(settings, files, tmp_path):
-    tiny("mamba", vocab_size=264, max_position_embeddings=256).save_pretrained(tmp_path / "start")
+    tiny("bloom", vocab_size=264, max_position_embeddings=256).save_pretrained(tmp_path / "start")
     byte_tokenizer().save_pretrained(tmp_path / "start")
     run = settings(model=str(tmp_path / "start"), data=(str(files / "chat.jsonl"),), seq_len=256, steps=1)
     lengths = []
