@@ -36,6 +36,7 @@ def main(argv: list[str] | None = None) -> int:
         mixtures,
         pipelines,
         plans,
+        preferences,
         qlora,
         skipping,
         trainers,
@@ -61,6 +62,7 @@ def main(argv: list[str] | None = None) -> int:
     suites |= {
         "attention": attention.kernels,
         "trl": _trl,
+        "dpo-trainer": preferences.dpo_trainer,
         "skipping": partial(skipping.measured, "post-cpu"),
         "1b-skipping": partial(skipping.measured, "1b"),
         "qlora": qlora.measured,
@@ -74,7 +76,7 @@ def main(argv: list[str] | None = None) -> int:
         suites |= {"calibration": modelled.calibration, "1b-modelled": modelled.throughput, "idle": modelled.idle}
         suites |= {"host": modelled.host, "dpo": modelled.dpo, "muon": modelled.muon, "fp8-modelled": fp8.modelled}
         suites |= {"skipping-modelled": skipping.modelled, "qlora-modelled": qlora.modelled}
-        suites |= {"qlora-memory": qlora.memory}
+        suites |= {"stream": preferences.streaming, "qlora-memory": qlora.memory}
         suites |= {"packed-gpu": long_context.packed, "context": long_context.context}
         suites |= {"hybrid-blocks": hybrids.blocks, "hybrid-context": hybrids.context}
         suites |= {"experts": mixtures.modelled_experts, "stages": pipelines.stages, "plan-memory": plans.memory}

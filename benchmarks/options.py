@@ -10,20 +10,20 @@ import tyro
 T = TypeVar("T")
 Suite = Literal[
     *("cpu", "trainer", "overhead", "memory", "save", "packed", "mixture", "pipeline"),
-    *("trl", "skipping", "fp8-loss", "muon-loss", "plan-speed"),
+    *("trl", "dpo-trainer", "skipping", "fp8-loss", "muon-loss", "plan-speed"),
     *("135m", "135m-fake8", "1b", "1b-fake8", "1b-packed", "1b-packed-fake8", "attention", "fp8", "curve"),
     *("1b-skipping", "skipping-modelled", "qlora", "qlora-modelled", "qlora-memory"),
     *("calibration", "1b-modelled", "idle", "host", "dpo", "packed-gpu", "context", "experts", "stages"),
-    *("fp8-modelled", "muon", "plan-memory", "hybrid-blocks", "hybrid-context"),
+    *("fp8-modelled", "muon", "stream", "plan-memory", "hybrid-blocks", "hybrid-context"),
 ]
 MODELLED_SUITES = (
     *("calibration", "1b-modelled", "idle", "host", "dpo", "packed-gpu", "context", "experts", "stages"),
-    *("fp8-modelled", "muon", "plan-memory", "skipping-modelled", "qlora-modelled", "qlora-memory"),
+    *("fp8-modelled", "muon", "stream", "plan-memory", "skipping-modelled", "qlora-modelled", "qlora-memory"),
     *("hybrid-blocks", "hybrid-context"),
 )
 CPU_SUITES = (
     *("cpu", "trainer", "overhead", "memory", "save", "packed", "mixture", "pipeline"),
-    *("trl", "skipping", "fp8-loss", "muon-loss", "plan-speed"),
+    *("trl", "dpo-trainer", "skipping", "fp8-loss", "muon-loss", "plan-speed"),
 )
 GPU_SUITES = (
     *("135m", "135m-fake8", "1b", "1b-fake8", "1b-packed", "1b-skipping"),

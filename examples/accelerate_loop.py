@@ -1,4 +1,4 @@
-"""An accelerate script, with one line added and the model left out of `prepare`.
+"""An accelerate script, with one line added.
 
 torchrun --nproc-per-node 2 examples/accelerate_loop.py
 """
@@ -20,7 +20,8 @@ optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
 scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
 
 engine = gradloom.parallelize(model, gradloom.Layout(zero=3))
-optimizer, scheduler, loader = accelerator.prepare(optimizer, scheduler, torch.utils.data.DataLoader(counting, 2))
+loader = torch.utils.data.DataLoader(counting, 2)
+model, optimizer, scheduler, loader = accelerator.prepare(model, optimizer, scheduler, loader)
 
 for ids in loader:
     with accelerator.accumulate(model):

@@ -60,3 +60,25 @@ def test_torchs_clipping_launches_little_for_each_parameter():
         with null.counting() as counts:
             torch.nn.utils.clip_grad_norm_(params, 1.0)
         assert counts["launches"] < len(params) / 4
+
+
+@pytest.mark.usefixtures("job")
+def test_a_scripts_own_saving_and_a_samplers_stream_leave_the_steps_steady():
+    with Loop(Layout(zero=3), HINTS["usual"], LOSSES["summed"], **SMALL) as loop:
+        model = loop.engine.model
+        loop.steps()
+        state = model.state_dict()
+        assert all(value.is_cpu for value in state.values())
+        model.load_state_dict(state)
+        server = loop.engine._sharder.server  # Here it has no peers, so this does what their requests would.
+        server._mark_ready()
+        shards = server._shards
+        assert all(part.value.is_cpu for part in shards.parts(None, list(shards.entries), shards._to_host))
+        loop.optimizer.load_state_dict(loop.optimizer.state_dict())
+        assert all(value.is_cuda for _, value in loop.engine.iter_export())
+        entropies = gradloom.token_logprobs(model, {"input_ids": loop.batches[0]["input_ids"].cuda()}, entropies=True)[
+            1
+        ]
+        entropies.sum().backward()
+        loop.optimizer.zero_grad()
+        check_steady_steps(loop, False)

@@ -259,7 +259,7 @@ def _teacher(layout):
 
     check(build(), layout, distil)
     with torch.no_grad():
-        refused(r"engine\.using", F.linear, torch.ones(WIDTH), teacher.head.weight)
+        torch.testing.assert_close(*(F.linear(torch.ones(WIDTH), one.head.weight) for one in (teacher, plain_teacher)))
         with other.using(teacher.head.weight):
             torch.testing.assert_close(teacher.head.weight * 1, plain_teacher.head.weight)
 
@@ -364,7 +364,7 @@ def _schedule_free(layout, dtype):
     optimizer.eval()
     loaded.load_state_dict({name: value / 2 for name, value in loaded.state_dict().items()})
     with engine.gathered() if layout.zero == 3 else nullcontext():
-        torch.testing.assert_close(model.state_dict(), loaded.state_dict(), rtol=0, atol=0)
+        torch.testing.assert_close(model.state_dict(), loaded.state_dict(), rtol=0, atol=0, check_dtype=False)
 
     # By hand, the weights follow at the next call of any block, and their neighbours keep their own edits.
     with torch.no_grad():

@@ -12,7 +12,7 @@ from torch.nn.utils import clip_grad_norm_
 from torch.utils.checkpoint import checkpoint
 
 import gradloom
-from gradloom import GradloomError, Layout, RankError
+from gradloom import Layout, RankError
 from gradloom.testing import assert_gradients_equal, hostile, recorded
 from tests.comm.transports import as_on_gpus
 from tests.engine.refusals import refused
@@ -331,18 +331,14 @@ def _with_a_past(layout, kind, folder):
             hooks, optimizers[0] = optimizers[0], OPTIMIZERS[kind](model.parameters())
             optimizers[0].register_step_pre_hook(next(iter(hooks._optimizer_step_pre_hooks.values())))
             pair.engine.load(folder, optimizers[0])
-    if layout.zero:
-        with pytest.raises(GradloomError, match=r"engine\.save"):
-            optimizers[0].state_dict()
-    else:
-        ours, theirs = (optimizer.state_dict() for optimizer in optimizers)
-        torch.testing.assert_close(ours["state"], theirs["state"])
-        assert ours["param_groups"][0]["params"] == theirs["param_groups"][0]["params"]
-        optimizers[0].load_state_dict(copy.deepcopy(theirs))
-        pair.backward(5)
-        for optimizer in optimizers:
-            optimizer.step()
-        pair.check_weights()
+    ours, theirs = (optimizer.state_dict() for optimizer in optimizers)
+    torch.testing.assert_close(ours["state"], theirs["state"])
+    assert ours["param_groups"][0]["params"] == theirs["param_groups"][0]["params"]
+    optimizers[0].load_state_dict(copy.deepcopy(theirs))
+    pair.backward(5)
+    for optimizer in optimizers:
+        optimizer.step()
+    pair.check_weights()
 
 
 @pytest.mark.parametrize("name", ["zero0", "zero1x3", "zero3", "gtp-tp"])
@@ -439,14 +435,14 @@ def test_the_optimizers_state_takes_parameters_and_its_shards_have_no_norm(ranks
     ranks.run(2, _through_the_optimizer)
 
 
-def test_state_that_loading_has_rounded_is_pointed_out():
+def test_state_that_is_loaded_before_the_first_step_is_not_rounded():
     pair = Pair(Layout(), dtype=torch.bfloat16, device="cpu")
     ours, plain = (torch.optim.AdamW(model.parameters()) for model in pair.both)
     pair.backward(0)
     plain.step()
     ours.load_state_dict(plain.state_dict())
-    with pytest.warns(UserWarning, match="before parallelize"):
-        ours.step()
+    ours.step()
+    torch.testing.assert_close(ours.state_dict()["state"], plain.state_dict()["state"], rtol=0, atol=0)
 
 
 def _fail(_):
@@ -461,7 +457,6 @@ def _refusals(layout):
     def loss():
         return pair.loss(model, 0, 0)
 
-    refused("DistributedDataParallel", nn.parallel.DistributedDataParallel, model)
     refused(r"autograd\.grad", loss().backward, create_graph=True)
     refused("only return its loss", engine.forward_backward, lambda *_: loss().backward(), [None])
     model.zero_grad()

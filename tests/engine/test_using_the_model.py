@@ -49,7 +49,7 @@ def test_wrong_calls_name_the_remedy_and_spoil_nothing(ranks, name):
     on(ranks, name, _wrong_calls)
 
 
-def _looking_at_weights(layout, folder):
+def _looking_at_weights(layout):
     model, plain = tiny(), tiny()
     engine = gradloom.parallelize(model, layout, timeout=60)
     optimizers = engine.optimizer(torch.optim.SGD, lr=0.1), torch.optim.SGD(plain.parameters(), lr=0.1)
@@ -60,11 +60,9 @@ def _looking_at_weights(layout, folder):
         optimizer.zero_grad()
     weight = model.model.layers[1].mlp.up_proj.weight
     if layout.zero == 3 or layout.weight_shards > 1:
-        for read in (model.state_dict, lambda: model.save_pretrained(folder), weight.detach, lambda: weight.data):
-            with pytest.raises(GradloomError, match=r"engine\.gathered"):
-                read()
-    else:
-        assert_gradients_equal(model.state_dict(), plain.state_dict())
+        refused(r"engine\.gathered", weight.data_ptr)
+    torch.testing.assert_close(weight.detach().clone(), plain.model.layers[1].mlp.up_proj.weight)
+    assert_gradients_equal(model.state_dict(), plain.state_dict())
     with torch.no_grad():
         torch.testing.assert_close(model(**text(1)).logits, plain(**text(1)).logits)
     prompt, length = text(engine.rank)["input_ids"], 2 + 3 * engine.rank
@@ -77,8 +75,8 @@ def _looking_at_weights(layout, folder):
 
 @pytest.mark.parametrize("name", BASIC)
 @pytest.mark.tiers(quick="zero1")
-def test_weights_are_whole_or_refused(ranks, name, tmp_path):
-    on(ranks, name, _looking_at_weights, tmp_path)
+def test_weights_are_whole_or_refused(ranks, name):
+    on(ranks, name, _looking_at_weights)
 
 
 def _edited(layout, dtype):

@@ -135,7 +135,7 @@ def test_a_reference_on_the_meta_device_needs_weights(tmp_path):
     with torch.device("meta"):
         reference = tiny()
     with launched():
-        with pytest.raises(UsageError, match=r"no value for .* meta device"):
+        with pytest.raises(UsageError, match="meta device, and names no stored weights"):
             make("DPOTrainer", tmp_path, ZERO1, given={"ref_model": reference})
         gradloom.parallelize(reference.requires_grad_(False), ZERO1, weights=tmp_path / "start", device="cpu")
         ours = make("DPOTrainer", tmp_path, ZERO1, given={"ref_model": reference}, max_steps=1)
@@ -143,20 +143,6 @@ def test_a_reference_on_the_meta_device_needs_weights(tmp_path):
         for trainer in (ours, stock):
             trainer.train()
         assert_gradients_equal(weights(ours), weights(stock))
-
-
-def _vllm_under_ep(folder):
-    from gradloom.hf.trainer.refusals import check_arguments
-
-    args = transformers.TrainingArguments(str(folder), use_cpu=True)
-    args.use_vllm = True
-    check_arguments(transformers.Trainer, args, ZERO1, {})
-    with pytest.raises(UsageError, match="only rank 0's shard"):
-        check_arguments(transformers.Trainer, args, Layout(ep=2), {})
-
-
-def test_vllm_is_refused_where_experts_are_sharded(ranks, tmp_path):
-    ranks.run(2, on_rank, _vllm_under_ep, tmp_path)
 
 
 def _train(kind, folder, layout, name, options=None):

@@ -375,7 +375,8 @@ def _refusals(folder):
         ("no tensor-parallel plan", "Trainer", TP, {"model": tiny("mamba")}),
         ("dispatch_batches", "Trainer", TP, {"accelerator_config": {"dispatch_batches": True}}),
         ("sync_ref_model", "DPOTrainer", ZERO3, variant("synced")),
-        ("GRPOTrainer doesn't know", "GRPOTrainer", TP, {"num_generations": 2, "given": {"reward_funcs": _reward}}),
+        ("colocate", "GRPOTrainer", TP, {"num_generations": 2, "use_vllm": True, "given": {"reward_funcs": _reward}}),
+        ("RLOOTrainer doesn't know", "RLOOTrainer", TP, {"num_generations": 2, "given": {"reward_funcs": _reward}}),
     ]
     with_mtp = tiny()
     gradloom.add_mtp(with_mtp, 1)

@@ -67,6 +67,7 @@ def dataset(kind, count, first=0):
         "KTOTrainer": lambda i: {"prompt": _sentence(i), "completion": _sentence(100 + 2 * i), "label": i % 3 > 0},
         "DPOTrainer": lambda i: {"prompt": _sentence(i), "chosen": _sentence(50 + i), "rejected": _sentence(91 + i)},
         "GRPOTrainer": lambda i: {"prompt": _sentence(i)},
+        "RLOOTrainer": lambda i: {"prompt": _sentence(i)},
     }
     return Dataset.from_list([rows[kind](first + i) for i in range(count)])
 

@@ -244,7 +244,9 @@ def _table_elsewhere(dtype, folder):
             theirs.eval()
         atol = 1e-6 if dtype == torch.float32 else 1e-2
         torch.testing.assert_close(dict(engine.full_state_dict()), dict(plain.state_dict()), atol=atol, rtol=0)
-        torch.testing.assert_close(model.state_dict(), {k: v.to(dtype) for k, v in engine.full_state_dict().items()})
+        torch.testing.assert_close(
+            dict(model.named_parameters()), {k: v.to(dtype) for k, v in engine.full_state_dict().items()}
+        )
         if build is _by_closure:
             state = copy.deepcopy(ours.optimizer.state_dict())
             engine.save(folder, ours.optimizer)

@@ -82,8 +82,6 @@ def _refusals():
         engine.model(**text())
     with pytest.raises(GradloomError, match="Use forward_backward"):
         engine.backward(torch.ones((), requires_grad=True))
-    with pytest.raises(GradloomError, match="full_state_dict"):
-        engine.model.state_dict()
 
 
 def test_what_is_refused(ranks):

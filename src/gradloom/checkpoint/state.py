@@ -38,6 +38,8 @@ class Originals:
         self._shards: dict[str, Tensor] = {}
         self.dtypes: dict[str, torch.dtype] = {}
         """The dtype in which each narrowed frozen weight was given, even if no value of it was rounded."""
+        self.given_dtypes: dict[str, torch.dtype] = {}
+        """The dtype that each parameter had in the model, whatever its values were then read from."""
         self.source: NamedSource | None = None
         """The files that also hold frozen weights, if checkpoints may leave those out."""
 

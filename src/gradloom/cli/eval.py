@@ -1,6 +1,7 @@
 """`gradloom eval`"""
 
 import contextlib
+import gc
 import json
 import math
 from dataclasses import dataclass, replace
@@ -23,6 +24,8 @@ class EvalOptions:
 
     samples: int | None = None
     """Score at most this many samples. Default: all."""
+    reference: str | None = None
+    """For --loss dpo, the model that was tuned. Default: what --model's run has stored of it, for its own pairs."""
     json: Path | None = None
     """Also write the result to this file."""
 
@@ -31,7 +34,7 @@ class EvalOptions:
 class EvalConfig(EvalOptions, TrainConfig):
     """The loss and perplexity of a model, an adapter, a checkpoint or a run on all of --data, under any layout. With
     --eval-data or --eval-fraction, as in a run's --config, on the held-out data instead. The flags that only training
-    needs have no effect."""
+    needs have no effect. With --loss dpo: that loss, the mean margin and the accuracy."""
 
 
 def main(argv: list[str]) -> int:
@@ -47,7 +50,7 @@ def main(argv: list[str]) -> int:
         if is_main_process():
             for line in (*summary_lines(stats), *(f"Note: {note}" for note in job.notes)):
                 print(line, flush=True)
-        result = job.launch(_score)
+        result = job.launch(_score, _reference(parsed, config) if job.data.pairs else None)
     if is_main_process():
         _deliver(result, config.json)
     return 0
@@ -55,22 +58,42 @@ def main(argv: list[str]) -> int:
 
 def _data_version(config: EvalConfig) -> int:
     """--eval-fraction must hold out what the model's own run held out, whichever release began that run."""
-    from gradloom.checkpoint.folders import newest_checkpoint
     from gradloom.data.fingerprint import VERSION
+
+    record = _own_run(config) if config.eval_fraction else {}
+    return record["data"]["version"] if record else VERSION
+
+
+def _own_run(config: EvalConfig) -> dict[str, Any]:
+    """The record of the run that --model comes from, if there is one."""
+    from gradloom.checkpoint.folders import newest_checkpoint
     from gradloom.train.record import earlier_run
 
-    if config.eval_fraction and config.model:
+    if config.model:
         model = Path(config.model).expanduser()
         for folder in (model, model.parent if model.name == "model" else None, config.out):
             if folder is not None and (checkpoint := newest_checkpoint(folder)):
                 with contextlib.suppress(UsageError):  # It is not of `gradloom train`.
-                    return earlier_run(None, str(checkpoint))[1]["data"]["version"]
-    return VERSION
+                    return earlier_run(None, str(checkpoint))[1]
+    return {}
+
+
+def _reference(parsed: EvalConfig, config: EvalConfig) -> "Job | dict[str, Any]":
+    """The job of the reference model, or its stored log-probabilities."""
+    from gradloom.train.job import prepare_job
+
+    if config.reference is not None:
+        return prepare_job(replace(config, model=config.reference), held_out_only=True)
+    if stored := _own_run(parsed).get("reference"):
+        return stored
+    raise UsageError("gradloom eval --loss dpo needs --reference, the model that --model was tuned from.")
 
 
 def _for_scoring(config: EvalConfig) -> EvalConfig:
     if config.model is None or not (config.data or config.eval_data):
         raise UsageError("gradloom eval needs --model and --data.")
+    if config.reference is not None and config.loss != "dpo":
+        raise UsageError("--reference has no effect without --loss dpo.")
     if config.samples is not None and config.samples < 1:
         raise UsageError(f"--samples must be at least 1, not {config.samples}.")
     if config.json is not None and (config.json.is_dir() or not config.json.parent.is_dir()):
@@ -97,24 +120,37 @@ def _for_scoring(config: EvalConfig) -> EvalConfig:
     return replace(config, **changes, eval_samples=config.samples, tune=False, compile=bool(config.compile))
 
 
-def _score(job: "Job") -> dict[str, Any]:
+def _score(job: "Job", source: "Job | dict[str, Any] | None") -> dict[str, Any]:
     from gradloom.train.build import build_engine
-    from gradloom.train.loop import held_out_loss
+    from gradloom.train.dpo import Reference
+    from gradloom.train.loop import held_out_figures
 
+    reference = None
+    if isinstance(source, dict):
+        reference = Reference.from_stored(source)
+    elif source is not None:
+        with contextlib.closing(build_engine(source, frozen=True)) as engine:
+            reference = Reference.compute(job, engine, held_out_only=True)
+        del engine
+        gc.collect()  # So that only one model is held at a time.
     with contextlib.closing(build_engine(job, frozen=True)) as engine:
-        loss, tokens = map(float, held_out_loss(job, engine))
+        means, count = held_out_figures(job, engine, reference)
+        figures: dict[str, Any] = {name: float(value) for name, value in means.items()}
+    if reference is None:
+        perplexity = math.inf if figures["loss"] > 700 else math.exp(figures["loss"])
+        figures |= {"perplexity": perplexity, "scored_tokens": int(count)}
     samples = min(job.data.eval_samples, job.config.eval_samples or job.data.eval_samples)
-    return {"loss": loss, "scored_tokens": int(tokens), "samples": samples, "seq_len": job.config.seq_len}
+    return figures | {"samples": samples, "seq_len": job.config.seq_len}
 
 
 def _deliver(result: dict[str, Any], file: Path | None) -> None:
-    loss = result["loss"]
-    perplexity = math.inf if loss > 700 else math.exp(loss)
-    print(f"loss {loss:.4f}  perplexity {perplexity:.4g}  over {result['scored_tokens']:,} tokens")
+    from gradloom.train.report import describe_held_out
+
+    amount = f"{result['scored_tokens']:,} tokens" if "scored_tokens" in result else f"{result['samples']:,} pairs"
+    print(f"{describe_held_out(result)}  over {amount}")
     if file is not None:
-        # JSON has no NaN.
-        figures = {key: x if math.isfinite(x) else None for key, x in (("loss", loss), ("perplexity", perplexity))}
+        figures = {key: value if math.isfinite(value) else None for key, value in result.items()}  # JSON has no NaN.
         try:
-            file.write_text(json.dumps({"format": "gradloom-eval", "version": 1} | result | figures, indent=1) + "\n")
+            file.write_text(json.dumps({"format": "gradloom-eval", "version": 1} | figures, indent=1) + "\n")
         except OSError as error:
             raise UsageError(f"Can't write --json {file}: {error.strerror}.") from None

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from gradloom.cli.flags import check_data_paths, parse_config
 from gradloom.cli.reports import ReportOptions
-from gradloom.core.errors import flag
+from gradloom.core.errors import UsageError, flag
 from gradloom.launch.environment import under_torchrun
 from gradloom.launch.workers import fork_server
 from gradloom.train.config import OutputOptions, TrainConfig
@@ -47,6 +47,8 @@ class VerifyConfig(VerifyOptions, ReportOptions, TrainConfig):
 
 def main(argv: list[str]) -> int:
     config = parse_config(VerifyConfig, argv, prog="gradloom verify")
+    if config.loss == "dpo":
+        raise UsageError("gradloom verify doesn't take --loss dpo. Use the same data with --text-field chosen.")
     config.check_html()
     check_data_paths(config)
     defaults = TrainConfig()

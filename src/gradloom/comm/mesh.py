@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cached_property, partial
 
@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from gradloom.comm.group import ALL_PAIRS, Group, HostGroup, SimulatedHostGroup, neighbours
 from gradloom.comm.host_link import HostLink
+from gradloom.comm.network import gloo_address
 from gradloom.comm.start import default_group, own_store, pick_device, watchdog_for
 from gradloom.comm.transport import Connection, NcclTransport, P2PTransport, Transport
 from gradloom.comm.watchdog import DIVERGED, Watchdog
@@ -249,6 +250,20 @@ class Mesh:
         finally:
             for connection in filter(None, (self._control, self._payload)):
                 connection.close()
+
+    def disconnect(self) -> None:
+        """At a rank's exit, close its sockets once the others have its part of the last update."""
+        with suppress(RuntimeError):
+            for group in () if self.runs_ahead else self._groups.values():
+                for handle in [handle for handle in group.in_flight if handle.kind == "all_gather"]:
+                    handle.wait()
+        for connection in filter(None, (self._control, self._payload)):
+            connection.close()
+
+    def own_address(self) -> str:
+        """Return the address at which the other ranks reach this one."""
+        assert self._store is not None
+        return gloo_address(self._store)
 
     def _connect(self) -> Connection | None:
         if self._store is None:

@@ -56,6 +56,23 @@ def gloo_interface(store: dist.Store) -> AbstractContextManager[None]:
     return environment({GLOO_INTERFACE: name} if name else {})
 
 
+def machine_identity() -> str:
+    """Return a text that is equal in two processes only if they can reach each other on loopback."""
+    parts = [socket.gethostname()]
+    with suppress(OSError):
+        parts += [Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/net")]
+    return " ".join(parts)
+
+
+def gloo_address(store: dist.Store) -> str:
+    """Return the address on which this rank's gloo groups listen."""
+    with gloo_interface(store):
+        name = os.environ.get(GLOO_INTERFACE, "").partition(",")[0]
+    packed = [address for address, interface in _interfaces_by_address().items() if interface == name] if name else []
+    addresses = [address for address in map(ipaddress.ip_address, packed) if not address.is_link_local]
+    return str(addresses[0]) if addresses else socket.gethostbyname(socket.gethostname())
+
+
 def root_of(store: dist.Store) -> dist.Store:
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store

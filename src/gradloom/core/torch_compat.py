@@ -118,6 +118,10 @@ def has_state_dict_hook(module: nn.Module, hook: object) -> bool:
     return hook in module._state_dict_hooks.values()
 
 
+LOADER = "_load_from_state_dict"
+"""The method through which a module loads its own tensors."""
+
+
 def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """Return the dicts in which a module keeps its own parameters and its buffers."""
     return module._parameters, module._buffers

@@ -130,12 +130,18 @@ class _BatchReader:
     def _add_conversation(self, conversation: Conversation, file: DataFile, place: FileLine) -> Iterator[_StringBatch]:
         if conversation.has_muted:
             self.remark("answer_off", place)
-        if not conversation.scored:
+        sides = [conversation] if conversation.rejected is None else [conversation, conversation.rejected]
+        if not all(side.scored for side in sides):
             self.counts["unanswered"] += 1
             return
-        examples, remarks, unread = self._renderer.render(conversation, describe_place(file, place[1]))
-        self._note_unread(unread)
-        for key in remarks:
+        rendered = [self._renderer.render(side, describe_place(file, place[1])) for side in sides]
+        examples = [example for side in rendered for example in side.examples]
+        if conversation.rejected is not None:
+            if len(examples) != 2:
+                raise BadRecord("an answer has several turns, and the chat template rewrites the earlier ones.")
+            examples = [example._replace(to_end=True) for example in examples]
+        self._note_unread([name for side in rendered for name in side.unread])
+        for key in set().union(*(side.remarks for side in rendered)):
             self.remark(key, place)
         self._batch.origins += [self.counts["conversations"]] * len(examples)
         self.counts["conversations"] += 1
@@ -218,11 +224,14 @@ def _tokenise(batch: _StringBatch, encoder: Encoder) -> _TokenisedBatch:
     masks = [np.zeros(0, np.uint8)]
     index = []
     last_scored = []
-    for (ids, spans), place in zip(_chat_tokens(batch.examples, encoder), batch.example_places, strict=True):
+    encoded = _chat_tokens(batch.examples, encoder)
+    for (ids, spans), example, place in zip(encoded, batch.examples, batch.example_places, strict=True):
         last_scored += [(ids[end - 1], place) for start, end in spans if end > start]
         mask = np.zeros(len(ids), np.uint8)
         for start, end in spans:
             mask[max(start, 1) : end] = 1  # Nothing comes before the first token to predict it from.
+        if example.to_end:
+            mask[spans[-1][1] :] = 1
         index.append((len(chat), len(ids), int(mask.argmax()) if mask.any() else np.iinfo(np.int64).max))
         chat.fromlist(ids)
         masks.append(mask)

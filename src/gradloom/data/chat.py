@@ -34,6 +34,8 @@ class Example(NamedTuple):
     """Tokens to add to the last answer, since the template gave it none to stop on."""
     split: bool = False
     """A token would straddle the start of the last answer. In use the prompt is tokenised alone, so here too."""
+    to_end: bool = False
+    """What the template writes after the last answer's end mark is scored too, as TRL does in a preference pair."""
 
 
 class Rendered(NamedTuple):
@@ -55,7 +57,7 @@ class Renderer:
     def render(self, conversation: Conversation, where: str) -> Rendered:
         if sum(len(message["content"]) for message in conversation.messages) > MAX_CONVERSATION_CHARACTERS:
             raise BadRecord(f"the conversation is longer than the limit of {MAX_CONVERSATION_CHARACTERS:,} characters.")
-        if self._tokenizer.chat_template is None:
+        if self._tokenizer.chat_template is None or conversation.is_raw:
             return self._joined(conversation, where)
         template = self._template(conversation.tools)
         _check_supported(conversation, template)

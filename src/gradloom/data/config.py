@@ -3,6 +3,7 @@
 import codecs
 from dataclasses import dataclass
 from datetime import date
+from typing import Literal
 
 from gradloom.core.errors import Option, OptionError
 
@@ -15,6 +16,8 @@ class DataConfig:
     """Files, folders or globs: text, JSON Lines, JSON, CSV, TSV, Parquet, Arrow, any of the text formats in gzip or
     zstd, or Megatron .bin/.idx. Also a save_to_disk folder, or hf:OWNER/NAME for a data set on the Hub. PATH@SPLIT
     takes one split, and PATH:WEIGHT blends by weight. Default: the text of Python's own help."""
+    loss: Literal["lm", "dpo"] = "lm"
+    """lm learns the next token. dpo reads pairs of a chosen and a rejected answer, and learns to prefer the first."""
     text_field: str | None = None
     """The field or column to train on; a.b for a nested one. Default: messages, prompt and completion, or text."""
     eval_data: tuple[str, ...] = ()
@@ -39,6 +42,8 @@ class DataConfig:
             value = getattr(self, name)
             many = isinstance(value, list | tuple)
             object.__setattr__(self, name, tuple(str(item) for item in (value if many else [value])))
+        if self.loss == "dpo" and self.text_field is not None:
+            raise OptionError(Option("loss", "dpo"), " finds its own fields. Remove ", Option("text_field"), ".")
         if not 0 <= self.eval_fraction < 1:
             raise OptionError(
                 Option("eval_fraction"), f" must be at least 0 and below 1, such as 0.05, not {self.eval_fraction}."

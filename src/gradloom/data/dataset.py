@@ -59,6 +59,8 @@ class Dataset:
     seed: int
     pack: bool
     pad_id: int
+    pairs: bool = False
+    """A sample is a preference pair. A batch then has its chosen sequences, followed by the rejected ones."""
     stats: dict[str, Any]
     """Counts of records, tokens and samples, as plain values."""
     fingerprint: dict[str, Any]
@@ -98,7 +100,7 @@ class Dataset:
         sample, so a single sample has no padding. Given several lengths instead, it takes the shortest of them that
         holds that sample.
         """
-        samples = [self._sample(int(index)) for index in indices]
+        samples = self._sequences([self._sample(int(index)) for index in indices])
         labels = any(source.is_ragged for source in self.sources)
         arrays = self._collate(samples, labels=labels, positions=self.chat and self.pack)
         return self._tensors(arrays, samples, self.chat, mask_padding, trim_padding)
@@ -110,8 +112,18 @@ class Dataset:
         size = self.eval_samples
         key = shuffle_key("evaluation")
         samples = [self.held_out.sample(permute(int(i), size, key), self._maps) if i < size else [] for i in indices]
+        samples = self._sequences(samples)
         arrays = self._collate(samples, labels=True, positions=self.pack and self.held_out.has_chat)
         return self._tensors(arrays, samples, self.held_out.has_chat, mask_padding, trim_padding)
+
+    def unshuffled_batch(self, indices: Iterable[int], trim_padding: bool | Sequence[int]) -> "dict[str, torch.Tensor]":
+        """Unpacked samples as they are stored: each source's, then the held-out ones, and then empty ones."""
+        chain = SampleChain([run for source in (*self.sources, self.held_out) for run in source.runs])
+        samples = self._sequences([chain.sample(index, self._maps) if index < len(chain) else [] for index in indices])
+        return self._tensors(self._collate(samples, labels=True, positions=False), samples, True, True, trim_padding)
+
+    def _sequences(self, samples: list[list[Segment]]) -> list[list[Segment]]:
+        return [sample[side : side + 1] for side in range(2) for sample in samples] if self.pairs else samples
 
     def documents(self, index: int) -> list[np.ndarray]:
         """The tokens of each document in a training sample."""

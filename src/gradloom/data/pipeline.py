@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from itertools import chain
 from pathlib import Path
@@ -68,6 +68,8 @@ def prepare(
     """
     if seq_len < 2:
         raise UsageError(f"--seq-len must be at least 2, a token and the next one to predict, not {seq_len}.")
+    if config.loss == "dpo":
+        config = replace(config, pack=False)
     if config.chat_template is not None:
         tokenizer.chat_template = _read_template(Path(config.chat_template).expanduser())
     vocab_size = len(tokenizer) if vocab_size is None else vocab_size
@@ -102,6 +104,7 @@ def prepare(
         seq_len=seq_len,
         seed=int(seed),
         pack=config.pack,
+        pairs=config.loss == "dpo",
         pad_id=next((token for token in pads if token < vocab_size), 0),
         stats={"seq_len": seq_len, "train": [one.stats for one in train], "eval": [one.stats for one in held]},
         fingerprint={
@@ -205,6 +208,8 @@ class _Loader:
         for shard in shards:
             self._check_vocabulary(shard)
             meta = shard.entry.meta
+            if meta["text_tokens"] and self._config.loss == "dpo":
+                raise UsageError(f"--loss dpo needs records with 'chosen' and 'rejected', and {source.name} has text.")
             counts.update(meta["counts"], tokens=meta["text_tokens"] + meta["chat_tokens"])
             windows, rest = divmod(meta["text_tokens"], seq_len)
             held = held_out_count(windows, fraction)
@@ -242,7 +247,9 @@ class _Loader:
     ) -> dict[str, int]:
         tokens = shard.entry
         meta = shard.entry.meta
-        settings = (seq_len, self._config.pack, fraction, self._version)
+        settings: tuple[Any, ...] = (seq_len, self._config.pack, fraction, self._version)
+        if self._config.loss == "dpo":
+            settings += (True,)
         plan = self.shards.cache.entry(
             "packs",
             [tokens.folder.name, meta["digest"], settings],

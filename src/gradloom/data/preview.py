@@ -28,17 +28,25 @@ def preview_samples(data: Dataset, tokenizer: Any, count: int = 3, *, limit: int
         stops = ", ".join(f"{_printable(tokenizer.decode([token]))} ({token})" for token in data.stop_token_ids)
         lines.append(Text(f"Answers end with {stops}."))
     for number in range(min(count, data.samples_per_epoch)):
-        batch = {name: row[0].tolist() for name, row in data.batch([number], trim_padding=True).items()}
-        ids = batch["input_ids"]
-        scored = [label != IGNORED for label in batch.get("labels", [IGNORED, *ids[1:]])]
-        starts = [at for at, position in enumerate(batch.get("position_ids", [0])) if position == 0]
-        parts = list(pairwise([*starts, len(ids)]))
-        shown = parts if limit is None else parts[:_PER_SAMPLE]
-        packed = f", in {len(parts):,} conversations" if len(parts) > 1 else ""
-        lines.append(Text(f"Sample {number}: {len(ids):,} tokens, {sum(scored):,} scored{packed}", style="bold"))
-        lines += [Text.assemble("  ", *_stretches(ids[a:b], scored[a:b], tokenizer, limit)) for a, b in shown]
-        if len(shown) < len(parts):
-            lines.append(Text(f"  and {len(parts) - len(shown):,} more", style="dim"))
+        rows = {name: values.tolist() for name, values in data.batch([number], trim_padding=True).items()}
+        for row, side in enumerate((", chosen", ", rejected") if data.pairs else ("",)):
+            length = sum(rows["attention_mask"][row]) if data.pairs else None
+            sequence = {name: values[row][:length] for name, values in rows.items()}
+            lines += _sequence_lines(f"Sample {number}{side}", sequence, tokenizer, limit)
+    return lines
+
+
+def _sequence_lines(title: str, sequence: dict[str, list[int]], tokenizer: Any, limit: int | None) -> list[Text]:
+    ids = sequence["input_ids"]
+    scored = [label != IGNORED for label in sequence.get("labels", [IGNORED, *ids[1:]])]
+    starts = [at for at, position in enumerate(sequence.get("position_ids", [0])) if position == 0]
+    parts = list(pairwise([*starts, len(ids)]))
+    shown = parts if limit is None else parts[:_PER_SAMPLE]
+    packed = f", in {len(parts):,} conversations" if len(parts) > 1 else ""
+    lines = [Text(f"{title}: {len(ids):,} tokens, {sum(scored):,} scored{packed}", style="bold")]
+    lines += [Text.assemble("  ", *_stretches(ids[a:b], scored[a:b], tokenizer, limit)) for a, b in shown]
+    if len(shown) < len(parts):
+        lines.append(Text(f"  and {len(parts) - len(shown):,} more", style="dim"))
     return lines
 
 

@@ -34,12 +34,11 @@ _TEXT_SWITCHES = {"train": as_switch, "loss_weight": as_switch}
 _CHAT_SWITCHES = {**_TEXT_SWITCHES, "weight": as_switch, "label": as_truth, "kto_tag": as_truth}
 _OPTIONAL = ("tools", "functions", "system", "input", "history", "chosen", "chat_template_kwargs", *_CHAT_SWITCHES)
 # Where preference records keep the prompt of their two answers.
-_PREFERENCE_PROMPTS = ("prompt", "instruction", "question", "conversations", "messages", "input")
+PREFERENCE_PROMPTS = ("prompt", "instruction", "question", "conversations", "messages", "input")
 _MEDIA = tuple(kind + ending for kind in ("image", "video", "audio") for ending in ("", "s", "_url", "_path"))
 _IS_PREFERENCE = (
-    "this is preference data, with a 'chosen' and a 'rejected' answer, and gradloom train does only supervised "
-    "fine-tuning. For DPO, use TRL's DPOTrainer with gradloom.parallel_trainer. To fine-tune on the chosen answers "
-    "alone, add --text-field chosen."
+    "this is preference data, with a 'chosen' and a 'rejected' answer. To tune on both, add --loss dpo. To fine-tune "
+    "on the chosen answers alone, add --text-field chosen."
 )
 
 
@@ -68,6 +67,10 @@ class Conversation:
     """Two plain strings, which can also be learnt without a chat template."""
     has_muted: bool = False
     """A field of some answer switches that answer off."""
+    is_raw: bool = False
+    """A prompt and an answer that are joined without a chat template."""
+    rejected: "Conversation | None" = None
+    """In a preference record, the same prompt with the worse answer."""
     learn: bool = True
     unread: tuple[str, ...] = ()
 
@@ -80,7 +83,7 @@ def _field_name(name: Any) -> str:
     return fold(name).replace(" ", "_").replace("-", "_")
 
 
-class _RecordFields:
+class RecordFields:
     """A record's fields in any letter case. Remembers which of them were used."""
 
     def __init__(self, fields: dict[str, Any]) -> None:
@@ -113,7 +116,7 @@ class Fields:
         self._wants_chosen = self.strict and _field_name(text_field) == "chosen"
         self._optional = [*_OPTIONAL, "rejected", *_MEDIA] if self.strict else [*_OPTIONAL]
         if self._wants_chosen:
-            self._optional += _PREFERENCE_PROMPTS
+            self._optional += PREFERENCE_PROMPTS
         self._groups = (
             _USUAL if text_field is None else [(_field_name(text_field),), (_field_name(text_field.split(".")[0]),)]
         )
@@ -141,16 +144,19 @@ class Fields:
         if isinstance(record, str):
             return _text(record, "")
         if is_conversation(record):
-            return self._checked(_conversation(record, "", _RecordFields({})), _RecordFields({}))
+            return self._checked(_conversation(record, "", RecordFields({})), RecordFields({}))
         if not isinstance(record, dict):
             raise BadRecord(f'the record is {kind_of(record)}, not an object such as {{"text": "..."}}.')
-        fields = _RecordFields(record)
-        document = self._content(record, fields)
+        fields = RecordFields(record)
+        return self.finish(self._content(record, fields), fields)
+
+    def finish(self, document: Document, fields: RecordFields) -> Document:
+        """Applies what the record's other fields say of its document."""
         document.learn = _is_learnt(fields, is_text=isinstance(document, Text))
         document.unread = fields.unread()
         return self._checked(document, fields)
 
-    def _checked(self, document: Document, record: _RecordFields) -> Document:
+    def _checked(self, document: Document, record: RecordFields) -> Document:
         """Refuses a record that would teach something else than it says, since a part of it can't be learnt."""
         if not self.strict or not document.learn:
             return document
@@ -170,7 +176,7 @@ class Fields:
             raise BadRecord(f"the record has the field {media[0]!r}, but gradloom train reads only text. {remedy}")
         return document
 
-    def _content(self, record: dict[str, Any], fields: _RecordFields) -> Document:
+    def _content(self, record: dict[str, Any], fields: RecordFields) -> Document:
         if self._wants_chosen and (pair := _chosen_pair(fields)):
             return pair
         if self._field is not None:
@@ -189,7 +195,7 @@ class Fields:
             return _text(values[0], "text")
         if len(group) == 1:
             return _conversation(values[0], group[0], fields)
-        return _pair(values[0], values[1], group, fields)
+        return prompt_with_answer(values[0], values[1], group, fields)
 
     def _named(self, record: dict[str, Any]) -> Any:
         assert self._field is not None
@@ -204,7 +210,7 @@ class Fields:
         return value
 
 
-def _is_learnt(record: _RecordFields, is_text: bool) -> bool:
+def _is_learnt(record: RecordFields, is_text: bool) -> bool:
     learn = True
     for name, read in (_TEXT_SWITCHES if is_text else _CHAT_SWITCHES).items():
         if name not in record or not is_filled(value := record.peek(name)):
@@ -222,9 +228,9 @@ def _holds_media(value: Any) -> bool:
     return isinstance(value, str | bytes | list | dict) and bool(value) and value != "[]"
 
 
-def _chosen_pair(record: _RecordFields) -> Conversation | None:
+def _chosen_pair(record: RecordFields) -> Conversation | None:
     """A preference record's prompt with its better answer. None if 'chosen' holds the prompt itself."""
-    name = next((name for name in _PREFERENCE_PROMPTS if is_filled(record.peek(name))), None)
+    name = next((name for name in PREFERENCE_PROMPTS if is_filled(record.peek(name))), None)
     chosen = record.take("chosen")
     chosen = [chosen] if isinstance(chosen, dict) else chosen
     if name is None or not chosen:
@@ -234,14 +240,14 @@ def _chosen_pair(record: _RecordFields) -> Conversation | None:
     prompt = record.take(name)
     if name in ("conversations", "messages"):
         prompt = as_json(prompt, f"the field {name!r}")
-    return _pair(prompt, chosen, (name, "chosen"), record)
+    return prompt_with_answer(prompt, chosen, (name, "chosen"), record)
 
 
 def _text(value: Any, field: str) -> Text:
     return Text("" if value is None else as_text(value, f"the field {field!r}"), field)
 
 
-def _pair(prompt: Any, answer: Any, group: tuple[str, ...], record: _RecordFields) -> Conversation:
+def prompt_with_answer(prompt: Any, answer: Any, group: tuple[str, ...], record: RecordFields) -> Conversation:
     is_alpaca = group[0] == "instruction"
     history = _history(record.take("history")) if _is_list(record.peek("history")) else []
     plain = not isinstance(prompt, list) and not isinstance(answer, list) and not history
@@ -275,7 +281,7 @@ def _history(value: Any) -> list[Any]:
     return [{"role": ("user", "assistant")[i], "content": pair[i]} for pair in value for i in range(2)]
 
 
-def _conversation(value: Any, field: str, record: _RecordFields) -> Conversation:
+def _conversation(value: Any, field: str, record: RecordFields) -> Conversation:
     value = as_json(value, f"the field {field!r}") or []
     if not isinstance(value, list):
         raise BadRecord(f"the field {field!r} is {kind_of(value)}, not a list of messages.")
@@ -308,7 +314,7 @@ def _conversation(value: Any, field: str, record: _RecordFields) -> Conversation
     return Conversation([one.message for one in parsed], scored, field, _tools(record), variables, has_muted=has_muted)
 
 
-def _tools(record: _RecordFields) -> list[dict[str, Any]] | None:
+def _tools(record: RecordFields) -> list[dict[str, Any]] | None:
     for name in ("tools", "functions") if _is_list(record.peek("functions")) else ("tools",):
         if tools := as_json(record.take(name), f"the field {name!r}"):
             tools = [as_json(tool, "a tool") for tool in (tools if isinstance(tools, list) else [tools])]

@@ -148,13 +148,13 @@ def conversation_lengths(tokens: CacheEntry) -> np.ndarray:
 
 
 def plan_packs(
-    folder: Path, tokens: CacheEntry, seq_len: int, pack: bool, fraction: float, version: int
+    folder: Path, tokens: CacheEntry, seq_len: int, pack: bool, fraction: float, version: int, pairs: bool = False
 ) -> dict[str, Any]:
     """Assign an entry's chat examples to the samples of the splits "train" and "eval".
 
     A conversation can become several examples, each of which repeats the earlier answers in its prompt. From
     `version` 2, all of them go to the same split. From 3, as many as fit go to the same sample, where the engine
-    computes what they have in common once.
+    computes what they have in common once. With `pairs`, a sample is a record's chosen and rejected example.
     """
     by_conversation = version > 1
     counts: Counter[str] = Counter()
@@ -169,7 +169,12 @@ def plan_packs(
         index = np.fromfile(tokens.folder / "index.bin", "<i8", 3 * (stop - start), offset=24 * start).reshape(-1, 3)
         lengths = np.minimum(index[:, 1], seq_len)
         kept = index[:, 2] < seq_len
-        counts.update(dropped=int((~kept).sum()), truncated=int((kept & (index[:, 1] > seq_len)).sum()))
+        losses: dict[str, Any] = {"dropped": ~kept, "truncated": kept & (index[:, 1] > seq_len)}
+        if pairs:  # Each counts once, and neither side is of use alone.
+            losses = {name: flags.reshape(-1, 2).any(1) for name, flags in losses.items()}
+            losses["truncated"] &= ~losses["dropped"]
+            kept = ~losses["dropped"].repeat(2)
+        counts.update({name: int(flags.sum()) for name, flags in losses.items()})
         if by_conversation:
             origins = np.fromfile(tokens.folder / "origin.bin", "<i8", stop - start, offset=8 * start)
             is_held = held_conversations[origins]
@@ -178,7 +183,9 @@ def plan_packs(
             is_held = _choose(stop * held // total - start * held // total, len(index), shuffle_key("held out", start))
         for split, chosen in (("train", np.flatnonzero(kept & ~is_held)), ("eval", np.flatnonzero(kept & is_held))):
             samples = [[i] for i in range(len(chosen))]
-            if pack:
+            if pairs:
+                samples = [[i, i + 1] for i in range(0, len(chosen), 2)]
+            elif pack:
                 sizes = lengths[chosen].tolist()
                 groups = _by_conversation(origins[chosen].tolist(), sizes, seq_len) if version > 2 else samples
                 packs = best_fit([sum(sizes[item] for item in group) for group in groups], seq_len)
@@ -189,7 +196,7 @@ def plan_packs(
                 counts[f"{split}_members"] + np.cumsum([len(sample) for sample in samples]),
             )
             counts.update({f"{split}_members": len(chosen), f"{split}_rows": len(samples)})
-            counts[f"{split}_filled"] += int(lengths[chosen].sum())
+            counts[f"{split}_filled"] += int(lengths[chosen].sum()) // (2 if pairs else 1)
     return dict(counts)
 
 

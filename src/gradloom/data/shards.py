@@ -17,6 +17,7 @@ from gradloom.data.cache import CacheEntry, TokenCache, digest_of
 from gradloom.data.config import DataConfig
 from gradloom.data.encode import Encoder
 from gradloom.data.megatron import IndexedDataset
+from gradloom.data.preferences import PreferenceFields
 from gradloom.data.records import Fields
 from gradloom.data.sources import DataFile
 
@@ -123,6 +124,7 @@ class TokenStore:
         return DataFile(self.cache.entry("help", text, write).folder / "topics.jsonl", "jsonl", BUILT_IN_DATA)
 
     def _tokenise(self, files: Sequence[DataFile]) -> TokenFiles:
+        has_pairs = self._config.loss == "dpo"
         marks = _marks(files)
         if _settled(files):
             contents = self.cache.entry("digests", marks, lambda _: {"of": self._digests(files)}).meta["of"]
@@ -130,13 +132,15 @@ class TokenStore:
             contents = self._digests(files)
 
         def build(folder: Path) -> dict[str, Any]:
-            fields = Fields(self._config.text_field, self._version)
+            fields = PreferenceFields() if has_pairs else Fields(self._config.text_field, self._version)
             with self._progress.task(f"Tokenising {_label(files)}", sum(file.size for file in files)) as update:
                 meta = tokenise_files(folder, files, self._encoder, self._config, fields, update)
             _check_unchanged(files, marks)
             return meta
 
         settings = [self.reading, self._config.skip_bad_records, self._config.template_date, self._version]
+        if has_pairs:
+            settings.append("pairs")
         key = [contents, [file.format for file in files], settings]
         return TokenFiles(files, contents, self.cache.entry("tokens", key, build))
 

@@ -1,9 +1,9 @@
 """An engine's weights, buffers and optimizer state as one whole, which is read, saved, loaded or exported."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from os import PathLike
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +25,7 @@ from gradloom.sharding.sharder import Sharder
 
 if TYPE_CHECKING:
     from gradloom.checkpoint.save import SaveHandle
+    from gradloom.hf.export.stream import ExportStream
 
 Path = str | PathLike[str]
 
@@ -145,7 +146,7 @@ class Checkpointer:
 
         state = self.state("engine.load")
         self._sharder.synchronize()
-        with self._sharder.updating(self._entries):
+        with self._sharder.server.changing(), self._sharder.updating(self._entries):
             extra, tuning = load(state, path, optimizer, SourceReader)
         self._sharder.synchronize()
         self._tuning.load_record(tuning)
@@ -155,6 +156,13 @@ class Checkpointer:
         from gradloom.hf.export.export import export
 
         export(self.state("engine.export"), path, **options)
+
+    def stream(
+        self, dtype: torch.dtype | None, lora: Literal["merged", "adapter"], exclude: Collection[str]
+    ) -> "ExportStream":
+        from gradloom.hf.export.stream import ExportStream
+
+        return ExportStream(self.state("engine.iter_export"), dtype, lora, exclude)
 
     def check_export(self, **options: Any) -> None:
         from gradloom.hf.export.export import check_export

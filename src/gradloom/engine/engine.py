@@ -5,10 +5,10 @@ has the gradient, the `PassRunner` runs micro-batches, and the `Checkpointer` re
 """
 
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -34,6 +34,7 @@ from gradloom.engine.passes import PassRunner, run_backward
 from gradloom.engine.plain_loop import PlainLoop
 from gradloom.engine.protect import check_unchanged
 from gradloom.engine.replicas import check_replicas
+from gradloom.engine.state_dicts import StateDicts
 from gradloom.engine.step import Step
 from gradloom.engine.totals import LossFn, Number, StepResult, split_result
 from gradloom.engine.tuning.choices import Tuning
@@ -102,6 +103,7 @@ class Engine:
         self.balancing = balancing
         self.skipping = skipping
         self.fp8 = fp8
+        self.state_dicts = StateDicts(model, sharder, originals, patches)
         self.patches = patches
         self.entries: list[ParamState] = sharder.entries
         self._entry_of = {id(entry.param): entry for entry in self.entries}
@@ -505,9 +507,29 @@ class Engine:
         """Write a Hugging Face folder. See docs/checkpoints.md for the options."""
         self._checkpointer.export(path, **options)
 
+    def iter_export(
+        self,
+        dtype: torch.dtype | None = None,
+        *,
+        lora: Literal["merged", "adapter"] = "merged",
+        exclude: Collection[str] = (),
+    ) -> Iterator[tuple[str, Tensor]]:
+        """Yield on every rank's device the tensors that `export` would write. Every rank must run it to its end."""
+        return iter(self._checkpointer.stream(dtype, lora, exclude))
+
+    def weight_source(self, dtype: torch.dtype | None = None, *, exclude: Collection[str] = ()) -> Any:
+        """`iter_export` as a `WeightSource`, for vLLM's weight transfer."""
+        from gradloom.hf.export.stream import vllm_source
+
+        return vllm_source(partial(self._checkpointer.stream, dtype, "merged", exclude))
+
     def check_export(self, **options: Any) -> None:
         """Raise now if `export` would refuse this model."""
         self._checkpointer.check_export(**options)
+
+    def stop_serving(self) -> None:
+        """Close the port from which other ranks read this one's shards, in a program that takes no state dict."""
+        self._sharder.server.close(at_once=True)
 
     def close(self) -> None:
         """Wait for a background save and for transfers in flight, and free the engine's graphs and communicators.
@@ -524,6 +546,7 @@ class Engine:
                 try:
                     self._sharder.synchronize()
                 finally:
+                    self._sharder.server.close()
                     self.mesh.close()
             if not self._step.is_open and self._sharder.return_to_pytorch():
                 self._step.grads.return_to_pytorch()

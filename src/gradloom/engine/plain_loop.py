@@ -19,14 +19,17 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from gradloom.core import torch_compat
 from gradloom.core.errors import GradloomError
 from gradloom.core.param_records import record_of
+from gradloom.core.param_state import ParamState
 from gradloom.core.trees import autograd_nodes
+from gradloom.engine import ddp
 from gradloom.engine.step import Step
 from gradloom.model.patches import ours
 from gradloom.model.using import in_loss
 from gradloom.optim.grad_view import Phase
 from gradloom.optim.optimizer import ShardedOptimizer, before_step
+from gradloom.optim.state_dicts import keeping_full_precision
 
-# torch has these two hooks only for the whole process. They leave alone whatever belongs to no open engine.
+# torch has these hooks only for the whole process. They leave alone whatever belongs to no open engine.
 _open_loops: "WeakValueDictionary[int, PlainLoop]" = WeakValueDictionary()
 _running_calls: "list[_BackwardCall]" = []
 _loop_numbers = count()
@@ -43,6 +46,7 @@ class PlainLoop:
         adopt: Callable[[torch.optim.Optimizer], ShardedOptimizer],
     ) -> None:
         self.step = step
+        self.entry_of = {id(entry.param): entry for entry in step.layout.entries}
         self.around_pass = around_pass
         self.adopt = adopt
         self.number = next(_loop_numbers)
@@ -74,6 +78,14 @@ class PlainLoop:
 def _install_hooks() -> None:
     torch_compat.around_backward(_around_backward)
     register_optimizer_step_pre_hook(ours(_before_optimizer_step))
+    load = keeping_full_precision(torch.optim.Optimizer.load_state_dict, _entry_to_adopt)
+    torch.optim.Optimizer.load_state_dict = load  # type: ignore[method-assign]
+    ddp.install()
+
+
+def _entry_to_adopt(optimizer: torch.optim.Optimizer, param: Tensor) -> ParamState | None:
+    loop = None if isinstance(optimizer, ShardedOptimizer) else record_of(param).plain_loop
+    return loop.entry_of[id(param)] if loop is not None and loop.number in _open_loops else None
 
 
 def _loop_of(optimizer: torch.optim.Optimizer) -> PlainLoop | None:

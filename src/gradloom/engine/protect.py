@@ -10,21 +10,16 @@ from torch import Tensor, nn
 from gradloom.core import torch_compat
 from gradloom.core.errors import GradloomError
 from gradloom.core.param_state import ParamState
-from gradloom.core.remote import RemoteTensor
 from gradloom.model.patches import Patches
-from gradloom.sharding.scopes import GATHER_ADVICE
 from gradloom.sharding.sharder import Sharder
 
 
 def protect(model: nn.Module, sharder: Sharder, patches: Patches) -> None:
-    patches.set(model, "_ddp_params_and_buffers_to_ignore", _NoDDP())
     entries = {id(entry.param): entry for entry in sharder.entries}
     for module in model.modules():
         own = [entries[id(param)] for param in module.parameters(recurse=False)]
         if own:
             patches.guard_conversions(module, partial(_check_conversion, own))
-            for register in (module.register_state_dict_pre_hook, module.register_load_state_dict_pre_hook):
-                patches.on_undo(register(partial(_check_unsharded, own, sharder)).remove)
         if (first := next(module.parameters(), None)) is not None:
             refusal = _NoCopy(entries[id(first)].spec.name)
             patches.set(module, "__deepcopy__", refusal.__reduce_ex__)
@@ -71,29 +66,6 @@ def _check_conversion(entries: Sequence[ParamState], fn: Callable[[Tensor], Tens
             )
 
 
-def _check_unsharded(entries: Sequence[ParamState], sharder: Sharder, module: nn.Module, *_: Any) -> None:
-    present = set(map(id, module.parameters(recurse=False)))
-    if not any(id(entry.param) in present for entry in entries):
-        return  # The module has other parameters for now, as while a Trainer saves it.
-    if sharder.has_master_edits:
-        raise GradloomError(
-            f"An optimizer's parameters were changed, and the model's are yet to follow. {GATHER_ADVICE}"
-        )
-    for entry in entries:
-        if isinstance(entry.param, RemoteTensor):
-            raise GradloomError(
-                f"{entry.spec.name} is on another stage of the pipeline. On all ranks, call engine.full_state_dict(), "
-                "engine.export() or engine.load()."
-            )
-        if entry.spec.is_model_parallel:
-            raise GradloomError(
-                f"This rank has only its tensor- or expert-parallel part of {entry.spec.name}. On all ranks, call "
-                "engine.full_state_dict(), engine.export() or engine.load()."
-            )
-        if not sharder.is_unsharded(entry):
-            raise GradloomError(f"{entry.spec.name} is sharded, so the model has no state dict. {GATHER_ADVICE}")
-
-
 class _NoCopy:
     def __init__(self, name: str) -> None:
         self._name = name
@@ -108,11 +80,3 @@ class _NoCopy:
 def _state_with_refusal(module: nn.Module, refusal: _NoCopy) -> dict[str, Any]:
     # First, ahead of the hooks on which pickle would fail with its own words. A shallow copy does no harm.
     return {"_gradloom_refusal": refusal, **type(module).__getstate__(module)}
-
-
-class _NoDDP:
-    def __iter__(self) -> NoReturn:
-        raise GradloomError(
-            "This model's engine already sums its gradients over the ranks. Don't wrap it in DistributedDataParallel, "
-            "and leave it out of accelerator.prepare()."
-        )

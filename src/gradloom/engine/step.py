@@ -19,6 +19,7 @@ from gradloom.optim.grad_view import ParamGrads, Phase
 from gradloom.optim.gradient import Gradient, GradientLayout
 from gradloom.optim.masters import Masters
 from gradloom.optim.optimizer import ShardedOptimizer, updater_of
+from gradloom.sharding.serving import States
 from gradloom.sharding.sharder import Sharder
 
 
@@ -71,6 +72,7 @@ class Step:
         self._detached = False
         self._optimizer_steps = 0
         self.grads = ParamGrads(self, self._trainable)
+        sharder.server.optimizer_states = self._optimizer_states
 
     @property
     def is_open(self) -> bool:
@@ -78,6 +80,10 @@ class Step:
 
     def masters(self) -> list[Masters]:
         return [updater_of(optimizer).masters for optimizer in self.optimizers]
+
+    def _optimizer_states(self) -> dict[int, States]:
+        adopted = [(updater_of(one), one) for one in self.optimizers if not updater_of(one).built_by_engine]
+        return {updater.number: updater.local_states(optimizer) for updater, optimizer in adopted}
 
     # Passes
 

@@ -92,6 +92,7 @@ def survey(
         raise OptionError(Option("fp8"), " does not work with frozen weights that stay quantised. Leave it out.")
     if packed or not all(param.requires_grad for param in names):
         _agree_on_packings({names[param][0]: packing for param, (_, packing) in packed.items()}, mesh)
+    filler.originals.given_dtypes = {aliases[0]: param.dtype for param, aliases in names.items()}
     return Survey(
         info=info,
         names=names,

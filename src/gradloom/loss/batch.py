@@ -37,6 +37,8 @@ class Tokens:
     inputs: dict[str, Any]
     """The model's other keyword arguments."""
     facts: BatchInfo
+    routes: Tensor | None = None
+    """The batch's `routed_experts`."""
     host: "Tokens | None" = None
     """The same batch on the CPU, if the host can have it without a further wait."""
 
@@ -55,6 +57,7 @@ class Tokens:
         inputs = {key: value for key, value in batch.items() if value is not None}
         input_ids = inputs.pop("input_ids")
         labels = inputs.pop("labels", None)
+        routes = inputs.pop("routed_experts", None)
         if "packed_mask" in inputs:
             inputs["attention_mask"] = inputs.pop("packed_mask")
         mask = inputs.get("attention_mask")
@@ -77,7 +80,9 @@ class Tokens:
                 labels = labels.masked_fill(_unscored(key, inputs.pop(key), input_ids), IGNORED)
         if scored is not None:
             labels = labels.masked_fill(~scored, IGNORED)
-        return cls(input_ids=input_ids, labels=labels, follows=follows, inputs=inputs, facts=batch_info(batch))
+        return cls(
+            input_ids=input_ids, labels=labels, follows=follows, inputs=inputs, facts=batch_info(batch), routes=routes
+        )
 
     @classmethod
     def read_on_host(
@@ -115,6 +120,13 @@ def _check(batch: Mapping[str, Any]) -> None:
             raise UsageError(f"causal_lm_loss shifts and counts the labels itself. Remove {key!r} from the batch.")
     if batch.get("attention_mask") is not None and batch.get("packed_mask") is not None:
         raise UsageError("The batch has both 'attention_mask' and 'packed_mask', which mean the same. Remove one.")
+    if (routes := batch.get("routed_experts")) is not None:
+        is_index = isinstance(routes, Tensor) and routes.ndim == 4 and not routes.is_floating_point()
+        if not is_index or routes.shape[:2] != batch["input_ids"].shape:
+            raise UsageError(
+                "batch['routed_experts'] must be an integer tensor of shape [batch, sequence, layers, k], with an "
+                "entry for each of 'input_ids'. Fill it with -1 where the sampler gave none, as at the last token."
+            )
     for key in ("input_ids", "labels", "attention_mask", "packed_mask", "position_ids"):
         value = batch.get(key)
         if value is None:

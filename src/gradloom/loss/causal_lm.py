@@ -25,6 +25,7 @@ from gradloom.loss.head import chunked_head, chunked_losses, deferring, followin
 from gradloom.loss.masks import attending, can_keep_output_sharded
 from gradloom.loss.mtp import BlockCall, find_mtp, last_block_call
 from gradloom.loss.parts import is_traced
+from gradloom.loss.routing import replaying
 from gradloom.loss.skipped import count_scored
 from gradloom.model.call_order import calls_loss_function
 from gradloom.model.layers import find_decoder, language_model, output_head
@@ -95,9 +96,9 @@ class _LossCall:
                     "model, its decoder or its head. Remove that, or use cp=1."
                 )
             kept = self.share if in_shares else None
-            stack.enter_context(
-                attending(self.model, self.lm, self.tokens, kept, dense=self.plain, skip=self.mtp is None)
-            )
+            skip = self.mtp is None and self.tokens.routes is None
+            stack.enter_context(replaying(self.model, self.tokens.routes))
+            stack.enter_context(attending(self.model, self.lm, self.tokens, kept, dense=self.plain, skip=skip))
             if replaces_loss:
                 stack.enter_context(overridden(self.lm, LOSS_ATTRIBUTE, self._loss_function))
             if self.mtp is not None:

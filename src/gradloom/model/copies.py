@@ -3,10 +3,15 @@
 import copy
 from collections import OrderedDict
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+
+class OwnMethod(partial[Any]):
+    """An attribute that replaces a method of one module. A copy of the module has its class's method instead."""
 
 
 def copy_module(module: nn.Module, substitutes: Iterable[tuple[object, object]] = (), *, hooks: bool = True) -> Any:
@@ -21,7 +26,8 @@ def copy_module(module: nn.Module, substitutes: Iterable[tuple[object, object]] 
             return copies[id(value)]
         if isinstance(value, nn.Module):
             clone = copies[id(value)] = object.__new__(type(value))
-            vars(clone).update({key: copy_of(item) for key, item in vars(value).items()})
+            kept = {key: item for key, item in vars(value).items() if not isinstance(item, OwnMethod)}
+            vars(clone).update({key: copy_of(item) for key, item in kept.items()})
             if not hooks:
                 vars(clone).update({key: empty for key, empty in vars(nn.Module()).items() if "hook" in key})
             return clone

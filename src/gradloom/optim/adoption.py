@@ -17,7 +17,7 @@ from torch import Tensor, optim
 from gradloom.core import torch_compat
 from gradloom.core.errors import UsageError
 from gradloom.core.fast_paths import FastPaths
-from gradloom.core.param_state import COUNTERS, ParamState, stays_on_host
+from gradloom.core.param_state import ParamState
 from gradloom.optim.masters import StateByMaster
 from gradloom.optim.matrices.rule import MatrixOptimizer
 from gradloom.optim.optimizer import (
@@ -33,6 +33,7 @@ from gradloom.optim.optimizer import (
     set_members,
     steps_as,
 )
+from gradloom.optim.state_dicts import check_shapes, sharded_state
 from gradloom.optim.tables import (
     attributes_of,
     check_no_lists_by_position,
@@ -119,7 +120,7 @@ def adopt(optimizer: optim.Optimizer, sharder: Sharder, step: GradientSource, fa
         for master in group["params"]:
             entry = updater.masters.entries[master]
             if state := optimizer.state.pop(entry.param, None):
-                optimizer.state[master] = {key: _sharded_state(key, old, entry, group) for key, old in state.items()}
+                optimizer.state[master] = {key: sharded_state(key, old, entry, group) for key, old in state.items()}
     return _attach(optimizer, updater, family, original_members)
 
 
@@ -184,31 +185,7 @@ def _check_state(entry: ParamState, state: dict[str, Any]) -> None:
     if any(value.dtype == torch.bfloat16 and value.any() for value in tensors.values()):
         warnings.warn(
             "The optimizer's state is in bf16, as load_state_dict leaves it for bf16 parameters. To resume exactly, "
-            "load it before parallelize, or use engine.save and engine.load.",
+            "load it after parallelize.",
             stacklevel=1,
         )
-    for key, value in tensors.items():
-        if entry.is_sharded and value.shape not in ((), entry.spec.shape, entry.spec.local_shape):
-            raise UsageError(
-                f"The optimizer's {key} for {entry.spec.name} has the shape {tuple(value.shape)}, so it is not of the "
-                "full parameter. Use engine.save and engine.load."
-            )
-
-
-def _sharded_state(key: str, value: Any, entry: ParamState, group: dict[str, Any]) -> Any:
-    """Converts one item of a parameter's state to what its master needs."""
-    if not isinstance(value, Tensor):
-        return value
-    master = entry.master
-    is_counter = not value.ndim and (key in COUNTERS or entry.spec.shape)
-    if is_counter:
-        return value if stays_on_host(key, group) else value.to(master.device)
-    dtype = master.dtype if value.is_floating_point() else value.dtype
-    if not entry.is_sharded:
-        return value.to(master.device, dtype).contiguous()
-    if value.shape != entry.spec.shape:  # It was made after tensor parallelism had sharded the parameter.
-        return value.flatten()[slice(*entry.spec.span)].to(master.device, dtype, copy=True)
-    shard = torch.zeros(master.shape, dtype=dtype, device=master.device)
-    for piece in entry.spec.pieces(shard):
-        piece.tensor.copy_(value[piece.box.slices])
-    return shard
+    check_shapes(entry, state)

@@ -8,7 +8,7 @@ step hooks instead, which enter and leave `Updater.update`. `adoption` sets all 
 import inspect
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, Protocol
 
 import torch
@@ -17,6 +17,7 @@ from torch import Tensor, optim
 from gradloom.core import torch_compat
 from gradloom.core.errors import GradloomError, UsageError
 from gradloom.core.fast_paths import FastPaths
+from gradloom.core.overrides import replaced
 from gradloom.core.param_state import ParamState
 from gradloom.core.ranges import named_range
 from gradloom.model.patches import is_ours, ours
@@ -27,7 +28,9 @@ from gradloom.optim.masters import Masters, StateByMaster
 from gradloom.optim.matrices.rule import MatrixOptimizer, MuonRule, check_group
 from gradloom.optim.matrices.update import MatrixUpdate
 from gradloom.optim.offload import update_in_windows
+from gradloom.optim.state_dicts import IMPLEMENTATION, check_shapes, saved_states, sharded_state
 from gradloom.optim.tables import ParamReferences, attributes_of, find_in_attributes
+from gradloom.sharding.serving import States
 from gradloom.sharding.sharder import Sharder
 
 _ELEMENTWISE = (
@@ -100,6 +103,7 @@ class Updater:
         self._may_have_late_tables = built_by_engine
         self._elementwise = elementwise
         self._entry_of = {id(entry.param): entry for entry in sharder.entries}
+        self.number = next(sharder.server.optimizer_numbers)
         sharder.watch(self.masters)
 
     def checked_entries(self, groups: Iterable[dict[str, Any]]) -> list[ParamState]:
@@ -182,6 +186,7 @@ class Updater:
             return
         with named_range("optimizer"), ExitStack() as stack:
             gradient.check_finite(active.values() if self.step.plain else None)
+            stack.enter_context(self._sharder.server.changing())
             # torch's fused Adam can skip a step on the device. For any other optimizer, the host has to look.
             skips_on_device = self.base in ADAMS and all(group["fused"] for group in optimizer.param_groups)
             kernel = self.kernel if self.kernel is not None and self.kernel.applies(optimizer, active) else None
@@ -224,11 +229,39 @@ class Updater:
             return
         self._sharder.synchronize(keep_assigned=not self.masters.kept)
         self._sharder.copy_edits_to_masters(self.masters.entries.values())
-        with self.masters.lent_to_params():
+        with self._sharder.server.changing() if self.has_shards else nullcontext():
+            with self.masters.lent_to_params():
+                yield
+            for entry in self.masters.kept:
+                entry.weight.copy_(entry.master)
+            self._sharder.apply_master_edits()
+
+    @property
+    def has_shards(self) -> bool:
+        return any(entry.is_sharded for entry in self.masters.entries.values())
+
+    def local_states(self, optimizer: optim.Optimizer) -> States:
+        """Returns this rank's state by the parameters' names, for other ranks to read."""
+        entries = self.masters.entries
+        return {entries[master].spec.name: state for master, state in optimizer.state.items() if master in entries}
+
+    def full_states(self, optimizer: optim.Optimizer) -> dict[Tensor, dict[str, Any]]:
+        """Returns the full state of each sharded master that has one, on the CPU. Not collective."""
+        sharded = {master: entry for master, entry in self.masters.entries.items() if entry.is_sharded}
+        states = self._sharder.server.read(list(sharded.values()), self.number)
+        full = {master: states[entry.spec.name] for master, entry in sharded.items()}
+        return {master: state for master, state in full.items() if state or master in optimizer.state}
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        """Surrounds a load of the state. Collective if that is sharded, since another rank may still be reading it."""
+        with ExitStack() as stack:
+            if self.has_shards and not self.built_by_engine:
+                self._sharder.schedule.drain()
+                self._sharder.mesh.host.barrier("optimizer.load_state_dict")
+                stack.enter_context(self._sharder.server.changing())
+            stack.enter_context(self.masters.lent_to_params())  # torch casts the state to the parameters' dtype.
             yield
-        for entry in self.masters.kept:
-            entry.weight.copy_(entry.master)
-        self._sharder.apply_master_edits()
 
     def shard_digest(self) -> int:
         """Returns a checksum of which elements this rank holds."""
@@ -363,10 +396,13 @@ class ShardedOptimizer(optim.Optimizer):
         self._gradloom.step.grads.clear(self._gradloom.masters.entries.values(), set_to_none)
 
     def state_dict(self) -> dict[str, Any]:
-        """An optimizer that the engine built returns one rank's part. `engine.save` writes that of all ranks."""
+        """Returns what the optimizer would in one process, on any rank that calls it. One that the engine built returns
+        this rank's part."""
         if self._gradloom.built_by_engine:
             return {**super().state_dict(), _SHARD_KEY: self._gradloom.shard_digest()}
-        with _original_groups(self):
+        with _original_groups(self), ExitStack() as stack:
+            for master, state in self._gradloom.full_states(self).items():
+                stack.enter_context(replaced(self.state, master, state))  # type: ignore[arg-type]
             return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -374,12 +410,13 @@ class ShardedOptimizer(optim.Optimizer):
         with ExitStack() as stack:
             if not updater.built_by_engine:
                 stack.enter_context(_original_groups(self))
+                state_dict = _for_masters(self, state_dict)
             elif state_dict.get(_SHARD_KEY, 0) != updater.shard_digest():
                 raise GradloomError(
                     "This optimizer state is for other shards than this rank holds: state_dict() has only one rank's "
                     "part. Use engine.save and engine.load, which work under any layout."
                 )
-            stack.enter_context(updater.masters.lent_to_params())  # torch casts the state to the parameters' dtype.
+            stack.enter_context(updater.loading())
             super().load_state_dict({key: value for key, value in state_dict.items() if key != _SHARD_KEY})
 
     def __reduce_ex__(self, protocol: object) -> Any:
@@ -397,11 +434,6 @@ def before_step(optimizer: ShardedOptimizer) -> None:
 @contextmanager
 def _original_groups(optimizer: ShardedOptimizer) -> Iterator[None]:
     """Puts the frozen parameters back, so that a state dict is that of the same optimizer in plain PyTorch."""
-    if _has_shards(optimizer):
-        raise GradloomError(
-            "Each rank has only a part of this optimizer's state, so it has no state dict. On all ranks, call "
-            "engine.save(path, optimizer) and engine.load(path, optimizer)."
-        )
     trained = [members_of(group) for group in optimizer.param_groups]
     for group, members in zip(optimizer.param_groups, optimizer._gradloom_original_members, strict=False):
         set_members(group, members)
@@ -417,13 +449,22 @@ def _original_groups(optimizer: ShardedOptimizer) -> Iterator[None]:
 def set_frozen_state_aside(optimizer: ShardedOptimizer) -> None:
     masters = optimizer._gradloom.masters.entries
     frozen = [param for params, _ in optimizer._gradloom_original_members for param in params if param not in masters]
-    states = {param: optimizer.state.pop(param) for param in frozen if param in optimizer.state}
-    # Without a state dict, nothing would read it.
-    optimizer._gradloom_frozen_state = {} if _has_shards(optimizer) else states
+    optimizer._gradloom_frozen_state = {
+        param: optimizer.state.pop(param) for param in frozen if param in optimizer.state
+    }
 
 
-def _has_shards(optimizer: ShardedOptimizer) -> bool:
-    return any(entry.is_sharded for entry in optimizer._gradloom.masters.entries.values())
+def _for_masters(optimizer: ShardedOptimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
+    """Returns a plain state dict with this rank's shards, and with the optimizer's own choice of kernels."""
+    states = dict(state_dict["state"])
+    for number, master, group in saved_states(optimizer, state_dict):
+        if entry := optimizer._gradloom.masters.entries.get(master):
+            check_shapes(entry, states[number])
+            states[number] = {key: sharded_state(key, value, entry, group) for key, value in states[number].items()}
+    groups = list(state_dict["param_groups"])
+    for index, group in enumerate(optimizer.param_groups[: len(groups)]):
+        groups[index] = groups[index] | {name: group[name] for name in IMPLEMENTATION if name in group}
+    return {**state_dict, "state": states, "param_groups": groups}
 
 
 def updater_of(optimizer: ShardedOptimizer) -> Updater:

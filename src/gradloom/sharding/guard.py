@@ -16,13 +16,19 @@ from gradloom.core import compiler_compat, torch_compat
 from gradloom.core.operations import NEEDS_NO_DATA, operation_name
 
 OnUse = Callable[[list[nn.Parameter], str], AbstractContextManager[object]]
+UsedAlone = Callable[[list[nn.Parameter], str], list[nn.Parameter]]
 
 
 class Guard:
-    """Runs each operation on guarded parameters inside `on_use(parameters, operation)`, which must unguard them."""
+    """Runs each operation on guarded parameters inside `on_use(parameters, operation)`, which must unguard them.
 
-    def __init__(self, on_use: OnUse) -> None:
+    In place of the parameters that `used_alone` returns, the operation gets their `copies_of`.
+    """
+
+    def __init__(self, on_use: OnUse, used_alone: UsedAlone) -> None:
         self._on_use = on_use
+        self._used_alone = used_alone
+        self.copies_of: Callable[[list[nn.Parameter]], dict[int, Tensor]] | None = None
         self._classes: dict[type, type] = {}
         self._originals: dict[type, type] = {}
 
@@ -59,6 +65,10 @@ class Guard:
         if not params:
             with torch_compat.no_torch_function():
                 return func(*args, **kwargs)
+        if self.copies_of is not None and (alone := self._used_alone(params, name)):
+            copies = self.copies_of(alone)
+            args, kwargs = torch_compat.map_instances(Tensor, lambda x: copies.get(id(x), x), (args, kwargs))
+            return func(*args, **kwargs)
         with self._on_use(params, name):
             return func(*args, **kwargs)
 

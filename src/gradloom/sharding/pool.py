@@ -3,7 +3,7 @@
 import gc
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from weakref import WeakValueDictionary
 
 import torch
@@ -60,8 +60,14 @@ def outside_aliases(params: Mapping[Slot, Sequence[Tensor]]) -> list[Tensor]:
     slots = {torch_compat.storage_id(slot.tensor): slot for slot in params}
     managed = {id(param) for slot in params for param in params[slot]}
 
+    def slot_of(tensor: Tensor) -> Slot | None:
+        if (slot := slots.get(torch_compat.storage_id(tensor))) is None and type(tensor) is Tensor:
+            with suppress(RuntimeError):  # A state dict's tensors have storages of their own, inside a slot's memory.
+                return next((s for s in params if 0 <= tensor.data_ptr() - s.tensor.data_ptr() < s.tensor.nbytes), None)
+        return slot
+
     def aliases(slot: Slot) -> list[Tensor]:
-        return [t for t in slot.known_aliases.values() if slots.get(torch_compat.storage_id(t)) is slot]
+        return [tensor for tensor in slot.known_aliases.values() if slot_of(tensor) is slot]
 
     # Asking for the count makes one more use.
     if any(torch_compat.storage_users(slot.tensor) > len(aliases(slot)) + len(params[slot]) + 1 for slot in params):
@@ -69,7 +75,7 @@ def outside_aliases(params: Mapping[Slot, Sequence[Tensor]]) -> list[Tensor]:
         tensor_types = {cls for cls in set(map(type, objects)) if issubclass(cls, Tensor)}
         for tensor in objects:
             if type(tensor) in tensor_types and id(tensor) not in managed:
-                slot = slots.get(torch_compat.storage_id(tensor))
+                slot = slot_of(tensor)
                 if slot is not None:
                     slot.known_aliases[id(tensor)] = tensor
 

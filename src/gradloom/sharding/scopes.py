@@ -28,6 +28,7 @@ _READS_OUT = frozenset(
     "data data= detach cpu to numpy tolist item untyped_storage data_ptr __repr__ __format__ __reduce_ex__ "  # noqa: SIM905
     "__deepcopy__ __array__".split()
 )
+_NEEDS_OWN_MEMORY = frozenset(("data=", "untyped_storage", "data_ptr", "__reduce_ex__", "__deepcopy__"))
 GATHER_ADVICE = (
     "On all ranks, enter `with engine.gathered():` or `with engine.using(weight):` first, or call "
     "engine.full_state_dict() or engine.export()."
@@ -114,15 +115,25 @@ class Scopes:
     def unsharded_param(self, param: Tensor) -> AbstractContextManager[None]:
         return self.unsharded([self.unit_of[id(param)]])
 
+    def _may_be_alone(self, operation: str) -> bool:
+        """Whether the other ranks can't be expected to join an all-gather for this operation."""
+        in_model = self._depth > 0 or in_loss.get() or _in_backward()
+        return not in_model and (operation in _READS_OUT or not _training())
+
+    def used_alone(self, params: list[nn.Parameter], operation: str) -> list[nn.Parameter]:
+        """Returns the sharded weights that no all-gather can bring, if copies of them will do for the operation."""
+        needs_graph = operation in ("cpu", "to") and _training() and any(param.requires_grad for param in params)
+        if needs_graph or operation in _NEEDS_OWN_MEMORY or not self._may_be_alone(operation):
+            return []
+        return [param for param in params if self.unit_of[id(param)].plan.transient]
+
     def on_guarded_use(self, params: list[nn.Parameter], operation: str) -> AbstractContextManager[None]:
         """The guard's callback. Returns a scope for an operation that has met weights outside of their modules' calls.
 
         Raises if the other ranks can't be expected to join the all-gather.
         """
         sharded = [param for param in params if self.unit_of[id(param)].plan.transient]
-        in_model = self._depth > 0 or in_loss.get() or _in_backward()
-        may_be_alone = not in_model and (operation in _READS_OUT or not _training())
-        if sharded and (operation == "data=" or may_be_alone):
+        if sharded and (operation == "data=" or self._may_be_alone(operation)):
             unit = self.unit_of[id(sharded[0])]
             name = unit.entries[unit.members[id(sharded[0])]].spec.name
             raise GradloomError(f"{name} is sharded, so `{operation}` can't use it outside the model. {GATHER_ADVICE}")

@@ -25,6 +25,7 @@ from gradloom.sharding.pool import Pool
 from gradloom.sharding.reductions import Reductions
 from gradloom.sharding.schedule import Schedule
 from gradloom.sharding.scopes import Scopes
+from gradloom.sharding.serving import ShardServer
 from gradloom.sharding.unit import (
     Bucket,
     Specs,
@@ -65,11 +66,14 @@ class Sharder:
         self._after_changes: Callable[[Collection[Bucket]], None] = lambda changed: None
         self._subsets: dict[Hashable, frozenset[Unit]] = {}
         self._watched_masters: weakref.WeakSet[MasterEdits] = weakref.WeakSet()
+        self._loaded: set[Bucket] = set()
+        self.before_use: Callable[[], None] = lambda: None
+        """Runs before the engine uses its weights again."""
 
         # 1. Allocate this stage's buffers.
         plans = [place(params, mesh.grid, bucket_bytes, stage) for stage in range(mesh.stages)]
         create_groups(chain.from_iterable(plans), mesh)
-        guard = Guard(self._on_guarded_use)
+        guard = self.guard = Guard(self._on_guarded_use, self._used_alone)
         unit_indices = count()
         self.buckets = [
             Bucket(plan, params[plan.units[0].params[0]].dtype, unit_indices, specs, mesh, guard, on_host)  # type: ignore[arg-type]
@@ -119,6 +123,8 @@ class Sharder:
         groups = {group for bucket in self.buckets for group in (bucket.shards, bucket.gather_group)}
         weakref.finalize(self, _finish_gathers, groups, mesh.device)
 
+        self.server = ShardServer(self.entries, mesh)
+
         # 4. Make the first weights from the masters, as after any update.
         with self.updating(self.entries):
             pass
@@ -128,6 +134,9 @@ class Sharder:
 
     def _on_guarded_use(self, params: list[nn.Parameter], operation: str) -> AbstractContextManager[None]:
         return self.scopes.on_guarded_use(params, operation)
+
+    def _used_alone(self, params: list[nn.Parameter], operation: str) -> list[nn.Parameter]:
+        return self.scopes.used_alone(params, operation)
 
     def attach(
         self, model: nn.Module, blocks: Mapping[str, nn.Module], patches: Patches
@@ -214,6 +223,7 @@ class Sharder:
         finally:
             self.free_gathered()
             self._weight_pool.trim(everything=True)
+            self.server.note_edits()
 
     def free_gathered(self) -> None:
         """Frees the gathered weights that no call is using."""
@@ -245,11 +255,23 @@ class Sharder:
 
         A schedule-free optimizer's `eval()` makes such edits.
         """
+        self.before_use()
+        if self._loaded and not any(unit.open_scopes for unit in self.units):
+            loaded, self._loaded = self._loaded, set()
+            self.free_gathered()
+            self._after_changes(loaded)
         if edited := [entry for masters in self._watched_masters for entry in masters.edited()]:
             with self.updating(edited, cast=False):
                 self.synchronize()
                 for entry in edited:
                     entry.weight.copy_(entry.master)
+
+    def note_loaded(self, entry: ParamState) -> None:
+        """Notes that each rank has written a parameter's master and weight for itself."""
+        for bucket in self._buckets_of([entry]):
+            bucket.version += 1
+        self._loaded.update(self.buckets)  # All ranks must name the same, also those of a stage that lacks it.
+        self.free_gathered()
 
     def watch(self, masters: MasterEdits) -> None:
         self._watched_masters.add(masters)

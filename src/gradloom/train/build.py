@@ -39,7 +39,7 @@ def build_engine(job: Job, *, frozen: bool = False) -> gradloom.Engine:
     if frozen:
         model.requires_grad_(False)
     warnings.filterwarnings("ignore", "On a CPU, ", module=__name__)  # The job's notes say it, once.
-    return gradloom.parallelize(
+    engine = gradloom.parallelize(
         model,
         config.layout,
         dtype=DTYPES[config.dtype],
@@ -52,6 +52,8 @@ def build_engine(job: Job, *, frozen: bool = False) -> gradloom.Engine:
         weights=stored.tensors or None,
         device=job.world.current_device(),
     )
+    engine.stop_serving()
+    return engine
 
 
 def parameter_groups(model: nn.Module, job: Job) -> list[dict[str, Any]]:

@@ -34,6 +34,8 @@ class ModelConfig:
     """Keep the model's dropout. Without it, every layout gives the same losses."""
     freeze: tuple[str, ...] = ()
     """Don't train the parameters whose names, or those of modules around them, match one of these globs."""
+    beta: float = 0.1
+    """How closely --loss dpo holds the model to the one that it starts from."""
     mtp_num_layers: int = 0
     """Multi-token prediction depths to add."""
     mtp_head: bool = False
@@ -73,7 +75,8 @@ class BatchOptions:
     """Tokens in a sample. Default: 1024 (128 for the built-in model), or more to hold the longest conversation
     and to keep a conversation's examples together, within the model's limit."""
     global_batch_size: int | None = None
-    """Samples in a step, over all ranks. Default: 8 (24 for the built-in model), or fewer if the data has no more."""
+    """Samples in a step, over all ranks: for --loss dpo, pairs. Default: 8 (24 for the built-in model), or fewer if the
+    data has no more."""
     micro_batch_size: int | None = None
     """Samples in one forward pass of one rank. Default: as many as fit in 4096 tokens, and leave each stage of --pp
     four micro-batches."""
@@ -88,7 +91,8 @@ class OptimizerOptions:
     optimizer: Literal["adamw", "muon"] = "adamw"
     """muon updates the blocks' matrices with Muon, scaled to AdamW's size, and the rest with AdamW, at one rate."""
     lr: float | None = None
-    """The peak rate. Default: 2e-5 for trained weights, 3e-4 for random ones or LoRA, 3e-3 for the built-in model."""
+    """The peak rate. Default: 2e-5 for trained weights, 3e-4 for random ones or LoRA, 3e-3 for the built-in model.
+    With --loss dpo, 1e-6, or 1e-5 for LoRA."""
     schedule: Literal["cosine", "constant", "wsd"] = "cosine"
     """What follows the warm-up. wsd holds the peak rate, then falls in a straight line."""
     warmup_steps: int | None = None
@@ -263,7 +267,7 @@ _RANGES: tuple[tuple[str, Callable[[float], bool], str], ...] = (
         "steps global_batch_size micro_batch_size max_skipped_steps nproc eval_samples log_interval",
     ),
     ("at least 2", lambda value: value >= 2, "seq_len"),
-    ("above 0", lambda value: value > 0, "epochs lora_alpha adam_eps bucket_mib timeout offload_share"),
+    ("above 0", lambda value: value > 0, "beta epochs lora_alpha adam_eps bucket_mib timeout offload_share"),
     ("at least 0 and below 1", lambda value: 0 <= value < 1, "lora_dropout adam_beta1 adam_beta2 muon_momentum"),
     ("from 0 to 1", lambda value: 0 <= value <= 1, "decay_fraction min_lr_ratio offload_share"),
     ("above 1", lambda value: value > 1, "skip_spikes"),
@@ -312,6 +316,9 @@ class TrainConfig(
         for name in ("model", "tokenizer", "out", "continue_from"):
             if getattr(self, name) == "":
                 raise OptionError(Option(name), " is empty. Give it a value, or leave it out.")
+        if self.loss == "dpo" and (self.mtp_num_layers or self.balance == "model"):
+            other = Option("mtp_num_layers") if self.mtp_num_layers else Option("balance", "model")
+            raise OptionError(other, " adds to the language loss, which ", Option("loss", "dpo"), " doesn't have.")
         if self.steps is not None and self.epochs is not None:
             raise OptionError(
                 Option("steps"), " and ", Option("epochs"), " both set the length of the run. Give one of them."
@@ -333,6 +340,7 @@ class TrainConfig(
         yield "pp_", self.pp > 1, [Option("pp")]
         yield "tp_comm_", self.tp_comm_overlap, [Option("tp_comm_overlap")]
         yield "lora_", self.lora_rank, [Option("lora_rank")]
+        yield "beta", self.loss == "dpo", [Option("loss", "dpo")]
         yield "mtp_", self.mtp_num_layers or self.mtp_head, [Option("mtp_num_layers"), Option("mtp_head")]
         yield "decay_fraction", self.schedule == "wsd", [Option("schedule", "wsd")]
         intervals = ("save_wgrads_interval", "save_dgrads_interval", "save_activations_interval")
@@ -360,6 +368,11 @@ class TrainConfig(
     def starts_ranks(self) -> bool:
         """Whether the command may have to start processes of its own."""
         return not (under_torchrun() or self.nproc == 1 or self.dry_run)
+
+    @property
+    def sample_size(self) -> int:
+        """The tokens in a sample, with its padding, once `seq_len` is known. A preference pair has two sequences."""
+        return (self.seq_len or 0) * (2 if self.loss == "dpo" else 1)
 
     @property
     def layout(self) -> Layout:

@@ -78,9 +78,13 @@ def resolve_machine(requested: TrainConfig) -> tuple[ResolvedConfig, int]:
 def inherit(config: ResolvedConfig, record: dict[str, Any]) -> ResolvedConfig:
     """What was left open keeps the value that it had in the run that this one resumes or follows."""
     settings = record["settings"]
-    config = _fill(
-        config, seq_len=record["data"]["seq_len"], global_batch_size=settings["global_batch_size"], lr=settings["lr"]
-    )
+    if settings["loss"] == config.loss:
+        config = _fill(
+            config,
+            seq_len=record["data"]["seq_len"],
+            global_batch_size=settings["global_batch_size"],
+            lr=settings["lr"],
+        )
     if not config.continue_from:
         return config
     earlier_data = [source["name"] for source in record["data"]["sources"]]
@@ -116,6 +120,8 @@ def resolve_for_model(config: ResolvedConfig, source: ModelSource) -> ResolvedCo
     limit = position_limit(source)
     if config.model is None:
         config = _fill(config, seq_len=128, lr=3e-3)
+    if config.loss == "dpo":  # With dropout, a model would differ from its reference before any update.
+        config = _fill(replace(config, dropout=False, pack=False), lr=1e-5 if config.lora_rank else 1e-6)
     trains_stored_weights = source.weights and not config.lora_rank
     config = _fill(config, seq_len=min(1024, limit), lr=2e-5 if trains_stored_weights else 3e-4)
     if source.adapter and source.adapter.get("r") == config.lora_rank:
@@ -133,7 +139,7 @@ def resolve_for_model(config: ResolvedConfig, source: ModelSource) -> ResolvedCo
 def resolve_micro_batch(config: ResolvedConfig, world_size: int) -> ResolvedConfig:
     """Takes the largest divisor of a data rank's share that is within the token limit and keeps a pipeline busy."""
     share = config.global_batch_size // (config.layout.data_size(world_size))
-    most = max(1, _MICRO_BATCH_TOKENS // config.seq_len)
+    most = max(1, _MICRO_BATCH_TOKENS // config.sample_size)
     if config.pp > 1:
         most = min(most, max(1, share // (_MICRO_BATCHES_A_STAGE * config.pp)))
     return _fill(config, micro_batch_size=max(size for size in range(1, most + 1) if share % size == 0))

@@ -129,6 +129,8 @@ def prepare_job(requested: TrainConfig, *, held_out_only: bool = False, data_ver
     if data.chat and config.pack and not data.pack:
         notes.append(f"Each conversation gets a sample of its own, since {preparation.why_unpacked(data.seq_len)}.")
     single_samples = padding.needs_single_samples(data.seq_len)
+    if single_samples and data.pairs:
+        raise UsageError("--loss dpo pads a pair to one length, on which this model's results can depend.")
     if single_samples and data.is_padded and config.micro_batch_size > 1:
         config = replace(config, micro_batch_size=1)
         notes.append("Each micro-batch holds one sample, since this model's results can depend on its padded length.")

@@ -6,8 +6,9 @@ A steady step reads nothing from the device; see `Meter`.
 import contextlib
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -21,6 +22,7 @@ from gradloom.core.seeds import derive_seed
 from gradloom.launch.environment import StopRequest
 from gradloom.train.build import Batch, Optimizers, arranges_samples, as_stored, microbatches, pinned
 from gradloom.train.config import TrainConfig
+from gradloom.train.dpo import Reference, dpo_loss
 from gradloom.train.folder import RunFolder
 from gradloom.train.job import Job
 from gradloom.train.meter import Meter
@@ -55,7 +57,8 @@ class Loop:
     def __post_init__(self) -> None:
         self.config = self.job.config
         self.device = self.engine.device
-        self.loss_fn = gradloom.causal_lm_loss
+        self.loss_fn = loss_function(self.job)
+        self.reference: Reference | None = None
         self.meter = Meter(self.device)
         self.saving: SaveHandle | None = None
         self.saved_step = self.position.step
@@ -79,10 +82,12 @@ class Loop:
         first_step = position.step
         self.report.start(first_step)
         profile = Profile(config, self.folder, self.engine, first_step, self.report.say)
+        if self.job.data.pairs and first_step < config.steps:
+            self.find_reference()
         if config.tune and first_step < config.steps:
             self.engine.tune(self.loss_fn, self.batches(), report=self.report.say)
         has_held_out = self.job.data.eval_samples > 0
-        initial_values = {"initial_eval_loss": self.evaluate()} if has_held_out and first_step == 0 else {}
+        initial_values = self.evaluate("initial_eval") if has_held_out and first_step == 0 else {}
         stopped_by = 0
         start = Mark(self.device)
         while position.step < config.steps and not stopped_by:
@@ -98,7 +103,7 @@ class Loop:
             # A step's time runs from the end of the one before, unless other work has come between.
             paused = profile.has_written(step)
             if has_held_out and (is_due(step, config.eval_interval) or step == config.steps):
-                device_values["eval_loss"] = self.evaluate()
+                device_values |= self.evaluate("eval")
                 paused = True
             if is_due(step, config.check_replicas_interval):
                 self.check_replicas()
@@ -123,6 +128,13 @@ class Loop:
         self.finish_saving()
         return stopped_by
 
+    def find_reference(self) -> None:
+        if self.position.reference is None:
+            self.report.say("Computing the reference's log-probabilities, once for the run.")
+            with self.engine.eager():
+                self.position.reference = Reference.compute(self.job, self.engine).to_stored()
+        self.reference = Reference.from_stored(self.position.reference)
+
     def step(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         """Runs one optimizer step. Returns its metrics: those that the host knows, and those on the device."""
         engine = self.engine
@@ -146,6 +158,8 @@ class Loop:
             result = engine.forward_backward(self.loss_fn, self.batches())
         norm = engine.clip_grad_norm_(config.clip_grad or float("inf"))
         values = {"loss": result.loss, "grad_norm": norm, "scored_tokens": result.count, **result.metrics}
+        if self.reference is not None:  # The loss counts pairs.
+            values["scored_tokens"] = (values["scored_tokens"] * result.count).round()
         values |= {f"fp8/{name}": share for name, share in shares.items()}
         if self.spikes is not None:
             values["spike"] = self.spikes.is_spike(norm) & ~engine.step_skipped
@@ -170,7 +184,7 @@ class Loop:
         """This rank's part of the next step, or of an earlier one."""
         first_sample = max(0, self.position.samples - steps_back * self.config.global_batch_size)
         batches = microbatches(self.job, first_sample, self.engine.data_rank, self.engine.data_size)
-        return [pinned(batch, self.device) for batch in batches]
+        return _for_loss(batches, self.reference, self.device)
 
     @contextlib.contextmanager
     def capturing(self, step: int) -> Iterator[None]:
@@ -200,8 +214,9 @@ class Loop:
             self.has_copies = False
             self.report.say("Note: under this layout no weight has copies, so --check-replicas-interval finds nothing.")
 
-    def evaluate(self) -> Tensor:
-        return held_out_loss(self.job, self.engine)[0]
+    def evaluate(self, prefix: str) -> dict[str, Tensor]:
+        figures = held_out_figures(self.job, self.engine, self.reference)[0]
+        return {f"{prefix}_{name}": value for name, value in figures.items()}
 
     def take_readings(self, *, wait: bool = False) -> None:
         """Reports the steps whose metrics have reached the host, and notes if too many in a row were skipped."""
@@ -336,20 +351,33 @@ def held_out_batches(job: Job, data_rank: int, data_size: int) -> list[list[int]
     return [[index if index < count else filler for index in range(at, at + size)] for at in starts]
 
 
-def held_out_loss(job: Job, engine: gradloom.Engine) -> tuple[Tensor, Tensor]:
-    """The sum over all scored tokens divided once by their number, and that number. Collective."""
+def loss_function(job: Job) -> Callable[[Any, Batch], Any]:
+    return partial(dpo_loss, beta=job.config.beta) if job.data.pairs else gradloom.causal_lm_loss
+
+
+def _for_loss(batches: list[Batch], reference: Reference | None, device: torch.device) -> list[Batch]:
+    return [pinned(batch if reference is None else reference.added_to(batch), device) for batch in batches]
+
+
+def held_out_figures(
+    job: Job, engine: gradloom.Engine, reference: Reference | None = None
+) -> tuple[dict[str, Tensor], Tensor]:
+    """The mean loss over all scored tokens, or the means over all pairs, and their number. Collective."""
     numbers = held_out_batches(job, engine.data_rank, engine.data_size)
-    total, count = torch.zeros(2, dtype=torch.float64, device=engine.device)
+    names = ("loss", "margin", "accuracy") if job.data.pairs else ("loss",)
+    totals = torch.zeros(len(names), dtype=torch.float64, device=engine.device)
+    count = totals.new_zeros(())
     engine.model.eval()
     for at in range(0, len(numbers), _BATCHES_AT_ONCE):
         batches = [
             job.data.eval_batch(some, trim_padding=job.trim_padding) for some in numbers[at : at + _BATCHES_AT_ONCE]
         ]
-        result = engine.evaluate(gradloom.causal_lm_loss, [pinned(batch, engine.device) for batch in batches])
-        total = total + result.metrics.get("lm_loss", result.loss).double() * result.count
+        result = engine.evaluate(loss_function(job), _for_loss(batches, reference, engine.device))
+        means = result.metrics | {"loss": result.metrics.get("lm_loss", result.loss)}
+        totals = totals + torch.stack([means[name] for name in names]).double() * result.count
         count = count + result.count
     engine.model.train()
-    return total / count, count
+    return dict(zip(names, totals / count, strict=True)), count
 
 
 def learning_rate(config: TrainConfig, step: int) -> float:

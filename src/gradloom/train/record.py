@@ -20,6 +20,8 @@ SHAPING = ("mtp_num_layers", "lora_rank", "lora_alpha", "lora_targets", "freeze"
 STEERING = (
     "steps",
     "global_batch_size",
+    "loss",
+    "beta",
     "dtype",
     "fp8",
     "dropout",
@@ -43,7 +45,8 @@ def run_record(checkpoint: Path, extra: Any) -> dict[str, Any]:
     if (version := extra["gradloom_train"]) != FORMAT:
         raise UsageError(f"{checkpoint} has run format {version}, and this gradloom reads {FORMAT}. Upgrade gradloom.")
     record: dict[str, Any] = {"decays_by_shape": True, "has_tokenizer": True} | extra
-    record["settings"] = {"freeze": [], "optimizer": "adamw", "fp8": "none", "quantize": None} | extra["settings"]
+    record["settings"] = {"freeze": [], "optimizer": "adamw", "fp8": "none", "quantize": None}
+    record["settings"] |= {"loss": "lm", "beta": 0.1} | extra["settings"]
     if "has_tokenizer" not in extra and extra["weights"] is None:
         # These were the byte tokenizer's even where the data had other tokens, and they don't affect training.
         record["model"] = {key: value for key, value in extra["model"].items() if key not in _TEXT_MARKS}
@@ -104,6 +107,8 @@ def inherited_settings(given: dict[str, Any]) -> dict[str, Any]:
     left_out = {"dtype", "fp8"}
     if not goes_on_in_place(out, continue_from) or given.get("steps") or given.get("epochs"):
         left_out |= {"steps", "warmup_steps"}
+    if given.get("loss", record["settings"]["loss"]) != record["settings"]["loss"]:
+        left_out |= {"lr", "beta", "dropout", "global_batch_size"}  # What suits one loss doesn't suit the other.
     settings = record["settings"] | {"seed": record["data"]["seed"]}
     return {
         name: tuple(value) if isinstance(value, list) else value

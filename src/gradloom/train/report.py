@@ -79,16 +79,16 @@ class Reporter(NullReporter):
 
     def _record(self, reading: dict[str, Any]) -> dict[str, Any]:
         config = self._job.config
-        speed = config.global_batch_size * config.seq_len / max(reading["step_time_s"], 1e-9)
+        speed = config.global_batch_size * config.sample_size / max(reading["step_time_s"], 1e-9)
         record = {key: reading[key] for key in ("step", "loss", "grad_norm", "lr")} | {"tokens_per_s": speed} | reading
         record["scored_tokens"] = int(record["scored_tokens"])
-        record["tokens"] = record["samples"] * config.seq_len
+        record["tokens"] = record["samples"] * config.sample_size
         record["epoch"] = record["samples"] / self._job.data.samples_per_epoch
         record["memory_gib"] = peak_memory(self._device) / 2**30
         if self._mfu_per_token_per_s:
             record["mfu"] = speed * (1 - record.get("skipped_token_share", 0)) * self._mfu_per_token_per_s
         for name in ("initial_eval", "eval"):
-            if (loss := record.get(f"{name}_loss")) is not None:
+            if (loss := record.get(f"{name}_loss")) is not None and not self._job.data.pairs:
                 record[f"{name}_perplexity"] = math.inf if loss > 700 else math.exp(loss)
         return record
 
@@ -113,9 +113,7 @@ class Reporter(NullReporter):
     def _say_held_out(self, record: dict[str, Any], name: str, step: int) -> None:
         if f"{name}_loss" in record:
             when = f"after step {step}" if step else "before training"
-            self.say(
-                f"held-out loss {record[f'{name}_loss']:.4f}  perplexity {record[f'{name}_perplexity']:.4g}  {when}"
-            )
+            self.say(f"held-out {describe_held_out(record, f'{name}_')}  {when}")
 
     def sync(self) -> None:
         assert self._metrics is not None
@@ -135,8 +133,15 @@ class Reporter(NullReporter):
                 self.say(f"No picture of the curves: {error}")
 
 
+def describe_held_out(record: dict[str, Any], prefix: str = "") -> str:
+    formats = {"loss": ".4f", "perplexity": ".4g", "margin": ".4f", "accuracy": ".1%"}
+    return "  ".join(f"{key} {record[prefix + key]:{form}}" for key, form in formats.items() if prefix + key in record)
+
+
 def describe(record: dict[str, Any], *, brief: bool = False) -> str:
     parts = [f"loss {record['loss']:.4f}"]
+    if "margin" in record:
+        parts += [f"margin {record['margin']:.3f}", f"accuracy {record['accuracy']:.0%}"]
     if not brief:
         parts += [f"{key} {value:.4f}" for key, value in record.items() if re.fullmatch(r"mtp_\d+_loss", key)]
         parts += [f"grad norm {record['grad_norm']:.3g}", f"lr {record['lr']:.2e}"]

@@ -30,6 +30,8 @@ class Position:
     skipped_in_a_row: int = 0
     recent_norms: tuple[float | None, ...] = ()
     """The gradient's norms in the last steps, with None where one was not finite."""
+    reference: dict[str, Any] | None = None
+    """For --loss dpo, the stored log-probabilities of its reference."""
 
 
 def identify(job: Job) -> dict[str, Any]:
@@ -53,7 +55,7 @@ def identify(job: Job) -> dict[str, Any]:
 
 
 def checkpoint_extra(identity: dict[str, Any], position: Position) -> dict[str, Any]:
-    return {"gradloom_train": FORMAT, **asdict(position), **identity}
+    return {"gradloom_train": FORMAT, **vars(position), **identity}
 
 
 def differences(saved: dict[str, Any], now: dict[str, Any]) -> list[str]:
@@ -184,5 +186,9 @@ def _resume_own(
         say(f"Resuming from {path}, after step {extra['step']}.")
         for change in (*changes, *_changed_settings(extra, identity, STEERING)):
             say(f"Note: {change.rstrip('.')}.")
-        return Position(**{field.name: extra[field.name] for field in fields(Position) if field.name in extra})
+        position = Position(**{field.name: extra[field.name] for field in fields(Position) if field.name in extra})
+        if changes and position.reference is not None:
+            say("Note: the weights of this step are the reference for the new data.")
+            position.reference = None
+        return position
     return None

@@ -133,13 +133,14 @@ def introduction(job: Job) -> list[str]:
     if config.optimizer == "muon":
         options.append("muon")
     count = config.global_batch_size // (config.layout.data_size(job.world_size)) // config.micro_batch_size
+    shape = f"2 x {config.seq_len}" if job.data.pairs else config.seq_len
     epochs = config.steps * config.global_batch_size / job.data.samples_per_epoch
     return [
         f"Model: {job.source.name}: {job.parameters:,} parameters{trained}{weights}",
         *job.data.summary(),
         f"Ranks: {job.world_size} x {where}, {', '.join([config.dtype, *layout, *options])}",
         *([f"Pipeline: {job.pipeline}"] if job.pipeline else []),
-        f"Steps: {config.steps:,} of {config.global_batch_size} x {config.seq_len} tokens ({epochs:.2f} epochs), "
+        f"Steps: {config.steps:,} of {config.global_batch_size} x {shape} tokens ({epochs:.2f} epochs), "
         f"micro-batches {count} x {config.micro_batch_size} a rank, peak lr {config.lr:g}",
         f"Out: {config.out}",
         *(f"Note: {note}" for note in job.notes),

@@ -34,16 +34,25 @@ def adapters_of(model: Any, names: list[str], resized: bool) -> list[AdapterFile
     `names` are those of the model's tensors, and `resized` says that its vocabulary is not its base model's.
     Of several adapters, each but the one called "default" has a subfolder, as with peft.
     """
-    # peft asks modules for their state dicts, which sharded ones refuse.
-    skeleton: Any = meta_copy(model)
-    for module in skeleton.modules():
-        module._state_dict_pre_hooks.clear()
+    skeleton: Any = meta_copy(model)  # peft asks modules for their state dicts, of which it needs only the names.
     adapters = []
     for adapter, config in model.peft_config.items():
         folder = f"{adapter}/" if adapter != "default" and len(model.peft_config) > 1 else ""
         sources = _sources(skeleton, adapter, names, resized)
         adapters.append(AdapterFiles(folder=folder, sources=sources, config=_document(model, config)))
     return adapters
+
+
+def saved_by_peft(model: Any) -> set[int] | None:
+    """Returns the ids of the parameters that a peft model's `save_pretrained` may write. None means any of them."""
+    if not type(model).save_pretrained.__module__.startswith("peft."):
+        return None
+    params = dict(model.named_parameters(remove_duplicate=False))
+    try:
+        adapters = adapters_of(model, list(meta_copy(model).state_dict()), resized=True)
+    except UsageError:  # peft computes what this method saves.
+        return None
+    return {id(params[name]) for adapter in adapters for name in adapter.sources.values() if name in params}
 
 
 def _sources(skeleton: Any, adapter: str, names: list[str], resized: bool) -> dict[str, str]:

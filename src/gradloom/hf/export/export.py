@@ -36,7 +36,7 @@ from gradloom.hf.companions import write_companions
 from gradloom.hf.export.configs import CONFIG
 from gradloom.hf.export.recipe import Recipe, check_tokenizer, recipe
 from gradloom.hf.export.saved import SavedModel
-from gradloom.hf.export.tensor_groups import TensorGroup, WeightReader, tensor_groups
+from gradloom.hf.export.tensor_groups import TensorGroup, WeightReader, cast_for_export, tensor_groups
 from gradloom.hf.frozen import check_not_source
 from gradloom.hf.lazy import INDEX, LazyTensor
 from gradloom.hf.loading import find_model
@@ -88,14 +88,14 @@ def export(state: ModelState, path: StrPath, **options: Any) -> None:
     folder, chosen = ranks.each("an export", lambda: (local_folder(path), ExportOptions(**options)))
     extras = _ExportExtras(tokenizer=chosen.tokenizer)
 
-    def plan() -> _ExportPlan:
+    def plan() -> ExportPlan:
         check_not_unloaded(state)
         if (named := state.originals.source) is not None and named.is_needed:
             check_not_source(folder, named.folder)
         if source := source_of(state.model):
             extras.companions = source.companions
             extras.carried = source.carried
-        return _ExportPlan(recipe(state, chosen.lora), chosen)
+        return ExportPlan(recipe(state, chosen.lora), chosen)
 
     _write(ranks, LiveWeights(state), ranks.first("an export's plan", plan), folder, extras)
 
@@ -123,14 +123,14 @@ def export_checkpoint(
         raise UsageError(f"{path} is in the checkpoint, and would be deleted with it. Export to another folder.")
     ranks.rounds("checksums", [partial(saved.reader.verify, name) for name in saved.files], 4)
     extras = _ExportExtras(tokenizer=chosen.tokenizer, companions=saved.companions(), carried=saved.carried)
-    plan = ranks.each("a plan", lambda: _ExportPlan(saved.recipe(chosen.lora), chosen))
+    plan = ranks.each("a plan", lambda: ExportPlan(saved.recipe(chosen.lora), chosen))
     for name, document in plan.recipe["documents"].items():
         if moved is not None and name.endswith(ADAPTER_CONFIG):
             document["base_model_name_or_path"] = moved.from_hub or str(moved.companion_folder)
     return _write(ranks, saved, plan, folder, extras)
 
 
-class _ExportPlan:
+class ExportPlan:
     """Decides which tensor goes in which file. Rank 0 makes it, and every rank gets a copy."""
 
     def __init__(self, recipe: Recipe, options: ExportOptions) -> None:
@@ -146,7 +146,7 @@ class _ExportPlan:
     def files(self, weights: WeightReader) -> _FileContents:
         """Returns each file's tensors in the order that they are written, each with the group that computes it."""
         by_side_file: dict[str | None, dict[TensorInfo, TensorGroup]] = {}
-        for group in self._chosen(tensor_groups(self.recipe, weights, self.dtype)):
+        for group in self.groups(weights):
             by_side_file.setdefault(group.file, {}).update(dict.fromkeys(group.infos, group))
         files: _FileContents = {}
         for side_file, group_of in by_side_file.items():
@@ -155,8 +155,9 @@ class _ExportPlan:
                 files[name] = [(group_of[info], info) for info in shards.in_file_order(infos)]
         return files
 
-    def _chosen(self, everything: list[TensorGroup]) -> list[TensorGroup]:
-        """A pattern may also match the name that a tensor has in memory."""
+    def groups(self, weights: WeightReader) -> list[TensorGroup]:
+        """Returns all that isn't excluded. A pattern may also match the name that a tensor has in memory."""
+        everything = tensor_groups(self.recipe, weights, self.dtype)
         unused = set(self.exclude)
         chosen = []
         for group in everything:
@@ -178,7 +179,7 @@ class _ExportPlan:
 
 
 def _write(
-    ranks: AllRanks, weights: WeightReader, plan: _ExportPlan, path: Path, extras: _ExportExtras
+    ranks: AllRanks, weights: WeightReader, plan: ExportPlan, path: Path, extras: _ExportExtras
 ) -> dict[str, int]:
     files = ranks.each("an export's files", partial(plan.files, weights))
     with ExitStack() as cleanup:
@@ -207,7 +208,7 @@ class _ExportWriter:
         self._extras = extras
         self.values: dict[str, Tensor] = {}
 
-    def begin(self, path: Path, plan: _ExportPlan, files: _FileContents) -> None:
+    def begin(self, path: Path, plan: ExportPlan, files: _FileContents) -> None:
         """Makes the staging folder, and writes every file that holds no tensors."""
         self._destination = Destination(path, plan.overwrite)
         self._cleanup.callback(self._destination.close)
@@ -241,11 +242,7 @@ class _ExportWriter:
     def append(self, infos: list[TensorInfo]) -> None:
         with self._file.open("ab") as stream:
             for info in infos:
-                value = self.values[info.name]
-                cast = value.to(info.dtype)
-                if info.dtype == torch.float16 and not torch.equal(cast.isinf(), value.isinf()):
-                    raise UsageError(f"{info.name} has values too large for fp16. Export as bf16 or fp32.")
-                stream.write(raw_bytes(cast))
+                stream.write(raw_bytes(cast_for_export(self.values[info.name], info)))
 
     def sync_file(self) -> None:
         sync(self._file)
@@ -267,20 +264,27 @@ def _with_dtype(config: dict[str, Any], infos: Collection[TensorInfo]) -> dict[s
     return config | parts | dtype
 
 
-class LiveWeights:
-    """A running model's masters, frozen weights and rank 0's buffers. Creating it and reading are collective."""
+class ModelWeights:
+    """A running model's masters, frozen weights and rank 0's buffers."""
 
     def __init__(self, state: ModelState) -> None:
         self._state = state
-        entries = state.exact_entries()
-        self._entries = {name: entry for entry in entries for name in entry.spec.names}
-        self._full = FullTensors(entries, state.mesh)
+        self._exact = state.exact_entries()
+        self._entries = {name: entry for entry in self._exact for name in entry.spec.names}
 
     def describe(self, name: str) -> tuple[tuple[int, ...], torch.dtype]:
         if entry := self._entries.get(name):
             packing = entry.spec.packing
             return (packing.shape, torch.float32) if packing else (tuple(entry.spec.shape), entry.master.dtype)
         return tuple(self._state.buffers[name].shape), self._state.buffers[name].dtype
+
+
+class LiveWeights(ModelWeights):
+    """Reads them on rank 0's host. Creating it and reading are collective."""
+
+    def __init__(self, state: ModelState) -> None:
+        super().__init__(state)
+        self._full = FullTensors(self._exact, state.mesh)
 
     def read(self, name: str) -> Tensor | None:
         mesh = self._state.mesh

@@ -62,6 +62,13 @@ class TensorGroup:
         return {self.outputs[0]["name"]: values[0]}
 
 
+def cast_for_export(value: Tensor, info: TensorInfo) -> Tensor:
+    cast = value.to(info.dtype)
+    if info.dtype == torch.float16 and not torch.equal(cast.isinf(), value.isinf()):
+        raise UsageError(f"{info.name} has values too large for fp16. Export as bf16 or fp32.")
+    return cast
+
+
 def _exported_dtype(output: RecipeTensor, held: torch.dtype, asked: torch.dtype | None) -> torch.dtype:
     default = getattr(torch, output["dtype"]) if output["dtype"] else held
     if not (held.is_floating_point and default.is_floating_point):

@@ -103,6 +103,11 @@ class EngineAccelerator(Accelerator):
         gathered = super().gather(tensor)
         return gathered if self._copies == 1 else recursively_apply(self._of_data_ranks, gathered)
 
+    def gather_objects(self, items: list[Any]) -> list[Any]:
+        """Joins the data ranks' lists."""
+        self.turns.finish()
+        return [item for part in self._of_data_ranks(gather_object([items])) for item in part]
+
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
         try:
             recursively_apply(lambda tensor: tensor, input_data, error_on_other_type=True)
@@ -112,7 +117,7 @@ class EngineAccelerator(Accelerator):
             self.turns.finish()
         if self._copies == 1 or not use_gather_object:
             return super().gather_for_metrics(input_data, use_gather_object)
-        items = [item for part in self._of_data_ranks(gather_object([input_data])) for item in part]
+        items = self.gather_objects(input_data)
         state = self.gradient_state
         return items[: state.remainder] if state.end_of_dataloader and state.remainder > 0 else items
 

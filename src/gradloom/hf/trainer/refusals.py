@@ -17,6 +17,10 @@ def is_trl(cls: type) -> bool:
     return any(base.__module__.startswith("trl.") for base in cls.__mro__)
 
 
+def is_grpo(cls: type) -> bool:
+    return any(base.__name__ == "GRPOTrainer" for base in cls.__mro__)
+
+
 def check_arguments(cls: type, args: Any, layout: Layout, options: Mapping[str, Any]) -> None:
     engine_options = Options(**{field.name: options[field.name] for field in fields(Options) if field.name in options})
     check_refusals(HF_TRAINER_REFUSALS, engine_options, layout)
@@ -68,11 +72,9 @@ def _argument_refusals(cls: type, args: Any, layout: Layout) -> Iterator[tuple[o
         )
     yield ranks > 1 and args.save_on_each_node, "All ranks write one checkpoint. Remove save_on_each_node."
     yield (
-        given("use_vllm") and (layout.ep > 1 or layout.tp > 1),
-        "use_vllm would send vLLM only rank 0's shard of the weights that ep and tp divide. Use ep=1 and tp=1.",
+        sharded and given("sync_ref_model"),
+        "sync_ref_model writes weights that this layout shards. Use zero=2 or less.",
     )
-    for name in ("use_vllm", "sync_ref_model"):
-        yield sharded and given(name), f"{name} reads full weights, which this layout shards. Use zero=2 or less."
     yield layout.cp > 1 and given("neftune_noise_alpha"), "NEFTune scales with a row's length, which cp cuts. Use cp=1."
     if shares_batches:
         same = "doesn't know that the ranks of a tp or cp group must get the same batch."
@@ -81,15 +83,11 @@ def _argument_refusals(cls: type, args: Any, layout: Layout) -> Iterator[tuple[o
         # Those that sample, or gather without the accelerator, count processes for themselves.
         trl = (vars(sys.modules[base.__module__]) for base in cls.__mro__ if base.__module__.startswith("trl."))
         counts = any(names.keys() & {"gather", "gather_object", "unwrap_model_for_generation"} for names in trl)
-        yield counts, f"{cls.__name__} {same} Use tp=1 and cp=1."
-
-
-def check_second_model(model: nn.Module) -> None:
-    if name := next((name for name, param in model.named_parameters() if param.is_meta), None):
-        raise UsageError(
-            f"The trainer's reference or reward model has no value for {name}, which is on the meta device. Load it "
-            "with from_pretrained, or first call gradloom.parallelize(it.requires_grad_(False), layout, weights=...)."
+        yield (
+            given("use_vllm") and given("vllm_mode") == "colocate",
+            f'vllm_mode="colocate" {same} Use vllm_mode="server".',
         )
+        yield counts and not is_grpo(cls), f"{cls.__name__} {same} Use tp=1 and cp=1."
 
 
 def check_model(model: nn.Module) -> None:

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 from transformers import Trainer
-from transformers.trainer import SCHEDULER_NAME, TRAINER_STATE_NAME, TRAINING_ARGS_NAME
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 
 from gradloom.checkpoint.reader import read_extra
 from gradloom.comm.all_ranks import AllRanks
@@ -25,7 +25,8 @@ from gradloom.core.files import sync
 from gradloom.core.overrides import replaced
 from gradloom.engine.engine import Engine
 from gradloom.hf.adapters.merging import has_adapters
-from gradloom.hf.lazy import have_equal_values
+from gradloom.hf.lazy import have_equal_values, open_weights
+from gradloom.model.layers import is_pretrained
 
 SUBFOLDER = "gradloom"
 _VERSION = 1
@@ -127,11 +128,14 @@ class TrainerStorage(Trainer):
         return self._ranks("Resuming").first("the search for a checkpoint", search)
 
     def _check_resumable(self, folder: Path) -> None:
-        if not ((folder / SUBFOLDER).is_dir() and (folder / SCHEDULER_NAME).is_file()):
+        has_optimizer = (folder / OPTIMIZER_NAME).is_file() if _is_stock(folder) else True
+        if not (has_optimizer and (folder / SCHEDULER_NAME).is_file()):
             raise UsageError(
-                f"{folder} has no engine's checkpoint with an optimizer in it: it is from the plain Trainer, or from "
-                "save_only_model=True. To start a new run from its weights, load it with from_pretrained."
+                f"{folder} has no optimizer's state, as after save_only_model=True. To start a new run from its "
+                "weights, load it with from_pretrained."
             )
+        if _is_stock(folder):
+            return
         extra = read_extra(folder / SUBFOLDER)
         if (version := extra.get("trainer_format")) != _VERSION:
             raise UsageError(
@@ -152,26 +156,54 @@ class TrainerStorage(Trainer):
             )
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        """Does nothing, because the engine loads the weights later, with the optimizer's state."""
+        """The engine loads the weights of its own checkpoint later, with the optimizer's state."""
+        if _is_stock(resume_from_checkpoint):
+            self.accelerator.prepare_model(self.model)  # With model_init, the model has no engine yet.
+            if not self._load_converted(resume_from_checkpoint):
+                super()._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _load_converted(self, checkpoint: str) -> bool:
+        """Loads files that have other names than the model has in memory, as an MoE's do. The Trainer's own loading
+        would pass over those tensors. Returns whether they have."""
+        model: Any = self.model
+        if not is_pretrained(model) or has_adapters(model):
+            return False
+        own_names = {name for entry in self.engine.entries for name in entry.spec.names}
+        own_names.update(name for name, _ in model.named_buffers(remove_duplicate=False))
+        if open_weights(checkpoint).keys() <= own_names:
+            return False
+        model.load_state_dict(type(model).from_pretrained(checkpoint, dtype=self._stored_dtype).state_dict())
+        return True
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is None:
             return
         schedule = torch.load(Path(checkpoint) / SCHEDULER_NAME, weights_only=True)
-        self.engine.load(Path(checkpoint) / SUBFOLDER, self.optimizer)
+        if _is_stock(checkpoint):
+            state = torch.load(Path(checkpoint) / OPTIMIZER_NAME, map_location="cpu", weights_only=True, mmap=True)
+            self.optimizer.load_state_dict(state)
+        else:
+            self.engine.load(Path(checkpoint) / SUBFOLDER, self.optimizer)
         self.lr_scheduler.load_state_dict(schedule)
 
     def _load_best_model(self) -> None:
-        if not self._in_own_loader:
-            self.engine.load(Path(self.engine.broadcast_object(self.state.best_model_checkpoint)) / SUBFOLDER)
+        if self._in_own_loader:
+            return
+        best = self.state.best_model_checkpoint = self.engine.broadcast_object(self.state.best_model_checkpoint)
+        if not _is_stock(best):
+            self.engine.load(Path(best) / SUBFOLDER)
+        elif not self._load_converted(best):
+            super()._load_best_model()
 
-    def _run_own_loader(self, name: str, load: Callable[[], None]) -> None:
-        """Runs a subclass's own loading method, for whatever else it restores. The engine loads the weights itself."""
+    def _run_own_loader(self, name: str, load: Callable[[], None], folder: Any) -> None:
+        """Runs a subclass's own loading method on `folder`. From its own checkpoint, the engine loads the weights."""
         if self._in_own_loader:  # One such method has called the other.
             load()
             return
         is_best = name == "_load_best_model"
         if is_best:
+            folder = self.engine.broadcast_object(self.state.best_model_checkpoint)
+        if is_best and not _is_stock(folder):
             TrainerStorage._load_best_model(self)
         self.accelerator.prepare_model(self.model)  # With model_init, the model has no engine yet.
         weights = self._full_weights(rank0_only=False)
@@ -182,11 +214,18 @@ class TrainerStorage(Trainer):
                 load()
         finally:
             self._in_own_loader = False
-        if is_best and (key := next((k for k in weights if not have_equal_values(weights[k], loaded[k])), None)):
+        if _is_stock(folder):
+            self.model.load_state_dict(loaded, strict=False)
+        elif is_best and (key := next((k for k in weights if not have_equal_values(weights[k], loaded[k])), None)):
             raise UsageError(
                 f"The trainer's own {name} gives {key} other values than it had at the best checkpoint, and the engine "
                 "can't take those. Set load_best_model_at_end=False, and load that checkpoint after training."
             )
+
+
+def _is_stock(checkpoint: str | Path) -> bool:
+    """Returns whether the checkpoint is of a Trainer that had no engine."""
+    return not (Path(checkpoint) / SUBFOLDER).is_dir()
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """parallel_trainer(): the one line that a Trainer script needs."""
 
 import inspect
+from contextlib import nullcontext
 from functools import partial, wraps
 from importlib.util import find_spec
 from typing import Any, TypeVar
@@ -8,7 +9,9 @@ from typing import Any, TypeVar
 from gradloom.core.config import Layout
 from gradloom.core.errors import UsageError
 from gradloom.engine.build import parallelize
+from gradloom.hf.trainer.refusals import is_grpo
 from gradloom.hf.trainer.regroup import regroup_completions, stock_kind
+from gradloom.hf.trainer.trl_hooks import connect_vllm, gathering_from_data_ranks, loading_on_meta
 
 T = TypeVar("T")
 
@@ -35,15 +38,18 @@ def parallel_trainer(cls: type[T], layout: Layout = Layout(), **options: Any) ->
 
     @wraps(cls.__init__)
     def init(self: Any, *args: Any, **kwargs: Any) -> None:
-        super(made, self).__init__(*args, **kwargs)
-        self._start_engine()
+        with loading_on_meta(cls, options["weights"]) if options.get("weights") is not None else nullcontext():
+            super(made, self).__init__(*args, **kwargs)
+        engine = self._start_engine()
+        if (generation := getattr(self, "vllm_generation", None)) is not None:
+            connect_vllm(generation, engine)
 
     made.__init__ = init
     for name in ("_load_from_checkpoint", "_load_best_model"):
         if getattr(cls, name) is not getattr(Trainer, name):
             setattr(made, name, _on_plain_weights(getattr(cls, name), name))
-    if any(base.__name__ == "GRPOTrainer" for base in cls.__mro__):
-        made._prepare_inputs = _with_groups_together(made._prepare_inputs)
+    if is_grpo(cls):
+        made._prepare_inputs = gathering_from_data_ranks(_with_groups_together(made._prepare_inputs))
     return made
 
 
@@ -66,6 +72,6 @@ def _with_groups_together(prepare: Any) -> Any:
 def _on_plain_weights(load: Any, name: str) -> Any:
     @wraps(load)
     def wrapped(self: Any, *args: Any, **kwargs: Any) -> None:
-        self._run_own_loader(name, partial(load, self, *args, **kwargs))
+        self._run_own_loader(name, partial(load, self, *args, **kwargs), next(iter((*args, *kwargs.values())), None))
 
     return wrapped

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from contextlib import nullcontext
 from functools import wraps
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +16,14 @@ from gradloom.core.config import Layout
 from gradloom.core.errors import UsageError
 from gradloom.engine.build import parallelize
 from gradloom.engine.engine import Engine
+from gradloom.hf.adapters.merging import has_adapters
+from gradloom.hf.loading import find_model
 from gradloom.hf.trainer.accelerator import EngineAccelerator
 from gradloom.hf.trainer.fused_head import ScoredTokens
-from gradloom.hf.trainer.refusals import check_arguments, check_model, check_second_model, is_trl
+from gradloom.hf.trainer.refusals import check_arguments, check_model, is_grpo, is_trl
 from gradloom.hf.trainer.regroup import regroup_padded, rows_in_a_sample
 from gradloom.hf.trainer.storage import TrainerStorage
+from gradloom.hf.trainer.trl_hooks import count_data_ranks
 from gradloom.loss.causal_lm import causal_lm_loss
 from gradloom.loss.mtp import find_mtp
 from gradloom.loss.own import without_logits
@@ -47,6 +51,8 @@ class EngineTrainer(TrainerStorage):
         check_arguments(self._gradloom_class, self.args, self._gradloom_layout, self._gradloom_options)
         super().create_accelerator_and_postprocess()
         EngineAccelerator.convert(self.accelerator, self._gradloom_layout, self._start_engine, self._prepare_model)
+        if is_grpo(self._gradloom_class):
+            count_data_ranks(self.args, self.accelerator.num_processes)
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
         """The engine moves only this rank's part."""
@@ -71,6 +77,11 @@ class EngineTrainer(TrainerStorage):
             engine.close()
         if find_mtp(language_model(self.model)) is not None and not self._overrides("compute_loss"):
             raise UsageError("The model's own loss leaves out add_mtp's depths. Call causal_lm_loss in compute_loss.")
+        if has_adapters(self.model) and isinstance(self._gradloom_options.get("weights"), str | PathLike):
+            raise UsageError(
+                "A model's files lack its adapters and their names. In place of peft_config, pass the model and "
+                "weights=stored.tensors from `model, stored = assemble(find_model(name), lora=Lora(rank=16))`."
+            )
         self._stored_dtype = main_dtype(self.model)
         self._given_dtypes = {name: param.dtype for name, param in self.model.named_parameters()}
         self.engine = self._parallelize(self.model, self._options())
@@ -90,13 +101,28 @@ class EngineTrainer(TrainerStorage):
         else:
             if not evaluation_mode:
                 raise UsageError("This trainer trains a second model. Give that one an engine with parallelize first.")
-            check_second_model(model)
             # A reference must round as the policy does, or their log-ratio would start as noise.
             alike = _ROUNDING if model is getattr(self, "ref_model", None) else ()
             options = {
                 name: x for name, x in self._options().items() if name in (*_FOR_FROZEN, *_SKIPPING, "tp_plan", *alike)
             }
+            if any(param.is_meta for param in model.parameters()):
+                options["weights"] = self._weights_of_second(model)
             self._parallelize(model.requires_grad_(False), options)
+
+    def _weights_of_second(self, model: nn.Module) -> Any:
+        """Returns the values of a reference or reward model on the meta device: those that its name stands for."""
+        name = getattr(model, "name_or_path", "")
+        weights = self._gradloom_options.get("weights")
+        is_reference = model is getattr(self, "ref_model", None)
+        if is_reference and weights is not None and name in ("", getattr(self.model, "name_or_path", "")):
+            return weights
+        if name and (weights := find_model(name).weights):
+            return weights
+        raise UsageError(
+            "The trainer's reference or reward model is on the meta device, and names no stored weights. Make it from "
+            "AutoConfig.from_pretrained(name), or pass weights= to parallel_trainer."
+        )
 
     def _parallelize(self, model: Any, options: dict[str, Any]) -> Engine:
         check_model(model)

@@ -1,0 +1,248 @@
+"""A DDP script's own saving and loading, against one process without an engine."""
+
+import copy
+import socket
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from safetensors.torch import load_file
+from torch.nn.parallel import DistributedDataParallel
+
+import gradloom
+from gradloom import GradloomError, Layout, RankError
+from gradloom.testing import assert_gradients_equal, plain_gradients
+from tests.tiny import own_loss, text, tiny
+
+LAYOUTS = {
+    "zero1": (2, Layout(zero=1)),
+    "zero3": (2, Layout(zero=3)),
+    "tp": (2, Layout(tp=2)),
+    "zero0": (2, Layout(zero=0)),
+    "zero2": (3, Layout(zero=2)),
+    "ep": (2, Layout(ep=2)),
+    "pp": (2, Layout(pp=2)),
+    "weight shards": (2, Layout(weight_shards=2)),
+    "replicas": (4, Layout(zero=3, replicas=2)),
+    "tp x zero3": (4, Layout(zero=3, tp=2)),
+}
+
+
+def _model(layout, seed=0):
+    model = tiny("qwen3_moe" if layout.ep > 1 else "llama", seed, tie_word_embeddings=True)
+    model.model.layers[0].self_attn.k_proj.requires_grad_(False)
+    return model
+
+
+def _adamw(model):
+    return torch.optim.AdamW(model.parameters(), lr=0.05, eps=0.05)
+
+
+def _step(model, optimizer, number, engine=None):
+    if engine is None:
+        plain_gradients(model, own_loss, [text(number)])
+    else:
+        engine.forward_backward(gradloom.causal_lm_loss, [text(number)])
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def _moments(optimizer_state):
+    return {
+        f"{number}.{key}": value for number, state in optimizer_state["state"].items() for key, value in state.items()
+    }
+
+
+def _as_in_one_process(layout):
+    plain, model = _model(layout), _model(layout, seed=1)
+    plain_optimizer, optimizer = _adamw(plain), _adamw(model)
+    _step(plain, plain_optimizer, 0)
+    early = copy.deepcopy((plain.state_dict(), plain_optimizer.state_dict()))
+    engine = gradloom.parallelize(model, layout, timeout=60)
+    for _ in range(2):  # Before the optimizer's first step, and after it.
+        for one, one_optimizer in ((plain, plain_optimizer), (model, optimizer)):
+            one.load_state_dict(early[0])
+            one_optimizer.load_state_dict(copy.deepcopy(early[1]))
+        # Each rank reads alone, while the others are late, or have gone on to the next step.
+        for reader in (0, engine.world_size - 1):
+            _step(plain, plain_optimizer, 1 + reader)
+            _step(model, optimizer, 1 + reader, engine)
+            if engine.rank == reader:
+                assert list(model.state_dict()) == list(plain.state_dict())
+                assert_gradients_equal(model.state_dict(), plain.state_dict())
+                assert_gradients_equal(model.model.layers[1].state_dict(), plain.model.layers[1].state_dict())
+                ours, expected = optimizer.state_dict(), plain_optimizer.state_dict()
+                assert ours["param_groups"][0]["params"] == expected["param_groups"][0]["params"]
+                assert_gradients_equal(_moments(ours), _moments(expected))
+    engine.close()
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.tiers(quick="zero3", thorough=["zero1", "tp", "pp"])
+def test_one_rank_reads_and_all_load_what_one_process_would(ranks, name):
+    size, layout = LAYOUTS[name]
+    ranks.run(size, _as_in_one_process, layout)
+
+
+def _in_bf16(layout, folder, **options):
+    model, other = _model(layout), _model(layout, seed=1)
+    optimizer, other_optimizer = _adamw(model), _adamw(other)
+    engine = gradloom.parallelize(model, layout, dtype=torch.bfloat16, timeout=60, **options)
+    resumed = gradloom.parallelize(other, layout, dtype=torch.bfloat16, timeout=60, **options)
+    _step(model, optimizer, 0, engine)
+    masters = engine.full_state_dict()
+    if engine.rank == 0:
+        model.save_pretrained(folder)
+        torch.save(optimizer.state_dict(), folder / "optimizer.pt")
+    dist.barrier()
+    saved = transformers.AutoModelForCausalLM.from_pretrained(folder).state_dict()
+    assert "lm_head.weight" not in load_file(folder / "model.safetensors")
+    assert all(not torch.equal(value, value.bfloat16().float()) for value in masters.values())
+    torch.testing.assert_close(dict(saved), masters, rtol=0, atol=0)
+    other.load_state_dict(saved)
+    other_optimizer.load_state_dict(torch.load(folder / "optimizer.pt"))
+    _step(model, optimizer, 1, engine)
+    _step(other, other_optimizer, 1, resumed)
+    torch.testing.assert_close(other.state_dict(), model.state_dict(), rtol=0, atol=0)
+    engine.close()
+    resumed.close()
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.tiers(quick="zero1", thorough=["zero3"])
+def test_under_bf16_the_masters_are_saved_and_resume_bit_for_bit(ranks, name, tmp_path):
+    size, layout = LAYOUTS[name]
+    ranks.run(size, _in_bf16, layout, tmp_path)
+
+
+@pytest.mark.gpu
+def test_shards_are_read_from_gpus(gpu_ranks, tmp_path):
+    gpu_ranks.run(2, _in_bf16, Layout(zero=3), tmp_path)
+
+
+def _quantised():
+    import peft
+
+    def build():
+        model = peft.get_peft_model(tiny(), peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False))
+        return model, gradloom.parallelize(model, Layout(zero=3), quantize="nf4")
+
+    model, engine = build()
+    state = model.state_dict()
+    torch.testing.assert_close(dict(state), engine.full_state_dict(), rtol=0, atol=0)
+    changed = {name: value + 1 if "lora_" in name else value for name, value in state.items()}
+    model.load_state_dict(changed)
+    torch.testing.assert_close(engine.full_state_dict(), changed, rtol=0, atol=0)
+    with pytest.raises(GradloomError, match="is quantised"):
+        model.load_state_dict({name: value + 1 for name, value in state.items()})
+
+
+@pytest.mark.slow
+def test_quantised_weights_are_decoded_and_keep_their_values(ranks):
+    ranks.run(2, _quantised)
+
+
+def _adapter(folder):
+    import peft
+
+    def build():
+        config = peft.LoraConfig(r=2, target_modules=["q_proj"], modules_to_save=["norm"], init_lora_weights=False)
+        return peft.get_peft_model(tiny(), config)
+
+    engine = gradloom.parallelize(build(), Layout(zero=3), dtype=torch.bfloat16)
+    if engine.rank == 0:
+        engine.model.save_pretrained(folder / "ours", save_embedding_layers=True)
+        build().save_pretrained(folder / "plain", save_embedding_layers=True)
+        ours, plain = (load_file(folder / name / "adapter_model.safetensors") for name in ("ours", "plain"))
+        torch.testing.assert_close(ours, plain, rtol=0, atol=0)
+    engine.close()
+
+
+@pytest.mark.thorough
+def test_peft_saves_its_adapter_from_one_rank(ranks, tmp_path):
+    ranks.run(2, _adapter, tmp_path)
+
+
+def _late_and_early_peers():
+    model, plain = tiny(), tiny()
+    optimizer, plain_optimizer = _adamw(model), _adamw(plain)
+    engine = gradloom.parallelize(model, Layout(zero=3), timeout=60)
+    _step(plain, plain_optimizer, 0)
+    engine.forward_backward(own_loss, [text(0)])
+    time.sleep(0.2 * engine.rank)
+    optimizer.step()
+    optimizer.zero_grad()
+    if engine.rank == 0:
+        assert_gradients_equal(model.state_dict(), plain.state_dict())
+    engine.forward_backward(own_loss, [text(1)])
+    if engine.rank == 1:
+        optimizer.step()
+    dist.barrier()
+    if engine.rank == 0:
+        with pytest.raises(RankError, match="already changed its weights"):
+            model.state_dict()
+        optimizer.step()
+        assert model.state_dict()
+    engine.close()
+
+
+@pytest.mark.thorough
+def test_a_read_waits_for_a_late_rank_and_never_mixes_two_steps(ranks):
+    ranks.run(2, _late_and_early_peers)
+
+
+def _without_the_key():
+    model = tiny()
+    engine = gradloom.parallelize(model, Layout(zero=3), timeout=60)
+    address = engine._sharder.server._server.address
+    assert address[0] == "127.0.0.1"
+    with socket.create_connection(address, timeout=10) as connection:
+        connection.sendall(bytes(64))
+        assert len(connection.makefile("rb").read()) == 32, "only the server's nonce may come back"
+    assert_gradients_equal(model.state_dict(), tiny().state_dict())
+    engine.close()
+
+
+def test_a_rank_answers_only_on_loopback_and_to_the_jobs_key(ranks):
+    ranks.run(2, _without_the_key)
+
+
+def _ema():
+    model, plain = tiny(), tiny()
+    engine = gradloom.parallelize(model, Layout(zero=3), timeout=60)
+    if engine.rank == 1:
+        kept = [param.detach().cpu().clone() for param in model.parameters()]
+        for param in model.parameters():
+            param.data.mul_(2)
+        assert_gradients_equal(model.state_dict(), {name: 2 * value for name, value in plain.state_dict().items()})
+        with torch.no_grad():
+            torch._foreach_copy_(list(model.parameters()), kept)
+    assert_gradients_equal(engine.full_state_dict(), plain.state_dict())
+    model.lm_head.weight.data[0].zero_()
+    with pytest.raises(GradloomError, match=r"lm_head.weight is sharded.*engine\.gathered"):
+        model(**text())
+
+
+def test_one_rank_may_swap_sharded_weights_for_its_own_saving_but_not_for_training(ranks):
+    ranks.run(2, _ema)
+
+
+def _wrapped():
+    model, plain = tiny(), tiny()
+    engine = gradloom.parallelize(model, Layout(zero=3), timeout=60)
+    wrapped = DistributedDataParallel(model)
+    for number in range(2):
+        wrapped.require_backward_grad_sync = number == 1
+        batch = text(2 * engine.rank + number)
+        (wrapped(**batch, labels=batch["input_ids"]).loss / 2).backward()
+    assert_gradients_equal(engine.full_gradients(), plain_gradients(plain, own_loss, list(map(text, range(4))))[1])
+    assert list(wrapped.state_dict()) == [f"module.{name}" for name in plain.state_dict()]
+    assert type(DistributedDataParallel(plain)) is DistributedDataParallel
+    with pytest.raises(GradloomError, match="whole model"):
+        DistributedDataParallel(torch.nn.Sequential(model, torch.nn.Linear(1, 1)))
+
+
+def test_ddp_leaves_a_model_with_an_engine_to_it(ranks):
+    ranks.run(2, _wrapped)

@@ -1,0 +1,115 @@
+"""What an RL loss needs: a sampler's routing, and entropies. The oracle has no gradloom in it."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import gradloom
+from gradloom import GradloomError, Layout, UsageError
+from gradloom.testing import assert_gradients_equal, plain_gradients
+from tests.tiny import text, tiny
+
+
+def _routed(seed):
+    """Random routes, but for the last token, of which a sampler returns none."""
+    routes = torch.rand(2, 9, 2, 4, generator=torch.Generator().manual_seed(seed)).argsort()[..., :2]
+    routes[:, -1] = -1
+    return text(seed) | {"routed_experts": routes}
+
+
+def _forced(chosen, router, args, output):
+    scores = output[0].softmax(-1)
+    index = torch.where(chosen < 0, output[2], chosen)
+    return output[0], scores.gather(1, index), index
+
+
+def _plain_routed(model, batch):
+    hooks = [
+        layer.mlp.gate.register_forward_hook(partial(_forced, batch["routed_experts"][:, :, number].flatten(0, 1)))
+        for number, layer in enumerate(model.model.layers)
+        if "routed_experts" in batch
+    ]
+    loss = model(batch["input_ids"], labels=batch["input_ids"]).loss
+    for hook in hooks:
+        hook.remove()
+    return loss * 16, 16
+
+
+def _by_logprobs(model, batch):
+    return -gradloom.token_logprobs(model, batch).sum(), 16
+
+
+def _replayed(layout, options):
+    batches = [_routed(0), text(1), _routed(2), _routed(3)]
+    expected = plain_gradients(tiny("qwen3_moe"), _plain_routed, batches)[1]
+    engine = gradloom.parallelize(tiny("qwen3_moe"), layout, timeout=60, **options)
+    for loss_fn in (gradloom.causal_lm_loss, _by_logprobs):
+        engine.forward_backward(loss_fn, batches[engine.data_rank :: engine.data_size])
+        assert_gradients_equal(engine.full_gradients(), expected)
+        engine.zero_grad()
+
+
+@pytest.mark.parametrize(
+    ("layout", "options"),
+    [
+        (Layout(ep=2), {"recompute": True}),
+        (Layout(pp=2), {"recompute": True}),
+        (Layout(cp=2), {"recompute": True}),
+        (Layout(zero=3), {"recompute": "selective"}),
+        (Layout(tp=2), {}),
+        (Layout(tp=2, ep=2, sequence_parallel=True), {}),
+        (Layout(tp=2, sequence_parallel=True), {}),
+    ],
+    ids=str,
+)
+@pytest.mark.tiers(quick=1, thorough=2)
+def test_tokens_go_to_the_given_experts(ranks, layout, options):
+    ranks.run(2, _replayed, layout, options)
+
+
+def test_a_samplers_entries_for_dense_blocks_are_passed_over():
+    model = tiny("deepseek_v3")
+    seen = []
+    model.model.layers[1].mlp.experts.register_forward_pre_hook(lambda _, args: seen.append(args[1]))
+    gradloom.token_logprobs(model, _routed(0))
+    assert torch.equal(seen[0].view(2, 9, 2)[:, :-1], _routed(0)["routed_experts"][:, :-1, 1])
+
+
+def test_routes_that_do_not_fit_are_refused():
+    routes = _routed(0)["routed_experts"]
+    for wrong, message in [
+        (routes[:, 1:], "Fill it with -1"),
+        (routes[:, :, :1], "1 layers"),
+        (routes[..., :1], "top 1"),
+    ]:
+        with pytest.raises(GradloomError, match=message):
+            gradloom.token_logprobs(tiny("qwen3_moe"), text() | {"routed_experts": wrong})
+    with pytest.raises(UsageError, match="no MoE layer"):
+        gradloom.token_logprobs(tiny(), _routed(0))
+
+
+def _with_bonus(model, batch, plain=False):
+    if plain:
+        logs = (model(batch["input_ids"]).logits[:, :-1] / 0.7).log_softmax(-1)
+        scores = logs.gather(2, batch["input_ids"][:, 1:, None])[..., 0], -(logs.exp() * logs).sum(-1)
+        logprobs, entropies = (F.pad(score, (1, 0)) * batch["completion_mask"] for score in scores)
+    else:
+        logprobs, entropies = gradloom.token_logprobs(model, batch, temperature=0.7, chunk_tokens=4, entropies=True)
+    return (0.1 * logprobs + entropies * torch.arange(9)).sum(), 1
+
+
+def _entropies(layout, kind):
+    batch = text() | {"completion_mask": (torch.arange(9) > 4).expand(2, 9)}
+    loss, expected = plain_gradients(tiny(kind), partial(_with_bonus, plain=True), [batch])
+    engine = gradloom.parallelize(tiny(kind), layout, timeout=60)
+    assert float(engine.forward_backward(_with_bonus, [batch]).loss) == pytest.approx(float(loss), rel=1e-5)
+    assert_gradients_equal(engine.full_gradients(), expected)
+
+
+@pytest.mark.parametrize("layout", [Layout(tp=2), Layout(zero=3), Layout(cp=2), Layout(pp=2)], ids=str)
+@pytest.mark.parametrize("kind", ["gemma2", "llama"])
+@pytest.mark.tiers(quick=1, thorough=1)
+def test_entropies_and_their_gradient(ranks, layout, kind):
+    ranks.run(2, _entropies, layout, kind)
