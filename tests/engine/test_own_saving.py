@@ -3,6 +3,7 @@
 import copy
 import socket
 import time
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -120,6 +121,61 @@ def test_under_bf16_the_masters_are_saved_and_resume_bit_for_bit(ranks, name, tm
 @pytest.mark.gpu
 def test_shards_are_read_from_gpus(gpu_ranks, tmp_path):
     gpu_ranks.run(2, _in_bf16, Layout(zero=3), tmp_path)
+
+
+def _muon(model):
+    return torch.optim.Muon([param for name, param in model.named_parameters() if "proj" in name], lr=0.05)
+
+
+def _other_updates(make, options):
+    models = tiny(), tiny()
+    optimizers = list(map(make, models))
+    engines = [
+        gradloom.parallelize(model, Layout(zero=zero), **options) for model, zero in zip(models, (3, 1), strict=True)
+    ]
+    _step(models[0], optimizers[0], 0, engines[0])
+    models[1].load_state_dict(models[0].state_dict())
+    optimizers[1].load_state_dict(optimizers[0].state_dict())
+    for model, optimizer, engine in zip(models, optimizers, engines, strict=True):
+        _step(model, optimizer, 1, engine)
+    assert_gradients_equal(*(model.state_dict() for model in models))
+    assert_gradients_equal(*(_moments(optimizer.state_dict()) for optimizer in optimizers))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("make", "options"),
+    [(_muon, {}), (_adamw, {"offload_optimizer": True}), (_adamw, {"fp8": True, "fp8_include": "*_proj"})],
+    ids=["muon", "offload", "fp8"],
+)
+def test_another_layout_goes_on_from_the_state_dicts(ranks, make, options):
+    ranks.run(2, _other_updates, make, options)
+
+
+def _with_a_stages_buffer():
+    model = tiny()
+    model.model.layers[1].register_buffer("count", torch.zeros(()))
+    gradloom.parallelize(model, Layout(pp=2), timeout=60)
+    with pytest.raises(GradloomError, match=r"layers\.1\.count.*full_state_dict"):
+        model.state_dict()
+
+
+@pytest.mark.thorough
+def test_a_buffer_that_another_stage_may_have_changed_is_not_saved_stale(ranks):
+    ranks.run(2, _with_a_stages_buffer)
+
+
+def _on_several_machines():
+    with patch("gradloom.comm.peer_server.machine_identity", lambda: str(dist.get_rank())):
+        engine = gradloom.parallelize(tiny(), Layout(zero=3), timeout=60)
+    assert engine._sharder.server._server.address[0] == "127.0.0.1", "gloo's interface is loopback in the tests"
+    assert_gradients_equal(engine.model.state_dict(), tiny().state_dict())
+    engine.close()
+
+
+@pytest.mark.thorough
+def test_ranks_of_several_machines_listen_on_gloos_interface(ranks):
+    ranks.run(3, _on_several_machines)
 
 
 def _quantised():

@@ -1,5 +1,6 @@
 """What an RL loss needs: a sampler's routing, and entropies. The oracle has no gradloom in it."""
 
+import copy
 from functools import partial
 
 import pytest
@@ -75,6 +76,13 @@ def test_a_samplers_entries_for_dense_blocks_are_passed_over():
     model.model.layers[1].mlp.experts.register_forward_pre_hook(lambda _, args: seen.append(args[1]))
     gradloom.token_logprobs(model, _routed(0))
     assert torch.equal(seen[0].view(2, 9, 2)[:, :-1], _routed(0)["routed_experts"][:, :-1, 1])
+
+
+def test_a_copy_of_a_model_follows_routes_too():
+    model = tiny("qwen3_moe")
+    expected = gradloom.token_logprobs(model, _routed(0))
+    assert torch.equal(gradloom.token_logprobs(copy.deepcopy(model), _routed(0)), expected)
+    assert not torch.allclose(gradloom.token_logprobs(model, text(0)), expected)
 
 
 def test_routes_that_do_not_fit_are_refused():

@@ -55,7 +55,7 @@ def accelerate_state(folder, last, one_line):
     model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), **ADAMW))
     if resumes := (folder / "state").exists():
         accelerator.load_state(folder / "state")
-    for step in range(2 * last // 2 if resumes else 0, 2 * last):
+    for step in range(last if resumes else 0, 2 * last):
         with accelerator.accumulate(model):
             accelerator.backward(_loss(model, step))
             optimizer.step()

@@ -15,11 +15,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gradloom.checkpoint.contents import find_late_buffers, with_extra_state
 from gradloom.checkpoint.state import Originals, can_round, with_edits
 from gradloom.core import torch_compat
 from gradloom.core.errors import GradloomError
 from gradloom.core.overrides import replaced
 from gradloom.core.param_state import ParamState
+from gradloom.core.remote import RemoteTensor
 from gradloom.core.spec import Piece
 from gradloom.engine.lone_reads import LoneReads
 from gradloom.engine.metadata import checked_barrier
@@ -85,6 +87,8 @@ class StateDicts:
             copied = {entry: not self._is_here(entry) or (casts and self._is_cast(entry)) for entry in entries}
             entries = [entry for entry in copied if copied[entry]]
             shared = [entry for entry in copied if casts and not copied[entry]]
+            if any(isinstance(entry.param, RemoteTensor) for entry in entries):
+                _check_no_stage_state(module)
             needed = _to_be_saved(module, entries, kwargs) if saves else entries
             full = dict(zip(needed, self.full_weights(needed), strict=True))
             values = [full[entry] if entry in full else self._placeholder(entry) for entry in entries]
@@ -200,6 +204,15 @@ def _standing_in(module: nn.Module, entries: Sequence[ParamState], values: Seque
                 if id(param) in plain:
                     stack.enter_context(replaced(slots, name, plain[id(param)]))
         yield list(plain.values())
+
+
+def _check_no_stage_state(module: nn.Module) -> None:
+    """Only the stage that runs a module has the present values of its buffers, and no rank serves those."""
+    if name := next(iter(find_late_buffers(module, known=()) | with_extra_state(module)), None):
+        raise GradloomError(
+            f"Under pp, another stage may have changed {name}, so this rank alone has no state dict. On all ranks, "
+            "call engine.full_state_dict(), engine.save or engine.export."
+        )
 
 
 def _to_be_saved(module: nn.Module, entries: list[ParamState], kwargs: dict[str, Any]) -> list[ParamState]:

@@ -38,7 +38,9 @@ def replaying(model: nn.Module, routes: Tensor | None) -> Iterator[None]:
         raise UsageError("routed_experts needs routers that run eagerly. Pass compile=False and cuda_graph=False.")
     if _ATTRIBUTE not in vars(model):
         patches = Patches() if engine is None else engine.patches
-        patches.set(model, _ATTRIBUTE, _Routes(model, patches).during)
+        shared = _Routes(model, patches)
+        # A deep copy of the model keeps its hooks, which are functions. As a function, this stays theirs too.
+        patches.set(model, _ATTRIBUTE, lambda given: shared.during(given))
     with vars(model)[_ATTRIBUTE](routes):
         yield
 
