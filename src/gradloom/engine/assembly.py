@@ -129,7 +129,8 @@ class Assembly:
             runner=self._runner,
             tensor_parallel=tensor_parallel,
             context_parallel=context_parallel,
-            expert_parallel=expert_parallel or tables,  # type: ignore[arg-type]
+            expert_parallel=expert_parallel,
+            tables=tables,
             pipeline=pipeline,
             balancing=balancing,
             skipping=skipping,

@@ -17,6 +17,7 @@ from gradloom.checkpoint.state import Originals
 from gradloom.comm.full_tensors import FullTensors
 from gradloom.comm.mesh import Mesh
 from gradloom.context_parallel.apply import ContextParallel
+from gradloom.core.axis_runtime import AxisRuntime
 from gradloom.core.errors import GradloomError, UsageError
 from gradloom.core.fast_paths import FastPaths
 from gradloom.core.param_records import record_of
@@ -76,6 +77,7 @@ class Engine:
         tensor_parallel: TensorParallel | None,
         context_parallel: ContextParallel | None,
         expert_parallel: ExpertParallel | None,
+        tables: AxisRuntime | None,
         pipeline: Pipeline | None,
         balancing: Balancing | None,
         skipping: Skipping | None,
@@ -112,7 +114,7 @@ class Engine:
         self._closed = False
 
         buffers = BufferBroadcast(model, mesh) if options.broadcast_buffers and mesh.data_size > 1 else None
-        axes = (tensor_parallel, context_parallel, expert_parallel, pipeline, buffers)
+        axes = (tensor_parallel, context_parallel, expert_parallel, tables, pipeline, buffers)
         self._step = Step(sharder, mesh, [axis for axis in axes if axis], balancing)
         self.observers = self._step.observers
         determinism = Determinism(options.deterministic)
