@@ -260,6 +260,11 @@ class Mesh:
         for connection in filter(None, (self._control, self._payload)):
             connection.close()
 
+    @property
+    def has_peers(self) -> bool:
+        """Whether there are other ranks, and they are real processes."""
+        return self._control is not None
+
     def own_address(self) -> str:
         """Return the address at which the other ranks reach this one."""
         assert self._store is not None

@@ -85,7 +85,7 @@ class Channel:
 def introduce(mesh: Mesh, listen: Callable[[str], Address]) -> tuple[Address, bytes]:
     """Has each rank listen. Returns rank 0's address and the key, which never pass through the job's store."""
     one_machine = mesh.host.first_to_differ(machine_identity(), "the ranks' machines") is None
-    address = listen("127.0.0.1" if one_machine else mesh.own_address())
+    address = listen("127.0.0.1" if one_machine or not mesh.has_peers else mesh.own_address())
     first: Any = (address, secrets.token_bytes(32)) if mesh.rank == 0 else None
     return mesh.host.broadcast_object(first, "the ranks' key") or (address, b"")  # A simulated rank gets None.
 

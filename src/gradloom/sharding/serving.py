@@ -141,7 +141,7 @@ class ShardServer:
         self._server = None
         # Of a frozen weight that the compute dtype rounds, only the first replica keeps the exact values.
         is_needed = mesh.size > 1 and any(entry.is_sharded or not entry.trainable for entry in entries)
-        if is_needed and mesh.simulated:
+        if is_needed and not mesh.has_peers:  # A simulation still counts the messages.
             introduce(mesh, lambda host: (host, 0))
         elif is_needed:
             self._server = PeerServer(mesh, self._shards.answer)
