@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
+import gradloom
 from gradloom import Layout
 from tests.cuda import null
 from tests.cuda.kernels import fla_without_its_compiler
@@ -71,6 +72,39 @@ def test_other_layers_make_the_host_wait_for_nothing(family):
         with null.counting() as counts:
             run.steps(1)
     assert counts["host sync"] == 0
+
+
+@pytest.mark.slow
+def test_the_host_waits_once_for_each_exchange_of_a_sharded_table():
+    waits = []
+    for tables in ([], ["*.ngram_embedding"]):
+        model = model_of("qwen4_moe")
+        gradloom.annotate(model, tables=tables)
+        with Run(Layout(zero=3), model, recompute=True) as run:
+            run.batches = [packed(20)]
+            run.steps(3)
+            with null.counting() as counts:
+                run.steps(1)
+        waits.append(counts["host sync"] + counts["event sync"])
+    assert waits[1] - waits[0] == 3  # In forward, in the recomputation and in backward.
+
+
+@pytest.mark.slow
+def test_a_document_after_left_padding_is_not_captured():
+    with Run(Layout(zero=3), model_of("glm5"), cuda_graph=True) as run, null.counting() as counts:
+        mask = (torch.arange(64) >= torch.tensor([[0], [9]])).long()
+        run.batches = [batch(attention_mask=mask, position_ids=(mask.cumsum(1) - 1).clamp(min=0))]
+        run.steps(5)
+    assert counts["capture"] == 0
+
+
+@pytest.mark.slow
+def test_tuning_tries_the_kernels(launched):
+    with Run(Layout(zero=3), model_of("qwen3_5"), tune=True, compile=False, cuda_graph=False) as run:
+        run.batches = [packed(20)]
+        run.steps(1)
+        assert run.engine.fast.state_kernels
+    assert "causal_conv1d_bwd_kernel" in launched
 
 
 def test_compiled_blocks_serve_any_documents_and_only_unpacked_steps_are_captured(launched):

@@ -80,6 +80,29 @@ def test_ranks_serve_each_others_lookups(ranks, size, options, rows):
     assert ranks.run(size, _uneven, **options) == [rows] * size
 
 
+def _steps_from(checkpoint, save, is_sharded, **options):
+    """Every rank has the same batch, so the step is the same under any layout."""
+    engine = sharded(**options) if is_sharded else start(Lookups(), **options)
+    optimizer = engine.optimizer(torch.optim.AdamW, lr=0.1, eps=1e-3)
+    if checkpoint:
+        engine.load(checkpoint, optimizer)
+    for _ in range(2 if save is None and checkpoint is None else 1):
+        engine.forward_backward(squares, [torch.arange(ROWS)[None]])
+        optimizer.step()
+        optimizer.zero_grad()
+    if save:
+        engine.save(save, optimizer)
+    return engine.full_state_dict()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("before", "after"), [(True, True), (True, False), (False, True)])
+def test_a_checkpoint_loads_under_another_layout(ranks, tmp_path, before, after):
+    ranks.run(3, _steps_from, None, tmp_path / "saved", before)
+    resumed = ranks.run(2, _steps_from, tmp_path / "saved", None, after)[0]
+    assert_gradients_equal(resumed, ranks.run(2, _steps_from, None, None, False)[0])
+
+
 def _misuse(kind):
     engine = sharded()
     ids = torch.tensor([[1, ROWS if kind == "index" and engine.rank else 2]])

@@ -120,9 +120,10 @@ def batch_info(batch: Any, *, read_device: bool = False) -> BatchInfo:
     return BatchInfo(bounds=bounds, mask_was_read=True, left_padded=left_padded)
 
 
-def is_packed(batch: Any) -> bool:
+def has_restarts(batch: Any) -> bool:
+    """Whether a document starts inside a sequence: after another one, or after padding."""
     bounds = batch_info(batch, read_device=True).bounds
-    return bounds is not None and bool(bounds.packed)
+    return bounds is not None and bounds.documents > len(batch["input_ids"])
 
 
 def graph_batch_info(batches: Sequence[Any]) -> tuple[BatchInfo, ...] | None:

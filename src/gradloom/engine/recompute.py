@@ -156,7 +156,7 @@ class Recomputation:
             return self._first_run(args) if self._edited is None else self._later_run(args, self._edited)
 
     def _first_run(self, args: tuple[Any, ...]) -> Any:
-        with self._replay.running(again=False), self._watch() as edited:
+        with self._replay.running(again=False), sequences.as_current(self._sequences), self._watch() as edited:
             result = self._fn(*args)
         self._edited = edited
         if edited:

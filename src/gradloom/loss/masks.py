@@ -29,7 +29,7 @@ from gradloom.loss.batch import Tokens
 from gradloom.loss.parts import is_traced, is_watched, lineage_of
 from gradloom.loss.skipped import what_to_skip
 from gradloom.model.direct_calls import why_not_packed
-from gradloom.model.families import family_class
+from gradloom.model.families import MAKES_DEFAULT_POSITIONS, family_class
 from gradloom.model.layers import find_decoder, output_head
 from gradloom.model.mixing import behaviour_of, changed_attention
 from gradloom.model.patches import foreign_forward, foreign_hooks, ours
@@ -200,14 +200,18 @@ class _MaskSetup:
     def _tell_skipping(self, arguments: dict[str, Any], mask: Tensor | None) -> None:
         """Let the decoder skip tokens, if it gets the very tensors that the host has read."""
         ids = arguments.get("input_ids")
-        if self.skipping is None or mask is not self.padding or arguments.get("position_ids") is not self.positions:
+        if self.skipping is None or mask is not self.padding:
             return
         # A multimodal model embeds plain text itself, with the decoder's table.
         embeds_text = self.skips_outer_masks and family_class(self.lm) and not foreign_forward(self.lm)
         knows_embeddings = ids is self.tokens.input_ids or (
             ids is None and embeds_text and not any(map(foreign_hooks, lineage_of(self.lm, self.decoder)))
         )
-        self.stack.enter_context(self.skipping.told(what_to_skip(self.decoder, self.tokens, bool(knows_embeddings))))
+        if knows_embeddings and family_class(self.lm) in MAKES_DEFAULT_POSITIONS:
+            arguments["position_ids"] = self.tokens.inputs.get("position_ids")
+        if arguments.get("position_ids") is self.positions:
+            skipped = what_to_skip(self.decoder, self.tokens, bool(knows_embeddings))
+            self.stack.enter_context(self.skipping.told(skipped))
 
     def _documents(self, mask: Tensor | None) -> Documents:
         """Describe the batch's documents, masking only the padding that could change a scored token."""
@@ -222,10 +226,22 @@ class _MaskSetup:
         else:
             starts = document_starts(self.positions, self.padding, ids.shape, jumps=self.behaviour.finds_documents)
             documents = Documents.packed(starts, facts.bounds, real)
-            if self.behaviour.layers and (host := self.tokens.host) is not None:
-                on_host = host.inputs["position_ids"], host.inputs.get("attention_mask"), ids.shape
-                documents = documents.with_distances(document_starts(*on_host, jumps=self.behaviour.finds_documents))
+            if self.behaviour.layers:
+                documents = self._for_layers_with_state(documents, starts)
         return documents.knowing(left_padded=left_padded, flash4=self.fast.attention_kernel)
+
+    def _for_layers_with_state(self, documents: Documents, starts: Tensor) -> Documents:
+        """Add the documents' distances, if the host has a copy of the batch."""
+        if (host := self.tokens.host) is not None:
+            on_host = host.inputs["position_ids"], host.inputs.get("attention_mask"), starts.shape
+            starts = document_starts(*on_host, jumps=self.behaviour.finds_documents)
+        # A document after left padding doesn't count as packed, but some layers must know where it starts. No CUDA
+        # graph has such a batch.
+        counts_from_start = self.behaviour.layers.indexers or self.behaviour.needs_left_padding
+        is_captured = starts.is_cuda and torch.cuda.is_current_stream_capturing()
+        if counts_from_start and documents.real is not None and not is_captured and starts[:, 1:].any():
+            documents = documents.knowing(packed=True)
+        return documents if host is None else documents.with_distances(starts)
 
     def _needs_dense_masks(self, documents: Documents, arguments: dict[str, Any]) -> bool:
         """Return whether the call must run the model's own attention."""

@@ -4,17 +4,19 @@ Given `position_ids` that restart and no mask, transformers keeps the documents 
 run on from each into the next. Here the same documents hold for all layers.
 """
 
+import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from gradloom.attention import interface
 from gradloom.core.errors import UsageError
 from gradloom.core.fast_paths import FastPaths
 from gradloom.model import tokenwise
+from gradloom.model.layers import language_model
 from gradloom.model.mixing import behaviour_of, changed_attention, sequence_layers
 from gradloom.model.patches import Patches, around
 from gradloom.model.running import patch_layers, running
@@ -33,7 +35,35 @@ def follow_documents(model: nn.Module, decoder: Any, fast: FastPaths, patches: P
         return _call(decoder, fast, inner, interface.named_arguments(decoder, args, kwargs))
 
     patches.forward(decoder, around(decoder.forward, forward))
+    takes_positions = "position_ids" in inspect.signature(type(decoder).forward).parameters
+    if not (takes_positions or behaviour_of(decoder).reads_positions):
+        _pass_positions_on(model, decoder, patches)
     return True
+
+
+def _pass_positions_on(model: nn.Module, decoder: nn.Module, patches: Patches) -> None:
+    """A model without attention, such as Mamba, takes `position_ids` and doesn't give them to its decoder."""
+    given: list[Tensor | None] = []  # For each running call of a model around the decoder.
+
+    def enter(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        given.append(kwargs.get("position_ids"))
+
+    def leave(*_: Any) -> None:
+        del given[-1:]
+
+    def pass_on(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        tokens = interface.tokens_given(interface.named_arguments(decoder, args, kwargs))
+        positions = given[-1] if given and "position_ids" not in kwargs else None
+        if positions is None or tokens is None or positions.shape[-1] != tokens.shape[1]:
+            return None
+        return args, kwargs | {"position_ids": positions}
+
+    # peft calls its model's `forward` directly, so that one's hooks don't always run.
+    for module in dict.fromkeys((model, language_model(model))):
+        if module is not decoder:
+            patches.before(module, enter, with_kwargs=True)
+            patches.after(module, leave, always_call=True)
+    patches.before(decoder, pass_on, with_kwargs=True)
 
 
 def _call(decoder: Any, fast: FastPaths, inner: Callable[..., Any], arguments: dict[str, Any]) -> Any:

@@ -38,6 +38,9 @@ OWN_INPUTS = frozenset({"inputs_embeds", "attention_mask"})
 # A decoder's arguments that hold the states of an encoder or a vision tower.
 OTHER_STATES = ("encoder_hidden_states", "deepstack_visual_embeds")
 
+# Given no `position_ids`, these multimodal models make the ones that their decoder would make by itself.
+MAKES_DEFAULT_POSITIONS = ("Gemma4ForConditionalGeneration",)
+
 # transformers lists these as language models that generate text, but they can't be trained on text alone.
 NOT_CAUSAL_ON_TEXT = (
     # They take another model's states, or audio codes.

@@ -7,7 +7,7 @@ A document that shares a prefix runs with its own copy of that.
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext, suppress
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -17,19 +17,17 @@ from gradloom.attention.documents import Documents, ScoreOptions
 from gradloom.attention.function import LOCAL, Route
 from gradloom.attention.interface import DocumentMask, named_arguments
 from gradloom.core import compiler_compat, torch_compat
-from gradloom.core.errors import GradloomError
 from gradloom.core.overrides import overridden
 from gradloom.core.trees import map_tensors, tensors_by_path, tensors_in
 from gradloom.model.families import has_temperature, query_temperature
 from gradloom.model.recurrences import indexer_mask
-from gradloom.model.sequences import BOUNDS_ARGUMENTS, Sequences, current, without_documents
+from gradloom.model.sequences import BOUNDS_ARGUMENTS, Sequences, current_in_layer, without_documents
 from gradloom.model.using import using
 from gradloom.recurrent.segments import Branch, Forest, to_device
 
 _SCORES_IN_A_TILE = 1 << 22
 """An indexer holds this many scores for each of its heads at a time."""
 _budgets: WeakKeyDictionary[nn.Module, int] = WeakKeyDictionary()
-_were_split: WeakSet[nn.Module] = WeakSet()
 
 
 class _Batch:
@@ -91,14 +89,13 @@ class _Batch:
 @compiler_compat.never_compiled
 def run_per_document(module: nn.Module, inner: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Call a layer once for each document. Of a result that isn't by token, such as a final state, the last is kept."""
-    call = _running_call(module)
+    call = current_in_layer()
     if call is None or call.documents is None:
         return inner(*args, **kwargs)
     kwargs = {name: value for name, value in kwargs.items() if name not in BOUNDS_ARGUMENTS}
     if call.route is LOCAL and call.documents.distances is None:
         with without_documents(call):
             return inner(*args, **kwargs)
-    _were_split.add(module)
     batch = _Batch(call, (args, kwargs))
     batch.gather()
     table = _final_lookup(module, tensors_in((args, kwargs))[0])
@@ -122,16 +119,6 @@ def _final_lookup(module: nn.Module, first_argument: Tensor) -> nn.Module | None
     children = list(module.children())
     is_lookup = len(children) == 1 and isinstance(children[0], nn.Embedding)
     return children[0] if is_lookup and not first_argument.is_floating_point() else None
-
-
-def _running_call(module: nn.Module) -> Sequences | None:
-    call = current()
-    if call is None and module in _were_split and torch_compat.graph_task_id() != -1:
-        raise GradloomError(
-            f"{type(module).__name__} is recomputed by a checkpoint that gradloom doesn't know, and so can't be told "
-            "of its documents. Use recompute=True, or transformers' own checkpointing."
-        )
-    return call
 
 
 class _KeysFound(Exception):
@@ -161,10 +148,9 @@ def select_keys(module: nn.Module, inner: Callable[..., Any], *args: Any, **kwar
     A document that fits the indexer's budget selects all its keys. If all do, the result lists none. A longer one is
     scored a tile of queries at a time, and only for this rank's tokens.
     """
-    call = _running_call(module)
+    call = current_in_layer()
     if call is None or call.documents is None or not call.selects_keys:
         return inner(*args, **kwargs)
-    _were_split.add(module)
     arguments = named_arguments(module, args, kwargs)
     arguments = {name: value for name, value in arguments.items() if name not in BOUNDS_ARGUMENTS}
     arguments["attention_mask"] = call.real_tokens()
@@ -227,7 +213,7 @@ def scale_by_document_index(module: nn.Module, inner: Callable[..., Any], *args:
     """The layer scales each query by its index among the tokens that it is given. This changes that to the index in
     the query's document."""
     mask = kwargs.get("attention_mask")
-    call = current()
+    call = current_in_layer()
     if isinstance(mask, DocumentMask) and call is not None and call.documents is not None and has_temperature(module):
         indices = mask.route.own_tokens(call.documents.by_token(call.documents.indices()))
         applied = query_temperature(module, torch.arange(indices.shape[1], device=indices.device))

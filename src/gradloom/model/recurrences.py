@@ -18,7 +18,7 @@ from gradloom.attention.documents import replace_selected
 from gradloom.attention.function import LOCAL
 from gradloom.attention.interface import DocumentMask, document_mask
 from gradloom.model.patches import is_ours, ours
-from gradloom.model.sequences import Sequences, current
+from gradloom.model.sequences import Sequences, current, current_in_layer
 from gradloom.recurrent.function import KERNEL, OWN, PLAIN, ModelFunction, functions, recur
 from gradloom.recurrent.scans import CONVOLUTION, DELTA_RULE, MAMBA2
 
@@ -104,7 +104,7 @@ def _recurrence(key: str, kind: str, own: Callable[..., Any], run: Callable[...,
         return (plain if args and args[0].is_cpu and current() is not None else own)(*args, **kwargs)
 
     def function(*args: Any, **kwargs: Any) -> Any:
-        call = current()
+        call = current_in_layer()
         if call is None or call.documents is None:
             return on_any_device(*args, **kwargs)
         if call.mode == OWN and call.route is LOCAL and call.documents.distances is None:
@@ -120,7 +120,7 @@ _BOUNDS = ("seq_idx", "cu_seqlens")
 
 def _fused_mamba2(own: Callable[..., Any]) -> Callable[..., Any]:
     """This kernel would run a whole layer, output projection included. Given None, the layer runs its parts instead."""
-    return lambda *args, **kwargs: own(*args, **kwargs) if current() is None else None
+    return lambda *args, **kwargs: own(*args, **kwargs) if current_in_layer() is None else None
 
 
 def _recurrent_mask(own: Callable[..., Any]) -> Callable[..., Any]:

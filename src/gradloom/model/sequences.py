@@ -10,10 +10,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from gradloom.attention.documents import Documents
-from gradloom.attention.function import Route
+from gradloom.attention.function import LOCAL, Route
+from gradloom.core import torch_compat
+from gradloom.core.errors import UsageError
 
 BOUNDS_ARGUMENTS = ("seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", "cu_seqlens")
 """The arguments through which transformers' own GPU kernels learn of documents."""
@@ -72,14 +75,47 @@ def current() -> Sequences | None:
     return getattr(_thread, "sequences", None)
 
 
+def current_in_layer() -> Sequences | None:
+    """Return `current()` for a layer that backward may recompute.
+
+    Under a checkpoint that doesn't make the call current again, the recomputation would find none. So there the
+    forward gets none either, or raises if it needs one.
+    """
+    call = current()
+    if call is None or torch.compiler.is_compiling() or not _thread.has_backward:
+        return call
+    if _running_checkpoint() in (None, _thread.checkpoint):
+        return call
+    documents = call.documents
+    if documents is not None and (documents.distances is not None or call.route is not LOCAL or call.selects_keys):
+        raise UsageError(
+            f"Layers of {type(call.decoder).__name__} run under a checkpoint that gradloom doesn't know, so their "
+            "recomputation couldn't be told of the documents. Use recompute=True, transformers' own checkpointing, or "
+            "torch's checkpoint_wrapper."
+        )
+    return None
+
+
+def _running_checkpoint() -> object:
+    """Return a value that changes on entering an activation checkpoint, or None outside of any."""
+    if torch_compat.in_function_forward():
+        return "reentrant"
+    hooks = torch_compat.saved_tensor_hooks()
+    return hooks[0] if hooks and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint" else None
+
+
 @contextmanager
 def as_current(sequences: Sequences | None) -> Iterator[None]:
-    before = current()
+    """Whoever checkpoints layers enters this inside the checkpoint, in both of its runs."""
+    before = current(), getattr(_thread, "checkpoint", None), getattr(_thread, "has_backward", False)
     _thread.sequences = sequences
+    if sequences is not None and not torch.compiler.is_compiling():
+        _thread.checkpoint = _running_checkpoint()
+        _thread.has_backward = torch.is_grad_enabled()
     try:
         yield
     finally:
-        _thread.sequences = before
+        _thread.sequences, _thread.checkpoint, _thread.has_backward = before
 
 
 def without_documents(sequences: Sequences) -> Any:

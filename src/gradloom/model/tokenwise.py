@@ -3,6 +3,7 @@
 The probe in `mixing.py` answers that for the model's own code. This file looks for what a user has added since.
 """
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,6 +21,8 @@ from gradloom.model.patches import foreign_forward, foreign_hooks, is_custom, is
 from gradloom.model.sequences import BOUNDS_ARGUMENTS
 
 _TOKENWISE = (nn.Linear, nn.Embedding, nn.LayerNorm, nn.RMSNorm, nn.Dropout, nn.Identity, nn.Sequential)
+EMBEDDINGS = ("inputs_embeds", "per_layer_inputs")
+"""What a multimodal model looks up for each token, and gives its decoder in place of `input_ids`."""
 # The arguments that a decoder reads token by token, and those that it ignores unless it has flash attention.
 _PLAIN_ARGUMENTS = frozenset(
     """input_ids inputs_embeds attention_mask position_ids use_cache return_dict output_hidden_states
@@ -89,7 +92,11 @@ def has_only_plain_arguments(decoder: Any, arguments: Mapping[str, Any]) -> bool
     """Return whether a call is on text alone, and needs neither a cache nor attention's weights."""
     if arguments.get("output_attentions", decoder.config.output_attentions) or wants_cache(decoder, arguments):
         return False
-    is_plain = all(value is None or name in _PLAIN_ARGUMENTS for name, value in arguments.items())
+    plain = _PLAIN_ARGUMENTS.union(EMBEDDINGS if arguments.get("input_ids") is None else ())
+    # Gemma 4 passes its labels on to a decoder that ignores them.
+    if "labels" in arguments and "labels" not in inspect.signature(type(decoder).forward).parameters:
+        plain |= {"labels"}
+    is_plain = all(value is None or name in plain for name, value in arguments.items())
     return is_plain and not has_own_bounds(decoder, arguments)
 
 

@@ -260,7 +260,7 @@ class Skipping:
             "use_cache": False,
         }
         flat_arguments.pop("logits_to_keep", None)  # With it, Gemma 4's last blocks would get only the last tokens.
-        for name in ("input_ids", "inputs_embeds"):
+        for name in ("input_ids", *tokenwise.EMBEDDINGS):
             if arguments.get(name) is not None:
                 flat_arguments[name] = arguments[name].flatten(0, 1).index_select(0, flat.token_places)[None]
         if (plan.sizes.slots or plan.tree.merges_places) and arguments.get("input_ids") is not None:

@@ -27,8 +27,9 @@ from gradloom.engine.engine import Engine
 from gradloom.expert_parallel.balancing import Routed
 from gradloom.grads.linear import gemm_of
 from gradloom.grads.merged import is_merged
+from gradloom.model.adapters import unwrap
 from gradloom.model.forward_log import ForwardLog
-from gradloom.model.layers import language_model
+from gradloom.model.layers import find_decoder, language_model
 from gradloom.skipping.plan import SkipPlan
 from gradloom.tensor_parallel.apply import TensorParallel
 from gradloom.tensor_parallel.placements import PARTIAL, REPLICATE, SHARD_TOKENS, ModulePlacement, Partial, Shard
@@ -56,6 +57,9 @@ class EngineSource(CaptureSource):
         self._seen: set[int] = set()
         self._count: float | None = None
         self._failure: UsageError | None = None
+        decoder = find_decoder(language_model(self.model))
+        parts = () if decoder is None else decoder.children()
+        self._embeddings = [part for part in parts if isinstance(unwrap(part), nn.Embedding)]
         self._skip_plans = ForwardLog[SkipPlan | None]()
         """The plans by which forward has run, in order, each with the autograd clock at its last module's end."""
 
@@ -157,6 +161,11 @@ class EngineSource(CaptureSource):
         # Without skipping, a table of positions may be looked up once for all sequences.
         lm: Any = language_model(self.model)
         return plan.tree.merges_places or (isinstance(module, nn.Embedding) and module is not lm.get_input_embeddings())
+
+    def summed_earlier(self) -> list[nn.Module]:
+        """A multimodal model looks its tokens up before it calls the decoder."""
+        plan = self._skip_plan()
+        return self._embeddings if plan is not None and plan.tree.merges_places else []
 
     def after_module_forward(self) -> None:
         self._skip_plans.note(self._skip_plan())

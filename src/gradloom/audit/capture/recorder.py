@@ -137,7 +137,7 @@ class DgradRecorder:
             (
                 slot,
                 get_gradient_edge(tensor),
-                self.source.locate(module, "input", tensor),
+                None if self._is_by_head(slot, tensor) else self.source.locate(module, "input", tensor),
                 self.source.locate_replicated(tensor),
             )
             for slot, tensor in tensors
@@ -184,6 +184,10 @@ class DgradRecorder:
             return False
         return self.names.keeps(dgrad_name(self.modules[module], slot))
 
+    def _is_by_head(self, slot: str, tensor: Tensor) -> bool:
+        """Beside its hidden state, a block may take shared keys or return attention's weights, of this rank's heads."""
+        return self.source.shards_heads and slot not in ("input0", "output0") and tensor.ndim == 4
+
     def _watch(
         self, module: nn.Module, call: _ModuleCall, entered: _Entered, output: Any, outputs: list[tuple[str, Tensor]]
     ) -> None:
@@ -197,9 +201,7 @@ class DgradRecorder:
         outputs = [(slot, tensor) for slot, tensor in outputs if tensor.grad_fn is not None]
         for slot, tensor in outputs:
             if self._wants(module, slot):
-                # Beside its result, a block may return its attention's weights, which are those of this rank's heads.
-                by_head = self.source.shards_heads and slot != "output0" and tensor.ndim == 4
-                place = None if by_head else self.source.locate(module, "output", tensor)
+                place = None if self._is_by_head(slot, tensor) else self.source.locate(module, "output", tensor)
                 watch_tensor(tensor, self._receiver(module, call, slot, place))
         nodes = (
             nodes_since((tensor for _, tensor in outputs), entered.first_node, entered.nodes) if entered.inputs else []
@@ -215,6 +217,9 @@ class DgradRecorder:
 
     def _receiver(self, module: nn.Module, call: _ModuleCall, slot: str, place: ActivationPlace | None) -> Receiver:
         has_only_sums = self.source.has_only_sums(module)
+        for earlier in self.source.summed_earlier():
+            if self._wants(earlier, "output0") and any(param.requires_grad for param in earlier.parameters()):
+                self.left_out[dgrad_name(self.modules[earlier], "output0")] = SUMMED
         if place is None or has_only_sums:
             self.left_out[dgrad_name(call.module, slot)] = SUMMED if has_only_sums else UNPLACED
             return lambda grad: None

@@ -134,6 +134,10 @@ class CaptureSource:
         """Whether the running module's gradients are sums over the sequences that share a token."""
         return False
 
+    def summed_earlier(self) -> list[nn.Module]:
+        """Return the modules whose outputs have only such sums too, though they may have run before that was known."""
+        return []
+
     def in_step_backward(self) -> bool:
         # A backward that builds a graph, as for a gradient penalty, is part of the loss.
         return not torch.is_grad_enabled()

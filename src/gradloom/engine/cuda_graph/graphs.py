@@ -23,7 +23,7 @@ from torch import Tensor, nn
 from gradloom.comm.mesh import Mesh
 from gradloom.core.errors import GradloomError
 from gradloom.core.trees import tensors_in
-from gradloom.engine.batches import graph_inputs, is_packed
+from gradloom.engine.batches import graph_inputs, has_restarts
 from gradloom.engine.cuda_graph.recorder import Gate, make_recorder
 from gradloom.engine.cuda_graph.signature import PythonState, signature
 from gradloom.engine.dry_runs import DryRuns
@@ -151,7 +151,7 @@ class Graphs:
             if key in self._python_states and self._python_states[key].has_changed():
                 self._start_kind_afresh(key)
         own_actions = tuple((size, self._next_action(key)) for size, key in keys.items())
-        if self._has_state and any(map(is_packed, batches)):  # Its documents' lengths choose the kernels' grids.
+        if self._has_state and any(map(has_restarts, batches)):  # Its documents' lengths choose the kernels' grids.
             own_actions = ()
         announced = self._negotiator.announce(len(batches), True, (own_actions, self.blocker()))
         votes = [vote for vote in announced or () if vote is not None]
