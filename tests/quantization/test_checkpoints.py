@@ -140,6 +140,34 @@ def test_a_source_that_has_gone_or_changed_is_an_error_and_can_be_named_again(tm
     assert_same_model(tmp_path / "out", tmp_path / "live")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("quantize", [None, "nf4"])
+def test_a_checkpoints_adapter_trains_further_only_on_its_own_base(tmp_path, quantize):
+    source, _ = store(tmp_path, "llama", "on-load")
+    lora_engine(source, quantize=quantize).save(checkpoint := tmp_path / "checkpoint")
+    assemble(find_model(str(checkpoint)), lora=Lora(rank=RANK))
+    change(source, "model.layers.1.mlp.up_proj.weight")
+    with pytest.raises(UsageError, match=r"has changed: its .*up_proj"):
+        assemble(find_model(str(checkpoint)), lora=Lora(rank=RANK))
+
+
+@pytest.mark.parametrize("is_export", [True, False])
+@pytest.mark.tiers(thorough=1)
+def test_an_adapter_never_replaces_its_own_base(tmp_path, is_export):
+    """A Trainer always overwrites, and its output_dir may be the folder that its model came from."""
+    base, _ = store(tmp_path, "llama", "unquantised")
+    if is_export:
+        gradloom.parallelize(load(base), device="cpu").export(base := tmp_path / "export")
+    before = (base / "model.safetensors").read_bytes()
+    engine = lora_engine(base)
+    for _ in range(2):
+        engine.export(base, lora="adapter", overwrite=not is_export)
+    assert (base / "model.safetensors").read_bytes() == before
+    expected = engine.model(IDS).logits
+    for model in (load(base), assemble(find_model(str(base)), on_cpu=True)[0]):
+        torch.testing.assert_close(model(IDS).logits, expected, atol=1e-4, rtol=1e-4)
+
+
 def test_what_the_source_no_longer_holds_is_stored(tmp_path):
     source, _ = store(tmp_path, "llama", "on-load")
     model = plain_lora(load(source))

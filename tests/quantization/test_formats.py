@@ -6,11 +6,12 @@ from safetensors.torch import load_file, save_file
 
 import gradloom
 from gradloom.core.errors import UsageError
-from gradloom.hf import quantised
 from gradloom.hf.assembly import assemble
+from gradloom.hf.formats import declared_codec, find_quantised
 from gradloom.hf.lazy import open_weights, read_full
 from gradloom.hf.loading import find_model
 from gradloom.hf.quantization.encode import nf4_codec, quantize_nf4
+from gradloom.hf.source import source_of
 from gradloom.testing import assert_gradients_equal, plain_gradients
 from tests.quantization.common import batches, gradients
 from tests.quantization.sources import FORMATS, bitsandbytes, declare, load, mxfp4_experts, store
@@ -20,8 +21,8 @@ CPU = torch.device("cpu")
 UP = "model.layers.1.mlp.up_proj"
 
 
-def lazy_weight(stored, prefix="layer."):
-    (lazy,) = quantised.decoded("test", open_weights({prefix + key: value for key, value in stored.items()})).values()
+def lazy_weight(stored, prefix="layer.", **config):
+    (lazy,) = find_quantised(open_weights({prefix + key: value for key, value in stored.items()}), config)
     return lazy
 
 
@@ -29,9 +30,40 @@ def lazy_weight(stored, prefix="layer."):
 def test_a_weight_has_the_bits_of_its_librarys_decoder(format):
     torch.manual_seed(0)
     stored, expected = FORMATS[format](torch.randn(144, 288) * torch.rand(144, 1).exp())
-    lazy = lazy_weight(stored)
+    lazy = lazy_weight(stored, **{"weight_block_size": [128, 128]} if format == "block-fp8" else {})
     assert torch.equal(read_full(lazy), expected.float())
     assert torch.equal(lazy[slice(7, 133), slice(120, 261)], expected[7:133, 120:261].float())
+
+
+def read_with(stored, **config):
+    return read_full(lazy_weight(stored, **config))
+
+
+def test_the_size_of_a_tile_or_a_group_is_never_guessed():
+    codes = torch.ones(192, 192).to(torch.float8_e4m3fn)
+    stored = {"weight": codes, "weight_scale_inv": torch.tensor([[1.0, 2.0], [3.0, 4.0]])}
+    for size in (96, 128):
+        values = read_with(stored, weight_block_size=[size, size])
+        assert values[size - 1 : size + 1, size - 1 : size + 1].tolist() == [[1, 2], [3, 4]]
+    with pytest.raises(UsageError, match="size of a tile"):
+        read_with(stored)
+    ones = torch.full((8, 24), 0x99999999 - (1 << 32), dtype=torch.int32)
+    stored = {
+        "weight_packed": ones,
+        "weight_shape": torch.tensor([8, 192]),
+        "weight_scale": torch.tensor([[1.0, 2]] * 8),
+    }
+    scheme = {"num_bits": 4, "type": "int", "group_size": 128}
+    assert read_with(stored, config_groups={"all": {"weights": scheme}})[0].tolist() == [1] * 128 + [2] * 64
+    with pytest.raises(UsageError, match="weight_zero_point is missing"):
+        read_with(stored, config_groups={"all": {"weights": scheme | {"symmetric": False}}})
+
+
+def test_a_config_may_name_a_preset_or_have_no_groups():
+    stored, expected = FORMATS["int4"](torch.randn(8, 64))
+    assert torch.equal(read_with(stored, config_groups={"W4A16": ["Linear"]}), expected.float())
+    by_row = {"config_groups": {"all": {"weights": {"num_bits": 4, "type": "int", "group_size": -1}}}}
+    assert declared_codec(by_row, f"{UP}.weight", is_experts=False).group == 128
 
 
 def test_mxfp4_experts_have_the_bits_of_transformers_decoder():
@@ -93,6 +125,11 @@ FAULTS = {
     "reordered groups": ("int4", put(f"{UP}.weight_g_idx", torch.ones(64, dtype=torch.int32)), "weight_g_idx"),
     "int8": ("int4", put(f"{UP}.weight_packed", torch.ones(160, 16, dtype=torch.int32)), "is quantised: it holds"),
     "no global scale": ("nvfp4", lambda stored: stored.pop(f"{UP}.weight_global_scale"), "is quantised: it holds"),
+    "global scale of open meaning": (
+        "modelopt-nvfp4",
+        lambda stored: stored.update({f"{UP}.weight_global_scale": stored.pop(f"{UP}.weight_scale_2")}),
+        "is quantised: it holds",
+    ),
     "another table": ("nf4", put(f"{UP}.weight.quant_map", torch.ones(16)), "is quantised: it holds"),
 }
 
@@ -103,6 +140,20 @@ def test_a_scale_that_is_missing_or_unused_is_refused(tmp_path, fault):
     format, change, message = FAULTS[fault]
     with pytest.raises(UsageError, match=message):
         assemble(find_model(str(changed(tmp_path, format, change))))
+
+
+@pytest.mark.slow
+def test_the_kv_caches_scales_are_left_out_of_attention_that_is_not_quantised(tmp_path):
+    def as_modelopt_leaves_attention(stored):
+        plain = load_file(tmp_path / "decoded" / "model.safetensors")
+        for name in [name for name in stored if "self_attn" in name]:
+            del stored[name]
+        stored |= {name: value for name, value in plain.items() if "self_attn" in name}
+        stored |= {f"model.layers.0.self_attn.{x}_proj.{x}_scale": torch.ones(()) for x in "kv"}
+
+    model, _ = assemble(find_model(str(changed(tmp_path, "modelopt-nvfp4", as_modelopt_leaves_attention))), on_cpu=True)
+    torch.testing.assert_close(model.state_dict(), load(tmp_path / "decoded").state_dict(), rtol=0, atol=0)
+    assert not source_of(model).carried
 
 
 def test_another_format_is_refused_by_name(tmp_path):

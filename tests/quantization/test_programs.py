@@ -107,6 +107,34 @@ def test_the_command_resumes_under_tp_from_a_source_that_has_moved(tmp_path, cap
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("kind", "format"), [("gpt_oss", "mxfp4"), ("llama", "on-load")])
+def test_eval_scores_an_adapter_on_the_quantised_base_of_its_run(tmp_path, monkeypatch, capsys, kind, format):
+    source, _ = store(tmp_path, kind, format, vocab_size=len(byte_tokenizer()))
+    (tmp_path / "text.txt").write_text("The quick brown fox jumps over the lazy dog. " * 10)
+    data = f"--data {tmp_path}/text.txt --tokenizer bytes --seq-len 16 --nproc 1"
+    quantize = "--quantize nf4" if format == "on-load" else ""
+    flags = f"--global-batch-size 2 --lora-rank 4 --lr 1e-2 --sample-tokens 0 --steps 2 {quantize}"
+    run = tmp_path / "run"
+    assert main(f"train --model {source} {data} {flags} --out {run}".split()) == 0
+    assert main(f"export {run} {tmp_path}/merged --dtype fp32".split()) == 0
+    engines = []
+    parallelize = gradloom.parallelize
+    monkeypatch.setattr(gradloom, "parallelize", lambda *a, **k: engines.append(parallelize(*a, **k)) or engines[-1])
+
+    def score(model, extra=""):
+        assert main(f"eval --model {model} {data} {extra} --json {tmp_path}/score.json".split()) == 0
+        is_packed = any(entry.spec.packing for entry in engines[-1].entries)
+        return json.loads((tmp_path / "score.json").read_text())["loss"], is_packed
+
+    loss, is_packed = score(tmp_path / "merged", quantize)
+    assert not is_packed
+    expected = pytest.approx(loss, rel=1e-5), True
+    assert score(run) == expected and score(run / "model") == expected
+    assert score((run / "model").rename(tmp_path / "adapter"), quantize) == expected
+    assert "trained further" not in capsys.readouterr().out
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "format"), [("deepseek_v3", "block-fp8"), ("llama", "on-load")])
 def test_the_command_verifies(tmp_path, kind, format):
     source, _ = store(tmp_path, kind, format, vocab_size=len(byte_tokenizer()))

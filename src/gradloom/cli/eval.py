@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from gradloom.cli.flags import check_data_paths, parse_config
-from gradloom.core.errors import UsageError
+from gradloom.core.errors import DamagedCheckpoint, UsageError
 from gradloom.launch.environment import is_main_process
 from gradloom.launch.workers import fork_server
 from gradloom.train.config import OptimizerOptions, OutputOptions, TrainConfig
@@ -43,17 +43,36 @@ def main(argv: list[str]) -> int:
     check_data_paths(config)
     with fork_server(needed=config.starts_ranks):
         from gradloom.data.report import summary_lines
+        from gradloom.hf.assembly import CONTINUED
         from gradloom.train.job import prepare_job
 
+        config = _as_trained(config, parsed)
         job = prepare_job(config, held_out_only=True, data_version=_data_version(parsed))
         stats: dict[str, Any] = job.data.stats | ({"train": []} if config.eval_data else {})
         if is_main_process():
-            for line in (*summary_lines(stats), *(f"Note: {note}" for note in job.notes)):
+            notes = [note for note in job.notes if not note.endswith(CONTINUED)]
+            if config.quantize:
+                notes.append(f"The adapter is scored on its base model with --quantize {config.quantize}.")
+            for line in (*summary_lines(stats), *(f"Note: {note}" for note in notes)):
                 print(line, flush=True)
         result = job.launch(_score, _reference(parsed, config) if job.data.pairs else None)
     if is_main_process():
         _deliver(result, config.json)
     return 0
+
+
+def _as_trained(config: EvalConfig, parsed: EvalConfig) -> EvalConfig:
+    """An adapter whose base is quantised is not merged, so that the base keeps its codes and its size."""
+    from gradloom.train.model import quantised_as_trained
+
+    assert config.model is not None
+    settings = {}
+    with contextlib.suppress(DamagedCheckpoint):  # The export beside it can still be scored.
+        settings = _own_run(replace(parsed, out=None)).get("settings", {})
+    if settings and not settings["lora_rank"]:  # Opening a large checkpoint a second time would take long.
+        return config
+    quantize = parsed.quantize or settings.get("quantize")
+    return replace(config, **quantised_as_trained(config.model, quantize, is_of_run=bool(settings)))
 
 
 def _data_version(config: EvalConfig) -> int:
@@ -81,9 +100,13 @@ def _own_run(config: EvalConfig) -> dict[str, Any]:
 def _reference(parsed: EvalConfig, config: EvalConfig) -> "Job | dict[str, Any]":
     """The job of the reference model, or its stored log-probabilities."""
     from gradloom.train.job import prepare_job
+    from gradloom.train.model import quantised_as_trained
 
     if config.reference is not None:
-        return prepare_job(replace(config, model=config.reference), held_out_only=True)
+        # After QLoRA, the reference was the quantised base.
+        plain = replace(config, model=config.reference, lora_rank=0)
+        plain = replace(plain, **quantised_as_trained(config.reference, config.quantize, is_of_run=False))
+        return prepare_job(plain, held_out_only=True)
     if stored := _own_run(parsed).get("reference"):
         return stored
     raise UsageError("gradloom eval --loss dpo needs --reference, the model that --model was tuned from.")
@@ -102,7 +125,7 @@ def _for_scoring(config: EvalConfig) -> EvalConfig:
     # A stored adapter is merged in, and prediction depths are no part of the language loss.
     unused = (
         "lora_",
-        "quantize",  # It would round most of a merged adapter away.
+        "quantize",  # It would round most of a merged adapter away. See `_as_trained`.
         "mtp_",
         "balance",
         "freeze",

@@ -13,10 +13,13 @@ from gradloom.hf.adapters.loading import adapter_config, adapter_tensors, token_
 from gradloom.hf.adapters.merging import Merger
 from gradloom.hf.export.saved import SavedModel
 from gradloom.hf.lazy import LazyTensor, read_full
-from gradloom.hf.loading import ModelSource, as_adapter, empty_model, pretrained_model
+from gradloom.hf.loading import ModelSource, as_adapter, check_base, empty_model, pretrained_model
 from gradloom.hf.lora import ALL_LINEAR, add_lora, wrap
 from gradloom.hf.quantised import is_quantised
 from gradloom.hf.stored import StoredWeights, stored_weights
+
+CONTINUED = "is trained further."
+"""The end of the note on a stored adapter that is not merged."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +54,7 @@ def assemble(
     """
     continued = lora is not None and _continues(source, lora)
     source = as_adapter(source) if continued else source
+    check_base(source)
     if on_cpu and source.is_plain and not _is_quantised(source):
         model = pretrained_model(source, dropout=dropout)
         stored = StoredWeights({}, [])
@@ -65,7 +69,7 @@ def assemble(
         config = adapter_config(source)
         config.lora_dropout = lora.dropout if dropout else 0.0
         model = wrap(model, config)
-        notes.append(f"The adapter of {source.name} is trained further.")
+        notes.append(f"The adapter of {source.name} {CONTINUED}")
     elif lora is not None:
         model = _with_new_adapter(model, source, lora, dropout)
     if extend is not None:

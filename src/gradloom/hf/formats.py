@@ -6,7 +6,7 @@ A format is told by its stored tensors. A config may not mention it, or do so in
 import json
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -85,7 +85,8 @@ def find_quantised(files: Mapping[str, SourceTensor], config: Mapping[str, Any])
 def _misfit(key: str, codes: SourceTensor, scale_key: str, scales: SourceTensor) -> UsageError:
     return UsageError(
         f"The scales {scale_key}, {dtype_name(scales.dtype)} of shape {tuple(scales.shape)}, are in no known way those "
-        f"of {key}, {dtype_name(codes.dtype)} of shape {tuple(codes.shape)}. Use the unquantised original."
+        f"of {key}, {dtype_name(codes.dtype)} of shape {tuple(codes.shape)}. Keep the model's config.json, which may "
+        "give the size of a tile or a group, beside its weights. Otherwise use the unquantised original."
     )
 
 
@@ -139,10 +140,8 @@ def _fp8(key: str, files: Mapping[str, SourceTensor], config: Mapping[str, Any])
     scale = _scale_format(scales.dtype)
     if scale is None or len(grid) != len(codes.shape) or grid[:-2] not in (tuple(stack), (1,) * len(stack)):
         raise _misfit(key, codes, scale_key, scales)
-    declared = [config.get("weight_block_size"), *(scheme.get("block_structure") for scheme in weight_schemes(config))]
-    tiles = [tile for tile in declared if isinstance(tile, list) and len(tile) == 2]
-    height = _tile_size(outputs, grid[-2], [tile[0] for tile in tiles])
-    width = _tile_size(inputs, grid[-1], [tile[1] for tile in tiles])
+    height = _tile_size(outputs, grid[-2], _declared_tiles(config, 0))
+    width = _tile_size(inputs, grid[-1], _declared_tiles(config, 1))
     if not (height and width):
         raise _misfit(key, codes, scale_key, scales)
     # compressed-tensors computes in its scales' dtype, and transformers in fp32.
@@ -162,15 +161,39 @@ def _fp8(key: str, files: Mapping[str, SourceTensor], config: Mapping[str, Any])
 
 
 def _tile_size(length: int, tiles: int, declared: list[int]) -> int | None:
-    """Returns the size of `tiles` tiles that cover `length`. The last may be short, so a config's word counts."""
-    even = length // tiles if tiles and length % tiles == 0 else 0
-    sizes = [*declared, even if even.bit_count() == 1 else 0, _USUAL_BLOCK, even]
-    return next((size for size in sizes if size and -(-length // size) == tiles), None)
+    """Returns the size of `tiles` tiles that cover `length`, or None if that is open. The last tile may be short.
+
+    Two tiles cover 192 values as 96 and 96, or as 128 and 64. Only a config can say which.
+    """
+    if tiles == 1:
+        return length
+    if fitting := {size for size in declared if -(-length // size) == tiles}:
+        return fitting.pop() if len(fitting) == 1 else None
+    power_of_two = next((1 << n for n in range(length.bit_length()) if -(-length // (1 << n)) == tiles), None)
+    if tiles and length % tiles == 0:
+        return length // tiles if power_of_two in (None, length // tiles) else None
+    return power_of_two if power_of_two == _USUAL_BLOCK else None
+
+
+def _sizes(values: Iterable[Any]) -> list[int]:
+    """A config has None or -1 where there are no groups."""
+    return [value for value in values if type(value) is int and value > 0]
+
+
+def _declared_tiles(config: Mapping[str, Any], dim: int) -> list[int]:
+    """Returns the sizes that a config gives to tiles and groups, along the outputs (0) or the inputs (1)."""
+    schemes = weight_schemes(config)
+    tiles = [config.get("weight_block_size"), *(scheme.get("block_structure") for scheme in schemes)]
+    sizes = [tile[dim] for tile in tiles if isinstance(tile, list) and len(tile) == 2]
+    return _sizes([*sizes, *(scheme.get("group_size") for scheme in schemes)] if dim else sizes)
 
 
 def weight_schemes(config: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-    """Returns how each group of layers is quantised, in a config of compressed-tensors."""
-    return [group.get("weights") or {} for group in (config.get("config_groups") or {}).values()]
+    """Returns how each group of layers is quantised, in a config of compressed-tensors. A preset's scheme is empty."""
+    groups = config.get("config_groups")
+    described = groups.values() if isinstance(groups, dict) else ()
+    schemes = (group.get("weights") if isinstance(group, dict) else None for group in described)
+    return [scheme if isinstance(scheme, dict) else {} for scheme in schemes]
 
 
 def declared_codec(config: Mapping[str, Any], name: str, is_experts: bool) -> Codec | None:
@@ -183,7 +206,7 @@ def declared_codec(config: Mapping[str, Any], name: str, is_experts: bool) -> Co
                 return None
     method = config.get("quant_method")
     scheme = next(iter(weight_schemes(config)), {})
-    group = math.gcd(scheme.get("group_size") or (config.get("weight_block_size") or [0])[-1], BLOCK)
+    group = math.gcd(next(iter(_declared_tiles(config, 1)), 0), BLOCK)
     if method == "bitsandbytes":
         return None if is_experts else Codec(codes="nf4", group=64, scale="float32")
     if method == "mxfp4":
@@ -217,12 +240,13 @@ def _fp4(key: str, files: Mapping[str, SourceTensor]) -> Quantised | None:
     codec = Codec(codes="e2m1", group=group, scale=scale)
     factor = None
     if scale == "e4m3":
-        divisor_key = f"{name}_global_scale"
-        factor_key = divisor_key if divisor_key in files else f"{name}_scale_2"
+        # Beside a plain `weight`, others store a factor that multiplies under compressed-tensors' name for a divisor.
+        divides = key != name
+        factor_key = f"{name}_global_scale" if divides else f"{name}_scale_2"
         if factor_key not in files or math.prod(files[factor_key].shape) != 1:
             return None
         factor = parts[factor_key] = files[factor_key]
-        codec = replace(codec, factor="divides" if factor_key == divisor_key else "multiplies", rounding="bfloat16")
+        codec = replace(codec, factor="divides" if divides else "multiplies", rounding="bfloat16")
 
     def read(rows: _Rows, device: torch.device) -> Tensor:
         pairs, by_group = (_rows_of(lazy, rows, device).view(torch.uint8) for lazy in (codes, scales))
@@ -264,17 +288,20 @@ def _int4(key: str, files: Mapping[str, SourceTensor], config: Mapping[str, Any]
     outputs, words = codes.shape
     schemes = weight_schemes(config)
     # Opening a file for each of a large MoE's shapes would take minutes.
-    is_plain = schemes and all(scheme.get("num_bits") == 4 and scheme.get("group_size") for scheme in schemes)
+    sizes = _sizes(scheme.get("group_size") for scheme in schemes if scheme.get("num_bits") == 4)
+    is_plain = sizes and len(sizes) == len(schemes) and all(8 * words % size == 0 for size in sizes)
     inputs = 8 * words if is_plain else int(read_full(files[shape_key])[-1])
     if -(-inputs // 8) != words or inputs % 2:
         return None
     scale = _scale_format(scales.dtype)
     groups = scales.shape[-1] if len(scales.shape) == 2 and scales.shape[0] == outputs else 0
-    if not groups or inputs % groups or scale is None or scales.dtype.itemsize == 1:
+    width = _tile_size(inputs, groups, sizes)
+    if not width or scale is None or scales.dtype.itemsize == 1:
         raise _misfit(key, codes, scale_key, scales)
     if zeros is not None and (zeros.dtype, tuple(zeros.shape)) != (torch.int32, (-(-outputs // 8), groups)):
         raise _misfit(key, codes, zero_key, zeros)
-    width = inputs // groups
+    if zeros is None and schemes and all(scheme.get("symmetric") is False for scheme in schemes):
+        raise UsageError(f"The config says that {name} has zero points, but {zero_key} is missing. Use the original.")
     group = _group(width, inputs, key)
     codec = Codec(codes="int4", group=group, scale=scale, zero_points=zeros is not None, rounding=scale)
 

@@ -1,6 +1,7 @@
 """The source of the frozen weights that a checkpoint leaves out: naming it, and reading them from it again."""
 
 import math
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -166,8 +167,8 @@ class SourceReader:
         full = Box.full(weight.shape)
         cpu = torch.device("cpu")
         dtype = getattr(torch, weight.dtype)
-        if name not in self._verified and box != full:
-            self._check(name, self.parts(name, [(full, torch.empty(full.size, dtype=dtype, device="meta"))], cpu))
+        if box != full:
+            self._verify(name)
         values = torch.empty(box.size, dtype=dtype, device=cpu)
 
         def copied() -> Iterator[tuple[Box, Tensor]]:
@@ -180,6 +181,24 @@ class SourceReader:
         else:
             list(copied())
         return values
+
+    def check_unchanged(self) -> None:
+        """Raises if the source has other weights.
+
+        Quantising a large model on the CPU takes too long, so of the weights of `quantize`, one of each kind is read.
+        """
+        names = {}
+        for name in self._frozen.left_out:
+            packing = self._frozen.packed.get(name)
+            names[re.sub(r"\d+", "", name) if packing and packing.on_load else name] = name
+        for name in names.values():
+            self._verify(name)
+
+    def _verify(self, name: str) -> None:
+        if name not in self._verified:
+            weight = self._frozen.left_out[name]
+            target = torch.empty(tuple(weight.shape), dtype=getattr(torch, weight.dtype), device="meta")
+            self._check(name, self.parts(name, [(Box.full(weight.shape), target)], torch.device("cpu")))
 
     def _check(self, name: str, parts: Iterable[tuple[Box, Tensor]]) -> None:
         if full_checksum(parts) != self._frozen.left_out[name].checksum:

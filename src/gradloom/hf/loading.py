@@ -7,17 +7,18 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from gradloom.checkpoint.export.destination import adapter_base, read_mark
 from gradloom.checkpoint.export.documents import keep_stop_tokens
 from gradloom.checkpoint.folders import RECIPE_FILE, TOKENIZER_FOLDER, locate, newest_checkpoint
 from gradloom.core.errors import UsageError, first_line
 from gradloom.hf import hub
-from gradloom.hf.adapters.saving import ADAPTER_CONFIG
+from gradloom.hf.adapters.saving import ADAPTER_CONFIG, ADAPTER_FILE
 from gradloom.hf.export.configs import CONFIG, GENERATION, parse_config
 from gradloom.hf.export.saved import SavedModel, check_export_is_not_newer, open_files
 from gradloom.hf.lazy import WEIGHT_FILES
@@ -73,6 +74,8 @@ class ModelSource:
     build: Build = Build()
     quantization: dict[str, Any] | None = None
     """What its config.json says of its quantisation. `config` has none of that, and the stored tensors decide."""
+    checked_bases: set[Path] = field(default_factory=set, compare=False)
+    """The folders that were found to hold a checkpoint's frozen weights, so that each rank needn't read them again."""
 
     @property
     def checkpoint(self) -> Path | None:
@@ -130,7 +133,7 @@ def _find(name: str, side_files: Sequence[str], adapters: bool) -> ModelSource:
     if _export_in(path) != path:
         check_export_is_not_newer(path)
     path = _model_folder(path).absolute()
-    if _has_adapter(path):
+    if _has_adapter(path) or (adapters and _has_adapter_beside_base(path)):
         if not adapters:
             raise UsageError(f"{name} is an adapter itself.")
         return replace(_from_adapter(name, path), from_hub=from_hub)
@@ -156,6 +159,11 @@ def _has_adapter(folder: Path) -> bool:
     """Returns whether the folder holds an adapter and no full model, which would take precedence."""
     has_model = (folder / CONFIG).is_file() and any((folder / file).is_file() for file in WEIGHT_FILES)
     return (folder / ADAPTER_CONFIG).is_file() and not has_model
+
+
+def _has_adapter_beside_base(folder: Path) -> bool:
+    """Returns whether gradloom has exported an adapter into the folder of its own base model."""
+    return read_mark(folder / ADAPTER_FILE) is not None and adapter_base(folder) == folder.resolve()
 
 
 def _export_in(path: Path) -> Path | None:
@@ -233,6 +241,14 @@ def as_adapter(source: ModelSource) -> ModelSource:
         raise UsageError(f"The adapter of {source.name} needs its base model. {error} {remedy}.") from None
     source = replace(source, config=base.config, base=base, generation=source.generation or base.generation)
     return with_vocabulary(source, base.config.get_text_config().vocab_size + _rows_added_by_adapter(source, base))
+
+
+def check_base(source: ModelSource) -> None:
+    """Raises if the model that a checkpoint's adapter names is no longer the one that it was trained with."""
+    folder = source.base.companion_folder if source.base else None
+    if source.checkpoint is not None and folder is not None and folder not in source.checked_bases:
+        SavedModel(source.checkpoint, folder).source.check_unchanged()
+        source.checked_bases.add(folder)
 
 
 def _rows_added_by_adapter(source: ModelSource, base: ModelSource) -> int:

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Collection, Container, Iterator, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from gradloom.checkpoint.contents import split
 from gradloom.core.boxes import Box
 from gradloom.core.errors import Option, OptionError, UsageError
 from gradloom.core.packing import Packing, swapped
+from gradloom.hf import tracing
 from gradloom.hf.formats import Quantised, find_quantised, weight_schemes
 from gradloom.hf.lazy import FileTensor, LazyTensor, SourceTensor
 from gradloom.hf.quantization.apply import Candidate, candidates
@@ -72,11 +74,11 @@ def quantisation_config(config: Mapping[str, Any]) -> dict[str, Any]:
     return next((part for part in parts if isinstance(part, dict)), {})
 
 
-def _config_beside(files: Mapping[str, SourceTensor]) -> dict[str, Any]:
+def _model_config_beside(files: Mapping[str, SourceTensor]) -> dict[str, Any]:
     paths = (path for lazy in files.values() if isinstance(lazy, FileTensor) for path in lazy.files)
     try:
-        return quantisation_config(json.loads(Path(next(paths)).with_name("config.json").read_bytes()))
-    except (StopIteration, OSError, ValueError, AttributeError):
+        return dict(json.loads(Path(next(paths)).with_name("config.json").read_bytes()))
+    except (StopIteration, OSError, ValueError, TypeError):
         return {}
 
 
@@ -110,7 +112,8 @@ def decoded(
     if not any(holds_codes(lazy.dtype) for lazy in files.values()):
         return files
     state = state or {}
-    config = _config_beside(files)
+    model_config = _model_config_beside(files)
+    config = quantisation_config(model_config)
     weights = [
         weight
         for weight in find_quantised(files, config)
@@ -129,7 +132,60 @@ def decoded(
     modules |= set(map(parent, modules))
     for key in [key for key in rest if key not in state and parent(key) in modules and _FOR_ACTIVATIONS.search(key)]:
         del rest[key]
-    return rest | {weight.name: weight for weight in weights}
+    result = rest | {weight.name: weight for weight in weights}
+    if model_config.get("model_type") in ("llama4", "llama4_text"):
+        _stack_llama4_experts(result)
+    return result
+
+
+def _stack_llama4_experts(files: dict[str, SourceTensor]) -> None:
+    """compressed-tensors stores each expert as linear layers, and transformers has no conversion that undoes this.
+
+    A layer stays as it is, and so matches no model, unless its experts have only weights, all in one format.
+    """
+    layers: dict[str, dict[str, Any]] = {}
+    for key, lazy in files.items():
+        if match := re.match(r"(.*\.experts\.)\d+\.", key):
+            layers.setdefault(match[1], {})[key] = lazy
+    for prefix, stored in layers.items():
+        names = [
+            [f"{prefix}{n}.{part}_proj.weight" for n in range(len(stored) // 3)] for part in ("gate", "up", "down")
+        ]
+        if set(chain(*names)) != stored.keys() or not all(isinstance(lazy, Quantised) for lazy in stored.values()):
+            continue
+        stacked = (
+            _stacked(f"{prefix}gate_up_proj", names[:2], stored),
+            _stacked(f"{prefix}down_proj", names[2:], stored),
+        )
+        if all(stacked):
+            for key in stored:
+                del files[key]
+            files.update((weight.name, weight) for weight in stacked if weight)
+
+
+def _stacked(name: str, projections: list[list[str]], stored: Mapping[str, Quantised]) -> Quantised | None:
+    """Returns [experts, inputs, outputs], with the outputs of one projection after those of the other."""
+
+    def convert(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {
+            name: torch.cat([torch.stack([tensors[key] for key in keys]) for keys in projections], 1).transpose(1, 2)
+        }
+
+    inputs = {key: stored[key] for key in chain(*projections)}
+    if len({lazy.shape for lazy in inputs.values()}) > 1:
+        return None
+    (conversion,) = tracing.record(convert, {key: lazy.shape for key, lazy in inputs.items()})
+    moved = Rearranged(name, conversion, inputs, {})
+    if (packing := moved.packing()) is None:
+        return None
+    parts = {key: part for lazy in inputs.values() for key, part in lazy.parts.items()}
+    return Quantised(name=name, format=inputs[projections[0][0]].format, layout=packing, parts=parts, read=moved.packed)
+
+
+def without_activation_scales(unused: Collection[str], files: Mapping[str, SourceTensor]) -> list[str]:
+    """A quantised model may also have such scales in layers whose weights are plain, as for a quantised KV cache."""
+    has_codes = any(isinstance(lazy, Quantised) for lazy in files.values())
+    return [name for name in unused if not (has_codes and _FOR_ACTIVATIONS.search(name))]
 
 
 def quantised_tensors(files: Mapping[str, SourceTensor], state: Mapping[str, Tensor]) -> list[str]:
@@ -148,7 +204,7 @@ def quantised_tensors(files: Mapping[str, SourceTensor], state: Mapping[str, Ten
 
 
 def refusal(source: str, name: str, files: Mapping[str, SourceTensor]) -> QuantisedSource:
-    kind = unread_format(_config_beside(files))
+    kind = unread_format(quantisation_config(_model_config_beside(files)))
     problem = "and no weight that goes with that scale" if _SCALE.search(name) else "with no scale of a known kind"
     return QuantisedSource(
         f"{source} is quantised: it holds {name} as {dtype_name(files[name].dtype)}, "
@@ -169,7 +225,7 @@ def check_decoded(
     if not modules:
         return
     used_modules = {parent(name) for name in used}
-    for name in unused:
+    for name in without_activation_scales(unused, files):
         module = parent(name)
         if module in modules or parent(module) in modules or (module in used_modules and _ANY_SCALE.search(name)):
             raise QuantisedSource(f"{source} is quantised, and no known format has a use for its {name}. {_READ}")

@@ -141,7 +141,7 @@ def _match_decoded(
             raise quantised.refusal(name, (left or codes)[0], files)
     match = match or naming.match(model, shapes, files, convert=convert)
     quantised.check_decoded(name, model, files, match.unused, match.tensors)
-    return match
+    return replace(match, unused=quantised.without_activation_scales(match.unused, files))
 
 
 def _match_without(

@@ -14,7 +14,9 @@ from gradloom.data.sources import formats_of
 from gradloom.expert_parallel.apply import check_ep
 from gradloom.expert_parallel.balancing import check_method
 from gradloom.hf.assembly import Lora, assemble
-from gradloom.hf.loading import Build, ModelSource, find_model, load_tokenizer, tokenizer_of
+from gradloom.hf.export.saved import SavedModel, open_files
+from gradloom.hf.loading import Build, ModelSource, as_adapter, find_model, load_tokenizer, tokenizer_of
+from gradloom.hf.quantised import holds_codes
 from gradloom.hf.stored import StoredWeights
 from gradloom.hf.vocabulary import fit_tokenizer
 from gradloom.loss.mtp import MTP_FILE
@@ -47,6 +49,30 @@ def find_model_and_tokenizer(
             token = getattr(tokenizer, key)
             setattr(text, key, token if token is not None and token < text.vocab_size else None)
     return source, tokenizer
+
+
+def quantised_as_trained(model: str, quantize: str | None, is_of_run: bool) -> dict[str, Any]:
+    """The settings with which a stored adapter is scored on its quantised base, and is not merged into it.
+
+    `quantize` counts for an exported adapter. A checkpoint of `gradloom train` knows what it was trained with.
+    """
+    source = find_model(model)
+    if source.adapter is None:
+        return {}
+    if source.checkpoint is None:
+        assert source.base is not None and source.base.weights is not None
+        if not quantize and not any(holds_codes(lazy.dtype) for lazy in open_files(source.base.weights).values()):
+            return {}
+    else:
+        frozen = SavedModel(source.checkpoint).reader.frozen
+        if not (is_of_run and frozen.packed and frozen.packed.keys() <= frozen.left_out.keys()):
+            return {"quantize": None}
+        try:
+            as_adapter(source)
+        except UsageError:  # Merging needs no base by that name.
+            return {"quantize": None}
+        quantize = "nf4" if any(packing.on_load for packing in frozen.packed.values()) else None
+    return {"lora_rank": source.adapter.get("r"), "quantize": quantize}
 
 
 def _built_in_model(vocabulary: int) -> ModelSource:

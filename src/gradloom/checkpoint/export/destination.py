@@ -46,6 +46,15 @@ def read_mark(file: Path) -> dict[str, Any] | None:
         return None
 
 
+def adapter_base(folder: Path) -> Path | None:
+    """Returns the base model that the adapter in this folder names, taken as a path."""
+    try:
+        base = json.loads((folder / "adapter_config.json").read_bytes())["base_model_name_or_path"]
+        return Path(base).resolve() if base else None
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
 def check_destination(path: StrPath) -> None:
     """Raises UsageError unless an export can go to `path` without `overwrite`. Changes nothing, and needs no rank."""
     _replaceable_files(
@@ -142,7 +151,10 @@ class Destination:
         for name in switch.files_in(self.staging):
             if (self.path / name).is_dir():
                 raise UsageError(f"{self.path / name} is a folder, and the export has a file of that name. Move it.")
-        switch.switch(self._work, self._outdated, _opens_model)
+        outdated = self._outdated
+        if adapter_base(self.staging) == self.path:  # It is useless without that model, so it goes beside it.
+            outdated = {name for name in outdated if Path(name).name.startswith("adapter_")}
+        switch.switch(self._work, outdated, _opens_model)
 
     def close(self) -> None:
         """Leaves plain files only: the new ones if `publish` came as far as the switch, else the old."""

@@ -1,0 +1,168 @@
+"""Quantised weights in models that store them, or read them, in unusual ways."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from safetensors.torch import load_file, save_file
+from transformers.models.llama.modeling_llama import LlamaMLP
+
+import gradloom
+from gradloom.hf.assembly import Lora, assemble
+from gradloom.hf.export.export import export_checkpoint
+from gradloom.hf.loading import find_model
+from gradloom.hf.lora import add_lora
+from gradloom.testing import assert_gradients_equal, plain_gradients
+from tests.loss.test_stored_mtp import write_checkpoint
+from tests.quantization.common import RANK, batches, factors, gradients, lora_engine, plain_lora
+from tests.quantization.sources import FORMATS, declare, load
+from tests.recurrent.families import build
+from tests.tiny import VOCABULARY, own_loss, tiny
+
+pytestmark = pytest.mark.slow
+
+
+def equals_plain_peft(model, layout, **options):
+    plain = copy.deepcopy(model)
+    engine = gradloom.parallelize(model, gradloom.Layout(**layout), quantize="nf4", device="cpu", **options)
+    plain.load_state_dict(engine.full_state_dict())
+    assert_gradients_equal(gradients(engine), plain_gradients(plain, own_loss, batches())[1], rtol=1e-4, floor=1e-6)
+    return [entry.spec.name for entry in engine.entries if entry.spec.packing]
+
+
+def llama4_gradients(layout):
+    torch.manual_seed(0)
+    model = plain_lora(build("llama4", num_experts_per_tok=2, num_hidden_layers=2).eval())
+    assert sum(".experts." in name for name in equals_plain_peft(model, layout)) == 4
+
+
+@pytest.mark.parametrize("layout", [{"zero": 3}, {"tp": 2}, {"ep": 2}], ids=str)
+def test_the_experts_of_llama_4(ranks, layout):
+    ranks.run(2, llama4_gradients, layout)
+
+
+class FusedLinear(torch.autograd.Function):
+    """Mamba's fused kernel takes the weight of `out_proj` like this."""
+
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(weight)
+        return F.linear(x, weight)
+
+    @staticmethod
+    def backward(ctx, dy):
+        return dy @ ctx.saved_tensors[0], None
+
+
+class FusedMLP(LlamaMLP):
+    def forward(self, x):
+        return FusedLinear.apply(self.act_fn(self.gate_proj(x)) * self.up_proj(x), self.down_proj.weight)
+
+
+def fused_gradients(layout, recompute):
+    model = tiny(num_hidden_layers=5)
+    for layer in model.model.layers:
+        layer.mlp.__class__ = FusedMLP
+    model = add_lora(model, base="base", rank=RANK, alpha=1.0, dropout=0.0, targets=["up_proj"])
+    model.load_state_dict(factors(model), strict=False)
+    equals_plain_peft(model, layout, recompute=recompute)
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("layout", [{"zero": 1}, {"zero": 3}], ids=str)
+def test_a_custom_function_that_saves_a_packed_weight(ranks, layout, recompute):
+    ranks.run(2, fused_gradients, layout, recompute)
+
+
+def head_gradients(folder, lora, layout):
+    def with_head(model):
+        gradloom.load_mtp(model, weights=folder)
+
+    model, stored = assemble(find_model(str(folder)), lora=lora, extend=with_head)
+    weights = stored.tensors | factors(model)
+    engine = gradloom.parallelize(model, gradloom.Layout(**layout), weights=weights, device="cpu")
+    result = gradients(engine)
+    engine.save(folder.with_suffix(".checkpoint"))
+    engine.export(folder.with_suffix(".out"), dtype=torch.float32)
+    return result
+
+
+@pytest.mark.parametrize("lora", [None, Lora(rank=RANK)], ids=["full", "lora"])
+def test_an_mtp_head_that_is_stored_in_fp8(ranks, tmp_path, lora):
+    source, decoded = tmp_path / "source", tmp_path / "decoded"
+    write_checkpoint("deepseek", decoded)
+    plain = {name: value.clone() for name, value in write_checkpoint("deepseek", source).items()}
+    stored = dict(plain)
+    for name in [name for name in plain if "_proj" in name and "eh_proj" not in name]:
+        parts, values = FORMATS["block-fp8"](plain[name])
+        plain[name] = values.contiguous()
+        stored |= {name.removesuffix("weight") + leaf: part.contiguous() for leaf, part in parts.items()}
+    for folder, tensors in ((source, stored), (decoded, plain)):
+        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    declare(source, quant_method="fp8", weight_block_size=[128, 128])
+    ours = ranks.run(2, head_gradients, source, lora, {"ep": 2})[0]
+    assert any(".mtp." in f".{name}" for name in ours)
+    assert_gradients_equal(ours, head_gradients(decoded, lora, {}))
+    exports = [load_file(folder.with_suffix(".out") / "model.safetensors") for folder in (source, decoded)]
+    torch.testing.assert_close(*exports)
+
+
+def source_gradients(folder, layout):
+    engine = lora_engine(folder, layout)
+    return gradients(engine), sum(".experts." in entry.spec.name for entry in engine.entries if entry.spec.packing)
+
+
+@pytest.mark.parametrize("layout", [{"zero": 3}, {"tp": 2}, {"ep": 2}], ids=str)
+def test_fp8_experts_that_are_stored_transposed(ranks, tmp_path, layout):
+    """Qwen3-VL stores [experts, inputs, outputs], so the blocks of its codes run along the model's outputs."""
+    text = {"vocab_size": VOCABULARY, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+    text |= {"num_key_value_heads": 2, "head_dim": 16, "num_experts": 4, "num_experts_per_tok": 2}
+    text |= {"moe_intermediate_size": 160, "initializer_range": 0.1}
+    text["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
+    config = transformers.Qwen3VLMoeConfig(text_config=text, vision_config=vision | {"deepstack_visual_indexes": []})
+    model = transformers.AutoModelForImageTextToText.from_config(config)
+    plain = dict(model.state_dict())
+    stored = dict(plain)
+    for name in [name for name in plain if ".experts." in name]:
+        parts, values = zip(*(FORMATS["block-fp8"](expert.mT) for expert in plain[name]), strict=True)
+        plain[name] = torch.stack(values).mT.contiguous()
+        stored |= {name + key.removeprefix("weight"): torch.stack([part[key] for part in parts]) for key in parts[0]}
+    for folder, tensors in ((tmp_path / "source", stored), (tmp_path / "decoded", plain)):
+        config.save_pretrained(folder)
+        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    declare(tmp_path / "source", quant_method="fp8", weight_block_size=[128, 128])
+    ours, packed = ranks.run(2, source_gradients, tmp_path / "source", layout)[0]
+    assert packed == 4
+    model.load_state_dict(plain)
+    assert_gradients_equal(ours, plain_gradients(plain_lora(model), own_loss, batches())[1], rtol=1e-4, floor=1e-6)
+
+
+def test_llama_4_as_compressed_tensors_stores_it(ranks, tmp_path):
+    source = tmp_path / "source"
+    model = build("llama4", num_experts_per_tok=2, num_hidden_layers=2).float()
+    model.save_pretrained(source)
+    stored = {name: value.clone() for name, value in model.state_dict().items()}
+    for name, weight in model.state_dict().items():
+        if ".experts." in name:
+            del stored[name]
+            prefix, _, leaf = name.rpartition(".")
+            kinds = leaf.split("_")[:-1]
+            for number, expert in enumerate(weight):
+                for kind, part in zip(kinds, expert.chunk(len(kinds), 1), strict=True):
+                    parts, values = FORMATS["row-fp8"](part.T.contiguous())
+                    part.copy_(values.T)
+                    stored |= {f"{prefix}.{number}.{kind}_proj.{key}": value for key, value in parts.items()}
+    save_file(stored, source / "model.safetensors", {"format": "pt"})
+    plain = plain_lora(model)
+    expected = plain_gradients(plain, own_loss, batches())[1]
+    for layout in ({"tp": 2}, {"ep": 2}):
+        ours, packed = ranks.run(2, source_gradients, source, layout)[0]
+        assert packed == 4
+        assert_gradients_equal(ours, expected, rtol=1e-4, floor=1e-6)
+    lora_engine(source).save(tmp_path / "checkpoint")
+    export_checkpoint(tmp_path / "checkpoint", tmp_path / "out", dtype=torch.float32)
+    ids = batches()[0]["input_ids"]
+    torch.testing.assert_close(load(tmp_path / "out")(ids).logits, plain(ids).logits, atol=1e-4, rtol=1e-4)
