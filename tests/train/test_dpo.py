@@ -112,8 +112,6 @@ def test_a_run_resumes_with_its_reference_and_eval_agrees(settings, files, tmp_p
     shutil.rmtree(Path(config.out, "checkpoints/step_0000004"))
     train(config)
     assert column(config, "loss") == losses and log(config).count("Computing the reference") == 1
-    if "quantize" in more:
-        return
     command = ["eval", "--loss", "dpo", "--beta", "0.3", "--data", *held_out, "--nproc", "1", "--seq-len", "64"]
     command += [
         "--model",
