@@ -205,7 +205,9 @@ class PeerServer:
     async def _join_and_leave(self) -> None:
         with suppress(OSError):  # A rank that can't be reached is reported when it is read.
             if self._rank == 0:
-                await asyncio.wait_for(self._knows_all.wait(), _HANDSHAKE_SECONDS)
+                # In Python 3.11, `wait_for` drops a cancellation that comes with its result, and `stop` would hang.
+                async with asyncio.timeout(_HANDSHAKE_SECONDS):
+                    await self._knows_all.wait()
             else:
                 async with self.request(0, "joined", [self._rank, self.address]):
                     pass
