@@ -6,7 +6,7 @@ from tests.doctor.support import DOCTOR, PATIENT, PLANTED, command, statuses
 
 # all-fast-paths compiles too, and these layouts run the same code in fp32 as in bf16.
 SAME_IN_FP32 = ["zero[012]", "replicas", "weight-shards", "tp*", "cp", "pp", "merge-gemms", "kernels", "cuda-graph"]
-WITHOUT_REPEATS = ["--exclude", "compile", *(f"{name}/fp32" for name in SAME_IN_FP32)]
+WITHOUT_REPEATS = ["--exclude", "compile", "kernel-fla-*", *(f"{name}/fp32" for name in SAME_IN_FP32)]
 
 
 @pytest.mark.parametrize("chosen", [WITHOUT_REPEATS, pytest.param([], marks=pytest.mark.slow)], ids=["once", "all"])

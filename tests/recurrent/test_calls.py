@@ -187,6 +187,7 @@ def _generates(family, tables=(), **options):
         ("nemotron_h", {"tp": 2}),
         ("lfm2", {"tp": 2}),
         ("qwen3_5", {"cp": 2}),
+        ("mamba", {"zero": 3}),
         ("llama4", {"zero": 3}),
         ("glm5", {"zero": 3}),
         ("qwen4_moe", {"zero": 3, "tables": ["*.ngram_embedding"], "timeout": 15}),

@@ -2,12 +2,15 @@
 
 import copy
 import importlib.util
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
 import torch
 
 import gradloom
+from gradloom.doctor.gradients import RECURRENCES, recurrence
+from gradloom.doctor.report import Answer
 from gradloom.recurrent import fla
 from gradloom.recurrent.checks import check_recurrence
 from gradloom.recurrent.function import uses
@@ -80,6 +83,22 @@ def checks_of(device, family):
     # A kernel that lets a state run on into the next document.
     with patch.object(fla, "_bounds", lambda *_: {}):
         assert all("over packed documents" in check_recurrence(use, torch.device(device)) for use in own)
+
+
+def doctors_check(device, name):
+    if device == "cpu":
+        for_the_interpreter()
+    use = RECURRENCES[name]
+    if device == "cpu":  # The interpreter has no bf16.
+        tokens, weights = (tuple((torch.float32, shape) for _, shape in specs) for specs in (use.tokens, use.weights))
+        use = use._replace(tokens=tokens, weights=weights)
+    return recurrence(SimpleNamespace(device=torch.device(device)), use)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", RECURRENCES)
+def test_doctors_checks_pass(on_kernels, name):  # noqa: F811
+    assert on_kernels(doctors_check, name) == Answer("passed", "equals the model's own function")
 
 
 @pytest.mark.slow

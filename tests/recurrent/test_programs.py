@@ -93,9 +93,11 @@ def test_the_default_lora(family, quantize, settings, files, tmp_path):  # noqa:
     sizes = {"vocab_size": 260, "hidden_size": 64} | ({"mamba_d_head": 16} if family == "granite4" else {})
     source = saved(build(family, **sizes), tmp_path / "source")
     common = {"model": source, "data": (str(files / "chat.jsonl"),), "seq_len": 128, "lora_rank": 2, "steps": 2}
-    runs = [settings(f"tp{tp}", **common, quantize=quantize, nproc=tp, tp=tp) for tp in (1, 2)]
-    assert [train(run) for run in runs] == [0, 0]
-    assert column(runs[1], "grad_norm") == pytest.approx(column(runs[0], "grad_norm"), rel=1e-3)
+    layouts = {"alone": {}, "tp": {"nproc": 2, "tp": 2}, "cp": {"nproc": 2, "cp": 2}}
+    runs = [settings(name, **common, quantize=quantize, **layout) for name, layout in layouts.items()]
+    assert [train(run) for run in runs] == [0, 0, 0]
+    for run in runs[1:]:
+        assert column(run, "grad_norm") == pytest.approx(column(runs[0], "grad_norm"), rel=1e-3)
 
 
 def test_the_head_of_a_multimodal_checkpoint_trains_as_in_its_text_model(settings, tmp_path):  # noqa: F811

@@ -16,6 +16,7 @@ from gradloom.fp8.choice import RECIPES
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 _COMPILING_SECONDS = 120.0
+_AUTOTUNING_SECONDS = 600.0
 _MOST_TP = 8
 
 
@@ -70,6 +71,7 @@ def all_checks(size: int, per_node: int) -> list[Check]:
         *(check for x in RECIPES for check in _steps(f"fp8-{x}", zero3, dtypes=["bf16"], fp8=x, fp8_include="*_proj")),
         *_steps("compile", zero3, compile=True),
         *_steps("all-fast-paths", zero3, None, ["bf16"], **fast),
+        *_recurrences(),
     ]
 
 
@@ -89,6 +91,12 @@ def _kernels() -> Iterator[Check]:
                 continue
             job = partial(gradients.kernel, name=name, dtype=dtype)
             yield Check(f"kernel-{name}/{label}", job, _COMPILING_SECONDS, (label, "kernels"))
+
+
+def _recurrences() -> Iterator[Check]:
+    for name, use in gradients.RECURRENCES.items():
+        job = partial(gradients.recurrence, use=use)
+        yield Check(f"kernel-fla-{name}/bf16", job, _AUTOTUNING_SECONDS, ("bf16", "kernels", "fla"))
 
 
 def _attention() -> Iterator[Check]:

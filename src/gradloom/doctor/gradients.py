@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import asdict, replace
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,9 @@ from gradloom.engine.engine import Engine
 from gradloom.kernels import checks
 from gradloom.loss.causal_lm import causal_lm_loss
 from gradloom.model.copies import deep_copy
+from gradloom.model.recurrences import take_over
+from gradloom.recurrent.checks import check_recurrence
+from gradloom.recurrent.function import Use
 
 _ADAMW: dict[str, Any] = {"lr": 3e-3, "weight_decay": 0.1}  # Large, so that stale weights show in bf16 too.
 _MICROBATCHES = 2
@@ -63,6 +67,22 @@ ATTENTION = {
     "wide": Case(width=512),
     "flash4": Case(mean_document=200, flash4=True),
 }
+# flash-linear-attention's kernels, at the head sizes of Qwen3.5 and Granite 4.
+_QWEN = "transformers.models.qwen3_5.modeling_qwen3_5"
+_GRANITE = "transformers.models.granitemoehybrid.modeling_granitemoehybrid"
+_HEADS = torch.bfloat16, (4, 128)
+_GATES = torch.bfloat16, (4,)
+_DECAYS = torch.float32, (4,)
+_GROUP = torch.bfloat16, (1, 128)
+RECURRENCES = {
+    "convolution": Use(
+        f"{_QWEN}.causal_conv1d_fn", "silu", 1, ((torch.bfloat16, (512,)),), ((torch.bfloat16, (512, 4)),)
+    ),
+    "delta-rule": Use(f"{_QWEN}.torch_chunk_gated_delta_rule", "", 1, (_HEADS, _HEADS, _HEADS, _DECAYS, _GATES), ()),
+    "mamba2": Use(
+        f"{_GRANITE}.mamba2_chunk_scan", "", 256, ((torch.bfloat16, (4, 64)), _GATES, _GROUP, _GROUP), (_DECAYS,)
+    ),
+}
 
 
 def kernel(rank: Rank, name: str, dtype: torch.dtype) -> Answer:
@@ -71,6 +91,14 @@ def kernel(rank: Rank, name: str, dtype: torch.dtype) -> Answer:
     except ZeroDivisionError:  # AdamW's reference divides by what it reads back.
         fault = "the reference read a step count of 0 from the device, where it had put another"
     return Answer("wrong", fault) if fault else Answer("passed", "equals its PyTorch reference")
+
+
+def recurrence(rank: Rank, use: Use) -> Answer:
+    home = use.function.rpartition(".")[0]
+    import_module(home)
+    take_over(frozenset([home]))
+    fault = check_recurrence(use, rank.device)
+    return Answer("wrong", fault) if fault else Answer("passed", "equals the model's own function")
 
 
 def attention(rank: Rank, case: Case) -> Answer:

@@ -28,6 +28,7 @@ from gradloom.doctor.report import Answer
 from gradloom.fp8 import choice
 from gradloom.kernels import runtime
 from gradloom.launch.rendezvous import gpu_of, share_threads
+from gradloom.recurrent import fla
 
 
 @dataclass(kw_only=True)
@@ -93,7 +94,7 @@ def start(rank: Rank, device: str) -> Answer:
     torch.set_float32_matmul_precision("highest")
     import_module("transformers.models.llama.modeling_llama")  # Slow, and no check's fault.
     versions = {"gradloom": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
-    for package in ("transformers", "triton", "flash-attn-4"):
+    for package in ("transformers", "triton", "flash-attn-4", "fla-core"):
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
     hardware = {"cpu": platform.machine(), "cores": os.cpu_count(), "threads": torch.get_num_threads()}
@@ -111,6 +112,8 @@ def start(rank: Rank, device: str) -> Answer:
             lacks["fp8"] = f"needs {lacking}"
         if lacking := flash4.unavailable(rank.device):
             lacks["flash4"] = f"needs {lacking}"
+        if lacking := fla.unavailable(rank.device):
+            lacks["fla"] = f"needs {lacking}"
         if rank.alone and rank.size > torch.cuda.device_count():
             lacks["own_device"] = "needs a GPU for each rank"
     else:
