@@ -112,7 +112,7 @@ def test_the_trainer_tunes_saves_exports_and_resumes_with_its_choices(tmp_path):
         return [line for line in said.splitlines() if line.startswith("  ") and line.split()[1] in ("on", "off")]
 
     assert "Tuned in" in first and "Tuned as in the checkpoint" in second
-    assert len(choices(first)) == 7 and choices(second) == choices(first) and "failed" not in first
+    assert len(choices(first)) == 8 and choices(second) == choices(first) and "failed" not in first
     assert len((tmp_path / "run/metrics.jsonl").read_text().splitlines()) == 10
 
 
