@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import gradloom
 from gradloom import GradloomError, Layout, UsageError
 from gradloom.testing import assert_gradients_equal, plain_gradients
-from tests.tiny import text, tiny
+from tests.tiny import own_loss, text, tiny
 
 
 def _routed(seed):
@@ -68,6 +68,57 @@ def _replayed(layout, options):
 @pytest.mark.tiers(quick=1, thorough=2)
 def test_tokens_go_to_the_given_experts(ranks, layout, options):
     ranks.run(2, _replayed, layout, options)
+
+
+_GROUPS = {"n_routed_experts": 8, "n_group": 4, "topk_group": 1, "first_k_dense_replace": 0}
+_LATENT = {"num_key_value_heads": 4, "kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 4, "v_head_dim": 4}
+_FAMILIES = {
+    "deepseek_v2": _GROUPS
+    | _LATENT
+    | {"topk_method": "group_limited_greedy", "num_experts_per_tok": 2, "moe_intermediate_size": 8},
+    "deepseek_v3": _GROUPS,
+    "llama4_text": {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size_mlp": 24},
+}
+
+
+def _forced_in_family(kind, chosen, router, args, output):
+    if kind == "llama4_text":
+        return output[1].sigmoid() * torch.zeros_like(output[1]).scatter(1, chosen, 1), output[1]
+    weights = (output[0].softmax(-1) if kind == "deepseek_v2" else output[0].sigmoid()).gather(1, chosen)
+    if kind == "deepseek_v3":
+        weights = weights / weights.sum(-1, keepdim=True)
+    return output[0], weights * router.routed_scaling_factor, chosen
+
+
+def _other_router(kind, layout):
+    batch = _routed(0)
+    batch["routed_experts"][:, -1] = torch.arange(2)
+    plain = tiny(kind, **_FAMILIES[kind])
+    for number, layer in enumerate(plain.model.layers):
+        router = layer.feed_forward.router if kind == "llama4_text" else layer.mlp.gate
+        router.register_forward_hook(
+            partial(_forced_in_family, kind, batch["routed_experts"][:, :, number].flatten(0, 1))
+        )
+    expected = plain_gradients(plain, own_loss, [text(0)])[1]
+    engine = gradloom.parallelize(tiny(kind, **_FAMILIES[kind]), layout, recompute=True, timeout=60)
+    engine.forward_backward(gradloom.causal_lm_loss, [batch])
+    assert_gradients_equal(engine.full_gradients(), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", [Layout(zero=3), Layout(ep=2)], ids=str)
+@pytest.mark.parametrize("kind", _FAMILIES)
+def test_grouped_and_dense_routers_weigh_the_given_experts_by_their_own_scores(ranks, kind, layout):
+    ranks.run(2, _other_router, kind, layout)
+
+
+@pytest.mark.slow
+def test_prediction_depths_take_no_routes():
+    model = tiny("deepseek_v3")
+    expected = gradloom.token_logprobs(tiny("deepseek_v3"), _routed(0))
+    gradloom.add_mtp(model)
+    assert torch.equal(gradloom.token_logprobs(model, _routed(0)), expected)
+    assert gradloom.causal_lm_loss(model, _routed(0))[0].isfinite()
 
 
 def test_a_samplers_entries_for_dense_blocks_are_passed_over():

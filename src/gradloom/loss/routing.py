@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 from gradloom.core import torch_compat
 from gradloom.core.errors import GradloomError, UsageError
 from gradloom.engine.engine import Engine
+from gradloom.loss.mtp import find_mtp
 from gradloom.model.experts import MoELayer, find_moe_layers
 from gradloom.model.forward_log import ForwardLog
 from gradloom.model.patches import Patches
@@ -49,7 +50,9 @@ class _Routes:
     """The routes of one model's running forward, and of its latest ones."""
 
     def __init__(self, model: nn.Module, patches: Patches) -> None:
-        layers = find_moe_layers(model)
+        mtp = find_mtp(model)
+        depths = set(mtp.modules()) if mtp is not None else set()  # A sampler has no routes for those.
+        layers = [layer for layer in find_moe_layers(model) if layer.block not in depths]
         if not layers:
             raise UsageError(f"The batch has routed_experts, but {type(model).__name__} has no MoE layer.")
         engine = Engine.of(model)
@@ -119,6 +122,8 @@ class _Router(TorchFunctionMode):
         self._experts = layer.count
         self._chosen: Tensor | None = None
         self._was_followed = False
+        self._masked: tuple[Tensor, Tensor] | None = None
+        """The latest result of a `masked_fill`, and its input."""
 
         def before(*_: Any) -> None:
             self._chosen = routes.of_layer(index)
@@ -137,6 +142,7 @@ class _Router(TorchFunctionMode):
         def leave(*_: Any) -> None:
             if self._chosen is not None:
                 self._chosen = None
+                self._masked = None
                 self.__exit__(None, None, None)
 
         self.before = before
@@ -145,6 +151,8 @@ class _Router(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
+        if func in (torch.masked_fill, Tensor.masked_fill) and args and result.shape[-1:] == (self._experts,):
+            self._masked = result, args[0]
         if func not in (torch.topk, Tensor.topk) or self._chosen is None:
             return result
         scores = args[0] if args else kwargs["input"]
@@ -153,7 +161,11 @@ class _Router(TorchFunctionMode):
         if not is_among_experts or (own.shape[:-1].numel(), own.shape[-1]) != self._chosen.shape:
             return result
         chosen = self._chosen.view(own.shape)
-        index = torch.where((chosen < 0).any(-1, keepdim=True), own, chosen)
+        is_free = (chosen < 0).any(-1, keepdim=True)
+        index = torch.where(is_free, own, chosen)
+        # A router that first picks groups masks the others' scores, but the sampler may have picked other groups.
+        if self._masked is not None and self._masked[0] is scores:
+            scores = torch.where(is_free, scores, self._masked[1])
         self._was_followed = True
         return type(result)((scores.gather(-1, index), index))
 
