@@ -13,6 +13,8 @@ from gradloom.data import DataConfig, byte_tokenizer, prepare
 from gradloom.testing import assert_gradients_equal
 from gradloom.train.run import train
 from tests.hf.trainers import launched
+from tests.recurrent.families import build
+from tests.tiny import tiny
 from tests.train.support import column, log, refused, weights
 
 WORDS = ["loom", "warp and weft", "a shuttle", "thread", "cloth", "the spindle", "yarn", "wool", "a bobbin", "dye"]
@@ -125,6 +127,46 @@ def test_a_run_resumes_with_its_reference_and_eval_agrees(settings, files, tmp_p
         assert main([*command, *reference]) == 0
         assert json.loads((tmp_path / "eval.json").read_text())["margin"] == pytest.approx(margin, abs=2e-5)
     assert "over 3 pairs" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_a_resume_keeps_the_reference_under_another_layout_but_not_for_other_data(settings, tmp_path):
+    held_out = _write(tmp_path / "held.jsonl", _pairs(chat=False)[:3])
+    options = RUN | {"data": _write(tmp_path / "pairs.jsonl", _pairs()), "eval_data": held_out, "save_interval": 2}
+    config = settings(**options)
+    train(config)
+    losses = column(config, "loss")
+    shutil.rmtree(Path(config.out, "checkpoints/step_0000004"))
+    other = _write(tmp_path / "other.jsonl", _pairs(chat=False))
+    with refused("held-out data"):
+        train(settings(**options | {"eval_data": other}))
+    assert len(column(config, "loss")) != 3, "no step may be trained and then lost"
+    train(settings(**options, nproc=2, tp=2))
+    assert column(config, "loss") == pytest.approx(losses, rel=1e-5)
+    train(settings(**options | {"data": other, "steps": 5}, continue_from=config.out))
+    assert column(config, "loss")[4] == pytest.approx(0.693147, abs=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "flags"),
+    [
+        ("llama", "--tp 2"),
+        ("llama", "--pp 2"),
+        ("llama", "--zero 3 --lora-rank 2 --quantize nf4"),
+        ("qwen3_moe", "--ep 2"),
+        ("qwen3_next", "--zero 3"),
+    ],
+)
+def test_verify_compares_the_gradients_of_dpo(files, tmp_path, family, flags):
+    model = files / "model"
+    if family != "llama":
+        model = tmp_path / "model"
+        (tiny if family == "qwen3_moe" else build)(family, vocab_size=260).save_pretrained(model)
+        byte_tokenizer().save_pretrained(model)
+    data = ["--data", *_write(tmp_path / "pairs.jsonl", _pairs()), "--cache-dir", str(tmp_path / "cache")]
+    run = ["--loss", "dpo", "--nproc", "2", "--seq-len", "64", "--global-batch-size", "4", "--lr", "1e-3"]
+    assert main(["verify", "--model", str(model), *data, *run, *flags.split()]) == 0
 
 
 def _read(folder, rows, seq_len=128):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from gradloom.cli.flags import check_data_paths, parse_config
 from gradloom.cli.reports import ReportOptions
-from gradloom.core.errors import UsageError, flag
+from gradloom.core.errors import flag
 from gradloom.launch.environment import under_torchrun
 from gradloom.launch.workers import fork_server
 from gradloom.train.config import OutputOptions, TrainConfig
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from gradloom.audit.diff import Report
     from gradloom.audit.verify.verify import Variant
     from gradloom.engine.engine import Engine
+    from gradloom.train.build import Batch
+    from gradloom.train.dpo import Reference
     from gradloom.train.job import Job
 
 _LENGTH_AND_SCHEDULE = ("steps", "epochs", "schedule", "warmup_steps", "decay_fraction", "min_lr_ratio")
@@ -47,8 +49,6 @@ class VerifyConfig(VerifyOptions, ReportOptions, TrainConfig):
 
 def main(argv: list[str]) -> int:
     config = parse_config(VerifyConfig, argv, prog="gradloom verify")
-    if config.loss == "dpo":
-        raise UsageError("gradloom verify doesn't take --loss dpo. Use the same data with --text-field chosen.")
     config.check_html()
     check_data_paths(config)
     defaults = TrainConfig()
@@ -82,22 +82,21 @@ def _verify_rank(job: "Job") -> "Report | bool":
     import torch.distributed as dist
 
     from gradloom.audit.dump.names import NameFilter
-    from gradloom.audit.verify.plain import plain_causal_lm_loss
+    from gradloom.audit.verify.plain import plain_causal_lm_loss, plain_token_logprobs
     from gradloom.audit.verify.verify import Sides, VerifySteps, check
-    from gradloom.loss.causal_lm import causal_lm_loss
     from gradloom.model.layers import dropout_rates
     from gradloom.train import build
+    from gradloom.train.loop import loss_function
 
     config = job.config
     assert isinstance(config, VerifyOptions)
     threads = min(torch.get_num_threads() * job.world_size, os.cpu_count() or 1)
     skeleton, stored = build.assemble_model(config, job.source)
+    loss_fn: Any = loss_function(job)
     steps = VerifySteps(
-        loss_fn=causal_lm_loss,
-        plain_loss_fn=plain_causal_lm_loss,
-        batches=lambda engine, step: build.microbatches(
-            job, (step - 1) * config.global_batch_size, engine.data_rank, engine.data_size
-        ),
+        loss_fn=loss_fn,
+        plain_loss_fn=partial(loss_fn, token_logprobs=plain_token_logprobs) if job.data.pairs else plain_causal_lm_loss,
+        batches=_Batches(job).of_step,
         optimizers=lambda factory: list(build.build_optimizers(job, cast("Engine", factory)).values()),
         max_norm=config.clip_grad,
         names=NameFilter.of(config.include, config.exclude),
@@ -108,6 +107,30 @@ def _verify_rank(job: "Job") -> "Report | bool":
     sides = Sides(partial(_make_engine, job), partial(_make_plain, job, set(stored.tensors)))
     report = check(sides, steps)
     return report if dist.get_rank() == 0 else report.ok
+
+
+class _Batches:
+    """For --loss dpo, the first engine is the reference before its first step. Both sides get its values."""
+
+    def __init__(self, job: "Job") -> None:
+        self._job = job
+        self._reference: Reference | None = None
+
+    def _read(self, engine: "Engine", step: int) -> "list[Batch]":
+        from gradloom.train.build import microbatches
+
+        first_sample = (step - 1) * self._job.config.global_batch_size
+        return microbatches(self._job, first_sample, engine.data_rank, engine.data_size)
+
+    def of_step(self, engine: "Engine", step: int) -> "list[Batch]":
+        from gradloom.train.dpo import Reference
+
+        if not self._job.data.pairs:
+            return self._read(engine, step)
+        if self._reference is None:
+            with engine.eager():
+                self._reference = Reference.of_batches(engine, self._read(engine, 1) + self._read(engine, 2))
+        return [self._reference.added_to(batch) for batch in self._read(engine, step)]
 
 
 def _make_engine(job: "Job", variant: "Variant") -> "Engine":

@@ -5,7 +5,8 @@ checkpoint stores those, 12 bytes for an answer, so a run that resumes needs nei
 """
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -45,12 +46,18 @@ class Reference:
         size = job.eval_micro_batch_size
         numbers = range(data.samples_per_epoch if held_out_only else 0, data.samples_per_epoch + data.eval_samples)
         starts = range(0, len(numbers), size * engine.data_size)
+        firsts = (numbers.start + start + engine.data_rank * size for start in starts)
+        batches = (data.unshuffled_batch(range(first, first + size), job.trim_padding) for first in firsts)
+        return cls.of_batches(engine, batches)
+
+    @classmethod
+    def of_batches(cls, engine: gradloom.Engine, batches: Iterable[Batch]) -> "Reference":
+        """Runs the engine's model over the batches, of which each data rank has equally many. Collective."""
         parts = [(np.zeros(0, "<i8"), np.zeros(0, np.float32))]
+        remaining = iter(batches)
         engine.model.eval()
-        for at in range(0, len(starts), _BATCHES_AT_ONCE):
-            firsts = [numbers.start + start + engine.data_rank * size for start in starts[at : at + _BATCHES_AT_ONCE]]
-            batches = [data.unshuffled_batch(range(first, first + size), job.trim_padding) for first in firsts]
-            parts += _summed_logprobs(engine, batches)
+        while some := list(islice(remaining, _BATCHES_AT_ONCE)):
+            parts += _summed_logprobs(engine, some)
         engine.model.train()
         mine = tuple(np.concatenate(column) for column in zip(*parts, strict=True))
         keys, values = engine.all_reduce_object(mine, _joined, "the reference's log-probabilities")
@@ -96,10 +103,12 @@ def _joined(first: Any, second: Any) -> Any:
     return tuple(map(np.concatenate, zip(first, second, strict=True)))
 
 
-def dpo_loss(model: nn.Module, batch: Batch, *, beta: float) -> tuple[Tensor, Tensor, dict[str, tuple[Tensor, Tensor]]]:
+def dpo_loss(
+    model: nn.Module, batch: Batch, *, beta: float, token_logprobs: Callable[[nn.Module, Batch], Tensor] | None = None
+) -> tuple[Tensor, Tensor, dict[str, tuple[Tensor, Tensor]]]:
     """A batch has its chosen sequences, and then the rejected ones. The metrics are TRL's."""
     tokens = {name: value for name, value in batch.items() if name != "reference_logprobs"}
-    logprobs = gradloom.token_logprobs(model, tokens).sum(1)
+    logprobs = (token_logprobs or gradloom.token_logprobs)(model, tokens).sum(1)
     chosen, rejected = (beta * (logprobs - batch["reference_logprobs"])).chunk(2)
     is_scored = batch["labels"] != IGNORED
     is_pair = is_scored.any(1).chunk(2)[0]  # An evaluation's last batch is filled up with empty ones.

@@ -129,11 +129,15 @@ class Loop:
         return stopped_by
 
     def find_reference(self) -> None:
+        is_stored = self.position.reference is not None
         if self.position.reference is None:
             self.report.say("Computing the reference's log-probabilities, once for the run.")
             with self.engine.eager():
                 self.position.reference = Reference.compute(self.job, self.engine).to_stored()
         self.reference = Reference.from_stored(self.position.reference)
+        if is_stored:  # Changed held-out data must be refused now, and not by an evaluation after unsaved steps.
+            for numbers in held_out_batches(self.job, data_rank=0, data_size=1):
+                self.reference.added_to(self.job.data.eval_batch(numbers, trim_padding=self.job.trim_padding))
 
     def step(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         """Runs one optimizer step. Returns its metrics: those that the host knows, and those on the device."""

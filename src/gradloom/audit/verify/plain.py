@@ -59,6 +59,12 @@ def plain_causal_lm_loss(model: nn.Module, batch: Mapping[str, Tensor]) -> Any:
     return causal_lm_loss(model, batch, chunked=False)
 
 
+def plain_token_logprobs(model: nn.Module, batch: Mapping[str, Tensor]) -> Tensor:
+    """Each label's log-probability, from the full logits of a batch that is padded on the right and not packed."""
+    logits = model(batch["input_ids"], attention_mask=batch["attention_mask"], use_cache=False).logits
+    return F.pad(-F.cross_entropy(widened(logits[:, :-1]).mT, batch["labels"][:, 1:], reduction="none"), (1, 0))
+
+
 @torch.no_grad()
 def _is_unshifted(loss: Tensor, logits: Tensor | None, labels: Tensor) -> bool:
     """Whether a model scores each label at its own position, as BART's decoder does, and not at the one before."""
