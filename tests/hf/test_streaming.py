@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
+from accelerate.utils import gather_object
 from safetensors.torch import load_file
 
 import gradloom
@@ -203,3 +204,22 @@ def test_after_three_grpo_steps_the_receiver_has_the_policys_logits(ranks, size,
     expected = on_rank(_grpo, tmp_path, None, lora)
     for found in ranks.run(size, on_rank, _grpo, tmp_path, layout, lora):
         assert_gradients_equal(found, expected)
+
+
+def _gathering_in_a_subclass(folder):
+    import trl
+
+    class Copied(trl.GRPOTrainer):
+        def _calculate_rewards(self, inputs, *args):
+            assert gather_object([0]) == [0], "two tp ranks are one data rank"
+            return super()._calculate_rewards(inputs, *args)
+
+    settings = {"num_generations": 2, "max_steps": 1, "max_completion_length": 2}
+    make("GRPOTrainer", folder, Layout(tp=2), cls=Copied, given={"reward_funcs": _reward}, **settings).train()
+    assert gather_object([0]) == [0, 0]
+
+
+@pytest.mark.slow
+def test_a_subclass_of_grpo_gathers_from_data_ranks_too(ranks, tmp_path):
+    pytest.importorskip("trl")
+    ranks.run(2, on_rank, _gathering_in_a_subclass, tmp_path)

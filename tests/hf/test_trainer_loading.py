@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import gradloom
-from gradloom import Layout
+from gradloom import Layout, UsageError
 from gradloom.hf.assembly import Lora, assemble
 from gradloom.hf.loading import find_model
 from gradloom.testing import assert_gradients_equal
@@ -82,3 +82,19 @@ def test_a_stock_trainers_checkpoint_resumes(ranks, layout, kind, tmp_path):
     expected = on_rank(_train, tmp_path / "stock", None, kind)
     for found in ranks.run(2, on_rank, _train, tmp_path / "ours", layout, kind, str(tmp_path / "stock/checkpoint-1")):
         assert_gradients_equal(found, expected)
+
+
+def _with_twice_the_samples(folder, checkpoint):
+    trainer = make("Trainer", folder, Layout(zero=3), gradient_accumulation_steps=4)
+    with pytest.raises(UsageError, match=r"had 8 samples, and now has 16.*gradient_accumulation_steps=2"):
+        trainer.train(resume_from_checkpoint=checkpoint)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("processes", [1, 2])
+def test_a_stock_checkpoint_is_refused_with_another_number_of_samples_in_a_step(ranks, processes, tmp_path):
+    if processes == 1:
+        on_rank(_train, tmp_path / "stock", None, "")
+    else:
+        ranks.run(processes, on_rank, _train, tmp_path / "stock", None, "")
+    ranks.run(2, on_rank, _with_twice_the_samples, tmp_path / "ours", str(tmp_path / "stock/checkpoint-1"))

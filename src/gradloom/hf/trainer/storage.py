@@ -5,8 +5,10 @@ with saving or loading of its own runs that instead, on a model that holds its f
 """
 
 import json
+import pickletools
 import re
 import warnings
+import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -134,16 +136,9 @@ class TrainerStorage(Trainer):
                 f"{folder} has no optimizer's state, as after save_only_model=True. To start a new run from its "
                 "weights, load it with from_pretrained."
             )
-        if _is_stock(folder):
-            return
-        extra = read_extra(folder / SUBFOLDER)
-        if (version := extra.get("trainer_format")) != _VERSION:
-            raise UsageError(
-                f"{folder} has trainer format {version}, and this gradloom reads {_VERSION}. Upgrade gradloom."
-            )
-        then = extra["samples_per_step"]
+        then = _stock_samples_per_step(folder) if _is_stock(folder) else _samples_per_step(folder)
         now = self.get_total_train_batch_size(self.args)
-        if then != now and not self.args.ignore_data_skip:
+        if then is not None and then != now and not self.args.ignore_data_skip:
             per_micro_batch = now // self.args.gradient_accumulation_steps
             if then % per_micro_batch == 0:
                 remedy = f"Set gradient_accumulation_steps={then // per_micro_batch}"
@@ -226,6 +221,33 @@ class TrainerStorage(Trainer):
 def _is_stock(checkpoint: str | Path) -> bool:
     """Returns whether the checkpoint is of a Trainer that had no engine."""
     return not (Path(checkpoint) / SUBFOLDER).is_dir()
+
+
+def _samples_per_step(checkpoint: Path) -> int:
+    extra = read_extra(checkpoint / SUBFOLDER)
+    if (version := extra.get("trainer_format")) != _VERSION:
+        raise UsageError(
+            f"{checkpoint} has trainer format {version}, and this gradloom reads {_VERSION}. Upgrade gradloom."
+        )
+    return extra["samples_per_step"]
+
+
+def _stock_samples_per_step(checkpoint: Path) -> int | None:
+    """Returns None if the files don't say. The arguments are a pickle, which is only scanned, so no code in it runs."""
+    try:
+        per_process = json.loads((checkpoint / TRAINER_STATE_NAME).read_bytes())["train_batch_size"]
+        with zipfile.ZipFile(checkpoint / TRAINING_ARGS_NAME) as archive:
+            pickled = archive.read(next(name for name in archive.namelist() if name.endswith("data.pkl")))
+        values = [
+            value for op, value, _ in pickletools.genops(pickled) if "PUT" not in op.name and op.name != "MEMOIZE"
+        ]
+        accumulation = values[values.index("gradient_accumulation_steps") + 1]
+    except (OSError, KeyError, ValueError, StopIteration, zipfile.BadZipFile):
+        return None
+    processes = len(list(checkpoint.glob("rng_state_*.pth"))) or len(list(checkpoint.glob("rng_state.pth")))
+    if not (processes and isinstance(per_process, int) and isinstance(accumulation, int)):
+        return None
+    return per_process * accumulation * processes
 
 
 @contextmanager

@@ -19,6 +19,19 @@ def _trl_namespaces(*classes: type) -> list[dict[str, Any]]:
     return [vars(sys.modules[name]) for name in modules]
 
 
+def _own_namespaces(cls: type) -> list[dict[str, Any]]:
+    """Returns the modules of a user's subclasses that gather as TRL does, as after copying one of its methods."""
+    from accelerate import utils
+
+    modules = {base.__module__ for base in cls.__mro__ if not base.__module__.startswith("trl.")}
+    namespaces = []
+    for names in (vars(sys.modules[module]) for module in modules if module in sys.modules):
+        gathers = names.keys() & {"gather", "gather_object"}
+        if gathers and all(names[name] is getattr(utils, name) for name in gathers):
+            namespaces.append(names)
+    return namespaces
+
+
 @contextmanager
 def _replacing(namespaces: list[dict[str, Any]], **wrappers: Callable[[Any], Any]) -> Iterator[None]:
     """Wraps functions that TRL's modules have imported by name."""
@@ -56,6 +69,7 @@ def gathering_from_data_ranks(method: Any) -> Any:
     def wrapped(self: Any, *args: Any, **kwargs: Any) -> Any:
         accelerator = self.accelerator
         namespaces = _trl_namespaces(type(self), type(getattr(self, "vllm_generation", None)))
+        namespaces += _own_namespaces(type(self))
         with _replacing(
             namespaces, gather=lambda _: accelerator.gather, gather_object=lambda _: accelerator.gather_objects
         ):
