@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 import gradloom
 from gradloom import GradloomError, Layout, RankError
 from gradloom.testing import assert_gradients_equal, plain_gradients
+from tests.recurrent.families import build, skip_if_missing
 from tests.tiny import own_loss, text, tiny
 
 LAYOUTS = {
@@ -31,8 +32,8 @@ LAYOUTS = {
 }
 
 
-def _model(layout, seed=0):
-    model = tiny("qwen3_moe" if layout.ep > 1 else "llama", seed, tie_word_embeddings=True)
+def _model(layout, seed=0, kind=None):
+    model = tiny(kind or ("qwen3_moe" if layout.ep > 1 else "llama"), seed, tie_word_embeddings=True)
     model.model.layers[0].self_attn.k_proj.requires_grad_(False)
     return model
 
@@ -56,8 +57,8 @@ def _moments(optimizer_state):
     }
 
 
-def _as_in_one_process(layout):
-    plain, model = _model(layout), _model(layout, seed=1)
+def _as_in_one_process(layout, kind=None):
+    plain, model = _model(layout, kind=kind), _model(layout, seed=1, kind=kind)
     plain_optimizer, optimizer = _adamw(plain), _adamw(model)
     _step(plain, plain_optimizer, 0)
     early = copy.deepcopy((plain.state_dict(), plain_optimizer.state_dict()))
@@ -85,6 +86,12 @@ def _as_in_one_process(layout):
 def test_one_rank_reads_and_all_load_what_one_process_would(ranks, name):
     size, layout = LAYOUTS[name]
     ranks.run(size, _as_in_one_process, layout)
+
+
+@pytest.mark.slow
+def test_a_shard_that_is_padded_to_the_full_shape_is_still_a_shard(ranks):
+    """Each rank has 4 of an expert's 8 features, and pads them to 8."""
+    ranks.run(2, _as_in_one_process, Layout(tp=2), "qwen3_moe")
 
 
 def _in_bf16(layout, folder, **options):
@@ -188,6 +195,10 @@ def _quantised():
     model, engine = build()
     state = model.state_dict()
     torch.testing.assert_close(dict(state), engine.full_state_dict(), rtol=0, atol=0)
+    merged = peft.get_peft_model(tiny(), model.peft_config["default"])
+    merged.load_state_dict(state)
+    streamed = dict(engine.iter_export(torch.float32))
+    torch.testing.assert_close(streamed, dict(merged.merge_and_unload().state_dict()))
     changed = {name: value + 1 if "lora_" in name else value for name, value in state.items()}
     model.load_state_dict(changed)
     torch.testing.assert_close(engine.full_state_dict(), changed, rtol=0, atol=0)
@@ -198,6 +209,31 @@ def _quantised():
 @pytest.mark.slow
 def test_quantised_weights_are_decoded_and_keep_their_values(ranks):
     ranks.run(2, _quantised)
+
+
+def _with_a_sharded_table(folder):
+    plain, model = build("qwen4_moe").float(), build("qwen4_moe").float()
+    tables = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Embedding)][1:]
+    gradloom.annotate(model, tables=tables)
+    engine = gradloom.parallelize(model, Layout(zero=3), dtype=torch.bfloat16, timeout=60)
+    assert tables and all(engine.spec(model.get_submodule(name).weight).is_model_parallel for name in tables)
+    with torch.no_grad():
+        for param in plain.parameters():
+            param.add_(0.01)
+    model.load_state_dict(plain.state_dict())
+    if engine.rank == 0:
+        torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
+        plain.save_pretrained(folder)
+    streamed = dict(engine.iter_export(torch.float32))
+    if engine.rank == 0:
+        torch.testing.assert_close(streamed, load_file(folder / "model.safetensors"), rtol=0, atol=0)
+    engine.close()
+
+
+@pytest.mark.slow
+def test_a_sharded_table_is_loaded_read_and_streamed_in_full(ranks, tmp_path):
+    skip_if_missing("qwen4_moe")
+    ranks.run(2, _with_a_sharded_table, tmp_path)
 
 
 def _adapter(folder):
@@ -247,6 +283,68 @@ def _late_and_early_peers():
 @pytest.mark.thorough
 def test_a_read_waits_for_a_late_rank_and_never_mixes_two_steps(ranks):
     ranks.run(2, _late_and_early_peers)
+
+
+def _reading_before_the_update():
+    model, plain = tiny(), tiny()
+    optimizer = _adamw(model)
+    engine = gradloom.parallelize(model, Layout(zero=3), timeout=60)
+    for number in range(2):  # No rank can update between two backwards, so the first read is in order.
+        model(**text(number), labels=text(number)["input_ids"]).loss.backward()
+        if number == 0:
+            assert_gradients_equal(model.state_dict(), plain.state_dict())
+    optimizer.step()
+    optimizer.zero_grad()
+    engine.forward_backward(own_loss, [text()])
+    model.state_dict()
+    dist.barrier()
+    with pytest.raises(GradloomError, match=r"between backward and optimizer\.step"):
+        optimizer.step()
+    engine.close()
+
+
+@pytest.mark.slow
+def test_a_read_just_before_the_update_is_an_error_even_if_it_comes_in_time(ranks):
+    ranks.run(2, _reading_before_the_update)
+
+
+def _editing_in_place(layout, dtype, through_data):
+    model, plain = _model(layout), _model(layout)
+    engine = gradloom.parallelize(model, layout, dtype=dtype, timeout=60)
+
+    @torch.no_grad()
+    def scale(target, factor):
+        for param in target.parameters():
+            (param.data if through_data else param).mul_(factor)
+
+    if engine.rank == 0:  # The other ranks are late.
+        scale(model, 2)
+        with pytest.raises(GradloomError, match=r"changed in place.*engine\.gathered"):
+            model.state_dict()
+        scale(model, 0.5)
+    with engine.gathered():
+        time.sleep(0.2 * engine.rank)
+        scale(model, 0)
+    scale(plain, 0)
+    if engine.rank == 0:
+        torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
+    engine.close()
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "through_data"),
+    [
+        ("tp", torch.float32, False),
+        ("ep", torch.bfloat16, True),
+        ("pp", torch.float32, False),
+        ("tp x zero3", torch.float32, True),
+    ],
+    ids=str,
+)
+@pytest.mark.tiers(thorough=1)
+def test_a_state_dict_never_has_an_edit_in_only_some_ranks_parts(ranks, name, dtype, through_data):
+    size, layout = LAYOUTS[name]
+    ranks.run(size, _editing_in_place, layout, dtype, through_data)
 
 
 def _without_the_key():

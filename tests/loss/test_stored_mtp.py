@@ -111,6 +111,9 @@ def step_and_export(folder, out, on_meta=False, **options):
     engine.forward_backward(gradloom.causal_lm_loss, BATCHES[engine.data_rank :: engine.data_size])
     optimizer.step()
     engine.export(out)
+    torch.testing.assert_close(dict(engine.iter_export()), load_file(out / "model.safetensors"), rtol=0, atol=0)
+    if engine.layout.pp == 1:
+        torch.testing.assert_close(dict(model.state_dict()), engine.full_state_dict(), rtol=0, atol=0)
     engine.close()
 
 

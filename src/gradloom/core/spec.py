@@ -11,7 +11,7 @@ all work from those boxes.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -52,6 +52,8 @@ class Slicing:
     dim: int
     size: int
     strips: tuple[Strip, ...]
+    is_split: bool = field(default=False, compare=False)
+    """Set on all ranks where the axis shards the parameter, for when padding leaves `size` at the full length."""
 
     @classmethod
     def replicated(cls, shape: tuple[int, ...], copies: int, *, partial: bool = False) -> "Slicing":
@@ -64,7 +66,8 @@ class Slicing:
         size = ceil_div(total, unit * ranks) * unit
         start = min(rank * size, total)
         length = min(size, total - start)
-        return cls(dim=0, size=size, strips=(Strip(local=0, full=start, length=length),) if length else ())
+        strips = (Strip(local=0, full=start, length=length),) if length else ()
+        return cls(dim=0, size=size, strips=strips, is_split=ranks > 1)
 
     @classmethod
     def packed(cls, parts: Sequence[tuple[int, "Slicing"]]) -> "Slicing":
@@ -75,7 +78,7 @@ class Slicing:
             strips += [replace(strip, local=local + strip.local, full=full + strip.full) for strip in slicing.strips]
             local += slicing.size
             full += total
-        return cls(dim=0, size=local, strips=tuple(strips))
+        return cls(dim=0, size=local, strips=tuple(strips), is_split=any(part.is_split for _, part in parts))
 
     def interleaved(self, count: int) -> "Slicing":
         """Shard `count` matrices whose indices alternate, each as this slicing does."""
@@ -158,10 +161,10 @@ class ParamSpec:
             shape = slicing.local_shape(shape)
         return shape
 
-    @property
+    @cached_property
     def is_model_parallel(self) -> bool:
-        """True if model parallelism leaves this rank a local tensor of another shape than the full one."""
-        return self.local_shape != self.shape
+        """True if model parallelism shards the parameter. With its padding, a shard may still have the full shape."""
+        return self.local_shape != self.shape or any(shard.slicing.is_split for shard in self.axis_shards)
 
     def pieces(self, stored: Tensor) -> list[Piece]:
         """Split `stored`, a contiguous tensor with this span's elements, into boxes of the full parameter."""

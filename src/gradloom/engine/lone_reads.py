@@ -100,15 +100,18 @@ class LoneReads:
     def edited_copy(self, entry: ParamState) -> Tensor | None:
         return self._edited[entry].values if entry in self._edited else None
 
+    def is_changed(self, entry: ParamState) -> bool:
+        copy = self._edited.get(entry)
+        return copy is not None and not torch.allclose(copy.values.cpu(), copy.before, 0, 0, equal_nan=True)
+
     def forget(self, entry: ParamState) -> None:
         self._edited.pop(entry, None)
 
     def _check_restored(self) -> None:
-        while self._edited:
-            entry, copy = self._edited.popitem()
-            if not torch.allclose(copy.values.cpu(), copy.before, 0, 0, equal_nan=True):
-                self._edited.clear()
-                raise GradloomError(
-                    f"{entry.spec.name} is sharded, so the change that was made to it outside the model has reached "
-                    "only this rank's state dicts. On all ranks, make it inside `with engine.gathered():`."
-                )
+        changed = next(filter(self.is_changed, self._edited), None)
+        self._edited.clear()
+        if changed is not None:
+            raise GradloomError(
+                f"{changed.spec.name} is sharded, so the change that was made to it outside the model has reached "
+                "only this rank's state dicts. On all ranks, make it inside `with engine.gathered():`."
+            )

@@ -30,7 +30,7 @@ from gradloom.hf.quantization.encode import unpack
 from gradloom.model.copies import OwnMethod
 from gradloom.model.patches import Patches
 from gradloom.sharding.scopes import GATHER_ADVICE
-from gradloom.sharding.serving import WEIGHT, ToHost
+from gradloom.sharding.serving import WEIGHT, ToHost, uncounted_edit
 from gradloom.sharding.sharder import Sharder
 
 
@@ -106,6 +106,10 @@ class StateDicts:
         return [weights.pop(entry).to(self._given_dtypes[entry.spec.name]) for entry in entries]
 
     def _exact_weights(self, entries: Sequence[ParamState]) -> dict[ParamState, Tensor]:
+        for entry in entries:
+            is_partly_here = entry.spec.is_model_parallel or self._sharder.mesh.layout.pp > 1
+            if is_partly_here and self._lone_reads.is_changed(entry):
+                raise uncounted_edit(entry.spec.name)
         remote = [entry for entry in entries if entry.is_sharded or self._originals.get(entry) is not None]
         states = self._sharder.server.read(remote)
         weights = {}

@@ -243,6 +243,7 @@ class Step:
         used = self._used(metadata) | self.grads.take_zeros()
         self.latest = Gradient(self.layout, used, sums[0], result.count, squares, tally)
         self._sharder.negotiator.end_step(metadata.disagreed)
+        self._sharder.server.note_gradient()
         self.reset(metadata.unit_orders.get(self._mesh.stage, ()))
         self.phase = Phase.CLOSED
         self.grads.show_views(used)

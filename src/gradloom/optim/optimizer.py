@@ -185,6 +185,7 @@ class Updater:
             yield
             return
         with named_range("optimizer"), ExitStack() as stack:
+            self._sharder.server.check_update()
             gradient.check_finite(active.values() if self.step.plain else None)
             stack.enter_context(self._sharder.server.changing())
             # torch's fused Adam can skip a step on the device. For any other optimizer, the host has to look.

@@ -6,7 +6,10 @@ ranks count their *changes*, which are updates and loads:
 - A rank that has made fewer changes than the reader answers once it has caught up.
 - A rank starts no change while it is being read.
 - A rank can't be a step ahead, since a step's gradient needs the reader. If it has begun a change that the reader has
-  not, as when that reads between backward and the update, the read raises.
+  not, as when that reads between backward and the update, the read raises. If that read happens to come in time, the
+  reader's update raises, so that such a script doesn't fail only now and then.
+- An in-place edit outside of `engine.gathered()` is not counted. Where each rank has another part of the weights, no
+  reader knows whether the others have made it yet, so a rank that finds one refuses the read.
 
 On a GPU, a rank may be stuck in the next step's collective while it is read. So the server launches no kernel and
 allocates no device memory: it copies flat shards to the host on a stream of its own, and does all else there.
@@ -15,7 +18,7 @@ allocates no device memory: it copies flat shards to the host on a stream of its
 import asyncio
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -27,6 +30,7 @@ from torch import Tensor
 
 from gradloom.comm.mesh import Mesh
 from gradloom.comm.peer_server import Channel, PeerServer, introduce
+from gradloom.core import torch_compat
 from gradloom.core.boxes import Box
 from gradloom.core.errors import GradloomError, RankError
 from gradloom.core.param_state import ParamState
@@ -34,6 +38,7 @@ from gradloom.core.param_state import ParamState
 WEIGHT = "weight"
 _POLL_SECONDS = 0.002
 _CLOSE_SECONDS = 1.0
+_WHEN_TO_READ = "Read them after the step's last optimizer.step(), or before backward."
 
 States = dict[str, dict[str, Any]]
 """Values by the parameter's name and then by their own, such as `exp_avg`."""
@@ -49,10 +54,52 @@ class _Part(NamedTuple):
     value: Any
 
 
+class _EditWatch:
+    """Finds uncounted edits of the weights that a reader can't have in full. It refers to parameters only weakly."""
+
+    def __init__(self, entries: Sequence[ParamState], has_stages: bool) -> None:
+        self._params = {
+            entry.spec.name: weakref.ref(entry.param) for entry in entries if has_stages or entry.spec.is_model_parallel
+        }
+        self.reset(masters_are_current=True)
+
+    def _versions(self, names: Iterable[str]) -> dict[str, int]:
+        with torch_compat.no_torch_function():
+            return {name: torch_compat.version(param) for name in names if (param := self._params[name]()) is not None}
+
+    def reset(self, *, masters_are_current: bool) -> None:
+        """All ranks have made the edits so far."""
+        self._counted = self._versions(self._params)
+        self._masters_are_current = masters_are_current
+
+    def check_versions(self, names: Iterable[str] | None = None) -> None:
+        for name, version in self._versions(self._params if names is None else names).items():
+            if version != self._counted[name]:
+                raise uncounted_edit(name)
+
+    def check(self, entry: ParamState, to_host: ToHost) -> None:
+        name = entry.spec.name
+        if name not in self._params:
+            return
+        self.check_versions([name])
+        # An edit through `.data` has no version, and shows only against a master.
+        if self._masters_are_current and entry.master.data_ptr() != entry.weight.data_ptr():
+            weight = to_host(entry.weight)
+            if not torch.allclose(to_host(entry.master).to(weight.dtype), weight, 0, 0, equal_nan=True):
+                raise uncounted_edit(name)
+
+
+def uncounted_edit(name: str) -> GradloomError:
+    return GradloomError(
+        f"{name} was changed in place, and under this layout one rank can't tell whether the others have changed their "
+        "parts yet. On all ranks, make the change inside `with engine.gathered():`, and read after that block."
+    )
+
+
 class _Shards:
     """What the server's thread sees. It refers to no parameter, so that it keeps no engine alive."""
 
-    def __init__(self, entries: Sequence[ParamState], device: torch.device) -> None:
+    def __init__(self, entries: Sequence[ParamState], mesh: Mesh) -> None:
         self.entries = {
             entry.spec.name: replace(entry, param=None, grad=None)  # type: ignore[arg-type]
             for entry in entries
@@ -65,7 +112,9 @@ class _Shards:
         self.edits = 0
         """How many `engine.gathered()` blocks have ended. A reader waits for those too, but they may run ahead."""
         self.readers = 0
-        self.device = device
+        self.is_served = False
+        self.watch = _EditWatch(entries, mesh.layout.pp > 1)
+        self.device = mesh.device
         self.ready: torch.cuda.Event | None = None
         """Follows the latest change on the device."""
         self._stream: torch.cuda.Stream | None = None
@@ -87,7 +136,11 @@ class _Shards:
             if not entry.spec.primary or entry.spec.span[0] == entry.spec.span[1]:
                 continue
             if optimizer is None:
-                values = {WEIGHT: self.exact_weight(entry, to_host)}
+                weight = self.exact_weight(entry, to_host)
+                # On a CPU that may be the live shard, which the main thread could edit while it is being sent.
+                values = {WEIGHT: weight.clone() if weight.data_ptr() == entry.master.data_ptr() else weight}
+                if self.is_served:
+                    self.watch.check(entry, to_host)
             else:
                 values = self.optimizers.get(optimizer, {}).get(name, {})
             for key, value in values.items():
@@ -109,9 +162,7 @@ class _Shards:
             self.readers += 1
         try:
             if is_ahead:
-                raise GradloomError(
-                    "It has already changed its weights. Read the state after optimizer.step(), or before backward."
-                )
+                raise GradloomError(f"It has already changed its weights. {_WHEN_TO_READ}")
             for name, key, box, value in self.parts(optimizer, names, self._to_host):
                 if isinstance(value, Tensor):
                     await channel.send([name, key, box, str(value.dtype).removeprefix("torch."), None])
@@ -132,9 +183,11 @@ class ShardServer:
 
     def __init__(self, entries: Sequence[ParamState], mesh: Mesh) -> None:
         self._mesh = mesh
-        self._shards = _Shards(entries, mesh.device)
+        self._shards = _Shards(entries, mesh)
         self._depth = 0
         self._is_closed = False
+        self._was_read = False
+        """Whether this rank has read the others since the last gradient was reduced."""
         self.optimizer_numbers = count()
         """All ranks make their optimizers in the same order."""
         self.optimizer_states: Callable[[], dict[int, States]] = dict
@@ -144,6 +197,7 @@ class ShardServer:
         if is_needed and not mesh.has_peers:  # A simulation still counts the messages.
             introduce(mesh, lambda host: (host, 0))
         elif is_needed:
+            self._shards.is_served = True
             self._server = PeerServer(mesh, self._shards.answer)
             self._server.before_exit = partial(_disconnect, weakref.ref(mesh))
             weakref.finalize(self, self._server.leave).atexit = False
@@ -179,14 +233,29 @@ class ShardServer:
         finally:
             self._depth -= 1
             shards.optimizers = self.optimizer_states()
+            shards.watch.reset(masters_are_current=True)
             self._mark_ready()
             shards.finished += 1
 
     def note_edits(self) -> None:
         """All ranks call this when the user's edits of gathered weights have reached the shards."""
         if self._server is not None:
+            self._shards.watch.reset(masters_are_current=False)
             self._mark_ready()
             self._shards.edits += 1
+
+    def note_gradient(self) -> None:
+        """The ranks have reduced a gradient, which none could do while another was still reading."""
+        self._was_read = False
+
+    def check_update(self) -> None:
+        """Raises if this rank has read the others at a time when they could already start this update."""
+        if self._was_read:
+            self._was_read = False
+            raise GradloomError(
+                "Sharded weights or optimizer state were read between backward and optimizer.step(), when another rank "
+                f"may have updated its shards already. {_WHEN_TO_READ}"
+            )
 
     def _mark_ready(self) -> None:
         if self._mesh.device.type == "cuda" and not self._mesh.capturing:
@@ -204,12 +273,18 @@ class ShardServer:
         states: States = {name: {} for name in names}
         if optimizer is not None:
             self._shards.optimizers = self.optimizer_states()
+        elif self._server is not None:
+            self._shards.watch.check_versions()
+            for entry in entries:
+                if not entry.spec.primary:  # `parts` checks the others.
+                    self._shards.watch.check(entry, Tensor.cpu)
         # The server's thread fills these tensors too, and it is not in inference mode.
         with torch.inference_mode(False):
             for part in self._shards.parts(optimizer, names, lambda tensor: tensor.detach().cpu()):
                 self._place(states, part)
         if self._server is not None:
             self._server.call(self._read_peers(self._server, states, optimizer))
+            self._was_read = True
         return states
 
     def _place(self, states: States, part: _Part) -> None:
