@@ -46,9 +46,10 @@ def _message(pipeline, action, rows, length):
     if action.kind == "B":
         return [True], [(shape, weight.dtype)]
     blocks = pipeline.plan.split_points[action.chunk - 1]
-    calls = [RecordedCall("model.embed_tokens", TensorPlaceholder(0, whole, weight.dtype), [])]
+    calls = [RecordedCall("model.embed_tokens", (TensorPlaceholder(0, whole, weight.dtype), {}), [])]
     calls += [
-        RecordedCall(f"model.layers.{index}", TensorPlaceholder(0, shape, weight.dtype), []) for index in range(blocks)
+        RecordedCall(f"model.layers.{index}", (TensorPlaceholder(0, shape, weight.dtype), {}), [])
+        for index in range(blocks)
     ]
     splits = [whole[:2] if split else None]
     handover = Handover(
