@@ -1,6 +1,7 @@
 """Plain loops and token_logprobs on the null driver."""
 
 from contextlib import nullcontext
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import gradloom
 from gradloom import Layout
 from tests.cuda import null
 from tests.cuda.models import Run
+from tests.cuda.races import checking_races
 from tests.cuda.steady import FP8, SEQUENCE, SMALL, check_steady_steps
 
 
@@ -82,3 +84,29 @@ def test_a_scripts_own_saving_and_a_samplers_stream_leave_the_steps_steady():
         entropies.sum().backward()
         loop.optimizer.zero_grad()
         check_steady_steps(loop, False)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("job")
+@pytest.mark.parametrize("zero", [1, 3])
+def test_the_servers_copies_follow_the_update(zero):
+    with Loop(Layout(zero=zero), HINTS["usual"], LOSSES["summed"], **SMALL) as loop:
+        server = loop.engine._sharder.server
+        server._server = Mock()  # It has no peers here, and so wouldn't count the updates.
+        shards = server._shards
+
+        def read_after_a_step(waits):
+            with checking_races():
+                loop.steps(1)
+                if not waits:
+                    shards.ready = None
+                for optimizer in (None, *shards.optimizers):
+                    assert list(shards.parts(optimizer, list(shards.entries), shards._to_host))
+                shards._stream.synchronize()  # A copy blocks, but the checker hears of it only after that.
+                loop.steps(1)
+
+        loop.steps()
+        read_after_a_step(waits=True)
+        assert not null.take_faults()
+        read_after_a_step(waits=False)
+        assert null.take_faults(), "the checker must see these copies"

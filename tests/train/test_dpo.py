@@ -169,6 +169,19 @@ def test_verify_compares_the_gradients_of_dpo(files, tmp_path, family, flags):
     assert main(["verify", "--model", str(model), *data, *run, *flags.split()]) == 0
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", [{"ep": 2}, {"zero": 3, "lora_rank": 2, "quantize": "nf4"}], ids=str)
+def test_a_hybrid_moe_starts_equal_to_its_reference(settings, tmp_path, layout):
+    build("qwen3_next", vocab_size=260).float().save_pretrained(tmp_path / "model")
+    byte_tokenizer().save_pretrained(tmp_path / "model")
+    data = {"data": _write(tmp_path / "a.jsonl", _pairs()[:5]), "eval_data": _write(tmp_path / "b.jsonl", _pairs()[7:])}
+    config = settings(model=str(tmp_path / "model"), nproc=2, steps=2, **data, **RUN, **layout)
+    train(config)
+    assert column(config, "margin")[0] == pytest.approx(0, abs=1e-4)
+    assert column(config, "initial_eval_margin")[0] == pytest.approx(0, abs=1e-4)
+    assert column(config, "eval_margin")[-1] != column(config, "initial_eval_margin")[0]
+
+
 def _read(folder, rows, seq_len=128):
     config = DataConfig(data=_write(folder / "data.jsonl", rows), loss="dpo", cache_dir=str(folder / "cache"))
     data = prepare(config, byte_tokenizer(), seq_len=seq_len, progress=False)
