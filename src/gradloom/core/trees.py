@@ -2,11 +2,13 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 from torch import Tensor
 from torch.autograd.graph import Node
+
+from gradloom.core import torch_compat
 
 
 def map_leaves(value: Any, fn: Callable[[Any], Any]) -> Any:
@@ -73,3 +75,13 @@ def autograd_nodes(roots: Iterable[Tensor]) -> Iterator[Node]:
             if source is not None and source not in seen:
                 seen.add(source)
                 nodes.append(source)
+
+
+def stray_use(loss: Tensor, names: Mapping[int, str], functions: Container[Any]) -> str | None:
+    """Name a parameter that reaches `loss` other than through these autograd `functions`. `names` are by id."""
+    for node in autograd_nodes([loss]):
+        for source, _ in node.next_functions:
+            name = names.get(id(getattr(source, "variable", None)))
+            if name and torch_compat.node_function(node) not in functions:
+                return name
+    return None

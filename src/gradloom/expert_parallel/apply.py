@@ -14,7 +14,7 @@ from gradloom.core.axis_runtime import AxisRuntime
 from gradloom.core.errors import GradloomError, Option, OptionError
 from gradloom.core.fast_paths import FastPaths
 from gradloom.core.spec import AxisShard, Slicing
-from gradloom.core.trees import autograd_nodes
+from gradloom.core.trees import stray_use
 from gradloom.expert_parallel.dispatch import DispatchPlanner, expert_slicing, local_experts
 from gradloom.expert_parallel.layer import PendingDispatch, ShardedExperts, shard_adapters
 from gradloom.expert_parallel.local import LocalExperts, Permutation
@@ -238,11 +238,8 @@ class ExpertParallel(AxisRuntime):
 
     def before_backward(self, loss: Tensor) -> None:
         """Raise if experts' weights reach `loss` other than through their layer."""
-        for node in autograd_nodes([loss]):
-            for source, _ in node.next_functions:
-                name = self._sharded_names.get(id(getattr(source, "variable", None)))
-                if name and torch_compat.node_function(node) not in TAKE_EXPERTS_WEIGHTS:
-                    raise GradloomError(
-                        f"{name} is used outside its own layer, but ep leaves each rank only some of its experts. For "
-                        "a penalty on weights, use the optimizer's weight decay. Or use ep=1."
-                    )
+        if name := stray_use(loss, self._sharded_names, TAKE_EXPERTS_WEIGHTS):
+            raise GradloomError(
+                f"{name} is used outside its own layer, but ep leaves each rank only some of its experts. For "
+                "a penalty on weights, use the optimizer's weight decay. Or use ep=1."
+            )

@@ -18,7 +18,7 @@ from gradloom.core.axis_runtime import AxisRuntime
 from gradloom.core.config import Layout
 from gradloom.core.errors import GradloomError, UsageError
 from gradloom.core.spec import AxisShard, Slicing
-from gradloom.core.trees import autograd_nodes
+from gradloom.core.trees import stray_use
 from gradloom.grads.fuse import embedding_gradient
 from gradloom.grads.grouped import start_reading
 from gradloom.grads.ledger import gradient_sink
@@ -209,11 +209,8 @@ class ShardedTables(AxisRuntime):
 
     def before_backward(self, loss: Tensor) -> None:
         """Raise if a table reaches `loss` other than through a lookup."""
-        for node in autograd_nodes([loss]):
-            for source, _ in node.next_functions:
-                name = self._names.get(id(getattr(source, "variable", None)))
-                if name and torch_compat.node_function(node) is not _Lookup:
-                    raise GradloomError(
-                        f"The weight of {name} is used outside its own layer, but each rank has only some of its rows. "
-                        "To have it gathered, call gradloom.annotate(model, tables=[])."
-                    )
+        if name := stray_use(loss, self._names, [_Lookup]):
+            raise GradloomError(
+                f"The weight of {name} is used outside its own layer, but each rank has only some of its rows. "
+                "To have it gathered, call gradloom.annotate(model, tables=[])."
+            )
