@@ -7,6 +7,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+from gradloom import UsageError
 from gradloom.cli.main import main
 from gradloom.train.run import train
 from tests.loss.test_stored_mtp import write_checkpoint
@@ -17,6 +18,11 @@ pytestmark = pytest.mark.skipif("qwen4" not in transformers.CONFIG_MAPPING, reas
 
 def exported(run, file="model.safetensors"):
     return load_file(Path(run.out, "model", file))
+
+
+def test_dpo_is_refused_since_it_would_not_train_the_head(settings):
+    with pytest.raises(UsageError, match=r"mtp.head.* adds to the language loss"):
+        train(settings(mtp_head=True, loss="dpo"))
 
 
 @pytest.mark.thorough

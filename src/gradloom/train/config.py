@@ -316,8 +316,9 @@ class TrainConfig(
         for name in ("model", "tokenizer", "out", "continue_from"):
             if getattr(self, name) == "":
                 raise OptionError(Option(name), " is empty. Give it a value, or leave it out.")
-        if self.loss == "dpo" and (self.mtp_num_layers or self.balance == "model"):
-            other = Option("mtp_num_layers") if self.mtp_num_layers else Option("balance", "model")
+        depths = "mtp_head" if self.mtp_head else "mtp_num_layers"
+        if self.loss == "dpo" and (getattr(self, depths) or self.balance == "model"):
+            other = Option(depths) if getattr(self, depths) else Option("balance", "model")
             raise OptionError(other, " adds to the language loss, which ", Option("loss", "dpo"), " doesn't have.")
         if self.steps is not None and self.epochs is not None:
             raise OptionError(
