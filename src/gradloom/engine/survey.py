@@ -1,6 +1,5 @@
 """What `parallelize` finds out about a model before it changes it. Most refusals come from here."""
 
-import hashlib
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -114,8 +113,7 @@ def _agree(model: nn.Module, mesh: Mesh, options: Options, plan: PipelinePlan | 
 
 
 def _agree_on_packings(packings: dict[str, Packing], mesh: Mesh) -> None:
-    digest = hashlib.sha256(repr(packings).encode()).digest()
-    if len(set(mesh.host.all_gather_object(digest, "parallelize"))) > 1:
+    if mesh.host.first_to_differ(repr(packings), "parallelize") is not None:
         raise RankError("The ranks' weights are quantised in different ways. Give all of them the same files.")
 
 
