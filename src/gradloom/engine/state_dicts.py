@@ -92,7 +92,7 @@ class StateDicts:
             needed = _to_be_saved(module, entries, kwargs) if saves else entries
             full = dict(zip(needed, self.full_weights(needed), strict=True))
             values = [full[entry] if entry in full else self._placeholder(entry) for entry in entries]
-            with _standing_in(module, entries + shared, values + [_own_storage(entry.param) for entry in shared]):
+            with _with_placeholders(module, entries + shared, values + [_own_storage(entry.param) for entry in shared]):
                 return method(*args, **kwargs)
 
         return update_wrapper(OwnMethod(call), method)
@@ -148,15 +148,17 @@ class StateDicts:
                 checked_barrier(sharder, "load_state_dict")
             sharder.apply_master_edits()
         targets = [torch.empty(_full_shape(entry), dtype=self._widest(entry), device="cpu") for entry in entries]
-        with _standing_in(module, entries, targets) as stand_ins:
+        with _with_placeholders(module, entries, targets) as placeholders:
             slots = torch_compat.tensor_tables(module)[0]
-            names = [next(name for name, param in slots.items() if param is stand_in) for stand_in in stand_ins]
-            versions = list(map(torch_compat.version, stand_ins))
+            names = [
+                next(name for name, param in slots.items() if param is placeholder) for placeholder in placeholders
+            ]
+            versions = list(map(torch_compat.version, placeholders))
             load(*args, **kwargs)
             loaded = {
                 entry: slots[name].detach()
-                for entry, name, stand_in, version in zip(entries, names, stand_ins, versions, strict=True)
-                if slots[name] is not stand_in or torch_compat.version(stand_in) != version
+                for entry, name, placeholder, version in zip(entries, names, placeholders, versions, strict=True)
+                if slots[name] is not placeholder or torch_compat.version(placeholder) != version
             }
         for entry in [entry for entry in loaded if entry.spec.packing]:
             self._check_same_quantised(entry, loaded.pop(entry))
@@ -194,7 +196,9 @@ class StateDicts:
 
 
 @contextmanager
-def _standing_in(module: nn.Module, entries: Sequence[ParamState], values: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+def _with_placeholders(
+    module: nn.Module, entries: Sequence[ParamState], values: Sequence[Tensor]
+) -> Iterator[list[Tensor]]:
     """Replaces these parameters with plain ones that have `values`, wherever `module` has them. Ties are kept."""
     with torch.inference_mode(False):
         plain: dict[int, Tensor] = {

@@ -107,8 +107,8 @@ class ShardedTable:
         """Returns the rows of these flat indices. Collective; waits for the device."""
         self._meet(LookupRequest(_URGENCY, self._index, is_backward=False, trains=False))
         routes = self._routes(indices)
-        found = self.module.weight.index_select(0, routes.rows)
-        returned = self._all_to_all(found, routes.input_splits, routes.output_splits, "rows")
+        rows = self.module.weight.index_select(0, routes.rows)
+        returned = self._all_to_all(rows, routes.input_splits, routes.output_splits, "rows")
         return torch.empty_like(returned).index_copy_(0, routes.order, returned)
 
     def send_gradients(self, indices: Tensor, gradients: Tensor, trains: bool) -> tuple[Tensor, Tensor]:
