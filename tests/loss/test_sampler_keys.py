@@ -70,6 +70,35 @@ def test_tokens_go_to_the_given_experts(ranks, layout, options):
     ranks.run(2, _replayed, layout, options)
 
 
+def _replayed_on_gpus(layout, dtype, options):
+    """The given routes leave no near tie for bf16 to decide."""
+    sizes = {"hidden_size": 64, "head_dim": 16, "moe_intermediate_size": 32, "initializer_range": 0.1}
+    rounding = {} if dtype == torch.float32 else {"rtol": 0.05, "floor": 2e-3}
+    plain = tiny("qwen3_moe", **sizes)
+    engine = gradloom.parallelize(copy.deepcopy(plain), layout, dtype=dtype, timeout=120, **options)
+    for step, loss_fn in enumerate([gradloom.causal_lm_loss] * 4 + [_by_logprobs]):
+        batches = [_routed(4 * step + number) for number in range(4)]
+        engine.forward_backward(loss_fn, batches[engine.data_rank :: engine.data_size])
+        assert_gradients_equal(engine.full_gradients(), plain_gradients(plain, _plain_routed, batches)[1], **rounding)
+        engine.zero_grad()
+    engine.close()
+
+
+_GPU_WAYS = {
+    "zero3": (Layout(zero=3), torch.float32, {"recompute": True}),
+    "ep": (Layout(ep=2), torch.bfloat16, {"recompute": True, "kernels": True}),
+    "cp": (Layout(cp=2), torch.float32, {}),
+    "pp": (Layout(pp=2), torch.float32, {"recompute": True}),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("way", _GPU_WAYS)
+@pytest.mark.tiers(thorough=["zero3", "ep"])
+def test_tokens_go_to_the_given_experts_on_gpus(gpu_ranks, way):
+    gpu_ranks.run(2, _replayed_on_gpus, *_GPU_WAYS[way])
+
+
 _GROUPS = {"n_routed_experts": 8, "n_group": 4, "topk_group": 1, "first_k_dense_replace": 0}
 _LATENT = {"num_key_value_heads": 4, "kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 4, "v_head_dim": 4}
 _FAMILIES = {

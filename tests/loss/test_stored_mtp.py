@@ -1,5 +1,7 @@
 """A checkpoint's own MTP head. The oracle is transformers' `MtpModel`, which also reads the export back."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,12 +9,13 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import gradloom
+from gradloom.testing import assert_gradients_equal, plain_gradients
 from tests.context_parallel.common import rows_of
 from tests.recurrent.families import _LATENT, _SIZES, build
 from tests.skipping.common import start
-from tests.tiny import documents
+from tests.tiny import documents, mtp_loss
 
-pytestmark = pytest.mark.skipif("qwen4" not in transformers.CONFIG_MAPPING, reason="needs a newer transformers")
+recent = pytest.mark.skipif("qwen4" not in transformers.CONFIG_MAPPING, reason="needs a newer transformers")
 
 WIDTH = _SIZES["hidden_size"]
 FACTOR = 0.7
@@ -127,6 +130,7 @@ LAYOUTS = {
 }
 
 
+@recent
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("family", ["deepseek", "qwen3_5_moe", "qwen4_moe"])
 @pytest.mark.tiers(thorough=["deepseek-zero3", "qwen3_5_moe-ep", "qwen4_moe-cp"])
@@ -145,6 +149,34 @@ def test_a_step_moves_the_stored_head_as_in_transformers(ranks, tmp_path, family
         assert torch.equal(exported["model.layers.4.shared_head.head.weight"], exported["lm_head.weight"])
 
 
+def _from_the_files(folder, out, options):
+    """The head is read straight into the shards. The oracle cuts each document short, on the CPU."""
+    plain = transformers.AutoModelForCausalLM.from_pretrained(folder, experts_implementation="eager").train()
+    gradloom.load_mtp(plain)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))
+    gradloom.load_mtp(model, loss_scaling_factor=FACTOR, weights=folder)
+    engine = start(model, weights=folder, **options)
+    engine.forward_backward(gradloom.causal_lm_loss, BATCHES[engine.data_rank :: engine.data_size])
+    assert_gradients_equal(
+        engine.full_gradients(), plain_gradients(plain, partial(mtp_loss, factor=FACTOR), BATCHES)[1]
+    )
+    engine.zero_grad()
+    engine.export(out)
+    torch.testing.assert_close(*(load_file(at / "model.safetensors") for at in (out, folder)), rtol=0, atol=0)
+    engine.close()
+
+
+@pytest.mark.parametrize("pool", ["ranks", pytest.param("gpu_ranks", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("layout", ["zero3", "ep"])
+@pytest.mark.tiers(thorough=["zero3-gpu_ranks"])
+def test_the_stored_heads_gradients_on_any_device(request, tmp_path, pool, layout):
+    write_checkpoint("deepseek", tmp_path / "source")
+    options = {name: value for name, value in LAYOUTS[layout].items() if name != "on_meta"}
+    request.getfixturevalue(pool).run(2, _from_the_files, tmp_path / "source", tmp_path / "out", options)
+
+
+@recent
 @pytest.mark.parametrize(
     ("change", "message"),
     [

@@ -59,7 +59,7 @@ def _uneven(**options):
         everything = [ids for own in data for ids in own]
         loss, expected = plain_gradients(plain, squares, everything)
         with hostile():
-            torch.testing.assert_close(engine.evaluate(squares, data[engine.data_rank]).loss.double(), loss)
+            torch.testing.assert_close(engine.evaluate(squares, data[engine.data_rank]).loss.cpu(), loss.float())
             engine.forward_backward(squares, data[engine.data_rank])
         assert_gradients_equal(engine.full_gradients(), expected)
         for name, param in plain.named_parameters():
@@ -78,6 +78,12 @@ def _uneven(**options):
 @pytest.mark.tiers(quick="zero3", thorough=["weight-shards"])
 def test_ranks_serve_each_others_lookups(ranks, size, options, rows):
     assert ranks.run(size, _uneven, **options) == [rows] * size
+
+
+@pytest.mark.gpu
+@pytest.mark.thorough
+def test_gpus_serve_each_others_lookups(gpu_ranks):
+    assert gpu_ranks.run(3, _uneven) == [8] * 3
 
 
 def _steps_from(checkpoint, save, is_sharded, **options):

@@ -6,11 +6,14 @@ from functools import cache
 from pathlib import Path
 
 import pytest
+import torch
+import torch.nn.functional as F
 import transformers
 
 from gradloom.cli.main import main
 from gradloom.data import DataConfig, byte_tokenizer, prepare
 from gradloom.testing import assert_gradients_equal
+from gradloom.train.job import prepare_job
 from gradloom.train.run import train
 from tests.hf.trainers import launched
 from tests.recurrent.families import build
@@ -96,6 +99,51 @@ def test_every_step_equals_trls(settings, files, tmp_path, chat, layout):
     assert column(config, "accuracy")[1:] == [line["rewards/accuracies"] for line in lines[1:]]
     found = weights(config)
     assert_gradients_equal(found, {name: expected[name] for name in found})
+
+
+def _answer_logprobs(model, batch):
+    logits = model(batch["input_ids"], attention_mask=batch["attention_mask"]).logits
+    return -F.cross_entropy(logits[:, :-1].mT, batch["labels"][:, 1:], reduction="none").sum(1)
+
+
+def _plain_run(config):
+    """Each step's loss, margin and gradient norm, in plain PyTorch with a second model."""
+    data = prepare_job(config).data
+    model, reference = (transformers.AutoModelForCausalLM.from_pretrained(config.model) for _ in range(2))
+    optimizer = torch.optim.AdamW(model.parameters(), config.lr, (0.9, 0.95), config.adam_eps, weight_decay=0.0)
+    for step in range(config.steps):
+        batch = data.batch(range(4 * step, 4 * step + 4))
+        rewards = config.beta * (_answer_logprobs(model, batch) - _answer_logprobs(reference, batch).detach())
+        margins = torch.sub(*rewards.chunk(2))
+        loss = -F.logsigmoid(margins).mean()
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), config.clip_grad)
+        yield {"loss": loss.item(), "margin": margins.mean().item(), "grad_norm": norm.item()}
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+_ON_A_GPU = {"device": "cuda", "compile": False, "tune": False, "micro_batch_size": 2}
+
+
+@pytest.mark.parametrize(
+    ("options", "tolerance"),
+    [
+        pytest.param({}, 1e-4, id="cpu"),
+        pytest.param({"dtype": "bf16"}, 0.03, id="cpu-bf16"),
+        pytest.param(_ON_A_GPU | {"dtype": "fp32"}, 1e-4, id="fp32", marks=pytest.mark.gpu),
+        pytest.param(_ON_A_GPU | {"cuda_graph": True, "kernels": True}, 0.03, id="graph", marks=pytest.mark.gpu),
+        pytest.param({"device": "cuda"}, 0.03, id="defaults", marks=pytest.mark.gpu),
+    ],
+)
+@pytest.mark.tiers(thorough=["fp32", "graph"])
+def test_every_step_equals_plain_pytorchs(settings, tmp_path, options, tolerance):
+    config = settings(data=_write(tmp_path / "pairs.jsonl", _pairs()), steps=8, **RUN, **options)
+    assert train(config) == 0
+    expected = list(_plain_run(config))
+    assert max(step["margin"] for step in expected) > 0.2, "the margins must stand well clear of the tolerance"
+    for name in expected[0]:
+        assert column(config, name) == pytest.approx([step[name] for step in expected], rel=tolerance, abs=tolerance)
 
 
 @pytest.mark.parametrize(
