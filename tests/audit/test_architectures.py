@@ -54,7 +54,7 @@ def _verify(kind, axis):
         "opt-cp",  # Positions that the samples share.
         "longcat_flash-cp",  # Experts without weights.
         "bart-pp",  # A loss that doesn't shift its labels.
-        "ergo-pp",  # A norm inside experts.
+        *(["ergo-pp"] if "ergo" in causal_kinds() else []),  # A norm inside experts. transformers 5.17 lacks it.
         "gpt_neo-tp",  # Blocks that return their attention's weights.
         "recurrent_gemma-tp",  # Modules that keep their last results.
     ],

@@ -49,7 +49,8 @@ class _Finder:
         if name not in _PATCHES:
             return None
         spec = PathFinder.find_spec(name, path)
-        spec.loader = _Loader(name, spec.origin)
+        if spec is not None:
+            spec.loader = _Loader(name, spec.origin)
         return spec
 
 
