@@ -3,6 +3,7 @@
 import copy
 import socket
 import time
+from contextlib import nullcontext
 from unittest.mock import patch
 
 import pytest
@@ -126,8 +127,9 @@ def test_under_bf16_the_masters_are_saved_and_resume_bit_for_bit(ranks, name, tm
 
 
 @pytest.mark.gpu
-def test_shards_are_read_from_gpus(gpu_ranks, tmp_path):
-    gpu_ranks.run(2, _in_bf16, Layout(zero=3), tmp_path)
+@pytest.mark.parametrize("name", ["zero3", "tp"])
+def test_shards_are_read_from_gpus(gpu_ranks, name, tmp_path):
+    gpu_ranks.run(2, _in_bf16, LAYOUTS[name][1], tmp_path)
 
 
 def _muon(model):
@@ -159,17 +161,82 @@ def test_another_layout_goes_on_from_the_state_dicts(ranks, make, options):
     ranks.run(2, _other_updates, make, options)
 
 
-def _with_a_stages_buffer():
-    model = tiny()
-    model.model.layers[1].register_buffer("count", torch.zeros(()))
-    gradloom.parallelize(model, Layout(pp=2), timeout=60)
-    with pytest.raises(GradloomError, match=r"layers\.1\.count.*full_state_dict"):
+class _Counting(torch.nn.Module):
+    """Has a buffer that forward changes, one that it makes and resizes, an expanded one, and extra state."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+        self.register_buffer("mean", torch.zeros(()))
+        self.register_buffer("history", None)
+        self.register_buffer("ones", torch.ones(()).expand(3))
+        self.calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        self.mean.lerp_(x.detach().mean(), 0.5)
+        self.history = self.mean.repeat(self.calls)
+        return self.inner(x)
+
+    def get_extra_state(self):
+        return {"calls": self.calls, "twice": 2 * self.mean}
+
+    def set_extra_state(self, state):
+        self.calls = state["calls"]
+
+
+def _with_state(layout):
+    model = _model(layout)
+    for layer in model.model.layers:
+        layer.mlp = _Counting(layer.mlp)
+    return model
+
+
+def _buffers_and_extra_state(layout):
+    plain, model = _with_state(layout), _with_state(layout)
+    plain_optimizer, optimizer = _adamw(plain), _adamw(model)
+    engine = gradloom.parallelize(model, layout, timeout=60)
+
+    def compare():
+        torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=1e-5, check_device=False)
+
+    for reader in (0, engine.world_size - 1):
+        _step(plain, plain_optimizer, reader)
+        _step(model, optimizer, reader, engine)
+        if engine.rank == reader:
+            compare()
+        engine.evaluate(gradloom.causal_lm_loss, [text(7)])
+        plain(**text(7))
+        for layer in (*model.model.layers, *plain.model.layers):
+            layer.mlp.mean.data.add_(1)
+        if engine.rank == reader:
+            compare()
+    engine.close()
+
+
+@pytest.mark.parametrize("layout", [Layout(pp=2), Layout(zero=3), Layout(pp=2, zero=3)], ids=str)
+@pytest.mark.tiers(quick=1, thorough=0)
+def test_any_rank_reads_the_buffers_and_extra_state_of_all_stages(ranks, layout):
+    ranks.run(4 if layout.pp > 1 and layout.zero == 3 else 2, _buffers_and_extra_state, layout)
+
+
+@pytest.mark.gpu
+def test_buffers_and_extra_state_are_read_from_stages_on_gpus(gpu_ranks):
+    gpu_ranks.run(2, _buffers_and_extra_state, Layout(pp=2))
+
+
+def _with_state_that_cannot_travel():
+    model = _with_state(Layout())
+    model.model.layers[1].mlp.get_extra_state = lambda: lambda: None
+    engine = gradloom.parallelize(model, Layout(pp=2), timeout=60)
+    _step(model, _adamw(model), 0, engine)
+    with pytest.raises(GradloomError, match=r"layers\.1\.mlp\._extra_state must be copied"):
         model.state_dict()
 
 
-@pytest.mark.thorough
-def test_a_buffer_that_another_stage_may_have_changed_is_not_saved_stale(ranks):
-    ranks.run(2, _with_a_stages_buffer)
+@pytest.mark.slow
+def test_extra_state_that_cannot_be_sent_stops_saving_but_not_training(ranks):
+    ranks.run(2, _with_state_that_cannot_travel)
 
 
 def _on_several_machines():
@@ -308,43 +375,124 @@ def test_a_read_just_before_the_update_is_an_error_even_if_it_comes_in_time(rank
     ranks.run(2, _reading_before_the_update)
 
 
-def _editing_in_place(layout, dtype, through_data):
+def _sharded(model):
+    """A weight of which rank 0 holds a part, or under pp nothing."""
+    mlp = model.model.layers[1].mlp
+    return mlp.experts.down_proj if hasattr(mlp, "experts") else mlp.down_proj.weight
+
+
+def _assign(param):
+    param.data = param.data * 2
+
+
+_EDITS = {
+    "in place": lambda model: _sharded(model).mul_(2),
+    "data": lambda model: _sharded(model).data.mul_(2),
+    "a view of data": lambda model: _sharded(model).data.view(-1)[3:].mul_(2),
+    "data of a view": lambda model: _sharded(model)[:].data.mul_(2),
+    "no value here": lambda model: _sharded(model).data.clamp_(-100, 100),
+    "assigned": lambda model: _assign(_sharded(model)),
+    "all": lambda model: [param.detach().data.neg_() for param in model.parameters()],
+}
+
+
+def _editing_in_place(layout, dtype):
     model, plain = _model(layout), _model(layout)
+    optimizer = _adamw(model)
     engine = gradloom.parallelize(model, layout, dtype=dtype, timeout=60)
-
-    @torch.no_grad()
-    def scale(target, factor):
-        for param in target.parameters():
-            (param.data if through_data else param).mul_(factor)
-
-    if engine.rank == 0:  # The other ranks are late.
-        scale(model, 2)
-        with pytest.raises(GradloomError, match=r"changed in place.*engine\.gathered"):
-            model.state_dict()
-        scale(model, 0.5)
-    with engine.gathered():
-        time.sleep(0.2 * engine.rank)
-        scale(model, 0)
-    scale(plain, 0)
-    if engine.rank == 0:
-        torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
+    for name, edit in _EDITS.items():
+        if layout.gathers_weights and name == "assigned":  # That is refused at once.
+            continue
+        for follows_block in (False, True):
+            engine.forward_backward(gradloom.causal_lm_loss, [text()])
+            engine.step(optimizer)
+            optimizer.zero_grad()
+            before = engine.full_state_dict()
+            if follows_block:
+                with engine.gathered(), torch.no_grad():
+                    time.sleep(0.02 * engine.rank)
+                    edit(model)
+            if engine.rank == 0:  # The other ranks are late.
+                assert all(param.data.shape == param.shape for param in model.parameters())
+                state = copy.deepcopy(model.state_dict())
+                plain.load_state_dict(before)
+                with torch.no_grad():
+                    if follows_block and dtype == torch.float32 and name != "a view of data":
+                        edit(plain)
+                        torch.testing.assert_close(state, plain.state_dict(), rtol=0, atol=0, check_device=False)
+                    kept = [param.clone() for param in model.parameters()]
+                    edit(model)
+                    with pytest.raises(GradloomError, match=r"changed in place.*engine\.gathered"):
+                        model.state_dict()
+                    for param, values in zip(model.parameters(), kept, strict=True):
+                        param.copy_(values)
+            dist.barrier()
+            model.load_state_dict(before)
     engine.close()
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype", "through_data"),
+    ("name", "dtype"),
     [
-        ("tp", torch.float32, False),
-        ("ep", torch.bfloat16, True),
-        ("pp", torch.float32, False),
-        ("tp x zero3", torch.float32, True),
+        ("tp", torch.float32),
+        ("pp", torch.float32),
+        ("ep", torch.bfloat16),
+        ("ep", torch.float32),
+        ("pp", torch.bfloat16),
+        ("tp x zero1", torch.bfloat16),
+        ("tp x zero3", torch.float32),
     ],
     ids=str,
 )
+@pytest.mark.tiers(thorough=["tp-torch.float32", "pp-torch.float32"])
+def test_a_state_dict_never_has_an_edit_in_only_some_ranks_parts(ranks, name, dtype):
+    size, layout = (LAYOUTS | {"tp x zero1": (4, Layout(zero=1, tp=2))})[name]
+    ranks.run(size, _editing_in_place, layout, dtype)
+
+
+@pytest.mark.gpu
+def test_edits_are_found_on_gpus(gpu_ranks):
+    gpu_ranks.run(2, _editing_in_place, Layout(tp=2), torch.float32)
+
+
+def _compiling_a_read_of_data():
+    model = tiny()
+    gradloom.parallelize(model, Layout(tp=2), timeout=60)
+    layer = model.model.layers[0].mlp.up_proj
+    doubled = torch.compile(lambda module: 2 * module.weight.data, backend="eager", fullgraph=True)(layer)
+    assert torch.equal(doubled, 2 * layer.weight)
+    with torch.inference_mode():
+        assert layer.weight.data.data_ptr() == layer.weight.data_ptr()
+
+
+@pytest.mark.slow
+def test_watched_data_is_still_a_plain_alias(ranks):
+    ranks.run(2, _compiling_a_read_of_data)
+
+
+def _another_rank_is_ahead(layout, in_block):
+    model = _model(layout)
+    engine = gradloom.parallelize(model, layout, timeout=60)
+
+    def read():
+        dist.barrier()
+        with pytest.raises(RankError, match="changed in place"):
+            model.state_dict()
+
+    with engine.gathered() if in_block else nullcontext():
+        if engine.rank == 0:
+            read()
+        _sharded(model).data.mul_(2)
+    if engine.rank == 1:
+        dist.barrier()
+    engine.close()
+
+
+@pytest.mark.parametrize("in_block", [False, True])
+@pytest.mark.parametrize("name", ["tp", "pp"])
 @pytest.mark.tiers(thorough=1)
-def test_a_state_dict_never_has_an_edit_in_only_some_ranks_parts(ranks, name, dtype, through_data):
-    size, layout = LAYOUTS[name]
-    ranks.run(size, _editing_in_place, layout, dtype, through_data)
+def test_nor_one_that_the_reader_has_yet_to_make(ranks, name, in_block):
+    ranks.run(2, _another_rank_is_ahead, LAYOUTS[name][1], in_block)
 
 
 def _without_the_key():

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from gradloom.checkpoint.index import StateKey
 from gradloom.checkpoint.plain import encode_checked
 from gradloom.checkpoint.state import ModelState, OptimizerState
+from gradloom.comm.buffers import with_extra_state
 from gradloom.comm.mesh import Mesh
 from gradloom.core import torch_compat
 from gradloom.core.boxes import Box, split_box
@@ -125,15 +126,6 @@ def engine_items(state: ModelState) -> list[SaveItem]:
         return []
     items = [replicated_item(("engine", name), tensor) for name, tensor in state.engine_state.items()]
     return [replace(item, replicated=False) for item in items]
-
-
-def with_extra_state(model: nn.Module) -> dict[str, nn.Module]:
-    """Returns the modules that define `get_extra_state`, by its key in the model's state dict."""
-    return {
-        f"{name}._extra_state" if name else "_extra_state": module
-        for name, module in model.named_modules()
-        if type(module).get_extra_state is not nn.Module.get_extra_state
-    }
 
 
 def partition(state: ModelState) -> str:

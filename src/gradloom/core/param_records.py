@@ -22,6 +22,8 @@ class ParamRecord:
     sink: Any = None
     """The `Sink` that takes its gradient. None unless this rank trains it."""
     engine: Any = None
+    edit_counter: Tensor | None = None
+    """An empty tensor whose version counts the edits that the parameter's own misses, if those are being watched."""
     plain_loop: Any = None
     """The `PlainLoop` that a `loss.backward()` joins when it reaches the parameter. None if that is frozen."""
 

@@ -16,9 +16,11 @@ from torch import Tensor, nn
 from gradloom.core import compiler_compat, torch_compat
 from gradloom.core.errors import GradloomError
 from gradloom.core.operations import NEEDS_NO_DATA, operation_name
+from gradloom.core.param_records import record_of
 from gradloom.core.trees import map_tensors, tensors_in
 
 _ORIGIN = "_gradloom_origin"
+_EDIT_COUNTER = "_gradloom_edit_counter"
 _METADATA = NEEDS_NO_DATA | {"stride", "is_contiguous", "storage_offset"}
 _IMITATING = frozenset({"to", "type_as", "expand_as", "view_as", "reshape_as"})
 _FILLING = frozenset({"new_tensor", "new_full", "full_like"})
@@ -52,6 +54,9 @@ class RemoteTensor(Tensor):
             # 2. A write into a remote tensor changes nothing.
             writes = name in _WRITING or (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace")
             target = kwargs.get("tensor", first) if writes or name == "data=" else kwargs.get("out")
+            for written in tensors_in(target):
+                if (counter := _edit_counter(written)) is not None:
+                    torch.autograd.graph.increment_version(counter)
             if isinstance(target, RemoteTensor):
                 if any(word in name for word in _DRAWING):  # So that every stage's generator stays in step.
                     _run(func, args, kwargs, like=lambda x: x.new_zeros(x.shape))
@@ -66,6 +71,11 @@ class RemoteTensor(Tensor):
             ):
                 raise remote_value_error(f"`{name}`", origin)
             return _propagate(name, func, args, kwargs, target, origin)
+
+
+def _edit_counter(tensor: Tensor) -> Tensor | None:
+    """Return the counter of the parameter that this tensor is or, on its own stage, would be a view of."""
+    return vars(tensor).get(_EDIT_COUNTER, record_of(tensor).edit_counter)
 
 
 def _shape_needs_values(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
@@ -91,7 +101,24 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any], like: Callable[[Tensor], 
 
 def _propagate(name: str, func: Any, args: Any, kwargs: dict[str, Any], target: Any, origin: str) -> Any:
     """Run the operation on dummy values, for its shapes and its random draws, and make its results remote."""
-    result = _run(func, args, kwargs, lambda x: x.new_full((), 0.5 if x.is_floating_point() else 0).expand(x.shape))
+    counters: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def dummy_for(tensor: Tensor) -> Tensor:
+        dummy = tensor.new_full((), 0.5 if tensor.is_floating_point() else 0).expand(tensor.shape)
+        if (counter := _edit_counter(tensor)) is not None:
+            counters[torch_compat.storage_id(dummy)] = (
+                counter,
+                dummy,
+            )  # The dummy is kept, so that its id stays its own.
+        return dummy
+
+    def as_remote(tensor: Tensor) -> Tensor:
+        remote = remote_tensor(tensor.shape, tensor.dtype, tensor.device, origin)
+        if viewed := counters.get(torch_compat.storage_id(tensor)):
+            vars(remote)[_EDIT_COUNTER] = viewed[0]
+        return remote
+
+    result = _run(func, args, kwargs, dummy_for)
     if target is not None:
         for written in tensors_in([target, *map(torch_compat.view_base, tensors_in(target))]):
             if written.is_floating_point():  # For other views of it.
@@ -101,7 +128,7 @@ def _propagate(name: str, func: Any, args: Any, kwargs: dict[str, Any], target: 
     if not tensors_in(result):
         raise remote_value_error(f"`{name}`", origin)
     inputs = {id(tensor) for tensor in tensors_in((args, kwargs))}
-    return map_tensors(result, lambda x: x if id(x) in inputs else remote_tensor(x.shape, x.dtype, x.device, origin))
+    return map_tensors(result, lambda x: x if id(x) in inputs else as_remote(x))
 
 
 def remote_value_error(what: str, origin: str) -> GradloomError:

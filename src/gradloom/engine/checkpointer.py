@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 from torch import Tensor, nn
 
-from gradloom.checkpoint.contents import find_late_buffers, share_late_buffers, with_extra_state
+from gradloom.checkpoint.contents import find_late_buffers, share_late_buffers
 from gradloom.checkpoint.state import ModelState, OptimizerState, Originals
+from gradloom.comm.buffers import with_extra_state
 from gradloom.comm.full_tensors import FullTensors
 from gradloom.engine.fill import from_rank0
 from gradloom.engine.metadata import checked_barrier
@@ -64,16 +65,16 @@ class Checkpointer:
 
     def state(self, action: str | None) -> ModelState:
         """Returns the live state. This is collective, and `action` names the call in errors, unless that is None."""
-        persistent = set(self._state_names)
-        buffers = {name: b for name, b in self._model.named_buffers(remove_duplicate=False) if name in persistent}
-        own_late = find_late_buffers(self._model, persistent)
-        shared_late = {}
         if action is not None:
             checked_barrier(self._sharder, action)
             check_state(self._model, self._entries)
             if self._pipeline is not None:
-                self._pipeline.buffers.share(buffers, with_extra_state(self._model))
-            shared_late = share_late_buffers(own_late, self._mesh)
+                self._pipeline.buffers.share()
+                self._pipeline.buffers.check_shared(self._model)
+        persistent = set(self._state_names)
+        buffers = {name: b for name, b in self._model.named_buffers(remove_duplicate=False) if name in persistent}
+        own_late = find_late_buffers(self._model, persistent)
+        shared_late = {} if action is None else share_late_buffers(own_late, self._mesh)
         self._sharder.synchronize(keep_assigned=True)
         outside = self._sharder.values_outside_shards()
         self._sharder.copy_edits_to_masters(self._entries)

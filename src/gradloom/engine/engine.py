@@ -6,7 +6,7 @@ has the gradient, the `PassRunner` runs micro-batches, and the `Checkpointer` re
 
 import warnings
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
@@ -105,7 +105,7 @@ class Engine:
         self.balancing = balancing
         self.skipping = skipping
         self.fp8 = fp8
-        self.state_dicts = StateDicts(model, sharder, originals, patches)
+        self.state_dicts = StateDicts(model, sharder, originals, patches, pipeline)
         self.patches = patches
         self.entries: list[ParamState] = sharder.entries
         self._entry_of = {id(entry.param): entry for entry in self.entries}
@@ -299,7 +299,10 @@ class Engine:
 
     def step(self, *optimizers: torch.optim.Optimizer) -> None:
         """Step each, and only then gather the new weights. Optimizers that share a bucket would each gather it."""
-        with self._sharder.delaying_weight_gathers() if all(map(only_updates, optimizers)) else nullcontext():
+        with ExitStack() as stack:
+            if all(map(only_updates, optimizers)):
+                stack.enter_context(self._sharder.server.changing())
+                stack.enter_context(self._sharder.delaying_weight_gathers())
             for optimizer in optimizers:
                 optimizer.step()
 

@@ -18,6 +18,7 @@ from gradloom.core.errors import GradloomError
 from gradloom.core.operations import operation_name
 from gradloom.core.param_state import ParamState
 from gradloom.core.trees import tensors_in
+from gradloom.sharding.edits import same_values
 from gradloom.sharding.sharder import Sharder
 
 _SLOW_READS_PER_WEIGHT = 8
@@ -31,6 +32,7 @@ class _Copy:
     values: Tensor
     edited: "dict[ParamState, _Copy]"
     """Where the copy is kept once it has been changed."""
+    was_written: bool = False
 
 
 class _WatchedCopy(Tensor):
@@ -55,7 +57,8 @@ class _WatchedCopy(Tensor):
             versions = list(map(torch_compat.version, watched))
             result = func(*args, **kwargs)
             for tensor, version in zip(watched, versions, strict=True):
-                if torch_compat.version(tensor) != version or name in ("numpy", "__array__"):
+                tensor._copy.was_written |= torch_compat.version(tensor) != version
+                if tensor._copy.was_written or name in ("numpy", "__array__"):
                     tensor._copy.edited[tensor._copy.entry] = tensor._copy
             copies = {torch_compat.storage_id(tensor): tensor._copy for tensor in watched}
 
@@ -100,15 +103,18 @@ class LoneReads:
     def edited_copy(self, entry: ParamState) -> Tensor | None:
         return self._edited[entry].values if entry in self._edited else None
 
-    def is_changed(self, entry: ParamState) -> bool:
-        copy = self._edited.get(entry)
-        return copy is not None and not torch.allclose(copy.values.cpu(), copy.before, 0, 0, equal_nan=True)
+    def _is_changed(self, entry: ParamState) -> bool:
+        return not same_values(self._edited[entry].values.cpu(), self._edited[entry].before)
+
+    def was_edited(self, entry: ParamState) -> bool:
+        """Whether the copy was written to, even if that changed no value of this rank's part."""
+        return entry in self._edited and (self._edited[entry].was_written or self._is_changed(entry))
 
     def forget(self, entry: ParamState) -> None:
         self._edited.pop(entry, None)
 
     def _check_restored(self) -> None:
-        changed = next(filter(self.is_changed, self._edited), None)
+        changed = next(filter(self._is_changed, self._edited), None)
         self._edited.clear()
         if changed is not None:
             raise GradloomError(

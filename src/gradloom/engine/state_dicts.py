@@ -15,13 +15,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradloom.checkpoint.contents import find_late_buffers, with_extra_state
 from gradloom.checkpoint.state import Originals, can_round, with_edits
 from gradloom.core import torch_compat
 from gradloom.core.errors import GradloomError
 from gradloom.core.overrides import replaced
 from gradloom.core.param_state import ParamState
-from gradloom.core.remote import RemoteTensor
 from gradloom.core.spec import Piece
 from gradloom.engine.lone_reads import LoneReads
 from gradloom.engine.metadata import checked_barrier
@@ -29,16 +27,21 @@ from gradloom.hf.adapters.saving import saved_by_peft
 from gradloom.hf.quantization.encode import unpack
 from gradloom.model.copies import OwnMethod
 from gradloom.model.patches import Patches
+from gradloom.pipeline.apply import Pipeline
+from gradloom.sharding.edits import same_values, uncounted_edit
 from gradloom.sharding.scopes import GATHER_ADVICE
-from gradloom.sharding.serving import WEIGHT, ToHost, uncounted_edit
+from gradloom.sharding.serving import WEIGHT, ToHost
 from gradloom.sharding.sharder import Sharder
 
 
 class StateDicts:
     """Replaces these methods on each of the model's modules."""
 
-    def __init__(self, model: nn.Module, sharder: Sharder, originals: Originals, patches: Patches) -> None:
+    def __init__(
+        self, model: nn.Module, sharder: Sharder, originals: Originals, patches: Patches, pipeline: Pipeline | None
+    ) -> None:
         self._sharder = sharder
+        self._pipeline = pipeline
         self._originals = originals
         quantised = {entry.spec.name: torch.float32 for entry in sharder.entries if entry.spec.packing}
         self._given_dtypes = originals.given_dtypes | quantised
@@ -87,8 +90,8 @@ class StateDicts:
             copied = {entry: not self._is_here(entry) or (casts and self._is_cast(entry)) for entry in entries}
             entries = [entry for entry in copied if copied[entry]]
             shared = [entry for entry in copied if casts and not copied[entry]]
-            if any(isinstance(entry.param, RemoteTensor) for entry in entries):
-                _check_no_stage_state(module)
+            if entries and self._pipeline is not None:
+                self._pipeline.buffers.check_shared(module)
             needed = _to_be_saved(module, entries, kwargs) if saves else entries
             full = dict(zip(needed, self.full_weights(needed), strict=True))
             values = [full[entry] if entry in full else self._placeholder(entry) for entry in entries]
@@ -108,7 +111,7 @@ class StateDicts:
     def _exact_weights(self, entries: Sequence[ParamState]) -> dict[ParamState, Tensor]:
         for entry in entries:
             is_partly_here = entry.spec.is_model_parallel or self._sharder.mesh.layout.pp > 1
-            if is_partly_here and self._lone_reads.is_changed(entry):
+            if is_partly_here and self._lone_reads.was_edited(entry):
                 raise uncounted_edit(entry.spec.name)
         remote = [entry for entry in entries if entry.is_sharded or self._originals.get(entry) is not None]
         states = self._sharder.server.read(remote)
@@ -122,7 +125,11 @@ class StateDicts:
                 full = entry.master.to("cpu", copy=True).view(entry.spec.shape)
             local = entry.param.detach() if self._sharder.is_unsharded(entry) else self._lone_reads.edited_copy(entry)
             for piece in () if local is None else _local_pieces(entry, local.cpu().contiguous()):
-                full[piece.box.slices] = with_edits(full[piece.box.slices], piece.tensor)
+                served = full[piece.box.slices]
+                if not entry.spec.is_model_parallel:
+                    full[piece.box.slices] = with_edits(served, piece.tensor)
+                elif self._sharder.mesh.has_peers and not same_values(served.to(piece.tensor.dtype), piece.tensor):
+                    raise uncounted_edit(entry.spec.name)
             weights[entry] = unpack(full, entry.spec.packing)
         return weights
 
@@ -212,15 +219,6 @@ def _with_placeholders(
                 if id(param) in plain:
                     stack.enter_context(replaced(slots, name, plain[id(param)]))
         yield list(plain.values())
-
-
-def _check_no_stage_state(module: nn.Module) -> None:
-    """Only the stage that runs a module has the present values of its buffers, and no rank serves those."""
-    if name := next(iter(find_late_buffers(module, known=()) | with_extra_state(module)), None):
-        raise GradloomError(
-            f"Under pp, another stage may have changed {name}, so this rank alone has no state dict. On all ranks, "
-            "call engine.full_state_dict(), engine.save or engine.export."
-        )
 
 
 def _to_be_saved(module: nn.Module, entries: list[ParamState], kwargs: dict[str, Any]) -> list[ParamState]:

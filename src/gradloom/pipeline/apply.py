@@ -4,6 +4,7 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +24,7 @@ from gradloom.pipeline.attributes import OwnCopies
 from gradloom.pipeline.chunk import ChunkContext, ChunkForward
 from gradloom.pipeline.escapes import OUTER, EarlyChanges, Snapshots
 from gradloom.pipeline.gates import Gates
+from gradloom.pipeline.handover import Failure
 from gradloom.pipeline.inputs import InputCheck
 from gradloom.pipeline.links import Links
 from gradloom.pipeline.lockstep import Lockstep
@@ -76,6 +78,7 @@ class Pipeline(AxisRuntime):
         self._gates = Gates(plan, Lockstep(mesh, plan.schedule, inner_axis, self._same_data), patches)
         self.tied = TiedGradients(plan, entries, mesh)
         self.buffers = StageBuffers(model, plan, mesh)
+        self._has_state = False
         self._chunks = plan.schedule.chunks_of(self.stage)
         self._params = {
             chunk: [param for param, chunks in plan.chunks_of.items() if chunk in chunks] for chunk in self._chunks
@@ -110,12 +113,20 @@ class Pipeline(AxisRuntime):
             new_chunk=lambda number, batch: self._new_chunk(number, batch, training, copies[number], early),
             around=self._around,
             sends_may_block=mesh.runs_ahead,
-            agree=lambda failure: self._host.combine(failure, lambda a, b: a or b, f"the end of {call}"),
+            agree=partial(self._agree, f"the end of {call}"),
         )
         try:
             run.follow(turns(schedule, self.stage, count, training))
         finally:
             self._earlier_microbatches += count
+        if self._has_state:  # So that any rank can take a state dict alone.
+            self.buffers.share()
+
+    def _agree(self, tag: str, failure: Failure | None) -> Failure | None:
+        """Return the first of all stages' failures. The same message says whether a forward has set a first buffer."""
+        own = failure, self._has_state or self.buffers.has_state()
+        failure, self._has_state = self._host.combine(own, lambda a, b: (a[0] or b[0], a[1] or b[1]), tag)
+        return failure
 
     def _context_of(self, chunk: int) -> ChunkContext:
         return ChunkContext(

@@ -1,11 +1,14 @@
 """State that is on several stages: the gradients of tied parameters, and the buffers."""
 
+import io
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from gradloom.comm.buffers import TAG, Schema, broadcast_buffers, persistent_buffers, schema_of, with_extra_state
 from gradloom.comm.mesh import Mesh
 from gradloom.core import torch_compat
 from gradloom.core.errors import GradloomError
@@ -51,45 +54,91 @@ class TiedGradients:
                 torch.add(first, rest[-1], out=entry.grad)
 
 
+class _StageState(NamedTuple):
+    has_run: set[str]
+    """The names of the parts that the stage has run."""
+    schema: Schema
+    remote: dict[str, str]
+    """The buffers that were assigned another stage's value, each with that value's origin."""
+
+
 class StageBuffers:
-    """Every stage has all buffers, and only one that runs a module keeps them up to date."""
+    """Every stage has all buffers and extra state, and only one that runs a module keeps them up to date."""
 
     def __init__(self, model: nn.Module, plan: PipelinePlan, mesh: Mesh) -> None:
         self._model = model
         self._plan = plan
+        self._device = mesh.device
         self._group = mesh.group(PP)
         self._host = mesh.host_group(PP)
         self._run: set[str] = set()
+        self._with_extra_state = with_extra_state(model)
+        self._unshared: dict[nn.Module, str] = {}
+        """The modules whose state the latest `share` couldn't bring to all stages, each with the reason."""
 
     def have_run(self, parts: set[str]) -> None:
         self._run |= parts
 
-    @torch.no_grad()
-    def share(self, buffers: dict[str, Tensor], with_extra_state: dict[str, nn.Module]) -> None:
-        """Broadcast each buffer from the stage that keeps it up to date. Collective.
+    def has_state(self) -> bool:
+        return bool(self._with_extra_state or persistent_buffers(self._model))
 
-        For the modules around the blocks that is the last chunk's stage, which alone runs their forward to its end.
-        """
+    def share(self) -> None:
+        """Broadcast each buffer and extra state from the stage that keeps it up to date. Collective."""
+        buffers = persistent_buffers(self._model)
+        origins = {name: origin_in_memory(buffer) for name, buffer in buffers.items() if buffer is not None}
+        own = _StageState(self._run, schema_of(buffers), {name: origin for name, origin in origins.items() if origin})
+        stages = self._host.combine({self._group.rank: own}, dict.__or__, TAG)
+        owners = self._owners(stages)
+        remote = {name: origin for state in stages.values() for name, origin in state.remote.items()}
+        self._unshared = {self._module_of(name): str(remote_value_error(name, remote[name])) for name in remote}
+        for stage in range(self._group.size):
+            listed = stages.get(stage, own).schema  # A simulated rank hears from no other.
+            owned = {name: listed[name] for name in listed if owners[self._module_of(name)] == stage}
+            shared = {name: owned[name] for name in owned if name not in remote}
+            broadcast_buffers(self._model, shared, self._group, self._device, stage)
+        if self._with_extra_state:
+            self._share_extra_state(owners)
+
+    def check_shared(self, module: nn.Module) -> None:
+        """Raise if this rank may lack the present state of a module inside `module`."""
+        for inner in module.modules() if self._unshared else ():
+            if inner in self._unshared:
+                raise GradloomError(self._unshared[inner])
+
+    def _module_of(self, name: str) -> nn.Module:
+        return self._model.get_submodule(name.rpartition(".")[0])
+
+    def _owners(self, stages: dict[int, _StageState]) -> dict[nn.Module, int]:
+        """The modules around the blocks belong to the last chunk's stage, which alone runs their forward to its end."""
         schedule = self._plan.schedule
-        rank = self._group.rank
-        running = self._host.combine(dict.fromkeys(self._run, rank), lambda a, b: b | a, "the modules' buffers")
-        remote = ((name, origin) for name, buffer in buffers.items() if (origin := origin_in_memory(buffer)))
-        if first_remote := self._host.combine(next(remote, None), lambda a, b: a or b, "the modules' buffers"):
-            raise remote_value_error(*first_remote)
         owners: dict[nn.Module, int] = defaultdict(lambda: schedule.stage_of(schedule.chunks - 1))
         for part in self._plan.parts:
-            owner = running.get(part.name, schedule.stage_of(part.chunks[0]))
+            running = (stage for stage, state in stages.items() if part.name in state.has_run)
+            owner = min(running, default=schedule.stage_of(part.chunks[0]))
             owners.update(dict.fromkeys(part.module.modules(), owner))
-        for name, buffer in buffers.items():
-            value = buffer.contiguous()
-            owner = owners[self._model.get_submodule(name.rpartition(".")[0])]
-            self._group.broadcast(value.view(-1).view(torch.uint8), name, owner).wait()
-            if value is not buffer:
-                buffer.copy_(value)
-        if with_extra_state:
-            mine = {
-                name: module.get_extra_state() for name, module in with_extra_state.items() if owners[module] == rank
-            }
-            for name, state in self._host.combine(mine, dict.__or__, "the modules' extra state").items():
-                if name not in mine:
-                    with_extra_state[name].set_extra_state(state)
+        return owners
+
+    def _share_extra_state(self, owners: dict[nn.Module, int]) -> None:
+        modules = self._with_extra_state
+        mine = {name: _serialised(module) for name, module in modules.items() if owners[module] == self._group.rank}
+        for name, state in self._host.combine(mine, dict.__or__, "the modules' extra state").items():
+            if isinstance(state, str):
+                self._unshared[modules[name]] = f"Under pp, {name} must be copied to the other stages, but {state}."
+            elif name not in mine:
+                loaded = torch.load(io.BytesIO(state), map_location=self._on_own_device, weights_only=False)
+                modules[name].set_extra_state(loaded)
+
+    def _on_own_device(self, storage: Any, location: str) -> Any:
+        return storage if location == "cpu" else storage.to(device=self._device)
+
+
+def _serialised(module: nn.Module) -> bytes | str:
+    """Return a module's extra state, or the reason why it can't be sent. That stops saving, but not training."""
+    if type(module).set_extra_state is nn.Module.set_extra_state:
+        return f"{type(module).__name__} has no set_extra_state. Define that"
+    file = io.BytesIO()
+    try:
+        torch.save(module.get_extra_state(), file)
+    except Exception as error:
+        return f"saving it failed with {error!r}"
+    return file.getvalue()

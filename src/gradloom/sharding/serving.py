@@ -9,7 +9,7 @@ ranks count their *changes*, which are updates and loads:
   not, as when that reads between backward and the update, the read raises. If that read happens to come in time, the
   reader's update raises, so that such a script doesn't fail only now and then.
 - An in-place edit outside of `engine.gathered()` is not counted. Where each rank has another part of the weights, no
-  reader knows whether the others have made it yet, so a rank that finds one refuses the read.
+  reader knows whether the others have made it yet, so a rank whose `EditWatch` finds one refuses the read.
 
 On a GPU, a rank may be stuck in the next step's collective while it is read. So the server launches no kernel and
 allocates no device memory: it copies flat shards to the host on a stream of its own, and does all else there.
@@ -18,7 +18,7 @@ allocates no device memory: it copies flat shards to the host on a stream of its
 import asyncio
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -30,10 +30,10 @@ from torch import Tensor
 
 from gradloom.comm.mesh import Mesh
 from gradloom.comm.peer_server import Channel, PeerServer, introduce
-from gradloom.core import torch_compat
 from gradloom.core.boxes import Box
 from gradloom.core.errors import GradloomError, RankError
 from gradloom.core.param_state import ParamState
+from gradloom.sharding.edits import EditWatch
 
 WEIGHT = "weight"
 _POLL_SECONDS = 0.002
@@ -54,48 +54,6 @@ class _Part(NamedTuple):
     value: Any
 
 
-class _EditWatch:
-    """Finds uncounted edits of the weights that a reader can't have in full. It refers to parameters only weakly."""
-
-    def __init__(self, entries: Sequence[ParamState], has_stages: bool) -> None:
-        self._params = {
-            entry.spec.name: weakref.ref(entry.param) for entry in entries if has_stages or entry.spec.is_model_parallel
-        }
-        self.reset(masters_are_current=True)
-
-    def _versions(self, names: Iterable[str]) -> dict[str, int]:
-        with torch_compat.no_torch_function():
-            return {name: torch_compat.version(param) for name in names if (param := self._params[name]()) is not None}
-
-    def reset(self, *, masters_are_current: bool) -> None:
-        """All ranks have made the edits so far."""
-        self._counted = self._versions(self._params)
-        self._masters_are_current = masters_are_current
-
-    def check_versions(self, names: Iterable[str] | None = None) -> None:
-        for name, version in self._versions(self._params if names is None else names).items():
-            if version != self._counted[name]:
-                raise uncounted_edit(name)
-
-    def check(self, entry: ParamState, to_host: ToHost) -> None:
-        name = entry.spec.name
-        if name not in self._params:
-            return
-        self.check_versions([name])
-        # An edit through `.data` has no version, and shows only against a master.
-        if self._masters_are_current and entry.master.data_ptr() != entry.weight.data_ptr():
-            weight = to_host(entry.weight)
-            if not torch.allclose(to_host(entry.master).to(weight.dtype), weight, 0, 0, equal_nan=True):
-                raise uncounted_edit(name)
-
-
-def uncounted_edit(name: str) -> GradloomError:
-    return GradloomError(
-        f"{name} was changed in place, and under this layout one rank can't tell whether the others have changed their "
-        "parts yet. On all ranks, make the change inside `with engine.gathered():`, and read after that block."
-    )
-
-
 class _Shards:
     """What the server's thread sees. It refers to no parameter, so that it keeps no engine alive."""
 
@@ -109,11 +67,8 @@ class _Shards:
         self.condition = threading.Condition()
         self.started = 0
         self.finished = 0
-        self.edits = 0
-        """How many `engine.gathered()` blocks have ended. A reader waits for those too, but they may run ahead."""
         self.readers = 0
-        self.is_served = False
-        self.watch = _EditWatch(entries, mesh.layout.pp > 1)
+        self.watch = EditWatch(())
         self.device = mesh.device
         self.ready: torch.cuda.Event | None = None
         """Follows the latest change on the device."""
@@ -129,18 +84,20 @@ class _Shards:
             with torch.cuda.stream(self._stream):
                 return tensor.detach().cpu()
 
-    def parts(self, optimizer: int | None, names: Sequence[str], to_host: ToHost) -> Iterator[_Part]:
-        """Yields what this rank has the first copy of: weights, or one optimizer's state."""
+    def parts(self, optimizer: int | None, names: Sequence[str], to_host: ToHost, blocks: int) -> Iterator[_Part]:
+        """Yields what this rank has the first copy of: weights, or one optimizer's state.
+
+        The reader has ended so many `engine.gathered()` blocks.
+        """
         for name in names:
             entry = self.entries[name]
             if not entry.spec.primary or entry.spec.span[0] == entry.spec.span[1]:
                 continue
             if optimizer is None:
-                weight = self.exact_weight(entry, to_host)
+                weight = self.exact_weight(self.watch.current(entry), to_host)
                 # On a CPU that may be the live shard, which the main thread could edit while it is being sent.
                 values = {WEIGHT: weight.clone() if weight.data_ptr() == entry.master.data_ptr() else weight}
-                if self.is_served:
-                    self.watch.check(entry, to_host)
+                self.watch.check(name, to_host, blocks)
             else:
                 values = self.optimizers.get(optimizer, {}).get(name, {})
             for key, value in values.items():
@@ -154,8 +111,8 @@ class _Shards:
                     raise GradloomError(f"The optimizer's {key} for {name} is not elementwise. Use engine.save.")
 
     async def answer(self, channel: Channel, request: Any) -> None:
-        changes, edits, optimizer, names = request
-        while self.finished < changes or self.edits < edits:
+        changes, blocks, optimizer, names = request
+        while self.finished < changes or self.watch.blocks < blocks:
             await asyncio.sleep(_POLL_SECONDS)
         with self.condition:
             is_ahead = self.started > changes
@@ -163,7 +120,7 @@ class _Shards:
         try:
             if is_ahead:
                 raise GradloomError(f"It has already changed its weights. {_WHEN_TO_READ}")
-            for name, key, box, value in self.parts(optimizer, names, self._to_host):
+            for name, key, box, value in self.parts(optimizer, names, self._to_host, blocks):
                 if isinstance(value, Tensor):
                     await channel.send([name, key, box, str(value.dtype).removeprefix("torch."), None])
                     await channel.send_bytes(_memory(value.contiguous()))
@@ -197,7 +154,8 @@ class ShardServer:
         if is_needed and not mesh.has_peers:  # A simulation still counts the messages.
             introduce(mesh, lambda host: (host, 0))
         elif is_needed:
-            self._shards.is_served = True
+            has_stages = mesh.layout.pp > 1
+            self._shards.watch = EditWatch([entry for entry in entries if has_stages or entry.spec.is_model_parallel])
             self._server = PeerServer(mesh, self._shards.answer)
             self._server.before_exit = partial(_disconnect, weakref.ref(mesh))
             weakref.finalize(self, self._server.leave).atexit = False
@@ -233,16 +191,13 @@ class ShardServer:
         finally:
             self._depth -= 1
             shards.optimizers = self.optimizer_states()
-            shards.watch.reset(masters_are_current=True)
-            self._mark_ready()
+            shards.watch.reset(self._mark_ready, after_block=False)
             shards.finished += 1
 
     def note_edits(self) -> None:
         """All ranks call this when the user's edits of gathered weights have reached the shards."""
         if self._server is not None:
-            self._shards.watch.reset(masters_are_current=False)
-            self._mark_ready()
-            self._shards.edits += 1
+            self._shards.watch.reset(self._mark_ready, after_block=True)
 
     def note_gradient(self) -> None:
         """The ranks have reduced a gradient, which none could do while another was still reading."""
@@ -271,16 +226,17 @@ class ShardServer:
             )
         names = [entry.spec.name for entry in entries]
         states: States = {name: {} for name in names}
+        watch = self._shards.watch
         if optimizer is not None:
             self._shards.optimizers = self.optimizer_states()
-        elif self._server is not None:
-            self._shards.watch.check_versions()
-            for entry in entries:
-                if not entry.spec.primary:  # `parts` checks the others.
-                    self._shards.watch.check(entry, Tensor.cpu)
+        else:
+            watch.check_versions()
+            # An edit of this stage's weights may stand for one of all stages'.
+            for name in self._shards.entries if self._mesh.layout.pp > 1 else names:
+                watch.check(name, lambda tensor: tensor.to(self._mesh.device), watch.blocks)
         # The server's thread fills these tensors too, and it is not in inference mode.
         with torch.inference_mode(False):
-            for part in self._shards.parts(optimizer, names, lambda tensor: tensor.detach().cpu()):
+            for part in self._shards.parts(optimizer, names, lambda tensor: tensor.detach().cpu(), watch.blocks):
                 self._place(states, part)
         if self._server is not None:
             self._server.call(self._read_peers(self._server, states, optimizer))
@@ -298,31 +254,32 @@ class ShardServer:
         full[part.box.slices] = part.value
 
     async def _read_peers(self, server: PeerServer, states: States, optimizer: int | None) -> None:
-        request = [self._shards.finished, self._shards.edits, optimizer, list(states)]
+        request = [self._shards.finished, self._shards.watch.blocks, optimizer, list(states)]
         mesh = self._mesh
         # Each rank starts with its neighbour, so that ranks which all read don't all ask the same one.
         for rank in ((mesh.rank + step) % mesh.size for step in range(1, mesh.size)):
             try:
                 async with server.request(rank, "read", request) as channel:
-                    while part := await asyncio.wait_for(_receive_part(channel), mesh.timeout):
+                    while part := await _receive_part(channel, mesh.timeout):
                         self._place(states, part)
             except (OSError, GradloomError) as error:
                 reason = str(error) or "It didn't answer in time."
                 raise RankError(f"Rank {mesh.rank} can't read the shards of rank {rank}: {reason}") from None
 
 
-async def _receive_part(channel: Channel) -> _Part | None:
-    header = await channel.receive()
-    if isinstance(header, str):
-        raise GradloomError(header)
-    if header is None:
-        return None
-    name, key, bounds, dtype, value = header
-    box = Box(*map(tuple, bounds)) if bounds else None
-    if dtype is not None:
-        value = torch.empty(box.size if box else (), dtype=getattr(torch, dtype), device="cpu")
-        await channel.receive_into(_memory(value))
-    return _Part(name, key, box, value)
+async def _receive_part(channel: Channel, seconds: float) -> _Part | None:
+    async with asyncio.timeout(seconds):
+        header = await channel.receive()
+        if isinstance(header, str):
+            raise GradloomError(header)
+        if header is None:
+            return None
+        name, key, bounds, dtype, value = header
+        box = Box(*map(tuple, bounds)) if bounds else None
+        if dtype is not None:
+            value = torch.empty(box.size if box else (), dtype=getattr(torch, dtype), device="cpu")
+            await channel.receive_into(_memory(value))
+        return _Part(name, key, box, value)
 
 
 def _memory(tensor: Tensor) -> memoryview:
