@@ -21,7 +21,8 @@ from benchmarks.post_training import EOS, Texts, spelt
 from benchmarks.report import Report
 from benchmarks.workloads import Workload
 
-STOCK, OURS = "TRL", "gradloom"
+STOCK, OURS, KERNELS = "TRL", "gradloom", "gradloom, kernels"
+_OUR_OPTIONS: dict[str, dict[str, Any]] = {OURS: {}, KERNELS: {"kernels": True}}
 _GROUP = 8
 _MOST_DISTANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}
 Made = tuple[type, dict[str, Any], dict[str, Any]]
@@ -84,7 +85,7 @@ def _now() -> float:
     return time.perf_counter()
 
 
-def _make(made: Made, workload: Workload, texts: Texts, folder: str, ours: bool, changes: dict[str, Any]) -> Any:
+def _make(made: Made, workload: Workload, texts: Texts, folder: str, row: str, changes: dict[str, Any]) -> Any:
     cls, settings, given = made
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     common = {
@@ -101,17 +102,20 @@ def _make(made: Made, workload: Workload, texts: Texts, folder: str, ours: bool,
         "dataloader_pin_memory": False,
     }
     args = getattr(trl, cls.__name__.replace("Trainer", "Config"))(folder, **common | settings | changes)
+    args._n_gpu = min(args.n_gpu, 1)  # With several GPUs in sight, the stock class would use DataParallel.
     given = given | {"train_dataset": Dataset.from_list(given["train_dataset"]), "processing_class": texts.tokenizer()}
     if cls is trl.DPOTrainer:
         given["ref_model"] = workload.model(device)
-    trainer = (gradloom.parallel_trainer(cls) if ours else cls)(model=workload.model(device), args=args, **given)
+    if row in _OUR_OPTIONS:
+        cls = gradloom.parallel_trainer(cls, **_OUR_OPTIONS[row])
+    trainer = cls(model=workload.model(device), args=args, **given)
     trainer.remove_callback(transformers.PrinterCallback)
     return trainer
 
 
-def _weights(trainer: Any) -> torch.Tensor:
+def _weights(trainer: Any, device: torch.device) -> torch.Tensor:
     state = trainer.engine.full_state_dict() if hasattr(trainer, "engine") else trainer.model.state_dict()
-    return torch.cat([state[name].detach().float().cpu().flatten() for name in sorted(state)])
+    return torch.cat([state[name].detach().to(device, torch.float32).flatten() for name in sorted(state)])
 
 
 def _time(device: torch.device, name: str, workload: Workload, scale: float, turns: int) -> dict[str, dict[str, float]]:
@@ -120,22 +124,27 @@ def _time(device: torch.device, name: str, workload: Workload, scale: float, tur
     texts = Texts(workload.vocabulary, scale)
     draw, others = WORKLOADS[name]
     made = draw(texts)
-    rows = {STOCK: {}, **{f"{STOCK}, {label}": changes for label, changes in others.items()}, OURS: {}}
+    ours = [OURS, KERNELS] if device.type == "cuda" else [OURS]
+    rows = {STOCK: {}, **{f"{STOCK}, {label}": changes for label, changes in others.items()}}
+    rows |= {row: {} for row in ours}
     clocks = {row: _Clock() for row in rows}
-    updates = {}
+    distances = {}
     with tempfile.TemporaryDirectory() as folder, patch("trl.trainer.base_trainer.send_telemetry"):
-        trainers = {row: _make(made, workload, texts, folder, row == OURS, changes) for row, changes in rows.items()}
-        start = _weights(trainers[STOCK])
+        trainers = {row: _make(made, workload, texts, folder, row, changes) for row, changes in rows.items()}
+        start = _weights(trainers[STOCK], device)
         for row, trainer in trainers.items():
             trainer.add_callback(clocks[row])
             trainer.train()
-            updates[row] = _weights(trainer) - start
+        expected = _weights(trainers[STOCK], device)
+        for row in ours:
+            distances[row] = float(torch.dist(_weights(trainers[row], device), expected) / torch.dist(start, expected))
+        del start, expected
         for _ in range(turns):
             for trainer in trainers.values():
                 trainer.train()
     results = {row: {"s/epoch": statistics.median(clock.epochs[1:])} for row, clock in clocks.items()}
-    distance = float((updates[OURS] - updates[STOCK]).norm() / updates[STOCK].norm())
-    results[OURS] |= {"skipped": trainers[OURS].engine.skipped_share(), "update's distance": distance}
+    for row in ours:
+        results[row] |= {"skipped": trainers[row].engine.skipped_share(), "update's distance": distances[row]}
     return results
 
 
@@ -147,8 +156,9 @@ def throughput(options: Options) -> Report:
         arguments = name, workload, 0.05 if options.tiny else 1.0, -(-options.steps // 3)
         (rows,) = on_ranks(Place(device="cuda" if on_gpu else "cpu"), _time, *arguments)
         report.rows |= {f"{name}: {row}": values for row, values in rows.items()}
-        for row in rows.keys() - {OURS}:
-            report.compare("s/epoch", f"{name}: {row}", f"{name}: {OURS}")
-        if not rows[OURS]["update's distance"] < _MOST_DISTANCE[workload.dtype]:
-            report.failures[name] = "the updates differ"
+        for own in (row for row in rows if row in _OUR_OPTIONS):
+            for peer in (row for row in rows if row not in _OUR_OPTIONS):
+                report.compare("s/epoch", f"{name}: {peer}", f"{name}: {own}")
+            if not rows[own]["update's distance"] < _MOST_DISTANCE[workload.dtype]:
+                report.failures[name] = "the updates differ"
     return report
