@@ -29,6 +29,7 @@ def main(argv: list[str] | None = None) -> int:
     from benchmarks import (
         attention,
         cpu,
+        fitting,
         fp8,
         gpu,
         learning,
@@ -66,6 +67,7 @@ def main(argv: list[str] | None = None) -> int:
         "skipping": partial(skipping.measured, "post-cpu"),
         "1b-skipping": partial(skipping.measured, "1b"),
         "qlora": qlora.measured,
+        "fit-cost": fitting.cost,
         "fp8": fp8.on_a_gpu,
         "fp8-loss": learning.fp8_loss,
         "muon-loss": learning.muon_loss,
@@ -76,7 +78,7 @@ def main(argv: list[str] | None = None) -> int:
         suites |= {"calibration": modelled.calibration, "1b-modelled": modelled.throughput, "idle": modelled.idle}
         suites |= {"host": modelled.host, "dpo": modelled.dpo, "muon": modelled.muon, "fp8-modelled": fp8.modelled}
         suites |= {"skipping-modelled": skipping.modelled, "qlora-modelled": qlora.modelled}
-        suites |= {"stream": preferences.streaming, "qlora-memory": qlora.memory}
+        suites |= {"stream": preferences.streaming, "qlora-memory": qlora.memory, "fit-limits": fitting.limits}
         suites |= {"packed-gpu": long_context.packed, "context": long_context.context}
         suites |= {"hybrid-blocks": hybrids.blocks, "hybrid-context": hybrids.context}
         suites |= {"experts": mixtures.modelled_experts, "stages": pipelines.stages, "plan-memory": plans.memory}

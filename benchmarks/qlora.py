@@ -31,7 +31,7 @@ LORA, QLORA = "LoRA", "QLoRA"
 _GIB = 2**30
 
 
-def _trainer(engine: gradloom.Engine) -> Trainer:
+def trainer_of(engine: gradloom.Engine) -> Trainer:
     optimizer = engine.optimizer(torch.optim.AdamW, **ADAMW)
 
     def step(batches: list[torch.Tensor]) -> torch.Tensor:
@@ -48,9 +48,9 @@ def _with_lora(model: Any) -> Any:
     return add_lora(model, base="", rank=RANK, alpha=2.0 * RANK, dropout=0.0, targets=())
 
 
-def _setup(workload: Workload, device: torch.device, **options: Any) -> Trainer:
+def lora_setup(workload: Workload, device: torch.device, **options: Any) -> Trainer:
     model = _with_lora(workload.model(device).to(workload.dtype)).to(workload.dtype)
-    return _trainer(gradloom.parallelize(model, device=device, **options))
+    return trainer_of(gradloom.parallelize(model, device=device, **options))
 
 
 def _at_4096_tokens(size: str, options: Options) -> Workload:
@@ -60,7 +60,7 @@ def _at_4096_tokens(size: str, options: Options) -> Workload:
 
 def measured(options: Options) -> Report:
     report = Report("qlora: 1b on one rank, 4,096 tokens a step, uncompiled, in turns")
-    setups = options.choose({LORA: _setup, QLORA: partial(_setup, quantize="nf4")})
+    setups = options.choose({LORA: lora_setup, QLORA: partial(lora_setup, quantize="nf4")})
     place = Place(device="cuda" if torch.cuda.is_available() else "cpu")
     (timings,) = on_ranks(place, time_steps, _at_4096_tokens("1b", options), setups, options.warmup, options.steps)
     for name, timing in timings.items():
@@ -80,7 +80,7 @@ def modelled(options: Options) -> Report:
     for way, more in ways.items():
         rows = {f"{QLORA}, {way}": "nf4", f"{LORA}, {way}": None}
         for name, quantize in options.choose(rows).items():
-            figures = model_step(partial(_setup, quantize=quantize, **more), workload, 1)
+            figures = model_step(partial(lora_setup, quantize=quantize, **more), workload, 1)
             report.rows[name] = {column: figures[column] for column in ("ms/step", "allocated GiB")}
         report.compare("ms/step", *rows)
     return report
@@ -163,7 +163,7 @@ def memory(options: Options) -> Report:
                 engine = gradloom.parallelize(
                     model, weights=stored.tensors, dtype=torch.bfloat16, quantize=quantize, recompute=recompute
                 )
-            trainer = _trainer(engine)
+            trainer = trainer_of(engine)
             for _ in range(2):
                 trainer.step([torch.arange(8 if options.tiny else 2048)[None].pin_memory()])
             report.rows[name] = {

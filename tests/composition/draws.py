@@ -142,6 +142,7 @@ class Draw:
         self._skips = random.Random(f"skips {seed}")
         self.redundant = bool(self.family) and self._skips.random() < 0.6
         """Whether its sequences are long enough, and have enough padding and common prefixes, for skipping to pay."""
+        self._fits = random.Random(f"fits {seed}")
         self.runs = [self._run(last=False), self._run(last=True)]
 
     def __repr__(self):
@@ -270,6 +271,13 @@ class Draw:
             options["recompute"] = "offload"
         if self.fp8:
             options |= {"fp8": True, "fp8_include": "*.mlp", "fuse_wgrad": True}
+        if options["recompute"] and self._fits.random() < 0.3:
+            options["recompute_blocks"] = self._fits.randint(0, self.depth)
+        can_tile = options["recompute"] in (True, "offload") and layout.tp == layout.weight_shards == 1
+        if self.family and can_tile and self._fits.random() < 0.6:
+            options["tile_tokens"] = self._fits.choice([3, 8, 100])
+        if (self.frozen or self.lora) and not self.fp8 and self._fits.random() < 0.4:
+            options["offload_weights"] = True
         steady = options["cuda_graph"] or options["compile"]
         alike = steady or options["negotiate"] is False
         shape = self._shape(True) if alike else None

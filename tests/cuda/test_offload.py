@@ -7,6 +7,7 @@ import torch
 
 import gradloom
 from gradloom import Layout, UsageError
+from gradloom.hf.lora import add_lora
 from tests.cuda import null
 from tests.cuda.models import Run, deep
 from tests.cuda.null import peers_hold_the_rest
@@ -91,6 +92,44 @@ def test_offloaded_inputs_need_no_wait_and_no_memory_for_each_block():
             peaks[recompute] = held[0] - before
     # The model keeps the first input, and the last is still on its way.
     assert peaks[True] - peaks["offload"] == 10 * 64 * 64 * 256 * 2
+
+
+@pytest.mark.usefixtures("job")
+@pytest.mark.parametrize(
+    ("layout", "options"),
+    [
+        (Layout(), {"quantize": "nf4", "recompute": "offload", "tile_tokens": 48}),
+        (Layout(zero=3), {"recompute": True, "recompute_blocks": 5, "compile": True}),
+    ],
+    ids=["nf4-tiles", "zero3-compiled"],
+)
+def test_offloaded_weights_are_fetched_twice_with_no_race_and_no_wait(layout, options):
+    model = add_lora(deep(), base="", rank=4, alpha=8.0, dropout=0.1, targets=())
+    with Run(layout, model, offload_weights=True, **options) as run:
+        counts = check_steady_steps(run, replays=False)
+        passes = 2 * len(run.batches)
+        inputs = 12 * passes if options["recompute"] == "offload" else 0
+        units = 12 * (2 if "quantize" in options else 1)  # Packed weights and norms differ in their dtypes.
+        assert counts["copy out"] == inputs and units * passes < counts["copy in"] - inputs <= (2 * units + 2) * passes
+        assert all(entry.weight.is_pinned() for entry in run.engine.entries if "up_proj.base" in entry.spec.name)
+        run.engine.full_state_dict()
+        run.engine.check_replicas()
+
+
+def test_tiles_switch_on_where_a_block_would_crowd_the_gpu():
+    def peak(**options):
+        with Run(Layout(), deep(intermediate_size=4096, num_hidden_layers=2), recompute=True, **options) as run:
+            run.batches = [{"input_ids": torch.arange(64)[:, None].repeat(4, 64).pin_memory()}]
+            run.steps(1)
+            before = torch.cuda.memory_allocated()
+            torch.cuda.reset_peak_memory_stats()
+            run.engine.forward_backward(run.loss_fn, run.batches)
+            return torch.cuda.max_memory_allocated() - before
+
+    untiled = peak(tile_tokens=0)
+    assert peak() == pytest.approx(untiled, rel=0.02)
+    with patch("gradloom.engine.tiles.device_memory", lambda _: 2**29):
+        assert peak() < untiled / 2
 
 
 @pytest.mark.usefixtures("job")

@@ -19,6 +19,9 @@ from gradloom.core import compiler_compat
 from gradloom.core.errors import GradloomError
 from gradloom.core.handles import new_handle
 
+_TILE_BYTES = 128 << 20
+"""Backward takes queries of at least this size at a time, which is enough to fill a GPU."""
+
 
 def kernel_for(q: Tensor, v: Tensor, documents: Documents, scoring: ScoreOptions) -> ModuleType:
     """Return the module of the fastest kernel that computes this attention exactly."""
@@ -73,12 +76,30 @@ def backward(
     """Return the gradients of q, k, v and the sinks. The last has the dtype of `lse`, and is empty without sinks."""
     run = WithPrefixes(kernel_for(q, v, documents, scoring)).backward
     with torch.autocast(q.device.type, enabled=False):
-        dq, dk, dv = run(dout, q, k, v, out, lse, seed, documents, scoring)
+        count = 1 if scoring.dropout else _head_tiles(q, k)
+        if count == 1:
+            dq, dk, dv = run(dout, q, k, v, out, lse, seed, documents, scoring)
+        else:
+            dq, dk, dv = (x.new_empty(x.shape) for x in (q, k, v))
+            for tile in zip(*(x.chunk(count, dim=2) for x in (dq, dk, dv, dout, q, k, v, out, lse)), strict=True):
+                grads = run(*[x.contiguous() for x in tile[3:]], seed, documents, scoring)  # type: ignore[call-arg]
+                for target, grad in zip(tile[:3], grads, strict=True):
+                    target.copy_(grad)
     if sinks is None:
         return dq, dk, dv, lse.new_empty(0)
     sink_weights = (sinks - lse).exp_()
     dsinks = -(sink_weights * (dout.to(lse.dtype) * out).sum(-1)).sum((0, 1))
     return dq, dk, dv, dsinks
+
+
+def _head_tiles(q: Tensor, k: Tensor) -> int:
+    """Return into how many groups of heads to divide backward, whose kernels need four times the queries' memory.
+
+    Each group is copied, so fewer than four would save nothing.
+    """
+    key_heads = k.shape[2]
+    count = max((n for n in range(1, key_heads + 1) if key_heads % n == 0 and q.nbytes >= n * _TILE_BYTES), default=1)
+    return count if count >= 4 else 1
 
 
 @compiler_compat.opaque_op("document_attention", random=True)

@@ -134,7 +134,9 @@ def _for_scoring(config: EvalConfig) -> EvalConfig:
         "steps",
         "epochs",
         "recompute",
-        "offload_",
+        "tile_tokens",
+        "offload_optimizer",
+        "offload_share",
         "cuda_graph",
     )
     changes: dict[str, Any] = {name: value for name, value in usual.items() if name.startswith(unused)}

@@ -1,7 +1,7 @@
 """Copies between a device and pinned host memory that overlap with compute."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
@@ -41,6 +41,15 @@ class HostLink:
     def store(self, copies: Copies) -> Finish:
         """Start copies from the device to the host."""
         return self._start(self._to_host, copies)
+
+    def after_fetches(self) -> AbstractContextManager[object]:
+        """Surround the launch of a collective that must follow the copies to the device, while compute goes on."""
+        return nullcontext() if self._to_device is None else torch.cuda.stream(self._to_device)
+
+    def wait_for_fetches(self) -> None:
+        """Block the host until no copy reads its memory."""
+        if self._to_device is not None:
+            self._to_device.synchronize()
 
     def synchronize(self) -> None:
         """Block the host until every copy to the host has finished."""

@@ -29,9 +29,11 @@ from gradloom.engine.block_runner import BlockRunner
 from gradloom.engine.casts import cast_inputs, follow_inputs
 from gradloom.engine.engine import Engine
 from gradloom.engine.install_kernels import install_kernels
-from gradloom.engine.options import ModelOptions, Options, traces_whole_blocks
+from gradloom.engine.options import ModelOptions, Options, can_tile, traces_whole_blocks
 from gradloom.engine.protect import protect
+from gradloom.engine.recompute import Scope
 from gradloom.engine.survey import Survey
+from gradloom.engine.tiles import BlockTiles
 from gradloom.expert_parallel.apply import ExpertParallel, group_experts
 from gradloom.expert_parallel.balancing import Balancing
 from gradloom.fp8.apply import Fp8
@@ -44,13 +46,16 @@ from gradloom.hf.quantization import apply as quantization
 from gradloom.kernels import runtime
 from gradloom.model.direct_calls import follow_documents
 from gradloom.model.experts import route_tokens
+from gradloom.model.layers import is_norm
 from gradloom.model.patches import Patches, has_own_forward
+from gradloom.model.token_parts import TokenPart, features_of_a_token, token_parts
 from gradloom.model.tokenwise import hidden_size
 from gradloom.pipeline.apply import Pipeline
 from gradloom.sharding import owners
 from gradloom.sharding.placement import default_bucket_mib
 from gradloom.sharding.sharder import Sharder
 from gradloom.sharding.tables import ShardedTables, find_tables, table_axes
+from gradloom.sharding.unit import Unit
 from gradloom.skipping.apply import Skipping, has_blocks_of_its_own
 from gradloom.skipping.plan import Planner
 from gradloom.tensor_parallel import apply as tp
@@ -76,6 +81,44 @@ class Assembly:
         self._large_tables = find_tables(survey.info)
         self._runner = BlockRunner(options, self._fast, [*saved_ops, cp_attention, fp8_matmul, packed_matmul], mesh)
         self._packed: dict[nn.Parameter, tuple[quantization.Candidate, Packing, Decoder]] = {}
+        self._recomputed = self._recomputed_blocks()
+        self._token_parts = self._find_token_parts()
+
+    def _recomputed_blocks(self) -> set[nn.Module]:
+        """The last blocks are the ones to keep their activations, since backward frees those before it needs room."""
+        info = self._survey.info
+        if not self._options.recompute:
+            return set()
+        stages = self._survey.stages
+        here = [
+            block
+            for block in (info.decoder_blocks or info.blocks).values()
+            if all(self._mesh.stage in stages[param] for param in block.parameters())
+        ]
+        count = self._options.recompute_blocks
+        return set(info.blocks.values() or [self._model]).difference(() if count is None else here[count:])
+
+    def _find_token_parts(self) -> dict[nn.Module, tuple[list[TokenPart], int]]:
+        """For each block that may run in tiles, its parts that can, and the size of a token's activations.
+
+        The decoder's own norms count as blocks, since their fp32 copies would otherwise be the peak.
+        """
+        options = self._options
+        info = self._survey.info
+        layout = self._mesh.layout
+        is_wanted = self._mesh.device.type == "cuda" if options.tile_tokens is None else options.tile_tokens > 0
+        if not (is_wanted and options.recomputes_in_full and can_tile(layout, bool(options.fp8))):
+            return {}
+        parts = {
+            block: (token_parts(block, info.moe_layers, layout.ep == 1), features_of_a_token(block, info.moe_layers))
+            for block in info.blocks.values()
+            if block in self._recomputed
+        }
+        if parts and info.decoder is not None and len(parts) == len(info.blocks):
+            features = max(features for _, features in parts.values())
+            for norm in filter(is_norm, info.decoder.children()):
+                parts[norm] = token_parts(nn.Sequential(norm), [], experts_are_local=True), features
+        return parts
 
     def engine(self) -> Engine:
         """Builds the engine. Collective. An error before the weights are sharded leaves a plain model."""
@@ -226,6 +269,10 @@ class Assembly:
             survey.stages.__getitem__,
             gathered_in_fp8(self._model, survey.fp8_layers, self._model_options.conditional),
         )
+        if options.offload_weights:
+            params = owners.with_weights_on_host(params)
+            if not any(param.on_host for param in params):
+                warnings.warn("offload_weights saves nothing: no block has frozen weights.", stacklevel=4)
         bucket_mib = default_bucket_mib(mesh.device.type) if options.bucket_mib is None else options.bucket_mib
         return Sharder(
             list(specs.items()),
@@ -306,6 +353,31 @@ class Assembly:
         traceable = traces_whole_blocks(layout) and not nested
         if options.compile and layout.tp > 1 and self._model_options.tp_plan is not None:
             self._runner.eager_once.update(wrapped.values())
+        any_tiles = False
         for name, block in wrapped.items():
-            unsharded = partial(sharder.scopes.unsharded, scoped[block])
-            self._runner.wrap(name, block, unsharded, patches, traceable=traceable)
+            scope = partial(sharder.scopes.unsharded, scoped[block], is_call=True)
+            tiles = self._tiles(name, block, scope, scoped)
+            recomputed = block in self._recomputed
+            self._runner.wrap(name, block, scope, patches, traceable=traceable, recomputed=recomputed, tiles=tiles)
+            any_tiles |= tiles is not None
+        for norm in [module for module in self._token_parts if module not in wrapped.values()] if any_tiles else ():
+            scope = partial(sharder.scopes.unsharded, scoped.get(norm, []), is_call=True)
+            if tiles := self._tiles("The decoder's norm", norm, scope, scoped):
+                tiles.install(patches)
+        if options.tile_tokens and self._recomputed and not any_tiles:
+            warnings.warn("tile_tokens saves nothing: no block has an MLP or a norm that can be tiled.", stacklevel=4)
+
+    def _tiles(
+        self, name: str, block: nn.Module, scope: Scope, scoped: dict[nn.Module, list[Unit]]
+    ) -> BlockTiles | None:
+        parts, features = self._token_parts.get(block, ([], 0))
+        # Ranks may have different numbers of tiles, so all of a part's weights must be gathered with the block.
+        inner_units = [inner for inner in block.modules() if inner is not block and inner in scoped]
+        gathered_apart = {module for inner in inner_units for module in inner.modules()}
+        parts = [part for part in parts if gathered_apart.isdisjoint(part.module.modules())]
+        gathered = [unit for unit in scoped.get(block, ()) if unit.plan.transient]
+        # With tiles, backward visits a block's units in another order. So all ranks must decide alike.
+        must_be_given = len(gathered) > 1 and any(unit.is_sharded for unit in gathered)
+        if not parts or (must_be_given and self._options.tile_tokens is None):
+            return None
+        return BlockTiles(name, parts, features, self._options.tile_tokens, scope, self._mesh.device)

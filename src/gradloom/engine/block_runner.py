@@ -20,6 +20,7 @@ from gradloom.core.fast_paths import FastPaths
 from gradloom.engine.offloaded_inputs import OffloadedInputs
 from gradloom.engine.options import Options
 from gradloom.engine.recompute import EditDetector, OutsideState, Recomputation, Scope
+from gradloom.engine.tiles import BlockTiles
 from gradloom.fp8.apply import with_placeholders
 from gradloom.grads.grouped import grouped_matmul
 from gradloom.grads.ledger import Sink, gradient_sink
@@ -38,7 +39,8 @@ class BlockRunner:
         """Set while blocks must run uncompiled."""
         self.eager_once: set[nn.Module] = set()
         """The blocks whose next training call runs uncompiled, so that a check can read its autograd graph."""
-        self.recomputing = bool(options.recompute)
+        self.recomputing = False
+        """Set while all blocks must be recomputed."""
         self._options = options
         self._fast = fast
         self._offloaded = OffloadedInputs(mesh.host_link) if options.recompute == "offload" else None
@@ -71,18 +73,29 @@ class BlockRunner:
         # The compiler recomputes attention with random generators of its own, which a capture doesn't know.
         return not self._fast.cuda_graph or self._options.recompute == "selective"
 
-    def wrap(self, name: str, block: nn.Module, scope: Scope, patches: Patches, *, traceable: bool) -> None:
+    def wrap(
+        self,
+        name: str,
+        block: nn.Module,
+        scope: Scope,
+        patches: Patches,
+        *,
+        traceable: bool,
+        recomputed: bool,
+        tiles: BlockTiles | None,
+    ) -> None:
         """Replaces a block's forward. With `traceable`, its call and its recomputation can be one compiled graph.
 
         A compiled block is recomputed in one of two ways. Where it can, the compiler traces the checkpoint too, and
-        plans the recomputation inside its graph. Otherwise an eager checkpoint runs the compiled forward twice.
+        plans the recomputation inside its graph. Otherwise an eager checkpoint runs the compiled forward twice. A
+        call that needs `tiles` runs uncompiled.
         """
         plain = block.forward
         options = self._options
         has_state = next(block.buffers(), None) is not None or bool(find_experts(block))
         has_state = has_state or any(map(runs_uncompiled, block.modules()))
-        can_trace_checkpoint = bool(options.recompute) and traceable and not has_state and self._offloaded is None
-        if options.recompute == "selective" and options.compile and not can_trace_checkpoint:
+        can_trace_checkpoint = recomputed and traceable and not has_state and self._offloaded is None
+        if recomputed and options.recompute == "selective" and options.compile and not can_trace_checkpoint:
             warnings.warn("Compiled blocks with buffers, experts or inner units are recomputed in full.", stacklevel=1)
 
         def maybe_compiled(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -97,7 +110,8 @@ class BlockRunner:
 
         @wraps(plain)
         def forward(*args: Any, **kwargs: Any) -> Any:
-            is_wrapped = self._fast.compile or self.recomputing
+            recomputes = recomputed or self.recomputing
+            is_wrapped = self._fast.compile or recomputes
             call = self._without_cache(name, block, args, kwargs) if is_wrapped else None
             if call is None:
                 return plain(*args, **kwargs)
@@ -107,8 +121,11 @@ class BlockRunner:
                 self.eager_once.remove(block)
                 compiles = False
             fn = compiled if compiles else plain
-            if not (self.recomputing and torch.is_grad_enabled()):
+            if not (recomputes and torch.is_grad_enabled()):
                 return fn(*args, **kwargs)
+            if tiles is not None and (count := tiles.count(args, kwargs)):
+                compiles = False
+                fn = tiles.tiled(plain, count)
             if compiles and can_trace_checkpoint and self._traces_checkpoints:
                 # Hugging Face blocks set a context variable, for which the whole block would run uncompiled.
                 with compiler_compat.side_effects_once(), edits.refusing(name, compiled=True):

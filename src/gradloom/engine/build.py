@@ -41,7 +41,10 @@ def parallelize(
     pp_cuts: Sequence[int | str] | None = None,
     pp_shared: Modules = (),
     recompute: bool | Literal["selective", "offload"] = False,
+    recompute_blocks: int | None = None,
+    tile_tokens: int | None = None,
     offload_optimizer: bool | float = False,
+    offload_weights: bool = False,
     fp8: bool | Literal["rowwise", "tensorwise"] = False,
     fp8_include: Modules = (),
     fp8_exclude: Modules = (),
@@ -80,7 +83,11 @@ def parallelize(
         pp_schedule, pp_cuts, pp_shared: See docs/pipeline.md.
         recompute: Recompute each block in backward. "selective" keeps GEMM and attention outputs, and
             "offload" keeps each block's input on the host.
+        recompute_blocks: Apply `recompute` to only the first this many of a stage's decoder blocks.
+        tile_tokens: A recomputed block runs its MLP, experts and norms on this many tokens at a time. By default it
+            does where its activations would take a quarter of the GPU. 0 for never. See docs/memory.md.
         offload_optimizer: Keep masters and optimizer state on the host: all, or this share of them.
+        offload_weights: Keep the blocks' frozen weights on the host, and prefetch them block by block.
         fp8, fp8_include, fp8_exclude: Run the large linear layers' GEMMs in FP8. See docs/fp8.md.
         quantize: Store the frozen linear and expert weights in 4 bits. See docs/quantization.md.
         compile: Compile each block.

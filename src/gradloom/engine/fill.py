@@ -83,15 +83,15 @@ class Filler:
         buffers = {}
         for name, value in self._initial:
             if name in by_name:
-                _copy(value, by_name[name], by_name[name].master)
+                _copy(value, by_name[name], by_name[name].master, mesh.device)
             else:
                 buffers[name] = value
             del value  # Otherwise it would stay while the next is made.
         for name, entry in by_name.items():
             if name in self._stored:
-                self._fill(entry, self._stored[name])
+                self._fill(entry, self._stored[name], mesh.device)
             elif name not in self._to_initialise:
-                self._fill(entry, from_rank0(entry.param, name, mesh))
+                self._fill(entry, from_rank0(entry.param, name, mesh), mesh.device)
                 self._recover_stored_bits(entry)
         self._agree_on_originals(entries, mesh)
         self._name_source(entries, mesh)
@@ -114,13 +114,13 @@ class Filler:
                 parent, _, leaf = alias.rpartition(".")
                 setattr(self._model.get_submodule(parent), leaf, value)
 
-    def _fill(self, entry: ParamState, full: Any) -> None:
+    def _fill(self, entry: ParamState, full: Any, device: torch.device) -> None:
         """Copies this rank's pieces of a parameter, and keeps those of a frozen one if that rounds them."""
-        rounded = _copy(full, entry, entry.master)
+        rounded = _copy(full, entry, entry.master, device)
         if entry.spec.packing is not None or can_round(full.dtype, entry):
             self.originals.dtypes[entry.spec.name] = full.dtype
         if rounded is not None and entry.spec.primary:
-            _copy(full, entry, self.originals.add(entry, rounded))
+            _copy(full, entry, self.originals.add(entry, rounded), device)
 
     def _name_source(self, entries: Sequence[ParamState], mesh: Mesh) -> None:
         origins = {}
@@ -164,13 +164,16 @@ class Filler:
                     shard.copy_(shards[name])
 
 
-def _copy(full: Any, entry: ParamState, shard: Tensor) -> torch.dtype | None:
-    """Fills a shard a small part at a time. Returns the dtype of the values, if the weight's own rounds any."""
+def _copy(full: Any, entry: ParamState, shard: Tensor, device: torch.device) -> torch.dtype | None:
+    """Fills a shard a small part at a time. Returns the dtype of the values, if the weight's own rounds any.
+
+    Packed bytes are made on `device`, also for a shard that is on the host.
+    """
     packing = entry.spec.packing
     rounded = None
     for piece in entry.spec.pieces(shard):
         for box, target in in_chunks(full, packing, piece.box, piece.tensor):
-            values = read_box(full, packing, box, shard.device)
+            values = read_box(full, packing, box, device)
             target.copy_(values)
             if rounded not in (values.dtype, torch.float64) and _is_rounded(values, entry):
                 rounded = torch.promote_types(values.dtype, rounded or values.dtype)

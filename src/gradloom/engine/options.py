@@ -32,7 +32,7 @@ _CHOICES: dict[str, tuple[object, ...]] = {
     "cuda_graph": (None, False, True, "auto"),
     **dict.fromkeys(("negotiate", "merge_gemms", "compile", "kernels"), (None, False, True)),
     **dict.fromkeys(("keep_gathered", "fuse_wgrad", "deterministic", "tune"), (False, True)),
-    **dict.fromkeys(("unpad", "share_prefixes"), (False, True)),
+    **dict.fromkeys(("unpad", "share_prefixes", "offload_weights"), (False, True)),
 }
 
 
@@ -65,7 +65,10 @@ class Options:
     tp_overlap: OverlapArgument = None
     pp_schedule: Literal["1f1b", "interleaved", "zbv"] = "1f1b"
     recompute: bool | Literal["selective", "offload"] = False
+    recompute_blocks: int | None = None
+    tile_tokens: int | None = None
     offload_optimizer: bool | float = False
+    offload_weights: bool = False
     fp8: bool | Literal["rowwise", "tensorwise"] = False
     quantize: Literal["nf4"] | None = None
     compile: bool | None = None
@@ -88,6 +91,10 @@ class Options:
     def may(self, name: str) -> bool:
         """Whether a fast path must be installed, because it is on or tuning may turn it on."""
         return bool(getattr(self, name)) or self.is_open(name)
+
+    @property
+    def recomputes_in_full(self) -> bool:
+        return self.recompute in (True, "offload")
 
     @property
     def fp8_recipe(self) -> str:
@@ -136,6 +143,9 @@ class Options:
         yield "prefetch_mib", _is_between(self.prefetch_mib, 0, math.inf), "a positive number"
         yield "timeout", _is_between(self.timeout, 0, math.inf) and self.timeout > 0, "a positive number"
         yield "offload_optimizer", _is_between(self.offload_optimizer, 0, 1), "True, False or a share from 0 to 1"
+        for name in ("recompute_blocks", "tile_tokens"):
+            value = getattr(self, name)
+            yield name, value is None or (type(value) is int and value >= 0), "a whole number that isn't negative"
         rate_is_valid = self.balance_rate is None or _is_between(self.balance_rate, 0, sys.float_info.max)
         yield "balance_rate", rate_is_valid, "a number that isn't negative"
 
@@ -150,6 +160,11 @@ _GRAPH_REFUSALS = (
         applies=lambda options, layout: options.cuda_graph is True and options.recompute == "offload",
         problem=(_GRAPH, " does not work with ", Option("recompute", "offload"), ", which takes host memory each step"),
         remedy=("use ", Option("recompute", True)),
+    ),
+    Refusal(
+        applies=lambda options, layout: options.cuda_graph is True and options.offload_weights,
+        problem=(_GRAPH, " does not work with ", Option("offload_weights"), ", whose copies the host directs"),
+        remedy=("leave the graph out",),
     ),
     Refusal(
         applies=lambda options, layout: options.cuda_graph is True and layout.ep > 1,
@@ -169,6 +184,31 @@ OPTION_REFUSALS = (
         problem=(Option("balance_rate"), " has no effect without ", Option("balance")),
         remedy=("add ", Option("balance", "global"), " or ", Option("balance", "bias")),
         error=NoEffectError,
+    ),
+    Refusal(
+        applies=lambda options, layout: options.recompute_blocks is not None and not options.recompute,
+        problem=(Option("recompute_blocks"), " has no effect without ", Option("recompute")),
+        remedy=("add ", Option("recompute", True)),
+        error=NoEffectError,
+    ),
+    Refusal(
+        applies=lambda options, layout: options.tile_tokens and not options.recomputes_in_full,
+        problem=(Option("tile_tokens"), " needs ", Option("recompute", True), " or ", Option("recompute", "offload")),
+        remedy=("add one of them",),
+        error=NoEffectError,
+    ),
+    Refusal(
+        applies=lambda options, layout: options.tile_tokens and not can_tile(layout, bool(options.fp8)),
+        problem=(
+            *(Option("tile_tokens"), " does not work with "),
+            *(Option("tp"), ", ", Option("weight_shards"), " or ", Option("fp8")),
+        ),
+        remedy=("shard long sequences with ", Option("cp")),
+    ),
+    Refusal(
+        applies=lambda options, layout: options.fp8 and options.offload_weights,
+        problem=(Option("fp8"), " does not work with ", Option("offload_weights"), ", as its casts stay on the GPU"),
+        remedy=("leave out one of them",),
     ),
     Refusal(
         applies=lambda options, layout: options.tp_overlap and layout.tp == 1,
@@ -231,10 +271,15 @@ def traces_whole_blocks(layout: Layout) -> bool:
     return layout.tp == layout.cp == layout.weight_shards == 1
 
 
+def can_tile(layout: Layout, fp8: bool) -> bool:
+    """Whether an MLP has no transfers inside it, and no scales that would depend on the tile."""
+    return layout.tp == layout.weight_shards == 1 and not fp8
+
+
 def idle_options(layout: Layout, data_shards: int, arguments: Mapping[str, Any]) -> Iterator[str]:
     """Yields a warning for each option that is set and changes nothing. A job too small to shard is no reason."""
     by_weight = layout.weight_shards > 1
-    gathers = layout.gathers_weights
+    gathers = layout.gathers_weights or arguments["offload_weights"]
     splits = layout.splits_gradients
     rules = [
         ("tp_plan", arguments["tp_plan"] is not None and layout.tp == 1, "with tp=1"),
@@ -260,7 +305,7 @@ def idle_options(layout: Layout, data_shards: int, arguments: Mapping[str, Any])
         ),
         (
             "units",
-            arguments["units"] is not None and (by_weight or not splits),
+            arguments["units"] is not None and (by_weight or not (splits or gathers)),
             "on sharding here, and only marks blocks",
         ),
     ]

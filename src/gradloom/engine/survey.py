@@ -60,7 +60,8 @@ def survey(
     arguments = vars(options) | vars(model_options) | {"conditional": conditional}
     for text in idle_options(layout, layout.data_shards(mesh.size), arguments):
         warnings.warn(text, stacklevel=3)
-    if mesh.device.type == "cpu" and (options.offload_optimizer or options.recompute == "offload"):
+    offloads = options.offload_optimizer or options.offload_weights or options.recompute == "offload"
+    if mesh.device.type == "cpu" and offloads:
         warnings.warn(OFFLOAD_ON_CPU, stacklevel=3)
     info = ModelInfo.of(model, units)
     plan = None

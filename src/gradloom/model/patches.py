@@ -93,7 +93,12 @@ def is_custom(code: Any) -> bool:
 
 def runs_users_code(model: nn.Module, loss_fn: Any) -> bool:
     """Whether a forward through this loss function runs any code but gradloom's and that of installed libraries."""
-    if package_of(_home(innermost(loss_fn))) != "gradloom":
+    return package_of(_home(innermost(loss_fn))) != "gradloom" or has_users_code(model)
+
+
+def has_users_code(model: nn.Module) -> bool:
+    """Whether a module's call runs any code but gradloom's and that of installed libraries."""
+    if any(map(is_custom, torch_compat.global_forward_hooks())):
         return True
     for module in model.modules():
         package = package_of(type(module).__module__)

@@ -9,10 +9,9 @@ from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
-from gradloom.comm.group import Handle
 from gradloom.core.ranges import named_range
 from gradloom.sharding.pool import Pool, Slot
-from gradloom.sharding.unit import Unit
+from gradloom.sharding.unit import Unit, Waitable
 
 # A model that runs forward for ever, such as a frozen teacher, must not make its trace grow for ever.
 _MAX_USES_PER_UNIT = 64
@@ -150,7 +149,7 @@ class Gathers:
         self._order = self._new_order([unit.index for unit in self._prefetched])
         self._subset_orders: dict[Hashable, PrefetchOrder] = {}
         self._slots: dict[int, Slot] = {}
-        self._in_flight: dict[int, Handle] = {}
+        self._in_flight: dict[int, Waitable] = {}
         self._last_use: tuple[int, bool] | None = None
 
     @contextmanager
@@ -184,8 +183,8 @@ class Gathers:
         return [index for index in dict.fromkeys(indices) if index not in self._slots]
 
     def expected(self) -> list[int]:
-        """Returns the gathers that the rest of this forward is expected to ask for."""
-        return self.missing(self._order.this_direction())
+        """Returns the all-gathers that the rest of this forward is expected to ask for."""
+        return [index for index in self.missing(self._order.this_direction()) if self._units[index].is_sharded]
 
     def launch(self, index: int, for_peer: bool = False) -> None:
         """Starts an all-gather. The result of one that only another rank wants is dropped at once."""
@@ -193,7 +192,7 @@ class Gathers:
         unit.bucket.wait_for_weights()
         slot = self._pool.take(unit.plan.numel, unit.dtype, unit)
         with named_range(f"gather {unit.name}"):
-            handle = unit.gather_group.all_gather(slot.tensor, unit.shard, unit.name)
+            handle = unit.start_gather(slot)
         if for_peer:
             handle.wait()
             self._pool.give(slot)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from torch import nn
@@ -49,6 +50,11 @@ def describe(
         )
         for name, param in model.named_parameters()
     ]
+
+
+def with_weights_on_host(params: Sequence[Param]) -> list[Param]:
+    """Offloads the frozen weights that a module gathers. The root's stay, since a forward holds them to its end."""
+    return [replace(param, on_host=True) if param.owner and not param.trainable else param for param in params]
 
 
 def _joined(model: nn.Module) -> set[nn.Parameter]:

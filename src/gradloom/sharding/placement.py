@@ -54,6 +54,8 @@ class Param:
     """Whether a copy with one byte for each element can be gathered in its place."""
     joins_previous: bool = False
     """Whether a bucket may not start with it, because one GEMM may take it together with the weight before it."""
+    on_host: bool = False
+    """Whether it is frozen and offloaded. Its unit is then transient under every strategy."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,6 +89,7 @@ class BucketPlan:
     shard_ways: int
     replica_axes: Axes
     replica_ways: int
+    weights_on_host: bool
 
     @property
     def master_itemsize(self) -> int:
@@ -97,11 +100,11 @@ class BucketPlan:
         return self.numel // self.shard_ways
 
     def persistent_bytes(self) -> dict[str, int]:
-        """Returns one rank's bytes, without offload. Masters of the weights' own dtype are the weights themselves."""
+        """Returns one rank's bytes, if no masters are offloaded. Those of the weights' dtype are the weights."""
         other_shards = sum(unit.numel - unit.shard_numel for unit in self.units if not unit.transient)
         has_separate_masters = self.trainable and self.master_itemsize != self.itemsize
         return {
-            "weights": (self.numel + other_shards) * self.itemsize,
+            "weights": 0 if self.weights_on_host else (self.numel + other_shards) * self.itemsize,
             "gradients": self.numel * self.master_itemsize if self.trainable else 0,
             "masters": self.master_numel * self.master_itemsize if has_separate_masters else 0,
         }
@@ -135,6 +138,7 @@ class _Kind(NamedTuple):
     stages: tuple[int, ...]
     trainable: bool
     quantized: bool
+    on_host: bool = False
 
 
 def place(params: Sequence[Param], grid: Grid, bucket_bytes: float, stage: int = 0) -> list[BucketPlan]:
@@ -150,7 +154,10 @@ def place(params: Sequence[Param], grid: Grid, bucket_bytes: float, stage: int =
         axes = param_axes(
             grid.layout, in_unit=param.owner is not None, trainable=param.trainable, sharded_by=param.sharded_by
         )
-        if grid.ways(axes.unit) > 1:
+        if param.on_host:
+            kind = _Kind(axes._replace(transient=True), param.dtype, param.stages, False, False, on_host=True)
+            sharded.setdefault(kind, []).append(i)
+        elif grid.ways(axes.unit) > 1:
             kind = _Kind(axes, param.dtype, param.stages, param.trainable, param.quantized and axes.transient)
             sharded.setdefault(kind, []).append(i)
         else:
@@ -209,8 +216,8 @@ def _sharded_buckets(
 def least_prefetch_bytes(buckets: Sequence[BucketPlan]) -> int:
     """Returns the least depth at which a whole block is prefetched, if blocks consist of several units.
 
-    A block with units over different axes needs them all at once. One with a quantized unit goes to and fro between
-    its units, so the next block's must fit beside them.
+    A block with units over different axes needs them all at once. One with a quantized or an offloaded unit goes to
+    and fro between its units, so the next block's must fit beside them.
     """
     largest: dict[Axes, int] = {}
     by_owner = Counter[str | None]()
@@ -222,6 +229,9 @@ def least_prefetch_bytes(buckets: Sequence[BucketPlan]) -> int:
                 by_owner[unit.owner] += nbytes
     one_block = sum(largest.values()) if len(largest) > 1 else 0
     two_blocks = [2 * by_owner[unit.owner] for bucket in buckets for unit in bucket.units if unit.quantized]
+    offloaded_units = Counter(unit.owner for bucket in buckets if bucket.weights_on_host for unit in bucket.units)
+    all_units = Counter(unit.owner for bucket in buckets for unit in bucket.units if unit.transient)
+    two_blocks += [2 * by_owner[owner] for owner in offloaded_units if all_units[owner] > 1]
     return max([one_block, *two_blocks])
 
 
@@ -294,6 +304,7 @@ def _bucket(units: list[UnitPlan], params: Sequence[Param], grid: Grid, axes: Pa
         shard_ways=grid.ways(axes.shard),
         replica_axes=axes.replica,
         replica_ways=grid.ways(axes.replica),
+        weights_on_host=first.on_host,
     )
 
 

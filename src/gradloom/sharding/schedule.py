@@ -61,6 +61,10 @@ class Schedule:
         self._request(self._gathers.missing(unit.index for unit in units))
 
     def _request(self, wanted: Sequence[int]) -> None:
+        for index in wanted:
+            if not self._units[index].is_sharded:  # It only comes from the host, which needs no other rank.
+                self._gathers.launch(index)
+        wanted = [index for index in wanted if self._units[index].is_sharded]
         while wanted and self._promised and self._promised[0] == wanted[0]:
             self._gathers.launch(self._promised.popleft())
             wanted = wanted[1:]

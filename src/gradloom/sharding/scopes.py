@@ -104,9 +104,16 @@ class Scopes:
         _reshard(units)
 
     @contextmanager
-    def unsharded(self, units: Sequence[Unit], one_op: bool = False, inspecting: bool = False) -> Iterator[None]:
-        """A scope for these units. A use that is only `inspecting` teaches the prefetcher nothing."""
+    def unsharded(
+        self, units: Sequence[Unit], one_op: bool = False, inspecting: bool = False, is_call: bool = False
+    ) -> Iterator[None]:
+        """A scope for these units. A use that is only `inspecting` teaches the prefetcher nothing.
+
+        With `is_call`, only the module that owns the units runs inside.
+        """
         hooks = self._enter(units, _training() and not inspecting, one_op)
+        for unit in () if is_call else units:
+            unit.may_be_changed = True
         try:
             yield
         finally:

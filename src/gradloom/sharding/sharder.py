@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial
 from itertools import chain, count
 from typing import Protocol
 
@@ -11,12 +12,12 @@ from torch import Tensor, nn
 
 from gradloom.comm.group import Group, Handle
 from gradloom.comm.mesh import Mesh
-from gradloom.core import param_records, torch_compat
+from gradloom.core import param_records
 from gradloom.core.axes import STAGE
 from gradloom.core.errors import GradloomError
 from gradloom.core.param_state import ParamState
 from gradloom.grads.ledger import Ledger
-from gradloom.model.patches import Patches
+from gradloom.model.patches import Patches, has_users_code
 from gradloom.sharding.gathers import Gathers
 from gradloom.sharding.guard import Guard
 from gradloom.sharding.negotiator import Negotiator
@@ -150,6 +151,7 @@ class Sharder:
         for unit in self.units:
             if unit.plan.transient and unit.plan.owner is not None:
                 needed.setdefault(unit.plan.owner, []).append(unit)
+                unit.runs_users_code = partial(has_users_code, modules[unit.plan.owner])
 
         # A block waits for its resident weights, and gathers any that the root owns, since it may be recomputed alone.
         for name, block in blocks.items():
@@ -202,13 +204,13 @@ class Sharder:
             self.schedule.prefetch([unit for unit in self.units if unit.plan.transient])
         try:
             with self.scopes.unsharded(self.units, inspecting=True):
-                versions = {unit: _versions(unit) for unit in self.units}
+                versions = {unit: unit.versions() for unit in self.units}
                 with self.schedule.serving_all():
                     yield
                 self.synchronize(keep_assigned=True)
                 resharding = [unit for unit in self.units if unit.plan.transient and unit.open_scopes == 1]
                 assigned = {unit: unit.detach_assigned() for unit in resharding if any(unit.assigned())}
-                edited = [unit for unit in self.units if _versions(unit) != versions[unit]]
+                edited = [unit for unit in self.units if unit.versions() != versions[unit]]
             for unit, copies in assigned.items():
                 for target, values in copies:
                     target.copy_(values)
@@ -311,6 +313,8 @@ class Sharder:
             )
         changed = self._buckets_of(entries)
         self.free_gathered()
+        if any(bucket.plan.weights_on_host for bucket in changed):
+            self.mesh.host_link.wait_for_fetches()
         yield
         if cast:
             for bucket in changed:
@@ -376,18 +380,15 @@ class Sharder:
     def memory(self) -> dict[str, int]:
         """Returns the bytes in this rank's buffers. Those of gathered weights and of staging are peaks."""
         on_device = [bucket for bucket in self.buckets if not bucket.offloaded]
+        weights_on_host = sum(bucket.full_weights.nbytes for bucket in self.buckets if bucket.plan.weights_on_host)
         return {
-            "weights": sum(bucket.full_weights.nbytes for bucket in self.buckets),
+            "weights": sum(bucket.full_weights.nbytes for bucket in self.buckets) - weights_on_host,
             "gradients": sum(bucket.accumulator.nbytes for bucket in self.buckets),
             "masters": sum(bucket.masters.nbytes for bucket in on_device if bucket.has_separate_masters),
-            "host": sum(bucket.masters.nbytes for bucket in self.buckets if bucket.offloaded),
+            "host": weights_on_host + sum(bucket.masters.nbytes for bucket in self.buckets if bucket.offloaded),
             "gathered": self._weight_pool.peak_bytes,
             "staging": self._staging_pool.peak_bytes,
         }
-
-
-def _versions(unit: Unit) -> list[int]:
-    return list(map(torch_compat.version, unit.params))
 
 
 _unfinished_gathers: list[Handle] = []

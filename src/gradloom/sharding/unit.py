@@ -3,14 +3,16 @@
 A weight exists in up to three forms on a rank. Its *master* is the fp32 shard that the optimizer updates. Its *shard*
 in the compute dtype is what an all-gather sends. Its *unsharded* form is what the parameter's `.data` points at: for
 good under `zero` 0 to 2, and for a *transient* unit only between `unshard` and `reshard`.
+
+Under `offload_weights`, a frozen unit's shard is in pinned host memory, and gathering it starts with a copy from there.
 """
 
 import copy
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import product
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -32,6 +34,10 @@ Specs = Sequence[tuple[nn.Parameter, ParamSpec]]
 
 class Waitable(Protocol):
     def wait(self) -> None: ...
+
+
+class _Copy(NamedTuple):
+    wait: Callable[[], None]
 
 
 def write_back(shard: Tensor, gathered: Tensor) -> None:
@@ -77,6 +83,11 @@ class Unit:
         """How many calls have ever used them."""
         self.slot = None if plan.transient else pool.Slot(bucket.full_weights)
         """The buffer that the parameters point into, or None while they are sharded."""
+        self.may_be_changed = False
+        """Whether code that could change the weights without a sign has had them since they were unsharded."""
+        self.runs_users_code: Callable[[], bool] = lambda: True
+        """Whether the call of the module that owns it is such code."""
+        self._versions: list[int] = []
         self._guard = guard
         self._placeholders = (
             [empty_placeholder(shape, bucket.dtype, bucket.device) for shape in shapes] if plan.transient else []
@@ -138,6 +149,8 @@ class Unit:
             self.unguard()
             for param, view in zip(self.params, self.views.of(gathered), strict=True):
                 set_data(param, view)
+            if self.bucket.plan.weights_on_host:
+                self._versions = self.versions()
         self.open_scopes += 1
         self.unshard_count += 1
 
@@ -146,12 +159,38 @@ class Unit:
         self.open_scopes -= 1
         if not self.open_scopes and self.slot is not None:
             with torch_compat.no_dispatch_modes():
+                needs_write_back = self._needs_write_back()
                 copy_assigned_data([self])
-                write_back(self.shard, self.slot.tensor[self._shard_range])
+                if needs_write_back:
+                    write_back(self.shard, self.slot.tensor[self._shard_range])
                 for param, placeholder in zip(self.params, self._placeholders, strict=True):
                     set_data(param, placeholder)
             self.slot = None
+            self.may_be_changed = False
             self.guard()
+
+    def versions(self) -> list[int]:
+        with torch_compat.no_torch_function():
+            return list(map(torch_compat.version, self.params))
+
+    def _needs_write_back(self) -> bool:
+        """A copy to the host makes the host wait, so it is left out where nothing can have changed the weights."""
+        if not self.bucket.plan.weights_on_host or self.may_be_changed or self.runs_users_code():
+            return True
+        return self.versions() != self._versions or any(self.assigned())
+
+    def start_gather(self, slot: pool.Slot) -> Waitable:
+        """Starts to fill `slot` with the unsharded weights."""
+        if not self.bucket.plan.weights_on_host:
+            return self.gather_group.all_gather(slot.tensor, self.shard, self.name)
+        own_part = slot.tensor[self._shard_range]
+        link = self.bucket.host_link
+        copied = link.fetch([(own_part, self.shard)])
+        if not self.is_sharded:
+            return _Copy(copied)
+        with link.after_fetches():
+            copied()
+            return self.gather_group.all_gather(slot.tensor, own_part, self.name)
 
     def assigned(self) -> Iterator[tuple[ParamState, Tensor]]:
         """Yields each unsharded parameter whose `.data` the user has assigned, with its place in the buffer."""
@@ -289,7 +328,11 @@ class Bucket:
         first_unit = plan.units[0]
         unit_group = mesh.group(() if first_unit.transient else first_unit.axes, "gather")
         self.gather_group = unit_group if unit_group.size > 1 else self.shards
-        self.full_weights = torch.zeros(plan.numel * unit_group.size, dtype=dtype, device=self.device)
+        self.host_link = mesh.host_link
+        if plan.weights_on_host:
+            self.full_weights = mesh.host_link.empty((plan.numel,), dtype).zero_()
+        else:
+            self.full_weights = torch.zeros(plan.numel * unit_group.size, dtype=dtype, device=self.device)
         self.weights = self.full_weights.chunk(unit_group.size)[unit_group.rank]
         if offloaded:
             self.masters = mesh.host_link.empty((plan.master_numel,), self.master_dtype).zero_()

@@ -151,6 +151,12 @@ class EngineOptions:
     recompute: Literal["none", "full", "selective", "offload"] = "none"
     """Recompute activations in backward; selective keeps attention and GEMM outputs, and offload keeps each block's
     input on the host. --recompute alone is full."""
+    recompute_blocks: int | None = None
+    """Recompute only this many of a stage's blocks. Default: all."""
+    tile_tokens: int | None = None
+    """Recomputed blocks run their MLP and norms on this many tokens at a time. 0 for never. Default: where needed."""
+    offload_weights: bool = False
+    """Keep the blocks' frozen weights in the host's memory."""
     offload_optimizer: bool = False
     """Keep masters and optimizer state in the host's memory."""
     offload_share: float = 1.0

@@ -1,6 +1,8 @@
 // Allocations and copies. Device memory is address space that can't be read, so a model of any size costs nothing.
 #include <sys/mman.h>
+#include <unistd.h>
 
+#include <cstdlib>
 #include <cstring>
 #include <map>
 
@@ -16,6 +18,21 @@ struct Allocation {
 
 auto& allocations = forever<std::map<const char*, Allocation>>();
 
+constexpr size_t shared_bytes = 16 << 20;
+
+// With NULL_DRIVER_PINNED=aliased, all large pinned allocations are the same few pages, so that any amount fits.
+bool is_aliased(size_t bytes) { return bytes >= shared_bytes && getenv("NULL_DRIVER_PINNED"); }
+
+bool alias_pages(char* start, size_t bytes) {
+    static int file = memfd_create("pinned", MFD_CLOEXEC);
+    if (ftruncate(file, shared_bytes)) return false;
+    for (size_t at = 0; at < bytes; at += shared_bytes) {
+        size_t length = std::min(shared_bytes, bytes - at);
+        if (mmap(start + at, length, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file, 0) == MAP_FAILED) return false;
+    }
+    return true;
+}
+
 cudaError_t allocate(void** pointer, size_t bytes, cudaMemoryType kind) {
     LOCKED;
     if (cudaError_t error = check_allowed_in_capture()) return error;
@@ -23,6 +40,8 @@ cudaError_t allocate(void** pointer, size_t bytes, cudaMemoryType kind) {
     int access = kind == cudaMemoryTypeHost ? PROT_READ | PROT_WRITE : PROT_NONE;
     *pointer = mmap(nullptr, bytes, access, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (*pointer == MAP_FAILED) return failure(cudaErrorMemoryAllocation);
+    if (kind == cudaMemoryTypeHost && is_aliased(bytes) && !alias_pages(static_cast<char*>(*pointer), bytes))
+        return failure(cudaErrorMemoryAllocation);
     count(kind == cudaMemoryTypeHost ? "pinned allocation" : "device allocation");
     allocations[static_cast<char*>(*pointer)] = {bytes, kind, use_device()};
     return cudaSuccess;
@@ -81,7 +100,7 @@ EXPORT cudaError_t cudaMemcpyAsync(void* to, const void*, size_t bytes, cudaMemc
     LOCKED;
     launch(stream, kind == cudaMemcpyHostToDevice ? "copy in" : kind == cudaMemcpyDeviceToHost ? "copy out" : "copy");
     if (kind != cudaMemcpyDeviceToHost) return cudaSuccess;
-    memset(to, 0, bytes);
+    memset(to, 0, allocation_at(to) && is_aliased(bytes) ? shared_bytes : bytes);
     return allocation_at(to) ? cudaSuccess : cudaStreamSynchronize(stream);  // Only pinned memory is filled later.
 }
 

@@ -14,13 +14,14 @@ from torch.autograd.graph import get_gradient_edge
 from gradloom.attention.interface import named_arguments
 from gradloom.audit.capture.edges import named_tensors, watch_edge
 from gradloom.audit.capture.modules import activation_modules, watched_modules
-from gradloom.audit.capture.recorder import COMPILED, DEFERRED, UNPLACED, DgradRecord, inputs_of, outputs_of
+from gradloom.audit.capture.recorder import COMPILED, DEFERRED, TILED, UNPLACED, DgradRecord, inputs_of, outputs_of
 from gradloom.audit.capture.sources import ActivationPlace, CaptureSource
 from gradloom.audit.dump.names import GATES, ROUTING, NameFilter, activation_name
 from gradloom.audit.dump.writer import Writer
 from gradloom.core import torch_compat
 from gradloom.core.boxes import Box
 from gradloom.core.remote import first_remote_origin
+from gradloom.engine.tiles import in_tile
 from gradloom.model.patches import ours
 
 
@@ -78,6 +79,8 @@ class ActivationRecorder:
 
     def _before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if _is_repetition():
+            if not torch.compiler.is_compiling() and in_tile.get() and module in self._modules:
+                self.left_out[self._modules[module]] = TILED
             return
         inputs = dict(inputs_of(module, args, kwargs))
         self._running.append(
@@ -180,12 +183,12 @@ class ActivationRecorder:
         return [
             activation
             for activation in everything
-            if activation_name(activation.module, activation.slot) not in self.left_out
+            if self.left_out.keys().isdisjoint([activation.module, activation_name(activation.module, activation.slot)])
         ]
 
 
 def _is_repetition() -> bool:
-    return torch.compiler.is_compiling() or torch_compat.graph_task_id() != -1
+    return torch.compiler.is_compiling() or torch_compat.graph_task_id() != -1 or in_tile.get()
 
 
 @contextmanager

@@ -25,10 +25,12 @@ from gradloom.audit.dump.statistics import widened
 from gradloom.audit.dump.writer import Writer, Written
 from gradloom.core import torch_compat
 from gradloom.core.trees import members
+from gradloom.engine.tiles import in_tile
 from gradloom.loss.mtp import find_mtp
 from gradloom.model.patches import ours
 
 COMPILED = "inside compiled code; capture with eager=True to see it"
+TILED = "inside a part that runs in tiles; pass tile_tokens=0 to see it"
 DEFERRED = "the chunked loss never holds the full logits"
 SUMMED = "sequences share its tokens, and only the sum of their gradients exists; capture with eager=True to see it"
 UNPLACED = "its tensor-parallel parts can't be merged with certainty"
@@ -120,6 +122,10 @@ class DgradRecorder:
     def _before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if torch.compiler.is_compiling():
             return
+        if in_tile.get():
+            if module in self.modules:
+                self.left_out[self.modules[module]] = TILED
+            return
         recomputing = torch_compat.graph_task_id() != -1
         if (position := self.source.position()) != self._position and not recomputing:
             self._position = position
@@ -150,7 +156,7 @@ class DgradRecorder:
         self._entered[module].append(_Entered(tick=self._tick, first_node=first, nodes=nodes, inputs=inputs))
 
     def _after(self, module: nn.Module, _args: Any, _kwargs: Any, output: Any) -> None:
-        if torch.compiler.is_compiling() or not self._entered[module]:
+        if torch.compiler.is_compiling() or in_tile.get() or not self._entered[module]:
             return
         entered = self._entered[module].pop()
         task = torch_compat.graph_task_id()

@@ -375,7 +375,8 @@ def _folder(engine: Engine, keep: Path | None) -> Iterator[Path]:
 def _described(engine: Engine) -> str:
     settings = {key: value for key, value in vars(engine.layout).items() if value != getattr(_DEFAULT_LAYOUT, key)}
     settings = {"zero": engine.layout.zero} | settings
-    options = ("tp_overlap", "recompute", "offload_optimizer", "fp8", "quantize", "compile", "cuda_graph", "kernels")
+    options = ["tp_overlap", "recompute", "tile_tokens", "offload_optimizer", "offload_weights", "fp8", "quantize"]
+    options += ["compile", "cuda_graph", "kernels"]
     words = [f"{key}={value}" for key, value in settings.items()]
     words += [key for key in options if getattr(engine.options, key)]
     words += [path for path, on in (engine.tuned or {}).items() if on]
