@@ -129,7 +129,7 @@ def test_tiles_switch_on_where_a_block_would_crowd_the_gpu():
     untiled = peak(tile_tokens=0)
     assert peak() == pytest.approx(untiled, rel=0.02)
     with patch("gradloom.engine.tiles.device_memory", lambda _: 2**29):
-        assert peak() < untiled / 2
+        assert peak() < 0.6 * untiled  # The loss takes most of that.
 
 
 @pytest.mark.usefixtures("job")

@@ -3,7 +3,8 @@
 The work happens on a copy of the module tree whose tensors are all meta. One group of tensors at a time gets real
 memory, and the initialisers of their modules run, children first, and then those of their ancestors, which may write
 into them too. What they write elsewhere falls on meta tensors and costs nothing. A group is one module's tensors,
-joined with any others of its block that an initialiser uses together with them.
+joined with any others of its block that an initialiser uses together with them. Large stacks of experts are made one by
+one.
 
 The memory starts as NaN, or a byte pattern for integers, so a tensor that no initialiser writes is noticed. Each
 initialiser's seed comes from its module's name, so every rank gets the same values whichever parts it makes.
@@ -31,6 +32,7 @@ from gradloom.model.names import ancestors
 _UNWRITTEN_BYTE = 0xA5
 _SMALL_PART_BYTES = 4 << 20
 """A part of this size is not worth the time of dividing it."""
+_LARGE_STACK_BYTES = 64 << 20
 _REMEDY = "Build that module on a real device, or pass its values in `weights`."
 
 
@@ -50,6 +52,13 @@ def _children_first(slots: _Slots) -> list[str]:
     """Returns the names of the modules whose initialisers can reach these tensors, in the order in which they run."""
     names = {name for slot in slots.values() for name in ancestors(slot.owner)}
     return sorted(names, key=lambda name: (-len(ancestors(name)), name))
+
+
+def _large_stacks(group: _Slots) -> list[str]:
+    """Returns the tensors of a module of experts, if they are worth making one at a time."""
+    large = [name for name, slot in group.items() if slot.meta.ndim == 3 and slot.meta.nbytes >= _LARGE_STACK_BYTES]
+    is_one_module = len({slot.owner for slot in group.values()}) == 1
+    return large if len(large) > 1 and is_one_module else []
 
 
 class _UsedTensors(TorchFunctionMode):
@@ -136,13 +145,18 @@ class _BlockInitialiser:
     def values(self, wanted: set[str]) -> Iterator[tuple[str, Tensor]]:
         for part, slots in self.parts.items():
             for group in () if wanted.isdisjoint(slots) else self._groups(part):
-                yield from self._values_of(part, group, {name: slot for name, slot in group.items() if name in wanted})
+                stacks = _large_stacks(group)
+                for name in filter(wanted.__contains__, stacks):
+                    yield from self._values_of(part, {name: group[name]}, {name: group[name]}, draw=name)
+                rest = {name: slot for name, slot in group.items() if name not in stacks}
+                yield from self._values_of(part, rest, {name: slot for name, slot in rest.items() if name in wanted})
 
-    def _values_of(self, part: str, group: _Slots, chosen: _Slots) -> Iterator[tuple[str, Tensor]]:
+    def _values_of(self, part: str, group: _Slots, chosen: _Slots, draw: str = "") -> Iterator[tuple[str, Tensor]]:
+        """A tensor that is made without the others of its module has its own name, `draw`, in its seed."""
         if not chosen:
             return
         slots = self.parts[part]
-        values = self._initialise(part, group, chosen, chosen)
+        values = self._initialise(draw or part, group, chosen, chosen)
         if len(chosen) < len(slots) and any(map(_unwritten, values.values())):
             values = self._initialise(part, slots, slots, chosen)  # They derive from the tensors that were left out.
         for name, slot in chosen.items():
