@@ -248,18 +248,6 @@ def test_a_long_document_never_changes_the_rope_of_those_packed_beside_it(kind, 
             causal_lm_loss(model, packed())
 
 
-def test_packed_rows_with_an_image_are_refused():
-    import transformers
-
-    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 16}
-    words = {"vocab_size": 37, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 8}
-    words |= {"num_attention_heads": 2, "num_key_value_heads": 2}
-    config = transformers.Qwen3VLConfig(text_config=words, vision_config=vision | {"deepstack_visual_indexes": []})
-    image = {"pixel_values": torch.zeros(4, 1536), "image_grid_thw": torch.tensor([[1, 2, 2]])}
-    with pytest.raises(UsageError, match="the batch has images"):
-        causal_lm_loss(transformers.Qwen3VLForConditionalGeneration(config), packed() | image)
-
-
 def test_a_model_with_another_objective_is_refused():
     import transformers
 

@@ -84,6 +84,11 @@ class Documents:
     distances: Tensor | None = None
     """[batch, sequence], int32, on the CPU: how far before each token the previous one of its document lies, or 0 at a
     document's start. Only layers with a state need it. None means that each sequence is one document."""
+    sees_next: Tensor | None = None
+    """[batch, sequence], uint8, on the CPU: 1 where a token and the next lie in one image, all of whose tokens see each
+    other. None means that attention is causal."""
+    image_windows: frozenset[int] = frozenset()
+    """The windows of the layers to which `sees_next` applies, with 0 for those without one."""
 
     @classmethod
     def one_per_sequence(cls, like: Tensor, real: Tensor | None = None) -> "Documents":
@@ -111,16 +116,17 @@ class Documents:
     @property
     def tensors(self) -> list[Tensor]:
         """The fields that attention needs, to pass to an op. The op gets this object back from `from_tensors`."""
-        fields = self.ids, self.bounds, self.real, self.slot_tokens, self.token_slots, self.selected
+        fields = self.ids, self.bounds, self.real, self.slot_tokens, self.token_slots, self.selected, self.sees_next
         return [tensor for tensor in fields if tensor is not None]
 
     @classmethod
     def from_tensors(cls, tensors: Sequence[Tensor]) -> "Documents":
         ids, bounds, *optional = tensors
+        sees_next = optional.pop() if optional and optional[-1].dtype == torch.uint8 else None
         selected = optional.pop() if optional and optional[-1].ndim == 3 else None
         real = optional.pop(0) if len(optional) % 2 else None
         slot_tokens, token_slots = optional or (None, None)
-        return cls(ids, bounds, real, slot_tokens, token_slots, selected)
+        return cls(ids, bounds, real, slot_tokens, token_slots, selected, sees_next=sees_next)
 
     def with_distances(self, host_starts: Tensor | None = None) -> "Documents":
         """Return the same documents with their `distances`. Without `host_starts`, this may synchronize."""
@@ -192,7 +198,9 @@ class Documents:
         real = None if self.real is None else F.pad(self.real, (0, added), value=bool(known.left_padded))
         longest = known.longest + added if known.longest else 0
         distances = None if self.distances is None else F.pad(self.distances, (0, added), value=1)
-        return Documents(ids, self.bounds, real, distances=distances).knowing(longest=longest)
+        sees_next = None if self.sees_next is None else F.pad(self.sees_next, (0, added))
+        lengthened = Documents(ids, self.bounds, real, distances=distances, sees_next=sees_next)
+        return replace(lengthened, image_windows=self.image_windows).knowing(longest=longest)
 
     def left_padding(self) -> Tensor:
         """Count the tokens before each sequence's first real one. The batch must be `left_padded`."""

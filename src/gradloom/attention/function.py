@@ -2,7 +2,7 @@
 
 Tensors are [batch, sequence, head, head_dim]. Keys and values may have fewer heads than the queries. Under context
 parallelism they may also be longer. The keys are then the first tokens of `documents`, and the queries are the last of
-those tokens.
+those tokens. Only where images see later tokens may `later_keys` more keys follow the last query.
 """
 
 from types import ModuleType
@@ -14,6 +14,7 @@ from torch import Tensor
 from gradloom.attention import cpu, cudnn, flash, flex, tiles
 from gradloom.attention.checks import Case, check_kernel
 from gradloom.attention.documents import Documents, ScoreOptions
+from gradloom.attention.images import WithImages
 from gradloom.attention.prefixes import WithPrefixes
 from gradloom.core import compiler_compat
 from gradloom.core.errors import GradloomError
@@ -45,12 +46,26 @@ def check_attention(device: torch.device, dtype: torch.dtype, case: Case) -> tup
     return kernel_name(*arguments), check_kernel(WithPrefixes(kernel_for(*arguments)), device, dtype, case)
 
 
+def _runner(
+    q: Tensor, v: Tensor, documents: Documents, scoring: ScoreOptions, later_keys: int
+) -> WithImages | WithPrefixes:
+    if documents.sees_next is not None:
+        return WithImages(kernel_for, later_keys)
+    return WithPrefixes(kernel_for(q, v, documents, scoring))
+
+
 def forward(
-    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, documents: Documents, scoring: ScoreOptions
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor | None,
+    documents: Documents,
+    scoring: ScoreOptions,
+    later_keys: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the output, the lse and dropout's seed. A query that sees no key gets an output of 0 and an lse of
     +inf."""
-    run = WithPrefixes(kernel_for(q, v, documents, scoring)).forward
+    run = _runner(q, v, documents, scoring, later_keys).forward
     with torch.autocast(q.device.type, enabled=False):
         out, lse, seed = run(q, k, v, documents, scoring)
     if sinks is not None:
@@ -72,9 +87,10 @@ def backward(
     seed: Tensor,
     documents: Documents,
     scoring: ScoreOptions,
+    later_keys: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Return the gradients of q, k, v and the sinks. The last has the dtype of `lse`, and is empty without sinks."""
-    run = WithPrefixes(kernel_for(q, v, documents, scoring)).backward
+    run = _runner(q, v, documents, scoring, later_keys).backward
     with torch.autocast(q.device.type, enabled=False):
         count = 1 if scoring.dropout else _head_tiles(q, k)
         if count == 1:

@@ -20,6 +20,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -37,6 +38,7 @@ IMPLEMENTATIONS = ("sdpa", "eager")
 """The attention implementations of transformers that ours can replace."""
 CACHES = ("cache", "past_key_values", "cache_params")
 _PREFIX = "gradloom_"
+_DEFERRED = "gradloom-deferred"
 
 MaskMaker = Callable[[dict[str, Any]], Any]
 """Takes the keyword arguments with which transformers calls a mask function, and returns the mask."""
@@ -60,6 +62,13 @@ class DocumentMask:
         if not (isinstance(index, tuple) and all(part in (slice(None), slice(0, None)) for part in index)):
             raise TypeError("gradloom's attention has no dense mask to index.")
         return self
+
+
+class DeferredMask:
+    """What a multimodal model gets for each mask that it builds for its decoder, under `deferring_masks`."""
+
+    def __init__(self, request: dict[str, Any]) -> None:
+        self.request = request
 
 
 def implementation_of(config: Any) -> str:
@@ -104,6 +113,19 @@ def without_masks(config: Any) -> AbstractContextManager[None]:
     return overridden(config, ATTENTION_ATTRIBUTE, "gradloom")
 
 
+def deferring_masks(config: Any) -> AbstractContextManager[None]:
+    """Return a context in which transformers gives a `DeferredMask` for each mask of this config."""
+    _register()
+    return overridden(config, ATTENTION_ATTRIBUTE, _DEFERRED)
+
+
+def built(masks: Any) -> Any:
+    """Return a decoder's `attention_mask` with the dense masks that transformers would have built for deferred ones."""
+    if isinstance(masks, Mapping):
+        return {kind: built(mask) for kind, mask in masks.items()}
+    return own_mask(masks.request) if isinstance(masks, DeferredMask) else masks
+
+
 def document_masks(decoder: nn.Module, documents: Documents, route: Route = LOCAL) -> MaskMaker:
     """Return a maker of `DocumentMask`s. It raises for any mask but a causal one, with a window or with chunks."""
 
@@ -112,7 +134,7 @@ def document_masks(decoder: nn.Module, documents: Documents, route: Route = LOCA
             return document_mask(decoder, documents.chunked(chunk), 0, route)
         if (window := window_of(request)) is None:
             raise UsageError(
-                f"{type(decoder).__name__} asks for a mask that isn't causal, as for images, so its sequences can't be "
+                f"{type(decoder).__name__} asks for a mask that isn't causal, so its sequences can't be "
                 "packed or sharded. Put one document in each sequence, and use cp=1."
             )
         return document_mask(decoder, documents, window, route)
@@ -122,6 +144,8 @@ def document_masks(decoder: nn.Module, documents: Documents, route: Route = LOCA
 
 def document_mask(decoder: nn.Module, documents: Documents, window: int, route: Route) -> DocumentMask:
     """Return a mask, and have the decoder's layers call our attention function for as long as it lives."""
+    if documents.sees_next is not None and window not in documents.image_windows:
+        documents = replace(documents, sees_next=None)
     mask = DocumentMask(documents, window, route)
     layer_configs = (vars(module).get("config") for module in decoder.modules() if module is not decoder)
     configs = (getattr(config, "whole_config", config) for config in layer_configs)  # Tensor parallelism wraps some.
@@ -170,6 +194,7 @@ def own_mask(request: dict[str, Any], documents: Documents | None = None) -> Any
 def _register() -> None:
     from transformers import AttentionInterface, AttentionMaskInterface
 
+    AttentionMaskInterface.register(_DEFERRED, lambda **request: DeferredMask(request))
     for name in IMPLEMENTATIONS:
         AttentionMaskInterface.register(_PREFIX + name, lambda **request: (_maker.get() or own_mask)(request))
         AttentionInterface.register(_PREFIX + name, partial(_attention, name))

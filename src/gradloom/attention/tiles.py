@@ -47,7 +47,9 @@ def backward(
     seed: Tensor,
     documents: Documents,
     scoring: ScoreOptions,
+    has_all_keys: bool = True,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    """Without `has_all_keys`, `out` and `lse` include the queries' attention to other keys too."""
     dq = q.new_empty(q.shape)
     dk = lse.new_zeros(k.shape)
     dv = lse.new_zeros(v.shape)
@@ -69,6 +71,8 @@ def backward(
         # Softmax's backward is weights * (dweights - mean). Flash attention takes the mean from `dout * out`, but
         # taking it from the rounded `dweights` cancels their rounding.
         mean = dweights.mul_(weights).sum(-1, keepdim=True)
+        if not has_all_keys:
+            mean = (douts.to(lse.dtype) * _group_heads(out[:, tile], kv_heads)).sum(-1, keepdim=True)
         dscores = dweights.addcmul_(weights, mean, value=-1).mul_(slope).to(q.dtype)
         dk[:, keys] += (dscores.mT @ queries).transpose(1, 2)
         _copy_ungrouped(dq[:, tile], dscores @ k[:, :, keys])

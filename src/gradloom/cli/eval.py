@@ -129,6 +129,7 @@ def _for_scoring(config: EvalConfig) -> EvalConfig:
         "mtp_",
         "balance",
         "freeze",
+        "train_towers",
         "continue_from",
         "out",
         "steps",

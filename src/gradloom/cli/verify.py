@@ -129,7 +129,7 @@ class _Batches:
             return self._read(engine, step)
         if self._reference is None:
             with engine.eager():
-                self._reference = Reference.of_batches(engine, self._read(engine, 1) + self._read(engine, 2))
+                self._reference = Reference.of_batches(engine, [self._read(engine, 1) + self._read(engine, 2)])
         return [self._reference.added_to(batch) for batch in self._read(engine, step)]
 
 

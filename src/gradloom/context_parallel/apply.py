@@ -162,7 +162,9 @@ class ContextParallel(AxisRuntime):
         share.begin(self.group, rows, length, self._own_random)
         arguments.pop("attention_mask", None)
         arguments.pop("logits_to_keep", None)  # With it, Gemma 4's last blocks would get only the last tokens.
-        local = map_tensors(arguments, lambda x: share.own(x) if x.shape[:2] == (rows, length) else x)
+        features = tokenwise.moved_features(arguments, share.own)
+        others = {name: value for name, value in arguments.items() if name not in features}
+        local = features | map_tensors(others, lambda x: share.own(x) if x.shape[:2] == (rows, length) else x)
         local["position_ids"] = share.own(positions.flatten(0, -2)).unflatten(0, positions.shape[:-1])
         layers = behaviour_of(decoder).layers
         documents = documents.with_distances() if layers else documents

@@ -38,10 +38,15 @@ def _gathered(group: Group, q: Tensor, k: Tensor, v: Tensor) -> Iterator[tuple[H
         yield heads, *join(shards).split([k.shape[-1], v.shape[-1]], dim=-1)  # type: ignore[misc]
 
 
-def _chunks(group: Group, q: Tensor) -> list[tuple[slice, slice]]:
-    """For each of this rank's chunks, return its tokens in the shard, and those that it sees in the full sequence."""
-    own = runs(q.shape[1] * group.size, group.size, group.rank)
-    return [(slice(local, local + length), slice(start + length)) for local, start, length in own]
+def _chunks(group: Group, q: Tensor, documents: Documents) -> list[tuple[slice, slice, int]]:
+    """For each of this rank's chunks, return its tokens in the shard, those that it may see in the full sequence, and
+    how many of those come after it. Only the tokens of an image see later ones."""
+    total = q.shape[1] * group.size
+    chunks = []
+    for local, start, length in runs(total, group.size, group.rank):
+        later = 0 if documents.sees_next is None else total - start - length
+        chunks.append((slice(local, local + length), slice(start + length + later), later))
+    return chunks
 
 
 def forward(
@@ -59,10 +64,10 @@ def forward(
     lse = q.new_empty(q.shape[:-1], dtype=torch.promote_types(q.dtype, torch.float32))
     remaining_seeds = iter(seeds)
     for (heads, _), keys, values in _gathered(group, q, k, v):
-        for own, seen in _chunks(group, q):
+        for own, seen, later in _chunks(group, q, documents):
             inputs = q[:, own, heads], keys[:, seen], values[:, seen], None if sinks is None else sinks[heads]
             targets = out[:, own, heads], lse[:, own, heads], next(remaining_seeds)
-            for target, result in zip(targets, attention.forward(*inputs, documents, scores), strict=True):
+            for target, result in zip(targets, attention.forward(*inputs, documents, scores, later), strict=True):
                 target.copy_(result)
     return out, lse
 
@@ -87,10 +92,10 @@ def backward(
     reductions = []
     for (heads, kv_heads), keys, values in _gathered(group, q, k, v):
         partial = lse.new_zeros(*keys.shape[:-1], sum(widths))
-        for own, seen in _chunks(group, q):
+        for own, seen, later in _chunks(group, q, documents):
             inputs = q[:, own, heads], keys[:, seen], values[:, seen], None if sinks is None else sinks[heads]
             results = out[:, own, heads], lse[:, own, heads], next(remaining_seeds)
-            chunk_dq, *to_add = attention.backward(dout[:, own, heads], *inputs, *results, documents, scores)
+            chunk_dq, *to_add = attention.backward(dout[:, own, heads], *inputs, *results, documents, scores, later)
             dq[:, own, heads].copy_(chunk_dq)
             for total, gradient in zip((*partial[:, seen].split(widths, dim=-1), dsinks[heads]), to_add, strict=True):
                 total += gradient

@@ -38,6 +38,15 @@ def mask_function_names(function: Any) -> set[str]:
     return {name for inner in combined for name in mask_function_names(inner)}
 
 
+def mask_function_parts(function: Any) -> tuple[set[str], int]:
+    """Return the names of the functions that a mask function combines in any way, and its window, or 0 for none."""
+    name = getattr(function, "__qualname__", "").partition(".")[0]
+    if name not in ("and_masks", "or_masks"):
+        return {name}, function.__closure__[0].cell_contents if name == "sliding_window_overlay" else 0
+    names, windows = zip(*map(mask_function_parts, function.__closure__[0].cell_contents), strict=True)
+    return set().union(*names), max(windows)
+
+
 def has_standard_loss(model: Any) -> bool:
     """Return whether the model's `loss_function` is transformers' own next-token loss."""
     from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss

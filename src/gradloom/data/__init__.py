@@ -14,11 +14,13 @@ if TYPE_CHECKING:
     from gradloom.data.fingerprint import fingerprint_changes as fingerprint_changes
     from gradloom.data.pipeline import prepare as prepare
     from gradloom.data.preview import preview_samples as preview_samples
+    from gradloom.data.processor import Processor as Processor
 
 # Imported on first use, so that the command line can read `config` without waiting for numpy.
 _EXPORTS = {
     "DataConfig": "config",
     "Dataset": "dataset",
+    "Processor": "processor",
     "byte_tokenizer": "encode",
     "fingerprint_changes": "fingerprint",
     "prepare": "pipeline",

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from gradloom.core.errors import UsageError
 from gradloom.data.encode import Encoder
+from gradloom.data.image_tokens import ImageTokens
 from gradloom.data.limits import MAX_CONVERSATION_CHARACTERS, BadRecord, check_unicode
 from gradloom.data.messages import Message, function_of, own_fields
 from gradloom.data.readers.columns import StructFields
@@ -36,6 +37,9 @@ class Example(NamedTuple):
     """A token would straddle the start of the last answer. In use the prompt is tokenised alone, so here too."""
     to_end: bool = False
     """What the template writes after the last answer's end mark is scored too, as TRL does in a preference pair."""
+    needs_start: bool = False
+    """The template leaves the start token to the tokenizer, as a processor's may."""
+    with_images: ImageTokens | None = None
 
 
 class Rendered(NamedTuple):
@@ -47,7 +51,8 @@ class Rendered(NamedTuple):
 
 
 class Renderer:
-    def __init__(self, encoder: Encoder, day: str) -> None:
+    def __init__(self, encoder: Encoder, day: str, processor_template: str | None = None) -> None:
+        self._processor_template = processor_template
         self._encoder = encoder
         self._tokenizer = encoder.tokenizer
         self._day = day
@@ -57,9 +62,14 @@ class Renderer:
     def render(self, conversation: Conversation, where: str) -> Rendered:
         if sum(len(message["content"]) for message in conversation.messages) > MAX_CONVERSATION_CHARACTERS:
             raise BadRecord(f"the conversation is longer than the limit of {MAX_CONVERSATION_CHARACTERS:,} characters.")
-        if self._tokenizer.chat_template is None or conversation.is_raw:
+        if conversation.images and self._processor_template is None:
+            raise UsageError(f"{where} has an image, but the model has no chat template. Give --chat-template FILE.")
+        is_bare = self._tokenizer.chat_template is None
+        if conversation.images or (is_bare and self._processor_template and not conversation.is_pair):
+            conversation = replace(conversation, for_processor=True)
+        elif is_bare or conversation.is_raw:
             return self._joined(conversation, where)
-        template = self._template(conversation.tools)
+        template = self._template(conversation)
         _check_supported(conversation, template)
         errors: list[Exception] = []
         for form in template.forms(conversation):
@@ -72,6 +82,7 @@ class Renderer:
                 continue
             for example in examples:
                 check_unicode(example.text)
+            examples = [example._replace(needs_start=conversation.for_processor) for example in examples]
             names = [name for message in conversation.messages for name in own_fields(message)]
             return Rendered(examples, remarks, [f"messages.{name}" for name in names if not template.reads(name)])
         # The first form is the file's own, and may fail for no better reason than that.
@@ -93,8 +104,9 @@ class Renderer:
             return template.ending(conversation).own_mark
         return None
 
-    def _template(self, tools: Any) -> Template:
-        source = self._tokenizer.get_chat_template(tools=tools)
+    def _template(self, conversation: Conversation) -> Template:
+        own = self._processor_template if conversation.for_processor else None
+        source = self._tokenizer.get_chat_template(own, tools=conversation.tools)
         if source not in self._templates:
             self._templates[source] = Template(source, self._encoder, self._day)
         return self._templates[source]

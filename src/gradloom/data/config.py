@@ -30,6 +30,11 @@ class DataConfig:
     """A Jinja file that replaces the tokenizer's chat template, and is saved with the model."""
     template_date: str = "2025-01-01"
     """The day shown by a chat template that prints today's date. It is fixed, so that a run can be resumed."""
+    image_dir: str | None = None
+    """The folder at which the paths of images start. Default: that of the data file."""
+    image_settings: tuple[str, ...] = ()
+    """Changes to the model's image processor, each as NAME=JSON, such as do_image_splitting=false or
+    'size={"longest_edge":1024}'. They are saved with the model."""
     data_encoding: str | None = None
     """The encoding of files that have no byte-order mark, such as cp1252. Default: UTF-8."""
     skip_bad_records: bool = False

@@ -1,5 +1,6 @@
 """Batches by sample number."""
 
+import threading
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +11,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gradloom.core.errors import GradloomError
+from gradloom.data.image_batches import IMAGE_KEYS, ExampleImages, image_inputs, image_key
 from gradloom.data.order import Blend, permute, shuffle_key
+from gradloom.data.processor import Processor
 from gradloom.data.report import summary_lines
 from gradloom.data.samples import SampleChain, Segment
 
@@ -26,11 +29,16 @@ class _Maps:
 
     def __init__(self) -> None:
         self._maps: OrderedDict[Path, np.ndarray] = OrderedDict()
+        self._lock = threading.Lock()  # Several threads make the batches that have images.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Maps, ()
 
     def __call__(self, path: Path, dtype: str) -> np.ndarray:
+        with self._lock:
+            return self._mapped(path, dtype)
+
+    def _mapped(self, path: Path, dtype: str) -> np.ndarray:
         mapped = self._maps.pop(path, None)
         if mapped is None:
             try:
@@ -67,6 +75,8 @@ class Dataset:
     """Identifies the stream of samples. Compare two with `fingerprint_changes`."""
     stop_token_ids: tuple[int, ...] = ()
     """The tokens that end the learnt answers. The tuned model must stop on each: add them to its `eos_token_id`."""
+    processor: Processor | None = None
+    """It is set if any sample has images. Each batch then has the processor's keys for those that are in it."""
     _maps: _Maps = field(default_factory=_Maps, init=False)
 
     def __post_init__(self) -> None:
@@ -129,6 +139,10 @@ class Dataset:
         """The tokens of each document in a training sample."""
         return [segment.tokens for segment in self._sample(index)]
 
+    def images(self, index: int) -> list[ExampleImages]:
+        """The images of each document that has any, in a training sample. This opens none of them."""
+        return [segment.images for segment in self._sample(index) if segment.images is not None]
+
     def summary(self) -> list[str]:
         """What was read, truncated and dropped, as plain text."""
         return summary_lines(self.stats)
@@ -150,7 +164,7 @@ class Dataset:
             arrays["position_ids"] = np.empty(shape, np.int64)
         for number, segments in enumerate(samples):
             at = 0
-            for tokens, scored in segments:
+            for tokens, scored, _ in segments:
                 here = np.s_[number, at : at + len(tokens)]
                 arrays["input_ids"][here] = tokens
                 if labels:
@@ -174,7 +188,7 @@ class Dataset:
     ) -> "dict[str, torch.Tensor]":
         import torch
 
-        lengths = np.array([sum(len(tokens) for tokens, _ in segments) for segments in samples], np.int64)
+        lengths = np.array([sum(len(segment.tokens) for segment in segments) for segments in samples], np.int64)
         longest = int(lengths.max(initial=2))  # An empty sample keeps a token and one to predict.
         if isinstance(trim, bool):
             width = longest if trim else self.seq_len
@@ -188,4 +202,10 @@ class Dataset:
             arrays["packed_mask" if is_packed else "attention_mask"] = real.astype(np.int64)
             if is_packed:
                 arrays["position_ids"] *= real
-        return {name: torch.from_numpy(np.ascontiguousarray(values[:, :width])) for name, values in arrays.items()}
+        batch = {name: torch.from_numpy(np.ascontiguousarray(values[:, :width])) for name, values in arrays.items()}
+        if self.processor is not None:
+            documents = [[(len(segment.tokens), segment.images) for segment in segments] for segments in samples]
+            batch |= image_inputs(self.processor, documents, width)
+            if self.pairs:
+                batch[IMAGE_KEYS] = torch.tensor([image_key([images for _, images in row]) for row in documents])
+        return batch

@@ -18,12 +18,13 @@ _READING = {
     "text_field": "--text-field",
     "data_encoding": "--data-encoding",
 }
+_IMAGES = {"processor": "The processor, or --image-settings, has changed.", "contents": "An image has changed."}
 
 
 def fingerprint_changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     """Sentences that name what differs; none if the training samples are the same.
 
-    Only tokens count. Moving a file, or saving it with other line ends, changes nothing.
+    Only tokens and images count. Moving a file, or saving it with other line ends, changes nothing.
     """
     if old.get("version") != new["version"]:
         return [f"The rules that make the samples have changed from version {old.get('version')} to {new['version']}."]
@@ -46,6 +47,8 @@ def _token_changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
         for key, name in _READING.items()
         if old["reading"][key] != new["reading"][key]
     ]
+    if "images" in old and "images" in new:
+        changes += [text for key, text in _IMAGES.items() if old["images"][key] != new["images"][key]]
     before, after = ({name: digest for s in side["sources"] for name, digest in s["files"]} for side in (old, new))
     old_contents = set(before.values())
     new_contents = set(after.values())

@@ -8,6 +8,9 @@ MAX_VALUES = 5_000_000
 MAX_NESTING = 100
 MAX_MESSAGES = 2_000
 MAX_CONVERSATION_CHARACTERS = 8_000_000
+MAX_IMAGE_PIXELS = 80_000_000
+MAX_IMAGE_BYTES = 256 << 20
+MAX_RECORD_PIXELS = 1_000_000_000
 
 TOO_LONG = f"the record is longer than the limit of {MAX_RECORD_CHARACTERS:,} characters. Split it."
 TOO_DEEP = f"the record is nested deeper than the limit of {MAX_NESTING} levels."

@@ -7,12 +7,15 @@ import json
 from typing import Any, NamedTuple
 
 from gradloom.core.errors import abridged
+from gradloom.data import images
+from gradloom.data.images import Reference
 from gradloom.data.limits import MAX_RECORD_CHARACTERS, TOO_LONG, BadRecord, check_unicode
 from gradloom.data.readers.json_records import parse_json
 
 Message = dict[str, Any]
 
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+NO_IMAGES = "this run reads only text: its model has no image processor, or it began without images"
 _ROLES = {
     "human": "user",
     **dict.fromkeys(["gpt", "bot", "model", "function_call", "tool_call"], "assistant"),
@@ -27,9 +30,11 @@ class Parsed(NamedTuple):
     """Has `role` and `content` as texts, and may have `reasoning_content`, `tool_calls` and fields of its own."""
     learn: bool
     """No field of the message switches it off."""
+    images: tuple[Reference | None, ...] = ()
+    """For each `images.MARK` in the content, its image, or None if that is in a field of the record."""
 
 
-def parse_message(value: Any, number: int) -> Parsed:
+def parse_message(value: Any, number: int, reads_images: bool = True) -> Parsed:
     what = f"message {number}"
     if not isinstance(value, dict):
         raise BadRecord(f'{what} is {kind_of(value)}, not an object with "role" and "content".')
@@ -49,15 +54,23 @@ def parse_message(value: Any, number: int) -> Parsed:
             thoughts.append(thought.strip().removeprefix("<think>").strip())
         calls += _listed(content, what)
         content = ""
+    own_images: list[Reference | None] = []
     if isinstance(content, list):
-        content = _join_parts(content, thoughts, calls, what)
+        content = _join_parts(content, thoughts, calls, own_images if reads_images else None, what)
     message["role"] = _ROLES.get(role, role)
     message["content"] = as_text(content, f"the content of {what}")
     if any(thoughts):
         message["reasoning_content"] = "\n\n".join(thoughts)
     if calls:
         message["tool_calls"] = [_tool_call(call, what) for call in calls]
-    return Parsed(message, _is_learnt(message, what))
+    for name in images.FIELDS if reads_images else ():
+        if holds_media(message.get(name)):
+            alone = {"role": "user", "content": message["content"]}
+            own_images = [
+                *images.place_images([alone], own_images, as_images(message.pop(name), f"{name!r} of {what}"))
+            ]
+            message["content"] = alone["content"]
+    return Parsed(message, _is_learnt(message, what), tuple(own_images))
 
 
 def function_of(call: dict[str, Any]) -> dict[str, Any]:
@@ -92,8 +105,9 @@ def own_fields(message: Message) -> list[str]:
     return [name for name in names if name != "label" or as_truth(message[name]) is None]
 
 
-def _join_parts(parts: list[Any], thoughts: list[str], calls: list[Any], what: str) -> str:
-    """The text of a list of content parts. Reasoning is added to `thoughts`, and tool calls to `calls`."""
+def _join_parts(parts: list[Any], thoughts: list[str], calls: list[Any], pictures: list[Any] | None, what: str) -> str:
+    """The text of a list of content parts. Reasoning is added to `thoughts`, tool calls to `calls`, and images to
+    `pictures`, unless the model takes none."""
     texts = []
     for part in parts:
         part = {"text": part} if isinstance(part, str) else part
@@ -103,7 +117,10 @@ def _join_parts(parts: list[Any], thoughts: list[str], calls: list[Any], what: s
             raise BadRecord(f"{what} switches off one of its parts, but a message is learnt whole or not at all.")
         kind = fold(part.get("type") or "text")
         body = next((part[key] for key in ("text", "value", "content", kind) if part.get(key) is not None), None)
-        if kind == "tool_use":
+        if kind in images.PART_TYPES and pictures is not None:
+            pictures.append(images.reference_of(part, f"an image of {what}"))
+            texts.append(images.MARK)
+        elif kind == "tool_use":
             calls.append({"arguments": part.get("input", {}), **{k: part[k] for k in ("name", "id") if k in part}})
         elif kind in ("tool_call", "function_call"):
             calls += _listed(body or part, what)
@@ -111,10 +128,12 @@ def _join_parts(parts: list[Any], thoughts: list[str], calls: list[Any], what: s
             thoughts.append(as_text(body, f"the reasoning of {what}"))
         elif kind.endswith("text") or isinstance(part.get("text"), str):
             texts.append(as_text(body, f"a text part of {what}"))
+        elif kind in images.PART_TYPES:
+            raise BadRecord(f"{what} has content of the type {kind!r}, but {NO_IMAGES}.")
         else:
             raise BadRecord(
-                f"{what} has content of the type {kind[:40]!r}. Only text, reasoning and tool calls can be trained "
-                "on. A tool's result is a message of its own, with the role 'tool'."
+                f"{what} has content of the type {kind[:40]!r}. Only text, images, reasoning and tool calls can be "
+                "trained on. A tool's result is a message of its own, with the role 'tool'."
             )
     return "".join(texts)
 
@@ -169,6 +188,21 @@ def as_json(value: Any, what: str) -> Any:
         return parse_json(value) if value.strip() else None
     except BadRecord as error:
         raise BadRecord(f"{what} is a text, and {error}") from None
+
+
+def holds_media(value: Any) -> bool:
+    """A number is a count. A CSV cell spells an empty list as text."""
+    return isinstance(value, str | bytes | list | dict) and bool(value) and value != "[]"
+
+
+def as_images(value: Any, what: str) -> list[Reference]:
+    """A field holds one image or a list of them, which a table's cell spells as JSON."""
+    if isinstance(value, str) and value.startswith(('["', "[{", "{")):
+        value = as_json(value, what)
+    references = [images.reference_of(item, what) for item in (value if isinstance(value, list) else [value])]
+    if None in references:
+        raise BadRecord(f"{what} has an object without 'bytes', 'path' or 'url'.")
+    return [reference for reference in references if reference is not None]
 
 
 def as_truth(value: Any) -> bool | None:

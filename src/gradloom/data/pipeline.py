@@ -12,10 +12,12 @@ import numpy as np
 
 from gradloom.core.errors import UsageError, abridged, counted
 from gradloom.data import fingerprint
-from gradloom.data.build import describe_place
+from gradloom.data.build import describe_place, image_folder
 from gradloom.data.cache import digest_of
 from gradloom.data.config import DataConfig
 from gradloom.data.dataset import Dataset
+from gradloom.data.image_batches import ImageNotes
+from gradloom.data.processor import Processor
 from gradloom.data.report import REMARKS, describe_losses, describe_source
 from gradloom.data.samples import (
     PackedChats,
@@ -55,6 +57,7 @@ def prepare(
     progress: bool = True,
     timeout: float = 600.0,
     version: int = fingerprint.VERSION,
+    processor: Processor | None = None,
 ) -> Dataset:
     """Read, check and tokenise the data, or find it in the cache. Any number of processes may call this at once.
 
@@ -65,6 +68,8 @@ def prepare(
     Conversations are cut to `seq_len`. With `max_seq_len`, none is: the samples grow up to that length to hold the
     longest, and a longer one is an error. They also grow to keep together the examples into which a template splits a
     conversation. To get a stored run's samples again, pass its `fingerprint["version"]`.
+
+    Images are read only with the model's `processor`.
     """
     if seq_len < 2:
         raise UsageError(f"--seq-len must be at least 2, a token and the next one to predict, not {seq_len}.")
@@ -75,7 +80,7 @@ def prepare(
     vocab_size = len(tokenizer) if vocab_size is None else vocab_size
     if version not in range(1, fingerprint.VERSION + 1):
         raise UsageError(f"The samples have version {version}, which this gradloom doesn't know. Upgrade gradloom.")
-    shards = TokenStore(config, tokenizer, Progress(progress), timeout, version)
+    shards = TokenStore(config, tokenizer, Progress(progress), timeout, version, processor)
     loader = _Loader(config, tokenizer, vocab_size, shards, version)
     with reading_data():
         sources, eval_sources = loader.find()
@@ -97,7 +102,13 @@ def prepare(
     for loaded, share in zip(train, shares, strict=True):
         loaded.stats["share"] = float(share) if len(train) > 1 else None
     pads = [token for token in (tokenizer.pad_token_id, tokenizer.eos_token_id) if token is not None]
+    image_digests = [s.entry.meta["image_digest"] for one in train for s in one.shards if "images" in s.entry.meta]
+    has_images = bool(image_digests) or held_out.has_images
+    image_fingerprint = {}
+    if processor is not None and has_images:
+        image_fingerprint["images"] = {"processor": processor.digest, "contents": digest_of(image_digests)}
     return Dataset(
+        processor=processor if has_images else None,
         sources=[loaded.samples for loaded in train],
         weights=shares,
         held_out=held_out,
@@ -115,6 +126,7 @@ def prepare(
             "pack": config.pack if any(loaded.samples.has_chat for loaded in train) else None,
             "reading": loader.shards.reading,
             "sources": [_source_fingerprint(loaded, share) for loaded, share in zip(train, shares, strict=True)],
+            **image_fingerprint,
         },
         stop_token_ids=tuple(sorted({t for one in train for s in one.shards for t in s.entry.meta["stop_tokens"]})),
     )
@@ -211,6 +223,7 @@ class _Loader:
             if meta["text_tokens"] and self._config.loss == "dpo":
                 raise UsageError(f"--loss dpo needs records with 'chosen' and 'rejected', and {source.name} has text.")
             counts.update(meta["counts"], tokens=meta["text_tokens"] + meta["chat_tokens"])
+            counts.update({name: meta.get(name, 0) for name in ("images", "pixel_values")})
             windows, rest = divmod(meta["text_tokens"], seq_len)
             held = held_out_count(windows, fraction)
             train_end = meta["text_tokens"] - held * seq_len
@@ -232,6 +245,7 @@ class _Loader:
             "files": len(source.files),
             "fields": sorted({name for shard in shards for name in shard.entry.meta["fields"]}),
             **{name: counts[name] for name in _COUNTS},
+            **{name: counts[name] for name in ("images", "pixel_values", "image_cut") if counts["images"]},
             "samples": len(samples),
             "held_out_samples": len(held_out),
             "padding": max(0.0, 1 - counts["train_filled"] / max(len(samples) * seq_len, 1)),
@@ -255,10 +269,12 @@ class _Loader:
             [tokens.folder.name, meta["digest"], settings],
             lambda folder: plan_packs(folder, tokens, *settings),
         )
+        images = None
+        if "images" in meta:
+            images = ImageNotes(tokens.folder, tuple(image_folder(file, self._config) for file in shard.files))
         for split, samples in runs.items():
-            samples.append(
-                PackedChats(tokens.folder, plan.folder, split, meta["dtype"], plan.meta[f"{split}_rows"], seq_len)
-            )
+            rows = plan.meta[f"{split}_rows"]
+            samples.append(PackedChats(tokens.folder, plan.folder, split, meta["dtype"], rows, seq_len, images))
         return plan.meta
 
     def _check_vocabulary(self, shard: TokenFiles) -> None:
@@ -303,7 +319,7 @@ def _check_enough(train: list[_Loaded], held: list[_Loaded], seq_len: int, min_s
         stats = loaded.stats
         lines = [f"Too little data in {stats['name']}: {describe_source(stats, seq_len)}"]
         lines += describe_losses(stats, seq_len)
-        if stats["dropped"] and not stats["samples"]:
+        if (stats["dropped"] or stats.get("image_cut")) and not stats["samples"]:
             lines.append("Raise --seq-len, so that the answers fit.")
         elif stats["samples"]:
             or_unpacked = ", or add --no-pack" if loaded.samples.has_chat else ""

@@ -15,8 +15,8 @@ _ANSWERS: tuple[str, ...] = ("chosen", "rejected")
 class PreferenceFields(Fields):
     """Reads each record as its chosen conversation, which has the other as its `rejected`."""
 
-    def __init__(self) -> None:
-        super().__init__("chosen")
+    def __init__(self, reads_images: bool = False) -> None:
+        super().__init__("chosen", reads_images=reads_images)
         self._groups = [_ANSWERS]
 
     def describe_missing(self, names: Any) -> str:
@@ -26,7 +26,7 @@ class PreferenceFields(Fields):
     def document(self, record: Any) -> Document:
         if not isinstance(record, dict):
             raise BadRecord(f"the record is {kind_of(record)}, not an object with 'chosen' and 'rejected'.")
-        fields = RecordFields(record)
+        fields = RecordFields(record, self.reads_images)
         if not all(name in fields for name in _ANSWERS):
             raise BadRecord(self.describe_missing(record))
         name, prompt, answers = _split(fields)

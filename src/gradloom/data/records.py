@@ -5,15 +5,21 @@ from dataclasses import dataclass
 from typing import Any
 
 from gradloom.core.errors import abridged
+from gradloom.data import images
 from gradloom.data.fingerprint import VERSION
+from gradloom.data.images import Reference
 from gradloom.data.limits import MAX_MESSAGES, BadRecord
 from gradloom.data.messages import (
+    NO_IMAGES,
     Message,
+    Parsed,
+    as_images,
     as_json,
     as_switch,
     as_text,
     as_truth,
     fold,
+    holds_media,
     is_filled,
     kind_of,
     parse_message,
@@ -71,6 +77,10 @@ class Conversation:
     """A prompt and an answer that are joined without a chat template."""
     rejected: "Conversation | None" = None
     """In a preference record, the same prompt with the worse answer."""
+    images: tuple[Reference, ...] = ()
+    """One for each `images.MARK` in the messages."""
+    for_processor: bool = False
+    """It is rendered with the processor's chat template, which takes each message as a list of parts."""
     learn: bool = True
     unread: tuple[str, ...] = ()
 
@@ -86,8 +96,9 @@ def _field_name(name: Any) -> str:
 class RecordFields:
     """A record's fields in any letter case. Remembers which of them were used."""
 
-    def __init__(self, fields: dict[str, Any]) -> None:
+    def __init__(self, fields: dict[str, Any], reads_images: bool = False) -> None:
         self._fields = fields
+        self.reads_images = reads_images
         self._names = {_field_name(name): name for name in fields}
         self._names.update((name, name) for name in fields if name in self._names)
         self._used: set[str | None] = set()
@@ -109,7 +120,8 @@ class RecordFields:
 class Fields:
     """Finds the wanted fields whatever their letter case. For `version`, see `fingerprint.VERSION`."""
 
-    def __init__(self, text_field: str | None, version: int = VERSION) -> None:
+    def __init__(self, text_field: str | None, version: int = VERSION, reads_images: bool = False) -> None:
+        self.reads_images = reads_images
         self._field = text_field
         self.strict = version > 1
         """Whether records are refused that the first version of the rules read as something else than they say."""
@@ -144,10 +156,10 @@ class Fields:
         if isinstance(record, str):
             return _text(record, "")
         if is_conversation(record):
-            return self._checked(_conversation(record, "", RecordFields({})), RecordFields({}))
+            return self._checked(_conversation(record, "", RecordFields({}, self.reads_images)), RecordFields({}))
         if not isinstance(record, dict):
             raise BadRecord(f'the record is {kind_of(record)}, not an object such as {{"text": "..."}}.')
-        fields = RecordFields(record)
+        fields = RecordFields(record, self.reads_images)
         return self.finish(self._content(record, fields), fields)
 
     def finish(self, document: Document, fields: RecordFields) -> Document:
@@ -164,17 +176,22 @@ class Fields:
         named_another = self._field is not None and not document.field.endswith(" and chosen")
         if is_preference and not (self._wants_chosen or named_another):
             raise BadRecord(_IS_PREFERENCE)
-        media = [name for name in _MEDIA if _holds_media(record.peek(name))]
+        media = [name for name in _MEDIA if holds_media(record.peek(name))]
         if isinstance(document, Conversation):
-            media += [name for message in document.messages for name in _MEDIA if _holds_media(message.get(name))]
+            media += [name for message in document.messages for name in _MEDIA if holds_media(message.get(name))]
             remedy = "Remove the field if the answers don't depend on it."
         elif self._field is None:
             remedy = f"To train on the text alone, add --text-field {document.field}."
         else:
             return document
-        if media:
-            raise BadRecord(f"the record has the field {media[0]!r}, but gradloom train reads only text. {remedy}")
-        return document
+        if self.reads_images and isinstance(document, Conversation):
+            media = [name for name in media if name not in images.FIELDS]
+        if not media:
+            return document
+        reason = "gradloom train reads only text and images"
+        if media[0] in images.FIELDS:
+            reason = "images go only with a conversation" if self.reads_images else NO_IMAGES
+        raise BadRecord(f"the record has the field {media[0]!r}, but {reason}. {remedy}")
 
     def _content(self, record: dict[str, Any], fields: RecordFields) -> Document:
         if self._wants_chosen and (pair := _chosen_pair(fields)):
@@ -223,11 +240,6 @@ def _is_learnt(record: RecordFields, is_text: bool) -> bool:
     return learn
 
 
-def _holds_media(value: Any) -> bool:
-    """A number is a count. A CSV cell spells an empty list as text."""
-    return isinstance(value, str | bytes | list | dict) and bool(value) and value != "[]"
-
-
 def _chosen_pair(record: RecordFields) -> Conversation | None:
     """A preference record's prompt with its better answer. None if 'chosen' holds the prompt itself."""
     name = next((name for name in PREFERENCE_PROMPTS if is_filled(record.peek(name))), None)
@@ -263,7 +275,7 @@ def prompt_with_answer(prompt: Any, answer: Any, group: tuple[str, ...], record:
     first = len(conversation.messages) - len(answer)
     earlier = range(first - len(prompt)) if is_alpaca else ()
     conversation.scored = [i for i in conversation.scored if i >= first or i in earlier]
-    conversation.is_pair = plain
+    conversation.is_pair = plain and not conversation.images
     return conversation
 
 
@@ -287,13 +299,16 @@ def _conversation(value: Any, field: str, record: RecordFields) -> Conversation:
         raise BadRecord(f"the field {field!r} is {kind_of(value)}, not a list of messages.")
     if len(value) > MAX_MESSAGES:
         raise BadRecord(f"the conversation has {len(value):,} messages, beyond the limit of {MAX_MESSAGES:,}.")
-    parsed = [parse_message(message, number) for number, message in enumerate(value, 1)]
-    has_muted = any(message["role"] == "assistant" and not learn for message, learn in parsed)
+    parsed = [parse_message(message, number, record.reads_images) for number, message in enumerate(value, 1)]
+    has_muted = any(message["role"] == "assistant" and not learn for message, learn, _ in parsed)
     if parsed and parsed[-1].message["role"] != "assistant" and isinstance(record.peek("chosen"), dict | str):
         # Preference data: the conversation is only the prompt for the better answer.
         chosen = record.take("chosen")
         if chosen := {"role": "assistant", "content": chosen} if chosen and isinstance(chosen, str) else chosen:
-            parsed = [*(one._replace(learn=False) for one in parsed), parse_message(chosen, len(parsed) + 1)]
+            parsed = [
+                *(one._replace(learn=False) for one in parsed),
+                parse_message(chosen, len(parsed) + 1, record.reads_images),
+            ]
             field += " and chosen"
     if parsed and record.peek("system"):
         if parsed[0].message["role"] != "system":
@@ -304,14 +319,27 @@ def _conversation(value: Any, field: str, record: RecordFields) -> Conversation:
             record.take("system")
     scored = [
         index
-        for index, (message, learn) in enumerate(parsed)
+        for index, (message, learn, _) in enumerate(parsed)
         if learn and message["role"] == "assistant" and (message["content"].strip() or "tool_calls" in message)
     ]
     variables = as_json(record.take("chat_template_kwargs"), "the field 'chat_template_kwargs'") or {}
     if not isinstance(variables, dict):
         raise BadRecord(f"the field 'chat_template_kwargs' is {kind_of(variables)}, not an object.")
     variables = {name: item for name, item in variables.items() if item is not None}
-    return Conversation([one.message for one in parsed], scored, field, _tools(record), variables, has_muted=has_muted)
+    messages = [one.message for one in parsed]
+    pictures = _images(parsed, record) if record.reads_images else ()
+    return Conversation(messages, scored, field, _tools(record), variables, has_muted=has_muted, images=pictures)
+
+
+def _images(parsed: list[Parsed], record: RecordFields) -> tuple[Reference, ...]:
+    """Marks the places of a record's images in its messages. Without a field for images, a placeholder is only text."""
+    own = [image for one in parsed for image in one.images]
+    if not own and not any(name in record for name in images.FIELDS):
+        return ()
+    # A data set may keep, beside each image, the path or the address from which it came.
+    name = next((name for name in images.FIELDS if holds_media(record.peek(name))), None)
+    listed = [] if name is None else as_images(record.take(name), f"the field {name!r}")
+    return tuple(images.place_images([one.message for one in parsed], own, listed))
 
 
 def _tools(record: RecordFields) -> list[dict[str, Any]] | None:

@@ -7,6 +7,7 @@ from gradloom.core.errors import counted
 _LOSSES = {
     "truncated": "{conversations} cut to --seq-len {seq_len}",
     "dropped": "{conversations} dropped, with no answer in the first {seq_len} tokens",
+    "image_cut": "{conversations} dropped, with an image that ends beyond the first {seq_len} tokens",
     "unanswered": "{conversations} dropped, with no answer from the assistant",
     "empty": "{records} dropped, with no text",
     "bad": "{records} skipped as bad",
@@ -44,6 +45,8 @@ def describe_source(source: dict[str, Any], seq_len: int) -> str:
     text = " and ".join(parts) or "no documents"
     if source["fields"]:
         text += f" (from {', '.join(source['fields'])})"
+    if source.get("images"):
+        text += f", {counted(source['images'], 'image')}"
     text += f", {counted(source['tokens'], 'token')}, {counted(source['samples'], 'sample')} of {seq_len}"
     if source["conversations"] and source["samples"]:
         text += f" ({source['padding']:.0%} padding)"
@@ -59,6 +62,6 @@ def describe_losses(source: dict[str, Any], seq_len: int) -> list[str]:
         text.format(conversations=counted(count, "conversation"), records=counted(count, "record"), seq_len=seq_len)
         + "."
         for key, text in _LOSSES.items()
-        if (count := source[key])
+        if (count := source.get(key))
     ]
     return lines + source["notes"]

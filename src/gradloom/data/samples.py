@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradloom.data import image_tokens
 from gradloom.data.cache import CacheEntry
+from gradloom.data.image_batches import ExampleImages, ImageNotes
 from gradloom.data.order import permute, shuffle_key
 
 Open = Callable[[Path, str], np.ndarray]
@@ -24,6 +26,7 @@ class Segment(NamedTuple):
 
     tokens: np.ndarray
     scored: np.ndarray | None
+    images: ExampleImages | None = None
 
 
 @dataclass(frozen=True)
@@ -75,6 +78,7 @@ class PackedChats:
     dtype: str
     count: int
     seq_len: int
+    images: ImageNotes | None = None
 
     is_ragged = True
     is_padded = True
@@ -89,7 +93,8 @@ class PackedChats:
         tokens = open_(self.tokens / "chat.bin", self.dtype)
         mask = open_(self.tokens / "mask.bin", "u1")
         spans = [slice(start, start + min(length, self.seq_len)) for start, length, _ in examples.tolist()]
-        return [Segment(tokens[span], mask[span]) for span in spans]
+        images = [self.images.of(example, open_) if self.images else None for example in members.tolist()]
+        return [Segment(tokens[span], mask[span], some) for span, some in zip(spans, images, strict=True)]
 
 
 class SampleChain:
@@ -105,6 +110,10 @@ class SampleChain:
     @property
     def has_chat(self) -> bool:
         return any(isinstance(run, PackedChats) for run in self.runs)
+
+    @property
+    def has_images(self) -> bool:
+        return any(isinstance(run, PackedChats) and run.images is not None for run in self.runs)
 
     @property
     def is_ragged(self) -> bool:
@@ -170,10 +179,16 @@ def plan_packs(
         lengths = np.minimum(index[:, 1], seq_len)
         kept = index[:, 2] < seq_len
         losses: dict[str, Any] = {"dropped": ~kept, "truncated": kept & (index[:, 1] > seq_len)}
+        if tokens.meta.get("images"):  # An example is never cut before the end of its last image.
+            ends = np.fromfile(tokens.folder / image_tokens.INDEX, "<i8", 4 * (stop - start), offset=32 * start)[2::4]
+            losses["image_cut"] = kept & (ends > seq_len)
+            losses["truncated"] &= ~losses["image_cut"]
+            kept = kept & ~losses["image_cut"]
         if pairs:  # Each counts once, and neither side is of use alone.
             losses = {name: flags.reshape(-1, 2).any(1) for name, flags in losses.items()}
-            losses["truncated"] &= ~losses["dropped"]
-            kept = ~losses["dropped"].repeat(2)
+            is_whole = kept[::2] & kept[1::2]
+            losses["truncated"] &= is_whole
+            kept = is_whole.repeat(2)
         counts.update({name: int(flags.sum()) for name, flags in losses.items()})
         if by_conversation:
             origins = np.fromfile(tokens.folder / "origin.bin", "<i8", stop - start, offset=8 * start)

@@ -2,22 +2,26 @@
 
 import hashlib
 import json
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from gradloom.core.errors import UsageError, abridged, printable
-from gradloom.data.build import tokenise_files
+from gradloom.data.build import image_folder, tokenise_files
 from gradloom.data.cache import CacheEntry, TokenCache, digest_of
 from gradloom.data.config import DataConfig
 from gradloom.data.encode import Encoder
+from gradloom.data.image_tokens import PATHS, path_digest
 from gradloom.data.megatron import IndexedDataset
 from gradloom.data.preferences import PreferenceFields
+from gradloom.data.processor import Processor
 from gradloom.data.records import Fields
 from gradloom.data.sources import DataFile
 
@@ -26,6 +30,7 @@ BUILT_IN_DATA = "Python's help text"
 _ALONE_BYTES = 16 << 20
 _SHARED_BYTES = 64 << 20
 _SETTLED_NS = 2_000_000_000  # A file this fresh could change again within its clock's tick.
+_MOST_CHANGES = 16
 _QUIET_SECONDS = 0.5
 _LINE_SECONDS = 10.0
 
@@ -91,7 +96,16 @@ class TokenFiles:
 
 
 class TokenStore:
-    def __init__(self, config: DataConfig, tokenizer: Any, progress: Progress, timeout: float, version: int) -> None:
+    def __init__(
+        self,
+        config: DataConfig,
+        tokenizer: Any,
+        progress: Progress,
+        timeout: float,
+        version: int,
+        processor: Processor | None = None,
+    ) -> None:
+        self._processor = processor
         self._config = config
         self._progress = progress
         self._version = version
@@ -132,17 +146,53 @@ class TokenStore:
             contents = self._digests(files)
 
         def build(folder: Path) -> dict[str, Any]:
-            fields = PreferenceFields() if has_pairs else Fields(self._config.text_field, self._version)
+            images = self._processor is not None
+            fields = PreferenceFields(images) if has_pairs else Fields(self._config.text_field, self._version, images)
             with self._progress.task(f"Tokenising {_label(files)}", sum(file.size for file in files)) as update:
-                meta = tokenise_files(folder, files, self._encoder, self._config, fields, update)
+                meta = tokenise_files(folder, files, self._encoder, self._config, fields, update, self._processor)
             _check_unchanged(files, marks)
             return meta
 
         settings = [self.reading, self._config.skip_bad_records, self._config.template_date, self._version]
         if has_pairs:
             settings.append("pairs")
+        if self._processor is not None:
+            settings.append(self._processor.digest)
         key = [contents, [file.format for file in files], settings]
-        return TokenFiles(files, contents, self.cache.entry("tokens", key, build))
+        entry = self.cache.entry("tokens", key, build)
+        # Only reading the data tells which images it names. If those have changed, they join the key.
+        while (entry.folder / PATHS).exists():
+            named = json.loads((entry.folder / PATHS).read_bytes())
+            folders = [image_folder(file, self._config) for file in files]
+            digests = self._image_digests([folders[number] / path for number, path, _ in named])
+            if digests == [digest for _, _, digest in named]:
+                break
+            key = [*key, digest_of(digests)]
+            if len(key) > _MOST_CHANGES:
+                raise UsageError(f"The images of {_label(files)} keep changing. Wait until they are written.")
+            entry = self.cache.entry("tokens", key, build)
+        return TokenFiles(files, contents, entry)
+
+    def _image_digests(self, paths: Sequence[Path]) -> list[str | None]:
+        """A file is read again only if the file system shows a change in any of them."""
+
+        def read(_: Path | None = None) -> dict[str, Any]:
+            with ThreadPoolExecutor() as pool:
+                chunks = [paths[at : at + 256] for at in range(0, len(paths), 256)]
+                parts = pool.map(lambda chunk: [path_digest(path) for path in chunk], chunks)
+                return {"of": [digest for part in parts for digest in part]}
+
+        marks = hashlib.sha256()
+        newest = 0
+        for path in paths:
+            mark: list[Any] = [str(path)]
+            with suppress(OSError, ValueError):
+                stat = os.stat(path)
+                mark += [stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino]
+                newest = max(newest, stat.st_ctime_ns)
+            marks.update(json.dumps(mark).encode())
+        is_settled = abs(time.time_ns() - newest) > _SETTLED_NS
+        return (self.cache.entry("images", marks.hexdigest(), read).meta if is_settled else read())["of"]
 
     def _scan(self, file: DataFile) -> TokenFiles:
         marks = _marks([file])

@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from gradloom.data.encode import Encoder
+from gradloom.data.images import as_parts
 from gradloom.data.limits import BadRecord
 from gradloom.data.messages import REASONING_FIELDS, Message, function_of
 from gradloom.data.records import Conversation
@@ -45,7 +46,7 @@ class Template:
     def render(self, conversation: Conversation, messages: list[Message], prompt: bool = False, **more: Any) -> str:
         """`messages`, with the conversation's tools and variables."""
         return self._tokenizer.apply_chat_template(
-            messages,
+            [as_parts(message) for message in messages] if conversation.for_processor else messages,
             tools=conversation.tools,
             chat_template=self._program,
             tokenize=False,

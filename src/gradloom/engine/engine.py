@@ -44,6 +44,7 @@ from gradloom.expert_parallel.apply import ExpertParallel
 from gradloom.expert_parallel.balancing import Balancing
 from gradloom.fp8.apply import Fp8
 from gradloom.model.patches import Patches
+from gradloom.model.towers import has_media, has_towers
 from gradloom.model.using import using
 from gradloom.optim.adoption import adopt, build, unwrapped
 from gradloom.optim.grad_view import Phase
@@ -147,6 +148,7 @@ class Engine:
         trainable = [entry.param for entry in self.entries if entry.trainable]
         self._plain = PlainLoop(self._step, trainable, self._plain_pass, self._adopt)
         patches.set(model, "zero_grad", self.zero_grad)
+        self._has_towers = has_towers(model)
         if not hasattr(model, "no_sync"):
             patches.set(model, "no_sync", self.no_sync)
 
@@ -198,6 +200,8 @@ class Engine:
                 _warn_untuned(f"in {call}, which has no loss function to try")
             if self.options.cuda_graph is True and plain:
                 warnings.warn(f"cuda_graph captures only engine.forward_backward, and not {call}.", stacklevel=1)
+            if self._has_towers:  # Here the engine can't see a batch's images before its forward.
+                self._sharder.negotiator.never_stop()
             self._sharder.negotiator.announce(1, last)
             yield
         finally:
@@ -225,6 +229,8 @@ class Engine:
         return bool(self.observers) or self._runner.eager
 
     def _run_step(self, loss_fn: LossFn, batches: Sequence[Any], last: bool = True) -> StepResult | None:
+        if self._has_towers and has_media(batches):
+            self._sharder.negotiator.may_differ = True
         is_entire_step = last and not (self._step.is_open or self._step.starts_from_grad)
         if self._graphs is not None and self.fast.cuda_graph and is_entire_step and not self._is_observed:
             return self._graphs.run(loss_fn, batches, self._passes.train)

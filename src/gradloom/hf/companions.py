@@ -71,11 +71,22 @@ def _contradicted(source: Mapping[str, bytes], ours: Mapping[str, bytes]) -> set
         if role.endswith("_token") and _text(token) != _text(settings.get(role)):
             stale.add(_SPECIAL)
     # A processor's template may differ from the tokenizer's, so it goes only if the tokenizer's has changed.
-    before = source.get("chat_template.jinja", b"").decode(errors="replace")
-    before = before or _parsed(source, "tokenizer_config.json").get("chat_template") or ""
-    if ours.get("chat_template.jinja", b"").decode() != before:
+    if ours.get("chat_template.jinja", b"").decode() != _tokenizer_template(source):
         stale.add(_PROCESSOR_TEMPLATE)
     return stale
+
+
+def _tokenizer_template(files: Mapping[str, bytes]) -> str:
+    template = files.get("chat_template.jinja", b"").decode(errors="replace")
+    return template or _parsed(files, "tokenizer_config.json").get("chat_template") or ""
+
+
+def processor_template(source: Mapping[str, bytes], ours: Any) -> str | None:
+    """Returns the chat template that the export's processor will have, if our tokenizer has the template `ours`."""
+    own = _parsed(source, _PROCESSOR_TEMPLATE).get("chat_template")
+    if own and (ours or "") == _tokenizer_template(source):
+        return own
+    return ours.get("default") if isinstance(ours, dict) else ours
 
 
 def _parsed(files: Mapping[str, bytes], name: str) -> dict[str, Any]:

@@ -41,6 +41,8 @@ class Tokens:
     """The batch's `routed_experts`."""
     host: "Tokens | None" = None
     """The same batch on the CPU, if the host can have it without a further wait."""
+    image_arguments: dict[str, Tensor] | None = None
+    """For a batch with images, what the model gets in place of the same entries of `inputs`."""
 
     @classmethod
     def read(cls, batch: Mapping[str, Any], model_takes: Callable[[str], bool] = lambda key: False) -> "Tokens":

@@ -12,6 +12,7 @@ from gradloom.core.errors import GradloomError
 from gradloom.engine.batches import batch_info
 from gradloom.engine.engine import Engine
 from gradloom.loss.batch import Tokens
+from gradloom.loss.images import image_arguments
 from gradloom.loss.skipped import read_for_graphs
 from gradloom.model.layers import find_decoder, language_model
 
@@ -28,6 +29,8 @@ def read_tokens(model: nn.Module, batch: Mapping[str, Any]) -> Tokens:
     tokens = Tokens.read(batch, model_takes)
     if engine is not None:
         engine.check_same("labels", tokens.labels)
+    if not torch.compiler.is_compiling():
+        tokens = replace(tokens, image_arguments=image_arguments(language_model(model), tokens))
     if tokens.facts.graph_plan is not None:
         if engine is not None and engine.skipping is not None and engine.skipping.read_batch is None:
             read_for_graphs(engine.skipping, find_decoder(language_model(model)), model_takes)
@@ -48,7 +51,7 @@ def _is_capturing(engine: Engine | None, ids: Tensor) -> bool:
 
 def model_arguments(lm: nn.Module, tokens: Tokens) -> dict[str, Any]:
     """Return the model's keyword arguments, other than `input_ids` and `labels`."""
-    arguments = dict(tokens.inputs)
+    arguments = tokens.inputs | (tokens.image_arguments or {})
     if hasattr(type(lm), "get_output_embeddings") or "use_cache" in inspect.signature(lm.forward).parameters:
         arguments["use_cache"] = False
     if not getattr(getattr(lm, "config", None), "return_dict", True):

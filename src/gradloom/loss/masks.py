@@ -8,9 +8,11 @@ better kernel than torch.
 A packed batch is refused whenever its documents could affect each other.
 """
 
+import inspect
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -26,6 +28,7 @@ from gradloom.core.fast_paths import FastPaths
 from gradloom.core.trees import tensors_in
 from gradloom.engine.engine import Engine
 from gradloom.loss.batch import Tokens
+from gradloom.loss.images import ImageMasks, read_masks, unknown_input
 from gradloom.loss.parts import is_traced, is_watched, lineage_of
 from gradloom.loss.skipped import what_to_skip
 from gradloom.model.direct_calls import why_not_packed
@@ -35,6 +38,7 @@ from gradloom.model.mixing import behaviour_of, changed_attention
 from gradloom.model.patches import foreign_forward, foreign_hooks, ours
 from gradloom.model.rope import rope_switches
 from gradloom.model.running import running
+from gradloom.model.sequences import BOUNDS_ARGUMENTS
 from gradloom.model.tokenwise import first_change, has_own_bounds
 from gradloom.skipping.apply import Skipping
 
@@ -121,6 +125,8 @@ class _MaskSetup:
         self.until_decoder = stack.enter_context(ExitStack())
         """The changes that are undone as soon as the decoder is called."""
         self.skips_outer_masks = False
+        self.defers_outer_masks = False
+        self.images = ImageMasks({}, None)
 
     def prepare(self, model: nn.Module) -> None:
         """Refuse packed documents that the model can't keep apart, and hook the decoder's call."""
@@ -137,6 +143,10 @@ class _MaskSetup:
         self.skips_outer_masks = decoder.config is not self.lm.config and self.tokens.inputs.keys() <= _TEXT_KEYS
         if self.skips_outer_masks:
             self.until_decoder.enter_context(interface.without_masks(decoder.config))
+        # With images, it is stopped too, but what it asks for is kept.
+        self.defers_outer_masks = self.tokens.image_arguments is not None and not self.behaviour.why_own_attention
+        if self.defers_outer_masks:
+            self.until_decoder.enter_context(interface.deferring_masks(decoder.config))
         self.stack.enter_context(decoder.register_forward_pre_hook(ours(self._before), with_kwargs=True))
 
     def _check_documents_are_independent(self) -> None:
@@ -145,8 +155,11 @@ class _MaskSetup:
         if positions is None or self.decoder is None:
             return
         others = (value for key, value in self.tokens.inputs.items() if key not in _TEXT_KEYS)
-        if self.decoder.config is not self.lm.config and any(x.is_floating_point() for x in tensors_in(list(others))):
-            self._refuse_packing("the batch has images or audio, whose positions it works out for a full sequence")
+        if self.tokens.image_arguments is not None:
+            if self.behaviour.why_own_attention or self.positions is None:
+                self._refuse_packing("the batch has images, and only its own attention can run")
+        elif self.decoder.config is not self.lm.config and any(x.is_floating_point() for x in tensors_in(list(others))):
+            self._refuse_packing("the batch has audio or video, or lacks keys that its processor gives with images")
         switches = rope_switches(self.decoder.config)
         if switches and int(positions.max()) >= switches[0]:
             self._refuse_packing(
@@ -173,15 +186,18 @@ class _MaskSetup:
         if self.skips_outer_masks and not isinstance(mask, Tensor):
             mask = self.padding
             arguments["attention_mask"] = mask
+        if self.defers_outer_masks:
+            self._take_images(arguments, inputs)
+            mask = arguments.get("attention_mask")
         changed = inputs is None or inputs.shape[:2] != ids.shape or interface.has_cache(arguments)
         changed |= mask is not None and getattr(mask, "shape", None) != ids.shape
         if self.positions is not None and not self.behaviour.reads_positions:
             arguments["position_ids"] = self.positions  # A model without attention may not pass them on.
         if changed or (self.positions is not None and arguments.get("position_ids") is None):
-            self._refuse_packing("images, or a wrapper such as prompt tuning, change its decoder's inputs")
+            self._refuse_packing("it, or a wrapper such as prompt tuning, changes its decoder's masks or inputs")
             return (), arguments
-        self._tell_skipping(arguments, mask)
         documents = self._documents(mask)
+        self._tell_skipping(arguments, mask, documents)
         if ids.is_cuda and not (self.fast.head_dims or self.dense or self.behaviour.why_own_attention):
             self.fast.head_dims.update(_head_widths(decoder))
         if self.behaviour.layers and self.positions is None and has_own_bounds(decoder, arguments):
@@ -197,7 +213,31 @@ class _MaskSetup:
         self.stack.enter_context(interface.masks_from(decoder, self._mask_maker(documents, dense)))
         return (), arguments
 
-    def _tell_skipping(self, arguments: dict[str, Any], mask: Tensor | None) -> None:
+    def _take_images(self, arguments: dict[str, Any], inputs: Tensor | None) -> None:
+        """Replace the model's deferred masks with the batch's padding, or with dense ones if ours can't stand in."""
+        masks = arguments.get("attention_mask")
+        given = self.tokens.inputs | (self.tokens.image_arguments or {})
+        if name := unknown_input(self.decoder, arguments):
+            self._refuse_packing(f"its decoder reads the images through {name}")
+        positions = arguments.get("position_ids")
+        if self.positions is not None and positions is not None and positions is not given["position_ids"]:
+            self._refuse_packing("it works out the images' positions for a full sequence")
+        images = None
+        is_own_padding = isinstance(masks, Tensor) and masks is not given["attention_mask"]
+        if not is_own_padding and inputs is not None and inputs.shape[:2] == self.tokens.input_ids.shape:
+            images = read_masks(masks, self._documents(self.padding), self.padding)
+        if images is None or interface.has_cache(arguments):
+            arguments["attention_mask"] = interface.built(masks)
+            return
+        self.images = images
+        arguments["attention_mask"] = self.padding
+        if family_class(self.decoder):  # Some models pass on their processor's keys, which would rule out skipping.
+            named = inspect.signature(type(self.decoder).forward).parameters
+            for key in self.tokens.inputs.keys() - _TEXT_KEYS - named.keys() - set(BOUNDS_ARGUMENTS):
+                if isinstance(arguments.get(key), Tensor):
+                    del arguments[key]
+
+    def _tell_skipping(self, arguments: dict[str, Any], mask: Tensor | None, documents: Documents) -> None:
         """Let the decoder skip tokens, if it gets the very tensors that the host has read."""
         ids = arguments.get("input_ids")
         if self.skipping is None or mask is not self.padding:
@@ -207,11 +247,17 @@ class _MaskSetup:
         knows_embeddings = ids is self.tokens.input_ids or (
             ids is None and embeds_text and not any(map(foreign_hooks, lineage_of(self.lm, self.decoder)))
         )
-        if knows_embeddings and family_class(self.lm) in MAKES_DEFAULT_POSITIONS:
+        if (knows_embeddings or self.defers_outer_masks) and family_class(self.lm) in MAKES_DEFAULT_POSITIONS:
             arguments["position_ids"] = self.tokens.inputs.get("position_ids")
-        if arguments.get("position_ids") is self.positions:
-            skipped = what_to_skip(self.decoder, self.tokens, bool(knows_embeddings))
-            self.stack.enter_context(self.skipping.told(skipped))
+        positions = (self.tokens.image_arguments or {}).get("position_ids", self.positions)
+        if arguments.get("position_ids") is positions:
+            skipped = what_to_skip(self.decoder, self.tokens, bool(knows_embeddings) and not self.defers_outer_masks)
+            self.stack.enter_context(self.skipping.told(skipped, documents))
+
+    def _drops_out_in_images(self) -> bool:
+        """Return whether attention has dropout and looks ahead in images, which gradloom's can't do together."""
+        rate = getattr(self.decoder.config, "attention_dropout", 0)
+        return bool(self.images.requests and self.decoder.training and rate)
 
     def _documents(self, mask: Tensor | None) -> Documents:
         """Describe the batch's documents, masking only the padding that could change a scored token."""
@@ -228,6 +274,10 @@ class _MaskSetup:
             documents = Documents.packed(starts, facts.bounds, real)
             if self.behaviour.layers:
                 documents = self._for_layers_with_state(documents, starts)
+        if self.images.requests:
+            documents = replace(
+                documents, sees_next=self.images.sees_next, image_windows=frozenset(self.images.requests)
+            )
         return documents.knowing(left_padded=left_padded, flash4=self.fast.attention_kernel)
 
     def _for_layers_with_state(self, documents: Documents, starts: Tensor) -> Documents:
@@ -249,7 +299,7 @@ class _MaskSetup:
         padded = documents.real is not None
         if self.dense or self.behaviour.why_own_attention or (padded and not self.behaviour.same_at_padding):
             return True
-        if arguments.get("output_attentions", decoder.config.output_attentions):
+        if arguments.get("output_attentions", decoder.config.output_attentions) or self._drops_out_in_images():
             return True
         # Eager attention is the user's choice, if the model has another.
         eager = interface.implementation_of(decoder.config) == "eager"
@@ -281,11 +331,13 @@ class _MaskSetup:
             if interface.chunk_of(request) and not (dense or changed_attention(decoder, self.behaviour.classes, eager)):
                 return document_mask(request)
             if window is None:
-                self._refuse_packing("its mask isn't causal, as with images")
+                self._refuse_packing("its mask isn't causal")
                 return interface.own_mask(request)
             if self.behaviour.why_own_attention and not packed and self.padding is not None:
                 return interface.own_mask(request)  # Only the probe shows that padding on the right is harmless.
-            needs_mask = eager or packed or padded or 0 < window < documents.ids.shape[1]
+            needs_mask = (
+                eager or packed or padded or window in self.images.requests or 0 < window < documents.ids.shape[1]
+            )
             if not needs_mask and request.get("allow_is_causal_skip", True):
                 ours_is_better = not dense and self._beats_sdpa(request["dtype"])
                 if ours_is_better and not changed_attention(decoder, self.behaviour.classes, weights=False):
@@ -293,7 +345,9 @@ class _MaskSetup:
                 return None
             if changed := not dense and changed_attention(decoder, self.behaviour.classes, weights=eager):
                 warnings.warn(f"{changed} was changed or has a hook, so attention gets a dense mask.", stacklevel=1)
-            return interface.own_mask(request, documents) if dense or changed else document_mask(request)
+            if dense or changed:
+                return interface.own_mask(self.images.requests.get(window, request), documents)
+            return document_mask(request)
 
         return make
 

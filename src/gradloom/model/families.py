@@ -35,8 +35,15 @@ KV_HEADS_FIELDS = ("num_key_value_heads", "num_kv_heads", "num_query_groups")
 HEAD_NAMES = ("head", "lm_head", "output", "classifier")
 # A decoder's arguments that may be float tensors, and that it adds to nothing between its blocks.
 OWN_INPUTS = frozenset({"inputs_embeds", "attention_mask"})
-# A decoder's arguments that hold the states of an encoder or a vision tower.
-OTHER_STATES = ("encoder_hidden_states", "deepstack_visual_embeds")
+# A decoder's arguments that hold the states of an encoder or a vision tower, to which its tokens attend.
+OTHER_STATES = ("encoder_hidden_states", "cross_attention_states")
+# A decoder's mask of the images' tokens, and its list of the features that it adds to those between its blocks.
+FEATURES = ("visual_pos_masks", "deepstack_visual_embeds")
+# A multimodal model's argument for its images, and all its float arguments that describe nothing but images.
+PIXELS = "pixel_values"
+IMAGE_INPUTS = (PIXELS, "pixel_attention_mask", "pixel_mask")
+# The method that gives each token of a multimodal model a position on several axes (M-RoPE).
+ROPE_INDEX = "get_rope_index"
 
 # Given no `position_ids`, these multimodal models make the ones that their decoder would make by itself.
 MAKES_DEFAULT_POSITIONS = ("Gemma4ForConditionalGeneration",)
@@ -112,6 +119,11 @@ def has_temperature(module: Any) -> bool:
 
 def query_temperature(attention: Any, indices: Tensor) -> Tensor:
     return ((indices.float() + 1) / attention.floor_scale).floor().log1p() * attention.attn_scale + 1
+
+
+def has_position_axes(config: Any) -> bool:
+    """Whether a decoder's rotary embedding has sections for an image's height and width."""
+    return any(str(key).endswith("rope_section") for key in getattr(config, "rope_parameters", None) or ())
 
 
 def caps_logits(config: Any) -> bool:

@@ -4,7 +4,7 @@ The probe in `mixing.py` answers that for the model's own code. This file looks 
 """
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from gradloom.attention.interface import CACHES, has_cache, implementation_of
 from gradloom.core import torch_compat, transformers_compat
 from gradloom.core.errors import UsageError
 from gradloom.model.adapters import is_tokenwise_adapter
+from gradloom.model.families import FEATURES
 from gradloom.model.layers import dropout_rates
 from gradloom.model.mixing import NOISE_WORDS, behaviour_of, not_causal
 from gradloom.model.patches import foreign_forward, foreign_hooks, is_custom, is_marked
@@ -89,15 +90,28 @@ def has_own_bounds(decoder: Any, arguments: Mapping[str, Any]) -> bool:
 
 
 def has_only_plain_arguments(decoder: Any, arguments: Mapping[str, Any]) -> bool:
-    """Return whether a call is on text alone, and needs neither a cache nor attention's weights."""
+    """Return whether a call has only what can be rearranged by token, and needs no cache or attention weights."""
     if arguments.get("output_attentions", decoder.config.output_attentions) or wants_cache(decoder, arguments):
         return False
-    plain = _PLAIN_ARGUMENTS.union(EMBEDDINGS if arguments.get("input_ids") is None else ())
+    plain = _PLAIN_ARGUMENTS.union(FEATURES, EMBEDDINGS if arguments.get("input_ids") is None else ())
     # Gemma 4 passes its labels on to a decoder that ignores them.
     if "labels" in arguments and "labels" not in inspect.signature(type(decoder).forward).parameters:
         plain |= {"labels"}
     is_plain = all(value is None or name in plain for name, value in arguments.items())
     return is_plain and not has_own_bounds(decoder, arguments)
+
+
+def moved_features(arguments: Mapping[str, Any], move: Callable[[Tensor], Tensor]) -> dict[str, Any]:
+    """Return the image features that a decoder adds between its blocks, for tokens that `move` rearranges.
+
+    Each token then has a feature, which is zero outside of the images. So no shape depends on where those lie.
+    """
+    mask, features = map(arguments.get, FEATURES)
+    if mask is None or not features:
+        return {}
+    moved = [move(x.new_zeros(*mask.shape, x.shape[-1]).masked_scatter(mask[..., None], x)) for x in features]
+    everywhere = torch.ones(moved[0].shape[:2], dtype=torch.bool, device=mask.device)
+    return dict(zip(FEATURES, (everywhere, [x.flatten(0, 1) for x in moved]), strict=True))
 
 
 def hidden_size(config: Any) -> int:

@@ -1,10 +1,13 @@
 """Finding the towers of a multimodal model, such as a vision encoder and its projector."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
+from gradloom.core.trees import tensors_by_path
 from gradloom.model.blocks import outermost
+from gradloom.model.families import PIXELS
+from gradloom.model.layers import is_pretrained, language_model
 from gradloom.model.roles import annotated_modules
 
 
@@ -28,6 +31,51 @@ def towers(model: Any) -> list[str]:
         for p in _parameters_of(part)
     }
     return _outside("", model, ours - {id(param) for part in foreign for param in _parameters_of(part)})
+
+
+def has_towers(model: nn.Module) -> bool:
+    """Return whether any model, inside whatever wrappers, is a multimodal one."""
+    inner: Any = language_model(model)
+    return is_pretrained(inner) and inner.config.get_text_config() is not inner.config and bool(towers(inner))
+
+
+def has_media(batches: Any) -> bool:
+    """Return whether micro-batches hold a tower's input: pixels, or any floats with more than one for each token."""
+    floats = ((path, tensor) for path, tensor in tensors_by_path(batches) if tensor.is_floating_point())
+    return any(tensor.ndim > 2 or PIXELS in str(path) for path, tensor in floats)
+
+
+class VisionTower(NamedTuple):
+    """What a vision tower's cost depends on."""
+
+    blocks: list[nn.Module]
+    weights: int
+    """The number of weights by which its blocks multiply each patch."""
+    values_per_patch: int
+    relative_passes: float
+    """Its GEMMs for each weight, as a share of the decoder's. A frozen tower has no backward."""
+
+
+def vision_tower(info: Any) -> VisionTower | None:
+    """Describe the vision tower of a `ModelInfo`, or return None if it has none with repeated blocks."""
+    lm = info.language_model
+    configs = [getattr(lm.config, name, None) for name in lm.config.sub_configs if "vision" in name]
+    kinds = tuple(type(config) for config in configs if config is not None)
+    tower = next((module for module in lm.modules() if isinstance(vars(module).get("config"), kinds)), None)
+    inside = set() if tower is None else set(tower.modules())
+    if tower is None or not (blocks := [block for block in info.blocks.values() if block in inside]):
+        return None
+    embedding = next(module for module in tower.modules() if isinstance(module, nn.Conv2d | nn.Conv3d | nn.Linear))
+    weights = sum(param.numel() for block in blocks for param in block.parameters())
+    relative_passes = _passes(blocks) / _passes(list(info.decoder_blocks.values()))
+    return VisionTower(blocks, weights, embedding.weight.shape[1:].numel(), relative_passes)
+
+
+def _passes(blocks: list[nn.Module]) -> int:
+    """Count the GEMMs of each weight: forward, then dgrad if anything is trained, and wgrad if most weights are."""
+    params = [param for block in blocks for param in block.parameters()]
+    trained = sum(param.numel() for param in params if param.requires_grad)
+    return 1 + (trained > 0) + (2 * trained > sum(param.numel() for param in params))
 
 
 def _is_model(module: nn.Module) -> bool:

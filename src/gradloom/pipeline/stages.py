@@ -72,12 +72,17 @@ def plan_pipeline(
     name: schedules.Name,
     pp_cuts: Sequence[int | str] | None = None,
     shared: Modules = (),
+    tower_load: float = 0.0,
 ) -> PipelinePlan:
-    """Raise UsageError if the model can't be split so. `shared` is `pp_shared`."""
+    """Raise UsageError if the model can't be split so. `shared` is `pp_shared`, and `tower_load` is the work of the
+    towers, as a share of that of the blocks."""
     schedule = _choose_schedule(info, layout, name, pp_cuts)
     others = _beside_blocks(info, shared)
     if pp_cuts is None:
-        split_points = balanced_split_points(_costs(info, [other for other, _ in others]), schedule)
+        costs = _costs(info, [other for other, _ in others])
+        if tower_load:
+            costs[0] += tower_load * token_cost(info)
+        split_points = balanced_split_points(costs, schedule)
     else:
         split_points = _read_split_points(pp_cuts, list(info.layers), schedule)
     blocks = [
@@ -139,6 +144,11 @@ def _beside_blocks(info: ModelInfo, shared: Modules) -> list[tuple[BesideBlocks,
             is_named = other.name.rpartition(".")[0] in named
         others.append((other._replace(sides={Side.AMONG}) if is_named else other, is_named))
     return others
+
+
+def token_cost(info: ModelInfo) -> float:
+    """Count the weights that a token is multiplied by in all the blocks."""
+    return sum(_costs(info, ()))
 
 
 def _costs(info: ModelInfo, others: Sequence[BesideBlocks]) -> list[float]:

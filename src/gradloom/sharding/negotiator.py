@@ -84,6 +84,9 @@ class Negotiator:
         """Whether they negotiate an evaluation, in which one vote can cover a whole forward."""
         self.disagreed = False
         """Whether the ranks have ever asked for different things."""
+        self.may_differ = False
+        """Set on any rank whose data can make it run other modules than its peers, as images do. From the next
+        `announce` on, all ranks negotiate for good, since each learns its own order of prefetching."""
         self._steps = 0
         self._resumed_for_one_step = False
 
@@ -103,17 +106,27 @@ class Negotiator:
         """Tells the stage's other ranks what a call is about to run, and returns the distinct `plan`s of all.
 
         Ranks that no longer negotiate do so again for a step in which their numbers of micro-batches differ, such as an
-        epoch's last. For such a step this returns None.
+        epoch's last. For such a step this returns None, as it does once the ranks `may_differ`.
         """
         has_stopped = self._enabled and not self.active
         if plan is None and not has_stopped:
             return {None}
-        announced = self._stage.combine({((microbatches, last), plan)}, set.union, "the start of a step")
-        if self._enabled and len({call for call, _ in announced}) > 1:
+        mine = (microbatches, last), plan, self.may_differ
+        announced = self._stage.combine({mine}, set.union, "the start of a step")
+        if any(may_differ for _, _, may_differ in announced):
+            self.may_differ = True
+            self.never_stop()
+            self.active = self._enabled
+            return None
+        if self._enabled and len({call for call, _, _ in announced}) > 1:
             self._resumed_for_one_step = has_stopped
             self.active = True
             return None
-        return {plan for _, plan in announced}
+        return {plan for _, plan, _ in announced}
+
+    def never_stop(self) -> None:
+        """Every rank must call this in the same step."""
+        self._may_stop = False
 
     def end_step(self, disagreed: bool) -> None:
         """Decides whether to negotiate the next step, given whether any ranks `disagreed` up to this one."""

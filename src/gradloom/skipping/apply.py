@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from gradloom.attention import interface
+from gradloom.attention.documents import Documents
 from gradloom.comm.mesh import Mesh
 from gradloom.context_parallel.apply import ContextParallel
 from gradloom.core import compiler_compat, torch_compat
@@ -94,6 +95,7 @@ class Skipping:
         self._peers = [mesh.host_group((axis,)) for axis, size in sizes.items() if size > 1]
         """The ranks that get the same micro-batches. They must all skip or none, though a hook may be on only one."""
         self._told: Any = _DIRECT
+        self._told_documents: Documents | None = None
         self._outer_calls: list[Mapping[str, Any]] = []
         """The arguments of each running call of a model around the decoder."""
         self._host_labels: tuple[Tensor, Tensor] | None = None
@@ -106,9 +108,12 @@ class Skipping:
             patches.after(module, self._leave_model, always_call=True)
 
     @contextmanager
-    def told(self, batch: HostBatch | SkipPlan | None) -> Iterator[None]:
-        """A loss enters this around its call: with its batch, a CUDA graph's plan, or None to skip nothing."""
-        with overridden(self, "_told", batch):
+    def told(self, batch: HostBatch | SkipPlan | None, documents: Documents | None = None) -> Iterator[None]:
+        """A loss enters this around its call: with its batch, a CUDA graph's plan, or None to skip nothing.
+
+        `documents` are needed if some of their tokens see later ones.
+        """
+        with overridden(self, "_told", batch), overridden(self, "_told_documents", documents):
             yield
 
     @contextmanager
@@ -254,15 +259,24 @@ class Skipping:
         flat = plan.on_device(device, self._fast.attention_kernel)
         layers = behaviour_of(decoder).layers
         documents = replace(flat.documents, distances=plan.distances()) if layers else flat.documents
+        if (told := self._told_documents) is not None and told.sees_next is not None:
+            documents = replace(documents, sees_next=plan.sees_next(told.sees_next), image_windows=told.image_windows)
+
+        def select(x: Tensor) -> Tensor:
+            return x.flatten(0, 1).index_select(0, flat.token_places)[None]
+
         flat_arguments: dict[str, Any] = arguments | {
             "attention_mask": interface.no_padding(flat.positions),
             "position_ids": flat.positions,
             "use_cache": False,
+            **tokenwise.moved_features(arguments, select),
         }
         flat_arguments.pop("logits_to_keep", None)  # With it, Gemma 4's last blocks would get only the last tokens.
         for name in ("input_ids", *tokenwise.EMBEDDINGS):
             if arguments.get(name) is not None:
-                flat_arguments[name] = arguments[name].flatten(0, 1).index_select(0, flat.token_places)[None]
+                flat_arguments[name] = select(arguments[name])
+        if getattr(arguments.get("position_ids"), "ndim", 2) == 3:  # With images, each token has several positions.
+            flat_arguments["position_ids"] = torch.stack([select(axis) for axis in arguments["position_ids"]])
         if (plan.sizes.slots or plan.tree.merges_places) and arguments.get("input_ids") is not None:
             # The host planned from its own copy, which an edit through `.data` would have left behind.
             matches = flat_arguments["input_ids"][0, flat.place_tokens] == arguments["input_ids"]

@@ -25,13 +25,20 @@ def sample_cost(documents: Sequence[np.ndarray], width: int) -> float:
     return work(sum(lengths) - sum(prefixes), scores, width)
 
 
-def arrange(samples: Sequence[Sequence[np.ndarray]], width: int) -> list[int]:
-    """Return the samples' indices, dearest first. Each sample is a list of documents, and the first one places it."""
+def arrange(samples: Sequence[Sequence[np.ndarray]], width: int, tower_costs: Sequence[float] = ()) -> list[int]:
+    """Return the samples' indices, dearest first. Each sample is a list of documents, and the first one places it.
+
+    `tower_costs` has the work for each sample's images, in tokens. A sample with images shares no prefix.
+    """
     costs = [sample_cost(documents, width) for documents in samples]
+    with_images = {index for index, cost in enumerate(tower_costs) if cost}
+    for index in with_images:
+        costs[index] = tower_costs[index] + sum(sample_cost([document], width) for document in samples[index])
     firsts = [documents[0] for documents in samples]
     groups: list[list[int]] = []
     for index, prefix in zip(*sort_by_prefix(firsts), strict=True):
-        if not groups or not prefix or prefix < _RELATED * min(len(firsts[index]), len(firsts[groups[-1][-1]])):
+        is_alone = not groups or not prefix or not with_images.isdisjoint((index, groups[-1][-1]))
+        if is_alone or prefix < _RELATED * min(len(firsts[index]), len(firsts[groups[-1][-1]])):
             groups.append([])
         groups[-1].append(index)
     groups.sort(key=lambda group: -fmean(costs[index] for index in group))

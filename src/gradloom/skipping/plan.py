@@ -85,6 +85,12 @@ class SkipPlan:
         distances[np.isin(slots, np.cumsum(tree.document_lengths) - tree.document_lengths)] = 0
         return torch.from_numpy(distances.astype(np.int32))[None]
 
+    def sees_next(self, by_place: Tensor) -> Tensor:
+        """Return `Documents.sees_next`, given that of the caller's batch. Documents with images share no prefixes."""
+        places = self.tree.token_places
+        is_followed = np.diff(places, append=-1) == 1
+        return torch.from_numpy(by_place.numpy().reshape(-1)[places] & is_followed)[None]
+
     def on_device(self, device: torch.device, flash4: bool) -> FlatBatch:
         sizes = self.sizes
         tokens = sizes.tokens

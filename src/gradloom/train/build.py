@@ -45,7 +45,7 @@ def build_engine(job: Job, *, frozen: bool = False) -> gradloom.Engine:
         dtype=DTYPES[config.dtype],
         reduce_dtype=DTYPES[config.reduce_dtype],
         **config.engine_options(),
-        pp_cuts=config.pp_cuts or None,
+        pp_cuts=config.pp_cuts or job.tower_cuts or None,
         pp_shared=config.pp_shared,
         fp8_include=config.fp8_include,
         fp8_exclude=config.fp8_exclude,
@@ -115,27 +115,34 @@ def arranges_samples(job: Job) -> bool:
     has_router_loss = config.balance == "model" or getattr(
         job.source.config.get_text_config(), "output_router_logits", False
     )
-    return job.data.chat and (config.unpad or config.share_prefixes) and not has_router_loss
+    costs_vary = config.unpad or config.share_prefixes or job.data.processor is not None
+    return job.data.chat and costs_vary and not has_router_loss
 
 
-def microbatches(job: Job, first_sample: int, data_rank: int, data_size: int) -> list[Batch]:
-    """One data rank's part of the global batch that starts at `first_sample`."""
+def sample_numbers(job: Job, first_sample: int, data_rank: int, data_size: int) -> list[Sequence[int]]:
+    """The samples of each micro-batch in one data rank's part of the global batch that starts at `first_sample`."""
     config = job.config
     size = config.micro_batch_size
     samples: Sequence[int] = range(first_sample, first_sample + config.global_batch_size)
-    if arranges_samples(job):
-        order = arrange([job.data.documents(sample) for sample in samples], hidden_size(job.source.config))
-        numbers = deal([samples[index] for index in order], size, data_rank, data_size)
-    else:
+    if not arranges_samples(job):
         share = config.global_batch_size // data_size
-        numbers = deal(samples[data_rank * share : (data_rank + 1) * share], size, data_rank=0, data_size=1)
-    batches: list[Batch] = []
-    for chosen in numbers:
-        batch: Batch = job.data.batch(chosen, trim_padding=job.trim_padding)
-        if job.config.balance == "model":
-            batch["output_router_logits"] = True
-        batches.append(batch)
-    return batches
+        return deal(samples[data_rank * share : (data_rank + 1) * share], size, data_rank=0, data_size=1)
+    tower_costs = []
+    if per_value := job.tower_load.per_pixel_value:
+        tower_costs = [per_value * sum(some.pixel_values for some in job.data.images(sample)) for sample in samples]
+    order = arrange([job.data.documents(sample) for sample in samples], hidden_size(job.source.config), tower_costs)
+    return deal([samples[index] for index in order], size, data_rank, data_size)
+
+
+def microbatch(job: Job, numbers: Sequence[int]) -> Batch:
+    batch: Batch = job.data.batch(numbers, trim_padding=job.trim_padding)
+    if job.config.balance == "model":
+        batch["output_router_logits"] = True
+    return batch
+
+
+def microbatches(job: Job, first_sample: int, data_rank: int, data_size: int) -> list[Batch]:
+    return [microbatch(job, numbers) for numbers in sample_numbers(job, first_sample, data_rank, data_size)]
 
 
 def pinned(batch: Batch, device: torch.device) -> Batch:

@@ -34,6 +34,8 @@ class ModelConfig:
     """Keep the model's dropout. Without it, every layout gives the same losses."""
     freeze: tuple[str, ...] = ()
     """Don't train the parameters whose names, or those of modules around them, match one of these globs."""
+    train_towers: bool = False
+    """Train the vision tower and its projector too, or with --lora-rank, adapters on them."""
     beta: float = 0.1
     """How closely --loss dpo holds the model to the one that it starts from."""
     mtp_num_layers: int = 0

@@ -6,7 +6,6 @@ checkpoint stores those, 12 bytes for an answer, so a run that resumes needs nei
 
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -18,17 +17,22 @@ import gradloom
 from gradloom.core.errors import UsageError
 from gradloom.core.remote import first_remote_origin
 from gradloom.data.dataset import IGNORED
+from gradloom.data.image_batches import IMAGE_KEYS
 from gradloom.train.build import Batch, pinned
+from gradloom.train.images import Prefetcher, batches_at_once
 from gradloom.train.job import Job
 
-_BATCHES_AT_ONCE = 64
 _VERSION = 1
 
 
 def answer_keys(batch: Batch) -> np.ndarray:
-    """Returns a hash of each sequence's tokens and labels. It depends neither on the sample's number nor on padding."""
+    """Returns a hash of each sequence's tokens, labels and images. It depends on neither its number nor padding."""
     rows = zip(*(batch[name].numpy() for name in ("input_ids", "labels", "attention_mask")), strict=True)
-    texts = (np.stack([ids, labels])[:, mask != 0].astype("<i8").tobytes() for ids, labels, mask in rows)
+    texts = [np.stack([ids, labels])[:, mask != 0].astype("<i8").tobytes() for ids, labels, mask in rows]
+    if IMAGE_KEYS in batch:
+        texts = [
+            text + b"%d" % key if key else text for text, key in zip(texts, batch[IMAGE_KEYS].tolist(), strict=True)
+        ]
     return np.frombuffer(b"".join(hashlib.blake2b(text, digest_size=8).digest() for text in texts), "<i8")
 
 
@@ -47,17 +51,20 @@ class Reference:
         numbers = range(data.samples_per_epoch if held_out_only else 0, data.samples_per_epoch + data.eval_samples)
         starts = range(0, len(numbers), size * engine.data_size)
         firsts = (numbers.start + start + engine.data_rank * size for start in starts)
-        batches = (data.unshuffled_batch(range(first, first + size), job.trim_padding) for first in firsts)
-        return cls.of_batches(engine, batches)
+
+        def make(first: int) -> Batch:
+            return data.unshuffled_batch(range(first, first + size), job.trim_padding)
+
+        prefetcher = Prefetcher(make, engine.device, threaded=data.processor is not None)
+        return cls.of_batches(engine, prefetcher.in_chunks(firsts, batches_at_once(data)))
 
     @classmethod
-    def of_batches(cls, engine: gradloom.Engine, batches: Iterable[Batch]) -> "Reference":
-        """Runs the engine's model over the batches, of which each data rank has equally many. Collective."""
+    def of_batches(cls, engine: gradloom.Engine, chunks: Iterable[Sequence[Batch]]) -> "Reference":
+        """Runs the engine's model over chunks of batches, of which each data rank has equally many. Collective."""
         parts = [(np.zeros(0, "<i8"), np.zeros(0, np.float32))]
-        remaining = iter(batches)
         engine.model.eval()
-        while some := list(islice(remaining, _BATCHES_AT_ONCE)):
-            parts += _summed_logprobs(engine, some)
+        for batches in chunks:
+            parts += _summed_logprobs(engine, batches)
         engine.model.train()
         mine = tuple(np.concatenate(column) for column in zip(*parts, strict=True))
         keys, values = engine.all_reduce_object(mine, _joined, "the reference's log-probabilities")
@@ -90,13 +97,17 @@ def _summed_logprobs(engine: gradloom.Engine, batches: Sequence[Batch]) -> list[
 
     def record(model: nn.Module, numbered: tuple[int, Batch]) -> Tensor:
         number, batch = numbered
-        totals = gradloom.token_logprobs(model, batch).sum(1)
+        totals = gradloom.token_logprobs(model, _for_model(batch)).sum(1)
         if first_remote_origin(totals) is None:  # Under pp, only the last stage has them.
             sums[number] = totals
         return totals.sum()
 
     engine.evaluate(record, [(number, pinned(batch, engine.device)) for number, batch in enumerate(batches)])
     return [(answer_keys(batches[number]), totals.float().cpu().numpy()) for number, totals in sums.items()]
+
+
+def _for_model(batch: Batch) -> Batch:
+    return {name: value for name, value in batch.items() if name not in ("reference_logprobs", IMAGE_KEYS)}
 
 
 def _joined(first: Any, second: Any) -> Any:
@@ -107,8 +118,7 @@ def dpo_loss(
     model: nn.Module, batch: Batch, *, beta: float, token_logprobs: Callable[[nn.Module, Batch], Tensor] | None = None
 ) -> tuple[Tensor, Tensor, dict[str, tuple[Tensor, Tensor]]]:
     """A batch has its chosen sequences, and then the rejected ones. The metrics are TRL's."""
-    tokens = {name: value for name, value in batch.items() if name != "reference_logprobs"}
-    logprobs = (token_logprobs or gradloom.token_logprobs)(model, tokens).sum(1)
+    logprobs = (token_logprobs or gradloom.token_logprobs)(model, _for_model(batch)).sum(1)
     chosen, rejected = (beta * (logprobs - batch["reference_logprobs"])).chunk(2)
     is_scored = batch["labels"] != IGNORED
     is_pair = is_scored.any(1).chunk(2)[0]  # An evaluation's last batch is filled up with empty ones.

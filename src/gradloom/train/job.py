@@ -15,6 +15,7 @@ from gradloom.core.errors import UsageError
 from gradloom.data import byte_tokenizer, fingerprint, prepare
 from gradloom.data.config import DataConfig
 from gradloom.data.dataset import Dataset
+from gradloom.data.processor import Processor
 from gradloom.fp8 import choice
 from gradloom.hf.loading import ModelSource, position_limit, quiet_transformers
 from gradloom.launch.environment import is_main_process
@@ -26,6 +27,7 @@ from gradloom.pipeline.stages import plan_pipeline
 from gradloom.train import defaults
 from gradloom.train.config import TrainConfig
 from gradloom.train.defaults import ResolvedConfig
+from gradloom.train.images import TowerLoad, check_image_options, find_processor
 from gradloom.train.model import assemble_model, check_sizes, find_model_and_tokenizer
 from gradloom.train.padding import PaddingBehaviour, padding_behaviour
 from gradloom.train.record import earlier_run, goes_on_in_place, is_own
@@ -56,6 +58,16 @@ class Job:
     """What the user should hear about the input."""
     pipeline: str | None = None
     """The pipeline's schedule, and each stage's blocks."""
+    processor: Processor | None = None
+    """It is set if the data has images, or if the run changes the settings of the model's processor."""
+    tower_load: TowerLoad = TowerLoad()  # noqa: RUF009
+    tower_cuts: tuple[int, ...] = ()
+    """The pipeline's split points, if they allow for the images of this data."""
+
+    @property
+    def saved_tokenizer(self) -> Any:
+        """The `tokenizer` of checkpoints and the export. A processor saves its own settings too."""
+        return self.processor or self.tokenizer
 
     @property
     def world(self) -> World:
@@ -105,6 +117,7 @@ def prepare_job(requested: TrainConfig, *, held_out_only: bool = False, data_ver
             config=config,
             source=source,
             tokenizer=tokenizer,
+            processor=find_processor(config, source, tokenizer),
             padding=padding,
             min_samples=min_samples,
             stored=record["data"] if is_own(checkpoint, config.out) else None,
@@ -119,6 +132,16 @@ def prepare_job(requested: TrainConfig, *, held_out_only: bool = False, data_ver
 
     # 4. The settings that depend on the data.
     config = replace(config, seq_len=data.seq_len)
+    check_image_options(requested, data, preparation.processor)
+    tower_load = TowerLoad.of(model, data)
+    tower_cuts: tuple[int, ...] = ()
+    if data.processor is not None:
+        config = replace(config, cuda_graph=False)
+    if config.pp > 1 and tower_load.per_token and not config.pp_cuts:
+        info = ModelInfo.of(model)
+        plan = plan_pipeline(info, config.layout, config.pp_schedule, None, config.pp_shared, tower_load.per_token)
+        pipeline = str(plan)
+        tower_cuts = tuple(plan.split_points)
     if not held_out_only and data.samples_per_epoch < config.global_batch_size:  # Only the default can be too large.
         config = replace(config, global_batch_size=data.samples_per_epoch // smallest_batch * smallest_batch)
     config = defaults.resolve_micro_batch(config, world_size)
@@ -153,6 +176,9 @@ def prepare_job(requested: TrainConfig, *, held_out_only: bool = False, data_ver
         decays_by_shape=record.get("decays_by_shape", False),
         notes=tuple(notes),
         pipeline=pipeline,
+        processor=preparation.processor if config.image_settings else data.processor,
+        tower_load=tower_load,
+        tower_cuts=tower_cuts,
     )
 
 
@@ -206,6 +232,7 @@ class _DataPreparation:
     config: ResolvedConfig
     source: ModelSource
     tokenizer: Any
+    processor: Processor | None
     padding: PaddingBehaviour
     min_samples: int
     stored: dict[str, Any] | None
@@ -215,7 +242,9 @@ class _DataPreparation:
         """The samples of a run that resumes. None for a new run, and for one that goes on in place with other data."""
         if self.stored is None:
             return None
-        data = self.load(self.stored["version"], max_seq_len=None)
+        # A run that began without images may have skipped the records that have some.
+        reader = self if "images" in self.stored or self._goes_on_in_place else replace(self, processor=None)
+        data = reader.load(self.stored["version"], max_seq_len=None)
         if self._goes_on_in_place and fingerprint.fingerprint_changes(self.stored, data.fingerprint):
             return None
         return data
@@ -232,6 +261,7 @@ class _DataPreparation:
             progress=is_main_process(),
             timeout=self.config.timeout,
             version=version,
+            processor=self.processor if version > 1 else None,
         )
         unpacked = replace(self.config.part(DataConfig), pack=False)
         if not self.config.pack or self.why_unpacked(self.config.seq_len):

@@ -20,10 +20,11 @@ from gradloom.core.clock import Mark
 from gradloom.core.errors import GradloomError
 from gradloom.core.seeds import derive_seed
 from gradloom.launch.environment import StopRequest
-from gradloom.train.build import Batch, Optimizers, arranges_samples, as_stored, microbatches, pinned
+from gradloom.train.build import Batch, Optimizers, arranges_samples, as_stored, microbatch, pinned, sample_numbers
 from gradloom.train.config import TrainConfig
 from gradloom.train.dpo import Reference, dpo_loss
 from gradloom.train.folder import RunFolder
+from gradloom.train.images import Prefetcher, batches_at_once
 from gradloom.train.job import Job
 from gradloom.train.meter import Meter
 from gradloom.train.profile import Profile
@@ -34,7 +35,6 @@ from gradloom.train.trouble import WINDOW, Spikes, Stragglers
 _SECONDS_BETWEEN_SAVES = 15 * 60
 _SECONDS_BETWEEN_ROUNDS = 1.0
 _MOST_STEPS_BETWEEN_ROUNDS = 8
-_BATCHES_AT_ONCE = 64
 
 
 @dataclass
@@ -74,9 +74,14 @@ class Loop:
         if self.config.skip_spikes:
             self.spikes = Spikes(self.config.skip_spikes, self.position.recent_norms, self.device)
         self.has_copies = True
+        self.prefetcher = Prefetcher(self._batch, self.device, threaded=self.job.data.processor is not None)
 
     def run(self, stop: StopRequest) -> int:
         """Trains to the last step and returns 0, or to the first boundary after a signal and returns its number."""
+        with contextlib.closing(self.prefetcher):
+            return self._run(stop)
+
+    def _run(self, stop: StopRequest) -> int:
         position = self.position
         config = self.config
         first_step = position.step
@@ -84,6 +89,7 @@ class Loop:
         profile = Profile(config, self.folder, self.engine, first_step, self.report.say)
         if self.job.data.pairs and first_step < config.steps:
             self.find_reference()
+        self.prefetcher.get((), self._numbers)
         if config.tune and first_step < config.steps:
             self.engine.tune(self.loss_fn, self.batches(), report=self.report.say)
         has_held_out = self.job.data.eval_samples > 0
@@ -158,6 +164,7 @@ class Loop:
         if is_due(step, config.fp8_log_interval):
             counting = engine.fp8_statistics()
         engine.skipped_share()  # It then counts this step alone, and not tuning's trials.
+        self.prefetcher.waited = 0.0
         with self.capturing(step), counting as shares:
             result = engine.forward_backward(self.loss_fn, self.batches())
         norm = engine.clip_grad_norm_(config.clip_grad or float("inf"))
@@ -182,13 +189,21 @@ class Loop:
         host_values = {"step": step, "lr": lr, "samples": self.position.samples}
         if self.job.data.chat:
             host_values["skipped_token_share"] = engine.skipped_share()
+        if self.job.data.processor is not None:
+            host_values["data_wait_seconds"] = self.prefetcher.waited
         return host_values, values
 
     def batches(self, steps_back: int = 0) -> list[Batch]:
         """This rank's part of the next step, or of an earlier one."""
-        first_sample = max(0, self.position.samples - steps_back * self.config.global_batch_size)
-        batches = microbatches(self.job, first_sample, self.engine.data_rank, self.engine.data_size)
-        return _for_loss(batches, self.reference, self.device)
+        goes_on = not steps_back and self.position.step + 1 < self.config.steps
+        return self.prefetcher.get(self._numbers(-steps_back), partial(self._numbers, 1) if goes_on else tuple)
+
+    def _numbers(self, steps_on: int = 0) -> list[tuple[int, ...]]:
+        first_sample = max(0, self.position.samples + steps_on * self.config.global_batch_size)
+        return list(map(tuple, sample_numbers(self.job, first_sample, self.engine.data_rank, self.engine.data_size)))
+
+    def _batch(self, numbers: tuple[int, ...]) -> Batch:
+        return _for_loss(microbatch(self.job, numbers), self.reference, self.device)
 
     @contextlib.contextmanager
     def capturing(self, step: int) -> Iterator[None]:
@@ -327,7 +342,7 @@ class Loop:
             checkpoint_extra(self.identity, self.position),
             background=not last,
             keep=None if in_doubt else self.config.keep_checkpoints or None,
-            tokenizer=self.job.tokenizer,
+            tokenizer=self.job.saved_tokenizer,
             store_frozen=self.config.store_frozen,
         )
         self.saved_step = self.position.step
@@ -359,8 +374,8 @@ def loss_function(job: Job) -> Callable[[Any, Batch], Any]:
     return partial(dpo_loss, beta=job.config.beta) if job.data.pairs else gradloom.causal_lm_loss
 
 
-def _for_loss(batches: list[Batch], reference: Reference | None, device: torch.device) -> list[Batch]:
-    return [pinned(batch if reference is None else reference.added_to(batch), device) for batch in batches]
+def _for_loss(batch: Batch, reference: Reference | None, device: torch.device) -> Batch:
+    return pinned(batch if reference is None else reference.added_to(batch), device)
 
 
 def held_out_figures(
@@ -372,11 +387,13 @@ def held_out_figures(
     totals = torch.zeros(len(names), dtype=torch.float64, device=engine.device)
     count = totals.new_zeros(())
     engine.model.eval()
-    for at in range(0, len(numbers), _BATCHES_AT_ONCE):
-        batches = [
-            job.data.eval_batch(some, trim_padding=job.trim_padding) for some in numbers[at : at + _BATCHES_AT_ONCE]
-        ]
-        result = engine.evaluate(loss_function(job), _for_loss(batches, reference, engine.device))
+
+    def make(some: tuple[int, ...]) -> Batch:
+        return _for_loss(job.data.eval_batch(some, trim_padding=job.trim_padding), reference, engine.device)
+
+    prefetcher = Prefetcher(make, engine.device, threaded=job.data.processor is not None)
+    for batches in prefetcher.in_chunks(map(tuple, numbers), batches_at_once(job.data)):
+        result = engine.evaluate(loss_function(job), batches)
         means = result.metrics | {"loss": result.metrics.get("lm_loss", result.loss)}
         totals = totals + torch.stack([means[name] for name in names]).double() * result.count
         count = count + result.count

@@ -40,6 +40,8 @@ def find_model_and_tokenizer(
     source = source or _built_in_model(len(fitted))
     if earlier:
         source = replace(source, build=Build(**record["build"]))
+    elif config.train_towers:
+        source = replace(source, build=replace(source.build, train_towers=True))
     # A stored run may have grown its vocabulary for the byte tokenizer, although its data was already tokens.
     if tokenizer is not None or (record and record["model"].get("vocab_size") == len(fitted)):
         source = fit_tokenizer(source, fitted)

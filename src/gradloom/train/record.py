@@ -15,7 +15,17 @@ from gradloom.train.config import OptimizerOptions
 from gradloom.train.folder import RunFolder
 
 FORMAT = 1
-SHAPING = ("mtp_num_layers", "lora_rank", "lora_alpha", "lora_targets", "freeze", "optimizer", "quantize", "mtp_head")
+SHAPING = (
+    "mtp_num_layers",
+    "lora_rank",
+    "lora_alpha",
+    "lora_targets",
+    "freeze",
+    "optimizer",
+    "quantize",
+    "mtp_head",
+    "train_towers",
+)
 """The settings that decide which tensors a checkpoint holds."""
 STEERING = (
     "steps",
@@ -29,6 +39,7 @@ STEERING = (
     "mtp_loss_scaling_factor",
     "balance",
     "balance_rate",
+    "image_settings",
     *(field.name for field in fields(OptimizerOptions)),
 )
 """The settings that change a run's result, but may change when it resumes."""
@@ -46,7 +57,7 @@ def run_record(checkpoint: Path, extra: Any) -> dict[str, Any]:
         raise UsageError(f"{checkpoint} has run format {version}, and this gradloom reads {FORMAT}. Upgrade gradloom.")
     record: dict[str, Any] = {"decays_by_shape": True, "has_tokenizer": True} | extra
     record["settings"] = {"freeze": [], "optimizer": "adamw", "fp8": "none", "quantize": None}
-    record["settings"] |= {"loss": "lm", "beta": 0.1} | extra["settings"]
+    record["settings"] |= {"loss": "lm", "beta": 0.1, "train_towers": False} | extra["settings"]
     if "has_tokenizer" not in extra and extra["weights"] is None:
         # These were the byte tokenizer's even where the data had other tokens, and they don't affect training.
         record["model"] = {key: value for key, value in extra["model"].items() if key not in _TEXT_MARKS}

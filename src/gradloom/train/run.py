@@ -196,7 +196,7 @@ def _write_model(job: Job, engine: gradloom.Engine, folder: RunFolder, report: N
     with quiet_transformers():
         engine.export(
             path,
-            tokenizer=job.tokenizer,
+            tokenizer=job.saved_tokenizer,
             dtype=DTYPES.get(config.export_dtype),
             lora="adapter" if adapter else "merged",
         )

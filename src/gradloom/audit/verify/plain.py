@@ -61,7 +61,7 @@ def plain_causal_lm_loss(model: nn.Module, batch: Mapping[str, Tensor]) -> Any:
 
 def plain_token_logprobs(model: nn.Module, batch: Mapping[str, Tensor]) -> Tensor:
     """Each label's log-probability, from the full logits of a batch that is padded on the right and not packed."""
-    logits = model(batch["input_ids"], attention_mask=batch["attention_mask"], use_cache=False).logits
+    logits = model(**{name: value for name, value in batch.items() if name != "labels"}, use_cache=False).logits
     return F.pad(-F.cross_entropy(widened(logits[:, :-1]).mT, batch["labels"][:, 1:], reduction="none"), (1, 0))
 
 

@@ -28,8 +28,8 @@ from gradloom.loss.causal_lm import causal_lm_loss
 from gradloom.loss.mtp import find_mtp
 from gradloom.loss.own import without_logits
 from gradloom.model.dtypes import main_dtype
-from gradloom.model.layers import is_pretrained, language_model, output_head
-from gradloom.model.towers import towers
+from gradloom.model.layers import language_model, output_head
+from gradloom.model.towers import has_towers
 from gradloom.optim.optimizer import check_optimizer
 from gradloom.tensor_parallel.plan import default_plan
 from gradloom.tensor_parallel.styles import read_styles
@@ -129,7 +129,7 @@ class EngineTrainer(TrainerStorage):
         layout = self._gradloom_layout
         if layout.tp > 1 and is_trl(self._gradloom_class):
             options["tp_plan"] = _with_replicated_head(model, layout, options.get("tp_plan"))
-        if (layout.splits_gradients or layout.ep > 1) and self.accelerator.num_processes > 1 and _has_towers(model):
+        if (layout.splits_gradients or layout.ep > 1) and self.accelerator.num_processes > 1 and has_towers(model):
             # On GPUs, ranks otherwise stop negotiating once they have run alike, and a later batch may have no image.
             options.setdefault("negotiate", True)
         engine = parallelize(model, layout, **options)
@@ -221,11 +221,6 @@ class EngineTrainer(TrainerStorage):
             return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
         finally:
             self._wants_logits = True
-
-
-def _has_towers(model: nn.Module) -> bool:
-    inner: Any = language_model(model)
-    return is_pretrained(inner) and inner.config.get_text_config() is not inner.config and bool(towers(inner))
 
 
 def _with_replicated_head(model: Any, layout: Layout, plan: Mapping[str, str] | None) -> dict[str, str]:
