@@ -1,6 +1,7 @@
 """LoRA's default targets, which are the same in every architecture."""
 
 import copy
+import re
 
 import peft
 import pytest
@@ -11,6 +12,7 @@ import gradloom
 from gradloom.core.errors import UsageError
 from gradloom.hf.lora import add_lora
 from gradloom.model.adapters import wrappers
+from gradloom.model.experts import find_expert_stacks
 from gradloom.model.info import ModelInfo
 from gradloom.testing import assert_gradients_equal, plain_gradients
 from tests.checkpoint.architectures import causal_kinds, tiny_model
@@ -59,6 +61,22 @@ def test_targets_name_experts_as_they_name_an_mlps_layers(kind):
     assert len(with_head) == len(default) + 2
     with pytest.raises(UsageError, match="no layer named 'nothing'"):
         adapted(tiny(kind), ["o_proj", "nothing"])
+
+
+@pytest.mark.parametrize(
+    ("targets", "expected"),
+    [
+        ((), {"experts.input": 2, "experts.output": 2, "mlp.input": 4, "mlp.output": 2}),
+        (["down_proj"], {"mlp.output": 2}),
+        (["input_linear"], {"experts.input": 2, "mlp.input": 4}),
+    ],
+    ids=["default", "down_proj", "input_linear"],
+)
+@pytest.mark.tiers(thorough=1)
+def test_so_do_experts_that_run_their_own_code(targets, expected):
+    stacks = [stack for stack in find_expert_stacks(adapted(tiny_model("jetmoe"), targets)) if stack.adapters]
+    ranks = {re.search(r"(\w+\.\w+)_linear", stack.name)[1]: stack.adapters[0].r["default"] for stack in stacks}
+    assert ranks == expected and {stack.adapters[0].scaling["default"] for stack in stacks} == {2.0}
 
 
 def test_a_run_of_an_earlier_release_keeps_the_adapters_that_peft_chose():

@@ -2,6 +2,7 @@
 
 import copy
 
+import peft
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,11 +11,14 @@ from safetensors.torch import load_file, save_file
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 import gradloom
+from gradloom.core import torch_compat
 from gradloom.hf.assembly import Lora, assemble
 from gradloom.hf.export.export import export_checkpoint
 from gradloom.hf.loading import find_model
 from gradloom.hf.lora import add_lora
+from gradloom.model.experts import find_expert_stacks
 from gradloom.testing import assert_gradients_equal, plain_gradients
+from tests.checkpoint.architectures import tiny_model
 from tests.loss.test_stored_mtp import write_checkpoint
 from tests.quantization.common import RANK, batches, factors, gradients, lora_engine, plain_lora
 from tests.quantization.sources import FORMATS, declare, load
@@ -41,6 +45,68 @@ def llama4_gradients(layout):
 @pytest.mark.parametrize("layout", [{"zero": 3}, {"tp": 2}, {"ep": 2}], ids=str)
 def test_the_experts_of_llama_4(ranks, layout):
     ranks.run(2, llama4_gradients, layout)
+
+
+STACKS = {"jetmoe": 4, "dbrx": 3, "inkling_text": 3}
+
+
+def stacks_gradients(kind, layout, options):
+    torch.manual_seed(0)
+    model = plain_lora(tiny_model(kind)).eval()
+    stacks = find_expert_stacks(model)
+    assert stacks and len(stacks) % STACKS[kind] == 0
+    assert all(stack.adapters for stack in stacks) == (kind != "dbrx")
+    equals_plain_peft(model.train() if options else model, layout, **options)
+    assert all(stack.param.dtype == torch.uint8 for stack in stacks)
+
+
+@pytest.mark.parametrize(
+    ("kind", "layout", "options"),
+    [
+        *((kind, layout, {}) for kind in STACKS for layout in ({"zero": 3}, {"pp": 2})),
+        *((kind, {"tp": 2}, {}) for kind in ("dbrx", "inkling_text")),
+        ("inkling_text", {"ep": 2}, {}),
+        ("dbrx", {"cp": 2}, {}),
+        ("jetmoe", {"zero": 3}, {"recompute": "selective"}),
+        ("inkling_text", {"zero": 3}, {"recompute": True, "compile": True}),
+    ],
+    ids=str,
+)
+def test_experts_that_run_their_own_code(ranks, kind, layout, options):
+    ranks.run(2, stacks_gradients, kind, layout, options)
+
+
+@pytest.mark.parametrize("quantize", [None, "nf4"])
+@pytest.mark.parametrize("kind", ["jetmoe", "dbrx"])
+def test_those_make_no_tensor_of_a_stacks_size(kind, quantize):
+    model = plain_lora(tiny_model(kind)).eval()
+    shapes = {stack.param.shape for stack in find_expert_stacks(model)}
+    engine = gradloom.parallelize(model, quantize=quantize, device="cpu")
+
+    def check(op, args, kwargs):
+        result = op(*args, **kwargs)
+        if isinstance(result, torch.Tensor) and not op.is_view and result.is_floating_point():
+            assert result.shape not in shapes, op
+        return result
+
+    gradients(engine)
+    with torch_compat.dispatch_mode(check):
+        gradients(engine)
+
+
+@pytest.mark.parametrize("kind", STACKS)
+def test_peft_and_transformers_load_their_exports(tmp_path, kind):
+    base = tiny_model(kind).eval()
+    base.save_pretrained(tmp_path / "source")
+    engine = lora_engine(tmp_path / "source")
+    ids = batches()[0]["input_ids"]
+    expected = engine.model.eval()(ids).logits
+    engine.export(tmp_path / "adapter", lora="adapter")
+    torch.testing.assert_close(peft.PeftModel.from_pretrained(base, tmp_path / "adapter")(ids).logits, expected)
+    engine = lora_engine(tmp_path / "source", quantize="nf4")
+    engine.save(tmp_path / "checkpoint")
+    export_checkpoint(tmp_path / "checkpoint", tmp_path / "merged")
+    torch.testing.assert_close(load(tmp_path / "merged")(ids).logits, engine.model.eval()(ids).logits)
 
 
 class FusedLinear(torch.autograd.Function):

@@ -42,10 +42,11 @@ from gradloom.fp8.gemm import fp8_matmul
 from gradloom.grads.fuse import fuse_layers
 from gradloom.grads.merged import merge_layers
 from gradloom.grads.packed import Decoder, packed_matmul
+from gradloom.grads.stacks import adapt_stacks
 from gradloom.hf.quantization import apply as quantization
 from gradloom.kernels import runtime
 from gradloom.model.direct_calls import follow_documents
-from gradloom.model.experts import route_tokens
+from gradloom.model.experts import find_expert_stacks, route_tokens
 from gradloom.model.layers import is_norm
 from gradloom.model.patches import Patches, has_own_forward
 from gradloom.model.token_parts import TokenPart, features_of_a_token, token_parts
@@ -192,6 +193,7 @@ class Assembly:
             return runner.compiling
 
         route_tokens(layers, self._patches)
+        adapt_stacks(find_expert_stacks(self._model), self._patches)
         if self._mesh.layout.ep > 1:
             return ExpertParallel(
                 self._model,

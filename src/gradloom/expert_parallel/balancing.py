@@ -161,8 +161,7 @@ class Balancing:
             self._pop_mask()
 
     def _after_router(self, index: int, router: nn.Module, args: Any, output: Any) -> None:
-        position = 1 if self._layers[index].is_dense else 0
-        self._router_logits[index] = output[position] if isinstance(output, tuple) else output
+        self._router_logits[index] = self._layers[index].router_logits(output)
 
     def _after_experts(
         self, index: int, experts: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], out: Tensor

@@ -136,11 +136,11 @@ class PackedWeight(nn.Parameter):
     packing: Packing
     decoder: Decoder
 
-    @staticmethod
-    def of(param: nn.Parameter, packing: Packing, decoder: Decoder, dtype: torch.dtype) -> "PackedWeight":
+    @classmethod
+    def of(cls, param: nn.Parameter, packing: Packing, decoder: Decoder, dtype: torch.dtype) -> "PackedWeight":
         shape = (*param.shape[:-1], decoder.width)
         placeholder = empty_placeholder(swapped(shape) if packing.transposed else shape, dtype, param.device)
-        weight = placeholder.as_subclass(PackedWeight)
+        weight = placeholder.as_subclass(cls)
         weight.param = param
         weight.packing = packing
         weight.decoder = decoder
@@ -151,7 +151,7 @@ class PackedWeight(nn.Parameter):
         return values.mT if self.packing.transposed else values
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return PackedWeight.of, (self.param, self.packing, self.decoder, self.dtype)
+        return self.of, (self.param, self.packing, self.decoder, self.dtype)
 
     __deepcopy__ = None  # type: ignore[assignment]  # A copy is then made as pickle makes it.
 

@@ -10,9 +10,10 @@ from torch import nn
 
 from gradloom.core.errors import UsageError, first_line
 from gradloom.model.copies import meta_copy
-from gradloom.model.experts import ExpertWeights, holds_experts
+from gradloom.model.experts import ExpertWeights, find_expert_stacks, holds_experts
 from gradloom.model.info import ModelInfo
 from gradloom.model.layers import is_conv1d, is_linear
+from gradloom.model.names import parent
 
 ALL_LINEAR = "all-linear"
 """peft's name for the default targets."""
@@ -70,7 +71,7 @@ def add_lora(
     # peft is content when one target of several matches.
     for target in named:
         if not any(_matches(name, target) for name in (*layers, *(x for weight in experts for x in weight.aliases))):
-            known = ", ".join(sorted({name.rpartition(".")[2] for name in (*layers, *(x.name for x in experts))}))
+            known = ", ".join(sorted({name.rpartition(".")[2] for name in (*layers, *(x.aliases[0] for x in experts))}))
             raise UsageError(f"--lora-targets: the model has no layer named {target!r}. It has {known}.")
     chosen = {*named, *(_linear_names(model, layers) if takes_all else ())}
     if experts:
@@ -80,7 +81,7 @@ def add_lora(
     else:
         layer_targets = sorted(chosen) if named else ALL_LINEAR
     ranks = {
-        _last_words(weight.name): weight.rank
+        weight.name: weight.rank
         for weight in experts
         if takes_all or any(_matches(alias, target) for alias in weight.aliases for target in named)
     }
@@ -106,6 +107,7 @@ def add_lora(
 
 class _ExpertWeight(NamedTuple):
     name: str
+    """The end of its name, which it has in every block."""
     aliases: list[str]
     """The names by which a target finds it."""
     rank: int
@@ -125,7 +127,19 @@ def _expert_weights(info: ModelInfo, modules: dict[str, nn.Module], rank: int) -
             own = max(1, rank // (top_k.get(module) or 1))
             up = stored.up, _UP_NAMES, 2 * own if stored.has_gate else own
             for leaf, former, leaf_rank in (up, (stored.down, _DOWN_NAMES, own)):
-                weights.append(_ExpertWeight(f"{name}.{leaf}", [f"{name}.{x}" for x in (leaf, *former)], leaf_rank))
+                aliases = [f"{name}.{alias}" for alias in (leaf, *former)]
+                weights.append(_ExpertWeight(_last_words(aliases[0]), aliases, leaf_rank))
+    # peft can't adapt matrices that lie in a single one, as DBRX's do: their module's parent reads them.
+    stacks = [x for x in find_expert_stacks(info.model) if x.param.ndim == 3 and parent(x.name) in modules]
+    last_of = {stack.block: stack for stack in stacks}
+    for stack in stacks:
+        down = last_of[stack.block]
+        is_fused = stack is not down and stack.param.shape[1] == 2 * down.param.shape[2]
+        aliases = [stack.name.removesuffix(".weight")]
+        if stack.attribute == "weight" and "attention" not in stack.name:
+            aliases += [f"{parent(aliases[0])}.{alias}" for alias in (_DOWN_NAMES if stack is down else _UP_NAMES)]
+        own = max(1, rank // stack.top_k)
+        weights.append(_ExpertWeight(re.split(r"\.\d+\.", stack.name)[-1], aliases, 2 * own if is_fused else own))
     return weights
 
 

@@ -6,17 +6,19 @@ in one parameter. Llama 4's counts too, since `route_tokens` gives it that inter
 """
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from gradloom.core import torch_compat
 from gradloom.core.errors import GradloomError
-from gradloom.model.adapters import outer_name, unwrap, wrappers
-from gradloom.model.families import BALANCING_BIASES, SHARED_EXPERTS, TOP_K_FIELDS, family_class
+from gradloom.model.adapters import outer_name, own_modules, unwrap, wrappers
+from gradloom.model.families import BALANCING_BIASES, SHARED_EXPERTS, TOP_K_FIELDS, family_class, is_basic_layer
 from gradloom.model.names import join
 from gradloom.model.patches import Patches, foreign_forward, foreign_hooks
 from gradloom.model.roles import annotated
@@ -62,9 +64,30 @@ class MoELayer:
     @property
     def top_k(self) -> int | None:
         """The number of experts for each token, if the model says."""
-        holders = (*self.block.modules(), getattr(self.experts, "config", None))
-        values = (getattr(holder, field, None) for holder in holders for field in TOP_K_FIELDS)
-        return next((value for value in values if type(value) is int), None)
+        return _top_k((*self.block.modules(), getattr(self.experts, "config", None)))
+
+    @property
+    def number(self) -> int:
+        """The index of the model's block that has this layer."""
+        return next((int(word) for word in reversed(self.name.split(".")) if word.isdigit()), 0)
+
+    def router_logits(self, output: Any) -> Tensor:
+        """Return the logits among what the router has returned."""
+        return output[1 if self.is_dense else 0] if isinstance(output, tuple) else output
+
+    def watch_choices(self, receive: Callable[[Tensor, Tensor], None]) -> RemovableHandle:
+        """Pass each call's chosen experts and their weights to `receive`, in a model that has no engine."""
+
+        def before_experts(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            receive(*self.arguments(args, kwargs)[1:])
+
+        def after_router(router: nn.Module, args: Any, output: tuple[Tensor, Tensor]) -> None:
+            scores = output[0]  # Those of the experts that weren't chosen are 0.
+            receive(torch.arange(self.count, device=scores.device).expand_as(scores), scores)
+
+        if self.is_dense:
+            return self.block.get_submodule("router").register_forward_hook(after_router)
+        return self.called.register_forward_pre_hook(before_experts, with_kwargs=True)
 
     def balancing_bias(self) -> tuple[nn.Module, str] | None:
         """Return the module and the attribute that hold the bias which takes part only in choosing experts."""
@@ -170,6 +193,59 @@ def _may_be(position: int, name: str, value: Any) -> bool:
     if position == 1:
         return not value.is_floating_point()
     return value.is_floating_point() and ("weight" in name or "score" in name) == (position == 2)
+
+
+@dataclass(eq=False, frozen=True, kw_only=True)
+class ExpertStack:
+    """A weight with a matrix for each expert, in a module that lacks the interface and runs its own code."""
+
+    name: str
+    """The weight's name in a model without adapters."""
+    module: nn.Module
+    attribute: str
+    adapters: list[Any]
+    """peft's wrappers around `module`."""
+    block: nn.Module
+    """The module that has the router."""
+    is_shared: bool
+    """Whether every token meets all of its matrices."""
+
+    @property
+    def param(self) -> nn.Parameter:
+        return torch_compat.tensor_tables(self.module)[0][self.attribute]
+
+    @property
+    def top_k(self) -> int:
+        """The number of its matrices that a token meets."""
+        return len(self.param) if self.is_shared else _top_k(self.block.modules()) or 1
+
+
+def find_expert_stacks(model: nn.Module) -> list[ExpertStack]:
+    """Return such weights, as JetMoE and DBRX have them. DBRX's matrices lie one after the other in a single one."""
+    stacks = []
+    for prefix, block in own_modules(model):
+        shared = shared_experts_in(block)
+        for name, module in own_modules(block, prefix) if routers_in(block) else ():
+            if "Expert" not in family_class(module) or is_basic_layer(module) or holds_experts(module):
+                continue
+            stacks += [
+                ExpertStack(
+                    name=join(name, attribute),
+                    module=module,
+                    attribute=attribute,
+                    adapters=wrappers(model.get_submodule(name)),
+                    block=block,
+                    is_shared=shared is not None and module is unwrap(shared),
+                )
+                for attribute, param in module.named_parameters(recurse=False)
+                if param.ndim in (2, 3)
+            ]
+    return stacks
+
+
+def _top_k(holders: Iterable[Any]) -> int | None:
+    values = (getattr(holder, field, None) for holder in holders for field in TOP_K_FIELDS)
+    return next((value for value in values if type(value) is int), None)
 
 
 def find_moe_layers(model: nn.Module) -> list[MoELayer]:

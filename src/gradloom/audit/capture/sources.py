@@ -18,7 +18,7 @@ from gradloom.core.boxes import Box
 from gradloom.core.errors import UsageError
 from gradloom.core.spec import ceil_div
 from gradloom.expert_parallel.balancing import Routed
-from gradloom.model.experts import MoELayer, find_experts, find_moe_layers
+from gradloom.model.experts import find_experts, find_moe_layers
 
 _BY_EXPERT = "inside experts, whose rows are in an order that depends on the kernel"
 
@@ -110,22 +110,9 @@ class CaptureSource:
         return set()
 
     def watch_routing(self, stack: ExitStack, receive: Routed, compiled: set[nn.Module]) -> None:
-        def hook(layer: MoELayer, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            receive(module, layer.count, *layer.arguments(args, kwargs)[1:])
-
-        def dense_hook(layer: MoELayer, router: nn.Module, args: Any, output: tuple[Tensor, Tensor]) -> None:
-            scores = output[0]  # Those of the experts that weren't chosen are 0.
-            receive(
-                layer.called, layer.count, torch.arange(layer.count, device=scores.device).expand_as(scores), scores
-            )
-
         for layer in find_moe_layers(self.model):
-            if layer.called in compiled:
-                continue
-            if layer.is_dense and layer.router is not None:
-                stack.enter_context(layer.router.register_forward_hook(partial(dense_hook, layer)))
-            elif not layer.is_dense:
-                stack.enter_context(layer.called.register_forward_pre_hook(partial(hook, layer), with_kwargs=True))
+            if layer.called not in compiled:
+                stack.enter_context(layer.watch_choices(partial(receive, layer.called, layer.count)))
 
     def after_module_forward(self) -> None:
         """The recorder calls this when a module returns, unless backward is recomputing it."""

@@ -18,9 +18,10 @@ from gradloom.core.packing import BLOCK, Codec, Packing
 from gradloom.core.spec import ParamSpec, Slicing, Strip, ceil_div
 from gradloom.grads.linear import GEMM_OF
 from gradloom.grads.packed import Decoder, PackedGemm, PackedWeight, packed_conv1d_forward, packed_forward
+from gradloom.grads.stacks import PackedStack
 from gradloom.kernels import dequantize, runtime
 from gradloom.model.adapters import adapts_by_factors, own_modules, wrappers
-from gradloom.model.experts import projections
+from gradloom.model.experts import find_expert_stacks, projections
 from gradloom.model.info import ModelInfo
 from gradloom.model.layers import is_conv1d, is_linear, is_weight_layer, prediction_heads
 from gradloom.model.patches import Patches, around, foreign_forward, has_own_forward
@@ -34,6 +35,8 @@ class Candidate(NamedTuple):
     transposed: bool
     """Whether the model holds it as [..., inputs, outputs]."""
     is_experts: bool
+    kind: type[PackedWeight] = PackedWeight
+    """What the module finds in the weight's place."""
 
 
 def candidates(info: ModelInfo) -> dict[nn.Parameter, Candidate]:
@@ -62,9 +65,13 @@ def _linear_layers(info: ModelInfo) -> Iterator[Candidate]:
 
 def _experts(info: ModelInfo) -> Iterator[Candidate]:
     for layer in info.moe_layers:
-        names = projections(layer.experts)
+        names: tuple[str, ...] = projections(layer.experts)
         if layer.unknown_forward() is None and all(adapts_by_factors(wrapper, names) for wrapper in layer.adapters):
             yield from (Candidate(layer.experts, name, layer.transposed, True) for name in names)
+    for stack in find_expert_stacks(info.model):
+        names = tuple(name for name, param in stack.module.named_parameters(recurse=False) if param.ndim == 3)
+        if all(adapts_by_factors(wrapper, names) for wrapper in stack.adapters):
+            yield Candidate(stack.module, stack.attribute, False, True, PackedStack)
 
 
 def packed_spec(spec: ParamSpec, packing: Packing) -> tuple[ParamSpec, Decoder]:
@@ -133,7 +140,7 @@ def install(
     for param, (candidate, packing, decoder) in weights.items():
         module = candidate.module
         decoder = replace(decoder, kernel=may_use_kernel and _kernel_works(packing.codec, param.device))
-        vars(module)[candidate.attribute] = PackedWeight.of(param, packing, decoder, dtypes[param])
+        vars(module)[candidate.attribute] = candidate.kind.of(param, packing, decoder, dtypes[param])
         if not torch_compat.has_state_dict_hook(module, _decode_in_state_dict):
             module.register_state_dict_post_hook(_decode_in_state_dict)
         if candidate.is_experts:
