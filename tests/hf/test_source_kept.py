@@ -7,7 +7,7 @@ from unittest.mock import patch
 import pytest
 import torch
 import transformers
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 import gradloom
 from gradloom.checkpoint.export.documents import add_stop_tokens
@@ -15,11 +15,12 @@ from gradloom.cli.main import main
 from gradloom.core.errors import UsageError
 from gradloom.data import byte_tokenizer
 from gradloom.hf import tracing
-from gradloom.hf.assembly import assemble
+from gradloom.hf.assembly import Lora, assemble
 from gradloom.hf.loading import find_model
-from gradloom.hf.source import weights_for
+from gradloom.hf.source import source_of, weights_for
 from tests.checkpoint.architectures import tiny_model
 from tests.checkpoint.common import assert_same, assert_same_model, batch, engine_for, files, llama, tensors_in
+from tests.quantization.sources import FORMATS, declare
 
 VISION = "AutoModelForImageTextToText"
 
@@ -129,6 +130,81 @@ def test_an_export_may_replace_its_own_source(tmp_path):
     for _ in range(2):
         engine.export(source, overwrite=True, max_shard_size=5000)
     assert_same(tensors_in(source), expected)
+
+
+def _with_a_large_head(folder, seed=0):
+    """The head is in FP8 and in a shard of its own. Returns its values."""
+    llama().save_pretrained(folder)
+    parts, values = FORMATS["block-fp8"](torch.randn(1024, 1024, generator=torch.Generator().manual_seed(seed)))
+    (folder / "model.safetensors").rename(folder / "first.safetensors")
+    save_file({f"mtp.proj.{leaf}": part.contiguous() for leaf, part in parts.items()}, folder / "second.safetensors")
+    places = {name: file.name for file in folder.glob("*.safetensors") for name in load_file(file)}
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    declare(folder, quant_method="fp8", weight_block_size=[128, 128])
+    return values.bfloat16()
+
+
+def _head_in(folder):
+    return tensors_in(folder)["mtp.proj.weight"]
+
+
+def _outlasting_the_source(folder, head):
+    engine = engine_for(folder / "source", {"zero": 3})
+    assert not any(hasattr(lazy, "value") for lazy in source_of(engine.model).carried.values()), "it is in memory"
+    torch.distributed.barrier()
+    if engine.rank == 0:
+        shutil.rmtree(folder / "source")
+        _with_a_large_head(folder / "source", 1)
+    assert torch.equal(dict(engine.iter_export())["mtp.proj.weight"], head)
+    engine.export(folder / "live")
+    engine.save(folder / "checkpoint")
+
+
+@pytest.mark.thorough
+def test_a_large_unused_tensor_stays_in_its_file_which_may_be_replaced(ranks, tmp_path):
+    head = _with_a_large_head(tmp_path / "source")
+    ranks.run(2, _outlasting_the_source, tmp_path, head)
+    shutil.rmtree(tmp_path / "source")
+    assert main(["export", str(tmp_path / "checkpoint"), str(tmp_path / "out")]) == 0
+    assert torch.equal(_head_in(tmp_path / "live"), head) and torch.equal(_head_in(tmp_path / "out"), head)
+
+
+def test_one_that_is_overwritten_stops_an_export_but_not_a_save(tmp_path, caplog):
+    head = _with_a_large_head(tmp_path / "source")
+    _with_a_large_head(tmp_path / "other", 1)
+    file = tmp_path / "source/second.safetensors"
+    original = file.read_bytes()
+    engine = engine_for(tmp_path / "source")
+    for overwritten in ((tmp_path / "other" / file.name).read_bytes(), b""):
+        file.write_bytes(overwritten)
+        with pytest.raises(gradloom.GradloomError, match=r"mtp\.proj\.weight.*has been overwritten"):
+            engine.export(tmp_path / "out")
+    engine.save(tmp_path / "checkpoint")
+    assert "saved without the source's unused tensors" in caplog.text
+    gradloom.verify_checkpoint(tmp_path / "checkpoint")
+    file.write_bytes(original)
+    engine.export(tmp_path / "out")
+    assert torch.equal(_head_in(tmp_path / "out"), head)
+
+
+@pytest.mark.thorough
+def test_a_checkpoint_that_names_its_source_leaves_it_there_too(tmp_path, capsys):
+    head = _with_a_large_head(tmp_path / "source")
+    engine = engine_for(tmp_path / "source", lora=Lora(rank=2))
+    engine.save(tmp_path / "checkpoint")
+    engine.save(tmp_path / "complete", store_frozen=True)
+    assert sum(file.stat().st_size for file in (tmp_path / "checkpoint").rglob("*")) < head.nbytes / 10
+    moved = (tmp_path / "source").rename(tmp_path / "moved")
+    command = ["export", str(tmp_path / "checkpoint"), str(tmp_path / "out"), "--model", str(moved)]
+    assert main(command) == 0 and torch.equal(_head_in(tmp_path / "out"), head)
+    model, stored = assemble(find_model(str(tmp_path / "checkpoint"), base_model=str(moved)))
+    gradloom.parallelize(model, weights=stored.tensors, device="cpu").export(tmp_path / "next")
+    assert_same(tensors_in(tmp_path / "next"), tensors_in(tmp_path / "out"))
+    _with_a_large_head(tmp_path / "other", 1)
+    (tmp_path / "other/second.safetensors").replace(moved / "second.safetensors")
+    assert main(command) == 2 and "its mtp.proj.weight is not the one" in capsys.readouterr().err
+    assert main(["export", str(tmp_path / "complete"), str(tmp_path / "out")]) == 0
+    assert torch.equal(_head_in(tmp_path / "out"), head)
 
 
 def test_a_checkpoint_that_was_saved_without_its_carried_tensors_exports_the_rest(tmp_path, capsys):

@@ -144,7 +144,7 @@ def save(
     background: bool = False,
     *,
     keep: int | None = None,
-    attach: Callable[[], Attachment] | None = None,
+    attach: Callable[[FrozenWeights], Attachment] | None = None,
     store_frozen: bool = False,
 ) -> SaveHandle | None:
     """Saves weights, buffers, optimizer state and rank 0's `extra`. Collective.
@@ -166,7 +166,7 @@ def save(
     def prepare() -> _SaveJob:
         job = _collect(state, folders.local_folder(path), named, elementwise, keep, frozen)
         if ranks.rank == 0:
-            job.write_attachment = attach() if attach else None
+            job.write_attachment = attach(frozen) if attach else None
             job.extra = contents.value_item(("extra",), extra)
         if background:
             job.items = state.scratch.setdefault("snapshots", HostSnapshot(state.mesh.device)).take(job.items)

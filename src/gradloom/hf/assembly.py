@@ -152,7 +152,9 @@ def _side_tensors(source: ModelSource, model: Any) -> dict[str, LazyTensor]:
         return values
     for path, module in model.named_modules():
         if file := getattr(type(module), "gradloom_export_file", None):
-            stored = SavedModel(source.checkpoint).tensors("adapter" if source.base else "merged", file)
+            stored = SavedModel(source.checkpoint, source.moved_source).tensors(
+                "adapter" if source.base else "merged", file
+            )
             tensors = {f"{path.rpartition('.')[0]}.{name}".lstrip("."): lazy for name, lazy in stored.items()}
             wanted = {f"{path}.{name}": tuple(tensor.shape) for name, tensor in module.state_dict().items()}
             if tensors and {name: lazy.shape for name, lazy in tensors.items()} != wanted:

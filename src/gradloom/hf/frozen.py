@@ -52,7 +52,7 @@ def name_source(
     readable = [entry for entry in entries if entry.spec.name in origins and _can_name(entry, origins)]
     files = set().union(*(origins[entry.spec.name].lazy.files for entry in readable))
     is_worth_it = has_adapters or 2 * _elements(readable) > _elements(entries)
-    mine = {entry.spec.name for entry in readable} if is_worth_it and _is_lasting(files) else set()
+    mine = {entry.spec.name for entry in readable} if is_worth_it and is_lasting(files) else set()
     names = mesh.host.combine(mine, set.intersection, "the source of the frozen weights")
     if not names:
         return None
@@ -89,7 +89,7 @@ def _can_name(entry: ParamState, origins: Mapping[str, Origin]) -> bool:
     return quantised.can_read_as(lazy, packing) if packing else tuple(lazy.shape) == entry.spec.shape
 
 
-def _is_lasting(files: set[Path]) -> bool:
+def is_lasting(files: set[Path]) -> bool:
     """A later export replaces an earlier one without asking, and a Trainer deletes its older checkpoints."""
     folders = {file.parent for file in files}
     if len(folders) != 1 or (min(folders) / "trainer_state.json").exists():
@@ -118,7 +118,11 @@ class SourceReader:
 
     @cached_property
     def _files(self) -> Mapping[str, FileTensor]:
-        paths = [self.folder / name for name in self._frozen.files]
+        return self.open(self._frozen.files)
+
+    def open(self, file_names: Sequence[str]) -> Mapping[str, FileTensor]:
+        """Returns the decoded tensors of some of the source's files."""
+        paths = [self.folder / name for name in file_names]
         try:
             if all(path.is_file() for path in paths):
                 files = {name: lazy for path in paths for name, lazy in open_weights(path).items()}
@@ -131,8 +135,8 @@ class SourceReader:
     def error(self, problem: str) -> UsageError:
         return UsageError(
             f"{self._checkpoint} leaves its frozen weights in {self.folder}, {problem}. Put the original model back "
-            "there, or name its new place: with --model for `gradloom train` and `gradloom export`, and in Python by "
-            "building the model from it. An adapter can be exported without it."
+            "there, or name its new place: with --model for `gradloom export`, with --base-model where --model is this "
+            "checkpoint, and in Python by building the model from it. An adapter can be exported without it."
         )
 
     def changed(self, name: str) -> UsageError:

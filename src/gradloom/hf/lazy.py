@@ -1,8 +1,10 @@
 """Tensors that stay in their files until a slice of them is read."""
 
+import hashlib
 import json
 import math
 import os
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,6 +16,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from gradloom.checkpoint.contents import raw_bytes
 from gradloom.core.errors import UsageError, first_line
 from gradloom.core.packing import Packing
 from gradloom.hf.shards import DTYPE_CODES
@@ -89,6 +92,14 @@ def read_in_parts(lazy: LazyTensor) -> Iterator[Tensor]:
         yield lazy[(slice(start, min(start + rows, lazy.shape[0])), *rest)]
 
 
+def tensor_checksum(stored: SourceTensor) -> str:
+    """Runs and checkpoints record this, so its formula stays."""
+    digest = hashlib.sha256(f"{stored.shape} {stored.dtype}".encode())
+    for part in read_in_parts(stored):
+        digest.update(raw_bytes(part))
+    return digest.hexdigest()
+
+
 def have_equal_values(first: LazyTensor, second: LazyTensor) -> bool:
     """Compares every element. The dtypes may differ, and NaN equals NaN."""
     if tuple(first.shape) != tuple(second.shape):
@@ -150,9 +161,44 @@ class Computed:
         return self.cache[self.name][slices].clone(memory_format=torch.contiguous_format)
 
 
+class HeldFile:
+    """While this exists, the tensors that were opened from a file are read from it, even if its path has gone."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.descriptor)
+        self._stamp = self._stamp_of(self.descriptor)
+
+    @classmethod
+    def of(cls, path: Path) -> "HeldFile":
+        key = path, path.stat().st_ino
+        return _held_files.get(key) or _held_files.setdefault(key, cls(path))
+
+    @staticmethod
+    def _stamp_of(file: int | Path) -> tuple[int, ...] | None:
+        try:
+            status = os.stat(file)
+        except OSError:
+            return None
+        return status.st_ino, status.st_size, status.st_mtime_ns
+
+    @property
+    def is_unchanged(self) -> bool:
+        return self._stamp_of(self.descriptor) == self._stamp
+
+    @property
+    def is_in_place(self) -> bool:
+        return self._stamp_of(self.path) == self._stamp
+
+
+_held_files: weakref.WeakValueDictionary[tuple[Path, int], HeldFile] = weakref.WeakValueDictionary()
+
+
 @dataclass(frozen=True)
 class _InFile(FileTensor):
     file: Path
+    inode: int
     name: str
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -163,7 +209,8 @@ class _InFile(FileTensor):
 
     def __getitem__(self, slices: tuple[slice, ...]) -> Tensor:
         # The file is mapped for this read only, so the pages that it touched don't stay resident.
-        with safe_open(self.file, framework="pt") as opened:
+        held = _held_files.get((self.file, self.inode))
+        with safe_open(f"/dev/fd/{held.descriptor}" if held else self.file, framework="pt") as opened:
             return opened.get_tensor(self.name)[slices].clone(memory_format=torch.contiguous_format)
 
 
@@ -243,9 +290,12 @@ def _from_file(file: Path) -> Mapping[str, SourceTensor]:
     try:
         with safe_open(file, framework="pt") as opened:
             headers = {name: opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118 - it is no mapping
+            inode = file.stat().st_ino
             # The format's other dtypes are all floats of 8 bits or fewer.
             return {
-                name: _InFile(file, name, tuple(header.get_shape()), _DTYPES.get(header.get_dtype(), torch.uint8))
+                name: _InFile(
+                    file, inode, name, tuple(header.get_shape()), _DTYPES.get(header.get_dtype(), torch.uint8)
+                )
                 for name, header in headers.items()
             }
     except (SafetensorError, OSError) as error:

@@ -74,6 +74,8 @@ class ModelSource:
     build: Build = Build()
     quantization: dict[str, Any] | None = None
     """What its config.json says of its quantisation. `config` has none of that, and the stored tensors decide."""
+    moved_source: Path | None = None
+    """The new place of the model in which a checkpoint has left its frozen weights, or that an adapter is for."""
     checked_bases: set[Path] = field(default_factory=set, compare=False)
     """The folders that were found to hold a checkpoint's frozen weights, so that each rank needn't read them again."""
 
@@ -96,9 +98,15 @@ class ModelSource:
         return not (self.checkpoint or self.base or self.added_rows or has_memory_names(self.weights))
 
 
-def find_model(name: str, *, side_files: Sequence[str] = ()) -> ModelSource:
-    """Reads what --model names. Weights and any `side_files` are downloaded, but not loaded."""
-    return _find(name, side_files, adapters=True)
+def find_model(name: str, *, side_files: Sequence[str] = (), base_model: str | None = None) -> ModelSource:
+    """Reads what --model names. Weights and any `side_files` are downloaded, but not loaded.
+
+    `base_model` is the new place of the model that an adapter or a checkpoint depends on. Other models ignore it.
+    """
+    base = None if base_model is None else _find(base_model, (), adapters=False)
+    if base is not None and (base.weights is None or base.checkpoint is not None):
+        raise UsageError(f"--base-model must be a model's folder or hub name, and {base_model} is neither.")
+    return _find(name, side_files, adapters=True, base=base)
 
 
 def find_config(name: str) -> ModelSource:
@@ -112,7 +120,7 @@ def find_config(name: str) -> ModelSource:
     return replace(find_model(str(path.absolute())), name=name)
 
 
-def _find(name: str, side_files: Sequence[str], adapters: bool) -> ModelSource:
+def _find(name: str, side_files: Sequence[str], adapters: bool, base: ModelSource | None = None) -> ModelSource:
     path = Path(name).expanduser()
     from_hub = None
     if os.path.isfile(path):
@@ -131,16 +139,16 @@ def _find(name: str, side_files: Sequence[str], adapters: bool) -> ModelSource:
             hub.fetch_companions(name, path)
         from_hub = name
     if _export_in(path) != path:
-        check_export_is_not_newer(path)
+        check_export_is_not_newer(path, base.companion_folder if base else None)
     path = _model_folder(path).absolute()
     if _has_adapter(path) or (adapters and _has_adapter_beside_base(path)):
         if not adapters:
             raise UsageError(f"{name} is an adapter itself.")
-        return replace(_from_adapter(name, path), from_hub=from_hub)
+        return replace(_from_adapter(name, path, base), from_hub=from_hub)
     if (path / CONFIG).is_file():
         return replace(_from_folder(name, path), from_hub=from_hub)
     if newest_checkpoint(path):
-        return _from_checkpoint(name, locate(path))
+        return _from_checkpoint(name, locate(path), base)
     raise UsageError(f"The folder {name} holds no config.json. {_MODEL_FORMS}")
 
 
@@ -195,7 +203,7 @@ def _from_folder(name: str, folder: Path) -> ModelSource:
     )
 
 
-def _from_checkpoint(name: str, folder: Path) -> ModelSource:
+def _from_checkpoint(name: str, folder: Path, base: ModelSource | None) -> ModelSource:
     saved = SavedModel(folder)
     for file in saved.files:
         saved.reader.verify(file)
@@ -208,6 +216,8 @@ def _from_checkpoint(name: str, folder: Path) -> ModelSource:
         generation=(merged or adapter).get(GENERATION),
         adapter=adapter.get(ADAPTER_CONFIG),
     )
+    if source.adapter is not None or saved.reader.frozen.left_out:
+        source = _with_moved(source, base)
     if source.adapter is not None and not merged:
         return as_adapter(source)
     if CONFIG not in saved.recipe("merged")["documents"]:
@@ -215,14 +225,20 @@ def _from_checkpoint(name: str, folder: Path) -> ModelSource:
     return replace(source, config=_config(merged[CONFIG], folder))
 
 
-def _from_adapter(name: str, folder: Path) -> ModelSource:
+def _from_adapter(name: str, folder: Path, base: ModelSource | None) -> ModelSource:
     weights = next((folder / file for file in hub.ADAPTER_FILES if (folder / file).is_file()), None)
     if weights is None:
         raise UsageError(f"The adapter {name} holds no weights ({hub.ADAPTER_FILES[0]}). Copy its folder again.")
     adapter = _read_json(folder / ADAPTER_CONFIG)
-    return as_adapter(
-        ModelSource(name=name, config=None, weights=weights, generation=_generation(folder), adapter=adapter)
-    )
+    source = ModelSource(name=name, config=None, weights=weights, generation=_generation(folder), adapter=adapter)
+    return as_adapter(_with_moved(source, base))
+
+
+def _with_moved(source: ModelSource, base: ModelSource | None) -> ModelSource:
+    if base is None:
+        return source
+    name = {"base_model_name_or_path": base.from_hub or str(base.companion_folder)}
+    return replace(source, moved_source=base.companion_folder, adapter=source.adapter and source.adapter | name)
 
 
 def as_adapter(source: ModelSource) -> ModelSource:
@@ -237,8 +253,10 @@ def as_adapter(source: ModelSource) -> ModelSource:
         if (base := _find(name, (), adapters=False)).weights is None:
             raise UsageError(f"{name} has no weights.")
     except UsageError as error:
-        remedy = "Add --lora-merge" if source.checkpoint else f"Correct base_model_name_or_path in its {ADAPTER_CONFIG}"
-        raise UsageError(f"The adapter of {source.name} needs its base model. {error} {remedy}.") from None
+        remedy = "add --lora-merge" if source.checkpoint else f"correct base_model_name_or_path in its {ADAPTER_CONFIG}"
+        raise UsageError(
+            f"The adapter of {source.name} needs its base model. {error} Name that with --base-model, or {remedy}."
+        ) from None
     source = replace(source, config=base.config, base=base, generation=source.generation or base.generation)
     return with_vocabulary(source, base.config.get_text_config().vocab_size + _rows_added_by_adapter(source, base))
 

@@ -8,7 +8,7 @@ A model gets stored weights in three ways: from the trainer (`load_source`), fro
 import json
 import logging
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -17,15 +17,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradloom.checkpoint.contents import raw_bytes
 from gradloom.checkpoint.export.destination import read_mark
 from gradloom.core.errors import UsageError
 from gradloom.hf import naming, quantised, shards
 from gradloom.hf.adapters.merging import Merger
+from gradloom.hf.carried import kept
 from gradloom.hf.companions import read_companions
-from gradloom.hf.lazy import Resized, SourceTensor, have_equal_values, open_weights, read_full
+from gradloom.hf.lazy import Resized, SourceTensor, have_equal_values, open_weights
 from gradloom.hf.naming import NameMatch, Shapes
-from gradloom.hf.shards import TensorInfo
 from gradloom.model.adapters import base_model
 from gradloom.model.layers import is_pretrained
 
@@ -68,16 +67,8 @@ class Source:
         return type(None), ()
 
     def read_carried(self) -> None:
-        """Copies the carried tensors to host memory, after which the source's folder may move or change."""
-        values = {name: read_full(lazy).to(lazy.dtype, copy=True) for name, lazy in self.carried.items()}
-        self.carried.update(open_weights(values))
-
-    def carried_file(self) -> Iterator[bytes | memoryview]:
-        """Yields the carried tensors as a safetensors file, in pieces."""
-        infos = shards.in_file_order([TensorInfo(name, lazy.shape, lazy.dtype) for name, lazy in self.carried.items()])
-        yield shards.header(infos, {"format": "pt"})
-        for info in infos:
-            yield raw_bytes(read_full(self.carried[info.name]))
+        """Reads each carried tensor once, for a checksum or a copy. The source's folder may then move or go."""
+        self.carried.update({name: kept(name, lazy) for name, lazy in self.carried.items()})
 
 
 def remember(model: nn.Module, source: Source) -> None:

@@ -11,7 +11,6 @@ from typing import Any
 
 from torch import Tensor
 
-from gradloom.checkpoint.contents import raw_bytes
 from gradloom.checkpoint.folders import RECIPE_FILE
 from gradloom.checkpoint.manifest import Manifest
 from gradloom.core.errors import UsageError, abridged
@@ -19,7 +18,7 @@ from gradloom.hf import naming
 from gradloom.hf.adapters.loading import with_adapter_merged
 from gradloom.hf.companions import overlaid, read_companions
 from gradloom.hf.export.saved import open_files
-from gradloom.hf.lazy import LazyTensor, Resized, SourceTensor, read_full, read_in_parts
+from gradloom.hf.lazy import LazyTensor, Resized, SourceTensor, read_full, tensor_checksum
 from gradloom.hf.loading import ModelSource, dropout_rates
 from gradloom.hf.source import Source, has_memory_names, load_source, remember, source_of, tied_value
 from gradloom.model.towers import towers
@@ -62,16 +61,9 @@ def weights_checksum(source: ModelSource) -> str | None:
         files = open_files(source.weights)
         names = sorted(files)
         with ThreadPoolExecutor(_THREADS) as pool:
-            parts = [*names, *pool.map(_checksum, (files[name] for name in names))]
+            parts = [*names, *pool.map(tensor_checksum, (files[name] for name in names))]
     base = weights_checksum(source.base) if source.base else None
     return hashlib.sha256(json.dumps([parts, base]).encode()).hexdigest()
-
-
-def _checksum(stored: SourceTensor) -> str:
-    digest = hashlib.sha256(f"{stored.shape} {stored.dtype}".encode())
-    for part in read_in_parts(stored):
-        digest.update(raw_bytes(part))
-    return digest.hexdigest()
 
 
 def stored_weights(source: ModelSource, model: Any, *, merge: bool = True) -> StoredWeights:
@@ -86,7 +78,8 @@ def stored_weights(source: ModelSource, model: Any, *, merge: bool = True) -> St
         return StoredWeights({}, [])
     state = model.state_dict(keep_vars=True)
     shapes = {name: tuple(tensor.shape) for name, tensor in state.items()}
-    match = load_source(model, root.name, open_files(root.weights), known, convert=not has_memory_names(root.weights))
+    files = open_files(root.weights, source=root.moved_source)
+    match = load_source(model, root.name, files, known, convert=not has_memory_names(root.weights))
     described = source_of(model)
     assert described is not None
     ties: dict[int, list[str]] = {}

@@ -1,9 +1,11 @@
 """What a checkpoint holds for its export, and the checkpoint's model read as the folder that the export would be.
 
-A save attaches the recipes, the tokenizer with the source's companions, and the source's unused tensors.
+A save attaches the recipes, the tokenizer with the source's companions, and the source's unused tensors. If it
+leaves frozen weights in the source, the large ones among those stay there too.
 """
 
 import json
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -21,6 +23,7 @@ from gradloom.checkpoint.folders import (
     list_checkpoints,
     newest_checkpoint,
 )
+from gradloom.checkpoint.frozen import FrozenWeights
 from gradloom.checkpoint.manifest import fingerprint
 from gradloom.checkpoint.reader import CheckpointReader
 from gradloom.checkpoint.save import Attachment
@@ -29,6 +32,7 @@ from gradloom.checkpoint.writer import write_file
 from gradloom.core.boxes import Box
 from gradloom.core.errors import UsageError
 from gradloom.core.files import sync
+from gradloom.hf import carried
 from gradloom.hf.adapters.saving import ADAPTER_FILE
 from gradloom.hf.companions import write_companions
 from gradloom.hf.export.configs import CONFIG, parse_config
@@ -40,15 +44,25 @@ from gradloom.hf.quantization.encode import unpack
 from gradloom.hf.source import Source, source_of
 from gradloom.hf.tracing import Conversion
 
+_LEFT_IN_SOURCE = "carried_in_source"
+_log = logging.getLogger("gradloom")
 
-def export_attachment(state: ModelState, tokenizer: Any) -> Attachment:
+
+def export_attachment(state: ModelState, tokenizer: Any, frozen: FrozenWeights) -> Attachment:
     """Collects what `gradloom export` needs, so that it needs neither the model's code nor its source's other files."""
     check_tokenizer(tokenizer)
-    return partial(_write_attachment, recipes(state), source_of(state.model), tokenizer)
+    source = source_of(state.model)
+    by_kind: dict[str, Any] = recipes(state)
+    exported = {} if isinstance(by_kind["merged"], str) else by_kind["merged"]["carried"]
+    stored = {name: source.carried[name] for name in exported} if source else {}
+    if frozen.left_out and frozen.folder and (left := carried.left_in(Path(frozen.folder), stored))["checksums"]:
+        by_kind[_LEFT_IN_SOURCE] = left
+        stored = {name: lazy for name, lazy in stored.items() if name not in left["checksums"]}
+    return partial(_write_attachment, by_kind, source, stored, tokenizer)
 
 
 def _write_attachment(
-    recipes: dict[str, Any], source: Source | None, tokenizer: Any, staging: Path
+    recipes: dict[str, Any], source: Source | None, stored: Mapping[str, SourceTensor], tokenizer: Any, staging: Path
 ) -> dict[str, dict[str, Any]]:
     files = {RECIPE_FILE: write_file(staging / RECIPE_FILE, [json.dumps(recipes).encode()])}
     companions = source.companions if source else {}
@@ -59,8 +73,12 @@ def _write_attachment(
             sync(file)
             if file.is_file():
                 files[file.relative_to(staging).as_posix()] = fingerprint(file)
-    if source and source.carried:
-        files[CARRIED_FILE] = write_file(staging / CARRIED_FILE, source.carried_file())
+    try:
+        if stored:
+            files[CARRIED_FILE] = write_file(staging / CARRIED_FILE, carried.as_file(stored))
+    except UsageError as error:  # That must not cost the run its checkpoint.
+        (staging / CARRIED_FILE).unlink(missing_ok=True)
+        _log.warning("The checkpoint is saved without the source's unused tensors. %s", error)
     return files
 
 
@@ -129,7 +147,24 @@ class SavedModel:
 
     @cached_property
     def carried(self) -> Mapping[str, SourceTensor]:
-        return open_weights(self.reader.folder / CARRIED_FILE) if CARRIED_FILE in self._listed else {}
+        tensors = dict(open_weights(self.reader.folder / CARRIED_FILE)) if CARRIED_FILE in self._listed else {}
+        for name, checksum in self.recipes.get(_LEFT_IN_SOURCE, {}).get("checksums", {}).items():
+            shape, dtype = self.recipe("merged")["carried"][name]
+            tensors[name] = carried.Checked(
+                shape=tuple(shape),
+                dtype=getattr(torch, dtype),
+                checksum=checksum,
+                open=partial(self._in_source, name),
+                error=partial(self.source.changed, name),
+            )
+        return tensors
+
+    @cached_property
+    def _carried_files(self) -> Mapping[str, SourceTensor]:
+        return self.source.open(self.recipes[_LEFT_IN_SOURCE]["files"])
+
+    def _in_source(self, name: str) -> SourceTensor | None:
+        return self._carried_files.get(name)
 
     def describe(self, name: str) -> tuple[tuple[int, ...], torch.dtype]:
         if packing := self.reader.frozen.packed.get(name):
@@ -192,13 +227,13 @@ class _InCheckpoint:
         return self.model.read(self.name)[slices].clone(memory_format=torch.contiguous_format)
 
 
-def open_files(weights: Path, kind: str = "merged") -> Mapping[str, SourceTensor]:
+def open_files(weights: Path, kind: str = "merged", source: Path | None = None) -> Mapping[str, SourceTensor]:
     """Returns the lazy tensors in a weights file, an index or a checkpoint, under their stored names.
 
-    A checkpoint is given by its export.json, and stands for this `kind` of export.
+    A checkpoint is given by its export.json, and stands for this `kind` of export. `source` is as for `SavedModel`.
     """
     if weights.name == RECIPE_FILE:
-        return SavedModel(weights.parent).tensors(kind, ADAPTER_FILE if kind == "adapter" else None)
+        return SavedModel(weights.parent, source).tensors(kind, ADAPTER_FILE if kind == "adapter" else None)
     return open_weights(weights)
 
 

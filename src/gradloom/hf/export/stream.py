@@ -35,7 +35,7 @@ class ExportStream(ModelWeights):
         self, state: ModelState, dtype: torch.dtype | None, lora: Literal["merged", "adapter"], exclude: Collection[str]
     ) -> None:
         super().__init__(state)
-        ranks = AllRanks(group=state.mesh.host, task="Streaming the weights")
+        ranks = self._ranks = AllRanks(group=state.mesh.host, task="Streaming the weights")
         options = ranks.each("an export", lambda: ExportOptions(dtype=dtype, lora=lora, exclude=exclude))
 
         def plan() -> ExportPlan:
@@ -57,14 +57,27 @@ class ExportStream(ModelWeights):
     @torch.no_grad()
     def _compute(self, group: TensorGroup) -> dict[str, Tensor]:
         if not group.outputs:
-            source = source_of(self._state.model)
-            carried = group.compute([], source.carried if source else {})
-            return {name: value.to(self._state.mesh.device) for name, value in carried.items()}
+            return self._carried(group)
         # Weights travel in their final dtype, unless an adapter is still to be added to them at full precision.
         dtypes = {info.dtype for info in group.infos}
         is_final = len(dtypes) == 1 and torch.float16 not in dtypes and len(group.sources) == len(group.outputs)
         dtype = dtypes.pop() if is_final else None
         return group.compute([self._gather(name, dtype) for name in group.sources], {})
+
+    def _carried(self, group: TensorGroup) -> dict[str, Tensor]:
+        """Only rank 0 is sure to still have the source's unused tensors."""
+        mesh = self._state.mesh
+        source = source_of(self._state.model)
+        (info,) = group.infos
+        values = torch.empty(info.shape, dtype=info.dtype, device=mesh.device)
+
+        def read() -> None:
+            values.copy_(group.compute([], source.carried if source else {})[info.name])
+
+        self._ranks.first("reading a tensor", read)
+        if mesh.size > 1 and info.nbytes:
+            mesh.world.broadcast(values.view(-1).view(torch.uint8), info.name).wait()
+        return {info.name: values}
 
     def read(self, name: str) -> Tensor:
         return self._gather(name, None)
