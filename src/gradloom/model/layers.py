@@ -4,7 +4,7 @@ import inspect
 import re
 import sys
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 from torch import nn
@@ -122,10 +122,16 @@ def is_weight_layer(module: nn.Module) -> bool:
 def dropout_rates(model: nn.Module, words: tuple[str, ...] = ("drop",)) -> Iterator[tuple[nn.Module, str]]:
     """Each attribute that holds a rate above zero: a dropout layer's own, or one with such a word in its name."""
     for module in model.modules():
-        for name in [name for name, rate in vars(module).items() if isinstance(rate, float) and rate > 0]:
-            is_own_rate = name == "p" and any("Drop" in kind.__name__ for kind in type(module).__mro__)
-            if is_own_rate or any(word in name for word in words):
+        attributes = vars(module)
+        for name in _names_of_rates(type(module), tuple(attributes), words):
+            if isinstance(attributes[name], float) and attributes[name] > 0:
                 yield module, name
+
+
+@lru_cache(maxsize=1024)  # Every call that skips tokens asks this of every module.
+def _names_of_rates(kind: type, names: tuple[str, ...], words: tuple[str, ...]) -> list[str]:
+    is_dropout = any("Drop" in base.__name__ for base in kind.__mro__)
+    return [name for name in names if (name == "p" and is_dropout) or any(word in name for word in words)]
 
 
 def has_dropout(module: nn.Module) -> bool:

@@ -21,7 +21,7 @@ from gradloom.model.mixing import NOISE_WORDS, behaviour_of, not_causal
 from gradloom.model.patches import foreign_forward, foreign_hooks, is_custom, is_marked
 from gradloom.model.sequences import BOUNDS_ARGUMENTS
 
-_TOKENWISE = (nn.Linear, nn.Embedding, nn.LayerNorm, nn.RMSNorm, nn.Dropout, nn.Identity, nn.Sequential)
+_TOKENWISE = (nn.Module, nn.Linear, nn.Embedding, nn.LayerNorm, nn.RMSNorm, nn.Dropout, nn.Identity, nn.Sequential)
 EMBEDDINGS = ("inputs_embeds", "per_layer_inputs")
 """What a multimodal model looks up for each token, and gives its decoder in place of `input_ids`."""
 # The arguments that a decoder reads token by token, and those that it ignores unless it has flash attention.
@@ -216,7 +216,8 @@ def first_change(root: nn.Module, tried: frozenset[type] = frozenset(), prefix: 
 
 def _is_tokenwise(module: nn.Module) -> bool:
     kind = type(module)
-    is_known = kind.forward in (nn.Module.forward, *(layer.forward for layer in _TOKENWISE))
+    if any(kind.forward is layer.forward for layer in _TOKENWISE):
+        return True
     is_activation = kind.__module__ == nn.ReLU.__module__ and next(module.children(), None) is None
     is_checkpoint = kind.__module__.startswith("torch.distributed.algorithms._checkpoint")
-    return is_known or is_activation or is_checkpoint or is_tokenwise_adapter(module)
+    return is_activation or is_checkpoint or is_tokenwise_adapter(module)
