@@ -134,6 +134,36 @@ def test_eval_scores_an_adapter_on_the_quantised_base_of_its_run(tmp_path, monke
     assert "trained further" not in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("more", ["--quantize nf4", "", "--lora-merge"])
+@pytest.mark.tiers(thorough=1)
+def test_every_reader_of_a_run_can_be_told_where_its_base_has_gone(tmp_path, capsys, more):
+    source, _ = store(tmp_path, "llama", "on-load", vocab_size=len(byte_tokenizer()))
+    (tmp_path / "text.txt").write_text("The quick brown fox jumps over the lazy dog. " * 10)
+    data = f"--data {tmp_path}/text.txt --tokenizer bytes --seq-len 16 --nproc 1"
+    flags = f"{data} --global-batch-size 2 --lr 1e-2 --sample-tokens 0 --steps 1"
+    run = tmp_path / "run"
+    assert main(f"train --model {source} {flags} --lora-rank 4 {more} --out {run}".split()) == 0
+
+    def score(model, extra=""):
+        assert main(f"eval --model {model} {data} {extra} --json {tmp_path}/score.json".split()) == 0
+        return json.loads((tmp_path / "score.json").read_text())["loss"]
+
+    expected = pytest.approx(score(run), rel=1e-5)
+    base = f"--base-model {source.rename(tmp_path / 'moved')}"
+    assert main(f"eval --model {run} {data}".split()) == 2 and "--base-model" in capsys.readouterr().err
+    assert score(run, base) == expected
+    if more != "--lora-merge":
+        assert score(run / "model", base) == expected
+    for name, lora in (("full", ""), ("further", f"--lora-rank 4 {more}")):
+        assert main(f"train --model {run} {base} {flags} {lora} --lr 0 --out {tmp_path}/{name}".split()) == 0
+        assert score(tmp_path / name) == expected
+    assert main(f"verify --model {run} {base} {data}".split()) == 0
+    other, _ = store(tmp_path / "other", "llama", "mxfp4", vocab_size=len(byte_tokenizer()))
+    assert main(f"eval --model {run} --base-model {other} {data}".split()) == 2
+    assert "not the one that was trained with" in capsys.readouterr().err
+    assert main(f"train {base} {flags}".split()) == 2 and "name it with --model" in capsys.readouterr().err
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("kind", "format"), [("deepseek_v3", "block-fp8"), ("llama", "on-load")])
 def test_the_command_verifies(tmp_path, kind, format):

@@ -63,6 +63,7 @@ def main(argv: list[str]) -> int:
 
 def _as_trained(config: EvalConfig, parsed: EvalConfig) -> EvalConfig:
     """An adapter whose base is quantised is not merged, so that the base keeps its codes and its size."""
+    from gradloom.hf.loading import find_model
     from gradloom.train.model import quantised_as_trained
 
     assert config.model is not None
@@ -72,7 +73,8 @@ def _as_trained(config: EvalConfig, parsed: EvalConfig) -> EvalConfig:
     if settings and not settings["lora_rank"]:  # Opening a large checkpoint a second time would take long.
         return config
     quantize = parsed.quantize or settings.get("quantize")
-    return replace(config, **quantised_as_trained(config.model, quantize, is_of_run=bool(settings)))
+    source = find_model(config.model, base_model=config.base_model)
+    return replace(config, **quantised_as_trained(source, quantize, is_of_run=bool(settings)))
 
 
 def _data_version(config: EvalConfig) -> int:
@@ -99,13 +101,16 @@ def _own_run(config: EvalConfig) -> dict[str, Any]:
 
 def _reference(parsed: EvalConfig, config: EvalConfig) -> "Job | dict[str, Any]":
     """The job of the reference model, or its stored log-probabilities."""
+    from gradloom.hf.loading import find_model
     from gradloom.train.job import prepare_job
     from gradloom.train.model import quantised_as_trained
 
     if config.reference is not None:
         # After QLoRA, the reference was the quantised base.
-        plain = replace(config, model=config.reference, lora_rank=0)
-        plain = replace(plain, **quantised_as_trained(config.reference, config.quantize, is_of_run=False))
+        source = find_model(config.reference, base_model=config.base_model)
+        base_model = config.base_model if source.moved_source else None
+        plain = replace(config, model=config.reference, base_model=base_model, lora_rank=0)
+        plain = replace(plain, **quantised_as_trained(source, config.quantize, is_of_run=False))
         return prepare_job(plain, held_out_only=True)
     if stored := _own_run(parsed).get("reference"):
         return stored

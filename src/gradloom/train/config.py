@@ -25,6 +25,9 @@ class ModelConfig:
     model: str | None = None
     """A hub name, a config.json (random weights), or the folder of a model, an adapter, a checkpoint or a run.
     Default: a small Llama with random weights."""
+    base_model: str | None = None
+    """If --model is an adapter, or a LoRA run or its checkpoint: the folder or hub name of the model that it was
+    trained on, if that has moved."""
     continue_from: str | None = None
     """Go on from this run or checkpoint with other data, keeping the optimizer's state and the training settings. In
     another --out that is a new phase, with its own steps. In the same one the run goes on from where it was."""
@@ -321,7 +324,7 @@ class TrainConfig(
                 value = getattr(self, name)
                 if value is not None and not (abs(value) < math.inf and holds(value)):
                     raise OptionError(Option(name), f" must be {wanted}, not {value}.")
-        for name in ("model", "tokenizer", "out", "continue_from"):
+        for name in ("model", "base_model", "tokenizer", "out", "continue_from"):
             if getattr(self, name) == "":
                 raise OptionError(Option(name), " is empty. Give it a value, or leave it out.")
         depths = "mtp_head" if self.mtp_head else "mtp_num_layers"

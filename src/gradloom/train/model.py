@@ -34,7 +34,12 @@ def find_model_and_tokenizer(
     config: TrainConfig, earlier: Path | None, record: dict[str, Any]
 ) -> tuple[ModelSource, Any]:
     side_files = [MTP_FILE] if config.mtp_num_layers else [HEAD_FILE] if config.mtp_head else []
-    source = find_model(config.model, side_files=side_files) if config.model else None
+    source = find_model(config.model, side_files=side_files, base_model=config.base_model) if config.model else None
+    if config.base_model and (source is None or source.moved_source is None):
+        raise UsageError(
+            "--base-model has no effect unless --model is an adapter, or a checkpoint that leaves weights in its "
+            "source. To train a model, or to resume from one that has moved, name it with --model."
+        )
     tokenizer = _find_tokenizer(config, source, earlier, record)
     fitted = byte_tokenizer() if tokenizer is None else tokenizer
     source = source or _built_in_model(len(fitted))
@@ -53,12 +58,11 @@ def find_model_and_tokenizer(
     return source, tokenizer
 
 
-def quantised_as_trained(model: str, quantize: str | None, is_of_run: bool) -> dict[str, Any]:
+def quantised_as_trained(source: ModelSource, quantize: str | None, is_of_run: bool) -> dict[str, Any]:
     """The settings with which a stored adapter is scored on its quantised base, and is not merged into it.
 
     `quantize` counts for an exported adapter. A checkpoint of `gradloom train` knows what it was trained with.
     """
-    source = find_model(model)
     if source.adapter is None:
         return {}
     if source.checkpoint is None:

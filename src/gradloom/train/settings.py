@@ -18,7 +18,7 @@ _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "o
 _OTHER_NAMES = {
     "lr": "learning_rate",
     "recompute": "gradient_checkpointing activation_checkpointing recompute_activations",
-    "model": "model_name_or_path model_name base_model",
+    "model": "model_name_or_path model_name",
     "data": "dataset dataset_name data_path train_file",
     "out": "output_dir output save",
     "epochs": "num_train_epochs num_epochs",
