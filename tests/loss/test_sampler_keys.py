@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import gradloom
 from gradloom import GradloomError, Layout, UsageError
 from gradloom.testing import assert_gradients_equal, plain_gradients
-from tests.tiny import own_loss, text, tiny
+from tests.tiny import VOCABULARY, own_loss, text, tiny
 
 
 def _routed(seed):
@@ -32,7 +32,7 @@ def _plain_routed(model, batch):
         for number, layer in enumerate(model.model.layers)
         if "routed_experts" in batch
     ]
-    loss = model(batch["input_ids"], labels=batch["input_ids"]).loss
+    loss = model(batch["input_ids"], labels=batch.get("labels", batch["input_ids"])).loss
     for hook in hooks:
         hook.remove()
     return loss * 16, 16
@@ -70,16 +70,79 @@ def test_tokens_go_to_the_given_experts(ranks, layout, options):
     ranks.run(2, _replayed, layout, options)
 
 
+_SCORED = 132
+
+
+def _samples(seed, length=48):
+    """Four padded answers to one prompt. The last one's prompt takes other experts from its ninth token on."""
+    generator = torch.Generator().manual_seed(seed)
+    ids = torch.randint(VOCABULARY, (4, length), generator=generator)
+    routes = torch.rand(4, length, 2, 4, generator=generator).argsort()[..., :2]
+    ids[:, :20] = ids[0, :20]
+    routes[:3, :20] = routes[0, :20]
+    routes[3, :8] = routes[0, :8]
+    mask = torch.arange(length) < torch.tensor([[length], [30], [25], [33]])
+    routes[~mask] = -1
+    labels = ids.masked_fill(~mask, -100)
+    return {"input_ids": ids, "attention_mask": mask.long(), "labels": labels, "routed_experts": routes}
+
+
+def _of_all(score, model, batch):
+    """All forwards come before the one backward."""
+    return sum(score(model, part) for part in batch), 1
+
+
+def _plain_sum(model, batch):
+    return _plain_routed(model, batch)[0] / 16 * (batch["labels"][:, 1:] != -100).sum()
+
+
+def _our_sum(model, batch):
+    return -gradloom.token_logprobs(model, batch).sum()
+
+
+def _skipping(layout, options):
+    plain = tiny("qwen3_moe")
+    engine = gradloom.parallelize(tiny("qwen3_moe"), layout, timeout=300, **options)
+    for step in range(3):
+        batch = [_samples(step), _samples(step + 5, length=40)][: 1 if layout.pp > 1 else 2]
+        if step == 1:
+            del batch[0]["routed_experts"]
+        engine.forward_backward(partial(_of_all, _our_sum), [batch])
+        expected = plain_gradients(plain, partial(_of_all, _plain_sum), [batch])[1]
+        assert_gradients_equal(engine.full_gradients(), expected)
+        engine.zero_grad()
+        assert engine.skipped_share() > 0.4, "padding alone is 29% at most"
+
+
+@pytest.mark.parametrize(
+    ("layout", "options"),
+    [
+        (Layout(cp=2), {"recompute": True}),
+        (Layout(ep=2), {"recompute": "selective"}),
+        (Layout(pp=2), {"recompute": True}),
+        (Layout(tp=2, ep=2, sequence_parallel=True), {}),
+        (Layout(zero=3), {"recompute": True, "compile": True}),
+    ],
+    ids=str,
+)
+@pytest.mark.tiers(thorough=1)
+def test_tokens_are_computed_once_where_their_routes_agree(ranks, layout, options):
+    ranks.run(2, _skipping, layout, options)
+
+
 def _replayed_on_gpus(layout, dtype, options):
     """The given routes leave no near tie for bf16 to decide."""
     sizes = {"hidden_size": 64, "head_dim": 16, "moe_intermediate_size": 32, "initializer_range": 0.1}
     rounding = {} if dtype == torch.float32 else {"rtol": 0.05, "floor": 2e-3}
     plain = tiny("qwen3_moe", **sizes)
     engine = gradloom.parallelize(copy.deepcopy(plain), layout, dtype=dtype, timeout=120, **options)
-    for step, loss_fn in enumerate([gradloom.causal_lm_loss] * 4 + [_by_logprobs]):
-        batches = [_routed(4 * step + number) for number in range(4)]
+    for step, loss_fn in enumerate(
+        [gradloom.causal_lm_loss] * 5 + [lambda model, batch: (_our_sum(model, batch), _SCORED)]
+    ):
+        batches = [_samples(4 * step + number) for number in range(4)]
         engine.forward_backward(loss_fn, batches[engine.data_rank :: engine.data_size])
-        assert_gradients_equal(engine.full_gradients(), plain_gradients(plain, _plain_routed, batches)[1], **rounding)
+        expected = plain_gradients(plain, lambda model, batch: (_plain_sum(model, batch), _SCORED), batches)[1]
+        assert_gradients_equal(engine.full_gradients(), expected, **rounding)
         engine.zero_grad()
     engine.close()
 
@@ -87,6 +150,8 @@ def _replayed_on_gpus(layout, dtype, options):
 _GPU_WAYS = {
     "zero3": (Layout(zero=3), torch.float32, {"recompute": True}),
     "ep": (Layout(ep=2), torch.bfloat16, {"recompute": True, "kernels": True}),
+    "graph": (Layout(zero=3), torch.bfloat16, {"cuda_graph": True, "kernels": True}),
+    "compile": (Layout(zero=1), torch.bfloat16, {"compile": True, "recompute": True}),
     "cp": (Layout(cp=2), torch.float32, {}),
     "pp": (Layout(pp=2), torch.float32, {"recompute": True}),
 }
@@ -94,7 +159,7 @@ _GPU_WAYS = {
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("way", _GPU_WAYS)
-@pytest.mark.tiers(thorough=["zero3", "ep"])
+@pytest.mark.tiers(thorough=["graph", "ep"])
 def test_tokens_go_to_the_given_experts_on_gpus(gpu_ranks, way):
     gpu_ranks.run(2, _replayed_on_gpus, *_GPU_WAYS[way])
 

@@ -98,7 +98,14 @@ class Tokens:
         has_mask = "attention_mask" in tensors or "packed_mask" in tensors
         needs_positions = "position_ids" in tensors and on_host(tensors["position_ids"]) is None
         copies = all_on_host(tensors, read_device and (has_mask or needs_positions))
-        return None if copies is None else cls.read(copies, model_takes)
+        if copies is None:
+            return None
+        if isinstance(routes := batch.get("routed_experts"), Tensor) and "input_ids" in copies:
+            # Routes that the host lacks count as all different, so that no prefix is shared.
+            ids = copies["input_ids"]
+            unknown = torch.arange(ids.numel(), device="cpu").view(*ids.shape, 1, 1)
+            copies["routed_experts"] = unknown if (copy := on_host(routes)) is None else copy
+        return cls.read(copies, model_takes)
 
     def reaches(self, steps: int) -> Tensor:
         """Mark each position t for which tokens t to t + steps are all real and in one document."""

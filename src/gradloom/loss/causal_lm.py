@@ -96,7 +96,7 @@ class _LossCall:
                     "model, its decoder or its head. Remove that, or use cp=1."
                 )
             kept = self.share if in_shares else None
-            skip = self.mtp is None and self.tokens.routes is None
+            skip = self.mtp is None
             stack.enter_context(replaying(self.model, self.tokens.routes))
             stack.enter_context(attending(self.model, self.lm, self.tokens, kept, dense=self.plain, skip=skip))
             if replaces_loss:

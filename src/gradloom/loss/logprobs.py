@@ -71,7 +71,7 @@ def token_logprobs(
     kept = share if can_keep_output_sharded(model, lm) else None
     with (
         replaying(model, tokens.routes),
-        attending(model, lm, tokens, kept, skip=tokens.routes is None),
+        attending(model, lm, tokens, kept),
         deferring(model, head, finish) if head else nullcontext(),
     ):
         output = model(tokens.input_ids, **model_arguments(lm, tokens))

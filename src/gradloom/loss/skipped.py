@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -57,7 +58,15 @@ def _describe(decoder: nn.Module, host: Tokens) -> HostBatch | None:
     if positions is not None:
         starts = document_starts(positions, mask, shape, jumps=behaviour_of(decoder).finds_documents)
     used = None if mask is None else ahead(host.labels, 1, IGNORED) != IGNORED
-    return host_batch(shape, host.input_ids, mask, positions, starts, used)
+    ids = host.input_ids if host.routes is None else _ids_with_routes(host.input_ids, host.routes)
+    return host_batch(shape, ids, mask, positions, starts, used)
+
+
+def _ids_with_routes(ids: Tensor, routes: Tensor) -> Tensor:
+    """Return numbers that are equal only for equal tokens that go to the same experts."""
+    rows = np.concatenate([ids.numpy().reshape(-1, 1), routes.numpy().reshape(ids.numel(), -1)], axis=1, dtype=np.int32)
+    _, numbers = np.unique(rows.view(f"V{rows[0].nbytes}"), return_inverse=True)
+    return torch.from_numpy(numbers).view(ids.shape)
 
 
 def count_scored(tokens: Tokens, share: Share) -> int | None:

@@ -13,7 +13,7 @@ _SOURCE = "_gradloom_host_source"
 
 
 def remember_source(moved: Tensor, source: Tensor) -> Tensor:
-    if moved is not source and source.is_cpu and source.ndim == 2:
+    if moved is not source and source.is_cpu and (source.ndim == 2 or not source.is_floating_point()):
         setattr(moved, _SOURCE, (source, torch_compat.any_version(source), torch_compat.any_version(moved)))
     return moved
 

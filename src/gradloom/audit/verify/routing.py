@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from gradloom.audit.capture.activations import by_expert
 from gradloom.audit.dump.gradients import Gradients
 from gradloom.audit.dump.names import ROUTING, activation_name, is_routing
 from gradloom.core import torch_compat
 from gradloom.model.experts import MoELayer, find_moe_layers
+from gradloom.model.forced_choices import ForcedChoices
 
 
 class Routing(NamedTuple):
@@ -61,11 +61,10 @@ class RoutingReplay:
         return replace(step, saved=saved)
 
 
-class _RouterReplay(TorchFunctionMode):
+class _RouterReplay:
     """While an MoE layer runs, this answers each `topk` among its experts, or among groups of them."""
 
     def __init__(self, layer: MoELayer, routing: Routing) -> None:
-        super().__init__()
         self.layer = layer
         self._choices = routing.choices
         self._near = routing.near
@@ -74,6 +73,7 @@ class _RouterReplay(TorchFunctionMode):
         """The layer's calls in this micro-batch, each with the index of its first token. Recompute pops them."""
         self._call: tuple[str, int] | None = None
         self._latest: Tensor | None = None
+        self._running = ExitStack()
 
     def before(self, *_: Any) -> None:
         self._call = self._latest = None
@@ -83,42 +83,38 @@ class _RouterReplay(TorchFunctionMode):
             name = activation_name(self.layer.name, ROUTING, len(self.calls) + 1)
             self._call = name, sum(map(len, self.own.get(name, ())))
             self.calls.append(self._call)
-        self.__enter__()
+        self._running.enter_context(ForcedChoices(self._choose))
 
     def after(self, *_: Any) -> None:
-        self.__exit__(None, None, None)
+        self._running.close()
         if self._call is not None and self._latest is not None and torch_compat.graph_task_id() == -1:
             self.own[self._call[0]].append(self._latest)
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if func not in (torch.topk, Tensor.topk) or self._call is None or self._call[0] not in self._choices:
-            return result
-        scores = args[0] if args else kwargs["input"]
+    def _choose(self, scores: Tensor, own: Tensor) -> Tensor | None:
+        if self._call is None or self._call[0] not in self._choices:
+            return None
         name, start = self._call
         count = self.layer.count
-        k = result.indices.shape[-1]
+        k = own.shape[-1]
         rows = scores.shape[:-1].numel()
         width = scores.shape[-1]
         chosen = self._choices[name][start : start + rows].to(scores.device)
-        if len(chosen) != rows or result.indices.shape[:-1] != scores.shape[:-1] or k == width:
-            return result
+        if len(chosen) != rows or k == width:
+            return None
         if width >= count:
             wanted = torch.nn.functional.pad(chosen, (0, width - count))
         elif scores.ndim == 2 and count % width == 0:  # Some routers first choose among groups of experts.
             wanted = chosen.view(rows, width, -1).any(2)
         else:
-            return result
+            return None
         if (wanted.sum(1) > k).any():
-            return result
-        flat = scores.reshape(rows, width)
-        own = result.indices.reshape(rows, k)
-        index, loses = _following(flat.detach(), own, wanted, self._near)
+            return None
+        own = own.reshape(rows, k)
+        index, loses = _following(scores.reshape(rows, width), own, wanted, self._near)
         if width >= count:
-            self._latest = torch.where(
-                loses, by_expert(own, torch.ones_like(own, dtype=torch.bool), count), chosen
-            ).cpu()
-        return type(result)((flat.gather(1, index).view(result.values.shape), index.view(result.indices.shape)))
+            own_choices = by_expert(own, torch.ones_like(own, dtype=torch.bool), count)
+            self._latest = torch.where(loses, own_choices, chosen).cpu()
+        return index
 
 
 def _following(scores: Tensor, own: Tensor, wanted: Tensor, near: float) -> tuple[Tensor, Tensor]:

@@ -1,0 +1,45 @@
+"""Having a router choose other experts than it would, whatever its code is.
+
+Its `topk` is answered with other indices, and with its own scores at those. All else that it computes, such as
+normalising the chosen scores, stays the model's own.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+
+class ForcedChoices(TorchFunctionMode):
+    """While this is active, each `topk` along the last dimension returns the indices that `choose` gives.
+
+    That gets the scores [..., candidates] and the router's own choices [..., k], and returns None to keep those.
+    """
+
+    def __init__(self, choose: Callable[[Tensor, Tensor], Tensor | None]) -> None:
+        super().__init__()
+        self._choose = choose
+        self._masked: tuple[Tensor, Tensor] | None = None
+        """The latest result of a `masked_fill`, and its input."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func in (torch.masked_fill, Tensor.masked_fill) and args:
+            self._masked = result, args[0]
+        if func not in (torch.topk, Tensor.topk):
+            return result
+        scores = args[0] if args else kwargs["input"]
+        own = result.indices
+        if not own.numel() or own.shape[:-1] != scores.shape[:-1]:
+            return result
+        index = self._choose(scores.detach(), own)
+        if index is None:
+            return result
+        index = index.view(own.shape)
+        # A router that first picks groups masks the others' scores, but the given experts may be in other groups.
+        if self._masked is not None and self._masked[0] is scores:
+            is_own = (index.sort().values == own.sort().values).all(-1, keepdim=True)
+            scores = torch.where(is_own, scores, self._masked[1])
+        return type(result)((scores.gather(-1, index), index))
