@@ -182,3 +182,12 @@ def test_the_manual_names_every_flag():
     manual = "".join(page.read_text() for page in (Path(__file__).parents[2] / "docs").glob("*.md"))
     names = [field.name for field in fields(TrainConfig)]
     assert [name for name in names if flag(name) not in manual and flag(f"no_{name}") not in manual] == []
+
+
+def test_a_mistyped_model_is_reported_before_torch_is_imported(tmp_path):
+    commands = [[name, "--model", "./missing", "--data", __file__] for name in ("train", "eval", "verify")]
+    commands += [["plan", "--gpus", "8", "--model", "./missing"], ["inspect", "./missing"]]
+    code = f"import sys; from gradloom.cli.main import main; print([*map(main, {commands})], 'torch' in sys.modules)"
+    ran = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
+    assert ran.stdout.strip() == "[2, 2, 2, 2, 2] False"
+    assert ran.stderr.count("The model ./missing does not exist") == len(commands), ran.stderr

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from gradloom.cli.flags import check_data_paths, parse_config
 from gradloom.core.errors import DamagedCheckpoint, UsageError
+from gradloom.hf.locations import check_model_path
 from gradloom.launch.environment import is_main_process
 from gradloom.launch.workers import fork_server
 from gradloom.train.config import OptimizerOptions, OutputOptions, TrainConfig
@@ -41,6 +42,7 @@ def main(argv: list[str]) -> int:
     parsed = parse_config(EvalConfig, argv, prog="gradloom eval", leave_out=(OptimizerOptions, OutputOptions))
     config = _for_scoring(parsed)
     check_data_paths(config)
+    check_model_path(config.model)
     with fork_server(needed=config.starts_ranks):
         from gradloom.data.report import summary_lines
         from gradloom.hf.assembly import CONTINUED

@@ -5,6 +5,8 @@ from typing import Annotated
 
 import tyro
 
+from gradloom.hf.locations import check_model_path
+
 
 @dataclass(frozen=True, kw_only=True)
 class InspectConfig:
@@ -16,6 +18,7 @@ class InspectConfig:
 
 def main(argv: list[str]) -> int:
     config = tyro.cli(InspectConfig, args=argv, prog="gradloom inspect")
+    check_model_path(config.model)
 
     from gradloom.engine.inspection import inspect
     from gradloom.hf.loading import empty_model, find_config

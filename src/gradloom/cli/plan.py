@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import tyro
 
 from gradloom.cli.flags import check_flags, complete
+from gradloom.hf.locations import check_model_path
 from gradloom.planner.config import PlanConfig
 
 if TYPE_CHECKING:
@@ -39,6 +40,7 @@ def main(argv: list[str]) -> int:
         _Flags, args=complete(argv), prog="gradloom plan", description=about, config=(tyro.conf.DisallowNone,)
     )
     config = PlanConfig(**vars(flags))
+    check_model_path(config.model)
     from gradloom.planner.plan import make_plan
 
     plan = make_plan(config)

@@ -1,6 +1,10 @@
 """`gradloom train`."""
 
+import os
+
 from gradloom.cli.flags import SettingValues, check_data_paths, parse_config
+from gradloom.hf.locations import check_model_path
+from gradloom.launch.environment import under_torchrun
 from gradloom.launch.workers import fork_server
 from gradloom.train.config import TrainConfig
 
@@ -16,6 +20,10 @@ def _inherited(settings: SettingValues) -> SettingValues:
 def main(argv: list[str]) -> int:
     config = parse_config(TrainConfig, argv, prog="gradloom train", inherit=_inherited)
     check_data_paths(config)
+    # A run that resumes has its model in its checkpoints. Under torchrun, the job's id may name its folder.
+    may_resume = os.path.isdir(os.path.expanduser(config.out)) if config.out else under_torchrun()
+    if not (may_resume or config.continue_from):
+        check_model_path(config.model)
     with fork_server(needed=config.starts_ranks):
         from gradloom.train.run import train
 

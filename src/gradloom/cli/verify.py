@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, cast
 from gradloom.cli.flags import check_data_paths, parse_config
 from gradloom.cli.reports import ReportOptions
 from gradloom.core.errors import flag
+from gradloom.hf.locations import check_model_path
 from gradloom.launch.environment import under_torchrun
 from gradloom.launch.workers import fork_server
 from gradloom.train.config import OutputOptions, TrainConfig
@@ -51,6 +52,7 @@ def main(argv: list[str]) -> int:
     config = parse_config(VerifyConfig, argv, prog="gradloom verify")
     config.check_html()
     check_data_paths(config)
+    check_model_path(config.model)
     defaults = TrainConfig()
     unused = (*_LENGTH_AND_SCHEDULE, *(field.name for field in fields(OutputOptions)))
     if ignored := [flag(name) for name in unused if getattr(config, name) != getattr(defaults, name)]:

@@ -2,7 +2,7 @@
 
 | To | See |
 |---|---|
-| Find what `--model` names, and build it on the meta device | `loading`, `hub`, `assembly` |
+| Find what `--model` names, and build it on the meta device | `loading`, `locations`, `hub`, `assembly` |
 | Read stored tensors lazily, under the model's own names | `lazy`, `naming`, `rearranged`, `stored` |
 | Remember what the stored files held, for the export | `source`, `companions` |
 | Read quantised weights, and keep the frozen ones packed | `formats`, `quantised`, `held`, `quantization` |

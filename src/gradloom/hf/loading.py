@@ -22,17 +22,13 @@ from gradloom.hf.adapters.saving import ADAPTER_CONFIG, ADAPTER_FILE
 from gradloom.hf.export.configs import CONFIG, GENERATION, parse_config
 from gradloom.hf.export.saved import SavedModel, check_export_is_not_newer, open_files
 from gradloom.hf.lazy import WEIGHT_FILES
+from gradloom.hf.locations import MODEL_FORMS, check_model_path, looks_like_a_path
 from gradloom.hf.quantised import check_format, quantisation_config
 from gradloom.hf.source import has_memory_names, without_quantisation
 from gradloom.model import families
 from gradloom.model.names import within
 from gradloom.model.roles import annotate
 from gradloom.model.towers import towers
-
-_MODEL_FORMS = (
-    "--model takes a hub name such as HuggingFaceTB/SmolLM2-135M, the folder of a model, an adapter, a checkpoint or "
-    "a run, or a config.json."
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,7 +110,7 @@ def find_config(name: str) -> ModelSource:
     path = Path(name).expanduser()
     if (path / CONFIG).is_file():
         path /= CONFIG
-    elif not path.exists() and not _looks_like_a_path(name):
+    elif not path.exists() and not looks_like_a_path(name):
         with quiet_transformers():
             path = hub.fetch_config(name)
     return replace(find_model(str(path.absolute())), name=name)
@@ -127,8 +123,7 @@ def _find(name: str, side_files: Sequence[str], adapters: bool, base: ModelSourc
         values = _read_json(path)
         return ModelSource(name=name, config=_config(values, path), quantization=quantisation_config(values))
     if not os.path.isdir(path):
-        if _looks_like_a_path(name):
-            raise UsageError(f"The model {name} does not exist. {_MODEL_FORMS}")
+        check_model_path(name)
         with quiet_transformers():
             config_file = hub.fetch_config(name)
         if config_file.name == CONFIG:
@@ -149,18 +144,13 @@ def _find(name: str, side_files: Sequence[str], adapters: bool, base: ModelSourc
         return replace(_from_folder(name, path), from_hub=from_hub)
     if newest_checkpoint(path):
         return _from_checkpoint(name, locate(path), base)
-    raise UsageError(f"The folder {name} holds no config.json. {_MODEL_FORMS}")
+    raise UsageError(f"The folder {name} holds no config.json. {MODEL_FORMS}")
 
 
 def _check_before_download(name: str, config_file: Path) -> None:
     values = _read_json(config_file)
     _config(values, config_file)
     check_format(name, quantisation_config(values))
-
-
-def _looks_like_a_path(name: str) -> bool:
-    run_folder = name.endswith("/model") and os.path.isdir(name.removesuffix("/model"))
-    return name.startswith((".", "/", "~")) or name.endswith((".json", "/")) or name.count("/") > 1 or run_folder
 
 
 def _has_adapter(folder: Path) -> bool:
@@ -302,7 +292,7 @@ def _read_json(file: Path) -> dict[str, Any]:
             raise ValueError("it is not a JSON object")
     except (OSError, ValueError, RecursionError) as error:
         kind = file.name if file.name in (GENERATION, ADAPTER_CONFIG) else CONFIG
-        raise UsageError(f"{file} is not a model's {kind}: {first_line(error)}. {_MODEL_FORMS}") from None
+        raise UsageError(f"{file} is not a model's {kind}: {first_line(error)}. {MODEL_FORMS}") from None
     return values
 
 
@@ -367,7 +357,7 @@ def load_tokenizer(name: str) -> Any:
 
     path = Path(name).expanduser()
     remedy = "--tokenizer takes a hub name, a folder with a tokenizer.json, or `bytes`."
-    if not os.path.exists(path) and _looks_like_a_path(name):
+    if not os.path.exists(path) and looks_like_a_path(name):
         raise UsageError(f"The tokenizer {name} does not exist. {remedy}")
     if path.is_dir() and not any(path.glob("tokenizer*.json")):
         path = _model_folder(path)
