@@ -10,7 +10,7 @@ import tyro
 T = TypeVar("T")
 Suite = Literal[
     *("cpu", "trainer", "overhead", "memory", "save", "packed", "mixture", "pipeline"),
-    *("trl", "dpo-trainer", "skipping", "fp8-loss", "muon-loss", "plan-speed"),
+    *("trl", "dpo-trainer", "images", "skipping", "fp8-loss", "muon-loss", "plan-speed"),
     *("135m", "135m-fake8", "1b", "1b-fake8", "1b-packed", "1b-packed-fake8", "attention", "fp8", "curve"),
     *("1b-skipping", "skipping-modelled", "qlora", "qlora-modelled", "qlora-memory"),
     *("fit-limits", "fit-cost"),
@@ -24,7 +24,7 @@ MODELLED_SUITES = (
 )
 CPU_SUITES = (
     *("cpu", "trainer", "overhead", "memory", "save", "packed", "mixture", "pipeline"),
-    *("trl", "dpo-trainer", "skipping", "fp8-loss", "muon-loss", "plan-speed"),
+    *("trl", "dpo-trainer", "images", "skipping", "fp8-loss", "muon-loss", "plan-speed"),
 )
 GPU_SUITES = (
     *("135m", "135m-fake8", "1b", "1b-fake8", "1b-packed", "1b-skipping"),

@@ -24,6 +24,7 @@ from gradloom.cli.main import main
 from gradloom.data import byte_tokenizer
 from tests.data.helpers import chat, write_jsonl, write_megatron
 from tests.hf.trainers import on_rank
+from tests.images.models import save, write_data
 from tests.tiny import text, tiny
 
 ROOT = Path(__file__).parents[1]
@@ -63,6 +64,8 @@ def files(tmp_path_factory):
     for name, model in (dict.fromkeys((*hub, "my-8b"), dense) | {"my-mixture": tiny("qwen3_moe", **SIZES)}).items():
         for part in (model, byte_tokenizer()):
             part.save_pretrained(folder / name)
+    save("idefics3", folder / "HuggingFaceTB/SmolVLM-256M-Instruct")
+    write_data(folder, [1] * 24, "shapes.jsonl")
     dense.config.to_json_file(folder / "config.json")
     for name in ("notes.txt", "more_notes.txt", "notes/a.txt", "web/a.txt", "books/a.txt", "code/a.txt"):
         (folder / name).parent.mkdir(exist_ok=True)

@@ -11,6 +11,7 @@ from torch import nn
 import gradloom
 from gradloom import Layout, Overlap
 from gradloom.pipeline.schedules import NAMES
+from tests.images import models as vision
 from tests.tiny import loss_by_document, mtp_loss, shake, tiny
 
 FAMILIES = ["llama", "qwen2", "qwen3", "gemma2", "gpt2", "gpt_neox", "phi3", "olmo2"]
@@ -111,9 +112,11 @@ class Run:
 
 
 class Draw:
+    _DECODERS = 0.4
+
     def __init__(self, seed):
         self.seed, self._rng = seed, (rng := random.Random(seed))
-        self.family = rng.choice(FAMILIES) if rng.random() < 0.4 else None
+        self.family = rng.choice(FAMILIES) if rng.random() < self._DECODERS else None
         self._moe = random.Random(f"mixture {seed}")
         if self.family and self._moe.random() < 0.35:
             self.family = self._moe.choice(MIXTURES)
@@ -326,4 +329,54 @@ class Draw:
         return {"input_ids": ids, "labels": labels}
 
 
+class ImageDraw(Draw):
+    """The same draws for a vision-language model. Any micro-batch may have no image."""
+
+    _DECODERS = 1.0
+
+    def __init__(self, seed):
+        self._images = random.Random(f"images {seed}")
+        self._dense = self._images.choice(["qwen3_vl", "qwen3_vl", "gemma3", "llava", "idefics3"])
+        super().__init__(seed)
+        self.mtp = 0
+        for run in self.runs:
+            run.options.update(negotiate=None, merge_gemms=False)
+
+    @property
+    def _kind(self):
+        return "qwen3_vl_moe" if self.family in MIXTURES else self._dense
+
+    def __repr__(self):
+        return f"{self._kind} in place of {super().__repr__()}"
+
+    @property
+    def losses(self):
+        def ours(model, batch):
+            return gradloom.causal_lm_loss(model, {key: value for key, value in batch.items() if key != "rows"})
+
+        def alone(model, batch):
+            sums = [vision.loss_alone(model, sample) for sample in vision.batch_of(self._kind, batch["rows"])[1]]
+            return tuple(map(sum, zip(*sums, strict=True)))
+
+        return ours, alone
+
+    def _decoder(self, rng, tied, values):
+        sizes = {"num_hidden_layers": self.depth}
+        if self._kind == "gemma3":
+            sizes["layer_types"] = (["sliding_attention", "full_attention"] * 3)[: self.depth]
+        return vision.build(self._kind, seed=values, **sizes)
+
+    def _batch(self, rows, length, form, order):
+        rng = self._images
+        counts = rng.choice([[0], [0, 1, 1, 3]])
+        documents = rng.randint(1, 2) if form == "packed" else 1
+        chats = tuple(tuple((rng.randrange(99), rng.choice(counts)) for _ in range(documents)) for _ in range(rows))
+        return vision.batch_of(self._kind, chats, packed=form == "packed", padding=length)[0] | {"rows": chats}
+
+
 ALL = 1000
+WITH_IMAGES = range(ALL, ALL + 100)
+
+
+def draw_of(seed):
+    return ImageDraw(seed) if seed in WITH_IMAGES else Draw(seed)

@@ -12,7 +12,7 @@ import gradloom
 from gradloom.audit.verify.quantised import quantised
 from gradloom.testing import assert_gradients_equal, hostile, plain_gradients
 from tests.comm.transports import as_on_cpus, as_on_gpus
-from tests.composition.draws import ALL, Draw
+from tests.composition.draws import ALL, WITH_IMAGES, draw_of
 from tests.engine.replay import taped
 from tests.tensor_parallel.common import compiled_with
 
@@ -42,7 +42,7 @@ def _after_backward(model, moves):
 
 
 def _train(seed, phase, folder):
-    draw = Draw(seed)
+    draw = draw_of(seed)
     run = draw.runs[phase]
     with ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings(action="ignore"))
@@ -106,7 +106,17 @@ def _step(draw, phase, engine, optimizers, step, folder):
 @pytest.mark.parametrize("seed", range(ALL))
 @pytest.mark.tiers(quick="0", thorough=["1", "2", "3", "4", "5", "6", "7", "485", "707"], slow=140)
 def test_any_combination_equals_one_process(ranks, seed, tmp_path):
-    draw = Draw(seed)
+    _check(ranks, seed, tmp_path)
+
+
+@pytest.mark.parametrize("seed", WITH_IMAGES)
+@pytest.mark.tiers(slow=20)
+def test_any_combination_with_images_equals_one_process(ranks, seed, tmp_path):
+    _check(ranks, seed, tmp_path)
+
+
+def _check(ranks, seed, tmp_path):
+    draw = draw_of(seed)
     print(draw)
     plain = draw.model()
     optimizers = draw.optimizers(plain, operator.call)

@@ -48,7 +48,7 @@ _QWEN = {
         "size": {"shortest_edge": 64, "longest_edge": 1024},
     },
 }
-_DEEPSTACK = _QWEN_TOWER | {"deepstack_visual_indexes": [0, 1]}
+_DEEPSTACK = _QWEN_TOWER | {"depth": 3, "deepstack_visual_indexes": [0, 1, 2]}
 _GEMMA_TOKENS = {"image_token": "<soft>", "boi_token": "<boi>", "eoi_token": "<eoi>"}
 _GEMMA_TOKENS |= {"audio_token": "<audio>", "boa_token": "<boa>", "eoa_token": "<eoa>"}
 
@@ -164,7 +164,7 @@ def tokenizer_of(family):
     return tokenizer
 
 
-def build(family, attention=None, **changes):
+def build(family, attention=None, seed=0, **changes):
     spec = FAMILIES[family]
     config = transformers.AutoConfig.for_model(
         family,
@@ -173,7 +173,7 @@ def build(family, attention=None, **changes):
         **spec.get("config", {}),
     )
     config.image_token_id = tokenizer_of(family).image_token_id
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     model = transformers.AutoModelForImageTextToText.from_config(config, attn_implementation=attention)
     for param in model.parameters():
         if param.ndim > 1 and not param.any():  # Gemma 3's projector, which would hide the images.

@@ -80,7 +80,7 @@ def steps(family, layout, frozen=False, changes=None, device="cpu", tolerance=No
         for name in towers(model):
             model.get_submodule(name).requires_grad_(False)
     plain = copy.deepcopy(model)
-    engine = gradloom.parallelize(model, gradloom.Layout(**layout), timeout=60, **options)
+    engine = gradloom.parallelize(model.to(device), gradloom.Layout(**layout), timeout=60, **options)
     for kinds in [*[(NONE,) * 4] * 3, (SEVERAL, NONE, NONE, NONE), (NONE,) * 4, (NONE, ONE, SEVERAL, ONE)]:
         made = [batch_of(family, rows, padding=40) for rows in kinds]
         share = len(made) // engine.data_size
@@ -110,6 +110,7 @@ _OTHERS = {
     "ep": (2, "qwen3_vl_moe", {"ep": 2, "zero": 3}, {}),
     "frozen": (2, "qwen3_vl", {"zero": 3}, {"frozen": True}),
     "frozen-pp": (2, "qwen3_vl", {"pp": 2}, {"frozen": True, "pp_cuts": [1]}),
+    "features-in-three-chunks": (2, "qwen3_vl", {"pp": 2}, {"pp_schedule": "zbv"}),
     "recompute": (2, "gemma4", {"zero": 3}, {"recompute": True}),
     "weight-shards": (2, "llava", {"weight_shards": 2}, {}),
     "cp-gathers-keys": (3, "gemma3", {"cp": 3}, {}),

@@ -12,6 +12,8 @@ from safetensors.torch import load_file
 import gradloom
 from gradloom.cli.main import main
 from gradloom.model.towers import towers
+from gradloom.planner.config import PlanConfig
+from gradloom.planner.plan import make_plan
 from gradloom.testing import assert_gradients_equal, plain_gradients
 from gradloom.train.build import sample_numbers
 from gradloom.train.config import TrainConfig
@@ -20,6 +22,7 @@ from gradloom.train.run import train
 from tests.images.models import FAMILIES, alone, build, conversation, loss_alone, picture, save, write_data
 from tests.train.support import assert_same_run, column, refused, weights
 
+IMAGES = {"images_per_sample": 4}
 COUNTS = [1, 0, 3, 0, 2, 1, 0, 0]
 
 
@@ -58,13 +61,17 @@ def test_a_step_has_the_gradient_of_each_conversation_alone(settings, case):
     family, changes = _RUNS[case]
     config = settings(family, save_wgrads_interval=1, **changes)
     train(config)
+    check_first_step(config, family)
+
+
+def check_first_step(config, family, **tolerance):
     plain = build(family)
     for tower in () if config.train_towers else towers(plain):
         plain.get_submodule(tower).requires_grad_(False)
     loss, expected = plain_gradients(plain, loss_alone, samples(family))
     gradients = gradloom.load_gradients(Path(config.out, "gradients", "step_0000001"))
-    assert_gradients_equal(dict(gradients.wgrads), expected)
-    assert column(config, "loss") == [pytest.approx(float(loss), rel=1e-5)]
+    assert_gradients_equal(dict(gradients.wgrads), expected, **tolerance)
+    assert column(config, "loss")[0] == pytest.approx(float(loss), rel=2e-2 if tolerance else 1e-5)
 
 
 @pytest.mark.slow
@@ -143,6 +150,21 @@ def test_a_towers_cost_moves_the_split_point_and_pairs_samples_with_images(setti
     job = prepare_job(config)
     by_rank = [[len(job.data.images(number)) for (number,) in sample_numbers(job, 0, rank, 2)] for rank in range(2)]
     assert by_rank == [[1, 1, 0, 0]] * 2
+
+
+@pytest.mark.slow
+def test_plan_counts_the_towers_work_and_activations(tmp_path):
+    text = {"hidden_size": 2048, "num_hidden_layers": 8, "num_attention_heads": 16, "num_key_value_heads": 8}
+    config = transformers.Qwen3VLConfig(text_config=text, vision_config={"out_hidden_size": 2048})
+    config.to_json_file(tmp_path / "config.json")
+    base = PlanConfig(model=str(tmp_path / "config.json"), gpus=1, micro_batch_size=1, recompute="none", zero=1)
+    plans = [make_plan(replace(base, **changes)) for changes in ({}, IMAGES, IMAGES | {"train_towers": True})]
+    text_only, frozen, trained = (plan.estimates[0] for plan in plans)
+    assert text_only.step_seconds < frozen.step_seconds < trained.step_seconds
+    # 27 blocks keep 8 x 1152 + 2 x 4304 values of each patch.
+    added = trained.memory["activations"] - frozen.memory["activations"]
+    assert added == 4 * 1024 * 27 * (8 * 1152 + 2 * 4304) * 2
+    assert "--train-towers" in plans[2].flags(trained) and plans[2].trainable == plans[2].parameters
 
 
 @pytest.mark.thorough

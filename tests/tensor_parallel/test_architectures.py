@@ -31,7 +31,7 @@ REFUSED = {
     "prophetnet": NO_PROBE,
 }
 # Their blocks need all tokens.
-SEQUENCE_NOT_SHARDED = """deepseek_v4 gemma3n_text gemma4 gemma4_text gpt_neox_japanese hy_v4 inkling2_loop_text
+SEQUENCE_NOT_SHARDED = """deepseek_v4 gemma3n_text gpt_neox_japanese hy_v4 inkling2_loop_text
     inkling2_text openai-gpt xlm zaya"""
 MOSTLY_REPLICATED = """dbrx git inkling2_loop_text inkling2_text inkling_text jamba phi4_multimodal
     qwen4 qwen4_moe qwen4_moe_text qwen4_text xlnet zaya"""

@@ -48,9 +48,11 @@ from gradloom.kernels import runtime
 from gradloom.model.direct_calls import follow_documents
 from gradloom.model.experts import find_expert_stacks, route_tokens
 from gradloom.model.layers import is_norm
+from gradloom.model.patch_embeddings import embed_patches_by_gemm
 from gradloom.model.patches import Patches, has_own_forward
 from gradloom.model.token_parts import TokenPart, features_of_a_token, token_parts
 from gradloom.model.tokenwise import hidden_size
+from gradloom.model.towers import has_towers
 from gradloom.pipeline.apply import Pipeline
 from gradloom.sharding import owners
 from gradloom.sharding.placement import default_bucket_mib
@@ -132,6 +134,8 @@ class Assembly:
             expert_parallel = self._experts()
             if options.may("kernels") and runtime.unavailable(mesh.device) is None:
                 install_kernels(model, mesh.device, self._fast, patches)
+            if has_towers(model):
+                embed_patches_by_gemm(model, patches)
             self._has_state = follow_documents(model, survey.info.decoder, self._fast, patches)
             tensor_parallel = self._tensor_parallel(experts_by_token=expert_parallel is not None)
             context_parallel = None

@@ -187,7 +187,7 @@ def _notes(source: ModelSource, model: Any, described: Source, merge: bool) -> l
         size = source.config.get_text_config().vocab_size
         notes.append(f"The embeddings grow from {size - source.added_rows:,} to {size:,} rows for the tokenizer.")
     if not source.build.train_towers and (frozen := towers(model)):
-        notes.append(f"The model trains on text, with {', '.join(frozen)} frozen. An export has all of it.")
+        notes.append(f"These towers stay frozen, and are in the export: {', '.join(frozen)}.")
         if not any("processor_config" in name for name in described.companions):
             notes.append(f"{source.name} has no preprocessor_config.json here, so its export will have none.")
     return notes

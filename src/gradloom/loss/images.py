@@ -18,6 +18,7 @@ from gradloom.attention.documents import Documents, document_starts
 from gradloom.core import transformers_compat
 from gradloom.core.errors import UsageError
 from gradloom.core.trees import tensors_in
+from gradloom.expert_parallel.balancing import GIVEN_MASK
 from gradloom.loss.batch import Tokens
 from gradloom.model import families
 from gradloom.model.layers import find_decoder
@@ -57,6 +58,7 @@ def _positions_by_document(owner: nn.Module, tokens: Tokens) -> Tensor | None:
     function = getattr(owner, families.ROPE_INDEX)
     parameters = inspect.signature(function).parameters
     inputs = tokens.inputs | {"input_ids": tokens.input_ids}
+    inputs["attention_mask"] = getattr(inputs.get("attention_mask"), GIVEN_MASK, None)  # The host has that one.
     required = {name for name, p in parameters.items() if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD}
     if not required <= inputs.keys():
         return None
@@ -69,7 +71,7 @@ def _positions_by_document(owner: nn.Module, tokens: Tokens) -> Tensor | None:
     shape = tokens.input_ids.shape
     mask = host.pop("attention_mask", None)
     given = host.pop("position_ids", None)
-    real = torch.ones(shape, dtype=torch.bool, device="cpu") if mask is None else mask != 0
+    real = torch.ones(shape, dtype=torch.bool, device="cpu") if mask is None or not mask.any() else mask != 0
     counted = torch.arange(shape[1], device="cpu")[None] if given is None else given
     starts = document_starts(counted, mask, shape)
     _, lengths = starts.flatten().cumsum(0)[real.flatten()].unique_consecutive(return_counts=True)

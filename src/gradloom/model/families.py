@@ -39,6 +39,8 @@ OWN_INPUTS = frozenset({"inputs_embeds", "attention_mask"})
 OTHER_STATES = ("encoder_hidden_states", "cross_attention_states")
 # A decoder's mask of the images' tokens, and its list of the features that it adds to those between its blocks.
 FEATURES = ("visual_pos_masks", "deepstack_visual_embeds")
+# A block's argument that has a vector for each token, besides the hidden state.
+PER_LAYER_INPUT = "per_layer_input"
 # A multimodal model's argument for its images, and all its float arguments that describe nothing but images.
 PIXELS = "pixel_values"
 IMAGE_INPUTS = (PIXELS, "pixel_attention_mask", "pixel_mask")
@@ -119,6 +121,11 @@ def has_temperature(module: Any) -> bool:
 
 def query_temperature(attention: Any, indices: Tensor) -> Tensor:
     return ((indices.float() + 1) / attention.floor_scale).floor().log1p() * attention.attn_scale + 1
+
+
+def blocks_with_features(tower: Any) -> int:
+    """After how many of its first blocks a decoder adds features from this module, if it is a vision tower."""
+    return len(getattr(getattr(tower, "config", None), "deepstack_visual_indexes", None) or ())
 
 
 def has_position_axes(config: Any) -> bool:

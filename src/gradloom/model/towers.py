@@ -1,5 +1,6 @@
 """Finding the towers of a multimodal model, such as a vision encoder and its projector."""
 
+from collections import Counter
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -65,6 +66,8 @@ def vision_tower(info: Any) -> VisionTower | None:
     inside = set() if tower is None else set(tower.modules())
     if tower is None or not (blocks := [block for block in info.blocks.values() if block in inside]):
         return None
+    kind = Counter(map(type, blocks)).most_common(1)[0][0]  # Projectors may be repeated too.
+    blocks = [block for block in blocks if type(block) is kind]
     embedding = next(module for module in tower.modules() if isinstance(module, nn.Conv2d | nn.Conv3d | nn.Linear))
     weights = sum(param.numel() for block in blocks for param in block.parameters())
     relative_passes = _passes(blocks) / _passes(list(info.decoder_blocks.values()))

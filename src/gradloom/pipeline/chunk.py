@@ -354,7 +354,7 @@ class ChunkForward:
     def _record(self, part: ModelPart, call: RecordedCall, tensors: Sequence[Tensor]) -> None:
         for index, tensor in enumerate(tensors):
             if not isinstance(tensor, RemoteTensor):
-                if part.is_carried and not self._context.is_last:
+                if self._context.number < part.carried_to:
                     self._carried.append(tensor)
                 returned = _Returned(weakref.ref(tensor), torch_compat.any_version(tensor), (len(self._calls), index))
                 self._returned[id(tensor)].append(returned)

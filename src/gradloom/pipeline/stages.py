@@ -13,6 +13,7 @@ from torch import nn
 from gradloom.core.config import Layout
 from gradloom.core.errors import Option, OptionError
 from gradloom.model.call_order import AFTER_BLOCKS, BesideBlocks, Side, feeding_later_blocks
+from gradloom.model.families import blocks_with_features
 from gradloom.model.info import ModelInfo
 from gradloom.model.names import Modules, ancestors, select, within
 from gradloom.pipeline import schedules
@@ -32,8 +33,8 @@ class ModelPart:
     is_block: bool = False
     shared: bool = False
     """Every chunk runs it again."""
-    is_carried: bool = False
-    """Later blocks need its result, so every chunk sends that on."""
+    carried_to: int = 0
+    """Later blocks need its result, so each chunk before this one sends that on."""
 
     @cached_property
     def modules(self) -> list[tuple[str, nn.Module]]:
@@ -105,8 +106,9 @@ def plan_pipeline(
         chunks = tuple(sorted({chunk for side in sides for chunk in chunks_by_side[side]}))
         if isinstance(holder, nn.Module):
             is_shared = Side.AMONG in sides
-            is_carried = holder in feeding and not is_shared
-            parts.append(ModelPart(name=path, module=holder, chunks=chunks, shared=is_shared, is_carried=is_carried))
+            fed = len(blocks) if holder in feeding else min(blocks_with_features(holder), len(blocks))
+            carried_to = blocks[fed - 1].chunks[0] if fed and not is_shared else 0
+            parts.append(ModelPart(name=path, module=holder, chunks=chunks, shared=is_shared, carried_to=carried_to))
         else:
             chunks_of[holder].update(chunks)
     for part in parts:

@@ -67,6 +67,12 @@ class PlanConfig:
     """Tokens in a sample. Default: 4096, or the model's limit if lower."""
     document_len: int | None = None
     """For packed sequences whose documents don't see each other: the length of a typical token's document."""
+    images_per_sample: float = 0.0
+    """The mean number of images in a sample. Their tokens are among --seq-len."""
+    patches_per_image: int = 1024
+    """The patches that the vision tower gets of an image. `gradloom train --dry-run` shows both figures."""
+    train_towers: bool = False
+    """Plan for training the vision tower too."""
     global_batch_size: int | None = None
     """Samples in a step. Default: about half a million tokens, and at least one sample for each GPU."""
     dtype: Literal["fp32", "bf16"] = "bf16"
@@ -125,7 +131,17 @@ class PlanConfig:
             raise UsageError(
                 f"--gpu {self.gpu!r} is not known. Take the nearest of {', '.join(_GPUS)}, and set --gpu-memory-gib."
             )
-        for name in [*_POSITIVE.split(), "bucket_mib", "replicas", "tp", "cp", "ep", "pp", "weight_shards"]:
+        for name in [
+            *_POSITIVE.split(),
+            "patches_per_image",
+            "bucket_mib",
+            "replicas",
+            "tp",
+            "cp",
+            "ep",
+            "pp",
+            "weight_shards",
+        ]:
             value = getattr(self, name)
             if value is not None and not 0 < value < math.inf:
                 raise UsageError(f"{flag(name)} must be above 0, not {value}.")
@@ -133,6 +149,8 @@ class PlanConfig:
             raise UsageError("--pp-schedule has no effect without --pp.")
         if self.fp8 != "none" and (self.dtype != "bf16" or self.hardware.name == "A100"):
             raise UsageError("--fp8 needs --dtype bf16, and a GPU that is newer than an A100.")
+        if not 0 <= self.images_per_sample < math.inf or (self.train_towers and not self.images_per_sample):
+            raise UsageError(f"--images-per-sample must be above 0 here, not {self.images_per_sample:g}.")
         if self.gpus > _MOST_GPUS:
             raise UsageError(f"--gpus {self.gpus:,} is beyond the limit of {_MOST_GPUS:,}.")
         if self.seq_len is not None and self.seq_len < 2:

@@ -19,6 +19,7 @@ from gradloom.planner.model import RankModel
 from gradloom.planner.search import micro_batch_sizes, recompute_modes
 from gradloom.planner.state import Gathering, RankBuffers, Traffic, sent
 from gradloom.planner.timing import Machine, RankWork
+from gradloom.planner.tower import TowerEstimate
 from gradloom.sharding.placement import WINDOW_ELEMENTS, default_bucket_mib
 from gradloom.train.build import DTYPES
 
@@ -129,6 +130,7 @@ class Estimator:
     def __init__(self, config: PlanConfig, machine: Machine, part: RankModel, cache: SharedEstimates) -> None:
         self._config = config
         self._machine = machine
+        self._tower = TowerEstimate.of(part.trace.info, config)
         self._part = part
         self._placed = cache.states
         self._replays = cache.replays
@@ -192,6 +194,10 @@ class Estimator:
             # The logits are gone before backward starts, and what the loss keeps before it reaches the blocks.
             "workspace": round(max(logits, in_backward - loss_kept)),
         }
+        if stage.number == 0:
+            in_flight = stage.held(microbatches) / stage.share
+            memory["activations"] += round(size * self._tower.kept_bytes(recompute) * in_flight)
+            memory["workspace"] = max(memory["workspace"], round(size * self._tower.block_bytes))
         if part.fp8:
             memory["fp8"] = state.fp8_bytes(part.fp8_indices)
         inputs = round(size * kept.inputs * stage.held(microbatches)) if offloads_inputs else 0
@@ -252,11 +258,13 @@ class Estimator:
         passes = 1 if recompute == "none" else 4 / 3
         # Backward repeats each GEMM once for the input's gradient, and attention twice.
         fp8_weight_gradients = 1 if self._config.fp8 == "tensorwise" else 0
-        head_flops = size * flops["head"] if stage.has_head else 0
+        outside_flops = size * flops["head"] if stage.has_head else 0
+        tower_passes = size * self._tower.passes(recompute) if stage.number == 0 else 0
+        outside_flops += tower_passes * self._tower.gemm_flops
         return RankWork(
-            gemm_flops=samples * ((forwards + 1) * flops["forward"] + flops["weights"]) + head_flops,
+            gemm_flops=samples * ((forwards + 1) * flops["forward"] + flops["weights"]) + outside_flops,
             fp8_flops=samples * (forwards + 1 + fp8_weight_gradients) * flops["fp8"],
-            attention_flops=samples * (forwards + 2) * flops["attention"],
+            attention_flops=samples * (forwards + 2) * flops["attention"] + tower_passes * self._tower.attention_flops,
             activation_bytes=samples * self._moved * passes,
             gradient_elements=self._part.trainable_elements * stage.share,
             master_elements=state.master_elements,

@@ -6,6 +6,7 @@ parallelism and pipeline stages don't change these figures, so many layouts shar
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cache, cached_property
 from itertools import groupby
 from operator import attrgetter
@@ -52,10 +53,17 @@ from gradloom.train.build import DTYPES
 
 def meta_model(source: ModelSource, config: PlanConfig) -> nn.Module:
     """The model as the engine would compute with it, without memory."""
+    source = replace(source, build=replace(source.build, train_towers=config.train_towers))
     model = empty_model(source)
     if config.lora_rank:
         model = add_lora(
-            model, base=source.name, rank=config.lora_rank, alpha=1.0, dropout=0.0, targets=config.lora_targets
+            model,
+            base=source.name,
+            rank=config.lora_rank,
+            alpha=1.0,
+            dropout=0.0,
+            targets=config.lora_targets,
+            adapt_towers=config.train_towers,
         )
     for param, dtype in compute_dtypes(model, DTYPES[config.dtype]).items():
         param.data = torch.empty_like(param, dtype=dtype)

@@ -20,6 +20,7 @@ from gradloom.planner.config import PlanConfig
 from gradloom.planner.estimate import Estimate, Estimator, SharedEstimates
 from gradloom.planner.model import RankModel, fp8_layers, layers_keeping_no_input, meta_model, packed_weights
 from gradloom.planner.timing import Machine
+from gradloom.planner.tower import TowerEstimate
 from gradloom.planner.trace import Trace
 from gradloom.train.config import TrainConfig
 
@@ -69,6 +70,8 @@ class Shortlist:
                 words.append(flag(name))
             elif name == "zero" or (value and value != getattr(TrainConfig, name)):
                 words += [flag(name), str(value)]
+        if config.train_towers:
+            words.append("--train-towers")
         if config.lora_targets:
             words += ["--lora-targets", *config.lora_targets]
         if not config.compile:
@@ -96,6 +99,8 @@ def _search(config: PlanConfig) -> Shortlist:
     if not options:
         raise UsageError("\n".join(["No layout is valid with these flags.", *left_out.values()]))
     unsharded = RankModel(trace)
+    tower = TowerEstimate.of(trace.info, config)
+    model_flops = unsharded.model_flops + tower.passes("none") * (tower.gemm_flops + tower.attention_flops)
     preference = (
         f"Among layouts within {NEAR:.0%} of the fastest, those that leave {SPARE:.0%} of the memory free come first, "
         "and then those with the fewest axes."
@@ -105,7 +110,7 @@ def _search(config: PlanConfig) -> Shortlist:
         parameters=sum(param.numel() for param in model.parameters()),
         trainable=sum(param.numel() for param in model.parameters() if param.requires_grad),
         active=unsharded.active_parameters,
-        ideal_seconds=unsharded.model_flops * (config.global_batch_size or 0) / (config.gpus * machine.peak),
+        ideal_seconds=model_flops * (config.global_batch_size or 0) / (config.gpus * machine.peak),
         estimates=_ranked(options, config.hardware.memory_gib * 2**30),
         left_out=list(left_out.values()),
         assumptions=[*machine.assumptions(), preference],
@@ -150,13 +155,14 @@ def _options(
     @cache
     def pipeline_plan(pp: int, schedule: Name) -> pipeline.PipelinePlan | None:
         try:
-            return pipeline.plan_pipeline(info, Layout(pp=pp), schedule)
+            return pipeline.plan_pipeline(info, Layout(pp=pp), schedule, tower_load=tower.load)
         except UsageError as error:
             if config.pp is not None:
                 left_out[str(error)] = f"--pp {pp} --pp-schedule {schedule}: {for_command_line(error)}"
             return None
 
     info = trace.info
+    tower = TowerEstimate.of(info, config)
     fp8 = fp8_layers(info.model, config)
     shared = SharedEstimates(layers_keeping_no_input(info.model, config, fp8))
     experts = allowed(config.ep, lambda: min(layer.count for layer in check_ep(info)))

@@ -5,6 +5,7 @@ is recognised by its storage, which views and detached copies share.
 """
 
 import functools
+import inspect
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from gradloom.core import compiler_compat, torch_compat
 from gradloom.core.errors import GradloomError
 from gradloom.core.transformers_compat import CHECKPOINT_ATTRIBUTE
 from gradloom.core.trees import map_tensors
+from gradloom.model.families import PER_LAYER_INPUT
 from gradloom.model.layers import first_argument, has_dropout, may_add_between_blocks
 from gradloom.model.patches import Patches
 from gradloom.tensor_parallel.collectives import SharedState, Site, redistribute
@@ -145,6 +147,8 @@ class SequenceSharding:
             raise _broken_chain(call and call.block, f"it was reshaped before {block.name} ran")
         if call is not None:
             call.block = block.name
+        if kwargs.get(PER_LAYER_INPUT) is not None or (len(args) > 1 and _takes_own_input(type(block.module).forward)):
+            args, kwargs = _with_own_input_sharded(args, kwargs, tokens, site)
         kwargs = {**kwargs, _TOKENS_ARGUMENT: tokens}
         return ((x, *args[1:]), kwargs) if args else (args, {**kwargs, name: x})
 
@@ -166,6 +170,23 @@ class SequenceSharding:
             return result
         out = redistribute(out, SHARD_TOKENS, REPLICATE, site, tokens=tokens)
         return type(result)((out, *result[1:])) if several else out
+
+
+@functools.cache
+def _takes_own_input(forward: Callable[..., Any]) -> bool:
+    return list(inspect.signature(forward).parameters)[2:3] == [PER_LAYER_INPUT]
+
+
+def _with_own_input_sharded(
+    args: tuple, kwargs: dict[str, Any], tokens: tuple[int, ...], site: Site
+) -> tuple[tuple, dict[str, Any]]:
+    """Shard the embedding that each of Gemma 4's blocks gets beside the hidden state, and combines with that."""
+    by_name = PER_LAYER_INPUT in kwargs
+    x = kwargs[PER_LAYER_INPUT] if by_name else args[1]
+    if x is None or x.shape[:-1] != tokens:
+        return args, kwargs
+    x = redistribute(x.contiguous(), REPLICATE, SHARD_TOKENS, site)
+    return (args, kwargs | {PER_LAYER_INPUT: x}) if by_name else ((args[0], x, *args[2:]), kwargs)
 
 
 def _broken_chain(name: object, problem: str) -> GradloomError:

@@ -56,6 +56,7 @@ class TowerLoad:
     per_pixel_value: float = 0.0
     per_token: float = 0.0
     """Its mean over the training data."""
+    note: str = ""
 
     @classmethod
     def of(cls, model: Any, data: Dataset) -> "TowerLoad":
@@ -65,7 +66,15 @@ class TowerLoad:
         per_value = tower.weights * tower.relative_passes / tower.values_per_patch / token_cost(info)
         sources = zip(data.stats["train"], data.weights, strict=True)
         density = sum(float(share) * stats.get("pixel_values", 0) / max(stats["tokens"], 1) for stats, share in sources)
-        return cls(per_value, per_value * density)
+        train = data.stats["train"]
+        images = sum(stats.get("images", 0) for stats in train)
+        patches = sum(stats.get("pixel_values", 0) for stats in train) / tower.values_per_patch
+        note = (
+            f"The vision tower does {per_value * density:.2g} times the work of the decoder's blocks. For gradloom "
+            f"plan: --images-per-sample {images / max(data.samples_per_epoch, 1):.3g} "
+            f"--patches-per-image {patches / max(images, 1):.0f}."
+        )
+        return cls(per_value, per_value * density, note if images else "")
 
 
 class Prefetcher(Generic[K, T]):

@@ -134,6 +134,8 @@ def prepare_job(requested: TrainConfig, *, held_out_only: bool = False, data_ver
     config = replace(config, seq_len=data.seq_len)
     check_image_options(requested, data, preparation.processor)
     tower_load = TowerLoad.of(model, data)
+    if tower_load.note:
+        notes.append(tower_load.note)
     tower_cuts: tuple[int, ...] = ()
     if data.processor is not None:
         config = replace(config, cuda_graph=False)
