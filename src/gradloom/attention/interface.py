@@ -29,7 +29,7 @@ from torch import Tensor, nn
 
 from gradloom.attention.documents import Documents, ScoreOptions
 from gradloom.attention.function import LOCAL, Route
-from gradloom.core import transformers_compat
+from gradloom.core import compiler_compat, transformers_compat
 from gradloom.core.errors import UsageError
 from gradloom.core.overrides import overridden
 from gradloom.core.transformers_compat import ATTENTION_ATTRIBUTE
@@ -45,6 +45,8 @@ MaskMaker = Callable[[dict[str, Any]], Any]
 _maker: ContextVar[MaskMaker | None] = ContextVar("mask_maker", default=None)
 _live_masks: Counter[int] = Counter()
 """How many live masks need each config, by its id, to name our attention."""
+_released: list[Any] = []
+"""The config of each mask that has died, and is still counted."""
 
 
 class DocumentMask:
@@ -160,10 +162,14 @@ def document_mask(decoder: nn.Module, documents: Documents, window: int, route: 
 
 def _release(config: Any) -> None:
     """Give a config its own implementation back when the last mask that needed ours has died."""
-    _live_masks[id(config)] -= 1
-    if not _live_masks[id(config)]:
-        del _live_masks[id(config)]
-        setattr(config, ATTENTION_ATTRIBUTE, implementation_of(config))
+    _released.append(config)
+    # The collector may free a mask while the compiler traces a later call, which must keep seeing the same config.
+    while _released and not compiler_compat.is_tracing():
+        config = _released.pop()
+        _live_masks[id(config)] -= 1
+        if not _live_masks[id(config)]:
+            del _live_masks[id(config)]
+            setattr(config, ATTENTION_ATTRIBUTE, implementation_of(config))
 
 
 def window_of(request: dict[str, Any]) -> int | None:

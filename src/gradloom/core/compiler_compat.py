@@ -130,6 +130,11 @@ def compiler_is_off() -> bool:
     return config.disable or os.environ.get("TORCHDYNAMO_DISABLE") == "1" or eval_frame._stance.stance == "force_eager"
 
 
+def is_tracing() -> bool:
+    """Whether the compiler is at work on this thread. Unlike `is_compiling`, this is for code that it isn't tracing."""
+    return torch._guards.CompileContext.try_get() is not None
+
+
 def higher_recompile_limit() -> Any:
     """Return a context, or decorator, that raises the recompile limit from torch's 8 to 64."""
     from torch._dynamo import config
