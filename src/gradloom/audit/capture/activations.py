@@ -183,7 +183,8 @@ class ActivationRecorder:
         return [
             activation
             for activation in everything
-            if self.left_out.keys().isdisjoint([activation.module, activation_name(activation.module, activation.slot)])
+            if self.left_out.get(activation.module) != TILED
+            and activation_name(activation.module, activation.slot) not in self.left_out
         ]
 
 
