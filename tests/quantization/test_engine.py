@@ -155,3 +155,19 @@ def test_on_gpus(gpu_ranks, tmp_path, kind, layout, dtype):
 
 def unpacked_gradients(source, layout):
     return gradients(lora_engine(source, layout, device=None, dtype=torch.bfloat16))
+
+
+def _stacks_on_gpus(kind):
+    torch.manual_seed(0)
+    plain = plain_lora(tiny_model(kind)).eval()
+    engine = gradloom.parallelize(copy.deepcopy(plain), gradloom.Layout(zero=3), quantize="nf4")
+    plain.load_state_dict(engine.full_state_dict())
+    assert_gradients_equal(gradients(engine), plain_gradients(plain, own_loss, batches())[1], rtol=1e-4, floor=1e-6)
+    engine.close()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["inkling_text", "jetmoe", "dbrx"])
+@pytest.mark.tiers(thorough="inkling_text")  # The others index by values, which the null driver lacks.
+def test_experts_that_run_their_own_code_on_gpus(gpu_ranks, kind):
+    gpu_ranks.run(2, _stacks_on_gpus, kind)

@@ -47,9 +47,9 @@ def _lazily(kind: type, name: str, args: Any, kwargs: Any) -> Tensor | None:
     elif rest and isinstance(rest[0], kind) and first.ndim >= 2:
         weight, *bias = rest
         if name in _PRODUCTS:
-            return weight.multiply(first)
+            return weight.product_with(first)
         if name == "linear" and all(value is None for value in bias):
-            return weight.transposed().multiply(first)
+            return weight.transposed().product_with(first)
     return None
 
 
@@ -86,7 +86,7 @@ class PackedStack(PackedWeight):
     def transposed(self) -> Tensor:
         return self._with(self.param, not self.packing.transposed)
 
-    def multiply(self, x: Tensor) -> Tensor:
+    def product_with(self, x: Tensor) -> Tensor:
         return _PackedProduct.apply(autocast(x), self.param, self.decoder.register(), self.packing.transposed)
 
     @classmethod
@@ -121,7 +121,7 @@ class _Adapted(Tensor):
     def transposed(self) -> Tensor:
         return self.of(self.base.mT, [(right.mT, left.mT, scale) for left, right, scale in self.factors])
 
-    def multiply(self, x: Tensor) -> Tensor:
+    def product_with(self, x: Tensor) -> Tensor:
         return sum((scale * (x @ left) @ right for left, right, scale in self.factors), start=x @ self.base)
 
     def _added(self) -> Tensor:
