@@ -25,8 +25,8 @@ ORDER = [
     ["hf/trainer"],
     ["audit"],
     ["data", "launch"],
-    ["train"],
-    ["planner", "testing"],
+    ["planner"],
+    ["train", "testing"],
     ["doctor"],
     ["cli"],
 ]

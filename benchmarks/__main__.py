@@ -69,6 +69,7 @@ def main(argv: list[str] | None = None) -> int:
         "skipping": partial(skipping.measured, "post-cpu"),
         "1b-skipping": partial(skipping.measured, "1b"),
         "qlora": qlora.measured,
+        "plan-time": plans.answer_time,
         "fit-cost": fitting.cost,
         "fp8": fp8.on_a_gpu,
         "fp8-loss": learning.fp8_loss,
@@ -80,7 +81,8 @@ def main(argv: list[str] | None = None) -> int:
         suites |= {"calibration": modelled.calibration, "1b-modelled": modelled.throughput, "idle": modelled.idle}
         suites |= {"host": modelled.host, "dpo": modelled.dpo, "muon": modelled.muon, "fp8-modelled": fp8.modelled}
         suites |= {"skipping-modelled": skipping.modelled, "qlora-modelled": qlora.modelled}
-        suites |= {"stream": preferences.streaming, "qlora-memory": qlora.memory, "fit-limits": fitting.limits}
+        suites |= {"stream": preferences.streaming, "qlora-memory": qlora.memory}
+        suites |= {"fit-limits": fitting.limits, "fit-unaided": fitting.unaided}
         suites |= {"packed-gpu": long_context.packed, "context": long_context.context}
         suites |= {"hybrid-blocks": hybrids.blocks, "hybrid-context": hybrids.context}
         suites |= {"experts": mixtures.modelled_experts, "stages": pipelines.stages, "plan-memory": plans.memory}

@@ -13,18 +13,18 @@ Suite = Literal[
     *("trl", "dpo-trainer", "images", "skipping", "fp8-loss", "muon-loss", "plan-speed"),
     *("135m", "135m-fake8", "1b", "1b-fake8", "1b-packed", "1b-packed-fake8", "attention", "fp8", "curve"),
     *("1b-skipping", "skipping-modelled", "qlora", "qlora-modelled", "qlora-memory"),
-    *("fit-limits", "fit-cost"),
+    *("fit-limits", "fit-unaided", "fit-cost", "plan-time"),
     *("calibration", "1b-modelled", "idle", "host", "dpo", "packed-gpu", "context", "experts", "stages"),
     *("fp8-modelled", "muon", "stream", "plan-memory", "hybrid-blocks", "hybrid-context"),
 ]
 MODELLED_SUITES = (
     *("calibration", "1b-modelled", "idle", "host", "dpo", "packed-gpu", "context", "experts", "stages"),
     *("fp8-modelled", "muon", "stream", "plan-memory", "skipping-modelled", "qlora-modelled", "qlora-memory"),
-    *("hybrid-blocks", "hybrid-context", "fit-limits"),
+    *("hybrid-blocks", "hybrid-context", "fit-limits", "fit-unaided"),
 )
 CPU_SUITES = (
     *("cpu", "trainer", "overhead", "memory", "save", "packed", "mixture", "pipeline"),
-    *("trl", "dpo-trainer", "images", "skipping", "fp8-loss", "muon-loss", "plan-speed"),
+    *("trl", "dpo-trainer", "images", "skipping", "fp8-loss", "muon-loss", "plan-speed", "plan-time"),
 )
 GPU_SUITES = (
     *("135m", "135m-fake8", "1b", "1b-fake8", "1b-packed", "1b-skipping"),

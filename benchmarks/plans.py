@@ -2,12 +2,13 @@
 
 import gc
 import tempfile
+import time
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
 import torch
-from transformers import GptOssConfig, PretrainedConfig
+from transformers import DeepseekV3Config, GptOssConfig, PretrainedConfig, Qwen2Config, Qwen3Config, Qwen3MoeConfig
 
 import gradloom
 from benchmarks.cpu import workload_for
@@ -16,9 +17,11 @@ from benchmarks.report import Report
 from benchmarks.workloads import WORKLOADS, Workload
 from gradloom.planner.config import PlanConfig
 from gradloom.planner.plan import Shortlist, make_plan
+from gradloom.planner.remedies import SEARCHED
 
 _PLAIN = {"zero": 3, "replicas": 1, "tp": 1, "cp": 1, "ep": 1, "pp": 1, "weight_shards": 1, "recompute": "none"}
 _SPLIT = {"tp": 8, "sequence_parallel": True}
+_CHOSEN = dict.fromkeys(SEARCHED)
 
 # The model, the GPUs, a rank's rows in a step, and plan's flags.
 MEMORY: dict[str, tuple[str, int, int, dict[str, Any]]] = {
@@ -88,28 +91,65 @@ def _peaks(workload: Workload, gpus: int, layout: gradloom.Layout, flags: dict[s
 
 
 def _published() -> dict[str, tuple[PretrainedConfig, float, dict[str, Any]]]:
-    """Tokens per second and GPU on H100s, and the flags nearest to each run. docs/planning.md has the sources."""
-    small, large = (replace(WORKLOADS[size], sequence=1 << 17) for size in ("8b", "70b"))
-    largest = replace(large, hidden=16384, ffn=53248, layers=126, heads=128).config()
+    """Tokens per second and GPU on H100s, and the flags nearest to each run. docs/planning.md has the sources.
+
+    Where a run's layout is not known, `plan` chooses it.
+    """
+    models = configs()
     titan = {"gpus": 8, "seq_len": 8192, "global_batch_size": 8, "recompute": "selective"}
     staged = {**_SPLIT, "gpus": 512, "seq_len": 8192, "global_batch_size": 256, "pp": 8, "recompute": "full"}
     staged |= {"fp8": "tensorwise", "zero": 2}
     meta = {**_SPLIT, "gpus": 16384, "pp": 16, "pp_schedule": "interleaved", "zero": 1}
     nemo = {"gpus": 8, "seq_len": 4096}
     ring = {"gpus": 64, "seq_len": 8192, "global_batch_size": 128, "cp": 2, "recompute": "full"}
-    oss = GptOssConfig(num_hidden_layers=24, num_local_experts=32)
     mixture = {**nemo, "global_batch_size": 512, "micro_batch_size": 4, "ep": 8}
+    bridge = {**_CHOSEN, "seq_len": 8192, "global_batch_size": 128, "fp8": "tensorwise"}
+    lora = {**_CHOSEN, "seq_len": 4096, "global_batch_size": 32, "lora_rank": 16}
+    million = {**_CHOSEN, "gpus": 8, "seq_len": 1 << 20, "global_batch_size": 1, "cp": 8, "compile": False}
+    small, large, largest = models["8B"], models["70B"], models["405B"]
     return {
-        "Llama 3 8B": (small.config(), 6150, titan),
-        "Llama 3 8B, rowwise": (small.config(), 6768, titan | {"fp8": "rowwise"}),
-        "Llama 3 8B, tensorwise": (small.config(), 7689.5, titan | {"fp8": "tensorwise"}),
-        "Llama 3 70B, cp=2": (large.config(), 866.8, ring),
+        "Llama 3 8B": (small, 6150, titan),
+        "Llama 3 8B, rowwise": (small, 6768, titan | {"fp8": "rowwise"}),
+        "Llama 3 8B, tensorwise": (small, 7689.5, titan | {"fp8": "tensorwise"}),
+        "Llama 3 8B, FP8, Megatron": (small, 14451, bridge | {"gpus": 8}),
+        "Llama 3 70B, FP8, Megatron": (large, 1664, bridge | {"gpus": 64}),
+        "Llama 3 70B, cp=2": (large, 866.8, ring),
         "Llama 3 405B on 512, 1F1B": (largest, 100, staged | {"pp_schedule": "1f1b"}),
         "Llama 3 405B on 512, interleaved": (largest, 128, staged | {"pp_schedule": "interleaved"}),
         "Llama 3 405B on 16,384": (largest, 0.41, meta | {"seq_len": 8192, "global_batch_size": 2048}),
         "The same at 128k": (largest, 0.38, meta | {"seq_len": 1 << 17, "global_batch_size": 128, "cp": 16}),
-        "Qwen3-30B-A3B": (WORKLOADS["30b-a3b"].config(), 12040, mixture),
-        "gpt-oss-20b": (oss, 13058, nemo | {"global_batch_size": 256, "micro_batch_size": 2}),
+        "Qwen3-30B-A3B": (models["30B-A3B"], 12040, mixture),
+        "Qwen3-235B, FP8": (
+            models["235B-A22B"],
+            1712,
+            bridge | {"gpus": 256, "seq_len": 4096, "global_batch_size": 2048},
+        ),
+        "gpt-oss-20b": (models["gpt-oss-20b"], 13058, nemo | {"global_batch_size": 256, "micro_batch_size": 2}),
+        "Qwen3-8B, a million tokens": (models["Qwen3-8B"], (1 << 20) / 380 / 8, million),
+        "LoRA, Llama 3 8B": (small, 12473, lora | {"gpus": 1}),
+        "LoRA, Qwen2.5 7B": (models["Qwen2.5-7B"], 14110, lora | {"gpus": 1}),
+        "LoRA, Llama 3 70B": (large, 1092, lora | {"gpus": 8}),
+        "LoRA, Llama 3 70B, FP8": (large, 2643, lora | {"gpus": 8, "fp8": "tensorwise"}),
+    }
+
+
+def configs() -> dict[str, PretrainedConfig]:
+    small, large, moe = (replace(WORKLOADS[size], sequence=1 << 17) for size in ("8b", "70b", "30b-a3b"))
+    qwen: dict[str, Any] = {"num_key_value_heads": 4, "head_dim": 128, "max_position_embeddings": 1 << 20}
+    return {
+        "8B": small.config(),
+        "70B": large.config(),
+        "405B": replace(large, hidden=16384, ffn=53248, layers=126, heads=128).config(),
+        "30B-A3B": moe.config(),
+        "235B-A22B": Qwen3MoeConfig(
+            **qwen, hidden_size=4096, num_hidden_layers=94, num_attention_heads=64, moe_intermediate_size=1536
+        ),
+        "671B": DeepseekV3Config(),
+        "gpt-oss-20b": GptOssConfig(num_hidden_layers=24, num_local_experts=32),
+        "Qwen3-8B": Qwen3Config(**qwen | {"num_key_value_heads": 8}, intermediate_size=12288, num_hidden_layers=36),
+        "Qwen2.5-7B": Qwen2Config(
+            **qwen, hidden_size=3584, intermediate_size=18944, num_hidden_layers=28, num_attention_heads=28
+        ),
     }
 
 
@@ -118,8 +158,26 @@ def speed(options: Options) -> Report:
     rows = list(options.choose(_published()).items())
     for name, (model, published, flags) in rows[: 2 if options.tiny else None]:
         plan = _plan(model, **flags)
-        (planned,) = plan.estimates
+        planned = plan.estimates[0]
         rate = flags["global_batch_size"] * flags["seq_len"] / flags["gpus"] / planned.step_seconds
         report.rows[name] = {"planned": rate if published > 1 else plan.mfu(planned), "published": published}
         report.ratios[f"planned / published: {name}"] = report.rows[name]["planned"] / published
+    return report
+
+
+def answer_time(options: Options) -> Report:
+    """The first plan also imports what the probes need, so it is not timed."""
+    report = Report("plan-time: seconds of one core for a plan, and its choice against the fastest of --all")
+    models = configs()
+    rows = {"8B on 8": 8, "70B on 64": 64, "30B-A3B on 16": 16, "235B-A22B on 256": 256, "671B on 1,024": 1024}
+    rows |= {"405B on 16,384": 16384}
+    _plan(workload_for("8b", replace(options, layers=2)).config(), **_CHOSEN, gpus=2)
+    for name, gpus in list(options.choose(rows).items())[: 2 if options.tiny else None]:
+        model = workload_for("8b", options).config() if options.tiny else models[name.split()[0]]
+        start = time.process_time()
+        chosen = _plan(model, **_CHOSEN, gpus=gpus).estimates[0]
+        seconds = time.process_time() - start
+        everything = _plan(model, **_CHOSEN, gpus=gpus, all=True).estimates
+        fastest = min(estimate.step_seconds for estimate in everything if estimate.fits)
+        report.rows[name] = {"seconds": seconds, "chosen / fastest": chosen.step_seconds / fastest}
     return report

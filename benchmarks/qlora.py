@@ -95,7 +95,7 @@ def write_empty_source(folder: Path, config: Any) -> int:
         model = transformers.AutoModelForCausalLM.from_config(config)
     infos = []
     for name, param in model.named_parameters():
-        if param.ndim == 3:  # gpt-oss's experts, in MXFP4.
+        if param.ndim == 3 and config.model_type == "gpt_oss":  # Its experts are in MXFP4.
             groups = len(param), param.shape[2], param.shape[1] // 32
             infos.append(shards.TensorInfo(f"{name}_blocks", (*groups, 16), torch.uint8))
             infos.append(shards.TensorInfo(f"{name}_scales", groups, torch.uint8))

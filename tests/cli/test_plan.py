@@ -2,6 +2,7 @@ import json
 import shlex
 import subprocess
 import sys
+from dataclasses import replace
 from itertools import product
 
 import pytest
@@ -17,7 +18,7 @@ from gradloom.planner.model import RankModel, meta_model
 from gradloom.planner.plan import make_plan
 from gradloom.planner.state import Traffic
 from gradloom.planner.timing import Machine
-from gradloom.planner.trace import Trace
+from gradloom.planner.trace import GemmShape, Trace
 from gradloom.train.config import TrainConfig
 from tests.planner.real import write_config
 
@@ -53,9 +54,9 @@ def test_the_printed_flags_are_a_fast_layout_that_fits_and_train_takes_them(tmp_
     fitting = [layout for layout in plan["layouts"] if layout["fits"]]
     assert code == 0 and plan["parameters"] == 8_030_261_248 and 0 < len(fitting) < len(plan["layouts"])
     assert all(layout["fits"] == (sum(layout["memory"].values()) <= 0.9 * 79 * 2**30) for layout in plan["layouts"])
-    near = [x for x in fitting if x["step_seconds"] <= 1.05 * min(layout["step_seconds"] for layout in fitting)]
+    near = [x for x in fitting if x["step_seconds"] <= 1.1 * min(layout["step_seconds"] for layout in fitting)]
     assert plan["best"] == near[0]["flags"] and plan["active"] == plan["parameters"]
-    assert near[0]["total_memory"] <= max(0.75 * 79 * 2**30, min(layout["total_memory"] for layout in near))
+    assert Layout(**near[0]["layout"]) in (Layout(zero=2), Layout(zero=3)) and len(near) > 2
     # PaLM's count: 6 for each weight but the embedding's, and 12 x layers x width x length for attention.
     flops = (6 * (plan["parameters"] - 128256 * 4096) + 12 * 32 * 4096 * 4096) * 2**19
     assert near[0]["mfu"] == pytest.approx(flops / near[0]["step_seconds"] / (4 * 989e12), rel=1e-3)
@@ -86,7 +87,43 @@ def test_less_memory_is_answered_with_recompute_and_then_with_a_refusal(tmp_path
     assert json.loads(run(capsys, *flags, 200)[1])["layouts"][0]["recompute"] == "none"
     assert json.loads(run(capsys, *flags, 40)[1])["layouts"][0]["recompute"] == "full"
     code, out, err = run(capsys, *flags, 16)
-    assert code == 1 and json.loads(out)["best"] is None and "No layout fits" in err
+    assert code == 1 and json.loads(out)["best"] is None and "No layout fits" in err and "It would fit with" in err
+
+
+def test_one_small_card_takes_each_way_to_fit_only_when_it_needs_it(tmp_path):
+    def best(**flags):
+        config = PlanConfig(model=write_config(tmp_path, **LLAMA_8B), gpus=1, gpu="rtx4090", lora_rank=16, **flags)
+        plan = make_plan(config)
+        taken = parse_config(TrainConfig, shlex.split(plan.flags(plan.estimates[0])), prog="gradloom train")
+        assert plan.estimates[0].fits and taken.recompute_blocks == plan.estimates[0].recompute_blocks
+        return taken
+
+    some = best(quantize="nf4")
+    assert (
+        some.recompute == "full" and 0 < some.recompute_blocks < 32 and not (some.tile_tokens or some.offload_weights)
+    )
+    long = best(quantize="nf4", seq_len=1 << 17)
+    assert long.recompute == "offload" and long.tile_tokens and not long.offload_weights
+    assert best(gpu_memory_gib=12).offload_weights
+
+
+def test_a_narrow_gemm_is_slower_for_its_flops():
+    machine = Machine(PlanConfig(model="m"))
+
+    def rate(*shape):
+        return GemmShape(*shape).flops / machine.gemm_seconds(GemmShape(*shape)) / machine.peak
+
+    assert 0.6 < rate(8192, 4096, 14336) < 0.75
+    assert rate(32768, 192, 4096, 128) < 0.6 * rate(32768, 1536, 4096, 16) and rate(4096, 4096, 16) < 0.05
+
+
+@pytest.mark.thorough
+def test_skipping_layouts_changes_no_choice(tmp_path, monkeypatch):
+    config = PlanConfig(model=write_config(tmp_path, **LLAMA_8B | {"num_hidden_layers": 8}), gpus=16, gpu="l40s")
+    everything = make_plan(replace(config, all=True))
+    monkeypatch.setattr("gradloom.planner.plan._SMALL_SEARCH", 0)
+    some = make_plan(config)
+    assert some.skipped and some.estimates[0] == everything.estimates[0]
 
 
 def test_offload_lets_llama_3_8b_train_on_one_h100(tmp_path, capsys):
@@ -178,7 +215,7 @@ def test_which_link_carries_a_collective(gpus, layout, axes, network):
         ("--seq-len 65", "more than the 64 positions"),
         ("--zero 3 --weight-shards 2", "--weight-shards works with --zero 0 or 1"),
         ("--tp 2 --recompute selective", "use --recompute or --no-compile"),
-        ("--fp8 --gpu a100", "newer than an A100"),
+        ("--fp8 --gpu rtx3090", "newer than an A100"),
         ("--fp8", "found no linear layer"),
         ("--ep 2", "has none that use"),
         ("--pp-schedule zbv", "without --pp"),
@@ -205,7 +242,7 @@ def test_the_flags_need_no_torch():
 
 @pytest.mark.slow
 def test_405b_on_16384_gpus(tmp_path):
-    plan = make_plan(PlanConfig(model=write_config(tmp_path, **LLAMA_405B), gpus=16384))
+    plan = make_plan(PlanConfig(model=write_config(tmp_path, **LLAMA_405B), gpus=16384, all=True))
     assert plan.parameters == 405_853_388_800 and plan.estimates[0].fits
     (sharded,) = (estimate for estimate in plan.estimates if estimate.layout == Layout(zero=3))
     state = sum(sharded.memory[kind] for kind in ("weights", "gradients", "masters", "moments"))

@@ -12,6 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from gradloom.core.errors import GradloomError, RankError
 from gradloom.launch.rendezvous import fresh_prefix
+from gradloom.planner.hardware import peak_flops
 from gradloom.train import meter
 from gradloom.train.config import TrainConfig
 from gradloom.train.folder import MetricsFile
@@ -96,7 +97,7 @@ def test_flops_match_pytorchs_count(tied):
 
 def test_only_known_gpus_have_a_peak():
     names = ["NVIDIA H100 80GB HBM3", "NVIDIA H100 PCIe", "NVIDIA A100-SXM4-80GB", "NVIDIA RTX A1000"]
-    assert [meter.peak_flops(name) for name in names] == [989e12, 756e12, 312e12, None]
+    assert [peak_flops(name) for name in names] == [989e12, 756e12, 312e12, None]
 
 
 @pytest.mark.parametrize("terminal", [True, False])

@@ -42,11 +42,12 @@ def main(argv: list[str]) -> int:
     config = PlanConfig(**vars(flags))
     check_model_path(config.model)
     from gradloom.planner.plan import make_plan
+    from gradloom.planner.remedies import why_nothing_fits
 
     plan = make_plan(config)
     print(json.dumps(as_json(plan), indent=1) if config.json else as_text(plan))
     if not plan.estimates[0].fits:
-        print(_no_fit(plan), file=sys.stderr)
+        print(why_nothing_fits(plan, config), file=sys.stderr)
         return 1
     return 0
 
@@ -84,11 +85,8 @@ def as_text(plan: "Shortlist") -> str:
         *_table(plan, shown),
         "",
     ]
-    if len(shown) < len(plan.estimates):
-        fitting = sum(estimate.fits for estimate in plan.estimates)
-        lines += [
-            f"These are the best of each kind of {len(plan.estimates):,} layouts; {fitting:,} fit. --all shows all."
-        ]
+    if len(shown) < len(plan.estimates) + plan.skipped:
+        lines += [f"These are the most promising of {len(plan.estimates) + plan.skipped:,} layouts. --all shows all."]
     for title, items in (("Left out:", plan.left_out), ("Assumptions:", plan.assumptions)):
         if items:
             lines.append(title)
@@ -119,6 +117,7 @@ def _best_of_each_kind(estimates: list["Estimate"]) -> list["Estimate"]:
 
 def _settings(estimate: "Estimate") -> dict[str, str]:
     layout = estimate.layout
+    recompute = estimate.recompute if estimate.recompute_blocks is None else f"{estimate.recompute_blocks} blocks"
     schedule = {"interleaved": "+int", "zbv": "+zbv"}.get(estimate.pp_schedule, "")
     return {
         "zero": str(layout.zero),
@@ -129,7 +128,7 @@ def _settings(estimate: "Estimate") -> dict[str, str]:
         "pp": f"{layout.pp}{schedule}",
         "w.sh.": str(layout.weight_shards),
         "micro": str(estimate.micro_batch_size),
-        "recompute": estimate.recompute,
+        "recompute": recompute + ("+tiles" if estimate.tile_tokens else ""),
     }
 
 
@@ -151,21 +150,6 @@ def _table(plan: "Shortlist", estimates: list["Estimate"]) -> list[str]:
     at = len(names)
     titles = [above("", 0, at), above(" GiB on each GPU ", at, 6), above(" GiB sent ", at + 6, 2)]
     return ["  ".join(titles), *("  ".join(map(str.rjust, row, widths)).rstrip() for row in rows)]
-
-
-def _no_fit(plan: "Shortlist") -> str:
-    config = plan.config
-    smallest = plan.estimates[0]
-    passing = smallest.memory["activations"] + smallest.memory["workspace"]
-    remedy = "more GPUs, a shorter --seq-len" if 2 * passing > smallest.total_memory else "more GPUs"
-    if not config.lora_rank:
-        remedy += " or --lora-rank"
-    elif not config.quantize:
-        remedy += " or --quantize nf4"
-    return (
-        f"No layout fits: the smallest needs {_figure(smallest.total_memory / 2**30)} GiB, too much for a GPU of "
-        f"{config.hardware.memory_gib:g}. Try {remedy}, and leave out any other layout flags."
-    )
 
 
 def _figure(value: float) -> str:

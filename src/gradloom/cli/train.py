@@ -18,7 +18,13 @@ def _inherited(settings: SettingValues) -> SettingValues:
 
 
 def main(argv: list[str]) -> int:
-    config = parse_config(TrainConfig, argv, prog="gradloom train", inherit=_inherited)
+    given: set[str] = set()
+
+    def inherit(settings: SettingValues) -> SettingValues:
+        given.update(name for name, value in settings.items() if value is not None)
+        return _inherited(settings)
+
+    config = parse_config(TrainConfig, argv, prog="gradloom train", inherit=inherit)
     check_data_paths(config)
     # A run that resumes has its model in its checkpoints. Under torchrun, the job's id may name its folder.
     may_resume = os.path.isdir(os.path.expanduser(config.out)) if config.out else under_torchrun()
@@ -27,4 +33,4 @@ def main(argv: list[str]) -> int:
     with fork_server(needed=config.starts_ranks):
         from gradloom.train.run import train
 
-        return train(config)
+        return train(config, given, argv)

@@ -266,6 +266,11 @@ HF_TRAINER_REFUSALS = (
 )
 
 
+def recompute_argument(mode: str) -> Any:
+    """The `recompute` of `parallelize` for a value of --recompute."""
+    return {"none": False, "full": True}.get(mode, mode)
+
+
 def traces_whole_blocks(layout: Layout) -> bool:
     """Whether a block has no transfers inside it, so that the compiler may recompute it."""
     return layout.tp == layout.cp == layout.weight_shards == 1

@@ -189,6 +189,8 @@ class StateDicts:
 
     def _write(self, entry: ParamState, full: Tensor) -> None:
         self._lone_reads.forget(entry)
+        if entry.weight.device != self._sharder.mesh.device:
+            self._sharder.mesh.host_link.wait_for_fetches()
         if self._sharder.is_unsharded(entry):
             entry.param.copy_(_as_local(entry, full))  # This also waits for the gather of the last update.
         for shard in (entry.master, entry.weight):

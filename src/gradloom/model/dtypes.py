@@ -8,6 +8,9 @@ from torch import nn
 from gradloom.core import torch_compat
 from gradloom.core.errors import UsageError
 
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+"""The compute dtypes, by the names that flags give them."""
+
 
 def main_dtype(model: nn.Module) -> torch.dtype:
     sizes: Counter[torch.dtype] = Counter()

@@ -1,45 +1,19 @@
-"""What `gradloom plan` can be told, and the GPUs that it knows. Imports no torch."""
+"""What `gradloom plan` can be told. Imports no torch."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 from gradloom.core.config import Layout
 from gradloom.core.errors import UsageError, flag
-from gradloom.engine.options import Options
-from gradloom.train.config import recompute_argument
+from gradloom.engine.options import Options, recompute_argument
+from gradloom.planner.hardware import GPUS, Hardware
 
 Recompute = Literal["none", "selective", "full", "offload"]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Hardware:
-    """Nominal figures for one GPU. Link speeds are for one direction."""
-
-    name: str
-    memory_gib: float
-    memory_gb_per_s: float
-    node_gb_per_s: float
-    network_gbit_per_s: float
-    host_gb_per_s: float = 64
-    """PCIe 5."""
-
-
-_GPUS = {
-    "a100-40gb": Hardware(
-        name="A100", memory_gib=39.5, memory_gb_per_s=1555, node_gb_per_s=300, network_gbit_per_s=200, host_gb_per_s=32
-    ),
-    "a100": Hardware(
-        name="A100", memory_gib=79, memory_gb_per_s=2039, node_gb_per_s=300, network_gbit_per_s=200, host_gb_per_s=32
-    ),
-    "h100": Hardware(name="H100", memory_gib=79, memory_gb_per_s=3350, node_gb_per_s=450, network_gbit_per_s=400),
-    "h200": Hardware(name="H200", memory_gib=139, memory_gb_per_s=4800, node_gb_per_s=450, network_gbit_per_s=400),
-    "b200": Hardware(name="B200", memory_gib=178, memory_gb_per_s=8000, node_gb_per_s=900, network_gbit_per_s=400),
-    "l40s": Hardware(
-        name="L40S", memory_gib=44, memory_gb_per_s=864, node_gb_per_s=32, network_gbit_per_s=50, host_gb_per_s=32
-    ),
-}
 _POSITIVE = "gpus gpus_per_node gpu_memory_gib network_gbit_per_s global_batch_size micro_batch_size document_len"
+_POSITIVE += " host_memory_gib"
 _MOST_GPUS = 1 << 20
 
 
@@ -55,11 +29,13 @@ class PlanConfig:
     gpus: int = 8
     """GPUs in the whole job."""
     gpu: str = "h100"
-    """a100, a100-40gb, h100, h200, b200 or l40s."""
+    """Such as h100, h200, b200, a100, l40s, rtx5090, rtx4090 or rtx3090."""
     gpus_per_node: int = 8
     """GPUs that share the fast link."""
     gpu_memory_gib: float | None = None
     """Default: that GPU's."""
+    host_memory_gib: float | None = None
+    """The host's memory that each GPU can offload to. Default: enough."""
     network_gbit_per_s: float | None = None
     """Between nodes, for each GPU. Default: what is usual for that GPU."""
 
@@ -115,21 +91,27 @@ class PlanConfig:
     micro_batch_size: int | None = None
     """Default: searched."""
     recompute: Recompute | None = None
-    """Default: searched, and offload only with --offload-optimizer."""
+    """Default: searched."""
+    recompute_blocks: int | None = None
+    """Default: the fewest that leave room, or with --recompute all."""
+    tile_tokens: int | None = None
+    """Default: tiles only where recompute alone doesn't fit. 0 for never."""
+    offload_weights: bool | None = None
+    """Keep the blocks' frozen weights on the host. Default: only if nothing fits without."""
     offload_optimizer: bool | None = None
     """Keep masters and optimizer state on the host. Default: only if nothing fits without."""
 
     all: bool = False
-    """Show every layout, not just the best of each kind."""
+    """Estimate and show every layout, also those that can't be the best."""
     json: bool = False
     """Print every layout as JSON, in bytes and seconds."""
 
     def __post_init__(self) -> None:
         if not self.model:
             raise UsageError("--model is empty. Give a hub name, a folder, or a config.json.")
-        if self.gpu.lower() not in _GPUS:
+        if self.gpu.lower() not in GPUS:
             raise UsageError(
-                f"--gpu {self.gpu!r} is not known. Take the nearest of {', '.join(_GPUS)}, and set --gpu-memory-gib."
+                f"--gpu {self.gpu!r} is not known. Take the nearest of {', '.join(GPUS)}, and set --gpu-memory-gib."
             )
         for name in [
             *_POSITIVE.split(),
@@ -147,7 +129,7 @@ class PlanConfig:
                 raise UsageError(f"{flag(name)} must be above 0, not {value}.")
         if (self.pp or 1) == 1 and self.pp_schedule not in (None, "1f1b"):
             raise UsageError("--pp-schedule has no effect without --pp.")
-        if self.fp8 != "none" and (self.dtype != "bf16" or self.hardware.name == "A100"):
+        if self.fp8 != "none" and (self.dtype != "bf16" or not self.hardware.has_fp8):
             raise UsageError("--fp8 needs --dtype bf16, and a GPU that is newer than an A100.")
         if not 0 <= self.images_per_sample < math.inf or (self.train_towers and not self.images_per_sample):
             raise UsageError(f"--images-per-sample must be above 0 here, not {self.images_per_sample:g}.")
@@ -168,13 +150,19 @@ class PlanConfig:
             weight_shards=self.weight_shards or 1,
         )
         layout.data_shards(self.gpus)
-        Options(recompute=recompute_argument(self.recompute or "none"), compile=self.compile).check(layout)
+        Options(
+            recompute=recompute_argument(self.recompute or "none"),
+            recompute_blocks=self.recompute_blocks,
+            tile_tokens=self.tile_tokens,
+            offload_weights=bool(self.offload_weights),
+            fp8=self.fp8 != "none",
+            compile=self.compile,
+        ).check(layout)
 
     @property
     def hardware(self) -> Hardware:
-        gpu = _GPUS[self.gpu.lower()]
-        return replace(
-            gpu,
+        gpu = GPUS[self.gpu.lower()]
+        return gpu._replace(
             memory_gib=self.gpu_memory_gib or gpu.memory_gib,
             network_gbit_per_s=self.network_gbit_per_s or gpu.network_gbit_per_s,
         )

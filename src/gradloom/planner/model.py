@@ -10,13 +10,14 @@ from dataclasses import replace
 from functools import cache, cached_property
 from itertools import groupby
 from operator import attrgetter
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import nn
 
 from gradloom.context_parallel import chunks, route
 from gradloom.core.axes import Axes, Grid
+from gradloom.core.config import Layout
 from gradloom.core.errors import UsageError
 from gradloom.core.packing import Packing
 from gradloom.core.spec import AxisShard, ParamSpec, Slicing
@@ -31,7 +32,7 @@ from gradloom.hf.quantization.apply import candidates, packed_spec
 from gradloom.hf.quantization.encode import nf4_codec
 from gradloom.kernels import cross_entropy
 from gradloom.loss.chunks import ChunkedHead
-from gradloom.model.dtypes import compute_dtypes
+from gradloom.model.dtypes import DTYPES, compute_dtypes
 from gradloom.model.experts import MoELayer
 from gradloom.model.families import SWIGLU_OUTPUT, caps_logits
 from gradloom.model.formulas import is_swiglu
@@ -42,13 +43,13 @@ from gradloom.pipeline.stages import PipelinePlan
 from gradloom.planner.config import PlanConfig
 from gradloom.planner.state import Traffic, WeightUse, WeightUses, sent
 from gradloom.planner.tp_traffic import block_traffic
-from gradloom.planner.trace import Heads, KeptBytes, TpShares, Trace
-from gradloom.sharding.owners import describe
+from gradloom.planner.trace import GemmShape, Heads, KeptBytes, TpShares, Trace
+from gradloom.sharding.owners import describe, with_weights_on_host
 from gradloom.sharding.placement import Param
 from gradloom.sharding.tables import find_tables, table_axes
 from gradloom.tensor_parallel.plan import resolve
+from gradloom.tensor_parallel.structure import TpPlan
 from gradloom.tensor_parallel.styles import COLUMNS, EMBEDDINGS, Style
-from gradloom.train.build import DTYPES
 
 
 def meta_model(source: ModelSource, config: PlanConfig) -> nn.Module:
@@ -65,6 +66,10 @@ def meta_model(source: ModelSource, config: PlanConfig) -> nn.Module:
             targets=config.lora_targets,
             adapt_towers=config.train_towers,
         )
+    return in_compute_dtype(model, config)
+
+
+def in_compute_dtype(model: nn.Module, config: PlanConfig) -> nn.Module:
     for param, dtype in compute_dtypes(model, DTYPES[config.dtype]).items():
         param.data = torch.empty_like(param, dtype=dtype)
     return model
@@ -101,6 +106,28 @@ def layers_keeping_no_input(model: nn.Module, config: PlanConfig, fp8: Sequence[
     return names
 
 
+class RankGemm(NamedTuple):
+    """A GEMM of a rank's blocks, for one sample, which runs in so many `blocks`."""
+
+    shape: GemmShape
+    blocks: int
+    trains: bool
+    fp8: bool
+
+
+def _tp_plan(trace: Trace, tp: int, sequence_parallel: bool, experts_by_token: bool) -> TpPlan:
+    key = tp, sequence_parallel, experts_by_token
+    if key not in trace.derived:
+        options: dict[str, Any] = {"sequence_parallel": sequence_parallel, "experts_by_token": experts_by_token}
+        try:
+            trace.derived[key] = resolve(trace.info, tp, 0, plan=None, **options)
+        except UsageError as error:
+            trace.derived[key] = error
+    if isinstance(trace.derived[key], UsageError):
+        raise trace.derived[key]
+    return trace.derived[key]
+
+
 class RankModel:
     """Rank 0's part, which is never smaller than another's. Raises UsageError if the model can't be sharded so."""
 
@@ -122,17 +149,15 @@ class RankModel:
         self.ep = ep
         self.tokens = 2 * chunks.chunk_length(trace.seq_len, cp) if cp > 1 else trace.seq_len
         """This rank's share of a sample."""
-        self.tp_plan = None
-        if tp > 1:
-            self.tp_plan = resolve(
-                trace.info, tp, 0, sequence_parallel=sequence_parallel, plan=None, experts_by_token=ep > 1
-            )
+        self.tp_plan = _tp_plan(trace, tp, sequence_parallel, ep > 1) if tp > 1 else None
         self._moe_layers = trace.info.moe_layers
         self._tp_slicings = self.tp_plan.slicings if self.tp_plan else {}
         self._ep_slicings = experts.slicings(self._moe_layers, ep, 0) if ep > 1 else {}
         slicings = self._tp_slicings | self._ep_slicings
         self._local_shapes = {param: slicing.local_shape(tuple(param.shape)) for param, slicing in slicings.items()}
-        tables = (cast(nn.Parameter, table.weight) for table in find_tables(trace.info).values())
+        if "tables" not in trace.derived:
+            trace.derived["tables"] = [cast(nn.Parameter, table.weight) for table in find_tables(trace.info).values()]
+        tables = trace.derived["tables"]
         self._tables = [table for table in tables if self._local_shapes.get(table, table.shape) == table.shape]
         self._packed = packed or {}
         decoded = [math.prod(self._local_shapes.get(param, param.shape)) * param.itemsize for param in self._packed]
@@ -156,24 +181,49 @@ class RankModel:
 
     # Parameters
 
-    def params(self, grid: Grid, pipeline: PipelinePlan | None = None) -> list[Param]:
+    def params(self, grid: Grid, pipeline: PipelinePlan | None, offload_weights: bool) -> list[Param]:
         """Describes the parameters as the engine's placement takes them."""
         layout = grid.layout
         over = table_axes(layout) if self._tables else ()
         stages = pipeline and (pipeline.schedule.name, pipeline.schedule.stages)
-        key = layout.weight_shards > 1, stages, over, grid.ways(over)
+        key = layout.weight_shards > 1, stages, over, grid.ways(over), offload_weights
         if key not in self._params:
-            stages_of = pipeline.stages_of if pipeline else lambda param: (0,)
             axes: dict[nn.Parameter, Axes] = dict.fromkeys(self._ep_slicings, ("ep",))
             shapes = dict(self._local_shapes)
             for table in self._tables if grid.ways(over) > 1 else ():
                 axes[table] = over
                 shapes[table] = Slicing.even(len(table), grid.ways(over), 0).local_shape(tuple(table.shape))
-            dtypes = dict.fromkeys(self._packed, torch.uint8)
-            self._params[key] = describe(
-                self.model, layout, shapes, dtypes, None, (), axes, stages_of, self._gathered_in_fp8
-            )
+            params = [
+                replace(described, numel=math.prod(shapes[param]), sharded_by=axes.get(param, ()))
+                if param in shapes
+                else described
+                for param, described in self._unsharded_params(layout, pipeline).items()
+            ]
+            self._params[key] = with_weights_on_host(params) if offload_weights else params
         return self._params[key]
+
+    def _unsharded_params(self, layout: Layout, pipeline: PipelinePlan | None) -> dict[nn.Parameter, Param]:
+        derived = self.trace.derived
+        key = "params", layout.weight_shards > 1, bool(self._packed)
+        if key not in derived:
+            dtypes = dict.fromkeys(self._packed, torch.uint8)
+            described = describe(self.model, layout, {}, dtypes, quantized=self._gathered_in_fp8)
+            derived[key] = dict(zip(self.model.parameters(), described, strict=True))
+        if pipeline is None:
+            return derived[key]
+        staged = key, pipeline.schedule.name, pipeline.schedule.stages
+        if staged not in derived:
+            derived[staged] = {param: replace(p, stages=pipeline.stages_of(param)) for param, p in derived[key].items()}
+        return derived[staged]
+
+    @cached_property
+    def local_bytes(self) -> tuple[int, int]:
+        """The bytes of the frozen weights and of the trained ones, before data parallelism and a pipeline."""
+        totals = [0, 0]
+        for param in self._unsharded_params(Layout(), None):
+            itemsize = 1 if param in self._packed else param.itemsize
+            totals[param.requires_grad] += math.prod(self._local_shapes.get(param, param.shape)) * itemsize
+        return totals[0], totals[1]
 
     @cached_property
     def fp8_indices(self) -> frozenset[int]:
@@ -191,7 +241,8 @@ class RankModel:
 
     @cached_property
     def trainable_elements(self) -> int:
-        return sum(math.prod(self._local_shapes.get(p, p.shape)) for p in self.model.parameters() if p.requires_grad)
+        params = self._unsharded_params(Layout(), None)
+        return sum(math.prod(self._local_shapes.get(p, p.shape)) for p in params if p.requires_grad)
 
     @cached_property
     def partial_elements(self) -> int:
@@ -203,9 +254,14 @@ class RankModel:
             total += sum(strip.length * row * (self.tp // strip.copies) for strip in copied)
         return total
 
-    @cache  # noqa: B019 - a plan keeps these anyway
     def uses(self, by_weight: bool, recomputes: bool) -> WeightUses:
         """Returns the order in which a micro-batch needs the weights, if each block is a unit or each weight is."""
+        key = "uses", by_weight and self.tp, recomputes
+        if key not in self.trace.derived:
+            self.trace.derived[key] = self._uses(by_weight, recomputes)
+        return self.trace.derived[key]
+
+    def _uses(self, by_weight: bool, recomputes: bool) -> WeightUses:
         index = {param: i for i, param in enumerate(self.model.parameters())}
         blocks = list(self.trace.info.blocks.values())
         backward: list[WeightUse] = []
@@ -237,10 +293,12 @@ class RankModel:
 
     # Activations
 
-    def kept(self, recompute: str, compiled: bool, keep_no_input: set[str]) -> KeptBytes:
+    def kept(self, recompute: str, compiled: bool, keep_no_input: set[str], tiles: bool = False) -> KeptBytes:
         """Returns one sample's activations. Under `tp`, even the layers in `keep_no_input` keep theirs."""
         shares = TpShares(self._tp_shares(columns_only=True), 1 / self.tp if self.sequence_parallel else 1.0)
         kept = self.trace.kept(shares, recompute, compiled, set() if self.tp_plan else keep_no_input)
+        if tiles:
+            kept = self.trace.kept_with_tiles()
         cp_share = self.tokens / self.trace.seq_len
         forward = kept.forward * cp_share
         rebuilt = kept.rebuilt * cp_share
@@ -262,8 +320,9 @@ class RankModel:
                 rebuilt += self.tokens * self._itemsize * max(features_by_layer, default=0)
             else:
                 forward += self.tokens * self._itemsize * sum(features_by_layer)
-        return KeptBytes(forward, rebuilt, kept.largest * cp_share, kept.inputs * cp_share)
+        return KeptBytes(forward, rebuilt, kept.largest * cp_share, kept.inputs * cp_share, kept.in_tiles * cp_share)
 
+    @cache  # noqa: B019 - a plan keeps these anyway
     def _tp_shares(self, *, columns_only: bool) -> dict[str, float]:
         """Returns this rank's share of each sharded layer and of each MoE layer's experts, by name."""
         layers = [layer for pair in self._pairs for layer in (*pair.columns, *pair.rows)]
@@ -283,6 +342,7 @@ class RankModel:
             for heads in section.attentions * section.count
         ]
 
+    @cache  # noqa: B019
     def _reach(self, layer: MoELayer) -> float:
         """Returns the share of a rank's tokens that go to one `ep` rank, if routing is even."""
         missed = math.comb(layer.count - layer.count // self.ep, self.trace.top_k)
@@ -314,26 +374,52 @@ class RankModel:
     # Compute
 
     @cached_property
+    def gemms(self) -> list[RankGemm]:
+        """The blocks' GEMMs in this rank's shapes. Layers that share an input, such as q, k and v, count as one."""
+        shares = self._tp_shares(columns_only=False)
+        columns = self._tp_shares(columns_only=True)
+        expert_widths = {layer.name: layer.width for layer in self._moe_layers}
+        merged: dict[Any, RankGemm] = {}
+        for section in self.trace.sections.values():
+            for position, (name, shape) in enumerate(section.gemms):
+                share = shares.get(name or "", 1.0)
+                rows, inputs, outputs, groups = shape._replace(rows=shape.rows / self.cp)
+                if name in expert_widths and self.ep > 1:  # Then tensor-parallel ranks share out the tokens.
+                    rows /= self.tp
+                    groups = math.ceil(groups / self.ep)
+                elif inputs == expert_widths[name] if name in expert_widths else name in columns:
+                    outputs *= share
+                else:
+                    inputs *= share
+                trains = next((self.model.get_submodule(name) if name else self._head).parameters()).requires_grad
+                siblings = position if name is None or name in expert_widths else name.rpartition(".")[0]
+                key = id(section), siblings, rows, inputs, trains, name in self.fp8
+                outputs += merged[key].shape.outputs if key in merged else 0
+                merged[key] = RankGemm(
+                    GemmShape(rows, inputs, outputs, groups), section.count, trains, name in self.fp8
+                )
+        return list(merged.values())
+
+    @property
+    def head_gemm(self) -> RankGemm:
+        shape = GemmShape(self.trace.seq_len / self.cp, self._hidden, self._vocabulary)
+        return RankGemm(shape, 1, self._head.weight.requires_grad, fp8=False)
+
+    @cached_property
     def flops(self) -> dict[str, float]:
         """One sample's FLOPs, by kind.
 
         "forward" is the blocks' GEMMs in forward, and "fp8" the part of those in FP8. "weights" is the GEMMs for their
         weights' gradients, "attention" is attention in forward, and "head" is all passes of the head.
         """
-        shares = self._tp_shares(columns_only=False)
-        totals = {"forward": 0.0, "fp8": 0.0, "weights": 0.0, "attention": 0.0}
-        for section in self.trace.sections.values():
-            totals["attention"] += section.count * section.attention_flops / self.tp
-            for name, flops in section.gemm_flops.items():
-                local_flops = section.count * flops * shares.get(name or "", 1.0)
-                totals["forward"] += local_flops
-                if name in self.fp8:
-                    totals["fp8"] += local_flops
-                if next((self.model.get_submodule(name) if name else self._head).parameters()).requires_grad:
-                    totals["weights"] += local_flops
-        passes = 3 if self._head.weight.requires_grad else 2
-        totals["head"] = passes * 2.0 * self.trace.seq_len * self._vocabulary * self._hidden
-        return {name: flops / self.cp for name, flops in totals.items()}
+        attention = sum(section.count * section.attention_flops for section in self.trace.sections.values())
+        return {
+            "forward": sum(gemm.blocks * gemm.shape.flops for gemm in self.gemms),
+            "fp8": sum(gemm.blocks * gemm.shape.flops for gemm in self.gemms if gemm.fp8),
+            "weights": sum(gemm.blocks * gemm.shape.flops for gemm in self.gemms if gemm.trains),
+            "attention": attention / (self.tp * self.cp),
+            "head": (3 if self.head_gemm.trains else 2) * self.head_gemm.shape.flops,
+        }
 
     @property
     def model_flops(self) -> float:

@@ -69,12 +69,13 @@ class RankBuffers:
         self.units = {min(unit.params): (unit, bucket) for bucket in self.buckets for unit in bucket.units}
         self.split_units = frozenset(first for first, (unit, _) in self.units.items() if unit.ways > 1)
         self.split = bool(self.split_units)
-        self.transient = any(unit.transient for unit, _ in self.units.values())
+        self.transient_units = frozenset(first for first, (unit, _) in self.units.items() if unit.transient)
         self.master_elements = sum(bucket.master_numel for bucket in self.buckets if bucket.trainable)
         self._sizes = {
             i: unit.numel * (1 if unit.quantized else bucket.itemsize) for i, (unit, bucket) in self.units.items()
         }
         self._params = params
+        self.weights_on_host = sum(bucket.numel * bucket.itemsize for bucket in self.buckets if bucket.weights_on_host)
 
     @cached_property
     def persistent_bytes(self) -> dict[str, int]:
@@ -110,6 +111,8 @@ class RankBuffers:
         split = {i: unit for i, (unit, bucket) in self.units.items() if unit.ways > 1 and bucket.trainable}
         unit_of = {param: i for i, unit in split.items() for param in unit.params}
         writes = [dict.fromkeys(unit_of[param] for param in use if param in unit_of) for use in reversed(uses.forward)]
+        if not split:
+            return []
         last = {i: at for at, written in enumerate(writes) for i in written}
         pool = _WatchedPool()
         for _ in range(2):  # The second micro-batch finds the first one's buffers in the pool.
@@ -168,6 +171,11 @@ class RankBuffers:
             )
         return traffic
 
+    def fetched_bytes(self, gathering: Gathering) -> int:
+        """The bytes of offloaded weights that a micro-batch copies to the GPU."""
+        units = (self.units[first] for first in gathering.gathers)
+        return sum(unit.shard_numel * bucket.itemsize for unit, bucket in units if bucket.weights_on_host)
+
     def gather_traffic(self, gathering: Gathering) -> list[Traffic]:
         parts: list[tuple[list[int], Any]] = [
             (gathering.gathers, "micro-batch"),
@@ -180,7 +188,7 @@ class RankBuffers:
                 traffic.append(
                     Traffic(axes, sent(self._unsharded_bytes(alike), self.grid.ways(axes)), len(alike), when)
                 )
-        return traffic
+        return [item for item in traffic if self.grid.ways(item.axes) > 1]
 
     def gathering(self, uses: WeightUses) -> Gathering:
         """Replays the uses against the engine's prefetcher, with buffers on the meta device."""
@@ -197,9 +205,18 @@ class RankBuffers:
             for unit in units:
                 pool.give(slots.pop(unit))
 
-        def enter(use: WeightUse, backward: bool, held: set[int]) -> set[int]:
+        def units_of(all_uses: Sequence[WeightUse]) -> list[list[int]]:
+            """Leaves out the uses that need no unit of this stage."""
+            units = ([unit_of[param] for param in use if param in unit_of] for use in all_uses)
+            return [list(dict.fromkeys(some)) for some in units if some]
+
+        root = [unit for units in units_of([uses.held]) for unit in units]
+        forward = units_of(uses.forward)
+        backward = units_of(uses.backward)
+
+        def enter(use: list[int], backward: bool, held: set[int]) -> set[int]:
             """Returns the units that are then in use."""
-            for unit in dict.fromkeys(unit_of[param] for param in use if param in unit_of):
+            for unit in use:
                 if unit not in held:
                     released, missing = order.need(unit, backward, True, {other: other in held for other in slots})
                     release(released)
@@ -212,11 +229,11 @@ class RankBuffers:
         def microbatch(last: bool) -> Counter[int]:
             """Returns how often each unit is gathered."""
             log.clear()
-            held = enter(uses.held, False, set())
-            for use in uses.forward:
+            held = enter(root, False, set())
+            for use in forward:
                 enter(use, False, held)
             order.begin_pass(last)
-            for use in uses.backward:
+            for use in backward:
                 enter(use, True, set())
             release(order.end_pass(dict.fromkeys(slots, False)))
             return log.copy()

@@ -9,24 +9,32 @@ from gradloom.core.axes import Grid
 from gradloom.expert_parallel.apply import EP
 from gradloom.pipeline.stages import PP
 from gradloom.planner.config import PlanConfig
+from gradloom.planner.model import RankGemm
 from gradloom.planner.state import Traffic
-from gradloom.train.meter import peak_flops
+from gradloom.planner.trace import GemmShape
 
 _USABLE_MEMORY = 0.9
-_GEMM_SHARE = 0.7
+_GEMM_SHARE = 0.72
+_GEMM_TILE = 128, 128
+_GEMM_RAMP = 128  # Filling a tile's pipeline and writing its result take as long as this many more inputs.
+_GEMM_LAUNCH = 4e-6
+_PROCESSORS = 132
+_STREAM_SHARE = 0.85
+_GROUPED_SHARE = 0.7  # Of a plain GEMM's rate, for experts, whose loads differ and whose tokens must be permuted.
 _ATTENTION_SHARE = 0.35
+_LONG_ATTENTION_SHARE = 0.4  # From 32,768 tokens on.
 _LINK_SHARE = 0.7
 _PACKED_SHARE = 0.22  # Packed sequences take the flash kernel, which is 1.6 times slower than cuDNN's.
 _FP8_SPEEDUP = {"none": 1.0, "rowwise": 1.35, "tensorwise": 1.5}  # Of a GEMM with its casts.
 _TP_HIDDEN = 0.5
 _FP32_SLOWDOWN = 16  # No tensor cores.
 _ACTIVATION_PASSES = 8
-_ACCUMULATE_BYTES = 8  # moved for each element
 _OPTIMIZER_BYTES = 40
 _NODE_LATENCY = 5e-6  # seconds
 _NETWORK_LATENCY = 20e-6
 _HOST_PER_BLOCK = 2e-3
 _NEVER_HIDDEN = 0.1
+_STAGE_JITTER = 0.05  # At each hand-over, a pipeline goes at the pace of whichever stage is slower just then.
 
 
 class LinkCost(NamedTuple):
@@ -41,18 +49,17 @@ class LinkCost(NamedTuple):
 class RankWork:
     """One rank's work in one micro-batch. `master_elements` and `offloaded_state` are for a step."""
 
-    gemm_flops: float
-    fp8_flops: float
-    """The part of `gemm_flops` that runs in FP8."""
+    gemm_seconds: float
     attention_flops: float
     activation_bytes: float
-    gradient_elements: float
     master_elements: int
     overlaps_tp: bool
     blocks: float
     offloaded_inputs: float = 0.0
     offloaded_state: float = 0.0
     """The offloaded inputs and state are in bytes, which go to the host and come back."""
+    fetched_weights: float = 0.0
+    decoding_bytes: float = 0.0
 
 
 class Machine:
@@ -60,11 +67,53 @@ class Machine:
         self.hardware = config.hardware
         self._per_node = config.gpus_per_node
         self._gpus = config.gpus
-        self._offloads = bool(config.offload_optimizer) or config.recompute == "offload"
+        self._offloads = config.offload_optimizer or config.offload_weights or config.recompute == "offload"
         self.usable_bytes = _USABLE_MEMORY * self.hardware.memory_gib * 2**30
+        self._itemsize = 4 if config.dtype == "fp32" else 2
+        self._fp8_weight_gradients = config.fp8 == "tensorwise"
         self._fp8_speedup = _FP8_SPEEDUP[config.fp8]
-        self._attention_share = _ATTENTION_SHARE if config.document_len is None else _PACKED_SHARE
-        self.peak = (peak_flops(self.hardware.name) or math.nan) / (_FP32_SLOWDOWN if config.dtype == "fp32" else 1)
+        self._attention_share = _LONG_ATTENTION_SHARE if (config.seq_len or 0) >= 1 << 15 else _ATTENTION_SHARE
+        if config.document_len is not None:
+            self._attention_share = _PACKED_SHARE
+        self.peak = self.hardware.tflops * 1e12 / (_FP32_SLOWDOWN if config.dtype == "fp32" else 1)
+
+    def gemm_seconds(self, shape: GemmShape, accumulates: bool = False) -> float:
+        """A GEMM's time is that of its arithmetic or of its memory traffic, whichever is longer.
+
+        Its result is computed in tiles, so a narrow one, or one with few tiles, leaves a part of the GPU idle. With
+        `accumulates`, the result is added to one in fp32.
+        """
+        rows = shape.rows / shape.groups
+        tiles = shape.groups * math.ceil(rows / _GEMM_TILE[0]) * math.ceil(shape.outputs / _GEMM_TILE[1])
+        # Where there are few tiles, a kernel can split a long sum between processors.
+        busy = min(_PROCESSORS, tiles * max(1.0, shape.inputs / 2048))
+        tile_flops = 2 * math.prod(_GEMM_TILE) * (shape.inputs + _GEMM_RAMP)
+        arithmetic = tiles * tile_flops * _PROCESSORS / busy / (_GEMM_SHARE * self.peak)
+        if shape.groups > 1:
+            arithmetic /= _GROUPED_SHARE
+        read = self._itemsize * shape.inputs * (shape.rows + shape.groups * shape.outputs)
+        written = (8 if accumulates else self._itemsize) * shape.rows * shape.outputs
+        traffic = (read + written) / (_STREAM_SHARE * self.hardware.memory_gb_per_s * 1e9)
+        return _GEMM_LAUNCH + (arithmetic**3 + traffic**3) ** (1 / 3)
+
+    def large_gemm_seconds(self, flops: float) -> float:
+        return flops / (_GEMM_SHARE * self.peak)
+
+    def pass_seconds(self, gemms: Sequence[RankGemm], samples: int) -> tuple[float, float]:
+        """Returns the time of these GEMMs in a micro-batch's forward, and that of their gradients in its backward."""
+        forward = 0.0
+        backward = 0.0
+        for gemm in gemms:
+            rows, inputs, outputs, groups = gemm.shape._replace(rows=samples * gemm.shape.rows)
+            speedup = self._fp8_speedup if gemm.fp8 else 1.0
+            forward += gemm.blocks * self.gemm_seconds(GemmShape(rows, inputs, outputs, groups)) / speedup
+            backward += gemm.blocks * self.gemm_seconds(GemmShape(rows, outputs, inputs, groups)) / speedup
+            if gemm.trains:
+                seconds = self.gemm_seconds(
+                    GemmShape(groups * outputs, rows / groups, inputs, groups), accumulates=True
+                )
+                backward += gemm.blocks * seconds / (speedup if self._fp8_weight_gradients else 1.0)
+        return forward, backward
 
     def links(self, grid: Grid, traffic: Traffic) -> LinkCost:
         """Rings enter and leave each node once, and a group's GPUs in a node share that between their ports."""
@@ -82,13 +131,13 @@ class Machine:
         latency = traffic.calls * math.log2(ways) * (_NODE_LATENCY if inside else _NETWORK_LATENCY)
         return LinkCost(node, network, max(node / speeds[0], network / speeds[1]) / _LINK_SHARE + latency)
 
-    def step_seconds(self, work: RankWork, microbatches: float, traffic: Sequence[tuple[Traffic, LinkCost]]) -> float:
+    def step_seconds(
+        self, work: RankWork, microbatches: float, traffic: Sequence[tuple[Traffic, LinkCost]], is_staged: bool
+    ) -> float:
         """A pipeline's bubble counts as more `microbatches`."""
         memory_speed = self.hardware.memory_gb_per_s * 1e9
-        moved = _ACTIVATION_PASSES * work.activation_bytes + _ACCUMULATE_BYTES * work.gradient_elements
-        gemms = work.gemm_flops - work.fp8_flops * (1 - 1 / self._fp8_speedup)
-        compute = (gemms / _GEMM_SHARE + work.attention_flops / self._attention_share) / self.peak
-        compute += moved / memory_speed
+        moved = _ACTIVATION_PASSES * work.activation_bytes + work.decoding_bytes
+        compute = work.gemm_seconds + work.attention_flops / (self._attention_share * self.peak) + moved / memory_speed
         seconds = dict.fromkeys(("tp", "micro-batch", "after backward", "before forward"), 0.0)
         for item, links in traffic:
             is_blocking = item.axes in (("tp",), EP) and item.when == "micro-batch"
@@ -96,7 +145,10 @@ class Machine:
             seconds["tp" if is_blocking else item.when] += links.seconds * (1 - hidden)
         host_speed = self.hardware.host_gb_per_s * 1e9 * _LINK_SHARE
         compute += _exposed(2 * work.offloaded_inputs / host_speed, compute / 2)
+        compute += _exposed(work.fetched_weights / host_speed, compute)
         busy = max(compute + seconds["tp"], work.blocks * _HOST_PER_BLOCK)
+        if is_staged:
+            busy *= 1 + _STAGE_JITTER
         ends = _exposed(seconds["after backward"], busy * 2 / 3) + _exposed(seconds["before forward"], busy / 3)
         optimizer = max(_OPTIMIZER_BYTES * work.master_elements / memory_speed, work.offloaded_state / host_speed)
         return microbatches * (busy + _exposed(seconds["micro-batch"], busy)) + ends + optimizer
@@ -109,8 +161,9 @@ class Machine:
         assumptions = [
             f"{_USABLE_MEMORY:.0%} of {hardware.memory_gib:g} GiB is usable; the rest is for CUDA, NCCL and "
             "fragmentation. The optimizer is AdamW.",
-            f"GEMMs reach {_GEMM_SHARE:.0%} and attention {self._attention_share:.0%} of "
-            f"{self.peak / 1e12:,.0f} TFLOP/s. {fp8}"
+            f"Large GEMMs reach {_GEMM_SHARE:.0%} and attention {self._attention_share:.0%} of "
+            f"{self.peak / 1e12:,.0f} TFLOP/s. Small and narrow GEMMs are priced by their shapes, and "
+            f"experts reach {_GROUPED_SHARE:.0%} of that. {fp8}"
             f"Other kernels move each activation {_ACTIVATION_PASSES} times at {hardware.memory_gb_per_s:,g} GB/s. "
             f"Launching a block takes the host {_HOST_PER_BLOCK * 1e3:g} ms a micro-batch.",
             f"Collectives reach {_LINK_SHARE:.0%} of {hardware.node_gb_per_s:g} GB/s within a node of {self._per_node} "
@@ -118,7 +171,8 @@ class Machine:
             f"{_NETWORK_LATENCY * 1e6:g} microseconds for each doubling of the ranks.",
             f"Up to {1 - _NEVER_HIDDEN:.0%} of data-parallel traffic hides behind the compute that it can overlap. "
             f"So does context-parallel traffic. With sequence parallelism, {_TP_HIDDEN:.0%} of tensor-parallel traffic "
-            "does, and otherwise none of that, nor of the experts'. Routing is even.",
+            "does, and otherwise none of that, nor of the experts'. Routing is even. Besides its bubble, a "
+            f"pipeline loses {_STAGE_JITTER:.0%} to stages that wait for each other.",
         ]
         if self._offloads:
             assumptions.append(

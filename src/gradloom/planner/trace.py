@@ -4,7 +4,6 @@ Only the first block, and the next of each kind, really run. Each tensor is note
 so one trace serves every layout: `Trace.kept` works out what tensor parallelism, recompute and compile leave of it.
 """
 
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -26,8 +25,9 @@ from gradloom.loss.batch import Tokens
 from gradloom.loss.masks import attending
 from gradloom.model.experts import MoELayer, projections, route_tokens
 from gradloom.model.info import ModelInfo
-from gradloom.model.layers import is_weight_layer
+from gradloom.model.layers import is_norm, is_weight_layer
 from gradloom.model.patches import Patches, ours
+from gradloom.model.token_parts import token_parts
 
 _GEMMS = ("mm", "addmm", "bmm", "baddbmm", "_grouped_mm", "convolution")
 
@@ -56,6 +56,19 @@ class Heads(NamedTuple):
     value_width: int
 
 
+class GemmShape(NamedTuple):
+    """One sample's GEMM in forward. `groups` matrices, such as experts, share its rows."""
+
+    rows: float
+    inputs: float
+    outputs: float
+    groups: int = 1
+
+    @property
+    def flops(self) -> float:
+        return 2 * self.rows * self.inputs * self.outputs
+
+
 @dataclass
 class Section:
     """What one block does, standing for `count` like it. Everything outside the blocks is one more section."""
@@ -63,12 +76,14 @@ class Section:
     count: int = 1
     inputs: list[TracedMemory] = field(default_factory=list)
     saved: dict[TracedMemory, None] = field(default_factory=dict)
+    saved_with_tiles: dict[TracedMemory, None] = field(default_factory=dict)
+    """What is saved outside of the parts that can run in tiles, and those parts' inputs."""
     operands: dict[TracedMemory, set[str | None]] = field(default_factory=dict)
     """What its GEMMs and attention read, and the layers that do."""
     results: list[TracedMemory] = field(default_factory=list)
     """What they write."""
-    gemm_flops: Counter[str | None] = field(default_factory=Counter)
-    """In forward, by layer."""
+    gemms: list[tuple[str | None, GemmShape]] = field(default_factory=list)
+    """In forward's order, each with its layer."""
     attention_flops: float = 0.0
     attentions: list[Heads] = field(default_factory=list)
 
@@ -97,6 +112,8 @@ class KeptBytes:
     """The largest tensor in a block, as a measure of backward's temporaries."""
     inputs: float
     """The blocks' inputs."""
+    in_tiles: float = 0.0
+    """What tiles take out of `rebuilt`, and hold for one tile at a time."""
 
 
 class Trace:
@@ -105,6 +122,8 @@ class Trace:
         self.info = info = ModelInfo.of(model)
         route_tokens(info.moe_layers, Patches())  # For good, since the model is the planner's own.
         self.seq_len = seq_len
+        self.derived: dict[Any, Any] = {}
+        """What has been worked out for the model, and serves several layouts."""
         self.top_k = 0
         """How many experts a token has, in an MoE model."""
         with ExitStack() as stack:
@@ -133,6 +152,20 @@ class Trace:
             largest = max([largest, *(shares.bytes_of(value, True) for value in own)])
         return KeptBytes(forward + sum(shares.bytes_of(value, False) for value in shared), rebuilt, largest, inputs)
 
+    def kept_with_tiles(self) -> KeptBytes:
+        """Returns the same for blocks that are recomputed, uncompiled and in tiles."""
+        plain = self.kept(TpShares({}), "full", compiled=False, keep_no_input=set())
+        outside = self.sections[None]
+        forward = plain.forward - sum(value.nbytes for value in outside.saved.keys() - outside.saved_with_tiles.keys())
+        forward += sum(value.nbytes for value in outside.saved_with_tiles.keys() - outside.saved.keys())
+        rebuilt = largest = 0
+        for name, section in self.sections.items():
+            if name is not None:
+                sizes = [value.nbytes for value in section.saved_with_tiles if value.block == name]
+                rebuilt = max(rebuilt, sum(sizes))
+                largest = max([largest, *sizes])
+        return KeptBytes(forward, rebuilt, largest, plain.inputs, plain.rebuilt - rebuilt + 2 * plain.largest)
+
 
 def _after_fusion(section: Section, keep_no_input: set[str]) -> list[TracedMemory]:
     """A compiled block keeps the operands of its GEMMs, and recomputes other cheap results from their roots."""
@@ -147,6 +180,7 @@ class _TraceRecorder:
         self.sections: dict[str | None, Section] = {None: Section()}
         self.block: str | None = None
         self.layer: str | None = None
+        self.in_token_part = False
         self._weights = {torch_compat.storage_id(tensor) for tensor in (*model.parameters(), *model.buffers())}
         self._values: dict[int, tuple[TracedMemory, Tensor]] = {}  # Holding the tensor keeps its storage's id in use.
 
@@ -162,7 +196,12 @@ class _TraceRecorder:
 
     def save(self, tensor: Tensor) -> Tensor:
         self.sections[self.block].saved.update(dict.fromkeys(self.values(tensor)))
+        if not self.in_token_part:
+            self.save_with_tiles(tensor)
         return torch.empty(0)  # No backward will ask for it.
+
+    def save_with_tiles(self, things: Any) -> None:
+        self.sections[self.block].saved_with_tiles.update(dict.fromkeys(self.values(things)))
 
     def note(self, tensor: Tensor, sources: list[TracedMemory], costly: bool = False, fusible: bool = True) -> None:
         key = torch_compat.storage_id(tensor)
@@ -188,7 +227,7 @@ class _TraceRecorder:
         else:
             result = func(*args, **kwargs)
         if name in _GEMMS:
-            self.sections[self.block].gemm_flops[self.layer] += _flops(name, args, result)
+            self.sections[self.block].gemms.append((self.layer, _shape(name, args, result)))
         if attends := name == "document_attention":
             length = args[0].shape[1]
             width = args[0].shape[-1] + args[2].shape[-1]
@@ -203,10 +242,11 @@ class _TraceRecorder:
         return result
 
 
-def _flops(name: str, args: Any, result: Tensor) -> int:
+def _shape(name: str, args: Any, result: Tensor) -> GemmShape:
     if name == "convolution":
-        return 2 * result.numel() * args[1][0].numel()
-    return 2 * result.numel() * args[1 if "add" in name else 0].shape[-1]
+        return GemmShape(result.numel() / result.shape[1], args[1][0].numel(), result.shape[1])
+    groups = len(args[1]) if name == "_grouped_mm" and args[1].ndim == 3 else 1
+    return GemmShape(result.shape[:-1].numel(), args[1 if "add" in name else 0].shape[-1], result.shape[-1], groups)
 
 
 class _TracedAttention(torch.autograd.Function):
@@ -235,7 +275,8 @@ class _TracedGroupedGemm(torch.autograd.Function):
     def forward(ctx: Any, recorder: _TraceRecorder, x: Tensor, weight: Tensor, rows: int, transposed: bool) -> Tensor:
         out = x.new_empty(rows, weight.shape[2 if transposed else 1])
         recorder.note(out, recorder.values(x), costly=True)
-        recorder.sections[recorder.block].gemm_flops[recorder.layer] += 2 * rows * weight.shape[1:].numel()
+        shape = GemmShape(rows, weight.shape[1 if transposed else 2], out.shape[1], groups=len(weight))
+        recorder.sections[recorder.block].gemms.append((recorder.layer, shape))
         ctx.save_for_backward(x)
         return out
 
@@ -307,7 +348,9 @@ def _watching(info: ModelInfo, recorder: _TraceRecorder) -> Iterator[None]:
             hidden = tensors_in([args, kwargs])[0]
             section = recorder.sections[name] = Section(inputs=recorder.values(hidden))
             recorder.block = name
-            seen[kind] = section, (result := inner(*args, **kwargs))
+            with ExitStack() as stack:
+                watch_layers(stack, name, block)
+                seen[kind] = section, (result := inner(*args, **kwargs))
             recorder.block = None
             return result
 
@@ -322,15 +365,34 @@ def _watching(info: ModelInfo, recorder: _TraceRecorder) -> Iterator[None]:
 
         return forward
 
+    def part_forward(inner: Any) -> Any:
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            recorder.save_with_tiles([args, kwargs])
+            with overridden(recorder, "in_token_part", True):
+                return inner(*args, **kwargs)
+
+        return forward
+
+    def watch_layers(stack: ExitStack, prefix: str, parent: nn.Module) -> None:
+        parts = token_parts(parent, info.moe_layers, experts_are_local=True)
+        modules = dict(parent.named_modules(prefix=prefix))
+        for name, module in modules.items():
+            if is_weight_layer(module):
+                stack.enter_context(overridden(module, "forward", layer_forward(name, module.forward)))
+        for layer in info.moe_layers:
+            if layer.name in modules and layer.unknown_forward() is None:
+                stack.enter_context(overridden(layer.called, "forward", partial(_experts_forward, recorder, layer)))
+        for part in parts:
+            stack.enter_context(overridden(part.module, "forward", part_forward(part.module.forward)))
+
     with ExitStack() as stack:
+        watch_layers(stack, "", nn.ModuleList(filter(is_norm, info.language_model.get_decoder().children())))
+        in_blocks = {module for block in info.blocks.values() for module in block.modules()}
         for name, module in info.model.named_modules():
             if name in info.blocks:
                 stack.enter_context(overridden(module, "forward", ours(block_forward(name, module, module.forward))))
-            elif is_weight_layer(module):
+            elif module not in in_blocks and is_weight_layer(module):
                 stack.enter_context(overridden(module, "forward", layer_forward(name, module.forward)))
-        for layer in info.moe_layers:
-            if layer.unknown_forward() is None:
-                stack.enter_context(overridden(layer.called, "forward", partial(_experts_forward, recorder, layer)))
         yield
 
 

@@ -12,13 +12,13 @@ from gradloom.checkpoint.export.documents import add_stop_tokens
 from gradloom.core.errors import UsageError
 from gradloom.core.trees import map_tensors
 from gradloom.hf.loading import quiet_transformers
+from gradloom.model.dtypes import DTYPES
 from gradloom.model.tokenwise import hidden_size
 from gradloom.skipping.order import arrange, deal
 from gradloom.train.config import TrainConfig
-from gradloom.train.job import Job
+from gradloom.train.job import Job, has_router_loss
 from gradloom.train.model import assemble_model
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 Batch = dict[str, Any]
 Optimizers = dict[str, torch.optim.Optimizer]
 
@@ -112,11 +112,8 @@ def arranges_samples(job: Job) -> bool:
     """Whether a step's samples are ordered by their prefixes and cost. Text windows all cost the same, and a model's
     own router loss depends on which samples share a micro-batch."""
     config = job.config
-    has_router_loss = config.balance == "model" or getattr(
-        job.source.config.get_text_config(), "output_router_logits", False
-    )
     costs_vary = config.unpad or config.share_prefixes or job.data.processor is not None
-    return job.data.chat and costs_vary and not has_router_loss
+    return job.data.chat and costs_vary and not has_router_loss(config, job.source)
 
 
 def sample_numbers(job: Job, first_sample: int, data_rank: int, data_size: int) -> list[Sequence[int]]:

@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeVar
 from gradloom.core.config import Layout, Overlap
 from gradloom.core.errors import NoEffectError, Option, OptionError
 from gradloom.data.config import DataConfig
-from gradloom.engine.options import Options
+from gradloom.engine.options import Options, recompute_argument
 from gradloom.launch.environment import under_torchrun
 
 T = TypeVar("T")
@@ -80,11 +80,11 @@ class BatchOptions:
     """Tokens in a sample. Default: 1024 (128 for the built-in model), or more to hold the longest conversation
     and to keep a conversation's examples together, within the model's limit."""
     global_batch_size: int | None = None
-    """Samples in a step, over all ranks: for --loss dpo, pairs. Default: 8 (24 for the built-in model), or fewer if the
-    data has no more."""
+    """Samples in a step, over all ranks: for --loss dpo, pairs. Default: 8 (24 for the built-in model), rounded up to
+    divide among the ranks, or fewer if the data has no more."""
     micro_batch_size: int | None = None
-    """Samples in one forward pass of one rank. Default: as many as fit in 4096 tokens, and leave each stage of --pp
-    four micro-batches."""
+    """Samples in one forward pass of one rank. Default: chosen on a GPU. On a CPU, as many as fit in 4096 tokens, and
+    leave each stage of --pp four micro-batches."""
     seed: int = 0
     """Decides the initial weights, the order of the data, and dropout."""
 
@@ -155,7 +155,7 @@ class EngineOptions:
     """Run q, k and v, and gate and up, as one GEMM each. Default: as tuned, else off."""
     recompute: Literal["none", "full", "selective", "offload"] = "none"
     """Recompute activations in backward; selective keeps attention and GEMM outputs, and offload keeps each block's
-    input on the host. --recompute alone is full."""
+    input on the host. --recompute alone is full. On a GPU it is chosen if left out, as the layout and offload are."""
     recompute_blocks: int | None = None
     """Recompute only this many of a stage's blocks. Default: all."""
     tile_tokens: int | None = None
@@ -287,11 +287,6 @@ _RANGES: tuple[tuple[str, Callable[[float], bool], str], ...] = (
     ("at most 1e36, for its steps to fit in fp32", lambda value: value <= 1e36, "lr"),
 )
 """What a number must be, the test of that, and the settings that it applies to."""
-
-
-def recompute_argument(mode: str) -> Any:
-    """The `recompute` of `parallelize` for a value of --recompute."""
-    return {"none": False, "full": True}.get(mode, mode)
 
 
 @dataclass(frozen=True, kw_only=True)

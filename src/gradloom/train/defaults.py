@@ -98,10 +98,10 @@ def inherit(config: ResolvedConfig, record: dict[str, Any]) -> ResolvedConfig:
 
 
 def resolve_batch(config: ResolvedConfig, world_size: int) -> ResolvedConfig:
-    config = _fill(config, global_batch_size=24 if config.model is None else 8)
     data_ranks = config.layout.data_size(world_size)
-    size = config.global_batch_size
     unit = data_ranks * (config.micro_batch_size or 1)
+    config = _fill(config, global_batch_size=math.ceil((24 if config.model is None else 8) / unit) * unit)
+    size = config.global_batch_size
     if size % unit:
         parts = counted(data_ranks, "data rank")
         if config.micro_batch_size:

@@ -56,7 +56,17 @@ class TowerLoad:
     per_pixel_value: float = 0.0
     per_token: float = 0.0
     """Its mean over the training data."""
-    note: str = ""
+    images_per_sample: float = 0.0
+    patches_per_image: int = 0
+
+    @property
+    def note(self) -> str:
+        if not self.images_per_sample:
+            return ""
+        return (
+            f"The vision tower does {self.per_token:.2g} times the work of the decoder's blocks. For gradloom "
+            f"plan: --images-per-sample {self.images_per_sample:.3g} --patches-per-image {self.patches_per_image}."
+        )
 
     @classmethod
     def of(cls, model: Any, data: Dataset) -> "TowerLoad":
@@ -69,12 +79,9 @@ class TowerLoad:
         train = data.stats["train"]
         images = sum(stats.get("images", 0) for stats in train)
         patches = sum(stats.get("pixel_values", 0) for stats in train) / tower.values_per_patch
-        note = (
-            f"The vision tower does {per_value * density:.2g} times the work of the decoder's blocks. For gradloom "
-            f"plan: --images-per-sample {images / max(data.samples_per_epoch, 1):.3g} "
-            f"--patches-per-image {patches / max(images, 1):.0f}."
+        return cls(
+            per_value, per_value * density, images / max(data.samples_per_epoch, 1), round(patches / max(images, 1))
         )
-        return cls(per_value, per_value * density, note if images else "")
 
 
 class Prefetcher(Generic[K, T]):

@@ -58,6 +58,10 @@ class Job:
     """What the user should hear about the input."""
     pipeline: str | None = None
     """The pipeline's schedule, and each stage's blocks."""
+    micro_batch_matters: bool = False
+    """Whether the results depend on which samples share a micro-batch, so that its size isn't free to choose."""
+    choice: str = ""
+    """What the trainer has chosen for itself, as a line for the user."""
     processor: Processor | None = None
     """It is set if the data has images, or if the run changes the settings of the model's processor."""
     tower_load: TowerLoad = TowerLoad()  # noqa: RUF009
@@ -147,7 +151,7 @@ def prepare_job(requested: TrainConfig, *, held_out_only: bool = False, data_ver
     if not held_out_only and data.samples_per_epoch < config.global_batch_size:  # Only the default can be too large.
         config = replace(config, global_batch_size=data.samples_per_epoch // smallest_batch * smallest_batch)
     config = defaults.resolve_micro_batch(config, world_size)
-    if config.device == "cpu" and (config.offload_optimizer or config.recompute == "offload"):
+    if config.device == "cpu" and (config.offload_optimizer or config.offload_weights or config.recompute == "offload"):
         notes.append(OFFLOAD_ON_CPU)
     if tokenizer is None:
         notes.append("The data is already tokens, so the model is saved without a tokenizer. --tokenizer adds theirs.")
@@ -178,10 +182,16 @@ def prepare_job(requested: TrainConfig, *, held_out_only: bool = False, data_ver
         decays_by_shape=record.get("decays_by_shape", False),
         notes=tuple(notes),
         pipeline=pipeline,
+        micro_batch_matters=(single_samples and data.is_padded) or has_router_loss(config, source),
         processor=preparation.processor if config.image_settings else data.processor,
         tower_load=tower_load,
         tower_cuts=tower_cuts,
     )
+
+
+def has_router_loss(config: TrainConfig, source: ModelSource) -> bool:
+    """Whether the model adds a router loss of its own, which it computes over each micro-batch."""
+    return config.balance == "model" or bool(getattr(source.config.get_text_config(), "output_router_logits", False))
 
 
 def _check_layout(model: Any, config: ResolvedConfig) -> str | None:

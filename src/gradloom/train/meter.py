@@ -13,26 +13,8 @@ from torch import Tensor
 from gradloom.core.clock import Mark
 from gradloom.train.job import Job
 
-# Dense bf16 TFLOP/s from the makers' data sheets. The first name that matches counts.
-_PEAK_TFLOPS = (
-    ("GB200", 2500),
-    ("B200", 2250),
-    ("H200 NVL", 835),
-    ("H200", 989),
-    ("H100 PCIe", 756),
-    ("H100 NVL", 835),
-    ("H100", 989),
-    ("A100", 312),
-    ("L40S", 362),
-    ("MI300X", 1307),
-)
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 _PER_LAYER_TABLE = ("vocab_size_per_layer_input", "hidden_size_per_layer_input")
-
-
-def peak_flops(device_name: str) -> float | None:
-    words = f" {device_name.replace('-', ' ').replace('GH200', 'H200')} "
-    return next((tflops * 1e12 for name, tflops in _PEAK_TFLOPS if f" {name} " in words), None)
 
 
 def flops_per_token(job: Job) -> float | None:

@@ -18,9 +18,10 @@ from rich.table import Column
 
 from gradloom.core.claims import check_owned
 from gradloom.core.errors import GradloomError, printable
+from gradloom.planner.hardware import peak_flops
 from gradloom.train.folder import MetricsFile, RunFolder, read_metrics, writing
 from gradloom.train.job import Job
-from gradloom.train.meter import flops_per_token, peak_flops, peak_memory
+from gradloom.train.meter import flops_per_token, peak_memory
 from gradloom.train.trackers import Trackers
 
 _SECONDS_BETWEEN_LINES = 3.0

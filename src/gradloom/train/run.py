@@ -8,6 +8,7 @@ import os
 import shlex
 import signal
 import time
+from collections.abc import Collection, Sequence
 from dataclasses import fields, replace
 from typing import Any, cast
 
@@ -24,11 +25,14 @@ from gradloom.data import fingerprint_changes, preview_samples
 from gradloom.hf.loading import position_limit, quiet_transformers
 from gradloom.launch.environment import stop_requests, torchrun_job_id, under_torchrun
 from gradloom.launch.rendezvous import settings_of_rank0, torchrun_store
-from gradloom.train.build import DTYPES, build_engine, build_optimizers
+from gradloom.model.dtypes import DTYPES
+from gradloom.train import fitting
+from gradloom.train.build import build_engine, build_optimizers
 from gradloom.train.config import TrainConfig
 from gradloom.train.folder import RunFolder, default_folder
 from gradloom.train.job import Job, prepare_job
 from gradloom.train.loop import Loop
+from gradloom.train.out_of_memory import StepDown
 from gradloom.train.report import NullReporter, Reporter
 from gradloom.train.resume import check_resumable, identify, resume
 from gradloom.train.trackers import check_installed
@@ -49,8 +53,12 @@ _TEXT_PROMPT = "The"
 _CHAT_PROMPT = "Hello! What can you help me with?"
 
 
-def train(config: TrainConfig) -> int:
-    """Checks all input, then trains or resumes. Returns 0, or 128 plus the signal that stopped the run."""
+def train(config: TrainConfig, given: Collection[str] | None = None, arguments: Sequence[str] = ()) -> int:
+    """Checks all input, then trains or resumes. Returns 0, or 128 plus the signal that stopped the run.
+
+    `given` names the settings that the command's `arguments` set. With it, a run on GPUs chooses its other memory
+    settings, and starts the command again with smaller ones if it runs out of memory.
+    """
     store = None  # Rank 0 may be its server, so it is kept until the run ends.
     if config.out is None and under_torchrun() and torchrun_job_id() is None:
         store = torchrun_store(config.timeout)[0].underlying_store
@@ -58,13 +66,20 @@ def train(config: TrainConfig) -> int:
     folder = RunFolder(out)
     folder.check()
     check_installed(config)
-    job = prepare_job(replace(config, out=out))
+    requested = replace(config, out=out)
+    job = prepare_job(requested)
     identity = identify(job)
     check_resumable(job.config, folder, identity)
+    step_down = None
+    if given is not None and job.config.device == "cuda":
+        choice, note = fitting.choose(job, given)
+        job = fitting.with_choice(job, requested, choice, note)
+        step_down = StepDown(choice, fitting.choice_file(job), [*arguments, *([] if config.out else ["--out", out])])
     if config.dry_run:
         _show(job)
         return 0
-    return job.launch(train_rank, identity)
+    with step_down.in_launcher() if step_down else contextlib.nullcontext():
+        return job.launch(train_rank, identity, step_down)
 
 
 def _show(job: Job) -> None:
@@ -74,7 +89,7 @@ def _show(job: Job) -> None:
         console.print(line)
 
 
-def train_rank(job: Job, identity: dict[str, Any]) -> int:
+def train_rank(job: Job, identity: dict[str, Any], step_down: StepDown | None = None) -> int:
     assert job.config.out is not None
     config = job.config
     folder = RunFolder(job.config.out)
@@ -84,6 +99,10 @@ def train_rank(job: Job, identity: dict[str, Any]) -> int:
         if dist.get_rank() == 0:
             claim = stack.enter_context(folder.owned())
             report = stack.enter_context(contextlib.closing(Reporter(job, folder)))
+            if step_down is not None:
+                step_down.choice.save(step_down.file)
+        if step_down is not None:
+            stack.enter_context(step_down.in_rank())
         if under_torchrun():
             _check_ranks_agree(job, identity, folder, claim)
         for line in introduction(job):
@@ -128,8 +147,7 @@ def introduction(job: Job) -> list[str]:
     options += [f"{name}={getattr(config, name)}" for name in ("recompute", "fp8") if getattr(config, name) != "none"]
     if config.quantize:
         options.append(f"quantize={config.quantize}")
-    if config.offload_optimizer:
-        options.append("offload_optimizer")
+    options += [name for name in ("offload_weights", "offload_optimizer") if getattr(config, name)]
     if config.optimizer == "muon":
         options.append("muon")
     count = config.global_batch_size // (config.layout.data_size(job.world_size)) // config.micro_batch_size
@@ -139,6 +157,7 @@ def introduction(job: Job) -> list[str]:
         f"Model: {job.source.name}: {job.parameters:,} parameters{trained}{weights}",
         *job.data.summary(),
         f"Ranks: {job.world_size} x {where}, {', '.join([config.dtype, *layout, *options])}",
+        *([job.choice] if job.choice else []),
         *([f"Pipeline: {job.pipeline}"] if job.pipeline else []),
         f"Steps: {config.steps:,} of {config.global_batch_size} x {shape} tokens ({epochs:.2f} epochs), "
         f"micro-batches {count} x {config.micro_batch_size} a rank, peak lr {config.lr:g}",
