@@ -26,7 +26,7 @@ from tests.images.models import tokenizer_of
 
 OURS = "gradloom zero=3"
 PEERS = {"TRL on FSDP2, batches of 4": 4, "TRL on FSDP2, one sample at a time": 1}
-_CONVERSATIONS, _A_STEP = 48, 8
+_CONVERSATIONS, _A_STEP = 32, 8
 Clock = list[tuple[float, float]]
 """The wall clock and the process's CPU seconds at the end of each epoch."""
 
@@ -58,7 +58,7 @@ def _write(folder: Path, tiny: bool) -> None:
 
     records = []
     for number in range(2 * _A_STEP if tiny else _CONVERSATIONS):
-        # TRL's ranks hang under FSDP2 if only some have an image, so each conversation has one.
+        # Under FSDP2 all ranks must run the tower or none, so each conversation has an image.
         names = [f"{number}-{index}.jpg" for index in range(rng.choice([1, 1, 1, 2, 3]))]
         for name in names:
             size = [(640, 480), (480, 640), (800, 300), (320, 320), (300, 900)][rng.integers(5)]
@@ -134,7 +134,7 @@ def _by_gradloom(folder: Path, train_towers: bool) -> tuple[Clock, float]:
         zero=3,
         pack=False,  # So that both sides take as many conversations in a step, and as many steps.
         global_batch_size=_A_STEP,
-        steps=2 * steps,
+        steps=2 * steps + 1,  # So that each timed step also prepares the next.
         train_towers=train_towers,
         save_interval=0,
         sample_tokens=0,
@@ -153,7 +153,7 @@ def _by_gradloom(folder: Path, train_towers: bool) -> tuple[Clock, float]:
     job = prepare_job(config)
     with patch.object(Loop, "step", step):
         train_rank(job, identify(job))
-    return clock, sum(waits[steps:])
+    return clock, sum(waits[steps : 2 * steps])
 
 
 def _time(device: torch.device, folder: Path, rows: list[str], train_towers: bool, turns: int) -> dict[str, Any]:

@@ -364,7 +364,8 @@ class ImageDraw(Draw):
         sizes = {"num_hidden_layers": self.depth}
         if self._kind == "gemma3":
             sizes["layer_types"] = (["sliding_attention", "full_attention"] * 3)[: self.depth]
-        return vision.build(self._kind, seed=values, **sizes)
+        model = vision.build(self._kind, seed=values, **sizes)
+        return model.double() if self._kind == "gemma3" else model  # It normalises small outputs, as OLMo 2 does.
 
     def _batch(self, rows, length, form, order):
         rng = self._images

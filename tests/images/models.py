@@ -51,10 +51,17 @@ _QWEN = {
 _DEEPSTACK = _QWEN_TOWER | {"depth": 3, "deepstack_visual_indexes": [0, 1, 2]}
 _GEMMA_TOKENS = {"image_token": "<soft>", "boi_token": "<boi>", "eoi_token": "<eoi>"}
 _GEMMA_TOKENS |= {"audio_token": "<audio>", "boa_token": "<boa>", "eoa_token": "<eoa>"}
+_GRIDS = [[12, 12], [12, 24], [24, 12], [24, 24]]
 
 FAMILIES = {
     "qwen3_vl": _QWEN | {"text": {"rope_parameters": _MROPE}, "vision": _DEEPSTACK},
     "qwen3_vl_moe": _QWEN | {"text": {"rope_parameters": _MROPE, **_EXPERTS}, "vision": _DEEPSTACK},
+    "qwen2_5_vl": _QWEN
+    | {
+        "text": {"rope_parameters": {key: value for key, value in _MROPE.items() if key != "mrope_interleaved"}},
+        "vision": _QWEN_TOWER | {"window_size": 16, "fullatt_block_indexes": [1]},
+        "processor": {"processor_class": "Qwen2_5_VLProcessor"},
+    },
     "qwen3_5": _QWEN
     | {
         "text": {
@@ -114,6 +121,23 @@ FAMILIES = {
             "image_processor_type": "CLIPImageProcessor",
             "size": {"shortest_edge": 12},
             "crop_size": {"height": 12, "width": 12},
+        },
+    },
+    "llava_onevision": {  # It tiles an image only if that is its conversation's only one.
+        "text": {"model_type": "qwen2"},
+        "vision": _TOWER | {"model_type": "siglip_vision_model", "image_size": 12, "vision_use_head": False},
+        "config": {"image_grid_pinpoints": _GRIDS},
+        "tokens": {"image_token": "<image>", "video_token": "<video>"},
+        "shown": "<image>",
+        "processor": {
+            "processor_class": "LlavaOnevisionProcessor",
+            "num_image_tokens": 9,
+            "vision_feature_select_strategy": "full",
+        },
+        "images": {
+            "image_processor_type": "LlavaOnevisionImageProcessor",
+            "size": {"height": 12, "width": 12},
+            "image_grid_pinpoints": _GRIDS,
         },
     },
     "idefics3": {  # SmolVLM.

@@ -140,6 +140,15 @@ def test_without_placeholders_images_open_the_first_question_and_exif_turns_them
     assert_is(batch, alone("qwen3_vl", ask([IMAGE, words("Which?")])["messages"], [A]))
 
 
+@pytest.mark.thorough
+def test_paths_as_macos_and_windows_spell_them(load, tmp_path):
+    (tmp_path / "sub").mkdir()
+    A.save(tmp_path / "caf\u00e9.png")
+    B.save(tmp_path / "sub" / "b.png")
+    data = load([_DIALECTS["trl"] | {"images": ["cafe\u0301.png", "sub\\b.png"]}])
+    assert_is(data.batch([0], trim_padding=True), alone("qwen3_vl", BETWEEN, [A, B]))
+
+
 _BAD = {
     "missing": (ask("?", image="gone.png"), "gone.png does not exist"),
     "damaged": (ask("?", image="cut.png"), "cut.png is damaged"),

@@ -49,9 +49,10 @@ def test_gradients(gpu_ranks, way):
     gpu_ranks.run(size, _steps, family, layout, **options)
 
 
-@pytest.mark.thorough
-def test_the_trainer(settings):  # noqa: F811
-    config = settings("gemma3", device="cuda", steps=2, train_towers=True, save_wgrads_interval=1)
+@pytest.mark.tiers(thorough="eager")
+@pytest.mark.parametrize("options", [{"tune": False, "compile": False}, {}], ids=["eager", "defaults"])
+def test_the_trainer(settings, options):  # noqa: F811
+    config = settings("gemma3", device="cuda", steps=4, train_towers=True, save_wgrads_interval=1)
     with exact_convolutions():
-        train(replace(config, tune=False, compile=False))
+        train(replace(config, **options))
     check_first_step(config, "gemma3", rtol=0.1, floor=1e-2)

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import transformers
 
 import gradloom
 from gradloom.core.errors import UsageError
@@ -12,6 +13,8 @@ from gradloom.model.towers import towers
 from gradloom.testing import assert_gradients_equal, plain_gradients
 from tests.comm.transports import as_on_cpus, as_on_gpus
 from tests.images.models import FAMILIES, batch_of, build, loss_alone
+from tests.tensor_parallel.common import check_step
+from tests.tiny import own_loss, packed
 
 SEVERAL = [[(1, 1), (2, 0), (3, 3)], [(4, 2)]]
 ONE = [[(5, 0), (6, 1)]]
@@ -73,6 +76,23 @@ def test_packed_video_is_refused():
         gradloom.causal_lm_loss(build("qwen3_vl"), batch | {"pixel_values_videos": batch["pixel_values"]})
 
 
+@pytest.mark.slow
+def test_packing_is_refused_if_tokens_reach_images_by_cross_attention():
+    text = {"vocab_size": 40, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "pad_token_id": 0}
+    text |= {"num_attention_heads": 2, "num_key_value_heads": 2, "cross_attention_layers": [1]}
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_global_layers": 1, "patch_size": 4}
+    vision |= {"attention_heads": 2, "image_size": 8, "intermediate_layers_indices": [0], "vision_output_dim": 16}
+    config = transformers.MllamaConfig(text_config=text, vision_config=vision, image_token_index=40)
+    batch = packed() | {
+        "pixel_values": torch.randn(2, 1, 4, 3, 8, 8),
+        "aspect_ratio_ids": torch.ones(2, 1, dtype=torch.long),
+        "aspect_ratio_mask": torch.ones(2, 1, 4, dtype=torch.long),
+        "cross_attention_mask": torch.ones(2, 9, 1, 4, dtype=torch.long),
+    }
+    with pytest.raises(UsageError, match="can't keep them apart"):
+        gradloom.causal_lm_loss(transformers.MllamaForConditionalGeneration(config), batch)
+
+
 def steps(family, layout, frozen=False, changes=None, device="cpu", tolerance=None, **options):
     """Three steps have no image, so that ranks on GPUs stop negotiating. Then only some ranks have any."""
     model = build(family, **changes or {})
@@ -126,6 +146,39 @@ _OTHERS = {
 def test_other_layouts(ranks, case, transport):
     size, family, layout, options = _OTHERS[case]
     ranks.run(size, transport, steps, family, layout, **options)
+
+
+def direct_call():
+    model = build("qwen3_vl")
+    plain = copy.deepcopy(model)
+    batch = batch_of("qwen3_vl", [[(1, 2)], [(2, 0)]], packed=False)[0]
+    check_step(gradloom.parallelize(model, gradloom.Layout(cp=2), timeout=60), plain, own_loss, [batch])
+
+
+@pytest.mark.slow
+def test_a_direct_call_shards_the_features_between_blocks(ranks):
+    ranks.run(2, direct_call)
+
+
+def in_fp8(recipe):
+    """The same micro-batches give the same gradient, whichever rank has the images."""
+    options = {"fp8": recipe, "fp8_include": ["*_proj", "*.fc1"], "timeout": 60}
+    batches = [batch_of("llava", rows)[0] for rows in (SEVERAL, NONE)]
+    engine = gradloom.parallelize(build("llava"), gradloom.Layout(zero=3), **options)
+    gradients = []
+    for mine in [*[batches[1]] * 3, batches[engine.rank], batches[1 - engine.rank]]:
+        engine.zero_grad()
+        engine.forward_backward(gradloom.causal_lm_loss, [mine])
+        gradients.append(engine.full_gradients())
+    assert any("vision_tower" in name for name in gradients[-1])
+    assert_gradients_equal(*gradients[-2:])
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:On a CPU")
+@pytest.mark.parametrize("recipe", ["rowwise", "tensorwise"])
+def test_a_tower_in_fp8_on_one_rank_only(ranks, recipe):
+    ranks.run(2, as_on_gpus, in_fp8, recipe)
 
 
 def own_loop(family):

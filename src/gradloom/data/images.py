@@ -8,6 +8,7 @@ import re
 import stat
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from unicodedata import normalize
 from urllib.parse import unquote
 
 from gradloom.core.errors import first_line
@@ -70,18 +71,26 @@ def describe(reference: Reference, folder: Path) -> str:
     return "an embedded image" if isinstance(reference, bytes) else f"the image {str(folder / reference)[:300]}"
 
 
+def locate(path: Path) -> Path:
+    """Return the file that a path means. macOS spells accents in another form, and Windows has other separators."""
+    text = str(path).replace("\\", "/")
+    spellings = (str(path), text, normalize("NFC", text), normalize("NFD", text))
+    return next((Path(spelling) for spelling in dict.fromkeys(spellings) if os.path.exists(spelling)), path)
+
+
 def read_bytes(reference: Reference, folder: Path) -> bytes:
     """Return the contents of an image's file. A path is relative to `folder`."""
     if isinstance(reference, bytes):
         return reference
     name = describe(reference, folder)
     try:
-        status = os.stat(folder / reference)
+        path = locate(folder / reference)
+        status = path.stat()
         if not stat.S_ISREG(status.st_mode):
             raise BadRecord(f"{name} is not an ordinary file.")
         if status.st_size > MAX_IMAGE_BYTES:
             raise BadRecord(f"{name} is larger than the limit of {MAX_IMAGE_BYTES >> 20} MiB.")
-        return (folder / reference).read_bytes()
+        return path.read_bytes()
     except FileNotFoundError:
         raise BadRecord(f"{name} does not exist. Paths start at the data file's folder, or at --image-dir.") from None
     except (OSError, ValueError) as error:

@@ -11,6 +11,7 @@ import tempfile
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -109,9 +110,7 @@ class Processor:
                 except UsageError:
                     raise
                 except Exception as error:  # transformers passes on those of every config and missing library.
-                    raise UsageError(
-                        f"Can't build the processor of this {self.model_type}: {first_line(error)}."
-                    ) from None
+                    raise self._cannot_build(error) from None
         return self._built[0]
 
     def _image_processor(self) -> Any:
@@ -122,7 +121,11 @@ class Processor:
             try:
                 return AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
             except Exception as error:
-                raise UsageError(f"Can't build the model's image processor: {first_line(error)}.") from None
+                raise self._cannot_build(error) from None
+
+    def _cannot_build(self, error: Exception) -> UsageError:
+        remedy = "" if find_spec("torchvision") else " It may need torchvision, which is not installed."
+        return UsageError(f"Can't build the processor of this {self.model_type}: {first_line(error)}.{remedy}")
 
     def _build(self) -> Any:
         import transformers

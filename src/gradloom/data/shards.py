@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -19,6 +18,7 @@ from gradloom.data.cache import CacheEntry, TokenCache, digest_of
 from gradloom.data.config import DataConfig
 from gradloom.data.encode import Encoder
 from gradloom.data.image_tokens import PATHS, path_digest
+from gradloom.data.images import locate
 from gradloom.data.megatron import IndexedDataset
 from gradloom.data.preferences import PreferenceFields
 from gradloom.data.processor import Processor
@@ -187,7 +187,7 @@ class TokenStore:
         for path in paths:
             mark: list[Any] = [str(path)]
             with suppress(OSError, ValueError):
-                stat = os.stat(path)
+                stat = locate(path).stat()
                 mark += [stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino]
                 newest = max(newest, stat.st_ctime_ns)
             marks.update(json.dumps(mark).encode())

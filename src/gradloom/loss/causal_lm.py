@@ -79,6 +79,8 @@ class _LossCall:
             raise UsageError(
                 "Multi-token prediction doesn't work on a model that is compiled whole. Use parallelize(compile=True)."
             )
+        if self.mtp is not None and tokens.image_arguments is not None:
+            raise UsageError("Multi-token prediction can't embed images. Train on them without load_mtp or add_mtp.")
         self.block_call = BlockCall()
         self.gives_labels = calls_loss_function(self.lm)
         self.count = (tokens.labels[:, 1:] != IGNORED).sum()
