@@ -3,7 +3,7 @@
 import gc
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -138,10 +138,13 @@ def _against_the_fastest(job: Job, chosen: Job) -> float:
 
 def _run_steps(job: Job, gib: float) -> dict[str, float]:
     from tests.cuda import null
+    from tests.cuda.neighbours import simulated_neighbours
     from tests.cuda.routing import even_routing
 
     torch.compiler.reset()
-    with null.first_rank_of(job.world_size, max(1, job.world_size // 8)), even_routing(), card_of(gib):
+    config = job.config
+    stages = simulated_neighbours(config.micro_batch_size, config.seq_len) if config.pp > 1 else nullcontext()
+    with null.first_rank_of(job.world_size, max(1, job.world_size // 8)), even_routing(), stages, card_of(gib):
         engine = build_engine(job)
         folder = RunFolder(job.config.out or "")
         loop = Loop(job, engine, build_optimizers(job, engine), folder, NullReporter(), {}, Position())

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -85,18 +86,22 @@ def test_a_model_that_can_not_be_planned_steps_down_by_fixed_steps(choose, tmp_p
     assert [len(settings) for settings in seen] == [0, 1, 2, 2, 3] and seen[-1]["recompute"] == "offload"
 
 
+LIMIT = f"PYTORCH_CUDA_ALLOC_CONF=per_process_memory_fraction:{0.95 / 80}"
 TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2")
+ONLY_RANK_1 = ("--no-python", "sh", "-c", f'[ $RANK = 0 ] || export {LIMIT}; exec "$0" "$@"', sys.executable)
 
 
 @pytest.mark.parametrize(
-    "launcher", [pytest.param((), id="own"), pytest.param(TORCHRUN, id="torchrun", marks=pytest.mark.slow)]
+    "launcher",
+    [pytest.param((), id="own"), pytest.param(TORCHRUN + ONLY_RANK_1, id="torchrun", marks=pytest.mark.slow)],
 )
 def test_ranks_that_run_out_of_memory_step_down_and_go_on(tmp_path, monkeypatch, launcher):
     """The trainer isn't told of the limit, as it wouldn't be of another program on the card."""
     sizes = {"hidden_size": 256, "intermediate_size": 4096, "head_dim": 64, "max_position_embeddings": 4096}
     tiny(num_hidden_layers=4, vocab_size=260, **sizes).save_pretrained(tmp_path / "start")
     byte_tokenizer().save_pretrained(tmp_path / "start")
-    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", f"per_process_memory_fraction:{0.95 / 80}")
+    if not launcher:
+        monkeypatch.setenv(*LIMIT.split("="))
     flags = ["--model", tmp_path / "start", "--data", f"{TEXT}/*.md@all", "--cache-dir", tmp_path / "cache"]
     flags += ["--seq-len", 4096, "--global-batch-size", 4, "--micro-batch-size", 2, "--steps", 2]
     flags += [] if launcher else ["--nproc", 2]

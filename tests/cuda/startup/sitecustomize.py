@@ -1,6 +1,7 @@
 """Runs at the start of every process on the null driver, and patches a few modules as they are imported."""
 
 import itertools
+import pickle
 import sys
 from importlib.machinery import PathFinder, SourceFileLoader
 
@@ -29,7 +30,20 @@ def _keep_one_configuration(module):
     keep_one_configuration()
 
 
+def _broadcast_through_the_store(module):
+    """Under torchrun the trainer's ranks read rank 0's settings, and what NCCL delivers here is zeros."""
+
+    def settings_of_rank0(values, world):
+        store = module.dist.group.WORLD.get_group_store()
+        if module.dist.get_rank() == 0:
+            store.set("rank 0's settings", pickle.dumps(values))
+        return pickle.loads(store.get("rank 0's settings"))
+
+    module.settings_of_rank0 = settings_of_rank0
+
+
 _PATCHES = {
+    "gradloom.launch.rendezvous": _broadcast_through_the_store,
     "fla": _keep_one_configuration,
     "transformers.generation.utils": _stop_by_a_count,
     "gradloom.attention.torch_ops": _stand_in_for_cudnn,
