@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 import gradloom
+from gradloom.cli.main import main
 from gradloom.core import torch_compat
 from gradloom.hf.assembly import Lora, assemble
 from gradloom.hf.export.export import export_checkpoint
@@ -107,6 +108,11 @@ def test_peft_and_transformers_load_their_exports(tmp_path, kind):
     engine.save(tmp_path / "checkpoint")
     export_checkpoint(tmp_path / "checkpoint", tmp_path / "merged")
     torch.testing.assert_close(load(tmp_path / "merged")(ids).logits, engine.model.eval()(ids).logits)
+
+
+def test_a_plan_follows_their_adapters(tmp_path):
+    tiny_model("inkling_text").save_pretrained(tmp_path)
+    assert main(f"plan --model {tmp_path} --gpus 1 --seq-len 16 --lora-rank 4 --quantize nf4".split()) == 0
 
 
 class FusedLinear(torch.autograd.Function):

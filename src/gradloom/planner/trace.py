@@ -21,9 +21,10 @@ from gradloom.core import torch_compat
 from gradloom.core.overrides import overridden
 from gradloom.core.trees import tensors_in
 from gradloom.expert_parallel.local import activation
+from gradloom.grads.stacks import adapt_stacks
 from gradloom.loss.batch import Tokens
 from gradloom.loss.masks import attending
-from gradloom.model.experts import MoELayer, projections, route_tokens
+from gradloom.model.experts import MoELayer, find_expert_stacks, projections, route_tokens
 from gradloom.model.info import ModelInfo
 from gradloom.model.layers import is_norm, is_weight_layer
 from gradloom.model.patches import Patches, ours
@@ -121,6 +122,7 @@ class Trace:
         """`document_len` changes only the count of attention's FLOPs."""
         self.info = info = ModelInfo.of(model)
         route_tokens(info.moe_layers, Patches())  # For good, since the model is the planner's own.
+        adapt_stacks(find_expert_stacks(model), Patches())
         self.seq_len = seq_len
         self.derived: dict[Any, Any] = {}
         """What has been worked out for the model, and serves several layouts."""
