@@ -93,7 +93,8 @@ def connect_vllm(generation: Any, engine: Engine) -> None:
     """Has TRL's `VLLMGeneration` take its weights from the engine, unless the model itself holds them all."""
     layout = engine.layout
     is_quantised = any(entry.spec.packing for entry in engine.entries)
-    if not (layout.gathers_weights or layout.tp > 1 or layout.ep > 1 or layout.cp > 1 or is_quantised):
+    is_gathered = layout.gathers_weights or engine.options.offload_weights
+    if not (is_gathered or layout.tp > 1 or layout.ep > 1 or layout.cp > 1 or is_quantised):
         return
     if not hasattr(generation, "_iter_named_params"):
         raise UsageError("Under this layout, use_vllm needs TRL 1.21 or later.")
