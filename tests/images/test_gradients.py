@@ -13,7 +13,7 @@ from gradloom.model.towers import towers
 from gradloom.testing import assert_gradients_equal, plain_gradients
 from tests.comm.transports import as_on_cpus, as_on_gpus
 from tests.images.models import FAMILIES, batch_of, build, loss_alone
-from tests.tensor_parallel.common import check_step
+from tests.tensor_parallel.common import check_step, compiled_with
 from tests.tiny import own_loss, packed
 
 SEVERAL = [[(1, 1), (2, 0), (3, 3)], [(4, 2)]]
@@ -158,6 +158,26 @@ def direct_call():
 @pytest.mark.slow
 def test_a_direct_call_shards_the_features_between_blocks(ranks):
     ranks.run(2, direct_call)
+
+
+def compiled():
+    model = build("qwen3_vl")
+    plain = copy.deepcopy(model)
+    graphs = []
+    with compiled_with("eager") as counts:
+        engine = gradloom.parallelize(model, gradloom.Layout(), compile=True)
+        for documents in range(2, 7):
+            batch, samples = batch_of("qwen3_vl", [[(seed, 1) for seed in range(documents)]], padding=80)
+            engine.forward_backward(gradloom.causal_lm_loss, [batch])
+            assert_gradients_equal(engine.full_gradients(), plain_gradients(plain, loss_alone, samples)[1])
+            engine.zero_grad()
+            graphs.append(counts()[0])
+    assert 0 < graphs[2] == graphs[-1]
+
+
+@pytest.mark.slow
+def test_another_number_of_images_compiles_nothing(ranks):
+    ranks.run(1, compiled)
 
 
 def in_fp8(recipe):

@@ -26,6 +26,7 @@ from gradloom.grads.grouped import grouped_matmul
 from gradloom.grads.ledger import Sink, gradient_sink
 from gradloom.grads.linear import fused_of, merged_linear
 from gradloom.model.experts import find_experts
+from gradloom.model.families import loops_over_images
 from gradloom.model.patches import Patches, is_ours
 from gradloom.model.running import runs_uncompiled
 from gradloom.recurrent.function import cp_recurrence, recurrence
@@ -98,8 +99,10 @@ class BlockRunner:
         if recomputed and options.recompute == "selective" and options.compile and not can_trace_checkpoint:
             warnings.warn("Compiled blocks with buffers, experts or inner units are recomputed in full.", stacklevel=1)
 
+        may_compile = options.may("compile") and not loops_over_images(block)
+
         def maybe_compiled(fn: Callable[..., Any]) -> Callable[..., Any]:
-            return with_placeholders(block, torch.compile(fn)) if options.may("compile") else fn
+            return with_placeholders(block, torch.compile(fn)) if may_compile else fn
 
         compiled = maybe_compiled(plain)
         compiled_checkpoint = maybe_compiled(partial(_checkpointed, plain, self._checkpoint))
@@ -116,7 +119,7 @@ class BlockRunner:
             if call is None:
                 return plain(*args, **kwargs)
             args, kwargs = call
-            compiles = self.compiling and _may_compile(fused, hooks)
+            compiles = may_compile and self.compiling and _may_compile(fused, hooks)
             if block in self.eager_once and torch.is_grad_enabled():
                 self.eager_once.remove(block)
                 compiles = False

@@ -1,5 +1,6 @@
 """All that gradloom knows of transformers' models by name. Anything that a probe can find out is not here."""
 
+import inspect
 from typing import Any
 
 from torch import Tensor, nn
@@ -126,6 +127,12 @@ def query_temperature(attention: Any, indices: Tensor) -> Tensor:
 def blocks_with_features(tower: Any) -> int:
     """After how many of its first blocks a decoder adds features from this module, if it is a vision tower."""
     return len(getattr(getattr(tower, "config", None), "deepstack_visual_indexes", None) or ())
+
+
+def loops_over_images(block: nn.Module) -> bool:
+    """Whether this is a tower's block that reads its images' lengths on the host and attends to each in turn, as Qwen's
+    do. It would be compiled again for each number of images."""
+    return "Vision" in family_class(block) and "cu_seqlens" in inspect.signature(type(block).forward).parameters
 
 
 def has_position_axes(config: Any) -> bool:

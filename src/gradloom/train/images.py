@@ -45,6 +45,8 @@ def check_image_options(config: TrainConfig, data: Dataset, processor: Processor
         raise UsageError("--image-dir has no effect, since the data has no images. Remove it.")
     if config.cuda_graph and data.processor is not None:
         raise UsageError("--cuda-graph can't replay steps with images, whose shapes vary. Remove it.")
+    if (config.mtp_head or config.mtp_num_layers) and data.processor is not None:
+        raise UsageError("Multi-token prediction can't embed images. Remove --mtp-head or --mtp-num-layers.")
     if config.train_towers and not any(source.has_images for source in data.sources):
         raise UsageError("--train-towers has no effect, since the training data has no images. Remove it.")
 
