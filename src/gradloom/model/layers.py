@@ -123,7 +123,8 @@ def dropout_rates(model: nn.Module, words: tuple[str, ...] = ("drop",)) -> Itera
     """Each attribute that holds a rate above zero: a dropout layer's own, or one with such a word in its name."""
     for module in model.modules():
         attributes = vars(module)
-        for name in _names_of_rates(type(module), tuple(attributes), words):
+        kind: type = type(module)
+        for name in _names_of_rates(kind, tuple(attributes), words):
             if isinstance(attributes[name], float) and attributes[name] > 0:
                 yield module, name
 
