@@ -2,21 +2,26 @@
 
 import copy
 from collections import Counter
+from functools import partial
 from unittest.mock import patch
 
 import peft
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import gradloom
 from gradloom import GradloomError, Layout, UsageError
 from gradloom.attention import function
+from gradloom.audit.verify.plain import without_dropout
 from gradloom.model.info import ModelInfo
 from gradloom.model.token_parts import token_parts
 from gradloom.sharding import unit
 from gradloom.testing import assert_gradients_equal, hostile, plain_gradients
+from tests.checkpoint.architectures import tiny_config
 from tests.engine import zoo
 from tests.optim.common import LAYOUTS, model_of
 from tests.tiny import loss_by_document, own_loss, packed, text, tiny
@@ -132,6 +137,31 @@ def test_tiles_keep_the_gradient(ranks, name):
     ranks.run(TILED[name][0], _tiles, *TILED[name][1:])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "kind",
+    "gemma3_text olmo2 cohere gpt_neox falcon opt bloom granite deepseek_v3 mixtral llama4_text qwen3_next".split(),  # noqa: SIM905
+)
+def test_tiles_in_other_architectures(kind):
+    torch.manual_seed(0)
+    model = without_dropout(transformers.AutoModelForCausalLM.from_config(tiny_config(kind)).train())
+    plain = copy.deepcopy(model)
+    engine = gradloom.parallelize(model, recompute=True, tile_tokens=5)
+    engine.forward_backward(own_loss, [text()])
+    assert_gradients_equal(engine.full_gradients(), plain_gradients(plain, own_loss, [text()])[1], rtol=1e-4)
+
+
+@pytest.mark.slow
+def test_all_the_ways_together_on_pretrained_weights():
+    model = with_lora(transformers.AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M").float().train())
+    plain = copy.deepcopy(model)
+    options = {"recompute": "offload", "recompute_blocks": 20, "tile_tokens": 100, "offload_weights": True}
+    engine = gradloom.parallelize(model, **options)
+    batch = text(rows=1, length=256)
+    engine.forward_backward(gradloom.causal_lm_loss, [batch])
+    assert_gradients_equal(engine.full_gradients(), plain_gradients(plain, own_loss, [batch])[1], rtol=1e-3)
+
+
 def test_an_mlp_sees_only_tiles_and_runs_twice():
     model = tiny()
     engine = gradloom.parallelize(model, recompute=True, tile_tokens=6)
@@ -141,6 +171,18 @@ def test_an_mlp_sees_only_tiles_and_runs_twice():
         engine.forward_backward(gradloom.causal_lm_loss, [text()])
     # A probe model, which is narrower, runs too.
     assert [shape for shape in shapes if shape[-1] == 24] == [(1, 6, 24)] * 3 * 2 * 2
+
+
+@pytest.mark.parametrize("whose", ["transformers'", "the user's"])
+def test_tiles_with_a_checkpoint_inside_the_block(whose):
+    model = tiny()
+    plain = copy.deepcopy(model)
+    if whose == "transformers'":
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    else:
+        block = model.model.layers[0]
+        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+    check_step(gradloom.parallelize(model, recompute=True, tile_tokens=5), plain)
 
 
 def test_tiles_sum_bf16_gradients_in_fp32():

@@ -85,6 +85,14 @@ def shared(tmp_path_factory):
     return tmp_path_factory.mktemp("stock")
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:On a CPU, offload")
+@pytest.mark.parametrize("kind", ["SFTTrainer", "DPOTrainer"])
+def test_tiles_and_offloaded_weights(ranks, shared, tmp_path, kind):
+    options = {"recompute": True, "tile_tokens": 7, "offload_weights": True}
+    assert_same(ranks.run(2, on_rank, _train, kind, tmp_path, ZERO1, "lora", options)[0], stock(kind, shared, "lora"))
+
+
 def assert_same(found, expected):
     assert (expected[1][:, 1] > 0.05).all(), "the clip must be active"
     torch.testing.assert_close(found[1], expected[1], rtol=1e-4, atol=1e-6)

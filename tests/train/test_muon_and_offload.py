@@ -73,6 +73,16 @@ def test_offload_changes_no_bit(settings):
     assert_same_run(offloaded, usual)
 
 
+@pytest.mark.thorough
+def test_a_lora_run_resumes_with_the_other_ways_to_fit(settings):
+    lora = {"lora_rank": 2, "schedule": "constant", "warmup_steps": 0}
+    ways = {"recompute": "full", "recompute_blocks": 1, "tile_tokens": 16, "offload_weights": True}
+    whole, parted = settings("whole", **lora), settings("parted", **lora, nproc=2, zero=3, **ways)
+    for config in (whole, settings("parted", **lora, steps=2), parted):
+        train(config)
+    assert column(parted, "grad_norm") == pytest.approx(column(whole, "grad_norm"), rel=1e-4)
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

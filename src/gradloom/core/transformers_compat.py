@@ -2,9 +2,12 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from torch import Tensor, nn
+
+from gradloom.core.overrides import overridden
 
 ATTENTION_ATTRIBUTE = "_attn_implementation_internal"
 """Where a config stores the name of its attention implementation. Setting it leaves the sub-configs unchanged."""
@@ -22,6 +25,12 @@ def attention_implementation(config: Any) -> str | None:
 
 def supports_sdpa(model: Any) -> bool:
     return model._supports_sdpa
+
+
+def without_checkpoint(block: Any) -> AbstractContextManager[None]:
+    """Return a context in which transformers doesn't checkpoint this block's forward."""
+    is_on = vars(block).get("gradient_checkpointing") is True
+    return overridden(block, "gradient_checkpointing", False) if is_on else nullcontext()
 
 
 def checkpoints_blocks(model: nn.Module) -> bool:

@@ -128,7 +128,7 @@ class BlockRunner:
                 return fn(*args, **kwargs)
             if tiles is not None and (count := tiles.count(args, kwargs)):
                 compiles = False
-                fn = tiles.tiled(plain, count)
+                fn = tiles.tiled(block, plain, count)
             if compiles and can_trace_checkpoint and self._traces_checkpoints:
                 # Hugging Face blocks set a context variable, for which the whole block would run uncompiled.
                 with compiler_compat.side_effects_once(), edits.refusing(name, compiled=True):

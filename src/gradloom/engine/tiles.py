@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import get_device_states, set_device_states
 
-from gradloom.core import compiler_compat, torch_compat
+from gradloom.core import compiler_compat, torch_compat, transformers_compat
 from gradloom.core.errors import GradloomError
 from gradloom.core.overrides import overridden
 from gradloom.core.trees import tensors_in
@@ -70,14 +70,23 @@ class BlockTiles:
         share = _COPIES * tokens * self._features * hidden.itemsize / self._memory
         return math.ceil(share / _TILE) if share > _NEEDS_TILES else 0
 
-    def tiled(self, forward: Callable[..., Any], count: int) -> Callable[..., Any]:
+    def tiled(self, block: nn.Module, forward: Callable[..., Any], count: int) -> Callable[..., Any]:
         """Returns the block's `forward` with each part in `count` tiles, for one call and its recomputation."""
         parts = [part for part in self._parts if not _is_watched(part.module)]
 
         def tiled_forward(*args: Any, **kwargs: Any) -> Any:
+            hooks = torch_compat.saved_tensor_hooks()
+
+            def call(part: TokenPart, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+                # A checkpoint inside the block would run the part again by itself, and without tiles.
+                if torch_compat.saved_tensor_hooks() != hooks:
+                    return inner(*args, **kwargs)
+                return self._call(part, inner, count, *args, **kwargs)
+
             with ExitStack() as stack:
+                stack.enter_context(transformers_compat.without_checkpoint(block))
                 for part in parts:
-                    tiled = ours(partial(self._call, part, part.module.forward, count))
+                    tiled = ours(partial(call, part, part.module.forward))
                     stack.enter_context(overridden(part.module, "forward", tiled))
                 return forward(*args, **kwargs)
 
