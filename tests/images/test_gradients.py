@@ -180,6 +180,25 @@ def test_another_number_of_images_compiles_nothing(ranks):
     ranks.run(1, compiled)
 
 
+def tuned():
+    model = build("llava")
+    plain = copy.deepcopy(model)
+    engine = gradloom.parallelize(model, gradloom.Layout(zero=3), tune=True, compile=False, timeout=60)
+    for kinds in [(SEVERAL, NONE), (NONE, NONE), (NONE, NONE), (NONE, NONE), (NONE, ONE)]:
+        made = [batch_of("llava", rows) for rows in kinds]
+        engine.forward_backward(gradloom.causal_lm_loss, [made[engine.rank][0]])
+        expected = plain_gradients(plain, loss_alone, [sample for _, samples in made for sample in samples])[1]
+        assert_gradients_equal(engine.full_gradients(), expected)
+        engine.zero_grad()
+    assert engine.tuned
+
+
+@pytest.mark.thorough
+def test_tuning_when_only_one_rank_has_images(ranks):
+    """LLaVA reads its tower's `hidden_states`, whose hooks transformers adds during the first trial."""
+    ranks.run(2, as_on_gpus, tuned)
+
+
 def in_fp8(recipe):
     """The same micro-batches give the same gradient, whichever rank has the images."""
     options = {"fp8": recipe, "fp8_include": ["*_proj", "*.fc1"], "timeout": 60}

@@ -11,9 +11,11 @@ from safetensors.torch import load_file
 
 import gradloom
 from gradloom.cli.main import main
+from gradloom.model.info import ModelInfo
 from gradloom.model.towers import towers
 from gradloom.planner.config import PlanConfig
 from gradloom.planner.plan import make_plan
+from gradloom.planner.tower import TowerEstimate
 from gradloom.testing import assert_gradients_equal, plain_gradients
 from gradloom.train.build import sample_numbers
 from gradloom.train.config import TrainConfig
@@ -168,6 +170,14 @@ def test_plan_counts_the_towers_work_and_activations(tmp_path):
 
 
 @pytest.mark.thorough
+def test_plan_lets_only_a_tiles_patches_attend_to_each_other():
+    info = ModelInfo.of(build("idefics3"))  # A tile has 16 patches.
+    config = PlanConfig(model="tiny", seq_len=64, images_per_sample=1, patches_per_image=80)
+    five_images = replace(config, images_per_sample=5, patches_per_image=16)
+    assert TowerEstimate.of(info, config) == TowerEstimate.of(info, five_images)
+
+
+@pytest.mark.thorough
 def test_options_that_cannot_work_are_refused(settings, tmp_path):
     config = settings()
     text = tmp_path / "text.jsonl"
@@ -176,6 +186,7 @@ def test_options_that_cannot_work_are_refused(settings, tmp_path):
         "--train-towers has no effect": {"train_towers": True, "data": (str(text),)},
         "--image-dir has no effect": {"image_dir": str(tmp_path), "data": (str(text),)},
         "has no 'sise'": {"image_settings": ("sise=3",)},
+        "--cuda-graph": {"cuda_graph": True},
         "NAME=VALUE": {"image_settings": ("size",)},
         "has no image processor": {"model": None},
     }

@@ -15,6 +15,9 @@ ATTENTION_ATTRIBUTE = "_attn_implementation_internal"
 CHECKPOINT_ATTRIBUTE = "_gradient_checkpointing_func"
 """Where a block stores the function that runs it under `gradient_checkpointing_enable`."""
 
+CAPTURING_ATTRIBUTE = "_output_capturing_hooks_installed"
+"""Where a model notes that its blocks have the hooks that collect their outputs. A forward adds those."""
+
 LOSS_ATTRIBUTE = "_loss_function"
 """Where a model stores a `loss_function` that was assigned to it."""
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from gradloom.core import torch_compat
 from gradloom.core.errors import GradloomError
+from gradloom.core.transformers_compat import CAPTURING_ATTRIBUTE
 from gradloom.engine.recompute import restore_table
 from gradloom.model.patches import foreign_hooks
 from gradloom.model.user_state import UserCode, UserData
@@ -63,6 +64,9 @@ class ForwardState:
         if self._device.type == "cuda":
             torch.cuda.set_rng_state(self._generators[1], self._device)
         for table, before in self._tables:
+            # Hooks stay. Without this note transformers would add them again, and collect each hidden state twice.
+            if table.get(CAPTURING_ATTRIBUTE):
+                before[CAPTURING_ATTRIBUTE] = True
             restore_table(table, before)
         self._data.restore_containers()
         self._code.restore_containers()

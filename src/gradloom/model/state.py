@@ -32,6 +32,7 @@ from torch import Tensor, nn
 
 from gradloom.core import torch_compat
 from gradloom.core.packages import is_library, package_of
+from gradloom.core.transformers_compat import CAPTURING_ATTRIBUTE
 from gradloom.model.families import ALWAYS_TRUSTED, OPAQUE_OBJECTS, TRUSTED_LIBRARIES
 from gradloom.model.layers import is_cache
 from gradloom.model.patches import is_ours
@@ -410,7 +411,8 @@ def _is_same(old: Any, new: Any) -> bool:
 
 def _without_bookkeeping(holder: Any, keys: Iterable[Any]) -> list[Any]:
     if isinstance(holder, nn.Module):
-        return [key for key in keys if key not in _OF_EVERY_MODULE and not key.startswith("_gradloom")]
+        own = (key for key in keys if key not in _OF_EVERY_MODULE and key != CAPTURING_ATTRIBUTE)
+        return [key for key in own if not key.startswith("_gradloom")]
     # Our attention changes this in a config for each call.
     return [key for key in keys if key != "_attn_implementation_internal"]
 

@@ -1,5 +1,6 @@
 """Finding the towers of a multimodal model, such as a vision encoder and its projector."""
 
+import math
 from collections import Counter
 from typing import Any, NamedTuple
 
@@ -53,6 +54,8 @@ class VisionTower(NamedTuple):
     weights: int
     """The number of weights by which its blocks multiply each patch."""
     values_per_patch: int
+    patches_per_tile: float
+    """The most patches that attend to each other. A processor divides a larger image into tiles."""
     relative_passes: float
     """Its GEMMs for each weight, as a share of the decoder's. A frozen tower has no backward."""
 
@@ -71,7 +74,9 @@ def vision_tower(info: Any) -> VisionTower | None:
     embedding = next(module for module in tower.modules() if isinstance(module, nn.Conv2d | nn.Conv3d | nn.Linear))
     weights = sum(param.numel() for block in blocks for param in block.parameters())
     relative_passes = _passes(blocks) / _passes(list(info.decoder_blocks.values()))
-    return VisionTower(blocks, weights, embedding.weight.shape[1:].numel(), relative_passes)
+    side, patch = (getattr(tower.config, name, None) for name in ("image_size", "patch_size"))
+    per_tile = (side // patch) ** 2 if type(side) is int and type(patch) is int else math.inf
+    return VisionTower(blocks, weights, embedding.weight.shape[1:].numel(), per_tile, relative_passes)
 
 
 def _passes(blocks: list[nn.Module]) -> int:

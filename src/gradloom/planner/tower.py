@@ -42,10 +42,11 @@ class TowerEstimate:
         layers = [layer for layer in tower.blocks[0].modules() if isinstance(layer, nn.Linear)]
         layers = [layer for layer in layers if min(layer.weight.shape) != config.lora_rank] or layers
         width = min(layer.in_features for layer in layers)
+        keys = min(config.patches_per_image, tower.patches_per_tile)
         itemsize = layers[0].weight.element_size()
         return cls(
             gemm_flops=2 * tower.weights * patches,
-            attention_flops=4 * patches * config.patches_per_image * width * len(tower.blocks),
+            attention_flops=4 * patches * keys * width * len(tower.blocks),
             is_trained=config.train_towers,
             block_bytes=patches * itemsize * sum(layer.in_features + layer.out_features for layer in layers),
             input_bytes=patches * itemsize * width,

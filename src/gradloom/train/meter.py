@@ -19,6 +19,8 @@ _PER_LAYER_TABLE = ("vocab_size_per_layer_input", "hidden_size_per_layer_input")
 
 def flops_per_token(job: Job) -> float | None:
     """The model's own work, without recompute: 6 a trained weight, 4 a frozen one, and attention as PaLM counts it."""
+    if job.data.processor is not None:  # A tower's work doesn't follow from the number of tokens.
+        return None
     config = job.source.config.get_text_config()
     # Gemma 4's layers differ in their heads, and its config refuses to give one size for all of them.
     per_layer = list(config.per_layer_config) if getattr(config, "is_heterogeneous", False) else None
