@@ -174,10 +174,14 @@ def answer_time(options: Options) -> Report:
     _plan(workload_for("8b", replace(options, layers=2)).config(), **_CHOSEN, gpus=2)
     for name, gpus in list(options.choose(rows).items())[: 2 if options.tiny else None]:
         model = workload_for("8b", options).config() if options.tiny else models[name.split()[0]]
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)
         start = time.process_time()
         chosen = _plan(model, **_CHOSEN, gpus=gpus).estimates[0]
         seconds = time.process_time() - start
+        torch.set_num_threads(threads)
         everything = _plan(model, **_CHOSEN, gpus=gpus, all=True).estimates
         fastest = min(estimate.step_seconds for estimate in everything if estimate.fits)
-        report.rows[name] = {"seconds": seconds, "chosen / fastest": chosen.step_seconds / fastest}
+        report.rows[name] = {"seconds": seconds}
+        report.ratios[f"chosen / fastest: {name}"] = chosen.step_seconds / fastest
     return report

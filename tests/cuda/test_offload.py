@@ -116,6 +116,11 @@ def test_offloaded_weights_are_fetched_twice_with_no_race_and_no_wait(layout, op
         run.engine.check_replicas()
 
 
+def test_tiles_are_captured():
+    with Run(Layout(), deep(num_hidden_layers=2), recompute=True, tile_tokens=48, cuda_graph=True) as run:
+        check_steady_steps(run, replays=True)
+
+
 def test_tiles_switch_on_where_a_block_would_crowd_the_gpu():
     def peak(**options):
         with Run(Layout(), deep(intermediate_size=4096, num_hidden_layers=2), recompute=True, **options) as run:

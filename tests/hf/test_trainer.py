@@ -93,6 +93,13 @@ def test_tiles_and_offloaded_weights(ranks, shared, tmp_path, kind):
     assert_same(ranks.run(2, on_rank, _train, kind, tmp_path, ZERO1, "lora", options)[0], stock(kind, shared, "lora"))
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:On a CPU, offload", "ignore:offload_weights saves nothing")
+def test_an_offloaded_reference(ranks, shared, tmp_path):
+    found = ranks.run(2, on_rank, _train, "DPOTrainer", tmp_path, ZERO1, "", {"offload_weights": True})[0]
+    assert_same(found, stock("DPOTrainer", shared))
+
+
 def assert_same(found, expected):
     assert (expected[1][:, 1] > 0.05).all(), "the clip must be active"
     torch.testing.assert_close(found[1], expected[1], rtol=1e-4, atol=1e-6)

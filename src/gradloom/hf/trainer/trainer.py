@@ -34,7 +34,17 @@ from gradloom.optim.optimizer import check_optimizer
 from gradloom.tensor_parallel.plan import default_plan
 from gradloom.tensor_parallel.styles import read_styles
 
-_FOR_FROZEN = ("dtype", "group", "device", "timeout", "prefetch_mib", "compile", "kernels", "deterministic")
+_FOR_FROZEN = (
+    "dtype",
+    "group",
+    "device",
+    "timeout",
+    "prefetch_mib",
+    "compile",
+    "kernels",
+    "deterministic",
+    "offload_weights",
+)
 _SKIPPING = ("unpad", "share_prefixes")
 _ROUNDING = ("fp8", "fp8_include", "fp8_exclude", "quantize")
 
