@@ -84,6 +84,8 @@ def _samples(seed, length=48):
     mask = torch.arange(length) < torch.tensor([[length], [30], [25], [33]])
     routes[~mask] = -1
     labels = ids.masked_fill(~mask, -100)
+    if seed % 2:  # A sampler may stack its layers first.
+        routes = routes.permute(2, 3, 0, 1).contiguous().permute(2, 3, 0, 1)
     return {"input_ids": ids, "attention_mask": mask.long(), "labels": labels, "routed_experts": routes}
 
 
@@ -128,6 +130,26 @@ def _skipping(layout, options):
 @pytest.mark.tiers(thorough=1)
 def test_tokens_are_computed_once_where_their_routes_agree(ranks, layout, options):
     ranks.run(2, _skipping, layout, options)
+
+
+@pytest.mark.parametrize("has_engine", [True, False])
+@pytest.mark.tiers(thorough=1)
+def test_blocks_that_the_user_has_compiled_never_ignore_the_routes(has_engine):
+    model = tiny("qwen3_moe")
+    for layer in model.model.layers:
+        layer.compile(backend="eager")
+    if has_engine:
+        gradloom.parallelize(model, device="cpu")
+    try:
+        _our_sum(model, text(0))
+        batch = _routed(0) | {"labels": text(0)["input_ids"]}
+        if has_engine:  # Its own hooks already end a graph at each MoE layer.
+            torch.testing.assert_close(_our_sum(model, batch), _plain_sum(tiny("qwen3_moe"), batch))
+        else:
+            with pytest.raises(GradloomError, match=r"layers\.0\..* didn't follow routed_experts.*torch\.compile"):
+                _our_sum(model, batch)
+    finally:
+        torch.compiler.reset()
 
 
 def _replayed_on_gpus(layout, dtype, options):

@@ -6,7 +6,7 @@ mismatch in RL. While an MoE layer runs, its `topk` among the experts is answere
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -53,6 +53,8 @@ class _CallRoutes:
     """[batch, sequence, layers, k]"""
     own: Tensor | None = None
     """[tokens, layers, k] for the tokens that this rank's layers have. The first layer that runs works this out."""
+    taken: set[int] = field(default_factory=set)
+    """The indices of the layers that have asked for their routes."""
 
 
 class _Routes:
@@ -71,6 +73,7 @@ class _Routes:
         self._running: _CallRoutes | None = None
         self._past = ForwardLog[_CallRoutes | None]()
         self._count = len(layers)
+        self._names = [layer.name for layer in layers]
         self._experts = min(layer.count for layer in layers)
         self._block_numbers = [layer.number for layer in layers]
         self._blocks = getattr(getattr(layers[0].experts, "config", None), "num_hidden_layers", None)
@@ -94,9 +97,20 @@ class _Routes:
         try:
             with self.uncompiled():
                 yield
+            self._check_taken(self._running)
         finally:
             self._note(self._running)
             self._running = None
+
+    def _check_taken(self, routes: _CallRoutes) -> None:
+        """A graph that was compiled before the layers got their hooks runs without them."""
+        if self._engine is not None and self._engine.layout.pp > 1:  # A call runs only some of the layers.
+            return
+        if missed := [name for index, name in enumerate(self._names) if index not in routes.taken]:
+            raise GradloomError(
+                f"{missed[0]} didn't follow routed_experts: it was not called, or ran inside your own torch.compile. "
+                "Remove that, and pass compile=True to parallelize."
+            )
 
     def uncompiled(self) -> AbstractContextManager[None]:
         """A compiled block would run its router as it was traced."""
@@ -116,6 +130,7 @@ class _Routes:
             raise GradloomError(f"routed_experts is kept for {_MOST_FORWARDS} forwards. Run backward sooner.")
         if routes is None:
             return None
+        routes.taken.add(index)
         if routes.own is None:
             with torch_compat.no_dispatch_modes():  # Selective recompute expects the same operations again.
                 routes.own = self._for_own_tokens(routes.given)

@@ -65,7 +65,7 @@ def _describe(decoder: nn.Module, host: Tokens) -> HostBatch | None:
 def _ids_with_routes(ids: Tensor, routes: Tensor) -> Tensor:
     """Return numbers that are equal only for equal tokens that go to the same experts."""
     rows = np.concatenate([ids.numpy().reshape(-1, 1), routes.numpy().reshape(ids.numel(), -1)], axis=1, dtype=np.int32)
-    _, numbers = np.unique(rows.view(f"V{rows[0].nbytes}"), return_inverse=True)
+    _, numbers = np.unique(np.ascontiguousarray(rows).view(f"V{rows[0].nbytes}"), return_inverse=True)
     return torch.from_numpy(numbers).view(ids.shape)
 
 
