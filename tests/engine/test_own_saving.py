@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import gradloom
 from gradloom import GradloomError, Layout, RankError
+from gradloom.sharding import edits
 from gradloom.testing import assert_gradients_equal, plain_gradients
 from tests.recurrent.families import build, skip_if_missing
 from tests.tiny import own_loss, text, tiny
@@ -468,6 +469,22 @@ def _compiling_a_read_of_data():
 @pytest.mark.slow
 def test_watched_data_is_still_a_plain_alias(ranks):
     ranks.run(2, _compiling_a_read_of_data)
+
+
+def _two_engines_watch_data():
+    with patch.object(edits, "_open_watches", set()):  # Earlier tests' engines may still be alive in this process.
+        first, second = (gradloom.parallelize(tiny(), Layout(tp=2), timeout=60) for _ in range(2))
+        first.close()
+        _sharded(second.model).data.clamp_(-100, 100)
+        with pytest.raises(GradloomError, match="changed in place"):
+            second.model.state_dict()
+        second.close()
+        assert "data" not in vars(torch.nn.Parameter)
+
+
+@pytest.mark.thorough
+def test_the_last_engine_to_close_gives_parameters_their_own_data_back(ranks):
+    ranks.run(2, _two_engines_watch_data)
 
 
 def _another_rank_is_ahead(layout, in_block):

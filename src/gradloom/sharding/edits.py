@@ -47,8 +47,8 @@ class EditWatch:
             record.edit_counter = self._counters[entry.spec.name] = torch.empty(0, device="cpu")
             if entry.weight.numel() and not record.scopes.unit_of[id(entry.param)].plan.transient:
                 self._resident[entry.spec.name] = replace(entry, param=None, grad=None)  # type: ignore[arg-type]
-        if entries:
-            nn.Parameter.data = property(_read_data, _assign_data)  # type: ignore[assignment]
+        self.close = _watch_data(self) if entries else lambda: None
+        """Stops counting the edits through `.data`."""
         self._counted = self._versions(self._params)
         self._assigned: dict[str, Tensor] = {}
         """The `.data` that was assigned inside `engine.gathered()`, until the engine copies it into its buffers."""
@@ -154,6 +154,24 @@ def _edit_counter(param: Tensor) -> Tensor | None:
 
 
 _get_data: Any = Tensor.data.__get__  # type: ignore[attr-defined]
+_open_watches: set[int] = set()
+
+
+def _watch_data(watch: EditWatch) -> Callable[[], object]:
+    """Wraps `.data` of all parameters, until for every watch the returned function was called or the watch has died.
+
+    An instance can't override that attribute, and a subclass would cost the parameters torch's foreach kernels and
+    their compiled graphs, both of which test the exact type.
+    """
+    _open_watches.add(id(watch))
+    nn.Parameter.data = property(_read_data, _assign_data)  # type: ignore[assignment]
+    return weakref.finalize(watch, _stop_watching_data, id(watch))
+
+
+def _stop_watching_data(key: int) -> None:
+    _open_watches.discard(key)
+    if not _open_watches and "data" in vars(nn.Parameter):
+        del nn.Parameter.data
 
 
 def _read_data(param: Tensor) -> Tensor:

@@ -168,6 +168,7 @@ class ShardServer:
     def close(self, *, at_once: bool = False) -> None:
         """Ends this rank's reads. Unless `at_once`, it still answers in the background until all ranks have closed."""
         self._is_closed = True
+        self._shards.watch.close()
         if self._server is not None and at_once:
             self._server.stop()
         elif self._server is not None:
