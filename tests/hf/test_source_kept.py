@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -14,8 +15,9 @@ from gradloom.checkpoint.export.documents import add_stop_tokens
 from gradloom.cli.main import main
 from gradloom.core.errors import UsageError
 from gradloom.data import byte_tokenizer
-from gradloom.hf import tracing
+from gradloom.hf import carried, tracing
 from gradloom.hf.assembly import Lora, assemble
+from gradloom.hf.export.saved import SavedModel
 from gradloom.hf.loading import find_model
 from gradloom.hf.source import source_of, weights_for
 from tests.checkpoint.architectures import tiny_model
@@ -167,6 +169,50 @@ def test_a_large_unused_tensor_stays_in_its_file_which_may_be_replaced(ranks, tm
     shutil.rmtree(tmp_path / "source")
     assert main(["export", str(tmp_path / "checkpoint"), str(tmp_path / "out")]) == 0
     assert torch.equal(_head_in(tmp_path / "live"), head) and torch.equal(_head_in(tmp_path / "out"), head)
+
+
+@pytest.mark.parametrize("kind", ["checkpoint", "export", "bin", "full disk"])
+@pytest.mark.tiers(thorough=1)
+def test_from_a_source_that_cannot_be_held_it_goes_to_a_temporary_file(tmp_path, kind, monkeypatch):
+    head = _with_a_large_head(tmp_path / "first")
+    first = engine_for(tmp_path / "first")
+    source = tmp_path / "source"
+    (first.save if kind == "checkpoint" else first.export)(source)
+    if kind == "bin":
+        torch.save(tensors_in(source), source / "pytorch_model.bin")
+        (source / "model.safetensors").unlink()
+    if kind == "full disk":
+        usage = shutil.disk_usage(tmp_path)
+        monkeypatch.setattr(shutil, "disk_usage", lambda path: usage._replace(free=head.nbytes))
+    engine = engine_for(source)
+    monkeypatch.undo()
+    assert hasattr(source_of(engine.model).carried["mtp.proj.weight"], "value") == (kind == "full disk")
+    for file in filter(Path.is_file, source.rglob("*")):
+        file.write_bytes(b"")
+    engine.export(tmp_path / "live")
+    engine.save(tmp_path / "checkpoint")
+    assert main(["export", str(tmp_path / "checkpoint"), str(tmp_path / "out")]) == 0
+    assert torch.equal(_head_in(tmp_path / "live"), head) and torch.equal(_head_in(tmp_path / "out"), head)
+
+
+@pytest.mark.slow
+def test_a_large_one_outlasts_exports_into_its_own_folder(tmp_path):
+    head = _with_a_large_head(source := tmp_path / "source")
+    engine = engine_for(source)
+    for _ in range(2):
+        engine.export(source, overwrite=True)
+        assert torch.equal(_head_in(source), head)
+
+
+@pytest.mark.slow
+def test_one_that_a_checkpoint_left_in_the_source_is_checked_once_for_all_its_slices(tmp_path):
+    head = _with_a_large_head(tmp_path / "source")
+    engine_for(tmp_path / "source", lora=Lora(rank=2)).save(tmp_path / "checkpoint")
+    lazy = SavedModel(tmp_path / "checkpoint").carried["mtp.proj.weight"]
+    with patch.object(carried, "tensor_checksum", wraps=carried.tensor_checksum) as checksum:
+        for rows in (slice(0, 8), slice(8, 16)):
+            assert torch.equal(lazy[rows, :].bfloat16(), head[rows])
+    assert checksum.call_count == 1
 
 
 def test_one_that_is_overwritten_stops_an_export_but_not_a_save(tmp_path, caplog):

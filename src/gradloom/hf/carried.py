@@ -1,10 +1,14 @@
 """*Carried* tensors: stored ones that the model has no use for, such as a prediction head. An export has them too.
 
 They may be many gigabytes, so rank 0 leaves them in their files, and keeps a checksum of each. It holds those files
-open, so that they may be moved, replaced or deleted meanwhile.
+open, so that they may be moved, replaced or deleted meanwhile. Not every file system keeps a deleted file readable, so
+from a source that training itself deletes, such as a checkpoint, it copies them to a temporary file.
 """
 
+import shutil
+import tempfile
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from math import prod
@@ -43,27 +47,51 @@ class Checked:
     open: Callable[[], SourceTensor | None]
     error: Callable[[], UsageError]
     held: list[HeldFile] = field(default_factory=list)
-    """Its files, if this process has had them open since it took the checksum."""
+    """Its files, once this process has taken or compared the checksum."""
 
     def __getitem__(self, slices: tuple[slice, ...]) -> Tensor:
-        try:
-            stored = self.open()
-            is_untouched = self.held and all(file.is_unchanged for file in self.held)
-            if stored is not None and (is_untouched or tensor_checksum(stored) == self.checksum):
+        with suppress(SafetensorError, OSError):
+            if (stored := self.open()) is not None and self._is_intact(stored):
                 return stored[slices]
-        except (SafetensorError, OSError):
-            pass
         raise self.error()
 
+    def _is_intact(self, stored: SourceTensor) -> bool:
+        """The checksum reads the full tensor, so it isn't taken again for each slice."""
+        if self.held and all(file.is_unchanged for file in self.held):
+            return True
+        held = self.held or _hold(stored)
+        if tensor_checksum(stored) != self.checksum:
+            return False
+        self.held[:] = held
+        return True
 
-def kept(name: str, stored: SourceTensor) -> SourceTensor:
-    """Returns the tensor in a form that outlasts its source's folder."""
-    if isinstance(stored, Checked) and stored.held:
-        return stored
-    is_large = prod(stored.shape) * stored.dtype.itemsize > _COPIED_BYTES
-    if not (is_large and isinstance(stored, FileTensor) and is_lasting(stored.files)):
-        return open_weights({name: read_full(stored).to(stored.dtype, copy=True)})[name]
-    held = [HeldFile.of(file) for file in sorted(stored.files)]
+
+def _hold(stored: SourceTensor) -> list[HeldFile]:
+    return [HeldFile.of(file) for file in sorted(stored.files)] if isinstance(stored, FileTensor) else []
+
+
+def kept(carried: Mapping[str, SourceTensor]) -> dict[str, SourceTensor]:
+    """Returns the tensors in a form that outlasts their source's folder."""
+    in_files: dict[str, SourceTensor] = {}
+    to_copy = {}
+    for name, stored in carried.items():
+        if isinstance(stored, Checked) and stored.held:
+            in_files[name] = stored
+        elif _nbytes(stored) > _COPIED_BYTES and isinstance(stored, FileTensor) and is_lasting(stored.files):
+            in_files[name] = _in_its_file(name, stored)
+        elif _nbytes(stored) > _COPIED_BYTES:
+            to_copy[name] = stored
+    in_files |= _in_temporary_file(to_copy) if to_copy else {}
+    rest = {name: read_full(lazy).to(lazy.dtype, copy=True) for name, lazy in carried.items() if name not in in_files}
+    return {**in_files, **open_weights(rest)}
+
+
+def _nbytes(stored: SourceTensor) -> int:
+    return prod(stored.shape) * stored.dtype.itemsize
+
+
+def _in_its_file(name: str, stored: SourceTensor) -> Checked:
+    held = _hold(stored)
     return Checked(
         shape=stored.shape,
         dtype=stored.dtype,
@@ -72,6 +100,18 @@ def kept(name: str, stored: SourceTensor) -> SourceTensor:
         error=partial(_overwritten, name, held[0].path),
         held=held,
     )
+
+
+def _in_temporary_file(carried: Mapping[str, SourceTensor]) -> dict[str, SourceTensor]:
+    """The file has no name, so it ends with the process. Returns nothing if it would take half of the free space."""
+    with suppress(OSError):
+        if 2 * sum(map(_nbytes, carried.values())) < shutil.disk_usage(tempfile.gettempdir()).free:
+            with tempfile.TemporaryFile() as file:
+                file.writelines(as_file(carried))
+                file.flush()
+                copies = open_weights(f"/dev/fd/{file.fileno()}")
+                return {name: _in_its_file(name, stored) for name, stored in copies.items()}
+    return {}
 
 
 def _overwritten(name: str, file: Path) -> UsageError:

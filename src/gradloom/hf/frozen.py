@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from gradloom.checkpoint.export.destination import read_mark
+from gradloom.checkpoint.folders import RECIPE_FILE
 from gradloom.checkpoint.frozen import (
     FrozenWeights,
     NamedSource,
@@ -90,9 +91,9 @@ def _can_name(entry: ParamState, origins: Mapping[str, Origin]) -> bool:
 
 
 def is_lasting(files: set[Path]) -> bool:
-    """A later export replaces an earlier one without asking, and a Trainer deletes its older checkpoints."""
+    """A later export replaces an earlier one without asking, and a run deletes its older checkpoints."""
     folders = {file.parent for file in files}
-    if len(folders) != 1 or (min(folders) / "trainer_state.json").exists():
+    if len(folders) != 1 or any((min(folders) / name).exists() for name in ("trainer_state.json", RECIPE_FILE)):
         return False
     return not any(map(read_mark, files))
 

@@ -68,7 +68,7 @@ class Source:
 
     def read_carried(self) -> None:
         """Reads each carried tensor once, for a checksum or a copy. The source's folder may then move or go."""
-        self.carried.update({name: kept(name, lazy) for name, lazy in self.carried.items()})
+        self.carried.update(kept(self.carried))
 
 
 def remember(model: nn.Module, source: Source) -> None:
