@@ -110,6 +110,16 @@ def test_peft_and_transformers_load_their_exports(tmp_path, kind):
     torch.testing.assert_close(load(tmp_path / "merged")(ids).logits, engine.model.eval()(ids).logits)
 
 
+def test_the_user_is_told_of_those_that_peft_cannot_adapt(tmp_path):
+    for kind in ("jetmoe", "dbrx"):
+        tiny_model(kind).save_pretrained(tmp_path / kind)
+        notes = assemble(find_model(str(tmp_path / kind)), lora=Lora(rank=RANK))[1].notes
+        assert any("experts get no adapters" in note for note in notes) == (kind == "dbrx")
+    config = peft.LoraConfig(r=RANK, target_modules=[], target_parameters=["mlp.w1"])
+    with pytest.raises(AttributeError, match="ParamWrapper"):
+        peft.get_peft_model(tiny_model("dbrx"), config)(batches()[0]["input_ids"])
+
+
 def test_a_plan_follows_their_adapters(tmp_path):
     tiny_model("inkling_text").save_pretrained(tmp_path)
     assert main(f"plan --model {tmp_path} --gpus 1 --seq-len 16 --lora-rank 4 --quantize nf4".split()) == 0

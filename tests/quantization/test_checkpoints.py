@@ -151,6 +151,28 @@ def test_a_checkpoints_adapter_trains_further_only_on_its_own_base(tmp_path, qua
         assemble(find_model(str(checkpoint)), lora=Lora(rank=RANK))
 
 
+@pytest.mark.parametrize(
+    ("kind", "format", "quantize"),
+    [("llama", "on-load", None), ("deepseek_v3", "on-load", "nf4"), ("gpt_oss", "mxfp4", None)],
+)
+@pytest.mark.tiers(thorough=1)
+def test_so_does_one_whose_checkpoint_stores_the_frozen_weights(tmp_path, kind, format, quantize):
+    """That is so for a base that gradloom has exported, which a later export may replace."""
+    source, _ = store(tmp_path, kind, format)
+    lora_engine(source, quantize=quantize).save(checkpoint := tmp_path / "checkpoint", store_frozen=True)
+    other = shutil.copytree(source, tmp_path / "other")
+    assemble(find_model(str(checkpoint), base_model=str(other)), lora=Lora(rank=RANK))
+    stored = {key: tensor.clone() for key, tensor in load_file(source / "model.safetensors").items()}
+    name = next(name for name in sorted(stored) if "layers.1.self_attn.o_proj.weight" in name)
+    save_file(stored | {name: stored[name].flip(0)}, other / "model.safetensors", {"format": "pt"})
+    with pytest.raises(UsageError, match=r"was not trained on .*other: its .*layers\.1\.self_attn\.o_proj"):
+        assemble(find_model(str(checkpoint), base_model=str(other)), lora=Lora(rank=RANK))
+    (other / "model.safetensors").replace(source / "model.safetensors")
+    with pytest.raises(UsageError, match="--lora-merge"):
+        assemble(find_model(str(checkpoint)), lora=Lora(rank=RANK))
+    assemble(find_model(str(checkpoint)), lora=Lora(rank=RANK, merge=True))
+
+
 @pytest.mark.parametrize("is_export", [True, False])
 @pytest.mark.tiers(thorough=1)
 def test_an_adapter_never_replaces_its_own_base(tmp_path, is_export):

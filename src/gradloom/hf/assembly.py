@@ -1,6 +1,6 @@
 """From a model's source to what `parallelize` takes: the model, its adapters, and lazy values for its tensors."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
@@ -13,8 +13,8 @@ from gradloom.hf.adapters.loading import adapter_config, adapter_tensors, token_
 from gradloom.hf.adapters.merging import Merger
 from gradloom.hf.export.saved import SavedModel
 from gradloom.hf.lazy import LazyTensor, read_full
-from gradloom.hf.loading import ModelSource, as_adapter, check_base, empty_model, pretrained_model
-from gradloom.hf.lora import ALL_LINEAR, add_lora, wrap
+from gradloom.hf.loading import ModelSource, as_adapter, empty_model, pretrained_model
+from gradloom.hf.lora import ALL_LINEAR, add_lora, unadapted_experts, wrap
 from gradloom.hf.quantised import is_quantised
 from gradloom.hf.stored import StoredWeights, stored_weights
 
@@ -54,7 +54,6 @@ def assemble(
     """
     continued = lora is not None and _continues(source, lora)
     source = as_adapter(source) if continued else source
-    check_base(source)
     if on_cpu and source.is_plain and not _is_quantised(source):
         model = pretrained_model(source, dropout=dropout)
         stored = StoredWeights({}, [])
@@ -72,12 +71,15 @@ def assemble(
         notes.append(f"The adapter of {source.name} {CONTINUED}")
     elif lora is not None:
         model = _with_new_adapter(model, source, lora, dropout)
+        if not lora.targets or ALL_LINEAR in lora.targets:
+            notes += unadapted_experts(model)
     if extend is not None:
         extend(model)
     state = model.state_dict(keep_vars=True) | dict(model.named_buffers())
     # peft renames the parameters that it wraps, but they stay the same objects.
     names = {id(tensor): name for name, tensor in reversed(state.items())}
     tensors = {names[id(before[name])]: lazy for name, lazy in stored.tensors.items()}
+    _check_base(source, {name: lazy for name, lazy in tensors.items() if continued and _is_frozen_matrix(state[name])})
     tensors |= {names[id(state[name])]: lazy for name, lazy in adapter.items()}
     tensors = token_rows(model, names, tensors) | _side_tensors(source, model) | tensors
     if frozen := freeze_matching(model, freeze):
@@ -87,6 +89,30 @@ def assemble(
             for name, lazy in tensors.items():
                 state[name].copy_(read_full(lazy))
     return model, StoredWeights(tensors, notes)
+
+
+def _is_frozen_matrix(tensor: torch.Tensor) -> bool:
+    """A buffer or a vector, such as a router's balancing bias, may change without being trained."""
+    return isinstance(tensor, nn.Parameter) and not tensor.requires_grad and sum(size > 1 for size in tensor.shape) > 1
+
+
+def _check_base(source: ModelSource, frozen: Mapping[str, LazyTensor]) -> None:
+    """Raises if the model that a checkpoint's adapter names is not the one that it was trained with.
+
+    `frozen` has that model's weights, under their names in the checkpoint.
+    """
+    folder = source.base.companion_folder if source.base else None
+    if source.checkpoint is None or folder is None or folder in source.checked_bases:
+        return
+    saved = SavedModel(source.checkpoint, folder)
+    saved.source.check_unchanged()
+    for name, lazy in frozen.items():
+        if saved.stores_another(name, lazy):
+            raise UsageError(
+                f"The adapter of {source.name} was not trained on {folder}: its {name} differs. Name the model that it "
+                "was trained on with --base-model, or add --lora-merge to use the checkpoint's own weights."
+            )
+    source.checked_bases.add(folder)
 
 
 def _is_quantised(source: ModelSource) -> bool:

@@ -245,18 +245,11 @@ def as_adapter(source: ModelSource) -> ModelSource:
     except UsageError as error:
         remedy = "add --lora-merge" if source.checkpoint else f"correct base_model_name_or_path in its {ADAPTER_CONFIG}"
         raise UsageError(
-            f"The adapter of {source.name} needs its base model. {error} Name that with --base-model, or {remedy}."
+            f"The adapter of {source.name} needs its base model. {error} Name that with --base-model of train, eval or "
+            f"verify, or {remedy}."
         ) from None
     source = replace(source, config=base.config, base=base, generation=source.generation or base.generation)
     return with_vocabulary(source, base.config.get_text_config().vocab_size + _rows_added_by_adapter(source, base))
-
-
-def check_base(source: ModelSource) -> None:
-    """Raises if the model that a checkpoint's adapter names is no longer the one that it was trained with."""
-    folder = source.base.companion_folder if source.base else None
-    if source.checkpoint is not None and folder is not None and folder not in source.checked_bases:
-        SavedModel(source.checkpoint, folder).source.check_unchanged()
-        source.checked_bases.add(folder)
 
 
 def _rows_added_by_adapter(source: ModelSource, base: ModelSource) -> int:

@@ -105,6 +105,17 @@ def add_lora(
     return wrapped
 
 
+def unadapted_experts(model: Any) -> list[str]:
+    """Returns a sentence for the user if the model has experts that `add_lora` had to leave out."""
+    names = {_last_words(stack.name) for stack in find_expert_stacks(model) if stack.param.ndim != 3}
+    if not names:
+        return []
+    return [
+        f"The experts get no adapters and stay frozen, because peft can't run one on {', '.join(sorted(names))}. To "
+        "train them, leave out --lora-rank."
+    ]
+
+
 class _ExpertWeight(NamedTuple):
     name: str
     """The end of its name, which it has in every block."""

@@ -32,19 +32,20 @@ from gradloom.checkpoint.writer import write_file
 from gradloom.core.boxes import Box
 from gradloom.core.errors import UsageError
 from gradloom.core.files import sync
-from gradloom.hf import carried
+from gradloom.hf import carried, quantised
 from gradloom.hf.adapters.saving import ADAPTER_FILE
 from gradloom.hf.companions import write_companions
 from gradloom.hf.export.configs import CONFIG, parse_config
 from gradloom.hf.export.recipe import VERSION, Recipe, check_tokenizer, conversions, recipes
 from gradloom.hf.export.tensor_groups import TensorGroup, tensor_groups
 from gradloom.hf.frozen import SourceReader
-from gradloom.hf.lazy import WEIGHT_FILES, Computed, SourceTensor, open_weights, read_in_parts
+from gradloom.hf.lazy import WEIGHT_FILES, Computed, LazyTensor, SourceTensor, open_weights, read_in_parts
 from gradloom.hf.quantization.encode import unpack
 from gradloom.hf.source import Source, source_of
 from gradloom.hf.tracing import Conversion
 
 _LEFT_IN_SOURCE = "carried_in_source"
+_COMPARED_ROWS = 16
 _log = logging.getLogger("gradloom")
 
 
@@ -187,6 +188,28 @@ class SavedModel:
         values = torch.empty(box.size, dtype=dtype, device="cpu")
         self.reader.read_into(("model", name), [(box, values)])
         return values
+
+    def stores_another(self, name: str, lazy: LazyTensor) -> bool:
+        """Returns whether the checkpoint itself holds this matrix or stack, and its first rows aren't those of `lazy`.
+
+        Rounding to 16 bits makes no difference.
+        """
+        name = self.reader.first_name(name)
+        if ("model", name) not in self.reader.index:
+            return False
+        packing = self.reader.frozen.packed.get(name)
+        if packing and not packing.on_load and not packing.has_bytes_of(quantised.packing_of(lazy)):
+            return False  # bitsandbytes has quantised it, in a way that can't be repeated here.
+        shape, dtype = self.describe(name)
+        if tuple(shape) != tuple(lazy.shape) or not quantised.can_read_as(lazy, packing):
+            return True
+        *stack, rows, columns = packing.packed_shape if packing else shape
+        box = Box.full((*(1 for _ in stack), min(rows, _COMPARED_ROWS), columns))
+        ours = self.read_stored(name, box, torch.uint8 if packing else dtype)
+        theirs = quantised.read_box(lazy, packing, box, torch.device("cpu"))
+        if packing:
+            return not torch.equal(ours, theirs)
+        return not torch.allclose(ours.float(), theirs.float(), rtol=2**-7, atol=1e-7, equal_nan=True)
 
     def tensors(self, kind: str, file: str | None = None) -> dict[str, SourceTensor]:
         """Returns the lazy tensors of one side file of an export, or by default of the model's own files."""
