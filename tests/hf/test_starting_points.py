@@ -184,7 +184,7 @@ def test_an_adapter_that_does_not_fit_is_refused(tmp_path):
         ({"base_model_name_or_path": str(tmp_path / "deeper")}, r"no value for .*layers\.2"),
         ({"base_model_name_or_path": str(tmp_path / "shallower")}, r"that has no .*layers\.1"),
         ({"base_model_name_or_path": str(tmp_path / "narrower")}, "does not fit its base model"),
-        ({"base_model_name_or_path": str(tmp_path / "gone")}, "--base-model, or correct base_model_name_or_path"),
+        ({"base_model_name_or_path": str(tmp_path / "gone")}, "--base-model of .*, or correct base_model_name_or_path"),
         ({"base_model_name_or_path": str(adapter)}, "is an adapter itself"),
         ({"init_lora_weights": "pissa"}, "changes the base model's weights"),
     ]:
