@@ -79,7 +79,8 @@ def assemble(
     # peft renames the parameters that it wraps, but they stay the same objects.
     names = {id(tensor): name for name, tensor in reversed(state.items())}
     tensors = {names[id(before[name])]: lazy for name, lazy in stored.tensors.items()}
-    _check_base(source, {name: lazy for name, lazy in tensors.items() if continued and _is_frozen_matrix(state[name])})
+    from_base = [name for name in tensors if name not in adapter and _is_frozen_matrix(state[name])]
+    _check_base(source, {name: tensors[name] for name in from_base} if continued else {})
     tensors |= {names[id(state[name])]: lazy for name, lazy in adapter.items()}
     tensors = token_rows(model, names, tensors) | _side_tensors(source, model) | tensors
     if frozen := freeze_matching(model, freeze):
