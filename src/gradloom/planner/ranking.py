@@ -14,7 +14,9 @@ _ZERO_ORDER = (1, 2, 3, 0)
 
 
 def axes_of(layout: Layout) -> int:
-    return sum(size > 1 for size in (layout.tp, layout.cp, layout.ep, layout.pp, layout.weight_shards, layout.replicas))
+    """`ep` beside `tp` adds none: the experts are sharded either way, and `ep` keeps their GEMMs wide."""
+    sizes = max(layout.tp, layout.ep), layout.cp, layout.pp, layout.weight_shards, layout.replicas
+    return sum(size > 1 for size in sizes)
 
 
 def complexity(estimate: Estimate) -> int:
