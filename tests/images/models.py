@@ -7,11 +7,13 @@ from importlib import import_module
 from importlib.util import find_spec
 
 import numpy as np
+import pytest
 import torch
 import torch.nn.functional as F
 import transformers
 from PIL import Image
 
+from gradloom.core.errors import UsageError
 from gradloom.data import byte_tokenizer
 from gradloom.data.processor import Processor
 from tests.tiny import shake
@@ -156,6 +158,8 @@ FAMILIES = {
     },
 }
 
+_NEED_TORCHVISION = ("gemma4", "idefics3") if transformers.__version__.startswith("5.17.") else ()
+
 _TEMPLATE = (
     "{% for message in messages %}{{ '<|im_start|>' + message['role'] + '\n' }}"
     "{% if message['content'] is string %}{{ message['content'] }}{% else %}{% for part in message['content'] %}"
@@ -210,6 +214,7 @@ def build(family, attention=None, seed=0, **changes):
 
 def save(family, folder, **changes):
     """Writes the model as the hub has such models."""
+    processor_of(family)  # It may skip the test.
     build(family, **changes).save_pretrained(folder)
     tokenizer_of(family).save_pretrained(folder)
     (folder / "processor_config.json").write_text(json.dumps(FAMILIES[family]["processor"]))
@@ -222,7 +227,14 @@ def processor_of(family):
     names = {"processor_config.json": "processor", "preprocessor_config.json": "images"}
     tokenizer = tokenizer_of(family)
     files = {name: json.dumps(FAMILIES[family][key]).encode() for name, key in names.items()}
-    return Processor(files=files, model_type=family, tokenizer=tokenizer, image_token_id=tokenizer.image_token_id)
+    processor = Processor(files=files, model_type=family, tokenizer=tokenizer, image_token_id=tokenizer.image_token_id)
+    try:
+        processor._processor()
+    except UsageError as error:
+        if family not in _NEED_TORCHVISION or "needs torchvision" not in str(error):
+            raise
+        pytest.skip(f"On transformers {transformers.__version__}, the processor of {family} needs torchvision.")
+    return processor
 
 
 def picture(seed):

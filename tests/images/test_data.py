@@ -7,7 +7,10 @@ import os
 import pickle
 import shutil
 from dataclasses import replace
+from functools import partial
+from importlib.util import find_spec
 
+import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -16,7 +19,10 @@ from PIL import Image
 
 from gradloom.core.errors import GradloomError, UsageError
 from gradloom.data import DataConfig, fingerprint_changes, prepare, preview_samples
-from tests.images.models import FAMILIES, alone, picture, processor_of, tokenizer_of, write_data
+from gradloom.data.images import decode, read_bytes
+from gradloom.data.limits import BadRecord
+from gradloom.data.processor import Processor
+from tests.images.models import FAMILIES, alone, build, picture, processor_of, tokenizer_of, write_data
 
 A, B = picture(0), picture(1)
 ANSWER = {"role": "assistant", "content": "Two."}
@@ -132,6 +138,50 @@ def test_answers_between_images_are_scored_and_a_later_image_is_left_out(load):
     assert len(batch["pixel_values"]) == 2 and batch["token_type_ids"].sum() == 18
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_vl"])
+def test_an_answer_is_scored_after_its_own_image_if_a_muted_turn_reads_the_same(load, family):
+    question = {"role": "user", "content": "<image>How many?"}
+    messages = [message for weight in (0, 1, 0, 1) for message in (question, ANSWER | {"weight": weight})]
+    batch = load([{"messages": messages, "images": ["a.png", "b.png"] * 2}], family).batch([0])
+    text_of = tokenizer_of(family).decode
+    starts = ((batch["labels"][0] >= 0).int().diff() == 1).nonzero().flatten().tolist()
+    assert [text_of(batch["input_ids"][0, :start]).count("How many?") for start in starts] == [2, 4]
+    assert text_of(batch["labels"][batch["labels"] >= 0]) == "Two.<|im_end|>" * 2
+
+
+def test_a_part_of_an_image_is_refused_anywhere_in_the_text(load):
+    with pytest.raises(UsageError, match=r"line 1: .*stands for a part of an image"):
+        load([ask("<soft> or <image>?", image="a.png")], "gemma3")
+
+
+def _drawing(mode, ground, ink):
+    image = Image.new(mode, (8, 8), ground)
+    image.paste(ink, (0, 0, 4, 8))
+    if mode == "P":
+        image.putpalette([0, 0, 0, 0, 0, 0, 255, 255, 255])
+    return image
+
+
+_BLACK_ON_WHITE = {
+    "alpha": (_drawing("RGBA", (0, 0, 0, 0), (0, 0, 0, 255)), "PNG", {}),
+    "alpha-webp": (_drawing("RGBA", (0, 0, 0, 0), (0, 0, 0, 255)), "WEBP", {"lossless": True}),
+    "grey-alpha": (_drawing("LA", (0, 0), (0, 255)), "PNG", {}),
+    "clear-colour": (_drawing("RGB", (1, 2, 3), (0, 0, 0)), "PNG", {"transparency": (1, 2, 3)}),
+    "clear-palette": (_drawing("P", 0, 1), "GIF", {"transparency": 0, "optimize": False}),
+    "palette": (_drawing("P", 2, 1), "PNG", {}),
+    "bilevel": (_drawing("1", 1, 0), "TIFF", {}),
+    "cmyk": (_drawing("CMYK", (0, 0, 0, 0), (0, 0, 0, 255)), "JPEG", {"quality": 100}),
+}
+
+
+@pytest.mark.parametrize("case", _BLACK_ON_WHITE)
+def test_every_colour_mode_is_read_as_a_viewer_shows_it(case):
+    image, kind, options = _BLACK_ON_WHITE[case]
+    pixels = np.asarray(decode(encoded(image, kind, **options), case))
+    np.testing.assert_allclose(pixels.astype(int), np.asarray(_drawing("RGB", "white", (0, 0, 0))), atol=1)
+
+
 def test_without_placeholders_images_open_the_first_question_and_exif_turns_them(load, tmp_path):
     exif = Image.Exif()
     exif[0x0112] = 6
@@ -166,6 +216,7 @@ _BAD = {
     "answer": ({"messages": [BETWEEN[0] | {"content": "?"}, ANSWER | {"images": ["a.png"]}]}, "an answer has an image"),
     "caption": ({"text": "A cat.", "image": "a.png"}, "images go only with a conversation"),
     "video": (ask("<video>", videos=["a.mp4"]), "reads only text and images"),
+    "video-part": (ask([{"type": "video", "video": "a.mp4", "text": ""}, words("?")]), "type 'video'"),
     "audio": (ask([{"type": "input_audio", "input_audio": {"data": "AAAA"}}]), "type 'input_audio'"),
 }
 
@@ -222,7 +273,35 @@ def test_a_skipped_image_is_read_once_it_is_there(load, tmp_path):
     assert load(records, skip_bad_records=True).stats["train"][0]["images"] == 1
 
 
+def test_an_image_that_once_could_not_be_read_is_not_skipped_for_good(load, monkeypatch):
+    failures = [BadRecord("the image can't be read: Input/output error.")]
+
+    def flaky(*args):
+        if failures:
+            raise failures.pop()
+        return read_bytes(*args)
+
+    monkeypatch.setattr("gradloom.data.build.read_bytes", flaky)
+    assert load([ask("?", image="a.png")], skip_bad_records=True).stats["train"][0]["images"] == 1
+
+
+def test_a_setting_that_the_processor_would_override_is_refused(tmp_path):
+    config = FAMILIES["qwen2_5_vl"]["images"] | {"min_pixels": 64, "max_pixels": 4096}
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(config))
+    find = partial(Processor.find, tmp_path, build("qwen2_5_vl").config, tokenizer_of("qwen2_5_vl"))
+    with pytest.raises(UsageError, match=r"override 'size'.*max_pixels"):
+        find(['size={"shortest_edge":64,"longest_edge":256}'])
+    assert len(find(["max_pixels=256"])(["<|image_pad|>"], [[A.resize((64, 64))]])["pixel_values"]) == 16
+
+
+@pytest.mark.skipif(find_spec("torchvision") is not None, reason="torchvision is installed.")
+def test_a_processor_that_needs_torchvision_says_so_and_skips_no_record(load):
+    files = {"preprocessor_config.json": b'{"image_processor_type": "Llama4ImageProcessor"}'}
+    with pytest.raises(UsageError, match="needs torchvision, which is not installed"):
+        load([ask("?", image="a.png")], processor=replace(processor_of("qwen3_vl"), files=files), skip_bad_records=True)
+
+
 def test_text_keeps_its_fingerprint_and_never_builds_the_processor(load):
     records = [ask("What is <image> in SVG?"), {"text": "Plain."}]
     broken = replace(processor_of("qwen3_vl"), files={"preprocessor_config.json": b"{}"})
-    assert load(records, processor=broken).fingerprint == load(records, processor=None).fingerprint
+    assert not fingerprint_changes(*(load(records, processor=some).fingerprint for some in (None, broken)))

@@ -12,7 +12,7 @@ from gradloom.core.trees import map_tensors
 from gradloom.model.towers import towers
 from gradloom.testing import assert_gradients_equal, plain_gradients
 from tests.comm.transports import as_on_cpus, as_on_gpus
-from tests.images.models import FAMILIES, batch_of, build, loss_alone
+from tests.images.models import FAMILIES, batch_of, build, loss_alone, processor_of
 from tests.tensor_parallel.common import check_step, compiled_with
 from tests.tiny import own_loss, packed
 
@@ -123,6 +123,7 @@ def steps(family, layout, frozen=False, changes=None, device="cpu", tolerance=No
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_axis_on_the_gpus_schedule(ranks, family, layout):
+    processor_of(family)  # It may skip the test, which a rank can't.
     ranks.run(2, as_on_gpus, steps, family, LAYOUTS[layout])
 
 
@@ -145,6 +146,7 @@ _OTHERS = {
 @pytest.mark.parametrize("case", _OTHERS)
 def test_other_layouts(ranks, case, transport):
     size, family, layout, options = _OTHERS[case]
+    processor_of(family)
     ranks.run(size, transport, steps, family, layout, **options)
 
 

@@ -105,6 +105,18 @@ def test_a_run_resumes_refuses_a_changed_image_and_its_export_serves_with_its_pr
         assert transformers.AutoModelForImageTextToText.from_pretrained(folder)(**inputs).logits.isfinite().all()
 
 
+@pytest.mark.thorough
+def test_a_run_on_text_resumes_if_only_the_processor_has_a_chat_template(settings, tmp_path):
+    config = settings("llava", schedule="constant", warmup_steps=0, global_batch_size=2, pack=False)
+    template = tmp_path / "llava" / "chat_template.jinja"
+    template.with_suffix(".json").write_text(json.dumps({"chat_template": template.read_text()}))
+    template.unlink()
+    write_data(tmp_path, [0] * 4)
+    train(config)
+    train(replace(config, steps=2))
+    assert column(config, "step") == [1, 2]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("train_towers", [False, True])
 @pytest.mark.parametrize("quantize", [None, "nf4"])

@@ -30,8 +30,8 @@ from gradloom.core.errors import UsageError
 from gradloom.data.chat import Example, Renderer
 from gradloom.data.config import DataConfig
 from gradloom.data.encode import PIECE, Encoder, TextPiece, TextSplitter
-from gradloom.data.image_tokens import PATHS, ImageTokens, ImageWriter, OpenImage, expand, open_image, path_digest
-from gradloom.data.images import MARK
+from gradloom.data.image_tokens import PATHS, ImageTokens, ImageWriter, OpenImage, expand
+from gradloom.data.images import MARK, Reference, content_digest, decode, describe, read_bytes
 from gradloom.data.limits import MAX_RECORD_PIXELS, BadRecord
 from gradloom.data.processor import Processor
 from gradloom.data.readers.documents import read_documents
@@ -103,8 +103,8 @@ class _BatchReader:
         """Conversations in their order, from the first whose images the pool has yet to process."""
         image_id = processor.image_token_id if processor else None
         self._image_token = None if image_id is None else encoder.tokenizer.convert_ids_to_tokens(image_id)
-        self.paths: dict[tuple[int, str], str | None] = {}
-        """The digest of each image that a file names, by the file's number and the image's path."""
+        self.paths: set[tuple[int, str, str | None]] = set()
+        """For each image that a file names: the file's number, the path, and the digest of what was read there."""
         self._config = config
         self._fields = fields
         self._splitter = TextSplitter(encoder)
@@ -215,14 +215,7 @@ class _BatchReader:
         folder = image_folder(file, self._config)
         images: list[OpenImage] = []
         for reference in conversation.images:
-            try:
-                images.append(open_image(reference, folder))
-            except BadRecord:
-                if isinstance(reference, str):  # If it is mended, the entry must be built again.
-                    self.paths[number, reference] = path_digest(folder / reference)
-                raise
-            if isinstance(reference, str):
-                self.paths[number, reference] = images[-1].digest
+            images.append(self._open_image(reference, folder, number))
             if sum(image.picture.width * image.picture.height for image in images) > MAX_RECORD_PIXELS:
                 raise BadRecord(f"the images have more than the limit of {MAX_RECORD_PIXELS:,} pixels in all.")
         counts = [example.text.count(self._processor.placeholder) for example in examples]
@@ -237,6 +230,16 @@ class _BatchReader:
             tokens = expand(self._processor, example.text, ids, spans, images[:count]) if count else None
             expanded.append(example._replace(with_images=tokens))
         return expanded
+
+    def _open_image(self, reference: Reference, folder: Path, number: int) -> OpenImage:
+        digest = None
+        try:
+            data = read_bytes(reference, folder)
+            digest = content_digest(data)
+        finally:
+            if isinstance(reference, str):  # Also for a bad image: if it is mended, the entry must be built again.
+                self.paths.add((number, reference, digest))
+        return OpenImage(reference, digest, decode(data, describe(reference, folder)))
 
     def _add_text(self, document: Text, place: FileLine) -> Iterator[_StringBatch]:
         self._check_no_image_token(document.text)
@@ -409,7 +412,7 @@ def tokenise_files(
             for place in dict.fromkeys(place for token, place in tokens.last_scored if token not in can_stop):
                 reader.remark("endless", place)
     if reader.paths:
-        (folder / PATHS).write_text(json.dumps([[*key, reader.paths[key]] for key in sorted(reader.paths)]))
+        (folder / PATHS).write_text(json.dumps(sorted(reader.paths, key=str)))
     image_meta = {}
     if processor is not None and images.totals["images"]:
         image_meta = {**images.totals, "image_digest": images.digest.hexdigest()[:32]}

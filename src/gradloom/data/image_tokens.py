@@ -23,7 +23,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from gradloom.core.errors import UsageError, first_line
-from gradloom.data.images import Reference, content_digest, decode, describe, read_bytes
+from gradloom.data.images import Reference, content_digest, read_bytes
 from gradloom.data.limits import BadRecord
 from gradloom.data.processor import Processor
 
@@ -59,11 +59,6 @@ class ImageTokens(NamedTuple):
     pixel_values: int
 
 
-def open_image(reference: Reference, folder: Path) -> OpenImage:
-    data = read_bytes(reference, folder)
-    return OpenImage(reference, content_digest(data), decode(data, describe(reference, folder)))
-
-
 def expand(processor: Processor, text: str, ids: list[int], spans: Spans, images: Sequence[OpenImage]) -> ImageTokens:
     """`ids` are the tokens of `text`, with one for each image, and `spans` are the scored ones among them."""
     placeholder = processor.tokenizer.convert_tokens_to_ids(processor.placeholder)
@@ -72,32 +67,35 @@ def expand(processor: Processor, text: str, ids: list[int], spans: Spans, images
     try:
         pictures = [image.picture for image in images]
         result = processor([text], [pictures], add_start=not (start_token and text.startswith(start_token)))
-    except UsageError:
+    except (UsageError, MemoryError):
         raise
     except Exception as error:
         shown = ", ".join(f"{width} x {height}" for width, height in sizes[:4])
         raise BadRecord(f"the model's processor refuses the images ({shown}): {first_line(error)}.") from None
     expanded = result["input_ids"][0].tolist()
 
-    # 1. Find each stretch of text that follows an image. The last ends as we have it, with any token to stop on.
     edges = [at for at, token in enumerate(ids) if token == placeholder]
     if len(edges) != len(images) or spans[-1][0] < edges[-1]:
         raise BadRecord(f"the tokenizer doesn't keep the placeholder {processor.placeholder} of each image whole.")
+    if processor.image_token_id != placeholder and processor.image_token_id in ids:
+        raise BadRecord("the text has the token that stands for a part of an image. Remove it.")
+
+    # 1. Find each stretch of text between the images, also one that isn't scored, since a later one may repeat it. The
+    # last ends as we have it, with any token to stop on.
     moved: Spans = []
     cursor = start = 0
     for before, after in pairwise([-1, *edges, len(ids)]):
+        is_last = after == len(ids)
         inside = [span for span in spans if before < span[0] < after]
-        if not inside:
+        start = min([before + 1 + _SLACK, *(first for first, _ in inside)])
+        stop = inside[-1][0] if is_last else max([after - _SLACK, *(last for _, last in inside)])
+        if start >= stop and not is_last:
             continue
-        start = min(before + 1 + _SLACK, inside[0][0])
-        stop = inside[-1][0] if after == len(ids) else inside[-1][1]
-        cursor = _find(expanded, ids[start:stop], cursor, from_end=len(ids) - start if after == len(ids) else None)
+        cursor = _find(expanded, ids[start:stop], cursor, from_end=len(ids) - start if is_last else None)
         moved += [(first + cursor - start, last + cursor - start) for first, last in inside]
-        if after < len(ids):
+        if not is_last:
             cursor += stop - start
     tokens = expanded[:cursor] + ids[start:]
-    if processor.image_token_id is not None and processor.image_token_id in ids[start:]:
-        raise BadRecord("the text has the token that stands for a part of an image. Remove it.")
 
     # 2. Keep what else the processor says of each token.
     per_token = {}

@@ -102,7 +102,7 @@ def content_digest(data: bytes) -> str:
 
 
 def decode(data: bytes, name: str) -> "Image":
-    """Return the image as transformers' `load_image` gives it in use: turned upright, and in RGB."""
+    """Return the image as a viewer shows it: turned upright, in RGB, and on white where it is transparent."""
     from PIL import Image, ImageOps, UnidentifiedImageError
 
     too_large = f"{name} has more than the limit of {MAX_IMAGE_PIXELS:,} pixels. Scale it down."
@@ -113,8 +113,11 @@ def decode(data: bytes, name: str) -> "Image":
             raise BadRecord(too_large)
         if image.mode.startswith(("I", "F")):
             raise BadRecord(f"{name} has over 8 bits a pixel, which would be clipped to white. Save it with 8.")
-        return ImageOps.exif_transpose(image).convert("RGB")
-    except BadRecord:
+        upright = ImageOps.exif_transpose(image)
+        if upright.has_transparency_data:  # Without its alpha, black ink on a clear ground would be all black.
+            upright = Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright.convert("RGBA"))
+        return upright.convert("RGB")
+    except (BadRecord, MemoryError):
         raise
     except Image.DecompressionBombError:
         raise BadRecord(too_large) from None

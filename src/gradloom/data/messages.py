@@ -117,6 +117,8 @@ def _join_parts(parts: list[Any], thoughts: list[str], calls: list[Any], picture
             raise BadRecord(f"{what} switches off one of its parts, but a message is learnt whole or not at all.")
         kind = fold(part.get("type") or "text")
         body = next((part[key] for key in ("text", "value", "content", kind) if part.get(key) is not None), None)
+        # A table gives every part a field `text`. Runs that read no images keep taking it, as they have in releases.
+        is_other_medium = pictures is not None and ("video" in kind or "audio" in kind)
         if kind in images.PART_TYPES and pictures is not None:
             pictures.append(images.reference_of(part, f"an image of {what}"))
             texts.append(images.MARK)
@@ -126,7 +128,7 @@ def _join_parts(parts: list[Any], thoughts: list[str], calls: list[Any], picture
             calls += _listed(body or part, what)
         elif kind in REASONING_FIELDS:
             thoughts.append(as_text(body, f"the reasoning of {what}"))
-        elif kind.endswith("text") or isinstance(part.get("text"), str):
+        elif kind.endswith("text") or (isinstance(part.get("text"), str) and not is_other_medium):
             texts.append(as_text(body, f"a text part of {what}"))
         elif kind in images.PART_TYPES:
             raise BadRecord(f"{what} has content of the type {kind!r}, but {NO_IMAGES}.")

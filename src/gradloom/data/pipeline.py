@@ -105,7 +105,7 @@ def prepare(
     image_digests = [s.entry.meta["image_digest"] for one in train for s in one.shards if "images" in s.entry.meta]
     has_images = bool(image_digests) or held_out.has_images
     image_fingerprint = {}
-    if processor is not None and has_images:
+    if processor is not None:  # It can change what is made of text too, so a run that resumes must know of it.
         image_fingerprint["images"] = {"processor": processor.digest, "contents": digest_of(image_digests)}
     return Dataset(
         processor=processor if has_images else None,

@@ -9,7 +9,7 @@ import inspect
 import json
 import tempfile
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
@@ -66,6 +66,7 @@ class Processor:
             for part in parts:
                 part.update(changes)
             files |= {name: json.dumps(values, indent=2).encode() for name, values in configs.items()}
+            _check_applied(changes, processor._image_processor().to_dict(), known)
         return processor
 
     def __getstate__(self) -> dict[str, Any]:
@@ -91,7 +92,10 @@ class Processor:
     ) -> dict[str, Any]:
         """Return all that the processor returns for these texts, each of which has its own list of images."""
         options = {"padding": True, "add_special_tokens": add_start, "return_tensors": "pt"}
-        return dict(self._processor()(text=list(texts), images=[list(some) for some in images], **options))
+        try:
+            return dict(self._processor()(text=list(texts), images=[list(some) for some in images], **options))
+        except ImportError as error:  # It is no fault of these images, which must not be skipped as bad.
+            raise self._cannot_build(error) from None
 
     def save_pretrained(self, folder: str | Path) -> None:
         """Write the tokenizer and the processor's configs, as `tokenizer=` of an export or a checkpoint does."""
@@ -124,8 +128,12 @@ class Processor:
                 raise self._cannot_build(error) from None
 
     def _cannot_build(self, error: Exception) -> UsageError:
-        remedy = "" if find_spec("torchvision") else " It may need torchvision, which is not installed."
-        return UsageError(f"Can't build the processor of this {self.model_type}: {first_line(error)}.{remedy}")
+        if _is_for_lack_of_torchvision(error):
+            return UsageError(
+                f"The processor of this {self.model_type} needs torchvision, which is not installed. Install the build "
+                "that matches your torch, as the extra gradloom[images] does."
+            )
+        return UsageError(f"Can't build the processor of this {self.model_type}: {first_line(error)}.")
 
     def _build(self) -> Any:
         import transformers
@@ -154,6 +162,23 @@ def _parsed(data: bytes, file: Path) -> dict[str, Any]:
         return dict(json.loads(data))
     except (TypeError, ValueError) as error:
         raise UsageError(f"{file} is not a JSON object: {first_line(error)}. Copy or download it again.") from None
+
+
+def _check_applied(changes: Mapping[str, Any], applied: Mapping[str, Any], known: Iterable[str]) -> None:
+    """Refuse a setting that loses to another, as Qwen2.5-VL's `size` does to its `max_pixels`."""
+    for name, value in changes.items():
+        kept = applied.get(name)
+        if isinstance(value, dict) and isinstance(kept, dict) and not value.items() <= kept.items():
+            raise UsageError(
+                f"--image-settings: the processor's other settings override {name!r}, which stays {json.dumps(kept)}. "
+                f"Change those instead. It has {abridged(sorted(known), 40)}."
+            )
+
+
+def _is_for_lack_of_torchvision(error: BaseException | None) -> bool:
+    while error is not None and "torchvision" not in str(error).lower():
+        error = error.__cause__ or error.__context__
+    return error is not None and find_spec("torchvision") is None
 
 
 def _read_settings(settings: Sequence[str]) -> dict[str, Any]:

@@ -254,7 +254,7 @@ class _DataPreparation:
         """The samples of a run that resumes. None for a new run, and for one that goes on in place with other data."""
         if self.stored is None:
             return None
-        # A run that began without images may have skipped the records that have some.
+        # A run that began without a processor may have skipped the records that have images.
         reader = self if "images" in self.stored or self._goes_on_in_place else replace(self, processor=None)
         data = reader.load(self.stored["version"], max_seq_len=None)
         if self._goes_on_in_place and fingerprint.fingerprint_changes(self.stored, data.fingerprint):
