@@ -11,9 +11,17 @@ from gradloom.pipeline.placeholders import TensorPlaceholder
 
 
 @contextmanager
-def simulated_neighbours(rows, length):
-    """For micro-batches of this shape. The tensors still go through NCCL."""
-    expect, run, now = Links.expect, Pipeline.run, {}
+def simulated_neighbours(rows=None, length=None):
+    """For micro-batches of this shape, or with none for any first stage. The tensors still go through NCCL."""
+    expect, send, run, now = Links.expect, Links.send, Pipeline.run, {}
+
+    def sending(links, to, header, tensors):
+        if rows is None:
+            shapes = [
+                (tuple(x.shape), x.dtype) for x, wanted in zip(tensors, header.requires_grad, strict=True) if wanted
+            ]
+            now[to.microbatch] = header.requires_grad, shapes
+        return send(links, to, header, tensors)
 
     def running(pipeline, *args):
         now["pipeline"] = pipeline
@@ -29,11 +37,14 @@ def simulated_neighbours(rows, length):
     def receive(tag):
         if "pipeline" not in now:
             return ("F", -1, 0), None, [((1,), None)]
+        if rows is None:
+            return now["action"], *now[now["action"].microbatch]
         return now["action"], *_message(now["pipeline"], now["action"], rows, length)
 
     with ExitStack() as stack:
         stack.enter_context(patch.object(Pipeline, "run", running))
         stack.enter_context(patch.object(Links, "expect", expecting))
+        stack.enter_context(patch.object(Links, "send", sending))
         stack.enter_context(patch.object(HostGroup, "receive", lambda *_: receive))
         stack.enter_context(patch.object(HostGroup, "send", lambda *_: lambda: None))
         yield

@@ -214,7 +214,6 @@ def build(family, attention=None, seed=0, **changes):
 
 def save(family, folder, **changes):
     """Writes the model as the hub has such models."""
-    processor_of(family)  # It may skip the test.
     build(family, **changes).save_pretrained(folder)
     tokenizer_of(family).save_pretrained(folder)
     (folder / "processor_config.json").write_text(json.dumps(FAMILIES[family]["processor"]))

@@ -21,7 +21,17 @@ from gradloom.train.build import sample_numbers
 from gradloom.train.config import TrainConfig
 from gradloom.train.job import prepare_job
 from gradloom.train.run import train
-from tests.images.models import FAMILIES, alone, build, conversation, loss_alone, picture, save, write_data
+from tests.images.models import (
+    FAMILIES,
+    alone,
+    build,
+    conversation,
+    loss_alone,
+    picture,
+    processor_of,
+    save,
+    write_data,
+)
 from tests.train.support import assert_same_run, column, refused, weights
 
 IMAGES = {"images_per_sample": 4}
@@ -31,6 +41,7 @@ COUNTS = [1, 0, 3, 0, 2, 1, 0, 0]
 @pytest.fixture
 def settings(tmp_path):
     def make(family="qwen3_vl", out="run", **changes):
+        processor_of(family)  # It may skip the test.
         if not (tmp_path / family).exists():
             save(family, tmp_path / family)
             write_data(tmp_path, COUNTS)
