@@ -1,6 +1,6 @@
 """The manual's examples, page by page and in their order, with tiny models and files under the names that they use.
 
-Benchmarks, `doctor` and torchrun have tests of their own.
+The tutorials, benchmarks, `doctor` and torchrun have tests of their own.
 """
 
 import json
@@ -192,7 +192,7 @@ def test_a_pages_examples_run(ranks, files, page, tmp_path, monkeypatch):
 
 
 def test_the_docs_link_to_what_exists_and_list_every_public_name():
-    for page in [ROOT / "README.md", *PAGES]:
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), ROOT / "benchmarks/README.md"]:
         for target, anchor in re.findall(r"\]\(([^)#:]*)(?:#([\w-]+))?\)", page.read_text(encoding="utf-8")):
             path = page.parent / target if target else page
             assert path.exists(), f"{page.name} links to {target}"
@@ -201,3 +201,17 @@ def test_the_docs_link_to_what_exists_and_list_every_public_name():
                 assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], page.name
     api = (ROOT / "docs/api.md").read_text(encoding="utf-8")
     assert [name for name in gradloom.__all__ if getattr(gradloom, name) and not re.search(rf"`{name}\b", api)] == []
+
+
+def test_the_index_lists_every_page_and_example():
+    index = ROOT / "docs/README.md"
+    linked = {(index.parent / target).resolve() for target in re.findall(r"\]\(([^)#]+)", index.read_text("utf-8"))}
+    assert {path.resolve() for path in [*ROOT.glob("docs/**/*.md"), *ROOT.glob("examples/*.py")]} - linked == {
+        index.resolve()
+    }
+
+
+def test_the_common_errors_are_quoted_from_the_source():
+    source = "".join(file.read_text("utf-8") for file in (ROOT / "src").rglob("*.py"))
+    quotes = re.findall(r"^\| `([^`]+)` \|", (ROOT / "docs/errors.md").read_text("utf-8"), re.MULTILINE)
+    assert quotes and [quote for quote in quotes if quote not in source] == []

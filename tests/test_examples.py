@@ -18,7 +18,7 @@ from safetensors.torch import load_file
 
 import gradloom
 from gradloom.testing import assert_gradients_equal
-from tests.hf.trainers import on_rank, tokenizer
+from tests.hf.trainers import on_rank
 from tests.tiny import tiny
 
 ROOT = Path(__file__).parents[1]
@@ -38,21 +38,16 @@ def _example(name, *args):
 
 @pytest.mark.skipif(torch.cuda.device_count() == 1, reason="two ranks need two GPUs, or none")
 @pytest.mark.thorough
-def test_the_readmes_scripts(tmp_path):
-    trainer, loop = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL)
-    for part in (tiny(vocab_size=256), tokenizer()):
-        part.save_pretrained(tmp_path / "model")
-    (tmp_path / "notes.txt").write_text("w1 w2 w3 w4\n" * 32)
-    code = (
-        f"{trainer}\nassert trainer.state.global_step == 6 and trainer.engine.world_size == 2\n{loop}\nassert loss > 0"
-    )
+def test_the_readmes_loop(tmp_path):
+    (loop,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL)
+    tiny(vocab_size=256).save_pretrained(tmp_path / "model")
+    code = f"{loop}\nassert loss > 0 and engine.world_size == 2"
     (tmp_path / "loop.py").write_text(code.replace("HuggingFaceTB/SmolLM2-135M", str(tmp_path / "model")))
-    offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_DATASETS_CACHE": str(tmp_path / "cache")}
+    offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     subprocess.run(
         [*torchrun, "--nproc-per-node=2", "loop.py"], check=True, timeout=600, cwd=tmp_path, env=os.environ | offline
     )
-    assert load_file(tmp_path / "tuned/model.safetensors").keys() == tiny().state_dict().keys()
 
 
 def test_train_and_resume(ranks, tmp_path):

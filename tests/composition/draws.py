@@ -100,7 +100,7 @@ class Run:
 
     @property
     def refused(self):
-        """The start of the error, for a combination that docs/layouts.md lists as unsupported."""
+        """The start of the error, for a combination that docs/limits.md lists as unsupported."""
         options, cut = self.options, max(self.layout.tp, self.layout.cp, self.layout.weight_shards) > 1
         if options["merge_gemms"] and not options["fuse_wgrad"]:
             return "merge_gemms needs fuse_wgrad=True"

@@ -21,7 +21,7 @@ def test_the_manuals_table_is_the_list_of_refusals():
     refusals = (*LAYOUT_REFUSALS, *OPTION_REFUSALS, *HF_TRAINER_REFUSALS)
     table = "| Options | Remedy |\n|---|---|\n"
     table += "".join(f"| {cell(refusal.problem)} | {cell(refusal.remedy)} |\n" for refusal in refusals)
-    assert f"\n{table}\n" in (Path(__file__).parents[2] / "docs/layouts.md").read_text(encoding="utf-8"), table
+    assert f"\n{table}\n" in (Path(__file__).parents[2] / "docs/limits.md").read_text(encoding="utf-8"), table
 
 
 def test_the_options_have_the_defaults_of_parallelize():

@@ -13,7 +13,7 @@ _GRID_AXES = ("tp", "cp", "weight_shards", "replicas", "pp")
 
 @dataclass(frozen=True, kw_only=True)
 class Refusal:
-    """A combination of options that can't work. Each is a row of the table in docs/layouts.md."""
+    """A combination of options that can't work. Each is a row of the table in docs/limits.md."""
 
     applies: Callable[..., object]
     problem: tuple[str | Option, ...]
