@@ -116,7 +116,7 @@ def add_mtp(
     if family_class(decoder) not in DECODERS or not _is_causal(decoder.config) or lm.get_output_embeddings() is None:
         raise UsageError(
             f"add_mtp does not know how to extend {type(lm).__name__}. It takes the causal language models of "
-            "transformers that docs/loss.md lists, such as Llama, Mistral, Qwen, Gemma and GPT-2."
+            "transformers that docs/loss.md names, such as Llama, Mistral, Qwen, Gemma and GPT-2."
         )
     check_extension(model, loss_scaling_factor, "add_mtp")
     file = _weights_file(weights)
