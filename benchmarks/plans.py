@@ -91,7 +91,7 @@ def _peaks(workload: Workload, gpus: int, layout: gradloom.Layout, flags: dict[s
 
 
 def _published() -> dict[str, tuple[PretrainedConfig, float, dict[str, Any]]]:
-    """Tokens per second and GPU on H100s, and the flags nearest to each run. docs/planning.md has the sources.
+    """Tokens per second and GPU on H100s, and the flags nearest to each run. docs/performance.md has the sources.
 
     Where a run's layout is not known, `plan` chooses it.
     """

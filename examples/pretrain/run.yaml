@@ -4,8 +4,8 @@ tokenizer: HuggingFaceTB/SmolLM2-135M
 data: [docs@all] # this manual, as a placeholder for your corpus
 eval_fraction: 0.01
 eval_samples: 256
-seq_len: 4096
-global_batch_size: 256
+seq_len: 2048
+global_batch_size: 16 # small enough for the placeholder, so raise it for your corpus
 steps: 20000
 lr: 3e-4
 schedule: wsd
