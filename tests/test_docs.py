@@ -64,7 +64,8 @@ def files(tmp_path_factory):
     for name, model in (dict.fromkeys((*hub, "my-8b"), dense) | {"my-mixture": tiny("qwen3_moe", **SIZES)}).items():
         for part in (model, byte_tokenizer()):
             part.save_pretrained(folder / name)
-    save("idefics3", folder / "HuggingFaceTB/SmolVLM-256M-Instruct")
+    # Unlike SmolVLM's, this processor needs no torchvision on any supported transformers.
+    save("llava", folder / "HuggingFaceTB/SmolVLM-256M-Instruct")
     write_data(folder, [1] * 24, "shapes.jsonl")
     dense.config.to_json_file(folder / "config.json")
     for name in ("notes.txt", "more_notes.txt", "notes/a.txt", "web/a.txt", "books/a.txt", "code/a.txt"):
