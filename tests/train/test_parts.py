@@ -91,6 +91,7 @@ def test_flops_match_pytorchs_count(tied):
     count = sum(param.numel() for param in model.parameters())
     config = TrainConfig(seq_len=32)
     job = SimpleNamespace(source=SimpleNamespace(config=model.config), config=config, parameters=count, trainable=count)
+    job.data = SimpleNamespace(processor=None)
     # The usual formula also counts the norms' weights, which are 1% of so small a model.
     assert meter.flops_per_token(job) * 32 == pytest.approx(counter.get_total_flops(), rel=0.02)
 

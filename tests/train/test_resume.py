@@ -74,7 +74,7 @@ def test_a_resumed_run_is_bit_identical(settings, files, layout):
 
 
 def test_dropout_differs_between_steps(settings, files, monkeypatch):
-    monkeypatch.setattr(loop, "microbatches", lambda *args: [{"input_ids": torch.arange(64).view(4, 16)}])
+    monkeypatch.setattr("gradloom.train.loop.microbatch", lambda *args: {"input_ids": torch.arange(64).view(4, 16)})
     common = {"model": str(files / "dropout.json"), "lr": 0.0, "steps": 3}
     on, off = settings("on", **common), settings("off", dropout=False, **common)
     assert train(on) == train(off) == 0
