@@ -123,7 +123,7 @@ def unaided(options: Options) -> Report:
             choice, note = fitting.choose(job, flags)
             report.notes.append(f"{name}. {note}")
             report.rows[name] = {"planned GiB": (choice.estimated_bytes or 0) / _GIB}
-            chosen = fitting.with_choice(job, requested, choice, note)
+            chosen = fitting.with_choice(job, choice, note)
             report.rows[name]["chosen / fastest"] = _against_the_fastest(job, chosen)
             report.rows[name] |= _run_steps(chosen, gib - _CONTEXT_GIB)
     return report

@@ -15,7 +15,7 @@ from gradloom.core.errors import UsageError
 from gradloom.hf.loading import find_config
 from gradloom.planner.config import PlanConfig
 from gradloom.planner.model import RankModel, meta_model
-from gradloom.planner.plan import make_plan
+from gradloom.planner.plan import Planner, _Search, make_plan
 from gradloom.planner.state import Traffic
 from gradloom.planner.timing import Machine
 from gradloom.planner.trace import GemmShape, Trace
@@ -126,12 +126,28 @@ def test_skipping_layouts_changes_no_choice(tmp_path, monkeypatch):
     assert some.skipped and some.estimates[0] == everything.estimates[0]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("lora_rank", [0, 8])
+def test_the_bounds_by_which_layouts_are_skipped_hold(tmp_path, lora_rank):
+    moe = {"model_type": "mixtral", "num_local_experts": 4, "num_hidden_layers": 8}
+    model = write_config(tmp_path, **LLAMA_8B | moe)
+    config = PlanConfig(model=model, gpus=16, gpus_per_node=4, seq_len=1024, global_batch_size=32, lora_rank=lora_rank)
+    source = find_config(model)
+    planner = Planner(config, source, meta_model(source, config))
+    search = _Search(planner, config, lambda estimate: True)
+    for estimate in planner.plan(replace(config, all=True)).estimates:
+        rough = search._estimator(replace(estimate.layout, tp=1, sequence_parallel=False))
+        assert rough.least_seconds(estimate.layout) <= estimate.step_seconds, estimate.layout
+        assert rough.least_memory(estimate.layout) <= estimate.total_memory, estimate.layout
+
+
 def test_offload_lets_llama_3_8b_train_on_one_h100(tmp_path, capsys):
     flags = ["--model", write_config(tmp_path, **LLAMA_8B), "--gpus", 1, "--gpu", "h100", "--json"]
     code, out, _ = run(capsys, *flags)
     best, count = json.loads(out)["layouts"][0], 8_030_261_248
     assert code == 0 and "--offload-optimizer" in json.loads(out)["best"]
-    assert best["host_memory"] == 12 * count and best["memory"]["masters"] == best["memory"]["moments"] == 0
+    assert 12 * count < best["host_memory"] < 16 * count  # Pinned allocations are rounded up.
+    assert best["memory"]["masters"] == best["memory"]["moments"] == 0
     assert run(capsys, *flags, "--no-offload-optimizer")[0] == 1
 
 

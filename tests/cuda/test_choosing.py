@@ -5,6 +5,7 @@ import shutil
 import sys
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -12,12 +13,17 @@ from gradloom import Layout, UsageError
 from gradloom.data import byte_tokenizer
 from gradloom.planner import plan
 from gradloom.train import fitting
+from gradloom.train.build import sample_numbers
 from gradloom.train.config import TrainConfig
 from gradloom.train.job import prepare_job
 from tests.cli.test_plan import LLAMA_8B
 from tests.cuda.test_programs import TEXT, python
+from tests.images import models as images
 from tests.planner.real import write_config
+from tests.quantization.sources import store
+from tests.recurrent.families import build
 from tests.tiny import tiny
+from tests.train.test_dpo import _pairs, _write
 
 
 @pytest.fixture
@@ -28,12 +34,11 @@ def choose(tmp_path, monkeypatch):
 
     def choose(gib=79, **flags):
         monkeypatch.setattr(fitting, "_gpu_memory_gib", lambda: gib)
-        paths = {"model": model, "data": (f"{TEXT}/*.md@all",), "cache_dir": str(tmp_path), "out": str(tmp_path)}
-        requested = TrainConfig(**paths, **flags)
-        job = prepare_job(requested)
+        paths = {"model": model, "data": (f"{TEXT}/**/*.md@all",), "cache_dir": str(tmp_path), "out": str(tmp_path)}
+        job = prepare_job(TrainConfig(**paths | flags))
         choice, note = fitting.choose(job, flags)
         choose.choice = choice
-        return fitting.with_choice(job, requested, choice, note).config, note
+        return fitting.with_choice(job, choice, note).config, note
 
     return choose
 
@@ -57,6 +62,65 @@ def test_a_run_that_can_not_fit_is_told_what_would(choose):
         choose(nproc=8, zero=0, offload_optimizer=False)
 
 
+def test_a_run_is_refused_only_for_memory_that_it_is_sure_to_need(choose, tmp_path, monkeypatch):
+    flags = {"nproc": 8, "gib": 21, "zero": 3, "recompute": "full", "offload_optimizer": False, "seq_len": 64}
+    with pytest.raises(UsageError, match="No layout fits"):
+        choose(**flags)
+    assert choose(**flags, optimizer="muon")[0].zero == 3
+
+    chats = _write(tmp_path / "chats.jsonl", [{"messages": row["prompt"] + row["chosen"]} for row in _pairs()])
+    assert choose(**flags | {"gib": 30, "recompute": "none", "seq_len": 8192}, data=chats, pack=False)[0].zero == 3
+
+    monkeypatch.setattr(fitting, "host_memory", lambda: 64 << 30)
+    with pytest.raises(UsageError, match="of the host's"):
+        choose(nproc=1, offload_optimizer=True)
+    assert choose(nproc=1, offload_optimizer=True, offload_share=0.5)[0].offload_share == 0.5
+    assert not choose(nproc=1, gib=141)[0].offload_optimizer  # It nearly fits, and the host is too small.
+
+
+def test_choosing_a_pipeline_changes_neither_the_samples_nor_a_router_loss(tmp_path):
+    tiny("mixtral", num_hidden_layers=4, max_position_embeddings=1024).config.save_pretrained(tmp_path)
+    settings = {"nproc": 4, "global_batch_size": 16, "balance": "model", "seq_len": 64}
+    job = prepare_job(TrainConfig(model=str(tmp_path / "config.json"), cache_dir=str(tmp_path), **settings))
+    chosen = fitting.with_choice(job, fitting.Choice(conditions={}, settings={"pp": 4}), "")
+    assert chosen.pipeline.startswith("1f1b") and chosen.data is job.data
+    assert sample_numbers(chosen, 0, 0, 1) == [some for rank in range(4) for some in sample_numbers(job, 0, rank, 4)]
+
+
+def _pairs_of(folder):
+    tiny(vocab_size=260, hidden_size=64, head_dim=16).save_pretrained(folder)
+    return {"data": _write(folder / "pairs.jsonl", _pairs()), "loss": "dpo", "seq_len": 64}
+
+
+def _with_images(folder):
+    images.save("gemma3", folder)
+    images.write_data(folder, [1, 0, 3, 0, 2, 1, 0, 0])
+    return {"data": (str(folder / "data.jsonl"),), "tokenizer": None, "seq_len": 300, "train_towers": True}
+
+
+def _quantised(folder):
+    source, _ = store(folder, "llama", "block-fp8", vocab_size=260)
+    return {"model": str(source), "lora_rank": 4}
+
+
+def _hybrid(folder):
+    build("qwen3_5", vocab_size=260).save_pretrained(folder)
+    return {}
+
+
+def _untraceable(folder):
+    tiny("jetmoe", vocab_size=260, kv_channels=4).save_pretrained(folder)
+    return {}
+
+
+@pytest.mark.parametrize("write", [_pairs_of, _with_images, _quantised, _hybrid, _untraceable])
+def test_every_kind_of_model_and_data_gets_a_choice(choose, tmp_path, write):
+    folder = tmp_path / "start"
+    flags = {"model": str(folder), "tokenizer": "bytes", "seq_len": 64, "nproc": 2} | write(folder)
+    _, note = choose(**flags)
+    assert ("can't estimate" if write is _untraceable else "GiB of each GPU") in note
+
+
 def test_a_choice_is_kept_under_the_same_conditions_and_an_older_run_keeps_its_defaults(choose, tmp_path):
     choose(nproc=8)
     replace(choose.choice, settings={"zero": 3, "recompute": "offload"}).save(tmp_path / "fit.json")
@@ -75,8 +139,9 @@ def test_a_released_run_resumes_with_the_defaults_that_it_had(tmp_path):
     assert (choice.settings, note) == ({}, "")
 
 
-def test_a_model_that_can_not_be_planned_steps_down_by_fixed_steps(choose, tmp_path, monkeypatch):
-    monkeypatch.setattr(plan, "Trace", None)
+@pytest.mark.parametrize("failing", ["Trace", "_Search"])
+def test_a_model_that_can_not_be_planned_steps_down_by_fixed_steps(choose, tmp_path, monkeypatch, failing):
+    monkeypatch.setattr(plan, failing, Mock(side_effect=UsageError("No plan.")))
     seen = []
     with pytest.raises(UsageError, match="no smaller choice is left"):
         while True:

@@ -1,5 +1,6 @@
 """Offload, Muon and FP8 on the null driver: memory, order and waits."""
 
+from contextlib import nullcontext
 from unittest.mock import patch
 
 import pytest
@@ -7,12 +8,15 @@ import torch
 
 import gradloom
 from gradloom import Layout, UsageError
+from gradloom.engine import tiles
 from gradloom.hf.lora import add_lora
 from tests.cuda import null
 from tests.cuda.models import Run, deep
+from tests.cuda.neighbours import simulated_neighbours
 from tests.cuda.null import peers_hold_the_rest
 from tests.cuda.races import checking_races
-from tests.cuda.steady import check_steady_steps
+from tests.cuda.routing import even_routing
+from tests.cuda.steady import FP8, check_steady_steps
 
 
 class MuonRun(Run):
@@ -114,6 +118,53 @@ def test_offloaded_weights_are_fetched_twice_with_no_race_and_no_wait(layout, op
         assert all(entry.weight.is_pinned() for entry in run.engine.entries if "up_proj.base" in entry.spec.name)
         run.engine.full_state_dict()
         run.engine.check_replicas()
+
+
+_EXPERTS = {"num_experts": 16, "moe_intermediate_size": 64, "shared_expert_intermediate_size": 64}
+_TILES = {"recompute": True, "tile_tokens": 24}
+
+
+@pytest.mark.parametrize(
+    ("kind", "layout", "options"),
+    [
+        pytest.param("qwen2_moe", Layout(zero=3), _TILES | {"balance": "global"}, id="tiles-experts"),
+        pytest.param("llama", Layout(zero=3, cp=2), _TILES, id="tiles-cp"),
+        pytest.param("llama", Layout(pp=4), _TILES | {"pp_schedule": "zbv"}, id="tiles-pp"),
+        pytest.param("qwen2_moe", Layout(ep=4, zero=3), _TILES | {"offload_weights": True}, id="offload-ep"),
+        pytest.param("llama", Layout(pp=4), {"offload_weights": True, "pp_schedule": "zbv"}, id="offload-pp"),
+        pytest.param("llama", Layout(weight_shards=2), {"offload_weights": True}, id="offload-weight-shards"),
+    ],
+)
+def test_tiles_and_offloaded_weights_have_no_race_under_other_axes(kind, layout, options):
+    model = deep(kind, num_hidden_layers=2 * max(layout.pp, 2), **_EXPERTS if kind != "llama" else {})
+    if "offload_weights" in options:
+        for name, param in model.named_parameters():
+            param.requires_grad_("self_attn" in name or "embed" in name)
+    with (
+        null.first_rank_of(8, rank=2 if layout.pp > 1 else 0),
+        simulated_neighbours(2, 64) if layout.pp > 1 else nullcontext(),
+        even_routing(),
+        Run(layout, model, **options) as run,
+        patch.object(tiles._TiledCall, "tiles", autospec=True, side_effect=tiles._TiledCall.tiles) as tiled,
+    ):
+        run.steps(2)
+        with checking_races(), null.counting() as counts:
+            run.steps(1)
+        assert tiled.called == ("tile_tokens" in options)
+        assert (run.engine.memory()["host"] > 0) == ("offload_weights" in options)
+    assert kind != "llama" or counts["host sync"] + counts["event sync"] == 0
+
+
+@pytest.mark.usefixtures("job")
+@pytest.mark.parametrize(("layout", "options"), [(Layout(tp=2), {}), (Layout(weight_shards=2), {}), (Layout(), FP8)])
+def test_where_tiles_can_not_run_a_crowded_block_goes_without(layout, options):
+    with (
+        patch.object(tiles, "device_memory", lambda _: 1),
+        patch.object(tiles._TiledCall, "tiles") as tiled,
+        Run(layout, deep(num_hidden_layers=2), recompute=True, **options) as run,
+    ):
+        run.steps(1)
+    assert not tiled.called
 
 
 def test_tiles_are_captured():

@@ -1,6 +1,7 @@
 """The ways to fit in less memory keep the gradient: recompute_blocks, tiles and offload_weights."""
 
 import copy
+import warnings
 from collections import Counter
 from functools import partial
 from unittest.mock import patch
@@ -8,6 +9,7 @@ from unittest.mock import patch
 import peft
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
 from safetensors.torch import load_file
 from torch import nn
@@ -16,13 +18,12 @@ from torch.utils.checkpoint import checkpoint
 import gradloom
 from gradloom import GradloomError, Layout, UsageError
 from gradloom.attention import function
-from gradloom.audit.verify.plain import without_dropout
 from gradloom.model.info import ModelInfo
 from gradloom.model.token_parts import token_parts
 from gradloom.sharding import unit
 from gradloom.testing import assert_gradients_equal, hostile, plain_gradients
-from tests.checkpoint.architectures import tiny_config
 from tests.engine import zoo
+from tests.model import verdicts
 from tests.optim.common import LAYOUTS, model_of
 from tests.tiny import loss_by_document, own_loss, packed, text, tiny
 
@@ -137,18 +138,35 @@ def test_tiles_keep_the_gradient(ranks, name):
     ranks.run(TILED[name][0], _tiles, *TILED[name][1:])
 
 
+def fitting_verdict(kind):
+    """Every third tensor is frozen, so that tiles meet both offloaded weights and trained ones."""
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            # In CPM-Ant, fp32's rounding alone exceeds the tolerance.
+            model = verdicts.sweep_model(kind).to(torch.float64 if kind == "cpmant" else verdicts.dtype_of(kind))
+            for param in list(model.parameters())[1::3]:
+                param.requires_grad_(False)
+            expected = plain_gradients(copy.deepcopy(model), _with_router_loss, verdicts.sweep_batches())
+        except Exception:
+            return "not built"
+        engine = gradloom.parallelize(model, recompute="offload", tile_tokens=4, offload_weights=True)
+        loss = engine.forward_backward(_with_router_loss, verdicts.sweep_batches()).loss
+        verdict = verdicts.compare((loss, engine.full_gradients()), expected)
+        engine.close()
+    return verdict
+
+
+def _with_router_loss(model, batch):
+    result = model(**batch, use_cache=False)
+    loss = F.cross_entropy(result.logits[:, :-1].flatten(0, 1), batch["input_ids"][:, 1:].flatten())
+    routers = getattr(result, "aux_loss", None)
+    return loss + routers if isinstance(routers, torch.Tensor) else loss
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "kind",
-    "gemma3_text olmo2 cohere gpt_neox falcon opt bloom granite deepseek_v3 mixtral llama4_text qwen3_next".split(),  # noqa: SIM905
-)
-def test_tiles_in_other_architectures(kind):
-    torch.manual_seed(0)
-    model = without_dropout(transformers.AutoModelForCausalLM.from_config(tiny_config(kind)).train())
-    plain = copy.deepcopy(model)
-    engine = gradloom.parallelize(model, recompute=True, tile_tokens=5)
-    engine.forward_backward(own_loss, [text()])
-    assert_gradients_equal(engine.full_gradients(), plain_gradients(plain, own_loss, [text()])[1], rtol=1e-4)
+@verdicts.each_share
+def test_tiles_and_offloaded_weights_in_every_architecture(share):
+    verdicts.check_verdicts(fitting_verdict, {"not built": verdicts.NOT_BUILT}, share)
 
 
 @pytest.mark.slow

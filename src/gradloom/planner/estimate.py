@@ -11,7 +11,7 @@ from functools import cache, cached_property, lru_cache
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
-from gradloom.core.axes import Grid
+from gradloom.core.axes import Grid, ParamAxes, param_axes
 from gradloom.core.config import Layout
 from gradloom.engine.options import can_tile
 from gradloom.model.dtypes import DTYPES
@@ -20,7 +20,7 @@ from gradloom.pipeline.schedules import PipelineSchedule
 from gradloom.planner.config import PlanConfig, Recompute
 from gradloom.planner.model import RankModel
 from gradloom.planner.search import micro_batch_sizes, recompute_modes
-from gradloom.planner.state import Gathering, RankBuffers, Traffic, sent
+from gradloom.planner.state import Gathering, RankBuffers, Traffic, pinned_bytes, sent
 from gradloom.planner.timing import Machine, RankWork
 from gradloom.planner.tower import TowerEstimate
 from gradloom.planner.trace import KeptBytes
@@ -50,7 +50,7 @@ class Estimate:
     offload_optimizer: bool
     memory: dict[str, int]
     host_memory: int
-    """The bytes that are offloaded."""
+    """The pinned bytes that hold what is offloaded."""
     sent_by_axes: dict[str, int]
     sent_by_link: dict[str, int]
     step_seconds: float
@@ -176,7 +176,7 @@ class Estimator:
         return *self._machine.pass_seconds(self._part.gemms, size), head
 
     def least_seconds(self, layout: Layout) -> float:
-        """A lower bound that needs no placement: no recompute, no data-parallel traffic and the best schedule.
+        """A lower bound that needs no placement: no recompute, the least traffic and the best schedule.
 
         The `RankModel` lacks `tp`, which is taken to divide the work evenly, and to send the least that a block can.
         """
@@ -184,6 +184,7 @@ class Estimator:
         grid = Grid(layout, config.gpus)
         share = (config.global_batch_size or 0) // layout.data_size(config.gpus)
         part = self._part
+        data_parallel = [(item, self._machine.links(grid, item)) for item in self._least_data_traffic(grid)]
         times = []
         for size in micro_batch_sizes(config, layout, part.tokens):
             traffic = list(part.traffic(size * part.tokens, "none"))
@@ -192,23 +193,55 @@ class Estimator:
                 traffic.append(
                     Traffic(("tp",), moves * size * part.hidden_bytes * (layout.tp - 1), moves, "micro-batch")
                 )
-            routed = [(item, self._machine.links(grid, item)) for item in traffic]
+            routed = [*data_parallel, *((item, self._machine.links(grid, item)) for item in traffic)]
             work = self._work(PipelineStage(), _Saving("none"), 0.0, size, master_elements=0)
             work = replace(work, blocks=work.blocks * layout.tp, overlaps_tp=True)
             length = share // size + (layout.pp - 1) / 6  # The bubble of zbv.
             times.append(self._machine.step_seconds(work, length, routed, layout.pp > 1) / (layout.tp * layout.pp))
         return min(times)
 
+    def _least_data_traffic(self, grid: Grid) -> Iterator[Traffic]:
+        """Yields that of all stages and `tp` ranks together, if no weight were gathered twice in a micro-batch."""
+        if grid.layout.weight_shards > 1:  # Only a placement knows which weights stay replicated.
+            return
+        itemsize = DTYPES[self._config.dtype].itemsize
+        wire = DTYPES[self._config.reduce_dtype].itemsize
+        # A stage's first two blocks stay unsharded between micro-batches. The others are gathered twice.
+        gathers = min(1, max(0, 2 - 4 * grid.layout.pp / self._blocks))
+        for axes, trainable, nbytes in self._weights_by_axes(grid.layout):
+            gradients = nbytes / itemsize * wire if trainable else 0
+            gathered = gathers * (nbytes / 2 if self._part.fp8 else nbytes)
+            in_unit = gradients + (gathered if axes.transient else 0)
+            unit_ways = grid.ways(axes.unit)
+            for over, moved, when in (
+                (axes.unit, in_unit, "micro-batch"),
+                (axes.shard, gradients / unit_ways, "after backward"),
+                (axes.shard, nbytes / unit_ways, "before forward"),
+                (axes.replica, 2 * gradients / unit_ways / grid.ways(axes.shard), "after backward"),
+            ):
+                if moved and grid.ways(over) > 1:
+                    yield Traffic(over, sent(moved, grid.ways(over)), 0, when)  # type: ignore[arg-type]
+
+    def _weights_by_axes(self, layout: Layout) -> Iterator[tuple[ParamAxes, bool, float]]:
+        """Yields the axes of each kind of weight, whether it is trained, and its bytes on a stage's `tp` ranks."""
+        for (is_expert, trainable), nbytes in self._part.block_bytes.items():
+            axes = param_axes(layout, in_unit=True, trainable=trainable, sharded_by=("ep",) if is_expert else ())
+            yield axes, trainable, nbytes * (layout.tp if is_expert else 1)
+
     def least_memory(self, layout: Layout) -> float:
-        """A lower bound, from the state alone."""
+        """A lower bound, from the blocks' state alone."""
         config = self._config
-        frozen, trained = (nbytes * self._part.tp / layout.tp / layout.pp for nbytes in self._part.local_bytes)
-        elements = trained / DTYPES[config.dtype].itemsize
-        ways = config.gpus // (layout.tp * layout.pp * layout.replicas)
-        weights = (0 if config.offload_weights else frozen) + trained
-        moments = 0 if config.offload_optimizer else 8 * elements / (ways if layout.zero else layout.weight_shards)
-        gradients = 4 * elements / (ways if layout.zero > 1 else layout.weight_shards)
-        return weights / (ways if layout.zero == 3 else layout.weight_shards) + gradients + moments
+        grid = Grid(layout, config.gpus)
+        itemsize = DTYPES[config.dtype].itemsize
+        total = 0.0
+        for axes, trainable, nbytes in self._weights_by_axes(layout):
+            unit_ways = grid.ways(axes.unit)
+            if trainable or not config.offload_weights:
+                total += nbytes / (unit_ways if axes.transient else 1)
+            if trainable:
+                moments = 0 if config.offload_optimizer else 8 / grid.ways(axes.shard)
+                total += nbytes / itemsize * (4 + moments) / unit_ways
+        return total / (layout.tp * layout.pp)
 
     def options(
         self, layout: Layout, pipeline_plan: pipeline.PipelinePlan | None, accepts: Callable[[Estimate], bool]
@@ -335,7 +368,10 @@ class Estimator:
             by_axes[name] = by_axes.get(name, 0) + round(times * item.sent)
             by_link["node"] += round(times * links.node)
             by_link["network"] += round(times * links.network)
-        host_memory = host_state + inputs + state.weights_on_host
+        host_memory = state.weights_on_host + (3 * state.pinned_masters if host_state else 0)
+        if inputs:
+            one_input = size * kept.inputs / self._blocks
+            host_memory += round(inputs * pinned_bytes(one_input) / one_input)
         return Estimate(
             layout=layout,
             pp_schedule=stage.schedule.name if stage.schedule else "1f1b",

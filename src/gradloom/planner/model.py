@@ -5,6 +5,7 @@ parallelism and pipeline stages don't change these figures, so many layouts shar
 """
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
@@ -217,13 +218,16 @@ class RankModel:
         return derived[staged]
 
     @cached_property
-    def local_bytes(self) -> tuple[int, int]:
-        """The bytes of the frozen weights and of the trained ones, before data parallelism and a pipeline."""
-        totals = [0, 0]
-        for param in self._unsharded_params(Layout(), None):
+    def block_bytes(self) -> Counter[tuple[bool, bool]]:
+        """The bytes of the blocks' weights before data parallelism and a pipeline, by whether `ep` shards them and
+        whether they are trained. Tables that are looked up on their shards are left out."""
+        totals = Counter[tuple[bool, bool]]()
+        in_blocks = {param for block in self.trace.info.blocks.values() for param in block.parameters()}
+        for param in in_blocks - set(self._tables):
             itemsize = 1 if param in self._packed else param.itemsize
-            totals[param.requires_grad] += math.prod(self._local_shapes.get(param, param.shape)) * itemsize
-        return totals[0], totals[1]
+            nbytes = math.prod(self._local_shapes.get(param, param.shape)) * itemsize
+            totals[param in self._ep_slicings, param.requires_grad] += nbytes
+        return totals
 
     @cached_property
     def fp8_indices(self) -> frozenset[int]:

@@ -1,7 +1,9 @@
 """`gradloom plan`: estimate each layout that `search` lists, and choose among them."""
 
+import gc
 import shlex
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
 from functools import cache, cached_property
 from typing import Any
@@ -77,6 +79,19 @@ class Shortlist:
         return shlex.join(words)
 
 
+@contextmanager
+def _without_gc() -> Iterator[None]:
+    """A plan keeps most of the objects that it makes, and collecting would take a fifth of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_gc()
 def make_plan(config: PlanConfig) -> Shortlist:
     with quiet_transformers():
         source = find_config(config.model)
@@ -219,7 +234,8 @@ class _Search:
             for layout, estimator in rough.items()
             if estimator and memory[layout] <= self._machine.usable_bytes
         }
-        waiting = sorted(seconds, key=lambda layout: (ranking.axes_of(layout), seconds[layout]))
+        # The likeliest choice comes first, since its estimate rules out the most.
+        waiting = sorted(seconds, key=lambda layout: seconds[layout] * (1 + ranking.NEAR) ** ranking.axes_of(layout))
 
         limit_for = cache(lambda axes, _count: ranking.seconds_that_matter(axes, self._estimates, self._memory))
 

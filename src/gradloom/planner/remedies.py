@@ -21,20 +21,24 @@ _SHORTEST = 512
 _MOST_DOUBLINGS = 6
 
 
-def why_nothing_fits(plan: Shortlist, config: PlanConfig) -> str:
-    """Names the smallest need, and each single change with which some layout would fit. `config` is as it was asked."""
+def why_nothing_fits(plan: Shortlist, config: PlanConfig, sequences_per_sample: int = 1) -> str:
+    """Names the smallest need, and each single change with which some layout would fit. `config` is as it was asked.
+
+    The trainer plans a preference pair as one sample, which is then twice its --seq-len.
+    """
     smallest = plan.estimates[0]
     config = replace(config, seq_len=plan.config.seq_len, global_batch_size=plan.config.global_batch_size)
     needs = f"{smallest.total_memory / 2**30:,.1f} GiB of each GPU's {config.hardware.memory_gib:.3g}"
     if config.host_memory_gib and smallest.host_memory:
         needs += f", and {smallest.host_memory / 2**30:,.1f} GiB of the host's {config.host_memory_gib:,.0f} for each"
     passing = smallest.memory["activations"] + smallest.memory["workspace"]
-    remedies = list(_remedies(config, plan.source, shorter_helps=4 * passing > smallest.total_memory))
+    shorter_helps = 4 * passing > smallest.total_memory
+    remedies = list(_remedies(config, plan.source, shorter_helps, sequences_per_sample))
     advice = f"It would fit with {', or with '.join(remedies)}." if remedies else "Use more GPUs, or larger ones."
     return f"No layout fits: the smallest needs {needs}. {advice}"
 
 
-def _remedies(config: PlanConfig, source: ModelSource, shorter_helps: bool) -> Iterator[str]:
+def _remedies(config: PlanConfig, source: ModelSource, shorter_helps: bool, sequences_per_sample: int) -> Iterator[str]:
     planners: dict[Any, Planner] = {}
 
     def first_to_fit(candidates: Iterable[dict[str, Any]]) -> dict[str, Any] | None:
@@ -65,7 +69,7 @@ def _remedies(config: PlanConfig, source: ModelSource, shorter_helps: bool) -> I
         yield as_flags(changes)
     lengths = ((config.seq_len or 0) >> halvings for halvings in range(1, _MOST_DOUBLINGS))
     if shorter_helps and (changes := first_to_fit({"seq_len": n} for n in lengths if n >= _SHORTEST)):
-        yield as_flags(changes)
+        yield as_flags({"seq_len": changes["seq_len"] // sequences_per_sample})
     counts = (config.gpus << doublings for doublings in range(1, _MOST_DOUBLINGS + 1))
     if changes := first_to_fit({"gpus": n, "global_batch_size": max(n, config.global_batch_size or 0)} for n in counts):
         yield f"{changes['gpus']:,} GPUs"

@@ -6,6 +6,7 @@ buffers in which gradients wait for their reduce-scatter, come from pools. To fi
 order of weights is replayed against the engine's own code, on the meta device.
 """
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -33,6 +34,11 @@ class Traffic(NamedTuple):
 
 def sent(nbytes: float, ways: int) -> float:
     return nbytes * (ways - 1) / ways
+
+
+def pinned_bytes(nbytes: float) -> int:
+    """torch rounds each pinned allocation up to a power of two."""
+    return 1 << (math.ceil(nbytes) - 1).bit_length() if nbytes else 0
 
 
 @dataclass(frozen=True)
@@ -75,7 +81,14 @@ class RankBuffers:
             i: unit.numel * (1 if unit.quantized else bucket.itemsize) for i, (unit, bucket) in self.units.items()
         }
         self._params = params
-        self.weights_on_host = sum(bucket.numel * bucket.itemsize for bucket in self.buckets if bucket.weights_on_host)
+        on_host = [bucket for bucket in self.buckets if bucket.weights_on_host]
+        self.weights_on_host = sum(pinned_bytes(bucket.numel * bucket.itemsize) for bucket in on_host)
+
+    @cached_property
+    def pinned_masters(self) -> int:
+        """The host's bytes for the masters, if they are offloaded. Each moment takes about as many."""
+        trained = (bucket for bucket in self.buckets if bucket.trainable)
+        return sum(pinned_bytes(bucket.master_numel * bucket.master_itemsize) for bucket in trained)
 
     @cached_property
     def persistent_bytes(self) -> dict[str, int]:

@@ -8,6 +8,7 @@ gradient. Whatever the probe model doesn't have, or doesn't run, stays replicate
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch import nn
 
@@ -40,6 +41,8 @@ Blocks = dict[str, dict[str, BlockPart]]
 """The parts of each block, by the block's name within the model that is probed."""
 
 _MOST_RANKS = 16
+_parts: WeakKeyDictionary[ModelInfo, Blocks] = WeakKeyDictionary()
+"""`gradloom plan` resolves one model for several sizes."""
 
 
 def resolve(
@@ -52,8 +55,10 @@ def resolve(
     experts_by_token: bool = False,
 ) -> TpPlan:
     options = PlanOptions(tp, sequence_parallel, experts_by_token)
-    styles = _default_styles(info.pretrained, options) if plan is None else read_styles(info.model, plan)
-    return build_plan(info.model, styles, options, rank)
+    if plan is not None:
+        return build_plan(info.model, read_styles(info.model, plan), options, rank)
+    styles, of_rank0 = _default_styles(info.pretrained, options)
+    return of_rank0 if rank == 0 and of_rank0 is not None else build_plan(info.model, styles, options, rank)
 
 
 def slicings(
@@ -67,7 +72,7 @@ def slicings(
 
 def default_plan(model: nn.Module, tp: int, *, sequence_parallel: bool = False) -> dict[str, str]:
     """Return a `tp_plan` that shards the model as it is sharded without one, to be changed and passed."""
-    styles = _default_styles(ModelInfo.of(model).pretrained, PlanOptions(tp, sequence_parallel))
+    styles, _ = _default_styles(ModelInfo.of(model).pretrained, PlanOptions(tp, sequence_parallel))
     return {name: (Style.REPLICATED if style is Style.MOE else style).value for name, style in styles.items()}
 
 
@@ -90,10 +95,10 @@ class _Unproven(UsageError):
     """The probe model says nothing about this model, for or against its own plan."""
 
 
-def _default_styles(info: ModelInfo, options: PlanOptions) -> Styles:
-    """All ranks get the same result."""
+def _default_styles(info: ModelInfo, options: PlanOptions) -> tuple[Styles, TpPlan | None]:
+    """All ranks get the same styles. Also returns rank 0's plan, if that was built in order to check them."""
     if info.decoder is None:
-        return own_styles(info)
+        return own_styles(info), None
     declared = declared_tp_plan(info.model)
     blocks = info.decoder_blocks.items()
     stacked = {
@@ -101,19 +106,19 @@ def _default_styles(info: ModelInfo, options: PlanOptions) -> Styles:
     }
     covered = all(_is_covered(name, block, declared) for name, block in stacked.items())
     if covered and family_class(info.decoder) in DECODERS:
-        return own_styles(info)
+        return own_styles(info), None
     try:
-        parts = {name: parts_of(block, relative(declared, name)) for name, block in stacked.items()}
-        styles = _derive(info, parts, declared, covered, options)
-        build_plan(info.model, styles, options, 0)
+        if info not in _parts:
+            _parts[info] = {name: parts_of(block, relative(declared, name)) for name, block in stacked.items()}
+        styles = _derive(info, _parts[info], declared, covered, options)
+        return styles, build_plan(info.model, styles, options, 0)
     except UsageError as error:
         # The model's own plan may shard less, and so fit sizes or adapters that the derived one doesn't.
         try:
             styles = own_styles(info)
-            build_plan(info.model, styles, options, 0)
+            return styles, build_plan(info.model, styles, options, 0)
         except UsageError as own_error:
             raise (own_error if declared and isinstance(error, _Unproven) else error) from None
-    return styles
 
 
 def _is_covered(name: str, block: nn.Module, declared: Mapping[str, Any]) -> bool:

@@ -29,7 +29,7 @@ from gradloom.planner.plan import Planner
 from gradloom.planner.remedies import SEARCHED, why_nothing_fits
 from gradloom.train.config import TrainConfig
 from gradloom.train.folder import RunFolder, writing
-from gradloom.train.job import Job, prepare_job
+from gradloom.train.job import Job, plan_stages
 from gradloom.train.model import assemble_model
 
 _VERSION = 1
@@ -104,11 +104,13 @@ def choose(job: Job, given: Collection[str]) -> tuple[Choice, str]:
     return choice, _described("Chose", choice)
 
 
-def with_choice(job: Job, requested: TrainConfig, choice: Choice, note: str) -> Job:
+def with_choice(job: Job, choice: Choice, note: str) -> Job:
+    """The samples and all other defaults stay as they are, since those would change what is learnt."""
     config = replace(job.config, **choice.settings)
-    if config.pp > job.config.pp:  # The stages must be planned.
-        job = prepare_job(replace(requested, global_batch_size=config.global_batch_size, **choice.settings))
-        return replace(job, choice=note)
+    if config.pp > job.config.pp:
+        with quiet_transformers():
+            pipeline, cuts = plan_stages(assemble_model(config, job.source)[0], config, job.tower_load)
+        job = replace(job, pipeline=pipeline, tower_cuts=cuts)
     size = min(job.eval_micro_batch_size, config.micro_batch_size)
     return replace(job, config=config, eval_micro_batch_size=size, choice=note)
 
@@ -180,23 +182,38 @@ def _planned(job: Job, unset: list[str], choice: Choice, failed: Choice | None) 
         is_smaller = estimate.total_memory <= _STEP_DOWN * (failed.estimated_bytes or estimate.total_memory * 2)
         return is_smaller and _settings(job, estimate, unset) != failed.settings
 
-    planner = None
     try:
         config = plan_config(job, unset)
         with quiet_transformers():
             planner = Planner(config, job.source, in_compute_dtype(assemble_model(job.config, job.source)[0], config))
         plan = planner.plan(config, accepts)
-    except Exception as error:  # A model that the planner can't follow, in whatever way, may still train.
-        if failed is None:
-            return choice
-        if planner is not None and isinstance(error, UsageError):
-            raise _nothing_left(job, failed) from error
-        return _next_without_a_plan(job, unset, choice, failed)
+    except Exception:  # A model that the planner can't follow, in whatever way, may still train.
+        return choice if failed is None else _next_without_a_plan(job, unset, choice, failed)
     best = plan.estimates[0]
-    lacks_host_memory = best.host_memory > (config.host_memory_gib or 0) / _HOST_SHARE * 2**30
-    if best.total_memory > _ERROR * config.hardware.memory_gib * 2**30 or lacks_host_memory:
-        raise UsageError(why_nothing_fits(plan, config))
+    if _lacks_host_memory(job, best, config):  # One that offloads less may be near enough to fitting to be tried.
+        with suppress(UsageError):
+            plan_within_host = planner.plan(config, lambda e: not _lacks_host_memory(job, e, config) and accepts(e))
+            best = plan_within_host.estimates[0]
+    if _lacks_host_memory(job, best, config) or _lacks_gpu_memory(job, best, config):
+        raise UsageError(why_nothing_fits(plan, config, sequences_per_sample=2 if job.data.pairs else 1))
     return replace(choice, settings=_settings(job, best, unset), estimated_bytes=best.total_memory)
+
+
+def _lacks_gpu_memory(job: Job, estimate: Estimate, config: PlanConfig) -> bool:
+    """Counts only what the run is sure to need. The planner assumes AdamW, and samples that have no padding."""
+    memory = estimate.memory
+    needed = estimate.total_memory
+    if job.config.optimizer == "muon":
+        needed -= memory["moments"] // 2
+    if job.data.is_padded and not job.data.pack:
+        needed -= memory["activations"] + memory["workspace"]
+    return needed > _ERROR * config.hardware.memory_gib * 2**30
+
+
+def _lacks_host_memory(job: Job, estimate: Estimate, config: PlanConfig) -> bool:
+    """The planner offloads all of the masters and of both moments."""
+    share = job.config.offload_share * (2 / 3 if job.config.optimizer == "muon" else 1)
+    return share * estimate.host_memory > (config.host_memory_gib or 0) / _HOST_SHARE * 2**30
 
 
 def _settings(job: Job, estimate: Estimate, unset: list[str]) -> dict[str, Any]:
@@ -207,6 +224,8 @@ def _settings(job: Job, estimate: Estimate, unset: list[str]) -> dict[str, Any]:
 
 
 def _next_without_a_plan(job: Job, unset: list[str], choice: Choice, failed: Choice) -> Choice:
+    """If the failed choice was the planner's, then the planner has found no smaller one."""
+
     def steps() -> Iterator[dict[str, Any]]:
         settings: dict[str, Any] = {}
         for step in _WITHOUT_A_PLAN:
@@ -216,7 +235,7 @@ def _next_without_a_plan(job: Job, unset: list[str], choice: Choice, failed: Cho
                     yield (settings := settings | step)
 
     ladder = [{}, *steps()]
-    if failed.settings not in ladder[:-1]:
+    if failed.estimated_bytes is not None or failed.settings not in ladder[:-1]:
         raise _nothing_left(job, failed)
     return replace(choice, settings=ladder[ladder.index(failed.settings) + 1])
 

@@ -110,7 +110,7 @@ def prepare_job(requested: TrainConfig, *, held_out_only: bool = False, data_ver
         check_sizes(source)
         config = defaults.resolve_for_model(config, source)
         model, stored = assemble_model(config, source)
-        pipeline = _check_layout(model, config)
+        _check_layout(model, config)
         notes = list(stored.notes)
         if config.fp8 != "none":
             notes.append(_describe_fp8(model, config))
@@ -140,14 +140,9 @@ def prepare_job(requested: TrainConfig, *, held_out_only: bool = False, data_ver
     tower_load = TowerLoad.of(model, data)
     if tower_load.note:
         notes.append(tower_load.note)
-    tower_cuts: tuple[int, ...] = ()
     if data.processor is not None:
         config = replace(config, cuda_graph=False)
-    if config.pp > 1 and tower_load.per_token and not config.pp_cuts:
-        info = ModelInfo.of(model)
-        plan = plan_pipeline(info, config.layout, config.pp_schedule, None, config.pp_shared, tower_load.per_token)
-        pipeline = str(plan)
-        tower_cuts = tuple(plan.split_points)
+    pipeline, tower_cuts = plan_stages(model, config, tower_load)
     if not held_out_only and data.samples_per_epoch < config.global_batch_size:  # Only the default can be too large.
         config = replace(config, global_batch_size=data.samples_per_epoch // smallest_batch * smallest_batch)
     config = defaults.resolve_micro_batch(config, world_size)
@@ -194,18 +189,25 @@ def has_router_loss(config: TrainConfig, source: ModelSource) -> bool:
     return config.balance == "model" or bool(getattr(source.config.get_text_config(), "output_router_logits", False))
 
 
-def _check_layout(model: Any, config: ResolvedConfig) -> str | None:
-    """Raises if the model can't be sharded as the layout says. Returns the description of its pipeline, if any."""
+def _check_layout(model: Any, config: ResolvedConfig) -> None:
+    """Raises if the model can't be sharded as the layout says."""
     if config.tp > 1:
         from gradloom.tensor_parallel.plan import slicings
 
         slicings(model, config.tp, sequence_parallel=config.sequence_parallel)
     if config.cp > 1:
         check_cp(ModelInfo.of(model))
+    plan_stages(model, config, TowerLoad())
+
+
+def plan_stages(model: Any, config: TrainConfig, tower_load: TowerLoad) -> tuple[str | None, tuple[int, ...]]:
+    """Returns a job's `pipeline` and its `tower_cuts`."""
     if config.pp == 1:
-        return None
-    info = ModelInfo.of(model)
-    return str(plan_pipeline(info, config.layout, config.pp_schedule, config.pp_cuts or None, config.pp_shared))
+        return None, ()
+    cuts = config.pp_cuts or None
+    load = tower_load.per_token
+    plan = plan_pipeline(ModelInfo.of(model), config.layout, config.pp_schedule, cuts, config.pp_shared, load)
+    return str(plan), tuple(plan.split_points) if load and not cuts else ()
 
 
 def _check_tokenizer_fits(tokenizer: Any, data: Dataset) -> None:

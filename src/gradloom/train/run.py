@@ -66,14 +66,13 @@ def train(config: TrainConfig, given: Collection[str] | None = None, arguments: 
     folder = RunFolder(out)
     folder.check()
     check_installed(config)
-    requested = replace(config, out=out)
-    job = prepare_job(requested)
+    job = prepare_job(replace(config, out=out))
     identity = identify(job)
     check_resumable(job.config, folder, identity)
     step_down = None
     if given is not None and job.config.device == "cuda":
         choice, note = fitting.choose(job, given)
-        job = fitting.with_choice(job, requested, choice, note)
+        job = fitting.with_choice(job, choice, note)
         step_down = StepDown(choice, fitting.choice_file(job), [*arguments, *([] if config.out else ["--out", out])])
     if config.dry_run:
         _show(job)
