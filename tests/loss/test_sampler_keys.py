@@ -10,6 +10,7 @@ import torch.nn.functional as F
 import gradloom
 from gradloom import GradloomError, Layout, UsageError
 from gradloom.testing import assert_gradients_equal, plain_gradients
+from tests.recurrent.families import build
 from tests.tiny import VOCABULARY, own_loss, text, tiny
 
 
@@ -226,6 +227,30 @@ def _other_router(kind, layout):
 @pytest.mark.parametrize("kind", _FAMILIES)
 def test_grouped_and_dense_routers_weigh_the_given_experts_by_their_own_scores(ranks, kind, layout):
     ranks.run(2, _other_router, kind, layout)
+
+
+def _forced_in_gemma(chosen, router, args, output):
+    weights = output[0].gather(1, chosen)
+    return output[0], weights / weights.sum(-1, keepdim=True) * router.per_expert_scale[chosen], chosen
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"recompute": True}, {"recompute": "selective"}, {"recompute": True, "tile_tokens": 5, "recompute_blocks": 1}],
+    ids=["full", "selective", "tiles"],
+)
+@pytest.mark.tiers(quick=1, thorough=2)
+def test_a_recomputed_block_that_calls_its_router_itself(options):
+    sizes = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"], "num_kv_shared_layers": 0}
+    batch = _routed(0)
+    batch["routed_experts"][:, -1] = torch.arange(2)
+    plain = build("gemma4_moe", **sizes)
+    for number, layer in enumerate(plain.model.layers):
+        chosen = batch["routed_experts"][:, :, number].flatten(0, 1)
+        layer.router.register_forward_hook(partial(_forced_in_gemma, chosen))
+    engine = gradloom.parallelize(build("gemma4_moe", **sizes), device="cpu", **options)
+    engine.forward_backward(gradloom.causal_lm_loss, [batch])
+    assert_gradients_equal(engine.full_gradients(), plain_gradients(plain, own_loss, [text(0)])[1])
 
 
 @pytest.mark.slow

@@ -17,7 +17,7 @@ from gradloom.core import torch_compat
 from gradloom.core.errors import GradloomError
 from gradloom.core.packages import is_library, package_of
 from gradloom.core.trees import tensors_in
-from gradloom.model import sequences
+from gradloom.model import forced_choices, sequences
 from gradloom.model.patches import is_ours
 from gradloom.model.replay import Replay
 from gradloom.model.state import attributes_of
@@ -146,6 +146,7 @@ class Recomputation:
         self._outside = outside.now()
         self._replay = Replay()
         self._sequences = sequences.current()
+        self._same_choices = forced_choices.for_recomputation()
         self._edited: list[Tensor] | None = None
         """The parameters that the first run changed. None until it has run."""
         self._outputs: list[Tensor] = []
@@ -173,6 +174,7 @@ class Recomputation:
             nullcontext() if self._outside is None else self._outside.as_recorded(),
             self._replay.running(again=True),
             sequences.as_current(self._sequences),
+            self._same_choices(),
             watching_data(self._watched),  # So that code which the user has compiled sees the same classes.
         ):
             result = self._fn(*args)

@@ -7,6 +7,7 @@ mismatch in RL. While an MoE layer runs, its `topk` among the experts is answere
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -169,7 +170,7 @@ class _Router:
             self._was_followed = False
             if self._chosen is not None:
                 running.enter_context(routes.uncompiled())  # Also when the layer is recomputed.
-                running.enter_context(ForcedChoices(self._choose))
+                running.enter_context(ForcedChoices(partial(self._choose, self._chosen)))
 
         def after(*_: Any) -> None:
             if self._chosen is not None and not self._was_followed:
@@ -185,10 +186,9 @@ class _Router:
 
         self.before, self.after, self.leave = map(compiler_compat.never_compiled, (before, after, leave))
 
-    def _choose(self, scores: Tensor, own: Tensor) -> Tensor | None:
-        assert self._chosen is not None
-        if scores.shape[-1] != self._experts or (own.shape[:-1].numel(), own.shape[-1]) != self._chosen.shape:
+    def _choose(self, chosen: Tensor, scores: Tensor, own: Tensor) -> Tensor | None:
+        if scores.shape[-1] != self._experts or (own.shape[:-1].numel(), own.shape[-1]) != chosen.shape:
             return None
         self._was_followed = True
-        chosen = self._chosen.view(own.shape)
+        chosen = chosen.view(own.shape)
         return torch.where((chosen < 0).any(-1, keepdim=True), own, chosen)

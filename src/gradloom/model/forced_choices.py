@@ -5,11 +5,26 @@ normalising the chosen scores, stays the model's own.
 """
 
 from collections.abc import Callable
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
+from functools import partial
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+
+Choose = Callable[[Tensor, Tensor], Tensor | None]
+_active: ContextVar[Choose | None] = ContextVar("forced_choices", default=None)
+
+
+def for_recomputation() -> Callable[[], AbstractContextManager[object]]:
+    """Return a context that forces the choices which are forced now.
+
+    Where a block calls its router itself, as Gemma 4's does, the hooks that force them lie outside of its checkpoint.
+    """
+    choose = _active.get()
+    return nullcontext if choose is None else partial(ForcedChoices, choose)
 
 
 class ForcedChoices(TorchFunctionMode):
@@ -18,11 +33,19 @@ class ForcedChoices(TorchFunctionMode):
     That gets the scores [..., candidates] and the router's own choices [..., k], and returns None to keep those.
     """
 
-    def __init__(self, choose: Callable[[Tensor, Tensor], Tensor | None]) -> None:
+    def __init__(self, choose: Choose) -> None:
         super().__init__()
         self._choose = choose
         self._masked: tuple[Tensor, Tensor] | None = None
         """The latest result of a `masked_fill`, and its input."""
+
+    def __enter__(self) -> Self:
+        self._token = _active.set(self._choose)
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        _active.reset(self._token)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
