@@ -8,6 +8,7 @@ from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
+from torch.distributed import HashStore
 
 from gradloom import Layout, UsageError
 from gradloom.data import byte_tokenizer
@@ -129,6 +130,22 @@ def test_a_choice_is_kept_under_the_same_conditions_and_an_older_run_keeps_its_d
     assert choose(nproc=4)[0].recompute != "offload"
     (tmp_path / "fit.json").write_text('{"version": 1, "settings": {"lr": 1}}')
     assert choose(nproc=8)[1].startswith("Chose")
+
+
+def test_under_torchrun_all_nodes_take_the_choice_or_the_refusal_of_rank_0(tmp_path, monkeypatch):
+    paths = {"model": write_config(tmp_path, **LLAMA_8B), "cache_dir": str(tmp_path), "out": str(tmp_path)}
+    job = prepare_job(TrainConfig(**paths, nproc=2, lora_rank=4, lora_merge=True))
+    store = HashStore()
+
+    def choose(rank, gib):
+        monkeypatch.setattr(fitting, "_gpu_memory_gib", lambda: gib)
+        return fitting.choose_on_rank0(job, (), store, rank)
+
+    assert choose(0, gib=40) == choose(1, gib=20) != fitting.choose(job, ())
+    monkeypatch.setattr(fitting, "choose", Mock(side_effect=UsageError("No layout fits.")))
+    for rank in (0, 1):
+        with pytest.raises(UsageError, match="No layout fits"):
+            choose(rank, gib=40)
 
 
 def test_a_released_run_resumes_with_the_defaults_that_it_had(tmp_path):

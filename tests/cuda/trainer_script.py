@@ -16,7 +16,11 @@ args = transformers.TrainingArguments(
     folder, **settings, per_device_train_batch_size=2, bf16=True, gradient_checkpointing=True
 )
 rows = [{"input_ids": row, "labels": row} for row in batch()["input_ids"]] * 16
-trainer = gradloom.parallel_trainer(transformers.Trainer, layout)(deep(), args, train_dataset=rows)
+model = deep()
+model.model.layers[1].mlp.requires_grad_(False)
+options = {"recompute": True, "recompute_blocks": 5, "tile_tokens": 48} if axis == "zero" else {}
+trainer_class = gradloom.parallel_trainer(transformers.Trainer, layout, offload_weights=True, **options)
+trainer = trainer_class(model, args, train_dataset=rows)
 with checking_races():
     steps = trainer.train(resume_from_checkpoint=steps > 2).global_step
     trainer.evaluate(rows[:4])

@@ -17,7 +17,7 @@ import torch
 from gradloom.audit.verify.memory import host_memory
 from gradloom.checkpoint.folders import list_checkpoints
 from gradloom.core.config import Layout
-from gradloom.core.errors import UsageError, flag
+from gradloom.core.errors import UsageError, flag, for_command_line
 from gradloom.core.files import staging_for
 from gradloom.hf.loading import quiet_transformers
 from gradloom.launch.environment import under_torchrun
@@ -102,6 +102,21 @@ def choose(job: Job, given: Collection[str]) -> tuple[Choice, str]:
         if choice.estimated_bytes is None:
             return choice, "Chose: the defaults, since gradloom plan can't estimate this run"
     return choice, _described("Chose", choice)
+
+
+def choose_on_rank0(job: Job, given: Collection[str], store: Any, rank: int) -> tuple[Choice, str]:
+    """Under torchrun, nodes may differ in their GPUs, their memory and what they have seen of the run's folder."""
+    if rank == 0:
+        try:
+            choice, note = choose(job, given)
+        except UsageError as error:
+            store.set("choice", json.dumps([None, for_command_line(error)]))
+            raise
+        store.set("choice", json.dumps([asdict(choice), note]))
+    stored, text = json.loads(store.get("choice"))
+    if stored is None:
+        raise UsageError(text)
+    return Choice(**stored), text
 
 
 def with_choice(job: Job, choice: Choice, note: str) -> Job:

@@ -71,7 +71,11 @@ def train(config: TrainConfig, given: Collection[str] | None = None, arguments: 
     check_resumable(job.config, folder, identity)
     step_down = None
     if given is not None and job.config.device == "cuda":
-        choice, note = fitting.choose(job, given)
+        if under_torchrun() and not config.dry_run:
+            store, rank = torchrun_store(config.timeout)
+            choice, note = fitting.choose_on_rank0(job, given, store, rank)
+        else:
+            choice, note = fitting.choose(job, given)
         job = fitting.with_choice(job, choice, note)
         step_down = StepDown(choice, fitting.choice_file(job), [*arguments, *([] if config.out else ["--out", out])])
     if config.dry_run:
