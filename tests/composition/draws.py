@@ -10,8 +10,10 @@ from torch import nn
 
 import gradloom
 from gradloom import Layout, Overlap
+from gradloom.kernels.dequantize import table
 from gradloom.pipeline.schedules import NAMES
 from tests.images import models as vision
+from tests.recurrent import families as hybrids
 from tests.tiny import loss_by_document, mtp_loss, shake, tiny
 
 FAMILIES = ["llama", "qwen2", "qwen3", "gemma2", "gpt2", "gpt_neox", "phi3", "olmo2"]
@@ -375,9 +377,81 @@ class ImageDraw(Draw):
         return vision.batch_of(self._kind, chats, packed=form == "packed", padding=length)[0] | {"rows": chats}
 
 
+class HybridDraw(Draw):
+    """The same draws for a model in which some blocks have a recurrence or a convolution in place of attention."""
+
+    _DECODERS = 1.0
+
+    def __init__(self, seed):
+        super().__init__(seed)
+        self.mtp = 0
+        kinds = ["qwen3_next", "granite4", "lfm2_moe"] if self.family in MIXTURES else ["qwen3_5", "lfm2"]
+        self._kind = random.Random(f"hybrid {seed}").choice(kinds)
+        for run in self.runs:
+            run.options.update(merge_gemms=False)
+
+    def __repr__(self):
+        return f"{self._kind} in place of {super().__repr__()}"
+
+    def _decoder(self, rng, tied, values):
+        kinds = (hybrids.FAMILIES[self._kind][1]["layer_types"] * 2)[: self.depth]
+        sizes = {"vocab_size": self.vocabulary, "num_hidden_layers": self.depth, "layer_types": kinds}
+        return hybrids.build(self._kind, seed=values, tie_word_embeddings=tied, **sizes)
+
+
+class QuantisedDraw(Draw):
+    """The same draws for QLoRA. The frozen matrices have values that NF4 holds exactly, so the oracle is unchanged."""
+
+    _DECODERS = 1.0
+
+    def __init__(self, seed):
+        super().__init__(seed)
+        self.mtp = 0
+        self.lora = True
+        for run in self.runs:
+            run.options.update(quantize="nf4", offload_weights=self._fits.random() < 0.4)
+
+    def _decoder(self, rng, tied, values):
+        model = super()._decoder(rng, tied, values)
+        levels = table("nf4", torch.device("cpu"))
+        for name, param in model.base_model.named_parameters():
+            if param.ndim > 1 and any(part.isdigit() for part in name.split(".")):
+                codes = torch.randint(16, param.shape)
+                # Along either dimension, every third value has the greatest magnitude, so each block's scale is 1/4.
+                is_extreme = (torch.arange(param.shape[-2])[:, None] + torch.arange(param.shape[-1])) % 3 == 0
+                param.data = levels[torch.where(is_extreme, 15 * (codes % 2), codes)] / 4
+        return model
+
+
+class PreferenceDraw(Draw):
+    """The same draws for DPO's loss. A micro-batch is one pair: its first sequence is preferred to the others."""
+
+    _DECODERS = 1.0
+
+    def __init__(self, seed):
+        super().__init__(seed)
+        self.mtp = 0
+
+    @property
+    def losses(self):
+        def of_sums(logprobs):
+            # The rejected side weighs less, since two equal answers would leave only rounding as the gradient.
+            return -F.logsigmoid(0.02 * (logprobs[0] - 0.25 * logprobs[1:].sum())), 1
+
+        def ours(model, batch):
+            return of_sums(gradloom.token_logprobs(model, batch).sum(1))
+
+        def alone(model, batch):
+            rows = ({key: value[row, None] for key, value in batch.items()} for row in range(len(batch["labels"])))
+            return of_sums(-torch.stack([loss_by_document(model, row)[0] for row in rows]))
+
+        return ours, alone
+
+
 ALL = 1000
-WITH_IMAGES = range(ALL, ALL + 100)
+KINDS = {"images": ImageDraw, "hybrid": HybridDraw, "quantised": QuantisedDraw, "dpo": PreferenceDraw}
+SEEDS = {kind: range(ALL + 100 * index, ALL + 100 * (index + 1)) for index, kind in enumerate(KINDS)}
 
 
 def draw_of(seed):
-    return ImageDraw(seed) if seed in WITH_IMAGES else Draw(seed)
+    return next((KINDS[kind] for kind, seeds in SEEDS.items() if seed in seeds), Draw)(seed)

@@ -12,7 +12,7 @@ import gradloom
 from gradloom.audit.verify.quantised import quantised
 from gradloom.testing import assert_gradients_equal, hostile, plain_gradients
 from tests.comm.transports import as_on_cpus, as_on_gpus
-from tests.composition.draws import ALL, WITH_IMAGES, draw_of
+from tests.composition.draws import ALL, SEEDS, draw_of
 from tests.engine.replay import taped
 from tests.tensor_parallel.common import compiled_with
 
@@ -109,10 +109,11 @@ def test_any_combination_equals_one_process(ranks, seed, tmp_path):
     _check(ranks, seed, tmp_path)
 
 
-@pytest.mark.parametrize("seed", WITH_IMAGES)
-@pytest.mark.tiers(slow=20)
-def test_any_combination_with_images_equals_one_process(ranks, seed, tmp_path):
-    _check(ranks, seed, tmp_path)
+@pytest.mark.parametrize("kind", SEEDS)
+@pytest.mark.parametrize("number", range(100))
+@pytest.mark.tiers(slow=60)
+def test_any_combination_with_a_special_model_or_loss_equals_one_process(ranks, kind, number, tmp_path):
+    _check(ranks, SEEDS[kind][number], tmp_path)
 
 
 def _check(ranks, seed, tmp_path):

@@ -151,10 +151,10 @@ def skip_if_missing(family):
         pytest.skip("needs a newer transformers")
 
 
-def build(family, **changes):
+def build(family, seed=0, **changes):
     kind, settings = FAMILIES[family]
     config = transformers.AutoConfig.for_model(kind, **_SIZES | settings | changes)
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
     with torch.no_grad():
         for name, param in model.named_parameters():
