@@ -32,7 +32,10 @@ from gradloom.model.patches import ours
 COMPILED = "inside compiled code; capture with eager=True to see it"
 TILED = "inside a part that runs in tiles; pass tile_tokens=0 to see it"
 DEFERRED = "the chunked loss never holds the full logits"
-SUMMED = "sequences share its tokens, and only the sum of their gradients exists; capture with eager=True to see it"
+SUMMED = (
+    "sequences share its tokens, and only the sum of their gradients exists; capture with eager=True, or pass "
+    "--no-share-prefixes, to see it"
+)
 UNPLACED = "its tensor-parallel parts can't be merged with certainty"
 REPEATED = "several backward passes reached it, and statistics don't add up"
 _TICKS_OF_A_CHUNK = 1 << 32
