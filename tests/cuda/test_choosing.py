@@ -189,6 +189,7 @@ def test_ranks_that_run_out_of_memory_step_down_and_go_on(tmp_path, monkeypatch,
     flags += [] if launcher else ["--nproc", 2]
     flags += ["--zero", 3, "--no-tune", "--no-compile", "--sample-tokens", 0, "--out", tmp_path / "run"]
     said = python(*launcher, "-m", "gradloom", "train", *flags)
+    assert "CUDA out of memory" in said
     assert "Out of memory, so chose again: --recompute" in said and "The model is in" in said
     stored = json.loads((tmp_path / "run/fit.json").read_text())
     assert stored["attempt"] > 0 and not stored["ran_out"]

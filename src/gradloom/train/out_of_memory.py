@@ -16,7 +16,9 @@ from pathlib import Path
 from typing import NoReturn
 
 import torch
+import torch.distributed as dist
 
+from gradloom.core.errors import first_line
 from gradloom.launch.environment import under_torchrun
 from gradloom.train.fitting import Choice
 
@@ -48,6 +50,8 @@ class StepDown:
                 yield
             except Exception as error:
                 if is_out_of_memory(error):
+                    # The new process can't tell how much was asked for, or whether another program holds the card.
+                    print(f"Rank {dist.get_rank()}: {first_line(error)}", file=sys.stderr, flush=True)
                     replace(self.choice, ran_out=True).save(self.file)
                 if under_torchrun():  # Any other error may be that of a peer which has left for the same reason.
                     self._restart_if_marked()
