@@ -13,6 +13,7 @@ from gradloom.model.towers import towers
 from gradloom.testing import assert_gradients_equal, plain_gradients
 from tests.comm.transports import as_on_cpus, as_on_gpus
 from tests.images.models import FAMILIES, batch_of, build, loss_alone, processor_of
+from tests.recurrent import families
 from tests.tensor_parallel.common import check_step, compiled_with
 from tests.tiny import own_loss, packed
 
@@ -68,6 +69,24 @@ def test_a_mask_that_is_more_than_images_is_the_models_own_or_refused(monkeypatc
     check(model, *batch_of("gemma3", [[(1, 3)], [(2, 1)]], packed=False))
     with pytest.raises(UsageError, match="changes its decoder's masks"):
         gradloom.causal_lm_loss(model, batch_of("gemma3", SEVERAL)[0])
+
+
+@pytest.mark.thorough
+def test_a_decoder_that_gets_the_tokens_beside_their_embeddings(monkeypatch):
+    """Qwen4's MoE looks up their n-grams. The images are those of Qwen3.5."""
+    families.skip_if_missing("qwen4_moe")
+    spec = FAMILIES["qwen3_5"] | {"text": families.FAMILIES["qwen4_moe"][1]}
+    monkeypatch.setitem(FAMILIES, "qwen4_moe", spec)
+    model = build("qwen4_moe").double()
+    model.set_experts_implementation("eager")
+    plain = copy.deepcopy(model)
+    engine = gradloom.parallelize(model, device="cpu")
+    for rows in (SEVERAL, NONE):
+        batch, samples = batch_of("qwen4_moe", rows, padding=40)
+        engine.forward_backward(gradloom.causal_lm_loss, [batch])
+        assert_gradients_equal(engine.full_gradients(), plain_gradients(plain, loss_alone, samples)[1])
+        engine.zero_grad()
+        assert engine.skipped_share() > 0.1
 
 
 def test_packed_video_is_refused():

@@ -22,6 +22,7 @@ from gradloom.expert_parallel.balancing import GIVEN_MASK
 from gradloom.loss.batch import Tokens
 from gradloom.model import families
 from gradloom.model.layers import find_decoder
+from gradloom.model.tokenwise import EMBEDDINGS
 from gradloom.skipping.host import all_on_host
 
 _IMAGE_MASKS = {"causal_mask_function", "sliding_window_overlay", "blockwise_overlay", "token_type_ids_mask_function"}
@@ -152,6 +153,6 @@ def _sees_next(function: Any, window: int, document_ids: Tensor, real: Tensor) -
 
 def unknown_input(decoder: nn.Module, arguments: Mapping[str, Any]) -> str | None:
     """Name a tensor that the decoder reads, and through which one document's images might reach another document."""
-    known = {"input_ids", "attention_mask", "position_ids", "inputs_embeds", "per_layer_inputs", *families.FEATURES}
+    known = {"input_ids", "attention_mask", "position_ids", *EMBEDDINGS, *families.FEATURES}
     named = inspect.signature(type(decoder).forward).parameters
     return next((name for name in named if name not in known and tensors_in(arguments.get(name))), None)

@@ -22,8 +22,8 @@ from gradloom.model.patches import foreign_forward, foreign_hooks, is_custom, is
 from gradloom.model.sequences import BOUNDS_ARGUMENTS
 
 _TOKENWISE = (nn.Module, nn.Linear, nn.Embedding, nn.LayerNorm, nn.RMSNorm, nn.Dropout, nn.Identity, nn.Sequential)
-EMBEDDINGS = ("inputs_embeds", "per_layer_inputs")
-"""What a multimodal model looks up for each token, and gives its decoder in place of `input_ids`."""
+EMBEDDINGS = ("inputs_embeds", "per_layer_inputs", "ple_input_ids")
+"""What a multimodal model has for each token, and gives its decoder in place of `input_ids`."""
 # The arguments that a decoder reads token by token, and those that it ignores unless it has flash attention.
 _PLAIN_ARGUMENTS = frozenset(
     """input_ids inputs_embeds attention_mask position_ids use_cache return_dict output_hidden_states
