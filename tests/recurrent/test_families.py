@@ -2,6 +2,7 @@
 
 import copy
 
+import peft
 import pytest
 
 import gradloom
@@ -81,6 +82,27 @@ def test_under_every_axis(ranks, family, layout):
 def test_with_sharded_experts(ranks, family, more):
     skip_if_missing(family)
     ranks.run(2, check_and_close, family, ep=2, **more)
+
+
+def _adapted_on_each_document(**options):
+    """The ranks have different numbers of documents, and each document uses both of a block's units."""
+    config = peft.LoraConfig(r=2, target_modules=["in_proj", "x_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(build("jamba").double(), config)
+    plain = copy.deepcopy(model)
+    engine = start(model, zero=3, cp=2, timeout=60, **options)
+    for _ in range(2):
+        check_step(engine, plain, gradloom.causal_lm_loss, batches(), loss_by_document)
+        engine.zero_grad()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"prefetch_mib": 0}, {"recompute": True}, {"recompute": True, "tile_tokens": 40, "offload_weights": True}],
+    ids=["kept", "no-prefetch", "recompute", "tiles"],
+)
+@pytest.mark.tiers(thorough=1)
+def test_adapters_in_layers_that_run_on_each_document(ranks, options):
+    ranks.run(2, _adapted_on_each_document, **options)
 
 
 def _replicated_share(family):

@@ -146,6 +146,8 @@ class Assembly:
         except Exception:
             patches.undo()
             raise
+        if self._has_state and survey.info.token_mixing.layers.per_document:
+            sharder.visit_blocks_once()
         quantization.install(self._packed, survey.dtypes, options.kernels is not False, patches)
         inner_axis = tensor_parallel or AxisRuntime()
         fp8 = self._fp8(sharder, inner_axis) if survey.fp8_layers else None

@@ -151,6 +151,10 @@ class Gathers:
         self._slots: dict[int, Slot] = {}
         self._in_flight: dict[int, Waitable] = {}
         self._last_use: tuple[int, bool] | None = None
+        self.visits_blocks_once = False
+        """Whether going back and forth between a block's units counts as one use of each, and frees none of them."""
+        self._block_uses: set[tuple[int, bool]] = set()
+        """With that, the uses since the last one of another block or direction."""
 
     @contextmanager
     def only(self, key: Hashable, units: Container[Unit]) -> Iterator[None]:
@@ -169,12 +173,24 @@ class Gathers:
 
     def visit(self, unit: Unit, backward: bool, training: bool) -> Sequence[int]:
         """Notes a use, and makes room. Returns the units to gather: this one, and those that come next."""
-        if self._last_use == (unit.index, backward) and unit.index in self._slots:
+        use = unit.index, backward
+        if (self._last_use == use or use in self._block_uses) and unit.index in self._slots:
             return ()
-        unneeded, missing = self._order.need(unit.index, backward, training, self._gathered())
+        gathered = self._gathered()
+        if self.visits_blocks_once:
+            self._note_block_use(unit, backward)
+            gathered |= {index: True for index, _ in self._block_uses if index in gathered}
+        unneeded, missing = self._order.need(unit.index, backward, training, gathered)
         self._free(unneeded)
-        self._last_use = unit.index, backward
+        self._last_use = use
         return missing
+
+    def _note_block_use(self, unit: Unit, backward: bool) -> None:
+        block = unit.plan.owner
+        if not block or any((self._units[i].plan.owner, back) != (block, backward) for i, back in self._block_uses):
+            self._block_uses.clear()
+        if block:
+            self._block_uses.add((unit.index, backward))
 
     def _gathered(self) -> dict[int, bool]:
         return {index: self._units[index].open_scopes > 0 for index in self._slots}
@@ -221,6 +237,7 @@ class Gathers:
 
     def end_pass(self) -> None:
         self._free(self._order.end_pass(self._gathered()))
+        self._block_uses.clear()
         self._last_use = None
 
     def forget(self) -> None:

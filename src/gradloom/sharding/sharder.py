@@ -174,6 +174,14 @@ class Sharder:
             self.scopes.attach(modules[name], name or "the model's root", scoped[modules[name]], patches)
         return scoped
 
+    def visit_blocks_once(self) -> None:
+        """For blocks whose backward goes between their units a number of times that differs among the ranks.
+
+        A layer that runs on each document does that with frozen weights and their adapters. The ranks would otherwise
+        prefetch at different points, and one would wait for a gather while another is in a collective of `cp`.
+        """
+        self._gathers.visits_blocks_once = True
+
     def _units_of(self, params: Iterable[Tensor]) -> list[Unit]:
         return list(dict.fromkeys(filter(None, (self.scopes.unit_of.get(id(param)) for param in params))))
 
