@@ -234,13 +234,20 @@ def _forced_in_gemma(chosen, router, args, output):
     return output[0], weights / weights.sum(-1, keepdim=True) * router.per_expert_scale[chosen], chosen
 
 
-@pytest.mark.parametrize(
-    "options",
-    [{"recompute": True}, {"recompute": "selective"}, {"recompute": True, "tile_tokens": 5, "recompute_blocks": 1}],
-    ids=["full", "selective", "tiles"],
-)
-@pytest.mark.tiers(quick=1, thorough=2)
-def test_a_recomputed_block_that_calls_its_router_itself(options):
+_CHECKPOINTS = {
+    "reentrant": (True, {}),
+    "full": (None, {"recompute": True}),
+    "selective": (None, {"recompute": "selective"}),
+    "tiles": (None, {"recompute": True, "tile_tokens": 5, "recompute_blocks": 1}),
+    "transformers": (False, {}),
+    "both": (False, {"recompute": True}),
+}
+
+
+@pytest.mark.parametrize("way", _CHECKPOINTS)
+@pytest.mark.tiers(quick=["reentrant", "full"], thorough=["tiles", "both"])
+def test_a_recomputed_block_that_calls_its_router_itself(way):
+    reentrant, options = _CHECKPOINTS[way]
     sizes = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"], "num_kv_shared_layers": 0}
     batch = _routed(0)
     batch["routed_experts"][:, -1] = torch.arange(2)
@@ -248,9 +255,19 @@ def test_a_recomputed_block_that_calls_its_router_itself(options):
     for number, layer in enumerate(plain.model.layers):
         chosen = batch["routed_experts"][:, :, number].flatten(0, 1)
         layer.router.register_forward_hook(partial(_forced_in_gemma, chosen))
-    engine = gradloom.parallelize(build("gemma4_moe", **sizes), device="cpu", **options)
+    model = build("gemma4_moe", **sizes)
+    if reentrant is not None:
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    engine = gradloom.parallelize(model, device="cpu", **options)
     engine.forward_backward(gradloom.causal_lm_loss, [batch])
     assert_gradients_equal(engine.full_gradients(), plain_gradients(plain, own_loss, [text(0)])[1])
+
+
+@pytest.mark.slow
+def test_verify_follows_routes_in_a_checkpointed_block_that_calls_its_router_itself():
+    model = build("gemma4_moe", num_hidden_layers=2, layer_types=["full_attention"] * 2, num_kv_shared_layers=0).float()
+    model.gradient_checkpointing_enable()
+    assert str(gradloom.verify(model, gradloom.causal_lm_loss, [_routed(0)])).startswith("EQUAL")
 
 
 @pytest.mark.slow

@@ -18,7 +18,7 @@ from gradloom.core.errors import GradloomError, UsageError
 from gradloom.engine.engine import Engine
 from gradloom.loss.mtp import find_mtp
 from gradloom.model.experts import MoELayer, find_moe_layers
-from gradloom.model.forced_choices import ForcedChoices
+from gradloom.model.forced_choices import forcing
 from gradloom.model.forward_log import ForwardLog
 from gradloom.model.patches import Patches
 
@@ -165,12 +165,12 @@ class _Router:
         self._was_followed = False
         running = ExitStack()
 
-        def before(*_: Any) -> None:
+        def before(block: nn.Module, *_: Any) -> None:
             self._chosen = routes.of_layer(index)
             self._was_followed = False
             if self._chosen is not None:
                 running.enter_context(routes.uncompiled())  # Also when the layer is recomputed.
-                running.enter_context(ForcedChoices(partial(self._choose, self._chosen)))
+                running.enter_context(forcing(block, partial(self._choose, self._chosen)))
 
         def after(*_: Any) -> None:
             if self._chosen is not None and not self._was_followed:

@@ -4,18 +4,22 @@ Its `topk` is answered with other indices, and with its own scores at those. All
 normalising the chosen scores, stays the model's own.
 """
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from gradloom.core.overrides import overridden
+from gradloom.core.transformers_compat import CHECKPOINT_ATTRIBUTE
+from gradloom.model.sequences import in_context
+
 Choose = Callable[[Tensor, Tensor], Tensor | None]
-_active: ContextVar[Choose | None] = ContextVar("forced_choices", default=None)
+_active: ContextVar[tuple[Choose, ...]] = ContextVar("forced_choices", default=())
 
 
 def for_recomputation() -> Callable[[], AbstractContextManager[object]]:
@@ -23,8 +27,31 @@ def for_recomputation() -> Callable[[], AbstractContextManager[object]]:
 
     Where a block calls its router itself, as Gemma 4's does, the hooks that force them lie outside of its checkpoint.
     """
-    choose = _active.get()
-    return nullcontext if choose is None else partial(ForcedChoices, choose)
+    return partial(_forced_again, _active.get())
+
+
+@contextmanager
+def _forced_again(choosers: tuple[Choose, ...]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for choose in choosers:
+            if choose not in _active.get():
+                stack.enter_context(ForcedChoices(choose))
+        yield
+
+
+@contextmanager
+def forcing(block: nn.Module, choose: Choose) -> Iterator[None]:
+    """Force the choices in one call of `block`, also when transformers' checkpoint inside that call repeats it."""
+    with ExitStack() as stack:
+        stack.enter_context(ForcedChoices(choose))
+        if (checkpoint := vars(block).get(CHECKPOINT_ATTRIBUTE)) is not None:
+            context = for_recomputation()
+
+            def forced_checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+                return checkpoint(partial(in_context, context, function), *args, **kwargs)
+
+            stack.enter_context(overridden(block, CHECKPOINT_ATTRIBUTE, forced_checkpoint))
+        yield
 
 
 class ForcedChoices(TorchFunctionMode):
@@ -40,7 +67,7 @@ class ForcedChoices(TorchFunctionMode):
         """The latest result of a `masked_fill`, and its input."""
 
     def __enter__(self) -> Self:
-        self._token = _active.set(self._choose)
+        self._token = _active.set((*_active.get(), self._choose))
         return super().__enter__()
 
     def __exit__(self, *error: Any) -> None:

@@ -19,7 +19,7 @@ from gradloom.audit.dump.gradients import Gradients
 from gradloom.audit.dump.names import ROUTING, activation_name, is_routing
 from gradloom.core import torch_compat
 from gradloom.model.experts import MoELayer, find_moe_layers
-from gradloom.model.forced_choices import ForcedChoices
+from gradloom.model.forced_choices import forcing
 
 
 class Routing(NamedTuple):
@@ -46,8 +46,10 @@ class RoutingReplay:
         with ExitStack() as stack:
             for router in self._routers:
                 router.calls.clear()
-                stack.enter_context(router.layer.block.register_forward_pre_hook(router.before))
-                stack.enter_context(router.layer.block.register_forward_hook(router.after, always_call=True))
+                block = router.layer.block
+                # These nest inside the hooks that replay a batch's routed_experts.
+                stack.enter_context(block.register_forward_pre_hook(router.before))
+                stack.enter_context(block.register_forward_hook(router.after, prepend=True, always_call=True))
             yield
 
     def with_own_choices(self, step: Gradients) -> Gradients:
@@ -83,7 +85,7 @@ class _RouterReplay:
             name = activation_name(self.layer.name, ROUTING, len(self.calls) + 1)
             self._call = name, sum(map(len, self.own.get(name, ())))
             self.calls.append(self._call)
-        self._running.enter_context(ForcedChoices(self._choose))
+        self._running.enter_context(forcing(self.layer.block, self._choose))
 
     def after(self, *_: Any) -> None:
         self._running.close()
