@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import CheckpointError, checkpoint
 
 import gradloom
 from gradloom import GradloomError, Layout, UsageError
@@ -239,6 +240,7 @@ _CHECKPOINTS = {
     "full": (None, {"recompute": True}),
     "selective": (None, {"recompute": "selective"}),
     "tiles": (None, {"recompute": True, "tile_tokens": 5, "recompute_blocks": 1}),
+    "offload": (None, {"recompute": "offload"}),
     "transformers": (False, {}),
     "both": (False, {"recompute": True}),
 }
@@ -261,6 +263,15 @@ def test_a_recomputed_block_that_calls_its_router_itself(way):
     engine = gradloom.parallelize(model, device="cpu", **options)
     engine.forward_backward(gradloom.causal_lm_loss, [batch])
     assert_gradients_equal(engine.full_gradients(), plain_gradients(plain, own_loss, [text(0)])[1])
+
+
+@pytest.mark.parametrize(("reentrant", "error"), [(True, GradloomError), (False, CheckpointError)])
+def test_a_checkpoint_around_the_router_alone_never_gives_another_gradient(reentrant, error):
+    model = tiny("mixtral")
+    for layer in model.model.layers:
+        layer.mlp.gate.forward = partial(checkpoint, layer.mlp.gate.forward, use_reentrant=reentrant)
+    with pytest.raises(error, match="checkpoint"):
+        gradloom.causal_lm_loss(model, _routed(0))[0].backward()
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradloom.core import compiler_compat, torch_compat
+from gradloom.core import compiler_compat, torch_compat, transformers_compat
 from gradloom.core.errors import GradloomError, UsageError
 from gradloom.engine.engine import Engine
 from gradloom.loss.mtp import find_mtp
@@ -162,13 +162,17 @@ class _Router:
     def __init__(self, routes: _Routes, layer: MoELayer, index: int) -> None:
         self._experts = layer.count
         self._chosen: Tensor | None = None
+        self._name = layer.name
         self._was_followed = False
+        self._expects_a_graph = False
         running = ExitStack()
 
         def before(block: nn.Module, *_: Any) -> None:
             self._chosen = routes.of_layer(index)
             self._was_followed = False
             if self._chosen is not None:
+                # `forcing` follows transformers' own checkpoint of the block, whose first forward has no graph.
+                self._expects_a_graph = torch.is_grad_enabled() and not transformers_compat.checkpoints_blocks(block)
                 running.enter_context(routes.uncompiled())  # Also when the layer is recomputed.
                 running.enter_context(forcing(block, partial(self._choose, self._chosen)))
 
@@ -189,6 +193,11 @@ class _Router:
     def _choose(self, chosen: Tensor, scores: Tensor, own: Tensor) -> Tensor | None:
         if scores.shape[-1] != self._experts or (own.shape[:-1].numel(), own.shape[-1]) != chosen.shape:
             return None
+        if self._expects_a_graph and torch_compat.in_function_forward():
+            raise GradloomError(
+                f"The router of {self._name} runs inside a reentrant checkpoint or a custom autograd function, whose "
+                "backward would route without routed_experts. Remove that, and pass recompute=True to parallelize."
+            )
         self._was_followed = True
         chosen = chosen.view(own.shape)
         return torch.where((chosen < 0).any(-1, keepdim=True), own, chosen)
