@@ -75,7 +75,7 @@ def test_a_scripts_own_saving_and_a_samplers_stream_leave_the_steps_steady():
         server = loop.engine._sharder.server  # Here it has no peers, so this does what their requests would.
         server._mark_ready()
         shards = server._shards
-        assert all(part.value.is_cpu for part in shards.parts(None, list(shards.entries), shards._to_host))
+        assert all(part.value.is_cpu for part in shards.parts(None, list(shards.entries), shards._to_host, 0))
         loop.optimizer.load_state_dict(loop.optimizer.state_dict())
         assert all(value.is_cuda for _, value in loop.engine.iter_export())
         entropies = gradloom.token_logprobs(model, {"input_ids": loop.batches[0]["input_ids"].cuda()}, entropies=True)[
