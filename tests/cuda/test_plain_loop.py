@@ -101,7 +101,7 @@ def test_the_servers_copies_follow_the_update(zero):
                 if not waits:
                     shards.ready = None
                 for optimizer in (None, *shards.optimizers):
-                    assert list(shards.parts(optimizer, list(shards.entries), shards._to_host))
+                    assert list(shards.parts(optimizer, list(shards.entries), shards._to_host, 0))
                 shards._stream.synchronize()  # A copy blocks, but the checker hears of it only after that.
                 loop.steps(1)
 
