@@ -71,6 +71,9 @@ FAMILIES = {
             "layer_types": ["linear_attention", "full_attention"] * 2,
             **dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim"], 8),
             **dict.fromkeys(["linear_num_key_heads", "linear_num_value_heads"], 4),
+            # Heads this narrow can have outputs next to zero. With the usual epsilon, their norm puts plain fp32
+            # itself 1.5e-5 from fp64.
+            "rms_norm_eps": 1e-3,
         },
         "vision": _QWEN_TOWER,
     },
