@@ -300,9 +300,10 @@ class RankModel:
     def kept(self, recompute: str, compiled: bool, keep_no_input: set[str], tiles: bool = False) -> KeptBytes:
         """Returns one sample's activations. Under `tp`, even the layers in `keep_no_input` keep theirs."""
         shares = TpShares(self._tp_shares(columns_only=True), 1 / self.tp if self.sequence_parallel else 1.0)
-        kept = self.trace.kept(shares, recompute, compiled, set() if self.tp_plan else keep_no_input)
         if tiles:
             kept = self.trace.kept_with_tiles()
+        else:
+            kept = self.trace.kept(shares, recompute, compiled, set() if self.tp_plan else keep_no_input)
         cp_share = self.tokens / self.trace.seq_len
         forward = kept.forward * cp_share
         rebuilt = kept.rebuilt * cp_share

@@ -72,13 +72,15 @@ class TowerLoad:
 
     @classmethod
     def of(cls, model: Any, data: Dataset) -> "TowerLoad":
+        if data.processor is None:
+            return cls()
         info = ModelInfo.of(model)
-        if data.processor is None or (tower := vision_tower(info)) is None:
+        if (tower := vision_tower(info)) is None:
             return cls()
         per_value = tower.weights * tower.relative_passes / tower.values_per_patch / token_cost(info)
-        sources = zip(data.stats["train"], data.weights, strict=True)
-        density = sum(float(share) * stats.get("pixel_values", 0) / max(stats["tokens"], 1) for stats, share in sources)
         train = data.stats["train"]
+        sources = zip(train, data.weights, strict=True)
+        density = sum(float(share) * stats.get("pixel_values", 0) / max(stats["tokens"], 1) for stats, share in sources)
         images = sum(stats.get("images", 0) for stats in train)
         patches = sum(stats.get("pixel_values", 0) for stats in train) / tower.values_per_patch
         return cls(
